@@ -1,0 +1,18 @@
+"""The error that means "this input was refused"."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the file, the value and the fix."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The refusal for a name that is not one of `known`, listing those that are."""
+    choices = list(known)
+    if not choices:
+        return InputError(f"Unknown {kind} {name!r}: there is none to choose from.")
+    nearest = get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")

@@ -1,0 +1,36 @@
+"""Progress on stderr, with the time left: a bar in a terminal, an occasional line in a log."""
+
+import time
+from collections.abc import Iterable, Iterator, Sized
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Item = TypeVar("Item")
+
+SECONDS_BETWEEN_LINES = 15.0
+
+console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yield `items` while showing how many are done. Give `total` where they have no length."""
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    if console.is_terminal:
+        label = TextColumn("{task.description:<28}", markup=False)
+        left = TimeRemainingColumn(compact=True, elapsed_when_finished=True)
+        with Progress(
+            label, BarColumn(), MofNCompleteColumn(), left, console=console, refresh_per_second=4
+        ) as bar:
+            yield from bar.track(items, total=total, description=description)
+        return
+    started = reported = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        yield item
+        now = time.monotonic()
+        if total and now - reported > SECONDS_BETWEEN_LINES:
+            reported = now
+            console.print(f"{description}: {done}/{total}, {(now - started) * (total / done - 1):.0f} s left")
+    console.print(f"{description}: done in {time.monotonic() - started:.0f} s")

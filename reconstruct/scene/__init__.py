@@ -1,0 +1,1 @@
+"""The stored scene: its manifest, its writer and its reader."""

@@ -1,0 +1,60 @@
+"""Open a scene folder."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from reconstruct.errors import InputError
+from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
+
+MANIFEST_NAME = "scene.json"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The checked manifest of a scene, all of whose files are there."""
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        problem = f"has no {MANIFEST_NAME}" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {problem}. Give a scene folder, as made by `simbridge build`.")
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it or build the scene again.") from error
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version!r}, and this simbridge reads {FORMAT_VERSION}. "
+            "If a newer simbridge built the scene, upgrade."
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"])
+        raise InputError(f"{path}: {place}: {first['msg']}. Mend it or build the scene again.") from error
+    names = [manifest.background.splats, manifest.background.collision]
+    for entry in manifest.objects:
+        names += [entry.splats, entry.mesh, entry.collision, entry.urdf]
+    for name in filter(None, names):
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing. Copy the whole scene folder, or build it again.")
+    return manifest
+
+
+def read_convex_pieces(path: Path) -> list[np.ndarray]:
+    """The (N, 3) corners of each convex piece in an object's collision file."""
+    pieces: list[list[list[str]]] = []
+    try:
+        for line in path.read_text().splitlines():
+            if line.startswith("o "):
+                pieces.append([])
+            elif line.startswith("v "):
+                pieces[-1].append(line.split()[1:4])
+        corners = [np.array(piece, dtype=float) for piece in pieces]
+    except (ValueError, IndexError) as error:
+        raise InputError(f"{path} is damaged. Copy or build the scene again.") from error
+    if not corners or min(len(piece) for piece in corners) < 4:
+        raise InputError(f"{path} holds no solid convex pieces. Copy or build the scene again.")
+    return corners

@@ -1,0 +1,105 @@
+"""Write the parts of a scene folder. `reconstruct.staging` makes the folder appear as a whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.scene.manifest import Background, Manifest, SceneObject
+from reconstruct.scene.reader import MANIFEST_NAME
+from reconstruct.splats.ply import write_ply
+
+
+class Triangles(NamedTuple):
+    vertices: np.ndarray  # (V, 3)
+    faces: np.ndarray  # (F, 3), counter-clockwise seen from outside
+
+
+@dataclass(frozen=True)
+class RigidBody:
+    """An object's shape and physical values, in its own frame."""
+
+    scene_from_object: np.ndarray
+    mesh: Triangles
+    convex_pieces: Sequence[Triangles]
+    mass: float
+    center_of_mass: np.ndarray
+    inertia: np.ndarray  # (3, 3), about the centre of mass
+    friction: float
+    restitution: float
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_NAME).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def write_background(
+    folder: Path, splats: Gaussians, color: Sequence[float], collision: Triangles | None
+) -> Background:
+    entry = Background(
+        splats="background/splats.ply",
+        color=list(color),
+        collision=None if collision is None else "background/collision.obj",
+    )
+    (folder / "background").mkdir()
+    write_ply(folder / entry.splats, splats)
+    if collision is not None:
+        _write_obj(folder / str(entry.collision), [collision])
+    return entry
+
+
+def write_object(folder: Path, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
+    """Write one object's files, with `splats` in its frame, and return its entry for the manifest."""
+    home = f"objects/{name}"
+    physical = ("mass", "center_of_mass", "inertia", "friction", "restitution")
+    entry = SceneObject.model_validate(
+        {
+            "name": name,
+            "scene_from_object": body.scene_from_object,
+            "size": np.ptp(body.mesh.vertices, axis=0),
+            "splats": f"{home}/splats.ply",
+            "mesh": f"{home}/mesh.obj",
+            "collision": f"{home}/collision.obj",
+            "urdf": f"{home}/object.urdf",
+        }
+        | {field: {"value": getattr(body, field), "source": "assumed"} for field in physical}
+    )
+    (folder / home).mkdir(parents=True)
+    write_ply(folder / entry.splats, splats)
+    _write_obj(folder / entry.mesh, [body.mesh])
+    _write_obj(folder / entry.collision, body.convex_pieces)
+    _write_urdf(folder / entry.urdf, entry)
+    return entry
+
+
+def _write_obj(path: Path, pieces: Sequence[Triangles]) -> None:
+    """PyBullet makes one convex hull of each `o` group."""
+    with path.open("w") as file:
+        first_vertex = 1
+        for index, piece in enumerate(pieces):
+            file.write(f"o piece_{index}\n")
+            np.savetxt(file, piece.vertices, fmt="v %.7f %.7f %.7f")
+            np.savetxt(file, piece.faces + first_vertex, fmt="f %d %d %d")
+            first_vertex += len(piece.vertices)
+
+
+def _write_urdf(path: Path, entry: SceneObject) -> None:
+    add = ElementTree.SubElement
+    robot = ElementTree.Element("robot", name=entry.name)
+    link = add(robot, "link", name="body")
+    contact = add(link, "contact")
+    add(contact, "lateral_friction", value=repr(entry.friction.value))
+    add(contact, "restitution", value=repr(entry.restitution.value))
+    inertial = add(link, "inertial")
+    add(inertial, "origin", xyz=" ".join(map(repr, entry.center_of_mass.value)), rpy="0 0 0")
+    add(inertial, "mass", value=repr(entry.mass.value))
+    terms = {f"i{'xyz'[i]}{'xyz'[j]}": repr(entry.inertia.value[i][j]) for i in range(3) for j in range(i, 3)}
+    add(inertial, "inertia", terms)
+    for role, mesh in (("visual", entry.mesh), ("collision", entry.collision)):
+        add(add(add(link, role), "geometry"), "mesh", filename=Path(mesh).name)
+    ElementTree.indent(robot)
+    ElementTree.ElementTree(robot).write(path, encoding="utf-8", xml_declaration=True)

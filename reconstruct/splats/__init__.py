@@ -1,0 +1,1 @@
+"""Gaussian splats: their file format, their seeds and their training."""

@@ -1,0 +1,81 @@
+"""Output folders that appear whole or not at all."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from reconstruct.errors import InputError
+
+# Says what kind of output a folder is and which files we wrote, so a rerun replaces nothing else.
+RECEIPT = ".simbridge.json"
+
+
+@contextmanager
+def staged_folder(out: Path, kind: str) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `out` if the block ends without an error.
+
+    `out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
+    Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
+    """
+    out = out.expanduser().resolve()
+    _earlier_files(out, kind)
+    new_parents = [parent for parent in out.parents if not parent.exists()]
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another output folder.") from error
+    try:
+        staged = scratch / "new"
+        staged.mkdir()
+        yield staged
+        (staged / RECEIPT).write_text(json.dumps({"kind": kind, "files": sorted(_files(staged))}))
+        _carry_over(_files(out) - _earlier_files(out, kind), out, staged)
+        _swap(staged, out, scratch / "old")
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for parent in new_parents:
+            with suppress(OSError):  # It is not empty: the output is in it.
+                parent.rmdir()
+
+
+def _files(folder: Path) -> set[str]:
+    entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT}
+
+
+def _earlier_files(out: Path, kind: str) -> set[str]:
+    """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
+    if out == Path.cwd().resolve():
+        raise InputError(f"{out} is the current folder. Give a new folder for the output.")
+    if not out.exists() or not any(out.iterdir()):
+        return set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        receipt = json.loads((out / RECEIPT).read_text())
+        if receipt["kind"] == kind:
+            return set(receipt["files"])
+    raise InputError(f"{out} is not empty and is not an earlier {kind} output. Give a new or empty folder.")
+
+
+def _carry_over(names: set[str], source: Path, target: Path) -> None:
+    for name in names:
+        destination = target / name
+        while destination.exists():
+            destination = destination.with_name(f"{destination.name}.kept")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(source / name, destination, follow_symlinks=False)
+
+
+def _swap(staged: Path, out: Path, aside: Path) -> None:
+    try:
+        if out.exists():
+            out.rename(aside)
+        staged.rename(out)
+    finally:
+        if aside.exists() and not out.exists():
+            aside.rename(out)

@@ -1,0 +1,52 @@
+"""Rigid transforms as 4x4 matrices named `a_from_b`."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+def rigid(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0, 0.0)) -> np.ndarray:
+    """The transform x -> rotation @ x + translation."""
+    matrix = np.eye(4)
+    if rotation is not None:
+        matrix[:3, :3] = rotation
+    matrix[:3, 3] = translation
+    return matrix
+
+
+def about_z(angle: float) -> np.ndarray:
+    """The 3x3 rotation by `angle` about the z axis."""
+    cos, sin = np.cos(angle), np.sin(angle)
+    return np.array([[cos, -sin, 0.0], [sin, cos, 0.0], [0.0, 0.0, 1.0]])
+
+
+def invert(a_from_b: np.ndarray) -> np.ndarray:
+    rotation = a_from_b[:3, :3].T
+    return rigid(rotation, -rotation @ a_from_b[:3, 3])
+
+
+def transform_points(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Carry (..., 3) points from frame b to frame a."""
+    return points @ a_from_b[:3, :3].T + a_from_b[:3, 3]
+
+
+def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) -> np.ndarray:
+    """`world_from_camera` (OpenCV axes) of an upright camera at `eye` that faces `target`."""
+    forward = np.subtract(target, eye, dtype=float)
+    forward /= np.linalg.norm(forward)
+    right = np.cross(forward, np.asarray(up, dtype=float))
+    if np.linalg.norm(right) < 1e-6:
+        right = np.cross(forward, np.eye(3)[np.argmin(np.abs(forward))])
+    right /= np.linalg.norm(right)
+    return rigid(np.stack([right, np.cross(forward, right), forward], axis=1), eye)
+
+
+def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
+    """Whether `matrix` is a finite 4x4 rotation and translation, with no scale or mirror."""
+    if matrix.shape != (4, 4) or not np.isfinite(matrix).all():
+        return False
+    rotation = matrix[:3, :3]
+    return bool(
+        np.abs(rotation @ rotation.T - np.eye(3)).max() < tolerance
+        and np.linalg.det(rotation) > 0
+        and np.abs(matrix[3] - (0, 0, 0, 1)).max() < tolerance
+    )

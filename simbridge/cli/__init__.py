@@ -1,0 +1,1 @@
+"""The `simbridge` command: one module for each subcommand."""

@@ -1,0 +1,42 @@
+"""The entry point: the table of subcommands, and how a refusal becomes exit status 2.
+
+A subcommand's module imports what is slow to load inside its function, so that `--help` stays quick.
+"""
+
+import logging
+import sys
+
+import typer
+
+from reconstruct.errors import InputError
+from reconstruct.progress import console
+
+REFUSED = 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _about() -> None:
+    """Turn an RGB-D scan into a PyBullet scene, and rank robot policies in it."""
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console that draws the progress bars, so the two do not garble each other."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        console.print(prefix + record.getMessage())
+
+
+def main() -> None:
+    for package in ("reconstruct", "simbridge"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [_ConsoleHandler()]
+        logger.propagate = False
+    try:
+        app(prog_name="simbridge")
+    except InputError as error:
+        console.print(f"error: {error}")
+        sys.exit(REFUSED)
