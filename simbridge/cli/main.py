@@ -10,10 +10,12 @@ import typer
 
 from reconstruct.errors import InputError
 from reconstruct.progress import console
+from simbridge.cli.inspect import inspect
 
 REFUSED = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(inspect)
 
 
 @app.callback()

@@ -1,0 +1,1 @@
+"""Scans: one reader for each capture format, and the checks they share."""
