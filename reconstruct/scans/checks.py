@@ -105,7 +105,8 @@ def _warnings(median: float, coverage: float, travel: float, mismatch: float | N
     if travel < LEAST_TRAVEL * median:
         warnings.append(
             f"The camera hardly moved ({travel:.2f} m, at a depth of {median:.2f} m), so objects are seen "
-            "from one side only. Walk around them."
+            "from one side only. Walk around them. If you did, check the direction of the poses: an orbit "
+            "written as camera-from-world looks like this."
         )
     elif mismatch is None:
         warnings.append(f"Neighbouring frames do not overlap under their poses. {suspects}")
