@@ -1,0 +1,193 @@
+"""A generated RGB-D scan of a table, whose true shapes are known."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import trimesh
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from reconstruct.progress import track
+from reconstruct.transforms import about_z, look_at, rigid
+from simbridge.demo import pictures
+from simbridge.demo.pictures import BLUE, CREAM, ORANGE, STEEL, plain
+from simbridge.demo.surfaces import Studio, Surface, block, solid, turned
+
+TABLE_SIZE_M = (1.0, 0.7)
+TABLE_HEIGHT_M = 0.74
+ROOM_WIDTH_M = 3.6
+WALL_M = 0.007  # Of the cup and the bowl.
+PATCH_RADIUS_M = 0.19  # Every object stands wholly within this distance of the table's middle.
+LEAST_GAP_M = 0.07
+
+CAMERA_DISTANCE_M = 0.55
+ELEVATIONS_DEGREES = (28, 48, 72)  # From the last, a camera sees the bottom of the cup.
+FOCAL_LENGTH = 0.88  # In image widths.
+# Colour is the mean of rays at these offsets from a pixel's centre. Depth comes from the first.
+SUBPIXELS = ((0.0, 0.0), (0.39, 0.1), (-0.28, 0.29), (-0.11, -0.39))
+COLOR_NOISE = 1.2  # In levels out of 255.
+
+
+@dataclass(frozen=True)
+class TrueObject:
+    name: str
+    mesh: trimesh.Trimesh  # Closed, in the table's frame: z is up, and 0 on the table top.
+    hollow: bool
+    surfaces: list[Surface]
+
+
+@dataclass(frozen=True)
+class Tabletop:
+    objects: list[TrueObject]
+    scan_from_table: np.ndarray  # Tilted and shifted, so the scan's frame says nothing of gravity.
+    seed: int
+
+
+def make_tabletop(seed: int = 0) -> Tabletop:
+    """A box, a can, a cup and a bowl, at places drawn from `seed`."""
+    random = np.random.default_rng(seed)
+    shapes = {"box": _box(), "can": _can(), "cup": _cup(), "bowl": _bowl()}
+    radii = [max(np.linalg.norm(s.grid[..., :2], axis=2).max() for s in shape) for shape in shapes.values()]
+    objects = []
+    for (name, shape), place in zip(shapes.items(), _places(np.array(radii), random), strict=True):
+        table_from_object = rigid(about_z(random.uniform(0, 2 * np.pi)), (*place, 0))
+        surfaces = [surface.moved(table_from_object) for surface in shape]
+        objects.append(TrueObject(name, solid(surfaces), name in ("cup", "bowl"), surfaces))
+    angles = random.uniform((0, 25, 0), (360, 65, 360))
+    tilt = Rotation.from_euler("zxz", angles, degrees=True).as_matrix()
+    return Tabletop(objects, rigid(tilt, random.uniform(-1, 1, 3)), seed)
+
+
+def write_scan(
+    tabletop: Tabletop, folder: Path, frames: int = 40, width: int = 640, height: int = 480
+) -> None:
+    """Photograph the table from an orbit, with a depth camera's faults, in the frame-files format."""
+    random = np.random.default_rng([tabletop.seed, 1])
+    furniture = _table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
+    studio = Studio(furniture, _room(random), random)
+    focal = FOCAL_LENGTH * width
+    intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savetxt(folder / "camera-intrinsics.txt", intrinsics, fmt="%.6f")
+    pixels = np.dstack([*np.meshgrid(np.arange(width), np.arange(height)), np.ones((height, width))])
+    for index in track(range(frames), "Generating the scan"):
+        table_from_camera = _orbit(index / frames)
+        color, depth = _photograph(studio, pixels.astype(np.float32), intrinsics, table_from_camera, random)
+        stem = f"frame-{index:06d}"
+        Image.fromarray(color).save(folder / f"{stem}.color.jpg", quality=95, subsampling=0)
+        Image.fromarray(depth).save(folder / f"{stem}.depth.png", compress_level=1)
+        np.savetxt(folder / f"{stem}.pose.txt", tabletop.scan_from_table @ table_from_camera, fmt="%.9f")
+
+
+def _orbit(share: float) -> np.ndarray:
+    """`table_from_camera`, `share` of the way through one turn at each elevation."""
+    turns = share * len(ELEVATIONS_DEGREES)
+    azimuth, elevation = 2 * np.pi * turns - np.pi / 2, np.radians(ELEVATIONS_DEGREES[int(turns)])
+    target = np.array([0.0, 0.0, 0.03])
+    outward = about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
+    return look_at(target + CAMERA_DISTANCE_M * outward, target)
+
+
+def _photograph(
+    studio: Studio,
+    pixels: np.ndarray,
+    intrinsics: np.ndarray,
+    table_from_camera: np.ndarray,
+    random: np.random.Generator,
+) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 colour, and uint16 depth in millimetres."""
+    ray_from_pixel = (table_from_camera[:3, :3] @ np.linalg.inv(intrinsics)).astype(np.float32)
+    rays = (pixels.reshape(-1, 3) @ ray_from_pixel.T).reshape(pixels.shape)
+    offsets = np.array(SUBPIXELS, np.float32) @ ray_from_pixel[:, :2].T
+    colors, depths, normals = zip(
+        *(studio.cast(table_from_camera[:3, 3], rays + offset) for offset in offsets), strict=True
+    )
+    color = 255 / len(colors) * sum(colors) + COLOR_NOISE * random.standard_normal(pixels.shape, np.float32)
+    samples = np.nan_to_num(depths, posinf=0)  # A ray can slip between two walls.
+    depth = samples[0]
+    facing = np.abs(np.einsum("ijk,ijk->ij", normals[0], rays)) / np.linalg.norm(rays, axis=2)
+    on_edge = np.ptp(samples, axis=0) > 0.02 * depth
+    grazing = facing < random.uniform(0.08, 0.22, depth.shape)
+    noisy = depth + (0.0005 + 0.002 * depth**2) * random.standard_normal(depth.shape)  # 1 mm at 0.5 m.
+    millimetres = np.where(on_edge | grazing, 0, 1000 * noisy)
+    return color.round().clip(0, 255).astype(np.uint8), millimetres.round().astype(np.uint16)
+
+
+def _places(radii: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    while True:
+        angles = random.uniform(0, 2 * np.pi, len(radii))
+        distances = (PATCH_RADIUS_M - radii) * np.sqrt(random.random(len(radii)))
+        places = distances[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        pairs = combinations(range(len(radii)), 2)
+        if all(np.linalg.norm(places[a] - places[b]) > radii[a] + radii[b] + LEAST_GAP_M for a, b in pairs):
+            return places
+
+
+def _box() -> list[Surface]:
+    front, side, top = pictures.carton_front(), pictures.carton_side(), pictures.carton_top()
+    return block((-0.04, -0.025, 0), (0.04, 0.025, 0.11), [front, side, front, side, top, top])
+
+
+def _can() -> list[Surface]:
+    radius, height = 0.0275, 0.085
+    return [
+        turned([(0, height), (radius, height)], pictures.can_lid()),
+        turned([(radius, height), (radius, 0)], pictures.can_label()),
+        turned([(radius, 0), (0, 0)], plain(STEEL)),
+    ]
+
+
+def _cup() -> list[Surface]:
+    outside = [(0.034, 0.09), (0.031, 0.0)]
+    inside = [(0.031 - WALL_M, WALL_M), (0.034 - WALL_M, 0.09)]
+    return _vessel(inside, outside, plain((206, 224, 240)), pictures.cup_outside(), BLUE)
+
+
+def _bowl() -> list[Surface]:
+    """Two spheres about one centre, cut off at the rim and the foot."""
+    height, centre, radius = 0.058, 0.062, 0.07
+
+    def arc(sphere: float, start: float, end: float) -> list[tuple[float, float]]:
+        first, last = np.arcsin((np.array([start, end]) - centre) / sphere)
+        angles = np.linspace(first, last, 13)
+        return list(zip(sphere * np.cos(angles), centre + sphere * np.sin(angles), strict=True))
+
+    lining = pictures.bowl_side(CREAM, ORANGE, rim_first=False)
+    glaze = pictures.bowl_side(ORANGE, CREAM, rim_first=True)
+    return _vessel(arc(radius - WALL_M, WALL_M, height), arc(radius, height, 0), lining, glaze, ORANGE)
+
+
+def _vessel(
+    inside: list[tuple[float, float]],
+    outside: list[tuple[float, float]],
+    lining: np.ndarray,
+    glaze: np.ndarray,
+    rim: pictures.Color,
+) -> list[Surface]:
+    """An open vessel, from profiles that run up its inside and down its outside."""
+    return [
+        turned([(0, inside[0][1]), inside[0]], lining[:2, :2]),
+        turned(inside, lining),
+        turned([inside[-1], outside[0]], plain(rim)),
+        turned(outside, glaze),
+        turned([outside[-1], (0, outside[-1][1])], plain(rim)),
+    ]
+
+
+def _table(random: np.random.Generator) -> list[Surface]:
+    x, y = np.divide(TABLE_SIZE_M, 2)
+    top, edge = pictures.wood(random, 700, 1000, planks=5), pictures.wood(random, 30, 700)
+    surfaces = block((-x, -y, -0.03), (x, y, 0), [edge] * 4 + [top, edge])
+    leg = edge[:, ::8].transpose(1, 0, 2)
+    for foot in np.array([(1, 1), (1, -1), (-1, 1), (-1, -1)]) * (x - 0.06, y - 0.06):
+        surfaces += block((*(foot - 0.025), -TABLE_HEIGHT_M), (*(foot + 0.025), -0.03), [leg] * 6)[:4]
+    return surfaces
+
+
+def _room(random: np.random.Generator) -> list[Surface]:
+    half, wall = ROOM_WIDTH_M / 2, pictures.wall(random)
+    faces = [wall] * 4 + [plain(CREAM), pictures.tiles(random)]
+    outside = block((-half, -half, -TABLE_HEIGHT_M), (half, half, 1.7), faces)
+    return [Surface(surface.grid[:, ::-1], surface.picture) for surface in outside]
