@@ -1,0 +1,44 @@
+"""Adam that updates only the Gaussians that a step saw."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.rasterize import Gradients
+
+BETAS = (0.9, 0.999)
+EPSILON = 1e-15  # Gradients of a mean over pixels are tiny; the usual 1e-8 would damp them.
+
+
+class VisibleAdam:
+    """Owns `gaussians`, and changes them in place."""
+
+    def __init__(self, gaussians: Gaussians) -> None:
+        self.gaussians = gaussians.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+        self._first = self.gaussians.map(torch.zeros_like)
+        self._second = self.gaussians.map(torch.zeros_like)
+        self._steps = 0
+
+    def step(self, gradients: Gradients, rates: Sequence[float]) -> None:
+        """`rates` has a learning rate for each of the Gaussians' tensors, in their order."""
+        if gradients.parameters.sh_rest.shape != self.gaussians.sh_rest.shape:
+            raise ValueError("The gradients belong to another set of Gaussians.")
+        self._steps += 1
+        first_bias, second_bias = (1.0 - beta**self._steps for beta in BETAS)
+        root = math.sqrt(second_bias)
+        backend = backend_for(self.gaussians.device)
+        sets = (self.gaussians, self._first, self._second, gradients.parameters)
+        for rate, *tensors in zip(rates, *(each.tensors() for each in sets), strict=True):
+            settings = (rate * root / first_bias, *BETAS, EPSILON * root)
+            width = math.prod(tensors[0].shape[1:])
+            backend.each("adam", tensors[0].numel(), width, gradients.weights, *tensors, *settings)
+
+    def rebuild(self, kept: Tensor, added: Gaussians, parents: Tensor) -> None:
+        """Keep the rows `kept` and append `added`, which inherit their step sizes from the rows `parents`."""
+        self.gaussians = concatenate([self.gaussians[kept], added])
+        self._first = concatenate([self._first[kept], added.map(torch.zeros_like)])
+        self._second = self._second[torch.cat([kept, parents])]

@@ -1,0 +1,1 @@
+"""The two ways of running the kernels, and the choice between them."""

@@ -1,0 +1,149 @@
+// Runs a CUDA kernel on the host. Blocks run one after another, and a block's threads are fibres.
+//
+// A fibre runs until it meets a barrier, so a missing barrier gives a wrong result rather than a rare one.
+// Blocks take their threads alternately first to last and last to first, to show faults in both directions.
+#pragma once
+#include <ucontext.h>
+
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+struct Coordinate {
+  unsigned x;
+};
+static Coordinate threadIdx, blockIdx;
+
+namespace shim {
+
+constexpr int kThreads = 256, kWarp = 32, kStackBytes = 1 << 17;
+enum Status { kFinished, kDeadlock, kWrongArguments };
+
+// Each member leaves a word, and all read them once the last has arrived. Two rounds can be under way at once.
+template <int kMembers>
+struct Meeting {
+  unsigned words[2][kMembers];
+  int arrived, round;
+};
+
+static ucontext_t scheduler, fibres[kThreads];
+static bool finished[kThreads];
+static long long events;
+static Meeting<kThreads> block_meeting;
+static Meeting<kWarp> warp_meetings[kThreads / kWarp];
+static std::function<void()> body;
+
+template <int kMembers>
+const unsigned* meet(Meeting<kMembers>& meeting, unsigned word) {
+  const int round = meeting.round;
+  meeting.words[round % 2][threadIdx.x % kMembers] = word;
+  ++events;
+  if (++meeting.arrived == kMembers) meeting.arrived = 0, ++meeting.round;
+  do swapcontext(&fibres[threadIdx.x], &scheduler);
+  while (meeting.round == round);
+  return meeting.words[round % 2];
+}
+
+static void run_fibre() {
+  body();
+  finished[threadIdx.x] = true;
+  ++events;
+}
+
+static Status run_block() {
+  static std::vector<char> stacks(kThreads * kStackBytes);
+  block_meeting = {};
+  for (auto& meeting : warp_meetings) meeting = {};
+  for (int thread = 0; thread < kThreads; ++thread) {
+    getcontext(&fibres[thread]);
+    fibres[thread].uc_stack.ss_sp = &stacks[thread * kStackBytes];
+    fibres[thread].uc_stack.ss_size = kStackBytes;
+    fibres[thread].uc_link = &scheduler;
+    makecontext(&fibres[thread], run_fibre, 0);
+    finished[thread] = false;
+  }
+  for (int running = kThreads; running > 0;) {
+    const long long at_start = events;
+    // A warp runs as far as it can before the next one starts, so warps drift apart as they may on a GPU.
+    for (int first = 0; first < kThreads; first += kWarp) {
+      for (long long before = -1; before != events;) {
+        before = events;
+        for (int turn = first; turn < first + kWarp; ++turn) {
+          threadIdx.x = blockIdx.x % 2 ? kThreads - 1 - turn : turn;
+          if (finished[threadIdx.x]) continue;
+          swapcontext(&scheduler, &fibres[threadIdx.x]);
+          running -= finished[threadIdx.x];
+        }
+      }
+    }
+    if (events == at_start) return kDeadlock;
+  }
+  return kFinished;
+}
+
+// Python sends a letter for the type of each argument, so a wrong type or count is caught.
+template <class T>
+constexpr char letter() {
+  if constexpr (!std::is_pointer_v<T>) {
+    return std::is_same_v<T, float> ? 'F' : 'I';
+  } else {
+    using Value = std::remove_cv_t<std::remove_pointer_t<T>>;
+    return std::is_same_v<Value, float> ? 'f' : sizeof(Value) == 8 ? 'l' : sizeof(Value) == 4 ? 'i' : 'B';
+  }
+}
+
+template <class... Parameters, size_t... k>
+void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<k...>) {
+  kernel(*static_cast<Parameters*>(arguments[k])...);
+}
+
+template <class... Parameters>
+int launch(void (*kernel)(Parameters...), int blocks, const char* letters, void** arguments) {
+  const char expected[] = {letter<Parameters>()..., 0};
+  if (std::strcmp(letters, expected) != 0) return kWrongArguments;
+  body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
+  for (blockIdx.x = 0; int(blockIdx.x) < blocks; ++blockIdx.x) {
+    if (run_block() == kDeadlock) return kDeadlock;
+  }
+  return kFinished;
+}
+
+}  // namespace shim
+
+inline int __syncthreads_count(bool vote) {
+  const unsigned* votes = shim::meet(shim::block_meeting, vote);
+  int count = 0;
+  for (int thread = 0; thread < shim::kThreads; ++thread) count += votes[thread];
+  return count;
+}
+inline void __syncthreads() { shim::meet(shim::block_meeting, 0); }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const unsigned* votes = shim::meet(shim::warp_meetings[threadIdx.x / shim::kWarp], vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < shim::kWarp; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
+inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
+
+inline float __shfl_xor_sync(unsigned, float value, int partner) {
+  unsigned word;
+  std::memcpy(&word, &value, sizeof word);
+  const unsigned* words = shim::meet(shim::warp_meetings[threadIdx.x / shim::kWarp], word);
+  std::memcpy(&value, &words[threadIdx.x % shim::kWarp ^ partner], sizeof value);
+  return value;
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline float atomicAdd(float* sum, float term) { return std::exchange(*sum, *sum + term); }
+
+#define EXPORT_KERNEL(kernel)                                                       \
+  extern "C" int launch_##kernel(int blocks, const char* letters, void** arguments) { \
+    return shim::launch(kernel, blocks, letters, arguments);                        \
+  }

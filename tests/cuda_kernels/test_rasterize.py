@@ -1,0 +1,129 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians, concatenate
+from cuda_kernels.rasterize import render, render_backward
+from cuda_kernels.views import Views
+from reconstruct.splats.discs import discs
+from reconstruct.transforms import look_at, rigid
+from tests.cuda_kernels import twins
+
+WIDTH, HEIGHT = 45, 37
+INTRINSICS = np.array([[50.0, 0, 15.3], [0, 46.0, 22.1], [0, 0, 1]])
+BACKGROUND = (0.2, 0.5, 0.9)
+
+
+def random_gaussians(count, degree, seed=0, size=-3.2):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(3,), (3,), (4,), (), (3,), (SH_REST_COUNTS[degree], 3)]
+    means, scales, wxyz, logits, dc, rest = (torch.randn(count, *s, generator=generator) for s in shapes)
+    return Gaussians(0.3 * means, size + 0.7 * scales, wxyz, 3 * logits, 1.5 * dc, 0.5 * rest)
+
+
+def two_views_of_three_bodies(count):
+    rng = np.random.default_rng(1)
+    cameras = np.stack([look_at((0.9, 0.2, 0.4), (0, 0, 0)), look_at((-0.3, 0.4, -0.1), (0, 0, 0))])
+    poses = [rigid(Rotation.random(rng=rng).as_matrix(), rng.normal(0, 0.05, 3)) for _ in range(6)]
+    bodies = torch.tensor(rng.integers(0, 3, count) * (np.arange(count) > 40), dtype=torch.int32)
+    return Views.of(INTRINSICS, cameras, WIDTH, HEIGHT, np.reshape(poses, (2, 3, 4, 4))), bodies
+
+
+def render_twin(parameters, views, bodies):
+    cameras = zip(views.pinholes, views.camera_from_body, strict=True)
+    each = [twins.render(parameters, bodies, *camera, WIDTH, HEIGHT, BACKGROUND) for camera in cameras]
+    return [torch.stack(column) for column in zip(*each, strict=True)]
+
+
+def relative_error(found, expected):
+    return float((found.cpu() - expected.detach()).norm() / expected.detach().norm())
+
+
+# The last case puts several batches of splats in each tile, and finishes most pixels early.
+@pytest.mark.parametrize(("count", "degree"), [(61, 0), (150, 1), (150, 2), (203, 3), (1500, 1)])
+def test_images_and_gradients_match_the_twin(device, count, degree):
+    gaussians = random_gaussians(count, degree)
+    views, bodies = two_views_of_three_bodies(count)
+    parameters = [tensor.double().requires_grad_() for tensor in gaussians.tensors()]
+    color, opacity, blended_depth, depth, ids, weights = render_twin(parameters, views, bodies)
+
+    drawn = render(gaussians.to(device), views, bodies, BACKGROUND)
+    assert relative_error(drawn.color, color) < 1e-4
+    assert relative_error(drawn.opacity, opacity) < 1e-4
+    assert relative_error(drawn.blended_depth, blended_depth) < 1e-4
+    # Rounding may move a pixel that is almost exactly half opaque to the next splat.
+    assert ((drawn.depth.cpu() - depth).abs() > 1e-4).sum() <= 2
+    assert (drawn.ids.cpu() != ids).sum() <= 2
+    assert len(ids.unique()) == 3
+
+    generator = torch.Generator().manual_seed(2)
+    images = (color, opacity, blended_depth)
+    d_images = [torch.randn(image.shape, generator=generator) for image in images]
+    sum((image * d_image).sum() for image, d_image in zip(images, d_images, strict=True)).backward()
+    gradients = render_backward(drawn, *d_images)
+    for found, parameter in zip(gradients.parameters.tensors(), parameters, strict=True):
+        if parameter.numel():
+            assert relative_error(found, parameter.grad) < 2e-3
+    assert relative_error(gradients.weights, weights.sum(0)) < 1e-4
+    through_opacity = gradients.parameters.opacity_logits.abs().cpu()
+    assert (gradients.pulls.cpu() >= through_opacity * 0.999).all()
+
+
+def test_a_slanted_surface_two_centimetres_away_has_its_true_depth(device):
+    grid = np.mgrid[-0.03:0.03:0.001, -0.03:0.03:0.001].reshape(2, -1).T
+    points = np.column_stack([grid, 0.02 + 0.4 * grid[:, 0]])
+    normals = np.tile(np.array([-0.4, 0, 1]) / np.hypot(0.4, 1), (len(points), 1))
+    surface = discs(points, normals, np.ones_like(points), 0.0007)
+    drawn = render(surface.to(device), Views.of(INTRINSICS, np.eye(4), WIDTH, HEIGHT))
+    true_depth = 0.02 / (1 - 0.4 * (np.arange(WIDTH) - 15.3) / 50)
+    assert np.abs(drawn.depth[0].cpu().numpy() - true_depth).max() < 2e-4
+
+
+def test_no_gaussians_give_the_background(device):
+    drawn = render(random_gaussians(0, 1).to(device), Views.of(INTRINSICS, np.eye(4), 5, 3), None, BACKGROUND)
+    assert drawn.color[0, :, 2, 4].tolist() == pytest.approx(BACKGROUND)
+    assert not drawn.depth.any()
+    assert len(render_backward(drawn, drawn.color, drawn.opacity, drawn.depth).weights) == 0
+
+
+def test_gaussians_that_hold_nan_or_infinity_are_left_out(device):
+    good, bad = random_gaussians(50, 1), random_gaussians(20, 1, seed=3)
+    bad.means[:4], bad.means[4:8], bad.wxyz[8:11] = torch.nan, torch.inf, 0.0
+    bad.log_scales[11:14], bad.log_scales[14:17], bad.opacity_logits[17:] = torch.nan, 200.0, torch.nan
+    views = Views.of(INTRINSICS, look_at((0.9, 0.2, 0.4), (0, 0, 0)), WIDTH, HEIGHT)
+    drawn = render(concatenate([good[:9], bad, good[9:]]).to(device), views)
+    torch.testing.assert_close(drawn.color, render(good.to(device), views).color, atol=1e-4, rtol=0)
+    gradients = render_backward(drawn, drawn.color, drawn.opacity, drawn.depth)
+    assert all(tensor.isfinite().all() for tensor in gradients.parameters.tensors())
+
+
+def test_strided_tensors_draw_the_same(device):
+    gaussians = random_gaussians(80, 2).to(device)
+    views, _ = two_views_of_three_bodies(80)
+    strided = replace(gaussians, means=gaussians.means.T.contiguous().T)
+    assert torch.equal(render(strided, views).color, render(gaussians, views).color)
+
+
+def test_a_body_without_a_pose_is_an_error():
+    views, bodies = two_views_of_three_bodies(80)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        render(random_gaussians(80, 0), views, bodies + 1)
+
+
+def test_cpu_results_do_not_depend_on_threads_or_on_hidden_gaussians():
+    gaussians = random_gaussians(40_000, 1, size=-5.5)
+    views = Views.of(INTRINSICS * [[4], [4], [1]], look_at((0.9, 0.2, 0.4), (0, 0, 0)), 200, 150)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            drawn = render(gaussians, views)
+            results.append(render_backward(drawn, drawn.color, drawn.opacity, drawn.depth))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(results[0].parameters.means, results[1].parameters.means)
+    only_seen = render(gaussians[results[0].weights > 0], views)
+    torch.testing.assert_close(only_seen.color, drawn.color, atol=5e-3, rtol=0)
