@@ -1,0 +1,1 @@
+"""Run policies on the same episodes, and rank them."""

@@ -1,0 +1,34 @@
+"""Keep what C libraries print away from the user's terminal."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+STDOUT, STDERR = 1, 2
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Discard all that the process writes to stdout and stderr within the block."""
+    _flush()
+    with Path(os.devnull).open("wb") as sink, ExitStack() as restore:
+        for descriptor in (STDOUT, STDERR):
+            with suppress(OSError):  # The stream is closed, so it is silent already.
+                original = os.dup(descriptor)
+                restore.callback(os.close, original)
+                restore.callback(os.dup2, original, descriptor)
+                os.dup2(sink.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            _flush()
+
+
+def _flush() -> None:
+    """C buffers its output apart from Python, and would print it once the streams are back."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)

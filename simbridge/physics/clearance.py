@@ -1,0 +1,114 @@
+"""Is there room? Questions to a world at a standstill, which move its bodies and never its clock."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from reconstruct.transforms import transform_points
+from simbridge.physics.actions import SCALE
+from simbridge.physics.bullet import BASE_LINK
+from simbridge.physics.world import World
+from simbridge.poses import difference, displaced, heading, pointing_down
+
+# Bullet's collision group of the bodies that never move.
+STATIC_GROUP = 2
+
+# Scanned ground is rough. What is lower than this above the foot of the robot is not in its way.
+FOOT_ROOM = 0.02
+
+ARM_CLEARANCE = 0.002
+
+# Where the tool waits: ahead of the base, at the first of these heights that is free.
+READY_DISTANCE = 0.42
+READY_HEIGHTS = (0.28, 0.38, 0.48, 0.58)
+READY_CLEARANCE = 0.05
+
+
+def static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarray:
+    """The height of the highest fixed surface below `ceiling` at (N, 2) `points`; -inf over a void."""
+    starts, ends = (np.column_stack([points, np.full(len(points), z)]) for z in (ceiling, ceiling - 3.0))
+    hits = world.client.rayTestBatch(starts.tolist(), ends.tolist(), collisionFilterMask=STATIC_GROUP)
+    return np.array([hit[3][2] if hit[0] in world.statics else -np.inf for hit in hits])
+
+
+def obstacles(world: World, but: int | None = None) -> list[int]:
+    """Every body of the scene except the object with index `but`."""
+    return world.statics + [body for index, body in enumerate(world.objects) if index != but]
+
+
+def arm_is_clear(world: World, bodies: Iterable[int], margin: float = ARM_CLEARANCE) -> bool:
+    """Whether the robot, as it stands, is `margin` away from `bodies`, the ground under its base aside."""
+    ground = world.arm.scene_from_base[2, 3] + FOOT_ROOM
+    return not any(
+        point[3] != BASE_LINK or point[6][2] > ground or body in world.objects
+        for body in bodies
+        for point in world.client.getClosestPoints(world.arm.body, body, margin)
+    )
+
+
+def object_is_clear(world: World, index: int, bodies: Iterable[int], margin: float) -> bool:
+    return not any(world.client.getClosestPoints(world.objects[index], body, margin) for body in bodies)
+
+
+def within_reach(world: World, point: np.ndarray) -> bool:
+    """A quick test by distance alone, to spare the solver the hopeless cases."""
+    near, far = world.arm.model.reach
+    return bool(near <= np.linalg.norm(transform_points(world.arm.base_from_scene, point)[:2]) <= far)
+
+
+def facing_yaw(world: World, point: np.ndarray) -> float:
+    """The heading from the base to `point`, which is the tool's most comfortable one there."""
+    return heading(point - world.arm.scene_from_base[:3, 3])
+
+
+def stand(
+    world: World, scene_from_tool: np.ndarray, near: np.ndarray, opening: float, bodies: Sequence[int]
+) -> np.ndarray | None:
+    """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
+    angles, arrived = world.arm.kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
+    if not arrived:
+        return None
+    world.arm.teleport(angles, opening)
+    return angles if arm_is_clear(world, bodies) else None
+
+
+def follow(
+    world: World, angles: np.ndarray, waypoints: Sequence[np.ndarray], opening: float, bodies: Sequence[int]
+) -> np.ndarray | None:
+    """The joint angles after the tool has gone straight to each of `waypoints` in turn.
+
+    None if the arm cannot follow, or would touch one of `bodies` on the way.
+    """
+    arm = world.arm
+    pose = arm.scene_from_base @ arm.kinematics.forward(angles)[0]
+    for waypoint in waypoints:
+        change = difference(pose, waypoint)
+        steps = max(1, int(np.ceil(np.abs(change / SCALE).max())))
+        for step in range(1, steps + 1):
+            solved = stand(world, displaced(pose, change * step / steps), angles, opening, bodies)
+            if solved is None:
+                return None
+            angles = solved
+        pose = waypoint
+    return angles
+
+
+def ready_joints(world: World) -> np.ndarray | None:
+    """A posture with the tool pointing down over the work, well clear of everything; None if there is none."""
+    arm = world.arm
+    for height in READY_HEIGHTS:
+        angles, arrived = arm.kinematics.inverse(
+            pointing_down((READY_DISTANCE, 0.0, height), 0.0), arm.kinematics.rest
+        )
+        arm.teleport(angles, arm.model.gripper.max_opening)
+        if arrived and _only_base_is_near(world) and arm_is_clear(world, obstacles(world)):
+            return angles
+    return None
+
+
+def _only_base_is_near(world: World) -> bool:
+    return all(
+        point[3] == BASE_LINK
+        for body in obstacles(world)
+        for point in world.client.getClosestPoints(world.arm.body, body, READY_CLEARANCE)
+    )

@@ -1,0 +1,77 @@
+"""One simulation: a scene, a robot in it, and the passing of time."""
+
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.scene.manifest import Manifest, Robot
+from reconstruct.transforms import invert
+from simbridge.physics.actions import CONTROL_RATE, decode
+from simbridge.physics.arm import Arm
+from simbridge.physics.bodies import add_objects, add_static_geometry, principal_frame
+from simbridge.physics.bullet import Client
+from simbridge.physics.robots import robot_model
+from simbridge.poses import from_xyzw, to_xyzw
+
+GRAVITY = 9.81
+SUBSTEPS = 16
+TIME_STEP = 1 / (CONTROL_RATE * SUBSTEPS)
+
+# Contact points live on for a while after bodies part. Those wider than this do not count as touching.
+TOUCHING = 1e-3
+
+
+class World:
+    def __init__(self, folder: Path, manifest: Manifest, robot: Robot) -> None:
+        self.folder = folder
+        self.manifest = manifest
+        self.client = Client.connect()
+        self.robot = robot
+        self._object_from_principal = [principal_frame(entry)[0] for entry in manifest.objects]
+        self.rebuild()
+        arm = self.arm
+        self.rest_posture = {link: arm.base_from_scene @ arm.scene_from_link(link) for link in arm.links}
+
+    def rebuild(self) -> None:
+        """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
+        client = self.client
+        client.resetSimulation()
+        client.setGravity(0, 0, -GRAVITY)
+        client.setPhysicsEngineParameter(fixedTimeStep=TIME_STEP, deterministicOverlappingPairs=1)
+        self.statics = add_static_geometry(client, self.folder, self.manifest, visible=False)
+        self.objects = add_objects(client, self.folder, self.manifest, visible=False)
+        self.arm = Arm(client, robot_model(self.robot.model), np.array(self.robot.scene_from_base))
+
+    def close(self) -> None:
+        self.client.close()
+
+    def move_base(self, scene_from_base: np.ndarray) -> None:
+        self.client.removeBody(self.arm.body)
+        self.arm = Arm(self.client, self.arm.model, scene_from_base)
+
+    def scene_from_object(self, index: int) -> np.ndarray:
+        scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))
+        return scene_from_principal @ invert(self._object_from_principal[index])
+
+    def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
+        pose = to_xyzw(scene_from_object @ self._object_from_principal[index])
+        self.client.resetBasePositionAndOrientation(self.objects[index], *pose)
+
+    def links_touching(self, index: int) -> set[int]:
+        """The robot's links that are in contact with an object."""
+        contacts = self.client.getContactPoints(self.arm.body, self.objects[index])
+        return {contact[3] for contact in contacts if contact[8] < TOUCHING}
+
+    def act(self, action: np.ndarray) -> None:
+        self.advance(*decode(self.arm, action))
+
+    def advance(self, angles: np.ndarray, opening: float) -> None:
+        """Run one control step, in which the joints move evenly towards `angles` within their speed limits."""
+        start = self.arm.joint_positions()
+        speeds = (angles - start) * CONTROL_RATE
+        limits = [joint.max_speed for joint in self.arm.kinematics.joints]
+        speeds /= max(1.0, np.abs(speeds / limits).max())
+        self.arm.drive_fingers(opening)
+        for substep in range(SUBSTEPS):
+            self.arm.drive_joints(start + speeds * substep * TIME_STEP, speeds)
+            self.client.stepSimulation()

@@ -1,0 +1,134 @@
+"""Stand a robot and its cameras in a scene."""
+
+import logging
+from contextlib import closing
+from itertools import product
+
+import numpy as np
+
+from reconstruct.scene.manifest import Manifest, Robot, SceneObject
+from reconstruct.transforms import about_z, invert, rigid, transform_points
+from simbridge.physics import clearance
+from simbridge.physics.robots import DEFAULT_ROBOT, RobotModel, robot_model
+from simbridge.physics.world import World
+from simbridge.poses import pointing_down
+from simbridge.scene import Scene
+from simbridge.sensors.framing import fixed_camera, wrist_camera
+
+log = logging.getLogger(__name__)
+
+# The bases that are tried: around the work, facing it, on the support's plane or on a stand above it.
+BEARINGS = np.radians(np.arange(0, 360, 15))
+DISTANCES = (0.45, 0.52, 0.6, 0.7, 0.85, 1.0, 1.25)
+STAND_HEIGHTS = (0.0, 0.2, 0.4)
+BEST_DISTANCE = 0.52
+
+# How many bases with room for the arm are compared on what the arm really reaches from them.
+FINALISTS = 8
+
+# Room around the objects for starts and goals, in the arm's reach and in the camera's view.
+ELBOW_ROOM = 0.1
+MAX_VIEW_RADIUS = 0.7
+HOVER = 0.06
+
+# While the fixed camera is chosen the robot stands here, out of every line of sight.
+OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
+
+
+def furnish(scene: Scene) -> Manifest:
+    """The scene's manifest with a robot and cameras. Those that it has already are kept."""
+    manifest = scene.manifest
+    if manifest.robot is not None and manifest.cameras:
+        return manifest
+    name = DEFAULT_ROBOT if manifest.robot is None else manifest.robot.model
+    model = robot_model(name)
+    spots = _work_spots(manifest, model)
+    focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
+    parked = Robot(model=name, scene_from_base=OUT_OF_THE_WAY.tolist())
+    with closing(World(scene.folder, manifest, parked)) as world:
+        radius = min(MAX_VIEW_RADIUS, np.linalg.norm(spots - focus, axis=1).max() + 2 * ELBOW_ROOM)
+        cameras = manifest.cameras or [fixed_camera(world, focus, float(radius)), wrist_camera(model)]
+        eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
+        robot = manifest.robot or Robot(
+            model=name, scene_from_base=_choose_base(world, spots, focus, eyes).tolist()
+        )
+    return manifest.model_copy(update={"robot": robot, "cameras": cameras})
+
+
+def _work_spots(manifest: Manifest, model: RobotModel) -> np.ndarray:
+    """(N, 3) points that the tool should get to: the tops of the objects, else the workspace's middle."""
+    light = [entry for entry in manifest.objects if entry.mass.value <= 2 * model.payload]
+    low, high = np.array(manifest.workspace.low), np.array(manifest.workspace.high)
+    middle = (low + high) / 2 * (1, 1, 0)
+    if not manifest.objects:
+        return middle[None]
+    tops = np.array([_top(entry) for entry in light or manifest.objects])
+    # Objects may be spread over a room. Take the largest group that one arm could serve.
+    near = np.linalg.norm(tops[:, None, :2] - tops[None, :, :2], axis=2) < np.ptp(model.reach)
+    return tops[near[np.argmax(near.sum(axis=1) - 0.01 * np.linalg.norm(tops - middle, axis=1))]]
+
+
+def _top(entry: SceneObject) -> np.ndarray:
+    return transform_points(np.array(entry.scene_from_object), np.array([0.0, 0.0, entry.size[2]]))
+
+
+def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]) -> np.ndarray:
+    bases = [
+        rigid(about_z(bearing), (*(focus - about_z(bearing)[:, 0] * distance)[:2], height))
+        for height, distance, bearing in product(STAND_HEIGHTS, DISTANCES, BEARINGS)
+    ]
+    merits = [_merit(world, base, spots, focus, eyes) for base in bases]
+    ranked = np.argsort(np.negative(merits), kind="stable")
+    finalists: list[tuple[float, float, np.ndarray]] = []
+    for index in ranked:
+        if not _has_footing(world, bases[index]):
+            continue
+        world.move_base(bases[index])
+        ready = clearance.ready_joints(world)
+        if ready is None:
+            continue
+        reached = float(np.mean([_reaches(world, spot, ready) for spot in spots]))
+        finalists.append((reached, merits[index], bases[index]))
+        if reached == 1 or len(finalists) == FINALISTS:
+            break
+    if not finalists:
+        log.warning("No place has room for the robot, so it touches the scene. Set `robot` in scene.json.")
+        return bases[ranked[0]]
+    reached, _, base = max(finalists, key=lambda finalist: finalist[:2])
+    if reached < 1:
+        what = "every object" if world.manifest.objects else "the middle of the workspace"
+        log.warning("The robot cannot get above %s from any free place. It stands at the best one.", what)
+    return base
+
+
+def _merit(
+    world: World, base: np.ndarray, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
+) -> float:
+    """How good a base looks before any collision test: reach first, then the view, then looks."""
+    near, far = world.arm.model.reach
+    distances = np.linalg.norm((spots - base[:3, 3])[:, :2], axis=1)
+    reach = np.clip(np.minimum(distances - near, far - distances) / ELBOW_ROOM, -1, 1).mean()
+    # An arm that faces the camera is behind what it handles. One that comes from the camera's side hides it.
+    facing = [base[:2, 0] @ (eye - focus)[:2] / max(np.linalg.norm((eye - focus)[:2]), 0.1) for eye in eyes]
+    view = min([0.7, *facing])
+    main = world.manifest.supports[0]
+    foot = transform_points(invert(np.array(main.scene_from_support)), base[:3, 3])
+    on_support = (np.abs(foot[:2]) < np.array(main.size[:2]) / 2).all()
+    stretch = abs(np.linalg.norm((focus - base[:3, 3])[:2]) - BEST_DISTANCE)
+    return float(2 * reach + 0.5 * view + 0.1 * on_support - stretch - 4 * base[2, 3])
+
+
+def _has_footing(world: World, base: np.ndarray) -> bool:
+    """Whether nothing rises through the base. A test of distance would pass a base inside a hollow mesh."""
+    angles = np.radians(np.arange(0, 360, 30))
+    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.arm.model.base_radius
+    foot = base[:2, 3] + np.vstack([ring, ring / 2, (0, 0)])
+    heights = clearance.static_heights(world, foot, ceiling=base[2, 3] + 1.0)
+    return bool(heights.max() < base[2, 3] + clearance.FOOT_ROOM)
+
+
+def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
+    ground = clearance.static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
+    above = (spot[0], spot[1], max(spot[2], ground) + HOVER)
+    tool = pointing_down(above, clearance.facing_yaw(world, spot))
+    return clearance.stand(world, tool, ready, 0.0, clearance.obstacles(world)) is not None

@@ -1,0 +1,45 @@
+"""Poses as 4x4 matrices and as the seven numbers that PyBullet and observations use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from reconstruct.transforms import about_z, rigid
+
+DOWNWARD = np.diag([1.0, -1.0, -1.0])
+
+
+def from_xyzw(position: Sequence[float] | np.ndarray, xyzw: Sequence[float] | np.ndarray) -> np.ndarray:
+    return rigid(Rotation.from_quat(xyzw).as_matrix(), position)
+
+
+def to_xyzw(pose: np.ndarray) -> tuple[list[float], list[float]]:
+    """The position and the quaternion. Its x is never negative, which is continuous for a downward tool."""
+    xyzw = Rotation.from_matrix(pose[:3, :3]).as_quat()
+    return pose[:3, 3].tolist(), (-xyzw if xyzw[0] < 0 else xyzw).tolist()
+
+
+def difference(current: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The translation and the rotation vector, in the outer frame, that take one pose to another."""
+    turn = Rotation.from_matrix(wanted[:3, :3] @ current[:3, :3].T).as_rotvec()
+    return np.concatenate([wanted[:3, 3] - current[:3, 3], turn])
+
+
+def displaced(pose: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """The inverse of `difference`: `pose` after a translation and a rotation vector."""
+    return rigid(Rotation.from_rotvec(change[3:]).as_matrix() @ pose[:3, :3], pose[:3, 3] + change[:3])
+
+
+def raised(pose: np.ndarray, height: float) -> np.ndarray:
+    return rigid(translation=(0.0, 0.0, height)) @ pose
+
+
+def pointing_down(position: Sequence[float] | np.ndarray, yaw: float) -> np.ndarray:
+    """A tool at `position` whose z axis points down and whose x axis has the heading `yaw`."""
+    return rigid(about_z(yaw) @ DOWNWARD, position)
+
+
+def heading(direction: np.ndarray) -> float:
+    """The angle about z from the x axis to `direction`."""
+    return float(np.arctan2(direction[1], direction[0]))

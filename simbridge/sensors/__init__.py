@@ -1,0 +1,1 @@
+"""What a policy observes: cameras, joints and state."""

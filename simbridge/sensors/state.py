@@ -1,0 +1,35 @@
+"""The observations that need no camera. Poses are x, y, z and an `xyzw` quaternion, in the base's frame."""
+
+import numpy as np
+
+from reconstruct.transforms import transform_points
+from simbridge.physics.arm import Arm
+from simbridge.physics.world import World
+from simbridge.poses import to_xyzw
+
+POSE_SIZE = 7
+
+# The layout of `state`. The pose of every object follows, in the manifest's order.
+GOAL = slice(0, 3)
+TARGET_POSITION = slice(3, 6)
+TARGET_XYZW = slice(6, 10)
+
+
+def proprioception(arm: Arm) -> dict[str, np.ndarray]:
+    closed = 1 - arm.opening() / arm.model.gripper.max_opening
+    return {
+        "joint_positions": arm.joint_positions().astype(np.float32),
+        "gripper": np.clip([closed], 0, 1).astype(np.float32),
+        "tool_pose": np.concatenate(to_xyzw(arm.base_from_tool()), dtype=np.float32),
+    }
+
+
+def privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    base_from_scene = world.arm.base_from_scene
+    poses = [scene_from_target, *map(world.scene_from_object, range(len(world.objects)))]
+    parts = [part for pose in poses for part in to_xyzw(base_from_scene @ pose)]
+    return np.concatenate([transform_points(base_from_scene, goal), *parts], dtype=np.float32)
+
+
+def state_size(world: World) -> int:
+    return TARGET_XYZW.stop + POSE_SIZE * len(world.objects)

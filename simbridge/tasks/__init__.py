@@ -1,0 +1,1 @@
+"""Tasks: random starts, a success rule and a scripted expert for each."""

@@ -1,0 +1,179 @@
+"""Push: slide the target 10 to 15 cm, until its centre is within 2.5 cm of a green spot.
+
+It must end up standing as it began, on the surface.
+"""
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.scene.manifest import SceneObject
+from reconstruct.transforms import about_z, rigid, transform_points
+from simbridge.physics import clearance
+from simbridge.physics.arm import Arm
+from simbridge.physics.robots import Gripper
+from simbridge.poses import heading, pointing_down, raised
+from simbridge.sensors.markers import spot
+from simbridge.tasks.expert import Expert, Move, Situation
+from simbridge.tasks.target import Target
+from simbridge.tasks.task import ObjectTask, Start, refusal
+
+TOLERANCE = 0.025
+DISTANCES = (0.10, 0.15)
+MAX_TILT = np.radians(20)
+MAX_RISE = 0.01
+
+# In multiples of the robot's payload. Sliding takes about half the force of carrying.
+MAX_LOAD = 2
+
+# An object turns and strays a little as it is pushed, so its lane is wider than it is.
+LANE_CLEARANCE = 0.012
+LANE_STEP = 0.025
+
+GROUND_CLEARANCE = 0.004
+RUN_UP = 0.012
+HOVER = 0.03
+
+# Against an object that is taller than the fingers, the hand leans back so that only their tips touch it.
+LEAN = np.radians(30)
+
+
+class Push(ObjectTask):
+    name = "push"
+    version = 1
+    horizon = 150
+    room_needed = "a free lane of 10 cm on the support, with room for the hand behind it"
+
+    @staticmethod
+    def awkwardness(entry: SceneObject) -> float:
+        """Best is what is the size of a hand, and too squat to topple."""
+        return abs(np.log(max(entry.size[:2]) / 0.09)) + entry.size[2] / min(entry.size[:2])
+
+    @property
+    def instruction(self) -> str:
+        return f"push {self.target.name} onto the green spot"
+
+    def marker(self) -> Gaussians:
+        return spot(TOLERANCE)
+
+    def check(self) -> None:
+        limit = MAX_LOAD * self.world.arm.model.payload
+        if self.target.entry.mass.value > limit:
+            raise refusal(self.name, self.target, f"the robot pushes at most {limit:g} kg")
+
+    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
+        world, target = self.world, self.target
+        pose = target.scatter(rng, spread)
+        if pose is None:
+            return None
+        direction, distance = about_z(rng.uniform(0, 2 * np.pi))[:, 0], rng.uniform(*DISTANCES)
+        slide = rigid(translation=direction * distance)
+        goal = target.center_at(slide @ pose)
+        goal[2] = target.bottom_at(pose)
+        lane = (
+            rigid(translation=direction * along) @ pose for along in np.arange(distance, 0.01, -LANE_STEP)
+        )
+        if not clearance.within_reach(world, goal) or not all(target.fits(p, LANE_CLEARANCE) for p in lane):
+            return None
+        world.place_object(target.index, pose)
+        stance = Stance(world.arm, target, ground=goal[2])
+        behind = stance.behind(pose, direction)
+        others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
+        down = clearance.follow(world, joints, [stance.above(behind), behind], stance.opening, everything)
+        if down is None:
+            return None
+        end = rigid(translation=direction * (distance + 2 * RUN_UP)) @ behind
+        if clearance.follow(world, down, [end], stance.opening, others) is None:
+            return None
+        return Start(joints, pose, goal, behind, stance.opening)
+
+    def achieved(self, start: Start) -> bool:
+        pose, first = self.target.pose(), start.scene_from_target
+        upright = pose[2, :3] @ first[2, :3] > np.cos(MAX_TILT)
+        grounded = abs(self.target.bottom_at(pose) - start.goal[2]) < MAX_RISE
+        return bool(upright and grounded and self._distance(pose, start) < TOLERANCE)
+
+    def progress(self, start: Start) -> float:
+        at_first = self._distance(start.scene_from_target, start)
+        return 1 - (self._distance(self.target.pose(), start) - TOLERANCE) / (at_first - TOLERANCE)
+
+    def expert(self, start: Start) -> Expert:
+        return PushExpert(self.world.arm, self.target, start)
+
+    def _distance(self, scene_from_object: np.ndarray, start: Start) -> float:
+        return float(np.linalg.norm((self.target.center_at(scene_from_object) - start.goal)[:2]))
+
+
+class Stance:
+    """How the hand stands behind an object: low, with its fingers apart, since two contacts steer it."""
+
+    def __init__(self, arm: Arm, target: Target, ground: float) -> None:
+        self._gripper: Gripper = arm.model.gripper
+        self._base, self._target, self._ground = arm.scene_from_base[:3, 3], target, ground
+        self._lean = LEAN if target.height > self._gripper.finger_length - GROUND_CLEARANCE else 0.0
+        self.opening = min(self._gripper.max_opening, 0.45 * min(target.entry.size[:2]))
+
+    def behind(self, scene_from_object: np.ndarray, direction: np.ndarray) -> np.ndarray:
+        """The tool's pose a short run-up behind the object, for a push along the level unit `direction`."""
+        gripper, center = self._gripper, self._target.center_at(scene_from_object)
+        back = ((center - transform_points(scene_from_object, self._target.corners)) @ direction).max()
+        position = center - direction * (back + gripper.finger_width / 2 + RUN_UP)
+        position[2] = self._ground + GROUND_CLEARANCE + gripper.tip + np.sin(self._lean) * gripper.tip
+        backwards = direction @ (position - self._base) < 0
+        upright = pointing_down(position, heading(direction) + np.pi * backwards)
+        lean = Rotation.from_rotvec(np.cross(direction, (0, 0, 1)) * self._lean).as_matrix()
+        return rigid(lean @ upright[:3, :3], position)
+
+    def above(self, tool: np.ndarray) -> np.ndarray:
+        """The pose over `tool` at which the fingers pass over the object."""
+        return raised(tool, self._ground + self._target.height + HOVER + self._gripper.tip - tool[2, 3])
+
+
+class PushExpert(Expert):
+    """Comes down behind the object and steers it home. If it strays, the expert rises and lines up again."""
+
+    ARRIVED = 0.006
+    STEP = 0.007
+    MAX_STEERING = np.radians(35)
+    CENTERING = 0.1
+
+    def __init__(self, arm: Arm, target: Target, start: Start) -> None:
+        super().__init__(arm)
+        self._target = target
+        self._stance = Stance(arm, target, ground=start.goal[2])
+        self._behind: np.ndarray | None = None
+        self._direction = np.zeros(3)
+        self._pushing = False
+
+    def decide(self, now: Situation) -> Move:
+        opening = self._stance.opening
+        center = self._target.center_at(now.target)
+        to_goal = (now.goal - center) * (1, 1, 0)
+        distance = float(np.linalg.norm(to_goal))
+        if distance < self.ARRIVED:
+            return Move(now.tool, opening)
+        if self._behind is None:
+            above = self._stance.above(now.tool)
+            if now.tool[2, 3] < above[2, 3] - 0.01:
+                return Move(above, opening)
+            direction = to_goal / distance
+            behind = self._stance.behind(now.target, direction)
+            if not now.tool_is_at(self._stance.above(behind), 0.005):
+                return Move(self._stance.above(behind), opening)
+            self._behind, self._direction, self._pushing = behind, direction, False
+        self._pushing = self._pushing or now.tool_is_at(self._behind, 0.004)
+        if not self._pushing:
+            return Move(self._behind, opening, pace=0.6)
+        left = np.cross((0, 0, 1), self._direction)
+        ahead, aside = to_goal @ self._direction, to_goal @ left
+        off_center = (center - now.tool[:3, 3]) @ left
+        if ahead < self.ARRIVED / 2 or abs(off_center) > opening / 2 + self.gripper.finger_thickness:
+            if distance > 0.8 * TOLERANCE:
+                self._behind = None
+            return Move(now.tool, opening)
+        steering = np.clip(np.arctan2(aside, ahead), -self.MAX_STEERING, self.MAX_STEERING)
+        step = (
+            about_z(steering) @ self._direction * min(self.STEP, ahead) + self.CENTERING * off_center * left
+        )
+        position = (*(now.tool[:2, 3] + step[:2]), self._behind[2, 3])
+        return Move(rigid(self._behind[:3, :3], position), opening)

@@ -1,0 +1,116 @@
+"""The object that a task is about: its shape, and the places where it can start."""
+
+import numpy as np
+from scipy.spatial import ConvexHull, QhullError
+
+from reconstruct.errors import InputError
+from reconstruct.scene.reader import read_convex_pieces
+from reconstruct.transforms import about_z, invert, rigid, transform_points
+from simbridge.physics import clearance
+from simbridge.physics.world import World
+
+SURFACE_SPACING = 0.0015
+MAX_SURFACE_POINTS = 40_000
+
+# Free space around an object at its start, so that it touches nothing but its support.
+START_CLEARANCE = 0.005
+DROP_HEIGHT = 0.0003
+
+# A hand and forearm need this much free height over the object.
+HEADROOM = 0.3
+
+
+class Target:
+    """An object of a world. Its `level` frame is its own, turned so that z is up as it stands."""
+
+    def __init__(self, world: World, index: int) -> None:
+        self.index = index
+        self.entry = entry = world.manifest.objects[index]
+        self.name = entry.name
+        self.scanned = np.array(entry.scene_from_object)
+        self.center = np.array(entry.center_of_mass.value)
+        self._world = world
+        self._pieces = read_convex_pieces(world.folder / entry.collision)
+        corners = np.vstack(self._pieces)
+        self.corners = corners[self._hull(corners).vertices]
+        standing = transform_points(self.scanned, self.corners)
+        self.height = float(np.ptp(standing[:, 2]))
+        bottom = float(standing[:, 2].min())
+        self._scene_from_level = rigid(
+            about_z(np.arctan2(self.scanned[1, 0], self.scanned[0, 0])),
+            (*self.center_at(self.scanned)[:2], bottom),
+        )
+        self.level_from_object = invert(self._scene_from_level) @ self.scanned
+        tops = [support.scene_from_support[2][3] for support in world.manifest.supports]
+        self._support = int(np.argmin(np.abs(np.subtract(tops, bottom))))
+        self._support_height = tops[self._support]
+
+    def __str__(self) -> str:
+        size = " x ".join(f"{100 * side:.1f}" for side in self.entry.size)
+        return f"{self.name} ({size} cm, {self.entry.mass.value:.3g} kg)"
+
+    def center_at(self, scene_from_object: np.ndarray) -> np.ndarray:
+        return transform_points(scene_from_object, self.center)
+
+    def bottom_at(self, scene_from_object: np.ndarray) -> float:
+        return float((self.corners @ scene_from_object[2, :3]).min() + scene_from_object[2, 3])
+
+    def pose(self) -> np.ndarray:
+        return self._world.scene_from_object(self.index)
+
+    def surface(self) -> np.ndarray:
+        """(N, 3) points all over the convex pieces, in the level frame."""
+        triangles = np.vstack([piece[self._hull(piece).simplices] for piece in self._pieces])
+        sides = triangles[:, 1:] - triangles[:, :1]
+        areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
+        count = min(MAX_SURFACE_POINTS, int(areas.sum() / SURFACE_SPACING**2) + 1)
+        rng = np.random.default_rng(0)
+        chosen = triangles[rng.choice(len(areas), count, p=areas / areas.sum())]
+        points = np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), count), chosen)
+        return transform_points(self.level_from_object, np.vstack([points, *self._pieces]))
+
+    def scatter(self, rng: np.random.Generator, spread: float) -> np.ndarray | None:
+        """Put the object at a random free place within `spread` of where it was scanned, at any heading.
+
+        Returns its pose, or None if the place drawn is not free. With no spread it stays as scanned, which
+        also serves an object that lies in or on another.
+        """
+        pose = self.scanned
+        if spread > 0:
+            shift = about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
+            position = (*(self._scene_from_level[:2, 3] + shift), self._support_height + DROP_HEIGHT)
+            pose = rigid(about_z(rng.uniform(0, 2 * np.pi)), position) @ self.level_from_object
+        if not clearance.within_reach(self._world, self.center_at(pose)):
+            return None
+        if spread > 0 and not self.fits(pose):
+            return None
+        self._world.place_object(self.index, pose)
+        return pose
+
+    def fits(self, scene_from_object: np.ndarray, margin: float = START_CLEARANCE) -> bool:
+        """Whether the object would stand wholly on its support there, with nothing near it or above it."""
+        world = self._world
+        support = world.manifest.supports[self._support]
+        corners = transform_points(
+            invert(np.array(support.scene_from_support)) @ scene_from_object, self.corners
+        )
+        if (np.abs(corners[:, :2]) > np.array(support.size[:2]) / 2).any():
+            return False
+        center = self.center_at(scene_from_object)
+        ground = clearance.static_heights(
+            world, center[None, :2], self._support_height + self.height + HEADROOM
+        )
+        if ground[0] > self._support_height + margin:
+            return False
+        world.place_object(self.index, scene_from_object)
+        others = [
+            body for body in clearance.obstacles(world, self.index) if body != world.statics[self._support]
+        ]
+        return clearance.object_is_clear(world, self.index, others, margin)
+
+    def _hull(self, points: np.ndarray) -> ConvexHull:
+        try:
+            return ConvexHull(points, qhull_options="QJ")  # Joggled, as a piece may be as flat as a sheet.
+        except (QhullError, ValueError) as error:
+            path = self._world.folder / self.entry.collision
+            raise InputError(f"{path} is damaged. Copy or build the scene again.") from error

@@ -1,0 +1,148 @@
+"""What every task has: seeded starts, a rule for success, a measure of progress, and an expert."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.errors import InputError
+from reconstruct.scene.manifest import SceneObject
+from reconstruct.transforms import rigid
+from simbridge.physics import clearance
+from simbridge.physics.actions import CONTROL_RATE
+from simbridge.physics.world import World
+from simbridge.poses import displaced
+from simbridge.tasks.expert import Expert
+from simbridge.tasks.target import Target
+
+# Success must hold for half a second.
+HOLD_STEPS = int(np.ceil(CONTROL_RATE / 2))
+
+# How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
+# start is found, so objects in clutter move farther. The last attempts leave the target where it is.
+SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
+
+# How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
+TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
+
+SETTLE_STEPS = 4
+FALLEN = 0.15
+
+
+@dataclass(frozen=True)
+class Start:
+    """How an episode begins. It comes with one way to succeed, which the arm can follow without collision."""
+
+    joints: np.ndarray
+    scene_from_target: np.ndarray  # The goal's pose where the task has no target.
+    goal: np.ndarray  # (3,), in the scene frame
+    scene_from_approach: np.ndarray  # Where the tool begins its work.
+    opening: float  # Of the gripper, as it approaches.
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    version: ClassVar[int]  # Changes whenever the rule for success, the starts or the horizon do.
+    horizon: ClassVar[int]  # In control steps.
+    needs_target: ClassVar[bool] = True
+    room_needed: ClassVar[str]  # Completes "no start was found with ...".
+
+    def __init__(self, world: World, target: Target | None) -> None:
+        """Refuses a target on which the task cannot be done."""
+        self.world = world
+        self.target = target
+        ready = clearance.ready_joints(world)
+        if ready is None:
+            raise InputError(f"The robot has no room to move in {world.folder}. Set `robot` in scene.json.")
+        self._ready = ready
+        self.check()
+        proven = self._search(np.random.default_rng(0))
+        if proven is None:
+            raise self._no_start()
+        self._proven = proven
+
+    @staticmethod
+    def awkwardness(entry: SceneObject) -> float:
+        """Orders the objects when no target is named. The first that the task accepts is taken."""
+        return 0.0
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a target for a reason that no choice of start would mend."""
+
+    @property
+    @abstractmethod
+    def instruction(self) -> str: ...
+
+    @abstractmethod
+    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
+        """One random start with the arm at `joints`, or None if what was drawn cannot be done."""
+
+    @abstractmethod
+    def achieved(self, start: Start) -> bool:
+        """Whether the rule for success is met at this moment."""
+
+    @abstractmethod
+    def progress(self, start: Start) -> float:
+        """From 0 at the start to 1 at the goal."""
+
+    @abstractmethod
+    def expert(self, start: Start) -> Expert: ...
+
+    def marker(self) -> Gaussians | None:
+        """Splats that show cameras the goal, in a frame that is at the goal."""
+        return None
+
+    def begin(self, rng: np.random.Generator) -> Start:
+        """Set the world up for an episode that depends on `rng` alone."""
+        world = self.world
+        world.rebuild()
+        start = self._search(rng) or self._proven
+        if self.target is not None:
+            world.place_object(self.target.index, start.scene_from_target)
+        opening = world.arm.model.gripper.max_opening
+        world.arm.teleport(start.joints, opening)
+        for _ in range(SETTLE_STEPS):
+            world.advance(start.joints, opening)
+        return start
+
+    def scene_from_target(self, start: Start) -> np.ndarray:
+        return rigid(translation=start.goal) if self.target is None else self.target.pose()
+
+    def lost(self, start: Start) -> bool:
+        """Whether the target has fallen off its support, which ends the episode."""
+        return bool(self.scene_from_target(start)[2, 3] < start.scene_from_target[2, 3] - FALLEN)
+
+    def _search(self, rng: np.random.Generator) -> Start | None:
+        kinematics = self.world.arm.kinematics
+        ready = kinematics.forward(self._ready)[0]
+        for spread in SPREADS:
+            tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER))
+            start = self.propose(rng, kinematics.inverse(tool, self._ready)[0], float(spread))
+            if start is not None:
+                return start
+        return None
+
+    def _no_start(self) -> InputError:
+        arm = self.world.arm
+        if self.target is None:
+            return InputError(f"Cannot {self.name} in {self.world.folder}: no start has {self.room_needed}.")
+        center = self.target.center_at(self.target.scanned)
+        if not clearance.within_reach(self.world, center):
+            distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
+            near, far = arm.model.reach
+            reason = f"it is {distance:.2f} m from the robot, which works between {near} and {far} m"
+        else:
+            reason = f"no start has {self.room_needed}"
+        return refusal(self.name, self.target, reason)
+
+
+class ObjectTask(Task):
+    """A task that always has a target."""
+
+    target: Target
+
+
+def refusal(verb: str, target: Target, reason: str) -> InputError:
+    return InputError(f"Cannot {verb} {target}: {reason}. Choose another target or task.")
