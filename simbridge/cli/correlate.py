@@ -1,0 +1,42 @@
+"""`simbridge correlate`."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconstruct.staging import staged_folder
+
+logger = logging.getLogger(__name__)
+
+Paths = list[Path] | None
+
+
+def correlate(
+    tables: Annotated[
+        Paths, typer.Argument(metavar="[TABLE]...", help="CSV files whose domain column says sim or real.")
+    ] = None,
+    sim: Annotated[Paths, typer.Option(metavar="TABLE", help="Simulated results. May be repeated.")] = None,
+    real: Annotated[Paths, typer.Option(metavar="TABLE", help="Real results. May be repeated.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="DIR", help="A folder for the JSON and a scatter plot."),
+    ] = None,
+) -> None:
+    """Say how well success in simulation predicts success on the real robot."""
+    from simbridge.correlation.study import correlate_sides
+
+    sides = ((tables, None), (sim, "sim"), (real, "real"))
+    correlation = correlate_sides([(path, side) for paths, side in sides for path in paths or []])
+    report = json.dumps(correlation.to_dict(), indent=2)
+    if out is not None:
+        from simbridge.reports.scatter import write_scatter
+
+        with staged_folder(out, "correlation") as folder:
+            (folder / "correlation.json").write_text(report + "\n")
+            write_scatter(correlation, folder / "scatter.png")
+        logger.info("Wrote correlation.json and scatter.png to %s", out)
+    print(report if as_json else correlation)

@@ -1,0 +1,184 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+
+from simbridge import InputError, correlate
+
+SIM = {"007": 0.9, "act": 0.5, "dp": 0.6, "π0": 0.1}
+REAL = {"007": 0.8, "act": 0.7, "dp": 0.4, "π0": 0.0}
+COUNTS = "policy,task,successes,trials\n007,lift,8,10\nact,lift,7,10\ndp,lift,4,10\nπ0,lift,0,10\n"
+
+
+def rows(rates, task="lift", **columns):
+    rates = rates if isinstance(rates, dict) else dict(zip("abcdefgh", rates, strict=False))
+    return [{"policy": name, "task": task, "success_rate": rate, **columns} for name, rate in rates.items()]
+
+
+def saved(tmp_path, text, name="real.csv"):
+    (tmp_path / name).write_bytes(text.encode())
+    return tmp_path / name
+
+
+def command(*arguments):
+    line = [sys.executable, "-X", "importtime", "-m", "simbridge", *arguments]
+    return subprocess.run(line, capture_output=True, text=True)
+
+
+def test_figures_match_scipy_and_a_worked_mmrv():
+    lift = correlate(sim=rows(SIM), real=rows(REAL)).to_dict()["tasks"]["lift"]
+    sim, real = list(SIM.values()), list(REAL.values())
+    assert lift["pearson"] == pytest.approx(stats.pearsonr(sim, real).statistic)
+    assert lift["spearman"] == pytest.approx(stats.spearmanr(sim, real).statistic)
+    assert lift["mmrv"] == pytest.approx(2 * 0.3 / 4)  # Only act and dp are swapped, and are 0.3 apart.
+
+
+def test_a_tie_in_simulation_counts_against_the_better_real_policy_alone():
+    pooled = correlate(sim=rows([0.1 + 0.2, 0.3, 0.9]), real=rows([0.5, 0.2, 0.8])).to_dict()["pooled"]
+    assert pooled["mmrv"] == pytest.approx(0.3 / 3)
+    assert pooled["spearman"] == pytest.approx(np.sqrt(3) / 2)
+
+
+@pytest.mark.parametrize(
+    ("table", "over", "pearson", "mmrv"),
+    [
+        ("simpler", "google_robot_pick_coke_can", 0.975, 0.031),
+        ("simpler", "google_robot_move_near", 0.856, 0.111),
+        ("simpler", "mean_over_tasks", 0.883, 0.042),
+        ("simpler", "pooled", 0.907, 0.201),
+        ("real2sim_eval", "toy_packing", 0.944, 0.068),
+        ("real2sim_eval", "rope_routing", 0.901, 0.154),
+        ("real2sim_eval", "t_block_pushing", 0.915, 0.125),
+    ],
+)
+def test_published_tables_give_their_known_figures(real_data, table, over, pearson, mmrv):
+    report = correlate(real_data / "results" / f"{table}.csv").to_dict()
+    figures = (report | report["tasks"])[over]
+    assert (round(figures["pearson"], 3), round(figures["mmrv"], 3)) == (pearson, mmrv)
+    assert report["warnings"] == []
+
+
+def test_undefined_figures_are_null_with_the_reason_and_stay_out_of_the_mean():
+    sim = rows(SIM) + rows([0.1, 0.9], "few") + rows([1, 1, 1], "flat")
+    real = rows(REAL) + rows([0.2, 0.7], "few") + rows([0.2, 0.4, 0.6], "flat")
+    result = correlate(sim=sim, real=real)
+    report = result.to_dict()
+    few, flat, lift = report["tasks"].values()
+    assert (few["pearson"], few["mmrv"], few["reasons"]["mmrv"]) == (None, None, "fewer than three policies")
+    assert (flat["pearson"], flat["spearman"], flat["mmrv"]) == (None, None, pytest.approx(0.2))
+    assert report["mean_over_tasks"]["pearson"] == lift["pearson"]
+    assert report["mean_over_tasks"]["reasons"]["pearson"] == "leaves out few, flat"
+    assert "the simulated rates are constant" in str(result)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        COUNTS,
+        "\ufeff" + COUNTS.replace(",", ";").replace("\n", "\r\n"),
+        "Real trials, March\n\n" + COUNTS.replace(",", "\t") + "\t\t\t\n",
+        COUNTS.replace(",", " , ").replace("policy", " Policy").replace("trials", "TRIALS"),
+        "Task;Policy;Success Rate;Note\nlift;007;0,8;a,b\nlift;act;70 %\nlift;dp;.4\nlift;π0;0\n",
+        "policy,task,episode,success\n"
+        + "".join(
+            f"{name},lift,{n},{int(n < 10 * rate)}\n" for name, rate in REAL.items() for n in range(10)
+        ),
+    ],
+)
+def test_every_shape_and_spelling_of_a_table_gives_the_same_rates(tmp_path, text):
+    report = correlate(sim=rows(SIM), real=saved(tmp_path, text)).to_dict()
+    assert {pair["policy"]: pair["real"] for pair in report["pairs"]} == REAL
+    assert report["warnings"] == []
+
+
+def test_a_domain_column_several_tables_and_an_evaluation_all_say_the_same():
+    sim, real = rows(SIM, domain="sim"), rows(REAL, domain="Real")
+    expected = correlate(sim + real).to_dict()
+    assert correlate(real[:1], sim, real[1:]).to_dict() == expected
+    assert correlate(real, sim=SimpleNamespace(rows=lambda: rows(SIM))).to_dict() == expected
+
+
+def test_counts_replace_a_coarsely_rounded_rate():
+    real = rows({"a": 0.3}, successes=1, trials=3)
+    assert correlate(sim=rows([0.5]), real=real).pairs[0].real == 1 / 3
+
+
+def test_rows_that_are_left_out_are_named():
+    real = rows({"007": 0.8, "ACT": 0.7, "dp": None}) + rows({"π0": 0.2}, domain="sim")
+    warnings = "\n".join(correlate(sim=rows(SIM), real=real).warnings)
+    assert "no real result: 'act' (is it 'ACT'?), 'dp', 'π0'" in warnings
+    assert "no sim result: 'ACT'" in warnings
+    assert "no result: the real table, row 3" in warnings
+    assert "domain says otherwise: the real table, row 4" in warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "it is empty"),
+        ("model,task,success\n", "no header with policy and task"),
+        ("policy,task,success\n", "no rows"),
+        ("policy,task,score\nact,lift,1\n", "It needs policy, task"),
+        ("policy,task,success,Success\nact,lift,1,0\n", "more than one success column"),
+        ("policy,task,success_rate\nact,lift,70\n", "line 2: success_rate is '70'"),
+        ("policy,task,success_rate\nact,lift,-0.1\n", "success_rate is '-0.1'"),
+        ("policy,task,success_rate\nact,lift,nan\n", "success_rate is 'nan'"),
+        ("policy,task,success_rate\nact,lift,0,7\n", "4 values under 3 headings"),
+        ('policy,task,success,note\nact,lift,1,"oh\nact,lift,0,\n', "line 2 is not valid CSV"),
+        ("policy,task,success\nact,lift,7\n", "success is '7'"),
+        ("policy,task,success,trials\nact,lift,1,10\n", "name the column successes"),
+        ("policy,task,success\n,lift,1\n", "policy is empty"),
+        ("policy,task,success,domain\nact,lift,1,lab\n", "domain is 'lab'"),
+        ("policy,task,episode,success\nact,lift,0,1\nact,lift,0,1\n", "line 3 is the same trial"),
+        ("policy,task,successes,trials,success_rate\nact,lift,7,10,0.2\n", "not 7 of 10"),
+        (COUNTS + "x,lift,11,10\n", "cannot exceed"),
+        (COUNTS + "x,lift,0,0\n", "trials is '0'"),
+        (COUNTS + "x,lift,1,1.000\n", "trials is '1.000'"),
+        (COUNTS + "act,lift,1,10\n", "line 6 repeats the real result for 'act'"),
+        (COUNTS.replace("lift", "push"), "No policy has both"),
+    ],
+)
+def test_a_doubtful_table_is_refused_by_file_and_value(tmp_path, text, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        correlate(sim=rows(SIM), real=saved(tmp_path, text))
+    assert "real.csv" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ((), "No table"),
+        ((rows(SIM),), "--sim and --real"),
+        ((rows(SIM, domain="sim"),) * 2, "table 2, row 1 repeats"),
+        (("absent.csv",), "Cannot read absent.csv"),
+        ((0.5,), "does not hold rows"),
+    ],
+)
+def test_arguments_that_make_no_study_are_refused(tables, message):
+    with pytest.raises(InputError, match=message):
+        correlate(*tables)
+
+
+def test_the_command_writes_json_and_a_plot_without_pytorch_or_open3d(tmp_path):
+    table = saved(tmp_path, COUNTS.replace("lift", r"_lift $\bad$"))
+    result = command("correlate", "--sim", table, "--real", table, "--json", "-o", tmp_path / "out")
+    assert json.loads(result.stdout) == correlate(sim=table, real=table).to_dict()
+    assert (tmp_path / "out" / "correlation.json").read_text() == result.stdout
+    assert np.asarray(Image.open(tmp_path / "out" / "scatter.png")).std() > 0
+    for run in (result, command("--help")):
+        imported = {line.split("|")[-1].strip().partition(".")[0] for line in run.stderr.splitlines()}
+        assert run.returncode == 0 and "typer" in imported
+        assert not imported & {"torch", "open3d", "pybullet"}
+
+
+def test_the_command_refuses_tables_that_share_no_row_and_leaves_nothing(tmp_path):
+    sim, real = saved(tmp_path, COUNTS.replace("lift", "push"), "sim.csv"), saved(tmp_path, COUNTS)
+    result = command("correlate", "--sim", sim, "--real", real, "--json", "-o", tmp_path / "out")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "error: No policy has both" in result.stderr
+    assert sorted(tmp_path.iterdir()) == [real, sim]
