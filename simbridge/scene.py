@@ -77,9 +77,7 @@ SceneLike = Scene | str | PathLike[str]
 
 def load_scene(path: str | PathLike[str], device: str = "auto") -> Scene:
     """Open a scene folder. `device` ("auto", "cpu" or "cuda") is where it is rendered."""
-    if not isinstance(path, str | PathLike):
-        raise InputError(f"A scene cannot be opened from {path!r:.60}. Give the path of its folder.")
-    folder = Path(path).expanduser().resolve()
+    folder = scene_folder(path)
     manifest = read_manifest(folder)
     chosen = choose_device(device)
     files = [manifest.background.splats, *(entry.splats for entry in manifest.objects)]
@@ -87,5 +85,11 @@ def load_scene(path: str | PathLike[str], device: str = "auto") -> Scene:
     return Scene(folder, manifest, chosen, SplatBodies.of(parts, manifest.background.color, chosen))
 
 
-def as_scene(scene: SceneLike, device: str = "auto") -> Scene:
-    return scene if isinstance(scene, Scene) else load_scene(scene, device)
+def scene_folder(path: object) -> Path:
+    if not isinstance(path, str | PathLike):
+        raise InputError(f"A scene cannot be opened from {path!r:.60}. Give the path of its folder.")
+    return Path(path).expanduser().resolve()
+
+
+def as_scene(scene: SceneLike) -> Scene:
+    return scene if isinstance(scene, Scene) else load_scene(scene)

@@ -11,12 +11,14 @@ import typer
 from reconstruct.errors import InputError
 from reconstruct.progress import console
 from simbridge.cli.correlate import correlate
+from simbridge.cli.eval import evaluate
 from simbridge.cli.inspect import inspect
 
 REFUSED = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(inspect)
+app.command("eval")(evaluate)
 app.command()(correlate)
 
 

@@ -12,6 +12,7 @@ from simbridge.poses import difference, displaced
 
 CONTROL_RATE = 15
 ACTION_SIZE = 7
+ACTION_SPACE = "tool_delta"
 
 # What a value of 1 asks for in one step, in metres and radians.
 MAX_TRANSLATION = 0.03

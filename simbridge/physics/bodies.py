@@ -38,7 +38,7 @@ def principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
     moments, axes = np.linalg.eigh(inertia)
     if entry.mass.value <= 0 or moments[0] <= 0:
         raise InputError(f"{entry.name} needs a positive mass and inertia. Mend them in scene.json.")
-    # Of the equivalent frames take the nearest to the object's own, so poses read from PyBullet look familiar.
+    # Of the equivalent frames take the nearest to the object's own, so PyBullet's poses look familiar.
     order = np.array(max(permutations(range(3)), key=lambda order: np.abs(axes[range(3), order]).sum()))
     axes = axes[:, order] * np.where(axes[range(3), order] < 0, -1, 1)
     axes[:, 2] = np.cross(axes[:, 0], axes[:, 1])

@@ -94,7 +94,7 @@ def follow(
 
 
 def ready_joints(world: World) -> np.ndarray | None:
-    """A posture with the tool pointing down over the work, well clear of everything; None if there is none."""
+    """A posture with the tool pointing down over the work, well clear of everything, or None."""
     arm = world.arm
     for height in READY_HEIGHTS:
         angles, arrived = arm.kinematics.inverse(

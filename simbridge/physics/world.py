@@ -66,7 +66,7 @@ class World:
         self.advance(*decode(self.arm, action))
 
     def advance(self, angles: np.ndarray, opening: float) -> None:
-        """Run one control step, in which the joints move evenly towards `angles` within their speed limits."""
+        """Run one control step, moving the joints evenly towards `angles` within their speed limits."""
         start = self.arm.joint_positions()
         speeds = (angles - start) * CONTROL_RATE
         limits = [joint.max_speed for joint in self.arm.kinematics.joints]

@@ -25,7 +25,7 @@ def wrist_camera(model: RobotModel) -> Camera:
 
 
 def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
-    """A camera that shows `radius` around `focus`, from where the scan saw it: splats look right from there."""
+    """A camera that shows `radius` around `focus` from where the scan saw it, as splats look best there."""
     eyes = _scanned_eyes(world.manifest, focus)
     if not eyes:
         slant = np.array([np.cos(BEST_ELEVATION), 0.0, np.sin(BEST_ELEVATION)])

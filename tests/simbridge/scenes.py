@@ -1,6 +1,7 @@
 """Scene folders made from exact shapes, so that tests of the simulator do not depend on reconstruction."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import trimesh
@@ -44,7 +45,7 @@ def vessel(foot, rim, height, wall=0.007, staves=12):
     profile = [(foot, 0), (foot - wall, 0), (rim, height), (rim - wall, height)]
     sides = [
         trimesh.convex.convex_hull([(r * np.cos(a), r * np.sin(a), z) for r, z in profile for a in pair])
-        for pair in zip(angles, angles[1:], strict=False)
+        for pair in pairwise(angles)
     ]
     return sides + can(foot - wall, wall)
 

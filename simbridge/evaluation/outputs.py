@@ -1,0 +1,70 @@
+"""The files of an evaluation: two tables, and videos of a few episodes."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from reconstruct.progress import track
+from simbridge.evaluation.episodes import Episode, Trial
+from simbridge.evaluation.results import Results
+from simbridge.evaluation.videos import write_video
+
+MAX_NAME_LENGTH = 60
+
+
+def write_outputs(results: Results, folder: Path, videos: int = 2) -> dict[Path, Episode]:
+    """Write `episodes.csv`, `results.csv` and `videos/` into an existing folder.
+
+    Each policy gets up to `videos` videos in each scene. Returns the path of each, with its episode.
+    """
+    _write_table(folder / "episodes.csv", results.episode_rows())
+    _write_table(folder / "results.csv", results.rows())
+    filmed: dict[Path, Episode] = {}
+    for episode in _worth_watching(results.episodes, videos):
+        path = folder / "videos" / _file_name(episode, with_scene=len(results.settings) > 1)
+        while path in filmed:  # Names may differ only in characters that a file name cannot have.
+            path = path.with_stem(f"{path.stem}_")
+        filmed[path] = episode
+    if filmed:
+        (folder / "videos").mkdir(exist_ok=True)
+        list(track(_film(results, filmed), "Filming episodes", len(filmed)))
+    return filmed
+
+
+def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
+    """Each policy's first episode, then its first with the other outcome, then the rest in order."""
+
+    def group(trial: Trial) -> tuple[str, str]:
+        return trial.scene, trial.policy
+
+    ordered = sorted(episodes, key=lambda episode: group(episode.trial))
+    for _, members in groupby(ordered, key=lambda episode: group(episode.trial)):
+        first, *rest = members
+        contrast = [episode for episode in rest if episode.success != first.success][:1]
+        yield from list(dict.fromkeys([first, *contrast, *rest]))[:count]
+
+
+def _file_name(episode: Episode, with_scene: bool) -> str:
+    trial = episode.trial
+    names = [trial.scene, trial.policy] if with_scene else [trial.policy]
+    safe = [re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:] for name in names]
+    return "-".join([*safe, f"{trial.number:03d}", "success" if episode.success else "failure"]) + ".webm"
+
+
+def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
+    for scene, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene):
+        with closing(results.settings[scene].open()) as env:
+            for path in paths:
+                write_video(env, filmed[path], path)
+                yield path
