@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os.path import lexists
 from pathlib import Path
 
 from reconstruct.errors import InputError
@@ -21,9 +22,9 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
     Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
     """
     out = out.expanduser().resolve()
-    _earlier_files(out, kind)
-    new_parents = [parent for parent in out.parents if not parent.exists()]
     try:
+        _earlier_files(out, kind)
+        new_parents = [parent for parent in out.parents if not parent.exists()]
         out.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
     except OSError as error:
@@ -51,8 +52,10 @@ def _earlier_files(out: Path, kind: str) -> set[str]:
     """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
-    if out == Path.cwd().resolve():
-        raise InputError(f"{out} is the current folder. Give a new folder for the output.")
+    if Path.cwd().resolve().is_relative_to(out):
+        raise InputError(f"{out} is the current folder, or holds it. Give a new folder for the output.")
+    if out.is_mount():
+        raise InputError(f"{out} is a mount point, which cannot be replaced. Give a folder inside it.")
     if not out.exists() or not any(out.iterdir()):
         return set()
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -63,12 +66,18 @@ def _earlier_files(out: Path, kind: str) -> set[str]:
 
 
 def _carry_over(names: set[str], source: Path, target: Path) -> None:
-    for name in names:
-        destination = target / name
-        while destination.exists():
-            destination = destination.with_name(f"{destination.name}.kept")
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(source / name, destination, follow_symlinks=False)
+    """Copy the user's files. A name that the new output has taken gets the suffix `.kept`."""
+    for name in sorted(names):
+        *folders, file = Path(name).parts
+        home = target
+        for folder in folders:
+            while lexists(home / folder) and not (home / folder).is_dir():
+                folder += ".kept"
+            home /= folder
+            home.mkdir(exist_ok=True)
+        while lexists(home / file):
+            file += ".kept"
+        shutil.copy2(source / name, home / file, follow_symlinks=False)
 
 
 def _swap(staged: Path, out: Path, aside: Path) -> None:

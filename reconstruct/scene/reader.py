@@ -20,6 +20,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{folder} {problem}. Give a scene folder, as made by `simbridge build`.")
     try:
         fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}). Mend it or build the scene again.") from error
     version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -33,7 +35,8 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"])
-        raise InputError(f"{path}: {place}: {first['msg']}. Mend it or build the scene again.") from error
+        problem = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
+        raise InputError(f"{path}: {problem}. Mend it or build the scene again.") from error
     names = [manifest.background.splats, manifest.background.collision]
     for entry in manifest.objects:
         names += [entry.splats, entry.mesh, entry.collision, entry.urdf]
@@ -52,7 +55,7 @@ def read_convex_pieces(path: Path) -> list[np.ndarray]:
                 pieces.append([])
             elif line.startswith("v "):
                 pieces[-1].append(line.split()[1:4])
-        corners = [np.array(piece, dtype=float) for piece in pieces]
+        corners = [np.asarray_chkfinite(piece, float).reshape(len(piece), 3) for piece in pieces]
     except (ValueError, IndexError) as error:
         raise InputError(f"{path} is damaged. Copy or build the scene again.") from error
     if not corners or min(len(piece) for piece in corners) < 4:

@@ -20,7 +20,7 @@ def _names(rest_count: int) -> list[str]:
 
 
 def write_ply(path: Path, gaussians: Gaussians) -> None:
-    splats = gaussians.to("cpu")
+    splats = gaussians.map(torch.Tensor.detach).to("cpu")
     columns = [
         splats.means,
         torch.zeros_like(splats.means),
@@ -46,6 +46,8 @@ def read_ply(path: Path) -> Gaussians:
     if spare or f"element vertex {count}" not in lines:
         raise InputError(f"{path} is cut short or damaged. Copy or build the scene again.")
     table = torch.from_numpy(np.frombuffer(body, "<f4").astype(np.float32).reshape(count, len(names)))
+    if not table.isfinite().all():
+        raise InputError(f"{path} holds values that are not finite. Copy or build the scene again.")
     means, _, dc, rest, opacity, scales, wxyz = table.split([3, 3, 3, 3 * rest_count, 1, 3, 4], dim=1)
     rest = rest.reshape(count, 3, rest_count).transpose(1, 2)
     return Gaussians(means, scales, wxyz, opacity[:, 0], dc, rest).map(torch.Tensor.contiguous)
