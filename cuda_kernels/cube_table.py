@@ -24,7 +24,7 @@ def _edges(face: list[int]) -> list[int]:
 
 
 def _loops(case: int) -> list[list[int]]:
-    """The surface's outlines, as cycles of edges. On each face, every run of inside corners is cut off alone."""
+    """The surface's outlines, as cycles of edges. On a face, each run of inside corners is cut off alone."""
     following = {}
     for face in _faces():
         inside, edges = [case >> corner & 1 for corner in face] * 2, _edges(face) * 2
@@ -40,7 +40,7 @@ def _loops(case: int) -> list[list[int]]:
 
 
 def _fan(loop: list[int]) -> list[int]:
-    """Triangles over a loop, with no diagonal in a face of the cube, where the neighbour might put one too."""
+    """Triangles over a loop, with no diagonal in a face of the cube, which a neighbour might repeat."""
     faces = [set(_edges(face)) for face in _faces()]
     turns = (loop[k:] + loop[:k] for k in range(len(loop)))
     ring = next(r for r in turns if not any({r[0], edge} <= face for edge in r[2:-1] for face in faces))

@@ -24,7 +24,7 @@ def color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -> tuple[
 
 
 def depth_gradient(rendering: Rendering, target: Tensor, weight: float, knee: float) -> tuple[Tensor, Tensor]:
-    """The gradient, by opacity and by blended depth, of weight * mean(huber(blended depth / target - opacity)).
+    """The gradient, by opacity and blended depth, of weight * mean(huber(blended depth / target - opacity)).
 
     The Huber loss has slope 1 beyond a relative error of `knee`. Pixels where `target` is 0 add nothing.
     """

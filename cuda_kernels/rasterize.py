@@ -36,13 +36,13 @@ def render(
     bodies: Tensor | None = None,
     background: Sequence[float] = (0.0, 0.0, 0.0),
 ) -> Rendering:
-    """Draw `gaussians` from every view. `bodies`, (N,) int32, says whose pose moves each; by default body 0's."""
+    """Draw `gaussians` from every view. `bodies`, (N,) int32, says whose pose moves each (default 0)."""
     device, count = gaussians.device, len(gaussians)
     view_count, body_count = views.camera_from_body.shape[:2]
     if max(count, views.width * views.height) * view_count > MAX_ITEMS:
         raise ValueError(f"{view_count} views of this size are too many for one call. Draw them in parts.")
     gaussians = gaussians.map(Tensor.contiguous)
-    projection = (
+    projection: tuple[Argument, ...] = (
         *gaussians.tensors(),
         _checked_bodies(bodies, count, body_count, device),
         views.pinholes.to(device, torch.float32).contiguous(),

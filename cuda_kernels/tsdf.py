@@ -79,13 +79,17 @@ class TsdfVolume:
         blocks = np.indices(tuple(last - first + 1)).reshape(3, -1).T + first
         self._make_blocks((blocks + KEY_OFFSET) @ _KEY_STEPS)
 
+    def reserve(self, view: DepthView) -> None:
+        """Make the blocks near a frame's surface, and fuse nothing."""
+        self._make_blocks(self._keys_near(view, self._tensor(view.depth)))
+
     def integrate(self, view: DepthView) -> None:
         """Fuse a frame into the blocks near its surface, making those that are missing."""
         depth = self._tensor(view.depth)
         self._update(view, depth, self._make_blocks(self._keys_near(view, depth)))
 
     def carve(self, view: DepthView) -> None:
-        """Fuse a frame into all the blocks there are, and make none. Free space is marked wherever it was seen."""
+        """Fuse a frame into all the blocks there are, and make none. This marks all the free space seen."""
         self._update(view, self._tensor(view.depth), np.arange(len(self._keys)))
 
     def extract(self, min_confidence: float = 0.0) -> Surface:

@@ -1,0 +1,53 @@
+"""A sample of what the cameras looked at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cuda_kernels.tsdf import DepthView, Surface
+from reconstruct.geometry.meshes import normals_and_areas
+from reconstruct.scans.depth import in_image
+from reconstruct.transforms import transform_points
+
+SAMPLES = 30_000
+CENTRE_SPREAD = 0.25  # Of the image's size: people keep what matters near the middle.
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Points on the fused surface, drawn in proportion to how many pixels saw it."""
+
+    points: np.ndarray  # (N, 3)
+    normals: np.ndarray  # (N, 3)
+    depths: np.ndarray  # (N,): from how far each was typically seen
+    centrality: np.ndarray  # (N,), highest for what was in the middle of the images
+    cameras: np.ndarray  # (V, 4, 4) world_from_camera
+
+    @property
+    def distance(self) -> float:
+        """How far away the subject was."""
+        return float(self.quantile(self.depths, 0.5))
+
+    def quantile(self, values: np.ndarray, share: float) -> np.ndarray:
+        return np.quantile(values, share, axis=0, weights=self.centrality, method="inverted_cdf")
+
+    def moved(self, new_from_old: np.ndarray) -> "Attention":
+        points, normals = transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T
+        return Attention(points, normals, self.depths, self.centrality, new_from_old @ self.cameras)
+
+
+def sample_attention(surface: Surface, views: Sequence[DepthView]) -> Attention:
+    normals, areas = normals_and_areas(surface)
+    pixels = areas * surface.confidence
+    drawn = np.random.default_rng(0).choice(len(pixels), SAMPLES, p=pixels / pixels.sum())
+    points = surface.vertices[drawn]
+    sightings, depths, centrality = np.full((3, SAMPLES), 1e-9)
+    for view in views:
+        places, depth = in_image(points, view)
+        inside = (np.abs(places) < 0.5).all(axis=1)
+        sightings += inside
+        depths += inside * depth
+        centrality += inside * np.exp(-0.5 * np.sum(places**2, axis=1) / CENTRE_SPREAD**2)
+    cameras = np.stack([view.world_from_camera for view in views])
+    return Attention(points, normals[drawn], depths / sightings, centrality / sightings, cameras)

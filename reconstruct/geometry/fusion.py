@@ -1,0 +1,88 @@
+"""Fuse the frames' depth into one surface: fine where the cameras came close, and coarse beyond."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+
+from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
+from reconstruct.geometry.meshes import joined, part_of, pieces_of
+from reconstruct.progress import track
+from reconstruct.scans.depth import rays
+from reconstruct.transforms import transform_points
+
+# In units of the typical depth.
+VOXEL = 1 / 200
+FINE_RANGE = 2.0
+COARSE_RANGE = 8.0
+
+COARSENING = 4
+TRUNCATION_VOXELS = 3.0
+MOST_TRUNCATION_VOXELS = 6.0
+MOST_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
+LEAST_CONFIDENCE = 0.15  # Fine. One frame gives 1 head-on at the typical depth, and 0.25 at twice that.
+LEAST_PIECE = 30  # Vertices. Smaller pieces are noise.
+
+
+@dataclass(frozen=True)
+class Resolution:
+    voxel: float
+    truncation: float
+    pixel: float  # The width of a depth pixel at the typical depth.
+
+
+@dataclass(frozen=True)
+class Fused:
+    fine: Surface
+    coarse: Surface  # Only where there is no fine surface.
+    resolution: Resolution
+
+    def moved(self, new_from_old: np.ndarray) -> "Fused":
+        fine, coarse = (
+            replace(surface, vertices=transform_points(new_from_old, surface.vertices))
+            for surface in (self.fine, self.coarse)
+        )
+        return Fused(fine, coarse, self.resolution)
+
+    def whole(self) -> Surface:
+        return joined([self.fine, self.coarse])
+
+
+def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, device: torch.device) -> Fused:
+    """`mismatch` is how far the frames disagree, as a share of depth. The truncation has to span it."""
+    pixel = typical_depth / float(np.median([view.intrinsics[0, 0] for view in views]))
+    voxel = max(VOXEL * typical_depth, pixel)
+    voxel *= max(np.sqrt(_blocks_needed(views, FINE_RANGE * typical_depth, voxel) / MOST_BLOCKS), 1.0)
+    truncation = voxel * np.clip(mismatch * typical_depth / voxel, TRUNCATION_VOXELS, MOST_TRUNCATION_VOXELS)
+    near = TsdfVolume(voxel, truncation, device)
+    far = TsdfVolume(COARSENING * voxel, COARSENING * truncation, device)
+    # Every block exists before any frame is fused, so that each frame can clear the others' strays.
+    for view in views:
+        for volume, reach in ((near, FINE_RANGE), (far, COARSE_RANGE)):
+            volume.reserve(replace(view, depth=view.depth * (view.depth < reach * typical_depth)))
+    for view in track(views, "Fusing depth"):
+        near.carve(view)
+        far.carve(view)
+    fine, coarse = _without_specks(near.extract(LEAST_CONFIDENCE)), far.extract()
+    gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=far.voxel_size)[0]
+    coarse = part_of(coarse, np.isinf(gaps))
+    return Fused(fine, _without_specks(coarse), Resolution(float(voxel), float(truncation), pixel))
+
+
+def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> int:
+    """About how many: a surface's band takes two blocks for each that the surface passes through."""
+    cells = []
+    for view in views:
+        step = max(int(4 * voxel * view.intrinsics[0, 0] / reach), 1)
+        depth = view.depth[::step, ::step]
+        points = rays(view.intrinsics, view.depth.shape)[::step, ::step] * depth[..., None]
+        world = transform_points(view.world_from_camera, points[(depth > 0) & (depth < reach)])
+        cells.append(np.unique(np.floor(world / (8 * voxel)).astype(np.int64) @ (1, 1 << 21, 1 << 42)))
+    return 2 * len(np.unique(np.concatenate(cells)))
+
+
+def _without_specks(surface: Surface) -> Surface:
+    labels = pieces_of(surface.faces, np.ones(len(surface.vertices), bool))
+    return part_of(surface, np.bincount(labels)[labels] >= LEAST_PIECE)

@@ -1,0 +1,61 @@
+"""Operations on triangle meshes that several stages need."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import open3d
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from cuda_kernels.tsdf import Surface
+from reconstruct.scene.writer import Triangles
+
+
+def pieces_of(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """A label for each vertex, shared by those that edges join within the mask `among`, and -1 outside it."""
+    starts, ends = faces.ravel(), np.roll(faces, 1, axis=1).ravel()
+    inside = among[starts] & among[ends]
+    edges = coo_array((np.ones(inside.sum(), bool), (starts[inside], ends[inside])), shape=(len(among),) * 2)
+    labels = np.full(len(among), -1)
+    labels[among] = np.unique(connected_components(edges, directed=False)[1][among], return_inverse=True)[1]
+    return labels
+
+
+def part_of(surface: Surface, kept: np.ndarray) -> Surface:
+    """The faces whose corners are all in the mask `kept`."""
+    faces = surface.faces[kept[surface.faces].all(axis=1)]
+    used = np.bincount(faces.ravel(), minlength=len(kept)) > 0
+    renumbered = (np.cumsum(used) - 1)[faces]
+    return Surface(surface.vertices[used], renumbered, surface.colors[used], surface.confidence[used])
+
+
+def joined(surfaces: Sequence[Surface]) -> Surface:
+    firsts = np.cumsum([0, *(len(surface.vertices) for surface in surfaces[:-1])])
+    return Surface(
+        np.concatenate([surface.vertices for surface in surfaces]),
+        np.concatenate([surface.faces + first for surface, first in zip(surfaces, firsts, strict=True)]),
+        np.concatenate([surface.colors for surface in surfaces]),
+        np.concatenate([surface.confidence for surface in surfaces]),
+    )
+
+
+def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray]:
+    """Each vertex's unit normal, and its share of the area."""
+    a, b, c = (mesh.vertices[corner] for corner in mesh.faces.T)
+    products = np.repeat(np.cross(b - a, c - a) / 6, 3, axis=0)
+    sums = np.stack([np.bincount(mesh.faces.ravel(), axis, len(mesh.vertices)) for axis in products.T], 1)
+    areas = np.linalg.norm(sums, axis=1)
+    return np.where(areas[:, None] > 0, sums / np.maximum(areas, 1e-30)[:, None], (0.0, 0.0, 1.0)), areas
+
+
+def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
+    """At most `triangles` faces. Merging vertices in cells of size `cell` first is far quicker on a large mesh."""
+    result = open3d.geometry.TriangleMesh(
+        open3d.utility.Vector3dVector(mesh.vertices), open3d.utility.Vector3iVector(mesh.faces)
+    )
+    if cell is not None:
+        result = result.simplify_vertex_clustering(cell)
+    if len(result.triangles) > triangles:
+        result = result.simplify_quadric_decimation(triangles)
+    result.remove_degenerate_triangles().remove_unreferenced_vertices()
+    return Triangles(np.array(result.vertices), np.array(result.triangles, dtype=np.int64))
