@@ -1,7 +1,7 @@
 """A task in a scene, as a Gymnasium environment."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -53,9 +53,8 @@ class SceneEnv(gymnasium.Env[Observation, np.ndarray]):
             raise
         self.target = None if self.task.target is None else self.task.target.name
         self.action_space = gymnasium.spaces.Box(-1, 1, (ACTION_SIZE,), np.float32)
-        self.observation_space = gymnasium.spaces.Dict(
-            {name: self.observer.spaces[name] for name in self._observations}
-        )
+        spaces = gymnasium.spaces.Dict({name: self.observer.spaces[name] for name in self._observations})
+        self.observation_space = cast(gymnasium.Space[Observation], spaces)
         self._start: Start | None = None
         self._steps = self._held = 0
         self._progress = 0.0

@@ -24,7 +24,7 @@ def evaluate(
     episodes: Annotated[int, typer.Option(metavar="N", help="Episodes for each policy and scene.")] = 50,
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes' starts.")] = 0,
     workers: Annotated[int, typer.Option(metavar="N", help="Processes that run episodes.")] = 1,
-    videos: Annotated[int, typer.Option(metavar="N", help="Videos for each policy and scene.")] = 2,
+    videos: Annotated[int, typer.Option(metavar="N", help="Videos for each policy and scene.")] = 1,
 ) -> None:
     """Rank policies on the same seeded episodes."""
     from simbridge.arguments import whole_number

@@ -17,14 +17,15 @@ class Setting:
 
     name: str  # Of the scene, in tables and file names.
     folder: Path
-    manifest: Manifest = field(repr=False)  # With the robot and the cameras.
+    manifest_json: str = field(repr=False)  # With the robot and the cameras.
     device: str
     task: str
     task_version: int
     target: str | None
 
     def open(self) -> SceneEnv:
-        scene = replace(load_scene(self.folder, self.device), manifest=self.manifest)
+        manifest = Manifest.model_validate_json(self.manifest_json)
+        scene = replace(load_scene(self.folder, self.device), manifest=manifest)
         return make_env(scene, self.task, self.target)
 
 

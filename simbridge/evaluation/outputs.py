@@ -16,7 +16,7 @@ from simbridge.evaluation.videos import write_video
 MAX_NAME_LENGTH = 60
 
 
-def write_outputs(results: Results, folder: Path, videos: int = 2) -> dict[Path, Episode]:
+def write_outputs(results: Results, folder: Path, videos: int = 1) -> dict[Path, Episode]:
     """Write `episodes.csv`, `results.csv` and `videos/` into an existing folder.
 
     Each policy gets up to `videos` videos in each scene. Returns the path of each, with its episode.

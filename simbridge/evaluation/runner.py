@@ -79,5 +79,5 @@ def _prepare(name: str, scene: Scene, task: str, target: str | None, drivers: Co
     with closing(make_env(scene, task, target)) as env:
         for driver in drivers:
             driver.observations(env)
-        manifest = env.world.manifest
+        manifest = env.world.manifest.model_dump_json()
         return Setting(name, scene.folder, manifest, scene.device.type, task, env.task.version, env.target)

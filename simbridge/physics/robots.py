@@ -56,7 +56,7 @@ PANDA = RobotModel(
     base_radius=0.16,
     reach=(0.3, 0.75),
     payload=3.0,
-    wrist_camera_position=(0.065, 0.0, -0.085),
+    wrist_camera_position=(0.072, 0.0, -0.064),
 )
 
 ROBOTS = {"panda": PANDA}

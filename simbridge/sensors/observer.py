@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -26,7 +27,7 @@ class Observer:
         self._cameras = {camera.name: camera for camera in task.world.manifest.cameras}
         self._views: dict[str, View] = {}
         joint_count = len(self._world.arm.kinematics.joints)
-        self.spaces = {
+        self.spaces: dict[str, Box[Any]] = {
             "joint_positions": Box(-2 * np.pi, 2 * np.pi, (joint_count,), np.float32),
             "gripper": Box(0, 1, (1,), np.float32),
             "tool_pose": Box(-FAR, FAR, (POSE_SIZE,), np.float32),

@@ -51,8 +51,9 @@ class SplatBodies:
     ) -> View:
         views = Views.of(intrinsics, scene_from_camera, width, height, scene_from_body)
         drawn = render(self.gaussians, views, self.bodies, self.background)
-        rgb = (drawn.color[0].clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).contiguous()
-        return View(*(image.cpu().numpy() for image in (rgb, drawn.depth[0], drawn.ids[0])))
+        # NumPy does the rest: once woken, PyTorch's threads would spin on the cores that the kernels need.
+        color, depth, ids = (images[0].cpu().numpy() for images in (drawn.color, drawn.depth, drawn.ids))
+        return View(np.dstack(tuple((color.clip(0, 1) * 255).round().astype(np.uint8))), depth, ids)
 
 
 def _numbered(parts: Sequence[Gaussians]) -> torch.Tensor:
