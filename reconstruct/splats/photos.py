@@ -1,0 +1,41 @@
+"""Colour frames in the form that the rasteriser and the losses take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuda_kernels.tsdf import DepthView
+from cuda_kernels.views import Views
+from reconstruct.scans.depth import resampled
+from reconstruct.scans.keyframes import color_of, resized
+
+
+@dataclass(frozen=True)
+class Photo:
+    intrinsics: np.ndarray
+    world_from_camera: np.ndarray
+    camera: Views
+    color: Tensor  # (1, 3, H, W) in [0, 1]
+    depth: Tensor  # (1, H, W), on the colour's pixels; 0 where unknown
+
+
+def photos_of(views: Sequence[DepthView], device: torch.device, scale: float = 1.0) -> list[Photo]:
+    """Those of the views that have colour."""
+    return [_photo(view, device, scale) for view in views if view.color is not None]
+
+
+def mean_color(views: Sequence[DepthView]) -> list[float]:
+    means = [view.color[::4, ::4].mean(axis=(0, 1)) for view in views if view.color is not None]
+    return [float(channel) / 255 for channel in np.mean(means, axis=0)]
+
+
+def _photo(view: DepthView, device: torch.device, scale: float) -> Photo:
+    color, intrinsics = resized(*color_of(view), scale)
+    depth = resampled(view.depth, view.intrinsics, intrinsics, color.shape)
+    camera = Views.of(intrinsics, view.world_from_camera, color.shape[1], color.shape[0])
+    images = (color.transpose(2, 0, 1) / np.float32(255), depth)
+    tensors = (torch.from_numpy(np.ascontiguousarray(image, np.float32))[None].to(device) for image in images)
+    return Photo(intrinsics, view.world_from_camera, camera, *tensors)

@@ -1,0 +1,26 @@
+"""What each `--quality` spends on splats. Geometry does not depend on it."""
+
+from dataclasses import dataclass
+
+from reconstruct.errors import unknown_name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int  # One image each. The budget is in steps, not seconds, so that a build repeats exactly.
+    most_splats: int
+    longest_side: int  # Of the images, in pixels.
+    degree: int  # Of the harmonics.
+
+
+RECIPES = {
+    "draft": Recipe(steps=800, most_splats=80_000, longest_side=640, degree=0),
+    "standard": Recipe(steps=4000, most_splats=150_000, longest_side=640, degree=1),
+    "high": Recipe(steps=12_000, most_splats=400_000, longest_side=960, degree=2),
+}
+
+
+def recipe_for(quality: str) -> Recipe:
+    if quality not in RECIPES:
+        raise unknown_name("quality", quality, RECIPES)
+    return RECIPES[quality]

@@ -1,0 +1,78 @@
+"""Fit splats to the photos' colour and depth, in a fixed number of steps."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from cuda_kernels.adam import VisibleAdam
+from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.rasterize import Gradients, render, render_backward
+from cuda_kernels.tsdf import DepthView
+from reconstruct.progress import track
+from reconstruct.splats.density import Usage, regrow
+from reconstruct.splats.photos import Photo, photos_of
+from reconstruct.splats.recipes import Recipe
+
+# Shares of the whole budget.
+HALF_SIZE_UNTIL = 0.5
+REGROW_AT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+
+# Means (in units of the typical depth), scales, rotations, opacities, colours and higher harmonics.
+FIRST_RATES = np.array([4e-4, 1e-2, 3e-3, 5e-2, 1e-2, 5e-4])
+LAST_RATES = np.array([2e-5, 2e-3, 5e-4, 1e-2, 2e-3, 2e-4])
+
+DEPTH_WEIGHT = 1.0
+DEPTH_KNEE = 0.005
+SSIM_SHARE = 0.2
+
+
+class Trainer:
+    """Training that can stop part of the way, and go on with more views."""
+
+    def __init__(self, seeds: Gaussians, recipe: Recipe, typical_depth: float) -> None:
+        self._adam = VisibleAdam(seeds.with_degree(recipe.degree))
+        self._recipe, self._typical_depth = recipe, typical_depth
+        self._random = np.random.default_rng(0)
+        self._usage = Usage(self.splats)
+        self._steps = 0
+
+    @property
+    def splats(self) -> Gaussians:
+        return self._adam.gaussians
+
+    def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
+        """Go on to the share `until` of the budget."""
+        total = self._recipe.steps
+        steps = range(self._steps, round(until * total))
+        regrow_at = {round(share * total) for share in REGROW_AT}
+        for photo in track(self._shuffled(views, steps), description, len(steps)):
+            gradients = self._gradients(photo)
+            rates = FIRST_RATES * (LAST_RATES / FIRST_RATES) ** (self._steps / total)
+            rates[0] *= self._typical_depth
+            self._adam.step(gradients, rates.tolist())
+            self._usage.add(gradients)
+            self._steps += 1
+            # A splat can be judged only once every photo has been tried.
+            if self._steps in regrow_at and self._usage.steps >= 2 * len(views):
+                rounds_left = sum(step >= self._steps for step in regrow_at)
+                count = len(self.splats) + (self._recipe.most_splats - len(self.splats)) // rounds_left
+                self._adam.rebuild(*regrow(self.splats, self._usage, count))
+                self._usage = Usage(self.splats)
+
+    def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:
+        """A photo for each step, each as often as the others."""
+        for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._recipe.steps):
+            photos = photos_of(views, self.splats.device, 0.5 if early else 1.0)
+            order: list[int] = []
+            for _ in run:
+                order = order or self._random.permutation(len(photos)).tolist()
+                yield photos[order.pop()]
+
+    def _gradients(self, photo: Photo) -> Gradients:
+        # Against a changing background, only an opaque surface matches the photo.
+        rendering = render(self.splats, photo.camera, background=self._random.random(3).tolist())
+        _, d_color = color_loss(rendering.color, photo.color, SSIM_SHARE)
+        return render_backward(rendering, d_color, *depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE))
