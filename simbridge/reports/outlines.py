@@ -1,0 +1,94 @@
+"""Outline and name the objects in a render. The page draws them as SVG, so any name has its glyphs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from unicodedata import east_asian_width
+
+import cv2
+import numpy as np
+
+# Light enough for black text.
+COLORS = ("#ffd23f", "#4cd7f6", "#ff8fb1", "#8be66b", "#ffa45c", "#c3a6ff", "#5ff0c8", "#f4f4f4")
+
+# In pixels of the render.
+LEAST_AREA = 24
+SMOOTHING = 1.2
+LABEL_HEIGHT = 20
+CHARACTER_WIDTH = 7.9  # Of the page's 13-pixel monospace type.
+LABEL_PADDING = 10
+
+LONGEST_LABEL = 24
+
+
+@dataclass(frozen=True)
+class Label:
+    text: str
+    left: float
+    top: float
+    width: float
+    height: float = LABEL_HEIGHT
+
+    def overlaps(self, other: "Label") -> bool:
+        return (
+            -self.width < self.left - other.left < other.width
+            and -self.height < self.top - other.top < other.height
+        )
+
+
+@dataclass(frozen=True)
+class Outline:
+    color: str
+    path: str  # SVG path data
+    label: Label
+
+
+def object_color(index: int) -> str:
+    return COLORS[index % len(COLORS)]
+
+
+def outline_objects(ids: np.ndarray, names: Sequence[str]) -> list[Outline]:
+    """An outline for each object that shows in `ids`, where object i has the id i + 1."""
+    outlines: list[Outline] = []
+    for index, name in enumerate(names):
+        contours = _contours(ids == index + 1)
+        if contours:
+            label = _label(name, max(contours, key=cv2.contourArea), ids.shape)
+            label = _moved_clear(label, [outline.label for outline in outlines], ids.shape)
+            path = "".join("M" + " ".join(f"{x},{y}" for x, y in contour) + "Z" for contour in contours)
+            outlines.append(Outline(object_color(index), path, label))
+    return outlines
+
+
+def _contours(mask: np.ndarray) -> list[np.ndarray]:
+    """The (N, 2) corners around each patch of `mask`. The blur takes the fringe off the splats' edges."""
+    smooth = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), SMOOTHING) > 0.5
+    found, _ = cv2.findContours(smooth.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+    return [cv2.approxPolyDP(c, 0.8, closed=True)[:, 0] for c in found if cv2.contourArea(c) >= LEAST_AREA]
+
+
+def _label(name: str, contour: np.ndarray, shape: tuple[int, ...]) -> Label:
+    """In the middle of an outline that has room to spare for it, else on top of the outline."""
+    text = name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
+    cells = sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
+    width = cells * CHARACTER_WIDTH + LABEL_PADDING
+    low, high = contour.min(axis=0), contour.max(axis=0)
+    x, y = (low + high) / 2
+    roomy = cv2.pointPolygonTest(contour, (x, y), measureDist=True) > 2.5 * LABEL_HEIGHT
+    top = y - LABEL_HEIGHT / 2 if roomy else low[1] - LABEL_HEIGHT
+    return _inside(Label(text, x - width / 2, top, width), shape)
+
+
+def _moved_clear(label: Label, others: Sequence[Label], shape: tuple[int, ...]) -> Label:
+    """At the nearest place that covers none of `others`. In a crowd that has none, it stays."""
+    steps = np.arange(-6, 7) * (LABEL_HEIGHT / 2 + 1)
+    for right, down in sorted(product(steps, steps), key=lambda shift: np.hypot(*shift)):
+        moved = _inside(replace(label, left=label.left + right, top=label.top + down), shape)
+        if not any(map(moved.overlaps, others)):
+            return moved
+    return label
+
+
+def _inside(label: Label, shape: tuple[int, ...]) -> Label:
+    left, top = min(label.left, shape[1] - label.width), min(label.top, shape[0] - label.height)
+    return replace(label, left=max(0.0, float(left)), top=max(0.0, float(top)))

@@ -1,0 +1,32 @@
+"""Fill an HTML template. A page holds its own styles and pictures, so it needs no network."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+
+def centimetres(size: Iterable[float]) -> str:
+    return " \N{MULTIPLICATION SIGN} ".join(f"{100 * side:.1f}" for side in size)
+
+
+def _significant(value: float) -> str:
+    """Three digits, and never an exponent."""
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def write_page(path: Path, template: str, **values: object) -> None:
+    environment = Environment(
+        loader=PackageLoader("simbridge.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"centimetres": centimetres, "significant": _significant, "counted": _counted}
+    path.write_text(environment.get_template(template).render(values), encoding="utf-8")

@@ -1,0 +1,51 @@
+"""Images in the form that a page embeds."""
+
+from base64 import b64encode
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Self
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from PIL import Image
+
+JPEG_QUALITY = 88
+
+DEPTH_COLORS = colormaps["viridis_r"]
+# The colours span these percentiles, so that a few far pixels do not flatten the workspace.
+DEPTH_PERCENTILES = (1, 90)
+LEAST_DEPTH_SPAN_M = 0.02
+
+
+@dataclass(frozen=True)
+class Picture:
+    uri: str
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, rgb: np.ndarray) -> Self:
+        """From an (H, W, 3) uint8 image."""
+        file = BytesIO()
+        Image.fromarray(rgb).save(file, "JPEG", quality=JPEG_QUALITY)
+        return cls(f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}", *rgb.shape[1::-1])
+
+
+@dataclass(frozen=True)
+class DepthPicture:
+    """Depth in colour, with what its legend needs. Unknown depth is black."""
+
+    picture: Picture
+    near: float
+    far: float
+
+    legend = tuple(to_hex(DEPTH_COLORS(share)) for share in np.linspace(0, 1, 9))
+
+    @classmethod
+    def of(cls, depth: np.ndarray) -> Self:
+        known = depth > 0
+        near, far = np.percentile(depth[known], DEPTH_PERCENTILES) if known.any() else (0.0, 1.0)
+        far = max(far, near + LEAST_DEPTH_SPAN_M)
+        colors = DEPTH_COLORS((depth - near) / (far - near), bytes=True)[..., :3]
+        return cls(Picture.of(colors * known[..., None]), float(near), float(far))

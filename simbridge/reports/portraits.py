@@ -1,0 +1,85 @@
+"""Each object alone: the splats that move with it, beside the convex pieces that collide for it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from scipy.spatial import ConvexHull
+
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.scene.manifest import Camera, SceneObject
+from reconstruct.scene.reader import read_convex_pieces
+from reconstruct.splats.discs import discs
+from reconstruct.splats.ply import read_ply
+from reconstruct.transforms import transform_points
+from simbridge.reports.outlines import object_color
+from simbridge.reports.pictures import Picture
+from simbridge.reports.viewpoints import facing, viewpoints
+from simbridge.scene import Scene
+from simbridge.sensors.splat_bodies import SplatBodies
+
+PORTRAIT_SIZE = 192
+BACKDROP = (0.91, 0.92, 0.93)
+BEST_ELEVATION = np.radians(40)  # Shows both the sides and the inside of a vessel.
+
+PIECE_COLORS = colormaps["tab10"]
+PIECE_SPLATS = 60_000
+
+
+@dataclass(frozen=True)
+class Portrait:
+    entry: SceneObject
+    color: str  # Of its outline in the scene's pictures.
+    splats: Picture
+    collision: Picture
+    piece_count: int
+
+
+def portraits(scene: Scene) -> list[Portrait]:
+    eyes = np.array([camera.mount_from_camera for camera in viewpoints(scene.manifest)])[:, :3, 3]
+    made = []
+    for index, entry in enumerate(scene.manifest.objects):
+        camera = _camera(entry, eyes)
+        pieces = read_convex_pieces(scene.folder / entry.collision)
+        # From over the camera's left shoulder, in the object's frame.
+        light = np.array(entry.scene_from_object)[:3, :3].T @ np.array(camera.mount_from_camera)[:3, :3]
+        shapes = read_ply(scene.folder / entry.splats), _piece_splats(pieces, light @ (-0.36, -0.6, -0.71))
+        splats, collision = (_draw(scene, entry, shape, camera) for shape in shapes)
+        made.append(Portrait(entry, object_color(index), splats, collision, len(pieces)))
+    return made
+
+
+def _camera(entry: SceneObject, eyes: np.ndarray) -> Camera:
+    """A close-up from a side that the scan saw."""
+    center = transform_points(np.array(entry.scene_from_object), np.array([0, 0, entry.size[2] / 2]))
+    directions = eyes - center
+    elevations = np.arctan2(directions[:, 2], np.linalg.norm(directions[:, :2], axis=1))
+    direction = directions[np.argmin(np.abs(elevations - BEST_ELEVATION))]
+    return facing(center, float(np.linalg.norm(entry.size)) / 2, direction, PORTRAIT_SIZE, PORTRAIT_SIZE)
+
+
+def _piece_splats(pieces: list[np.ndarray], light: np.ndarray) -> Gaussians:
+    """Shaded discs all over the pieces, in a colour for each."""
+    hulls = [ConvexHull(piece, qhull_options="QJ") for piece in pieces]  # Joggled, as a piece may be flat.
+    triangles = np.vstack([hull.points[hull.simplices] for hull in hulls])
+    normals = np.vstack([hull.equations[:, :3] for hull in hulls])
+    owners = np.repeat(np.arange(len(hulls)), [len(hull.simplices) for hull in hulls])
+    colors = PIECE_COLORS(owners % PIECE_COLORS.N)[:, :3] * 0.7 + 0.3
+    colors *= 0.65 + 0.35 * (normals @ light)[:, None]
+    sides = triangles[:, 1:] - triangles[:, :1]
+    areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
+    random = np.random.default_rng(0)
+    faces = random.choice(len(areas), PIECE_SPLATS, p=areas / areas.sum())
+    points = np.einsum("nc,ncd->nd", random.dirichlet(np.ones(3), PIECE_SPLATS), triangles[faces])
+    return discs(points, normals[faces], colors[faces], float(np.sqrt(areas.sum() / PIECE_SPLATS)))
+
+
+def _draw(scene: Scene, entry: SceneObject, splats: Gaussians, camera: Camera) -> Picture:
+    view = SplatBodies.of([splats], BACKDROP, scene.device).draw(
+        np.array(camera.intrinsics),
+        np.array(camera.mount_from_camera),
+        camera.width,
+        camera.height,
+        np.array([entry.scene_from_object]),
+    )
+    return Picture.of(view.rgb)

@@ -1,0 +1,94 @@
+"""Pictures of a whole scene: from the scan's cameras, with its objects named, and as the robot sees it."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from reconstruct.scene.manifest import Camera
+from simbridge.physics import clearance
+from simbridge.physics.world import World
+from simbridge.reports.outlines import Outline, outline_objects
+from simbridge.reports.pictures import DepthPicture, Picture
+from simbridge.reports.viewpoints import viewpoints
+from simbridge.scene import Scene
+from simbridge.sensors.cameras import CameraRig
+from simbridge.sensors.framing import resized
+from simbridge.sensors.splat_bodies import View
+
+# The longer side of each kind of image, in pixels.
+PICTURE_SIZE = 640
+ROBOT_PICTURE_SIZE = 480
+TRIAL_SIZE = 160
+
+MOST_SURVEYS = 3
+LEAST_TRIAL_PIXELS = 4
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One view, in colour with the objects outlined, and in depth."""
+
+    color: Picture
+    outlines: list[Outline]
+    depth: DepthPicture
+
+
+def gallery(scene: Scene, count: int) -> list[Picture]:
+    """Renders from up to `count` cameras, spread over the scan."""
+    cameras = viewpoints(scene.manifest)
+    chosen = np.linspace(0, len(cameras) - 1, min(count, len(cameras))).round().astype(int)
+    return [Picture.of(_draw(scene, cameras[index], PICTURE_SIZE).rgb) for index in chosen]
+
+
+def surveys(scene: Scene) -> list[Survey]:
+    """The view that shows the objects best, then any that it takes to show those hidden in it."""
+    names = [entry.name for entry in scene.manifest.objects]
+    views = [_draw(scene, camera, PICTURE_SIZE) for camera in _telling_cameras(scene)]
+    return [
+        Survey(Picture.of(view.rgb), outline_objects(view.ids, names), DepthPicture.of(view.depth))
+        for view in views
+    ]
+
+
+def robot_views(scene: Scene) -> list[tuple[Camera, Picture]]:
+    """What each of the policy's cameras sees while the robot waits for an episode, if there is a robot."""
+    manifest = scene.manifest
+    if manifest.robot is None:
+        return []
+    with closing(World(scene.folder, manifest, manifest.robot)) as world:
+        ready = clearance.ready_joints(world)
+        arm = world.arm
+        arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
+        rig = CameraRig(scene.splats, world, marker=None)
+        return [
+            (camera, Picture.of(rig.draw(resized(camera, ROBOT_PICTURE_SIZE), goal=np.zeros(3)).rgb))
+            for camera in manifest.cameras
+        ]
+
+
+def _telling_cameras(scene: Scene) -> list[Camera]:
+    cameras, count = viewpoints(scene.manifest), len(scene.manifest.objects)
+    if count == 0:
+        return [cameras[len(cameras) // 2]]
+    areas = np.array([_shown_areas(_draw(scene, camera, TRIAL_SIZE).ids, count) for camera in cameras])
+    # By the logarithm, one more object in view outweighs a closer look at the others.
+    merits = np.where(areas >= LEAST_TRIAL_PIXELS, np.log1p(areas), 0)
+    chosen: list[Camera] = []
+    while not chosen or (merits.any() and len(chosen) < MOST_SURVEYS):
+        best = int(merits.sum(axis=1).argmax())
+        chosen.append(cameras[best])
+        merits[:, merits[best] > 0] = 0
+    return chosen
+
+
+def _shown_areas(ids: np.ndarray, count: int) -> np.ndarray:
+    """Each object's pixels. They count for a quarter where the edge of the image cuts the object."""
+    areas = np.bincount(ids.ravel(), minlength=count + 1).astype(float)
+    areas[np.unique(np.concatenate([ids[0], ids[-1], ids[:, 0], ids[:, -1]]))] /= 4
+    return areas[1:]
+
+
+def _draw(scene: Scene, camera: Camera, longer_side: int) -> View:
+    camera = resized(camera, longer_side)
+    return scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height)

@@ -1,0 +1,52 @@
+"""The cameras through which a report shows a scene."""
+
+import numpy as np
+
+from reconstruct.scene.manifest import Camera, Manifest
+from reconstruct.transforms import about_z, look_at, rigid
+
+FIELD_OF_VIEW = np.radians(30)
+OVERVIEW_DIRECTION = (0.6, -0.4, 0.7)
+
+
+def viewpoints(manifest: Manifest) -> list[Camera]:
+    """The scan's cameras, turned upright. A scene without any gets one that looks at its workspace."""
+    cameras = [camera for camera in manifest.scan_cameras if camera.mount == "scene"]
+    if not cameras:
+        low, high = np.array(manifest.workspace.low), np.array(manifest.workspace.high)
+        radius = float(np.linalg.norm(high - low)) / 2
+        return [facing((low + high) / 2, radius, np.array(OVERVIEW_DIRECTION), 640, 480)]
+    # A phone stores its frames sideways when it is held upright. All are turned alike, since a camera that
+    # looks straight down has no upright of its own.
+    right, down = np.sum([camera.mount_from_camera[2][:2] for camera in cameras], axis=0)
+    for _ in range(int(np.argmax([-down, right, down, -right]))):
+        cameras = [_quarter_turned(camera) for camera in cameras]
+    return cameras
+
+
+def facing(center: np.ndarray, radius: float, direction: np.ndarray, width: int, height: int) -> Camera:
+    """An upright camera that lies in `direction` from a ball, and whose image the ball fills."""
+    distance = max(radius, 0.01) / np.sin(FIELD_OF_VIEW / 2)
+    eye = center + distance * direction / np.linalg.norm(direction)
+    focal = min(width, height) / 2 / np.tan(FIELD_OF_VIEW / 2)
+    return Camera(
+        name="overview",
+        mount="scene",
+        mount_from_camera=look_at(eye, center).tolist(),
+        intrinsics=[[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]],
+        width=width,
+        height=height,
+    )
+
+
+def _quarter_turned(camera: Camera) -> Camera:
+    """The camera whose image is this one's, turned anticlockwise."""
+    (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
+    return camera.model_copy(
+        update={
+            "mount_from_camera": (camera.mount_from_camera @ rigid(about_z(np.pi / 2))).tolist(),
+            "intrinsics": [[fy, 0, cy], [0, fx, camera.width - 1 - cx], [0, 0, 1]],
+            "width": camera.height,
+            "height": camera.width,
+        }
+    )

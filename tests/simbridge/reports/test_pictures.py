@@ -1,0 +1,45 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+from matplotlib.colors import to_rgb
+
+from simbridge.reports.outlines import outline_objects
+from simbridge.reports.pictures import DepthPicture
+from tests.simbridge.reports.pages import Element
+
+
+def pixels(depth):
+    return Element("img", {"src": depth.picture.uri}).pixels
+
+
+def test_labels_of_a_crowd_in_a_corner_stay_apart_and_in_the_picture():
+    ids = np.zeros((240, 320), np.int32)
+    for index in range(4):
+        ids[:14, 14 * index : 14 * index + 14] = index + 1
+    labels = [outline.label for outline in outline_objects(ids, ["a", "object_2", "茶碗", "object_4"])]
+    boxes = np.array([(a.left, a.top, a.left + a.width, a.top + a.height) for a in labels])
+    assert len(boxes) == 4 and (boxes >= 0).all() and (boxes[:, 2:] <= (320, 240)).all()
+    for first, second in combinations(boxes, 2):
+        assert (np.minimum(first[2:], second[2:]) <= np.maximum(first[:2], second[:2])).any()
+
+
+def test_stray_pixels_get_no_outline_and_a_long_name_is_cut():
+    ids = np.zeros((100, 300), np.int32)
+    ids[5:7, 5:7], ids[40:80, 100:150] = 1, 2
+    (outline,) = outline_objects(ids, ["speck", "w" * 200])
+    assert outline.label.text.startswith("www") and outline.label.width < 300
+
+
+def test_depth_colours_follow_the_legend_and_unknown_depth_is_black():
+    depth = DepthPicture.of(np.kron([[0.0, 0.5, 1.0, 1.5]], np.ones((32, 32))))
+    assert (depth.near, depth.far) == (0.5, 1.5)
+    expected = [(0, 0, 0), *(to_rgb(depth.legend[index]) for index in (0, 4, 8))]
+    assert pixels(depth)[16, 16::32] / 255 == pytest.approx(np.array(expected), abs=0.03)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [0.0, 0.7])
+def test_depth_that_is_absent_or_flat_still_makes_a_picture(value):
+    depth = DepthPicture.of(np.full((16, 16), value))
+    assert depth.near < depth.far and pixels(depth).any() == bool(value)
