@@ -4,20 +4,25 @@ A subcommand's module imports what is slow to load inside its function, so that 
 """
 
 import logging
+import signal
 import sys
 
 import typer
 
 from reconstruct.errors import InputError
 from reconstruct.progress import console
+from simbridge.cli.build import build
 from simbridge.cli.correlate import correlate
+from simbridge.cli.demo import demo
 from simbridge.cli.eval import evaluate
 from simbridge.cli.inspect import inspect
 
 REFUSED = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(demo)
 app.command()(inspect)
+app.command()(build)
 app.command("eval")(evaluate)
 app.command()(correlate)
 
@@ -41,6 +46,8 @@ def main() -> None:
         logger.setLevel(logging.INFO)
         logger.handlers = [_ConsoleHandler()]
         logger.propagate = False
+    # An exit unwinds, which removes unfinished output. The signal's default action would leave it.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="simbridge")
     except InputError as error:

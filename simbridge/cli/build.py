@@ -1,0 +1,125 @@
+"""`simbridge build`."""
+
+import logging
+from contextlib import ExitStack
+from os.path import abspath, isfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from reconstruct.errors import InputError
+from reconstruct.staging import staged_folder
+
+if TYPE_CHECKING:
+    from reconstruct.scene.manifest import Manifest
+
+logger = logging.getLogger(__name__)
+
+OBJECTS_LISTED = 12
+
+
+def build(
+    paths: Annotated[list[Path], typer.Argument(metavar="SCAN...", help="RGB-D scans, or a folder of them.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            "-o", "--out", metavar="OUT", help="The scene folder. With several scans, it holds one each."
+        ),
+    ],
+    quality: Annotated[
+        str, typer.Option(metavar="draft|standard|high", help="How long the splats are trained.")
+    ] = "standard",
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the kernels run.")] = "auto",
+    hold_out: Annotated[
+        bool, typer.Option("--hold-out", help="Never use the frames on which the figures are measured.")
+    ] = False,
+) -> None:
+    """Turn a scan into a scene, with a robot, cameras and a report."""
+    from reconstruct.scans.checks import check_buildable
+    from reconstruct.scans.formats import find_scans, read_scan
+
+    sources = _by_destination([scan for path in paths for scan in find_scans(path)], out.expanduser())
+    scans = {destination: read_scan(path) for destination, path in sources.items()}
+    for scan in scans.values():
+        check_buildable(scan)
+
+    # These load PyTorch, which a bad scan should not have to wait for.
+    from reconstruct.devices import choose_device, describe
+    from reconstruct.splats.recipes import recipe_for
+
+    recipe_for(quality)
+    chosen = choose_device(device)
+    with ExitStack() as unfinished:
+        # Every destination is claimed now, so that none is refused late. Each scene appears once it is done.
+        stages = {destination: unfinished.enter_context(ExitStack()) for destination in scans}
+        folders = {
+            place: stage.enter_context(staged_folder(place, "scene")) for place, stage in stages.items()
+        }
+
+        from simbridge.building import build_furnished
+
+        logger.info("Device: %s", describe(chosen))
+        for number, (destination, scan) in enumerate(scans.items(), start=1):
+            turn = f" ({number} of {len(scans)})" if len(scans) > 1 else ""
+            logger.info(
+                "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
+            )
+            with stages[destination]:
+                manifest = build_furnished(
+                    scan, folders[destination], quality=quality, device=chosen, hold_out=hold_out
+                )
+            print(_summary(destination, manifest), flush=True)
+            for warning in manifest.quality.warnings:
+                logger.warning(warning)
+
+
+def _by_destination(scans: list[Path], out: Path) -> dict[Path, Path]:
+    """Each scan, under the folder that its scene goes to."""
+    from reconstruct.scene.reader import MANIFEST_NAME
+
+    if len(scans) == 1:
+        return {out: scans[0]}
+    if isfile(out) or isfile(out / MANIFEST_NAME):  # noqa: PTH113  # `Path.is_file` raises where it cannot look.
+        kind = "a file" if out.is_file() else "a scene"
+        raise InputError(f"{out} is {kind}, so it cannot hold {len(scans)} scenes. Give a new folder.")
+    # A link keeps its own name. Case is ignored, as it is by the file systems of macOS and Windows.
+    names = [Path(abspath(scan)).name for scan in scans]  # noqa: PTH100
+    folded = [name.casefold() for name in names]
+    for index, name in enumerate(folded):
+        if (first := folded.index(name)) < index:
+            raise InputError(
+                f"{scans[first]} and {scans[index]} would both be built into {out / names[first]}. "
+                "Rename one, or build them with separate commands."
+            )
+    return {out / name: scan for name, scan in zip(names, scans, strict=True)}
+
+
+def _summary(folder: Path, manifest: "Manifest") -> str:
+    from simbridge.reports.scene_report import REPORT_NAME
+
+    quality, objects = manifest.quality, manifest.objects
+    listed = [
+        f"{entry.name}: {' x '.join(f'{100 * side:.1f}' for side in entry.size)} cm"
+        for entry in objects[:OBJECTS_LISTED]
+    ]
+    if len(objects) > OBJECTS_LISTED:
+        listed.append(f"and {len(objects) - OBJECTS_LISTED} more")
+    figures = []
+    if quality.psnr_db is not None:
+        figures.append(f"PSNR {quality.psnr_db:.1f} dB")
+    if quality.median_depth_error_m is not None:
+        figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
+    fate = "never used" if manifest.built_from.hold_out else "used after measuring"
+    frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
+    sections = {
+        "Scene": [str(folder)],
+        "Objects": listed or ["none"],
+        "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
+        "Report": [str(folder / REPORT_NAME)],
+    }
+    return "\n".join(
+        f"{'' if index else label:<10}{line}"
+        for label, lines in sections.items()
+        for index, line in enumerate(lines)
+    )

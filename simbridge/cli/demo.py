@@ -1,0 +1,25 @@
+"""`simbridge demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconstruct.staging import staged_folder
+
+
+def demo(
+    out: Annotated[
+        Path,
+        typer.Option("-o", "--out", metavar="DIR", help="A folder for the scan, the scene and the page."),
+    ] = Path("simbridge-demo"),
+) -> None:
+    """Generate a scan of a table, build it, and rank policies in it. Takes a few minutes."""
+    with staged_folder(out, "demo") as folder:
+        from simbridge.demo.page import PAGE_NAME
+        from simbridge.demo.run import DEMO, run_demo
+
+        results = run_demo(folder, DEMO)
+    print(results)
+    print("\nThe scan is generated, and every result is simulated.")
+    print(f"Open {(out.expanduser().resolve() / PAGE_NAME).as_uri()}")

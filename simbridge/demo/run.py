@@ -1,0 +1,75 @@
+"""The demo from end to end: a scan, its scene, a ranking, and the page that shows them."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from reconstruct.devices import choose_device, describe
+from reconstruct.scans.formats import read_scan
+from reconstruct.staging import staged_folder
+from simbridge.building import build_furnished
+from simbridge.demo.contestants import CONTESTANTS
+from simbridge.demo.page import EVALUATION_FOLDER, SCAN_FOLDER, SCENE_FOLDER, write_demo_page
+from simbridge.demo.tabletop import make_tabletop, write_scan
+from simbridge.demo.truth import compare
+from simbridge.evaluation.outputs import write_outputs
+from simbridge.evaluation.results import Results
+from simbridge.evaluation.runner import evaluate
+from simbridge.scene import load_scene
+
+logger = logging.getLogger(__name__)
+
+TASK = "lift"
+TARGET = "cup"
+
+# Each worker loads PyTorch and the scene, which more of them would not earn back on so few episodes.
+MOST_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Effort:
+    frames: int
+    image_size: tuple[int, int]
+    quality: str
+    episodes: int  # For each policy.
+    videos: int  # Likewise.
+
+
+DEMO = Effort(frames=40, image_size=(640, 480), quality="draft", episodes=25, videos=1)
+
+
+def run_demo(folder: Path, effort: Effort) -> Results:
+    """Fill an empty folder. The scene and the evaluation in it can be replaced by `build` and `eval`."""
+    device = choose_device("auto")
+    logger.info("Device: %s", describe(device))
+
+    logger.info("Step 1 of 3: generate a scan of a table")
+    tabletop = make_tabletop()
+    write_scan(tabletop, folder / SCAN_FOLDER, effort.frames, *effort.image_size)
+    scan = read_scan(folder / SCAN_FOLDER)
+
+    logger.info("Step 2 of 3: build its scene")
+    with staged_folder(folder / SCENE_FOLDER, "scene") as staged:
+        manifest = build_furnished(scan, staged, quality=effort.quality, device=device, hold_out=False)
+    for warning in manifest.quality.warnings:
+        logger.warning(warning)
+    scene = load_scene(folder / SCENE_FOLDER, device.type)
+    comparison = compare(tabletop, manifest)
+
+    logger.info("Step 3 of 3: rank %d policies on %s", len(CONTESTANTS), TASK)
+    results = evaluate(
+        scene,
+        TASK,
+        {name: contestant.policy for name, contestant in CONTESTANTS.items()},
+        effort.episodes,
+        target=comparison.found_name(TARGET),
+        workers=min(torch.get_num_threads(), MOST_WORKERS, effort.episodes),
+    )
+    with staged_folder(folder / EVALUATION_FOLDER, "evaluation") as staged:
+        filmed = write_outputs(results, staged, effort.videos)
+    videos = {path.relative_to(staged): episode for path, episode in filmed.items()}
+
+    write_demo_page(folder, scan, scene, comparison, results, videos)
+    return results

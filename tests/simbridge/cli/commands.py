@@ -1,0 +1,40 @@
+"""Run the `simbridge` command in a process of its own, with one more quality, `brief`."""
+
+import os
+import subprocess
+import sys
+
+WITH_BRIEF_QUALITY = """
+from dataclasses import replace
+from reconstruct.splats.recipes import RECIPES
+from simbridge.cli.main import main
+
+RECIPES["brief"] = replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
+main()
+"""
+
+# With no GPU in sight, `--device` means the same on every machine.
+ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def start(*arguments, cwd=None):
+    line = [sys.executable, "-c", WITH_BRIEF_QUALITY, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(line, cwd=cwd, env=ENVIRONMENT, text=True, **pipes)
+
+
+def run(*arguments, cwd=None):
+    with start(*arguments, cwd=cwd) as process:
+        stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+
+def refusal(folder, *arguments):
+    """The message of a command that must refuse, before any work, and leave `folder` as it was."""
+    before = sorted(folder.rglob("*"))
+    result = run(*arguments, cwd=folder)
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    (message,) = result.stderr.splitlines()
+    assert message.startswith("error: ") and len(message.replace(str(folder), "")) < 300
+    assert sorted(folder.rglob("*")) == before
+    return message
