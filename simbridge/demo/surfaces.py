@@ -62,8 +62,7 @@ def turned(profile: Sequence[tuple[float, float]], picture: np.ndarray) -> Surfa
 def solid(surfaces: Sequence[Surface]) -> trimesh.Trimesh:
     """One mesh, closed if the surfaces meet at their edges."""
     parts = [trimesh.Trimesh(surface.grid.reshape(-1, 3), surface.faces()) for surface in surfaces]
-    whole = trimesh.util.concatenate(parts)
-    mesh = trimesh.Trimesh(whole.vertices, whole.faces)
+    mesh = trimesh.Trimesh(*trimesh.util.append_faces([p.vertices for p in parts], [p.faces for p in parts]))
     mesh.update_faces(mesh.nondegenerate_faces())
     return mesh
 
@@ -120,7 +119,7 @@ def _lattice(counts: Sequence[int], over: Sequence[int]) -> np.ndarray:
     return np.array(np.meshgrid(*axes, indexing="ij"))
 
 
-def _resized(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def _resized(array: np.ndarray, shape: np.ndarray) -> np.ndarray:
     factors = (shape[0] / array.shape[0], shape[1] / array.shape[1])
     channels = [ndimage.zoom(array[..., axis], factors, order=1, mode="nearest") for axis in range(3)]
     return np.dstack(channels)
