@@ -20,6 +20,12 @@ TIME_STEP = 1 / (CONTROL_RATE * SUBSTEPS)
 # Contact points live on for a while after bodies part. Those wider than this do not count as touching.
 TOUCHING = 1e-3
 
+# Bullet builds up a grip's force anew in every step, and the lighter the object the more iterations that
+# takes. With its default of 50, the fingers sank 9 mm into a pen of 10 g; with 200, 0.5 mm.
+ITERATION_KILOGRAMS = 3.0
+ITERATION_RANGE = (50, 2000)
+WITHIN_ONE_STEP = 0.04
+
 
 class World:
     def __init__(self, folder: Path, manifest: Manifest, robot: Robot) -> None:
@@ -72,6 +78,16 @@ class World:
         limits = [joint.max_speed for joint in self.arm.kinematics.joints]
         speeds /= max(1.0, np.abs(speeds / limits).max())
         self.arm.drive_fingers(opening)
+        self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
         for substep in range(SUBSTEPS):
             self.arm.drive_joints(start + speeds * substep * TIME_STEP, speeds)
             self.client.stepSimulation()
+
+    def _solver_iterations(self) -> int:
+        """Enough for the lightest object that the robot may touch in the coming control step."""
+        needed, most = ITERATION_RANGE
+        for body, entry in zip(self.objects, self.manifest.objects, strict=True):
+            wanted = min(most, int(ITERATION_KILOGRAMS / entry.mass.value))
+            if wanted > needed and self.client.getClosestPoints(self.arm.body, body, WITHIN_ONE_STEP):
+                needed = wanted
+        return needed
