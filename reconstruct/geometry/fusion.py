@@ -8,6 +8,7 @@ import torch
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
+from reconstruct.errors import InputError
 from reconstruct.geometry.meshes import joined, part_of, pieces_of
 from reconstruct.progress import track
 from reconstruct.scans.depth import rays
@@ -29,8 +30,11 @@ LEAST_PIECE = 30  # Vertices. Smaller pieces are noise.
 @dataclass(frozen=True)
 class Resolution:
     voxel: float
-    truncation: float
     pixel: float  # The width of a depth pixel at the typical depth.
+    scatter: float  # How far the frames disagree there.
+
+    def truncation(self, voxel: float) -> float:
+        return float(np.clip(self.scatter, TRUNCATION_VOXELS * voxel, MOST_TRUNCATION_VOXELS * voxel))
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,9 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
     pixel = typical_depth / float(np.median([view.intrinsics[0, 0] for view in views]))
     voxel = max(VOXEL * typical_depth, pixel)
     voxel *= max(np.sqrt(_blocks_needed(views, FINE_RANGE * typical_depth, voxel) / MOST_BLOCKS), 1.0)
-    truncation = voxel * np.clip(mismatch * typical_depth / voxel, TRUNCATION_VOXELS, MOST_TRUNCATION_VOXELS)
-    near = TsdfVolume(voxel, truncation, device)
-    far = TsdfVolume(COARSENING * voxel, COARSENING * truncation, device)
+    resolution = Resolution(float(voxel), pixel, mismatch * typical_depth)
+    near = TsdfVolume(voxel, resolution.truncation(voxel), device)
+    far = TsdfVolume(COARSENING * voxel, COARSENING * near.truncation, device)
     # Every block exists before any frame is fused, so that each frame can clear the others' strays.
     for view in views:
         for volume, reach in ((near, FINE_RANGE), (far, COARSE_RANGE)):
@@ -66,9 +70,14 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
         near.carve(view)
         far.carve(view)
     fine, coarse = _without_specks(near.extract(LEAST_CONFIDENCE)), far.extract()
+    if not len(fine.faces):
+        raise InputError(
+            "The frames' depth agrees on no surface. Check the depth unit, the intrinsics, and the axes and "
+            "direction of the poses."
+        )
     gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=far.voxel_size)[0]
     coarse = part_of(coarse, np.isinf(gaps))
-    return Fused(fine, _without_specks(coarse), Resolution(float(voxel), float(truncation), pixel))
+    return Fused(fine, _without_specks(coarse), resolution)
 
 
 def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> int:

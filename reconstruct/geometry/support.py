@@ -77,7 +77,7 @@ def _main_level(levels: list[Plane], seen: Attention, planes: list[Plane]) -> Pl
     rivals.sort(key=lambda plane: -np.median(seen.points[plane.members] @ levels[0].normal))
     for plane, lower in pairwise(rivals):
         drop = -np.median(plane.heights(seen.points[lower.members]))
-        if drop < 3 * TOLERANCE * seen.distance and plane.share > 2 * lower.share:
+        if drop < 3 * TOLERANCE * np.median(seen.depths[lower.members]) and plane.share > 2 * lower.share:
             return plane  # The lower one is the same surface, bent by the sensor.
         wide = np.sqrt(_outline(plane, seen)[0].volume) > WIDE * seen.distance
         if drop > LEAST_DROP * seen.distance and (wide or _load(plane, seen, planes) > LEAST_LOAD):

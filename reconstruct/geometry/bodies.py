@@ -1,0 +1,77 @@
+"""What physics needs of a solid: a light mesh, convex pieces and mass properties."""
+
+import coacd
+import numpy as np
+import trimesh
+
+from reconstruct.geometry.footprints import outline, outside_by
+from reconstruct.geometry.meshes import simplified
+from reconstruct.geometry.solids import Solid
+from reconstruct.scene.writer import RigidBody, Triangles
+
+# A scan shows only shape. These suit wood, plastic and cardboard packets alike to within a factor of a few.
+DENSITY = 500.0
+FRICTION = 0.6
+RESTITUTION = 0.0
+
+MESH_TRIANGLES = (3000, 6000, 12_000, 24_000)  # The first of these at which the mesh stays closed.
+HULL_TRIANGLES = 120
+NEARLY_CONVEX = 0.85  # The solid's share of its hull's volume.
+LEAST_TIPPING_ANGLE = np.radians(4)
+
+# CoACD's search is cut to a fraction of its default, which takes 15 s for a mug.
+DECOMPOSITION = {"threshold": 0.05, "mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "resolution": 1000}
+MOST_CONCAVITY_VOXELS = 2.0
+
+
+def stands_up(solid: Solid) -> bool:
+    """False for what was seen from one side only, whose sliver of a solid would fall over."""
+    centre = trimesh.Trimesh(*solid.mesh, process=False).center_mass
+    base = solid.mesh.vertices[solid.mesh.vertices[:, 2] < solid.voxel / 2, :2]
+    return bool(-outside_by(outline(base), centre[None, :2])[0] > np.tan(LEAST_TIPPING_ANGLE) * centre[2])
+
+
+def rigid_body(solid: Solid) -> RigidBody:
+    mesh = _lighter(solid)
+    mesh.density = DENSITY
+    return RigidBody(
+        scene_from_object=solid.scene_from_object,
+        mesh=Triangles(np.array(mesh.vertices), np.array(mesh.faces)),
+        convex_pieces=[_hull(piece, solid.voxel) for piece in _pieces(mesh, solid.voxel)],
+        mass=float(mesh.mass),
+        center_of_mass=mesh.center_mass,
+        inertia=mesh.moment_inertia,
+        friction=FRICTION,
+        restitution=RESTITUTION,
+    )
+
+
+def _lighter(solid: Solid) -> trimesh.Trimesh:
+    low, high = solid.mesh.vertices.min(axis=0), solid.mesh.vertices.max(axis=0)
+    for triangles in MESH_TRIANGLES:
+        vertices, faces = simplified(solid.mesh, triangles)
+        mesh = trimesh.Trimesh(vertices.clip(low, high), faces)
+        if mesh.is_volume:
+            return mesh
+    return trimesh.Trimesh(*solid.mesh, process=False)
+
+
+def _pieces(mesh: trimesh.Trimesh, voxel: float) -> list[np.ndarray]:
+    """The vertices of each convex piece."""
+    if mesh.volume > NEARLY_CONVEX * mesh.convex_hull.volume:
+        return [mesh.vertices]
+    coacd.set_log_level("off")
+    # Its remeshing would thicken thin walls, and a closed mesh does not need it.
+    pieces = coacd.run_coacd(coacd.Mesh(mesh.vertices, mesh.faces), preprocess_mode="off", seed=0, **DECOMPOSITION)
+    return [vertices for vertices, _ in pieces]
+
+
+def _hull(points: np.ndarray, voxel: float) -> Triangles:
+    """A hull with few corners, those near the underside set on it, so that the object rests without rocking."""
+    hull = trimesh.convex.convex_hull(points)
+    corners = simplified(Triangles(np.array(hull.vertices), np.array(hull.faces)), HULL_TRIANGLES).vertices
+    corners = corners.clip(*hull.bounds)
+    if hull.bounds[1, 2] > voxel:
+        corners[corners[:, 2] < voxel / 2, 2] = 0
+    hull = trimesh.convex.convex_hull(corners)
+    return Triangles(np.array(hull.vertices), np.array(hull.faces))

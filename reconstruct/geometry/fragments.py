@@ -1,0 +1,103 @@
+"""Cut the levelled surface into the support and the separate fragments that rise above it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+from cuda_kernels.tsdf import Surface
+from reconstruct.geometry.fusion import Resolution
+from reconstruct.geometry.meshes import normals_and_areas, pieces_of
+
+CLEARANCE_VOXELS = 1.5
+CLEARANCE_NOISES = 3.0
+# A phone's LiDAR smears a step over about this many pixels, which joins things that nearly touch.
+BLUR_PIXELS = 6.0
+SPLIT_LEVELS = 8
+LEAST_PROMINENCE = 0.2  # Of its height: how far a peak must rise above the saddle to be a thing of its own.
+LEAST_VERTICES = 30
+LEAST_UPRIGHT = np.cos(np.radians(45))
+WIDEST_GAP = 0.08  # Of the subject's distance. Level patches farther apart are different supports.
+
+
+@dataclass(frozen=True)
+class Fragment:
+    rows: np.ndarray  # Its vertices.
+    core: np.ndarray  # Those of them that are not on the skirt that blur puts around its foot.
+    rooted: bool  # Whether the mesh runs from it into the support.
+
+
+@dataclass(frozen=True)
+class Relief:
+    surface: Surface
+    clearance: float  # What is lower than this cannot be told from the support.
+    support: np.ndarray  # A mask of the vertices.
+    fragments: list[Fragment]  # The largest first.
+
+
+def find_relief(surface: Surface, resolution: Resolution, noise: float, distance: float) -> Relief:
+    clearance = max(CLEARANCE_VOXELS * resolution.voxel, CLEARANCE_NOISES * noise)
+    blur = max(BLUR_PIXELS * resolution.pixel, clearance)
+    heights = surface.vertices[:, 2]
+    support = _support(surface, clearance, WIDEST_GAP * distance)
+    raised = surface.faces[(heights[surface.faces] > clearance).any(axis=1)]
+    foot = pieces_of(surface.faces, np.abs(heights) <= clearance)
+    roots = np.zeros(len(heights), bool)
+    roots[raised[np.isin(foot, foot[support])[raised].any(axis=1)]] = True
+    levels = np.unique(np.linspace(clearance, blur, SPLIT_LEVELS))
+    slices = [(level, pieces_of(raised, heights > level)) for level in levels]
+    fragments = []
+    for whole in _groups(np.arange(len(heights)), slices[0][1]):
+        peaks = _peaks(whole, heights, slices[1:])
+        for rows, own in _shares(whole, peaks, surface.vertices, resolution.voxel):
+            # A blurred step passes half its height where the true edge is.
+            core = own[heights[own] >= min(np.quantile(heights[rows], 0.9) / 2, blur)]
+            fragments.append(Fragment(rows, core, bool(roots[rows].any())))
+    return Relief(surface, clearance, support, sorted(fragments, key=lambda fragment: -len(fragment.rows)))
+
+
+def _support(surface: Surface, clearance: float, gap: float) -> np.ndarray:
+    """The best-seen stretch of level surface at z = 0."""
+    level = (np.abs(surface.vertices[:, 2]) <= clearance) & (normals_and_areas(surface)[0][:, 2] > LEAST_UPRIGHT)
+    patches = pieces_of(surface.faces, level)
+    level[level] = np.bincount(patches[level])[patches[level]] >= LEAST_VERTICES
+    if level.any():
+        cells = np.floor(surface.vertices[level, :2] / gap).astype(int)
+        cells -= cells.min(axis=0)
+        occupied = np.zeros(cells.max(axis=0) + 1, bool)
+        occupied[*cells.T] = True
+        labels = ndimage.label(occupied, np.ones((3, 3)))[0][*cells.T]
+        level[level] = labels == np.bincount(labels, surface.confidence[level]).argmax()
+    return level
+
+
+def _groups(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    rows = rows[labels[rows] >= 0]
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    return np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1) if len(rows) else []
+
+
+def _peaks(rows: np.ndarray, heights: np.ndarray, slices: list[tuple[float, np.ndarray]]) -> list[np.ndarray]:
+    """The parts of a fragment that only low saddles join. `slices` labels the pieces above rising levels."""
+    for index, (level, labels) in enumerate(slices):
+        parts = [
+            part
+            for part in _groups(rows, labels)
+            if len(part) >= LEAST_VERTICES and (1 - LEAST_PROMINENCE) * heights[part].max() > level
+        ]
+        if len(parts) > 1:
+            return [peak for part in parts for peak in _peaks(part, heights, slices[index + 1 :])]
+    return [rows]
+
+
+def _shares(
+    rows: np.ndarray, peaks: list[np.ndarray], vertices: np.ndarray, gap: float
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each peak, the rows that are nearest to it, and those that are also `gap` clear of the others."""
+    if len(peaks) == 1:
+        return [(rows, rows)]
+    distances = np.stack([KDTree(vertices[peak]).query(vertices[rows])[0] for peak in peaks])
+    nearest, (least, second) = distances.argmin(axis=0), np.sort(distances, axis=0)[:2]
+    clear = (second - least > gap) | (least == 0)
+    return [(rows[nearest == index], rows[(nearest == index) & clear]) for index in range(len(peaks))]

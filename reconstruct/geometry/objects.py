@@ -1,0 +1,108 @@
+"""Decide which fragments are movable objects. When in doubt, a thing stays part of the background."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from cuda_kernels.tsdf import DepthView
+from reconstruct.geometry.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.geometry.fragments import LEAST_VERTICES, Fragment, Relief
+from reconstruct.scans.depth import in_image
+
+MOST_OBJECTS = 24
+LONGEST_SIDE_M = 1.5
+FRAMED = 0.49  # Of the image's size, from its middle.
+LEAST_FRAMINGS = 2
+SAMPLE = 2000  # Vertices that stand for a fragment in a comparison.
+
+# In units of the subject's distance.
+NEAR = 0.04  # A loose fragment this close to a larger one is part of it.
+SPECK = 0.05  # A loose fragment that is smaller than this is noise.
+FARTHEST = 2.0  # From the focus. Beyond this the surface is too coarse.
+
+
+@dataclass(frozen=True)
+class Sorting:
+    objects: list[Fragment]  # The largest first.
+    noise: np.ndarray  # A mask of the vertices of ripples in the support and of specks in the air.
+    warnings: list[str]
+
+
+def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) -> Sorting:
+    vertices = relief.surface.vertices
+    noise = np.zeros(len(vertices), bool)
+    objects = []
+    for fragment in _joined(relief, distance):
+        points = vertices[fragment.rows]
+        speck = not fragment.rooted and np.ptp(points, axis=0).max() < SPECK * distance
+        if speck or points[:, 2].max() < 2 * relief.clearance or len(fragment.core) < LEAST_VERTICES:
+            noise[fragment.rows] = True
+        elif _movable(fragment, relief, views, distance):
+            objects.append(fragment)
+    warnings = []
+    if len(objects) > MOST_OBJECTS:
+        warnings.append(f"Of {len(objects)} objects, only the {MOST_OBJECTS} largest are movable.")
+    return Sorting(objects[:MOST_OBJECTS], noise, warnings)
+
+
+def _joined(relief: Relief, distance: float) -> list[Fragment]:
+    """Holes in the depth break one thing into fragments. Give each loose one to the thing that it is on or in."""
+    vertices = relief.surface.vertices
+    groups: list[list[Fragment]] = []
+    hosts = []
+    for fragment in relief.fragments:
+        points = _sample(vertices[fragment.rows])
+        host = None
+        if not fragment.rooted:
+            host = next(
+                (
+                    group
+                    for group, hull, tree in hosts
+                    if np.median(outside_by(hull, points[:, :2])) < 0
+                    or np.isfinite(tree.query(points, distance_upper_bound=NEAR * distance)[0]).any()
+                ),
+                None,
+            )
+        if host is not None:
+            host.append(fragment)
+            continue
+        groups.append([fragment])
+        if len(fragment.rows) >= LEAST_VERTICES and np.ptp(points, axis=0).max() < LONGEST_SIDE_M:
+            hosts.append((groups[-1], outline(points[:, :2]), KDTree(points)))
+    return [
+        Fragment(
+            np.concatenate([part.rows for part in group]),
+            np.concatenate([part.core for part in group]),
+            group[0].rooted,
+        )
+        for group in groups
+    ]
+
+
+def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], distance: float) -> bool:
+    points = _sample(relief.surface.vertices[fragment.core])
+    centre, sides, _ = enclosing_rectangle(points[:, :2])
+    if max(sides[0], points[:, 2].max()) > LONGEST_SIDE_M or np.linalg.norm(centre) > FARTHEST * distance:
+        return False
+    ground = relief.surface.vertices[relief.support, :2]
+    if not len(ground):
+        return False
+    hull = outline(points[:, :2])
+    ground_beneath = np.mean(outside_by(hull, _sample(ground)) < 0) * outline(_sample(ground)).volume / hull.volume
+    stands_on_unseen = ground_beneath < 0.5
+    if outside_by(hull, np.zeros((1, 2)))[0] < 0 and stands_on_unseen and fragment.rooted:
+        return True  # It is what the scan is of, however close the camera came.
+    if not fragment.rooted:
+        # Dark or shiny sides leave only the top, over a patch of support that no camera saw.
+        among_ground = outside_by(outline(_sample(ground)), centre[None])[0] < 0
+        if not (among_ground and stands_on_unseen and points[:, 2].min() < sides[0]):
+            return False
+    # What runs off the edge of every image may be a wall, or far larger than the part that was seen.
+    framings = sum((np.abs(in_image(points, view)[0]) < FRAMED).all() for view in views)
+    return framings >= min(LEAST_FRAMINGS, len(views))
+
+
+def _sample(points: np.ndarray) -> np.ndarray:
+    return points[:: len(points) // SAMPLE + 1]
