@@ -14,14 +14,20 @@ DENSITY = 500.0
 FRICTION = 0.6
 RESTITUTION = 0.0
 
-MESH_TRIANGLES = (3000, 6000, 12_000, 24_000)  # The first of these at which the mesh stays closed.
+MESH_TRIANGLES = 3000
+DECOMPOSED_TRIANGLES = 1200
 HULL_TRIANGLES = 120
 NEARLY_CONVEX = 0.85  # The solid's share of its hull's volume.
 LEAST_TIPPING_ANGLE = np.radians(4)
 
 # CoACD's search is cut to a fraction of its default, which takes 15 s for a mug.
-DECOMPOSITION = {"threshold": 0.05, "mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "resolution": 1000}
-MOST_CONCAVITY_VOXELS = 2.0
+DECOMPOSITION = {
+    "threshold": 0.06,
+    "mcts_nodes": 8,
+    "mcts_iterations": 30,
+    "mcts_max_depth": 2,
+    "resolution": 1000,
+}
 
 
 def stands_up(solid: Solid) -> bool:
@@ -32,12 +38,12 @@ def stands_up(solid: Solid) -> bool:
 
 
 def rigid_body(solid: Solid) -> RigidBody:
-    mesh = _lighter(solid)
+    mesh = _lighter(solid.mesh, MESH_TRIANGLES)
     mesh.density = DENSITY
     return RigidBody(
         scene_from_object=solid.scene_from_object,
         mesh=Triangles(np.array(mesh.vertices), np.array(mesh.faces)),
-        convex_pieces=[_hull(piece, solid.voxel) for piece in _pieces(mesh, solid.voxel)],
+        convex_pieces=[_hull(piece, solid.voxel) for piece in _pieces(mesh)],
         mass=float(mesh.mass),
         center_of_mass=mesh.center_mass,
         inertia=mesh.moment_inertia,
@@ -46,23 +52,28 @@ def rigid_body(solid: Solid) -> RigidBody:
     )
 
 
-def _lighter(solid: Solid) -> trimesh.Trimesh:
-    low, high = solid.mesh.vertices.min(axis=0), solid.mesh.vertices.max(axis=0)
-    for triangles in MESH_TRIANGLES:
-        vertices, faces = simplified(solid.mesh, triangles)
+def _lighter(closed: Triangles, triangles: int) -> trimesh.Trimesh:
+    """With `triangles` faces, or as many more as it takes to stay closed."""
+    low, high = closed.vertices.min(axis=0), closed.vertices.max(axis=0)
+    while triangles < len(closed.faces):
+        vertices, faces = simplified(closed, triangles)
         mesh = trimesh.Trimesh(vertices.clip(low, high), faces)
         if mesh.is_volume:
             return mesh
-    return trimesh.Trimesh(*solid.mesh, process=False)
+        triangles *= 2
+    return trimesh.Trimesh(*closed, process=False)
 
 
-def _pieces(mesh: trimesh.Trimesh, voxel: float) -> list[np.ndarray]:
+def _pieces(mesh: trimesh.Trimesh) -> list[np.ndarray]:
     """The vertices of each convex piece."""
     if mesh.volume > NEARLY_CONVEX * mesh.convex_hull.volume:
         return [mesh.vertices]
+    mesh = _lighter(Triangles(mesh.vertices, mesh.faces), DECOMPOSED_TRIANGLES)
     coacd.set_log_level("off")
     # Its remeshing would thicken thin walls, and a closed mesh does not need it.
-    pieces = coacd.run_coacd(coacd.Mesh(mesh.vertices, mesh.faces), preprocess_mode="off", seed=0, **DECOMPOSITION)
+    pieces = coacd.run_coacd(
+        coacd.Mesh(mesh.vertices, mesh.faces), preprocess_mode="off", seed=0, **DECOMPOSITION
+    )
     return [vertices for vertices, _ in pieces]
 
 

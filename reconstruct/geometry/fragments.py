@@ -12,6 +12,9 @@ from reconstruct.geometry.meshes import normals_and_areas, pieces_of
 
 CLEARANCE_VOXELS = 1.5
 CLEARANCE_NOISES = 3.0
+# A sensor's error grows with the square of the range: a Kinect bent a floor down by 4 cm at 3 m.
+CLEARANCE_GROWTH = 3.0
+MOST_CLEARANCE_GROWTH = 6.0
 # A phone's LiDAR smears a step over about this many pixels, which joins things that nearly touch.
 BLUR_PIXELS = 6.0
 SPLIT_LEVELS = 8
@@ -31,7 +34,8 @@ class Fragment:
 @dataclass(frozen=True)
 class Relief:
     surface: Surface
-    clearance: float  # What is lower than this cannot be told from the support.
+    voxel: float
+    clearances: np.ndarray  # For each vertex: what is lower than this cannot be told from the support.
     support: np.ndarray  # A mask of the vertices.
     fragments: list[Fragment]  # The largest first.
 
@@ -40,13 +44,16 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
     clearance = max(CLEARANCE_VOXELS * resolution.voxel, CLEARANCE_NOISES * noise)
     blur = max(BLUR_PIXELS * resolution.pixel, clearance)
     heights = surface.vertices[:, 2]
-    support = _support(surface, clearance, WIDEST_GAP * distance)
-    raised = surface.faces[(heights[surface.faces] > clearance).any(axis=1)]
-    foot = pieces_of(surface.faces, np.abs(heights) <= clearance)
+    growth = CLEARANCE_GROWTH * np.sum(surface.vertices[:, :2] ** 2, axis=1) / distance**2
+    clearances = clearance * growth.clip(1, MOST_CLEARANCE_GROWTH)
+    above, low = heights > clearances, np.abs(heights) <= clearances
+    support = _support(surface, low, WIDEST_GAP * distance)
+    raised = surface.faces[above[surface.faces].any(axis=1)]
+    foot = pieces_of(surface.faces, low)
     roots = np.zeros(len(heights), bool)
     roots[raised[np.isin(foot, foot[support])[raised].any(axis=1)]] = True
     levels = np.unique(np.linspace(clearance, blur, SPLIT_LEVELS))
-    slices = [(level, pieces_of(raised, heights > level)) for level in levels]
+    slices = [(level, pieces_of(raised, above & (heights > level))) for level in levels]
     fragments = []
     for whole in _groups(np.arange(len(heights)), slices[0][1]):
         peaks = _peaks(whole, heights, slices[1:])
@@ -54,12 +61,13 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
             # A blurred step passes half its height where the true edge is.
             core = own[heights[own] >= min(np.quantile(heights[rows], 0.9) / 2, blur)]
             fragments.append(Fragment(rows, core, bool(roots[rows].any())))
-    return Relief(surface, clearance, support, sorted(fragments, key=lambda fragment: -len(fragment.rows)))
+    fragments.sort(key=lambda fragment: -len(fragment.rows))
+    return Relief(surface, resolution.voxel, clearances, support, fragments)
 
 
-def _support(surface: Surface, clearance: float, gap: float) -> np.ndarray:
+def _support(surface: Surface, low: np.ndarray, gap: float) -> np.ndarray:
     """The best-seen stretch of level surface at z = 0."""
-    level = (np.abs(surface.vertices[:, 2]) <= clearance) & (normals_and_areas(surface)[0][:, 2] > LEAST_UPRIGHT)
+    level = low & (normals_and_areas(surface)[0][:, 2] > LEAST_UPRIGHT)
     patches = pieces_of(surface.faces, level)
     level[level] = np.bincount(patches[level])[patches[level]] >= LEAST_VERTICES
     if level.any():

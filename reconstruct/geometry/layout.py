@@ -46,9 +46,11 @@ def lay_out(
     vertices, fixed = relief.surface.vertices, ~sorting.noise
     solids, bodies, warnings = [], [], list(sorting.warnings)
     for fragment in track(sorting.objects, "Shaping objects"):
-        others = (vertices[:, 2] > relief.clearance) & ~sorting.noise
+        others = (vertices[:, 2] > relief.clearances) & ~sorting.noise
         others[fragment.rows] = False
-        solid = close_shape(vertices[fragment.core], KDTree(vertices[others]), views, fused.resolution, device)
+        solid = close_shape(
+            vertices[fragment.core], KDTree(vertices[others]), views, fused.resolution, device
+        )
         if solid is None or not stands_up(solid):
             x, y, _ = vertices[fragment.core].mean(axis=0)
             warnings.append(
@@ -59,20 +61,23 @@ def lay_out(
         solids.append(solid)
         bodies.append(rigid_body(solid))
         fixed[fragment.rows] = False
+        fixed &= ~solid.skin().holds(vertices, 2 * relief.voxel)  # Else it would start in a collision.
     if not solids:
         warnings.append("No movable object was found. An object must stand clear of others, wholly in view.")
     corners = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     workspace = _workspace(seen, corners)
     ground = vertices[relief.support] if relief.support.any() else np.array([workspace.low, workspace.high])
     support = _support(np.concatenate([ground, *corners]))
-    collision = _collision(relief, fixed, support, fused.resolution.voxel)
+    collision = _collision(relief, fixed, support)
     return Layout(support, solids, bodies, collision, workspace, warnings)
 
 
 def _workspace(seen: Attention, corners: list[np.ndarray]) -> Workspace:
     ends = [seen.quantile(seen.points, 0.5 + side * WORKSPACE_SHARE / 2) for side in (-1, 1)]
     points = np.concatenate([ends, *corners])
-    return Workspace(low=[*points.min(axis=0)[:2], 0.0], high=[*points.max(axis=0)[:2], max(points[:, 2].max(), 0)])
+    return Workspace(
+        low=[*points.min(axis=0)[:2], 0.0], high=[*points.max(axis=0)[:2], max(points[:, 2].max(), 0)]
+    )
 
 
 def _support(points: np.ndarray) -> Support:
@@ -86,11 +91,12 @@ def _support(points: np.ndarray) -> Support:
     )
 
 
-def _collision(relief: Relief, fixed: np.ndarray, support: Support, voxel: float) -> Triangles | None:
+def _collision(relief: Relief, fixed: np.ndarray, support: Support) -> Triangles | None:
     """The fixed surface, less what the support's box stands for."""
     local = transform_points(invert(np.array(support.scene_from_support)), relief.surface.vertices)
-    over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * voxel).all(axis=1)
-    in_support = over & (local[:, 2] <= relief.clearance) & (local[:, 2] > -SUPPORT_THICKNESS_M)
+    over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * relief.voxel).all(axis=1)
+    depths = np.maximum(relief.clearances, SUPPORT_THICKNESS_M)
+    in_support = over & (local[:, 2] <= relief.clearances) & (local[:, 2] > -depths)
     rest = part_of(relief.surface, fixed & ~in_support)
-    mesh = simplified(rest, COLLISION_TRIANGLES, cell=3 * voxel) if len(rest.faces) else None
+    mesh = simplified(rest, COLLISION_TRIANGLES, cell=3 * relief.voxel) if len(rest.faces) else None
     return mesh if mesh is not None and len(mesh.faces) else None

@@ -15,12 +15,14 @@ MOST_OBJECTS = 24
 LONGEST_SIDE_M = 1.5
 FRAMED = 0.49  # Of the image's size, from its middle.
 LEAST_FRAMINGS = 2
+RIPPLE_CLEARANCES = 1.5
+SLIVER_VOXELS = 3.0  # What is narrower than this is a scrap of some surface, not a thing.
 SAMPLE = 2000  # Vertices that stand for a fragment in a comparison.
 
 # In units of the subject's distance.
 NEAR = 0.04  # A loose fragment this close to a larger one is part of it.
 SPECK = 0.05  # A loose fragment that is smaller than this is noise.
-FARTHEST = 2.0  # From the focus. Beyond this the surface is too coarse.
+FARTHEST = 1.5  # From the focus. Beyond this the surface is too coarse.
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) 
     for fragment in _joined(relief, distance):
         points = vertices[fragment.rows]
         speck = not fragment.rooted and np.ptp(points, axis=0).max() < SPECK * distance
-        if speck or points[:, 2].max() < 2 * relief.clearance or len(fragment.core) < LEAST_VERTICES:
+        ripple = (points[:, 2] < RIPPLE_CLEARANCES * relief.clearances[fragment.rows]).all()
+        if speck or ripple or len(fragment.core) < LEAST_VERTICES:
             noise[fragment.rows] = True
         elif _movable(fragment, relief, views, distance):
             objects.append(fragment)
@@ -55,7 +58,7 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
     for fragment in relief.fragments:
         points = _sample(vertices[fragment.rows])
         host = None
-        if not fragment.rooted:
+        if not fragment.rooted or _is_sliver(points, relief):
             host = next(
                 (
                     group
@@ -87,10 +90,12 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
     if max(sides[0], points[:, 2].max()) > LONGEST_SIDE_M or np.linalg.norm(centre) > FARTHEST * distance:
         return False
     ground = relief.surface.vertices[relief.support, :2]
-    if not len(ground):
+    if not len(ground) or _is_sliver(points, relief):
         return False
     hull = outline(points[:, :2])
-    ground_beneath = np.mean(outside_by(hull, _sample(ground)) < 0) * outline(_sample(ground)).volume / hull.volume
+    ground_beneath = (
+        np.mean(outside_by(hull, _sample(ground)) < 0) * outline(_sample(ground)).volume / hull.volume
+    )
     stands_on_unseen = ground_beneath < 0.5
     if outside_by(hull, np.zeros((1, 2)))[0] < 0 and stands_on_unseen and fragment.rooted:
         return True  # It is what the scan is of, however close the camera came.
@@ -102,6 +107,10 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
     # What runs off the edge of every image may be a wall, or far larger than the part that was seen.
     framings = sum((np.abs(in_image(points, view)[0]) < FRAMED).all() for view in views)
     return framings >= min(LEAST_FRAMINGS, len(views))
+
+
+def _is_sliver(points: np.ndarray, relief: Relief) -> bool:
+    return bool(enclosing_rectangle(points[:, :2])[1][1] < SLIVER_VOXELS * relief.voxel)
 
 
 def _sample(points: np.ndarray) -> np.ndarray:

@@ -11,8 +11,10 @@ from scipy.spatial import ConvexHull, KDTree
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
 from reconstruct.geometry.footprints import enclosing_rectangle, outside_by
 from reconstruct.geometry.fusion import Resolution
+from reconstruct.geometry.meshes import normals_and_areas
 from reconstruct.scans.keyframes import moved
 from reconstruct.scene.writer import Triangles
+from reconstruct.skin import Skin
 from reconstruct.transforms import about_z, invert, rigid, transform_points
 
 VOXELS_ALONG = 72  # The object's longest side.
@@ -28,15 +30,23 @@ class Solid:
     mesh: Triangles  # In the object's frame, with a vertex in about every voxel of its surface.
     voxel: float
 
+    def skin(self) -> Skin:
+        normals = normals_and_areas(self.mesh)[0] @ self.scene_from_object[:3, :3].T
+        return Skin(transform_points(self.scene_from_object, self.mesh.vertices), normals, self.voxel)
+
 
 def close_shape(
-    points: np.ndarray, others: KDTree, views: Sequence[DepthView], resolution: Resolution, device: torch.device
+    points: np.ndarray,
+    others: KDTree,
+    views: Sequence[DepthView],
+    resolution: Resolution,
+    device: torch.device,
 ) -> Solid | None:
     """The solid under the surface `points`, or None if they enclose nothing. `others` holds all other surface."""
     centre, sides, angle = enclosing_rectangle(points[:, :2])
     size = np.array([*sides, points[:, 2].max()])
     voxel = max(min(size.max() / VOXELS_ALONG, size[2] / LEAST_VOXELS_ACROSS), resolution.voxel / 2)
-    voxel = max(voxel, float(np.cbrt(size.prod() / MOST_VOXELS)))
+    voxel = max(voxel, resolution.pixel, float(np.cbrt(size.prod() / MOST_VOXELS)))
     # The support lies midway between two layers of voxels.
     scene_from_grid = rigid(about_z(angle), (*centre, voxel / 2))
     grid_from_scene = invert(scene_from_grid)
@@ -49,7 +59,9 @@ def close_shape(
     cells = np.rint(volume.positions() / voxel).astype(int).reshape(-1, 3)
     first = cells.min(axis=0)
     index = tuple((cells - first).T)
-    distances, confidence = (volume.voxels[:, plane].cpu().numpy().ravel() for plane in (DISTANCE, CONFIDENCE))
+    distances, confidence = (
+        volume.voxels[:, plane].cpu().numpy().ravel() for plane in (DISTANCE, CONFIDENCE)
+    )
     field = np.empty(np.ptp(cells, axis=0) + 1, np.float32)
     field[index] = np.where(confidence > 0, distances, -1) * volume.truncation
     places = transform_points(scene_from_grid, (np.moveaxis(np.indices(field.shape), 0, -1) + first) * voxel)
@@ -89,7 +101,9 @@ def _trimmed(
     section[enclosed] = -volume.truncation
     field[:, :, :layer] = np.maximum(field[:, :, :layer], section[..., None])
     ground = int(np.searchsorted(heights, 0))
-    field[:, :, ground - 1] = np.maximum(np.abs(field[:, :, ground]), 1e-9)  # The underside is flat, at z = 0.
+    field[:, :, ground - 1] = np.maximum(
+        np.abs(field[:, :, ground]), 1e-9
+    )  # The underside is flat, at z = 0.
     return field
 
 
@@ -99,5 +113,7 @@ def _filled(field: np.ndarray, voxel: float) -> np.ndarray:
     sizes = np.bincount(labels.ravel())
     sizes[0] = 0
     solid = ndimage.binary_fill_holes((sizes > LEAST_PART * sizes.sum())[labels])
-    magnitude = np.maximum(np.abs(field), 1e-3 * voxel)  # Vertices that coincide would open the mesh when merged.
+    magnitude = np.maximum(
+        np.abs(field), 1e-3 * voxel
+    )  # Vertices that coincide would open the mesh when merged.
     return np.where(solid, -magnitude, magnitude)

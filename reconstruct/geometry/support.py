@@ -73,7 +73,9 @@ def _likeness_to_a_support(plane: Plane, seen: Attention, planes: list[Plane]) -
 def _main_level(levels: list[Plane], seen: Attention, planes: list[Plane]) -> Plane:
     """Of parallel planes, the highest that is not merely the top of an object."""
     most = max(plane.share for plane in levels)
-    rivals = [plane for plane in levels if plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1]
+    rivals = [
+        plane for plane in levels if plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1
+    ]
     rivals.sort(key=lambda plane: -np.median(seen.points[plane.members] @ levels[0].normal))
     for plane, lower in pairwise(rivals):
         drop = -np.median(plane.heights(seen.points[lower.members]))

@@ -89,11 +89,15 @@ def _spread(indices: list[int], poses: np.ndarray, typical_depth: float, most: i
 def _prepared(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
     scale = min(LONGEST_DEPTH_SIDE / max(frame.depth.shape), 1.0)
     shape, intrinsics = _scaled(frame.depth.shape, frame.depth_intrinsics, scale)
-    depth = depths.cleaned(depths.resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
+    depth = depths.cleaned(
+        depths.resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics
+    )
     weights = depths.trust(depth, intrinsics, typical_depth)
     if frame.confidence is not None:
         # A phone marks dark and distant surfaces as doubtful, yet they may be all that it has of the table.
-        weights *= np.maximum(depths.resampled(frame.confidence, frame.depth_intrinsics, intrinsics, shape), 0.1)
+        weights *= np.maximum(
+            depths.resampled(frame.confidence, frame.depth_intrinsics, intrinsics, shape), 0.1
+        )
     if frame.color is None:
         return DepthView(depth, intrinsics, pose, weights)
     color = resized(frame.color, frame.color_intrinsics, min(longest_side / max(frame.color.shape), 1.0))

@@ -81,16 +81,24 @@ def _cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
     grid = (2 * pixels + 1) / np.array(other.depth.shape[:0:-1], np.float32) - 1
     places = torch.from_numpy(grid).flatten(0, 1)[None]
     colors = grid_sample(other.color, places, padding_mode="border", align_corners=False)
-    surface = grid_sample(other.depth[None], places, "nearest", align_corners=False).numpy().reshape(depth.shape)
-    difference = np.abs(colors.numpy().reshape(3, *depth.shape) - photo.color[0, :, None].numpy()).mean(axis=0)
+    surface = (
+        grid_sample(other.depth[None], places, "nearest", align_corners=False).numpy().reshape(depth.shape)
+    )
+    difference = np.abs(colors.numpy().reshape(3, *depth.shape) - photo.color[0, :, None].numpy()).mean(
+        axis=0
+    )
     outside = (np.abs(grid) > 1).any(axis=-1) | (depth <= 0)
     hidden = (surface > 0) & (depth > 1.1 * surface)
     floating = depth < 0.9 * surface
-    return np.select([outside | hidden, floating], [UNSEEN, FLOATING], np.minimum(difference, MOST_DIFFERENCE))
+    return np.select(
+        [outside | hidden, floating], [UNSEEN, FLOATING], np.minimum(difference, MOST_DIFFERENCE)
+    )
 
 
 def _discs_at(photo: Photo, depth: np.ndarray, bare: np.ndarray) -> Gaussians:
     directions = rays(photo.intrinsics, depth.shape)[bare]
     points = transform_points(photo.world_from_camera, directions * depth[bare, None])
     normals = np.broadcast_to(photo.world_from_camera[:3, 2], points.shape)
-    return discs(points, normals, photo.color[0].numpy()[:, bare].T, 0.8 * depth[bare] / photo.intrinsics[0, 0], 0.8)
+    return discs(
+        points, normals, photo.color[0].numpy()[:, bare].T, 0.8 * depth[bare] / photo.intrinsics[0, 0], 0.8
+    )

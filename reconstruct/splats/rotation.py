@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 from scipy.spatial.transform import Rotation
 from scipy.special import sph_harm_y
 from torch import Tensor
@@ -24,7 +23,9 @@ def moved(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
     wxyz = (Rotation.from_matrix(turn) * _rotations(splats)).as_quat(scalar_first=True)
     # Turned harmonics are a linear mix of the same harmonics, which enough directions determine exactly.
     directions = Rotation.random(32, rng=0).as_matrix()[:, 0]
-    before, after = (_harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T))
+    before, after = (
+        _harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
+    )
     mix = tensor(np.linalg.pinv(after) @ before)
     return replace(splats, means=tensor(means), wxyz=tensor(wxyz), sh_rest=mix @ splats.sh_rest)
 

@@ -1,6 +1,7 @@
 """The first splats: discs that tile the fused surface."""
 
 import numpy as np
+from scipy.sparse import coo_array
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians
@@ -23,25 +24,26 @@ def seed_surface(
     least = np.where(gaps > 2 * voxel, np.minimum(gaps, 4 * voxel), voxel)
     angle = voxel / np.median(ranges)
     while True:
-        levels = np.ceil(LEVELS_PER_OCTAVE * np.log2(np.maximum(angle * ranges, least) / voxel) - 0.25)
-        spacing = voxel * 2 ** (levels / LEVELS_PER_OCTAVE)
-        cells = _cells(points, normals, spacing, levels)
-        counts = np.bincount(cells)
-        if len(counts) <= most:
-            break
-        angle *= max(np.sqrt(len(counts) / most), 1.05)
-    means = (
-        np.stack([np.bincount(cells, column) for column in values.T], axis=1) / counts[:, None]
-        for values in (points, normals, colors, spacing[:, None])
-    )
-    centres, directions, tints, spacings = means
-    directions /= np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-9)
-    return discs(centres, directions, tints, SIGMA_PER_SPACING * spacings[:, 0], SEED_OPACITY)
+        octaves = np.log2(np.maximum(angle * ranges, least) / voxel)
+        spacing = voxel * 2 ** (np.ceil(LEVELS_PER_OCTAVE * octaves - 0.25) / LEVELS_PER_OCTAVE)
+        centres, directions, spacings, tints = merged_cells(points, normals, spacing, colors)
+        if len(centres) <= most:
+            return discs(centres, directions, tints, SIGMA_PER_SPACING * spacings, SEED_OPACITY)
+        angle *= max(np.sqrt(len(centres) / most), 1.05)
 
 
-def _cells(points: np.ndarray, normals: np.ndarray, spacing: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """A number for each occupied cell. The two faces of a thin wall fall in different ones."""
+def merged_cells(
+    points: np.ndarray, normals: np.ndarray, spacing: np.ndarray, *others: np.ndarray
+) -> list[np.ndarray]:
+    """The mean of each argument over each cell of a grid. `spacing`, a size for each point, has few values.
+
+    The two faces of a thin wall fall in different cells.
+    """
     places = np.floor(points / spacing[:, None] + 0.5).astype(np.int64)
     facing = normals @ (0.36, 0.48, 0.8) > 0
-    keys = places @ (1 << 8, 1 << 26, 1 << 44) + 2 * levels.astype(np.int64) + facing
-    return np.unique(keys, return_inverse=True)[1]
+    keys = places @ (1 << 8, 1 << 26, 1 << 44) + 2 * np.unique(spacing, return_inverse=True)[1] + facing
+    cells = np.unique(keys, return_inverse=True)[1]
+    members = coo_array((1 / np.bincount(cells)[cells], (cells, np.arange(len(cells))))).tocsr()
+    means = [members @ values for values in (points, normals, spacing, *others)]
+    means[1] /= np.maximum(np.linalg.norm(means[1], axis=1, keepdims=True), 1e-9)
+    return means

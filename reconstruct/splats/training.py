@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
-import torch
 
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.gaussians import Gaussians
@@ -18,13 +17,14 @@ from reconstruct.splats.recipes import Recipe
 
 # Shares of the whole budget.
 HALF_SIZE_UNTIL = 0.5
-REGROW_AT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+REGROW_AT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 
 # Means (in units of the typical depth), scales, rotations, opacities, colours and higher harmonics.
-FIRST_RATES = np.array([4e-4, 1e-2, 3e-3, 5e-2, 1e-2, 5e-4])
-LAST_RATES = np.array([2e-5, 2e-3, 5e-4, 1e-2, 2e-3, 2e-4])
+FIRST_RATES = np.array([4e-4, 1e-2, 3e-3, 5e-2, 1e-2, 3e-3])
+LAST_RATES = np.array([2e-5, 2e-3, 5e-4, 1e-2, 2e-3, 1e-3])
 
-DEPTH_WEIGHT = 1.0
+# At 1, the surface of a phone's scan strayed by 3.3 mm against 2.1 mm at 4, for 0.3 dB.
+DEPTH_WEIGHT = 4.0
 DEPTH_KNEE = 0.005
 SSIM_SHARE = 0.2
 
@@ -42,6 +42,10 @@ class Trainer:
     @property
     def splats(self) -> Gaussians:
         return self._adam.gaussians
+
+    def go_on_with(self, splats: Gaussians) -> None:
+        """Train these from now on. After the last of `REGROW_AT`, each keeps its row."""
+        self._adam, self._usage = VisibleAdam(splats), Usage(splats)
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Go on to the share `until` of the budget."""
@@ -75,4 +79,6 @@ class Trainer:
         # Against a changing background, only an opaque surface matches the photo.
         rendering = render(self.splats, photo.camera, background=self._random.random(3).tolist())
         _, d_color = color_loss(rendering.color, photo.color, SSIM_SHARE)
-        return render_backward(rendering, d_color, *depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE))
+        return render_backward(
+            rendering, d_color, *depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
+        )
