@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import closing
-from itertools import product
+from itertools import compress, product
 
 import numpy as np
 
@@ -42,12 +42,17 @@ def furnish(scene: Scene) -> Manifest:
         return manifest
     name = DEFAULT_ROBOT if manifest.robot is None else manifest.robot.model
     model = robot_model(name)
-    spots = _work_spots(manifest, model)
+    served = _served_objects(manifest, model)
+    spots = np.array(
+        [_top(entry) for entry in served] or [_middle(manifest)]
+    )  # The tool should get to these.
     focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
     parked = Robot(model=name, scene_from_base=OUT_OF_THE_WAY.tolist())
     with closing(World(scene.folder, manifest, parked)) as world:
-        radius = min(MAX_VIEW_RADIUS, np.linalg.norm(spots - focus, axis=1).max() + 2 * ELBOW_ROOM)
-        cameras = manifest.cameras or [fixed_camera(world, focus, float(radius)), wrist_camera(model)]
+        cameras = manifest.cameras or [
+            fixed_camera(world, focus, _view_radius(served, focus)),
+            wrist_camera(model),
+        ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
         robot = manifest.robot or Robot(
             model=name, scene_from_base=_choose_base(world, spots, focus, eyes).tolist()
@@ -55,17 +60,26 @@ def furnish(scene: Scene) -> Manifest:
     return manifest.model_copy(update={"robot": robot, "cameras": cameras})
 
 
-def _work_spots(manifest: Manifest, model: RobotModel) -> np.ndarray:
-    """(N, 3) points that the tool should get to: the tops of the objects, else the workspace's middle."""
-    light = [entry for entry in manifest.objects if entry.mass.value <= 2 * model.payload]
-    low, high = np.array(manifest.workspace.low), np.array(manifest.workspace.high)
-    middle = (low + high) / 2 * (1, 1, 0)
-    if not manifest.objects:
-        return middle[None]
-    tops = np.array([_top(entry) for entry in light or manifest.objects])
-    # Objects may be spread over a room. Take the largest group that one arm could serve.
+def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
+    """Objects may be spread over a room. These are the largest group that one arm could work on."""
+    entries = [
+        entry for entry in manifest.objects if entry.mass.value <= 2 * model.payload
+    ] or manifest.objects
+    if not entries:
+        return []
+    tops = np.array([_top(entry) for entry in entries])
     near = np.linalg.norm(tops[:, None, :2] - tops[None, :, :2], axis=2) < np.ptp(model.reach)
-    return tops[near[np.argmax(near.sum(axis=1) - 0.01 * np.linalg.norm(tops - middle, axis=1))]]
+    best = np.argmax(near.sum(axis=1) - 0.01 * np.linalg.norm(tops - _middle(manifest), axis=1))
+    return list(compress(entries, near[best]))
+
+
+def _middle(manifest: Manifest) -> np.ndarray:
+    return np.add(manifest.workspace.low, manifest.workspace.high) / 2 * (1, 1, 0)
+
+
+def _view_radius(served: list[SceneObject], focus: np.ndarray) -> float:
+    ends = [np.linalg.norm(_top(entry) - focus) + max(entry.size[:2]) / 2 for entry in served]
+    return float(min(MAX_VIEW_RADIUS, max([ELBOW_ROOM, *ends]) + 1.5 * ELBOW_ROOM))
 
 
 def _top(entry: SceneObject) -> np.ndarray:

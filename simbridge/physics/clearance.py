@@ -31,6 +31,13 @@ def static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarr
     return np.array([hit[3][2] if hit[0] in world.statics else -np.inf for hit in hits])
 
 
+def surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
+    """The height of what lies under the (2,) `point`: fixed geometry, or the bounding box of an object."""
+    boxes = [np.array(world.client.getAABB(body)) for body in world.objects]
+    tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
+    return float(max([static_heights(world, point[None], ceiling)[0], *tops]))
+
+
 def obstacles(world: World, but: int | None = None) -> list[int]:
     """Every body of the scene except the object with index `but`."""
     return world.statics + [body for index, body in enumerate(world.objects) if index != but]

@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from cuda_kernels.gaussians import Gaussians
 from reconstruct.scene.manifest import Camera
-from reconstruct.transforms import rigid, transform_points
+from reconstruct.transforms import invert, rigid, transform_points
 from simbridge.physics.world import World
+from simbridge.sensors.markers import Marker
 from simbridge.sensors.robot_splats import link_splats
 from simbridge.sensors.splat_bodies import SplatBodies, View
 
 
 class CameraRig:
-    def __init__(self, scene_splats: SplatBodies, world: World, marker: Gaussians | None) -> None:
-        self._world = world
+    def __init__(self, scene_splats: SplatBodies, world: World, marker: Marker | None) -> None:
+        self._world, self._marker = world, marker
         links = link_splats(world.arm.model, world.rest_posture)
         self._links = list(links)
-        self._splats = scene_splats.extended([*links.values(), *([] if marker is None else [marker])])
+        self._splats = scene_splats.extended(list(links.values()))
 
     def draw(self, camera: Camera, goal: np.ndarray) -> View:
         world = self._world
@@ -23,15 +23,12 @@ class CameraRig:
             np.eye(4),
             *map(world.scene_from_object, range(len(world.objects))),
             *map(world.arm.scene_from_link, self._links),
-            rigid(translation=goal),
         ]
-        return self._splats.draw(
-            np.array(camera.intrinsics),
-            self.scene_from_camera(camera),
-            camera.width,
-            camera.height,
-            np.array(scene_from_body[: self._splats.body_count]),
-        )
+        intrinsics, pose = np.array(camera.intrinsics), self.scene_from_camera(camera)
+        view = self._splats.draw(intrinsics, pose, camera.width, camera.height, np.array(scene_from_body))
+        if self._marker is None:
+            return view
+        return self._marker.painted(view, intrinsics, invert(pose) @ rigid(translation=goal))
 
     def scene_from_camera(self, camera: Camera) -> np.ndarray:
         scene_from_mount = self._world.arm.scene_from_tool() if camera.mount == "tool" else np.eye(4)

@@ -6,14 +6,13 @@ It must end up standing as it began, on the surface.
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from cuda_kernels.gaussians import Gaussians
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import about_z, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
 from simbridge.physics.robots import Gripper
 from simbridge.poses import heading, pointing_down, raised
-from simbridge.sensors.markers import spot
+from simbridge.sensors.markers import Spot
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import ObjectTask, Start, refusal
@@ -29,6 +28,11 @@ MAX_LOAD = 2
 # An object turns and strays a little as it is pushed, so its lane is wider than it is.
 LANE_CLEARANCE = 0.012
 LANE_STEP = 0.025
+
+# Pushes lead away from the base or across it: on the way back the hand hides the object from both cameras.
+# Only where that has left no free lane may they go any way.
+FORWARD_FAN = np.radians(80)
+CROWDED_SPREAD = 0.3
 
 GROUND_CLEARANCE = 0.004
 RUN_UP = 0.012
@@ -53,8 +57,8 @@ class Push(ObjectTask):
     def instruction(self) -> str:
         return f"push {self.target.name} onto the green spot"
 
-    def marker(self) -> Gaussians:
-        return spot(TOLERANCE)
+    def marker(self) -> Spot:
+        return Spot(TOLERANCE)
 
     def check(self) -> None:
         limit = MAX_LOAD * self.world.arm.model.payload
@@ -66,7 +70,9 @@ class Push(ObjectTask):
         pose = target.scatter(rng, spread)
         if pose is None:
             return None
-        direction, distance = about_z(rng.uniform(0, 2 * np.pi))[:, 0], rng.uniform(*DISTANCES)
+        fan = FORWARD_FAN if 0 < spread < CROWDED_SPREAD else np.pi
+        bearing = clearance.facing_yaw(world, target.center_at(pose)) + rng.uniform(-fan, fan)
+        direction, distance = about_z(bearing)[:, 0], rng.uniform(*DISTANCES)
         slide = rigid(translation=direction * distance)
         goal = target.center_at(slide @ pose)
         goal[2] = target.bottom_at(pose)

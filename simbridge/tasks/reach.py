@@ -5,12 +5,11 @@ The ball floats over the target. With no target it is anywhere in the free space
 
 import numpy as np
 
-from cuda_kernels.gaussians import Gaussians
 from reconstruct.transforms import rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
 from simbridge.poses import pointing_down
-from simbridge.sensors.markers import ball
+from simbridge.sensors.markers import Ball
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.task import Start, Task
 
@@ -20,7 +19,8 @@ MARKER_RADIUS = 0.012
 
 HEIGHTS_OVER_TARGET = (0.04, 0.08)
 
-# Where a goal without a target lies, in the base's frame. It rises with the spread, to get above clutter.
+# Where a goal without a target lies: in the base's frame, but with heights taken from whatever is under it.
+# It rises with the spread, to get above clutter.
 GOAL_LOW, GOAL_HIGH = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14])
 
 
@@ -36,14 +36,17 @@ class Reach(Task):
         place = "" if self.target is None else f" above {self.target.name}"
         return f"move the gripper to the green ball{place}"
 
-    def marker(self) -> Gaussians:
-        return ball(MARKER_RADIUS)
+    def marker(self) -> Ball:
+        return Ball(MARKER_RADIUS)
 
     def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
         world, arm = self.world, self.world.arm
         if self.target is None:
             ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread]))
             goal = transform_points(arm.scene_from_base, ahead)
+            tool = arm.scene_from_base @ arm.kinematics.forward(joints)[0]
+            under = clearance.surface_height(world, goal[:2], ceiling=tool[2, 3])
+            goal[2] = max(goal[2], under + ahead[2])
             pose = rigid(translation=goal)
         elif (scattered := self.target.scatter(rng, spread)) is not None:
             pose = scattered

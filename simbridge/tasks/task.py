@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from cuda_kernels.gaussians import Gaussians
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import rigid
@@ -14,6 +13,7 @@ from simbridge.physics import clearance
 from simbridge.physics.actions import CONTROL_RATE
 from simbridge.physics.world import World
 from simbridge.poses import displaced
+from simbridge.sensors.markers import Marker
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.target import Target
 
@@ -90,8 +90,8 @@ class Task(ABC):
     @abstractmethod
     def expert(self, start: Start) -> Expert: ...
 
-    def marker(self) -> Gaussians | None:
-        """Splats that show cameras the goal, in a frame that is at the goal."""
+    def marker(self) -> Marker | None:
+        """What shows cameras the goal."""
         return None
 
     def begin(self, rng: np.random.Generator) -> Start:
