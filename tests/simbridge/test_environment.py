@@ -1,0 +1,116 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+from scipy.spatial.transform import Rotation
+
+from simbridge import InputError
+from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
+
+EVERYTHING = ["state", "points", "rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist"]
+
+
+@pytest.mark.filterwarnings(
+    "ignore:.*not having a spec", "error::UserWarning:gymnasium.utils.passive_env_checker"
+)
+@pytest.mark.parametrize("task", ["reach", "push", "lift"])
+def test_gymnasiums_checker_passes(table_scene, open_env, task):
+    observations = EVERYTHING if task == "push" else []
+    check_env(open_env(table_scene, task, "box", observations=observations, render_mode="rgb_array"))
+
+
+def test_an_observation_holds_the_robots_state_and_what_was_asked_for(table_scene, open_env):
+    env = open_env(str(table_scene.folder), "lift", "can", observations=["depth_wrist"])
+    observation, info = env.reset(seed=0)
+    shapes = {name: value.shape for name, value in observation.items()}
+    assert shapes == {"joint_positions": (7,), "gripper": (1,), "tool_pose": (7,), "depth_wrist": (224, 224)}
+    assert info == {"is_success": False, "progress": 0.0, "instruction": "pick up can"}
+    assert env.render() is None
+
+
+def test_a_seed_repeats_bit_for_bit_whatever_came_before(table_scene, open_env):
+    def record(env, seed):
+        states = [observation["state"] for observation, *_ in expert_episode(env, seed)]
+        return np.array(states).tobytes(), env.observe(["rgb_wrist"])["rgb_wrist"].tobytes()
+
+    used, fresh = (open_env(table_scene, "lift", "cup", observations=["state"]) for _ in range(2))
+    other = record(used, seed=1001)
+    assert record(used, seed=1000) == record(fresh, seed=1000) != other
+
+
+@pytest.mark.parametrize("axis", range(6))
+def test_each_action_value_moves_the_tool_along_its_axis_of_the_base(bare_scene, open_env, axis):
+    env = open_env(bare_scene, "reach")
+    before = env.reset(seed=0)[0]["tool_pose"]
+    after = repeat(env, STAY_OPEN + 0.5 * np.eye(7)[axis], 4)[0]["tool_pose"]
+    turn = (Rotation.from_quat(after[3:]) * Rotation.from_quat(before[3:]).inv()).as_rotvec()
+    moved = np.concatenate([(after[:3] - before[:3]) / 0.03, turn / 0.15])
+    assert moved == pytest.approx(2 * np.eye(6)[axis], abs=0.05)
+
+
+def test_the_gripper_closes_at_plus_one_and_the_arm_holds_still(bare_scene, open_env):
+    env = open_env(bare_scene, "reach")
+    first = env.reset(seed=0)[0]
+    last = repeat(env, STAY_CLOSED, 45)[0]
+    assert (first["gripper"][0], last["gripper"][0]) == pytest.approx((0, 1), abs=0.01)
+    assert last["tool_pose"] == pytest.approx(first["tool_pose"], abs=1e-3)
+
+
+def test_actions_beyond_one_are_clipped(bare_scene, open_env):
+    env, poses = open_env(bare_scene, "reach"), []
+    for size in (1, 50):
+        env.reset(seed=0)
+        poses.append(env.step([size, 0, 0, 0, 0, -size, size])[0]["tool_pose"])
+    assert np.array_equal(*poses)
+
+
+def test_the_table_stops_the_tool(table_scene, open_env):
+    env = open_env(table_scene, "reach")
+    env.reset(seed=0)
+    assert repeat(env, [0, 0, -1, 0, 0, 0, 1], 30)[0]["tool_pose"][2] > -0.002
+
+
+def test_rewards_add_up_to_progress_and_one_for_success(table_scene, open_env):
+    steps = expert_episode(open_env(table_scene, "push", "box"), seed=1000)
+    assert sum(reward for _, reward, *_ in steps) == pytest.approx(2)
+    assert steps[-1][2:4] == (True, False)
+
+
+def test_an_idle_episode_is_truncated_at_the_horizon(bare_scene, open_env):
+    env = open_env(bare_scene, "reach")
+    env.reset(seed=0)
+    assert repeat(env, STAY_OPEN, 59)[2:4] == (False, False)
+    assert env.step(STAY_OPEN)[2:4] == (False, True)
+
+
+def test_environments_do_not_disturb_each_other(bare_scene, open_env):
+    closed = open_env(bare_scene, "reach")
+    closed.close()
+    env = open_env(bare_scene, "reach")  # PyBullet gives it the id of the closed one.
+    first = env.reset(seed=0)[0]["tool_pose"]
+    closed.close()
+    assert env.step(STAY_OPEN)[0]["tool_pose"] == pytest.approx(first, abs=1e-3)
+
+
+def test_step_refuses_a_missing_reset_and_a_malformed_action(bare_scene, open_env):
+    env = open_env(bare_scene, "reach")
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(STAY_OPEN)
+    env.reset(seed=0)
+    for action, message in [(np.zeros(6), r"shape \(6,\)"), (STAY_OPEN * np.nan, "NaN"), (None, "numbers")]:
+        with pytest.raises(InputError, match=message):
+            env.step(action)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"task": "stack"}, "Unknown task 'stack'.*reach, push, lift"),
+        ({"task": "lift", "target": "mug"}, "Unknown object 'mug'.*box, can, cup, slab"),
+        ({"task": "reach", "observations": ["rgb"]}, "Unknown observation 'rgb'.*rgb_fixed"),
+        ({"task": "reach", "render_mode": "human"}, "Unknown render mode 'human'.*rgb_array"),
+    ],
+)
+def test_a_wrong_name_is_refused_with_the_right_ones(table_scene, open_env, options, message):
+    with pytest.raises(InputError, match=message):
+        open_env(table_scene, **options)

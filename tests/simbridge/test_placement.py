@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from reconstruct.scene.manifest import Manifest, Robot
+from reconstruct.transforms import about_z, invert, rigid, transform_points
+from simbridge import InputError
+from simbridge.placement import furnish
+from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.scenes import Thing, block
+
+
+def changed(scene, **fields):
+    return replace(scene, manifest=scene.manifest.model_copy(update=fields))
+
+
+def test_the_robot_faces_every_object_from_within_reach(table_scene):
+    manifest = furnish(table_scene)
+    base_from_scene = invert(np.array(manifest.robot.scene_from_base))
+    for entry in manifest.objects:
+        x, y, z = transform_points(base_from_scene, np.array(entry.scene_from_object)[:3, 3])
+        assert 0.3 < np.hypot(x, y) < 0.75
+        assert x > abs(y)
+        assert z == pytest.approx(0)
+
+
+def test_the_fixed_camera_shows_every_object(table_scene):
+    cameras = furnish(table_scene).cameras
+    assert [(camera.name, camera.mount) for camera in cameras] == [("fixed", "scene"), ("wrist", "tool")]
+    fixed = cameras[0]
+    ids = table_scene.render(fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height).ids
+    assert (np.bincount(ids.ravel(), minlength=5) > 100).all()
+    assert not ids[[0, -1]].any() and not ids[:, [0, -1]].any()
+
+
+def test_a_furnished_manifest_is_stored_and_kept_as_it_is(table_scene):
+    manifest = furnish(table_scene)
+    stored = Manifest.model_validate_json(manifest.model_dump_json())
+    assert stored == manifest == furnish(table_scene)
+    assert furnish(replace(table_scene, manifest=stored)) is stored
+
+
+def test_the_users_own_robot_or_cameras_are_kept(table_scene):
+    robot = Robot(model="panda", scene_from_base=rigid(about_z(np.pi / 2), (0, -0.5, 0)))
+    manifest = furnish(changed(table_scene, robot=robot))
+    assert (manifest.robot, len(manifest.cameras)) == (robot, 2)
+    cameras = table_scene.manifest.scan_cameras[:1]
+    manifest = furnish(changed(table_scene, cameras=cameras))
+    assert (manifest.robot.model, manifest.cameras) == ("panda", cameras)
+
+
+def test_the_robot_comes_from_the_only_open_side(scene_of, open_env):
+    sides = [wall for x in (-0.4, 0.4) for wall in block(0.3, 2, 1, at=(x, 0, 0))]
+    scene = scene_of(
+        {"box": Thing(block(0.05, 0.04, 0.05))}, fixtures=sides + block(1, 1, 1, at=(0, -0.7, 0))
+    )
+    env = open_env(scene, "lift")
+    x, y, _ = env.world.arm.scene_from_base[:3, 3]
+    assert abs(x) < 0.1 and y > 0.3
+    assert expert_succeeds(env, seed=1000)
+
+
+def test_of_objects_spread_over_a_room_the_largest_group_is_served(scene_of, open_env):
+    places = {"alone": (0, 0), "left": (1.5, 0.1), "right": (1.5, -0.1)}
+    scene = scene_of({name: Thing(block(0.05, 0.04, 0.05), at) for name, at in places.items()}, table=(5, 5))
+    assert open_env(scene, "push").target in ("left", "right")
+    with pytest.raises(InputError, match=r"alone .* m from the robot, which works between"):
+        open_env(scene, "push", "alone")
+
+
+def test_a_scene_with_no_room_warns_and_its_tasks_are_refused(scene_of, open_env, caplog):
+    scene = scene_of({}, fixtures=block(5, 5, 0.05, at=(0, 0, 0.45)))
+    with pytest.raises(InputError, match="no room to move"):
+        open_env(scene, "reach")
+    assert "No place has room for the robot" in caplog.text
+
+
+def test_an_unknown_robot_is_refused(table_scene):
+    with pytest.raises(InputError, match=r"Unknown robot 'ur5'.*panda"):
+        furnish(changed(table_scene, robot=Robot(model="ur5", scene_from_base=np.eye(4))))

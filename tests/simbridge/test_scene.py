@@ -1,0 +1,140 @@
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pybullet
+import pytest
+from pybullet_utils.bullet_client import BulletClient
+
+from reconstruct.transforms import about_z, look_at, rigid
+from simbridge import InputError, load_scene
+from tests.simbridge.scenes import INTRINSICS, RED, Thing, block
+
+ABOVE = look_at((0, 0, 0.8), (0, 0, 0), up=(0, 1, 0))
+VIEW = {"intrinsics": INTRINSICS, "scene_from_camera": ABOVE, "width": 160, "height": 120}
+
+
+def pixel(point):
+    x, y, z = INTRINSICS @ (np.linalg.inv(ABOVE) @ (*point, 1))[:3]
+    return round(y / z), round(x / z)
+
+
+@pytest.fixture
+def client():
+    client = BulletClient(pybullet.DIRECT)
+    yield client
+    client.disconnect()
+
+
+def test_a_view_has_the_colour_depth_and_id_of_what_is_there(table_scene):
+    view = table_scene.render(**VIEW)
+    box, table = pixel((0.09, -0.1, 0.05)), pixel((0, 0, 0))
+    assert (view.rgb.shape, view.rgb.dtype) == ((120, 160, 3), np.uint8)
+    assert view.rgb[box] / 255 == pytest.approx(RED, abs=0.03)
+    assert (view.depth[box], view.depth[table]) == pytest.approx((0.75, 0.8), abs=0.002)
+    assert (view.ids[box], view.ids[table]) == (1, 0)
+    assert set(np.unique(view.ids)) == {0, 1, 2, 3, 4}
+
+
+def test_the_sky_has_the_background_colour_and_no_depth(table_scene):
+    view = table_scene.render(INTRINSICS, look_at((0, 0, 0.8), (0, 0, 2)), 8, 6)
+    assert np.allclose(view.rgb / 255, (0.7, 0.7, 0.8), atol=0.01)
+    assert not view.depth.any()
+
+
+def test_splats_follow_the_pose_of_their_object_alone(table_scene):
+    before = table_scene.render(**VIEW)
+    after = table_scene.render(**VIEW, poses={"box": rigid(about_z(np.pi / 2), (0, 0, 0.1))})
+    rows, columns = np.nonzero(after.ids == 1)
+    assert (rows.mean(), columns.mean()) == pytest.approx((59.5, 79.5), abs=1)
+    assert np.ptp(rows) > 1.3 * np.ptp(columns)
+    assert after.depth[60, 80] == pytest.approx(0.65, abs=0.002)
+    assert np.mean((after.ids > 1) != (before.ids > 1)) < 0.001
+    assert np.array_equal(table_scene.render(**VIEW).rgb, before.rgb)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"intrinsics": np.eye(4)}, "intrinsics is"),
+        ({"intrinsics": INTRINSICS.T}, "fx, 0, cx"),
+        ({"scene_from_camera": np.diag([2.0, 2, 2, 1])}, "scale, shear or a mirror"),
+        ({"scene_from_camera": np.full((4, 4), np.nan)}, "NaN"),
+        ({"width": 0}, "width is 0"),
+        ({"height": 1.5}, "height is 1.5"),
+        ({"poses": {"cupp": np.eye(4)}}, "Did you mean 'cup'"),
+        ({"poses": {"cup": [0, 0, 0]}}, r"shape \(3,\)"),
+        ({"poses": {"cup": "left"}}, "array of numbers"),
+        ({"poses": [np.eye(4)]}, "Give a dict"),
+    ],
+)
+def test_render_refuses_what_is_not_a_camera_or_a_pose(table_scene, change, message):
+    with pytest.raises(InputError, match=message):
+        table_scene.render(**VIEW | change)
+
+
+def test_a_moved_scene_renders_without_any_physics_or_geometry_library(table_scene, tmp_path):
+    moved = shutil.copytree(table_scene.folder, tmp_path / "moved scène")
+    code = (
+        "import sys, numpy, simbridge; "
+        "simbridge.load_scene(sys.argv[1]).render(numpy.eye(3), numpy.eye(4), 8, 8); "
+        "print(sorted({'pybullet', 'trimesh', 'open3d', 'torch'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", code, moved], capture_output=True, text=True)
+    assert done.stdout.strip() == "['torch']", done.stderr
+
+
+def test_added_objects_have_their_physical_values_and_stay_at_rest(table_scene, client):
+    bodies = table_scene.add_to(client)
+    assert list(bodies) == ["box", "can", "cup", "slab"]
+    assert client.getNumBodies() == 5  # With the table, and no robot.
+    client.setGravity(0, 0, -9.81)
+    for _ in range(480):
+        client.stepSimulation()
+    for entry in table_scene.manifest.objects:
+        mass, friction, moments, *_ = client.getDynamicsInfo(bodies[entry.name], -1)
+        assert (mass, friction) == pytest.approx((entry.mass.value, entry.friction.value))
+        assert sorted(moments) == pytest.approx(np.linalg.eigvalsh(entry.inertia.value))
+        center = (np.array(entry.scene_from_object) @ (*entry.center_of_mass.value, 1))[:3]
+        assert client.getBasePositionAndOrientation(bodies[entry.name])[0] == pytest.approx(center, abs=1e-3)
+
+
+def test_add_to_takes_a_client_id_and_leaves_gravity_and_the_time_step_alone(table_scene, client):
+    client.setGravity(0, 0, -1.6)
+    client.setTimeStep(0.01)
+    before = client.getPhysicsEngineParameters()
+    table_scene.add_to(client._client)
+    assert client.getNumBodies() == 5
+    assert client.getPhysicsEngineParameters() == before
+
+
+def test_a_cup_is_hollow_and_a_fixture_is_solid(scene_of, table_scene, client):
+    cup = table_scene.add_to(client)["cup"]
+    body, _, _, hit, _ = client.rayTest((0.1, 0.09, 1), (0.1, 0.09, -1))[0]
+    assert (body, hit[2]) == (cup, pytest.approx(0.007, abs=0.002))
+    client.resetSimulation()
+    scene_of({}, fixtures=block(0.1, 0.1, 0.2)).add_to(client)
+    assert client.rayTest((0.01, 0.02, 1), (0.01, 0.02, -1))[0][3][2] == pytest.approx(0.2, abs=0.002)
+
+
+def test_a_scene_rebuilt_in_the_same_folder_has_its_new_shapes(scene_of, client):
+    for height in (0.05, 0.1):
+        scene = scene_of({"box": Thing(block(0.05, 0.05, height))})
+        client.resetSimulation()
+        scene.add_to(client)
+        assert client.rayTest((0, 0, 1), (0, 0, -1))[0][3][2] == pytest.approx(height, abs=0.002)
+        shutil.rmtree(scene.folder)
+
+
+@pytest.mark.parametrize("not_a_client", [None, "direct", 57])
+def test_add_to_refuses_what_is_not_connected(table_scene, not_a_client):
+    with pytest.raises(InputError, match="not a connected PyBullet client"):
+        table_scene.add_to(not_a_client)
+
+
+def test_load_scene_refuses_what_is_not_a_scene(tmp_path):
+    with pytest.raises(InputError, match=r"has no scene\.json"):
+        load_scene(tmp_path)
+    with pytest.raises(InputError, match="Give the path"):
+        load_scene(None)
