@@ -20,7 +20,7 @@ class Bulldozer:
         forward /= np.linalg.norm(forward)
         behind, end = target - 0.09 * forward, goal - 0.04 * forward
         behind[2] = end[2] = goal[2] + 0.015
-        corners = [tool, (*behind[:2], tool[2]), behind, end]
+        corners = np.array([tool, (*behind[:2], tool[2]), behind, end])
         # A chunk of actions: 40 steps along each leg, where 1 means 3 cm, then time to hold still.
         moves = np.repeat(np.diff(corners, axis=0) / (40 * 0.03), 40, axis=0)
         chunk = np.tile([0.0, 0, 0, 0, 0, 0, 1], (150, 1))

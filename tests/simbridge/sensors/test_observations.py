@@ -39,9 +39,9 @@ def test_cameras_draw_the_robot_and_a_lifted_object_where_physics_has_them(table
 def test_the_robot_hides_what_is_behind_it_and_is_hidden_by_what_is_before_it(table_scene, open_env):
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=0)
-    slab = env.world.scene_from_object(3)[:3, 3] + (0, 0, 0.015)
+    slab = env.world.scene_from_object(3)[:3, 3] + (0, 0, 0.025)
     hand = env.world.arm.scene_from_link("panda_hand")[:3, 3]
-    base = env.world.arm.scene_from_base[:3, 3] + (0, 0, 0.03)
+    base = env.world.arm.scene_from_base[:3, 3] + (0, 0, 0.02)
 
     def id_seen(near, far):
         pose = look_at(near + 0.25 * (near - far) / np.linalg.norm(near - far), far)
