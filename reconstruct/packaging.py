@@ -21,7 +21,7 @@ SCAN_CAMERAS = 12
 def write_parts(
     folder: Path, layout: Layout, splats: Gaussians, owners: np.ndarray, color: Sequence[float]
 ) -> tuple[Background, list[SceneObject]]:
-    """Write the background and the objects. `owners` is 0 for the background's splats, and i + 1 for body i's."""
+    """Write the background and the objects. A splat's owner is 0 for the background, and i + 1 for body i."""
     splats = splats.to("cpu")
     parts = [splats[torch.from_numpy(owners == owner)] for owner in range(len(layout.bodies) + 1)]
     objects = [

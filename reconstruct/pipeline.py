@@ -48,8 +48,8 @@ def build(
 ) -> Path:
     """Build the scan at `path` into the scene folder `out`, which appears whole or not at all, and return it.
 
-    `quality` is "draft", "standard" or "high", and `device` is "auto", "cpu" or "cuda". With `hold_out`, every
-    eighth colour frame is only measured against. Raises `InputError` for input that cannot be used.
+    `quality` is "draft", "standard" or "high", and `device` is "auto", "cpu" or "cuda". With `hold_out`,
+    every eighth colour frame is only measured against. Raises `InputError` for input that cannot be used.
     """
     scan, chosen = read_scan(path), choose_device(device)
     with staged_folder(Path(out), "scene") as folder:
@@ -85,7 +85,7 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     trainer = Trainer(cover_gaps(seeds.to(device), views, depth), recipe, depth)
     trainer.train(views, SEPARATE_AT)
     separated = separate(trainer.splats, [solid.skin() for solid in layout.solids], voxel)
-    trainer.go_on_with(separated.splats)
+    trainer.go_on_with(separated.splats, separated.frozen)
     trainer.train(views, 1.0 if hold_out else MEASURE_AT, "Refining splats")
     color = mean_color(views)
     figures = measure(trainer.splats, references, color)

@@ -22,5 +22,10 @@ class Skin:
         distances[near] = np.where(sides < 0, -gaps, gaps)
         return distances
 
+    def gaps_to_foot(self, places: np.ndarray, reach: float) -> np.ndarray:
+        """How far (..., 2) places on the support are from the object's lowest `reach`; infinite beyond that."""
+        foot = self.points[self.points[:, 2] < max(reach, self.spacing), :2]
+        return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2
+
     def holds(self, points: np.ndarray, margin: float) -> np.ndarray:
         return self.distances(points, margin) < margin

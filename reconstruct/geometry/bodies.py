@@ -78,7 +78,7 @@ def _pieces(mesh: trimesh.Trimesh) -> list[np.ndarray]:
 
 
 def _hull(points: np.ndarray, voxel: float) -> Triangles:
-    """A hull with few corners, those near the underside set on it, so that the object rests without rocking."""
+    """A hull with few corners, those near the underside set on it so that the object does not rock."""
     hull = trimesh.convex.convex_hull(points)
     corners = simplified(Triangles(np.array(hull.vertices), np.array(hull.faces)), HULL_TRIANGLES).vertices
     corners = corners.clip(*hull.bounds)

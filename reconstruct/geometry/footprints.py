@@ -19,7 +19,7 @@ def outside_by(hull: ConvexHull, points: np.ndarray) -> np.ndarray:
 
 
 def enclosing_rectangle(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """The centre, the sides (longer first) and the longer side's angle of the least rectangle around points."""
+    """The least rectangle around points: its centre, its sides (longer first) and the longer one's angle."""
     centre, sides, degrees = cv2.minAreaRect(points.astype(np.float32))
     angle = np.radians(degrees if sides[0] >= sides[1] else degrees + 90)
     return np.array(centre), np.sort(sides)[::-1], float((angle + np.pi / 2) % np.pi - np.pi / 2)

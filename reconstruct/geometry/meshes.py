@@ -49,7 +49,7 @@ def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray
 
 
 def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
-    """At most `triangles` faces. Merging vertices in cells of size `cell` first is far quicker on a large mesh."""
+    """At most `triangles` faces. First merging vertices in cells of size `cell` speeds up a large mesh."""
     result = open3d.geometry.TriangleMesh(
         open3d.utility.Vector3dVector(mesh.vertices), open3d.utility.Vector3iVector(mesh.faces)
     )

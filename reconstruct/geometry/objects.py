@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
+from scipy.spatial import ConvexHull, KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.geometry.footprints import enclosing_rectangle, outline, outside_by
@@ -51,10 +51,10 @@ def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) 
 
 
 def _joined(relief: Relief, distance: float) -> list[Fragment]:
-    """Holes in the depth break one thing into fragments. Give each loose one to the thing that it is on or in."""
+    """Holes in the depth break a thing into fragments. Give each loose one to the thing it is on or in."""
     vertices = relief.surface.vertices
     groups: list[list[Fragment]] = []
-    hosts = []
+    hosts: list[tuple[list[Fragment], ConvexHull, KDTree]] = []
     for fragment in relief.fragments:
         points = _sample(vertices[fragment.rows])
         host = None

@@ -42,7 +42,7 @@ def close_shape(
     resolution: Resolution,
     device: torch.device,
 ) -> Solid | None:
-    """The solid under the surface `points`, or None if they enclose nothing. `others` holds all other surface."""
+    """The solid under the surface `points`, or None if they enclose nothing. `others` are not its own."""
     centre, sides, angle = enclosing_rectangle(points[:, :2])
     size = np.array([*sides, points[:, 2].max()])
     voxel = max(min(size.max() / VOXELS_ALONG, size[2] / LEAST_VOXELS_ACROSS), resolution.voxel / 2)

@@ -56,7 +56,7 @@ def _neighbours(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> 
     apart = np.linalg.norm(poses[:, :3, 3], axis=1) / typical_depth + np.linalg.norm(poses[:, :3, 2], axis=1)
     order = np.argsort(apart)[1:]
     places = np.unique(np.geomspace(1, max(len(order) / 2, NEIGHBOURS), NEIGHBOURS).round().astype(int) - 1)
-    return [photos[order[place]] for place in places if place < len(order)]
+    return [photos[index] for index in order[places[places < len(order)]].tolist()]
 
 
 def _guess_depth(photo: Photo, others: Sequence[Photo], typical_depth: float) -> np.ndarray:

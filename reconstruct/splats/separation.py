@@ -1,108 +1,106 @@
-"""Give each object its splats, and add what moving it will show: its unseen sides, and the support beneath."""
+"""Give each object its splats, and add what moving it will show: its unseen sides and the support beneath."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import ndimage
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import SH_DC, Gaussians, concatenate
-from cuda_kernels.rasterize import render
-from cuda_kernels.views import Views
 from reconstruct.skin import Skin
 from reconstruct.splats.discs import discs
+from reconstruct.splats.patches import support_colors
 from reconstruct.splats.seeds import merged_cells
-from reconstruct.transforms import look_at
 
 # In fusion's voxels.
-REACH = 4.0  # Training draws splats this far out of the fused surface.
-RIM = 2.0  # The support this close to an object has taken on its colour.
-RING = 8.0  # The width of the band of support whose colour fills the gap.
+REACH = 4.0  # Training draws splats this far out of the fused surface,
+COLUMN = 12.0  # and this far along the line of sight, where all photos are from above.
+RIM = 2.0  # The support this close to an object is replaced.
 SPACING = 1.5  # Of the added discs.
 LINING_DEPTH = 0.75  # Under the object's surface.
 PATCH_DEPTH = 0.25  # Under the support's.
 
 MOST_ADDED = 6000  # Discs in an object's lining, and in its patch.
-NEIGHBOURS = 8
+NEIGHBOURS = 12
+DROPPED = -1
 
 
 @dataclass(frozen=True)
 class Separated:
     splats: Gaussians
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
+    frozen: np.ndarray  # (N,): the support at the objects' feet, which training would paint in their colours.
 
 
 def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float) -> Separated:
     device, splats = splats.device, splats.to("cpu")
     means = splats.means.numpy()
-    distances = np.stack(
-        [np.full(len(means), np.inf), *(skin.distances(means, REACH * voxel) for skin in skins)]
-    )
-    nearest, distance = distances.argmin(axis=0), distances.min(axis=0)
-    # A splat at an object's foot belongs to whichever is nearer, the object or the support.
-    owners = nearest * ((distance < REACH * voxel) & (means[:, 2] > np.maximum(distance, 0.5 * voxel)))
-    kept = np.ones(len(means), bool)
-    for skin in skins:
-        beneath = _gaps_to_footprint(skin, means[:, :2], voxel, RIM * voxel) < RIM * voxel
-        kept &= ~(beneath & (owners == 0) & (np.abs(means[:, 2]) < REACH * voxel))
-    splats, owners = splats[torch.from_numpy(kept)], owners[kept]
-    ground = splats[torch.from_numpy((owners == 0) & (np.abs(means[kept, 2]) < REACH * voxel))]
-    parts, part_owners = [splats], [owners]
+    owners, feet = _owners_by_place(means, skins, voxel)
+    level = np.abs(means[:, 2]) < REACH * voxel
+    ground = _rows(splats, (owners == 0) & level & (feet == 0))
+    added, added_owners = [], []
     for owner, skin in enumerate(skins, start=1):
-        lining = _lining(skin, splats[torch.from_numpy(owners == owner)], voxel)
-        patch = _patch(skin, ground, voxel)
-        parts += [lining, patch]
-        part_owners += [np.full(len(lining), owner), np.zeros(len(patch), int)]
-    return Separated(concatenate(parts).to(device), np.concatenate(part_owners))
+        own = _rows(splats, owners == owner)
+        spacing = max(SPACING * voxel, skin.spacing * max(np.sqrt(len(skin.points) / MOST_ADDED), 1))
+        places, colors = support_colors(skin, ground, spacing, REACH * voxel)
+
+        # Shape cannot say where the object ends and the support begins, so colour does.
+        doubtful = np.flatnonzero((feet == owner) & (owners == 0))
+        tints = _colors(splats)[doubtful]
+        unlike_support = np.abs(tints - colors[KDTree(places).query(means[doubtful, :2])[1]]).sum(axis=1)
+        unlike_object = np.abs(tints[:, None] - _nearest_colors(own, means[doubtful])[0]).sum(axis=2)
+        replaced = skin.gaps_to_foot(means[doubtful, :2], REACH * voxel) < RIM * voxel
+        owners[doubtful[replaced]] = DROPPED
+        owners[doubtful[(np.median(unlike_object, axis=1) < unlike_support) & level[doubtful]]] = owner
+
+        under = skin.gaps_to_foot(places, REACH * voxel) < RIM * voxel + spacing
+        points = np.column_stack([places[under], np.full(under.sum(), -PATCH_DEPTH * voxel)])
+        patch = discs(points, np.tile((0.0, 0.0, 1.0), (len(points), 1)), colors[under], 0.75 * spacing)
+        lining = _lining(skin, own, spacing, LINING_DEPTH * voxel)
+        added += [lining, patch]
+        added_owners += [np.full(len(lining), owner), np.zeros(len(patch), int)]
+    kept = owners != DROPPED
+    frozen = np.concatenate([((feet > 0) & (owners == 0))[kept], *(part == 0 for part in added_owners)])
+    whole = concatenate([_rows(splats, kept), *added]).to(device)
+    return Separated(whole, np.concatenate([owners[kept], *added_owners]), frozen)
 
 
-def _gaps_to_footprint(skin: Skin, places: np.ndarray, voxel: float, reach: float) -> np.ndarray:
-    """How far (N, 2) places are from where the object meets the support, or infinity beyond `reach`."""
-    foot = skin.points[skin.points[:, 2] < max(REACH * voxel, skin.spacing), :2]
-    return KDTree(foot).query(places, distance_upper_bound=reach + skin.spacing)[0] - skin.spacing / 2
+def _owners_by_place(means: np.ndarray, skins: Sequence[Skin], voxel: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each splat, the object that it is clearly on, and the object at whose foot it lies. 0 is none."""
+    owners, feet = np.zeros((2, len(means)), int)
+    least, least_gaps = np.full((2, len(means)), np.inf)
+    heights = means[:, 2]
+    for owner, skin in enumerate(skins, start=1):
+        distances = skin.distances(means, COLUMN * voxel)
+        gaps = skin.gaps_to_foot(means[:, :2], REACH * voxel)
+        near = distances < np.where(gaps < voxel, COLUMN, REACH) * voxel
+        own = near & (distances < least) & (heights > np.maximum(distances, 0.5 * voxel))
+        owners[own], least[own] = owner, distances[own]
+        at_foot = (gaps < least_gaps) & (heights > -COLUMN * voxel) & (heights < REACH * voxel)
+        feet[at_foot], least_gaps[at_foot] = owner, gaps[at_foot]
+    return owners, feet
 
 
-def _lining(skin: Skin, own: Gaussians, voxel: float) -> Gaussians:
+def _lining(skin: Skin, own: Gaussians, spacing: float, depth: float) -> Gaussians:
     """An opaque layer just inside the object, in the colours of its nearest splats."""
-    spacing = max(SPACING * voxel, skin.spacing * max(np.sqrt(len(skin.points) / MOST_ADDED), 1))
     points, normals = merged_cells(skin.points, skin.normals, np.full(len(skin.points), spacing))[:2]
-    colors = np.full(points.shape, 0.5)
-    if len(own):
-        nearest = KDTree(own.means.numpy()).query(points, k=range(1, min(NEIGHBOURS, len(own)) + 1))[1]
-        weights = own.opacity_logits.sigmoid().numpy()[nearest, None] + 1e-6
-        colors = (weights * (0.5 + SH_DC * own.sh_dc.numpy()[nearest])).sum(axis=1) / weights.sum(axis=1)
-    return discs(points - LINING_DEPTH * voxel * normals, normals, colors.clip(0, 1), 0.55 * spacing)
+    colors, weights = _nearest_colors(own, points)
+    mean = np.einsum("ijk,ij->ik", colors, weights / weights.sum(axis=1, keepdims=True))
+    return discs(points - depth * normals, normals, mean, 0.55 * spacing)
 
 
-def _patch(skin: Skin, ground: Gaussians, voxel: float) -> Gaussians:
-    """Support for under the object, coloured from the ring around it as seen from above."""
-    low, high = skin.points[:, :2].min(axis=0), skin.points[:, :2].max(axis=0)
-    spacing = max(SPACING * voxel, skin.spacing, float(np.sqrt(np.prod(high - low) / MOST_ADDED)))
-    width, height = np.ceil((high - low + 2 * (RIM + RING) * voxel) / spacing).astype(int) + 2
-    altitude = 20 * spacing * max(width, height)  # So far up that the view is nearly parallel.
-    focal, centre = altitude / spacing, np.array([width - 1, height - 1]) / 2
-    intrinsics = np.array([[focal, 0, centre[0]], [0, focal, centre[1]], [0, 0, 1]])
-    middle = (low + high) / 2
-    camera = look_at((*middle, altitude), (*middle, 0), up=(0, 1, 0))
-    above = render(ground.with_degree(0), Views.of(intrinsics, camera, width, height))
-    opacity, color = above.opacity[0].numpy(), above.color[0].permute(1, 2, 0).numpy()
-
-    pixels = np.dstack(np.meshgrid(np.arange(width), np.arange(height)))
-    places = middle + (pixels - centre) * (spacing, -spacing)
-    gaps = _gaps_to_footprint(skin, places, voxel, (RIM + RING) * voxel)
-    known = opacity * (gaps > (RIM + RING / 4) * voxel) * (opacity > 0.5)
-    filled = _spread_inward(color / np.maximum(opacity, 1e-3)[..., None], known)
-    under = gaps < RIM * voxel + 1.5 * spacing
-    points = np.column_stack([places[under], np.full(under.sum(), -PATCH_DEPTH * voxel)])
-    return discs(points, np.tile((0.0, 0.0, 1.0), (len(points), 1)), filled[under].clip(0, 1), 0.75 * spacing)
+def _nearest_colors(splats: Gaussians, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The (N, K, 3) colours and (N, K) opacities of the splats nearest to each point. Grey without any."""
+    if not len(splats):
+        return np.full((len(points), 1, 3), 0.5), np.ones((len(points), 1))
+    nearest = KDTree(splats.means.numpy()).query(points, k=range(1, min(NEIGHBOURS, len(splats)) + 1))[1]
+    return _colors(splats)[nearest], splats.opacity_logits.sigmoid().numpy()[nearest] + 1e-6
 
 
-def _spread_inward(image: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Each pixel becomes a mean of the `known` ones, the nearer counting for far more."""
-    layers = np.dstack([image * known[..., None], known]).astype(float)
-    total = 1e-12 * np.array([0.5, 0.5, 0.5, 1.0])
-    for sigma in 2.0 ** np.arange(1, np.log2(max(known.shape))):
-        total = total + ndimage.gaussian_filter(layers, (sigma, sigma, 0), mode="constant") / sigma**2
-    return np.broadcast_to(total[..., :3] / total[..., 3:], image.shape)
+def _colors(splats: Gaussians) -> np.ndarray:
+    return (0.5 + SH_DC * splats.sh_dc.numpy()).clip(0, 1)
+
+
+def _rows(splats: Gaussians, mask: np.ndarray) -> Gaussians:
+    return splats[torch.from_numpy(mask)]

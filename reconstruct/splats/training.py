@@ -37,14 +37,16 @@ class Trainer:
         self._recipe, self._typical_depth = recipe, typical_depth
         self._random = np.random.default_rng(0)
         self._usage = Usage(self.splats)
+        self._frozen = torch.zeros(0, dtype=torch.int64, device=seeds.device)
         self._steps = 0
 
     @property
     def splats(self) -> Gaussians:
         return self._adam.gaussians
 
-    def go_on_with(self, splats: Gaussians) -> None:
-        """Train these from now on. After the last of `REGROW_AT`, each keeps its row."""
+    def go_on_with(self, splats: Gaussians, frozen: np.ndarray) -> None:
+        """Train these, but for the mask `frozen`. Only after the last of `REGROW_AT`, so each keeps its row."""
+        self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
         self._adam, self._usage = VisibleAdam(splats), Usage(splats)
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
@@ -56,6 +58,7 @@ class Trainer:
             gradients = self._gradients(photo)
             rates = FIRST_RATES * (LAST_RATES / FIRST_RATES) ** (self._steps / total)
             rates[0] *= self._typical_depth
+            gradients.weights.index_fill_(0, self._frozen, 0)  # Adam passes over what was not seen.
             self._adam.step(gradients, rates.tolist())
             self._usage.add(gradients)
             self._steps += 1
