@@ -23,7 +23,7 @@ class Skin:
         return distances
 
     def gaps_to_foot(self, places: np.ndarray, reach: float) -> np.ndarray:
-        """How far (..., 2) places on the support are from the object's lowest `reach`; infinite beyond that."""
+        """How far (..., 2) places are from the object's part below `reach`; infinite beyond `reach`."""
         foot = self.points[self.points[:, 2] < max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
+import torch
 
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.gaussians import Gaussians
@@ -45,7 +46,7 @@ class Trainer:
         return self._adam.gaussians
 
     def go_on_with(self, splats: Gaussians, frozen: np.ndarray) -> None:
-        """Train these, but for the mask `frozen`. Only after the last of `REGROW_AT`, so each keeps its row."""
+        """Train these, but for the mask `frozen`. Call it after the last of `REGROW_AT`: rows must stay."""
         self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
         self._adam, self._usage = VisibleAdam(splats), Usage(splats)
 
