@@ -3,9 +3,10 @@
 import numpy as np
 
 from reconstruct.scene.manifest import Camera, Manifest
-from reconstruct.transforms import invert, look_at, transform_points
+from reconstruct.transforms import about_z, invert, look_at, transform_points
 from simbridge.physics.robots import RobotModel
 from simbridge.physics.world import World
+from simbridge.poses import heading
 
 IMAGE_SIZE = 224
 WRIST_FIELD_OF_VIEW = np.radians(80)
@@ -15,8 +16,10 @@ WRIST_AIM = (0.0, 0.0, 0.07)  # In the tool frame. The fingertips then show in t
 BEST_ELEVATION = np.radians(42)
 FIELD_OF_VIEW_RANGE = np.radians([35, 75])
 
-# A scan is often made from closer than an arm could work under.
-MIN_DISTANCE = 0.65
+# A scan is often made from closer and from more nearly overhead than an arm could work under. The camera
+# backs off, and comes down by no more than splats bear being seen from a new side.
+MIN_DISTANCE = 0.75
+MAX_LOWERING = np.radians(20)
 
 
 def wrist_camera(model: RobotModel) -> Camera:
@@ -28,14 +31,12 @@ def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
     """A camera that shows `radius` around `focus` from where the scan saw it, as splats look best there."""
     eyes = _scanned_eyes(world.manifest, focus)
     if not eyes:
-        slant = np.array([np.cos(BEST_ELEVATION), 0.0, np.sin(BEST_ELEVATION)])
-        eyes = [focus + slant * max(MIN_DISTANCE, 2.5 * radius)]
+        eyes = [focus + _direction(0.0, BEST_ELEVATION) * max(MIN_DISTANCE, 2.5 * radius)]
     eye = min(eyes, key=lambda eye: _awkwardness(world, eye, focus, radius))
-    distance = float(np.linalg.norm(eye - focus))
-    farther = focus + (eye - focus) * max(1.0, MIN_DISTANCE / distance)
-    if distance < MIN_DISTANCE and not _blocked(world, eye, farther):
-        eye, distance = farther, MIN_DISTANCE
-    field_of_view = float(np.clip(2 * np.arctan(radius / distance), *FIELD_OF_VIEW_RANGE))
+    aside = _out_of_the_arms_way(eye, focus)
+    if not _blocked(world, eye, aside) and not _hidden(world, aside, focus):
+        eye = aside
+    field_of_view = float(np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE))
     return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
 
 
@@ -66,8 +67,22 @@ def _awkwardness(world: World, eye: np.ndarray, focus: np.ndarray, radius: float
     distance = np.linalg.norm(eye - focus)
     elevation = np.arcsin((eye - focus)[2] / distance)
     misfit = abs(np.log(distance / max(MIN_DISTANCE, 2 * radius)))
-    hidden = _blocked(world, eye, (eye + 3 * focus) / 4)
-    return float(abs(elevation - BEST_ELEVATION) + 0.3 * misfit + hidden)
+    return float(abs(elevation - BEST_ELEVATION) + 0.3 * misfit + _hidden(world, eye, focus))
+
+
+def _out_of_the_arms_way(eye: np.ndarray, focus: np.ndarray) -> np.ndarray:
+    distance = float(np.linalg.norm(eye - focus))
+    elevation = np.arcsin((eye - focus)[2] / distance)
+    elevation -= np.clip(elevation - BEST_ELEVATION, 0, MAX_LOWERING)
+    return focus + _direction(heading(eye - focus), elevation) * max(MIN_DISTANCE, distance)
+
+
+def _direction(bearing: float, elevation: float) -> np.ndarray:
+    return about_z(bearing) @ (np.cos(elevation), 0.0, np.sin(elevation))
+
+
+def _hidden(world: World, eye: np.ndarray, focus: np.ndarray) -> bool:
+    return _blocked(world, eye, (eye + 3 * focus) / 4)
 
 
 def _blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:

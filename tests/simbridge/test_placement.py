@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from reconstruct.scene.manifest import Manifest, Robot
-from reconstruct.transforms import about_z, invert, rigid, transform_points
+from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
 from simbridge import InputError
 from simbridge.placement import furnish
 from tests.simbridge.playing import expert_succeeds
@@ -32,6 +32,16 @@ def test_the_fixed_camera_shows_every_object(table_scene):
     ids = table_scene.render(fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height).ids
     assert (np.bincount(ids.ravel(), minlength=5) > 100).all()
     assert not ids[[0, -1]].any() and not ids[:, [0, -1]].any()
+
+
+def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(table_scene):
+    overhead = look_at((0.0, 0.1, 0.4), (0, 0, 0))
+    cameras = [table_scene.manifest.scan_cameras[0].model_copy(update={"mount_from_camera": overhead})]
+    x, y, z = np.array(furnish(changed(table_scene, scan_cameras=cameras)).cameras[0].mount_from_camera)[
+        :3, 3
+    ]
+    assert np.hypot(y, z) > 0.7
+    assert abs(x) < 0.05 and 50 < np.degrees(np.arctan2(z, y)) < 60
 
 
 def test_a_furnished_manifest_is_stored_and_kept_as_it_is(table_scene):
