@@ -1,4 +1,4 @@
-"""The policies that the demo ranks. None is trained: their skill is set, so their true order is known."""
+"""The policies that the demo ranks. None is trained: each has a fault of a set size, or none."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ def _misjudging(aim_error: float) -> Contestant:
 
 CONTESTANTS = {
     "expert": Contestant("expert", "The task's scripted policy, which is told where the object is."),
-    "slightly-off": _misjudging(0.01),
-    "far-off": _misjudging(0.02),
+    "slightly-off": _misjudging(0.012),
+    "far-off": _misjudging(0.03),
     "random": Contestant("random", "Draws every action at random."),
 }

@@ -53,7 +53,7 @@ def outline_objects(ids: np.ndarray, names: Sequence[str]) -> list[Outline]:
     for index, name in enumerate(names):
         contours = _contours(ids == index + 1)
         if contours:
-            label = _label(name, max(contours, key=cv2.contourArea), ids.shape)
+            label = _label(name, max(contours, key=cv2.contourArea), (ids > 0) & (ids != index + 1))
             label = _moved_clear(label, [outline.label for outline in outlines], ids.shape)
             path = "".join("M" + " ".join(f"{x},{y}" for x, y in contour) + "Z" for contour in contours)
             outlines.append(Outline(object_color(index), path, label))
@@ -67,16 +67,20 @@ def _contours(mask: np.ndarray) -> list[np.ndarray]:
     return [cv2.approxPolyDP(c, 0.8, closed=True)[:, 0] for c in found if cv2.contourArea(c) >= LEAST_AREA]
 
 
-def _label(name: str, contour: np.ndarray, shape: tuple[int, ...]) -> Label:
-    """In the middle of an outline that has room to spare for it, else on top of the outline."""
+def _label(name: str, contour: np.ndarray, on_others: np.ndarray) -> Label:
+    """Above the outline, or below it, or in its middle: the first place that covers no other object."""
     text = name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
     cells = sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
     width = cells * CHARACTER_WIDTH + LABEL_PADDING
     low, high = contour.min(axis=0), contour.max(axis=0)
     x, y = (low + high) / 2
-    roomy = cv2.pointPolygonTest(contour, (x, y), measureDist=True) > 2.5 * LABEL_HEIGHT
-    top = y - LABEL_HEIGHT / 2 if roomy else low[1] - LABEL_HEIGHT
-    return _inside(Label(text, x - width / 2, top, width), shape)
+    tops = (low[1] - LABEL_HEIGHT, high[1], y - LABEL_HEIGHT / 2)
+    *beside, middle = (_inside(Label(text, x - width / 2, top, width), on_others.shape) for top in tops)
+    for label in beside:
+        left, top = int(label.left), int(label.top)
+        if not on_others[top : top + LABEL_HEIGHT, left : left + int(width)].any():
+            return label
+    return middle
 
 
 def _moved_clear(label: Label, others: Sequence[Label], shape: tuple[int, ...]) -> Label:

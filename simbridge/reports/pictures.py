@@ -13,8 +13,6 @@ from PIL import Image
 JPEG_QUALITY = 88
 
 DEPTH_COLORS = colormaps["viridis_r"]
-# The colours span these percentiles, so that a few far pixels do not flatten the workspace.
-DEPTH_PERCENTILES = (1, 90)
 LEAST_DEPTH_SPAN_M = 0.02
 
 
@@ -45,7 +43,8 @@ class DepthPicture:
     @classmethod
     def of(cls, depth: np.ndarray) -> Self:
         known = depth > 0
-        near, far = np.percentile(depth[known], DEPTH_PERCENTILES) if known.any() else (0.0, 1.0)
-        far = max(far, near + LEAST_DEPTH_SPAN_M)
+        near, median, far = np.percentile(depth[known], (1, 50, 99)) if known.any() else (0.0, 0.0, 0.0)
+        # The room behind the workspace must not take up most of the colours.
+        far = max(min(far, near + 3 * (median - near)), near + LEAST_DEPTH_SPAN_M)
         colors = DEPTH_COLORS((depth - near) / (far - near), bytes=True)[..., :3]
         return cls(Picture.of(colors * known[..., None]), float(near), float(far))

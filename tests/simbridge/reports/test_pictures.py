@@ -43,3 +43,16 @@ def test_depth_colours_follow_the_legend_and_unknown_depth_is_black():
 def test_depth_that_is_absent_or_flat_still_makes_a_picture(value):
     depth = DepthPicture.of(np.full((16, 16), value))
     assert depth.near < depth.far and pixels(depth).any() == bool(value)
+
+
+def test_a_far_wall_leaves_the_colours_to_the_workspace():
+    table = np.linspace(0.5, 0.8, 80)
+    assert 0.8 < DepthPicture.of(np.tile([*table, *[4.0] * 20], (8, 1))).far < 1.2
+
+
+def test_a_label_does_not_stand_on_a_neighbouring_object():
+    ids = np.zeros((240, 320), np.int32)
+    ids[40:90, 100:200], ids[92:140, 100:200], ids[142:190, 100:200] = 1, 2, 3
+    for own, outline in enumerate(outline_objects(ids, ["upper", "middle", "lower"]), start=1):
+        top = int(outline.label.top)
+        assert set(ids[top : top + outline.label.height, 150]) <= {0, own}
