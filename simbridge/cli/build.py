@@ -65,10 +65,10 @@ def build(
             logger.info(
                 "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
             )
-            with stages[destination]:
-                manifest = build_furnished(
-                    scan, folders[destination], quality=quality, device=chosen, hold_out=hold_out
-                )
+            manifest = build_furnished(
+                scan, folders[destination], quality=quality, device=chosen, hold_out=hold_out
+            )
+            stages[destination].close()
             print(_summary(destination, manifest), flush=True)
             for warning in manifest.quality.warnings:
                 logger.warning(warning)
