@@ -3,6 +3,7 @@
 import coacd
 import numpy as np
 import trimesh
+from scipy.spatial import ConvexHull
 
 from reconstruct.geometry.footprints import outline, outside_by
 from reconstruct.geometry.meshes import simplified
@@ -18,6 +19,7 @@ MESH_TRIANGLES = 3000
 DECOMPOSED_TRIANGLES = 1200
 HULL_TRIANGLES = 120
 NEARLY_CONVEX = 0.85  # The solid's share of its hull's volume.
+LEAST_PIECE = 1e-4  # Of the volume. CoACD can return flat pieces.
 LEAST_TIPPING_ANGLE = np.radians(4)
 
 # CoACD's search is cut to a fraction of its default, which takes 15 s for a mug.
@@ -74,7 +76,8 @@ def _pieces(mesh: trimesh.Trimesh) -> list[np.ndarray]:
     pieces = coacd.run_coacd(
         coacd.Mesh(mesh.vertices, mesh.faces), preprocess_mode="off", seed=0, **DECOMPOSITION
     )
-    return [vertices for vertices, _ in pieces]
+    least = LEAST_PIECE * mesh.volume
+    return [corners for corners, _ in pieces if ConvexHull(corners, qhull_options="QJ").volume > least]
 
 
 def _hull(points: np.ndarray, voxel: float) -> Triangles:

@@ -20,6 +20,7 @@ FINE_RANGE = 2.0
 COARSE_RANGE = 8.0
 
 COARSENING = 4
+FRINGE_VOXELS = 4.0  # Coarse.
 TRUNCATION_VOXELS = 3.0
 MOST_TRUNCATION_VOXELS = 6.0
 MOST_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
@@ -75,9 +76,14 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
             "The frames' depth agrees on no surface. Check the depth unit, the intrinsics, and the axes and "
             "direction of the poses."
         )
-    gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=far.voxel_size)[0]
-    coarse = part_of(coarse, np.isinf(gaps))
-    return Fused(fine, _without_specks(coarse), resolution)
+    return Fused(fine, _without_specks(_beyond(coarse, fine, far.voxel_size)), resolution)
+
+
+def _beyond(coarse: Surface, fine: Surface, voxel: float) -> Surface:
+    """The coarse surface where there is no fine one, but for the fringes by which it overshoots an edge."""
+    gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=FRINGE_VOXELS * voxel)[0]
+    labels = pieces_of(coarse.faces, gaps > voxel)
+    return part_of(coarse, np.isin(labels, labels[np.isinf(gaps)]))
 
 
 def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> int:

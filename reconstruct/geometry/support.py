@@ -19,9 +19,14 @@ RIVAL_SHARE = 0.25  # A level surface with less attention than this share of ano
 LOAD_HEIGHTS = (0.02, 0.25)  # What is this high above a plane stands on it.
 LEAST_DROP = 0.3  # A surface that is less high above another is the top of something that lies on it.
 WIDE = 0.9  # A bare surface is a table if it is this wide, and else the top of an object.
+NARROW = 0.3  # What is narrower than this may be a patch of something round.
 MOST_SPREAD = 0.65  # Half of the attention lies within this of the focus, unless the scan is a sweep.
 
-LEAST_LOAD = 0.03
+LOWEST_TABLE_M = 0.35
+
+# Shares of the attention.
+LEAST_LOAD = 0.03  # More than a knob on a lid.
+LEAST_TABLE_LOAD = 0.002
 LEAST_SHARE = 0.03
 
 
@@ -46,7 +51,7 @@ def find_ground(seen: Attention) -> Ground:
     points = transform_points(frame, seen.points)
     spread = seen.quantile(np.linalg.norm(points[:, :2], axis=1), 0.5)
     warnings = []
-    if spread > MOST_SPREAD * seen.distance or support.share < LEAST_SHARE:
+    if spread > MOST_SPREAD * seen.distance or support.share < LEAST_SHARE or _width(support, seen) < NARROW:
         height = np.median(support.heights(seen.cameras[:, :3, 3]))
         warnings.append(
             f"The scan has no one clear support, as in a sweep of a room. The surface {height:.2f} m below "
@@ -81,8 +86,8 @@ def _main_level(levels: list[Plane], seen: Attention, planes: list[Plane]) -> Pl
         drop = -np.median(plane.heights(seen.points[lower.members]))
         if drop < 3 * TOLERANCE * np.median(seen.depths[lower.members]) and plane.share > 2 * lower.share:
             return plane  # The lower one is the same surface, bent by the sensor.
-        wide = np.sqrt(_outline(plane, seen)[0].volume) > WIDE * seen.distance
-        if drop > LEAST_DROP * seen.distance and (wide or _load(plane, seen, planes) > LEAST_LOAD):
+        loaded = _load(plane, seen, planes) > (LEAST_TABLE_LOAD if drop > LOWEST_TABLE_M else LEAST_LOAD)
+        if drop > LEAST_DROP * seen.distance and (loaded or _width(plane, seen) > WIDE):
             return plane
     return rivals[-1]
 
@@ -93,6 +98,10 @@ def _outline(plane: Plane, seen: Attention) -> tuple[ConvexHull, np.ndarray]:
     own = places[plane.members]
     distances = np.linalg.norm(own - np.median(own, axis=0), axis=1)
     return outline(own[distances <= np.quantile(distances, 0.98)]), places
+
+
+def _width(plane: Plane, seen: Attention) -> float:
+    return float(np.sqrt(_outline(plane, seen)[0].volume)) / seen.distance
 
 
 def _load(plane: Plane, seen: Attention, planes: list[Plane]) -> float:

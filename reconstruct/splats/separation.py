@@ -16,12 +16,14 @@ from reconstruct.splats.seeds import merged_cells
 # In fusion's voxels.
 REACH = 4.0  # Training draws splats this far out of the fused surface,
 COLUMN = 12.0  # and this far along the line of sight, where all photos are from above.
+FOOT = 1.5  # Below this height a splat may be the support's, however near the object it is.
 RIM = 2.0  # The support this close to an object is replaced.
 SPACING = 1.5  # Of the added discs.
 LINING_DEPTH = 0.75  # Under the object's surface.
 PATCH_DEPTH = 0.25  # Under the support's.
 
 MOST_ADDED = 6000  # Discs in an object's lining, and in its patch.
+DEEPEST_SHADE = 0.3
 NEIGHBOURS = 12
 DROPPED = -1
 
@@ -48,7 +50,7 @@ def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float) -> Separate
         # Shape cannot say where the object ends and the support begins, so colour does.
         doubtful = np.flatnonzero((feet == owner) & (owners == 0))
         tints = _colors(splats)[doubtful]
-        unlike_support = np.abs(tints - colors[KDTree(places).query(means[doubtful, :2])[1]]).sum(axis=1)
+        unlike_support = _unlike_in_any_shade(tints, colors[KDTree(places).query(means[doubtful, :2])[1]])
         unlike_object = np.abs(tints[:, None] - _nearest_colors(own, means[doubtful])[0]).sum(axis=2)
         replaced = skin.gaps_to_foot(means[doubtful, :2], REACH * voxel) < RIM * voxel
         owners[doubtful[replaced]] = DROPPED
@@ -75,11 +77,16 @@ def _owners_by_place(means: np.ndarray, skins: Sequence[Skin], voxel: float) -> 
         distances = skin.distances(means, COLUMN * voxel)
         gaps = skin.gaps_to_foot(means[:, :2], REACH * voxel)
         near = distances < np.where(gaps < voxel, COLUMN, REACH) * voxel
-        own = near & (distances < least) & (heights > np.maximum(distances, 0.5 * voxel))
+        own = near & (distances < least) & (heights > np.maximum(distances, FOOT * voxel))
         owners[own], least[own] = owner, distances[own]
         at_foot = (gaps < least_gaps) & (heights > -COLUMN * voxel) & (heights < REACH * voxel)
         feet[at_foot], least_gaps[at_foot] = owner, gaps[at_foot]
     return owners, feet
+
+
+def _unlike_in_any_shade(colors: np.ndarray, lit: np.ndarray) -> np.ndarray:
+    shade = np.einsum("ij,ij->i", colors, lit) / (np.einsum("ij,ij->i", lit, lit) + 1e-6)
+    return np.abs(colors - shade.clip(DEEPEST_SHADE, 1)[:, None] * lit).sum(axis=1)
 
 
 def _lining(skin: Skin, own: Gaussians, spacing: float, depth: float) -> Gaussians:
