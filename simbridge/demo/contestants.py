@@ -20,7 +20,7 @@ def _misjudging(aim_error: float) -> Contestant:
 
 CONTESTANTS = {
     "expert": Contestant("expert", "The task's scripted policy, which is told where the object is."),
-    "slightly-off": _misjudging(0.012),
-    "far-off": _misjudging(0.03),
+    "slightly-off": _misjudging(0.01),
+    "far-off": _misjudging(0.04),
     "random": Contestant("random", "Draws every action at random."),
 }
