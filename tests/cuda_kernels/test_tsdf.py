@@ -91,3 +91,14 @@ def test_an_empty_volume_has_no_surface(device):
     view.depth[:] = 0
     volume.integrate(view)
     assert volume.extract().faces.shape == (0, 3)
+
+
+def test_reserving_makes_the_blocks_that_fusing_would_and_fuses_nothing(device):
+    reserved, fused = (TsdfVolume(0.01, 0.03, device) for _ in range(2))
+    view = view_of_ball((1, 0, 0))
+    reserved.reserve(view)
+    fused.integrate(view)
+    assert not reserved.voxels.any()
+    reserved.carve(view)
+    assert fused.voxels.any()
+    assert torch.equal(reserved.voxels, fused.voxels)

@@ -59,11 +59,14 @@ def test_the_figures_are_those_of_the_stored_scene(scan, scene):
 
 
 def test_training_improves_on_the_seeds_and_leaves_the_objects_alone(scan, scene, tmp_path):
-    seeded = simbridge.load_scene(
-        reconstruct.build(scan, tmp_path / "scene", "token", hold_out=True)
-    ).manifest
-    assert scene.manifest.quality.psnr_db > seeded.quality.psnr_db + 2
-    assert seeded.objects == scene.manifest.objects
+    seeded = simbridge.load_scene(reconstruct.build(scan, tmp_path / "scene", "token", hold_out=True))
+    frame = reconstruct.read_scan(scan)[4]
+    before, after = (
+        np.mean((drawn(each, orbit(14)[4]).rgb - frame.color.astype(float))[frame.depth > 0] ** 2)
+        for each in (seeded, scene)
+    )
+    assert after < 0.6 * before
+    assert seeded.manifest.objects == scene.manifest.objects
 
 
 def test_what_has_no_depth_is_drawn_in_its_colour(scan, scene):
