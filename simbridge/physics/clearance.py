@@ -18,6 +18,9 @@ FOOT_ROOM = 0.02
 
 ARM_CLEARANCE = 0.002
 
+# The arm never takes quite the planned path, and it stalls where a joint meets its limit.
+JOINT_CLEARANCE = 0.15
+
 # Where the tool waits: ahead of the base, at the first of these heights that is free.
 READY_DISTANCE = 0.42
 READY_HEIGHTS = (0.28, 0.38, 0.48, 0.58)
@@ -72,8 +75,9 @@ def stand(
     world: World, scene_from_tool: np.ndarray, near: np.ndarray, opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
     """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
-    angles, arrived = world.arm.kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
-    if not arrived:
+    kinematics = world.arm.kinematics
+    angles, arrived = kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
+    if not arrived or np.minimum(angles - kinematics.low, kinematics.high - angles).min() < JOINT_CLEARANCE:
         return None
     world.arm.teleport(angles, opening)
     return angles if arm_is_clear(world, bodies) else None
