@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+from reconstruct.transforms import about_z
 from simbridge.physics import clearance
 from simbridge.poses import pointing_down
+from tests.simbridge.scenes import Thing, can
 
 
 @pytest.mark.parametrize(("spare", "accepted"), [(0.3, True), (0.05, False)])
@@ -15,10 +17,10 @@ def test_a_posture_needs_room_before_each_joints_limit(bare_scene, open_env, spa
 
 
 @pytest.mark.parametrize(("height", "free"), [(0.15, True), (0.06, False)])
-def test_a_path_between_two_free_poses_is_blocked_by_what_stands_between(table_scene, open_env, height, free):
-    world = open_env(table_scene, "reach").world
-    bodies, can = clearance.obstacles(world), np.array([-0.08, -0.1, height])
-    first, last = (pointing_down(can + np.array([x, 0, 0]), 0.0) for x in (-0.1, 0.1))
+def test_a_path_between_two_free_poses_is_blocked_by_what_stands_between(scene_of, open_env, height, free):
+    world = open_env(scene_of({"can": Thing(can(0.02, 0.1))}), "reach").world
+    bodies, yaw = clearance.obstacles(world), clearance.facing_yaw(world, np.zeros(3))
+    first, last = (pointing_down(about_z(yaw) @ (0, y, height), yaw) for y in (-0.16, 0.16))
     angles = clearance.stand(world, first, world.arm.kinematics.rest, 0.0, bodies)
     assert clearance.stand(world, last, angles, 0.0, bodies) is not None
     assert (clearance.follow(world, angles, [last], 0.0, bodies) is not None) == free
