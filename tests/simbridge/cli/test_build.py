@@ -14,18 +14,19 @@ from tests.simbridge.reports.pages import read_page
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Two scans: a box and a can, with one depth image lost, and a ball that is never wholly in view."""
+    """A scan of a box and a can that has lost a depth image, and two of a ball that is never all in view."""
     folder = tmp_path_factory.mktemp("build")
-    tabletop, scan = make_tabletop(), folder / "scans" / "table ü"
+    tabletop, scan = make_tabletop(), folder / "table ü"
     write_scan(replace(tabletop, objects=tabletop.objects[:2]), scan, frames=16, width=160, height=120)
     (scan / "frame-000015.depth.png").unlink()
+    writers.frame_files(folder / "scans" / "sensor")
     writers.scanner_app(folder / "scans" / "phone" / "unpacked")
     return folder
 
 
 @pytest.fixture(scope="module")
 def built(folder):
-    result = run("build", "scans/table ü", "-o", "scene", "--quality", "brief", "--hold-out", cwd=folder)
+    result = run("build", "table ü", "-o", "scene", "--quality", "brief", "--hold-out", cwd=folder)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -59,8 +60,8 @@ def test_a_folder_of_scans_becomes_a_scene_each_under_the_scans_own_name(folder)
     assert result.returncode == 0, result.stderr
     origins = {path.name: read_manifest(path).built_from for path in (folder / "scenes").iterdir()}
     assert {name: (origin.scan_format, origin.hold_out) for name, origin in origins.items()} == {
-        "table ü": ("frame-files", False),
         "phone": ("3d-scanner-app", False),
+        "sensor": ("frame-files", False),
     }
     assert "Objects   none" in result.stdout and "too few frames" in result.stdout
     stored = [w for name in sorted(origins) for w in read_manifest(folder / "scenes" / name).quality.warnings]
