@@ -14,9 +14,9 @@ class Recipe:
 
 
 RECIPES = {
-    "draft": Recipe(steps=800, most_splats=80_000, longest_side=640, degree=0),
-    "standard": Recipe(steps=4000, most_splats=150_000, longest_side=640, degree=1),
-    "high": Recipe(steps=12_000, most_splats=400_000, longest_side=960, degree=2),
+    "draft": Recipe(steps=800, most_splats=80_000, longest_side=640, degree=1),
+    "standard": Recipe(steps=3200, most_splats=120_000, longest_side=640, degree=2),
+    "high": Recipe(steps=12_000, most_splats=400_000, longest_side=960, degree=3),
 }
 
 
