@@ -15,17 +15,20 @@ from reconstruct.progress import track
 from reconstruct.splats.density import Usage, regrow
 from reconstruct.splats.photos import Photo, photos_of
 from reconstruct.splats.recipes import Recipe
+from reconstruct.splats.restraint import fading_for, restrain
 
 # Shares of the whole budget.
 HALF_SIZE_UNTIL = 0.5
 REGROW_AT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 
-# Means (in units of the typical depth), scales, rotations, opacities, colours and higher harmonics.
-FIRST_RATES = np.array([4e-4, 1e-2, 3e-3, 5e-2, 1e-2, 3e-3])
-LAST_RATES = np.array([2e-5, 2e-3, 5e-4, 1e-2, 2e-3, 1e-3])
+RESTRAIN_EVERY = 20  # Steps.
 
-# At 1, the surface of a phone's scan strayed by 3.3 mm against 2.1 mm at 4, for 0.3 dB.
-DEPTH_WEIGHT = 4.0
+# Means (in units of the typical depth), scales, rotations, opacities, colours and higher harmonics.
+FIRST_RATES = np.array([1.5e-4, 1e-2, 1.5e-3, 5e-2, 1e-2, 3e-3])
+LAST_RATES = np.array([1e-5, 2e-3, 2e-4, 1e-2, 2e-3, 1e-3])
+
+# From 1 to 10, the depth error of a phone's scan fell from 3.3 to 1.9 mm, at a cost of 0.6 dB.
+DEPTH_WEIGHT = 8.0
 DEPTH_KNEE = 0.005
 SSIM_SHARE = 0.2
 
@@ -52,7 +55,7 @@ class Trainer:
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Go on to the share `until` of the budget."""
-        total = self._recipe.steps
+        total, fading = self._recipe.steps, fading_for(views)
         steps = range(self._steps, round(until * total))
         regrow_at = {round(share * total) for share in REGROW_AT}
         for photo in track(self._shuffled(views, steps), description, len(steps)):
@@ -62,6 +65,8 @@ class Trainer:
             gradients.weights.index_fill_(0, self._frozen, 0)  # Adam passes over what was not seen.
             self._adam.step(gradients, rates.tolist())
             self._usage.add(gradients)
+            if self._steps % RESTRAIN_EVERY == 0:
+                restrain(self.splats, fading * RESTRAIN_EVERY * rates[-1])
             self._steps += 1
             # A splat can be judged only once every photo has been tried.
             if self._steps in regrow_at and self._usage.steps >= 2 * len(views):
