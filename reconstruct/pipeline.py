@@ -2,7 +2,7 @@
 
 import logging
 from importlib.metadata import version
-from os import PathLike
+from os import PathLike, fsencode
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +63,8 @@ def build(
 def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device, hold_out: bool) -> Manifest:
     """Fill an empty folder with the scene."""
     recipe, poses, summary = recipe_for(quality), check_buildable(scan), summarize(scan)
+    for warning in summary.warnings:  # Now, since they may be a reason not to wait for the rest.
+        console.print(f"Check the scan: {warning}")
     depth = summary.median_depth_m
     frames = load_keyframes(scan, poses, depth, recipe.longest_side)
 
@@ -82,7 +84,8 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     surface, eyes = fused.whole(), np.array([view.world_from_camera[:3, 3] for view in views])
     normals = normals_and_areas(surface)[0]
     seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.most_splats // 2)
-    trainer = Trainer(cover_gaps(seeds.to(device), views, depth), recipe, depth)
+    photo_count = sum(view.color is not None for view in views)
+    trainer = Trainer(cover_gaps(seeds.to(device), views, depth), recipe, photo_count, depth)
     trainer.train(views, SEPARATE_AT)
     separated = separate(trainer.splats, [solid.skin() for solid in layout.solids], voxel)
     trainer.go_on_with(separated.splats, separated.frozen)
@@ -103,7 +106,7 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
         scan_cameras=scan_cameras(views),
         quality=figures.model_copy(update={"splat_count": len(trainer.splats), "warnings": warnings}),
         built_from=Provenance(
-            scan_name=scan.path.resolve().name,
+            scan_name=fsencode(scan.path.resolve().name).decode(errors="replace"),
             scan_format=scan.format,
             frames=len(scan),
             simbridge_version=version("simbridge"),

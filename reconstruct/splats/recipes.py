@@ -11,12 +11,14 @@ class Recipe:
     most_splats: int
     longest_side: int  # Of the images, in pixels.
     degree: int  # Of the harmonics.
+    # Steps for each photo. With 12 photos, 250 gave no better images than 125, and a rougher surface.
+    most_passes: int = 110
 
 
 RECIPES = {
     "draft": Recipe(steps=800, most_splats=80_000, longest_side=640, degree=1),
-    "standard": Recipe(steps=3200, most_splats=120_000, longest_side=640, degree=2),
-    "high": Recipe(steps=12_000, most_splats=400_000, longest_side=960, degree=3),
+    "standard": Recipe(steps=3000, most_splats=120_000, longest_side=640, degree=2),
+    "high": Recipe(steps=12_000, most_splats=400_000, longest_side=960, degree=3, most_passes=200),
 }
 
 

@@ -36,9 +36,10 @@ SSIM_SHARE = 0.2
 class Trainer:
     """Training that can stop part of the way, and go on with more views."""
 
-    def __init__(self, seeds: Gaussians, recipe: Recipe, typical_depth: float) -> None:
+    def __init__(self, seeds: Gaussians, recipe: Recipe, photo_count: int, typical_depth: float) -> None:
         self._adam = VisibleAdam(seeds.with_degree(recipe.degree))
         self._recipe, self._typical_depth = recipe, typical_depth
+        self._total = min(recipe.steps, recipe.most_passes * photo_count)
         self._random = np.random.default_rng(0)
         self._usage = Usage(self.splats)
         self._frozen = torch.zeros(0, dtype=torch.int64, device=seeds.device)
@@ -55,7 +56,7 @@ class Trainer:
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Go on to the share `until` of the budget."""
-        total, fading = self._recipe.steps, fading_for(views)
+        total, fading = self._total, fading_for(views)
         steps = range(self._steps, round(until * total))
         regrow_at = {round(share * total) for share in REGROW_AT}
         for photo in track(self._shuffled(views, steps), description, len(steps)):
@@ -77,7 +78,7 @@ class Trainer:
 
     def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:
         """A photo for each step, each as often as the others."""
-        for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._recipe.steps):
+        for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._total):
             photos = photos_of(views, self.splats.device, 0.5 if early else 1.0)
             order: list[int] = []
             for _ in run:

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -117,6 +118,12 @@ def test_a_poor_scan_builds_with_a_warning(tmp_path, caplog, things, poses, warn
     folder = reconstruct.build(write_scan(tmp_path / "scan", things, poses), tmp_path / "scene", "token")
     assert any(warning in text for text in simbridge.load_scene(folder).manifest.quality.warnings)
     assert warning in caplog.text
+
+
+def test_a_scan_whose_name_is_not_unicode_builds(scan, tmp_path):
+    renamed = shutil.copytree(scan, tmp_path / os.fsdecode(b"caf\xe9"))
+    scene = simbridge.load_scene(reconstruct.build(renamed, tmp_path / "scene", "token"))
+    assert scene.manifest.built_from.scan_name == "caf\ufffd"
 
 
 def test_an_unknown_quality_is_refused_and_leaves_nothing(scan, tmp_path):
