@@ -11,7 +11,7 @@ from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
 from reconstruct.errors import InputError
 from reconstruct.geometry.meshes import joined, part_of, pieces_of
 from reconstruct.progress import track
-from reconstruct.scans.depth import rays
+from reconstruct.scans.depth import in_image, rays
 from reconstruct.transforms import transform_points
 
 # In units of the typical depth.
@@ -20,11 +20,11 @@ FINE_RANGE = 2.0
 COARSE_RANGE = 8.0
 
 COARSENING = 4
-FRINGE_VOXELS = 4.0  # Coarse.
 TRUNCATION_VOXELS = 3.0
 MOST_TRUNCATION_VOXELS = 6.0
 MOST_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
 LEAST_CONFIDENCE = 0.15  # Fine. One frame gives 1 head-on at the typical depth, and 0.25 at twice that.
+LEAST_TOLERANCE = 0.005
 LEAST_PIECE = 30  # Vertices. Smaller pieces are noise.
 
 
@@ -76,14 +76,23 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
             "The frames' depth agrees on no surface. Check the depth unit, the intrinsics, and the axes and "
             "direction of the poses."
         )
-    return Fused(fine, _without_specks(_beyond(coarse, fine, far.voxel_size)), resolution)
+    gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=far.voxel_size)[0]
+    coarse = part_of(coarse, np.isinf(gaps))
+    # Coarse voxels overshoot an edge by a fringe, where no frame measured anything.
+    coarse = part_of(coarse, _measured(coarse.vertices, views, LEAST_TOLERANCE + mismatch))
+    return Fused(fine, _without_specks(coarse), resolution)
 
 
-def _beyond(coarse: Surface, fine: Surface, voxel: float) -> Surface:
-    """The coarse surface where there is no fine one, but for the fringes by which it overshoots an edge."""
-    gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=FRINGE_VOXELS * voxel)[0]
-    labels = pieces_of(coarse.faces, gaps > voxel)
-    return part_of(coarse, np.isin(labels, labels[np.isinf(gaps)]))
+def _measured(points: np.ndarray, views: Sequence[DepthView], tolerance: float) -> np.ndarray:
+    """Whether some view's depth meets each point, to within a share `tolerance`."""
+    measured = np.zeros(len(points), bool)
+    for view in views:
+        rows = np.flatnonzero(~measured)
+        places, depths = in_image(points[rows], view)
+        inside = (np.abs(places) < 0.5).all(axis=1)
+        x, y = ((places[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
+        measured[rows[inside]] = np.abs(view.depth[y, x] / depths[inside] - 1) < tolerance
+    return measured
 
 
 def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> int:

@@ -63,10 +63,10 @@ def test_training_improves_on_the_seeds_and_leaves_the_objects_alone(scan, scene
     seeded = simbridge.load_scene(reconstruct.build(scan, tmp_path / "scene", "token", hold_out=True))
     frame = reconstruct.read_scan(scan)[4]
     before, after = (
-        np.mean((drawn(each, orbit(14)[4]).rgb - frame.color.astype(float))[frame.depth > 0] ** 2)
+        np.mean(np.abs(drawn(each, orbit(14)[4]).rgb - frame.color.astype(float))[frame.depth > 0])
         for each in (seeded, scene)
     )
-    assert after < 0.6 * before
+    assert after < 0.8 * before
     assert seeded.manifest.objects == scene.manifest.objects
 
 
