@@ -30,6 +30,7 @@ from reconstruct.splats.seeds import seed_surface
 from reconstruct.splats.separation import separate
 from reconstruct.splats.training import Trainer
 from reconstruct.staging import staged_folder
+from reconstruct.transforms import rigid
 
 # Shares of the training budget.
 SEPARATE_AT = 0.65  # What is left heals the seams between the objects and the background.
@@ -66,16 +67,17 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     for warning in summary.warnings:  # Now, since they may be a reason not to wait for the rest.
         console.print(f"Check the scan: {warning}")
     depth = summary.median_depth_m
-    frames = load_keyframes(scan, poses, depth, recipe.longest_side)
+    local_from_scan = rigid(None, -poses[0, :3, 3])  # A scan's origin may be too far away for float32.
+    frames = load_keyframes(scan, local_from_scan @ poses, depth, recipe.longest_side)
 
     # Fuse the depth, find the support, and carry everything into the scene frame that it defines.
     fused = fuse(frames.training, depth, summary.depth_mismatch or 0.0, device)
     seen = sample_attention(fused.whole(), frames.training)
     ground = find_ground(seen)
-    scene_from_scan, voxel = ground.scene_from_scan, fused.resolution.voxel
-    fused, seen = fused.moved(scene_from_scan), seen.moved(scene_from_scan)
+    scene_from_local, voxel = ground.scene_from_scan, fused.resolution.voxel
+    fused, seen = fused.moved(scene_from_local), seen.moved(scene_from_local)
     views, held_out, references = (
-        moved(group, scene_from_scan) for group in (frames.training, frames.held_out, frames.references)
+        moved(group, scene_from_local) for group in (frames.training, frames.held_out, frames.references)
     )
 
     layout = lay_out(fused, views, seen, ground.noise, device)
@@ -98,7 +100,7 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     background, objects = write_parts(folder, layout, trainer.splats, separated.owners, color)
     warnings = summary.warnings + ground.warnings + layout.warnings
     manifest = Manifest(
-        scene_from_scan=scene_from_scan.tolist(),
+        scene_from_scan=(scene_from_local @ local_from_scan).tolist(),
         background=background,
         supports=[layout.support],
         objects=objects,

@@ -17,6 +17,9 @@ CLEARANCE_GROWTH = 3.0
 MOST_CLEARANCE_GROWTH = 6.0
 # A phone's LiDAR smears a step over about this many pixels, which joins things that nearly touch.
 BLUR_PIXELS = 6.0
+# A poorly posed frame raises the support where it alone saw it. That is no part of a tall thing beside it.
+BULGE_SCATTERS = 5.0
+MOST_BULGE = 0.15  # Of the thing's height.
 SPLIT_LEVELS = 8
 LEAST_PROMINENCE = 0.2  # Of its height: how far a peak must rise above the saddle to be a thing of its own.
 LEAST_VERTICES = 30
@@ -35,6 +38,7 @@ class Fragment:
 class Relief:
     surface: Surface
     voxel: float
+    grain: float  # The least detail that can be believed: a voxel, or how far the frames disagree.
     clearances: np.ndarray  # For each vertex: what is lower than this cannot be told from the support.
     support: np.ndarray  # A mask of the vertices.
     fragments: list[Fragment]  # The largest first.
@@ -59,10 +63,14 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
         peaks = _peaks(whole, heights, slices[1:])
         for rows, own in _shares(whole, peaks, surface.vertices, resolution.voxel):
             # A blurred step passes half its height where the true edge is.
-            core = own[heights[own] >= min(np.quantile(heights[rows], 0.9) / 2, blur)]
+            top = np.quantile(heights[rows], 0.9)
+            cut = max(min(top / 2, blur), min(MOST_BULGE * top, BULGE_SCATTERS * resolution.scatter))
+            core = own[heights[own] >= cut]
             fragments.append(Fragment(rows, core, bool(roots[rows].any())))
     fragments.sort(key=lambda fragment: -len(fragment.rows))
-    return Relief(surface, resolution.voxel, clearances, support, fragments)
+    return Relief(
+        surface, resolution.voxel, max(resolution.voxel, resolution.scatter), clearances, support, fragments
+    )
 
 
 def _support(surface: Surface, low: np.ndarray, gap: float) -> np.ndarray:

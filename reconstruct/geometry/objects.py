@@ -16,7 +16,8 @@ LONGEST_SIDE_M = 1.5
 FRAMED = 0.49  # Of the image's size, from its middle.
 LEAST_FRAMINGS = 2
 RIPPLE_CLEARANCES = 1.5
-SLIVER_VOXELS = 3.0  # What is narrower than this is a scrap of some surface, not a thing.
+RIPPLE_GRAINS = 2.5
+SLIVER_GRAINS = 3.0  # What is narrower than this is a scrap of some surface, not a thing.
 SAMPLE = 2000  # Vertices that stand for a fragment in a comparison.
 
 # In units of the subject's distance.
@@ -39,7 +40,10 @@ def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) 
     for fragment in _joined(relief, distance):
         points = vertices[fragment.rows]
         speck = not fragment.rooted and np.ptp(points, axis=0).max() < SPECK * distance
-        ripple = (points[:, 2] < RIPPLE_CLEARANCES * relief.clearances[fragment.rows]).all()
+        crests = np.maximum(
+            RIPPLE_CLEARANCES * relief.clearances[fragment.rows], RIPPLE_GRAINS * relief.grain
+        )
+        ripple = (points[:, 2] < crests).all()
         if speck or ripple or len(fragment.core) < LEAST_VERTICES:
             noise[fragment.rows] = True
         elif _movable(fragment, relief, views, distance):
@@ -100,9 +104,10 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
     if outside_by(hull, np.zeros((1, 2)))[0] < 0 and stands_on_unseen and fragment.rooted:
         return True  # It is what the scan is of, however close the camera came.
     if not fragment.rooted:
-        # Dark or shiny sides leave only the top, over a patch of support that no camera saw.
+        # A round thing hides its foot. Dark or shiny sides leave only the top, over support that none saw.
         among_ground = outside_by(outline(_sample(ground)), centre[None])[0] < 0
-        if not (among_ground and stands_on_unseen and points[:, 2].min() < sides[0]):
+        lowest, highest = points[:, 2].min(), points[:, 2].max()
+        if not (among_ground and (lowest < highest / 2 or (stands_on_unseen and lowest < sides[0]))):
             return False
     # What runs off the edge of every image may be a wall, or far larger than the part that was seen.
     framings = sum((np.abs(in_image(points, view)[0]) < FRAMED).all() for view in views)
@@ -110,7 +115,7 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
 
 
 def _is_sliver(points: np.ndarray, relief: Relief) -> bool:
-    return bool(enclosing_rectangle(points[:, :2])[1][1] < SLIVER_VOXELS * relief.voxel)
+    return bool(enclosing_rectangle(points[:, :2])[1][1] < SLIVER_GRAINS * relief.grain)
 
 
 def _sample(points: np.ndarray) -> np.ndarray:

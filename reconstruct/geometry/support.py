@@ -79,17 +79,26 @@ def _main_level(levels: list[Plane], seen: Attention, planes: list[Plane]) -> Pl
     """Of parallel planes, the highest that is not merely the top of an object."""
     most = max(plane.share for plane in levels)
     rivals = [
-        plane for plane in levels if plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1
+        plane
+        for plane in levels
+        if not any(_is_bend_of(plane, other, seen) for other in levels)
+        and (plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1)
     ]
     rivals.sort(key=lambda plane: -np.median(seen.points[plane.members] @ levels[0].normal))
     for plane, lower in pairwise(rivals):
         drop = -np.median(plane.heights(seen.points[lower.members]))
-        if drop < 3 * TOLERANCE * np.median(seen.depths[lower.members]) and plane.share > 2 * lower.share:
-            return plane  # The lower one is the same surface, bent by the sensor.
         loaded = _load(plane, seen, planes) > (LEAST_TABLE_LOAD if drop > LOWEST_TABLE_M else LEAST_LOAD)
         if drop > LEAST_DROP * seen.distance and (loaded or _width(plane, seen) > WIDE):
             return plane
     return rivals[-1]
+
+
+def _is_bend_of(plane: Plane, other: Plane, seen: Attention) -> bool:
+    """Whether a plane is only a part of a larger one that the sensor bent."""
+    apart = abs(np.median(other.heights(seen.points[plane.members])))
+    return bool(
+        other.share > 2 * plane.share and apart < 3 * TOLERANCE * np.median(seen.depths[plane.members])
+    )
 
 
 def _outline(plane: Plane, seen: Attention) -> tuple[ConvexHull, np.ndarray]:

@@ -120,6 +120,13 @@ def test_a_poor_scan_builds_with_a_warning(tmp_path, caplog, things, poses, warn
     assert warning in caplog.text
 
 
+def test_poses_in_map_coordinates_give_the_same_object(scan, scene, tmp_path):
+    for path in shutil.copytree(scan, tmp_path / "scan").glob("*.pose.txt"):
+        np.savetxt(path, rigid(None, (4e5, 5e6, 100)) @ np.loadtxt(path))
+    far = simbridge.load_scene(reconstruct.build(tmp_path / "scan", tmp_path / "scene", "token"))
+    assert far.manifest.objects[0].size == pytest.approx(scene.manifest.objects[0].size, abs=0.001)
+
+
 def test_a_scan_whose_name_is_not_unicode_builds(scan, tmp_path):
     renamed = shutil.copytree(scan, tmp_path / os.fsdecode(b"caf\xe9"))
     scene = simbridge.load_scene(reconstruct.build(renamed, tmp_path / "scene", "token"))

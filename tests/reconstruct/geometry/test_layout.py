@@ -16,8 +16,8 @@ from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, cup, orbit, t
 CPU = torch.device("cpu")
 
 
-def levelled(folder):
-    scan = read_scan(folder)
+def levelled(folder, frames=slice(None)):
+    scan = read_scan(folder)[frames]
     summary = summarize(scan)
     views = load_keyframes(scan, scan.poses, summary.median_depth_m, 160).training
     fused = fuse(views, summary.median_depth_m, summary.depth_mismatch or 0.0, CPU)
@@ -25,8 +25,8 @@ def levelled(folder):
     return find_ground(seen), fused, views, seen
 
 
-def laid_out(folder):
-    ground, fused, views, seen = levelled(folder)
+def laid_out(folder, frames=slice(None)):
+    ground, fused, views, seen = levelled(folder, frames)
     frame = ground.scene_from_scan
     return lay_out(fused.moved(frame), moved(views, frame), seen.moved(frame), ground.noise, CPU), frame
 
@@ -93,6 +93,12 @@ def test_a_thing_whose_sides_give_no_depth_still_reaches_the_support(tmp_path):
     assert np.array(sizes(layout)) == pytest.approx(np.array([(0.1, 0.08, 0.05)]), abs=0.007)
 
 
+def test_a_ball_whose_foot_is_hidden_is_an_object(tmp_path):
+    ball = trimesh.creation.icosphere(3, 0.03).apply_translation((0.1, 0.1, 0.03)), GREY
+    layout, _ = laid_out(write_scan(tmp_path / "scan", [*table(), ball], orbit()))
+    assert np.array(sizes(layout)) == pytest.approx(np.full((1, 3), 0.06), abs=0.003)
+
+
 def test_a_wall_stays_fixed_and_can_be_collided_with(tmp_path):
     things = [*table(), block((0.8, 0.05, 0.9), (0, 0.25, 0), GREY), block((0.06, 0.05, 0.05))]
     layout, frame = laid_out(write_scan(tmp_path / "scan", things, orbit(24)[13:]))
@@ -109,8 +115,9 @@ def test_a_bare_table_has_no_objects_and_says_so(tmp_path):
     assert "No movable object" in layout.warnings[0]
 
 
-def test_the_real_boards_are_eight_objects(real_data):
-    heights = [size[2] for size in sizes(laid_out(real_data / "scans" / "boards")[0])]
+@pytest.mark.parametrize("frames", [slice(None), slice(2, None, 4)], ids=["all", "a quarter"])
+def test_the_real_boards_are_eight_objects(real_data, frames):
+    heights = [size[2] for size in sizes(laid_out(real_data / "scans" / "boards", frames)[0])]
     assert heights == pytest.approx([0.018] * 8, abs=0.004)
 
 
