@@ -18,7 +18,7 @@ from reconstruct.packaging import scan_cameras, write_parts
 from reconstruct.progress import console
 from reconstruct.scans.checks import check_buildable, summarize
 from reconstruct.scans.formats import read_scan
-from reconstruct.scans.keyframes import load_keyframes, moved
+from reconstruct.scans.keyframes import HELD_OUT, load_keyframes, moved
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest, Provenance
 from reconstruct.scene.writer import write_manifest
@@ -63,7 +63,8 @@ def build(
 
 def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device, hold_out: bool) -> Manifest:
     """Fill an empty folder with the scene."""
-    recipe, poses, summary = recipe_for(quality), check_buildable(scan), summarize(scan)
+    recipe, poses = recipe_for(quality), check_buildable(scan)
+    summary = summarize(scan.leaving_out(scan.color_frames[HELD_OUT]))
     for warning in summary.warnings:  # Now, since they may be a reason not to wait for the rest.
         console.print(f"Check the scan: {warning}")
     depth = summary.median_depth_m

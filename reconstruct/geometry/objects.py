@@ -61,17 +61,11 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
     hosts: list[tuple[list[Fragment], ConvexHull, KDTree]] = []
     for fragment in relief.fragments:
         points = _sample(vertices[fragment.rows])
-        host = None
-        if not fragment.rooted or _is_sliver(points, relief):
-            host = next(
-                (
-                    group
-                    for group, hull, tree in hosts
-                    if np.median(outside_by(hull, points[:, :2])) < 0
-                    or np.isfinite(tree.query(points, distance_upper_bound=NEAR * distance)[0]).any()
-                ),
-                None,
-            )
+        loose = not fragment.rooted or _is_sliver(points, relief)
+        reach = NEAR * distance if loose else SLIVER_GRAINS * relief.grain
+        host = next(
+            (group for group, hull, tree in hosts if _belongs(points, hull, tree, reach, loose)), None
+        )
         if host is not None:
             host.append(fragment)
             continue
@@ -86,6 +80,14 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
         )
         for group in groups
     ]
+
+
+def _belongs(points: np.ndarray, hull: ConvexHull, host: KDTree, reach: float, loose: bool) -> bool:
+    """A fragment with a foot of its own must be both within the host's outline and next to it."""
+    within = bool(np.median(outside_by(hull, points[:, :2])) < 0)
+    if within == loose:
+        return within
+    return bool(np.isfinite(host.query(points, distance_upper_bound=reach)[0]).any())
 
 
 def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], distance: float) -> bool:

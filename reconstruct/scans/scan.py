@@ -1,6 +1,6 @@
 """A scan, and the frames it decodes on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
@@ -72,6 +72,10 @@ class Scan(Sequence[Frame]):
 
     def __repr__(self) -> str:
         return f"<Scan {self.path}: {self.format}, {len(self)} frames>"
+
+    def leaving_out(self, indices: Collection[int]) -> "Scan":
+        kept = [frame for index, frame in enumerate(self._frames) if index not in indices]
+        return Scan(self.path, self.format, kept, self.warnings)
 
     def without_color(self, index: int) -> Frame:
         """A frame with its colour left undecoded, which is most of the cost of a phone's frame."""

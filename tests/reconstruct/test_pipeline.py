@@ -94,9 +94,8 @@ def test_a_lifted_object_leaves_whole_support_and_has_an_underside(scene):
 @pytest.mark.parametrize("hold_out", [True, False])
 def test_held_out_frames_reach_the_scene_only_without_hold_out(scan, tmp_path, hold_out):
     spoiled = shutil.copytree(scan, tmp_path / "scan")
-    for kind in ("color", "depth"):
-        path = spoiled / f"frame-000004.{kind}.png"
-        Image.open(path).transpose(Image.Transpose.FLIP_TOP_BOTTOM).save(path)
+    for path in spoiled.glob("frame-000004.*.png"):
+        Image.fromarray(np.array(Image.open(path)) // 2).save(path)
     quality = "token" if hold_out else "short"
     folders = [
         reconstruct.build(source, tmp_path / name, quality, hold_out=hold_out)
