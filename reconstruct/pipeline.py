@@ -96,6 +96,8 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     color = mean_color(views)
     figures = measure(trainer.splats, references, color)
     if not hold_out:
+        separated = separated.grown_to(cover_gaps(trainer.splats, views + held_out, depth))
+        trainer.go_on_with(separated.splats, separated.frozen)
         trainer.train(views + held_out, 1.0, "Adding held-out frames")
 
     background, objects = write_parts(folder, layout, trainer.splats, separated.owners, color)

@@ -34,6 +34,11 @@ class Separated:
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
     frozen: np.ndarray  # (N,): the support at the objects' feet, which training would paint in their colours.
 
+    def grown_to(self, splats: Gaussians) -> "Separated":
+        """`splats` begin with the present rows. The rest join the background."""
+        added = (0, len(splats) - len(self.owners))
+        return Separated(splats, np.pad(self.owners, added), np.pad(self.frozen, added))
+
 
 def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float) -> Separated:
     device, splats = splats.device, splats.to("cpu")
