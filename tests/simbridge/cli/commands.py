@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 WITH_BRIEF_QUALITY = """
+import signal
 from dataclasses import replace
 from reconstruct.splats.recipes import RECIPES
 from simbridge.cli.main import main
 
 RECIPES["brief"] = replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 main()
 """
 
