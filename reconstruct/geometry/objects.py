@@ -85,9 +85,8 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
 def _belongs(points: np.ndarray, hull: ConvexHull, host: KDTree, reach: float, loose: bool) -> bool:
     """A fragment with a foot of its own must be both within the host's outline and next to it."""
     within = bool(np.median(outside_by(hull, points[:, :2])) < 0)
-    if within == loose:
-        return within
-    return bool(np.isfinite(host.query(points, distance_upper_bound=reach)[0]).any())
+    near = bool(np.isfinite(host.query(points, distance_upper_bound=reach)[0]).any())
+    return (within or near) if loose else (within and near)
 
 
 def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], distance: float) -> bool:
@@ -95,19 +94,17 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
     centre, sides, _ = enclosing_rectangle(points[:, :2])
     if max(sides[0], points[:, 2].max()) > LONGEST_SIDE_M or np.linalg.norm(centre) > FARTHEST * distance:
         return False
-    ground = relief.surface.vertices[relief.support, :2]
+    ground = _sample(relief.surface.vertices[relief.support, :2])
     if not len(ground) or _is_sliver(points, relief):
         return False
-    hull = outline(points[:, :2])
-    ground_beneath = (
-        np.mean(outside_by(hull, _sample(ground)) < 0) * outline(_sample(ground)).volume / hull.volume
-    )
+    hull, ground_hull = outline(points[:, :2]), outline(ground)
+    ground_beneath = np.mean(outside_by(hull, ground) < 0) * ground_hull.volume / hull.volume
     stands_on_unseen = ground_beneath < 0.5
     if outside_by(hull, np.zeros((1, 2)))[0] < 0 and stands_on_unseen and fragment.rooted:
         return True  # It is what the scan is of, however close the camera came.
     if not fragment.rooted:
         # A round thing hides its foot. Dark or shiny sides leave only the top, over support that none saw.
-        among_ground = outside_by(outline(_sample(ground)), centre[None])[0] < 0
+        among_ground = outside_by(ground_hull, centre[None])[0] < 0
         lowest, highest = points[:, 2].min(), points[:, 2].max()
         if not (among_ground and (lowest < highest / 2 or (stands_on_unseen and lowest < sides[0]))):
             return False

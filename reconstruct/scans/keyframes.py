@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.pinholes import rescaled
 from reconstruct.progress import track
 from reconstruct.scans import depth as depths
 from reconstruct.scans.scan import Frame, Scan
@@ -68,8 +69,7 @@ def _scaled(
     shape: tuple[int, ...], intrinsics: np.ndarray, scale: float
 ) -> tuple[tuple[int, int], np.ndarray]:
     height, width = (max(round(side * scale), 1) for side in shape[:2])
-    x, y = width / shape[1], height / shape[0]
-    return (height, width), np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]) @ intrinsics
+    return (height, width), rescaled(intrinsics, width / shape[1], height / shape[0])
 
 
 def _spread(indices: list[int], poses: np.ndarray, typical_depth: float, most: int) -> list[int]:

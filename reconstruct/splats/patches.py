@@ -6,6 +6,7 @@ from scipy import ndimage
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
+from reconstruct.pinholes import centred
 from reconstruct.skin import Skin
 from reconstruct.transforms import look_at
 
@@ -22,15 +23,14 @@ def support_colors(
     low, high = skin.points[:, :2].min(axis=0), skin.points[:, :2].max(axis=0)
     width, height = np.ceil((high - low + 2 * RING * margin) / spacing).astype(int) + 4
     altitude = 20 * spacing * max(width, height)  # So far up that the view is nearly parallel.
-    focal, centre = altitude / spacing, np.array([width - 1, height - 1]) / 2
-    intrinsics = np.array([[focal, 0, centre[0]], [0, focal, centre[1]], [0, 0, 1]])
+    intrinsics = centred(altitude / spacing, width, height)
     middle = (low + high) / 2
     camera = look_at((*middle, altitude), (*middle, 0), up=(0, 1, 0))
     above = render(ground.with_degree(0), Views.of(intrinsics, camera, width, height))
     opacity, color = above.opacity[0].numpy(), above.color[0].permute(1, 2, 0).numpy()
 
     pixels = np.dstack(np.meshgrid(np.arange(width), np.arange(height)))
-    places = middle + (pixels - centre) * (spacing, -spacing)
+    places = middle + (pixels - intrinsics[:2, 2]) * (spacing, -spacing)
     known = opacity * (opacity > 0.5) * np.isinf(skin.gaps_to_foot(places, margin))
     filled = _spread_inward(color / np.maximum(opacity, 1e-3)[..., None], known)
     return places.reshape(-1, 2), filled.reshape(-1, 3).clip(0, 1)

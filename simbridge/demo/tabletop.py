@@ -9,6 +9,7 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from reconstruct.pinholes import centred
 from reconstruct.progress import track
 from reconstruct.transforms import about_z, look_at, rigid
 from simbridge.demo import pictures
@@ -67,8 +68,7 @@ def write_scan(
     random = np.random.default_rng([tabletop.seed, 1])
     furniture = _table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
     studio = Studio(furniture, _room(random), random)
-    focal = FOCAL_LENGTH * width
-    intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+    intrinsics = centred(FOCAL_LENGTH * width, width, height)
     folder.mkdir(parents=True, exist_ok=True)
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics, fmt="%.6f")
     pixels = np.dstack([*np.meshgrid(np.arange(width), np.arange(height)), np.ones((height, width))])

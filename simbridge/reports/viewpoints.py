@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reconstruct.pinholes import centred
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.transforms import about_z, look_at, rigid
 
@@ -33,7 +34,7 @@ def facing(center: np.ndarray, radius: float, direction: np.ndarray, width: int,
         name="overview",
         mount="scene",
         mount_from_camera=look_at(eye, center).tolist(),
-        intrinsics=[[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]],
+        intrinsics=centred(focal, width, height).tolist(),
         width=width,
         height=height,
     )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reconstruct.pinholes import centred, rescaled
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.transforms import about_z, invert, look_at, transform_points
 from simbridge.physics.robots import RobotModel
@@ -44,9 +45,7 @@ def resized(camera: Camera, longer_side: int) -> Camera:
     """The same view in an image of another size, with even sides as video codecs want."""
     scale = longer_side / max(camera.width, camera.height)
     width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
-    x, y = width / camera.width, height / camera.height
-    new_from_old = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
-    intrinsics = (new_from_old @ camera.intrinsics).tolist()
+    intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height).tolist()
     return camera.model_copy(update={"intrinsics": intrinsics, "width": width, "height": height})
 
 
@@ -90,13 +89,13 @@ def _blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:
 
 
 def _camera(name: str, mount: str, mount_from_camera: np.ndarray, field_of_view: float) -> Camera:
-    focal, middle = IMAGE_SIZE / 2 / np.tan(field_of_view / 2), (IMAGE_SIZE - 1) / 2
+    focal = IMAGE_SIZE / 2 / np.tan(field_of_view / 2)
     return Camera.model_validate(
         {
             "name": name,
             "mount": mount,
             "mount_from_camera": mount_from_camera,
-            "intrinsics": np.array([[focal, 0, middle], [0, focal, middle], [0, 0, 1]]),
+            "intrinsics": centred(focal, IMAGE_SIZE, IMAGE_SIZE),
             "width": IMAGE_SIZE,
             "height": IMAGE_SIZE,
         }
