@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cuda_kernels.backends.interface import MAX_ITEMS, Projection
+from cuda_kernels.gaussians import Gaussians
+
 
 @dataclass(frozen=True)
 class Views:
@@ -27,6 +30,23 @@ class Views:
 
     def __len__(self) -> int:
         return len(self.pinholes)
+
+    def __getitem__(self, rows: slice) -> "Views":
+        return Views(self.pinholes[rows], self.camera_from_body[rows], self.width, self.height)
+
+    @property
+    def body_count(self) -> int:
+        return self.camera_from_body.shape[1]
+
+    def to(self, device: torch.device) -> "Views":
+        return Views(self.pinholes.to(device), self.camera_from_body.to(device), self.width, self.height)
+
+    def share_camera_with(self, view: "Views") -> bool:
+        """Whether every one of these sees body 0 exactly as the single `view` does."""
+        pairs = ((self.pinholes, view.pinholes), (self.camera_from_body[:, 0], view.camera_from_body[:, 0]))
+        return (self.width, self.height) == (view.width, view.height) and all(
+            (ours.numpy(force=True) == theirs.numpy(force=True)).all() for ours, theirs in pairs
+        )
 
     @classmethod
     def of(
@@ -61,3 +81,41 @@ class Rendering:
     depth: Tensor  # (V, H, W), where the ray first becomes half opaque; 0 where it never does
     ids: Tensor  # (V, H, W) int32, the body at that depth; 0 where there is none
     saved: Any = field(repr=False, default=None)  # What the backward pass needs.
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """What V cameras record, on the device of the Gaussians. Depth and ids are as in `Rendering`."""
+
+    rgb: Tensor  # (V, H, W, 3) uint8
+    depth: Tensor  # (V, H, W) float32
+    ids: Tensor  # (V, H, W) int32
+
+
+def checked_bodies(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
+    """The body of each of `count` Gaussians, as the kernels take it. By default it is 0."""
+    # On the CPU these use NumPy, which leaves PyTorch's threads asleep.
+    if bodies is None:
+        if device.type == "cpu":
+            return torch.from_numpy(np.zeros(count, np.int32))
+        return torch.zeros(count, dtype=torch.int32, device=device)
+    if bodies.shape != (count,):
+        raise ValueError(f"{count} Gaussians need as many body indices, not {tuple(bodies.shape)}.")
+    indices = bodies.numpy() if bodies.is_cpu else bodies
+    if count and not 0 <= indices.min() <= indices.max() < body_count:
+        raise ValueError(f"Body indices must be from 0 to {body_count - 1}, since there are that many poses.")
+    return bodies.to(device, torch.int32).contiguous()
+
+
+def projection_of(gaussians: Gaussians, bodies: Tensor, views: Views) -> Projection:
+    """`bodies` comes from `checked_bodies`."""
+    count, view_count, device = len(gaussians), len(views), gaussians.device
+    if max(count, views.width * views.height) * view_count > MAX_ITEMS:
+        raise ValueError(f"{view_count} views of this size are too many for one call. Draw them in parts.")
+    means, log_scales, wxyz, opacity_logits, sh_dc, sh_rest = map(Tensor.contiguous, gaussians.tensors())
+    pinholes = views.pinholes.to(device, torch.float32).contiguous()
+    poses = views.camera_from_body.to(device, torch.float32).contiguous()
+    sizes = (sh_rest.shape[1], view_count, views.body_count, views.width, views.height)
+    return Projection(
+        count, means, log_scales, wxyz, opacity_logits, sh_dc, sh_rest, bodies, pinholes, poses, *sizes
+    )

@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import SPLAT_FLOATS, Argument, BackendUnavailableError, pieces
+from cuda_kernels.backends.interface import (
+    SPLAT_FLOATS,
+    Argument,
+    BackendUnavailableError,
+    Projection,
+    pieces,
+)
 
 
 def _compiled(instruction_set: str) -> ModuleType:
@@ -27,6 +34,8 @@ def instruction_sets() -> list[str]:
 class CpuBackend:
     """Sums between kernels use NumPy: PyTorch's threads would spin on the cores that the kernels need."""
 
+    batch_splats = 1 << 18
+
     def __init__(self, instruction_set: str) -> None:
         self._module = _compiled(instruction_set)
 
@@ -40,10 +49,11 @@ class CpuBackend:
         if count:
             self._call(kernel, count, *arguments)
 
-    def blend(
-        self, splats: Tensor, background: Sequence[float], images: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        (views, count, _), (height, width) = splats.shape, images[0].shape[-2:]
+    def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
+        views, count = projection.view_count, projection.gaussian_count
+        width, height = projection.width, projection.height
+        splats = torch.empty(views, count, SPLAT_FLOATS)
+        self.each("project", *projection, splats)
         drawing = (splats, views, count, width, height)
         tiles = views * pieces(width, self._module.TILE) * pieces(height, self._module.TILE)
         runs = pieces(count, self._module.BIN_GRAIN)
@@ -54,15 +64,33 @@ class CpuBackend:
         self._call("write_entries", *drawing, torch.from_numpy(starts), entries)
         lists = (torch.from_numpy(starts[np.arange(tiles + 1) * runs]), entries, masks)
         self._call("blend", *drawing, *lists, *background, *images)
-        return lists
+        return splats, lists
 
-    def blend_backward(self, splats: Tensor, tiles: Sequence[Tensor], images: Sequence[Tensor]) -> Tensor:
+    def render_backward(
+        self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        splats, tiles = saved
         (views, count, _), (height, width) = splats.shape, images[0].shape[-2:]
         entry_moments, moments = splats.new_empty(len(tiles[1]), SPLAT_FLOATS), torch.empty_like(splats)
         self._call(
             "blend_backward", splats, views, count, width, height, *tiles, *images, entry_moments, moments
         )
-        return moments
+        self.each("project_backward", *projection, splats, moments, *outputs)
+
+    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
+        return projection
+
+    def draw(
+        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+    ) -> None:
+        if backdrop is not None:
+            names = Projection._fields[1:8]
+            whole: Any = {n: torch.cat([getattr(backdrop, n), getattr(projection, n)]) for n in names}
+            projection = projection._replace(gaussian_count=len(whole["means"]), **whole)
+        rgb, depth, ids = pictures
+        color = torch.empty(len(rgb), 3, *depth.shape[1:])
+        self.render(projection, background, (color, *torch.empty(2, *depth.shape), depth, ids))
+        rgb.numpy()[:] = (color.numpy().clip(0, 1) * 255).round().transpose(0, 2, 3, 1)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import SPLAT_DEPTH, Argument, pieces
+from cuda_kernels.backends.interface import Argument, pieces
+
+SPLAT_DEPTH = 5
 
 # As in csrc/cuda/launch.cuh.
 THREADS = 256

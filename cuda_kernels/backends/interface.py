@@ -1,13 +1,12 @@
 """What a back end offers. Tensors are contiguous and on its device."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-# The floats of one projected Gaussian, or of its moments, and where its depth is (csrc/common/splat.h).
+# The floats of a splat's moments (csrc/common/splat.h).
 SPLAT_FLOATS = 16
-SPLAT_DEPTH = 5
 
 # Kernels count their work in 32-bit integers.
 MAX_ITEMS = 2**31 - 1
@@ -19,17 +18,51 @@ class BackendUnavailableError(RuntimeError):
     """The kernels cannot run on this device. The message says what to install."""
 
 
+class Projection(NamedTuple):
+    """Gaussians and the views of them, in the order of SB_PROJECTION_PARAMETERS (csrc/common/project.h)."""
+
+    gaussian_count: int
+    means: Tensor
+    log_scales: Tensor
+    wxyz: Tensor
+    opacity_logits: Tensor
+    sh_dc: Tensor
+    sh_rest: Tensor
+    bodies: Tensor
+    pinholes: Tensor
+    camera_from_body: Tensor
+    rest_count: int
+    view_count: int
+    body_count: int
+    width: int
+    height: int
+
+
 class Backend(Protocol):
+    # Gaussians times views that one call of `draw` should be given. A larger batch is drawn in parts.
+    batch_splats: int
+
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         """Run one of the kernels that treat `count` items independently."""
 
-    def blend(
-        self, splats: Tensor, background: Sequence[float], images: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        """Draw (V, N, 16) `splats` into the images of a `Rendering`, and return the lists of the tiles."""
+    def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
+        """Fill the images of a `Rendering`, and return what `render_backward` needs."""
 
-    def blend_backward(self, splats: Tensor, tiles: Sequence[Tensor], images: Sequence[Tensor]) -> Tensor:
-        """The splats' moments, from colour, opacity, blended depth and then the gradients of those three."""
+    def render_backward(
+        self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        """Fill the tensors of `Gradients`, from colour, opacity, blended depth and then their gradients."""
+
+    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
+        """All that can be done ahead for one view of Gaussians that stand still."""
+
+    def draw(
+        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+    ) -> None:
+        """Fill the tensors of `Pictures`.
+
+        With a `backdrop`, the result is bit for bit that of drawing its Gaussians followed by these.
+        """
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

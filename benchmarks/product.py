@@ -1,27 +1,21 @@
-"""Run the commands as a user would, and print what they achieve as Markdown tables."""
+"""Run the commands as a user would, and tabulate what they achieve."""
 
-import argparse
 import csv
 import json
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from reconstruct.devices import choose_device, describe
+from benchmarks.timing import Rows
 from reconstruct.scans.formats import find_scans
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_manifest
 
 EPISODES = 50
 REFUSED = 2
-
-Rows = Iterator[list[str]]
 
 
 @dataclass(frozen=True)
@@ -44,6 +38,13 @@ def simbridge(*arguments: object) -> Run:
     return Run(stdout, time.perf_counter() - started, usage.ru_maxrss * unit / 1e9)
 
 
+def built(data: Path, out: Path, scan: str) -> Path:
+    """The scene of a scan: the one that `builds` left, if there is one."""
+    if not (out / scan).exists():
+        simbridge("build", data / "scans" / scan, "-o", out / scan)
+    return out / scan
+
+
 def builds(data: Path, out: Path) -> Rows:
     yield ["Scan", "Time", "Peak memory", "Splats", "Objects", "The largest"]
     for scan in find_scans(data / "scans"):
@@ -64,10 +65,7 @@ def held_out(data: Path, out: Path) -> Rows:
 
 
 def push(data: Path, out: Path) -> Rows:
-    """Uses the scene that `builds` left, if there is one."""
-    if not (out / "boards").exists():
-        simbridge("build", data / "scans" / "boards", "-o", out / "boards")
-    yield from _successes(out / "boards", "push", out / "push")
+    yield from _successes(built(data, out, "boards"), "push", out / "push")
 
 
 def demo(data: Path, out: Path) -> Rows:
@@ -113,25 +111,3 @@ def _successes(scene: Path, task: str, out: Path) -> Rows:
 
 def _size(entry: SceneObject) -> str:
     return " x ".join(f"{1000 * side:.0f}" for side in entry.size) + " mm"
-
-
-PARTS = {part.__name__: part for part in (builds, held_out, push, demo, lift, correlation)}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds scans/ and results/")
-    parser.add_argument("-o", "--out", type=Path, required=True, help="where scenes and videos are left")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    options = parser.parse_args()
-    if not (options.data / "scans").is_dir():
-        parser.error(f"{options.data} has no scans/ folder")
-    print(f"{describe(choose_device('auto'))}, Python {sys.version.split()[0]}, PyTorch {torch.__version__}")
-    for name in options.only:
-        print(f"\n## {name}\n")
-        for index, row in enumerate(PARTS[name](options.data, options.out)):
-            print(f"| {' | '.join(row)} |" + ("" if index else f"\n{'|---' * len(row)}|"), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""What `scripts/benchmark` runs. It is not installed with the project."""

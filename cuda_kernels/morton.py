@@ -1,0 +1,25 @@
+"""An order in which Gaussians that are close in space are close in memory."""
+
+import torch
+from torch import Tensor
+
+BITS = 21  # For each axis.
+_SPREADS = (
+    (32, 0x1F00000000FFFF),
+    (16, 0x1F0000FF0000FF),
+    (8, 0x100F00F00F00F00F),
+    (4, 0x10C30C30C30C30C3),
+    (2, 0x1249249249249249),
+)
+
+
+def morton_order(points: Tensor) -> Tensor:
+    """The permutation that sorts (N, 3) points along a Z-shaped curve. What is not finite goes anywhere."""
+    if not len(points):
+        return points.new_zeros(0, dtype=torch.int64)
+    finite = points.nan_to_num(0.0, 0.0, 0.0).double()
+    offsets = finite - finite.amin(dim=0)
+    cells = (offsets * ((2**BITS - 1) / offsets.amax().clamp(min=1e-9))).long()
+    for shift, mask in _SPREADS:
+        cells = (cells | cells << shift) & mask
+    return (cells[:, 0] | cells[:, 1] << 1 | cells[:, 2] << 2).argsort(stable=True)
