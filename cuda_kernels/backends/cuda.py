@@ -1,6 +1,8 @@
 """The CUDA kernels: their launch shapes, and the sorts between them."""
 
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,20 +17,12 @@ THREADS = 256
 WARP = 32
 TILE = 16
 
+CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 # The .cu file of each kernel.
 SOURCES = {
-    "project": "project",
-    "project_backward": "project",
-    "list_tiles": "bin",
-    "blend": "blend",
-    "blend_backward": "blend",
-    "color_loss": "loss",
-    "depth_gradient": "loss",
-    "adam": "adam",
-    "find_blocks": "fusion",
-    "integrate": "fusion",
-    "count_cubes": "fusion",
-    "write_cubes": "fusion",
+    kernel: path.stem
+    for path in sorted(CUDA_SOURCES.glob("*.cu"))
+    for kernel in re.findall(r"^SB_KERNEL\S* (\w+)\(", path.read_text(), re.MULTILINE)
 }
 
 # Runs a named kernel on a number of blocks of THREADS threads.

@@ -98,6 +98,24 @@ SB_INLINE void store_gradient(const Rows& rows, const Shape<T>& shape, const Gra
   rows.store(sum.pull, out.pulls);
 }
 
+// Adds all but the colour's share of one view's moments `m`, and returns the gradient of the splat's colour.
+template <int kRest, class T>
+SB_INLINE Vec3<T> add_outline_gradient(const Placed<T>& p, const T* splat, const T* m, const float* pinhole,
+                                       GradientSum<kRest, T>& sum) {
+  const auto seen = m[kWeight] > 0.0f;
+  const PlacedGradient<T> d = outline_backward(p, splat, m, pinhole);
+  add_where(seen, sum.mean, p.camera_from_body.transposed_times(d.centre));
+  Vec3<T> torque{};
+  SB_UNROLL for (int k = 0; k < 3; ++k) {
+    sum.log_scales[k] += seen ? dot(d.axes[k], p.axes[k]) : T{};
+    torque = torque + cross(p.axes[k], d.axes[k]);
+  }
+  add_where(seen, sum.torque, p.camera_from_body.transposed_times(torque));
+  sum.q += m[kQ], sum.weight += m[kWeight], sum.pull += m[kPull];
+  return {splat[kRed] > 0.0f ? m[kWRed] : T{}, splat[kGreen] > 0.0f ? m[kWGreen] : T{},
+          splat[kBlue] > 0.0f ? m[kWBlue] : T{}};
+}
+
 template <int kRest, class Rows, class T = typename Rows::Value>
 SB_INLINE void project_views_backward(const Rows& rows, const ProjectionInput& in, const float* splats,
                                       const float* moments, const GradientOutput& out) {
@@ -111,18 +129,8 @@ SB_INLINE void project_views_backward(const Rows& rows, const ProjectionInput& i
     if (!any_of(seen)) continue;
     rows.load_row(splats + offset, splat);
     const Placed<T> p = place(rows, shape, in, view);
-    const PlacedGradient<T> d = outline_backward(p, splat, m, in.pinholes + 4 * view);
-    add_where(seen, sum.mean, p.camera_from_body.transposed_times(d.centre));
-    Vec3<T> torque{};
-    SB_UNROLL for (int k = 0; k < 3; ++k) {
-      sum.log_scales[k] += seen ? dot(d.axes[k], p.axes[k]) : T{};
-      torque = torque + cross(p.axes[k], d.axes[k]);
-    }
-    add_where(seen, sum.torque, p.camera_from_body.transposed_times(torque));
-    const Vec3<T> d_colour = {splat[kRed] > 0.0f ? m[kWRed] : T{}, splat[kGreen] > 0.0f ? m[kWGreen] : T{},
-                              splat[kBlue] > 0.0f ? m[kWBlue] : T{}};
+    const Vec3<T> d_colour = add_outline_gradient(p, splat, m, in.pinholes + 4 * view, sum);
     shade_backward(rows, p, in.gaussians.sh_rest, d_colour, seen, sum);
-    sum.q += m[kQ], sum.weight += m[kWeight], sum.pull += m[kPull];
   }
   store_gradient(rows, shape, sum, out);
 }

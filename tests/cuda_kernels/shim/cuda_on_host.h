@@ -13,7 +13,7 @@
 
 #define __global__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct Coordinate {
   unsigned x;
@@ -132,16 +132,39 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
 
-inline float __shfl_xor_sync(unsigned, float value, int partner) {
+template <class T>
+T __shfl_sync(unsigned, T value, int lane) {
+  static_assert(sizeof(T) == sizeof(unsigned));
   unsigned word;
   std::memcpy(&word, &value, sizeof word);
   const unsigned* words = shim::meet(shim::warp_meetings[threadIdx.x / shim::kWarp], word);
-  std::memcpy(&value, &words[threadIdx.x % shim::kWarp ^ partner], sizeof value);
+  std::memcpy(&value, &words[lane & (shim::kWarp - 1)], sizeof value);
   return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int partner) { return __shfl_sync(lanes, value, threadIdx.x ^ partner); }
+inline void __syncwarp() { __ballot_sync(0, false); }
+
+inline unsigned __match_any_sync(unsigned, int value) {
+  const unsigned* words = shim::meet(shim::warp_meetings[threadIdx.x / shim::kWarp], value);
+  unsigned bits = 0;
+  for (int lane = 0; lane < shim::kWarp; ++lane) bits |= unsigned(words[lane] == unsigned(value)) << lane;
+  return bits;
 }
 
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
-inline float atomicAdd(float* sum, float term) { return std::exchange(*sum, *sum + term); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+template <class T> T atomicAdd(T* sum, T term) { return std::exchange(*sum, *sum + term); }
+template <class T> T atomicOr(T* bits, T more) { return std::exchange(*bits, *bits | more); }
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 #define EXPORT_KERNEL(kernel)                                                       \
   extern "C" int launch_##kernel(int blocks, const char* letters, void** arguments) { \
