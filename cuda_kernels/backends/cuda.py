@@ -1,21 +1,27 @@
-"""The CUDA kernels: their launch shapes, and the sorts between them."""
+"""The CUDA kernels: their launch shapes, and the memory between them (csrc/cuda/tiles.cuh)."""
 
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import Argument, pieces
+from cuda_kernels.backends.interface import SPLAT_FLOATS, Argument, Projection, pieces
+from cuda_kernels.memory import room_for
 
-SPLAT_DEPTH = 5
-
-# As in csrc/cuda/launch.cuh.
+# As in csrc/cuda.
 THREADS = 256
 WARP = 32
 TILE = 16
+LOSS_SIDE = 32
+FOOTPRINT_FLOATS = 12
+MAX_GAUSSIANS = 2**28
+ITEMS_PER_THREAD = {"adam": 4}
+
+# Enough blocks to keep a large GPU busy. Beyond that, a block projects its Gaussians into several views.
+PROJECTION_BLOCKS = 8192
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 # The .cu file of each kernel.
@@ -25,64 +31,120 @@ SOURCES = {
     for kernel in re.findall(r"^SB_KERNEL\S* (\w+)\(", path.read_text(), re.MULTILINE)
 }
 
-# Runs a named kernel on a number of blocks of THREADS threads.
-Launcher = Callable[[str, int, Sequence[Argument]], None]
+# Runs a named kernel on a number of blocks of THREADS threads. None stands for a null pointer.
+Launcher = Callable[[str, int, Sequence[Argument | None]], None]
 
 
-def packed(argument: Argument) -> np.generic:
-    """An argument as the kernel receives it."""
-    if isinstance(argument, Tensor):
-        if not argument.is_contiguous():
-            raise ValueError("Kernels take contiguous tensors.")
-        return np.uint64(argument.data_ptr())
-    return np.int32(argument) if isinstance(argument, int) else np.float32(argument)
+class _Lists(NamedTuple):
+    ends: Tensor
+    lengths: Tensor
+    entries: Tensor
+    footprints: Tensor
 
 
-def _tile_count(images: int, width: int, height: int) -> int:
-    return images * pieces(width, TILE) * pieces(height, TILE)
+class _Backdrop(NamedTuple):
+    lists: _Lists
+    rgb: Tensor
+    depth: Tensor
 
 
 class CudaBackend:
+    batch_splats = 1 << 26  # Their footprints take 3.2 GB.
+
     def __init__(self, launch: Launcher) -> None:
         self._launch = launch
 
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         if count:
-            self._launch(kernel, pieces(count, THREADS), (count, *arguments))
+            self._launch(
+                kernel, pieces(count, THREADS * ITEMS_PER_THREAD.get(kernel, 1)), (count, *arguments)
+            )
 
-    def blend(
-        self, splats: Tensor, background: Sequence[float], images: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        (views, count, _), (height, width) = splats.shape, images[0].shape[-2:]
-        # A hidden splat's depth is arbitrary. It is in no tile, so its place in the order does not matter.
-        by_depth = splats[..., SPLAT_DEPTH].flatten().argsort(stable=True)
-        listing = ("list_tiles", views * count, splats, by_depth, count, width, height)
-        counts, unused = torch.empty_like(by_depth), splats.new_empty(0, dtype=torch.int32)
-        self.each(*listing, 0, counts, unused, unused)
-        ends = counts.cumsum(0)
-        entry_tiles, entries = splats.new_empty(2, int(ends[-1]) if count else 0, dtype=torch.int32)
-        self.each(*listing, 1, ends, entry_tiles, entries)
-        entry_tiles, by_tile = entry_tiles.sort(stable=True)
-        tiles = _tile_count(views, width, height)
-        numbers = torch.arange(tiles + 1, dtype=torch.int32, device=splats.device)
-        lists = (torch.searchsorted(entry_tiles, numbers), entries[by_tile])
-        self._launch("blend", tiles, (splats, width, height, *lists, *background, *images))
+    def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
+        lists, _ = self._sorted_lists(projection)
+        arguments = (*lists, projection.bodies, *_sizes(projection), *background, *images)
+        self._launch("blend", len(lists.ends), arguments)
         return lists
 
-    def blend_backward(self, splats: Tensor, tiles: Sequence[Tensor], images: Sequence[Tensor]) -> Tensor:
-        height, width = images[0].shape[-2:]
-        moments = torch.zeros_like(splats)
-        blocks = _tile_count(len(splats), width, height)
-        self._launch("blend_backward", blocks, (splats, width, height, *tiles, *images, moments))
-        return moments
+    def render_backward(
+        self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        moments = projection.means.new_zeros(projection.view_count, projection.gaussian_count, SPLAT_FLOATS)
+        self._launch("blend_backward", len(saved.ends), (*saved, *_sizes(projection), *images, moments))
+        self.each("project_backward", *projection, saved.footprints, moments, *outputs)
+
+    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
+        size, empty = (1, projection.height, projection.width), projection.means.new_empty
+        pictures = empty(*size, 3, dtype=torch.uint8), empty(size), empty(size, dtype=torch.int32)
+        lists, _ = self._sorted_lists(projection)
+        self._draw_lists(projection, lists, background, pictures)
+        return _Backdrop(lists, *pictures[:2])
+
+    def draw(
+        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+    ) -> None:
+        if backdrop is None:
+            return self._draw_lists(projection, self._sorted_lists(projection)[0], background, pictures)
+        still = backdrop.lists
+        moving, spare = self._sorted_lists(projection, still)
+        lengths, touched = moving.lengths.new_zeros(2, len(moving.lengths))
+        arguments = (*moving[:3], len(still.ends), *still[:3], lengths, spare, touched)
+        self._launch("merge_backdrop", len(lengths), arguments)
+        kept = (1, touched, still.footprints.shape[1], still.footprints, backdrop.rgb, backdrop.depth)
+        return self._draw_lists(
+            projection, moving._replace(lengths=lengths, entries=spare), background, pictures, kept
+        )
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
         planes, height, width = image.shape
-        blocks = _tile_count(planes, width, height)
+        blocks = planes * pieces(width, LOSS_SIDE) * pieces(height, LOSS_SIDE)
         losses = image.new_empty(blocks * THREADS // WARP)
         self._launch(
             "color_loss", blocks, (image, target, width, height, l1_gain, ssim_gain, gradient, losses)
         )
         return losses
+
+    def _draw_lists(
+        self,
+        projection: Projection,
+        lists: _Lists,
+        background: Sequence[float],
+        pictures: Sequence[Tensor],
+        backdrop: Sequence[Argument | None] = (0, None, 0, None, None, None),
+    ) -> None:
+        arguments = (*lists, projection.bodies, *_sizes(projection), *background, *pictures, *backdrop)
+        self._launch("draw", len(lists.ends), arguments)
+
+    def _sorted_lists(self, projection: Projection, still: _Lists | None = None) -> tuple[_Lists, Tensor]:
+        """The lists, and a spare array of entries. Each that is not empty has room for its `still` list too."""
+        views, count = projection.view_count, projection.gaussian_count
+        first = 0 if still is None else still.footprints.shape[1]
+        if first + count > MAX_GAUSSIANS:
+            raise ValueError(
+                f"{first + count:,} Gaussians are too many. A GPU draws up to {MAX_GAUSSIANS:,}."
+            )
+        tiles = pieces(projection.width, TILE) * pieces(projection.height, TILE)
+        room, lengths = projection.bodies.new_zeros(2, views * tiles)
+        self._project(projection, first, 0, None, room, None, None)
+        if still is not None:
+            room.view(views, tiles).addcmul_(room.view(views, tiles).sign(), still.lengths)
+        ends = room.cumsum(0)
+        total = int(ends[-1])  # The one time that a frame waits for the GPU.
+        size = 4 * FOOTPRINT_FLOATS * views * count + 16 * total
+        with room_for(size, ends.device, f"The splats of {views} views"):
+            footprints = projection.means.new_empty(views, count, FOOTPRINT_FLOATS)
+            entries, spare = ends.new_empty(total), ends.new_empty(total)
+        self._project(projection, first, 1, ends, lengths, entries, footprints)
+        self._launch("sort_lists", len(ends), (ends, lengths, entries, spare))
+        return _Lists(ends, lengths, entries, footprints), spare
+
+    def _project(self, projection: Projection, *listing: Argument | None) -> None:
+        if blocks := pieces(projection.gaussian_count, THREADS):
+            groups = min(pieces(PROJECTION_BLOCKS, blocks), projection.view_count)
+            self._launch("project", blocks * groups, (*projection, groups, *listing))
+
+
+def _sizes(projection: Projection) -> tuple[int, int, int]:
+    return projection.gaussian_count, projection.width, projection.height

@@ -1,27 +1,44 @@
-"""Compile the .cu files with NVRTC at first use, and launch them on PyTorch's current stream."""
+"""Compile the .cu files with NVRTC at first use, keep the result on disk, and launch on PyTorch's stream."""
 
+import hashlib
+import logging
+import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from cuda_kernels.backends.cuda import SOURCES, THREADS, packed
+from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES, THREADS
 from cuda_kernels.backends.interface import Argument, BackendUnavailableError
 
 try:
-    from cuda.core import Device, LaunchConfig, Program, ProgramOptions, launch
+    from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
+    from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
 except ImportError as error:
     _ADVICE = "The CUDA kernels need the `cuda` extra. Run `pip install '.[cuda]'` in the checkout."
     raise BackendUnavailableError(_ADVICE) from error
 
-CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
+CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simbridge" / "kernels"
 
 
 @cache
-def compile_source(name: str, architecture: str) -> Any:
-    """The machine code of `name`.cu for an architecture such as "sm_90". This needs no GPU."""
+def machine_code(name: str, architecture: str) -> bytes:
+    """That of `name`.cu, for an architecture such as "sm_90". This needs no GPU.
+
+    Entries of the cache appear whole or not at all, so processes that start together at worst compile twice.
+    """
+    source = (CUDA_SOURCES / f"{name}.cu").read_text()
     options = ProgramOptions(
         name=f"{name}.cu",
         arch=architecture,
@@ -30,7 +47,31 @@ def compile_source(name: str, architecture: str) -> Any:
         use_fast_math=True,
         device_as_default_execution_space=True,
     )
-    return Program((CUDA_SOURCES / f"{name}.cu").read_text(), "c++", options).compile("cubin")
+    headers = sorted([*CUDA_SOURCES.glob("*.cuh"), *CUDA_SOURCES.with_name("common").glob("*.h")])
+    included = _digest(b"".join(path.read_bytes() for path in headers))
+    key = make_program_cache_key(
+        code=source, code_type="c++", options=options, target_type="cubin", extra_digest=included
+    )
+    code = b""
+    try:
+        with FileStreamProgramCache(cache_folder(), max_size_bytes=CACHE_BYTES) as stored:
+            entry = stored.get(key) or b""
+            # The driver trusts machine code, and may crash on a damaged file.
+            if entry[-DIGEST_BYTES:] == _digest(entry[:-DIGEST_BYTES]):
+                return entry[:-DIGEST_BYTES]
+            code = _compiled(source, options)
+            stored[key] = code + _digest(code)
+    except (OSError, RuntimeError) as error:  # The second is raised for a user without a home folder.
+        logger.warning("Compiled kernels are not kept: %s. Set XDG_CACHE_HOME to a writable folder.", error)
+    return code or _compiled(source, options)
+
+
+def _compiled(source: str, options: Any) -> bytes:
+    return bytes(Program(source, "c++", options).compile("cubin").code)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 class _TorchStream:
@@ -44,17 +85,40 @@ class _TorchStream:
 
 
 class NvrtcLauncher:
+    """A small training step is mostly the cost of its launches, so all that repeats is looked up."""
+
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._device = Device(self._index)
         self._architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(self._index))
         self._kernels: dict[str, Any] = {}
+        self._streams: dict[int, Any] = {}
 
-    def __call__(self, kernel: str, blocks: int, arguments: Sequence[Argument]) -> None:
-        with torch.cuda.device(self._index):
-            self._device.set_current()
-            if kernel not in self._kernels:
-                self._kernels[kernel] = compile_source(SOURCES[kernel], self._architecture).get_kernel(kernel)
-            stream = self._device.create_stream(_TorchStream(torch.cuda.current_stream().cuda_stream))
-            shape = LaunchConfig(grid=blocks, block=THREADS)
-            launch(stream, shape, self._kernels[kernel], *map(packed, arguments))
+    def __call__(self, kernel: str, blocks: int, arguments: Sequence[Argument | None]) -> None:
+        if torch.cuda.current_device() != self._index:
+            with torch.cuda.device(self._index):
+                return self(kernel, blocks, arguments)
+        self._device.set_current()
+        handle = torch.cuda.current_stream(self._index).cuda_stream
+        if handle not in self._streams:
+            self._streams[handle] = self._device.create_stream(_TorchStream(handle))
+        if kernel not in self._kernels:
+            code = machine_code(SOURCES[kernel], self._architecture)
+            self._kernels[kernel] = ObjectCode.from_cubin(code).get_kernel(kernel)
+        return launch(self._streams[handle], _shape(blocks), self._kernels[kernel], *map(_packed, arguments))
+
+
+@lru_cache(maxsize=256)
+def _shape(blocks: int) -> Any:
+    return LaunchConfig(grid=blocks, block=THREADS)
+
+
+def _packed(argument: Argument | None) -> int | np.float32:
+    """An int goes as 64 bits, of which a kernel that takes 32 reads the low half."""
+    if isinstance(argument, int):
+        return argument
+    if isinstance(argument, Tensor):
+        if not argument.is_contiguous():
+            raise ValueError("Kernels take contiguous tensors.")
+        return argument.data_ptr()
+    return 0 if argument is None else np.float32(argument)

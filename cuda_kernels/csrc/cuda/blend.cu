@@ -1,99 +1,77 @@
-// Blending: a block to a tile, a warp to a patch of 8 x 4 pixels, a thread to a pixel.
-//
-// The block loads its splats into shared memory, kThreads at a time. Each warp then tests 32 of them at
-// once against its own patch, and draws only those that touch it.
-#include "../common/blend.h"
-#include "launch.cuh"
+// Blending, front to back: into the planar float images of training, or into a camera's 8-bit picture.
+#include "patches.cuh"
 
-constexpr int kPatchWidth = 8, kPatchHeight = kWarp / kPatchWidth;
+constexpr int kUnrolled = 8;  // splats
 
-struct Batch {
-  float splats[kThreads][kSplatFloats + 1];  // an odd stride spreads a warp's reads over all the banks
-  int numbers[kThreads];
+struct BlendedPixel {
+  float transmittance, red, green, blue, blended_depth;
+  float depth;  // of the splat that took the pixel to half opaque
+  int number;   // of that splat's Gaussian
+
+  SB_INLINE bool solid() const { return transmittance <= 0.5f; }
+  SB_INLINE float solid_depth() const { return solid() ? at_least(depth, kNearPlane) : 0.0f; }
+  SB_INLINE Vec3<float> over(Vec3<float> background) const { return Vec3<float>{red, green, blue} + background * transmittance; }
 };
 
-struct Place {
-  int lane, view, patch_left, patch_top, u, v;
-  bool inside;
-  SB_INLINE Place(int width, int height) {
-    const Tile tile(width, height);
-    const int warp = threadIdx.x / kWarp;
-    lane = threadIdx.x % kWarp, view = tile.image;
-    patch_left = tile.left + warp % (kTile / kPatchWidth) * kPatchWidth;
-    patch_top = tile.top + warp / (kTile / kPatchWidth) * kPatchHeight;
-    u = patch_left + lane % kPatchWidth, v = patch_top + lane / kPatchWidth;
-    inside = u < width && v < height;
-  }
-};
-
-// Calls draw(splat, its number) front to back, on whole warps, until `transmittance` says that all is drawn.
-template <class Draw>
-SB_INLINE void for_splats(const Place& place, const float* splats, const Index* tile_starts, const int* entries,
-                          const float& transmittance, Batch& batch, Draw draw) {
-  const Index end = tile_starts[blockIdx.x + 1];
-  const float left = float(place.patch_left), top = float(place.patch_top);
-  for (Index start = tile_starts[blockIdx.x]; start < end; start += kThreads) {
-    // This barrier also keeps the last batch until every warp has finished with it.
-    if (__syncthreads_count(transmittance > kMinTransmittance) == 0) break;
-    const int size = int(at_most(end - start, Index(kThreads)));
-    if (int(threadIdx.x) < size) {
-      const int number = batch.numbers[threadIdx.x] = entries[start + threadIdx.x];
-      SB_UNROLL for (int k = 0; k < kSplatFloats; ++k) batch.splats[threadIdx.x][k] = splats[Index(number) * kSplatFloats + k];
-    }
-    __syncthreads();
-    for (int first = 0; first < size && __any_sync(kAllLanes, transmittance > kMinTransmittance); first += kWarp) {
-      const bool touching = first + place.lane < size &&
-          touches(batch.splats[first + place.lane], left, top, left + (kPatchWidth - 1), top + (kPatchHeight - 1));
-      for (unsigned mask = __ballot_sync(kAllLanes, touching); mask; mask &= mask - 1) {
-        const int k = first + __ffs(mask) - 1;
-        draw(batch.splats[k], batch.numbers[k]);
+template <class Fetch>
+SB_INLINE BlendedPixel blend_pixel(List list, const Patch& patch, Fetch fetch) {
+  __shared__ Batch batches[kWarps];
+  Batch& batch = batches[warp_number()];
+  BlendedPixel pixel{patch.inside ? 1.0f : 0.0f};
+  for_batches(list, patch, pixel.transmittance, batch, fetch, [&](int size) {
+    int still_clear = 0;  // splats that met the pixel less than half opaque
+    for (int first = 0; first < size; first += kUnrolled) {
+      SB_UNROLL for (int k = 0; k < kUnrolled; ++k) {
+        const LocalSplat splat = batch.splats[first + k];
+        const float weight = splat.alpha_at(patch, pixel.transmittance) * pixel.transmittance;
+        if (!pixel.solid()) ++still_clear;
+        pixel.transmittance -= weight;
+        pixel.red += weight * splat.red, pixel.green += weight * splat.green, pixel.blue += weight * splat.blue;
+        pixel.blended_depth += weight * splat.depth_at(patch);
       }
     }
-  }
-}
-
-SB_KERNEL blend(const float* splats, int width, int height, const Index* tile_starts, const int* entries,
-                SB_IMAGE_PARAMETERS) {
-  __shared__ Batch batch;
-  const Place place(width, height);
-  Pixel<float> pixel{};
-  pixel.transmittance = place.inside ? 1.0f : 0.0f;
-  for_splats(place, splats, tile_starts, entries, pixel.transmittance, batch,
-             [&](const float* splat, int) { blend_splat(splat, float(place.u), float(place.v), pixel); });
-  if (place.inside) {
-    const Images images{color, opacity, blended_depth, depth, ids};
-    images.write(PixelIndex(place.view, place.u, place.v, width, height), pixel, {red, green, blue});
-  }
-}
-
-// Sums 16 values over the warp in 16 shuffles, not 80: at each step a lane hands half of its values to a
-// partner and takes over the partner's other half. Lanes 2 k and 2 k + 1 return the sum of value k.
-template <int kCount>
-SB_INLINE float sum_over_warp(float* values, int lane) {
-  if constexpr (kCount == 1) {
-    return values[0] + __shfl_xor_sync(kAllLanes, values[0], 1);
-  } else {
-    const bool upper = lane & kCount;
-    SB_UNROLL for (int k = 0; k < kCount / 2; ++k) {
-      const float low = values[k], high = values[k + kCount / 2];
-      values[k] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kCount);
+    if (still_clear && pixel.solid()) {
+      pixel.depth = batch.splats[still_clear - 1].depth_at(patch), pixel.number = batch.numbers[still_clear - 1];
     }
-    return sum_over_warp<kCount / 2>(values, lane);
-  }
+  });
+  return pixel;
 }
 
-// `moments` starts at zero.
-SB_KERNEL blend_backward(const float* splats, int width, int height, const Index* tile_starts, const int* entries,
-                         SB_IMAGE_GRADIENT_PARAMETERS, float* moments) {
-  __shared__ Batch batch;
-  const Place place(width, height);
-  const ImageGradients images{color, opacity, blended_depth, d_color, d_opacity, d_blended_depth};
-  PixelGradient<float> pixel{};
-  if (place.inside) pixel = images.read(PixelIndex(place.view, place.u, place.v, width, height));
-  for_splats(place, splats, tile_starts, entries, pixel.transmittance, batch, [&](const float* splat, int number) {
-    float own[kSplatFloats] = {};
-    blend_splat_backward(splat, float(place.u), float(place.v), pixel, own);
-    const float sum = sum_over_warp<kSplatFloats>(own, place.lane);
-    if (place.lane % 2 == 0 && sum != 0.0f) atomicAdd(moments + Index(number) * kSplatFloats + place.lane / 2, sum);
+SB_KERNEL_FOR(4) blend(SB_LIST_PARAMETERS, const Footprint* footprints, const int* bodies, int count, int width, int height,
+                       float red, float green, float blue, float* color, float* opacity, float* blended_depth,
+                       float* depth, int* ids) {
+  const Patch patch(width, height);
+  const BlendedPixel pixel = blend_pixel(List::of(blockIdx.x, ends, lengths, entries), patch,
+                                         [&](int number) { return footprints[Index(patch.view) * count + number]; });
+  if (!patch.inside) return;
+  const Vec3<float> colour = pixel.over({red, green, blue});
+  color[patch.red] = colour.x, color[patch.red + patch.plane] = colour.y, color[patch.red + 2 * patch.plane] = colour.z;
+  opacity[patch.grey] = 1.0f - pixel.transmittance, blended_depth[patch.grey] = pixel.blended_depth;
+  depth[patch.grey] = pixel.solid_depth(), ids[patch.grey] = pixel.solid() ? bodies[pixel.number] : 0;
+}
+
+SB_INLINE unsigned char byte_of(float value) { return (unsigned char)(rintf(255.0f * clamped_to(value, 0.0f, 1.0f))); }
+
+// If `has_backdrop`, the patches that are not `touched` are copied from its picture, and the first `still_count`
+// numbers are those of its footprints.
+SB_KERNEL_FOR(5) draw(SB_LIST_PARAMETERS, const Footprint* footprints, const int* bodies, int count, int width, int height,
+                      float red, float green, float blue, unsigned char* rgb, float* depth, int* ids, int has_backdrop,
+                      const int* touched, int still_count, const Footprint* still_footprints,
+                      const unsigned char* still_rgb, const float* still_depth) {
+  const Patch patch(width, height);
+  if (has_backdrop && !(touched[blockIdx.x] >> warp_number() & 1)) {
+    if (!patch.inside) return;
+    const Index still = patch.grey - patch.view * patch.plane;
+    SB_UNROLL for (int channel = 0; channel < 3; ++channel) rgb[3 * patch.grey + channel] = still_rgb[3 * still + channel];
+    depth[patch.grey] = still_depth[still], ids[patch.grey] = 0;
+    return;
+  }
+  const BlendedPixel pixel = blend_pixel(List::of(blockIdx.x, ends, lengths, entries), patch, [&](int number) {
+    return *(number < still_count ? still_footprints + number : footprints + (Index(patch.view) * count + number - still_count));
   });
+  if (!patch.inside) return;
+  const Vec3<float> colour = pixel.over({red, green, blue});
+  rgb[3 * patch.grey] = byte_of(colour.x), rgb[3 * patch.grey + 1] = byte_of(colour.y), rgb[3 * patch.grey + 2] = byte_of(colour.z);
+  depth[patch.grey] = pixel.solid_depth();
+  ids[patch.grey] = pixel.solid() && pixel.number >= still_count ? bodies[pixel.number - still_count] : 0;
 }

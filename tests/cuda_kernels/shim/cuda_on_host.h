@@ -5,6 +5,7 @@
 #pragma once
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <type_traits>
@@ -87,14 +88,15 @@ static Status run_block() {
   return kFinished;
 }
 
-// Python sends a letter for the type of each argument, so a wrong type or count is caught.
+// Python sends a letter for the type of each argument, so a wrong type or count is caught. 0 is a null
+// pointer, and a pointer to a struct is one to floats.
 template <class T>
 constexpr char letter() {
   if constexpr (!std::is_pointer_v<T>) {
     return std::is_same_v<T, float> ? 'F' : 'I';
   } else {
     using Value = std::remove_cv_t<std::remove_pointer_t<T>>;
-    return std::is_same_v<Value, float> ? 'f' : sizeof(Value) == 8 ? 'l' : sizeof(Value) == 4 ? 'i' : 'B';
+    return std::is_same_v<Value, float> || std::is_class_v<Value> ? 'f' : sizeof(Value) == 8 ? 'l' : sizeof(Value) == 4 ? 'i' : 'B';
   }
 }
 
@@ -106,7 +108,10 @@ void call(void (*kernel)(Parameters...), void** arguments, std::index_sequence<k
 template <class... Parameters>
 int launch(void (*kernel)(Parameters...), int blocks, const char* letters, void** arguments) {
   const char expected[] = {letter<Parameters>()..., 0};
-  if (std::strcmp(letters, expected) != 0) return kWrongArguments;
+  const auto fits = [](char given, char wanted) { return given == wanted || (given == '0' && !std::strchr("FI", wanted)); };
+  if (!std::equal(letters, letters + std::strlen(letters), expected, expected + sizeof...(Parameters), fits)) {
+    return kWrongArguments;
+  }
   body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
   for (blockIdx.x = 0; int(blockIdx.x) < blocks; ++blockIdx.x) {
     if (run_block() == kDeadlock) return kDeadlock;

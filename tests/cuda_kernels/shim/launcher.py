@@ -8,12 +8,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import cuda_kernels
-from cuda_kernels.backends.cuda import SOURCES, packed
+from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES
 
-CUDA_SOURCES = Path(cuda_kernels.__file__).parent / "csrc" / "cuda"
 POINTER_LETTERS = {torch.float32: "f", torch.int64: "l", torch.int32: "i", torch.uint8: "B"}
 FAILURES = {1: "its threads wait at different barriers", 2: "its arguments have the wrong types"}
+
+
+def typed(argument):
+    """The letter of an argument's type, and its value as a kernel receives it."""
+    if argument is None:
+        return "0", np.array(0, np.uint64)
+    if torch.is_tensor(argument):
+        assert argument.is_contiguous()
+        return POINTER_LETTERS[argument.dtype], np.array(argument.data_ptr(), np.uint64)
+    return (
+        ("I", np.array(argument, np.int32))
+        if isinstance(argument, int)
+        else ("F", np.array(argument, np.float32))
+    )
 
 
 class HostLauncher:
@@ -28,12 +40,8 @@ class HostLauncher:
         self._library = ctypes.CDLL(str(library))
 
     def __call__(self, kernel, blocks, arguments):
-        values = [np.array(packed(argument)) for argument in arguments]
-        letters = "".join(
-            POINTER_LETTERS[argument.dtype] if torch.is_tensor(argument) else value.dtype.kind.upper()
-            for argument, value in zip(arguments, values, strict=True)
-        )
+        letters, values = zip(*map(typed, arguments), strict=True)
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        status = getattr(self._library, f"launch_{kernel}")(blocks, letters.encode(), addresses)
+        status = getattr(self._library, f"launch_{kernel}")(blocks, "".join(letters).encode(), addresses)
         if status:
             raise RuntimeError(f"{kernel} failed: {FAILURES[status]}")
