@@ -1,5 +1,6 @@
 """Sparse fusion of depth into a truncated signed distance field, and the mesh of its surface."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,18 +9,27 @@ import torch
 from torch import Tensor
 
 from cuda_kernels.backends.choice import backend_for
-from cuda_kernels.backends.interface import MAX_ITEMS
+from cuda_kernels.backends.interface import Argument
+from cuda_kernels.block_table import (
+    BLOCK_SIDE,
+    BLOCK_VOXELS,
+    KEY_BITS,
+    KEY_OFFSET,
+    KEY_STEPS,
+    BlockTable,
+    room_for_blocks,
+)
 from cuda_kernels.cube_table import cube_table
+from cuda_kernels.device_view import DeviceView, check_images
 
 # As in csrc/common/fusion.h.
-BLOCK_SIDE = 8
-BLOCK_VOXELS = BLOCK_SIDE**3
-KEY_BITS = 21
-KEY_OFFSET = 1 << (KEY_BITS - 1)
 DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)
 PLANES = 6
 
-_KEY_STEPS = np.array([1, 1 << KEY_BITS, 1 << 2 * KEY_BITS])
+BLOCK_BYTES = 4 * PLANES * BLOCK_VOXELS
+MOST_TRUNCATION_VOXELS = 256  # The search takes a step for every four.
+BLOCKS_AT_ONCE = 2048  # A GPU is given threads for this many, a few times what the largest can run.
+
 _CORNERS = np.array(list(product(range(2), repeat=3)))[:, ::-1]
 
 
@@ -35,10 +45,11 @@ class DepthView:
     color_intrinsics: np.ndarray | None = None  # 3x3; by default that of the depth
 
     def __post_init__(self) -> None:
-        if self.depth.ndim != 2 or self.confidence.shape != self.depth.shape:
-            raise ValueError("Depth and confidence must be images of one size.")
-        if self.color is not None and (self.color.shape[2:] != (3,) or self.color.dtype != np.uint8):
-            raise ValueError("Colour must be (height, width, 3) uint8.")
+        check_images(self.depth, self.confidence, self.color)
+
+    def to(self, device: torch.device) -> DeviceView:
+        camera = (self.intrinsics, self.world_from_camera)
+        return DeviceView(device, self.depth, *camera, self.confidence, self.color, self.color_intrinsics)
 
 
 @dataclass(frozen=True)
@@ -50,118 +61,140 @@ class Surface:
 
 
 class TsdfVolume:
-    def __init__(self, voxel_size: float, truncation: float, device: torch.device | str = "cpu") -> None:
-        if not 0 < voxel_size <= truncation:
+    """Depth or confidence that is not a positive, finite number counts as unknown.
+
+    It starts with room for `capacity` blocks, and grows as needed.
+    """
+
+    def __init__(
+        self, voxel_size: float, truncation: float, device: torch.device | str = "cpu", capacity: int = 256
+    ) -> None:
+        if not 0 < voxel_size <= truncation <= MOST_TRUNCATION_VOXELS * voxel_size < math.inf:
             raise ValueError(
-                f"The voxel size {voxel_size} must be above 0 and within the truncation {truncation}."
+                f"The voxel size {voxel_size} must be above 0, and the truncation {truncation} "
+                f"from 1 to {MOST_TRUNCATION_VOXELS} voxels."
             )
         self.voxel_size, self.truncation = float(voxel_size), float(truncation)
         self._voxels = torch.zeros(0, PLANES, BLOCK_VOXELS, device=device)
-        # Which block is where is settled on the host, once a frame, so the order is the same on every device.
-        self._keys = np.zeros(0, np.int64)
-        self._by_key = np.zeros(0, np.int64)
-        self._search_capacity = 1 << 14
+        self.device = self._voxels.device
+        self._table = BlockTable(max(capacity, 1), self.device)
+
+    @property
+    def block_count(self) -> int:
+        return self._table.count
 
     @property
     def voxels(self) -> Tensor:
         """(blocks, PLANES, 512), which the caller may edit. Distances are in units of the truncation."""
-        return self._voxels[: len(self._keys)]
+        return self._storage(self._table.count)[: self._table.count]
+
+    def keys(self) -> np.ndarray:
+        """Each block's packed coordinates, in the order of `voxels`."""
+        return self._table.keys[: self._table.count].cpu().numpy()
 
     def positions(self) -> np.ndarray:
         """(blocks, 512, 3): where each voxel is, in metres."""
-        blocks = self._keys[:, None] // _KEY_STEPS % (1 << KEY_BITS) - KEY_OFFSET
+        blocks = self.keys()[:, None] // KEY_STEPS % (1 << KEY_BITS) - KEY_OFFSET
         within = np.indices((BLOCK_SIDE,) * 3).reshape(3, -1).T[:, ::-1]
         return (blocks[:, None] * BLOCK_SIDE + within).astype(np.float32) * np.float32(self.voxel_size)
 
     def cover(self, low: np.ndarray, high: np.ndarray) -> None:
         """Make every block that overlaps a box."""
-        first, last = (np.floor(end / (BLOCK_SIDE * self.voxel_size)).astype(np.int64) for end in (low, high))
-        blocks = np.indices(tuple(last - first + 1)).reshape(3, -1).T + first
-        self._make_blocks((blocks + KEY_OFFSET) @ _KEY_STEPS)
+        corners = np.floor(np.array([low, high]) / (BLOCK_SIDE * self.voxel_size))
+        if not (np.abs(corners) < KEY_OFFSET - 2).all():
+            raise ValueError(f"The box from {low} to {high} is beyond the reach of the voxels.")
+        first, last = corners.astype(np.int64)
+        sides = (last - first + 1).clip(0).tolist()
+        with room_for_blocks(math.prod(sides), math.prod(sides) * BLOCK_BYTES, self.device):
+            blocks = np.indices(sides).reshape(3, -1).T + first
+        self._table.add(self._tensor((blocks + KEY_OFFSET) @ KEY_STEPS))
 
-    def reserve(self, view: DepthView) -> None:
-        """Make the blocks near a frame's surface, and fuse nothing."""
-        self._make_blocks(self._keys_near(view, self._tensor(view.depth)))
+    def reserve(self, *views: DepthView | DeviceView, reach: float = math.inf) -> None:
+        """Make the blocks near the frames' surfaces, where their depth is below `reach`, and fuse nothing."""
+        self._table.search_each(views, lambda view: self._search(self._here(view), reach))
 
-    def integrate(self, view: DepthView) -> None:
-        """Fuse a frame into the blocks near its surface, making those that are missing."""
-        depth = self._tensor(view.depth)
-        self._update(view, depth, self._make_blocks(self._keys_near(view, depth)))
+    def integrate(self, *views: DepthView | DeviceView) -> None:
+        """Fuse each frame in turn into the blocks near its surface, making those that are missing.
 
-    def carve(self, view: DepthView) -> None:
+        A call waits for the device once for every few frames, so a GPU is faster when given many.
+        """
+        self._table.search_each(views, self._integrate)
+
+    def carve(self, view: DepthView | DeviceView) -> None:
         """Fuse a frame into all the blocks there are, and make none. This marks all the free space seen."""
-        self._update(view, self._tensor(view.depth), np.arange(len(self._keys)))
+        count = self._table.count
+        self._run("carve", count * BLOCK_VOXELS, *self._integration(self._here(view), count))
 
     def extract(self, min_confidence: float = 0.0) -> Surface:
         """The surface, through voxels whose confidence is above `min_confidence`."""
-        backend, count = backend_for(self._voxels.device), len(self._keys) * BLOCK_VOXELS
-        neighbours = self._tensor(self._slots(self._keys[:, None] + _CORNERS @ _KEY_STEPS), np.int64)
-        cubes = (count, self.voxels, neighbours, self._tensor(cube_table(), np.int32), float(min_confidence))
-        codes, vertex_ends, face_ends = self._voxels.new_empty(3, count, dtype=torch.int32)
-        backend.each("count_cubes", *cubes, codes, vertex_ends, face_ends)
-        vertices = self._voxels.new_empty(int(vertex_ends.sum()), 7)
-        faces = codes.new_empty(int(face_ends.sum()), 3)
-        counted = (codes, vertex_ends.cumsum_(0), face_ends.cumsum_(0))
-        backend.each("write_cubes", *cubes, self._tensor(self._keys, np.int64), *counted, vertices, faces)
+        keys = self.keys()
+        order, count = np.argsort(keys), len(keys) * BLOCK_VOXELS
+        neighbours = self._tensor(_neighbours(keys, order))
+        table = self._tensor(cube_table().astype(np.int32))
+        cubes = (count, self.voxels, neighbours, table, float(min_confidence))
+        codes, *counts = self._voxels.new_empty(3, len(keys), BLOCK_VOXELS, dtype=torch.int32)
+        self._run("count_cubes", *cubes, codes, *counts)
+        vertex_count, face_count = (_to_running_totals(part, self._tensor(order)) for part in counts)
+        vertices, faces = self._voxels.new_empty(vertex_count, 7), codes.new_empty(face_count, 3)
+        self._run("write_cubes", *cubes, self._table.keys, codes, *counts, vertices, faces)
         # A crossed edge at the rim of what was seen has a vertex but no face.
-        table, corners = vertices.cpu().numpy(), faces.cpu().numpy()
-        used = np.bincount(corners.ravel(), minlength=len(table)) > 0
-        table = table[used]
-        metres = table[:, :3].astype(np.float64) * self.voxel_size
-        return Surface(metres, (np.cumsum(used) - 1)[corners], table[:, 3:6], table[:, 6])
+        rows, corners = vertices.cpu().numpy(), faces.cpu().numpy()
+        used = np.bincount(corners.ravel(), minlength=len(rows)) > 0
+        rows = rows[used]
+        metres = rows[:, :3].astype(np.float64) * self.voxel_size
+        return Surface(metres, (np.cumsum(used) - 1)[corners], rows[:, 3:6], rows[:, 6])
 
-    def _tensor(self, array: np.ndarray, dtype: type = np.float32) -> Tensor:
-        return torch.from_numpy(np.require(array, dtype, ["C", "W"])).to(self._voxels.device)
+    def _run(self, kernel: str, count: int, *arguments: Argument) -> None:
+        backend_for(self.device).each(kernel, count, *arguments)
 
-    def _pinholes(self, *intrinsics: np.ndarray) -> Tensor:
-        return self._tensor(np.reshape(intrinsics, (-1, 9))[:, [0, 4, 2, 5]])
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
-    def _slots(self, keys: np.ndarray) -> np.ndarray:
-        """Where each block is stored, or -1."""
-        if not len(self._keys):
-            return np.full(keys.shape, -1)
-        places = np.searchsorted(self._keys, keys, sorter=self._by_key)
-        slots = self._by_key[np.minimum(places, len(self._keys) - 1)]
-        return np.where(self._keys[slots] == keys, slots, -1)
+    def _here(self, view: DepthView | DeviceView) -> DeviceView:
+        if isinstance(view, DepthView):
+            return view.to(self.device)
+        if view.depth.device != self.device:
+            raise ValueError(f"The frame is on {view.depth.device}, and the volume on {self.device}.")
+        return view
 
-    def _make_blocks(self, keys: np.ndarray) -> np.ndarray:
-        slots = self._slots(keys)
-        missing = slots < 0
-        total = len(self._keys) + int(missing.sum())
-        if total * BLOCK_VOXELS > MAX_ITEMS:
-            raise MemoryError(
-                f"{total} voxel blocks are too many. Use voxels larger than {self.voxel_size} m."
-            )
-        if total > len(self._voxels):
-            grown = self._voxels.new_zeros(max(total, len(self._voxels) * 3 // 2), PLANES, BLOCK_VOXELS)
+    def _storage(self, blocks: int) -> Tensor:
+        """Voxels are allocated only once they are needed, so reserving many frames copies none."""
+        if blocks > self._voxels.shape[0]:
+            with room_for_blocks(blocks, blocks * BLOCK_BYTES, self.device):
+                grown = self._voxels.new_zeros(blocks, PLANES, BLOCK_VOXELS)
             grown[: len(self._voxels)] = self._voxels
             self._voxels = grown
-        slots[missing] = np.arange(len(self._keys), total)
-        self._keys = np.concatenate([self._keys, keys[missing]])
-        self._by_key = np.argsort(self._keys, kind="stable")
-        return slots
+        return self._voxels
 
-    def _keys_near(self, view: DepthView, depth: Tensor) -> np.ndarray:
-        camera = (self._pinholes(view.intrinsics), self._tensor(view.world_from_camera), depth.shape[1])
-        while True:
-            table = self._tensor(np.full(self._search_capacity + 1, -1), np.int64)
-            search = (self.voxel_size, self.truncation, self._search_capacity, table)
-            backend_for(depth.device).each("find_blocks", depth.numel(), depth, *camera, *search)
-            keys = table.cpu().numpy()
-            if keys[-1] < 0:
-                return np.sort(keys[keys >= 0])
-            self._search_capacity *= 4
+    def _search(self, view: DeviceView, reach: float) -> None:
+        search = (view.depth, view.camera, view.width, self.voxel_size, self.truncation, float(reach))
+        self._run("find_blocks", view.width * view.height, *search, *self._table.arguments())
 
-    def _update(self, view: DepthView, depth: Tensor, slots: np.ndarray) -> None:
-        color = np.zeros((0, 0, 3), np.uint8) if view.color is None else view.color
-        color_intrinsics = view.intrinsics if view.color_intrinsics is None else view.color_intrinsics
-        backend_for(depth.device).each(
-            "integrate",
-            len(slots) * BLOCK_VOXELS,
-            *(self._tensor(slots, np.int64), self._tensor(self._keys, np.int64), self._voxels),
-            *(depth, self._tensor(view.confidence), self._tensor(color, np.uint8)),
-            self._pinholes(view.intrinsics, color_intrinsics),
-            self._tensor(np.linalg.inv(view.world_from_camera)),
-            *(depth.shape[1], depth.shape[0], color.shape[1], color.shape[0]),
-            *(self.voxel_size, self.truncation),
-        )
+    def _integration(self, view: DeviceView, blocks: int) -> tuple[Argument, ...]:
+        return self._table.keys, self._storage(blocks), *view.arguments, self.voxel_size, self.truncation
+
+    def _integrate(self, given: DepthView | DeviceView) -> None:
+        view, table = self._here(given), self._table
+        integration = self._integration(view, table.capacity)
+        self._search(view, math.inf)
+        threads = min(table.capacity, BLOCKS_AT_ONCE) * BLOCK_VOXELS
+        self._run("integrate", threads, *integration, table.listed, table.counters, table.stamp)
+
+
+def _neighbours(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """(blocks, 8): the slot of the block at each corner's offset, or -1. `order` sorts the keys."""
+    wanted = keys[:, None] + _CORNERS @ KEY_STEPS
+    slots = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where(keys[slots] == wanted, slots, -1)
+
+
+def _to_running_totals(counts: Tensor, order: Tensor) -> int:
+    """Sum (blocks, 512) counts in place, and return the total.
+
+    Blocks are taken in `order`, so that the mesh does not depend on which was given which slot.
+    """
+    totals = counts.cumsum_(1)[order, -1].long()
+    starts = torch.empty_like(totals)
+    starts[order] = totals.cumsum(0) - totals
+    counts += starts[:, None].int()
+    return int(totals.sum())

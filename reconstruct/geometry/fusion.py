@@ -64,12 +64,12 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
     near = TsdfVolume(voxel, resolution.truncation(voxel), device)
     far = TsdfVolume(COARSENING * voxel, COARSENING * near.truncation, device)
     # Every block exists before any frame is fused, so that each frame can clear the others' strays.
-    for view in views:
-        for volume, reach in ((near, FINE_RANGE), (far, COARSE_RANGE)):
-            volume.reserve(replace(view, depth=view.depth * (view.depth < reach * typical_depth)))
+    near.reserve(*views, reach=FINE_RANGE * typical_depth)
+    far.reserve(*views, reach=COARSE_RANGE * typical_depth)
     for view in track(views, "Fusing depth"):
-        near.carve(view)
-        far.carve(view)
+        on_device = view.to(device)
+        near.carve(on_device)
+        far.carve(on_device)
     fine, coarse = _without_specks(near.extract(LEAST_CONFIDENCE)), far.extract()
     if not len(fine.faces):
         raise InputError(

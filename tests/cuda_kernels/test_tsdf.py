@@ -1,10 +1,13 @@
 from collections import Counter
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 import torch
 from scipy.spatial import KDTree
 
+from cuda_kernels import block_table
+from cuda_kernels.device_view import DeviceView
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
 from reconstruct.transforms import look_at
 from tests.cuda_kernels import twins
@@ -29,6 +32,16 @@ def view_of_ball(direction, color=None):
 def is_closed(faces):
     edges = Counter(map(tuple, faces[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2).tolist()))
     return all(count == 1 and edges[b, a] == 1 for (a, b), count in edges.items())
+
+
+def noise(seed):
+    return np.random.default_rng(seed).integers(0, 256, (150, 166, 3), dtype=np.uint8)
+
+
+def assert_same_volume(a, b):
+    first, second = (np.argsort(volume.keys()) for volume in (a, b))
+    assert np.array_equal(a.keys()[first], b.keys()[second])
+    assert torch.equal(a.voxels[first], b.voxels[second])
 
 
 def test_voxels_match_the_twin(device):
@@ -61,9 +74,8 @@ def test_a_fused_ball_is_closed_round_and_coloured(device):
     assert len(volume.extract(min_confidence=surface.confidence.max() + 1).faces) == 0
 
 
-def test_blocks_are_made_only_near_the_surface_even_when_the_search_overflows(device):
-    view, volume = view_of_ball((1, 0, 0.2)), TsdfVolume(0.003, 0.009, device)
-    volume._search_capacity = 4
+def test_blocks_are_made_only_near_the_surface_even_when_the_table_overflows(device):
+    view, volume = view_of_ball((1, 0, 0.2)), TsdfVolume(0.003, 0.009, device, capacity=1)
     volume.integrate(view)
     positions = volume.positions()
     assert np.abs(np.linalg.norm(positions - CENTRE, axis=2) - RADIUS).min(axis=1).max() < 0.012
@@ -101,4 +113,115 @@ def test_reserving_makes_the_blocks_that_fusing_would_and_fuses_nothing(device):
     assert not reserved.voxels.any()
     reserved.carve(view)
     assert fused.voxels.any()
-    assert torch.equal(reserved.voxels, fused.voxels)
+    assert_same_volume(reserved, fused)
+
+
+def test_reserving_leaves_out_depth_beyond_its_reach(device):
+    limited, cut = (TsdfVolume(0.004, 0.012, device) for _ in range(2))
+    view = view_of_ball((1, 0, 0))
+    limited.reserve(view, reach=0.33)
+    cut.reserve(replace(view, depth=view.depth * (view.depth < 0.33)))
+    assert_same_volume(limited, cut)
+    cut.reserve(view)
+    assert 0 < limited.block_count < cut.block_count
+
+
+def test_frames_queued_past_an_overflow_are_each_fused_once(device, monkeypatch):
+    monkeypatch.setattr(block_table, "FRAMES_AHEAD", 3)
+    views = [view_of_ball(direction, noise(1)) for direction in [(1, 0, 0), (1, 0.1, 0), *-np.eye(3)]]
+    roomy = TsdfVolume(0.008, 0.024, device)
+    roomy.integrate(views[0])
+    tight = TsdfVolume(0.008, 0.024, device, capacity=roomy.block_count + 1)
+    for view in views[1:]:
+        roomy.integrate(view)
+    tight.integrate(*views)
+    assert_same_volume(tight, roomy)
+
+
+def test_frames_may_be_tensors_of_any_layout(device):
+    view, volumes = view_of_ball((1, 1, 0), noise(2)), [TsdfVolume(0.01, 0.03, device) for _ in range(2)]
+    depth, confidence, color = (
+        torch.tensor(image.swapaxes(0, 1).copy(), device=device).transpose(0, 1)
+        for image in (view.depth, view.confidence, view.color)
+    )
+    camera = (view.intrinsics, view.world_from_camera)
+    volumes[0].integrate(DeviceView(device, depth, *camera, confidence, color, view.color_intrinsics))
+    volumes[1].integrate(view)
+    assert_same_volume(*volumes)
+
+
+def test_the_mesh_does_not_depend_on_the_order_in_which_blocks_were_made(device):
+    views, surfaces = [view_of_ball(direction, noise(3)) for direction in np.eye(3)], []
+    for order in (views, views[::-1]):
+        volume = TsdfVolume(0.01, 0.03, device)
+        volume.reserve(*order)
+        volume.carve(views[0])
+        surfaces.append(volume.extract())
+    assert len(surfaces[0].faces) > 100
+    np.testing.assert_equal(*map(asdict, surfaces))
+
+
+def test_the_cpu_repeats_bit_for_bit_whatever_the_thread_count():
+    views, threads, volumes = [view_of_ball(d, noise(4)) for d in np.eye(3)], torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        volumes.append(TsdfVolume(0.002, 0.006))
+        volumes[-1].integrate(*views)
+    torch.set_num_threads(threads)
+    assert np.array_equal(volumes[0].keys(), volumes[1].keys())
+    assert torch.equal(volumes[0].voxels, volumes[1].voxels)
+
+
+@pytest.mark.parametrize("image", ["depth", "confidence"])
+def test_readings_that_are_not_positive_and_finite_count_as_unknown(device, image):
+    volumes = [TsdfVolume(0.01, 0.03, device) for _ in range(2)]
+    for volume, readings in zip(volumes, ([np.nan, np.inf, -np.inf, -1.0, 3e38], 0), strict=True):
+        view = view_of_ball((1, 0, 0), noise(5))
+        getattr(view, image)[25:50, 38:43] = readings
+        volume.integrate(view)
+    assert_same_volume(*volumes)
+
+
+def test_a_frame_of_one_pixel_paints_with_that_pixel(device):
+    volume, pinhole = TsdfVolume(0.01, 0.03, device), np.diag([4.0, 4.0, 1.0])
+    volume.integrate(
+        DepthView(np.full((1, 1), 0.403), pinhole, np.eye(4), np.ones((1, 1)), ORANGE[None, None])
+    )
+    surface = volume.extract()
+    assert len(surface.faces) > 0
+    assert np.allclose(surface.vertices[:, 2], 0.403, atol=1e-5)
+    assert np.allclose(surface.colors, ORANGE / 255, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"world_from_camera": np.full((4, 4), np.nan)}, "finite"),
+        ({"intrinsics": np.diag([np.inf, 1, 1])}, "finite"),
+        ({"color_intrinsics": np.diag([1, np.nan, 1])}, "finite"),
+        ({"world_from_camera": np.zeros((4, 4))}, "invertible"),
+        ({"intrinsics": np.diag([0.0, 1, 1])}, "invertible"),
+        ({"world_from_camera": np.eye(3)}, "4x4"),
+        ({"depth": np.zeros((0, 5)), "confidence": np.zeros((0, 5))}, "pixels"),
+    ],
+)
+def test_a_bad_frame_is_refused_and_those_before_it_are_kept(change, complaint):
+    view, volumes = view_of_ball((1, 0, 0)), [TsdfVolume(0.01, 0.03) for _ in range(2)]
+    with pytest.raises(ValueError, match=complaint):
+        volumes[0].integrate(view, replace(view, **change))
+    volumes[1].integrate(view)
+    assert_same_volume(*volumes)
+
+
+def test_volumes_that_cannot_be_held_are_refused(monkeypatch):
+    for voxel, truncation in [(0, 1), (np.nan, 1), (1, 0.5), (1e-9, 1), (np.inf, np.inf)]:
+        with pytest.raises(ValueError, match="voxel size"):
+            TsdfVolume(voxel, truncation)
+    volume = TsdfVolume(0.001, 0.003)
+    with pytest.raises(ValueError, match="beyond the reach"):
+        volume.cover(np.zeros(3), np.full(3, np.nan))
+    with pytest.raises(MemoryError, match="larger voxels"):
+        volume.cover(np.zeros(3), np.full(3, 100.0))
+    monkeypatch.setattr(block_table, "MOST_BLOCKS", 300)
+    with pytest.raises(MemoryError, match="larger voxels"):
+        volume.integrate(view_of_ball((1, 0, 0)))

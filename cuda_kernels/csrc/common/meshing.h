@@ -68,7 +68,7 @@ struct Cubes {
     vertex[6] = (1.0f - t) * value(voxel, kConfidence) + t * value(other, kConfidence);
   }
 
-  // The `ends` are running totals of the counts, each including its own voxel.
+  // The `ends` are running totals of the counts, each including its own voxel, with blocks in any order.
   SB_INLINE void write(Index voxel, const Index* keys, const int* codes, const int* vertex_ends,
                        const int* face_ends, float* vertices, int* faces) const {
     const int code = codes[voxel];

@@ -22,12 +22,6 @@ SB_INLINE float square_root(float x) { return sqrtf(x); }
 SB_INLINE float round_down(float x) { return floorf(x); }
 SB_INLINE bool any_of(bool condition) { return condition; }
 
-// values[row * width + column] * stride, where row and column hold whole numbers; 0 unless `inside`.
-template <class Value>
-SB_INLINE float pixel_at(const Value* values, int width, int stride, float column, float row, bool inside) {
-  return inside ? float(values[(Index(row) * width + Index(column)) * stride]) : 0.0f;
-}
-
 template <class T> SB_INLINE T filled(float x) { return x - T{}; }
 // Both give `bound` where x is NaN.
 template <class T> SB_INLINE T at_least(T x, T bound) { return x > bound ? x : bound; }
@@ -59,6 +53,16 @@ struct Mat3 {
   SB_INLINE Vec3<T> times(Vec3<T> v) const { return {dot(x, v), dot(y, v), dot(z, v)}; }
   SB_INLINE Vec3<T> transposed_times(Vec3<T> v) const { return x * v.x + y * v.y + z * v.z; }
 };
+
+// The pixel that holds the point (u, v); 0 unless `inside`.
+SB_INLINE float pixel_at(const float* image, int width, float u, float v, bool inside) {
+  return inside ? image[int(v) * width + int(u)] : 0.0f;
+}
+// The same for an image of three bytes a pixel, but anything unless `inside`.
+SB_INLINE Vec3<float> color_at(const unsigned char* image, int width, int /*height*/, float u, float v, bool inside) {
+  const unsigned char* pixel = image + (inside ? 3 * (int(v) * width + int(u)) : 0);
+  return {float(pixel[0]), float(pixel[1]), float(pixel[2])};
+}
 
 // The `Rows` of a single thread: row `index` of arrays that have `width` columns.
 struct OneRow {

@@ -27,8 +27,10 @@ void color_loss(const float* image, const float* target, int planes, int width, 
 void depth_gradient(int count, const float* blended_depth, const float* opacity, const float* target, float gain,
                     float knee, float* d_blended_depth, float* d_opacity);
 void adam(SB_ADAM_PARAMETERS);
-void find_blocks(SB_SEARCH_PARAMETERS);
-void integrate(SB_INTEGRATION_PARAMETERS);
+void index_blocks(int count, SB_TABLE_PARAMETERS);
+void find_blocks(SB_SEARCH_PARAMETERS, SB_TABLE_PARAMETERS);
+void integrate(SB_INTEGRATION_PARAMETERS, const int* listed, const int* counters, int stamp);
+void carve(SB_INTEGRATION_PARAMETERS);
 void count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_counts);
 void write_cubes(SB_CUBES_PARAMETERS, const Index* keys, const int* codes, const int* vertex_ends,
                  const int* face_ends, float* vertices, int* faces);

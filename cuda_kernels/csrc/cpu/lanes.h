@@ -29,6 +29,13 @@ SB_INLINE Lanes load_lanes(const float* from) {
   std::memcpy(&values, from, sizeof values);
   return values;
 }
+// Reads no more than `count` values. The other lanes are 0.
+SB_INLINE Lanes load_some(const float* from, Index count) {
+  if (count >= kLanes) return load_lanes(from);
+  float values[kLanes] = {};
+  std::memcpy(values, from, count * sizeof(float));
+  return load_lanes(values);
+}
 SB_INLINE void store_lanes(Lanes values, float* to) { std::memcpy(to, &values, sizeof values); }
 SB_INLINE Lanes to_float(IntLanes x) { return __builtin_convertvector(x, Lanes); }
 SB_INLINE IntLanes to_int(Lanes x) { return __builtin_convertvector(x, IntLanes); }
@@ -65,10 +72,18 @@ SB_INLINE Lanes square_root(Lanes x) {
 #endif
 }
 
-// For |x| below 2^31; beyond it the result is far from zero but not the floor.
 SB_INLINE Lanes round_down(Lanes x) {
-  const Lanes truncated = to_float(to_int(x));
+#if defined(__AVX512F__)
+  return _mm512_maskz_roundscale_ps(0xFFFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  return _mm256_floor_ps(x);
+#elif defined(__SSE2__)
+  constexpr float kAllWhole = 8388608.0f;  // from 2^23 on, floats have no fraction
+  const Lanes truncated = magnitude(x) < kAllWhole ? to_float(to_int(x)) : x;
   return truncated > x ? truncated - 1.0f : truncated;
+#else
+  return Lanes(vrndmq_f32(float32x4_t(x)));
+#endif
 }
 
 // 2^n times a polynomial in the remainder, within 3e-7 of the true value. NaN stays NaN.
@@ -100,26 +115,54 @@ SB_INLINE Lanes logarithm(Lanes x) {
   return 0.69314718f * to_float(exponent) + s * (2.0f + ss * (2.0f / 3 + ss * (2.0f / 5 + ss * (2.0f / 7))));
 }
 
-template <class Value>
-SB_INLINE Lanes pixel_at(const Value* values, int width, int stride, Lanes column, Lanes row, IntLanes inside) {
-  if (!any_of(inside)) return Lanes{};
-  const IntLanes offsets = (to_int(inside ? row : Lanes{}) * width + to_int(inside ? column : Lanes{})) * stride;
-  Lanes result{};
-  SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = float(values[offsets[lane]]);
-  return inside ? result : Lanes{};
-}
-
-// The even (kFirst = 0) or odd lanes of a, then those of b.
-template <int kFirst, int... kLane>
-SB_INLINE Lanes every_other(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (2 * kLane + kFirst)...);
+// The 32 bits at kStride * offsets bytes from `base` where `wanted`, and `otherwise` elsewhere.
+template <int kStride>
+SB_INLINE IntLanes gather(const void* base, IntLanes offsets, IntLanes wanted, IntLanes otherwise) {
+#if defined(__AVX512F__)
+  return IntLanes(_mm512_mask_i32gather_epi32(__m512i(otherwise), bits_of(wanted), __m512i(offsets), base, kStride));
+#elif defined(__AVX2__)
+  const int* words = static_cast<const int*>(base);
+  return IntLanes(_mm256_mask_i32gather_epi32(__m256i(otherwise), words, __m256i(offsets), __m256i(wanted), kStride));
 #else
-  return __builtin_shuffle(a, b, IntLanes{(2 * kLane + kFirst)...});
+  int words[kLanes];
+  SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    words[lane] = otherwise[lane];
+    if (wanted[lane]) std::memcpy(words + lane, static_cast<const char*>(base) + Index(offsets[lane]) * kStride, sizeof(int));
+  }
+  return IntLanes{words[0], words[1], words[2], words[3]};
 #endif
 }
-SB_INLINE Lanes evens(Lanes a, Lanes b) { return every_other<0>(a, b, std::make_integer_sequence<int, kLanes>()); }
-SB_INLINE Lanes odds(Lanes a, Lanes b) { return every_other<1>(a, b, std::make_integer_sequence<int, kLanes>()); }
+
+SB_INLINE IntLanes pixel_number(int width, Lanes u, Lanes v, IntLanes inside) {
+  return to_int(inside ? v : Lanes{}) * width + to_int(inside ? u : Lanes{});
+}
+
+SB_INLINE Lanes pixel_at(const float* image, int width, Lanes u, Lanes v, IntLanes inside) {
+  return Lanes(gather<sizeof(float)>(image, pixel_number(width, u, v, inside), inside, IntLanes{}));
+}
+
+// A pixel is read as four bytes, except the last, which has nothing after it.
+SB_INLINE Vec3<Lanes> color_at(const unsigned char* image, int width, int height, Lanes u, Lanes v, IntLanes inside) {
+  const IntLanes offsets = 3 * pixel_number(width, u, v, inside);
+  const int last = 3 * (width * height - 1), last_color = image[last] | image[last + 1] << 8 | image[last + 2] << 16;
+  const IntLanes packed = gather<1>(image, offsets, inside && offsets != last, IntLanes{} + last_color);
+  return {to_float(packed & 255), to_float(packed >> 8 & 255), to_float(packed >> 16 & 255)};
+}
+
+// Lane i of the result is lane kStride * i + kFirst of a followed by b.
+template <int kStride, int kFirst, int... kLane>
+SB_INLINE Lanes picked(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kStride * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(a, b, IntLanes{(kStride * kLane + kFirst)...});
+#endif
+}
+using EveryLane = std::make_integer_sequence<int, kLanes>;
+SB_INLINE Lanes evens(Lanes a, Lanes b) { return picked<2, 0>(a, b, EveryLane()); }
+SB_INLINE Lanes odds(Lanes a, Lanes b) { return picked<2, 1>(a, b, EveryLane()); }
+// Each lane takes the value of the one before it, and the first that of the last.
+SB_INLINE Lanes shifted_up(Lanes x) { return picked<1, kLanes - 1>(x, x, EveryLane()); }
 
 // Lane i of the result is the sum of all the lanes of rows[i].
 template <int kRows = kLanes>

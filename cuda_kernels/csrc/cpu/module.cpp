@@ -70,8 +70,10 @@ SB_MODULE(SB_MODULE_NAME) {
   SB_DEFINE(color_loss);
   SB_DEFINE(depth_gradient);
   SB_DEFINE(adam);
+  SB_DEFINE(index_blocks);
   SB_DEFINE(find_blocks);
   SB_DEFINE(integrate);
+  SB_DEFINE(carve);
   SB_DEFINE(count_cubes);
   SB_DEFINE(write_cubes);
 }

@@ -2,13 +2,45 @@
 #include "../common/meshing.h"
 #include "launch.cuh"
 
-SB_KERNEL find_blocks(SB_SEARCH_PARAMETERS) {
-  if (thread_number() < count) SB_SEARCH.visit(int(thread_number()));
+SB_KERNEL index_blocks(int count, SB_TABLE_PARAMETERS) {
+  if (thread_number() < count) SB_TABLE.index(int(thread_number()));
 }
 
-SB_KERNEL integrate(SB_INTEGRATION_PARAMETERS) {
-  const Index voxel = thread_number();
-  if (voxel < count) SB_INTEGRATION.update(voxel / kBlockVoxels, OneRow{voxel % kBlockVoxels});
+// Neighbouring pixels mostly meet the same block, so of a run of lanes only the first goes to the table.
+SB_KERNEL find_blocks(SB_SEARCH_PARAMETERS, SB_TABLE_PARAMETERS) {
+  const BlockTable table = SB_TABLE;
+  if (table.stalled_earlier()) return;
+  if (thread_number() == 0) table.clear_next_list();
+  const BlockSearch search = SB_SEARCH;
+  const int pixel = int(thread_number()), lane = threadIdx.x % kWarp;
+  const float measured = pixel < count ? depth[pixel] : 0.0f;
+  Index previous = kNoKey;
+  for (int step = -search.steps; step <= search.steps; ++step) {
+    const Vec3<float> block = search.block_at(float(pixel % width), float(pixel / width), measured, step);
+    const Index key = block.x < kKeyOffset ? key_of(block) : kNoKey;
+    const int low = int(key), high = int(key >> 32), before = (lane + kWarp - 1) % kWarp;
+    const int low_before = __shfl_sync(kAllLanes, low, before), high_before = __shfl_sync(kAllLanes, high, before);
+    if (key != kNoKey && key != previous && (lane == 0 || low != low_before || high != high_before)) table.touch(key);
+    previous = key;
+  }
+}
+
+// Only the device knows how many blocks are listed, so `count` threads stride over them.
+SB_KERNEL integrate(SB_INTEGRATION_PARAMETERS, const int* listed, const int* counters, int stamp) {
+  const Index end = Index(listed_count(counters, stamp)) * kBlockVoxels;
+  if (thread_number() >= end || thread_number() >= count) return;
+  const Integration integration = SB_INTEGRATION;
+  for (Index voxel = thread_number(); voxel < end; voxel += count) {
+    const int slot = listed[voxel / kBlockVoxels];
+    integration.update(integration.planes_of(slot), first_voxel(keys[slot]), OneRow{voxel % kBlockVoxels});
+  }
+}
+
+SB_KERNEL carve(SB_INTEGRATION_PARAMETERS) {
+  if (thread_number() >= count) return;
+  const Integration integration = SB_INTEGRATION;
+  const int slot = int(thread_number() / kBlockVoxels);
+  integration.update(integration.planes_of(slot), first_voxel(keys[slot]), OneRow{thread_number() % kBlockVoxels});
 }
 
 SB_KERNEL count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_counts) {
