@@ -42,11 +42,14 @@ def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) 
 
 def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
     """Whether `matrix` is a finite 4x4 rotation and translation, with no scale or mirror."""
-    if matrix.shape != (4, 4) or not np.isfinite(matrix).all():
-        return False
-    rotation = matrix[:3, :3]
-    return bool(
-        np.abs(rotation @ rotation.T - np.eye(3)).max() < tolerance
-        and np.linalg.det(rotation) > 0
-        and np.abs(matrix[3] - (0, 0, 0, 1)).max() < tolerance
+    return matrix.shape == (4, 4) and bool(np.isfinite(matrix).all() and are_rigid(matrix, tolerance))
+
+
+def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
+    """`is_rigid` for each of (..., 4, 4) finite matrices."""
+    rotations = matrices[..., :3, :3]
+    return (
+        (np.abs(rotations @ rotations.mT - np.eye(3)).max(axis=(-2, -1)) < tolerance)
+        & (np.linalg.det(rotations) > 0)
+        & (np.abs(matrices[..., 3, :] - (0, 0, 0, 1)).max(axis=-1) < tolerance)
     )

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from simbridge.environment import make_env
     from simbridge.evaluation.runner import evaluate
     from simbridge.scene import load_scene
+    from simbridge.vector.environment import make_vector_env
 
-__all__ = ["InputError", "correlate", "evaluate", "load_scene", "make_env"]
+__all__ = ["InputError", "correlate", "evaluate", "load_scene", "make_env", "make_vector_env"]
 
 # Loaded on first use, so that `--help` and `correlate` cost neither PyTorch nor PyBullet.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "evaluate": "simbridge.evaluation.runner",
     "load_scene": "simbridge.scene",
     "make_env": "simbridge.environment",
+    "make_vector_env": "simbridge.vector.environment",
 }
 
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.transforms import is_rigid
+from reconstruct.transforms import are_rigid
+
+OR_A_STACK = ", or one for each view."
 
 
 def whole_number(name: str, value: Any, at_least: int) -> int:
@@ -30,22 +32,36 @@ def finite_array(name: str, value: Any) -> np.ndarray:
     return array.astype(float)
 
 
-def rigid_transform(name: str, value: Any) -> np.ndarray:
-    matrix = finite_array(name, value)
-    if not is_rigid(matrix):
-        problem = "has scale, shear or a mirror" if matrix.shape == (4, 4) else f"has shape {matrix.shape}"
-        raise InputError(f"{name} {problem}. Give a 4x4 rotation and translation, ending in 0, 0, 0, 1.")
-    return matrix
+def rigid_transform(name: str, value: Any, batched: bool = False) -> np.ndarray:
+    """A 4x4 matrix. If `batched`, it may also be a stack of them."""
+    matrices = finite_array(name, value)
+    advice = "Give a 4x4 rotation and translation, ending in 0, 0, 0, 1" + (OR_A_STACK if batched else ".")
+    if not _has_shape(matrices, (4, 4), batched):
+        raise InputError(f"{name} has shape {matrices.shape}. {advice}")
+    if not (good := are_rigid(matrices)).all():
+        raise InputError(f"{_first_bad(name, good)} has scale, shear or a mirror. {advice}")
+    return matrices
 
 
-def pinhole_matrix(name: str, value: Any) -> np.ndarray:
-    matrix = finite_array(name, value)
-    if (
-        matrix.shape != (3, 3)
-        or min(matrix[0, 0], matrix[1, 1]) <= 0
-        or not np.allclose([matrix[0, 1], matrix[1, 0], *matrix[2]], [0, 0, 0, 0, 1], atol=1e-6)
-    ):
-        raise InputError(
-            f"{name} is {matrix.tolist()!r:.90}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0."
-        )
-    return matrix
+def pinhole_matrix(name: str, value: Any, batched: bool = False) -> np.ndarray:
+    """A 3x3 matrix. If `batched`, it may also be a stack of them."""
+    matrices = finite_array(name, value)
+    if _has_shape(matrices, (3, 3), batched):
+        rows = matrices.reshape(*matrices.shape[:-2], 9)
+        good = (rows[..., [0, 4]] > 0).all(axis=-1)
+        good &= np.isclose(rows[..., [1, 3, 6, 7, 8]], [0, 0, 0, 0, 1], atol=1e-6).all(axis=-1)
+        if good.all():
+            return matrices
+        name, matrices = _first_bad(name, good), matrices[~good][0]
+    raise InputError(
+        f"{name} is {matrices.tolist()!r:.90}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0"
+        + (OR_A_STACK if batched else ".")
+    )
+
+
+def _has_shape(matrices: np.ndarray, shape: tuple[int, int], batched: bool) -> bool:
+    return matrices.shape == shape or (batched and matrices.shape[1:] == shape and len(matrices) > 0)
+
+
+def _first_bad(name: str, good: np.ndarray | np.bool_) -> str:
+    return f"{name}[{good.argmin()}]" if good.ndim else name

@@ -16,7 +16,8 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
 from reconstruct.splats.ply import read_ply
 from simbridge.arguments import pinhole_matrix, rigid_transform, whole_number
-from simbridge.sensors.splat_bodies import SplatBodies, View
+from simbridge.sensors.images import View
+from simbridge.sensors.splat_bodies import SplatBodies
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,23 +40,56 @@ class Scene:
         width: int,
         height: int,
         poses: Mapping[str, ArrayLike] | None = None,
-    ) -> View:
+    ) -> View[np.ndarray]:
         """Draw the scene through a pinhole camera with OpenCV axes.
 
         `poses` maps names of objects to their `scene_from_object`. The others stay where they were scanned.
         """
+        return self._draw(intrinsics, scene_from_camera, width, height, poses, batched=False).to_numpy()[0]
+
+    def render_batch(
+        self,
+        intrinsics: ArrayLike,
+        scene_from_camera: ArrayLike,
+        width: int,
+        height: int,
+        poses: Mapping[str, ArrayLike] | None = None,
+        *,
+        tensors: bool = False,
+    ) -> View[Any]:
+        """`render` for V views at once. Each matrix is either one for all views, or a stack of V.
+
+        The images have a leading axis of length V. With `tensors` they stay on the scene's device. One camera
+        for all views is taken to be fixed, and only what the objects touch is drawn again.
+        """
+        views = self._draw(intrinsics, scene_from_camera, width, height, poses, batched=True)
+        return views.to_tensors() if tensors else views.to_numpy()
+
+    def _draw(
+        self,
+        intrinsics: ArrayLike,
+        scene_from_camera: ArrayLike,
+        width: int,
+        height: int,
+        poses: Mapping[str, ArrayLike] | None,
+        batched: bool,
+    ) -> View[Any]:
         if not isinstance(poses, Mapping | None):
             raise InputError(f"poses is a {type(poses).__name__}. Give a dict from object name to 4x4 pose.")
-        scene_from_body = np.array([np.eye(4), *(entry.scene_from_object for entry in self.manifest.objects)])
+        intrinsics = pinhole_matrix("intrinsics", intrinsics, batched)
+        scene_from_camera = rigid_transform("scene_from_camera", scene_from_camera, batched)
+        width, height = whole_number("width", width, at_least=1), whole_number("height", height, at_least=1)
+        given = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
+        bodies = [np.eye(4), *(np.array(entry.scene_from_object) for entry in self.manifest.objects)]
         for name, pose in (poses or {}).items():
-            scene_from_body[self.object_index(name) + 1] = rigid_transform(f"poses[{name!r}]", pose)
-        return self.splats.draw(
-            pinhole_matrix("intrinsics", intrinsics),
-            rigid_transform("scene_from_camera", scene_from_camera),
-            whole_number("width", width, at_least=1),
-            whole_number("height", height, at_least=1),
-            scene_from_body,
-        )
+            body, label = self.object_index(name) + 1, f"poses[{name!r}]"
+            bodies[body] = given[label] = rigid_transform(label, pose, batched)
+        count = _view_count(given)
+        scene_from_body = np.empty((count, len(bodies), 4, 4))
+        for body, pose in enumerate(bodies):
+            scene_from_body[:, body] = pose
+        fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
+        return self.splats.draw(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
 
     def add_to(self, client: Any) -> dict[str, int]:
         """Add the static geometry and the objects to a `BulletClient` or a client id.
@@ -70,6 +104,14 @@ class Scene:
         add_static_geometry(bullet, self.folder, self.manifest, visible=True)
         bodies = add_objects(bullet, self.folder, self.manifest, visible=True)
         return {entry.name: body for entry, body in zip(self.manifest.objects, bodies, strict=True)}
+
+
+def _view_count(matrices: Mapping[str, np.ndarray]) -> int:
+    lengths = {name: len(stack) for name, stack in matrices.items() if stack.ndim == 3}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise InputError(f"The numbers of views differ: {listed}. Give one matrix, or one for each view.")
+    return max(lengths.values(), default=1)
 
 
 SceneLike = Scene | str | PathLike[str]

@@ -34,6 +34,12 @@ def build(
     hold_out: Annotated[
         bool, typer.Option("--hold-out", help="Never use the frames on which the figures are measured.")
     ] = False,
+    rasterizer: Annotated[
+        str,
+        typer.Option(
+            metavar="simbridge|gsplat", help="What draws the splats in training. gsplat needs a GPU."
+        ),
+    ] = "simbridge",
 ) -> None:
     """Turn a scan into a scene, with a robot, cameras and a report."""
     from reconstruct.scans.checks import check_buildable
@@ -46,10 +52,12 @@ def build(
 
     # These load PyTorch, which a bad scan should not have to wait for.
     from reconstruct.devices import choose_device, describe
+    from reconstruct.splats.rasterizers import choose_rasterizer
     from reconstruct.splats.recipes import recipe_for
 
     recipe_for(quality)
     chosen = choose_device(device)
+    drawing = choose_rasterizer(rasterizer, chosen)
     with ExitStack() as unfinished:
         # Every destination is claimed now, so that none is refused late. Each scene appears once it is done.
         stages = {destination: unfinished.enter_context(ExitStack()) for destination in scans}
@@ -66,7 +74,12 @@ def build(
                 "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
             )
             manifest = build_furnished(
-                scan, folders[destination], quality=quality, device=chosen, hold_out=hold_out
+                scan,
+                folders[destination],
+                quality=quality,
+                device=chosen,
+                hold_out=hold_out,
+                rasterizer=drawing,
             )
             stages[destination].close()
             print(_summary(destination, manifest), flush=True)

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 TASK = "lift"
 TARGET = "cup"
 
-# Each worker loads PyTorch and the scene, which more of them would not earn back on so few episodes.
+# More workers would not earn back their start on so few episodes.
 MOST_WORKERS = 4
 
 

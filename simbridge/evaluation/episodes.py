@@ -1,32 +1,11 @@
-"""One episode: where it takes place, how it is played, and the record of it."""
+"""One episode: how it is played, and the record of it."""
 
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from reconstruct.scene.manifest import Manifest
-from simbridge.environment import SceneEnv, make_env
 from simbridge.policies.driver import Driver
-from simbridge.scene import load_scene
-
-
-@dataclass(frozen=True)
-class Setting:
-    """All that it takes to make the same environment again, in this process or another."""
-
-    name: str  # Of the scene, in tables and file names.
-    folder: Path
-    manifest_json: str = field(repr=False)  # With the robot and the cameras.
-    device: str
-    task: str
-    task_version: int
-    target: str | None
-
-    def open(self) -> SceneEnv:
-        manifest = Manifest.model_validate_json(self.manifest_json)
-        scene = replace(load_scene(self.folder, self.device), manifest=manifest)
-        return make_env(scene, self.task, self.target)
+from simbridge.simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -52,13 +31,13 @@ def episode_seed(seed: int, number: int) -> int:
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
 
 
-def play(env: SceneEnv, driver: Driver, trial: Trial) -> Episode:
+def play(driver: Driver, trial: Trial, env: Simulation) -> Episode:
     env.reset(seed=trial.seed)
     actions = []
     try:
         for action in driver.actions(env, trial.seed):
             actions.append(action)
-            *_, terminated, truncated, info = env.step(action)
+            *_, terminated, truncated, info = env.advance(action)
             if terminated or truncated:
                 break
     except Exception as error:

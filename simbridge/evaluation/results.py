@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from simbridge.evaluation.episodes import Episode, Setting
+from simbridge.evaluation.episodes import Episode
+from simbridge.evaluation.settings import Setting
 
 CONFIDENCE = 0.95
 DECIMALS = 4

@@ -1,21 +1,30 @@
 """Run every policy on the same seeded episodes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from os.path import commonpath
 from pathlib import Path
+
+import torch
 
 from reconstruct.errors import InputError
 from reconstruct.progress import track
 from simbridge.arguments import whole_number
-from simbridge.environment import make_env
-from simbridge.evaluation.episodes import Setting, Trial, episode_seed
+from simbridge.environment import SceneEnv, make_env
+from simbridge.evaluation.episodes import Episode, Trial, episode_seed, play
+from simbridge.evaluation.players import delivery, play_delivered
 from simbridge.evaluation.results import Results
-from simbridge.evaluation.workers import play_here, play_in_workers
+from simbridge.evaluation.settings import Setting
 from simbridge.policies.driver import Driver
 from simbridge.policies.loading import Policies, by_name
-from simbridge.scene import Scene, SceneLike, as_scene, scene_folder
+from simbridge.scene import Scene, SceneLike, scene_folder
+from simbridge.simulation import Simulation
 from simbridge.tasks.catalog import task_class
+from simbridge.vector.crews import Crew, hire
+from simbridge.vector.environment import SceneVectorEnv
+
+Player = Callable[[Trial, Simulation], Episode]
 
 
 def evaluate(
@@ -41,22 +50,22 @@ def evaluate(
     names = _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in scenes])
     sources = by_name(policies)
     drivers = {name: Driver(name, source) for name, source in sources.items()}
-    settings = {
-        name: _prepare(name, as_scene(source), task, target, drivers.values())
-        for name, source in zip(names, scenes, strict=True)
-    }
     # Policies take turns, so that a faulty one shows at once and the time left is estimated well.
     trials = [
         Trial(name, policy, number, episode_seed(seed, number))
-        for name in settings
+        for name in names
         for number in range(episodes)
         for policy in drivers
     ]
-    if workers == 1:
-        played = play_here(trials, settings, drivers)
-    else:
-        played = play_in_workers(trials, settings, sources, min(workers, len(trials)))
-    return Results(settings, list(track(played, "Running episodes", len(trials))))
+    processes = 0 if workers == 1 else min(workers, episodes * len(drivers))
+    with closing(hire(processes, runs_user_code=True)) as crew:  # They start while the scenes are read.
+        settings, first = _prepare(dict(zip(names, scenes, strict=True)), task, target, drivers)
+        if processes:
+            crew.each([delivery(sources, max(1, torch.get_num_threads() // processes))] * processes)
+        player = play_delivered if processes else partial(_play_own, drivers)
+        played = _play_all(trials, settings, first, crew, player)
+        by_trial = {episode.trial: episode for episode in track(played, "Running episodes", len(trials))}
+    return Results(settings, [by_trial[trial] for trial in trials])
 
 
 def _scene_names(folders: Sequence[Path]) -> list[str]:
@@ -74,10 +83,32 @@ def _scene_names(folders: Sequence[Path]) -> list[str]:
     return [folder.relative_to(root).as_posix() for folder in folders]
 
 
-def _prepare(name: str, scene: Scene, task: str, target: str | None, drivers: Collection[Driver]) -> Setting:
-    """Settle the robot and the target, and meet every refusal before any episode is run."""
-    with closing(make_env(scene, task, target)) as env:
-        for driver in drivers:
-            driver.observations(env)
-        manifest = env.world.manifest.model_dump_json()
-        return Setting(name, scene.folder, manifest, scene.device.type, task, env.task.version, env.target)
+def _prepare(
+    scenes: Mapping[str, SceneLike], task: str, target: str | None, drivers: Mapping[str, Driver]
+) -> tuple[dict[str, Setting], SceneEnv]:
+    """Settle the robots and the targets, and meet every refusal before any episode is run.
+
+    The first scene's environment comes too, closed, which spares reading it again.
+    """
+    settings, first = {}, None
+    for name, scene in scenes.items():
+        with closing(make_env(scene, task, target)) as env:
+            for driver in drivers.values():
+                driver.observations(env)
+            settings[name], first = Setting.of(env), first or env
+    assert first is not None
+    return settings, first
+
+
+def _play_all(
+    trials: Sequence[Trial], settings: Mapping[str, Setting], first: SceneEnv, crew: Crew, player: Player
+) -> Iterator[Episode]:
+    """Scene by scene, as they end. The crew serves all scenes, so a worker loads each policy only once."""
+    for index, (name, setting) in enumerate(settings.items()):
+        envs = SceneVectorEnv(setting.open() if index else first, len(crew), crew)
+        for _, episode in envs.run(partial(player, trial) for trial in trials if trial.scene == name):
+            yield episode
+
+
+def _play_own(drivers: Mapping[str, Driver], trial: Trial, simulation: Simulation) -> Episode:
+    return play(drivers[trial.policy], trial, simulation)

@@ -1,6 +1,7 @@
 """Film an episode by playing its actions again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -11,10 +12,14 @@ from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Episode
 from simbridge.native_output import silenced
 from simbridge.physics.actions import CONTROL_RATE
+from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized
+from simbridge.sensors.images import to_numpy
+from simbridge.sensors.snapshots import Snapshot
 
 PANEL_SIZE = 360
 CAPTION_HEIGHT = 28
+FRAMES_AT_ONCE = 8
 WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
 
 # The last frame stays this long, so that the outcome can be read.
@@ -29,9 +34,13 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
         writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"VP80"), CONTROL_RATE, first.shape[1::-1])
     if not writer.isOpened():
         raise OSError(f"OpenCV cannot write {path}. It needs FFmpeg with VP8, as its wheels on PyPI have.")
+    # The codec releases the GIL, so it works while the next frames are simulated. An episode is short enough
+    # for all of them to queue.
     try:
-        for frame in chain([first], frames):
-            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+        with ThreadPoolExecutor(1) as codec:
+            list(
+                codec.map(writer.write, (cv2.cvtColor(f, cv2.COLOR_RGB2BGR) for f in chain([first], frames)))
+            )
     finally:
         writer.release()
 
@@ -39,18 +48,25 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
 def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
     caption = f"{episode.trial.policy}: {env.task.instruction}"
     env.reset(seed=episode.trial.seed)
-    for action in episode.actions:
-        yield _captioned(_panels(env), caption, WHITE)
-        env.step(action)
+    for first in range(0, len(episode.actions), FRAMES_AT_ONCE):
+        snapshots = []
+        for action in episode.actions[first : first + FRAMES_AT_ONCE]:
+            snapshots.append(env.snapshot())
+            env.advance(action)
+        yield from (_captioned(image, caption, WHITE) for image in _panels(env.rig, snapshots))
     outcome, color = ("success", GREEN) if episode.success else ("failure", RED)
-    yield from [_captioned(_panels(env), f"{caption} ({outcome})", color)] * CLOSING_FRAMES
+    (last,) = _panels(env.rig, [env.snapshot()])
+    yield from [_captioned(last, f"{caption} ({outcome})", color)] * CLOSING_FRAMES
 
 
-def _panels(env: SceneEnv) -> np.ndarray:
-    cameras = [resized(camera, PANEL_SIZE) for camera in env.world.manifest.cameras]
-    images = [env.observer.rig.draw(camera, env.start.goal).rgb for camera in cameras]
-    height = max(len(image) for image in images)
-    return np.hstack([np.pad(image, ((0, height - len(image)), (0, 0), (0, 0))) for image in images])
+def _panels(rig: CameraRig, snapshots: Sequence[Snapshot]) -> np.ndarray:
+    """(snapshots, H, W, 3), with the cameras side by side."""
+    films = [
+        to_numpy(rig.draw(resized(camera, PANEL_SIZE), snapshots).rgb) for camera in rig.cameras.values()
+    ]
+    height = max(film.shape[1] for film in films)
+    padded = [np.pad(film, ((0, 0), (0, height - film.shape[1]), (0, 0), (0, 0))) for film in films]
+    return np.concatenate(padded, axis=2)
 
 
 def _captioned(image: np.ndarray, text: str, color: tuple[int, int, int]) -> np.ndarray:

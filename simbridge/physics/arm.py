@@ -51,11 +51,12 @@ class Arm:
     def scene_from_tool(self) -> np.ndarray:
         return self.scene_from_base @ self.base_from_tool()
 
-    def scene_from_link(self, name: str) -> np.ndarray:
-        if self.links[name] == BASE_LINK:
-            return self.scene_from_base
-        state = self._client.getLinkState(self.body, self.links[name], computeForwardKinematics=True)
-        return from_xyzw(state[4], state[5])
+    def scene_from_links(self) -> np.ndarray:
+        """(links, 4, 4), in the order of `links`, where the base is first."""
+        moving = list(self.links.values())[1:]
+        states = self._client.getLinkStates(self.body, moving, computeForwardKinematics=True)
+        poses = from_xyzw([state[4] for state in states], [state[5] for state in states])
+        return np.concatenate([self.scene_from_base[None], poses])
 
     def teleport(self, angles: np.ndarray, opening: float) -> None:
         """Put the joints there at once, at rest."""

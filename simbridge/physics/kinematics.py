@@ -4,6 +4,8 @@ PyBullet's solver starts from the simulated joints and does not say whether it a
 function, so starts can be planned without touching the simulation.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from simbridge.physics.robots import RobotModel
@@ -29,16 +31,24 @@ class Kinematics:
         self._axes = np.array([joint.axis for joint in self.joints])
         self._cross = np.zeros((len(self.joints), 4, 4))
         self._cross[:, :3, :3] = np.cross(np.eye(3), self._axes[:, None])
+        # A control step asks again and again about the present posture and the episode's first.
+        self._remembered = lru_cache(maxsize=8)(self._forward)
 
     def forward(self, angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`base_from_tool`, and the (6, joints) Jacobian of its position and rotation."""
+        """`base_from_tool`, and the (6, joints) Jacobian of its position and rotation. Both are read-only."""
+        return self._remembered(np.asarray(angles, float).tobytes())
+
+    def _forward(self, packed_angles: bytes) -> tuple[np.ndarray, np.ndarray]:
+        angles = np.frombuffer(packed_angles)
         sin, cos = np.sin(angles)[:, None, None], np.cos(angles)[:, None, None]
         frames = self._offsets @ (np.eye(4) + sin * self._cross + (1 - cos) * self._cross @ self._cross)
         for index in range(1, len(frames)):
             frames[index] = frames[index - 1] @ frames[index]
         tool = frames[-1] @ self._last_from_tool
         axes = (frames[:, :3, :3] @ self._axes[:, :, None])[:, :, 0]
-        return tool, np.hstack([np.cross(axes, tool[:3, 3] - frames[:, :3, 3]), axes]).T
+        jacobian = np.hstack([np.cross(axes, tool[:3, 3] - frames[:, :3, 3]), axes]).T
+        tool.flags.writeable = jacobian.flags.writeable = False
+        return tool, jacobian
 
     def inverse(
         self, base_from_tool: np.ndarray, angles: np.ndarray, iterations: int = ITERATIONS

@@ -34,9 +34,10 @@ class World:
         self.client = Client.connect()
         self.robot = robot
         self._object_from_principal = [principal_frame(entry)[0] for entry in manifest.objects]
+        self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
         self.rebuild()
         arm = self.arm
-        self.rest_posture = {link: arm.base_from_scene @ arm.scene_from_link(link) for link in arm.links}
+        self.rest_posture = dict(zip(arm.links, arm.base_from_scene @ arm.scene_from_links(), strict=True))
 
     def rebuild(self) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
@@ -57,7 +58,14 @@ class World:
 
     def scene_from_object(self, index: int) -> np.ndarray:
         scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))
-        return scene_from_principal @ invert(self._object_from_principal[index])
+        return scene_from_principal @ self._principal_from_object[index]
+
+    def scene_from_objects(self) -> np.ndarray:
+        """(objects, 4, 4)."""
+        if not self.objects:
+            return np.zeros((0, 4, 4))
+        positions, xyzws = zip(*map(self.client.getBasePositionAndOrientation, self.objects), strict=True)
+        return from_xyzw(positions, xyzws) @ self._principal_from_object
 
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
         pose = to_xyzw(scene_from_object @ self._object_from_principal[index])

@@ -6,10 +6,10 @@ import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
 from simbridge.arguments import finite_array
-from simbridge.environment import SceneEnv
 from simbridge.physics.actions import ACTION_SIZE, ACTION_SPACE
 from simbridge.policies.loading import PolicyLike, load_policy
 from simbridge.policies.scripted import Policy, ScriptedExpert
+from simbridge.simulation import Simulation
 
 
 class Driver:
@@ -20,14 +20,14 @@ class Driver:
         if isinstance(space, str) and space != ACTION_SPACE:
             raise InputError(f"Policy {name!r}: {unknown_name('action space', space, [ACTION_SPACE])}")
 
-    def observations(self, env: SceneEnv) -> tuple[str, ...]:
+    def observations(self, env: Simulation) -> tuple[str, ...]:
         """The keys that the policy is given. Refuses one that `env` does not have."""
         try:
             return env.observer.checked(getattr(self._policy, "observations", ()))
         except InputError as error:
             raise InputError(f"Policy {self.name!r}: {error}") from error
 
-    def actions(self, env: SceneEnv, seed: int) -> Iterator[np.ndarray]:
+    def actions(self, env: Simulation, seed: int) -> Iterator[np.ndarray]:
         """The actions for the episode that `env` has just begun. Step `env` with each before the next.
 
         A chunk is played to its end, and nothing is observed or drawn meanwhile.
@@ -48,7 +48,7 @@ class Driver:
                 raise
             yield from self._chunk(chosen)
 
-    def _begin(self, env: SceneEnv, seed: int) -> Policy:
+    def _begin(self, env: Simulation, seed: int) -> Policy:
         if isinstance(self._policy, ScriptedExpert):
             return self._policy.impair(env.expert(), seed)
         if hasattr(self._policy, "reset"):

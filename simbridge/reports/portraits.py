@@ -80,6 +80,6 @@ def _draw(scene: Scene, entry: SceneObject, splats: Gaussians, camera: Camera) -
         np.array(camera.mount_from_camera),
         camera.width,
         camera.height,
-        np.array([entry.scene_from_object]),
+        np.array([[entry.scene_from_object]]),
     )
-    return Picture.of(view.rgb)
+    return Picture.of(view.to_numpy().rgb[0])

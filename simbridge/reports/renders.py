@@ -14,7 +14,8 @@ from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import Scene
 from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized
-from simbridge.sensors.splat_bodies import View
+from simbridge.sensors.images import View
+from simbridge.sensors.snapshots import Snapshot
 
 # The longer side of each kind of image, in pixels.
 PICTURE_SIZE = 640
@@ -60,11 +61,11 @@ def robot_views(scene: Scene) -> list[tuple[Camera, Picture]]:
         ready = clearance.ready_joints(world)
         arm = world.arm
         arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
-        rig = CameraRig(scene.splats, world, marker=None)
-        return [
-            (camera, Picture.of(rig.draw(resized(camera, ROBOT_PICTURE_SIZE), goal=np.zeros(3)).rgb))
-            for camera in manifest.cameras
-        ]
+        rig, snapshot = CameraRig(scene.splats, world, marker=None), Snapshot.of(world, goal=np.zeros(3))
+    return [
+        (camera, Picture.of(rig.draw(resized(camera, ROBOT_PICTURE_SIZE), [snapshot]).to_numpy().rgb[0]))
+        for camera in manifest.cameras
+    ]
 
 
 def _telling_cameras(scene: Scene) -> list[Camera]:
@@ -89,6 +90,6 @@ def _shown_areas(ids: np.ndarray, count: int) -> np.ndarray:
     return areas[1:]
 
 
-def _draw(scene: Scene, camera: Camera, longer_side: int) -> View:
+def _draw(scene: Scene, camera: Camera, longer_side: int) -> View[np.ndarray]:
     camera = resized(camera, longer_side)
     return scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height)

@@ -20,13 +20,16 @@ LIGHT = np.array([0.35, 0.25, 0.9])
 AMBIENT, DIFFUSE = 0.66, 0.26
 DEFAULT_COLOR = np.array([0.95, 0.95, 0.95])
 
+NO_SURFACE = (np.zeros((0, 3)), np.zeros((0, 3)), np.zeros((0, 3)), 1.0)
 
-def link_splats(model: RobotModel, base_from_link: dict[str, np.ndarray]) -> dict[str, Gaussians]:
-    """The splats of each link that has a mesh, in its frame, lit for the posture `base_from_link`."""
-    splats = {}
-    for link, (points, normals, colors, spacing) in _surfaces(model).items():
-        shade = AMBIENT + DIFFUSE * normals @ (base_from_link[link][:3, :3].T @ LIGHT)
-        splats[link] = discs(points, normals, colors * shade[:, None], 0.62 * spacing, opacity=0.98)
+
+def link_splats(model: RobotModel, base_from_link: dict[str, np.ndarray]) -> list[Gaussians]:
+    """The splats of each link in `base_from_link`, in its own frame, and lit for that posture."""
+    splats = []
+    for link, pose in base_from_link.items():
+        points, normals, colors, spacing = _surfaces(model).get(link, NO_SURFACE)
+        shade = AMBIENT + DIFFUSE * normals @ (pose[:3, :3].T @ LIGHT)
+        splats.append(discs(points, normals, colors * shade[:, None], 0.62 * spacing, opacity=0.98))
     return splats
 
 
@@ -42,7 +45,7 @@ def _sample(visuals: list[Visual]) -> tuple[np.ndarray, np.ndarray, np.ndarray, 
     parts = [
         (visual.link_from_mesh, mesh)
         for visual in visuals
-        for mesh in trimesh.load_scene(visual.mesh).geometry.values()
+        for mesh in trimesh.load_scene(visual.mesh, process=False).geometry.values()
     ]
     area = sum(mesh.area for _, mesh in parts)
     samples = []
@@ -56,7 +59,9 @@ def _sample(visuals: list[Visual]) -> tuple[np.ndarray, np.ndarray, np.ndarray, 
     spacing = float(np.sqrt(1.3 * area / SPLATS_PER_LINK))
     cells = np.round(points / spacing)
     order = np.argsort(np.linalg.norm(points / spacing - cells, axis=1), kind="stable")
-    kept = order[np.unique(cells[order], axis=0, return_index=True)[1]]
+    corner = cells.min(axis=0)
+    numbers = np.ravel_multi_index((cells - corner).astype(int).T, (np.ptp(cells, axis=0) + 1).astype(int))
+    kept = order[np.unique(numbers[order], return_index=True)[1]]
     return points[kept], normals[kept], colors[kept], spacing
 
 

@@ -1,22 +1,20 @@
 """Splats grouped into rigid bodies, which the rasteriser moves as it draws them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from cuda_kernels.rasterize import render
+from cuda_kernels.stage import Backdrop, Stage
 from cuda_kernels.views import Views
+from simbridge.sensors.images import View
 
-
-@dataclass(frozen=True)
-class View:
-    rgb: np.ndarray  # (H, W, 3) uint8
-    depth: np.ndarray  # (H, W) float32 metres, where the ray first becomes half opaque; else 0
-    ids: np.ndarray  # (H, W) int32: 0 for the background, i + 1 for the manifest's object i
+# More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
+BACKDROPS_KEPT = 12
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,16 @@ class SplatBodies:
     bodies: torch.Tensor  # (N,) int32, the body of each Gaussian
     body_count: int
     background: Sequence[float]
+    _backdrops: dict[Hashable, Backdrop] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device) -> Self:
         """One body for each of `parts`, which are in their bodies' frames."""
         return cls(concatenate(parts).to(device), _numbered(parts).to(device), len(parts), background)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy leaves behind what the back end has prepared, which belongs to this process."""
+        return type(self), (self.gaussians, self.bodies, self.body_count, self.background)
 
     def extended(self, parts: Sequence[Gaussians]) -> "SplatBodies":
         """These bodies, followed by one more for each of `parts`."""
@@ -48,12 +51,29 @@ class SplatBodies:
         width: int,
         height: int,
         scene_from_body: np.ndarray,
-    ) -> View:
+        fixed: bool = False,
+    ) -> View[Any]:
+        """A batch of V views, from (V, B, 4, 4) body poses and either one camera or V.
+
+        A `fixed` camera sees body 0 alike in all of them and in later calls, so that is drawn only once.
+        """
         views = Views.of(intrinsics, scene_from_camera, width, height, scene_from_body)
-        drawn = render(self.gaussians, views, self.bodies, self.background)
-        # NumPy does the rest: once woken, PyTorch's threads would spin on the cores that the kernels need.
-        color, depth, ids = (images[0].cpu().numpy() for images in (drawn.color, drawn.depth, drawn.ids))
-        return View(np.dstack(tuple((color.clip(0, 1) * 255).round().astype(np.uint8))), depth, ids)
+        drawn = self._stage.draw(views, self._backdrop(views[:1]) if fixed else None)
+        images = View(drawn.rgb, drawn.depth, drawn.ids)
+        return images.to_numpy() if drawn.rgb.is_cpu else images
+
+    @cached_property
+    def _stage(self) -> Stage:
+        return Stage(self.gaussians, self.bodies, self.body_count, self.background)
+
+    def _backdrop(self, view: Views) -> Backdrop:
+        pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
+        key = (view.width, view.height, pinhole.tobytes(), pose.tobytes())
+        kept = self._backdrops  # The last used is the last in order.
+        kept[key] = backdrop = kept.pop(key, None) or self._stage.backdrop(view)
+        if len(kept) > BACKDROPS_KEPT:
+            del kept[next(iter(kept))]
+        return backdrop
 
 
 def _numbered(parts: Sequence[Gaussians]) -> torch.Tensor:

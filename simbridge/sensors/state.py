@@ -26,9 +26,9 @@ def proprioception(arm: Arm) -> dict[str, np.ndarray]:
 
 def privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
     base_from_scene = world.arm.base_from_scene
-    poses = [scene_from_target, *map(world.scene_from_object, range(len(world.objects)))]
-    parts = [part for pose in poses for part in to_xyzw(base_from_scene @ pose)]
-    return np.concatenate([transform_points(base_from_scene, goal), *parts], dtype=np.float32)
+    poses = base_from_scene @ np.concatenate([scene_from_target[None], world.scene_from_objects()])
+    rows = np.hstack(to_xyzw(poses))
+    return np.concatenate([transform_points(base_from_scene, goal), rows.ravel()], dtype=np.float32)
 
 
 def state_size(world: World) -> int:

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.spatial import ConvexHull, QhullError
 
 from reconstruct.errors import InputError
+from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.transforms import about_z, invert, rigid, transform_points
 from simbridge.physics import clearance
@@ -25,7 +26,7 @@ class Target:
 
     def __init__(self, world: World, index: int) -> None:
         self.index = index
-        self.entry = entry = world.manifest.objects[index]
+        entry = world.manifest.objects[index]
         self.name = entry.name
         self.scanned = np.array(entry.scene_from_object)
         self.center = np.array(entry.center_of_mass.value)
@@ -44,6 +45,10 @@ class Target:
         tops = [support.scene_from_support[2][3] for support in world.manifest.supports]
         self._support = int(np.argmin(np.abs(np.subtract(tops, bottom))))
         self._support_height = tops[self._support]
+
+    @property
+    def entry(self) -> SceneObject:
+        return self._world.manifest.objects[self.index]
 
     def __str__(self) -> str:
         size = " x ".join(f"{100 * side:.1f}" for side in self.entry.size)

@@ -78,8 +78,9 @@ def test_a_moved_scene_renders_without_any_physics_or_geometry_library(table_sce
     moved = shutil.copytree(table_scene.folder, tmp_path / "moved scène")
     code = (
         "import sys, numpy, simbridge; "
-        "simbridge.load_scene(sys.argv[1]).render(numpy.eye(3), numpy.eye(4), 8, 8); "
-        "print(sorted({'pybullet', 'trimesh', 'open3d', 'torch'} & set(sys.modules)))"
+        "scene = simbridge.load_scene(sys.argv[1]); scene.render(numpy.eye(3), numpy.eye(4), 8, 8); "
+        "scene.render_batch(numpy.eye(3), numpy.eye(4), 8, 8, {'box': [numpy.eye(4)] * 2}); "
+        "print(sorted({'pybullet', 'trimesh', 'open3d', 'gymnasium', 'torch'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", code, moved], capture_output=True, text=True)
     assert done.stdout.strip() == "['torch']", done.stderr

@@ -1,12 +1,16 @@
+import multiprocessing
+import pickle
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from cuda_kernels.stage import Stage
 from simbridge import InputError, correlate, evaluate
-from simbridge.evaluation.episodes import Episode, Setting, Trial
+from simbridge.evaluation.episodes import Episode, Trial
 from simbridge.evaluation.results import Results
+from simbridge.evaluation.settings import Setting
+from tests.simbridge.evaluation import watchers
 
 
 class Onlooker:
@@ -29,7 +33,7 @@ def results_of(outcomes):
         for policy, (successes, trials, progress) in outcomes.items()
         for number in range(trials)
     ]
-    return Results({"room": Setting("room", Path("room"), "", "cpu", "lift", 1, "mug")}, episodes)
+    return Results({"room": Setting(None, "cpu", "lift", 1, "mug")}, episodes)
 
 
 def test_every_policy_meets_the_same_starts_and_another_seed_gives_others(bare_scene):
@@ -49,6 +53,53 @@ def test_workers_give_the_same_episodes_as_one_process(table_scene):
     assert shared.episode_rows() == alone.episode_rows()
     for one, other in zip(alone.episodes, shared.episodes, strict=True):
         assert np.array_equal(one.actions, other.actions)
+
+
+def test_camera_policies_with_memory_act_alike_with_any_number_of_workers(table_scene, bare_scene):
+    policies = [watchers.remembering, watchers.Glancing]
+    alone, shared = (
+        evaluate([table_scene, bare_scene], "reach", policies, 2, seed=1000, workers=workers)
+        for workers in (1, 3)
+    )
+    assert shared.episode_rows() == alone.episode_rows()
+    actions = [episode.actions.tobytes() for episode in alone.episodes]
+    assert [episode.actions.tobytes() for episode in shared.episodes] == actions
+    assert len(set(actions)) == 8
+    assert not multiprocessing.active_children()
+
+
+def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_scene, open_env):
+    results = evaluate(table_scene, "lift", watchers.remembering, 1, target="cup", seed=1000)
+    (episode,) = pickle.loads(pickle.dumps(results)).episodes
+    env = open_env(table_scene, "lift", "cup")
+    env.reset(seed=episode.trial.seed)
+    watchers.remembering.reset(episode.trial.seed, "")
+    for chunk in episode.actions.reshape(-1, 20, 7):
+        assert np.array_equal(watchers.remembering(env.observe(watchers.remembering.observations)), chunk)
+        info = [env.step(action) for action in chunk][-1][4]
+    assert info["progress"] == episode.progress
+
+
+def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
+    backdrops, draw = [], Stage.draw
+    monkeypatch.setattr(Stage, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
+    evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1)
+    fixed, wrist = backdrops[::2], backdrops[1::2]
+    assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
+
+
+@pytest.mark.parametrize(
+    ("policy", "kind", "message"),
+    [
+        (watchers.faulty, ZeroDivisionError, r"Policy 'faulty', episode \d"),
+        (watchers.awkward, RuntimeError, r"AwkwardError: this and that\sPolicy 'awkward'"),
+        (watchers.crashing, RuntimeError, "exited with status 3"),
+    ],
+)
+def test_a_policy_that_fails_in_a_worker_ends_the_evaluation(bare_scene, policy, kind, message):
+    with pytest.raises(kind, match=message):
+        evaluate(bare_scene, "reach", policy, episodes=2, workers=2)
+    assert not multiprocessing.active_children()
 
 
 def test_a_policy_that_cannot_be_sent_to_a_worker_is_refused(bare_scene):

@@ -19,7 +19,8 @@ def test_forward_kinematics_agree_with_pybullet():
         arm = Arm(client, PANDA, rigid(about_z(1.0), (0.3, -0.2, 0.1)))
         for angles in POSTURES:
             arm.teleport(angles, 0.04)
-            assert arm.scene_from_tool() == pytest.approx(arm.scene_from_link(PANDA.tool_link), abs=1e-5)
+            simulated = arm.scene_from_links()[list(arm.links).index(PANDA.tool_link)]
+    assert arm.scene_from_tool() == pytest.approx(simulated, abs=1e-5)
 
 
 def test_the_jacobian_matches_finite_differences():

@@ -1,0 +1,1 @@
+"""Many environments at once: physics in worker processes, and rendering in one batch."""

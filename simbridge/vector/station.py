@@ -1,0 +1,71 @@
+"""A worker's share of a vector environment. Nothing that this module imports loads PyTorch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simbridge.sensors.observer import visual
+from simbridge.sensors.snapshots import Snapshot
+from simbridge.simulation import Look, Observation, Simulation
+from simbridge.tasks.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class Reset:
+    seed: int | None = None
+
+
+# What one environment is to do: begin an episode, take an action, or stay as it is.
+Order = Reset | np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """An environment after an order. Its images are yet to be drawn from the snapshot."""
+
+    observation: Observation
+    snapshot: Snapshot | None
+    info: dict[str, Any]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Station:
+    def __init__(self, look: Look) -> None:
+        self._look = look
+        self._simulations: list[Simulation] = []
+        self._draws = False
+
+    def open(self, blueprint: Blueprint, observations: Sequence[str], count: int) -> None:
+        """Hold `count` environments, in place of any from before."""
+        self.close()
+        drawn = visual(observations)
+        felt, self._draws = [name for name in observations if name not in drawn], bool(drawn)
+        self._simulations = [Simulation(blueprint.build(), self._look, felt) for _ in range(count)]
+
+    def obey(self, orders: Sequence[Order]) -> list[Report]:
+        return [self._obey(*pair) for pair in zip(self._simulations, orders, strict=True)]
+
+    def snapshots(self) -> list[Snapshot]:
+        return [simulation.snapshot() for simulation in self._simulations]
+
+    def run(self, job: Callable[[Simulation], Any]) -> Any:
+        return job(self._simulations[0])
+
+    def close(self) -> None:
+        while self._simulations:
+            self._simulations.pop().close()
+
+    def _obey(self, simulation: Simulation, order: Order) -> Report:
+        info: dict[str, Any] = {}
+        outcome: list[Any] = []
+        if order is None:
+            observation = simulation.observe(simulation.observations)
+        elif isinstance(order, Reset):
+            observation, info = simulation.reset(seed=order.seed)
+        else:
+            observation, *outcome, info = simulation.step(order)
+        return Report(observation, simulation.snapshot() if self._draws else None, info, *outcome)
