@@ -20,7 +20,7 @@ def test_forward_kinematics_agree_with_pybullet():
         for angles in POSTURES:
             arm.teleport(angles, 0.04)
             simulated = arm.scene_from_links()[list(arm.links).index(PANDA.tool_link)]
-    assert arm.scene_from_tool() == pytest.approx(simulated, abs=1e-5)
+            assert arm.scene_from_tool() == pytest.approx(simulated, abs=1e-5)
 
 
 def test_the_jacobian_matches_finite_differences():

@@ -1,0 +1,107 @@
+"""The peer of the simulator's cameras: PyBullet's TinyRenderer, drawing a mesh of the same scene."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.transforms import invert
+from simbridge.physics.bodies import NO_SHAPE
+from simbridge.physics.bullet import Client, pybullet
+from simbridge.poses import to_xyzw
+from simbridge.sensors.markers import GREEN, Ball
+from simbridge.sensors.snapshots import Snapshot
+from simbridge.simulation import Observation
+from simbridge.tasks.task import Task
+
+NEAR, FAR = 0.01, 20.0
+OPENGL_FROM_OPENCV = np.diag([1.0, -1.0, -1.0, 1.0])
+
+# Its fastest: no shadows and no segmentation. The light is in the texture already, as it is in splats.
+SETTINGS = {
+    "renderer": pybullet.ER_TINY_RENDERER,
+    "flags": pybullet.ER_NO_SEGMENTATION_MASK,
+    "shadow": 0,
+    "lightAmbientCoeff": 1.0,
+    "lightDiffuseCoeff": 0.0,
+    "lightSpecularCoeff": 0.0,
+}
+
+
+class TinyScene:
+    """One body for each of `meshes`, at its pose. The client only draws, and is never stepped."""
+
+    def __init__(self, meshes: Sequence[Path], scene_from_body: np.ndarray) -> None:
+        self.client = client = Client.connect()
+        with client.reading_files():
+            shapes = [client.createVisualShape(pybullet.GEOM_MESH, fileName=str(path)) for path in meshes]
+            self.bodies = [client.createMultiBody(0, NO_SHAPE, shape) for shape in shapes]
+        self.place(scene_from_body)
+
+    def place(self, scene_from_body: np.ndarray) -> None:
+        for body, *pose in zip(self.bodies, *to_xyzw(scene_from_body[: len(self.bodies)]), strict=True):
+            self.client.resetBasePositionAndOrientation(body, *pose)
+
+    def draw(
+        self, intrinsics: np.ndarray, scene_from_camera: np.ndarray, width: int, height: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The colour, and the depth buffer, which `metres` converts."""
+        (fx, _, cx), (_, fy, cy), _ = intrinsics
+        # It samples at whole coordinates, counted from the bottom row.
+        projection = np.array(
+            [
+                [2 * fx / width, 0, 1 - 2 * cx / width, 0],
+                [0, 2 * fy / height, 2 * (cy + 1) / height - 1, 0],
+                [0, 0, (FAR + NEAR) / (NEAR - FAR), 2 * FAR * NEAR / (NEAR - FAR)],
+                [0, 0, -1, 0],
+            ]
+        )
+        view = OPENGL_FROM_OPENCV @ invert(scene_from_camera)
+        matrices = view.T.ravel().tolist(), projection.T.ravel().tolist()
+        rgba, buffer = self.client.getCameraImage(width, height, *matrices, **SETTINGS)[2:4]
+        return np.asarray(rgba, np.uint8).reshape(height, width, 4)[..., :3], np.reshape(
+            buffer, (height, width)
+        )
+
+
+class TinyCameras:
+    """Draws a task's world for a `Simulation`: the meshes, the robot as its URDF shows it, and the goal."""
+
+    def __init__(self, meshes: Sequence[Path], task: Task) -> None:
+        self._world = world = task.world
+        self._scene = TinyScene(meshes, Snapshot.of(world, np.zeros(3)).scene_from_body)
+        self._cameras = {camera.name: camera for camera in world.manifest.cameras}
+        client, arm = self._scene.client, world.arm
+        with client.reading_files():
+            self._robot = client.loadURDF(
+                str(arm.model.urdf), *to_xyzw(arm.scene_from_base), useFixedBase=True
+            )
+        infos = (client.getJointInfo(self._robot, index) for index in range(client.getNumJoints(self._robot)))
+        self._joints = [info[0] for info in infos if info[2] != pybullet.JOINT_FIXED]
+        self._goal = None
+        if (marker := task.marker()) is not None:
+            kind = pybullet.GEOM_SPHERE if isinstance(marker, Ball) else pybullet.GEOM_CYLINDER
+            shape = client.createVisualShape(kind, marker.radius, length=0.004, rgbaColor=[*GREEN / 255, 1])
+            self._goal = client.createMultiBody(0, NO_SHAPE, shape)
+
+    def __call__(self, names: Sequence[str], snapshot: Snapshot) -> Observation:
+        client, world = self._scene.client, self._world
+        self._scene.place(snapshot.scene_from_body)
+        positions = [state[:1] for state in world.client.getJointStates(world.arm.body, self._joints)]
+        client.resetJointStatesMultiDof(self._robot, self._joints, positions)
+        if self._goal is not None:
+            client.resetBasePositionAndOrientation(self._goal, snapshot.goal.tolist(), (0, 0, 0, 1))
+        found = {}
+        for name in names:
+            kind, _, label = name.partition("_")
+            camera = self._cameras[label]
+            pose = snapshot.scene_from_camera(camera)
+            rgb, buffer = self._scene.draw(np.array(camera.intrinsics), pose, camera.width, camera.height)
+            found[name] = rgb if kind == "rgb" else metres(buffer)
+        return found
+
+
+def metres(buffer: np.ndarray) -> np.ndarray:
+    """Depth along z, and 0 where nothing was drawn."""
+    depth = FAR * NEAR / (FAR - (FAR - NEAR) * buffer.astype(float))
+    return np.where(depth < 0.99 * FAR, depth, 0)
