@@ -1,14 +1,17 @@
 """Time our work and a peer's in turns, so that a change in the machine's load meets both."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 # A part of the benchmark yields a table: the header, then the rows.
 Rows = Iterator[list[str]]
+
+Work = TypeVar("Work", bound=Callable[[], object])
 
 RACE_COLUMNS = ["Ours", "Peer", "Ratio", "Agreement"]
 
@@ -44,6 +47,15 @@ def in_turns(*works: Callable[[], object], rounds: int = 9, calls: int = 1, warm
                 work()
             times.append((now() - started) / calls)
     return [Times(times[warm_up:]) for times in seconds]
+
+
+def fastest(makers: Mapping[str, Callable[[], Work]], calls: int = 1) -> tuple[str, Work]:
+    """The name of the settings under which a peer does best, and its work. One is in memory at a time."""
+    seconds = {
+        name: in_turns(make(), rounds=3, calls=calls, warm_up=1)[0].median for name, make in makers.items()
+    }
+    best = min(seconds, key=seconds.__getitem__)
+    return best, makers[best]()
 
 
 def now() -> float:

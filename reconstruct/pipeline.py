@@ -25,6 +25,7 @@ from reconstruct.scene.writer import write_manifest
 from reconstruct.splats.coverage import cover_gaps
 from reconstruct.splats.figures import measure
 from reconstruct.splats.photos import mean_color
+from reconstruct.splats.rasterizers import OURS, Rasterizer, choose_rasterizer
 from reconstruct.splats.recipes import recipe_for
 from reconstruct.splats.seeds import seed_surface
 from reconstruct.splats.separation import separate
@@ -46,22 +47,35 @@ def build(
     *,
     device: str = "auto",
     hold_out: bool = False,
+    rasterizer: str = "simbridge",
 ) -> Path:
     """Build the scan at `path` into the scene folder `out`, which appears whole or not at all, and return it.
 
     `quality` is "draft", "standard" or "high", and `device` is "auto", "cpu" or "cuda". With `hold_out`,
-    every eighth colour frame is only measured against. Raises `InputError` for input that cannot be used.
+    every eighth colour frame is only measured against. `rasterizer` is "simbridge", or on a GPU "gsplat".
+    Raises `InputError` for input that cannot be used.
     """
     scan, chosen = read_scan(path), choose_device(device)
+    drawing = choose_rasterizer(rasterizer, chosen)
     with staged_folder(Path(out), "scene") as folder:
         console.print(f"Building on {describe(chosen)}.")
-        manifest = build_scene(scan, folder, quality=quality, device=chosen, hold_out=hold_out)
+        manifest = build_scene(
+            scan, folder, quality=quality, device=chosen, hold_out=hold_out, rasterizer=drawing
+        )
     for warning in manifest.quality.warnings:
         logger.warning(warning)
     return Path(out)
 
 
-def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device, hold_out: bool) -> Manifest:
+def build_scene(
+    scan: Scan,
+    folder: Path,
+    *,
+    quality: str,
+    device: torch.device,
+    hold_out: bool,
+    rasterizer: Rasterizer = OURS,
+) -> Manifest:
     """Fill an empty folder with the scene."""
     recipe, poses = recipe_for(quality), check_buildable(scan)
     summary = summarize(scan.leaving_out(scan.color_frames[HELD_OUT]))
@@ -88,7 +102,7 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
     normals = normals_and_areas(surface)[0]
     seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.most_splats // 2)
     photo_count = sum(view.color is not None for view in views)
-    trainer = Trainer(cover_gaps(seeds.to(device), views, depth), recipe, photo_count, depth)
+    trainer = Trainer(cover_gaps(seeds.to(device), views, depth), recipe, photo_count, depth, rasterizer)
     trainer.train(views, SEPARATE_AT)
     separated = separate(trainer.splats, [solid.skin() for solid in layout.solids], voxel)
     trainer.go_on_with(separated.splats, separated.frozen)
@@ -119,6 +133,7 @@ def build_scene(scan: Scan, folder: Path, *, quality: str, device: torch.device,
             device=device.type,
             hold_out=hold_out,
             voxel_size_m=voxel,
+            rasterizer=rasterizer.name,
         ),
     )
     write_manifest(folder, manifest)

@@ -62,8 +62,9 @@ class CudaBackend:
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         lists, _ = self._sorted_lists(projection)
-        arguments = (*lists, projection.bodies, *_sizes(projection), *background, *images)
-        self._launch("blend", len(lists.ends), arguments)
+        self._launch(
+            "blend", len(lists.ends), (*lists, projection.bodies, *_sizes(projection), *background, *images)
+        )
         return lists
 
     def render_backward(
@@ -88,8 +89,11 @@ class CudaBackend:
         still = backdrop.lists
         moving, spare = self._sorted_lists(projection, still)
         lengths, touched = moving.lengths.new_zeros(2, len(moving.lengths))
-        arguments = (*moving[:3], len(still.ends), *still[:3], lengths, spare, touched)
-        self._launch("merge_backdrop", len(lengths), arguments)
+        self._launch(
+            "merge_backdrop",
+            len(lengths),
+            (*moving[:3], len(still.ends), *still[:3], lengths, spare, touched),
+        )
         kept = (1, touched, still.footprints.shape[1], still.footprints, backdrop.rgb, backdrop.depth)
         return self._draw_lists(
             projection, moving._replace(lengths=lengths, entries=spare), background, pictures, kept

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import open3d
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -50,6 +49,8 @@ def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray
 
 def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
     """At most `triangles` faces. First merging vertices in cells of size `cell` speeds up a large mesh."""
+    import open3d  # Here, so that a host without it can still fuse.
+
     result = open3d.geometry.TriangleMesh(
         open3d.utility.Vector3dVector(mesh.vertices), open3d.utility.Vector3iVector(mesh.faces)
     )

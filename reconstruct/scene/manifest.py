@@ -120,6 +120,7 @@ class Provenance(Record):
     device: str
     hold_out: bool
     voxel_size_m: float
+    rasterizer: str = "simbridge"
 
 
 class Manifest(Record):

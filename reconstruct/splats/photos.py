@@ -1,6 +1,7 @@
 """Colour frames in the form that the rasteriser and the losses take."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,26 @@ class Photo:
 
 def photos_of(views: Sequence[DepthView], device: torch.device, scale: float = 1.0) -> list[Photo]:
     """Those of the views that have colour."""
-    return [_photo(view, device, scale) for view in views if view.color is not None]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy and Pillow release the GIL.
+        return list(pool.map(lambda view: _photo(view, device, scale), _with_color(views)))
+
+
+class Album:
+    """`photos_of` that keeps its last answer, since on a GPU a photo takes longer to make than ten steps."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._scale = device, 0.0
+        self._made: dict[
+            int, tuple[DepthView, Photo]
+        ] = {}  # Holding a view keeps its id from being used again.
+
+    def photos_of(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
+        if scale != self._scale:
+            self._scale, self._made = scale, {}
+        new = [view for view in _with_color(views) if id(view) not in self._made]
+        for view, photo in zip(new, photos_of(new, self._device, scale), strict=True):
+            self._made[id(view)] = view, photo
+        return [self._made[id(view)][1] for view in _with_color(views)]
 
 
 def mean_color(views: Sequence[DepthView]) -> list[float]:
@@ -32,10 +52,14 @@ def mean_color(views: Sequence[DepthView]) -> list[float]:
     return [float(channel) / 255 for channel in np.mean(means, axis=0)]
 
 
+def _with_color(views: Sequence[DepthView]) -> list[DepthView]:
+    return [view for view in views if view.color is not None]
+
+
 def _photo(view: DepthView, device: torch.device, scale: float) -> Photo:
     color, intrinsics = resized(*color_of(view), scale)
     depth = resampled(view.depth, view.intrinsics, intrinsics, color.shape)
-    camera = Views.of(intrinsics, view.world_from_camera, color.shape[1], color.shape[0])
+    camera = Views.of(intrinsics, view.world_from_camera, color.shape[1], color.shape[0]).to(device)
     images = (color.transpose(2, 0, 1) / np.float32(255), depth)
     tensors = (torch.from_numpy(np.ascontiguousarray(image, np.float32))[None].to(device) for image in images)
     return Photo(intrinsics, view.world_from_camera, camera, *tensors)

@@ -9,11 +9,12 @@ import torch
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.loss import color_loss, depth_gradient
-from cuda_kernels.rasterize import Gradients, render, render_backward
+from cuda_kernels.rasterize import Gradients
 from cuda_kernels.tsdf import DepthView
 from reconstruct.progress import track
 from reconstruct.splats.density import Usage, regrow
-from reconstruct.splats.photos import Photo, photos_of
+from reconstruct.splats.photos import Album, Photo
+from reconstruct.splats.rasterizers import OURS, Rasterizer
 from reconstruct.splats.recipes import Recipe
 from reconstruct.splats.restraint import fading_for, restrain
 
@@ -36,9 +37,17 @@ SSIM_SHARE = 0.2
 class Trainer:
     """Training that can stop part of the way, and go on with more views."""
 
-    def __init__(self, seeds: Gaussians, recipe: Recipe, photo_count: int, typical_depth: float) -> None:
+    def __init__(
+        self,
+        seeds: Gaussians,
+        recipe: Recipe,
+        photo_count: int,
+        typical_depth: float,
+        rasterizer: Rasterizer = OURS,
+    ) -> None:
         self._adam = VisibleAdam(seeds.with_degree(recipe.degree))
-        self._recipe, self._typical_depth = recipe, typical_depth
+        self._recipe, self._typical_depth, self._rasterizer = recipe, typical_depth, rasterizer
+        self._album = Album(seeds.device)
         self._total = min(recipe.steps, recipe.most_passes * photo_count)
         self._random = np.random.default_rng(0)
         self._usage = Usage(self.splats)
@@ -52,7 +61,7 @@ class Trainer:
     def go_on_with(self, splats: Gaussians, frozen: np.ndarray) -> None:
         """Train these, but for the mask `frozen`. Call it after the last of `REGROW_AT`: rows must stay."""
         self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
-        self._adam, self._usage = VisibleAdam(splats), Usage(splats)
+        self._adam = VisibleAdam(splats)
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Go on to the share `until` of the budget."""
@@ -60,12 +69,15 @@ class Trainer:
         steps = range(self._steps, round(until * total))
         regrow_at = {round(share * total) for share in REGROW_AT}
         for photo in track(self._shuffled(views, steps), description, len(steps)):
-            gradients = self._gradients(photo)
+            # Against a changing background, only an opaque surface matches the photo.
+            gradients = gradients_for(self.splats, photo, self._random.random(3).tolist(), self._rasterizer)
             rates = FIRST_RATES * (LAST_RATES / FIRST_RATES) ** (self._steps / total)
             rates[0] *= self._typical_depth
-            gradients.weights.index_fill_(0, self._frozen, 0)  # Adam passes over what was not seen.
+            if len(self._frozen):
+                gradients.weights.index_fill_(0, self._frozen, 0)  # Adam passes over what was not seen.
             self._adam.step(gradients, rates.tolist())
-            self._usage.add(gradients)
+            if self._steps < max(regrow_at):
+                self._usage.add(gradients)
             if self._steps % RESTRAIN_EVERY == 0:
                 restrain(self.splats, fading * RESTRAIN_EVERY * rates[-1])
             self._steps += 1
@@ -79,16 +91,17 @@ class Trainer:
     def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:
         """A photo for each step, each as often as the others."""
         for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._total):
-            photos = photos_of(views, self.splats.device, 0.5 if early else 1.0)
+            photos = self._album.photos_of(views, 0.5 if early else 1.0)
             order: list[int] = []
             for _ in run:
                 order = order or self._random.permutation(len(photos)).tolist()
                 yield photos[order.pop()]
 
-    def _gradients(self, photo: Photo) -> Gradients:
-        # Against a changing background, only an opaque surface matches the photo.
-        rendering = render(self.splats, photo.camera, background=self._random.random(3).tolist())
-        _, d_color = color_loss(rendering.color, photo.color, SSIM_SHARE)
-        return render_backward(
-            rendering, d_color, *depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
-        )
+
+def gradients_for(
+    splats: Gaussians, photo: Photo, background: Sequence[float], rasterizer: Rasterizer
+) -> Gradients:
+    rendering = rasterizer.render(splats, photo.camera, background=background)
+    _, d_color = color_loss(rendering.color, photo.color, SSIM_SHARE)
+    d_opacity, d_depth = depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
+    return rasterizer.render_backward(rendering, d_color, d_opacity, d_depth)

@@ -107,6 +107,68 @@ def test_strided_tensors_draw_the_same(device):
     assert torch.equal(render(strided, views).color, render(gaussians, views).color)
 
 
+def test_lists_of_many_thousands_at_equal_depths_are_drawn_in_order(device):
+    """On a GPU these lists are sorted in chunks. The splats are faint, so that the last ones still show."""
+    gaussians = random_gaussians(10_000, 0, size=-6)
+    gaussians.means.mul_(torch.tensor([0.25, 0.25, 0.0])).add_(torch.tensor([-0.1, -0.28, 1.0]))
+    gaussians.means[::2, 2] += torch.linspace(0.1, -0.1, 5000)
+    gaussians.opacity_logits.clamp_(max=-2)
+    views = Views.of(INTRINSICS, np.eye(4), 19, 17)
+    parameters = [tensor.double() for tensor in gaussians.tensors()]
+    camera = (views.pinholes[0], views.camera_from_body[0], 19, 17)
+    expected = twins.render(parameters, torch.zeros(10_000), *camera, BACKGROUND)[0]
+    assert relative_error(render(gaussians.to(device), views, None, BACKGROUND).color[0], expected) < 2e-4
+
+
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (1, 67), (67, 1), (17, 33), (131, 97)])
+def test_one_gaussian_that_fills_an_image_of_any_size_matches_the_twin(device, width, height):
+    one = replace(
+        random_gaussians(1, 2, size=2), means=torch.tensor([[0.1, 0, 1]]), opacity_logits=torch.ones(1)
+    )
+    views = Views.of(INTRINSICS, np.eye(4), width, height)
+    parameters = [tensor.double().requires_grad_() for tensor in one.tensors()]
+    camera = (views.pinholes[0], views.camera_from_body[0], width, height)
+    color, opacity, *_ = twins.render(parameters, torch.zeros(1), *camera, BACKGROUND)
+    drawn = render(one.to(device), views, None, BACKGROUND)
+    assert drawn.opacity.min() > 0.5
+    assert relative_error(drawn.color[0], color) < 1e-5
+    opacity.sum().backward()
+    gradients = render_backward(drawn, 0 * drawn.color, torch.ones_like(drawn.opacity), 0 * drawn.depth)
+    assert relative_error(gradients.parameters.log_scales, parameters[1].grad) < 1e-3
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 3e38])
+def test_a_broken_colour_pose_or_lens_spoils_nothing_else(device, value):
+    gaussians = random_gaussians(80, 1)
+    views, bodies = two_views_of_three_bodies(80)
+    sound = render(gaussians.to(device), views, bodies)
+    for broken in (views.pinholes[1, :1], views.pinholes[1, 2:], views.camera_from_body[1, 1, :, 3]):
+        kept = broken.clone()
+        broken[:] = value
+        drawn = render(gaussians.to(device), views, bodies)
+        broken[:] = kept
+        assert torch.equal(drawn.color[0], sound.color[0])
+        assert drawn.color.isfinite().all()
+    gaussians.sh_dc[5], gaussians.sh_rest[6] = value, value
+    drawn = render(gaussians.to(device), views, bodies)
+    assert torch.equal(drawn.opacity, sound.opacity)
+    assert drawn.color.isfinite().all()
+
+
+def test_a_batch_too_large_for_memory_is_an_error_and_the_next_one_works(device):
+    gaussians, one = random_gaussians(1, 0).to(device), Views.of(INTRINSICS, np.eye(4), WIDTH, HEIGHT)
+    with pytest.raises(ValueError, match="too many for one call"):
+        render(gaussians, Views.of(INTRINSICS, np.tile(np.eye(4), (9, 1, 1)), 16_000, 16_000))
+    if device.type == "cuda":  # Each fills 262,144 tiles, which only a GPU counts in a moment.
+        huge = replace(
+            gaussians, means=gaussians.means.new_tensor([[0, 0, 1]]), log_scales=gaussians.log_scales + 12
+        )
+        huge = replace(huge, opacity_logits=torch.ones_like(huge.opacity_logits))
+        with pytest.raises(MemoryError, match="GB"):
+            render(huge[torch.zeros(100_000, dtype=torch.int64)], Views.of(INTRINSICS, np.eye(4), 8192, 8192))
+    assert render(gaussians, one).color.isfinite().all()
+
+
 def test_a_body_without_a_pose_is_an_error():
     views, bodies = two_views_of_three_bodies(80)
     with pytest.raises(ValueError, match="from 0 to 2"):

@@ -1,0 +1,77 @@
+"""Many environments in one scene: a generated arm and three balls, posed differently in each."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+
+from benchmarks.scenes import Splats, directions
+from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.stage import Stage
+from cuda_kernels.views import Views
+from reconstruct.pinholes import centred
+from reconstruct.splats.discs import discs
+from reconstruct.transforms import rigid
+
+SIDE = 224
+FIELD_OF_VIEW = np.radians(55)
+LINKS, BALLS, SPLATS_PER_BODY = 9, 3, 2400  # About as many as the Panda's.
+
+# In units of the typical depth, and in the frame of the middle photo's camera.
+LINK_LENGTH, RADIUS = 0.08, 0.04
+BASE, BALLS_AROUND = (-0.3, 0.15, 0.75), (0.05, 0.1, 0.75)
+
+
+@dataclass(frozen=True)
+class Crowd:
+    still: Gaussians
+    moving: list[Gaussians]  # In the frames of their bodies.
+    stage: Stage
+    scene_from_body: np.ndarray  # (environments, 1 + bodies, 4, 4)
+    scene_from_camera: np.ndarray  # (environments, 4, 4)
+
+    def views(self) -> Views:
+        intrinsics = centred(SIDE / 2 / np.tan(FIELD_OF_VIEW / 2), SIDE, SIDE)
+        return Views.of(intrinsics, self.scene_from_camera, SIDE, SIDE, self.scene_from_body)
+
+
+def crowd_in(splats: Splats, environments: int, fixed: bool) -> Crowd:
+    """A fixed camera is the middle photo's. Otherwise each environment has one near that of some photo."""
+    random, scale, photos = np.random.default_rng(0), splats.typical_depth, splats.photos
+    middle, device = photos[len(photos) // 2].world_from_camera, splats.gaussians.device
+    moving = [
+        _body(scale * LINK_LENGTH * (k < LINKS), scale, random).to(device) for k in range(LINKS + BALLS)
+    ]
+    poses = [[np.eye(4), *(middle @ pose for pose in _posture(scale, random))] for _ in range(environments)]
+    cameras = [
+        middle if fixed else photos[k % len(photos)].world_from_camera @ _jolt(0.05, 0.02 * scale, random)
+        for k in range(environments)
+    ]
+    parts = [splats.gaussians, *moving]
+    bodies = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
+    stage = Stage(concatenate(parts), bodies, len(parts), (0, 0, 0))
+    return Crowd(splats.gaussians, moving, stage, np.array(poses), np.array(cameras))
+
+
+def _body(length: float, scale: float, random: np.random.Generator) -> Gaussians:
+    """An ellipsoid along x."""
+    radii, sphere = np.array([length / 2, 0, 0]) + scale * RADIUS, directions(SPLATS_PER_BODY, random)
+    normals = sphere / radii / np.linalg.norm(sphere / radii, axis=1, keepdims=True)
+    sigma = 0.8 * np.sqrt(4 * np.pi * radii[0] * radii[1] / SPLATS_PER_BODY)
+    return discs(sphere * radii, normals, random.random(3) * (0.7 + 0.3 * normals[:, 1:2]), sigma, 0.98)
+
+
+def _posture(scale: float, random: np.random.Generator) -> list[np.ndarray]:
+    """The links rise from the base and arch over the balls."""
+    pose, poses = rigid(Rotation.from_rotvec((0, 0, -1.6)).as_matrix(), scale * np.array(BASE)), []
+    bend = rigid(Rotation.from_rotvec((0, 0, 0.3)).as_matrix(), (scale * LINK_LENGTH, 0, 0))
+    for _ in range(LINKS):
+        poses.append(pose)
+        pose = pose @ bend @ _jolt(0.1, 0, random)
+    around = rigid(None, scale * np.array(BALLS_AROUND))
+    return poses + [around @ _jolt(1, 0.08 * scale, random) for _ in range(BALLS)]
+
+
+def _jolt(angle: float, distance: float, random: np.random.Generator) -> np.ndarray:
+    return rigid(Rotation.from_rotvec(random.normal(0, angle, 3)).as_matrix(), random.normal(0, distance, 3))

@@ -1,0 +1,69 @@
+"""How near each CUDA kernel comes to the hardware's limits, by the counters that Nsight Compute reads."""
+
+import csv
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.crowds import crowd_in
+from benchmarks.scenes import MILLION, generated
+from benchmarks.steps import OurStep
+from benchmarks.timing import Rows
+from cuda_kernels.backends.cuda import SOURCES
+
+NANOSECONDS = "gpu__time_duration.sum"
+SHARES = {
+    "Memory bandwidth": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+    "Instruction slots": "sm__issue_active.avg.pct_of_peak_sustained_elapsed",
+    "Shared memory and L1": "l1tex__throughput.avg.pct_of_peak_sustained_elapsed",
+}
+WORKS = ("A training step", "64 moving cameras", "64 fixed cameras")
+
+
+def gpu_limits(data: Path, out: Path) -> Rows:
+    """The launches of a kernel in one piece of work are summed."""
+    if shutil.which("ncu") is None:
+        yield ["Not measured: Nsight Compute (ncu) is not installed"]
+        return
+    yield ["Work", "Kernel", "Time", *SHARES]
+    metrics = [NANOSECONDS, *SHARES.values()]
+    options = "--csv --page raw --print-units base --clock-control none --profile-from-start off --nvtx"
+    command = ["ncu", *options.split(), "--metrics", ",".join(metrics), sys.executable, "-m", __name__]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    launches = defaultdict(list)
+    for row in csv.DictReader(line for line in lines if line.startswith('"')):
+        if row["Kernel Name"] in SOURCES:
+            work = next(work for work in WORKS if any(work in cell for cell in row.values()))
+            launches[work, row["Kernel Name"]].append([float(row[m].replace(",", "")) for m in metrics])
+    for names, counters in launches.items():
+        times, *shares = np.transpose(counters)
+        yield [
+            *names,
+            f"{times.sum() / 1e6:.2f} ms",
+            *(f"{np.average(s, weights=times):.0f}%" for s in shares),
+        ]
+
+
+def _profiled() -> None:
+    splats = generated(MILLION, torch.device("cuda"))
+    moving, fixed = (crowd_in(splats, 64, fixed) for fixed in (False, True))
+    works: tuple[Callable[[], object], ...] = (
+        OurStep(splats),
+        partial(moving.stage.draw, moving.views()),
+        partial(fixed.stage.draw, fixed.views(), fixed.stage.backdrop(fixed.views()[:1])),
+    )
+    for name, work in zip(WORKS, works, strict=True):
+        work()
+        with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(name):
+            work()
+
+
+if __name__ == "__main__":
+    _profiled()

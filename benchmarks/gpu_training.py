@@ -1,0 +1,91 @@
+"""One training step on a GPU, and its memory, beside gsplat's."""
+
+from functools import partial
+from itertools import cycle, product
+from pathlib import Path
+
+import gsplat
+import torch
+
+from benchmarks.gsplat_model import GsplatModel
+from benchmarks.scenes import Splats, decibels_apart, on_the_gpu
+from benchmarks.steps import RATE, OurStep, peak_on_gpu
+from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
+from cuda_kernels.adam import BETAS, EPSILON
+from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.rasterize import render, render_backward
+from cuda_kernels.views import Rendering
+from reconstruct.splats.training import DEPTH_KNEE, DEPTH_WEIGHT, SSIM_SHARE
+
+
+class GsplatStep:
+    """gsplat has no loss of its own, so it is given our fused ones."""
+
+    def __init__(self, splats: Splats, packed: bool, selective: bool) -> None:
+        self._model, self._degree = GsplatModel(splats.gaussians, splats.photos), splats.gaussians.degree
+        self._numbers, self._packed, self._selective = cycle(range(len(splats.photos))), packed, selective
+        groups = [{"params": [tensor], "lr": RATE} for tensor in self._model.parameters.values()]
+        kind = gsplat.SelectiveAdam if selective else partial(torch.optim.Adam, fused=True)
+        self._adam = kind(groups, eps=EPSILON, betas=BETAS)
+
+    def __call__(self) -> None:
+        number = next(self._numbers)
+        image, opacity, seen = self._model.draw(
+            number, self._degree, packed=self._packed, render_mode="RGB+D"
+        )
+        photo, planes = self._model.photos[number], image.detach().permute(0, 3, 1, 2).contiguous()
+        color, depth = planes[:, :3], planes[:, 3]
+        drawn = Rendering(color, opacity.detach()[..., 0], depth, depth, depth)
+        d_opacity, d_depth = depth_gradient(drawn, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
+        d_image = torch.cat([color_loss(color, photo.color, SSIM_SHARE)[1], d_depth[:, None]], dim=1)
+        torch.autograd.backward([image, opacity], [d_image.permute(0, 2, 3, 1), d_opacity[..., None]])
+        if not self._selective:
+            self._adam.step()
+        elif self._packed:
+            visible = torch.zeros_like(self._model.parameters["opacities"], dtype=torch.bool)
+            self._adam.step(visible.index_fill_(0, seen["gaussian_ids"], True))
+        else:
+            self._adam.step((seen["radii"][0] > 0).all(dim=1))
+        self._adam.zero_grad()
+
+
+def gpu_step(data: Path, out: Path) -> Rows:
+    yield [
+        "Gaussians",
+        "Image",
+        *RACE_COLUMNS,
+        "Our memory",
+        "The peer's least",
+        "The peer's fastest settings",
+    ]
+    for splats in on_the_gpu(data):
+        finding = _agreement(splats)
+        peers = {
+            f"{'packed' if packed else 'unpacked'}, {'selective' if selective else 'fused'} Adam": partial(
+                GsplatStep, splats, packed, selective
+            )
+            for packed, selective in product((False, True), repeat=2)
+        }
+        memory = peak_on_gpu(partial(OurStep, splats)), min(peak_on_gpu(make) for make in peers.values())
+        settings, peer = fastest(peers, calls=len(splats.photos))
+        ours, theirs = in_turns(OurStep(splats), peer, calls=len(splats.photos))
+        size = f"{splats.photos[0].camera.width} x {splats.photos[0].camera.height}"
+        yield [
+            str(splats),
+            size,
+            *race_cells(ours, theirs, finding),
+            *(f"{m / 1e6:.0f} MB" for m in memory),
+            settings,
+        ]
+
+
+def _agreement(splats: Splats) -> str:
+    """Of colour, and of the gradients of one colour loss. gsplat lets alpha reach 0.999, and we 0.99."""
+    photo, model = splats.photos[0], GsplatModel(splats.gaussians, splats.photos)
+    ours, theirs = render(splats.gaussians, photo.camera), model.draw(0, splats.gaussians.degree)[0]
+    d_color, nothing = color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
+    gradients = render_backward(ours, d_color, nothing, nothing).parameters.tensors()
+    expected = torch.autograd.grad(theirs, list(model.parameters.values()), d_color.permute(0, 2, 3, 1))
+    error = max(float((a - b.view_as(a)).norm() / b.norm()) for a, b in zip(gradients, expected, strict=True))
+    apart = decibels_apart(ours.color, theirs.detach().permute(0, 3, 1, 2))
+    return agreement(apart > 45 and error < 0.05, f"{apart:.0f} dB, gradients within {error:.1%}")

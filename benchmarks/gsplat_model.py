@@ -1,0 +1,34 @@
+"""Gaussians as gsplat's example trainer holds and draws them."""
+
+from typing import Any
+
+import gsplat
+import torch
+from torch import Tensor
+
+from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.through_gsplat import cameras_of
+from reconstruct.splats.photos import Photo
+
+NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
+
+
+class GsplatModel:
+    def __init__(self, gaussians: Gaussians, photos: list[Photo]) -> None:
+        tensors = dict(zip(NAMES, gaussians.tensors(), strict=True)) | {"sh0": gaussians.sh_dc[:, None]}
+        self.parameters = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in tensors.items()}
+        self.photos = photos
+        self._cameras = [cameras_of(photo.camera, gaussians.device) for photo in photos]
+
+    def draw(self, number: int, degree: int, **options: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The (1, H, W, channels) image from a photo's camera, its opacity, and what gsplat saw."""
+        means, scales, quats, opacities, dc, rest = (self.parameters[name] for name in NAMES)
+        shapes = (means, quats, scales.exp(), opacities.sigmoid(), torch.cat([dc, rest], dim=1))
+        camera = self.photos[number].camera
+        return gsplat.rasterization(
+            *shapes, *self._cameras[number], camera.width, camera.height, sh_degree=degree, **options
+        )
+
+    def gaussians(self) -> Gaussians:
+        means, scales, quats, opacities, dc, rest = (self.parameters[name].detach() for name in NAMES)
+        return Gaussians(means, scales, quats, opacities, dc[:, 0], rest)

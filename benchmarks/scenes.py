@@ -1,0 +1,122 @@
+"""The splats that the kernels are timed on: a real scan's, and generated ones."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.timing import now
+from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
+from cuda_kernels.morton import morton_order
+from cuda_kernels.rasterize import render
+from cuda_kernels.views import Views
+from reconstruct.geometry.fusion import fuse
+from reconstruct.geometry.meshes import normals_and_areas
+from reconstruct.scans.checks import check_buildable, summarize
+from reconstruct.scans.formats import find_scans, read_scan
+from reconstruct.scans.keyframes import HELD_OUT, Keyframes, load_keyframes
+from reconstruct.splats.coverage import cover_gaps
+from reconstruct.splats.discs import discs
+from reconstruct.splats.photos import Photo, photos_of
+from reconstruct.splats.recipes import RECIPES
+from reconstruct.splats.seeds import seed_surface
+from reconstruct.splats.training import Trainer
+from reconstruct.transforms import look_at, rigid
+
+RECIPE = RECIPES["standard"]
+MILLION = 1_000_000
+
+
+@dataclass(frozen=True)
+class SeededScan:
+    frames: Keyframes
+    typical_depth: float
+    seeds: Gaussians
+    seconds: float  # Of reading, fusing and seeding.
+
+    def trainer(self) -> Trainer:
+        photo_count = sum(view.color is not None for view in self.frames.training)
+        return Trainer(self.seeds, RECIPE, photo_count, self.typical_depth)
+
+
+@dataclass(frozen=True)
+class Splats:
+    name: str
+    gaussians: Gaussians
+    photos: list[Photo]
+    typical_depth: float
+
+    def __str__(self) -> str:
+        return f"{self.name}, {len(self.gaussians):,} of degree {self.gaussians.degree}"
+
+
+@cache
+def seeded(path: Path, device: torch.device) -> SeededScan:
+    """A scan as a build has it when training starts."""
+    started, scan = now(), read_scan(path)
+    poses, summary = check_buildable(scan), summarize(scan.leaving_out(scan.color_frames[HELD_OUT]))
+    depth = summary.median_depth_m
+    frames = load_keyframes(scan, rigid(None, -poses[0, :3, 3]) @ poses, depth, RECIPE.longest_side)
+    fused = fuse(frames.training, depth, summary.depth_mismatch or 0.0, device)
+    surface, eyes = fused.whole(), np.array([view.world_from_camera[:3, 3] for view in frames.training])
+    normals, voxel = normals_and_areas(surface)[0], fused.resolution.voxel
+    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, RECIPE.most_splats // 2)
+    seeds = cover_gaps(seeds.to(device), frames.training, depth)
+    return SeededScan(frames, depth, seeds, now() - started)
+
+
+@cache
+def trained(path: Path, device: torch.device) -> Splats:
+    scan = seeded(path, device)
+    trainer = scan.trainer()
+    trainer.train(scan.frames.training, 1.0)
+    return Splats(path.name, trainer.splats, photos_of(scan.frames.training, device), scan.typical_depth)
+
+
+@cache
+def generated(count: int, device: torch.device) -> Splats:
+    """Forty balls on a table before a wall, at 1280 x 720. Sizes and opacities are made uneven."""
+    random = np.random.default_rng(0)
+    flat = random.uniform((-0.8, -0.6), (0.8, 0.6), (count, 2))
+    on_wall, on_ball = np.digitize(random.random(count), (0.4, 0.7)) == np.array([[1], [2]])
+    points, normals = np.column_stack([flat, np.zeros(count)]), np.tile((0.0, 0.0, 1.0), (count, 1))
+    points[on_wall] = np.column_stack([flat[:, 0], np.full(count, 0.6), 0.75 * (flat[:, 1] + 0.6)])[on_wall]
+    normals[on_wall], normals[on_ball] = (0, -1, 0), directions(int(on_ball.sum()), random)
+    balls = random.uniform((-0.7, -0.5, 0.03), (0.7, 0.5, 0.08), (40, 3))[random.integers(40, size=count)]
+    points[on_ball] = (balls + balls[:, 2:] * normals)[on_ball]
+    colors = 0.5 + 0.3 * np.sin(20 * points + 3 * normals) + random.normal(0, 0.05, (count, 3))
+    even = discs(points, normals, colors, np.sqrt(4.8 / count)).to(device)  # The area is 4.8 m2.
+
+    generator = torch.Generator(device).manual_seed(0)
+    scales, logits, rest = (
+        torch.randn(count, *shape, generator=generator, device=device)
+        for shape in ((3,), (), (SH_REST_COUNTS[3], 3))
+    )
+    uneven = replace(
+        even, log_scales=even.log_scales + 0.5 * scales, opacity_logits=1 + 2 * logits, sh_rest=0.03 * rest
+    )
+    intrinsics, photos = np.array([[950, 0, 639.5], [0, 950, 359.5], [0, 0, 1]]), []
+    for angle in np.linspace(-0.5, 0.5, 8):
+        pose = look_at((1.1 * np.sin(angle), -1.1 * np.cos(angle), 0.7), (0, 0.1, 0.1))
+        camera = Views.of(intrinsics, pose, 1280, 720).to(device)
+        truth = render(even, camera)
+        photos.append(Photo(intrinsics, pose, camera, truth.color.clamp(0, 1), truth.depth))
+    return Splats("generated", uneven[morton_order(uneven.means)], photos, 1.3)
+
+
+def on_the_gpu(data: Path) -> list[Splats]:
+    """Every scan in `data`, trained, and a generated scene of a million."""
+    device = torch.device("cuda")
+    return [*(trained(path, device) for path in find_scans(data / "scans")), generated(MILLION, device)]
+
+
+def directions(count: int, random: np.random.Generator) -> np.ndarray:
+    vectors = random.normal(size=(count, 3))
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def decibels_apart(image: torch.Tensor, other: torch.Tensor) -> float:
+    """The PSNR of two images whose values run from 0 to 1."""
+    return -10 * float((image.clamp(0, 1) - other.clamp(0, 1)).square().mean().clamp(min=1e-10).log10())

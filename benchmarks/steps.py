@@ -1,0 +1,31 @@
+"""Our training step, on Gaussians that barely move, so that every step does the same work."""
+
+from collections.abc import Callable
+from itertools import cycle
+
+import torch
+
+from benchmarks.scenes import Splats
+from cuda_kernels.adam import VisibleAdam
+from reconstruct.splats.rasterizers import OURS
+from reconstruct.splats.training import gradients_for
+
+RATE = 1e-8
+
+
+class OurStep:
+    def __init__(self, splats: Splats) -> None:
+        self._adam, self._photos = VisibleAdam(splats.gaussians), cycle(splats.photos)
+
+    def __call__(self) -> None:
+        self._adam.step(gradients_for(self._adam.gaussians, next(self._photos), (0, 0, 0), OURS), [RATE] * 6)
+
+
+def peak_on_gpu(make: Callable[[], Callable[[], object]]) -> int:
+    """The most bytes held by making some work, with its Gaussians and optimiser, and doing it eight times."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work = make()
+    for _ in range(8):
+        work()
+    return torch.cuda.max_memory_allocated() - before
