@@ -105,7 +105,7 @@ def _play_all(
 ) -> Iterator[Episode]:
     """Scene by scene, as they end. The crew serves all scenes, so a worker loads each policy only once."""
     for index, (name, setting) in enumerate(settings.items()):
-        envs = SceneVectorEnv(setting.open() if index else first, len(crew), crew)
+        envs = SceneVectorEnv(setting.open() if index else first, len(crew), crew, owns_crew=False)
         for _, episode in envs.run(partial(player, trial) for trial in trials if trial.scene == name):
             yield episode
 

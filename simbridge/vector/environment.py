@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -28,15 +27,20 @@ Batch = dict[str, Any]
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
-    """`num_envs` copies of `model`, which lends its cameras and is closed. `crew` runs their physics."""
+    """`num_envs` copies of `model`, which lends its cameras and is closed.
 
-    def __init__(self, model: SceneEnv, num_envs: int, crew: Crew, tensors: bool = False) -> None:
+    `crew` runs their physics. Unless this `owns_crew`, the crew may go on to serve another scene.
+    """
+
+    def __init__(
+        self, model: SceneEnv, num_envs: int, crew: Crew, *, owns_crew: bool, tensors: bool = False
+    ) -> None:
         self.num_envs, self.target, self.render_mode = num_envs, model.target, model.render_mode
         self.metadata = model.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = model.observation_space, model.action_space
         self.observation_space = batch_space(model.observation_space, num_envs)
         self.action_space = batch_space(model.action_space, num_envs)
-        self._model, self._crew, self._tensors = model, crew, tensors
+        self._model, self._crew, self._owns_crew, self._tensors = model, crew, owns_crew, tensors
         self._shares = np.array_split(np.arange(num_envs), len(crew))
         self._ended: np.ndarray | None = None
         blueprint = Blueprint.of(model.task)
@@ -89,14 +93,13 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             )
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._crew.close()
+        if self._owns_crew:
+            self._crew.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _running(self) -> np.ndarray:
@@ -176,6 +179,6 @@ def make_vector_env(
         crew = hire(min(workers, num_envs))  # They start while the scene is being read.
         on_failure.callback(crew.close)
         model = make_env(scene, task, target, observations=observations, render_mode=render_mode)
-        env = SceneVectorEnv(model, num_envs, crew, tensors)
+        env = SceneVectorEnv(model, num_envs, crew, owns_crew=True, tensors=tensors)
         on_failure.pop_all()
     return env

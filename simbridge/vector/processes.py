@@ -40,7 +40,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, make), name="simbridge-worker")
-        self._idle = False
+        self._idle, self._importing_main = False, runs_user_code
         with theirs, _interrupts_held(), nullcontext() if runs_user_code else _main_script_hidden():
             self._process.start()
             # It also runs when this is collected, and at exit before multiprocessing waits for its children.
@@ -61,7 +61,7 @@ class Worker:
             kind, content = self.connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
-        self._idle = kind is not Kind.QUESTION
+        self._idle, self._importing_main = kind is not Kind.QUESTION, False
         if kind is Kind.ERROR:
             error, trace = content
             raise error from RuntimeError(f"In a worker process:\n{trace}")
@@ -88,7 +88,11 @@ class Worker:
         self._process.join(EXIT_SECONDS)
         code = self._process.exitcode or 0
         how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        hint = " If memory ran out, use fewer workers." if code == -signal.SIGKILL else ""
+        hint = ""
+        if code == -signal.SIGKILL:
+            hint = " If memory ran out, use fewer workers."
+        elif self._importing_main:
+            hint = " Workers import the main script, so put its work under `if __name__ == '__main__'`."
         return RuntimeError(f"Worker process {self._process.pid} {how} before its work was done.{hint}")
 
 
