@@ -42,3 +42,10 @@ class VisibleAdam:
         self.gaussians = concatenate([self.gaussians[kept], added])
         self._first = concatenate([self._first[kept], added.map(torch.zeros_like)])
         self._second = self._second[torch.cat([kept, parents])]
+
+    def reorder(self, order: Tensor) -> None:
+        self.gaussians, self._first, self._second = (
+            self.gaussians[order],
+            self._first[order],
+            self._second[order],
+        )

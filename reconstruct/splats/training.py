@@ -9,6 +9,7 @@ import torch
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.morton import morton_order
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.tsdf import DepthView
 from reconstruct.progress import track
@@ -45,7 +46,7 @@ class Trainer:
         typical_depth: float,
         rasterizer: Rasterizer = OURS,
     ) -> None:
-        self._adam = VisibleAdam(seeds.with_degree(recipe.degree))
+        self._adam = VisibleAdam(seeds[morton_order(seeds.means)].with_degree(recipe.degree))
         self._recipe, self._typical_depth, self._rasterizer = recipe, typical_depth, rasterizer
         self._album = Album(seeds.device)
         self._total = min(recipe.steps, recipe.most_passes * photo_count)
@@ -86,6 +87,7 @@ class Trainer:
                 rounds_left = sum(step >= self._steps for step in regrow_at)
                 count = len(self.splats) + (self._recipe.most_splats - len(self.splats)) // rounds_left
                 self._adam.rebuild(*regrow(self.splats, self._usage, count))
+                self._adam.reorder(morton_order(self.splats.means))
                 self._usage = Usage(self.splats)
 
     def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:

@@ -24,7 +24,7 @@ def test_steps_match_the_twin_and_leave_unseen_gaussians_alone(device):
         assert torch.equal(found[32:70].cpu(), original[32:70])
 
 
-def test_kept_gaussians_go_on_as_before_a_rebuild():
+def test_kept_gaussians_go_on_as_before_a_rebuild_and_a_new_order():
     def step(optimizer, rows, seed):
         seen = torch.ones(len(rows))
         optimizer.step(Gradients(random_gaussians(40, 1, seed)[rows], seen, seen), RATES)
@@ -33,6 +33,7 @@ def test_kept_gaussians_go_on_as_before_a_rebuild():
     plain, rebuilt = VisibleAdam(random_gaussians(40, 1)), VisibleAdam(random_gaussians(40, 1))
     step(plain, everything, 1), step(rebuilt, everything, 1)
     rebuilt.rebuild(kept, rebuilt.gaussians[parents], parents)
-    step(plain, everything, 2), step(rebuilt, torch.cat([kept, parents]), 2)
+    rebuilt.reorder(torch.arange(27).flip(0))
+    step(plain, everything, 2), step(rebuilt, torch.cat([kept, parents]).flip(0), 2)
     assert len(rebuilt.gaussians) == 27
-    torch.testing.assert_close(rebuilt.gaussians.means[:25], plain.gaussians.means[kept])
+    torch.testing.assert_close(rebuilt.gaussians.means.flip(0)[:25], plain.gaussians.means[kept])

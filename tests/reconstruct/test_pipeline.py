@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import trimesh
 from PIL import Image
 
@@ -42,6 +43,15 @@ def drawn(scene, stage_from_camera, poses=None):
 
 def is_red(rgb):
     return rgb[..., 0] > 2.0 * rgb[..., 1] + 20
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_build_through_gsplat_is_as_good(scan, scene):
+    pytest.importorskip("gsplat")
+    folder = reconstruct.build(scan, scan.parent / "gsplat", "short", hold_out=True, rasterizer="gsplat")
+    manifest = simbridge.load_scene(folder).manifest
+    assert (manifest.built_from.rasterizer, scene.manifest.built_from.rasterizer) == ("gsplat", "simbridge")
+    assert manifest.quality.psnr_db == pytest.approx(scene.manifest.quality.psnr_db, abs=0.5)
 
 
 def test_the_figures_are_those_of_the_stored_scene(scan, scene):

@@ -34,6 +34,8 @@ def test_an_incomplete_scan_is_refused_for_what_it_lacks(tmp_path, scan, lost, w
     [
         ("--device=cuda", "--device cpu"),
         ("--device=gpu", "auto, cpu, cuda"),
+        ("--rasterizer=gsplat", "leave --rasterizer out"),
+        ("--rasterizer=gspalt", "Did you mean 'gsplat'"),
         ("--quality=hihg", "Did you mean 'high'"),
     ],
 )

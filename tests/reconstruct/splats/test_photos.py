@@ -1,0 +1,22 @@
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cuda_kernels.tsdf import DepthView
+from reconstruct.pinholes import centred
+from reconstruct.splats.photos import Album
+
+
+def grey_view(level):
+    depth = np.ones((8, 12), np.float32)
+    return DepthView(depth, centred(10, 12, 8), np.eye(4), depth, np.full((8, 12, 3), level, np.uint8))
+
+
+def test_an_album_makes_only_the_photos_that_it_lacks_and_follows_the_scale():
+    album, dark, light = Album(torch.device("cpu")), grey_view(0), grey_view(255)
+    (first,) = album.photos_of([dark, replace(light, color=None)], 1.0)
+    added, kept = album.photos_of([light, dark], 1.0)
+    assert kept is first
+    assert (kept.color.max(), added.color.min()) == (0, 1)
+    assert album.photos_of([dark], 0.5)[0].color.shape == (1, 3, 4, 6)
