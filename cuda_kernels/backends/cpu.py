@@ -1,14 +1,17 @@
 """The C++ kernels, on as many threads as PyTorch is set to use."""
 
+import math
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
+from cuda_kernels.backends.array_pool import ArrayPool
 from cuda_kernels.backends.interface import (
     SPLAT_FLOATS,
     Argument,
@@ -16,6 +19,11 @@ from cuda_kernels.backends.interface import (
     Projection,
     pieces,
 )
+from cuda_kernels.memory import room_for
+
+CPU = torch.device("cpu")
+SPAN_INTS = 4  # Of `Spans` in csrc/cpu/lists.h.
+ENTRY_BYTES = 16  # With its mask.
 
 
 def _compiled(instruction_set: str) -> ModuleType:
@@ -31,66 +39,97 @@ def instruction_sets() -> list[str]:
     return list(_compiled("baseline").instruction_sets())
 
 
-class CpuBackend:
-    """Sums between kernels use NumPy: PyTorch's threads would spin on the cores that the kernels need."""
+class _Lists(NamedTuple):
+    """SB_LIST_PARAMETERS (csrc/cpu/kernels.h), and then what else csrc/cpu/lists.h describes."""
 
-    batch_splats = 1 << 18
+    views: int
+    gaussians: int
+    width: int
+    height: int
+    splats: np.ndarray
+    tile_starts: np.ndarray
+    entries: np.ndarray
+    masks: np.ndarray
+    cells: np.ndarray
+
+    @property
+    def parameters(self) -> tuple[Any, ...]:
+        return self[:-2]
+
+
+class CpuBackend:
+    """Arrays between kernels are NumPy's: PyTorch's threads would spin on the cores that the kernels need."""
+
+    batch_splats = 1 << 19
 
     def __init__(self, instruction_set: str) -> None:
         self._module = _compiled(instruction_set)
+        self._arrays = ArrayPool()
+        self._most_entries = psutil.virtual_memory().total // ENTRY_BYTES
 
-    def _call(self, kernel: str, *arguments: Argument) -> None:
+    def _call(self, kernel: str, *arguments: Argument | np.ndarray) -> None:
         self._module.set_threads(torch.get_num_threads())
         getattr(self._module, kernel)(
-            *(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments)
+            *[a.numpy(force=True) if isinstance(a, Tensor) else a for a in arguments]
         )
 
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         if count:
             self._call(kernel, count, *arguments)
 
+    def _list(self, projection: Projection) -> _Lists:
+        """Project the Gaussians, and list the splats of each tile, not yet sorted."""
+        views, count, module, empty = (
+            projection.view_count,
+            projection.gaussian_count,
+            self._module,
+            self._arrays.empty,
+        )
+        layout = (views, count, projection.width, projection.height)
+        rows = views * pieces(count, module.WIDEST_LANES) * module.WIDEST_LANES
+        tiles = views * pieces(projection.width, module.TILE) * pieces(projection.height, module.TILE)
+        cell_count = tiles * pieces(count, module.RUN)
+        with room_for(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
+            splats, spans = empty(rows * SPLAT_FLOATS, np.float32), empty(rows * SPAN_INTS, np.int32)
+            cells, tile_starts = empty(cell_count, np.int64), np.empty(tiles + 1, np.int64)
+        self._call("project", *projection, self._most_entries, splats, spans, cells, tile_starts)
+        total = int(tile_starts[-1])
+        with room_for(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
+            entries, masks = empty(total, np.uint64), empty(total, np.uint64)
+        self._call("write_entries", *layout, spans, cells, entries)
+        return _Lists(*layout, splats, tile_starts, entries, masks, cells)
+
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
-        views, count = projection.view_count, projection.gaussian_count
-        width, height = projection.width, projection.height
-        splats = torch.empty(views, count, SPLAT_FLOATS)
-        self.each("project", *projection, splats)
-        drawing = (splats, views, count, width, height)
-        tiles = views * pieces(width, self._module.TILE) * pieces(height, self._module.TILE)
-        runs = pieces(count, self._module.BIN_GRAIN)
-        starts = np.zeros(tiles * runs + 1, np.int64)
-        self._call("count_entries", *drawing, torch.from_numpy(starts[1:]))
-        np.cumsum(starts, out=starts)
-        entries, masks = torch.empty(2, int(starts[-1]), dtype=torch.uint64)
-        self._call("write_entries", *drawing, torch.from_numpy(starts), entries)
-        lists = (torch.from_numpy(starts[np.arange(tiles + 1) * runs]), entries, masks)
-        self._call("blend", *drawing, *lists, *background, *images)
-        return splats, lists
+        lists = self._list(projection)
+        self._call("blend", *lists.parameters, lists.masks, *background, *images)
+        return lists
 
     def render_backward(
         self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        splats, tiles = saved
-        (views, count, _), (height, width) = splats.shape, images[0].shape[-2:]
-        entry_moments, moments = splats.new_empty(len(tiles[1]), SPLAT_FLOATS), torch.empty_like(splats)
-        self._call(
-            "blend_backward", splats, views, count, width, height, *tiles, *images, entry_moments, moments
-        )
-        self.each("project_backward", *projection, splats, moments, *outputs)
+        floats = len(saved.entries) * SPLAT_FLOATS
+        with room_for(4 * floats + saved.cells.nbytes + saved.splats.nbytes, CPU, "The gradients"):
+            cells = (saved.cells, self._arrays.empty(len(saved.cells), np.int64))
+            moments = self._arrays.empty(floats, np.float32)
+        self._call("blend_backward", *saved.parameters, saved.masks, *images, *cells, moments)
+        self._call("project_backward", *projection, *cells, saved.splats, moments, *outputs)
 
     def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
-        return projection
+        size = (projection.height, projection.width)
+        with room_for(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a backdrop"):
+            picture = (np.empty((*size, 3), np.uint8), np.empty(size, np.float32), np.empty(size, np.int32))
+        lists = self._list(projection)
+        self._call("draw", *lists.parameters, lists.masks, *background, *picture)
+        return lists.gaussians, lists.splats, lists.tile_starts, lists.entries, lists.masks, *picture
 
     def draw(
         self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
     ) -> None:
-        if backdrop is not None:
-            names = Projection._fields[1:8]
-            whole: Any = {n: torch.cat([getattr(backdrop, n), getattr(projection, n)]) for n in names}
-            projection = projection._replace(gaussian_count=len(whole["means"]), **whole)
-        rgb, depth, ids = pictures
-        color = torch.empty(len(rgb), 3, *depth.shape[1:])
-        self.render(projection, background, (color, *torch.empty(2, *depth.shape), depth, ids))
-        rgb.numpy()[:] = (color.numpy().clip(0, 1) * 255).round().transpose(0, 2, 3, 1)
+        lists = self._list(projection)
+        if backdrop is None:
+            self._call("draw", *lists.parameters, lists.masks, *background, *pictures)
+        else:
+            self._call("redraw", *lists.parameters, *background, *pictures, *backdrop)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

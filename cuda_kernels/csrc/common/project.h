@@ -105,7 +105,8 @@ SB_INLINE Vec3<T> shade(const Rows& rows, const Placed<T>& p, const GaussianArra
   harmonics<kRest>(d.x, d.y, d.z, basis);
   Vec3<T> sum = load_vec3(rows, gaussians.sh_dc) * filled<T>(kHarmonicDC);
   SB_UNROLL for (int k = 0; k < kRest; ++k) sum = sum + load_vec3(rows, gaussians.sh_rest, 3 * kRest, 3 * k) * basis[k];
-  return {at_least(sum.x + 0.5f, T{}), at_least(sum.y + 0.5f, T{}), at_least(sum.z + 0.5f, T{})};
+  return {clamped_to(sum.x + 0.5f, 0.0f, kBrightest), clamped_to(sum.y + 0.5f, 0.0f, kBrightest),
+          clamped_to(sum.z + 0.5f, 0.0f, kBrightest)};
 }
 
 // Fills in all but colour and body. A NaN anywhere fails a comparison and so hides the splat.
@@ -134,33 +135,4 @@ SB_INLINE void outline(const Placed<T>& p, T opacity, const ProjectionInput& in,
                        u + extent_u >= 0.0f && u - extent_u <= float(in.width - 1) &&
                        v + extent_v >= 0.0f && v - extent_v <= float(in.height - 1);
   splat[kReach] = visible ? reach : T{};
-}
-
-template <int kRest, class Rows, class T = typename Rows::Value>
-SB_INLINE void project_views(const Rows& rows, const ProjectionInput& in, float* splats) {
-  const Shape<T> shape = load_shape(rows, in.gaussians);
-  for (int view = 0; view < in.view_count; ++view) {
-    float* out = splats + Index(view) * in.count * kSplatFloats;
-    const Placed<T> placed = place(rows, shape, in, view);
-    T splat[kSplatFloats];
-    outline(placed, shape.opacity, in, view, splat);
-    if (!any_of(splat[kReach] > 0.0f)) {
-      rows.store(T{}, out, kSplatFloats, kReach);
-      continue;
-    }
-    const Vec3<T> colour = shade<kRest>(rows, placed, in.gaussians);
-    splat[kRed] = colour.x, splat[kGreen] = colour.y, splat[kBlue] = colour.z;
-    splat[kBody] = rows.load(in.bodies);
-    rows.store_row(splat, out);
-  }
-}
-
-template <class Rows>
-SB_INLINE void project_rows(const Rows& rows, const ProjectionInput& in, float* splats) {
-  switch (in.rest_count) {
-    case 0: return project_views<0>(rows, in, splats);
-    case 3: return project_views<3>(rows, in, splats);
-    case 8: return project_views<8>(rows, in, splats);
-    default: return project_views<15>(rows, in, splats);
-  }
 }

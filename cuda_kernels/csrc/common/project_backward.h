@@ -115,33 +115,3 @@ SB_INLINE Vec3<T> add_outline_gradient(const Placed<T>& p, const T* splat, const
   return {splat[kRed] > 0.0f ? m[kWRed] : T{}, splat[kGreen] > 0.0f ? m[kWGreen] : T{},
           splat[kBlue] > 0.0f ? m[kWBlue] : T{}};
 }
-
-template <int kRest, class Rows, class T = typename Rows::Value>
-SB_INLINE void project_views_backward(const Rows& rows, const ProjectionInput& in, const float* splats,
-                                      const float* moments, const GradientOutput& out) {
-  const Shape<T> shape = load_shape(rows, in.gaussians);
-  GradientSum<kRest, T> sum{};
-  for (int view = 0; view < in.view_count; ++view) {
-    const Index offset = Index(view) * in.count * kSplatFloats;
-    T m[kSplatFloats], splat[kSplatFloats];
-    rows.load_row(moments + offset, m);
-    const auto seen = m[kWeight] > 0.0f;
-    if (!any_of(seen)) continue;
-    rows.load_row(splats + offset, splat);
-    const Placed<T> p = place(rows, shape, in, view);
-    const Vec3<T> d_colour = add_outline_gradient(p, splat, m, in.pinholes + 4 * view, sum);
-    shade_backward(rows, p, in.gaussians.sh_rest, d_colour, seen, sum);
-  }
-  store_gradient(rows, shape, sum, out);
-}
-
-template <class Rows>
-SB_INLINE void project_rows_backward(const Rows& rows, const ProjectionInput& in, const float* splats,
-                                     const float* moments, const GradientOutput& out) {
-  switch (in.rest_count) {
-    case 0: return project_views_backward<0>(rows, in, splats, moments, out);
-    case 3: return project_views_backward<3>(rows, in, splats, moments, out);
-    case 8: return project_views_backward<8>(rows, in, splats, moments, out);
-    default: return project_views_backward<15>(rows, in, splats, moments, out);
-  }
-}

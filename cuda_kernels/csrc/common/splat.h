@@ -10,6 +10,7 @@ constexpr float kFrustumMargin = 0.15f;      // of the image's size; the project
 constexpr float kMinAlpha = 1.0f / 255.0f;   // fainter than this, a splat does not touch a pixel
 constexpr float kMaxAlpha = 0.99f;           // keeps 1 / (1 - alpha) finite in the backward pass
 constexpr float kMinTransmittance = 1e-3f;   // a pixel is finished: the rest is a quarter of an 8-bit step
+constexpr float kBrightest = 1e4f;           // an infinite colour times a weight of 0 would spoil other pixels
 
 constexpr int kSplatFloats = 16;
 

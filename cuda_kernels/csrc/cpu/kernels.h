@@ -3,25 +3,34 @@
 #include "rows.h"
 // The shared headers follow rows.h, since their templates need its overloads.
 #include "../common/adam.h"
-#include "../common/blend.h"
 #include "../common/loss.h"
 #include "../common/meshing.h"
 #include "../common/project_backward.h"
 
-constexpr int kTile = 32;           // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile
-constexpr int kBinGrain = 1 << 14;  // Gaussians that one task sorts into tiles
-constexpr int kLossStrip = 120;     // rows that one task of the colour loss covers
+constexpr int kTile = 32;         // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile
+constexpr int kRun = 2048;        // Gaussians that one task projects and sorts into tiles
+constexpr int kWidestLanes = 16;  // arrays of splats are padded to a multiple of this
+constexpr int kLossStrip = 120;   // rows that one task of the colour loss covers
 
-// Every tile has a list of entries, each a splat's depth in the high 32 bits and its Gaussian in the low.
-#define SB_SPLAT_PARAMETERS const float *splats, int view_count, int count, int width, int height
+// lists.h describes these arrays. Each entry's mask has a bit for each patch of its tile that it was drawn on.
+#define SB_LAYOUT_PARAMETERS int view_count, int count, int width, int height
+#define SB_LAYOUT Layout{view_count, count, width, height}
+#define SB_LIST_PARAMETERS SB_LAYOUT_PARAMETERS, const float *splats, const Index *tile_starts, uint64_t *entries
+// Colour is (views, height, width, 3).
+#define SB_PICTURE_PARAMETERS float red, float green, float blue, unsigned char *rgb, float *depth, int *ids
 
-void project(SB_PROJECTION_PARAMETERS, float* splats);
-void project_backward(SB_PROJECTION_PARAMETERS, SB_GRADIENT_PARAMETERS);
-void count_entries(SB_SPLAT_PARAMETERS, Index* counts);
-void write_entries(SB_SPLAT_PARAMETERS, const Index* starts, uint64_t* entries);
-void blend(SB_SPLAT_PARAMETERS, const Index* tile_starts, uint64_t* entries, uint64_t* masks, SB_IMAGE_PARAMETERS);
-void blend_backward(SB_SPLAT_PARAMETERS, const Index* tile_starts, const uint64_t* entries, const uint64_t* masks,
-                    SB_IMAGE_GRADIENT_PARAMETERS, float* entry_moments, float* moments);
+void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells, Index* tile_starts);
+void write_entries(SB_LAYOUT_PARAMETERS, const int* spans, const Index* cells, uint64_t* entries);
+void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity, float* blended_depth,
+           float* depth, int* ids);
+void draw(SB_LIST_PARAMETERS, uint64_t* masks, SB_PICTURE_PARAMETERS);
+void redraw(SB_LIST_PARAMETERS, SB_PICTURE_PARAMETERS, int still_count, const float* still_splats, const Index* still_starts,
+            const uint64_t* still_entries, const uint64_t* still_masks, const unsigned char* still_rgb,
+            const float* still_depth, const int* still_ids);
+void blend_backward(SB_LIST_PARAMETERS, const uint64_t* masks, const float* color, const float* opacity, const float* blended_depth,
+                    const float* d_color, const float* d_opacity, const float* d_blended_depth, const Index* cells,
+                    Index* cell_ends, float* entry_moments);
+void project_backward(SB_PROJECTION_PARAMETERS, const Index* cells, const Index* cell_ends, SB_GRADIENT_PARAMETERS);
 void color_loss(const float* image, const float* target, int planes, int width, int height, float l1_gain,
                 float ssim_gain, float* gradient, float* losses);
 void depth_gradient(int count, const float* blended_depth, const float* opacity, const float* target, float gain,

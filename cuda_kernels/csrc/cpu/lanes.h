@@ -21,8 +21,11 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr unsigned kEveryLaneBit = (1u << kLanes) - 1;
+
 using Lanes = float __attribute__((vector_size(4 * kLanes)));
 using IntLanes = int __attribute__((vector_size(4 * kLanes)));  // a comparison gives -1 or 0 in each lane
+using UnsignedLanes = unsigned __attribute__((vector_size(4 * kLanes)));
 
 SB_INLINE Lanes load_lanes(const float* from) {
   Lanes values;
@@ -86,6 +89,17 @@ SB_INLINE Lanes round_down(Lanes x) {
 #endif
 }
 
+// No less than the square root of x > 0, and at most 0.02% more.
+SB_INLINE Lanes generous_root(Lanes x) {
+#if defined(__AVX512F__)
+  return 1.0001f * x * _mm512_maskz_rsqrt14_ps(0xFFFF, x);
+#else
+  return square_root(x);
+#endif
+}
+
+constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+
 // 2^n times a polynomial in the remainder, within 3e-7 of the true value. NaN stays NaN.
 SB_INLINE Lanes exponential(Lanes x) {
   const Lanes power = x * 1.44269504f;
@@ -93,7 +107,6 @@ SB_INLINE Lanes exponential(Lanes x) {
   const Lanes whole = _mm512_maskz_roundscale_ps(0xFFFF, power, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
   const Lanes f = power - whole;
 #else
-  constexpr float kRounder = 12582912.0f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   const Lanes above = power < -126.0f ? filled<Lanes>(-126.0f) : power;
   const Lanes held = above > 126.0f ? filled<Lanes>(126.0f) : above;
   const Lanes shifted = held + kRounder, f = held - (shifted - kRounder);
@@ -104,6 +117,21 @@ SB_INLINE Lanes exponential(Lanes x) {
   return _mm512_maskz_scalef_ps(0xFFFF, fraction, whole);
 #else
   return fraction * Lanes((IntLanes(shifted) + 127) << 23);
+#endif
+}
+
+// 2^x within 4e-6, for x from -126 to 126 only. This is the inner loop of blending, so it has no more than that needs.
+SB_INLINE Lanes two_to_the(Lanes x) {
+#if defined(__AVX512F__)
+  const Lanes f = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  const Lanes shifted = (x - 0.5f) + kRounder, f = x - (shifted - kRounder);
+#endif
+  const Lanes fraction = 1.0f + f * (0.69304484f + f * (0.24128021f + f * (0.05224248f + f * 0.01342668f)));
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xFFFF, fraction, x);
+#else
+  return Lanes(UnsignedLanes(fraction) + (UnsignedLanes(shifted) << 23));
 #endif
 }
 
@@ -149,20 +177,45 @@ SB_INLINE Vec3<Lanes> color_at(const unsigned char* image, int width, int height
   return {to_float(packed & 255), to_float(packed >> 8 & 255), to_float(packed >> 16 & 255)};
 }
 
-// Lane i of the result is lane kStride * i + kFirst of a followed by b.
-template <int kStride, int kFirst, int... kLane>
-SB_INLINE Lanes picked(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <class Pattern, int... kLane>
+SB_INLINE Lanes shuffled(Lanes a, Lanes b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kStride * kLane + kFirst)...);
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, IntLanes{(kStride * kLane + kFirst)...});
+  return __builtin_shuffle(a, b, IntLanes{Pattern::source(kLane)...});
 #endif
 }
-using EveryLane = std::make_integer_sequence<int, kLanes>;
-SB_INLINE Lanes evens(Lanes a, Lanes b) { return picked<2, 0>(a, b, EveryLane()); }
-SB_INLINE Lanes odds(Lanes a, Lanes b) { return picked<2, 1>(a, b, EveryLane()); }
+template <class Pattern>
+SB_INLINE Lanes shuffled(Lanes a, Lanes b) { return shuffled<Pattern>(a, b, std::make_integer_sequence<int, kLanes>()); }
+
+// Lanes from half kHalfOfA (0 is the lower) of a and half kHalfOfB of b, in turns.
+template <int kHalfOfA, int kHalfOfB>
+struct Zipped {
+  static constexpr int source(int lane) { return lane / 2 + (lane % 2 ? kLanes + kHalfOfB * kLanes / 2 : kHalfOfA * kLanes / 2); }
+};
+// Every other lane of a, from kFirstOfA, and then of b.
+template <int kFirstOfA, int kFirstOfB>
+struct Unzipped {
+  static constexpr int source(int lane) { return 2 * lane + (lane < kLanes / 2 ? kFirstOfA : kFirstOfB); }
+};
+template <int kBy>
+struct Rotated {
+  static constexpr int source(int lane) { return (lane + kLanes - kBy) % kLanes; }
+};
+
 // Each lane takes the value of the one before it, and the first that of the last.
-SB_INLINE Lanes shifted_up(Lanes x) { return picked<1, kLanes - 1>(x, x, EveryLane()); }
+SB_INLINE Lanes shifted_up(Lanes x) { return shuffled<Rotated<1>>(x, x); }
+
+// The least of the lanes, in every lane.
+template <int kGap = kLanes / 2>
+SB_INLINE IntLanes least(IntLanes x) {
+  if constexpr (kGap == 0) {
+    return x;
+  } else {
+    return least<kGap / 2>(at_most(x, IntLanes(shuffled<Rotated<kGap>>(Lanes(x), Lanes(x)))));
+  }
+}
 
 // Lane i of the result is the sum of all the lanes of rows[i].
 template <int kRows = kLanes>
@@ -171,17 +224,27 @@ SB_INLINE Lanes sum_each(const Lanes* rows) {
     return rows[0];
   } else {
     const Lanes a = sum_each<kRows / 2>(rows), b = sum_each<kRows / 2>(rows + kRows / 2);
-    return evens(a, b) + odds(a, b);
+    return shuffled<Unzipped<0, 0>>(a, b) + shuffled<Unzipped<1, 1>>(a, b);
   }
 }
 
-SB_INLINE void transpose(Lanes (&square)[kLanes]) {
-  SB_UNROLL for (int round = 1; round < kLanes; round *= 2) {
-    Lanes next[kLanes];
-    SB_UNROLL for (int k = 0; k < kLanes / 2; ++k) {
-      next[k] = evens(square[2 * k], square[2 * k + 1]);
-      next[k + kLanes / 2] = odds(square[2 * k], square[2 * k + 1]);
-    }
-    SB_UNROLL for (int k = 0; k < kLanes; ++k) square[k] = next[k];
-  }
+// A riffle of n values moves the one at i to 2 i mod (n - 1). So log2(kLanes) of them turn kLanes rows of any
+// width into columns, for one shuffle a set of lanes each, and as many of their inverse turn them back.
+template <int kWidth, int... k>
+SB_INLINE void riffle(Lanes (&sets)[kWidth], std::integer_sequence<int, k...>) {
+  const Lanes next[] = {shuffled<Zipped<k % 2, (kWidth + k) % 2>>(sets[k / 2], sets[(kWidth + k) / 2])...};
+  ((sets[k] = next[k]), ...);
+}
+template <int kWidth, int... k>
+SB_INLINE void unriffle(Lanes (&sets)[kWidth], std::integer_sequence<int, k...>) {
+  const Lanes next[] = {shuffled<Unzipped<2 * k / kWidth, (2 * k + 1) / kWidth>>(sets[2 * k % kWidth], sets[(2 * k + 1) % kWidth])...};
+  ((sets[k] = next[k]), ...);
+}
+template <int kWidth>
+SB_INLINE void rows_to_columns(Lanes (&sets)[kWidth]) {
+  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) riffle(sets, std::make_integer_sequence<int, kWidth>());
+}
+template <int kWidth>
+SB_INLINE void columns_to_rows(Lanes (&sets)[kWidth]) {
+  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) unriffle(sets, std::make_integer_sequence<int, kWidth>());
 }

@@ -57,15 +57,17 @@ nb::list instruction_sets() {
 
 SB_MODULE(SB_MODULE_NAME) {
   module.attr("TILE") = kTile;
-  module.attr("BIN_GRAIN") = kBinGrain;
+  module.attr("RUN") = kRun;
+  module.attr("WIDEST_LANES") = kWidestLanes;
   module.attr("LOSS_STRIP") = kLossStrip;
   module.def("instruction_sets", instruction_sets);
   module.def("set_threads", set_threads);
   SB_DEFINE(project);
   SB_DEFINE(project_backward);
-  SB_DEFINE(count_entries);
   SB_DEFINE(write_entries);
   SB_DEFINE(blend);
+  SB_DEFINE(draw);
+  SB_DEFINE(redraw);
   SB_DEFINE(blend_backward);
   SB_DEFINE(color_loss);
   SB_DEFINE(depth_gradient);

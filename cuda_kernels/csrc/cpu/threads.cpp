@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -42,6 +43,18 @@ struct Job {
   }
 };
 
+// Waking a thread takes as long as a small kernel, and the next kernel mostly follows at once. So a thread
+// looks out for a moment before it sleeps, and gives way meanwhile to any other that wants its core.
+template <class Condition>
+void wait_until(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, const Condition& holds) {
+  constexpr std::chrono::microseconds kLookout(200);
+  lock.unlock();
+  const auto end = std::chrono::steady_clock::now() + kLookout;
+  while (!(holds() && lock.try_lock()) && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+  if (!lock) lock.lock();
+  signal.wait(lock, holds);
+}
+
 class Pool {
  public:
   const pid_t process = getpid();
@@ -56,14 +69,14 @@ class Pool {
     job.run();
     lock.lock();
     vacancies_ = 0;
-    idle_.wait(lock, [&] { return working_ == 0; });
+    wait_until(idle_, lock, [&] { return working_ == 0; });
   }
 
  private:
   void serve() {
     std::unique_lock lock(state_);
     while (true) {
-      wake_.wait(lock, [&] { return vacancies_ > 0; });
+      wait_until(wake_, lock, [&] { return vacancies_ > 0; });
       --vacancies_, ++working_;
       lock.unlock();
       job_->run();
@@ -75,7 +88,8 @@ class Pool {
   std::mutex caller_, state_;
   std::condition_variable wake_, idle_;
   Job* job_ = nullptr;
-  int started_ = 0, vacancies_ = 0, working_ = 0;
+  int started_ = 0;
+  std::atomic<int> vacancies_{0}, working_{0};  // changed only under `state_`
 };
 
 // Never destroyed, since its threads wait on it until the process ends. A forked child makes its own.

@@ -1,0 +1,42 @@
+"""Working memory for the CPU kernels that is used again, since the first touch of a page costs more than a splat."""
+
+import weakref
+
+import numpy as np
+
+ALIGNMENT = 64  # Bytes: the widest set of lanes, and a cache line.
+MOST_KEPT = 8  # Buffers of one size.
+LARGEST_KEPT = 1 << 27  # Bytes.
+
+
+class ArrayPool:
+    """Buffers have sizes that are powers of two. The part of one that is never touched takes no memory."""
+
+    def __init__(self) -> None:
+        self._idle: dict[int, list[np.ndarray]] = {}
+
+    def empty(self, count: int, dtype: type) -> np.ndarray:
+        """A flat, aligned array. Its memory returns to the pool once it and all views of it are gone."""
+        size = max(count * np.dtype(dtype).itemsize, ALIGNMENT)
+        if size > LARGEST_KEPT:
+            return np.frombuffer(_aligned(size), dtype, count)
+        size = 1 << (size - 1).bit_length()
+        idle = self._idle.setdefault(size, [])
+        try:  # Threads may share a pool, and `pop` is atomic.
+            buffer = idle.pop()
+        except IndexError:
+            buffer = _aligned(size)
+        # Through a memoryview, so that a view of the array holds the array itself.
+        array = np.frombuffer(buffer.data, dtype, count)
+        weakref.finalize(array, _keep, idle, buffer)
+        return array
+
+
+def _aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+
+def _keep(idle: list[np.ndarray], buffer: np.ndarray) -> None:
+    if len(idle) < MOST_KEPT:
+        idle.append(buffer)
