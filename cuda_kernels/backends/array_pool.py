@@ -1,4 +1,4 @@
-"""Working memory for the CPU kernels that is used again, since the first touch of a page costs more than a splat."""
+"""Working memory for the CPU kernels. It is used again, because the first touch of each page is slow."""
 
 import weakref
 

@@ -60,13 +60,15 @@ struct BlockSearch {
 #define SB_SEARCH BlockSearch(camera, voxel_size, truncation, reach)
 
 template <class T>
-struct ImagePoint {
-  T u, v;
-  decltype(T{} > T{} && T{} > T{}) inside;
-  SB_INLINE ImagePoint(Vec3<T> p, T inverse_depth, int width, int height)
-      : u(p.x * inverse_depth),
-        v(p.y * inverse_depth),
-        inside(p.z > 0.0f && u >= 0.0f && u < float(width) && v >= 0.0f && v < float(height)) {}
+SB_INLINE auto in_image(T u, T v, int width, int height) {
+  return u >= 0.0f && u < float(width) && v >= 0.0f && v < float(height);
+}
+
+// Where voxels fall in a frame, and how far they are in front of its surface: -1 or less if it does not see them.
+template <class T>
+struct Sighting {
+  T u, v, color_u, color_v, distance;
+  SB_INLINE auto seen() const { return distance > -1.0f; }
 };
 
 // Averages one frame into voxels.
@@ -83,26 +85,27 @@ struct Integration {
 
   // `rows` counts voxels within the block whose first voxel is `first`.
   template <class Rows, class T = typename Rows::Value>
-  SB_INLINE void update(float* planes, Vec3<float> first, const Rows& rows) const {
+  SB_INLINE Sighting<T> sight(Vec3<float> first, const Rows& rows) const {
     const T number = rows.number(), line = round_down(number / float(kBlockSide)), k = round_down(line / float(kBlockSide));
     const Vec3<T> voxel = {first.x + (number - line * float(kBlockSide)), first.y + (line - k * float(kBlockSide)), first.z + k};
-    const Vec3<T> world = voxel * filled<T>(voxel_size), p = depth_from_world.times(world);
-    const T inverse_depth = 1.0f / p.z;
-    const ImagePoint<T> at(p, inverse_depth, width, height);
-    const T measured = pixel_at(depth, width, at.u, at.v, at.inside);
-    const T distance = (measured - p.z) * inverse_truncation;
-    const auto seen = measured > 0.0f && measured < kLargestReading && distance > -1.0f;
-    if (!any_of(seen)) return;
+    const Vec3<T> world = voxel * filled<T>(voxel_size), p = depth_from_world.times(world), q = color_from_world.times(world);
+    const T inverse_depth = 1.0f / p.z, u = p.x * inverse_depth, v = p.y * inverse_depth;
+    const T measured = pixel_at(depth, width, u, v, p.z > 0.0f && in_image(u, v, width, height));
+    const T distance = measured > 0.0f && measured < kLargestReading ? (measured - p.z) * inverse_truncation : filled<T>(-1.0f);
+    return {u, v, q.x * inverse_depth, q.y * inverse_depth, distance};
+  }
+
+  template <class Rows, class T>
+  SB_INLINE void update(float* planes, const Rows& rows, const Sighting<T>& at) const {
     // What lies far behind the surface is a guess, and would swell a thin wall from its other side.
-    const T fading = at_most(2.0f * (1.0f + distance), filled<T>(1.0f));
-    const T trust = pixel_at(confidence, width, at.u, at.v, seen);
+    const T fading = at_most(2.0f * (1.0f + at.distance), filled<T>(1.0f));
+    const T trust = pixel_at(confidence, width, at.u, at.v, at.seen());
     const T weight = trust > 0.0f && trust < kLargestReading ? fading * trust : T{};
-    const ImagePoint<T> in_color(color_from_world.times(world), inverse_depth, color_width, color_height);
-    const auto painted = seen && in_color.inside && distance < 1.0f;
-    const T value[] = {at_most(distance, filled<T>(1.0f))};
+    const auto painted = magnitude(at.distance) < 1.0f && in_image(at.color_u, at.color_v, color_width, color_height);
+    const T value[] = {at_most(at.distance, filled<T>(1.0f))};
     if (!any_of(painted)) return average(rows, planes + kDistance * kBlockVoxels, value, weight);
 
-    const Vec3<T> rgb = color_at(color, color_width, color_height, in_color.u, in_color.v, painted) * filled<T>(1.0f / 255.0f);
+    const Vec3<T> rgb = color_at(color, color_width, color_height, at.color_u, at.color_v, painted) * filled<T>(1.0f / 255.0f);
     const T paint[] = {rgb.x, rgb.y, rgb.z};
     average(rows, planes + kDistance * kBlockVoxels, value, weight);
     average(rows, planes + kVoxelRed * kBlockVoxels, paint, painted ? weight : T{});

@@ -8,6 +8,8 @@ void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float bl
     const Tile tile(layout, number);
     const Index start = tile_starts[number], length = tile_starts[number + 1] - start, image = tile.view * tile.plane;
     Pixels pixels[kSets];
+    for (int channel = 0; channel < 3; ++channel) tile.prefetch(color + 3 * image + channel * tile.plane);
+    tile.prefetch(opacity + image), tile.prefetch(blended_depth + image), tile.prefetch(depth + image), tile.prefetch(ids + image);
     sort_by_depth(entries + start, length);
     const SplatSource source{splats + layout.first_splat(tile.view) * kSplatFloats};
     blend_tile<true>(tile, source, entries + start, length, tile.patches(), masks + start, pixels);

@@ -28,9 +28,16 @@ struct Columns {
 
   SB_INLINE float* data() { return reinterpret_cast<float*>(values); }
 
+  // Between two groups there is too much work for the processor to see the next one's loads coming.
+  static SB_INLINE void prefetch_after(const float* group) {
+    constexpr int kRowsAhead = 48, kLineFloats = 16;
+    SB_UNROLL for (int k = 0; k < kWidth * kLanes; k += kLineFloats) __builtin_prefetch(group + kRowsAhead * kWidth + k);
+  }
+
   SB_INLINE void read(const float* array, RowRange rows) {
     float padded[kWidth * kLanes];
     const float* from = array + rows.first * kWidth;
+    prefetch_after(from);
     if (rows.count < kLanes) {
       std::fill(std::copy_n(from, rows.count * kWidth, padded), std::end(padded), 0.0f);
       from = padded;
@@ -43,6 +50,7 @@ struct Columns {
   SB_INLINE void write(float* array, RowRange rows) {
     float padded[kWidth * kLanes];
     float* to = rows.count < kLanes ? padded : array + rows.first * kWidth;
+    prefetch_after(array + rows.first * kWidth);
     columns_to_rows(values);
     SB_UNROLL for (int k = 0; k < kWidth; ++k) store_lanes(values[k], to + k * kLanes);
     if (rows.count < kLanes) std::copy_n(padded, rows.count * kWidth, array + rows.first * kWidth);
@@ -86,6 +94,7 @@ class Group {
     input.gaussians = columns_.template arrays<const float>(), input.bodies = bodies_;
     columns_.means.read(all_.means, rows), columns_.log_scales.read(all_.log_scales, rows);
     if (rows.count == kLanes) {
+      __builtin_prefetch(all.bodies + rows.first + 4 * kLanes);
       std::memcpy(bodies_, all.bodies + rows.first, sizeof bodies_);
     } else {
       for (int lane = 0; lane < kLanes; ++lane) bodies_[lane] = all.bodies[rows.first + std::min(lane, rows.count - 1)];

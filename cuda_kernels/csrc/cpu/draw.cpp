@@ -17,6 +17,7 @@ struct Pictures {
   // Never inlined, so that all its callers round alike.
   __attribute__((noinline)) void write(const Tile& tile, uint64_t patches, const Pixels* pixels) const {
     const Index image = tile.view * tile.plane;
+    tile.prefetch(rgb + 3 * image, 3), tile.prefetch(depth + image), tile.prefetch(ids + image);
     for_patches(patches, [&](unsigned patch) {
       for (int part = 0; part < kParts; ++part) {
         const Pixels& set = pixels[patch * kParts + part];

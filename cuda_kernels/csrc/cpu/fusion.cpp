@@ -33,7 +33,9 @@ void search_columns(const BlockSearch& search, const float* depth, int width, in
   for (int step = -search.steps; step <= search.steps; ++step) {
     Vec3<Lanes> above = {filled<Lanes>(kKeyOffset), Lanes{}, Lanes{}};
     for (int row = top; row < bottom; ++row) {
-      const Lanes measured = load_some(depth + Index(row) * width + left, width - left);
+      const float* pixels = depth + Index(row) * width + left;
+      __builtin_prefetch(pixels + kLanes);
+      const Lanes measured = load_some(pixels, width - left);
       const Vec3<Lanes> block = search.block_at(column, filled<Lanes>(row), measured, step);
       const Vec3<Lanes> beside = {shifted_up(block.x), shifted_up(block.y), shifted_up(block.z)};
       unsigned news = bits_of(block.x < float(kKeyOffset)) & differing(block, above) & (differing(block, beside) | 1);
@@ -46,17 +48,25 @@ void search_columns(const BlockSearch& search, const float* depth, int width, in
   }
 }
 
+// In two short loops, whose turns overlap. One long loop would wait for three gathers in a row, and then for memory.
+SB_INLINE void update_block(const Integration& integration, int slot) {
+  float* planes = integration.planes_of(slot);
+  const Vec3<float> first = first_voxel(integration.keys[slot]);
+  Sighting<Lanes> sightings[kBlockVoxels / kLanes];
+  int seen[kBlockVoxels / kLanes], count = 0;
+  for (int voxel = 0; voxel < kBlockVoxels; voxel += kLanes) {
+    const Sighting<Lanes> at = sightings[voxel / kLanes] = integration.sight(first, LaneRows{voxel});
+    seen[count] = voxel, count += any_of(at.seen());
+  }
+  for (int k = 0; k < count; ++k) integration.update(planes, LaneRows{seen[k]}, sightings[seen[k] / kLanes]);
+}
+
 // Updates the blocks slot_of(0) ... slot_of(blocks - 1).
 template <class SlotOf>
 void update_blocks(const Integration& shared, int blocks, const SlotOf& slot_of) {
   parallel_ranges(blocks, kGrain / kBlockVoxels, [&](Index begin, Index end) {
     const Integration integration = shared;  // a copy that no store can alias, and that so stays in registers
-    for (Index block = begin; block < end; ++block) {
-      const int slot = slot_of(block);
-      float* planes = integration.planes_of(slot);
-      const Vec3<float> first = first_voxel(integration.keys[slot]);
-      for (int voxel = 0; voxel < kBlockVoxels; voxel += kLanes) integration.update(planes, first, LaneRows{voxel});
-    }
+    for (Index block = begin; block < end; ++block) update_block(integration, slot_of(block));
   });
 }
 

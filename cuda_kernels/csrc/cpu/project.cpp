@@ -12,7 +12,7 @@ SB_INLINE bool all_outside(const ProjectionInput& in, int view) {
   const ColumnRows rows;
   const Vec3<Lanes> log_scales = load_vec3(rows, in.gaussians.log_scales);
   const Lanes radius = exponential(at_least(at_least(log_scales.x, log_scales.y), log_scales.z)), none{};
-  Shape<Lanes> ball{};
+  Shape<Lanes> ball;  // `place` reads no more than this
   ball.mean = load_vec3(rows, in.gaussians.means);
   ball.axes[0] = {radius, none, none}, ball.axes[1] = {none, radius, none}, ball.axes[2] = {none, none, radius};
   const Placed<Lanes> p = place(rows, ball, in, view);

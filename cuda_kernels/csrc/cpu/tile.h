@@ -50,6 +50,15 @@ struct Tile {
 
   SB_INLINE Index pixel(int x, int y) const { return Index(top + y) * width + left + x; }
 
+  // A tile's rows are too far apart for the processor to foresee. `image` has `channels` values to a pixel.
+  template <class Value>
+  SB_INLINE void prefetch(const Value* image, int channels = 1) const {
+    constexpr int kCacheLine = 64;
+    for (int y = 0; y < rows; ++y) {
+      for (int k = 0; k < columns * channels; k += kCacheLine / sizeof(Value)) __builtin_prefetch(image + pixel(0, y) * channels + k, 0, 2);
+    }
+  }
+
   // Calls visit(first lane, place in the image, how many pixels) for each row of a set that is in the image.
   template <class Visit>
   SB_INLINE void for_rows_of(unsigned patch, int part, const Visit& visit) const {

@@ -25,22 +25,22 @@ SB_KERNEL find_blocks(SB_SEARCH_PARAMETERS, SB_TABLE_PARAMETERS) {
   }
 }
 
+SB_INLINE void update_voxel(const Integration& integration, int slot, Index voxel) {
+  const OneRow row{voxel % kBlockVoxels};
+  const Sighting<float> at = integration.sight(first_voxel(integration.keys[slot]), row);
+  if (at.seen()) integration.update(integration.planes_of(slot), row, at);
+}
+
 // Only the device knows how many blocks are listed, so `count` threads stride over them.
 SB_KERNEL integrate(SB_INTEGRATION_PARAMETERS, const int* listed, const int* counters, int stamp) {
   const Index end = Index(listed_count(counters, stamp)) * kBlockVoxels;
   if (thread_number() >= end || thread_number() >= count) return;
   const Integration integration = SB_INTEGRATION;
-  for (Index voxel = thread_number(); voxel < end; voxel += count) {
-    const int slot = listed[voxel / kBlockVoxels];
-    integration.update(integration.planes_of(slot), first_voxel(keys[slot]), OneRow{voxel % kBlockVoxels});
-  }
+  for (Index voxel = thread_number(); voxel < end; voxel += count) update_voxel(integration, listed[voxel / kBlockVoxels], voxel);
 }
 
 SB_KERNEL carve(SB_INTEGRATION_PARAMETERS) {
-  if (thread_number() >= count) return;
-  const Integration integration = SB_INTEGRATION;
-  const int slot = int(thread_number() / kBlockVoxels);
-  integration.update(integration.planes_of(slot), first_voxel(keys[slot]), OneRow{thread_number() % kBlockVoxels});
+  if (thread_number() < count) update_voxel(SB_INTEGRATION, int(thread_number() / kBlockVoxels), thread_number());
 }
 
 SB_KERNEL count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_counts) {
