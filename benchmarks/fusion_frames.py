@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cuda_kernels.tsdf import DepthView, TsdfVolume
+from cuda_kernels.tsdf import COLOR_CONFIDENCE, CONFIDENCE, DepthView, TsdfVolume
 from reconstruct.scans.formats import find_scans, read_scan
 
 VOXEL = 0.004
@@ -36,3 +36,9 @@ def room_needed(views: list[DepthView], device: torch.device) -> int:
     volume = TsdfVolume(VOXEL, TRUNCATION, device)
     volume.reserve(*views)
     return volume.block_count
+
+
+def voxel_bytes_moved(volume: TsdfVolume) -> int:
+    """What a volume's one frame must read and write: two floats of each voxel seen, four more if painted."""
+    seen, painted = (int(volume.voxels[:, plane].count_nonzero()) for plane in (CONFIDENCE, COLOR_CONFIDENCE))
+    return 2 * 4 * (2 * seen + 4 * painted)

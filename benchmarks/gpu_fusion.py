@@ -1,17 +1,18 @@
 """Fusion on a GPU, against the same sparse update in plain PyTorch."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.fusion_frames import TRUNCATION, VOXEL, room_needed, scans_to_fuse
+from benchmarks.fusion_frames import TRUNCATION, VOXEL, room_needed, scans_to_fuse, voxel_bytes_moved
 from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
 from cuda_kernels.block_table import BLOCK_SIDE, BLOCK_VOXELS, KEY_BITS, KEY_OFFSET, KEY_STEPS
 from cuda_kernels.device_view import DeviceView
-from cuda_kernels.tsdf import COLOR_CONFIDENCE, CONFIDENCE, PLANES, DepthView, TsdfVolume
+from cuda_kernels.tsdf import CONFIDENCE, PLANES, DepthView, TsdfVolume
 
 FRAMES = 32
 # A voxel that projects between two pixels may round to either, and so may a ray's sample between two blocks.
@@ -104,9 +105,9 @@ def _race(views: list[DepthView], device: torch.device, rounds: int) -> list[str
     def empty() -> TsdfVolume:
         return TsdfVolume(VOXEL, TRUNCATION, device, capacity)
 
-    def ours() -> TsdfVolume:
+    def fused(some: Sequence[DepthView | DeviceView]) -> TsdfVolume:
         volume = empty()
-        volume.integrate(*frames)
+        volume.integrate(*some)
         return volume
 
     def plain() -> PlainVolume:
@@ -122,13 +123,13 @@ def _race(views: list[DepthView], device: torch.device, rounds: int) -> list[str
             camera, color = (view.intrinsics, view.world_from_camera), (frame.color, view.color_intrinsics)
             volume.integrate(DeviceView(device, frame.depth, *camera, frame.confidence, *color))
 
-    finding = _compare(ours(), plain())
-    works = (ours, plain, one_by_one, lambda: empty().integrate(*views))
+    finding = _compare(fused(frames), plain())
+    works = (lambda: fused(frames), plain, one_by_one, lambda: fused(views))
     batched, peer, singly, from_host = (
         Times([seconds / len(views) for seconds in times.seconds])
         for times in in_turns(*works, rounds=rounds, warm_up=1)
     )
-    rate = np.mean([_bytes_moved(frame, empty()) for frame in frames]) / batched.median
+    rate = np.mean([voxel_bytes_moved(fused([frame])) for frame in frames]) / batched.median
     return [*race_cells(batched, peer, finding), str(singly), str(from_host), f"{rate / 1e9:,.0f} GB/s"]
 
 
@@ -139,10 +140,3 @@ def _compare(ours: TsdfVolume, peer: PlainVolume) -> str:
     close = (ours.voxels[shared] - peer.voxels[peer.slots[places[shared]]]).abs().amax(1) < 1e-2
     equal = int(close.sum()) / (max(len(keys), len(peer.keys) - 1) * BLOCK_VOXELS)
     return agreement(equal > 1 - MOST_DIFFERING, f"{equal:.2%} of voxels equal")
-
-
-def _bytes_moved(frame: DeviceView, empty: TsdfVolume) -> int:
-    """The least that a frame must read and write: two floats of each voxel it sees, and four if it paints."""
-    empty.integrate(frame)
-    seen, painted = (int(empty.voxels[:, plane].count_nonzero()) for plane in (CONFIDENCE, COLOR_CONFIDENCE))
-    return 2 * 4 * (2 * seen + 4 * painted)

@@ -27,7 +27,7 @@ class ArrayPool:
         except IndexError:
             buffer = _aligned(size)
         # Through a memoryview, so that a view of the array holds the array itself.
-        array = np.frombuffer(buffer.data, dtype, count)
+        array: np.ndarray = np.frombuffer(buffer.data, dtype, count)
         weakref.finalize(array, _keep, idle, buffer)
         return array
 

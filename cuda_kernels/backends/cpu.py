@@ -67,7 +67,7 @@ class CpuBackend:
         self._arrays = ArrayPool()
         self._most_entries = psutil.virtual_memory().total // ENTRY_BYTES
 
-    def _call(self, kernel: str, *arguments: Argument | np.ndarray) -> None:
+    def call(self, kernel: str, *arguments: Argument | np.ndarray) -> None:
         self._module.set_threads(torch.get_num_threads())
         getattr(self._module, kernel)(
             *[a.numpy(force=True) if isinstance(a, Tensor) else a for a in arguments]
@@ -75,7 +75,7 @@ class CpuBackend:
 
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         if count:
-            self._call(kernel, count, *arguments)
+            self.call(kernel, count, *arguments)
 
     def _list(self, projection: Projection) -> _Lists:
         """Project the Gaussians, and list the splats of each tile, not yet sorted."""
@@ -92,16 +92,16 @@ class CpuBackend:
         with room_for(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
             splats, spans = empty(rows * SPLAT_FLOATS, np.float32), empty(rows * SPAN_INTS, np.int32)
             cells, tile_starts = empty(cell_count, np.int64), np.empty(tiles + 1, np.int64)
-        self._call("project", *projection, self._most_entries, splats, spans, cells, tile_starts)
+        self.call("project", *projection, self._most_entries, splats, spans, cells, tile_starts)
         total = int(tile_starts[-1])
         with room_for(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
             entries, masks = empty(total, np.uint64), empty(total, np.uint64)
-        self._call("write_entries", *layout, spans, cells, entries)
+        self.call("write_entries", *layout, spans, cells, entries)
         return _Lists(*layout, splats, tile_starts, entries, masks, cells)
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         lists = self._list(projection)
-        self._call("blend", *lists.parameters, lists.masks, *background, *images)
+        self.call("blend", *lists.parameters, lists.masks, *background, *images)
         return lists
 
     def render_backward(
@@ -111,15 +111,15 @@ class CpuBackend:
         with room_for(4 * floats + saved.cells.nbytes + saved.splats.nbytes, CPU, "The gradients"):
             cells = (saved.cells, self._arrays.empty(len(saved.cells), np.int64))
             moments = self._arrays.empty(floats, np.float32)
-        self._call("blend_backward", *saved.parameters, saved.masks, *images, *cells, moments)
-        self._call("project_backward", *projection, *cells, saved.splats, moments, *outputs)
+        self.call("blend_backward", *saved.parameters, saved.masks, *images, *cells, moments)
+        self.call("project_backward", *projection, *cells, saved.splats, moments, *outputs)
 
     def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
         size = (projection.height, projection.width)
         with room_for(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a backdrop"):
             picture = (np.empty((*size, 3), np.uint8), np.empty(size, np.float32), np.empty(size, np.int32))
         lists = self._list(projection)
-        self._call("draw", *lists.parameters, lists.masks, *background, *picture)
+        self.call("draw", *lists.parameters, lists.masks, *background, *picture)
         return lists.gaussians, lists.splats, lists.tile_starts, lists.entries, lists.masks, *picture
 
     def draw(
@@ -127,14 +127,14 @@ class CpuBackend:
     ) -> None:
         lists = self._list(projection)
         if backdrop is None:
-            self._call("draw", *lists.parameters, lists.masks, *background, *pictures)
+            self.call("draw", *lists.parameters, lists.masks, *background, *pictures)
         else:
-            self._call("redraw", *lists.parameters, *background, *pictures, *backdrop)
+            self.call("redraw", *lists.parameters, *background, *pictures, *backdrop)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
         planes, height, width = image.shape
         losses = image.new_empty(planes * pieces(height, self._module.LOSS_STRIP))
-        self._call("color_loss", image, target, planes, width, height, l1_gain, ssim_gain, gradient, losses)
+        self.call("color_loss", image, target, planes, width, height, l1_gain, ssim_gain, gradient, losses)
         return losses
