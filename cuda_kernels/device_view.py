@@ -8,6 +8,7 @@ from cuda_kernels.backends.interface import MAX_ITEMS
 
 Image = np.ndarray | Tensor
 
+LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _DTYPES = {torch.float32: np.float32, torch.uint8: np.uint8}
 
 
@@ -71,4 +72,6 @@ def _camera(
         matrices[0] = np.linalg.inv(matrices[1])
     except np.linalg.LinAlgError as error:
         raise ValueError("A frame's intrinsics and pose must be invertible.") from error
+    if not np.abs(matrices).max() < LARGEST_FLOAT:
+        raise ValueError("A frame's camera and its inverse must be finite in single precision.")
     return matrices[:, :3]

@@ -199,6 +199,7 @@ def test_a_frame_of_one_pixel_paints_with_that_pixel(device):
         ({"world_from_camera": np.full((4, 4), np.nan)}, "finite"),
         ({"intrinsics": np.diag([np.inf, 1, 1])}, "finite"),
         ({"color_intrinsics": np.diag([1, np.nan, 1])}, "finite"),
+        ({"intrinsics": np.diag([1e300, 1, 1])}, "single precision"),
         ({"world_from_camera": np.zeros((4, 4))}, "invertible"),
         ({"intrinsics": np.diag([0.0, 1, 1])}, "invertible"),
         ({"world_from_camera": np.eye(3)}, "4x4"),
