@@ -6,13 +6,14 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from cuda_kernels import memory
-from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.backends import choice
+from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
 from cuda_kernels.gaussians import concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.stage import Stage
 from cuda_kernels.views import Views
 from reconstruct.transforms import look_at, rigid
+from tests.cuda_kernels import twins
 from tests.cuda_kernels.test_rasterize import BACKGROUND, random_gaussians
 
 CAMERA = look_at((0.9, 0.2, 0.4), (0, 0, 0))
@@ -65,6 +66,26 @@ def test_pictures_are_the_rendering_in_eight_bits(device, width, height, degree)
     assert (pictures.ids != expected.ids).sum() <= 1
 
 
+def test_needles_that_reach_in_from_outside_the_view_are_drawn(device):
+    """Each is there sixteen times, so that whole groups of neighbours have their centres out of view."""
+    angles = torch.linspace(0, 6, 12)
+    outward = torch.stack([angles.cos(), angles.sin(), 0 * angles], dim=1)
+    needles = replace(
+        random_gaussians(12, 0),
+        means=1.3 * outward + torch.tensor([0, 0, 1]) * (1 + angles[:, None] / 100),
+        log_scales=torch.tensor([0.4, 0.004, 0.004]).log().expand(12, 3),
+        wxyz=torch.stack([(angles / 2).cos(), 0 * angles, 0 * angles, (angles / 2).sin()], dim=1),
+        opacity_logits=torch.full((12,), 3.0),
+    )
+    stage = stage_of(needles[torch.arange(12).repeat(16)], small_things(0, 0), device)
+    views = views_of([(0, 0, 0)], 67, 41, np.eye(4))
+    parameters = [tensor.cpu().double() for tensor in stage.gaussians.tensors()]
+    camera = (views.pinholes[0], views.camera_from_body[0], 67, 41)
+    color, opacity, *_ = twins.render(parameters, stage.bodies.cpu(), *camera, BACKGROUND)
+    assert (opacity > 0.5).sum() > 50
+    assert (stage.draw(views).rgb[0].cpu() - 255 * color.clamp(0, 1).permute(1, 2, 0)).abs().max() < 0.6
+
+
 @pytest.mark.parametrize(("width", "height"), [(45, 37), (97, 66), (1, 1), (33, 2)])
 @pytest.mark.parametrize(("still", "moving"), [(1501, 77), (203, 1), (0, 77), (203, 0), (0, 0)])
 def test_a_backdrop_changes_no_bit(device, still, moving, width, height):
@@ -98,7 +119,7 @@ def test_at_equal_depths_a_backdrop_lies_in_front(device):
 def test_a_batch_drawn_in_parts_is_the_same(device, monkeypatch):
     stage, views = stage_of(random_gaussians(100, 1), small_things(30), device), views_of(SHIFTS + SHIFTS[:2])
     at_once = stage.draw(views)
-    monkeypatch.setattr(backend_for(device), "batch_splats", 2 * len(stage.gaussians))
+    monkeypatch.setattr(choice.backend_for(device), "batch_splats", 2 * len(stage.gaussians))
     assert_same(drawn_both_ways(stage, views), at_once)
     assert not torch.equal(at_once.rgb[0], at_once.rgb[1])
 
@@ -139,16 +160,24 @@ def test_what_does_not_belong_to_the_stage_is_refused():
             stage.draw(views, backdrop)
 
 
-def test_lists_too_large_for_memory_are_refused_before_they_are_made():
-    """Each Gaussian fills 65,536 tiles, and together they would take half a terabyte."""
+@pytest.fixture
+def little_memory(monkeypatch):
+    scarce = psutil.virtual_memory()._replace(total=1 << 29, available=1 << 29)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: scarce)
+    backend = CpuBackend(instruction_sets()[0])
+    monkeypatch.setattr(choice, "_load", lambda _: backend)
+
+
+def test_lists_too_large_for_memory_are_refused_before_they_are_made(little_memory):
+    """Each Gaussian fills 4,096 tiles."""
     one = replace(random_gaussians(1, 0, size=9), means=torch.zeros(1, 3), opacity_logits=torch.ones(1))
-    stage = stage_of(one[torch.zeros(500_000, dtype=torch.int64)], small_things(0, 0), "cpu")
-    with pytest.raises(MemoryError, match="GB"):
-        stage.draw(views_of(SHIFTS[:1], 8192, 8192))
+    stage = stage_of(one[torch.zeros(100_000, dtype=torch.int64)], small_things(0, 0), "cpu")
+    with pytest.raises(MemoryError, match=r"lists .* 6\.6 GB"):
+        stage.draw(views_of(SHIFTS[:1], 2048, 2048))
+    assert (stage.draw(views_of(SHIFTS[:1], 5, 5)).depth > 0).all()
 
 
-def test_pictures_too_large_for_memory_are_refused(monkeypatch):
-    stage, scarce = stage_of(random_gaussians(20, 0), small_things(4), "cpu"), psutil.virtual_memory()
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: scarce._replace(available=1 << 29))
+def test_pictures_too_large_for_memory_are_refused(little_memory):
+    stage = stage_of(random_gaussians(20, 0), small_things(4), "cpu")
     with pytest.raises(MemoryError, match="3 pictures"):
         stage.draw(views_of(SHIFTS, 8192, 8192))

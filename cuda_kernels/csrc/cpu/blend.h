@@ -23,8 +23,9 @@ SB_INLINE void blend_splat(const ReadySplat& splat, Lanes du, Lanes dv, Pixels& 
   pixels.blue += weight * splat.blue;
   if constexpr (kBlendsDepth) pixels.blended_depth += weight * depth;
   // The last splat to write these is the one that takes the pixel to half opaque.
-  pixels.depth = before > 0.5f ? depth : pixels.depth;
-  pixels.body = before > 0.5f ? filled<Lanes>(splat.body) : pixels.body;
+  const IntLanes clear = before > 0.5f;
+  pixels.depth = clear ? depth : pixels.depth;
+  pixels.body = clear ? filled<Lanes>(splat.body) : pixels.body;
 }
 
 SB_INLINE uint64_t finished_among(uint64_t patches, const Pixels* pixels) {

@@ -43,6 +43,18 @@ SB_INLINE void store_lanes(Lanes values, float* to) { std::memcpy(to, &values, s
 SB_INLINE Lanes to_float(IntLanes x) { return __builtin_convertvector(x, Lanes); }
 SB_INLINE IntLanes to_int(Lanes x) { return __builtin_convertvector(x, IntLanes); }
 
+// x86 has these as one instruction, down to what they do with NaN, but GCC misses that when the bound is a constant.
+#if defined(__AVX512F__)
+template <> SB_INLINE Lanes at_least(Lanes x, Lanes bound) { return _mm512_maskz_max_ps(0xFFFF, x, bound); }
+template <> SB_INLINE Lanes at_most(Lanes x, Lanes bound) { return _mm512_maskz_min_ps(0xFFFF, x, bound); }
+#elif defined(__AVX2__)
+template <> SB_INLINE Lanes at_least(Lanes x, Lanes bound) { return _mm256_max_ps(x, bound); }
+template <> SB_INLINE Lanes at_most(Lanes x, Lanes bound) { return _mm256_min_ps(x, bound); }
+#elif defined(__SSE2__)
+template <> SB_INLINE Lanes at_least(Lanes x, Lanes bound) { return _mm_max_ps(x, bound); }
+template <> SB_INLINE Lanes at_most(Lanes x, Lanes bound) { return _mm_min_ps(x, bound); }
+#endif
+
 SB_INLINE IntLanes lane_numbers() {
   IntLanes numbers{};
   SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;

@@ -1,4 +1,4 @@
-// A pool of threads that sleep between calls. No result depends on how many there are.
+// A pool of threads that sleep when no calls come. No result depends on how many there are.
 #pragma once
 #include <functional>
 
