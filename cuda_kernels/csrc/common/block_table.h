@@ -29,7 +29,9 @@ SB_INLINE Vec3<float> first_voxel(Index key) {
                      float(int(key >> 2 * kKeyBits) - kKeyOffset)} * float(kBlockSide);
 }
 
-SB_INLINE unsigned hash_of(Index key) { return unsigned((unsigned long long)(key ^ key >> 29) * 0x9E3779B97F4A7C15ull >> 32); }
+SB_INLINE unsigned hash_of(Index key) {
+  return unsigned((unsigned long long)(key ^ key >> 29) * 0x9E3779B97F4A7C15ull >> 32);
+}
 
 // Each returns what was there before. On the CPU only one thread writes to the table.
 #ifdef __CUDACC__
@@ -37,7 +39,9 @@ SB_INLINE Index fill_if_empty(Index* place, Index key) {
   const Index held = *(volatile Index*)place;
   return held != kNoKey ? held : Index(atomicCAS((unsigned long long*)place, kNoKey, key));
 }
-SB_INLINE int replace(int* place, int value) { return *(volatile int*)place == value ? value : atomicExch(place, value); }
+SB_INLINE int replace(int* place, int value) {
+  return *(volatile int*)place == value ? value : atomicExch(place, value);
+}
 SB_INLINE int increment(int* counter) { return atomicAdd(counter, 1); }
 #else
 SB_INLINE Index fill_if_empty(Index* place, Index key) {
@@ -102,7 +106,9 @@ struct BlockTable {
   }
 };
 
-SB_INLINE int listed_count(const int* counters, int stamp) { return counters[kStalledAt] ? 0 : counters[kListed + (stamp & 1)]; }
+SB_INLINE int listed_count(const int* counters, int stamp) {
+  return counters[kStalledAt] ? 0 : counters[kListed + (stamp & 1)];
+}
 
 #define SB_TABLE_PARAMETERS \
   Index *held, int *entries, Index *keys, int *listed, int *counters, int size, int capacity, int stamp

@@ -46,7 +46,8 @@ struct BlockSearch {
   SB_INLINE Vec3<T> block_at(T column, T row, T measured, int step) const {
     constexpr float kHalfVoxel = 0.5f / kBlockSide;
     const T z = measured + step_length * step;
-    const Vec3<T> p = world_from_depth.times(Vec3<T>{(column + 0.5f) * z, (row + 0.5f) * z, z}) * filled<T>(blocks_per_metre);
+    const Vec3<T> p =
+        world_from_depth.times(Vec3<T>{(column + 0.5f) * z, (row + 0.5f) * z, z}) * filled<T>(blocks_per_metre);
     const T extent = magnitude(p.x) + magnitude(p.y) + magnitude(p.z);
     const auto valid = measured > 0.0f && measured < reach && extent < float(kKeyOffset - 2);
     return {valid ? round_down(p.x + kHalfVoxel) : filled<T>(kKeyOffset), round_down(p.y + kHalfVoxel),
@@ -86,12 +87,16 @@ struct Integration {
   // `rows` counts voxels within the block whose first voxel is `first`.
   template <class Rows, class T = typename Rows::Value>
   SB_INLINE Sighting<T> sight(Vec3<float> first, const Rows& rows) const {
-    const T number = rows.number(), line = round_down(number / float(kBlockSide)), k = round_down(line / float(kBlockSide));
-    const Vec3<T> voxel = {first.x + (number - line * float(kBlockSide)), first.y + (line - k * float(kBlockSide)), first.z + k};
-    const Vec3<T> world = voxel * filled<T>(voxel_size), p = depth_from_world.times(world), q = color_from_world.times(world);
+    const T number = rows.number(), line = round_down(number / float(kBlockSide)),
+            k = round_down(line / float(kBlockSide));
+    const Vec3<T> voxel = {first.x + (number - line * float(kBlockSide)), first.y + (line - k * float(kBlockSide)),
+                           first.z + k};
+    const Vec3<T> world = voxel * filled<T>(voxel_size), p = depth_from_world.times(world),
+                  q = color_from_world.times(world);
     const T inverse_depth = 1.0f / p.z, u = p.x * inverse_depth, v = p.y * inverse_depth;
     const T measured = pixel_at(depth, width, u, v, p.z > 0.0f && in_image(u, v, width, height));
-    const T distance = measured > 0.0f && measured < kLargestReading ? (measured - p.z) * inverse_truncation : filled<T>(-1.0f);
+    const T distance =
+        measured > 0.0f && measured < kLargestReading ? (measured - p.z) * inverse_truncation : filled<T>(-1.0f);
     return {u, v, q.x * inverse_depth, q.y * inverse_depth, distance};
   }
 
@@ -105,7 +110,8 @@ struct Integration {
     const T value[] = {at_most(at.distance, filled<T>(1.0f))};
     if (!any_of(painted)) return average(rows, planes + kDistance * kBlockVoxels, value, weight);
 
-    const Vec3<T> rgb = color_at(color, color_width, color_height, at.color_u, at.color_v, painted) * filled<T>(1.0f / 255.0f);
+    const Vec3<T> rgb =
+        color_at(color, color_width, color_height, at.color_u, at.color_v, painted) * filled<T>(1.0f / 255.0f);
     const T paint[] = {rgb.x, rgb.y, rgb.z};
     average(rows, planes + kDistance * kBlockVoxels, value, weight);
     average(rows, planes + kVoxelRed * kBlockVoxels, paint, painted ? weight : T{});

@@ -61,7 +61,8 @@ struct Cubes {
     vertex[0] = first.x + float(voxel & 7), vertex[1] = first.y + float(voxel >> 3 & 7);
     vertex[2] = first.z + float(voxel >> 6 & 7);
     vertex[axis] += t;
-    const float paint = value(voxel, kColorConfidence) > 0.0f ? (value(other, kColorConfidence) > 0.0f ? t : 0.0f) : 1.0f;
+    const float paint =
+        value(voxel, kColorConfidence) > 0.0f ? (value(other, kColorConfidence) > 0.0f ? t : 0.0f) : 1.0f;
     for (int k = 0; k < 3; ++k) {
       vertex[3 + k] = (1.0f - paint) * value(voxel, kVoxelRed + k) + paint * value(other, kVoxelRed + k);
     }
@@ -86,5 +87,6 @@ struct Cubes {
   }
 };
 
-#define SB_CUBES_PARAMETERS int count, const float *voxels, const Index *neighbours, const int *table, float min_confidence
+#define SB_CUBES_PARAMETERS \
+  int count, const float *voxels, const Index *neighbours, const int *table, float min_confidence
 #define SB_CUBES Cubes{voxels, neighbours, table, min_confidence}

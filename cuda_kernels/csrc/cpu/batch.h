@@ -44,7 +44,9 @@ class Batch {
       Lanes splat[kSplatFloats];
       SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         const float* row = source.of(entries[std::min(first + lane, size - 1)]);
-        SB_UNROLL for (int set = 0; set < kSetsInRow; ++set) splat[lane * kSetsInRow + set] = load_lanes(row + set * kLanes);
+        SB_UNROLL for (int set = 0; set < kSetsInRow; ++set) {
+          splat[lane * kSetsInRow + set] = load_lanes(row + set * kLanes);
+        }
       }
       rows_to_columns(splat);
       splat[kU] -= float(tile.left), splat[kV] -= float(tile.top);
@@ -78,8 +80,11 @@ class Batch {
     const Lanes lean = splat[kConicUV] * per_uu * splat[kExtentV] * (-1.0f / kPatch);
     const Lanes half_chord = square_root(2.0f * splat[kReach] * per_uu) * (1.0f / kPatch);
     const Lanes rightmost = -splat[kConicUV] / splat[kConicVV] * splat[kExtentU] * per_extent;
-    const Lanes left_base = (splat[kU] + (1.0f - kSlack)) * (1.0f / kPatch), right_base = (splat[kU] + (kPatch + kSlack)) * (1.0f / kPatch);
-    const auto chord_at = [](Lanes height) { return generous_root(at_least(1.0f - height * height, filled<Lanes>(1e-12f))); };
+    const Lanes left_base = (splat[kU] + (1.0f - kSlack)) * (1.0f / kPatch),
+                right_base = (splat[kU] + (kPatch + kSlack)) * (1.0f / kPatch);
+    const auto chord_at = [](Lanes height) {
+      return generous_root(at_least(1.0f - height * height, filled<Lanes>(1e-12f)));
+    };
     UnsignedLanes halves[2] = {};
     SB_UNROLL for (int row = 0; row < kPatchesAcross; ++row) {
       if (!(wanted >> row * kPatchesAcross & 255)) continue;

@@ -1,15 +1,16 @@
 // The images that training needs, a tile to a task. Colour is (views, 3, height, width).
 #include "blend.h"
 
-void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity, float* blended_depth,
-           float* depth, int* ids) {
+void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity,
+           float* blended_depth, float* depth, int* ids) {
   const Layout layout = SB_LAYOUT;
   for_tiles_by_length(layout, tile_starts, [&](int number) {
     const Tile tile(layout, number);
     const Index start = tile_starts[number], length = tile_starts[number + 1] - start, image = tile.view * tile.plane;
     Pixels pixels[kSets];
     for (int channel = 0; channel < 3; ++channel) tile.prefetch(color + 3 * image + channel * tile.plane);
-    tile.prefetch(opacity + image), tile.prefetch(blended_depth + image), tile.prefetch(depth + image), tile.prefetch(ids + image);
+    tile.prefetch(opacity + image), tile.prefetch(blended_depth + image);
+    tile.prefetch(depth + image), tile.prefetch(ids + image);
     sort_by_depth(entries + start, length);
     const SplatSource source{splats + layout.first_splat(tile.view) * kSplatFloats};
     blend_tile<true>(tile, source, entries + start, length, tile.patches(), masks + start, pixels);

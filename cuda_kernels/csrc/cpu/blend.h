@@ -6,9 +6,12 @@ struct Pixels {
   Lanes transmittance, red, green, blue, depth, body, blended_depth;
 
   SB_INLINE Vec3<Lanes> over(Vec3<float> background) const {
-    return {red + transmittance * background.x, green + transmittance * background.y, blue + transmittance * background.z};
+    return {red + transmittance * background.x, green + transmittance * background.y,
+            blue + transmittance * background.z};
   }
-  SB_INLINE Lanes solid_depth() const { return transmittance <= 0.5f ? at_least(depth, filled<Lanes>(kNearPlane)) : Lanes{}; }
+  SB_INLINE Lanes solid_depth() const {
+    return transmittance <= 0.5f ? at_least(depth, filled<Lanes>(kNearPlane)) : Lanes{};
+  }
   SB_INLINE IntLanes solid_id() const { return to_int(transmittance <= 0.5f ? body : Lanes{}); }
 };
 
@@ -32,7 +35,9 @@ SB_INLINE uint64_t finished_among(uint64_t patches, const Pixels* pixels) {
   uint64_t finished = 0;
   for_patches(patches, [&](unsigned patch) {
     unsigned open = 0;
-    SB_UNROLL for (int part = 0; part < kParts; ++part) open |= bits_of(pixels[patch * kParts + part].transmittance > kMinTransmittance);
+    SB_UNROLL for (int part = 0; part < kParts; ++part) {
+      open |= bits_of(pixels[patch * kParts + part].transmittance > kMinTransmittance);
+    }
     finished |= uint64_t(open == 0) << patch;
   });
   return finished;
@@ -41,9 +46,11 @@ SB_INLINE uint64_t finished_among(uint64_t patches, const Pixels* pixels) {
 // Fills the `pixels` of the patches `open` from sorted entries, and each entry's mask. Never inlined, so that all
 // its callers round alike.
 template <bool kBlendsDepth>
-__attribute__((noinline)) void blend_tile(const Tile& tile, const SplatSource& source, const Entry* entries, Index count,
-                                          uint64_t open, uint64_t* masks, Pixels* pixels) {
-  for_patches(open, [&](unsigned patch) { std::fill_n(pixels + patch * kParts, kParts, Pixels{filled<Lanes>(1.0f), {}, {}, {}, {}, {}, {}}); });
+__attribute__((noinline)) void blend_tile(const Tile& tile, const SplatSource& source, const Entry* entries,
+                                          Index count, uint64_t open, uint64_t* masks, Pixels* pixels) {
+  for_patches(open, [&](unsigned patch) {
+    std::fill_n(pixels + patch * kParts, kParts, Pixels{filled<Lanes>(1.0f), {}, {}, {}, {}, {}, {}});
+  });
   const PixelPlaces places;
   Batch batch;
   Index done = 0;
@@ -55,7 +62,8 @@ __attribute__((noinline)) void blend_tile(const Tile& tile, const SplatSource& s
       const ReadySplat splat = batch[k];
       for_patches(batch.mask(k), [&](unsigned patch) __attribute__((always_inline)) {
         SB_UNROLL for (int part = 0; part < kParts; ++part) {
-          blend_splat<kBlendsDepth>(splat, places.u(patch) - splat.u, places.v(patch, part) - splat.v, pixels[patch * kParts + part]);
+          blend_splat<kBlendsDepth>(splat, places.u(patch) - splat.u, places.v(patch, part) - splat.v,
+                                    pixels[patch * kParts + part]);
         }
       });
     }

@@ -22,8 +22,13 @@ struct Images {
     const Index grey = tile.view * tile.plane + tile.pixel(x, y), red = grey + 2 * tile.view * tile.plane;
     const Index green = red + tile.plane, blue = green + tile.plane;
     const auto at = [=](const float* image, Index place) { return load_some(image + place, count); };
-    PixelGradients p = {lane_numbers() < count ? filled<Lanes>(1.0f) : Lanes{}, Lanes{}, at(d_color, red), at(d_color, green),
-                        at(d_color, blue), at(d_blended_depth, grey), at(d_opacity, grey)};
+    PixelGradients p = {lane_numbers() < count ? filled<Lanes>(1.0f) : Lanes{},
+                        Lanes{},
+                        at(d_color, red),
+                        at(d_color, green),
+                        at(d_color, blue),
+                        at(d_blended_depth, grey),
+                        at(d_opacity, grey)};
     p.behind = at(color, red) * p.d_red + at(color, green) * p.d_green + at(color, blue) * p.d_blue +
                at(opacity, grey) * p.d_opacity + at(blended_depth, grey) * p.d_depth;
     return p;
@@ -65,20 +70,24 @@ SB_INLINE void add_moments(const ReadySplat& splat, Lanes du, Lanes dv, PixelGra
   moments[kWeight] += weight, moments[kPull] += magnitude(q);
 }
 
-SB_INLINE void splat_backward(const ReadySplat splat, uint64_t mask, const PixelPlaces& places, PixelGradients* pixels, float* sums) {
+SB_INLINE void splat_backward(const ReadySplat splat, uint64_t mask, const PixelPlaces& places, PixelGradients* pixels,
+                              float* sums) {
   Lanes moments[kSplatFloats];
   SB_UNROLL for (int moment = 0; moment < kSplatFloats; ++moment) moments[moment] = Lanes{};
   for_patches(mask, [&](unsigned patch) __attribute__((always_inline)) {
     SB_UNROLL for (int part = 0; part < kParts; ++part) {
-      add_moments(splat, places.u(patch) - splat.u, places.v(patch, part) - splat.v, pixels[patch * kParts + part], moments);
+      add_moments(splat, places.u(patch) - splat.u, places.v(patch, part) - splat.v, pixels[patch * kParts + part],
+                  moments);
     }
   });
-  SB_UNROLL for (int first = 0; first < kSplatFloats; first += kLanes) store_lanes(sum_each(moments + first), sums + first);
+  SB_UNROLL for (int first = 0; first < kSplatFloats; first += kLanes) {
+    store_lanes(sum_each(moments + first), sums + first);
+  }
 }
 
 // `next` has, for each run, the place of its next moments.
-void tile_backward(const Tile& tile, const SplatSource& source, const Entry* entries, const uint64_t* masks, Index count,
-                   PixelGradients* pixels, Index* next, float* entry_moments) {
+void tile_backward(const Tile& tile, const SplatSource& source, const Entry* entries, const uint64_t* masks,
+                   Index count, PixelGradients* pixels, Index* next, float* entry_moments) {
   const PixelPlaces places;
   Batch batch;
   while (count > 0 && !masks[count - 1]) --count;

@@ -8,8 +8,12 @@
 // The `Rows` of arrays that are (width, kLanes).
 struct ColumnRows : LaneRows {
   SB_INLINE ColumnRows() : LaneRows{0} {}
-  SB_INLINE Lanes load(const float* array, int = 1, int column = 0) const { return load_lanes(array + column * kLanes); }
-  SB_INLINE void store(Lanes values, float* array, int = 1, int column = 0) const { store_lanes(values, array + column * kLanes); }
+  SB_INLINE Lanes load(const float* array, int = 1, int column = 0) const {
+    return load_lanes(array + column * kLanes);
+  }
+  SB_INLINE void store(Lanes values, float* array, int = 1, int column = 0) const {
+    store_lanes(values, array + column * kLanes);
+  }
   template <int kWidth>
   SB_INLINE void store_row(const Lanes (&values)[kWidth], float* array) const {
     SB_UNROLL for (int k = 0; k < kWidth; ++k) store(values[k], array, kWidth, k);
@@ -31,7 +35,9 @@ struct Columns {
   // Between two groups there is too much work for the processor to see the next one's loads coming.
   static SB_INLINE void prefetch_after(const float* group) {
     constexpr int kRowsAhead = 48, kLineFloats = 16;
-    SB_UNROLL for (int k = 0; k < kWidth * kLanes; k += kLineFloats) __builtin_prefetch(group + kRowsAhead * kWidth + k);
+    SB_UNROLL for (int k = 0; k < kWidth * kLanes; k += kLineFloats) {
+      __builtin_prefetch(group + kRowsAhead * kWidth + k);
+    }
   }
 
   SB_INLINE void read(const float* array, RowRange rows) {

@@ -104,7 +104,8 @@ void redraw(SB_LIST_PARAMETERS, SB_PICTURE_PARAMETERS, int still_count, const fl
     if (patches != tile.patches()) pictures.copy(tile, still_rgb, still_depth, still_ids);
     if (!patches) return;
 
-    const Index start = still_starts[number % layout.tiles], still_length = still_starts[number % layout.tiles + 1] - start;
+    const Index start = still_starts[number % layout.tiles],
+                still_length = still_starts[number % layout.tiles + 1] - start;
     thread_local std::vector<uint64_t> room;  // for the merged entries, and then their masks
     room.resize(std::max<size_t>(room.size(), 2 * (still_length + moving_length)));
     sort_by_depth(moving, moving_length);

@@ -28,7 +28,8 @@ SB_INLINE unsigned differing(Vec3<Lanes> a, Vec3<Lanes> b) {
 }
 
 // Goes down kLanes columns. A pixel's block is news only if neither the pixel above nor that to the left met it.
-void search_columns(const BlockSearch& search, const float* depth, int width, int left, int top, int bottom, FoundKeys& found) {
+void search_columns(const BlockSearch& search, const float* depth, int width, int left, int top, int bottom,
+                    FoundKeys& found) {
   const Lanes column = to_float(lane_numbers() + left);
   for (int step = -search.steps; step <= search.steps; ++step) {
     Vec3<Lanes> above = {filled<Lanes>(kKeyOffset), Lanes{}, Lanes{}};
@@ -109,6 +110,8 @@ void count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_
 void write_cubes(SB_CUBES_PARAMETERS, const Index* keys, const int* codes, const int* vertex_ends,
                  const int* face_ends, float* vertices, int* faces) {
   parallel_ranges(count, kGrain, [&, cubes = SB_CUBES](Index begin, Index end) {
-    for (Index voxel = begin; voxel < end; ++voxel) cubes.write(voxel, keys, codes, vertex_ends, face_ends, vertices, faces);
+    for (Index voxel = begin; voxel < end; ++voxel) {
+      cubes.write(voxel, keys, codes, vertex_ends, face_ends, vertices, faces);
+    }
   });
 }

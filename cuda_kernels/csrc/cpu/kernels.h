@@ -15,21 +15,22 @@ constexpr int kLossStrip = 120;   // rows that one task of the colour loss cover
 // lists.h describes these arrays. Each entry's mask has a bit for each patch of its tile that it was drawn on.
 #define SB_LAYOUT_PARAMETERS int view_count, int count, int width, int height
 #define SB_LAYOUT Layout{view_count, count, width, height}
-#define SB_LIST_PARAMETERS SB_LAYOUT_PARAMETERS, const float *splats, const Index *tile_starts, uint64_t *entries
+#define SB_LIST_PARAMETERS \
+  SB_LAYOUT_PARAMETERS, const float *splats, const Index *tile_starts, uint64_t *entries
 // Colour is (views, height, width, 3).
 #define SB_PICTURE_PARAMETERS float red, float green, float blue, unsigned char *rgb, float *depth, int *ids
 
 void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells, Index* tile_starts);
 void write_entries(SB_LAYOUT_PARAMETERS, const int* spans, const Index* cells, uint64_t* entries);
-void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity, float* blended_depth,
-           float* depth, int* ids);
+void blend(SB_LIST_PARAMETERS, uint64_t* masks, float red, float green, float blue, float* color, float* opacity,
+           float* blended_depth, float* depth, int* ids);
 void draw(SB_LIST_PARAMETERS, uint64_t* masks, SB_PICTURE_PARAMETERS);
-void redraw(SB_LIST_PARAMETERS, SB_PICTURE_PARAMETERS, int still_count, const float* still_splats, const Index* still_starts,
-            const uint64_t* still_entries, const uint64_t* still_masks, const unsigned char* still_rgb,
-            const float* still_depth, const int* still_ids);
-void blend_backward(SB_LIST_PARAMETERS, const uint64_t* masks, const float* color, const float* opacity, const float* blended_depth,
-                    const float* d_color, const float* d_opacity, const float* d_blended_depth, const Index* cells,
-                    Index* cell_ends, float* entry_moments);
+void redraw(SB_LIST_PARAMETERS, SB_PICTURE_PARAMETERS, int still_count, const float* still_splats,
+            const Index* still_starts, const uint64_t* still_entries, const uint64_t* still_masks,
+            const unsigned char* still_rgb, const float* still_depth, const int* still_ids);
+void blend_backward(SB_LIST_PARAMETERS, const uint64_t* masks, const float* color, const float* opacity,
+                    const float* blended_depth, const float* d_color, const float* d_opacity,
+                    const float* d_blended_depth, const Index* cells, Index* cell_ends, float* entry_moments);
 void project_backward(SB_PROJECTION_PARAMETERS, const Index* cells, const Index* cell_ends, SB_GRADIENT_PARAMETERS);
 void color_loss(const float* image, const float* target, int planes, int width, int height, float l1_gain,
                 float ssim_gain, float* gradient, float* losses);

@@ -167,7 +167,9 @@ SB_INLINE IntLanes gather(const void* base, IntLanes offsets, IntLanes wanted, I
   int words[kLanes];
   SB_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
     words[lane] = otherwise[lane];
-    if (wanted[lane]) std::memcpy(words + lane, static_cast<const char*>(base) + Index(offsets[lane]) * kStride, sizeof(int));
+    if (wanted[lane]) {
+      std::memcpy(words + lane, static_cast<const char*>(base) + Index(offsets[lane]) * kStride, sizeof(int));
+    }
   }
   return IntLanes{words[0], words[1], words[2], words[3]};
 #endif
@@ -199,12 +201,16 @@ SB_INLINE Lanes shuffled(Lanes a, Lanes b, std::integer_sequence<int, kLane...>)
 #endif
 }
 template <class Pattern>
-SB_INLINE Lanes shuffled(Lanes a, Lanes b) { return shuffled<Pattern>(a, b, std::make_integer_sequence<int, kLanes>()); }
+SB_INLINE Lanes shuffled(Lanes a, Lanes b) {
+  return shuffled<Pattern>(a, b, std::make_integer_sequence<int, kLanes>());
+}
 
 // Lanes from half kHalfOfA (0 is the lower) of a and half kHalfOfB of b, in turns.
 template <int kHalfOfA, int kHalfOfB>
 struct Zipped {
-  static constexpr int source(int lane) { return lane / 2 + (lane % 2 ? kLanes + kHalfOfB * kLanes / 2 : kHalfOfA * kLanes / 2); }
+  static constexpr int source(int lane) {
+    return lane / 2 + (lane % 2 ? kLanes + kHalfOfB * kLanes / 2 : kHalfOfA * kLanes / 2);
+  }
 };
 // Every other lane of a, from kFirstOfA, and then of b.
 template <int kFirstOfA, int kFirstOfB>
@@ -249,14 +255,19 @@ SB_INLINE void riffle(Lanes (&sets)[kWidth], std::integer_sequence<int, k...>) {
 }
 template <int kWidth, int... k>
 SB_INLINE void unriffle(Lanes (&sets)[kWidth], std::integer_sequence<int, k...>) {
-  const Lanes next[] = {shuffled<Unzipped<2 * k / kWidth, (2 * k + 1) / kWidth>>(sets[2 * k % kWidth], sets[(2 * k + 1) % kWidth])...};
+  const Lanes next[] = {
+      shuffled<Unzipped<2 * k / kWidth, (2 * k + 1) / kWidth>>(sets[2 * k % kWidth], sets[(2 * k + 1) % kWidth])...};
   ((sets[k] = next[k]), ...);
 }
 template <int kWidth>
 SB_INLINE void rows_to_columns(Lanes (&sets)[kWidth]) {
-  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) riffle(sets, std::make_integer_sequence<int, kWidth>());
+  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) {
+    riffle(sets, std::make_integer_sequence<int, kWidth>());
+  }
 }
 template <int kWidth>
 SB_INLINE void columns_to_rows(Lanes (&sets)[kWidth]) {
-  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) unriffle(sets, std::make_integer_sequence<int, kWidth>());
+  SB_UNROLL for (int round = 1; kWidth > 1 && round < kLanes; round *= 2) {
+    unriffle(sets, std::make_integer_sequence<int, kWidth>());
+  }
 }

@@ -15,7 +15,9 @@ void radix_sort(Entry* entries, Index count, uint32_t nearest, int digit_bits) {
   const uint32_t digits = 1 << digit_bits;
   all_places.assign(kPasses * digits, 0);
   uint32_t* places = all_places.data();
-  const auto digit = [=](Entry entry, int pass) { return (uint32_t(entry >> 32) - nearest) >> pass * digit_bits & (digits - 1); };
+  const auto digit = [=](Entry entry, int pass) {
+    return (uint32_t(entry >> 32) - nearest) >> pass * digit_bits & (digits - 1);
+  };
   for (Index k = 0; k < count; ++k) {
     SB_UNROLL for (int pass = 0; pass < kPasses; ++pass) ++places[pass * digits + digit(entries[k], pass)];
   }
@@ -77,7 +79,9 @@ void sort_by_depth(Entry* entries, Index count) {
     nearest = std::min(nearest, depth), farthest = std::max(farthest, depth);
   }
   // Depths in a tile are close, so few of their bits differ. A longer list repays wider digits.
-  const int bits = 32 - __builtin_clz((farthest - nearest) | 1), widest_digit = count < 512 ? 8 : count < 2048 ? 10 : 11;
+  const int bits = 32 - __builtin_clz((farthest - nearest) | 1), widest_digit = count < 512    ? 8
+                                                                                : count < 2048 ? 10
+                                                                                               : 11;
   if (bits <= 2 * widest_digit) return radix_sort<2>(entries, count, nearest, pieces(bits, 2));
   if (bits <= 3 * widest_digit) return radix_sort<3>(entries, count, nearest, pieces(bits, 3));
   radix_sort<4>(entries, count, nearest, pieces(bits, 4));

@@ -26,7 +26,9 @@ struct Layout {
   template <class Visit>
   SB_INLINE void for_groups(int run, const Visit& visit) const {
     const Index end = std::min<Index>(count, Index(run + 1) * kRun);
-    for (Index first = Index(run) * kRun; first < end; first += kLanes) visit(first, int(std::min<Index>(kLanes, end - first)));
+    for (Index first = Index(run) * kRun; first < end; first += kLanes) {
+      visit(first, int(std::min<Index>(kLanes, end - first)));
+    }
   }
 };
 
@@ -44,7 +46,8 @@ struct Spans {
     IntLanes tile = first, left_in_row = row_length;
     for (IntLanes next = least(tile); next[0] != kNoTile; next = least(tile)) {
       const IntLanes wraps = left_in_row == 1;
-      const IntLanes onward = IntLanes(UnsignedLanes(tile) + UnsignedLanes(wraps ? across + 1 - row_length : IntLanes{} + 1));
+      const IntLanes onward =
+          IntLanes(UnsignedLanes(tile) + UnsignedLanes(wraps ? across + 1 - row_length : IntLanes{} + 1));
       visit(next[0], bits_of(tile == next));
       left_in_row = tile == next ? (wraps ? row_length : left_in_row - 1) : left_in_row;
       tile = tile == next ? (tile == end ? IntLanes{} + kNoTile : onward) : tile;

@@ -41,7 +41,9 @@ class RollingBlur {
       for (int c = 0; c < kChannels; ++c) {
         const float* from = reinterpret_cast<const float*>(line(row, c)) - kWindowRadius;
         Lanes* to = rows_[kWindow - 1 + row] + c;
-        for (int set = 0; set < sets_; ++set) to[set * kChannels] = blurred([=](int k) { return load_lanes(from + set * kLanes + k); });
+        for (int set = 0; set < sets_; ++set) {
+          to[set * kChannels] = blurred([=](int k) { return load_lanes(from + set * kLanes + k); });
+        }
       }
     }
   }
@@ -56,7 +58,9 @@ class RollingBlur {
   }
 
  private:
-  SB_INLINE Lanes* line(int row, int channel) { return &lines_[(row * kChannels + channel) * (sets_ + 2 * kMarginSets) + kMarginSets]; }
+  SB_INLINE Lanes* line(int row, int channel) {
+    return &lines_[(row * kChannels + channel) * (sets_ + 2 * kMarginSets) + kMarginSets];
+  }
 
   Index sets_;
   std::vector<Lanes> lines_, ring_;
@@ -105,7 +109,8 @@ class Strip {
     for (int row = 0; row < kStep; ++row) {
       for (int set = 0; set < sets_; ++set) {
         Lanes terms[kMeanCount];
-        window_terms(plane_.load(plane_.image, set * kLanes, y + row), plane_.load(plane_.target, set * kLanes, y + row), terms);
+        window_terms(plane_.load(plane_.image, set * kLanes, y + row),
+                     plane_.load(plane_.target, set * kLanes, y + row), terms);
         means_.put(row, set, terms);
       }
     }

@@ -36,12 +36,13 @@ SB_INLINE Spans spans_of(const Lanes* splat, const Layout& layout) {
   const IntLanes right = tile_at(splat[kU] + splat[kExtentU], layout.width);
   const IntLanes bottom = tile_at(splat[kV] + splat[kExtentV], layout.height);
   const IntLanes listed = splat[kReach] > 0.0f && left <= right && top <= bottom;
-  return {listed ? top * layout.across + left : IntLanes{} + Spans::kNoTile, bottom * layout.across + right, right - left + 1,
-          IntLanes(splat[kDepth])};
+  return {listed ? top * layout.across + left : IntLanes{} + Spans::kNoTile, bottom * layout.across + right,
+          right - left + 1, IntLanes(splat[kDepth])};
 }
 
 template <int kRest>
-void project_group(const ProjectionInput& in, const Layout& layout, int view, RowRange rows, float* splats, Spans& spans) {
+void project_group(const ProjectionInput& in, const Layout& layout, int view, RowRange rows, float* splats,
+                   Spans& spans) {
   spans.first = IntLanes{} + Spans::kNoTile;
   Group<kRest> group(in, rows);
   if (all_outside(group.input, view)) return;
@@ -74,7 +75,8 @@ Index entries_under(const Spans* spans, int groups, int across) {
 }  // namespace
 
 // The last of `tile_starts` is the number of entries. If that is above `most_entries`, nothing else is of use.
-void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells, Index* tile_starts) {
+void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells,
+             Index* tile_starts) {
   const ProjectionInput in = SB_PROJECTION_INPUT;
   const Layout layout = SB_LAYOUT;
   const auto project_one = for_rest_count(rest_count, [](auto rest) { return &project_group<decltype(rest)::value>; });
@@ -85,12 +87,15 @@ void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* s
     float* view_splats = splats + layout.first_splat(view) * kSplatFloats;
     Spans* run_spans = reinterpret_cast<Spans*>(spans) + (layout.first_splat(view) + Index(run) * kRun) / kLanes;
     int groups = 0;
-    layout.for_groups(run, [&](Index first, int rows) { project_one(in, layout, view, {first, rows}, view_splats, run_spans[groups++]); });
+    layout.for_groups(run, [&](Index first, int rows) {
+      project_one(in, layout, view, {first, rows}, view_splats, run_spans[groups++]);
+    });
     if (may_overflow && (total += entries_under(run_spans, groups, layout.across)) > most_entries) return;
     Index* counts = cells + layout.first_cell(view, run);
     std::fill_n(counts, layout.tiles, 0);
     for (int group = 0; group < groups; ++group) {
-      run_spans[group].for_tiles(layout.across, [=](int tile, unsigned lanes) { counts[tile] += __builtin_popcount(lanes); });
+      run_spans[group].for_tiles(layout.across,
+                                 [=](int tile, unsigned lanes) { counts[tile] += __builtin_popcount(lanes); });
     }
   });
   if (total > most_entries) {

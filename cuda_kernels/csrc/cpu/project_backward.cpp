@@ -19,8 +19,8 @@ void sum_over_tiles(int tiles, const Index* starts, const Index* ends, const flo
 
 // `moments` are the group's in the first view, and those of each next view lie `view_stride` floats on.
 template <int kRest>
-void group_backward(const ProjectionInput& in, const Layout& layout, RowRange rows, const float* splats, const float* moments,
-                    Index view_stride, const GradientOutput& out) {
+void group_backward(const ProjectionInput& in, const Layout& layout, RowRange rows, const float* splats,
+                    const float* moments, Index view_stride, const GradientOutput& out) {
   Group<kRest> group(in, rows);
   const Shape<Lanes> shape = group.read_shape();
   GradientSum<kRest, Lanes> sum{};

@@ -55,7 +55,9 @@ struct Tile {
   SB_INLINE void prefetch(const Value* image, int channels = 1) const {
     constexpr int kCacheLine = 64;
     for (int y = 0; y < rows; ++y) {
-      for (int k = 0; k < columns * channels; k += kCacheLine / sizeof(Value)) __builtin_prefetch(image + pixel(0, y) * channels + k, 0, 2);
+      for (int k = 0; k < columns * channels; k += kCacheLine / sizeof(Value)) {
+        __builtin_prefetch(image + pixel(0, y) * channels + k, 0, 2);
+      }
     }
   }
 
@@ -67,7 +69,9 @@ struct Tile {
     if (x + kPatch <= columns && y + kRows <= rows) {
       SB_UNROLL for (int row = 0; row < kRows; ++row) visit(row * kPatch, pixel(x, y + row), kPatch);
     } else {
-      for (int row = 0; row < std::min(kRows, rows - y); ++row) visit(row * kPatch, pixel(x, y + row), std::min(kPatch, columns - x));
+      for (int row = 0; row < std::min(kRows, rows - y); ++row) {
+        visit(row * kPatch, pixel(x, y + row), std::min(kPatch, columns - x));
+      }
     }
   }
 

@@ -36,7 +36,9 @@ SB_KERNEL integrate(SB_INTEGRATION_PARAMETERS, const int* listed, const int* cou
   const Index end = Index(listed_count(counters, stamp)) * kBlockVoxels;
   if (thread_number() >= end || thread_number() >= count) return;
   const Integration integration = SB_INTEGRATION;
-  for (Index voxel = thread_number(); voxel < end; voxel += count) update_voxel(integration, listed[voxel / kBlockVoxels], voxel);
+  for (Index voxel = thread_number(); voxel < end; voxel += count) {
+    update_voxel(integration, listed[voxel / kBlockVoxels], voxel);
+  }
 }
 
 SB_KERNEL carve(SB_INTEGRATION_PARAMETERS) {
