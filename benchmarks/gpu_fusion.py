@@ -130,7 +130,7 @@ def _race(views: list[DepthView], device: torch.device, rounds: int) -> list[str
         for times in in_turns(*works, rounds=rounds, warm_up=1)
     )
     rate = np.mean([voxel_bytes_moved(fused([frame])) for frame in frames]) / batched.median
-    return [*race_cells(batched, peer, finding), str(singly), str(from_host), f"{rate / 1e9:,.0f} GB/s"]
+    return [*race_cells(batched, peer, finding), str(singly), str(from_host), f"{rate / 1e9:,.1f} GB/s"]
 
 
 def _compare(ours: TsdfVolume, peer: PlainVolume) -> str:

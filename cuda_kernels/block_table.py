@@ -45,6 +45,12 @@ def room_for_blocks(blocks: float, size: int, device: torch.device) -> Iterator[
 class BlockTable:
     """A block keeps its slot for good. On a GPU, the order in which slots are given out varies."""
 
+    count: int
+    capacity: int
+    keys: Tensor  # (capacity,), of which the first `count` are in use.
+    listed: Tensor
+    counters: Tensor
+
     def __init__(self, capacity: int, device: torch.device) -> None:
         self.stamp = 0
         self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)

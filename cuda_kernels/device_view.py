@@ -22,6 +22,9 @@ def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
 class DeviceView:
     """Takes the fields of a `DepthView`. Images that are contiguous tensors on `device` are not copied."""
 
+    height: int
+    width: int
+
     def __init__(
         self,
         device: torch.device,
@@ -51,7 +54,7 @@ def _on(device: torch.device, image: Image, dtype: torch.dtype) -> Tensor:
     if isinstance(image, Tensor):
         return image.to(device, dtype).contiguous()
     # The driver has read ordinary host memory by the time this returns, so there is no need to wait.
-    return torch.from_numpy(np.require(image, _DTYPES[dtype], "CW")).to(device, non_blocking=True)
+    return torch.from_numpy(np.require(image, _DTYPES[dtype], ["C", "W"])).to(device, non_blocking=True)
 
 
 def _camera(

@@ -3,6 +3,7 @@
 #include "tile.h"
 
 constexpr int kBatch = 32;  // entries. Finished patches are noticed between batches.
+constexpr float kFarthest = 1e12f;  // metres. A depth that overflowed would spoil the pixels where its weight is 0.
 constexpr float kLog2E = 1.44269504f;
 constexpr float kLog2MinAlpha = -7.99435344f;
 static_assert(kMinAlpha == 1.0f / 255.0f);
@@ -51,6 +52,9 @@ class Batch {
       rows_to_columns(splat);
       splat[kU] -= float(tile.left), splat[kV] -= float(tile.top);
       if (wanted) find_patches(splat, wanted, first);
+      SB_UNROLL for (int field = kDepth; field <= kSlopeV; ++field) {
+        splat[field] = clamped_to(splat[field], -kFarthest, kFarthest);
+      }
       splat[kReach] = kLog2E * splat[kReach] + kLog2MinAlpha;
       splat[kConicUU] *= -0.5f * kLog2E, splat[kConicUV] *= -kLog2E, splat[kConicVV] *= -0.5f * kLog2E;
       SB_UNROLL for (int field = 0; field < kSplatFloats; ++field) store_lanes(splat[field], fields_[field] + first);
