@@ -122,7 +122,7 @@ class CudaBackend:
         self._launch("draw", len(lists.ends), arguments)
 
     def _sorted_lists(self, projection: Projection, still: _Lists | None = None) -> tuple[_Lists, Tensor]:
-        """The lists, and a spare array of entries. Each that is not empty has room for its `still` list too."""
+        """The lists, and a spare array of entries. Each that is not empty also has room for `still`."""
         views, count = projection.view_count, projection.gaussian_count
         first = 0 if still is None else still.footprints.shape[1]
         if first + count > MAX_GAUSSIANS:

@@ -12,12 +12,12 @@ def host_launcher(tmp_path_factory):
     return HostLauncher(tmp_path_factory.mktemp("shim"))
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline", "cuda-on-host", "cuda"])
+@pytest.fixture(
+    params=["avx512", "avx2", "baseline", "cuda-on-host", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def device(request, monkeypatch):
     """Runs a test on every back end that this machine has, and gives the device for its tensors."""
     if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
         return torch.device("cuda")
     if request.param == "cuda-on-host":
         backend = CudaBackend(request.getfixturevalue("host_launcher"))

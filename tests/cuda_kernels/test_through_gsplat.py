@@ -11,7 +11,7 @@ from cuda_kernels.views import Views
 from reconstruct.transforms import look_at
 from tests.cuda_kernels.test_rasterize import BACKGROUND, INTRINSICS, random_gaussians, relative_error
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(("count", "degree", "size"), [(300, 0, -3.2), (3000, 2, -4.5), (30_000, 3, -5.5)])

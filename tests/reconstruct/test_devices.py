@@ -23,7 +23,7 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_refused():
         choose_device("cuda")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.gpu
 def test_with_a_gpu_auto_chooses_it():
     device = choose_device("auto")
     assert device == choose_device("cuda")

@@ -3,7 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 import trimesh
 from PIL import Image
 
@@ -45,7 +44,7 @@ def is_red(rgb):
     return rgb[..., 0] > 2.0 * rgb[..., 1] + 20
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.gpu
 def test_a_build_through_gsplat_is_as_good(scan, scene):
     pytest.importorskip("gsplat")
     folder = reconstruct.build(scan, scan.parent / "gsplat", "short", hold_out=True, rasterizer="gsplat")

@@ -30,11 +30,9 @@ def plate(half_side, count):
     return discs(points, normals, rng.uniform(0, 1, (count, 3)), 2 * half_side / count**0.5)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def scene(request, tmp_path):
     """A floor, a tile that stays where it is and a lid that is moved."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
     device = torch.device(request.param)
     objects = [
         SceneObject.model_construct(name=name, scene_from_object=rigid(translation=(-0.1, y, 0.02)).tolist())
