@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -30,12 +31,12 @@ class VisibleAdam:
         self._steps += 1
         first_bias, second_bias = (1.0 - beta**self._steps for beta in BETAS)
         root = math.sqrt(second_bias)
-        backend = backend_for(self.gaussians.device)
         sets = (self.gaussians, self._first, self._second, gradients.parameters)
-        for rate, *tensors in zip(rates, *(each.tensors() for each in sets), strict=True):
-            settings = (rate * root / first_bias, *BETAS, EPSILON * root)
-            width = math.prod(tensors[0].shape[1:])
-            backend.each("adam", tensors[0].numel(), width, gradients.weights, *tensors, *settings)
+        step_sizes = [rate * root / first_bias for rate in rates]
+        arrays = chain(*zip(*(each.tensors() for each in sets), step_sizes, strict=True))
+        count, rest_count, _ = self.gaussians.sh_rest.shape
+        backend = backend_for(self.gaussians.device)
+        backend.each("adam", count, rest_count, gradients.weights, *BETAS, EPSILON * root, *arrays)
 
     def rebuild(self, kept: Tensor, added: Gaussians, parents: Tensor) -> None:
         """Keep the rows `kept` and append `added`, which inherit their step sizes from the rows `parents`."""

@@ -18,7 +18,6 @@ TILE = 16
 LOSS_SIDE = 32
 FOOTPRINT_FLOATS = 12
 MAX_GAUSSIANS = 2**28
-ITEMS_PER_THREAD = {"adam": 4}
 
 # Enough blocks to keep a large GPU busy. Beyond that, a block projects its Gaussians into several views.
 PROJECTION_BLOCKS = 8192
@@ -56,9 +55,7 @@ class CudaBackend:
 
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         if count:
-            self._launch(
-                kernel, pieces(count, THREADS * ITEMS_PER_THREAD.get(kernel, 1)), (count, *arguments)
-            )
+            self._launch(kernel, pieces(count, THREADS), (count, *arguments))
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         lists, _ = self._sorted_lists(projection)

@@ -34,9 +34,8 @@ class Album:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._scale = device, 0.0
-        self._made: dict[
-            int, tuple[DepthView, Photo]
-        ] = {}  # Holding a view keeps its id from being used again.
+        # Holding a view keeps its id from being used again.
+        self._made: dict[int, tuple[DepthView, Photo]] = {}
 
     def photos_of(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
         if scale != self._scale:

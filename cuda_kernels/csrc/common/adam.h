@@ -1,4 +1,4 @@
-// One Adam update. Python folds the bias corrections into `step_size` and `epsilon`.
+// One Adam update. Python folds the bias corrections into each `step_size` and into `epsilon`.
 #pragma once
 #include "portable.h"
 
@@ -18,9 +18,20 @@ struct AdamStep {
   }
 };
 
-// `count` values, `width` to a Gaussian. A Gaussian whose weight is 0 was not seen, and is left alone.
-#define SB_ADAM_PARAMETERS                                                                        \
-  int count, int width, const float *weights, float *values, float *first_moments, float *second_moments, \
-      const float *gradients, float step_size, float beta1, float beta2, float epsilon
-#define SB_ADAM_STEP \
-  AdamStep { values, first_moments, second_moments, gradients, step_size, beta1, beta2, epsilon }
+#define SB_ADAM_ARRAY(name) \
+  float *name, float *name##_first, float *name##_second, const float *d_##name, float name##_step
+
+// A Gaussian whose weight is 0 was not seen, and is left alone.
+#define SB_ADAM_PARAMETERS                                                                                  \
+  int count, int rest_count, const float *weights, float beta1, float beta2, float epsilon,                 \
+      SB_ADAM_ARRAY(means), SB_ADAM_ARRAY(log_scales), SB_ADAM_ARRAY(wxyz), SB_ADAM_ARRAY(opacity_logits), \
+      SB_ADAM_ARRAY(sh_dc), SB_ADAM_ARRAY(sh_rest)
+
+#define SB_ADAM_STEP(name) \
+  AdamStep { name, name##_first, name##_second, d_##name, name##_step, beta1, beta2, epsilon }
+
+// Calls update(step, values to a Gaussian) for each of the arrays.
+#define SB_FOR_ADAM_ARRAYS(update)                                                                       \
+  update(SB_ADAM_STEP(means), 3), update(SB_ADAM_STEP(log_scales), 3), update(SB_ADAM_STEP(wxyz), 4), \
+      update(SB_ADAM_STEP(opacity_logits), 1), update(SB_ADAM_STEP(sh_dc), 3),                          \
+      update(SB_ADAM_STEP(sh_rest), 3 * rest_count)

@@ -9,23 +9,27 @@ struct VisibleRows : LaneRows {
   SB_INLINE void store(Lanes values, float* array) const { LaneRows::store(visible ? values : load(array), array); }
 };
 
-constexpr Index kGrain = 8192;  // Gaussians
+constexpr Index kGrain = 2048;  // Gaussians
+
+void update_rows(const AdamStep& step, int width, const float* weights, Index gaussian, Index end) {
+  // kLanes Gaussians fill exactly `width` sets of lanes.
+  for (; gaussian + kLanes <= end; gaussian += kLanes) {
+    const int visible = int(bits_of(load_lanes(weights + gaussian) > 0.0f));
+    for (int set = 0; visible && set < width; ++set) {
+      const IntLanes owners = to_int((to_float(set * kLanes + lane_numbers()) + 0.5f) * (1.0f / width));
+      step.apply(VisibleRows{{gaussian * width + set * kLanes}, (visible >> owners & 1) != 0});
+    }
+  }
+  for (Index value = gaussian * width; value < end * width; ++value) {
+    if (weights[value / width] > 0.0f) step.apply(OneRow{value});
+  }
+}
 
 }  // namespace
 
 void adam(SB_ADAM_PARAMETERS) {
-  const AdamStep step = SB_ADAM_STEP;
-  parallel_ranges(count / width, kGrain, [&](Index gaussian, Index end) {
-    // kLanes Gaussians fill exactly `width` sets of lanes.
-    for (; gaussian + kLanes <= end; gaussian += kLanes) {
-      const int visible = int(bits_of(load_lanes(weights + gaussian) > 0.0f));
-      for (int set = 0; visible && set < width; ++set) {
-        const IntLanes owners = to_int((to_float(set * kLanes + lane_numbers()) + 0.5f) * (1.0f / width));
-        step.apply(VisibleRows{{gaussian * width + set * kLanes}, (visible >> owners & 1) != 0});
-      }
-    }
-    for (Index value = gaussian * width; value < end * width; ++value) {
-      if (weights[value / width] > 0.0f) step.apply(OneRow{value});
-    }
+  parallel_ranges(count, kGrain, [&](Index first, Index end) {
+    const auto update = [&](const AdamStep& step, int width) { update_rows(step, width, weights, first, end); };
+    SB_FOR_ADAM_ARRAYS(update);
   });
 }
