@@ -26,6 +26,3 @@ class Skin:
         """How far (..., 2) places are from the object's part below `reach`; infinite beyond `reach`."""
         foot = self.points[self.points[:, 2] < max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2
-
-    def holds(self, points: np.ndarray, margin: float) -> np.ndarray:
-        return self.distances(points, margin) < margin

@@ -10,20 +10,19 @@ from scipy.spatial import KDTree
 from cuda_kernels.tsdf import DepthView
 from reconstruct.geometry.attention import Attention
 from reconstruct.geometry.bodies import RESTITUTION, rigid_body, stands_up
+from reconstruct.geometry.collision import fixed_mesh
 from reconstruct.geometry.footprints import enclosing_rectangle
-from reconstruct.geometry.fragments import Relief, find_relief
+from reconstruct.geometry.fragments import find_relief
 from reconstruct.geometry.fusion import Fused
-from reconstruct.geometry.meshes import part_of, simplified
 from reconstruct.geometry.objects import sort_fragments
 from reconstruct.geometry.solids import Solid, close_shape
 from reconstruct.progress import track
 from reconstruct.scene.manifest import Physical, Support, Workspace
 from reconstruct.scene.writer import RigidBody, Triangles
-from reconstruct.transforms import about_z, invert, rigid, transform_points
+from reconstruct.transforms import about_z, rigid, transform_points
 
 SUPPORT_THICKNESS_M = 0.05
 SUPPORT_FRICTION = 0.8
-COLLISION_TRIANGLES = 20_000
 WORKSPACE_SHARE = 0.9  # Of the attention, along each axis.
 
 
@@ -61,14 +60,13 @@ def lay_out(
         solids.append(solid)
         bodies.append(rigid_body(solid))
         fixed[fragment.rows] = False
-        fixed &= ~solid.skin().holds(vertices, 2 * relief.voxel)  # Else it would start in a collision.
     if not solids:
         warnings.append("No movable object was found. An object must stand clear of others, wholly in view.")
     corners = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     workspace = _workspace(seen, corners)
     ground = vertices[relief.support] if relief.support.any() else np.array([workspace.low, workspace.high])
     support = _support(np.concatenate([ground, *corners]))
-    collision = _collision(relief, fixed, support)
+    collision = fixed_mesh(relief, fixed, support, bodies)
     return Layout(support, solids, bodies, collision, workspace, warnings)
 
 
@@ -89,14 +87,3 @@ def _support(points: np.ndarray) -> Support:
         friction=Physical(value=SUPPORT_FRICTION),
         restitution=Physical(value=RESTITUTION),
     )
-
-
-def _collision(relief: Relief, fixed: np.ndarray, support: Support) -> Triangles | None:
-    """The fixed surface, less what the support's box stands for."""
-    local = transform_points(invert(np.array(support.scene_from_support)), relief.surface.vertices)
-    over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * relief.voxel).all(axis=1)
-    depths = np.maximum(relief.clearances, SUPPORT_THICKNESS_M)
-    in_support = over & (local[:, 2] <= relief.clearances) & (local[:, 2] > -depths)
-    rest = part_of(relief.surface, fixed & ~in_support)
-    mesh = simplified(rest, COLLISION_TRIANGLES, cell=3 * relief.voxel) if len(rest.faces) else None
-    return mesh if mesh is not None and len(mesh.faces) else None

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 import torch
 import trimesh
+from scipy.spatial import Delaunay
 
 from reconstruct.geometry.attention import sample_attention
+from reconstruct.geometry.collision import clear_of
 from reconstruct.geometry.fusion import fuse
 from reconstruct.geometry.layout import lay_out
 from reconstruct.geometry.support import find_ground
 from reconstruct.scans.checks import summarize
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.keyframes import load_keyframes, moved
+from reconstruct.scene.writer import Triangles
 from reconstruct.transforms import about_z, look_at, transform_points
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, cup, orbit, table, write_scan
 
@@ -107,6 +110,21 @@ def test_a_wall_stays_fixed_and_can_be_collided_with(tmp_path):
     over_table = fixed[(np.abs(fixed[:, 0]) < 0.35) & (np.abs(fixed[:, 1]) < 0.25) & (fixed[:, 2] > -0.1)]
     assert len(over_table) > 20
     assert over_table[:, 1] == pytest.approx(0.225, abs=0.01)
+
+
+def test_no_scrap_of_the_real_carton_is_left_to_pin_it(real_data):
+    layout, _ = laid_out(real_data / "scans" / "box")
+    carton = layout.bodies[0]
+    hull = Delaunay(transform_points(carton.scene_from_object, carton.mesh.vertices))
+    assert (hull.find_simplex(layout.collision.vertices) < 0).all()
+
+
+def test_a_face_that_cuts_a_body_is_dropped_though_its_corners_are_outside():
+    cube = trimesh.creation.box((0.02, 0.02, 0.02)).vertices
+    through = np.array([(-0.2, -0.1, 0), (0.2, -0.1, 0), (0, 0.2, 0)])
+    beside = np.array([(0, 0.1, 0), (0.1, 0, 0), (0.1, 0.1, 0)])
+    kept = clear_of([cube], Triangles(np.concatenate([through, beside]), np.arange(6).reshape(2, 3)), 0.003)
+    np.testing.assert_array_equal(kept.vertices[kept.faces], [beside])
 
 
 def test_a_bare_table_has_no_objects_and_says_so(tmp_path):

@@ -1,0 +1,71 @@
+"""The mesh with which the fixed part of a scene collides."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial import ConvexHull
+from trimesh.remesh import subdivide_to_size
+
+from reconstruct.geometry.fragments import Relief
+from reconstruct.geometry.meshes import part_of, pieces_of, simplified
+from reconstruct.scene.manifest import Support
+from reconstruct.scene.writer import RigidBody, Triangles
+from reconstruct.transforms import invert, transform_points
+
+MOST_TRIANGLES = 20_000
+SCRAP_VOXELS = 12
+
+
+def fixed_mesh(
+    relief: Relief, fixed: np.ndarray, support: Support, bodies: Sequence[RigidBody]
+) -> Triangles | None:
+    """The surface in the mask `fixed`, less what the support's box stands for and what a body would touch.
+
+    A body that starts in this mesh never comes to rest, and makes every step of physics many times slower.
+    """
+    vertices, voxel = relief.surface.vertices, relief.voxel
+    local = transform_points(invert(np.array(support.scene_from_support)), vertices)
+    over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * voxel).all(axis=1)
+    depths = np.maximum(relief.clearances, support.size[2])
+    in_support = over & (local[:, 2] <= relief.clearances) & (local[:, 2] > -depths)
+    pieces = [
+        transform_points(body.scene_from_object, piece.vertices)
+        for body in bodies
+        for piece in body.convex_pieces
+    ]
+    fixed = fixed & ~in_support & ~_near(pieces, vertices, 2 * voxel)
+    # A scrap that lies wholly in or beside a body is a part of it that was cut off, and would pin it there.
+    wholes = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
+    labels = pieces_of(relief.surface.faces, fixed)
+    beyond = fixed & ~_near(wholes, vertices, SCRAP_VOXELS * voxel)
+    rest = part_of(relief.surface, np.isin(labels, labels[beyond]))
+    if not len(rest.faces):
+        return None
+    mesh = clear_of(pieces, simplified(rest, MOST_TRIANGLES, cell=3 * voxel), voxel)
+    return mesh if len(mesh.faces) else None
+
+
+def clear_of(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:
+    """Without the faces that cut the hull of any set of points. Simplifying may have moved them into one."""
+    corners = mesh.vertices[mesh.faces]
+    low, high = corners.min(axis=1), corners.max(axis=1)
+    kept = np.ones(len(corners), bool)
+    for piece in pieces:
+        rows = np.flatnonzero(((low <= piece.max(axis=0)) & (high >= piece.min(axis=0))).all(axis=1))
+        if len(rows):
+            points, faces, parents = subdivide_to_size(
+                mesh.vertices, mesh.faces[rows], margin, max_iter=20, return_index=True
+            )
+            kept[rows[parents[_near([piece], points, margin)[faces].any(axis=1)]]] = False
+    used, faces = np.unique(mesh.faces[kept], return_inverse=True)
+    return Triangles(mesh.vertices[used], faces.reshape(-1, 3))
+
+
+def _near(pieces: Sequence[np.ndarray], points: np.ndarray, margin: float) -> np.ndarray:
+    near = np.zeros(len(points), bool)
+    for piece in pieces:
+        boxed = (points > piece.min(axis=0) - margin) & (points < piece.max(axis=0) + margin)
+        rows = np.flatnonzero(boxed.all(axis=1))
+        planes = ConvexHull(piece, qhull_options="QJ").equations
+        near[rows] |= (points[rows] @ planes[:, :3].T + planes[:, 3] < margin).all(axis=1)
+    return near
