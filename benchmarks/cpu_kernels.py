@@ -1,10 +1,15 @@
 """A training step on one thread and on two, and how near each main CPU kernel is to the machine's limits."""
 
+import ctypes
+import os
+import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -31,7 +36,6 @@ SIZE = (480, 640)
 FRAMES = 8
 ROUNDS = 15
 STREAMED_FLOATS = 1 << 26  # In each of two arrays: far more than any cache holds.
-MATRIX_SIDE = 2048
 
 
 def threads(data: Path, out: Path) -> Rows:
@@ -101,11 +105,20 @@ def _on(count: int, work: Callable[[], Any]) -> Any:
 
 
 def _limits() -> tuple[float, float]:
-    """PyTorch's best: bytes a second in a sum of arrays, and multiply-adds in a matrix product."""
+    """The best of several tries: bytes a second in a sum of arrays, and multiply-adds on every thread."""
     total, term = torch.ones(2, STREAMED_FLOATS)
-    a, b, product = torch.ones(3, MATRIX_SIDE, MATRIX_SIDE)
-    streaming, multiplying = in_turns(lambda: total.add_(term), lambda: torch.mm(a, b, out=product))
-    return 3 * total.nbytes / min(streaming.seconds), MATRIX_SIDE**3 / min(multiplying.seconds)
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        source, library = Path(__file__).with_name("multiply_adds.cpp"), Path(folder, "multiply_adds.so")
+        flags = ["-std=c++17", "-O2", "-march=native", "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+        loop = ctypes.CDLL(str(library)).multiply_adds
+        loop.restype = ctypes.c_double
+
+        def multiply() -> float:
+            return sum(pool.map(loop, [(ctypes.c_float * 256)(0.5) for _ in range(torch.get_num_threads())]))
+
+        streaming, multiplying = in_turns(lambda: total.add_(term), multiply)
+        return 3 * total.nbytes / min(streaming.seconds), multiply() / min(multiplying.seconds)
 
 
 def _kernel_times(work: Callable[[], object]) -> dict[str, Times]:
