@@ -26,7 +26,7 @@ from cuda_kernels.backends.cpu import CPU, CpuBackend
 from cuda_kernels.morton import morton_order
 from cuda_kernels.stage import Stage
 from cuda_kernels.tsdf import DepthView, TsdfVolume
-from reconstruct.scans.keyframes import moved
+from reconstruct.scans.views import moved
 from reconstruct.splats.photos import photos_of
 from reconstruct.splats.rasterizers import OURS
 from reconstruct.splats.training import gradients_for

@@ -13,17 +13,14 @@ from cuda_kernels.morton import morton_order
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
 from reconstruct.geometry.fusion import fuse
-from reconstruct.geometry.meshes import normals_and_areas
-from reconstruct.scans.checks import check_buildable, summarize
+from reconstruct.pipeline import first_splats
+from reconstruct.preparation import Frames, prepare
 from reconstruct.scans.formats import find_scans, read_scan
-from reconstruct.scans.keyframes import HELD_OUT, Keyframes, load_keyframes
-from reconstruct.splats.coverage import cover_gaps
 from reconstruct.splats.discs import discs
 from reconstruct.splats.photos import Photo, photos_of
 from reconstruct.splats.recipes import RECIPES
-from reconstruct.splats.seeds import seed_surface
 from reconstruct.splats.training import Trainer
-from reconstruct.transforms import look_at, rigid
+from reconstruct.transforms import look_at
 
 RECIPE = RECIPES["standard"]
 MILLION = 1_000_000
@@ -31,7 +28,7 @@ MILLION = 1_000_000
 
 @dataclass(frozen=True)
 class SeededScan:
-    frames: Keyframes
+    frames: Frames
     typical_depth: float
     seeds: Gaussians
     seconds: float  # Of reading, fusing and seeding.
@@ -55,16 +52,12 @@ class Splats:
 @cache
 def seeded(path: Path, device: torch.device) -> SeededScan:
     """A scan as a build has it when training starts."""
-    started, scan = now(), read_scan(path)
-    poses, summary = check_buildable(scan), summarize(scan.leaving_out(scan.color_frames[HELD_OUT]))
-    depth = summary.median_depth_m
-    frames = load_keyframes(scan, rigid(None, -poses[0, :3, 3]) @ poses, depth, RECIPE.longest_side)
-    fused = fuse(frames.training, depth, summary.depth_mismatch or 0.0, device)
-    surface, eyes = fused.whole(), np.array([view.world_from_camera[:3, 3] for view in frames.training])
-    normals, voxel = normals_and_areas(surface)[0], fused.resolution.voxel
-    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, RECIPE.most_splats // 2)
-    seeds = cover_gaps(seeds.to(device), frames.training, depth)
-    return SeededScan(frames, depth, seeds, now() - started)
+    started, prepared = now(), prepare(read_scan(path), RECIPE.longest_side, hold_out=True)
+    views, depth = prepared.frames.training, prepared.typical_depth
+    seeds = first_splats(
+        fuse(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, RECIPE, device
+    )
+    return SeededScan(prepared.frames, depth, seeds, now() - started)
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.tsdf import DepthView
 from reconstruct.geometry.layout import Layout
-from reconstruct.scans.keyframes import color_of
+from reconstruct.scans.views import color_of
 from reconstruct.scene.manifest import Background, Camera, SceneObject
 from reconstruct.scene.writer import write_background, write_object
 from reconstruct.splats.rotation import moved

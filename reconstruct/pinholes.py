@@ -4,11 +4,31 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
+def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
+    return np.array([[fx, 0.0, cx], [0.0, fy, cy], [0.0, 0.0, 1.0]])
+
+
 def centred(focal: float, width: int, height: int) -> np.ndarray:
     """A camera whose axis passes through the middle of its image."""
-    return np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+    return pinhole(focal, focal, (width - 1) / 2, (height - 1) / 2)
 
 
 def rescaled(intrinsics: ArrayLike, x: float, y: float) -> np.ndarray:
     """The same view in an image that is `x` times as wide and `y` times as high."""
     return np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]) @ np.asarray(intrinsics)
+
+
+def scaled(
+    shape: tuple[int, ...], intrinsics: np.ndarray, scale: float
+) -> tuple[tuple[int, int], np.ndarray]:
+    """The shape and intrinsics of an image about `scale` times the size."""
+    height, width = (max(round(side * scale), 1) for side in shape[:2])
+    return (height, width), rescaled(intrinsics, width / shape[1], height / shape[0])
+
+
+def rays(intrinsics: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """(H, W, 3) directions through the pixels, with z = 1."""
+    directions = np.ones((*shape[:2], 3), np.float32)
+    directions[..., 0] = (np.arange(shape[1]) - intrinsics[0, 2]) / intrinsics[0, 0]
+    directions[..., 1] = ((np.arange(shape[0]) - intrinsics[1, 2]) / intrinsics[1, 1])[:, None]
+    return directions

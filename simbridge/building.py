@@ -6,33 +6,23 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from reconstruct.pipeline import build_scene
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.rasterizers import OURS, Rasterizer
+from reconstruct.settings import BuildSettings
 from simbridge import placement
 from simbridge.reports.scene_report import write_scene_report
 from simbridge.scene import load_scene
 
 
-def build_furnished(
-    scan: Scan,
-    folder: Path,
-    *,
-    quality: str,
-    device: torch.device,
-    hold_out: bool,
-    rasterizer: Rasterizer = OURS,
-) -> Manifest:
+def build_furnished(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
     """Fill an empty folder with the scene of `scan`, with its robot, its cameras and its report.
 
     Warnings are not printed. They are in the manifest.
     """
-    build_scene(scan, folder, quality=quality, device=device, hold_out=hold_out, rasterizer=rasterizer)
-    scene = load_scene(folder, device.type)
+    build_scene(scan, folder, settings)
+    scene = load_scene(folder, settings.device.type)
     with _held_warnings(logging.getLogger(placement.__name__)) as doubts:
         manifest = placement.furnish(scene)
     figures = manifest.quality.model_copy(update={"warnings": manifest.quality.warnings + doubts})

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuda_kernels.tsdf import DepthView, Surface
-from reconstruct.geometry.meshes import normals_and_areas
-from reconstruct.scans.depth import in_image
+from reconstruct.scans.depth import PosedDepth, in_image
 from reconstruct.transforms import transform_points
 
 SAMPLES = 30_000
@@ -16,7 +14,7 @@ CENTRE_SPREAD = 0.25  # Of the image's size: people keep what matters near the m
 
 @dataclass(frozen=True)
 class Attention:
-    """Points on the fused surface, drawn in proportion to how many pixels saw it."""
+    """Points on the scanned surface, drawn in proportion to how many pixels saw it."""
 
     points: np.ndarray  # (N, 3)
     normals: np.ndarray  # (N, 3)
@@ -37,11 +35,12 @@ class Attention:
         return Attention(points, normals, self.depths, self.centrality, new_from_old @ self.cameras)
 
 
-def sample_attention(surface: Surface, views: Sequence[DepthView]) -> Attention:
-    normals, areas = normals_and_areas(surface)
-    pixels = areas * surface.confidence
+def attention_on(
+    points: np.ndarray, normals: np.ndarray, pixels: np.ndarray, views: Sequence[PosedDepth]
+) -> Attention:
+    """`pixels` is in proportion to how many saw each point."""
     drawn = np.random.default_rng(0).choice(len(pixels), SAMPLES, p=pixels / pixels.sum())
-    points = surface.vertices[drawn]
+    points = points[drawn]
     sightings, depths, centrality = np.full((3, SAMPLES), 1e-9)
     for view in views:
         places, depth = in_image(points, view)

@@ -1,7 +1,8 @@
 """Fuse the frames' depth into one surface: fine where the cameras came close, and coarse beyond."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -9,9 +10,11 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
 from reconstruct.errors import InputError
-from reconstruct.geometry.meshes import joined, part_of, pieces_of
+from reconstruct.geometry.attention import Attention, attention_on
+from reconstruct.geometry.meshes import joined, normals_and_areas, part_of, pieces_of
+from reconstruct.pinholes import rays
 from reconstruct.progress import track
-from reconstruct.scans.depth import in_image, rays
+from reconstruct.scans.depth import in_image
 from reconstruct.transforms import transform_points
 
 # In units of the typical depth.
@@ -54,9 +57,23 @@ class Fused:
     def whole(self) -> Surface:
         return joined([self.fine, self.coarse])
 
+    def attention(self, views: Sequence[DepthView]) -> Attention:
+        surface = self.whole()
+        normals, areas = normals_and_areas(surface)
+        return attention_on(surface.vertices, normals, areas * surface.confidence, views)
 
-def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, device: torch.device) -> Fused:
-    """`mismatch` is how far the frames disagree, as a share of depth. The truncation has to span it."""
+
+def fuse(
+    views: Sequence[DepthView],
+    typical_depth: float,
+    mismatch: float,
+    device: torch.device,
+    further: Iterable[DepthView] = (),
+) -> Fused:
+    """`mismatch` is how far the frames disagree, as a share of depth. The truncation has to span it.
+
+    `further` frames refine the surfaces that the `views` saw, and are not kept.
+    """
     pixel = typical_depth / float(np.median([view.intrinsics[0, 0] for view in views]))
     voxel = max(VOXEL * typical_depth, pixel)
     voxel *= max(np.sqrt(_blocks_needed(views, FINE_RANGE * typical_depth, voxel) / MOST_BLOCKS), 1.0)
@@ -66,7 +83,7 @@ def fuse(views: Sequence[DepthView], typical_depth: float, mismatch: float, devi
     # Every block exists before any frame is fused, so that each frame can clear the others' strays.
     near.reserve(*views, reach=FINE_RANGE * typical_depth)
     far.reserve(*views, reach=COARSE_RANGE * typical_depth)
-    for view in track(views, "Fusing depth"):
+    for view in chain(track(views, "Fusing depth"), further):
         on_device = view.to(device)
         near.carve(on_device)
         far.carve(on_device)

@@ -1,9 +1,11 @@
 """What follows from one depth image: points, normals, and which pixels to believe."""
 
-import numpy as np
-from scipy import ndimage
+from typing import Protocol
 
-from cuda_kernels.tsdf import DepthView
+import cv2
+import numpy as np
+
+from reconstruct.pinholes import rays
 from reconstruct.transforms import invert, transform_points
 
 # Neighbouring pixels are on different surfaces where depth steps by this many pixel widths (85 degrees).
@@ -12,15 +14,18 @@ NORMAL_WINDOW = 5
 LEAST_FACING = 0.1
 
 
-def rays(intrinsics: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(H, W, 3) directions through the pixels, with z = 1."""
-    directions = np.ones((*shape[:2], 3), np.float32)
-    directions[..., 0] = (np.arange(shape[1]) - intrinsics[0, 2]) / intrinsics[0, 0]
-    directions[..., 1] = ((np.arange(shape[0]) - intrinsics[1, 2]) / intrinsics[1, 1])[:, None]
-    return directions
+class PosedDepth(Protocol):
+    @property
+    def depth(self) -> np.ndarray: ...
+
+    @property
+    def intrinsics(self) -> np.ndarray: ...
+
+    @property
+    def world_from_camera(self) -> np.ndarray: ...
 
 
-def in_image(points: np.ndarray, view: DepthView) -> tuple[np.ndarray, np.ndarray]:
+def in_image(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
     """Where world points fall in a view's depth image, from -0.5 to 0.5 inside it, and their depths."""
     local = transform_points(invert(view.world_from_camera), points)
     pixels = local / np.maximum(local[:, 2:], 1e-9) @ view.intrinsics[:2].T
@@ -43,10 +48,11 @@ def normals(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     """(H, W, 3) unit normals in the camera's frame, facing it. They mean nothing where depth is unknown."""
     known = (depth > 0).astype(np.float32)
     total, count = (
-        ndimage.uniform_filter(image, NORMAL_WINDOW) for image in (known / np.maximum(depth, 1e-6), known)
+        cv2.blur(image, (NORMAL_WINDOW, NORMAL_WINDOW), borderType=cv2.BORDER_REFLECT)
+        for image in (known / np.maximum(depth, 1e-6), known)
     )
     inverse = total / np.maximum(count, 1e-3)  # On a plane, inverse depth is linear in the pixel.
-    down, across = np.gradient(inverse)
+    down, across = np.gradient(inverse) if min(depth.shape) > 1 else (0 * inverse, 0 * inverse)
     x, y = across * np.float32(intrinsics[0, 0]), down * np.float32(intrinsics[1, 1])
     directions = rays(intrinsics, depth.shape)
     z = inverse - x * directions[..., 0] - y * directions[..., 1]

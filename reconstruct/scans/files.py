@@ -1,39 +1,143 @@
 """List and read a scan's files, whatever an operating system or an editor did to them."""
 
+import json
 import re
+import unicodedata
+from collections.abc import Callable
+from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.scans.limits import MOST_FILES, MOST_TEXT_BYTES, check_frame_count
 
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
-def contents(folder: Path) -> dict[str, Path]:
-    """What is in a folder, by lower-case name, without hidden files and archivers' leavings."""
+def folded(name: str) -> str:
+    """A name without its letter case, and with accents composed, which macOS stores apart."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in CLUTTER
+
+
+def contents(folder: Path | None) -> dict[str, Path]:
+    """What is in a folder, by folded name, without hidden files and archivers' leavings."""
     try:
-        found = {path.name.lower(): path for path in sorted(folder.iterdir())}
+        found = list(islice(folder.iterdir(), MOST_FILES + 1)) if folder and folder.is_dir() else []
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
-    return {name: path for name, path in found.items() if not name.startswith(".") and name not in CLUTTER}
+    if len(found) > MOST_FILES:
+        raise InputError(f"{folder} holds over {MOST_FILES:,} files, which is the limit. Give a part of it.")
+    return {folded(path.name): path for path in sorted(found, key=str) if not is_clutter(path.name)}
+
+
+def first_of(files: dict[str, Path], *names: str) -> Path | None:
+    return next((files[name] for name in names if name in files), None)
+
+
+def required(folder: Path, name: str, advice: str = "Copy or export the scan again.") -> Path:
+    if (path := contents(folder).get(name)) is None:
+        raise InputError(f"{folder} has no {name}. {advice}")
+    return path
 
 
 def numbered(files: dict[str, Path], pattern: str) -> dict[int, Path]:
     """The files whose names match `pattern`, by the number in its first group."""
-    return {int(match[1]): path for name, path in files.items() if (match := re.fullmatch(pattern, name))}
+    found = {int(match[1]): path for name, path in files.items() if (match := re.fullmatch(pattern, name))}
+    if found:
+        check_frame_count(len(found), found[min(found)].parent)
+    return found
+
+
+def finder(folder: Path) -> Callable[[str], Path]:
+    """Gives the file, perhaps missing, that a path in an index means, whatever its slashes and case."""
+    listed = cache(contents)
+
+    def find(name: str) -> Path:
+        path = folder
+        for part in Path(re.sub(r"[\0\ud800-\udfff]", "?", name).replace("\\", "/")[:1000]).parts:
+            path = listed(path).get(folded(part), path / part[:200])
+        return path
+
+    return find
+
+
+def read_bytes(path: Path) -> bytes:
+    """Of a file that describes a scan."""
+    try:
+        if path.stat().st_size > MOST_TEXT_BYTES:
+            raise InputError(
+                f"{path} is over {MOST_TEXT_BYTES >> 20} MB, which is the limit for such a file."
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check that the file is there.") from error
+
+
+def read_text(path: Path) -> str:
+    data = read_bytes(path)
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def read_lines(path: Path) -> list[list[str]]:
     """The fields of each line that is not empty or a `#` comment."""
-    try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Copy the scan again.") from error
-    lines = (line.partition("#")[0].replace(",", " ").split() for line in text.splitlines())
+    lines = (
+        re.sub(r"[,;\[\]\"]", " ", line.partition("#")[0]).split() for line in read_text(path).splitlines()
+    )
     return [fields for fields in lines if fields]
 
 
 def read_numbers(path: Path) -> np.ndarray:
     """Every number in a text file, in order. Raises `ValueError` if it holds anything else."""
     return np.array([float(field) for fields in read_lines(path) for field in fields])
+
+
+def number_in(text: str) -> float:
+    """NaN for what is not a number."""
+    try:
+        return float(text)
+    except ValueError:
+        return np.nan
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is cut short or is not JSON ({error}). Copy the scan again.") from error
+    if not isinstance(record, dict):
+        raise InputError(f"{path} does not hold a JSON object. Export the scan again.")
+    return record
+
+
+def array_in(record: Any, key: str | int, *shape: int) -> np.ndarray | None:
+    """Finite numbers under a key of parsed JSON, or None if anything else is there."""
+    try:
+        values = np.array(record[key], dtype=float).reshape(shape)
+    except (LookupError, TypeError, ValueError, OverflowError):
+        return None
+    return values if np.isfinite(values).all() else None
+
+
+def numbers_in(record: Any, *keys: str) -> np.ndarray | None:
+    """A finite number under each of the keys, or None."""
+    values = [array_in(record, key) for key in keys]
+    return None if any(value is None for value in values) else np.array(values)
+
+
+def starts_with(path: Path, *starts: bytes) -> bool:
+    """Whether `path` is a file that begins with one of these."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(max(map(len, starts))).startswith(starts)
+    except OSError:
+        return False

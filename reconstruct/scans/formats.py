@@ -1,74 +1,158 @@
-"""The table of capture formats, and how a folder is matched to one."""
+"""The table of capture formats, and how a folder or a file is matched to one."""
 
 from collections.abc import Callable
-from os import PathLike
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from reconstruct.errors import InputError
-from reconstruct.scans import frame_files, scanner_app, tum
-from reconstruct.scans.files import contents
+from reconstruct.scans import archives
+from reconstruct.scans.files import contents, folded, starts_with
+from reconstruct.scans.intrinsics import given_calibration
 from reconstruct.scans.listing import Listing, usable_scan
+from reconstruct.scans.options import TRACK, Location, ScanKeywords, ScanOptions
+from reconstruct.scans.readers import (
+    bop,
+    folders,
+    frame_files,
+    nerfstudio,
+    polycam,
+    realsense,
+    record3d,
+    replica,
+    ros,
+    scanner_app,
+    stray,
+    tum,
+)
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.verdict import settled
+from reconstruct.scans.wrist import with_tool_poses
 
 
 class Format(NamedTuple):
     name: str
-    looks_like: str
     matches: Callable[[Path], bool]  # True even for an incomplete scan, so its reader can say what it lacks.
-    read: Callable[[Path], Listing]
+    read: Callable[[Path, ScanOptions], Listing]
 
 
+# The first that matches is taken, so those that are known by little come last.
 FORMATS = (
-    Format("frame-files", "frame-N.depth.png", frame_files.matches, frame_files.read),
-    Format("tum", "depth.txt", tum.matches, tum.read),
-    Format("3d-scanner-app", "frame_N.json", scanner_app.matches, scanner_app.read),
+    Format("realsense-bag", realsense.matches, realsense.read),
+    Format("ros-bag", ros.matches, ros.read),
+    Format("frame-files", frame_files.matches, frame_files.read),
+    Format("tum", tum.matches, tum.read),
+    Format("3d-scanner-app", scanner_app.matches, scanner_app.read),
+    Format("record3d", record3d.matches_r3d, record3d.read_r3d),
+    Format("record3d-export", record3d.matches_export, record3d.read_export),
+    Format("stray-scanner", stray.matches, stray.read),
+    Format("polycam", polycam.matches, polycam.read),
+    Format("bop", bop.matches, bop.read),
+    Format("replica", replica.matches, replica.read),
+    Format("nerfstudio", nerfstudio.matches, nerfstudio.read),
+    Format("scannet", folders.matches_scannet, folders.read),
+    Format("open3d", folders.matches_open3d, folders.read),
+    Format("image-folders", folders.matches, folders.read),
 )
+ZIP_MAGIC = b"PK\x03\x04"
 
 # Unpacking an archive often adds a folder around a scan, and sometimes two.
 ENCLOSING_FOLDERS = 2
+NESTED_ARCHIVES = 2  # A Record3D file is a zip, and may be sent in one.
 
 
-def read_scan(path: str | PathLike[str]) -> Scan:
-    """Every usable frame of the scan at `path`, in order, decoded on demand, in metres and OpenCV axes."""
-    path = Path(path).expanduser()
-    found = _require_scans(path)
-    if len(found) > 1:
-        names = _some([folder.relative_to(path) for folder, _ in found])
-        raise InputError(f"{path} holds {len(found)} scans ({names}). Give one of them.")
-    folder, format = found[0]
-    return usable_scan(folder, format.name, format.read(folder))
+def read_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
+    """Every usable frame of the scan at `path`, in order, decoded on demand, in metres and OpenCV axes.
+
+    `path` is a folder, a zip or a bag. The options say what the files do not; docs/scans.md lists them.
+    """
+    return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES)
 
 
-def find_scans(path: str | PathLike[str]) -> list[Path]:
+def find_scans(path: Location) -> list[Path]:
     """`[path]` if it is one scan, with or without an enclosing folder; else the scans in it."""
     path = Path(path).expanduser()
-    folders = [folder for folder, _ in _require_scans(path)]
-    if len(folders) == 1:
+    places = [place for place, _ in _require_scans(path)]
+    if len(places) == 1:
         return [path]
-    outer = [path / folder.relative_to(path).parts[0] for folder in folders]
-    return [top if outer.count(top) == 1 else folder for top, folder in zip(outer, folders, strict=True)]
+    outer = [path / place.relative_to(path).parts[0] for place in places]
+    return [top if outer.count(top) == 1 else place for top, place in zip(outer, places, strict=True)]
 
 
-def _require_scans(path: Path) -> list[tuple[Path, Format]]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give the folder of a scan.")
-    if not path.is_dir():
-        raise InputError(f"{path} is a file. Give the folder of a scan; if this is an archive, unpack it.")
+def scan_name(path: Path) -> str:
+    """A link keeps its own name, and a file loses its suffix."""
+    whole = Path(*path.absolute().parts) if path.name not in ("", "..") else path.resolve()
+    return whole.stem if path.is_file() else whole.name
+
+
+def _read(path: Path, options: ScanOptions, archives_left: int) -> Scan:
+    found = _require_scans(path)
+    if len(found) > 1:
+        names = _some([place.relative_to(path) for place, _ in found])
+        advice = "Unpack it, and give the folder." if archives_left < NESTED_ARCHIVES else "Give one of them."
+        raise InputError(f"{path} holds {len(found)} scans ({names}). {advice}")
+    place, format = found[0]
+    if format is None:
+        return replace(_read_archive(place, options, archives_left), path=path)
+    listing = format.read(place, options)
+    if options.intrinsics is not None:
+        given = given_calibration(options.intrinsics)
+        listing.entries = [
+            replace(e, color_calibration=given, depth_calibration=given) for e in listing.entries
+        ]
+    if options.poses == TRACK:
+        listing.entries = [replace(entry, pose=None) for entry in listing.entries]
+    else:
+        listing = with_tool_poses(listing, place, options)
+    return settled(usable_scan(path, format.name, listing), listing.reading, options).holding_out()
+
+
+def _read_archive(archive: Path, options: ScanOptions, archives_left: int) -> Scan:
+    if not archives_left:
+        raise InputError(f"{archive} is a zip inside {NESTED_ARCHIVES} others. Unpack it.")
+    scratch = archives.Scratch()
+    folder = scratch.folder / archive.stem  # The name of a TUM scan says which camera took it.
+    archives.unpack(archive, folder)
+    try:
+        scan = _read(folder, options, archives_left - 1)
+    except InputError as error:
+        raise InputError(str(error).replace(str(folder), str(archive))) from None
+    return replace(scan, scratch=(scratch, scan.scratch))
+
+
+def _require_scans(path: Path) -> list[tuple[Path, Format | None]]:
+    """The scans at or under `path`. That in a zip has no format yet."""
+    try:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give the folder or the file of a scan.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if starts_with(path, ZIP_MAGIC):
+        return [(path, None)]
     if found := _search(path, ENCLOSING_FOLDERS):
         return found
-    known = ", ".join(f"{format.name} ({format.looks_like})" for format in FORMATS)
+    known = ", ".join(format.name for format in FORMATS)
+    if not path.is_dir():
+        raise InputError(
+            f"{path} is not a zip, a ROS bag or an MCAP file. If it is one, it is damaged: copy it again. "
+            "Otherwise give the folder of a scan; if this is another kind of archive, unpack it."
+        )
     inside = [Path(entry.name) for entry in contents(path).values()]
     problem = f"is not a scan in a known format: it holds {_some(inside)}" if inside else "is empty"
-    raise InputError(f"{path} {problem}. Give a folder in one of these formats: {known}.")
+    raise InputError(f"{path} {problem}. Give colour and depth images in one of these formats: {known}.")
 
 
-def _search(folder: Path, levels: int) -> list[tuple[Path, Format]]:
-    for format in FORMATS:
-        if format.matches(folder):
-            return [(folder, format)]
-    inside = [path for path in contents(folder).values() if path.is_dir()] if levels else []
-    return [scan for path in inside for scan in _search(path, levels - 1)]
+def _search(path: Path, levels: int) -> list[tuple[Path, Format | None]]:
+    for format in FORMATS if path.is_dir() else FORMATS[:2]:
+        if format.matches(path):
+            return [(path, format)]
+    inside = contents(path).values() if levels >= 0 else []
+    found = [scan for each in inside if levels or not each.is_dir() for scan in _search(each, levels - 1)]
+    # An archive beside what was unpacked from it is not a second scan.
+    unpacked = {folded(place.relative_to(path).parts[0]) for place, _ in found}
+    zips = (each for each in inside if folded(each.stem) not in unpacked and starts_with(each, ZIP_MAGIC))
+    found += [(each, None) for each in zips if archives.may_hold_a_scan(each)]
+    return sorted(found, key=lambda scan: scan[0])
 
 
 def _some(paths: list[Path]) -> str:

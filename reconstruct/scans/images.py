@@ -1,28 +1,32 @@
 """Decode a frame's images, and tell beforehand whether that will work."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Protocol
 
 import numpy as np
 from PIL import Image
 
 from reconstruct.errors import InputError
+from reconstruct.scans.limits import MOST_PIXELS
 
 Size = tuple[int, int]  # width, height
 
+# The ends of file names.
+COLOR_TYPES = r"\.(?:png|jpe?g|tiff?|bmp|ppm|webp)"
+DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|npy)"
+
 # Kinect recordings mark a pixel without depth by the largest 16-bit value.
 SATURATED = 65535
+LARGEST_STORED = 1e9  # Some sensors write the largest float for the same.
+ARKIT_CONFIDENCE = 2.0  # The highest.
 
+DAMAGED = "is cut short, damaged or not an image"
 
-@dataclass(frozen=True)
-class ImageFiles:
-    depth: Path
-    color: Path | None = None
-    confidence: Path | None = None
-    depth_units_per_metre: float = 1000.0
-    highest_confidence: float = 1.0
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS is stricter.
 
 
 class BrokenFrameError(InputError):
@@ -34,58 +38,143 @@ class BrokenFrameError(InputError):
         self.problem = problem
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, IndexError, EOFError, Image.DecompressionBombError) as error:
-        raise BrokenFrameError(path, "is cut short, damaged or not an image") from error
+class Source(Protocol):
+    """Where an image is stored. Its methods raise `BrokenFrameError`, and may be called from any thread."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def pixels(self) -> np.ndarray:
+        """(H, W) or (H, W, channels) values as stored, with red first."""
+
+    def checked_size(self) -> Size:
+        """Of a colour image, checked as far as can be done quickly."""
 
 
-def read_color(path: Path) -> np.ndarray:
-    """The pixels as stored: an EXIF rotation is not applied, because the intrinsics do not follow it."""
-    with _opened(path) as image:
-        if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
-            return np.repeat((np.asarray(image) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-        return np.array(image.convert("RGB"))
+@dataclass(frozen=True)
+class Images:
+    depth: Source
+    color: Source | None = None
+    confidence: Source | None = None
+    depth_unit: float | None = None  # In metres. By default whole numbers are millimetres, and floats metres.
+    highest_confidence: float = 1.0
 
 
-def read_depth(files: ImageFiles) -> np.ndarray:
-    with _opened(files.depth) as image:
-        mode, stored = image.mode, np.asarray(image)
-    if not mode.startswith("I"):
-        raise BrokenFrameError(files.depth, f"is not a 16-bit depth image (its pixels are {mode})")
-    known = (stored > 0) & (stored != SATURATED)
-    return (stored * known).astype(np.float32) / np.float32(files.depth_units_per_metre)
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    path: Path
+
+    def pixels(self) -> np.ndarray:
+        suffix = self.path.suffix.lower()
+        if suffix not in (".exr", ".npy"):
+            return decode(self.path, self.path)
+        with _decoding(self.path):
+            return _read_exr(self.path) if suffix == ".exr" else _read_array(self.path)
+
+    def checked_size(self) -> Size:
+        """Reads every byte without a full decode: a PNG has checksums, and a JPEG decodes at an eighth."""
+        with _decoding(self.path), Image.open(self.path) as image:
+            size = check_size(image.size, self.path)
+            if image.format == "PNG":
+                image.verify()
+            else:
+                image.draft("L", (1, 1))
+                image.load()
+        return size
 
 
-def read_confidence(files: ImageFiles) -> np.ndarray | None:
-    if files.confidence is None:
-        return None
-    with _opened(files.confidence) as image:
-        levels = np.asarray(image.convert("L"), dtype=np.float32)
-    return np.minimum(levels / np.float32(files.highest_confidence), 1)
+def file_at(path: Path | None) -> ImageFile | None:
+    return None if path is None else ImageFile(path)
 
 
-def checked_sizes(files: ImageFiles) -> tuple[Size, Size | None]:
-    """The sizes of a frame's depth and colour. Raises `BrokenFrameError` unless all its images are sound."""
-    depth = read_depth(files)
-    if not depth.any():
-        raise BrokenFrameError(files.depth, "holds no depth (every pixel is unknown)")
-    confidence = read_confidence(files)
-    if confidence is not None and confidence.shape != depth.shape:
-        raise BrokenFrameError(files.depth, "is not the size of its confidence image")
-    return (depth.shape[1], depth.shape[0]), _checked_color_size(files.color) if files.color else None
+def image_files(depth: Path, color: Path | None = None, unit: float | None = None) -> Images:
+    return Images(ImageFile(depth), file_at(color), depth_unit=unit)
 
 
-def _checked_color_size(path: Path) -> Size:
-    """Reads every byte without a full decode: a PNG has checksums, and a JPEG decodes at an eighth."""
-    with _opened(path) as image:
-        size = image.size
-        if image.format == "PNG":
-            image.verify()
-        else:
-            image.draft("L", (1, 1))
-            image.load()
+def phone_images(
+    depth: Path, color: Path | None, confidence: Path | None, highest: float = ARKIT_CONFIDENCE
+) -> Images:
+    return Images(ImageFile(depth), file_at(color), file_at(confidence), None, highest)
+
+
+def check_size(size: Size, path: Path) -> Size:
+    if size[0] * size[1] > MOST_PIXELS:
+        raise _too_large(path)
     return size
+
+
+def decode(file: Path | IO[bytes], path: Path) -> np.ndarray:
+    """The pixels as stored: an EXIF rotation is not applied, because the intrinsics do not follow it."""
+    with _decoding(path), Image.open(file) as image:
+        check_size(image.size, path)
+        return np.asarray(
+            image if image.mode[0] in "IF" or image.mode in ("L", "RGB") else image.convert("RGB")
+        )
+
+
+def read_color(source: Source) -> np.ndarray:
+    stored = source.pixels()
+    if stored.dtype.kind == "f":
+        stored = (255 * np.nan_to_num(stored).clip(0, 1)).round()
+    elif stored.itemsize > 1:
+        stored = stored >> 8
+    channels = np.atleast_3d(stored.astype(np.uint8, copy=False))
+    return np.array(channels[..., :3] if channels.shape[2] >= 3 else channels[..., [0, 0, 0]], order="C")
+
+
+def read_depth(images: Images) -> tuple[np.ndarray, float]:
+    """The stored values as float32, with 0 for unknown, and the unit that the format gives them."""
+    stored = images.depth.pixels()
+    if stored.ndim != 2 or stored.itemsize < 2 or stored.dtype.kind not in "uif":
+        kind = "in colour" if stored.ndim == 3 else stored.dtype
+        raise BrokenFrameError(images.depth.path, f"is not a 16-bit or float depth image (it is {kind})")
+    with np.errstate(all="ignore"):
+        values = stored.astype(np.float32)
+        known = (values > 1 / LARGEST_STORED) & (values != SATURATED) & (values < LARGEST_STORED)
+    return np.where(known, values, 0), images.depth_unit or (1.0 if stored.dtype.kind == "f" else 0.001)
+
+
+def read_confidence(images: Images) -> np.ndarray | None:
+    if images.confidence is None:
+        return None
+    levels = np.atleast_3d(images.confidence.pixels())[..., 0].astype(np.float32)
+    return np.nan_to_num(levels / np.float32(images.highest_confidence)).clip(0, 1)
+
+
+@contextmanager
+def _decoding(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenFrameError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_large(path) from error
+    except FileNotFoundError as error:
+        raise BrokenFrameError(path, "is listed but missing") from error
+    except Exception as error:  # Decoders meet damage with errors of every kind.
+        raise BrokenFrameError(path, DAMAGED) from error
+
+
+def _too_large(path: Path) -> BrokenFrameError:
+    return BrokenFrameError(path, f"has over {MOST_PIXELS // 1_000_000} million pixels, which is the limit")
+
+
+def _read_array(path: Path) -> np.ndarray:
+    stored = np.load(path, mmap_mode="r")
+    check_size((stored.size, 1), path)
+    return np.array(stored[..., 0] if stored.shape[2:] == (1,) else stored)
+
+
+def _read_exr(path: Path) -> np.ndarray:
+    """Its depth channel, or else red, which is where Record3D puts depth."""
+    import OpenEXR
+
+    with path.open("rb") as file, OpenEXR.File(file, header_only=True) as image:
+        for part in image.parts:
+            low, high = (corner.tolist() for corner in part.header["dataWindow"])
+            check_size(((high[0] - low[0] + 1) * len(image.parts), high[1] - low[1] + 1), path)
+    with path.open("rb") as file, OpenEXR.File(file, separate_channels=True) as image:
+        channels = image.channels()
+        return np.array(
+            channels[next(name for name in ("Z", "R", "Y", *channels) if name in channels)].pixels
+        )

@@ -1,111 +1,84 @@
-"""Choose the frames that a build works from, and hold them in memory at a working size."""
+"""Choose the frames that a build holds in memory: sharp ones, from all over the camera's path."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
-from cuda_kernels.tsdf import DepthView
-from reconstruct.pinholes import rescaled
+from reconstruct.prefetch import ahead
 from reconstruct.progress import track
-from reconstruct.scans import depth as depths
-from reconstruct.scans.scan import Frame, Scan
-
-# Counted among the frames with colour.
-HELD_OUT = slice(4, None, 8)
-HELD_OUT_WIDTH = 640
+from reconstruct.scans.blur import are_blurred, blur_of
+from reconstruct.scans.images import read_color
+from reconstruct.scans.scan import Scan
 
 # These bound a build's memory and time, however long the scan is.
 MOST_COLOR_FRAMES = 120
 MOST_DEPTH_FRAMES = 40
 MOST_HELD_OUT = 24
-LONGEST_DEPTH_SIDE = 848
+MOST_STREAMED = 1000
+
+RIVALS = 3  # For each place on the path, the sharpest of this many frames is taken.
+# In radians, or shares of the typical depth.
+STAND_IN = 0.4  # A blurred photo is kept unless a sharp one was taken this near.
+SAME_VIEW = 0.005
 
 
 @dataclass(frozen=True)
-class Keyframes:
-    training: list[DepthView]  # Some may lack colour.
-    held_out: list[DepthView]  # Prepared like those for training, to join them later.
-    references: list[DepthView]  # The held-out frames as measured, with depth on the colour's pixels.
+class Choice:
+    """Frames by their indices."""
+
+    training: list[int]
+    blurred: list[int]  # Those of them whose depth alone is used.
+    held_out: list[int]
+    streamed: list[int]  # Fused one at a time, and not kept.
 
 
-def load_keyframes(scan: Scan, poses: np.ndarray, typical_depth: float, longest_side: int) -> Keyframes:
-    held_out = scan.color_frames[HELD_OUT]
-    with_color = sorted(set(scan.color_frames) - set(held_out))
-    without_color = sorted(set(range(len(scan))) - set(scan.color_frames))
-    training = _spread(with_color, poses, typical_depth, MOST_COLOR_FRAMES)
-    training += _spread(without_color, poses, typical_depth, MOST_DEPTH_FRAMES)
-    held_out = _spread(held_out, poses, typical_depth, MOST_HELD_OUT)
-    keyframes = Keyframes([], [], [])
-    for index in track(sorted(training + held_out), "Reading frames"):
-        frame = scan[index]
-        view = _prepared(frame, poses[index], typical_depth, longest_side)
-        if index in held_out:
-            keyframes.held_out.append(view)
-            keyframes.references.append(_reference(frame, poses[index]))
-        else:
-            keyframes.training.append(view)
-    return keyframes
+def choose_frames(scan: Scan, poses: np.ndarray, typical_depth: float) -> Choice:
+    places = np.hstack([poses[:, :3, 3] / typical_depth, poses[:, :3, 2]])
+    usable = sorted(set(range(len(scan))) - set(scan.held_out))
+    with_color = sorted(set(scan.color_frames) & set(usable))
+    groups = _rivals(spread(with_color, places, MOST_COLOR_FRAMES), with_color, places)
+    tried = sorted(index for group in groups for index in group)
+    blurs = dict(
+        zip(
+            tried, track(ahead(lambda i: blur_in(scan, i), tried), "Choosing frames", len(tried)), strict=True
+        )
+    )
+    photos = np.array([min(group, key=blurs.__getitem__) for group in groups], int)
+    poor = are_blurred(np.array([blurs[index] for index in photos]))
+    gaps = np.linalg.norm(places[photos[poor], None] - places[photos[~poor]], axis=2)
+    blurred = photos[poor][gaps.min(axis=1, initial=np.inf) < STAND_IN].tolist()
+    training = photos.tolist() + spread(sorted(set(usable) - set(with_color)), places, MOST_DEPTH_FRAMES)
+    streamed = spread(sorted(set(usable) - set(training)), places, MOST_STREAMED, SAME_VIEW)
+    return Choice(sorted(training), blurred, spread(scan.held_out, places, MOST_HELD_OUT), streamed)
 
 
-def moved(views: Sequence[DepthView], new_from_old: np.ndarray) -> list[DepthView]:
-    return [replace(view, world_from_camera=new_from_old @ view.world_from_camera) for view in views]
+def blur_in(scan: Scan, index: int) -> float:
+    source = scan.stored[index].images.color
+    assert source is not None
+    return blur_of(read_color(source))
 
 
-def color_of(view: DepthView) -> tuple[np.ndarray, np.ndarray]:
-    """The colour image of a view that has one, and its intrinsics."""
-    assert view.color is not None
-    return view.color, view.intrinsics if view.color_intrinsics is None else view.color_intrinsics
-
-
-def resized(color: np.ndarray, intrinsics: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
-    shape, new_intrinsics = _scaled(color.shape, intrinsics, scale)
-    method = Image.Resampling.BOX if scale < 1 else Image.Resampling.BILINEAR
-    return np.array(Image.fromarray(color).resize(shape[::-1], method)), new_intrinsics
-
-
-def _scaled(
-    shape: tuple[int, ...], intrinsics: np.ndarray, scale: float
-) -> tuple[tuple[int, int], np.ndarray]:
-    height, width = (max(round(side * scale), 1) for side in shape[:2])
-    return (height, width), rescaled(intrinsics, width / shape[1], height / shape[0])
-
-
-def _spread(indices: list[int], poses: np.ndarray, typical_depth: float, most: int) -> list[int]:
-    """At most `most` of the frames, each as far as can be from those before it in place and direction."""
-    if len(indices) <= most:
+def spread(indices: list[int], places: np.ndarray, most: int, least_gap: float = 0.0) -> list[int]:
+    """At most `most` of the frames, in order, each chosen as far as can be from those chosen before it."""
+    if len(indices) <= most and not least_gap:
         return indices
-    places = np.hstack([poses[indices, :3, 3] / typical_depth, poses[indices, :3, 2]])
-    distances, chosen = np.full(len(indices), np.inf), []
-    for _ in range(most):
+    own, distances, chosen = places[indices], np.full(len(indices), np.inf), list[int]()
+    while len(chosen) < most and distances.max(initial=-1) >= least_gap:
         farthest = int(distances.argmax())
         chosen.append(indices[farthest])
-        distances = np.minimum(distances, np.linalg.norm(places - places[farthest], axis=1))
+        distances = np.minimum(distances, np.linalg.norm(own - own[farthest], axis=1))
         distances[farthest] = -1
-    return chosen
+    return sorted(chosen)
 
 
-def _prepared(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
-    scale = min(LONGEST_DEPTH_SIDE / max(frame.depth.shape), 1.0)
-    shape, intrinsics = _scaled(frame.depth.shape, frame.depth_intrinsics, scale)
-    depth = depths.cleaned(
-        depths.resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics
-    )
-    weights = depths.trust(depth, intrinsics, typical_depth)
-    if frame.confidence is not None:
-        # A phone marks dark and distant surfaces as doubtful, yet they may be all that it has of the table.
-        weights *= np.maximum(
-            depths.resampled(frame.confidence, frame.depth_intrinsics, intrinsics, shape), 0.1
-        )
-    if frame.color is None:
-        return DepthView(depth, intrinsics, pose, weights)
-    color = resized(frame.color, frame.color_intrinsics, min(longest_side / max(frame.color.shape), 1.0))
-    return DepthView(depth, intrinsics, pose, weights, *color)
-
-
-def _reference(frame: Frame, pose: np.ndarray) -> DepthView:
-    assert frame.color is not None
-    color, intrinsics = resized(frame.color, frame.color_intrinsics, HELD_OUT_WIDTH / frame.color.shape[1])
-    depth = depths.resampled(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
-    return DepthView(depth, intrinsics, pose, depth > 0, color)
+def _rivals(centres: list[int], indices: list[int], places: np.ndarray) -> list[list[int]]:
+    """For each centre, itself and some frames that are nearer to it than to any other."""
+    groups = {centre: [centre] for centre in centres}
+    own = places[centres]
+    for index in sorted(set(indices) - set(centres)):
+        groups[centres[int(np.linalg.norm(own - places[index], axis=1).argmin())]].append(index)
+    # Blur lasts several frames, so rivals are taken from all over the nearer half of a group.
+    for centre, group in groups.items():
+        group.sort(key=lambda index: float(np.linalg.norm(places[index] - places[centre])))
+        del group[max(len(group) // 2, RIVALS) :]
+    return [group[:: -(-len(group) // RIVALS)] for group in groups.values()]

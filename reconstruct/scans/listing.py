@@ -1,114 +1,151 @@
-"""What a reader finds in a folder, and the sifting that turns it into a scan of usable frames."""
+"""What a reader finds, and the sifting that turns it into a scan of usable frames."""
 
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.images import BrokenFrameError, ImageFiles, Size, checked_sizes
-from reconstruct.scans.intrinsics import Calibration, off_centre
+from reconstruct.prefetch import ahead
+from reconstruct.scans.images import BrokenFrameError, Images, Size, read_confidence, read_depth
+from reconstruct.scans.intrinsics import Calibration
+from reconstruct.scans.limits import check_frame_count
+from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import Scan, StoredFrame
 from reconstruct.transforms import is_rigid, rigid
 
-# Real cameras are within a few percent. Intrinsics for an image of half the size are off by 0.25.
-SUSPICIOUSLY_OFF_CENTRE = 0.15
 # No world frame lies this far away, and beyond it squared distances overflow single precision.
-FARTHEST_CAMERA_M = 1e8
+FARTHEST_CAMERA = 1e8
+# For formats that have no clock. This is the rate of most depth cameras.
+FRAMES_PER_SECOND = 30.0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Entry:
-    """A frame as its format describes it, in OpenCV axes, with nothing checked yet."""
+    """A frame as its format describes it, with nothing checked yet."""
 
-    files: ImageFiles
+    images: Images
     color_calibration: Calibration
     depth_calibration: Calibration  # The same object as the colour's, where one serves for both.
-    world_from_camera: np.ndarray | None
+    pose: np.ndarray | None  # As stored. The listing's `reading` says what it means.
     pose_file: Path  # Where the pose is, or should have been.
-    timestamp: float
+    number: int
+    time: float | None = None
+    color_from_depth: np.ndarray | None = None
 
 
 @dataclass
 class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[BrokenFrameError] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
+
+    def skip(self, path: Path, problem: str) -> None:
+        self.skipped.append(BrokenFrameError(path, problem))
 
 
-def usable_scan(folder: Path, format: str, listing: Listing) -> Scan:
-    """Check every image and pose, so that a frame which is counted can also be read."""
-    skipped = list(listing.skipped)
-    entries = listing.entries
-    if any(_has_pose(entry) for entry in entries):
-        lost = [entry for entry in entries if not _has_pose(entry)]
+class _Checked(NamedTuple):
+    depth_size: Size
+    color_size: Size | None
+    depth_unit: float
+
+
+def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
+    """Check every image and pose, so that a frame which is counted can also be read. Poses stay as stored."""
+    check_frame_count(len(listing.entries), path)
+    skipped, warnings = list(listing.skipped), list(listing.warnings)
+    poses = {entry: _valid_pose(entry.pose) for entry in listing.entries}
+    entries = [entry for entry, pose in poses.items() if pose is not None] or listing.entries
+    if len(entries) < len(poses):
+        lost = (entry for entry, pose in poses.items() if pose is None)
         skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
-        entries = [entry for entry in entries if _has_pose(entry)]
-    sizes = _sound_images(entries, skipped)
-    if not sizes:
+    elif any(entry.pose is not None and pose is None for entry, pose in poses.items()):
+        warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
+    sound = _sound_images(entries, skipped)
+    if not sound:
         example = f": {skipped[-1]}" if skipped else ""
         raise InputError(
-            f"{folder} has no usable frame with depth{example}. "
+            f"{path} has no usable frame with depth{example}. "
             "Copy or export the scan again, with its 16-bit depth images."
         )
-    depth_size = Counter(depth for depth, _ in sizes.values()).most_common(1)[0][0]
-    color_sizes = Counter(color for _, color in sizes.values() if color)
+    depth_size = Counter(checked.depth_size for checked in sound.values()).most_common(1)[0][0]
+    color_sizes = Counter(checked.color_size for checked in sound.values() if checked.color_size)
     color_size = color_sizes.most_common(1)[0][0] if color_sizes else depth_size
-    frames = []
-    for entry, (depth, color) in sizes.items():
-        if depth == depth_size and color in (None, color_size):
-            frames.append(_stored(entry, color_size, depth_size))
-        else:
-            odd = entry.files.color if depth == depth_size and entry.files.color else entry.files.depth
-            skipped.append(BrokenFrameError(odd, "is not the size of the other images"))
+    frames, refusal = (
+        [],
+        InputError(f"The images in {path} differ in size. Export the scan again at one size."),
+    )
+    for entry, checked in sound.items():
+        if checked.depth_size != depth_size or checked.color_size not in (None, color_size):
+            odd = entry.images.color if checked.depth_size == depth_size else entry.images.depth
+            skipped.append(
+                BrokenFrameError((odd or entry.images.depth).path, "is not the size of the others")
+            )
+            continue
+        try:
+            frames.append(_stored(entry, poses[entry], checked.depth_unit, color_size, depth_size))
+        except InputError as error:
+            refusal = error
+            skipped.append(BrokenFrameError(entry.color_calibration.source, "has intrinsics that do not fit"))
     if not frames:
-        raise InputError(f"The images in {folder} differ in size. Export the scan again at one size.")
-    warnings = [_skip_warning(skipped, len(frames))] if skipped else []
-    if off_centre(frames[0].depth_intrinsics, depth_size) > SUSPICIOUSLY_OFF_CENTRE:
-        warnings.append(
-            f"The principal point in {entries[0].depth_calibration.source.name} is far from the middle of "
-            "the image. Check that the intrinsics are for images of this size."
-        )
-    return Scan(folder, format, frames, warnings)
+        raise refusal
+    return Scan(path, format, frames, ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings)
 
 
-def _has_pose(entry: Entry) -> bool:
-    pose = entry.world_from_camera
-    return pose is not None and bool(np.abs(pose).max() < FARTHEST_CAMERA_M) and is_rigid(pose)
+def _valid_pose(pose: np.ndarray | None) -> np.ndarray | None:
+    if pose is None or not np.abs(pose).max() < FARTHEST_CAMERA or not is_rigid(pose):
+        return None
+    # Trackers' rotations drift from orthonormal, and later stages invert them by transposing.
+    left, _, right = np.linalg.svd(pose[:3, :3])
+    return rigid(left @ right, pose[:3, 3])
 
 
-def _sound_images(
-    entries: list[Entry], skipped: list[BrokenFrameError]
-) -> dict[Entry, tuple[Size, Size | None]]:
-    sizes = {}
-    pool = ThreadPoolExecutor()  # Pillow decodes outside the GIL.
+def _sound_images(entries: list[Entry], skipped: list[BrokenFrameError]) -> dict[Entry, _Checked]:
+    sound = {}
+    for entry, outcome in zip(entries, ahead(_check, entries), strict=True):
+        if isinstance(outcome, BrokenFrameError):
+            skipped.append(outcome)
+        else:
+            sound[entry] = outcome
+    return sound
+
+
+def _check(entry: Entry) -> _Checked | BrokenFrameError:
+    images = entry.images
     try:
-        for entry, check in [(entry, pool.submit(checked_sizes, entry.files)) for entry in entries]:
-            try:
-                sizes[entry] = check.result()
-            except BrokenFrameError as error:
-                # A fresh error, since the raised one's traceback holds on to the decoded images.
-                skipped.append(BrokenFrameError(error.path, error.problem))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return sizes
+        (depth, unit), confidence = read_depth(images), read_confidence(images)
+        if not depth.any():
+            return BrokenFrameError(images.depth.path, "holds no depth (every pixel is unknown)")
+        if confidence is not None and confidence.shape != depth.shape:
+            return BrokenFrameError(images.depth.path, "is not the size of its confidence image")
+        return _Checked(
+            (depth.shape[1], depth.shape[0]), images.color.checked_size() if images.color else None, unit
+        )
+    except BrokenFrameError as error:
+        # A fresh error, since the raised one's traceback holds on to the decoded images.
+        return BrokenFrameError(error.path, error.problem)
 
 
-def _stored(entry: Entry, color_size: Size, depth_size: Size) -> StoredFrame:
+_for_image = lru_cache(maxsize=8)(Calibration.for_image)
+
+
+def _stored(
+    entry: Entry, pose: np.ndarray | None, unit: float, color_size: Size, depth_size: Size
+) -> StoredFrame:
     color, depth = entry.color_calibration, entry.depth_calibration
-    both = [color_size, depth_size]
-    pose = None
-    if entry.world_from_camera is not None and _has_pose(entry):
-        # Trackers' rotations drift from orthonormal, and later stages invert them by transposing.
-        left, _, right = np.linalg.svd(entry.world_from_camera[:3, :3])
-        pose = rigid(left @ right, entry.world_from_camera[:3, 3])
+    both = (color_size, depth_size)
     return StoredFrame(
-        files=entry.files,
-        color_intrinsics=color.for_image(color_size, both if color is depth else [color_size]),
-        depth_intrinsics=depth.for_image(depth_size, both if color is depth else [depth_size]),
+        images=entry.images,
+        depth_unit=unit,
+        color_optics=_for_image(color, color_size, both if color is depth else both[:1]),
+        depth_optics=_for_image(depth, depth_size, both if color is depth else both[1:]),
+        color_from_depth=entry.color_from_depth,
         world_from_camera=pose,
-        timestamp=entry.timestamp,
+        timestamp=entry.number / FRAMES_PER_SECOND if entry.time is None else entry.time,
     )
 
 

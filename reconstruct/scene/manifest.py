@@ -106,6 +106,7 @@ class Quality(Record):
 
     held_out_frames: int = 0
     psnr_db: float | None = None
+    aligned_psnr_db: float | None = None  # With each frame's pose and exposure fitted to the splats.
     median_depth_error_m: float | None = None
     splat_count: int = 0
     warnings: list[str] = []
@@ -121,6 +122,8 @@ class Provenance(Record):
     hold_out: bool
     voxel_size_m: float
     rasterizer: str = "simbridge"
+    poses: str = "given"  # Or "tracked".
+    splats: str | None = None  # The name of their file, if they were trained elsewhere.
 
 
 class Manifest(Record):

@@ -14,9 +14,9 @@ from torch.nn.functional import grid_sample
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
+from reconstruct.pinholes import rays
 from reconstruct.progress import track
-from reconstruct.scans.depth import rays
-from reconstruct.scans.keyframes import color_of
+from reconstruct.scans.views import color_of
 from reconstruct.splats.discs import discs
 from reconstruct.splats.photos import Photo, photos_of
 from reconstruct.transforms import invert, transform_points

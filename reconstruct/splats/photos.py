@@ -1,4 +1,4 @@
-"""Colour frames in the form that the rasteriser and the losses take."""
+"""Colour frames in the form that the rasteriser and the losses take, and drawings in that of frames."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
 from reconstruct.scans.depth import resampled
-from reconstruct.scans.keyframes import color_of, resized
+from reconstruct.scans.glances import Glance, glance_of
+from reconstruct.scans.views import color_of, resized
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,19 @@ class Album:
         for view, photo in zip(new, photos_of(new, self._device, scale), strict=True):
             self._made[id(view)] = view, photo
         return [self._made[id(view)][1] for view in _with_color(views)]
+
+
+def drawn(
+    splats: Gaussians,
+    pose: np.ndarray,
+    intrinsics: np.ndarray,
+    shape: tuple[int, ...],
+    background: Sequence[float] = (0, 0, 0),
+) -> Glance:
+    """The splats as a frame that a scan's frames can be compared with."""
+    image = render(splats, Views.of(intrinsics, pose, shape[1], shape[0]), background=background)
+    color = (255 * image.color[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous()
+    return glance_of(image.depth[0].cpu().numpy(), intrinsics, color.cpu().numpy(), None, max(shape))
 
 
 def mean_color(views: Sequence[DepthView]) -> list[float]:

@@ -16,9 +16,14 @@ def axes_of(splats: Gaussians) -> Tensor:
     return splats.means.new_tensor(_rotations(splats).as_matrix())
 
 
+def scale_of(similarity: np.ndarray) -> float:
+    return float(np.cbrt(np.linalg.det(similarity[:3, :3])))
+
+
 def moved(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
-    """The splats in another frame, where they look the same from each side as before."""
-    turn, tensor = new_from_old[:3, :3], splats.means.new_tensor
+    """The splats in another frame and unit, where they look the same from each side as before."""
+    scale, tensor = scale_of(new_from_old), splats.means.new_tensor
+    turn, sizes = new_from_old[:3, :3] / scale, splats.log_scales + float(np.log(scale))
     means = transform_points(new_from_old, splats.means.cpu().numpy())
     wxyz = (Rotation.from_matrix(turn) * _rotations(splats)).as_quat(scalar_first=True)
     # Turned harmonics are a linear mix of the same harmonics, which enough directions determine exactly.
@@ -27,7 +32,9 @@ def moved(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
         _harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
     )
     mix = tensor(np.linalg.pinv(after) @ before)
-    return replace(splats, means=tensor(means), wxyz=tensor(wxyz), sh_rest=mix @ splats.sh_rest)
+    return replace(
+        splats, means=tensor(means), log_scales=sizes, wxyz=tensor(wxyz), sh_rest=mix @ splats.sh_rest
+    )
 
 
 def _rotations(splats: Gaussians) -> Rotation:

@@ -2,14 +2,15 @@
 
 import logging
 from contextlib import ExitStack
-from os.path import abspath, isfile
+from os.path import isfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from reconstruct.errors import InputError
 from reconstruct.staging import staged_folder
+from simbridge.cli.scan_options import with_scan_options
 
 if TYPE_CHECKING:
     from reconstruct.scene.manifest import Manifest
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 OBJECTS_LISTED = 12
 
 
+@with_scan_options
 def build(
     paths: Annotated[list[Path], typer.Argument(metavar="SCAN...", help="RGB-D scans, or a folder of them.")],
     out: Annotated[
@@ -40,24 +42,28 @@ def build(
             metavar="simbridge|gsplat", help="What draws the splats in training. gsplat needs a GPU."
         ),
     ] = "simbridge",
+    splats: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.ply", help="Splats trained elsewhere, to take in place of training."),
+    ] = None,
+    **options: Any,
 ) -> None:
     """Turn a scan into a scene, with a robot, cameras and a report."""
     from reconstruct.scans.checks import check_buildable
     from reconstruct.scans.formats import find_scans, read_scan
 
     sources = _by_destination([scan for path in paths for scan in find_scans(path)], out.expanduser())
-    scans = {destination: read_scan(path) for destination, path in sources.items()}
+    if splats is not None and len(sources) > 1:
+        raise InputError(f"--splats goes with one scan, and there are {len(sources)}. Build them one by one.")
+    scans = {destination: read_scan(path, **options) for destination, path in sources.items()}
     for scan in scans.values():
         check_buildable(scan)
 
     # These load PyTorch, which a bad scan should not have to wait for.
-    from reconstruct.devices import choose_device, describe
-    from reconstruct.splats.rasterizers import choose_rasterizer
-    from reconstruct.splats.recipes import recipe_for
+    from reconstruct.devices import describe
+    from reconstruct.settings import BuildSettings
 
-    recipe_for(quality)
-    chosen = choose_device(device)
-    drawing = choose_rasterizer(rasterizer, chosen)
+    settings = BuildSettings.checked(quality, device, hold_out, rasterizer, splats)
     with ExitStack() as unfinished:
         # Every destination is claimed now, so that none is refused late. Each scene appears once it is done.
         stages = {destination: unfinished.enter_context(ExitStack()) for destination in scans}
@@ -67,20 +73,13 @@ def build(
 
         from simbridge.building import build_furnished
 
-        logger.info("Device: %s", describe(chosen))
+        logger.info("Device: %s", describe(settings.device))
         for number, (destination, scan) in enumerate(scans.items(), start=1):
             turn = f" ({number} of {len(scans)})" if len(scans) > 1 else ""
             logger.info(
                 "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
             )
-            manifest = build_furnished(
-                scan,
-                folders[destination],
-                quality=quality,
-                device=chosen,
-                hold_out=hold_out,
-                rasterizer=drawing,
-            )
+            manifest = build_furnished(scan, folders[destination], settings)
             stages[destination].close()
             print(_summary(destination, manifest), flush=True)
             for warning in manifest.quality.warnings:
@@ -89,6 +88,7 @@ def build(
 
 def _by_destination(scans: list[Path], out: Path) -> dict[Path, Path]:
     """Each scan, under the folder that its scene goes to."""
+    from reconstruct.scans.formats import scan_name
     from reconstruct.scene.reader import MANIFEST_NAME
 
     if len(scans) == 1:
@@ -96,8 +96,8 @@ def _by_destination(scans: list[Path], out: Path) -> dict[Path, Path]:
     if isfile(out) or isfile(out / MANIFEST_NAME):  # noqa: PTH113  # `Path.is_file` raises where it cannot look.
         kind = "a file" if out.is_file() else "a scene"
         raise InputError(f"{out} is {kind}, so it cannot hold {len(scans)} scenes. Give a new folder.")
-    # A link keeps its own name. Case is ignored, as it is by the file systems of macOS and Windows.
-    names = [Path(abspath(scan)).name for scan in scans]  # noqa: PTH100
+    # Case is ignored, as it is by the file systems of macOS and Windows.
+    names = [scan_name(scan) for scan in scans]
     folded = [name.casefold() for name in names]
     for index, name in enumerate(folded):
         if (first := folded.index(name)) < index:
@@ -121,9 +121,13 @@ def _summary(folder: Path, manifest: "Manifest") -> str:
     figures = []
     if quality.psnr_db is not None:
         figures.append(f"PSNR {quality.psnr_db:.1f} dB")
+    if quality.aligned_psnr_db is not None:
+        figures.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
     if quality.median_depth_error_m is not None:
         figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
     fate = "never used" if manifest.built_from.hold_out else "used after measuring"
+    if manifest.built_from.splats is not None:
+        fate = "which the splats' own training may have used"
     frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
     sections = {
         "Scene": [str(folder)],

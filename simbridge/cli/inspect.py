@@ -4,37 +4,61 @@ import json
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from simbridge.cli.scan_options import with_scan_options
+
+if TYPE_CHECKING:
+    from reconstruct.inspection import Summary
 
 logger = logging.getLogger(__name__)
 
 
+@with_scan_options
 def inspect(
-    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="The folder of an RGB-D scan.")],
+    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="An RGB-D scan: a folder, a zip or a bag.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+    picture: Annotated[
+        Path | None,
+        typer.Option("-o", "--picture", metavar="FILE.png", help="Draw the camera's path over the scan."),
+    ] = None,
+    **options: Any,
 ) -> None:
     """Say what a scan holds, and whether it is worth building."""
-    from reconstruct.scans.checks import summarize
+    from reconstruct.inspection import inspect_scan
     from reconstruct.scans.formats import read_scan
+    from simbridge.reports import camera_path
 
-    summary = summarize(read_scan(scan))
+    summary, sketch = inspect_scan(read_scan(scan, **options))
     for warning in summary.warnings:
         logger.warning(warning)
+    if picture is not None and sketch is None:
+        logger.warning("No picture is written, since the camera's path is not known.")
+    elif picture is not None and sketch is not None:
+        camera_path.write_picture(sketch, picture.expanduser())
     if as_json:
         print(json.dumps(asdict(summary), indent=2))
         return
-    near, far = summary.depth_range_m
-    mismatch = summary.depth_mismatch
-    lines = {
+    for label, text in _lines(summary).items():
+        print(f"{label:<11}{text}")
+    if sketch is not None:
+        print("\nThe camera's path from above (S start, E end, + what it looked at):\n")
+        print("\n".join(f"{'':<11}{line}".rstrip() for line in camera_path.as_text(sketch)))
+
+
+def _lines(summary: "Summary") -> dict[str, str]:
+    (near, far), mismatch, unseen = summary.depth_range_m, summary.depth_mismatch, summary.unseen_sides
+    span = "" if summary.camera_travel_m is None else f"; the path spans {summary.camera_travel_m:.2f} m"
+    return {
         "Format": summary.format,
         "Frames": f"{summary.frames} usable, {summary.color_frames} with colour",
         "Images": "colour {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
         "Depth": f"median {summary.median_depth_m:.2f} m, mostly {near:.2f} to {far:.2f} m",
         "Coverage": f"{summary.depth_coverage:.0%} of pixels have depth",
-        "Camera": f"its path spans {summary.camera_travel_m:.2f} m",
+        "Blur": f"median {summary.blur_px:.1f} pixels; {summary.blurred_share:.0%} of photos are much worse",
+        "Poses": ("given" if summary.poses == "given" else "none given, so the camera is tracked") + span,
         "Agreement": "not measured" if mismatch is None else f"neighbours' depths differ by {mismatch:.1%}",
+        "Not seen": "not measured" if unseen is None else ", ".join(unseen) or "nothing: every side was seen",
     }
-    for label, text in lines.items():
-        print(f"{label:<11}{text}")

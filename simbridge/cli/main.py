@@ -15,6 +15,7 @@ from simbridge.cli.build import build
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
 from simbridge.cli.eval import evaluate
+from simbridge.cli.export import export
 from simbridge.cli.inspect import inspect
 
 REFUSED = 2
@@ -23,6 +24,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo)
 app.command()(inspect)
 app.command()(build)
+app.command()(export)
 app.command("eval")(evaluate)
 app.command()(correlate)
 

@@ -8,6 +8,7 @@ import torch
 
 from reconstruct.devices import choose_device, describe
 from reconstruct.scans.formats import read_scan
+from reconstruct.settings import BuildSettings
 from reconstruct.staging import staged_folder
 from simbridge.building import build_furnished
 from simbridge.demo.contestants import CONTESTANTS
@@ -52,7 +53,7 @@ def run_demo(folder: Path, effort: Effort) -> Results:
 
     logger.info("Step 2 of 3: build its scene")
     with staged_folder(folder / SCENE_FOLDER, "scene") as staged:
-        manifest = build_furnished(scan, staged, quality=effort.quality, device=device, hold_out=False)
+        manifest = build_furnished(scan, staged, BuildSettings(effort.quality, device))
     for warning in manifest.quality.warnings:
         logger.warning(warning)
     scene = load_scene(folder / SCENE_FOLDER, device.type)

@@ -13,6 +13,7 @@ INTRINSICS = np.array([[210.0, 0, 119.5], [0, 210.0, 89.5], [0, 0, 1]])
 # Far from level, so that nothing can be taken from the scan's axes.
 SCAN_FROM_STAGE = rigid(Rotation.from_rotvec((1.9, -0.7, 0.4)).as_matrix(), (3.0, -1.0, 0.5))
 TAN, GREY, RED, BLUE = (0.7, 0.55, 0.35), (0.5, 0.5, 0.55), (0.9, 0.1, 0.1), (0.1, 0.2, 0.9)
+GREEN = (0.2, 0.7, 0.3)
 
 
 def block(size, at=(0, 0, 0), color=RED):
@@ -38,6 +39,33 @@ def orbit(count=16, distance=0.5, elevations=(35, 70), roll=0.0, target=(0, 0, 0
         outward = about_z(2 * np.pi * index / count) @ (np.cos(elevation), 0, np.sin(elevation))
         poses.append(look_at(target + distance * outward, target) @ rigid(about_z(roll)))
     return poses
+
+
+def clutter():
+    """Enough shapes that no two sides look alike."""
+    return [
+        *table(),
+        block((0.1, 0.07, 0.06)),
+        block((0.06, 0.06, 0.08), (0.14, 0.08, 0), BLUE),
+        block((0.05, 0.12, 0.1), (-0.12, -0.06, 0), GREEN),
+    ]
+
+
+def disturb(folder, metres=0.005, degrees=0.5):
+    """Move and turn every pose by that much, each in its own direction."""
+    random = np.random.default_rng(0)
+    for path in sorted(folder.glob("*.pose.txt")):
+        turn, shift = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
+        jolt = rigid(Rotation.from_rotvec(np.radians(degrees) * turn).as_matrix(), metres * shift)
+        np.savetxt(path, np.loadtxt(path) @ jolt)
+    return folder
+
+
+def trajectory_error(poses, true_poses):
+    """The RMS distance between the cameras, once the two paths are laid on each other."""
+    ours, theirs = (np.array(each)[:, :3, 3] for each in (poses, true_poses))
+    centred = (points - points.mean(axis=0) for points in (ours, theirs))
+    return Rotation.align_vectors(*centred)[1] / np.sqrt(len(ours))
 
 
 def write_scan(folder, things, poses, reach=4.0, blind=lambda points: False):

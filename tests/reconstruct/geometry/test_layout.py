@@ -4,14 +4,13 @@ import torch
 import trimesh
 from scipy.spatial import Delaunay
 
-from reconstruct.geometry.attention import sample_attention
 from reconstruct.geometry.collision import clear_of
 from reconstruct.geometry.fusion import fuse
 from reconstruct.geometry.layout import lay_out
 from reconstruct.geometry.support import find_ground
-from reconstruct.scans.checks import summarize
+from reconstruct.preparation import prepare
 from reconstruct.scans.formats import read_scan
-from reconstruct.scans.keyframes import load_keyframes, moved
+from reconstruct.scans.views import moved
 from reconstruct.scene.writer import Triangles
 from reconstruct.transforms import about_z, look_at, transform_points
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, cup, orbit, table, write_scan
@@ -20,11 +19,10 @@ CPU = torch.device("cpu")
 
 
 def levelled(folder, frames=slice(None)):
-    scan = read_scan(folder)[frames]
-    summary = summarize(scan)
-    views = load_keyframes(scan, scan.poses, summary.median_depth_m, 160).training
-    fused = fuse(views, summary.median_depth_m, summary.depth_mismatch or 0.0, CPU)
-    seen = sample_attention(fused.whole(), views)
+    prepared = prepare(read_scan(folder)[frames], 160)
+    views = moved(prepared.frames.training, np.linalg.inv(prepared.local_from_scan))
+    fused = fuse(views, prepared.typical_depth, prepared.mismatch, CPU)
+    seen = fused.attention(views)
     return find_ground(seen), fused, views, seen
 
 

@@ -1,5 +1,4 @@
 import pickle
-import shutil
 
 import numpy as np
 import pytest
@@ -7,54 +6,18 @@ from PIL import Image
 
 from reconstruct import InputError, read_scan
 from reconstruct.scans.formats import find_scans
-from tests.reconstruct.scans import writers
-from tests.reconstruct.scans.writers import COUNT, WRITERS
+from tests.reconstruct.scans import phone_writers, writers
+from tests.reconstruct.scans.every_format import WRITERS, assert_holds
+from tests.reconstruct.scans.writers import COUNT
 
-every_format = pytest.mark.parametrize("format", WRITERS)
-
-
-def assert_holds(scan, steps=range(COUNT)):
-    assert len(scan) == len(steps)
-    for frame, step in zip(scan, steps, strict=True):
-        assert frame.depth.dtype == np.float32
-        np.testing.assert_allclose(frame.depth, writers.depth(step), atol=5.1e-4)
-        np.testing.assert_allclose(frame.depth_intrinsics, writers.INTRINSICS)
-        np.testing.assert_allclose(frame.world_from_camera, writers.pose(step), atol=1e-4)
-        if frame.color is not None:
-            np.testing.assert_allclose(frame.color[5, 5], writers.color(step)[5, 5].astype(int), atol=2)
+some_formats = pytest.mark.parametrize("format", ["frame-files", "tum", "3d-scanner-app"])
 
 
 def images(folder, word):
     return sorted(path for path in folder.rglob("*g") if word in str(path.relative_to(folder)))
 
 
-@every_format
-def test_each_format_reads_back_in_metres_and_opencv_axes(tmp_path, format):
-    scan = read_scan(str(WRITERS[format](tmp_path / "scan")))
-    assert (scan.format, scan.warnings) == (format, [])
-    assert_holds(scan)
-    assert scan.color_frames == [index for index, frame in enumerate(scan) if frame.color is not None]
-    assert (np.diff([frame.timestamp for frame in scan]) > 0).all()
-    assert_holds(scan[1::3], range(1, COUNT, 3))
-
-
-@every_format
-def test_a_copy_that_passed_through_windows_and_a_mac_reads_the_same(tmp_path, format):
-    folder = WRITERS[format](tmp_path / "Téléchargements" / "my scan")
-    for path in sorted(folder.rglob("*"), reverse=True):
-        if path.suffix in (".txt", ".json"):
-            text = path.read_text().replace("/", "\\").replace("\n", "\r\n")
-            path.write_bytes(text.encode("utf-8-sig"))
-        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
-        path.rename(path.with_name(path.name.upper()))
-    (folder.parent / ".DS_Store").write_bytes(b"\0")
-    shutil.copytree(folder, folder.parent / "__MACOSX")
-    scan = read_scan(folder.parent)
-    assert_holds(scan)
-    assert scan.warnings == [] and len(scan.color_frames) >= COUNT / 2
-
-
-@every_format
+@some_formats
 def test_broken_images_are_skipped_and_counted(tmp_path, format):
     folder = WRITERS[format](tmp_path / "scan")
     depths = images(folder, "depth")
@@ -67,25 +30,6 @@ def test_broken_images_are_skipped_and_counted(tmp_path, format):
     scan = read_scan(folder)
     assert_holds(scan, [2, 4, 6])
     assert "Skipped 5 of 8" in scan.warnings[0] and color.name in scan.warnings[0]
-
-
-@every_format
-def test_a_damaged_file_gives_readable_frames_or_a_refusal(tmp_path, format):
-    folder = WRITERS[format](tmp_path / "scan")
-    random = np.random.default_rng(0)
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for path in [*files, *files]:
-        original = path.read_bytes()
-        damaged = np.frombuffer(original, np.uint8).copy()
-        damaged[random.integers(len(damaged), size=2)] = random.integers(256, size=2)
-        path.write_bytes(damaged.tobytes())
-        try:
-            scan = read_scan(folder)
-        except InputError as error:
-            assert str(folder) in str(error)
-        else:
-            assert all(np.isfinite(frame.world_from_camera).all() for frame in scan)
-        path.write_bytes(original)
 
 
 def test_unpadded_numbers_with_gaps_are_in_numeric_order(tmp_path):
@@ -150,18 +94,18 @@ def test_tum_depth_without_colour_near_it_in_time_has_no_colour(tmp_path):
 def test_tum_intrinsics_follow_the_folder_name_and_the_image_size(tmp_path, camera, fx):
     folder = writers.tum(tmp_path / f"rgbd_dataset_freiburg{camera}_desk")
     (folder / "intrinsics.txt").unlink()
-    assert read_scan(folder)[0].depth_intrinsics[0, 0] == pytest.approx(fx / 10)
+    assert read_scan(folder, poses="track")[0].depth_intrinsics[0, 0] == pytest.approx(fx / 10)
 
 
 def test_the_scanner_app_gives_confidence_and_no_location(tmp_path):
-    scan = read_scan(writers.scanner_app(tmp_path / "scan"))
+    scan = read_scan(phone_writers.scanner_app(tmp_path / "scan"))
     assert scan[1].confidence[0, :3].tolist() == [0, 0.5, 1]
     np.testing.assert_allclose(scan[0].color_intrinsics, writers.LARGE_INTRINSICS)
     assert b"latitude" not in pickle.dumps(scan)
 
 
 def test_the_scanner_apps_intrinsics_follow_shrunken_jpegs(tmp_path):
-    folder = writers.scanner_app(tmp_path / "scan")
+    folder = phone_writers.scanner_app(tmp_path / "scan")
     for step in range(0, COUNT, 2):
         Image.fromarray(writers.color(step)).save(folder / f"frame_{step:05d}.jpg", quality=95)
     assert_holds(read_scan(folder))
@@ -188,7 +132,7 @@ def test_what_is_not_a_scan_is_refused(tmp_path):
         read_scan(tmp_path / "scan.zip")
 
 
-@every_format
+@some_formats
 @pytest.mark.parametrize("fault", ["missing", "zero", "8-bit"])
 def test_a_scan_without_depth_is_refused(tmp_path, format, fault):
     folder = WRITERS[format](tmp_path / "scan")
@@ -202,7 +146,7 @@ def test_a_scan_without_depth_is_refused(tmp_path, format, fault):
         read_scan(folder)
 
 
-@every_format
+@some_formats
 def test_a_scan_without_intrinsics_is_refused(tmp_path, format):
     folder = WRITERS[format](tmp_path / "scan")
     np.savetxt(tmp_path / "camera-intrinsics.txt", writers.INTRINSICS)  # Some other camera's.

@@ -20,7 +20,6 @@ def remove(folder, pattern):
         ("*", "is empty"),
         ("*.depth.png", "depth"),
         ("camera-intrinsics.txt", "intrinsics"),
-        ("*.pose.txt", "poses"),
         ("*.color.png", "colour"),
     ],
 )
@@ -36,6 +35,9 @@ def test_an_incomplete_scan_is_refused_for_what_it_lacks(tmp_path, scan, lost, w
         ("--device=gpu", "auto, cpu, cuda"),
         ("--rasterizer=gsplat", "leave --rasterizer out"),
         ("--rasterizer=gspalt", "Did you mean 'gsplat'"),
+        ("--axes=opngl", "Did you mean 'opengl'"),
+        ("--depth-unit=feet", "is not a unit"),
+        ("--splats=absent.ply", "Cannot read absent.ply"),
         ("--quality=hihg", "Did you mean 'high'"),
     ],
 )
@@ -48,8 +50,8 @@ def test_a_scene_does_not_replace_its_own_scan(tmp_path, scan):
 
 
 def test_a_bad_last_scan_is_refused_before_the_first_is_built(tmp_path, scan):
-    remove(frame_files(tmp_path / "unposed"), "*.pose.txt")
-    assert "unposed has no valid camera poses" in refusal(tmp_path, "build", "scan", "unposed", "-o", "out")
+    remove(frame_files(tmp_path / "dark"), "*.color.png")
+    assert "dark has no colour" in refusal(tmp_path, "build", "scan", "dark", "-o", "out")
 
 
 def test_a_taken_last_destination_is_refused_before_the_first_is_built(tmp_path, scan):

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import KDTree
 
 from reconstruct import read_scan
-from reconstruct.scans.checks import summarize
+from reconstruct.inspection import inspect_scan
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 
@@ -52,7 +52,7 @@ def test_the_seed_alone_decides_the_layout():
 
 
 def test_the_scan_passes_inspection_and_has_dropouts(scan):
-    summary = summarize(scan)
+    summary, _ = inspect_scan(scan)
     assert (summary.frames, summary.warnings) == (18, [])
     assert 0.8 < summary.depth_coverage < 0.995
 

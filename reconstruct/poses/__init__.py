@@ -1,0 +1,1 @@
+"""Find and refine the poses of a scan's frames."""

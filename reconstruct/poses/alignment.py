@@ -1,0 +1,139 @@
+"""The motion between two frames, from their depth and brightness together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from reconstruct.poses.twists import motions, units_for
+from reconstruct.scans.glances import Glance
+from reconstruct.scans.layers import Agreement, Layer, agreement, carried, mutual_agreement
+
+SAMPLES = (3000, 1200, 600)  # At each size, from the largest.
+MOST_STEPS = 10
+SETTLED = 0.02  # Pixels.
+FARTHEST_MATCH = 8.0  # Along the ray, in pixel widths; but never less than 5% of the depth.
+LEAST_POINTS = 30
+
+# The least scatter that each residual is taken to have.
+DEPTH_NOISE, SHADE_NOISE = 0.001, 0.01
+ROBUST_SCALE = 2.0  # In scatters.
+# Neighbouring points share their errors, so a frame counts as this many independent ones.
+INDEPENDENT_POINTS = 100
+DAMPING = 1e-6
+
+# What a right alignment of real frames has, and a wrong one lacks.
+LEAST_OVERLAP, LEAST_IN_DEPTH, LEAST_IN_BOTH, MOST_IN_THE_AIR = 0.2, 0.6, 0.45, 0.1
+SLIP, LEAST_SLIP_COST = 0.06, 0.02  # A shift as a share of depth, and the agreement that it must lose.
+
+Pyramid = Sequence[Layer]
+
+
+@dataclass(frozen=True)
+class Fit:
+    target_from_source: np.ndarray
+    information: np.ndarray  # (6, 6), of a twist in the target's frame
+    agreement: Agreement
+
+    @property
+    def sound(self) -> bool:
+        overlap, in_depth, in_both, in_the_air = self.agreement
+        agrees = in_depth > LEAST_IN_DEPTH and in_both > LEAST_IN_BOTH
+        return bool(overlap > LEAST_OVERLAP and agrees and in_the_air < MOST_IN_THE_AIR)
+
+
+def pyramid_of(glance: Glance) -> Pyramid:
+    layers = [Layer(glance, SAMPLES[0])]
+    for samples in SAMPLES[1:]:
+        layers.append(Layer(layers[-1].glance.shrunk(max(layers[-1].glance.depth.shape) / 2), samples))
+    return layers
+
+
+def align(
+    source: Pyramid,
+    target: Pyramid,
+    guess: np.ndarray,
+    depth: float,
+    trust: np.ndarray | float = 0.0,
+    *,
+    by_depth: bool = True,
+) -> Fit:
+    """Gauss-Newton from the smallest layers to the largest. `depth` is the scan's typical one.
+
+    `trust` in the guess shortens the steps, so that a motion which the frames do not fix stays near it.
+    """
+    pose, information, units = guess, np.zeros((6, 6)), units_for(depth)
+    for moving, fixed in reversed(list(zip(source, target, strict=True))):
+        for _ in range(MOST_STEPS):
+            hessian, gradient = normal_equations(moving, fixed, pose, by_depth=by_depth)
+            information = hessian[:6, :6]
+            damping = (
+                DAMPING * np.trace(information * np.outer(units, units)) + 1e-9
+            ) / units**2 + trust / 10
+            step = -np.linalg.solve(information + np.diag(damping), gradient[:6])
+            pose = motions(step) @ pose
+            shift = step[:3] + np.cross(step[3:], (0, 0, depth))
+            if (np.linalg.norm(shift) / depth + np.linalg.norm(step[3:]) / 2) * fixed.pinhole[0] < SETTLED:
+                break
+    return Fit(pose, information, mutual_agreement(source[1], target[1], pose))
+
+
+def is_pinned(fit: Fit, source: Pyramid, target: Pyramid, depth: float) -> bool:
+    """Whether the frames fix the motion. On a bare wall they agree just as well after sliding along it.
+
+    Noise makes the equations look determined, so their weakest directions are tried for real.
+    """
+    units = units_for(depth)
+    weakest = np.linalg.eigh(fit.information * np.outer(units, units))[1][:, :2].T * units
+    slips = motions(SLIP * np.concatenate([0 * weakest[:1], weakest, -weakest])) @ fit.target_from_source
+    still, *slid = agreement(source[1], target[1], slips).in_both
+    return bool(still - np.reshape(slid, (2, 2)).mean(axis=0).max() > LEAST_SLIP_COST * still)
+
+
+def normal_equations(
+    source: Layer, target: Layer, pose: np.ndarray, *, by_depth: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """(7, 7) and (7,), for a twist in the target's frame and the logarithm of a scale about its origin."""
+    points = carried(source, pose)
+    u, v, pixels, depth = target.landing(points)
+    fx, fy = target.pinhole[:2]
+    near = np.abs(points[2] - depth) < max(FARTHEST_MATCH / fx, 0.05) * depth
+    rows = np.flatnonzero(near & target.smooth.take(pixels))
+    hessian, gradient = np.zeros((7, 7)), np.zeros(7)
+    if len(rows) < LEAST_POINTS:
+        return hessian, gradient
+    points, planes = points.take(rows, axis=1), target.planes.take(pixels[rows], axis=0).T
+    x, y, z = points
+    # Each term is a residual and its slope with respect to the point. Depth errors grow with depth.
+    slopes = planes[:3] / z
+    terms = (
+        [(np.einsum("ij,ij->j", slopes, points) - planes[3] / z, slopes, DEPTH_NOISE, None)]
+        if by_depth
+        else []
+    )
+    shade, across, down = cv2.remap(target.shading, u[None, rows], v[None, rows], cv2.INTER_LINEAR)[0].T
+    brighter = shade - source.shades[rows]
+    shaded = np.isfinite(brighter + across + down)
+    if np.count_nonzero(shaded) >= LEAST_POINTS:
+        across, down = across * fx / z, down * fy / z
+        terms.append((brighter, np.stack([across, down, -(across * x + down * y) / z]), SHADE_NOISE, shaded))
+    for residuals, (a, b, c), noise, kept in terms:
+        table = np.stack(
+            [a, b, c, y * c - z * b, z * a - x * c, x * b - y * a, x * a + y * b + z * c, residuals]
+        )
+        if kept is not None:
+            table = table.compress(kept, axis=1)
+            table[7] -= _median(table[7])
+        scatter = max(1.48 * _median(np.abs(table[7])), noise)
+        weights = 1 / (1 + (table[7] / (ROBUST_SCALE * scatter)) ** 2)
+        table = table.astype(np.float64)
+        if kept is not None:  # A change of exposure is not a motion.
+            table -= (table @ weights / weights.sum())[:, None]
+        sums = (table * weights) @ table.T * (INDEPENDENT_POINTS / source.points.shape[1] / scatter**2)
+        hessian, gradient = hessian + sums[:7, :7], gradient + sums[:7, 7]
+    return hessian, gradient
+
+
+def _median(values: np.ndarray) -> float:
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])

@@ -1,0 +1,125 @@
+"""Make a build's frames agree with each other in pose, exposure and white balance.
+
+Depth is never rescaled, so the scale stays metric. The given poses pull back, so the world stays theirs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from cuda_kernels.tsdf import DepthView
+from reconstruct.poses.alignment import Pyramid, align, pyramid_of
+from reconstruct.poses.exposure import fitted_gains, gain_between, without_gain
+from reconstruct.poses.graph import Link, errors_of, optimised
+from reconstruct.poses.sieve import Sieve
+from reconstruct.poses.twists import adjoints, motions, twists_of, units_for, view_gaps
+from reconstruct.progress import track
+from reconstruct.scans.views import glance_of_view
+
+SIDE = 320
+PYRAMIDS_KEPT = 24
+POSE_ERROR = 0.01  # What given poses are taken to be off by, in radians and as a share of depth.
+MOST_POSE_TREND, MOST_GAIN_TREND = 0.03, 0.3
+OFF_AXIS = 0.4  # How much a turn about the point that a camera looks at changes its picture, against a shift.
+
+# Gaps are as `view_gaps` measures them. A frame is linked to its nearest others, and to the nearest beyond
+# each wider gap, which stiffens the whole.
+NEAREST, WIDER_GAPS, FARTHEST = 3, (0.25, 0.5), 1.2
+MOST_CORRECTION = 0.25
+# A frame that fits none of its close neighbours is dropped, if at least this share of the frames do fit.
+MOSTLY, CLOSE = 0.8, 0.5
+
+
+class Refinement:
+    """`views` are the given ones, refined. Further views can then be made to agree with them."""
+
+    def __init__(self, views: Sequence[DepthView], depth: float) -> None:
+        self._depth, self._given = depth, np.array([view.world_from_camera for view in views])
+        self._trust = (POSE_ERROR * units_for(depth)) ** -2
+        self._colored = np.array([view.color is not None for view in views])
+        # Carries a camera's twist to six numbers whose length says how far its picture moves.
+        about_focus = adjoints(motions(np.array([0, 0, -depth, 0, 0, 0])))
+        self._seen = np.repeat([1 / depth, OFF_AXIS], 3)[:, None] * about_focus
+        glances = [glance_of_view(view, SIDE) for view in views]
+        self._pyramid = lru_cache(PYRAMIDS_KEPT)(lambda number: pyramid_of(glances[number]))
+
+        gaps, links, steps = view_gaps(self._given[:, None], self._given, depth), [], []
+        for source, target in track(self._pairs(gaps), "Refining poses"):
+            link, gain = self._link(source, self._pyramid(source), self._given[source], target)
+            links += [link] if link else []
+            steps += [] if gain is None else [(source, target, gain)]
+        self._poses, self._gains = optimised(self._given, links, self._trust), fitted_gains(len(views), steps)
+
+        corrections = twists_of(np.linalg.solve(self._given, self._poses)) @ self._seen.T
+        self._pose_sieve = Sieve(
+            corrections, gaps, errors_of(self._poses, links) @ self._seen.T, MOST_POSE_TREND
+        )
+        left = np.array([self._gains[target] - self._gains[source] - gain for source, target, gain in steps])
+        self._gain_sieve = Sieve(self._gains, gaps, left, MOST_GAIN_TREND)
+
+        linked = np.isin(np.arange(len(views)), [link[:2] for link in links])
+        # A lone view from afar has nothing to be checked against, and stays.
+        self._kept = linked | (linked.mean() < MOSTLY) | (gaps[:, linked].min(axis=1, initial=np.inf) > CLOSE)
+        self.views = [
+            self._corrected(view, self._poses[number], self._gains[number], gaps[number])
+            if linked[number]
+            else view
+            for number, view in enumerate(views)
+            if self._kept[number]
+        ]
+        problem = (
+            f"Left out {np.sum(~self._kept)} of {len(views)} key frames, which fit none of their neighbours."
+        )
+        self.warnings = (
+            [] if self._kept.all() else [f"{problem} Their poses may be wrong, or something moved."]
+        )
+
+    def aligned(self, view: DepthView, links: int = NEAREST) -> DepthView | None:
+        """Another view of the scan, refined likewise. None if it has close neighbours and fits none."""
+        given, pyramid = view.world_from_camera, pyramid_of(glance_of_view(view, SIDE))
+        gaps = view_gaps(given, self._given, self._depth)
+        unlike = FARTHEST * ~self._kept + CLOSE * (~self._colored & (view.color is not None))
+        hessian, gradient, gains = np.diag(self._trust), np.zeros(6), []
+        for target in np.argsort(gaps + unlike)[:links]:
+            link, gain = self._link(-1, pyramid, given, target)
+            if link:
+                slopes = adjoints(link.fit.target_from_source)
+                information = slopes.T @ link.fit.information @ slopes
+                measured = twists_of(
+                    np.linalg.solve(given, self._poses[target] @ link.fit.target_from_source)
+                )
+                hessian, gradient = hessian + information, gradient + information @ measured
+            gains += [] if gain is None else [self._gains[target] - gain]
+        if not gradient.any():
+            return None if gaps.min() < CLOSE else view
+        pose = given @ motions(np.linalg.solve(hessian, gradient))
+        return self._corrected(view, pose, np.mean(gains, axis=0) if gains else None, gaps)
+
+    def _corrected(
+        self, view: DepthView, pose: np.ndarray, gain: np.ndarray | None, gaps: np.ndarray
+    ) -> DepthView:
+        fitted = self._seen @ twists_of(np.linalg.solve(view.world_from_camera, pose))
+        pose = view.world_from_camera @ motions(np.linalg.solve(self._seen, self._pose_sieve(fitted, gaps)))
+        if view.color is not None and gain is not None:
+            view = replace(view, color=without_gain(view.color, self._gain_sieve(gain, gaps)))
+        return replace(view, world_from_camera=pose)
+
+    def _pairs(self, every_gap: np.ndarray) -> list[tuple[int, int]]:
+        pairs = set()
+        for number, gaps in enumerate(every_gap):
+            order = [int(other) for other in np.argsort(gaps) if other != number and gaps[other] < FARTHEST]
+            order = [other for other in order if self._colored[other] >= self._colored[number]] or order
+            wider = [next((other for other in order if gaps[other] > gap), None) for gap in WIDER_GAPS]
+            pairs |= {(min(number, o), max(number, o)) for o in order[:NEAREST] + wider if o is not None}
+        return sorted(pairs)
+
+    def _link(
+        self, source: int, pyramid: Pyramid, given: np.ndarray, target: int
+    ) -> tuple[Link | None, np.ndarray | None]:
+        guess, fixed = np.linalg.solve(self._given[target], given), self._pyramid(target)
+        fit = align(pyramid, fixed, guess, self._depth, self._trust)
+        if not fit.sound or view_gaps(guess, fit.target_from_source, self._depth) > MOST_CORRECTION:
+            return None, None
+        return Link(source, target, fit), gain_between(pyramid[1], fixed[1], fit.target_from_source)

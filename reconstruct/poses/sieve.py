@@ -1,0 +1,45 @@
+"""Tell which part of a fitted correction is a frame's real fault.
+
+A sensor's distortion and a surface's shine also make frames disagree, in ways that follow the viewpoint.
+Correcting that trend bent a scan whose poses came from motion capture, and doubled its depth error.
+"""
+
+from itertools import product
+
+import numpy as np
+
+LENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)  # As `view_gaps` measures them.
+NOISES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 1e6)  # The variance of a frame's own part, over the trend's.
+DOUBT = 2.5  # A correction under this many times the measurements' own disagreement is not made.
+
+
+class Sieve:
+    """From the (N, D) corrections of N views, their (N, N) gaps, and what the fit left of each measurement.
+
+    The trend is the mean of the Gaussian process that best predicts each view from the others. Only up to a
+    length of `most` is it put down to the sensor.
+    """
+
+    def __init__(self, corrections: np.ndarray, gaps: np.ndarray, left: np.ndarray, most: float) -> None:
+        fits = []
+        for length, noise in product(LENGTHS, NOISES):
+            inverse = np.linalg.inv(_likeness(gaps / length) + noise * np.eye(len(gaps)))
+            weights = inverse @ corrections
+            fits.append((np.square(weights / inverse.diagonal()[:, None]).sum(), length, weights))
+        _, self._length, self._weights = min(fits, key=lambda fit: fit[0])
+        self._most = most
+        self._doubt = DOUBT * np.median(np.linalg.norm(left, axis=1)) if len(left) else 0.0
+
+    def __call__(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """What to apply of (..., D) corrections, for views with these (..., N) gaps to the first ones."""
+        trend = _likeness(gaps / self._length) @ self._weights
+        own = corrections - trend * self._most / np.maximum(_lengths(trend), self._most)
+        return own * (1 - (self._doubt / (_lengths(own) + 1e-12)) ** 2).clip(0)
+
+
+def _likeness(gaps: np.ndarray) -> np.ndarray:
+    return (1 + gaps) * np.exp(-gaps)
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(vectors, axis=-1, keepdims=True)

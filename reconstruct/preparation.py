@@ -1,0 +1,86 @@
+"""From a scan to the frames that a build works from: posed, chosen, loaded, and agreeing with each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cuda_kernels.tsdf import DepthView
+from reconstruct.poses.refinement import Refinement
+from reconstruct.poses.tracking import tracked
+from reconstruct.prefetch import ahead
+from reconstruct.progress import console, track
+from reconstruct.scans.checks import check_buildable, depth_figures, depth_mismatch, doubts
+from reconstruct.scans.keyframes import choose_frames
+from reconstruct.scans.scan import Scan
+from reconstruct.scans.views import moved, reference_of, view_of
+from reconstruct.transforms import rigid
+
+
+@dataclass(frozen=True)
+class Frames:
+    """What is held in memory."""
+
+    training: list[DepthView]  # Some may lack colour.
+    held_out: list[DepthView]  # Prepared like those for training, to join them later.
+    references: list[DepthView]  # The held-out frames as measured, at their poses as given.
+
+    def moved(self, new_from_old: np.ndarray) -> "Frames":
+        groups = (self.training, self.held_out, self.references)
+        return Frames(*(moved(group, new_from_old) for group in groups))
+
+
+@dataclass(frozen=True)
+class Prepared:
+    frames: Frames
+    streamed: Iterator[DepthView]  # Depth of further frames, read as it is asked for.
+    local_from_scan: np.ndarray  # The views are in a frame of their own, near the first camera.
+    typical_depth: float
+    mismatch: float  # Between the training frames' depths, as a share of depth.
+    scan: Scan  # With poses, and every warning so far.
+
+
+def prepare(scan: Scan, longest_side: int, *, hold_out: bool = False) -> Prepared:
+    check_buildable(scan)
+    figures = depth_figures(scan.leaving_out(scan.held_out))
+    depth = figures.median
+    if scan.poses is None:
+        scan = tracked(scan, depth, scan.held_out if hold_out else ())
+        check_buildable(scan)
+    given = scan.poses
+    assert given is not None
+    local_from_scan = rigid(None, -given[0, :3, 3])  # A scan's origin may be too far away for float32.
+    poses = local_from_scan @ given
+    choice = choose_frames(scan, poses, depth)
+
+    def read(index: int) -> DepthView:
+        frame = scan.without_color(index) if index in choice.blurred else scan[index]
+        return view_of(frame, poses[index], depth, longest_side)
+
+    refinement = Refinement(
+        list(track(ahead(read, choice.training), "Reading frames", len(choice.training))), depth
+    )
+    views = refinement.views
+    mismatch = depth_mismatch(lambda n: (views[n].depth, views[n].intrinsics), _poses_of(views), depth)
+    scan = scan.warned(*refinement.warnings, *doubts(figures, poses, mismatch))
+    for warning in scan.warnings:  # Now, since they may be a reason not to wait for the rest.
+        console.print(f"Check the scan: {warning}")
+    if choice.blurred:
+        console.print(f"Blurred photos left out: {len(choice.blurred)}. Their depth is used.")
+    references = [reference_of(scan[index], poses[index]) for index in choice.held_out]
+    held_out = [view for index in choice.held_out if (view := refinement.aligned(read(index)))]
+    frames = Frames(views, held_out, references)
+
+    def streamed() -> Iterator[DepthView]:
+        # Together they weigh no more than the key frames, so fusion's thresholds mean the same in any scan.
+        weight = np.float32(min(len(views) / len(choice.streamed), 1))
+        for view in track(ahead(read, choice.streamed), "Fusing further frames", len(choice.streamed)):
+            if aligned := refinement.aligned(view, links=1):
+                yield replace(aligned, confidence=weight * aligned.confidence, color=None)
+
+    further = streamed() if choice.streamed else iter(())
+    return Prepared(frames, further, local_from_scan, depth, mismatch or 0.0, scan)
+
+
+def _poses_of(views: list[DepthView]) -> np.ndarray:
+    return np.array([view.world_from_camera for view in views])

@@ -1,0 +1,127 @@
+"""Carry one frame's points into another, and tell how well they agree with what that one saw."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from reconstruct.pinholes import rays
+from reconstruct.scans.depth import NORMAL_WINDOW, normals
+from reconstruct.scans.glances import Glance
+
+BLACK_LEVEL = 12.0  # Out of 255. It keeps the noise of dark pixels from swelling in the logarithm.
+SHADE_BLUR = 0.8  # Pixels.
+EDGE_STEP = 0.025  # A pixel is at an edge if its depth differs by this share from the mean around it.
+FACINGS = 4  # Normals are counted in a grid of twice this many cells a side.
+
+# A point that is off by this much counts half.
+DEPTH_TOLERANCE = 0.02  # As a share of depth.
+SHADE_TOLERANCE = 0.15  # In the logarithm of brightness.
+MOST_EXPOSURE_STEP = 0.7
+FULL_OVERLAP = 0.3  # With less, a score is cut in proportion.
+
+
+class Layer:
+    """A glance's surface and brightness, and a sample of its points that favours those which fix a pose.
+
+    A bare table meets itself under many wrong poses, so rare normals and sharp shading are drawn more often.
+    """
+
+    def __init__(self, glance: Glance, samples: int) -> None:
+        self.glance, depth = glance, glance.depth
+        self.pinhole = glance.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]].astype(np.float32)
+        points, facing = (
+            rays(glance.intrinsics, depth.shape) * depth[..., None],
+            normals(depth, glance.intrinsics),
+        )
+        self.smooth = _is_smooth(depth)
+        offsets = np.einsum("ijk,ijk->ij", points, facing)
+        self.planes = np.dstack([facing, offsets]).reshape(-1, 4)  # n and d of the plane n.x = d
+        self.shading = _shading(glance.rgba)
+        rows = _sample(self.smooth if self.smooth.any() else depth > 0, facing, self.shading, samples)
+        self.points = np.ascontiguousarray(points.reshape(-1, 3)[rows].T)  # (3, N)
+        self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], glance.rgba.reshape(-1, 4)[rows]
+
+    def landing(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """For (..., 3, N) points: u, v, the nearest pixel's index, and its depth (0 off the image)."""
+        (fx, fy, cx, cy), (height, width) = self.pinhole, self.glance.depth.shape
+        x, y, z = np.moveaxis(points, -2, 0)
+        nearness = 1 / np.maximum(z, np.float32(1e-9))
+        u, v = (fx * x * nearness + cx).clip(-1, width), (fy * y * nearness + cy).clip(-1, height)
+        inside = (z > 0) & (u > -0.5) & (u < width - 0.51) & (v > -0.5) & (v < height - 0.51)
+        pixels = ((v + 0.5).astype(np.intp) * width + (u + 0.5).astype(np.intp)) * inside
+        return u, v, pixels, self.glance.depth.take(pixels) * inside
+
+
+class Agreement(NamedTuple):
+    """Shares from 0 to 1. The last three are of the points that land on known depth."""
+
+    overlap: np.ndarray  # Of all the points.
+    in_depth: np.ndarray
+    in_both: np.ndarray  # In depth, and in brightness where both frames have colour.
+    in_the_air: np.ndarray  # Where the target saw through.
+
+    @property
+    def score(self) -> np.ndarray:
+        return self.in_both * np.minimum(self.overlap / FULL_OVERLAP, 1)
+
+
+def carried(layer: Layer, target_from_source: np.ndarray) -> np.ndarray:
+    """A layer's points as (..., 3, N), under (..., 4, 4) matrices."""
+    matrices = target_from_source.astype(np.float32)
+    return matrices[..., :3, :3] @ layer.points + matrices[..., :3, 3:]
+
+
+def agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> Agreement:
+    """For each of (..., 4, 4) matrices, which need not be rigid."""
+    points = carried(source, target_from_source)
+    _, _, pixels, depth = target.landing(points)
+    landed = depth > 0
+    behind = (points[..., 2, :] / np.where(landed, depth, np.inf) - 1).clip(-1, 1) / DEPTH_TOLERANCE
+    near = landed / (1 + behind**4)
+    brighter = target.shading.reshape(-1, 3)[pixels, 0] - source.shades
+    shaded = np.isfinite(brighter)
+    brighter, weights = np.where(shaded, brighter, 0), near * shaded
+    exposure = (weights * brighter).sum(-1, keepdims=True) / (weights.sum(-1, keepdims=True) + 1e-6)
+    unlike = shaded * (brighter - exposure.clip(-MOST_EXPOSURE_STEP, MOST_EXPOSURE_STEP)) / SHADE_TOLERANCE
+    count = landed.sum(-1)
+    shares = (
+        part.sum(-1) / np.maximum(count, 1) for part in (near, near / (1 + unlike**2), landed & (behind < -2))
+    )
+    return Agreement(count / max(source.points.shape[1], 1), *shares)
+
+
+def mutual_agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> Agreement:
+    """The mean of both directions."""
+    there = agreement(source, target, target_from_source)
+    back = agreement(target, source, np.linalg.inv(target_from_source))
+    return Agreement(*((a + b) / 2 for a, b in zip(there, back, strict=True)))
+
+
+def _is_smooth(depth: np.ndarray) -> np.ndarray:
+    known, window = (depth > 0).astype(np.float32), (NORMAL_WINDOW, NORMAL_WINDOW)
+    share, total = cv2.blur(known, window), cv2.blur(known / np.maximum(depth, np.float32(1e-9)), window)
+    return (share > 0.5) & (np.abs(total * depth - share) < EDGE_STEP * share)
+
+
+def _shading(rgba: np.ndarray) -> np.ndarray:
+    """(H, W, 3): the logarithm of brightness, and its slopes. NaN where there is no colour."""
+    grey = cv2.cvtColor(rgba, cv2.COLOR_RGBA2GRAY).astype(np.float32)
+    grey[rgba[..., 3] < 250] = np.nan
+    shade = np.log(cv2.GaussianBlur(grey, (5, 5), SHADE_BLUR) + np.float32(BLACK_LEVEL))
+    return cv2.merge(
+        [shade, *(cv2.Sobel(shade, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))]
+    )
+
+
+def _sample(usable: np.ndarray, facing: np.ndarray, shading: np.ndarray, count: int) -> np.ndarray:
+    rows = np.flatnonzero(usable)
+    if len(rows) <= count:
+        return rows
+    cells = (facing.reshape(-1, 3)[rows, :2] * (FACINGS - 0.01) + FACINGS).astype(np.intp) @ (1, 2 * FACINGS)
+    slopes = np.nan_to_num(np.hypot(*shading.reshape(-1, 3)[rows, 1:].T))
+    favours = (np.bincount(cells)[cells] ** -0.5, slopes)
+    totals = np.cumsum(sum(np.minimum(favour / (favour.mean() + 1e-9), 6) for favour in favours) + 0.2)
+    # One from each equal stretch, at a random place in it, so that the sample has no pattern.
+    places = (np.arange(count) + np.random.default_rng(0).random(count)) * (totals[-1] / count)
+    return rows[np.unique(np.searchsorted(totals, places).clip(max=len(rows) - 1))]

@@ -1,0 +1,21 @@
+"""The largest input that is taken. Each is checked before the memory or the disk is spent on it."""
+
+from pathlib import Path
+
+from reconstruct.errors import InputError
+
+MOST_PIXELS = 64_000_000  # A phone's largest photo has 48 million.
+MOST_FRAMES = 200_000  # Nearly an hour at 60 Hz.
+MOST_FILES = 5 * MOST_FRAMES
+MOST_TEXT_BYTES = 128 << 20
+MOST_UNPACKED_BYTES = 200 << 30
+LONGEST_PATH_M = 500.0  # The diagonal of the box around the cameras.
+POSSIBLE_MEDIAN_DEPTH_M = (0.03, 15.0)
+PLAUSIBLE_MEDIAN_DEPTH_M = (0.1, 4.5)  # Outside this there is a warning.
+
+
+def check_frame_count(count: int, source: Path) -> None:
+    if count > MOST_FRAMES:
+        raise InputError(
+            f"{source} has {count:,} frames, and the limit is {MOST_FRAMES:,}. Give a part of the scan."
+        )

@@ -1,0 +1,77 @@
+"""What a user can say about a scan where its files are silent or wrong."""
+
+import math
+from dataclasses import dataclass
+from os import PathLike
+from typing import TypedDict
+
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+
+# For each convention, the matrix whose columns are OpenCV's axes in it.
+AXES = {
+    "opencv": np.eye(4),
+    "opengl": np.diag([1.0, -1.0, -1.0, 1.0]),
+    "ros": np.array([[0.0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]]),
+}
+DIRECT, INVERSE, TRACK = "world-from-camera", "camera-from-world", "track"
+UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+
+Location = str | PathLike[str]
+Intrinsics = Location | tuple[float, float, float, float] | list[float] | np.ndarray
+
+
+class ScanKeywords(TypedDict, total=False):
+    """The keywords of `read_scan`. Each is also a flag, and docs/scans.md describes them."""
+
+    intrinsics: Intrinsics | None
+    depth_unit: str | float | None
+    pose_unit: str | float | None
+    axes: str | None
+    poses: str | None
+    tool_poses: Location | None
+    hand_eye: Location | None
+    color_topic: str | None
+    depth_topic: str | None
+    world_frame: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class ScanOptions:
+    intrinsics: Intrinsics | None = None
+    depth_unit: str | float | None = None
+    pose_unit: str | float | None = None
+    axes: str | None = None
+    poses: str | None = None
+    tool_poses: Location | None = None
+    hand_eye: Location | None = None
+    color_topic: str | None = None
+    depth_topic: str | None = None
+    world_frame: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.axes not in (None, *AXES):
+            raise unknown_name("--axes", str(self.axes), AXES)
+        if self.poses not in (None, DIRECT, INVERSE, TRACK):
+            raise unknown_name("--poses", str(self.poses), (DIRECT, INVERSE, TRACK))
+        metres(self.depth_unit), metres(self.pose_unit)
+
+
+def metres(unit: str | float | None) -> float | None:
+    """The length of a unit such as "mm", 0.0002 or "1/5000"."""
+    if unit is None:
+        return None
+    above, _, below = str(unit).strip().lower().partition("/")
+    try:
+        length = (UNITS.get(above) or float(above)) / float(below or 1)
+    except (ValueError, ZeroDivisionError):
+        length = math.nan
+    if not 1e-9 < length < 1e6:
+        raise InputError(f"{unit!r} is not a unit. Give m, cm, mm, or a length in metres such as 0.0002.")
+    return length
+
+
+def unit_name(length: float) -> str:
+    """As `metres` reads it."""
+    return next((name for name, known in UNITS.items() if math.isclose(known, length)), f"{length:.4g}")

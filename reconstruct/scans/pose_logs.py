@@ -1,0 +1,115 @@
+"""Poses in text files: one matrix, or a log with a row for each moment."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import number_in, read_lines, read_numbers
+from reconstruct.scans.listing import Entry
+from reconstruct.scans.timeline import Trajectory, pose_of
+from reconstruct.transforms import is_rigid
+
+ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
+COLUMNS = {
+    "time": r"t|time|stamp|timestamp|time_?s",
+    "frame": r"frame(_?(id|index|number))?|index",
+    **{axis: rf"(t|p|pos|position|translation)?[._]?{axis}" for axis in "xyz"},
+    **{f"q{axis}": rf"(q|quat|orientation|rotation)[._]?{axis}" for axis in "xyzw"},
+}
+POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
+TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
+
+
+def matrix_of(numbers: np.ndarray) -> np.ndarray:
+    """From 16 or 12 numbers by rows, or `x y z qx qy qz qw`. Anything else gives an invalid matrix."""
+    if len(numbers) in (12, 16):
+        return np.append(numbers, (0, 0, 0, 1))[:16].reshape(4, 4)
+    pose = pose_of(numbers[:3], numbers[3:]) if len(numbers) == 7 else None
+    return np.zeros((4, 4)) if pose is None else pose
+
+
+def read_pose(path: Path | None) -> np.ndarray | None:
+    try:
+        return None if path is None else matrix_of(read_numbers(path))
+    except ValueError:
+        return np.zeros((4, 4))
+
+
+def posed_from_log(entries: list[Entry], path: Path) -> list[Entry]:
+    """The entries with the poses of a log, matched by time, by frame number or else by order."""
+    keys, kind, matrices = _read_log(path)
+    if not matrices:
+        raise InputError(f"{path} holds no poses that can be read. Write {ROWS}.")
+    times = [entry.time for entry in entries if entry.time is not None]
+    numbers = [entry.number for entry in entries]
+    poses: list[np.ndarray | None] = []
+    if kind == "time" and len(times) == len(entries):
+        poses = _at_times(keys, matrices, times)
+    elif kind == "frame" or (kind == "time" and np.isin(numbers, keys).all()):
+        by_number = dict(zip(keys.tolist(), matrices, strict=True))
+        poses = [by_number.get(number) for number in numbers]
+    if not any(pose is not None for pose in poses):
+        if len(matrices) == len(entries):
+            poses = list(matrices)
+        elif kind is None and len(matrices) > max(numbers, default=0) >= len(entries):  # Frames were removed.
+            poses = [matrices[number] for number in numbers]
+        else:
+            raise InputError(
+                f"{path} has {len(matrices)} poses for {len(entries)} frames, and no times on the frames' "
+                "clock. If it is cut short, copy it again. Or give a pose for each frame, or --poses track."
+            )
+    return [replace(entry, pose=pose, pose_file=path) for entry, pose in zip(entries, poses, strict=True)]
+
+
+def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) -> list[np.ndarray | None]:
+    rows = np.array(
+        [
+            [key, *matrix[:3, 3], *Rotation.from_matrix(matrix[:3, :3]).as_quat()]
+            for key, matrix in zip(keys, matrices, strict=True)
+            if np.abs(matrix).max() < 1e9 and is_rigid(matrix)
+        ]
+    ).reshape(-1, 8)
+    if len(rows):
+        rows[:, 0] *= min(TIME_UNITS, key=lambda unit: abs(unit * np.median(rows[:, 0]) - np.median(times)))
+    trajectory = Trajectory(rows)
+    return [trajectory.at(time) for time in times]
+
+
+def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
+    """A key for each pose, whether the keys are a "time" or a "frame", and the poses."""
+    lines = read_lines(path)
+    for number, header in enumerate(lines[:5]):
+        places = {
+            name: place
+            for name, pattern in COLUMNS.items()
+            for place, title in enumerate(header)
+            if re.fullmatch(pattern, title.lower())
+        }
+        if places.keys() >= set(POSE_COLUMNS):
+            rows = _table(lines[number + 1 :], len(header))
+            kind = next((name for name in ("time", "frame") if name in places), None)
+            matrices = [matrix_of(row) for row in rows[:, [places[name] for name in POSE_COLUMNS]]]
+            return rows[:, places[kind] if kind else 0], kind, matrices
+    lines = [
+        line for line in lines if not np.isnan([number_in(field) for field in line]).all() or line[0] == "nan"
+    ]
+    width = int(np.median([len(line) for line in lines])) if lines else 0
+    if width == 4:  # Matrices on four lines. Open3D puts a line of three numbers before each.
+        rows = _table([line for line in lines if len(line) != 3], 4)
+        rows = rows[: len(rows) // 4 * 4].reshape(-1, 16)
+        return rows[:, 0], None, [matrix_of(row) for row in rows]
+    if width not in (7, 8, 12, 13, 16, 17):
+        return np.zeros(0), None, []
+    rows, timed = _table(lines, width), width in (8, 13, 17)
+    return rows[:, 0], "time" if timed else None, [matrix_of(row[int(timed) :]) for row in rows]
+
+
+def _table(lines: list[list[str]], width: int) -> np.ndarray:
+    """A line that is cut short keeps its place, so that those after it still meet their frames."""
+    return np.array([[number_in(f) for f in [*line, *[""] * width][:width]] for line in lines]).reshape(
+        -1, width
+    )

@@ -1,0 +1,162 @@
+"""Images and cameras in ROS messages, and the frames that two streams of them make."""
+
+import io
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from reconstruct.scans.images import DAMAGED, BrokenFrameError, Images, Size, check_size, decode
+from reconstruct.scans.intrinsics import Calibration, calibration_of, lens_of
+from reconstruct.scans.limits import check_frame_count
+from reconstruct.scans.listing import Listing
+from reconstruct.scans.readers.bags import Bag, Place
+from reconstruct.scans.timeline import associate, pose_of
+
+# For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
+ENCODINGS: dict[str, tuple[str, int, int | None]] = {
+    **dict.fromkeys(("16uc1", "mono16", "z16", "y16"), ("u2", 1, None)),
+    **dict.fromkeys(("mono8", "8uc1", "y8"), ("u1", 1, None)),
+    **dict.fromkeys(("bgr8", "8uc3"), ("u1", 3, cv2.COLOR_BGR2RGB)),
+    **dict.fromkeys(("bgra8", "8uc4"), ("u1", 4, cv2.COLOR_BGRA2RGB)),
+    **dict.fromkeys(("yuv422", "uyvy"), ("u1", 2, cv2.COLOR_YUV2RGB_UYVY)),
+    **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("u1", 2, cv2.COLOR_YUV2RGB_YUY2)),
+    "32fc1": ("f4", 1, None),
+    "rgb8": ("u1", 3, None),
+    "rgba8": ("u1", 4, None),
+    "rgb16": ("u2", 3, None),
+    "bgr16": ("u2", 3, cv2.COLOR_BGR2RGB),
+    "bayer_rggb8": ("u1", 1, cv2.COLOR_BayerRGGB2RGB),
+    "bayer_bggr8": ("u1", 1, cv2.COLOR_BayerBGGR2RGB),
+    "bayer_gbrg8": ("u1", 1, cv2.COLOR_BayerGBRG2RGB),
+    "bayer_grbg8": ("u1", 1, cv2.COLOR_BayerGRBG2RGB),
+}
+DEPTH_HEADER_BYTES = 12  # Before the PNG of compressed depth.
+
+
+@dataclass(frozen=True, slots=True)
+class BagImage:
+    bag: Bag
+    place: Place
+
+    @property
+    def path(self) -> Path:
+        return self.bag.path
+
+    def pixels(self) -> np.ndarray:
+        message = self.bag.message_at(self.place)
+        try:
+            return (
+                _raw(message, self.path) if hasattr(message, "encoding") else _compressed(message, self.path)
+            )
+        except BrokenFrameError:
+            raise
+        except (AttributeError, ValueError, struct.error, cv2.error) as error:
+            raise BrokenFrameError(
+                self.path, f"has a message on {self.place.topic} that {DAMAGED}"
+            ) from error
+
+    def checked_size(self) -> Size:
+        height, width = self.pixels().shape[:2]
+        return width, height
+
+
+class Shot(NamedTuple):
+    place: Place
+    stamp: float  # From its header, or else the time of recording.
+    frame: str
+
+
+def seconds(message: Any, place: Place) -> float:
+    stamp = message.header.stamp
+    return float(stamp.sec + stamp.nanosec / 1e9 or place.nanoseconds / 1e9)
+
+
+def encoding_of(message: Any) -> str:
+    return str(getattr(message, "encoding", None) or getattr(message, "format", "")).lower()
+
+
+def transform_of(message: Any) -> np.ndarray | None:
+    return None if message is None else pose_of(*np.split(row_of(message), [3]))
+
+
+def row_of(transform: Any) -> np.ndarray:
+    shift, turn = transform.translation, transform.rotation
+    return np.array([shift.x, shift.y, shift.z, turn.x, turn.y, turn.z, turn.w])
+
+
+def calibration_in(info: Any, source: Path, *, rectified: bool = False) -> Calibration | None:
+    """From a `CameraInfo`, whose fields have capitals in ROS 1."""
+    if info is None:
+        return None
+    matrix, projection, bending = (np.array(getattr(info, n, getattr(info, n.upper(), ()))) for n in "kpd")
+    size = (info.width, info.height)
+    if rectified and (straight := calibration_of(projection.reshape(3, 4)[:, :3], source, size)):
+        return straight
+    lens = None if rectified else lens_of(info.distortion_model, bending)
+    return calibration_of(matrix.reshape(3, 3), source, size, lens)
+
+
+def paired_shots(
+    bag: Bag, depth_topic: str, color_topic: str, listing: Listing
+) -> list[tuple[Shot, Shot | None]]:
+    """Each depth image in order, with the colour image of its moment."""
+    streams: dict[str, list[Shot]] = {depth_topic: [], color_topic: []}
+    for place, message in bag.messages(streams):
+        if message is None:
+            listing.skip(bag.path, f"has a message on {place.topic} that is damaged")
+        else:
+            streams[place.topic].append(
+                Shot(place, seconds(message, place), message.header.frame_id.strip("/"))
+            )
+            check_frame_count(len(streams[place.topic]), bag.path)
+    depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
+
+    def by(clock: Callable[[Shot], float]) -> list[tuple[Shot, Shot | None]]:
+        shots = {clock(shot): shot for shot in colors}
+        partners = associate([clock(shot) for shot in depths], list(shots))
+        return [(shot, shots.get(partners.get(clock(shot), np.nan))) for shot in depths]
+
+    # Two cameras may stamp their images from clocks that have nothing in common.
+    stamped, recorded = by(lambda shot: shot.stamp), by(lambda shot: shot.place.nanoseconds / 1e9)
+    counts = [sum(color is not None for _, color in pairs) for pairs in (stamped, recorded)]
+    return stamped if 2 * counts[0] >= counts[1] else recorded
+
+
+def images_of(bag: Bag, depth: Shot, color: Shot | None, depth_unit: float | None = None) -> Images:
+    return Images(BagImage(bag, depth.place), color and BagImage(bag, color.place), depth_unit=depth_unit)
+
+
+def _raw(message: Any, path: Path) -> np.ndarray:
+    if encoding_of(message) not in ENCODINGS:
+        raise BrokenFrameError(path, f"has images in the encoding {message.encoding!r}, which cannot be read")
+    kind, channels, conversion = ENCODINGS[encoding_of(message)]
+    width, height = check_size((message.width, message.height), path)
+    dtype = np.dtype(kind).newbyteorder(">" if message.is_bigendian else "<")
+    rows = message.data.reshape(height, -1)[:, : width * channels * dtype.itemsize]
+    values = np.ascontiguousarray(rows).view(dtype).astype(kind).reshape(height, width, channels)
+    return (
+        cv2.cvtColor(values, conversion)
+        if conversion is not None
+        else values.squeeze(2)
+        if channels == 1
+        else values
+    )
+
+
+def _compressed(message: Any, path: Path) -> np.ndarray:
+    data, encoding = message.data.tobytes(), encoding_of(message)
+    if "compresseddepth" not in encoding:
+        return decode(io.BytesIO(data), path)
+    if "rvl" in encoding:
+        raise BrokenFrameError(path, "has depth compressed as RVL, which cannot be read (record it as PNG)")
+    values = decode(io.BytesIO(data[DEPTH_HEADER_BYTES:]), path)
+    if not encoding.startswith("32fc1"):
+        return values
+    gain, offset = struct.unpack_from("<ff", data, 4)  # Floats are stored as whole steps of inverse depth.
+    with np.errstate(all="ignore"):
+        return np.where(values > 0, gain / (values - np.float32(offset)), 0).astype(np.float32)

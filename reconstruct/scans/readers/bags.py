@@ -1,0 +1,127 @@
+"""The messages of a ROS 1 bag, a ROS 2 bag or an MCAP file, read without ROS."""
+
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from threading import RLock
+from typing import Any, NamedTuple
+
+from reconstruct.errors import InputError
+from reconstruct.scans.archives import Scratch
+from reconstruct.scans.files import contents, starts_with
+
+ROS1_MAGIC = b"#ROSBAG V2"
+# The library knows a file by its suffix.
+SUFFIXES = {ROS1_MAGIC: ".bag", b"\x89MCAP": ".mcap", b"SQLite format 3": ".db3"}
+# RealSense's library ends each image with its depth unit, which the definition in the file leaves out.
+UNDECLARED_BYTES = 4
+
+
+class Place(NamedTuple):
+    """Where a message is. `turn` counts earlier ones that have the same topic and time."""
+
+    part: int
+    topic: str
+    nanoseconds: int
+    turn: int
+
+
+def is_bag(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() != ".db" and starts_with(path, *SUFFIXES)
+    files = contents(path)
+    return "metadata.yaml" in files and any(".db3" in name or ".mcap" in name for name in files)
+
+
+class Bag:
+    """It stays open, so that images are read when they are needed."""
+
+    def __init__(self, path: Path) -> None:
+        from rosbags import rosbag1, rosbag2
+        from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+
+        self.path, self._lock, self._scratch = path, RLock(), Scratch()
+        self._ros1 = starts_with(path, ROS1_MAGIC)
+        self._types = get_typestore(Stores.ROS1_NOETIC if self._ros1 else Stores.LATEST)
+        for name in ("tf/msg/tfMessage", "tf2_msgs/msg/TFMessage"):
+            if name not in self._types.types:
+                self._types.register(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", name))
+        opened = ExitStack()
+        weakref.finalize(self, opened.close)
+        with self._reading():
+            kind = rosbag1.Reader if self._ros1 else rosbag2.Reader
+            self._parts: list[Any] = [opened.enter_context(kind(part)) for part in self._storage()]
+        # The type of each topic that has messages, such as "Image".
+        self.topics: dict[str, str] = {
+            connection.topic: connection.msgtype.rpartition("/")[2]
+            for part in self._parts
+            for connection in part.connections
+            if connection.msgcount
+        }
+
+    def messages(self, topics: Collection[str]) -> Iterator[tuple[Place, Any]]:
+        """A message that cannot be decoded is None."""
+        for number, part in enumerate(self._parts):
+            last: dict[str, Place] = {}
+            if connections := [connection for connection in part.connections if connection.topic in topics]:
+                with self._reading():
+                    for connection, time, data in part.messages(connections):
+                        place = Place(number, connection.topic, time, 0)
+                        if (before := last.get(place.topic)) and before.nanoseconds == time:
+                            place = place._replace(turn=before.turn + 1)
+                        last[place.topic] = place
+                        yield place, self._decoded(data, connection.msgtype)
+
+    def first(self, topic: str) -> Any:
+        return next((message for _, message in self.messages([topic]) if message is not None), None)
+
+    def message_at(self, place: Place) -> Any:
+        part = self._parts[place.part]
+        connections = [connection for connection in part.connections if connection.topic == place.topic]
+        with self._lock, self._reading():
+            found = part.messages(connections, place.nanoseconds, place.nanoseconds + 1)
+            connection, _, data = list(islice(found, place.turn + 1))[place.turn]
+            found.close()
+        return self._decoded(data, connection.msgtype)
+
+    def _storage(self) -> list[Path]:
+        """Links to the files, named as the library wants. Only the index says how a bag is compressed."""
+        files = list(contents(self.path).values()) if self.path.is_dir() else [self.path]
+        if any(file.suffix == ".zstd" for file in files) or self._is_compressed():
+            return [self.path]
+        links: list[Path] = []
+        for file in files:
+            for suffix in (suffix for magic, suffix in SUFFIXES.items() if starts_with(file, magic)):
+                links.append(self._scratch.folder / f"{len(links)}{suffix}")
+                links[-1].symlink_to(file.resolve())
+        if not links:
+            raise ValueError("no file in it begins as a bag does")
+        return links
+
+    def _is_compressed(self) -> bool:
+        index = contents(self.path).get("metadata.yaml")
+        return index is not None and b"compression_format: zstd" in index.read_bytes().replace(b'"', b"")
+
+    def _decoded(self, data: bytes, kind: str) -> Any:
+        decode = self._types.deserialize_ros1 if self._ros1 else self._types.deserialize_cdr
+        for length in (len(data), len(data) - UNDECLARED_BYTES):
+            try:
+                return decode(memoryview(data)[:length], kind)
+            except Exception:  # As in `_reading`.
+                continue
+        return None
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # Damage is met with errors of every kind, assertions among them.
+            repair = "rosbag reindex" if self._ros1 else "ros2 bag reindex` or `mcap recover"
+            detail = str(error).replace(str(self._scratch.folder), "").rstrip(".") or type(error).__name__
+            raise InputError(
+                f"{self.path} is cut short or damaged ({detail}). Copy it again, or mend it with `{repair}`."
+            ) from error

@@ -1,0 +1,116 @@
+"""Colour and depth images, side by side or in a folder each. ScanNet's and Open3D's layouts are two such."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import contents, first_of, numbered
+from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
+from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import TRACK, ScanOptions
+from reconstruct.scans.pose_logs import posed_from_log, read_pose
+from reconstruct.scans.timeline import associate
+
+COLOR_FOLDERS = ("color", "colour", "rgb", "image", "images", "colors", "rgbs")
+DEPTH_FOLDERS = ("depth", "depths", "depth_images")
+POSE_LOGS = ("trajectory.log", "poses.txt", "poses.csv", "trajectory.txt", "traj.txt", "odometry.log")
+COLOR_WORDS = "colou?r|rgb|image|img|frame"
+
+# Names whose number is a time, with the unit of that number: seconds with a fraction, Redwood's
+# index-microseconds, and whole milli-, micro- or nanoseconds since 1970.
+TIMES = {r"\d+\.\d+": 1.0, r"(?<=^\d{7}-)\d{12}": 1e-6, r"1\d{12}": 1e-3, r"1\d{15}": 1e-6, r"1\d{18}": 1e-9}
+
+
+def matches(folder: Path) -> bool:
+    colors, depths = _images(folder)
+    return bool(depths and (colors or first_of(contents(folder), *DEPTH_FOLDERS)))
+
+
+def matches_scannet(folder: Path) -> bool:
+    files = contents(folder)
+    return "intrinsic_depth.txt" in files | contents(files.get("intrinsic")) and "color" in files
+
+
+def matches_open3d(folder: Path) -> bool:
+    files = contents(folder)
+    signs = {"camera_intrinsic.json", "trajectory.log"} & (files | contents(files.get("scene"))).keys()
+    return bool(signs and first_of(files, *DEPTH_FOLDERS, *COLOR_FOLDERS))
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    files, listing = contents(folder), Listing()
+    color_files, depth_files = _images(folder)
+    if not depth_files:
+        raise InputError(
+            f"{folder} has no depth images. Add a folder depth/ with a 16-bit PNG for each frame."
+        )
+    calibrations = find_calibrations(options, folder, first_of(files, "intrinsic", "intrinsics"))
+    if calibrations is None:
+        raise no_intrinsics(folder)
+    timed = all(_time(path) is not None for path in depth_files + color_files)
+    colors, depths = _by_key(color_files, timed), _by_key(depth_files, timed)
+    partners = associate(sorted(depths), list(colors)) if timed else _partners(sorted(depths), sorted(colors))
+    pose_folder = first_of(files, "pose", "poses")
+    poses = numbered(contents(pose_folder), r"\D*(\d+)\D*\.txt")
+    for index, (key, path) in enumerate(sorted(depths.items())):
+        number, images = index if timed else int(key), image_files(path, colors.get(partners.get(key, -1)))
+        source = poses.get(number, (pose_folder or folder) / f"{number}.txt")
+        pose = read_pose(poses.get(number))
+        listing.entries.append(Entry(images, *calibrations, pose, source, number, key if timed else None))
+    for key in [] if timed else sorted(colors.keys() - partners.values()):
+        listing.skip(colors[key], "has no depth image")
+    log = first_of(contents(files.get("scene")) | files, *POSE_LOGS)
+    if log and not poses and options.poses != TRACK:
+        listing.entries = posed_from_log(listing.entries, log)
+    return listing
+
+
+def _images(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Those of colour and those of depth, if they have a number in their names."""
+
+    def among(files: dict[str, Path], types: str) -> list[Path]:
+        return [path for name, path in files.items() if re.fullmatch(rf".*\d.*{types}", name)]
+
+    files = contents(folder)
+    if depth_folder := first_of(files, *DEPTH_FOLDERS):
+        color_folder = first_of(files, *COLOR_FOLDERS)
+        return among(contents(color_folder), COLOR_TYPES), among(contents(depth_folder), DEPTH_TYPES)
+    colors = {
+        name: path for name, path in files.items() if re.search(COLOR_WORDS, name) and "depth" not in name
+    }
+    return among(colors, COLOR_TYPES), among(
+        {n: path for n, path in files.items() if "depth" in n}, DEPTH_TYPES
+    )
+
+
+def _time(path: Path) -> float | None:
+    for pattern, unit in TIMES.items():
+        if match := re.search(rf"(?<!\d)(?:{pattern})(?!\d)", path.stem):
+            return float(match[0]) * unit
+    return None
+
+
+def _by_key(paths: Iterable[Path], timed: bool) -> dict[float, Path]:
+    """By time, or by the last number in the name."""
+    found: dict[float, Path] = {}
+    for path in paths:
+        if re.search(r"\(\d+\)$| copy( \d+)?$", path.stem.lower()):  # A file manager's duplicate.
+            continue
+        key = (_time(path) or 0.0) if timed else float(re.findall(r"\d+", path.name)[-1][-15:])
+        if key in found and found[key].stem != path.stem:
+            raise InputError(
+                f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
+            )
+        found[key] = path
+    return found
+
+
+def _partners(depths: list[float], colors: list[float]) -> dict[float, float]:
+    """By number, unless one kind is simply counted from another start."""
+    if len(depths) == len(colors) > 2 and np.ptp(np.subtract(depths, colors)) == 0:
+        return dict(zip(depths, colors, strict=True))
+    return {number: number for number in set(depths) & set(colors)}

@@ -1,0 +1,55 @@
+"""Frame files, as in 7-Scenes and 3DMatch: `frame-N.color.png`, `frame-N.depth.png`, `frame-N.pose.txt`."""
+
+import re
+from pathlib import Path
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import contents, numbered
+from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
+from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.pose_logs import read_pose
+
+COLOR = rf"frame[-_](\d+)\.color{COLOR_TYPES}"
+DEPTH = rf"frame[-_](\d+)\.depth{DEPTH_TYPES}"
+POSE = r"frame[-_](\d+)\.pose\.txt"
+SEQUENCE = r"seq[-_]?(\d+)"
+
+
+def matches(folder: Path) -> bool:
+    return bool(_sequences(folder))
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    listing, start = Listing(), 0
+    for sequence in _sequences(folder):
+        files = contents(sequence)
+        colors, depths, poses = (numbered(files, pattern) for pattern in (COLOR, DEPTH, POSE))
+        if not depths:
+            raise InputError(f"{sequence} has no depth images. Add a 16-bit frame-N.depth.png per frame.")
+        # Only a sequence looks above itself: beside any other scan, a file may belong to another camera.
+        above = sequence.resolve().parent if re.fullmatch(SEQUENCE, sequence.resolve().name.lower()) else None
+        calibrations = find_calibrations(options, sequence, above)
+        if calibrations is None:
+            raise no_intrinsics(sequence, "camera-intrinsics.txt")
+        for number, path in sorted((poses | colors | depths).items()):
+            if number not in depths:
+                listing.skip(path, "has no depth image")
+                continue
+            pose_file = poses.get(number, path.with_name(f"{path.name.partition('.')[0]}.pose.txt"))
+            images, pose = image_files(path, colors.get(number)), read_pose(poses.get(number))
+            listing.entries.append(Entry(images, *calibrations, pose, pose_file, start + number))
+        start = listing.entries[-1].number + 1
+    return listing
+
+
+def _sequences(folder: Path) -> list[Path]:
+    """The folder itself, or its `seq-NN` folders, which are passes over one place in one world frame."""
+    if _holds_frames(folder):
+        return [folder]
+    return [path for _, path in sorted(numbered(contents(folder), SEQUENCE).items()) if _holds_frames(path)]
+
+
+def _holds_frames(folder: Path) -> bool:
+    return any(re.fullmatch(f"{COLOR}|{DEPTH}|{POSE}", name) for name in contents(folder))

@@ -1,0 +1,89 @@
+"""Polycam's raw data: `keyframes/` with `images`, `cameras`, `depth` and `confidence`, named by time."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import contents, numbered, numbers_in, read_json, required
+from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, phone_images, read_color
+from reconstruct.scans.intrinsics import Calibration, calibration_of, pinhole_in
+from reconstruct.scans.lenses import Lens
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.pose_logs import matrix_of
+from reconstruct.scans.readings import Reading
+
+POSE_KEYS = [f"t_{row}{column}" for row in range(3) for column in range(4)]
+HIGHEST_CONFIDENCE = 255.0
+
+SAMPLED_IMAGES = 6
+BLACK = 12  # Out of 255, with room for JPEG's ringing.
+WIDEST_BORDER = 0.08  # Of the shorter side.
+
+
+def matches(folder: Path) -> bool:
+    files = contents(folder)
+    return "keyframes" in files or (
+        bool({"cameras", "corrected_cameras"} & files.keys()) and "depth" in files
+    )
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    keyframes = contents(folder).get("keyframes", folder)
+
+    def found(name: str, types: str) -> dict[int, Path]:
+        return numbered(contents(contents(keyframes).get(name)), rf"(\d+){types}")
+
+    # The corrected cameras have had their drift removed, and go with the corrected images.
+    corrected = found("corrected_cameras", r"\.json")
+    straight = found("corrected_images", COLOR_TYPES) if corrected else {}
+    records, colors = corrected or found("cameras", r"\.json"), straight or found("images", COLOR_TYPES)
+    advice = 'Turn on developer mode in Polycam, and export a LiDAR capture as "raw data".'
+    required(keyframes, "depth", advice)
+    if not records:
+        raise InputError(f"{keyframes} has no cameras/ with a JSON file for each frame. {advice}")
+    depths, confidences = found("depth", r"\.png"), found("confidence", r"\.png")
+    listing, lens = (
+        Listing(reading=Reading(axes="opengl")),
+        Lens(border=_black_border(list(straight.values()))),
+    )
+    for number, (stamp, path) in enumerate(sorted((records | depths).items())):
+        if stamp not in depths or stamp not in records:
+            listing.skip(path, "has no camera" if stamp in depths else "has no depth image")
+            continue
+        try:
+            record = read_json(source := records[stamp])
+        except InputError:
+            listing.skip(records[stamp], "is not valid JSON")
+            continue
+        matrix, size = pinhole_in(record, "fx", "fy", "cx", "cy"), numbers_in(record, "width", "height")
+        if (camera := calibration_of(matrix, source, size)) is None:
+            listing.skip(source, "has no valid intrinsics")
+            continue
+        images = phone_images(path, colors.get(stamp), confidences.get(stamp), HIGHEST_CONFIDENCE)
+        numbers, cropped = (
+            numbers_in(record, *POSE_KEYS),
+            Calibration(camera.matrix, source, camera.size, lens),
+        )
+        pose = None if numbers is None else matrix_of(numbers)
+        listing.entries.append(Entry(images, cropped, camera, pose, source, number, stamp / 1e6))
+    return listing
+
+
+def _black_border(paths: list[Path]) -> int:
+    """How many pixels to cut from each edge, so that none is left which is black in all of several images."""
+    lit = []
+    for path in paths[:: max(len(paths) // SAMPLED_IMAGES, 1)]:
+        with suppress(BrokenFrameError):
+            lit.append(read_color(ImageFile(path)).max(axis=2) > BLACK)
+    if not lit:
+        return 0
+    ever = np.any([image for image in lit if image.shape == lit[0].shape], axis=0)
+    widest = int(WIDEST_BORDER * min(ever.shape))
+    for border in range(widest + 1):
+        inner = ever[border : len(ever) - border, border : ever.shape[1] - border]
+        if min(edge.mean() for edge in (inner[0], inner[-1], inner[:, 0], inner[:, -1])) > 0.98:
+            return border and border + 2  # The next pixels are still dimmed.
+    return widest

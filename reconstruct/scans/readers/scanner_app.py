@@ -1,0 +1,75 @@
+"""The "All Data" export of 3D Scanner App: `frame_N.json`, `frame_N.jpg`, `depth_N.png`, `conf_N.png`.
+
+The JSON can hold GPS positions. Only the pose, the intrinsics and the time are taken from it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import array_in, contents, numbered, read_json
+from reconstruct.scans.images import COLOR_TYPES, phone_images
+from reconstruct.scans.intrinsics import calibration_of
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.readings import Reading
+
+RECORD = r"frame_(\d+)\.json"
+COLOR = rf"frame_(\d+){COLOR_TYPES}"
+DEPTH = r"depth_(\d+)\.png"
+CONFIDENCE = r"conf_(\d+)\.png"
+
+EXPORT_AGAIN = 'Export the scan again from the app as "All Data".'
+
+
+def matches(folder: Path) -> bool:
+    files = contents(folder)
+    return bool(numbered(files, RECORD) or (numbered(files, CONFIDENCE) and numbered(files, DEPTH)))
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    files = contents(folder)
+    records, colors, depths, confidences = (numbered(files, p) for p in (RECORD, COLOR, DEPTH, CONFIDENCE))
+    if not depths:
+        raise InputError(f"{folder} has no depth images (depth_N.png), which need LiDAR. {EXPORT_AGAIN}")
+    listing = Listing(reading=Reading(axes="opengl"))
+    for number, path in sorted((records | colors | depths).items()):
+        if number not in depths or number not in records:
+            listing.skip(path, "has no frame_N.json" if number in depths else "has no depth image")
+            continue
+        try:
+            record = read_json(source := records[number])
+        except InputError:
+            listing.skip(records[number], "is not valid JSON")
+            continue
+        matrix = array_in(record, "intrinsics", 3, 3)
+        if (camera := calibration_of(matrix, source, _calibrated_size(record, matrix))) is None:
+            listing.skip(source, 'has no valid "intrinsics"')
+            continue
+        images = phone_images(path, colors.get(number), confidences.get(number))
+        pose, time = array_in(record, "cameraPoseARFrame", 4, 4), array_in(record, "time")
+        listing.entries.append(
+            Entry(images, camera, camera, pose, source, number, None if time is None else float(time))
+        )
+    if not listing.entries:
+        raise InputError(f"{folder} has no frame with intrinsics: {listing.skipped[-1]}. {EXPORT_AGAIN}")
+    return listing
+
+
+def _calibrated_size(record: Any, intrinsics: np.ndarray | None) -> np.ndarray | None:
+    """The camera's own image size, which holds even where the JPEGs were shrunk or left out.
+
+    ARKit's projection has 2 fx / width and 2 fy / height on its diagonal. Its other terms put the middle
+    of the image at (width - 1) / 2, so ARKit's pixel centres are at whole numbers, like ours. A projection
+    that does not agree with the intrinsics in those terms was made for some other viewport.
+    """
+    projection = array_in(record, "projectionMatrix", 4, 4)
+    if intrinsics is None or projection is None or projection.diagonal()[:2].min() < 1e-3:
+        return None
+    size = 2 * intrinsics.diagonal()[:2] / projection.diagonal()[:2]
+    centre = size * (1 + projection[:2, 2] * (-1, 1)) / 2 - 0.5
+    if np.abs(size - size.round()).max() > 0.05 or np.abs(centre - intrinsics[:2, 2]).max() > 1:
+        return None
+    return size

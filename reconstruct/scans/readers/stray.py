@@ -1,0 +1,60 @@
+"""Stray Scanner: `rgb.mp4`, `depth/`, `confidence/`, `odometry.csv` and `camera_matrix.csv`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.files import contents, number_in, numbered, numbers_in, read_text, required
+from reconstruct.scans.images import DEPTH_TYPES, phone_images
+from reconstruct.scans.intrinsics import calibration_of, find_calibrations, no_intrinsics, pinhole_in
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.pose_logs import POSE_COLUMNS, matrix_of
+from reconstruct.scans.video import Video, VideoFrame
+
+CAMERA_SIZE = (1920, 1440)
+IMAGE = rf"(\d+){DEPTH_TYPES}"
+
+
+def matches(folder: Path) -> bool:
+    return len({"odometry.csv", "camera_matrix.csv", "rgb.mp4"} & contents(folder).keys()) >= 2
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    files, source = contents(folder), required(folder, "odometry.csv")
+    depths, confidences = (numbered(contents(files.get(name)), IMAGE) for name in ("depth", "confidence"))
+    if not depths:
+        raise InputError(f"{folder} has no depth images in depth/. Record on a device that has LiDAR.")
+    rows, video, listing = _read_odometry(source), Video(required(folder, "rgb.mp4")), Listing()
+    usual = find_calibrations(options, folder)
+    for number, path in sorted(depths.items()):
+        row = rows.get(number, {})
+        camera = calibration_of(pinhole_in(row, "fx", "fy", "cx", "cy"), source) or (usual and usual[0])
+        if not camera:
+            raise no_intrinsics(folder, "camera_matrix.csv")
+        if camera.size is None and np.allclose(camera.matrix[:2, 2], np.divide(CAMERA_SIZE, 2), rtol=0.05):
+            camera = replace(camera, size=CAMERA_SIZE)  # Which holds even if the video was shrunk.
+        color = VideoFrame(video, number) if number < len(video) else None
+        images = replace(phone_images(path, None, confidences.get(number)), color=color)
+        numbers, time = numbers_in(row, *POSE_COLUMNS), numbers_in(row, "timestamp")
+        pose, stamp = (
+            None if numbers is None else matrix_of(numbers),
+            None if time is None else float(time[0]),
+        )
+        listing.entries.append(Entry(images, camera, camera, pose, source, number, stamp))
+    if (short := max(depths) + 1 - len(video)) > 1:
+        listing.warnings.append(f"rgb.mp4 ends {short} frames before the depth does. Those have no colour.")
+    return listing
+
+
+def _read_odometry(path: Path) -> dict[float, dict[str, float]]:
+    """The rows by frame number. Newer files have more columns, of which some may be empty."""
+    header, *lines = [
+        [field.strip() for field in line.split(",")] for line in read_text(path).lower().split("\n")
+    ]
+    if not {"frame", *POSE_COLUMNS} <= set(header):
+        raise InputError(f"{path} is cut short, or lacks the header 'timestamp, frame, x, y, z, qx, ...'.")
+    rows = [dict(zip(header, map(number_in, line), strict=False)) for line in lines]
+    return {row["frame"]: row for row in rows if "frame" in row}

@@ -1,0 +1,73 @@
+"""TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each on its own clock."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.pinholes import pinhole
+from reconstruct.scans.files import contents, finder, number_in, read_lines, required
+from reconstruct.scans.images import image_files
+from reconstruct.scans.intrinsics import Calibration, find_calibrations, no_intrinsics
+from reconstruct.scans.limits import check_frame_count
+from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.options import TRACK, ScanOptions
+from reconstruct.scans.timeline import Trajectory, associate
+
+DEPTH_UNIT = 1 / 5000
+
+# The data set's three Kinects, as fx, fy, cx, cy at 640x480.
+FREIBURG = {
+    "1": (517.3, 516.5, 318.6, 255.3),
+    "2": (520.9, 521.0, 325.1, 249.7),
+    "3": (535.4, 539.2, 320.1, 247.6),
+}
+
+
+def matches(folder: Path) -> bool:
+    return bool({"rgb.txt", "depth.txt", "groundtruth.txt"} & contents(folder).keys())
+
+
+def read(folder: Path, options: ScanOptions) -> Listing:
+    files, listing = contents(folder), Listing()
+    index = required(folder, "depth.txt", "Add it, with a line 'timestamp path' per depth image.")
+    depths = _read_index(index, listing)
+    colors = _read_index(files["rgb.txt"], Listing()) if "rgb.txt" in files else {}
+    pose_file = files.get("groundtruth.txt", folder / "groundtruth.txt")
+    lines = read_lines(pose_file) if pose_file.is_file() else []
+    trajectory = Trajectory([[number_in(field) for field in line] for line in lines if len(line) == 8])
+    calibrations = find_calibrations(options, folder) or _by_name(folder)
+    color_times = associate(sorted(depths), list(colors))
+    for number, (time, path) in enumerate(sorted(depths.items())):
+        images = image_files(path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT)
+        listing.entries.append(Entry(images, *calibrations, trajectory.at(time), pose_file, number, time))
+    if lines and depths and options.poses != TRACK and all(entry.pose is None for entry in listing.entries):
+        raise InputError(
+            f"{pose_file} has no pose at the time of any image. Write rows of 'time x y z qx qy qz qw' "
+            "on the images' clock, or give --poses track."
+        )
+    return listing
+
+
+def _by_name(folder: Path) -> tuple[Calibration, Calibration]:
+    for name in (folder.absolute().name, folder.resolve().name, folder.absolute().parent.name):
+        if match := re.search(r"(?:freiburg|(?<![a-z])fr)[-_ ]?([123])(?!\d)", name.lower()):
+            calibration = Calibration(pinhole(*FREIBURG[match[1]]), folder, (640, 480))
+            return calibration, calibration
+    raise InputError(f"{no_intrinsics(folder)} Its name does not say freiburg1, 2 or 3.")
+
+
+def _read_index(index: Path, listing: Listing) -> dict[float, Path]:
+    """The listed images that exist, by time."""
+    images, find = {}, finder(index.parent)
+    check_frame_count(len(lines := read_lines(index)), index)
+    for stamp, *words in lines:
+        path = find(" ".join(words))
+        if not words or not np.isfinite(number_in(stamp)):
+            listing.skip(index, "has a line that is not 'timestamp path'")
+        elif not path.is_file():
+            listing.skip(path, "is listed but missing")
+        else:
+            images[float(stamp)] = path
+    return images

@@ -1,0 +1,63 @@
+"""Join streams that were recorded on clocks of their own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
+
+from reconstruct.transforms import rigid
+
+COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
+POSE_WITHIN_S = 0.02  # A sample this near will do, even at the edge of a gap.
+LONGEST_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
+
+
+def associate(depth_times: Sequence[float], color_times: Sequence[float]) -> dict[float, float]:
+    """Each depth time's colour time. The nearest pairs are made first, and no image is used twice."""
+    color_times = sorted(color_times)
+    after = np.searchsorted(color_times, depth_times)
+    pairs = [
+        (abs(depth - color), depth, color)
+        for depth, index in zip(depth_times, after, strict=True)
+        for color in color_times[max(index - 1, 0) : index + 1]
+    ]
+    chosen: dict[float, float] = {}
+    taken = set()
+    for apart, depth, color in sorted(pairs):
+        if apart <= COLOR_WITHIN_S and depth not in chosen and color not in taken:
+            chosen[depth] = color
+            taken.add(color)
+    return chosen
+
+
+def pose_of(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray | None:
+    """None where tracking was lost, which leaves a quaternion that is not of unit length."""
+    if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < 0.05):
+        return None
+    return rigid(Rotation.from_quat(xyzw).as_matrix(), position)
+
+
+class Trajectory:
+    """Poses between samples. Rows are `t x y z qx qy qz qw`, and those that are not valid are left out."""
+
+    def __init__(self, rows: ArrayLike) -> None:
+        table = np.reshape(np.asarray(rows, float), (-1, 8))
+        table = table[np.isfinite(table).all(axis=1)]
+        table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < 0.05]
+        self.times, first = np.unique(table[:, 0], return_index=True)
+        self._rows = table[first]
+
+    def at(self, time: float) -> np.ndarray | None:
+        if not len(self.times):
+            return None
+        index = int(np.searchsorted(self.times, time))
+        before, after = self._rows[max(index - 1, 0)], self._rows[min(index, len(self.times) - 1)]
+        gap = after[0] - before[0]
+        nearest = min(abs(time - before[0]), abs(time - after[0]))
+        if nearest > POSE_WITHIN_S and not 0 < gap <= LONGEST_POSE_GAP_S:
+            return None
+        share = (time - before[0]) / gap if gap else 0.0
+        start, end = Rotation.from_quat(before[4:]), Rotation.from_quat(after[4:])
+        rotation = start * (start.inv() * end) ** share
+        return rigid(rotation.as_matrix(), (1 - share) * before[1:4] + share * after[1:4])

@@ -1,0 +1,80 @@
+"""Try readings of a scan on a few pairs of its frames."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from reconstruct.scans.glances import Glance, glance_at
+from reconstruct.scans.layers import Layer, mutual_agreement
+from reconstruct.scans.readings import Reading
+from reconstruct.scans.scan import Scan
+
+PAIRS = 12
+SIDE, SAMPLES = 128, 400
+# Consecutive video frames agree whatever the poses mean, so a pair is taken once the camera has turned by
+# this many radians, or once a tenth of the pixels have changed their depth by this share.
+LEAST_TURN, LEAST_CHANGE = 0.17, 0.15
+DEPTH_ONLY_SHARE = 0.1  # With fewer frames in colour than this, those without take part too.
+
+
+class Trials:
+    """The scan has its poses as stored. The pairs do not depend on how those are read."""
+
+    def __init__(self, scan: Scan, stored: np.ndarray) -> None:
+        colored = len(scan.color_frames) >= max(DEPTH_ONLY_SHARE * len(scan), 3)
+        usable = scan.color_frames if colored else list(range(len(scan)))
+        outline = cache(lambda index: glance_at(scan.without_color(index), SIDE // 4))
+        starts = np.unique(np.linspace(0, len(usable) - 2, PAIRS).astype(int))
+        # Every other pair is twice as far apart, which shows a small error of scale.
+        pairs = {
+            (usable[start], _partner(usable, start, stored, outline, 1 + turn % 2))
+            for turn, start in enumerate(starts)
+        }
+        self._pairs = sorted({(min(pair), max(pair)) for pair in pairs})
+        self._frames = sorted({index for pair in self._pairs for index in pair})
+        self._layers = {index: Layer(glance_at(scan[index], SIDE), SAMPLES) for index in self._frames}
+        self._stored, self._intrinsics = stored[self._frames], scan.stored[0].depth_optics.intrinsics()
+
+    def scores(self, readings: Sequence[Reading]) -> np.ndarray:
+        """For each, from 0 to 1: the share of carried points that agree in depth and brightness."""
+        # A reading of depth or intrinsics is a linear map of the points that the usual reading gives.
+        poses = np.stack(
+            [
+                reading.world_from_cameras(self._stored) @ reading.points_from_usual(self._intrinsics)
+                for reading in readings
+            ]
+        )
+        by_frame = dict(zip(self._frames, poses.swapaxes(0, 1), strict=True))
+        with np.errstate(all="ignore"):
+            each = [
+                mutual_agreement(
+                    self._layers[a], self._layers[b], np.linalg.solve(by_frame[b], by_frame[a])
+                ).score
+                for a, b in self._pairs
+            ]
+        return np.nan_to_num(each).mean(axis=0)
+
+
+def _partner(
+    usable: list[int], start: int, stored: np.ndarray, outline: Callable[[int], Glance], times: int
+) -> int:
+    first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
+    direction = 1 if start + farthest < len(usable) else -1
+    while True:
+        other = usable[start + direction * step]
+        cosine = (np.trace(stored[first, :3, :3].T @ stored[other, :3, :3]) - 1) / 2
+        if (
+            step == farthest
+            or cosine < np.cos(LEAST_TURN)
+            or _change(outline(first), outline(other)) > LEAST_CHANGE
+        ):
+            return usable[start + direction * min(times * step, farthest)]
+        step = min(2 * step, farthest)
+
+
+def _change(first: Glance, second: Glance) -> float:
+    both = (first.depth > 0) & (second.depth > 0)
+    return (
+        float(np.quantile(np.abs(np.log(first.depth[both] / second.depth[both])), 0.9)) if both.any() else 0.0
+    )

@@ -1,0 +1,209 @@
+"""Settle how a scan is read: as its format says, in the one other way that clearly fits, or not at all."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.checks import depth_figures, travel
+from reconstruct.scans.intrinsics import off_centre
+from reconstruct.scans.limits import LONGEST_PATH_M, PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
+from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
+from reconstruct.scans.readings import Reading
+from reconstruct.scans.scan import Scan
+from reconstruct.scans.trials import Trials
+
+# What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
+DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)
+
+# Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
+# direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
+FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
+UNMOVED = 0.8
+# Ratios of two scores' odds.
+CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
+
+FACTORS = 1.04 ** np.array([*range(-72, -12, 3), *range(-12, 12), *range(12, 73, 3)])
+FOCAL_FACTORS = FACTORS[(FACTORS > 0.4) & (FACTORS < 2.5)]
+SAME_FACTOR = 1.09  # Real scans fit best within 5% of their true scale and focal length.
+OFF_CENTRE = 0.1
+STRAY_DISTANCE, MOST_STRAYS = 10.0, 0.1  # Times the scan's usual extent; and a share of the frames.
+
+UNFIT = (
+    "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
+    "--pose-unit, --depth-unit and --intrinsics."
+)
+
+
+def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
+    """`scan` has its poses as stored, and `usual` is what its format says of them."""
+    unit, stored = scan.stored[0].depth_unit, scan.poses
+    usual = replace(
+        usual,
+        poses=options.poses if options.poses in (DIRECT, INVERSE) else usual.poses,
+        axes=options.axes or usual.axes,
+        pose_unit=metres(options.pose_unit) or usual.pose_unit,
+        depth_scale=(metres(options.depth_unit) or unit) / unit,
+    )
+    median, reading = depth_figures(scan, 5).median, usual
+    if stored is not None and len(scan) > 1:
+        trials = Trials(scan, stored)
+        if np.ptp(stored, axis=0).any() or trials.scores([usual])[0] > UNMOVED:
+            reading, warnings = _judge(scan, trials, _candidates(scan, usual, options, median), options)
+            scan = scan.warned(*warnings)
+        else:
+            scan = scan.posed(dict.fromkeys(range(len(scan))))
+            scan = scan.warned(
+                "Every frame has the same pose though the view changes, so the camera is tracked."
+            )
+    depth = median * reading.depth_scale
+    if not _within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
+        raise InputError(
+            f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
+            "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
+        )
+    return _without_strays(reading.applied_to(scan), depth)
+
+
+def _within(value: float, limits: tuple[float, float]) -> bool:
+    return limits[0] <= value <= limits[1]
+
+
+def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float) -> list[Reading]:
+    """The usual reading comes first. What the user has stated is not varied."""
+    frame, mounted = scan.stored[0], not np.array_equal(usual.hand_eye, np.eye(4))
+    depth_scales = [u / frame.depth_unit for u in DEPTH_UNITS if options.depth_unit is None]
+    depth_scales = [
+        s for s in depth_scales if not np.isclose(s, 1) and _within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
+    ]
+    if _within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
+        depth_scales.insert(0, usual.depth_scale)
+    # Frames show only the ratio of the two units. Of pairs with one ratio, the least unusual is kept.
+    by_ratio: dict[float, tuple[float, float]] = {}
+    pairs = product(depth_scales, [usual.pose_unit, *(UNITS.values() if options.pose_unit is None else ())])
+
+    def oddness(pair: tuple[float, float]) -> tuple[bool, int]:
+        changes = (pair[0] != usual.depth_scale) + (pair[1] != usual.pose_unit)
+        return not _within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
+
+    for scale, pose_unit in sorted(pairs, key=oddness):
+        by_ratio.setdefault(round(float(np.log(scale / pose_unit)), 3), (pose_unit, scale))
+    optics, image_scales = frame.depth_optics, [1.0]
+    if off_centre(optics.intrinsics(), optics.size) > OFF_CENTRE:
+        centring = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
+        image_scales.append(max(round(centring * 12), 1) / 12)  # Halves, thirds and quarters.
+    choices = product(
+        [usual.poses] if options.poses else (DIRECT, INVERSE),
+        [usual.axes] if options.axes else AXES,
+        by_ratio.values(),
+        (False, True) if mounted else (False,),
+        dict.fromkeys(image_scales),
+    )
+    others = (
+        replace(usual, poses=p, axes=a, pose_unit=u, depth_scale=s, hand_eye_inverted=h, image_scale=i)
+        for p, a, (u, s), h, i in choices
+    )
+    return list(dict.fromkeys([usual, *others]))
+
+
+def _judge(
+    scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions
+) -> tuple[Reading, list[str]]:
+    scores, usual, unit = trials.scores(readings), readings[0], scan.stored[0].depth_unit
+    # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
+    twins = np.array([_is_twin(reading, usual) for reading in readings])
+    best = int(scores.argmax())
+    if scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
+        best = int(np.flatnonzero(twins)[-1])
+    reading, score, warnings = readings[best], scores[best], []
+    turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
+    if not twins[best]:
+        rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > _lead(score, scores)
+        if rivals.sum() > 1:
+            ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
+            ways = " and with ".join(other.flags_from(usual, unit) for other in ranked)
+            raise InputError(
+                f"The frames of {scan.path} disagree as stored. They agree with {ways}. Give the right one."
+            )
+    if reading != usual:
+        warnings.append(
+            f"The scan is read with {reading.flags_from(usual, unit)}. "
+            + (
+                "Its depth would otherwise be unlikely for a workspace."
+                if twins[best]
+                else f"That way its frames agree at {score:.0%} of the points tried, "
+                f"and as stored at {scores[0]:.0%}."
+            )
+        )
+    warnings += _check_scale_and_focus(scan, trials, reading, options, changed=not twins[best])
+    stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
+    if score < MAY_FIT and not stands_out:
+        problem = (
+            f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
+        )
+        if options.poses is None and options.axes is None:
+            raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
+        warnings.append(f"The frames {problem}")
+    return reading, warnings
+
+
+def _check_scale_and_focus(
+    scan: Scan, trials: Trials, reading: Reading, options: ScanOptions, *, changed: bool
+) -> list[str]:
+    """Refuse, or warn, where the frames agree better at a scale or a focal length that nothing states."""
+    tried = [(factor, 1.0) for factor in FACTORS] + [(1.0, factor) for factor in FOCAL_FACTORS]
+    scores = trials.scores(
+        [replace(reading, depth_scale=reading.depth_scale * s, focal_scale=f) for s, f in tried]
+    )
+    (scale, focal), best = tried[scores.argmax()], scores.max()
+    lead = _lead(best, scores[tried.index((1.0, 1.0))])
+    if focal < 1 and best < FITS_WELL:  # A shorter lens also flatters rough poses.
+        lead **= 0.5
+    if best < FITS or lead < SLIGHTLY or 1 / SAME_FACTOR < scale * focal < SAME_FACTOR:
+        return []
+    frame = scan.stored[0]
+    if focal == 1:
+        stated = options.depth_unit is not None
+        finding = f"its depth times {scale:.2f}"
+        unit = frame.depth_unit * reading.depth_scale * scale
+        fix = f"--depth-unit (about {unit:.3g}) or the right --pose-unit"
+    else:
+        stated = options.intrinsics is not None
+        finding = f"a focal length {focal:.2f} times the one given"
+        fx = focal * reading.image_scale * frame.color_optics.focal_and_centre[0]
+        fix = f"--intrinsics (fx is about {fx:.0f})"
+    if stated or (lead < LIKELY and not changed):
+        return [f"The scan fits its poses better with {finding}. Check {fix}."]
+    raise InputError(f"{scan.path} fits its poses only with {finding}. Give {fix}, or --poses track.")
+
+
+def _geometry(reading: Reading) -> tuple[object, ...]:
+    return reading.poses, reading.axes, reading.hand_eye_inverted, reading.image_scale
+
+
+def _is_twin(reading: Reading, other: Reading) -> bool:
+    ours, theirs = (each.depth_scale / each.pose_unit for each in (reading, other))
+    return _geometry(reading) == _geometry(other) and abs(ours / theirs - 1) < 1e-3
+
+
+def _lead(score: float, others: np.ndarray) -> np.ndarray:
+    """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
+    return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)
+
+
+def _without_strays(scan: Scan, depth: float) -> Scan:
+    if (poses := scan.poses) is None:
+        return scan
+    distances = np.linalg.norm(poses[:, :3, 3] - np.median(poses[:, :3, 3], axis=0), axis=1)
+    strays = distances > STRAY_DISTANCE * (depth + np.quantile(distances, 1 - MOST_STRAYS, method="lower"))
+    extent = travel(poses[~strays])
+    if extent > LONGEST_PATH_M:
+        raise InputError(
+            f"The camera's path in {scan.path} spans {extent:,.0f} m, "
+            f"and the limit is {LONGEST_PATH_M:.0f} m. Give a part of the scan, or the right --pose-unit."
+        )
+    if not strays.any():
+        return scan
+    warning = f"Skipped {strays.sum()} of {len(scan)} frames, whose poses lie far from all the others."
+    return scan.leaving_out(np.flatnonzero(strays).tolist()).warned(warning)

@@ -1,0 +1,36 @@
+"""`simbridge export`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reconstruct.errors import unknown_name
+from reconstruct.staging import staged_folder
+from simbridge.cli.scan_options import with_scan_options
+
+logger = logging.getLogger(__name__)
+
+FORMATS = ("nerfstudio",)
+
+
+@with_scan_options
+def export(
+    path: Annotated[Path, typer.Argument(metavar="SCAN", help="An RGB-D scan: a folder, a zip or a bag.")],
+    to: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The format to write.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write.")],
+    **options: Any,
+) -> None:
+    """Write a scan as another tool's data set."""
+    from reconstruct.nerfstudio_export import write_nerfstudio
+    from reconstruct.scans.formats import read_scan
+
+    if to not in FORMATS:
+        raise unknown_name("format", to, FORMATS)
+    scan = read_scan(path, **options)
+    with staged_folder(out, f"{to} export") as folder:
+        written = write_nerfstudio(scan, folder)
+    for warning in written.warnings:
+        logger.warning(warning)
+    print(f"Wrote {len(written)} frames to {out}")

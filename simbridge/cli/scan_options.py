@@ -1,0 +1,48 @@
+"""The flags of every command that reads a scan."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+# For each keyword of `read_scan`: what its flag takes, and its help.
+FLAGS = {
+    "intrinsics": ("FILE|FX,FY,CX,CY", "The camera, in pixels."),
+    "depth_unit": ("UNIT", "One step of depth: m, cm, mm, or metres such as 0.0002."),
+    "pose_unit": ("UNIT", "The unit of the poses' positions."),
+    "axes": ("opencv|opengl|ros", "The camera's axes in the poses."),
+    "poses": ("KIND", "world-from-camera, camera-from-world, or track to ignore them."),
+    "tool_poses": ("FILE", "For a wrist camera: the log of the tool's poses."),
+    "hand_eye": ("FILE", "For a wrist camera: tool_from_camera, as a 4x4 matrix."),
+    "color_topic": ("TOPIC", "In a ROS bag with several cameras."),
+    "depth_topic": ("TOPIC", "In a ROS bag with several cameras."),
+    "world_frame": ("FRAME", "In a ROS bag: the TF frame that stands still. By default the root."),
+}
+PANEL = "Reading the scan (only where its files do not say)"
+
+
+def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a flag for each of a command's `**options`."""
+
+    @wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        command(**arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                str | None,
+                typer.Option(f"--{name.replace('_', '-')}", metavar=takes, help=text, rich_help_panel=PANEL),
+            ],
+        )
+        for name, (takes, text) in FLAGS.items()
+    ]
+    with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+    return with_flags
