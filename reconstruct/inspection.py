@@ -27,6 +27,7 @@ MOST_BLURRED, MOST_BLUR = 0.15, 5.0  # A share of the photos; and their median, 
 SIDES = ("front", "front right", "right", "back right", "back", "back left", "left", "front left")
 SIDE_SEEN_BELOW, TOP_SEEN_ABOVE = np.radians(75), np.radians(50)  # Elevations of the camera.
 SIDE_SEEN_WITHIN = np.radians(30)
+STEEP = np.cos(np.radians(70))
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Sketch:
-    """With z up from the support, the origin at what was looked at, and the first camera towards -y."""
+    """With z up from the support, the origin at what was looked at, and the first camera facing +y."""
 
     points: np.ndarray  # (N, 3)
     colors: np.ndarray  # (N, 3), from 0 to 1
@@ -153,6 +154,8 @@ def _sketch(scan: Scan, poses: np.ndarray) -> Sketch | None:
     if not len(points):
         return None
     level = find_ground(attention_on(points, facings, np.ones(len(points)), views)).scene_from_scan
-    x, y = (level @ poses[0])[:2, 3]
+    # A camera that looks straight down has its holder towards the bottom of its picture.
+    _, down, ahead_of, _ = (level @ poses[0])[:2].T
+    x, y = -ahead_of if np.linalg.norm(ahead_of) > STEEP else down
     frame = rigid(about_z(-np.arctan2(x, -y))) @ level
     return Sketch(transform_points(frame, points), colors, frame @ poses)

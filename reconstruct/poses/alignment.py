@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import hypot
 
 import cv2
 import numpy as np
@@ -12,7 +13,7 @@ from reconstruct.scans.layers import Agreement, Layer, agreement, carried, mutua
 
 SAMPLES = (3000, 1200, 600)  # At each size, from the largest.
 MOST_STEPS = 10
-SETTLED = 0.02  # Pixels.
+SETTLED = (0.03, 0.08, 0.08)  # Pixels.
 FARTHEST_MATCH = 8.0  # Along the ray, in pixel widths; but never less than 5% of the depth.
 LEAST_POINTS = 30
 
@@ -64,7 +65,7 @@ def align(
     `trust` in the guess shortens the steps, so that a motion which the frames do not fix stays near it.
     """
     pose, information, units = guess, np.zeros((6, 6)), units_for(depth)
-    for moving, fixed in reversed(list(zip(source, target, strict=True))):
+    for moving, fixed, settled in reversed(list(zip(source, target, SETTLED, strict=True))):
         for _ in range(MOST_STEPS):
             hessian, gradient = normal_equations(moving, fixed, pose, by_depth=by_depth)
             information = hessian[:6, :6]
@@ -73,8 +74,8 @@ def align(
             ) / units**2 + trust / 10
             step = -np.linalg.solve(information + np.diag(damping), gradient[:6])
             pose = motions(step) @ pose
-            shift = step[:3] + np.cross(step[3:], (0, 0, depth))
-            if (np.linalg.norm(shift) / depth + np.linalg.norm(step[3:]) / 2) * fixed.pinhole[0] < SETTLED:
+            x, y, z, about_x, about_y, about_z = (step / units).tolist()
+            if hypot(x + about_y, y - about_x, z / 2, about_z / 2) * fixed.pinhole[0] < settled:
                 break
     return Fit(pose, information, mutual_agreement(source[1], target[1], pose))
 
@@ -99,7 +100,7 @@ def normal_equations(
     u, v, pixels, depth = target.landing(points)
     fx, fy = target.pinhole[:2]
     near = np.abs(points[2] - depth) < max(FARTHEST_MATCH / fx, 0.05) * depth
-    rows = np.flatnonzero(near & target.smooth.take(pixels))
+    rows = np.flatnonzero(near)
     hessian, gradient = np.zeros((7, 7)), np.zeros(7)
     if len(rows) < LEAST_POINTS:
         return hessian, gradient
@@ -107,28 +108,24 @@ def normal_equations(
     x, y, z = points
     # Each term is a residual and its slope with respect to the point. Depth errors grow with depth.
     slopes = planes[:3] / z
-    terms = (
-        [(np.einsum("ij,ij->j", slopes, points) - planes[3] / z, slopes, DEPTH_NOISE, None)]
-        if by_depth
-        else []
-    )
     shade, across, down = cv2.remap(target.shading, u[None, rows], v[None, rows], cv2.INTER_LINEAR)[0].T
-    brighter = shade - source.shades[rows]
-    shaded = np.isfinite(brighter + across + down)
-    if np.count_nonzero(shaded) >= LEAST_POINTS:
-        across, down = across * fx / z, down * fy / z
-        terms.append((brighter, np.stack([across, down, -(across * x + down * y) / z]), SHADE_NOISE, shaded))
-    for residuals, (a, b, c), noise, kept in terms:
-        table = np.stack(
-            [a, b, c, y * c - z * b, z * a - x * c, x * b - y * a, x * a + y * b + z * c, residuals]
-        )
-        if kept is not None:
-            table = table.compress(kept, axis=1)
+    across, down = across * fx / z, down * fy / z
+    by_shade = (shade - source.shades[rows], np.stack([across, down, -(across * x + down * y) / z]))
+    terms = [(*by_shade, SHADE_NOISE, np.isfinite(by_shade[0] + across + down))]
+    if by_depth:
+        distances = np.einsum("ij,ij->j", slopes, points) - planes[3] / z
+        terms.append((distances, slopes, DEPTH_NOISE, target.smooth.take(pixels[rows])))
+    for term, (residuals, (a, b, c), noise, kept) in enumerate(terms):
+        if np.count_nonzero(kept) < LEAST_POINTS:
+            continue
+        turns = (y * c - z * b, z * a - x * c, x * b - y * a)
+        table = np.array([a, b, c, *turns, x * a + y * b + z * c, residuals]).compress(kept, axis=1)
+        exposed = term == 0  # A change of exposure is not a motion.
+        if exposed:
             table[7] -= _median(table[7])
         scatter = max(1.48 * _median(np.abs(table[7])), noise)
-        weights = 1 / (1 + (table[7] / (ROBUST_SCALE * scatter)) ** 2)
-        table = table.astype(np.float64)
-        if kept is not None:  # A change of exposure is not a motion.
+        weights, table = 1 / (1 + (table[7] / (ROBUST_SCALE * scatter)) ** 2), table.astype(np.float64)
+        if exposed:
             table -= (table @ weights / weights.sum())[:, None]
         sums = (table * weights) @ table.T * (INDEPENDENT_POINTS / source.points.shape[1] / scatter**2)
         hessian, gradient = hessian + sums[:7, :7], gradient + sums[:7, 7]

@@ -31,10 +31,13 @@ def features_of(glance: Glance) -> Features:
         (glance.depth > 0) & (glance.rgba[..., 3] > 0),
     )
     sift = cv2.SIFT.create(contrastThreshold=LEAST_CONTRAST)
-    found = sorted(sift.detect(grey, usable.astype(np.uint8)), key=lambda point: (-point.response, *point.pt))
+    found, descriptors = sift.detectAndCompute(grey, usable.astype(np.uint8))
     if not found:
         return Features(np.zeros((0, 3)), np.zeros((0, 128), np.uint8))
-    kept, descriptors = sift.compute(grey, found[:MOST_FEATURES])
+    order = sorted(
+        range(len(found)), key=lambda row: (-found[row].response, *found[row].pt, found[row].angle)
+    )
+    kept, descriptors = [found[row] for row in order[:MOST_FEATURES]], descriptors[order[:MOST_FEATURES]]
     pixels = np.array([(*point.pt, 1) for point in kept])
     depths = glance.depth[
         tuple(np.minimum(np.rint(pixels[:, 1::-1]).astype(int), np.subtract(grey.shape, 1)).T)

@@ -34,18 +34,18 @@ class Layer:
             rays(glance.intrinsics, depth.shape) * depth[..., None],
             normals(depth, glance.intrinsics),
         )
-        self.smooth = _is_smooth(depth)
+        self.smooth, in_front = _smooth_and_in_front(depth)
         offsets = np.einsum("ijk,ijk->ij", points, facing)
         self.planes = np.dstack([facing, offsets]).reshape(-1, 4)  # n and d of the plane n.x = d
         self.shading = _shading(glance.rgba)
-        rows = _sample(self.smooth if self.smooth.any() else depth > 0, facing, self.shading, samples)
+        rows = _sample(self.smooth | in_front, facing, self.shading, samples)
         self.points = np.ascontiguousarray(points.reshape(-1, 3)[rows].T)  # (3, N)
         self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], glance.rgba.reshape(-1, 4)[rows]
 
     def landing(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For (..., 3, N) points: u, v, the nearest pixel's index, and its depth (0 off the image)."""
         (fx, fy, cx, cy), (height, width) = self.pinhole, self.glance.depth.shape
-        x, y, z = np.moveaxis(points, -2, 0)
+        x, y, z = points[..., 0, :], points[..., 1, :], points[..., 2, :]
         nearness = 1 / np.maximum(z, np.float32(1e-9))
         u, v = (fx * x * nearness + cx).clip(-1, width), (fy * y * nearness + cy).clip(-1, height)
         inside = (z > 0) & (u > -0.5) & (u < width - 0.51) & (v > -0.5) & (v < height - 0.51)
@@ -98,10 +98,12 @@ def mutual_agreement(source: Layer, target: Layer, target_from_source: np.ndarra
     return Agreement(*((a + b) / 2 for a, b in zip(there, back, strict=True)))
 
 
-def _is_smooth(depth: np.ndarray) -> np.ndarray:
+def _smooth_and_in_front(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels that have a normal, and those on the near side of an edge, whose outline moves with them."""
     known, window = (depth > 0).astype(np.float32), (NORMAL_WINDOW, NORMAL_WINDOW)
     share, total = cv2.blur(known, window), cv2.blur(known / np.maximum(depth, np.float32(1e-9)), window)
-    return (share > 0.5) & (np.abs(total * depth - share) < EDGE_STEP * share)
+    behind = total * depth - share
+    return (share > 0.5) & (np.abs(behind) < EDGE_STEP * share), (depth > 0) & (behind <= 0)
 
 
 def _shading(rgba: np.ndarray) -> np.ndarray:

@@ -57,6 +57,7 @@ def write_picture(sketch: Sketch, path: Path) -> None:
         axes.set(
             title=title, xlim=(-reach, reach), ylim=(-reach, reach), aspect="equal", xlabel="m", ylabel="m"
         )
+    front.set_ylim(-0.4 * reach, 1.6 * reach)
     degrees = 360 / len(SIDES)
     for turn, side in enumerate(side for side in sketch.unseen_sides() if side in SIDES):
         start, label = (SIDES.index(side) - 0.5) * degrees - 90, "_" if turn else "Not seen from here"
