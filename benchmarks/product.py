@@ -55,12 +55,16 @@ def builds(data: Path, out: Path) -> Rows:
 
 
 def held_out(data: Path, out: Path) -> Rows:
-    yield ["Scan", "Held-out frames", "PSNR", "Median depth error"]
+    yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Median depth error"]
     for scan in find_scans(data / "scans"):
         simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out")
         quality = read_manifest(out / "held-out" / scan.name).quality
         if quality.psnr_db is not None and quality.median_depth_error_m is not None:
-            figures = [f"{quality.psnr_db:.1f} dB", f"{1000 * quality.median_depth_error_m:.1f} mm"]
+            figures = [
+                f"{quality.psnr_db:.2f} dB",
+                f"{quality.aligned_psnr_db:.2f} dB",
+                f"{1000 * quality.median_depth_error_m:.1f} mm",
+            ]
             yield [scan.name, str(quality.held_out_frames), *figures]
 
 

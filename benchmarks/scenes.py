@@ -13,9 +13,9 @@ from cuda_kernels.morton import morton_order
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
 from reconstruct.geometry.fusion import fuse
-from reconstruct.pipeline import first_splats
 from reconstruct.preparation import Frames, prepare
 from reconstruct.scans.formats import find_scans, read_scan
+from reconstruct.seeding import first_splats
 from reconstruct.splats.discs import discs
 from reconstruct.splats.photos import Photo, photos_of
 from reconstruct.splats.recipes import RECIPES

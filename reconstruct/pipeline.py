@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-import torch
 
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.tsdf import DepthView
 from reconstruct.devices import describe
 from reconstruct.geometry.fusion import Fused, fuse
 from reconstruct.geometry.layout import lay_out
-from reconstruct.geometry.meshes import normals_and_areas
 from reconstruct.geometry.support import find_ground
 from reconstruct.packaging import scan_cameras, write_parts
 from reconstruct.preparation import Frames, prepare
@@ -24,14 +21,14 @@ from reconstruct.scans.options import ScanKeywords
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest, Provenance, Quality
 from reconstruct.scene.writer import write_manifest
+from reconstruct.seeding import first_splats
 from reconstruct.settings import BuildSettings
 from reconstruct.skin import Skin
 from reconstruct.splats.coverage import cover_gaps
 from reconstruct.splats.figures import measure
 from reconstruct.splats.photos import mean_color
 from reconstruct.splats.placing import placed
-from reconstruct.splats.recipes import Recipe, recipe_for
-from reconstruct.splats.seeds import seed_surface
+from reconstruct.splats.recipes import recipe_for
 from reconstruct.splats.separation import separate
 from reconstruct.splats.training import Trainer
 from reconstruct.staging import staged_folder
@@ -129,16 +126,6 @@ def build_scene(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
     )
     write_manifest(folder, manifest)
     return manifest
-
-
-def first_splats(
-    fused: Fused, views: list[DepthView], depth: float, recipe: Recipe, device: torch.device
-) -> Gaussians:
-    """Discs on the fused surface, and in the gaps of the depth."""
-    surface, eyes = fused.whole(), np.array([view.world_from_camera[:3, 3] for view in views])
-    normals, voxel = normals_and_areas(surface)[0], fused.resolution.voxel
-    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.most_splats // 2)
-    return cover_gaps(seeds.to(device), views, depth)
 
 
 def _trained(

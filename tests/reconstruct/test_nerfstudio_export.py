@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import open3d
@@ -9,6 +13,39 @@ from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.stages import trajectory_error
 from tests.simbridge.cli.commands import refusal, run
+
+NERFSTUDIO = Path(sys.prefix) / "nerfstudio"
+LOAD_IN_NERFSTUDIO = """
+import sys
+from pathlib import Path
+import numpy as np
+from nerfstudio.data.dataparsers.nerfstudio_dataparser import NerfstudioDataParserConfig
+from nerfstudio.data.utils.data_utils import get_depth_image_from_path
+
+in_metres = {"orientation_method": "none", "center_method": "none", "auto_scale_poses": False}
+config = NerfstudioDataParserConfig(data=Path(sys.argv[1]), eval_mode="all", load_3D_points=True, **in_metres)
+outputs = config.setup().get_dataparser_outputs()
+cameras, extras = outputs.cameras, outputs.metadata
+rays, size = cameras.generate_rays(1), (int(cameras.height[1]), int(cameras.width[1]))
+depth = get_depth_image_from_path(extras["depth_filenames"][1], *size, extras["depth_unit_scale_factor"])
+results = {"poses": cameras.camera_to_worlds, "rays": rays.directions, "seeds": extras["points3D_xyz"]}
+np.savez(sys.argv[2], depth=depth, **results)
+"""
+
+
+@pytest.mark.skipif(not NERFSTUDIO.is_dir(), reason="nerfstudio is not installed; run scripts/setup")
+def test_nerfstudios_own_dataparser_gives_the_same_cameras_in_metres(tmp_path):
+    run("export", phone_writers.polycam(tmp_path / "scan"), "--to", "nerfstudio", "-o", tmp_path / "out")
+    command = [sys.executable, "-c", LOAD_IN_NERFSTUDIO, tmp_path / "out", tmp_path / "loaded.npz"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(NERFSTUDIO)}, check=True)
+    loaded = np.load(tmp_path / "loaded.npz")
+    poses = [(writers.pose(step) @ writers.TO_OPENGL)[:3] for step in range(writers.COUNT)]
+    np.testing.assert_allclose(loaded["poses"], poses, atol=1e-6)
+    pixels = np.dstack([*np.meshgrid(np.arange(256), np.arange(192)), np.ones((192, 256))])
+    rays = pixels @ np.linalg.inv(writers.LARGE_INTRINSICS).T @ writers.pose(1)[:3, :3].T
+    np.testing.assert_allclose(loaded["rays"], rays / np.linalg.norm(rays, axis=2, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(loaded["depth"][::4, ::4, 0], writers.depth(1), atol=5.1e-4)
+    assert np.median(np.abs(loaded["seeds"][:, 2])) < 0.001
 
 
 def test_an_export_reads_back_the_same_and_has_nerfstudios_conventions(tmp_path):

@@ -7,8 +7,8 @@ import reconstruct
 import simbridge
 from reconstruct import InputError
 from reconstruct.geometry.fusion import fuse
-from reconstruct.pipeline import first_splats
 from reconstruct.preparation import prepare
+from reconstruct.seeding import first_splats
 from reconstruct.splats.foreign import read_foreign
 from reconstruct.splats.ply import write_ply
 from reconstruct.splats.recipes import Recipe

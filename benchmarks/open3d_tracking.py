@@ -1,0 +1,41 @@
+"""Poses from the reconstruction system that comes with Open3D, at its default settings."""
+
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import open3d as o3d
+from PIL import Image
+
+from reconstruct.scans.depth import resampled
+from reconstruct.scans.scan import Scan
+from reconstruct.scans.views import resized
+from simbridge.native_output import silenced
+
+WIDTH = 640
+
+
+def open3d_poses(scan: Scan) -> np.ndarray:
+    """Odometry, loop closures and a pose graph. Up to 100 frames, with colour, are one of its fragments."""
+    sys.path.append(str(Path(o3d.__file__).parent / "examples" / "reconstruction_system"))
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None), silenced():
+        system, config = import_module("make_fragments"), {"path_dataset": folder}
+        import_module("initialize_config").initialize_config(config)
+        (Path(folder) / config["folder_fragment"]).mkdir()
+        colors, depths = (
+            [f"{folder}/{kind}{n}.png" for n in range(len(scan))] for kind in ("color", "depth")
+        )
+        for frame, color_file, depth_file in zip(scan, colors, depths, strict=True):
+            assert frame.color is not None
+            color, intrinsics = resized(frame.color, frame.color_intrinsics, WIDTH / frame.color.shape[1])
+            depth = resampled(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
+            Image.fromarray(color).save(color_file, compress_level=1)
+            Image.fromarray(np.rint(1000 * depth).astype(np.uint16)).save(depth_file, compress_level=1)
+        camera = o3d.camera.PinholeCameraIntrinsic(WIDTH, len(color), intrinsics)
+        system.make_posegraph_for_fragment(folder, 0, len(scan), colors, depths, 0, 1, camera, True, config)
+        system.optimize_posegraph_for_fragment(folder, 0, config)
+        graph = o3d.io.read_pose_graph(f"{folder}/{config['template_fragment_posegraph_optimized']}" % 0)
+    return np.array([node.pose for node in graph.nodes])

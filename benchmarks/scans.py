@@ -1,0 +1,91 @@
+"""Scans without poses, with poor poses, and of great length."""
+
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from benchmarks.open3d_tracking import open3d_poses
+from benchmarks.product import simbridge
+from benchmarks.timing import Rows
+from reconstruct.poses.features import best_motion
+from reconstruct.poses.tracking import tracked
+from reconstruct.scans.checks import depth_figures
+from reconstruct.scans.formats import find_scans, read_scan
+from reconstruct.scene.reader import read_manifest
+from reconstruct.transforms import rigid, transform_points
+from simbridge.demo.tabletop import make_tabletop, write_scan
+
+ORBIT, LONG_ORBIT = (96, 640, 480), (3000, 320, 240)  # Frames, width and height.
+JOLT_M, JOLT_DEGREES = 0.005, 0.5
+
+
+def generated(out: Path, frames: int, width: int, height: int) -> Path:
+    """Three turns around the demo's table, with a sensor's noise. It is kept for later runs."""
+    folder = out / "generated" / f"orbit-{frames}"
+    if not (folder / f"frame-{frames - 1:06d}.pose.txt").exists():
+        write_scan(make_tabletop(), folder, frames, width, height)
+    return folder
+
+
+def inspection(data: Path, out: Path) -> Rows:
+    yield ["Scan", "Time"]
+    for path in [*find_scans(data / "scans"), generated(out, *LONG_ORBIT)]:
+        yield [path.name, f"{simbridge('inspect', path).seconds:.1f} s"]
+
+
+def tracking(data: Path, out: Path) -> Rows:
+    """Both sides get the frames that have colour."""
+    yield ["Scan", "Frames placed", "Error", "Time", "Open3D's error", "Its time"]
+    for path in [generated(out, *ORBIT), *find_scans(data / "scans")]:
+        given = read_scan(path)
+        given = given.leaving_out(set(range(len(given))) - set(given.color_frames))
+        truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
+        scan, started = given.posed(dict.fromkeys(range(len(given)))), time.perf_counter()
+        ours, between = tracked(scan, depth_figures(scan).median), time.perf_counter()
+        theirs, ended = open3d_poses(scan), time.perf_counter()
+        error = _error(np.array(ours.poses), np.array([truth[frame.timestamp] for frame in ours.stored]))
+        peer = [_error(theirs, np.array(given.poses)), f"{ended - between:.0f} s"]
+        yield [path.name, f"{len(ours)} of {len(scan)}", error, f"{between - started:.0f} s", *peer]
+
+
+def disturbed(data: Path, out: Path) -> Rows:
+    """Uses the scene that `held_out` left, if there is one."""
+    yield ["Scan", "Aligned PSNR", "With disturbed poses"]
+    for path in (generated(out, *ORBIT), data / "scans" / "box"):
+        random, copy = np.random.default_rng(0), out / "generated" / f"{path.name}-disturbed"
+        shutil.copytree(path, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        for file in sorted(copy.rglob("*.pose.txt")):
+            turn, shift = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
+            jolt = rigid(Rotation.from_rotvec(np.radians(JOLT_DEGREES) * turn).as_matrix(), JOLT_M * shift)
+            np.savetxt(file, np.loadtxt(file) @ jolt)
+        scenes = [out / "held-out" / scan.name for scan in (path, copy)]
+        for scan, scene in zip((path, copy), scenes, strict=True):
+            if not scene.exists():
+                simbridge("build", scan, "-o", scene, "--hold-out")
+        yield [path.name, *(f"{read_manifest(scene).quality.aligned_psnr_db:.1f} dB" for scene in scenes)]
+
+
+def long_scans(data: Path, out: Path) -> Rows:
+    """The shorter scan is every tenth frame of the longer."""
+    yield ["Frames", "Poses", "Time", "Peak memory", "Objects", "PSNR"]
+    long, short = generated(out, *LONG_ORBIT), out / "generated" / "orbit-300"
+    short.mkdir(exist_ok=True)
+    for file in (*long.glob("frame-?????0.*"), long / "camera-intrinsics.txt"):
+        shutil.copyfile(file, short / file.name)
+    for options in ([], ["--poses", "track"]):
+        for scan in (short, long):
+            run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft", *options)
+            scene = read_manifest(out / "long" / scan.name)
+            costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.2f} GB"]
+            figures = [str(len(scene.objects)), f"{scene.quality.psnr_db:.1f} dB"]
+            yield [str(scene.built_from.frames), scene.built_from.poses, *costs, *figures]
+
+
+def _error(poses: np.ndarray, true_poses: np.ndarray) -> str:
+    """The RMS distance between the cameras after the best rigid motion."""
+    ours, theirs = poses[:, :3, 3], true_poses[:, :3, 3]
+    gaps = transform_points(best_motion(ours, theirs), ours) - theirs
+    return f"{1000 * np.sqrt(np.mean(np.sum(gaps**2, axis=1))):.1f} mm"
