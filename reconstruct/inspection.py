@@ -9,7 +9,7 @@ from reconstruct.errors import InputError
 from reconstruct.geometry.attention import attention_on
 from reconstruct.geometry.support import find_ground
 from reconstruct.pinholes import rays
-from reconstruct.poses.tracking import tracked
+from reconstruct.poses.tracking import tracked, with_poses
 from reconstruct.prefetch import ahead
 from reconstruct.scans.blur import are_blurred
 from reconstruct.scans.checks import check_buildable, depth_figures, depth_mismatch, doubts, sampled, travel
@@ -78,7 +78,7 @@ def inspect_scan(scan: Scan) -> tuple[Summary, Sketch | None]:
     figures, color = depth_figures(scan), scan.color_frames
     blurs = np.array(list(ahead(lambda row: blur_in(scan, color[row]), sampled(len(color)))))
     blur, blurred = float(np.median(blurs)), float(are_blurred(blurs).mean())
-    posed = scan if scan.poses is not None else _tracking_trial(scan, figures.median)
+    posed = _posed(scan, figures.median)
     poses, mismatch, sketch = posed.poses, None, None
     if poses is not None:
         mismatch = depth_mismatch(lambda index: _depth_of(posed, index), poses, figures.median)
@@ -118,11 +118,11 @@ def _depth_of(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
     return frame.depth, frame.depth_intrinsics
 
 
-def _tracking_trial(scan: Scan, depth: float) -> Scan:
-    """A build uses every frame, so it may succeed where this trial on a long scan does not."""
+def _posed(scan: Scan, depth: float) -> Scan:
+    """A long scan without poses gets only a trial, which may fail where a build would not."""
     step = -(-len(scan) // TRACKED_FRAMES)
-    if step == 1:
-        return tracked(scan, depth)
+    if step == 1 or scan.poses is not None:
+        return with_poses(scan, depth)
     trial = f"A trial with one frame in {step}"
     try:
         result = tracked(scan[::step], depth)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from reconstruct.pinholes import rays, scaled
-from reconstruct.poses.tracking import tracked
+from reconstruct.poses.tracking import with_poses
 from reconstruct.prefetch import ahead
 from reconstruct.progress import track
 from reconstruct.scans.checks import check_buildable, depth_figures
@@ -28,9 +28,8 @@ SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel
 def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
     """Fill an empty folder, and return what was written: the frames that have colour, tracked if need be."""
     check_buildable(scan)
-    if scan.poses is None:
-        scan = tracked(scan, depth_figures(scan).median)
-        check_buildable(scan)
+    scan = with_poses(scan, depth_figures(scan).median)
+    check_buildable(scan)
     if colorless := set(range(len(scan))) - set(scan.color_frames):
         scan = scan.leaving_out(colorless).warned(f"Left out {len(colorless)} frames that have depth alone.")
     for name in ("images", "depth"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.poses.refinement import Refinement
-from reconstruct.poses.tracking import tracked
+from reconstruct.poses.tracking import with_poses
 from reconstruct.prefetch import ahead
 from reconstruct.progress import console, track
 from reconstruct.scans.checks import check_buildable, depth_figures, depth_mismatch, doubts
@@ -44,9 +44,8 @@ def prepare(scan: Scan, longest_side: int, *, hold_out: bool = False) -> Prepare
     check_buildable(scan)
     figures = depth_figures(scan.leaving_out(scan.held_out))
     depth = figures.median
-    if scan.poses is None:
-        scan = tracked(scan, depth, scan.held_out if hold_out else ())
-        check_buildable(scan)
+    scan = with_poses(scan, depth, scan.held_out if hold_out else ())
+    check_buildable(scan)
     given = scan.poses
     assert given is not None
     local_from_scan = rigid(None, -given[0, :3, 3])  # A scan's origin may be too far away for float32.

@@ -8,7 +8,8 @@ from scipy.spatial import ConvexHull
 from reconstruct.geometry.footprints import outline, outside_by
 from reconstruct.geometry.meshes import simplified
 from reconstruct.geometry.solids import Solid
-from reconstruct.scene.writer import RigidBody, Triangles
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.writer import RigidBody
 
 # A scan shows only shape. These suit wood, plastic and cardboard packets alike to within a factor of a few.
 DENSITY = 500.0

@@ -9,7 +9,8 @@ from trimesh.remesh import subdivide_to_size
 from reconstruct.geometry.fragments import Relief
 from reconstruct.geometry.meshes import part_of, pieces_of, simplified
 from reconstruct.scene.manifest import Support
-from reconstruct.scene.writer import RigidBody, Triangles
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.writer import RigidBody
 from reconstruct.transforms import invert, transform_points
 
 MOST_TRIANGLES = 20_000

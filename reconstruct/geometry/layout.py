@@ -18,7 +18,8 @@ from reconstruct.geometry.objects import sort_fragments
 from reconstruct.geometry.solids import Solid, close_shape
 from reconstruct.progress import track
 from reconstruct.scene.manifest import Physical, Support, Workspace
-from reconstruct.scene.writer import RigidBody, Triangles
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.writer import RigidBody
 from reconstruct.transforms import about_z, rigid, transform_points
 
 SUPPORT_THICKNESS_M = 0.05

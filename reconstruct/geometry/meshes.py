@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from cuda_kernels.tsdf import Surface
-from reconstruct.scene.writer import Triangles
+from reconstruct.scene.triangles import Triangles
 
 
 def pieces_of(faces: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from reconstruct.geometry.footprints import enclosing_rectangle, outside_by
 from reconstruct.geometry.fusion import Resolution
 from reconstruct.geometry.meshes import normals_and_areas
 from reconstruct.scans.views import moved
-from reconstruct.scene.writer import Triangles
+from reconstruct.scene.triangles import Triangles
 from reconstruct.skin import Skin
 from reconstruct.transforms import about_z, invert, rigid, transform_points
 

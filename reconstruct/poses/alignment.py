@@ -19,6 +19,8 @@ LEAST_POINTS = 30
 
 # The least scatter that each residual is taken to have.
 DEPTH_NOISE, SHADE_NOISE = 0.001, 0.01
+# Times that, at each size. A table fits at once, and the things on it must not then be taken for outliers.
+LENIENCE = (1.0, 4.0, 12.0)
 ROBUST_SCALE = 2.0  # In scatters.
 # Neighbouring points share their errors, so a frame counts as this many independent ones.
 INDEPENDENT_POINTS = 100
@@ -26,7 +28,7 @@ DAMPING = 1e-6
 
 # What a right alignment of real frames has, and a wrong one lacks.
 LEAST_OVERLAP, LEAST_IN_DEPTH, LEAST_IN_BOTH, MOST_IN_THE_AIR = 0.2, 0.6, 0.45, 0.1
-SLIP, LEAST_SLIP_COST = 0.06, 0.02  # A shift as a share of depth, and the agreement that it must lose.
+SLIPS, LEAST_SLIP_COST = (0.01, 0.07), 0.02  # Shifts as shares of depth, and what the longer must lose.
 
 Pyramid = Sequence[Layer]
 
@@ -39,8 +41,8 @@ class Fit:
 
     @property
     def sound(self) -> bool:
-        overlap, in_depth, in_both, in_the_air = self.agreement
-        agrees = in_depth > LEAST_IN_DEPTH and in_both > LEAST_IN_BOTH
+        overlap, in_depth, in_both, in_relief, in_the_air = self.agreement
+        agrees = min(in_depth, in_relief) > LEAST_IN_DEPTH and in_both > LEAST_IN_BOTH
         return bool(overlap > LEAST_OVERLAP and agrees and in_the_air < MOST_IN_THE_AIR)
 
 
@@ -65,9 +67,11 @@ def align(
     `trust` in the guess shortens the steps, so that a motion which the frames do not fix stays near it.
     """
     pose, information, units = guess, np.zeros((6, 6)), units_for(depth)
-    for moving, fixed, settled in reversed(list(zip(source, target, SETTLED, strict=True))):
+    for moving, fixed, settled, lenience in reversed(
+        list(zip(source, target, SETTLED, LENIENCE, strict=True))
+    ):
         for _ in range(MOST_STEPS):
-            hessian, gradient = normal_equations(moving, fixed, pose, by_depth=by_depth)
+            hessian, gradient = normal_equations(moving, fixed, pose, lenience, by_depth=by_depth)
             information = hessian[:6, :6]
             damping = (
                 DAMPING * np.trace(information * np.outer(units, units)) + 1e-9
@@ -87,13 +91,14 @@ def is_pinned(fit: Fit, source: Pyramid, target: Pyramid, depth: float) -> bool:
     """
     units = units_for(depth)
     weakest = np.linalg.eigh(fit.information * np.outer(units, units))[1][:, :2].T * units
-    slips = motions(SLIP * np.concatenate([0 * weakest[:1], weakest, -weakest])) @ fit.target_from_source
-    still, *slid = agreement(source[1], target[1], slips).in_both
-    return bool(still - np.reshape(slid, (2, 2)).mean(axis=0).max() > LEAST_SLIP_COST * still)
+    # The short slip takes away the luck of pixels that fall exactly on each other.
+    slips = motions(np.multiply.outer(SLIPS, [weakest, -weakest]).reshape(-1, 6)) @ fit.target_from_source
+    short, long = agreement(source[1], target[1], slips).in_both.reshape(2, 2, 2).mean(axis=1)
+    return bool((short - long > LEAST_SLIP_COST * short).all())
 
 
 def normal_equations(
-    source: Layer, target: Layer, pose: np.ndarray, *, by_depth: bool = True
+    source: Layer, target: Layer, pose: np.ndarray, lenience: float, *, by_depth: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
     """(7, 7) and (7,), for a twist in the target's frame and the logarithm of a scale about its origin."""
     points = carried(source, pose)
@@ -123,7 +128,7 @@ def normal_equations(
         exposed = term == 0  # A change of exposure is not a motion.
         if exposed:
             table[7] -= _median(table[7])
-        scatter = max(1.48 * _median(np.abs(table[7])), noise)
+        scatter = max(1.48 * _median(np.abs(table[7])), lenience * noise)
         weights, table = 1 / (1 + (table[7] / (ROBUST_SCALE * scatter)) ** 2), table.astype(np.float64)
         if exposed:
             table -= (table @ weights / weights.sum())[:, None]

@@ -1,7 +1,7 @@
 """What tracking has seen: key frames, placed and linked. Each piece has its own world until it is joined."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import islice
 
@@ -24,6 +24,7 @@ MATCHES_TRIED = 2
 # A link from features may move a frame this far. Beyond that it is a like place, and not the same one.
 MOST_DRIFT = 0.5
 NO_TRUST = 1e-3
+FOCAL_LINKS, FOCAL_STEP, CLEARLY_LESS = 6, 1.25, 0.85  # Those links are tried that turn the most.
 
 
 @dataclass(eq=False)
@@ -102,6 +103,21 @@ class Model:
             poses = optimised(np.array([key.pose for key in self.keys]), self._links, np.full(6, NO_TRUST))
             for key, pose in zip(self.keys, poses, strict=True):
                 key.pose = pose
+
+    def better_focal_length(self) -> float:
+        """A factor with which linked frames agree clearly better, or 1."""
+        links = sorted(self._links, key=lambda link: np.trace(link.fit.target_from_source[:3, :3]))[
+            :FOCAL_LINKS
+        ]
+        misfits = {}
+        for factor in (1, FOCAL_STEP, 1 / FOCAL_STEP) if len(links) == FOCAL_LINKS else ():
+            zoom, shares = np.diag([factor, factor, 1]), []
+            for *ends, fit in links:
+                glances = (self.keys[end].glance for end in ends)
+                source, target = (pyramid_of(replace(g, intrinsics=g.intrinsics @ zoom)) for g in glances)
+                shares.append(align(source, target, fit.target_from_source, self._depth).agreement.in_both)
+            misfits[factor] = 1 - np.mean(shares)
+        return next((factor for factor in misfits if misfits[factor] < CLEARLY_LESS * misfits[1]), 1)
 
     def _features_at(self, index: int) -> features.Features:
         return features.features_of(glance_at(self._scan[index], features.SIDE))

@@ -9,6 +9,7 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.poses.alignment import Fit, Pyramid, pyramid_of
+from reconstruct.poses.jumps import mended
 from reconstruct.poses.model import SIDE, Model
 from reconstruct.poses.twists import view_gaps
 from reconstruct.prefetch import ahead
@@ -26,6 +27,12 @@ RANGES_NAMED = 5
 
 # A key frame, and a camera's pose in it.
 Place = tuple[int, np.ndarray]
+
+
+def with_poses(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
+    """Its own, mended where they jump, or else tracked ones. `depth` is its typical depth."""
+    poses = scan.poses
+    return tracked(scan, depth, passive) if poses is None else mended(scan, poses, depth)
 
 
 def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
@@ -50,6 +57,11 @@ def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
         # A frame that fits nothing may be a spoiled one, so the last that did fit stays a guess.
         recent = [*recent[-1:], places[index]] if anchor else [places[index], *recent[-1:]]
     model.close_loops()
+    if (factor := model.better_focal_length()) != 1:
+        which = "longer" if factor > 1 else "shorter"
+        scan = scan.warned(
+            f"The frames agree better with a {which} focal length than is given. Check --intrinsics."
+        )
 
     # What was lost on the way may fit the finished model, coming from either side.
     main = Counter(model.keys[key].piece for key, _ in places.values()).most_common(1)[0][0]

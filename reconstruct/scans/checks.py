@@ -87,7 +87,7 @@ def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | No
     if travel(poses) < LEAST_TRAVEL * median:
         warnings.append(
             f"The camera hardly moved ({travel(poses):.2f} m, at a depth of {median:.2f} m), so objects are "
-            "seen from one side only. Walk around them."
+            "seen from one side only. Walk around them. If you did, the poses do not show it."
         )
     elif mismatch is None:
         warnings.append(f"Neighbouring frames do not overlap under their poses. {suspects}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from reconstruct.errors import InputError
 from reconstruct.scans import archives
 from reconstruct.scans.files import contents, folded, starts_with
-from reconstruct.scans.intrinsics import given_calibration
+from reconstruct.scans.intrinsics import overridden, stated
 from reconstruct.scans.listing import Listing, usable_scan
 from reconstruct.scans.options import TRACK, Location, ScanKeywords, ScanOptions
 from reconstruct.scans.readers import (
@@ -95,11 +96,11 @@ def _read(path: Path, options: ScanOptions, archives_left: int) -> Scan:
     if format is None:
         return replace(_read_archive(place, options, archives_left), path=path)
     listing = format.read(place, options)
-    if options.intrinsics is not None:
-        given = given_calibration(options.intrinsics)
-        listing.entries = [
-            replace(e, color_calibration=given, depth_calibration=given) for e in listing.entries
-        ]
+    if given := stated(options):
+        cameras = cache(lambda color, depth: overridden(color, depth, given))
+        for number, entry in enumerate(listing.entries):
+            color, depth = cameras(entry.color_calibration, entry.depth_calibration)
+            listing.entries[number] = replace(entry, color_calibration=color, depth_calibration=depth)
     if options.poses == TRACK:
         listing.entries = [replace(entry, pose=None) for entry in listing.entries]
     else:

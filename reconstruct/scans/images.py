@@ -117,7 +117,8 @@ def read_color(source: Source) -> np.ndarray:
     if stored.dtype.kind == "f":
         stored = (255 * np.nan_to_num(stored).clip(0, 1)).round()
     elif stored.itemsize > 1:
-        stored = stored >> 8
+        # Cameras with 10 or 12 bits store them unscaled.
+        stored = stored >> next((bits - 8 for bits in (8, 10, 12) if stored.max() < 1 << bits), 8)
     channels = np.atleast_3d(stored.astype(np.uint8, copy=False))
     return np.array(channels[..., :3] if channels.shape[2] >= 3 else channels[..., [0, 0, 0]], order="C")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,7 @@ class Calibration:
     source: Path
     size: Size | None = None
     lens: Lens = Lens()  # noqa: RUF009  # It is frozen.
+    depth_unit: float | None = None  # Where the file gives that too.
 
     def for_image(self, size: Size, sizes: Sequence[Size]) -> Optics:
         """The camera at `size`, one of the `sizes` of the images that share this calibration."""
@@ -119,11 +120,31 @@ def given_calibration(given: Intrinsics) -> Calibration:
     return _from_numbers(np.ravel(np.asarray(given, float)), FLAG)
 
 
+def stated(options: ScanOptions) -> Calibration | None:
+    return None if options.intrinsics is None else given_calibration(options.intrinsics)
+
+
+def overridden(color: Calibration, depth: Calibration, given: Calibration) -> tuple[Calibration, Calibration]:
+    """The user's intrinsics are the colour camera's. Depth keeps any view of its own, and each its lens."""
+    own = given if given.lens.bends else replace(given, lens=color.lens)
+    views = [calibration.matrix[0, 0] / (calibration.matrix[0, 2] + 0.5) for calibration in (color, depth)]
+    if color is depth or abs(views[0] - views[1]) < 0.005 * views[0]:
+        return own, own if color.lens == depth.lens else replace(given, lens=depth.lens)
+    return own, depth
+
+
 def find_calibrations(options: ScanOptions, *folders: Path | None) -> tuple[Calibration, Calibration] | None:
-    """The user's, or else those of colour and depth in the first folder that has any. They may be one."""
-    if options.intrinsics is not None:
-        given = given_calibration(options.intrinsics)
+    """Those of colour and depth in the first folder that has any, or else the user's. They may be one."""
+    given = stated(options)
+    try:
+        return _in_folders(folders) or (None if given is None else (given, given))
+    except InputError:
+        if given is None:
+            raise
         return given, given
+
+
+def _in_folders(folders: Sequence[Path | None]) -> tuple[Calibration, Calibration] | None:
     for folder in folders:
         found = {n: _read(path) for n, path in contents(folder).items() if re.fullmatch(FILE_NAMES, n)}
         color = [found[name] for name in found if re.search("colou?r|rgb", name)]
@@ -198,5 +219,12 @@ def _from_record(record: dict[str, Any], path: Path) -> Calibration:
     lens = lens_of(model, next((found for found in bending if found is not None), None))
     for matrix in matrices:
         if calibration := calibration_of(matrix, path, size, lens):
-            return calibration
+            return replace(calibration, depth_unit=_depth_unit(array_in(fields, "depth_scale")))
     raise InputError(f'{path} holds no valid intrinsics. Give "fx", "fy", "cx" and "cy" in it, in pixels.')
+
+
+def _depth_unit(scale: np.ndarray | None) -> float | None:
+    """Open3D gives the steps in a metre, and RealSense's library the metres in a step."""
+    if scale is None or not 1e-6 < scale < 1e6 or scale == 1:
+        return None
+    return float(f"{min(scale, 1 / scale):.6g}")

@@ -18,6 +18,8 @@ FACINGS = 4  # Normals are counted in a grid of twice this many cells a side.
 DEPTH_TOLERANCE = 0.02  # As a share of depth.
 SHADE_TOLERANCE = 0.15  # In the logarithm of brightness.
 MOST_EXPOSURE_STEP = 0.7
+HIDDEN = 2.0  # Tolerances behind the target's surface.
+FEW = 10
 FULL_OVERLAP = 0.3  # With less, a score is cut in proportion.
 
 
@@ -40,6 +42,7 @@ class Layer:
         self.shading = _shading(glance.rgba)
         rows = _sample(self.smooth | in_front, facing, self.shading, samples)
         self.points = np.ascontiguousarray(points.reshape(-1, 3)[rows].T)  # (3, N)
+        self.relief = _off_the_main_plane(self.points, self.planes[rows])
         self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], glance.rgba.reshape(-1, 4)[rows]
 
     def landing(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -54,11 +57,12 @@ class Layer:
 
 
 class Agreement(NamedTuple):
-    """Shares from 0 to 1. The last three are of the points that land on known depth."""
+    """Shares from 0 to 1. All but the first are of the points that land on known depth."""
 
     overlap: np.ndarray  # Of all the points.
     in_depth: np.ndarray
     in_both: np.ndarray  # In depth, and in brightness where both frames have colour.
+    in_relief: np.ndarray  # In depth, among those that are not on the main plane.
     in_the_air: np.ndarray  # Where the target saw through.
 
     @property
@@ -85,10 +89,13 @@ def agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> A
     exposure = (weights * brighter).sum(-1, keepdims=True) / (weights.sum(-1, keepdims=True) + 1e-6)
     unlike = shaded * (brighter - exposure.clip(-MOST_EXPOSURE_STEP, MOST_EXPOSURE_STEP)) / SHADE_TOLERANCE
     count = landed.sum(-1)
-    shares = (
+    in_depth, in_both, in_the_air = (
         part.sum(-1) / np.maximum(count, 1) for part in (near, near / (1 + unlike**2), landed & (behind < -2))
     )
-    return Agreement(count / max(source.points.shape[1], 1), *shares)
+    # What is hidden in the target says nothing. With few points left, this tends to `in_depth`.
+    judged = source.relief & landed & (behind < HIDDEN)
+    in_relief = ((near * judged).sum(-1) + FEW * in_depth) / (judged.sum(-1) + FEW)
+    return Agreement(count / max(source.points.shape[1], 1), in_depth, in_both, in_relief, in_the_air)
 
 
 def mutual_agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> Agreement:
@@ -104,6 +111,13 @@ def _smooth_and_in_front(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     share, total = cv2.blur(known, window), cv2.blur(known / np.maximum(depth, np.float32(1e-9)), window)
     behind = total * depth - share
     return (share > 0.5) & (np.abs(behind) < EDGE_STEP * share), (depth > 0) & (behind <= 0)
+
+
+def _off_the_main_plane(points: np.ndarray, planes: np.ndarray) -> np.ndarray:
+    """Of some of the points' own planes, the main one is that on which most of them lie."""
+    tried = planes[:: len(planes) // 24 + 1]
+    off = np.abs(tried[:, :3] @ points - tried[:, 3:]) > DEPTH_TOLERANCE * points[2]
+    return off[off.sum(axis=1).argmin()] if len(tried) else np.zeros(0, bool)
 
 
 def _shading(rgba: np.ndarray) -> np.ndarray:

@@ -63,6 +63,8 @@ def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
     if len(entries) < len(poses):
         lost = (entry for entry, pose in poses.items() if pose is None)
         skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
+        if 2 * len(entries) < len(poses):
+            warnings.append("Most frames have no pose. With --poses track they can be used too.")
     elif any(entry.pose is not None and pose is None for entry, pose in poses.items()):
         warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
     sound = _sound_images(entries, skipped)

@@ -1,6 +1,7 @@
 """Poses in text files: one matrix, or a log with a row for each moment."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import number_in, read_lines, read_numbers
+from reconstruct.scans.files import number_in, read_lines, read_numbers, read_text
+from reconstruct.scans.images import ImageFile
 from reconstruct.scans.listing import Entry
 from reconstruct.scans.timeline import Trajectory, pose_of
-from reconstruct.transforms import is_rigid
+from reconstruct.transforms import is_rigid, rigid
 
 ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
 COLUMNS = {
@@ -19,28 +21,36 @@ COLUMNS = {
     "frame": r"frame(_?(id|index|number))?|index",
     **{axis: rf"(t|p|pos|position|translation)?[._]?{axis}" for axis in "xyz"},
     **{f"q{axis}": rf"(q|quat|orientation|rotation)[._]?{axis}" for axis in "xyzw"},
+    **{f"r{axis}": f"r{axis}" for axis in "xyz"},
 }
 POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
+TURN_COLUMNS = ("x", "y", "z", "rx", "ry", "rz")
 TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 
 
 def matrix_of(numbers: np.ndarray) -> np.ndarray:
-    """From 16 or 12 numbers by rows, or `x y z qx qy qz qw`. Anything else gives an invalid matrix."""
+    """From 16 or 12 numbers, or `x y z qx qy qz qw`. Anything else gives an invalid matrix."""
     if len(numbers) in (12, 16):
-        return np.append(numbers, (0, 0, 0, 1))[:16].reshape(4, 4)
+        matrix = np.append(numbers, (0, 0, 0, 1))[:16].reshape(4, 4)
+        return matrix.T if matrix[3, :3].any() and not matrix[:3, 3].any() else matrix  # Stored by columns.
     pose = pose_of(numbers[:3], numbers[3:]) if len(numbers) == 7 else None
     return np.zeros((4, 4)) if pose is None else pose
 
 
 def read_pose(path: Path | None) -> np.ndarray | None:
     try:
+        if path is not None and path.suffix.lower() == ".npy":
+            return matrix_of(ImageFile(path).pixels().astype(float).ravel())
         return None if path is None else matrix_of(read_numbers(path))
-    except ValueError:
+    except (ValueError, TypeError):
         return np.zeros((4, 4))
 
 
-def posed_from_log(entries: list[Entry], path: Path) -> list[Entry]:
-    """The entries with the poses of a log, matched by time, by frame number or else by order."""
+def posed_from_log(entries: list[Entry], path: Path, others: Collection[int] = ()) -> list[Entry]:
+    """The entries with the poses of a log, matched by time, by frame number or else by order.
+
+    `others` are further numbers that frames are known to have, though they lack depth.
+    """
     keys, kind, matrices = _read_log(path)
     if not matrices:
         raise InputError(f"{path} holds no poses that can be read. Write {ROWS}.")
@@ -53,10 +63,16 @@ def posed_from_log(entries: list[Entry], path: Path) -> list[Entry]:
         by_number = dict(zip(keys.tolist(), matrices, strict=True))
         poses = [by_number.get(number) for number in numbers]
     if not any(pose is not None for pose in poses):
+        known = sorted({*numbers, *others}) or [0]
         if len(matrices) == len(entries):
             poses = list(matrices)
-        elif kind is None and len(matrices) > max(numbers, default=0) >= len(entries):  # Frames were removed.
-            poses = [matrices[number] for number in numbers]
+        elif len(matrices) == len(known):
+            poses = [matrices[row] for row in np.searchsorted(known, numbers)]
+        # Frames were removed. Where they may have been counted from 1, the two ends must be there.
+        elif kind is None and (
+            len(matrices) == known[-1] - known[0] + 1 or (known[0] == 0 and len(matrices) > known[-1])
+        ):
+            poses = [matrices[number - known[0]] for number in numbers]
         else:
             raise InputError(
                 f"{path} has {len(matrices)} poses for {len(entries)} frames, and no times on the frames' "
@@ -82,17 +98,23 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
 def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
     """A key for each pose, whether the keys are a "time" or a "frame", and the poses."""
     lines = read_lines(path)
-    for number, header in enumerate(lines[:5]):
+    comments = [
+        line.lstrip("# \t").replace(",", " ").split()
+        for line in read_text(path).splitlines()[:5]
+        if line[:1] == "#"
+    ]
+    for first_row, header in [*enumerate(lines[:5], start=1), *((0, comment) for comment in comments)]:
         places = {
             name: place
             for name, pattern in COLUMNS.items()
             for place, title in enumerate(header)
             if re.fullmatch(pattern, title.lower())
         }
-        if places.keys() >= set(POSE_COLUMNS):
-            rows = _table(lines[number + 1 :], len(header))
+        for columns in (names for names in (POSE_COLUMNS, TURN_COLUMNS) if places.keys() >= set(names)):
+            rows = _table(lines[first_row:], len(header))
             kind = next((name for name in ("time", "frame") if name in places), None)
-            matrices = [matrix_of(row) for row in rows[:, [places[name] for name in POSE_COLUMNS]]]
+            table = rows[:, [places[name] for name in columns]]
+            matrices = [matrix_of(row) if columns == POSE_COLUMNS else _turned(row) for row in table]
             return rows[:, places[kind] if kind else 0], kind, matrices
     lines = [
         line for line in lines if not np.isnan([number_in(field) for field in line]).all() or line[0] == "nan"
@@ -106,6 +128,15 @@ def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
         return np.zeros(0), None, []
     rows, timed = _table(lines, width), width in (8, 13, 17)
     return rows[:, 0], "time" if timed else None, [matrix_of(row[int(timed) :]) for row in rows]
+
+
+def _turned(row: np.ndarray) -> np.ndarray:
+    """From a place and a rotation vector, as Universal Robots' arms log them."""
+    return (
+        rigid(Rotation.from_rotvec(row[3:]).as_matrix(), row[:3])
+        if (np.abs(row) < 1e9).all()
+        else np.zeros((4, 4))
+    )
 
 
 def _table(lines: list[list[str]], width: int) -> np.ndarray:

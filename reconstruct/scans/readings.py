@@ -53,7 +53,7 @@ class Reading:
         flags = {
             f"--poses {self.poses}": self.poses != usual.poses,
             f"--axes {self.axes}": self.axes != usual.axes,
-            f"--depth-unit {unit_name(depth_unit * self.depth_scale)}": self.depth_scale != usual.depth_scale,
+            f"--depth-unit {unit_name(depth_unit * self.depth_scale)}": self.depth_scale != 1,
             f"--pose-unit {unit_name(self.pose_unit)}": self.pose_unit != usual.pose_unit,
             "the inverse of the hand-eye matrix": self.hand_eye_inverted,
             f"the intrinsics scaled by {self.image_scale:.3g}": self.image_scale != 1,

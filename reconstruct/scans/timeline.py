@@ -9,12 +9,27 @@ from scipy.spatial.transform import Rotation
 from reconstruct.transforms import rigid
 
 COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
+LONGEST_LAG_S = 0.11
 POSE_WITHIN_S = 0.02  # A sample this near will do, even at the edge of a gap.
 LONGEST_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
 
 
-def associate(depth_times: Sequence[float], color_times: Sequence[float]) -> dict[float, float]:
-    """Each depth time's colour time. The nearest pairs are made first, and no image is used twice."""
+def associate(
+    depth_times: Sequence[float], color_times: Sequence[float], warnings: list[str]
+) -> dict[float, float]:
+    """Each depth time's colour time. Slow cameras that are out of step are paired too, with a warning."""
+    close, loose = (_paired(depth_times, color_times, within) for within in (COLOR_WITHIN_S, LONGEST_LAG_S))
+    if 2 * len(close) >= len(loose):
+        return close
+    lag = 1000 * np.median([abs(depth - color) for depth, color in loose.items()])
+    warnings.append(
+        f"Colour and depth were taken {lag:.0f} ms apart, so they differ where the camera moved fast."
+    )
+    return loose
+
+
+def _paired(depth_times: Sequence[float], color_times: Sequence[float], within: float) -> dict[float, float]:
+    """The nearest pairs are made first, and no image is used twice."""
     color_times = sorted(color_times)
     after = np.searchsorted(color_times, depth_times)
     pairs = [
@@ -25,7 +40,7 @@ def associate(depth_times: Sequence[float], color_times: Sequence[float]) -> dic
     chosen: dict[float, float] = {}
     taken = set()
     for apart, depth, color in sorted(pairs):
-        if apart <= COLOR_WITHIN_S and depth not in chosen and color not in taken:
+        if apart <= within and depth not in chosen and color not in taken:
             chosen[depth] = color
             taken.add(color)
     return chosen

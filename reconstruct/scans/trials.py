@@ -36,6 +36,17 @@ class Trials:
         self._layers = {index: Layer(glance_at(scan[index], SIDE), SAMPLES) for index in self._frames}
         self._stored, self._intrinsics = stored[self._frames], scan.stored[0].depth_optics.intrinsics()
 
+    def unmoved_score(self) -> float:
+        """That of the pairs laid straight on each other."""
+        return float(
+            np.mean(
+                [
+                    mutual_agreement(*map(self._layers.__getitem__, pair), np.eye(4)).score
+                    for pair in self._pairs
+                ]
+            )
+        )
+
     def scores(self, readings: Sequence[Reading]) -> np.ndarray:
         """For each, from 0 to 1: the share of carried points that agree in depth and brightness."""
         # A reading of depth or intrinsics is a linear map of the points that the usual reading gives.

@@ -6,12 +6,15 @@ from itertools import product
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.checks import depth_figures, travel
+from reconstruct.pinholes import rescaled
+from reconstruct.scans.checks import depth_figures
 from reconstruct.scans.intrinsics import off_centre
-from reconstruct.scans.limits import LONGEST_PATH_M, PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
+from reconstruct.scans.lenses import Optics
+from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.strays import without_repeats, without_strays
 from reconstruct.scans.trials import Trials
 
 # What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
@@ -20,7 +23,7 @@ DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)
 # Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
 # direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
 FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
-UNMOVED = 0.8
+FEATURELESS = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
 # Ratios of two scores' odds.
 CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
 
@@ -28,7 +31,6 @@ FACTORS = 1.04 ** np.array([*range(-72, -12, 3), *range(-12, 12), *range(12, 73,
 FOCAL_FACTORS = FACTORS[(FACTORS > 0.4) & (FACTORS < 2.5)]
 SAME_FACTOR = 1.09  # Real scans fit best within 5% of their true scale and focal length.
 OFF_CENTRE = 0.1
-STRAY_DISTANCE, MOST_STRAYS = 10.0, 0.1  # Times the scan's usual extent; and a share of the frames.
 
 UNFIT = (
     "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
@@ -38,36 +40,56 @@ UNFIT = (
 
 def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
     """`scan` has its poses as stored, and `usual` is what its format says of them."""
-    unit, stored = scan.stored[0].depth_unit, scan.poses
+    if (stored := scan.poses) is not None:
+        scan = without_repeats(scan, stored)
+    if (unit := metres(options.depth_unit)) is not None:
+        scan = replace(scan, stored=[replace(frame, depth_unit=unit) for frame in scan.stored])
     usual = replace(
         usual,
         poses=options.poses if options.poses in (DIRECT, INVERSE) else usual.poses,
         axes=options.axes or usual.axes,
         pose_unit=metres(options.pose_unit) or usual.pose_unit,
-        depth_scale=(metres(options.depth_unit) or unit) / unit,
     )
-    median, reading = depth_figures(scan, 5).median, usual
-    if stored is not None and len(scan) > 1:
-        trials = Trials(scan, stored)
-        if np.ptp(stored, axis=0).any() or trials.scores([usual])[0] > UNMOVED:
-            reading, warnings = _judge(scan, trials, _candidates(scan, usual, options, median), options)
-            scan = scan.warned(*warnings)
-        else:
-            scan = scan.posed(dict.fromkeys(range(len(scan))))
-            scan = scan.warned(
-                "Every frame has the same pose though the view changes, so the camera is tracked."
-            )
+    median = depth_figures(scan, 5).median
+    if (stored := scan.poses) is not None and len(scan) > 1:
+        reading, warnings = _judge(
+            scan, Trials(scan, stored), _candidates(scan, usual, options, median), options
+        )
+    else:
+        reading, warnings = _unchecked(scan, usual)
+    scan = scan.warned(*warnings)
     depth = median * reading.depth_scale
     if not _within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
         raise InputError(
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
             "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
         )
-    return _without_strays(reading.applied_to(scan), depth)
+    return without_strays(reading.applied_to(scan), depth)
 
 
 def _within(value: float, limits: tuple[float, float]) -> bool:
     return limits[0] <= value <= limits[1]
+
+
+def _centring(optics: Optics) -> float:
+    """How much larger the images are than those that would have the principal point in their middle."""
+    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+        return 1.0
+    ratio = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
+    return max(round(ratio * 12), 1) / 12  # Halves, thirds and quarters.
+
+
+def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[str]]:
+    """Without poses to compare, only the principal point can tell of a fault."""
+    optics = scan.stored[0].depth_optics
+    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+        return usual, []
+    scale, problem = _centring(optics), "The principal point is far from the middle of the images"
+    if off_centre(rescaled(optics.intrinsics(), scale, scale), optics.size) > OFF_CENTRE / 3:
+        return usual, [f"{problem}. Unless they were cropped, check --intrinsics."]
+    return replace(usual, image_scale=scale), [
+        f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
+    ]
 
 
 def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float) -> list[Reading]:
@@ -89,16 +111,12 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
 
     for scale, pose_unit in sorted(pairs, key=oddness):
         by_ratio.setdefault(round(float(np.log(scale / pose_unit)), 3), (pose_unit, scale))
-    optics, image_scales = frame.depth_optics, [1.0]
-    if off_centre(optics.intrinsics(), optics.size) > OFF_CENTRE:
-        centring = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
-        image_scales.append(max(round(centring * 12), 1) / 12)  # Halves, thirds and quarters.
     choices = product(
         [usual.poses] if options.poses else (DIRECT, INVERSE),
         [usual.axes] if options.axes else AXES,
         by_ratio.values(),
         (False, True) if mounted else (False,),
-        dict.fromkeys(image_scales),
+        dict.fromkeys((1.0, _centring(frame.depth_optics))),
     )
     others = (
         replace(usual, poses=p, axes=a, pose_unit=u, depth_scale=s, hand_eye_inverted=h, image_scale=i)
@@ -110,11 +128,12 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
 def _judge(
     scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions
 ) -> tuple[Reading, list[str]]:
-    scores, usual, unit = trials.scores(readings), readings[0], scan.stored[0].depth_unit
+    scores, usual, unit = _scores(trials, readings, readings[0]), readings[0], scan.stored[0].depth_unit
     # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
     twins = np.array([_is_twin(reading, usual) for reading in readings])
     best = int(scores.argmax())
-    if scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
+    blind = scores[0] > FITS and trials.unmoved_score() >= max(scores[best], FEATURELESS)
+    if blind or scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
         best = int(np.flatnonzero(twins)[-1])
     reading, score, warnings = readings[best], scores[best], []
     turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
@@ -136,7 +155,8 @@ def _judge(
                 f"and as stored at {scores[0]:.0%}."
             )
         )
-    warnings += _check_scale_and_focus(scan, trials, reading, options, changed=not twins[best])
+    if not blind:
+        warnings += _check_scale_and_focus(scan, trials, reading, options, changed=not twins[best])
     stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
         problem = (
@@ -153,8 +173,10 @@ def _check_scale_and_focus(
 ) -> list[str]:
     """Refuse, or warn, where the frames agree better at a scale or a focal length that nothing states."""
     tried = [(factor, 1.0) for factor in FACTORS] + [(1.0, factor) for factor in FOCAL_FACTORS]
-    scores = trials.scores(
-        [replace(reading, depth_scale=reading.depth_scale * s, focal_scale=f) for s, f in tried]
+    scores = _scores(
+        trials,
+        [replace(reading, depth_scale=reading.depth_scale * s, focal_scale=f) for s, f in tried],
+        reading,
     )
     (scale, focal), best = tried[scores.argmax()], scores.max()
     lead = _lead(best, scores[tried.index((1.0, 1.0))])
@@ -178,6 +200,22 @@ def _check_scale_and_focus(
     raise InputError(f"{scan.path} fits its poses only with {finding}. Give {fix}, or --poses track.")
 
 
+def _scores(trials: Trials, readings: list[Reading], usual: Reading) -> np.ndarray:
+    """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
+    its path gets 0, unless it beats the one with no path at all."""
+    stills = list(dict.fromkeys(_standing_still(reading) for reading in readings))
+    scores, floors = trials.scores(readings), dict(zip(stills, trials.scores(stills), strict=True))
+    shorter = np.array(
+        [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
+    )
+    leads = _lead(scores, np.array([floors[_standing_still(reading)] for reading in readings]))
+    return np.where(shorter & (leads < SLIGHTLY), 0, scores)
+
+
+def _standing_still(reading: Reading) -> Reading:
+    return replace(reading, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
+
+
 def _geometry(reading: Reading) -> tuple[object, ...]:
     return reading.poses, reading.axes, reading.hand_eye_inverted, reading.image_scale
 
@@ -187,23 +225,6 @@ def _is_twin(reading: Reading, other: Reading) -> bool:
     return _geometry(reading) == _geometry(other) and abs(ours / theirs - 1) < 1e-3
 
 
-def _lead(score: float, others: np.ndarray) -> np.ndarray:
+def _lead(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
     """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
     return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)
-
-
-def _without_strays(scan: Scan, depth: float) -> Scan:
-    if (poses := scan.poses) is None:
-        return scan
-    distances = np.linalg.norm(poses[:, :3, 3] - np.median(poses[:, :3, 3], axis=0), axis=1)
-    strays = distances > STRAY_DISTANCE * (depth + np.quantile(distances, 1 - MOST_STRAYS, method="lower"))
-    extent = travel(poses[~strays])
-    if extent > LONGEST_PATH_M:
-        raise InputError(
-            f"The camera's path in {scan.path} spans {extent:,.0f} m, "
-            f"and the limit is {LONGEST_PATH_M:.0f} m. Give a part of the scan, or the right --pose-unit."
-        )
-    if not strays.any():
-        return scan
-    warning = f"Skipped {strays.sum()} of {len(scan)} frames, whose poses lie far from all the others."
-    return scan.leaving_out(np.flatnonzero(strays).tolist()).warned(warning)

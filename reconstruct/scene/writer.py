@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,12 +10,8 @@ import numpy as np
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.scene.manifest import Background, Manifest, SceneObject
 from reconstruct.scene.reader import MANIFEST_NAME
+from reconstruct.scene.triangles import Triangles
 from reconstruct.splats.ply import write_ply
-
-
-class Triangles(NamedTuple):
-    vertices: np.ndarray  # (V, 3)
-    faces: np.ndarray  # (F, 3), counter-clockwise seen from outside
 
 
 @dataclass(frozen=True)

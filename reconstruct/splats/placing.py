@@ -12,7 +12,7 @@ from cuda_kernels.tsdf import DepthView, Surface
 from reconstruct.errors import InputError
 from reconstruct.pinholes import scaled
 from reconstruct.poses import features
-from reconstruct.poses.alignment import Pyramid, normal_equations, pyramid_of
+from reconstruct.poses.alignment import LENIENCE, Pyramid, normal_equations, pyramid_of
 from reconstruct.poses.twists import adjoints, motions
 from reconstruct.scans.checks import sampled
 from reconstruct.scans.glances import Glance
@@ -112,7 +112,9 @@ class _Fitter:
         hessian, gradient = np.eye(7), np.zeros(7)
         for view, drawing, photo in zip(self._views, drawings, self._photos, strict=True):
             camera = view.world_from_camera
-            local = normal_equations(drawing[layer], photo[layer], np.linalg.solve(camera, change @ camera))
+            local = normal_equations(
+                drawing[layer], photo[layer], np.linalg.solve(camera, change @ camera), LENIENCE[layer]
+            )
             slopes = np.eye(7)  # Of the camera's twist and scale, with respect to the scene's.
             slopes[:6, :6], slopes[:3, 6] = adjoints(np.linalg.inv(camera)), camera[:3, 3] @ camera[:3, :3]
             hessian, gradient = hessian + slopes.T @ local[0] @ slopes, gradient + slopes.T @ local[1]

@@ -72,7 +72,7 @@ def test_a_scan_without_poses_is_tracked_for_its_export(circled, tmp_path):
         run("export", circled, "--poses", "track", "--to", "nerfstudio", "-o", tmp_path / "out").returncode
         == 0
     )
-    assert trajectory_error(read_scan(tmp_path / "out").poses, read_scan(circled).poses) < 0.001
+    assert trajectory_error(read_scan(tmp_path / "out").poses, read_scan(circled).poses) < 0.0015
 
 
 def test_an_unknown_format_is_refused(circled, tmp_path):

@@ -7,7 +7,8 @@ import numpy as np
 import trimesh
 
 from reconstruct.scene.manifest import Camera, Manifest, Provenance, Support, Workspace
-from reconstruct.scene.writer import RigidBody, Triangles, write_background, write_manifest, write_object
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
 from reconstruct.splats.discs import discs
 from reconstruct.transforms import about_z, look_at, rigid
 

@@ -116,15 +116,17 @@ def paired_shots(
             check_frame_count(len(streams[place.topic]), bag.path)
     depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
 
-    def by(clock: Callable[[Shot], float]) -> list[tuple[Shot, Shot | None]]:
-        shots = {clock(shot): shot for shot in colors}
-        partners = associate([clock(shot) for shot in depths], list(shots))
-        return [(shot, shots.get(partners.get(clock(shot), np.nan))) for shot in depths]
+    def by(clock: Callable[[Shot], float]) -> tuple[list[Shot | None], list[str]]:
+        shots, warnings = {clock(shot): shot for shot in colors}, list[str]()
+        partners = associate([clock(shot) for shot in depths], list(shots), warnings)
+        return [shots.get(partners.get(clock(shot), np.nan)) for shot in depths], warnings
 
     # Two cameras may stamp their images from clocks that have nothing in common.
     stamped, recorded = by(lambda shot: shot.stamp), by(lambda shot: shot.place.nanoseconds / 1e9)
-    counts = [sum(color is not None for _, color in pairs) for pairs in (stamped, recorded)]
-    return stamped if 2 * counts[0] >= counts[1] else recorded
+    counts = [len(depths) - partners.count(None) for partners, _ in (stamped, recorded)]
+    partners, warnings = stamped if 2 * counts[0] >= counts[1] else recorded
+    listing.warnings += warnings
+    return list(zip(depths, partners, strict=True))
 
 
 def images_of(bag: Bag, depth: Shot, color: Shot | None, depth_unit: float | None = None) -> Images:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from reconstruct.scans.files import array_in, contents, first_of, numbered, read_json, required
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
-from reconstruct.scans.intrinsics import calibration_of
+from reconstruct.scans.intrinsics import calibration_of, stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import INVERSE, ScanOptions
 from reconstruct.scans.readings import Reading
@@ -25,7 +25,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     listing = Listing(reading=Reading(poses=INVERSE, pose_unit=MILLIMETRE))
     for number, path in sorted((colors | depths).items()):
         record = records.get(number, {})
-        camera = calibration_of(array_in(record, "cam_K", 3, 3), source)
+        camera = calibration_of(array_in(record, "cam_K", 3, 3), source) or stated(options)
         scale = array_in(record, "depth_scale") if camera and "depth_scale" in record else 1.0
         if number not in depths:
             listing.skip(path, "has no depth image")

@@ -1,13 +1,13 @@
 """Colour and depth images, side by side or in a folder each. ScanNet's and Open3D's layouts are two such."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import contents, first_of, numbered
+from reconstruct.scans.files import contents, first_of
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
 from reconstruct.scans.listing import Entry, Listing
@@ -17,7 +17,18 @@ from reconstruct.scans.timeline import associate
 
 COLOR_FOLDERS = ("color", "colour", "rgb", "image", "images", "colors", "rgbs")
 DEPTH_FOLDERS = ("depth", "depths", "depth_images")
-POSE_LOGS = ("trajectory.log", "poses.txt", "poses.csv", "trajectory.txt", "traj.txt", "odometry.log")
+POSE_LOGS = (
+    "trajectory.log",
+    "poses.txt",
+    "poses.csv",
+    "trajectory.txt",
+    "traj.txt",
+    "odometry.log",
+    "groundtruth.txt",
+)
+POSE_FILE = r".*\d.*\.(txt|npy)"
+ARRAYS = (".npy", ".exr")
+DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
 COLOR_WORDS = "colou?r|rgb|image|img|frame"
 
 # Names whose number is a time, with the unit of that number: seconds with a fraction, Redwood's
@@ -53,19 +64,32 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         raise no_intrinsics(folder)
     timed = all(_time(path) is not None for path in depth_files + color_files)
     colors, depths = _by_key(color_files, timed), _by_key(depth_files, timed)
-    partners = associate(sorted(depths), list(colors)) if timed else _partners(sorted(depths), sorted(colors))
+    partners = (associate if timed else _partners)(sorted(depths), sorted(colors), listing.warnings)
     pose_folder = first_of(files, "pose", "poses")
-    poses = numbered(contents(pose_folder), r"\D*(\d+)\D*\.txt")
+    poses = _by_key(
+        [path for name, path in contents(pose_folder).items() if re.fullmatch(POSE_FILE, name)], timed
+    )
     for index, (key, path) in enumerate(sorted(depths.items())):
-        number, images = index if timed else int(key), image_files(path, colors.get(partners.get(key, -1)))
-        source = poses.get(number, (pose_folder or folder) / f"{number}.txt")
-        pose = read_pose(poses.get(number))
-        listing.entries.append(Entry(images, *calibrations, pose, source, number, key if timed else None))
+        partner = partners.get(key, -1)
+        images = image_files(path, colors.get(partner), calibrations[1].depth_unit)
+        source = poses.get(key) or poses.get(partner if timed else key)
+        number, named = index if timed else int(key), source or (pose_folder or folder) / f"{path.stem}.txt"
+        listing.entries.append(
+            Entry(images, *calibrations, read_pose(source), named, number, key if timed else None)
+        )
     for key in [] if timed else sorted(colors.keys() - partners.values()):
         listing.skip(colors[key], "has no depth image")
     log = first_of(contents(files.get("scene")) | files, *POSE_LOGS)
     if log and not poses and options.poses != TRACK:
-        listing.entries = posed_from_log(listing.entries, log)
+        listing.entries = posed_from_log(listing.entries, log, [] if timed else [int(key) for key in colors])
+    elif (
+        contents(pose_folder)
+        and all(entry.pose is None for entry in listing.entries)
+        and options.poses != TRACK
+    ):
+        listing.warnings.append(
+            f"No file in {pose_folder} is a .txt or .npy named as an image is, so none is used."
+        )
     return listing
 
 
@@ -94,13 +118,19 @@ def _time(path: Path) -> float | None:
     return None
 
 
-def _by_key(paths: Iterable[Path], timed: bool) -> dict[float, Path]:
-    """By time, or by the last number in the name."""
+def _by_key(paths: list[Path], timed: bool) -> dict[float, Path]:
+    """By time, or by the last number in the names that is not the same in all."""
+    paths = [path for path in paths if not re.search(DUPLICATE, path.stem.lower())]
+    numbers = [re.findall(r"\d+", path.name)[::-1] for path in paths]
+    place = next(
+        (place for place, column in enumerate(zip(*numbers, strict=False)) if len(set(column)) > 1), 0
+    )
     found: dict[float, Path] = {}
-    for path in paths:
-        if re.search(r"\(\d+\)$| copy( \d+)?$", path.stem.lower()):  # A file manager's duplicate.
-            continue
-        key = (_time(path) or 0.0) if timed else float(re.findall(r"\d+", path.name)[-1][-15:])
+    # Beside an array, a picture of the same name is a preview.
+    for path, own in sorted(
+        zip(paths, numbers, strict=True), key=lambda pair: pair[0].suffix.lower() in ARRAYS
+    ):
+        key = (_time(path) or 0.0) if timed else float(own[place][-15:])
         if key in found and found[key].stem != path.stem:
             raise InputError(
                 f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
@@ -109,8 +139,12 @@ def _by_key(paths: Iterable[Path], timed: bool) -> dict[float, Path]:
     return found
 
 
-def _partners(depths: list[float], colors: list[float]) -> dict[float, float]:
+def _partners(depths: Sequence[float], colors: Sequence[float], warnings: list[str]) -> dict[float, float]:
     """By number, unless one kind is simply counted from another start."""
-    if len(depths) == len(colors) > 2 and np.ptp(np.subtract(depths, colors)) == 0:
+    if len(depths) == len(colors) > 2 and depths != colors and np.ptp(np.subtract(depths, colors)) == 0:
+        warnings.append(
+            f"Depth is numbered from {depths[0]:.0f} and colour from {colors[0]:.0f}, "
+            "so they are paired in order. If instead one file of each is missing, remove their partners."
+        )
         return dict(zip(depths, colors, strict=True))
     return {number: number for number in set(depths) & set(colors)}

@@ -7,7 +7,7 @@ from typing import Any
 from reconstruct.errors import InputError
 from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
 from reconstruct.scans.images import image_files
-from reconstruct.scans.intrinsics import Calibration, calibration_of, lens_of, pinhole_in
+from reconstruct.scans.intrinsics import Calibration, calibration_of, lens_of, pinhole_in, stated
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
@@ -44,8 +44,8 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         color, depth = (find(str(frame.get(key))) for key in ("file_path", "depth_file_path"))
         if "depth_file_path" not in frame:
             listing.skip(color, "has no depth image")
-        elif (camera := _calibration(whole | frame, source)) is None:
-            listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy"')
+        elif (camera := _calibration(whole | frame, source) or stated(options)) is None:
+            listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy" (give --intrinsics)')
         else:
             numbers, time = array_in(frame, "transform_matrix", -1), array_in(frame, "timestamp")
             pose, stamp = (

@@ -8,7 +8,7 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.scans.files import contents, numbered, numbers_in, read_json, required
 from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, phone_images, read_color
-from reconstruct.scans.intrinsics import Calibration, calibration_of, pinhole_in
+from reconstruct.scans.intrinsics import Calibration, calibration_of, pinhole_in, stated
 from reconstruct.scans.lenses import Lens
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
@@ -59,7 +59,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             listing.skip(records[stamp], "is not valid JSON")
             continue
         matrix, size = pinhole_in(record, "fx", "fy", "cx", "cy"), numbers_in(record, "width", "height")
-        if (camera := calibration_of(matrix, source, size)) is None:
+        if (camera := calibration_of(matrix, source, size) or stated(options)) is None:
             listing.skip(source, "has no valid intrinsics")
             continue
         images = phone_images(path, colors.get(stamp), confidences.get(stamp), HIGHEST_CONFIDENCE)

@@ -8,7 +8,7 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.scans.files import starts_with
-from reconstruct.scans.intrinsics import no_intrinsics
+from reconstruct.scans.intrinsics import no_intrinsics, stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, images_of, paired_shots, transform_of
@@ -31,7 +31,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
     bag, listing = Bag(path), Listing()
     (sensor, depth), (_, color) = _stream(bag, "Depth"), _stream(bag, "Color", "Infrared")
     color_camera, depth_camera = (
-        calibration_in(bag.first(f"{s}/info/camera_info"), path) for s in (color, depth)
+        calibration_in(bag.first(f"{s}/info/camera_info"), path) or stated(options) for s in (color, depth)
     )
     if color_camera is None or depth_camera is None:
         raise no_intrinsics(path, "a file")

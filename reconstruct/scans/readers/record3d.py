@@ -23,7 +23,7 @@ from reconstruct.scans.images import (
     file_at,
     image_files,
 )
-from reconstruct.scans.intrinsics import calibration_of
+from reconstruct.scans.intrinsics import calibration_of, stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import matrix_of
@@ -42,7 +42,8 @@ def matches_r3d(folder: Path) -> bool:
 def matches_export(folder: Path) -> bool:
     files = contents(folder)
     if "metadata.json" in files:
-        return "rgb" in files or bool(numbered(contents(files.get("depth")), EXR))
+        depths = contents(files.get("depth"))
+        return bool(numbered(depths, EXR)) or ("rgb" in files and not depths)
     return False
 
 
@@ -64,7 +65,7 @@ def read_r3d(folder: Path, options: ScanOptions) -> Listing:
         )
         return Images(depth, file_at(color), levels, highest_confidence=ARKIT_CONFIDENCE)
 
-    return _listing(record, source, colors, depths, images)
+    return _listing(record, source, colors, depths, images, options)
 
 
 def read_export(folder: Path, options: ScanOptions) -> Listing:
@@ -72,7 +73,7 @@ def read_export(folder: Path, options: ScanOptions) -> Listing:
     colors = numbered(contents(contents(folder).get("rgb")), COLOR)
     depths = numbered(contents(required(folder, "depth", 'Export the scan as "EXR + JPG sequence".')), EXR)
     return _listing(
-        read_json(source), source, colors, depths, lambda n: image_files(depths[n], colors.get(n))
+        read_json(source), source, colors, depths, lambda n: image_files(depths[n], colors.get(n)), options
     )
 
 
@@ -82,9 +83,10 @@ def _listing(
     colors: dict[int, Path],
     depths: dict[int, Path],
     images: Callable[[int], Images],
+    options: ScanOptions,
 ) -> Listing:
     size, by_columns = numbers_in(record, "w", "h"), array_in(record, "K", 3, 3)
-    usual = calibration_of(None if by_columns is None else by_columns.T, source, size)
+    usual = calibration_of(None if by_columns is None else by_columns.T, source, size) or stated(options)
     listing = Listing(reading=Reading(axes="opengl"))
     for number, path in sorted((colors | depths).items()):
         if number not in depths:

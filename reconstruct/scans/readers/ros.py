@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
-from reconstruct.scans.intrinsics import Calibration, find_calibrations
+from reconstruct.scans.intrinsics import Calibration, stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, encoding_of, images_of, paired_shots, seconds
@@ -27,10 +27,9 @@ matches = is_bag
 def read(path: Path, options: ScanOptions) -> Listing:
     bag, listing = Bag(path), Listing()
     depth_topic, color_topic = _topics(bag, options)
-    given = find_calibrations(options)
     color_camera, depth_camera = _cameras(bag, color_topic), _cameras(bag, depth_topic)
-    if given:
-        color_camera = depth_camera = lambda _: given[0]
+    if given := stated(options):
+        color_camera = color_camera or (lambda _: given)
     color_camera, depth_camera = color_camera or depth_camera, depth_camera or color_camera
     if color_camera is None or depth_camera is None:
         raise InputError(

@@ -11,7 +11,7 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.scans.files import array_in, contents, numbered, read_json
 from reconstruct.scans.images import COLOR_TYPES, phone_images
-from reconstruct.scans.intrinsics import calibration_of
+from reconstruct.scans.intrinsics import calibration_of, stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readings import Reading
@@ -45,7 +45,9 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             listing.skip(records[number], "is not valid JSON")
             continue
         matrix = array_in(record, "intrinsics", 3, 3)
-        if (camera := calibration_of(matrix, source, _calibrated_size(record, matrix))) is None:
+        if (
+            camera := calibration_of(matrix, source, _calibrated_size(record, matrix)) or stated(options)
+        ) is None:
             listing.skip(source, 'has no valid "intrinsics"')
             continue
         images = phone_images(path, colors.get(number), confidences.get(number))

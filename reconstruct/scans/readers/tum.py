@@ -26,7 +26,7 @@ FREIBURG = {
 
 
 def matches(folder: Path) -> bool:
-    return bool({"rgb.txt", "depth.txt", "groundtruth.txt"} & contents(folder).keys())
+    return bool({"rgb.txt", "depth.txt"} & contents(folder).keys())
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
@@ -38,7 +38,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     lines = read_lines(pose_file) if pose_file.is_file() else []
     trajectory = Trajectory([[number_in(field) for field in line] for line in lines if len(line) == 8])
     calibrations = find_calibrations(options, folder) or _by_name(folder)
-    color_times = associate(sorted(depths), list(colors))
+    color_times = associate(sorted(depths), list(colors), listing.warnings)
     for number, (time, path) in enumerate(sorted(depths.items())):
         images = image_files(path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT)
         listing.entries.append(Entry(images, *calibrations, trajectory.at(time), pose_file, number, time))

@@ -11,7 +11,7 @@ from reconstruct.geometry.support import find_ground
 from reconstruct.preparation import prepare
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.views import moved
-from reconstruct.scene.writer import Triangles
+from reconstruct.scene.triangles import Triangles
 from reconstruct.transforms import about_z, look_at, transform_points
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, cup, orbit, table, write_scan
 

@@ -89,9 +89,10 @@ def test_a_wrong_focal_length_is_refused(circled, factor):
     assert read_scan(circled, intrinsics="210,210,119.5,89.5").warnings == []
 
 
-def test_intrinsics_for_images_of_half_the_size_are_scaled(circled):
+@pytest.mark.parametrize("poses", [None, "track"])
+def test_intrinsics_for_images_of_half_the_size_are_scaled(circled, poses):
     (circled / "camera-intrinsics.txt").write_text("105 105 59.5 44.5")
-    scan = read_scan(circled)
+    scan = read_scan(circled, poses=poses)
     np.testing.assert_allclose(scan[0].depth_intrinsics, INTRINSICS)
     assert "intrinsics scaled by 2" in scan.warnings[0]
 
@@ -115,6 +116,13 @@ def test_placeholder_poses_are_ignored(circled):
     change_poses(circled, lambda pose: np.eye(4))
     scan = read_scan(circled)
     assert scan.poses is None and "tracked" in scan.warnings[0]
+
+
+def test_frames_whose_pose_froze_are_skipped(circled):
+    for index in range(21, 30):
+        np.savetxt(circled / f"frame-{index:06d}.pose.txt", np.loadtxt(circled / "frame-000020.pose.txt"))
+    scan = read_scan(circled)
+    assert len(scan) == 21 and "Skipped 9 of 30" in scan.warnings[0]
 
 
 def test_a_stray_pose_is_skipped(circled):

@@ -14,7 +14,8 @@ from pybullet_utils.bullet_client import BulletClient
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Manifest, Provenance, Support, Workspace
 from reconstruct.scene.reader import read_convex_pieces, read_manifest
-from reconstruct.scene.writer import RigidBody, Triangles, write_background, write_manifest, write_object
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
 from reconstruct.splats.discs import discs
 from reconstruct.transforms import about_z, rigid
 
