@@ -38,14 +38,8 @@ class Trials:
 
     def unmoved_score(self) -> float:
         """That of the pairs laid straight on each other."""
-        return float(
-            np.mean(
-                [
-                    mutual_agreement(*map(self._layers.__getitem__, pair), np.eye(4)).score
-                    for pair in self._pairs
-                ]
-            )
-        )
+        each = [mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score for a, b in self._pairs]
+        return float(np.mean(each))
 
     def scores(self, readings: Sequence[Reading]) -> np.ndarray:
         """For each, from 0 to 1: the share of carried points that agree in depth and brightness."""
