@@ -11,6 +11,9 @@ import numpy as np
 LENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)  # As `view_gaps` measures them.
 NOISES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 1e6)  # The variance of a frame's own part, over the trend's.
 DOUBT = 2.5  # A correction under this many times the measurements' own disagreement is not made.
+# Where the frames' own faults are many times that, they would leak into the trend, so between these two
+# multiples all caution is given up. Three real scans have 0.5 to 1.5.
+ROUGH = (1.8, 2.2)
 
 
 class Sieve:
@@ -27,14 +30,19 @@ class Sieve:
             weights = inverse @ corrections
             fits.append((np.square(weights / inverse.diagonal()[:, None]).sum(), length, weights))
         _, self._length, self._weights = min(fits, key=lambda fit: fit[0])
-        self._most = most
+        self._most, self._caution = most, 1.0
         self._doubt = DOUBT * np.median(np.linalg.norm(left, axis=1)) if len(left) else 0.0
+        roughness = np.median(_lengths(self._own(corrections, gaps))) / (self._doubt + 1e-12)
+        self._caution = float(np.interp(roughness, ROUGH, (1, 0)))
 
     def __call__(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         """What to apply of (..., D) corrections, for views with these (..., N) gaps to the first ones."""
+        own = self._own(corrections, gaps)
+        return own * (1 - (self._caution * self._doubt / (_lengths(own) + 1e-12)) ** 2).clip(0)
+
+    def _own(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         trend = _likeness(gaps / self._length) @ self._weights
-        own = corrections - trend * self._most / np.maximum(_lengths(trend), self._most)
-        return own * (1 - (self._doubt / (_lengths(own) + 1e-12)) ** 2).clip(0)
+        return corrections - self._caution * trend * self._most / np.maximum(_lengths(trend), self._most)
 
 
 def _likeness(gaps: np.ndarray) -> np.ndarray:
