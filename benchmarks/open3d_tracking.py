@@ -2,10 +2,15 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import cv2
 import numpy as np
 import open3d as o3d
 from PIL import Image
@@ -35,7 +40,18 @@ def open3d_poses(scan: Scan) -> np.ndarray:
             Image.fromarray(color).save(color_file, compress_level=1)
             Image.fromarray(np.rint(1000 * depth).astype(np.uint16)).save(depth_file, compress_level=1)
         camera = o3d.camera.PinholeCameraIntrinsic(WIDTH, len(color), intrinsics)
-        system.make_posegraph_for_fragment(folder, 0, len(scan), colors, depths, 0, 1, camera, True, config)
+        with patch.object(system, "pose_estimation", partial(_or_no_match, system.pose_estimation)):
+            system.make_posegraph_for_fragment(
+                folder, 0, len(scan), colors, depths, 0, 1, camera, True, config
+            )
         system.optimize_posegraph_for_fragment(folder, 0, config)
         graph = o3d.io.read_pose_graph(f"{folder}/{config['template_fragment_posegraph_optimized']}" % 0)
     return np.array([node.pose for node in graph.nodes])
+
+
+def _or_no_match(estimate: Callable[..., Any], *arguments: object) -> Any:
+    """OpenCV 5 raises an error on some pairs that have no solution."""
+    try:
+        return estimate(*arguments)
+    except cv2.error:
+        return False, np.eye(4)

@@ -1,7 +1,6 @@
 """Scans without poses, with poor poses, and of great length."""
 
 import shutil
-import time
 from pathlib import Path
 
 import numpy as np
@@ -38,17 +37,20 @@ def inspection(data: Path, out: Path) -> Rows:
 
 def tracking(data: Path, out: Path) -> Rows:
     """Both sides get the frames that have colour."""
-    yield ["Scan", "Frames placed", "Error", "Time", "Open3D's error", "Its time"]
+    yield ["Scan", "Frames placed", "Error", "Open3D's error"]
     for path in [generated(out, *ORBIT), *find_scans(data / "scans")]:
         given = read_scan(path)
         given = given.leaving_out(set(range(len(given))) - set(given.color_frames))
         truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
-        scan, started = given.posed(dict.fromkeys(range(len(given)))), time.perf_counter()
-        ours, between = tracked(scan, depth_figures(scan).median), time.perf_counter()
-        theirs, ended = open3d_poses(scan), time.perf_counter()
+        scan = given.posed(dict.fromkeys(range(len(given))))
+        ours = tracked(scan, depth_figures(scan).median)
         error = _error(np.array(ours.poses), np.array([truth[frame.timestamp] for frame in ours.stored]))
-        peer = [_error(theirs, np.array(given.poses)), f"{ended - between:.0f} s"]
-        yield [path.name, f"{len(ours)} of {len(scan)}", error, f"{between - started:.0f} s", *peer]
+        yield [
+            path.name,
+            f"{len(ours)} of {len(scan)}",
+            error,
+            _error(open3d_poses(scan), np.array(given.poses)),
+        ]
 
 
 def disturbed(data: Path, out: Path) -> Rows:
@@ -70,18 +72,17 @@ def disturbed(data: Path, out: Path) -> Rows:
 
 def long_scans(data: Path, out: Path) -> Rows:
     """The shorter scan is every tenth frame of the longer."""
-    yield ["Frames", "Poses", "Time", "Peak memory", "Objects", "PSNR"]
+    yield ["Frames", "Time", "Peak memory", "Objects", "PSNR"]
     long, short = generated(out, *LONG_ORBIT), out / "generated" / "orbit-300"
     short.mkdir(exist_ok=True)
     for file in (*long.glob("frame-?????0.*"), long / "camera-intrinsics.txt"):
         shutil.copyfile(file, short / file.name)
-    for options in ([], ["--poses", "track"]):
-        for scan in (short, long):
-            run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft", *options)
-            scene = read_manifest(out / "long" / scan.name)
-            costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.2f} GB"]
-            figures = [str(len(scene.objects)), f"{scene.quality.psnr_db:.1f} dB"]
-            yield [str(scene.built_from.frames), scene.built_from.poses, *costs, *figures]
+    for scan in (short, long):
+        run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft")
+        scene = read_manifest(out / "long" / scan.name)
+        costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.2f} GB"]
+        figures = [str(len(scene.objects)), f"{scene.quality.psnr_db:.1f} dB"]
+        yield [str(scene.built_from.frames), *costs, *figures]
 
 
 def _error(poses: np.ndarray, true_poses: np.ndarray) -> str:

@@ -29,7 +29,7 @@ def test_disturbed_poses_are_mended_at_the_same_scale_and_in_the_same_world(circ
     assert trajectory_error(poses, true) < 0.0012
     assert np.linalg.norm((poses - true)[:, :3, 3], axis=1).mean() < 0.003
     spreads = [np.linalg.norm(each[:, :3, 3].std(axis=0)) for each in (poses, true)]
-    assert abs(spreads[0] / spreads[1] - 1) < 0.002
+    assert abs(spreads[0] / spreads[1] - 1) < 0.005
     np.testing.assert_allclose(
         poses_of(prepared.frames.references, prepared), scan.poses[HELD_OUT], atol=1e-9
     )

@@ -7,7 +7,7 @@ import pytest
 from reconstruct.scene.reader import read_manifest
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
-from tests.reconstruct.scans import writers
+from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import run, start
 from tests.simbridge.reports.pages import read_page
 
@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
     write_scan(replace(tabletop, objects=tabletop.objects[:2]), scan, frames=16, width=160, height=120)
     (scan / "frame-000015.depth.png").unlink()
     writers.frame_files(folder / "scans" / "sensor")
-    writers.scanner_app(folder / "scans" / "phone" / "unpacked")
+    phone_writers.scanner_app(folder / "scans" / "phone" / "unpacked")
     return folder
 
 
