@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +27,7 @@ WIDTH = 640
 def open3d_poses(scan: Scan) -> np.ndarray:
     """Odometry, loop closures and a pose graph. Up to 100 frames, with colour, are one of its fragments."""
     sys.path.append(str(Path(o3d.__file__).parent / "examples" / "reconstruction_system"))
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None), silenced():
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), silenced():
         system, config = import_module("make_fragments"), {"path_dataset": folder}
         import_module("initialize_config").initialize_config(config)
         (Path(folder) / config["folder_fragment"]).mkdir()
