@@ -13,7 +13,7 @@ import torch
 # It takes the data folder and the output folder, and yields `timing.Rows`.
 GROUPS = {
     "product": dict.fromkeys(["builds", "held_out", "push", "demo", "lift", "correlation"], "product"),
-    "scans": dict.fromkeys(["inspection", "tracking", "disturbed", "long_scans"], "scans"),
+    "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
     "cpu": {
         "view": "simulator",
         "step": "simulator",

@@ -12,7 +12,7 @@ from benchmarks.timing import Rows
 from reconstruct.poses.features import best_motion
 from reconstruct.poses.tracking import tracked
 from reconstruct.scans.checks import depth_figures
-from reconstruct.scans.formats import find_scans, read_scan
+from reconstruct.scans.formats import read_scan
 from reconstruct.scene.reader import read_manifest
 from reconstruct.transforms import rigid, transform_points
 from simbridge.demo.tabletop import make_tabletop, write_scan
@@ -29,16 +29,10 @@ def generated(out: Path, frames: int, width: int, height: int) -> Path:
     return folder
 
 
-def inspection(data: Path, out: Path) -> Rows:
-    yield ["Scan", "Time"]
-    for path in [*find_scans(data / "scans"), generated(out, *LONG_ORBIT)]:
-        yield [path.name, f"{simbridge('inspect', path).seconds:.1f} s"]
-
-
 def tracking(data: Path, out: Path) -> Rows:
     """Both sides get the frames that have colour."""
     yield ["Scan", "Frames placed", "Error", "Open3D's error"]
-    for path in [generated(out, *ORBIT), *find_scans(data / "scans")]:
+    for path in (generated(out, *ORBIT), data / "scans" / "box"):
         given = read_scan(path)
         given = given.leaving_out(set(range(len(given))) - set(given.color_frames))
         truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
