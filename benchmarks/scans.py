@@ -1,6 +1,7 @@
 """Scans without poses, with poor poses, and of great length."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -66,17 +67,24 @@ def disturbed(data: Path, out: Path) -> Rows:
 
 def long_scans(data: Path, out: Path) -> Rows:
     """The shorter scan is every tenth frame of the longer."""
-    yield ["Frames", "Time", "Peak memory", "Objects", "PSNR"]
+    yield ["Frames", "Poses", "Time", "Peak memory", "Objects", "PSNR", "inspect"]
     long, short = generated(out, *LONG_ORBIT), out / "generated" / "orbit-300"
     short.mkdir(exist_ok=True)
     for file in (*long.glob("frame-?????0.*"), long / "camera-intrinsics.txt"):
         shutil.copyfile(file, short / file.name)
-    for scan in (short, long):
-        run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft")
+    for flags, scan in product(((), ("--poses", "track")), (short, long)):
+        inspection = simbridge("inspect", scan, *flags)
+        run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft", *flags)
         scene = read_manifest(out / "long" / scan.name)
         costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.2f} GB"]
         figures = [str(len(scene.objects)), f"{scene.quality.psnr_db:.1f} dB"]
-        yield [str(scene.built_from.frames), *costs, *figures]
+        yield [
+            str(scene.built_from.frames),
+            scene.built_from.poses,
+            *costs,
+            *figures,
+            f"{inspection.seconds:.0f} s",
+        ]
 
 
 def _error(poses: np.ndarray, true_poses: np.ndarray) -> str:

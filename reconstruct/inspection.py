@@ -1,7 +1,7 @@
 """What `simbridge inspect` says of a scan, from a sample of its frames."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from reconstruct.prefetch import ahead
 from reconstruct.scans.blur import are_blurred
 from reconstruct.scans.checks import check_buildable, depth_figures, depth_mismatch, doubts, sampled, travel
 from reconstruct.scans.depth import normals
+from reconstruct.scans.formats import read_scan, skim_scan
 from reconstruct.scans.glances import glance_at
+from reconstruct.scans.images import BrokenFrameError
 from reconstruct.scans.keyframes import blur_in
+from reconstruct.scans.options import Location, ScanKeywords
 from reconstruct.scans.scan import Scan
 from reconstruct.transforms import about_z, rigid, transform_points
 
@@ -34,6 +37,7 @@ STEEP = np.cos(np.radians(70))
 class Summary:
     format: str
     frames: int
+    checked_frames: int  # Those whose images were opened. A long scan is sampled.
     color_frames: int
     color_size: tuple[int, int]
     depth_size: tuple[int, int]
@@ -72,8 +76,15 @@ class _View(NamedTuple):
     world_from_camera: np.ndarray
 
 
-def inspect_scan(scan: Scan) -> tuple[Summary, Sketch | None]:
+def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[Summary, Sketch | None]:
     """Refuses what a build would."""
+    try:
+        return _inspect(skim_scan(path, **options))
+    except BrokenFrameError:
+        return _inspect(read_scan(path, **options))
+
+
+def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
     check_buildable(scan)
     figures, color = depth_figures(scan), scan.color_frames
     blurs = np.array(list(ahead(lambda row: blur_in(scan, color[row]), sampled(len(color)))))
@@ -96,6 +107,7 @@ def inspect_scan(scan: Scan) -> tuple[Summary, Sketch | None]:
     summary = Summary(
         format=scan.format,
         frames=len(scan),
+        checked_frames=min(scan.sample or len(scan), len(scan)),
         color_frames=len(color),
         color_size=(first.color.shape[1], first.color.shape[0]),
         depth_size=(first.depth.shape[1], first.depth.shape[0]),
@@ -126,6 +138,8 @@ def _posed(scan: Scan, depth: float) -> Scan:
     trial = f"A trial with one frame in {step}"
     try:
         result = tracked(scan[::step], depth)
+    except BrokenFrameError:
+        raise
     except InputError:
         return scan.warned(
             f"{trial} could not track the camera. A build uses every frame, and may do better."

@@ -18,6 +18,7 @@ from reconstruct.scans.images import SATURATED
 from reconstruct.scans.options import AXES
 from reconstruct.scans.readers.nerfstudio import INDEX, PIXEL_CENTRE
 from reconstruct.scans.scan import Frame, Scan
+from reconstruct.splats.ply import write_vertices
 from reconstruct.transforms import transform_points
 
 SEEDS, SEED_SIDE, SEED_FILE = 200_000, 256, "sparse_pc.ply"
@@ -42,7 +43,7 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
         )
 
     records, seeds = zip(*track(ahead(write, range(len(scan))), "Writing frames", len(scan)), strict=True)
-    _write_points(folder / SEED_FILE, np.concatenate(seeds))
+    write_vertices(folder / SEED_FILE, np.concatenate(seeds))
     shared = {key: records[0][key] for key in CAMERA_KEYS if all(r[key] == records[0][key] for r in records)}
     frames = [{key: value for key, value in record.items() if key not in shared} for record in records]
     index = {"camera_model": "OPENCV", **shared, "ply_file_path": SEED_FILE, "frames": frames}
@@ -78,15 +79,3 @@ def _seeds(frame: Frame, count: int) -> np.ndarray:
     points = (rays(glance.intrinsics, glance.depth.shape) * glance.depth[..., None]).reshape(-1, 3)[rows]
     columns = [*transform_points(frame.world_from_camera, points).T, *glance.rgba.reshape(-1, 4)[rows, :3].T]
     return np.rec.fromarrays(columns, SEED_FIELDS)
-
-
-def _write_points(path: Path, points: np.ndarray) -> None:
-    properties = [f"property {'uchar' if kind == 'u1' else 'float'} {name}" for name, kind in SEED_FIELDS]
-    header = [
-        "ply",
-        "format binary_little_endian 1.0",
-        f"element vertex {len(points)}",
-        *properties,
-        "end_header\n",
-    ]
-    path.write_bytes("\n".join(header).encode() + points.tobytes())

@@ -9,6 +9,7 @@ import torch
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.tsdf import DepthView
 from reconstruct.geometry.layout import Layout
+from reconstruct.scans.checks import sampled
 from reconstruct.scans.views import color_of
 from reconstruct.scene.manifest import Background, Camera, SceneObject
 from reconstruct.scene.writer import write_background, write_object
@@ -35,7 +36,7 @@ def scan_cameras(views: Sequence[DepthView]) -> list[Camera]:
     """Some of the views with colour, spread through the scan."""
     colored = [view for view in views if view.color is not None]
     cameras: list[Camera] = []
-    for index in np.unique(np.linspace(0, len(colored) - 1, SCAN_CAMERAS).round().astype(int)):
+    for index in sampled(len(colored), SCAN_CAMERAS):
         color, intrinsics = color_of(colored[index])
         cameras.append(
             Camera(

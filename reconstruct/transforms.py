@@ -3,6 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+# No frame lies this far away, and beyond it squared distances overflow single precision.
+FARTHEST = 1e8
+
 
 def rigid(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0, 0.0)) -> np.ndarray:
     """The transform x -> rotation @ x + translation."""
@@ -43,6 +46,14 @@ def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) 
 def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
     """Whether `matrix` is a finite 4x4 rotation and translation, with no scale or mirror."""
     return matrix.shape == (4, 4) and bool(np.isfinite(matrix).all() and are_rigid(matrix, tolerance))
+
+
+def made_rigid(matrix: np.ndarray) -> np.ndarray | None:
+    """With its rotation exactly orthonormal, as `invert` needs. None if it is no rigid transform."""
+    if not np.abs(matrix).max() < FARTHEST or not is_rigid(matrix):
+        return None
+    left, _, right = np.linalg.svd(matrix[:3, :3])
+    return rigid(left @ right, matrix[:3, 3])
 
 
 def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:

@@ -86,20 +86,8 @@ class Model:
     def close_loops(self) -> None:
         """Link each key frame to those from other passes over its place, and spread the drift."""
         for _ in range(2):  # Closing one loop brings others within reach.
-            for number, key in enumerate(self.keys):
-                near = [other for other in self.nearest(key.pose, key.piece) if other < number - SAME_PASS]
-                untried = [
-                    other for other in near[:LOOP_LINKS] if frozenset((number, other)) not in self._tried
-                ]
-                if untried and not self._link(number, untried):
-                    for other, fit in self.recall(
-                        key.index, self._pyramid(number), near[:RECALLED_FOR_LOOPS]
-                    ):
-                        if (
-                            view_gaps(key.pose, self.keys[other].pose @ fit.target_from_source, self._depth)
-                            < MOST_DRIFT
-                        ):
-                            self._links.append(Link(number, other, fit))
+            for number in range(len(self.keys)):
+                self._link_to_earlier_passes(number)
             poses = optimised(np.array([key.pose for key in self.keys]), self._links, np.full(6, NO_TRUST))
             for key, pose in zip(self.keys, poses, strict=True):
                 key.pose = pose
@@ -118,6 +106,16 @@ class Model:
                 shares.append(align(source, target, fit.target_from_source, self._depth).agreement.in_both)
             misfits[factor] = 1 - np.mean(shares)
         return next((factor for factor in misfits if misfits[factor] < CLEARLY_LESS * misfits[1]), 1)
+
+    def _link_to_earlier_passes(self, number: int) -> None:
+        key = self.keys[number]
+        near = [other for other in self.nearest(key.pose, key.piece) if other < number - SAME_PASS]
+        untried = [other for other in near[:LOOP_LINKS] if frozenset((number, other)) not in self._tried]
+        if not untried or self._link(number, untried):
+            return
+        for other, fit in self.recall(key.index, self._pyramid(number), near[:RECALLED_FOR_LOOPS]):
+            if view_gaps(key.pose, self.keys[other].pose @ fit.target_from_source, self._depth) < MOST_DRIFT:
+                self._links.append(Link(number, other, fit))
 
     def _features_at(self, index: int) -> features.Features:
         return features.features_of(glance_at(self._scan[index], features.SIDE))

@@ -60,6 +60,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 # Unpacking an archive often adds a folder around a scan, and sometimes two.
 ENCLOSING_FOLDERS = 2
 NESTED_ARCHIVES = 2  # A Record3D file is a zip, and may be sent in one.
+SKIMMED_FRAMES = 300
 
 
 def read_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
@@ -68,6 +69,11 @@ def read_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
     `path` is a folder, a zip or a bag. The options say what the files do not; docs/scans.md lists them.
     """
     return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES)
+
+
+def skim_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
+    """`read_scan` that checks only some images of a long scan. Another may raise `BrokenFrameError` later."""
+    return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES, SKIMMED_FRAMES)
 
 
 def find_scans(path: Location) -> list[Path]:
@@ -86,7 +92,7 @@ def scan_name(path: Path) -> str:
     return whole.stem if path.is_file() else whole.name
 
 
-def _read(path: Path, options: ScanOptions, archives_left: int) -> Scan:
+def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | None = None) -> Scan:
     found = _require_scans(path)
     if len(found) > 1:
         names = _some([place.relative_to(path) for place, _ in found])
@@ -94,7 +100,7 @@ def _read(path: Path, options: ScanOptions, archives_left: int) -> Scan:
         raise InputError(f"{path} holds {len(found)} scans ({names}). {advice}")
     place, format = found[0]
     if format is None:
-        return replace(_read_archive(place, options, archives_left), path=path)
+        return replace(_read_archive(place, options, archives_left, sample), path=path)
     listing = format.read(place, options)
     if given := stated(options):
         cameras = cache(lambda color, depth: overridden(color, depth, given))
@@ -105,19 +111,20 @@ def _read(path: Path, options: ScanOptions, archives_left: int) -> Scan:
         listing.entries = [replace(entry, pose=None) for entry in listing.entries]
     else:
         listing = with_tool_poses(listing, place, options)
-    return settled(usable_scan(path, format.name, listing), listing.reading, options).holding_out()
+    return settled(usable_scan(path, format.name, listing, sample), listing.reading, options).holding_out()
 
 
-def _read_archive(archive: Path, options: ScanOptions, archives_left: int) -> Scan:
+def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:
     if not archives_left:
         raise InputError(f"{archive} is a zip inside {NESTED_ARCHIVES} others. Unpack it.")
     scratch = archives.Scratch()
     folder = scratch.folder / archive.stem  # The name of a TUM scan says which camera took it.
     archives.unpack(archive, folder)
     try:
-        scan = _read(folder, options, archives_left - 1)
+        scan = _read(folder, options, archives_left - 1, sample)
     except InputError as error:
-        raise InputError(str(error).replace(str(folder), str(archive))) from None
+        error.args = (str(error).replace(str(folder), str(archive)),)
+        raise
     return replace(scan, scratch=(scratch, scan.scratch))
 
 

@@ -10,16 +10,15 @@ from reconstruct.scans.blur import are_blurred, blur_of
 from reconstruct.scans.images import read_color
 from reconstruct.scans.scan import Scan
 
-# These bound a build's memory and time, however long the scan is.
+# These bound a build's memory, however long the scan is.
 MOST_COLOR_FRAMES = 120
 MOST_DEPTH_FRAMES = 40
 MOST_HELD_OUT = 24
-MOST_STREAMED = 1000
 
 RIVALS = 3  # For each place on the path, the sharpest of this many frames is taken.
 # In radians, or shares of the typical depth.
 STAND_IN = 0.4  # A blurred photo is kept unless a sharp one was taken this near.
-SAME_VIEW = 0.005
+SAME_VIEW = 0.005  # A camera that rests would otherwise outweigh every other view.
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def choose_frames(scan: Scan, poses: np.ndarray, typical_depth: float) -> Choice
     gaps = np.linalg.norm(places[photos[poor], None] - places[photos[~poor]], axis=2)
     blurred = photos[poor][gaps.min(axis=1, initial=np.inf) < STAND_IN].tolist()
     training = photos.tolist() + spread(sorted(set(usable) - set(with_color)), places, MOST_DEPTH_FRAMES)
-    streamed = spread(sorted(set(usable) - set(training)), places, MOST_STREAMED, SAME_VIEW)
+    streamed = _moving(sorted(set(usable) - set(training)), places)
     return Choice(sorted(training), blurred, spread(scan.held_out, places, MOST_HELD_OUT), streamed)
 
 
@@ -58,17 +57,25 @@ def blur_in(scan: Scan, index: int) -> float:
     return blur_of(read_color(source))
 
 
-def spread(indices: list[int], places: np.ndarray, most: int, least_gap: float = 0.0) -> list[int]:
+def spread(indices: list[int], places: np.ndarray, most: int) -> list[int]:
     """At most `most` of the frames, in order, each chosen as far as can be from those chosen before it."""
-    if len(indices) <= most and not least_gap:
+    if len(indices) <= most:
         return indices
     own, distances, chosen = places[indices], np.full(len(indices), np.inf), list[int]()
-    while len(chosen) < most and distances.max(initial=-1) >= least_gap:
+    while len(chosen) < most:
         farthest = int(distances.argmax())
         chosen.append(indices[farthest])
         distances = np.minimum(distances, np.linalg.norm(own - own[farthest], axis=1))
         distances[farthest] = -1
     return sorted(chosen)
+
+
+def _moving(indices: list[int], places: np.ndarray) -> list[int]:
+    kept = indices[:1]
+    for index in indices[1:]:
+        if np.linalg.norm(places[index] - places[kept[-1]]) > SAME_VIEW:
+            kept.append(index)
+    return kept
 
 
 def _rivals(centres: list[int], indices: list[int], places: np.ndarray) -> list[list[int]]:

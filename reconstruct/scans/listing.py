@@ -10,15 +10,15 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.prefetch import ahead
+from reconstruct.scans.checks import sampled
 from reconstruct.scans.images import BrokenFrameError, Images, Size, read_confidence, read_depth
 from reconstruct.scans.intrinsics import Calibration
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import Scan, StoredFrame
-from reconstruct.transforms import is_rigid, rigid
+from reconstruct.transforms import made_rigid
 
-# No world frame lies this far away, and beyond it squared distances overflow single precision.
-FARTHEST_CAMERA = 1e8
+SAMPLED_RUN = 10
 # For formats that have no clock. This is the rate of most depth cameras.
 FRAMES_PER_SECOND = 30.0
 
@@ -54,11 +54,14 @@ class _Checked(NamedTuple):
     depth_unit: float
 
 
-def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
-    """Check every image and pose, so that a frame which is counted can also be read. Poses stay as stored."""
+def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = None) -> Scan:
+    """Check every image and pose, so that a frame which is counted can also be read. Poses stay as stored.
+
+    With a `sample`, the images of that many frames speak for the others, if they are all sound and alike.
+    """
     check_frame_count(len(listing.entries), path)
     skipped, warnings = list(listing.skipped), list(listing.warnings)
-    poses = {entry: _valid_pose(entry.pose) for entry in listing.entries}
+    poses = {entry: None if entry.pose is None else made_rigid(entry.pose) for entry in listing.entries}
     entries = [entry for entry, pose in poses.items() if pose is not None] or listing.entries
     if len(entries) < len(poses):
         lost = (entry for entry, pose in poses.items() if pose is None)
@@ -67,7 +70,8 @@ def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
             warnings.append("Most frames have no pose. With --poses track they can be used too.")
     elif any(entry.pose is not None and pose is None for entry, pose in poses.items()):
         warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
-    sound = _sound_images(entries, skipped)
+    presumed = _presumed_sound(entries, sample) if sample and len(entries) > sample else {}
+    sound = presumed or _sound_images(entries, skipped)
     if not sound:
         example = f": {skipped[-1]}" if skipped else ""
         raise InputError(
@@ -77,10 +81,8 @@ def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
     depth_size = Counter(checked.depth_size for checked in sound.values()).most_common(1)[0][0]
     color_sizes = Counter(checked.color_size for checked in sound.values() if checked.color_size)
     color_size = color_sizes.most_common(1)[0][0] if color_sizes else depth_size
-    frames, refusal = (
-        [],
-        InputError(f"The images in {path} differ in size. Export the scan again at one size."),
-    )
+    frames = []
+    refusal = InputError(f"The images in {path} differ in size. Export the scan again at one size.")
     for entry, checked in sound.items():
         if checked.depth_size != depth_size or checked.color_size not in (None, color_size):
             odd = entry.images.color if checked.depth_size == depth_size else entry.images.depth
@@ -95,15 +97,21 @@ def usable_scan(path: Path, format: str, listing: Listing) -> Scan:
             skipped.append(BrokenFrameError(entry.color_calibration.source, "has intrinsics that do not fit"))
     if not frames:
         raise refusal
-    return Scan(path, format, frames, ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings)
+    warnings = ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings
+    return Scan(path, format, frames, warnings, sample=sample if presumed else None)
 
 
-def _valid_pose(pose: np.ndarray | None) -> np.ndarray | None:
-    if pose is None or not np.abs(pose).max() < FARTHEST_CAMERA or not is_rigid(pose):
-        return None
-    # Trackers' rotations drift from orthonormal, and later stages invert them by transposing.
-    left, _, right = np.linalg.svd(pose[:3, :3])
-    return rigid(left @ right, pose[:3, 3])
+def _presumed_sound(entries: list[Entry], sample: int) -> dict[Entry, _Checked]:
+    """In short runs, since a video is slow to seek in."""
+    starts = sampled(len(entries) - SAMPLED_RUN + 1, sample // SAMPLED_RUN)
+    outcomes = set(ahead(_check, (entries[start + k] for start in starts for k in range(SAMPLED_RUN))))
+    sound = [each for each in outcomes if isinstance(each, _Checked)]
+    usual = next((each for each in sound if each.color_size), None)
+    if usual is None or outcomes - {usual, usual._replace(color_size=None)}:
+        return {}
+    return {
+        entry: usual._replace(depth_unit=entry.images.depth_unit or usual.depth_unit) for entry in entries
+    }
 
 
 def _sound_images(entries: list[Entry], skipped: list[BrokenFrameError]) -> dict[Entry, _Checked]:

@@ -70,6 +70,7 @@ class Scan(Sequence[Frame]):
     stored: list[StoredFrame]
     warnings: list[str]
     tracked: bool = False  # Whether the poses are our own.
+    sample: int | None = None  # How many frames' images were checked, if not all.
     scratch: object = None  # Keeps an unpacked archive on disk.
 
     def __len__(self) -> int:

@@ -1,8 +1,12 @@
 """Leave out frames whose poses a tracker made up after it had lost its way."""
 
+from functools import partial
+from itertools import compress
+
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.prefetch import ahead
 from reconstruct.scans.checks import travel
 from reconstruct.scans.glances import glance_at
 from reconstruct.scans.layers import Layer, agreement
@@ -11,15 +15,14 @@ from reconstruct.scans.scan import Scan
 from reconstruct.scans.trials import SAMPLES, SIDE
 
 STRAY_DISTANCE, MOST_STRAYS = 10.0, 0.1  # Times the scan's usual extent; and a share of the frames.
-RUNS_TRIED = 20  # Of frames with one pose, the longest first.
 UNMOVED = 0.7  # Two views from one place agree at least this well.
 
 
 def without_repeats(scan: Scan, poses: np.ndarray) -> Scan:
     """Drops the frames that repeat a pose while the view changes. If all do, the scan has no poses."""
     runs = np.split(np.arange(len(scan)), np.flatnonzero(np.diff(poses, axis=0).any(axis=(1, 2))) + 1)
-    tried = [run for run in sorted(runs, key=len, reverse=True)[:RUNS_TRIED] if len(run) > 1]
-    stuck = [int(index) for run in tried if _view_changes(scan, run) for index in run[1:]]
+    tried = [run for run in runs if len(run) > 1]
+    stuck = [int(k) for run in compress(tried, ahead(partial(_view_changes, scan), tried)) for k in run[1:]]
     if not stuck:
         return scan
     if len(runs) == 1:
@@ -32,7 +35,8 @@ def without_repeats(scan: Scan, poses: np.ndarray) -> Scan:
 
 
 def _view_changes(scan: Scan, run: np.ndarray) -> bool:
-    first, *others = (Layer(glance_at(scan[int(run[k])], SIDE), SAMPLES) for k in (0, len(run) // 2, -1))
+    indices = np.unique(run[[0, len(run) // 2, -1]]).tolist()
+    first, *others = (Layer(glance_at(scan[index], SIDE), SAMPLES) for index in indices)
     return any(agreement(first, other, np.eye(4)).in_both < UNMOVED for other in others)
 
 

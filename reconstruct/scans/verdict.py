@@ -138,13 +138,7 @@ def _judge(
     reading, score, warnings = readings[best], scores[best], []
     turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
     if not twins[best]:
-        rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > _lead(score, scores)
-        if rivals.sum() > 1:
-            ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
-            ways = " and with ".join(other.flags_from(usual, unit) for other in ranked)
-            raise InputError(
-                f"The frames of {scan.path} disagree as stored. They agree with {ways}. Give the right one."
-            )
+        _refuse_a_tie(scan, readings, scores, turned)
     if reading != usual:
         warnings.append(
             f"The scan is read with {reading.flags_from(usual, unit)}. "
@@ -159,13 +153,29 @@ def _judge(
         warnings += _check_scale_and_focus(scan, trials, reading, options, changed=not twins[best])
     stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
-        problem = (
-            f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
-        )
-        if options.poses is None and options.axes is None:
-            raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
-        warnings.append(f"The frames {problem}")
+        warnings.append(_poor_fit(scan, score, options))
     return reading, warnings
+
+
+def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turned: np.ndarray) -> None:
+    """`turned` marks the readings that differ from the best in more than their units."""
+    rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > _lead(scores.max(), scores)
+    if rivals.sum() > 1:
+        ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
+        ways = " and with ".join(other.flags_from(readings[0], scan.stored[0].depth_unit) for other in ranked)
+        raise InputError(
+            f"The frames of {scan.path} disagree as stored. They agree with {ways}. Give the right one."
+        )
+
+
+def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> str:
+    """A warning if the user has said how the poses are stored, and else a refusal."""
+    problem = (
+        f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
+    )
+    if options.poses is None and options.axes is None:
+        raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
+    return f"The frames {problem}"
 
 
 def _check_scale_and_focus(

@@ -11,7 +11,7 @@ from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import Location, ScanOptions
 from reconstruct.scans.pose_logs import posed_from_log, read_pose
 from reconstruct.scans.readings import Reading
-from reconstruct.transforms import is_rigid, rigid
+from reconstruct.transforms import made_rigid, rigid
 
 LONGEST_MOUNT_M = 2.0
 
@@ -31,17 +31,16 @@ def with_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Lis
         )
     if not mount.is_file():
         raise InputError(f"{mount} does not exist. Give the file of the hand-eye matrix.")
-    matrix, warnings = read_pose(mount), list(listing.warnings)
-    if matrix is None or not np.abs(matrix).max() < 1e9 or not is_rigid(matrix):
+    stored, warnings = read_pose(mount), list(listing.warnings)
+    if stored is None or (matrix := made_rigid(stored)) is None:
         raise InputError(
             f"{mount} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in metres."
         )
-    left, _, right = np.linalg.svd(matrix[:3, :3])
     offset = matrix[:3, 3]
     if np.linalg.norm(offset) > LONGEST_MOUNT_M:
         warnings.append(f"{mount.name} is read as millimetres: it is {np.linalg.norm(offset):.0f} long.")
         offset = offset / 1000
-    reading = Reading(hand_eye=rigid(left @ right, offset))
+    reading = Reading(hand_eye=rigid(matrix[:3, :3], offset))
     return replace(listing, entries=posed_from_log(listing.entries, log), reading=reading, warnings=warnings)
 
 

@@ -30,9 +30,16 @@ def write_ply(path: Path, gaussians: Gaussians) -> None:
         splats.log_scales,
         torch.nn.functional.normalize(splats.wxyz, dim=1),
     ]
-    properties = [f"property float {name}" for name in _names(splats.sh_rest.shape[1])]
-    header = "\n".join(["ply", FORMAT_LINE, f"element vertex {len(splats)}", *properties, ""])
-    path.write_bytes(header.encode() + HEADER_END + torch.cat(columns, dim=1).numpy().astype("<f4").tobytes())
+    fields = [(name, "<f4") for name in _names(splats.sh_rest.shape[1])]
+    write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields))
+
+
+def write_vertices(path: Path, vertices: np.ndarray) -> None:
+    """`vertices` are records whose fields are single floats or bytes."""
+    kinds = {"<f4": "float", "|u1": "uchar"}
+    properties = [f"property {kinds[kind]} {name}" for name, kind, *_ in vertices.dtype.descr]
+    header = "\n".join(["ply", FORMAT_LINE, f"element vertex {len(vertices)}", *properties, ""])
+    path.write_bytes(header.encode() + HEADER_END + vertices.tobytes())
 
 
 def read_ply(path: Path) -> Gaussians:

@@ -28,10 +28,9 @@ def inspect(
 ) -> None:
     """Say what a scan holds, and whether it is worth building."""
     from reconstruct.inspection import inspect_scan
-    from reconstruct.scans.formats import read_scan
     from simbridge.reports import camera_path
 
-    summary, sketch = inspect_scan(read_scan(scan, **options))
+    summary, sketch = inspect_scan(scan, **options)
     for warning in summary.warnings:
         logger.warning(warning)
     if picture is not None and sketch is None:
@@ -51,9 +50,10 @@ def inspect(
 def _lines(summary: "Summary") -> dict[str, str]:
     (near, far), mismatch, unseen = summary.depth_range_m, summary.depth_mismatch, summary.unseen_sides
     span = "" if summary.camera_travel_m is None else f"; the path spans {summary.camera_travel_m:.2f} m"
+    sample = f" ({summary.checked_frames} were checked)" if summary.checked_frames < summary.frames else ""
     return {
         "Format": summary.format,
-        "Frames": f"{summary.frames} usable, {summary.color_frames} with colour",
+        "Frames": f"{summary.frames} usable, {summary.color_frames} with colour{sample}",
         "Images": "colour {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
         "Depth": f"median {summary.median_depth_m:.2f} m, mostly {near:.2f} to {far:.2f} m",
         "Coverage": f"{summary.depth_coverage:.0%} of pixels have depth",

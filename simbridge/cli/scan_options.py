@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -25,11 +24,6 @@ PANEL = "Reading the scan (only where its files do not say)"
 
 def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer a flag for each of a command's `**options`."""
-
-    @wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        command(**arguments)
-
     own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
     flags = [
         inspect.Parameter(
@@ -43,6 +37,6 @@ def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
         )
         for name, (takes, text) in FLAGS.items()
     ]
-    with_flags.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
-    return with_flags
+    command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}
+    return command

@@ -6,12 +6,13 @@ from PIL import Image, ImageFilter
 
 from reconstruct import read_scan
 from reconstruct.inspection import inspect_scan
+from reconstruct.scans import formats
 from tests.reconstruct.scans import writers
 from tests.simbridge.cli.commands import refusal, run
 
 
 def summarize(folder):
-    return inspect_scan(read_scan(folder))[0]
+    return inspect_scan(folder)[0]
 
 
 def test_a_good_scan_draws_no_warning(tmp_path):
@@ -56,9 +57,19 @@ def test_blurred_photos_draw_a_warning(circled):
 
 
 def test_a_scan_without_poses_is_tracked_for_its_figures(circled):
-    given, tracked = summarize(circled), inspect_scan(read_scan(circled, poses="track"))[0]
+    given, tracked = summarize(circled), inspect_scan(circled, poses="track")[0]
     assert (given.poses, tracked.poses, tracked.warnings) == ("given", "tracked", [])
     assert tracked.unseen_sides == given.unseen_sides and tracked.depth_mismatch < 0.01
+
+
+@pytest.mark.parametrize("broken", [3, 15])  # Among the frames that are checked, and among the others.
+def test_a_long_scan_is_sampled_until_a_broken_frame_is_met(circled, monkeypatch, broken):
+    monkeypatch.setattr(formats, "SKIMMED_FRAMES", 20)
+    clean = summarize(circled)
+    assert (clean.frames, clean.checked_frames) == (30, 20)
+    (circled / f"frame-{broken:06d}.depth.png").write_bytes(b"")
+    damaged = summarize(circled)
+    assert (damaged.frames, damaged.checked_frames) == (29, 29) and "Skipped 1 of 30" in damaged.warnings[0]
 
 
 def test_a_scan_without_colour_reads_but_is_refused(tmp_path):

@@ -44,3 +44,12 @@ def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(cir
     assert len(choice.training) == 8 and all(index % 3 for index in choice.training)
     assert np.diff([*choice.training, choice.training[0] + 30]).max() <= 7
     assert sorted(choice.training + choice.held_out + choice.streamed) == list(range(30))
+
+
+def test_frames_from_a_resting_camera_are_not_streamed(circled, monkeypatch):
+    monkeypatch.setattr(keyframes, "MOST_COLOR_FRAMES", 4)
+    scan = read_scan(circled)
+    poses = scan.poses
+    poses[10:20] = poses[10]
+    streamed = keyframes.choose_frames(scan, poses, 0.5).streamed
+    assert len(set(streamed) & set(range(10, 20))) == 1 and len(streamed) > 12

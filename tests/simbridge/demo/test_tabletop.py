@@ -52,7 +52,7 @@ def test_the_seed_alone_decides_the_layout():
 
 
 def test_the_scan_passes_inspection_and_has_dropouts(scan):
-    summary, _ = inspect_scan(scan)
+    summary, _ = inspect_scan(scan.path)
     assert (summary.frames, summary.warnings) == (18, [])
     assert 0.8 < summary.depth_coverage < 0.995
 
