@@ -87,10 +87,15 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[list[str]]:
     """The fields of each line that is not empty or a `#` comment."""
-    lines = (
-        re.sub(r"[,;\[\]\"]", " ", line.partition("#")[0]).split() for line in read_text(path).splitlines()
-    )
-    return [fields for fields in lines if fields]
+    return [fields for line in read_text(path).splitlines() if (fields := _fields(line.partition("#")[0]))]
+
+
+def _fields(line: str) -> list[str]:
+    """An empty cell keeps its column, as "nan"."""
+    line = line.replace("\N{MINUS SIGN}", "-").rstrip(",; \t")
+    if ";" in line and all(cell.count(",") < 2 for cell in line.split(";")):  # Decimal commas.
+        line = line.replace(",", ".")
+    return re.sub(r"[,;\[\]\"]", " ", re.sub(r"(^|(?<=[,;]))\s*(?=[,;])", " nan ", line)).split()
 
 
 def read_numbers(path: Path) -> np.ndarray:

@@ -13,7 +13,7 @@ from reconstruct.scans.files import number_in, read_lines, read_numbers, read_te
 from reconstruct.scans.images import ImageFile
 from reconstruct.scans.listing import Entry
 from reconstruct.scans.timeline import Trajectory, pose_of
-from reconstruct.transforms import is_rigid, rigid
+from reconstruct.transforms import made_rigid, rigid
 
 ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
 COLUMNS = {
@@ -86,7 +86,7 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
         [
             [key, *matrix[:3, 3], *Rotation.from_matrix(matrix[:3, :3]).as_quat()]
             for key, matrix in zip(keys, matrices, strict=True)
-            if np.abs(matrix).max() < 1e9 and is_rigid(matrix)
+            if np.isfinite(key) and made_rigid(matrix) is not None
         ]
     ).reshape(-1, 8)
     if len(rows):
@@ -111,14 +111,12 @@ def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
             if re.fullmatch(pattern, title.lower())
         }
         for columns in (names for names in (POSE_COLUMNS, TURN_COLUMNS) if places.keys() >= set(names)):
-            rows = _table(lines[first_row:], len(header))
+            rows = _table(_with_numbers(lines[first_row:]), len(header))
             kind = next((name for name in ("time", "frame") if name in places), None)
             table = rows[:, [places[name] for name in columns]]
             matrices = [matrix_of(row) if columns == POSE_COLUMNS else _turned(row) for row in table]
             return rows[:, places[kind] if kind else 0], kind, matrices
-    lines = [
-        line for line in lines if not np.isnan([number_in(field) for field in line]).all() or line[0] == "nan"
-    ]
+    lines = _with_numbers(lines)
     width = int(np.median([len(line) for line in lines])) if lines else 0
     if width == 4:  # Matrices on four lines. Open3D puts a line of three numbers before each.
         rows = _table([line for line in lines if len(line) != 3], 4)
@@ -128,6 +126,11 @@ def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
         return np.zeros(0), None, []
     rows, timed = _table(lines, width), width in (8, 13, 17)
     return rows[:, 0], "time" if timed else None, [matrix_of(row[int(timed) :]) for row in rows]
+
+
+def _with_numbers(lines: list[list[str]]) -> list[list[str]]:
+    """Without titles and rows of units. A row of NaN is a lost pose, and stays."""
+    return [line for line in lines if set(line) == {"nan"} or not np.isnan([*map(number_in, line)]).all()]
 
 
 def _turned(row: np.ndarray) -> np.ndarray:

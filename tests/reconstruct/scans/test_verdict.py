@@ -146,6 +146,26 @@ def test_a_wrist_camera_gets_its_poses_from_the_tool(circled, tmp_path, inverted
         read_scan(circled, tool_poses=tmp_path / "tool.csv")
 
 
+@pytest.mark.parametrize(
+    "respelled",
+    [
+        lambda lines: [line.replace(",", ";").replace(".", ",") for line in lines],
+        lambda lines: [lines[0], "m,m,m,,,,", *lines[1:]],
+        lambda lines: [f"{number or ''},{line}" for number, line in enumerate(lines)],
+        lambda lines: [line.replace("-", "\N{MINUS SIGN}") for line in lines],
+    ],
+    ids=["decimal commas", "a row of units", "an unnamed first column", "typeset minus signs"],
+)
+def test_a_log_of_poses_from_a_spreadsheet_reads_the_same(circled, respelled):
+    true = read_scan(circled).poses
+    lines = ["x,y,z,qx,qy,qz,qw", *(",".join(f"{n:.8f}" for n in xyz_and_xyzw(pose)) for pose in true)]
+    (circled / "tool_poses.csv").write_text("\n".join(respelled(lines)), encoding="utf-8")
+    np.savetxt(circled / "hand_eye.txt", np.eye(4))
+    scan = read_scan(circled)
+    np.testing.assert_allclose(scan.poses, true, atol=1e-6)
+    assert scan.warnings == []
+
+
 @REAL
 def test_real_scans_with_poses_in_another_convention_are_read_right(real_data, name):
     true = read_scan(real_data / "scans" / name)
