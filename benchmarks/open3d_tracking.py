@@ -16,10 +16,10 @@ import numpy as np
 import open3d as o3d
 from PIL import Image
 
+from reconstruct.native_output import silenced
 from reconstruct.scans.depth import resampled
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.views import resized
-from simbridge.native_output import silenced
 
 WIDTH = 640
 

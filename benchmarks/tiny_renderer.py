@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.transforms import invert
-from simbridge.physics.bodies import NO_SHAPE
-from simbridge.physics.bullet import Client, pybullet
-from simbridge.poses import to_xyzw
+from reconstruct.physics.bodies import NO_SHAPE
+from reconstruct.physics.bullet import Client, pybullet
+from reconstruct.transforms import invert, to_xyzw
 from simbridge.sensors.markers import GREEN, Ball
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.simulation import Observation

@@ -11,6 +11,11 @@ class Skin:
     points: np.ndarray  # (N, 3), in the scene frame
     normals: np.ndarray  # (N, 3), outward
     spacing: float
+    base: float = 0.0  # The height of what it stands on.
+    carrier: int = 0  # What that is: 0 for the background, and i + 1 for object i.
+
+    def underside(self) -> np.ndarray:
+        return self.points[self.points[:, 2] < self.base + self.spacing] * (1, 1, 0) + (0, 0, self.base)
 
     def distances(self, points: np.ndarray, reach: float) -> np.ndarray:
         """Signed distances, negative inside. Those beyond `reach` may be given as infinite."""
@@ -24,5 +29,5 @@ class Skin:
 
     def gaps_to_foot(self, places: np.ndarray, reach: float) -> np.ndarray:
         """How far (..., 2) places are from the object's part below `reach`; infinite beyond `reach`."""
-        foot = self.points[self.points[:, 2] < max(reach, self.spacing), :2]
+        foot = self.points[self.points[:, 2] < self.base + max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2

@@ -1,7 +1,10 @@
 """Rigid transforms as 4x4 matrices named `a_from_b`."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.spatial.transform import Rotation
 
 # No frame lies this far away, and beyond it squared distances overflow single precision.
 FARTHEST = 1e8
@@ -64,3 +67,20 @@ def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
         & (np.linalg.det(rotations) > 0)
         & (np.abs(matrices[..., 3, :] - (0, 0, 0, 1)).max(axis=-1) < tolerance)
     )
+
+
+def from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
+    """One pose, or (N, 4, 4) from N positions and quaternions, which costs hardly more than one."""
+    rotation = Rotation.from_quat(xyzw).as_matrix()
+    pose = np.zeros((*rotation.shape[:-2], 4, 4))
+    pose[..., :3, :3], pose[..., :3, 3], pose[..., 3, 3] = rotation, position, 1
+    return pose
+
+
+def to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
+    """The position and the quaternion, or N of each from (N, 4, 4).
+
+    A quaternion's x is never negative, which is continuous for a downward tool.
+    """
+    xyzw = Rotation.from_matrix(pose[..., :3, :3]).as_quat()
+    return pose[..., :3, 3].tolist(), np.where(xyzw[..., :1] < 0, -xyzw, xyzw).tolist()

@@ -24,7 +24,7 @@ def build_furnished(scan: Scan, folder: Path, settings: BuildSettings) -> Manife
     build_scene(scan, folder, settings)
     scene = load_scene(folder, settings.device.type)
     with _held_warnings(logging.getLogger(placement.__name__)) as doubts:
-        manifest = placement.furnish(scene)
+        manifest = placement.furnish(folder, scene.manifest)
     figures = manifest.quality.model_copy(update={"warnings": manifest.quality.warnings + doubts})
     manifest = manifest.model_copy(update={"quality": figures})
     write_manifest(folder, manifest)

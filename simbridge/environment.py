@@ -61,7 +61,7 @@ def make_env(
     index = None if target is None else scene.object_index(target)
     if render_mode not in (None, *RENDER_MODES):
         raise unknown_name("render mode", str(render_mode), RENDER_MODES)
-    manifest = furnish(scene)
+    manifest = furnish(scene.folder, scene.manifest)
     assert manifest.robot is not None
     world = World(scene.folder, manifest, manifest.robot)
     with ExitStack() as if_refused:

@@ -3,21 +3,22 @@
 import logging
 from contextlib import closing
 from itertools import compress, product
+from pathlib import Path
 
 import numpy as np
 
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject
 from reconstruct.transforms import about_z, invert, rigid, transform_points
 from simbridge.physics import clearance
-from simbridge.physics.robots import DEFAULT_ROBOT, RobotModel, robot_model
 from simbridge.physics.world import World
 from simbridge.poses import pointing_down
-from simbridge.scene import Scene
+from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, robot_model
 from simbridge.sensors.framing import fixed_camera, wrist_camera
 
 log = logging.getLogger(__name__)
 
 # The bases that are tried: around the work, facing it, on the support's plane or on a stand above it.
+# Lengths are for a Panda, and follow the arm's size.
 BEARINGS = np.radians(np.arange(0, 360, 15))
 DISTANCES = (0.45, 0.52, 0.6, 0.7, 0.85, 1.0, 1.25)
 STAND_HEIGHTS = (0.0, 0.2, 0.4)
@@ -35,29 +36,30 @@ HOVER = 0.06
 OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
 
 
-def furnish(scene: Scene) -> Manifest:
-    """The scene's manifest with a robot and cameras. Those that it has already are kept."""
-    manifest = scene.manifest
-    if manifest.robot is not None and manifest.cameras:
+def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
+    """The manifest with a robot and cameras. Those that it has are kept, but a `newcomer` is given a place."""
+    if newcomer is None and manifest.robot is not None and manifest.cameras:
         return manifest
-    name = DEFAULT_ROBOT if manifest.robot is None else manifest.robot.model
-    model = robot_model(name)
+    robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
+    model = robot_model(folder, robot)
     served = _served_objects(manifest, model)
     spots = np.array(
         [_top(entry) for entry in served] or [_middle(manifest)]
     )  # The tool should get to these.
     focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
-    parked = Robot(model=name, scene_from_base=OUT_OF_THE_WAY.tolist())
-    with closing(World(scene.folder, manifest, parked)) as world:
+    with closing(World(folder, manifest, standing_at(robot, OUT_OF_THE_WAY))) as world:
         cameras = manifest.cameras or [
             fixed_camera(world, focus, _view_radius(served, focus)),
             wrist_camera(model),
         ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
-        robot = manifest.robot or Robot(
-            model=name, scene_from_base=_choose_base(world, spots, focus, eyes).tolist()
-        )
+        if robot is not manifest.robot:
+            robot = standing_at(robot, _choose_base(world, spots, focus, eyes))
     return manifest.model_copy(update={"robot": robot, "cameras": cameras})
+
+
+def standing_at(robot: Robot, scene_from_base: np.ndarray, residual: float | None = None) -> Robot:
+    return robot.model_copy(update={"scene_from_base": scene_from_base.tolist(), "residual_m": residual})
 
 
 def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
@@ -87,9 +89,12 @@ def _top(entry: SceneObject) -> np.ndarray:
 
 
 def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]) -> np.ndarray:
+    size = world.arm.model.size
     bases = [
         rigid(about_z(bearing), (*(focus - about_z(bearing)[:, 0] * distance)[:2], height))
-        for height, distance, bearing in product(STAND_HEIGHTS, DISTANCES, BEARINGS)
+        for height, distance, bearing in product(
+            size * np.array(STAND_HEIGHTS), size * np.array(DISTANCES), BEARINGS
+        )
     ]
     merits = [_merit(world, base, spots, focus, eyes) for base in bases]
     ranked = np.argsort(np.negative(merits), kind="stable")
@@ -106,7 +111,9 @@ def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[
         if reached == 1 or len(finalists) == FINALISTS:
             break
     if not finalists:
-        log.warning("No place has room for the robot, so it touches the scene. Set `robot` in scene.json.")
+        log.warning(
+            "No place has room for the robot, so it touches the scene. Move it with `simbridge edit`."
+        )
         return bases[ranked[0]]
     reached, _, base = max(finalists, key=lambda finalist: finalist[:2])
     if reached < 1:
@@ -119,17 +126,17 @@ def _merit(
     world: World, base: np.ndarray, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> float:
     """How good a base looks before any collision test: reach first, then the view, then looks."""
-    near, far = world.arm.model.reach
+    (near, far), size = world.arm.model.reach, world.arm.model.size
     distances = np.linalg.norm((spots - base[:3, 3])[:, :2], axis=1)
-    reach = np.clip(np.minimum(distances - near, far - distances) / ELBOW_ROOM, -1, 1).mean()
+    reach = np.clip(np.minimum(distances - near, far - distances) / (ELBOW_ROOM * size), -1, 1).mean()
     # An arm that faces the camera is behind what it handles. One that comes from the camera's side hides it.
     facing = [base[:2, 0] @ (eye - focus)[:2] / max(np.linalg.norm((eye - focus)[:2]), 0.1) for eye in eyes]
     view = min([0.7, *facing])
     main = world.manifest.supports[0]
     foot = transform_points(invert(np.array(main.scene_from_support)), base[:3, 3])
     on_support = (np.abs(foot[:2]) < np.array(main.size[:2]) / 2).all()
-    stretch = abs(np.linalg.norm((focus - base[:3, 3])[:2]) - BEST_DISTANCE)
-    return float(2 * reach + 0.5 * view + 0.1 * on_support - stretch - 4 * base[2, 3])
+    stretch = abs(np.linalg.norm((focus - base[:3, 3])[:2]) / size - BEST_DISTANCE)
+    return float(2 * reach + 0.5 * view + 0.1 * on_support - stretch - 4 * base[2, 3] / size)
 
 
 def _has_footing(world: World, base: np.ndarray) -> bool:
@@ -143,6 +150,6 @@ def _has_footing(world: World, base: np.ndarray) -> bool:
 
 def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
     ground = clearance.static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
-    above = (spot[0], spot[1], max(spot[2], ground) + HOVER)
+    above = (spot[0], spot[1], max(spot[2], ground) + HOVER * world.arm.model.size)
     tool = pointing_down(above, clearance.facing_yaw(world, spot))
     return clearance.stand(world, tool, ready, 0.0, clearance.obstacles(world)) is not None

@@ -1,32 +1,13 @@
-"""Poses as 4x4 matrices and as the seven numbers that PyBullet and observations use."""
+"""Poses of the tool, and the moves between them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from reconstruct.transforms import about_z, rigid
 
 DOWNWARD = np.diag([1.0, -1.0, -1.0])
-
-
-def from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
-    """One pose, or (N, 4, 4) from N positions and quaternions, which costs hardly more than one."""
-    rotation = Rotation.from_quat(xyzw).as_matrix()
-    pose = np.zeros((*rotation.shape[:-2], 4, 4))
-    pose[..., :3, :3], pose[..., :3, 3], pose[..., 3, 3] = rotation, position, 1
-    return pose
-
-
-def to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
-    """The position and the quaternion, or N of each from (N, 4, 4).
-
-    A quaternion's x is never negative, which is continuous for a downward tool.
-    """
-    xyzw = Rotation.from_matrix(pose[..., :3, :3]).as_quat()
-    return pose[..., :3, 3].tolist(), np.where(xyzw[..., :1] < 0, -xyzw, xyzw).tolist()
 
 
 def difference(current: np.ndarray, wanted: np.ndarray) -> np.ndarray:

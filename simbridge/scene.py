@@ -1,7 +1,7 @@
 """A stored scene, opened: draw it from any camera, or put it into PyBullet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from reconstruct.devices import choose_device
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from reconstruct.splats.ply import read_ply
 from simbridge.arguments import pinhole_matrix, rigid_transform, whole_number
-from simbridge.sensors.images import View
+from simbridge.sensors.images import View, beside
+from simbridge.sensors.scene_splats import scene_splats, with_parts
 from simbridge.sensors.splat_bodies import SplatBodies
 
 
@@ -89,7 +89,9 @@ class Scene:
         for body, pose in enumerate(bodies):
             scene_from_body[:, body] = pose
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
-        return self.splats.draw(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
+        scene_from_body, ids = with_parts(self.manifest, scene_from_body)
+        views = self.splats.draw(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
+        return views if len(ids) == len(bodies) else replace(views, ids=beside(views.ids, ids)[views.ids])
 
     def add_to(self, client: Any) -> dict[str, int]:
         """Add the static geometry and the objects to a `BulletClient` or a client id.
@@ -97,8 +99,8 @@ class Scene:
         Returns the body id of each object by name. Gravity and the time step are left alone.
         """
         # Imported here so that a host without PyBullet can still render.
-        from simbridge.physics.bodies import add_objects, add_static_geometry
-        from simbridge.physics.bullet import Client
+        from reconstruct.physics.bodies import add_objects, add_static_geometry
+        from reconstruct.physics.bullet import Client
 
         bullet = Client.borrow(client)
         add_static_geometry(bullet, self.folder, self.manifest, visible=True)
@@ -122,9 +124,7 @@ def load_scene(path: str | PathLike[str], device: str = "auto") -> Scene:
     folder = scene_folder(path)
     manifest = read_manifest(folder)
     chosen = choose_device(device)
-    files = [manifest.background.splats, *(entry.splats for entry in manifest.objects)]
-    parts = [read_ply(folder / name) for name in files]
-    return Scene(folder, manifest, chosen, SplatBodies.of(parts, manifest.background.color, chosen))
+    return Scene(folder, manifest, chosen, scene_splats(folder, manifest, chosen))
 
 
 def scene_folder(path: object) -> Path:

@@ -18,17 +18,19 @@ SCRAP_VOXELS = 12
 
 
 def fixed_mesh(
-    relief: Relief, fixed: np.ndarray, support: Support, bodies: Sequence[RigidBody]
+    relief: Relief, fixed: np.ndarray, supports: Sequence[Support], bodies: Sequence[RigidBody]
 ) -> Triangles | None:
-    """The surface in the mask `fixed`, less what the support's box stands for and what a body would touch.
+    """The surface in the mask `fixed`, less what the supports' boxes stand for and what a body would touch.
 
     A body that starts in this mesh never comes to rest, and makes every step of physics many times slower.
     """
     vertices, voxel = relief.surface.vertices, relief.voxel
-    local = transform_points(invert(np.array(support.scene_from_support)), vertices)
-    over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * voxel).all(axis=1)
-    depths = np.maximum(relief.clearances, support.size[2])
-    in_support = over & (local[:, 2] <= relief.clearances) & (local[:, 2] > -depths)
+    in_support = np.zeros(len(vertices), bool)
+    for support in supports:
+        local = transform_points(invert(np.array(support.scene_from_support)), vertices)
+        over = (np.abs(local[:, :2]) < np.array(support.size[:2]) / 2 + 4 * voxel).all(axis=1)
+        depths = np.maximum(relief.clearances, support.size[2])
+        in_support |= over & (local[:, 2] <= relief.clearances) & (local[:, 2] > -depths)
     pieces = [
         transform_points(body.scene_from_object, piece.vertices)
         for body in bodies

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import Surface
 from reconstruct.geometry.fusion import Resolution
-from reconstruct.geometry.meshes import normals_and_areas, pieces_of
+from reconstruct.geometry.meshes import concavities, normals_and_areas, pieces_of
 
 CLEARANCE_VOXELS = 1.5
 CLEARANCE_NOISES = 3.0
@@ -31,12 +31,16 @@ WIDEST_GAP = 0.08  # Of the subject's distance. Level patches farther apart are 
 class Fragment:
     rows: np.ndarray  # Its vertices.
     core: np.ndarray  # Those of them that are not on the skirt that blur puts around its foot.
-    rooted: bool  # Whether the mesh runs from it into the support.
+    rooted: bool  # Whether the mesh runs from it into what it stands on.
+    base: float = 0.0  # The height of that.
 
 
 @dataclass(frozen=True)
 class Relief:
     surface: Surface
+    normals: np.ndarray
+    areas: np.ndarray
+    concavity: np.ndarray
     voxel: float
     grain: float  # The least detail that can be believed: a voxel, or how far the frames disagree.
     clearances: np.ndarray  # For each vertex: what is lower than this cannot be told from the support.
@@ -51,7 +55,8 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
     growth = CLEARANCE_GROWTH * np.sum(surface.vertices[:, :2] ** 2, axis=1) / distance**2
     clearances = clearance * growth.clip(1, MOST_CLEARANCE_GROWTH)
     above, low = heights > clearances, np.abs(heights) <= clearances
-    support = _support(surface, low, WIDEST_GAP * distance)
+    normals, areas = normals_and_areas(surface)
+    support = _support(surface, low & (normals[:, 2] > LEAST_UPRIGHT), WIDEST_GAP * distance)
     raised = surface.faces[above[surface.faces].any(axis=1)]
     foot = pieces_of(surface.faces, low)
     roots = np.zeros(len(heights), bool)
@@ -59,7 +64,7 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
     levels = np.unique(np.linspace(clearance, blur, SPLIT_LEVELS))
     slices = [(level, pieces_of(raised, above & (heights > level))) for level in levels]
     fragments = []
-    for whole in _groups(np.arange(len(heights)), slices[0][1]):
+    for whole in groups_of(np.arange(len(heights)), slices[0][1]):
         peaks = _peaks(whole, heights, slices[1:])
         for rows, own in _shares(whole, peaks, surface.vertices, resolution.voxel):
             # A blurred step passes half its height where the true edge is.
@@ -68,14 +73,13 @@ def find_relief(surface: Surface, resolution: Resolution, noise: float, distance
             core = own[heights[own] >= cut]
             fragments.append(Fragment(rows, core, bool(roots[rows].any())))
     fragments.sort(key=lambda fragment: -len(fragment.rows))
-    return Relief(
-        surface, resolution.voxel, max(resolution.voxel, resolution.scatter), clearances, support, fragments
-    )
+    shape = (normals, areas, concavities(surface, normals, areas))
+    grain = max(resolution.voxel, resolution.scatter)
+    return Relief(surface, *shape, resolution.voxel, grain, clearances, support, fragments)
 
 
-def _support(surface: Surface, low: np.ndarray, gap: float) -> np.ndarray:
+def _support(surface: Surface, level: np.ndarray, gap: float) -> np.ndarray:
     """The best-seen stretch of level surface at z = 0."""
-    level = low & (normals_and_areas(surface)[0][:, 2] > LEAST_UPRIGHT)
     patches = pieces_of(surface.faces, level)
     level[level] = np.bincount(patches[level])[patches[level]] >= LEAST_VERTICES
     if level.any():
@@ -88,7 +92,7 @@ def _support(surface: Surface, low: np.ndarray, gap: float) -> np.ndarray:
     return level
 
 
-def _groups(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+def groups_of(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     rows = rows[labels[rows] >= 0]
     rows = rows[np.argsort(labels[rows], kind="stable")]
     return np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1) if len(rows) else []
@@ -99,7 +103,7 @@ def _peaks(rows: np.ndarray, heights: np.ndarray, slices: list[tuple[float, np.n
     for index, (level, labels) in enumerate(slices):
         parts = [
             part
-            for part in _groups(rows, labels)
+            for part in groups_of(rows, labels)
             if len(part) >= LEAST_VERTICES and (1 - LEAST_PROMINENCE) * heights[part].max() > level
         ]
         if len(parts) > 1:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -14,7 +15,7 @@ from reconstruct.geometry.attention import Attention, attention_on
 from reconstruct.geometry.meshes import joined, normals_and_areas, part_of, pieces_of
 from reconstruct.pinholes import rays
 from reconstruct.progress import track
-from reconstruct.scans.depth import in_image
+from reconstruct.scans.depth import depth_gaps
 from reconstruct.transforms import transform_points
 
 # In units of the typical depth.
@@ -54,11 +55,12 @@ class Fused:
         )
         return Fused(fine, coarse, self.resolution)
 
+    @cached_property
     def whole(self) -> Surface:
         return joined([self.fine, self.coarse])
 
     def attention(self, views: Sequence[DepthView]) -> Attention:
-        surface = self.whole()
+        surface = self.whole
         normals, areas = normals_and_areas(surface)
         return attention_on(surface.vertices, normals, areas * surface.confidence, views)
 
@@ -105,10 +107,8 @@ def _measured(points: np.ndarray, views: Sequence[DepthView], tolerance: float) 
     measured = np.zeros(len(points), bool)
     for view in views:
         rows = np.flatnonzero(~measured)
-        places, depths = in_image(points[rows], view)
-        inside = (np.abs(places) < 0.5).all(axis=1)
-        x, y = ((places[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
-        measured[rows[inside]] = np.abs(view.depth[y, x] / depths[inside] - 1) < tolerance
+        gaps, depths = depth_gaps(points[rows], view)
+        measured[rows] = np.abs(gaps) < tolerance * depths
     return measured
 
 

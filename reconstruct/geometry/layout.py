@@ -1,39 +1,42 @@
-"""The scene's physical layout: a box for the support, rigid bodies on it, and a mesh of everything else."""
+"""The scene's physical layout: boxes for the supports, rigid bodies on them, and a mesh of everything else."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.geometry.attention import Attention
-from reconstruct.geometry.bodies import RESTITUTION, rigid_body, stands_up
+from reconstruct.geometry.bodies import rigid_body, stands_up
 from reconstruct.geometry.collision import fixed_mesh
-from reconstruct.geometry.footprints import enclosing_rectangle
-from reconstruct.geometry.fragments import find_relief
+from reconstruct.geometry.footprints import outline, outside_by
+from reconstruct.geometry.fragments import Fragment, Relief, find_relief
 from reconstruct.geometry.fusion import Fused
+from reconstruct.geometry.levels import MAIN_THICKNESS_M, further_supports, support_under
 from reconstruct.geometry.objects import sort_fragments
-from reconstruct.geometry.solids import Solid, close_shape
+from reconstruct.geometry.solids import Solid, Surroundings, close_shape
+from reconstruct.geometry.unseen import unseen_part
+from reconstruct.prefetch import ahead
 from reconstruct.progress import track
-from reconstruct.scene.manifest import Physical, Support, Workspace
+from reconstruct.scene.manifest import Support, Workspace
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
-from reconstruct.transforms import about_z, rigid, transform_points
+from reconstruct.skin import Skin
+from reconstruct.transforms import transform_points
 
-SUPPORT_THICKNESS_M = 0.05
-SUPPORT_FRICTION = 0.8
 WORKSPACE_SHARE = 0.9  # Of the attention, along each axis.
+MOST_HIDDEN = 0.5  # Of a thing's width: how far its top may lie below what stands on it and hides that.
 
 
 @dataclass(frozen=True)
 class Layout:
-    support: Support
-    solids: list[Solid]
-    bodies: list[RigidBody]  # One for each solid.
+    supports: list[Support]
+    bodies: list[RigidBody]
+    skins: list[Skin]  # One for each body.
     collision: Triangles | None
     workspace: Workspace
+    ground: np.ndarray  # The rows of the main support's vertices in the whole surface.
     warnings: list[str]
 
 
@@ -41,16 +44,17 @@ def lay_out(
     fused: Fused, views: Sequence[DepthView], seen: Attention, noise: float, device: torch.device
 ) -> Layout:
     """All are in the scene frame. `noise` is how far the support's surface strays from z = 0."""
-    relief = find_relief(fused.whole(), fused.resolution, noise, seen.distance)
-    sorting = sort_fragments(relief, views, seen.distance)
-    vertices, fixed = relief.surface.vertices, ~sorting.noise
-    solids, bodies, warnings = [], [], list(sorting.warnings)
-    for fragment in track(sorting.objects, "Shaping objects"):
-        others = (vertices[:, 2] > relief.clearances) & ~sorting.noise
-        others[fragment.rows] = False
-        solid = close_shape(
-            vertices[fragment.core], KDTree(vertices[others]), views, fused.resolution, device
-        )
+    relief = find_relief(fused.whole, fused.resolution, noise, seen.distance)
+    sorting = sort_fragments(relief, views, seen.distance, fused.resolution.scatter)
+    vertices, fixed, warnings = relief.surface.vertices, ~sorting.noise, list(sorting.warnings)
+    shaped: dict[int, Solid] = {}
+    # From the top down, since what stands on a thing tells where that ends.
+    for number in track(
+        np.argsort([-each.base for each in sorting.objects], kind="stable"), "Shaping objects"
+    ):
+        fragment = sorting.objects[number]
+        around = _surroundings(fragment, relief, ~sorting.noise, sorting.objects, shaped)
+        solid = close_shape(vertices[fragment.core], around, views, fused.resolution, device)
         if solid is None or not stands_up(solid):
             x, y, _ = vertices[fragment.core].mean(axis=0)
             warnings.append(
@@ -58,17 +62,57 @@ def lay_out(
                 "fixed. To make it movable, scan it from all sides."
             )
             continue
-        solids.append(solid)
-        bodies.append(rigid_body(solid))
+        shaped[int(number)] = solid
         fixed[fragment.rows] = False
-    if not solids:
+    if not shaped:
         warnings.append("No movable object was found. An object must stand clear of others, wholly in view.")
+    solids = [shaped[number] for number in sorted(shaped)]
+    skins = _with_carriers([solid.skin() for solid in solids], relief.grain)
+    bodies = [
+        replace(body, unseen=unseen_part(skin, views, relief.grain))
+        for body, skin in zip(
+            track(ahead(rigid_body, solids), "Convex pieces", len(solids)), skins, strict=True
+        )
+    ]
     corners = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     workspace = _workspace(seen, corners)
     ground = vertices[relief.support] if relief.support.any() else np.array([workspace.low, workspace.high])
-    support = _support(np.concatenate([ground, *corners]))
-    collision = fixed_mesh(relief, fixed, support, bodies)
-    return Layout(support, solids, bodies, collision, workspace, warnings)
+    grounded = [points for points, skin in zip(corners, skins, strict=True) if not skin.base]
+    feet = [skin.underside() for skin in skins if skin.base and not skin.carrier]
+    supports = [support_under(np.concatenate([ground, *grounded]), "support", 0.0, MAIN_THICKNESS_M)]
+    supports += further_supports(relief, fixed, feet, seen.distance)
+    collision = fixed_mesh(relief, fixed, supports, bodies)
+    return Layout(supports, bodies, skins, collision, workspace, np.flatnonzero(relief.support), warnings)
+
+
+def _surroundings(
+    fragment: Fragment, relief: Relief, real: np.ndarray, objects: list[Fragment], shaped: dict[int, Solid]
+) -> Surroundings:
+    vertices, own = relief.surface.vertices, relief.surface.vertices[fragment.core]
+    others = real & (
+        vertices[:, 2] > fragment.base + np.maximum(relief.clearances, 2 * relief.grain * bool(fragment.base))
+    )
+    others[fragment.rows] = False
+    hull, loads = outline(own[:, :2]), []
+    for number, solid in shaped.items():
+        place = solid.scene_from_object[:3, 3]
+        reach = own[:, 2].max() + MOST_HIDDEN * np.sqrt(hull.volume) + solid.mesh.vertices[:, 2].max()
+        if fragment.base + relief.grain < place[2] < reach and outside_by(hull, place[None, :2])[0] < 0:
+            loads.append(transform_points(solid.scene_from_object, solid.mesh.vertices))
+            others[objects[number].rows] = False
+    return Surroundings(fragment.base, vertices[others], loads)
+
+
+def _with_carriers(skins: list[Skin], grain: float) -> list[Skin]:
+    def carrier_of(skin: Skin) -> int:
+        foot = skin.underside()
+        gaps = [
+            other.distances(foot, 2 * grain).min() if other.base < skin.base - grain else np.inf
+            for other in skins
+        ]
+        return int(np.argmin(gaps)) + 1 if min(gaps) < 2 * grain else 0
+
+    return [replace(skin, carrier=carrier_of(skin)) if skin.base else skin for skin in skins]
 
 
 def _workspace(seen: Attention, corners: list[np.ndarray]) -> Workspace:
@@ -76,15 +120,4 @@ def _workspace(seen: Attention, corners: list[np.ndarray]) -> Workspace:
     points = np.concatenate([ends, *corners])
     return Workspace(
         low=[*points.min(axis=0)[:2], 0.0], high=[*points.max(axis=0)[:2], max(points[:, 2].max(), 0)]
-    )
-
-
-def _support(points: np.ndarray) -> Support:
-    centre, sides, angle = enclosing_rectangle(points[:, :2])
-    return Support(
-        name="support",
-        scene_from_support=rigid(about_z(angle), (*centre, 0)).tolist(),
-        size=[*np.maximum(sides, SUPPORT_THICKNESS_M), SUPPORT_THICKNESS_M],
-        friction=Physical(value=SUPPORT_FRICTION),
-        restitution=Physical(value=RESTITUTION),
     )

@@ -9,6 +9,8 @@ from scipy.sparse.csgraph import connected_components
 from cuda_kernels.tsdf import Surface
 from reconstruct.scene.triangles import Triangles
 
+SMOOTHING_STEPS = 6
+
 
 def pieces_of(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
     """A label for each vertex, shared by those that edges join within the mask `among`, and -1 outside it."""
@@ -45,6 +47,18 @@ def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray
     sums = np.stack([np.bincount(mesh.faces.ravel(), axis, len(mesh.vertices)) for axis in products.T], 1)
     areas = np.linalg.norm(sums, axis=1)
     return np.where(areas[:, None] > 0, sums / np.maximum(areas, 1e-30)[:, None], (0.0, 0.0, 1.0)), areas
+
+
+def concavities(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> np.ndarray:
+    """How far smoothing lifts each vertex along its normal, in units of the distance between vertices."""
+    starts, ends = mesh.faces.ravel(), np.roll(mesh.faces, 1, axis=1).ravel()
+    edges = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(normals),) * 2).tocsr()
+    edges = edges + edges.T
+    mean = edges.multiply(1 / np.maximum(edges.sum(axis=1), 1)[:, None]).tocsr()
+    smooth = np.column_stack([mesh.vertices, areas])
+    for _ in range(SMOOTHING_STEPS):
+        smooth = mean @ smooth
+    return np.einsum("ij,ij->i", smooth[:, :3] - mesh.vertices, normals) / np.sqrt(smooth[:, 3] + 1e-20)
 
 
 def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:

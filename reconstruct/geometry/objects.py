@@ -7,8 +7,10 @@ import numpy as np
 from scipy.spatial import ConvexHull, KDTree
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.geometry.contacts import things_in
 from reconstruct.geometry.footprints import enclosing_rectangle, outline, outside_by
 from reconstruct.geometry.fragments import LEAST_VERTICES, Fragment, Relief
+from reconstruct.geometry.sheets import find_sheets
 from reconstruct.scans.depth import in_image
 
 MOST_OBJECTS = 24
@@ -33,7 +35,7 @@ class Sorting:
     warnings: list[str]
 
 
-def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) -> Sorting:
+def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float, scatter: float) -> Sorting:
     vertices = relief.surface.vertices
     noise = np.zeros(len(vertices), bool)
     objects = []
@@ -46,8 +48,14 @@ def sort_fragments(relief: Relief, views: Sequence[DepthView], distance: float) 
         ripple = (points[:, 2] < crests).all()
         if speck or ripple or len(fragment.core) < LEAST_VERTICES:
             noise[fragment.rows] = True
-        elif _movable(fragment, relief, views, distance):
-            objects.append(fragment)
+            continue
+        things = things_in(fragment, relief)
+        objects += [thing for thing in things if _movable(thing, relief, views, distance)]
+    for sheet in find_sheets(relief, (vertices[:, 2] > relief.clearances) & ~noise, scatter):
+        if _movable(sheet, relief, views, distance):
+            objects.append(sheet)
+            noise[sheet.rows] = False
+    objects.sort(key=lambda fragment: -len(fragment.rows))
     warnings = []
     if len(objects) > MOST_OBJECTS:
         warnings.append(f"Of {len(objects)} objects, only the {MOST_OBJECTS} largest are movable.")
@@ -64,7 +72,12 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
         loose = not fragment.rooted or _is_sliver(points, relief)
         reach = NEAR * distance if loose else SLIVER_GRAINS * relief.grain
         host = next(
-            (group for group, hull, tree in hosts if _belongs(points, hull, tree, reach, loose)), None
+            (
+                group
+                for group, hull, tree in hosts
+                if _belongs(points, hull, tree, reach, loose or not group[0].rooted)
+            ),
+            None,
         )
         if host is not None:
             host.append(fragment)
@@ -76,23 +89,28 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
         Fragment(
             np.concatenate([part.rows for part in group]),
             np.concatenate([part.core for part in group]),
-            group[0].rooted,
+            any(part.rooted for part in group),
         )
         for group in groups
     ]
 
 
 def _belongs(points: np.ndarray, hull: ConvexHull, host: KDTree, reach: float, loose: bool) -> bool:
-    """A fragment with a foot of its own must be both within the host's outline and next to it."""
+    """Where both have a foot of their own, the fragment must be both within the host's outline and next to it."""
     within = bool(np.median(outside_by(hull, points[:, :2])) < 0)
     near = bool(np.isfinite(host.query(points, distance_upper_bound=reach)[0]).any())
     return (within or near) if loose else (within and near)
 
 
 def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], distance: float) -> bool:
+    if len(fragment.core) < LEAST_VERTICES:
+        return False
     points = _sample(relief.surface.vertices[fragment.core])
     centre, sides, _ = enclosing_rectangle(points[:, :2])
-    if max(sides[0], points[:, 2].max()) > LONGEST_SIDE_M or np.linalg.norm(centre) > FARTHEST * distance:
+    if (
+        max(sides[0], points[:, 2].max() - fragment.base) > LONGEST_SIDE_M
+        or np.linalg.norm(centre) > FARTHEST * distance
+    ):
         return False
     ground = _sample(relief.surface.vertices[relief.support, :2])
     if not len(ground) or _is_sliver(points, relief):
@@ -100,7 +118,12 @@ def _movable(fragment: Fragment, relief: Relief, views: Sequence[DepthView], dis
     hull, ground_hull = outline(points[:, :2]), outline(ground)
     ground_beneath = np.mean(outside_by(hull, ground) < 0) * ground_hull.volume / hull.volume
     stands_on_unseen = ground_beneath < 0.5
-    if outside_by(hull, np.zeros((1, 2)))[0] < 0 and stands_on_unseen and fragment.rooted:
+    if (
+        outside_by(hull, np.zeros((1, 2)))[0] < 0
+        and stands_on_unseen
+        and fragment.rooted
+        and not fragment.base
+    ):
         return True  # It is what the scan is of, however close the camera came.
     if not fragment.rooted:
         # A round thing hides its foot. Dark or shiny sides leave only the top, over support that none saw.

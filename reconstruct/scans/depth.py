@@ -32,6 +32,15 @@ def in_image(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarr
     return np.where(local[:, 2:] > 0, (pixels + 0.5) / view.depth.shape[::-1] - 0.5, 1.0), local[:, 2]
 
 
+def depth_gaps(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
+    """How far behind each world point the view measured a surface, or NaN; and the points' depths."""
+    places, depths = in_image(points, view)
+    inside, measured = (np.abs(places) < 0.5).all(axis=1), np.zeros(len(points))
+    x, y = ((places[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
+    measured[inside] = view.depth[y, x]
+    return np.where(measured > 0, measured - depths, np.nan), depths
+
+
 def cleaned(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     """Depth with its pinholes filled, and without the pixels that fly between two surfaces."""
     known = depth > 0

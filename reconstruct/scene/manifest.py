@@ -46,11 +46,26 @@ class Physical(Record, Generic[Value]):
     source: Literal["measured", "identified", "assumed"] = "assumed"
 
 
+class Unseen(Record):
+    """The part of an object's surface, its underside aside, that no frame measured."""
+
+    share: float
+    side: str | None = None  # Where most of it is.
+
+
+class Part(Record):
+    """A link of an object with joints, other than its base."""
+
+    link: str
+    object_from_part: Transform  # With the joints as stored.
+    splats: RelativePath
+
+
 class SceneObject(Record):
     """A movable thing. Its frame has z up and its origin in the middle of its underside, as scanned."""
 
     name: str
-    kind: Literal["rigid"] = "rigid"
+    kind: Literal["rigid", "articulated"] = "rigid"
     scene_from_object: Transform
     size: Vector  # The extent of the mesh along the object's axes; x is the longer horizontal side.
     splats: RelativePath
@@ -62,6 +77,13 @@ class SceneObject(Record):
     inertia: Physical[Matrix]  # About the centre of mass, in the object's axes.
     friction: Physical[float]
     restitution: Physical[float]
+    unseen: Unseen | None = None  # None for what was not scanned.
+    parts: list[Part] = []
+    joints: dict[str, float] = {}  # Where each starts.
+    anchored: bool = False  # Whether the base of an object with joints is fastened where it stands.
+
+    def files(self) -> list[str]:
+        return [self.splats, self.mesh, self.collision, self.urdf, *(part.splats for part in self.parts)]
 
 
 class Support(Record):
@@ -87,6 +109,24 @@ class Workspace(Record):
     high: Vector
 
 
+class Light(Record):
+    """One wide lamp and an even sky. Shares are of the light on the open support, in red, green and blue."""
+
+    to_lamp: Vector
+    lamp_radius: float = Field(gt=0)  # Radians.
+    lamp_share: Vector
+    sky_share: Vector
+    source: Literal["identified", "assumed"] = "assumed"
+
+
+class ColorMap(Record):
+    """From a render's colour to a real camera's, both in [0, 1]: (matrix @ rgb + offset) ** power."""
+
+    matrix: Matrix
+    offset: Vector
+    power: float = Field(gt=0)
+
+
 class Camera(Record):
     name: str
     mount: Literal["scene", "tool"]
@@ -94,11 +134,17 @@ class Camera(Record):
     intrinsics: Matrix
     width: int = Field(gt=0)
     height: int = Field(gt=0)
+    calibrated: bool = False  # Whether it was placed from a real camera's frame.
+    color_map: ColorMap | None = None
+    photo: RelativePath | None = None
 
 
 class Robot(Record):
     model: str
     scene_from_base: Transform
+    description: RelativePath | None = None  # None for one that is built in.
+    splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
+    residual_m: float | None = None  # Of the calibration that placed it.
 
 
 class Quality(Record):
@@ -108,6 +154,8 @@ class Quality(Record):
     psnr_db: float | None = None
     aligned_psnr_db: float | None = None  # With each frame's pose and exposure fitted to the splats.
     median_depth_error_m: float | None = None
+    workspace_psnr_db: float | None = None  # Aligned likewise, over the pixels that show the workspace.
+    workspace_depth_error_m: float | None = None
     splat_count: int = 0
     warnings: list[str] = []
 
@@ -132,16 +180,32 @@ class Manifest(Record):
     background: Background
     supports: list[Support] = Field(min_length=1)  # The first is the main one, with its top at z = 0.
     objects: list[SceneObject]
+    fixtures: list[SceneObject] = []  # Objects that were fixed where they stand.
+    former_names: list[str] = []  # Of objects that were renamed, merged, split or dropped.
+    light: Light | None = None  # Without one, shadows are as scanned and nothing casts new ones.
     workspace: Workspace
     scan_cameras: list[Camera] = []  # Some of the scan's own views. The splats look best near them.
+    held_out_cameras: list[Camera] = []  # A few of the views that the figures are from, with their photos.
     cameras: list[Camera] = []  # What a policy sees through.
     robot: Robot | None = None
     quality: Quality = Quality()
     built_from: Provenance
 
+    def files(self) -> list[str]:
+        """Every file that it names."""
+        names = [self.background.splats, self.background.collision]
+        names += [name for entry in self.objects + self.fixtures for name in entry.files()]
+        names += [camera.photo for camera in self.held_out_cameras]
+        names += [self.robot.description, *self.robot.splats.values()] if self.robot else []
+        return [name for name in names if name]
+
+    def warned(self, *warnings: str) -> Self:
+        all_of_them = list(dict.fromkeys([*self.quality.warnings, *warnings]))
+        return self.model_copy(update={"quality": self.quality.model_copy(update={"warnings": all_of_them})})
+
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:
-        names = [entry.name for entry in self.objects]
+        names = [entry.name for entry in self.objects + self.fixtures]
         if len(set(names)) < len(names):
             raise ValueError(f"objects need different names, not {', '.join(names)}")
         return self

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
+from reconstruct.scene.triangles import Triangles
 
 MANIFEST_NAME = "scene.json"
 
@@ -37,13 +38,23 @@ def read_manifest(folder: Path) -> Manifest:
         place = ".".join(str(part) for part in first["loc"])
         problem = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
         raise InputError(f"{path}: {problem}. Mend it or build the scene again.") from error
-    names = [manifest.background.splats, manifest.background.collision]
-    for entry in manifest.objects:
-        names += [entry.splats, entry.mesh, entry.collision, entry.urdf]
-    for name in filter(None, names):
+    for name in manifest.files():
         if not (folder / name).is_file():
             raise InputError(f"{folder / name} is missing. Copy the whole scene folder, or build it again.")
     return manifest
+
+
+def read_triangles(path: Path) -> Triangles:
+    """One of a scene's OBJ files, as a single mesh."""
+    try:
+        rows = [line.split() for line in path.read_text().splitlines()]
+        vertices = np.asarray_chkfinite([row[1:4] for row in rows if row[:1] == ["v"]], float)
+        faces = np.array([[int(f.partition("/")[0]) for f in row[1:]] for row in rows if row[:1] == ["f"]]) - 1
+        if vertices[faces].shape[1:] != (3, 3):
+            raise ValueError("The faces are not triangles.")
+    except (ValueError, IndexError) as error:
+        raise InputError(f"{path} is damaged. Copy or build the scene again.") from error
+    return Triangles(vertices, faces)
 
 
 def read_convex_pieces(path: Path) -> list[np.ndarray]:

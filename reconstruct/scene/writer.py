@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.scene.manifest import Background, Manifest, SceneObject
+from reconstruct.scene.manifest import Background, Manifest, SceneObject, Unseen
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.scene.triangles import Triangles
 from reconstruct.splats.ply import write_ply
@@ -26,6 +26,8 @@ class RigidBody:
     inertia: np.ndarray  # (3, 3), about the centre of mass
     friction: float
     restitution: float
+    coarse: bool = False  # Whether its pieces are a stand-in for a decomposition that failed.
+    unseen: Unseen | None = None
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -43,7 +45,7 @@ def write_background(
     (folder / "background").mkdir()
     write_ply(folder / entry.splats, splats)
     if collision is not None:
-        _write_obj(folder / str(entry.collision), [collision])
+        write_obj(folder / str(entry.collision), [collision])
     return entry
 
 
@@ -60,41 +62,57 @@ def write_object(folder: Path, name: str, body: RigidBody, splats: Gaussians) ->
             "mesh": f"{home}/mesh.obj",
             "collision": f"{home}/collision.obj",
             "urdf": f"{home}/object.urdf",
+            "unseen": body.unseen,
         }
         | {field: {"value": getattr(body, field), "source": "assumed"} for field in physical}
     )
     (folder / home).mkdir(parents=True)
     write_ply(folder / entry.splats, splats)
-    _write_obj(folder / entry.mesh, [body.mesh])
-    _write_obj(folder / entry.collision, body.convex_pieces)
-    _write_urdf(folder / entry.urdf, entry)
+    write_obj(folder / entry.mesh, [body.mesh])
+    write_obj(folder / entry.collision, body.convex_pieces)
+    write_urdf(folder / entry.urdf, entry)
     return entry
 
 
-def _write_obj(path: Path, pieces: Sequence[Triangles]) -> None:
-    """PyBullet makes one convex hull of each `o` group."""
+def write_obj(path: Path, pieces: Sequence[Triangles], colors: Sequence[np.ndarray] | None = None) -> None:
+    """PyBullet makes one convex hull of each `o` group. `colors` are (V, 3) for each piece."""
     with path.open("w") as file:
         first_vertex = 1
         for index, piece in enumerate(pieces):
             file.write(f"o piece_{index}\n")
-            np.savetxt(file, piece.vertices, fmt="v %.7f %.7f %.7f")
+            if colors is None:
+                np.savetxt(file, piece.vertices, fmt="v %.7f %.7f %.7f")
+            else:
+                np.savetxt(
+                    file, np.hstack([piece.vertices, colors[index]]), fmt="v %.6f %.6f %.6f %.3f %.3f %.3f"
+                )
             np.savetxt(file, piece.faces + first_vertex, fmt="f %d %d %d")
             first_vertex += len(piece.vertices)
 
 
-def _write_urdf(path: Path, entry: SceneObject) -> None:
+def write_urdf(path: Path, entry: SceneObject) -> None:
     add = ElementTree.SubElement
     robot = ElementTree.Element("robot", name=entry.name)
     link = add(robot, "link", name="body")
     contact = add(link, "contact")
     add(contact, "lateral_friction", value=repr(entry.friction.value))
     add(contact, "restitution", value=repr(entry.restitution.value))
-    inertial = add(link, "inertial")
-    add(inertial, "origin", xyz=" ".join(map(repr, entry.center_of_mass.value)), rpy="0 0 0")
-    add(inertial, "mass", value=repr(entry.mass.value))
-    terms = {f"i{'xyz'[i]}{'xyz'[j]}": repr(entry.inertia.value[i][j]) for i in range(3) for j in range(i, 3)}
-    add(inertial, "inertia", terms)
+    add_inertial(link, entry.mass.value, entry.center_of_mass.value, entry.inertia.value)
     for role, mesh in (("visual", entry.mesh), ("collision", entry.collision)):
         add(add(add(link, role), "geometry"), "mesh", filename=Path(mesh).name)
     ElementTree.indent(robot)
     ElementTree.ElementTree(robot).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def add_inertial(
+    link: ElementTree.Element, mass: float, centre: list[float], inertia: list[list[float]]
+) -> None:
+    add = ElementTree.SubElement
+    inertial = add(link, "inertial")
+    add(inertial, "origin", xyz=" ".join(map(repr, centre)), rpy="0 0 0")
+    add(inertial, "mass", value=repr(mass))
+    add(
+        inertial,
+        "inertia",
+        {f"i{'xyz'[i]}{'xyz'[j]}": repr(inertia[i][j]) for i in range(3) for j in range(i, 3)},
+    )

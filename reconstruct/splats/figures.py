@@ -2,47 +2,97 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
+from cuda_kernels.views import Views
+from reconstruct.pinholes import rays
 from reconstruct.poses.alignment import align, pyramid_of
 from reconstruct.poses.exposure import gain_between, without_gain
 from reconstruct.scans.glances import Glance
 from reconstruct.scans.views import color_of, glance_of_view
-from reconstruct.scene.manifest import Quality
-from reconstruct.splats.photos import drawn, photos_of
+from reconstruct.scene.manifest import Quality, Workspace
+from reconstruct.splats.photos import drawn
+from reconstruct.splats.separation import Separated
+from reconstruct.splats.shading import Shading
+from reconstruct.transforms import transform_points
 
 ALIGNING_SIDE, ALIGNING_ROUNDS = 320, 2
+WORKSPACE_MARGIN = 0.05  # Of its diagonal.
 
 
-def measure(splats: Gaussians, references: Sequence[DepthView], background: Sequence[float]) -> Quality:
+class _Errors(NamedTuple):
+    squared: np.ndarray  # (H, W), of colour
+    depth: np.ndarray  # (H, W); NaN where the frame has none
+    inside: np.ndarray  # (H, W): whether the pixel shows the workspace
+
+
+def measure(
+    separated: Separated,
+    shading: Shading,
+    references: Sequence[DepthView],
+    background: Sequence[float],
+    workspace: Workspace,
+) -> Quality:
     """The mean of the whole images' PSNR, and the median error over all pixels that have a scanned depth.
 
     Views are drawn from the poses as given. Where the splats leave a hole, the error is the whole depth.
     """
     if not references:
         return Quality()
-    ratios, errors = zip(*(_errors(splats, view, background) for view in references), strict=True)
-    aligned = [_errors(splats, _aligned(splats, view, background), background)[0] for view in references]
-    pooled = np.concatenate(errors)
+    splats, given, best = separated.splats, [], []
+    shaded = shading.cast_on(splats, separated.owners)
+
+    def errors_in(view: DepthView) -> _Errors:
+        color, intrinsics = color_of(view)
+        pose, (height, width, _) = view.world_from_camera, color.shape
+        drawing = render(splats, Views.of(intrinsics, pose, width, height), background=background)
+        ours, depth = (
+            drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1),
+            drawing.depth[0].cpu().numpy(),
+        )
+        ours = ours * shading.gains_in(splats, separated.owners, intrinsics, pose, color.shape)
+        known = view.depth > 0
+        points = transform_points(
+            pose, rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
+        )
+        squared = np.square(ours - color / np.float32(255)).mean(axis=2)
+        return _Errors(
+            squared, np.where(known, np.abs(depth - view.depth), np.nan), _within(workspace, points)
+        )
+
+    for view in references:
+        given.append(errors_in(view))
+        aligned = errors_in(_aligned(shaded, view, background))
+        best.append(min(given[-1], aligned, key=lambda errors: errors.squared.mean()))  # A fit may go astray.
     return Quality(
         held_out_frames=len(references),
-        psnr_db=float(np.mean(ratios)),
-        aligned_psnr_db=float(np.mean(np.maximum(ratios, aligned))),  # A fit that went astray is not taken.
-        median_depth_error_m=float(np.median(pooled)) if len(pooled) else None,
+        psnr_db=_psnr([errors.squared for errors in given]),
+        aligned_psnr_db=_psnr([errors.squared for errors in best]),
+        median_depth_error_m=_median([errors.depth.ravel() for errors in given]),
+        workspace_psnr_db=_psnr([errors.squared[errors.inside] for errors in best]),
+        workspace_depth_error_m=_median([errors.depth[errors.inside] for errors in given]),
     )
 
 
-def _errors(splats: Gaussians, view: DepthView, background: Sequence[float]) -> tuple[float, np.ndarray]:
-    (photo,) = photos_of([view], splats.device)
-    rendering = render(splats, photo.camera, background=background)
-    squared = float((rendering.color.clamp(0, 1) - photo.color).square().mean())
-    return -10 * np.log10(max(squared, 1e-10)), (rendering.depth - photo.depth).abs()[
-        photo.depth > 0
-    ].cpu().numpy()
+def _within(workspace: Workspace, points: np.ndarray) -> np.ndarray:
+    low, high = np.array([workspace.low, workspace.high])
+    margin = WORKSPACE_MARGIN * np.linalg.norm(high - low)
+    return ((points > low - margin) & (points < high + margin)).all(axis=-1)
+
+
+def _psnr(images: list[np.ndarray]) -> float | None:
+    ratios = [-10 * np.log10(max(float(squared.mean()), 1e-10)) for squared in images if squared.size]
+    return float(np.mean(ratios)) if ratios else None
+
+
+def _median(parts: list[np.ndarray]) -> float | None:
+    errors = np.concatenate([part[np.isfinite(part)] for part in parts])
+    return float(np.median(errors)) if len(errors) else None
 
 
 def _aligned(splats: Gaussians, view: DepthView, background: Sequence[float]) -> DepthView:

@@ -12,14 +12,13 @@ from scipy.spatial.transform import Rotation
 from reconstruct.pinholes import centred
 from reconstruct.progress import track
 from reconstruct.transforms import about_z, look_at, rigid
-from simbridge.demo import pictures
-from simbridge.demo.pictures import BLUE, CREAM, ORANGE, STEEL, plain
-from simbridge.demo.surfaces import Studio, Surface, block, solid, turned
+from simbridge.demo import pictures, shapes
+from simbridge.demo.pictures import CREAM, plain
+from simbridge.demo.surfaces import Studio, Surface, block, solid
 
 TABLE_SIZE_M = (1.0, 0.7)
 TABLE_HEIGHT_M = 0.74
 ROOM_WIDTH_M = 3.6
-WALL_M = 0.007  # Of the cup and the bowl.
 PATCH_RADIUS_M = 0.19  # Every object stands wholly within this distance of the table's middle.
 LEAST_GAP_M = 0.07
 
@@ -49,16 +48,19 @@ class Tabletop:
 def make_tabletop(seed: int = 0) -> Tabletop:
     """A box, a can, a cup and a bowl, at places drawn from `seed`."""
     random = np.random.default_rng(seed)
-    shapes = {"box": _box(), "can": _can(), "cup": _cup(), "bowl": _bowl()}
-    radii = [max(np.linalg.norm(s.grid[..., :2], axis=2).max() for s in shape) for shape in shapes.values()]
+    things = {"box": shapes.box(), "can": shapes.can(), "cup": shapes.cup(), "bowl": shapes.bowl()}
+    radii = [max(np.linalg.norm(s.grid[..., :2], axis=2).max() for s in shape) for shape in things.values()]
     objects = []
-    for (name, shape), place in zip(shapes.items(), _places(np.array(radii), random), strict=True):
+    for (name, shape), place in zip(things.items(), _places(np.array(radii), random), strict=True):
         table_from_object = rigid(about_z(random.uniform(0, 2 * np.pi)), (*place, 0))
         surfaces = [surface.moved(table_from_object) for surface in shape]
         objects.append(TrueObject(name, solid(surfaces), name in ("cup", "bowl"), surfaces))
+    return Tabletop(objects, any_frame(random), seed)
+
+
+def any_frame(random: np.random.Generator) -> np.ndarray:
     angles = random.uniform((0, 25, 0), (360, 65, 360))
-    tilt = Rotation.from_euler("zxz", angles, degrees=True).as_matrix()
-    return Tabletop(objects, rigid(tilt, random.uniform(-1, 1, 3)), seed)
+    return rigid(Rotation.from_euler("zxz", angles, degrees=True).as_matrix(), random.uniform(-1, 1, 3))
 
 
 def write_scan(
@@ -66,8 +68,7 @@ def write_scan(
 ) -> None:
     """Photograph the table from an orbit, with a depth camera's faults, in the frame-files format."""
     random = np.random.default_rng([tabletop.seed, 1])
-    furniture = _table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
-    studio = Studio(furniture, _room(random), random)
+    studio = studio_of(tabletop, random)
     intrinsics = centred(FOCAL_LENGTH * width, width, height)
     folder.mkdir(parents=True, exist_ok=True)
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics, fmt="%.6f")
@@ -79,6 +80,13 @@ def write_scan(
         Image.fromarray(color).save(folder / f"{stem}.color.jpg", quality=95, subsampling=0)
         Image.fromarray(depth).save(folder / f"{stem}.depth.png", compress_level=1)
         np.savetxt(folder / f"{stem}.pose.txt", tabletop.scan_from_table @ table_from_camera, fmt="%.9f")
+
+
+def studio_of(tabletop: Tabletop, random: np.random.Generator | None = None) -> Studio:
+    """The table and the room are drawn from the seed alone, so they are the same without the objects."""
+    random = random or np.random.default_rng([tabletop.seed, 1])
+    furniture = _table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
+    return Studio(furniture, _room(random), random)
 
 
 def _orbit(share: float) -> np.ndarray:
@@ -123,57 +131,6 @@ def _places(radii: np.ndarray, random: np.random.Generator) -> np.ndarray:
         pairs = combinations(range(len(radii)), 2)
         if all(np.linalg.norm(places[a] - places[b]) > radii[a] + radii[b] + LEAST_GAP_M for a, b in pairs):
             return places
-
-
-def _box() -> list[Surface]:
-    front, side, top = pictures.carton_front(), pictures.carton_side(), pictures.carton_top()
-    return block((-0.04, -0.025, 0), (0.04, 0.025, 0.11), [front, side, front, side, top, top])
-
-
-def _can() -> list[Surface]:
-    radius, height = 0.0275, 0.085
-    return [
-        turned([(0, height), (radius, height)], pictures.can_lid()),
-        turned([(radius, height), (radius, 0)], pictures.can_label()),
-        turned([(radius, 0), (0, 0)], plain(STEEL)),
-    ]
-
-
-def _cup() -> list[Surface]:
-    outside = [(0.034, 0.09), (0.031, 0.0)]
-    inside = [(0.031 - WALL_M, WALL_M), (0.034 - WALL_M, 0.09)]
-    return _vessel(inside, outside, plain((206, 224, 240)), pictures.cup_outside(), BLUE)
-
-
-def _bowl() -> list[Surface]:
-    """Two spheres about one centre, cut off at the rim and the foot."""
-    height, centre, radius = 0.058, 0.062, 0.07
-
-    def arc(sphere: float, start: float, end: float) -> list[tuple[float, float]]:
-        first, last = np.arcsin((np.array([start, end]) - centre) / sphere)
-        angles = np.linspace(first, last, 13)
-        return list(zip(sphere * np.cos(angles), centre + sphere * np.sin(angles), strict=True))
-
-    lining = pictures.bowl_side(CREAM, ORANGE, rim_first=False)
-    glaze = pictures.bowl_side(ORANGE, CREAM, rim_first=True)
-    return _vessel(arc(radius - WALL_M, WALL_M, height), arc(radius, height, 0), lining, glaze, ORANGE)
-
-
-def _vessel(
-    inside: list[tuple[float, float]],
-    outside: list[tuple[float, float]],
-    lining: np.ndarray,
-    glaze: np.ndarray,
-    rim: pictures.Color,
-) -> list[Surface]:
-    """An open vessel, from profiles that run up its inside and down its outside."""
-    return [
-        turned([(0, inside[0][1]), inside[0]], lining[:2, :2]),
-        turned(inside, lining),
-        turned([inside[-1], outside[0]], plain(rim)),
-        turned(outside, glaze),
-        turned([outside[-1], (0, outside[-1][1])], plain(rim)),
-    ]
 
 
 def _table(random: np.random.Generator) -> list[Surface]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from reconstruct.native_output import silenced
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Episode
-from simbridge.native_output import silenced
 from simbridge.physics.actions import CONTROL_RATE
 from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized

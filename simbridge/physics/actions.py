@@ -7,8 +7,8 @@ robot's base. The last sets the gripper, from -1 (open) to +1 (closed).
 import numpy as np
 
 from simbridge.physics.arm import Arm
-from simbridge.physics.robots import Gripper
 from simbridge.poses import difference, displaced
+from simbridge.robots.model import Gripper
 
 CONTROL_RATE = 15
 ACTION_SIZE = 7
@@ -38,4 +38,4 @@ def encode(
     """The action that heads straight for a pose, at no more than `pace` times the full speed."""
     move = difference(base_from_tool, base_from_wanted) / SCALE
     move /= max(1.0, float(np.linalg.norm(move[:3])) / pace, float(np.linalg.norm(move[3:])))
-    return np.append(move, 1 - 2 * opening / gripper.max_opening).astype(np.float32)
+    return np.append(move, 2 * gripper.closure(opening) - 1).astype(np.float32)

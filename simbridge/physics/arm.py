@@ -2,48 +2,60 @@
 
 import numpy as np
 
+from reconstruct.physics.bodies import couple, joint_numbers, link_poses, load_urdf
+from reconstruct.physics.bullet import Client, pybullet
+from reconstruct.scene.urdf import Joint
 from reconstruct.transforms import invert
-from simbridge.physics.bullet import BASE_LINK, Client, pybullet
-from simbridge.physics.kinematics import Kinematics
-from simbridge.physics.robots import RobotModel
-from simbridge.poses import from_xyzw, to_xyzw
+from simbridge.robots.kinematics import Kinematics, linkage
+from simbridge.robots.model import RobotModel
 
 # The share of a joint's error that its motor removes in one step of physics.
 MOTOR_GAIN = 0.3
 
-# Strong enough that the fingers stay centred under any load that they can hold.
-GEAR_FORCE = 200.0
+
+class _Drive:
+    """Some free joints, and all that mimic them."""
+
+    def __init__(self, model: RobotModel, free: list[str], numbers: dict[str, int]) -> None:
+        joints = model.tree.joints
+        self.joints: list[Joint] = [joints[name] for name in free]
+        self.joints += [joint for joint in joints.values() if joint.mimic and joint.mimic.leader in free]
+        self.numbers = [numbers[joint.name] for joint in self.joints]
+        self.gains, self.shifts = linkage(self.joints, free)
+
+    def spread(self, positions: np.ndarray | list[float]) -> list[float]:
+        return list((self.gains @ positions + self.shifts).tolist())
 
 
 class Arm:
     def __init__(self, client: Client, model: RobotModel, scene_from_base: np.ndarray) -> None:
-        self.model = model
-        self.kinematics = Kinematics(model)
-        self.scene_from_base = scene_from_base
-        self.base_from_scene = invert(scene_from_base)
-        self._client = client
-        self._torques = [joint.max_torque for joint in self.kinematics.joints]
-        with client.reading_files():
-            self.body = client.loadURDF(
-                str(model.urdf),
-                *to_xyzw(scene_from_base),
-                useFixedBase=True,
-                flags=pybullet.URDF_IGNORE_VISUAL_SHAPES,
-            )
-        infos = [client.getJointInfo(self.body, index) for index in range(client.getNumJoints(self.body))]
-        joints = {info[1].decode(): info[0] for info in infos}
-        self.links = {client.getBodyInfo(self.body)[0].decode(): BASE_LINK}
-        self.links |= {info[12].decode(): info[0] for info in infos}
-        self.fingers = [joints[name] for name in model.gripper.joints]
-        self._joints = [joints[joint.name] for joint in self.kinematics.joints]
-        self._couple_fingers()
+        self.model, self.kinematics, self._client = model, Kinematics(model), client
+        self.scene_from_base, self.base_from_scene = scene_from_base, invert(scene_from_base)
+        self.body = load_urdf(client, model.urdf, scene_from_base, True, pybullet.URDF_IGNORE_VISUAL_SHAPES)
+        joints, links = joint_numbers(client, self.body)
+        self.links = {name: links[name] for name in model.tree.links}
+        self.base_links = {links[name] for name in model.tree.base_links}
+        self.fingers = [{links[name] for name in side} for side in model.gripper.fingers]
+        self._arm = _Drive(model, self.kinematics.names, joints)
+        self._hand = _Drive(model, [model.gripper.joint] if model.gripper.joint else [], joints)
+        self._efforts = [joint.max_effort for joint in self._arm.joints]
+        # One motor drives both fingers of a real gripper. Left apart, they let a grasped object slide.
+        for name, joint in model.tree.joints.items():
+            if joint.mimic is not None:
+                couple(client, self.body, joints[joint.mimic.leader], joints[name], *joint.mimic[1:])
         self.teleport(self.kinematics.rest, model.gripper.max_opening)
 
     def joint_positions(self) -> np.ndarray:
-        return np.array([state[0] for state in self._client.getJointStates(self.body, self._joints)])
+        return self._positions(self._arm.numbers[: len(self.kinematics.joints)])
 
     def opening(self) -> float:
-        return float(sum(state[0] for state in self._client.getJointStates(self.body, self.fingers)))
+        hand = self._hand
+        if not hand.joints:
+            return 0.0
+        gains = hand.gains[:, 0]
+        return self.model.gripper.opening_at(
+            gains @ (self._positions(hand.numbers) - hand.shifts) / (gains @ gains)
+        )
 
     def base_from_tool(self) -> np.ndarray:
         return self.kinematics.forward(self.joint_positions())[0]
@@ -53,48 +65,47 @@ class Arm:
 
     def scene_from_links(self) -> np.ndarray:
         """(links, 4, 4), in the order of `links`, where the base is first."""
-        moving = list(self.links.values())[1:]
-        states = self._client.getLinkStates(self.body, moving, computeForwardKinematics=True)
-        poses = from_xyzw([state[4] for state in states], [state[5] for state in states])
+        poses = link_poses(self._client, self.body, list(self.links.values())[1:])
         return np.concatenate([self.scene_from_base[None], poses])
 
     def teleport(self, angles: np.ndarray, opening: float) -> None:
         """Put the joints there at once, at rest."""
-        positions = [[position] for position in (*angles, opening / 2, opening / 2)]
+        positions = [[position] for position in self._arm.spread(angles) + self._finger_positions(opening)]
         self._client.resetJointStatesMultiDof(
-            self.body, self._joints + self.fingers, positions, [[0.0]] * len(positions)
+            self.body, self._arm.numbers + self._hand.numbers, positions, [[0.0]] * len(positions)
         )
 
     def drive_joints(self, angles: np.ndarray, speeds: np.ndarray) -> None:
         """Have the motors follow a path that passes through `angles` now, at `speeds`."""
         self._client.setJointMotorControlArray(
             self.body,
-            self._joints,
+            self._arm.numbers,
             pybullet.POSITION_CONTROL,
-            targetPositions=angles.tolist(),
-            targetVelocities=speeds.tolist(),
-            forces=self._torques,
-            positionGains=[MOTOR_GAIN] * len(self._joints),
+            targetPositions=self._arm.spread(angles),
+            targetVelocities=(self._arm.gains @ speeds).tolist(),
+            forces=self._efforts,
+            positionGains=[MOTOR_GAIN] * len(self._efforts),
         )
 
     def drive_fingers(self, opening: float) -> None:
-        gripper = self.model.gripper
-        for finger in self.fingers:
+        gripper, hand = self.model.gripper, self._hand
+        if not hand.joints:
+            return
+        lever = gripper.max_opening / abs(gripper.positions[-1] - gripper.positions[0])
+        gains = np.abs(hand.gains[:, 0])
+        for number, position, gain in zip(hand.numbers, self._finger_positions(opening), gains, strict=True):
             self._client.setJointMotorControl2(
                 self.body,
-                finger,
+                number,
                 pybullet.POSITION_CONTROL,
-                targetPosition=opening / 2,
-                force=gripper.force,
-                maxVelocity=gripper.speed,
+                targetPosition=position,
+                force=gripper.force * lever / gains.sum(),
+                maxVelocity=2 * gripper.speed / lever * gain,
                 positionGain=MOTOR_GAIN,
             )
 
-    def _couple_fingers(self) -> None:
-        """One motor drives both fingers of the real gripper. Left apart, they let a grasped object slide."""
-        left, right = self.fingers
-        origin = (0, 0, 0)
-        gear = self._client.createConstraint(
-            self.body, left, self.body, right, pybullet.JOINT_GEAR, (1, 0, 0), origin, origin
-        )
-        self._client.changeConstraint(gear, gearRatio=-1, erp=0.5, maxForce=GEAR_FORCE)
+    def _finger_positions(self, opening: float) -> list[float]:
+        return self._hand.spread([self.model.gripper.position_for(opening)]) if self._hand.joints else []
+
+    def _positions(self, joints: list[int]) -> np.ndarray:
+        return np.array([state[0] for state in self._client.getJointStates(self.body, joints)])

@@ -6,7 +6,6 @@ import numpy as np
 
 from reconstruct.transforms import transform_points
 from simbridge.physics.actions import SCALE
-from simbridge.physics.bullet import BASE_LINK
 from simbridge.physics.world import World
 from simbridge.poses import difference, displaced, heading, pointing_down
 
@@ -18,10 +17,7 @@ FOOT_ROOM = 0.02
 
 ARM_CLEARANCE = 0.002
 
-# The arm never takes quite the planned path, and it stalls where a joint meets its limit.
-JOINT_CLEARANCE = 0.15
-
-# Where the tool waits: ahead of the base, at the first of these heights that is free.
+# Where the tool waits: ahead of the base, at the first of these heights that is free. In the arm's sizes.
 READY_DISTANCE = 0.42
 READY_HEIGHTS = (0.28, 0.38, 0.48, 0.58)
 READY_CLEARANCE = 0.05
@@ -50,7 +46,7 @@ def arm_is_clear(world: World, bodies: Iterable[int], margin: float = ARM_CLEARA
     """Whether the robot, as it stands, is `margin` away from `bodies`, the ground under its base aside."""
     ground = world.arm.scene_from_base[2, 3] + FOOT_ROOM
     return not any(
-        point[3] != BASE_LINK or point[6][2] > ground or body in world.objects
+        point[3] not in world.arm.base_links or point[6][2] > ground or body in world.objects
         for body in bodies
         for point in world.client.getClosestPoints(world.arm.body, body, margin)
     )
@@ -77,7 +73,10 @@ def stand(
     """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
     kinematics = world.arm.kinematics
     angles, arrived = kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
-    if not arrived or np.minimum(angles - kinematics.low, kinematics.high - angles).min() < JOINT_CLEARANCE:
+    if (
+        not arrived
+        or np.minimum(angles - kinematics.low, kinematics.high - angles).min() < kinematics.clearance
+    ):
         return None
     world.arm.teleport(angles, opening)
     return angles if arm_is_clear(world, bodies) else None
@@ -109,7 +108,7 @@ def ready_joints(world: World) -> np.ndarray | None:
     arm = world.arm
     for height in READY_HEIGHTS:
         angles, arrived = arm.kinematics.inverse(
-            pointing_down((READY_DISTANCE, 0.0, height), 0.0), arm.kinematics.rest
+            pointing_down(arm.model.size * np.array([READY_DISTANCE, 0.0, height]), 0.0), arm.kinematics.rest
         )
         arm.teleport(angles, arm.model.gripper.max_opening)
         if arrived and _only_base_is_near(world) and arm_is_clear(world, obstacles(world)):
@@ -119,7 +118,9 @@ def ready_joints(world: World) -> np.ndarray | None:
 
 def _only_base_is_near(world: World) -> bool:
     return all(
-        point[3] == BASE_LINK
+        point[3] in world.arm.base_links
         for body in obstacles(world)
-        for point in world.client.getClosestPoints(world.arm.body, body, READY_CLEARANCE)
+        for point in world.client.getClosestPoints(
+            world.arm.body, body, READY_CLEARANCE * world.arm.model.size
+        )
     )

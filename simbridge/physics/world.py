@@ -4,16 +4,21 @@ from pathlib import Path
 
 import numpy as np
 
+from reconstruct.physics.bodies import (
+    add_objects,
+    add_static_geometry,
+    inertial_frame,
+    joint_numbers,
+    link_poses,
+)
+from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
+from reconstruct.physics.settling import GRAVITY
 from reconstruct.scene.manifest import Manifest, Robot
-from reconstruct.transforms import invert
+from reconstruct.transforms import from_xyzw, invert, to_xyzw
 from simbridge.physics.actions import CONTROL_RATE, decode
 from simbridge.physics.arm import Arm
-from simbridge.physics.bodies import add_objects, add_static_geometry, principal_frame
-from simbridge.physics.bullet import Client
-from simbridge.physics.robots import robot_model
-from simbridge.poses import from_xyzw, to_xyzw
+from simbridge.robots.model import robot_model
 
-GRAVITY = 9.81
 SUBSTEPS = 16
 TIME_STEP = 1 / (CONTROL_RATE * SUBSTEPS)
 
@@ -31,13 +36,16 @@ class World:
     def __init__(self, folder: Path, manifest: Manifest, robot: Robot) -> None:
         self.folder = folder
         self.manifest = manifest
-        self.client = Client.connect()
-        self.robot = robot
-        self._object_from_principal = [principal_frame(entry)[0] for entry in manifest.objects]
-        self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
+        self.robot, self._model = robot, robot_model(folder, robot)
+        self.client = client = Client.connect()
         self.rebuild()
-        arm = self.arm
-        self.rest_posture = dict(zip(arm.links, arm.base_from_scene @ arm.scene_from_links(), strict=True))
+        self._object_from_principal = [inertial_frame(client, body) for body in self.objects]
+        self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
+        self._parts = [
+            [joint_numbers(client, body)[1][part.link] for part in entry.parts]
+            for body, entry in zip(self.objects, manifest.objects, strict=True)
+        ]
+        self.rest_posture = dict(zip(self.arm.links, self.arm.scene_from_links(), strict=True))
 
     def rebuild(self) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
@@ -47,7 +55,11 @@ class World:
         client.setPhysicsEngineParameter(fixedTimeStep=TIME_STEP, deterministicOverlappingPairs=1)
         self.statics = add_static_geometry(client, self.folder, self.manifest, visible=False)
         self.objects = add_objects(client, self.folder, self.manifest, visible=False)
-        self.arm = Arm(client, robot_model(self.robot.model), np.array(self.robot.scene_from_base))
+        # A rigid object that has been still for two seconds costs nothing until something touches it.
+        for body, entry in zip(self.objects, self.manifest.objects, strict=True):
+            if entry.kind == "rigid":
+                client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_ENABLE_SLEEPING)
+        self.arm = Arm(client, self._model, np.array(self.robot.scene_from_base))
 
     def close(self) -> None:
         self.client.close()
@@ -67,9 +79,23 @@ class World:
         positions, xyzws = zip(*map(self.client.getBasePositionAndOrientation, self.objects), strict=True)
         return from_xyzw(positions, xyzws) @ self._principal_from_object
 
+    def scene_from_bodies(self) -> np.ndarray:
+        """The background, the objects, the parts of those that have joints, and then the robot's links."""
+        parts = (
+            link_poses(self.client, *pair) for pair in zip(self.objects, self._parts, strict=True) if pair[1]
+        )
+        return np.concatenate(
+            [np.eye(4)[None], self.scene_from_objects(), *parts, self.arm.scene_from_links()]
+        )
+
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
         pose = to_xyzw(scene_from_object @ self._object_from_principal[index])
         self.client.resetBasePositionAndOrientation(self.objects[index], *pose)
+
+    def wake(self) -> None:
+        """Needed after an object was placed in a world that has been running."""
+        for body in self.objects:
+            self.client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_WAKE_UP)
 
     def links_touching(self, index: int) -> set[int]:
         """The robot's links that are in contact with an object."""

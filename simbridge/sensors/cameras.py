@@ -1,6 +1,7 @@
 """Draw running worlds: the scene's splats, the robot and the goal's marker, each where its body is."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from reconstruct.scene.manifest import Camera
 from simbridge.physics.world import World
 from simbridge.sensors.clouds import back_project, even_selection
+from simbridge.sensors.colors import recolored
 from simbridge.sensors.images import View, to_numpy
 from simbridge.sensors.markers import Marker
 from simbridge.sensors.observer import FAR, POINT_COUNT
@@ -26,7 +28,7 @@ class CameraRig:
         self.cameras = {camera.name: camera for camera in world.manifest.cameras}
         self._scene_splats, self._marker = scene_splats, marker
         self._model, self._base_from_scene = world.arm.model, world.arm.base_from_scene
-        self._rest_posture = world.rest_posture
+        self._robot = (world.folder, world.robot, world.manifest.light, world.rest_posture)
 
     def observe(self, names: Iterable[str], snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         """The observations that come from cameras. Each camera that they need is drawn once."""
@@ -56,14 +58,16 @@ class CameraRig:
         if self._marker is not None:
             poses[:, :3, 3] -= [snapshot.goal for snapshot in snapshots]
             self._marker.paint(views, intrinsics, np.linalg.inv(poses))
-        return views
+        return (
+            views if camera.color_map is None else replace(views, rgb=recolored(views.rgb, camera.color_map))
+        )
 
     @cached_property
     def _splats(self) -> SplatBodies:
         # Imported here because trimesh is slow to load, and many runs draw nothing.
         from simbridge.sensors.robot_splats import link_splats
 
-        return self._scene_splats.extended(link_splats(self._model, self._rest_posture))
+        return self._scene_splats.extended(link_splats(*self._robot))
 
     def _cloud(self, camera: Camera, depth: Any, snapshots: Sequence[Snapshot]) -> Any:
         base_from_camera = self._base_from_scene @ _scene_from_camera(camera, snapshots)

@@ -5,9 +5,9 @@ import numpy as np
 from reconstruct.pinholes import centred, rescaled
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.transforms import about_z, invert, look_at, transform_points
-from simbridge.physics.robots import RobotModel
 from simbridge.physics.world import World
 from simbridge.poses import heading
+from simbridge.robots.model import RobotModel
 
 IMAGE_SIZE = 224
 WRIST_FIELD_OF_VIEW = np.radians(80)

@@ -20,9 +20,10 @@ FAR = 100.0
 class Observer:
     def __init__(self, task: Task) -> None:
         self._task, self._world = task, task.world
-        joint_count = len(self._world.arm.kinematics.joints)
+        kinematics = self._world.arm.kinematics
+        farthest = max(2 * np.pi, 1.05 * np.abs([kinematics.low, kinematics.high]).max())
         self.spaces: dict[str, Box[Any]] = {
-            "joint_positions": Box(-2 * np.pi, 2 * np.pi, (joint_count,), np.float32),
+            "joint_positions": Box(-farthest, farthest, (len(kinematics.joints),), np.float32),
             "gripper": Box(0, 1, (1,), np.float32),
             "tool_pose": Box(-FAR, FAR, (POSE_SIZE,), np.float32),
             "state": Box(-FAR, FAR, (state_size(self._world),), np.float32),

@@ -13,14 +13,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Snapshot:
-    scene_from_body: np.ndarray  # (B, 4, 4): the background, the objects, then the robot's links
+    scene_from_body: np.ndarray  # (B, 4, 4), as `World` orders them
     scene_from_tool: np.ndarray
     goal: np.ndarray  # (3,), in the scene frame
 
     @classmethod
     def of(cls, world: "World", goal: np.ndarray) -> Self:
-        poses = np.concatenate([np.eye(4)[None], world.scene_from_objects(), world.arm.scene_from_links()])
-        return cls(poses, world.arm.scene_from_tool(), goal)
+        return cls(world.scene_from_bodies(), world.arm.scene_from_tool(), goal)
 
     def scene_from_camera(self, camera: Camera) -> np.ndarray:
         mount_from_camera = np.array(camera.mount_from_camera)

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.shadows import Caster, Lighting, Shadows
 from cuda_kernels.stage import Backdrop, Stage
 from cuda_kernels.views import Views
+from reconstruct.scene.casters import casters_of
 from simbridge.sensors.images import View
 
 # More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
@@ -23,6 +25,8 @@ class SplatBodies:
     bodies: torch.Tensor  # (N,) int32, the body of each Gaussian
     body_count: int
     background: Sequence[float]
+    lighting: Lighting | None = None  # Without it nothing casts a shadow.
+    casters: Sequence[Sequence[Caster]] = ()  # For each body.
     _backdrops: dict[Hashable, Backdrop] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -32,7 +36,14 @@ class SplatBodies:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy leaves behind what the back end has prepared, which belongs to this process."""
-        return type(self), (self.gaussians, self.bodies, self.body_count, self.background)
+        return type(self), (
+            self.gaussians,
+            self.bodies,
+            self.body_count,
+            self.background,
+            self.lighting,
+            self.casters,
+        )
 
     def extended(self, parts: Sequence[Gaussians]) -> "SplatBodies":
         """These bodies, followed by one more for each of `parts`."""
@@ -42,6 +53,8 @@ class SplatBodies:
             torch.cat([self.bodies, _numbered(parts).to(device) + self.body_count]),
             self.body_count + len(parts),
             self.background,
+            self.lighting,
+            [*self.casters, *(casters_of(part.means.numpy(), cuts=0) for part in parts if self.lighting)],
         )
 
     def draw(
@@ -59,12 +72,20 @@ class SplatBodies:
         """
         views = Views.of(intrinsics, scene_from_camera, width, height, scene_from_body)
         drawn = self._stage.draw(views, self._backdrop(views[:1]) if fixed else None)
+        if self._shadows is not None:
+            self._shadows.cast_on(drawn, views)
         images = View(drawn.rgb, drawn.depth, drawn.ids)
         return images.to_numpy() if drawn.rgb.is_cpu else images
 
     @cached_property
     def _stage(self) -> Stage:
         return Stage(self.gaussians, self.bodies, self.body_count, self.background)
+
+    @cached_property
+    def _shadows(self) -> Shadows | None:
+        return (
+            None if self.lighting is None else Shadows.of(self.casters, self.lighting, self.gaussians.device)
+        )
 
     def _backdrop(self, view: Views) -> Backdrop:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from reconstruct.transforms import transform_points
+from reconstruct.transforms import to_xyzw, transform_points
 from simbridge.physics.arm import Arm
 from simbridge.physics.world import World
-from simbridge.poses import to_xyzw
 
 POSE_SIZE = 7
 
@@ -16,7 +15,7 @@ TARGET_XYZW = slice(6, 10)
 
 
 def proprioception(arm: Arm) -> dict[str, np.ndarray]:
-    closed = 1 - arm.opening() / arm.model.gripper.max_opening
+    closed = arm.model.gripper.closure(arm.opening())
     return {
         "joint_positions": arm.joint_positions().astype(np.float32),
         "gripper": np.clip([closed], 0, 1).astype(np.float32),

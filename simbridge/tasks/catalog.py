@@ -8,7 +8,7 @@ from simbridge.tasks.lift import Lift
 from simbridge.tasks.push import Push
 from simbridge.tasks.reach import Reach
 from simbridge.tasks.target import Target
-from simbridge.tasks.task import Task
+from simbridge.tasks.task import Task, refusal
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ def task_class(name: str) -> type[Task]:
 def make_task(kind: type[Task], world: World, target: int | None) -> Task:
     """The task on the object with index `target`. With None, on the most suitable one if it needs any."""
     if target is not None:
+        if kind.needs_target and world.manifest.objects[target].anchored:
+            raise refusal(kind.name, Target(world, target), "it is anchored")
         return kind(world, Target(world, target))
     if not kind.needs_target:
         return kind(world, None)
@@ -35,7 +37,7 @@ def make_task(kind: type[Task], world: World, target: int | None) -> Task:
     reasons = []
     for index in sorted(range(len(entries)), key=lambda index: kind.awkwardness(entries[index])):
         try:
-            task = kind(world, Target(world, index))
+            task = make_task(kind, world, index)
         except InputError as error:
             reasons.append(str(error))
             world.rebuild()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reconstruct.transforms import transform_points
+from reconstruct.transforms import from_xyzw, transform_points
 from simbridge.physics.actions import encode
 from simbridge.physics.arm import Arm
-from simbridge.poses import difference, from_xyzw
+from simbridge.poses import difference
 from simbridge.sensors.state import GOAL, TARGET_POSITION, TARGET_XYZW
 
 
@@ -21,10 +21,11 @@ class Situation:
     opening: float
     target: np.ndarray  # (4, 4)
     goal: np.ndarray  # (3,)
+    slack: float = 0.0  # By how much the arm may be unable to turn the tool as it is asked.
 
     def tool_is_at(self, pose: np.ndarray, distance: float, angle: float = 0.05) -> bool:
         error = difference(self.tool, pose)
-        return bool(np.linalg.norm(error[:3]) < distance and np.linalg.norm(error[3:]) < angle)
+        return bool(np.linalg.norm(error[:3]) < distance and np.linalg.norm(error[3:]) < angle + self.slack)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Expert(ABC):
     observations = ("state",)
 
     def __init__(self, arm: Arm) -> None:
-        self.gripper = arm.model.gripper
+        self.gripper, self._slack = arm.model.gripper, arm.kinematics.slack
         self._scene_from_base = arm.scene_from_base
         self._base_from_scene = arm.base_from_scene
 
@@ -56,6 +57,7 @@ class Expert(ABC):
                 opening=float(1 - observation["gripper"][0]) * self.gripper.max_opening,
                 target=self._scene_from_base @ from_xyzw(state[TARGET_POSITION], state[TARGET_XYZW]),
                 goal=transform_points(self._scene_from_base, state[GOAL]),
+                slack=self._slack,
             )
         )
         return encode(

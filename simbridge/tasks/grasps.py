@@ -12,8 +12,8 @@ from itertools import combinations_with_replacement, product
 import numpy as np
 
 from reconstruct.transforms import about_z
-from simbridge.physics.robots import Gripper
 from simbridge.poses import pointing_down
+from simbridge.robots.model import Gripper
 
 YAWS = np.radians(np.arange(0, 180, 10))
 OFFSETS = np.linspace(-0.04, 0.04, 9)  # Of the fingers' path from the centre of mass.

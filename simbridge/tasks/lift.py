@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from reconstruct.scene.manifest import Robot, SceneObject
+from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import invert, rigid
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
@@ -28,7 +28,7 @@ MAX_RISE = 0.3
 PATHS_TRIED = 3
 
 REHEARSAL_STEPS = 60
-REHEARSAL_PLACE = rigid(translation=(0.5, 0.0, DROP_HEIGHT))
+REHEARSAL_DISTANCE = 0.5  # In the arm's sizes.
 
 
 class Lift(ObjectTask):
@@ -48,6 +48,8 @@ class Lift(ObjectTask):
 
     def check(self) -> None:
         model = self.world.arm.model
+        if model.gripper.joint is None:
+            raise refusal(self.name, self.target, "the robot has no gripper")
         opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
         self._grasps = find_grasps(self.target.surface(), model.gripper)
         self._rehearsed: dict[Grasp, bool] = {}
@@ -71,10 +73,12 @@ class Lift(ObjectTask):
         others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
         tried = 0
         for grasp in self._grasps:
-            tool = _comfortable(world, scene_from_level @ grasp.pose())
+            tool = _tool_for(world, scene_from_level, grasp)
             if clearance.stand(world, tool, joints, grasp.opening, others) is None or not self._holds(grasp):
                 continue
-            above = clearance.follow(world, joints, [raised(tool, HOVER)], grasp.opening, everything)
+            above = clearance.follow(
+                world, joints, [raised(tool, _hover(world.arm))], grasp.opening, everything
+            )
             if (
                 above is not None
                 and clearance.follow(world, above, [tool], grasp.opening, others) is not None
@@ -105,8 +109,13 @@ class Lift(ObjectTask):
         return self._rehearsed[grasp]
 
 
+def _hover(arm: Arm) -> float:
+    return HOVER * float(np.clip(arm.model.size, 0.65, 1))
+
+
 def _is_gripped(world: World, target: Target) -> bool:
-    return world.links_touching(target.index).issuperset(world.arm.fingers)
+    touching = world.links_touching(target.index)
+    return all(touching & side for side in world.arm.fingers)
 
 
 def _rise(target: Target, start: Start) -> float:
@@ -117,11 +126,13 @@ def _is_lifted(world: World, target: Target, start: Start) -> bool:
     return _rise(target, start) >= HEIGHT and _is_gripped(world, target)
 
 
-def _comfortable(world: World, tool: np.ndarray) -> np.ndarray:
+def _tool_for(world: World, scene_from_level: np.ndarray, grasp: Grasp) -> np.ndarray:
     """Of a grasp and its twin with the fingers exchanged, the one that turns the wrist less."""
+    tool = scene_from_level @ grasp.pose()
     yaw = heading(tool[:3, 0])
     backwards = np.cos(yaw - clearance.facing_yaw(world, tool[:3, 3])) < 0
-    return pointing_down(tool[:3, 3], yaw + np.pi * backwards)
+    middle_from_tool = rigid(None, (0, -world.arm.model.gripper.middle_at(grasp.opening), 0))
+    return pointing_down(tool[:3, 3], yaw + np.pi * backwards) @ middle_from_tool
 
 
 def _rehearse(scene: World, original: Target, grasp: Grasp) -> bool:
@@ -129,18 +140,22 @@ def _rehearse(scene: World, original: Target, grasp: Grasp) -> bool:
     table = scene.manifest.supports[0].model_copy(
         update={"scene_from_support": np.eye(4).tolist(), "size": [4.0, 4.0, 0.1]}
     )
-    pose = REHEARSAL_PLACE @ original.level_from_object
+    place = rigid(None, (REHEARSAL_DISTANCE * scene.arm.model.size, 0.0, DROP_HEIGHT))
+    pose = place @ original.level_from_object
     bare = scene.manifest.model_copy(
         update={
             "supports": [table],
+            "fixtures": [],
             "objects": [original.entry.model_copy(update={"scene_from_object": pose.tolist()})],
             "background": scene.manifest.background.model_copy(update={"collision": None}),
         }
     )
-    robot = Robot(model=scene.robot.model, scene_from_base=np.eye(4).tolist())
+    robot = scene.robot.model_copy(update={"scene_from_base": np.eye(4).tolist()})
     with closing(World(scene.folder, bare, robot)) as world:
-        target, tool = Target(world, 0), _comfortable(world, REHEARSAL_PLACE @ grasp.pose())
-        joints = clearance.stand(world, raised(tool, HOVER), world.arm.kinematics.rest, grasp.opening, [])
+        target, tool = Target(world, 0), _tool_for(world, place, grasp)
+        joints = clearance.stand(
+            world, raised(tool, _hover(world.arm)), world.arm.kinematics.rest, grasp.opening, []
+        )
         if joints is None:
             return False
         start = Start(joints, pose, pose[:3, 3], tool, grasp.opening)
@@ -170,7 +185,7 @@ class LiftExpert(Expert):
 
     def __init__(self, arm: Arm, target: Target, start: Start) -> None:
         super().__init__(arm)
-        self.misses = 0
+        self.misses, self._hover = 0, _hover(arm)
         self._target, self._start = target, start
         self._object_from_grasp = invert(start.scene_from_target) @ start.scene_from_approach
         self._grasp = start.scene_from_approach
@@ -183,8 +198,8 @@ class LiftExpert(Expert):
         still, self._last_opening = abs(self._last_opening - now.opening) < self.STILL, now.opening
         if self._phase is Phase.APPROACH:
             self._grasp = pointing_down(on_object[:3, 3], heading(on_object[:3, 0]))
-            if not (still and now.tool_is_at(raised(self._grasp, HOVER), 0.004)):
-                return Move(raised(self._grasp, HOVER), self._start.opening)
+            if not (still and now.tool_is_at(raised(self._grasp, self._hover), 0.004)):
+                return Move(raised(self._grasp, self._hover), self._start.opening)
             self._enter(Phase.DESCEND)
         if self._phase is Phase.DESCEND:
             if not now.tool_is_at(self._grasp, 0.002) and self._steps < self.DESCENT_STEPS:

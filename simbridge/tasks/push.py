@@ -10,8 +10,8 @@ from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import about_z, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
-from simbridge.physics.robots import Gripper
 from simbridge.poses import heading, pointing_down, raised
+from simbridge.robots.model import Gripper
 from simbridge.sensors.markers import Spot
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.target import Target
@@ -46,7 +46,7 @@ class Push(ObjectTask):
     name = "push"
     version = 1
     horizon = 150
-    room_needed = "a free lane of 10 cm on the support, with room for the hand behind it"
+    room_needed = "a free lane on the support, with room for the hand behind it"
 
     @staticmethod
     def awkwardness(entry: SceneObject) -> float:
@@ -70,9 +70,10 @@ class Push(ObjectTask):
         pose = target.scatter(rng, spread)
         if pose is None:
             return None
-        fan = FORWARD_FAN if 0 < spread < CROWDED_SPREAD else np.pi
+        size = world.arm.model.size
+        fan = FORWARD_FAN if 0 < spread < CROWDED_SPREAD * size else np.pi
         bearing = clearance.facing_yaw(world, target.center_at(pose)) + rng.uniform(-fan, fan)
-        direction, distance = about_z(bearing)[:, 0], rng.uniform(*DISTANCES)
+        direction, distance = about_z(bearing)[:, 0], rng.uniform(*DISTANCES) * np.clip(size, 0.5, 1)
         slide = rigid(translation=direction * distance)
         goal = target.center_at(slide @ pose)
         goal[2] = target.bottom_at(pose)
@@ -116,7 +117,8 @@ class Stance:
     def __init__(self, arm: Arm, target: Target, ground: float) -> None:
         self._gripper: Gripper = arm.model.gripper
         self._base, self._target, self._ground = arm.scene_from_base[:3, 3], target, ground
-        self._lean = LEAN if target.height > self._gripper.finger_length - GROUND_CLEARANCE else 0.0
+        tall = target.height > self._gripper.finger_length - GROUND_CLEARANCE
+        self._lean = LEAN if tall and self._gripper.joint and not arm.kinematics.slack else 0.0
         self.opening = min(self._gripper.max_opening, 0.45 * min(target.entry.size[:2]))
 
     def behind(self, scene_from_object: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -128,7 +130,7 @@ class Stance:
         backwards = direction @ (position - self._base) < 0
         upright = pointing_down(position, heading(direction) + np.pi * backwards)
         lean = Rotation.from_rotvec(np.cross(direction, (0, 0, 1)) * self._lean).as_matrix()
-        return rigid(lean @ upright[:3, :3], position)
+        return rigid(lean @ upright[:3, :3], position) @ rigid(None, (0, -gripper.middle_at(self.opening), 0))
 
     def above(self, tool: np.ndarray) -> np.ndarray:
         """The pose over `tool` at which the fingers pass over the object."""
@@ -172,7 +174,9 @@ class PushExpert(Expert):
             return Move(self._behind, opening, pace=0.6)
         left = np.cross((0, 0, 1), self._direction)
         ahead, aside = to_goal @ self._direction, to_goal @ left
-        off_center = (center - now.tool[:3, 3]) @ left
+        off_center = (
+            center - transform_points(now.tool, np.array([0, self.gripper.middle_at(opening), 0]))
+        ) @ left
         if ahead < self.ARRIVED / 2 or abs(off_center) > opening / 2 + self.gripper.finger_thickness:
             if distance > 0.8 * TOLERANCE:
                 self._behind = None

@@ -42,7 +42,7 @@ class Reach(Task):
     def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
         world, arm = self.world, self.world.arm
         if self.target is None:
-            ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread]))
+            ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.size
             goal = transform_points(arm.scene_from_base, ahead)
             tool = arm.scene_from_base @ arm.kinematics.forward(joints)[0]
             under = clearance.surface_height(world, goal[:2], ceiling=tool[2, 3])
@@ -51,12 +51,16 @@ class Reach(Task):
         elif (scattered := self.target.scatter(rng, spread)) is not None:
             pose = scattered
             goal = self.target.center_at(pose)
-            goal[2] = self.target.bottom_at(pose) + self.target.height + rng.uniform(*HEIGHTS_OVER_TARGET)
+            goal[2] = (
+                self.target.bottom_at(pose)
+                + self.target.height
+                + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.size
+            )
         else:
             return None
         approach = pointing_down(goal, clearance.facing_yaw(world, goal))
         start = Start(joints, pose, goal, approach, arm.model.gripper.max_opening)
-        if self._first_distance(start) < MIN_DISTANCE:
+        if self._first_distance(start) < max(MIN_DISTANCE * arm.model.size, 2 * TOLERANCE):
             return None
         arrived = clearance.follow(world, joints, [approach], start.opening, clearance.obstacles(world))
         return None if arrived is None else start

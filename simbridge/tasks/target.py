@@ -17,6 +17,9 @@ MAX_SURFACE_POINTS = 40_000
 START_CLEARANCE = 0.005
 DROP_HEIGHT = 0.0003
 
+# An object stays where it is if another rests on it: one this near, with a normal this steep.
+RESTING, LEAST_LOAD_NORMAL = 0.002, 0.9
+
 # A hand and forearm need this much free height over the object.
 HEADROOM = 0.3
 
@@ -45,6 +48,12 @@ class Target:
         tops = [support.scene_from_support[2][3] for support in world.manifest.supports]
         self._support = int(np.argmin(np.abs(np.subtract(tops, bottom))))
         self._support_height = tops[self._support]
+        self._stays = entry.anchored or any(
+            contact[7][2] < -LEAST_LOAD_NORMAL
+            for body in world.objects
+            if body != world.objects[index]
+            for contact in world.client.getClosestPoints(world.objects[index], body, RESTING)
+        )
 
     @property
     def entry(self) -> SceneObject:
@@ -81,6 +90,8 @@ class Target:
         also serves an object that lies in or on another.
         """
         pose = self.scanned
+        if spread > 0 and self._stays:
+            return None
         if spread > 0:
             shift = about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
             position = (*(self._scene_from_level[:2, 3] + shift), self._support_height + DROP_HEIGHT)

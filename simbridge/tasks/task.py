@@ -55,7 +55,9 @@ class Task(ABC):
         self.target = target
         ready = clearance.ready_joints(world)
         if ready is None:
-            raise InputError(f"The robot has no room to move in {world.folder}. Set `robot` in scene.json.")
+            raise InputError(
+                f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`."
+            )
         self._ready = ready
         self.check()
         proven = self._search(np.random.default_rng(0))
@@ -118,8 +120,10 @@ class Task(ABC):
         kinematics = self.world.arm.kinematics
         ready = kinematics.forward(self._ready)[0]
         for spread in SPREADS:
-            tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER))
-            start = self.propose(rng, kinematics.inverse(tool, self._ready)[0], float(spread))
+            tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * self.world.arm.model.size)
+            start = self.propose(
+                rng, kinematics.inverse(tool, self._ready)[0], float(spread) * self.world.arm.model.size
+            )
             if start is not None:
                 return start
         return None
@@ -132,7 +136,7 @@ class Task(ABC):
         if not clearance.within_reach(self.world, center):
             distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
             near, far = arm.model.reach
-            reason = f"it is {distance:.2f} m from the robot, which works between {near} and {far} m"
+            reason = f"it is {distance:.2f} m from the robot, which works between {near:.2g} and {far:.2g} m"
         else:
             reason = f"no start has {self.room_needed}"
         return refusal(self.name, self.target, reason)

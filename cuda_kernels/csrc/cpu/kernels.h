@@ -6,6 +6,7 @@
 #include "../common/loss.h"
 #include "../common/meshing.h"
 #include "../common/project_backward.h"
+#include "../common/shadows.h"
 
 constexpr int kTile = 32;         // pixels; 64 patches of 4 x 4, so a 64-bit mask covers a tile
 constexpr int kRun = 2048;        // Gaussians that one task projects and sorts into tiles
@@ -44,3 +45,7 @@ void carve(SB_INTEGRATION_PARAMETERS);
 void count_cubes(SB_CUBES_PARAMETERS, int* codes, int* vertex_counts, int* face_counts);
 void write_cubes(SB_CUBES_PARAMETERS, const Index* keys, const int* codes, const int* vertex_ends,
                  const int* face_ends, float* vertices, int* faces);
+
+void hidden_light(SB_CASTERS_PARAMETERS, const float* points, const int* bodies, float* hidden);
+void shade_lattice(SB_SHADED_PARAMETERS, float* gains);
+void shade_cells(SB_SHADED_PARAMETERS, const float* gains, unsigned char* rgb);

@@ -3,12 +3,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from reconstruct.physics.bullet import Client
 from reconstruct.transforms import about_z, rigid
 from simbridge.physics.arm import Arm
-from simbridge.physics.bullet import Client
-from simbridge.physics.kinematics import Kinematics
-from simbridge.physics.robots import PANDA
 from simbridge.poses import difference, pointing_down
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import PANDA
 
 KINEMATICS = Kinematics(PANDA)
 POSTURES = np.random.default_rng(0).uniform(KINEMATICS.low, KINEMATICS.high, (5, 7))

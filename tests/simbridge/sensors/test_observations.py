@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reconstruct.transforms import invert, look_at, transform_points
-from simbridge.poses import from_xyzw
+from reconstruct.transforms import from_xyzw, invert, look_at, transform_points
 from simbridge.sensors.framing import resized
 from tests.simbridge.playing import STAY_CLOSED, expert_episode, repeat
 

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from reconstruct.errors import InputError
-from simbridge.native_output import silenced
+from reconstruct.native_output import silenced
 
 with silenced():  # It prints a banner.
     import pybullet

@@ -1,0 +1,71 @@
+"""Crowded generated tabletops, and how closely built objects match theirs."""
+
+import numpy as np
+import open3d
+import trimesh
+from scipy.spatial import ConvexHull, KDTree
+
+from reconstruct.transforms import about_z, rigid
+from simbridge.demo import shapes
+from simbridge.demo.surfaces import Surface, solid
+from simbridge.demo.tabletop import Tabletop, TrueObject, any_frame
+
+GAPS_M = (0.01, 0.01, 0.015, 0.02, 0.04)  # Each object after the first stands so far from its nearest one.
+SAMPLES = 20_000
+
+
+def crowded_tabletop(seed: int) -> Tabletop:
+    """A box, a can, a cup, a bowl and two more of those, in sizes and an order that are drawn from `seed`."""
+    random = np.random.default_rng([seed, 2])
+    kinds = ["box", "can", "cup", "bowl"]
+    objects: list[TrueObject] = []
+    for kind, gap in zip(random.permutation([*kinds, *random.choice(kinds, 2)]), (0, *GAPS_M), strict=True):
+        turn = rigid(about_z(random.uniform(0, 2 * np.pi)))
+        surfaces = [surface.moved(turn) for surface in _shape(kind, random)]
+        place = _beside([_outline(entry.surfaces) for entry in objects], _outline(surfaces), gap, random)
+        surfaces = [surface.moved(rigid(None, (*place, 0))) for surface in surfaces]
+        objects.append(TrueObject(str(kind), solid(surfaces), kind in ("cup", "bowl"), surfaces))
+    return Tabletop(objects, any_frame(random), seed)
+
+
+def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
+    """The mean distance from each whole surface to the other, undersides included."""
+    means = []
+    for source, target in ((ours, true), (true, ours)):
+        scene = open3d.t.geometry.RaycastingScene()
+        scene.add_triangles(np.array(target.vertices, np.float32), np.array(target.faces, np.uint32))
+        points = trimesh.sample.sample_surface(source, SAMPLES, seed=0)[0]
+        means.append(scene.compute_distance(np.array(points, np.float32)).numpy().mean())
+    return float(np.mean(means))
+
+
+def _shape(kind: str, random: np.random.Generator) -> list[Surface]:
+    if kind == "box":
+        return shapes.box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
+    if kind == "can":
+        return shapes.can(*random.uniform((0.022, 0.05), (0.04, 0.12)))
+    if kind == "cup":
+        return shapes.cup(*random.uniform((0.032, 0.06), (0.045, 0.1)))
+    return shapes.bowl(random.uniform(0.055, 0.075))
+
+
+def _outline(surfaces: list[Surface]) -> np.ndarray:
+    """Close points around a shape, as it is seen from above."""
+    points = np.concatenate([surface.grid[..., :2].reshape(-1, 2) for surface in surfaces])
+    corners = points[ConvexHull(points).vertices]
+    return np.linspace(corners, np.roll(corners, 1, axis=0), 2 + 800 // len(corners)).reshape(-1, 2)
+
+
+def _beside(
+    others: list[np.ndarray], outline: np.ndarray, gap: float, random: np.random.Generator
+) -> np.ndarray:
+    """Slid towards the middle from three sides, it stays where it came nearest."""
+    if not others:
+        return random.uniform(-0.03, 0.03, 2)
+    tree, places = KDTree(np.concatenate(others)), []
+    for angle in random.uniform(0, 2 * np.pi, 3):
+        direction, distance = about_z(angle)[:2, 0], 0.5
+        while (spare := tree.query(outline + distance * direction)[0].min() - gap) > 1e-4:
+            distance -= spare
+        places.append(distance * direction)
+    return min(places, key=lambda place: float(np.linalg.norm(place)))

@@ -1,0 +1,97 @@
+"""Soft shadows of convex hulls that move with rigid bodies. csrc/common/shadows.h has the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.backends.interface import MAX_ITEMS, Argument
+from cuda_kernels.views import Pictures, Views, checked_bodies
+
+# As in csrc/common/shadows.h.
+HULL_PLANES = 24
+CASTER_FLOATS = 6 + 4 * HULL_PLANES
+STEP = 4
+
+
+class Caster(NamedTuple):
+    """A convex shape, in its body's frame."""
+
+    centre: np.ndarray
+    radius: float  # Of a ball about the centre that holds it.
+    inner_radius: float  # Half of its least thickness.
+    planes: np.ndarray  # (at most HULL_PLANES, 4): outward unit normals, and offsets along them
+
+
+class Lighting(NamedTuple):
+    """Shares are of the light on an open, level surface, for red, green and blue."""
+
+    to_lamp: Sequence[float]  # A unit vector in body 0's frame, where z is up.
+    lamp_radius: float  # Radians.
+    lamp_share: Sequence[float]
+    sky_share: Sequence[float]
+
+    def gains(self, hidden: np.ndarray) -> np.ndarray:
+        """(N, 3) factors for stored colours, from what `Shadows.hidden` gives."""
+        return np.sqrt((1 - hidden @ np.array([self.lamp_share, self.sky_share])).clip(0))
+
+
+@dataclass(frozen=True)
+class Shadows:
+    casters: Tensor  # (C, CASTER_FLOATS)
+    light: Tensor
+    body_count: int
+
+    @classmethod
+    def of(cls, bodies: Sequence[Sequence[Caster]], lighting: Lighting, device: torch.device) -> Self:
+        """From the casters of each body."""
+        rows = [
+            [body, *each.centre, each.radius, each.inner_radius, *np.resize(each.planes, 4 * HULL_PLANES)]
+            for body, casters in enumerate(bodies)
+            for each in casters
+        ]
+        table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
+        light = np.hstack(lighting, dtype=np.float32)
+        return cls(torch.from_numpy(table).to(device), torch.from_numpy(light).to(device), len(bodies))
+
+    def hidden(self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray) -> np.ndarray:
+        """(N, 2): the shares of the lamp and of the sky that are hidden from world points on those bodies."""
+        device = self.light.device
+        places, poses = (
+            torch.from_numpy(np.array(array, np.float32, order="C")).to(device)
+            for array in (points, world_from_body[None, :, :3])
+        )
+        owners = checked_bodies(torch.from_numpy(bodies), len(points), self.body_count, device)
+        found = places.new_empty(len(points), 2)
+        backend_for(device).each("hidden_light", len(points), *self._arguments(poses), places, owners, found)
+        return found.cpu().numpy()
+
+    def cast_on(self, pictures: Pictures, views: Views) -> None:
+        """Darken the pictures that were drawn from `views`, in place."""
+        if pictures.depth.shape != (len(views), views.height, views.width):
+            raise ValueError("The pictures were not drawn from these views.")
+        if not len(self.casters):
+            return
+        backend, views = backend_for(self.light.device), views.to(self.light.device)
+        nodes = ((views.width - 1) // STEP + 2) * ((views.height - 1) // STEP + 2)
+        at_once = max(MAX_ITEMS // (3 * nodes), 1)
+        for part in (slice(first, first + at_once) for first in range(0, len(views), at_once)):
+            poses, images = (
+                views.camera_from_body[part].contiguous(),
+                (pictures.depth[part], pictures.ids[part]),
+            )
+            shared = (*self._arguments(poses), self.body_count, views.pinholes[part].contiguous(), *images)
+            gains = self.light.new_empty(len(poses) * nodes, 3)
+            backend.each("shade_lattice", len(gains), *shared, views.width, views.height, gains)
+            backend.each(
+                "shade_cells", len(gains), *shared, views.width, views.height, gains, pictures.rgb[part]
+            )
+
+    def _arguments(self, poses: Tensor) -> tuple[Argument, ...]:
+        if poses.shape[1] != self.body_count:
+            raise ValueError(f"The shadows are of {self.body_count} bodies, and {poses.shape[1]} are posed.")
+        return self.casters, len(self.casters), poses, self.light

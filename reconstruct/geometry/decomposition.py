@@ -1,0 +1,45 @@
+"""Convex pieces by CoACD, in a process of its own, since it can crash or hang. This file is that process."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.scene.triangles import Triangles
+
+COMMAND = (sys.executable, "-m", __name__)
+TIME_LIMIT_S = 180.0  # A mug takes about 10 s.
+
+# CoACD's search is cut to a fraction of its default, which takes 15 s for a mug.
+SEARCH = {"threshold": 0.08, "mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "resolution": 1000}
+
+
+def decomposed(mesh: Triangles, closed: bool = True) -> list[np.ndarray] | None:
+    """The corners of each piece, or None if CoACD failed."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "mesh.npz"), Path(folder, "pieces.npz")
+        np.savez(source, vertices=mesh.vertices, faces=mesh.faces, closed=closed)
+        try:
+            subprocess.run([*COMMAND, source, result], check=True, capture_output=True, timeout=TIME_LIMIT_S)
+            with np.load(result) as pieces:
+                return list(pieces.values()) or None
+        except (subprocess.SubprocessError, OSError):
+            return None
+
+
+def _main(source: str, result: str) -> None:
+    import coacd
+
+    with np.load(source) as stored:
+        mesh = coacd.Mesh(stored["vertices"], stored["faces"])
+        remeshing = "off" if stored["closed"] else "on"  # It thickens thin walls.
+    np.savez(
+        result,
+        *(corners for corners, _ in coacd.run_coacd(mesh, preprocess_mode=remeshing, seed=0, **SEARCH)),
+    )
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""A stored scene in PyBullet, which building and simulating share."""

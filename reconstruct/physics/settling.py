@@ -1,0 +1,107 @@
+"""Let a scene come to rest, and measure how well it stays there."""
+
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.physics.bodies import add_objects, add_static_geometry, inertial_frame
+from reconstruct.physics.bullet import Client
+from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.transforms import from_xyzw, invert, transform_points
+
+GRAVITY = 9.81
+RATE = 240  # PyBullet's own.
+
+EASED_S = 0.25  # For so long bodies keep no speed, so that those that overlap part gently.
+ROUND_S, MOST_ROUNDS = 0.5, 12
+STILL_M = 2e-5  # In a round.
+UNMOVED_M = 2.5e-4  # The scanned pose is kept.
+FALLEN = 0.25  # Of its diagonal: an object that moves farther was not standing as it was modelled.
+
+
+def settled(folder: Path, manifest: Manifest, may_fall: frozenset[str] = frozenset()) -> Manifest:
+    """With each object where it comes to rest. One that topples becomes a fixture, unless it `may_fall`."""
+    if not manifest.objects:
+        return manifest
+    with closing(_Trial(folder, manifest)) as trial:
+        trial.run(EASED_S, eased=True)
+        for _ in range(MOST_ROUNDS):
+            before = trial.poses()
+            trial.run(ROUND_S)
+            if max(map(moved_by, manifest.objects, before, trial.poses())) < STILL_M:
+                break
+        poses = trial.poses()
+    moves = [
+        moved_by(entry, np.array(entry.scene_from_object), pose)
+        for entry, pose in zip(manifest.objects, poses, strict=True)
+    ]
+    fallen = [
+        entry
+        for entry, move in zip(manifest.objects, moves, strict=True)
+        if not move < (1.0 if entry.name in may_fall else FALLEN * np.linalg.norm(entry.size))
+    ]
+    if fallen:  # The lowest may have brought down the others.
+        return settled(
+            folder, _fixed(manifest, min(fallen, key=lambda entry: entry.scene_from_object[2][3])), may_fall
+        )
+    if max(moves) < UNMOVED_M:
+        return manifest
+    objects = [
+        entry.model_copy(update={"scene_from_object": pose.tolist()})
+        for entry, pose in zip(manifest.objects, poses, strict=True)
+    ]
+    return manifest.model_copy(update={"objects": objects})
+
+
+def drifts(folder: Path, manifest: Manifest, seconds: float) -> list[float]:
+    """How far any corner of each object gets from where it is stored, when it is left alone."""
+    stored = [np.array(entry.scene_from_object) for entry in manifest.objects]
+    farthest = np.zeros(len(stored))
+    with closing(_Trial(folder, manifest)) as trial:
+        for _ in range(round(seconds / ROUND_S) if stored else 0):
+            trial.run(ROUND_S)
+            farthest = np.maximum(farthest, list(map(moved_by, manifest.objects, stored, trial.poses())))
+    return farthest.tolist()
+
+
+def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float:
+    corners = np.array(list(product((-0.5, 0.5), (-0.5, 0.5), (0, 1)))) * entry.size
+    return float(
+        np.linalg.norm(transform_points(after, corners) - transform_points(before, corners), axis=1).max()
+    )
+
+
+def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
+    warning = f"{entry.name} does not stay where it stands, so it is fixed. Scan it and what it rests on from all sides."
+    changes = {
+        "objects": [other for other in manifest.objects if other is not entry],
+        "fixtures": [*manifest.fixtures, entry],
+    }
+    return manifest.model_copy(update=changes).warned(warning)
+
+
+class _Trial:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._client = client = Client.connect()
+        client.setGravity(0, 0, -GRAVITY)
+        client.setPhysicsEngineParameter(deterministicOverlappingPairs=1)
+        add_static_geometry(client, folder, manifest, visible=False)
+        self._bodies = add_objects(client, folder, manifest, visible=False)
+
+    def run(self, seconds: float, eased: bool = False) -> None:
+        for _ in range(round(seconds * RATE)):
+            self._client.stepSimulation()
+            for body in self._bodies if eased else ():
+                self._client.resetBaseVelocity(body, (0, 0, 0), (0, 0, 0))
+
+    def poses(self) -> list[np.ndarray]:
+        client = self._client
+        return [
+            from_xyzw(*client.getBasePositionAndOrientation(body)) @ invert(inertial_frame(client, body))
+            for body in self._bodies
+        ]
+
+    def close(self) -> None:
+        self._client.close()

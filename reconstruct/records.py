@@ -1,0 +1,55 @@
+"""Read a file that a user wrote into a checked record."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from reconstruct.errors import InputError, unknown_name
+
+
+class Form(BaseModel):
+    """Unknown keys are refused, and a word is never taken for a number."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+
+
+Filled = TypeVar("Filled", bound=Form)
+
+
+def read_toml(path: Path, form: type[Filled]) -> Filled:
+    try:
+        return form.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as that.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        *outer, last = first["loc"] or ("",)
+        if first["type"] == "extra_forbidden":
+            raise InputError(
+                f"{path}: {unknown_name('key', str(last), _inner(form, outer).model_fields)}"
+            ) from error
+        place = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
+        value = "" if isinstance(first["input"], dict) else f" is {first['input']!r:.40}"
+        raise InputError(f"{path}: {place}{value}: {first['msg'].removeprefix('Value error, ')}.") from error
+
+
+def beside(file: Path, name: str) -> Path:
+    """A path that was written in `file`."""
+    return file.parent / Path(name.replace("\\", "/")).expanduser()
+
+
+def _inner(form: Any, keys: list[Any]) -> Any:
+    """The form of the table under these keys. A list or a dict of forms takes one more key."""
+    if not keys:
+        return form
+    kind = form.model_fields[keys[0]].annotation
+    inner = next(
+        each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Form)
+    )
+    return _inner(inner, keys[2 if getattr(kind, "__origin__", None) in (list, dict) else 1 :])

@@ -1,0 +1,64 @@
+"""The few convex shapes that stand for a body when it casts a shadow."""
+
+import numpy as np
+from scipy.spatial import ConvexHull, HalfspaceIntersection
+
+from cuda_kernels.shadows import HULL_PLANES, Caster, Lighting
+from reconstruct.scene.manifest import Light
+
+MOST_CUTS = 2  # One after another, so there are up to four shapes.
+WORTH_A_CUT = 0.72  # The halves' share of the hull's volume. A cup stays whole, and an arch does not.
+CUT_PLACES = (0.25, 0.5, 0.75)
+CLOSE_ENOUGH = 0.01  # Of its radius.
+MOST_POINTS = 1500
+MARGIN_M = 1e-4  # Gives a flat shape an inside.
+
+
+def lighting_of(light: Light) -> Lighting:
+    to_lamp = np.divide(light.to_lamp, np.linalg.norm(light.to_lamp) + 1e-12).tolist()
+    return Lighting(to_lamp, light.lamp_radius, light.lamp_share, light.sky_share)
+
+
+def casters_of(points: np.ndarray, cuts: int = MOST_CUTS) -> list[Caster]:
+    """From (N, 3) points all over a body's surface."""
+    if len(points) < 4:
+        return []
+    return [_caster(part) for part in _parts(np.asarray(points, float), cuts)]
+
+
+def _hull(points: np.ndarray) -> ConvexHull:
+    return ConvexHull(points, qhull_options="QJ")
+
+
+def _parts(points: np.ndarray, cuts: int) -> list[np.ndarray]:
+    if not cuts or len(points) < 100:
+        return [points]
+    sample, tried = points[:: len(points) // MOST_POINTS + 1], []
+    for axis in range(3):
+        for place in sample[:, axis].min() + np.multiply(CUT_PLACES, np.ptp(sample[:, axis])):
+            halves = [sample[sample[:, axis] < place], sample[sample[:, axis] >= place]]
+            if min(map(len, halves)) >= 20:
+                tried.append((sum(_hull(half).volume for half in halves), axis, place))
+    volume, axis, place = min(tried, default=(np.inf, 0, 0.0))
+    if volume > WORTH_A_CUT * _hull(sample).volume:
+        return [points]
+    below = points[:, axis] < place
+    return _parts(points[below], cuts - 1) + _parts(points[~below], cuts - 1)
+
+
+def _caster(points: np.ndarray) -> Caster:
+    """Its box, cut again and again by the face of its hull that takes off the most."""
+    hull = _hull(points)
+    corners = points[hull.vertices]
+    centre = (corners.min(axis=0) + corners.max(axis=0)) / 2
+    radius = float(np.linalg.norm(corners - centre, axis=1).max()) + MARGIN_M
+    normals = np.concatenate([np.eye(3), -np.eye(3), hull.equations[:: len(hull.equations) // 500 + 1, :3]])
+    extents = corners @ normals.T
+    sides, chosen = np.column_stack([normals, -extents.max(axis=0) - MARGIN_M]), list(range(6))
+    while len(chosen) < HULL_PLANES:
+        present = HalfspaceIntersection(sides[chosen], corners.mean(axis=0), qhull_options="QJ").intersections
+        excess = (present @ normals.T + sides[:, 3]).max(axis=0)
+        if excess.max() < CLOSE_ENOUGH * radius:
+            break
+        chosen.append(int(excess.argmax()))
+    return Caster(centre, radius, float(np.ptp(extents, axis=0).min()) / 2, sides[chosen] * (1, 1, 1, -1))

@@ -1,0 +1,188 @@
+"""A URDF as a tree of links and joints, checked, and its forward kinematics."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.transforms import rigid
+
+KINDS = ("fixed", "revolute", "continuous", "prismatic")
+# Where a URDF gives none, or 0.
+USUAL_SPEED, USUAL_EFFORT = 2.0, 100.0
+
+
+class Mimic(NamedTuple):
+    leader: str  # A joint that mimics none.
+    multiplier: float
+    offset: float
+
+
+@dataclass(frozen=True, eq=False)
+class Joint:
+    name: str
+    kind: str
+    parent: str
+    child: str
+    parent_from_joint: np.ndarray
+    axis: np.ndarray
+    low: float
+    high: float
+    max_speed: float
+    max_effort: float
+    friction: float
+    mimic: Mimic | None
+
+    def motion(self, position: float) -> np.ndarray:
+        if self.kind == "prismatic":
+            return rigid(None, position * self.axis)
+        return rigid(Rotation.from_rotvec(position * self.axis).as_matrix())
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    path: Path
+    document: Element
+    links: dict[str, Element]  # The base is first, and each comes after its parent.
+    joints: dict[str, Joint]  # In that order too.
+
+    @property
+    def base(self) -> str:
+        return next(iter(self.links))
+
+    @property
+    def base_links(self) -> list[str]:
+        """The base, and the links that are fixed to it."""
+        return [link for link in self.links if all(joint.kind == "fixed" for joint in self.chain_to(link))]
+
+    @property
+    def free_joints(self) -> list[str]:
+        return [name for name, joint in self.joints.items() if joint.kind != "fixed" and joint.mimic is None]
+
+    def positions(self, given: Mapping[str, float]) -> dict[str, float]:
+        """Those of all moving joints. A free one that is not given is as near to 0 as its limits allow."""
+        found = {
+            name: given.get(name, min(max(0.0, self.joints[name].low), self.joints[name].high))
+            for name in self.free_joints
+        }
+        mimics = {name: joint.mimic for name, joint in self.joints.items() if joint.mimic}
+        return found | {
+            name: gain * found[leader] + offset for name, (leader, gain, offset) in mimics.items()
+        }
+
+    def base_from_links(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
+        poses, positions = {self.base: np.eye(4)}, self.positions(given)
+        for name, joint in self.joints.items():
+            poses[joint.child] = (
+                poses[joint.parent] @ joint.parent_from_joint @ joint.motion(positions.get(name, 0.0))
+            )
+        return poses
+
+    def chain_to(self, link: str) -> list[Joint]:
+        if link not in self.links:
+            raise unknown_name(f"link of {self.path.name}", link, self.links)
+        by_child, chain = {joint.child: joint for joint in self.joints.values()}, list[Joint]()
+        while link in by_child:
+            chain.insert(0, by_child[link])
+            link = chain[0].parent
+        return chain
+
+
+def read_urdf(path: Path) -> Tree:
+    try:
+        document = ElementTree.parse(path).getroot()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a URDF file.") from error
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"{path} is not valid XML ({error}). Give a URDF file.") from error
+    if any("xacro" in element.tag for element in document.iter()):
+        raise InputError(f"{path} is a xacro file. Expand it to a URDF with `xacro` first.")
+    links = {link.get("name", ""): link for link in document.findall("link")}
+    elements = {element.get("name", ""): element for element in document.findall("joint")}
+    joints = [_joint(name, elements, path) for name in elements]
+    order, ordered = [name for name in links if name not in {joint.child for joint in joints}][:1], {}
+    for link in order:  # It grows.
+        for joint in (joint for joint in joints if joint.parent == link and joint.child not in order):
+            ordered[joint.name] = joint
+            order.append(joint.child)
+    if not links or set(order) != set(links) or len(ordered) != len(document.findall("joint")):
+        raise InputError(f"The links and joints of {path} do not form one tree. Check their names.")
+    return Tree(path, document, {name: links[name] for name in order}, ordered)
+
+
+def numbers_of(element: Element, child: str, attribute: str, default: str, path: Path) -> np.ndarray:
+    """As many as `default` holds."""
+    text = text_of(element, child, attribute, default)
+    try:
+        return np.asarray_chkfinite(text.split(), float).reshape(len(default.split()))
+    except ValueError as error:
+        raise InputError(
+            f'{path} has <{child} {attribute}="{text}">. Write numbers, as in "{default}".'
+        ) from error
+
+
+def text_of(element: Element, child: str, attribute: str, default: str = "") -> str:
+    found = element.find(child)
+    return default if found is None else found.get(attribute, default)
+
+
+def origin_of(element: Element, path: Path) -> np.ndarray:
+    xyz, rpy = (numbers_of(element, "origin", name, "0 0 0", path) for name in ("xyz", "rpy"))
+    return rigid(Rotation.from_euler("xyz", rpy).as_matrix(), xyz)
+
+
+def _joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
+    element = elements[name]
+
+    def number(child: str, attribute: str, default: float = 0.0) -> float:
+        return float(numbers_of(element, child, attribute, repr(default), path)[0])
+
+    kind, axis = element.get("type"), numbers_of(element, "axis", "xyz", "1 0 0", path)
+    if kind not in KINDS or (kind != "fixed" and not axis.any()):
+        raise InputError(
+            f"The joint {name} in {path} is {kind}. It needs an axis and one of: {', '.join(KINDS)}."
+        )
+    # The soft limits, where a URDF has them, are those that the real controller allows.
+    low, high = (
+        number("safety_controller", f"soft_{end}_limit", number("limit", end)) for end in ("lower", "upper")
+    )
+    if kind == "continuous" or low >= high:
+        low, high = -2 * np.pi, 2 * np.pi
+    return Joint(
+        name,
+        kind,
+        text_of(element, "parent", "link"),
+        text_of(element, "child", "link"),
+        origin_of(element, path),
+        axis / (np.linalg.norm(axis) or 1),
+        low,
+        high,
+        number("limit", "velocity") or USUAL_SPEED,
+        number("limit", "effort") or USUAL_EFFORT,
+        number("dynamics", "friction"),
+        None if kind == "fixed" else _mimic(name, elements, path),
+    )
+
+
+def _mimic(name: str, elements: dict[str, Element], path: Path) -> Mimic | None:
+    found = Mimic(name, 1.0, 0.0)
+    for _ in elements:
+        element = elements[found.leader]
+        if not (leader := text_of(element, "mimic", "joint")):
+            return None if found.leader == name else found
+        if leader not in elements or elements[leader].get("type") == "fixed":
+            break
+        gain, offset = (
+            float(numbers_of(element, "mimic", *pair, path)[0])
+            for pair in (("multiplier", "1"), ("offset", "0"))
+        )
+        found = Mimic(leader, found.multiplier * gain, found.multiplier * offset + found.offset)
+    raise InputError(
+        f"The joint {name} in {path} mimics no joint that can move by itself. Check its <mimic>."
+    )

@@ -1,0 +1,87 @@
+"""Estimate the light from the shadows that the objects cast on the support."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.optimize import minimize, nnls
+
+from cuda_kernels.shadows import Caster, Lighting, Shadows
+from reconstruct.scene.manifest import Light
+
+SAMPLES, LEAST_SAMPLES = 5000, 200
+REACH = 3.0  # The support is looked at this many of an object's radii from it.
+GUESSES, FIRST_RADIUS = 120, 0.2
+LOWEST_LAMP = np.radians(25)
+RADIUS_RANGE = (0.03, 0.5)
+LEAST_EXPLAINED = 0.1  # Of the variance that the sky's shadows leave.
+LEAST_LAMP, MOST_SHADE = 0.08, 0.85  # Shares of the light.
+
+# Where no lamp shows. From overhead its shadows lie under the objects, so taking them out harms nothing.
+OVERHEAD = Light(to_lamp=[0, 0, 1], lamp_radius=0.2, lamp_share=[0.25] * 3, sky_share=[0.0] * 3)
+
+
+def estimate_light(
+    points: np.ndarray, colors: np.ndarray, casters: Sequence[Sequence[Caster]], scene_from_body: np.ndarray
+) -> Light:
+    """From (N, 3) points of the support and their colours. Body 0 is the background."""
+    near = np.zeros(len(points), bool)
+    for own, pose in zip(casters, scene_from_body, strict=True):
+        for caster in own:
+            centre = pose[:3, :3] @ caster.centre + pose[:3, 3]
+            near |= np.linalg.norm(points - centre, axis=1) < REACH * caster.radius
+    if near.sum() < LEAST_SAMPLES:
+        return OVERHEAD
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(near))[:SAMPLES]
+    points, light = points[rows], colors[rows].astype(float) ** 2
+    grey, places = light.mean(axis=1), points[:, :2] - points[:, :2].mean(axis=0)
+
+    def hidden(lamp: np.ndarray) -> np.ndarray:
+        lighting = Lighting(*_lamp(lamp), [0] * 3, [0] * 3)
+        shadows = Shadows.of(casters, lighting, torch.device("cpu"))
+        return shadows.hidden(points, np.zeros(len(points), np.int32), scene_from_body)
+
+    def misfit(lamp: np.ndarray) -> float:
+        return _fit(grey, hidden(lamp), places)[1]
+
+    turns = np.arange(GUESSES) + 0.5  # A sunflower's spiral, over the slopes x / z and y / z.
+    slants = np.tan((np.pi / 2 - LOWEST_LAMP) * np.sqrt(turns / GUESSES))
+    guesses = np.column_stack(
+        [slants * np.cos(2.4 * turns), slants * np.sin(2.4 * turns), np.full(GUESSES, FIRST_RADIUS)]
+    )
+    first = min(guesses, key=misfit)
+    options = {
+        "initial_simplex": [first, *(first + np.diag([0.15, 0.15, -0.08]))],
+        "maxfev": 100,
+        "xatol": 0.005,
+    }
+    lamp = minimize(misfit, first, method="Nelder-Mead", options=options).x
+    best = hidden(lamp)
+    (shares, left), without = _fit(grey, best, places), _fit(grey, best * (0, 1), places)[1]
+    if left > (1 - LEAST_EXPLAINED) * without or shares[0] < LEAST_LAMP:
+        return OVERHEAD
+    each = np.array([_fit(channel, best, places)[0] for channel in light.T])
+    each *= MOST_SHADE / np.maximum(each.sum(axis=1, keepdims=True), MOST_SHADE)
+    to_lamp, radius = _lamp(lamp)
+    return Light(
+        to_lamp=to_lamp,
+        lamp_radius=radius,
+        lamp_share=each[:, 0].tolist(),
+        sky_share=each[:, 1].tolist(),
+        source="identified",
+    )
+
+
+def _lamp(numbers: np.ndarray) -> tuple[list[float], float]:
+    way = np.array([*numbers[:2], 1])
+    return (way / np.linalg.norm(way)).tolist(), float(np.clip(numbers[2], *RADIUS_RANGE))
+
+
+def _fit(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
+    """The lamp's and the sky's shares, and the variance that is left. The open support may shade evenly."""
+    smooth = np.column_stack([np.ones(len(light)), places])
+    table = np.column_stack([-hidden, light])
+    trends = np.linalg.solve(smooth.T @ smooth + 1e-9 * np.eye(3), smooth.T @ table)
+    table = table - smooth @ trends
+    losses, left = nnls(table[:, :2], table[:, 2])
+    return losses / max(trends[0, 2] - trends[0, :2] @ losses, 1e-6), float(left**2)

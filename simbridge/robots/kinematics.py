@@ -1,0 +1,130 @@
+"""Forward and inverse kinematics of an arm, in the frame of its base.
+
+PyBullet's solver starts from the simulated joints and does not say whether it arrived. This one is a pure
+function, so starts can be planned without touching the simulation.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from reconstruct.scene.urdf import Joint, Mimic
+from simbridge.poses import difference
+from simbridge.robots.model import RobotModel
+
+DAMPING = 0.02
+MAX_JOINT_STEP = 0.4
+CONVERGED = 2e-5  # Metres and radians alike.
+ARRIVED = 1e-3
+ITERATIONS = 30
+
+# The share of the way to the rest posture that the spare freedom of the arm is moved in one solve.
+POSTURE_GAIN = 0.1
+
+
+# The arm never takes quite the planned path, and it stalls where a joint meets its limit.
+JOINT_CLEARANCE = 0.15
+# An arm of under six joints cannot take every pose. It gets its position, and may be turned by up to this.
+SLACK = 0.7
+
+
+class Kinematics:
+    """`joints` are the free ones from the base to the tool. Others on the way may mimic them."""
+
+    def __init__(self, model: RobotModel) -> None:
+        tree, chain, offsets = model.tree, [], [np.eye(4)]
+        for joint in tree.chain_to(model.tool_link):
+            offsets[-1] = offsets[-1] @ joint.parent_from_joint
+            if joint.kind != "fixed":
+                chain.append(joint)
+                offsets.append(np.eye(4))
+        self.names = list(dict.fromkeys(joint.mimic.leader if joint.mimic else joint.name for joint in chain))
+        self.joints = [tree.joints[name] for name in self.names]
+        self.low, self.high = np.array([(joint.low, joint.high) for joint in self.joints]).T
+        self.rest = np.array(model.rest_joints) if model.rest_joints else (self.low + self.high) / 2
+        self.slack, self.clearance = (SLACK, 0.0) if len(self.joints) < 6 else (0.0, JOINT_CLEARANCE)
+        self._gains, self._shifts = linkage(chain, self.names)
+        self._offsets = np.array(offsets[:-1])
+        self._last_from_tool = offsets[-1] @ np.reshape(model.link_from_tool, (4, 4))
+        self._slides = np.array([joint.kind == "prismatic" for joint in chain])[:, None]
+        self._axes = np.array([joint.axis for joint in chain])
+        self._cross, self._along = np.zeros((2, len(chain), 4, 4))
+        self._cross[:, :3, :3] = np.cross(np.eye(3), (self._axes * ~self._slides)[:, None])
+        self._along[:, :3, 3] = self._axes * self._slides
+        # A control step asks again and again about the present posture and the episode's first.
+        self._remembered = lru_cache(maxsize=8)(self._forward)
+
+    def forward(self, angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`base_from_tool`, and the (6, joints) Jacobian of its position and rotation. Both are read-only."""
+        return self._remembered(np.asarray(angles, float).tobytes())
+
+    def _forward(self, packed_angles: bytes) -> tuple[np.ndarray, np.ndarray]:
+        angles = (self._gains @ np.frombuffer(packed_angles) + self._shifts)[:, None, None]
+        turns = np.sin(angles) * self._cross + (1 - np.cos(angles)) * self._cross @ self._cross
+        frames = self._offsets @ (np.eye(4) + turns + angles * self._along)
+        for index in range(1, len(frames)):
+            frames[index] = frames[index - 1] @ frames[index]
+        tool = frames[-1] @ self._last_from_tool
+        axes = (frames[:, :3, :3] @ self._axes[:, :, None])[:, :, 0]
+        moves = np.where(self._slides, axes, np.cross(axes, tool[:3, 3] - frames[:, :3, 3]))
+        jacobian = np.hstack([moves, axes * ~self._slides]).T @ self._gains
+        tool.flags.writeable = jacobian.flags.writeable = False
+        return tool, jacobian
+
+    def inverse(
+        self, base_from_tool: np.ndarray, angles: np.ndarray, iterations: int = ITERATIONS
+    ) -> tuple[np.ndarray, bool]:
+        """The joint angles near `angles` that come nearest to a pose, and whether they reach it.
+
+        Damped least squares: each step is J^T (J J^T + DAMPING^2 I)^-1 times the error.
+        """
+        if self.slack:
+            return self._position_first(base_from_tool, angles, iterations)
+        tool, jacobian = self.forward(angles)
+        error = difference(tool, base_from_tool)
+        drift = POSTURE_GAIN * (self.rest - angles)
+        drift -= np.linalg.pinv(jacobian) @ (jacobian @ drift)
+        for _ in range(iterations):
+            if np.abs(error).max() < CONVERGED:
+                break
+            step = _damped(jacobian, error, DAMPING) + drift
+            step /= max(1.0, np.abs(step).max() / MAX_JOINT_STEP)
+            angles, drift = np.clip(angles + step, self.low, self.high), np.zeros_like(drift)
+            tool, jacobian = self.forward(angles)
+            error = difference(tool, base_from_tool)
+        return angles, bool(np.abs(error).max() < ARRIVED)
+
+    def _position_first(
+        self, wanted: np.ndarray, angles: np.ndarray, iterations: int
+    ) -> tuple[np.ndarray, bool]:
+        """The tool is turned only by motion that leaves its position alone. A joint at its limit drops out."""
+        for _ in range(iterations):
+            tool, jacobian = self.forward(angles)
+            error, free = difference(tool, wanted), np.ones(len(angles), bool)
+            while True:
+                moves, turns = jacobian[:3] * free, jacobian[3:] * free
+                step = _damped(moves, error[:3], DAMPING / 4)
+                spare = np.eye(len(angles)) - np.linalg.pinv(moves) @ moves
+                step += _damped(turns @ spare, error[3:] - turns @ step, 10 * DAMPING)
+                stopped = free & np.where(step > 0, angles >= self.high, angles <= self.low)
+                if not stopped.any():
+                    break
+                free &= ~stopped
+            step /= max(1.0, np.abs(step).max() / MAX_JOINT_STEP)
+            angles = np.clip(angles + step, self.low, self.high)
+            if np.abs(step).max() < CONVERGED:
+                break
+        error = difference(self.forward(angles)[0], wanted)
+        return angles, bool(np.abs(error[:3]).max() < ARRIVED and np.linalg.norm(error[3:]) < self.slack)
+
+
+def linkage(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix and the offsets that give the positions of `joints` from those of the `free` ones."""
+    rules = [joint.mimic or Mimic(joint.name, 1.0, 0.0) for joint in joints]
+    gains = [[rule.multiplier * (rule.leader == name) for name in free] for rule in rules]
+    return np.reshape(gains, (len(joints), len(free))), np.array([rule.offset for rule in rules])
+
+
+def _damped(jacobian: np.ndarray, error: np.ndarray, damping: float) -> np.ndarray:
+    return jacobian.T @ np.linalg.solve(jacobian @ jacobian.T + damping**2 * np.eye(len(error)), error)

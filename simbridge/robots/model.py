@@ -1,0 +1,127 @@
+"""What the simulator knows of a robot. The Panda is built in, and any other is stored in its scene.
+
+A tool frame lies between the fingertips. Its z axis points out of the hand, and the fingers close along y.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pybullet_data
+from pydantic import TypeAdapter, ValidationError
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scene.manifest import Robot
+from reconstruct.scene.urdf import Tree, read_urdf
+
+Numbers = tuple[float, ...]
+PANDA_REACH = 0.75  # Distances in tasks are given for this, and follow an arm's own.
+
+
+@dataclass(frozen=True)
+class Gripper:
+    """Two fingers that one joint moves, with any that mimic it. A bare flange has no joint and no opening."""
+
+    finger_width: float  # Along x.
+    finger_thickness: float  # Along y, where it is thickest.
+    finger_length: float  # From the tip to the palm.
+    tip: float  # How far the fingertips reach beyond the tool frame.
+    palm_size: tuple[float, float]  # Along x and y.
+    joint: str | None = None
+    fingers: tuple[tuple[str, ...], ...] = ()  # The links on each side.
+    # From closed to open: the joint's position, the gap between the fingertips, and the y of its middle.
+    positions: Numbers = (0.0,)
+    openings: Numbers = (0.0,)
+    middles: Numbers = (0.0,)
+    speed: float = 0.0  # Of each finger.
+    force: float = 0.0  # Of each finger.
+
+    @property
+    def max_opening(self) -> float:
+        return self.openings[-1]
+
+    def position_for(self, opening: float) -> float:
+        return float(np.interp(opening, self.openings, self.positions))
+
+    def opening_at(self, position: float) -> float:
+        way = 1 if self.positions[-1] > self.positions[0] else -1
+        return float(np.interp(position, self.positions[::way], self.openings[::way]))
+
+    def middle_at(self, opening: float) -> float:
+        return float(np.interp(opening, self.openings, self.middles))
+
+    def closure(self, opening: float) -> float:
+        """From 0 when open to 1 when closed."""
+        return 1 - opening / self.max_opening if self.max_opening else 0.0
+
+
+@dataclass(frozen=True)
+class RobotModel:
+    urdf: Path
+    tool_link: str
+    gripper: Gripper
+    rest_joints: Numbers  # Elbow up and the tool pointing down, clear of the joint limits.
+    base_radius: float
+    reach: tuple[float, float]  # The distances from the base's axis at which the tool works pointing down.
+    payload: float
+    wrist_camera_position: tuple[float, float, float]  # In the tool frame.
+    link_from_tool: Numbers = tuple(np.eye(4).ravel().tolist())
+
+    @property
+    def size(self) -> float:
+        """Against a Panda."""
+        return self.reach[1] / PANDA_REACH
+
+    @cached_property
+    def tree(self) -> Tree:
+        return read_urdf(self.urdf)
+
+
+PANDA = RobotModel(
+    urdf=Path(pybullet_data.getDataPath()) / "franka_panda" / "panda.urdf",
+    tool_link="panda_grasptarget",
+    gripper=Gripper(
+        finger_width=0.021,
+        finger_thickness=0.026,
+        finger_length=0.046,
+        tip=0.0072,
+        palm_size=(0.064, 0.208),
+        joint="panda_finger_joint1",
+        fingers=(("panda_leftfinger",), ("panda_rightfinger",)),
+        positions=(0.0, 0.04),
+        openings=(0.0, 0.08),
+        middles=(0.0, 0.0),
+        speed=0.1,
+        force=35.0,
+    ),
+    rest_joints=(0.0, -0.3, 0.0, -2.3, 0.0, 2.0, 0.785),
+    base_radius=0.16,
+    reach=(0.3, PANDA_REACH),
+    payload=3.0,
+    wrist_camera_position=(0.072, 0.0, -0.064),
+)
+
+ROBOTS = {"panda": PANDA}
+DEFAULT_ROBOT = "panda"
+
+_STORED = TypeAdapter(RobotModel)
+
+
+def robot_model(folder: Path, robot: Robot) -> RobotModel:
+    """That of the robot in the scene `folder`."""
+    if robot.description is None:
+        if robot.model not in ROBOTS:
+            raise unknown_name("robot", robot.model, ROBOTS)
+        return ROBOTS[robot.model]
+    path = folder / robot.description
+    try:
+        model = _STORED.validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{path} is damaged. Copy the scene again, or give it its robot again.") from error
+    return replace(model, urdf=path.with_name(model.urdf.name))
+
+
+def write_model(path: Path, model: RobotModel) -> None:
+    """Its URDF must be beside `path`."""
+    path.write_bytes(_STORED.dump_json(replace(model, urdf=Path(model.urdf.name)), indent=1))
