@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from os.path import lexists
 from pathlib import Path
@@ -33,7 +33,7 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
         staged = scratch / "new"
         staged.mkdir()
         yield staged
-        (staged / RECEIPT).write_text(json.dumps({"kind": kind, "files": sorted(_files(staged))}))
+        _write_receipt(staged, kind, _files(staged))
         _carry_over(_files(out) - _earlier_files(out, kind), out, staged)
         _swap(staged, out, scratch / "old")
     finally:
@@ -41,6 +41,32 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
         for parent in new_parents:
             with suppress(OSError):  # It is not empty: the output is in it.
                 parent.rmdir()
+
+
+def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
+    """The files in an output that are ours: those in its receipt, and the `known` ones.
+
+    A copy may have lost the receipt, which is a hidden file. It gets a new one if it is `for_replacing`.
+    """
+    ours = (_receipt(out, kind) or set()).union(known) & _files(out)
+    if for_replacing and ours != _receipt(out, kind):
+        try:
+            _write_receipt(out, kind, ours)
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}. Check its permissions.") from error
+    return ours
+
+
+def _write_receipt(folder: Path, kind: str, files: set[str]) -> None:
+    (folder / RECEIPT).write_text(json.dumps({"kind": kind, "files": sorted(files)}))
+
+
+def _receipt(out: Path, kind: str) -> set[str] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        receipt = json.loads((out / RECEIPT).read_text())
+        if receipt["kind"] == kind:
+            return set(receipt["files"])
+    return None
 
 
 def _files(folder: Path) -> set[str]:
@@ -58,10 +84,8 @@ def _earlier_files(out: Path, kind: str) -> set[str]:
         raise InputError(f"{out} is a mount point, which cannot be replaced. Give a folder inside it.")
     if not out.exists() or not any(out.iterdir()):
         return set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        receipt = json.loads((out / RECEIPT).read_text())
-        if receipt["kind"] == kind:
-            return set(receipt["files"])
+    if (earlier := _receipt(out, kind)) is not None:
+        return earlier
     raise InputError(f"{out} is not empty and is not an earlier {kind} output. Give a new or empty folder.")
 
 

@@ -1,49 +1,24 @@
 """A whole build: the reconstruction, then what needs the simulator."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from reconstruct.pipeline import build_scene
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.writer import write_manifest
 from reconstruct.settings import BuildSettings
-from simbridge import placement
-from simbridge.reports.scene_report import write_scene_report
-from simbridge.scene import load_scene
+from simbridge.finishing import finish
+from simbridge.robots.description import describe_robot
+from simbridge.robots.importing import install
+from simbridge.robots.model import DEFAULT_ROBOT
 
 
-def build_furnished(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
-    """Fill an empty folder with the scene of `scan`, with its robot, its cameras and its report.
-
-    Warnings are not printed. They are in the manifest.
-    """
-    build_scene(scan, folder, settings)
-    scene = load_scene(folder, settings.device.type)
-    with _held_warnings(logging.getLogger(placement.__name__)) as doubts:
-        manifest = placement.furnish(folder, scene.manifest)
-    figures = manifest.quality.model_copy(update={"warnings": manifest.quality.warnings + doubts})
-    manifest = manifest.model_copy(update={"quality": figures})
-    write_manifest(folder, manifest)
-    write_scene_report(replace(scene, manifest=manifest))
-    return manifest
-
-
-@contextmanager
-def _held_warnings(logger: logging.Logger) -> Iterator[list[str]]:
-    """Collect a logger's warnings in place of showing them."""
-    messages: list[str] = []
-
-    def passes(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING:
-            messages.append(record.getMessage())
-        return record.levelno < logging.WARNING
-
-    logger.addFilter(passes)
-    try:
-        yield messages
-    finally:
-        logger.removeFilter(passes)
+def build_furnished(
+    scan: Scan, folder: Path, settings: BuildSettings, robot: str = DEFAULT_ROBOT
+) -> Manifest:
+    """Fill an empty folder with the scene of `scan`, with its robot, its cameras and its report."""
+    newcomer, warnings = install(describe_robot(robot), folder, np.eye(4))  # First, as it may be refused.
+    return finish(
+        folder, build_scene(scan, folder, settings).warned(*warnings), settings.device.type, newcomer
+    )

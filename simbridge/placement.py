@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.scene.manifest import Manifest, Robot, SceneObject
+from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
 from reconstruct.transforms import about_z, invert, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.world import World
@@ -37,7 +37,11 @@ OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
 
 
 def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
-    """The manifest with a robot and cameras. Those that it has are kept, but a `newcomer` is given a place."""
+    """The manifest with a robot and cameras. Those that it has are kept, unless there is a `newcomer`.
+
+    That takes the robot's place, and is given one if its own is only assumed. Cameras that are not calibrated
+    are then placed again.
+    """
     if newcomer is None and manifest.robot is not None and manifest.cameras:
         return manifest
     robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
@@ -48,18 +52,35 @@ def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> 
     )  # The tool should get to these.
     focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
     with closing(World(folder, manifest, standing_at(robot, OUT_OF_THE_WAY))) as world:
-        cameras = manifest.cameras or [
-            fixed_camera(world, focus, _view_radius(served, focus)),
-            wrist_camera(model),
-        ]
+        cameras = manifest.cameras
+        if newcomer is not None or not cameras:
+            usual = {
+                "fixed": fixed_camera(world, focus, _view_radius(served, focus)),
+                "wrist": wrist_camera(model),
+            }
+            cameras = [
+                c if c.calibrated or c.color_map else usual.get(c.name, c) for c in cameras or usual.values()
+            ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
-        if robot is not manifest.robot:
+        if robot is not manifest.robot and robot.source == "assumed":
             robot = standing_at(robot, _choose_base(world, spots, focus, eyes))
     return manifest.model_copy(update={"robot": robot, "cameras": cameras})
 
 
-def standing_at(robot: Robot, scene_from_base: np.ndarray, residual: float | None = None) -> Robot:
-    return robot.model_copy(update={"scene_from_base": scene_from_base.tolist(), "residual_m": residual})
+def standing_at(robot: Robot, scene_from_base: np.ndarray, source: Source = "assumed") -> Robot:
+    return robot.model_copy(
+        update={"scene_from_base": scene_from_base.tolist(), "source": source, "residual_m": None}
+    )
+
+
+def out_of_reach(world: World) -> list[str]:
+    """The names of the objects that the tool cannot get above."""
+    ready = clearance.ready_joints(world)
+    return [
+        entry.name
+        for entry in world.manifest.objects
+        if ready is None or not _reaches(world, _top(entry), ready)
+    ]
 
 
 def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:

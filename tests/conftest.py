@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,3 +18,19 @@ def real_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real data (../shared/data) is not here")
     return SHARED_DATA
+
+
+@pytest.fixture
+def tab():
+    """A page in a real browser, which may load nothing but files and pages of this machine."""
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    assert program, "There is no browser. `scripts/setup --for-tests` installs one."
+    flags = ["--enable-unsafe-swiftshader", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=flags)
+        page = browser.new_page(viewport={"width": 900, "height": 600})
+        page.set_default_timeout(120_000)
+        yield page
+        browser.close()

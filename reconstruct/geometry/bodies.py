@@ -1,5 +1,8 @@
 """What physics needs of a solid: a light mesh, convex pieces and mass properties."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import trimesh
 
@@ -27,16 +30,24 @@ def stands_up(solid: Solid) -> bool:
 
 def rigid_body(solid: Solid) -> RigidBody:
     mesh = lighter(solid.mesh, MESH_TRIANGLES)
-    mesh.density = DENSITY
     pieces = convex_pieces(mesh, solid.voxel)
+    return replace(body_of(mesh, pieces.hulls, solid.scene_from_object), coarse=pieces.coarse)
+
+
+def body_of(
+    mesh: trimesh.Trimesh,
+    pieces: Sequence[Triangles],
+    scene_from_object: np.ndarray,
+    density: float = DENSITY,
+) -> RigidBody:
+    mesh.density = density
     return RigidBody(
-        scene_from_object=solid.scene_from_object,
+        scene_from_object=scene_from_object,
         mesh=Triangles(np.array(mesh.vertices), np.array(mesh.faces)),
-        convex_pieces=pieces.hulls,
+        convex_pieces=pieces,
         mass=float(mesh.mass),
         center_of_mass=mesh.center_mass,
         inertia=mesh.moment_inertia,
         friction=FRICTION,
         restitution=RESTITUTION,
-        coarse=pieces.coarse,
     )

@@ -104,7 +104,7 @@ def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
     tint = getattr(material, "main_color", None)
     if image is not None and uv is not None and min(image.size) > 2:
         table = np.hstack([vertices, uv])
-        table, faces = _subdivided(table, faces, mesh.scale / TEXTURE_EDGES)
+        table, faces = subdivided(table, faces, mesh.scale / TEXTURE_EDGES)
         vertices, colors = table[:, :3], trimesh.visual.color.uv_to_color(table[:, 3:], image)[:, :3] / 255
     elif visual is not None and visual.kind in ("vertex", "face"):
         colors = colors_on(mesh)
@@ -116,7 +116,7 @@ def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
     return trimesh.Trimesh(vertices, faces, vertex_colors=levels, process=False)
 
 
-def _subdivided(table: np.ndarray, faces: np.ndarray, longest: float) -> tuple[np.ndarray, np.ndarray]:
+def subdivided(table: np.ndarray, faces: np.ndarray, longest: float) -> tuple[np.ndarray, np.ndarray]:
     """Halve the longest side of each face until none is over `longest`. Rows begin with x, y and z."""
     while True:
         corners = table[faces, :3]

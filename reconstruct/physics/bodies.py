@@ -29,7 +29,9 @@ def add_static_geometry(client: Client, folder: Path, manifest: Manifest, visibl
         for vertices, indices in mesh_sides(folder / manifest.background.collision, manifest.workspace):
             mesh = {"shapeType": pybullet.GEOM_MESH, "vertices": vertices, "indices": indices}
             solid = client.createCollisionShape(**mesh, flags=pybullet.GEOM_FORCE_CONCAVE_TRIMESH)
-            bodies.append(client.createMultiBody(0, solid, client.createVisualShape(**mesh) if visible else NO_SHAPE))
+            bodies.append(
+                client.createMultiBody(0, solid, client.createVisualShape(**mesh) if visible else NO_SHAPE)
+            )
             _set_surface(client, bodies[-1], manifest.supports[0])
     return bodies + _add_fixtures(client, folder, manifest, visible)
 

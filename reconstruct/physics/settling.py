@@ -1,7 +1,7 @@
 """Let a scene come to rest, and measure how well it stays there."""
 
 from contextlib import closing
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,12 @@ def drifts(folder: Path, manifest: Manifest, seconds: float) -> list[float]:
     return farthest.tolist()
 
 
+def overlaps(folder: Path, manifest: Manifest) -> list[tuple[str, str, float]]:
+    """The names of each two solids that are in each other, and by how much."""
+    with closing(_Trial(folder, manifest)) as trial:
+        return trial.overlaps()
+
+
 def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float:
     corners = np.array(list(product((-0.5, 0.5), (-0.5, 0.5), (0, 1)))) * entry.size
     return float(
@@ -74,11 +80,12 @@ def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float
 
 
 def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
-    warning = f"{entry.name} does not stay where it stands, so it is fixed. Scan it and what it rests on from all sides."
-    changes = {
-        "objects": [other for other in manifest.objects if other is not entry],
-        "fixtures": [*manifest.fixtures, entry],
-    }
+    warning = f"{entry.name} does not stay where it stands, so it is fixed. Scan it from all sides."
+    changes = {"objects": [other for other in manifest.objects if other is not entry]}
+    if entry.kind == "rigid":
+        changes["fixtures"] = [*manifest.fixtures, entry]
+    else:
+        changes["objects"].append(entry.model_copy(update={"anchored": True}))
     return manifest.model_copy(update=changes).warned(warning)
 
 
@@ -87,8 +94,17 @@ class _Trial:
         self._client = client = Client.connect()
         client.setGravity(0, 0, -GRAVITY)
         client.setPhysicsEngineParameter(deterministicOverlappingPairs=1)
-        add_static_geometry(client, folder, manifest, visible=False)
+        statics = add_static_geometry(client, folder, manifest, visible=False)
         self._bodies = add_objects(client, folder, manifest, visible=False)
+        solids = [
+            *statics[: len(manifest.supports)],
+            *statics[len(statics) - len(manifest.fixtures) :],
+            *self._bodies,
+        ]
+        names = [each.name for each in manifest.supports] + [
+            e.name for e in manifest.fixtures + manifest.objects
+        ]
+        self._names = dict(zip(solids, names, strict=True))
 
     def run(self, seconds: float, eased: bool = False) -> None:
         for _ in range(round(seconds * RATE)):
@@ -101,6 +117,13 @@ class _Trial:
         return [
             from_xyzw(*client.getBasePositionAndOrientation(body)) @ invert(inertial_frame(client, body))
             for body in self._bodies
+        ]
+
+    def overlaps(self) -> list[tuple[str, str, float]]:
+        return [
+            (self._names[b], self._names[a], -min(point[8] for point in points))
+            for a, b in combinations(self._names, 2)
+            if (points := self._client.getClosestPoints(a, b, 0.0))
         ]
 
     def close(self) -> None:

@@ -46,10 +46,10 @@ def features_of(glance: Glance) -> Features:
     return Features(points[depths > 0], descriptors[depths > 0].astype(np.uint8))
 
 
-def match(source: Features, target: Features, *, scaled: bool = False) -> Match | None:
-    """The rigid motion, or with `scaled` the similarity, that most pairs of like features agree on."""
+def like_pairs(source: Features, target: Features) -> np.ndarray:
+    """(N, 6): points of the source, each beside the one of the target that alone looks like it."""
     if min(len(source.points), len(target.points)) < LEAST_INLIERS:
-        return None
+        return np.zeros((0, 6))
     ours, theirs = (
         np.sqrt(d / (d.sum(axis=1, keepdims=True) + 1e-9), dtype=np.float32) for _, d in (source, target)
     )
@@ -57,7 +57,12 @@ def match(source: Features, target: Features, *, scaled: bool = False) -> Match 
     best, (second, first) = likeness.argmax(axis=1), np.partition(likeness, -2, axis=1)[:, -2:].T
     distinct = (1 - first < RATIO**2 * (1 - second)) & (likeness.argmax(axis=0)[best] == np.arange(len(best)))
     # SIFT lists a point once for each of its orientations.
-    pairs = np.unique(np.hstack([source.points[distinct], target.points[best[distinct]]]), axis=0)
+    return np.unique(np.hstack([source.points[distinct], target.points[best[distinct]]]), axis=0)
+
+
+def match(source: Features, target: Features, *, scaled: bool = False) -> Match | None:
+    """The rigid motion, or with `scaled` the similarity, that most pairs of like features agree on."""
+    pairs = like_pairs(source, target)
     if len(pairs) < LEAST_INLIERS:
         return None
     starts, ends = pairs[:, :3], pairs[:, 3:]

@@ -11,6 +11,7 @@ from reconstruct.transforms import is_rigid
 FORMAT_VERSION = 1
 
 Value = TypeVar("Value")
+Source = Literal["measured", "identified", "assumed"]
 
 
 def _as_list(value: Any) -> Any:
@@ -43,7 +44,7 @@ class Physical(Record, Generic[Value]):
     """A physical value, and how far to trust it."""
 
     value: Value
-    source: Literal["measured", "identified", "assumed"] = "assumed"
+    source: Source = "assumed"
 
 
 class Unseen(Record):
@@ -144,6 +145,7 @@ class Robot(Record):
     scene_from_base: Transform
     description: RelativePath | None = None  # None for one that is built in.
     splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
+    source: Source = "assumed"  # Of its place.
     residual_m: float | None = None  # Of the calibration that placed it.
 
 
@@ -182,6 +184,7 @@ class Manifest(Record):
     objects: list[SceneObject]
     fixtures: list[SceneObject] = []  # Objects that were fixed where they stand.
     former_names: list[str] = []  # Of objects that were renamed, merged, split or dropped.
+    added_names: list[str] = []  # Of those that an edit added, and may add again.
     light: Light | None = None  # Without one, shadows are as scanned and nothing casts new ones.
     workspace: Workspace
     scan_cameras: list[Camera] = []  # Some of the scan's own views. The splats look best near them.

@@ -49,7 +49,9 @@ def read_triangles(path: Path) -> Triangles:
     try:
         rows = [line.split() for line in path.read_text().splitlines()]
         vertices = np.asarray_chkfinite([row[1:4] for row in rows if row[:1] == ["v"]], float)
-        faces = np.array([[int(f.partition("/")[0]) for f in row[1:]] for row in rows if row[:1] == ["f"]]) - 1
+        faces = (
+            np.array([[int(f.partition("/")[0]) for f in row[1:]] for row in rows if row[:1] == ["f"]]) - 1
+        )
         if vertices[faces].shape[1:] != (3, 3):
             raise ValueError("The faces are not triangles.")
     except (ValueError, IndexError) as error:

@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from os.path import isfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,12 +12,7 @@ from reconstruct.errors import InputError
 from reconstruct.staging import staged_folder
 from simbridge.cli.scan_options import with_scan_options
 
-if TYPE_CHECKING:
-    from reconstruct.scene.manifest import Manifest
-
 logger = logging.getLogger(__name__)
-
-OBJECTS_LISTED = 12
 
 
 @with_scan_options
@@ -46,6 +41,9 @@ def build(
         Path | None,
         typer.Option(metavar="FILE.ply", help="Splats trained elsewhere, to take in place of training."),
     ] = None,
+    robot: Annotated[
+        str, typer.Option("--robot", metavar="ROBOT", help="panda, a URDF, or a TOML description of one.")
+    ] = "panda",
     **options: Any,
 ) -> None:
     """Turn a scan into a scene, with a robot, cameras and a report."""
@@ -72,6 +70,7 @@ def build(
         }
 
         from simbridge.building import build_furnished
+        from simbridge.cli.summary import summary
 
         logger.info("Device: %s", describe(settings.device))
         for number, (destination, scan) in enumerate(scans.items(), start=1):
@@ -79,9 +78,9 @@ def build(
             logger.info(
                 "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
             )
-            manifest = build_furnished(scan, folders[destination], settings)
+            manifest = build_furnished(scan, folders[destination], settings, robot)
             stages[destination].close()
-            print(_summary(destination, manifest), flush=True)
+            print(summary(destination, manifest), flush=True)
             for warning in manifest.quality.warnings:
                 logger.warning(warning)
 
@@ -106,37 +105,3 @@ def _by_destination(scans: list[Path], out: Path) -> dict[Path, Path]:
                 "Rename one, or build them with separate commands."
             )
     return {out / name: scan for name, scan in zip(names, scans, strict=True)}
-
-
-def _summary(folder: Path, manifest: "Manifest") -> str:
-    from simbridge.reports.scene_report import REPORT_NAME
-
-    quality, objects = manifest.quality, manifest.objects
-    listed = [
-        f"{entry.name}: {' x '.join(f'{100 * side:.1f}' for side in entry.size)} cm"
-        for entry in objects[:OBJECTS_LISTED]
-    ]
-    if len(objects) > OBJECTS_LISTED:
-        listed.append(f"and {len(objects) - OBJECTS_LISTED} more")
-    figures = []
-    if quality.psnr_db is not None:
-        figures.append(f"PSNR {quality.psnr_db:.1f} dB")
-    if quality.aligned_psnr_db is not None:
-        figures.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
-    if quality.median_depth_error_m is not None:
-        figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
-    fate = "never used" if manifest.built_from.hold_out else "used after measuring"
-    if manifest.built_from.splats is not None:
-        fate = "which the splats' own training may have used"
-    frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
-    sections = {
-        "Scene": [str(folder)],
-        "Objects": listed or ["none"],
-        "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
-        "Report": [str(folder / REPORT_NAME)],
-    }
-    return "\n".join(
-        f"{'' if index else label:<10}{line}"
-        for label, lines in sections.items()
-        for index, line in enumerate(lines)
-    )

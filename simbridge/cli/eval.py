@@ -35,5 +35,5 @@ def evaluate(
     with staged_folder(out, "evaluation") as folder:
         results = runner.evaluate(scenes, task, policy, episodes, target=target, seed=seed, workers=workers)
         filmed = write_outputs(results, folder, videos)
-    logger.info("Wrote episodes.csv, results.csv%s to %s", " and videos/" if filmed else "", out)
+    logger.info("Wrote episodes.csv, results.csv, replays/%s to %s", " and videos/" if filmed else "", out)
     print(results)

@@ -9,25 +9,32 @@ import typer
 from reconstruct.errors import unknown_name
 from reconstruct.staging import staged_folder
 from simbridge.cli.scan_options import with_scan_options
+from simbridge.exports.formats import SCENE_FORMATS, export_scene
 
 logger = logging.getLogger(__name__)
 
-FORMATS = ("nerfstudio",)
+FORMATS = (*SCENE_FORMATS, "nerfstudio")
 
 
 @with_scan_options
 def export(
-    path: Annotated[Path, typer.Argument(metavar="SCAN", help="An RGB-D scan: a folder, a zip or a bag.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="SCENE|SCAN", help="A scene folder, or for nerfstudio a scan.")
+    ],
     to: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The format to write.")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write.")],
     **options: Any,
 ) -> None:
-    """Write a scan as another tool's data set."""
+    """Write a scene for another simulator or viewer, or a scan as nerfstudio's data set."""
+    if to not in FORMATS:
+        raise unknown_name("format", to, FORMATS)
+    if to in SCENE_FORMATS:
+        print(f"Wrote {export_scene(path.expanduser(), to, out)}")
+        return
+
     from reconstruct.nerfstudio_export import write_nerfstudio
     from reconstruct.scans.formats import read_scan
 
-    if to not in FORMATS:
-        raise unknown_name("format", to, FORMATS)
     scan = read_scan(path, **options)
     with staged_folder(out, f"{to} export") as folder:
         written = write_nerfstudio(scan, folder)

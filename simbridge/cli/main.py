@@ -12,11 +12,15 @@ import typer
 from reconstruct.errors import InputError
 from reconstruct.progress import console
 from simbridge.cli.build import build
+from simbridge.cli.calibrate import calibrate
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
+from simbridge.cli.edit import edit
 from simbridge.cli.eval import evaluate
 from simbridge.cli.export import export
+from simbridge.cli.grade import grade
 from simbridge.cli.inspect import inspect
+from simbridge.cli.view import view
 
 REFUSED = 2
 
@@ -24,7 +28,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo)
 app.command()(inspect)
 app.command()(build)
+app.command()(edit)
+app.command()(grade)
+app.command()(view)
 app.command()(export)
+app.add_typer(calibrate, name="calibrate")
 app.command("eval")(evaluate)
 app.command()(correlate)
 

@@ -1,8 +1,8 @@
-"""The files of an evaluation: two tables, and videos of a few episodes."""
+"""The files of an evaluation: two tables, a replay of each episode, and videos of a few."""
 
 import csv
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
@@ -10,29 +10,54 @@ from typing import Any
 
 from reconstruct.progress import track
 from simbridge.evaluation.episodes import Episode, Trial
+from simbridge.evaluation.replays import Replay
 from simbridge.evaluation.results import Results
+from simbridge.evaluation.settings import Setting
 from simbridge.evaluation.videos import write_video
 
 MAX_NAME_LENGTH = 60
 
 
 def write_outputs(results: Results, folder: Path, videos: int = 1) -> dict[Path, Episode]:
-    """Write `episodes.csv`, `results.csv` and `videos/` into an existing folder.
+    """Write `episodes.csv`, `results.csv`, `replays/` and `videos/` into an existing folder.
 
     Each policy gets up to `videos` videos in each scene. Returns the path of each, with its episode.
     """
     _write_table(folder / "episodes.csv", results.episode_rows())
     _write_table(folder / "results.csv", results.rows())
-    filmed: dict[Path, Episode] = {}
-    for episode in _worth_watching(results.episodes, videos):
-        path = folder / "videos" / _file_name(episode, with_scene=len(results.settings) > 1)
-        while path in filmed:  # Names may differ only in characters that a file name cannot have.
-            path = path.with_stem(f"{path.stem}_")
-        filmed[path] = episode
+    several = len(results.settings) > 1
+    (folder / "replays").mkdir(exist_ok=True)
+    for path, episode in _by_path(results.episodes, folder / "replays", ".json", several).items():
+        path.write_text(
+            _replay(episode, results.settings[episode.trial.scene]).model_dump_json(), encoding="utf-8"
+        )
+    filmed = _by_path(_worth_watching(results.episodes, videos), folder / "videos", ".webm", several)
     if filmed:
         (folder / "videos").mkdir(exist_ok=True)
         list(track(_film(results, filmed), "Filming episodes", len(filmed)))
     return filmed
+
+
+def _by_path(episodes: Iterable[Episode], folder: Path, suffix: str, with_scene: bool) -> dict[Path, Episode]:
+    found: dict[Path, Episode] = {}
+    for episode in episodes:
+        path = folder / (_file_name(episode, with_scene) + suffix)
+        while path in found:  # Names may differ only in characters that a file name cannot have.
+            path = path.with_stem(f"{path.stem}_")
+        found[path] = episode
+    return found
+
+
+def _replay(episode: Episode, setting: Setting) -> Replay:
+    return Replay(
+        policy=episode.trial.policy,
+        task=setting.task,
+        task_version=setting.task_version,
+        target=setting.target,
+        seed=episode.trial.seed,
+        success=episode.success,
+        actions=episode.actions.tolist(),
+    )
 
 
 def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -59,7 +84,7 @@ def _file_name(episode: Episode, with_scene: bool) -> str:
     trial = episode.trial
     names = [trial.scene, trial.policy] if with_scene else [trial.policy]
     safe = [re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:] for name in names]
-    return "-".join([*safe, f"{trial.number:03d}", "success" if episode.success else "failure"]) + ".webm"
+    return "-".join([*safe, f"{trial.number:03d}", "success" if episode.success else "failure"])
 
 
 def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:

@@ -58,7 +58,9 @@ class World:
         # A rigid object that has been still for two seconds costs nothing until something touches it.
         for body, entry in zip(self.objects, self.manifest.objects, strict=True):
             if entry.kind == "rigid":
-                client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_ENABLE_SLEEPING)
+                client.changeDynamics(
+                    body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_ENABLE_SLEEPING
+                )
         self.arm = Arm(client, self._model, np.array(self.robot.scene_from_base))
 
     def close(self) -> None:

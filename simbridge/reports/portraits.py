@@ -6,11 +6,12 @@ import numpy as np
 from matplotlib import colormaps
 from scipy.spatial import ConvexHull
 
-from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.gaussians import Gaussians, concatenate
 from reconstruct.scene.manifest import Camera, SceneObject
 from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.splats.discs import discs
 from reconstruct.splats.ply import read_ply
+from reconstruct.splats.rotation import moved
 from reconstruct.transforms import transform_points
 from simbridge.reports.outlines import object_color
 from simbridge.reports.pictures import Picture
@@ -38,15 +39,22 @@ class Portrait:
 def portraits(scene: Scene) -> list[Portrait]:
     eyes = np.array([camera.mount_from_camera for camera in viewpoints(scene.manifest)])[:, :3, 3]
     made = []
-    for index, entry in enumerate(scene.manifest.objects):
+    for index, entry in enumerate(scene.manifest.objects + scene.manifest.fixtures):
         camera = _camera(entry, eyes)
         pieces = read_convex_pieces(scene.folder / entry.collision)
         # From over the camera's left shoulder, in the object's frame.
         light = np.array(entry.scene_from_object)[:3, :3].T @ np.array(camera.mount_from_camera)[:3, :3]
-        shapes = read_ply(scene.folder / entry.splats), _piece_splats(pieces, light @ (-0.36, -0.6, -0.71))
+        shapes = _all_splats(scene, entry), _piece_splats(pieces, light @ (-0.36, -0.6, -0.71))
         splats, collision = (_draw(scene, entry, shape, camera) for shape in shapes)
         made.append(Portrait(entry, object_color(index), splats, collision, len(pieces)))
     return made
+
+
+def _all_splats(scene: Scene, entry: SceneObject) -> Gaussians:
+    parts = (
+        moved(read_ply(scene.folder / part.splats), np.array(part.object_from_part)) for part in entry.parts
+    )
+    return concatenate([read_ply(scene.folder / entry.splats), *parts])
 
 
 def _camera(entry: SceneObject, eyes: np.ndarray) -> Camera:

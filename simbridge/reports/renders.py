@@ -4,13 +4,15 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
+from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Camera
 from simbridge.physics import clearance
 from simbridge.physics.world import World
 from simbridge.reports.outlines import Outline, outline_objects
 from simbridge.reports.pictures import DepthPicture, Picture
-from simbridge.reports.viewpoints import viewpoints
+from simbridge.reports.viewpoints import upright_turns, viewpoints
 from simbridge.scene import Scene
 from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized
@@ -40,6 +42,22 @@ def gallery(scene: Scene, count: int) -> list[Picture]:
     cameras = viewpoints(scene.manifest)
     chosen = np.linspace(0, len(cameras) - 1, min(count, len(cameras))).round().astype(int)
     return [Picture.of(_draw(scene, cameras[index], PICTURE_SIZE).rgb) for index in chosen]
+
+
+def comparisons(scene: Scene) -> list[tuple[Picture, Picture]]:
+    """Each stored held-out photo and the render from its camera, both turned upright."""
+    pairs, turns = [], upright_turns(scene.manifest.held_out_cameras)
+    for camera in (camera for camera in scene.manifest.held_out_cameras if camera.photo):
+        try:
+            with Image.open(scene.folder / str(camera.photo)) as image:
+                photo = np.array(image.convert("RGB"))
+        except OSError as error:
+            raise InputError(
+                f"{scene.folder / str(camera.photo)} is damaged. Copy or build the scene again."
+            ) from error
+        render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
+        pairs.append((Picture.of(np.rot90(photo, turns)), Picture.of(np.rot90(render, turns))))
+    return pairs
 
 
 def surveys(scene: Scene) -> list[Survey]:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from simbridge.grading import grade
 from simbridge.reports.pages import write_page
 from simbridge.reports.portraits import portraits
-from simbridge.reports.renders import gallery, robot_views, surveys
+from simbridge.reports.renders import comparisons, gallery, robot_views, surveys
 from simbridge.scene import Scene
 
 REPORT_NAME = "report.html"
@@ -18,6 +19,8 @@ def write_scene_report(scene: Scene) -> Path:
         path,
         "scene.html",
         manifest=scene.manifest,
+        grade=grade(scene.folder, scene.manifest),
+        comparisons=comparisons(scene),
         gallery=gallery(scene, GALLERY_COUNT),
         surveys=surveys(scene),
         portraits=portraits(scene),

@@ -17,12 +17,18 @@ def viewpoints(manifest: Manifest) -> list[Camera]:
         low, high = np.array(manifest.workspace.low), np.array(manifest.workspace.high)
         radius = float(np.linalg.norm(high - low)) / 2
         return [facing((low + high) / 2, radius, np.array(OVERVIEW_DIRECTION), 640, 480)]
-    # A phone stores its frames sideways when it is held upright. All are turned alike, since a camera that
-    # looks straight down has no upright of its own.
-    right, down = np.sum([camera.mount_from_camera[2][:2] for camera in cameras], axis=0)
-    for _ in range(int(np.argmax([-down, right, down, -right]))):
+    for _ in range(upright_turns(cameras)):
         cameras = [_quarter_turned(camera) for camera in cameras]
     return cameras
+
+
+def upright_turns(cameras: list[Camera]) -> int:
+    """Anticlockwise quarter turns. A phone stores its frames sideways when it is held upright.
+
+    All are turned alike, since a camera that looks straight down has no upright of its own.
+    """
+    right, down = np.reshape([camera.mount_from_camera[2][:2] for camera in cameras], (-1, 2)).sum(axis=0)
+    return int(np.argmax([-down, right, down, -right]))
 
 
 def facing(center: np.ndarray, radius: float, direction: np.ndarray, width: int, height: int) -> Camera:

@@ -19,7 +19,7 @@ from simbridge.robots.hands import Hand
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA, RobotModel, write_model
 
-FOLDER = "robot"
+FOLDER, SPLATS_FOLDER = "robot", "robot_splats"
 STARTS = 24
 UPRIGHT = 0.05  # Radians.
 REACH_MARGIN = 0.06
@@ -40,7 +40,11 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
         )
     hand = Hand(tree, link, rigid(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
     gripper = hand.flange() if form.gripper is None else hand.gripper(form.gripper)
-    camera = (gripper.palm_size[0] / 2 + 0.048, gripper.middles[-1] / 2, gripper.tip - gripper.finger_length - 0.025)
+    camera = (
+        gripper.palm_size[0] / 2 + 0.048,
+        gripper.middles[-1] / 2,
+        gripper.tip - gripper.finger_length - 0.025,
+    )
     placement = tuple(hand.link_from_tool.ravel().tolist())
     model = _with_reach(
         RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, camera, placement), form.rest
@@ -54,9 +58,12 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
     )
 
 
-def install(description: Description, folder: Path, scene_from_base: np.ndarray) -> tuple[Robot, list[str]]:
+def install(
+    description: Description, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
+) -> tuple[Robot, list[str]]:
     """Store the robot in the scene `folder`, in place of any other. Returns its entry, and any warnings."""
-    shutil.rmtree(folder / FOLDER, ignore_errors=True)
+    for name in (FOLDER,) if keep_splats else (FOLDER, SPLATS_FOLDER):
+        shutil.rmtree(folder / name, ignore_errors=True)
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
     if description.form is None:
         return robot, []

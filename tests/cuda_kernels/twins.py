@@ -142,3 +142,28 @@ def surface_vertices(field):
         share = (start / (start - end))[crossed].clamp(0.01, 0.99)
         found.append(crossed.nonzero() + share[:, None] * torch.eye(3)[axis])
     return torch.cat(found)
+
+
+def hidden_light(points, casters, poses, light):
+    """For points of body 0. The angle by which a ray misses a hull is found by trying many distances."""
+
+    def beyond(x):
+        t = (0.5 - 0.5 * x / light.lamp_radius).clamp(0, 1)
+        return t * t * (3 - 2 * t)
+
+    total, near = torch.zeros(len(points), 2, dtype=torch.float64), 1 / torch.logspace(-4.5, 1, 2000).double()
+    for own, pose in zip(casters, torch.tensor(poses), strict=True):
+        for caster in own:
+            normals, offsets = (
+                torch.tensor(caster.planes[:, :3]) @ pose[:3, :3].T,
+                torch.tensor(caster.planes[:, 3]),
+            )
+            gaps = (torch.tensor(points) - pose[:3, 3]) @ normals.T - offsets
+            deepest, slopes = gaps.amax(1, keepdim=True), normals @ torch.tensor(light.to_lamp).double()
+            lifted = gaps + (1e-4 - deepest).clamp(min=0)
+            miss, at = torch.stack([(lifted * u + slopes).amax(1) for u in near]).min(0)
+            lamp = beyond(miss) - beyond(torch.maximum(miss + 2 * caster.inner_radius * near[at], -miss))
+            heights = [caster.radius * share for share in (0.15, 0.5, 1.3)]
+            sky = sum((1 - (gaps + h * normals[:, 2]).amax(1) / h).clamp(0, 1) ** 2 for h in heights) / 3
+            total += torch.stack([lamp.clamp(min=0), sky], 1) * (deepest >= -0.005)
+    return total.clamp(max=1).numpy()

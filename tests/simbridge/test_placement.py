@@ -11,12 +11,16 @@ from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.scenes import Thing, block
 
 
+def furnished(scene):
+    return furnish(scene.folder, scene.manifest)
+
+
 def changed(scene, **fields):
     return replace(scene, manifest=scene.manifest.model_copy(update=fields))
 
 
 def test_the_robot_faces_every_object_from_within_reach(table_scene):
-    manifest = furnish(table_scene)
+    manifest = furnish(table_scene.folder, table_scene.manifest)
     base_from_scene = invert(np.array(manifest.robot.scene_from_base))
     for entry in manifest.objects:
         x, y, z = transform_points(base_from_scene, np.array(entry.scene_from_object)[:3, 3])
@@ -26,7 +30,7 @@ def test_the_robot_faces_every_object_from_within_reach(table_scene):
 
 
 def test_the_fixed_camera_shows_every_object(table_scene):
-    cameras = furnish(table_scene).cameras
+    cameras = furnish(table_scene.folder, table_scene.manifest).cameras
     assert [(camera.name, camera.mount) for camera in cameras] == [("fixed", "scene"), ("wrist", "tool")]
     fixed = cameras[0]
     ids = table_scene.render(fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height).ids
@@ -37,7 +41,7 @@ def test_the_fixed_camera_shows_every_object(table_scene):
 def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(table_scene):
     overhead = look_at((0.0, 0.1, 0.4), (0, 0, 0))
     cameras = [table_scene.manifest.scan_cameras[0].model_copy(update={"mount_from_camera": overhead})]
-    x, y, z = np.array(furnish(changed(table_scene, scan_cameras=cameras)).cameras[0].mount_from_camera)[
+    x, y, z = np.array(furnished(changed(table_scene, scan_cameras=cameras)).cameras[0].mount_from_camera)[
         :3, 3
     ]
     assert np.hypot(y, z) > 0.7
@@ -45,18 +49,18 @@ def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(ta
 
 
 def test_a_furnished_manifest_is_stored_and_kept_as_it_is(table_scene):
-    manifest = furnish(table_scene)
+    manifest = furnish(table_scene.folder, table_scene.manifest)
     stored = Manifest.model_validate_json(manifest.model_dump_json())
-    assert stored == manifest == furnish(table_scene)
-    assert furnish(replace(table_scene, manifest=stored)) is stored
+    assert stored == manifest == furnish(table_scene.folder, table_scene.manifest)
+    assert furnished(replace(table_scene, manifest=stored)) is stored
 
 
 def test_the_users_own_robot_or_cameras_are_kept(table_scene):
     robot = Robot(model="panda", scene_from_base=rigid(about_z(np.pi / 2), (0, -0.5, 0)))
-    manifest = furnish(changed(table_scene, robot=robot))
+    manifest = furnished(changed(table_scene, robot=robot))
     assert (manifest.robot, len(manifest.cameras)) == (robot, 2)
     cameras = table_scene.manifest.scan_cameras[:1]
-    manifest = furnish(changed(table_scene, cameras=cameras))
+    manifest = furnished(changed(table_scene, cameras=cameras))
     assert (manifest.robot.model, manifest.cameras) == ("panda", cameras)
 
 
@@ -88,4 +92,4 @@ def test_a_scene_with_no_room_warns_and_its_tasks_are_refused(scene_of, open_env
 
 def test_an_unknown_robot_is_refused(table_scene):
     with pytest.raises(InputError, match=r"Unknown robot 'ur5'.*panda"):
-        furnish(changed(table_scene, robot=Robot(model="ur5", scene_from_base=np.eye(4))))
+        furnished(changed(table_scene, robot=Robot(model="ur5", scene_from_base=np.eye(4))))

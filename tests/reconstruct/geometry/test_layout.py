@@ -58,7 +58,7 @@ def test_a_sweep_of_a_room_finds_the_floor_and_warns(tmp_path):
 def test_objects_are_closed_true_to_size_and_hollow_where_they_were(tmp_path):
     things = [block((0.12, 0.07, 0.1), (-0.08, 0, 0)), cup((0.08, 0.03, 0))]
     layout, frame = laid_out(write_scan(tmp_path / "scan", table() + things, orbit()))
-    assert layout.support.size[:2] == pytest.approx((0.8, 0.6), abs=0.015)
+    assert layout.supports[0].size[:2] == pytest.approx((0.8, 0.6), abs=0.015)
     bodies = sorted(layout.bodies, key=lambda body: -body.mass)
     assert len(bodies) == 2
     for body, (truth, _) in zip(bodies, things, strict=True):

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from reconstruct.scene.manifest import Camera, Physical, Quality
 from reconstruct.transforms import about_z, look_at, rigid
@@ -31,7 +32,7 @@ def empty(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(scene):
-    return report(replace(scene, manifest=furnish(scene)))
+    return report(replace(scene, manifest=furnish(scene.folder, scene.manifest)))
 
 
 def report(scene, **changes):
@@ -57,7 +58,15 @@ def test_the_page_holds_all_it_shows_and_names_no_local_path(scene, page):
 
 def test_the_tables_give_each_object_and_the_support_with_what_is_assumed(page):
     box, cup = page.section("objects").rows()
-    assert box == ["box", "", "1 piece", f"7.0 {TIMES} 4.5 {TIMES} 5.0", "0.0788 assumed", "0.6 assumed"]
+    assert box == [
+        "box",
+        "",
+        "1 piece",
+        f"7.0 {TIMES} 4.5 {TIMES} 5.0",
+        "0.0788 assumed",
+        "0.6 assumed",
+        "not scanned",
+    ]
     assert cup[:3] == ["cup", "", "13 pieces"]
     assert page.section("supports").rows() == [
         ["table", f"100.0 {TIMES} 100.0", "0.0", "0.8 assumed", "0.1 assumed"]
@@ -68,7 +77,7 @@ def test_a_measured_value_is_not_marked_assumed(scene):
     box, cup = scene.manifest.objects
     weighed = box.model_copy(update={"mass": Physical[float](value=1234.5, source="measured")})
     row = report(scene, objects=[weighed, cup]).section("objects").rows()[0]
-    assert row[4:] == ["1230 measured", "0.6 assumed"]
+    assert row[4:6] == ["1230 measured", "0.6 assumed"]
 
 
 def test_each_outline_surrounds_the_object_that_it_names(page):
@@ -145,3 +154,20 @@ def test_objects_that_no_one_camera_sees_get_a_picture_each(scene):
     skywards = camera(look_at((0, 0, 1), (1, 0, 2)))
     pictures = report(scene, scan_cameras=[skywards, *close_ups]).all("svg")
     assert sorted([label.text for label in each.all("text")] for each in pictures) == [["box"], ["cup"]]
+
+
+def test_a_browser_shows_the_grade_and_each_photo_beside_its_render(scene, tab):
+    held_out = scene.manifest.scan_cameras[0].model_copy(update={"photo": "photo.jpg"})
+    Image.new("RGB", (160, 120), (0, 200, 0)).save(scene.folder / "photo.jpg")
+    photo, render = report(scene, held_out_cameras=[held_out]).section("photos").all("img")
+    assert share(photo.pixels, (0, 0.8, 0)) == 1 and share(render.pixels, scenes.RED) > 0.005
+    tab.goto((scene.folder / "report.html").as_uri())
+    assert tab.locator("#grade h2").inner_text() == "Grade: poor" and "Weigh box and cup" in tab.inner_text(
+        "#grade"
+    )
+    left, right = (image.bounding_box() for image in tab.locator("#photos img").all())
+    assert left["y"] == right["y"] and left["x"] + left["width"] < right["x"]
+    assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    for width in (1200, 380):
+        tab.set_viewport_size({"width": width, "height": 700})
+        assert tab.evaluate("document.documentElement.scrollWidth") == width

@@ -1,0 +1,30 @@
+"""Join closed meshes, or cut one in two."""
+
+from collections.abc import Sequence
+
+import manifold3d
+import numpy as np
+import trimesh
+
+
+def union(meshes: Sequence[trimesh.Trimesh]) -> trimesh.Trimesh:
+    return _mesh(manifold3d.Manifold.batch_boolean([*map(_manifold, meshes)], manifold3d.OpType.Add))
+
+
+def halves(mesh: trimesh.Trimesh, axis: int, at: float) -> list[trimesh.Trimesh]:
+    """What lies below `at` along an axis, and what lies above."""
+    return [*map(_mesh, _manifold(mesh).split_by_plane(tuple(np.eye(3)[axis]), at)[::-1])]
+
+
+def _manifold(mesh: trimesh.Trimesh) -> manifold3d.Manifold:
+    solid = manifold3d.Manifold(
+        manifold3d.Mesh(np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32))
+    )
+    return manifold3d.Manifold.hull_points(np.array(mesh.vertices)) if solid.is_empty() else solid
+
+
+def _mesh(solid: manifold3d.Manifold) -> trimesh.Trimesh:
+    arrays = solid.to_mesh()
+    return trimesh.Trimesh(
+        np.array(arrays.vert_properties[:, :3], float), np.array(arrays.tri_verts, int), process=False
+    )

@@ -1,0 +1,1 @@
+"""Match a scene to the real robot and the real cameras."""

@@ -1,0 +1,198 @@
+"""Each calibration from end to end: read what the user gave, fit it, and store it in the scene."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scans.formats import read_scan, scan_name
+from reconstruct.scene.manifest import Camera
+from reconstruct.scene.reader import MANIFEST_NAME
+from reconstruct.transforms import invert
+from simbridge.calibration.camera import find_camera
+from simbridge.calibration.color import fit_colors
+from simbridge.calibration.extraction import take_out
+from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness, read_photo, read_shot
+from simbridge.calibration.joints import Posture, read_postures
+from simbridge.calibration.robot import find_robot, judged
+from simbridge.calibration.sources import Source, from_scan, from_scene
+from simbridge.editing.draft import revised
+from simbridge.placement import furnish, standing_at
+from simbridge.robots.description import Description, describe_robot
+from simbridge.robots.importing import install, measured
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import robot_model
+from simbridge.scene import Scene, load_scene
+from simbridge.sensors.framing import resized
+
+logger = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+SAME_SHAPE = 0.02
+
+
+def calibrate_robot(
+    depth: Path, robot: str, joints: str, scene: Path | None, degrees: bool = False, **options: Any
+) -> Figures:
+    description = describe_robot(robot)
+    postures = read_postures(joints, description.tree, degrees)
+    is_scene = (depth / MANIFEST_NAME).is_file()
+    if is_scene and scene is not None and scene.resolve() != depth.resolve():
+        raise InputError(f"{depth} is itself a scene, and is the one that is changed. Leave out --scene.")
+    opened = load_scene(depth) if is_scene else None if scene is None else load_scene(scene)
+    if opened is not None and description.form is not None:
+        measured(description.tree, description.form)  # Refuses now what the scene could not take.
+    if is_scene and opened is not None:
+        source = from_scene(opened, _only(postures, "A scene"))
+    else:
+        scan = read_scan(depth, **options)
+        for warning in scan.warnings:
+            logger.warning(warning)
+        source = from_scan(scan, postures)
+    fit = find_robot(source.sightings(description.tree))
+    figures: Figures = {
+        f"{source.world}_from_base": fit.world_from_base.tolist(),
+        f"base_from_{source.world}": invert(fit.world_from_base).tolist(),
+        "residual_m": fit.residual,
+        "shown": fit.shown,
+        "contradicted": fit.contradicted,
+    }
+    if opened is not None:
+        scene_from_base = _scene_from_world(opened, source) @ fit.world_from_base
+        scanned = _store_robot(opened, description, scene_from_base, fit.residual, source.postures[0])
+        figures |= {"scene_from_base": scene_from_base.tolist(), "taken_out_of_scene": scanned}
+    return figures
+
+
+def calibrate_camera(
+    scene: Path,
+    frame: Path,
+    intrinsics: str,
+    name: str,
+    size: int | None,
+    joints: str | None,
+    degrees: bool = False,
+) -> Figures:
+    shot, opened = read_shot(frame, intrinsics), load_scene(scene)
+    manifest, mount_from_scene = furnish(opened.folder, opened.manifest), np.eye(4)
+    if joints is not None:
+        if manifest.robot is None or manifest.robot.source == "assumed":
+            raise InputError(
+                "A camera on the hand needs the robot's true place. Run `simbridge calibrate robot` first."
+            )
+        model = robot_model(opened.folder, manifest.robot)
+        kinematics, positions = (
+            Kinematics(model),
+            model.tree.positions(_only(read_postures(joints, model.tree, degrees), "One frame")),
+        )
+        base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
+        mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
+    fit = find_camera(opened, shot)
+    cameras = {camera.name: camera for camera in manifest.cameras}
+    camera = Camera(
+        name=name,
+        mount="scene" if joints is None else "tool",
+        mount_from_camera=(mount_from_scene @ fit.scene_from_camera).tolist(),
+        intrinsics=shot.intrinsics.tolist(),
+        width=shot.color.shape[1],
+        height=shot.color.shape[0],
+        calibrated=True,
+        color_map=cameras[name].color_map if name in cameras else None,
+    )
+    cameras[name] = camera = camera if size is None else resized(camera, size)
+    with revised(scene) as draft:
+        draft.change(cameras=list(cameras.values()), robot=manifest.robot)
+    return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.likeness}
+
+
+def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None) -> Figures:
+    """With `intrinsics` each frame is placed by itself. Without, all are from where the camera stands."""
+    opened = load_scene(scene)
+    manifest = furnish(opened.folder, opened.manifest)
+    cameras = {camera.name: camera for camera in manifest.cameras}
+    if name not in cameras:
+        raise unknown_name("camera", name, cameras)
+    if intrinsics is None:
+        renders, photos = zip(
+            *(_from_its_place(opened, cameras[name], frame) for frame in frames), strict=True
+        )
+    else:
+        shots = [read_shot(frame, intrinsics).shrunk() for frame in frames]
+        renders, photos = zip(
+            *((find_camera(opened, shot).render, shot.color) for shot in shots), strict=True
+        )
+    fit = fit_colors(renders, photos)
+    cameras[name] = cameras[name].model_copy(update={"color_map": fit.color_map})
+    with revised(scene) as draft:
+        draft.change(cameras=list(cameras.values()), robot=manifest.robot)
+    return {"error_before": fit.before, "error_after": fit.after, **fit.color_map.model_dump()}
+
+
+def _only(postures: dict[int | None, Posture], what: str) -> Posture:
+    if len(postures) > 1:
+        raise InputError(f"{what} shows one posture, and --joints has {len(postures)}. Give that row alone.")
+    return next(iter(postures.values()))
+
+
+def _scene_from_world(scene: Scene, source: Source) -> np.ndarray:
+    origin, scan = scene.manifest.built_from, source.scan
+    if scan is None:
+        return np.eye(4)
+    same = (origin.scan_name, origin.frames, origin.poses) == (scan_name(scan.path), len(scan), "given")
+    if same and source.world == "scan" and not scan.tracked:
+        return np.array(scene.manifest.scene_from_scan)
+    refusal = InputError(f"{scan.path} has no colour image by which to place it in the scene. Add one.")
+    for view, frame in zip(source.views, map(scan.__getitem__, source.frames), strict=True):
+        try:
+            if frame.color is not None:
+                fit = find_camera(scene, Shot(scan.path, frame.color, frame.color_intrinsics))
+                return fit.scene_from_camera @ invert(view.world_from_camera)
+        except InputError as error:
+            refusal = error
+    raise refusal
+
+
+def _store_robot(
+    scene: Scene, description: Description, scene_from_base: np.ndarray, residual: float, posture: Posture
+) -> bool:
+    """Returns whether the scene showed the robot there, in that posture."""
+    scanned = judged(scene_from_base, from_scene(scene, posture).sightings(description.tree)).sound
+    with revised(scene.folder) as draft:
+        old = draft.manifest.robot
+        same = old is not None and old.model == description.name
+        robot, warnings = install(
+            description, draft.folder, scene_from_base, keep_splats=same and not scanned
+        )
+        robot = standing_at(robot, scene_from_base, "identified").model_copy(update={"residual_m": residual})
+        if scanned:
+            robot = take_out(draft, robot, posture)
+        elif same and old is not None:
+            robot = robot.model_copy(update={"splats": old.splats})
+        draft.warn(*warnings)
+        draft.manifest = furnish(draft.folder, draft.manifest, newcomer=robot)
+    return scanned
+
+
+def _from_its_place(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
+    if camera.mount != "scene" or not camera.calibrated:
+        raise InputError(
+            f"It is not known where {camera.name} took its frames. Give --intrinsics, or for a fixed camera run "
+            "`simbridge calibrate camera` first."
+        )
+    photo, camera = read_photo(frame), resized(camera, SIDE)
+    if abs(photo.shape[1] / photo.shape[0] * camera.height / camera.width - 1) > SAME_SHAPE:
+        raise InputError(
+            f"{frame} has another shape than the images of {camera.name}. Give its frames uncropped."
+        )
+    photo = cv2.resize(photo, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
+    render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
+    if likeness(photo, render) < LEAST_LIKENESS:
+        raise InputError(
+            f"{frame} does not show what {camera.name} sees in the scene. Put the objects where they were "
+            "scanned. If the camera has moved, or its lens bends lines, give --intrinsics."
+        )
+    return render, photo

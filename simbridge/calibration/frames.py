@@ -1,0 +1,52 @@
+"""A real camera's frame, straightened and at a working size, and how like it a render is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.images import BrokenFrameError, ImageFile, read_color
+from reconstruct.scans.intrinsics import given_calibration
+from reconstruct.scans.views import resized
+
+SIDE = 640
+BANDS = (1.5, 8.0)  # Pixels. Finer detail is noise or lost in the render, and coarser is lighting.
+LEAST_LIKENESS = 0.5
+
+
+@dataclass(frozen=True)
+class Shot:
+    path: Path
+    color: np.ndarray  # (H, W, 3) uint8
+    intrinsics: np.ndarray
+
+    def shrunk(self) -> "Shot":
+        return Shot(self.path, *resized(self.color, self.intrinsics, min(SIDE / max(self.color.shape), 1.0)))
+
+
+def read_photo(path: Path) -> np.ndarray:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a colour image from the camera.")
+    try:
+        return read_color(ImageFile(path))
+    except BrokenFrameError as error:
+        raise InputError(f"{error}. Give a colour image from the camera.") from error
+
+
+def read_shot(path: Path, intrinsics: str) -> Shot:
+    color = read_photo(path)
+    size = (color.shape[1], color.shape[0])
+    optics = given_calibration(intrinsics).for_image(size, [size])
+    return Shot(path, optics.straightened(color, smoothly=True), optics.intrinsics())
+
+
+def likeness(photo: np.ndarray, render: np.ndarray) -> float:
+    """The correlation of their detail, with strong edges held down so that one changed thing cannot decide."""
+    details = []
+    for image in (photo, render):
+        grey = image.mean(axis=2, dtype=np.float32)
+        band = np.subtract(*(cv2.GaussianBlur(grey, (0, 0), sigma) for sigma in BANDS))
+        details.append(np.tanh(band / (2 * np.abs(band).mean() + 1e-3)).ravel())
+    return float(details[0] @ details[1] / (np.prod(np.linalg.norm(details, axis=1)) + 1e-9))

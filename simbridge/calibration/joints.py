@@ -1,0 +1,77 @@
+"""Joint angles as a user gives them: a list of numbers, or a table with a row for each frame."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scans.files import number_in, read_lines
+from reconstruct.scene.urdf import Tree
+
+logger = logging.getLogger(__name__)
+
+FRAME_COLUMNS = ("frame", "frame_id", "frame_index", "index", "view")
+IGNORED_COLUMNS = ("nan", "t", "time", "stamp", "timestamp")  # The first is one with no name.
+BEYOND_LIMIT = 0.35  # A real joint may pass its model's limit by a little.
+
+Posture = dict[str, float]
+
+
+def read_postures(given: str, tree: Tree, degrees: bool = False) -> dict[int | None, Posture]:
+    """By frame number. A table without those has its rows under None, -1, -2 and so on, in that order."""
+    fields = given.replace(",", " ").split()
+    inline = bool(fields) and np.isfinite([*map(number_in, fields)]).all()
+    source, lines = ("--joints", [fields]) if inline else (given, read_lines(Path(given).expanduser()))
+    header = lines.pop(0) if lines and any(np.isnan(number_in(f)) and f != "nan" for f in lines[0]) else None
+    names = header or tree.free_joints[: len(lines[0]) if lines else 0]
+    for name in names:
+        if name not in tree.joints and name.lower() not in FRAME_COLUMNS + IGNORED_COLUMNS:
+            raise InputError(f"{source}: {unknown_name('joint', name, tree.free_joints)}")
+    if not lines or any(len(line) != len(names) for line in lines):
+        raise InputError(
+            f"{source} needs rows of {len(names) or 'its'} numbers, for: {', '.join(names or tree.free_joints)}."
+        )
+    if missing := [name for name in tree.free_joints if name not in names]:
+        logger.warning("%s does not give %s, which is taken to be 0.", source, ", ".join(missing))
+    postures: dict[int | None, Posture] = {}
+    for row, line in enumerate(lines):
+        values = dict(zip(names, map(number_in, line), strict=True))
+        frame = next((value for name, value in values.items() if name.lower() in FRAME_COLUMNS), np.nan)
+        key = int(frame) if np.isfinite(frame) else (-row or None)
+        if key in postures:
+            raise InputError(f"{source} lists frame {key} twice. Give one row for each frame.")
+        postures[key] = {
+            n: _checked(tree, n, values[n], degrees, source) for n in tree.free_joints if n in values
+        }
+    return postures
+
+
+def for_frames(postures: dict[int | None, Posture], numbers: Sequence[int]) -> list[Posture | None]:
+    """One row serves every frame. A frame that a numbered table leaves out gets None."""
+    if None not in postures:
+        found = [postures.get(number) for number in numbers]
+        if not any(posture is not None for posture in found):
+            raise InputError(
+                f"--joints has none of the frames' numbers, which run from {min(numbers)} to {max(numbers)}."
+            )
+        return found
+    if len(postures) not in (1, len(numbers)):
+        raise InputError(
+            f"--joints has {len(postures)} rows for {len(numbers)} frames. Add a `frame` column."
+        )
+    return [*postures.values()] * (len(numbers) // len(postures))
+
+
+def _checked(tree: Tree, name: str, value: float, degrees: bool, source: str) -> float:
+    joint = tree.joints[name]
+    turns = joint.kind != "prismatic"
+    position = np.radians(value) if degrees and turns else value
+    slack = BEYOND_LIMIT * (1 if turns else joint.high - joint.low)
+    if not joint.low - slack <= position <= joint.high + slack:
+        advice = "Give radians, or add --degrees." if turns else "Give metres."
+        raise InputError(
+            f"{source} has {name} at {value:g}, and its range is {joint.low:.3g} to {joint.high:.3g}. {advice}"
+        )
+    return float(position)

@@ -1,0 +1,115 @@
+"""`simbridge calibrate`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reconstruct.errors import InputError
+from simbridge.cli.scan_options import with_scan_options
+
+calibrate = typer.Typer(no_args_is_help=True, help="Match a scene to the real robot and its cameras.")
+
+Scene = Annotated[Path, typer.Argument(metavar="SCENE", help="The scene folder, which is changed.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Degrees = Annotated[bool, typer.Option("--degrees", help="The joint angles are in degrees.")]
+CameraName = Annotated[str, typer.Option("--camera", metavar="NAME", help="As in the observation rgb_NAME.")]
+INTRINSICS, JOINTS = "FILE|FX,FY,CX,CY", "FILE.csv|Q1,Q2,..."
+
+
+@calibrate.command()
+@with_scan_options
+def robot(
+    depth: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DEPTH", help="A scene or a scan with the robot in it, or a fixed camera's views."
+        ),
+    ],
+    model: Annotated[
+        str, typer.Option("--robot", metavar="ROBOT", help="panda, a URDF, or a TOML description.")
+    ],
+    joints: Annotated[
+        str, typer.Option(metavar=JOINTS, help="The joint angles: one row, or one for each frame.")
+    ],
+    scene: Annotated[
+        Path | None, typer.Option("--scene", metavar="SCENE", help="Stand the robot in this scene.")
+    ] = None,
+    degrees: Degrees = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Find the robot's base, with no marker, mask or first guess."""
+    from simbridge.calibration.commands import calibrate_robot
+
+    figures = calibrate_robot(depth.expanduser(), model, joints, scene, degrees, **options)
+    finding = (
+        f"The residual is {1000 * figures['residual_m']:.1f} mm. The depth shows {figures['shown']:.0%} of the "
+        f"robot's front, and contradicts {figures['contradicted']:.0%}."
+    )
+    if "taken_out_of_scene" in figures:
+        finding += " It now stands there in the scene"
+        finding += ", and its scanned splats follow its links." if figures["taken_out_of_scene"] else "."
+    _show(figures, finding, as_json)
+
+
+@calibrate.command()
+def camera(
+    scene: Scene,
+    frame: Annotated[Path, typer.Argument(metavar="IMAGE", help="One colour frame from the camera.")],
+    intrinsics: Annotated[str, typer.Option(metavar=INTRINSICS, help="The camera, in that frame's pixels.")],
+    name: CameraName = "fixed",
+    size: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=8, max=8192, help="The longer side of its observations, if not the frame's."
+        ),
+    ] = None,
+    joints: Annotated[
+        str | None,
+        typer.Option(metavar=JOINTS, help="For a camera on the hand: the joint angles at that frame."),
+    ] = None,
+    degrees: Degrees = False,
+    as_json: AsJson = False,
+) -> None:
+    """Place a policy's real camera in the scene."""
+    from simbridge.calibration.commands import calibrate_camera
+
+    if not re.fullmatch(r"\w+", name):
+        raise InputError(f"--camera is {name!r}. Give a name of letters, digits and underscores.")
+    figures = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees)
+    _show(
+        figures,
+        f"The frame and the render from there have a likeness of {figures['likeness']:.2f}, of 1.",
+        as_json,
+    )
+
+
+@calibrate.command()
+def color(
+    scene: Scene,
+    frames: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Frames from the camera.")],
+    name: CameraName = "fixed",
+    intrinsics: Annotated[
+        str | None,
+        typer.Option(metavar=INTRINSICS, help="For frames from other places than the camera's own."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a camera's observations the real camera's colours."""
+    from simbridge.calibration.commands import calibrate_color
+
+    figures = calibrate_color(scene, [frame.expanduser() for frame in frames], name, intrinsics)
+    change = f"from {figures['error_before']:.1f} to {figures['error_after']:.1f} levels of 255"
+    _show(figures, f"On pixels that the fit did not use, the mean error goes {change}.", as_json)
+
+
+def _show(figures: dict[str, Any], finding: str, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(figures, indent=2))
+        return
+    for name in (name for name in figures if "_from_" in name):
+        print(name, *("".join(f"{number:z10.5f}" for number in row) for row in figures[name]), sep="\n")
+    print(finding)

@@ -1,0 +1,46 @@
+"""What `build` and `edit` print of a scene."""
+
+from pathlib import Path
+
+from reconstruct.scene.manifest import Manifest
+from simbridge.grading import grade
+from simbridge.reports.scene_report import REPORT_NAME
+
+OBJECTS_LISTED = 12
+FIXES_LISTED = 3
+
+
+def summary(folder: Path, manifest: Manifest) -> str:
+    quality, objects = manifest.quality, manifest.objects
+    listed = [
+        f"{entry.name}: {' x '.join(f'{100 * side:.1f}' for side in entry.size)} cm"
+        for entry in objects[:OBJECTS_LISTED]
+    ]
+    if len(objects) > OBJECTS_LISTED:
+        listed.append(f"and {len(objects) - OBJECTS_LISTED} more")
+    figures = []
+    if quality.psnr_db is not None:
+        figures.append(f"PSNR {quality.psnr_db:.1f} dB")
+    if quality.aligned_psnr_db is not None:
+        figures.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
+    if quality.median_depth_error_m is not None:
+        figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
+    fate = "never used" if manifest.built_from.hold_out else "used after measuring"
+    if manifest.built_from.splats is not None:
+        fate = "which the splats' own training may have used"
+    frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
+    result = grade(folder, manifest)
+    fixes = [check.fix for check in result.worst_first() if check.fix and check.topic != "build"]
+    sections = {
+        "Scene": [str(folder)],
+        "Objects": listed or ["none"],
+        "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
+        "Fixed": [entry.name for entry in manifest.fixtures],
+        "Grade": [f"{result.level}; `simbridge grade` lists every check", *fixes[:FIXES_LISTED]],
+        "Report": [str(folder / REPORT_NAME)],
+    }
+    return "\n".join(
+        f"{'' if index else label:<10}{line}"
+        for label, lines in sections.items()
+        for index, line in enumerate(lines)
+    )

@@ -1,0 +1,1 @@
+"""Change a stored scene without training it again."""

@@ -1,0 +1,131 @@
+"""Objects that the scene's scan did not show: from a mesh, a URDF or a scan of their own."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import trimesh
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.geometry.bodies import body_of
+from reconstruct.geometry.booleans import union
+from reconstruct.geometry.pieces import convex_pieces
+from reconstruct.models.copies import copy_model
+from reconstruct.models.painting import dots_on
+from reconstruct.models.shapes import link_meshes, read_meshes
+from reconstruct.pipeline import build
+from reconstruct.records import beside
+from reconstruct.scene.manifest import Part, Physical, SceneObject
+from reconstruct.scene.reader import MANIFEST_NAME, read_convex_pieces, read_manifest
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.urdf import Tree, numbers_of, read_urdf
+from reconstruct.scene.writer import write_object
+from reconstruct.splats.ply import write_ply
+from reconstruct.transforms import rigid, transform_points
+from simbridge.editing.draft import Draft
+from simbridge.editing.forms import Addition
+from simbridge.editing.reshaping import SOLE_M, store
+from simbridge.editing.values import checked_joints, rehomed
+
+SPLATS = 12_000
+SIZE_RANGE_M = (0.003, 3.0)
+Z_FROM_Y = rigid([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+
+
+def added(draft: Draft, order: Addition, file: Path) -> SceneObject:
+    """Write its files, and return its entry, which is yet to be placed. Paths are relative to `file`."""
+    if order.mesh is not None:
+        path = beside(file, order.mesh)
+        lying = order.up == "y" or (order.up is None and path.suffix.lower() in (".glb", ".gltf"))
+        turn = (Z_FROM_Y if lying else np.eye(4)) @ np.diag([*[order.scale or 1.0] * 3, 1])
+        return _from_meshes(
+            draft, order.name, [mesh.apply_transform(turn) for mesh in read_meshes(path)], path
+        )
+    if order.urdf is not None:
+        return _from_urdf(draft, order, read_urdf(beside(file, order.urdf)))
+    path = beside(file, str(order.scan))
+    if (path / MANIFEST_NAME).is_file():
+        return _from_scene(draft, order, path, path)
+    with tempfile.TemporaryDirectory() as folder:
+        return _from_scene(
+            draft, order, build(path, Path(folder, "scene"), draft.manifest.built_from.quality), path
+        )
+
+
+def _from_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], source: Path) -> SceneObject:
+    low, high = trimesh.util.concatenate(meshes).bounds
+    _check_size(high - low, source)
+    meshes = [mesh.apply_translation((0, 0, -low[2])) for mesh in meshes]
+    mesh = trimesh.Trimesh(
+        *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
+    )
+    if mesh.is_watertight:
+        mesh.fix_normals()
+    pieces = convex_pieces(mesh, SOLE_M)
+    solid = mesh if mesh.is_volume else union([trimesh.Trimesh(*piece) for piece in pieces.hulls])
+    body = replace(body_of(solid, pieces.hulls, np.eye(4)), coarse=pieces.coarse)
+    return store(draft, name, body, dots_on(meshes, SPLATS).splats(np.eye(4), draft.manifest.light))
+
+
+def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
+    """Its frame stays that of its base link. Without joints that move, it is one rigid body all the same."""
+    joints = checked_joints(tree, order.name, order.joints)
+    poses, looks = tree.base_from_links(joints), {link: link_meshes(tree, link) for link in tree.links}
+    posed = [mesh.copy().apply_transform(poses[link]) for link, meshes in looks.items() for mesh in meshes]
+    if not any(link.find("collision") is not None for link in tree.links.values()):
+        raise InputError(f"No link of {tree.path} has a <collision> shape. Add one, or give its mesh.")
+    _check_size(trimesh.util.concatenate(posed).extents, tree.path)
+    draft.claim(order.name)
+    with tempfile.TemporaryDirectory() as scratch:
+        urdf = Path(scratch, "object.urdf")
+        draft.warn(*copy_model(tree, urdf, tree.links))
+        copy, pieces = read_urdf(urdf), []
+        for link, element in copy.links.items():
+            for mesh in element.findall("collision/geometry/mesh"):
+                corners = read_convex_pieces(urdf.parent / mesh.attrib["filename"])
+                pieces += [
+                    trimesh.convex.convex_hull(transform_points(poses[link], each)) for each in corners
+                ]
+        mass = sum(
+            numbers_of(link, "inertial/mass", "value", "0", tree.path)[0] for link in copy.links.values()
+        )
+        solid, hulls = union(pieces), [Triangles(piece.vertices, piece.faces) for piece in pieces]
+        body = body_of(solid, hulls, np.eye(4), *[mass / solid.volume] * bool(mass > 0))
+        dots = {link: dots_on(meshes, SPLATS // 2) for link, meshes in looks.items()}
+        base, *others = (dots[link].splats(poses[link], draft.manifest.light) for link in tree.links)
+        if not tree.free_joints:
+            return store(
+                draft, order.name, body, dots_on(posed, SPLATS).splats(np.eye(4), draft.manifest.light)
+            )
+        entry = write_object(draft.folder, order.name, body, base)
+        home = (draft.folder / entry.urdf).parent
+        shutil.copytree(scratch, home, dirs_exist_ok=True)
+    parts = []
+    for number, (link, splats) in enumerate(zip(list(tree.links)[1:], others, strict=True), start=1):
+        write_ply(path := home / "links" / f"{number}.ply", splats)
+        name = path.relative_to(draft.folder).as_posix()
+        parts.append(Part(link=link, object_from_part=poses[link].tolist(), splats=name))
+    total = Physical[float](value=float(mass))
+    return entry.model_copy(update={"kind": "articulated", "parts": parts, "joints": joints, "mass": total})
+
+
+def _from_scene(draft: Draft, order: Addition, scene: Path, source: Path) -> SceneObject:
+    """By default its first object, which is the largest that was scanned."""
+    entries = {entry.name: entry for entry in read_manifest(scene).objects}
+    if not entries:
+        raise InputError(f"{source} shows no movable object. Scan it from all sides, alone on a table.")
+    if order.object is not None and order.object not in entries:
+        raise InputError(f"In {source}: {unknown_name('object', order.object, entries)}")
+    draft.claim(order.name)
+    return rehomed(entries[order.object or next(iter(entries))], scene, draft.folder, order.name)
+
+
+def _check_size(size: np.ndarray, source: Path) -> None:
+    if not SIZE_RANGE_M[0] < size.max() < SIZE_RANGE_M[1]:
+        raise InputError(
+            f"{source} would be {size.max():.3g} m long. Lengths are in metres: for a mesh in millimetres give scale = 0.001."
+        )
+    if size.min() < 1e-4:
+        raise InputError(f"{source} is flat. Give it a thickness.")

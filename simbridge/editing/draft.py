@@ -1,0 +1,121 @@
+"""A copy of a scene that is being changed. It takes the scene's place whole, or not at all."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.scene.reader import MANIFEST_NAME, read_manifest
+from reconstruct.scene.writer import write_urdf
+from reconstruct.staging import adopt, staged_folder
+from simbridge.finishing import finish
+from simbridge.reports.scene_report import REPORT_NAME
+
+
+class Draft:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    @property
+    def entries(self) -> dict[str, SceneObject]:
+        """The objects and the fixtures."""
+        return {entry.name: entry for entry in self.manifest.objects + self.manifest.fixtures}
+
+    def entry(self, name: str) -> SceneObject:
+        if name not in self.entries:
+            raise unknown_name("object", name, self.entries)
+        return self.entries[name]
+
+    def is_gone(self, name: str) -> bool:
+        """Whether an earlier edit took the name away, so that the same file can be applied again."""
+        return name not in self.entries and name in self.manifest.former_names
+
+    def claim(self, name: str) -> None:
+        """Case is ignored, as it is by the file systems of macOS and Windows."""
+        if name.casefold() in map(str.casefold, self.entries):
+            raise InputError(
+                f"There is already an object called {name}. Choose another name, or drop that one."
+            )
+
+    def change(self, **fields: Any) -> None:
+        self.manifest = self.manifest.model_copy(update=fields)
+
+    def put(self, entry: SceneObject, replacing: str | None = None, fixed: bool | None = None) -> None:
+        """Enter an object, in the place of the one called `replacing`, or of its namesake."""
+        old = replacing or entry.name
+        if fixed is None:
+            fixed = any(each.name == old for each in self.manifest.fixtures)
+        for field, belongs in (("objects", not fixed), ("fixtures", fixed)):
+            listed = [entry if each.name == old else each for each in getattr(self.manifest, field)]
+            others = [each for each in listed if each is not entry]
+            self.change(
+                **{field: (listed if len(others) < len(listed) else [*others, entry]) if belongs else others}
+            )
+        if old != entry.name:
+            self.change(former_names=sorted({*self.manifest.former_names, old}))
+        if entry.kind == "rigid":
+            write_urdf(self.folder / entry.urdf, entry)
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(home_of(self.folder, self.entry(name)))
+        self.change(
+            objects=[each for each in self.manifest.objects if each.name != name],
+            fixtures=[each for each in self.manifest.fixtures if each.name != name],
+            former_names=sorted({*self.manifest.former_names, name}),
+        )
+
+    def warn(self, *warnings: str) -> None:
+        self.manifest = self.manifest.warned(*warnings)
+
+
+def home_of(folder: Path, entry: SceneObject) -> Path:
+    """The folder that holds an object's files, and no other's."""
+    home = Path(entry.urdf).parent
+    if (
+        len(home.parts) != 2
+        or home.parts[0] != "objects"
+        or not all(Path(n).is_relative_to(home) for n in entry.files())
+    ):
+        raise InputError(
+            f"The files of {entry.name} are not in one folder under objects/. Build the scene again."
+        )
+    return folder / home
+
+
+@contextmanager
+def revised(scene: Path, out: Path | None = None) -> Iterator[Draft]:
+    """Yield a draft of `scene`, which then gets a new report and replaces it, or becomes `out`."""
+    scene = scene.expanduser().resolve()
+    manifest = read_manifest(scene)
+    if out is None and Path.cwd().resolve().is_relative_to(scene):
+        raise InputError(f"{scene} is the current folder, and cannot be replaced. Run this from outside it.")
+    ours = adopt(
+        scene,
+        "scene",
+        [MANIFEST_NAME, REPORT_NAME, *manifest.files(), *_model_files(scene, manifest)],
+        out is None,
+    )
+    with staged_folder(out or scene, "scene") as folder:
+        for name in ours:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(scene / name, folder / name)
+        draft = Draft(folder, manifest)
+        yield draft
+        draft.manifest = finish(folder, draft.manifest)
+
+
+def _model_files(scene: Path, manifest: Manifest) -> list[str]:
+    """Those that only a URDF names."""
+    homes = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
+    if manifest.robot is not None and manifest.robot.description is not None:
+        homes.append(Path(manifest.robot.description).parent)
+    found = (
+        path
+        for home in homes
+        for pattern in ("*.urdf", "links/*.obj")
+        for path in (scene / home).glob(pattern)
+    )
+    return [path.relative_to(scene).as_posix() for path in found]

@@ -1,0 +1,132 @@
+"""Merge objects, or split one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import trimesh
+
+from cuda_kernels.gaussians import Gaussians, concatenate
+from reconstruct.errors import InputError
+from reconstruct.geometry.bodies import body_of
+from reconstruct.geometry.booleans import halves, union
+from reconstruct.geometry.pieces import coarse_warning, convex_pieces, hull_of
+from reconstruct.models.painting import dots_on
+from reconstruct.scene.manifest import Physical, SceneObject, Source
+from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.writer import RigidBody, write_object
+from reconstruct.splats.colors import colors_at, rows_of
+from reconstruct.splats.discs import discs
+from reconstruct.splats.ply import read_ply
+from reconstruct.splats.rotation import moved
+from reconstruct.transforms import invert, rigid, transform_points
+from simbridge.editing.draft import Draft
+from simbridge.editing.forms import Merge, Split
+
+SOLE_M = 0.0015
+THINNEST_M = 0.002
+CUT_DOTS = 8000  # Over a whole half.
+
+
+def merge(draft: Draft, order: Merge) -> None:
+    names = [name for name in dict.fromkeys(order.objects) if not draft.is_gone(name)]
+    entries = [_rigid(draft, name, "merged") for name in names]
+    if len(entries) < 2:
+        return
+    frame = np.array(min(entries, key=lambda entry: entry.scene_from_object[2][3]).scene_from_object)
+    poses = [invert(frame) @ np.array(entry.scene_from_object) for entry in entries]
+    meshes, pieces, splats = [], [], []
+    for entry, pose in zip(entries, poses, strict=True):
+        meshes.append(trimesh.Trimesh(*read_triangles(draft.folder / entry.mesh)).apply_transform(pose))
+        pieces += [
+            hull_of(transform_points(pose, each))
+            for each in read_convex_pieces(draft.folder / entry.collision)
+        ]
+        splats.append(moved(read_ply(draft.folder / entry.splats), pose))
+    body = _with_masses_of(body_of(union(meshes), pieces, frame), entries, poses)
+    for name in names:
+        draft.remove(name)
+    entry = store(draft, order.name, replace(body, unseen=_worst_seen(entries).unseen), concatenate(splats))
+    source: Source = "measured" if all(each.mass.source == "measured" for each in entries) else "assumed"
+    kept = {"friction": entries[0].friction, "restitution": entries[0].restitution}
+    draft.put(
+        entry.model_copy(update=kept | {"mass": Physical[float](value=entry.mass.value, source=source)})
+    )
+
+
+def split(draft: Draft, order: Split) -> None:
+    if draft.is_gone(order.object) or set(order.names) <= set(draft.entries):
+        return
+    entry, axis = _rigid(draft, order.object, "split"), "xyz".index(order.axis)
+    whole, splats = (
+        trimesh.Trimesh(*read_triangles(draft.folder / entry.mesh)),
+        read_ply(draft.folder / entry.splats),
+    )
+    low, high = whole.bounds[:, axis]
+    at = (low + high) / 2 if order.at is None else order.at
+    if not low + THINNEST_M < at < high - THINNEST_M:
+        raise InputError(
+            f"{entry.name} spans {low:.3f} to {high:.3f} m along {order.axis}. Give `at` within that."
+        )
+    draft.remove(entry.name)
+    beyond = splats.means.numpy()[:, axis] > at
+    for name, mesh, own in zip(order.names, halves(whole, axis, at), (~beyond, beyond), strict=True):
+        part = _with_cut_face(rows_of(splats, own), mesh, axis, at)
+        floor = rigid(None, (0, 0, mesh.bounds[0, 2]))
+        pieces = convex_pieces(mesh.apply_transform(invert(floor)), SOLE_M)
+        body = body_of(mesh, pieces.hulls, entry.scene_from_object @ floor, entry.mass.value / whole.volume)
+        made = store(
+            draft, name, replace(body, coarse=pieces.coarse, unseen=entry.unseen), moved(part, invert(floor))
+        )
+        draft.put(made.model_copy(update={"friction": entry.friction, "restitution": entry.restitution}))
+
+
+def store(draft: Draft, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
+    """Write a new object's files, with its origin moved to the middle of its underside."""
+    draft.claim(name)
+    low, high = body.mesh.vertices.min(axis=0), body.mesh.vertices.max(axis=0)
+    origin = np.array([*(low + high)[:2] / 2, low[2]])
+    mesh, *pieces = (
+        each._replace(vertices=each.vertices - origin) for each in (body.mesh, *body.convex_pieces)
+    )
+    body = replace(
+        body,
+        scene_from_object=body.scene_from_object @ rigid(None, origin),
+        mesh=mesh,
+        convex_pieces=pieces,
+        center_of_mass=body.center_of_mass - origin,
+    )
+    draft.warn(*[coarse_warning(name)] * body.coarse)
+    return write_object(draft.folder, name, body, moved(splats, rigid(None, -origin)))
+
+
+def _rigid(draft: Draft, name: str, done: str) -> SceneObject:
+    if (entry := draft.entry(name)).kind != "rigid":
+        raise InputError(f"{name} has joints, so it cannot be {done}. Change its URDF, and add it again.")
+    return entry
+
+
+def _worst_seen(entries: Sequence[SceneObject]) -> SceneObject:
+    return max(entries, key=lambda entry: -1 if entry.unseen is None else entry.unseen.share)
+
+
+def _with_masses_of(
+    body: RigidBody, entries: Sequence[SceneObject], poses: Sequence[np.ndarray]
+) -> RigidBody:
+    masses = np.array([entry.mass.value for entry in entries])
+    centres = np.array(
+        [transform_points(p, np.array(e.center_of_mass.value)) for e, p in zip(entries, poses, strict=True)]
+    )
+    centre, inertia = np.average(centres, axis=0, weights=masses), np.zeros((3, 3))
+    for entry, pose, arm in zip(entries, poses, centres - centre, strict=True):
+        inertia += pose[:3, :3] @ entry.inertia.value @ pose[:3, :3].T
+        inertia += entry.mass.value * (arm @ arm * np.eye(3) - np.outer(arm, arm))
+    return replace(body, mass=float(masses.sum()), center_of_mass=centre, inertia=inertia)
+
+
+def _with_cut_face(splats: Gaussians, mesh: trimesh.Trimesh, axis: int, at: float) -> Gaussians:
+    points, normals, _, spacing = dots_on([mesh], CUT_DOTS)
+    cut = np.abs(points[:, axis] - at) < 1e-5
+    return concatenate(
+        [splats, discs(points[cut], normals[cut], colors_at(splats, points[cut]), 0.65 * spacing)]
+    )

@@ -1,0 +1,90 @@
+"""Give an object another name or place, or the physical values that its user measured."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scene.manifest import Physical, SceneObject
+from reconstruct.scene.reader import read_triangles
+from reconstruct.scene.urdf import Tree, read_urdf
+from reconstruct.transforms import about_z, rigid, transform_points
+from simbridge.editing.draft import Draft, home_of
+from simbridge.editing.forms import Placed, Surface, Values
+from simbridge.poses import heading
+
+
+def apply_values(draft: Draft, entry: SceneObject, given: Values) -> None:
+    changes, jointed = measured_surface(given), entry.kind == "articulated"
+    if given.mass is not None:
+        ratio = given.mass / entry.mass.value
+        inertia = entry.inertia.model_copy(update={"value": np.multiply(entry.inertia.value, ratio).tolist()})
+        changes |= {"mass": Physical[float](value=given.mass, source="measured"), "inertia": inertia}
+        if jointed:
+            _scale_masses(draft.folder / entry.urdf, ratio)
+    if given.joints and not jointed:
+        raise InputError(f"{entry.name} has no joints. Leave out `joints`.")
+    if given.joints:
+        tree = read_urdf(draft.folder / entry.urdf)
+        changes["joints"] = checked_joints(tree, entry.name, entry.joints | given.joints)
+        poses = tree.base_from_links(changes["joints"])
+        changes["parts"] = [
+            p.model_copy(update={"object_from_part": poses[p.link].tolist()}) for p in entry.parts
+        ]
+    pose = np.array(entry.scene_from_object)
+    lowest = transform_points(pose, read_triangles(draft.folder / entry.mesh).vertices)[:, 2].min()
+    changes["scene_from_object"] = placed(pose, given, pose[2, 3] - lowest).tolist()
+    if jointed and given.fixed is not None:
+        changes["anchored"] = given.fixed
+    draft.put(entry.model_copy(update=changes), fixed=False if jointed else given.fixed)
+
+
+def measured_surface(given: Surface) -> dict[str, Any]:
+    values = {"friction": given.friction, "restitution": given.restitution}
+    return {name: Physical[float](value=v, source="measured") for name, v in values.items() if v is not None}
+
+
+def placed(pose: np.ndarray, given: Placed, above_underside: float = 0.0) -> np.ndarray:
+    """A position is that of the underside, which with two numbers is on the main support."""
+    turn = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - heading(pose[:3, 0])
+    place = (
+        pose[:3, 3] if given.position is None else np.add([*given.position, 0][:3], (0, 0, above_underside))
+    )
+    return rigid(about_z(turn) @ pose[:3, :3], place)
+
+
+def checked_joints(tree: Tree, name: str, given: Mapping[str, float]) -> dict[str, float]:
+    """A position for each free joint."""
+    for joint, position in given.items():
+        if joint not in tree.free_joints:
+            raise unknown_name(f"joint of {name}", joint, tree.free_joints)
+        low, high = tree.joints[joint].low, tree.joints[joint].high
+        if not low <= position <= high:
+            raise InputError(
+                f"{joint} of {name} is {position:g}. Give {low:g} to {high:g}, in radians or metres."
+            )
+    return {joint: position for joint, position in tree.positions(given).items() if joint in tree.free_joints}
+
+
+def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
+    """Copy an object's files from one scene folder to another, or the same, under `name`."""
+    old = home_of(source, entry)
+    shutil.copytree(old, target / "objects" / name)
+
+    def moved(file: str) -> str:
+        return f"objects/{name}/{(source / file).relative_to(old).as_posix()}"
+
+    files = {field: moved(getattr(entry, field)) for field in ("splats", "mesh", "collision", "urdf")}
+    parts = [part.model_copy(update={"splats": moved(part.splats)}) for part in entry.parts]
+    return entry.model_copy(update={"name": name, "parts": parts, **files})
+
+
+def _scale_masses(urdf: Path, ratio: float) -> None:
+    document = ElementTree.parse(urdf)
+    for element in (*document.iterfind("link/inertial/mass"), *document.iterfind("link/inertial/inertia")):
+        element.attrib = {name: repr(ratio * float(value)) for name, value in element.attrib.items()}
+    document.write(urdf, encoding="utf-8", xml_declaration=True)

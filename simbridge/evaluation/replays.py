@@ -1,0 +1,56 @@
+"""An episode as a small file. Its seed and its actions repeat it in the same scene."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, ValidationError
+
+from reconstruct.errors import InputError
+from reconstruct.scene.manifest import Record
+from simbridge.physics.actions import ACTION_SIZE
+from simbridge.sensors.snapshots import Snapshot
+from simbridge.simulation import Simulation
+
+logger = logging.getLogger(__name__)
+
+
+class Replay(Record):
+    format_version: Literal[1] = 1
+    policy: str
+    task: str
+    task_version: int
+    target: str | None
+    seed: int = Field(ge=0)
+    success: bool
+    actions: list[Annotated[list[float], Field(min_length=ACTION_SIZE, max_length=ACTION_SIZE)]] = Field(
+        min_length=1
+    )
+
+
+def read_replay(path: Path) -> Replay:
+    advice = "Give a file from the replays/ folder that `simbridge eval` writes."
+    try:
+        return Replay.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("format_version",):
+            raise InputError(
+                f"{path} has another format_version than 1. If a newer simbridge wrote it, upgrade."
+            ) from error
+        raise InputError(f"{path} is not an episode. {advice}") from error
+
+
+def moments_of(replay: Replay, env: Simulation) -> list[Snapshot]:
+    env.reset(seed=replay.seed)
+    moments = [env.snapshot()]
+    for action in replay.actions:
+        *_, info = env.advance(np.array(action))
+        moments.append(env.snapshot())
+    if info["is_success"] != replay.success or env.task.version != replay.task_version:
+        logger.warning(
+            "The episode does not end as it did. The scene, the task or the machine has changed since."
+        )
+    return moments

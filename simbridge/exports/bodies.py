@@ -1,0 +1,116 @@
+"""A scene as the list of painted bodies that every mesh format is written from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import trimesh
+
+from reconstruct.models.shapes import link_meshes
+from reconstruct.scene.manifest import Manifest, SceneObject, Support
+from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.urdf import Joint, numbers_of, origin_of, read_urdf
+from reconstruct.splats.ply import read_ply
+from reconstruct.splats.rotation import moved
+from reconstruct.transforms import invert
+from simbridge.exports.textures import Painted, painted
+
+OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
+
+
+@dataclass(frozen=True)
+class Inertial:
+    mass: float
+    centre: np.ndarray
+    inertia: np.ndarray  # (3, 3), about the centre, in the body's axes
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    name: str
+    scene_from_body: np.ndarray
+    surface: Support | SceneObject  # Has its friction and restitution.
+    look: Painted | None
+    pieces: list[Triangles]  # Convex.
+    shell: Triangles | None = None  # What collides as a mesh, in place of pieces.
+    inertial: Inertial | None = None  # None for what never moves.
+    parent: "Body | None" = None
+    joint: Joint | None = None  # From its parent.
+    position: float = 0.0  # Of the joint.
+    anchored: bool = False
+
+
+def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
+    """Each comes after its parent, and no two have one name."""
+    splats, found = read_ply(folder / manifest.background.splats), []
+    for support in manifest.supports:
+        pose = np.array(support.scene_from_support)
+        box = trimesh.creation.box(support.size).apply_translation((0, 0, -support.size[2] / 2))
+        found.append(
+            Body(
+                support.name, pose, support, painted(_plain(box), moved(splats, invert(pose))), [_plain(box)]
+            )
+        )
+    if manifest.background.collision is not None:
+        shell = read_triangles(folder / manifest.background.collision)
+        found.append(Body("background", np.eye(4), manifest.supports[0], painted(shell, splats), [], shell))
+    taken = {entry.name for entry in manifest.objects + manifest.fixtures}
+    found = [replace(body, name=f"{body.name} (fixed)") if body.name in taken else body for body in found]
+    found += [replace(_rigid(folder, entry), inertial=None) for entry in manifest.fixtures]
+    for entry in manifest.objects:
+        found += [_rigid(folder, entry)] if entry.kind == "rigid" else _links(folder, entry)
+    return found
+
+
+def hulls_in(path: Path) -> list[Triangles]:
+    return [_plain(trimesh.convex.convex_hull(corners)) for corners in read_convex_pieces(path)]
+
+
+def _plain(mesh: trimesh.Trimesh) -> Triangles:
+    return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
+
+
+def _rigid(folder: Path, entry: SceneObject) -> Body:
+    look = painted(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
+    inertial = Inertial(entry.mass.value, np.array(entry.center_of_mass.value), np.array(entry.inertia.value))
+    pose = np.array(entry.scene_from_object)
+    return Body(entry.name, pose, entry, look, hulls_in(folder / entry.collision), inertial=inertial)
+
+
+def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
+    tree, made = read_urdf(folder / entry.urdf), dict[str, Body]()
+    files = {tree.base: entry.splats} | {part.link: part.splats for part in entry.parts}
+    joints, positions = {joint.child: joint for joint in tree.joints.values()}, tree.positions(entry.joints)
+    for link, pose in tree.base_from_links(entry.joints).items():
+        element, joint, meshes = tree.links[link], joints.get(link), link_meshes(tree, link)
+        frame = origin_of(next(element.iter("inertial")), tree.path)
+        mass = numbers_of(element, "inertial/mass", "value", "0", tree.path)[0]
+        names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
+        inertia = np.reshape(
+            [numbers_of(element, "inertial/inertia", name, "0", tree.path) for name in names], (3, 3)
+        )
+        shapes = (
+            tree.path.parent / mesh.attrib["filename"] for mesh in element.findall("collision/geometry/mesh")
+        )
+        made[link] = Body(
+            entry.name if joint is None else f"{entry.name}/{link}",
+            entry.scene_from_object @ pose,
+            entry,
+            painted(
+                Triangles(
+                    *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
+                ),
+                read_ply(folder / files[link]),
+            )
+            if meshes
+            else None,
+            [hull for path in shapes for hull in hulls_in(path)],
+            inertial=Inertial(float(mass), frame[:3, 3], frame[:3, :3] @ inertia @ frame[:3, :3].T),
+            parent=None if joint is None else made[joint.parent],
+            joint=joint,
+            position=0.0 if joint is None else positions.get(joint.name, 0.0),
+            anchored=entry.anchored and joint is None,
+        )
+        yield made[link]

@@ -1,0 +1,179 @@
+"""MuJoCo's MJCF."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial import ConvexHull
+from scipy.spatial.transform import Rotation
+
+from reconstruct.models.shapes import subdivided
+from reconstruct.scene.manifest import Camera, Manifest
+from reconstruct.scene.triangles import Triangles
+from reconstruct.transforms import invert, transform_points
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
+from simbridge.exports.textures import Painted
+
+# MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
+PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
+LEAST_INERTIA = 1e-10
+
+
+def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
+    (out / "assets").mkdir()
+    root = Element("mujoco", model=manifest.built_from.scan_name)
+    SubElement(root, "compiler", angle="radian", assetdir="assets", balanceinertia="true")
+    SubElement(SubElement(root, "option", cone="elliptic"), "flag", multiccd="enable")
+    SubElement(
+        SubElement(root, "visual"),
+        "headlight",
+        ambient="0.7 0.7 0.7",
+        diffuse="0.15 0.15 0.15",
+        specular="0 0 0",
+    )
+    assets, world, equalities = (SubElement(root, tag) for tag in ("asset", "worldbody", "equality"))
+    bodies, elements = bodies_of(scene, manifest), dict[Body, Element]()
+    for number, body in enumerate(bodies):
+        pose = (
+            body.scene_from_body
+            if body.parent is None
+            else invert(body.parent.scene_from_body) @ body.scene_from_body
+        )
+        element = SubElement(
+            world if body.parent is None else elements[body.parent], "body", _at(pose), name=body.name
+        )
+        elements[body] = element
+        _add_motion(element, body, equalities)
+        if body.look is not None:
+            _add_look(element, assets, body.look, f"look_{number}", out / "assets")
+        pieces = (
+            [piece.vertices for piece in body.pieces]
+            if body.shell is None
+            else _patches(body.shell, manifest, bodies)
+        )
+        # PyBullet multiplies two frictions, and MuJoCo takes the larger.
+        friction = _text([body.surface.friction.value * manifest.supports[0].friction.value, 0.005, 0.0001])
+        for count, corners in enumerate(pieces):
+            SubElement(
+                assets,
+                "mesh",
+                name=(name := f"piece_{number}_{count}"),
+                vertex=_text(corners),
+                inertia="convex",
+            )
+            priority = str(int(body.inertial is not None))
+            SubElement(
+                element, "geom", type="mesh", mesh=name, group="3", friction=friction, priority=priority
+            )
+    to_lamp = np.array([0, 0, 1] if manifest.light is None else manifest.light.to_lamp)
+    SubElement(
+        world,
+        "light",
+        directional="true",
+        pos=_text(3 * to_lamp),
+        dir=_text(-to_lamp),
+        diffuse="0.3 0.3 0.3",
+        specular="0 0 0",
+    )
+    world.extend(_camera(camera) for camera in manifest.cameras if camera.mount == "scene")
+    if manifest.robot is not None:
+        SubElement(world, "site", _at(np.array(manifest.robot.scene_from_base)), name="robot_base", group="4")
+    ElementTree.indent(root)
+    ElementTree.ElementTree(root).write(out / "scene.xml", encoding="utf-8")
+    return out / "scene.xml"
+
+
+def _text(numbers: ArrayLike) -> str:
+    return " ".join(f"{number:.8g}" for number in np.ravel(numbers))
+
+
+def _at(pose: np.ndarray) -> dict[str, str]:
+    return {
+        "pos": _text(pose[:3, 3]),
+        "quat": _text(Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)),
+    }
+
+
+def _add_motion(element: Element, body: Body, equalities: Element) -> None:
+    if body.inertial is None:
+        return
+    inertia = (body.inertial.inertia + LEAST_INERTIA * np.eye(3))[(0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)]
+    SubElement(
+        element,
+        "inertial",
+        pos=_text(body.inertial.centre),
+        mass=_text(body.inertial.mass),
+        fullinertia=_text(inertia),
+    )
+    joint, prefix = body.joint, f"{body.surface.name}/"
+    if joint is None and not body.anchored:
+        SubElement(element, "freejoint", name=body.name)
+    if joint is None or joint.kind == "fixed":
+        return
+    limits = {} if joint.kind == "continuous" else {"range": _text([joint.low, joint.high])}
+    kind = "slide" if joint.kind == "prismatic" else "hinge"
+    motion = {"axis": _text(joint.axis), "ref": _text(body.position), "frictionloss": _text(joint.friction)}
+    SubElement(element, "joint", motion | limits, name=prefix + joint.name, type=kind)
+    if joint.mimic is not None:  # MuJoCo counts both from where they start, so the offset drops out.
+        rule = _text([0, joint.mimic.multiplier, 0, 0, 0])
+        SubElement(
+            equalities, "joint", joint1=prefix + joint.name, joint2=prefix + joint.mimic.leader, polycoef=rule
+        )
+
+
+def _add_look(element: Element, assets: Element, look: Painted, name: str, folder: Path) -> None:
+    look.image.save(folder / f"{name}.png")
+    with (folder / f"{name}.obj").open("w") as file:
+        np.savetxt(file, look.corners, fmt="v %.5f %.5f %.5f")
+        np.savetxt(file, look.uv, fmt="vt %.6f %.6f")
+        np.savetxt(file, np.arange(1, len(look.uv) + 1).repeat(2).reshape(-1, 6), fmt="f %d/%d %d/%d %d/%d")
+    SubElement(assets, "texture", name=name, type="2d", file=f"{name}.png")
+    SubElement(assets, "material", name=name, texture=name, specular="0")
+    SubElement(assets, "mesh", name=name, file=f"{name}.obj", inertia="shell")
+    SubElement(
+        element, "geom", type="mesh", mesh=name, material=name, contype="0", conaffinity="0", group="2"
+    )
+
+
+def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> list[np.ndarray]:
+    """The corners of each. One that would cut into an object is left out."""
+    low, high = np.array([manifest.workspace.low, manifest.workspace.high]) + PATCH_REACH_M * np.array(
+        [[-1], [1]]
+    )
+    side, corners = max(PATCH_SIDE_M, float((high - low).max()) / 25), shell.vertices[shell.faces]
+    near = ((corners.max(axis=1) > low) & (corners.min(axis=1) < high)).all(axis=1)
+    vertices, faces = subdivided(shell.vertices, shell.faces[near], side)
+    corners = vertices[faces]
+    normals = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
+    kept = ((corners.mean(axis=1) > low) & (corners.mean(axis=1) < high)).all(axis=1)
+    kept &= np.linalg.norm(normals, axis=1) > 1e-6
+    corners, normals = corners[kept], normals[kept] / np.linalg.norm(normals[kept], axis=1, keepdims=True)
+    slabs = np.concatenate([corners, corners - PATCH_THICKNESS_M * normals[:, None]], axis=1)
+    cells = np.floor(corners.mean(axis=1) / side) @ (1, 1e3, 1e6)
+    moving = [
+        transform_points(b.scene_from_body, piece.vertices)
+        for b in bodies
+        if b.inertial
+        for piece in b.pieces
+    ]
+    objects, found = np.concatenate([np.zeros((0, 3)), *moving]), []
+    for cell in np.unique(cells):
+        hull = ConvexHull(slabs[cells == cell].reshape(-1, 3), qhull_options="QJ")
+        if not (objects @ hull.equations[:, :3].T + hull.equations[:, 3] < 0).all(axis=1).any():
+            found.append(hull.points[hull.vertices])
+    return found
+
+
+def _camera(camera: Camera) -> Element:
+    """The size of its pixels is arbitrary. Its principal point is counted from the middle, the other way."""
+    (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
+    lens = {
+        "resolution": f"{camera.width} {camera.height}",
+        "sensorsize": _text([camera.width / 1e5, camera.height / 1e5]),
+        "focalpixel": _text([fx, fy]),
+        "principalpixel": _text([(camera.width - 1) / 2 - cx, (camera.height - 1) / 2 - cy]),
+    }
+    return Element("camera", _at(camera.mount_from_camera @ OPENCV_FROM_OPENGL) | lens, name=camera.name)

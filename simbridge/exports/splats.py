@@ -1,0 +1,36 @@
+"""The whole scene's splats for web viewers, as PlayCanvas's compressed PLY, with y down as those expect."""
+
+from pathlib import Path
+
+import numpy as np
+from gsplat import export_splats
+
+from cuda_kernels.gaussians import concatenate
+from reconstruct.scene.manifest import Manifest
+from reconstruct.splats.colors import rows_of
+from reconstruct.splats.rotation import moved
+from reconstruct.splats.shading import Shading
+from reconstruct.transforms import rigid
+from simbridge.scene import load_scene
+from simbridge.sensors.scene_splats import with_parts
+
+DOWN_FROM_UP = rigid([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+
+
+def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
+    bodies = load_scene(scene, "cpu").splats
+    poses = with_parts(
+        manifest, np.array([np.eye(4), *(entry.scene_from_object for entry in manifest.objects)])
+    )[0]
+    owners = bodies.bodies.numpy()  # In rising order.
+    splats = concatenate(
+        [moved(rows_of(bodies.gaussians, owners == body), pose) for body, pose in enumerate(poses)]
+    )
+    if manifest.light is not None:
+        splats = Shading(manifest.light, bodies.casters, poses).cast_on(splats, owners)
+    means, log_scales, wxyz, opacities, dc, rest = (
+        moved(splats, DOWN_FROM_UP).with_degree(max(splats.degree, 1)).tensors()
+    )
+    path = out / "scene.compressed.ply"
+    path.write_bytes(export_splats(means, log_scales, wxyz, opacities, dc[:, None], rest, "ply_compressed"))
+    return path

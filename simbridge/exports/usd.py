@@ -1,0 +1,163 @@
+"""USD, with the colliders, masses and joints of UsdPhysics."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pxr import Gf, Sdf, Tf, Usd, UsdGeom, UsdLux, UsdPhysics, UsdShade
+from scipy.spatial.transform import Rotation
+
+from reconstruct.scene.manifest import Camera, Manifest
+from reconstruct.scene.triangles import Triangles
+from reconstruct.transforms import look_at
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, Inertial, bodies_of
+from simbridge.exports.textures import Painted
+
+ROOT = "/Scene"
+PIXEL = 1e-3  # Its size on the sensor is arbitrary.
+
+
+def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
+    (out / "textures").mkdir()
+    stage = Usd.Stage.CreateInMemory()
+    UsdGeom.SetStageUpAxis(stage, UsdGeom.Tokens.z)
+    UsdGeom.SetStageMetersPerUnit(stage, 1.0)
+    stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, ROOT).GetPrim())
+    UsdPhysics.Scene.Define(stage, f"{ROOT}/Physics")
+    paths: dict[Body, str] = {}
+    for number, body in enumerate(bodies_of(scene, manifest)):
+        path = paths[body] = _free_path(stage, body.name)
+        prim = _place(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
+        prim.SetDisplayName(body.name)
+        _add_colliders(stage, path, body)
+        if body.look is not None:
+            body.look.image.save(out / (texture := f"textures/{number}.png"))
+            _add_look(stage, path, body.look, texture)
+        if body.inertial is not None:
+            _add_mass(prim, body.inertial)
+        if body.parent is not None or body.anchored:
+            _add_joint(stage, body, paths)
+    for camera in (camera for camera in manifest.cameras if camera.mount == "scene"):
+        _add_camera(stage, camera)
+    if manifest.robot is not None:
+        _place(
+            UsdGeom.Xform.Define(stage, _free_path(stage, "robot_base")),
+            np.array(manifest.robot.scene_from_base),
+        )
+    to_lamp = (0, 0, 1) if manifest.light is None else manifest.light.to_lamp
+    _place(
+        UsdLux.DistantLight.Define(stage, _free_path(stage, "lamp")),
+        look_at(to_lamp, (0, 0, 0)) @ OPENCV_FROM_OPENGL,
+    )
+    stage.GetRootLayer().Export(str(out / "scene.usd"))
+    return out / "scene.usd"
+
+
+def _free_path(stage: Any, name: str) -> str:
+    path = f"{ROOT}/{Tf.MakeValidIdentifier(name)}"
+    while stage.GetPrimAtPath(path):
+        path += "_"
+    return path
+
+
+def _place(schema: Any, pose: np.ndarray) -> Any:
+    schema.AddTranslateOp().Set(Gf.Vec3d(*pose[:3, 3]))
+    schema.AddOrientOp().Set(_quaternion(pose[:3, :3]))
+    return schema.GetPrim()
+
+
+def _quaternion(rotation: np.ndarray) -> Any:
+    return Gf.Quatf(*Rotation.from_matrix(rotation).as_quat(scalar_first=True))
+
+
+def _mesh(stage: Any, path: str, shape: Triangles) -> Any:
+    mesh = UsdGeom.Mesh.Define(stage, path)
+    mesh.CreatePointsAttr(shape.vertices.astype(np.float32))
+    mesh.CreateFaceVertexIndicesAttr(shape.faces.ravel().astype(np.int32))
+    mesh.CreateFaceVertexCountsAttr([3] * len(shape.faces))
+    mesh.CreateExtentAttr(np.array([shape.vertices.min(axis=0), shape.vertices.max(axis=0)], np.float32))
+    mesh.CreateSubdivisionSchemeAttr(UsdGeom.Tokens.none)
+    return mesh
+
+
+def _add_colliders(stage: Any, path: str, body: Body) -> None:
+    material = UsdShade.Material.Define(stage, f"{path}/contact")
+    contact = UsdPhysics.MaterialAPI.Apply(material.GetPrim())
+    contact.CreateStaticFrictionAttr(body.surface.friction.value)
+    contact.CreateDynamicFrictionAttr(body.surface.friction.value)
+    contact.CreateRestitutionAttr(body.surface.restitution.value)
+    for number, shape in enumerate(body.pieces if body.shell is None else [body.shell]):
+        mesh = _mesh(stage, f"{path}/collider_{number}", shape)
+        mesh.CreatePurposeAttr(UsdGeom.Tokens.guide)
+        UsdPhysics.CollisionAPI.Apply(mesh.GetPrim())
+        UsdPhysics.MeshCollisionAPI.Apply(mesh.GetPrim()).CreateApproximationAttr(
+            "convexHull" if body.shell is None else "none"
+        )
+        UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim()).Bind(material, materialPurpose="physics")
+
+
+def _add_look(stage: Any, path: str, look: Painted, texture: str) -> None:
+    kinds = Sdf.ValueTypeNames
+    mesh = _mesh(stage, f"{path}/look", Triangles(look.corners, np.arange(len(look.corners)).reshape(-1, 3)))
+    UsdGeom.PrimvarsAPI(mesh).CreatePrimvar("st", kinds.TexCoord2fArray, "vertex").Set(
+        look.uv.astype(np.float32)
+    )
+    material = UsdShade.Material.Define(stage, f"{path}/paint")
+    names = {"reader": "UsdPrimvarReader_float2", "image": "UsdUVTexture", "surface": "UsdPreviewSurface"}
+    reader, image, surface = shaders = [
+        UsdShade.Shader.Define(stage, f"{path}/paint/{name}") for name in names
+    ]
+    for shader, kind in zip(shaders, names.values(), strict=True):
+        shader.CreateIdAttr(kind)
+    reader.CreateInput("varname", kinds.String).Set("st")
+    image.CreateInput("file", kinds.Asset).Set(f"./{texture}")
+    image.CreateInput("st", kinds.Float2).ConnectToSource(reader.CreateOutput("result", kinds.Float2))
+    surface.CreateInput("diffuseColor", kinds.Color3f).ConnectToSource(
+        image.CreateOutput("rgb", kinds.Float3)
+    )
+    surface.CreateInput("roughness", kinds.Float).Set(1.0)
+    material.CreateSurfaceOutput().ConnectToSource(surface.CreateOutput("surface", kinds.Token))
+    UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim()).Bind(material)
+
+
+def _add_mass(prim: Any, inertial: Inertial) -> None:
+    moments, axes = np.linalg.eigh(inertial.inertia)
+    UsdPhysics.RigidBodyAPI.Apply(prim)
+    mass = UsdPhysics.MassAPI.Apply(prim)
+    mass.CreateMassAttr(inertial.mass)
+    mass.CreateCenterOfMassAttr(Gf.Vec3f(*inertial.centre))
+    mass.CreateDiagonalInertiaAttr(Gf.Vec3f(*moments))
+    mass.CreatePrincipalAxesAttr(_quaternion(axes * np.linalg.det(axes)))
+
+
+def _add_joint(stage: Any, body: Body, paths: dict[Body, str]) -> None:
+    """To its parent, or to the world. A joint of USD's moves about its own z."""
+    joint, path, in_child = body.joint, f"{paths[body]}/joint", np.eye(4)
+    if joint is None or joint.kind == "fixed":
+        made = UsdPhysics.FixedJoint.Define(stage, path)
+    else:
+        slides, in_child = joint.kind == "prismatic", look_at((0, 0, 0), joint.axis)
+        made = (UsdPhysics.PrismaticJoint if slides else UsdPhysics.RevoluteJoint).Define(stage, path)
+        made.CreateAxisAttr("Z")
+        if joint.kind != "continuous":
+            made.CreateLowerLimitAttr(joint.low if slides else float(np.degrees(joint.low)))
+            made.CreateUpperLimitAttr(joint.high if slides else float(np.degrees(joint.high)))
+    in_parent = body.scene_from_body if joint is None else joint.parent_from_joint @ in_child
+    if body.parent is not None:
+        made.CreateBody0Rel().SetTargets([paths[body.parent]])
+    made.CreateBody1Rel().SetTargets([paths[body]])
+    made.CreateLocalPos0Attr(Gf.Vec3f(*in_parent[:3, 3]))
+    made.CreateLocalRot0Attr(_quaternion(in_parent[:3, :3]))
+    made.CreateLocalRot1Attr(_quaternion(in_child[:3, :3]))
+
+
+def _add_camera(stage: Any, camera: Camera) -> None:
+    (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
+    made = UsdGeom.Camera.Define(stage, _free_path(stage, f"camera_{camera.name}"))
+    _place(made, camera.mount_from_camera @ OPENCV_FROM_OPENGL)
+    made.CreateFocalLengthAttr(PIXEL * fx)
+    made.CreateHorizontalApertureAttr(PIXEL * camera.width)
+    made.CreateVerticalApertureAttr(PIXEL * camera.height * fx / fy)
+    made.CreateHorizontalApertureOffsetAttr(PIXEL * ((camera.width - 1) / 2 - cx))
+    made.CreateVerticalApertureOffsetAttr(PIXEL * (cy - (camera.height - 1) / 2) * fx / fy)
+    made.CreateClippingRangeAttr(Gf.Vec2f(0.01, 100))

@@ -1,0 +1,89 @@
+"""Serve the page, and keep it moving."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import viser
+
+from reconstruct.errors import InputError
+from reconstruct.native_output import silenced
+from simbridge.environment import make_env
+from simbridge.evaluation.replays import moments_of, read_replay
+from simbridge.physics.actions import CONTROL_RATE
+from simbridge.physics.world import World
+from simbridge.placement import furnish
+from simbridge.reports.viewpoints import viewpoints
+from simbridge.scene import load_scene
+from simbridge.viewer.drawing import LAYERS, Drawing
+from simbridge.viewer.shows import LivePhysics, Playback, Show
+
+BACK_OFF = 1.8  # The page opens from this many times as far as a view of the scan, to show the robot too.
+
+
+def serve(
+    folder: Path, episode: Path | None, host: str, port: int, announce: Callable[[str], None]
+) -> NoReturn:
+    """Runs until it is interrupted. `announce` gets the page's address once it is ready."""
+    scene, replay = load_scene(folder, "cpu"), None if episode is None else read_replay(episode)
+    with ExitStack() as stack:
+        if replay is None:
+            manifest = furnish(scene.folder, scene.manifest)
+            assert manifest.robot is not None
+            world, moments = stack.enter_context(closing(World(scene.folder, manifest, manifest.robot))), []
+        else:
+            env = stack.enter_context(closing(make_env(scene, replay.task, replay.target)))
+            world, moments = env.world, moments_of(replay, env)
+        server = _server(host, port)
+        stack.callback(server.stop)
+        drawing = Drawing(server.scene, scene, world)
+        drawing.goal.visible = replay is not None and env.task.marker() is not None
+        _add_switches(server.gui, drawing)
+        focus = np.add(scene.manifest.workspace.low, scene.manifest.workspace.high) / 2
+        eye = np.array((world.manifest.cameras or viewpoints(scene.manifest))[0].mount_from_camera)[:3, 3]
+        server.initial_camera.position, server.initial_camera.look_at = (
+            focus + BACK_OFF * (eye - focus),
+            focus,
+        )
+        show: Show = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
+        announce(f"http://{host}:{server.get_port()}")
+        while True:
+            due = time.monotonic() + 1 / CONTROL_RATE
+            moment = show.tick()
+            with server.atomic():
+                drawing.show(moment)
+            time.sleep(max(due - time.monotonic(), 0.005))
+
+
+def _server(host: str, port: int) -> viser.ViserServer:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+            trial.bind((host, 0))
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}: {error.strerror}. Give an address of this machine."
+        ) from error
+    with silenced():  # It prints a banner.
+        server = viser.ViserServer(host, port, label="simbridge", verbose=False)
+    server.gui.configure_theme(show_share_button=False, show_logo=False)
+    return server
+
+
+def _add_switches(gui: Any, drawing: Drawing) -> None:
+    switches: dict[str, Any] = {}
+
+    def apply(_: object = None) -> None:
+        for name, switch in switches.items():
+            for handle in drawing.layers[name]:
+                handle.visible = switch.value
+
+    with gui.add_folder("Show"):
+        for name, shown in LAYERS.items():
+            switches[name] = gui.add_checkbox(name, shown)
+    for switch in switches.values():
+        switch.on_update(apply)
+    apply()

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+from cuda_kernels.shadows import Caster, Lighting, Shadows
+from cuda_kernels.views import Pictures, Views
+from reconstruct.pinholes import centred, rays
+from reconstruct.transforms import look_at, rigid, transform_points
+from tests.cuda_kernels import twins
+
+LIGHT = Lighting((0.6, 0.0, 0.8), 0.15, (0.5, 0.4, 0.3), (0.3, 0.3, 0.3))
+
+
+def block(*half):
+    planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.tile(half, 2)])
+    return Caster(np.zeros(3), float(np.linalg.norm(half)), min(half), planes)
+
+
+def ball(radius):
+    normals = np.vstack([np.eye(3), -np.eye(3), Rotation.random(18, rng=0).as_matrix()[:, 0]])
+    return Caster(np.zeros(3), 1.8 * radius, radius, np.column_stack([normals, np.full(24, radius)]))
+
+
+CASTERS = [[], [block(0.05, 0.03, 0.06)], [ball(0.03)]]
+POSES = np.array(
+    [np.eye(4), rigid(None, (0, 0, 0.06)), rigid(Rotation.random(rng=1).as_matrix(), (0.1, 0.15, 0.2))]
+)
+
+
+def test_hidden_light_matches_the_twin(device):
+    points = np.random.default_rng(0).uniform((-0.25, -0.2, 0), (0.15, 0.3, 0.02), (1500, 3))
+    found = Shadows.of(CASTERS, LIGHT, device).hidden(points, np.zeros(len(points), np.int32), POSES)
+    expected = twins.hidden_light(points, CASTERS, POSES, LIGHT)
+    assert (expected[:, 0] > 0.99).any() and 0.1 < np.mean(expected[:, 0] > 0.01) < 0.6
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_a_shadow_falls_away_from_the_lamp_and_its_edge_is_half_lit(device):
+    edge = -0.05 - 0.12 * 0.6 / 0.8  # Under the block's upper far corner, along the light.
+    points = np.array([(-0.07, 0, 0), (edge, 0, 0), (-0.3, 0, 0), (0.07, 0, 0)])
+    lamp = Shadows.of(CASTERS[:2], LIGHT, device).hidden(points, np.zeros(4, np.int32), POSES[:2])[:, 0]
+    assert lamp == pytest.approx([1, 0.5, 0, 0], abs=0.03)
+
+
+def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
+    poses = np.array([np.eye(4), POSES[1], rigid(None, (0.03, 0, 0.16))])
+    top, far_side = (0, 0, 0.12), (-0.05, 0, 0.06)
+    hidden = Shadows.of(CASTERS, LIGHT, device).hidden(np.array([top, far_side]), np.ones(2, np.int32), poses)
+    assert hidden == pytest.approx(np.array([(1, 0), (0, 0)]), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [(101, 75), (1, 1), (4, 9)])
+def test_pictures_are_darkened_as_their_points_are(device, size):
+    (width, height), cameras = size, np.array([look_at((0, y, 0.5), (-0.08, 0, 0)) for y in (-0.2, 0.1)])
+    intrinsics = centred(2.0 * max(size) + 50, width, height)
+    ways = np.array([rays(intrinsics, (height, width)) @ camera[:3, :3].T for camera in cameras])
+    depth = -cameras[:, 2, 3, None, None] / ways[..., 2]
+    points = np.array(
+        [
+            transform_points(c, rays(intrinsics, d.shape) * d[..., None])
+            for c, d in zip(cameras, depth, strict=True)
+        ]
+    )
+    images = (
+        np.full((*depth.shape, 3), 200, np.uint8),
+        depth.astype(np.float32),
+        np.zeros(depth.shape, np.int32),
+    )
+    pictures, shadows = (
+        Pictures(*(torch.tensor(each, device=device) for each in images)),
+        Shadows.of(CASTERS, LIGHT, device),
+    )
+    shadows.cast_on(pictures, Views.of(intrinsics, cameras, width, height, POSES))
+    hidden = shadows.hidden(points.reshape(-1, 3), np.zeros(depth.size, np.int32), POSES)
+    errors = pictures.rgb.cpu().numpy().astype(int) - 200 * LIGHT.gains(hidden).reshape(points.shape)
+    assert pictures.rgb.min() < 180
+    assert np.abs(errors[:, ::4, ::4]).max() < 1 and np.median(np.abs(errors)) < 1

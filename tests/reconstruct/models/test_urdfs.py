@@ -1,0 +1,82 @@
+from contextlib import closing
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+from reconstruct import InputError
+from reconstruct.models.copies import copy_model
+from reconstruct.models.shapes import colors_on, link_meshes, read_meshes
+from reconstruct.physics.bodies import joint_numbers, link_poses, load_urdf
+from reconstruct.physics.bullet import Client
+from reconstruct.scene.urdf import read_urdf
+from tests.simbridge.models import joint, link, write_arm, write_urdf
+
+CUBE = (0.1, 0.1, 0.1)
+
+
+def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
+    tree = read_urdf(write_arm(tmp_path).with_suffix(".urdf"))
+    copy_model(tree, tmp_path / "copy" / "arm.urdf", ())
+    given = dict(zip(tree.free_joints, np.random.default_rng(0).uniform(-0.15, 0.15, 7), strict=True))
+    with closing(Client.connect()) as client:
+        body = load_urdf(client, tmp_path / "copy" / "arm.urdf", np.eye(4), True, 0)
+        joints, links = joint_numbers(client, body)
+        for name, position in tree.positions(given).items():
+            client.resetJointState(body, joints[name], position)
+        poses = link_poses(client, body, [links[name] for name in list(tree.links)[1:]])
+    assert tree.positions(given)["other_jaw"] == -given["jaw"]
+    assert poses == pytest.approx(np.array(list(tree.base_from_links(given).values())[1:]), abs=1e-6)
+    assert colors_on(link_meshes(read_urdf(tmp_path / "copy" / "arm.urdf"), "base")[0])[0] == pytest.approx(
+        (0.1, 0.8, 0.2), abs=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["package://my_arm/meshes/a b.stl", "../meshes/a b.stl", "..\\meshes\\a b.stl"]
+)
+def test_meshes_are_found_and_scaled_however_they_are_named(tmp_path, name):
+    (tmp_path / "meshes").mkdir()
+    trimesh.creation.box((10, 20, 30)).export(tmp_path / "meshes" / "a b.stl")
+    shape = f'<link name="a"><visual><geometry><mesh filename="{name}" scale="0.001 0.001 0.001"/></geometry></visual></link>'
+    (mesh,) = link_meshes(read_urdf(write_urdf(tmp_path / "urdf" / "a.urdf", shape)), "a")
+    assert mesh.extents == pytest.approx((0.01, 0.02, 0.03))
+
+
+@pytest.mark.parametrize("suffix", ["glb", "obj"])
+def test_a_texture_becomes_colours_even_on_large_faces(tmp_path, suffix):
+    box, picture = trimesh.creation.box(CUBE), np.zeros((16, 16, 3), np.uint8)
+    picture[:, :8, 0] = picture[:, 8:, 2] = 255
+    box.visual = trimesh.visual.TextureVisuals(0.5 + 9 * box.vertices[:, :2], image=Image.fromarray(picture))
+    box.export(tmp_path / f"box.{suffix}")
+    (mesh,) = read_meshes(tmp_path / f"box.{suffix}")
+    clear = np.abs(mesh.vertices[:, 0]) > 0.01
+    assert (
+        clear.sum() > 100
+        and (colors_on(mesh)[clear].argmax(axis=1) == 2 * (mesh.vertices[clear, 0] > 0)).all()
+    )
+
+
+@pytest.mark.parametrize(
+    ("elements", "message"),
+    [
+        (["<link"], "not valid XML"),
+        ([], "one tree"),
+        ([link("a"), link("b")], "one tree"),
+        ([link("a"), link("b"), joint("j", "floating", "a", "b", CUBE)], "is floating"),
+        ([link("a"), link("b"), joint("j", "revolute", "a", "b", ("1", "x", "3"))], 'xyz="1 x 3"'),
+        (
+            [link("a"), link("b"), joint("j", "revolute", "a", "b", CUBE, more='<mimic joint="j"/>')],
+            "mimics no joint",
+        ),
+        (['<xacro:include xmlns:xacro="http://www.ros.org/wiki/xacro"/>'], "Expand it"),
+        (
+            ['<link name="a"><visual><geometry><mesh filename="lost.stl"/></geometry></visual></link>'],
+            "lost.stl",
+        ),
+    ],
+)
+def test_a_broken_urdf_is_refused_by_its_fault(tmp_path, elements, message):
+    with pytest.raises(InputError, match=message):
+        link_meshes(read_urdf(write_urdf(tmp_path / "a.urdf", *elements)), "a")

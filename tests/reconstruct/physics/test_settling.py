@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from reconstruct.physics.settling import drifts, settled
+from reconstruct.scene.reader import read_manifest
+from tests.simbridge.scenes import Thing, block, write_scene
+
+CUBE = block(0.05, 0.05, 0.05)
+
+
+def stored(folder, things, **heights):
+    manifest = read_manifest(write_scene(folder, things))
+    for entry in manifest.objects:
+        entry.scene_from_object[2][3] = heights.get(entry.name, 0.0)
+    return manifest
+
+
+def test_things_that_overlap_or_hover_come_to_rest_nearby(tmp_path):
+    things = {
+        "left": Thing(CUBE),
+        "right": Thing(CUBE, (0.047, 0)),
+        "top": Thing(block(0.03, 0.03, 0.03), (-0.005, 0)),
+    }
+    manifest = stored(tmp_path, things, top=0.054)
+    rested = settled(tmp_path, manifest)
+    assert max(drifts(tmp_path, manifest, 1)) > 0.003 and max(drifts(tmp_path, rested, 10)) < 0.001
+    left, right, top = (np.array(entry.scene_from_object)[:3, 3] for entry in rested.objects)
+    assert (right - left)[0] == pytest.approx(0.05, abs=0.001) and top[2] == pytest.approx(0.05, abs=0.0005)
+
+
+def test_what_falls_is_fixed_with_a_warning_and_the_rest_is_untouched(tmp_path):
+    manifest = stored(tmp_path, {"sound": Thing(CUBE), "beyond": Thing(CUBE, (0.52, 0))})
+    rested = settled(tmp_path, manifest)
+    assert (rested.objects, rested.fixtures) == (manifest.objects[:1], manifest.objects[1:])
+    assert "beyond does not stay" in rested.quality.warnings[0]

@@ -1,0 +1,109 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import simbridge
+from reconstruct.pinholes import pinhole, rays
+from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.writer import write_manifest
+from reconstruct.splats.discs import discs
+from reconstruct.splats.ply import write_ply
+from reconstruct.transforms import look_at
+from simbridge.calibration.commands import calibrate_camera, calibrate_color
+from simbridge.placement import furnish, standing_at
+from simbridge.poses import difference
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import PANDA
+from simbridge.sensors.colors import recolored
+from tests.simbridge.cli.commands import run
+from tests.simbridge.scenes import write_scene
+
+INTRINSICS, FLAG, SHAPE = pinhole(420, 425, 243, 178), "420,425,243,178", (360, 480)
+CAMERA = look_at((0.15, -0.4, 0.5), (0.02, 0, 0))
+
+
+def print_at(points):
+    """The colours of a patterned cloth."""
+    waves = np.random.default_rng(0).normal(0, 90, (40, 2))
+    mix = np.random.default_rng(1).normal(0, 0.022, (40, 3)) + np.random.default_rng(2).normal(
+        0, 0.03, (40, 1)
+    )
+    return (0.45 + np.sin(points[..., :2] @ waves.T + np.arange(40)) @ mix).clip(0.02, 0.98)
+
+
+def photograph(path, pose, gains=(1, 1, 1), gamma=1.0):
+    """Traced through the pattern itself, and not drawn from the splats."""
+    ways = rays(INTRINSICS, SHAPE) @ pose[:3, :3].T
+    colors = print_at(pose[:3, 3] - ways * pose[2, 3] / ways[..., 2:])
+    levels = 255 * (colors * gains).clip(0, 1) ** gamma + np.random.default_rng(0).normal(0, 1, colors.shape)
+    Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def cloth(tmp_path_factory):
+    folder = write_scene(tmp_path_factory.mktemp("cloth") / "scene", {})
+    points = np.pad(np.mgrid[-0.7:0.7:0.004, -0.7:0.7:0.004].reshape(2, -1).T, ((0, 0), (0, 1)))
+    write_ply(
+        folder / "background/splats.ply",
+        discs(points, np.tile((0.0, 0, 1), (len(points), 1)), print_at(points), 0.0024),
+    )
+    return folder
+
+
+@pytest.fixture
+def scene(cloth, tmp_path):
+    return shutil.copytree(cloth, tmp_path / "scene")
+
+
+def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_path, open_env):
+    look = {"gains": (1.15, 0.95, 0.75), "gamma": 1.3}
+    frame = photograph(tmp_path / "frame.png", CAMERA, **look)
+    result = run("calibrate", "camera", scene, frame, "--intrinsics", FLAG, "--size", "240", "--json")
+    error = difference(np.array(json.loads(result.stdout)["scene_from_camera"]), CAMERA)
+    assert np.linalg.norm(error[:3]) < 0.005 and np.linalg.norm(error[3:]) < np.radians(0.5)
+
+    def observed():
+        return open_env(scene, "reach", observations=["rgb_fixed"]).reset(seed=0)[0]["rgb_fixed"]
+
+    plain = observed()
+    figures = calibrate_color(scene, [frame], "fixed", None)
+    color_map = read_manifest(scene).cameras[0].color_map
+    assert plain.shape == (180, 240, 3) and np.array_equal(observed(), recolored(plain, color_map))
+    assert figures["error_after"] < 0.2 * figures["error_before"]
+    other = look_at((-0.3, 0.2, 0.6), (0, 0.1, 0))
+    true, seen = (np.array(Image.open(photograph(frame, other, **each))) for each in ({}, look))
+    assert (
+        np.abs(recolored(true, color_map) - seen.astype(int)).mean()
+        < 0.2 * np.abs(true - seen.astype(int)).mean()
+    )
+
+
+def test_a_camera_on_the_hand_is_stored_against_the_tool(scene, tmp_path):
+    frame, joints = photograph(tmp_path / "frame.png", CAMERA), ",".join(map(str, PANDA.rest_joints))
+    with pytest.raises(simbridge.InputError, match="calibrate robot"):
+        calibrate_camera(scene, frame, FLAG, "wrist", None, joints)
+    manifest = furnish(scene, read_manifest(scene))
+    base = np.array(manifest.robot.scene_from_base)
+    write_manifest(
+        scene, manifest.model_copy(update={"robot": standing_at(manifest.robot, base, "measured")})
+    )
+    calibrate_camera(scene, frame, FLAG, "wrist", None, joints)
+    wrist = read_manifest(scene).cameras[1]
+    tool = base @ Kinematics(PANDA).forward(PANDA.rest_joints)[0]
+    assert wrist.mount == "tool" and tool @ wrist.mount_from_camera == pytest.approx(CAMERA, abs=0.008)
+
+
+def test_a_frame_from_elsewhere_is_refused_and_changes_nothing(scene, tmp_path):
+    frame, before = (
+        photograph(tmp_path / "frame.png", look_at((9, 9, 0.5), (9, 9.3, 0))),
+        read_manifest(scene),
+    )
+    with pytest.raises(simbridge.InputError, match="fits nowhere"):
+        calibrate_camera(scene, frame, FLAG, "fixed", None, None)
+    with pytest.raises(simbridge.InputError, match="not known where"):
+        calibrate_color(scene, [frame], "fixed", None)
+    assert read_manifest(scene) == before

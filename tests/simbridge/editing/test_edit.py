@@ -1,0 +1,190 @@
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+import trimesh
+
+import simbridge
+from reconstruct.physics.bullet import Client
+from reconstruct.scene.reader import read_manifest
+from reconstruct.splats.recipes import RECIPES, Recipe
+from reconstruct.transforms import look_at
+from simbridge.editing.corrections import edit_scene
+from tests.reconstruct import stages
+from tests.simbridge.cli.commands import refusal, run
+from tests.simbridge.models import write_chest
+from tests.simbridge.scenes import BLUE, INTRINSICS, RED, Thing, block, write_scene
+
+THINGS = {
+    "object_1": Thing(block(0.06, 0.04, 0.08), (-0.08, 0)),
+    "object_2": Thing(block(0.04, 0.04, 0.04), (-0.03, 0), color=BLUE),
+}
+
+
+@pytest.fixture
+def scene(tmp_path):
+    return write_scene(tmp_path / "scene", THINGS)
+
+
+def edit(scene, text):
+    (file := scene.parent / "corrections.toml").write_text(text, encoding="utf-8")
+    manifest = edit_scene(scene, file)
+    assert manifest == read_manifest(scene)
+    return {entry.name: entry for entry in manifest.objects}
+
+
+def from_above(scene):
+    return simbridge.load_scene(scene).render(
+        INTRINSICS, look_at((0, 0, 0.6), (0, 0, 0), (0, 1, 0)), 160, 120
+    )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name[0] != "."}
+
+
+def test_names_and_measured_values_reach_the_files_and_a_second_run_changes_nothing(scene):
+    (scene / "notes.txt").write_text("mine")
+    before, splats = read_manifest(scene).objects[0], (scene / "background/splats.ply").read_bytes()
+    text = '\ufeff[objects.object_1]\r\nname = "tasse à café"\r\nmass = 0.3\r\nfriction = 1\r\n[supports.table]\r\nfriction = 0.4'
+    cup = edit(scene, text)["tasse à café"]
+    assert (cup.mass.value, cup.mass.source, cup.friction.source) == (0.3, "measured", "measured")
+    assert cup.inertia.value == pytest.approx(np.multiply(before.inertia.value, 0.3 / before.mass.value))
+    assert read_manifest(scene).supports[0].friction.value == 0.4
+    with closing(Client.connect()) as client:
+        assert client.getDynamicsInfo(client.loadURDF(str(scene / cup.urdf)), -1)[:2] == (0.3, 1)
+    assert (scene / "background/splats.ply").read_bytes() == splats and (
+        scene / "notes.txt"
+    ).read_text() == "mine"
+    assert "tasse à café" in (scene / "report.html").read_text() and not (scene / "objects/object_1").exists()
+    first = contents(scene)
+    edit(scene, text)
+    assert contents(scene) == first
+
+
+def test_two_objects_can_swap_names(scene):
+    objects = edit(scene, '[objects.object_1]\nname = "object_2"\n[objects.object_2]\nname = "object_1"')
+    assert [objects[name].size[2] for name in THINGS] == pytest.approx([0.04, 0.08])
+
+
+def test_a_merged_object_has_the_mass_and_the_splats_of_both(scene):
+    before, parts = from_above(scene), read_manifest(scene).objects
+    (whole,) = edit(scene, '[[merge]]\nobjects = ["object_1", "object_2"]\nname = "step"').values()
+    true = trimesh.util.concatenate(
+        [*block(0.06, 0.04, 0.08, (-0.02, 0, 0)), *block(0.04, 0.04, 0.04, (0.03, 0, 0))]
+    )
+    assert whole.size == pytest.approx((0.1, 0.04, 0.08), abs=1e-5)
+    assert whole.mass.value == pytest.approx(sum(part.mass.value for part in parts))
+    assert whole.inertia.value == pytest.approx(500 * true.moment_inertia, abs=1e-9)
+    assert np.mean(from_above(scene).ids == np.minimum(before.ids, 1)) > 0.999
+
+
+def test_a_split_object_becomes_two_closed_ones_that_stay_stacked(scene):
+    objects = edit(scene, '[[split]]\nobject = "object_1"\nnames = ["jar", "lid"]\nat = 0.06')
+    assert [objects[name].size[2] for name in ("jar", "lid")] == pytest.approx([0.06, 0.02], abs=1e-5)
+    assert objects["lid"].scene_from_object[2][3] == pytest.approx(0.06, abs=5e-4)
+    assert all(trimesh.load(scene / objects[name].mesh).is_volume for name in ("jar", "lid"))
+    edit(scene, "[objects.lid]\ndrop = true")
+    view = from_above(scene)
+    assert view.depth[60, 50] == pytest.approx(0.54, abs=0.002) and view.rgb[60, 50] / 255 == pytest.approx(
+        RED, abs=0.05
+    )
+
+
+def test_a_fixed_object_is_seen_and_felt_as_background_until_it_is_freed(scene):
+    before = from_above(scene)
+    assert list(edit(scene, "[objects.object_1]\nfixed = true")) == ["object_2"]
+    after = from_above(scene)
+    assert np.abs(after.rgb.astype(int) - before.rgb).max() < 3 and not after.ids[before.ids == 1].any()
+    with closing(Client.connect()) as client:
+        simbridge.load_scene(scene).add_to(client._id)
+        body, _, _, point, _ = client.rayTest((-0.08, 0, 1), (-0.08, 0, -1))[0]
+        assert point[2] == pytest.approx(0.08, abs=0.002) and client.getDynamicsInfo(body, -1)[0] == 0
+    assert set(edit(scene, "[objects.object_1]\nfixed = false")) == set(THINGS)
+
+
+def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
+    cup = stages.cup((5, 5, 5))[0].apply_scale(1000)
+    cup.visual.vertex_colors = (20, 220, 40)
+    cup.export(scene.parent / "cup.ply")
+    trimesh.creation.icosphere(2, 0.015).export(scene.parent / "ball.stl")
+    cup_text = '[[add]]\nname = "cup"\nmesh = "cup.ply"\nscale = 0.001\nposition = [0.1, 0]\n'
+    objects = edit(scene, cup_text + '[[add]]\nname = "ball"\nmesh = "ball.stl"\nposition = [0.1, 0, 0.1]')
+    assert objects["cup"].size == pytest.approx((0.08, 0.08, 0.08), abs=1e-3)
+    assert np.array(objects["ball"].scene_from_object)[:3, 3] == pytest.approx((0.1, 0, 0.02), abs=0.025)
+    view = from_above(scene)
+    assert np.median(view.rgb[view.ids == 3], axis=0).argmax() == 1
+
+
+def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
+    write_chest(scene.parent)
+    text = '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.08, 0.1]\nfixed = true\njoints = {slide = 0.07}'
+    chest = edit(scene, text)["chest"]
+    view = from_above(scene)
+    assert (chest.kind, chest.anchored, view.ids.max()) == ("articulated", True, 3)
+    assert (
+        view.depth[22, [100, 140]] == pytest.approx([0.54, 0.518], abs=0.003)
+        and (view.ids[22, [100, 140]] == 3).all()
+    )
+    env = open_env(scene, "reach", observations=["rgb_fixed"])
+    env.reset(seed=0)
+    assert env.snapshot().scene_from_body[4, 0, 3] == pytest.approx(0.15, abs=1e-3)
+    env.world.client.resetJointState(env.world.objects[2], 0, 0.0)
+    assert env.snapshot().scene_from_body[4, 0, 3] == pytest.approx(0.08, abs=1e-3)
+    with pytest.raises(simbridge.InputError, match="anchored"):
+        simbridge.make_env(scene, "push", "chest")
+
+
+def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
+    monkeypatch.setitem(RECIPES, "draft", Recipe(steps=10, most_splats=8000, longest_side=160, degree=0))
+    stages.write_scan(
+        scene.parent / "own", [*stages.table(), stages.block((0.1, 0.07, 0.06))], stages.orbit(10), 0.9
+    )
+    added = edit(scene, '[[add]]\nname = "carton"\nscan = "own"\nposition = [0.1, 0.1]\nyaw_degrees = 90')[
+        "carton"
+    ]
+    assert added.size == pytest.approx((0.1, 0.07, 0.06), abs=0.003)
+    assert (
+        pytest.approx(np.array([(0, 1, 0), (0.1, 0.1, 0)]), abs=0.01)
+        == np.array(added.scene_from_object)[:3, [0, 3]].T
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[objects.object_3]\nmass = 1", "Unknown object 'object_3'"),
+        ("[objects.object_1]\nmas = 1", "Did you mean 'mass'"),
+        ("[object.object_1]", "Did you mean 'objects'"),
+        ("[objects.object_1]\nmass = -1", "objects.object_1.mass is -1"),
+        ('[objects.object_1]\nmass = "300 g"', "mass is '300 g'"),
+        ('[objects.object_1]\nname = "../up"', "a name is"),
+        ('[objects.object_1]\nname = "Object_2"', "already an object"),
+        ("[objects.object_1]\nposition = [-0.03, 0]", "mm inside"),
+        ('[[split]]\nobject = "object_1"\nnames = ["a", "b"]\nat = 3', "spans 0.000 to 0.080"),
+        ('[[add]]\nname = "a"\nposition = [0, 0]', "one of mesh, urdf and scan"),
+        (
+            '[objects.object_2]\ndrop = true\n[[add]]\nname = "a"\nmesh = "lost.obj"\nposition = [0, 0]',
+            "lost.obj",
+        ),
+        ('[[add]]\nname = "a"\nmesh = "corrections.toml"\nposition = [0, 0]', "cannot be read as a mesh"),
+        ('[robot]\ndescription = "ur5"', "Unknown robot"),
+        ("mass: 3", "not valid TOML"),
+    ],
+)
+def test_a_wrong_correction_is_refused_and_changes_nothing(scene, text, message):
+    before = contents(scene)
+    with pytest.raises(simbridge.InputError, match=message):
+        edit(scene, text)
+    assert contents(scene) == before
+
+
+def test_the_command_can_leave_the_scene_alone_and_refuses_what_is_none(scene):
+    (scene.parent / "robot.toml").write_text("[robot]\nposition = [0, -0.5]\nyaw_degrees = 90")
+    before, result = contents(scene), run("edit", "scene", "robot.toml", "-o", "copy", cwd=scene.parent)
+    assert result.returncode == 0 and "Grade" in result.stdout and contents(scene) == before
+    robot = read_manifest(scene.parent / "copy").robot
+    assert robot.source == "measured" and robot.scene_from_base[1] == pytest.approx([1, 0, 0, -0.5])
+    shutil.rmtree(scene)
+    assert "is not a folder" in refusal(scene.parent, "edit", "scene", "robot.toml")

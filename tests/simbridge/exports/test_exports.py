@@ -1,0 +1,115 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+import trimesh
+from pxr import Usd, UsdGeom, UsdPhysics, UsdShade
+from scipy.spatial import KDTree
+
+from reconstruct.scene.reader import read_manifest
+from reconstruct.transforms import transform_points
+from simbridge import load_scene
+from simbridge.editing.corrections import edit_scene
+from simbridge.exports.formats import export_scene
+from tests.simbridge.cli.commands import refusal, run
+from tests.simbridge.models import write_chest
+from tests.simbridge.scenes import RED, block, tabletop, write_scene
+
+EDITS = """
+objects.can = {name = "tin can", mass = 0.4}
+objects.slab.fixed = true
+add = [{name = "chest", urdf = "chest.urdf", position = [0.3, 0], fixed = true, joints = {slide = 0.05}}]
+"""
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    home = tmp_path_factory.mktemp("exports")
+    folder = write_scene(home / "scene", tabletop(), fixtures=block(0.1, 0.3, 0.2, (-0.4, 0, 0)))
+    write_chest(home)
+    (home / "edits.toml").write_text(EDITS)
+    edit_scene(folder, home / "edits.toml")
+    return folder
+
+
+def places(scene):
+    return {entry.name: np.array(entry.scene_from_object)[:3, 3] for entry in read_manifest(scene).objects}
+
+
+def test_mujoco_loads_the_scene_and_it_stays_at_rest(scene, tmp_path):
+    assert run("export", scene, "--to", "mjcf", "-o", tmp_path / "out").returncode == 0
+    model = mujoco.MjModel.from_xml_path(str((tmp_path / "out").rename(tmp_path / "moved") / "scene.xml"))
+    data = mujoco.MjData(model)
+    mujoco.mj_step(model, data, 1000)
+    for name, place in places(scene).items():
+        assert data.body(name).xpos == pytest.approx(place, abs=0.001)
+    assert model.body("tin can").mass == pytest.approx([0.4]) and model.body("slab").jntnum == 0
+    assert data.body("chest/lid").xpos == pytest.approx((0.35, 0, 0.06), abs=1e-3)
+    assert model.joint("chest/slide").range == pytest.approx((0, 0.08))
+
+    def height(x, y):
+        colliders = np.array([0, 0, 0, 1, 0, 0], np.uint8)
+        return 1 - mujoco.mj_ray(
+            model, data, np.array([x, y, 1.0]), np.array([0, 0, -1.0]), colliders, 1, -1, None
+        )
+
+    assert [height(-0.4, 0.01), height(0.1, 0.09), height(0, -0.3)] == pytest.approx(
+        [0.2, 0.007, 0], abs=0.002
+    )
+    camera = np.array(read_manifest(scene).cameras[0].mount_from_camera)
+    assert -data.camera("fixed").xmat.reshape(3, 3)[:, 2] == pytest.approx(camera[:3, 2], abs=1e-5)
+
+
+def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp_path):
+    stage = Usd.Stage.Open(str(export_scene(scene, "usd", tmp_path / "out")))
+    assert (UsdGeom.GetStageUpAxis(stage), UsdGeom.GetStageMetersPerUnit(stage)) == ("Z", 1)
+    parsed = {
+        kind.name: list(zip(*found, strict=True))
+        for kind, found in UsdPhysics.LoadUsdPhysicsFromRange(stage, ["/"]).items()
+    }
+    bodies = {stage.GetPrimAtPath(path).GetDisplayName(): body for path, body in parsed["RigidBody"]}
+    assert set(bodies) == {*places(scene), "chest/lid"} and len(bodies["cup"].collisions) == 13
+    for name, place in places(scene).items():
+        assert list(bodies[name].position) == pytest.approx(place, abs=1e-6)
+    ((_, slide),) = parsed["PrismaticJoint"]
+    assert (slide.limit.lower, slide.limit.upper) == pytest.approx((0, 0.08)) and len(
+        parsed["FixedJoint"]
+    ) == 1
+    assert UsdPhysics.MassAPI(stage.GetPrimAtPath("/Scene/tin_can")).GetMassAttr().Get() == pytest.approx(0.4)
+    assert Path(
+        UsdShade.Shader.Get(stage, "/Scene/box/paint/image").GetInput("file").Get().resolvedPath
+    ).is_file()
+
+
+def test_glb_has_each_body_upright_and_in_its_colour(scene, tmp_path):
+    loaded = trimesh.load_scene(export_scene(scene, "glb", tmp_path / "out"))
+    pose, name = loaded.graph["box"]
+    box = loaded.geometry[name]
+    x, y, _ = places(scene)["box"]
+    corners = transform_points(pose, box.vertices)
+    assert (corners.min(axis=0) + corners.max(axis=0)) / 2 == pytest.approx((x, 0.025, -y), abs=0.001)
+    assert box.visual.to_color().vertex_colors[:, :3] / 255 == pytest.approx(
+        np.tile(RED, (len(corners), 1)), abs=0.02
+    )
+    assert {"table", "background", "slab", "chest/lid"} < set(loaded.graph.nodes)
+
+
+def test_playcanvas_reads_the_compact_splats(scene, tmp_path):
+    path, table = export_scene(scene, "splats", tmp_path / "out"), tmp_path / "splats.csv"
+    subprocess.run([Path(sys.prefix) / "node/node_modules/.bin/splat-transform", path, table], check=True)
+    read, ours = np.genfromtxt(table, delimiter=",", names=True), load_scene(scene, "cpu").splats
+    assert len(read) == len(ours.gaussians) and path.stat().st_size < 30 * len(read)
+    box = ours.gaussians[ours.bodies == 1]
+    placed = transform_points(np.array(read_manifest(scene).objects[0].scene_from_object), box.means.numpy())
+    gaps, nearest = KDTree(np.column_stack([read["x"], read["z"], -read["y"]])).query(placed)
+    assert gaps.max() < 0.001 and np.median(read["f_dc_0"][nearest]) == pytest.approx(
+        box.sh_dc[0, 0], abs=0.05
+    )
+
+
+def test_a_scan_is_not_taken_for_a_scene(tmp_path):
+    (tmp_path / "scan").mkdir()
+    assert "has no scene.json" in refusal(tmp_path, "export", "scan", "--to", "usd", "-o", "out")

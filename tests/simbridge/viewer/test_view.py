@@ -1,0 +1,91 @@
+import re
+import socket
+import time
+from contextlib import contextmanager
+from io import BytesIO
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import simbridge
+from reconstruct.scene.writer import write_manifest
+from simbridge.evaluation.outputs import write_outputs
+from tests.simbridge.cli.commands import refusal, start
+from tests.simbridge.scenes import Thing, block
+
+BOX = {"box": Thing(block(0.06, 0.06, 0.1))}
+
+
+@contextmanager
+def viewing(tab, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with start("view", *arguments, "--port", str(port)) as process:
+        try:
+            line = process.stdout.readline()
+            assert line, process.stderr.read()
+            listening = [
+                each.laddr.ip
+                for each in psutil.Process(process.pid).net_connections()
+                if each.status == "LISTEN"
+            ]
+            assert listening == ["127.0.0.1"]
+            tab.goto(re.search(r"http\S+", line)[0])
+            yield
+        finally:
+            process.kill()
+
+
+def until(tab, condition):
+    """The first picture of the scene, left of the panel, that meets the condition."""
+    deadline = time.monotonic() + 120
+    while True:
+        pixels = np.array(Image.open(BytesIO(tab.screenshot())).convert("RGB")).astype(int)[:, :560]
+        if condition(pixels):
+            return pixels
+        assert time.monotonic() < deadline, "The page never showed it."
+
+
+def red(pixels):
+    return np.argwhere((pixels[..., 0] > 170) & (pixels[..., 1:].max(axis=2) < 90))
+
+
+def yellow(pixels):
+    return np.sum((pixels[..., 1] > pixels[..., 2] + 70) & (pixels[..., 1] > 0.75 * pixels[..., 0]))
+
+
+def test_the_page_shows_splats_and_shapes_and_runs_physics(scene_of, tab):
+    scene = scene_of(BOX, table=(0.5, 0.5))
+    scene.manifest.objects[0].scene_from_object[2][3] = 0.15
+    write_manifest(scene.folder, scene.manifest)
+    with viewing(tab, scene.folder):
+        aloft = red(until(tab, lambda pixels: len(red(pixels)) > 200))[:, 0].mean()
+        tab.get_by_label("Run").check()
+        until(tab, lambda pixels: len(red(pixels)) > 200 and red(pixels)[:, 0].mean() > aloft + 20)
+        tab.get_by_label("Splats").uncheck()
+        assert yellow(until(tab, lambda pixels: len(red(pixels)) < 10)) < 100
+        tab.get_by_label("Collision shapes").check()
+        until(tab, lambda pixels: yellow(pixels) > 200)
+
+
+def test_a_stored_episode_is_replayed(scene_of, tab, tmp_path):
+    scene = scene_of(BOX, table=(0.5, 0.5))
+    write_outputs(simbridge.evaluate(scene, "lift", ["expert"], 1), tmp_path, videos=0)
+    with viewing(tab, scene.folder, "--replay", tmp_path / "replays" / "expert-000-success.json"):
+        tab.get_by_label("Play").uncheck()
+        assert "success" in tab.get_by_text("lift, seed").inner_text()
+        tab.get_by_role("slider").press("Home")
+        tab.wait_for_timeout(1000)
+        standing = red(until(tab, lambda pixels: len(red(pixels)) > 200))[:, 0].max()
+        tab.get_by_role("slider").press("End")
+        until(tab, lambda pixels: len(red(pixels)) > 100 and red(pixels)[:, 0].max() < standing - 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("[]", "not an episode"), ('{"format_version": 2}', "upgrade")]
+)
+def test_what_is_no_episode_is_refused(bare_scene, tmp_path, text, message):
+    (tmp_path / "episode.json").write_text(text)
+    assert message in refusal(tmp_path, "view", bare_scene.folder, "--replay", "episode.json")
