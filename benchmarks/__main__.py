@@ -14,6 +14,12 @@ import torch
 GROUPS = {
     "product": dict.fromkeys(["builds", "held_out", "push", "demo", "lift", "correlation"], "product"),
     "scans": dict.fromkeys(["tracking", "disturbed", "long_scans"], "scans"),
+    "scenes": {
+        "tabletops": "objects",
+        "physics": "objects",
+        "robot_base": "calibration",
+        "cameras": "calibration",
+    },
     "cpu": {
         "view": "simulator",
         "step": "simulator",

@@ -51,7 +51,7 @@ def fixed_mesh(
 def clear_of(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:
     """Without the faces that cut the hull of any set of points. Simplifying may have moved them into one."""
     corners = mesh.vertices[mesh.faces]
-    low, high = corners.min(axis=1), corners.max(axis=1)
+    low, high = corners.min(axis=1) - margin, corners.max(axis=1) + margin
     kept = np.ones(len(corners), bool)
     for piece in pieces:
         rows = np.flatnonzero(((low <= piece.max(axis=0)) & (high >= piece.min(axis=0))).all(axis=1))

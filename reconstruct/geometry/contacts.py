@@ -17,10 +17,12 @@ from reconstruct.geometry.meshes import pieces_of
 from reconstruct.geometry.tints import are_unlike
 
 CREASE = 0.28  # Concavity. A square corner has about 0.6, and the inside of a cup 0.15.
+LEAST_CREASE, WIDENING = 2, 2  # Vertices. A crease is widened, since noise leaves gaps in it.
+LEAST_BRIDGE = 150  # Vertices. A smaller segment cannot tie two others together.
 LEVEL = np.cos(np.radians(20))
 LEAST_WIDTH_M = 0.02
 LEAST_BULK_M = 0.035  # Smaller parts side by side may be a tool's head and handle, whatever their colours.
-NARROW_CONTACT = 0.55  # Of the narrower thing's width.
+NARROW_CONTACT = 0.45  # Of the narrower thing's width.
 LEAST_RING = 0.4  # The share of a thing's foot that has the ledge beside it.
 ONE_SIDED = 0.85  # The mean of its normals is this long: it is a face of something, and no thing.
 
@@ -50,7 +52,7 @@ def things_in(fragment: Fragment, relief: Relief) -> list[Fragment]:
         return [fragment]
     for segment in segments:
         if _has_bulk(segment, relief.grain):
-            grounded = segment.bottom < relief.clearances[segment.rows].max() + NEAR * relief.grain
+            grounded = segment.bottom < relief.clearances[segment.rows].max() + 2 * NEAR * relief.grain
             segment.base, segment.carrier = (
                 (0.0, None) if grounded else _perch(segment, segments, relief.grain)
             )
@@ -63,18 +65,24 @@ def things_in(fragment: Fragment, relief: Relief) -> list[Fragment]:
     )
     for number, group in enumerate(groups):
         own = gaps.argmin(axis=0) == number
-        core = own & (gaps[number] < relief.voxel) & np.isin(fragment.rows, fragment.core)
         lowest = min((segments[k] for k in group), key=lambda segment: segment.bottom)
         base = lowest.base or 0.0
+        clear = np.delete(gaps, number, axis=0).min(axis=0) - gaps[number] > 2 * relief.voxel
+        core = own & clear & (vertices[:, 2] > base + relief.voxel) & np.isin(fragment.rows, fragment.core)
         rooted = bool(base) or (fragment.rooted and lowest.base is not None)
         things.append(Fragment(fragment.rows[own], fragment.rows[core], rooted, base))
     return things
 
 
 def _segments(fragment: Fragment, relief: Relief) -> list[_Segment]:
-    surface, smooth = relief.surface, np.zeros(len(relief.normals), bool)
-    smooth[fragment.rows] = relief.concavity[fragment.rows] < CREASE
-    labels = pieces_of(surface.faces[smooth[surface.faces].any(axis=1)], smooth)
+    surface, own = relief.surface, np.zeros(len(relief.normals), bool)
+    own[fragment.rows] = True
+    faces = surface.faces[own[surface.faces].any(axis=1)]
+    crease = pieces_of(faces, own & (relief.concavity > CREASE))
+    crease = (crease >= 0) & (np.bincount(crease + 1)[crease + 1] >= LEAST_CREASE)
+    for _ in range(WIDENING):
+        crease[faces[crease[faces].any(axis=1)]] = True
+    labels = pieces_of(faces, own & ~crease)
     return [
         _Segment(rows, surface.vertices[rows], relief.normals[rows], surface.colors[rows])
         for rows in groups_of(fragment.rows, labels)
@@ -92,7 +100,7 @@ def _perch(segment: _Segment, segments: list[_Segment], grain: float) -> tuple[f
     """The height at which it rests on another segment, and that one's number."""
     ring = segment.points[segment.points[:, 2] < segment.bottom + NEAR * grain, :2]
     drop = max(NEAR * grain, (segment.top - segment.bottom) / 2)  # A round thing hides its foot.
-    for number, other in enumerate(segments):
+    for number, other in sorted(enumerate(segments), key=lambda pair: -pair[1].bottom):
         if other is segment or other.bottom > segment.bottom:
             continue
         heights = other.points[:, 2] - segment.bottom
@@ -137,7 +145,8 @@ def _joined(segments: list[_Segment], grain: float) -> DisjointSet:
             gaps[a, b] = gaps[b, a] = (
                 np.sort(ours)[:LEAST_VERTICES].mean() + np.sort(theirs)[:LEAST_VERTICES].mean()
             )
-        if gap > 2 * NEAR * grain and not stacked:
+        scrap = min(len(first.rows), len(second.rows)) < LEAST_BRIDGE
+        if (scrap or gap > 3 * NEAR * grain) and not stacked:
             continue
         depth = gap + SEAM_DEPTH * grain
         unlike = are_unlike(first.colors[::3][ours < depth], second.colors[::3][theirs < depth])
@@ -145,13 +154,23 @@ def _joined(segments: list[_Segment], grain: float) -> DisjointSet:
             apart = unlike
         else:
             seam = first.points[::3][ours < gap + 1.5 * grain, :2]
-            narrow = enclosing_rectangle(seam)[1][0] < NARROW_CONTACT * min(first.sides[1], second.sides[1])
+            contact = enclosing_rectangle(seam)[1][0] - 2 * WIDENING * grain
+            narrow = contact < NARROW_CONTACT * min(first.sides[1], second.sides[1])
             bulk = min(min(each.sides[1], each.top - each.bottom) for each in (first, second))
             apart = narrow or (unlike and bulk > LEAST_BULK_M)
         if not apart:
             groups.merge(a, b)
-    # What cannot stand is held by its nearest neighbour.
     for a, b in zip(*np.unravel_index(np.argsort(gaps, axis=None), gaps.shape), strict=True):
-        if np.isfinite(gaps[a, b]) and all(segments[k].base is None for k in groups.subset(int(a))):
+        if np.isfinite(gaps[a, b]) and _hangs_on(groups.subset(int(a)), groups.subset(int(b)), segments):
             groups.merge(int(a), int(b))
     return groups
+
+
+def _hangs_on(group: set[int], host: set[int], segments: list[_Segment]) -> bool:
+    """What cannot stand is held by a neighbour, unless it is the larger, as a wall is, or carries that one."""
+    ours, theirs = (sum(len(segments[k].rows) for k in each) for each in (group, host))
+    stands, carries = (
+        any(segments[k].base is not None for k in group),
+        any(segments[k].carrier in group for k in host),
+    )
+    return not stands and not carries and ours <= theirs

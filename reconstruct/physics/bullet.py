@@ -20,7 +20,7 @@ class Client:
     """PyBullet's functions, bound to one simulation."""
 
     def __init__(self, client_id: int, owned: bool) -> None:
-        self._id = client_id
+        self.id = client_id
         self._disconnect = weakref.finalize(self, _disconnect, client_id) if owned else None
 
     @classmethod
@@ -41,10 +41,10 @@ class Client:
     def close(self) -> None:
         if self._disconnect is not None:
             self._disconnect()
-        self._id = -1  # PyBullet hands the old id to the next client.
+        self.id = -1  # PyBullet hands the old id to the next client.
 
     def __getattr__(self, name: str) -> Any:
-        return partial(getattr(pybullet, name), physicsClientId=self._id)
+        return partial(getattr(pybullet, name), physicsClientId=self.id)
 
     @contextmanager
     def reading_files(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ GUESSES, FIRST_RADIUS = 120, 0.2
 LOWEST_LAMP = np.radians(25)
 RADIUS_RANGE = (0.03, 0.5)
 LEAST_EXPLAINED = 0.1  # Of the variance that the sky's shadows leave.
+WHITE, CLIPPED_SHARE = 1.02, 0.01
 LEAST_LAMP, MOST_SHADE = 0.08, 0.85  # Shares of the light.
 
 # Where no lamp shows. From overhead its shadows lie under the objects, so taking them out harms nothing.
@@ -62,6 +63,9 @@ def estimate_light(
         return OVERHEAD
     each = np.array([_fit(channel, best, places)[0] for channel in light.T])
     each *= MOST_SHADE / np.maximum(each.sum(axis=1, keepdims=True), MOST_SHADE)
+    # A photo has no room above white, so where a shadow is put too deep it could not be taken out.
+    room = np.quantile((1 - light / WHITE**2) / np.maximum(best @ each.T, 1e-6), CLIPPED_SHARE)
+    each *= np.clip(room, 0, 1)
     to_lamp, radius = _lamp(lamp)
     return Light(
         to_lamp=to_lamp,

@@ -22,17 +22,21 @@ RIM = 2.0  # The support this close to an object is replaced.
 DEEPEST_SHADE = 0.6  # What is left of a shadow once the light's has been taken out.
 DROPPED = -1
 
+# A speck differs from the support around it by this, summed over the colours, and by more than its pattern does.
+LEAST_SPECK, SPECK_QUANTILE, NEIGHBOURS = 0.3, 0.95, 40
+
 
 @dataclass(frozen=True)
 class Separated:
     splats: Gaussians
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
     frozen: np.ndarray  # (N,): the support at the objects' feet, which training would paint in their colours.
+    guessed: np.ndarray  # (N,): the patches, which are among those.
 
     def grown_to(self, splats: Gaussians) -> "Separated":
         """`splats` begin with the present rows. The rest join the background."""
         added = (0, len(splats) - len(self.owners))
-        return Separated(splats, np.pad(self.owners, added), np.pad(self.frozen, added))
+        return Separated(splats, *(np.pad(each, added) for each in (self.owners, self.frozen, self.guessed)))
 
 
 def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float, shading: Shading) -> Separated:
@@ -62,18 +66,35 @@ def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float, shading: Sh
             (patch.splats(RIM * voxel), skin.carrier, True),
         ]
     kept = owners != DROPPED
+    guessed = np.repeat(
+        [False, *(is_patch for *_, is_patch in added)], [kept.sum(), *(len(part) for part, *_ in added)]
+    )
     return Separated(
         concatenate([rows_of(splats, kept), *(part for part, _, _ in added)]).to(device),
         np.concatenate([owners[kept], *(np.full(len(part), owner) for part, owner, _ in added)]),
-        np.concatenate([frozen[kept], *(np.full(len(part), still) for part, _, still in added)]),
+        np.pad(frozen[kept], (0, len(guessed) - kept.sum())) | guessed,
+        guessed,
     )
 
 
 def tidied(separated: Separated, skins: Sequence[Skin], voxel: float) -> Separated:
-    """Splats of the background that training has since drawn onto an object go with that."""
-    by_place = _owners_by_place(separated.splats.means.cpu().numpy(), skins, voxel)[0]
-    strays = (separated.owners == 0) & ~separated.frozen
-    return replace(separated, owners=np.where(strays, by_place, separated.owners))
+    """Give the objects what would be left behind: splats that training drew onto them, and specks at their feet."""
+    splats = separated.splats.to("cpu")
+    means, colors = splats.means.numpy(), colors_of(splats)
+    by_place, feet = _owners_by_place(means, skins, voxel)
+    owners = np.where((separated.owners == 0) & ~separated.frozen, by_place, separated.owners)
+    for owner, skin in enumerate(skins, start=1):
+        level = (owners == skin.carrier) & (np.abs(means[:, 2] - skin.base) < REACH * voxel)
+        near = np.flatnonzero(level & (feet == owner) & ~separated.guessed)
+        ring = np.flatnonzero(
+            level & (feet == 0) & np.isfinite(skin.gaps_to_foot(means[:, :2], 4 * REACH * voxel))
+        )
+        if len(ring) > NEIGHBOURS and len(near):
+            rows = np.concatenate([near, ring])
+            usual = np.median(colors[ring[KDTree(means[ring]).query(means[rows], NEIGHBOURS)[1]]], axis=1)
+            odd, natural = np.split(np.abs(colors[rows] - usual).sum(axis=1), [len(near)])
+            owners[near[odd > max(LEAST_SPECK, np.quantile(natural, SPECK_QUANTILE))]] = owner
+    return replace(separated, owners=owners)
 
 
 def _owners_by_place(means: np.ndarray, skins: Sequence[Skin], voxel: float) -> tuple[np.ndarray, np.ndarray]:

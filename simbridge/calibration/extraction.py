@@ -9,7 +9,7 @@ from cuda_kernels.gaussians import Gaussians, concatenate
 from reconstruct.geometry.collision import clear_of
 from reconstruct.models.painting import Dots
 from reconstruct.scene.casters import casters_of
-from reconstruct.scene.manifest import Robot
+from reconstruct.scene.manifest import Robot, Support
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.writer import write_obj
 from reconstruct.skin import Skin
@@ -73,6 +73,10 @@ def take_out(draft: Draft, robot: Robot, posture: Posture) -> Robot:
         concatenate([rows_of(splats, ~own & ~at_foot), *[patch.splats(RIM * voxel)] * bool(level.any())]),
     )
     _clear_collision(draft, placed, ROBOT_REACH * voxel)
+    main, *others = draft.manifest.supports
+    draft.change(
+        supports=[main, *(each for each in others if not _lies_on(each, surface, ROBOT_REACH * voxel))]
+    )
 
     (draft.folder / SPLATS_FOLDER).mkdir(parents=True, exist_ok=True)
     files = {}
@@ -97,6 +101,13 @@ def _absorbed(draft: Draft, surface: KDTree, reach: float) -> list[Gaussians]:
             found.append(moved(read_ply(draft.folder / entry.splats), pose))
             draft.remove(entry.name)
     return found
+
+
+def _lies_on(support: Support, surface: KDTree, reach: float) -> bool:
+    corners = np.array([(1, 1, 0), (1, -1, 0), (-1, 1, 0), (-1, -1, 0)]) * support.size / 2
+    return bool(
+        (surface.query(transform_points(np.array(support.scene_from_support), corners))[0] < reach).all()
+    )
 
 
 def _clear_collision(draft: Draft, links: list[np.ndarray], margin: float) -> None:

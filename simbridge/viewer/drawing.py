@@ -108,7 +108,7 @@ class Drawing:
         fov, aspect = 2 * np.arctan(camera.height / 2 / camera.intrinsics[1][1]), camera.width / camera.height
         name = f"/cameras/{layer}_{len(self.layers[layer])}"
         handle = self._api.add_camera_frustum(
-            name, fov, aspect, scale=0.04, color=color, **pose_of(camera.mount_from_camera)
+            name, fov, aspect, scale=0.04, thickness=0.002, color=color, **pose_of(camera.mount_from_camera)
         )
         self.layers[layer].append(handle)
         return handle

@@ -12,6 +12,7 @@ import viser
 
 from reconstruct.errors import InputError
 from reconstruct.native_output import silenced
+from reconstruct.transforms import about_z
 from simbridge.environment import make_env
 from simbridge.evaluation.replays import moments_of, read_replay
 from simbridge.physics.actions import CONTROL_RATE
@@ -22,7 +23,7 @@ from simbridge.scene import load_scene
 from simbridge.viewer.drawing import LAYERS, Drawing
 from simbridge.viewer.shows import LivePhysics, Playback, Show
 
-BACK_OFF = 1.8  # The page opens from this many times as far as a view of the scan, to show the robot too.
+FIRST_VIEW = 1.1 * about_z(0.6)  # Beside the first camera, which would otherwise be in the way.
 
 
 def serve(
@@ -46,7 +47,7 @@ def serve(
         focus = np.add(scene.manifest.workspace.low, scene.manifest.workspace.high) / 2
         eye = np.array((world.manifest.cameras or viewpoints(scene.manifest))[0].mount_from_camera)[:3, 3]
         server.initial_camera.position, server.initial_camera.look_at = (
-            focus + BACK_OFF * (eye - focus),
+            focus + FIRST_VIEW @ (eye - focus),
             focus,
         )
         show: Show = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)

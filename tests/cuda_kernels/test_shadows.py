@@ -53,7 +53,7 @@ def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
 @pytest.mark.parametrize("size", [(101, 75), (1, 1), (4, 9)])
 def test_pictures_are_darkened_as_their_points_are(device, size):
     (width, height), cameras = size, np.array([look_at((0, y, 0.5), (-0.08, 0, 0)) for y in (-0.2, 0.1)])
-    intrinsics = centred(2.0 * max(size) + 50, width, height)
+    intrinsics = centred(250, width, height)
     ways = np.array([rays(intrinsics, (height, width)) @ camera[:3, :3].T for camera in cameras])
     depth = -cameras[:, 2, 3, None, None] / ways[..., 2]
     points = np.array(

@@ -165,5 +165,9 @@ def hidden_light(points, casters, poses, light):
             lamp = beyond(miss) - beyond(torch.maximum(miss + 2 * caster.inner_radius * near[at], -miss))
             heights = [caster.radius * share for share in (0.15, 0.5, 1.3)]
             sky = sum((1 - (gaps + h * normals[:, 2]).amax(1) / h).clamp(0, 1) ** 2 for h in heights) / 3
-            total += torch.stack([lamp.clamp(min=0), sky], 1) * (deepest >= -0.005)
+            above = torch.where(normals[:, 2] < -0.9, -gaps, 1.0).amin(1, keepdim=True)
+            inset = torch.where(normals[:, 2] < -0.9, 1.0, -gaps).amin(1, keepdim=True)
+            close = (1.5 - deepest / 0.006).clamp(0, 1)
+            raised = torch.maximum(above / 0.004 - 0.5, inset / 0.004).clamp(0, 1)
+            total += torch.stack([lamp.clamp(min=0), sky], 1) * (1 - close * raised)
     return total.clamp(max=1).numpy()

@@ -8,7 +8,8 @@
 
 constexpr int kHullPlanes = 24, kCasterFloats = 6 + 4 * kHullPlanes, kShadeStep = 4;
 constexpr int kSkySamples = 3, kMostPivots = 6;
-constexpr float kDeepInside = 0.005f;  // metres; a point this far in a hull lies in a hollow, which is left lit
+constexpr float kSkin = 0.006f;        // metres
+constexpr float kLevel = 0.9f;         // a cosine
 constexpr float kFoot = 0.004f;        // metres
 constexpr float kSameSurface = 0.08f;  // a share of depth
 
@@ -43,6 +44,18 @@ struct Clearances {
     for (int k = 1; k < kHullPlanes; ++k) nearest = from[k] > from[nearest] ? k : nearest;
   }
   SB_INLINE Point normal(int k) const { return point_at(planes + 4 * k); }
+
+  // 0 for a point on or in the hull, but not at the rim of its underside. A pixel there shows the body itself,
+  // whatever its id, or something in a hollow.
+  SB_INLINE float apart(Point up) const {
+    const float close = clamped_to(1.5f - from[nearest] / kSkin, 0.0f, 1.0f);
+    float height = 1.0f, inset = 1.0f;
+    for (int k = 0; close > 0.0f && k < kHullPlanes; ++k) {
+      float& least = dot(normal(k), up) < -kLevel ? height : inset;
+      least = at_most(-from[k], least);
+    }
+    return 1.0f - close * clamped_to(at_least(height / kFoot - 0.5f, inset / kFoot), 0.0f, 1.0f);
+  }
 
   // A ray clears plane k by the angle from[k] u + slope[k], at the distance 1 / u. The least over u of the
   // greatest of those lines is the angle by which it misses the hull, and is found by exchanging pivots.
@@ -113,9 +126,11 @@ struct Casters {
       const bool near = own_body == 0 && dot(from_sky, from_sky) < (radius + highest) * (radius + highest);
       if (!in_beam && !near) continue;
       const Clearances hull(caster, pose.turn.transposed_times(point - pose.shift));
-      if (hull.from[hull.nearest] < -kDeepInside) continue;
-      if (in_beam) sum.lamp += hull.lamp_hidden(pose.turn.transposed_times(to_lamp), light[3], caster[5]);
-      if (near) sum.sky += hull.sky_hidden(pose.turn.transposed_times(up), radius);
+      const Point own_up = pose.turn.transposed_times(up);
+      const float apart = hull.apart(own_up);
+      if (apart == 0.0f) continue;
+      if (in_beam) sum.lamp += apart * hull.lamp_hidden(pose.turn.transposed_times(to_lamp), light[3], caster[5]);
+      if (near) sum.sky += apart * hull.sky_hidden(own_up, radius);
     }
     return {at_most(sum.lamp, 1.0f), at_most(sum.sky, 1.0f)};
   }

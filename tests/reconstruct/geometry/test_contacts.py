@@ -102,4 +102,4 @@ def test_the_side_that_no_camera_saw_is_named(tmp_path):
     ]  # The first looks along -x.
     layout, _ = layout_of(tmp_path, [block((0.08, 0.08, 0.08))], poses)
     (body,) = layout.bodies
-    assert (body.unseen.side, body.unseen.share) == ("back", pytest.approx(0.2, abs=0.05))
+    assert body.unseen.side == "back" and 0.1 < body.unseen.share < 0.2  # One face of five, less its edges.

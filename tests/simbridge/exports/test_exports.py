@@ -106,7 +106,7 @@ def test_playcanvas_reads_the_compact_splats(scene, tmp_path):
     placed = transform_points(np.array(read_manifest(scene).objects[0].scene_from_object), box.means.numpy())
     gaps, nearest = KDTree(np.column_stack([read["x"], read["z"], -read["y"]])).query(placed)
     assert gaps.max() < 0.001 and np.median(read["f_dc_0"][nearest]) == pytest.approx(
-        box.sh_dc[0, 0], abs=0.05
+        box.sh_dc[0, 0].item(), abs=0.05
     )
 
 

@@ -33,6 +33,7 @@ def viewing(tab, *arguments):
             ]
             assert listening == ["127.0.0.1"]
             tab.goto(re.search(r"http\S+", line)[0])
+            tab.get_by_label("Robot", exact=True).uncheck()  # Without a GPU its splats take seconds to draw.
             yield
         finally:
             process.kill()
@@ -40,7 +41,7 @@ def viewing(tab, *arguments):
 
 def until(tab, condition):
     """The first picture of the scene, left of the panel, that meets the condition."""
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 90
     while True:
         pixels = np.array(Image.open(BytesIO(tab.screenshot())).convert("RGB")).astype(int)[:, :560]
         if condition(pixels):

@@ -1,0 +1,87 @@
+"""Calibration, against generated truth and the real xArm7."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.objects import INTRINSICS, SEEDS, SIZE, built, viewpoints
+from benchmarks.product import simbridge
+from benchmarks.timing import Rows
+from reconstruct.pinholes import rays
+from reconstruct.scans.intrinsics import given_calibration
+from reconstruct.scene.reader import read_manifest
+from simbridge.calibration.joints import read_postures
+from simbridge.calibration.robot import figures_of
+from simbridge.demo.tabletop import studio_of
+from simbridge.poses import difference
+from simbridge.robots.description import describe_robot
+from simbridge.scene import load_scene
+from simbridge.sensors.colors import recolored
+
+
+def robot_base(data: Path, out: Path) -> Rows:
+    """The masks are used only here, to score the result."""
+    views, urdf = data / "robot_views" / "xarm7", data / "robots" / "xarm7" / "xarm7.urdf"
+    run = simbridge("calibrate", "robot", views, "--robot", urdf, "--joints", views / "joints.csv", "--json")
+    figures, reference = json.loads(run.stdout), np.loadtxt(views / "reference_base_from_camera.txt")
+    found, tree = np.array(figures["base_from_camera"]), describe_robot(str(urdf)).tree
+    postures, intrinsics = (
+        read_postures(str(views / "joints.csv"), tree),
+        given_calibration(views / "camera_info.yaml").matrix,
+    )
+    overlaps = []
+    for frame, figure in zip(postures, figures_of(tree, list(postures.values())), strict=True):
+        mask = np.array(Image.open(views / f"mask_{frame}.png").convert("L")) > 0
+        drawn = (figure.depth_from(pose, intrinsics, mask.shape) > 0 for pose in (found, reference))
+        overlaps.append([(each & mask).sum() / (each | mask).sum() for each in drawn])
+    (at_base, degrees), (at_camera, _) = (
+        _apart(*map(np.linalg.inv, (found, reference))),
+        _apart(found, reference),
+    )
+    spans = (f"{min(column):.2f} to {max(column):.2f}" for column in zip(*overlaps, strict=True))
+    yield ["At the base", "At the camera", "Angle", "Residual", "IoU", "The reference's", "Time"]
+    yield [
+        at_base,
+        at_camera,
+        degrees,
+        f"{1000 * figures['residual_m']:.1f} mm",
+        *spans,
+        f"{run.seconds:.0f} s",
+    ]
+
+
+def cameras(data: Path, out: Path) -> Rows:
+    """Each camera has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
+    yield ["View", "Position", "Angle", "Colour error", "After", "Removed", "With the scanner's colours"]
+    (tabletop, scene), random, poses = built(out, SEEDS[0]), np.random.default_rng(0), viewpoints(0.7)
+    studio, copy, frame = studio_of(tabletop), out / "calibrated", out / "frame.png"
+    photos = [studio.cast(pose[:3, 3], rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0] for pose in poses]
+    opened = load_scene(scene, "cpu")
+    truths = [opened.manifest.scene_from_scan @ tabletop.scan_from_table @ pose for pose in poses]
+    renders = np.array([opened.render(INTRINSICS, pose, *SIZE).rgb for pose in truths])
+    for number, truth in enumerate(truths):
+        gains, gamma = random.uniform(0.5, 0.9) * random.uniform(0.7, 1.3, 3), random.choice([1.7, 2.8])
+        seen = 255 * (gains * np.array(photos) ** 2.2).clip(0, 1) ** (1 / gamma)
+        noisy = seen[number] + random.normal(0, 1.2, seen[number].shape)
+        Image.fromarray(noisy.round().clip(0, 255).astype(np.uint8)).save(frame)
+        shutil.copytree(scene, copy, dirs_exist_ok=True)
+        simbridge("calibrate", "camera", copy, frame, "--intrinsics", ",".join(map(str, INTRINSICS.ravel())))
+        simbridge("calibrate", "color", copy, frame)
+        camera, others = read_manifest(copy).cameras[0], np.arange(len(poses)) != number
+        assert camera.color_map is not None
+        pairs = (
+            (renders, seen),
+            (recolored(renders, camera.color_map), seen),
+            (renders, 255 * np.array(photos)),
+        )
+        before, after, floor = (np.abs(ours - theirs)[others].mean() for ours, theirs in pairs)
+        errors = [f"{before:.1f}", f"{after:.1f}", f"{1 - after / before:.0%}", f"{floor:.1f}"]
+        yield [str(number + 1), *_apart(np.array(camera.mount_from_camera), truth), *errors]
+
+
+def _apart(pose: np.ndarray, other: np.ndarray) -> tuple[str, str]:
+    distance, angle = np.linalg.norm(difference(pose, other).reshape(2, 3), axis=1)
+    return f"{1000 * distance:.1f} mm", f"{np.degrees(angle):.2f}°"
