@@ -54,7 +54,7 @@ def robot_base(data: Path, out: Path) -> Rows:
 
 
 def cameras(data: Path, out: Path) -> Rows:
-    """Each camera has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
+    """Each has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
     yield ["View", "Position", "Angle", "Colour error", "After", "Removed", "With the scanner's colours"]
     (tabletop, scene), random, poses = built(out, SEEDS[0]), np.random.default_rng(0), viewpoints(0.7)
     studio, copy, frame = studio_of(tabletop), out / "calibrated", out / "frame.png"

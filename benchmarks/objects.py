@@ -85,7 +85,7 @@ def tabletops(data: Path, out: Path) -> Rows:
 
 
 def physics(data: Path, out: Path) -> Rows:
-    """Steps a second with a Panda and five objects: the median of short runs, after three simulated seconds."""
+    """Steps a second with a Panda and five objects: the median of short runs, once they have rested."""
     yield ["Seed", "In an environment", "Through add_to"]
     for seed in SEEDS[:3]:
         scene = load_scene(built(out, seed)[1], "cpu")
@@ -133,7 +133,7 @@ def _catches_a_ball(scene: Path, bounds: np.ndarray) -> bool:
 
 
 def _bare_table(tabletop: Tabletop, folder: Path, scene_from_table: np.ndarray) -> list[str]:
-    """Over the table's pixels that an object hid or darkened: the worst view's PSNR and 99th percentile of depth."""
+    """Where an object hid or darkened the table: the worst view's PSNR and 99th percentile of depth."""
     scene, studios = (
         load_scene(folder, "cpu"),
         [studio_of(each) for each in (tabletop, replace(tabletop, objects=[]))],

@@ -17,7 +17,7 @@ from simbridge.tasks.task import Task
 
 LEVELS = READY, USABLE, POOR = ("ready", "usable", "poor")
 
-# The worst that is still ready, and the worst that is still usable. They are judgements, not fitted to robots.
+# The worst that is ready, and the worst that is usable. They are judgements, not fitted to robots.
 PSNR_DB = (25.0, 20.0)
 DEPTH_ERROR_M = (0.004, 0.01)
 UNSEEN_SHARE = (0.15, 0.4)

@@ -167,7 +167,7 @@ def _joined(segments: list[_Segment], grain: float) -> DisjointSet:
 
 
 def _hangs_on(group: set[int], host: set[int], segments: list[_Segment]) -> bool:
-    """What cannot stand is held by a neighbour, unless it is the larger, as a wall is, or carries that one."""
+    """What cannot stand is held by a neighbour, unless it carries that one, or is larger, like a wall."""
     ours, theirs = (sum(len(segments[k].rows) for k in each) for each in (group, host))
     stands, carries = (
         any(segments[k].base is not None for k in group),

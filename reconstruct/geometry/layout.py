@@ -1,4 +1,4 @@
-"""The scene's physical layout: boxes for the supports, rigid bodies on them, and a mesh of everything else."""
+"""The scene's physical layout: boxes for the supports, rigid bodies on them, and a mesh of the rest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

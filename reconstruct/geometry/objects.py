@@ -96,7 +96,7 @@ def _joined(relief: Relief, distance: float) -> list[Fragment]:
 
 
 def _belongs(points: np.ndarray, hull: ConvexHull, host: KDTree, reach: float, loose: bool) -> bool:
-    """Where both have a foot of their own, the fragment must be both within the host's outline and next to it."""
+    """Where each has a foot of its own, the fragment must be within the host's outline and next to it."""
     within = bool(np.median(outside_by(hull, points[:, :2])) < 0)
     near = bool(np.isfinite(host.query(points, distance_upper_bound=reach)[0]).any())
     return (within or near) if loose else (within and near)

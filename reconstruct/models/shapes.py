@@ -38,7 +38,7 @@ def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
 
 
 def link_meshes(tree: Tree, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
-    """In the link's frame. `role` is "visual" or "collision". A link with no look has that of what collides."""
+    """In the link's frame. `role` is "visual" or "collision". A link with no look shows what collides."""
     elements = tree.links[link].findall(role) or tree.links[link].findall("collision")
     return [
         mesh.apply_transform(origin_of(element, tree.path))
@@ -83,7 +83,7 @@ def _material(tree: Tree, element: Element) -> np.ndarray:
 
 
 def _mesh_path(name: str, urdf: Path) -> Path:
-    """A ROS package is looked for around the URDF and on ROS_PACKAGE_PATH, under its own name or any other."""
+    """A ROS package is looked for around the URDF and on ROS_PACKAGE_PATH, whatever its folder's name."""
     relative = Path(name.replace("\\", "/").split("://")[-1])
     homes = [
         *urdf.absolute().parents[:PACKAGE_LEVELS],

@@ -1,6 +1,6 @@
 """Cut the background's mesh into what lies beyond each side of the workspace, and the rest.
 
-PyBullet tests a body against every mesh whose box it is in, which for a whole room costs a fifth of each step.
+PyBullet tests a body against every mesh whose box it is in, and a room's costs a fifth of each step.
 """
 
 from functools import lru_cache

@@ -22,7 +22,7 @@ RIM = 2.0  # The support this close to an object is replaced.
 DEEPEST_SHADE = 0.6  # What is left of a shadow once the light's has been taken out.
 DROPPED = -1
 
-# A speck differs from the support around it by this, summed over the colours, and by more than its pattern does.
+# A speck differs from the support around it by this (summed over colours), and by more than its pattern.
 LEAST_SPECK, SPECK_QUANTILE, NEIGHBOURS = 0.3, 0.95, 40
 
 
@@ -78,7 +78,7 @@ def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float, shading: Sh
 
 
 def tidied(separated: Separated, skins: Sequence[Skin], voxel: float) -> Separated:
-    """Give the objects what would be left behind: splats that training drew onto them, and specks at their feet."""
+    """Give the objects the splats that training drew onto them, and the specks at their feet."""
     splats = separated.splats.to("cpu")
     means, colors = splats.means.numpy(), colors_of(splats)
     by_place, feet = _owners_by_place(means, skins, voxel)

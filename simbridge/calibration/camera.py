@@ -52,7 +52,7 @@ def find_camera(scene: Scene, shot: Shot) -> CameraFit:
     if best is None or best.likeness < LEAST_LIKENESS:
         reason = "too few features match" if best is None else f"its likeness is at best {best.likeness:.2f}"
         raise InputError(
-            f"{shot.path} fits nowhere in the scene: {reason}. Check --intrinsics, and take the frame with the "
+            f"{shot.path} fits nowhere in the scene: {reason}. Check --intrinsics, and take it with the "
             "objects where they were scanned and the robot out of the way."
         )
     return best

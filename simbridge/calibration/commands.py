@@ -180,8 +180,8 @@ def _store_robot(
 def _from_its_place(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
     if camera.mount != "scene" or not camera.calibrated:
         raise InputError(
-            f"It is not known where {camera.name} took its frames. Give --intrinsics, or for a fixed camera run "
-            "`simbridge calibrate camera` first."
+            f"It is not known where {camera.name} took its frames. Give --intrinsics, or first run "
+            "`simbridge calibrate camera` for a fixed one."
         )
     photo, camera = read_photo(frame), resized(camera, SIDE)
     if abs(photo.shape[1] / photo.shape[0] * camera.height / camera.width - 1) > SAME_SHAPE:

@@ -43,7 +43,7 @@ def read_shot(path: Path, intrinsics: str) -> Shot:
 
 
 def likeness(photo: np.ndarray, render: np.ndarray) -> float:
-    """The correlation of their detail, with strong edges held down so that one changed thing cannot decide."""
+    """The correlation of their detail, with strong edges held down so that no one thing decides."""
     details = []
     for image in (photo, render):
         grey = image.mean(axis=2, dtype=np.float32)

@@ -29,10 +29,9 @@ def read_postures(given: str, tree: Tree, degrees: bool = False) -> dict[int | N
     for name in names:
         if name not in tree.joints and name.lower() not in FRAME_COLUMNS + IGNORED_COLUMNS:
             raise InputError(f"{source}: {unknown_name('joint', name, tree.free_joints)}")
+    wanted = names or tree.free_joints
     if not lines or any(len(line) != len(names) for line in lines):
-        raise InputError(
-            f"{source} needs rows of {len(names) or 'its'} numbers, for: {', '.join(names or tree.free_joints)}."
-        )
+        raise InputError(f"{source} needs rows of {len(wanted)} numbers, for: {', '.join(wanted)}.")
     if missing := [name for name in tree.free_joints if name not in names]:
         logger.warning("%s does not give %s, which is taken to be 0.", source, ", ".join(missing))
     postures: dict[int | None, Posture] = {}
@@ -72,6 +71,6 @@ def _checked(tree: Tree, name: str, value: float, degrees: bool, source: str) ->
     if not joint.low - slack <= position <= joint.high + slack:
         advice = "Give radians, or add --degrees." if turns else "Give metres."
         raise InputError(
-            f"{source} has {name} at {value:g}, and its range is {joint.low:.3g} to {joint.high:.3g}. {advice}"
+            f"{source} has {name} at {value:g}, outside {joint.low:.3g} to {joint.high:.3g}. {advice}"
         )
     return float(position)

@@ -17,7 +17,7 @@ class Photo:
         self._slopes = _slopes(color.astype(np.float32), 0.8)
 
     def outline(self, figure: Figure, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(N, 3) points on the robot's outline, in its base's frame, and their (N, 2) normals in the image."""
+        """(N, 3) points on the outline, in the base's frame, and their (N, 2) normals in the image."""
         base_from_camera = invert(world_from_base) @ self.world_from_camera
         depth = figure.depth_from(base_from_camera, self.intrinsics, self.shape)
         inside = (depth > 0).astype(np.uint8)
@@ -34,7 +34,7 @@ class Photo:
     def equations(
         self, points: np.ndarray, normals: np.ndarray, world_from_base: np.ndarray, spread: float
     ) -> np.ndarray:
-        """Rows of the slopes for a twist in the base's frame, and the pixels to go, to edges about `spread` away.
+        """Rows of the slopes for a twist in the base's frame, and the pixels to an edge near `spread`.
 
         A row is weighted by how clear its edge is.
         """

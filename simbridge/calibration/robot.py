@@ -188,7 +188,7 @@ def _promise(pose: np.ndarray, sightings: Sequence[Sighting]) -> float:
 
 
 def _sharpened(fit: RobotFit, sightings: Sequence[Sighting]) -> np.ndarray:
-    """Depth and the photos' edges together. Each counts for as few points as its errors are independent in."""
+    """Depth and the photos' edges together. Each counts for few points, as neighbours share their errors."""
     pose, reach = fit.world_from_base, FINE_REACHES[0] * sightings[0].figure.size
     models, photos = (
         _models(pose, sightings, FINE_POINTS, True),

@@ -46,8 +46,8 @@ def robot(
 
     figures = calibrate_robot(depth.expanduser(), model, joints, scene, degrees, **options)
     finding = (
-        f"The residual is {1000 * figures['residual_m']:.1f} mm. The depth shows {figures['shown']:.0%} of the "
-        f"robot's front, and contradicts {figures['contradicted']:.0%}."
+        f"The residual is {1000 * figures['residual_m']:.1f} mm. The depth shows {figures['shown']:.0%} of "
+        f"the robot's front, and contradicts {figures['contradicted']:.0%}."
     )
     if "taken_out_of_scene" in figures:
         finding += " It now stands there in the scene"

@@ -125,7 +125,7 @@ def _from_scene(draft: Draft, order: Addition, scene: Path, source: Path) -> Sce
 def _check_size(size: np.ndarray, source: Path) -> None:
     if not SIZE_RANGE_M[0] < size.max() < SIZE_RANGE_M[1]:
         raise InputError(
-            f"{source} would be {size.max():.3g} m long. Lengths are in metres: for a mesh in millimetres give scale = 0.001."
+            f"{source} would be {size.max():.3g} m long. For a mesh in millimetres, give scale = 0.001."
         )
     if size.min() < 1e-4:
         raise InputError(f"{source} is flat. Give it a thickness.")

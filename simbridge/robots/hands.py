@@ -20,7 +20,7 @@ BARE_M = 0.02  # The size of a tool that has no shape.
 
 
 class Hand:
-    """The links beyond the arm's last joint. Points are in a frame on `link` whose z points out of the hand."""
+    """The links beyond the arm's last joint. Points are in a frame on `link`, with z out of the hand."""
 
     def __init__(self, tree: Tree, link: str, link_from_hand: np.ndarray) -> None:
         self._tree, self._link, self.link_from_tool = tree, link, link_from_hand
@@ -84,7 +84,7 @@ class Hand:
         }
 
     def _fingers(self, joint: str, closed: float, ajar: float) -> tuple[tuple[str, ...], ...]:
-        """The links that open towards +y, and the others. With one jaw, the other is what reaches farthest."""
+        """The links that open towards +y, and the others. A single jaw faces what reaches farthest."""
         before, after = self._points({joint: closed}), self._points({joint: ajar})
         fronts = sorted(before, key=lambda name: -before[name][:, 2].max())
         moves = {name: (after[name] - before[name])[before[name][:, 2].argmax(), :2] for name in fronts}

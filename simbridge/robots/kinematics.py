@@ -98,7 +98,7 @@ class Kinematics:
     def _position_first(
         self, wanted: np.ndarray, angles: np.ndarray, iterations: int
     ) -> tuple[np.ndarray, bool]:
-        """The tool is turned only by motion that leaves its position alone. A joint at its limit drops out."""
+        """The tool is turned only in ways that leave its position alone. A joint at its limit drops out."""
         for _ in range(iterations):
             tool, jacobian = self.forward(angles)
             error, free = difference(tool, wanted), np.ones(len(angles), bool)

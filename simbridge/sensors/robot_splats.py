@@ -1,4 +1,4 @@
-"""Splats of a robot's links: those from the scan where it showed the robot, and else painted on its meshes."""
+"""Splats of a robot's links: from the scan if it showed the robot, and else painted on its meshes."""
 
 from functools import cache
 from pathlib import Path

@@ -50,7 +50,7 @@ def object_casters(folder: Path, entry: SceneObject) -> list[Caster]:
 
 
 def with_parts(manifest: Manifest, scene_from_body: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From (..., 1 + objects, 4, 4) poses, those of every body with the joints as stored; and each one's id."""
+    """From (..., 1 + objects, 4, 4) poses, those of every body with its joints as stored, and its id."""
     parts = [(body, part) for body, entry in enumerate(manifest.objects, start=1) for part in entry.parts]
     ids = np.array([*range(len(manifest.objects) + 1), *(body for body, _ in parts)], np.int32)
     poses = scene_from_body[..., ids, :, :]

@@ -10,7 +10,8 @@ def link(name, size=None, at=(0, 0, 0), color="0.9 0.9 0.9"):
 
 
 def joint(name, kind, parent, child, at, axis=(0, 1, 0), limits=(-2.9, 2.9), more=""):
-    ends = f'<parent link="{parent}"/><child link="{child}"/><origin xyz="{_text(at)}"/><axis xyz="{_text(axis)}"/>'
+    ends = f'<parent link="{parent}"/><child link="{child}"/>'
+    ends += f'<origin xyz="{_text(at)}"/><axis xyz="{_text(axis)}"/>'
     limit = f'<limit lower="{limits[0]}" upper="{limits[1]}" effort="80" velocity="2.5"/>'
     return f'<joint name="{name}" type="{kind}">{ends}{limit}{more}</joint>'
 

@@ -39,7 +39,8 @@ def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
 def test_meshes_are_found_and_scaled_however_they_are_named(tmp_path, name):
     (tmp_path / "meshes").mkdir()
     trimesh.creation.box((10, 20, 30)).export(tmp_path / "meshes" / "a b.stl")
-    shape = f'<link name="a"><visual><geometry><mesh filename="{name}" scale="0.001 0.001 0.001"/></geometry></visual></link>'
+    file = f'<mesh filename="{name}" scale="0.001 0.001 0.001"/>'
+    shape = f'<link name="a"><visual><geometry>{file}</geometry></visual></link>'
     (mesh,) = link_meshes(read_urdf(write_urdf(tmp_path / "urdf" / "a.urdf", shape)), "a")
     assert mesh.extents == pytest.approx((0.01, 0.02, 0.03))
 

@@ -47,7 +47,8 @@ def contents(folder):
 def test_names_and_measured_values_reach_the_files_and_a_second_run_changes_nothing(scene):
     (scene / "notes.txt").write_text("mine")
     before, splats = read_manifest(scene).objects[0], (scene / "background/splats.ply").read_bytes()
-    text = '\ufeff[objects.object_1]\r\nname = "tasse à café"\r\nmass = 0.3\r\nfriction = 1\r\n[supports.table]\r\nfriction = 0.4'
+    text = '\ufeff[objects.object_1]\r\nname = "tasse à café"\r\nmass = 0.3\r\nfriction = 1\r\n'
+    text += "[supports.table]\r\nfriction = 0.4"
     cup = edit(scene, text)["tasse à café"]
     assert (cup.mass.value, cup.mass.source, cup.friction.source) == (0.3, "measured", "measured")
     assert cup.inertia.value == pytest.approx(np.multiply(before.inertia.value, 0.3 / before.mass.value))
@@ -122,7 +123,8 @@ def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
 
 def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
     write_chest(scene.parent)
-    text = '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.08, 0.1]\nfixed = true\njoints = {slide = 0.07}'
+    text = '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.08, 0.1]\n'
+    text += "fixed = true\njoints = {slide = 0.07}"
     chest = edit(scene, text)["chest"]
     view = from_above(scene)
     assert (chest.kind, chest.anchored, view.ids.max()) == ("articulated", True, 3)

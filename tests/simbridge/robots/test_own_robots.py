@@ -41,7 +41,8 @@ def test_an_arm_with_a_mimic_gripper_lifts_and_shows_its_colours_without_its_fil
 def test_the_pandas_hand_is_measured_from_its_meshes_as_it_is_built_in(tmp_path):
     file = tmp_path / "panda.toml"
     file.write_text(
-        f"urdf = '{PANDA.urdf}'\ntool_link = 'panda_hand'\n[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
+        f"urdf = '{PANDA.urdf}'\ntool_link = 'panda_hand'\n"
+        "[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
     )
     description = describe_robot(str(file))
     model = measured(description.tree, description.form)
@@ -98,7 +99,8 @@ def test_a_wrong_description_is_refused_with_its_fix(tmp_path, old, new, message
 def test_the_so101_lifts_a_cube_with_its_five_joints_and_one_jaw(real_data, tmp_path):
     urdf, file = real_data / "robots" / "so101" / "so101_new_calib.urdf", tmp_path / "so101.toml"
     file.write_text(
-        f"urdf = '{urdf}'\ntool_link = 'gripper_frame_link'\n[gripper]\njoint = 'gripper'\nclosed = -0.17\nopen = 0.8"
+        f"urdf = '{urdf}'\ntool_link = 'gripper_frame_link'\n"
+        "[gripper]\njoint = 'gripper'\nclosed = -0.17\nopen = 0.8"
     )
     assert successes(scene_with(tmp_path / "scene", file), "lift") == 3
 
