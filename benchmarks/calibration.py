@@ -13,8 +13,8 @@ from benchmarks.timing import Rows
 from reconstruct.pinholes import rays
 from reconstruct.scans.intrinsics import given_calibration
 from reconstruct.scene.reader import read_manifest
+from simbridge.calibration.fitting import figures_of
 from simbridge.calibration.joints import read_postures
-from simbridge.calibration.robot import figures_of
 from simbridge.demo.tabletop import studio_of
 from simbridge.poses import difference
 from simbridge.robots.description import describe_robot

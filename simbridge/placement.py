@@ -32,6 +32,12 @@ ELBOW_ROOM = 0.1
 MAX_VIEW_RADIUS = 0.7
 HOVER = 0.06
 
+DOUBTS = NO_ROOM, SHORT_OF_OBJECTS, SHORT_OF_THE_MIDDLE = (
+    "No place has room for the robot, so it touches the scene. Move it with `simbridge edit`.",
+    "The robot cannot get above every object from any free place. It stands at the best one.",
+    "The robot cannot get above the middle of the workspace from any free place. It stands at the best one.",
+)
+
 # While the fixed camera is chosen the robot stands here, out of every line of sight.
 OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
 
@@ -132,14 +138,11 @@ def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[
         if reached == 1 or len(finalists) == FINALISTS:
             break
     if not finalists:
-        log.warning(
-            "No place has room for the robot, so it touches the scene. Move it with `simbridge edit`."
-        )
+        log.warning(NO_ROOM)
         return bases[ranked[0]]
     reached, _, base = max(finalists, key=lambda finalist: finalist[:2])
     if reached < 1:
-        what = "every object" if world.manifest.objects else "the middle of the workspace"
-        log.warning("The robot cannot get above %s from any free place. It stands at the best one.", what)
+        log.warning(SHORT_OF_OBJECTS if world.manifest.objects else SHORT_OF_THE_MIDDLE)
     return base
 
 

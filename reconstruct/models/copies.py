@@ -12,6 +12,8 @@ import trimesh
 from reconstruct.geometry.bodies import DENSITY
 from reconstruct.geometry.pieces import coarse_warning, convex_pieces, hull_of
 from reconstruct.models.shapes import colors_on, link_meshes
+from reconstruct.progress import track
+from reconstruct.scene.inertials import link_inertial
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Tree
 from reconstruct.scene.writer import add_inertial, write_obj
@@ -26,7 +28,7 @@ def copy_model(tree: Tree, path: Path, hollow_links: Collection[str]) -> list[st
     """
     (path.parent / "links").mkdir(parents=True)
     document, warnings = Element("robot", name=tree.document.get("name", "model")), []
-    for number, (name, source) in enumerate(tree.links.items()):
+    for number, (name, source) in enumerate(track(tree.links.items(), f"Copying {tree.path.name}")):
         link, pieces = SubElement(document, "link", name=name), []
         for mesh in link_meshes(tree, name, "collision"):
             if name in hollow_links:
@@ -35,10 +37,14 @@ def copy_model(tree: Tree, path: Path, hollow_links: Collection[str]) -> list[st
                 warnings += [coarse_warning(name)] * found.coarse
             else:
                 pieces.append(hull_of(mesh.vertices))
-        if (inertial := source.find("inertial")) is not None:
-            link.append(deepcopy(inertial))
+        if (
+            (given := link_inertial(tree, name))
+            and given.mass > 0
+            and np.linalg.eigvalsh(given.inertia)[0] > 0
+        ):
+            link.extend(deepcopy(source.findall("inertial")))
         else:
-            add_inertial(link, *_mass_of(pieces))
+            add_inertial(link, *_mass_of(pieces, given.mass if given else 0.0))
         looks = link_meshes(tree, name)
         shown = [Triangles(mesh.vertices, mesh.faces) for mesh in looks]
         for role, shapes, colors in (
@@ -54,11 +60,12 @@ def copy_model(tree: Tree, path: Path, hollow_links: Collection[str]) -> list[st
     return warnings
 
 
-def _mass_of(pieces: list[Triangles]) -> tuple[float, list[float], list[list[float]]]:
+def _mass_of(pieces: list[Triangles], mass: float) -> tuple[float, list[float], list[list[float]]]:
+    """From its shape, with its `mass` if that is known."""
     if not pieces:
-        return NO_MASS, [0.0] * 3, (1e-6 * NO_MASS * np.eye(3)).tolist()
+        return max(mass, NO_MASS), [0.0] * 3, (1e-6 * max(mass, NO_MASS) * np.eye(3)).tolist()
     solid = trimesh.Trimesh(*trimesh.util.append_faces(*zip(*pieces, strict=True)), process=False)
-    solid.density = DENSITY
+    solid.density = mass / solid.volume if mass > 0 else DENSITY
     return float(solid.mass), solid.center_mass.tolist(), solid.moment_inertia.tolist()
 
 

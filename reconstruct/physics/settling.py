@@ -79,14 +79,17 @@ def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float
     )
 
 
+def fallen_warning(name: str) -> str:
+    return f"{name} does not stay where it stands, so it is fixed. Scan it from all sides."
+
+
 def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
-    warning = f"{entry.name} does not stay where it stands, so it is fixed. Scan it from all sides."
     changes = {"objects": [other for other in manifest.objects if other is not entry]}
     if entry.kind == "rigid":
         changes["fixtures"] = [*manifest.fixtures, entry]
     else:
         changes["objects"].append(entry.model_copy(update={"anchored": True}))
-    return manifest.model_copy(update=changes).warned(warning)
+    return manifest.model_copy(update=changes).warned(fallen_warning(entry.name))
 
 
 class _Trial:

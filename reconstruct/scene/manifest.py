@@ -176,6 +176,15 @@ class Provenance(Record):
     splats: str | None = None  # The name of their file, if they were trained elsewhere.
 
 
+class Edits(Record):
+    """What corrections have done, so that a file of them can be applied again, or extended."""
+
+    renamed: dict[str, str] = {}  # From each earlier name to the present one.
+    gone: list[str] = []  # The names of objects that were dropped, merged or split.
+    added: list[str] = []  # Those of the objects that were added.
+    reshaped: list[str] = []  # Each merge and split, as JSON.
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     scene_from_scan: Transform
@@ -183,8 +192,7 @@ class Manifest(Record):
     supports: list[Support] = Field(min_length=1)  # The first is the main one, with its top at z = 0.
     objects: list[SceneObject]
     fixtures: list[SceneObject] = []  # Objects that were fixed where they stand.
-    former_names: list[str] = []  # Of objects that were renamed, merged, split or dropped.
-    added_names: list[str] = []  # Of those that an edit added, and may add again.
+    edits: Edits = Edits()
     light: Light | None = None  # Without one, shadows are as scanned and nothing casts new ones.
     workspace: Workspace
     scan_cameras: list[Camera] = []  # Some of the scan's own views. The splats look best near them.

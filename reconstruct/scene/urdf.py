@@ -152,8 +152,12 @@ def _joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
     low, high = (
         number("safety_controller", f"soft_{end}_limit", number("limit", end)) for end in ("lower", "upper")
     )
-    if kind == "continuous" or low >= high:
+    if kind == "continuous":
         low, high = -2 * np.pi, 2 * np.pi
+    if kind != "fixed" and low >= high:
+        raise InputError(
+            f"The joint {name} in {path} has no range. Give it limits, or make it fixed or continuous."
+        )
     return Joint(
         name,
         kind,

@@ -16,14 +16,16 @@ from reconstruct.transforms import invert
 from simbridge.calibration.camera import find_camera
 from simbridge.calibration.color import fit_colors
 from simbridge.calibration.extraction import take_out
+from simbridge.calibration.fitting import judged
 from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness, read_photo, read_shot
 from simbridge.calibration.joints import Posture, read_postures
-from simbridge.calibration.robot import find_robot, judged
+from simbridge.calibration.robot import find_robot
 from simbridge.calibration.sources import Source, from_scan, from_scene
 from simbridge.editing.draft import revised
+from simbridge.editing.robot import installed
 from simbridge.placement import furnish, standing_at
 from simbridge.robots.description import Description, describe_robot
-from simbridge.robots.importing import install, measured
+from simbridge.robots.importing import measured
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import robot_model
 from simbridge.scene import Scene, load_scene
@@ -91,8 +93,14 @@ def calibrate_camera(
         )
         base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
         mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
+    cameras, mount = (
+        {camera.name: camera for camera in manifest.cameras},
+        "scene" if joints is None else "tool",
+    )
+    if name in cameras and cameras[name].mount != mount:
+        advice = "on the hand. Give --joints" if joints is None else "fixed. Leave out --joints"
+        raise InputError(f"The camera {name} is {advice}, or name another with --camera.")
     fit = find_camera(opened, shot)
-    cameras = {camera.name: camera for camera in manifest.cameras}
     camera = Camera(
         name=name,
         mount="scene" if joints is None else "tool",
@@ -162,17 +170,10 @@ def _store_robot(
     """Returns whether the scene showed the robot there, in that posture."""
     scanned = judged(scene_from_base, from_scene(scene, posture).sightings(description.tree)).sound
     with revised(scene.folder) as draft:
-        old = draft.manifest.robot
-        same = old is not None and old.model == description.name
-        robot, warnings = install(
-            description, draft.folder, scene_from_base, keep_splats=same and not scanned
-        )
-        robot = standing_at(robot, scene_from_base, "identified").model_copy(update={"residual_m": residual})
+        robot = standing_at(installed(draft, description), scene_from_base, "identified")
+        robot = robot.model_copy(update={"residual_m": residual})
         if scanned:
             robot = take_out(draft, robot, posture)
-        elif same and old is not None:
-            robot = robot.model_copy(update={"splats": old.splats})
-        draft.warn(*warnings)
         draft.manifest = furnish(draft.folder, draft.manifest, newcomer=robot)
     return scanned
 

@@ -1,82 +1,35 @@
 """Find a robot's base in depth images, from its model and joint angles alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial import KDTree
 
 from reconstruct.errors import InputError
-from reconstruct.models.shapes import link_meshes
-from reconstruct.poses.twists import motions
 from reconstruct.progress import track
 from reconstruct.scans.depth import depth_gaps
-from reconstruct.scene.urdf import Tree
-from reconstruct.transforms import invert, transform_points
-from simbridge.calibration.clouds import Cloud, Depth, Figure, cloud_of
-from simbridge.calibration.joints import Posture
-from simbridge.calibration.outlines import Photo
+from reconstruct.transforms import transform_points
+from simbridge.calibration.clouds import cloud_of
+from simbridge.calibration.fitting import (
+    FINE_POINTS,
+    FINE_REACHES,
+    RobotFit,
+    Sighting,
+    judged,
+    refined,
+    sharpened,
+)
 from simbridge.calibration.voting import guesses
 
 # In units of the robot's size.
-VOTING_SPACING, FINE_SPACING = 1 / 30, 1 / 250
+VOTING_SPACING = 1 / 30
 COARSE_REACHES = (0.08, 0.06, 0.04, 0.04, 0.03, 0.02, 0.02, 0.015)
-FINE_REACHES = (0.02,) * 4 + (0.012,) * 12
 SAME_POSE = 0.04
 MOVED, FARTHEST = 0.06, 4.0
 
 VOTING_POSTURES, TRIED, FINALISTS = 5, 60, 4
-COARSE_POINTS, FINE_POINTS = 1200, 12_000  # Over all postures.
-PROMISE_POINTS = 200
-EDGE_SPREADS_PX, EDGE_STEPS, EDGE_ERROR_PX = (5.0, 3.0, 2.0, 1.5), 8, 1.0
-INDEPENDENT_EDGES, INDEPENDENT_DEPTHS = 200, 20
-LIKE_NORMALS, LEAST_FACING = 0.6, 0.35
-TOLERANCE, LEAST_TOLERANCE_M = 0.012, 0.004  # The first is a share of depth.
-
-# What a right fit has. Real views of an xArm7 show 0.75 of its front, and contradict 0.06.
-LEAST_SHOWN, MOST_CONTRADICTED, CLOSE_RIVAL = 0.4, 0.12, 0.95
-
-
-@dataclass(frozen=True)
-class RobotFit:
-    world_from_base: np.ndarray
-    residual: float  # RMS, from the robot's surface to the depth that shows it.
-    shown: float  # The share of the robot's front that the depth shows.
-    contradicted: float  # The share behind which it shows something else.
-
-    @property
-    def score(self) -> float:
-        return self.shown - 2 * self.contradicted
-
-    @property
-    def sound(self) -> bool:
-        return self.shown > LEAST_SHOWN and self.contradicted < MOST_CONTRADICTED
-
-
-class Sighting:
-    """The views that show the robot in one posture."""
-
-    def __init__(self, figure: Figure, views: Sequence[Depth], photos: Sequence[Photo] = ()) -> None:
-        self.figure, self.views, self.photos = figure, views, photos
-        self.cloud = cloud_of(views).thinned(FINE_SPACING * figure.size)
-        self.tree = KDTree(self.cloud.points)
-
-
-def figures_of(tree: Tree, postures: Sequence[Posture]) -> list[Figure]:
-    meshes = {link: link_meshes(tree, link) for link in tree.links}
-    if not any(meshes.values()):
-        raise InputError(f"{tree.path} has no shapes to look for. Give a URDF with meshes.")
-    return [
-        Figure(
-            [
-                mesh.copy().apply_transform(pose)
-                for link, pose in tree.base_from_links(posture).items()
-                for mesh in meshes[link]
-            ]
-        )
-        for posture in postures
-    ]
+PROMISE_POINTS, COARSE_POINTS = 200, 1200
+CLOSE_RIVAL = 0.95  # Of the best score.
 
 
 def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
@@ -98,14 +51,14 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
     ]
     starts = distinct(sorted(voted, key=lambda pose: -_promise(pose, sightings)), TRIED)
     rough = [
-        judged(_refined(pose, sightings, COARSE_REACHES, COARSE_POINTS), sightings, COARSE_POINTS)
+        judged(refined(pose, sightings, COARSE_REACHES, COARSE_POINTS), sightings, COARSE_POINTS)
         for pose in track(starts, "Looking for the robot")
     ]
     finalists = distinct(
         [fit.world_from_base for fit in sorted(rough, key=lambda fit: -fit.score)], FINALISTS
     )
     fits = [
-        judged(_refined(pose, sightings, FINE_REACHES, FINE_POINTS, True), sightings) for pose in finalists
+        judged(refined(pose, sightings, FINE_REACHES, FINE_POINTS, True), sightings) for pose in finalists
     ]
     fits.sort(key=lambda fit: -fit.score)
     advice = "Check the URDF and the joint angles, and that most of the arm is in view."
@@ -129,35 +82,7 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
         raise InputError(
             "The robot fits in two ways about equally well. Bend its arm, or add views of other postures."
         )
-    return judged(_sharpened(best, sightings), sightings)
-
-
-def judged(world_from_base: np.ndarray, sightings: Sequence[Sighting], points: int = FINE_POINTS) -> RobotFit:
-    misses, shown, contradicted, total = [], 0.0, 0, 1e-9
-    for sighting in sightings:
-        model = sighting.figure.cloud.rows(slice(points // len(sightings)))
-        placed, front, met = (
-            transform_points(world_from_base, model.points),
-            *np.zeros((2, len(model.points)), bool),
-        )
-        through = np.zeros(len(placed), bool)
-        for view in sighting.views:
-            facing = sighting.figure.seen_from(
-                (invert(world_from_base) @ view.world_from_camera)[:3, 3], model
-            )
-            gaps, depths = depth_gaps(placed, view)
-            seen, tolerance = facing > LEAST_FACING, np.maximum(TOLERANCE * depths, LEAST_TOLERANCE_M)
-            meets = seen & (np.abs(gaps * facing) < tolerance)
-            front, met, through = front | seen, met | meets, through | (seen & (gaps * facing > tolerance))
-            misses.append((gaps * facing)[meets])
-        shown, contradicted, total = (
-            shown + met.sum(),
-            contradicted + (through & ~met).sum(),
-            total + front.sum(),
-        )
-    squares = np.concatenate(misses) ** 2
-    residual = float(np.sqrt(squares.mean())) if len(squares) else np.inf
-    return RobotFit(world_from_base, residual, float(shown / total), float(contradicted / total))
+    return judged(sharpened(best, sightings), sightings)
 
 
 def _guesses(sighting: Sighting, sightings: Sequence[Sighting]) -> list[np.ndarray]:
@@ -185,68 +110,3 @@ def _promise(pose: np.ndarray, sightings: Sequence[Sighting]) -> float:
             gaps = depth_gaps(points[front], view)[0] / (COARSE_REACHES[1] * sighting.figure.size)
             total += np.sum(np.abs(gaps) < 1) - np.sum(gaps > 1) / 2
     return float(total)
-
-
-def _sharpened(fit: RobotFit, sightings: Sequence[Sighting]) -> np.ndarray:
-    """Depth and the photos' edges together. Each counts for few points, as neighbours share their errors."""
-    pose, reach = fit.world_from_base, FINE_REACHES[0] * sightings[0].figure.size
-    models, photos = (
-        _models(pose, sightings, FINE_POINTS, True),
-        [(s.figure, p) for s in sightings for p in s.photos],
-    )
-    for spread in EDGE_SPREADS_PX if photos else ():
-        outlines = [photo.outline(figure, pose) for figure, photo in photos]
-        for _ in range(EDGE_STEPS):
-            edges = np.concatenate(
-                [p.equations(*own, pose, spread) for (_, p), own in zip(photos, outlines, strict=True)]
-            )
-            depths = np.concatenate(
-                [_equations(pose, *pair, reach) for pair in zip(models, sightings, strict=True)]
-            )
-            edges *= np.sqrt(INDEPENDENT_EDGES / max(len(edges), 1)) / EDGE_ERROR_PX
-            depths *= np.sqrt(INDEPENDENT_DEPTHS / max(len(depths), 1)) / fit.residual
-            table = np.concatenate([edges, depths])
-            pose = pose @ motions(np.linalg.lstsq(table[:, :6], table[:, 6])[0])
-    return pose
-
-
-def _models(pose: np.ndarray, sightings: Sequence[Sighting], points: int, hiding: bool) -> list[Cloud]:
-    """With `hiding`, only the points that a camera sees squarely."""
-    models = [sighting.figure.cloud.rows(slice(points // len(sightings))) for sighting in sightings]
-    for number, sighting in enumerate(sightings if hiding else ()):
-        eyes = ((invert(pose) @ view.world_from_camera)[:3, 3] for view in sighting.views)
-        facing = np.max([sighting.figure.seen_from(eye, models[number]) for eye in eyes], axis=0)
-        models[number] = models[number].rows(facing > LEAST_FACING)
-    return models
-
-
-def _refined(
-    pose: np.ndarray,
-    sightings: Sequence[Sighting],
-    reaches: Sequence[float],
-    points: int,
-    hiding: bool = False,
-) -> np.ndarray:
-    """Point-to-plane ICP."""
-    models = _models(pose, sightings, points, hiding)
-    for reach in np.multiply(reaches, sightings[0].figure.size):
-        table = np.concatenate(
-            [_equations(pose, *pair, reach) for pair in zip(models, sightings, strict=True)]
-        )
-        weighted = table[:, :6].T / (1 + (3 * table[:, 6] / reach) ** 2)
-        pose = pose @ motions(
-            np.linalg.solve(weighted @ table[:, :6] + 1e-3 * np.eye(6), weighted @ table[:, 6])
-        )
-    return pose
-
-
-def _equations(pose: np.ndarray, model: Cloud, sighting: Sighting, reach: float) -> np.ndarray:
-    """Rows of the slopes for a twist in the base's frame, and the distance to make up."""
-    gaps, nearest = sighting.tree.query(transform_points(pose, model.points), distance_upper_bound=reach)
-    ours, theirs = (
-        model.rows(np.isfinite(gaps)),
-        sighting.cloud.rows(nearest[np.isfinite(gaps)]).moved(invert(pose)),
-    )
-    distances = np.einsum("ij,ij->i", theirs.points - ours.points, ours.normals)
-    table = np.column_stack([ours.normals, np.cross(ours.points, ours.normals), distances])
-    return table[np.einsum("ij,ij->i", ours.normals, theirs.normals) > LIKE_NORMALS]

@@ -11,10 +11,10 @@ from reconstruct.scans.listing import FRAMES_PER_SECOND
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.urdf import Tree
 from simbridge.calibration.clouds import Depth
+from simbridge.calibration.fitting import Sighting, figures_of
 from simbridge.calibration.frames import Shot
 from simbridge.calibration.joints import Posture, for_frames
 from simbridge.calibration.outlines import Photo
-from simbridge.calibration.robot import Sighting, figures_of
 from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import Scene
 from simbridge.sensors.framing import resized

@@ -60,7 +60,9 @@ def camera(
     scene: Scene,
     frame: Annotated[Path, typer.Argument(metavar="IMAGE", help="One colour frame from the camera.")],
     intrinsics: Annotated[str, typer.Option(metavar=INTRINSICS, help="The camera, in that frame's pixels.")],
-    name: CameraName = "fixed",
+    name: Annotated[
+        str | None, typer.Option("--camera", metavar="NAME", help="By default fixed, or with --joints wrist.")
+    ] = None,
     size: Annotated[
         int | None,
         typer.Option(
@@ -77,6 +79,7 @@ def camera(
     """Place a policy's real camera in the scene."""
     from simbridge.calibration.commands import calibrate_camera
 
+    name = name or ("fixed" if joints is None else "wrist")
     if not re.fullmatch(r"\w+", name):
         raise InputError(f"--camera is {name!r}. Give a name of letters, digits and underscores.")
     figures = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees)

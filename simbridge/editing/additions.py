@@ -17,7 +17,8 @@ from reconstruct.models.painting import dots_on
 from reconstruct.models.shapes import link_meshes, read_meshes
 from reconstruct.pipeline import build
 from reconstruct.records import beside
-from reconstruct.scene.manifest import Part, Physical, SceneObject
+from reconstruct.scene.inertials import link_inertial, together
+from reconstruct.scene.manifest import Part, SceneObject
 from reconstruct.scene.reader import MANIFEST_NAME, read_convex_pieces, read_manifest
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Tree, numbers_of, read_urdf
@@ -88,11 +89,14 @@ def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
                 pieces += [
                     trimesh.convex.convex_hull(transform_points(poses[link], each)) for each in corners
                 ]
-        mass = sum(
-            numbers_of(link, "inertial/mass", "value", "0", tree.path)[0] for link in copy.links.values()
+        inertial = together(
+            [own.moved(poses[link]) for link in copy.links if (own := link_inertial(copy, link))]
         )
-        solid, hulls = union(pieces), [Triangles(piece.vertices, piece.faces) for piece in pieces]
-        body = body_of(solid, hulls, np.eye(4), *[mass / solid.volume] * bool(mass > 0))
+        body = body_of(union(pieces), [Triangles(piece.vertices, piece.faces) for piece in pieces], np.eye(4))
+        friction = numbers_of(
+            tree.document, "link/contact/lateral_friction", "value", repr(body.friction), tree.path
+        )
+        body = replace(body, friction=float(friction[0]), **inertial._asdict())
         dots = {link: dots_on(meshes, SPLATS // 2) for link, meshes in looks.items()}
         base, *others = (dots[link].splats(poses[link], draft.manifest.light) for link in tree.links)
         if not tree.free_joints:
@@ -107,8 +111,14 @@ def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
         write_ply(path := home / "links" / f"{number}.ply", splats)
         name = path.relative_to(draft.folder).as_posix()
         parts.append(Part(link=link, object_from_part=poses[link].tolist(), splats=name))
-    total = Physical[float](value=float(mass))
-    return entry.model_copy(update={"kind": "articulated", "parts": parts, "joints": joints, "mass": total})
+    given = link_inertial(tree, tree.base)  # PyBullet fastens a base whose mass is 0.
+    changes = {
+        "kind": "articulated",
+        "parts": parts,
+        "joints": joints,
+        "anchored": given is not None and not given.mass,
+    }
+    return entry.model_copy(update=changes)
 
 
 def _from_scene(draft: Draft, order: Addition, scene: Path, source: Path) -> SceneObject:

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError, unknown_name
+from reconstruct.geometry.pieces import coarse_warning
+from reconstruct.physics.settling import fallen_warning
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.reader import MANIFEST_NAME, read_manifest
 from reconstruct.scene.writer import write_urdf
 from reconstruct.staging import adopt, staged_folder
 from simbridge.finishing import finish
 from simbridge.reports.scene_report import REPORT_NAME
+
+DEEPEST_OVERLAP_M = 0.005  # Of what a user places.
 
 
 class Draft:
@@ -25,13 +29,28 @@ class Draft:
         return {entry.name: entry for entry in self.manifest.objects + self.manifest.fixtures}
 
     def entry(self, name: str) -> SceneObject:
+        if self.is_gone(name):
+            raise InputError(
+                f"{name} was dropped, merged or split by an earlier edit. Take it out of the file."
+            )
         if name not in self.entries:
             raise unknown_name("object", name, self.entries)
         return self.entries[name]
 
+    def present_name(self, name: str) -> str:
+        return name if name in self.entries else self.manifest.edits.renamed.get(name, name)
+
     def is_gone(self, name: str) -> bool:
-        """Whether an earlier edit took the name away, so that the same file can be applied again."""
-        return name not in self.entries and name in self.manifest.former_names
+        return (
+            self.present_name(name) not in self.entries
+            and self.present_name(name) in self.manifest.edits.gone
+        )
+
+    def is_fixed(self, name: str) -> bool:
+        return any(each.name == name for each in self.manifest.fixtures)
+
+    def note(self, **edits: Any) -> None:
+        self.change(edits=self.manifest.edits.model_copy(update=edits))
 
     def claim(self, name: str) -> None:
         """Case is ignored, as it is by the file systems of macOS and Windows."""
@@ -47,15 +66,15 @@ class Draft:
         """Enter an object, in the place of the one called `replacing`, or of its namesake."""
         old = replacing or entry.name
         if fixed is None:
-            fixed = any(each.name == old for each in self.manifest.fixtures)
+            fixed = self.is_fixed(old)
+        if not fixed or old != entry.name:
+            self.forget(fallen_warning(old))
         for field, belongs in (("objects", not fixed), ("fixtures", fixed)):
             listed = [entry if each.name == old else each for each in getattr(self.manifest, field)]
             others = [each for each in listed if each is not entry]
             self.change(
                 **{field: (listed if len(others) < len(listed) else [*others, entry]) if belongs else others}
             )
-        if old != entry.name:
-            self.change(former_names=sorted({*self.manifest.former_names, old}))
         if entry.kind == "rigid":
             write_urdf(self.folder / entry.urdf, entry)
 
@@ -64,8 +83,14 @@ class Draft:
         self.change(
             objects=[each for each in self.manifest.objects if each.name != name],
             fixtures=[each for each in self.manifest.fixtures if each.name != name],
-            former_names=sorted({*self.manifest.former_names, name}),
         )
+        edits = self.manifest.edits
+        self.note(gone=sorted({*edits.gone, name}), added=[each for each in edits.added if each != name])
+        self.forget(fallen_warning(name), coarse_warning(name))
+
+    def forget(self, *warnings: str) -> None:
+        kept = [each for each in self.manifest.quality.warnings if each not in warnings]
+        self.change(quality=self.manifest.quality.model_copy(update={"warnings": kept}))
 
     def warn(self, *warnings: str) -> None:
         self.manifest = self.manifest.warned(*warnings)

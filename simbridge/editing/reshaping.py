@@ -12,6 +12,7 @@ from reconstruct.geometry.bodies import body_of
 from reconstruct.geometry.booleans import halves, union
 from reconstruct.geometry.pieces import coarse_warning, convex_pieces, hull_of
 from reconstruct.models.painting import dots_on
+from reconstruct.scene.inertials import object_inertial, together
 from reconstruct.scene.manifest import Physical, SceneObject, Source
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
 from reconstruct.scene.writer import RigidBody, write_object
@@ -29,10 +30,12 @@ CUT_DOTS = 8000  # Over a whole half.
 
 
 def merge(draft: Draft, order: Merge) -> None:
-    names = [name for name in dict.fromkeys(order.objects) if not draft.is_gone(name)]
-    entries = [_rigid(draft, name, "merged") for name in names]
+    # What an earlier form of the same merge took is in its result.
+    wanted = (order.name if draft.is_gone(name) else name for name in order.objects)
+    names = list(dict.fromkeys(map(draft.present_name, wanted)))
+    entries, fixed = [_rigid(draft, name, "merged") for name in names], any(map(draft.is_fixed, names))
     if len(entries) < 2:
-        return
+        raise InputError(f"{' and '.join(order.objects)} are one object already. Name two or more.")
     frame = np.array(min(entries, key=lambda entry: entry.scene_from_object[2][3]).scene_from_object)
     poses = [invert(frame) @ np.array(entry.scene_from_object) for entry in entries]
     meshes, pieces, splats = [], [], []
@@ -43,21 +46,26 @@ def merge(draft: Draft, order: Merge) -> None:
             for each in read_convex_pieces(draft.folder / entry.collision)
         ]
         splats.append(moved(read_ply(draft.folder / entry.splats), pose))
-    body = _with_masses_of(body_of(union(meshes), pieces, frame), entries, poses)
+    inertial = together(
+        [object_inertial(entry).moved(pose) for entry, pose in zip(entries, poses, strict=True)]
+    )
+    body = replace(body_of(union(meshes), pieces, frame), **inertial._asdict())
     for name in names:
         draft.remove(name)
     entry = store(draft, order.name, replace(body, unseen=_worst_seen(entries).unseen), concatenate(splats))
     source: Source = "measured" if all(each.mass.source == "measured" for each in entries) else "assumed"
     kept = {"friction": entries[0].friction, "restitution": entries[0].restitution}
     draft.put(
-        entry.model_copy(update=kept | {"mass": Physical[float](value=entry.mass.value, source=source)})
+        entry.model_copy(update=kept | {"mass": Physical[float](value=entry.mass.value, source=source)}),
+        fixed=fixed,
     )
 
 
 def split(draft: Draft, order: Split) -> None:
-    if draft.is_gone(order.object) or set(order.names) <= set(draft.entries):
-        return
-    entry, axis = _rigid(draft, order.object, "split"), "xyz".index(order.axis)
+    entry, axis = _rigid(draft, draft.present_name(order.object), "split"), "xyz".index(order.axis)
+    if set(order.names) <= set(draft.entries):
+        raise InputError(f"{' and '.join(order.names)} exist already. To cut elsewhere, merge them first.")
+    fixed = draft.is_fixed(entry.name)
     whole, splats = (
         trimesh.Trimesh(*read_triangles(draft.folder / entry.mesh)),
         read_ply(draft.folder / entry.splats),
@@ -78,7 +86,10 @@ def split(draft: Draft, order: Split) -> None:
         made = store(
             draft, name, replace(body, coarse=pieces.coarse, unseen=entry.unseen), moved(part, invert(floor))
         )
-        draft.put(made.model_copy(update={"friction": entry.friction, "restitution": entry.restitution}))
+        draft.put(
+            made.model_copy(update={"friction": entry.friction, "restitution": entry.restitution}),
+            fixed=fixed,
+        )
 
 
 def store(draft: Draft, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
@@ -108,20 +119,6 @@ def _rigid(draft: Draft, name: str, done: str) -> SceneObject:
 
 def _worst_seen(entries: Sequence[SceneObject]) -> SceneObject:
     return max(entries, key=lambda entry: -1 if entry.unseen is None else entry.unseen.share)
-
-
-def _with_masses_of(
-    body: RigidBody, entries: Sequence[SceneObject], poses: Sequence[np.ndarray]
-) -> RigidBody:
-    masses = np.array([entry.mass.value for entry in entries])
-    centres = np.array(
-        [transform_points(p, np.array(e.center_of_mass.value)) for e, p in zip(entries, poses, strict=True)]
-    )
-    centre, inertia = np.average(centres, axis=0, weights=masses), np.zeros((3, 3))
-    for entry, pose, arm in zip(entries, poses, centres - centre, strict=True):
-        inertia += pose[:3, :3] @ entry.inertia.value @ pose[:3, :3].T
-        inertia += entry.mass.value * (arm @ arm * np.eye(3) - np.outer(arm, arm))
-    return replace(body, mass=float(masses.sum()), center_of_mass=centre, inertia=inertia)
 
 
 def _with_cut_face(splats: Gaussians, mesh: trimesh.Trimesh, axis: int, at: float) -> Gaussians:

@@ -8,23 +8,17 @@ import numpy as np
 import trimesh
 
 from reconstruct.models.shapes import link_meshes
+from reconstruct.scene.inertials import Inertial, link_inertial, object_inertial
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
 from reconstruct.scene.triangles import Triangles
-from reconstruct.scene.urdf import Joint, numbers_of, origin_of, read_urdf
+from reconstruct.scene.urdf import Joint, read_urdf
 from reconstruct.splats.ply import read_ply
 from reconstruct.splats.rotation import moved
 from reconstruct.transforms import invert
 from simbridge.exports.textures import Painted, painted
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
-
-
-@dataclass(frozen=True)
-class Inertial:
-    mass: float
-    centre: np.ndarray
-    inertia: np.ndarray  # (3, 3), about the centre, in the body's axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +66,16 @@ def _plain(mesh: trimesh.Trimesh) -> Triangles:
     return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
 
 
+def _joined(meshes: list[trimesh.Trimesh]) -> Triangles:
+    return Triangles(*trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes]))
+
+
 def _rigid(folder: Path, entry: SceneObject) -> Body:
     look = painted(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
-    inertial = Inertial(entry.mass.value, np.array(entry.center_of_mass.value), np.array(entry.inertia.value))
     pose = np.array(entry.scene_from_object)
-    return Body(entry.name, pose, entry, look, hulls_in(folder / entry.collision), inertial=inertial)
+    return Body(
+        entry.name, pose, entry, look, hulls_in(folder / entry.collision), inertial=object_inertial(entry)
+    )
 
 
 def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
@@ -85,12 +84,6 @@ def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
     joints, positions = {joint.child: joint for joint in tree.joints.values()}, tree.positions(entry.joints)
     for link, pose in tree.base_from_links(entry.joints).items():
         element, joint, meshes = tree.links[link], joints.get(link), link_meshes(tree, link)
-        frame = origin_of(next(element.iter("inertial")), tree.path)
-        mass = numbers_of(element, "inertial/mass", "value", "0", tree.path)[0]
-        names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
-        inertia = np.reshape(
-            [numbers_of(element, "inertial/inertia", name, "0", tree.path) for name in names], (3, 3)
-        )
         shapes = (
             tree.path.parent / mesh.attrib["filename"] for mesh in element.findall("collision/geometry/mesh")
         )
@@ -98,16 +91,9 @@ def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
             entry.name if joint is None else f"{entry.name}/{link}",
             entry.scene_from_object @ pose,
             entry,
-            painted(
-                Triangles(
-                    *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
-                ),
-                read_ply(folder / files[link]),
-            )
-            if meshes
-            else None,
+            painted(_joined(meshes), read_ply(folder / files[link])) if meshes else None,
             [hull for path in shapes for hull in hulls_in(path)],
-            inertial=Inertial(float(mass), frame[:3, 3], frame[:3, :3] @ inertia @ frame[:3, :3].T),
+            inertial=link_inertial(tree, link),
             parent=None if joint is None else made[joint.parent],
             joint=joint,
             position=0.0 if joint is None else positions.get(joint.name, 0.0),

@@ -104,7 +104,7 @@ def _add_motion(element: Element, body: Body, equalities: Element) -> None:
     SubElement(
         element,
         "inertial",
-        pos=_text(body.inertial.centre),
+        pos=_text(body.inertial.center_of_mass),
         mass=_text(body.inertial.mass),
         fullinertia=_text(inertia),
     )

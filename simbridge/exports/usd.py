@@ -7,10 +7,11 @@ import numpy as np
 from pxr import Gf, Sdf, Tf, Usd, UsdGeom, UsdLux, UsdPhysics, UsdShade
 from scipy.spatial.transform import Rotation
 
+from reconstruct.scene.inertials import Inertial
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.triangles import Triangles
 from reconstruct.transforms import look_at
-from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, Inertial, bodies_of
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
 
 ROOT = "/Scene"
@@ -125,7 +126,7 @@ def _add_mass(prim: Any, inertial: Inertial) -> None:
     UsdPhysics.RigidBodyAPI.Apply(prim)
     mass = UsdPhysics.MassAPI.Apply(prim)
     mass.CreateMassAttr(inertial.mass)
-    mass.CreateCenterOfMassAttr(Gf.Vec3f(*inertial.centre))
+    mass.CreateCenterOfMassAttr(Gf.Vec3f(*inertial.center_of_mass))
     mass.CreateDiagonalInertiaAttr(Gf.Vec3f(*moments))
     mass.CreatePrincipalAxesAttr(_quaternion(axes * np.linalg.det(axes)))
 

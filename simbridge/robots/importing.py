@@ -68,7 +68,7 @@ def install(
     if description.form is None:
         return robot, []
     model, urdf = measured(description.tree, description.form), folder / FOLDER / "robot.urdf"
-    warnings = copy_model(description.tree, urdf, [link for side in model.gripper.fingers for link in side])
+    warnings = copy_model(description.tree, urdf, [side[0] for side in model.gripper.fingers])
     write_model(urdf.with_suffix(".json"), replace(model, urdf=urdf))
     return robot.model_copy(update={"description": f"{FOLDER}/robot.json"}), warnings
 

@@ -29,7 +29,7 @@ class Gripper:
     tip: float  # How far the fingertips reach beyond the tool frame.
     palm_size: tuple[float, float]  # Along x and y.
     joint: str | None = None
-    fingers: tuple[tuple[str, ...], ...] = ()  # The links on each side.
+    fingers: tuple[tuple[str, ...], ...] = ()  # The links on each side, the fingertip first.
     # From closed to open: the joint's position, the gap between the fingertips, and the y of its middle.
     positions: Numbers = (0.0,)
     openings: Numbers = (0.0,)

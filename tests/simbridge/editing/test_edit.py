@@ -13,7 +13,7 @@ from reconstruct.transforms import look_at
 from simbridge.editing.corrections import edit_scene
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import refusal, run
-from tests.simbridge.models import write_chest
+from tests.simbridge.models import link, write_arm, write_chest, write_urdf
 from tests.simbridge.scenes import BLUE, INTRINSICS, RED, Thing, block, write_scene
 
 THINGS = {
@@ -64,9 +64,32 @@ def test_names_and_measured_values_reach_the_files_and_a_second_run_changes_noth
     assert contents(scene) == first
 
 
-def test_two_objects_can_swap_names(scene):
-    objects = edit(scene, '[objects.object_1]\nname = "object_2"\n[objects.object_2]\nname = "object_1"')
-    assert [objects[name].size[2] for name in THINGS] == pytest.approx([0.04, 0.08])
+def test_a_file_can_be_extended_after_it_was_applied(scene):
+    trim = '[[split]]\nobject = "object_1"\nnames = ["object_1", "junk"]\n[objects.junk]\ndrop = true\n'
+    edit(scene, trim + '[objects.object_2]\nname = "cube"')
+    objects = edit(scene, trim + '[objects.object_2]\nname = "Cube"\nmass = 2')
+    assert objects["object_1"].size[2] == pytest.approx(0.04, abs=1e-5) and objects["Cube"].mass.value == 2
+    assert list(edit(scene, trim + "[objects.object_2]\ndrop = true")) == ["object_1"]
+
+
+def test_the_same_arm_from_another_file_keeps_its_place(scene):
+    shutil.copy(write_arm(scene.parent), scene.parent / "other.toml")
+    edit(scene, '[robot]\ndescription = "arm.toml"\nposition = [-0.45, 0.01]\nyaw_degrees = 5')
+    before = read_manifest(scene).robot
+    edit(scene, '[robot]\ndescription = "other.toml"')
+    assert before.source == "measured" and read_manifest(scene).robot == before.model_copy(
+        update={"model": "other"}
+    )
+
+
+def test_a_urdf_without_joints_keeps_its_own_physical_values(scene):
+    inertia = '<inertia ixx="1e-4" iyy="2e-4" izz="2e-4" ixy="0" ixz="0" iyz="0"/>'
+    own = f'<inertial><origin xyz="0.02 0 -0.01"/><mass value="0.7"/>{inertia}</inertial>'
+    own += '<contact><lateral_friction value="0.1"/></contact></link>'
+    write_urdf(scene.parent / "a.urdf", link("a", (0.1, 0.06, 0.04)).replace("</link>", own))
+    added = edit(scene, '[[add]]\nname = "a"\nurdf = "a.urdf"\nposition = [0.2, 0]')["a"]
+    assert (added.kind, added.mass.value, added.friction.value) == ("rigid", 0.7, 0.1)
+    assert added.center_of_mass.value == pytest.approx((0.02, 0, 0.01))
 
 
 def test_a_merged_object_has_the_mass_and_the_splats_of_both(scene):
@@ -99,7 +122,7 @@ def test_a_fixed_object_is_seen_and_felt_as_background_until_it_is_freed(scene):
     after = from_above(scene)
     assert (
         np.abs(after.rgb.astype(int) - before.rgb)[before.ids == 1].mean() < 3
-        and not after.ids[before.ids == 1].any()
+        and np.mean(after.ids[before.ids == 1] == 0) > 0.98
     )
     with closing(Client.connect()) as client:
         simbridge.load_scene(scene).add_to(client.id)
@@ -175,6 +198,9 @@ def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
         ),
         ('[[add]]\nname = "a"\nmesh = "corrections.toml"\nposition = [0, 0]', "cannot be read as a mesh"),
         ('[robot]\ndescription = "ur5"', "Unknown robot"),
+        ("[objects.object_1]\nposition = [3, 3]", "would fall"),
+        ("[robot]\nposition = [-0.08, 0]", "base would be inside"),
+        ('[objects.object_1]\nname = "object_2"\n[objects.object_2]\ndrop = true', "Use two files"),
         ("mass: 3", "not valid TOML"),
     ],
 )

@@ -68,7 +68,7 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
     assert (UsdGeom.GetStageUpAxis(stage), UsdGeom.GetStageMetersPerUnit(stage)) == ("Z", 1)
     parsed = {
         kind.name: list(zip(*found, strict=True))
-        for kind, found in UsdPhysics.LoadUsdPhysicsFromRange(stage, ["/"]).items()
+        for kind, found in UsdPhysics.UsdPhysicsLoadStageFromPrimRange(stage, ["/"]).items()
     }
     bodies = {stage.GetPrimAtPath(path).GetDisplayName(): body for path, body in parsed["RigidBody"]}
     assert set(bodies) == {*places(scene), "chest/lid"} and len(bodies["cup"].collisions) == 13
