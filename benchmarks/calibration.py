@@ -55,16 +55,19 @@ def robot_base(data: Path, out: Path) -> Rows:
 
 def cameras(data: Path, out: Path) -> Rows:
     """Each has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
-    yield ["View", "Position", "Angle", "Colour error", "After", "Removed", "With the scanner's colours"]
+    yield ["View", "Position", "Angle", "Error of the colours alone", "Against photos", "With no change"]
     (tabletop, scene), random, poses = built(out, SEEDS[0]), np.random.default_rng(0), viewpoints(0.7)
     studio, copy, frame = studio_of(tabletop), out / "calibrated", out / "frame.png"
-    photos = [studio.cast(pose[:3, 3], rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0] for pose in poses]
+    shots = [studio.cast(pose[:3, 3], rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0] for pose in poses]
+    photos = np.array(shots)
     opened = load_scene(scene, "cpu")
     truths = [opened.manifest.scene_from_scan @ tabletop.scan_from_table @ pose for pose in poses]
     renders = np.array([opened.render(INTRINSICS, pose, *SIZE).rgb for pose in truths])
     for number, truth in enumerate(truths):
         gains, gamma = random.uniform(0.5, 0.9) * random.uniform(0.7, 1.3, 3), random.choice([1.7, 2.8])
-        seen = 255 * (gains * np.array(photos) ** 2.2).clip(0, 1) ** (1 / gamma)
+        seen, ideal = (
+            255 * (gains * each**2.2).clip(0, 1) ** (1 / gamma) for each in (photos, renders / 255)
+        )
         noisy = seen[number] + random.normal(0, 1.2, seen[number].shape)
         Image.fromarray(noisy.round().clip(0, 255).astype(np.uint8)).save(frame)
         shutil.copytree(scene, copy, dirs_exist_ok=True)
@@ -72,13 +75,11 @@ def cameras(data: Path, out: Path) -> Rows:
         simbridge("calibrate", "color", copy, frame)
         camera, others = read_manifest(copy).cameras[0], np.arange(len(poses)) != number
         assert camera.color_map is not None
-        pairs = (
-            (renders, seen),
-            (recolored(renders, camera.color_map), seen),
-            (renders, 255 * np.array(photos)),
-        )
-        before, after, floor = (np.abs(ours - theirs)[others].mean() for ours, theirs in pairs)
-        errors = [f"{before:.1f}", f"{after:.1f}", f"{1 - after / before:.0%}", f"{floor:.1f}"]
+        errors, mapped = [], recolored(renders, camera.color_map)
+        for wanted in (ideal, seen):
+            before, after = (np.abs(ours - wanted)[others].mean() for ours in (renders, mapped))
+            errors.append(f"{before:.1f} to {after:.1f} ({1 - after / before:.0%})")
+        errors.append(f"{np.abs(renders - 255 * photos)[others].mean():.1f}")
         yield [str(number + 1), *_apart(np.array(camera.mount_from_camera), truth), *errors]
 
 

@@ -94,6 +94,12 @@ class World:
         pose = to_xyzw(scene_from_object @ self._object_from_principal[index])
         self.client.resetBasePositionAndOrientation(self.objects[index], *pose)
 
+    def let_sleep(self, but: int | None) -> None:
+        """Spare the objects their first two seconds awake. One that is still moving wakes again at once."""
+        for index, body in enumerate(self.objects):
+            if index != but and self.manifest.objects[index].kind == "rigid":
+                self.client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_SLEEP)
+
     def wake(self) -> None:
         """Needed after an object was placed in a world that has been running."""
         for body in self.objects:

@@ -107,6 +107,7 @@ class Task(ABC):
         world.arm.teleport(start.joints, opening)
         for _ in range(SETTLE_STEPS):
             world.advance(start.joints, opening)
+        world.let_sleep(but=None if self.target is None else self.target.index)
         return start
 
     def scene_from_target(self, start: Start) -> np.ndarray:

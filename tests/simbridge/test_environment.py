@@ -114,3 +114,17 @@ def test_step_refuses_a_missing_reset_and_a_malformed_action(bare_scene, open_en
 def test_a_wrong_name_is_refused_with_the_right_ones(table_scene, open_env, options, message):
     with pytest.raises(InputError, match=message):
         open_env(table_scene, **options)
+
+
+def test_a_sleeping_object_is_pushed_as_far_as_one_that_is_awake(table_scene, open_env):
+    env, ends = open_env(table_scene, "push", "box", observations=["state"]), []
+    for asleep in (False, True):
+        observation, _ = env.reset(seed=0)
+        expert = env.expert()
+        if asleep:
+            env.world.let_sleep(but=None)
+        for _ in range(90):
+            observation, *_, info = env.step(expert(observation))
+        ends.append(env.world.scene_from_object(0)[:3, 3])
+        assert info["is_success"]
+    assert ends[1] == pytest.approx(ends[0], abs=0.01)
