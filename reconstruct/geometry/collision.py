@@ -13,7 +13,10 @@ from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 from reconstruct.transforms import invert, transform_points
 
-MOST_TRIANGLES = 20_000
+TRIANGLE_RANGE = (1000, 20_000)
+TRIANGLE_AREA_M2 = (
+    2e-4  # At a tenth of this, the triangles beside a carton made each step nine times as slow.
+)
 SCRAP_VOXELS = 12
 
 
@@ -44,7 +47,10 @@ def fixed_mesh(
     rest = part_of(relief.surface, np.isin(labels, labels[beyond]))
     if not len(rest.faces):
         return None
-    mesh = clear_of(pieces, simplified(rest, MOST_TRIANGLES, cell=3 * voxel), voxel)
+    triangles = int(
+        np.clip(relief.areas[np.isin(labels, labels[beyond])].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE)
+    )
+    mesh = clear_of(pieces, simplified(rest, triangles, cell=3 * voxel), voxel)
     return mesh if len(mesh.faces) else None
 
 
