@@ -1,0 +1,1 @@
+"""Demonstrations on disk, as LeRobot data sets of version 3.0."""

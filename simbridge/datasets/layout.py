@@ -1,0 +1,104 @@
+"""The files of a data set: where they lie, and how a bad one is refused."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+import pyarrow as pa
+
+from reconstruct.errors import InputError
+
+VERSION = "v3.0"
+FILES_IN_A_CHUNK = 1000
+
+INFO = "meta/info.json"
+STATS = "meta/stats.json"
+TASKS = "meta/tasks.parquet"
+EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+
+# These are ours, and LeRobot does not look at them.
+FORMAT_VERSION = 1
+DESCRIPTION = "meta/simbridge.json"
+JOURNAL = "meta/simbridge_episodes.jsonl"
+UNPACKED = "unpacked"
+
+
+def episode_tables(folder: Path) -> list[Path]:
+    # The numbers outgrow their three digits, so a shorter name comes first.
+    return sorted(folder.glob("meta/episodes/*/*.parquet"), key=lambda path: (len(str(path)), path))
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(path.name + ".draft")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which becomes `path` in one step once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    yield draft_of(path)
+    draft_of(path).replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def damaged(path: Path, reason: object) -> InputError:
+    return InputError(f"{path} is damaged: {str(reason).rstrip('.')}. Copy or collect the data set again.")
+
+
+def check_present(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Copy the whole data set.") from error
+    if start.startswith(b"version ") and b"git-lfs" in start:
+        raise InputError(f"{path} is a Git LFS pointer. Run `git lfs pull` in the data set's folder.")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever goes wrong while `path` is parsed into a refusal that names it."""
+    check_present(path)
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise damaged(path, f"it lacks {error}") from error
+    except av.FFmpegError as error:
+        raise damaged(path, error.strerror) from error
+    except (OSError, ValueError, TypeError, AttributeError, IndexError, pa.ArrowException) as error:
+        raise damaged(path, str(error).partition("\n")[0]) from error
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    path = folder / DESCRIPTION
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if content["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format_version {content['format_version']!r}, not {FORMAT_VERSION}. "
+                "If a newer simbridge wrote it, upgrade."
+            )
+        return {
+            "fps": content["fps"],
+            "robot_type": content["robot_type"],
+            "features": dict(content["features"]),
+            "about": dict(content["about"]),
+        }
+
+
+def read_records(folder: Path) -> list[dict[str, Any]]:
+    """One record for each whole line of the journal. A last line with no end was cut off by a kill."""
+    path = folder / JOURNAL
+    with reading(path):
+        return [dict(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]

@@ -1,0 +1,156 @@
+"""From single episodes to LeRobot's files, each of which holds many.
+
+Neither Parquet nor MP4 can be read until it is closed. So each episode first gets a folder of its own under
+unpacked/, and a run of those is then packed into one data file, one video a camera, and one table of episodes.
+The table is written last: a pack without one does not count, and is made again.
+"""
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from simbridge.datasets import layout, stats, tables, video
+from simbridge.datasets.features import INDEX_FEATURES, Feature
+
+MEGABYTES_IN_A_PACK = 100
+# LeRobot finds a frame by its time in the file, as a float32 and to 0.1 ms. From 1024 s on, that is too coarse.
+SECONDS_IN_A_PACK = 500
+
+
+@dataclass(frozen=True)
+class Packer:
+    folder: Path
+    fps: float
+    robot_type: str
+    features: Mapping[str, Feature]
+
+    @property
+    def columns(self) -> dict[str, Feature]:
+        return {**self.features, **INDEX_FEATURES}
+
+    @property
+    def videos(self) -> list[str]:
+        return [key for key, feature in self.features.items() if feature.dtype == "video"]
+
+    def place_of(self, episode: int) -> Path:
+        return self.folder / layout.UNPACKED / f"episode-{episode:06d}"
+
+    def put(self, episode: int, frames: Mapping[str, np.ndarray], task: str) -> None:
+        """Stores an episode unpacked. `frames` includes the index columns."""
+        place = self.place_of(episode)
+        place.mkdir(parents=True)
+        for key in self.videos:
+            video.encode(place / f"{key}.mp4", frames[key], self.fps)
+        table = tables.to_table(frames, self.columns)
+        with pa.ipc.new_file(str(place / "frames.arrow"), table.schema) as file:
+            file.write_table(table)
+        row = {
+            "episode_index": episode,
+            "tasks": [task],
+            "length": len(table),
+            "dataset_from_index": frames["index"][0].item(),
+            "dataset_to_index": frames["index"][-1].item() + 1,
+        }
+        for key, feature in self.columns.items():
+            row |= {f"stats/{key}/{name}": it for name, it in stats.statistics(frames[key], feature).items()}
+        (place / "row.json").write_text(json.dumps(row))
+
+    def row_of(self, episode: int) -> dict[str, Any]:
+        path = self.place_of(episode) / "row.json"
+        with layout.reading(path):
+            return json.loads(path.read_bytes())
+
+    def bytes_of(self, episode: int) -> int:
+        return sum(path.stat().st_size for path in self.place_of(episode).iterdir())
+
+    def pack(self, number: int, episodes: Sequence[int]) -> None:
+        where = _position(number)
+        with layout.replacing(self.folder / layout.DATA.format(**where)) as draft:
+            tables.write_data(draft, map(self._table_of, episodes), self.columns)
+        for key in self.videos:
+            with layout.replacing(self.folder / layout.VIDEO.format(video_key=key, **where)) as draft:
+                video.join(draft, [self.place_of(episode) / f"{key}.mp4" for episode in episodes], self.fps)
+        rows = [self.row_of(episode) for episode in episodes]
+        first, rate = rows[0]["dataset_from_index"], video.frame_rate(self.fps)
+        for row in rows:
+            for part in ["data", "meta/episodes", *(f"videos/{key}" for key in self.videos)]:
+                row |= {f"{part}/{name}": index for name, index in where.items()}
+            for key in self.videos:
+                row[f"videos/{key}/from_timestamp"] = float((row["dataset_from_index"] - first) / rate)
+                row[f"videos/{key}/to_timestamp"] = float((row["dataset_to_index"] - first) / rate)
+        with layout.replacing(self.folder / layout.EPISODES.format(**where)) as draft:
+            pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd", write_page_checksum=True)
+        shutil.rmtree(self.folder / layout.UNPACKED)
+
+    def _table_of(self, episode: int) -> pa.Table:
+        path = self.place_of(episode) / "frames.arrow"
+        with layout.reading(path):
+            return pa.ipc.open_file(path.read_bytes()).read_all()
+
+    def finish(self, packs: int, episodes: int, frames: int, tasks: Sequence[str]) -> None:
+        """Writes what describes the whole data set. info.json comes last, and so marks it as finished."""
+        with layout.replacing(self.folder / layout.TASKS) as draft:
+            tables.write_tasks(draft, tasks)
+        layout.write_json(self.folder / layout.STATS, self._statistics(packs))
+        info = {
+            "codebase_version": layout.VERSION,
+            "robot_type": self.robot_type,
+            "total_episodes": episodes,
+            "total_frames": frames,
+            "total_tasks": len(tasks),
+            "chunks_size": layout.FILES_IN_A_CHUNK,
+            "data_files_size_in_mb": MEGABYTES_IN_A_PACK,
+            "video_files_size_in_mb": MEGABYTES_IN_A_PACK,
+            "fps": self.fps,
+            "splits": {"train": f"0:{episodes}"},
+            "data_path": layout.DATA,
+            "video_path": layout.VIDEO if self.videos else None,
+            "features": {key: self._entry_of(feature) for key, feature in self.columns.items()},
+        }
+        layout.write_json(self.folder / layout.INFO, info)
+
+    def _entry_of(self, feature: Feature) -> dict[str, Any]:
+        # LeRobot learns the order of a picture's axes from their names.
+        names = ("height", "width", "channels") if feature.is_picture else feature.names
+        entry: dict[str, Any] = {"dtype": feature.dtype, "shape": feature.shape, "names": names}
+        if feature.dtype == "video":
+            entry["info"] = video.video_info(feature.shape, self.fps)
+        return entry
+
+    def _statistics(self, packs: int) -> dict[str, Any]:
+        # Vectors are small enough to read again. That gives true quantiles, to which some policies scale actions.
+        vectors = [key for key, feature in self.columns.items() if len(feature.shape) == 1]
+        others = [f"stats/{key}/{name}" for key in self.columns if key not in vectors for name in stats.NAMES]
+        frames, rows = self._gather(layout.DATA, packs, vectors), self._gather(layout.EPISODES, packs, others)
+        return {
+            key: stats.statistics(tables.to_array(frames[key], feature), feature)
+            if key in vectors
+            else stats.pooled({name: rows[f"stats/{key}/{name}"].to_pylist() for name in stats.NAMES})
+            for key, feature in self.columns.items()
+        }
+
+    def _gather(self, template: str, packs: int, columns: list[str]) -> pa.Table:
+        parts = []
+        for number in range(packs):
+            path = self.folder / template.format(**_position(number))
+            with layout.reading(path), tables.open_parquet(path) as file:
+                parts.append(file.read(columns, use_threads=False).select(columns))
+        return pa.concat_tables(parts)
+
+    def check_packs(self, packs: int) -> None:
+        for where in map(_position, range(packs)):
+            videos = [layout.VIDEO.format(video_key=key, **where) for key in self.videos]
+            for name in [layout.EPISODES.format(**where), layout.DATA.format(**where), *videos]:
+                layout.check_present(self.folder / name)
+
+
+def _position(pack: int) -> dict[str, int]:
+    chunk, file = divmod(pack, layout.FILES_IN_A_CHUNK)
+    return {"chunk_index": chunk, "file_index": file}

@@ -1,0 +1,221 @@
+"""Writes a LeRobot data set one episode at a time, so that a kill at any moment can be resumed.
+
+An episode exists once its line in the journal is whole. Whatever is on disk beyond that is thrown away.
+"""
+
+import fcntl
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from simbridge.datasets import layout, tables, video
+from simbridge.datasets.features import Feature, check_writable
+from simbridge.datasets.packing import MEGABYTES_IN_A_PACK, SECONDS_IN_A_PACK, Packer
+
+
+class DatasetWriter:
+    """Starts a data set in a missing or empty folder, or resumes one that was made with equal arguments.
+
+    `about` says how the data was made. `records` has one entry for each whole episode so far.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        fps: float,
+        features: Mapping[str, Feature],
+        robot_type: str,
+        about: Mapping[str, Any],
+    ) -> None:
+        check_writable(features)
+        if not (math.isfinite(fps) and 0.01 <= fps <= 1000):
+            raise InputError(f"A data set cannot have {fps} frames a second. Give 0.01 to 1000.")
+        fps = round(fps) if math.isclose(fps, round(fps)) else float(fps)
+        shapes = {key: asdict(feature) for key, feature in features.items()}
+        description = {"fps": fps, "robot_type": robot_type, "features": shapes, "about": dict(about)}
+        description = json.loads(json.dumps(description))
+        self.folder = folder
+        self.records: list[dict[str, Any]] = []
+        self._packer = Packer(folder, fps, robot_type, dict(features))
+        self._lock: int | None = _lock(folder)
+        try:
+            _start_or_match(folder, description)
+            self._recover()
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, frames: Mapping[str, np.ndarray], task: str, record: Mapping[str, Any]) -> None:
+        """Adds one episode. `frames[key]` is (T, *shape) for every feature."""
+        if self._lock is None:
+            raise ValueError(f"The writer of {self.folder} is closed.")
+        arrays = _checked(frames, self._packer.features)
+        line = json.dumps(dict(record)) + "\n"
+        if not self._in_step:
+            self._recover()
+        self._in_step = False
+        (self.folder / layout.INFO).unlink(missing_ok=True)
+        if self._pack_is_full():
+            self._pack()
+        episode, length = len(self.records), len(next(iter(arrays.values())))
+        steps = np.arange(length, dtype=np.int64)[:, None]
+        arrays |= {
+            "timestamp": (steps / float(video.frame_rate(self._packer.fps))).astype(np.float32),
+            "frame_index": steps,
+            "episode_index": np.full_like(steps, episode),
+            "index": steps + self._frames,
+            "task_index": np.full_like(steps, self._tasks.get(task, len(self._tasks))),
+        }
+        self._packer.put(episode, arrays, task)
+        with (self.folder / layout.JOURNAL).open("a") as journal:
+            journal.write(line)
+        self.records.append(json.loads(line))
+        self._count(task, length)
+        self._unpacked_bytes += self._packer.bytes_of(episode)
+        self._in_step = True
+
+    def close(self) -> None:
+        """Leaves a data set that LeRobot opens, or an empty folder if there is no episode."""
+        if self._lock is None:
+            return
+        try:
+            if not self._in_step:
+                self._recover()
+            if not self.records:
+                self._withdraw()
+            elif not (self.folder / layout.INFO).exists():
+                self._pack()
+                self._packer.finish(self._packs, len(self.records), self._frames, list(self._tasks))
+        finally:
+            os.close(self._lock)
+            self._lock = None
+
+    def _count(self, task: str, length: int) -> None:
+        self._tasks.setdefault(task, len(self._tasks))
+        self._frames += length
+
+    def _pack_is_full(self) -> bool:
+        seconds = (self._frames - self._packed_frames) / self._packer.fps
+        return seconds >= SECONDS_IN_A_PACK or self._unpacked_bytes >= MEGABYTES_IN_A_PACK * 1e6
+
+    def _pack(self) -> None:
+        if episodes := range(self._packed_episodes, len(self.records)):
+            self._packer.pack(self._packs, episodes)
+            self._packs += 1
+        self._packed_episodes, self._packed_frames, self._unpacked_bytes = len(self.records), self._frames, 0
+
+    def _recover(self) -> None:
+        """Takes every count from the disk, and removes what an interrupted step left there."""
+        journal, unpacked = self.folder / layout.JOURNAL, self.folder / layout.UNPACKED
+        paths = layout.episode_tables(self.folder)
+        self._packer.check_packs(len(paths))
+        self._tasks: dict[str, int] = {}
+        self._packs, self._packed_episodes, self._frames = len(paths), 0, 0
+        for path in paths:
+            with layout.reading(path), tables.open_parquet(path) as file:
+                for row in file.read(["tasks", "length"], use_threads=False).to_pylist():
+                    self._count(row["tasks"][0], row["length"])
+                    self._packed_episodes += 1
+        self._packed_frames = self._frames
+        self.records[:] = layout.read_records(self.folder) if paths or journal.exists() else []
+        if len(self.records) < self._packed_episodes:
+            raise layout.damaged(journal, f"it lists {len(self.records)} of {self._packed_episodes} episodes")
+        waiting = range(self._packed_episodes, len(self.records))
+        for row in map(self._packer.row_of, waiting):
+            self._count(row["tasks"][0], row["length"])
+        self._unpacked_bytes = sum(map(self._packer.bytes_of, waiting))
+
+        if journal.exists() and not (lines := journal.read_bytes()).endswith(b"\n"):
+            os.truncate(journal, lines.rfind(b"\n") + 1)
+        for leftover in set(unpacked.glob("episode-*")) - set(map(self._packer.place_of, waiting)):
+            shutil.rmtree(leftover)
+        if unpacked.exists() and not waiting:
+            shutil.rmtree(unpacked)
+        self._in_step = True
+
+    def _withdraw(self) -> None:
+        # LeRobot cannot open a data set of no episodes, and the next attempt may well have other settings.
+        (self.folder / layout.JOURNAL).unlink(missing_ok=True)
+        description = self.folder / layout.DESCRIPTION
+        description.unlink()
+        if not any(description.parent.iterdir()):
+            description.parent.rmdir()
+
+
+def _lock(folder: Path) -> int:
+    """Locks the folder itself, so that nothing is written into one that turns out to be somebody else's."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot write a data set to {folder}: {error.strerror}.") from error
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        os.close(handle)
+        raise InputError(f"Another process is writing to {folder}. Wait, or give another folder.") from error
+    return handle
+
+
+def _start_or_match(folder: Path, description: dict[str, Any]) -> None:
+    path = folder / layout.DESCRIPTION
+    if path.exists():
+        if differences := list(_differences(layout.read_description(folder), description)):
+            raise InputError(
+                f"{folder} holds a data set with other settings: {'; '.join(differences)}. "
+                "Resume it with its own settings, or give another folder."
+            )
+        return
+    # A kill during the first write leaves these two.
+    if any(found not in (path.parent, layout.draft_of(path)) for found in folder.rglob("*")):
+        raise InputError(f"{folder} is neither empty nor a data set from simbridge. Give another folder.")
+    try:
+        layout.write_json(path, {"format_version": layout.FORMAT_VERSION, **description})
+    except OSError as error:
+        raise InputError(f"Cannot write a data set to {folder}: {error.strerror}.") from error
+
+
+def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in stored | given:
+        if isinstance(stored.get(key), dict) and isinstance(given.get(key), dict):
+            # The keys of `about` are the user's own settings, and read best by themselves.
+            name = f"{prefix}{key}."
+            yield from _differences(stored[key], given[key], "" if name == "about." else name)
+            continue
+        there, here = (json.dumps(side[key]) if key in side else "absent" for side in (stored, given))
+        # As text NaN equals itself, and as values 1 equals 1.0.
+        if there != here and (key not in stored or key not in given or stored[key] != given[key]):
+            yield f"{prefix}{key} is {there} there and {here} here"
+
+
+def _checked(frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]) -> dict[str, np.ndarray]:
+    if set(frames) != set(features):
+        raise InputError(f"The episode has {sorted(frames)}, but the data set has {sorted(features)}.")
+    arrays = {key: np.asarray(frames[key]) for key in features}
+    length = max(len(values) if values.ndim else 0 for values in arrays.values())
+    if length == 0:
+        raise InputError("An episode needs at least one frame.")
+    for key, feature in features.items():
+        values, dtype = arrays[key], "uint8" if feature.is_picture else feature.dtype
+        if values.shape != (length, *feature.shape):
+            raise InputError(f"{key} has the shape {values.shape}, not {(length, *feature.shape)}.")
+        if not np.can_cast(values.dtype, dtype, "no" if feature.is_picture else "same_kind"):
+            raise InputError(f"{key} has the dtype {values.dtype}, not {dtype}.")
+        arrays[key] = values.astype(dtype, copy=False)
+    return arrays
