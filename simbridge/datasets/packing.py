@@ -1,7 +1,7 @@
 """From single episodes to LeRobot's files, each of which holds many.
 
 Neither Parquet nor MP4 can be read until it is closed. So each episode first gets a folder of its own under
-unpacked/, and a run of those is then packed into one data file, one video a camera, and one table of episodes.
+unpacked/, and a run of those is then packed into one data file, one video a camera and one episode table.
 The table is written last: a pack without one does not count, and is made again.
 """
 
@@ -20,7 +20,7 @@ from simbridge.datasets import layout, stats, tables, video
 from simbridge.datasets.features import INDEX_FEATURES, Feature
 
 MEGABYTES_IN_A_PACK = 100
-# LeRobot finds a frame by its time in the file, as a float32 and to 0.1 ms. From 1024 s on, that is too coarse.
+# LeRobot finds a frame by its time in the file, as a float32 and to 0.1 ms. That fails in a long file.
 SECONDS_IN_A_PACK = 500
 
 
@@ -125,7 +125,7 @@ class Packer:
         return entry
 
     def _statistics(self, packs: int) -> dict[str, Any]:
-        # Vectors are small enough to read again. That gives true quantiles, to which some policies scale actions.
+        # Vectors are small enough to read again for true quantiles, by which some policies scale actions.
         vectors = [key for key, feature in self.columns.items() if len(feature.shape) == 1]
         others = [f"stats/{key}/{name}" for key in self.columns if key not in vectors for name in stats.NAMES]
         frames, rows = self._gather(layout.DATA, packs, vectors), self._gather(layout.EPISODES, packs, others)

@@ -11,7 +11,7 @@ QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 NAMES = ("min", "max", "mean", "std", *QUANTILES, "count")
 # Pictures and grids are sampled. With this many values, a mean is off by about 1% of their deviation.
 SAMPLES = 8192
-# A grid this narrow is a list of points, whose coordinates differ in kind. A wider one is a map of one quantity.
+# A grid this narrow is a list of points, whose coordinates differ in kind. A wider one maps one quantity.
 MOST_COORDINATES = 9
 
 

@@ -50,7 +50,7 @@ def video_info(shape: Sequence[int], fps: float) -> dict[str, Any]:
 def encode(path: Path, frames: np.ndarray, fps: float) -> None:
     """Writes (T, H, W, 3) uint8."""
     converter = VideoReformatter()
-    with path.open("wb") as file, av.open(file, "w", format="mp4") as movie:
+    with av.open(str(path.absolute()), "w", format="mp4") as movie:
         stream = movie.add_stream("libvpx-vp9", rate=frame_rate(fps), options=VP9_OPTIONS)
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = frames.shape[1:3]

@@ -27,6 +27,14 @@ class DatasetWriter:
     `about` says how the data was made. `records` has one entry for each whole episode so far.
     """
 
+    _tasks: dict[str, int]
+    _frames: int
+    _packs: int
+    _packed_episodes: int
+    _packed_frames: int
+    _unpacked_bytes: int
+    _in_step: bool  # False while the disk may be ahead of these counts.
+
     def __init__(
         self,
         folder: Path,
@@ -123,7 +131,7 @@ class DatasetWriter:
         journal, unpacked = self.folder / layout.JOURNAL, self.folder / layout.UNPACKED
         paths = layout.episode_tables(self.folder)
         self._packer.check_packs(len(paths))
-        self._tasks: dict[str, int] = {}
+        self._tasks = {}
         self._packs, self._packed_episodes, self._frames = len(paths), 0, 0
         for path in paths:
             with layout.reading(path), tables.open_parquet(path) as file:
