@@ -34,12 +34,14 @@ def frame_rate(fps: float) -> Fraction:
 
 
 def video_info(shape: Sequence[int], fps: float) -> dict[str, Any]:
-    """What info.json says of a video."""
+    """What info.json says of a video.
+
+    The codec and the pixel format are left to the file itself. LeRobot's editing tools take those named here
+    as orders for their own encoder, and refuse VP9.
+    """
     return {
         "video.height": shape[0],
         "video.width": shape[1],
-        "video.codec": "vp9",
-        "video.pix_fmt": PIXEL_FORMAT,
         "video.is_depth_map": False,
         "video.fps": fps,
         "video.channels": 3,

@@ -128,6 +128,13 @@ def test_what_lerobot_writes_is_read_across_its_files_and_chunks(tmp_path):
         made_up.writer(tmp_path / "theirs")
 
 
+def test_h264_is_read(folder):
+    # The same video, transcoded with `ffmpeg -c:v libopenh264 -pix_fmt yuv420p -b:v 30k -g 10`.
+    shutil.copy(Path(__file__).with_name("front_h264.mp4"), folder / VIDEO)
+    for seed, found in zip(range(3), read_dataset(folder).episodes([FRONT]), strict=True):
+        assert_same(found, {FRONT: made_up.episode(seed)[FRONT]}, levels=6)
+
+
 def test_a_data_set_reads_back_as_it_was_written(folder):
     dataset = read_dataset(folder)
     assert (dataset.fps, dataset.robot_type, dataset.lengths) == (10, "panda", [12, 1, 23])
