@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import av
 import pyarrow as pa
 
 from reconstruct.errors import InputError
@@ -74,8 +73,6 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except KeyError as error:
         raise damaged(path, f"it lacks {error}") from error
-    except av.FFmpegError as error:
-        raise damaged(path, error.strerror) from error
     except (OSError, ValueError, TypeError, AttributeError, IndexError, pa.ArrowException) as error:
         raise damaged(path, str(error).partition("\n")[0]) from error
 

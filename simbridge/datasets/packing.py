@@ -47,7 +47,7 @@ class Packer:
         place = self.place_of(episode)
         place.mkdir(parents=True)
         for key in self.videos:
-            video.encode(place / f"{key}.mp4", frames[key], self.fps)
+            video.encode(place / f"{key}.clip", frames[key])
         table = tables.to_table(frames, self.columns)
         with pa.ipc.new_file(str(place / "frames.arrow"), table.schema) as file:
             file.write_table(table)
@@ -76,7 +76,8 @@ class Packer:
             tables.write_data(draft, map(self._table_of, episodes), self.columns)
         for key in self.videos:
             with layout.replacing(self.folder / layout.VIDEO.format(video_key=key, **where)) as draft:
-                video.join(draft, [self.place_of(episode) / f"{key}.mp4" for episode in episodes], self.fps)
+                clips = [self.place_of(episode) / f"{key}.clip" for episode in episodes]
+                video.join(draft, clips, self.features[key].shape, self.fps)
         rows = [self.row_of(episode) for episode in episodes]
         first, rate = rows[0]["dataset_from_index"], video.frame_rate(self.fps)
         for row in rows:

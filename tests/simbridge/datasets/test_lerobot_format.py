@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -6,9 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-import av
+import cv2
 import numpy as np
 import pytest
+from matplotlib.cbook import get_sample_data
+from PIL import Image
 
 from reconstruct.errors import InputError
 from simbridge.datasets.features import Feature
@@ -115,8 +118,7 @@ def test_what_lerobot_writes_is_read_across_its_files_and_chunks(tmp_path):
     write_with_lerobot(tmp_path / "theirs", 30, entries, episodes, episodes_in_a_file=2)
     assert len(list(tmp_path.glob("theirs/data/*/*"))) == len(list(tmp_path.glob(f"*/*/{FRONT}/*/*"))) == 3
     assert (tmp_path / "theirs/data/chunk-001").is_dir()
-    with av.open(tmp_path / "theirs" / VIDEO) as movie:
-        assert movie.streams.video[0].codec.canonical_name == "av1"
+    assert b"av1C" in (tmp_path / "theirs" / VIDEO).read_bytes()
 
     dataset = read_dataset(tmp_path / "theirs")
     assert (dataset.fps, dataset.robot_type, dataset.about, dataset.records) == (30, "so101", None, [])
@@ -133,6 +135,27 @@ def test_h264_is_read(folder):
     shutil.copy(Path(__file__).with_name("front_h264.mp4"), folder / VIDEO)
     for seed, found in zip(range(3), read_dataset(folder).episodes([FRONT]), strict=True):
         assert_same(found, {FRONT: made_up.episode(seed)[FRONT]}, levels=6)
+
+
+def test_vp9_is_read(folder):
+    episodes = [made_up.episode(seed)[FRONT] for seed in range(3)]
+    movie = cv2.VideoWriter(str(folder / VIDEO), cv2.VideoWriter.fourcc(*"vp09"), 10, (96, 64))
+    for frame in np.concatenate(episodes):
+        movie.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+    movie.release()
+    assert b"vpcC" in (folder / VIDEO).read_bytes()
+    for found, wanted in zip(read_dataset(folder).episodes([FRONT]), episodes, strict=True):
+        assert_same(found, {FRONT: wanted}, levels=6)
+
+
+@pytest.mark.parametrize("side", [64, 224])
+def test_a_video_of_a_photograph_keeps_38_decibels(tmp_path, side):
+    with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as photograph:
+        crops = [photograph.crop((3 * step, 2 * step, 3 * step + 360, 2 * step + 360)) for step in range(5)]
+    frames = np.stack([crop.resize((side, side), Image.Resampling.BOX) for crop in crops])
+    with made_up.writer(tmp_path, features={FRONT: Feature("video", (side, side, 3))}) as writer:
+        writer.add({FRONT: frames}, TASKS[0], {})
+    assert cv2.PSNR(next(read_dataset(tmp_path).episodes([FRONT]))[FRONT], frames) > 38
 
 
 def test_a_data_set_reads_back_as_it_was_written(folder):
@@ -166,7 +189,7 @@ def test_depths_keep_their_holes_and_the_statistics_stay_small_and_finite(tmp_pa
 def test_kills_at_any_moment_lose_no_finished_episode_and_repeat_none(tmp_path):
     rng = np.random.default_rng(0)
     # A path to wait for puts the kill inside a certain step: adding, packing or finishing.
-    signs = ["unpacked/*/*.mp4", "data/*/*.draft", "videos/*/*/*.draft", "meta/episodes/*/*.draft"]
+    signs = ["unpacked/*/*.clip", "data/*/*.draft", "videos/*/*/*.draft", "meta/episodes/*/*.draft"]
     for sign in [*signs, "meta/*.draft", None, None, None]:
         with start_writing(tmp_path) as process:
             try:
@@ -328,6 +351,16 @@ def test_one_changed_byte_among_the_numbers_is_noticed(folder):
     (folder / DATA).write_bytes(content)
     with pytest.raises(InputError, match=f"{DATA} is damaged"):
         read_all(folder)
+
+
+def test_a_frame_that_was_wiped_out_is_named_and_ffmpeg_stays_quiet(folder, capfd):
+    content = bytearray((folder / VIDEO).read_bytes())
+    starts = [found.start() for found in re.finditer(b"\xff\xd8\xff", content)]
+    content[starts[5] : starts[6]] = bytes(starts[6] - starts[5])
+    (folder / VIDEO).write_bytes(content)
+    with pytest.raises(InputError, match=f"{VIDEO} is damaged: it has no frame at 0.500 s"):
+        read_all(folder)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_video_that_ends_early_is_named(folder, tmp_path):
