@@ -120,7 +120,7 @@ def _race_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
 
 def _drawn_by_peer(env: SceneEnv, meshes: Sequence[Path]) -> Simulation:
     task = Blueprint.of(env.task).build()
-    return Simulation(task, TinyCameras(meshes, task), env.observations)
+    return Simulation(task, TinyCameras(meshes, task), env.interface, env.ranges)
 
 
 def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
@@ -129,7 +129,7 @@ def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
     their_seconds: list[float] = []
     seed = 0
     while len(our_seconds) < STEPS:
-        actions = play(Driver("expert", "expert"), Trial("", "expert", seed, seed), ours).actions
+        actions = play(Trial("", "expert", seed, seed), Driver("expert", "expert"), ours).actions
         ours.reset(seed=seed), peer.reset(seed=seed)
         finding = _compare(_camera_pairs(ours, peer))
         steppers = (partial(next, map(env.step, actions)) for env in (ours, peer))
@@ -178,7 +178,7 @@ def _plain_loop(env: Simulation, played: list[Episode]) -> None:
     """The next few of the evaluation's episodes."""
     for number in range(len(played), len(played) + PEER_EPISODES):
         played.append(
-            play(Driver("peer", Wanderer()), Trial("", "peer", number, episode_seed(0, number)), env)
+            play(Trial("", "peer", number, episode_seed(0, number)), Driver("peer", Wanderer()), env)
         )
 
 

@@ -1,7 +1,7 @@
 """Soft shadows of convex hulls that move with rigid bodies. csrc/common/shadows.h has the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -57,6 +57,11 @@ class Shadows:
         table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
         light = np.hstack(lighting, dtype=np.float32)
         return cls(torch.from_numpy(table).to(device), torch.from_numpy(light).to(device), len(bodies))
+
+    def under(self, lighting: Lighting) -> Self:
+        return replace(
+            self, light=torch.from_numpy(np.hstack(lighting, dtype=np.float32)).to(self.light.device)
+        )
 
     def hidden(self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray) -> np.ndarray:
         """(N, 2): the shares of the lamp and of the sky that are hidden from world points on those bodies."""

@@ -41,6 +41,12 @@ class Views:
     def to(self, device: torch.device) -> "Views":
         return Views(self.pinholes.to(device), self.camera_from_body.to(device), self.width, self.height)
 
+    def scaled(self, scales: np.ndarray) -> "Views":
+        """With each body resized about its origin, by one of (B,) `scales`."""
+        poses = self.camera_from_body.numpy(force=True).copy()
+        poses[..., :3] *= np.asarray(scales, np.float32)[:, None, None]
+        return Views(self.pinholes, torch.from_numpy(poses), self.width, self.height)
+
     def share_camera_with(self, view: "Views") -> bool:
         """Whether every one of these sees body 0 exactly as the single `view` does."""
         pairs = ((self.pinholes, view.pinholes), (self.camera_from_body[:, 0], view.camera_from_body[:, 0]))

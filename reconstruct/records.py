@@ -18,15 +18,20 @@ class Form(BaseModel):
 Filled = TypeVar("Filled", bound=Form)
 
 
-def read_toml(path: Path, form: type[Filled]) -> Filled:
+def read_table(path: Path) -> dict[str, Any]:
     try:
-        return form.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as that.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_toml(path: Path, form: type[Filled]) -> Filled:
+    try:
+        return form.model_validate(read_table(path))
     except ValidationError as error:
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         *outer, last = first["loc"] or ("",)

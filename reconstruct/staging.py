@@ -12,6 +12,7 @@ from reconstruct.errors import InputError
 
 # Says what kind of output a folder is and which files we wrote, so a rerun replaces nothing else.
 RECEIPT = ".simbridge.json"
+PARTIAL = ".partial"
 
 
 @contextmanager
@@ -41,6 +42,13 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
         for parent in new_parents:
             with suppress(OSError):  # It is not empty: the output is in it.
                 parent.rmdir()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """For outputs that grow as they are made: each file is its old self or its new one, whenever a kill comes."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial.write_bytes(content)
+    partial.replace(path)
 
 
 def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:

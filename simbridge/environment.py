@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import unknown_name
-from simbridge.physics.actions import CONTROL_RATE
+from reconstruct.errors import InputError, unknown_name
+from simbridge.control import CONTROL_RATE, Control
+from simbridge.gap.overrides import Randomize, ranges_for
+from simbridge.gap.ranges import Ranges
 from simbridge.physics.world import World
 from simbridge.placement import furnish
 from simbridge.scene import Scene, SceneLike, as_scene
 from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized
 from simbridge.sensors.images import to_numpy
+from simbridge.sensors.observer import names_in
 from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Simulation
-from simbridge.tasks.catalog import make_task, task_class
+from simbridge.simulation import Interface, Simulation
+from simbridge.tasks.catalog import TaskLike, make_task, task_class
 from simbridge.tasks.task import Task
 
 RENDER_MODES = ["rgb_array"]
@@ -29,11 +32,14 @@ class SceneEnv(Simulation):
     metadata = {"render_modes": RENDER_MODES, "render_fps": CONTROL_RATE}  # noqa: RUF012
 
     def __init__(
-        self, scene: Scene, task: Task, observations: Iterable[str] = (), render_mode: str | None = None
+        self, scene: Scene, task: Task, interface: Interface, ranges: Ranges, render_mode: str | None = None
     ) -> None:
         self.device, self.render_mode = scene.device, render_mode
+        self.metadata = self.metadata | {"render_fps": interface.control.rate}
         self.rig = rig = CameraRig(scene.splats, task.world, task.marker())
-        super().__init__(task, lambda names, snapshot: rig.observe_each(names, [snapshot])[0], observations)
+        super().__init__(
+            task, lambda names, snapshot: rig.observe_each(names, [snapshot])[0], interface, ranges
+        )
 
     def render(self) -> Any:
         """What the first camera sees, enlarged: a uint8 image, or None without a render mode."""
@@ -46,26 +52,41 @@ class SceneEnv(Simulation):
 
 def make_env(
     scene: SceneLike,
-    task: str,
+    task: TaskLike,
     target: str | None = None,
     *,
+    destination: str | None = None,
     observations: Iterable[str] = (),
+    action_space: str = "tool_delta",
+    control_rate: float = CONTROL_RATE,
+    image_size: int | None = None,
+    randomize: Randomize = False,
     render_mode: str | None = None,
 ) -> SceneEnv:
-    """An environment in which a robot does `task` ("reach", "push" or "lift") in a scene or scene folder.
+    """An environment in which a robot does `task` in a scene or scene folder.
 
-    With no `target`, a suitable object is chosen. `observations` names what is wanted beyond the robot's own
-    state: "rgb_fixed", "depth_wrist", "points", "state" and so on.
+    The task is "reach", "push", "lift", "pick_place", "stack", or a subclass of `simbridge.Task`. With no
+    `target` or `destination`, a suitable one is chosen. `observations` names what is wanted beyond the robot's
+    own state: "rgb_fixed", "depth_wrist", "points", "state" and so on. `randomize` is True for the scene's own
+    ranges, or a TOML file or a dict that overrides them.
     """
-    scene, kind = as_scene(scene), task_class(task)
+    kind = task_class(task)
+    interface = Interface(names_in(observations), Control(action_space, control_rate), image_size)
+    scene = as_scene(scene)
     index = None if target is None else scene.object_index(target)
+    if not isinstance(destination, str | None):
+        raise InputError(f"destination is {destination!r:.60}. Give an object's name, or a region as 'X,Y'.")
     if render_mode not in (None, *RENDER_MODES):
         raise unknown_name("render mode", str(render_mode), RENDER_MODES)
     manifest = furnish(scene.folder, scene.manifest)
     assert manifest.robot is not None
+    ranges = ranges_for(Ranges.of(manifest), randomize)
     world = World(scene.folder, manifest, manifest.robot)
     with ExitStack() as if_refused:
         if_refused.callback(world.close)
-        env = SceneEnv(scene, make_task(kind, world, index), observations, render_mode)
+        env = SceneEnv(scene, make_task(kind, world, index, destination), interface, ranges, render_mode)
         if_refused.pop_all()
     return env
+
+
+make_env.metadata = SceneEnv.metadata  # type: ignore[attr-defined]  # `gymnasium.make` looks for render modes here.

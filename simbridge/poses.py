@@ -1,5 +1,6 @@
 """Poses of the tool, and the moves between them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +13,19 @@ DOWNWARD = np.diag([1.0, -1.0, -1.0])
 
 def difference(current: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The translation and the rotation vector, in the outer frame, that take one pose to another."""
-    turn = Rotation.from_matrix(wanted[:3, :3] @ current[:3, :3].T).as_rotvec()
-    return np.concatenate([wanted[:3, 3] - current[:3, 3], turn])
+    return np.concatenate(
+        [wanted[:3, 3] - current[:3, 3], _rotation_vector(wanted[:3, :3] @ current[:3, :3].T)]
+    )
+
+
+def _rotation_vector(rotation: np.ndarray) -> np.ndarray:
+    """SciPy's checks cost a fifth of a control step, so it is kept for near half turns, where this is inexact."""
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotation.tolist()
+    axis, twice_cosine = (zy - yz, xz - zx, yx - xy), xx + yy + zz - 1
+    if twice_cosine < -1.9:
+        return Rotation.from_matrix(rotation).as_rotvec()
+    twice_sine = math.hypot(*axis)
+    return np.array(axis) * (math.atan2(twice_sine, twice_cosine) / twice_sine if twice_sine else 0.5)
 
 
 def displaced(pose: np.ndarray, change: np.ndarray) -> np.ndarray:

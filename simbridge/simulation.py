@@ -1,37 +1,67 @@
 """The episodes of a task: physics, rewards and ends. It holds no splats, so a worker can run it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import gymnasium
 import numpy as np
 
 from reconstruct.errors import InputError
-from simbridge.arguments import finite_array
-from simbridge.physics.actions import ACTION_SIZE
+from simbridge.arguments import finite_array, whole_number
+from simbridge.control import Control
+from simbridge.gap.overrides import ends_in
+from simbridge.gap.ranges import Ranges
+from simbridge.physics.actions import actions_of
 from simbridge.sensors.observer import Observer, visual
 from simbridge.sensors.snapshots import Snapshot
-from simbridge.tasks.expert import Expert
-from simbridge.tasks.task import HOLD_STEPS, Start, Task
+from simbridge.tasks.task import HOLD_SECONDS, Start, Task
 
 Observation = dict[str, np.ndarray]
+Act = Callable[[Mapping[str, np.ndarray]], Any]
 
 # Gives the named camera observations of a moment, wherever they are drawn.
 Look = Callable[[Sequence[str], Snapshot], Observation]
 
+LARGEST_IMAGE = 4096
+WORST_PROGRESS = -1.0  # That rewards still tell apart.
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How a policy meets an environment."""
+
+    observations: tuple[str, ...] = ()
+    control: Control = field(default_factory=Control)
+    image_size: int | None = None  # The longer side. None leaves the cameras' own.
+
+    def __post_init__(self) -> None:
+        if (
+            self.image_size is not None
+            and whole_number("image_size", self.image_size, at_least=8) > LARGEST_IMAGE
+        ):
+            raise InputError(f"image_size is {self.image_size}. Give at most {LARGEST_IMAGE} pixels.")
+
 
 class Simulation(gymnasium.Env[Observation, np.ndarray]):
-    def __init__(self, task: Task, look: Look, observations: Iterable[str] = ()) -> None:
-        self.task, self.world, self.observer = task, task.world, Observer(task)
+    def __init__(self, task: Task, look: Look, interface: Interface, ranges: Ranges) -> None:
+        self.task, self.world, self.ranges, self._look = task, task.world, ranges, look
         self.target = None if task.target is None else task.target.name
-        self.observations = self.observer.checked(observations)
-        self.action_space = gymnasium.spaces.Box(-1, 1, (ACTION_SIZE,), np.float32)
+        self.use(interface)
+
+    def use(self, interface: Interface) -> None:
+        """From the next episode on."""
+        self.observer = Observer(self.task, interface.image_size)
+        self.observations = self.observer.checked(interface.observations)
+        self.interface = replace(interface, observations=self.observations)
+        self.world.control = interface.control
+        self.actions = actions_of(self.world.arm.model, self.world.arm.kinematics, interface.control)
+        low, high = self.actions.low.astype(np.float32), self.actions.high.astype(np.float32)
+        self.action_space = gymnasium.spaces.Box(low, high, dtype=np.float32)
         spaces = gymnasium.spaces.Dict({name: self.observer.spaces[name] for name in self.observations})
         self.observation_space = cast(gymnasium.Space[Observation], spaces)
-        self._look = look
         self._start: Start | None = None
-        self._steps = self._held = 0
-        self._progress = 0.0
 
     @property
     def start(self) -> Start:
@@ -39,33 +69,62 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
             raise gymnasium.error.ResetNeeded("There is no episode yet. Call reset() first.")
         return self._start
 
+    @property
+    def conditions(self) -> dict[str, float]:
+        """The settings in which this episode differs from the scene as stored."""
+        return dict(self.world.conditions.values)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        """`options["conditions"]` overrides ranges for this episode alone."""
+        ranges = self.ranges
+        if options and "conditions" in options:
+            ranges = ranges.overridden(ends_in(options["conditions"], ranges, "conditions"))
         super().reset(seed=seed)
-        self._start = self.task.begin(self.np_random)
+        # A stream of their own, so that a seed's start is the same whatever is randomised.
+        conditions = ranges.draw(self.np_random.spawn(1)[0])
+        self._start = None
+        self._start = self.task.begin(self.np_random, conditions)
         self._steps = self._held = 0
         self._progress = 0.0
+        looks_back = conditions.largest("latency_s") + conditions.largest("shutter_s")
+        self._earlier: deque[Snapshot] = deque(maxlen=self.world.control.steps(looks_back) * (looks_back > 0))
         return self.observe(self.observations), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        outcome = self.advance(action)
-        return self.observe(self.observations), *outcome
+        """One action, or a chunk of them, which is played until it or the episode ends."""
+        total = 0.0
+        for row in self.checked("The action", action):
+            reward, terminated, truncated, info = self.advance(row)
+            total += reward
+            if terminated or truncated:
+                break
+        return self.observe(self.observations), total, terminated, truncated, info
+
+    def checked(self, what: str, action: object) -> np.ndarray:
+        """As a chunk."""
+        actions, names = finite_array(what, action), self.actions.names
+        if actions.ndim not in (1, 2) or actions.shape[-1] != len(names) or actions.size == 0:
+            raise InputError(
+                f"{what} has shape {actions.shape}. {self.interface.control.space} takes {len(names)} values "
+                f"({', '.join(names)}), or a chunk of shape (horizon, {len(names)})."
+            )
+        return np.atleast_2d(actions)
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
-        """`step` without the observation."""
+        """`step` for one checked action, without the observation."""
         start = self.start
-        action = finite_array("The action", action)
-        if action.shape != (ACTION_SIZE,):
-            raise InputError(f"The action has shape {action.shape}. Give {ACTION_SIZE} values in [-1, 1].")
+        if self._earlier.maxlen:
+            self._earlier.append(self._moment())
         self.world.act(action)
         self._steps += 1
         self._held = self._held + 1 if self.task.achieved(start) else 0
-        before, self._progress = self._progress, float(np.clip(self.task.progress(start), 0, 1))
+        before, self._progress = self._progress, float(np.clip(self.task.progress(start), WORST_PROGRESS, 1))
         info = self._info()
         reward = self._progress - before + info["is_success"]
         terminated = info["is_success"] or self.task.lost(start)
-        truncated = not terminated and self._steps >= self.task.horizon
+        truncated = not terminated and self._steps >= self.world.control.steps(self.task.seconds)
         return reward, terminated, truncated, info
 
     def observe(self, names: Iterable[str]) -> Observation:
@@ -77,18 +136,27 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return {name: found[name] for name in names}
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(self.world, self.start.goal)
+        return replace(self._moment(), earlier=tuple(self._earlier))
 
-    def expert(self) -> Expert:
+    def expert(self) -> Act:
         """The task's scripted policy for the episode that has just been reset. It reads `state`."""
-        return self.task.expert(self.start)
+        return self.translated(self.task.expert(self.start))
+
+    def translated(self, policy: Act) -> Act:
+        """A policy that gives tool deltas, as one for this environment's action space."""
+        if self.interface.control.space == "tool_delta":
+            return policy
+        return lambda seen: self.actions.from_delta(policy(seen), seen["joint_positions"].astype(float))
 
     def close(self) -> None:
         self.world.close()
 
+    def _moment(self) -> Snapshot:
+        return Snapshot.of(self.world, self.start.goal, self._steps, self.interface.image_size)
+
     def _info(self) -> dict[str, Any]:
         return {
-            "is_success": self._held >= HOLD_STEPS,
-            "progress": self._progress,
+            "is_success": self._held >= self.world.control.steps(HOLD_SECONDS),
+            "progress": max(0.0, self._progress),
             "instruction": self.task.instruction,
         }

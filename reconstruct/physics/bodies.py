@@ -46,9 +46,16 @@ def _add_fixtures(client: Client, folder: Path, manifest: Manifest, visible: boo
     return bodies
 
 
-def add_objects(client: Client, folder: Path, manifest: Manifest, visible: bool) -> list[int]:
-    adders = {"rigid": _add_object, "articulated": _add_mechanism}
-    return [adders[entry.kind](client, folder, entry, visible) for entry in manifest.objects]
+def add_objects(
+    client: Client, folder: Path, manifest: Manifest, visible: bool, scales: Sequence[float] = ()
+) -> list[int]:
+    """`scales` resize the rigid objects' shapes about their origins. Their physical values are left as given."""
+    return [
+        _add_object(client, folder, entry, visible, scale)
+        if entry.kind == "rigid"
+        else _add_mechanism(client, folder, entry, visible)
+        for entry, scale in zip(manifest.objects, scales or [1.0] * len(manifest.objects), strict=True)
+    ]
 
 
 def inertial_frame(client: Client, body: int) -> np.ndarray:
@@ -113,9 +120,9 @@ def _add_support(client: Client, support: Support) -> int:
     return body
 
 
-def _add_object(client: Client, folder: Path, entry: SceneObject, visible: bool) -> int:
+def _add_object(client: Client, folder: Path, entry: SceneObject, visible: bool, scale: float) -> int:
     object_from_principal, moments = _principal_frame(entry)
-    shapes = _load_shapes(client, folder / entry.collision, folder / entry.mesh if visible else None)
+    shapes = _load_shapes(client, folder / entry.collision, folder / entry.mesh if visible else None, scale)
     poses = (*to_xyzw(np.array(entry.scene_from_object)), *to_xyzw(object_from_principal))
     body = client.createMultiBody(entry.mass.value, *shapes, *poses)
     client.changeDynamics(
@@ -150,13 +157,14 @@ def _add_mechanism(client: Client, folder: Path, entry: SceneObject, visible: bo
     return body
 
 
-def _load_shapes(client: Client, collision: Path, visual: Path | None) -> tuple[int, int]:
+def _load_shapes(client: Client, collision: Path, visual: Path | None, scale: float = 1.0) -> tuple[int, int]:
+    mesh = {"shapeType": pybullet.GEOM_MESH, "meshScale": [scale] * 3}
     try:
         with client.reading_files():
-            solid = client.createCollisionShape(pybullet.GEOM_MESH, fileName=str(collision))
+            solid = client.createCollisionShape(**mesh, fileName=str(collision))
             if visual is None:
                 return solid, NO_SHAPE
-            return solid, client.createVisualShape(pybullet.GEOM_MESH, fileName=str(visual))
+            return solid, client.createVisualShape(**mesh, fileName=str(visual))
     except pybullet.error as error:
         raise InputError(
             f"PyBullet cannot read the meshes in {collision.parent}. Copy or build the scene again."

@@ -13,6 +13,7 @@ from reconstruct.errors import InputError
 from reconstruct.progress import console
 from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
+from simbridge.cli.collect import collect
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
 from simbridge.cli.edit import edit
@@ -20,6 +21,7 @@ from simbridge.cli.eval import evaluate
 from simbridge.cli.export import export
 from simbridge.cli.grade import grade
 from simbridge.cli.inspect import inspect
+from simbridge.cli.train import train
 from simbridge.cli.view import view
 
 REFUSED = 2
@@ -33,6 +35,8 @@ app.command()(grade)
 app.command()(view)
 app.command()(export)
 app.add_typer(calibrate, name="calibrate")
+app.command()(collect)
+app.command()(train)
 app.command("eval")(evaluate)
 app.command()(correlate)
 

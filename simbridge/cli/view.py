@@ -12,6 +12,9 @@ def view(
     replay: Annotated[
         Path | None, typer.Option(metavar="EPISODE", help="A file from the replays/ of an evaluation.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option("--task", metavar="FILE", help="For the replay of a task of your own.")
+    ] = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Whoever can reach it can use the page.")
     ] = "127.0.0.1",
@@ -29,4 +32,5 @@ def view(
             host,
             port,
             lambda url: print(f"Open {url} (Ctrl-C stops it)", flush=True),
+            task,
         )

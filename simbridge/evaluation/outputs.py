@@ -14,18 +14,20 @@ from simbridge.evaluation.replays import Replay
 from simbridge.evaluation.results import Results
 from simbridge.evaluation.settings import Setting
 from simbridge.evaluation.videos import write_video
+from simbridge.gap.overrides import as_toml
 
 MAX_NAME_LENGTH = 60
 
 
 def write_outputs(results: Results, folder: Path, videos: int = 1) -> dict[Path, Episode]:
-    """Write `episodes.csv`, `results.csv`, `replays/` and `videos/` into an existing folder.
+    """Write `episodes.csv`, `results.csv`, the conditions, `replays/` and `videos/` into an existing folder.
 
     Each policy gets up to `videos` videos in each scene. Returns the path of each, with its episode.
     """
     _write_table(folder / "episodes.csv", results.episode_rows())
     _write_table(folder / "results.csv", results.rows())
     several = len(results.settings) > 1
+    _write_conditions(results, folder, several)
     (folder / "replays").mkdir(exist_ok=True)
     for path, episode in _by_path(results.episodes, folder / "replays", ".json", several).items():
         path.write_text(
@@ -36,6 +38,33 @@ def write_outputs(results: Results, folder: Path, videos: int = 1) -> dict[Path,
         (folder / "videos").mkdir(exist_ok=True)
         list(track(_film(results, filmed), "Filming episodes", len(filmed)))
     return filmed
+
+
+def _write_conditions(results: Results, folder: Path, with_scene: bool) -> None:
+    """The ranges of each scene that has any, and what was drawn from them."""
+    ranges = {name: setting.ranges for name, setting in results.settings.items()}
+    keys = list(dict.fromkeys(key for own in ranges.values() for key in own.varied()))
+    if not keys:
+        return
+    for number, (name, own) in enumerate(ranges.items(), start=1):
+        path = folder / (f"ranges-{number}-{_safe(name)}.toml" if with_scene else "ranges.toml")
+        path.write_text(as_toml(own), encoding="utf-8")
+    rows = {}
+    for episode in results.episodes:
+        trial, by_key = episode.trial, ranges[episode.trial.scene].by_key
+        values = {
+            key: episode.conditions.get(key, by_key[key].nominal) if key in by_key else "" for key in keys
+        }
+        rows[trial.scene, trial.number] = {
+            "scene": trial.scene,
+            "episode": trial.number,
+            "seed": trial.seed,
+        } | values
+    _write_table(folder / "conditions.csv", list(rows.values()))
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:]
 
 
 def _by_path(episodes: Iterable[Episode], folder: Path, suffix: str, with_scene: bool) -> dict[Path, Episode]:
@@ -57,6 +86,10 @@ def _replay(episode: Episode, setting: Setting) -> Replay:
         seed=episode.trial.seed,
         success=episode.success,
         actions=episode.actions.tolist(),
+        destination=setting.destination,
+        action_space=episode.control.space,
+        control_rate=episode.control.rate,
+        conditions=dict(episode.conditions),
     )
 
 
@@ -83,8 +116,7 @@ def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode
 def _file_name(episode: Episode, with_scene: bool) -> str:
     trial = episode.trial
     names = [trial.scene, trial.policy] if with_scene else [trial.policy]
-    safe = [re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:] for name in names]
-    return "-".join([*safe, f"{trial.number:03d}", "success" if episode.success else "failure"])
+    return "-".join([*map(_safe, names), f"{trial.number:03d}", "success" if episode.success else "failure"])
 
 
 def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:

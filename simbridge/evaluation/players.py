@@ -1,32 +1,62 @@
-"""Play trials beside the physics. A process has one copy of each policy, and plays one episode at a time."""
+"""Policies beside the physics. A process has one copy of each policy, and plays one episode at a time."""
 
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import TypeVar
 
 from reconstruct.errors import InputError
-from simbridge.evaluation.episodes import Episode, Trial, play
-from simbridge.policies.driver import Driver
+from simbridge.arguments import whole_number
+from simbridge.control import Control
+from simbridge.policies.driver import USUAL, Driver
 from simbridge.policies.loading import PolicyLike
 from simbridge.simulation import Simulation
-from simbridge.vector.crews import Call
+from simbridge.vector.crews import hire
 from simbridge.vector.station import Station
+
+Outcome = TypeVar("Outcome")
 
 SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
 
 # What a worker process holds between episodes.
-_pickled_policies: dict[str, bytes] = {}
+_pickled_policies: dict[str, tuple[bytes, Control]] = {}
 
 
-def delivery(policies: Mapping[str, PolicyLike], threads: int) -> Call:
-    """The call that hands a worker its copies of `policies`, and its share of PyTorch's threads."""
-    return partial(_accept, {name: _pickle(name, policy) for name, policy in policies.items()}, threads)
+class Troupe:
+    """Policies, and a crew to play them. One worker is this process, and then nothing is pickled."""
+
+    def __init__(self, policies: Mapping[str, PolicyLike], workers: int, usual: Control = USUAL) -> None:
+        self._apart = whole_number("workers", workers, at_least=1) > 1
+        self.drivers = {name: Driver(name, source, usual) for name, source in policies.items()}
+        self._parcel = {
+            name: (_pickle(name, source), usual) for name, source in policies.items() if self._apart
+        }
+        self.crew = hire(workers * self._apart, runs_user_code=True)  # They start while the scenes are read.
+
+    def job(
+        self, policy: str, play: Callable[[Driver, Simulation], Outcome]
+    ) -> Callable[[Simulation], Outcome]:
+        """For `SceneVectorEnv.run`."""
+        if not self._apart:
+            return partial(play, self.drivers[policy])
+        if self._parcel:
+            import torch  # Workers import this module, and are spared it.
+
+            threads = max(1, torch.get_num_threads() // len(self.crew))
+            self.crew.each([partial(_accept, self._parcel, threads)] * len(self.crew))
+            self._parcel = {}
+        return partial(_play_delivered, policy, play)
+
+    def close(self) -> None:
+        self.crew.close()
 
 
-def play_delivered(trial: Trial, simulation: Simulation) -> Episode:
-    return play(_driver(trial.policy), trial, simulation)
+def _play_delivered(
+    policy: str, play: Callable[[Driver, Simulation], Outcome], simulation: Simulation
+) -> Outcome:
+    return play(_driver(policy), simulation)
 
 
 def _pickle(name: str, policy: PolicyLike) -> bytes:
@@ -36,7 +66,7 @@ def _pickle(name: str, policy: PolicyLike) -> bytes:
         raise InputError(f"Policy {name!r} cannot be sent to a worker: {error}. {SEND_BY_NAME}") from error
 
 
-def _accept(policies: Mapping[str, bytes], threads: int, station: Station) -> None:
+def _accept(policies: Mapping[str, tuple[bytes, Control]], threads: int, station: Station) -> None:
     _pickled_policies.update(policies)
     # PyTorch is left for the main script or a policy to load, and reads these if that is yet to come.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
@@ -46,8 +76,9 @@ def _accept(policies: Mapping[str, bytes], threads: int, station: Station) -> No
 
 @cache
 def _driver(name: str) -> Driver:
+    pickled, usual = _pickled_policies[name]
     try:
-        policy = pickle.loads(_pickled_policies[name])
+        policy = pickle.loads(pickled)
     except (AttributeError, ImportError) as error:  # It was defined in a notebook, say.
         raise InputError(f"Policy {name!r} cannot be found by a worker: {error}. {SEND_BY_NAME}") from error
-    return Driver(name, policy)
+    return Driver(name, policy, usual)

@@ -1,17 +1,16 @@
-"""An episode as a small file. Its seed and its actions repeat it in the same scene."""
+"""An episode as a small file. Its seed, conditions and actions repeat it in the same scene."""
 
 import logging
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-import numpy as np
 from pydantic import Field, ValidationError
 
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Record
-from simbridge.physics.actions import ACTION_SIZE
+from simbridge.control import CONTROL_RATE, Control
 from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Simulation
+from simbridge.simulation import Interface, Simulation
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +23,11 @@ class Replay(Record):
     target: str | None
     seed: int = Field(ge=0)
     success: bool
-    actions: list[Annotated[list[float], Field(min_length=ACTION_SIZE, max_length=ACTION_SIZE)]] = Field(
-        min_length=1
-    )
+    actions: list[list[float]] = Field(min_length=1)
+    destination: str | None = None
+    action_space: str = "tool_delta"
+    control_rate: float = CONTROL_RATE
+    conditions: dict[str, float] = Field(default_factory=dict)
 
 
 def read_replay(path: Path) -> Replay:
@@ -44,10 +45,11 @@ def read_replay(path: Path) -> Replay:
 
 
 def moments_of(replay: Replay, env: Simulation) -> list[Snapshot]:
-    env.reset(seed=replay.seed)
+    env.use(Interface(control=Control(replay.action_space, replay.control_rate)))
+    env.reset(seed=replay.seed, options={"conditions": replay.conditions})
     moments = [env.snapshot()]
-    for action in replay.actions:
-        *_, info = env.advance(np.array(action))
+    for action in env.checked("The episode's actions", replay.actions):
+        *_, info = env.advance(action)
         moments.append(env.snapshot())
     if info["is_success"] != replay.success or env.task.version != replay.task_version:
         logger.warning(

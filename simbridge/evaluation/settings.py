@@ -1,10 +1,13 @@
 """Where the episodes of an evaluation take place."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from hashlib import sha256
+from typing import Any, Self
 
 from simbridge.environment import SceneEnv
+from simbridge.gap.ranges import Ranges
 from simbridge.scene import load_scene
+from simbridge.simulation import Interface
 from simbridge.tasks.blueprint import Blueprint
 
 
@@ -17,10 +20,34 @@ class Setting:
     task: str
     task_version: int
     target: str | None
+    destination: str | None
+    ranges: Ranges = field(repr=False)
 
     @classmethod
     def of(cls, env: SceneEnv) -> Self:
-        return cls(Blueprint.of(env.task), env.device.type, env.task.name, env.task.version, env.target)
+        task = env.task
+        return cls(
+            Blueprint.of(task),
+            env.device.type,
+            task.name,
+            task.version,
+            env.target,
+            task.destination,
+            env.ranges,
+        )
+
+    def described(self) -> dict[str, Any]:
+        """As JSON, for what is made in it. The digest changes with anything in the scene's manifest."""
+        return {
+            "scene_digest": sha256(self.blueprint.manifest_json.encode()).hexdigest()[:16],
+            "task": self.task,
+            "task_version": self.task_version,
+            "target": self.target,
+            "destination": self.destination,
+            "ranges": {key: list(ends) for key, ends in self.ranges.varied().items()},
+        }
 
     def open(self) -> SceneEnv:
-        return SceneEnv(load_scene(self.blueprint.folder, self.device), self.blueprint.build())
+        return SceneEnv(
+            load_scene(self.blueprint.folder, self.device), self.blueprint.build(), Interface(), self.ranges
+        )

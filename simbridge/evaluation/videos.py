@@ -11,11 +11,11 @@ import numpy as np
 from reconstruct.native_output import silenced
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Episode
-from simbridge.physics.actions import CONTROL_RATE
 from simbridge.sensors.cameras import CameraRig
 from simbridge.sensors.framing import resized
 from simbridge.sensors.images import to_numpy
 from simbridge.sensors.snapshots import Snapshot
+from simbridge.simulation import Interface
 
 PANEL_SIZE = 360
 CAPTION_HEIGHT = 28
@@ -23,7 +23,7 @@ FRAMES_AT_ONCE = 8
 WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
 
 # The last frame stays this long, so that the outcome can be read.
-CLOSING_FRAMES = CONTROL_RATE // 2
+CLOSING_SECONDS = 0.45
 
 
 def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
@@ -31,7 +31,9 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
     frames = _frames(env, episode)
     first = next(frames)
     with silenced():  # FFmpeg complains of the codec's tag, and then picks the right one.
-        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"VP80"), CONTROL_RATE, first.shape[1::-1])
+        writer = cv2.VideoWriter(
+            str(path), cv2.VideoWriter.fourcc(*"VP80"), episode.control.rate, first.shape[1::-1]
+        )
     if not writer.isOpened():
         raise OSError(f"OpenCV cannot write {path}. It needs FFmpeg with VP8, as its wheels on PyPI have.")
     # The codec releases the GIL, so it works while the next frames are simulated. An episode is short enough
@@ -47,6 +49,7 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
 
 def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
     caption = f"{episode.trial.policy}: {env.task.instruction}"
+    env.use(Interface(control=episode.control))
     env.reset(seed=episode.trial.seed)
     for first in range(0, len(episode.actions), FRAMES_AT_ONCE):
         snapshots = []
@@ -56,7 +59,7 @@ def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
         yield from (_captioned(image, caption, WHITE) for image in _panels(env.rig, snapshots))
     outcome, color = ("success", GREEN) if episode.success else ("failure", RED)
     (last,) = _panels(env.rig, [env.snapshot()])
-    yield from [_captioned(last, f"{caption} ({outcome})", color)] * CLOSING_FRAMES
+    yield from [_captioned(last, f"{caption} ({outcome})", color)] * episode.control.steps(CLOSING_SECONDS)
 
 
 def _panels(rig: CameraRig, snapshots: Sequence[Snapshot]) -> np.ndarray:

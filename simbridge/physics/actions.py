@@ -1,41 +1,132 @@
-"""The action: seven values in [-1, 1], 15 times a second.
+"""The action spaces. Each is a way to say where the joints should be after one control step.
 
-The first three move the tool and the next three turn it (a rotation vector), both in the frame of the
-robot's base. The last sets the gripper, from -1 (open) to +1 (closed).
+Poses and changes of pose are in the frame of the robot's base. The last value of every action sets the
+gripper, from -1 (open) to +1 (closed).
 """
+
+from abc import ABC, abstractmethod
 
 import numpy as np
 
-from simbridge.physics.arm import Arm
+from reconstruct.transforms import from_xyzw, to_xyzw
+from simbridge.control import CONTROL_RATE, Control
 from simbridge.poses import difference, displaced
-from simbridge.robots.model import Gripper
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import RobotModel
 
-CONTROL_RATE = 15
-ACTION_SIZE = 7
-ACTION_SPACE = "tool_delta"
-
-# What a value of 1 asks for in one step, in metres and radians.
-MAX_TRANSLATION = 0.03
-MAX_ROTATION = 0.15
-SCALE = np.repeat([MAX_TRANSLATION, MAX_ROTATION], 3)
+# What a tool delta of 1 asks for in one step at the default rate, in metres and radians. At another rate it
+# asks for the same speed.
+SCALE = np.repeat([0.03, 0.15], 3)
 
 # One step's move is small, and a few iterations settle it. More would only chase a pose out of reach.
 SOLVER_ITERATIONS = 4
 
-
-def decode(arm: Arm, action: np.ndarray) -> tuple[np.ndarray, float]:
-    """The joint angles and the gripper's opening that `action` asks for. It is clipped to [-1, 1]."""
-    action = np.clip(action, -1.0, 1.0)
-    angles = arm.joint_positions()
-    wanted = displaced(arm.kinematics.forward(angles)[0], action[:6] * SCALE)
-    angles, _ = arm.kinematics.inverse(wanted, angles, SOLVER_ITERATIONS)
-    return angles, float((1 - action[6]) / 2 * arm.model.gripper.max_opening)
+POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
+FARTHEST = 2.0  # That a tool pose may lie from the base along an axis, in the arm's reaches.
+FASTEST = 20.0  # For a joint whose URDF states no speed.
 
 
-def encode(
-    base_from_tool: np.ndarray, base_from_wanted: np.ndarray, opening: float, gripper: Gripper, pace: float
-) -> np.ndarray:
-    """The action that heads straight for a pose, at no more than `pace` times the full speed."""
-    move = difference(base_from_tool, base_from_wanted) / SCALE
-    move /= max(1.0, float(np.linalg.norm(move[:3])) / pace, float(np.linalg.norm(move[3:])))
-    return np.append(move, 2 * gripper.closure(opening) - 1).astype(np.float32)
+class Actions(ABC):
+    """`joints` are always the present ones, as the robot's encoders give them."""
+
+    def __init__(self, model: RobotModel, kinematics: Kinematics, rate: float) -> None:
+        self._model, self._kinematics, self._rate = model, kinematics, rate
+        names, low, high = self._layout()
+        self.names = (*names, "gripper")
+        self.low, self.high = np.append(low, -1.0), np.append(high, 1.0)
+
+    def decode(self, action: np.ndarray, joints: np.ndarray) -> tuple[np.ndarray, float]:
+        """The joint angles and the gripper's opening that `action` asks for. It is clipped to its bounds."""
+        action = np.clip(action, self.low, self.high)
+        return self._angles(action[:-1], joints), float(
+            (1 - action[-1]) / 2 * self._model.gripper.max_opening
+        )
+
+    def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        """The action that asks for the same as a tool delta."""
+        angles, _ = ToolDelta(self._model, self._kinematics, self._rate).decode(delta, joints)
+        return np.append(self._values(angles, joints), delta[-1]).clip(self.low, self.high).astype(np.float32)
+
+    @abstractmethod
+    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+        """The names and the bounds of the values before the gripper's."""
+
+    @abstractmethod
+    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray: ...
+
+
+class ToolDelta(Actions):
+    """A change of position and a rotation vector, as shares of `SCALE`."""
+
+    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+        return ("dx", "dy", "dz", "drx", "dry", "drz"), -np.ones(6), np.ones(6)
+
+    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        wanted = displaced(self._kinematics.forward(joints)[0], values * step_scale(self._rate))
+        iterations = SOLVER_ITERATIONS * int(np.ceil(np.sqrt(CONTROL_RATE / self._rate)))
+        return self._kinematics.inverse(wanted, joints, iterations)[0]
+
+    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        forward = self._kinematics.forward
+        return difference(forward(joints)[0], forward(angles)[0]) / step_scale(self._rate)
+
+    def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return delta
+
+
+class ToolPose(Actions):
+    """A position in metres and an `xyzw` quaternion, like the observation `tool_pose`."""
+
+    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+        high = np.repeat([FARTHEST * self._model.reach[1], 1.0], [3, 4])
+        return POSE_NAMES, -high, high
+
+    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        turned = np.linalg.norm(values[3:]) > 1e-6  # A quaternion of zeros leaves the rotation as it is.
+        xyzw = values[3:] if turned else to_xyzw(self._kinematics.forward(joints)[0])[1]
+        return self._kinematics.inverse(from_xyzw(values[:3], xyzw), joints)[0]
+
+    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return np.concatenate(to_xyzw(self._kinematics.forward(angles)[0]))
+
+
+class JointPosition(Actions):
+    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+        return tuple(self._kinematics.names), self._kinematics.low, self._kinematics.high
+
+    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return values
+
+    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return angles
+
+
+class JointVelocity(Actions):
+    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+        high = np.minimum([joint.max_speed for joint in self._kinematics.joints], FASTEST)
+        return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high
+
+    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return np.clip(joints + values / self._rate, self._kinematics.low, self._kinematics.high)
+
+    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return (angles - joints) * self._rate
+
+
+SPACES: dict[str, type[Actions]] = {
+    "tool_delta": ToolDelta,
+    "tool_pose": ToolPose,
+    "joint_position": JointPosition,
+    "joint_velocity": JointVelocity,
+}
+
+
+def actions_of(model: RobotModel, kinematics: Kinematics, control: Control) -> Actions:
+    return SPACES[control.space](model, kinematics, control.rate)
+
+
+def step_scale(rate: float) -> np.ndarray:
+    return SCALE * (CONTROL_RATE / rate)

@@ -43,10 +43,25 @@ class Arm:
         for name, joint in model.tree.joints.items():
             if joint.mimic is not None:
                 couple(client, self.body, joints[joint.mimic.leader], joints[name], *joint.mimic[1:])
+        self._moving = [joints[name] for name, joint in model.tree.joints.items() if joint.kind != "fixed"]
+        self._moving.sort()
+        self.unsensed = np.zeros(len(self.kinematics.joints))  # By how much the joints are off the encoders.
         self.teleport(self.kinematics.rest, model.gripper.max_opening)
 
     def joint_positions(self) -> np.ndarray:
         return self._positions(self._arm.numbers[: len(self.kinematics.joints)])
+
+    def encoders(self) -> np.ndarray:
+        return self.joint_positions() - self.unsensed
+
+    def gravity_torques(self) -> np.ndarray:
+        """What each joint needs to hold the arm's own weight."""
+        positions = self._positions(self._moving).tolist()
+        still = [0.0] * len(positions)
+        torques = self._client.calculateInverseDynamics(self.body, positions, still, still)
+        return (
+            np.array([torques[self._moving.index(number)] for number in self._arm.numbers]) @ self._arm.gains
+        )
 
     def opening(self) -> float:
         hand = self._hand
@@ -58,10 +73,11 @@ class Arm:
         )
 
     def base_from_tool(self) -> np.ndarray:
-        return self.kinematics.forward(self.joint_positions())[0]
+        """As the encoders have it."""
+        return self.kinematics.forward(self.encoders())[0]
 
     def scene_from_tool(self) -> np.ndarray:
-        return self.scene_from_base @ self.base_from_tool()
+        return self.scene_from_base @ self.kinematics.forward(self.joint_positions())[0]
 
     def scene_from_links(self) -> np.ndarray:
         """(links, 4, 4), in the order of `links`, where the base is first."""
@@ -75,7 +91,7 @@ class Arm:
             self.body, self._arm.numbers + self._hand.numbers, positions, [[0.0]] * len(positions)
         )
 
-    def drive_joints(self, angles: np.ndarray, speeds: np.ndarray) -> None:
+    def drive_joints(self, angles: np.ndarray, speeds: np.ndarray, torque_share: float) -> None:
         """Have the motors follow a path that passes through `angles` now, at `speeds`."""
         self._client.setJointMotorControlArray(
             self.body,
@@ -83,7 +99,7 @@ class Arm:
             pybullet.POSITION_CONTROL,
             targetPositions=self._arm.spread(angles),
             targetVelocities=(self._arm.gains @ speeds).tolist(),
-            forces=self._efforts,
+            forces=[torque_share * effort for effort in self._efforts],
             positionGains=[MOTOR_GAIN] * len(self._efforts),
         )
 

@@ -1,5 +1,7 @@
 """One simulation: a scene, a robot in it, and the passing of time."""
 
+import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +17,15 @@ from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
 from reconstruct.physics.settling import GRAVITY
 from reconstruct.scene.manifest import Manifest, Robot
 from reconstruct.transforms import from_xyzw, invert, to_xyzw
-from simbridge.physics.actions import CONTROL_RATE, decode
+from simbridge.control import Control
+from simbridge.gap.conditions import AS_STORED, Conditions
+from simbridge.gap.materials import base_offset, with_materials
+from simbridge.physics.actions import actions_of
 from simbridge.physics.arm import Arm
+from simbridge.physics.motors import Command, Motors
 from simbridge.robots.model import robot_model
 
-SUBSTEPS = 16
-TIME_STEP = 1 / (CONTROL_RATE * SUBSTEPS)
+PHYSICS_RATE = 240  # Or the next higher one that is a multiple of the control rate.
 
 # Contact points live on for a while after bodies part. Those wider than this do not count as touching.
 TOUCHING = 1e-3
@@ -29,50 +34,69 @@ TOUCHING = 1e-3
 # takes. With its default of 50, the fingers sank 9 mm into a pen of 10 g; with 200, 0.5 mm.
 ITERATION_KILOGRAMS = 3.0
 ITERATION_RANGE = (50, 2000)
-WITHIN_ONE_STEP = 0.04
+RECKONED_EVERY, WITHIN_REACH = 16, 0.04  # Steps of physics, and how far the arm may get in them.
 
 
 class World:
+    """`manifest` and `robot` are as stored. An episode's `conditions` say how it differs from them."""
+
     def __init__(self, folder: Path, manifest: Manifest, robot: Robot) -> None:
         self.folder = folder
         self.manifest = manifest
         self.robot, self._model = robot, robot_model(folder, robot)
         self.client = client = Client.connect()
+        self.control = Control()
         self.rebuild()
-        self._object_from_principal = [inertial_frame(client, body) for body in self.objects]
-        self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
         self._parts = [
             [joint_numbers(client, body)[1][part.link] for part in entry.parts]
             for body, entry in zip(self.objects, manifest.objects, strict=True)
         ]
         self.rest_posture = dict(zip(self.arm.links, self.arm.scene_from_links(), strict=True))
 
-    def rebuild(self) -> None:
+    def rebuild(self, conditions: Conditions = AS_STORED) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
-        client = self.client
+        client, manifest = self.client, with_materials(self.manifest, conditions)
+        self.conditions, self._substeps = conditions, math.ceil(PHYSICS_RATE / self.control.rate - 1e-9)
         client.resetSimulation()
         client.setGravity(0, 0, -GRAVITY)
-        client.setPhysicsEngineParameter(fixedTimeStep=TIME_STEP, deterministicOverlappingPairs=1)
-        self.statics = add_static_geometry(client, self.folder, self.manifest, visible=False)
-        self.objects = add_objects(client, self.folder, self.manifest, visible=False)
+        time_step = 1 / (self.control.rate * self._substeps)
+        client.setPhysicsEngineParameter(fixedTimeStep=time_step, deterministicOverlappingPairs=1)
+        self.scales = [conditions.get("scale", entry.name, 1.0) for entry in manifest.objects]
+        self.statics = add_static_geometry(client, self.folder, manifest, visible=False)
+        self.fixtures = self.statics[len(self.statics) - len(manifest.fixtures) :]
+        self.objects = add_objects(client, self.folder, manifest, visible=False, scales=self.scales)
+        self.distractors: dict[int, int] = {}  # From the number of a shape to its body.
+        self._masses = [entry.mass.value for entry in manifest.objects]
+        self._object_from_principal = [inertial_frame(client, body) for body in self.objects]
+        self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
         # A rigid object that has been still for two seconds costs nothing until something touches it.
         for body, entry in zip(self.objects, self.manifest.objects, strict=True):
             if entry.kind == "rigid":
                 client.changeDynamics(
                     body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_ENABLE_SLEEPING
                 )
-        self.arm = Arm(client, self._model, np.array(self.robot.scene_from_base))
+        self._mount(np.array(self.robot.scene_from_base) @ base_offset(conditions))
 
     def close(self) -> None:
         self.client.close()
 
     def move_base(self, scene_from_base: np.ndarray) -> None:
         self.client.removeBody(self.arm.body)
-        self.arm = Arm(self.client, self.arm.model, scene_from_base)
+        self._mount(scene_from_base)
+
+    def start_motors(self) -> None:
+        """Give the motors the episode's flaws, from the arm's present posture on. Until now they had none."""
+        self._motors = Motors(self.arm, self.conditions, self.control.rate, self._substeps)
 
     def scene_from_object(self, index: int) -> np.ndarray:
         scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))
         return scene_from_principal @ self._principal_from_object[index]
+
+    def scene_from_body(self, body: int) -> np.ndarray:
+        """Of an object, a fixture or a distractor, by its number in PyBullet."""
+        if body in self.objects:
+            return self.scene_from_object(self.objects.index(body))
+        return from_xyzw(*self.client.getBasePositionAndOrientation(body))
 
     def scene_from_objects(self) -> np.ndarray:
         """(objects, 4, 4)."""
@@ -99,6 +123,9 @@ class World:
         for index, body in enumerate(self.objects):
             if index != but and self.manifest.objects[index].kind == "rigid":
                 self.client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_SLEEP)
+        for body in self.distractors.values():
+            for state in (pybullet.ACTIVATION_STATE_ENABLE_SLEEPING, pybullet.ACTIVATION_STATE_SLEEP):
+                self.client.changeDynamics(body, BASE_LINK, activationState=state)
 
     def wake(self) -> None:
         """Needed after an object was placed in a world that has been running."""
@@ -110,26 +137,36 @@ class World:
         contacts = self.client.getContactPoints(self.arm.body, self.objects[index])
         return {contact[3] for contact in contacts if contact[8] < TOUCHING}
 
+    def touch(self, one: int, other: int) -> bool:
+        """Whether two bodies are in contact, asleep or not."""
+        return bool(self.client.getClosestPoints(one, other, TOUCHING))
+
     def act(self, action: np.ndarray) -> None:
-        self.advance(*decode(self.arm, action))
+        """Run one control step, with an action in the space of `control`."""
+        self._run(partial(self.actions.decode, action))
 
     def advance(self, angles: np.ndarray, opening: float) -> None:
         """Run one control step, moving the joints evenly towards `angles` within their speed limits."""
-        start = self.arm.joint_positions()
-        speeds = (angles - start) * CONTROL_RATE
-        limits = [joint.max_speed for joint in self.arm.kinematics.joints]
-        speeds /= max(1.0, np.abs(speeds / limits).max())
-        self.arm.drive_fingers(opening)
-        self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
-        for substep in range(SUBSTEPS):
-            self.arm.drive_joints(start + speeds * substep * TIME_STEP, speeds)
+        self._run(lambda _: (angles, opening))
+
+    def _mount(self, scene_from_base: np.ndarray) -> None:
+        self.arm = Arm(self.client, self._model, scene_from_base)
+        self.actions = actions_of(self._model, self.arm.kinematics, self.control)
+        self._motors = Motors(self.arm, AS_STORED, self.control.rate, self._substeps)
+
+    def _run(self, command: Command) -> None:
+        self._motors.send(command)
+        for substep in range(self._substeps):
+            if substep % RECKONED_EVERY == 0:
+                self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
+            self._motors.tick()
             self.client.stepSimulation()
 
     def _solver_iterations(self) -> int:
-        """Enough for the lightest object that the robot may touch in the coming control step."""
+        """Enough for the lightest object that the robot may touch before this is next asked."""
         needed, most = ITERATION_RANGE
-        for body, entry in zip(self.objects, self.manifest.objects, strict=True):
-            wanted = min(most, int(ITERATION_KILOGRAMS / entry.mass.value))
-            if wanted > needed and self.client.getClosestPoints(self.arm.body, body, WITHIN_ONE_STEP):
+        for body, mass in zip(self.objects, self._masses, strict=True):
+            wanted = min(most, int(ITERATION_KILOGRAMS / mass))
+            if wanted > needed and self.client.getClosestPoints(self.arm.body, body, WITHIN_REACH):
                 needed = wanted
         return needed

@@ -1,29 +1,40 @@
 """Drive an environment with a policy: give it what it has declared, and check what it returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
-from simbridge.arguments import finite_array
-from simbridge.physics.actions import ACTION_SIZE, ACTION_SPACE
-from simbridge.policies.loading import PolicyLike, load_policy
-from simbridge.policies.scripted import Policy, ScriptedExpert
-from simbridge.simulation import Simulation
+from reconstruct.errors import InputError
+from simbridge.control import Control
+from simbridge.policies.loading import PolicyLike, resolve_policy
+from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
+from simbridge.sensors.observer import names_in
+from simbridge.simulation import Interface, Simulation
+
+USUAL = Control()
 
 
 class Driver:
-    def __init__(self, name: str, source: PolicyLike) -> None:
+    def __init__(self, name: str, source: PolicyLike, usual: Control = USUAL) -> None:
+        """`usual` is for a policy that declares no action space or rate of its own."""
         self.name = name
-        self._policy = load_policy(source)
-        space = getattr(self._policy, "action_space", ACTION_SPACE)
-        if isinstance(space, str) and space != ACTION_SPACE:
-            raise InputError(f"Policy {name!r}: {unknown_name('action space', space, [ACTION_SPACE])}")
-
-    def observations(self, env: Simulation) -> tuple[str, ...]:
-        """The keys that the policy is given. Refuses one that `env` does not have."""
+        self._policy = resolve_policy(source)
+        declared = partial(getattr, self._policy)
         try:
-            return env.observer.checked(getattr(self._policy, "observations", ()))
+            # Other libraries' policies hold a Gymnasium space under this name.
+            space = space if isinstance(space := declared("action_space", None), str) else usual.space
+            control = Control(space, declared("control_rate", usual.rate))
+            self.interface = Interface(
+                names_in(declared("observations", ())), control, declared("image_size", None)
+            )
+        except InputError as error:
+            raise InputError(f"Policy {name!r}: {error}") from error
+
+    def check(self, env: Simulation) -> None:
+        """Refuses an observation that `env` does not have."""
+        try:
+            env.observer.checked(self.interface.observations)
         except InputError as error:
             raise InputError(f"Policy {self.name!r}: {error}") from error
 
@@ -32,9 +43,16 @@ class Driver:
 
         A chunk is played to its end, and nothing is observed or drawn meanwhile.
         """
-        names = self.observations(env)
-        policy = self._begin(env, seed)
+        ask = self.begin(env, seed)
         while True:
+            yield from ask()
+
+    def begin(self, env: Simulation, seed: int) -> Callable[[], np.ndarray]:
+        """Each call of the result gives the policy's chunk for that moment of the episode."""
+        self.check(env)
+        names, policy = env.observer.checked(self.interface.observations), self._started(env, seed)
+
+        def ask() -> np.ndarray:
             observation = env.observe(names)
             try:
                 chosen = policy(observation)
@@ -46,20 +64,27 @@ class Driver:
                         f"Give it the attribute observations = [{error}]."
                     ) from error
                 raise
-            yield from self._chunk(chosen)
+            return env.checked(f"The action of policy {self.name!r}", chosen)
 
-    def _begin(self, env: Simulation, seed: int) -> Policy:
+        return ask
+
+    def _started(self, env: Simulation, seed: int) -> Policy:
         if isinstance(self._policy, ScriptedExpert):
-            return self._policy.impair(env.expert(), seed)
+            return env.translated(self._policy.impair(env.task.expert(env.start), seed))
+        if isinstance(self._policy, RandomPolicy):
+            return self._policy.within(env.actions.low, env.actions.high, seed)
         if hasattr(self._policy, "reset"):
             self._policy.reset(seed, env.task.instruction)
         return self._policy
 
-    def _chunk(self, chosen: object) -> np.ndarray:
-        actions = finite_array(f"The action of policy {self.name!r}", chosen)
-        if actions.ndim not in (1, 2) or actions.shape[-1] != ACTION_SIZE or actions.size == 0:
-            raise InputError(
-                f"The action of policy {self.name!r} has shape {actions.shape}. "
-                f"Return {ACTION_SIZE} values in [-1, 1], or a chunk of shape (horizon, {ACTION_SIZE})."
-            )
-        return np.atleast_2d(actions)
+
+def shared_control(source: PolicyLike, space: str | None, rate: float | None) -> Control:
+    """For recording a policy or learning from it. What is left open is the policy's own, and none may differ."""
+    asked = Control(space or USUAL.space, USUAL.rate if rate is None else rate)
+    own = Driver(str(source), source, asked).interface.control
+    if space not in (None, own.space) or rate not in (None, own.rate):
+        raise InputError(
+            f"The policy {source!s} acts in {own.space} at {own.rate:g} Hz. "
+            "Leave out --action-space and --control-rate."
+        )
+    return own

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from reconstruct.errors import InputError
-from simbridge.physics.actions import ACTION_SIZE
-from simbridge.sensors.state import GOAL, TARGET_POSITION
+from simbridge.sensors.state_layout import GOAL, TARGET_POSITION
 
 Policy = Callable[[Mapping[str, np.ndarray]], Any]
 
@@ -42,7 +41,7 @@ class ScriptedExpert:
             state = observation["state"].copy()
             state[TARGET_POSITION] += target_error
             state[GOAL] += goal_error
-            noise = np.append(rng.normal(0, self.action_noise, ACTION_SIZE - 1), 0.0)
+            noise = np.append(rng.normal(0, self.action_noise, 6), 0.0)
             return expert({**observation, "state": state}) + noise
 
         return act
@@ -51,11 +50,10 @@ class ScriptedExpert:
 class RandomPolicy:
     """Draws every action uniformly."""
 
-    def reset(self, seed: int, instruction: str) -> None:
-        self._rng = _generator(seed)
-
-    def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
-        return self._rng.uniform(-1, 1, ACTION_SIZE)
+    def within(self, low: np.ndarray, high: np.ndarray, seed: int) -> Policy:
+        """One episode's policy, for actions with these bounds."""
+        rng = _generator(seed)
+        return lambda observation: rng.uniform(low, high)
 
 
 def _generator(seed: int) -> np.random.Generator:

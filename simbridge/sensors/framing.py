@@ -41,8 +41,10 @@ def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
     return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
 
 
-def resized(camera: Camera, longer_side: int) -> Camera:
-    """The same view in an image of another size, with even sides as video codecs want."""
+def resized(camera: Camera, longer_side: int | None) -> Camera:
+    """The same view in an image of another size, with even sides as video codecs want. None leaves it."""
+    if longer_side is None:
+        return camera
     scale = longer_side / max(camera.width, camera.height)
     width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
     intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height).tolist()

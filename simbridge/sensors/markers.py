@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from simbridge.sensors.images import View, beside, library_of
 
@@ -84,6 +85,20 @@ class Spot(Marker):
     def trace(self, rays: Any, center: Any, up: Any) -> tuple[Any, Any]:
         depth = _dot(center, up) / _dot(rays, up).clip(max=-1e-9)
         return depth, _length(rays * depth - center)
+
+
+def paint_goals(
+    marker: Marker | None,
+    views: View[Any],
+    intrinsics: np.ndarray,
+    scene_from_camera: np.ndarray,
+    goals: ArrayLike,
+) -> None:
+    """`Marker.paint`, from (V, 4, 4) camera poses and (V, 3) goals."""
+    if marker is not None:
+        goal_from_camera = scene_from_camera.copy()
+        goal_from_camera[:, :3, 3] -= np.asarray(goals)
+        marker.paint(views, intrinsics, np.linalg.inv(goal_from_camera))
 
 
 def _dot(a: Any, b: Any) -> Any:

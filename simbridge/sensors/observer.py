@@ -1,13 +1,15 @@
 """Observations by name: which exist, their spaces, and the values of those that need no camera."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from reconstruct.errors import InputError, unknown_name
-from simbridge.sensors.state import POSE_SIZE, privileged_state, proprioception, state_size
+from simbridge.sensors.framing import resized
+from simbridge.sensors.state import privileged_state, proprioception, state_size
+from simbridge.sensors.state_layout import POSE_SIZE
 from simbridge.tasks.task import Start, Task
 
 ALWAYS = ("joint_positions", "gripper", "tool_pose")
@@ -18,7 +20,7 @@ FAR = 100.0
 
 
 class Observer:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, image_size: int | None) -> None:
         self._task, self._world = task, task.world
         kinematics = self._world.arm.kinematics
         farthest = max(2 * np.pi, 1.05 * np.abs([kinematics.low, kinematics.high]).max())
@@ -29,19 +31,16 @@ class Observer:
             "state": Box(-FAR, FAR, (state_size(self._world),), np.float32),
             "points": Box(-FAR, FAR, (POINT_COUNT, 3), np.float32),
         }
-        for camera in self._world.manifest.cameras:
+        for camera in (resized(each, image_size) for each in self._world.manifest.cameras):
             self.spaces[f"rgb_{camera.name}"] = Box(0, 255, (camera.height, camera.width, 3), np.uint8)
             self.spaces[f"depth_{camera.name}"] = Box(0, FAR, (camera.height, camera.width), np.float32)
 
-    def checked(self, names: Iterable[str]) -> tuple[str, ...]:
+    def checked(self, names: Sequence[str]) -> tuple[str, ...]:
         """The keys of an observation for which `names` were asked."""
-        if not isinstance(names, Iterable):
-            raise InputError(f"observations is {names!r:.60}. Give a list of names, such as ['rgb_fixed'].")
-        asked = [names] if isinstance(names, str) else [str(name) for name in names]
-        for name in asked:
+        for name in names:
             if name not in self.spaces:
                 raise unknown_name("observation", name, self.spaces)
-        return tuple(dict.fromkeys([*ALWAYS, *asked]))
+        return tuple(dict.fromkeys([*ALWAYS, *names]))
 
     def read(self, names: Iterable[str], start: Start) -> dict[str, np.ndarray]:
         """The robot's own state, and `state` if it is among `names`."""
@@ -50,6 +49,13 @@ class Observer:
             state = privileged_state(self._world, self._task.scene_from_target(start), start.goal)
             found["state"] = np.clip(state, -FAR, FAR)
         return found
+
+
+def names_in(given: object) -> tuple[str, ...]:
+    """Those of the observations that a user asks for."""
+    if not isinstance(given, Iterable):
+        raise InputError(f"observations is {given!r:.60}. Give a list of names, such as ['rgb_fixed'].")
+    return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
 def visual(names: Iterable[str]) -> tuple[str, ...]:

@@ -65,15 +65,19 @@ class SplatBodies:
         height: int,
         scene_from_body: np.ndarray,
         fixed: bool = False,
+        scales: np.ndarray | None = None,
+        lighting: Lighting | None = None,
     ) -> View[Any]:
         """A batch of V views, from (V, B, 4, 4) body poses and either one camera or V.
 
         A `fixed` camera sees body 0 alike in all of them and in later calls, so that is drawn only once.
+        (B,) `scales` resize the bodies, though not their shadows, and `lighting` moves those.
         """
         views = Views.of(intrinsics, scene_from_camera, width, height, scene_from_body)
-        drawn = self._stage.draw(views, self._backdrop(views[:1]) if fixed else None)
+        resized = views if scales is None else views.scaled(scales)
+        drawn = self._stage.draw(resized, self._backdrop(views[:1]) if fixed else None)
         if self._shadows is not None:
-            self._shadows.cast_on(drawn, views)
+            (self._shadows if lighting is None else self._shadows.under(lighting)).cast_on(drawn, views)
         images = View(drawn.rgb, drawn.depth, drawn.ids)
         return images.to_numpy() if drawn.rgb.is_cpu else images
 

@@ -5,19 +5,13 @@ import numpy as np
 from reconstruct.transforms import to_xyzw, transform_points
 from simbridge.physics.arm import Arm
 from simbridge.physics.world import World
-
-POSE_SIZE = 7
-
-# The layout of `state`. The pose of every object follows, in the manifest's order.
-GOAL = slice(0, 3)
-TARGET_POSITION = slice(3, 6)
-TARGET_XYZW = slice(6, 10)
+from simbridge.sensors.state_layout import POSE_SIZE, TARGET_XYZW
 
 
 def proprioception(arm: Arm) -> dict[str, np.ndarray]:
     closed = arm.model.gripper.closure(arm.opening())
     return {
-        "joint_positions": arm.joint_positions().astype(np.float32),
+        "joint_positions": arm.encoders().astype(np.float32),
         "gripper": np.clip([closed], 0, 1).astype(np.float32),
         "tool_pose": np.concatenate(to_xyzw(arm.base_from_tool()), dtype=np.float32),
     }

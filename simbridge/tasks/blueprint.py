@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import cloudpickle
+
 from reconstruct.scene.manifest import Manifest, Robot
 from simbridge.physics.world import World
 from simbridge.tasks.task import Task
@@ -22,7 +24,7 @@ class Blueprint:
     def of(cls, task: Task) -> Self:
         world, file = task.world, io.BytesIO()
 
-        class Pickler(pickle.Pickler):
+        class Pickler(cloudpickle.Pickler):  # It copes with a user's task from the main script.
             def persistent_id(self, value: Any) -> str | None:
                 return "world" if value is world else None
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from reconstruct.transforms import from_xyzw, transform_points
-from simbridge.physics.actions import encode
-from simbridge.physics.arm import Arm
+from simbridge.physics.actions import step_scale
+from simbridge.physics.world import World
 from simbridge.poses import difference
-from simbridge.sensors.state import GOAL, TARGET_POSITION, TARGET_XYZW
+from simbridge.sensors.state_layout import GOAL, TARGET_POSITION, TARGET_XYZW
+
+# An expert that closed on a pose in one step would swing about it for ever with motors that are a step late.
+LEAD = 0.14
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,18 @@ class Move:
 
 
 class Expert(ABC):
-    """Serves one episode."""
+    """Serves one episode, with tool deltas.
+
+    It closes on a pose within `lead` seconds, so to move at a speed it aims that many seconds ahead.
+    """
 
     observations = ("state",)
 
-    def __init__(self, arm: Arm) -> None:
+    def __init__(self, world: World) -> None:
+        arm, rate = world.arm, world.control.rate
         self.gripper, self._slack = arm.model.gripper, arm.kinematics.slack
+        self.period, self.lead = 1 / rate, max(LEAD, 1 / rate)
+        self._scale = step_scale(rate) * self.lead * rate
         self._scene_from_base = arm.scene_from_base
         self._base_from_scene = arm.base_from_scene
 
@@ -60,6 +69,6 @@ class Expert(ABC):
                 slack=self._slack,
             )
         )
-        return encode(
-            base_from_tool, self._base_from_scene @ move.tool, move.opening, self.gripper, move.pace
-        )
+        delta = difference(base_from_tool, self._base_from_scene @ move.tool) / self._scale
+        delta /= max(1.0, float(np.linalg.norm(delta[:3])) / move.pace, float(np.linalg.norm(delta[3:])))
+        return np.append(delta, 2 * self.gripper.closure(move.opening) - 1).astype(np.float32)

@@ -10,6 +10,7 @@ from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import about_z, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
+from simbridge.physics.world import World
 from simbridge.poses import heading, pointing_down, raised
 from simbridge.robots.model import Gripper
 from simbridge.sensors.markers import Spot
@@ -21,6 +22,8 @@ TOLERANCE = 0.025
 DISTANCES = (0.10, 0.15)
 MAX_TILT = np.radians(20)
 MAX_RISE = 0.01
+CLOSE_BEHIND = 0.06
+NEARLY_THERE = 0.3  # A share of the way.
 
 # In multiples of the robot's payload. Sliding takes about half the force of carrying.
 MAX_LOAD = 2
@@ -45,7 +48,8 @@ LEAN = np.radians(30)
 class Push(ObjectTask):
     name = "push"
     version = 1
-    horizon = 150
+    seconds = 10
+    grasps = False
     room_needed = "a free lane on the support, with room for the hand behind it"
 
     @staticmethod
@@ -95,20 +99,39 @@ class Push(ObjectTask):
         return Start(joints, pose, goal, behind, stance.opening)
 
     def achieved(self, start: Start) -> bool:
-        pose, first = self.target.pose(), start.scene_from_target
-        upright = pose[2, :3] @ first[2, :3] > np.cos(MAX_TILT)
+        pose = self.target.pose()
         grounded = abs(self.target.bottom_at(pose) - start.goal[2]) < MAX_RISE
-        return bool(upright and grounded and self._distance(pose, start) < TOLERANCE)
+        return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
 
     def progress(self, start: Start) -> float:
-        at_first = self._distance(start.scene_from_target, start)
-        return 1 - (self._distance(self.target.pose(), start) - TOLERANCE) / (at_first - TOLERANCE)
+        """A third for getting low behind the object, and the rest for its way, if it still stands."""
+        pose, first = self.target.pose(), start.scene_from_target
+        left = (self._distance(pose, start) - TOLERANCE) / (self._distance(first, start) - TOLERANCE)
+        off = self._off_stance(self.world.arm.scene_from_tool()[:3, 3], pose, start)
+        off /= self._off_stance(self.first_tool(start), first, start)
+        if not _upright(pose, start):
+            return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
+        # Close to the spot there is no telling which side is behind.
+        return 1 - (off * np.clip(left / NEARLY_THERE, 0, 1) + 2 * left) / 3
 
     def expert(self, start: Start) -> Expert:
-        return PushExpert(self.world.arm, self.target, start)
+        return PushExpert(self.world, self.target, start)
+
+    def _off_stance(self, tool: np.ndarray, scene_from_object: np.ndarray, start: Start) -> float:
+        """Grows ever more slowly with the tool's distance from the object's back, as the last bit matters most."""
+        center = self.target.center_at(scene_from_object)
+        way = (start.goal - center) * (1, 1, 0)
+        way /= np.linalg.norm(way) + 1e-9
+        back = ((center - transform_points(scene_from_object, self.target.corners)) @ way).max()
+        stance = np.array([*(center - back * way)[:2], start.scene_from_approach[2, 3]])
+        return float(np.log1p(np.linalg.norm(tool - stance) / CLOSE_BEHIND))
 
     def _distance(self, scene_from_object: np.ndarray, start: Start) -> float:
         return float(np.linalg.norm((self.target.center_at(scene_from_object) - start.goal)[:2]))
+
+
+def _upright(scene_from_object: np.ndarray, start: Start) -> bool:
+    return bool(scene_from_object[2, :3] @ start.scene_from_target[2, :3] > np.cos(MAX_TILT))
 
 
 class Stance:
@@ -141,14 +164,14 @@ class PushExpert(Expert):
     """Comes down behind the object and steers it home. If it strays, the expert rises and lines up again."""
 
     ARRIVED = 0.006
-    STEP = 0.007
+    SPEED = 0.1
     MAX_STEERING = np.radians(35)
-    CENTERING = 0.1
+    CENTERING = 1.5  # A second.
 
-    def __init__(self, arm: Arm, target: Target, start: Start) -> None:
-        super().__init__(arm)
+    def __init__(self, world: World, target: Target, start: Start) -> None:
+        super().__init__(world)
         self._target = target
-        self._stance = Stance(arm, target, ground=start.goal[2])
+        self._stance = Stance(world.arm, target, ground=start.goal[2])
         self._behind: np.ndarray | None = None
         self._direction = np.zeros(3)
         self._pushing = False
@@ -162,11 +185,11 @@ class PushExpert(Expert):
             return Move(now.tool, opening)
         if self._behind is None:
             above = self._stance.above(now.tool)
-            if now.tool[2, 3] < above[2, 3] - 0.01:
+            if now.tool[2, 3] < above[2, 3] - 0.015:
                 return Move(above, opening)
             direction = to_goal / distance
             behind = self._stance.behind(now.target, direction)
-            if not now.tool_is_at(self._stance.above(behind), 0.005):
+            if not now.tool_is_at(self._stance.above(behind), 0.007):
                 return Move(self._stance.above(behind), opening)
             self._behind, self._direction, self._pushing = behind, direction, False
         self._pushing = self._pushing or now.tool_is_at(self._behind, 0.004)
@@ -182,8 +205,7 @@ class PushExpert(Expert):
                 self._behind = None
             return Move(now.tool, opening)
         steering = np.clip(np.arctan2(aside, ahead), -self.MAX_STEERING, self.MAX_STEERING)
-        step = (
-            about_z(steering) @ self._direction * min(self.STEP, ahead) + self.CENTERING * off_center * left
-        )
+        step = about_z(steering) @ self._direction * min(self.SPEED * self.lead, ahead)
+        step += min(self.CENTERING * self.lead, 0.5) * off_center * left
         position = (*(now.tool[:2, 3] + step[:2]), self._behind[2, 3])
         return Move(rigid(self._behind[:3, :3], position), opening)

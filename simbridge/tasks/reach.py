@@ -7,7 +7,7 @@ import numpy as np
 
 from reconstruct.transforms import rigid, transform_points
 from simbridge.physics import clearance
-from simbridge.physics.arm import Arm
+from simbridge.physics.world import World
 from simbridge.poses import pointing_down
 from simbridge.sensors.markers import Ball
 from simbridge.tasks.expert import Expert, Move, Situation
@@ -27,7 +27,8 @@ GOAL_LOW, GOAL_HIGH = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14]
 class Reach(Task):
     name = "reach"
     version = 1
-    horizon = 60
+    seconds = 4
+    grasps = False
     needs_target = False
     room_needed = "a goal that the arm gets to without a collision"
 
@@ -72,19 +73,18 @@ class Reach(Task):
         return 1 - (self._distance(start) - TOLERANCE) / (self._first_distance(start) - TOLERANCE)
 
     def expert(self, start: Start) -> Expert:
-        return ReachExpert(self.world.arm, start)
+        return ReachExpert(self.world, start)
 
     def _distance(self, start: Start) -> float:
         return float(np.linalg.norm(self.world.arm.scene_from_tool()[:3, 3] - start.goal))
 
     def _first_distance(self, start: Start) -> float:
-        tool = self.world.arm.scene_from_base @ self.world.arm.kinematics.forward(start.joints)[0]
-        return float(np.linalg.norm(tool[:3, 3] - start.goal))
+        return float(np.linalg.norm(self.first_tool(start) - start.goal))
 
 
 class ReachExpert(Expert):
-    def __init__(self, arm: Arm, start: Start) -> None:
-        super().__init__(arm)
+    def __init__(self, world: World, start: Start) -> None:
+        super().__init__(world)
         self._start = start
 
     def decide(self, now: Situation) -> Move:

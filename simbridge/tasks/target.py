@@ -32,13 +32,13 @@ class Target:
         entry = world.manifest.objects[index]
         self.name = entry.name
         self.scanned = np.array(entry.scene_from_object)
-        self.center = np.array(entry.center_of_mass.value)
+        self._center = np.array(entry.center_of_mass.value)
         self._world = world
         self._pieces = read_convex_pieces(world.folder / entry.collision)
         corners = np.vstack(self._pieces)
-        self.corners = corners[self._hull(corners).vertices]
+        self._corners = corners[self._hull(corners).vertices]
         standing = transform_points(self.scanned, self.corners)
-        self.height = float(np.ptp(standing[:, 2]))
+        self._height = float(np.ptp(standing[:, 2]))
         bottom = float(standing[:, 2].min())
         self._scene_from_level = rigid(
             about_z(np.arctan2(self.scanned[1, 0], self.scanned[0, 0])),
@@ -47,7 +47,7 @@ class Target:
         self.level_from_object = invert(self._scene_from_level) @ self.scanned
         tops = [support.scene_from_support[2][3] for support in world.manifest.supports]
         self._support = int(np.argmin(np.abs(np.subtract(tops, bottom))))
-        self._support_height = tops[self._support]
+        self.ground = tops[self._support]  # The height of its support.
         self._stays = entry.anchored or any(
             contact[7][2] < -LEAST_LOAD_NORMAL
             for body in world.objects
@@ -59,12 +59,29 @@ class Target:
     def entry(self) -> SceneObject:
         return self._world.manifest.objects[self.index]
 
+    @property
+    def body(self) -> int:
+        return self._world.objects[self.index]
+
+    @property
+    def scale(self) -> float:
+        """In this episode, against its stored size. Its corners, centre and height follow."""
+        return self._world.scales[self.index]
+
+    @property
+    def corners(self) -> np.ndarray:
+        return self.scale * self._corners
+
+    @property
+    def height(self) -> float:
+        return self.scale * self._height
+
     def __str__(self) -> str:
         size = " x ".join(f"{100 * side:.1f}" for side in self.entry.size)
         return f"{self.name} ({size} cm, {self.entry.mass.value:.3g} kg)"
 
     def center_at(self, scene_from_object: np.ndarray) -> np.ndarray:
-        return transform_points(scene_from_object, self.center)
+        return transform_points(scene_from_object, self.scale * self._center)
 
     def bottom_at(self, scene_from_object: np.ndarray) -> float:
         return float((self.corners @ scene_from_object[2, :3]).min() + scene_from_object[2, 3])
@@ -94,7 +111,7 @@ class Target:
             return None
         if spread > 0:
             shift = about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
-            position = (*(self._scene_from_level[:2, 3] + shift), self._support_height + DROP_HEIGHT)
+            position = (*(self._scene_from_level[:2, 3] + shift), self.ground + DROP_HEIGHT)
             pose = rigid(about_z(rng.uniform(0, 2 * np.pi)), position) @ self.level_from_object
         if not clearance.within_reach(self._world, self.center_at(pose)):
             return None
@@ -113,10 +130,8 @@ class Target:
         if (np.abs(corners[:, :2]) > np.array(support.size[:2]) / 2).any():
             return False
         center = self.center_at(scene_from_object)
-        ground = clearance.static_heights(
-            world, center[None, :2], self._support_height + self.height + HEADROOM
-        )
-        if ground[0] > self._support_height + margin:
+        ground = clearance.static_heights(world, center[None, :2], self.ground + self.height + HEADROOM)
+        if ground[0] > self.ground + margin:
             return False
         world.place_object(self.index, scene_from_object)
         others = [

@@ -9,16 +9,16 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import rigid
+from simbridge.gap import layout
+from simbridge.gap.conditions import Conditions
 from simbridge.physics import clearance
-from simbridge.physics.actions import CONTROL_RATE
 from simbridge.physics.world import World
 from simbridge.poses import displaced
 from simbridge.sensors.markers import Marker
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.target import Target
 
-# Success must hold for half a second.
-HOLD_STEPS = int(np.ceil(CONTROL_RATE / 2))
+HOLD_SECONDS = 0.5  # For which success must last.
 
 # How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
 # start is found, so objects in clutter move farther. The last attempts leave the target where it is.
@@ -27,7 +27,7 @@ SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zer
 # How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
 TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
 
-SETTLE_STEPS = 4
+SETTLE_SECONDS = 0.25
 FALLEN = 0.15
 
 
@@ -45,12 +45,15 @@ class Start:
 class Task(ABC):
     name: ClassVar[str]
     version: ClassVar[int]  # Changes whenever the rule for success, the starts or the horizon do.
-    horizon: ClassVar[int]  # In control steps.
+    seconds: ClassVar[float]  # The horizon.
     needs_target: ClassVar[bool] = True
+    takes_destination: ClassVar[bool] = False
+    grasps: ClassVar[bool] = True  # If not, it can be done without turning the tool or moving the fingers.
     room_needed: ClassVar[str]  # Completes "no start was found with ...".
 
-    def __init__(self, world: World, target: Target | None) -> None:
+    def __init__(self, world: World, target: Target | None, destination: str | None = None) -> None:
         """Refuses a target on which the task cannot be done."""
+        self.destination = destination
         self.world = world
         self.target = target
         ready = clearance.ready_joints(world)
@@ -87,7 +90,7 @@ class Task(ABC):
 
     @abstractmethod
     def progress(self, start: Start) -> float:
-        """From 0 at the start to 1 at the goal."""
+        """From 0 at the start to 1 at the goal, in stages. It is negative where things have got worse."""
 
     @abstractmethod
     def expert(self, start: Start) -> Expert: ...
@@ -96,22 +99,30 @@ class Task(ABC):
         """What shows cameras the goal."""
         return None
 
-    def begin(self, rng: np.random.Generator) -> Start:
-        """Set the world up for an episode that depends on `rng` alone."""
-        world = self.world
-        world.rebuild()
+    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
+        """Set the world up for an episode that depends on `rng` and `conditions` alone."""
+        world, index = self.world, None if self.target is None else self.target.index
+        world.rebuild(conditions)
+        layout.bump(world, but=index)
         start = self._search(rng) or self._proven
         if self.target is not None:
             world.place_object(self.target.index, start.scene_from_target)
         opening = world.arm.model.gripper.max_opening
         world.arm.teleport(start.joints, opening)
-        for _ in range(SETTLE_STEPS):
+        layout.strew(world, [start.scene_from_approach[:3, 3], start.goal])
+        for _ in range(world.control.steps(SETTLE_SECONDS)):
             world.advance(start.joints, opening)
-        world.let_sleep(but=None if self.target is None else self.target.index)
+        world.let_sleep(but=index)
+        world.start_motors()
         return start
 
     def scene_from_target(self, start: Start) -> np.ndarray:
         return rigid(translation=start.goal) if self.target is None else self.target.pose()
+
+    def first_tool(self, start: Start) -> np.ndarray:
+        """Where the tool was at the start, in the scene frame."""
+        arm = self.world.arm
+        return (arm.scene_from_base @ arm.kinematics.forward(start.joints)[0])[:3, 3]
 
     def lost(self, start: Start) -> bool:
         """Whether the target has fallen off its support, which ends the episode."""

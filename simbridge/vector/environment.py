@@ -14,12 +14,13 @@ from gymnasium.vector.utils import batch_space
 from reconstruct.errors import InputError
 from simbridge.arguments import finite_array, whole_number
 from simbridge.environment import SceneEnv, make_env
-from simbridge.physics.actions import ACTION_SIZE
+from simbridge.gap.overrides import ends_in
 from simbridge.scene import SceneLike
 from simbridge.sensors.images import to_numpy
 from simbridge.sensors.observer import visual
 from simbridge.simulation import Simulation
 from simbridge.tasks.blueprint import Blueprint
+from simbridge.tasks.catalog import TaskLike, task_class
 from simbridge.vector.crews import Crew, hire
 from simbridge.vector.station import Order, Report, Reset
 
@@ -45,15 +46,24 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         self._ended: np.ndarray | None = None
         blueprint = Blueprint.of(model.task)
         model.close()
-        crew.each([methodcaller("open", blueprint, model.observations, len(share)) for share in self._shares])
+        crew.each(
+            [
+                methodcaller("open", blueprint, model.interface, model.ranges, len(share))
+                for share in self._shares
+            ]
+        )
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Batch, dict[str, Any]]:
-        """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` picks which are reset."""
+        """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` picks which are reset.
+
+        `options["conditions"]` overrides ranges for these episodes: one dict for all, or a list of them.
+        """
         seeds, chosen = self._seeds(seed), self._reset_mask((options or {}).get("reset_mask"))
+        orders = [Reset(*pair) for pair in zip(seeds, self._options(options or {}), strict=True)]
         ended = np.zeros(self.num_envs, bool) if chosen.all() else self._running()
-        reports = self._obey([Reset(own) if on else None for own, on in zip(seeds, chosen, strict=True)])
+        reports = self._obey([order if on else None for order, on in zip(orders, chosen, strict=True)])
         super().reset(seed=seeds[0])
         self._ended = ended & ~chosen
         return self._observations(reports), self._infos(reports)
@@ -61,9 +71,14 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
     def step(self, actions: Any) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """An environment whose episode has ended ignores its next action, and begins another."""
         ended, actions = self._running(), finite_array("actions", actions)
-        if actions.shape != (self.num_envs, ACTION_SIZE):
+        count, size = self.num_envs, len(self._model.actions.names)
+        if (
+            actions.ndim not in (2, 3)
+            or (len(actions), actions.shape[-1]) != (count, size)
+            or not actions.size
+        ):
             raise InputError(
-                f"actions has shape {actions.shape}. Give ({self.num_envs}, {ACTION_SIZE}) values in [-1, 1]."
+                f"actions has shape {actions.shape}. Give ({count}, {size}) values, or ({count}, horizon, {size})."
             )
         reports = self._obey([Reset() if over else row for row, over in zip(actions, ended, strict=True)])
         rewards = np.array([report.reward for report in reports])
@@ -119,6 +134,16 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             raise InputError(f"There are {len(seeds)} seeds. Give one, or a list of {self.num_envs}.")
         return seeds
 
+    def _options(self, options: dict[str, Any]) -> list[dict[str, Any] | None]:
+        """Checked here, since a refusal in a worker would close them all."""
+        given = options.get("conditions", {})
+        each = given if isinstance(given, list) else [given] * self.num_envs
+        if len(each) != self.num_envs:
+            raise InputError(
+                f"There are {len(each)} sets of conditions. Give one, or a list of {self.num_envs}."
+            )
+        return [{"conditions": ends_in(own, self._model.ranges, "conditions")} for own in each]
+
     def _reset_mask(self, given: Any) -> np.ndarray:
         mask = np.ones(self.num_envs) if given is None else finite_array("reset_mask", given)
         if mask.shape != (self.num_envs,) or not np.isin(mask, (0, 1)).all():
@@ -159,26 +184,26 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
 
 def make_vector_env(
     scene: SceneLike,
-    task: str,
+    task: TaskLike,
     target: str | None = None,
     *,
     num_envs: int,
     workers: int | None = None,
-    observations: Iterable[str] = (),
-    render_mode: str | None = None,
     tensors: bool = False,
+    **options: Any,
 ) -> SceneVectorEnv:
-    """`num_envs` environments like `make_env`'s, whose cameras are drawn together.
+    """`num_envs` environments like `make_env`'s, with its `options`, whose cameras are drawn together.
 
     Their physics is shared among `workers` processes: by default as many as PyTorch has threads, and with 0
     it runs in this one. With `tensors`, observations are tensors on the scene's device.
     """
     num_envs = whole_number("num_envs", num_envs, at_least=1)
     workers = torch.get_num_threads() if workers is None else whole_number("workers", workers, at_least=0)
+    task_class(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
         crew = hire(min(workers, num_envs))  # They start while the scene is being read.
         on_failure.callback(crew.close)
-        model = make_env(scene, task, target, observations=observations, render_mode=render_mode)
+        model = make_env(scene, task, target, **options)
         env = SceneVectorEnv(model, num_envs, crew, owns_crew=True, tensors=tensors)
         on_failure.pop_all()
     return env

@@ -1,20 +1,22 @@
 """A worker's share of a vector environment. Nothing that this module imports loads PyTorch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from simbridge.gap.ranges import Ranges
 from simbridge.sensors.observer import visual
 from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Look, Observation, Simulation
+from simbridge.simulation import Interface, Look, Observation, Simulation
 from simbridge.tasks.blueprint import Blueprint
 
 
 @dataclass(frozen=True)
 class Reset:
     seed: int | None = None
+    options: dict[str, Any] | None = None
 
 
 # What one environment is to do: begin an episode, take an action, or stay as it is.
@@ -39,12 +41,15 @@ class Station:
         self._simulations: list[Simulation] = []
         self._draws = False
 
-    def open(self, blueprint: Blueprint, observations: Sequence[str], count: int) -> None:
+    def open(self, blueprint: Blueprint, interface: Interface, ranges: Ranges, count: int) -> None:
         """Hold `count` environments, in place of any from before."""
         self.close()
-        drawn = visual(observations)
-        felt, self._draws = [name for name in observations if name not in drawn], bool(drawn)
-        self._simulations = [Simulation(blueprint.build(), self._look, felt) for _ in range(count)]
+        drawn = visual(interface.observations)
+        felt = replace(
+            interface, observations=tuple(name for name in interface.observations if name not in drawn)
+        )
+        self._draws = bool(drawn)
+        self._simulations = [Simulation(blueprint.build(), self._look, felt, ranges) for _ in range(count)]
 
     def obey(self, orders: Sequence[Order]) -> list[Report]:
         return [self._obey(*pair) for pair in zip(self._simulations, orders, strict=True)]
@@ -65,7 +70,7 @@ class Station:
         if order is None:
             observation = simulation.observe(simulation.observations)
         elif isinstance(order, Reset):
-            observation, info = simulation.reset(seed=order.seed)
+            observation, info = simulation.reset(seed=order.seed, options=order.options)
         else:
             observation, *outcome, info = simulation.step(order)
         return Report(observation, simulation.snapshot() if self._draws else None, info, *outcome)

@@ -13,13 +13,14 @@ import viser
 from reconstruct.errors import InputError
 from reconstruct.native_output import silenced
 from reconstruct.transforms import about_z
+from simbridge.control import CONTROL_RATE
 from simbridge.environment import make_env
 from simbridge.evaluation.replays import moments_of, read_replay
-from simbridge.physics.actions import CONTROL_RATE
 from simbridge.physics.world import World
 from simbridge.placement import furnish
 from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import load_scene
+from simbridge.tasks.catalog import TASKS
 from simbridge.viewer.drawing import LAYERS, Drawing
 from simbridge.viewer.shows import LivePhysics, Playback, Show
 
@@ -27,7 +28,12 @@ FIRST_VIEW = 1.1 * about_z(0.6)  # Beside the first camera, which would otherwis
 
 
 def serve(
-    folder: Path, episode: Path | None, host: str, port: int, announce: Callable[[str], None]
+    folder: Path,
+    episode: Path | None,
+    host: str,
+    port: int,
+    announce: Callable[[str], None],
+    own_task: str | None = None,
 ) -> NoReturn:
     """Runs until it is interrupted. `announce` gets the page's address once it is ready."""
     scene, replay = load_scene(folder, "cpu"), None if episode is None else read_replay(episode)
@@ -37,7 +43,10 @@ def serve(
             assert manifest.robot is not None
             world, moments = stack.enter_context(closing(World(scene.folder, manifest, manifest.robot))), []
         else:
-            env = stack.enter_context(closing(make_env(scene, replay.task, replay.target)))
+            if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.
+                raise InputError(f"{episode} is of the task {replay.task!r}. Give its file with --task.")
+            env = make_env(scene, own_task or replay.task, replay.target, destination=replay.destination)
+            stack.callback(env.close)
             world, moments = env.world, moments_of(replay, env)
         server = _server(host, port)
         stack.callback(server.stop)
@@ -53,7 +62,7 @@ def serve(
         show: Show = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
         announce(f"http://{host}:{server.get_port()}")
         while True:
-            due = time.monotonic() + 1 / CONTROL_RATE
+            due = time.monotonic() + 1 / (CONTROL_RATE if replay is None else replay.control_rate)
             moment = show.tick()
             with server.atomic():
                 drawing.show(moment)

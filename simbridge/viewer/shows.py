@@ -7,9 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from reconstruct.transforms import from_xyzw
+from simbridge.control import CONTROL_RATE
 from simbridge.evaluation.replays import Replay
 from simbridge.physics import clearance
-from simbridge.physics.actions import CONTROL_RATE
 from simbridge.physics.world import World
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.viewer.drawing import pose_of

@@ -8,7 +8,7 @@ import torch
 from simbridge import InputError, evaluate
 from simbridge.policies import ScriptedExpert
 from simbridge.policies.driver import Driver
-from simbridge.policies.loading import by_name, load_policy
+from simbridge.policies.loading import by_name, resolve_policy
 
 MODULE = """
 def still(observation):
@@ -55,7 +55,7 @@ def first_actions(env, policy, count=1, seed=0):
     ("name", "rise"), [("mine:still", 0), ("mine:Rising", 1), ("mine:make", 1), ("./mine.py:still", 0)]
 )
 def test_a_name_finds_a_function_a_class_or_a_factory(own_folder, name, rise):
-    assert load_policy(name)({})[2] == rise
+    assert resolve_policy(name)({})[2] == rise
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_name_finds_a_function_a_class_or_a_factory(own_folder, name, rise):
 )
 def test_a_name_that_finds_no_policy_is_refused(own_folder, name, message):
     with pytest.raises(InputError, match=message):
-        load_policy(name)
+        resolve_policy(name)
 
 
 def test_policies_are_named_after_their_source_and_names_must_differ():

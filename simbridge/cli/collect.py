@@ -1,0 +1,58 @@
+"""`simbridge collect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from simbridge.cli import task_options as options
+
+
+def collect(
+    scene: options.Scene,
+    task: options.Task,
+    episodes: Annotated[int, typer.Option(metavar="N", help="How many the data set is to hold.")],
+    out: Annotated[
+        Path, typer.Option("-o", "--out", metavar="DATASET", help="A new folder, or one to go on in.")
+    ],
+    target: options.Target = None,
+    destination: options.Destination = None,
+    policy: Annotated[
+        str, typer.Option(metavar="P", help="expert, random, a trained folder or module:function.")
+    ] = "expert",
+    observation: options.Observations = None,
+    action_space: options.ActionSpace = None,
+    control_rate: options.ControlRate = None,
+    image_size: Annotated[
+        int | None, typer.Option(metavar="PIXELS", help="The longer side. By default the cameras' own.")
+    ] = None,
+    randomize: options.Randomize = False,
+    ranges: options.RangesFile = None,
+    noise: Annotated[
+        float,
+        typer.Option(metavar="SHARE", help="Nudge the arm, so that the data shows recoveries. Try 0.8."),
+    ] = 0.0,
+    keep_failures: Annotated[bool, typer.Option("--keep-failures", help="Keep every episode.")] = False,
+    lossless: Annotated[
+        bool, typer.Option("--lossless", help="Store colour as PNG images, not video.")
+    ] = False,
+    seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes.")] = 0,
+    workers: options.Workers = None,
+) -> None:
+    """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
+    import torch
+
+    from simbridge.datasets import collecting
+    from simbridge.environment import make_env
+    from simbridge.policies.driver import shared_control
+    from simbridge.simulation import Interface
+    from simbridge.tasks.catalog import task_class
+
+    task_class(task)
+    how = collecting.Collection(policy, seed, noise, keep_failures, lossless)
+    control = shared_control(policy, action_space, control_rate)
+    env = make_env(scene, task, target, destination=destination, randomize=ranges or randomize)
+    names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
+    env.use(Interface((*names, "state"), control, image_size))
+    workers = torch.get_num_threads() if workers is None else workers
+    print(f"{out}: {collecting.collect(env, out.expanduser(), episodes, how, workers)}")

@@ -1,0 +1,41 @@
+"""The options that say which episodes to run, which several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Scene = Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")]
+Task = Annotated[
+    str,
+    typer.Option("--task", metavar="TASK", help="reach, push, lift, pick_place, stack, or your own file.py."),
+]
+Target = Annotated[
+    str | None, typer.Option(metavar="OBJECT", help="The object to work on. By default a suitable one.")
+]
+Destination = Annotated[
+    str | None,
+    typer.Option(metavar="OBJECT", help="Where the target is to go. pick_place also takes a region, as X,Y."),
+]
+Randomize = Annotated[
+    bool, typer.Option("--randomize", help="Vary the episodes within the scene's own ranges.")
+]
+RangesFile = Annotated[
+    Path | None,
+    typer.Option("--ranges", metavar="FILE", help="Randomise, with a TOML file of your own ranges."),
+]
+Observations = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--observation",
+        metavar="KEY",
+        help="rgb_<camera>, depth_<camera>, points or state. May be repeated. By default every camera's colour.",
+    ),
+]
+ActionSpace = Annotated[
+    str | None, typer.Option(metavar="SPACE", help="tool_delta, tool_pose, joint_position or joint_velocity.")
+]
+ControlRate = Annotated[float | None, typer.Option(metavar="HZ", help="Actions a second.")]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Processes that run episodes. By default one for each core.")
+]

@@ -1,0 +1,103 @@
+"""`simbridge train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconstruct.errors import InputError
+from simbridge.cli import task_options as options
+
+
+def train(
+    scene: options.Scene,
+    task: options.Task,
+    out: Annotated[
+        Path, typer.Option("-o", "--out", metavar="POLICY", help="A new folder, or one to go on in.")
+    ],
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="bc (behaviour cloning), ppo, sac or dagger.")
+    ] = "bc",
+    target: options.Target = None,
+    destination: options.Destination = None,
+    observation: options.Observations = None,
+    action_space: options.ActionSpace = None,
+    control_rate: options.ControlRate = None,
+    image_size: Annotated[int, typer.Option(metavar="PIXELS", help="The longer side, for the network.")] = 64,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Of gradients for bc and dagger, else of the environment.")
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DATASET", help="Demonstrations from `collect`. May be repeated."),
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Without --data: how many demonstrations to collect.")
+    ] = None,
+    real: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DATASET", help="A real LeRobot data set to mix in. May be repeated."),
+    ] = None,
+    real_share: Annotated[
+        float, typer.Option(metavar="SHARE", help="Of each batch, for the real data.")
+    ] = 0.3,
+    real_action_space: Annotated[
+        str | None, typer.Option(metavar="SPACE", help="What the real data's actions are.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="THEIRS=OURS", help="A key of the real data. May be repeated.")
+    ] = None,
+    chunk: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Actions that bc predicts at once. By default half a second's."),
+    ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(metavar="P", help="For dagger: any policy. By default the expert.")
+    ] = None,
+    randomize: options.Randomize = False,
+    ranges: options.RangesFile = None,
+    adr: Annotated[
+        bool, typer.Option("--adr", help="Widen the ranges from nothing, as the policy copes.")
+    ] = False,
+    evaluations: Annotated[int, typer.Option(metavar="N", help="How often the policy is evaluated.")] = 4,
+    evaluation_episodes: Annotated[int, typer.Option(metavar="N", help="Episodes in each evaluation.")] = 20,
+    seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes and the first weights.")] = 0,
+    workers: options.Workers = None,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where it draws and learns.")] = "auto",
+) -> None:
+    """Train a policy in a scene. The same command goes on from the last checkpoint."""
+    import torch
+
+    from simbridge.environment import make_env
+    from simbridge.scene import load_scene
+    from simbridge.training import run
+    from simbridge.training.plan import Plan
+
+    if bad := [pair for pair in rename or [] if not all(pair.partition("="))]:
+        raise InputError(
+            f"--rename is {bad[0]!r}. Give THEIRS=OURS, such as observation.images.top=observation.images.fixed."
+        )
+    plan = Plan(
+        method=method,
+        observations=tuple(observation or ()),
+        action_space=action_space,
+        control_rate=control_rate,
+        image_size=image_size,
+        steps=steps,
+        episodes=episodes,
+        data=tuple(path.expanduser() for path in data or ()),
+        real=tuple(path.expanduser() for path in real or ()),
+        real_share=real_share,
+        real_action_space=real_action_space,
+        renames=dict(pair.partition("=")[::2] for pair in rename or []),
+        chunk=chunk,
+        teacher=teacher,
+        adr=adr,
+        seed=seed,
+        evaluations=evaluations,
+        evaluation_episodes=evaluation_episodes,
+    )
+    opened = load_scene(scene, device)
+    env = make_env(opened, task, target, destination=destination, randomize=ranges or randomize or adr)
+    workers = torch.get_num_threads() if workers is None else workers
+    print(f"{out}: {run.train(env, out.expanduser(), plan, workers, opened.device)}")

@@ -1,0 +1,120 @@
+"""`collect`: demonstrations into a LeRobot data set, in the same order whatever the workers and interruptions."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.progress import track
+from simbridge.arguments import whole_number
+from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_columns, features_of
+from simbridge.datasets.recording import Take, record
+from simbridge.datasets.writer import DatasetWriter
+from simbridge.environment import SceneEnv
+from simbridge.evaluation.episodes import Purpose, episode_seed
+from simbridge.evaluation.players import Troupe
+from simbridge.evaluation.settings import Setting
+from simbridge.policies.loading import PolicyLike
+from simbridge.sensors.images import to_numpy
+from simbridge.sensors.observer import visual
+from simbridge.vector.environment import SceneVectorEnv
+
+EPISODES_AT_ONCE = 8  # For each worker.
+FRAMES_AT_ONCE = 16
+MOST_FAILURES = 50  # In a row.
+
+
+@dataclass(frozen=True)
+class Collection:
+    policy: PolicyLike = "expert"
+    seed: int = 0
+    noise: float = 0.0
+    keep_failures: bool = False
+    lossless: bool = False
+
+    def __post_init__(self) -> None:
+        whole_number("seed", self.seed, at_least=0)
+        if not 0 <= self.noise <= 10:
+            raise InputError(f"noise is {self.noise!r}. Give 0 to 10, where 1 is the tool's full speed.")
+
+
+@dataclass(frozen=True)
+class Harvest:
+    episodes: int  # In the data set.
+    added: int
+    tried: int
+    seconds: float
+
+    def __str__(self) -> str:
+        if not self.added:
+            return f"It already has {self.episodes} episodes."
+        return (
+            f"It has {self.episodes} episodes. {self.added} were added, of {self.tried} played, in "
+            f"{self.seconds:.0f} s: {3600 * self.added / self.seconds:,.0f} episodes an hour."
+        )
+
+
+def collect(env: SceneEnv, folder: Path, episodes: int, how: Collection, workers: int) -> Harvest:
+    """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed."""
+    episodes, began = whole_number("episodes", episodes, at_least=1), time.perf_counter()
+    with closing(env), closing(Troupe({str(how.policy): how.policy}, workers, env.interface.control)) as troupe:
+        (driver,) = troupe.drivers.values()
+        driver.check(env)
+        env.use(replace(env.interface, control=driver.interface.control))
+        about = Setting.of(env).described() | vars(how) | {"policy": driver.name}
+        about |= {"action_space": env.interface.control.space, "image_size": env.interface.image_size}
+        features = features_of(env, env.observations, how.lossless)
+        with DatasetWriter(folder, env.interface.control.rate, features, env.world.robot.model, about) as writer:
+            before, first = len(writer.records), writer.records[-1]["attempt"] + 1 if writer.records else 0
+            if before >= episodes:
+                return Harvest(before, 0, 0, 0.0)
+            kept = islice(_kept(_takes(env, troupe, how, first, episodes - before), how), episodes - before)
+            for attempt, take in track(kept, "Collecting episodes", episodes - before):
+                facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
+                writer.add(_frames(env, take), env.task.instruction, facts | {"conditions": take.conditions})
+    return Harvest(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
+
+
+def _takes(env: SceneEnv, troupe: Troupe, how: Collection, first: int, wanted: int) -> Iterator[tuple[int, Take]]:
+    """Without end, in the order of their attempts. Workers go on playing while a take is being drawn."""
+    envs, (name,) = SceneVectorEnv(env, len(troupe.crew), troupe.crew, owns_crew=False), troupe.drivers
+    at_once = min(wanted, EPISODES_AT_ONCE * len(troupe.crew))
+    for start in count(first, at_once):
+        seeds = [episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once)]
+        ended: dict[int, Take] = {}
+        due = 0
+        for index, take in envs.run(troupe.job(name, partial(record, seed, how.noise)) for seed in seeds):
+            ended[index] = take
+            while due in ended:
+                yield start + due, ended.pop(due)
+                due += 1
+
+
+def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[int, Take]]:
+    failures = 0
+    for attempt, take in takes:
+        if take.success or how.keep_failures:
+            failures = 0
+            yield attempt, take
+        elif (failures := failures + 1) == MOST_FAILURES:
+            raise InputError(
+                f"The policy {how.policy!s} failed {failures} episodes in a row. "
+                "Choose another policy or target, narrow the ranges, or give --keep-failures."
+            )
+
+
+def _frames(env: SceneEnv, take: Take) -> dict[str, Any]:
+    seen = {name: rows for name, rows in take.seen.items() if name in env.observations}
+    snapshots = [replace(each, image_size=env.interface.image_size) for each in take.snapshots]
+    names: Sequence[str] = visual(env.observations)
+    parts = [env.rig.observe(names, snapshots[i : i + FRAMES_AT_ONCE]) for i in range(0, len(snapshots), FRAMES_AT_ONCE)]
+    seen |= {name: np.concatenate([to_numpy(part[name]) for part in parts]) for name in names}
+    success = (np.arange(len(snapshots)) == len(snapshots) - 1) & take.success
+    return as_columns(seen) | {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}

@@ -1,0 +1,51 @@
+"""Our observations as the columns of a LeRobot data set."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from simbridge.datasets.features import Feature
+from simbridge.physics.actions import POSE_NAMES
+from simbridge.simulation import Simulation
+
+STATE, ACTION, REWARD, SUCCESS = "observation.state", "action", "next.reward", "next.success"
+TOOL_POSE = "observation.tool_pose"
+
+# The joints and the gripper share `STATE`, as they do on LeRobot's own robots.
+_WHOLE = {
+    "joint_positions": STATE,
+    "gripper": STATE,
+    "tool_pose": TOOL_POSE,
+    "state": "observation.environment_state",
+    "points": "observation.points",
+}
+_BY_CAMERA = {"rgb": "observation.images", "depth": "observation.depth"}
+
+
+def column_of(observation: str) -> str:
+    kind, _, camera = observation.partition("_")
+    return _WHOLE.get(observation) or f"{_BY_CAMERA[kind]}.{camera}"
+
+
+def features_of(env: Simulation, observations: Sequence[str], lossless: bool) -> dict[str, Feature]:
+    joints, actions = (*env.world.arm.kinematics.names, "gripper"), env.actions.names
+    features = {STATE: Feature("float32", (len(joints),), joints), TOOL_POSE: Feature("float32", (7,), POSE_NAMES)}
+    for name in observations:
+        dtype = "float32" if not name.startswith("rgb_") else "image" if lossless else "video"
+        features.setdefault(column_of(name), Feature(dtype, env.observer.spaces[name].shape))
+    return features | {
+        ACTION: Feature("float32", (len(actions),), actions),
+        REWARD: Feature("float32", (1,)),
+        SUCCESS: Feature("bool", (1,)),
+    }
+
+
+def as_columns(seen: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    state = np.concatenate([seen["joint_positions"], seen["gripper"]], axis=1)
+    return {column_of(name): rows for name, rows in seen.items()} | {STATE: state}
+
+
+def as_observations(columns: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those of `names` that `columns` has."""
+    seen = {name: columns[column_of(name)] for name in names if column_of(name) in columns}
+    return seen | {"joint_positions": columns[STATE][:, :-1], "gripper": columns[STATE][:, -1:]}

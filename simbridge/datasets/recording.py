@@ -1,0 +1,55 @@
+"""Play one demonstration beside the physics. Its pictures are drawn afterwards, and only if it is kept."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from simbridge.policies.driver import Driver
+from simbridge.sensors.observer import ALWAYS
+from simbridge.sensors.snapshots import Snapshot
+from simbridge.simulation import Simulation
+
+# A disturbance lasts this long. Most are slight, as a learner's errors are, and a few are large.
+NUDGE_SECONDS = 0.2
+NUDGE_AXES = np.array([1, 1, 0.7, 0.3, 0.3, 1.5, 0])
+
+
+@dataclass(frozen=True)
+class Take:
+    """Row i is what was seen before action i, and what came of that action."""
+
+    seed: int
+    success: bool
+    conditions: Mapping[str, float]
+    seen: dict[str, np.ndarray]
+    snapshots: list[Snapshot]
+    actions: np.ndarray
+    rewards: np.ndarray
+
+
+def record(seed: int, noise: float, driver: Driver, env: Simulation) -> Take:
+    """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
+    env.use(replace(driver.interface, observations=()))
+    env.reset(seed=seed)
+    seen, snapshots, actions, rewards = [], [], [], []
+    for action, nudge in zip(driver.actions(env, seed), _nudges(env, seed, noise), strict=False):
+        seen.append(env.observe([*ALWAYS, "state"]))
+        snapshots.append(env.snapshot())
+        # Rounded as they are stored, so that the stored ones repeat the episode.
+        actions.append(action.clip(env.actions.low, env.actions.high).astype(np.float32))
+        reward, terminated, truncated, info = env.advance(actions[-1].astype(float) + nudge)
+        rewards.append(reward)
+        if terminated or truncated:
+            break
+    stacked = {name: np.array([each[name] for each in seen]) for name in seen[0]}
+    return Take(seed, info["is_success"], env.conditions, stacked, snapshots, np.array(actions), np.array(rewards))
+
+
+def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
+    rng = np.random.default_rng([seed, 2])
+    while True:
+        delta = noise * rng.random() ** 2 * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
+        for _ in range(env.world.control.steps(NUDGE_SECONDS)):
+            joints = env.world.arm.encoders()
+            yield env.actions.from_delta(delta, joints) - env.actions.from_delta(0 * delta, joints) if noise else 0.0

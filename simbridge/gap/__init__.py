@@ -1,0 +1,1 @@
+"""The four sources of the gap between simulation and reality: their settings, and ranges to draw them from."""

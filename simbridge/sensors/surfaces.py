@@ -1,0 +1,52 @@
+"""Change how surfaces look in a finished view: their colours, and the direction of their light.
+
+Colours are stored as roughly the square root of light, so a factor on light enters as its root.
+"""
+
+import cv2
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from cuda_kernels.shadows import Lighting
+from reconstruct.scene.manifest import Support
+from reconstruct.transforms import invert, transform_points
+from simbridge.gap.conditions import Conditions
+
+GREY_AXIS = np.ones(3) / np.sqrt(3)
+ON_SUPPORT = 0.012  # Scanned depth is rough, so what is this near a support's top counts as it.
+LEAST_AMBIENT = 0.3  # Of the light, which keeps a surface that faced away from the lamp from flaring up.
+
+# For a scene that has no light of its own.
+USUAL_LIGHT = Lighting((0.0, 0.0, 1.0), 0.2, (0.25,) * 3, (0.0,) * 3)
+
+
+def repainting(hue: float, brightness_ev: float) -> np.ndarray:
+    """The 3x3 matrix on colours that turns them about the grey axis, and brightens them."""
+    return Rotation.from_rotvec(hue * GREY_AXIS).as_matrix() * 2 ** (brightness_ev / 2)
+
+
+def on_support(points: np.ndarray, support: Support) -> np.ndarray:
+    """Which of (..., 3) points in the scene frame lie on its top."""
+    own = np.abs(transform_points(invert(np.array(support.scene_from_support)), points))
+    return (
+        (own[..., 0] < support.size[0] / 2) & (own[..., 1] < support.size[1] / 2) & (own[..., 2] < ON_SUPPORT)
+    )
+
+
+def moved_lamp(lighting: Lighting, conditions: Conditions) -> Lighting:
+    """Tilted towards the scene's x and y axes."""
+    towards_x, towards_y = conditions.vector("light_{}_rad", "xy")
+    to_lamp = Rotation.from_rotvec((-towards_y, towards_x, 0)).apply(np.array(lighting.to_lamp))
+    return lighting._replace(to_lamp=to_lamp.tolist())
+
+
+def relighting(points: np.ndarray, eye: np.ndarray, old: Lighting, new: Lighting) -> np.ndarray:
+    """(H, W) factors on colour, for matte surfaces whose normals come from (H, W, 3) points."""
+    across, down = (cv2.Sobel(points, -1, *order, ksize=3) for order in ((1, 0), (0, 1)))
+    normals = np.cross(down, across)
+    normals /= np.linalg.norm(normals, axis=-1, keepdims=True) + 1e-20
+    normals *= np.sign(((eye - points) * normals).sum(axis=-1, keepdims=True))
+    lamp = min(float(np.mean(old.lamp_share)), 1 - LEAST_AMBIENT)
+    strength = lamp / max(old.to_lamp[2], LEAST_AMBIENT)
+    before, after = (1 - lamp + strength * (normals @ np.array(each.to_lamp)).clip(0) for each in (old, new))
+    return np.sqrt(after / before)

@@ -1,0 +1,165 @@
+"""A user's own task: the small class that they write, and how it becomes one of ours."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.transforms import rigid
+from simbridge.arguments import finite_array, rigid_transform, whole_number
+from simbridge.physics import clearance
+from simbridge.physics.world import World
+from simbridge.sensors.markers import Ball, Marker
+from simbridge.tasks import task as built_in
+from simbridge.tasks.expert import Expert, Move, Situation
+from simbridge.tasks.task import Start
+
+ROBOT, TARGET = "robot", "target"
+MARKER_RADIUS = 0.012
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What a task's rules may look at. Poses are 4x4 and points are (3,), all in the scene frame."""
+
+    tool: np.ndarray
+    target: np.ndarray
+    target_at_start: np.ndarray
+    goal: np.ndarray
+    gripper: float  # From 0 when open to 1 when closed.
+    _task: built_in.Task = field(repr=False)
+
+    def pose(self, name: str) -> np.ndarray:
+        """Of an object or a fixture."""
+        return self._task.world.scene_from_body(self._body(name))
+
+    def touching(self, one: str, other: str) -> bool:
+        """Each is an object, a fixture, a support, "robot" or "target"."""
+        return self._task.world.touch(self._body(one), self._body(other))
+
+    def _body(self, name: str) -> int:
+        world, target = self._task.world, self._task.target
+        bodies = {ROBOT: world.arm.body} | ({} if target is None else {TARGET: target.body})
+        bodies |= {
+            entry.name: body for entry, body in zip(world.manifest.supports, world.statics, strict=False)
+        }
+        entries = world.manifest.objects + world.manifest.fixtures
+        bodies |= {
+            entry.name: body for entry, body in zip(entries, world.objects + world.fixtures, strict=True)
+        }
+        if name not in bodies:
+            raise unknown_name("body", str(name), bodies)
+        return bodies[name]
+
+
+class Task(ABC):
+    """The base of a task of your own. Only `success` is needed. One instance serves each environment."""
+
+    name: ClassVar[str] = ""  # By default the class's, in snake case.
+    instruction: ClassVar[str] = ""  # `{target}` stands for the target's name.
+    seconds: ClassVar[float] = 10.0
+    version: ClassVar[int] = 1
+    needs_target: ClassVar[bool] = True
+
+    @abstractmethod
+    def success(self, now: Moment) -> bool:
+        """It must hold for half a second."""
+
+    def progress(self, now: Moment) -> float:
+        """From 0 to 1. The reward is its gain."""
+        return float(self.success(now))
+
+    def goal(self, now: Moment, rng: np.random.Generator) -> ArrayLike | None:
+        """Draw this episode's goal, which cameras see as a green ball. None asks for another start."""
+        return now.target[:3, 3]
+
+    def expert(self, now: Moment) -> tuple[ArrayLike, float]:
+        """Where the tool should go, as a point or a pose, and how far the gripper should close."""
+        raise InputError(f"The task {type(self).__name__} has no expert. Give it a method `expert`.")
+
+
+class _Adapter(built_in.Task):
+    own: ClassVar[type[Task]]
+    room_needed = "the target in reach, a goal, and success not yet met"
+
+    def check(self) -> None:
+        self._rules = self.own()
+
+    @property
+    def instruction(self) -> str:
+        words = self.own.instruction or self.name.replace("_", " ")
+        return words.replace("{target}", "" if self.target is None else self.target.name)
+
+    def marker(self) -> Marker | None:
+        return None if self.own.goal is Task.goal else Ball(MARKER_RADIUS)
+
+    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
+        arm = self.world.arm
+        arm.teleport(joints, arm.model.gripper.max_opening)
+        pose = arm.scene_from_tool() if self.target is None else self.target.scatter(rng, spread)
+        if pose is None or not clearance.arm_is_clear(self.world, clearance.obstacles(self.world)):
+            return None
+        start = Start(joints, pose, pose[:3, 3], pose, arm.model.gripper.max_opening)
+        if (goal := self._rules.goal(self._now(start), rng)) is None:
+            return None
+        goal = finite_array(f"The goal of {self.name}", goal)
+        if goal.shape != (3,):
+            raise InputError(f"The goal of {self.name} has shape {goal.shape}. Return x, y and z.")
+        start = Start(joints, rigid(None, goal) if self.target is None else pose, goal, pose, start.opening)
+        return None if self.achieved(start) else start
+
+    def achieved(self, start: Start) -> bool:
+        return bool(self._rules.success(self._now(start)))
+
+    def progress(self, start: Start) -> float:
+        return float(finite_array(f"The progress of {self.name}", self._rules.progress(self._now(start))))
+
+    def expert(self, start: Start) -> Expert:
+        return _OwnExpert(self.world, self, self._rules, start)
+
+    def _now(self, start: Start) -> Moment:
+        arm = self.world.arm
+        poses = arm.scene_from_tool(), self.scene_from_target(start), start.scene_from_target.copy()
+        return Moment(*poses, start.goal.copy(), arm.model.gripper.closure(arm.opening()), self)
+
+
+class _OwnExpert(Expert):
+    def __init__(self, world: World, task: built_in.Task, rules: Task, start: Start) -> None:
+        super().__init__(world)
+        self._task, self._rules, self._start = task, rules, start
+        self._rotation = world.arm.scene_from_tool()[:3, :3]
+
+    def decide(self, now: Situation) -> Move:
+        poses = now.tool, now.target, self._start.scene_from_target.copy()
+        answer: Any = self._rules.expert(
+            Moment(*poses, now.goal, self.gripper.closure(now.opening), self._task)
+        )
+        what = f"What the expert of {self._task.name} returns"
+        if not isinstance(answer, tuple | list) or len(answer) != 2 or not isinstance(answer[1], Real):
+            raise InputError(
+                f"{what} is {answer!r:.60}. Return a point or a pose, and a closure from 0 to 1."
+            )
+        place = finite_array(what, answer[0])
+        pose = rigid(self._rotation, place) if place.shape == (3,) else rigid_transform(what, place)
+        return Move(pose, (1 - float(np.clip(float(answer[1]), 0, 1))) * self.gripper.max_opening)
+
+
+def adapted(own: type[Task]) -> type[built_in.Task]:
+    label = own.__name__
+    if own.__abstractmethods__:
+        raise InputError(f"The task {label} has no rule for success. Give it a method success(self, now).")
+    if not isinstance(own.seconds, Real) or not 0 < own.seconds < np.inf:
+        raise InputError(f"{label}.seconds is {own.seconds!r:.60}. Give the horizon, as a positive number.")
+    attributes = {
+        "own": own,
+        "name": str(own.name) or re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", label).lower(),
+        "version": whole_number(f"{label}.version", own.version, at_least=1),
+        "seconds": float(own.seconds),
+        "needs_target": bool(own.needs_target),
+    }
+    return type(label, (_Adapter,), attributes)

@@ -1,0 +1,200 @@
+"""Where a carried object is to go: a region of its support, or another object."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+from reconstruct.scene.manifest import SceneObject
+from reconstruct.transforms import about_z, invert, rigid, transform_points
+from simbridge.physics import clearance
+from simbridge.physics.world import World
+from simbridge.poses import heading, raised
+from simbridge.sensors.markers import Marker, Spot
+from simbridge.tasks.target import Target
+
+RADIUS = 0.04
+DISTANCES = (0.12, 0.25)  # Of a region that is drawn at random, in the arm's sizes.
+GROUNDED = 0.01
+TURNS = np.radians([0, 45, -45, 90, -90])
+
+MAX_TILT = np.radians(15)
+ON_TOP = 0.008  # How far below the top of its host a stacked object's underside may be.
+LANDED, LOWERINGS = 0.0005, 80
+REHEARSAL_SECONDS, OUT_OF_THE_WAY = 1.5, 10.0
+REHEARSAL_MISS = 0.003  # No expert is more exact, so a stack must bear being this far off its middle.
+
+
+class Destination(ABC):
+    words: str  # Completes "put the object ...".
+    drops: tuple[float, ...] = (
+        0.0,
+    )  # From how high the object may be let go, where the hand has no room lower.
+
+    def __init__(self, world: World, target: Target) -> None:
+        self._world, self._target = world, target
+
+    def marker(self) -> Marker | None:
+        return None
+
+    @abstractmethod
+    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Poses in which the target, now at `pose`, would rest there, each with the point under its centre."""
+
+    @abstractmethod
+    def holds(self, goal: np.ndarray) -> bool:
+        """Whether the target is there."""
+
+    def _moved(self, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
+        """`pose` turned about z, with the target's centre above `place` and its lowest point at that height."""
+        foot = np.array([*self._target.center_at(pose)[:2], self._target.bottom_at(pose)])
+        return rigid(about_z(turn), place) @ rigid(None, -foot) @ pose
+
+
+class Region(Destination):
+    """A green spot. Without a `center` each episode has its own."""
+
+    words = "on the green spot"
+
+    def __init__(self, world: World, target: Target, center: np.ndarray | None, radius: float) -> None:
+        super().__init__(world, target)
+        self._center, self._radius = center, radius
+
+    def marker(self) -> Spot:
+        return Spot(self._radius)
+
+    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        world, target = self._world, self._target
+        place = first = target.center_at(pose)
+        if self._center is None:
+            away = rng.uniform(*DISTANCES) * np.clip(world.arm.model.size, 0.5, 1)
+            place = first + about_z(rng.uniform(0, 2 * np.pi))[:, 0] * away
+        goal = np.array([*(place[:2] if self._center is None else self._center), target.ground])
+        if np.linalg.norm((goal - first)[:2]) < self._radius + GROUNDED or not clearance.within_reach(
+            world, goal
+        ):
+            return
+        swing = clearance.facing_yaw(world, goal) - clearance.facing_yaw(world, first)
+        for turn in swing + TURNS:
+            if target.fits(end := self._moved(pose, turn, goal)):
+                yield end, goal
+
+    def holds(self, goal: np.ndarray) -> bool:
+        pose = self._target.pose()
+        near = np.linalg.norm((self._target.center_at(pose) - goal)[:2]) < self._radius
+        return bool(near and abs(self._target.bottom_at(pose) - goal[2]) < GROUNDED)
+
+
+class Host(Destination):
+    """An object or a fixture that bears the target alone. If `stacked`, both stand and it is on the very top."""
+
+    def __init__(self, world: World, target: Target, entry: SceneObject, stacked: bool) -> None:
+        super().__init__(world, target)
+        self.entry, self._stacked = entry, stacked
+        self.turns = [turn for turn in (0.0, np.pi / 2) if self._stays(turn)]  # Against the host's heading.
+        world.rebuild()
+        end = self._lowered(target.scanned, self._aligned(target.scanned) + min(self.turns, default=0.0))
+        inside = not stacked and end is not None and target.bottom_at(end) < self._top() - ON_TOP
+        self.words = f"{'into' if inside else 'on'} {entry.name}"
+        self.drops = (0.0, 0.02, 0.04, 0.07) if inside else (0.0,)
+        world.rebuild()
+
+    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        world, host, first = self._world, self._pose(), self._target.center_at(pose)
+        if self._over_host(first):
+            return
+        swing = clearance.facing_yaw(world, host[:3, 3]) - clearance.facing_yaw(world, first)
+        turns = [self._aligned(pose) + turn + half for turn in self.turns for half in (0, np.pi)]
+        for turn in sorted(turns, key=lambda turn: -np.cos(turn - swing)):
+            if (end := self._lowered(pose, turn)) is not None:
+                yield end, np.array([*self._target.center_at(end)[:2], self._target.bottom_at(end)])
+
+    def holds(self, goal: np.ndarray) -> bool:
+        world, target, host = self._world, self._target, self._body()
+        pose = target.pose()
+        if not self._over_host(target.center_at(pose)) or not world.touch(target.body, host):
+            return False
+        if any(world.touch(target.body, body) for body in world.statics if body != host):
+            return False
+        tilts = pose[2, :3] @ target.scanned[2, :3], self._pose()[2, :3] @ self.entry.scene_from_object[2][:3]
+        standing = min(tilts) > np.cos(MAX_TILT) and target.bottom_at(pose) > self._top() - ON_TOP
+        return bool(standing or not self._stacked)
+
+    def _body(self) -> int:
+        world = self._world
+        names = [entry.name for entry in world.manifest.objects + world.manifest.fixtures]
+        return (world.objects + world.fixtures)[names.index(self.entry.name)]
+
+    def _pose(self) -> np.ndarray:
+        return self._world.scene_from_body(self._body())
+
+    def _aligned(self, pose: np.ndarray) -> float:
+        """The turn that gives the target the host's heading."""
+        return heading(self._pose()[:3, 0]) - heading(pose[:3, 0])
+
+    def _size(self) -> np.ndarray:
+        return self._world.conditions.get("scale", self.entry.name, 1.0) * np.array(self.entry.size)
+
+    def _top(self) -> float:
+        return float(self._pose()[2, 3] + self._size()[2])
+
+    def _over_host(self, point: np.ndarray) -> bool:
+        return bool((np.abs(transform_points(invert(self._pose()), point)[:2]) < self._size()[:2] / 2).all())
+
+    def _lowered(self, pose: np.ndarray, turn: float, aside: float = 0.0) -> np.ndarray | None:
+        """Where the target first touches, coming down on the host's middle. None if that is not on the host."""
+        world, target = self._world, self._target
+        pose = self._moved(pose, turn, np.array([*(self._pose()[:2, 3] + aside), self._top() + 0.1]))
+        others = clearance.obstacles(world, target.index)
+        for _ in range(LOWERINGS):
+            world.place_object(target.index, pose)
+            near = (c for body in others for c in world.client.getClosestPoints(target.body, body, 0.05))
+            gap, body = min(((contact[8], contact[2]) for contact in near), default=(0.05, -1))
+            if gap < LANDED:
+                return pose if body == self._body() and gap > -LANDED else None
+            pose = raised(pose, LANDED / 2 - gap)
+        return None
+
+    def _stays(self, turn: float) -> bool:
+        """Whether the target, once let go, remains there. Only physics can tell."""
+        world, target = self._world, self._target
+        for aside in (REHEARSAL_MISS, -REHEARSAL_MISS) if self._stacked else (0.0,):
+            world.rebuild()
+            if self._lowered(target.scanned, self._aligned(target.scanned) + turn, aside) is None:
+                return False
+            world.move_base(raised(world.arm.scene_from_base, OUT_OF_THE_WAY))
+            for _ in range(world.control.steps(REHEARSAL_SECONDS)):
+                world.advance(world.arm.joint_positions(), 0.0)
+            if not self.holds(np.zeros(3)):
+                return False
+        return True
+
+
+def region_named(world: World, target: Target, name: str | None) -> Region | None:
+    """`name` is "X,Y" or "X,Y,RADIUS", in metres in the scene frame. None if it is no list of numbers."""
+    if name is None:
+        return Region(world, target, None, RADIUS * float(np.clip(world.arm.model.size, 0.6, 1)))
+    if not re.fullmatch(r"[-+.\de ]+(,[-+.\de ]+)+", name):
+        return None
+    try:
+        x, y, radius = (*map(float, name.split(",")), *[RADIUS] * (name.count(",") == 1))
+    except ValueError:
+        x = y = radius = 0.0
+    if not 0 < radius < np.inf or not np.isfinite([x, y]).all():
+        raise InputError(f"The destination {name!r} is no region. Give X,Y or X,Y,RADIUS, in metres.")
+    return Region(world, target, np.array([x, y]), radius)
+
+
+def hosts_named(world: World, target: Target, name: str | None) -> list[SceneObject]:
+    """The one of that name, or with None all that might bear the target, the low and wide ones first."""
+    entries = world.manifest.objects + world.manifest.fixtures
+    if name is None:
+        others = [entry for entry in entries if entry.name != target.name]
+        return sorted(others, key=lambda entry: entry.size[2] / min(entry.size[:2]))
+    if name not in (names := [entry.name for entry in entries]):
+        raise unknown_name("destination", name, names)
+    if name == target.name:
+        raise InputError(f"{name} is both the target and the destination. Choose another for one of them.")
+    return [entries[names.index(name)]]

@@ -1,0 +1,86 @@
+"""A run's curves, as a table and as pictures."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from reconstruct.staging import replace_file
+from simbridge.gap.widening import SIDES, Widening
+
+Row = dict[str, float]
+
+RATES = {
+    "training_success": ("Success in training", {"color": "0.65"}),
+    "progress": ("Progress in evaluation", {"color": "tab:orange", "marker": "."}),
+    "success": ("Success in evaluation", {"color": "tab:blue", "marker": "o"}),
+}
+PANELS_ACROSS = 5
+
+
+def write_curves(folder: Path, rows: Sequence[Row], widening: Widening | None) -> None:
+    text = io.StringIO()
+    names = dict.fromkeys(["step", "seconds", *(name for row in rows for name in row)])
+    writer = csv.DictWriter(text, list(names), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: round(value, 5) for name, value in row.items()} for row in rows)
+    replace_file(folder / "curves.csv", text.getvalue().encode())
+    _save(_learning(rows), folder / "curves.png")
+    if widening is not None:
+        _save(_ranges(rows, widening), folder / "ranges.png")
+
+
+def _series(rows: Sequence[Row], name: str) -> tuple[list[float], list[float]]:
+    return [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
+
+
+def _learning(rows: Sequence[Row]) -> Figure:
+    has_loss = any("loss" in row for row in rows)
+    figure = Figure(figsize=(5.5 * (1 + has_loss), 3.6), dpi=120, layout="constrained")
+    panels = figure.subplots(1, 1 + has_loss, squeeze=False, sharex=True)[0]
+    for name, (label, look) in RATES.items():
+        if (series := _series(rows, name))[0]:
+            panels[0].plot(*series, label=label, **look)
+    panels[0].set(ylim=(-0.03, 1.03), xlim=(0, 1.03 * rows[-1]["step"] + 1))
+    panels[0].yaxis.set_major_formatter(PercentFormatter(1))
+    if panels[0].lines:
+        panels[0].legend(frameon=False, fontsize=9)
+    if has_loss:
+        panels[1].plot(*_series(rows, "loss"))
+        panels[1].set(ylabel="Cloning loss", ylim=(0, None))
+    for axes in panels:
+        axes.set_xlabel("Step")
+        axes.grid(color="0.92")
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _ranges(rows: Sequence[Row], widening: Widening) -> Figure:
+    """A panel for each setting, in its own unit. Where it has several subjects, the first is shown."""
+    down = -(-len(widening.keys) // PANELS_ACROSS)
+    figure = Figure(figsize=(2.6 * PANELS_ACROSS, 1.7 * down + 0.5), dpi=110, layout="constrained")
+    panels = figure.subplots(down, PANELS_ACROSS, squeeze=False).ravel()
+    figure.suptitle("Each range over the steps of training. The dashed lines are its limits.", fontsize=10)
+    for axes, (name, (key, *_)) in zip(panels, widening.keys.items(), strict=False):
+        low, high = (
+            [widening.end(key, side, row.get(f"{name}.{side}", 0.0)) for row in rows] for side in SIDES
+        )
+        axes.fill_between([row["step"] for row in rows], low, high, step="post", alpha=0.5)
+        for side in SIDES:
+            axes.axhline(widening.end(key, side, 1.0), color="0.5", linestyle="--", linewidth=0.8)
+        axes.set_title(key.replace("$", r"\$"), fontsize=8)
+        axes.tick_params(labelsize=7)
+        axes.xaxis.set_major_locator(MaxNLocator(3))
+        axes.spines[["top", "right"]].set_visible(False)
+    for axes in panels[len(widening.keys) :]:
+        axes.set_axis_off()
+    return figure
+
+
+def _save(figure: Figure, path: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    replace_file(path, picture.getvalue())

@@ -1,0 +1,114 @@
+"""DAgger: the student drives more and more, and a teacher says what it should have done at every step."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from simbridge.evaluation.episodes import Purpose, episode_seed
+from simbridge.evaluation.players import Troupe
+from simbridge.gap.widening import Widening
+from simbridge.learned.network import Network
+from simbridge.learned.policy import TrainedPolicy
+from simbridge.learned.spec import Spec
+from simbridge.policies.driver import Driver
+from simbridge.simulation import Simulation
+from simbridge.training.cloning import Cloning
+from simbridge.training.examples import Demonstration, Examples, examples_of, joined
+from simbridge.training.plan import Plan
+from simbridge.vector.environment import SceneVectorEnv
+
+# The share of the time in which the teacher drives, in each round. Turns last a third of a second.
+TEACHER_SHARES = (1.0, 0.7, 0.5, 0.3, 0.15, 0.0, 0.0, 0.0)
+TURN_SECONDS = 0.33
+LAST_ROUND = 0.75  # The share of the steps after which it is played. The rest go to learning from it.
+
+
+class Distilling:
+    keeps_best = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        spec: Spec,
+        cloning: Cloning,
+        envs: SceneVectorEnv,
+        troupe: Troupe,
+        widening: Widening | None,
+    ) -> None:
+        self._plan, self._spec, self._cloning = plan, spec, cloning
+        self._envs, self._troupe, self._widening = envs, troupe, widening
+        self._due = np.linspace(0, LAST_ROUND * plan.step_count, len(TEACHER_SHARES)).astype(int).tolist()
+        self._rounds = 0
+        self._examples: Examples = {}
+        self.step = 0
+
+    def advance(self, until: int) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        while self._rounds < len(self._due) and self._due[self._rounds] < until:
+            figures |= self._cloning.advance(self._due[self._rounds]) | self._play_round()
+        figures |= self._cloning.advance(until)
+        self.step = self._cloning.step
+        return figures
+
+    def network(self) -> Network:
+        return self._cloning.network()
+
+    def state(self) -> dict[str, Any]:
+        return {"cloning": self._cloning.state(), "rounds": self._rounds, "examples": self._examples}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._cloning.restore(state["cloning"])
+        self.step, self._rounds, self._examples = self._cloning.step, state["rounds"], state["examples"]
+        self._cloning.pools = [(self._examples, 1.0)]
+
+    def _play_round(self) -> dict[str, float]:
+        total = max(self._plan.episode_count, len(TEACHER_SHARES))
+        numbers = np.array_split(np.arange(total), len(TEACHER_SHARES))[self._rounds].tolist()
+        seeds = [episode_seed(self._plan.seed, number, Purpose.TRAINING) for number in numbers]
+        share, (teacher,) = TEACHER_SHARES[self._rounds], self._troupe.drivers
+        trials = [self._widening.trial(seed) if self._widening else ({}, []) for seed in seeds]
+        student = TrainedPolicy(self._spec, self.network())
+        jobs = [
+            self._troupe.job(teacher, partial(_lesson, self._spec, student, share, seed, conditions))
+            for seed, (conditions, _) in zip(seeds, trials, strict=True)
+        ]
+        lessons = [lesson for _, lesson in sorted(self._envs.run(jobs), key=lambda pair: pair[0])]
+        self._examples = joined([*filter(None, [self._examples]), *(examples for examples, _ in lessons)])
+        self._cloning.pools = [(self._examples, 1.0)]
+        if not self._rounds:
+            self._cloning.fit_scales(self._examples)
+        self._rounds += 1
+        if share:
+            return {}
+        for (_, edges), (_, success) in zip(trials, lessons, strict=True):
+            if self._widening:
+                self._widening.report(edges, success)
+        return {"training_success": float(np.mean([success for _, success in lessons]))}
+
+
+def _lesson(
+    spec: Spec,
+    student: TrainedPolicy,
+    teacher_share: float,
+    seed: int,
+    conditions: Mapping[str, Any],
+    teacher: Driver,
+    env: Simulation,
+) -> tuple[Examples, bool]:
+    env.use(replace(teacher.interface, observations=(), image_size=spec.image_size))
+    env.reset(seed=seed, options={"conditions": conditions})
+    ask, rng, seen, labels = teacher.begin(env, seed), np.random.default_rng([seed, 3]), [], []
+    while True:
+        teacher_drives = rng.random() < teacher_share
+        for _ in range(env.world.control.steps(TURN_SECONDS)):
+            seen.append(env.observe(spec.inputs))
+            labels.append(ask()[0].clip(env.actions.low, env.actions.high))
+            _, terminated, truncated, info = env.advance(
+                labels[-1] if teacher_drives else student(seen[-1])[0]
+            )
+            if terminated or truncated:
+                stacked = {name: np.array([each[name] for each in seen]) for name in spec.inputs}
+                return examples_of(spec, Demonstration(stacked, np.array(labels))), info["is_success"]

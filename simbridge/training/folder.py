@@ -1,0 +1,61 @@
+"""A run's folder. It is filled as the run goes, so it is claimed and locked, where other outputs are staged."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reconstruct.errors import InputError
+from reconstruct.staging import PARTIAL, replace_file
+
+RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"
+FORMAT_VERSION = 1
+MAY_CHANGE = ("steps", "evaluations")
+
+
+@contextmanager
+def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[None]:
+    """`folder` may be missing, empty, or that of a run which `about` describes too."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
+        ) from error
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another run is training into {folder}. Wait for it, or give another folder."
+            ) from None
+        wanted = json.loads(json.dumps({"format_version": FORMAT_VERSION, **about}))
+        held = {path.name for path in folder.iterdir() if not path.name.endswith(PARTIAL)}
+        if held:
+            _compare(folder, wanted, started=held != {RUN_FILE})
+        replace_file(folder / RUN_FILE, json.dumps(wanted, indent=1).encode())
+        yield
+    finally:
+        os.close(lock)
+
+
+def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
+    try:
+        earlier = json.loads((folder / RUN_FILE).read_bytes())
+        earlier["format_version"], earlier["method"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} is not empty and is not an earlier run. Give a new or empty folder."
+        ) from None
+    differing = [key for key in wanted if key not in MAY_CHANGE and earlier.get(key) != wanted[key]]
+    if started and differing:
+        told = "; ".join(
+            f"{key} was {earlier.get(key)!s:.50} and is now {wanted[key]!s:.50}" for key in differing
+        )
+        raise InputError(
+            f"{folder} holds another run: {told}. Give the same options to go on, or a new folder."
+        )

@@ -1,0 +1,83 @@
+"""Start reinforcement learning from demonstrations.
+
+The actor first clones them, and is then held near them ever more loosely. SAC's critics also get them as part
+of every batch. The critics learn for a while before the actor listens to them.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3 import SAC
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+from simbridge.learned.outputs import as_moves
+from simbridge.learned.spec import Spec
+from simbridge.training.baselines_env import REWARD_SCALE
+from simbridge.training.examples import Demonstration
+from simbridge.training.reinforcing import RETURN_STEPS, Reinforcing
+
+BATCH = 256
+CLONING_STEPS, CLONING_RATE = 3000, 3e-3
+CRITICS_ALONE = 0.15  # A share of the steps.
+FIRST_HOLD, LAST_HOLD = 30.0, 3.0  # The weight of the cloning loss.
+SHARE_OF_BATCH = 0.25
+
+
+def guide(
+    learner: Reinforcing, spec: Spec, episodes: Iterable[Demonstration], steps: int, clone: bool
+) -> None:
+    model = learner.model
+    columns = zip(*(_transitions(learner, spec, episode) for episode in episodes), strict=True)
+    shown = [torch.tensor(np.concatenate(rows), dtype=torch.float32, device=model.device) for rows in columns]
+    actor = [*learner.trunk.parameters(), *learner.head.parameters()]
+
+    def cloning_loss() -> torch.Tensor:
+        rows = torch.randint(len(shown[0]), (BATCH,))
+        return (learner.choose(shown[0][rows]) - 0.98 * shown[1][rows]).abs().mean()  # tanh never gets to 1.
+
+    optimizer = torch.optim.Adam(actor, fused=True)
+    for step in range(CLONING_STEPS * clone):
+        optimizer.param_groups[0]["lr"] = CLONING_RATE * (1 - step / CLONING_STEPS)
+        optimizer.zero_grad()
+        cloning_loss().backward()
+        optimizer.step()
+
+    def hold(*_: Any) -> None:
+        share = model.num_timesteps / max(steps, 1)
+        for parameter in actor if share < CRITICS_ALONE else []:
+            parameter.grad = None
+        if share >= CRITICS_ALONE:
+            with torch.enable_grad():
+                (np.interp(share, (0, 1), (FIRST_HOLD, LAST_HOLD)) * cloning_loss()).backward()
+
+    learner.optimizer.register_step_pre_hook(hold)
+    if isinstance(model, SAC):
+        buffer: Any = model.replay_buffer
+        own_sample = buffer.sample
+
+        def sample(size: int, env: Any = None) -> ReplayBufferSamples:
+            rows = torch.randint(len(shown[0]), (round(SHARE_OF_BATCH * size),))
+            pairs = zip(own_sample(size - len(rows), env), shown, strict=True)
+            return ReplayBufferSamples(*(torch.cat([own, column[rows]]) for own, column in pairs))
+
+        buffer.sample = sample
+
+
+def _transitions(learner: Reinforcing, spec: Spec, episode: Demonstration) -> tuple[np.ndarray, ...]:
+    """The fields of `ReplayBufferSamples`. What followed a failure's last action was not stored, so that is left out."""
+    assert episode.rewards is not None
+    vectors, gamma = learner.env.vectors(episode.seen), learner.model.gamma
+    choices = learner.env.choices(as_moves(spec, episode.seen, episode.actions[:, None])[:, 0])
+    count = len(choices) - (not episode.success)
+    first = np.arange(count)
+    last = (first + RETURN_STEPS).clip(max=count)
+    returns = [episode.rewards[a:b] @ gamma ** np.arange(b - a) for a, b in zip(first, last, strict=True)]
+    ends = [last == len(choices), REWARD_SCALE * np.array(returns), gamma ** (last - first)]
+    return (
+        vectors[first],
+        choices[first],
+        vectors[last.clip(max=len(choices) - 1)],
+        *(each[:, None] for each in ends),
+    )

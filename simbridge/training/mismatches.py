@@ -1,0 +1,118 @@
+"""Whether data sets fit the policy that is to be trained on them. Every misfit is named at once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from simbridge.datasets.columns import ACTION, REWARD, STATE, TOOL_POSE, column_of, features_of
+from simbridge.datasets.features import Feature
+from simbridge.datasets.reader import Dataset
+from simbridge.simulation import Simulation
+
+OVERSHOOT = 0.05  # The share of a range by which real values may pass its ends.
+CLOSURE = (0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Source:
+    dataset: Dataset
+    is_real: bool
+    renames: Mapping[str, str]  # From its keys to ours.
+    stated_action_space: str | None = None
+
+    def own_key(self, column: str) -> str:
+        return next((own for own, ours in self.renames.items() if ours == column), column)
+
+    def feature(self, column: str) -> Feature | None:
+        renamed_away = (
+            self.own_key(column) == column and column in self.renames and self.renames[column] != column
+        )
+        return None if renamed_away else self.dataset.features.get(self.own_key(column))
+
+    @property
+    def action_space(self) -> str | None:
+        return (self.dataset.about or {}).get("action_space") or self.stated_action_space
+
+
+def check_fit(sources: Sequence[Source], env: Simulation, needs_rewards: bool) -> None:
+    """With the observations, the action space and the rate of `env`."""
+    found = [
+        f"{each.dataset.folder}: {line}" for each in sources for line in _misfits(each, env, needs_rewards)
+    ]
+    own_keys = {key for source in sources if source.is_real for key in source.dataset.features}
+    renamed = {key for source in sources for key in source.renames}
+    found += [f"--rename names {key}, which no real data set has." for key in sorted(renamed - own_keys)]
+    if found:
+        raise InputError("\n  ".join(["The data does not fit the policy that is to be trained.", *found]))
+
+
+def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[str]:
+    dataset, control = source.dataset, env.interface.control
+    ours, sound = features_of(env, env.observations, lossless=False), set()
+    if not sum(dataset.lengths):
+        yield "it has no frames."
+    if abs(dataset.fps / control.rate - 1) > 0.01:
+        yield f"its rate is {dataset.fps:g} Hz, and the policy's is {control.rate:g}. Collect with that --control-rate."
+    # The tool's pose follows from the joints.
+    needed = [*(column_of(name) for name in env.observations), ACTION, *[REWARD] * needs_rewards]
+    for column in dict.fromkeys(needed):
+        feature, wanted = source.feature(column), ours[column]
+        if feature is None and column != TOOL_POSE:
+            spare = ", ".join(
+                key for key in dataset.features if key not in needed and key.startswith("observation")
+            )
+            fix = f"Give --rename ITS_KEY={column}" if source.is_real else "Collect it again with that"
+            yield f"it has no {column}{f', but has {spare}' if spare else ''}. {fix}, or change --observation."
+        elif feature is not None and not _alike(column, feature, wanted):
+            yield f"{source.own_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
+        else:
+            sound.add(column)
+    if source.action_space not in (None, control.space):
+        yield f"its actions are {source.action_space}, and the policy's are {control.space}. Give --action-space."
+        sound.discard(ACTION)
+    action = source.feature(ACTION)
+    if source.action_space is None and action is not None and action.names != env.actions.names:
+        yield f"it does not say what its actions are. If they are {control.space}, give --real-action-space {control.space}."
+    if dataset.about is None:
+        yield from _misfit_values(source, env, ours, sound)
+
+
+def _alike(column: str, feature: Feature, wanted: Feature) -> bool:
+    """Pictures and clouds may be of any size."""
+    free = 2 if ".images." in column or ".depth." in column else 1 if column.endswith(".points") else 0
+    is_picture = feature.dtype in ("video", "image")
+    same_shape = len(feature.shape) == len(wanted.shape) and feature.shape[free:] == wanted.shape[free:]
+    return same_shape and is_picture == (wanted.dtype == "video")
+
+
+def _told(feature: Feature) -> str:
+    names = f" ({', '.join(feature.names)})" if feature.names and len(feature.shape) == 1 else ""
+    return f"{' x '.join(map(str, feature.shape))} {feature.dtype}{names}"
+
+
+def _misfit_values(
+    source: Source, env: Simulation, ours: Mapping[str, Feature], sound: set[str]
+) -> Iterator[str]:
+    """Other units and another order show here."""
+    kinematics = env.world.arm.kinematics
+    bounds = {
+        STATE: (np.append(kinematics.low, CLOSURE[0]), np.append(kinematics.high, CLOSURE[1])),
+        ACTION: (env.actions.low, env.actions.high),
+    }
+    for column in (each for each in bounds if each in sound and sum(source.dataset.lengths)):
+        key, names, (low, high) = source.own_key(column), ours[column].names or (), bounds[column]
+        own_names = source.dataset.features[key].names or ()
+        if own_names != names and sorted(own_names) == sorted(names):
+            yield f"{key} is in the order {', '.join(own_names)}. The policy's is {', '.join(names)}."
+        values = np.concatenate([episode[key] for episode in source.dataset.episodes([key])])
+        least, most, slack = values.min(axis=0), values.max(axis=0), OVERSHOOT * (high - low)
+        if len(outside := np.flatnonzero(~((least >= low - slack) & (most <= high + slack)))):
+            i = outside[0]
+            yield (
+                f"in {key}, {names[i]} runs from {least[i]:.3g} to {most[i]:.3g}, and must stay within {low[i]:.3g} "
+                f"to {high[i]:.3g}. {len(outside)} of its values are out of range. Convert them to metres and radians."
+            )
+        elif column == ACTION and least[-1] == 0 and most[-1] > 0:
+            yield f"in {key}, the gripper runs from 0 to {most[-1]:.3g}. Convert it to -1 for open and +1 for closed."

@@ -1,0 +1,91 @@
+"""What a training run is asked to do."""
+
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from reconstruct.errors import InputError, unknown_name
+from simbridge.arguments import whole_number
+
+# Of gradient steps for those that clone, and of environment steps for the others.
+USUAL_STEPS = {"bc": 6000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
+METHODS = tuple(USUAL_STEPS)
+REINFORCING = ("ppo", "sac")
+USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
+
+# Few decisions an episode make exploring, and each episode's cost, far smaller.
+EXPLORING_RATE = 5.0
+
+# The methods for which an option means something, where that is not all.
+_ONLY_FOR = {
+    "data": ("bc", "ppo", "sac"),
+    "real": ("bc",),
+    "chunk": ("bc",),
+    "teacher": ("dagger",),
+    "adr": ("dagger", "ppo", "sac"),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """None stands for what suits the method, or what the data sets have."""
+
+    method: str = "bc"
+    observations: tuple[str, ...] = ()
+    action_space: str | None = None
+    control_rate: float | None = None
+    image_size: int = 64
+    steps: int | None = None
+    episodes: int | None = None
+    data: tuple[Path, ...] = ()
+    real: tuple[Path, ...] = ()
+    real_share: float = 0.3
+    real_action_space: str | None = None
+    renames: dict[str, str] = field(default_factory=dict)
+    chunk: int | None = None
+    teacher: str | None = None
+    adr: bool = False
+    seed: int = 0
+    evaluations: int = 4
+    evaluation_episodes: int = 20
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise unknown_name("method", self.method, METHODS)
+        for name, methods in _ONLY_FOR.items():
+            if getattr(self, name) and self.method not in methods:
+                raise InputError(f"--{name} does not go with {self.method}. It is for {', '.join(methods)}.")
+        least = {"image_size": 32, "steps": 0, "episodes": 1, "chunk": 1, "seed": 0, "evaluations": 0}
+        for name, at_least in (least | {"evaluation_episodes": 1}).items():
+            if getattr(self, name) is not None:
+                whole_number(f"--{name.replace('_', '-')}", getattr(self, name), at_least)
+        if not 0 < self.real_share < 1:
+            raise InputError(
+                f"--real-share is {self.real_share}. Give a share of each batch, between 0 and 1."
+            )
+        if (self.renames or self.real_action_space) and not self.real:
+            raise InputError(
+                "--rename and --real-action-space describe a real data set. Give it with --real."
+            )
+        if self.episodes and self.data:
+            raise InputError("--episodes are collected only where there is no --data. Give one of the two.")
+        if self.method in REINFORCING and set(self.observations) - {"state"}:
+            raise InputError(
+                f"{self.method} learns from `state` alone. For a camera policy, distil its result: "
+                "--method dagger --teacher FOLDER."
+            )
+
+    @property
+    def step_count(self) -> int:
+        return USUAL_STEPS[self.method] if self.steps is None else self.steps
+
+    @property
+    def episode_count(self) -> int:
+        """That the run gathers by itself."""
+        return 0 if self.data else self.episodes or USUAL_EPISODES[self.method]
+
+    def described(self) -> dict[str, Any]:
+        """As JSON. A run is resumed only by a plan that is described alike, its steps aside."""
+        whole = replace(self, steps=self.step_count, episodes=self.episode_count or None)
+        values = {each.name: getattr(whole, each.name) for each in fields(self)}
+        return values | {name: [path.resolve().name for path in values[name]] for name in ("data", "real")}

@@ -1,0 +1,108 @@
+"""`train`: the loop around a learner, with its evaluations, curves and checkpoints."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from reconstruct.progress import track
+from simbridge.arguments import whole_number
+from simbridge.environment import SceneEnv
+from simbridge.evaluation.episodes import Purpose, Trial, episode_seed, play
+from simbridge.evaluation.settings import Setting
+from simbridge.gap.widening import Widening
+from simbridge.learned.policy import TrainedPolicy, write_policy
+from simbridge.policies.driver import Driver
+from simbridge.training.checkpoints import read_checkpoint, write_checkpoint
+from simbridge.training.curves import Row, write_curves
+from simbridge.training.folder import CHECKPOINT, claimed
+from simbridge.training.learner import Learner
+from simbridge.training.methods import Job, learner_for, prepare
+from simbridge.training.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+SLICES = 60  # Each gives a row of the curves.
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int  # At which the stored policy was taken.
+    success: float | None
+    episodes: int
+    seconds: float
+
+    def __str__(self) -> str:
+        found = (
+            ""
+            if self.success is None
+            else f" It succeeded in {self.success:.0%} of {self.episodes} episodes."
+        )
+        return f"Trained for {self.seconds:.0f} s. The policy is that of step {self.step:,}.{found}"
+
+
+def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.device) -> Outcome:
+    """Train into `folder`, or go on from its checkpoint. `env` gives the task and the ranges, and is closed."""
+    began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1)
+    with ExitStack() as stack:
+        job = prepare(plan, stack.enter_context(closing(env)))
+        about = Setting.of(env).described() | plan.described()
+        stack.enter_context(claimed(folder, about))
+        saved = read_checkpoint(folder / CHECKPOINT) if (folder / CHECKPOINT).exists() else {}
+        rows: list[Row] = saved.get("rows", [])
+        began -= rows[-1]["seconds"] if rows else 0.0
+        widening = Widening(env.ranges, env.observations, saved.get("widening")) if plan.adr else None
+        learner = learner_for(job, folder, workers, device, widening, not saved, stack)
+        if saved:
+            learner.restore(saved["learner"])
+            logger.info("Going on from step %d of %d.", learner.step, plan.step_count)
+        kept: Row | None = saved.get("kept")
+        ends = [end for end in _spread(plan.step_count, SLICES) if end > learner.step or not saved]
+        checks, last_saved = _spread(plan.step_count, plan.evaluations), time.perf_counter()
+        for end in track(ends, f"Training by {plan.method}"):
+            before = learner.step
+            row: Row = learner.advance(end) | (widening.shares() if widening else {}) | {"step": learner.step}
+            if rows and learner.step == before:
+                continue
+            is_last = learner.step >= plan.step_count
+            if plan.evaluations and (is_last or any(before < check <= learner.step for check in checks)):
+                row |= _evaluate(job, learner)
+            rows.append(row | {"seconds": round(time.perf_counter() - began, 1)})
+            if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_SECONDS:
+                if not (learner.keeps_best and kept and _merit(kept) > _merit(row)):
+                    kept = row
+                    facts = about | {"step": learner.step, "success": row.get("success")}
+                    write_policy(folder, job.spec.model_copy(update={"training": facts}), learner.network())
+                write_curves(folder, rows, widening)
+                state: dict[str, Any] = {"learner": learner.state(), "rows": rows, "kept": kept}
+                write_checkpoint(folder / CHECKPOINT, state | {"widening": widening and widening.state()})
+                last_saved = time.perf_counter()
+    assert kept is not None
+    return Outcome(int(kept["step"]), kept.get("success"), plan.evaluation_episodes, rows[-1]["seconds"])
+
+
+def _spread(steps: int, count: int) -> list[int]:
+    return sorted({-(-steps * part // count) for part in range(1, count + 1)})
+
+
+def _merit(row: Row) -> float:
+    return row.get("success", -1.0)
+
+
+def _evaluate(job: Job, learner: Learner) -> Row:
+    """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
+    driver = Driver("learner", TrainedPolicy(job.spec, learner.network()))
+    seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
+    episodes = [play(Trial("training", "learner", n, seed), driver, job.env) for n, seed in enumerate(seeds)]
+    successes = sum(episode.success for episode in episodes)
+    logger.info("Step %d: %d of %d episodes succeed.", learner.step, successes, len(episodes))
+    return {
+        "success": successes / len(episodes),
+        "progress": float(np.mean([each.progress for each in episodes])),
+    }
