@@ -10,8 +10,9 @@ from simbridge.sensors.observer import ALWAYS
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.simulation import Simulation
 
-# A disturbance lasts this long. Most are slight, as a learner's errors are, and a few are large.
 NUDGE_SECONDS = 0.2
+CALM = 0.7  # The time without nudges, against that with them, in which a policy gets its fine work done.
+ROOM, LEAST_SHARE = 0.08, 0.2  # Nudges shrink within this distance of the target, which they would topple.
 NUDGE_AXES = np.array([1, 1, 0.7, 0.3, 0.3, 1.5, 0])
 
 
@@ -47,9 +48,14 @@ def record(seed: int, noise: float, driver: Driver, env: Simulation) -> Take:
 
 
 def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
-    rng = np.random.default_rng([seed, 2])
+    rng, world, target = np.random.default_rng([seed, 2]), env.world, env.task.target
     while True:
-        delta = noise * rng.random() ** 2 * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
-        for _ in range(env.world.control.steps(NUDGE_SECONDS)):
-            joints = env.world.arm.encoders()
-            yield env.actions.from_delta(delta, joints) - env.actions.from_delta(0 * delta, joints) if noise else 0.0
+        delta = noise * max(0.0, rng.uniform(-CALM, 1)) * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
+        for _ in range(world.control.steps(NUDGE_SECONDS)):
+            if not delta.any():
+                yield 0.0
+                continue
+            near = [] if target is None else world.client.getClosestPoints(world.arm.body, target.body, ROOM)
+            share = max(LEAST_SHARE, min((point[8] for point in near), default=ROOM) / ROOM)
+            joints = world.arm.encoders()
+            yield env.actions.from_delta(share * delta, joints) - env.actions.from_delta(0 * delta, joints)
