@@ -20,6 +20,7 @@ GROUPS = {
         "robot_base": "calibration",
         "cameras": "calibration",
     },
+    "learning": dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
     "cpu": {
         "view": "simulator",
         "step": "simulator",

@@ -45,7 +45,7 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """For outputs that grow as they are made: each file is its old self or its new one, whenever a kill comes."""
+    """For outputs that grow as they are made. A kill leaves the old file whole, or the new one."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     partial.write_bytes(content)
     partial.replace(path)

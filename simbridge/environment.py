@@ -66,9 +66,9 @@ def make_env(
     """An environment in which a robot does `task` in a scene or scene folder.
 
     The task is "reach", "push", "lift", "pick_place", "stack", or a subclass of `simbridge.Task`. With no
-    `target` or `destination`, a suitable one is chosen. `observations` names what is wanted beyond the robot's
-    own state: "rgb_fixed", "depth_wrist", "points", "state" and so on. `randomize` is True for the scene's own
-    ranges, or a TOML file or a dict that overrides them.
+    `target` or `destination`, a suitable one is chosen. `observations` names what is wanted beyond the
+    robot's own state: "rgb_fixed", "depth_wrist", "points", "state" and so on. `randomize` is True for the
+    scene's own ranges, or a TOML file or a dict that overrides them.
     """
     kind = task_class(task)
     interface = Interface(names_in(observations), Control(action_space, control_rate), image_size)

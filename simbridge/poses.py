@@ -19,7 +19,7 @@ def difference(current: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def _rotation_vector(rotation: np.ndarray) -> np.ndarray:
-    """SciPy's checks cost a fifth of a control step, so it is kept for near half turns, where this is inexact."""
+    """SciPy's checks cost a fifth of a control step, so it serves only near half a turn."""
     (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotation.tolist()
     axis, twice_cosine = (zy - yz, xz - zx, yx - xy), xx + yy + zz - 1
     if twice_cosine < -1.9:

@@ -49,7 +49,7 @@ def _add_fixtures(client: Client, folder: Path, manifest: Manifest, visible: boo
 def add_objects(
     client: Client, folder: Path, manifest: Manifest, visible: bool, scales: Sequence[float] = ()
 ) -> list[int]:
-    """`scales` resize the rigid objects' shapes about their origins. Their physical values are left as given."""
+    """`scales` resize the rigid objects' shapes about their origins. Physical values stay as given."""
     return [
         _add_object(client, folder, entry, visible, scale)
         if entry.kind == "rigid"

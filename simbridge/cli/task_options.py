@@ -29,7 +29,7 @@ Observations = Annotated[
     typer.Option(
         "--observation",
         metavar="KEY",
-        help="rgb_<camera>, depth_<camera>, points or state. May be repeated. By default every camera's colour.",
+        help="rgb_<camera>, depth_<camera>, points or state. May be repeated. By default all rgb.",
     ),
 ]
 ActionSpace = Annotated[

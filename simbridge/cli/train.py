@@ -75,7 +75,7 @@ def train(
 
     if bad := [pair for pair in rename or [] if not all(pair.partition("="))]:
         raise InputError(
-            f"--rename is {bad[0]!r}. Give THEIRS=OURS, such as observation.images.top=observation.images.fixed."
+            f"--rename is {bad[0]!r}. Give THEIRS=OURS: the data's key, and the one that it stands for."
         )
     plan = Plan(
         method=method,

@@ -1,4 +1,4 @@
-"""`collect`: demonstrations into a LeRobot data set, in the same order whatever the workers and interruptions."""
+"""`collect`: demonstrations into a LeRobot data set, the same whatever the workers and interruptions."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -64,14 +64,19 @@ class Harvest:
 def collect(env: SceneEnv, folder: Path, episodes: int, how: Collection, workers: int) -> Harvest:
     """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed."""
     episodes, began = whole_number("episodes", episodes, at_least=1), time.perf_counter()
-    with closing(env), closing(Troupe({str(how.policy): how.policy}, workers, env.interface.control)) as troupe:
+    with (
+        closing(env),
+        closing(Troupe({str(how.policy): how.policy}, workers, env.interface.control)) as troupe,
+    ):
         (driver,) = troupe.drivers.values()
         driver.check(env)
         env.use(replace(env.interface, control=driver.interface.control))
         about = Setting.of(env).described() | vars(how) | {"policy": driver.name}
         about |= {"action_space": env.interface.control.space, "image_size": env.interface.image_size}
         features = features_of(env, env.observations, how.lossless)
-        with DatasetWriter(folder, env.interface.control.rate, features, env.world.robot.model, about) as writer:
+        with DatasetWriter(
+            folder, env.interface.control.rate, features, env.world.robot.model, about
+        ) as writer:
             before, first = len(writer.records), writer.records[-1]["attempt"] + 1 if writer.records else 0
             if before >= episodes:
                 return Harvest(before, 0, 0, 0.0)
@@ -82,7 +87,9 @@ def collect(env: SceneEnv, folder: Path, episodes: int, how: Collection, workers
     return Harvest(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
 
 
-def _takes(env: SceneEnv, troupe: Troupe, how: Collection, first: int, wanted: int) -> Iterator[tuple[int, Take]]:
+def _takes(
+    env: SceneEnv, troupe: Troupe, how: Collection, first: int, wanted: int
+) -> Iterator[tuple[int, Take]]:
     """Without end, in the order of their attempts. Workers go on playing while a take is being drawn."""
     envs, (name,) = SceneVectorEnv(env, len(troupe.crew), troupe.crew, owns_crew=False), troupe.drivers
     at_once = min(wanted, EPISODES_AT_ONCE * len(troupe.crew))
@@ -114,7 +121,10 @@ def _frames(env: SceneEnv, take: Take) -> dict[str, Any]:
     seen = {name: rows for name, rows in take.seen.items() if name in env.observations}
     snapshots = [replace(each, image_size=env.interface.image_size) for each in take.snapshots]
     names: Sequence[str] = visual(env.observations)
-    parts = [env.rig.observe(names, snapshots[i : i + FRAMES_AT_ONCE]) for i in range(0, len(snapshots), FRAMES_AT_ONCE)]
+    parts = [
+        env.rig.observe(names, snapshots[i : i + FRAMES_AT_ONCE])
+        for i in range(0, len(snapshots), FRAMES_AT_ONCE)
+    ]
     seen |= {name: np.concatenate([to_numpy(part[name]) for part in parts]) for name in names}
     success = (np.arange(len(snapshots)) == len(snapshots) - 1) & take.success
     return as_columns(seen) | {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}

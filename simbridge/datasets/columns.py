@@ -29,7 +29,10 @@ def column_of(observation: str) -> str:
 
 def features_of(env: Simulation, observations: Sequence[str], lossless: bool) -> dict[str, Feature]:
     joints, actions = (*env.world.arm.kinematics.names, "gripper"), env.actions.names
-    features = {STATE: Feature("float32", (len(joints),), joints), TOOL_POSE: Feature("float32", (7,), POSE_NAMES)}
+    features = {
+        STATE: Feature("float32", (len(joints),), joints),
+        TOOL_POSE: Feature("float32", (7,), POSE_NAMES),
+    }
     for name in observations:
         dtype = "float32" if not name.startswith("rgb_") else "image" if lossless else "video"
         features.setdefault(column_of(name), Feature(dtype, env.observer.spaces[name].shape))

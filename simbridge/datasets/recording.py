@@ -44,7 +44,9 @@ def record(seed: int, noise: float, driver: Driver, env: Simulation) -> Take:
         if terminated or truncated:
             break
     stacked = {name: np.array([each[name] for each in seen]) for name in seen[0]}
-    return Take(seed, info["is_success"], env.conditions, stacked, snapshots, np.array(actions), np.array(rewards))
+    return Take(
+        seed, info["is_success"], env.conditions, stacked, snapshots, np.array(actions), np.array(rewards)
+    )
 
 
 def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:

@@ -1,1 +1,1 @@
-"""The four sources of the gap between simulation and reality: their settings, and ranges to draw them from."""
+"""The four sources of the gap between simulation and reality: their settings, and their ranges."""

@@ -38,7 +38,7 @@ def ends_in(table: Any, usual: Ranges, where: str) -> dict[str, tuple[float, flo
     """By key. What is said of one subject wins over what is said of all."""
     if not isinstance(table, Mapping):
         raise InputError(f"{where} is {table!r:.60}. Give a dict, such as {{'motors.delay_s': 0.05}}.")
-    for_all, for_one = {}, {}
+    for_all, for_one = dict[str, tuple[float, float]](), {}
     try:
         for key, value in _flattened(table):
             if key in usual.by_key:

@@ -1,6 +1,7 @@
 """Every setting of the gap's models, with the range that randomisation gives it in a scene.
 
-The ranges are judgements of what varies in a laboratory, not measurements. docs/randomisation.md has the models.
+The ranges are judgements of what varies in a laboratory, not measurements.
+docs/randomisation.md has the models.
 """
 
 from collections.abc import Callable

@@ -57,7 +57,7 @@ class Widening:
 
     def trial(self, seed: int) -> tuple[dict[str, tuple[float, float]], list[Edge]]:
         """The ranges for one episode, and the edges that it tries."""
-        rng, ranges, edges = np.random.default_rng([seed, 4]), {}, []
+        rng, ranges, edges = np.random.default_rng([seed, 4]), {}, list[Edge]()
         for name, keys in self.keys.items():
             sides = SIDES
             if rng.random() < AT_AN_EDGE:

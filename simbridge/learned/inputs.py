@@ -75,7 +75,7 @@ def _fitted(image: np.ndarray, shape: list[int], interpolation: int) -> np.ndarr
 
 
 def _nearest_points(offsets: np.ndarray, count: int) -> np.ndarray:
-    """A cloud of another size is first thinned or repeated to `count`, so that its density is the usual one."""
+    """A cloud of another size is first thinned or repeated to `count`, which gives the usual density."""
     offsets = offsets[:, np.linspace(0, offsets.shape[1] - 1, count).astype(int)]
     order = np.argsort((offsets**2).sum(axis=2), axis=1, kind="stable")[:, :POINTS_KEPT]
     return np.take_along_axis(offsets, order[..., None], axis=1)

@@ -82,7 +82,7 @@ def load_policy(path: str | PathLike[str], device: str = "cpu") -> TrainedPolicy
         network.load_state_dict(safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()))
     except (OSError, SafetensorError, RuntimeError, ValueError, IndexError, KeyError) as error:
         raise InputError(
-            f"{folder / WEIGHTS_FILE} is missing or damaged, or does not fit {SPEC_FILE}. Copy the folder again."
+            f"{folder / WEIGHTS_FILE} is missing, damaged or another policy's. Copy the folder again."
         ) from error
     return TrainedPolicy(spec, network.to(device))
 

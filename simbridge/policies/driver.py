@@ -79,7 +79,7 @@ class Driver:
 
 
 def shared_control(source: PolicyLike, space: str | None, rate: float | None) -> Control:
-    """For recording a policy or learning from it. What is left open is the policy's own, and none may differ."""
+    """For recording a policy or learning from it. What it declares cannot be overruled."""
     asked = Control(space or USUAL.space, USUAL.rate if rate is None else rate)
     own = Driver(str(source), source, asked).interface.control
     if space not in (None, own.space) or rate not in (None, own.rate):

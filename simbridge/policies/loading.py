@@ -1,4 +1,4 @@
-"""From what the user calls a policy (a built-in's name, a folder, `module:function` or a callable) to the policy."""
+"""From what the user calls a policy (a name, a folder, `module:function` or a callable) to the policy."""
 
 import inspect
 from collections import Counter

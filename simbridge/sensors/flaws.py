@@ -1,4 +1,4 @@
-"""What a real camera does to one picture: exposure, white balance, flicker, blur and noise; and to its depth."""
+"""What a real camera does to a picture (exposure, white balance, flicker, blur, noise) and to its depth."""
 
 import cv2
 import numpy as np

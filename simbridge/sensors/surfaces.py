@@ -14,6 +14,7 @@ from simbridge.gap.conditions import Conditions
 
 GREY_AXIS = np.ones(3) / np.sqrt(3)
 ON_SUPPORT = 0.012  # Scanned depth is rough, so what is this near a support's top counts as it.
+SMOOTHING = 0.01  # Of normals, as a share of the picture's width.
 LEAST_AMBIENT = 0.3  # Of the light, which keeps a surface that faced away from the lamp from flaring up.
 
 # For a scene that has no light of its own.
@@ -46,7 +47,10 @@ def relighting(points: np.ndarray, eye: np.ndarray, old: Lighting, new: Lighting
     normals = np.cross(down, across)
     normals /= np.linalg.norm(normals, axis=-1, keepdims=True) + 1e-20
     normals *= np.sign(((eye - points) * normals).sum(axis=-1, keepdims=True))
+    normals = cv2.GaussianBlur(normals, (0, 0), max(SMOOTHING * points.shape[1], 0.7))
+    agreement = np.linalg.norm(normals, axis=-1) + 1e-9  # Low where depth is rough, and would give speckle.
+    normals = normals / agreement[..., None]
     lamp = min(float(np.mean(old.lamp_share)), 1 - LEAST_AMBIENT)
     strength = lamp / max(old.to_lamp[2], LEAST_AMBIENT)
     before, after = (1 - lamp + strength * (normals @ np.array(each.to_lamp)).clip(0) for each in (old, new))
-    return np.sqrt(after / before)
+    return (after / before) ** (agreement**4 / 2)

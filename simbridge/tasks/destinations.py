@@ -41,14 +41,14 @@ class Destination(ABC):
 
     @abstractmethod
     def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Poses in which the target, now at `pose`, would rest there, each with the point under its centre."""
+        """Poses in which the target, now at `pose`, would rest there, each with the point under it."""
 
     @abstractmethod
     def holds(self, goal: np.ndarray) -> bool:
         """Whether the target is there."""
 
     def _moved(self, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
-        """`pose` turned about z, with the target's centre above `place` and its lowest point at that height."""
+        """`pose` turned about z, with the target standing on `place`."""
         foot = np.array([*self._target.center_at(pose)[:2], self._target.bottom_at(pose)])
         return rigid(about_z(turn), place) @ rigid(None, -foot) @ pose
 
@@ -88,7 +88,7 @@ class Region(Destination):
 
 
 class Host(Destination):
-    """An object or a fixture that bears the target alone. If `stacked`, both stand and it is on the very top."""
+    """An object or a fixture that bears the target alone. If `stacked`, upright and on its very top."""
 
     def __init__(self, world: World, target: Target, entry: SceneObject, stacked: bool) -> None:
         super().__init__(world, target)
@@ -144,7 +144,7 @@ class Host(Destination):
         return bool((np.abs(transform_points(invert(self._pose()), point)[:2]) < self._size()[:2] / 2).all())
 
     def _lowered(self, pose: np.ndarray, turn: float, aside: float = 0.0) -> np.ndarray | None:
-        """Where the target first touches, coming down on the host's middle. None if that is not on the host."""
+        """Where the target first touches, coming down on the host's middle. None if not on the host."""
         world, target = self._world, self._target
         pose = self._moved(pose, turn, np.array([*(self._pose()[:2, 3] + aside), self._top() + 0.1]))
         others = clearance.obstacles(world, target.index)

@@ -118,7 +118,7 @@ class Push(ObjectTask):
         return PushExpert(self.world, self.target, start)
 
     def _off_stance(self, tool: np.ndarray, scene_from_object: np.ndarray, start: Start) -> float:
-        """Grows ever more slowly with the tool's distance from the object's back, as the last bit matters most."""
+        """The tool's distance from the object's back, on a scale on which the last bit counts most."""
         center = self.target.center_at(scene_from_object)
         way = (start.goal - center) * (1, 1, 0)
         way /= np.linalg.norm(way) + 1e-9

@@ -1,4 +1,4 @@
-"""Our vector environment as Stable-Baselines3's, in the terms of the network: its vector in, its moves out."""
+"""Our vector environment as Stable-Baselines3's, with the network's vector in and its moves out."""
 
 from typing import Any
 
@@ -32,6 +32,7 @@ class BaselinesEnv(VecEnv):
         )
         self.free = np.flatnonzero(network.move_scale.numpy())
         self.episodes = 0
+        self._seen: Arrays = {}
         self.outcomes: list[bool] = []
         self._edges: list[list[Edge]] = [[]] * envs.num_envs
         vectors = Box(-np.inf, np.inf, network.vector_mean.shape, np.float32)

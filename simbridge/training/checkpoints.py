@@ -1,4 +1,4 @@
-"""Nested dicts and lists of tensors, arrays and plain values in one safetensors file, which holds no pickle."""
+"""Nested dicts and lists of tensors, arrays and plain values in one safetensors file, with no pickle."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Behaviour cloning: fit the network's chunks to those of examples, drawn from several pools at fixed shares."""
+"""Behaviour cloning: fit the network's chunks to those of examples, drawn from pools at fixed shares."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's folder. It is filled as the run goes, so it is claimed and locked, where other outputs are staged."""
+"""A run's folder. It is filled as the run goes, so it is locked where other outputs are staged."""
 
 import fcntl
 import json

@@ -66,7 +66,7 @@ def guide(
 
 
 def _transitions(learner: Reinforcing, spec: Spec, episode: Demonstration) -> tuple[np.ndarray, ...]:
-    """The fields of `ReplayBufferSamples`. What followed a failure's last action was not stored, so that is left out."""
+    """The fields of `ReplayBufferSamples`. A failure's last step is left out: its sequel is unknown."""
     assert episode.rewards is not None
     vectors, gamma = learner.env.vectors(episode.seen), learner.model.gamma
     choices = learner.env.choices(as_moves(spec, episode.seen, episode.actions[:, None])[:, 0])

@@ -1,4 +1,4 @@
-"""From a plan to its learner: settle the policy's inputs and actions, check or collect the data, and set up."""
+"""From a plan to its learner: settle the inputs and the actions, and check or collect the data."""
 
 import logging
 from collections.abc import Sequence

@@ -49,33 +49,31 @@ def check_fit(sources: Sequence[Source], env: Simulation, needs_rewards: bool) -
 
 
 def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[str]:
-    dataset, control = source.dataset, env.interface.control
+    dataset, rate, space = source.dataset, env.interface.control.rate, env.interface.control.space
     ours, sound = features_of(env, env.observations, lossless=False), set()
-    if not sum(dataset.lengths):
+    if not any(dataset.lengths):
         yield "it has no frames."
-    if abs(dataset.fps / control.rate - 1) > 0.01:
-        yield f"its rate is {dataset.fps:g} Hz, and the policy's is {control.rate:g}. Collect with that --control-rate."
-    # The tool's pose follows from the joints.
+    if abs(dataset.fps / rate - 1) > 0.01:
+        yield f"its rate is {dataset.fps:g} Hz, and the policy's is {rate:g}. Use one --control-rate for all."
     needed = [*(column_of(name) for name in env.observations), ACTION, *[REWARD] * needs_rewards]
+    used = {source.own_key(column) for column in needed}
+    spare = ", ".join(key for key in dataset.features if key not in used and key.startswith("observation"))
     for column in dict.fromkeys(needed):
         feature, wanted = source.feature(column), ours[column]
-        if feature is None and column != TOOL_POSE:
-            spare = ", ".join(
-                key for key in dataset.features if key not in needed and key.startswith("observation")
-            )
+        if feature is None and column != TOOL_POSE:  # That follows from the joints.
             fix = f"Give --rename ITS_KEY={column}" if source.is_real else "Collect it again with that"
-            yield f"it has no {column}{f', but has {spare}' if spare else ''}. {fix}, or change --observation."
+            yield f"it has no {column} (unused: {spare or 'nothing'}). {fix}, or change --observation."
         elif feature is not None and not _alike(column, feature, wanted):
             yield f"{source.own_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
         else:
             sound.add(column)
-    if source.action_space not in (None, control.space):
-        yield f"its actions are {source.action_space}, and the policy's are {control.space}. Give --action-space."
+    if source.action_space not in (None, space):
+        yield f"its actions are {source.action_space}, and the policy's are {space}. Use one --action-space."
         sound.discard(ACTION)
     action = source.feature(ACTION)
     if source.action_space is None and action is not None and action.names != env.actions.names:
-        yield f"it does not say what its actions are. If they are {control.space}, give --real-action-space {control.space}."
-    if dataset.about is None:
+        yield f"it does not say what its actions are. If they are {space}, give --real-action-space {space}."
+    if dataset.about is None and any(dataset.lengths):
         yield from _misfit_values(source, env, ours, sound)
 
 
@@ -101,7 +99,7 @@ def _misfit_values(
         STATE: (np.append(kinematics.low, CLOSURE[0]), np.append(kinematics.high, CLOSURE[1])),
         ACTION: (env.actions.low, env.actions.high),
     }
-    for column in (each for each in bounds if each in sound and sum(source.dataset.lengths)):
+    for column in (each for each in bounds if each in sound):
         key, names, (low, high) = source.own_key(column), ours[column].names or (), bounds[column]
         own_names = source.dataset.features[key].names or ()
         if own_names != names and sorted(own_names) == sorted(names):
@@ -111,8 +109,9 @@ def _misfit_values(
         if len(outside := np.flatnonzero(~((least >= low - slack) & (most <= high + slack)))):
             i = outside[0]
             yield (
-                f"in {key}, {names[i]} runs from {least[i]:.3g} to {most[i]:.3g}, and must stay within {low[i]:.3g} "
-                f"to {high[i]:.3g}. {len(outside)} of its values are out of range. Convert them to metres and radians."
+                f"in {key}, {names[i]} runs from {least[i]:.3g} to {most[i]:.3g}, and must stay within "
+                f"{low[i]:.3g} to {high[i]:.3g}. {len(outside)} of its values are out of range. "
+                "Convert them to the units in docs/simulation.md."
             )
         elif column == ACTION and least[-1] == 0 and most[-1] > 0:
-            yield f"in {key}, the gripper runs from 0 to {most[-1]:.3g}. Convert it to -1 for open and +1 for closed."
+            yield f"in {key}, the gripper runs from 0 to {most[-1]:.3g}. Make it -1 for open, +1 for closed."

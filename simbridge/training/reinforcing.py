@@ -1,4 +1,4 @@
-"""PPO and SAC, by Stable-Baselines3. The actor's layers are copied into our own network, which is what is stored."""
+"""PPO and SAC, by Stable-Baselines3. The actor's layers are copied into our own network to be stored."""
 
 from typing import Any
 

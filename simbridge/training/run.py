@@ -48,7 +48,7 @@ class Outcome:
 
 
 def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.device) -> Outcome:
-    """Train into `folder`, or go on from its checkpoint. `env` gives the task and the ranges, and is closed."""
+    """Train into `folder`, or go on from its checkpoint. `env` gives the task, and is closed."""
     began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1)
     with ExitStack() as stack:
         job = prepare(plan, stack.enter_context(closing(env)))

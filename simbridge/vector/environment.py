@@ -78,7 +78,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             or not actions.size
         ):
             raise InputError(
-                f"actions has shape {actions.shape}. Give ({count}, {size}) values, or ({count}, horizon, {size})."
+                f"actions has shape {actions.shape}. Give ({count}, {size}), or ({count}, horizon, {size})."
             )
         reports = self._obey([Reset() if over else row for row, over in zip(actions, ended, strict=True)])
         rewards = np.array([report.reward for report in reports])

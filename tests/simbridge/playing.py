@@ -11,7 +11,7 @@ def expert_episode(env, seed):
     env.reset(seed=seed)
     expert, steps = env.expert(), []
     while not steps or not any(steps[-1][2:4]):
-        steps.append(env.step(expert(env.observe(["gripper", "tool_pose", "state"]))))
+        steps.append(env.step(expert(env.observe(["joint_positions", "gripper", "tool_pose", "state"]))))
     return steps
 
 

@@ -3,20 +3,35 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from scipy.spatial.transform import Rotation
+from stable_baselines3.common.env_checker import check_env as check_baselines_env
 
 from simbridge import InputError
+from simbridge.tasks.catalog import TASKS
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
 
 EVERYTHING = ["state", "points", "rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist"]
 
 
 @pytest.mark.filterwarnings(
-    "ignore:.*not having a spec", "error::UserWarning:gymnasium.utils.passive_env_checker"
+    "ignore:.*(unconventional shape|observation .* is an image)",
+    "error::UserWarning:gymnasium.utils.passive_env_checker",
 )
-@pytest.mark.parametrize("task", ["reach", "push", "lift"])
-def test_gymnasiums_checker_passes(table_scene, open_env, task):
-    observations = EVERYTHING if task == "push" else []
-    check_env(open_env(table_scene, task, "box", observations=observations, render_mode="rgb_array"))
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_is_registered_and_passes_both_checkers(table_scene, task):
+    options = {"observations": EVERYTHING, "randomize": True, "image_size": 48} if task == "push" else {}
+    name = f"simbridge/{task.title().replace('_', '')}-v{TASKS[task].version}"
+    with gymnasium.make(name, scene=table_scene, target="box", render_mode="rgb_array", **options) as env:
+        check_env(env.unwrapped, skip_render_check=task != "reach", skip_close_check=True)
+        check_baselines_env(env.unwrapped)
+        assert env.unwrapped.task.name == task
+
+
+def test_the_registered_vector_environment_takes_chunks(bare_scene):
+    envs = gymnasium.make_vec("simbridge/Reach-v1", num_envs=2, scene=bare_scene, workers=0)
+    first = envs.reset(seed=0)[0]["tool_pose"]
+    last = envs.step(np.tile(STAY_OPEN + np.eye(7)[2], (2, 3, 1)))[0]["tool_pose"]
+    envs.close()
+    assert last[:, 2] - first[:, 2] == pytest.approx([0.09] * 2, abs=0.003)
 
 
 def test_an_observation_holds_the_robots_state_and_what_was_asked_for(table_scene, open_env):
@@ -105,7 +120,11 @@ def test_step_refuses_a_missing_reset_and_a_malformed_action(bare_scene, open_en
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": "stack"}, "Unknown task 'stack'.*reach, push, lift"),
+        ({"task": "pour"}, "Unknown task 'pour'.*reach, push, lift, pick_place, stack"),
+        ({"task": "reach", "action_space": "torque"}, "Unknown action space 'torque'.*joint_velocity"),
+        ({"task": "reach", "control_rate": 0}, "control rate is 0"),
+        ({"task": "reach", "image_size": 2.5}, "image_size is 2.5"),
+        ({"task": "lift", "destination": "cup"}, "takes no destination"),
         ({"task": "lift", "target": "mug"}, "Unknown object 'mug'.*box, can, cup, slab"),
         ({"task": "reach", "observations": ["rgb"]}, "Unknown observation 'rgb'.*rgb_fixed"),
         ({"task": "reach", "render_mode": "human"}, "Unknown render mode 'human'.*rgb_array"),

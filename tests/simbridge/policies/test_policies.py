@@ -126,7 +126,8 @@ def test_an_undeclared_observation_is_withheld_and_the_refusal_says_how_to_decla
     ("attribute", "value", "message"),
     [
         ("observations", ["rgb_top"], "Unknown observation 'rgb_top'"),
-        ("action_space", "joint_velocity", "Unknown action space.*tool_delta"),
+        ("action_space", "torque", "Unknown action space.*tool_delta"),
+        ("control_rate", "fast", "control rate is 'fast'"),
         ("reset", lambda: None, r"\(seed, instruction\)"),
     ],
 )
