@@ -62,7 +62,9 @@ def _vector(spec: Spec, seen: Arrays, tool: np.ndarray, axes: np.ndarray) -> np.
         doubled = 2 * np.arctan2(turn[:, 1, :1], turn[:, 0, :1])
         others = state[:, TARGET_XYZW.stop :].reshape(len(state), -1, POSE_SIZE)[..., :3]
         parts += [ways / NEAR, np.tanh(ways / VERY_NEAR), turn[..., :2], np.sin(doubled), np.cos(doubled)]
-        parts += [axes[:, :2, 0], others / (3 * NEAR)]
+        others = (others - position[:, None]) @ axes / NEAR
+        parts += [axes[:, :2, 0], others * np.exp(-np.linalg.norm(others, axis=2, keepdims=True))]
+        parts.append(2 * (axes.swapaxes(1, 2) @ tool))
     return np.concatenate([part.reshape(len(position), -1) for part in parts], axis=1).astype(np.float32)
 
 

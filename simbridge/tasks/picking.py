@@ -69,7 +69,7 @@ class Picking(ObjectTask):
     def nearness(self, start: Start) -> float:
         """From 0 where the tool began, to 1 at the grasp."""
         on_object = self.target.pose() @ invert(start.scene_from_target) @ start.scene_from_approach
-        at_first = np.linalg.norm(self.first_tool(start) - start.scene_from_approach[:3, 3])
+        at_first = np.linalg.norm((self.first_tool(start) - start.scene_from_approach)[:3, 3])
         return float(1 - np.linalg.norm((self.world.arm.scene_from_tool() - on_object)[:3, 3]) / at_first)
 
     def _holds(self, grasp: Grasp) -> bool:

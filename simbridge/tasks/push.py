@@ -11,7 +11,7 @@ from reconstruct.transforms import about_z, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
 from simbridge.physics.world import World
-from simbridge.poses import heading, pointing_down, raised
+from simbridge.poses import difference, heading, pointing_down, raised
 from simbridge.robots.model import Gripper
 from simbridge.sensors.markers import Spot
 from simbridge.tasks.expert import Expert, Move, Situation
@@ -22,7 +22,8 @@ TOLERANCE = 0.025
 DISTANCES = (0.10, 0.15)
 MAX_TILT = np.radians(20)
 MAX_RISE = 0.01
-CLOSE_BEHIND = 0.06
+CLOSE_BEHIND, ASKEW = 0.06, 0.8
+HALF_TURN = rigid(about_z(np.pi))
 NEARLY_THERE = 0.3  # A share of the way.
 
 # In multiples of the robot's payload. Sliding takes about half the force of carrying.
@@ -104,10 +105,10 @@ class Push(ObjectTask):
         return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
 
     def progress(self, start: Start) -> float:
-        """A third for getting low behind the object, and the rest for its way, if it still stands."""
+        """A third for getting into position behind the object, and the rest for its way, if it still stands."""
         pose, first = self.target.pose(), start.scene_from_target
         left = (self._distance(pose, start) - TOLERANCE) / (self._distance(first, start) - TOLERANCE)
-        off = self._off_stance(self.world.arm.scene_from_tool()[:3, 3], pose, start)
+        off = self._off_stance(self.world.arm.scene_from_tool(), pose, start)
         off /= self._off_stance(self.first_tool(start), first, start)
         if not _upright(pose, start):
             return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
@@ -118,13 +119,14 @@ class Push(ObjectTask):
         return PushExpert(self.world, self.target, start)
 
     def _off_stance(self, tool: np.ndarray, scene_from_object: np.ndarray, start: Start) -> float:
-        """The tool's distance from the object's back, on a scale on which the last bit counts most."""
-        center = self.target.center_at(scene_from_object)
-        way = (start.goal - center) * (1, 1, 0)
-        way /= np.linalg.norm(way) + 1e-9
-        back = ((center - transform_points(scene_from_object, self.target.corners)) @ way).max()
-        stance = np.array([*(center - back * way)[:2], start.scene_from_approach[2, 3]])
-        return float(np.log1p(np.linalg.norm(tool - stance) / CLOSE_BEHIND))
+        """How far the tool is from where it would push, on a scale on which the last bit counts most."""
+        way = (start.goal - self.target.center_at(scene_from_object)) * (1, 1, 0) + (1e-9, 0, 0)
+        way /= np.linalg.norm(way)
+        stance = Stance(self.world.arm, self.target, start.goal[2]).behind(scene_from_object, way, run_up=0.0)
+        # It pushes as well with the fingers exchanged.
+        angle = min(np.linalg.norm(difference(tool, stance @ twin)[3:]) for twin in (np.eye(4), HALF_TURN))
+        askew = ASKEW * max(0.0, float(angle) - self.world.arm.kinematics.slack)
+        return float(np.log1p(np.linalg.norm((stance - tool)[:3, 3]) / CLOSE_BEHIND) + askew)
 
     def _distance(self, scene_from_object: np.ndarray, start: Start) -> float:
         return float(np.linalg.norm((self.target.center_at(scene_from_object) - start.goal)[:2]))
@@ -144,11 +146,13 @@ class Stance:
         self._lean = LEAN if tall and self._gripper.joint and not arm.kinematics.slack else 0.0
         self.opening = min(self._gripper.max_opening, 0.45 * min(target.entry.size[:2]))
 
-    def behind(self, scene_from_object: np.ndarray, direction: np.ndarray) -> np.ndarray:
+    def behind(
+        self, scene_from_object: np.ndarray, direction: np.ndarray, run_up: float = RUN_UP
+    ) -> np.ndarray:
         """The tool's pose a short run-up behind the object, for a push along the level unit `direction`."""
         gripper, center = self._gripper, self._target.center_at(scene_from_object)
         back = ((center - transform_points(scene_from_object, self._target.corners)) @ direction).max()
-        position = center - direction * (back + gripper.finger_width / 2 + RUN_UP)
+        position = center - direction * (back + gripper.finger_width / 2 + run_up)
         position[2] = self._ground + GROUND_CLEARANCE + gripper.tip + np.sin(self._lean) * gripper.tip
         backwards = direction @ (position - self._base) < 0
         upright = pointing_down(position, heading(direction) + np.pi * backwards)

@@ -28,7 +28,7 @@ class Reach(Task):
     name = "reach"
     version = 1
     seconds = 4
-    grasps = False
+    grasps = turns = False
     needs_target = False
     room_needed = "a goal that the arm gets to without a collision"
 
@@ -79,7 +79,7 @@ class Reach(Task):
         return float(np.linalg.norm(self.world.arm.scene_from_tool()[:3, 3] - start.goal))
 
     def _first_distance(self, start: Start) -> float:
-        return float(np.linalg.norm(self.first_tool(start) - start.goal))
+        return float(np.linalg.norm(self.first_tool(start)[:3, 3] - start.goal))
 
 
 class ReachExpert(Expert):

@@ -48,7 +48,8 @@ class Task(ABC):
     seconds: ClassVar[float]  # The horizon.
     needs_target: ClassVar[bool] = True
     takes_destination: ClassVar[bool] = False
-    grasps: ClassVar[bool] = True  # If not, it can be done without turning the tool or moving the fingers.
+    grasps: ClassVar[bool] = True  # If not, it can be done with the fingers at the start's opening.
+    turns: ClassVar[bool] = True  # If not, it can be done without turning the tool.
     room_needed: ClassVar[str]  # Completes "no start was found with ...".
 
     def __init__(self, world: World, target: Target | None, destination: str | None = None) -> None:
@@ -120,9 +121,9 @@ class Task(ABC):
         return rigid(translation=start.goal) if self.target is None else self.target.pose()
 
     def first_tool(self, start: Start) -> np.ndarray:
-        """Where the tool was at the start, in the scene frame."""
+        """The tool's pose at the start, in the scene frame."""
         arm = self.world.arm
-        return (arm.scene_from_base @ arm.kinematics.forward(start.joints)[0])[:3, 3]
+        return arm.scene_from_base @ arm.kinematics.forward(start.joints)[0]
 
     def lost(self, start: Start) -> bool:
         """Whether the target has fallen off its support, which ends the episode."""

@@ -124,8 +124,10 @@ def _reinforcing(
     scale, mean = env.actions.high.copy(), np.zeros(len(env.actions.high))
     if not sources:
         scale[:-1] *= EXPLORING_PACE
-        if not env.task.grasps:  # It moves the open hand about, and turns it only where it moves joints.
-            scale[3 if spec.action_space == "tool_delta" else -1 :], mean[-1] = 0, -1
+        if not env.task.grasps:
+            scale[-1], mean[-1] = 0, 2 * env.world.arm.model.gripper.closure(env.start.opening) - 1
+        if not env.task.turns and spec.action_space == "tool_delta":
+            scale[3:6] = 0
     network.vector_mean.copy_(torch.from_numpy(prepared(spec, first)[VECTOR][0]))
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))

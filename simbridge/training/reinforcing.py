@@ -16,6 +16,7 @@ from simbridge.training.plan import Plan
 ENVIRONMENTS = {"ppo": 8, "sac": 4}
 LOOKAHEAD = 0.5  # The discount's horizon, as a share of the task's.
 RETURN_STEPS = 3
+UPDATES_A_STEP = 2  # A step of physics in contact costs several updates.
 BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 BUFFER_SIZE = 300_000
 
@@ -56,7 +57,7 @@ class Reinforcing:
                 BUFFER_SIZE,
                 learning_starts=0 if guided else 500,
                 tau=0.02,
-                gradient_steps=-1,
+                gradient_steps=UPDATES_A_STEP * env.num_envs,
                 n_steps=RETURN_STEPS,
                 ent_coef="auto_0.01" if guided else "auto_0.1",
                 policy_kwargs=layout,
