@@ -105,7 +105,7 @@ class Push(ObjectTask):
         return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
 
     def progress(self, start: Start) -> float:
-        """A third for getting into position behind the object, and the rest for its way, if it still stands."""
+        """A third for getting into place behind the object, and the rest for its way, if it stands."""
         pose, first = self.target.pose(), start.scene_from_target
         left = (self._distance(pose, start) - TOLERANCE) / (self._distance(first, start) - TOLERANCE)
         off = self._off_stance(self.world.arm.scene_from_tool(), pose, start)

@@ -8,7 +8,7 @@ from reconstruct.errors import InputError, unknown_name
 from simbridge.arguments import whole_number
 
 # Of gradient steps for those that clone, and of environment steps for the others.
-USUAL_STEPS = {"bc": 6000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
+USUAL_STEPS = {"bc": 4000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
 METHODS = tuple(USUAL_STEPS)
 REINFORCING = ("ppo", "sac")
 USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
