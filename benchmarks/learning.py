@@ -24,7 +24,7 @@ BOX = ("--task", "lift", "--target", "object_3")  # In the first scene.
 COLOUR = ("--observation", "rgb_fixed", "--observation", "rgb_wrist")
 DEPTH = ("--observation", "depth_fixed", "--observation", "depth_wrist")
 POINTS = ("--observation", "points")
-REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 40_000}
+REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 30_000}
 
 CUBE_M = 0.025
 SO101 = """urdf = {urdf}

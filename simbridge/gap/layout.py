@@ -62,7 +62,7 @@ def _slide(world: World, entry: SceneObject, body: int, move: np.ndarray) -> Non
     def depths() -> np.ndarray:
         """How far it is inside the gap around each other body."""
         contacts = (client.getClosestPoints(body, other, GAP) for other in others)
-        above = ([GAP - c[8] for c in each if c[5][2] > origin[2] + RESTING] for each in contacts)
+        above = ([GAP - c[8] for c in each if max(c[5][2] - origin[2], -c[8]) > RESTING] for each in contacts)
         return np.array([max(each, default=0.0) for each in above])
 
     before = depths()

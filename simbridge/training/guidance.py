@@ -20,6 +20,7 @@ from simbridge.training.reinforcing import RETURN_STEPS, Reinforcing
 
 BATCH = 256
 CLONING_STEPS, CLONING_RATE = 3000, 3e-3
+REFINING_RATE = 1e-4  # At the critics' rate, the actor would shake off what it has cloned.
 CRITICS_ALONE = 0.15  # A share of the steps.
 FIRST_HOLD, LAST_HOLD = 30.0, 3.0  # The weight of the cloning loss.
 SHARE_OF_BATCH = 0.25
@@ -45,6 +46,7 @@ def guide(
         optimizer.step()
 
     def hold(*_: Any) -> None:
+        learner.optimizer.param_groups[0]["lr"] = REFINING_RATE
         share = model.num_timesteps / max(steps, 1)
         for parameter in actor if share < CRITICS_ALONE else []:
             parameter.grad = None

@@ -16,6 +16,9 @@ from simbridge.training.plan import Plan
 ENVIRONMENTS = {"ppo": 8, "sac": 4}
 LOOKAHEAD = 0.5  # The discount's horizon, as a share of the task's.
 RETURN_STEPS = 3
+# SAC from scratch follows the shaped reward, a step at a time. With the values above it had pushed 5% of
+# objects home after 8,000 steps, and with these 50% after 5,000.
+SHORT_LOOKAHEAD = 0.1
 UPDATES_A_STEP = 2  # A step of physics in contact costs several updates.
 BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 BUFFER_SIZE = 300_000
@@ -29,8 +32,9 @@ class Reinforcing:
     ) -> None:
         self._network, self.env, self._seed, self.step = network, env, plan.seed, 0
         guided = bool(plan.data or plan.episodes)
+        lookahead = LOOKAHEAD if guided or plan.method == "ppo" else SHORT_LOOKAHEAD
         shared: dict[str, Any] = {
-            "gamma": 1 - 1 / max(LOOKAHEAD * horizon, 5),
+            "gamma": 1 - 1 / max(lookahead * horizon, 5),
             "seed": plan.seed,
             "device": device,
         }
@@ -39,9 +43,8 @@ class Reinforcing:
         self.model: Any
         if plan.method == "ppo":
             layout["log_std_init"] = -2.0 if guided else -0.7
-            rate = 1e-4 if guided else 6e-4
             self.model = PPO(
-                "MlpPolicy", env, rate, n_steps=64, batch_size=128, policy_kwargs=layout, **shared
+                "MlpPolicy", env, 6e-4, n_steps=64, batch_size=128, policy_kwargs=layout, **shared
             )
             policy = self.model.policy
             self.trunk, self.head, self.optimizer = (
@@ -58,7 +61,7 @@ class Reinforcing:
                 learning_starts=0 if guided else 500,
                 tau=0.02,
                 gradient_steps=UPDATES_A_STEP * env.num_envs,
-                n_steps=RETURN_STEPS,
+                n_steps=RETURN_STEPS if guided else 1,
                 ent_coef="auto_0.01" if guided else "auto_0.1",
                 policy_kwargs=layout,
                 **shared,

@@ -10,7 +10,7 @@ import pytest
 from simbridge import evaluate
 from simbridge.cli.main import main
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.evaluation.videos import CLOSING_FRAMES, PANEL_SIZE
+from simbridge.evaluation.videos import CLOSING_SECONDS, PANEL_SIZE
 
 POLICIES = """
 def still(observation):
@@ -87,7 +87,7 @@ def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
     ((path, episode),) = write_outputs(results, tmp_path).items()
     assert path == tmp_path / "videos/my_expert-000-success.webm"
     frames = frames_of(path)
-    assert len(frames) == len(episode.actions) + CLOSING_FRAMES
+    assert len(frames) == len(episode.actions) + episode.control.steps(CLOSING_SECONDS)
 
     def middle_of(channel, frame):
         fixed = frame[:PANEL_SIZE, :PANEL_SIZE]

@@ -1,3 +1,5 @@
+"""Steps are small, since at its torque limit the arm overshoots a large one."""
+
 import numpy as np
 import pytest
 
@@ -38,20 +40,21 @@ def test_jitter_varies_the_delay_with_the_seed(response):
 
 
 def test_lag_smooths_and_slows_a_move_that_still_arrives(response):
-    slow = response([0.02] * 90, lag_s=0.03)[0]
-    assert response([0.02])[0][0] > 0.018 and 0.002 < slow[0] < 0.008
-    assert slow[-1] == pytest.approx(0.02, abs=5e-4)
+    slow = response([0.004] * 90, lag_s=0.03)[0]
+    assert response([0.004])[0][0] > 0.0036 and 0.0004 < slow[0] < 0.0016
+    assert slow[-1] == pytest.approx(0.004, abs=1e-4)
 
 
 def test_backlash_loses_its_width_on_each_reversal_and_the_encoder_cannot_tell(response):
-    true, sensed = response([0.05] * 20 + [-0.05] * 20, backlash_rad=0.02)
-    assert true[[19, 39]] == pytest.approx([0.04, -0.04], abs=5e-4)
-    assert sensed[[19, 39]] == pytest.approx([0.05, -0.05], abs=5e-4)
+    sweep = np.interp(range(70), (0, 15, 20, 60), (0, 0.05, 0.05, -0.05))
+    true, sensed = response(sweep, backlash_rad=0.02)
+    assert true[[19, 69]] == pytest.approx([0.04, -0.04], abs=5e-4)
+    assert sensed[[19, 69]] == pytest.approx([0.05, -0.05], abs=5e-4)
 
 
 def test_a_command_inside_the_dead_band_is_ignored(response):
-    true = response([0.009] * 10 + [0.02] * 10, dead_band_rad=0.01)[0]
-    assert true[[9, 19]] == pytest.approx([0, 0.02], abs=1e-3)
+    true = response([0.0018] * 10 + [0.004] * 10, dead_band_rad=0.002)[0]
+    assert true[[9, 19]] == pytest.approx([0, 0.004], abs=2e-4)
 
 
 def test_the_speed_limit_is_a_share_of_the_rated_one(response):

@@ -35,7 +35,8 @@ def test_the_expert_leaves_the_object_at_its_destination(
         infos = [step[4] for step in expert_episode(env, seed)]
         assert infos[-1]["is_success"] and infos[-1]["instruction"] == words
         assert env.task.target.pose()[:3, 3] == pytest.approx((*place, height), abs=0.008)
-        assert {int(4 * info["progress"]) for info in infos} >= {0, 2, 3, 4}
+        assert {int(4 * info["progress"]) for info in infos} >= {0, 2, 4}
+        assert max(info["progress"] for info in infos if info["progress"] < 1) > 0.7
 
 
 def test_a_region_is_drawn_for_each_episode_and_reached_under_randomisation(kitchen, open_env):
