@@ -21,6 +21,7 @@ GROUPS = {
         "cameras": "calibration",
     },
     "learning": dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
+    "ranking": dict.fromkeys(["coverage", "rate_coverage"], "studies"),
     "cpu": {
         "view": "simulator",
         "step": "simulator",

@@ -16,14 +16,14 @@ Paths = list[Path] | None
 
 def correlate(
     tables: Annotated[
-        Paths, typer.Argument(metavar="[TABLE]...", help="CSV files whose domain column says sim or real.")
+        Paths, typer.Argument(metavar="[TABLE]...", help="CSV, XLSX or JSON, with a domain column.")
     ] = None,
     sim: Annotated[Paths, typer.Option(metavar="TABLE", help="Simulated results. May be repeated.")] = None,
     real: Annotated[Paths, typer.Option(metavar="TABLE", help="Real results. May be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
     out: Annotated[
         Path | None,
-        typer.Option("-o", "--out", metavar="DIR", help="A folder for the JSON and a scatter plot."),
+        typer.Option("-o", "--out", metavar="DIR", help="A folder for the report: HTML, Markdown and JSON."),
     ] = None,
 ) -> None:
     """Say how well success in simulation predicts success on the real robot."""
@@ -33,10 +33,10 @@ def correlate(
     correlation = correlate_sides([(path, side) for paths, side in sides for path in paths or []])
     report = json.dumps(correlation.to_dict(), indent=2)
     if out is not None:
-        from simbridge.reports.scatter import write_scatter
+        from simbridge.reports.correlation_report import write_report
 
         with staged_folder(out, "correlation") as folder:
             (folder / "correlation.json").write_text(report + "\n")
-            write_scatter(correlation, folder / "scatter.png")
-        logger.info("Wrote correlation.json and scatter.png to %s", out)
+            write_report(correlation, folder)
+        logger.info("Wrote report.html, report.md and correlation.json to %s", out)
     print(report if as_json else correlation)

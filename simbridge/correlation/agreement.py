@@ -1,71 +1,124 @@
-"""Figures for how well simulated success rates agree with real ones."""
+"""The figures for each task, their means and the pooled ones, with intervals and the noise ceiling."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import rankdata
+
+from simbridge.correlation.figures import FIGURES
+from simbridge.correlation.model import Evidence, Population, fit, rate_of
+from simbridge.correlation.rates import Rate
+from simbridge.proportions import TAIL, Interval
 
 FEWEST_POLICIES = 3  # Two points always lie on a line.
-# Rates are compared at this many decimals, so that 0.1 + 0.2 ties with 0.3.
-DECIMALS = 9
+TOO_FEW = "fewer than three policies"
+NO_COUNTS = "a rate has no trial count"
+
+# A draw's figure is taken over this many sets of policies, or fewer where that would be more policies.
+SETS, MOST_POLICIES = 20, 600
+
+Pairs = Mapping[str, tuple[Rate, Rate]]  # The simulated and the real rate, by policy.
+Draws = dict[str, np.ndarray]  # By figure.
 
 
-class UndefinedError(ArithmeticError):
-    """A figure has no value for these rates. The message is the reason."""
+class Ceiling(NamedTuple):
+    """What a perfect simulator would score: the median, and the range of 95% of such studies."""
 
-
-def pearson(sim: np.ndarray, real: np.ndarray) -> float:
-    for side, rates in (("simulated", sim), ("real", real)):
-        if np.ptp(rates) == 0:
-            raise UndefinedError(f"the {side} rates are constant")
-    return float(np.corrcoef(sim, real)[0, 1])
-
-
-def spearman(sim: np.ndarray, real: np.ndarray) -> float:
-    """Pearson's r between the ranks. Tied rates share the mean of their ranks."""
-    return pearson(rankdata(sim), rankdata(real))
-
-
-def mmrv(sim: np.ndarray, real: np.ndarray) -> float:
-    """Mean maximum rank violation: mean_i max_j |R_i - R_j| * [(S_i > S_j) != (R_i > R_j)]."""
-    worst = [(np.abs(r - real) * ((s > sim) != (r > real))).max() for s, r in zip(sim, real, strict=True)]
-    return float(np.mean(worst))
-
-
-FIGURES: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
-    "pearson": pearson,
-    "spearman": spearman,
-    "mmrv": mmrv,
-}
+    median: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
 class Agreement:
     count: int  # Of the pairs of rates; for a mean, of the tasks.
     figures: dict[str, float | None]
-    reasons: dict[str, str]  # Why a figure is None, or what a mean leaves out.
+    reasons: dict[str, str]  # Why a figure or the ceiling is None, or what a mean leaves out.
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    ceiling: dict[str, Ceiling] = field(default_factory=dict)
+
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(why for name, why in self.reasons.items() if name in FIGURES))
 
     def to_dict(self) -> dict[str, object]:
-        return {**self.figures, "n": self.count, "reasons": dict(self.reasons)}
+        ceiling = {
+            name: {"median": c.median, "interval": [c.low, c.high]} if (c := self.ceiling.get(name)) else None
+            for name in FIGURES
+        }
+        return {
+            **self.figures,
+            "n": self.count,
+            "intervals": {name: list(self.intervals.get(name, ())) or None for name in FIGURES},
+            "noise_ceiling": ceiling if self.ceiling else None,
+            "reasons": dict(self.reasons),
+        }
 
 
-def measure(sim: np.ndarray, real: np.ndarray) -> Agreement:
+def of_task(pairs: Pairs, population: Population, rng: np.random.Generator) -> Agreement:
+    return _of_set([list(pairs.values())], [population], 0.0, rng)
+
+
+def over_tasks(
+    tasks: Mapping[str, Pairs], each: Mapping[str, Agreement], rng: np.random.Generator
+) -> tuple[Agreement, Agreement]:
+    """The mean over tasks and the pooled figures."""
+    figures, reasons = _means(each)
+    if len(tasks) == 1:
+        (only,) = each.values()
+        reasons |= {name: why for name, why in only.reasons.items() if name not in FIGURES}
+        return Agreement(1, figures, reasons, only.intervals, only.ceiling), only
+    full = {name: list(pairs.values()) for name, pairs in tasks.items() if len(pairs) >= FEWEST_POLICIES}
+    groups = list(full.values())
+    # Tasks with too few policies for a distribution of their own share one.
+    if rest := [pair for name, pairs in tasks.items() if name not in full for pair in pairs.values()]:
+        groups.append(rest)
+    populations = fit([Evidence.of(group) for group in groups], rng)
+    echo = _echo(list(tasks.values()))
+    pooled = _of_set(groups, populations, echo, rng)
+    truths, perfect = {}, {}
+    for (name, pairs), population in zip(full.items(), populations, strict=False):
+        truths[name] = _truths([pairs], [population], rng)
+        perfect[name] = _perfect([pairs], [population], rng)
+    intervals, ceiling = {}, {}
+    for figure, value in figures.items():
+        if value is not None:
+            counted = [name for name in full if each[name].figures[figure] is not None]
+            draws = _mean([truths[name][figure] for name in counted])
+            intervals[figure] = _interval(draws, value, figure, echo)
+            if all(perfect[name] for name in counted):
+                ceiling[figure] = _ceiling(_mean([perfect[name][figure] for name in counted]))
+    if intervals and not ceiling:
+        reasons["noise_ceiling"] = NO_COUNTS
+    return Agreement(len(tasks), figures, reasons, intervals, ceiling), pooled
+
+
+def _of_set(
+    groups: Sequence[Sequence[tuple[Rate, Rate]]],
+    populations: Sequence[Population],
+    echo: float,
+    rng: np.random.Generator,
+) -> Agreement:
+    sim, real = np.array([[rate.value for rate in pair] for group in groups for pair in group]).T
     if len(sim) < FEWEST_POLICIES:
-        return Agreement(
-            len(sim), dict.fromkeys(FIGURES), dict.fromkeys(FIGURES, "fewer than three policies")
-        )
-    figures: dict[str, float | None] = dict.fromkeys(FIGURES)
-    reasons = {}
-    for name, figure in FIGURES.items():
-        try:
-            figures[name] = figure(sim.round(DECIMALS), real.round(DECIMALS))
-        except UndefinedError as reason:
-            reasons[name] = str(reason)
-    return Agreement(len(sim), figures, reasons)
+        return Agreement(len(sim), dict.fromkeys(FIGURES), dict.fromkeys(FIGURES, TOO_FEW))
+    values = {name: float(figure(sim, real)) for name, figure in FIGURES.items()}
+    defined = {name: value for name, value in values.items() if not np.isnan(value)}
+    constant = "real" if np.isnan(values["pairwise_agreement"]) else "simulated"
+    reasons = {name: f"the {constant} rates are constant" for name in FIGURES if name not in defined}
+    truths, perfect = _truths(groups, populations, rng), _perfect(groups, populations, rng)
+    return Agreement(
+        len(sim),
+        {name: defined.get(name) for name in FIGURES},
+        reasons | ({} if perfect else {"noise_ceiling": NO_COUNTS}),
+        {name: _interval(truths[name], value, name, echo) for name, value in defined.items()},
+        {name: _ceiling(perfect[name]) for name in defined if perfect},
+    )
 
 
-def mean_over(tasks: Mapping[str, Agreement]) -> Agreement:
+def _means(tasks: Mapping[str, Agreement]) -> tuple[dict[str, float | None], dict[str, str]]:
     """Each figure's plain mean over the tasks that define it."""
     figures: dict[str, float | None] = {}
     reasons = {}
@@ -74,4 +127,70 @@ def mean_over(tasks: Mapping[str, Agreement]) -> Agreement:
         figures[name] = float(np.mean(values)) if values else None
         if lacking := [task for task in tasks if tasks[task].figures[name] is None]:
             reasons[name] = f"leaves out {', '.join(lacking)}" if values else "undefined for every task"
-    return Agreement(len(tasks), figures, reasons)
+    return figures, reasons
+
+
+def _truths(
+    groups: Sequence[Sequence[object]], populations: Sequence[Population], rng: np.random.Generator
+) -> Draws:
+    """The figures for many policies like these, each tried without end."""
+    count = sum(map(len, groups))
+    sets = int(np.clip(MOST_POLICIES // count, 4, SETS))
+    parts = [
+        population.others(sets * len(group), rng).reshape(-1, sets, len(group), 2)
+        for group, population in zip(groups, populations, strict=True)
+    ]
+    in_sets = np.moveaxis(rate_of(np.concatenate(parts, axis=2)), -1, 0)
+    as_one = in_sets.reshape(2, -1, sets * count)[..., rng.permutation(sets * count)]
+    return {
+        name: figure(*in_sets).mean(-1) if figure.grows_with_policies else figure(*as_one)
+        for name, figure in FIGURES.items()
+    }
+
+
+def _perfect(
+    groups: Sequence[Sequence[tuple[Rate, Rate]]], populations: Sequence[Population], rng: np.random.Generator
+) -> Draws:
+    """The figures of this study, run again with a simulator whose true rates are the real ones."""
+    trials = np.array([[rate.trials or 0 for rate in pair] for group in groups for pair in group])
+    if not trials.all():
+        return {}
+    angles = [p.given(Evidence.of(group), rng) for group, p in zip(groups, populations, strict=True)]
+    rates = rng.binomial(trials, rate_of(np.concatenate(angles, axis=1)[..., 1:])) / trials
+    sim, real = np.moveaxis(rates[:, rng.permutation(len(trials))], -1, 0)
+    return {name: figure(sim, real) for name, figure in FIGURES.items()}
+
+
+def _echo(tasks: Sequence[Pairs]) -> float:
+    """How far a policy's error on one task repeats on the others, summed over those others.
+
+    A policy that the simulator flatters everywhere is one piece of evidence, not one for each task.
+    """
+    errors = [{name: sim.value - real.value for name, (sim, real) in pairs.items()} for pairs in tasks]
+    products = scale = shared = 0.0
+    for one, other in combinations(errors, 2):
+        if len(names := [name for name in one if name in other]) > 1:
+            x, y = (np.array([side[name] for name in names]) for side in (one, other))
+            products += float((x - x.mean()) @ (y - y.mean()))
+            scale += len(names) * float(x.var() + y.var()) / 2
+            shared += len(names)
+    return max(0.0, products / scale) * 2 * shared / sum(map(len, tasks)) if scale else 0.0
+
+
+def _mean(draws: Sequence[np.ndarray]) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A draw may define none.
+        return np.asarray(np.nanmean(draws, axis=0))
+
+
+def _interval(draws: np.ndarray, measured: float, figure: str, echo: float) -> Interval:
+    """It is widened for the `echo`, and to hold what was measured."""
+    least, most = FIGURES[figure].bounds
+    if np.isnan(draws).all():
+        return least, most
+    low, middle, high = np.nanquantile(draws, (TAIL, 0.5, 1 - TAIL))
+    low, high = np.clip(middle + np.sqrt(1 + echo) * (np.array([low, high]) - middle), least, most)
+    return min(float(low), measured), max(float(high), measured)
+
+
+def _ceiling(draws: np.ndarray) -> Ceiling:
+    return Ceiling(*np.nanquantile(draws, (0.5, TAIL, 1 - TAIL)).tolist())

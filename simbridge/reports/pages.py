@@ -1,5 +1,6 @@
-"""Fill an HTML template. A page holds its own styles and pictures, so it needs no network."""
+"""Fill a template. A page holds its own styles and pictures, so it needs no network."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,10 +21,18 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _as_markdown(value: object) -> str:
+    """Text that no Markdown reader takes for markup."""
+    return re.sub(r"([\\`*_\[\]<>|&#~$!])", r"\\\1", str(value))
+
+
 def write_page(path: Path, template: str, **values: object) -> None:
+    """Every value is escaped, for HTML or for Markdown as the template's name says."""
+    is_markdown = template.endswith(".md")
     environment = Environment(
         loader=PackageLoader("simbridge.reports"),
-        autoescape=True,
+        autoescape=not is_markdown,
+        finalize=_as_markdown if is_markdown else None,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

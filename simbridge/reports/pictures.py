@@ -1,13 +1,16 @@
 """Images in the form that a page embeds."""
 
+import warnings
 from base64 import b64encode
 from dataclasses import dataclass
 from io import BytesIO
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
 from PIL import Image
 
 JPEG_QUALITY = 88
@@ -28,6 +31,17 @@ class Picture:
         file = BytesIO()
         Image.fromarray(rgb).save(file, "JPEG", quality=JPEG_QUALITY)
         return cls(f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}", *rgb.shape[1::-1])
+
+    @classmethod
+    def of_plot(cls, figure: Figure, copy: Path | None = None) -> Self:
+        """A bare `Figure` draws through Agg, and needs no display. The `copy` is a PNG file."""
+        file = BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's tables have the name in full.
+            figure.savefig(file, format="png", bbox_inches="tight")
+        if copy is not None:
+            copy.write_bytes(file.getvalue())
+        return cls(f"data:image/png;base64,{b64encode(file.getvalue()).decode()}", *Image.open(file).size)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from reconstruct.staging import replace_file
 from simbridge.gap.widening import SIDES, Widening
+from simbridge.reports.plots import tidy
 
 Row = dict[str, float]
 
@@ -53,8 +54,7 @@ def _learning(rows: Sequence[Row]) -> Figure:
         panels[1].set(ylabel="Cloning loss", ylim=(0, None))
     for axes in panels:
         axes.set_xlabel("Step")
-        axes.grid(color="0.92")
-        axes.spines[["top", "right"]].set_visible(False)
+        tidy(axes)
     return figure
 
 

@@ -1,14 +1,18 @@
 import json
 import subprocess
 import sys
+from datetime import date
 from types import SimpleNamespace
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 from scipy import stats
 
 from simbridge import InputError, correlate
+from simbridge.correlation.figures import FIGURES
+from tests.simbridge.reports.pages import read_page
 
 SIM = {"007": 0.9, "act": 0.5, "dp": 0.6, "π0": 0.1}
 REAL = {"007": 0.8, "act": 0.7, "dp": 0.4, "π0": 0.0}
@@ -21,7 +25,7 @@ def rows(rates, task="lift", **columns):
 
 
 def saved(tmp_path, text, name="real.csv"):
-    (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return tmp_path / name
 
 
@@ -36,6 +40,17 @@ def test_figures_match_scipy_and_a_worked_mmrv():
     assert lift["pearson"] == pytest.approx(stats.pearsonr(sim, real).statistic)
     assert lift["spearman"] == pytest.approx(stats.spearmanr(sim, real).statistic)
     assert lift["mmrv"] == pytest.approx(2 * 0.3 / 4)  # Only act and dp are swapped, and are 0.3 apart.
+    assert (lift["pairwise_agreement"], lift["bias"], lift["regret"]) == pytest.approx((5 / 6, 0.05, 0))
+
+
+def test_figures_match_their_definitions_whatever_the_ties():
+    sims, reals = np.random.default_rng(0).integers(0, 5, (2, 100, 9)) / 4
+    found = {name: figure(sims, reals) for name, figure in FIGURES.items()}
+    for index, (sim, real) in enumerate(zip(sims, reals, strict=True)):
+        swapped = (sim[:, None] > sim) != (real[:, None] > real)
+        assert found["mmrv"][index] == pytest.approx((np.abs(real[:, None] - real) * swapped).max(1).mean())
+        assert found["kendall"][index] == pytest.approx(stats.kendalltau(sim, real).statistic)
+        assert found["regret"][index] == pytest.approx(real.max() - real[sim == sim.max()].mean())
 
 
 def test_a_tie_in_simulation_counts_against_the_better_real_policy_alone():
@@ -84,6 +99,14 @@ def test_undefined_figures_are_null_with_the_reason_and_stay_out_of_the_mean():
         "Real trials, March\n\n" + COUNTS.replace(",", "\t") + "\t\t\t\n",
         COUNTS.replace(",", " , ").replace("policy", " Policy").replace("trials", "TRIALS"),
         "Task;Policy;Success Rate;Note\nlift;007;0,8;a,b\nlift;act;70 %\nlift;dp;.4\nlift;π0;0\n",
+        COUNTS.encode("utf-16"),
+        COUNTS.replace("\n", "\r").encode("utf-16-le"),
+        "policy,task,success\n007,lift,8/10\nact,lift,7 of 10\ndp,lift,40%\nπ0,lift,0 / 10\n",
+        "sep=;\nPolicy;Task;Success rate (%)\n007;lift;80\nact;lift;70,0\ndp;lift;40 %\nπ0;lift;0\n",
+        json.dumps(rows(REAL)),
+        json.dumps({"lab": "B", "real": rows(REAL)}),
+        "\n".join(map(json.dumps, rows(REAL))),
+        json.dumps({"policy": [*REAL], "task": ["lift"] * 4, "successRate": [*REAL.values()]}),
         "policy,task,episode,success\n"
         + "".join(
             f"{name},lift,{n},{int(n < 10 * rate)}\n" for name, rate in REAL.items() for n in range(10)
@@ -94,6 +117,45 @@ def test_every_shape_and_spelling_of_a_table_gives_the_same_rates(tmp_path, text
     report = correlate(sim=rows(SIM), real=saved(tmp_path, text)).to_dict()
     assert {pair["policy"]: pair["real"] for pair in report["pairs"]} == REAL
     assert report["warnings"] == []
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("modèle naïf", "cp1252"), ("подъём", "cp1251")])
+def test_a_windows_code_page_keeps_its_letters(tmp_path, name, encoding):
+    real = saved(tmp_path, COUNTS.replace("π0", name).encode(encoding))
+    assert correlate(sim=rows({name: 0.5}), real=real).pairs[0].policy == name
+
+
+def test_a_workbook_is_read_as_it_shows(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes, with no table"])
+    for side, rates in (("Sim", SIM), ("Real", REAL)):
+        sheet = book.create_sheet(side)
+        for line in (["March"], [], [None, "Policy", "Task", "Success rate"]):
+            sheet.append(line)
+        for name, rate in rates.items():
+            sheet.append([None, 7 if name == "007" else name, "lift", rate])
+        sheet["B4"].number_format, sheet["D4"].number_format = "000", "0%"
+    book.save(tmp_path / "both.xlsx")
+    assert correlate(tmp_path / "both.xlsx").to_dict() == correlate(sim=rows(SIM), real=rows(REAL)).to_dict()
+    for value, message in (
+        (date(2026, 7, 10), "turns 7/10 into a date"),
+        ("=8/10", "row 4: success_rate is '=8"),
+    ):
+        sheet["D4"] = value
+        book.save(tmp_path / "both.xlsx")
+        with pytest.raises(InputError, match=message):
+            correlate(tmp_path / "both.xlsx")
+
+
+def test_letter_case_is_ignored_unless_a_table_tells_names_apart_by_it():
+    found = correlate(sim=rows(SIM), real=rows({"ACT": 0.7}, "Lift"))
+    assert [(pair.task, pair.policy) for pair in found.pairs] == [("lift", "act")]
+    assert "'act' and 'ACT'" in "".join(found.warnings)
+    both = rows({"a": 0.1, "A": 0.9})
+    assert [(pair.sim, pair.real) for pair in correlate(sim=both, real=both).pairs] == [
+        (0.9, 0.9),
+        (0.1, 0.1),
+    ]
 
 
 def test_a_domain_column_several_tables_and_an_evaluation_all_say_the_same():
@@ -109,10 +171,10 @@ def test_counts_replace_a_coarsely_rounded_rate():
 
 
 def test_rows_that_are_left_out_are_named():
-    real = rows({"007": 0.8, "ACT": 0.7, "dp": None}) + rows({"π0": 0.2}, domain="sim")
+    real = rows({"007": 0.8, "act2": 0.7, "dp": None}) + rows({"π0": 0.2}, domain="sim")
     warnings = "\n".join(correlate(sim=rows(SIM), real=real).warnings)
-    assert "no real result: 'act' (is it 'ACT'?), 'dp', 'π0'" in warnings
-    assert "no sim result: 'ACT'" in warnings
+    assert "no real result: 'act' (is it 'act2'?), 'dp', 'π0'" in warnings
+    assert "no sim result: 'act2'" in warnings
     assert "no result: the real table, row 3" in warnings
     assert "domain says otherwise: the real table, row 4" in warnings
 
@@ -136,6 +198,12 @@ def test_rows_that_are_left_out_are_named():
         ("policy,task,success,domain\nact,lift,1,lab\n", "domain is 'lab'"),
         ("policy,task,episode,success\nact,lift,0,1\nact,lift,0,1\n", "line 3 is the same trial"),
         ("policy,task,successes,trials,success_rate\nact,lift,7,10,0.2\n", "not 7 of 10"),
+        ("policy,task,episode,success\nact,lift,0,1\nact,lift,0,0\n", "line 3 is the same trial"),
+        ("policy,task,success_rate (%)\nact,lift,0.7\n", "a share or a percentage"),
+        ("policy,task,successes,trials\nact,lift,7/10,20\n", "not what the row's other counts say"),
+        ("policy,task,success\nact,lift,11/10\n", "cannot exceed"),
+        ('[{"policy": "act", ', "not valid JSON"),
+        (b"PK\x03\x04 and no more", "not an XLSX workbook"),
         (COUNTS + "x,lift,11,10\n", "cannot exceed"),
         (COUNTS + "x,lift,0,0\n", "trials is '0'"),
         (COUNTS + "x,lift,1,1.000\n", "trials is '1.000'"),
@@ -165,11 +233,16 @@ def test_arguments_that_make_no_study_are_refused(tables, message):
 
 
 def test_the_command_writes_json_and_a_plot_without_pytorch_or_open3d(tmp_path):
-    table = saved(tmp_path, COUNTS.replace("lift", r"_lift $\bad$"))
+    table = saved(tmp_path, COUNTS.replace("lift", r"_lift $\bad$").replace("act", "<img src=x>|[a](b)"))
     result = command("correlate", "--sim", table, "--real", table, "--json", "-o", tmp_path / "out")
     assert json.loads(result.stdout) == correlate(sim=table, real=table).to_dict()
     assert (tmp_path / "out" / "correlation.json").read_text() == result.stdout
     assert np.asarray(Image.open(tmp_path / "out" / "scatter.png")).std() > 0
+    page = read_page(tmp_path / "out" / "report.html")
+    assert page.addresses() == set() and "<img src=x>|[a](b)" in [
+        row[0] for row in page.section("rates").rows()
+    ]
+    assert r"| \<img src=x\>\|\[a\](b) |" in (tmp_path / "out" / "report.md").read_text()
     for run in (result, command("--help")):
         imported = {line.split("|")[-1].strip().partition(".")[0] for line in run.stderr.splitlines()}
         assert run.returncode == 0 and "typer" in imported

@@ -1,0 +1,43 @@
+"""Which real trials to run next, to settle soonest which policy is the best."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from simbridge.correlation.model import Evidence, Population
+from simbridge.correlation.rates import Rate
+from simbridge.proportions import CONFIDENCE
+
+BATCH = 20  # Trials to run before asking again.
+ROUNDS = 4  # Of draws.
+
+
+@dataclass(frozen=True)
+class Plan:
+    chance_best: dict[str, float]  # That each policy is the best on the robot, the likeliest first.
+    settled: bool
+    trials: dict[str, int]  # Empty once it is settled.
+
+
+def plan(
+    policies: Mapping[str, tuple[Rate | None, Rate | None]], population: Population, rng: np.random.Generator
+) -> Plan | None:
+    """Top-two Thompson sampling (Russo 2016): half of the trials for a likely best, half for its rival.
+
+    None where there is nothing to choose between, or a real rate has no trial count.
+    """
+    if len(policies) < 2 or any(real and real.trials is None for _, real in policies.values()):
+        return None
+    evidence = Evidence.of(list(policies.values()))
+    best = np.concatenate([population.given(evidence, rng)[..., 1].argmax(1) for _ in range(ROUNDS)])
+    chances = np.bincount(best, minlength=len(policies)) / len(best)
+    names, order = list(policies), np.argsort(-chances, kind="stable")
+    by_name = {names[index]: float(chances[index]) for index in order}
+    if chances.max() >= CONFIDENCE:
+        return Plan(by_name, True, {})
+    odds = chances / (1 - chances)
+    shares = BATCH * chances * (1 + odds.sum() - odds) / 2
+    trials = np.floor(shares).astype(int)
+    trials[np.argsort(trials - shares, kind="stable")[: BATCH - trials.sum()]] += 1
+    return Plan(by_name, False, {names[index]: int(trials[index]) for index in order if trials[index]})

@@ -1,0 +1,77 @@
+"""The real rate of a policy that was only simulated, and how well such predictions have done."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from simbridge.correlation.agreement import FEWEST_POLICIES, TOO_FEW, Pairs
+from simbridge.correlation.model import Evidence, Population, fit, rate_of
+from simbridge.correlation.rates import Rate
+from simbridge.proportions import TAIL, Interval
+
+MOST_FOLDS, FOLD_DRAWS = 20, 300
+
+
+@dataclass(frozen=True)
+class Prediction:
+    task: str
+    policy: str
+    sim: float
+    real: float | None = None
+    interval: Interval | None = None
+    extrapolated: bool = False  # Whether its simulated rate is outside those of the policies tried on both.
+    reason: str | None = None  # Why there is none.
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Mean absolute errors against the measured real rates, whose own noise they include."""
+
+    error: float
+    error_of_sim_rate: float  # From taking the simulated rate as it stands.
+    error_without_sim: float  # From taking the other policies' mean real rate.
+    predicted: dict[str, float]
+
+
+def predict(
+    task: str,
+    pairs: Pairs,
+    population: Population | None,
+    alone: Mapping[str, Rate],
+    rng: np.random.Generator,
+) -> list[Prediction]:
+    """For the policies that have a simulated rate `alone`."""
+    if population is None or len(pairs) < FEWEST_POLICIES or not alone:
+        why = f"{TOO_FEW} have both results"
+        return [Prediction(task, policy, rate.value, reason=why) for policy, rate in alone.items()]
+    known = [sim.value for sim, _ in pairs.values()]
+    return [
+        Prediction(task, policy, rate.value, middle, (low, high), not min(known) <= rate.value <= max(known))
+        for (policy, rate), (low, middle, high) in zip(
+            alone.items(), _quantiles(population, list(alone.values()), rng).tolist(), strict=True
+        )
+    ]
+
+
+def leave_one_out(pairs: Pairs, rng: np.random.Generator) -> LeftOut | None:
+    """Each policy is predicted by a fit to the others. With very many, a few are left out at a time."""
+    if len(pairs) <= FEWEST_POLICIES:
+        return None
+    listed = list(pairs.values())
+    sim, real = np.array([[rate.value for rate in pair] for pair in listed]).T
+    folds = np.arange(len(listed)) % MOST_FOLDS
+    predicted, others = np.zeros((2, len(listed)))
+    for fold in np.unique(folds):
+        out = folds == fold
+        (population,) = fit([Evidence.of([listed[i] for i in np.flatnonzero(~out)])], rng, FOLD_DRAWS)
+        predicted[out] = _quantiles(population, [listed[i][0] for i in np.flatnonzero(out)], rng)[:, 1]
+        others[out] = real[~out].mean()
+    error, of_sim, without = (float(np.abs(guess - real).mean()) for guess in (predicted, sim, others))
+    return LeftOut(error, of_sim, without, dict(zip(pairs, predicted.tolist(), strict=True)))
+
+
+def _quantiles(population: Population, rates: list[Rate], rng: np.random.Generator) -> np.ndarray:
+    """(policies, 3): the interval's ends, with the median between them."""
+    angles = population.given(Evidence.of([(rate, None) for rate in rates]), rng)
+    return np.asarray(np.quantile(rate_of(angles[..., 1]), (TAIL, 0.5, 1 - TAIL), axis=0).T)

@@ -1,0 +1,54 @@
+"""Write tables whose text stays text. A spreadsheet would run a CSV cell that starts like a formula."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+Records = Sequence[Mapping[str, Any]]
+
+WIDEST_COLUMN = 48
+
+
+def write_csv(path: Path, rows: Records) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerows([_guarded(cell) for cell in line] for line in _lines(rows))
+
+
+def write_xlsx(path: Path, rows: Records, title: str) -> None:
+    """Unlike CSV, this also keeps a name such as 007 from becoming a number."""
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+    from openpyxl.styles import Font
+
+    book = Workbook()
+    sheet = book.worksheets[0]
+    sheet.title, sheet.freeze_panes = title, "A2"
+    for row, line in enumerate(_lines(rows), start=1):
+        for column, value in enumerate(line, start=1):
+            if value is None or value == "":
+                continue
+            is_text = isinstance(value, str)
+            cell = sheet.cell(row, column, ILLEGAL_CHARACTERS_RE.sub(" ", value) if is_text else value)
+            if is_text:
+                cell.data_type, cell.number_format = "s", "@"
+            cell.font = Font(bold=row == 1)
+            shape = sheet.column_dimensions[cell.column_letter]
+            shape.width = min(WIDEST_COLUMN, max(shape.width, len(str(value)) + 2))
+    book.save(path)
+
+
+def unguarded(cell: str) -> str:
+    """A cell of one of our own files, as it was before it was written."""
+    return re.sub(r"^'(?='*[=+@-])", "", cell)
+
+
+def _guarded(cell: Any) -> Any:
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
+
+
+def _lines(rows: Records) -> list[list[Any]]:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return [columns, *([row.get(column) for column in columns] for row in rows)]
