@@ -129,7 +129,7 @@ def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
     their_seconds: list[float] = []
     seed = 0
     while len(our_seconds) < STEPS:
-        actions = play(Trial("", "expert", seed, seed), Driver("expert", "expert"), ours).actions
+        actions = play(Trial("", "", "expert", seed, seed), Driver("expert", "expert"), ours).actions
         ours.reset(seed=seed), peer.reset(seed=seed)
         finding = _compare(_camera_pairs(ours, peer))
         steppers = (partial(next, map(env.step, actions)) for env in (ours, peer))
@@ -178,7 +178,7 @@ def _plain_loop(env: Simulation, played: list[Episode]) -> None:
     """The next few of the evaluation's episodes."""
     for number in range(len(played), len(played) + PEER_EPISODES):
         played.append(
-            play(Trial("", "peer", number, episode_seed(0, number)), Driver("peer", Wanderer()), env)
+            play(Trial("", "", "peer", number, episode_seed(0, number)), Driver("peer", Wanderer()), env)
         )
 
 

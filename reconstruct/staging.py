@@ -65,6 +65,12 @@ def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> se
     return ours
 
 
+def disown(out: Path, kind: str, names: set[str]) -> None:
+    """Files of an earlier output that the user has written in are theirs from now on, and are kept."""
+    if names and (ours := _receipt(out, kind)) is not None:
+        _write_receipt(out, kind, ours - names)
+
+
 def _write_receipt(folder: Path, kind: str, files: set[str]) -> None:
     (folder / RECEIPT).write_text(json.dumps({"kind": kind, "files": sorted(files)}))
 

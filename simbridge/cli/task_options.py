@@ -6,9 +6,13 @@ from typing import Annotated
 import typer
 
 Scene = Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")]
-Task = Annotated[
-    str,
-    typer.Option("--task", metavar="TASK", help="reach, push, lift, pick_place, stack, or your own file.py."),
+TASK_HELP = "reach, push, lift, pick_place, stack, or your own file.py."
+POLICY_HELP = "expert, random, a trained folder, module:function, a checkpoint, or ws://host:port."
+
+Task = Annotated[str, typer.Option("--task", metavar="TASK", help=TASK_HELP)]
+Tasks = Annotated[list[str], typer.Option("--task", metavar="TASK", help=f"{TASK_HELP} May be repeated.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", help="After which a silent policy counts as hung.")
 ]
 Target = Annotated[
     str | None, typer.Option(metavar="OBJECT", help="The object to work on. By default a suitable one.")

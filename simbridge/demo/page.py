@@ -11,7 +11,8 @@ from reconstruct.scans.scan import Frame, Scan
 from simbridge.demo.contestants import CONTESTANTS
 from simbridge.demo.truth import Comparison
 from simbridge.evaluation.episodes import Episode
-from simbridge.evaluation.results import CONFIDENCE, Results
+from simbridge.evaluation.results import Results, rank_range
+from simbridge.proportions import CONFIDENCE
 from simbridge.reports.outlines import object_color
 from simbridge.reports.pages import write_page
 from simbridge.reports.pictures import DepthPicture, Picture
@@ -70,6 +71,7 @@ def write_demo_page(
         setting=setting,
         true_names={match.found.name: match.true.name for match in comparison.matches if match.found},
         rows=rows,
+        rank_range=rank_range,
         confidence=CONFIDENCE,
         contestants=CONTESTANTS,
         videos=sorted(films, key=lambda video: ranked.index(video.episode.trial.policy)),

@@ -1,14 +1,23 @@
 """One episode: how it is played, and the record of it."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from simbridge.control import Control
-from simbridge.policies.driver import Driver
+from simbridge.evaluation.failures import Witness
+from simbridge.policies.driver import Driver, Guarding
+from simbridge.policies.guard import PolicyError
 from simbridge.simulation import Simulation
+
+
+class Place(NamedTuple):
+    scene: str
+    task: str
 
 
 @dataclass(frozen=True)
@@ -16,9 +25,14 @@ class Trial:
     """An episode that is yet to be played."""
 
     scene: str
+    task: str
     policy: str
     number: int
     seed: int
+
+    @property
+    def place(self) -> Place:
+        return Place(self.scene, self.task)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +40,15 @@ class Episode:
     trial: Trial
     success: bool
     progress: float  # At the end.
-    actions: np.ndarray = field(
-        repr=False
-    )  # A row for each step. With the seed, they repeat the episode exactly.
+    actions: np.ndarray = field(repr=False)  # A row for each step. With the seed, they repeat the episode.
     control: Control
     conditions: Mapping[str, float] = field(repr=False)
+    failure: str = ""  # How the task failed.
+    error: PolicyError | None = None  # How the policy did, which says nothing of the task.
+
+    @property
+    def outcome(self) -> str:
+        return "error" if self.error else "success" if self.success else "failure"
 
 
 class Purpose(IntEnum):
@@ -45,21 +63,26 @@ def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) 
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
 
 
-def play(trial: Trial, driver: Driver, env: Simulation) -> Episode:
+def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullcontext) -> Episode:
+    """Only under a `guard` does a policy's error end the episode and no more."""
     env.use(replace(driver.interface, observations=()))
-    env.reset(seed=trial.seed)
-    actions = []
+    _, info = env.reset(seed=trial.seed)
+    actions, witness, error = [], Witness(env.task, env.start), None
     try:
-        for action in driver.actions(env, trial.seed):
+        for action in driver.actions(env, trial.seed, guard):
             actions.append(action)
             *_, terminated, truncated, info = env.advance(action)
+            witness.watch()
             if terminated or truncated:
                 break
-    except Exception as error:
-        error.add_note(
-            f"Policy {trial.policy!r}, episode {trial.number} (seed {trial.seed}) in {trial.scene}."
-        )
-        raise
+    except PolicyError as caught:
+        error = PolicyError(caught.kind, caught.reason)  # Without its frames, which hold the policy's arrays.
+    success, control = bool(info["is_success"]), env.interface.control
+    failure = "" if success or error else witness.verdict()
     return Episode(
-        trial, info["is_success"], info["progress"], np.array(actions), env.interface.control, env.conditions
+        trial, success, info["progress"], np.array(actions), control, env.conditions, failure, error
     )
+
+
+def unplayed(trial: Trial, error: PolicyError) -> Episode:
+    return Episode(trial, False, 0.0, np.zeros(0), Control(), {}, error=error)

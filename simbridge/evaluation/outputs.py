@@ -1,76 +1,107 @@
-"""The files of an evaluation: two tables, a replay of each episode, and videos of a few."""
+"""The files of an evaluation: tables, a page, a replay of each episode, and videos of a few."""
 
-import csv
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from reconstruct.progress import track
-from simbridge.evaluation.episodes import Episode, Trial
+from simbridge.evaluation.episodes import Episode, Place, Trial
+from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.replays import Replay
-from simbridge.evaluation.results import Results
+from simbridge.evaluation.results import Results, rank_range
 from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.sheet import write_sheet
 from simbridge.evaluation.videos import write_video
 from simbridge.gap.overrides import as_toml
+from simbridge.reports.pages import write_page
+from simbridge.tables.writing import write_csv
 
 MAX_NAME_LENGTH = 60
 
 
-def write_outputs(results: Results, folder: Path, videos: int = 1) -> dict[Path, Episode]:
-    """Write `episodes.csv`, `results.csv`, the conditions, `replays/` and `videos/` into an existing folder.
+def write_outputs(
+    results: Results, folder: Path, videos: int = 1, real_starts: int = 0
+) -> dict[Path, Episode]:
+    """Write all the files into an existing folder.
 
-    Each policy gets up to `videos` videos in each scene. Returns the path of each, with its episode.
+    Each policy gets up to `videos` videos in each scene and task. Returns the path of each, with its episode.
     """
-    _write_table(folder / "episodes.csv", results.episode_rows())
-    _write_table(folder / "results.csv", results.rows())
-    several = len(results.settings) > 1
-    _write_conditions(results, folder, several)
+    write_csv(folder / "episodes.csv", results.episode_rows())
+    write_csv(folder / "results.csv", results.rows())
+    if comparisons := results.comparison_rows():
+        write_csv(folder / "comparisons.csv", comparisons)
+    prefixes = _prefixes(list(results.settings))
+    _write_conditions(results, folder)
     (folder / "replays").mkdir(exist_ok=True)
-    for path, episode in _by_path(results.episodes, folder / "replays", ".json", several).items():
+    begun = [episode for episode in results.episodes if len(episode.actions)]
+    for path, episode in _by_path(begun, folder / "replays", ".json", prefixes).items():
         path.write_text(
-            _replay(episode, results.settings[episode.trial.scene]).model_dump_json(), encoding="utf-8"
+            _replay(episode, results.settings[episode.trial.place]).model_dump_json(), encoding="utf-8"
         )
-    filmed = _by_path(_worth_watching(results.episodes, videos), folder / "videos", ".webm", several)
+    filmed = _by_path(_worth_watching(begun, videos), folder / "videos", ".webm", prefixes)
     if filmed:
         (folder / "videos").mkdir(exist_ok=True)
         list(track(_film(results, filmed), "Filming episodes", len(filmed)))
+    if real_starts:
+        write_sheet(results, folder, real_starts, prefixes)
+    write_page(
+        folder / "report.html",
+        "evaluation.html",
+        results=results,
+        failures=FAILURES,
+        rank_range=rank_range,
+        videos={path.relative_to(folder).as_posix(): episode for path, episode in filmed.items()},
+        has_sheet=bool(real_starts),
+    )
     return filmed
 
 
-def _write_conditions(results: Results, folder: Path, with_scene: bool) -> None:
-    """The ranges of each scene that has any, and what was drawn from them."""
-    ranges = {name: setting.ranges for name, setting in results.settings.items()}
+def _prefixes(places: Sequence[Place]) -> dict[Place, str]:
+    """For the names of files: the scene where there are several, and likewise the task."""
+    differing = [index for index, names in enumerate(zip(*places, strict=True)) if len(set(names)) > 1]
+    found: dict[Place, str] = {}
+    for place in places:
+        prefix = "".join(f"{_safe(place[index])}-" for index in differing)
+        while prefix in found.values():
+            prefix += "_"
+        found[place] = prefix
+    return found
+
+
+def _write_conditions(results: Results, folder: Path) -> None:
+    """The ranges of each scene that has any, and what was drawn from them. All tasks have the same."""
+    ranges = {place.scene: setting.ranges for place, setting in results.settings.items()}
     keys = list(dict.fromkeys(key for own in ranges.values() for key in own.varied()))
     if not keys:
         return
     for number, (name, own) in enumerate(ranges.items(), start=1):
-        path = folder / (f"ranges-{number}-{_safe(name)}.toml" if with_scene else "ranges.toml")
+        path = folder / (f"ranges-{number}-{_safe(name)}.toml" if len(ranges) > 1 else "ranges.toml")
         path.write_text(as_toml(own), encoding="utf-8")
     rows = {}
     for episode in results.episodes:
         trial, by_key = episode.trial, ranges[episode.trial.scene].by_key
-        values = {
-            key: episode.conditions.get(key, by_key[key].nominal) if key in by_key else "" for key in keys
-        }
-        rows[trial.scene, trial.number] = {
-            "scene": trial.scene,
-            "episode": trial.number,
-            "seed": trial.seed,
-        } | values
-    _write_table(folder / "conditions.csv", list(rows.values()))
+        if not episode.error or len(episode.actions):
+            rows[trial.scene, trial.number] = {
+                "scene": trial.scene,
+                "episode": trial.number,
+                "seed": trial.seed,
+            } | {key: episode.conditions.get(key, by_key[key].nominal) for key in keys if key in by_key}
+    if rows:
+        write_csv(folder / "conditions.csv", list(rows.values()))
 
 
 def _safe(name: str) -> str:
     return re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:]
 
 
-def _by_path(episodes: Iterable[Episode], folder: Path, suffix: str, with_scene: bool) -> dict[Path, Episode]:
+def _by_path(
+    episodes: Iterable[Episode], folder: Path, suffix: str, prefixes: Mapping[Place, str]
+) -> dict[Path, Episode]:
     found: dict[Path, Episode] = {}
     for episode in episodes:
-        path = folder / (_file_name(episode, with_scene) + suffix)
+        path = folder / (prefixes[episode.trial.place] + _file_name(episode) + suffix)
         while path in found:  # Names may differ only in characters that a file name cannot have.
             path = path.with_stem(f"{path.stem}_")
         found[path] = episode
@@ -93,18 +124,11 @@ def _replay(episode: Episode, setting: Setting) -> Replay:
     )
 
 
-def _write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-
-
 def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
     """Each policy's first episode, then its first with the other outcome, then the rest in order."""
 
-    def group(trial: Trial) -> tuple[str, str]:
-        return trial.scene, trial.policy
+    def group(trial: Trial) -> tuple[Place, str]:
+        return trial.place, trial.policy
 
     ordered = sorted(episodes, key=lambda episode: group(episode.trial))
     for _, members in groupby(ordered, key=lambda episode: group(episode.trial)):
@@ -113,15 +137,13 @@ def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode
         yield from list(dict.fromkeys([first, *contrast, *rest]))[:count]
 
 
-def _file_name(episode: Episode, with_scene: bool) -> str:
-    trial = episode.trial
-    names = [trial.scene, trial.policy] if with_scene else [trial.policy]
-    return "-".join([*map(_safe, names), f"{trial.number:03d}", "success" if episode.success else "failure"])
+def _file_name(episode: Episode) -> str:
+    return f"{_safe(episode.trial.policy)}-{episode.trial.number:03d}-{episode.outcome}"
 
 
 def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
-    for scene, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene):
-        with closing(results.settings[scene].open()) as env:
+    for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.place):
+        with closing(results.settings[place].open()) as env:
             for path in paths:
                 write_video(env, filmed[path], path)
                 yield path

@@ -1,5 +1,6 @@
 """Policies beside the physics. A process has one copy of each policy, and plays one episode at a time."""
 
+import logging
 import os
 import pickle
 import sys
@@ -25,31 +26,39 @@ _pickled_policies: dict[str, tuple[bytes, Control]] = {}
 
 
 class Troupe:
-    """Policies, and a crew to play them. One worker is this process, and then nothing is pickled."""
+    """Policies, and a crew to play them. Unless they are `apart`, that is this process, with no pickling."""
 
-    def __init__(self, policies: Mapping[str, PolicyLike], workers: int, usual: Control = USUAL) -> None:
-        self._apart = whole_number("workers", workers, at_least=1) > 1
+    def __init__(
+        self, policies: Mapping[str, PolicyLike], workers: int, usual: Control = USUAL, isolate: bool = False
+    ) -> None:
+        self.apart = whole_number("workers", workers, at_least=1) > 1 or isolate
         self.drivers = {name: Driver(name, source, usual) for name, source in policies.items()}
         self._parcel = {
-            name: (_pickle(name, source), usual) for name, source in policies.items() if self._apart
+            name: (_pickle(name, source), usual) for name, source in policies.items() if self.apart
         }
-        self.crew = hire(workers * self._apart, runs_user_code=True)  # They start while the scenes are read.
+        self.crew = hire(workers * self.apart, runs_user_code=True)  # They start while the scenes are read.
 
     def job(
         self, policy: str, play: Callable[[Driver, Simulation], Outcome]
     ) -> Callable[[Simulation], Outcome]:
         """For `SceneVectorEnv.run`."""
-        if not self._apart:
+        if not self.apart:
             return partial(play, self.drivers[policy])
+        self.deliver()
+        return partial(_play_delivered, policy, play)
+
+    def deliver(self) -> None:
+        """Hand the workers their policies, if they do not have them yet. None may be busy."""
         if self._parcel:
             import torch  # Workers import this module, and are spared it.
 
             threads = max(1, torch.get_num_threads() // len(self.crew))
-            self.crew.each([partial(_accept, self._parcel, threads)] * len(self.crew))
+            self.crew.each([partial(_accept, self._parcel, threads)] * len(self.crew), lasting="policies")
             self._parcel = {}
-        return partial(_play_delivered, policy, play)
 
     def close(self) -> None:
+        for driver in self.drivers.values():
+            driver.close()
         self.crew.close()
 
 
@@ -68,6 +77,7 @@ def _pickle(name: str, policy: PolicyLike) -> bytes:
 
 def _accept(policies: Mapping[str, tuple[bytes, Control]], threads: int, station: Station) -> None:
     _pickled_policies.update(policies)
+    logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
     # PyTorch is left for the main script or a policy to load, and reads these if that is yet to come.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
     if "torch" in sys.modules:

@@ -57,7 +57,7 @@ def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
             snapshots.append(env.snapshot())
             env.advance(action)
         yield from (_captioned(image, caption, WHITE) for image in _panels(env.rig, snapshots))
-    outcome, color = ("success", GREEN) if episode.success else ("failure", RED)
+    outcome, color = episode.failure.replace("_", " ") or episode.outcome, GREEN if episode.success else RED
     (last,) = _panels(env.rig, [env.snapshot()])
     yield from [_captioned(last, f"{caption} ({outcome})", color)] * episode.control.steps(CLOSING_SECONDS)
 

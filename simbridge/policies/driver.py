@@ -1,18 +1,24 @@
 """Drive an environment with a policy: give it what it has declared, and check what it returns."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
 
 from reconstruct.errors import InputError
 from simbridge.control import Control
+from simbridge.policies.guard import ErrorKind
 from simbridge.policies.loading import PolicyLike, resolve_policy
+from simbridge.policies.options import Declared
 from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
 from simbridge.sensors.observer import names_in
 from simbridge.simulation import Interface, Simulation
 
 USUAL = Control()
+
+# Surrounds all that is the policy's own doing, and is told what kind of error it would be.
+Guarding = Callable[[ErrorKind], AbstractContextManager[object]]
 
 
 class Driver:
@@ -38,35 +44,43 @@ class Driver:
         except InputError as error:
             raise InputError(f"Policy {self.name!r}: {error}") from error
 
-    def actions(self, env: Simulation, seed: int) -> Iterator[np.ndarray]:
+    def actions(self, env: Simulation, seed: int, guard: Guarding = nullcontext) -> Iterator[np.ndarray]:
         """The actions for the episode that `env` has just begun. Step `env` with each before the next.
 
         A chunk is played to its end, and nothing is observed or drawn meanwhile.
         """
-        ask = self.begin(env, seed)
+        ask = self.begin(env, seed, guard)
         while True:
             yield from ask()
 
-    def begin(self, env: Simulation, seed: int) -> Callable[[], np.ndarray]:
+    def begin(self, env: Simulation, seed: int, guard: Guarding = nullcontext) -> Callable[[], np.ndarray]:
         """Each call of the result gives the policy's chunk for that moment of the episode."""
         self.check(env)
-        names, policy = env.observer.checked(self.interface.observations), self._started(env, seed)
+        names = env.observer.checked(self.interface.observations)
+        with guard("raised"):
+            policy = self._started(env, seed)
 
         def ask() -> np.ndarray:
             observation = env.observe(names)
-            try:
-                chosen = policy(observation)
-            except KeyError as error:
-                undeclared = [name for name in env.observer.spaces if name not in names]
-                if error.args and error.args[0] in undeclared:
-                    raise InputError(
-                        f"Policy {self.name!r} reads the observation {error}, which it has not declared. "
-                        f"Give it the attribute observations = [{error}]."
-                    ) from error
-                raise
-            return env.checked(f"The action of policy {self.name!r}", chosen)
+            with guard("raised"):
+                try:
+                    chosen = policy(observation)
+                except KeyError as error:
+                    undeclared = [name for name in env.observer.spaces if name not in names]
+                    if error.args and error.args[0] in undeclared:
+                        raise InputError(
+                            f"Policy {self.name!r} reads the observation {error}, which it has not declared. "
+                            f"Give it the attribute observations = [{error}]."
+                        ) from error
+                    raise
+            with guard("bad_action"):
+                return env.checked(f"The action of policy {self.name!r}", chosen)
 
         return ask
+
+    def close(self) -> None:
+        if isinstance(self._policy, Declared):  # A user's own object is theirs to close.
+            self._policy.close()
 
     def _started(self, env: Simulation, seed: int) -> Policy:
         if isinstance(self._policy, ScriptedExpert):

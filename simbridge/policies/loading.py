@@ -1,8 +1,12 @@
-"""From what the user calls a policy (a name, a folder, `module:function` or a callable) to the policy."""
+"""From what the user calls a policy (a name, a path, an address or a callable) to the policy."""
 
 import inspect
+import re
+import sys
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from hashlib import sha256
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -32,6 +36,43 @@ def by_name(policies: Policies) -> dict[str, PolicyLike]:
         pairs = [(_name(policy), policy) for policy in policies]
     if not pairs:
         raise InputError("There is no policy to evaluate. Give at least one, such as 'expert'.")
+    return _unique(pairs)
+
+
+def named(arguments: Iterable[str]) -> dict[str, str]:
+    """From the command line, where `NAME=P` names a policy."""
+    pairs = []
+    for argument in arguments:
+        match = (
+            None if Path(argument.partition("?")[0]).exists() else re.fullmatch(r"([^?]+?)=(.+)", argument)
+        )
+        pairs.append((match[1].strip(), match[2]) if match else (argument, argument))
+    return _unique(pairs)
+
+
+def is_ours(source: str) -> bool:
+    """Whether it runs none of the user's code, and so cannot crash or hang the process."""
+    return source in BUILT_IN or Path(source).expanduser().is_dir()
+
+
+def stamp_of(source: PolicyLike) -> str:
+    """Changes with the files that the policy is in. Others that it loads are not known."""
+    if isinstance(source, str | PathLike):
+        label = fspath(source)
+        path = Path(label.partition("?")[0]).expanduser()
+        files = [path, *sorted(path.glob("*.safetensors")), path / "policy.json"]
+        module = label.rpartition(":")[0]
+        module = Path(module).stem if module.endswith(".py") else module
+    else:
+        label, files, module = _name(source), [], getattr(source, "__module__", "")
+    files.append(Path(getattr(sys.modules.get(module), "__file__", None) or ""))
+    digest = sha256(label.encode())
+    for file in filter(Path.is_file, files):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, count in Counter(name for name, _ in pairs).items():
         if not name:
             raise InputError("A policy's name is empty. Give each a name.")
@@ -72,9 +113,44 @@ def _find(name: str) -> Any:
         from simbridge.learned.policy import load_policy  # It loads PyTorch.
 
         return load_policy(name)
+    place, _, query = name.partition("?")
+    if place.startswith(("ws://", "wss://")):
+        from simbridge.policies.openpi import open_server
+
+        return open_server(place, query)
+    if "://" in place:
+        raise InputError(f"The policy {name!r} is no WebSocket. Give its address as ws://host:port.")
+    if (path := Path(place).expanduser()).is_file() and path.suffix != ".py":
+        return _from_file(path, query)
     if not all(name.rpartition(":")):
-        raise unknown_name("policy", name, [*BUILT_IN, "module:function", "the folder of a trained policy"])
+        kinds = ["module:function", "the folder of a trained policy", "a checkpoint file", "ws://host:port"]
+        raise unknown_name("policy", name, [*BUILT_IN, *kinds])
     return find_named("policy", name, lambda value: callable(value) or isinstance(value, ScriptedExpert))
+
+
+def _from_file(path: Path, query: str) -> Policy:
+    """All three kinds are ZIP archives, which their members tell apart."""
+    from simbridge.policies.baselines import Checkpoint
+    from simbridge.policies.programs import Program
+
+    members = set()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member).name for member in archive.namelist()}
+    if not members & {"policy.pth", "constants.pkl", "archive_format"}:
+        raise InputError(
+            f"{path} is not TorchScript, an exported program or a Stable-Baselines3 checkpoint. "
+            "Weights alone need their code: give module:function, which loads them."
+        )
+    try:
+        return Checkpoint(path, query) if "policy.pth" in members else Program(path, query)
+    except InputError:
+        raise
+    except Exception as error:  # Unpickling raises whatever the code in the file does.
+        raise InputError(
+            f"{path} cannot be loaded ({type(error).__name__}: {error!s:.150}). "
+            "Check that it is whole, and that the code and versions which saved it are installed."
+        ) from error
 
 
 def _makes_policy(candidate: Callable[..., Any]) -> bool:

@@ -99,7 +99,7 @@ def _evaluate(job: Job, learner: Learner) -> Row:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
     driver = Driver("learner", TrainedPolicy(job.spec, learner.network()))
     seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
-    episodes = [play(Trial("training", "learner", n, seed), driver, job.env) for n, seed in enumerate(seeds)]
+    episodes = [play(Trial("", "", "learner", n, seed), driver, job.env) for n, seed in enumerate(seeds)]
     successes = sum(episode.success for episode in episodes)
     logger.info("Step %d: %d of %d episodes succeed.", learner.step, successes, len(episodes))
     return {

@@ -50,7 +50,8 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             [
                 methodcaller("open", blueprint, model.interface, model.ranges, len(share))
                 for share in self._shares
-            ]
+            ],
+            lasting="environments",
         )
 
     def reset(
@@ -95,17 +96,18 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             shares = self._crew.each([methodcaller("snapshots")] * len(self._crew))
         return tuple(self._model.frames([snapshot for share in shares for snapshot in share]))
 
-    def run(self, jobs: Iterable[Callable[[Simulation], Any]]) -> Iterator[tuple[int, Any]]:
+    def run(
+        self, jobs: Iterable[Callable[[Simulation], Any]], survive: bool = False
+    ) -> Iterator[tuple[int, Any]]:
         """Internal, for evaluation: give each job an environment to itself, beside its physics.
 
         Yields each one's index and result as it ends. Unlike with `step`, none waits for another's reset or
         policy, and none is drawn unless it looks. A worker runs one job at a time.
         """
         self._ended = None
+        calls = (methodcaller("run", job) for job in jobs)
         with self._working():
-            yield from self._crew.deal(
-                [methodcaller("run", job) for job in jobs], self._model.rig.observe_each
-            )
+            yield from self._crew.deal(calls, self._model.rig.observe_each, survive)
 
     def close_extras(self, **kwargs: Any) -> None:
         if self._owns_crew:

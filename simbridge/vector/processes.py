@@ -29,6 +29,13 @@ class Kind(Enum):
     ERROR = auto()
 
 
+class WorkerDiedError(RuntimeError):
+    def __init__(self, pid: int | None, code: int, hint: str) -> None:
+        self.how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        self.by_alarm = code == -signal.SIGALRM
+        super().__init__(f"Worker process {pid} {self.how} before its work was done.{hint}")
+
+
 class Worker:
     """It is spawned, since a fork hangs once PyTorch has run.
 
@@ -58,6 +65,8 @@ class Worker:
         """The call's result or its question. Its error is raised."""
         first_to_speak([self])
         try:
+            if not self.connection.poll():
+                raise EOFError
             kind, content = self.connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
@@ -67,9 +76,8 @@ class Worker:
             raise error from RuntimeError(f"In a worker process:\n{trace}")
         return kind, content
 
-    def check_alive(self) -> None:
-        if not self._process.is_alive():
-            raise self._death()
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
 
     def dismiss(self) -> None:
         """Let an idle worker begin to exit."""
@@ -84,23 +92,22 @@ class Worker:
         finally:
             self._kill()
 
-    def _death(self) -> RuntimeError:
+    def _death(self) -> WorkerDiedError:
         self._process.join(EXIT_SECONDS)
         code = self._process.exitcode or 0
-        how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         hint = ""
         if code == -signal.SIGKILL:
             hint = " If memory ran out, use fewer workers."
         elif self._importing_main:
             hint = " Workers import the main script, so put its work under `if __name__ == '__main__'`."
-        return RuntimeError(f"Worker process {self._process.pid} {how} before its work was done.{hint}")
+        return WorkerDiedError(self._process.pid, code, hint)
 
 
 def first_to_speak(workers: Collection[Worker]) -> list[Worker]:
-    """Wait until at least one has something to be received, and give all that have."""
+    """Wait until at least one has something to be received, or has died, and give all such."""
     while not (ready := wait([worker.connection for worker in workers], POLL_SECONDS)):
-        for worker in workers:
-            worker.check_alive()
+        if dead := [worker for worker in workers if not worker.is_alive()]:
+            return dead
     return [worker for worker in workers if worker.connection in ready]
 
 

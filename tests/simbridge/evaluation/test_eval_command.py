@@ -1,16 +1,22 @@
 import csv
 import logging
+import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import cv2
 import numpy as np
+import openpyxl
 import pytest
+from PIL import Image
 
-from simbridge import evaluate
+from simbridge import correlate, evaluate
 from simbridge.cli.main import main
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.videos import CLOSING_SECONDS, PANEL_SIZE
+from tests.simbridge.cli import commands
 
 POLICIES = """
 def still(observation):
@@ -18,6 +24,14 @@ def still(observation):
 
 def short(observation):
     return [0] * 6
+
+def counted(observation):
+    import pathlib, time
+    with open("calls", "a") as file:
+        file.write("x")
+    while pathlib.Path("stall").exists() and len(pathlib.Path("calls").read_text()) > 2:
+        time.sleep(0.05)
+    return still(observation)
 """
 
 
@@ -65,9 +79,13 @@ def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
     line = [sys.executable, "-m", "simbridge", "eval", table_scene.folder, *options.split()]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    title, _, *ranking = done.stdout.splitlines()
+    title, _, *ranking, tie = done.stdout.splitlines()
     assert title == "lift: can in table"
-    assert [row.split()[:3] for row in ranking] == [["1", "expert", "2/2"], ["2", "attempts:still", "0/2"]]
+    assert [row.split()[:3] for row in ranking] == [
+        ["1-2", "expert", "2/2"],
+        ["1-2", "attempts:still", "0/2"],
+    ]
+    assert tie.startswith("expert and attempts:still are tied")
     assert "pybullet" not in done.stderr.lower()
     episodes, results = table(tmp_path / "out/episodes.csv"), table(tmp_path / "out/results.csv")
     assert list(episodes[0])[:4] == ["policy", "task", "episode", "success"]
@@ -101,13 +119,14 @@ def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--task stack --policy expert", "Unknown task 'stack'"),
+        ("--task juggle --policy expert", "Unknown task 'juggle'"),
         ("--task lift --target mug --policy expert", "Unknown object 'mug'"),
         ("--task lift --policy oracle", "Unknown policy 'oracle'"),
         ("--task lift --target slab --policy expert", "16.0 x 12.0 x 3.0 cm"),
         ("--task reach --policy expert --episodes 0", "episodes is 0"),
         ("--task reach --policy expert --videos -1", "videos is -1"),
-        ("--task reach --policy expert --policy attempts:short", "has shape (6,)"),
+        ("--task reach --policy expert --timeout 0", "timeout is 0"),
+        ("--task reach --policy a=expert --policy a=random", "2 policies are called 'a'"),
         ("nowhere --task reach --policy expert", "nowhere is not a folder"),
     ],
 )
@@ -121,3 +140,68 @@ def test_the_scene_is_not_overwritten_with_its_evaluation(table_scene, refusal):
     message = refusal(table_scene.folder, "--task", "reach", "--policy", "expert", "-o", table_scene.folder)
     assert "is not empty" in message
     assert (table_scene.folder / "scene.json").is_file()
+
+
+def test_a_killed_run_goes_on_where_it_stopped(bare_scene, tmp_path):
+    (tmp_path / "attempts.py").write_text(POLICIES)
+    (tmp_path / "stall").touch()
+    calls = tmp_path / "calls"
+    options = "--task reach --policy attempts:counted --policy expert --episodes 4 --videos 0 --real-starts 0"
+    line = ("eval", bare_scene.folder, *options.split(), "-o", "out")
+    with commands.start(*line, cwd=tmp_path) as process:
+        while process.poll() is None and not (calls.exists() and len(calls.read_text()) > 2):
+            time.sleep(0.05)
+        process.kill()
+    (tmp_path / "stall").unlink()
+    resumed = commands.run(*line, cwd=tmp_path)
+    assert "Going on from 4 of 8 episodes" in resumed.stderr
+    assert len(calls.read_text()) == 3 + 2
+    whole = evaluate(
+        bare_scene, "reach", {"attempts:counted": lambda _: np.zeros((200, 7)), "expert": "expert"}, 4
+    )
+    assert table(tmp_path / "out/episodes.csv") == [
+        {k: str(v) for k, v in row.items()} for row in whole.episode_rows()
+    ]
+    assert not list(tmp_path.glob(".out.episodes*"))
+
+
+def test_a_run_in_which_every_episode_breaks_says_so_in_its_status(bare_scene, tmp_path):
+    (tmp_path / "attempts.py").write_text(POLICIES)
+    options = "--task reach --policy attempts:short --episodes 2 --real-starts 0 -o out"
+    done = commands.run("eval", bare_scene.folder, *options.split(), cwd=tmp_path)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "2 episodes (bad_action)" in done.stdout and "has shape (6,)" in done.stdout
+    assert [row["policy_errors"] for row in table(tmp_path / "out/results.csv")] == ["2"]
+
+
+def test_the_sheet_is_filled_in_correlated_and_never_lost(table_scene, tmp_path, tab):
+    names = ["007", "=1+1", "<b>x</b>"]
+    options = ["--task=lift", "--target=box", "--episodes=6", "--videos=0", "--real-starts=5", "--out=out"]
+    options += [word for name in names for word in ("--policy", f"{name}=expert")]
+    assert commands.run("eval", table_scene.folder, *options, cwd=tmp_path).returncode == 0
+    folder = tmp_path / "out/real-trials"
+    book = openpyxl.load_workbook(folder / "sheet.xlsx")
+    header, *rows = book.active.iter_rows()
+    columns = [cell.value for cell in header]
+    assert {(row[0].value, row[0].data_type) for row in rows} == {(name, "s") for name in names}
+    assert len(rows) == 15 and "'=1+1" in (folder / "sheet.csv").read_text()
+    for row in rows:
+        row[columns.index("success")].value = "yes"
+    book.save(folder / "sheet.xlsx")
+    study = correlate(sim=tmp_path / "out/episodes.csv", real=folder / "sheet.xlsx")
+    assert {(each.policy, each.paired_trials) for each in study.prediction_powered} == {(n, 5) for n in names}
+
+    first, second = (np.asarray(Image.open(folder / rows[n][columns.index("picture")].value)) for n in (0, 3))
+    outlines = [np.argwhere(picture[..., 3] == 255).mean(axis=0) for picture in (first, second)]
+    red, green, _, _ = first[tuple(outlines[0].astype(int))].astype(int)
+    assert red > green + 50 and np.linalg.norm(outlines[0] - outlines[1]) > 5
+    tab.goto((folder / "overlay.html").as_uri())
+    tab.select_option("#start", index=1)
+    tab.wait_for_function("picture.complete && picture.naturalWidth == 960 && picture.src.includes('001')")
+    tab.goto((tmp_path / "out/report.html").as_uri())
+    assert set(tab.locator("tbody th").all_inner_texts()) == set(names)
+
+    filled = shutil.copy(folder / "sheet.xlsx", tmp_path)
+    options = ["--task", "reach", "--policy", "expert", "--episodes", "1", "--videos", "0", "-o", "out"]
+    assert commands.run("eval", table_scene.folder, *options, cwd=tmp_path).returncode == 0
+    assert (folder / "sheet.xlsx.kept").read_bytes() == Path(filled).read_bytes()

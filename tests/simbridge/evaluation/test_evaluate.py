@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from cuda_kernels.stage import Stage
-from simbridge import InputError, correlate, evaluate
-from simbridge.evaluation.episodes import Episode, Trial
-from simbridge.evaluation.results import Results
-from simbridge.evaluation.settings import Setting
+from simbridge import InputError, evaluate
+from simbridge.evaluation.episodes import Trial, play
+from simbridge.evaluation.failures import FAILURES
+from simbridge.policies.driver import Driver
 from tests.simbridge.evaluation import watchers
 
 
@@ -24,16 +24,6 @@ class Onlooker:
     def __call__(self, observation):
         self.starts.append(observation["state"].tobytes() + observation["joint_positions"].tobytes())
         return np.zeros((60, 7))
-
-
-def results_of(outcomes):
-    """From each policy's successes, trials and progress."""
-    episodes = [
-        Episode(Trial("room", policy, number, number), number < successes, progress, np.zeros((1, 7)))
-        for policy, (successes, trials, progress) in outcomes.items()
-        for number in range(trials)
-    ]
-    return Results({"room": Setting(None, "cpu", "lift", 1, "mug")}, episodes)
 
 
 def test_every_policy_meets_the_same_starts_and_another_seed_gives_others(bare_scene):
@@ -88,20 +78,6 @@ def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
     assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
 
 
-@pytest.mark.parametrize(
-    ("policy", "kind", "message"),
-    [
-        (watchers.faulty, ZeroDivisionError, r"Policy 'faulty', episode \d"),
-        (watchers.awkward, RuntimeError, r"AwkwardError: this and that\sPolicy 'awkward'"),
-        (watchers.crashing, RuntimeError, "exited with status 3"),
-    ],
-)
-def test_a_policy_that_fails_in_a_worker_ends_the_evaluation(bare_scene, policy, kind, message):
-    with pytest.raises(kind, match=message):
-        evaluate(bare_scene, "reach", policy, episodes=2, workers=2)
-    assert not multiprocessing.active_children()
-
-
 def test_a_policy_that_cannot_be_sent_to_a_worker_is_refused(bare_scene):
     with pytest.raises(InputError, match=r"cannot be sent to a worker.*module:function"):
         evaluate(bare_scene, "reach", lambda observation: np.zeros(7), episodes=2, workers=2)
@@ -116,39 +92,51 @@ def test_several_scenes_are_pooled_and_told_apart(bare_scene, tmp_path):
         evaluate([bare_scene, bare_scene.folder], "reach", "expert")
 
 
-def test_a_policys_own_error_is_raised_with_its_episode(bare_scene):
-    with pytest.raises(ZeroDivisionError, match=r"Policy 'faulty', episode 0 \(seed \d+\) in bare"):
-        evaluate(bare_scene, "reach", {"faulty": lambda observation: 1 / 0})
-
-
 @pytest.mark.parametrize("option", [{"episodes": 0}, {"episodes": 2.5}, {"seed": -1}, {"workers": 0}])
 def test_counts_must_be_whole_and_in_range(bare_scene, option):
     with pytest.raises(InputError, match=f"{next(iter(option))} is .*whole number"):
         evaluate(bare_scene, "reach", "expert", **option)
 
 
-def test_intervals_are_wilsons():
-    rows = results_of({"all": (50, 50, 1), "most": (40, 50, 1), "none": (0, 50, 0)}).rows()
-    z, n = 1.959964, 50
-    for row, p in zip(rows, (1, 0.8, 0), strict=True):
-        middle, half = p + z**2 / (2 * n), z * np.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
-        expected = np.array([middle - half, middle + half]) / (1 + z**2 / n)
-        assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected, abs=1e-4)
-
-
-def test_equal_success_shares_a_rank_and_progress_orders_it():
-    results = results_of({"idle": (0, 4, 0.0), "slow": (2, 4, 0.5), "near": (2, 4, 0.9), "best": (4, 4, 1.0)})
-    ranks = [(row["policy"], row["rank"]) for row in results.rows()]
-    assert ranks == [("best", 1), ("near", 2), ("slow", 2), ("idle", 4)]
-    title, _, _, near, *_ = str(results).splitlines()
-    assert title == "lift: mug in room"
-    assert near.split() == ["2", "near", "2/4", "50%", "15%", "to", "85%", "0.90"]
-
-
-def test_results_can_be_correlated_as_they_are():
-    sim = results_of({"a": (1, 4, 0), "b": (2, 4, 0), "c": (4, 4, 0)})
-    real = [
-        {"policy": name, "task": "lift", "success_rate": p}
-        for name, p in zip("abc", (0.1, 0.2, 0.4), strict=True)
+def test_each_task_has_its_own_leaderboard_and_all_share_one(table_scene):
+    results = evaluate(table_scene, ["reach", "lift"], ["random", "expert"], 1, target="can", seed=1000)
+    assert [(row["task"], row["policy"], row["successes"]) for row in results.rows()] == [
+        ("reach", "expert", 1),
+        ("reach", "random", 0),
+        ("lift", "expert", 1),
+        ("lift", "random", 0),
     ]
-    assert correlate(sim=sim, real=real).to_dict()["tasks"]["lift"]["pearson"] == pytest.approx(1)
+    assert [(row["task"], row["leader_only"]) for row in results.comparison_rows()][-1] == ("all tasks", 2)
+    with pytest.raises(InputError, match="'lift' is given twice"):
+        evaluate(table_scene, ["lift", "lift"], "expert")
+
+
+def spoiled(env, how):
+    """The expert's actions, until it goes wrong."""
+    expert, height, risen = env.expert(), env.task.target.pose()[2, 3], False
+    while True:
+        action = np.array(expert(env.observe([*env.observations, "state"])))
+        risen |= env.task.target.pose()[2, 3] > height + 0.02
+        if how == "never_reached":
+            action[:] = 0
+        elif how == "missed_grasp":
+            action[-1] = -1
+        elif how == "collided":
+            action[:] = (-0.3, 0, -1, 0, 0, 0, 1)
+        elif risen:
+            action[:] = (0, 0, 0, 0, 0, 0, -1 if how == "dropped" else 1)
+        yield action
+
+
+@pytest.mark.parametrize("how", FAILURES)
+def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
+    env = open_env(scene_of({"can": scenes.tabletop()["can"]}), "lift", "can")
+    actions = []
+
+    def policy(observation):
+        if not actions:
+            actions.append(spoiled(env, how))
+        return next(actions[0])
+
+    episode = play(Trial("", "lift", how, 0, 1000), Driver(how, policy), env)
+    assert (episode.success, episode.failure) == (False, how)

@@ -1,7 +1,11 @@
 """Policies that worker processes can import."""
 
+import itertools
 import os
+import sys
+import time
 import zlib
+from contextlib import suppress
 
 import numpy as np
 
@@ -26,18 +30,33 @@ class Glancing:
         return np.tile(np.append(observation["points"].mean(axis=0) / 10, [0, 0, 0, 0]), (30, 1))
 
 
-class AwkwardError(Exception):
-    def __init__(self, left, right):  # Unpickling calls it with one argument.
-        super().__init__(f"{left} and {right}")
+class Unreliable:
+    """Goes wrong in the episode with this seed, after one chunk."""
+
+    def __init__(self, how, seed):
+        self.how, self.bad_seed = how, seed
+
+    def reset(self, seed, instruction):
+        self.calls, self.seed = 0, seed
+
+    def __call__(self, observation):
+        self.calls += 1
+        return MISHAPS[self.how]() if (self.seed, self.calls) == (self.bad_seed, 2) else np.zeros((20, 7))
 
 
-def faulty(observation):
-    return 1 / 0
+def _stubborn():
+    while True:
+        with suppress(Exception):
+            time.sleep(100)
 
 
-def awkward(observation):
-    raise AwkwardError("this", "that")
-
-
-def crashing(observation):
-    os._exit(3)
+MISHAPS = {
+    "raises": lambda: 1 / 0,
+    "exits": lambda: sys.exit(3),
+    "nan": lambda: np.full(7, np.nan),
+    "shape": lambda: np.zeros(6),
+    "none": lambda: None,
+    "hangs": _stubborn,
+    "hangs in C": lambda: sum(itertools.repeat(0)),
+    "crashes": lambda: os._exit(3),
+}

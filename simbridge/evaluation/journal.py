@@ -1,0 +1,75 @@
+"""A file of the episodes that have ended, a line of JSON each, from which an interrupted run goes on."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from simbridge.control import Control
+from simbridge.evaluation.episodes import Episode, Place, Trial
+from simbridge.evaluation.settings import Setting
+
+HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
+
+
+class Journal:
+    """An episode is taken from it only if its scene, task, ranges, seed and policy are all unchanged.
+
+    Those with a policy's error are not kept, so they are tried again. Without a path, nothing is.
+    """
+
+    def __init__(
+        self, path: Path | None, settings: Mapping[Place, Setting], stamps: Mapping[str, str]
+    ) -> None:
+        self._path, self._stamps = path, stamps
+        self._places = {place: json.dumps(setting.described()) for place, setting in settings.items()}
+        self._entries = {}
+        try:
+            content = path.read_bytes() if path and path.exists() else b""
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {path}: {error.strerror}. Give a file to keep episodes in."
+            ) from error
+        if not content.startswith(HEADER[: len(content)]):
+            raise InputError(f"{path} is not a file of episodes that simbridge kept. Give a new file.")
+        self._is_new = len(content) < len(HEADER)
+        for line in content.splitlines()[1:]:
+            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut it short.
+                entry = json.loads(line)
+                self._entries[entry["key"]] = entry
+
+    def find(self, trial: Trial) -> Episode | None:
+        if (entry := self._entries.get(self._key(trial))) is None:
+            return None
+        actions, control = np.array(entry["actions"]), Control(*entry["control"])
+        return Episode(
+            trial,
+            entry["success"],
+            entry["progress"],
+            actions,
+            control,
+            entry["conditions"],
+            entry["failure"],
+        )
+
+    def add(self, episode: Episode) -> None:
+        if self._path is None or episode.error:
+            return
+        entry = {name: getattr(episode, name) for name in ("success", "progress", "conditions", "failure")}
+        entry |= {"key": self._key(episode.trial), "actions": episode.actions.tolist()}
+        entry["control"] = episode.control.space, episode.control.rate
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("wb" if self._is_new else "ab") as file:
+                file.write(HEADER * self._is_new + b"\n" + json.dumps(entry).encode())
+        except OSError as error:
+            raise InputError(f"Cannot write {self._path}: {error.strerror}. Choose another place.") from error
+        self._is_new = False
+
+    def _key(self, trial: Trial) -> str:
+        facts = (self._places[trial.place], trial.scene, trial.policy, self._stamps[trial.policy], trial.seed)
+        return sha256(json.dumps(facts).encode()).hexdigest()[:24]

@@ -1,0 +1,89 @@
+"""Keep a policy's own errors, and its hanging, to the episode in which they happen."""
+
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, NoReturn
+
+from reconstruct.errors import InputError
+
+ErrorKind = Literal["raised", "bad_action", "hung", "disconnected", "crashed", "skipped"]
+
+LONGEST_REASON = 300
+
+
+class PolicyError(Exception):
+    def __init__(self, kind: ErrorKind, reason: str) -> None:
+        super().__init__(kind, reason)
+        self.kind, self.reason = kind, " ".join(reason.split())[:LONGEST_REASON]
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class _Overdue(BaseException):
+    """No `except Exception` in a policy catches it."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """In a process that is `expendable`, the timer kills it, which also ends a hang in compiled code.
+
+    Otherwise it interrupts the policy, which only the main thread can do.
+    """
+
+    seconds: float
+    expendable: bool = False
+
+    @contextmanager
+    def __call__(self, kind: ErrorKind) -> Iterator[None]:
+        """Whatever goes wrong in the block is raised as a `PolicyError`, by default of this `kind`."""
+        try:
+            with self._timer():
+                yield
+        except _Overdue:
+            raise self.overdue() from None
+        except PolicyError:
+            raise
+        except (ConnectionError, TimeoutError) as error:
+            raise PolicyError("disconnected", _described(error)) from error
+        except Exception as error:
+            raise PolicyError(kind, _described(error)) from error
+        except SystemExit as error:
+            if error.code == 128 + signal.SIGTERM:  # How the command stops when it is told to.
+                raise
+            raise PolicyError(kind, f"It called exit({error.code!r}).") from error
+
+    def overdue(self) -> PolicyError:
+        return PolicyError("hung", f"It gave no answer within {self.seconds:g} s.")
+
+    @contextmanager
+    def _timer(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        handler = signal.signal(signal.SIGALRM, signal.SIG_DFL if self.expendable else _interrupt)
+        # It repeats, in case a bare `except` swallows it. A timer of the caller's own waits meanwhile.
+        theirs = signal.setitimer(signal.ITIMER_REAL, self.seconds, 1.0)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+            signal.setitimer(signal.ITIMER_REAL, *theirs)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _Overdue
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return str(error)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    # TorchScript puts its whole trace before the message.
+    words = (str(error).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
+    return f"{type(error).__name__}: {words[:200]} ({last.filename.rpartition('/')[2]}, line {last.lineno})"

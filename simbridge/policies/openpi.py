@@ -1,0 +1,169 @@
+"""Policies on a server that speaks the openpi protocol: msgpack over a WebSocket."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgpack
+import numpy as np
+from PIL import Image
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from reconstruct.errors import InputError
+from simbridge.arguments import finite_array
+from simbridge.policies.guard import PolicyError
+from simbridge.policies.options import Declared, Options
+
+USUAL_PORT = 8000
+THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+RESTART_SECONDS = 10.0  # For which a server that has answered before is waited for.
+
+DROID_SIZE, DROID_JOINTS, DROID_HORIZON = 224, 7, 8
+DROID_SPACES = ("joint_velocity", "joint_position")
+DROID_SPEED = 0.2 * 15  # A velocity of 1 asks for 0.2 rad in a step, at 15 Hz.
+
+
+class Server(Declared):
+    """It gets our observations under our names, and the instruction as `prompt`.
+
+    The protocol has no reset, so each episode has a connection of its own.
+    """
+
+    def __init__(self, address: str, options: Options, cameras: tuple[str, ...] = ()) -> None:
+        super().__init__(options, cameras, DROID_SIZE if cameras else None)
+        try:
+            parts = urlsplit(address)
+            lacks_port = parts.port is None and parts.scheme == "ws"
+        except ValueError as error:
+            raise InputError(f"{address} is no address ({error}). Give one like ws://host:8000.") from error
+        if not parts.hostname:
+            raise InputError(f"{address} names no host. Give one like ws://host:8000.")
+        self._address = parts._replace(netloc=parts.netloc + f":{USUAL_PORT}" * lacks_port).geturl()
+        self._is_local, self._horizon = parts.hostname in THIS_MACHINE, options.number("horizon", int)
+        self._socket: ClientConnection | None = None
+        self._prompt, self._has_answered = options.given.get("prompt"), False
+
+    def reset(self, seed: int, instruction: str) -> None:
+        self.close()
+        self._instruction = self._prompt or instruction
+        deadline = time.monotonic() + RESTART_SECONDS * self._has_answered
+        key = os.environ.get("OPENPI_API_KEY")
+        while self._socket is None:
+            try:
+                self._socket = connect(
+                    self._address,
+                    additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
+                    proxy=None if self._is_local else True,
+                    compression=None,
+                    max_size=None,
+                    ping_interval=None,  # A server that is busy compiling answers no ping.
+                    close_timeout=0.2,
+                )
+            except (OSError, WebSocketException) as error:
+                if time.monotonic() >= deadline:
+                    raise PolicyError("disconnected", f"Cannot reach {self._address}: {error}") from error
+                time.sleep(0.25)
+        self._exchange(None)  # Its metadata.
+        self._has_answered = True
+
+    def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
+        return self._chunk(dict(observation))
+
+    def close(self) -> None:
+        socket, self._socket = self._socket, None
+        if socket is not None:
+            socket.close()
+
+    def _chunk(self, request: dict[str, Any]) -> np.ndarray:
+        reply = self._exchange(request | {"prompt": self._instruction})
+        if not isinstance(reply, dict) or "actions" not in reply:
+            raise PolicyError("bad_action", f"The server's reply has no actions: {reply!r:.100}")
+        try:
+            return np.atleast_2d(finite_array("The server's reply", reply["actions"]))[: self._horizon]
+        except InputError as error:
+            raise PolicyError("bad_action", str(error)) from error
+
+    def _exchange(self, request: dict[str, Any] | None) -> Any:
+        assert self._socket is not None, "reset connects"
+        try:
+            if request is not None:
+                self._socket.send(pack(request))
+            reply = self._socket.recv()
+        except (OSError, WebSocketException) as error:
+            raise PolicyError("disconnected", f"{self._address} went away: {error}") from error
+        if isinstance(reply, str):  # A traceback.
+            raise PolicyError("raised", f"On the server: {reply.strip().rpartition(chr(10))[2]}")
+        return unpack(reply)
+
+
+class DroidServer(Server):
+    """With the keys, pictures and units that checkpoints trained on DROID have."""
+
+    def __init__(self, address: str, options: Options) -> None:
+        if options.given.get("action_space") not in DROID_SPACES:
+            raise InputError(
+                f"{address}: DROID checkpoints give velocities or positions, and do not say which. "
+                "Add &action_space=joint_velocity or &action_space=joint_position."
+            )
+        roles = {"exterior": "fixed", "wrist": "wrist"}
+        self._cameras = tuple(f"rgb_{options.given.get(role, usual)}" for role, usual in roles.items())
+        super().__init__(address, options, self._cameras)
+        self._horizon = self._horizon or DROID_HORIZON
+
+    def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        if (joints := len(observation["joint_positions"])) != DROID_JOINTS:
+            raise InputError(f"A DROID policy drives {DROID_JOINTS} joints, and this robot has {joints}.")
+        exterior, wrist = (_padded(observation[name]) for name in self._cameras)
+        chunk = self._chunk(
+            {
+                "observation/exterior_image_1_left": exterior,
+                "observation/wrist_image_left": wrist,
+                "observation/joint_position": observation["joint_positions"],
+                "observation/gripper_position": observation["gripper"],
+            }
+        )
+        arm, gripper = chunk[..., :-1], chunk[..., -1:]
+        if self.action_space == "joint_velocity":
+            arm = DROID_SPEED * np.clip(arm, -1, 1)
+        return np.concatenate([arm, np.where(gripper > 0.5, 1.0, -1.0)], axis=-1)
+
+
+def open_server(address: str, query: str) -> Server:
+    own = ("preset", "horizon", "prompt")
+    options = Options(address, query, (*own, "exterior", "wrist"))
+    if options.choice("preset", ("", "droid")):
+        return DroidServer(address, options)
+    return Server(address, Options(address, query, own))
+
+
+def pack(message: Any) -> bytes:
+    return bytes(msgpack.packb(message, default=_as_map))
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, object_hook=_from_map)
+
+
+def _as_map(value: np.ndarray | np.generic) -> dict[bytes, Any]:
+    if isinstance(value, np.generic):
+        return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
+    return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
+
+
+def _from_map(entries: dict[Any, Any]) -> Any:
+    if b"__ndarray__" in entries:
+        return np.frombuffer(entries[b"data"], entries[b"dtype"]).reshape(entries[b"shape"])
+    return np.array(entries[b"data"], entries[b"dtype"])[()] if b"__npgeneric__" in entries else entries
+
+
+def _padded(image: np.ndarray) -> np.ndarray:
+    """Square, between black bars."""
+    scale = max(image.shape[:2]) / DROID_SIZE
+    height, width = (int(side / scale) for side in image.shape[:2])
+    top, left = (DROID_SIZE - height) // 2, (DROID_SIZE - width) // 2
+    square = Image.new("RGB", (DROID_SIZE, DROID_SIZE))
+    square.paste(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR), (left, top))
+    return np.asarray(square)

@@ -1,0 +1,70 @@
+"""What a checkpoint or a server cannot say of itself, given after its name: `model.pt?control_rate=10`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+from urllib.parse import parse_qsl
+
+import numpy as np
+
+from reconstruct.errors import InputError, unknown_name
+from simbridge.control import Control
+from simbridge.sensors.observer import ALWAYS
+
+DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
+
+
+class Options:
+    def __init__(self, place: str, query: str, own: Collection[str]) -> None:
+        """`own` are those that this kind of policy takes beside the `DECLARATIONS`."""
+        self.place, self.given = place, dict(parse_qsl(query, keep_blank_values=True))
+        for name in self.given:
+            if name not in (*DECLARATIONS, *own):
+                raise InputError(f"{place}: {unknown_name('option', name, [*DECLARATIONS, *own])}")
+
+    def choice(self, name: str, choices: tuple[str, ...]) -> str:
+        """The first is the default."""
+        if (value := self.given.get(name, choices[0])) not in choices:
+            raise InputError(f"{self.place}: {unknown_name(name, value, filter(None, choices))}")
+        return value
+
+    def number(self, name: str, kind: type[int | float]) -> Any:
+        """None where it is not given."""
+        try:
+            value = kind(self.given[name]) if name in self.given else None
+        except ValueError:
+            value = 0
+        if value is not None and not value > 0:
+            wanted = "a whole number" if kind is int else "a number"
+            raise InputError(f"{self.place}: {name} is {self.given[name]!r}. Give {wanted} above 0.")
+        return value
+
+    def observations(self) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, self.given.get("observations", "").split(","))))
+
+
+class Declared:
+    """A policy whose declarations are its options, or else what its file shows."""
+
+    def __init__(self, options: Options, observations: tuple[str, ...], image_size: int | None) -> None:
+        usual = Control()
+        self.observations = tuple(dict.fromkeys(options.observations() + observations))
+        self.action_space = options.given.get("action_space", usual.space)
+        self.control_rate = options.number("control_rate", float) or usual.rate
+        self.image_size = options.number("image_size", int) or image_size
+
+    def close(self) -> None:
+        """Let go of whatever it holds open."""
+
+
+def flattened(observation: Mapping[str, np.ndarray], named: tuple[str, ...], size: int | None) -> np.ndarray:
+    """One vector, for a network with one input: the `named` observations in their order.
+
+    Without any it is `state`, or what Gymnasium's FlattenObservation gives, whichever has the right `size`.
+    """
+    guesses = [named] if named else [("state",), sorted(ALWAYS), sorted((*ALWAYS, "state"))]
+    vectors = [np.concatenate([observation[name].ravel() for name in names]) for names in guesses]
+    for vector in vectors:
+        if size in (None, len(vector)):
+            return vector.astype(np.float32)
+    sizes = ", ".join(f"{name} has {value.size}" for name, value in observation.items())
+    raise InputError(f"The network takes {size} values, and {sizes}. List its inputs: ?observations=a,b")

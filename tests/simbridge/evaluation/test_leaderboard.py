@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from simbridge import correlate
+from simbridge.control import Control
+from simbridge.evaluation.comparisons import compare
+from simbridge.evaluation.episodes import Episode, Place, Trial, unplayed
+from simbridge.evaluation.results import Results
+from simbridge.evaluation.settings import Setting
+from simbridge.policies.guard import PolicyError
+
+
+def results_of(outcomes, progress=None):
+    """From a string for each policy: 1 is a success, 0 a failure and x an error."""
+    episodes = []
+    for policy, marks in outcomes.items():
+        for number, mark in enumerate(marks):
+            trial, reached = Trial("room", "lift", policy, number, number), (progress or {}).get(policy, 0.5)
+            played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), Control(), {})
+            episodes.append(unplayed(trial, PolicyError("raised", "Oh")) if mark == "x" else played)
+    return Results({Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None)}, episodes)
+
+
+def test_intervals_are_exact():
+    for row in results_of({"all": "1" * 50, "most": "11110" * 10, "none": "0" * 50}).rows():
+        expected = stats.binomtest(row["successes"], 50).proportion_ci()
+        assert (row["ci_low"], row["ci_high"]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_ties_are_shown_as_ties_whatever_the_progress():
+    outcomes = {"idle": "0" * 40, "slow": "1" * 30 + "0" * 10, "near": "0" * 11 + "1" * 29}
+    results = results_of(outcomes, progress={"near": 0.99, "idle": 0.9, "slow": 0.1})
+    standings = [
+        (row["policy"], row["best_rank"], row["worst_rank"], row["tied_with"]) for row in results.rows()
+    ]
+    assert standings == [("slow", 1, 2, "near"), ("near", 1, 2, "slow"), ("idle", 3, 3, "")]
+    title, _, first, _, _, tie = str(results).splitlines()
+    assert title == "lift: mug in room"
+    assert first.split() == ["1-2", "slow", "30/40", "75%", "59%", "to", "87%", "0.10"]
+    assert "slow and near are tied" in tie and "episodes of each would split them" in tie
+
+
+def test_tests_are_paired_and_corrected_for_their_number():
+    better, worse = "1" * 26 + "0" * 24, "1" * 20 + "0" * 30  # Their intervals overlap widely.
+    (alone,) = results_of({"a": better, "b": worse}).comparison_rows()
+    assert (alone["p_value"], alone["tied"]) == (pytest.approx(stats.binomtest(0, 6).pvalue), 0)
+    among_three = results_of({"a": better, "b": worse, "c": worse}).comparison_rows()[0]
+    assert (among_three["p_corrected"], among_three["tied"]) == (pytest.approx(3 * alone["p_value"]), 1)
+
+
+def test_the_episodes_that_it_asks_for_do_split_them():
+    (pair,) = compare({"a": dict(enumerate([1] * 6 + [0] * 34)), "b": dict(enumerate([0] * 38 + [1] * 2))})
+    counts = np.random.default_rng(0).multinomial(pair.episodes_to_split, [0.15, 0.05, 0.8], 300)
+    split = [stats.binomtest(won, won + lost).pvalue < 0.05 for won, lost, _ in counts]
+    assert 0.72 < np.mean(split) < 0.9
+
+
+def test_errors_are_no_trials_in_the_leaderboard_or_in_a_correlation():
+    results = results_of({"a": "1000", "b": "1x0x", "c": "1111", "d": "xxxx"})
+    counts = [
+        (row["policy"], row["trials"], row["success_rate"], row["policy_errors"]) for row in results.rows()
+    ]
+    assert counts == [("c", 4, 1, 0), ("a", 4, 0.25, 0), ("b", 2, 0.5, 2), ("d", 0, None, 4)]
+    real = [
+        {"policy": name, "task": "lift", "success_rate": n / 10}
+        for name, n in {"a": 1, "b": 2, "c": 4}.items()
+    ]
+    for sim in (results, results.episode_rows()):
+        found = correlate(sim=sim, real=real)
+        assert found.tasks["lift"].figures["pearson"] == pytest.approx(1)
+        assert "2 of 'b' on 'lift'; 4 of 'd'" in found.warnings[0]

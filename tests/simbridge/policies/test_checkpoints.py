@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+from gymnasium.wrappers import FlattenObservation
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from simbridge import InputError, evaluate
+from simbridge.policies.driver import Driver
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+
+class ByArgument(torch.nn.Module):
+    def forward(self, tool_pose, state):
+        move = ((state[:, :3] - tool_pose[:, :3]) / 0.03).clamp(-1, 1)
+        return torch.cat([move, torch.zeros(1, 4)], dim=1)
+
+
+class ByKey(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = ByArgument()
+
+    def forward(self, seen: dict[str, torch.Tensor]):
+        return {"action": self.inner(seen["tool_pose"], seen["state"])[:, None].repeat(1, 2, 1) / 2}
+
+
+class Flat(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = ByArgument()
+
+    def forward(self, x):
+        return self.inner(x[:, :7], x[:, 7:])
+
+
+class Looking(torch.nn.Module):
+    def forward(self, rgb_wrist):
+        return rgb_wrist.mean(dim=(2, 3)).repeat(1, 3)[:, :7]
+
+
+def first_action(env, source):
+    driver = Driver("mine", str(source))
+    env.use(driver.interface)
+    observation, _ = env.reset(seed=0)
+    return observation, next(driver.actions(env, 0))
+
+
+def test_torchscript_and_exported_programs_find_their_inputs_and_succeed(bare_scene, tmp_path):
+    pose, state = torch.zeros(1, 7), torch.zeros(1, 10)
+    examples = {
+        ByArgument: (pose, state),
+        ByKey: ({"tool_pose": pose, "state": state},),
+        Flat: (torch.zeros(1, 17),),
+    }
+    sources = []
+    for kind, example in examples.items():
+        stem, options = tmp_path / kind.__name__, "?observations=tool_pose,state" * (kind is Flat)
+        torch.jit.script(kind()).save(f"{stem}.pt")
+        torch.export.save(torch.export.export(kind(), example), f"{stem}.pt2")
+        sources += [f"{stem}.pt{options}", f"{stem}.pt2{options}"]
+    results = evaluate(bare_scene, "reach", sources, 1)
+    assert results.errors() == [] and [row["successes"] for row in results.rows()] == [1] * 6
+
+
+def test_an_exported_program_gets_images_in_its_own_size_and_layout(table_scene, open_env, tmp_path):
+    path = tmp_path / "looking.pt2"
+    torch.export.save(torch.export.export(Looking(), (torch.zeros(1, 3, 32, 32),)), path)
+    with pytest.raises(InputError, match=r"images=float_chw"):
+        Driver("mine", path)
+    seen, action = first_action(open_env(table_scene, "reach"), f"{path}?images=float_chw")
+    assert seen["rgb_wrist"].shape == (32, 32, 3)
+    assert action[:3] == pytest.approx(seen["rgb_wrist"].mean(axis=(0, 1)) / 255, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "observations", "settings"),
+    [
+        ("PPO", ["state", "rgb_fixed"], {"use_sde": True}),
+        ("SAC", ["state"], {"buffer_size": 10}),
+        ("TD3", [], {"buffer_size": 10}),
+    ],
+)
+def test_a_checkpoint_acts_as_its_model_did(
+    bare_scene, open_env, tmp_path, caplog, algorithm, observations, settings
+):
+    env = open_env(bare_scene, "reach", observations=observations, image_size=48)
+    model = getattr(stable_baselines3, algorithm)("MultiInputPolicy", env, seed=0, **settings)
+    model.save(tmp_path / "model.zip")
+    seen, action = first_action(env, tmp_path / "model.zip")
+    assert action.any() and action == pytest.approx(model.predict(seen, deterministic=True)[0])
+    assert "runs any code that it holds" in caplog.text
+
+
+def test_a_checkpoint_for_flattened_and_normalised_observations(bare_scene, open_env, tmp_path):
+    env = open_env(bare_scene, "reach", observations=["state"])
+    flat = FlattenObservation(env)
+    scaled = VecNormalize(DummyVecEnv([lambda: flat]))
+    model = stable_baselines3.A2C("MlpPolicy", scaled, seed=0).learn(10)
+    model.save(tmp_path / "model.zip")
+    scaled.save(tmp_path / "scale.pkl")
+    seen, action = first_action(env, f"{tmp_path}/model.zip?normalize={tmp_path}/scale.pkl")
+    expected = model.predict(scaled.normalize_obs(flat.observation(seen)), deterministic=True)[0]
+    assert np.allclose(action, expected)
+
+
+def test_files_and_options_that_make_no_policy_are_refused(tmp_path):
+    torch.save({"weight": torch.zeros(3)}, tmp_path / "weights.pt")
+    torch.jit.script(ByArgument()).save(tmp_path / "good.pt")
+    for source, message in {
+        "weights.pt": "Weights alone need their code",
+        "good.pt?control_rte=10": "Did you mean 'control_rate'",
+        "good.pt?image_size=big": "image_size is 'big'",
+        "absent.pt": "Unknown policy",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            Driver("mine", f"{tmp_path}/{source}")
