@@ -24,7 +24,7 @@ BOX = ("--task", "lift", "--target", "object_3")  # In the first scene.
 COLOUR = ("--observation", "rgb_fixed", "--observation", "rgb_wrist")
 DEPTH = ("--observation", "depth_fixed", "--observation", "depth_wrist")
 POINTS = ("--observation", "points")
-REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 30_000}
+REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 42_000}
 
 CUBE_M = 0.025
 SO101 = """urdf = {urdf}
@@ -39,7 +39,7 @@ open = 0.8
 def experts(data: Path, out: Path) -> Rows:
     yield ["Scene", *TASKS]
     for seed in SCENES:
-        scene = _table(out, seed)
+        scene = table_scene(out, seed)
         scores = (
             _score(out, f"expert-{seed}-{task}", scene, "expert", EXPERT_EPISODES, "--task", task)
             for task in TASKS
@@ -53,16 +53,14 @@ def small_arm(data: Path, out: Path) -> Rows:
     scene, folder = out / "so101-table", out / "generated"
     if not scene.exists():
         names = [
-            entry["name"] for entry in json.loads((_table(out, 0) / "scene.json").read_text())["objects"]
+            entry["name"] for entry in json.loads((table_scene(out, 0) / "scene.json").read_text())["objects"]
         ]
         trimesh.creation.box([CUBE_M] * 3).export(folder / "cube.obj")
-        urdf = (data / "robots" / "so101" / "so101_new_calib.urdf").resolve()
-        (folder / "so101.toml").write_text(SO101.format(urdf=json.dumps(str(urdf))))
         dropped = "".join(f"[objects.{name}]\ndrop = true\n" for name in names)
         added = '[[add]]\nname = "cube"\nmesh = "cube.obj"\nposition = [0, 0]\n'
-        added += '[robot]\ndescription = "so101.toml"\n'
+        added += so101_description(data, folder)
         (folder / "cube.toml").write_text(dropped + added)
-        simbridge("edit", shutil.copytree(_table(out, 0), scene), folder / "cube.toml")
+        simbridge("edit", shutil.copytree(table_scene(out, 0), scene), folder / "cube.toml")
     yield ["SO-101", _score(out, "expert-so101", scene, "expert", TEST_EPISODES // 2, "--task", "lift")]
 
 
@@ -70,14 +68,14 @@ def cloning(data: Path, out: Path) -> Rows:
     yield ["Collecting", "Episodes an hour", "Training", "Successes"]
     collecting = _collected(out, "plain-data", DEMONSTRATIONS, *COLOUR)
     training = _cloned(out, "plain", "plain-data", *COLOUR)
-    score = _score(out, "plain-as-stored", _table(out, 0), out / "plain", TEST_EPISODES, *BOX)
+    score = _score(out, "plain-as-stored", table_scene(out, 0), out / "plain", TEST_EPISODES, *BOX)
     yield [_minutes(collecting), f"{3600 * DEMONSTRATIONS / collecting:,.0f}", _minutes(training), score]
 
 
 def reinforcement(data: Path, out: Path) -> Rows:
     yield ["Task", "Method", "Steps", "Training", "Successes"]
     for (task, method), steps in REINFORCED.items():
-        name, scene = f"{task}-{method}", _table(out, 0)
+        name, scene = f"{task}-{method}", table_scene(out, 0)
         seconds = _once(out, name, "train", scene, "--task", task, "--method", method, "--steps", steps)
         score = _score(out, f"{name}-test", scene, out / name, TEST_EPISODES, "--task", task)
         yield [task, method, f"{steps:,}", _minutes(seconds), score]
@@ -101,12 +99,33 @@ def transfer(data: Path, out: Path) -> Rows:
     for name, (dataset, *options) in policies.items():
         seconds = _cloned(out, name, str(dataset), *options)
         score = _score(
-            out, f"{name}-shifted", _table(out, 0), out / name, TRANSFER_EPISODES, *BOX, "--ranges", SHIFT
+            out,
+            f"{name}-shifted",
+            table_scene(out, 0),
+            out / name,
+            TRANSFER_EPISODES,
+            *BOX,
+            "--ranges",
+            SHIFT,
         )
         yield [name, _minutes(seconds), score]
 
 
-def _table(out: Path, seed: int) -> Path:
+def plain_policy(out: Path) -> Path:
+    """The camera policy for the first scene's box, trained without randomisation."""
+    _collected(out, "plain-data", DEMONSTRATIONS, *COLOUR)
+    _cloned(out, "plain", "plain-data", *COLOUR)
+    return out / "plain"
+
+
+def so101_description(data: Path, folder: Path) -> str:
+    """Writes it into `folder`, and gives the lines of an edit there that put the arm in a scene."""
+    urdf = (data / "robots" / "so101" / "so101_new_calib.urdf").resolve()
+    (folder / "so101.toml").write_text(SO101.format(urdf=json.dumps(str(urdf))))
+    return '[robot]\ndescription = "so101.toml"\n'
+
+
+def table_scene(out: Path, seed: int) -> Path:
     """A generated box, can, cup and bowl, built at draft quality."""
     scan, scene = out / "generated" / f"table-{seed}", out / f"table-{seed}"
     if not scene.exists():
@@ -117,12 +136,12 @@ def _table(out: Path, seed: int) -> Path:
 
 def _collected(out: Path, name: str, episodes: int, *options: object) -> float:
     usual = "--episodes", episodes, "--image-size", 64, "--noise", 0.8
-    return _once(out, name, "collect", _table(out, 0), *BOX, *usual, *options)
+    return _once(out, name, "collect", table_scene(out, 0), *BOX, *usual, *options)
 
 
 def _cloned(out: Path, name: str, dataset: str, *options: object) -> float:
     return _once(
-        out, name, "train", _table(out, 0), *BOX, "--data", out / dataset, "--evaluations", 1, *options
+        out, name, "train", table_scene(out, 0), *BOX, "--data", out / dataset, "--evaluations", 1, *options
     )
 
 

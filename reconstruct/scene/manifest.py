@@ -45,6 +45,7 @@ class Physical(Record, Generic[Value]):
 
     value: Value
     source: Source = "assumed"
+    uncertainty: float | None = Field(default=None, ge=0, exclude_if=lambda half: half is None)  # At 95%.
 
 
 class Unseen(Record):
@@ -140,6 +141,13 @@ class Camera(Record):
     photo: RelativePath | None = None
 
 
+class Motors(Record):
+    """What logs of the real robot have shown. The names are those of the settings under `[motors]`."""
+
+    delay_s: Physical[float]
+    joints: dict[str, dict[str, Physical[float]]]
+
+
 class Robot(Record):
     model: str
     scene_from_base: Transform
@@ -147,6 +155,7 @@ class Robot(Record):
     splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
     source: Source = "assumed"  # Of its place.
     residual_m: float | None = None  # Of the calibration that placed it.
+    motors: Motors | None = None  # None for flawless ones.
 
 
 class Quality(Record):

@@ -10,12 +10,20 @@ import typer
 from reconstruct.errors import InputError
 from simbridge.cli.scan_options import with_scan_options
 
-calibrate = typer.Typer(no_args_is_help=True, help="Match a scene to the real robot and its cameras.")
+calibrate = typer.Typer(
+    no_args_is_help=True, help="Match a scene to the real robot, its cameras and its objects."
+)
 
 Scene = Annotated[Path, typer.Argument(metavar="SCENE", help="The scene folder, which is changed.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Degrees = Annotated[bool, typer.Option("--degrees", help="The joint angles are in degrees.")]
 CameraName = Annotated[str, typer.Option("--camera", metavar="NAME", help="As in the observation rgb_NAME.")]
+HoldOut = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="LOG", help="Kept for the check alone. By default the last fifth is. May be repeated."
+    ),
+]
 INTRINSICS, JOINTS = "FILE|FX,FY,CX,CY", "FILE.csv|Q1,Q2,..."
 
 
@@ -107,6 +115,65 @@ def color(
     figures = calibrate_color(scene, [frame.expanduser() for frame in frames], name, intrinsics)
     change = f"from {figures['error_before']:.1f} to {figures['error_after']:.1f} levels of 255"
     _show(figures, f"On pixels that the fit did not use, the mean error goes {change}.", as_json)
+
+
+@calibrate.command()
+def actuators(
+    scene: Scene,
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="Tables of t, cmd_<joint> and q_<joint>.")
+    ],
+    hold_out: HoldOut = None,
+    degrees: Degrees = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit the motor model to logged commands and joint angles."""
+    from simbridge.calibration.dynamics import calibrate_actuators
+    from simbridge.calibration.findings import of_actuators
+
+    figures = calibrate_actuators(scene, logs, hold_out or [], degrees)
+    _show(figures, of_actuators(figures), as_json)
+
+
+@calibrate.command()
+def contact(
+    scene: Scene,
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="Tables of run, t, and the object's pose.")
+    ],
+    name: Annotated[str | None, typer.Option("--object", metavar="NAME", help="The one that moved.")] = None,
+    origin: Annotated[
+        str, typer.Option(metavar="POINT", help="What was tracked: its center of mass, or its base.")
+    ] = "center",
+    hold_out: HoldOut = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fit friction and restitution to logs of an object that slides, drops or tumbles."""
+    from simbridge.calibration.dynamics import calibrate_contact
+    from simbridge.calibration.findings import of_contact
+
+    figures = calibrate_contact(scene, logs, hold_out or [], name, origin)
+    _show(figures, of_contact(figures), as_json)
+
+
+@calibrate.command()
+def explore(
+    scene: Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.csv", help="For the joint commands.")],
+    seconds: Annotated[float, typer.Option(metavar="S", min=6, max=120, help="How long it lasts.")] = 20.0,
+    rate: Annotated[float, typer.Option(metavar="HZ", min=5, max=1000, help="Commands a second.")] = 50.0,
+    speed: Annotated[
+        float, typer.Option(metavar="SHARE", min=0.02, max=1, help="Of the joints' rated speeds.")
+    ] = 0.4,
+    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Another gives another motion.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Propose the motion whose log would tell the most about the motors."""
+    from simbridge.calibration import dynamics
+    from simbridge.calibration.findings import of_exploration
+
+    figures = dynamics.explore(scene, out.expanduser(), seconds, rate, speed, seed)
+    _show(figures, of_exploration(figures, out), as_json)
 
 
 def _show(figures: dict[str, Any], finding: str, as_json: bool) -> None:

@@ -35,6 +35,7 @@ def evaluate(
     """Rank policies on the same seeded episodes. Run it again to resume."""
     from simbridge.arguments import whole_number
     from simbridge.evaluation import runner
+    from simbridge.evaluation.journal import journal_beside
     from simbridge.evaluation.outputs import write_outputs
     from simbridge.evaluation.sheet import filled_in
     from simbridge.policies.loading import is_ours, named
@@ -42,7 +43,7 @@ def evaluate(
     whole_number("videos", videos, at_least=0)
     whole_number("real-starts", real_starts, at_least=0)
     policies, out = named(policy), out.expanduser().resolve()
-    journal = out.parent / f".{out.name}.episodes.jsonl"
+    journal = journal_beside(out)
     with staged_folder(out, "evaluation") as folder:
         results = runner.evaluate(
             scenes,

@@ -16,6 +16,7 @@ from simbridge.cli.calibrate import calibrate
 from simbridge.cli.collect import collect
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
+from simbridge.cli.diagnose import diagnose
 from simbridge.cli.edit import edit
 from simbridge.cli.eval import evaluate
 from simbridge.cli.export import export
@@ -38,6 +39,7 @@ app.add_typer(calibrate, name="calibrate")
 app.command()(collect)
 app.command()(train)
 app.command("eval")(evaluate)
+app.command()(diagnose)
 app.command()(correlate)
 
 

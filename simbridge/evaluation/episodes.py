@@ -10,6 +10,7 @@ import numpy as np
 
 from simbridge.control import Control
 from simbridge.evaluation.failures import Witness
+from simbridge.evaluation.gauges import Gauges
 from simbridge.policies.driver import Driver, Guarding
 from simbridge.policies.guard import PolicyError
 from simbridge.simulation import Simulation
@@ -29,6 +30,8 @@ class Trial:
     policy: str
     number: int
     seed: int
+    conditions: tuple[tuple[str, float], ...] = ()  # In place of those that the ranges would give.
+    gauged: bool = False
 
     @property
     def place(self) -> Place:
@@ -45,6 +48,7 @@ class Episode:
     conditions: Mapping[str, float] = field(repr=False)
     failure: str = ""  # How the task failed.
     error: PolicyError | None = None  # How the policy did, which says nothing of the task.
+    gauges: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def outcome(self) -> str:
@@ -66,11 +70,16 @@ def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) 
 def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullcontext) -> Episode:
     """Only under a `guard` does a policy's error end the episode and no more."""
     env.use(replace(driver.interface, observations=()))
-    _, info = env.reset(seed=trial.seed)
+    _, info = env.reset(
+        seed=trial.seed, options={"conditions": dict(trial.conditions)} if trial.conditions else None
+    )
+    gauges = Gauges(env) if trial.gauged else None
     actions, witness, error = [], Witness(env.task, env.start), None
     try:
         for action in driver.actions(env, trial.seed, guard):
             actions.append(action)
+            if gauges:
+                gauges.before(action)
             *_, terminated, truncated, info = env.advance(action)
             witness.watch()
             if terminated or truncated:
@@ -79,8 +88,9 @@ def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullco
         error = PolicyError(caught.kind, caught.reason)  # Without its frames, which hold the policy's arrays.
     success, control = bool(info["is_success"]), env.interface.control
     failure = "" if success or error else witness.verdict()
+    read = gauges.read() if gauges else {}
     return Episode(
-        trial, success, info["progress"], np.array(actions), control, env.conditions, failure, error
+        trial, success, info["progress"], np.array(actions), control, env.conditions, failure, error, read
     )
 
 

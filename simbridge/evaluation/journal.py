@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import astuple
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from simbridge.evaluation.episodes import Episode, Place, Trial
 from simbridge.evaluation.settings import Setting
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
+
+
+def journal_beside(out: Path) -> Path:
+    """That of a command whose output folder is written only at the end."""
+    return out.parent / f".{out.name}.episodes.jsonl"
 
 
 class Journal:
@@ -54,12 +60,16 @@ class Journal:
             control,
             entry["conditions"],
             entry["failure"],
+            gauges=entry["gauges"],
         )
 
     def add(self, episode: Episode) -> None:
         if self._path is None or episode.error:
             return
-        entry = {name: getattr(episode, name) for name in ("success", "progress", "conditions", "failure")}
+        entry = {
+            name: getattr(episode, name)
+            for name in ("success", "progress", "conditions", "failure", "gauges")
+        }
         entry |= {"key": self._key(episode.trial), "actions": episode.actions.tolist()}
         entry["control"] = episode.control.space, episode.control.rate
         try:
@@ -71,5 +81,5 @@ class Journal:
         self._is_new = False
 
     def _key(self, trial: Trial) -> str:
-        facts = (self._places[trial.place], trial.scene, trial.policy, self._stamps[trial.policy], trial.seed)
+        facts = (self._places[trial.place], self._stamps[trial.policy], astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]

@@ -4,13 +4,13 @@ The ranges are judgements of what varies in a laboratory, not measurements.
 docs/randomisation.md has the models.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from reconstruct.scene.manifest import Camera, Manifest, SceneObject
+from reconstruct.scene.manifest import Camera, Manifest, Physical, SceneObject
 
 SOURCES = ("camera", "motors", "contact", "environment")
 
@@ -19,6 +19,7 @@ Shows = Literal["rgb", "depth", "views", "all"]
 
 ON_TOP = 0.005  # An object whose underside is this much above another's may be resting on it.
 POORLY_SEEN = 0.3  # A share of an object's surface.
+WEAR = 0.05  # The share by which even a well identified motor varies, as it warms and wears.
 
 
 class Range(NamedTuple):
@@ -80,10 +81,38 @@ def _physical(field: str, wide: float, narrow: float, relative: bool = True) -> 
     def around(subject: Any) -> Range:
         held = getattr(subject, field)
         half = (wide if held.source == "assumed" else narrow) * (held.value if relative else 1.0)
+        if held.uncertainty is not None:
+            half = min(
+                max(half * bool(held.uncertainty), held.uncertainty), wide * (held.value if relative else 1.0)
+            )
         half = min(half, held.value, np.inf if relative else 1 - held.value)
         return Range(held.value, held.value - half, held.value + half)
 
     return around
+
+
+def _joints(manifest: Manifest) -> dict[str, Any]:
+    """Those that were identified, each with its values; or else all as one, with none."""
+    motors = manifest.robot and manifest.robot.motors
+    return dict(motors.joints) if motors else {"": {}}
+
+
+def _identified(held: Physical[float] | None, usual: float, least: float = 0.0) -> Range:
+    """From the stored value up by `usual`, unless it is known better."""
+    value = held.value if held else 0.0
+    if held is None or held.uncertainty is None:
+        return Range(value, value, value + usual)
+    half = max(held.uncertainty, WEAR * abs(value))
+    return Range(value, max(value - half, least), value + half)
+
+
+def _servo(name: str, bounds: tuple[float, float], usual: float = 0.0) -> Setting:
+    return Setting("motors", name, _joints, lambda own: _identified(own.get(name), usual, bounds[0]), bounds)
+
+
+def _delay(manifest: Manifest) -> Range:
+    motors = manifest.robot and manifest.robot.motors
+    return _identified(motors.delay_s if motors else None, 0.07)
 
 
 def _center(axis: int) -> Callable[[SceneObject], Range]:
@@ -140,9 +169,9 @@ _TABLE = (
     ),
     Setting("camera", "flicker", _scene, _up_to(0.06), (0, 1), "rgb"),
     Setting("camera", "flicker_hz", _scene, lambda _: Range(100.0, 100.0, 100.0), (0, 10_000), "rgb"),
-    Setting("motors", "delay_s", _scene, _up_to(0.07), _TIME),
+    Setting("motors", "delay_s", _scene, _delay, _TIME),
     Setting("motors", "jitter_s", _scene, _up_to(0.01), _TIME),
-    Setting("motors", "lag_s", _scene, _up_to(0.02), _TIME),
+    _servo("lag_s", _TIME, 0.02),
     Setting("motors", "backlash_rad", _scene, _up_to(0.002), (0, 0.5)),
     Setting("motors", "dead_band_rad", _scene, _up_to(0.0005), (0, 0.5)),
     Setting("motors", "torque_share", _scene, lambda _: Range(1.0, 0.8, 1.0), (0.001, 10)),
@@ -175,8 +204,21 @@ _TABLE = (
     Setting("environment", "distractors", _scene, _up_to(2), (0, MOST_DISTRACTORS), whole=True),
     Setting("environment", "hue_rad", _surfaces, _within(0.2), _TURN, "rgb"),
     Setting("environment", "brightness_ev", _surfaces, _within(0.4), (-8, 8), "rgb"),
+    _servo("settle_s", _TIME),
+    _servo("friction_rad", (0, 0.5)),
+    _servo("friction_rad_per_nm", (0, 10)),
+    _servo("droop_rad_per_nm", (0, 10)),
+    _servo("offset_rad", (-0.5, 0.5)),
+    _servo("top_speed_rad_s", (0, 100)),
+    _servo("top_acceleration_rad_s2", (0, 10_000)),
 )
 SETTINGS = {setting.name: setting for setting in _TABLE}
+
+
+def shown_by(observations: Iterable[str]) -> set[str]:
+    """The `Shows` of the settings that a policy with these observations can notice."""
+    kinds = {name.partition("_")[0].replace("points", "depth") for name in observations} & {"rgb", "depth"}
+    return {"all", *kinds, *["views"] * bool(kinds)}
 
 
 def parts_of(key: str) -> tuple[Setting, str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from simbridge.gap.ranges import Ranges
-from simbridge.gap.settings import parts_of
+from simbridge.gap.settings import parts_of, shown_by
 
 SIDES = ("low", "high")
 Edge = str  # Such as "friction.low", which stands for that end in every object.
@@ -28,11 +28,7 @@ class Widening:
     def __init__(
         self, limits: Ranges, observations: Collection[str], state: dict[str, Any] | None = None
     ) -> None:
-        kinds = {name.partition("_")[0].replace("points", "depth") for name in observations} & {
-            "rgb",
-            "depth",
-        }
-        shown = {"all", *kinds, *["views"] * bool(kinds)}
+        shown = shown_by(observations)
         self._limits = limits.by_key
         self.keys: dict[str, list[str]] = {}  # By the name of their setting.
         for key, (low, high) in limits.varied().items():

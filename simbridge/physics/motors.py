@@ -1,4 +1,4 @@
-"""From a command to what the joints do: delay, jitter, dead band, limits, lag, backlash, sag and drift.
+"""From a command to what the joints do: delay, jitter, dead band, limits, servo, backlash, sag and drift.
 
 The encoders are on the motors' side of the gears, so the robot cannot sense the last three.
 """
@@ -8,18 +8,28 @@ from collections.abc import Callable
 
 import numpy as np
 
+from reconstruct.scene import manifest
 from simbridge.gap.conditions import Conditions
 from simbridge.physics.arm import Arm
+from simbridge.physics.servos import Follower, Servo
 
 # From the joint angles when it arrives, to the angles and the gripper's opening that it asks for.
 Command = Callable[[np.ndarray], tuple[np.ndarray, float]]
 
 
 class Motors:
-    def __init__(self, arm: Arm, conditions: Conditions, rate: float, substeps: int) -> None:
+    def __init__(
+        self,
+        arm: Arm,
+        conditions: Conditions,
+        rate: float,
+        substeps: int,
+        stored: manifest.Motors | None = None,
+    ) -> None:
         self._arm, self._rate, self._substeps = arm, rate, substeps
         self._time_step, self._rng = 1 / (rate * substeps), conditions.noise("motors")
-        self._delay, self._jitter, self._lag = conditions.vector("{}_s", ("delay", "jitter", "lag"))
+        self._delay = conditions.get("delay_s", otherwise=stored.delay_s.value if stored else 0.0)
+        self._jitter = conditions.get("jitter_s")
         self._backlash, self._dead_band = conditions.vector("{}_rad", ("backlash", "dead_band"))
         self._sag, self._drift = conditions.get("sag_rad_per_nm"), conditions.get("drift_rad")
         self._torque = conditions.get("torque_share", otherwise=1.0)
@@ -29,7 +39,12 @@ class Motors:
         self._tick = self._began = 0
         self._speeds = self._drifted = self._play = np.zeros(len(fastest))
         arm.unsensed = self._bent = self._bending()
-        self._start = self._lagging = self._geared = arm.encoders()
+        self._start = self._geared = self._path = arm.encoders()
+        servo = _servo(arm.kinematics.names, conditions, stored)
+        self._follower = (
+            Follower(servo, self._time_step, self._start, self._speeds) if np.any(servo) else None
+        )
+        self._feels_load = servo.droop_rad_per_nm.any() or servo.friction_rad_per_nm.any()
 
     def send(self, command: Command) -> None:
         """Once in each control step. Commands arrive in the order in which they were sent."""
@@ -38,6 +53,8 @@ class Motors:
         if self._drift:
             self._drifted = self._rng.normal(self._drifted, self._drift / np.sqrt(self._rate))
         self._bent = self._bending()
+        if self._follower:
+            self._follower.bear(self._arm.gravity_torques() if self._feels_load else np.zeros(1))
 
     def tick(self) -> None:
         """Before each step of physics."""
@@ -46,10 +63,10 @@ class Motors:
         elapsed, self._tick = self._tick - self._began, self._tick + 1
         angles = self._start + self._speeds * min(elapsed, self._substeps) * self._time_step
         speeds = self._speeds * (elapsed < self._substeps)
-        if self._lag:
-            aim, angles = angles + speeds * self._time_step, self._lagging
-            self._lagging = angles - (aim - angles) * np.expm1(-self._time_step / self._lag)
-            speeds = (self._lagging - angles) / self._time_step
+        if self._follower:
+            self._path, angles = angles + speeds * self._time_step, self._follower.angles
+            self._follower.step(self._path)
+            speeds = self._follower.speeds
         if self._backlash:
             self._geared = np.clip(self._geared, angles - self._backlash / 2, angles + self._backlash / 2)
             self._play = self._geared - angles
@@ -61,6 +78,8 @@ class Motors:
         """Move evenly towards its angles for one control step, within the speed limits."""
         self._start, self._began = self._arm.encoders(), self._tick
         angles, opening = command(self._start)
+        if self._follower:  # The path goes on from where it is, which is ahead of the joints.
+            self._start = self._start + self._path - self._follower.angles
         change = angles - self._start
         speeds = np.where(np.abs(change) < self._dead_band, 0.0, change) * self._rate
         self._speeds = speeds / max(1.0, np.abs(speeds / self._fastest).max())
@@ -68,3 +87,15 @@ class Motors:
 
     def _bending(self) -> np.ndarray:
         return self._drifted - self._sag * self._arm.gravity_torques() if self._sag else self._drifted
+
+
+def _servo(joints: list[str], conditions: Conditions, stored: manifest.Motors | None) -> Servo:
+    """Joints that were never identified share the episode's values."""
+
+    def value(name: str, joint: str) -> float:
+        if stored is None or joint not in stored.joints:
+            return conditions.get(name)
+        held = stored.joints[joint].get(name)
+        return conditions.get(name, joint, held.value if held else 0.0)
+
+    return Servo(*(np.array([value(name, joint) for joint in joints]) for name in Servo._fields))

@@ -37,6 +37,10 @@ ITERATION_RANGE = (50, 2000)
 RECKONED_EVERY, WITHIN_REACH = 16, 0.04  # Steps of physics, and how far the arm may get in them.
 
 
+def substeps_at(control_rate: float) -> int:
+    return math.ceil(PHYSICS_RATE / control_rate - 1e-9)
+
+
 class World:
     """`manifest` and `robot` are as stored. An episode's `conditions` say how it differs from them."""
 
@@ -56,7 +60,7 @@ class World:
     def rebuild(self, conditions: Conditions = AS_STORED) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
         client, manifest = self.client, with_materials(self.manifest, conditions)
-        self.conditions, self._substeps = conditions, math.ceil(PHYSICS_RATE / self.control.rate - 1e-9)
+        self.conditions, self._substeps = conditions, substeps_at(self.control.rate)
         client.resetSimulation()
         client.setGravity(0, 0, -GRAVITY)
         time_step = 1 / (self.control.rate * self._substeps)
@@ -86,7 +90,7 @@ class World:
 
     def start_motors(self) -> None:
         """Give the motors the episode's flaws, from the arm's present posture on. Until now they had none."""
-        self._motors = Motors(self.arm, self.conditions, self.control.rate, self._substeps)
+        self._motors = Motors(self.arm, self.conditions, self.control.rate, self._substeps, self.robot.motors)
 
     def scene_from_object(self, index: int) -> np.ndarray:
         scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))

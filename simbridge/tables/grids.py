@@ -1,9 +1,11 @@
 """A file's cells as text, from its header on: separated text, XLSX workbooks and JSON."""
 
 import csv
+import gzip
 import json
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from io import BytesIO
@@ -17,7 +19,7 @@ from reconstruct.errors import InputError
 DELIMITERS = (",", ";", "\t", "|")
 # Code pages that a few letters tell apart. With 1250 among them, French and Spanish names are misread.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030")
-ZIP, OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+GZIP, ZIP, OLD_OFFICE = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 IsHeader = Callable[[Sequence[str]], bool]
 
@@ -38,6 +40,9 @@ def read_grids(path: Path, is_header: IsHeader) -> list[Grid]:
     """One for each sheet that has a header, or for each record in JSON. The content decides the format."""
     try:
         data = path.read_bytes()
+        data = gzip.decompress(data) if data.startswith(GZIP) else data
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a CSV, XLSX or JSON file.") from error
     if data.startswith(OLD_OFFICE):

@@ -19,6 +19,8 @@ RETURN_STEPS = 3
 # SAC from scratch follows the shaped reward, a step at a time. With the values above it had pushed 5% of
 # objects home after 8,000 steps, and with these 50% after 5,000.
 SHORT_LOOKAHEAD = 0.1
+# Its learning rate falls over the second half of a run, to this share, so that the last policy is steady.
+LAST_RATE = 0.1
 UPDATES_A_STEP = 2  # A step of physics in contact costs several updates.
 BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 BUFFER_SIZE = 300_000
@@ -71,6 +73,10 @@ class Reinforcing:
             if guided:
                 nn.init.zeros_(actor.log_std.weight)
                 nn.init.constant_(actor.log_std.bias, -2.5)
+            else:
+                self.model.lr_schedule = lambda _: (
+                    1e-3 * float(np.clip(2 - 2 * self.step / max(plan.step_count, 1), LAST_RATE, 1))
+                )
         self.model.set_logger(Logger(None, []))
 
     def choose(self, vectors: Tensor) -> Tensor:

@@ -1,0 +1,94 @@
+"""One fault is planted in a simulated robot, and `diagnose` gets only its log. No setting's value is logged.
+
+The faults are drawn here, with sizes and directions of their own, and some are of kinds that it never tries.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.learning import BOX, plain_policy, table_scene
+from benchmarks.product import simbridge
+from benchmarks.timing import Rows
+from simbridge import make_env
+from simbridge.evaluation.arena import Arena
+from simbridge.evaluation.episodes import Episode, Place, Trial, episode_seed
+from simbridge.gap.settings import SOURCES
+from simbridge.tables.writing import write_csv
+
+CASES, TRIALS, SEED = 20, 20, 1
+# A fault counts only if it breaks the policy this often in its first trials. Nobody diagnoses a success.
+FIRST_TRIALS, FEWEST_FAILURES = 6, 2
+TARGET = BOX[-1]
+
+# The least and the most of each. Those with a sign of ± go either way.
+FAULTS = {
+    "camera": {
+        "±exposure_ev": (1, 2.5),
+        "±white_balance_mired": (80, 200),
+        "latency_s": (0.2, 0.5),
+        "noise_levels": (20, 50),
+    },
+    "motors": {
+        "delay_s": (0.12, 0.3),
+        "lag_s": (0.1, 0.3),
+        "speed_share": (0.03, 0.1),
+        "dead_band_rad": (0.01, 0.03),
+    },
+    "contact": {
+        f"{TARGET}.friction": (0.005, 0.05),
+        f"{TARGET}.mass_kg": (2, 8),
+        f"{TARGET}.scale": (1.25, 1.7),
+    },
+    "environment": {
+        "±camera_x_m": (0.03, 0.07),
+        "±camera_yaw_rad": (0.1, 0.3),
+        "±base_y_m": (0.04, 0.1),
+        "±hue_rad": (1, 2.5),
+    },
+}
+
+
+def planted_faults(data: Path, out: Path) -> Rows:
+    yield ["Planted", "Successes", "Named", "From outcomes alone"]
+    scene, policy, place = table_scene(out, 0), plain_policy(out), Place("table", "lift")
+    openers, right = {place: partial(make_env, scene, "lift", TARGET)}, np.zeros(2, int)
+    with closing(Arena(openers, {"plain": policy}, 1, 60, False, out / "planted.jsonl")) as arena:
+        for case in range(CASES):
+            source = SOURCES[case % len(SOURCES)]
+            for fault in _faults(source, np.random.default_rng([SEED, case])):
+                trials = [
+                    Trial(*place, "plain", n, episode_seed(1000 * SEED + case + 1, n), (fault,), gauged=True)
+                    for n in range(TRIALS)
+                ]
+                if sum(not each.success for each in arena.play(trials[:FIRST_TRIALS])) >= FEWEST_FAILURES:
+                    break
+            episodes = arena.play(trials)
+            named = [_named(out, scene, policy, episodes, measured) for measured in (True, False)]
+            right += np.equal(named, source)
+            yield ["{} = {:.3g}".format(*fault), f"{sum(each.success for each in episodes)}/{TRIALS}", *named]
+    yield ["Right", "", *(f"{number}/{CASES}" for number in right)]
+
+
+def _faults(source: str, rng: np.random.Generator) -> Iterator[tuple[str, float]]:
+    while True:
+        name = str(rng.choice(list(FAULTS[source])))
+        sign = rng.choice([-1, 1]) if name.startswith("±") else 1
+        yield f"{source}.{name.lstrip('±')}", float(sign * rng.uniform(*FAULTS[source][name]))
+
+
+def _named(out: Path, scene: Path, policy: Path, episodes: list[Episode], measured: bool) -> str:
+    rows = [
+        {"success": int(each.success), "failure": each.failure}
+        | ({"duration_s": len(each.actions) / each.control.rate, **each.gauges} if measured else {})
+        for each in episodes
+    ]
+    write_csv(out / "planted.csv", rows)
+    simbridge(
+        "diagnose", scene, *BOX, "--policy", policy, "--real", out / "planted.csv", "-o", out / "diagnosis"
+    )
+    return str(json.loads((out / "diagnosis" / "diagnosis.json").read_text())["verdict"]["source"])

@@ -1,0 +1,76 @@
+"""Logs of what a robot's joints were told and what they did."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from simbridge.calibration.joints import BEYOND_LIMIT
+from simbridge.calibration.timing import TIME_COLUMNS, times_of
+from simbridge.robots.kinematics import Kinematics
+from simbridge.tables.rows import Layout, column_name, read_rows
+
+LAYOUT = Layout(
+    "t in seconds, and for each joint cmd_<joint>, its goal, and q_<joint>, its measured angle",
+    "t and cmd_<joint>",
+    lambda columns: any(c in columns for c in TIME_COLUMNS) and any(c.startswith("cmd_") for c in columns),
+)
+
+FASTEST_RATE = 240.0  # A faster log is thinned to this.
+LONGEST_GAP = 0.5  # After a longer pause, a log is taken to begin again.
+SHORTEST = 1.0
+
+
+@dataclass(frozen=True)
+class JointLog:
+    """At an even rate, as (steps, joints). A row's command was sent when its angles were read."""
+
+    rate: float
+    commands: np.ndarray
+    angles: np.ndarray
+    logged: np.ndarray  # Which joints the file has. The others are taken to be at rest.
+
+    def part(self, steps: slice) -> Self:
+        return type(self)(self.rate, self.commands[steps], self.angles[steps], self.logged)
+
+
+def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -> list[JointLog]:
+    """One for each stretch without a pause."""
+    rows, names = read_rows(path, LAYOUT), list(map(column_name, kinematics.names))
+    logged = np.array([f"cmd_{name}" in rows[0].cells and f"q_{name}" in rows[0].cells for name in names])
+    if not logged.any():
+        raise InputError(
+            f"{path} has cmd_ and q_ columns for none of the robot's joints, which are "
+            f"{', '.join(kinematics.names)}. Rename them, or give the scene its robot with `simbridge edit`."
+        )
+    times, both = times_of(rows), np.tile(kinematics.rest, (2, len(rows), 1))
+    for side, prefix in enumerate(("cmd", "q")):
+        for index in np.flatnonzero(logged):
+            joint, column = kinematics.joints[index], f"{prefix}_{names[index]}"
+            values = np.array([row.number(column) for row in rows])
+            values = np.radians(values) if degrees and joint.kind != "prismatic" else values
+            outside = (values < joint.low - BEYOND_LIMIT) | (values > joint.high + BEYOND_LIMIT)
+            if outside.any():
+                limits = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}."
+                raise rows[outside.argmax()].refusal(column, f"{limits} Give radians, or add --degrees.")
+            both[side, :, index] = values
+    logs = []
+    for stretch in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(times) > LONGEST_GAP) + 1):
+        if np.ptp(times[stretch]) >= SHORTEST:
+            logs.append(JointLog(*_evened(times[stretch], *both[:, stretch]), logged))
+    if not logs:
+        raise InputError(f"{path} has no stretch of {SHORTEST:g} s without a pause. Give t in seconds.")
+    return logs
+
+
+def _evened(
+    times: np.ndarray, commands: np.ndarray, angles: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    steps = np.diff(times)
+    rate = min(FASTEST_RATE, 1 / float(steps[steps < 1.5 * np.median(steps)].mean()))
+    even = times[0] + np.arange(int(np.ptp(times) * rate + 1e-6) + 1) / rate
+    # A command holds until the next. The allowance keeps a clock's jitter from making it a step late.
+    held = np.searchsorted(times, even + 0.5 * min(1 / rate, np.median(steps)), side="right") - 1
+    return rate, commands[held], np.column_stack([np.interp(even, times, column) for column in angles.T])

@@ -1,0 +1,61 @@
+"""`simbridge diagnose`."""
+
+import json
+import logging
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconstruct.staging import staged_folder
+from simbridge.cli import task_options as options
+
+logger = logging.getLogger(__name__)
+
+
+def diagnose(
+    scene: options.Scene,
+    task: options.Task,
+    policy: Annotated[str, typer.Option(metavar="P", help=f"{options.POLICY_HELP} NAME=P names it.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="A folder for the report.")],
+    real: Annotated[
+        Path | None,
+        typer.Option(metavar="LOG", help="Real trials, a row each, to find the source of their failures."),
+    ] = None,
+    target: options.Target = None,
+    destination: options.Destination = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=2, help="For each variation.")] = 20,
+    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Decides the episodes' starts.")] = 0,
+    workers: Annotated[int, typer.Option(metavar="N", min=1, help="Processes that run episodes.")] = 1,
+    timeout: options.Timeout = 60.0,
+) -> None:
+    """Rank what a policy is sensitive to, and name the likely source of its real failures."""
+    from simbridge.diagnosis import run
+    from simbridge.diagnosis.logs import read_log
+    from simbridge.diagnosis.sensitivity import Prober
+    from simbridge.environment import make_env
+    from simbridge.evaluation.arena import Arena
+    from simbridge.evaluation.episodes import Place
+    from simbridge.evaluation.journal import journal_beside
+    from simbridge.policies.loading import is_ours, named
+    from simbridge.reports.diagnosis_report import write_report
+    from simbridge.scene import scene_folder
+    from simbridge.tasks.catalog import task_class
+
+    sources, out = named([policy]), out.expanduser().resolve()
+    ((name, source),), place = sources.items(), Place(scene_folder(scene).name, task_class(task).name)
+    openers = {place: partial(make_env, scene, task, target, destination=destination)}
+    with (
+        staged_folder(out, "diagnosis") as folder,
+        closing(Arena(openers, sources, workers, timeout, not is_ours(source), journal_beside(out))) as arena,
+    ):
+        prober = Prober(arena, episodes, seed)
+        log = None if real is None else read_log(real, name, place.task, prober.ranges)
+        diagnosis = run.diagnose(prober, f"{name} on {place.task} in {place.scene}", log)
+        (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")
+        write_report(diagnosis, folder)
+    logger.info("Wrote report.html and diagnosis.json to %s", out)
+    logger.info("Its episodes are kept in %s, so another log is judged at once.", journal_beside(out).name)
+    print(diagnosis)

@@ -1,0 +1,101 @@
+"""`diagnose` from end to end."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from simbridge.diagnosis.logs import RealLog
+from simbridge.diagnosis.sensitivity import Prober, Response, Sample, Sensitivity
+from simbridge.diagnosis.suspects import Values
+from simbridge.diagnosis.verdict import NONE, Verdict, judge
+from simbridge.evaluation.comparisons import LEVEL
+from simbridge.gap.settings import SOURCES
+
+POOR_BASELINE = 0.3
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    title: str
+    sensitivity: Sensitivity
+    verdict: Verdict | None
+
+    def to_dict(self) -> dict[str, Any]:
+        found = self.sensitivity
+        return {
+            "baseline": found.baseline.to_dict(),
+            "sources": [response.to_dict() for response in found.sources],
+            "faults": [response.to_dict() for response in found.faults],
+            "verdict": self.verdict and asdict(self.verdict),
+            "warnings": self.warnings(),
+        }
+
+    def warnings(self) -> list[str]:
+        poor = self.sensitivity.baseline.rate < POOR_BASELINE
+        return [
+            "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
+        ] * poor
+
+    def finding(self) -> list[str]:
+        """The verdict in words, without its evidence."""
+        if (verdict := self.verdict) is None:
+            return []
+        odds = ", ".join(f"{name} {min(chance, 0.99):.0%}" for name, chance in verdict.chances.items())
+        if verdict.source == NONE or verdict.check is None:
+            return [f"The real log is much like the simulation as it stands ({odds})."]
+        return [
+            f"The likely source is: {verdict.source}, such as {verdict.fault} ({odds}).",
+            f"To confirm it, in about {verdict.check.minutes} min: {verdict.check.what}",
+        ]
+
+    def __repr__(self) -> str:
+        found = self.sensitivity
+        lines = [f"{self.title}: {found.baseline.successes}/{len(found.baseline.episodes)} as stored"]
+        lines += _table("source", found.sources) + _table("fault", [f for f in found.faults if f.loss > 0])
+        if self.verdict:
+            lines += [
+                "",
+                *self.finding(),
+                *(f"  {line}" for line in self.verdict.evidence),
+                *self.verdict.doubts,
+            ]
+        return "\n".join(lines + self.warnings())
+
+
+def diagnose(prober: Prober, title: str, log: RealLog | None) -> Diagnosis:
+    sensitivity = prober.sensitivity()
+    return Diagnosis(title, sensitivity, judge(log, sensitivity, _as_logged(prober, log)) if log else None)
+
+
+def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:
+    """For each source of which the log has settings that are not the scene's: episodes with those."""
+    by_source = {
+        source: [
+            {key: value for key, value in row.items() if key.startswith(f"{source}.")} for row in log.settings
+        ]
+        for source in SOURCES
+    }
+    tried = {
+        source: rows
+        for source, rows in by_source.items()
+        if any(value != prober.ranges.by_key[key].nominal for row in rows for key, value in row.items())
+    }
+
+    def in_turn(rows: "cycle[Values]", _: np.random.Generator) -> Values:
+        return next(rows)
+
+    samples = prober.samples([("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()])
+    return dict(zip(tried, samples, strict=True))
+
+
+def _table(heading: str, responses: Sequence[Response]) -> list[str]:
+    lines = ["", f"{heading:<24}{'points lost':>12}  successes"] * bool(responses)
+    for response in responses:
+        counts = ", ".join(f"{s.successes}/{len(s.episodes)} at {s.amount}" for s in response.samples if s)
+        unsure = " (may be chance)" * (response.loss > 0 and response.p_value >= LEVEL)
+        lines.append(f"{response.name:<24}{100 * response.loss:>z12.0f}  {counts}{unsure}")
+    return lines

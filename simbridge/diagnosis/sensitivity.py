@@ -1,0 +1,146 @@
+"""Vary one source of the gap at a time, and then one fault at a time, on the same starts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scene.manifest import Manifest
+from simbridge.diagnosis.suspects import SUSPECTS, Suspect, Values, widened
+from simbridge.evaluation.arena import Arena
+from simbridge.evaluation.comparisons import compare
+from simbridge.evaluation.episodes import Episode, Trial, episode_seed
+from simbridge.evaluation.failures import FAILURES
+from simbridge.gap.ranges import Ranges
+from simbridge.gap.settings import SETTINGS, SOURCES, shown_by
+from simbridge.proportions import exact_interval
+
+WIDTHS = (1, 3)  # Of a source's own ranges.
+
+Variation = tuple[str, Callable[[np.random.Generator], Values]]  # In words, and an episode's values.
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The episodes under one variation that were played to their end."""
+
+    amount: str
+    episodes: Sequence[Episode]
+
+    @property
+    def successes(self) -> int:
+        return sum(episode.success for episode in self.episodes)
+
+    @property
+    def rate(self) -> float:
+        return self.successes / max(len(self.episodes), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {name: sum(episode.failure == name for episode in self.episodes) for name in FAILURES}
+        return {
+            "amount": self.amount,
+            "successes": self.successes,
+            "trials": len(self.episodes),
+            "interval": exact_interval(self.successes, len(self.episodes)),
+            "failures": {name: count for name, count in counts.items() if count},
+        }
+
+
+@dataclass(frozen=True)
+class Response:
+    """To a source or a fault, mild and severe. The mild one is None if the severe one did no harm."""
+
+    name: str
+    source: str
+    samples: tuple[Sample | None, Sample]
+    loss: float  # Of success, as the mean over both.
+    p_value: float  # That the severe one differs from the scene as stored, corrected for the number tried.
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"samples": [sample.to_dict() for sample in self.samples if sample]}
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """The most harmful come first."""
+
+    baseline: Sample
+    sources: list[Response]
+    faults: list[Response]
+
+
+class Prober:
+    """For an arena with one scene, task and policy."""
+
+    def __init__(self, arena: Arena, episodes: int, seed: int) -> None:
+        ((place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
+        self._arena, self._shown = arena, shown_by(driver.interface.observations)
+        self._trials = [Trial(place.scene, place.task, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)]
+        self.ranges = Ranges.of(Manifest.model_validate_json(self.setting.blueprint.manifest_json))
+
+    def samples(
+        self, variations: Sequence[Variation]
+    ) -> list[Sample]:
+        trials = [
+            replace(trial, conditions=tuple(values(np.random.default_rng([trial.seed, 5])).items()))
+            for _, values in variations
+            for trial in self._trials
+        ]
+        played, count = self._arena.play(trials), len(self._trials)
+        return [
+            Sample(amount, [episode for episode in played[count * n : count * (n + 1)] if not episode.error])
+            for n, (amount, _) in enumerate(variations)
+        ]
+
+    def sensitivity(self) -> Sensitivity:
+        (baseline,) = self.samples([("as stored", lambda _: {})])
+        if not baseline.episodes:
+            raise InputError("The policy played no episode to its end. Mend the error above.")
+        sources = [source for source in SOURCES if source != "camera" or "views" in self._shown]
+        suspects = [
+            suspect
+            for suspect in SUSPECTS
+            if SETTINGS[suspect.settings[0]].shows in self._shown
+            and suspect.keys(self.ranges, self.setting.target)
+        ]
+        tried: dict[tuple[str, str], list[Variation]] = {
+            (source, source): [(f"{n}x its ranges", partial(widened, self.ranges, source, n)) for n in WIDTHS]
+            for source in sources
+        }
+        tried |= {
+            (each.name, each.source): [self._variation(each, level) for level in (0, 1)] for each in suspects
+        }
+        severe = dict(zip(tried, self.samples([both[1] for both in tried.values()]), strict=True))
+        harmful = [key for key in tried if severe[key].rate < baseline.rate]
+        mild = dict(zip(harmful, self.samples([tried[key][0] for key in harmful]), strict=True))
+        responses = [
+            Response(
+                *key,
+                (mild.get(key), severe[key]),
+                baseline.rate - (mild.get(key, baseline).rate + severe[key].rate) / 2,
+                min(1.0, len(tried) * _p_value(baseline, severe[key])),
+            )
+            for key in tried
+            if severe[key].episodes
+        ]
+        responses.sort(key=lambda response: -response.loss)
+        whole = [response for response in responses if response.name in SOURCES]
+        return Sensitivity(
+            baseline, whole, [response for response in responses if response.name not in SOURCES]
+        )
+
+    def _variation(self, suspect: Suspect, level: int) -> Variation:
+        return suspect.amount(level), partial(
+            suspect.values, self.ranges, self.setting.target, suspect.sizes[level]
+        )
+
+
+def _p_value(one: Sample, other: Sample) -> float:
+    outcomes: Mapping[str, Any] = {
+        name: {episode.trial.number: episode.success for episode in sample.episodes}
+        for name, sample in (("one", one), ("other", other))
+    }
+    return compare(outcomes)[0].p_value
