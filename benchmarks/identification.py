@@ -34,6 +34,7 @@ def real_logs(data: Path, out: Path) -> Rows:
     logs = sorted((data / "logs" / "so101").glob("*.csv.gz"))
     words = [w for log in logs for w in ["--hold-out"] * (log.name.partition(".")[0] in HELD_LOGS) + [log]]
     run = simbridge("calibrate", "actuators", scene, *words, "--json")
+    (out / "actuators.json").write_text(run.stdout)
     errors = json.loads(run.stdout)["held_out_error_rad"].values()
     yield ["SO-101", "Joints, RMS", *(f"{error:.4f} rad" for error in errors), f"{run.seconds:.0f} s"]
     header, *lines = (

@@ -39,6 +39,10 @@ FINEST_ERROR = 1e-4
 GROUPS = 12  # Of neighbouring stretches, whose disagreement gives the uncertainty.
 MISFIT = 2.0  # A stretch with this many times the usual error counts half.
 
+# Joints that are rated alike are taken to have these nearly alike, within this share of the typical size.
+# Logs with little change of load fit as well either way, but only so do the values hold at other loads.
+SHARED, ALIKE = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm"), 0.2
+
 UNDETERMINED = 0.3  # A deviation of this share of a value, or of its typical size if that is more.
 LIMIT_MATTERS = 1.05  # A limit is kept only if its joint's squared error is this much larger without it.
 
@@ -102,6 +106,7 @@ class _Problem:
         count = sum(angles.shape[1] for _, angles, _ in self._parts)
         self.groups = min(GROUPS, count)
         self._group_of = np.arange(count) * self.groups // count
+        self._kinship = _kinship(rig, self.sizes, self.logged)
         self._logs, self._noise = logs, np.ones(len(self.sizes))
 
     def first_guess(self) -> np.ndarray:
@@ -157,12 +162,12 @@ class _Problem:
             flat[free] = unknowns
             return np.asarray(flat[self._index] * self.sizes)
 
+        priors = sparse.vstack([sparse.eye(len(free)), self._kinship[:, free]])
+        wanted = np.append(centre, np.zeros(len(self._kinship)))
         found = least_squares(
-            lambda unknowns: np.append(self._residuals(spread(unknowns)), unknowns - centre),
+            lambda unknowns: np.append(self._residuals(spread(unknowns)), priors @ unknowns - wanted),
             np.clip(start[free], low, high),
-            lambda unknowns: sparse.vstack(
-                [self._jacobian(spread(unknowns))[:, free], sparse.eye(len(free))]
-            ),
+            lambda unknowns: sparse.vstack([self._jacobian(spread(unknowns))[:, free], priors]),
             (low, high),
             x_scale="jac",
             ftol=1e-4,
@@ -203,6 +208,18 @@ class _Problem:
         columns = np.broadcast_to(self._index, data.shape).ravel()
         starts = np.arange(0, data.size + 1, len(NAMES))
         return sparse.csr_array((data.ravel(), columns, starts), (len(starts) - 1, self.sizes.size))
+
+
+def _kinship(rig: Rig, sizes: np.ndarray, logged: np.ndarray) -> np.ndarray:
+    """Takes the unknowns to each `SHARED` value's distance from the mean of the joints rated alike."""
+    ratings = np.array([(joint.max_effort, joint.max_speed) for joint in rig.kinematics.joints])
+    rows = []
+    for joint, column in product(np.flatnonzero(logged), map(NAMES.index, SHARED)):
+        kin = (ratings == ratings[joint]).all(axis=1) & logged
+        row = np.zeros_like(sizes)
+        row[:, column] = (np.arange(len(kin)) == joint) - kin / kin.sum()
+        rows.append((row * sizes).ravel() / (ALIKE * sizes[kin, column].min()))
+    return np.array(rows)
 
 
 def _cut(rig: Rig, logs: Sequence[JointLog], steps: int) -> tuple[Stretches, np.ndarray, np.ndarray]:

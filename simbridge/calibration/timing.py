@@ -14,5 +14,7 @@ def times_of(rows: Sequence[Row]) -> np.ndarray:
     column = next(name for name in TIME_COLUMNS if name in rows[0].cells)
     times = np.array([row.number(column) for row in rows])
     if (stalled := np.diff(times) <= 0).any():
-        raise rows[int(stalled.argmax()) + 1].refusal(column, "Time must rise. Sort the rows, or split the runs.")
+        raise rows[int(stalled.argmax()) + 1].refusal(
+            column, "Time must rise. Sort the rows, or split the runs."
+        )
     return np.asarray(times - times[0])

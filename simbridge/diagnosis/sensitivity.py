@@ -78,12 +78,13 @@ class Prober:
     def __init__(self, arena: Arena, episodes: int, seed: int) -> None:
         ((place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
         self._arena, self._shown = arena, shown_by(driver.interface.observations)
-        self._trials = [Trial(place.scene, place.task, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)]
+        self._trials = [
+            Trial(place.scene, place.task, policy, n, episode_seed(seed, n), gauged=True)
+            for n in range(episodes)
+        ]
         self.ranges = Ranges.of(Manifest.model_validate_json(self.setting.blueprint.manifest_json))
 
-    def samples(
-        self, variations: Sequence[Variation]
-    ) -> list[Sample]:
+    def samples(self, variations: Sequence[Variation]) -> list[Sample]:
         trials = [
             replace(trial, conditions=tuple(values(np.random.default_rng([trial.seed, 5])).items()))
             for _, values in variations

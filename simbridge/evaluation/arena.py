@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any

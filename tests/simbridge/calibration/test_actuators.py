@@ -1,0 +1,131 @@
+import json
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from benchmarks.identification import RATE, errors_after_each, logged
+from reconstruct.scene.reader import read_manifest
+from simbridge import InputError
+from simbridge.calibration.dynamics import calibrate_actuators
+from simbridge.calibration.exploration import commands_of, find_room, random_legs
+from simbridge.calibration.joint_logs import read_joint_logs
+from simbridge.calibration.responses import NAMES
+from simbridge.calibration.rig import Rig
+from simbridge.gap.ranges import Ranges
+from simbridge.physics import clearance
+from simbridge.physics.world import World
+from simbridge.placement import furnish
+from simbridge.tables.writing import write_csv
+from tests.simbridge.cli import commands as cli
+
+JOINTS = [f"panda_joint{number}" for number in range(1, 8)]
+HIDDEN = {"delay_s": 0.05, "lag_s": 0.06, "settle_s": 0.02, "friction_rad": 0.004, "droop_rad_per_nm": 5e-4}
+
+
+@pytest.fixture
+def scene(bare_scene, tmp_path):
+    return shutil.copytree(bare_scene.folder, tmp_path / "scene")
+
+
+def furnished(scene):
+    return furnish(scene, read_manifest(scene))
+
+
+def write_log(scene, path, still=(), seconds=16, unit=1.0):
+    """Of a Panda with the hidden motors. The joints in `still` are told to stay where they are."""
+    manifest, rng = furnished(scene), np.random.default_rng(0)
+    with closing(World(scene, manifest, manifest.robot)) as world:
+        room = find_room(world, np.full(7, 0.8), rng)
+    commands = commands_of(random_legs(rng, 1, seconds, 7), room, RATE)[:, 0]
+    commands[:, still] = commands[0, still]
+    hidden = np.tile([HIDDEN.get(name, 0.0) for name in NAMES], (7, 1))
+    log = logged(scene, manifest, JOINTS, hidden, commands, rng)
+    columns = ["t", *(f"{kind}_{joint}" for kind in ("cmd", "q") for joint in JOINTS)]
+    table = np.column_stack([np.arange(len(commands)) / RATE, unit * log.commands, unit * log.angles])
+    write_csv(path, [dict(zip(columns, row, strict=True)) for row in table.tolist()])
+    return path
+
+
+def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path, open_env):
+    usual = Ranges.of(furnished(scene)).by_key["motors.delay_s"]
+    done = cli.run(
+        "calibrate", "actuators", scene, write_log(scene, tmp_path / "log.csv", still=[6]), "--json"
+    )
+    figures = json.loads(done.stdout)
+    values, errors = figures["values"], figures["held_out_error_rad"]
+    assert errors["after"] < 0.002 < 0.02 < errors["before"]
+    for name, allowed in {"lag_s": 0.008, "friction_rad": 0.002, "droop_rad_per_nm": 1e-4}.items():
+        assert values[f"motors.panda_joint2.{name}"]["value"] == pytest.approx(HIDDEN[name], abs=allowed)
+    delay = values["motors.delay_s"]
+    assert abs(delay["value"] - HIDDEN["delay_s"]) < delay["uncertainty"] + 0.002 < 0.02
+    # The last joint never moved, and the first bears no load.
+    assert {"motors.panda_joint7.lag_s", "motors.panda_joint1.droop_rad_per_nm"} <= {*figures["undetermined"]}
+
+    manifest = read_manifest(scene)
+    stored = manifest.robot.motors.joints
+    assert [stored[joint]["lag_s"].source for joint in JOINTS[-2:]] == ["identified", "assumed"]
+    nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
+    assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
+    env = open_env(scene, "reach", action_space="joint_position", control_rate=20)
+    first = env.reset(seed=0)[0]["joint_positions"]
+    turns = [env.step(np.append(first + 0.05 * np.eye(7)[0], -1))[0]["joint_positions"][0] for _ in range(12)]
+    assert np.subtract(turns, first[0])[[0, -1]] == pytest.approx([0, 0.05 - 0.004], abs=0.002)
+
+
+def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_path):
+    before, good = (scene / "scene.json").read_bytes(), write_log(scene, tmp_path / "good.csv", seconds=6)
+    header, *lines = good.read_text().splitlines()
+    for text, message in {
+        write_log(scene, tmp_path / "degrees.csv", seconds=6, unit=180 / np.pi).read_text(): "add --degrees",
+        write_log(scene, tmp_path / "idle.csv", still=range(7), seconds=6).read_text(): "while it moves",
+        good.read_text().replace("panda_", "ur_"): "none of the robot's joints, which are panda_joint1",
+        "\n".join([header, *lines[::-1]]): "line 3: t is .* Time must rise",
+        "\n".join([header, *lines[:100]]): "The logs last 2.0 s",
+        "\n".join(
+            [header, lines[0].rpartition(",")[0] + ",nan", *lines[1:]]
+        ): "line 2: q_panda_joint7 is 'nan'",
+    }.items():
+        (tmp_path / "bad.csv").write_text(text)
+        with pytest.raises(InputError, match=message):
+            calibrate_actuators(scene, [tmp_path / "bad.csv"], [], degrees=False)
+    with pytest.raises(InputError, match="both fitted and held out"):
+        calibrate_actuators(scene, [good], [good], degrees=False)
+    assert (scene / "scene.json").read_bytes() == before
+
+
+def test_a_log_with_lost_rows_and_a_pause_is_evened_and_split(scene, tmp_path):
+    header, *lines = write_log(scene, tmp_path / "log.csv", seconds=6).read_text().splitlines()
+    kept = [line for number, line in enumerate(lines) if number % 17 != 5 and not 150 <= number < 200]
+    (tmp_path / "gaps.csv").write_text("\n".join([header, *kept]))
+    with closing(Rig(scene, furnished(scene))) as rig:
+        (whole,), (first, second) = (
+            read_joint_logs(tmp_path / n, rig.kinematics) for n in ("log.csv", "gaps.csv")
+        )
+    assert first.rate == pytest.approx(RATE)
+    assert second.angles == pytest.approx(whole.angles[200:], abs=0.01)
+
+
+def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_scene, tmp_path):
+    out = tmp_path / "motion.csv"
+    done = cli.run("calibrate", "explore", table_scene.folder, "-o", out, "--seconds", "6", "--speed", "0.3")
+    assert done.returncode == 0, done.stderr
+    commands, manifest = np.loadtxt(out, delimiter=",", skiprows=1)[:, 1:], furnished(table_scene.folder)
+    with closing(World(table_scene.folder, manifest, manifest.robot)) as world:
+        kinematics = world.arm.kinematics
+        assert (commands > kinematics.low).all() and (commands < kinematics.high).all()
+        rated = np.array([joint.max_speed for joint in kinematics.joints])
+        assert 0.25 < (np.abs(np.diff(commands, axis=0)) * 50 / rated).max() < 0.301
+        assert np.array_equal(commands[0], commands[-1])
+        for posture in commands[::3]:
+            world.arm.teleport(posture, 0.08)
+            assert clearance.arm_is_clear(world, clearance.obstacles(world))
+    assert "exists already" in cli.refusal(tmp_path, "calibrate", "explore", table_scene.folder, "-o", out)
+
+
+def test_a_proposed_motion_identifies_hidden_motors_better_than_a_random_one(scene):
+    proposed, random = np.mean(
+        [errors_after_each(scene, furnished(scene), seed) for seed in (20, 21)], axis=0
+    )
+    assert proposed < random

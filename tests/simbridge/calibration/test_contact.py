@@ -1,0 +1,82 @@
+import json
+
+import mujoco
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from reconstruct.scene.reader import read_manifest
+from simbridge import InputError
+from simbridge.calibration.dynamics import calibrate_contact
+from simbridge.calibration.motion_logs import read_runs
+from simbridge.gap.ranges import Ranges
+from simbridge.tables.writing import write_csv
+from tests.simbridge.cli import commands
+
+FRICTION, TABLE_HEIGHT = 0.27, 0.74
+
+
+@pytest.fixture
+def scene(scenes, tmp_path):
+    return scenes.write_scene(tmp_path / "scene", scenes.tabletop())
+
+
+def slides(scene, path, count=6, speed=0.9):
+    """The scene's box, slid over a table in another simulator, with poses alone at 100 Hz."""
+    half = np.array(read_manifest(scene).objects[0].size) / 2
+    model = mujoco.MjModel.from_xml_string(
+        f"""<mujoco><option timestep="0.001" cone="elliptic"/><default><geom friction="{FRICTION}"/></default>
+        <worldbody><geom type="plane" size="5 5 1"/>
+        <body><freejoint/><geom type="box" size="{" ".join(map(str, half))}"/></body></worldbody></mujoco>"""
+    )
+    rng, rows = np.random.default_rng(0), []
+    for run in range(count):
+        data, heading = mujoco.MjData(model), rng.uniform(0, 2 * np.pi)
+        data.qpos[2], data.qvel[:2] = (
+            half[2],
+            speed * rng.uniform(0.7, 1) * np.array([np.cos(heading), np.sin(heading)]),
+        )
+        for step in range(60):
+            pose = np.add(data.qpos, (1, 2, TABLE_HEIGHT, 0, 0, 0, 0)).tolist()
+            rows.append(
+                {"run": run, "t": step / 100} | dict(zip([*"xyz", "qw", "qx", "qy", "qz"], pose, strict=True))
+            )
+            mujoco.mj_step(model, data, 10)
+    write_csv(path, rows)
+    return path
+
+
+def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(scene, tmp_path):
+    before = read_manifest(scene)
+    done = commands.run(
+        "calibrate", "contact", scene, slides(scene, tmp_path / "log.csv"), "--object", "box", "--json"
+    )
+    figures, after = json.loads(done.stdout), read_manifest(scene)
+    assert figures["values"]["friction"]["value"] == pytest.approx(FRICTION, abs=0.025)
+    assert figures["undetermined"] == ["restitution"]
+    assert figures["held_out_miss_m"]["after"] < 0.01 < figures["held_out_miss_m"]["before"]
+    box, table = after.objects[0], after.supports[0]
+    assert box.friction.value * table.friction.value == pytest.approx(figures["values"]["friction"]["value"])
+    assert (box.friction.source, box.restitution.source) == ("identified", "assumed")
+    assert after.objects[1:] == before.objects[1:]
+    widths = [np.ptp(Ranges.of(manifest).by_key["contact.box.friction"]) for manifest in (before, after)]
+    assert widths[1] < widths[0] / 4
+
+
+def test_logs_that_show_nothing_are_refused(scene, tmp_path):
+    for log, name, message in (
+        (slides(scene, tmp_path / "idle.csv", speed=0), "box", "determine neither friction"),
+        (slides(scene, tmp_path / "few.csv", count=2), "box", "hold 2 runs"),
+        (tmp_path / "idle.csv", None, "--object which of these was logged: box, can"),
+    ):
+        with pytest.raises(InputError, match=message):
+            calibrate_contact(scene, [log], [], name, "center")
+
+
+def test_velocities_found_from_real_poses_are_the_logged_ones(real_data, tmp_path):
+    run = read_runs(real_data / "logs/cube_tosses/tosses.csv.gz")[0]
+    poses = np.column_stack([run.times, run.positions, Rotation.from_matrix(run.rotations).as_quat()])
+    np.savetxt(tmp_path / "poses.csv", poses, delimiter=",", header="t,x,y,z,qx,qy,qz,qw", comments="")
+    (found,) = read_runs(tmp_path / "poses.csv")
+    assert found.velocity == pytest.approx(run.velocity, abs=0.06)
+    assert found.spin == pytest.approx(run.spin, abs=0.3)
