@@ -23,6 +23,7 @@ GROUPS = {
     "learning": dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
     "ranking": dict.fromkeys(["coverage", "rate_coverage"], "studies"),
     "gap": dict.fromkeys(["real_logs", "exploration"], "identification") | {"planted_faults": "faults"},
+    "twin": {"twin": "twin.study"},
     "cpu": {
         "view": "simulator",
         "step": "simulator",

@@ -24,7 +24,7 @@ BOX = ("--task", "lift", "--target", "object_3")  # In the first scene.
 COLOUR = ("--observation", "rgb_fixed", "--observation", "rgb_wrist")
 DEPTH = ("--observation", "depth_fixed", "--observation", "depth_wrist")
 POINTS = ("--observation", "points")
-REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 42_000}
+REINFORCED = {("reach", "ppo"): 30_000, ("reach", "sac"): 8000, ("push", "sac"): 36_000}
 
 CUBE_M = 0.025
 SO101 = """urdf = {urdf}
@@ -76,7 +76,7 @@ def reinforcement(data: Path, out: Path) -> Rows:
     yield ["Task", "Method", "Steps", "Training", "Successes"]
     for (task, method), steps in REINFORCED.items():
         name, scene = f"{task}-{method}", table_scene(out, 0)
-        seconds = _once(out, name, "train", scene, "--task", task, "--method", method, "--steps", steps)
+        seconds = once(out, name, "train", scene, "--task", task, "--method", method, "--steps", steps)
         score = _score(out, f"{name}-test", scene, out / name, TEST_EPISODES, "--task", task)
         yield [task, method, f"{steps:,}", _minutes(seconds), score]
 
@@ -136,22 +136,22 @@ def table_scene(out: Path, seed: int) -> Path:
 
 def _collected(out: Path, name: str, episodes: int, *options: object) -> float:
     usual = "--episodes", episodes, "--image-size", 64, "--noise", 0.8
-    return _once(out, name, "collect", table_scene(out, 0), *BOX, *usual, *options)
+    return once(out, name, "collect", table_scene(out, 0), *BOX, *usual, *options)
 
 
 def _cloned(out: Path, name: str, dataset: str, *options: object) -> float:
-    return _once(
+    return once(
         out, name, "train", table_scene(out, 0), *BOX, "--data", out / dataset, "--evaluations", 1, *options
     )
 
 
 def _score(out: Path, name: str, scene: Path, policy: object, episodes: int, *options: object) -> str:
-    _once(out, name, "eval", scene, "--policy", policy, "--episodes", episodes, "--videos", 0, *options)
+    once(out, name, "eval", scene, "--policy", policy, "--episodes", episodes, "--videos", 0, *options)
     (row,) = csv.DictReader((out / name / "results.csv").read_text().splitlines())
     return f"{row['successes']}/{row['trials']}"
 
 
-def _once(out: Path, name: str, *arguments: object) -> float:
+def once(out: Path, name: str, *arguments: object) -> float:
     """How long the command that makes `name` took, from its start to its exit."""
     timing = out / f"{name}.seconds"
     if not timing.exists():

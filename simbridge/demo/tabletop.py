@@ -74,7 +74,7 @@ def write_scan(
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics, fmt="%.6f")
     pixels = np.dstack([*np.meshgrid(np.arange(width), np.arange(height)), np.ones((height, width))])
     for index in track(range(frames), "Generating the scan"):
-        table_from_camera = _orbit(index / frames)
+        table_from_camera = orbit(index / frames)
         color, depth = _photograph(studio, pixels.astype(np.float32), intrinsics, table_from_camera, random)
         stem = f"frame-{index:06d}"
         Image.fromarray(color).save(folder / f"{stem}.color.jpg", quality=95, subsampling=0)
@@ -85,11 +85,11 @@ def write_scan(
 def studio_of(tabletop: Tabletop, random: np.random.Generator | None = None) -> Studio:
     """The table and the room are drawn from the seed alone, so they are the same without the objects."""
     random = random or np.random.default_rng([tabletop.seed, 1])
-    furniture = _table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
-    return Studio(furniture, _room(random), random)
+    furniture = table_surfaces(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
+    return Studio(furniture, room_surfaces(random), random)
 
 
-def _orbit(share: float) -> np.ndarray:
+def orbit(share: float) -> np.ndarray:
     """`table_from_camera`, `share` of the way through one turn at each elevation."""
     turns = share * len(ELEVATIONS_DEGREES)
     azimuth, elevation = 2 * np.pi * turns - np.pi / 2, np.radians(ELEVATIONS_DEGREES[int(turns)])
@@ -133,7 +133,7 @@ def _places(radii: np.ndarray, random: np.random.Generator) -> np.ndarray:
             return places
 
 
-def _table(random: np.random.Generator) -> list[Surface]:
+def table_surfaces(random: np.random.Generator) -> list[Surface]:
     x, y = np.divide(TABLE_SIZE_M, 2)
     top, edge = pictures.wood(random, 700, 1000, planks=5), pictures.wood(random, 30, 700)
     surfaces = block((-x, -y, -0.03), (x, y, 0), [edge] * 4 + [top, edge])
@@ -143,7 +143,7 @@ def _table(random: np.random.Generator) -> list[Surface]:
     return surfaces
 
 
-def _room(random: np.random.Generator) -> list[Surface]:
+def room_surfaces(random: np.random.Generator) -> list[Surface]:
     half, wall = ROOM_WIDTH_M / 2, pictures.wall(random)
     faces = [wall] * 4 + [plain(CREAM), pictures.tiles(random)]
     outside = block((-half, -half, -TABLE_HEIGHT_M), (half, half, 1.7), faces)

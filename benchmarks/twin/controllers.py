@@ -1,0 +1,65 @@
+"""Scripted policies of graded skill that read `state`, and so run unchanged on both sides."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from reconstruct.transforms import from_xyzw
+from simbridge.physics.actions import SCALE
+from simbridge.poses import difference, heading, pointing_down
+
+GRASP_HEIGHT, HOVER, RAISED = 0.09, 0.07, 0.12
+CLOSING_STEPS = 7
+
+
+class Controller:
+    """It misjudges places by `error` metres along each level axis, and closes `gain` of a gap in a step."""
+
+    observations = ("state",)
+
+    def __init__(self, error: float, gain: float) -> None:
+        self._error, self._gain = error, gain
+
+    def reset(self, seed: int, instruction: str) -> None:
+        self._miss = np.random.default_rng([seed, 9]).normal(0, self._error, 3) * (1, 1, 0)
+        self._grasp: np.ndarray | None = None
+        self._reaching, self._closed_for = "ball" in instruction, 0
+
+    def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        state, tool = (
+            observation["state"],
+            from_xyzw(observation["tool_pose"][:3], observation["tool_pose"][3:]),
+        )
+        facing = heading(tool[:3, 0])
+        if self._reaching:
+            return self._towards(tool, pointing_down(state[:3] + self._miss, facing), -1)
+        if self._grasp is None:
+            askew = (heading(from_xyzw(state[3:6], state[6:10])[:3, 0]) + np.pi / 2) % np.pi - np.pi / 2
+            self._grasp = pointing_down(state[3:6] + self._miss + (0, 0, GRASP_HEIGHT), askew)
+        error, aim = difference(tool, self._grasp), self._grasp.copy()
+        if self._closed_for or np.linalg.norm(error[:3]) < 0.008:
+            self._closed_for += 1
+            aim[2, 3] += RAISED * (self._closed_for > CLOSING_STEPS)
+        elif np.linalg.norm(error[:2]) > 0.01 or np.linalg.norm(error[3:]) > 0.1:
+            aim[2, 3] += HOVER
+        return self._towards(tool, aim, 1 if self._closed_for else -1)
+
+    def _towards(self, tool: np.ndarray, aim: np.ndarray, gripper: float) -> np.ndarray:
+        move = self._gain * difference(tool, aim) / SCALE
+        return np.append(move / max(1.0, np.abs(move).max()), gripper)
+
+
+def steady() -> Controller:
+    return Controller(0.003, 0.5)
+
+
+def careless() -> Controller:
+    return Controller(0.014, 0.5)
+
+
+def wild() -> Controller:
+    return Controller(0.024, 0.5)
+
+
+def timid() -> Controller:
+    return Controller(0.016, 0.2)
