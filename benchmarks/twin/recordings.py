@@ -7,12 +7,12 @@ from PIL import Image
 
 from benchmarks.twin import model as truth
 from benchmarks.twin.stand_in import OPEN, StandIn, intrinsics_of
-from reconstruct.transforms import about_z, rigid, to_xyzw
+from reconstruct.transforms import about_z, look_at, rigid, to_xyzw
 from simbridge.demo.tabletop import any_frame, orbit
 from simbridge.poses import displaced
 from simbridge.tables.writing import write_csv
 
-SCAN_FRAMES, WIDTH = 36, 640
+SCAN_FRAMES, WIDE_FRAMES, WIDTH = 30, 16, 640
 POSE_NOISE = np.repeat([0.001, 0.001], 3)  # Metres and radians.
 ENCODER_NOISE, TRACKER_NOISE = 1e-4, 3e-4
 SCAN_FROM_TABLE = any_frame(np.random.default_rng(3))
@@ -30,11 +30,16 @@ SLIDES, SLIDE_RATE = 10, 100
 
 
 def write_scan(world: StandIn, folder: Path) -> None:
-    """Of the table before the robot was put there."""
+    """Of the table before the robot was put there, and then from farther off, to take in the room behind."""
     folder.mkdir(parents=True)
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics_of("scanner", WIDTH))
-    for index in range(SCAN_FRAMES):
-        world.aim_scanner(pose := orbit(index / SCAN_FRAMES))
+    bearings = np.linspace(0, 2 * np.pi, WIDE_FRAMES, endpoint=False)
+    wide = [
+        look_at(about_z(bearing) @ (0.8, 0, 0.6), (0, 0, 0.1 + 0.15 * (n % 2)))
+        for n, bearing in enumerate(bearings)
+    ]
+    for index, pose in enumerate([*(orbit(n / SCAN_FRAMES) for n in range(SCAN_FRAMES)), *wide]):
+        world.aim_scanner(pose)
         _write_frame(world, "scanner", folder / f"frame-{index:06d}", robot=False)
         noisy = displaced(pose, world.random.normal(0, POSE_NOISE))
         np.savetxt(folder / f"frame-{index:06d}.pose.txt", SCAN_FROM_TABLE @ noisy)

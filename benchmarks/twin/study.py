@@ -131,7 +131,7 @@ def _target_from_object(scene: Path, name: str) -> np.ndarray:
 
 def _learned(out: Path, scene: Path, task: str, target: str, name: str) -> Path:
     where, (cameras, steps) = (scene, "--task", task, "--target", target), LEARNED[name]
-    collecting = "--episodes", DEMONSTRATIONS, "--image-size", IMAGE_SIZE, "--noise", 0.8
+    collecting = "--episodes", DEMONSTRATIONS, "--image-size", IMAGE_SIZE, "--noise", 0.8, "--randomize"
     once(out, f"{task}-data", "collect", *where, *collecting)
     seen = [word for camera in cameras for word in ("--observation", f"rgb_{camera}")]
     once(
