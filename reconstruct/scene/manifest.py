@@ -155,7 +155,7 @@ class Robot(Record):
     splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
     source: Source = "assumed"  # Of its place.
     residual_m: float | None = None  # Of the calibration that placed it.
-    motors: Motors | None = None  # None for flawless ones.
+    motors: Motors | None = Field(default=None, exclude_if=lambda motors: motors is None)
 
 
 class Quality(Record):

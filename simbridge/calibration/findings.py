@@ -50,7 +50,7 @@ def of_contact(figures: Figures) -> str:
 
 
 def of_exploration(figures: Figures, out: Path) -> str:
-    posture = ", ".join(f"{angle:.3f}" for angle in figures["first_posture"].values())
+    posture = ", ".join(f"{angle:z.3f}" for angle in figures["first_posture"].values())
     return "\n".join(
         [
             f"{out} has {figures['seconds']:.1f} s of joint commands. Bring the arm to {posture} first.",

@@ -75,7 +75,7 @@ class Correlation:
                     line("  95% interval", "", ["{:.2f}..{:.2f}".format(*e) if e else "-" for e in ends])
                 )
             if group.ceiling:
-                medians = [f"{c.median:.2f}" if (c := group.ceiling.get(key)) else "-" for key in FIGURES]
+                medians = [f"{c.median:z.2f}" if (c := group.ceiling.get(key)) else "-" for key in FIGURES]
                 lines.append(line("  noise ceiling", "", medians))
         notes = [*self._estimates(), *self.advice(), *self.limits]
         return "\n".join(lines + [""] * bool(notes) + notes)

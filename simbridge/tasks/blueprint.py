@@ -17,7 +17,7 @@ from simbridge.tasks.task import Task
 class Blueprint:
     folder: Path
     manifest_json: str = field(repr=False)
-    robot: Robot = field(repr=False)
+    robot_json: str = field(repr=False)
     pickled_task: bytes = field(repr=False)  # With a gap wherever it refers to its world.
 
     @classmethod
@@ -29,11 +29,14 @@ class Blueprint:
                 return "world" if value is world else None
 
         Pickler(file).dump(task)
-        return cls(world.folder, world.manifest.model_dump_json(), world.robot, file.getvalue())
+        return cls(
+            world.folder, world.manifest.model_dump_json(), world.robot.model_dump_json(), file.getvalue()
+        )
 
     def build(self) -> Task:
         """The task in a new world of its own."""
-        world = World(self.folder, Manifest.model_validate_json(self.manifest_json), self.robot)
+        manifest = Manifest.model_validate_json(self.manifest_json)
+        world = World(self.folder, manifest, Robot.model_validate_json(self.robot_json))
 
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, gap: Any) -> World:

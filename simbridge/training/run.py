@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,7 +76,7 @@ def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.d
                 row |= _evaluate(job, learner)
             rows.append(row | {"seconds": round(time.perf_counter() - began, 1)})
             if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_SECONDS:
-                if not (learner.keeps_best and kept and _merit(kept) > _merit(row)):
+                if not (learner.keeps_best and kept and _has_slipped(row, rows, plan.evaluation_episodes)):
                     kept = row
                     facts = about | {"step": learner.step, "success": row.get("success")}
                     write_policy(folder, job.spec.model_copy(update={"training": facts}), learner.network())
@@ -91,8 +92,16 @@ def _spread(steps: int, count: int) -> list[int]:
     return sorted({-(-steps * part // count) for part in range(1, count + 1)})
 
 
-def _merit(row: Row) -> float:
-    return row.get("success", -1.0)
+def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
+    """Whether it does worse than an earlier one by more than chance, which is two deviations of a difference.
+
+    The best of a few short evaluations is mostly the luckiest, and a later policy has learned for longer.
+    """
+    best = max(each.get("success", -1.0) for each in rows)
+    if "success" not in row:
+        return best >= 0
+    mean = (best + row["success"]) / 2
+    return bool(best - row["success"] > 2 * np.sqrt(2 * mean * (1 - mean) / episodes))
 
 
 def _evaluate(job: Job, learner: Learner) -> Row:

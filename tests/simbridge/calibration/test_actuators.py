@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.identification import RATE, errors_after_each, logged
 from reconstruct.scene.reader import read_manifest
-from simbridge import InputError
+from simbridge import InputError, evaluate
 from simbridge.calibration.dynamics import calibrate_actuators
 from simbridge.calibration.exploration import commands_of, find_room, random_legs
 from simbridge.calibration.joint_logs import read_joint_logs
@@ -68,6 +68,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     assert [stored[joint]["lag_s"].source for joint in JOINTS[-2:]] == ["identified", "assumed"]
     nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
+    assert evaluate(scene, "reach", "expert", 1, isolate=True).episodes[0].success
     env = open_env(scene, "reach", action_space="joint_position", control_rate=20)
     first = env.reset(seed=0)[0]["joint_positions"]
     turns = [env.step(np.append(first + 0.05 * np.eye(7)[0], -1))[0]["joint_positions"][0] for _ in range(12)]
