@@ -32,6 +32,7 @@ REDRAWS, ZOOM = 200, 10
 AS_GOOD = 1e-4  # Metres of mean error that the data cannot tell apart.
 UNDETERMINED = 0.75  # The share of the fine grid that an interval may span.
 
+LEAST_FALL = 0.02
 LONGEST_RUN = 10.0
 RESTING_GAP = 0.01  # How far the runs may disagree about the height of the surface.
 
@@ -136,7 +137,12 @@ def fit_contact(table: Table, runs: Sequence[Run]) -> ContactFit:
         estimates.append(
             Estimate(max(value, 0.0), half if np.ptp(alike) < UNDETERMINED * np.ptp(values) else None)
         )
-    return ContactFit(*estimates)
+    # A large restitution makes even a sliding object chatter, which is the engine's doing and no evidence.
+    return ContactFit(estimates[0], estimates[1] if any(map(_falls, runs)) else Estimate(0.0, None))
+
+
+def _falls(run: Run) -> bool:
+    return bool((np.maximum.accumulate(run.positions[:, 2]) - run.positions[:, 2]).max() > LEAST_FALL)
 
 
 def _some(runs: Sequence[Run], most: int) -> list[Run]:

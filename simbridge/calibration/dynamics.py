@@ -60,11 +60,10 @@ def calibrate_actuators(
         )
         if (seconds := sum(len(log.angles) / log.rate for log in fitted)) < SHORTEST_LOG:
             raise InputError(f"The logs last {seconds:.1f} s. Give at least {SHORTEST_LOG:g} s of motion.")
+        unscored = 0.0 if held else 1 - HELD_SHARE
         if not held:
-            cuts = [round((1 - HELD_SHARE) * len(log.angles)) for log in fitted]
-            held = [log.part(slice(cut, None)) for log, cut in zip(fitted, cuts, strict=True)]
-            fitted = [log.part(slice(cut)) for log, cut in zip(fitted, cuts, strict=True)]
-        fit, before = fit_motors(rig, fitted), _joint_errors(rig, held)
+            held, fitted = fitted, [log.part(slice(round(unscored * len(log.angles)))) for log in fitted]
+        fit, before = fit_motors(rig, fitted), _joint_errors(rig, held, unscored)
     if not any(
         estimate.uncertainty
         for own in fit.joints.values()
@@ -80,7 +79,7 @@ def calibrate_actuators(
     joints |= {joint: {name: e.stored() for name, e in own.items()} for joint, own in fit.joints.items()}
     robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=fit.delay.stored(), joints=joints)})
     with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
-        after = _joint_errors(rig, held)
+        after = _joint_errors(rig, held, unscored)
     errors = {"before": _overall(before), "after": _overall(after)}
     if stored := _is_better(errors, "rad"):
         with revised(scene) as draft:
@@ -194,11 +193,10 @@ def _is_better(errors: dict[str, float], unit: str) -> bool:
     return False
 
 
-def _joint_errors(rig: Rig, logs: Sequence[JointLog]) -> dict[str, float]:
-    """The root mean square, for each joint that is logged."""
-    squares = np.concatenate(
-        [np.where(log.logged, (rig.replay(log) - log.angles) ** 2, np.nan) for log in logs]
-    )
+def _joint_errors(rig: Rig, logs: Sequence[JointLog], unscored: float) -> dict[str, float]:
+    """The root mean square, for each joint that is logged. The first share of each log only leads up."""
+    each = [np.where(log.logged, (rig.replay(log) - log.angles) ** 2, np.nan) for log in logs]
+    squares = np.concatenate([own[round(unscored * len(own)) :] for own in each])
     return {
         name: float(np.sqrt(np.nanmean(column)))
         for name, column in zip(rig.kinematics.names, squares.T, strict=True)

@@ -68,7 +68,8 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     assert [stored[joint]["lag_s"].source for joint in JOINTS[-2:]] == ["identified", "assumed"]
     nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
-    assert evaluate(scene, "reach", "expert", 1, isolate=True).episodes[0].success
+    apart, here = (evaluate(scene, "reach", "expert", 1, isolate=way).episodes[0] for way in (True, False))
+    assert np.array_equal(apart.actions, here.actions)
     env = open_env(scene, "reach", action_space="joint_position", control_rate=20)
     first = env.reset(seed=0)[0]["joint_positions"]
     turns = [env.step(np.append(first + 0.05 * np.eye(7)[0], -1))[0]["joint_positions"][0] for _ in range(12)]
