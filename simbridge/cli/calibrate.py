@@ -128,8 +128,7 @@ def actuators(
     as_json: AsJson = False,
 ) -> None:
     """Fit the motor model to logged commands and joint angles."""
-    from simbridge.calibration.dynamics import calibrate_actuators
-    from simbridge.calibration.findings import of_actuators
+    from simbridge.calibration.motor_commands import calibrate_actuators, of_actuators
 
     figures = calibrate_actuators(scene, logs, hold_out or [], degrees)
     _show(figures, of_actuators(figures), as_json)
@@ -149,8 +148,7 @@ def contact(
     as_json: AsJson = False,
 ) -> None:
     """Fit friction and restitution to logs of an object that slides, drops or tumbles."""
-    from simbridge.calibration.dynamics import calibrate_contact
-    from simbridge.calibration.findings import of_contact
+    from simbridge.calibration.contact_command import calibrate_contact, of_contact
 
     figures = calibrate_contact(scene, logs, hold_out or [], name, origin)
     _show(figures, of_contact(figures), as_json)
@@ -169,11 +167,10 @@ def explore(
     as_json: AsJson = False,
 ) -> None:
     """Propose the motion whose log would tell the most about the motors."""
-    from simbridge.calibration import dynamics
-    from simbridge.calibration.findings import of_exploration
+    from simbridge.calibration import motor_commands
 
-    figures = dynamics.explore(scene, out.expanduser(), seconds, rate, speed, seed)
-    _show(figures, of_exploration(figures, out), as_json)
+    figures = motor_commands.explore(scene, out.expanduser(), seconds, rate, speed, seed)
+    _show(figures, motor_commands.of_exploration(figures, out), as_json)
 
 
 def _show(figures: dict[str, Any], finding: str, as_json: bool) -> None:

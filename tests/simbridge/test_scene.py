@@ -77,10 +77,10 @@ def test_render_refuses_what_is_not_a_camera_or_a_pose(table_scene, change, mess
 def test_a_moved_scene_renders_without_any_physics_or_geometry_library(table_scene, tmp_path):
     moved = shutil.copytree(table_scene.folder, tmp_path / "moved scène")
     code = (
-        "import sys, numpy, simbridge; "
+        "import sys; sys.modules['gymnasium'] = None; import numpy, simbridge; "  # As if not installed.
         "scene = simbridge.load_scene(sys.argv[1]); scene.render(numpy.eye(3), numpy.eye(4), 8, 8); "
         "scene.render_batch(numpy.eye(3), numpy.eye(4), 8, 8, {'box': [numpy.eye(4)] * 2}); "
-        "print(sorted({'pybullet', 'trimesh', 'open3d', 'gymnasium', 'torch'} & set(sys.modules)))"
+        "print(sorted({'pybullet', 'trimesh', 'open3d', 'torch'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", code, moved], capture_output=True, text=True)
     assert done.stdout.strip() == "['torch']", done.stderr

@@ -8,9 +8,9 @@ import pytest
 from benchmarks.identification import RATE, errors_after_each, logged
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
-from simbridge.calibration.dynamics import calibrate_actuators
 from simbridge.calibration.exploration import commands_of, find_room, random_legs
 from simbridge.calibration.joint_logs import read_joint_logs
+from simbridge.calibration.motor_commands import calibrate_actuators
 from simbridge.calibration.responses import NAMES
 from simbridge.calibration.rig import Rig
 from simbridge.gap.ranges import Ranges

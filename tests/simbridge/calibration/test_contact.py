@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError
-from simbridge.calibration.dynamics import calibrate_contact
+from simbridge.calibration.contact_command import calibrate_contact
 from simbridge.calibration.motion_logs import read_runs
 from simbridge.gap.ranges import Ranges
 from simbridge.tables.writing import write_csv

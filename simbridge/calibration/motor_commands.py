@@ -1,0 +1,159 @@
+"""`calibrate actuators` and `calibrate explore` from end to end, and their findings in words."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scene.manifest import Motors, Physical
+from simbridge.calibration.actuators import fit_motors
+from simbridge.calibration.checking import HELD_SHARE, Figures, is_better, opened, refuse_overlap
+from simbridge.calibration.estimates import Estimate
+from simbridge.calibration.exploration import propose
+from simbridge.calibration.joint_logs import JointLog, read_joint_logs
+from simbridge.calibration.responses import LIMITS, NAMES
+from simbridge.calibration.rig import Rig
+from simbridge.editing.draft import revised
+from simbridge.gap.settings import parts_of
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import robot_model
+from simbridge.tables.writing import write_csv
+
+logger = logging.getLogger(__name__)
+SHORTEST_LOG = 5.0  # Seconds, of all logs together.
+UNSENSED = (
+    "backlash, sag and drift beyond the encoders, which do not see them; jitter; torque limits; the gripper"
+)
+
+
+def calibrate_actuators(
+    scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], degrees: bool
+) -> Figures:
+    folder, manifest = opened(scene)
+    assert manifest.robot is not None
+    refuse_overlap(logs, hold_out)
+    with closing(Rig(folder, manifest)) as rig:
+        fitted, held = (
+            [log for path in paths for log in read_joint_logs(path, rig.kinematics, degrees)]
+            for paths in (logs, hold_out)
+        )
+        if (seconds := sum(len(log.angles) / log.rate for log in fitted)) < SHORTEST_LOG:
+            raise InputError(f"The logs last {seconds:.1f} s. Give at least {SHORTEST_LOG:g} s of motion.")
+        unscored = 0.0 if held else 1 - HELD_SHARE
+        if not held:
+            held, fitted = fitted, [log.part(slice(round(unscored * len(log.angles)))) for log in fitted]
+        fit, before = fit_motors(rig, fitted), _joint_errors(rig, held, unscored)
+    if not any(
+        estimate.uncertainty
+        for own in fit.joints.values()
+        for name, estimate in own.items()
+        if name == "lag_s"
+    ):
+        raise InputError(
+            "The logs do not show how any joint follows its goal. Log the robot while it moves, "
+            "such as through the motion that `simbridge calibrate explore` proposes."
+        )
+    joints = {name: dict[str, Physical[float]]() for name in rig.kinematics.names}
+    joints |= manifest.robot.motors.joints if manifest.robot.motors else {}
+    joints |= {joint: {name: e.stored() for name, e in own.items()} for joint, own in fit.joints.items()}
+    robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=fit.delay.stored(), joints=joints)})
+    with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
+        after = _joint_errors(rig, held, unscored)
+    errors = {"before": _overall(before), "after": _overall(after)}
+    if stored := is_better(errors, "rad"):
+        with revised(scene) as draft:
+            draft.change(robot=robot, cameras=manifest.cameras)
+    open_values = [key for key, estimate in fit.by_key().items() if estimate.uncertainty is None]
+    return {
+        "held_out_error_rad": errors,
+        "held_out_error_by_joint_rad": after,
+        "values": {key: asdict(estimate) for key, estimate in fit.by_key().items()},
+        "undetermined": open_values,
+        "never_determined": UNSENSED,
+        "stored": stored,
+    }
+
+
+def of_actuators(figures: Figures) -> str:
+    table: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, estimate in figures["values"].items():
+        setting, joint = parts_of(key)
+        unmet = estimate == {"value": 0, "uncertainty": None}
+        table[setting.name][joint] = "not reached" if unmet else str(Estimate(**estimate))
+    delay, joints = table.pop("delay_s")[""], list(table["lag_s"])
+    rows = [["", *joints], *([name, *own.values()] for name, own in table.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    errors = figures["held_out_error_rad"]
+    return "\n".join(
+        [
+            f"On held-out motion, open loop, the error goes from {errors['before']:.4f} to "
+            f"{errors['after']:.4f} rad RMS.",
+            f"delay_s is {delay}. Intervals are at 95%. The logs do not determine a value marked ?.",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            f"No such log can determine: {figures['never_determined']}.",
+            *["`simbridge calibrate explore` proposes a motion for what is open."]
+            * bool(figures["undetermined"]),
+        ]
+    )
+
+
+def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int) -> Figures:
+    folder, manifest = opened(scene)
+    assert manifest.robot is not None
+    if out.exists() or not out.parent.is_dir():
+        raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
+    if manifest.robot.source == "assumed":
+        logger.warning("The robot's place in the scene is assumed, so check for yourself that it has room.")
+    proposal = propose(folder, manifest, seconds, rate, speed, seed)
+    joints = Kinematics(robot_model(folder, manifest.robot)).names
+    columns = ["t", *(f"cmd_{joint}" for joint in joints)]
+    rows = np.column_stack([np.arange(len(proposal.commands)) / rate, proposal.commands]).round(6)
+    write_csv(out, [dict(zip(columns, row, strict=True)) for row in rows.tolist()])
+    return {
+        "seconds": rows[-1, 0],
+        "first_posture": dict(zip(joints, rows[0, 1:].tolist(), strict=True)),
+        "uncertainty_left": {
+            name: {
+                "proposed": float(proposal.left[:, column].mean()),
+                "random": float(proposal.left_by_chance[:, column].mean()),
+            }
+            for column, name in enumerate(NAMES)
+            if column not in LIMITS
+        },
+    }
+
+
+def of_exploration(figures: Figures, out: Path) -> str:
+    posture = ", ".join(f"{angle:z.3f}" for angle in figures["first_posture"].values())
+    return "\n".join(
+        [
+            f"{out} has {figures['seconds']:.1f} s of joint commands. Bring the arm to {posture} first.",
+            "The arm's collisions with itself, its cables and whatever was not scanned are not checked.",
+            "Log the commands and the angles, and give that to `simbridge calibrate actuators`.",
+            "Expected share of the uncertainty that is left (after a random motion):",
+            *(
+                f"  {name:<22}{left['proposed']:>4.0%} ({left['random']:.0%})"
+                for name, left in figures["uncertainty_left"].items()
+            ),
+        ]
+    )
+
+
+def _joint_errors(rig: Rig, logs: Sequence[JointLog], unscored: float) -> dict[str, float]:
+    """The root mean square, for each joint that is logged. The first share of each log only leads up."""
+    each = [np.where(log.logged, (rig.replay(log) - log.angles) ** 2, np.nan) for log in logs]
+    squares = np.concatenate([own[round(unscored * len(own)) :] for own in each])
+    return {
+        name: float(np.sqrt(np.nanmean(column)))
+        for name, column in zip(rig.kinematics.names, squares.T, strict=True)
+        if not np.isnan(column).all()
+    }
+
+
+def _overall(errors: dict[str, float]) -> float:
+    return float(np.sqrt(np.mean(np.square(list(errors.values())))))
