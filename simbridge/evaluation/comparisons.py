@@ -53,11 +53,12 @@ def compare(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Comparison]
 def _episodes_to_split(starts: int, won: int, lost: int, comparisons: int) -> int | None:
     """For a test with this `POWER`, if the difference is as large as it now looks (Connor 1987).
 
-    The last term is the correction for continuity, which an exact test needs.
+    Its last term is the correction for continuity, which an exact test needs.
     """
     if won == lost:
         return None
     gap, discord = (won - lost) / starts, (won + lost) / starts
     sure, likely = ndtri(1 - LEVEL / comparisons / 2), ndtri(POWER)
     needed = (sure * math.sqrt(discord) + likely * math.sqrt(discord - gap**2)) ** 2 / gap**2 + 1 / gap
-    return max(starts + 1, math.ceil(needed))
+    fewest_wins = math.log2(2 * comparisons / LEVEL)  # Even with no loss at all.
+    return max(starts + 1, math.ceil(needed), math.ceil(fewest_wins / gap))

@@ -54,6 +54,7 @@ def test_the_episodes_that_it_asks_for_do_split_them():
     counts = np.random.default_rng(0).multinomial(pair.episodes_to_split, [0.15, 0.05, 0.8], 300)
     split = [stats.binomtest(won, won + lost).pvalue < 0.05 for won, lost, _ in counts]
     assert 0.72 < np.mean(split) < 0.9
+    assert results_of({"a": "111", "b": "000"}).comparison_rows()[0]["episodes_to_split"] == 6
 
 
 def test_errors_are_no_trials_in_the_leaderboard_or_in_a_correlation():
