@@ -90,7 +90,9 @@ def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
         view = env.rig.draw(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
         target = view.ids[0] == (-1 if env.task.target is None else env.task.target.index + 1)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
-        contours, _ = cv2.findContours(cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+        contours, _ = cv2.findContours(
+            cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE
+        )
         cv2.drawContours(picture, contours, -1, OUTLINE, OUTLINE_WIDTH)
         Image.fromarray(picture).save(folder / f"{stem}-{camera.name}.png", compress_level=3)
         yield f"{stem}-{camera.name}.png"
