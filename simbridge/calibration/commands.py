@@ -14,6 +14,7 @@ from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.transforms import invert
 from simbridge.calibration.camera import find_camera
+from simbridge.calibration.checking import Figures
 from simbridge.calibration.color import fit_colors
 from simbridge.calibration.extraction import take_out
 from simbridge.calibration.fitting import judged
@@ -33,7 +34,6 @@ from simbridge.sensors.framing import resized
 
 logger = logging.getLogger(__name__)
 
-Figures = dict[str, Any]
 SAME_SHAPE = 0.02
 
 

@@ -20,8 +20,7 @@ from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.transforms import rigid
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.motion_logs import Run
-from simbridge.calibration.rig import bare
-from simbridge.physics.world import PHYSICS_RATE, World
+from simbridge.physics.world import PHYSICS_RATE, World, bare
 from simbridge.proportions import TAIL
 
 FRICTIONS, RESTITUTIONS = np.geomspace(0.04, 1.6, 13), np.linspace(0, 0.9, 6)
@@ -154,6 +153,4 @@ def _zoomed(values: np.ndarray) -> np.ndarray:
 
 
 def _smoothed(errors: np.ndarray) -> np.ndarray:
-    return np.asarray(
-        gaussian_filter(zoom(errors, ZOOM, order=1, mode="nearest"), 0.6 * ZOOM, mode="nearest")
-    )
+    return np.asarray(gaussian_filter(_zoomed(errors), 0.6 * ZOOM, mode="nearest"))

@@ -7,15 +7,7 @@ import numpy as np
 from reconstruct.scene.manifest import Manifest
 from simbridge.calibration.joint_logs import JointLog
 from simbridge.control import Control
-from simbridge.physics.world import World
-
-
-def bare(manifest: Manifest, **contents: object) -> Manifest:
-    """With nothing in it but `contents`."""
-    background = manifest.background.model_copy(update={"collision": None})
-    return manifest.model_copy(
-        update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}
-    )
+from simbridge.physics.world import World, bare
 
 
 class Rig:

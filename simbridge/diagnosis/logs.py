@@ -13,7 +13,7 @@ from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.gauges import GAUGES
 from simbridge.gap.overrides import ends_in
 from simbridge.gap.ranges import Ranges
-from simbridge.gap.settings import SETTINGS, parts_of
+from simbridge.gap.settings import parts_of
 from simbridge.tables.rows import OUTCOMES, Layout, Row, Table, column_name, read_rows, some
 
 logger = logging.getLogger(__name__)
@@ -149,7 +149,7 @@ def _key(column: str, ranges: Ranges) -> str | None:
         if column == column_name(key):
             return key
         if column in (setting.name, setting.key("")):
-            return SETTINGS[setting.name].key("")
+            return setting.key("")
     return None
 
 

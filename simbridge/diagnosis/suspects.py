@@ -1,6 +1,6 @@
 """The faults that are tried, each in a mild and a severe form, and how to check for each on the robot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -140,7 +140,6 @@ SUSPECTS = (
     Suspect("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _TIDY, aimless=True),
 )
 
-AS_LOGGED: Callable[[str], str] = "the logged {} conditions".format
 REPEAT = Check(
     10, "Put the logged conditions back to those of the scene, and repeat five of the starts that failed."
 )

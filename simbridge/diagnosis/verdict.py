@@ -5,7 +5,7 @@ four sources and "none" are alike beforehand. A logged condition that goes with 
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from scipy.special import betaln, gammaln, logsumexp
 
 from simbridge.diagnosis.logs import Condition, RealLog
 from simbridge.diagnosis.sensitivity import Sample, Sensitivity
-from simbridge.diagnosis.suspects import AS_LOGGED, REPEAT, SUSPECTS, Check
+from simbridge.diagnosis.suspects import REPEAT, SUSPECTS, Check
 from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.gauges import GAUGES
 
@@ -122,7 +122,7 @@ def _hypotheses(
             ends = (usual, mild, strength) if strength <= 1 else (mild, severe, strength - 1)
             found.append(_Hypothesis(fault.source, fault.name, _between(*ends), prior))
     return found + [
-        _Hypothesis(source, AS_LOGGED(source), _signature(sample), 0.5)
+        _Hypothesis(source, f"the logged {source} conditions", _signature(sample), 0.5)
         for source, sample in as_logged.items()
         if sample.episodes
     ]
@@ -234,7 +234,9 @@ def _doubts(log: RealLog, usual: _Signature, best: _Hypothesis, chances: Mapping
         doubts.append(
             "No single fault that was tried explains the log well. There may be several, or another."
         )
-    lacking: Sequence[str] = [name for name in GAUGES if name not in log.measures]
-    if lacking := ["failure"] * (not any(log.failures) and not log.successes.all()) + list(lacking):
+    lacking = [name for name in GAUGES if name not in log.measures]
+    if not any(log.failures) and not log.successes.all():
+        lacking.insert(0, "failure")
+    if lacking:
         doubts.append(f"Sources are told apart better if the log also has: {', '.join(lacking)}.")
     return doubts

@@ -4,11 +4,7 @@ import numpy as np
 
 from simbridge.simulation import Simulation
 
-GAUGES = {
-    "tracking_error_rad": "the gap between the joints' goals and their angles one step later",
-    "brightness": "the first frame's mean level",
-    "warmth": "its mean red less its mean blue",
-}
+GAUGES = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
 
 
 class Gauges:

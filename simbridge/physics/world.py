@@ -41,6 +41,14 @@ def substeps_at(control_rate: float) -> int:
     return math.ceil(PHYSICS_RATE / control_rate - 1e-9)
 
 
+def bare(manifest: Manifest, **contents: object) -> Manifest:
+    """With nothing in it but `contents`."""
+    background = manifest.background.model_copy(update={"collision": None})
+    return manifest.model_copy(
+        update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}
+    )
+
+
 class World:
     """`manifest` and `robot` are as stored. An episode's `conditions` say how it differs from them."""
 

@@ -8,7 +8,7 @@ import numpy as np
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import invert, rigid
 from simbridge.physics import clearance
-from simbridge.physics.world import World
+from simbridge.physics.world import World, bare
 from simbridge.poses import heading, pointing_down, raised
 from simbridge.sensors.state import privileged_state, proprioception
 from simbridge.tasks.grasps import Grasp, find_grasps
@@ -111,16 +111,10 @@ def _rehearse(scene: World, original: Target, grasp: Grasp) -> bool:
         rigid(None, (REHEARSAL_DISTANCE * scene.arm.model.size, 0.0, DROP_HEIGHT))
         @ original.level_from_object
     )
-    bare = scene.manifest.model_copy(
-        update={
-            "supports": [table],
-            "fixtures": [],
-            "objects": [original.entry.model_copy(update={"scene_from_object": pose.tolist()})],
-            "background": scene.manifest.background.model_copy(update={"collision": None}),
-        }
-    )
+    entry = original.entry.model_copy(update={"scene_from_object": pose.tolist()})
+    alone = bare(scene.manifest, supports=[table], objects=[entry])
     robot = scene.robot.model_copy(update={"scene_from_base": np.eye(4).tolist()})
-    with closing(World(scene.folder, bare, robot)) as world:
+    with closing(World(scene.folder, alone, robot)) as world:
         target = Target(world, 0)
         tool = _tool_for(world, target, pose, grasp)
         joints = clearance.stand(
