@@ -37,11 +37,8 @@ def choose_frames(scan: Scan, poses: np.ndarray, typical_depth: float) -> Choice
     with_color = sorted(set(scan.color_frames) & set(usable))
     groups = _rivals(spread(with_color, places, MOST_COLOR_FRAMES), with_color, places)
     tried = sorted(index for group in groups for index in group)
-    blurs = dict(
-        zip(
-            tried, track(ahead(lambda i: blur_in(scan, i), tried), "Choosing frames", len(tried)), strict=True
-        )
-    )
+    measured = track(ahead(lambda index: blur_in(scan, index), tried), "Choosing frames", len(tried))
+    blurs = dict(zip(tried, measured, strict=True))
     photos = np.array([min(group, key=blurs.__getitem__) for group in groups], int)
     poor = are_blurred(np.array([blurs[index] for index in photos]))
     gaps = np.linalg.norm(places[photos[poor], None] - places[photos[~poor]], axis=2)

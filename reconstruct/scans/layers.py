@@ -32,10 +32,8 @@ class Layer:
     def __init__(self, glance: Glance, samples: int) -> None:
         self.glance, depth = glance, glance.depth
         self.pinhole = glance.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]].astype(np.float32)
-        points, facing = (
-            rays(glance.intrinsics, depth.shape) * depth[..., None],
-            normals(depth, glance.intrinsics),
-        )
+        points = rays(glance.intrinsics, depth.shape) * depth[..., None]
+        facing = normals(depth, glance.intrinsics)
         self.smooth, in_front = _smooth_and_in_front(depth)
         offsets = np.einsum("ijk,ijk->ij", points, facing)
         self.planes = np.dstack([facing, offsets]).reshape(-1, 4)  # n and d of the plane n.x = d

@@ -7,9 +7,8 @@ import cv2
 import numpy as np
 
 from reconstruct.pinholes import pinhole, rays
+from reconstruct.scans.images import Size
 from reconstruct.transforms import transform_points
-
-Size = tuple[int, int]
 
 ZOOMS = np.arange(1, 1.5, 0.005)
 CRACK_STEP = 0.02  # A gap of one pixel is closed between depths that differ by less than this share.

@@ -4,15 +4,16 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.prefetch import ahead
+from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.checks import sampled
+from reconstruct.scans.files import read_json
 from reconstruct.scans.images import BrokenFrameError, Images, Size, read_confidence, read_depth
-from reconstruct.scans.intrinsics import Calibration
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import Scan, StoredFrame
@@ -47,6 +48,14 @@ class Listing:
     def skip(self, path: Path, problem: str) -> None:
         self.skipped.append(BrokenFrameError(path, problem))
 
+    def read_or_skip(self, path: Path) -> dict[str, Any] | None:
+        """The JSON record of one frame, or None if the frame is skipped because that cannot be read."""
+        try:
+            return read_json(path)
+        except InputError:
+            self.skip(path, "is not valid JSON")
+            return None
+
 
 class _Checked(NamedTuple):
     depth_size: Size
@@ -61,15 +70,8 @@ def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = 
     """
     check_frame_count(len(listing.entries), path)
     skipped, warnings = list(listing.skipped), list(listing.warnings)
-    poses = {entry: None if entry.pose is None else made_rigid(entry.pose) for entry in listing.entries}
-    entries = [entry for entry, pose in poses.items() if pose is not None] or listing.entries
-    if len(entries) < len(poses):
-        lost = (entry for entry, pose in poses.items() if pose is None)
-        skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
-        if 2 * len(entries) < len(poses):
-            warnings.append("Most frames have no pose. With --poses track they can be used too.")
-    elif any(entry.pose is not None and pose is None for entry, pose in poses.items()):
-        warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
+    poses = _valid_poses(listing.entries, skipped, warnings)
+    entries = list(poses)
     presumed = _presumed_sound(entries, sample) if sample and len(entries) > sample else {}
     sound = presumed or _sound_images(entries, skipped)
     if not sound:
@@ -78,6 +80,34 @@ def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = 
             f"{path} has no usable frame with depth{example}. "
             "Copy or export the scan again, with its 16-bit depth images."
         )
+    frames = _frames_of_one_size(path, sound, poses, skipped)
+    warnings = ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings
+    return Scan(path, format, frames, warnings, sample=sample if presumed else None)
+
+
+def _valid_poses(
+    entries: list[Entry], skipped: list[BrokenFrameError], warnings: list[str]
+) -> dict[Entry, np.ndarray | None]:
+    """The entries that have a valid pose, with it. If none has, all of them, with None."""
+    poses = {entry: None if entry.pose is None else made_rigid(entry.pose) for entry in entries}
+    lost = [entry for entry, pose in poses.items() if pose is None]
+    if len(lost) == len(poses):
+        if any(entry.pose is not None for entry in entries):
+            warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
+        return poses
+    skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
+    if 2 * len(lost) > len(poses):
+        warnings.append("Most frames have no pose. With --poses track they can be used too.")
+    return {entry: pose for entry, pose in poses.items() if pose is not None}
+
+
+def _frames_of_one_size(
+    path: Path,
+    sound: dict[Entry, _Checked],
+    poses: dict[Entry, np.ndarray | None],
+    skipped: list[BrokenFrameError],
+) -> list[StoredFrame]:
+    """Those whose images have the commonest size, and whose intrinsics fit that."""
     depth_size = Counter(checked.depth_size for checked in sound.values()).most_common(1)[0][0]
     color_sizes = Counter(checked.color_size for checked in sound.values() if checked.color_size)
     color_size = color_sizes.most_common(1)[0][0] if color_sizes else depth_size
@@ -97,8 +127,7 @@ def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = 
             skipped.append(BrokenFrameError(entry.color_calibration.source, "has intrinsics that do not fit"))
     if not frames:
         raise refusal
-    warnings = ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings
-    return Scan(path, format, frames, warnings, sample=sample if presumed else None)
+    return frames
 
 
 def _presumed_sound(entries: list[Entry], sample: int) -> dict[Entry, _Checked]:

@@ -27,6 +27,9 @@ POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
 TURN_COLUMNS = ("x", "y", "z", "rx", "ry", "rz")
 TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 
+# A key for each pose, whether the keys are a "time" or a "frame", and the poses.
+Log = tuple[np.ndarray, str | None, list[np.ndarray]]
+
 
 def matrix_of(numbers: np.ndarray) -> np.ndarray:
     """From 16 or 12 numbers, or `x y z qx qy qz qw`. Anything else gives an invalid matrix."""
@@ -95,8 +98,7 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
     return [trajectory.at(time) for time in times]
 
 
-def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
-    """A key for each pose, whether the keys are a "time" or a "frame", and the poses."""
+def _read_log(path: Path) -> Log:
     lines = read_lines(path)
     comments = [
         line.lstrip("# \t").replace(",", " ").split()
@@ -116,7 +118,11 @@ def _read_log(path: Path) -> tuple[np.ndarray, str | None, list[np.ndarray]]:
             table = rows[:, [places[name] for name in columns]]
             matrices = [matrix_of(row) if columns == POSE_COLUMNS else _turned(row) for row in table]
             return rows[:, places[kind] if kind else 0], kind, matrices
-    lines = _with_numbers(lines)
+    return _untitled(_with_numbers(lines))
+
+
+def _untitled(lines: list[list[str]]) -> Log:
+    """Without a header, the width of the rows says what they hold."""
     width = int(np.median([len(line) for line in lines])) if lines else 0
     if width == 4:  # Matrices on four lines. Open3D puts a line of three numbers before each.
         rows = _table([line for line in lines if len(line) != 3], 4)
@@ -144,6 +150,5 @@ def _turned(row: np.ndarray) -> np.ndarray:
 
 def _table(lines: list[list[str]], width: int) -> np.ndarray:
     """A line that is cut short keeps its place, so that those after it still meet their frames."""
-    return np.array([[number_in(f) for f in [*line, *[""] * width][:width]] for line in lines]).reshape(
-        -1, width
-    )
+    rows = [[number_in(field) for field in [*line, *[""] * width][:width]] for line in lines]
+    return np.array(rows).reshape(-1, width)

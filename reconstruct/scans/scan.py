@@ -47,7 +47,8 @@ class StoredFrame:
         if self.color_from_depth is not None:
             depth = seen_from(self.color_from_depth, depth, intrinsics)
         photo = read_color(images.color) if color and images.color else None
-        confidence = read_confidence(images)
+        if (confidence := read_confidence(images)) is not None:
+            confidence = self.depth_optics.straightened(confidence, smoothly=False)
         return Frame(
             color=None if photo is None else self.color_optics.straightened(photo, smoothly=True),
             depth=depth,
@@ -55,9 +56,7 @@ class StoredFrame:
             depth_intrinsics=intrinsics,
             world_from_camera=None if self.world_from_camera is None else self.world_from_camera.copy(),
             timestamp=self.timestamp,
-            confidence=None
-            if confidence is None
-            else self.depth_optics.straightened(confidence, smoothly=False),
+            confidence=confidence,
         )
 
 
@@ -121,8 +120,8 @@ class Scan(Sequence[Frame]):
             self, stored=[replace(self.stored[k], world_from_camera=poses[k]) for k in sorted(poses)]
         )
 
-    def holding_out(self, which: slice = HELD_OUT) -> "Scan":
-        chosen = set(self.color_frames[which])
+    def holding_out(self) -> "Scan":
+        chosen = set(self.color_frames[HELD_OUT])
         return replace(
             self, stored=[replace(frame, held_out=k in chosen) for k, frame in enumerate(self.stored)]
         )

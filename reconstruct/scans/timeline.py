@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from reconstruct.transforms import rigid
+from reconstruct.transforms import from_xyzw, rigid
 
 COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
 LONGEST_LAG_S = 0.11
 POSE_WITHIN_S = 0.02  # A sample this near will do, even at the edge of a gap.
 LONGEST_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
+UNIT_WITHIN = 0.05  # How far a quaternion's length may be from 1.
 
 
 def associate(
@@ -48,9 +49,9 @@ def _paired(depth_times: Sequence[float], color_times: Sequence[float], within: 
 
 def pose_of(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray | None:
     """None where tracking was lost, which leaves a quaternion that is not of unit length."""
-    if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < 0.05):
+    if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < UNIT_WITHIN):
         return None
-    return rigid(Rotation.from_quat(xyzw).as_matrix(), position)
+    return from_xyzw(position, xyzw)
 
 
 class Trajectory:
@@ -59,7 +60,7 @@ class Trajectory:
     def __init__(self, rows: ArrayLike) -> None:
         table = np.reshape(np.asarray(rows, float), (-1, 8))
         table = table[np.isfinite(table).all(axis=1)]
-        table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < 0.05]
+        table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < UNIT_WITHIN]
         self.times, first = np.unique(table[:, 0], return_index=True)
         self._rows = table[first]
 

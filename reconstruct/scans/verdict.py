@@ -7,8 +7,8 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.pinholes import rescaled
+from reconstruct.scans.calibrations import off_centre
 from reconstruct.scans.checks import depth_figures
-from reconstruct.scans.intrinsics import off_centre
 from reconstruct.scans.lenses import Optics
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
@@ -52,9 +52,8 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
     )
     median = depth_figures(scan, 5).median
     if (stored := scan.poses) is not None and len(scan) > 1:
-        reading, warnings = _judge(
-            scan, Trials(scan, stored), _candidates(scan, usual, options, median), options
-        )
+        candidates = _candidates(scan, usual, options, median)
+        reading, warnings = _judge(scan, Trials(scan, stored), candidates, options)
     else:
         reading, warnings = _unchecked(scan, usual)
     scan = scan.warned(*warnings)
@@ -87,9 +86,8 @@ def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[str]]:
     scale, problem = _centring(optics), "The principal point is far from the middle of the images"
     if off_centre(rescaled(optics.intrinsics(), scale, scale), optics.size) > OFF_CENTRE / 3:
         return usual, [f"{problem}. Unless they were cropped, check --intrinsics."]
-    return replace(usual, image_scale=scale), [
-        f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
-    ]
+    warning = f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
+    return replace(usual, image_scale=scale), [warning]
 
 
 def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float) -> list[Reading]:
@@ -128,33 +126,38 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
 def _judge(
     scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions
 ) -> tuple[Reading, list[str]]:
-    scores, usual, unit = _scores(trials, readings, readings[0]), readings[0], scan.stored[0].depth_unit
-    # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
-    twins = np.array([_is_twin(reading, usual) for reading in readings])
-    best = int(scores.argmax())
-    blind = scores[0] > FITS and trials.unmoved_score() >= max(scores[best], FEATURELESS)
-    if blind or scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
-        best = int(np.flatnonzero(twins)[-1])
+    """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
+    usual, scores = readings[0], _scores(trials, readings, readings[0])
+    blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
+    best = _likeliest(readings, scores, blind=blind)
     reading, score, warnings = readings[best], scores[best], []
+    changed = not _is_twin(reading, usual)
     turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
-    if not twins[best]:
+    if changed:
         _refuse_a_tie(scan, readings, scores, turned)
     if reading != usual:
-        warnings.append(
-            f"The scan is read with {reading.flags_from(usual, unit)}. "
-            + (
-                "Its depth would otherwise be unlikely for a workspace."
-                if twins[best]
-                else f"That way its frames agree at {score:.0%} of the points tried, "
-                f"and as stored at {scores[0]:.0%}."
-            )
+        why = (
+            f"That way its frames agree at {score:.0%} of the points tried, and as stored at {scores[0]:.0%}."
+            if changed
+            else "Its depth would otherwise be unlikely for a workspace."
         )
+        flags = reading.flags_from(usual, scan.stored[0].depth_unit)
+        warnings.append(f"The scan is read with {flags}. {why}")
     if not blind:
-        warnings += _check_scale_and_focus(scan, trials, reading, options, changed=not twins[best])
+        warnings += _check_scale_and_focus(scan, trials, reading, options, changed=changed)
     stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
         warnings.append(_poor_fit(scan, score, options))
     return reading, warnings
+
+
+def _likeliest(readings: list[Reading], scores: np.ndarray, *, blind: bool) -> int:
+    """The index of the best if that is clearly better than the usual one, which is first."""
+    best = int(scores.argmax())
+    if blind or scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
+        # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
+        return max(index for index, reading in enumerate(readings) if _is_twin(reading, readings[0]))
+    return best
 
 
 def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turned: np.ndarray) -> None:

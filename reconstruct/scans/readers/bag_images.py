@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of
 from reconstruct.scans.images import DAMAGED, BrokenFrameError, Images, Size, check_size, decode
-from reconstruct.scans.intrinsics import Calibration, calibration_of, lens_of
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.readers.bags import Bag, Place
@@ -141,13 +141,9 @@ def _raw(message: Any, path: Path) -> np.ndarray:
     dtype = np.dtype(kind).newbyteorder(">" if message.is_bigendian else "<")
     rows = message.data.reshape(height, -1)[:, : width * channels * dtype.itemsize]
     values = np.ascontiguousarray(rows).view(dtype).astype(kind).reshape(height, width, channels)
-    return (
-        cv2.cvtColor(values, conversion)
-        if conversion is not None
-        else values.squeeze(2)
-        if channels == 1
-        else values
-    )
+    if conversion is not None:
+        return cv2.cvtColor(values, conversion)
+    return values.squeeze(2) if channels == 1 else values
 
 
 def _compressed(message: Any, path: Path) -> np.ndarray:

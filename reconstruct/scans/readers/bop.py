@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from reconstruct.scans.calibrations import calibration_of
 from reconstruct.scans.files import array_in, contents, first_of, numbered, read_json, required
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
-from reconstruct.scans.intrinsics import calibration_of, stated
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import INVERSE, ScanOptions
 from reconstruct.scans.readings import Reading

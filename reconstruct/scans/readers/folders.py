@@ -79,14 +79,12 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         )
     for key in [] if timed else sorted(colors.keys() - partners.values()):
         listing.skip(colors[key], "has no depth image")
+    if options.poses == TRACK:
+        return listing
     log = first_of(contents(files.get("scene")) | files, *POSE_LOGS)
-    if log and not poses and options.poses != TRACK:
+    if log and not poses:
         listing.entries = posed_from_log(listing.entries, log, [] if timed else [int(key) for key in colors])
-    elif (
-        contents(pose_folder)
-        and all(entry.pose is None for entry in listing.entries)
-        and options.poses != TRACK
-    ):
+    elif contents(pose_folder) and all(entry.pose is None for entry in listing.entries):
         listing.warnings.append(
             f"No file in {pose_folder} is a .txt or .npy named as an image is, so none is used."
         )
@@ -106,9 +104,8 @@ def _images(folder: Path) -> tuple[list[Path], list[Path]]:
     colors = {
         name: path for name, path in files.items() if re.search(COLOR_WORDS, name) and "depth" not in name
     }
-    return among(colors, COLOR_TYPES), among(
-        {n: path for n, path in files.items() if "depth" in n}, DEPTH_TYPES
-    )
+    depths = {name: path for name, path in files.items() if "depth" in name}
+    return among(colors, COLOR_TYPES), among(depths, DEPTH_TYPES)
 
 
 def _time(path: Path) -> float | None:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError
+from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
 from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
 from reconstruct.scans.images import image_files
-from reconstruct.scans.intrinsics import Calibration, calibration_of, lens_of, pinhole_in, stated
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
@@ -48,10 +49,8 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy" (give --intrinsics)')
         else:
             numbers, time = array_in(frame, "transform_matrix", -1), array_in(frame, "timestamp")
-            pose, stamp = (
-                None if numbers is None else matrix_of(numbers),
-                None if time is None else float(time),
-            )
+            pose = None if numbers is None else matrix_of(numbers)
+            stamp = None if time is None else float(time)
             listing.entries.append(
                 Entry(image_files(depth, color), camera, camera, pose, source, number, stamp)
             )

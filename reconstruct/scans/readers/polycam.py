@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import contents, numbered, numbers_in, read_json, required
+from reconstruct.scans.calibrations import Calibration, calibration_of, pinhole_in
+from reconstruct.scans.files import contents, numbered, numbers_in, required
 from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, phone_images, read_color
-from reconstruct.scans.intrinsics import Calibration, calibration_of, pinhole_in, stated
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.lenses import Lens
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
@@ -45,28 +46,21 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     if not records:
         raise InputError(f"{keyframes} has no cameras/ with a JSON file for each frame. {advice}")
     depths, confidences = found("depth", r"\.png"), found("confidence", r"\.png")
-    listing, lens = (
-        Listing(reading=Reading(axes="opengl")),
-        Lens(border=_black_border(list(straight.values()))),
-    )
+    listing = Listing(reading=Reading(axes="opengl"))
+    lens = Lens(border=_black_border(list(straight.values())))
     for number, (stamp, path) in enumerate(sorted((records | depths).items())):
         if stamp not in depths or stamp not in records:
             listing.skip(path, "has no camera" if stamp in depths else "has no depth image")
             continue
-        try:
-            record = read_json(source := records[stamp])
-        except InputError:
-            listing.skip(records[stamp], "is not valid JSON")
+        if (record := listing.read_or_skip(source := records[stamp])) is None:
             continue
         matrix, size = pinhole_in(record, "fx", "fy", "cx", "cy"), numbers_in(record, "width", "height")
         if (camera := calibration_of(matrix, source, size) or stated(options)) is None:
             listing.skip(source, "has no valid intrinsics")
             continue
         images = phone_images(path, colors.get(stamp), confidences.get(stamp), HIGHEST_CONFIDENCE)
-        numbers, cropped = (
-            numbers_in(record, *POSE_KEYS),
-            Calibration(camera.matrix, source, camera.size, lens),
-        )
+        numbers = numbers_in(record, *POSE_KEYS)
+        cropped = Calibration(camera.matrix, source, camera.size, lens)
         pose = None if numbers is None else matrix_of(numbers)
         listing.entries.append(Entry(images, cropped, camera, pose, source, number, stamp / 1e6))
     return listing

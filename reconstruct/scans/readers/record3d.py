@@ -11,6 +11,7 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.pinholes import pinhole
+from reconstruct.scans.calibrations import calibration_of
 from reconstruct.scans.files import array_in, contents, numbered, numbers_in, read_bytes, read_json, required
 from reconstruct.scans.images import (
     ARKIT_CONFIDENCE,
@@ -23,7 +24,7 @@ from reconstruct.scans.images import (
     file_at,
     image_files,
 )
-from reconstruct.scans.intrinsics import calibration_of, stated
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import matrix_of
@@ -59,10 +60,8 @@ def read_r3d(folder: Path, options: ScanOptions) -> Listing:
 
     def images(number: int) -> Images:
         color, confidence = colors.get(number), confidences.get(number)
-        depth, levels = (
-            Packed(depths[number], "<f4", aspect),
-            Packed(confidence, "u1", aspect) if confidence else None,
-        )
+        depth = Packed(depths[number], "<f4", aspect)
+        levels = Packed(confidence, "u1", aspect) if confidence else None
         return Images(depth, file_at(color), levels, highest_confidence=ARKIT_CONFIDENCE)
 
     return _listing(record, source, colors, depths, images, options)

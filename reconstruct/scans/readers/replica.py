@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from reconstruct.pinholes import pinhole
+from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, numbered
 from reconstruct.scans.images import COLOR_TYPES, image_files
-from reconstruct.scans.intrinsics import Calibration, find_calibrations
+from reconstruct.scans.intrinsics import find_calibrations
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.pose_logs import posed_from_log

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
-from reconstruct.scans.intrinsics import Calibration, stated
+from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, encoding_of, images_of, paired_shots, seconds

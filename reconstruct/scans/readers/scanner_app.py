@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import array_in, contents, numbered, read_json
+from reconstruct.scans.calibrations import calibration_of
+from reconstruct.scans.files import array_in, contents, numbered
 from reconstruct.scans.images import COLOR_TYPES, phone_images
-from reconstruct.scans.intrinsics import calibration_of, stated
+from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readings import Reading
@@ -39,15 +40,11 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         if number not in depths or number not in records:
             listing.skip(path, "has no frame_N.json" if number in depths else "has no depth image")
             continue
-        try:
-            record = read_json(source := records[number])
-        except InputError:
-            listing.skip(records[number], "is not valid JSON")
+        if (record := listing.read_or_skip(source := records[number])) is None:
             continue
         matrix = array_in(record, "intrinsics", 3, 3)
-        if (
-            camera := calibration_of(matrix, source, _calibrated_size(record, matrix)) or stated(options)
-        ) is None:
+        camera = calibration_of(matrix, source, _calibrated_size(record, matrix)) or stated(options)
+        if camera is None:
             listing.skip(source, 'has no valid "intrinsics"')
             continue
         images = phone_images(path, colors.get(number), confidences.get(number))

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.scans.calibrations import calibration_of, pinhole_in
 from reconstruct.scans.files import contents, number_in, numbered, numbers_in, read_text, required
 from reconstruct.scans.images import DEPTH_TYPES, phone_images
-from reconstruct.scans.intrinsics import calibration_of, find_calibrations, no_intrinsics, pinhole_in
+from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import POSE_COLUMNS, matrix_of
@@ -39,10 +40,8 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         color = VideoFrame(video, number) if number < len(video) else None
         images = replace(phone_images(path, None, confidences.get(number)), color=color)
         numbers, time = numbers_in(row, *POSE_COLUMNS), numbers_in(row, "timestamp")
-        pose, stamp = (
-            None if numbers is None else matrix_of(numbers),
-            None if time is None else float(time[0]),
-        )
+        pose = None if numbers is None else matrix_of(numbers)
+        stamp = None if time is None else float(time[0])
         listing.entries.append(Entry(images, camera, camera, pose, source, number, stamp))
     if (short := max(depths) + 1 - len(video)) > 1:
         listing.warnings.append(f"rgb.mp4 ends {short} frames before the depth does. Those have no colour.")

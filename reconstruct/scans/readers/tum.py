@@ -7,9 +7,10 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.pinholes import pinhole
+from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, finder, number_in, read_lines, required
 from reconstruct.scans.images import image_files
-from reconstruct.scans.intrinsics import Calibration, find_calibrations, no_intrinsics
+from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
