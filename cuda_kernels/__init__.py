@@ -1,1 +1,1 @@
-"""Splat, loss, optimiser and fusion kernels for the CPU and for CUDA. Internal: nothing is exported."""
+"""Splat, shadow, loss, optimiser and fusion kernels for the CPU and for CUDA. All of it is internal."""

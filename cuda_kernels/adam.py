@@ -45,8 +45,6 @@ class VisibleAdam:
         self._second = self._second[torch.cat([kept, parents])]
 
     def reorder(self, order: Tensor) -> None:
-        self.gaussians, self._first, self._second = (
-            self.gaussians[order],
-            self._first[order],
-            self._second[order],
-        )
+        self.gaussians = self.gaussians[order]
+        self._first = self._first[order]
+        self._second = self._second[order]

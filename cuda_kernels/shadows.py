@@ -55,13 +55,10 @@ class Shadows:
             for each in casters
         ]
         table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
-        light = np.hstack(lighting, dtype=np.float32)
-        return cls(torch.from_numpy(table).to(device), torch.from_numpy(light).to(device), len(bodies))
+        return cls(torch.from_numpy(table).to(device), _packed(lighting, device), len(bodies))
 
     def under(self, lighting: Lighting) -> Self:
-        return replace(
-            self, light=torch.from_numpy(np.hstack(lighting, dtype=np.float32)).to(self.light.device)
-        )
+        return replace(self, light=_packed(lighting, self.light.device))
 
     def hidden(self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray) -> np.ndarray:
         """(N, 2): the shares of the lamp and of the sky that are hidden from world points on those bodies."""
@@ -85,10 +82,8 @@ class Shadows:
         nodes = ((views.width - 1) // STEP + 2) * ((views.height - 1) // STEP + 2)
         at_once = max(MAX_ITEMS // (3 * nodes), 1)
         for part in (slice(first, first + at_once) for first in range(0, len(views), at_once)):
-            poses, images = (
-                views.camera_from_body[part].contiguous(),
-                (pictures.depth[part], pictures.ids[part]),
-            )
+            poses = views.camera_from_body[part].contiguous()
+            images = (pictures.depth[part], pictures.ids[part])
             shared = (*self._arguments(poses), self.body_count, views.pinholes[part].contiguous(), *images)
             gains = self.light.new_empty(len(poses) * nodes, 3)
             backend.each("shade_lattice", len(gains), *shared, views.width, views.height, gains)
@@ -100,3 +95,7 @@ class Shadows:
         if poses.shape[1] != self.body_count:
             raise ValueError(f"The shadows are of {self.body_count} bodies, and {poses.shape[1]} are posed.")
         return self.casters, len(self.casters), poses, self.light
+
+
+def _packed(lighting: Lighting, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.hstack(lighting, dtype=np.float32)).to(device)

@@ -94,14 +94,7 @@ def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
     if poses is not None:
         mismatch = depth_mismatch(lambda index: _depth_of(posed, index), poses, figures.median)
         sketch = _sketch(posed, poses)
-    warnings = posed.warnings + doubts(figures, poses, mismatch)
-    if blur > MOST_BLUR or blurred > MOST_BLURRED:
-        finding = (
-            f"The photos are blurred by {blur:.0f} pixels"
-            if blur > MOST_BLUR
-            else f"{blurred:.0%} of the photos are blurred"
-        )
-        warnings.append(f"{finding}. Move more slowly, and add light.")
+    warnings = posed.warnings + doubts(figures, poses, mismatch) + _blur_warnings(blur, blurred)
     first = scan[color[0]]
     assert first.color is not None
     summary = Summary(
@@ -123,6 +116,15 @@ def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
         warnings=warnings,
     )
     return summary, sketch
+
+
+def _blur_warnings(blur: float, blurred_share: float) -> list[str]:
+    advice = "Move more slowly, and add light."
+    if blur > MOST_BLUR:
+        return [f"The photos are blurred by {blur:.0f} pixels. {advice}"]
+    return (
+        [f"{blurred_share:.0%} of the photos are blurred. {advice}"] if blurred_share > MOST_BLURRED else []
+    )
 
 
 def _depth_of(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:

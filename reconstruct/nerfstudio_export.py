@@ -38,9 +38,8 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
 
     def write(index: int) -> tuple[dict[str, Any], np.ndarray]:
         frame = scan[index]
-        return _write_frame(frame, folder, f"frame_{index + 1:06d}.png"), _seeds(
-            frame, SEEDS // len(scan) + 1
-        )
+        record = _write_frame(frame, folder, f"frame_{index + 1:06d}.png")
+        return record, _seeds(frame, SEEDS // len(scan) + 1)
 
     records, seeds = zip(*track(ahead(write, range(len(scan))), "Writing frames", len(scan)), strict=True)
     write_vertices(folder / SEED_FILE, np.concatenate(seeds))

@@ -7,7 +7,7 @@ import numpy as np
 import trimesh
 
 from reconstruct.geometry.footprints import outline, outside_by
-from reconstruct.geometry.pieces import convex_pieces, lighter
+from reconstruct.geometry.pieces import convex_pieces, lighter, triangles_of
 from reconstruct.geometry.solids import Solid
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
@@ -43,7 +43,7 @@ def body_of(
     mesh.density = density
     return RigidBody(
         scene_from_object=scene_from_object,
-        mesh=Triangles(np.array(mesh.vertices), np.array(mesh.faces)),
+        mesh=triangles_of(mesh),
         convex_pieces=pieces,
         mass=float(mesh.mass),
         center_of_mass=mesh.center_mass,

@@ -14,9 +14,8 @@ from reconstruct.scene.writer import RigidBody
 from reconstruct.transforms import invert, transform_points
 
 TRIANGLE_RANGE = (1000, 20_000)
-TRIANGLE_AREA_M2 = (
-    2e-4  # At a tenth of this, the triangles beside a carton made each step nine times as slow.
-)
+# At a tenth of this, the triangles beside a carton made each step nine times as slow.
+TRIANGLE_AREA_M2 = 2e-4
 SCRAP_VOXELS = 12
 
 
@@ -44,12 +43,11 @@ def fixed_mesh(
     wholes = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     labels = pieces_of(relief.surface.faces, fixed)
     beyond = fixed & ~_near(wholes, vertices, SCRAP_VOXELS * voxel)
-    rest = part_of(relief.surface, np.isin(labels, labels[beyond]))
+    kept = np.isin(labels, labels[beyond])
+    rest = part_of(relief.surface, kept)
     if not len(rest.faces):
         return None
-    triangles = int(
-        np.clip(relief.areas[np.isin(labels, labels[beyond])].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE)
-    )
+    triangles = int(np.clip(relief.areas[kept].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE))
     mesh = clear_of(pieces, simplified(rest, triangles, cell=3 * voxel), voxel)
     return mesh if len(mesh.faces) else None
 

@@ -112,11 +112,9 @@ def _perch(segment: _Segment, segments: list[_Segment], grain: float) -> tuple[f
             level = np.median(ledge[nearest[beside], 2]) if beside.mean() > LEAST_RING else np.inf
             flat = ledge[np.abs(ledge[:, 2] - level) < grain]
             if len(flat) >= LEAST_VERTICES and _is_over(segment, flat):
-                return (
-                    (None, None)
-                    if _is_a_cap(segment, other, grain)
-                    else (float(np.median(flat[:, 2])), number)
-                )
+                if _is_a_cap(segment, other, grain):
+                    return None, None
+                return float(np.median(flat[:, 2])), number
         # It may be the wider of the two, and hide the other's top.
         under = -drop - other.sides[1] / 2 < other.top - segment.bottom < grain
         if under and _is_over(segment, other.points) and not _is_a_cap(segment, other, grain):
@@ -139,26 +137,15 @@ def _joined(segments: list[_Segment], grain: float) -> DisjointSet:
     gaps = np.full((len(segments),) * 2, np.inf)
     for (a, first), (b, second) in combinations(enumerate(segments), 2):
         ours, theirs = second.tree.query(first.points[::3])[0], first.tree.query(second.points[::3])[0]
-        gap = ours.min()
         stacked = first.carrier == b or second.carrier == a
         if not stacked:  # A long seam counts as nearer than a short one.
             gaps[a, b] = gaps[b, a] = (
                 np.sort(ours)[:LEAST_VERTICES].mean() + np.sort(theirs)[:LEAST_VERTICES].mean()
             )
         scrap = min(len(first.rows), len(second.rows)) < LEAST_BRIDGE
-        if (scrap or gap > 3 * NEAR * grain) and not stacked:
+        if (scrap or ours.min() > 3 * NEAR * grain) and not stacked:
             continue
-        depth = gap + SEAM_DEPTH * grain
-        unlike = are_unlike(first.colors[::3][ours < depth], second.colors[::3][theirs < depth])
-        if stacked or first.base is None or second.base is None:
-            apart = unlike
-        else:
-            seam = first.points[::3][ours < gap + 1.5 * grain, :2]
-            contact = enclosing_rectangle(seam)[1][0] - 2 * WIDENING * grain
-            narrow = contact < NARROW_CONTACT * min(first.sides[1], second.sides[1])
-            bulk = min(min(each.sides[1], each.top - each.bottom) for each in (first, second))
-            apart = narrow or (unlike and bulk > LEAST_BULK_M)
-        if not apart:
+        if not _are_apart(first, second, ours, theirs, grain, stacked=stacked):
             groups.merge(a, b)
     for a, b in zip(*np.unravel_index(np.argsort(gaps, axis=None), gaps.shape), strict=True):
         if np.isfinite(gaps[a, b]) and _hangs_on(groups.subset(int(a)), groups.subset(int(b)), segments):
@@ -166,11 +153,25 @@ def _joined(segments: list[_Segment], grain: float) -> DisjointSet:
     return groups
 
 
+def _are_apart(
+    first: _Segment, second: _Segment, ours: np.ndarray, theirs: np.ndarray, grain: float, *, stacked: bool
+) -> bool:
+    """`ours` and `theirs` say how far every third point of each segment is from the other."""
+    gap = ours.min()
+    depth = gap + SEAM_DEPTH * grain
+    unlike = are_unlike(first.colors[::3][ours < depth], second.colors[::3][theirs < depth])
+    if stacked or first.base is None or second.base is None:
+        return unlike
+    seam = first.points[::3][ours < gap + 1.5 * grain, :2]
+    contact = enclosing_rectangle(seam)[1][0] - 2 * WIDENING * grain
+    narrow = contact < NARROW_CONTACT * min(first.sides[1], second.sides[1])
+    bulk = min(min(each.sides[1], each.top - each.bottom) for each in (first, second))
+    return bool(narrow or (unlike and bulk > LEAST_BULK_M))
+
+
 def _hangs_on(group: set[int], host: set[int], segments: list[_Segment]) -> bool:
     """What cannot stand is held by a neighbour, unless it carries that one, or is larger, like a wall."""
     ours, theirs = (sum(len(segments[k].rows) for k in each) for each in (group, host))
-    stands, carries = (
-        any(segments[k].base is not None for k in group),
-        any(segments[k].carrier in group for k in host),
-    )
+    stands = any(segments[k].base is not None for k in group)
+    carries = any(segments[k].carrier in group for k in host)
     return not stands and not carries and ours <= theirs

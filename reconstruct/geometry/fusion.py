@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
+from cuda_kernels.block_table import BLOCK_SIDE, KEY_STEPS
 from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
 from reconstruct.errors import InputError
 from reconstruct.geometry.attention import Attention, attention_on
@@ -120,7 +121,7 @@ def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> in
         depth = view.depth[::step, ::step]
         points = rays(view.intrinsics, view.depth.shape)[::step, ::step] * depth[..., None]
         world = transform_points(view.world_from_camera, points[(depth > 0) & (depth < reach)])
-        cells.append(np.unique(np.floor(world / (8 * voxel)).astype(np.int64) @ (1, 1 << 21, 1 << 42)))
+        cells.append(np.unique(np.floor(world / (BLOCK_SIDE * voxel)).astype(np.int64) @ KEY_STEPS))
     return 2 * len(np.unique(np.concatenate(cells)))
 
 

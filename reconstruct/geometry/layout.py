@@ -12,9 +12,9 @@ from reconstruct.geometry.bodies import rigid_body, stands_up
 from reconstruct.geometry.collision import fixed_mesh
 from reconstruct.geometry.footprints import outline, outside_by
 from reconstruct.geometry.fragments import Fragment, Relief, find_relief
-from reconstruct.geometry.fusion import Fused
+from reconstruct.geometry.fusion import Fused, Resolution
 from reconstruct.geometry.levels import MAIN_THICKNESS_M, further_supports, support_under
-from reconstruct.geometry.objects import sort_fragments
+from reconstruct.geometry.objects import Sorting, sort_fragments
 from reconstruct.geometry.solids import Solid, Surroundings, close_shape
 from reconstruct.geometry.unseen import unseen_part
 from reconstruct.prefetch import ahead
@@ -46,33 +46,16 @@ def lay_out(
     """All are in the scene frame. `noise` is how far the support's surface strays from z = 0."""
     relief = find_relief(fused.whole, fused.resolution, noise, seen.distance)
     sorting = sort_fragments(relief, views, seen.distance, fused.resolution.scatter)
-    vertices, fixed, warnings = relief.surface.vertices, ~sorting.noise, list(sorting.warnings)
-    shaped: dict[int, Solid] = {}
-    # From the top down, since what stands on a thing tells where that ends.
-    for number in track(
-        np.argsort([-each.base for each in sorting.objects], kind="stable"), "Shaping objects"
-    ):
-        fragment = sorting.objects[number]
-        around = _surroundings(fragment, relief, ~sorting.noise, sorting.objects, shaped)
-        solid = close_shape(vertices[fragment.core], around, views, fused.resolution, device)
-        if solid is None or not stands_up(solid):
-            x, y, _ = vertices[fragment.core].mean(axis=0)
-            warnings.append(
-                f"Too little was seen of the thing at x = {x:.2f}, y = {y:.2f} m for it to stand, so it is "
-                "fixed. To make it movable, scan it from all sides."
-            )
-            continue
-        shaped[int(number)] = solid
-        fixed[fragment.rows] = False
-    if not shaped:
-        warnings.append("No movable object was found. An object must stand clear of others, wholly in view.")
+    shaped, warnings = _shaped(sorting, relief, views, fused.resolution, device)
+    vertices, fixed = relief.surface.vertices, ~sorting.noise
+    for number in shaped:
+        fixed[sorting.objects[number].rows] = False
     solids = [shaped[number] for number in sorted(shaped)]
     skins = _with_carriers([solid.skin() for solid in solids], relief.grain)
+    made = track(ahead(rigid_body, solids), "Convex pieces", len(solids))
     bodies = [
         replace(body, unseen=unseen_part(skin, views, relief.grain))
-        for body, skin in zip(
-            track(ahead(rigid_body, solids), "Convex pieces", len(solids)), skins, strict=True
-        )
+        for body, skin in zip(made, skins, strict=True)
     ]
     corners = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     workspace = _workspace(seen, corners)
@@ -83,6 +66,32 @@ def lay_out(
     supports += further_supports(relief, fixed, feet, seen.distance)
     collision = fixed_mesh(relief, fixed, supports, bodies)
     return Layout(supports, bodies, skins, collision, workspace, np.flatnonzero(relief.support), warnings)
+
+
+def _shaped(
+    sorting: Sorting, relief: Relief, views: Sequence[DepthView], resolution: Resolution, device: torch.device
+) -> tuple[dict[int, Solid], list[str]]:
+    """The solid of each object that can stand, by its number, and the warnings so far."""
+    shaped: dict[int, Solid] = {}
+    warnings = list(sorting.warnings)
+    # From the top down, since what stands on a thing tells where that ends.
+    order = np.argsort([-each.base for each in sorting.objects], kind="stable")
+    for number in track(order, "Shaping objects"):
+        fragment = sorting.objects[number]
+        points = relief.surface.vertices[fragment.core]
+        around = _surroundings(fragment, relief, ~sorting.noise, sorting.objects, shaped)
+        solid = close_shape(points, around, views, resolution, device)
+        if solid is not None and stands_up(solid):
+            shaped[int(number)] = solid
+        else:
+            x, y, _ = points.mean(axis=0)
+            warnings.append(
+                f"Too little was seen of the thing at x = {x:.2f}, y = {y:.2f} m for it to stand, so it is "
+                "fixed. To make it movable, scan it from all sides."
+            )
+    if not shaped:
+        warnings.append("No movable object was found. An object must stand clear of others, wholly in view.")
+    return shaped, warnings
 
 
 def _surroundings(

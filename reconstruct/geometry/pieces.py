@@ -31,10 +31,9 @@ def convex_pieces(mesh: trimesh.Trimesh, sole: float = 0.0) -> Pieces:
     closed = mesh.is_volume
     if closed and mesh.volume > NEARLY_CONVEX * whole.volume:
         return Pieces([hull_of(mesh.vertices, sole)], coarse=False)
-    given = Triangles(np.array(mesh.vertices), np.array(mesh.faces))
+    given = triangles_of(mesh)
     if closed:
-        light = lighter(given, DECOMPOSED_TRIANGLES)
-        given = Triangles(np.array(light.vertices), np.array(light.faces))
+        given = triangles_of(lighter(given, DECOMPOSED_TRIANGLES))
     corners = decomposed(given, closed)
     least = LEAST_PIECE * (mesh.volume if closed else whole.volume)
     solid = [
@@ -53,12 +52,15 @@ def coarse_warning(name: str) -> str:
 def hull_of(points: np.ndarray, sole: float = 0.0) -> Triangles:
     """A hull with few corners, those near the underside set on it so that the object does not rock."""
     hull = trimesh.convex.convex_hull(points)
-    corners = simplified(Triangles(np.array(hull.vertices), np.array(hull.faces)), HULL_TRIANGLES).vertices
+    corners = simplified(triangles_of(hull), HULL_TRIANGLES).vertices
     corners = corners.clip(*hull.bounds)
     if sole and hull.bounds[1, 2] > sole:
         corners[corners[:, 2] < sole / 2, 2] = 0
-    hull = trimesh.convex.convex_hull(corners)
-    return Triangles(np.array(hull.vertices), np.array(hull.faces))
+    return triangles_of(trimesh.convex.convex_hull(corners))
+
+
+def triangles_of(mesh: trimesh.Trimesh) -> Triangles:
+    return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
 
 
 def _patches(mesh: trimesh.Trimesh) -> list[np.ndarray]:

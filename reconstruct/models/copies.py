@@ -37,11 +37,8 @@ def copy_model(tree: Tree, path: Path, hollow_links: Collection[str]) -> list[st
                 warnings += [coarse_warning(name)] * found.coarse
             else:
                 pieces.append(hull_of(mesh.vertices))
-        if (
-            (given := link_inertial(tree, name))
-            and given.mass > 0
-            and np.linalg.eigvalsh(given.inertia)[0] > 0
-        ):
+        given = link_inertial(tree, name)
+        if given and given.mass > 0 and np.linalg.eigvalsh(given.inertia)[0] > 0:
             link.extend(deepcopy(source.findall("inertial")))
         else:
             add_inertial(link, *_mass_of(pieces, given.mass if given else 0.0))

@@ -99,14 +99,10 @@ class _Trial:
         client.setPhysicsEngineParameter(deterministicOverlappingPairs=1)
         statics = add_static_geometry(client, folder, manifest, visible=False)
         self._bodies = add_objects(client, folder, manifest, visible=False)
-        solids = [
-            *statics[: len(manifest.supports)],
-            *statics[len(statics) - len(manifest.fixtures) :],
-            *self._bodies,
-        ]
-        names = [each.name for each in manifest.supports] + [
-            e.name for e in manifest.fixtures + manifest.objects
-        ]
+        fixtures = statics[len(statics) - len(manifest.fixtures) :]
+        solids = statics[: len(manifest.supports)] + fixtures + self._bodies
+        names = [each.name for each in manifest.supports]
+        names += [each.name for each in manifest.fixtures + manifest.objects]
         self._names = dict(zip(solids, names, strict=True))
 
     def run(self, seconds: float, eased: bool = False) -> None:

@@ -11,9 +11,8 @@ USABLE_LEVELS = (12, 245)  # Beyond these a channel is noise, or is clipped.
 LEAST_POINTS = 50
 # Shiny surfaces change with the view too. This pull towards no gain keeps that from adding up along a path.
 RIDGE = 0.02
-HIGHLIGHTS = (
-    235  # From here up a darkened photo bends back to white, since what was clipped was brighter still.
-)
+# From here up a darkened photo bends back to white, since what was clipped was brighter still.
+HIGHLIGHTS = 235
 
 
 def gain_between(source: Layer, target: Layer, target_from_source: np.ndarray) -> np.ndarray | None:

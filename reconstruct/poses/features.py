@@ -26,10 +26,8 @@ class Match(NamedTuple):
 
 
 def features_of(glance: Glance) -> Features:
-    grey, usable = (
-        cv2.cvtColor(glance.rgba, cv2.COLOR_RGBA2GRAY),
-        (glance.depth > 0) & (glance.rgba[..., 3] > 0),
-    )
+    grey = cv2.cvtColor(glance.rgba, cv2.COLOR_RGBA2GRAY)
+    usable = (glance.depth > 0) & (glance.rgba[..., 3] > 0)
     sift = cv2.SIFT.create(contrastThreshold=LEAST_CONTRAST)
     found, descriptors = sift.detectAndCompute(grey, usable.astype(np.uint8))
     if not found:

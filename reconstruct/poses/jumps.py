@@ -29,9 +29,8 @@ def mended(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
     anchor, poses = np.linalg.inv(shifts[int(np.argmax([len(each) for each in stretches]))]), poses.copy()
     for stretch, shift in zip(stretches, shifts, strict=True):
         moved = anchor @ shift @ poses[stretch]
-        if (
-            view_gaps(moved, poses[stretch], depth).max() > LEAST_JUMP / 2
-        ):  # Or else a second jump undid the first.
+        # A stretch that would hardly move is one where a second jump undid the first.
+        if view_gaps(moved, poses[stretch], depth).max() > LEAST_JUMP / 2:
             poses[stretch] = moved
     frames = ", ".join(map(str, jumps))
     warning = (

@@ -94,9 +94,8 @@ class Model:
 
     def better_focal_length(self) -> float:
         """A factor with which linked frames agree clearly better, or 1."""
-        links = sorted(self._links, key=lambda link: np.trace(link.fit.target_from_source[:3, :3]))[
-            :FOCAL_LINKS
-        ]
+        by_turn = sorted(self._links, key=lambda link: np.trace(link.fit.target_from_source[:3, :3]))
+        links = by_turn[:FOCAL_LINKS]
         misfits = {}
         for factor in (1, FOCAL_STEP, 1 / FOCAL_STEP) if len(links) == FOCAL_LINKS else ():
             zoom, shares = np.diag([factor, factor, 1]), []

@@ -69,12 +69,12 @@ class Refinement:
             for number, view in enumerate(views)
             if self._kept[number]
         ]
-        problem = (
-            f"Left out {np.sum(~self._kept)} of {len(views)} key frames, which fit none of their neighbours."
-        )
-        self.warnings = (
-            [] if self._kept.all() else [f"{problem} Their poses may be wrong, or something moved."]
-        )
+        self.warnings: list[str] = []
+        if left_out := np.sum(~self._kept):
+            self.warnings.append(
+                f"Left out {left_out} of {len(views)} key frames, which fit none of their neighbours. "
+                "Their poses may be wrong, or something moved."
+            )
 
     def aligned(self, view: DepthView, links: int = NEAREST) -> DepthView | None:
         """Another view of the scan, refined likewise. None if it has close neighbours and fits none."""

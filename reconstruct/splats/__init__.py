@@ -1,1 +1,1 @@
-"""Gaussian splats: their file format, their seeds and their training."""
+"""Gaussian splats: their files, seeds and training, their share-out among objects, and their light."""

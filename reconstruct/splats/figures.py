@@ -51,10 +51,8 @@ def measure(
         color, intrinsics = color_of(view)
         pose, (height, width, _) = view.world_from_camera, color.shape
         drawing = render(splats, Views.of(intrinsics, pose, width, height), background=background)
-        ours, depth = (
-            drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1),
-            drawing.depth[0].cpu().numpy(),
-        )
+        ours = drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
+        depth = drawing.depth[0].cpu().numpy()
         ours = ours * shading.gains_in(splats, separated.owners, intrinsics, pose, color.shape)
         known = view.depth > 0
         points = transform_points(
@@ -105,9 +103,7 @@ def _aligned(splats: Gaussians, view: DepthView, background: Sequence[float]) ->
         source, target = pyramid_of(ours), pyramid_of(Glance(ours.depth, seen.rgba, ours.intrinsics))
         depth = float(np.median(ours.depth[ours.depth > 0]))
         photo_from_drawing = align(source, target, np.eye(4), depth, by_depth=False).target_from_source
-        pose, gain = (
-            pose @ np.linalg.inv(photo_from_drawing),
-            gain_between(source[1], target[1], photo_from_drawing),
-        )
+        pose = pose @ np.linalg.inv(photo_from_drawing)
+        gain = gain_between(source[1], target[1], photo_from_drawing)
     color = color_of(view)[0]
     return replace(view, world_from_camera=pose, color=color if gain is None else without_gain(color, gain))

@@ -40,11 +40,9 @@ class Patch:
         gaps = skin.gaps_to_foot(places, margin)
         known = opacity * (opacity > 0.5) * np.isinf(gaps)
         filled = _spread_inward(color / np.maximum(opacity, 1e-3)[..., None], known)
-        self.places, self.colors, self._gaps = (
-            places.reshape(-1, 2),
-            filled.reshape(-1, 3).clip(0, 1),
-            gaps.ravel(),
-        )
+        self.places = places.reshape(-1, 2)
+        self.colors = filled.reshape(-1, 3).clip(0, 1)
+        self._gaps = gaps.ravel()
         self._holes = _holes(opacity > 0.7, np.isfinite(gaps)).ravel()
 
     def splats(self, rim: float) -> Gaussians:

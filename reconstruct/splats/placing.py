@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cuda_kernels.gaussians import SH_DC, Gaussians
+from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.tsdf import DepthView, Surface
 from reconstruct.errors import InputError
 from reconstruct.pinholes import scaled
@@ -19,6 +19,7 @@ from reconstruct.scans.glances import Glance
 from reconstruct.scans.layers import mutual_agreement
 from reconstruct.scans.views import glance_of_view
 from reconstruct.splats import guesses
+from reconstruct.splats.colors import colors_of
 from reconstruct.splats.foreign import read_foreign
 from reconstruct.splats.photos import drawn
 from reconstruct.splats.rotation import moved, scale_of
@@ -53,7 +54,7 @@ def placed(
     splats, random = foreign.splats, np.random.default_rng(0)
     weights = splats.opacity_logits.sigmoid().double().numpy() + 1e-9
     rows = random.choice(len(splats), CLOUD_POINTS, p=weights / weights.sum())
-    source = np.hstack([splats.means[rows].double(), (0.5 + SH_DC * splats.sh_dc[rows]).clip(0, 1)])
+    source = np.hstack([splats.means[rows].double(), colors_of(splats[torch.from_numpy(rows)])])
     weights = surface.confidence.astype(float)
     rows = random.choice(len(surface.vertices), CLOUD_POINTS, p=weights / weights.sum())
     target = np.hstack([surface.vertices[rows], surface.colors[rows]])
@@ -104,9 +105,8 @@ class _Fitter:
                 change = self._step(drawings, layer, change) @ change
             scene_from_unit = change @ scene_from_unit
         pairs = zip(self._drawings(scene_from_unit), self._photos, strict=True)
-        return float(
-            np.mean([mutual_agreement(a[1], b[1], np.eye(4)).score for a, b in pairs])
-        ), scene_from_unit
+        scores = [mutual_agreement(a[1], b[1], np.eye(4)).score for a, b in pairs]
+        return float(np.mean(scores)), scene_from_unit
 
     def _step(self, drawings: list[Pyramid], layer: int, change: np.ndarray) -> np.ndarray:
         hessian, gradient = np.eye(7), np.zeros(7)
