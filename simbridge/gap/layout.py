@@ -8,7 +8,7 @@ from scipy.spatial import ConvexHull
 from reconstruct.physics.bodies import COLLISION_MARGIN, NO_SHAPE
 from reconstruct.physics.bullet import BASE_LINK, pybullet
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.transforms import about_z, from_xyzw, invert, rigid, to_xyzw, transform_points
+from reconstruct.transforms import about_z, from_xyzw, rigid, to_xyzw
 from simbridge.gap.distractors import DENSITY, SHAPES
 from simbridge.physics import clearance
 from simbridge.physics.world import World
@@ -84,10 +84,8 @@ def _stand(world: World, body: int, corners: np.ndarray, near: np.ndarray, yaw: 
     """Whether it has room on the highest support under `near`."""
     tops = [support.scene_from_support[2][3] for support in world.manifest.supports]
     index = int(np.argmax([top if top <= near[2] + 0.01 else -np.inf for top in tops]))
-    support = world.manifest.supports[index]
     pose = rigid(about_z(yaw), (*near[:2], tops[index] - corners[:, 2].min() + 2 * COLLISION_MARGIN))
-    on_top = transform_points(invert(np.array(support.scene_from_support)) @ pose, corners)
-    if (np.abs(on_top[:, :2]) > np.array(support.size[:2]) / 2).any():
+    if clearance.overhangs(world.manifest.supports[index], pose, corners):
         return False
     world.client.resetBasePositionAndOrientation(body, *to_xyzw(pose))
     others = [*clearance.obstacles(world), *world.distractors.values(), world.arm.body]

@@ -38,10 +38,8 @@ def _surface(entry: Surface, conditions: Conditions) -> Surface:
 
 
 def _body(entry: SceneObject, conditions: Conditions) -> SceneObject:
-    scale, mass = (
-        conditions.get("scale", entry.name, 1.0),
-        conditions.get("mass_kg", entry.name, entry.mass.value),
-    )
+    scale = conditions.get("scale", entry.name, 1.0)
+    mass = conditions.get("mass_kg", entry.name, entry.mass.value)
     center = scale * np.array(entry.center_of_mass.value) + conditions.vector("center_{}_m", AXES, entry.name)
     inertia = np.array(entry.inertia.value) * scale**2 * mass / entry.mass.value
     values = {"mass": mass, "center_of_mass": center.tolist(), "inertia": inertia.tolist()}

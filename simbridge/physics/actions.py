@@ -38,9 +38,8 @@ class Actions(ABC):
     def decode(self, action: np.ndarray, joints: np.ndarray) -> tuple[np.ndarray, float]:
         """The joint angles and the gripper's opening that `action` asks for. It is clipped to its bounds."""
         action = np.clip(action, self.low, self.high)
-        return self._angles(action[:-1], joints), float(
-            (1 - action[-1]) / 2 * self._model.gripper.max_opening
-        )
+        opening = (1 - action[-1]) / 2 * self._model.gripper.max_opening
+        return self._angles(action[:-1], joints), float(opening)
 
     def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
         """The action that asks for the same as a tool delta."""

@@ -77,7 +77,11 @@ class Arm:
         return self.kinematics.forward(self.encoders())[0]
 
     def scene_from_tool(self) -> np.ndarray:
-        return self.scene_from_base @ self.kinematics.forward(self.joint_positions())[0]
+        return self.tool_at(self.joint_positions())
+
+    def tool_at(self, angles: np.ndarray) -> np.ndarray:
+        """What `scene_from_tool` would be at these joint angles."""
+        return self.scene_from_base @ self.kinematics.forward(angles)[0]
 
     def scene_from_links(self) -> np.ndarray:
         """(links, 4, 4), in the order of `links`, where the base is first."""

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from reconstruct.transforms import transform_points
+from reconstruct.scene.manifest import Support
+from reconstruct.transforms import invert, transform_points
 from simbridge.physics.actions import SCALE
 from simbridge.physics.world import World
 from simbridge.poses import difference, displaced, heading, pointing_down
@@ -42,18 +43,24 @@ def obstacles(world: World, but: int | None = None) -> list[int]:
     return world.statics + [body for index, body in enumerate(world.objects) if index != but]
 
 
-def arm_is_clear(world: World, bodies: Iterable[int], margin: float = ARM_CLEARANCE) -> bool:
-    """Whether the robot, as it stands, is `margin` away from `bodies`, the ground under its base aside."""
+def arm_is_clear(world: World, bodies: Iterable[int]) -> bool:
+    """Whether the robot, as it stands, keeps clear of `bodies`, the ground under its base aside."""
     ground = world.arm.scene_from_base[2, 3] + FOOT_ROOM
     return not any(
         point[3] not in world.arm.base_links or point[6][2] > ground or body in world.objects
         for body in bodies
-        for point in world.client.getClosestPoints(world.arm.body, body, margin)
+        for point in world.client.getClosestPoints(world.arm.body, body, ARM_CLEARANCE)
     )
 
 
 def object_is_clear(world: World, index: int, bodies: Iterable[int], margin: float) -> bool:
     return not any(world.client.getClosestPoints(world.objects[index], body, margin) for body in bodies)
+
+
+def overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray) -> bool:
+    """Whether any of a body's (N, 3) `corners` lies beyond the support's edge."""
+    on_top = transform_points(invert(np.array(support.scene_from_support)) @ scene_from_body, corners)
+    return bool((np.abs(on_top[:, :2]) > np.array(support.size[:2]) / 2).any())
 
 
 def within_reach(world: World, point: np.ndarray) -> bool:
@@ -89,8 +96,7 @@ def follow(
 
     None if the arm cannot follow, or would touch one of `bodies` on the way.
     """
-    arm = world.arm
-    pose = arm.scene_from_base @ arm.kinematics.forward(angles)[0]
+    pose = world.arm.tool_at(angles)
     for waypoint in waypoints:
         change = difference(pose, waypoint)
         steps = max(1, int(np.ceil(np.abs(change / SCALE).max())))

@@ -104,6 +104,11 @@ class World:
         scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))
         return scene_from_principal @ self._principal_from_object[index]
 
+    def bodies_by_name(self) -> dict[str, int]:
+        """PyBullet's number for each object and fixture."""
+        entries = self.manifest.objects + self.manifest.fixtures
+        return {entry.name: body for entry, body in zip(entries, self.objects + self.fixtures, strict=True)}
+
     def scene_from_body(self, body: int) -> np.ndarray:
         """Of an object, a fixture or a distractor, by its number in PyBullet."""
         if body in self.objects:

@@ -19,6 +19,7 @@ NEAR = 0.01
 # The depth of a scanned surface is rough, so the background hides a mark only from this far in front of it.
 BACKGROUND_SLACK = 0.03
 
+BALL_RADIUS = 0.012
 SOFT_EDGE = 2  # How many pixels beyond its outline a mark may tint.
 
 
@@ -39,10 +40,8 @@ class Marker(ABC):
         xp, (_, height, width) = library_of(views.depth), views.depth.shape
         (fx, _, cx), (_, fy, cy) = intrinsics[:2].tolist()
         x, y, z = camera_from_goal[:, :3, 3].T
-        across, down = (
-            self._covered(x, z, (np.arange(width) - cx), fx),
-            self._covered(y, z, np.arange(height) - cy, fy),
-        )
+        across = self._covered(x, z, np.arange(width) - cx, fx)
+        down = self._covered(y, z, np.arange(height) - cy, fy)
         if not (across.any(axis=1) & down.any(axis=1)).any():
             return
         near_mark = beside(views.depth, down)[:, :, None] & beside(views.depth, across)[:, None]

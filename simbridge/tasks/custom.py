@@ -14,13 +14,12 @@ from reconstruct.transforms import rigid
 from simbridge.arguments import finite_array, rigid_transform, whole_number
 from simbridge.physics import clearance
 from simbridge.physics.world import World
-from simbridge.sensors.markers import Ball, Marker
+from simbridge.sensors.markers import BALL_RADIUS, Ball, Marker
 from simbridge.tasks import task as built_in
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.task import Start
 
 ROBOT, TARGET = "robot", "target"
-MARKER_RADIUS = 0.012
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,7 @@ class Moment:
         bodies |= {
             entry.name: body for entry, body in zip(world.manifest.supports, world.statics, strict=False)
         }
-        entries = world.manifest.objects + world.manifest.fixtures
-        bodies |= {
-            entry.name: body for entry, body in zip(entries, world.objects + world.fixtures, strict=True)
-        }
+        bodies |= world.bodies_by_name()
         if name not in bodies:
             raise unknown_name("body", str(name), bodies)
         return bodies[name]
@@ -96,7 +92,7 @@ class _Adapter(built_in.Task):
         return words.replace("{target}", "" if self.target is None else self.target.name)
 
     def marker(self) -> Marker | None:
-        return None if self.own.goal is Task.goal else Ball(MARKER_RADIUS)
+        return None if self.own.goal is Task.goal else Ball(BALL_RADIUS)
 
     def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
         arm = self.world.arm

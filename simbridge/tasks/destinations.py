@@ -29,9 +29,8 @@ REHEARSAL_MISS = 0.003  # No expert is more exact, so a stack must bear being th
 
 class Destination(ABC):
     words: str  # Completes "put the object ...".
-    drops: tuple[float, ...] = (
-        0.0,
-    )  # From how high the object may be let go, where the hand has no room lower.
+    # From how high the object may be let go, where the hand has no room lower.
+    drops: tuple[float, ...] = (0.0,)
 
     def __init__(self, world: World, target: Target) -> None:
         self._world, self._target = world, target
@@ -72,9 +71,8 @@ class Region(Destination):
             away = rng.uniform(*DISTANCES) * np.clip(world.arm.model.size, 0.5, 1)
             place = first + about_z(rng.uniform(0, 2 * np.pi))[:, 0] * away
         goal = np.array([*(place[:2] if self._center is None else self._center), target.ground])
-        if np.linalg.norm((goal - first)[:2]) < self._radius + GROUNDED or not clearance.within_reach(
-            world, goal
-        ):
+        too_near = np.linalg.norm((goal - first)[:2]) < self._radius + GROUNDED
+        if too_near or not clearance.within_reach(world, goal):
             return
         swing = clearance.facing_yaw(world, goal) - clearance.facing_yaw(world, first)
         for turn in swing + TURNS:
@@ -123,9 +121,7 @@ class Host(Destination):
         return bool(standing or not self._stacked)
 
     def _body(self) -> int:
-        world = self._world
-        names = [entry.name for entry in world.manifest.objects + world.manifest.fixtures]
-        return (world.objects + world.fixtures)[names.index(self.entry.name)]
+        return self._world.bodies_by_name()[self.entry.name]
 
     def _pose(self) -> np.ndarray:
         return self._world.scene_from_body(self._body())

@@ -13,7 +13,7 @@ from simbridge.poses import raised
 from simbridge.sensors.markers import Marker
 from simbridge.tasks.destinations import Destination, Host, hosts_named, region_named
 from simbridge.tasks.expert import Expert, Move, Situation
-from simbridge.tasks.pick_expert import PickExpert, hover_of
+from simbridge.tasks.pick_expert import PickExpert
 from simbridge.tasks.picking import Picking, is_gripped
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import Start, refusal
@@ -91,9 +91,8 @@ class PickPlace(Picking):
             return (3 + self.world.arm.opening() / self.world.arm.model.gripper.max_opening / 2) / 4
         if not is_gripped(self.world, target):
             return self.nearness(start) / 4
-        return (
-            3 - min(1.0, _way_left(target, pose, start) / _way_left(target, start.scene_from_target, start))
-        ) / 4
+        left = _way_left(target, pose, start) / _way_left(target, start.scene_from_target, start)
+        return (3 - min(1.0, left)) / 4
 
     def expert(self, start: Start) -> Expert:
         return PlaceExpert(self.world, self.target, cast(Errand, start))
@@ -154,7 +153,7 @@ class PlaceExpert(PickExpert):
 
     def __init__(self, world: World, target: Target, start: Errand) -> None:
         super().__init__(world, target, start)
-        self._errand, self._retreat = start, hover_of(world)
+        self._errand = start
         self._released_at: np.ndarray | None = None
 
     def decide(self, now: Situation) -> Move:
@@ -164,7 +163,7 @@ class PlaceExpert(PickExpert):
             self._stalled += self.period
             if self._stalled < 2 * self.PATIENCE:  # Or the fingers have no room to open.
                 return Move(self._released_at, self._errand.opening)
-        away = raised(self._released_at, self._retreat)
+        away = raised(self._released_at, self._hover)
         if now.tool_is_at(away, self.STRAYED) and np.linalg.norm(self._to_goal(now)) > self.ASTRAY:
             self._released_at = None
         return Move(away, self._errand.opening, pace=0.5)

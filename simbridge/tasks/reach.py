@@ -9,13 +9,12 @@ from reconstruct.transforms import rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.world import World
 from simbridge.poses import pointing_down
-from simbridge.sensors.markers import Ball
+from simbridge.sensors.markers import BALL_RADIUS, Ball
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.task import Start, Task
 
 TOLERANCE = 0.02
 MIN_DISTANCE = 0.1
-MARKER_RADIUS = 0.012
 
 HEIGHTS_OVER_TARGET = (0.04, 0.08)
 
@@ -38,15 +37,14 @@ class Reach(Task):
         return f"move the gripper to the green ball{place}"
 
     def marker(self) -> Ball:
-        return Ball(MARKER_RADIUS)
+        return Ball(BALL_RADIUS)
 
     def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
         world, arm = self.world, self.world.arm
         if self.target is None:
             ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.size
             goal = transform_points(arm.scene_from_base, ahead)
-            tool = arm.scene_from_base @ arm.kinematics.forward(joints)[0]
-            under = clearance.surface_height(world, goal[:2], ceiling=tool[2, 3])
+            under = clearance.surface_height(world, goal[:2], ceiling=arm.tool_at(joints)[2, 3])
             goal[2] = max(goal[2], under + ahead[2])
             pose = rigid(translation=goal)
         elif (scattered := self.target.scatter(rng, spread)) is not None:

@@ -123,11 +123,7 @@ class Target:
     def fits(self, scene_from_object: np.ndarray, margin: float = START_CLEARANCE) -> bool:
         """Whether the object would stand wholly on its support there, with nothing near it or above it."""
         world = self._world
-        support = world.manifest.supports[self._support]
-        corners = transform_points(
-            invert(np.array(support.scene_from_support)) @ scene_from_object, self.corners
-        )
-        if (np.abs(corners[:, :2]) > np.array(support.size[:2]) / 2).any():
+        if clearance.overhangs(world.manifest.supports[self._support], scene_from_object, self.corners):
             return False
         center = self.center_at(scene_from_object)
         ground = clearance.static_heights(world, center[None, :2], self.ground + self.height + HEADROOM)

@@ -122,8 +122,7 @@ class Task(ABC):
 
     def first_tool(self, start: Start) -> np.ndarray:
         """The tool's pose at the start, in the scene frame."""
-        arm = self.world.arm
-        return arm.scene_from_base @ arm.kinematics.forward(start.joints)[0]
+        return self.world.arm.tool_at(start.joints)
 
     def lost(self, start: Start) -> bool:
         """Whether the target has fallen off its support, which ends the episode."""

@@ -18,6 +18,7 @@ from reconstruct.splats.rotation import axes_of
 from simbridge.physics.world import World
 from simbridge.reports.outlines import object_color
 from simbridge.scene import Scene
+from simbridge.sensors.markers import BALL_RADIUS
 from simbridge.sensors.robot_splats import link_splats
 from simbridge.sensors.snapshots import Snapshot
 
@@ -49,7 +50,7 @@ class Drawing:
         self._cameras = [(camera, self._add_camera("Cameras", camera, ORANGE)) for camera in manifest.cameras]
         for camera in manifest.scan_cameras:
             self._add_camera("Scan's views", camera, BLUE)
-        self.goal = api.add_icosphere("/goal", 0.012, GREEN, visible=False)
+        self.goal = api.add_icosphere("/goal", BALL_RADIUS, GREEN, visible=False)
 
     def show(self, moment: Snapshot) -> None:
         poses = [*moment.scene_from_body, *(moment.scene_from_camera(camera) for camera, _ in self._cameras)]

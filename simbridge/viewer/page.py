@@ -55,10 +55,8 @@ def serve(
         _add_switches(server.gui, drawing)
         focus = np.add(scene.manifest.workspace.low, scene.manifest.workspace.high) / 2
         eye = np.array((world.manifest.cameras or viewpoints(scene.manifest))[0].mount_from_camera)[:3, 3]
-        server.initial_camera.position, server.initial_camera.look_at = (
-            focus + FIRST_VIEW @ (eye - focus),
-            focus,
-        )
+        server.initial_camera.position = focus + FIRST_VIEW @ (eye - focus)
+        server.initial_camera.look_at = focus
         show: Show = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
         announce(f"http://{host}:{server.get_port()}")
         while True:
