@@ -63,6 +63,7 @@ def grade(
             subject = " ".join([kind.name, *(entry.name for entry in entries)])
     checks = [
         *_fidelity(manifest),
+        _views(manifest),
         *map(_unseen, entries),
         _rest(folder, manifest),
         *reach,
@@ -96,20 +97,16 @@ def _fidelity(manifest: Manifest) -> Iterator[Check]:
         yield _rated(
             "depth", error, DEPTH_ERROR_M, f"Their median depth error there is {1000 * error:.1f} mm.", fix
         )
+
+
+def _views(manifest: Manifest) -> Check:
     middle = np.add(manifest.workspace.low, manifest.workspace.high) / 2
-    ways = (
-        np.reshape([camera.mount_from_camera for camera in manifest.scan_cameras], (-1, 4, 4))[:, :3, 3]
-        - middle
-    )
+    poses = np.reshape([camera.mount_from_camera for camera in manifest.scan_cameras], (-1, 4, 4))
+    ways = poses[:, :3, 3] - middle
     ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-12
     spread = float(np.degrees(np.arccos(np.clip((ways @ ways.T).min(initial=1), -1, 1))))
-    yield _rated(
-        "views",
-        spread,
-        VIEW_SPREAD_DEGREES,
-        f"The scan's views span {spread:.0f}°.",
-        "Walk around the workspace as you scan.",
-    )
+    finding = f"The scan's views span {spread:.0f}°."
+    return _rated("views", spread, VIEW_SPREAD_DEGREES, finding, "Walk around the workspace as you scan.")
 
 
 def _unseen(entry: SceneObject) -> Check:

@@ -45,17 +45,16 @@ OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
 def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
     """The manifest with a robot and cameras. Those that it has are kept, unless there is a `newcomer`.
 
-    That takes the robot's place, and is given one if its own is only assumed. Cameras that are not calibrated
-    are then placed again.
+    That takes the robot's place, and is given one if its own is only assumed. The usual cameras are then
+    placed again, unless their pose or their colours were calibrated.
     """
     if newcomer is None and manifest.robot is not None and manifest.cameras:
         return manifest
     robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
     model = robot_model(folder, robot)
     served = _served_objects(manifest, model)
-    spots = np.array(
-        [_top(entry) for entry in served] or [_middle(manifest)]
-    )  # The tool should get to these.
+    # The tool should get to these.
+    spots = np.array([_top(entry) for entry in served] or [_middle(manifest)])
     focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
     with closing(World(folder, manifest, standing_at(robot, OUT_OF_THE_WAY))) as world:
         cameras = manifest.cameras
@@ -91,9 +90,8 @@ def out_of_reach(world: World) -> list[str]:
 
 def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
     """Objects may be spread over a room. These are the largest group that one arm could work on."""
-    entries = [
-        entry for entry in manifest.objects if entry.mass.value <= 2 * model.payload
-    ] or manifest.objects
+    light = [entry for entry in manifest.objects if entry.mass.value <= 2 * model.payload]
+    entries = light or manifest.objects
     if not entries:
         return []
     tops = np.array([_top(entry) for entry in entries])

@@ -58,7 +58,7 @@ def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
     return found
 
 
-def hulls_in(path: Path) -> list[Triangles]:
+def _hulls_in(path: Path) -> list[Triangles]:
     return [_plain(trimesh.convex.convex_hull(corners)) for corners in read_convex_pieces(path)]
 
 
@@ -74,7 +74,7 @@ def _rigid(folder: Path, entry: SceneObject) -> Body:
     look = painted(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
     pose = np.array(entry.scene_from_object)
     return Body(
-        entry.name, pose, entry, look, hulls_in(folder / entry.collision), inertial=object_inertial(entry)
+        entry.name, pose, entry, look, _hulls_in(folder / entry.collision), inertial=object_inertial(entry)
     )
 
 
@@ -92,7 +92,7 @@ def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
             entry.scene_from_object @ pose,
             entry,
             painted(_joined(meshes), read_ply(folder / files[link])) if meshes else None,
-            [hull for path in shapes for hull in hulls_in(path)],
+            [hull for path in shapes for hull in _hulls_in(path)],
             inertial=link_inertial(tree, link),
             parent=None if joint is None else made[joint.parent],
             joint=joint,

@@ -49,25 +49,7 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         _add_motion(element, body, equalities)
         if body.look is not None:
             _add_look(element, assets, body.look, f"look_{number}", out / "assets")
-        pieces = (
-            [piece.vertices for piece in body.pieces]
-            if body.shell is None
-            else _patches(body.shell, manifest, bodies)
-        )
-        # PyBullet multiplies two frictions, and MuJoCo takes the larger.
-        friction = _text([body.surface.friction.value * manifest.supports[0].friction.value, 0.005, 0.0001])
-        for count, corners in enumerate(pieces):
-            SubElement(
-                assets,
-                "mesh",
-                name=(name := f"piece_{number}_{count}"),
-                vertex=_text(corners),
-                inertia="convex",
-            )
-            priority = str(int(body.inertial is not None))
-            SubElement(
-                element, "geom", type="mesh", mesh=name, group="3", friction=friction, priority=priority
-            )
+        _add_colliders(element, assets, body, f"piece_{number}", manifest, bodies)
     to_lamp = np.array([0, 0, 1] if manifest.light is None else manifest.light.to_lamp)
     SubElement(
         world,
@@ -138,11 +120,25 @@ def _add_look(element: Element, assets: Element, look: Painted, name: str, folde
     )
 
 
+def _add_colliders(
+    element: Element, assets: Element, body: Body, prefix: str, manifest: Manifest, bodies: Sequence[Body]
+) -> None:
+    pieces = (
+        [p.vertices for p in body.pieces] if body.shell is None else _patches(body.shell, manifest, bodies)
+    )
+    # PyBullet multiplies two frictions, and MuJoCo takes the larger.
+    friction = _text([body.surface.friction.value * manifest.supports[0].friction.value, 0.005, 0.0001])
+    priority = str(int(body.inertial is not None))
+    for count, corners in enumerate(pieces):
+        name = f"{prefix}_{count}"
+        SubElement(assets, "mesh", name=name, vertex=_text(corners), inertia="convex")
+        SubElement(element, "geom", type="mesh", mesh=name, group="3", friction=friction, priority=priority)
+
+
 def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> list[np.ndarray]:
     """The corners of each. One that would cut into an object is left out."""
-    low, high = np.array([manifest.workspace.low, manifest.workspace.high]) + PATCH_REACH_M * np.array(
-        [[-1], [1]]
-    )
+    low = np.array(manifest.workspace.low) - PATCH_REACH_M
+    high = np.array(manifest.workspace.high) + PATCH_REACH_M
     side, corners = max(PATCH_SIDE_M, float((high - low).max()) / 25), shell.vertices[shell.faces]
     near = ((corners.max(axis=1) > low) & (corners.min(axis=1) < high)).all(axis=1)
     vertices, faces = subdivided(shell.vertices, shell.faces[near], side)

@@ -23,13 +23,8 @@ class BaselinesEnv(VecEnv):
     def __init__(
         self, envs: SceneVectorEnv, spec: Spec, network: Network, seed: int, widening: Widening | None
     ) -> None:
-        self._envs, self._spec, self._network, self._seed, self._widening = (
-            envs,
-            spec,
-            network,
-            seed,
-            widening,
-        )
+        self._envs, self._spec, self._network = envs, spec, network
+        self._seed, self._widening = seed, widening
         self.free = np.flatnonzero(network.move_scale.numpy())
         self.episodes = 0
         self._seen: Arrays = {}

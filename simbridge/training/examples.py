@@ -16,10 +16,8 @@ from simbridge.learned.spec import Spec
 from simbridge.robots.kinematics import Kinematics
 from simbridge.training.mismatches import Source
 
-MOVES, VALID = (
-    "moves",
-    "valid",
-)  # Beside the inputs: the chunk to predict, and which of it is within the episode.
+# Beside the inputs: the chunk to predict, and which of it is within the episode.
+MOVES, VALID = "moves", "valid"
 
 Examples = dict[str, np.ndarray]
 

@@ -80,9 +80,8 @@ def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[s
 def _alike(column: str, feature: Feature, wanted: Feature) -> bool:
     """Pictures and clouds may be of any size."""
     free = 2 if ".images." in column or ".depth." in column else 1 if column.endswith(".points") else 0
-    is_picture = feature.dtype in ("video", "image")
     same_shape = len(feature.shape) == len(wanted.shape) and feature.shape[free:] == wanted.shape[free:]
-    return same_shape and is_picture == (wanted.dtype == "video")
+    return same_shape and feature.is_picture == wanted.is_picture
 
 
 def _told(feature: Feature) -> str:

@@ -19,7 +19,8 @@ RETURN_STEPS = 3
 # SAC from scratch follows the shaped reward, a step at a time. With the values above it had pushed 5% of
 # objects home after 8,000 steps, and with these 50% after 5,000.
 SHORT_LOOKAHEAD = 0.1
-# Its learning rate falls over the second half of a run, to this share, so that the last policy is steady.
+SAC_RATE = 1e-3
+# From scratch, that falls to this share over the second half of a run, so that the last policy is steady.
 LAST_RATE = 0.1
 UPDATES_A_STEP = 2  # A step of physics in contact costs several updates.
 BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
@@ -44,40 +45,43 @@ class Reinforcing:
         layout["optimizer_kwargs"] = {"fused": True}
         self.model: Any
         if plan.method == "ppo":
-            layout["log_std_init"] = -2.0 if guided else -0.7
-            self.model = PPO(
-                "MlpPolicy", env, 6e-4, n_steps=64, batch_size=128, policy_kwargs=layout, **shared
-            )
-            policy = self.model.policy
-            self.trunk, self.head, self.optimizer = (
-                policy.mlp_extractor.policy_net,
-                policy.action_net,
-                policy.optimizer,
-            )
+            self._use_ppo(layout, shared, guided)
         else:
-            self.model = SAC(
-                "MlpPolicy",
-                env,
-                1e-3,
-                BUFFER_SIZE,
-                learning_starts=0 if guided else 500,
-                tau=0.02,
-                gradient_steps=UPDATES_A_STEP * env.num_envs,
-                n_steps=RETURN_STEPS if guided else 1,
-                ent_coef="auto_0.01" if guided else "auto_0.1",
-                policy_kwargs=layout,
-                **shared,
-            )
-            actor = self.model.actor
-            self.trunk, self.head, self.optimizer = actor.latent_pi, actor.mu, actor.optimizer
-            if guided:
-                nn.init.zeros_(actor.log_std.weight)
-                nn.init.constant_(actor.log_std.bias, -2.5)
-            else:
-                self.model.lr_schedule = lambda _: (
-                    1e-3 * float(np.clip(2 - 2 * self.step / max(plan.step_count, 1), LAST_RATE, 1))
-                )
+            self._use_sac(layout, shared, guided, plan.step_count)
         self.model.set_logger(Logger(None, []))
+
+    def _use_ppo(self, layout: dict[str, Any], shared: dict[str, Any], guided: bool) -> None:
+        layout["log_std_init"] = -2.0 if guided else -0.7
+        self.model = PPO(
+            "MlpPolicy", self.env, 6e-4, n_steps=64, batch_size=128, policy_kwargs=layout, **shared
+        )
+        policy = self.model.policy
+        self.trunk, self.head = policy.mlp_extractor.policy_net, policy.action_net
+        self.optimizer = policy.optimizer
+
+    def _use_sac(self, layout: dict[str, Any], shared: dict[str, Any], guided: bool, steps: int) -> None:
+        self.model = SAC(
+            "MlpPolicy",
+            self.env,
+            SAC_RATE,
+            BUFFER_SIZE,
+            learning_starts=0 if guided else 500,
+            tau=0.02,
+            gradient_steps=UPDATES_A_STEP * self.env.num_envs,
+            n_steps=RETURN_STEPS if guided else 1,
+            ent_coef="auto_0.01" if guided else "auto_0.1",
+            policy_kwargs=layout,
+            **shared,
+        )
+        actor = self.model.actor
+        self.trunk, self.head, self.optimizer = actor.latent_pi, actor.mu, actor.optimizer
+        if guided:
+            nn.init.zeros_(actor.log_std.weight)
+            nn.init.constant_(actor.log_std.bias, -2.5)
+        else:
+            self.model.lr_schedule = lambda _: (
+                SAC_RATE * float(np.clip(2 - 2 * self.step / max(steps, 1), LAST_RATE, 1))
+            )
 
     def choose(self, vectors: Tensor) -> Tensor:
         """The actor's mean, with its gradient."""
