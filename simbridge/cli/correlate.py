@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.staging import staged_folder
-
 logger = logging.getLogger(__name__)
 
 Paths = list[Path] | None
@@ -31,12 +29,9 @@ def correlate(
 
     sides = ((tables, None), (sim, "sim"), (real, "real"))
     correlation = correlate_sides([(path, side) for paths, side in sides for path in paths or []])
-    report = json.dumps(correlation.to_dict(), indent=2)
     if out is not None:
-        from simbridge.reports.correlation_report import write_report
+        from simbridge.reports.correlation_folder import write_folder
 
-        with staged_folder(out, "correlation") as folder:
-            (folder / "correlation.json").write_text(report + "\n")
-            write_report(correlation, folder)
+        write_folder(correlation, out)
         logger.info("Wrote report.html, report.md and correlation.json to %s", out)
-    print(report if as_json else correlation)
+    print(json.dumps(correlation.to_dict(), indent=2) if as_json else correlation)

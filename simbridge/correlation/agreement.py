@@ -11,7 +11,7 @@ import numpy as np
 from simbridge.correlation.figures import FIGURES
 from simbridge.correlation.model import Evidence, Population, fit, rate_of
 from simbridge.correlation.rates import Rate
-from simbridge.proportions import TAIL, Interval
+from simbridge.proportions import CONFIDENCE, TAIL, Interval
 
 FEWEST_POLICIES = 3  # Two points always lie on a line.
 TOO_FEW = "fewer than three policies"
@@ -30,6 +30,13 @@ class Ceiling(NamedTuple):
     median: float
     low: float
     high: float
+
+
+class Echo(NamedTuple):
+    """The correlation of a policy's errors on two tasks, summed over its other tasks; and of their sizes."""
+
+    signed: float = 0.0
+    sized: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Agreement:
 
 
 def of_task(pairs: Pairs, population: Population, rng: np.random.Generator) -> Agreement:
-    return _of_set([list(pairs.values())], [population], 0.0, rng)
+    return _of_set([list(pairs.values())], [population], Echo(), rng)
 
 
 def over_tasks(
@@ -98,7 +105,7 @@ def over_tasks(
 def _of_set(
     groups: Sequence[Sequence[tuple[Rate, Rate]]],
     populations: Sequence[Population],
-    echo: float,
+    echo: Echo,
     rng: np.random.Generator,
 ) -> Agreement:
     sim, real = np.array([[rate.value for rate in pair] for group in groups for pair in group]).T
@@ -161,20 +168,24 @@ def _perfect(
     return {name: figure(sim, real) for name, figure in FIGURES.items()}
 
 
-def _echo(tasks: Sequence[Pairs]) -> float:
-    """How far a policy's error on one task repeats on the others, summed over those others.
+def _echo(tasks: Sequence[Pairs]) -> Echo:
+    """A policy that the simulator flatters everywhere is one piece of evidence, not one for each task.
 
-    A policy that the simulator flatters everywhere is one piece of evidence, not one for each task.
+    Where normal errors have a correlation of r, their squares have one of r^2.
     """
     errors = [{name: sim.value - real.value for name, (sim, real) in pairs.items()} for pairs in tasks]
-    products = scale = shared = 0.0
+    products = scale = shared = freedom = 0.0
     for one, other in combinations(errors, 2):
         if len(names := [name for name in one if name in other]) > 1:
             x, y = (np.array([side[name] for name in names]) for side in (one, other))
             products += float((x - x.mean()) @ (y - y.mean()))
             scale += len(names) * float(x.var() + y.var()) / 2
-            shared += len(names)
-    return max(0.0, products / scale) * 2 * shared / sum(map(len, tasks)) if scale else 0.0
+            shared, freedom = shared + len(names), freedom + len(names) - 1
+    if products <= 0:
+        return Echo()
+    r, others = products / scale, 2 * shared / sum(map(len, tasks))
+    by_chance = (1 - r * r) ** 2 / freedom  # The square of an estimate is too large by its variance.
+    return Echo(others * r, others * max(0.0, r * r - by_chance))
 
 
 def _mean(draws: Sequence[np.ndarray]) -> np.ndarray:
@@ -182,14 +193,28 @@ def _mean(draws: Sequence[np.ndarray]) -> np.ndarray:
         return np.asarray(np.nanmean(draws, axis=0))
 
 
-def _interval(draws: np.ndarray, measured: float, figure: str, echo: float) -> Interval:
-    """It is widened for the `echo`, and to hold what was measured."""
-    least, most = FIGURES[figure].bounds
-    if np.isnan(draws).all():
-        return least, most
-    low, middle, high = np.nanquantile(draws, (TAIL, 0.5, 1 - TAIL))
-    low, high = np.clip(middle + np.sqrt(1 + echo) * (np.array([low, high]) - middle), least, most)
+def _interval(draws: np.ndarray, measured: float, name: str, echo: Echo) -> Interval:
+    """Of the ranges that hold 95% of the draws and what was measured, the nearest to the central one.
+
+    Noise often puts the measured value in a tail. Stretching the central range to it would hold up to 97.5%.
+    """
+    figure, draws = FIGURES[name], draws[~np.isnan(draws)]
+    if not draws.size:
+        return figure.bounds
+    draws = _widened(
+        draws, np.sqrt(1 + (echo.signed if figure.is_signed_error else echo.sized)), figure.bounds
+    )
+    below = min(max(TAIL, 2 * TAIL - np.mean(draws > measured)), np.mean(draws < measured))
+    low, high = np.quantile(draws, (below, min(1.0, below + CONFIDENCE)))
     return min(float(low), measured), max(float(high), measured)
+
+
+def _widened(draws: np.ndarray, factor: float, bounds: Interval) -> np.ndarray:
+    """As angles, like the rates. On the figure's own scale, draws near a bound would pile up on it."""
+    least, most = bounds
+    angles = np.arcsin(np.sqrt(np.clip((draws - least) / (most - least), 0, 1)))
+    middle = np.median(angles)
+    return least + (most - least) * rate_of(middle + factor * (angles - middle))
 
 
 def _ceiling(draws: np.ndarray) -> Ceiling:

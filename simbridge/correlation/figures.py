@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 # Rates are compared at this many decimals, so that 0.1 + 0.2 ties with 0.3.
 DECIMALS = 9
+RATE_BITS = 30  # They hold a rate in units of its last decimal.
 
 # Counting pairs takes the square of the policies' number. For a batch of sets in random order, each policy
 # is compared with this many others only.
@@ -20,12 +20,12 @@ NEIGHBOURS = 8
 def pearson(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     x, y = (rates - rates.mean(-1, keepdims=True) for rates in (sim, real))
     varies = (np.ptp(sim, axis=-1) > 0) & (np.ptp(real, axis=-1) > 0)
-    return np.clip(_ratio((x * y).sum(-1), np.sqrt((x * x).sum(-1) * (y * y).sum(-1)) * varies), -1, 1)
+    return np.clip(_ratio(_dot(x, y), np.sqrt(_dot(x, x) * _dot(y, y)) * varies), -1, 1)
 
 
 def spearman(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Pearson's r between the ranks. Tied rates share the mean of their ranks."""
-    return pearson(rankdata(sim, axis=-1), rankdata(real, axis=-1))
+    return pearson(_ranks(sim), _ranks(real))
 
 
 def kendall(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -45,13 +45,13 @@ def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 
     The worst j is the best real policy of those with less simulated success, or the worst of the others.
     """
-    worst = np.zeros(real.shape)
-    for sign, accumulate in ((1, np.maximum.accumulate), (-1, _least_from_here_on)):
-        order = np.lexsort((sign * real, sim))
-        rates = np.take_along_axis(real, order, -1)
-        found = np.maximum(np.abs(accumulate(rates, axis=-1) - rates), np.take_along_axis(worst, order, -1))
-        np.put_along_axis(worst, order, found, -1)
-    return np.asarray(worst.mean(-1))
+    # One sort of both rates in one number takes a fraction of the time of a sort by two keys.
+    both = np.sort(_whole(sim).astype(np.int64) << RATE_BITS | _whole(real))
+    sim, real = both >> RATE_BITS, both & (1 << RATE_BITS) - 1
+    best_below = np.maximum.accumulate(real, -1)
+    worst_onwards = np.minimum.accumulate(real[..., ::-1], -1)[..., ::-1]
+    worst_above = np.take_along_axis(worst_onwards, _first_of_ties(sim), -1)
+    return np.asarray(np.maximum(best_below - real, real - worst_above).mean(-1) / 10**DECIMALS)
 
 
 def bias(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -71,6 +71,7 @@ class Figure:
     of: Callable[[np.ndarray, np.ndarray], np.ndarray]
     bounds: tuple[float, float]
     grows_with_policies: bool = False  # If so, it is a figure of sets of a given size.
+    is_signed_error: bool = False  # If not, it depends on how large the errors are, whichever their sign.
 
     def __call__(self, sim: np.ndarray, real: np.ndarray) -> np.ndarray:
         return self.of(sim.round(DECIMALS), real.round(DECIMALS))
@@ -82,23 +83,44 @@ FIGURES = {
     "kendall": Figure("Kendall tau", kendall, (-1, 1)),
     "mmrv": Figure("MMRV", mmrv, (0, 1), grows_with_policies=True),
     "pairwise_agreement": Figure("Pairs in order", pairwise_agreement, (0, 1)),
-    "bias": Figure("Bias", bias, (-1, 1)),
+    "bias": Figure("Bias", bias, (-1, 1), is_signed_error=True),
     "regret": Figure("Regret", regret, (0, 1), grows_with_policies=True),
 }
 
 
-def _least_from_here_on(rates: np.ndarray, axis: int) -> np.ndarray:
-    return np.flip(np.minimum.accumulate(np.flip(rates, axis), axis), axis)
+def _whole(rates: np.ndarray) -> np.ndarray:
+    return np.asarray(np.rint(rates * 10**DECIMALS), np.int32)
+
+
+def _first_of_ties(ordered: np.ndarray) -> np.ndarray:
+    """For each of the sorted values, the index of the first that equals it."""
+    firsts = np.zeros(ordered.shape, np.int32)
+    firsts[..., 1:] = (ordered[..., 1:] != ordered[..., :-1]) * np.arange(1, ordered.shape[-1])
+    return np.maximum.accumulate(firsts, -1)
+
+
+def _ranks(rates: np.ndarray) -> np.ndarray:
+    """About their mean."""
+    both = np.sort(_whole(rates).astype(np.int64) << RATE_BITS | np.arange(rates.shape[-1]))
+    ordered, order = both >> RATE_BITS, both & (1 << RATE_BITS) - 1
+    below, above = _first_of_ties(ordered), _first_of_ties(ordered[..., ::-1])[..., ::-1]
+    ranks = np.empty(rates.shape)
+    np.put_along_axis(ranks, order, (below - above) / 2, -1)
+    return ranks
 
 
 def _pair_counts(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Pairs in the same order less those in the opposite one; those that differ in sim; and in real."""
     count = sim.shape[-1]
-    counts = np.zeros((3, *sim.shape[:-1]))
+    sim, real, counts = _whole(sim), _whole(real), np.zeros((3, *sim.shape[:-1]))
     for shift in range(1, count if sim.ndim == 1 or count <= 8 * NEIGHBOURS else NEIGHBOURS + 1):
         x, y = (np.sign(rates[..., shift:] - rates[..., :-shift]) for rates in (sim, real))
-        counts += [np.einsum("...i,...i", *pair) for pair in ((x, y), (x, x), (y, y))]
+        counts += [_dot(x, y), _dot(x, x), _dot(y, y)]
     return counts
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.asarray(np.einsum("...i,...i", x, y))
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:

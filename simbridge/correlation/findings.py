@@ -11,6 +11,8 @@ from simbridge.correlation.planning import Plan
 from simbridge.correlation.prediction import LeftOut, Prediction
 from simbridge.proportions import Interval
 
+FORMAT_VERSION = 1
+
 PRINTED = {"pearson": "pearson", "spearman": "spearman", "kendall": "kendall", "mmrv": "mmrv"}
 PRINTED |= {"pairwise_agreement": "in order", "bias": "bias", "regret": "regret"}
 
@@ -56,7 +58,8 @@ class Correlation:
             "mean_over_tasks": self.mean_over_tasks.to_dict(),
             "pooled": self.pooled.to_dict(),
         }
-        return dict(json.loads(json.dumps(vars(self) | figures, default=asdict, allow_nan=False)))
+        whole = {"format_version": FORMAT_VERSION} | vars(self) | figures
+        return dict(json.loads(json.dumps(whole, default=asdict, allow_nan=False)))
 
     def __repr__(self) -> str:
         width = max(len("  noise ceiling"), *(len(name) for name, _ in self.groups()))

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
 from reconstruct.errors import InputError
-from simbridge.correlation.rates import LAYOUT, Key, Rate, joined, read_rates
+from simbridge.correlation.rates import LAYOUT, OTHER_SIDE, Key, Rate, joined, read_rates
+from simbridge.correlation.scenes import in_shared_scenes
 from simbridge.tables.rows import Table, read_rows, some
-
-OTHER_SIDE = {"sim": "real", "real": "sim"}
 
 Listed = list[tuple[Key, Rate]]
 
@@ -19,7 +18,7 @@ def gather(tables: Sequence[tuple[Table, str | None]], warnings: list[str]) -> d
         raise InputError("No table was given. Give one with a domain column, or one each as sim and real.")
     listed: Listed = []
     for number, (table, side) in enumerate(tables, start=1):
-        rows = read_rows(table, LAYOUT, f"the {side} table" if side else f"table {number}")
+        rows = read_rows(table, LAYOUT, f"the {side} table" if side else f"table {number}", warnings.append)
         listed += read_rates(rows, side, warnings).items()
     rates: dict[Key, Rate] = {}
     for key, rate in _spelled_alike(_spelled_alike(listed, "task", warnings), "policy", warnings):
@@ -27,7 +26,7 @@ def gather(tables: Sequence[tuple[Table, str | None]], warnings: list[str]) -> d
     if not any(key._replace(domain=OTHER_SIDE[key.domain]) in rates for key in rates):
         raise InputError(_nothing_matches(rates))
     warnings += _unmatched(rates)
-    return dict(sorted(rates.items()))
+    return in_shared_scenes(dict(sorted(rates.items())), warnings)
 
 
 def _spelled_alike(listed: Listed, part: str, warnings: list[str]) -> Listed:

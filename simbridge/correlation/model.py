@@ -15,7 +15,9 @@ import numpy as np
 
 from simbridge.correlation.rates import Rate
 
-DRAWS, STEPS = 1000, 60
+DRAWS = 1000
+# For one task, and for several. After 60 steps, six tasks' correlation was still spread 11% too widely.
+STEPS, JOINT_STEPS = 60, 120
 
 # Normal priors of the mean and of half the difference of the spreads' logarithms, and of atanh of the
 # correlation, which favours neither sign. They were chosen so that the intervals cover in simulated studies.
@@ -64,10 +66,31 @@ class Population:
         """(draws, policies, 2): the true angles of policies with these results."""
         angles = self.others(len(evidence.angles), rng)
         miss = evidence.angles - angles - np.sqrt(evidence.variances) * rng.standard_normal(angles.shape)
-        xx, yy, xy = (part[:, None] for part in _covariance(self.spreads, self.correlation))
+        xx, yy, xy = (part[:, None] for part in _covariance(self.spreads.T, self.correlation))
         a, b, c, _ = _inverse(xx + evidence.variances[:, 0], yy + evidence.variances[:, 1], xy)
         u, v = a * miss[..., 0] + c * miss[..., 1], c * miss[..., 0] + b * miss[..., 1]
         return np.asarray(angles + np.stack([xx * u + xy * v, xy * u + yy * v], -1))
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """All that the likelihood needs of the evidence. Policies with the same two variances are of one kind."""
+
+    variances: np.ndarray  # (2, studies, tasks, kinds, 1)
+    moments: np.ndarray  # (6, studies, tasks, 1, kinds): the sums of 1, x, y, xx, yy and xy.
+
+    @classmethod
+    def of(cls, studies: Sequence[Sequence[Evidence]]) -> Self:
+        shape = len(studies), len(studies[0]), max(len(task.angles) for tasks in studies for task in tasks)
+        variances, moments, most = np.ones((*shape, 2)), np.zeros((*shape, 6)), 0
+        for study, task in np.ndindex(shape[:2]):
+            evidence = studies[study][task]
+            kinds, kind = np.unique(evidence.variances, axis=0, return_inverse=True)
+            x, y = (evidence.angles - MEAN_CENTRE).T
+            variances[study, task, : len(kinds)], most = kinds, max(most, len(kinds))
+            np.add.at(moments[study, task], kind.ravel(), np.stack([x**0, x, y, x * x, y * y, x * y], -1))
+        variances, moments = (np.moveaxis(part[:, :, :most], -1, 0) for part in (variances, moments))
+        return cls(variances[..., None], np.ascontiguousarray(moments[..., None, :]))
 
 
 def fit(tasks: Sequence[Evidence], rng: np.random.Generator, draws: int = DRAWS) -> list[Population]:
@@ -75,41 +98,79 @@ def fit(tasks: Sequence[Evidence], rng: np.random.Generator, draws: int = DRAWS)
 
     Otherwise the prior's small pull on each would add up in a mean over many, whose interval is narrow.
     """
-    shared, own = WIDTH**2 - BETWEEN_TASKS**2, BETWEEN_TASKS**2
-    centre = CENTRE + np.sqrt(shared) * rng.standard_normal((draws, 3))
-    states = centre + BETWEEN_TASKS * rng.standard_normal((len(tasks), draws, 3))
+    return _fitted([tasks], rng, draws)[0]
 
-    def likelihoods(states: np.ndarray) -> np.ndarray:
-        return np.array([_likelihood(state, task)[0] for state, task in zip(states, tasks, strict=True)])
+
+def fit_apart(tasks: Sequence[Evidence], rng: np.random.Generator, draws: int = DRAWS) -> list[Population]:
+    """As a `fit` of each alone, in less time."""
+    return [population for (population,) in _fitted([[task] for task in tasks], rng, draws)]
+
+
+def _fitted(
+    studies: Sequence[Sequence[Evidence]], rng: np.random.Generator, draws: int
+) -> list[list[Population]]:
+    sums = _Sums.of(studies)
+    states = _sampled(sums, rng, draws)
+    _, centres, covariances = _likelihood(states, sums)
+    spreads, correlations = _parameters(states)
+    return [
+        list(map(Population, _means(centre, covariance, rng), spread, correlation))
+        for centre, covariance, spread, correlation in zip(
+            MEAN_CENTRE + np.stack(centres, -1),
+            np.stack(covariances, 1),
+            np.moveaxis(spreads, 0, -1),
+            correlations,
+            strict=True,
+        )
+    ]
+
+
+def _sampled(sums: _Sums, rng: np.random.Generator, draws: int) -> np.ndarray:
+    """(3, studies, tasks, draws): the states of as many chains, in the terms of `CENTRE`."""
+    studies, tasks = sums.moments.shape[1:3]
+    usual, shared, own = (
+        part[:, None, None, None] for part in (CENTRE, WIDTH**2 - BETWEEN_TASKS**2, BETWEEN_TASKS**2)
+    )
+    centre = usual + np.sqrt(shared) * rng.standard_normal((3, studies, 1, draws))
+    states = centre + np.sqrt(own) * rng.standard_normal((3, studies, tasks, draws))
+    if tasks == 1:  # Its own state is then all there is to sample.
+        centre, shared = states, shared + own
 
     def accepted(gain: np.ndarray) -> np.ndarray:
-        return np.asarray(np.log(rng.random(gain.shape)) < gain)
+        return np.asarray(-rng.standard_exponential(gain.shape) < gain)
 
-    now = likelihoods(states)
-    for step in range(STEPS):
+    now = _likelihood(states, sums)[0]
+    steps = STEPS if tasks == 1 else JOINT_STEPS
+    for step in range(steps):
         # All tasks move with their centre, and then each by itself.
-        shift = _leap(states.mean(0), rng)
-        then = likelihoods(states + shift)
-        prior = ((centre - CENTRE) ** 2 - (centre + shift - CENTRE) ** 2) / (2 * shared)
-        moved = accepted((then - now).sum(0) + prior.sum(-1))
-        states, centre = states + shift * moved[:, None], centre + shift * moved[:, None]
-        now = np.where(moved, then, now)
-        if len(tasks) > 1:
-            proposed = states + np.array([_leap(state - centre, rng) for state in states])
-            then = likelihoods(proposed)
-            prior = ((states - centre) ** 2 - (proposed - centre) ** 2) / (2 * own)
-            moved = accepted(then - now + prior.sum(-1))
-            states, now = np.where(moved[..., None], proposed, states), np.where(moved, then, now)
-        variance = 1 / (1 / shared + len(tasks) / own)
-        centre = rng.normal(variance * (CENTRE / shared + states.sum(0) / own), np.sqrt(variance))
-        if step == STEPS // 2:  # Chains that are still far off start again from others.
-            total = now.sum(0)
-            middle, good = np.quantile(total, (0.5, 0.9))
-            lost = total < middle - 6 * (good - middle) - 3
-            source = np.where(lost, rng.choice(np.flatnonzero(~lost), draws), np.arange(draws))
-            states, centre, now = states[:, source], centre[source], now[:, source]
-    means = _means([_likelihood(state, task)[1:] for state, task in zip(states, tasks, strict=True)], rng)
-    return [Population(own, *_parameters(state)) for own, state in zip(means, states, strict=True)]
+        shift = _leap(states.mean(2, keepdims=True), rng)
+        then = _likelihood(states + shift, sums)[0]
+        prior = -shift * (centre - usual + shift / 2) / shared
+        moved = accepted((then - now).sum(1, keepdims=True) + prior.sum(0))
+        shift *= moved
+        states, centre, now = states + shift, centre + shift, np.where(moved, then, now)
+        if tasks > 1:
+            shift = _leap(states - centre, rng)
+            then = _likelihood(states + shift, sums)[0]
+            moved = accepted(then - now - (shift * (states - centre + shift / 2) / own).sum(0))
+            states, now = states + shift * moved, np.where(moved, then, now)
+            variance = 1 / (1 / shared + tasks / own)
+            middle = variance * (usual / shared + states.sum(2, keepdims=True) / own)
+            centre = middle + np.sqrt(variance) * rng.standard_normal(middle.shape)
+        if step == steps // 2:
+            source = _restarts(now.sum(1, keepdims=True), rng)
+            states, centre = (np.take_along_axis(part, source[None], -1) for part in (states, centre))
+            now = np.take_along_axis(now, source, -1)
+    return states
+
+
+def _restarts(fits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The chain that each goes on from: itself, or another if it is still far off."""
+    middle, good = np.quantile(fits, (0.5, 0.9), axis=-1, keepdims=True)
+    lost = fits < middle - 6 * (good - middle) - 3
+    picks = (rng.random(fits.shape) * (~lost).sum(-1, keepdims=True)).astype(int)
+    others = np.take_along_axis(np.argsort(lost, kind="stable"), picks, -1)
+    return np.where(lost, others, np.arange(fits.shape[-1]))
 
 
 def _measured(rate: Rate | None) -> tuple[float, float]:
@@ -124,18 +185,20 @@ def _measured(rate: Rate | None) -> tuple[float, float]:
 
 def _leap(chains: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Differences between chains have the size and the slant that suit the distribution."""
-    one, other = rng.integers(len(chains), size=(2, len(chains)))
-    return np.asarray((chains[one] - chains[other]) * rng.uniform(0.2, 1.2, (len(chains), 1)))
+    draws = chains.shape[-1]
+    one, other = (rng.random((2, draws)) * draws).astype(int)
+    return np.asarray((chains.take(one, -1) - chains.take(other, -1)) * rng.uniform(0.2, 1.2, draws))
 
 
-def _parameters(state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.exp(np.clip(state[:, :1] + state[:, 1:2] * (1, -1), -12, 3)), np.tanh(
-        np.clip(state[:, 2], -8, 8)
-    )
+def _parameters(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The two spreads, along the first axis, and the correlation."""
+    size, tilt, lean = states
+    return np.exp(np.array([size + tilt, size - tilt]).clip(-12, 3)), np.tanh(lean.clip(-8, 8))
 
 
 def _covariance(spreads: np.ndarray, correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return spreads[:, 0] ** 2, spreads[:, 1] ** 2, correlation * spreads.prod(-1)
+    sim, real = spreads
+    return sim * sim, real * real, correlation * sim * real
 
 
 def _inverse(xx: np.ndarray, yy: np.ndarray, xy: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -144,31 +207,34 @@ def _inverse(xx: np.ndarray, yy: np.ndarray, xy: np.ndarray) -> tuple[np.ndarray
     return yy / determinant, xx / determinant, -xy / determinant, determinant
 
 
-def _likelihood(state: np.ndarray, task: Evidence) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
-    """Its logarithm; and the centre and covariance of the means, given this state."""
-    xx, yy, xy = _covariance(*_parameters(state))
-    a, b, c, determinants = _inverse(xx + task.variances[:, :1], yy + task.variances[:, 1:], xy)
-    x, y = (task.angles - MEAN_CENTRE).T
+def _likelihood(
+    states: np.ndarray, sums: _Sums
+) -> tuple[np.ndarray, tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
+    """Its logarithm; and the centre and covariance of the means. Each part is (studies, tasks, draws)."""
+    xx, yy, xy = (part[:, :, None] for part in _covariance(*_parameters(states)))
+    a, b, c, determinants = _inverse(xx + sums.variances[0], yy + sums.variances[1], xy)
+    n, x, y, x_x, y_y, x_y = sums.moments
     u, v = x @ a + y @ c, x @ c + y @ b
-    p, q, r, determinant = _inverse(a.sum(0) + 1 / MEAN_VARIANCE, b.sum(0) + 1 / MEAN_VARIANCE, c.sum(0))
-    means = np.stack([p * u + r * v, r * u + q * v], -1)
-    squares = (x * x) @ a + (y * y) @ b + 2 * (x * y) @ c - means[:, 0] * u - means[:, 1] * v
-    return -(squares + np.log(determinants).sum(0) + np.log(determinant)) / 2, MEAN_CENTRE + means, (p, q, r)
+    p, q, r, determinant = _inverse(n @ a + 1 / MEAN_VARIANCE, n @ b + 1 / MEAN_VARIANCE, n @ c)
+    sim, real = p * u + r * v, r * u + q * v
+    squares = x_x @ a + y_y @ b + 2 * x_y @ c - sim * u - real * v
+    logarithm = -(squares + n @ np.log(determinants) + np.log(determinant)) / 2
+    logarithm, sim, real, p, q, r = (part[:, :, 0] for part in (logarithm, sim, real, p, q, r))
+    return logarithm, (sim, real), (p, q, r)
 
 
-def _means(
-    alone: Sequence[tuple[np.ndarray, tuple[np.ndarray, ...]]], rng: np.random.Generator
-) -> np.ndarray:
+def _means(centres: np.ndarray, covariances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(tasks, draws, 2), from each task's centre and covariance.
 
     The simulator's bias on each task is a draw from one distribution, of unknown spread. Left apart, the
     biases would differ by their noise, and the pooled figures would take that for the simulator's fault.
     """
-    centres = np.array([centre for centre, _ in alone])
-    xx, yy, xy = np.array([covariance for _, covariance in alone]).swapaxes(0, 1)
+    xx, yy, xy = covariances
     x, noise = rng.standard_normal((2, *xx.shape))
     y = xy / np.sqrt(xx) * x + np.sqrt(np.maximum(yy - xy * xy / xx, 0)) * noise
     means = centres + np.stack([np.sqrt(xx) * x, y], -1)
+    if len(means) == 1:
+        return np.asarray(means)
     biases, own = centres[..., 0] - centres[..., 1], xx + yy - 2 * xy
     weights = 1 / (own + BIAS_SPREADS[:, None, None] ** 2)
     total = weights.sum(1)

@@ -6,14 +6,15 @@ needs far more trials than robots get. This one is built as Clopper-Pearson's is
 beta distributions, with one more trial imagined to have gone the other way.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from simbridge.correlation.rates import Rate, Trial
 from simbridge.proportions import TAIL, Interval, exact_interval
+from simbridge.tables.rows import some
 
 DRAWS = 20_000
 FEWEST_PAIRS = 5
@@ -29,11 +30,12 @@ class Powered:
     real: float
     interval: Interval
     real_only: Interval  # From the real trials alone. Where pairing gains nothing, `interval` is this one.
+    paired_by: str = "seed"  # Or "episode", which is only a number.
 
 
 def powered(task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Generator) -> Powered | None:
     """None unless enough trials on the two sides had the same start."""
-    outcomes = _paired(sim.each, real.each)
+    by, outcomes = _paired(sim.each, real.each)
     if len(outcomes) < FEWEST_PAIRS or not sim.trials or not real.trials:
         return None
     counts = np.zeros((2, 2))  # By the simulated outcome, then the real one.
@@ -51,20 +53,55 @@ def powered(task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Genera
     estimate, alone = float(given @ (1 - sim.value, sim.value)), exact_interval(real.successes, real.trials)
     if high - low >= alone[1] - alone[0] or not low <= estimate <= high:
         estimate, (low, high) = real.value, alone
-    return Powered(task, policy, len(outcomes), int(counts.trace()), estimate, (low, high), alone)
+    return Powered(task, policy, len(outcomes), int(counts.trace()), estimate, (low, high), alone, by)
 
 
-def _paired(sim: Sequence[Trial], real: Sequence[Trial]) -> list[tuple[bool, bool]]:
-    """By seed, or failing that by number; and by scene where both sides say it."""
+def pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
+    """Where trials could not be paired although a side has starts, and where the pairing is on trust."""
+    names = defaultdict(list)
+    for task, pairs in tasks.items():
+        for policy, (sim, real) in pairs.items():
+            if limit := _limit(sim.each, real.each):
+                names[limit].append(f"{policy} on {task}")
+    return (limit.format(some(listed, 3)) for limit, listed in names.items())
+
+
+def _limit(sim: Sequence[Trial], real: Sequence[Trial]) -> str | None:
+    sides = {"simulated": sim, "real": real}
+    lacking = [side for side, trials in sides.items() if not any(t.seed or _episode(t) for t in trials)]
+    if len(lacking) == len(sides):
+        return None
+    none = "There is no prediction-powered estimate ({}): "
+    if lacking:
+        return none + f"the {lacking[0]} results have no row for each trial with its seed or episode."
+    by, outcomes = _paired(sim, real)
+    if len(outcomes) < FEWEST_PAIRS:
+        return (
+            none + "fewer than five real trials match one simulated episode in seed, or episode, and scene."
+        )
+    if by == "episode":
+        return (
+            "Trials are paired by their episode numbers alone, for lack of seeds ({}). "
+            "The prediction-powered estimate needs the same number to mean the same start."
+        )
+    return None
+
+
+def _episode(trial: Trial) -> str:
+    return trial.number if trial.is_episode else ""
+
+
+def _paired(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[bool, bool]]]:
+    """By seed, or by episode where only that is always given; and by scene where both sides say it."""
     both = [*sim, *real]
-    parts = [name for name in ("seed", "number") if all(getattr(trial, name) for trial in both)][:1]
-    if not parts:
-        return []
-    parts += ["scene"] * all(trial.scene for trial in both)
+    by_episode = all(map(_episode, both)) and not all(trial.seed for trial in both)
+    by_scene = all(trial.scene for trial in both)
 
-    def start(trial: Trial) -> tuple[str, ...]:
-        return tuple(getattr(trial, name) for name in parts)
+    def start(trial: Trial) -> tuple[str, str]:
+        return trial.number if by_episode else trial.seed, trial.scene.casefold() * by_scene
 
     times = Counter(map(start, sim))
-    simulated = {start(trial): trial.success for trial in sim if times[start(trial)] == 1}
-    return [(simulated[start(trial)], trial.success) for trial in real if start(trial) in simulated]
+    simulated = {start(trial): trial for trial in sim if start(trial)[0] and times[start(trial)] == 1}
+    pairs = [(simulated[start(trial)], trial) for trial in real if start(trial) in simulated]
+    alike = [(one, other) for one, other in pairs if one.seed == other.seed or not (one.seed and other.seed)]
+    return "episode" if by_episode else "seed", [(one.success, other.success) for one, other in alike]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simbridge.correlation.agreement import FEWEST_POLICIES
 from simbridge.correlation.model import Evidence, Population
 from simbridge.correlation.rates import Rate
 from simbridge.proportions import CONFIDENCE
@@ -25,9 +26,10 @@ def plan(
 ) -> Plan | None:
     """Top-two Thompson sampling (Russo 2016): half of the trials for a likely best, half for its rival.
 
-    None where there is nothing to choose between, or a real rate has no trial count.
+    None where so few policies have both results that the prior would choose, or a real rate has no count.
     """
-    if len(policies) < 2 or any(real and real.trials is None for _, real in policies.values()):
+    matched = sum(bool(sim and real) for sim, real in policies.values())
+    if matched < FEWEST_POLICIES or any(real and real.trials is None for _, real in policies.values()):
         return None
     evidence = Evidence.of(list(policies.values()))
     best = np.concatenate([population.given(evidence, rng)[..., 1].argmax(1) for _ in range(ROUNDS)])

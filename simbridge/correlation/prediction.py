@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from simbridge.correlation.agreement import FEWEST_POLICIES, TOO_FEW, Pairs
-from simbridge.correlation.model import Evidence, Population, fit, rate_of
+from simbridge.correlation.model import Evidence, Population, fit_apart, rate_of
 from simbridge.correlation.rates import Rate
 from simbridge.proportions import TAIL, Interval
 
@@ -62,9 +62,9 @@ def leave_one_out(pairs: Pairs, rng: np.random.Generator) -> LeftOut | None:
     sim, real = np.array([[rate.value for rate in pair] for pair in listed]).T
     folds = np.arange(len(listed)) % MOST_FOLDS
     predicted, others = np.zeros((2, len(listed)))
-    for fold in np.unique(folds):
-        out = folds == fold
-        (population,) = fit([Evidence.of([listed[i] for i in np.flatnonzero(~out)])], rng, FOLD_DRAWS)
+    left_out = [folds == fold for fold in np.unique(folds)]
+    kept = [Evidence.of([listed[i] for i in np.flatnonzero(~out)]) for out in left_out]
+    for out, population in zip(left_out, fit_apart(kept, rng, FOLD_DRAWS), strict=True):
         predicted[out] = _quantiles(population, [listed[i][0] for i in np.flatnonzero(out)], rng)[:, 1]
         others[out] = real[~out].mean()
     error, of_sim, without = (float(np.abs(guess - real).mean()) for guess in (predicted, sim, others))

@@ -2,23 +2,27 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from reconstruct.errors import InputError
-from simbridge.tables.rows import OUTCOMES, Layout, Row, some
+from simbridge.correlation.summaries import (
+    REMARKS,
+    RESULT_COLUMNS,
+    THREE_DECIMALS,
+    doubts,
+    is_summary,
+    summary,
+)
+from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, some
 
 DOMAINS = {"sim": "sim", "simulation": "sim", "simulated": "sim", "real": "real"}
-RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
-RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
-NO_RESULT = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
-FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
+OTHER_SIDE = {"sim": "real", "real": "sim"}
 
-# A written rate this near to its counts is used as it stands, since published figures are computed from
-# the rates as printed. A coarser one would make false ties, so the counts replace it.
-THREE_DECIMALS = 0.0005
+NAMING_COLUMNS = ("policy", "task", "domain", "scene", "seed", "target", "episode", "trial")
+# Like remarks, these say how a trial went, and not which one it was.
+OUTCOME_COLUMNS = ("success", "progress", "steps", "duration", "duration_s", "policy_error", "trials")
 
 
 def _is_whole(columns: Collection[str]) -> bool:
@@ -31,6 +35,7 @@ LAYOUT = Layout(
     lambda columns: "policy" in columns and "task" in columns,
     _is_whole,
     ("policy", "task", "domain", "trials", *RESULT_COLUMNS).__contains__,
+    lambda column: column not in RESULT_COLUMNS,  # A result that spans two rows is still one result.
 )
 
 
@@ -50,6 +55,11 @@ class Trial(NamedTuple):
     scene: str
     seed: str
     number: str
+    is_episode: bool = True  # Whether the number names a start. One under `trial` only counts the trials.
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.scene, self.seed, self.number
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Rate:
     trials: int | None
     place: str = ""
     each: Sequence[Trial] = field(default=(), repr=False)  # Where the table has a row for each.
+    scene: str = ""  # Where it has one row for all.
 
     @property
     def successes(self) -> float:
@@ -76,7 +87,7 @@ def read_rates(rows: Sequence[Row], side: str | None, warnings: list[str]) -> di
         key = _key(row, side)
         if side and key.domain != side:
             other_side.append(row)
-        elif row["policy_error"]:
+        elif row.affirms("policy_error"):
             errors[key] += 1
         else:
             errors[key] += int(row["policy_errors"]) if row["policy_errors"].isdecimal() else 0
@@ -90,8 +101,23 @@ def read_rates(rows: Sequence[Row], side: str | None, warnings: list[str]) -> di
     if errors := +errors:
         names = some([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
         warnings.append(f"Episodes in which the policy itself broke down are not counted: {names}.")
-    warnings += _bare_ones([row for group in groups.values() for row in group])
-    return {key: _combined(key, group) for key, group in groups.items()}
+    rates, summaries, renumbered = {}, [], list[str]()
+    for key, group in groups.items():
+        # Trials of 0 and 1 may have a percentage's format. Only a row on its own is a rate for that.
+        first = group[0]
+        shows_rate = len(group) == 1 and "success" in first.percentages and not any(_start(first))
+        if shows_rate or any(map(is_summary, group)):
+            if len(group) > 1:
+                raise _duplicate(key, first.place, group[1].place)
+            rates[key] = Rate(*summary(first), first.place, scene=first["scene"])
+            summaries.append(first)
+        else:
+            rates[key] = counted([_trial(row) for row in group], first.place)
+            renumbered += _repeats(group)
+    if renumbered:
+        warnings.append(f"Counted as different trials, though their numbers repeat: {some(renumbered, 3)}.")
+    warnings += [*doubts(summaries), *_copies(groups)]
+    return rates
 
 
 def joined(key: Key, first: Rate, second: Rate) -> Rate:
@@ -99,10 +125,14 @@ def joined(key: Key, first: Rate, second: Rate) -> Rate:
     same_table = (
         first.place.rpartition(",")[0] == second.place.rpartition(",")[0] and first.place != second.place
     )
-    starts = {trial[1:] for trial in first.each if any(trial[2:]) or not same_table}
-    if not first.each or not second.each or any(trial[1:] in starts for trial in second.each):
+    starts = {trial.identity for trial in first.each if trial.seed or trial.number or not same_table}
+    if not first.each or not second.each or any(trial.identity in starts for trial in second.each):
         raise _duplicate(key, first.place, second.place)
-    return _counted([*first.each, *second.each], first.place)
+    return counted([*first.each, *second.each], first.place)
+
+
+def counted(trials: Sequence[Trial], place: str) -> Rate:
+    return Rate(sum(trial.success for trial in trials) / len(trials), len(trials), place, trials)
 
 
 def _duplicate(key: Key, first: str, second: str) -> InputError:
@@ -110,8 +140,8 @@ def _duplicate(key: Key, first: str, second: str) -> InputError:
 
 
 def _without_blanks(row: Row) -> Row:
-    blanks = {column: "" for column in (*RESULT_COLUMNS, "trials") if row[column].lower() in NO_RESULT}
-    return Row(row.place, row.cells | blanks, row.sheet)
+    blanks = {column: "" for column in (*RESULT_COLUMNS, "trials") if row[column].lower() in BLANKS}
+    return replace(row, cells=row.cells | blanks)
 
 
 def _key(row: Row, side: str | None) -> Key:
@@ -126,108 +156,45 @@ def _key(row: Row, side: str | None) -> Key:
     return Key(domain, row["task"], row["policy"])
 
 
-def _bare_ones(rows: Sequence[Row]) -> list[str]:
-    """Among percentages, a rate of 1 may have lost its sign."""
-    unsure = [
-        row.place for row in rows if re.fullmatch(r"1([.,]0*)?", row["success_rate"]) and not row["successes"]
-    ]
-    if unsure and any(row["success_rate"].endswith("%") for row in rows):
-        return [f"Among rates with a % sign, a bare 1 was read as 100%: {some(unsure)}."]
-    return []
+def _start(row: Row) -> tuple[str, str]:
+    """The seed and the number, without the decimals that a spreadsheet may add."""
+    seed, number = (re.sub(r"[.,]0+$", "", cell) for cell in (row["seed"], row["episode"] or row["trial"]))
+    return seed, number
 
 
-def _combined(key: Key, rows: list[Row]) -> Rate:
-    if any(map(_is_summary, rows)):
-        if len(rows) > 1:
-            raise _duplicate(key, rows[0].place, rows[1].place)
-        return _summary(rows[0])
-    seen: dict[tuple[str, ...], Row] = {}
-    trials = []
+def _trial(row: Row) -> Trial:
+    if row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1"):
+        raise row.refusal("success", "Write 0 or 1 for one trial; for a count, name the column successes.")
+    return Trial(OUTCOMES[row["success"].lower()], row["scene"], *_start(row), bool(row["episode"]))
+
+
+def _repeats(rows: Sequence[Row]) -> Iterator[str]:
+    """Refuses a trial that comes twice, and names those that only a column such as `day` tells apart."""
+    known = {"", *NAMING_COLUMNS, *OUTCOME_COLUMNS}
+    seen: dict[tuple[str, ...], dict[frozenset[tuple[str, str]], Row]] = defaultdict(dict)
     for row in rows:
-        if row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1"):
-            raise row.refusal(
-                "success", "Write 0 or 1 for one trial; for a count, name the column successes."
-            )
-        number = row["episode"] or row["trial"]
-        if number:  # Trials without a number are bound to look alike.
-            first = seen.setdefault(tuple(v for c, v in row.cells.items() if c != "success"), row)
-            if first is not row:
-                raise InputError(f"{row.place} is the same trial as {first.place}. Remove or renumber one.")
-        start = (re.sub(r"[.,]0+$", "", cell) for cell in (row["seed"], number))
-        trials.append(Trial(OUTCOMES[row["success"].lower()], row["scene"], *start))
-    return _counted(trials, rows[0].place)
+        seed, number = _start(row)
+        if not number:  # Trials without a number are bound to look alike.
+            continue
+        same = seen[number, seed, row["scene"].casefold(), row["target"], row["episode"] and row["trial"]]
+        rest = frozenset(
+            (c, v) for c, v in row.cells.items() if v and c not in known and not REMARKS.search(c)
+        )
+        if rest in same:
+            raise InputError(f"{row.place} is the same trial as {same[rest].place}. Remove or renumber one.")
+        if same:
+            other, first = next(iter(same.items()))
+            columns = ", ".join(sorted({column for column, _ in rest ^ other}))
+            yield f"{first.place} and {row.place}, which differ in {columns}"
+        same[rest] = row
 
 
-def _counted(trials: Sequence[Trial], place: str) -> Rate:
-    return Rate(sum(trial.success for trial in trials) / len(trials), len(trials), place, trials)
-
-
-def _is_summary(row: Row) -> bool:
-    return any(row[column] for column in RESULT_COLUMNS[:-1]) or bool(re.search("[%/]| of ", row["success"]))
-
-
-def _summary(row: Row) -> Rate:
-    successes, trials = _counts(row)
-    column = next((c for c in (*RATE_COLUMNS, "success") if row[c] and not FRACTION.fullmatch(row[c])), None)
-    if column == "success" and not row[column].endswith("%"):
-        column = None
-    if successes is None or (column and trials is None):
-        if column is None:
-            raise row.refusal("success", "Write a count such as 7/10, or a percentage.")
-        return Rate(float(_written_rate(row, column)), trials, row.place)
-    if trials is None:
-        raise row.refusal("trials", "Give the number of trials beside the successes.")
-    if column:
-        written = _written_rate(row, column)
-        last_digit = 10.0 ** min(int(written.as_tuple().exponent), -1)
-        error = abs(float(written) - successes / trials)
-        if error <= THREE_DECIMALS:
-            return Rate(float(written), trials, row.place)
-        if error > last_digit:
-            raise row.refusal(column, f"That is not {successes} of {trials}. Correct one of them.")
-    return Rate(successes / trials, trials, row.place)
-
-
-def _counts(row: Row) -> tuple[int | None, int | None]:
-    """Successes and trials, from their own columns or from a cell such as 7/10."""
-    trials = _count(row, "trials", at_least=1) if row["trials"] else None
-    source, successes = "successes", None
-    if row["successes"] and not FRACTION.fullmatch(row["successes"]):
-        successes = _count(row, "successes", at_least=0)
-    for column in RESULT_COLUMNS:
-        if match := FRACTION.fullmatch(row[column]):
-            if successes not in (None, int(match[1])) or trials not in (None, int(match[2])):
-                raise row.refusal(column, "That is not what the row's other counts say. Correct one of them.")
-            source, successes, trials = column, int(match[1]), int(match[2])
-    if trials == 0:
-        raise row.refusal(source, "There must be at least one trial.")
-    if successes and trials and successes > trials:
-        raise row.refusal(source, f"It cannot exceed the {trials} trials.")
-    return successes, trials
-
-
-def _count(row: Row, column: str, at_least: int) -> int:
-    # Three zeros after a mark could be decimals or thousands.
-    match = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]00?)?", row[column])
-    if not match or int(match[1]) < at_least:
-        fix = f"Write a whole number, {at_least} or more, with no separators."
-        raise row.refusal(column, fix + _date_hint(row[column]))
-    return int(match[1])
-
-
-def _written_rate(row: Row, column: str) -> Decimal:
-    number = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
-    match = re.fullmatch(f"(?P<number>{number}) ?(?P<percent>%?)", row[column].lower().replace(",", "."))
-    if match and column.endswith("%") and not match["percent"] and 0 < float(match["number"]) < 1:
-        raise row.refusal(column, "Under that heading it may be a share or a percentage. Add its % sign.")
-    in_percent = match and (match["percent"] or column.endswith("%"))
-    rate = Decimal(match["number"]).scaleb(-2 if in_percent else 0) if match else None
-    if rate is None or rate > 1:
-        fix = "Write a share from 0 to 1, or a percentage with its % sign."
-        raise row.refusal(column, fix + _date_hint(row[column]))
-    return rate
-
-
-def _date_hint(cell: str) -> str:
-    dated = re.match(r"[0-9]{4}-[0-9]{2}-|[0-9]{1,2}[-. ]+[A-Za-z]{3}|[A-Za-z]{3}[-. ][0-9]{1,2}$", cell)
-    return " A spreadsheet turns 7/10 into a date, unless the column is formatted as text." if dated else ""
+def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
+    """Trials without numbers may also have gone the same way twice, so a copy is named and not refused."""
+    sheets: dict[str, list[object]] = defaultdict(list)
+    for key, rows in groups.items():
+        for row in rows:
+            sheets[row.sheet].append((key, {column: cell for column, cell in row.cells.items() if cell}))
+    for name, held in sheets.items():
+        if (original := next(other for other in sheets if sheets[other] == held)) != name:
+            yield f"The sheet {name!r} is an exact copy of {original!r}, and both are counted."

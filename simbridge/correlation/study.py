@@ -10,7 +10,7 @@ from simbridge.correlation.agreement import FEWEST_POLICIES, Pairs, of_task, ove
 from simbridge.correlation.findings import Correlation, Pair
 from simbridge.correlation.matching import gather
 from simbridge.correlation.model import Evidence, fit
-from simbridge.correlation.paired import powered
+from simbridge.correlation.paired import pairing_limits, powered
 from simbridge.correlation.planning import plan
 from simbridge.correlation.prediction import leave_one_out, predict
 from simbridge.correlation.rates import Key, Rate
@@ -88,4 +88,9 @@ def _limits(tasks: Mapping[str, Pairs]) -> list[str]:
             )
     if names := [task for task, pairs in tasks.items() if len(pairs) <= FEWEST_POLICIES]:
         limits.append(f"The leave-one-out error needs four policies with both results ({some(names, 3)}).")
-    return limits
+    if names := [task for task, pairs in tasks.items() if len(pairs) < FEWEST_POLICIES]:
+        limits.append(
+            "Naming the likeliest best policy, and the next trials, needs three policies with both results "
+            f"({some(names, 3)})."
+        )
+    return [*limits, *pairing_limits(tasks)]

@@ -7,7 +7,7 @@ import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -30,14 +30,22 @@ class Grid:
 
     lines: list[tuple[str, list[str]]]
     sheet: str = ""
+    separator: str = ""
+    # Of a workbook, by place: the columns whose number shows as a percentage, and the text of those that are
+    # merged with a cell above.
+    percentages: dict[str, list[int]] = field(default_factory=dict)
+    merged: dict[str, dict[int, str]] = field(default_factory=dict)
 
 
 class NoHeaderError(LookupError):
     """The message says what was found instead."""
 
 
-def read_grids(path: Path, is_header: IsHeader) -> list[Grid]:
-    """One for each sheet that has a header, or for each record in JSON. The content decides the format."""
+def read_grids(path: Path, is_header: IsHeader, skipped: list[str]) -> list[Grid]:
+    """One for each sheet that has a header, or for each record in JSON. The content decides the format.
+
+    The names of the other sheets that hold anything are added to `skipped`.
+    """
     try:
         data = path.read_bytes()
         data = gzip.decompress(data) if data.startswith(GZIP) else data
@@ -48,7 +56,7 @@ def read_grids(path: Path, is_header: IsHeader) -> list[Grid]:
     if data.startswith(OLD_OFFICE):
         raise InputError(f"{path} is an old or encrypted workbook. Save it as XLSX or CSV, with no password.")
     if data.startswith(ZIP):
-        return _sheets(path, data, is_header)
+        return _sheets(path, data, is_header, skipped)
     encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
     text = data.decode(encoding or "utf-8", errors="replace")
     if re.match(r'\s*(\[\s*[\[{\]]|\{\s*["}])', text):
@@ -65,7 +73,7 @@ def _separated(path: Path, lines: list[str], is_header: IsHeader) -> Grid:
     for start, line in enumerate(lines):
         for delimiter in DELIMITERS:
             if is_header(line.replace('"', "").split(delimiter)):
-                return Grid(list(_parsed(path, lines[start:], start + 1, delimiter)))
+                return Grid(list(_parsed(path, lines[start:], start + 1, delimiter)), separator=delimiter)
     first = next((line.strip() for line in lines if line.strip()), "")
     raise NoHeaderError(f"it starts with {first[:80]!r}" if first else "it is empty")
 
@@ -84,7 +92,7 @@ def _parsed(path: Path, lines: list[str], first: int, delimiter: str) -> Iterato
         raise InputError(f"{path}, line {number} is not valid CSV ({error}). Check its quotes.") from error
 
 
-def _sheets(path: Path, data: bytes, is_header: IsHeader) -> list[Grid]:
+def _sheets(path: Path, data: bytes, is_header: IsHeader, skipped: list[str]) -> list[Grid]:
     from openpyxl import load_workbook
 
     try:
@@ -103,10 +111,28 @@ def _sheets(path: Path, data: bytes, is_header: IsHeader) -> list[Grid]:
         ]
         start = next((index for index, (_, cells) in enumerate(lines) if is_header(cells)), None)
         if start is not None:
-            grids.append(Grid(lines[start:], sheet.title))
+            grids.append(_formatted(sheet, lines, start))
+        elif any(cell.strip() for _, cells in lines for cell in cells):
+            skipped.append(sheet.title)
     if not grids:
         raise NoHeaderError(f"its sheets are {', '.join(book.sheetnames)}")
     return grids
+
+
+def _formatted(sheet: Any, lines: list[tuple[str, list[str]]], header: int) -> Grid:
+    grid = Grid(lines[header:], sheet.title)
+    for (place, _), row in zip(lines, sheet.iter_rows(), strict=True):
+        grid.percentages[place] = [index for index, cell in enumerate(row) if _is_percentage(cell)]
+    for block in sheet.merged_cells.ranges:
+        top, column = block.min_row - 1, block.min_col - 1
+        for place, _ in lines[top + 1 : block.max_row] if top > header else []:
+            grid.merged.setdefault(place, {})[column] = lines[top][1][column]
+    return grid
+
+
+def _is_percentage(cell: Any) -> bool:
+    """In a format, a sign that is quoted or escaped is mere text, and does not multiply by 100."""
+    return type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|[\\_*].', "", cell.number_format)
 
 
 def _shown(cell: Any, formula: Any) -> str:

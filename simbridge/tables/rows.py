@@ -1,5 +1,6 @@
 """Tables, from files or from memory, as rows of text that know where they came from."""
 
+import logging
 import math
 import re
 import unicodedata
@@ -10,12 +11,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reconstruct.errors import InputError
+from reconstruct.versions import check_version
 from simbridge.tables.grids import Grid, NoHeaderError, read_grids, text_of
 from simbridge.tables.writing import unguarded
+
+logger = logging.getLogger(__name__)
 
 YES = ("1", "1.0", "1,0", "true", "yes", "y", "success", "pass", "wahr", "vrai")
 NO = ("0", "0.0", "0,0", "false", "no", "n", "failure", "fail", "falsch", "faux")
 OUTCOMES = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
+BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
+DENIALS = {*BLANKS, *NO, "nan", "ok"} - {"failure", "fail"}
+
+VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # Of the tables that `eval` writes.
 
 
 class HasRows(Protocol):
@@ -34,6 +42,7 @@ class Layout:
     is_header: Callable[[Collection[str]], bool]
     is_whole: Callable[[Collection[str]], bool] = lambda _: True
     is_read: Callable[[str], bool] = bool  # Such a column may not come twice.
+    may_be_merged: Callable[[str], bool] = lambda _: False  # Such a cell holds for every row that it spans.
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,15 @@ class Row:
     place: str  # Such as "real.csv, line 3".
     cells: dict[str, str]
     sheet: str = ""
+    separator: str = ""
+    percentages: Collection[str] = ()  # The columns in which a workbook shows 0.7 as 70%.
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
+
+    def affirms(self, column: str) -> bool:
+        """Whether it holds anything but a way to say no or nothing."""
+        return self[column].lower() not in DENIALS
 
     def refusal(self, column: str, fix: str) -> InputError:
         value = f"{self[column]!r:.60}" if self[column] else "empty"
@@ -60,13 +75,16 @@ class Row:
         return value
 
 
-def read_rows(table: Table, layout: Layout, label: str = "the table") -> list[Row]:
+def read_rows(
+    table: Table, layout: Layout, label: str = "the table", warn: Callable[[str], None] = logger.warning
+) -> list[Row]:
     """The rows that are not empty. `label` names a table that has no file name."""
+    skipped: list[str] = []
     if isinstance(table, str | PathLike):
         label = str(table)
         try:
             grids = read_grids(
-                Path(table).expanduser(), lambda cells: layout.is_header([*map(column_name, cells)])
+                Path(table).expanduser(), lambda cells: layout.is_header([*map(column_name, cells)]), skipped
             )
         except NoHeaderError as found:
             raise InputError(
@@ -77,6 +95,9 @@ def read_rows(table: Table, layout: Layout, label: str = "the table") -> list[Ro
     rows = [row for grid in grids for row in _rows(grid, layout)]
     if not rows:
         raise InputError(f"{label} has no rows. Give rows with {layout.described}.")
+    if skipped:
+        sheets = ", ".join(map(repr, skipped))
+        warn(f"Sheets of {label} left out for having no header with {layout.marks}: {sheets}.")
     return rows
 
 
@@ -91,7 +112,9 @@ def some(names: Sequence[str], most: int = 5) -> str:
 
 
 def _from_memory(table: Any, label: str) -> Iterator[Grid]:
-    records = table.rows() if callable(getattr(table, "rows", None)) else table
+    # An evaluation's episodes say all that its rows do, and which start each had.
+    methods = (getattr(table, name, None) for name in ("episode_rows", "rows"))
+    records = next((method() for method in methods if callable(method)), table)
     for number, record in enumerate(records if isinstance(records, Iterable) else [records], start=1):
         if not isinstance(record, Mapping):
             raise InputError(
@@ -105,6 +128,8 @@ def _from_memory(table: Any, label: str) -> Iterator[Grid]:
 def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
     (place, headings), *lines = grid.lines
     columns = list(map(column_name, headings))
+    if {"policy", "task", VERSION_COLUMN} <= {*columns}:
+        _check_versions(lines, columns.index(VERSION_COLUMN))
     for column in columns:
         if layout.is_read(column) and columns.count(column) > 1:
             raise InputError(f"{place} has more than one {column} column. Keep one.")
@@ -123,7 +148,20 @@ def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
                 "Quote any value that holds the separator, such as a decimal comma."
             )
         if any(cells[: len(columns)]) and cells != header:  # Files joined end to end repeat their header.
-            yield Row(place, dict(zip(columns, cells, strict=False)), grid.sheet)
+            for index, text in grid.merged.get(place, {}).items():
+                if index < len(columns) and layout.may_be_merged(columns[index]):
+                    cells[index] = _clean(text)
+            named = {name: cell for name, cell in zip(columns, cells, strict=False) if name != VERSION_COLUMN}
+            percentages = [columns[i] for i in grid.percentages.get(place, ()) if i < len(columns)]
+            if any(named.values()):
+                yield Row(place, named, grid.sheet, grid.separator, percentages)
+
+
+def _check_versions(lines: Sequence[tuple[str, list[str]]], index: int) -> None:
+    for place, cells in lines:
+        whole = re.fullmatch(r"([0-9]{1,99})([.,]0*)?", _clean(cells[index])) if index < len(cells) else None
+        if whole and int(whole[1]) > FORMAT_VERSION:
+            check_version(place, int(whole[1]), FORMAT_VERSION)
 
 
 def _clean(cell: str) -> str:

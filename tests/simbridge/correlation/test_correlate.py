@@ -49,6 +49,7 @@ def test_figures_match_their_definitions_whatever_the_ties():
     for index, (sim, real) in enumerate(zip(sims, reals, strict=True)):
         swapped = (sim[:, None] > sim) != (real[:, None] > real)
         assert found["mmrv"][index] == pytest.approx((np.abs(real[:, None] - real) * swapped).max(1).mean())
+        assert found["spearman"][index] == pytest.approx(stats.spearmanr(sim, real).statistic)
         assert found["kendall"][index] == pytest.approx(stats.kendalltau(sim, real).statistic)
         assert found["regret"][index] == pytest.approx(real.max() - real[sim == sim.max()].mean())
 
@@ -136,7 +137,9 @@ def test_a_workbook_is_read_as_it_shows(tmp_path):
             sheet.append([None, 7 if name == "007" else name, "lift", rate])
         sheet["B4"].number_format, sheet["D4"].number_format = "000", "0%"
     book.save(tmp_path / "both.xlsx")
-    assert correlate(tmp_path / "both.xlsx").to_dict() == correlate(sim=rows(SIM), real=rows(REAL)).to_dict()
+    report = correlate(tmp_path / "both.xlsx").to_dict()
+    assert report["format_version"] == 1 and "'Sheet'" in report["warnings"].pop()
+    assert report == correlate(sim=rows(SIM), real=rows(REAL)).to_dict()
     for value, message in (
         (date(2026, 7, 10), "turns 7/10 into a date"),
         ("=8/10", "row 4: success_rate is '=8"),

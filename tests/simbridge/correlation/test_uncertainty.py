@@ -4,6 +4,8 @@ from scipy import stats
 
 from benchmarks import studies
 from simbridge import correlate
+from simbridge.correlation.agreement import Echo, _echo, _interval
+from simbridge.correlation.rates import Rate
 from simbridge.proportions import exact_interval
 
 
@@ -51,8 +53,24 @@ def test_the_noise_ceiling_is_what_a_perfect_simulator_scores():
 
 
 def test_intervals_hold_the_truth_in_simulated_studies():
-    hits = [hit for number in range(25) for _, hit in studies.study(np.random.default_rng([2, number]))]
-    assert 0.93 <= np.mean(hits) < 0.995
+    hits = [hit for number in range(25) for _, hit in studies.study(np.random.default_rng([0, number]))]
+    assert 0.93 <= np.mean(hits) <= 0.99
+
+
+@pytest.mark.parametrize("measured", [0.0, 0.21, 0.3, 0.39, 0.9])
+def test_an_interval_holds_the_measured_value_and_no_more_draws_for_that(measured):
+    draws = np.linspace(0.2, 0.4, 1000)
+    low, high = _interval(draws, measured, "mmrv", Echo())
+    assert low <= measured <= high
+    assert np.mean((low <= draws) & (draws <= high)) == pytest.approx(0.95, abs=0.003)
+
+
+@pytest.mark.parametrize("shared", [0.0, 0.5, 1.0])
+def test_the_sizes_of_errors_repeat_across_tasks_less_than_the_errors_do(shared):
+    common, *own = np.random.default_rng(0).normal(0, 0.05, (4, 2000))
+    errors = np.sqrt(shared) * common + np.sqrt(1 - shared) * np.array(own)
+    echo = _echo([{n: (Rate(0.5 + e, None), Rate(0.5, None)) for n, e in enumerate(task)} for task in errors])
+    assert echo == pytest.approx([np.corrcoef(each)[0, 1:].sum() for each in (errors, errors**2)], abs=0.1)
 
 
 def test_rates_without_counts_have_intervals_and_say_what_is_missing():
@@ -104,6 +122,31 @@ def test_paired_trials_narrow_the_interval_only_if_the_simulator_knows_something
     assert 0.9 < powered(rng.random(40) < 0.5) <= 1
     exact, narrowed, widths = np.array([studies.paired_study(rng, 20) for _ in range(200)]).T
     assert min(exact.mean(), narrowed.mean()) >= 0.93 and widths.max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "paired_by", "limit"),
+    [
+        ({"seed": 1000, "trial": 1}, ["seed"], None),
+        ({"episode": 0}, ["episode"], "by their episode numbers alone"),
+        ({"trial": 1}, [], "the real results have no row for each trial with its seed or episode"),
+        ({"episode": 0, "seed": 7}, [], "fewer than five real trials match"),
+    ],
+)
+def test_trials_are_paired_only_by_what_names_a_start(columns, paired_by, limit):
+    def log(count, firsts):
+        starts = [{column: first + n for column, first in firsts.items()} for n in range(count)]
+        return [{"policy": "a", "task": "lift", "success": n % 2, **start} for n, start in enumerate(starts)]
+
+    found = correlate(sim=log(20, {"seed": 1000, "episode": 0}), real=log(10, columns))
+    assert [each.paired_by for each in found.prediction_powered] == paired_by
+    said = [sentence for sentence in found.limits if "prediction-powered" in sentence]
+    assert limit in said[0] if limit else not said
+
+
+def test_no_policy_is_called_the_best_until_three_have_both_results():
+    found = correlate(counted("sim", [0.2, 0.5, 0.9], 50), counted("real", [0.1, 0.4], 10))
+    assert found.next_trials == {"lift": None} and "needs three policies" in found.limits[-1]
 
 
 def test_the_next_trials_go_to_the_contenders_until_one_has_won():

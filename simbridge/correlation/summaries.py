@@ -1,0 +1,166 @@
+"""A row that sums up many trials, as counts or as a rate, and what is doubtful in it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+from reconstruct.errors import InputError
+from simbridge.tables.rows import Row, some
+
+RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
+RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
+REMARKS = re.compile("note|comment|remark|observation|description|reason|failure")  # In a column's name.
+FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
+
+# A written rate this near to its counts is used as it stands, since published figures are computed from
+# the rates as printed. A coarser one would make false ties, so the counts replace it.
+THREE_DECIMALS = 0.0005
+
+
+def is_summary(row: Row) -> bool:
+    return any(row[column] for column in RESULT_COLUMNS[:-1]) or bool(re.search("[%/]| of ", row["success"]))
+
+
+def summary(row: Row) -> tuple[float, int | None]:
+    """The rate, and the number of trials."""
+    successes, trials = _counts(row)
+    column = next(iter(_rate_columns(row)), None)
+    if successes is None or (column and trials is None):
+        if column is None:
+            raise row.refusal("success", "Write a count such as 7/10, or a percentage.")
+        return float(_written_rate(row, column)), trials
+    if trials is None:
+        raise row.refusal("trials", "Give the number of trials beside the successes.")
+    if column:
+        written = _written_rate(row, column)
+        error = abs(float(written) - successes / trials)
+        if error <= THREE_DECIMALS:
+            return float(written), trials
+        if error > float(_last_digit(written)):
+            raise row.refusal(column, f"That is not {successes} of {trials}. Correct one of them.")
+    return successes / trials, trials
+
+
+def doubts(rows: Sequence[Row]) -> Iterator[str]:
+    """Warnings about one table's rows, each of which `summary` has read."""
+    rows = [row for row in rows if _rate_columns(row)]
+    for doubt, places in (
+        ("Among rates with a % sign, a bare 1 was read as 100%", _bare_ones(rows)),
+        ("Read as a whole number, but an unquoted decimal comma may have split the rate", _split(rows)),
+        ("Read as written, though no number of successes gives the rate", [*filter(None, map(_unfit, rows))]),
+        ("A row has rates that disagree, and the first named is used", [*filter(None, map(_at_odds, rows))]),
+    ):
+        if places:
+            yield f"{doubt}: {some(places)}."
+
+
+def _rate_columns(row: Row) -> list[str]:
+    """Those that hold a rate, the one to use first."""
+    is_rate = row["success"].endswith("%") or "success" in row.percentages
+    return [c for c in (*RATE_COLUMNS, *["success"] * is_rate) if row[c] and not FRACTION.fullmatch(row[c])]
+
+
+def _bare_ones(rows: Sequence[Row]) -> list[str]:
+    """Among percentages, a rate of 1 may have lost its sign."""
+    if not any(row["success_rate"].endswith("%") for row in rows):
+        return []
+    bare = [row for row in rows if not row["successes"] and "success_rate" not in row.percentages]
+    return [row.place for row in bare if re.fullmatch(r"1([.,]0*)?", row["success_rate"])]
+
+
+def _split(rows: Sequence[Row]) -> list[str]:
+    """Where the next column was left empty, the digits after the comma land in it, and the row looks whole.
+
+    Digits are out of place among remarks. Elsewhere they are suspect only if no share has any decimals.
+    """
+    all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)
+    found = []
+    for row in rows:
+        column, columns = _rate_columns(row)[0], [*row.cells, ""]
+        after = columns[columns.index(column) + 1]
+        if row.separator != "," or row["successes"] or not row[column].isdecimal():
+            continue
+        is_suspect = REMARKS.search(after) or (all_whole and row["success_rate"] == "0" and after != "trials")
+        if is_suspect and re.fullmatch("0*[1-9][0-9]* ?%?", row[after]):
+            found.append(f"{row.place} ({row[column]},{row[after]})")
+    return found
+
+
+def _unfit(row: Row) -> str | None:
+    (successes, trials), column = _counts(row), _rate_columns(row)[0]
+    if successes is not None or trials is None:
+        return None
+    written = _written_rate(row, column)
+    if _alike(written, Decimal(round(written * trials)) / trials, _last_digit(written)):
+        return None
+    return f"{row.place} ({row[column]} of {trials} trials)"
+
+
+def _at_odds(row: Row) -> str | None:
+    first, *others = _rate_columns(row)
+    if re.fullmatch("0?[.,][0-9]+", row["success"]) and "success" not in (first, *others):
+        others.append("success")
+    for other in others:
+        try:
+            rates = [_written_rate(row, column) for column in (first, other)]
+        except InputError:
+            rates = []
+        if not rates or not _alike(rates[0], rates[1], max(map(_last_digit, rates))):
+            return f"{row.place} ({first} is {row[first]}, {other} is {row[other]:.60})"
+    return None
+
+
+def _alike(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:
+    """A rate may have been rounded, or cut short."""
+    return abs(one - other) < last_digit or abs(one - other) <= THREE_DECIMALS
+
+
+def _last_digit(rate: Decimal) -> Decimal:
+    return Decimal(1).scaleb(min(int(rate.as_tuple().exponent), -1))
+
+
+def _counts(row: Row) -> tuple[int | None, int | None]:
+    """Successes and trials, from their own columns or from a cell such as 7/10."""
+    trials = _count(row, "trials", at_least=1) if row["trials"] else None
+    source, successes = "successes", None
+    if row["successes"] and not FRACTION.fullmatch(row["successes"]):
+        successes = _count(row, "successes", at_least=0)
+    for column in RESULT_COLUMNS:
+        if match := FRACTION.fullmatch(row[column]):
+            if successes not in (None, int(match[1])) or trials not in (None, int(match[2])):
+                raise row.refusal(column, "That is not what the row's other counts say. Correct one of them.")
+            source, successes, trials = column, int(match[1]), int(match[2])
+    if trials == 0:
+        raise row.refusal(source, "There must be at least one trial.")
+    if successes and trials and successes > trials:
+        raise row.refusal(source, f"It cannot exceed the {trials} trials.")
+    return successes, trials
+
+
+def _count(row: Row, column: str, at_least: int) -> int:
+    # Three zeros after a mark could be decimals or thousands.
+    match = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]00?)?", row[column])
+    if not match or int(match[1]) < at_least:
+        fix = f"Write a whole number, {at_least} or more, with no separators."
+        raise row.refusal(column, fix + _date_hint(row[column]))
+    return int(match[1])
+
+
+def _written_rate(row: Row, column: str) -> Decimal:
+    number = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
+    match = re.fullmatch(f"(?P<number>{number}) ?(?P<percent>%?)", row[column].lower().replace(",", "."))
+    if match and column in row.percentages and float(match["number"]) <= 1:
+        return Decimal(match["number"])  # The cell holds a share, whatever its heading.
+    if match and column.endswith("%") and not match["percent"] and 0 < float(match["number"]) < 1:
+        raise row.refusal(column, "Under that heading it may be a share or a percentage. Add its % sign.")
+    in_percent = match and (match["percent"] or column.endswith("%"))
+    rate = Decimal(match["number"]).scaleb(-2 if in_percent else 0) if match else None
+    if rate is None or rate > 1:
+        fix = "Write a share from 0 to 1, or a percentage with its % sign."
+        raise row.refusal(column, fix + _date_hint(row[column]))
+    return rate
+
+
+def _date_hint(cell: str) -> str:
+    dated = re.match(r"[0-9]{4}-[0-9]{2}-|[0-9]{1,2}[-. ]+[A-Za-z]{3}|[A-Za-z]{3}[-. ][0-9]{1,2}$", cell)
+    return " A spreadsheet turns 7/10 into a date, unless the column is formatted as text." if dated else ""
