@@ -22,7 +22,13 @@ GROUPS = {
     },
     "learning": dict.fromkeys(["experts", "small_arm", "cloning", "reinforcement", "transfer"], "learning"),
     "ranking": dict.fromkeys(["coverage", "rate_coverage"], "studies"),
-    "gap": dict.fromkeys(["real_logs", "exploration"], "identification") | {"planted_faults": "faults"},
+    "gap": {
+        "real_logs": "identification",
+        "exploration": "identification",
+        "contact_exploration": "identification",
+        "identified_coverage": "identification",
+        "planted_faults": "faults",
+    },
     "twin": {"twin": "twin.study"},
     "cpu": {
         "view": "simulator",

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 from scipy.optimize import least_squares
 from scipy.special import stdtrit
 
+from reconstruct.scene.manifest import Motors, Physical
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.joint_logs import JointLog
 from simbridge.calibration.responses import (
@@ -33,7 +35,7 @@ MOST_STRETCHES = 240  # Of one rate. More add time and little else.
 MOST_TRIES = 30
 STEP_SHARE = 0.002
 
-# Errors are alike for about this long, so more samples in it are no more evidence.
+# A real robot's errors are alike for about this long, so more samples in it are no more evidence.
 MEMORY_SECONDS = 0.3
 FINEST_ERROR = 1e-4
 GROUPS = 12  # Of neighbouring stretches, whose disagreement gives the uncertainty.
@@ -45,12 +47,16 @@ SHARED, ALIKE = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm"), 0.2
 
 UNDETERMINED = 0.3  # A deviation of this share of a value, or of its typical size if that is more.
 LIMIT_MATTERS = 1.05  # A limit is kept only if its joint's squared error is this much larger without it.
+LEAST_TRAVEL = 0.005  # A joint whose goal stays within this was not moved.
+LAG = NAMES.index("lag_s")
 
 
 @dataclass(frozen=True)
 class MotorFit:
     delay: Estimate
     joints: dict[str, dict[str, Estimate]]  # A limit that the logs never met is 0, and undetermined.
+    kept: list[str]  # The keys of earlier values that these logs did not improve on.
+    idle: list[str]  # Joints of which the logs show nothing new. Theirs are the earlier values, or else 0.
 
     def by_key(self) -> dict[str, Estimate]:
         return {SETTINGS["delay_s"].key(""): self.delay} | {
@@ -60,30 +66,63 @@ class MotorFit:
         }
 
 
-def fit_motors(rig: Rig, logs: Sequence[JointLog]) -> MotorFit:
-    problem = _Problem(rig, logs)
+def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
+    """An `earlier` identified value stays, unless the logs determine it better or contradict it."""
+    problem, names = _Problem(rig, logs), rig.kinematics.names
     values = problem.solved(problem.first_guess())
     problem.doubt_misfits(values)
     values = problem.solved(values)
     for column in LIMITS:
         without = values.copy()
         without[:, column] = 0
-        errors = [problem.squared_errors(each[None])[0] for each in (values, without)]
-        values = np.where((errors[1] < LIMIT_MATTERS * errors[0] + FINEST_ERROR**2)[:, None], without, values)
+        values = np.where(problem.as_good(without, values)[:, None], without, values)
     values = problem.solved(values)
-    deviations, shares = problem.deviations(values), values / problem.sizes
-    widths = stdtrit(max(problem.groups - 1, 1), 1 - TAIL) * deviations * problem.sizes
+    widths = problem.widths(values)
+
+    old, old_widths = _arrays_of(earlier, names)
+    known = np.isfinite(old_widths)
+    moved = np.any([np.ptp(log.commands, axis=0) > LEAST_TRAVEL for log in logs], axis=0)
+    idle = ~moved | (known[:, LAG] & np.isinf(widths[:, LAG]))
+    kept = known & (old_widths < widths) & (np.abs(values - old) <= np.hypot(old_widths, widths))
+    for column in LIMITS if known[:, LIMITS].any() else ():  # Or the joint has now gone beyond it.
+        limited = values.copy()
+        limited[:, column] = old[:, column]
+        kept[:, column] &= problem.as_good(limited, values)
+    fixed = kept | (idle[:, None] & (np.arange(len(NAMES)) != DELAY))
+    values, widths = np.where(fixed, old, values), np.where(fixed, old_widths, widths)
+    if kept[~idle].any():  # Values make up for each other, so the rest must suit those that stay.
+        values = problem.solved(values, fixed)
 
     def estimate(joint: int, column: int) -> Estimate:
-        known = deviations[joint, column] < UNDETERMINED * max(1, abs(shares[joint, column]))
-        return Estimate(float(values[joint, column]), float(widths[joint, column]) if known else None)
+        width = float(widths[joint, column])
+        return Estimate(float(values[joint, column]), width if np.isfinite(width) else None)
 
     joints = {
         name: {setting: estimate(joint, column) for column, setting in enumerate(NAMES) if column != DELAY}
-        for joint, name in enumerate(rig.kinematics.names)
-        if problem.logged[joint]
+        for joint, name in enumerate(names)
+        if problem.logged[joint] or known[joint, LAG]
     }
-    return MotorFit(estimate(0, DELAY), joints)
+    keys = [
+        SETTINGS[NAMES[column]].key("" if column == DELAY else names[joint])
+        for joint, column in np.argwhere(fixed & known)
+    ]
+    return MotorFit(
+        estimate(0, DELAY),
+        joints,
+        list(dict.fromkeys(keys)),
+        [names[joint] for joint in np.flatnonzero(idle)],
+    )
+
+
+def _arrays_of(motors: Motors | None, joints: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """(joints, values), and their uncertainties, which are infinite for those that are assumed."""
+    unknown = Physical[float](value=0.0)
+    rows = [{"delay_s": motors.delay_s} | motors.joints.get(joint, {}) if motors else {} for joint in joints]
+    held = [[row.get(name, unknown) for name in NAMES] for row in rows]
+    widths = [
+        [np.inf if each.source == "assumed" else each.uncertainty or 0.0 for each in row] for row in held
+    ]
+    return np.array([[each.value for each in row] for row in held]), np.array(widths)
 
 
 class _Problem:
@@ -135,6 +174,11 @@ class _Problem:
         )
         return np.asarray(totals * MEMORY_SECONDS / self._seconds)
 
+    def as_good(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """For each joint, whether `one` fits about as well as `other`, or better."""
+        errors = self.squared_errors(np.stack([one, other]))
+        return np.asarray(errors[0] < LIMIT_MATTERS * errors[1] + FINEST_ERROR**2)
+
     def doubt_misfits(self, values: np.ndarray) -> None:
         """Stretches that fit far worse than most count for less. The arm may have touched something."""
         errors = [
@@ -146,11 +190,13 @@ class _Problem:
             for (part, angles, weights), own in zip(self._parts, errors, strict=True)
         ]
 
-    def solved(self, values: np.ndarray) -> np.ndarray:
+    def solved(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
         """Limits at 0 stay there. A weak pull towards a flawless motor settles what the logs leave open."""
         self._noise = np.sqrt(self.squared_errors(values[None])[0]) + FINEST_ERROR
         is_limit = np.isin(np.arange(len(NAMES)), LIMITS)
-        free = np.unique(self._index[~(is_limit & (values == 0))])
+        free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
+        if not len(free):
+            return values
         start = (values / self.sizes).ravel()
         centre = (start.reshape(values.shape) * is_limit).ravel()[free]
         bounds = np.array([SETTINGS[name].bounds for name in NAMES], float)
@@ -163,7 +209,7 @@ class _Problem:
             return np.asarray(flat[self._index] * self.sizes)
 
         priors = sparse.vstack([sparse.eye(len(free)), self._kinship[:, free]])
-        wanted = np.append(centre, np.zeros(len(self._kinship)))
+        wanted = np.append(centre, -self._kinship @ np.where(np.isin(np.arange(len(start)), free), 0, start))
         found = least_squares(
             lambda unknowns: np.append(self._residuals(spread(unknowns)), priors @ unknowns - wanted),
             np.clip(start[free], low, high),
@@ -175,20 +221,36 @@ class _Problem:
         )
         return spread(found.x)
 
-    def deviations(self, values: np.ndarray) -> np.ndarray:
-        """In typical sizes: the larger of what the noise explains and of how the stretches disagree."""
+    def widths(self, values: np.ndarray) -> np.ndarray:
+        """Half those of the 95% intervals. They are infinite where the logs do not determine the value."""
+        at_worst, of_noise, disagreement = self._deviations(values)
+        known = np.maximum(at_worst, disagreement) < UNDETERMINED * np.maximum(1, np.abs(values / self.sizes))
+        widths = stdtrit(max(self.groups - 1, 1), 1 - TAIL) * np.maximum(of_noise, disagreement) * self.sizes
+        return np.where(known, widths, np.inf)
+
+    def _deviations(self, values: np.ndarray) -> np.ndarray:
+        """(3, joints, values), in typical sizes.
+
+        From errors that last `MEMORY_SECONDS`, from errors that last as these do, and from how the stretches
+        disagree. Encoder noise does not last at all, so the first would be four times too large for it.
+        """
         self._noise = np.sqrt(self.squared_errors(values[None])[0]) + FINEST_ERROR
         jacobian, residuals = self._jacobian(values), self._residuals(values)
         covariance = np.linalg.inv((jacobian.T @ jacobian).toarray() + np.eye(self.sizes.size))
-        groups, first = [], 0
-        for _, angles, _ in self._parts:
+        groups, lasting, first = [], [], 0
+        each = np.split(residuals, np.cumsum([angles.size for _, angles, _ in self._parts])[:-1])
+        for (part, angles, _), errors in zip(self._parts, each, strict=True):
+            shares = _lasting(errors.reshape(angles.shape), round(MEMORY_SECONDS * part.rate))
+            lasting.append(np.broadcast_to(shares, angles.shape).ravel())
             own = self._group_of[first : first + angles.shape[1], None]
             groups.append(np.broadcast_to(own, angles.shape).ravel())
             first += angles.shape[1]
         group_of = np.concatenate(groups)
         pulls = np.array([jacobian.T @ (residuals * (group_of == group)) for group in range(self.groups)])
         disagreement = ((pulls @ covariance) ** 2).sum(0) * self.groups / max(self.groups - 1, 1)
-        return np.asarray(np.sqrt(np.maximum(np.diag(covariance), disagreement))[self._index])
+        spread = (jacobian.T @ jacobian.multiply(np.concatenate(lasting)[:, None])).toarray()
+        of_noise = covariance @ (spread + np.eye(self.sizes.size)) @ covariance
+        return np.asarray(np.sqrt([np.diag(covariance), np.diag(of_noise), disagreement])[:, self._index])
 
     def _residuals(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate(
@@ -208,6 +270,12 @@ class _Problem:
         columns = np.broadcast_to(self._index, data.shape).ravel()
         starts = np.arange(0, data.size + 1, len(NAMES))
         return sparse.csr_array((data.ravel(), columns, starts), (len(starts) - 1, self.sizes.size))
+
+
+def _lasting(errors: np.ndarray, steps: int) -> np.ndarray:
+    """For each joint, the share of its errors' variance that is left in their means over `steps`."""
+    means = sliding_window_view(errors, min(max(steps, 1), len(errors)), axis=0).mean(-1)
+    return np.asarray(((means**2).mean((0, 1)) + 1e-12) / ((errors**2).mean((0, 1)) + 1e-12))
 
 
 def _kinship(rig: Rig, sizes: np.ndarray, logged: np.ndarray) -> np.ndarray:

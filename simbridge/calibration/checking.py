@@ -21,6 +21,27 @@ def opened(scene: Path) -> tuple[Path, Manifest]:
     return folder, furnish(folder, read_manifest(folder))
 
 
+def planning_in(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
+    """The scene in which a motion is proposed, which is then written to `out`."""
+    folder, manifest = opened(scene)
+    assert manifest.robot is not None
+    if out is not None and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
+    if manifest.robot.source == "assumed":
+        logger.warning("The robot's place in the scene is assumed, so check for yourself that it has room.")
+    return folder, manifest
+
+
+def of_uncertainty_left(figures: Figures, otherwise: str) -> list[str]:
+    return [
+        f"Expected share of the uncertainty that is left (after {otherwise}):",
+        *(
+            f"  {name:<22}{left['proposed']:>4.0%} ({left['random']:.0%})"
+            for name, left in figures["uncertainty_left"].items()
+        ),
+    ]
+
+
 def refuse_overlap(logs: Sequence[Path], hold_out: Sequence[Path]) -> None:
     for path in hold_out:
         if path.resolve() in [log.resolve() for log in logs]:

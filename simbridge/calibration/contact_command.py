@@ -1,5 +1,6 @@
-"""`calibrate contact` from end to end, and its findings in words."""
+"""`calibrate contact` and `calibrate explore --object` from end to end, and their findings in words."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -8,21 +9,35 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
-from reconstruct.scene.manifest import Manifest, SceneObject, Support
-from simbridge.calibration.checking import HELD_SHARE, Figures, is_better, opened, refuse_overlap
+from reconstruct.scene.manifest import Manifest, Physical, SceneObject, Support
+from reconstruct.transforms import transform_points
+from simbridge.calibration import contact_exploration as planning
+from simbridge.calibration.checking import (
+    HELD_SHARE,
+    Figures,
+    is_better,
+    of_uncertainty_left,
+    opened,
+    planning_in,
+    refuse_overlap,
+)
 from simbridge.calibration.contact import ContactFit, Table, fit_contact
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.motion_logs import Run, read_runs
 from simbridge.editing.draft import Draft, revised
+from simbridge.gap.ranges import support_under
+from simbridge.physics.world import World
+from simbridge.tables.writing import write_csv
 
 FEWEST_RUNS = 4
+RANDOM_PLANS = 20
 OF_THE_PAIR = (
     "the mass, which does not change how a free object moves; "
     "the object's and the support's own shares, since only their product acts"
 )
 REMEDIES = {
     "friction": "friction, which needs runs in which the object slides",
-    "restitution": "restitution, which needs runs in which it is dropped from 10 cm or more",
+    "restitution": "restitution, which needs two or more runs in which it is dropped from 10 cm or more",
 }
 
 
@@ -42,8 +57,7 @@ def calibrate_contact(
     if not held:
         count = max(1, round(HELD_SHARE * len(fitted)))
         fitted, held = fitted[:-count], fitted[-count:]
-    height = entry.scene_from_object[2][3]
-    support = min(manifest.supports, key=lambda support: abs(support.scene_from_support[2][3] - height))
+    support = support_under(manifest, entry)
     tracked = np.array(entry.center_of_mass.value) * (origin == "center")
 
     def misses(entry: SceneObject, support: Support) -> np.ndarray:
@@ -65,6 +79,7 @@ def calibrate_contact(
         "object": entry.name,
         "support": support.name,
         "held_out_runs": len(held),
+        "held_out_drops": sum(run.kind == "drop" for run in held),
         "held_out_miss_m": errors,
         "held_out_turn_rad": {"before": float(before[1]), "after": float(after[1])},
         "values": {key: asdict(estimate) for key, estimate in values.items()},
@@ -84,7 +99,8 @@ def of_contact(figures: Figures) -> str:
     return "\n".join(
         [
             f"On {figures['held_out_runs']} held-out runs, open loop, the median miss of the last position "
-            f"goes from {miss['before']:.1f} to {miss['after']:.1f} mm.",
+            + "(for a drop, of its bounce's height) " * bool(figures["held_out_drops"])
+            + f"goes from {miss['before']:.1f} to {miss['after']:.1f} mm.",
             f"Between {figures['object']} and {figures['support']}, {' and '.join(known)} (at 95%).",
             *(f"These logs do not determine {REMEDIES[name]}." for name in figures["undetermined"]),
             f"No such log can determine: {figures['never_determined']}.",
@@ -92,9 +108,68 @@ def of_contact(figures: Figures) -> str:
     )
 
 
+def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int) -> Figures:
+    folder, manifest = planning_in(scene, out)
+    assert manifest.robot is not None
+    entry, rng = _rigid_object(manifest, name), np.random.default_rng(seed)
+    with closing(World(folder, manifest, manifest.robot)) as world:
+        possible = planning.possible_values(world, entry)
+        offered, run_up = planning.candidates(world, entry, possible[0, 0], speed), planning.run_up(world)
+        start = transform_points(world.arm.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
+    chosen = planning.choose(offered, possible, runs)
+    rows = [_described(number, each) for number, each in enumerate(chosen, start=1)]
+    if out is not None:
+        write_csv(out, rows)
+    by_chance = [
+        planning.left_after(planning.at_random(offered, runs, rng), possible) for _ in range(RANDOM_PLANS)
+    ]
+    left = zip(REMEDIES, planning.left_after(chosen, possible), np.mean(by_chance, axis=0), strict=True)
+    return {
+        "object": entry.name,
+        "support": support_under(manifest, entry).name,
+        "start_xyz_m": start.round(3).tolist(),
+        "run_up_m": run_up,
+        "runs": rows,
+        "uncertainty_left": {
+            key: {"proposed": float(own), "random": float(other)} for key, own, other in left
+        },
+    }
+
+
+def of_contact_exploration(figures: Figures) -> str:
+    orders = {
+        "slide": "Push it low down, at {heading_rad:z.2f} rad from the base's x, to {speed_m_s:.2f} m/s "
+        "within {run_up:.2f} m. Stop the tool at once. It has {room_m:.2f} m to slide.",
+        "drop": "Lift it level by {height_m:.3f} m, hold it still, and let go.",
+    }
+    counts = Counter(orders[row["kind"]].format(**row, run_up=figures["run_up_m"]) for row in figures["runs"])
+    name, start = figures["object"], ", ".join(f"{x:z.3f}" for x in figures["start_xyz_m"])
+    return "\n".join(
+        [
+            f"Before each run, put {name} on {figures['support']} at {start} m, in the base's frame.",
+            *(f"  {count} x  {words}" for words, count in counts.most_common()),
+            "Take the kinds in turn, since the last fifth of a log is held out. Drop nothing that may break.",
+            "The arm's way there, its grip and its acceleration are not checked. A hand will do as well.",
+            "Log run, t, x, y, z, qw, qx, qy and qz, at 100 Hz if you can, from its release until it rests.",
+            f"Give that to `simbridge calibrate contact SCENE LOG --object {name}`.",
+            *of_uncertainty_left(figures, "random runs"),
+        ]
+    )
+
+
+def _described(number: int, experiment: planning.Experiment) -> Figures:
+    slide = {"speed_m_s": experiment.speed, "heading_rad": experiment.heading, "room_m": experiment.room}
+    return (
+        {"run": number, "kind": "slide" if experiment.speed else "drop"}
+        | {key: round(value, 3) if experiment.speed else None for key, value in slide.items()}
+        | {"height_m": experiment.height or None}
+    )
+
+
 def _final_misses(table: Table, runs: Sequence[Run]) -> np.ndarray:
-    """The medians, of position and of rotation."""
-    return np.asarray(np.median([table.misses(run)[-1] for run in runs], axis=0))
+    """The medians, of position and of rotation. Where a drop ends is chance, so its bounce stands in."""
+    each = [table.misses(run).mean(0) if run.kind == "drop" else table.misses(run)[-1] for run in runs]
+    return np.asarray(np.median(each, axis=0))
 
 
 def _rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
@@ -114,8 +189,8 @@ def _with_values(entry: SceneObject, support: Support, fit: ContactFit) -> tuple
         if pair.uncertainty is not None:
             held = getattr(support, name)
             too_small = held.value < (pair.value + pair.uncertainty if name == "restitution" else 0.1)
-            if too_small or held.source == "assumed":
-                held = Estimate(1.0 if too_small else held.value, 0.0).stored()
+            if too_small:
+                held = Physical[float](value=1.0)
             own = Estimate(pair.value / held.value, pair.uncertainty / held.value).stored()
             entry, support = entry.model_copy(update={name: own}), support.model_copy(update={name: held})
     return entry, support
@@ -129,8 +204,10 @@ def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactF
         for name in vars(fit):
             before, now = getattr(old, name).value, getattr(support, name).value
             if before != now:
-                held = getattr(other, name)
-                other = other.model_copy(
-                    update={name: held.model_copy(update={"value": held.value * before / now})}
-                )
+                held, ratio = getattr(other, name), before / now
+                scaled = {
+                    "value": held.value * ratio,
+                    "uncertainty": held.uncertainty and held.uncertainty * ratio,
+                }
+                other = other.model_copy(update={name: held.model_copy(update=scaled)})
         draft.put(entry if other.name == entry.name else other)

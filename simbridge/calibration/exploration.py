@@ -38,7 +38,7 @@ CORNERS = 200
 BROOD, GENERATIONS, MOTORS = 24, 50, 3
 CHANGED_LEGS = 2.5  # In a child, on average.
 NOISE = 0.003  # Radians that the model is expected to leave unexplained.
-PLANNING_RATE = 20.0
+PLANNING_RATE, PLANNING_SUBSTEPS = 20.0, 3  # Coarser than a fit, since motions are only compared.
 
 
 @dataclass(frozen=True)
@@ -178,11 +178,14 @@ class _Doubts:
         stride = round(LEG_SECONDS * PLANNING_RATE) // 2
         loads = np.repeat(self._rig.loads(path[::stride]), stride, axis=0)[: len(path)]
         padded = np.pad(path, ((lead_at(PLANNING_RATE), 0), (0, 0), (0, 0)), "edge")
-        stretches = Stretches(PLANNING_RATE, padded, loads, path[0], np.zeros_like(path[0]))
+        stretches = Stretches(
+            PLANNING_RATE, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
+        )
         variances = []
         for values in self._motors:
             slopes = sensitivities(stretches, values, self._deviations, 0.02) / NOISE
-            information = np.einsum("tamj,tbmj->mjab", slopes, slopes) / (MEMORY_SECONDS * PLANNING_RATE)
+            slopes = np.ascontiguousarray(slopes.transpose(2, 3, 1, 0))
+            information = slopes @ slopes.swapaxes(-1, -2) / (MEMORY_SECONDS * PLANNING_RATE)
             variances.append(np.einsum("mjaa->mja", np.linalg.inv(information + np.eye(len(NAMES)))))
         return np.asarray(np.sqrt(np.mean(variances, axis=0)))
 

@@ -88,7 +88,7 @@ def take_out(draft: Draft, robot: Robot, posture: Posture) -> Robot:
                 draft.folder / files[link],
                 _lined(moved(rows_of(splats, rows), invert(pose)), dots[link], voxel),
             )
-    return robot.model_copy(update={"splats": files})
+    return robot.model_copy(update={"splats": files, "scanned_posture": dict(posture)})
 
 
 def _absorbed(draft: Draft, surface: KDTree, reach: float) -> list[Gaussians]:

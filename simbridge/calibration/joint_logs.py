@@ -1,5 +1,7 @@
 """Logs of what a robot's joints were told and what they did."""
 
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,7 +12,9 @@ from reconstruct.errors import InputError
 from simbridge.calibration.joints import BEYOND_LIMIT
 from simbridge.calibration.timing import TIME_COLUMNS, times_of
 from simbridge.robots.kinematics import Kinematics
-from simbridge.tables.rows import Layout, column_name, read_rows
+from simbridge.tables.rows import Layout, column_name, read_rows, some
+
+logger = logging.getLogger(__name__)
 
 LAYOUT = Layout(
     "t in seconds, and for each joint cmd_<joint>, its goal, and q_<joint>, its measured angle",
@@ -45,6 +49,7 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
             f"{path} has cmd_ and q_ columns for none of the robot's joints, which are "
             f"{', '.join(kinematics.names)}. Rename them, or give the scene its robot with `simbridge edit`."
         )
+    _name_strays(path, rows[0].cells, names)
     times, both = times_of(rows), np.tile(kinematics.rest, (2, len(rows), 1))
     for side, prefix in enumerate(("cmd", "q")):
         for index in np.flatnonzero(logged):
@@ -56,13 +61,39 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
                 limits = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}."
                 raise rows[outside.argmax()].refusal(column, f"{limits} Give radians, or add --degrees.")
             both[side, :, index] = values
-    logs = []
+    logs, short = [], []
     for stretch in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(times) > LONGEST_GAP) + 1):
         if np.ptp(times[stretch]) >= SHORTEST:
             logs.append(JointLog(*_evened(times[stretch], *both[:, stretch]), logged))
+        else:
+            short.append(f"{np.ptp(times[stretch]):.2f} s from {rows[stretch[0]].place}")
     if not logs:
         raise InputError(f"{path} has no stretch of {SHORTEST:g} s without a pause. Give t in seconds.")
+    if short:
+        logger.warning("Left out for lasting under %g s between pauses: %s.", SHORTEST, some(short))
     return logs
+
+
+def _name_strays(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:
+    """A joint that is left out is taken to be at rest, which also changes the loads on the others."""
+    pairs = [(f"cmd_{joint}", f"q_{joint}") for joint in joints]
+    halves = [
+        f"{one} but no {other}"
+        for pair in pairs
+        for one, other in (pair, pair[::-1])
+        if one in columns and other not in columns
+    ]
+    if halves:
+        logger.warning(
+            "%s has %s. Such a joint is not fitted, and is taken to be at rest. Check the columns' names.",
+            path,
+            some(halves),
+        )
+    absent = [joint for joint, pair in zip(joints, pairs, strict=True) if not {*pair} & {*columns}]
+    if absent:
+        logger.warning(
+            "%s has no columns for these joints, so they are taken to be at rest: %s.", path, some(absent)
+        )
 
 
 def _evened(

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
+from reconstruct.physics.settling import GRAVITY
 from simbridge.calibration.timing import TIME_COLUMNS, times_of
 from simbridge.tables.rows import Layout, Row, read_rows
 
@@ -24,6 +27,7 @@ LAYOUT = Layout(
 FEWEST_ROWS = 5
 FIRST_SECONDS = 0.03  # Over which the first velocity is found, where it is not logged.
 FASTEST = 20.0  # Metres a second.
+LEAST_FALL, SLOWEST_TOSS = 0.02, 0.15  # Metres, and metres a second sideways.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,17 @@ class Run:
     rotations: np.ndarray  # (N, 3, 3)
     velocity: np.ndarray
     spin: np.ndarray
+    acceleration: np.ndarray
+
+    @cached_property
+    def fall(self) -> float:
+        return float((np.maximum.accumulate(self.positions[:, 2]) - self.positions[:, 2]).max())
+
+    @cached_property
+    def kind(self) -> Literal["slide", "drop", "toss"]:
+        if self.fall <= LEAST_FALL:
+            return "slide"
+        return "drop" if np.hypot(*self.velocity[:2]) < SLOWEST_TOSS else "toss"
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -65,12 +80,23 @@ def _run(name: str, rows: Sequence[Row]) -> Run:
         raise InputError(
             f"{rows[0].place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
         )
-    turns, early = Rotation.from_quat(xyzws), slice(max(3, np.searchsorted(times, FIRST_SECONDS) + 1))
-    velocity, spin, own_spin = first("v{}"), first("w{}"), first("w{}_body")
+    turns, own_spin = Rotation.from_quat(xyzws), first("w{}_body")
+    spin = first("w{}") if own_spin is None else turns[0].apply(own_spin)
+    return from_poses(times, positions, turns, first("v{}"), spin)
+
+
+def from_poses(
+    times: np.ndarray,
+    positions: np.ndarray,
+    turns: Rotation,
+    velocity: np.ndarray | None = None,
+    spin: np.ndarray | None = None,
+) -> Run:
+    """Velocities that are not given come from the first poses. An early impact is no acceleration."""
+    early = slice(max(3, np.searchsorted(times, FIRST_SECONDS) + 1))
+    bend, slope, _ = np.polyfit(times[early], positions[early], 2)
     if velocity is None:
-        velocity = np.polyfit(times[early], positions[early], 2)[1]
-    if own_spin is not None:
-        spin = turns[0].apply(own_spin)
-    elif spin is None:
+        velocity = slope
+    if spin is None:
         spin = np.polyfit(times[early], (turns[early] * turns[0].inv()).as_rotvec(), 1)[0]
-    return Run(times, positions, turns.as_matrix(), velocity, spin)
+    return Run(times, positions, turns.as_matrix(), velocity, spin, (2 * bend).clip(-GRAVITY, GRAVITY))

@@ -1,6 +1,5 @@
 """`calibrate actuators` and `calibrate explore` from end to end, and their findings in words."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +11,15 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Motors, Physical
 from simbridge.calibration.actuators import fit_motors
-from simbridge.calibration.checking import HELD_SHARE, Figures, is_better, opened, refuse_overlap
+from simbridge.calibration.checking import (
+    HELD_SHARE,
+    Figures,
+    is_better,
+    of_uncertainty_left,
+    opened,
+    planning_in,
+    refuse_overlap,
+)
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.exploration import propose
 from simbridge.calibration.joint_logs import JointLog, read_joint_logs
@@ -24,7 +31,6 @@ from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import robot_model
 from simbridge.tables.writing import write_csv
 
-logger = logging.getLogger(__name__)
 SHORTEST_LOG = 5.0  # Seconds, of all logs together.
 UNSENSED = (
     "backlash, sag and drift beyond the encoders, which do not see them; jitter; torque limits; the gripper"
@@ -47,20 +53,16 @@ def calibrate_actuators(
         unscored = 0.0 if held else 1 - HELD_SHARE
         if not held:
             held, fitted = fitted, [log.part(slice(round(unscored * len(log.angles)))) for log in fitted]
-        fit, before = fit_motors(rig, fitted), _joint_errors(rig, held, unscored)
-    if not any(
-        estimate.uncertainty
-        for own in fit.joints.values()
-        for name, estimate in own.items()
-        if name == "lag_s"
-    ):
+        fit, before = fit_motors(rig, fitted, manifest.robot.motors), _joint_errors(rig, held, unscored)
+    moved = {joint: own for joint, own in fit.joints.items() if joint not in fit.idle}
+    if all(own["lag_s"].uncertainty is None for own in moved.values()):
         raise InputError(
             "The logs do not show how any joint follows its goal. Log the robot while it moves, "
             "such as through the motion that `simbridge calibrate explore` proposes."
         )
     joints = {name: dict[str, Physical[float]]() for name in rig.kinematics.names}
     joints |= manifest.robot.motors.joints if manifest.robot.motors else {}
-    joints |= {joint: {name: e.stored() for name, e in own.items()} for joint, own in fit.joints.items()}
+    joints |= {joint: {name: e.stored() for name, e in own.items()} for joint, own in moved.items()}
     robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=fit.delay.stored(), joints=joints)})
     with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
         after = _joint_errors(rig, held, unscored)
@@ -74,6 +76,8 @@ def calibrate_actuators(
         "held_out_error_by_joint_rad": after,
         "values": {key: asdict(estimate) for key, estimate in fit.by_key().items()},
         "undetermined": open_values,
+        "kept": fit.kept,
+        "idle_joints": fit.idle,
         "never_determined": UNSENSED,
         "stored": stored,
     }
@@ -84,17 +88,23 @@ def of_actuators(figures: Figures) -> str:
     for key, estimate in figures["values"].items():
         setting, joint = parts_of(key)
         unmet = estimate == {"value": 0, "uncertainty": None}
-        table[setting.name][joint] = "not reached" if unmet else str(Estimate(**estimate))
+        if joint not in figures["idle_joints"]:
+            words = "not reached" if unmet else str(Estimate(**estimate))
+            table[setting.name][joint] = words + " (kept)" * (key in figures["kept"])
     delay, joints = table.pop("delay_s")[""], list(table["lag_s"])
     rows = [["", *joints], *([name, *own.values()] for name, own in table.items())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    errors = figures["held_out_error_rad"]
+    errors, idle = figures["held_out_error_rad"], figures["idle_joints"]
     return "\n".join(
         [
             f"On held-out motion, open loop, the error goes from {errors['before']:.4f} to "
             f"{errors['after']:.4f} rad RMS.",
             f"delay_s is {delay}. Intervals are at 95%. The logs do not determine a value marked ?.",
             *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *["A value that is kept is the scene's, which these logs neither improve on nor contradict."]
+            * any("(kept)" in cell for row in [[delay], *rows] for cell in row),
+            *[f"The logs show too little motion of {', '.join(idle)}, which keep what the scene had."]
+            * bool(idle),
             f"No such log can determine: {figures['never_determined']}.",
             *["`simbridge calibrate explore` proposes a motion for what is open."]
             * bool(figures["undetermined"]),
@@ -103,12 +113,8 @@ def of_actuators(figures: Figures) -> str:
 
 
 def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int) -> Figures:
-    folder, manifest = opened(scene)
+    folder, manifest = planning_in(scene, out)
     assert manifest.robot is not None
-    if out.exists() or not out.parent.is_dir():
-        raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
-    if manifest.robot.source == "assumed":
-        logger.warning("The robot's place in the scene is assumed, so check for yourself that it has room.")
     proposal = propose(folder, manifest, seconds, rate, speed, seed)
     joints = Kinematics(robot_model(folder, manifest.robot)).names
     columns = ["t", *(f"cmd_{joint}" for joint in joints)]
@@ -135,11 +141,7 @@ def of_exploration(figures: Figures, out: Path) -> str:
             f"{out} has {figures['seconds']:.1f} s of joint commands. Bring the arm to {posture} first.",
             "The arm's collisions with itself, its cables and whatever was not scanned are not checked.",
             "Log the commands and the angles, and give that to `simbridge calibrate actuators`.",
-            "Expected share of the uncertainty that is left (after a random motion):",
-            *(
-                f"  {name:<22}{left['proposed']:>4.0%} ({left['random']:.0%})"
-                for name, left in figures["uncertainty_left"].items()
-            ),
+            *of_uncertainty_left(figures, "a random motion"),
         ]
     )
 

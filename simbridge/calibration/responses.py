@@ -25,6 +25,7 @@ class Stretches:
     loads: np.ndarray
     first_angles: np.ndarray
     first_speeds: np.ndarray
+    substeps: int | None = None  # In each step, if not as many as the simulator takes.
 
     @property
     def lead(self) -> int:
@@ -53,23 +54,25 @@ def lead_at(rate: float) -> int:
 
 def respond(stretches: Stretches, values: np.ndarray) -> np.ndarray:
     """(steps, sets, stretches, joints) angles, from (sets, joints, values)."""
-    substeps = substeps_at(stretches.rate)
-    servo = Servo(*np.moveaxis(values[:, None, :, 1:], -1, 0))
+    substeps = stretches.substeps or substeps_at(stretches.rate)
     shape = (len(values), *stretches.first_angles.shape)
+    # Spread out once. NumPy is slow to broadcast over so short a last axis as the joints'.
+    servo = Servo(
+        *(np.broadcast_to(own[:, None], shape).copy() for own in np.moveaxis(values[..., 1:], -1, 0))
+    )
     first = np.broadcast_to(stretches.first_angles, shape)
     follower = Follower(servo, 1 / (stretches.rate * substeps), first, stretches.first_speeds)
     delays, which = np.unique(values[:, 0, DELAY], return_inverse=True)
     angles = np.empty((len(stretches.loads), *shape))
-    for step, load in enumerate(stretches.loads):
+    steps = stretches.lead + np.arange(len(angles))[:, None, None]
+    moments = steps + np.arange(1, substeps + 1)[:, None] / substeps - delays * stretches.rate
+    befores = np.minimum(moments.astype(int), len(stretches.paths) - 2)
+    shares, changes = (moments - befores)[..., None, None], np.diff(stretches.paths, axis=0)
+    for step, (load, before, share) in enumerate(zip(stretches.loads, befores, shares, strict=True)):
         angles[step] = follower.angles
         follower.bear(load)
-        moments = (
-            stretches.lead + step + np.arange(1, substeps + 1)[:, None] / substeps - delays * stretches.rate
-        )
-        before = np.minimum(moments.astype(int), len(stretches.paths) - 2)
-        low, high = stretches.paths[before], stretches.paths[before + 1]
-        for path in low + (moments - before)[..., None, None] * (high - low):
-            follower.step(path[which])
+        for path in (stretches.paths[before] + share * changes[before]).take(which, axis=1):
+            follower.step(path)
     return angles
 
 

@@ -157,19 +157,43 @@ def contact(
 @calibrate.command()
 def explore(
     scene: Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")],
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.csv", help="For the joint commands.")],
-    seconds: Annotated[float, typer.Option(metavar="S", min=6, max=120, help="How long it lasts.")] = 20.0,
-    rate: Annotated[float, typer.Option(metavar="HZ", min=5, max=1000, help="Commands a second.")] = 50.0,
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="FILE.csv", help="For the joint commands, or the object's runs."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--object", metavar="NAME", help="Propose slides and drops of this, for its contact."),
+    ] = None,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=4, max=150, help="With --object: how many. By default 10.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="S", min=6, max=120, help="How long it lasts. By default 20.")
+    ] = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="HZ", min=5, max=1000, help="Commands a second. By default 50.")
+    ] = None,
     speed: Annotated[
         float, typer.Option(metavar="SHARE", min=0.02, max=1, help="Of the joints' rated speeds.")
     ] = 0.4,
     seed: Annotated[int, typer.Option(metavar="S", min=0, help="Another gives another motion.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Propose the motion whose log would tell the most about the motors."""
+    """Propose the motion whose log would tell the most about the motors, or about an object's contact."""
+    if name is not None:
+        from simbridge.calibration.contact_command import explore_contact, of_contact_exploration
+
+        if seconds or rate:
+            raise InputError("--seconds and --rate are for the motors. With --object, give --runs.")
+        figures = explore_contact(scene, out and out.expanduser(), name, runs or 10, speed, seed)
+        _show(figures, of_contact_exploration(figures), as_json)
+        return
     from simbridge.calibration import motor_commands
 
-    figures = motor_commands.explore(scene, out.expanduser(), seconds, rate, speed, seed)
+    if runs or out is None:
+        raise InputError("Give -o FILE.csv for a motion of the joints, or --object NAME for its --runs.")
+    figures = motor_commands.explore(scene, out.expanduser(), seconds or 20.0, rate or 50.0, speed, seed)
     _show(figures, motor_commands.of_exploration(figures, out), as_json)
 
 

@@ -1,20 +1,23 @@
 """A log of real trials: how each ended, what was measured in it, and under which conditions it ran."""
 
 import logging
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
 
 import numpy as np
 
 from reconstruct.errors import InputError
+from simbridge.correlation.rates import DOMAINS
 from simbridge.diagnosis.suspects import Values
+from simbridge.diagnosis.words import failure_named, source_named
 from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.gauges import GAUGES
 from simbridge.gap.overrides import ends_in
 from simbridge.gap.ranges import Ranges
 from simbridge.gap.settings import parts_of
-from simbridge.tables.rows import OUTCOMES, Layout, Row, Table, column_name, read_rows, some
+from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, Table, column_name, read_rows, some
+from simbridge.tasks.catalog import TASKS
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,9 @@ LAYOUT = Layout(
 )
 FEWEST_TRIALS = 5
 MEASURES = (*GAUGES, "duration_s")
+WHITE = 255
+BOUNDS = {"brightness": (0, WHITE), "warmth": (-WHITE, WHITE)}
+MOST_LISTED = 20
 
 # Those of the sheet for real trials and of `episodes.csv`.
 NO_CONDITIONS = {
@@ -48,21 +54,6 @@ NO_CONDITIONS |= {
 }
 NO_CONDITIONS |= {"steps", "target", "task_version", "policy_error", "reason", *MEASURES}
 
-# What a condition's name says of its source, where it is not one of our settings. The first match counts.
-HINTS = {
-    "environment": r"clutter|distract|background|base|fixture|bump|mount|camera_(pos|off|shift|angle)|cloth",
-    "camera": r"light|lux|lamp|expos|bright|glare|shadow|sun|camera|image|blur|white|fps",
-    "motors": r"motor|delay|latenc|lag|control|speed|torque|volt|batter|temp|joint|servo|gain",
-    "contact": r"friction|mass|weight|surface|material|slip|grip|wet|load|size|fill",
-}
-FAILURE_WORDS = {
-    "never_reached": r"reach",
-    "missed_grasp": r"miss|grasp",
-    "dropped": r"drop|slip|fell",
-    "collided": r"colli|crash|hit",
-    "timed_out": r"time|slow",
-}
-
 
 @dataclass(frozen=True)
 class Condition:
@@ -78,68 +69,118 @@ class RealLog:
     measures: dict[str, np.ndarray]  # NaN where it was not logged.
     conditions: list[Condition]
     settings: list[Values]  # For each trial, its conditions that are settings of ours, by key.
+    notes: list[str]  # What was left out, and how what was doubtful was read.
 
 
-def read_log(table: Table, policy: str, task: str, ranges: Ranges) -> RealLog:
-    rows = _own(_own(read_rows(table, LAYOUT), "task", task), "policy", policy)
-    if blank := [row.place for row in rows if not row["success"]]:
-        logger.warning("Left out for having no result: %s.", some(blank))
-    rows = [row for row in rows if row["success"] and not row["policy_error"]]
+def read_log(table: Table, policy: str, task: str, ranges: Ranges, scene: str | None = None) -> RealLog:
+    notes: list[str] = []
+    try:
+        return _log_of(_trials(table, {"scene": scene, "task": task, "policy": policy}, notes), ranges, notes)
+    finally:  # They may explain a refusal.
+        for note in notes:
+            logger.warning("%s", note)
+
+
+def _trials(table: Table, wanted: Mapping[str, str | None], notes: list[str]) -> list[Row]:
+    rows = [_without_blanks(row, ("success", "failure")) for row in read_rows(table, LAYOUT)]
+    rows = _but(
+        rows, lambda row: DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim", "being simulated", notes
+    )
+    for column, name in wanted.items():
+        rows = _own(rows, column, name, notes)
+    rows = _but(rows, lambda row: row.affirms("policy_error"), "an error of the policy itself", notes)
+    rows = _but(rows, lambda row: not row["success"], "having no result", notes)
     if len(rows) < FEWEST_TRIALS:
-        raise InputError(f"{table} has {len(rows)} trials with a result. Give at least {FEWEST_TRIALS}.")
+        label = table if isinstance(table, str | PathLike) else "The log"
+        raise InputError(f"{label} has {len(rows)} real trials with a result. Give at least {FEWEST_TRIALS}.")
+    return rows
+
+
+def _log_of(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
     for row in rows:
         if row["success"].lower() not in OUTCOMES:
             raise row.refusal("success", "Write 0 or 1, in a row for each trial.")
     successes = np.array([OUTCOMES[row["success"].lower()] for row in rows])
-    failures = ["" if won else _failure(row["failure"]) for row, won in zip(rows, successes, strict=True)]
-    strange = {
-        row["failure"] for row, won, kind in zip(rows, successes, failures, strict=True) if not (won or kind)
-    }
-    if strange := strange - {""}:
-        logger.warning(
-            "Not a kind of failure (%s): %s.", ", ".join(FAILURES), some(sorted(map(repr, strange)))
-        )
+    failures = _failures(
+        ["" if won else row["failure"] for row, won in zip(rows, successes, strict=True)], notes
+    )
     columns = list(dict.fromkeys(column for row in rows for column in row.cells if column and row[column]))
-    measures = {
-        name: np.array([row.number(name) if row[name] else np.nan for row in rows])
-        for name in MEASURES
-        if name in columns
-    }
     named = [column for column in columns if column not in NO_CONDITIONS]
     keys = {column: key for column in named if (key := _key(column, ranges))}
-    conditions = [
-        Condition(
-            name, keys[name].partition(".")[0] if name in keys else _hinted(name), [row[name] for row in rows]
+    rows = [_without_blanks(row, [*MEASURES, *keys]) for row in rows]
+    sources = {name: keys[name].partition(".")[0] if name in keys else source_named(name) for name in named}
+    if guessed := [f"{name} ({sources[name] or 'no source'})" for name in named if name not in keys]:
+        notes.append(
+            f"Columns read as conditions, with the source that each suggests: {some(guessed, MOST_LISTED)}."
         )
-        for name in named
-    ]
-    settings = [
+    conditions = [Condition(name, sources[name], [row[name] for row in rows]) for name in named]
+    ends = [
         ends_in({key: row.number(column) for column, key in keys.items() if row[column]}, ranges, row.place)
         for row in rows
     ]
-    return RealLog(
-        successes, failures, measures, conditions, [{k: v for k, (v, _) in own.items()} for own in settings]
-    )
+    settings = [{key: value for key, (value, _) in own.items()} for own in ends]
+    return RealLog(successes, failures, _measures(rows, notes), conditions, settings, notes)
 
 
-def _own(rows: Sequence[Row], column: str, name: str) -> list[Row]:
-    """A log with several policies or tasks must have the one that is diagnosed."""
-    names = list(dict.fromkeys(row[column] for row in rows if row[column]))
-    if len(names) <= 1:
-        return list(rows)
-    if not (own := [row for row in rows if row[column].casefold() == name.casefold()]):
-        fix = "Name yours with --policy NAME=P." if column == "policy" else "Give one of them as --task."
-        raise InputError(
-            f"{rows[0].place}: the log's {column} is never {name!r}. It has {some(names)}. {fix}"
+def _without_blanks(row: Row, columns: Iterable[str]) -> Row:
+    return replace(row, cells=row.cells | {name: "" for name in columns if row[name].lower() in BLANKS})
+
+
+def _but(rows: Sequence[Row], unwanted: Callable[[Row], bool], reason: str, notes: list[str]) -> list[Row]:
+    if places := [row.place for row in rows if unwanted(row)]:
+        notes.append(f"Left out for {reason}: {some(places, 3)}.")
+    return [row for row in rows if not unwanted(row)]
+
+
+def _own(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
+    """Those of the scene, task or policy that is diagnosed. A log may well have its own name for it."""
+    names = {row[column].casefold(): row[column] for row in rows if row[column]}
+    listed = some(list(map(repr, names.values())))
+    if name is not None and name.casefold() in names and len(names) > 1:
+        rows = _but(rows, lambda row: not row[column], f"naming no {column}, in a log of several", notes)
+        return _but(
+            rows,
+            lambda row: row[column].casefold() != name.casefold(),
+            f"another {column} than {name!r}",
+            notes,
         )
-    return own
+    if name is not None and names and name.casefold() not in names:
+        if column != "scene" and (len(names) > 1 or (column == "task" and names.keys() <= TASKS.keys())):
+            fix = "Name yours with --policy NAME=P." if column == "policy" else "Give one of them as --task."
+            raise InputError(f"{rows[0].place}: the log's {column} is never {name!r}. It has {listed}. {fix}")
+        notes.append(f"The log's {column} is {listed}, which is taken to mean {name!r}. Check that it does.")
+    elif len(names) > 1:
+        notes.append(f"The log has more than one {column}, and all are judged as one: {listed}.")
+    if names and (blank := [row.place for row in rows if not row[column]]):
+        notes.append(f"Rows that name no {column} are taken to have the same as the rest: {some(blank, 3)}.")
+    return rows
 
 
-def _failure(words: str) -> str:
-    if column_name(words) in FAILURES:
-        return column_name(words)
-    kinds = [kind for kind, pattern in FAILURE_WORDS.items() if re.search(pattern, words.lower())]
-    return kinds[0] if len(kinds) == 1 else ""
+def _failures(texts: Sequence[str], notes: list[str]) -> list[str]:
+    kinds = {text: failure_named(text) for text in texts}
+    if read := [f"{text!r} as {kind}" for text, kind in kinds.items() if kind and kind != column_name(text)]:
+        notes.append(f"Failures were read from their words: {some(read, MOST_LISTED)}.")
+    if strange := [repr(text) for text, kind in kinds.items() if text and not kind]:
+        notes.append(
+            f"Counted as failures of no known kind: {some(strange, MOST_LISTED)}. "
+            f"The kinds are {', '.join(FAILURES)}."
+        )
+    return [kinds[text] for text in texts]
+
+
+def _measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarray]:
+    found = {}
+    for name in (name for name in MEASURES if any(row[name] for row in rows)):
+        found[name] = values = np.array([row.number(name) if row[name] else np.nan for row in rows])
+        low, high = BOUNDS.get(name, (0, np.inf))
+        if (outside := (values < low) | (values > high)).any():
+            fix = f"Give levels from {low} to {high}." if name in BOUNDS else "It cannot be negative."
+            raise rows[int(outside.argmax())].refusal(name, fix)
+    if "brightness" in found and 0 < np.nanmax(found["brightness"]) <= 1:
+        shares = [name for name in BOUNDS if name in found and np.nanmax(np.abs(found[name])) <= 1]
+        found |= {name: WHITE * found[name] for name in shares}
+        notes.append(f"Read as shares of {WHITE} levels, since no value is above 1: {' and '.join(shares)}.")
+    return found
 
 
 def _key(column: str, ranges: Ranges) -> str | None:
@@ -151,7 +192,3 @@ def _key(column: str, ranges: Ranges) -> str | None:
         if column in (setting.name, setting.key("")):
             return setting.key("")
     return None
-
-
-def _hinted(name: str) -> str | None:
-    return next((source for source, pattern in HINTS.items() if re.search(pattern, name)), None)

@@ -1,7 +1,7 @@
 """`diagnose` from end to end."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -11,10 +11,12 @@ import numpy as np
 from simbridge.diagnosis.logs import RealLog
 from simbridge.diagnosis.sensitivity import Prober, Response, Sample, Sensitivity
 from simbridge.diagnosis.suspects import Values
-from simbridge.diagnosis.verdict import NONE, Verdict, judge
+from simbridge.diagnosis.verdict import NONE, Verdict, judge, lacking_samples
 from simbridge.evaluation.comparisons import LEVEL
 from simbridge.gap.settings import SOURCES
+from simbridge.tables.rows import some
 
+FORMAT_VERSION = 1
 POOR_BASELINE = 0.3
 
 
@@ -22,29 +24,60 @@ POOR_BASELINE = 0.3
 class Diagnosis:
     title: str
     sensitivity: Sensitivity
-    verdict: Verdict | None
+    verdict: Verdict | None  # None without a log, and where too few episodes were played to judge one.
+    log: RealLog | None = None
+    as_logged: Mapping[str, Sample] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         found = self.sensitivity
         return {
+            "format_version": FORMAT_VERSION,
             "baseline": found.baseline.to_dict(),
             "sources": [response.to_dict() for response in found.sources],
             "faults": [response.to_dict() for response in found.faults],
+            "unranked": [
+                {"name": each.name, "source": each.source, "samples": [each.samples[1].to_dict()]}
+                for each in found.unranked
+            ],
+            "as_logged": {source: sample.to_dict() for source, sample in self.as_logged.items()},
+            "finding": self.finding(),
             "verdict": self.verdict and asdict(self.verdict),
             "warnings": self.warnings(),
         }
 
     def warnings(self) -> list[str]:
-        poor = self.sensitivity.baseline.rate < POOR_BASELINE
-        return [
-            "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
-        ] * poor
+        found, warnings = self.sensitivity, list(self.log.notes if self.log else ())
+        if errors := [error for _, sample in self.with_errors() for error in sample.errors]:
+            warnings.append(
+                f"The policy itself broke down in {len(errors)} episodes, which count in no rate. "
+                f"The first ({errors[0].kind}): {errors[0]}"
+            )
+        if found.unranked:
+            names = some([each.name for each in found.unranked])
+            warnings.append(
+                f"Neither ranked nor ruled out, since it broke down in most of their episodes: {names}."
+            )
+        if found.baseline.rate < POOR_BASELINE:
+            warnings.append(
+                "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
+            )
+        return warnings
+
+    def with_errors(self) -> list[tuple[str, Sample]]:
+        """The variations in which the policy itself broke down."""
+        return [pair for pair in (*self.sensitivity.samples(), *self.as_logged.items()) if pair[1].errors]
 
     def finding(self) -> list[str]:
         """The verdict in words, without its evidence."""
         if (verdict := self.verdict) is None:
-            return []
+            lacking = " and ".join(lacking_samples(self.sensitivity))
+            words = f"No source is named: the policy broke down in most episodes of {lacking}. Mend that."
+            return [words] if self.log else []
         odds = ", ".join(f"{name} {min(chance, 0.99):.0%}" for name, chance in verdict.chances.items())
+        if verdict.source == NONE and not verdict.explains:
+            return [
+                "The real log differs from the simulation, and no fault that was tried explains it better."
+            ]
         if verdict.source == NONE or verdict.check is None:
             return [f"The real log is much like the simulation as it stands ({odds})."]
         return [
@@ -56,19 +89,25 @@ class Diagnosis:
         found = self.sensitivity
         lines = [f"{self.title}: {found.baseline.successes}/{len(found.baseline.episodes)} as stored"]
         lines += _table("source", found.sources) + _table("fault", [f for f in found.faults if f.loss > 0])
-        if self.verdict:
+        if broken := self.with_errors():
             lines += [
                 "",
-                *self.finding(),
-                *(f"  {line}" for line in self.verdict.evidence),
-                *self.verdict.doubts,
+                "policy errors",
+                *(f"{name:<24}  {s.errors_in_words} ({s.amount})" for name, s in broken),
             ]
+        if self.log:
+            lines += ["", *self.finding()]
+        if self.verdict:
+            lines += [*(f"  {line}" for line in self.verdict.evidence), *self.verdict.doubts]
         return "\n".join(lines + self.warnings())
 
 
 def diagnose(prober: Prober, title: str, log: RealLog | None) -> Diagnosis:
     sensitivity = prober.sensitivity()
-    return Diagnosis(title, sensitivity, judge(log, sensitivity, _as_logged(prober, log)) if log else None)
+    if log is None or lacking_samples(sensitivity):
+        return Diagnosis(title, sensitivity, None, log)
+    as_logged = _as_logged(prober, log)
+    return Diagnosis(title, sensitivity, judge(log, sensitivity, as_logged), log, as_logged)
 
 
 def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:

@@ -1,9 +1,10 @@
 """Vary one source of the gap at a time, and then one fault at a time, on the same starts."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from simbridge.evaluation.episodes import Episode, Trial, episode_seed
 from simbridge.evaluation.failures import FAILURES
 from simbridge.gap.ranges import Ranges
 from simbridge.gap.settings import SETTINGS, SOURCES, shown_by
+from simbridge.policies.guard import PolicyError
 from simbridge.proportions import exact_interval
 
 WIDTHS = (1, 3)  # Of a source's own ranges.
@@ -25,10 +27,25 @@ Variation = tuple[str, Callable[[np.random.Generator], Values]]  # In words, and
 
 @dataclass(frozen=True)
 class Sample:
-    """The episodes under one variation that were played to their end."""
+    """The episodes under one variation that were played to their end, and the policy's errors in the rest."""
 
     amount: str
     episodes: Sequence[Episode]
+    errors: Sequence[PolicyError] = ()
+
+    @classmethod
+    def of(cls, amount: str, played: Sequence[Episode]) -> Self:
+        return cls(amount, [e for e in played if not e.error], [e.error for e in played if e.error])
+
+    @property
+    def is_usable(self) -> bool:
+        """Where most episodes were lost, those that are left may be the easy ones."""
+        return len(self.episodes) >= max(len(self.errors), 1)
+
+    @property
+    def errors_in_words(self) -> str:
+        counts = Counter(error.kind for error in self.errors)
+        return ", ".join(f"{count} {kind}" for kind, count in counts.items())
 
     @property
     def successes(self) -> int:
@@ -44,8 +61,9 @@ class Sample:
             "amount": self.amount,
             "successes": self.successes,
             "trials": len(self.episodes),
-            "interval": exact_interval(self.successes, len(self.episodes)),
+            "interval": exact_interval(self.successes, len(self.episodes)) if self.episodes else None,
             "failures": {name: count for name, count in counts.items() if count},
+            "policy_errors": dict(Counter(error.kind for error in self.errors)),
         }
 
 
@@ -70,6 +88,12 @@ class Sensitivity:
     baseline: Sample
     sources: list[Response]
     faults: list[Response]
+    unranked: list[Response]  # The policy broke down in most episodes of their severe form.
+
+    def samples(self) -> list[tuple[str, Sample]]:
+        """Every one that was run, with the name of what it varies."""
+        responses = self.sources + self.faults + self.unranked
+        return [("the scene", self.baseline)] + [(r.name, s) for r in responses for s in r.samples if s]
 
 
 class Prober:
@@ -92,8 +116,7 @@ class Prober:
         ]
         played, count = self._arena.play(trials), len(self._trials)
         return [
-            Sample(amount, [episode for episode in played[count * n : count * (n + 1)] if not episode.error])
-            for n, (amount, _) in enumerate(variations)
+            Sample.of(amount, played[count * n : count * (n + 1)]) for n, (amount, _) in enumerate(variations)
         ]
 
     def sensitivity(self) -> Sensitivity:
@@ -115,22 +138,29 @@ class Prober:
             (each.name, each.source): [self._variation(each, level) for level in (0, 1)] for each in suspects
         }
         severe = dict(zip(tried, self.samples([both[1] for both in tried.values()]), strict=True))
-        harmful = [key for key in tried if severe[key].rate < baseline.rate]
+        harmful = [key for key in tried if severe[key].is_usable and severe[key].rate < baseline.rate]
         mild = dict(zip(harmful, self.samples([tried[key][0] for key in harmful]), strict=True))
+        mild_rates = {key: sample.rate for key, sample in mild.items() if sample.is_usable}
         responses = [
             Response(
                 *key,
                 (mild.get(key), severe[key]),
-                baseline.rate - (mild.get(key, baseline).rate + severe[key].rate) / 2,
+                baseline.rate - (mild_rates.get(key, baseline.rate) + severe[key].rate) / 2,
                 min(1.0, len(tried) * _p_value(baseline, severe[key])),
             )
             for key in tried
-            if severe[key].episodes
+            if severe[key].is_usable
         ]
         responses.sort(key=lambda response: -response.loss)
-        whole = [response for response in responses if response.name in SOURCES]
         return Sensitivity(
-            baseline, whole, [response for response in responses if response.name not in SOURCES]
+            baseline,
+            [response for response in responses if response.name in SOURCES],
+            [response for response in responses if response.name not in SOURCES],
+            [
+                Response(*key, (None, sample), 0.0, 1.0)
+                for key, sample in severe.items()
+                if not sample.is_usable
+            ],
         )
 
     def _variation(self, suspect: Suspect, level: int) -> Variation:

@@ -40,6 +40,7 @@ class Verdict:
     evidence: list[str]
     check: Check | None
     doubts: list[str]
+    explains: bool  # Whether the likeliest hypothesis also fits the log well.
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class _Hypothesis:
     fault: str
     signature: _Signature
     prior: float
+
+
+def lacking_samples(sensitivity: Sensitivity) -> list[str]:
+    """What the policy's errors left too little of for a verdict. A source without samples never wins."""
+    ranked = Counter(fault.source for fault in sensitivity.faults)
+    lost = Counter(each.source for each in sensitivity.unranked if each.name != each.source)
+    thin = [f"the faults of {source}" for source, count in lost.items() if count > ranked[source]]
+    return ["the scene as stored"] * (not sensitivity.baseline.is_usable) + thin
 
 
 def judge(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str, Sample]) -> Verdict:
@@ -81,14 +90,15 @@ def judge(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str, Sample
     evidence += [
         words for factor, words in sorted(links.values(), reverse=True) if factor > np.log(WORTH_SAYING)
     ]
-    doubts = _doubts(log, usual, best, chances)
+    explains = _explains(log, usual, best)
+    doubts = _doubts(log, chances, explains)
     if source == NONE:
-        return Verdict(source, chances, None, evidence, None, doubts)
+        return Verdict(source, chances, None, evidence, None, doubts, explains)
     # Of the faults that are nearly as likely, the one that is quickest to check.
     checks = {suspect.name: suspect.check for suspect in SUSPECTS}
     likely = [name for name in by_fault if by_fault[name] > by_fault[fault] - np.log(2)]
     check = min((checks.get(name, REPEAT) for name in [fault, *likely]), key=lambda check: check.minutes)
-    return Verdict(source, chances, fault, evidence, check, doubts)
+    return Verdict(source, chances, fault, evidence, check, doubts, explains)
 
 
 def _signature(sample: Sample) -> _Signature:
@@ -115,7 +125,9 @@ def _hypotheses(
     for fault in sensitivity.faults:
         mild_sample, severe = fault.samples[0], _signature(fault.samples[1])
         mild = (
-            _signature(mild_sample) if mild_sample and mild_sample.episodes else _between(usual, severe, 0.45)
+            _signature(mild_sample)
+            if mild_sample and mild_sample.is_usable
+            else _between(usual, severe, 0.45)
         )
         prior = 1 / (counts[fault.source] * len(STRENGTHS) * (1 + (fault.source in as_logged)))
         for strength in STRENGTHS:
@@ -124,7 +136,7 @@ def _hypotheses(
     return found + [
         _Hypothesis(source, f"the logged {source} conditions", _signature(sample), 0.5)
         for source, sample in as_logged.items()
-        if sample.episodes
+        if sample.is_usable
     ]
 
 
@@ -221,16 +233,19 @@ def _evidence(log: RealLog, usual: _Signature, best: _Hypothesis) -> list[str]:
     return found
 
 
-def _doubts(log: RealLog, usual: _Signature, best: _Hypothesis, chances: Mapping[str, float]) -> list[str]:
-    doubts = []
-    if max(chances.values()) < UNSURE:
-        doubts.append(f"The log does not settle it: {' and '.join(list(chances)[:2])} are both likely.")
+def _explains(log: RealLog, usual: _Signature, best: _Hypothesis) -> bool:
     counts = np.array([log.successes.sum(), *(log.failures.count(name) for name in FAILURES)], float)
     counts[1:] += (len(log.successes) - counts.sum()) / len(FAILURES)
     shortfall = _outcome_fit(log, counts / counts.sum()) - _outcome_fit(log, best.signature.shares)
-    if shortfall > MISFIT or any(
-        abs(m) > 2 * WORTH_SAYING for _, m, _ in _misses(log, best.signature, usual).values()
-    ):
+    misses = _misses(log, best.signature, usual).values()
+    return shortfall <= MISFIT and all(abs(miss) <= 2 * WORTH_SAYING for _, miss, _ in misses)
+
+
+def _doubts(log: RealLog, chances: Mapping[str, float], explains: bool) -> list[str]:
+    doubts = []
+    if max(chances.values()) < UNSURE:
+        doubts.append(f"The log does not settle it: {' and '.join(list(chances)[:2])} are both likely.")
+    if not explains:
         doubts.append(
             "No single fault that was tried explains the log well. There may be several, or another."
         )

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 import numpy as np
 
-from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.manifest import Manifest, Physical, SceneObject, Support
 from simbridge.gap.conditions import AS_STORED, Conditions
 from simbridge.gap.settings import SETTINGS, Range, parts_of
+
+OF_A_PAIR = ("friction", "restitution")  # What acts is the product of the two bodies' values.
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,14 @@ class Ranges:
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         """Centred on the scene's values: narrow where they are known, and wide where they are assumed."""
-        return cls(
-            {
-                setting.key(name): setting.around(subject)
-                for setting in SETTINGS.values()
-                for name, subject in setting.subjects(manifest).items()
-            }
-        )
+        by_key = {
+            setting.key(name): setting.around(subject)
+            for setting in SETTINGS.values()
+            for name, subject in setting.subjects(manifest).items()
+        }
+        for support, name in product(manifest.supports, OF_A_PAIR):
+            by_key |= _with_pairs_known(manifest, support, name)
+        return cls(by_key)
 
     def exact(self) -> "Ranges":
         """With nothing left to vary."""
@@ -47,3 +51,28 @@ class Ranges:
                 if value != nominal:
                     values[key] = value
         return Conditions(values, seed) if values else AS_STORED
+
+
+def support_under(manifest: Manifest, entry: SceneObject) -> Support:
+    height = entry.scene_from_object[2][3]
+    return min(manifest.supports, key=lambda support: abs(support.scene_from_support[2][3] - height))
+
+
+def _with_pairs_known(manifest: Manifest, support: Support, name: str) -> dict[str, Range]:
+    """An object's value is identified against its support's, which must then hold still if it is a guess.
+
+    The other objects on that support take over its doubt, so that their products range as widely as before.
+    """
+    setting, held = SETTINGS[name], getattr(support, name)
+    on_it = [entry for entry in manifest.objects if support_under(manifest, entry) is support]
+    others = [entry for entry in on_it if getattr(entry, name).source != "identified"]
+    guessed = held.source == "assumed" or held.uncertainty == 0  # Some stored scenes mark such a guess so.
+    if len(others) == len(on_it) or not guessed or held.value == 0:
+        return {}
+    _, *ends = setting.around(support.model_copy(update={name: Physical[float](value=held.value)}))
+    found = {setting.key(support.name): Range(*[held.value] * 3)}
+    for entry in others:
+        nominal, *own = setting.around(entry)
+        low, high = (np.multiply(own, ends) / held.value).tolist()
+        found[setting.key(entry.name)] = Range(nominal, low, min(high, max(setting.bounds[1], own[1])))
+    return found

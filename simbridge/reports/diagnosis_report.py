@@ -38,13 +38,13 @@ def _responses(baseline: Sample, responses: Sequence[Response]) -> Figure:
         for sample, height, face in zip(
             response.samples, (row - 0.17, row + 0.17), ("white", color), strict=True
         ):
-            if sample and sample.episodes:
+            if sample and sample.is_usable:
                 ends = exact_interval(sample.successes, len(sample.episodes))
                 axes.plot(ends, (height, height), color=color, alpha=0.4)
                 axes.plot(sample.rate, height, "o", color=color, markerfacecolor=face)
     labels = [f"{each.name} ({', '.join(s.amount for s in each.samples if s)})" for each in responses]
     axes.set_yticks(range(len(responses)), labels, fontsize=9)
-    axes.set(xlim=(-0.03, 1.03), ylim=(len(responses) - 0.4, -0.6), xlabel="Simulated success")
+    axes.set(xlim=(-0.03, 1.03), ylim=(max(len(responses), 1) - 0.4, -0.6), xlabel="Simulated success")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     tidy(axes)
     keys = [Line2D([], [], color=color, marker="o", label=source) for source, color in COLORS.items()]

@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 
 from benchmarks.identification import RATE, errors_after_each, logged
+from reconstruct.scene.manifest import Motors, Physical
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
 from simbridge.calibration.exploration import commands_of, find_room, random_legs
 from simbridge.calibration.joint_logs import read_joint_logs
-from simbridge.calibration.motor_commands import calibrate_actuators
+from simbridge.calibration.motor_commands import calibrate_actuators, of_actuators
 from simbridge.calibration.responses import NAMES
 from simbridge.calibration.rig import Rig
 from simbridge.gap.ranges import Ranges
 from simbridge.physics import clearance
 from simbridge.physics.world import World
 from simbridge.placement import furnish
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import PANDA
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands as cli
 
@@ -59,13 +62,13 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     for name, allowed in {"lag_s": 0.008, "friction_rad": 0.002, "droop_rad_per_nm": 1e-4}.items():
         assert values[f"motors.panda_joint2.{name}"]["value"] == pytest.approx(HIDDEN[name], abs=allowed)
     delay = values["motors.delay_s"]
-    assert abs(delay["value"] - HIDDEN["delay_s"]) < delay["uncertainty"] + 0.002 < 0.02
+    assert abs(delay["value"] - HIDDEN["delay_s"]) < delay["uncertainty"] + 0.002 < 0.005
     # The last joint never moved, and the first bears no load.
     assert {"motors.panda_joint7.lag_s", "motors.panda_joint1.droop_rad_per_nm"} <= {*figures["undetermined"]}
 
     manifest = read_manifest(scene)
     stored = manifest.robot.motors.joints
-    assert [stored[joint]["lag_s"].source for joint in JOINTS[-2:]] == ["identified", "assumed"]
+    assert stored[JOINTS[-2]]["lag_s"].source == "identified" and stored[JOINTS[-1]] == {}
     nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
     apart, here = (evaluate(scene, "reach", "expert", 1, isolate=way).episodes[0] for way in (True, False))
@@ -74,6 +77,29 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     first = env.reset(seed=0)[0]["joint_positions"]
     turns = [env.step(np.append(first + 0.05 * np.eye(7)[0], -1))[0]["joint_positions"][0] for _ in range(12)]
     assert np.subtract(turns, first[0])[[0, -1]] == pytest.approx([0, 0.05 - 0.004], abs=0.002)
+
+
+def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_path):
+    def known(value, uncertainty):
+        return Physical[float](value=value, source="identified", uncertainty=uncertainty)
+
+    own = {name: known(value, value / 100) for name, value in HIDDEN.items()}
+    delay, own["top_speed_rad_s"] = own.pop("delay_s"), known(2.0, 0.1)
+    # The first joint has changed since: it was slower, and could not go as fast as it now does.
+    first = own | {"lag_s": known(0.1, 0.001), "top_speed_rad_s": known(0.3, 0.01)}
+    joints = dict.fromkeys(JOINTS, own) | {JOINTS[0]: first}
+    manifest = furnished(scene)
+    robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=delay, joints=joints)})
+    (scene / "scene.json").write_text(manifest.model_copy(update={"robot": robot}).model_dump_json())
+    log = write_log(scene, tmp_path / "one.csv", still=range(1, 7), seconds=8)
+    figures = calibrate_actuators(scene, [log], [], degrees=False)
+    after = read_manifest(scene).robot.motors
+    assert after.delay_s == delay and all(after.joints[joint] == own for joint in JOINTS[1:])
+    first = after.joints[JOINTS[0]]
+    assert first["lag_s"].value == pytest.approx(HIDDEN["lag_s"], abs=0.005)
+    assert first["top_speed_rad_s"].value == 0 and first["droop_rad_per_nm"] == own["droop_rad_per_nm"]
+    assert figures["idle_joints"] == JOINTS[1:] and "motors.panda_joint1.droop_rad_per_nm" in figures["kept"]
+    assert "(kept)" in of_actuators(figures) and "too little motion of panda_joint2" in of_actuators(figures)
 
 
 def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_path):
@@ -109,6 +135,16 @@ def test_a_log_with_lost_rows_and_a_pause_is_evened_and_split(scene, tmp_path):
     assert second.angles == pytest.approx(whole.angles[200:], abs=0.01)
 
 
+def test_a_joint_with_one_column_and_a_short_stretch_are_named(tmp_path, caplog):
+    rows = [f"{step / 10},0,0,0,0" for step in [*range(20), 30, 31]]
+    header = "t,cmd_panda_joint1,q_panda_joint1,cmd_panda_joint3,pos_panda_joint3"
+    (tmp_path / "log.csv").write_text("\n".join([header, *rows]))
+    (log,) = read_joint_logs(tmp_path / "log.csv", Kinematics(PANDA))
+    assert log.logged.sum() == 1 and "cmd_panda_joint3 but no q_panda_joint3" in caplog.text
+    assert "at rest: panda_joint2; panda_joint4" in caplog.text
+    assert "0.10 s from" in caplog.text and "line 22" in caplog.text
+
+
 def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_scene, tmp_path):
     out = tmp_path / "motion.csv"
     done = cli.run("calibrate", "explore", table_scene.folder, "-o", out, "--seconds", "6", "--speed", "0.3")
@@ -126,8 +162,7 @@ def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_
     assert "exists already" in cli.refusal(tmp_path, "calibrate", "explore", table_scene.folder, "-o", out)
 
 
-def test_a_proposed_motion_identifies_hidden_motors_better_than_a_random_one(scene):
-    proposed, random = np.mean(
-        [errors_after_each(scene, furnished(scene), seed) for seed in (20, 21)], axis=0
-    )
+def test_a_proposed_motion_identifies_hidden_motors_better_than_a_random_one(bare_scene):
+    scene, manifest = bare_scene.folder, furnished(bare_scene.folder)
+    proposed, random = np.mean([errors_after_each(scene, manifest, seed) for seed in (20, 21)], axis=0)
     assert proposed < random

@@ -1,15 +1,22 @@
+import csv
 import json
+from contextlib import closing
 
 import mujoco
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from benchmarks.identification import contact_errors_after_each
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError
+from simbridge.calibration import contact_exploration as planning
+from simbridge.calibration.checking import opened
 from simbridge.calibration.contact_command import calibrate_contact
+from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.motion_logs import read_runs
 from simbridge.gap.ranges import Ranges
+from simbridge.physics.world import World
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands
 
@@ -59,8 +66,42 @@ def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(
     assert box.friction.value * table.friction.value == pytest.approx(figures["values"]["friction"]["value"])
     assert (box.friction.source, box.restitution.source) == ("identified", "assumed")
     assert after.objects[1:] == before.objects[1:]
-    widths = [np.ptp(Ranges.of(manifest).by_key["contact.box.friction"]) for manifest in (before, after)]
-    assert widths[1] < widths[0] / 4
+    assert after.supports == before.supports
+    assert np.ptp(friction_on_table(after, "box")) < np.ptp(friction_on_table(before, "box")) / 8
+    assert friction_on_table(after, "can") == pytest.approx(friction_on_table(before, "can"))
+    # As some stored scenes have it.
+    unit = table.model_copy(update={"friction": Estimate(table.friction.value, 0.0).stored()})
+    assert Ranges.of(after.model_copy(update={"supports": [unit]})) == Ranges.of(after)
+
+
+def friction_on_table(manifest, name):
+    ranges = Ranges.of(manifest).by_key
+    return np.multiply(ranges[f"contact.{name}.friction"], ranges["contact.table.friction"])
+
+
+def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(table_scene, tmp_path):
+    out = tmp_path / "runs.csv"
+    done = commands.run("calibrate", "explore", table_scene.folder, "--object=box", "--runs=8", "-o", out)
+    assert done.returncode == 0 and "calibrate contact SCENE LOG --object box" in done.stdout
+    runs = list(csv.DictReader(out.read_text(encoding="utf-8-sig").splitlines()))
+    assert len(runs) == 8 and {run["kind"] for run in runs} == {"slide", "drop"}
+    folder, manifest = opened(table_scene.folder)
+    box, least = manifest.objects[0], friction_on_table(manifest, "box")[1]
+    for run in (run for run in runs if run["kind"] == "slide"):
+        assert float(run["speed_m_s"]) ** 2 / (2 * least * 9.81) <= float(run["room_m"]) + 0.001
+    with closing(World(folder, manifest, manifest.robot)) as world:
+        slow, fast = (planning.candidates(world, box, least, share) for share in (0.1, 0.2))
+        tops = [max(each.speed for each in offered) for offered in (slow, fast)]
+        assert tops[1] == pytest.approx(2 * tops[0], abs=0.015)
+        known = box.model_copy(update={"friction": Estimate(0.4, 0.005).stored()})
+        assert all(each.height for each in planning.choose(fast, planning.possible_values(world, known), 6))
+
+
+def test_proposed_runs_identify_a_hidden_contact_better_than_random_ones(table_scene):
+    folder, manifest = opened(table_scene.folder)
+    errors = [contact_errors_after_each(folder, manifest, manifest.objects[0], seed) for seed in (20, 21, 22)]
+    proposed, random = np.mean(errors, axis=0)
+    assert proposed < min(random, 0.2)
 
 
 def test_logs_that_show_nothing_are_refused(scene, tmp_path):

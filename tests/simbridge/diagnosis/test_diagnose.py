@@ -1,16 +1,19 @@
 import json
 from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from simbridge import InputError, make_env
+from simbridge import make_env
 from simbridge.diagnosis.logs import read_log
 from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import Prober
 from simbridge.evaluation.arena import Arena
-from simbridge.evaluation.episodes import Place, Trial, episode_seed
+from simbridge.evaluation.episodes import Place, Trial, episode_seed, unplayed
+from simbridge.policies.guard import PolicyError
+from simbridge.reports.diagnosis_report import write_report
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
 
@@ -77,18 +80,39 @@ def test_a_logged_setting_is_played_as_it_was(lifting):
     assert diagnosed(lifting, rows).verdict.fault == "the logged motors conditions"
 
 
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ([{"success": 1}] * 2, "has 2 trials"),
-        ([{"success": "7/10"}] * 5, "row 1: success is '7/10'"),
-        ([{"success": 1, "delay_s": -1}] * 5, "row 1: motors.delay_s is -1"),
-        ([{"success": 1, "policy": name} for name in "ababab"], "NAME=P"),
-    ],
-)
-def test_a_log_that_cannot_be_judged_is_refused(lifting, rows, message):
-    with pytest.raises(InputError, match=message):
-        read_log(rows, "expert", "lift", Prober(lifting, 3, 0).ranges)
+def breaking(arena, breaks):
+    """As if the policy raised wherever `breaks` holds of a trial. The other episodes are the kept ones."""
+
+    def play(trials):
+        whole = iter(arena.play([trial for trial in trials if not breaks(trial)]))
+        error = PolicyError("raised", "out of memory")
+        return [unplayed(trial, error) if breaks(trial) else next(whole) for trial in trials]
+
+    return SimpleNamespace(settings=arena.settings, drivers=arena.drivers, play=play)
+
+
+def test_no_source_is_named_where_the_policy_broke_down_in_its_samples(lifting, tmp_path):
+    diagnosis = diagnosed(breaking(lifting, lambda trial: bool(trial.conditions)), [{"success": 0}] * 8)
+    report = json.loads(json.dumps(diagnosis.to_dict()))
+    assert (report["format_version"], report["verdict"], report["faults"]) == (1, None, [])
+    assert all(each["samples"][0]["policy_errors"] == {"raised": 3} for each in report["unranked"])
+    assert "out of memory" in report["warnings"][0] and "No source is named" in repr(diagnosis)
+    write_report(diagnosis, tmp_path)
+    page = read_page(tmp_path / "report.html")
+    assert "No source is named" in page.section("verdict").text and "3 raised" in page.section("errors").text
+
+
+def test_a_few_policy_errors_are_reported_and_are_no_loss_of_success(lifting):
+    nominal = Prober(lifting, 3, 0).ranges.by_key["contact.can.mass_kg"].nominal
+
+    def breaks(trial):
+        return trial.conditions in ((("motors.backlash_rad", 0.1),), (("contact.can.mass_kg", 6 * nominal),))
+
+    diagnosis = diagnosed(breaking(lifting, breaks), real_rows(lifting, {}))
+    assert diagnosis.verdict.source == "none" and "ruled out" in diagnosis.warnings()[1]
+    assert [name for name, _ in diagnosis.with_errors()] == ["a heavy object", "backlash"]
+    (heavy,) = (fault for fault in diagnosis.sensitivity.faults if fault.name == "a heavy object")
+    assert heavy.loss == (1 - heavy.samples[1].rate) / 2
 
 
 def test_the_command_writes_a_page_with_its_plots(bare_scene, tmp_path):

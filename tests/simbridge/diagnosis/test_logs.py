@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from simbridge import InputError
+from simbridge.diagnosis.logs import read_log
+from simbridge.diagnosis.words import failure_named, source_named
+from simbridge.gap.ranges import Ranges
+
+
+@pytest.fixture(scope="module")
+def read(table_scene):
+    ranges = Ranges.of(table_scene.manifest)
+    return lambda rows: read_log(rows, "mine", "lift", ranges, "kitchen")
+
+
+def rows(count, success=0, **cells):
+    return [{"success": success, **cells}] * count
+
+
+@pytest.mark.parametrize(
+    ("table", "trials", "note"),
+    [
+        (rows(9, 1, domain="Sim") + rows(5, domain="real"), 5, "being simulated: the table, row 1"),
+        (rows(5, scene="Kitchen") + rows(9, 1, scene="hall"), 5, "another scene than 'kitchen'"),
+        (rows(5, scene="lab") + rows(2, scene="hall"), 7, "taken to mean 'kitchen'"),
+        (rows(5, policy="mine") + rows(2, 1, policy="") + rows(1, 1, policy="x"), 5, "naming no policy"),
+        (rows(5, policy="mine") + rows(2, policy=""), 7, "same as the rest: the table, row 6"),
+        (rows(5, policy="other"), 5, "policy is 'other', which is taken to mean 'mine'"),
+        (rows(5, task="Pick up the cup"), 5, "taken to mean 'lift'"),
+        (rows(5, duration_s="n/a", delay_s="-") + rows(1, "-") + rows(1, "N/A"), 5, "having no result"),
+        (rows(5, policy_error="-") + rows(1, 1, policy_error="hung"), 5, "an error of the policy"),
+        (rows(5, failure="it slipped"), 5, "'it slipped' as dropped"),
+        (rows(5, failure="grabbed the white cup"), 5, "no known kind: 'grabbed the white cup'"),
+        (rows(5, attempt=1, lighting="dim"), 5, "attempt (no source); lighting (camera)"),
+    ],
+)
+def test_what_is_left_out_or_guessed_is_said(read, caplog, table, trials, note):
+    log = read(table)
+    assert len(log.successes) == trials and not log.successes.any()
+    assert any(note in each for each in log.notes) and note in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (rows(2), "has 2 trials"),
+        (rows(9, domain="sim"), "has 0 trials"),
+        (rows(5, "7/10"), "row 1: success is '7/10'"),
+        (rows(5, delay_s=-1), "row 1: motors.delay_s is -1"),
+        (rows(5, brightness=800), "from 0 to 255"),
+        (rows(3, policy="a") + rows(3, policy="b"), "NAME=P"),
+        (rows(5, task="push"), "task is never 'lift'"),
+    ],
+)
+def test_a_log_that_cannot_be_judged_is_refused(read, table, message):
+    with pytest.raises(InputError, match=message):
+        read(table)
+
+
+def test_colours_from_0_to_1_become_levels(read):
+    shares, levels = read(rows(5, brightness=0.4, warmth=-0.02)), read(rows(5, brightness=102, warmth=0.5))
+    assert np.allclose([*shares.measures.values()], [[102], [-5.1]]) and "shares of 255" in shares.notes[0]
+    assert np.allclose([*levels.measures.values()], [[102], [0.5]]) and not levels.notes
+
+
+def test_only_whole_words_name_a_source():
+    for source, columns in {
+        None: "attempt template flag database_id again sunday upload flight",
+        "camera": "lighting color_temperature camera_latency white_balance lamp2",
+        "environment": "camera_moved moved_camera camera_pos_x wrist_camera_bumped tablecloth distractors",
+        "motors": "motor_temp battery_volts joint3_temperature",
+        "contact": "surface payload_g",
+    }.items():
+        assert {column: source_named(column) for column in columns.split()} == dict.fromkeys(
+            columns.split(), source
+        )
+
+
+def test_only_whole_words_that_are_not_denied_name_a_failure():
+    for kind, texts in {
+        "": [
+            "grabbed the white cup",
+            "gripper sometimes opens",
+            "missed the bin",
+            "hit it and it fell",
+            "no collision",
+        ],
+        "never_reached": ["Never reached", "didn't reach the cup", "out of reach", "reach"],
+        "missed_grasp": [
+            "reached it but fingers never closed",
+            "missed",
+            "grasp failed",
+            "failed to pick it up",
+        ],
+        "dropped": ["grasped then dropped", "slipped from grasp", "no collision, but it fell"],
+        "collided": ["hit the table", "Collision"],
+        "timed_out": ["timeout", "ran out of time", "too slow"],
+    }.items():
+        assert {text: failure_named(text) for text in texts} == dict.fromkeys(texts, kind)
