@@ -12,13 +12,14 @@ from torch import Tensor
 
 from cuda_kernels.backends.interface import BackendUnavailableError, pieces
 from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.installing import install_line
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.views import Rendering, Views
 
 try:
     import gsplat
 except ImportError as error:
-    _ADVICE = "gsplat is not installed. Run `pip install '.[gsplat]'` in the checkout."
+    _ADVICE = f"gsplat is not installed. Run: {install_line('gsplat')}"
     raise BackendUnavailableError(_ADVICE) from error
 
 TILE = 16

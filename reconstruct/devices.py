@@ -18,7 +18,7 @@ def choose_device(name: str) -> torch.device:
         raise unknown_name("device", name, DEVICES)
     if name == "cpu":
         return torch.device("cpu")
-    obstacle = _why_not_cuda()
+    obstacle = why_not_cuda()
     if obstacle is None:
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":
@@ -36,7 +36,7 @@ def describe(device: torch.device) -> str:
     return f"cpu ({instruction_sets()[0]}, {torch.get_num_threads()} threads)"
 
 
-def _why_not_cuda() -> str | None:
+def why_not_cuda() -> str | None:
     if torch.version.cuda is None:
         return "This PyTorch is built without CUDA."
     if not torch.cuda.is_available():

@@ -1,11 +1,16 @@
 """The error that means "this input was refused"."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the file, the value and the fix."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -1,29 +1,35 @@
 """The whole build, from a scan to a scene folder."""
 
 import logging
+from dataclasses import dataclass
 from importlib.metadata import version
 from os import PathLike, fsencode
 from pathlib import Path
 from typing import Unpack
 
+import numpy as np
+
 from reconstruct.appearance import brought, trained
 from reconstruct.devices import describe
-from reconstruct.geometry.fusion import fuse
-from reconstruct.geometry.layout import lay_out
+from reconstruct.geometry.fusion import Fused, fuse
+from reconstruct.geometry.layout import Layout, lay_out
 from reconstruct.geometry.pieces import coarse_warning
 from reconstruct.geometry.support import find_ground
+from reconstruct.inputs import Inputs
 from reconstruct.packaging import scan_cameras, write_parts, write_photos
 from reconstruct.physics.settling import settled
-from reconstruct.preparation import prepare
+from reconstruct.preparation import Frames, prepare
 from reconstruct.progress import console
 from reconstruct.scans.formats import read_scan, scan_name
 from reconstruct.scans.options import ScanKeywords
 from reconstruct.scans.scan import Scan
+from reconstruct.scene.earlier import earlier_scene
 from reconstruct.scene.manifest import Manifest, Provenance
 from reconstruct.scene.writer import write_manifest
 from reconstruct.settings import BuildSettings
 from reconstruct.splats.recipes import recipe_for
-from reconstruct.staging import staged_folder
+from reconstruct.stages import NOT_KEPT, Stages
+from reconstruct.staging import claimed
 
 logger = logging.getLogger(__name__)
 
@@ -44,37 +50,67 @@ def build(
     `quality` is "draft", "standard" or "high", and `device` is "auto", "cpu" or "cuda". With `hold_out`,
     every eighth colour frame is only measured against. `rasterizer` is "simbridge", or on a GPU "gsplat".
     `splats` is a PLY file to take in place of training. The other options are those of `read_scan`.
-    Raises `InputError` for input that cannot be used.
+    An interrupted build goes on from its last finished stage. Unusable input raises `InputError`.
     """
     scan = read_scan(path, **options)
     settings = BuildSettings.checked(quality, device, hold_out, rasterizer, splats)
-    with staged_folder(Path(out), "scene") as folder:
+    chosen = {"quality": quality, "device": device, "hold_out": hold_out, "rasterizer": rasterizer}
+    with claimed(Path(out), "scene") as claim:
+        inputs = Inputs.of(Path(path), claim.out, {**chosen, "splats": splats, **options})
+        record, earlier, copy = inputs.record(), earlier_scene(claim), None
         console.print(f"Building on {describe(settings.device)}.")
-        manifest = build_scene(scan, folder, settings)
+        manifest = build_scene(scan, claim.draft, settings, Stages(claim.kept, inputs.key()))
+        if earlier is not None and (earlier.is_revised or earlier.changed_by_hand):
+            logger.warning(
+                "Only `simbridge build` carries corrections over. The scene that had them is kept in %s.",
+                claim.out / (copy := earlier.place_for_copy()),
+            )
+        claim.commit(record, copy)
     for warning in manifest.quality.warnings:
         logger.warning(warning)
     return Path(out)
 
 
-def build_scene(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
+@dataclass(frozen=True)
+class Geometry:
+    """All that is known before there are splats, in the scene frame."""
+
+    scene_from_scan: np.ndarray
+    frames: Frames
+    typical_depth: float
+    fused: Fused
+    layout: Layout
+    warnings: list[str]
+    built_from: Provenance
+
+
+def build_scene(scan: Scan, folder: Path, settings: BuildSettings, stages: Stages = NOT_KEPT) -> Manifest:
     """Fill an empty folder with the scene."""
-    prepared = prepare(scan, recipe_for(settings.quality).longest_side, hold_out=settings.hold_out)
-    scan, frames, depth = prepared.scan, prepared.frames, prepared.typical_depth
 
-    # Fuse the depth, find the support, and carry everything into the scene frame that it defines.
-    fused = fuse(frames.training, depth, prepared.mismatch, settings.device, prepared.streamed)
-    seen = fused.attention(frames.training)
-    ground = find_ground(seen)
-    scene_from_local = ground.scene_from_scan
-    scene_from_scan = scene_from_local @ prepared.local_from_scan
-    fused, frames = fused.moved(scene_from_local), frames.moved(scene_from_local)
+    def find_geometry() -> Geometry:
+        side = recipe_for(settings.quality).longest_side
+        prepared = prepare(scan, side, hold_out=settings.hold_out, stages=stages)
+        frames, depth = prepared.frames, prepared.typical_depth
 
-    layout = lay_out(fused, frames.training, seen.moved(scene_from_local), ground.noise, settings.device)
-    warnings = scan.warnings + ground.warnings + layout.warnings
+        # Fuse the depth, find the support, and carry everything into the scene frame that it defines.
+        fused = fuse(frames.training, depth, prepared.mismatch, settings.device, prepared.streamed)
+        seen = fused.attention(frames.training)
+        ground = find_ground(seen)
+        scene_from_local = ground.scene_from_scan
+        fused, frames = fused.moved(scene_from_local), frames.moved(scene_from_local)
+        layout = lay_out(fused, frames.training, seen.moved(scene_from_local), ground.noise, settings.device)
+        warnings = prepared.scan.warnings + ground.warnings + layout.warnings
+        origin = _provenance(prepared.scan, settings, fused.resolution.voxel)
+        return Geometry(
+            scene_from_local @ prepared.local_from_scan, frames, depth, fused, layout, warnings, origin
+        )
+
+    found = stages.run("geometry", find_geometry)
+    fused, layout, frames, warnings = found.fused, found.layout, found.frames, found.warnings
     if settings.splats is None:
-        look = trained(fused, layout, frames, depth, settings)
+        look = stages.run("splats", lambda: trained(fused, layout, frames, found.typical_depth, settings))
     else:
-        look = brought(settings.splats, fused, layout, frames, scene_from_scan, settings)
+        look = brought(settings.splats, fused, layout, frames, found.scene_from_scan, settings)
         warnings += settings.splats.warnings
 
     background, objects = write_parts(folder, layout, look.separated, look.color)
@@ -82,7 +118,7 @@ def build_scene(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
         coarse_warning(entry.name) for entry, body in zip(objects, layout.bodies, strict=True) if body.coarse
     ]
     manifest = Manifest(
-        scene_from_scan=scene_from_scan.tolist(),
+        scene_from_scan=found.scene_from_scan.tolist(),
         background=background,
         supports=layout.supports,
         objects=objects,
@@ -93,7 +129,7 @@ def build_scene(scan: Scan, folder: Path, settings: BuildSettings) -> Manifest:
         quality=look.figures.model_copy(
             update={"splat_count": len(look.separated.splats), "warnings": warnings}
         ),
-        built_from=_provenance(scan, settings, fused.resolution.voxel),
+        built_from=found.built_from,
     )
     manifest = settled(folder, manifest)
     write_manifest(folder, manifest)

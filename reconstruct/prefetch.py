@@ -1,15 +1,16 @@
 """Work on a sequence in threads, only a few items ahead of its use, so that memory stays bounded."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from reconstruct.cores import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-THREADS = min(os.cpu_count() or 1, 8)  # Decoders and OpenCV release the GIL.
+THREADS = min(usable_cores(), 8)  # Decoders and OpenCV release the GIL.
 
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

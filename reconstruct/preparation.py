@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.poses.refinement import Refinement
-from reconstruct.poses.tracking import with_poses
+from reconstruct.poses.tracking import follow, on_track, with_poses
 from reconstruct.prefetch import ahead
 from reconstruct.progress import console, track
 from reconstruct.scans.checks import check_buildable, depth_figures, depth_mismatch, doubts
 from reconstruct.scans.keyframes import choose_frames
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.views import moved, reference_of, view_of
+from reconstruct.stages import NOT_KEPT, Stages
 from reconstruct.transforms import rigid
 
 
@@ -40,11 +42,15 @@ class Prepared:
     scan: Scan  # With poses, and every warning so far.
 
 
-def prepare(scan: Scan, longest_side: int, *, hold_out: bool = False) -> Prepared:
+def prepare(scan: Scan, longest_side: int, *, hold_out: bool = False, stages: Stages = NOT_KEPT) -> Prepared:
     check_buildable(scan)
     figures = depth_figures(scan.leaving_out(scan.held_out))
     depth = figures.median
-    scan = with_poses(scan, depth, scan.held_out if hold_out else ())
+    if scan.poses is None:
+        passive = scan.held_out if hold_out else ()
+        scan = on_track(scan, stages.run("track", partial(follow, scan, depth, passive)))
+    else:
+        scan = with_poses(scan, depth)
     check_buildable(scan)
     given = scan.poses
     assert given is not None

@@ -1,5 +1,6 @@
 """Progress on stderr, with the time left: a bar in a terminal, an occasional line in a log."""
 
+import logging
 import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import TypeVar
@@ -12,6 +13,21 @@ Item = TypeVar("Item")
 SECONDS_BETWEEN_LINES = 15.0
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        console.print(prefix + record.getMessage())
+
+
+def log_to_console() -> None:
+    """Through the console that draws the progress bars, so the two do not garble each other."""
+    for package in ("reconstruct", "simbridge"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.handlers = [_ConsoleHandler()]
+        logger.propagate = False
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

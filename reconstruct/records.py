@@ -36,6 +36,8 @@ def read_toml(path: Path, form: type[Filled]) -> Filled:
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         *outer, last = first["loc"] or ("",)
         if first["type"] == "extra_forbidden":
+            if (home := _home_of(form, str(last))) is not None:
+                raise InputError(f"{path}: the key {last!r} belongs {home}. Move it there.") from error
             raise InputError(
                 f"{path}: {unknown_name('key', str(last), _inner(form, outer).model_fields)}"
             ) from error
@@ -47,6 +49,15 @@ def read_toml(path: Path, form: type[Filled]) -> Filled:
 def beside(file: Path, name: str) -> Path:
     """A path that was written in `file`."""
     return file.parent / Path(name.replace("\\", "/")).expanduser()
+
+
+def _home_of(form: type[Form], key: str) -> str | None:
+    """For a key that is right, but in the wrong table."""
+    if key in form.model_fields:
+        return "at the top, above the first table"
+    kinds = ((name, field.annotation) for name, field in form.model_fields.items())
+    tables = (name for name, kind in kinds if key in getattr(kind, "model_fields", ()))
+    return " or ".join(f"under [{name}]" for name in tables) or None
 
 
 def _inner(form: Any, keys: list[Any]) -> Any:

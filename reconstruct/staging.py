@@ -1,54 +1,131 @@
-"""Output folders that appear whole or not at all."""
+"""Output folders that appear whole or not at all, and that only one run writes at a time."""
 
-import json
+import ctypes
+import os
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from os.path import lexists
 from pathlib import Path
+from typing import Any
 
-from reconstruct.errors import InputError
+from reconstruct.digests import file_digest
+from reconstruct.errors import InputError, is_disk_full
+from reconstruct.locks import lock
+from reconstruct.receipts import RECEIPT, Receipt, files_under, read_receipt
 
-# Says what kind of output a folder is and which files we wrote, so a rerun replaces nothing else.
-RECEIPT = ".simbridge.json"
 PARTIAL = ".partial"
+LOCK_SECONDS = 1.0  # The workers of a run that was just killed may still hold its lock.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to replace `out`. The hidden folder `scratch` is beside it."""
+
+    out: Path
+    kind: str
+    scratch: Path
+
+    @property
+    def draft(self) -> Path:
+        """Empty at first. The new output is written here."""
+        return self.scratch / "new"
+
+    @property
+    def kept(self) -> Path:
+        """A folder for finished work. If there is any, it outlasts a run that ends without an output."""
+        return self.scratch / "kept"
+
+    def earlier(self) -> Receipt | None:
+        return read_receipt(self.out, self.kind)
+
+    def commit(self, made_from: Mapping[str, Any] | None = None, old_copy: str | None = None) -> None:
+        """Put the draft in the place of `out`. What we wrote there before goes to `old_copy` within it."""
+        digests = {name: file_digest(self.draft / name) for name in sorted(files_under(self.draft))}
+        receipt = Receipt(self.kind, frozenset(digests), digests, dict(made_from or {}))
+        (self.draft / RECEIPT).write_bytes(receipt.to_bytes())
+        present = files_under(self.out)
+        ours = present & _earlier_files(self.out, self.kind)
+        _carry_over(present - ours, self.out, self.draft)
+        if old_copy is not None:
+            (self.draft / old_copy).mkdir()
+            _carry_over(ours | {RECEIPT}, self.out, self.draft / old_copy)
+        if not (self.out.exists() and _exchanged(self.draft, self.out)):
+            if self.out.exists():
+                self.out.rename(self.scratch / "old")
+            self.draft.rename(self.out)
+        shutil.rmtree(self.kept, ignore_errors=True)
+
+
+@contextmanager
+def claimed(out: Path, kind: str) -> Iterator[Claim]:
+    """`out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
+
+    Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
+    """
+    out = out.expanduser().resolve()
+    with held(out, lambda: _earlier_files(out, kind)) as scratch:
+        claim = Claim(out, kind, scratch)
+        _tidy(claim)
+        try:
+            claim.draft.mkdir()
+            yield claim
+        finally:
+            _tidy(claim)
 
 
 @contextmanager
 def staged_folder(out: Path, kind: str) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `out` if the block ends without an error.
+    """Yield an empty folder, which takes the place of `out` if the block ends without an error."""
+    with claimed(out, kind) as claim:
+        yield claim.draft
+        claim.commit()
 
-    `out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
-    Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
-    """
-    out = out.expanduser().resolve()
+
+@contextmanager
+def held(out: Path, check: Callable[[], object] | None = None, called: Path | None = None) -> Iterator[Path]:
+    """Keep other runs from `out`, unless `check()` refuses it. Yields the hidden folder with the lock."""
+    scratch, deadline = scratch_of(out), time.monotonic() + LOCK_SECONDS
+    name = called or out
     try:
-        _earlier_files(out, kind)
+        if check is not None:
+            check()
         new_parents = [parent for parent in out.parents if not parent.exists()]
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{out.name}.partial-", dir=out.parent))
+        while (handle := lock(scratch / "lock")) is None:
+            if time.monotonic() > deadline:
+                raise InputError(f"Another run is writing to {name}. Wait for it, or give another folder.")
+            time.sleep(0.05)
     except OSError as error:
-        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another output folder.") from error
+        if is_disk_full(error):
+            raise
+        raise InputError(
+            f"Cannot write to {name}: {error.strerror}. Choose another output folder."
+        ) from error
     try:
-        staged = scratch / "new"
-        staged.mkdir()
-        yield staged
-        _write_receipt(staged, kind, _files(staged))
-        _carry_over(_files(out) - _earlier_files(out, kind), out, staged)
-        _swap(staged, out, scratch / "old")
+        yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        for parent in new_parents:
-            with suppress(OSError):  # It is not empty: the output is in it.
-                parent.rmdir()
+        with suppress(OSError):  # A folder that is not empty stays.
+            (scratch / "lock").unlink()
+            for folder in (scratch, *new_parents):
+                folder.rmdir()
+        os.close(handle)
+
+
+def scratch_of(out: Path) -> Path:
+    return out.parent / f".{out.name}{PARTIAL}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """For outputs that grow as they are made. A kill leaves the old file whole, or the new one."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
-    partial.write_bytes(content)
-    partial.replace(path)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
@@ -56,10 +133,11 @@ def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> se
 
     A copy may have lost the receipt, which is a hidden file. It gets a new one if it is `for_replacing`.
     """
-    ours = (_receipt(out, kind) or set()).union(known) & _files(out)
-    if for_replacing and ours != _receipt(out, kind):
+    receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
+    ours = files_under(out) & receipt.files.union(known)
+    if for_replacing and ours != receipt.files:
         try:
-            _write_receipt(out, kind, ours)
+            replace_file(out / RECEIPT, replace(receipt, files=frozenset(ours)).to_bytes())
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}. Check its permissions.") from error
     return ours
@@ -67,28 +145,21 @@ def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> se
 
 def disown(out: Path, kind: str, names: set[str]) -> None:
     """Files of an earlier output that the user has written in are theirs from now on, and are kept."""
-    if names and (ours := _receipt(out, kind)) is not None:
-        _write_receipt(out, kind, ours - names)
+    if names and (receipt := read_receipt(out, kind)) is not None:
+        replace_file(out / RECEIPT, replace(receipt, files=receipt.files - names).to_bytes())
 
 
-def _write_receipt(folder: Path, kind: str, files: set[str]) -> None:
-    (folder / RECEIPT).write_text(json.dumps({"kind": kind, "files": sorted(files)}))
+def _tidy(claim: Claim) -> None:
+    aside = claim.scratch / "old"
+    if aside.exists() and not claim.out.exists():  # A run was stopped between its two renamings.
+        aside.rename(claim.out)
+    for folder in (aside, claim.draft):
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        claim.kept.rmdir()
 
 
-def _receipt(out: Path, kind: str) -> set[str] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        receipt = json.loads((out / RECEIPT).read_text())
-        if receipt["kind"] == kind:
-            return set(receipt["files"])
-    return None
-
-
-def _files(folder: Path) -> set[str]:
-    entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT}
-
-
-def _earlier_files(out: Path, kind: str) -> set[str]:
+def _earlier_files(out: Path, kind: str) -> frozenset[str]:
     """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
@@ -97,14 +168,14 @@ def _earlier_files(out: Path, kind: str) -> set[str]:
     if out.is_mount():
         raise InputError(f"{out} is a mount point, which cannot be replaced. Give a folder inside it.")
     if not out.exists() or not any(out.iterdir()):
-        return set()
-    if (earlier := _receipt(out, kind)) is not None:
-        return earlier
+        return frozenset()
+    if (earlier := read_receipt(out, kind)) is not None:
+        return earlier.files
     raise InputError(f"{out} is not empty and is not an earlier {kind} output. Give a new or empty folder.")
 
 
-def _carry_over(names: set[str], source: Path, target: Path) -> None:
-    """Copy the user's files. A name that the new output has taken gets the suffix `.kept`."""
+def _carry_over(names: Iterable[str], source: Path, target: Path) -> None:
+    """A name that `target` has taken gets the suffix `.kept`."""
     for name in sorted(names):
         *folders, file = Path(name).parts
         home = target
@@ -115,14 +186,15 @@ def _carry_over(names: set[str], source: Path, target: Path) -> None:
             home.mkdir(exist_ok=True)
         while lexists(home / file):
             file += ".kept"
-        shutil.copy2(source / name, home / file, follow_symlinks=False)
+        try:
+            os.link(source / name, home / file, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            shutil.copy2(source / name, home / file, follow_symlinks=False)
 
 
-def _swap(staged: Path, out: Path, aside: Path) -> None:
-    try:
-        if out.exists():
-            out.rename(aside)
-        staged.rename(out)
-    finally:
-        if aside.exists() and not out.exists():
-            aside.rename(out)
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the system can. Python has no call for it."""
+    libc, here, exchange = ctypes.CDLL(None), -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP.
+    if sys.platform == "darwin":
+        return bool(libc.renamex_np(bytes(one), bytes(other), exchange) == 0)
+    return hasattr(libc, "renameat2") and libc.renameat2(here, bytes(one), here, bytes(other), exchange) == 0

@@ -50,13 +50,13 @@ def import_named(kind: str, name: str, given: str) -> ModuleType:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise missing from error
-        raise InputError(f"The {kind} {given!r} cannot be imported. {_summary(error)}") from error
+        raise InputError(f"The {kind} {given!r} cannot be imported. {summary_of(error)}") from error
     if file is not None and Path(getattr(module, "__file__", None) or "").resolve() != file:
         raise InputError(f"The {kind} {given!r} is hidden by another module called {name!r}. Rename {file}.")
     return module
 
 
-def _summary(error: Exception) -> str:
+def summary_of(error: Exception) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
     return f"{type(error).__name__}: {error}{place}"

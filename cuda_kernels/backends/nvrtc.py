@@ -14,12 +14,13 @@ from torch import Tensor
 
 from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES, THREADS
 from cuda_kernels.backends.interface import Argument, BackendUnavailableError
+from cuda_kernels.installing import install_line
 
 try:
     from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
     from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
 except ImportError as error:
-    _ADVICE = "The CUDA kernels need the `cuda` extra. Run `pip install '.[cuda]'` in the checkout."
+    _ADVICE = f"The CUDA kernels need the `cuda` extra. Run: {install_line('cuda')}"
     raise BackendUnavailableError(_ADVICE) from error
 
 CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.

@@ -1,8 +1,10 @@
 """Convex pieces by CoACD, in a process of its own, since it can crash or hang. This file is that process."""
 
+import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +23,26 @@ def decomposed(mesh: Triangles, closed: bool = True) -> list[np.ndarray] | None:
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "mesh.npz"), Path(folder, "pieces.npz")
         np.savez(source, vertices=mesh.vertices, faces=mesh.faces, closed=closed)
+        lifeline, our_end = os.pipe()
         try:
-            subprocess.run([*COMMAND, source, result], check=True, capture_output=True, timeout=TIME_LIMIT_S)
+            line = [*COMMAND, str(source), str(result)]
+            subprocess.run(line, stdin=lifeline, check=True, capture_output=True, timeout=TIME_LIMIT_S)
             with np.load(result) as pieces:
                 return list(pieces.values()) or None
         except (subprocess.SubprocessError, OSError):
             return None
+        finally:
+            os.close(lifeline)
+            os.close(our_end)
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
 
 
 def _main(source: str, result: str) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     import coacd
 
     with np.load(source) as stored:

@@ -60,7 +60,7 @@ def _geometry(tree: Tree, element: Element) -> list[trimesh.Trimesh]:
         return numbers_of(element, f"geometry/{kind}", attribute, default, tree.path)
 
     if kind == "mesh":
-        path = _mesh_path(text_of(element, "geometry/mesh", "filename"), tree.path)
+        path = mesh_path(text_of(element, "geometry/mesh", "filename"), tree.path)
         return [mesh.apply_scale(numbers("scale", "1 1 1")) for mesh in read_meshes(path, color)]
     makers = {
         "box": lambda: trimesh.creation.box(numbers("size", "0 0 0")),
@@ -82,7 +82,7 @@ def _material(tree: Tree, element: Element) -> np.ndarray:
     return PLAIN
 
 
-def _mesh_path(name: str, urdf: Path) -> Path:
+def mesh_path(name: str, urdf: Path) -> Path:
     """A ROS package is looked for around the URDF and on ROS_PACKAGE_PATH, whatever its folder's name."""
     relative = Path(name.replace("\\", "/").split("://")[-1])
     homes = [

@@ -28,16 +28,23 @@ RANGES_NAMED = 5
 # A key frame, and a camera's pose in it.
 Place = tuple[int, np.ndarray]
 
+# The poses of the frames that could be placed, and any warnings.
+Track = tuple[dict[int, np.ndarray], list[str]]
 
-def with_poses(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
+
+def with_poses(scan: Scan, depth: float) -> Scan:
     """Its own, mended where they jump, or else tracked ones. `depth` is its typical depth."""
     poses = scan.poses
-    return tracked(scan, depth, passive) if poses is None else mended(scan, poses, depth)
+    return tracked(scan, depth) if poses is None else mended(scan, poses, depth)
 
 
 def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
-    """The frames that could be placed, in the world of the first. Those in `passive` never place others."""
-    model, places = Model(scan, depth), dict[int, Place]()
+    return on_track(scan, follow(scan, depth, passive))
+
+
+def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
+    """The frames in `passive` never place others."""
+    model, places, warnings = Model(scan, depth), dict[int, Place](), []
     recent: list[Place] = []
 
     def pyramid_at(index: int) -> Pyramid:
@@ -59,7 +66,7 @@ def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
     model.close_loops()
     if (factor := model.better_focal_length()) != 1:
         which = "longer" if factor > 1 else "shorter"
-        scan = scan.warned(
+        warnings.append(
             f"The frames agree better with a {which} focal length than is given. Check --intrinsics."
         )
 
@@ -72,7 +79,7 @@ def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
             wanted = index not in places and (index - step in places or (index in passive and step < 0))
             if wanted and (anchor := _locate(model, index, pyramid_at(index), before, main)):
                 places[index] = anchor[0], anchor[1].target_from_source
-    return _placed(scan, {index: model.keys[key].pose @ pose for index, (key, pose) in places.items()})
+    return {index: model.keys[key].pose @ pose for index, (key, pose) in places.items()}, warnings
 
 
 def _locate(
@@ -112,7 +119,9 @@ def _is_new(anchor: tuple[int, Fit], model: Model, scan: Scan, index: int, depth
     return bool(adds_color or gap > KEY_GAP or (fit.agreement.overlap < KEY_OVERLAP and gap > KEY_GAP / 3))
 
 
-def _placed(scan: Scan, poses: dict[int, np.ndarray]) -> Scan:
+def on_track(scan: Scan, found: Track) -> Scan:
+    """The frames that were placed, in the world of the first."""
+    poses, scan = found[0], scan.warned(*found[1])
     lost = [index for index in range(len(scan)) if index not in poses]
     advice = "Move the camera slowly, with some texture or shape always in view."
     if len(poses) < max(LEAST_TRACKED * len(scan), min(len(scan), 2)):

@@ -35,12 +35,13 @@ class Format(NamedTuple):
     name: str
     matches: Callable[[Path], bool]  # True even for an incomplete scan, so its reader can say what it lacks.
     read: Callable[[Path, ScanOptions], Listing]
+    may_be_a_file: bool = False
 
 
 # The first that matches is taken, so those that are known by little come last.
 FORMATS = (
-    Format("realsense-bag", realsense.matches, realsense.read),
-    Format("ros-bag", ros.matches, ros.read),
+    Format("realsense-bag", realsense.matches, realsense.read, may_be_a_file=True),
+    Format("ros-bag", ros.matches, ros.read, may_be_a_file=True),
     Format("frame-files", frame_files.matches, frame_files.read),
     Format("tum", tum.matches, tum.read),
     Format("3d-scanner-app", scanner_app.matches, scanner_app.read),
@@ -151,8 +152,9 @@ def _require_scans(path: Path) -> list[tuple[Path, Format | None]]:
 
 
 def _search(path: Path, levels: int) -> list[tuple[Path, Format | None]]:
-    for format in FORMATS if path.is_dir() else FORMATS[:2]:
-        if format.matches(path):
+    is_folder = path.is_dir()
+    for format in FORMATS:
+        if (is_folder or format.may_be_a_file) and format.matches(path):
             return [(path, format)]
     inside = contents(path).values() if levels >= 0 else []
     found = [scan for each in inside if levels or not each.is_dir() for scan in _search(each, levels - 1)]

@@ -153,6 +153,7 @@ class Robot(Record):
     scene_from_base: Transform
     description: RelativePath | None = None  # None for one that is built in.
     splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
+    scanned_posture: dict[str, float] | None = Field(default=None, exclude_if=lambda joints: joints is None)
     source: Source = "assumed"  # Of its place.
     residual_m: float | None = None  # Of the calibration that placed it.
     motors: Motors | None = Field(default=None, exclude_if=lambda motors: motors is None)

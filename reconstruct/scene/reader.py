@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
 from reconstruct.scene.triangles import Triangles
+from reconstruct.versions import check_version
 
 MANIFEST_NAME = "scene.json"
 
@@ -25,12 +26,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}). Mend it or build the scene again.") from error
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version!r}, and this simbridge reads {FORMAT_VERSION}. "
-            "If a newer simbridge built the scene, upgrade."
-        )
+    if not isinstance(fields, dict) or "format_version" not in fields:
+        raise InputError(f"{path} has no format_version. Mend it or build the scene again.")
+    check_version(path, fields["format_version"], FORMAT_VERSION)
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
@@ -42,6 +40,20 @@ def read_manifest(folder: Path) -> Manifest:
         if not (folder / name).is_file():
             raise InputError(f"{folder / name} is missing. Copy the whole scene folder, or build it again.")
     return manifest
+
+
+def files_of(folder: Path, manifest: Manifest) -> list[str]:
+    """All that it takes to open a scene: the manifest, what it names, and what only a URDF names."""
+    homes = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
+    if manifest.robot is not None and manifest.robot.description is not None:
+        homes.append(Path(manifest.robot.description).parent)
+    found = (
+        path.relative_to(folder).as_posix()
+        for home in homes
+        for pattern in ("*.urdf", "links/*.obj")
+        for path in sorted((folder / home).glob(pattern))
+    )
+    return list(dict.fromkeys([MANIFEST_NAME, *manifest.files(), *found]))
 
 
 def read_triangles(path: Path) -> Triangles:

@@ -1,16 +1,17 @@
 """`simbridge build`."""
 
 import logging
-from contextlib import ExitStack
-from os.path import isfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from reconstruct.errors import InputError
-from reconstruct.staging import staged_folder
 from simbridge.cli.scan_options import with_scan_options
+from simbridge.cli.task_options import Ray
+
+if TYPE_CHECKING:
+    from simbridge.batches.orders import Order
 
 logger = logging.getLogger(__name__)
 
@@ -44,64 +45,49 @@ def build(
     robot: Annotated[
         str, typer.Option("--robot", metavar="ROBOT", help="panda, a URDF, or a TOML description of one.")
     ] = "panda",
+    force: Annotated[bool, typer.Option("--force", help="Build even what is up to date.")] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Scans built at once. By default as many as there is room for."),
+    ] = None,
+    ray: Ray = False,
     **options: Any,
 ) -> None:
-    """Turn a scan into a scene, with a robot, cameras and a report."""
-    from reconstruct.scans.checks import check_buildable
-    from reconstruct.scans.formats import find_scans, read_scan
+    """Turn scans into scenes, with a robot, cameras and a report. Run it again to resume."""
+    from simbridge.batches.batch import build_batch, holding, orders_for
+    from simbridge.batches.builds import build_one, check_settings, is_up_to_date
+    from simbridge.batches.finding import scans_among
+    from simbridge.batches.orders import Order
+    from simbridge.batches.outcomes import exit_status
+    from simbridge.batches.summaries import reasons, table, write_summaries
 
-    sources = _by_destination([scan for path in paths for scan in find_scans(path)], out.expanduser())
-    if splats is not None and len(sources) > 1:
-        raise InputError(f"--splats goes with one scan, and there are {len(sources)}. Build them one by one.")
-    scans = {destination: read_scan(path, **options) for destination, path in sources.items()}
-    for scan in scans.values():
-        check_buildable(scan)
-
-    # These load PyTorch, which a bad scan should not have to wait for.
-    from reconstruct.devices import describe
-    from reconstruct.settings import BuildSettings
-
-    settings = BuildSettings.checked(quality, device, hold_out, rasterizer, splats)
-    with ExitStack() as unfinished:
-        # Every destination is claimed now, so that none is refused late. Each scene appears once it is done.
-        stages = {destination: unfinished.enter_context(ExitStack()) for destination in scans}
-        folders = {
-            place: stage.enter_context(staged_folder(place, "scene")) for place, stage in stages.items()
-        }
-
-        from simbridge.building import build_furnished
-        from simbridge.cli.summary import summary
-
-        logger.info("Device: %s", describe(settings.device))
-        for number, (destination, scan) in enumerate(scans.items(), start=1):
-            turn = f" ({number} of {len(scans)})" if len(scans) > 1 else ""
-            logger.info(
-                "Building %s%s: %d frames, %s quality", sources[destination], turn, len(scan), quality
-            )
-            manifest = build_furnished(scan, folders[destination], settings, robot)
-            stages[destination].close()
-            print(summary(destination, manifest), flush=True)
-            for warning in manifest.quality.warnings:
+    found = scans_among(paths, out := out.expanduser())
+    order = Order(found.scans[0], out, quality, device, hold_out, rasterizer, splats, robot, options, force)
+    if len(found.scans) == 1 and not ray:
+        if is_up_to_date(order):
+            logger.info("%s is up to date. --force builds it again.", out)
+        else:
+            for warning in build_one(order).quality.warnings:
                 logger.warning(warning)
+        return _show(order)
+    if splats is not None and len(found.scans) > 1:
+        raise InputError(
+            f"--splats goes with one scan, and there are {len(found.scans)}. Build them one by one."
+        )
+    orders = orders_for(found, order) if len(found.scans) > 1 else [order]
+    check_settings(order, workers, ray)
+    with holding(out if len(orders) > 1 else out.absolute().parent, out.name * (len(orders) == 1)) as token:
+        outcomes = build_batch(orders, found.passed_over, workers, ray, token, when_built=_show)
+        lines = [table(outcomes), *reasons(outcomes)]
+        if len(orders) > 1:
+            page, summary = write_summaries(out, "build", {"scenes": outcomes}, results=None)
+            lines.append(f"See {page} and {summary}.")
+    print("", *lines, sep="\n")
+    raise typer.Exit(exit_status(outcomes))
 
 
-def _by_destination(scans: list[Path], out: Path) -> dict[Path, Path]:
-    """Each scan, under the folder that its scene goes to."""
-    from reconstruct.scans.formats import scan_name
-    from reconstruct.scene.reader import MANIFEST_NAME
+def _show(order: "Order") -> None:
+    from reconstruct.scene.reader import read_manifest
+    from simbridge.cli.summary import summary
 
-    if len(scans) == 1:
-        return {out: scans[0]}
-    if isfile(out) or isfile(out / MANIFEST_NAME):  # noqa: PTH113  # `Path.is_file` raises where it cannot look.
-        kind = "a file" if out.is_file() else "a scene"
-        raise InputError(f"{out} is {kind}, so it cannot hold {len(scans)} scenes. Give a new folder.")
-    # Case is ignored, as it is by the file systems of macOS and Windows.
-    names = [scan_name(scan) for scan in scans]
-    folded = [name.casefold() for name in names]
-    for index, name in enumerate(folded):
-        if (first := folded.index(name)) < index:
-            raise InputError(
-                f"{scans[first]} and {scans[index]} would both be built into {out / names[first]}. "
-                "Rename one, or build them with separate commands."
-            )
-    return {out / name: scan for name, scan in zip(names, scans, strict=True)}
+    print(summary(order.out, read_manifest(order.out)), flush=True)

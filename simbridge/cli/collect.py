@@ -38,10 +38,9 @@ def collect(
     ] = False,
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes.")] = 0,
     workers: options.Workers = None,
+    ray: options.Ray = False,
 ) -> None:
     """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
-    import torch
-
     from simbridge.datasets import collecting
     from simbridge.environment import make_env
     from simbridge.policies.driver import shared_control
@@ -54,5 +53,4 @@ def collect(
     env = make_env(scene, task, target, destination=destination, randomize=ranges or randomize)
     names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
     env.use(Interface((*names, "state"), control, image_size))
-    workers = torch.get_num_threads() if workers is None else workers
-    print(f"{out}: {collecting.collect(env, out.expanduser(), episodes, how, workers)}")
+    print(f"{out}: {collecting.collect(env, out.expanduser(), episodes, how, workers, ray)}")

@@ -28,7 +28,8 @@ def diagnose(
     destination: options.Destination = None,
     episodes: Annotated[int, typer.Option(metavar="N", min=2, help="For each variation.")] = 20,
     seed: Annotated[int, typer.Option(metavar="S", min=0, help="Decides the episodes' starts.")] = 0,
-    workers: Annotated[int, typer.Option(metavar="N", min=1, help="Processes that run episodes.")] = 1,
+    workers: options.Players = None,
+    ray: options.Ray = False,
     timeout: options.Timeout = 60.0,
 ) -> None:
     """Rank what a policy is sensitive to, and name the likely source of its real failures."""
@@ -47,9 +48,10 @@ def diagnose(
     sources, out = named([policy]), out.expanduser().resolve()
     ((name, source),), place = sources.items(), Place(scene_folder(scene).name, task_class(task).name)
     openers = {place: partial(make_env, scene, task, target, destination=destination)}
+    workers, journal = 1 if workers is None and not ray else workers, journal_beside(out)
     with (
         staged_folder(out, "diagnosis") as folder,
-        closing(Arena(openers, sources, workers, timeout, not is_ours(source), journal_beside(out))) as arena,
+        closing(Arena(openers, sources, workers, timeout, not is_ours(source), journal, ray=ray)) as arena,
     ):
         prober = Prober(arena, episodes, seed)
         log = None if real is None else read_log(real, name, place.task, prober.ranges)
@@ -57,5 +59,5 @@ def diagnose(
         (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")
         write_report(diagnosis, folder)
     logger.info("Wrote report.html and diagnosis.json to %s", out)
-    logger.info("Its episodes are kept in %s, so another log is judged at once.", journal_beside(out).name)
+    logger.info("Its episodes are kept in %s, so another log is judged at once.", journal.name)
     print(diagnosis)

@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.staging import disown, staged_folder
 from simbridge.cli import task_options as options
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    scenes: Annotated[list[Path], typer.Argument(metavar="SCENE...", help="Scene folders.")],
+    scenes: Annotated[
+        list[Path], typer.Argument(metavar="SCENE...", help="Scene folders, or a folder of them.")
+    ],
     task: options.Tasks,
     policy: Annotated[
         list[str], typer.Option(metavar="P", help=f"{options.POLICY_HELP} NAME=P names it. May be repeated.")
@@ -25,7 +26,8 @@ def evaluate(
     ranges: options.RangesFile = None,
     episodes: Annotated[int, typer.Option(metavar="N", help="For each policy, scene and task.")] = 50,
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes' starts.")] = 0,
-    workers: Annotated[int, typer.Option(metavar="N", help="Processes that run episodes.")] = 1,
+    workers: options.Players = None,
+    ray: options.Ray = False,
     timeout: options.Timeout = 60.0,
     videos: Annotated[int, typer.Option(metavar="N", help="For each policy, scene and task.")] = 1,
     real_starts: Annotated[
@@ -33,38 +35,31 @@ def evaluate(
     ] = 10,
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
-    from simbridge.arguments import whole_number
-    from simbridge.evaluation import runner
+    from simbridge.batches.finding import scenes_among
+    from simbridge.evaluation.folder import evaluate_into
     from simbridge.evaluation.journal import journal_beside
-    from simbridge.evaluation.outputs import write_outputs
-    from simbridge.evaluation.sheet import filled_in
-    from simbridge.policies.loading import is_ours, named
+    from simbridge.evaluation.runner import Evaluation
+    from simbridge.policies.loading import named
 
-    whole_number("videos", videos, at_least=0)
-    whole_number("real-starts", real_starts, at_least=0)
-    policies, out = named(policy), out.expanduser().resolve()
-    journal = journal_beside(out)
-    with staged_folder(out, "evaluation") as folder:
-        results = runner.evaluate(
-            scenes,
-            task,
-            policies,
-            episodes,
-            target=target,
-            destination=destination,
-            randomize=ranges or randomize,
-            seed=seed,
-            workers=workers,
-            timeout=timeout,
-            isolate=not all(map(is_ours, policies.values())),
-            journal=journal,
-        )
-        write_outputs(results, folder, videos, real_starts)
-        disown(out, "evaluation", filled_in(out))
+    out, varied = out.expanduser().resolve(), ranges or randomize
+    plan = Evaluation(
+        scenes_among(scenes),
+        task,
+        named(policy),
+        episodes,
+        target,
+        destination,
+        varied,
+        seed,
+        workers,
+        ray,
+        timeout,
+    )
+    results = evaluate_into(out, plan, videos, real_starts)
     logger.info("Wrote the tables and report.html to %s", out)
     print(results)
     if not results.errors():
-        journal.unlink(missing_ok=True)
+        journal_beside(out).unlink(missing_ok=True)
     elif all(episode.error for episode in results.episodes):
         logger.warning("No episode was played to its end.")
         raise typer.Exit(1)

@@ -3,27 +3,29 @@
 A subcommand's module imports what is slow to load inside its function, so that `--help` stays quick.
 """
 
-import logging
 import signal
 import sys
 
 import typer
 
 from reconstruct.errors import InputError
-from reconstruct.progress import console
+from reconstruct.progress import console, log_to_console
 from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
 from simbridge.cli.collect import collect
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
 from simbridge.cli.diagnose import diagnose
+from simbridge.cli.doctor import doctor
 from simbridge.cli.edit import edit
 from simbridge.cli.eval import evaluate
 from simbridge.cli.export import export
 from simbridge.cli.grade import grade
 from simbridge.cli.inspect import inspect
+from simbridge.cli.run import run
 from simbridge.cli.train import train
 from simbridge.cli.view import view
+from simbridge.mishaps import explained
 
 REFUSED = 2
 
@@ -41,6 +43,8 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(diagnose)
 app.command()(correlate)
+app.command()(run)
+app.command()(doctor)
 
 
 @app.callback()
@@ -48,20 +52,8 @@ def _about() -> None:
     """Turn an RGB-D scan into a PyBullet scene, and rank robot policies in it."""
 
 
-class _ConsoleHandler(logging.Handler):
-    """Prints through the console that draws the progress bars, so the two do not garble each other."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        console.print(prefix + record.getMessage())
-
-
 def main() -> None:
-    for package in ("reconstruct", "simbridge"):
-        logger = logging.getLogger(package)
-        logger.setLevel(logging.INFO)
-        logger.handlers = [_ConsoleHandler()]
-        logger.propagate = False
+    log_to_console()
     # An exit unwinds, which removes unfinished output. The signal's default action would leave it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -69,3 +61,8 @@ def main() -> None:
     except InputError as error:
         console.print(f"error: {error}")
         sys.exit(REFUSED)
+    except Exception as error:
+        if (advice := explained(error)) is None:
+            raise
+        console.print(f"error: {advice}")
+        sys.exit(1)

@@ -43,3 +43,14 @@ ControlRate = Annotated[float | None, typer.Option(metavar="HZ", help="Actions a
 Workers = Annotated[
     int | None, typer.Option(metavar="N", help="Processes that run episodes. By default one for each core.")
 ]
+Players = Annotated[
+    int | None,
+    typer.Option(
+        "--workers",
+        metavar="N",
+        help="Processes that run episodes. By default one, or with --ray all that fit.",
+    ),
+]
+Ray = Annotated[
+    bool, typer.Option("--ray", help="Work on the Ray cluster at RAY_ADDRESS, or on this machine's.")
+]

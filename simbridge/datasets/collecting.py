@@ -1,7 +1,7 @@
 """`collect`: demonstrations into a LeRobot data set, the same whatever the workers and interruptions."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,15 +19,12 @@ from simbridge.datasets.recording import Take, record
 from simbridge.datasets.writer import DatasetWriter
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Purpose, episode_seed
-from simbridge.evaluation.players import Troupe
 from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.troupe import Troupe
 from simbridge.policies.loading import PolicyLike
-from simbridge.sensors.images import to_numpy
-from simbridge.sensors.observer import visual
-from simbridge.vector.environment import SceneVectorEnv
 
 EPISODES_AT_ONCE = 8  # For each worker.
-FRAMES_AT_ONCE = 16
+MOST_AT_ONCE = 64  # Their pictures may all have to wait in memory.
 MOST_FAILURES = 50  # In a row.
 
 
@@ -61,12 +58,16 @@ class Harvest:
         )
 
 
-def collect(env: SceneEnv, folder: Path, episodes: int, how: Collection, workers: int) -> Harvest:
+def collect(
+    env: SceneEnv, folder: Path, episodes: int, how: Collection, workers: int | None, ray: bool = False
+) -> Harvest:
     """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed."""
     episodes, began = whole_number("episodes", episodes, at_least=1), time.perf_counter()
     with (
         closing(env),
-        closing(Troupe({str(how.policy): how.policy}, workers, env.interface.control)) as troupe,
+        closing(
+            Troupe({str(how.policy): how.policy}, workers, env.interface.control, ray=ray, most=episodes)
+        ) as troupe,
     ):
         (driver,) = troupe.drivers.values()
         driver.check(env)
@@ -83,25 +84,20 @@ def collect(env: SceneEnv, folder: Path, episodes: int, how: Collection, workers
             kept = islice(_kept(_takes(env, troupe, how, first, episodes - before), how), episodes - before)
             for attempt, take in track(kept, "Collecting episodes", episodes - before):
                 facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
-                writer.add(_frames(env, take), env.task.instruction, facts | {"conditions": take.conditions})
+                writer.add(_frames(take), env.task.instruction, facts | {"conditions": take.conditions})
     return Harvest(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
 
 
 def _takes(
     env: SceneEnv, troupe: Troupe, how: Collection, first: int, wanted: int
 ) -> Iterator[tuple[int, Take]]:
-    """Without end, in the order of their attempts. Workers go on playing while a take is being drawn."""
-    envs, (name,) = SceneVectorEnv(env, len(troupe.crew), troupe.crew, owns_crew=False), troupe.drivers
-    at_once = min(wanted, EPISODES_AT_ONCE * len(troupe.crew))
+    """Without end, in the order of their attempts."""
+    venue, (name,) = troupe.venue(Setting.of(env)), troupe.drivers
+    at_once = min(wanted, max(2 * troupe.workers, min(EPISODES_AT_ONCE * troupe.workers, MOST_AT_ONCE)))
     for start in count(first, at_once):
-        seeds = [episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once)]
-        ended: dict[int, Take] = {}
-        due = 0
-        for index, take in envs.run(troupe.job(name, partial(record, seed, how.noise)) for seed in seeds):
-            ended[index] = take
-            while due in ended:
-                yield start + due, ended.pop(due)
-                due += 1
+        seeds = (episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once))
+        plays = (partial(record, seed, how.noise, env.interface, how.keep_failures) for seed in seeds)
+        yield from enumerate(troupe.in_order(venue, name, plays), start)
 
 
 def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[int, Take]]:
@@ -117,14 +113,7 @@ def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[
             )
 
 
-def _frames(env: SceneEnv, take: Take) -> dict[str, Any]:
-    seen = {name: rows for name, rows in take.seen.items() if name in env.observations}
-    snapshots = [replace(each, image_size=env.interface.image_size) for each in take.snapshots]
-    names: Sequence[str] = visual(env.observations)
-    parts = [
-        env.rig.observe(names, snapshots[i : i + FRAMES_AT_ONCE])
-        for i in range(0, len(snapshots), FRAMES_AT_ONCE)
-    ]
-    seen |= {name: np.concatenate([to_numpy(part[name]) for part in parts]) for name in names}
-    success = (np.arange(len(snapshots)) == len(snapshots) - 1) & take.success
-    return as_columns(seen) | {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}
+def _frames(take: Take) -> dict[str, Any]:
+    success = (np.arange(len(take.actions)) == len(take.actions) - 1) & take.success
+    outcomes = {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}
+    return as_columns(take.seen) | outcomes

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from reconstruct.errors import InputError
+from reconstruct.versions import check_version
 
 VERSION = "v3.0"
 FILES_IN_A_CHUNK = 1000
@@ -81,11 +82,7 @@ def read_description(folder: Path) -> dict[str, Any]:
     path = folder / DESCRIPTION
     with reading(path):
         content = json.loads(path.read_bytes())
-        if content["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format_version {content['format_version']!r}, not {FORMAT_VERSION}. "
-                "If a newer simbridge wrote it, upgrade."
-            )
+        check_version(path, content["format_version"], FORMAT_VERSION)
         return {
             "fps": content["fps"],
             "robot_type": content["robot_type"],

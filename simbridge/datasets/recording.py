@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from simbridge.evaluation.player import Playground
 from simbridge.policies.driver import Driver
-from simbridge.sensors.observer import ALWAYS
-from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Simulation
+from simbridge.sensors.observer import ALWAYS, visual
+from simbridge.simulation import Interface, Simulation
 
+FRAMES_AT_ONCE = 16
 NUDGE_SECONDS = 0.2
 CALM = 0.7  # The time without nudges, against that with them, in which a policy gets its fine work done.
 ROOM, LEAST_SHARE = 0.08, 0.2  # Nudges shrink within this distance of the target, which they would topple.
@@ -24,29 +25,34 @@ class Take:
     success: bool
     conditions: Mapping[str, float]
     seen: dict[str, np.ndarray]
-    snapshots: list[Snapshot]
     actions: np.ndarray
     rewards: np.ndarray
 
 
-def record(seed: int, noise: float, driver: Driver, env: Simulation) -> Take:
+def record(
+    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: Driver, env: Playground
+) -> Take:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
     env.use(replace(driver.interface, observations=()))
     env.reset(seed=seed)
     seen, snapshots, actions, rewards = [], [], [], []
     for action, nudge in zip(driver.actions(env, seed), _nudges(env, seed, noise), strict=False):
         seen.append(env.observe([*ALWAYS, "state"]))
-        snapshots.append(env.snapshot())
+        snapshots.append(replace(env.snapshot(), image_size=wanted.image_size))
         # Rounded as they are stored, so that the stored ones repeat the episode.
         actions.append(action.clip(env.actions.low, env.actions.high).astype(np.float32))
         reward, terminated, truncated, info = env.advance(actions[-1].astype(float) + nudge)
         rewards.append(reward)
         if terminated or truncated:
             break
-    stacked = {name: np.array([each[name] for each in seen]) for name in seen[0]}
-    return Take(
-        seed, info["is_success"], env.conditions, stacked, snapshots, np.array(actions), np.array(rewards)
-    )
+    stacked = {
+        name: np.array([each[name] for each in seen]) for name in seen[0] if name in wanted.observations
+    }
+    if (names := visual(wanted.observations)) and (info["is_success"] or keep_failure):
+        groups = (snapshots[i : i + FRAMES_AT_ONCE] for i in range(0, len(snapshots), FRAMES_AT_ONCE))
+        frames = [frame for group in groups for frame in env.rig.observe_each(names, group)]
+        stacked |= {name: np.array([frame[name] for frame in frames]) for name in names}
+    return Take(seed, info["is_success"], env.conditions, stacked, np.array(actions), np.array(rewards))
 
 
 def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:

@@ -3,7 +3,6 @@
 An episode exists once its line in the journal is whole. Whatever is on disk beyond that is thrown away.
 """
 
-import fcntl
 import json
 import math
 import os
@@ -16,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.locks import lock
 from simbridge.datasets import layout, tables, video
 from simbridge.datasets.features import Feature, check_writable
 from simbridge.datasets.packing import MEGABYTES_IN_A_PACK, SECONDS_IN_A_PACK, Packer
@@ -170,14 +170,11 @@ def _lock(folder: Path) -> int:
         raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY)
+        handle = lock(folder)
     except OSError as error:
         raise InputError(f"Cannot write a data set to {folder}: {error.strerror}.") from error
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        os.close(handle)
-        raise InputError(f"Another process is writing to {folder}. Wait, or give another folder.") from error
+    if handle is None:
+        raise InputError(f"Another process is writing to {folder}. Wait, or give another folder.")
     return handle
 
 

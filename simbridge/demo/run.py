@@ -4,13 +4,11 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from reconstruct.devices import choose_device, describe
+from reconstruct.cores import usable_cores
 from reconstruct.scans.formats import read_scan
-from reconstruct.settings import BuildSettings
 from reconstruct.staging import staged_folder
-from simbridge.building import build_furnished
+from simbridge.batches.orders import Order
+from simbridge.building import carry_out
 from simbridge.demo.contestants import CONTESTANTS
 from simbridge.demo.page import EVALUATION_FOLDER, SCAN_FOLDER, SCENE_FOLDER, write_demo_page
 from simbridge.demo.tabletop import make_tabletop, write_scan
@@ -43,20 +41,16 @@ DEMO = Effort(frames=40, image_size=(640, 480), quality="draft", episodes=25, vi
 
 def run_demo(folder: Path, effort: Effort) -> Results:
     """Fill an empty folder. The scene and the evaluation in it can be replaced by `build` and `eval`."""
-    device = choose_device("auto")
-    logger.info("Device: %s", describe(device))
-
     logger.info("Step 1 of 3: generate a scan of a table")
     tabletop = make_tabletop()
     write_scan(tabletop, folder / SCAN_FOLDER, effort.frames, *effort.image_size)
     scan = read_scan(folder / SCAN_FOLDER)
 
     logger.info("Step 2 of 3: build its scene")
-    with staged_folder(folder / SCENE_FOLDER, "scene") as staged:
-        manifest = build_furnished(scan, staged, BuildSettings(effort.quality, device))
+    manifest = carry_out(Order(folder / SCAN_FOLDER, folder / SCENE_FOLDER, effort.quality), scan)
     for warning in manifest.quality.warnings:
         logger.warning(warning)
-    scene = load_scene(folder / SCENE_FOLDER, device.type)
+    scene = load_scene(folder / SCENE_FOLDER)
     comparison = compare(tabletop, manifest)
 
     logger.info("Step 3 of 3: rank %d policies on %s", len(CONTESTANTS), TASK)
@@ -66,7 +60,7 @@ def run_demo(folder: Path, effort: Effort) -> Results:
         {name: contestant.policy for name, contestant in CONTESTANTS.items()},
         effort.episodes,
         target=comparison.found_name(TARGET),
-        workers=min(torch.get_num_threads(), MOST_WORKERS, effort.episodes),
+        workers=min(usable_cores(), MOST_WORKERS, effort.episodes),
     )
     with staged_folder(folder / EVALUATION_FOLDER, "evaluation") as staged:
         filmed = write_outputs(results, staged, effort.videos)

@@ -1,7 +1,6 @@
 """Apply a file of corrections to a scene. Applying the same file again changes nothing more."""
 
 import logging
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,11 @@ from reconstruct.physics.settling import fallen_warning, moved_by, overlaps, set
 from reconstruct.records import read_toml
 from reconstruct.scene.manifest import Manifest
 from simbridge.editing.additions import added
-from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft, home_of, revised
+from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft, revised
 from simbridge.editing.forms import Corrections, Merge, Split
 from simbridge.editing.reshaping import merge, split
 from simbridge.editing.robot import change_robot
-from simbridge.editing.values import apply_values, measured_surface, rehomed
+from simbridge.editing.values import apply_values, measured_surface, rename
 
 logger = logging.getLogger(__name__)
 
@@ -77,19 +76,13 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
 def _renamed(draft: Draft, old: str, new: str | None) -> str:
     if new is None or new == old:
         return old
-    _move(draft, old, INTERIM)  # The two may differ only in case.
+    rename(draft, old, INTERIM)  # The two may differ only in case.
     draft.claim(new)
-    _move(draft, INTERIM, new)
+    rename(draft, INTERIM, new)
     edits = draft.manifest.edits
     renamed = {earlier: new if name == old else name for earlier, name in edits.renamed.items()} | {old: new}
     draft.note(renamed=renamed, added=[new if name == old else name for name in edits.added])
     return new
-
-
-def _move(draft: Draft, old: str, new: str) -> None:
-    entry = draft.entry(old)
-    draft.put(rehomed(entry, draft.folder, draft.folder, new), replacing=old)
-    shutil.rmtree(home_of(draft.folder, entry))
 
 
 def _settle(draft: Draft, placed_names: list[str]) -> None:

@@ -9,10 +9,12 @@ from typing import Any
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.geometry.pieces import coarse_warning
 from reconstruct.physics.settling import fallen_warning
+from reconstruct.receipts import read_receipt
+from reconstruct.scene.earlier import REVISED
 from reconstruct.scene.manifest import Manifest, SceneObject
-from reconstruct.scene.reader import MANIFEST_NAME, read_manifest
+from reconstruct.scene.reader import files_of, read_manifest
 from reconstruct.scene.writer import write_urdf
-from reconstruct.staging import adopt, staged_folder
+from reconstruct.staging import adopt, claimed
 from simbridge.finishing import finish
 from simbridge.reports.scene_report import REPORT_NAME
 
@@ -114,33 +116,20 @@ def home_of(folder: Path, entry: SceneObject) -> Path:
 def revised(scene: Path, out: Path | None = None) -> Iterator[Draft]:
     """Yield a draft of `scene`, which then gets a new report and replaces it, or becomes `out`."""
     scene = scene.expanduser().resolve()
-    manifest = read_manifest(scene)
-    if out is None and Path.cwd().resolve().is_relative_to(scene):
-        raise InputError(f"{scene} is the current folder, and cannot be replaced. Run this from outside it.")
-    ours = adopt(
-        scene,
-        "scene",
-        [MANIFEST_NAME, REPORT_NAME, *manifest.files(), *_model_files(scene, manifest)],
-        out is None,
-    )
-    with staged_folder(out or scene, "scene") as folder:
-        for name in ours:
+    _our_files(scene, read_manifest(scene), out is None)  # A copy that has lost its receipt is ours too.
+    with claimed(out or scene, "scene") as claim:
+        manifest, folder = read_manifest(scene), claim.draft  # Another run may have changed it meanwhile.
+        for name in _our_files(scene, manifest, False):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(scene / name, folder / name)
         draft = Draft(folder, manifest)
         yield draft
         draft.manifest = finish(folder, draft.manifest)
+        receipt = read_receipt(scene, "scene")
+        claim.commit((receipt.made_from if receipt else {}) | {REVISED: True})
 
 
-def _model_files(scene: Path, manifest: Manifest) -> list[str]:
-    """Those that only a URDF names."""
-    homes = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
-    if manifest.robot is not None and manifest.robot.description is not None:
-        homes.append(Path(manifest.robot.description).parent)
-    found = (
-        path
-        for home in homes
-        for pattern in ("*.urdf", "links/*.obj")
-        for path in (scene / home).glob(pattern)
-    )
-    return [path.relative_to(scene).as_posix() for path in found]
+def _our_files(scene: Path, manifest: Manifest, for_replacing: bool) -> set[str]:
+    if for_replacing and Path.cwd().resolve().is_relative_to(scene):
+        raise InputError(f"{scene} is the current folder, and cannot be replaced. Run this from outside it.")
+    return adopt(scene, "scene", [REPORT_NAME, *files_of(scene, manifest)], for_replacing)

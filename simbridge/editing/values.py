@@ -73,6 +73,8 @@ def checked_joints(tree: Tree, name: str, given: Mapping[str, float]) -> dict[st
 def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
     """Copy an object's files from one scene folder to another, or the same, under `name`."""
     old = home_of(source, entry)
+    if name in ("", ".", "..") or set(name) & set("/\\"):
+        raise InputError(f"An object is called {name!r}, which leads out of its folder. Mend scene.json.")
     shutil.copytree(old, target / "objects" / name)
 
     def moved(file: str) -> str:
@@ -81,6 +83,12 @@ def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneO
     files = {field: moved(getattr(entry, field)) for field in ("splats", "mesh", "collision", "urdf")}
     parts = [part.model_copy(update={"splats": moved(part.splats)}) for part in entry.parts]
     return entry.model_copy(update={"name": name, "parts": parts, **files})
+
+
+def rename(draft: Draft, old: str, new: str) -> None:
+    entry = draft.entries[old]
+    draft.put(rehomed(entry, draft.folder, draft.folder, new), replacing=old)
+    shutil.rmtree(home_of(draft.folder, entry))
 
 
 def _scale_masses(urdf: Path, ratio: float) -> None:

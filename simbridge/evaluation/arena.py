@@ -1,26 +1,27 @@
 """Play trials in any scenes and tasks, whatever the policies do, and keep what has been played."""
 
 import logging
-from collections import Counter
+import signal
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
+from reconstruct.digests import digest_of
 from reconstruct.errors import InputError
 from reconstruct.progress import track
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Episode, Place, Trial, play, unplayed
 from simbridge.evaluation.journal import Journal
-from simbridge.evaluation.players import Troupe
 from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.troupe import Job, Refused, Troupe, stop
 from simbridge.policies.driver import Driver
 from simbridge.policies.guard import Guard, PolicyError
-from simbridge.policies.loading import PolicyLike, stamp_of
-from simbridge.vector.environment import SceneVectorEnv
-from simbridge.vector.processes import WorkerDiedError
+from simbridge.policies.loading import PolicyLike
+from simbridge.policies.stamps import stamp_of
+from simbridge.workers.processes import WorkerDiedError
 
 logger = logging.getLogger(__name__)
 
@@ -30,26 +31,31 @@ SLOW_ERRORS, MOST_IN_A_ROW = ("hung", "disconnected"), 5
 
 
 class Arena:
-    """One crew serves all places, so a worker loads each policy only once."""
+    """One troupe serves all places, so a worker loads each policy only once."""
 
     def __init__(
         self,
         openers: Mapping[Place, partial[SceneEnv]],
         sources: Mapping[str, PolicyLike],
-        workers: int,
+        workers: int | None,
         timeout: float,
         isolate: bool,
         journal: str | PathLike[str] | None,
+        *,
+        ray: bool = False,
+        most: int | None = None,
+        refused: Refused = stop,
     ) -> None:
         if not isinstance(timeout, int | float) or not 0 < timeout <= LONGEST_TIMEOUT:
             raise InputError(
                 f"timeout is {timeout!r:.60}. Give seconds, above 0 and up to {LONGEST_TIMEOUT:,.0f}."
             )
-        self._troupe = troupe = Troupe(sources, workers, isolate=isolate)
+        self._troupe = troupe = Troupe(sources, workers, isolate=isolate, ray=ray, most=most, refused=refused)
         self.drivers, self._guard = troupe.drivers, Guard(timeout, troupe.apart)
         try:
-            self.settings, self._first = _prepare(openers, troupe.drivers)
-            stamps = {name: stamp_of(source) for name, source in sources.items()}
+            self.settings = _prepare(openers, self.drivers, refused)
+            self._venues = {place: troupe.venue(setting) for place, setting in self.settings.items()}
+            stamps = {name: stamp_of(sources[name]) for name in self.drivers}
             self._journal = Journal(
                 None if journal is None else Path(journal).expanduser(), self.settings, stamps
             )
@@ -58,6 +64,7 @@ class Arena:
             raise
         self._in_a_row: Counter[str] = Counter()
         self._given_up: set[str] = set()
+        self.played = 0  # Episodes that were not in the journal.
         self._warned: set[tuple[str, str]] = set()
 
     def play(self, trials: Sequence[Trial]) -> list[Episode]:
@@ -68,43 +75,38 @@ class Arena:
         waiting = [trial for trial in dict.fromkeys(trials) if trial not in ended]
         for episode in track(self._played(waiting), "Running episodes", len(waiting)):
             self._journal.add(episode)
+            self.played += 1
             ended[episode.trial] = episode
         return [ended[trial] for trial in trials]
+
+    def digest(self, trials: Sequence[Trial]) -> str:
+        """Changes with anything that the trials' episodes depend on."""
+        return digest_of([self._journal.key(trial) for trial in trials])
 
     def close(self) -> None:
         self._troupe.close()
 
     def _played(self, trials: Sequence[Trial]) -> Iterator[Episode]:
-        for place, setting in self.settings.items():
-            if own := [trial for trial in trials if trial.place == place]:
-                first = self._first.pop(place, None)
-                yield from self._play_in(first or setting.open(), own)
+        by_venue, skipped = defaultdict(list), []
+        for trial in trials:
+            by_venue[self._venues[trial.place]].append(trial)
 
-    def _play_in(self, env: SceneEnv, trials: Sequence[Trial]) -> Iterator[Episode]:
-        troupe, begun, skipped = self._troupe, [], []
-
-        def jobs() -> Iterator[Any]:
-            for trial in trials:
+        def jobs(own: Sequence[Trial]) -> Iterator[Job]:
+            for trial in own:
                 if trial.policy in self._given_up:
                     skipped.append(trial)
                 else:
-                    begun.append(trial)
-                    yield troupe.job(trial.policy, partial(play, trial, guard=self._guard))
+                    yield trial, trial.policy, partial(play, trial, guard=self._guard)
 
-        troupe.deliver()
-        envs = SceneVectorEnv(env, len(troupe.crew), troupe.crew, owns_crew=False)
-        for index, outcome in envs.run(jobs(), survive=True):
-            episode = (
-                self._of_death(begun[index], outcome) if isinstance(outcome, WorkerDiedError) else outcome
-            )
+        for trial, outcome in self._troupe.play({venue: jobs(own) for venue, own in by_venue.items()}):
+            if isinstance(outcome, WorkerDiedError):
+                crash = PolicyError("crashed", f"Its process {outcome.how}.")
+                outcome = self._guard.overdue() if outcome.code == -signal.SIGALRM else crash
+            episode = unplayed(trial, outcome) if isinstance(outcome, PolicyError) else outcome
             self._note(episode)
             yield episode
         reason = f"It hung or was out of reach in {MOST_IN_A_ROW} episodes in a row."
         yield from (unplayed(trial, PolicyError("skipped", reason)) for trial in skipped)
-
-    def _of_death(self, trial: Trial, death: WorkerDiedError) -> Episode:
-        crash = PolicyError("crashed", f"Its process {death.how}.")
-        return unplayed(trial, self._guard.overdue() if death.by_alarm else crash)
 
     def _note(self, episode: Episode) -> None:
         policy, error = episode.trial.policy, episode.error
@@ -119,16 +121,31 @@ class Arena:
 
 
 def _prepare(
-    openers: Mapping[Place, partial[SceneEnv]], drivers: Mapping[str, Driver]
-) -> tuple[dict[Place, Setting], dict[Place, SceneEnv]]:
+    openers: Mapping[Place, partial[SceneEnv]], drivers: dict[str, Driver], refused: Refused
+) -> dict[Place, Setting]:
     """Settle the robots and the targets, and meet every refusal before any episode is run.
 
-    The first environment comes too, closed, which spares reading its scene again.
+    All policies must meet the same starts. One that suits no place is taken out of `drivers`, and then so is
+    each place that does not suit them all.
     """
-    settings, first = {}, dict[Place, SceneEnv]()
+    settings, unsuited = {}, defaultdict[str, dict[Place, InputError]](dict)
     for place, opener in openers.items():
-        with closing(opener()) as env:
-            for driver in drivers.values():
-                driver.check(env)
-            settings[place], first = Setting.of(env), first or {place: env}
-    return settings, first
+        try:
+            env = opener()
+        except InputError as error:
+            refused(f"{place.task} in {place.scene}", error)
+            continue
+        with closing(env):
+            settings[place] = Setting.of(env)
+            for name, driver in drivers.items():
+                try:
+                    driver.check(env)
+                except InputError as error:
+                    unsuited[name][place] = error
+    for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
+        refused(f"policy {name}", next(iter(unsuited.pop(name).values())))
+        drivers.pop(name).close()
+    for place, reason in {place: e for errors in unsuited.values() for place, e in errors.items()}.items():
+        refused(f"{place.task} in {place.scene}", reason)
+        del settings[place]
+    return settings

@@ -1,6 +1,7 @@
 """A file of the episodes that have ended, a line of JSON each, from which an interrupted run goes on."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.errors import InputError, is_disk_full
+from reconstruct.versions import check_version
 from simbridge.control import Control
 from simbridge.evaluation.episodes import Episode, Place, Trial
 from simbridge.evaluation.settings import Setting
@@ -40,6 +42,8 @@ class Journal:
             raise InputError(
                 f"Cannot read {path}: {error.strerror}. Give a file to keep episodes in."
             ) from error
+        if stated := re.match(rb'{"simbridge": "episodes", "format_version": (\d+)}', content):
+            check_version(path, int(stated[1]), 1)
         if not content.startswith(HEADER[: len(content)]):
             raise InputError(f"{path} is not a file of episodes that simbridge kept. Give a new file.")
         self._is_new = len(content) < len(HEADER)
@@ -49,7 +53,7 @@ class Journal:
                 self._entries[entry["key"]] = entry
 
     def find(self, trial: Trial) -> Episode | None:
-        if (entry := self._entries.get(self._key(trial))) is None:
+        if (entry := self._entries.get(self.key(trial))) is None:
             return None
         actions, control = np.array(entry["actions"]), Control(*entry["control"])
         return Episode(
@@ -70,16 +74,18 @@ class Journal:
             name: getattr(episode, name)
             for name in ("success", "progress", "conditions", "failure", "gauges")
         }
-        entry |= {"key": self._key(episode.trial), "actions": episode.actions.tolist()}
+        entry |= {"key": self.key(episode.trial), "actions": episode.actions.tolist()}
         entry["control"] = episode.control.space, episode.control.rate
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("wb" if self._is_new else "ab") as file:
                 file.write(HEADER * self._is_new + b"\n" + json.dumps(entry).encode())
         except OSError as error:
+            if is_disk_full(error):
+                raise
             raise InputError(f"Cannot write {self._path}: {error.strerror}. Choose another place.") from error
         self._is_new = False
 
-    def _key(self, trial: Trial) -> str:
+    def key(self, trial: Trial) -> str:
         facts = (self._places[trial.place], self._stamps[trial.policy], astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]

@@ -18,6 +18,7 @@ from simbridge.gap.overrides import as_toml
 from simbridge.reports.pages import write_page
 from simbridge.tables.writing import write_csv
 
+FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 60
 
 
@@ -28,8 +29,8 @@ def write_outputs(
 
     Each policy gets up to `videos` videos in each scene and task. Returns the path of each, with its episode.
     """
-    write_csv(folder / "episodes.csv", results.episode_rows())
-    write_csv(folder / "results.csv", results.rows())
+    for name, rows in (("episodes.csv", results.episode_rows()), ("results.csv", results.rows())):
+        write_csv(folder / name, [row | {"format_version": FORMAT_VERSION} for row in rows])
     if comparisons := results.comparison_rows():
         write_csv(folder / "comparisons.csv", comparisons)
     prefixes = _prefixes(list(results.settings))

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 
 from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Record
+from reconstruct.versions import check_version
 from simbridge.control import CONTROL_RATE, Control
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.simulation import Interface, Simulation
@@ -37,10 +38,8 @@ def read_replay(path: Path) -> Replay:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {advice}") from error
     except ValidationError as error:
-        if error.errors()[0]["loc"] == ("format_version",):
-            raise InputError(
-                f"{path} has another format_version than 1. If a newer simbridge wrote it, upgrade."
-            ) from error
+        if (first := error.errors()[0])["loc"] == ("format_version",):
+            check_version(path, first["input"], 1)
         raise InputError(f"{path} is not an episode. {advice}") from error
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Results:
 
     def rows(self) -> list[dict[str, Any]]:
         """A row for each task and policy over all scenes, the best first: the contents of `results.csv`."""
-        return [row for board in self.boards(overall=False) for row in board.rows]
+        return [dict(row) for board in self.boards(overall=False) for row in board.rows]
 
     def episode_rows(self) -> list[dict[str, Any]]:
         """A row for each episode: the contents of `episodes.csv`."""
@@ -66,10 +67,14 @@ class Results:
         ]
 
     def boards(self, overall: bool = True) -> list[Board]:
+        return [board for board in self._boards if overall or board.task != ALL_TASKS]
+
+    @cached_property
+    def _boards(self) -> list[Board]:
         by_task = defaultdict(list)
         for episode in self.episodes:
             by_task[episode.trial.task].append(episode)
-        if overall and len(by_task) > 1:
+        if len(by_task) > 1:
             by_task[ALL_TASKS] = list(self.episodes)
         return [self._board(task, episodes) for task, episodes in by_task.items()]
 

@@ -1,7 +1,9 @@
 """Run every policy on the same seeded episodes."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from os.path import commonpath
@@ -14,8 +16,9 @@ from simbridge.environment import make_env
 from simbridge.evaluation.arena import Arena
 from simbridge.evaluation.episodes import Place, Trial, episode_seed
 from simbridge.evaluation.results import Results
+from simbridge.evaluation.troupe import Refused, stop
 from simbridge.gap.overrides import Randomize
-from simbridge.policies.loading import Policies, by_name
+from simbridge.policies.loading import Policies, PolicyLike, by_name
 from simbridge.scene import Scene, SceneLike, scene_folder
 from simbridge.tasks.catalog import TaskLike, task_class
 from simbridge.tasks.task import Task
@@ -31,7 +34,8 @@ def evaluate(
     destination: str | None = None,
     randomize: Randomize = False,
     seed: int = 0,
-    workers: int = 1,
+    workers: int | None = None,
+    ray: bool = False,
     timeout: float = 60.0,
     isolate: bool = False,
     journal: str | PathLike[str] | None = None,
@@ -42,38 +46,79 @@ def evaluate(
     depend on `seed` alone, whatever the policies and the number of `workers`. A policy that raises, gives a
     bad action or none within `timeout` seconds loses that episode only; with several workers, or to `isolate`
     it in one, so does one that crashes. A `journal` file keeps the episodes, so a later call can go on.
+    There is one worker by default, and on a `ray` cluster as many as it has room for.
     """
-    given: list[Any] = [task] if isinstance(task, str) or not isinstance(task, Iterable) else list(task)
-    tasks = _by_task_name(given)
-    episodes = whole_number("episodes", episodes, at_least=1)
-    seed = whole_number("seed", seed, at_least=0)
-    workers = whole_number("workers", workers, at_least=1)
-    scenes = [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene)
-    names = _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in scenes])
-    sources = by_name(policies)
-    placing = [name for name, (_, kind) in tasks.items() if kind.takes_destination] or list(tasks)
-    openers = {
-        Place(name, task_name): partial(
-            make_env,
-            own,
-            task,
-            target,
-            destination=destination if task_name in placing else None,
-            randomize=randomize,
+    plan = Evaluation(
+        [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene),
+        [task] if isinstance(task, str) or not isinstance(task, Iterable) else list(task),
+        by_name(policies),
+        episodes,
+        target,
+        destination,
+        randomize,
+        seed,
+        workers,
+        ray,
+        timeout,
+    )
+    with closing(plan.arena(isolate, journal)) as arena:
+        return Results(arena.settings, arena.play(plan.trials(arena)))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` is given."""
+
+    scenes: Sequence[Any]
+    tasks: Sequence[Any]
+    policies: Mapping[str, PolicyLike]
+    episodes: int
+    target: str | None
+    destination: str | None
+    randomize: Randomize
+    seed: int
+    workers: int | None
+    ray: bool
+    timeout: float
+
+    def arena(self, isolate: bool, journal: str | PathLike[str] | None, refused: Refused = stop) -> Arena:
+        tasks, episodes = _by_task_name(self.tasks), whole_number("episodes", self.episodes, at_least=1)
+        whole_number("seed", self.seed, at_least=0)
+        names = _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in self.scenes])
+        placing = [name for name, (_, kind) in tasks.items() if kind.takes_destination] or list(tasks)
+        openers = {
+            Place(name, task_name): partial(
+                make_env,
+                scene,
+                task,
+                self.target,
+                destination=self.destination if task_name in placing else None,
+                randomize=self.randomize,
+            )
+            for name, scene in zip(names, self.scenes, strict=True)
+            for task_name, (task, _) in tasks.items()
+        }
+        return Arena(
+            openers,
+            self.policies,
+            1 if self.workers is None and not self.ray else self.workers,
+            self.timeout,
+            isolate,
+            journal,
+            ray=self.ray,
+            most=episodes * len(self.policies) * len(openers),
+            refused=refused,
         )
-        for name, own in zip(names, scenes, strict=True)
-        for task_name, (task, _) in tasks.items()
-    }
-    workers = min(workers, episodes * len(sources))
-    with closing(Arena(openers, sources, workers, timeout, isolate, journal)) as arena:
-        # Policies take turns, so that a faulty one shows at once and the time left is estimated well.
-        trials = [
-            Trial(*place, policy, number, episode_seed(seed, number))
-            for place in openers
-            for number in range(episodes)
-            for policy in sources
+
+    def trials(self, arena: Arena) -> list[Trial]:
+        """Policies take turns, so that a faulty one shows at once and the time left is estimated well."""
+        seeds = [episode_seed(int(self.seed), number) for number in range(int(self.episodes))]
+        return [
+            Trial(*place, policy, number, seed)
+            for place in arena.settings
+            for number, seed in enumerate(seeds)
+            for policy in arena.drivers
         ]
-        return Results(arena.settings, arena.play(trials))
 
 
 def _by_task_name(tasks: Sequence[TaskLike]) -> dict[str, tuple[TaskLike, type[Task]]]:
@@ -91,8 +136,8 @@ def _scene_names(folders: Sequence[Path]) -> list[str]:
     """The folders' own names, or as much of their paths as tells them apart."""
     if not folders:
         raise InputError("There is no scene to evaluate in. Give at least one scene folder.")
-    for folder in folders:
-        if folders.count(folder) > 1:
+    for folder, count in Counter(folders).items():
+        if count > 1:
             raise InputError(
                 f"The scene {folder} is given twice, which would repeat its episodes. Give it once."
             )

@@ -1,5 +1,6 @@
 """What it takes to run the same starts on the real robot: a picture of each, and a sheet to fill in."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +10,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from reconstruct.digests import file_digest
 from reconstruct.errors import InputError
+from reconstruct.staging import Claim, disown
 from reconstruct.transforms import transform_points
 from simbridge.correlation.rates import LAYOUT
 from simbridge.environment import SceneEnv
@@ -18,8 +21,10 @@ from simbridge.evaluation.results import Results
 from simbridge.poses import heading
 from simbridge.reports.pages import write_page
 from simbridge.sensors.framing import resized
-from simbridge.tables.rows import read_rows
+from simbridge.tables.rows import Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx
+
+logger = logging.getLogger(__name__)
 
 FOLDER = "real-trials"
 SHEETS = (f"{FOLDER}/sheet.xlsx", f"{FOLDER}/sheet.csv")
@@ -52,17 +57,35 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
     write_page(folder / FOLDER / "overlay.html", "overlay.html", starts=shown)
 
 
-def filled_in(folder: Path) -> set[str]:
-    """The sheets of an earlier output that someone has written in, or changed beyond reading."""
-    found = set()
-    for name in SHEETS:
-        try:
-            rows = read_rows(folder / name, LAYOUT) if (folder / name).exists() else []
-        except InputError:
-            found.add(name)
-        else:
-            found |= {name for row in rows if row["success"] or row["failure"] or row["notes"]}
-    return found
+def spare_filled_sheets(claim: Claim) -> None:
+    """A sheet that someone has written in is theirs. It keeps its name while the trials stay the same."""
+    if (receipt := claim.earlier()) is None:
+        return
+    for name in (name for name in SHEETS if (claim.out / name).exists()):
+        old = _read(claim.out / name)
+        filled = old is None or any(row["success"] or row["failure"] or row["notes"] for row in old)
+        changed = receipt.digests.get(name) not in (None, file_digest(claim.out / name))
+        if filled or changed or name not in receipt.files:
+            disown(claim.out, claim.kind, {name})
+            if not (claim.draft / name).exists():
+                continue
+            if old is not None and _trials(old) == _trials(_read(claim.draft / name) or []):
+                (claim.draft / name).unlink()
+            else:
+                logger.warning(
+                    "The trials have changed. Your %s now ends in .kept, beside a blank one.", name
+                )
+
+
+def _read(path: Path) -> list[Row] | None:
+    try:
+        return list(read_rows(path, LAYOUT))
+    except InputError:
+        return None
+
+
+def _trials(rows: list[Row]) -> set[tuple[str, ...]]:
+    return {tuple(row[key] for key in ("policy", "task", "scene", "seed")) for row in rows}
 
 
 def _facts(env: SceneEnv, trial: Trial) -> dict[str, Any]:

@@ -3,12 +3,11 @@
 from importlib import import_module
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.extras import needing
 from reconstruct.staging import staged_folder
 
 # Each has a module of its name, with a function `write_<name>`.
 SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
-EXTRAS = {"pxr", "gsplat"}
 
 
 def export_scene(scene: Path, to: str, out: Path) -> Path:
@@ -16,14 +15,8 @@ def export_scene(scene: Path, to: str, out: Path) -> Path:
     from reconstruct.scene.reader import read_manifest  # The command line reads this table for its help.
 
     manifest = read_manifest(scene)
-    try:
+    with needing("export", f"--to {to}"):
         write = getattr(import_module(f"simbridge.exports.{to}"), f"write_{to}")
-    except ModuleNotFoundError as error:
-        if error.name not in EXTRAS:
-            raise
-        raise InputError(
-            f"--to {to} needs the `export` extra. Run `pip install '.[export]'` in the checkout."
-        ) from error
     with staged_folder(out, f"{to} export") as folder:
         name = write(scene, manifest, folder).name
     return out / name

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.staging import replace_file
+from reconstruct.versions import check_version
 from simbridge.arguments import finite_array
 from simbridge.learned.inputs import prepared
 from simbridge.learned.network import Network
@@ -103,10 +104,7 @@ def _read_spec(path: Path) -> Spec:
         ) from error
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged. Copy the folder again.") from error
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version!r}, and this reads {FORMAT_VERSION}. Upgrade simbridge."
-        )
+    check_version(path, version, FORMAT_VERSION)
     try:
         return Spec.model_validate(stored)
     except ValidationError as error:

@@ -82,6 +82,11 @@ class Driver:
         if isinstance(self._policy, Declared):  # A user's own object is theirs to close.
             self._policy.close()
 
+    def let_go(self) -> None:
+        """Keep only what the policy declares. It may hold much memory, or a port that a worker needs."""
+        self.close()
+        self._policy = RandomPolicy()
+
     def _started(self, env: Simulation, seed: int) -> Policy:
         if isinstance(self._policy, ScriptedExpert):
             return env.translated(self._policy.impair(env.task.expert(env.start), seed))

@@ -48,7 +48,7 @@ class Guard:
             raise self.overdue() from None
         except PolicyError:
             raise
-        except (ConnectionError, TimeoutError) as error:
+        except ConnectionError as error:
             raise PolicyError("disconnected", _described(error)) from error
         except Exception as error:
             raise PolicyError(kind, _described(error)) from error

@@ -2,17 +2,15 @@
 
 import inspect
 import re
-import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from hashlib import sha256
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError, unknown_name
-from simbridge.importing import find_named
+from simbridge.importing import find_named, summary_of
 from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
 
 PolicyLike = str | PathLike[str] | Policy | ScriptedExpert
@@ -55,23 +53,6 @@ def is_ours(source: str) -> bool:
     return source in BUILT_IN or Path(source).expanduser().is_dir()
 
 
-def stamp_of(source: PolicyLike) -> str:
-    """Changes with the files that the policy is in. Others that it loads are not known."""
-    if isinstance(source, str | PathLike):
-        label = fspath(source)
-        path = Path(label.partition("?")[0]).expanduser()
-        files = [path, *sorted(path.glob("*.safetensors")), path / "policy.json"]
-        module = label.rpartition(":")[0]
-        module = Path(module).stem if module.endswith(".py") else module
-    else:
-        label, files, module = _name(source), [], getattr(source, "__module__", "")
-    files.append(Path(getattr(sys.modules.get(module), "__file__", None) or ""))
-    digest = sha256(label.encode())
-    for file in filter(Path.is_file, files):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, count in Counter(name for name, _ in pairs).items():
         if not name:
@@ -87,7 +68,12 @@ def resolve_policy(source: PolicyLike) -> Resolved:
     """A class, or a function without parameters, is called once to make the policy."""
     policy: Any = _find(fspath(source)) if isinstance(source, str | PathLike) else source
     if callable(policy) and _makes_policy(policy):
-        policy = policy()
+        try:
+            policy = policy()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"The policy {_name(source)!r} cannot be made. {summary_of(error)}") from error
     if isinstance(policy, ScriptedExpert | RandomPolicy):
         return policy
     if not callable(policy) or inspect.isclass(policy) or not _accepts(policy, 1):

@@ -27,6 +27,10 @@ def _as_markdown(value: object) -> str:
 
 
 def write_page(path: Path, template: str, **values: object) -> None:
+    path.write_text(filled(template, **values), encoding="utf-8")
+
+
+def filled(template: str, **values: object) -> str:
     """Every value is escaped, for HTML or for Markdown as the template's name says."""
     is_markdown = template.endswith(".md")
     environment = Environment(
@@ -38,4 +42,4 @@ def write_page(path: Path, template: str, **values: object) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"centimetres": centimetres, "significant": _significant, "counted": _counted}
-    path.write_text(environment.get_template(template).render(values), encoding="utf-8")
+    return environment.get_template(template).render(values)

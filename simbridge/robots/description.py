@@ -1,5 +1,6 @@
 """What a user says about a robot: a built-in name, a URDF, or a TOML file that names one."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -56,3 +57,17 @@ def describe_robot(given: str) -> Description:
     if form.gripper is not None and form.gripper.joint not in tree.free_joints:
         raise InputError(f"{path}: {unknown_name('gripper joint', form.gripper.joint, tree.free_joints)}")
     return Description(form.name or path.stem, tree, form)
+
+
+def files_of_robot(given: str) -> list[Path]:
+    """All that its description names. There are none for one that is built in."""
+    if (robot := describe_robot(given)).form is None:
+        return []
+    from reconstruct.models.shapes import mesh_path  # It loads trimesh.
+
+    names = sorted({mesh.get("filename", "") for mesh in robot.tree.document.iter("mesh")})
+    paths = [Path(given).expanduser(), robot.tree.path]
+    for name in names:
+        with suppress(InputError):  # Installing the robot refuses it, if it needs that mesh.
+            paths.append(mesh_path(name, robot.tree.path))
+    return paths

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from simbridge.evaluation.episodes import Purpose, episode_seed
-from simbridge.evaluation.players import Troupe
+from simbridge.evaluation.troupe import Troupe
 from simbridge.gap.widening import Widening
 from simbridge.learned.network import Network
 from simbridge.learned.policy import TrainedPolicy
@@ -18,7 +18,7 @@ from simbridge.simulation import Simulation
 from simbridge.training.cloning import Cloning
 from simbridge.training.examples import Demonstration, Examples, examples_of, joined
 from simbridge.training.plan import Plan
-from simbridge.vector.environment import SceneVectorEnv
+from simbridge.workers.dealing import Briefing
 
 # The share of the time in which the teacher drives, in each round. Turns last a third of a second.
 TEACHER_SHARES = (1.0, 0.7, 0.5, 0.3, 0.15, 0.0, 0.0, 0.0)
@@ -34,12 +34,12 @@ class Distilling:
         plan: Plan,
         spec: Spec,
         cloning: Cloning,
-        envs: SceneVectorEnv,
+        venue: Briefing,
         troupe: Troupe,
         widening: Widening | None,
     ) -> None:
         self._plan, self._spec, self._cloning = plan, spec, cloning
-        self._envs, self._troupe, self._widening = envs, troupe, widening
+        self._venue, self._troupe, self._widening = venue, troupe, widening
         self._due = np.linspace(0, LAST_ROUND * plan.step_count, len(TEACHER_SHARES)).astype(int).tolist()
         self._rounds = 0
         self._examples: Examples = {}
@@ -72,10 +72,10 @@ class Distilling:
         trials = [self._widening.trial(seed) if self._widening else ({}, []) for seed in seeds]
         student = TrainedPolicy(self._spec, self.network())
         jobs = [
-            self._troupe.job(teacher, partial(_lesson, self._spec, student, share, seed, conditions))
+            partial(_lesson, self._spec, student, share, seed, conditions)
             for seed, (conditions, _) in zip(seeds, trials, strict=True)
         ]
-        lessons = [lesson for _, lesson in sorted(self._envs.run(jobs), key=lambda pair: pair[0])]
+        lessons = list(self._troupe.in_order(self._venue, teacher, jobs))
         self._examples = joined([*filter(None, [self._examples]), *(examples for examples, _ in lessons)])
         self._cloning.pools = [(self._examples, 1.0)]
         if not self._rounds:

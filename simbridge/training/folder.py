@@ -1,6 +1,5 @@
 """A run's folder. It is filled as the run goes, so it is locked where other outputs are staged."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError
+from reconstruct.locks import lock
 from reconstruct.staging import PARTIAL, replace_file
+from reconstruct.versions import check_version
 
 RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"
 FORMAT_VERSION = 1
@@ -21,18 +22,14 @@ def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[None]:
     """`folder` may be missing, empty, or that of a run which `about` describes too."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder, os.O_RDONLY)
+        handle = lock(folder)
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another output folder."
         ) from error
+    if handle is None:
+        raise InputError(f"Another run is training into {folder}. Wait for it, or give another folder.")
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is training into {folder}. Wait for it, or give another folder."
-            ) from None
         wanted = json.loads(json.dumps({"format_version": FORMAT_VERSION, **about}))
         held = {path.name for path in folder.iterdir() if not path.name.endswith(PARTIAL)}
         if held:
@@ -40,7 +37,7 @@ def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[None]:
         replace_file(folder / RUN_FILE, json.dumps(wanted, indent=1).encode())
         yield
     finally:
-        os.close(lock)
+        os.close(handle)
 
 
 def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
@@ -51,6 +48,7 @@ def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
         raise InputError(
             f"{folder} is not empty and is not an earlier run. Give a new or empty folder."
         ) from None
+    check_version(folder / RUN_FILE, earlier["format_version"], FORMAT_VERSION)
     differing = [key for key in wanted if key not in MAY_CHANGE and earlier.get(key) != wanted[key]]
     if started and differing:
         told = "; ".join(

@@ -15,8 +15,8 @@ from simbridge.datasets.collecting import Collection, collect
 from simbridge.datasets.reader import read_dataset
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Purpose, episode_seed
-from simbridge.evaluation.players import Troupe
 from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.troupe import Troupe
 from simbridge.gap.widening import Widening
 from simbridge.learned.inputs import VECTOR, prepared
 from simbridge.learned.network import Network
@@ -31,7 +31,7 @@ from simbridge.training.examples import demonstrations, read_examples
 from simbridge.training.learner import Learner
 from simbridge.training.mismatches import Source, check_fit
 from simbridge.training.plan import EXPLORING_RATE, REINFORCING, Plan
-from simbridge.vector.crews import hire
+from simbridge.vector.crews import Crew
 from simbridge.vector.environment import SceneVectorEnv
 
 logger = logging.getLogger(__name__)
@@ -94,8 +94,7 @@ def learner_for(
     if plan.method == "dagger":
         teachers = {"teacher": plan.teacher or "expert"}
         troupe = stack.enter_context(closing(Troupe(teachers, workers, job.env.interface.control)))
-        envs = SceneVectorEnv(_twin(job.env), len(troupe.crew), troupe.crew, owns_crew=False)
-        return Distilling(plan, spec, cloning, envs, troupe, widening)
+        return Distilling(plan, spec, cloning, troupe.venue(Setting.of(job.env)), troupe, widening)
     shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}
     cloning.pools = [
         (read_examples(spec, [each for each in sources if each.is_real == is_real], kinematics), share)
@@ -132,10 +131,8 @@ def _reinforcing(
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))
     count = ENVIRONMENTS[plan.method]
-    crew = stack.enter_context(closing(hire(min(workers, count) * (workers > 1))))
-    adapter = BaselinesEnv(
-        SceneVectorEnv(_twin(env), count, crew, owns_crew=False), spec, network, plan.seed, widening
-    )
+    crew = stack.enter_context(closing(Crew(min(workers, count) * (workers > 1))))
+    adapter = BaselinesEnv(SceneVectorEnv(_twin(env), count, crew), spec, network, plan.seed, widening)
     learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.task.seconds), device)
     if sources:
         episodes = demonstrations(spec, sources, env.world.arm.kinematics)
@@ -184,12 +181,13 @@ def _axes(env: SceneEnv) -> Axes:
     on_tool = [name for name, camera in env.rig.cameras.items() if camera.mount == "tool"]
     if any(name == "points" or name.partition("_")[2] in on_tool for name in visual(env.observations)):
         return "tool"
-    if "state" not in env.observations or env.task.grasps:
-        return "tool" if "state" in env.observations else "base"
+    if "state" not in env.observations:
+        return "base"
+    if env.task.grasps:
+        return "tool"
     _a_start(env)
-    return (
-        "goal" if np.linalg.norm((env.start.goal - env.start.scene_from_target[:3, 3])[:2]) > 0.03 else "base"
-    )
+    way = env.start.goal - env.start.scene_from_target[:3, 3]
+    return "goal" if np.linalg.norm(way[:2]) > 0.03 else "base"
 
 
 def _a_start(env: SceneEnv) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Many copies of an environment, as one Gymnasium vector environment."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import methodcaller
 from typing import Any, Self
@@ -18,30 +18,24 @@ from simbridge.gap.overrides import ends_in
 from simbridge.scene import SceneLike
 from simbridge.sensors.images import to_numpy
 from simbridge.sensors.observer import visual
-from simbridge.simulation import Simulation
 from simbridge.tasks.blueprint import Blueprint
 from simbridge.tasks.catalog import TaskLike, task_class
-from simbridge.vector.crews import Crew, hire
+from simbridge.vector.crews import Crew
 from simbridge.vector.station import Order, Report, Reset
 
 Batch = dict[str, Any]
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
-    """`num_envs` copies of `model`, which lends its cameras and is closed.
+    """`num_envs` copies of `model`, which lends its cameras and is closed. `crew` runs their physics."""
 
-    `crew` runs their physics. Unless this `owns_crew`, the crew may go on to serve another scene.
-    """
-
-    def __init__(
-        self, model: SceneEnv, num_envs: int, crew: Crew, *, owns_crew: bool, tensors: bool = False
-    ) -> None:
+    def __init__(self, model: SceneEnv, num_envs: int, crew: Crew, *, tensors: bool = False) -> None:
         self.num_envs, self.target, self.render_mode = num_envs, model.target, model.render_mode
         self.metadata = model.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = model.observation_space, model.action_space
         self.observation_space = batch_space(model.observation_space, num_envs)
         self.action_space = batch_space(model.action_space, num_envs)
-        self._model, self._crew, self._owns_crew, self._tensors = model, crew, owns_crew, tensors
+        self._model, self._crew, self._tensors = model, crew, tensors
         self._shares = np.array_split(np.arange(num_envs), len(crew))
         self._ended: np.ndarray | None = None
         blueprint = Blueprint.of(model.task)
@@ -50,8 +44,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             [
                 methodcaller("open", blueprint, model.interface, model.ranges, len(share))
                 for share in self._shares
-            ],
-            lasting="environments",
+            ]
         )
 
     def reset(
@@ -96,22 +89,8 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             shares = self._crew.each([methodcaller("snapshots")] * len(self._crew))
         return tuple(self._model.frames([snapshot for share in shares for snapshot in share]))
 
-    def run(
-        self, jobs: Iterable[Callable[[Simulation], Any]], survive: bool = False
-    ) -> Iterator[tuple[int, Any]]:
-        """Internal, for evaluation: give each job an environment to itself, beside its physics.
-
-        Yields each one's index and result as it ends. Unlike with `step`, none waits for another's reset or
-        policy, and none is drawn unless it looks. A worker runs one job at a time.
-        """
-        self._ended = None
-        calls = (methodcaller("run", job) for job in jobs)
-        with self._working():
-            yield from self._crew.deal(calls, self._model.rig.observe_each, survive)
-
     def close_extras(self, **kwargs: Any) -> None:
-        if self._owns_crew:
-            self._crew.close()
+        self._crew.close()
 
     def __enter__(self) -> Self:
         return self
@@ -203,9 +182,9 @@ def make_vector_env(
     workers = torch.get_num_threads() if workers is None else whole_number("workers", workers, at_least=0)
     task_class(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
-        crew = hire(min(workers, num_envs))  # They start while the scene is being read.
+        crew = Crew(min(workers, num_envs))  # They start while the scene is being read.
         on_failure.callback(crew.close)
         model = make_env(scene, task, target, **options)
-        env = SceneVectorEnv(model, num_envs, crew, owns_crew=True, tensors=tensors)
+        env = SceneVectorEnv(model, num_envs, crew, tensors=tensors)
         on_failure.pop_all()
     return env

@@ -1,6 +1,6 @@
 """A worker's share of a vector environment. Nothing that this module imports loads PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from simbridge.gap.ranges import Ranges
 from simbridge.sensors.observer import visual
 from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Interface, Look, Observation, Simulation
+from simbridge.simulation import Interface, Observation, Simulation
 from simbridge.tasks.blueprint import Blueprint
 
 
@@ -36,8 +36,7 @@ class Report:
 
 
 class Station:
-    def __init__(self, look: Look) -> None:
-        self._look = look
+    def __init__(self) -> None:
         self._simulations: list[Simulation] = []
         self._draws = False
 
@@ -49,16 +48,13 @@ class Station:
             interface, observations=tuple(name for name in interface.observations if name not in drawn)
         )
         self._draws = bool(drawn)
-        self._simulations = [Simulation(blueprint.build(), self._look, felt, ranges) for _ in range(count)]
+        self._simulations = [Simulation(blueprint.build(), _blind, felt, ranges) for _ in range(count)]
 
     def obey(self, orders: Sequence[Order]) -> list[Report]:
         return [self._obey(*pair) for pair in zip(self._simulations, orders, strict=True)]
 
     def snapshots(self) -> list[Snapshot]:
         return [simulation.snapshot() for simulation in self._simulations]
-
-    def run(self, job: Callable[[Simulation], Any]) -> Any:
-        return job(self._simulations[0])
 
     def close(self) -> None:
         while self._simulations:
@@ -74,3 +70,7 @@ class Station:
         else:
             observation, *outcome, info = simulation.step(order)
         return Report(observation, simulation.snapshot() if self._draws else None, info, *outcome)
+
+
+def _blind(names: Sequence[str], snapshot: Snapshot) -> Observation:
+    raise RuntimeError("A station draws nothing. Its snapshots are drawn together with the others'.")

@@ -1,7 +1,12 @@
+import subprocess
+import sys
+from itertools import count
+
 import pytest
 
 from reconstruct.errors import InputError
-from reconstruct.staging import RECEIPT, staged_folder
+from reconstruct.receipts import RECEIPT
+from reconstruct.staging import staged_folder
 
 
 def put(folder, files):
@@ -99,3 +104,47 @@ def test_a_place_that_is_not_ours_is_refused_before_any_work(tmp_path, monkeypat
     with pytest.raises(InputError, match=message), staged_folder(tmp_path / out, "scene"):
         pytest.fail("the block ran")
     assert contents(tmp_path) == before
+
+
+# It dies, with no chance to tidy up, at the nth thing that it asks of the system.
+DYING = """
+import os, sys
+from pathlib import Path
+from reconstruct import staging
+
+if sys.argv[3] == "in two steps":
+    staging._exchanged = lambda *_: False
+left = iter(range(int(sys.argv[2])))
+watched = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "ctypes.dlsym")
+sys.addaudithook(lambda event, _: event in watched and next(left, None) is None and os._exit(9))
+with staging.staged_folder(Path(sys.argv[1]), "scene") as folder:
+    for name in "ab":
+        (folder / name).write_text("new")
+"""
+
+
+@pytest.mark.parametrize("swapping", ["in one step", "in two steps"])
+def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new_one(tmp_path, swapping):
+    out, seen = tmp_path / "out", set()
+    for moment in count():
+        run(out, {"a": "old", "b": "old"})
+        assert list(tmp_path.iterdir()) == [out]
+        put(out, {"notes": "mine"} if not moment else {})
+        code = subprocess.run([sys.executable, "-c", DYING, out, str(moment), swapping]).returncode
+        if swapping == "in two steps":  # The next run mends that, even if it gets no further.
+            with pytest.raises(RuntimeError), staged_folder(out, "scene"):
+                raise RuntimeError
+        found = contents(out)
+        assert found == {"a": found["a"], "b": found["a"], "notes": "mine"}
+        seen.add((code, found["a"]))
+        if code != 9:
+            break
+    assert seen == {(9, "old"), (9, "new"), (0, "new")}
+
+
+def test_a_second_run_on_the_same_folder_is_refused_and_spoils_nothing(tmp_path):
+    with staged_folder(tmp_path / "out", "scene") as folder:
+        put(folder, {"a": "first"})
+        with pytest.raises(InputError, match="Another run is writing"):
+            run(tmp_path / "out", {"a": "second"})
+    assert contents(tmp_path / "out") == {"a": "first"}

@@ -21,6 +21,11 @@ def matches(folder: Path) -> bool:
     return bool(_sequences(folder))
 
 
+def folder_above(scan: Path) -> Path | None:
+    """Only a sequence looks above itself: beside any other scan, a file may belong to another camera."""
+    return scan.resolve().parent if re.fullmatch(SEQUENCE, scan.resolve().name.lower()) else None
+
+
 def read(folder: Path, options: ScanOptions) -> Listing:
     listing, start = Listing(), 0
     for sequence in _sequences(folder):
@@ -28,9 +33,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         colors, depths, poses = (numbered(files, pattern) for pattern in (COLOR, DEPTH, POSE))
         if not depths:
             raise InputError(f"{sequence} has no depth images. Add a 16-bit frame-N.depth.png per frame.")
-        # Only a sequence looks above itself: beside any other scan, a file may belong to another camera.
-        above = sequence.resolve().parent if re.fullmatch(SEQUENCE, sequence.resolve().name.lower()) else None
-        calibrations = find_calibrations(options, sequence, above)
+        calibrations = find_calibrations(options, sequence, folder_above(sequence))
         if calibrations is None:
             raise no_intrinsics(sequence, "camera-intrinsics.txt")
         for number, path in sorted((poses | colors | depths).items()):

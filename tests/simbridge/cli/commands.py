@@ -3,24 +3,16 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
-WITH_BRIEF_QUALITY = """
-import signal
-from dataclasses import replace
-from reconstruct.splats.recipes import RECIPES
-from simbridge.cli.main import main
-
-RECIPES["brief"] = replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
-main()
-"""
+COMMAND = [sys.executable, Path(__file__).with_name("brief.py")]
 
 # With no GPU in sight, `--device` means the same on every machine.
 ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def start(*arguments, cwd=None):
-    line = [sys.executable, "-c", WITH_BRIEF_QUALITY, *arguments]
+    line = [*COMMAND, *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(line, cwd=cwd, env=ENVIRONMENT, text=True, **pipes)
 

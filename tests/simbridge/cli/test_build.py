@@ -1,4 +1,5 @@
 import re
+import shutil
 import signal
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 from reconstruct.scene.reader import read_manifest
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
+from simbridge.editing.corrections import edit_scene
 from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import run, start
 from tests.simbridge.reports.pages import read_page
@@ -55,17 +57,22 @@ def test_the_summary_is_on_stdout_and_the_device_and_each_warning_on_stderr(fold
     assert warnings(built) == manifest.quality.warnings != []
 
 
-def test_a_folder_of_scans_becomes_a_scene_each_under_the_scans_own_name(folder):
-    result = run("build", "scans", "-o", "scenes", "--quality", "brief", cwd=folder)
-    assert result.returncode == 0, result.stderr
-    origins = {path.name: read_manifest(path).built_from for path in (folder / "scenes").iterdir()}
-    assert {name: (origin.scan_format, origin.hold_out) for name, origin in origins.items()} == {
-        "phone": ("3d-scanner-app", False),
-        "sensor": ("frame-files", False),
-    }
-    assert "Objects   object_1" in result.stdout and "too few frames" in result.stdout
-    stored = [w for name in sorted(origins) for w in read_manifest(folder / "scenes" / name).quality.warnings]
-    assert warnings(result) == stored
+def test_a_second_build_is_skipped_and_a_rebuild_keeps_the_corrections(folder, built, tmp_path):
+    scene, line = (
+        shutil.copytree(folder / "scene", tmp_path / "scene"),
+        ["build", folder / "table ü", "-o", "scene"],
+    )
+    (tmp_path / "edits.toml").write_text('[objects.object_2]\nname = "can"\nmass = 0.2')
+    edit_scene(scene, tmp_path / "edits.toml")
+    edited = (scene / "scene.json").read_bytes()
+    again = run(*line, "--quality", "brief", "--hold-out", cwd=tmp_path)
+    assert "up to date" in again.stderr and "can: " in again.stdout
+    assert (scene / "scene.json").read_bytes() == edited
+    rebuilt = run(*line, "--quality", "brief", cwd=tmp_path)
+    assert "since its hold out differs" in rebuilt.stderr and "are kept" in rebuilt.stderr
+    manifest = read_manifest(scene)
+    assert not manifest.built_from.hold_out and not (scene / "before-rebuild").exists()
+    assert (manifest.objects[1].name, manifest.objects[1].mass.value) == ("can", 0.2)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -49,16 +49,11 @@ def test_a_scene_does_not_replace_its_own_scan(tmp_path, scan):
     assert "not empty" in refusal(tmp_path, "build", "scan", "-o", "scan")
 
 
-def test_a_bad_last_scan_is_refused_before_the_first_is_built(tmp_path, scan):
-    remove(frame_files(tmp_path / "dark"), "*.color.png")
-    assert "dark has no colour" in refusal(tmp_path, "build", "scan", "dark", "-o", "out")
-
-
-def test_a_taken_last_destination_is_refused_before_the_first_is_built(tmp_path, scan):
+def test_a_mistake_that_would_fail_every_scan_is_refused_before_any(tmp_path, scan):
     frame_files(tmp_path / "second")
-    (tmp_path / "out" / "second").mkdir(parents=True)
-    (tmp_path / "out" / "second" / "notes.txt").write_text("mine")
-    assert "second is not empty" in refusal(tmp_path, "build", "scan", "second", "-o", "out")
+    assert "Did you mean 'high'" in refusal(
+        tmp_path, "build", "scan", "second", "-o", "out", "--quality=hihg"
+    )
 
 
 @pytest.mark.parametrize("other", ["monday/scan", "monday/SCAN"])

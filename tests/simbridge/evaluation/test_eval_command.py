@@ -202,6 +202,8 @@ def test_the_sheet_is_filled_in_correlated_and_never_lost(table_scene, tmp_path,
     assert set(tab.locator("tbody th").all_inner_texts()) == set(names)
 
     filled = shutil.copy(folder / "sheet.xlsx", tmp_path)
+    assert commands.run("eval", table_scene.folder, *options, "--episodes=5", cwd=tmp_path).returncode == 0
+    assert (folder / "sheet.xlsx").read_bytes() == Path(filled).read_bytes()
     options = ["--task", "reach", "--policy", "expert", "--episodes", "1", "--videos", "0", "-o", "out"]
-    assert commands.run("eval", table_scene.folder, *options, cwd=tmp_path).returncode == 0
+    assert "ends in .kept" in commands.run("eval", table_scene.folder, *options, cwd=tmp_path).stderr
     assert (folder / "sheet.xlsx.kept").read_bytes() == Path(filled).read_bytes()

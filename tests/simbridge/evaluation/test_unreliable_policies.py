@@ -1,12 +1,13 @@
 import multiprocessing
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 from simbridge import InputError, evaluate
 from simbridge.evaluation.episodes import episode_seed
-from tests.simbridge.evaluation.watchers import Unreliable
+from tests.simbridge.evaluation.watchers import Exclusive, Unreliable
 
 EXPECTED = {
     "raises": ("raised", "ZeroDivisionError: division by zero (watchers.py"),
@@ -58,3 +59,22 @@ def test_a_journal_keeps_what_is_unchanged_and_nothing_else(bare_scene, tmp_path
     with pytest.raises(InputError, match="not a file of episodes"):
         played(1)
     assert journal.read_text() == "My notes"
+
+
+def test_a_journal_tells_apart_policies_that_differ_in_their_values(bare_scene, tmp_path):
+    def act(observation, gain):
+        return np.tile(gain, (200, 7))
+
+    for gain in (0.0, 0.1, np.array(0.2), np.array(0.3)):
+        results = evaluate(bare_scene, "reach", {"p": partial(act, gain=gain)}, 1, journal=tmp_path / "kept")
+        assert results.episodes[0].actions[0, 0] == gain
+
+
+def test_a_policy_that_can_be_made_only_once_plays_and_one_that_cannot_is_refused(
+    bare_scene, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PORT_FILE", str(tmp_path / "port"))
+    assert not evaluate(bare_scene, "reach", Exclusive, 1, isolate=True).errors()
+    monkeypatch.delenv("PORT_FILE")
+    with pytest.raises(InputError, match=r"'Exclusive' cannot be made\. KeyError"):
+        evaluate(bare_scene, "reach", Exclusive, 1)

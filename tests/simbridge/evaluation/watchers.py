@@ -1,5 +1,6 @@
 """Policies that worker processes can import."""
 
+import fcntl
 import itertools
 import os
 import sys
@@ -42,6 +43,17 @@ class Unreliable:
     def __call__(self, observation):
         self.calls += 1
         return MISHAPS[self.how]() if (self.seed, self.calls) == (self.bad_seed, 2) else np.zeros((20, 7))
+
+
+class Exclusive:
+    """Holds what only one may hold, as of a serial port."""
+
+    def __init__(self):
+        self.port = open(os.environ["PORT_FILE"], "w")  # noqa: PTH123, SIM115
+        fcntl.flock(self.port, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def __call__(self, observation):
+        return np.zeros((200, 7))
 
 
 def _stubborn():

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -11,6 +10,7 @@ from gymnasium.error import ClosedEnvironmentError
 
 from simbridge import InputError, make_vector_env
 from tests.simbridge.playing import STAY_OPEN
+from tests.simbridge.processes import PATIENCE, alive, wait_until_gone
 from tests.simbridge.scenes import Thing, block
 
 # It loads PyTorch, has no guard on `__name__`, and never closes the environment.
@@ -23,15 +23,6 @@ print(*(child.pid for child in multiprocessing.active_children()), flush=True)
 while sys.argv[2] == "forever":
     envs.step(envs.action_space.sample())
 """
-
-PATIENCE = 60  # Seconds. It only keeps a failure from hanging the tests.
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture
@@ -65,10 +56,7 @@ def test_workers_load_no_pytorch_and_end_when_their_parent_is_killed(script):
     assert has_pytorch(psutil.Process(parent.pid)) and not any(map(has_pytorch, workers))
     parent.kill()
     assert parent.communicate(timeout=PATIENCE)[1] == ""
-    deadline = time.monotonic() + PATIENCE
-    while any(map(alive, workers)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert not any(map(alive, workers))
+    assert wait_until_gone(workers)
 
 
 def test_ctrl_c_interrupts_the_parent_alone_and_leaves_no_worker(script):

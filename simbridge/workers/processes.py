@@ -1,5 +1,6 @@
 """A worker process that holds one object and makes calls on it. It never outlives its parent."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -7,9 +8,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from enum import Enum, auto
 from multiprocessing import resource_tracker, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -22,59 +22,63 @@ POLL_SECONDS = 1.0
 # An idle worker gets this long to flush what a policy has written, and is then killed.
 EXIT_SECONDS = 5.0
 
-
-class Kind(Enum):
-    RESULT = auto()
-    QUESTION = auto()  # The call waits until it is sent an answer.
-    ERROR = auto()
+PR_SET_PDEATHSIG = 1
 
 
 class WorkerDiedError(RuntimeError):
-    def __init__(self, pid: int | None, code: int, hint: str) -> None:
-        self.how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        self.by_alarm = code == -signal.SIGALRM
-        super().__init__(f"Worker process {pid} {self.how} before its work was done.{hint}")
+    """`code` is its exit status, minus a signal's number, or None if its whole machine was lost."""
+
+    def __init__(self, pid: int | None, code: int | None, hint: str = "") -> None:
+        super().__init__(pid, code, hint)
+        self.code, self.how = code, "was lost with its node"
+        if code is not None:
+            self.how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+    def __str__(self) -> str:
+        pid, _, hint = self.args
+        return f"Worker process{f' {pid}' if pid else ''} {self.how} before its work was done.{hint}"
 
 
 class Worker:
     """It is spawned, since a fork hangs once PyTorch has run.
 
-    `make` gets a function that puts its arguments to the parent as a question, and gives the object to hold.
+    `make` gives the object to hold, and `environment` is added to the process's own.
     Only a worker that `runs_user_code` imports the main script, with PyTorch and all else that that loads.
     """
 
-    def __init__(self, make: Callable[[Callable[..., Any]], Any], runs_user_code: bool) -> None:
+    def __init__(
+        self, make: Callable[[], Any], runs_user_code: bool, environment: Mapping[str, str] | None = None
+    ) -> None:
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, make), name="simbridge-worker")
+        arguments = theirs, make, threading.current_thread() is threading.main_thread()
+        self._process = context.Process(target=_serve, args=arguments, name="simbridge-worker")
         self._idle, self._importing_main = False, runs_user_code
-        with theirs, _interrupts_held(), nullcontext() if runs_user_code else _main_script_hidden():
+        hidden = nullcontext() if runs_user_code else _main_script_hidden()
+        with theirs, _interrupts_held(), hidden, _added_to_environment(environment or {}):
             self._process.start()
             # It also runs when this is collected, and at exit before multiprocessing waits for its children.
             self._kill = util.Finalize(self, _kill, (self._process, self.connection), exitpriority=0)
 
-    def send(self, message: Any) -> None:
-        """A call, which takes the object that the worker holds, or the answer to a question."""
+    def send(self, call: Callable[[Any], Any]) -> None:
+        """The call takes the object that the worker holds."""
         self._idle = False
-        try:
-            self.connection.send(message)
-        except OSError:
-            raise self._death() from None
+        with suppress(OSError):  # A death shows when the worker is listened to.
+            self.connection.send(call)
 
-    def receive(self) -> tuple[Kind, Any]:
-        """The call's result or its question. Its error is raised."""
+    def receive(self) -> Any:
+        """The call's result. Its error is raised."""
         first_to_speak([self])
         try:
             if not self.connection.poll():
                 raise EOFError
-            kind, content = self.connection.recv()
+            content, trace = self.connection.recv()
         except (EOFError, OSError):
             raise self._death() from None
-        self._idle, self._importing_main = kind is not Kind.QUESTION, False
-        if kind is Kind.ERROR:
-            error, trace = content
-            raise error from RuntimeError(f"In a worker process:\n{trace}")
-        return kind, content
+        self._idle, self._importing_main = True, False
+        if trace:
+            raise content from RuntimeError(f"In a worker process:\n{trace}")
+        return content
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
@@ -137,22 +141,34 @@ def _main_script_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _serve(parent: Connection, make: Callable[[Callable[..., Any]], Any]) -> None:
-    def ask(*question: Any) -> Any:
-        parent.send((Kind.QUESTION, question))
-        return parent.recv()
+@contextmanager
+def _added_to_environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Libraries count their threads and GPUs as they load, before any call of ours could tell them."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
+
+def _serve(parent: Connection, make: Callable[[], Any], from_main_thread: bool) -> None:
     # A handler, unlike the mask or SIG_IGN, is not handed down to programs that a policy starts.
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    held = make(ask)
+    # Compiled code may keep the GIL from that thread. Linux needs none, but goes by the parent's thread.
+    if sys.platform == "linux" and from_main_thread:
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    held = make()
     with suppress(EOFError, OSError):  # The parent has gone.
         while (call := parent.recv()) is not None:
             try:
-                parent.send((Kind.RESULT, call(held)))
+                parent.send((call(held), ""))
             except Exception as error:
-                parent.send((Kind.ERROR, (_portable(error), traceback.format_exc())))
+                parent.send((_portable(error), traceback.format_exc()))
 
 
 def _exit_with_parent() -> None:

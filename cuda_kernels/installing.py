@@ -1,0 +1,24 @@
+"""The line that adds an extra to this installation, however it was made."""
+
+import shlex
+import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, distribution
+
+
+def install_line(extra: str) -> str:
+    """It names what the extra needs, since what simbridge was installed from may be gone."""
+    wanted = []
+    with suppress(PackageNotFoundError):
+        wanted = _requirements(extra)
+    return shlex.join([sys.executable, "-m", "pip", "install", *(wanted or [f".[{extra}]"])])
+
+
+def _requirements(extra: str) -> list[str]:
+    found = []
+    for line in distribution("simbridge").requires or []:
+        needed, _, marker = (part.strip() for part in line.partition(";"))
+        if marker.replace("'", '"') == f'extra == "{extra}"':
+            inner = needed.removeprefix("simbridge[").removesuffix("]")
+            found += _requirements(inner) if needed.startswith("simbridge[") else [needed]
+    return found

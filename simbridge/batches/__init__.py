@@ -1,0 +1,1 @@
+"""Work that runs unattended: many builds, and whole studies."""

@@ -1,0 +1,64 @@
+"""A batch from end to end: one run at a time in its folder, and an account of every scan."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from reconstruct.staging import held
+from simbridge.batches.builds import build_all
+from simbridge.batches.finding import Found, destinations
+from simbridge.batches.orders import Order
+from simbridge.batches.outcomes import Outcome
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def holding(out: Path, part: str = "") -> Iterator[Path]:
+    """Keep other batches from the folder, or from a `part` of it. Yields a file that only this folder has."""
+    with held(out.resolve() / f"{part}-batch", called=out / part) as scratch:
+        for stale in scratch.glob("run-*"):
+            stale.unlink()
+        (token := scratch / f"run-{uuid.uuid4().hex}").touch()
+        try:
+            yield token
+        finally:
+            token.unlink(missing_ok=True)
+
+
+def orders_for(found: Found, like: Order) -> list[Order]:
+    """`like` has the settings, and the folder that is to hold the scenes."""
+    places = destinations(found.scans, like.out)
+    return [replace(like, scan=scan, out=place) for scan, place in zip(found.scans, places, strict=True)]
+
+
+def build_batch(
+    orders: Sequence[Order],
+    passed_over: Sequence[Path],
+    workers: int | None,
+    ray: bool,
+    token: Path,
+    within: str = "",
+    when_built: Callable[[Order], None] = lambda order: None,
+) -> list[Outcome]:
+    """In the order of `orders`. The scenes are in the folder `within` the output."""
+    ended: dict[Path, Outcome] = {}
+    for order, outcome in build_all(orders, workers, ray, token):
+        folder = None if outcome.is_bad else f"{within}{order.out.name}"
+        ended[order.out] = replace(outcome, source=str(order.scan), folder=folder)
+        logger.info("%d of %d: %s is %s", len(ended), len(orders), outcome.name, _in_words(outcome))
+        if outcome.status == "built":
+            when_built(order)
+            for warning in outcome.warnings:
+                logger.warning(warning)
+    others = (
+        Outcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
+    )
+    return [*(ended[order.out] for order in orders), *others]
+
+
+def _in_words(outcome: Outcome) -> str:
+    return f"not built. {outcome.reason}" if outcome.is_bad else f"{outcome.status}."

@@ -1,0 +1,164 @@
+"""Build many scans, each in a process of its own, so that none can stop the others."""
+
+import logging
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from reconstruct.errors import InputError
+from reconstruct.progress import console, log_to_console
+from reconstruct.scans.checks import check_buildable
+from reconstruct.scans.formats import read_scan
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.reader import read_manifest
+from reconstruct.staging import claimed, scratch_of
+from simbridge.arguments import whole_number
+from simbridge.batches.orders import Order
+from simbridge.batches.outcomes import Outcome
+from simbridge.robots.description import describe_robot
+from simbridge.workers.dealing import Dealer, Round
+from simbridge.workers.pools import OnThisMachine, Pool
+from simbridge.workers.processes import WorkerDiedError
+from simbridge.workers.shares import BUILDING, shares_here
+
+logger = logging.getLogger(__name__)
+
+OUT_OF_MEMORY = " That is how the system ends a process when memory runs out. Try a lower quality."
+
+
+def build_one(order: Order) -> Manifest:
+    """In this process."""
+    scan = read_scan(order.scan, **order.reading)
+    check_buildable(scan)
+    from simbridge.building import (
+        carry_out,
+    )  # It loads PyTorch, which a bad scan should not have to wait for.
+
+    return carry_out(order, scan)
+
+
+def is_up_to_date(order: Order) -> bool:
+    if (reason := order.reason_to_build()) is None:
+        if scratch_of(order.out.resolve()).exists():  # A run was killed just as it was done.
+            with suppress(InputError), claimed(order.out, "scene") as claim:
+                shutil.rmtree(claim.kept / order.inputs().key(), ignore_errors=True)
+        return True
+    if reason:
+        logger.info("%s is built again, since %s.", order.out, reason)
+    return False
+
+
+def check_settings(order: Order, workers: int | None, ray: bool) -> None:
+    """Refuse what would make every build fail alike."""
+    from reconstruct.settings import BuildSettings
+
+    whole_number("workers", 1 if workers is None else workers, at_least=1)
+    ScanOptions(**order.reading)
+    describe_robot(order.robot)
+    elsewhere = ray and order.device in ("auto", "cuda")
+    device, rasterizer = ("cpu", "simbridge") if elsewhere else (order.device, order.rasterizer)
+    BuildSettings.checked(order.quality, device, order.hold_out, rasterizer, order.splats)
+
+
+def build_all(
+    orders: Sequence[Order], workers: int | None, ray: bool, token: Path
+) -> Iterator[tuple[Order, Outcome]]:
+    """As they end. A cluster's node must see the file `token`, which is in the output folder."""
+    waiting = []
+    for order in orders:
+        try:
+            if is_up_to_date(order):
+                yield order, _of_scene(order, Outcome(order.out.name, "up to date"))
+            else:
+                waiting.append(order)
+        except Exception as error:
+            yield order, Outcome.of_error(order.out.name, error)
+    if not waiting:
+        return
+    pool, crowded_out = _pool(waiting, workers, ray, token), []
+    for order, outcome in _dealt(waiting, pool, ray or len(pool) > 1):
+        if isinstance(outcome, WorkerDiedError) and outcome.code == -signal.SIGKILL and len(pool) > 1:
+            crowded_out.append(order)
+        else:
+            yield order, _settled(order, outcome)
+    if crowded_out:
+        logger.info(
+            "%d builds were killed, perhaps for memory. They are tried one at a time.", len(crowded_out)
+        )
+        for order, outcome in _dealt(crowded_out, _pool(crowded_out, 1, ray, token), ray):
+            yield order, _settled(order, outcome)
+
+
+def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) -> Pool:
+    device = orders[0].device
+    if ray:
+        from simbridge.workers.cluster import OnCluster
+
+        shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
+        return OnCluster(object, workers, BUILDING, device, most=len(orders), single_use=True, shared=shared)
+    count = min(len(shares_here(workers, BUILDING, device != "cpu")), len(orders))
+    return OnThisMachine(object, shares_here(count, BUILDING, device != "cpu"), single_use=True)
+
+
+def _dealt(orders: Sequence[Order], pool: Pool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:
+    with closing(pool):
+        sent = (replace(order, scan=order.scan.absolute(), out=order.out.absolute()) for order in orders)
+        jobs = zip(orders, (partial(_attempt, order, side_by_side) for order in sent), strict=True)
+        yield from Dealer(pool).deal([Round((), jobs)])
+
+
+def _attempt(order: Order, side_by_side: bool, _: object) -> Outcome:
+    """In a worker."""
+    log_to_console()
+    if side_by_side:
+        console.file = _Labelled(order.out.name)  # type: ignore[assignment]
+    began = time.monotonic()
+    try:
+        build_one(order)
+        outcome = _of_scene(order, Outcome(order.out.name, "built"))
+    except Exception as error:
+        outcome = Outcome.of_error(order.out.name, error)
+    return replace(outcome, seconds=round(time.monotonic() - began, 1))
+
+
+def _settled(order: Order, outcome: Outcome | WorkerDiedError) -> Outcome:
+    if isinstance(outcome, Outcome):
+        return outcome
+    with suppress(InputError, OSError), claimed(order.out, "scene"):  # That clears away its draft.
+        pass
+    hint = OUT_OF_MEMORY * (outcome.code == -signal.SIGKILL)
+    return Outcome(order.out.name, "failed", f"Its process {outcome.how}.{hint}")
+
+
+def _of_scene(order: Order, outcome: Outcome) -> Outcome:
+    from simbridge.grading import grade
+
+    manifest = read_manifest(order.out)
+    return replace(
+        outcome,
+        objects=len(manifest.objects),
+        psnr_db=manifest.quality.psnr_db,
+        grade=str(grade(order.out, manifest).level),
+        warnings=manifest.quality.warnings,
+    )
+
+
+class _Labelled:
+    """Standard error, with a name before each line. It is no terminal, so no bars are drawn on it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def write(self, text: str) -> int:
+        return sys.stderr.write("".join(f"[{self._name}] {line}" for line in text.splitlines(keepends=True)))
+
+    def flush(self) -> None:
+        sys.stderr.flush()

@@ -1,0 +1,54 @@
+"""An order for one scene, and whether it has been carried out already. Nothing here loads PyTorch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reconstruct.digests import file_digest
+from reconstruct.errors import InputError
+from reconstruct.inputs import Inputs
+from reconstruct.receipts import read_receipt
+from reconstruct.scene.reader import read_manifest
+from reconstruct.versions import NewerFormatError
+from simbridge.robots.description import files_of_robot
+
+
+@dataclass(frozen=True)
+class Order:
+    scan: Path
+    out: Path
+    quality: str = "standard"
+    device: str = "auto"
+    hold_out: bool = False
+    rasterizer: str = "simbridge"
+    splats: Path | None = None
+    robot: str = "panda"
+    reading: Mapping[str, Any] = field(default_factory=dict)  # The keywords of `read_scan`.
+    force: bool = False
+
+    def inputs(self) -> Inputs:
+        settings = {
+            name: getattr(self, name) for name in ("quality", "device", "hold_out", "rasterizer", "splats")
+        }
+        files = files_of_robot(self.robot)
+        robot = [file_digest(path) for path in files] or self.robot
+        return Inputs.of(self.scan, self.out, {**settings, "robot": robot, **self.reading})
+
+    def reason_to_build(self) -> str | None:
+        """None if the scene is up to date. Empty if there is none, or if it is built by force."""
+        if self.force or (receipt := read_receipt(self.out, "scene")) is None:
+            return ""
+        if changes := self.inputs().changes_since(receipt.made_from):
+            return " and ".join(changes)
+        try:
+            read_manifest(self.out)
+            if receipt.changed_in(self.out):  # That may be its user's work, which stays.
+                from simbridge.scene import load_scene
+
+                load_scene(self.out, "cpu")
+        except NewerFormatError:
+            raise
+        except InputError:
+            return "it is damaged"
+        return None if receipt.is_complete_in(self.out) else "some of its files are missing"

@@ -1,0 +1,46 @@
+"""How each part of a batch or a study ended."""
+
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from reconstruct.errors import InputError
+from simbridge.mishaps import explained
+
+Status = Literal["built", "up to date", "done", "passed over", "refused", "failed"]
+
+REFUSED, FAILED = 2, 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: Status
+    reason: str = ""
+    details: str = ""  # A traceback, where the fault is ours.
+    source: str | None = None
+    folder: str | None = None  # Within the output.
+    seconds: float = 0.0
+    objects: int | None = None
+    psnr_db: float | None = None
+    grade: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_error(cls, name: str, error: Exception) -> Self:
+        if isinstance(error, InputError):
+            return cls(name, "refused", str(error))
+        if (advice := explained(error)) is not None:
+            return cls(name, "failed", advice)
+        words = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
+        return cls(name, "failed", words, "".join(traceback.format_exception(error)))
+
+    @property
+    def is_bad(self) -> bool:
+        return self.status in ("refused", "failed")
+
+
+def exit_status(outcomes: Iterable[Outcome]) -> int:
+    statuses = {outcome.status for outcome in outcomes}
+    return FAILED if "failed" in statuses else REFUSED if "refused" in statuses else 0

@@ -1,0 +1,108 @@
+"""What a study's TOML file may say. docs/batches.md describes each key."""
+
+import glob
+import os
+from collections import Counter
+from os.path import commonpath
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from reconstruct.errors import InputError
+from reconstruct.records import Form, beside
+
+Several = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Building(Form):
+    quality: str = "standard"
+    device: str = "auto"
+    hold_out: bool = False
+    rasterizer: str = "simbridge"
+    robot: str = "panda"
+    workers: PositiveInt | None = None
+    intrinsics: str | list[float] | None = None
+    depth_unit: str | float | None = None
+    pose_unit: str | float | None = None
+    axes: str | None = None
+    poses: str | None = None
+    tool_poses: str | None = None
+    hand_eye: str | None = None
+    color_topic: str | None = None
+    depth_topic: str | None = None
+    world_frame: str | None = None
+
+
+class Evaluating(Form):
+    episodes: PositiveInt = 50
+    seed: NonNegativeInt = 0
+    target: str | None = None
+    destination: str | None = None
+    randomize: bool = False
+    ranges: str | None = None
+    timeout: float = 60.0
+    videos: NonNegativeInt = 1
+    real_starts: NonNegativeInt = 10
+    workers: PositiveInt | None = None
+
+
+def _by_name(value: Any) -> Any:
+    """A table of policies is a list of NAME=P."""
+    return [f"{name}={source}" for name, source in value.items()] if isinstance(value, dict) else value
+
+
+class Study(Form):
+    out: str | None = None
+    scans: Several = Field(default_factory=list)
+    scenes: Several = Field(default_factory=list)
+    tasks: Several = Field(default_factory=list)
+    policies: Annotated[Several, BeforeValidator(_by_name)] = Field(default_factory=list)
+    real: Several = Field(default_factory=list)
+    ray: bool = False
+    build: Building = Building()
+    eval: Evaluating = Evaluating()
+
+
+def paths_of(file: Path, names: list[str]) -> list[Path]:
+    """Those written in `file`. A pattern that matches nothing stays as it is, to be refused by name."""
+    found = []
+    for name in names:
+        path = beside(file, name)
+        pattern = str(Path(name.replace("\\", "/")).expanduser())
+        matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=file.parent, recursive=True))  # noqa: PTH207
+        found += [file.parent / match for match in matches] or [path]
+    return found
+
+
+def if_beside(file: Path, given: str) -> str:
+    """For what may be a name or a path, perhaps with `?options` or `:name` after it."""
+    for place in (given, given.partition("?")[0], given.rpartition(":")[0]):
+        is_module = given.startswith(f"{place}:") and not place.endswith(".py")
+        if place and not is_module and os.path.exists(beside(file, place)):  # noqa: PTH110  # It never raises.
+            return str(beside(file, place).absolute()) + given.removeprefix(place)
+    return given
+
+
+def policies_of(file: Path, entries: list[str]) -> dict[str, str]:
+    """Each by its name. Files that have none go by as much of their paths as tells them apart."""
+    from simbridge.policies.loading import BUILT_IN, named
+
+    pairs: list[tuple[str, str]] = []
+    for name, source in named(entries).items():
+        place, mark, query = source.partition("?")
+        matches = paths_of(file, [place]) if "://" not in place and glob.has_magic(place) else []
+        if source in BUILT_IN or not any(path.exists() for path in matches):
+            pairs.append((name, source if source in BUILT_IN else if_beside(file, source)))
+            continue
+        fixed = beside(file, place).absolute().parts
+        root = Path(*fixed[: next(i for i, part in enumerate(fixed) if glob.has_magic(part))])
+        for path in map(Path.absolute, matches):
+            own = path.relative_to(commonpath([root, path])).as_posix()
+            pairs.append((own if name == source else f"{name}/{own}", f"{path}{mark}{query}"))
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
+            raise InputError(
+                f"{file}: {count} policies are called {name!r}. Name each pattern, as in NAME=P."
+            )
+    return dict(pairs)

@@ -1,0 +1,78 @@
+"""What is left to read after a batch or a study: a table, a page and a JSON file."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from os.path import lexists
+from pathlib import Path
+from typing import Any
+
+from reconstruct.staging import replace_file
+from simbridge.batches.outcomes import Outcome, exit_status
+from simbridge.reports.pages import filled
+
+PAGE, SUMMARY = "index.html", "summary.json"
+FORMAT_VERSION = 1
+MARK = re.compile(rb'\{\s*"simbridge": "summary"|<meta name="generator" content="simbridge summary">')
+MARK_WITHIN = 1000  # Bytes.
+
+
+def write_summaries(
+    out: Path, command: str, parts: Mapping[str, Sequence[Outcome]], **shown: Any
+) -> tuple[Path, Path]:
+    """Gives the page and the JSON file. `parts` are the scenes, and any other work."""
+    everything = [outcome for outcomes in parts.values() for outcome in outcomes]
+    summary = {
+        "simbridge": "summary",
+        "format_version": FORMAT_VERSION,
+        "simbridge_version": version("simbridge"),
+        "exit_status": exit_status(everything),
+        **{name: [asdict(outcome) for outcome in outcomes] for name, outcomes in parts.items()},
+    }
+    bad = [outcome for outcome in everything if outcome.is_bad]
+    page = filled(
+        "batch.html", command=command, tally=tally(parts["scenes"]), bad=bad, **{**shown, "parts": parts}
+    )
+    paths = _ours_or_free(out, PAGE), _ours_or_free(out, SUMMARY)
+    for path, text in zip(paths, (page, json.dumps(summary, indent=1) + "\n"), strict=True):
+        replace_file(path, text.encode(errors="replace"))
+    return paths
+
+
+def is_our_summary(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(MARK.search(file.read(MARK_WITHIN)))
+    return False
+
+
+def table(outcomes: Sequence[Outcome]) -> str:
+    width = max(len("scan"), *(len(outcome.name) for outcome in outcomes))
+    lines = [f"{'scan':<{width}}  {'status':<11}  {'time':>7}  objects  {'PSNR':>7}  grade"]
+    for each in outcomes:
+        seconds = f"{each.seconds:.0f} s" if each.seconds else ""
+        objects, psnr = (
+            "" if each.objects is None else each.objects,
+            f"{each.psnr_db:.1f} dB" if each.psnr_db else "",
+        )
+        line = f"{each.name:<{width}}  {each.status:<11}  {seconds:>7}  {objects:>7}  {psnr:>7}"
+        lines.append(f"{line}  {each.grade or ''}".rstrip())
+    return "\n".join([*lines, tally(outcomes)])
+
+
+def reasons(outcomes: Sequence[Outcome]) -> list[str]:
+    return [f"{each.name} ({each.status}): {each.reason}" for each in outcomes if each.is_bad]
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    counts = Counter(outcome.status for outcome in outcomes)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common()) + "." * bool(counts)
+
+
+def _ours_or_free(out: Path, name: str) -> Path:
+    while lexists(out / name) and not is_our_summary(out / name):
+        name = f"simbridge-{name}"
+    return out / name

@@ -1,0 +1,37 @@
+"""`simbridge doctor`."""
+
+import json
+import textwrap
+from dataclasses import asdict
+from itertools import groupby
+from typing import Annotated
+
+import typer
+
+WIDTH, INDENT = 110, 16
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+) -> None:
+    """Show versions, the SIMD level and the GPU, and check each kernel on this machine."""
+    from simbridge.checkup import findings
+
+    found = list(findings())
+    faults = [finding.name for finding in found if finding.is_fault]
+    if as_json:
+        print(json.dumps({"ok": not faults, "findings": [*map(asdict, found)]}, indent=2))
+    else:
+        for topic, own in groupby(found, key=lambda finding: finding.topic):
+            print(topic)
+            for finding in own:
+                # A line to be pasted into a shell must stay whole.
+                text = (
+                    textwrap.fill(finding.text, WIDTH - INDENT)
+                    if finding.name == "packages"
+                    else finding.text
+                )
+                label = f"{'!' if finding.is_fault else ' '} {finding.name}"
+                print(f"{label:<{INDENT}}{textwrap.indent(text, ' ' * INDENT).lstrip()}")
+        print(f"\nAt fault: {', '.join(faults)}." if faults else "\nAll is well.")
+    raise typer.Exit(1 if faults else 0)

@@ -1,0 +1,79 @@
+"""`simbridge run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from simbridge.cli import task_options as options
+
+Names = list[str] | None
+Paths = list[Path] | None
+
+
+def run(
+    file: Annotated[
+        Path, typer.Argument(metavar="STUDY.toml", help="Scans, tasks, policies and real results.")
+    ],
+    out: Annotated[Path | None, typer.Option("-o", "--out", metavar="DIR", help="Where it all goes.")] = None,
+    scan: Annotated[Paths, typer.Option("--scan", metavar="SCAN", help="May be repeated.")] = None,
+    scene: Annotated[Paths, typer.Option("--scene", metavar="SCENE", help="May be repeated.")] = None,
+    task: Annotated[Names, typer.Option("--task", metavar="TASK", help="May be repeated.")] = None,
+    policy: Annotated[Names, typer.Option(metavar="P", help="May be repeated.")] = None,
+    real: Annotated[Paths, typer.Option(metavar="TABLE", help="May be repeated.")] = None,
+    quality: Annotated[str | None, typer.Option(metavar="draft|standard|high")] = None,
+    device: Annotated[str | None, typer.Option(metavar="auto|cpu|cuda", help="For building.")] = None,
+    episodes: Annotated[int | None, typer.Option(metavar="N", min=1)] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", min=0)] = None,
+    target: options.Target = None,
+    randomize: Annotated[bool | None, typer.Option("--randomize/--no-randomize")] = None,
+    videos: Annotated[int | None, typer.Option(metavar="N", min=0)] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="For building and evaluating.")
+    ] = None,
+    ray: Annotated[bool | None, typer.Option("--ray/--no-ray", help="Work on a Ray cluster.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Build even what is up to date.")] = False,
+) -> None:
+    """Build, evaluate and correlate, as a file says. Flags override it. Run it again to resume."""
+    from reconstruct.records import read_toml
+    from simbridge.batches.study_file import Study, if_beside, policies_of
+
+    study, here = read_toml(file := file.expanduser(), Study), Path.cwd() / "the command line"
+
+    from simbridge.batches.outcomes import exit_status
+    from simbridge.batches.study import run_study
+    from simbridge.batches.summaries import reasons, table
+    from simbridge.tasks.catalog import TASKS
+
+    evaluating = _given(
+        episodes=episodes, seed=seed, target=target, randomize=randomize, videos=videos, workers=workers
+    )
+    changes = _given(
+        out=out and str(out.expanduser().absolute()),
+        scans=_absolute(scan),
+        scenes=_absolute(scene),
+        tasks=[each if each in TASKS else if_beside(here, each) for each in task] if task else None,
+        real=_absolute(real),
+        ray=ray,
+        build=study.build.model_copy(update=_given(quality=quality, device=device, workers=workers)),
+        eval=study.eval.model_copy(update=evaluating | ({"ranges": None} if randomize is False else {})),
+    )
+    policies = policies_of(here, policy) if policy else policies_of(file, study.policies)
+    account = run_study(file, study.model_copy(update=changes), policies, force)
+    outcomes = [*account.scenes, *account.steps]
+    parts = [
+        account.scenes and table(account.scenes),
+        account.results,
+        account.correlation,
+        "\n".join(reasons(outcomes)),
+    ]
+    print(*filter(None, parts), f"See {account.page}.", sep="\n\n")
+    raise typer.Exit(exit_status(outcomes))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _absolute(paths: Paths) -> Names:
+    return [str(path.expanduser().absolute()) for path in paths] if paths else None

@@ -1,0 +1,139 @@
+import json
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from reconstruct.receipts import files_under
+from reconstruct.scene.reader import read_manifest
+from simbridge.batches.finding import scenes_among
+from simbridge.batches.orders import Order
+from tests.reconstruct.scans import phone_writers, writers
+from tests.simbridge.cli.commands import COMMAND, refusal, run, start
+from tests.simbridge.processes import wait_until_gone
+
+LINE = ("build", "scans", "-o", "scenes", "--quality", "brief", "--workers", "1")
+ODD = "<b>50% & more"
+
+
+def workers_of(process):
+    return [
+        each for each in psutil.Process(process.pid).children() if "spawn_main" in " ".join(each.cmdline())
+    ]
+
+
+def statuses(folder, name="summary.json"):
+    return {scene["name"]: scene["status"] for scene in json.loads((folder / name).read_text())["scenes"]}
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    """A first run: one build crashes once it has its geometry, and one is killed as if for memory."""
+    folder = tmp_path_factory.mktemp("batch")
+    scans = folder / "scans"
+    for name in ("crashing", "dark", "taken", ODD):
+        writers.frame_files(scans / name)
+    phone_writers.scanner_app(scans / "greedy" / "unpacked")
+    for path in (scans / "dark").glob("*.color.png"):
+        path.unlink()
+    for name in ("scans/notes/a.txt", "scans/photos/a.jpg", "scenes/taken/mine.txt", "scenes/index.html"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("mine")
+    with start(*LINE, cwd=folder) as process:
+        building = ""
+        for line in process.stderr:
+            building = line if line.startswith("Building") else building
+            if "greedy" in building or ("crashing" in building and line.startswith("Covering")):
+                (worker,) = workers_of(process)
+                worker.send_signal(signal.SIGKILL if "greedy" in building else signal.SIGSEGV)
+                building = ""
+        stdout = process.stdout.read()
+    return folder, process.returncode, stdout
+
+
+def test_no_scan_stops_the_others_and_each_is_accounted_for(night, tab):
+    folder, code, stdout = night
+    failed, refused = dict.fromkeys(("crashing", "greedy"), "failed"), ("dark", "photos", "taken")
+    expected = {ODD: "built", "notes": "passed over"} | failed | dict.fromkeys(refused, "refused")
+    assert (code, statuses(folder / "scenes")) == (1, expected)
+    for words in (
+        "Segmentation fault",
+        "memory runs out",
+        "dark has no colour",
+        "taken is not empty",
+        "1 built",
+    ):
+        assert words in stdout
+    assert {(folder / "scenes" / name).read_text() for name in ("index.html", "taken/mine.txt")} == {"mine"}
+    tab.goto((folder / "scenes" / "simbridge-index.html").as_uri())
+    assert tab.locator("#undone li").count() == 5
+    tab.get_by_role("link", name=ODD).click()
+    assert tab.locator("img").count() > 0
+
+
+def test_a_second_run_skips_what_is_done_and_goes_on_from_the_last_stage(night, tmp_path):
+    folder = shutil.copytree(night[0], tmp_path / "moved")
+    scenes = folder / "scenes"
+    for name in ("dark", "photos", "taken"):
+        shutil.rmtree(folder / "scans" / name)
+    stamp = (scenes / ODD / "scene.json").stat().st_ino
+    result = run(*LINE, "--workers", "2", cwd=folder)
+    assert result.returncode == 0, result.stderr
+    assert statuses(scenes) == {
+        ODD: "up to date",
+        "crashing": "built",
+        "greedy": "built",
+        "notes": "passed over",
+    }
+    assert (
+        "[crashing] Going on with the geometry" in result.stderr and "[crashing] Fusing" not in result.stderr
+    )
+    assert (scenes / ODD / "scene.json").stat().st_ino == stamp and not list(scenes.glob(".*"))
+    for name in files_under(scenes / ODD) - {"scene.json", "report.html"}:
+        assert (scenes / ODD / name).read_bytes() == (scenes / "crashing" / name).read_bytes()
+    phone = read_manifest(scenes / "greedy")
+    assert phone.built_from.scan_format == "3d-scanner-app" and "too few frames" in result.stdout
+    assert all(warning in result.stderr for warning in phone.quality.warnings)
+    wanted = [scenes / name for name in (ODD, "crashing", "greedy")]
+    assert scenes_among([scenes]) == wanted == scenes_among([*wanted, *scenes.glob("s*.*")])
+
+
+def test_a_damaged_scene_is_built_again_and_one_changed_by_hand_is_not(night, tmp_path):
+    scene = shutil.copytree(night[0] / "scenes" / ODD, tmp_path / "scene")
+    reading = dict.fromkeys(["axes"])
+    order = Order(night[0] / "scans" / ODD, scene, "brief", reading=reading)
+    (scene / "scene.json").write_text((scene / "scene.json").read_text() + "\n")
+    assert order.reason_to_build() is None
+    splats = scene / "background" / "splats.ply"
+    splats.write_bytes(splats.read_bytes()[:-100])
+    assert order.reason_to_build() == "it is damaged"
+
+
+def test_a_second_batch_is_refused_and_no_worker_outlives_a_killed_one(tmp_path):
+    for name in "ab":
+        writers.frame_files(tmp_path / "scans" / name)
+    with start(*LINE, cwd=tmp_path) as process:
+        assert any(line.startswith("Building") for line in process.stderr)
+        family = psutil.Process(process.pid).children(recursive=True)
+        (worker,) = workers_of(process)
+        worker.suspend()  # It can now do nothing about its parent's end by itself.
+        assert "Another run is writing to scenes" in refusal(tmp_path, *LINE)
+        process.kill()
+    assert wait_until_gone(family)
+
+
+def test_a_full_disk_leaves_the_old_scene_whole(night, tmp_path):
+    scene = night[0] / "scenes" / ODD
+    size = sum(path.stat().st_size + 4096 for path in scene.rglob("*")) + 100_000
+    script = f'mount -t tmpfs -o size={size} small "$PWD" && cd "$PWD" && cp -r "$0" scene && "$@"; '
+    script += 'echo "status $?"; diff -r "$0" scene && ls -A'
+    line = [*COMMAND, "build", night[0] / "scans" / ODD, "-o", "scene", "--quality", "brief", "--force"]
+    result = subprocess.run(
+        ["unshare", "-rm", "sh", "-c", script, scene, *line], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout.split() in (["status", "1", "scene"], ["status", "1", ".scene.partial", "scene"]), (
+        result.stderr
+    )
+    assert "error: The disk is full" in result.stderr and "Traceback" not in result.stderr

@@ -1,0 +1,36 @@
+import os
+from contextlib import closing
+from functools import partial
+
+from simbridge.workers.dealing import Briefing, Dealer, Round
+from simbridge.workers.pools import OnThisMachine
+from simbridge.workers.processes import WorkerDiedError
+from simbridge.workers.shares import BUILDING, PLAYING, shares_here
+
+
+def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr("simbridge.workers.shares.usable_cores", lambda: 8)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    shares = shares_here(3, PLAYING)
+    assert [share["OMP_NUM_THREADS"] for share in shares] == ["2", "3", "3"]
+    assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["3", "5", "3"]
+    assert (len(shares_here(9, BUILDING)), len(shares_here(9, BUILDING, uses_gpus=False))) == (4, 9)
+
+
+def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path):
+    mark = tmp_path / "killed once"
+    once = (
+        f"import os\nif not os.path.exists({str(mark)!r}): open({str(mark)!r}, 'w'); os.kill(os.getpid(), 9)"
+    )
+    calls = {
+        "once": partial(exec, once),
+        "always": partial(exec, "import os; os.kill(os.getpid(), 9)"),
+        "briefed": partial(eval, "word, __import__('os').environ['SHARE']"),
+    }
+    with closing(OnThisMachine(dict, [{"SHARE": "mine"}], runs_user_code=False)) as pool:
+        results = dict(
+            Dealer(pool).deal([Round((Briefing(partial(exec, "word = 7")),), iter(calls.items()))])
+        )
+    assert (results["once"], results["briefed"]) == (None, (7, "mine")) and "SHARE" not in os.environ
+    assert isinstance(results["always"], WorkerDiedError)
