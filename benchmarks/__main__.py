@@ -30,6 +30,12 @@ GROUPS = {
         "planted_faults": "faults",
     },
     "twin": {"twin": "twin.study"},
+    "batches": {
+        "killed_batch": "kills",
+        "second_worker": "workers",
+        "memory": "workers",
+        "installs": "installs",
+    },
     "cpu": {
         "view": "simulator",
         "step": "simulator",

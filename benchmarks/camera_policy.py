@@ -15,3 +15,12 @@ class Wanderer:
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         return self._rng.uniform(-0.5, 0.5, 7)
+
+
+class Glancer(Wanderer):
+    """Looks once a second, at small pictures, so that thousands of episodes take minutes."""
+
+    image_size = 64
+
+    def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self._rng.uniform(-0.5, 0.5, (15, 7))

@@ -48,7 +48,7 @@ def built(data: Path, out: Path, scan: str) -> Path:
 def builds(data: Path, out: Path) -> Rows:
     yield ["Scan", "Time", "Peak memory", "Splats", "Objects", "The largest"]
     for scan in find_scans(data / "scans"):
-        run = simbridge("build", scan, "-o", out / scan.name)
+        run = simbridge("build", scan, "-o", out / scan.name, "--force")
         scene = read_manifest(out / scan.name)
         costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.1f} GB", f"{scene.quality.splat_count:,}"]
         yield [scan.name, *costs, str(len(scene.objects)), _size(scene.objects[0]) if scene.objects else ""]
@@ -57,7 +57,7 @@ def builds(data: Path, out: Path) -> Rows:
 def held_out(data: Path, out: Path) -> Rows:
     yield ["Scan", "Held-out frames", "PSNR", "Aligned PSNR", "Median depth error"]
     for scan in find_scans(data / "scans"):
-        simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out")
+        simbridge("build", scan, "-o", out / "held-out" / scan.name, "--hold-out", "--force")
         quality = read_manifest(out / "held-out" / scan.name).quality
         if quality.psnr_db is not None and quality.median_depth_error_m is not None:
             figures = [

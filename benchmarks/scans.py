@@ -74,7 +74,9 @@ def long_scans(data: Path, out: Path) -> Rows:
         shutil.copyfile(file, short / file.name)
     for flags, scan in product(((), ("--poses", "track")), (short, long)):
         inspection = simbridge("inspect", scan, *flags)
-        run = simbridge("build", scan, "-o", out / "long" / scan.name, "--quality", "draft", *flags)
+        run = simbridge(
+            "build", scan, "-o", out / "long" / scan.name, "--quality", "draft", "--force", *flags
+        )
         scene = read_manifest(out / "long" / scan.name)
         costs = [f"{run.seconds:.0f} s", f"{run.gigabytes:.2f} GB"]
         figures = [str(len(scene.objects)), f"{scene.quality.psnr_db:.1f} dB"]

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -170,8 +171,9 @@ def _compare(pairs: Iterable[tuple[Picture, Picture]]) -> str:
 def _evaluate(scene: Path, workers: int, out: Path) -> None:
     policy = f"{Wanderer.__module__}:{Wanderer.__name__}"
     options = ["--task", EVALUATED_TASK, "--policy", policy, "--episodes", EPISODES, "--videos", 0]
+    shutil.rmtree(out, ignore_errors=True)
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
-        simbridge("eval", scene, *options, "--workers", workers, "-o", out)
+        simbridge("eval", scene, *options, "--real-starts", 0, "--workers", workers, "-o", out)
 
 
 def _plain_loop(env: Simulation, played: list[Episode]) -> None:

@@ -12,6 +12,7 @@ from reconstruct.scene.triangles import Triangles
 from reconstruct.versions import check_version
 
 MANIFEST_NAME = "scene.json"
+ENDING_BYTES = 65_536
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -39,7 +40,21 @@ def read_manifest(folder: Path) -> Manifest:
     for name in manifest.files():
         if not (folder / name).is_file():
             raise InputError(f"{folder / name} is missing. Copy the whole scene folder, or build it again.")
+        if name.endswith(".obj"):
+            _check_ending(folder / name)
     return manifest
+
+
+def _check_ending(path: Path) -> None:
+    """PyBullet would take a mesh that was cut short for a smaller one, and say nothing."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - ENDING_BYTES))
+            ending = file.read()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    if b"\nf " not in ending or not ending.endswith(b"\n"):
+        raise InputError(f"{path} is damaged: it does not end in whole faces. Copy or build the scene again.")
 
 
 def files_of(folder: Path, manifest: Manifest) -> list[str]:

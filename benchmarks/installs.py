@@ -1,0 +1,40 @@
+"""Install the last commit into new environments outside the checkout, and use it there."""
+
+import os
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.timing import Rows
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def installs(data: Path, out: Path) -> Rows:
+    """PyTorch comes first, in the build that this environment has. The wheel is made from the sdist."""
+    yield ["From", "Install", "`doctor`", "`demo`", "`build` of `boards`, as a draft"]
+    with TemporaryDirectory() as folder:
+        _seconds(Path(folder), "git", "clone", ROOT, "clone")
+        _seconds(Path(folder), sys.executable, "-m", "build", "--outdir", "dist", "clone")
+        sources = {"The wheel": next(Path(folder).glob("dist/*.whl")), "A git URL": f"git+{ROOT.as_uri()}"}
+        for label, source in sources.items():
+            with TemporaryDirectory() as name:
+                home, scan = Path(name), (data / "scans" / "boards").resolve()
+                _seconds(home, sys.executable, "-m", "venv", "env")
+                _seconds(home, "env/bin/pip", "install", f"torch=={version('torch')}")
+                steps = (
+                    ("env/bin/pip", "install", source),
+                    ("env/bin/simbridge", "doctor"),
+                    ("env/bin/simbridge", "demo", "-o", (out / f"demo-{home.name}").resolve()),
+                    ("env/bin/simbridge", "build", scan, "--quality", "draft", "-o", "scene"),
+                )
+                yield [label, *(f"{_seconds(home, *step):.0f} s" for step in steps)]
+
+
+def _seconds(folder: Path, *line: object) -> float:
+    began, environment = time.monotonic(), {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    subprocess.run(list(map(str, line)), cwd=folder, env=environment, stdout=sys.stderr, check=True)
+    return time.monotonic() - began

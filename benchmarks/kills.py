@@ -1,0 +1,115 @@
+"""A batch that is killed again and again, beside one that is left alone."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from itertools import count, cycle
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.timing import Rows
+from reconstruct.digests import file_digest
+from reconstruct.receipts import files_under
+from reconstruct.scans.formats import find_scans
+from simbridge import load_scene
+from simbridge.demo.tabletop import make_tabletop, write_scan
+
+KILLS, SEED = 20, 0
+LONGEST_SHARE = 0.17  # Of an unbroken run. The kills are then spread over about the whole batch.
+GRACE_SECONDS = 10
+# Each signal, and whether it goes to the whole process group, as a terminal's Ctrl-C does.
+BLOWS = ((signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGINT, True), (signal.SIGTERM, False))
+
+
+def killed_batch(data: Path, out: Path) -> Rows:
+    """A batch that ends before all the kills have landed is followed by another."""
+    shutil.rmtree(out := out / "killed", ignore_errors=True)
+    scans, rng, blows = _five_scans(data, out / "scans"), np.random.default_rng(SEED), cycle(BLOWS)
+    began = time.monotonic()
+    _start(scans, out / "unbroken").wait()
+    unbroken, tally = time.monotonic() - began, Counter[str]()
+    for batch in count(1):
+        scenes, finished = out / f"batch-{batch}", dict[str, tuple[int, int]]()
+        while True:
+            process, is_due = _start(scans, scenes), tally["Kills"] < KILLS
+            try:
+                process.wait(rng.uniform(0, LONGEST_SHARE * unbroken) if is_due else None)
+            except subprocess.TimeoutExpired:
+                tally["Kills"] += 1
+                tally["Processes left behind"] += _kill(process, *next(blows))
+                tally["Finished stages or scenes that were redone"] += _redone(scenes, finished)
+                tally["Scenes that were there but not whole"] += _unlike(scenes, out / "unbroken")
+            else:
+                break
+        tally["Finished stages or scenes that were redone"] += _redone(scenes, finished)
+        tally["Stages and scenes seen finished"] += len(finished)
+        tally["Scenes at the end"] += len(list(scenes.glob("*/scene.json")))
+        tally["Of those, unlike the unbroken run's"] += _unlike(scenes, out / "unbroken")
+        summary = json.loads((scenes / "summary.json").read_text())
+        tally["Scans refused"] += sum(scene["status"] == "refused" for scene in summary["scenes"])
+        tally["Hidden files left"] += len(list(scenes.glob(".*")))
+        if tally["Kills"] >= KILLS:
+            break
+    yield ["Batches", str(batch)]
+    yield from ([name, str(number)] for name, number in tally.items())
+    yield ["An unbroken run", f"{unbroken:.0f} s"]
+    yield ["The killed ones in all", f"{time.monotonic() - began - unbroken:.0f} s"]
+
+
+def _five_scans(data: Path, folder: Path) -> Path:
+    """The real ones, a generated one, and a copy of that whose depth images are cut short."""
+    for scan in find_scans(data / "scans"):
+        shutil.copytree(scan, folder / scan.name)
+    write_scan(make_tabletop(SEED), folder / "generated", 24, 320, 240)
+    for path in shutil.copytree(folder / "generated", folder / "broken").glob("*.depth.png"):
+        path.write_bytes(path.read_bytes()[:100])
+    return folder
+
+
+def _start(scans: Path, scenes: Path) -> subprocess.Popen[bytes]:
+    line = [sys.executable, "-m", "simbridge", "build", str(scans), "-o", str(scenes), "--quality", "draft"]
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job would hand it down as ignored.
+    with scenes.with_suffix(".log").open("a") as log:
+        return subprocess.Popen(line, stdout=log, stderr=log, process_group=0)
+
+
+def _kill(process: subprocess.Popen[bytes], number: int, whole_group: bool) -> int:
+    """Gives how many of its descendants outlive it."""
+    family = psutil.Process(process.pid).children(recursive=True)
+    (os.killpg if whole_group else os.kill)(process.pid, number)
+    process.wait()
+    _, alive = psutil.wait_procs(family, GRACE_SECONDS)
+    return sum(each.status() != psutil.STATUS_ZOMBIE for each in alive)
+
+
+def _redone(scenes: Path, finished: dict[str, tuple[int, int]]) -> int:
+    """How many results that were `finished` have been written anew or lost. It notes those of now."""
+    stages = (path for path in scenes.glob(".*.partial/kept/*/*.npz") if path.stem != "draft")
+    now = {f"{path.parts[-4][1:].removesuffix('.partial')}/{path.stem}": path for path in stages}
+    now |= {f"{path.parent.name}/": path for path in scenes.glob("*/scene.json")}
+    stamps = {name: (path.stat().st_ino, path.stat().st_mtime_ns) for name, path in now.items()}
+    # A scene's stages are cleared away when it is done.
+    due = [name for name in finished if name.endswith("/") or name.partition("/")[0] + "/" not in now]
+    redone = sum(stamps.get(name) != finished[name] for name in due)
+    finished.update(stamps)
+    return redone
+
+
+def _unlike(scenes: Path, unbroken: Path) -> int:
+    """How many visible folders do not hold the same bytes as their namesakes."""
+
+    def contents(folder: Path) -> dict[str, str]:
+        load_scene(folder, "cpu")
+        return {name: file_digest(folder / name) for name in files_under(folder)}
+
+    folders = (path for path in scenes.glob("[!.]*") if path.is_dir())
+    return sum(contents(folder) != contents(unbroken / folder.name) for folder in folders)

@@ -1,0 +1,81 @@
+"""What a second worker gains, what an episode costs, and whether memory grows. Run it on idle cores."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import psutil
+
+from benchmarks.camera_policy import Glancer, Wanderer
+from benchmarks.learning import BOX, table_scene
+from benchmarks.product import simbridge
+from benchmarks.timing import Rows, in_turns
+from simbridge.evaluation.journal import journal_beside
+
+ROUNDS, LONG_RUN, MARKS = 2, 2000, (100, 500, 1000, 1500, 2000)
+BARE = ("--videos", 0, "--real-starts", 0)
+WORK = {
+    "`expert`, which sees no camera": ("expert", 400),
+    "Two cameras at 224 pixels, at every step": (f"{Wanderer.__module__}:{Wanderer.__name__}", 16),
+}
+
+
+def second_worker(data: Path, out: Path) -> Rows:
+    """Whole commands on `lift`, start-up included. Every process has one thread."""
+    yield [
+        "Policy",
+        "Episodes",
+        "One worker",
+        "Two",
+        "Ratio",
+        "Core-seconds an episode",
+        "Bytes stored of each",
+    ]
+    scene = table_scene(out, 0)
+    for label, (policy, episodes) in WORK.items():
+        folders = [out / f"workers-{count}" for count in (1, 2)]
+        line = "eval", scene, *BOX, "--policy", policy, "--episodes", episodes, *BARE
+        commands = [partial(_afresh, folder, *line, "--workers", n) for n, folder in enumerate(folders, 1)]
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            one, two = (times.median for times in in_turns(*commands, rounds=ROUNDS, warm_up=0))
+        if len({(folder / "episodes.csv").read_bytes() for folder in folders}) > 1:
+            raise RuntimeError("The episodes differ with the number of workers.")
+        stored = sum(path.stat().st_size for path in folders[0].rglob("*.*")) / episodes
+        costs = f"{one:.1f} s", f"{two:.1f} s", f"{one / two:.2f}x", f"{2 * two / episodes:.2f}"
+        yield [label, str(episodes), *costs, f"{stored:,.0f}"]
+
+
+def memory(data: Path, out: Path) -> Rows:
+    """Resident memory through randomised episodes with cameras, as the median since the last mark."""
+    yield ["After episodes", "The command", "Its two workers"]
+    shutil.rmtree(folder := out / "long-run", ignore_errors=True)
+    (journal := journal_beside(folder)).unlink(missing_ok=True)
+    policy = f"{Glancer.__module__}:{Glancer.__name__}"
+    line = "eval", table_scene(out, 0), "--task", "reach", "--policy", policy, "--randomize", *BARE
+    more = "--episodes", LONG_RUN, "--workers", 2, "-o", folder
+    samples = []
+    with psutil.Popen([sys.executable, "-m", "simbridge", *map(str, line + more)], stdout=sys.stderr) as run:
+        while run.poll() is None:
+            time.sleep(1)
+            with suppress(FileNotFoundError, psutil.Error):
+                played = journal.read_bytes().count(b"\n") - 1
+                theirs = sum(child.memory_info().rss for child in run.children())
+                samples.append((played, run.memory_info().rss / 1e6, theirs / 1e6))
+    if not (folder / "episodes.csv").exists():
+        raise subprocess.CalledProcessError(1, "simbridge eval")
+    table = np.array(samples)
+    for first, last in zip((1, *MARKS), MARKS, strict=False):
+        within = table[(table[:, 0] >= first) & (table[:, 0] < last), 1:]
+        yield [f"{first:,} to {last:,}", *(f"{size:,.0f} MB" for size in np.median(within, axis=0))]
+
+
+def _afresh(folder: Path, *arguments: object) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    simbridge(*arguments, "-o", folder)
