@@ -75,9 +75,7 @@ def _five_scans(data: Path, folder: Path) -> Path:
 
 def _start(scans: Path, scenes: Path) -> subprocess.Popen[bytes]:
     line = [sys.executable, "-m", "simbridge", "build", str(scans), "-o", str(scenes), "--quality", "draft"]
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # A background job would hand it down as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job hands it down as ignored.
     with scenes.with_suffix(".log").open("a") as log:
         return subprocess.Popen(line, stdout=log, stderr=log, process_group=0)
 

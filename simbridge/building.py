@@ -33,9 +33,7 @@ def carry_out(order: Order, scan: Scan) -> Manifest:
         inputs, folder, earlier = order.inputs(), claim.draft, earlier_scene(claim)
         record, copy = inputs.record(), None
         robot: Robot | None
-        robot, warnings = install(
-            describe_robot(order.robot), folder, np.eye(4)
-        )  # First, as it may be refused.
+        robot, warnings = install(describe_robot(order.robot), folder, np.eye(4))  # It may be refused.
         logger.info("Device: %s", describe(settings.device))
         logger.info("Building %s: %d frames, %s quality", order.scan, len(scan), order.quality)
         try:

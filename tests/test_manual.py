@@ -5,7 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +19,11 @@ from reconstruct.pinholes import centred
 from reconstruct.records import read_toml
 from reconstruct.splats.recipes import RECIPES
 from reconstruct.transforms import look_at
+from simbridge.batches.study_file import Study
 from simbridge.cli.main import app
 from simbridge.editing.corrections import Corrections
 from simbridge.robots.description import RobotForm
 from tests.reconstruct import stages
-from tests.reconstruct.scans.writers import Capture, frame_files
 
 ROOT = Path(__file__).parents[1]
 GUIDE, PAGES = ROOT / "docs" / "guide.md", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,18 +32,17 @@ CLI = typer.main.get_command(app)
 # These come last on a command's line, and so override its own.
 SMALL = {
     "collect": "--episodes 1 --image-size 16 --workers 1",
-    "train": "--episodes 1 --steps 2 --image-size 32 --evaluations 1 --evaluation-episodes 1 --workers 1",
-    "eval": "--episodes 1 --videos 0 --real-starts 1",
-    "run": "--episodes 1 --videos 0 --workers 1 --scene my_scene",
+    "train": "--control-rate 4 --episodes 1 --steps 2 --image-size 32 --evaluations 1 --evaluation-episodes 1 --workers 1",
+    "eval": "--episodes 1 --videos 0 --real-starts 0",
 }
 # What is only parsed here, and has tests of its own.
 NOT_RUN = {
     "a recording, or a model, of a real robot": r"calibrate (?!explore)|so101|my_runs|trials\.csv",
     "a cluster, or someone to stop it": r"--ray|^view",
-    "minutes": r"^(demo|diagnose|doctor)|--method|--splats|motion\.csv",
+    "minutes": r"^(demo|diagnose|doctor|run|build scans)|--method|--splats|motion\.csv",
 }
-# These name objects and files that the guide's scene does not have.
-FORMS = {"editing.md": Corrections, "robots.md": RobotForm}
+# The files of these pages name things that the guide has not made, so they are only read.
+FORMS = {"batches.md": Study, "editing.md": Corrections, "robots.md": RobotForm}
 
 
 def blocks(page):
@@ -119,31 +118,28 @@ def has_examples(page):
 WITH_EXAMPLES = [page for page in PAGES if page != GUIDE and has_examples(page)]
 
 
+@pytest.fixture(scope="module")
+def given(guided):
+    """What the examples' code takes to exist."""
+    scene = simbridge.load_scene(guided / "my_scene")
+    with closing(simbridge.make_env(scene, "lift", observations=["rgb_fixed", "rgb_wrist"])) as env:
+        names = {"simbridge": simbridge, "reconstruct": reconstruct, "observation": env.reset(seed=0)[0]}
+    names |= {"intrinsics": centred(200, 224, 224), "scene_from_camera": look_at((0.4, 0, 0.4), (0, 0, 0))}
+    return names | {
+        "scene": scene,
+        "act": lambda _: np.zeros((50, 7)),
+        "poses": np.tile(np.eye(4), (2, 1, 1)),
+    }
+
+
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
-def test_the_examples_of_a_page_run(guided, tmp_path, page):
+def test_the_examples_of_a_page_run(guided, given, tmp_path, page):
     lab = shutil.copytree(guided, tmp_path / "lab")
-    for name, source in {"kitchen": "my_scene", "desk": "my_scene", "checkpoints/a": "lifter"}.items():
-        shutil.copytree(lab / source, lab / name)
-    for name in "ab":
-        frame_files(lab / "scans" / name, capture=Capture(count=2))
+    for name in ("kitchen", "desk"):
+        shutil.copytree(lab / "my_scene", lab / name)
     (lab / "both.csv").write_text("policy,task,domain,success_rate\na,lift,sim,0.5\na,lift,real,0.4\n")
-    (lab / "study.toml").write_text("tasks = 'reach'\npolicies = 'expert'")
     with in_brief(lab):
-        scene = simbridge.load_scene("my_scene")
-        env = simbridge.make_env(scene, "lift", observations=["rgb_fixed", "rgb_wrist"])
-        names = {
-            "simbridge": simbridge,
-            "reconstruct": reconstruct,
-            "scene": scene,
-            "act": lambda _: np.zeros(7),
-        }
-        names |= {
-            "intrinsics": centred(200, 224, 224),
-            "scene_from_camera": look_at((0.4, 0, 0.4), (0, 0, 0)),
-        }
-        names |= {"poses": np.tile(np.eye(4), (2, 1, 1)), "observation": env.reset(seed=0)[0]}
-        env.close()
-        play(page, names)
+        play(page, dict(given))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

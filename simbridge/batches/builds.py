@@ -38,9 +38,8 @@ def build_one(order: Order) -> Manifest:
     """In this process."""
     scan = read_scan(order.scan, **order.reading)
     check_buildable(scan)
-    from simbridge.building import (
-        carry_out,
-    )  # It loads PyTorch, which a bad scan should not have to wait for.
+    # It loads PyTorch, which a bad scan should not have to wait for.
+    from simbridge.building import carry_out
 
     return carry_out(order, scan)
 
@@ -109,10 +108,19 @@ def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) 
 
 
 def _dealt(orders: Sequence[Order], pool: Pool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:
-    with closing(pool):
-        sent = (replace(order, scan=order.scan.absolute(), out=order.out.absolute()) for order in orders)
-        jobs = zip(orders, (partial(_attempt, order, side_by_side) for order in sent), strict=True)
-        yield from Dealer(pool).deal([Round((), jobs)])
+    sent = (replace(order, scan=order.scan.absolute(), out=order.out.absolute()) for order in orders)
+    jobs = zip(orders, (partial(_attempt, order, side_by_side) for order in sent), strict=True)
+    try:
+        with closing(pool):
+            yield from Dealer(pool).deal([Round((), jobs)])
+    finally:  # A worker that was killed has left its draft.
+        for order in (order for order in orders if scratch_of(order.out.resolve()).exists()):
+            _clear_draft(order)
+
+
+def _clear_draft(order: Order) -> None:
+    with suppress(InputError, OSError), claimed(order.out, "scene"):
+        pass
 
 
 def _attempt(order: Order, side_by_side: bool, _: object) -> Outcome:
@@ -132,8 +140,7 @@ def _attempt(order: Order, side_by_side: bool, _: object) -> Outcome:
 def _settled(order: Order, outcome: Outcome | WorkerDiedError) -> Outcome:
     if isinstance(outcome, Outcome):
         return outcome
-    with suppress(InputError, OSError), claimed(order.out, "scene"):  # That clears away its draft.
-        pass
+    _clear_draft(order)  # Now, as the next builds may need its room.
     hint = OUT_OF_MEMORY * (outcome.code == -signal.SIGKILL)
     return Outcome(order.out.name, "failed", f"Its process {outcome.how}.{hint}")
 

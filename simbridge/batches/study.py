@@ -35,9 +35,8 @@ SCENES, EVALUATION, CORRELATION = "scenes", "evaluation", "correlation"
 @dataclass
 class Account:
     scenes: list[Outcome] = field(default_factory=list)
-    steps: list[Outcome] = field(
-        default_factory=list
-    )  # The evaluation, the correlation, and what they left out.
+    # The evaluation, the correlation, and what they left out.
+    steps: list[Outcome] = field(default_factory=list)
     results: Results | None = None
     correlation: Correlation | None = None
     page: Path = Path()

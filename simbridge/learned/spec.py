@@ -27,9 +27,7 @@ class Spec(Record):
     axes: Axes = "base"
     widths: list[PositiveInt]
     bounding: Literal["none", "clip", "tanh"] = "none"  # Of the network's output, before it is scaled.
-    training: dict[str, Any] = Field(
-        default_factory=dict
-    )  # How it came about. Running it needs none of this.
+    training: dict[str, Any] = Field(default_factory=dict)  # How it came about. Running it needs none.
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -33,9 +33,9 @@ class Former:
             return cls(folder, manifest, np.eye(4), True)
         old = read_ply(folder / manifest.background.splats).means.numpy()
         new = read_ply(draft.folder / draft.manifest.background.splats).means.numpy()
-        # Any two tables coincide, so it is the things above them that must.
-        standing = old[np.abs(old[:, 2]) > MOST_GAP_VOXELS * voxel]
-        sample = standing if len(standing) >= SAMPLES // 10 else old
+        # Any two tables coincide, and most floors, so it is first of all the things above them that must.
+        telling = (old[heights > MOST_GAP_VOXELS * voxel] for heights in (old[:, 2], np.abs(old[:, 2])))
+        sample = next((points for points in telling if len(points) >= SAMPLES // 10), old)
         gaps = KDTree(new).query(transform_points(moved, sample[:: len(sample) // SAMPLES + 1]))[0]
         level = moved[2, 2] > np.cos(MOST_TILT) and abs(moved[2, 3]) < MOST_RISE_M
         return cls(

@@ -27,9 +27,7 @@ class RobotForm(Form):
     urdf: str
     name: str | None = None
     tool_link: str | None = None
-    tool_rpy: Triple = Field(
-        default=[0.0, 0.0, 0.0]
-    )  # Turns the link's frame so that z points out of the hand.
+    tool_rpy: Triple = Field(default=[0.0, 0.0, 0.0])  # Turns the link so that z points out of the hand.
     rest: list[float] | None = None
     payload: PositiveFloat | None = None
     gripper: GripperForm | None = None

@@ -21,9 +21,11 @@ def link_splats(
     folder: Path, robot: Robot, light: Light | None, posture: dict[str, np.ndarray]
 ) -> list[Gaussians]:
     """The splats of each link in its own frame, lit for its `scene_from_link` in `posture`."""
-    dots = link_dots(robot_model(folder, robot))
+    model = robot_model(folder, robot)
     return [
-        read_ply(folder / robot.splats[link]) if link in robot.splats else dots[link].splats(pose, light)
+        read_ply(folder / robot.splats[link])
+        if link in robot.splats
+        else link_dots(model)[link].splats(pose, light)
         for link, pose in posture.items()
     ]
 

@@ -38,6 +38,10 @@ class Drawing:
     def __init__(self, api: viser.SceneApi, scene: Scene, world: World) -> None:
         self._api, manifest, bodies = api, world.manifest, scene.splats
         self.layers: dict[str, list[Any]] = {name: [] for name in LAYERS}
+        # Splats need no light. A map of the surroundings and shadows would only slow a weak GPU.
+        api.configure_environment_map(None)
+        api.configure_default_lights(cast_shadow=False)
+        api.add_light_ambient("/light", intensity=1.5)
         self._frames = [
             api.add_frame(f"/{body}", show_axes=False) for body in range(len(world.scene_from_bodies()))
         ]

@@ -184,16 +184,16 @@ def _connect() -> bool:
     if address == "local":
         raise InputError(f"RAY_ADDRESS is 'local', which is no running cluster. {ADVICE}")
     try:
-        if given := re.fullmatch(
-            r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address
-        ):  # Ray would try for many minutes.
+        # Ray would try for many minutes.
+        if given := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
             socket.create_connection((given[1], int(given[2])), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR)
+    except (RuntimeError, RayError) as error:  # Another version of Ray or Python, or the wrong token.
+        raise InputError(f"The Ray cluster cannot be joined: {' '.join(str(error).split()):.300}") from error
     except (OSError, ValueError, OverflowError) as error:
         with suppress(Exception):
             ray.shutdown()
         where = "" if address == "auto" else f" at {address}"
-        raise InputError(f"No Ray cluster answers{where}. {ADVICE}") from error
-    except RuntimeError as error:
-        raise InputError(f"The Ray cluster cannot be joined: {' '.join(str(error).split()):.300}") from error
+        token = "If it runs, this machine may lack its token."
+        raise InputError(f"No Ray cluster answers{where}. {ADVICE} {token}") from error
     return True

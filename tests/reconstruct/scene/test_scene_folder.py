@@ -129,7 +129,11 @@ def test_what_is_no_scene_is_refused(tmp_path):
         read_manifest(tmp_path / "absent")
     with pytest.raises(InputError, match=r"has no scene\.json"):
         read_manifest(tmp_path)
-    for data, message in ((b"{", "not valid JSON"), (b"\xff", "not valid JSON"), (b"[]", "version None")):
+    for data, message in (
+        (b"{", "not valid JSON"),
+        (b"\xff", "not valid JSON"),
+        (b"[]", "no format_version"),
+    ):
         (tmp_path / "scene.json").write_bytes(data)
         with pytest.raises(InputError, match=message):
             read_manifest(tmp_path)

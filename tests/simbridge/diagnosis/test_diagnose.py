@@ -20,12 +20,18 @@ from tests.simbridge.reports.pages import read_page
 
 @pytest.fixture(scope="module")
 def lifting(scenes, tmp_path_factory):
-    """The expert, with a journal, so that all tests share its episodes."""
+    """The expert's arena. It plays each trial once, for all tests."""
     folder = tmp_path_factory.mktemp("diagnosis")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.tabletop()["can"]})
     openers = {Place("scene", "lift"): partial(make_env, scene, "lift")}
-    with closing(Arena(openers, {"expert": "expert"}, 1, 60, False, folder / "kept.jsonl")) as arena:
-        yield arena
+    with closing(Arena(openers, {"expert": "expert"}, 1, 60, False, None)) as arena:
+        kept = {}
+
+        def play(trials):
+            kept.update((each.trial, each) for each in arena.play([t for t in trials if t not in kept]))
+            return [kept[trial] for trial in trials]
+
+        yield SimpleNamespace(settings=arena.settings, drivers=arena.drivers, play=play)
 
 
 def real_rows(arena, conditions, count=8):

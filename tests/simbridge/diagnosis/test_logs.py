@@ -43,8 +43,8 @@ def test_what_is_left_out_or_guessed_is_said(read, caplog, table, trials, note):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (rows(2), "has 2 trials"),
-        (rows(9, domain="sim"), "has 0 trials"),
+        (rows(2), "has 2 real trials"),
+        (rows(9, domain="sim"), "has 0 real trials"),
         (rows(5, "7/10"), "row 1: success is '7/10'"),
         (rows(5, delay_s=-1), "row 1: motors.delay_s is -1"),
         (rows(5, brightness=800), "from 0 to 255"),

@@ -160,7 +160,7 @@ def test_a_killed_run_goes_on_where_it_stopped(bare_scene, tmp_path):
         bare_scene, "reach", {"attempts:counted": lambda _: np.zeros((200, 7)), "expert": "expert"}, 4
     )
     assert table(tmp_path / "out/episodes.csv") == [
-        {k: str(v) for k, v in row.items()} for row in whole.episode_rows()
+        {k: str(v) for k, v in row.items()} | {"format_version": "1"} for row in whole.episode_rows()
     ]
     assert not list(tmp_path.glob(".out.episodes*"))
 

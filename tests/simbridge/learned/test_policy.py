@@ -95,7 +95,7 @@ def test_a_wrong_observation_is_refused(stored, name, value, message):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("policy.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'), "Upgrade"),
+        ("policy.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'), "upgrade"),
         ("policy.json", lambda text: text[:50], r"policy\.json is damaged"),
         (
             "policy.json",

@@ -11,11 +11,26 @@ from PIL import Image
 
 import simbridge
 from reconstruct.scene.writer import write_manifest
+from reconstruct.splats.discs import discs
+from reconstruct.splats.ply import write_ply
 from simbridge.evaluation.outputs import write_outputs
+from simbridge.placement import furnish
+from simbridge.robots.model import PANDA
 from tests.simbridge.cli.commands import refusal, start
 from tests.simbridge.scenes import Thing, block
 
 BOX = {"box": Thing(block(0.06, 0.06, 0.1))}
+
+
+@pytest.fixture
+def scene(scene_of):
+    """Without a GPU, the robot's own splats would take seconds to draw in each frame, so it has few."""
+    scene = scene_of(BOX, table=(0.5, 0.5))
+    manifest = furnish(scene.folder, scene.manifest)
+    write_ply(scene.folder / "link.ply", discs(np.zeros((1, 3)), np.eye(3)[:1], np.zeros((1, 3)), 0.01))
+    robot = manifest.robot.model_copy(update={"splats": dict.fromkeys(PANDA.tree.links, "link.ply")})
+    write_manifest(scene.folder, manifest.model_copy(update={"robot": robot}))
+    return simbridge.load_scene(scene.folder)
 
 
 @contextmanager
@@ -33,7 +48,7 @@ def viewing(tab, *arguments):
             ]
             assert listening == ["127.0.0.1"]
             tab.goto(re.search(r"http\S+", line)[0])
-            tab.get_by_label("Robot", exact=True).uncheck()  # Without a GPU its splats take seconds to draw.
+            tab.get_by_label("Robot", exact=True).uncheck()
             yield
         finally:
             process.kill()
@@ -57,8 +72,7 @@ def yellow(pixels):
     return np.sum((pixels[..., 1] > pixels[..., 2] + 70) & (pixels[..., 1] > 0.75 * pixels[..., 0]))
 
 
-def test_the_page_shows_splats_and_shapes_and_runs_physics(scene_of, tab):
-    scene = scene_of(BOX, table=(0.5, 0.5))
+def test_the_page_shows_splats_and_shapes_and_runs_physics(scene, tab):
     scene.manifest.objects[0].scene_from_object[2][3] = 0.15
     write_manifest(scene.folder, scene.manifest)
     with viewing(tab, scene.folder):
@@ -71,8 +85,7 @@ def test_the_page_shows_splats_and_shapes_and_runs_physics(scene_of, tab):
         until(tab, lambda pixels: yellow(pixels) > 200)
 
 
-def test_a_stored_episode_is_replayed(scene_of, tab, tmp_path):
-    scene = scene_of(BOX, table=(0.5, 0.5))
+def test_a_stored_episode_is_replayed(scene, tab, tmp_path):
     write_outputs(simbridge.evaluate(scene, "lift", ["expert"], 1), tmp_path, videos=0)
     with viewing(tab, scene.folder, "--replay", tmp_path / "replays" / "expert-000-success.json"):
         tab.get_by_label("Play").uncheck()

@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, in a network with only loopback, as Ray listens on every interface."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,8 @@ class Cluster(ExitStack):
         self.inside = ["nsenter", "-t", str(first.pid), "--preserve-credentials", "-U", "-n", "-p", "-m"]
         self.environment = os.environ | {
             "RAY_ADDRESS": ADDRESS,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",

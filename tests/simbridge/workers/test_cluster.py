@@ -29,7 +29,9 @@ def looking(observation):
 looking.observations, looking.image_size = ["rgb_wrist"], 32
 
 def crashing(observation):
-    os._exit(3)
+    return os._exit(3) if len(observation["state"]) == 10 else np.zeros((60, 7))
+
+crashing.observations = ["state"]
 """
 EVAL = "eval table bare --task reach --episodes 2 --videos 0 --real-starts 0 --randomize"
 EVAL += " --policy expert --policy mine.py:looking --policy learned"
@@ -75,6 +77,12 @@ def test_scans_are_built_on_both_nodes_if_those_see_them(cluster, home):
     ]
 
 
+def test_a_wrong_token_is_refused(cluster, home, monkeypatch):
+    monkeypatch.setitem(cluster.environment, "RAY_AUTH_TOKEN", "0" * 64)
+    refused = cluster.run("collect", "bare", "--task=reach", "--episodes=1", "--ray", "-o", "no", cwd=home)
+    assert refused.returncode == 2 and "token" in refused.stderr.splitlines()[-1], refused.stderr
+
+
 def test_a_data_set_is_the_same_from_a_cluster(cluster, home):
     line = "collect", "bare", "--task=reach", "--episodes=3", "--image-size=16", "--lossless", "-o"
     assert cluster.run(*line, "there", "--ray", cwd=home).returncode == 0
@@ -89,7 +97,7 @@ def test_diagnose_runs_on_a_cluster(cluster, home):
         "diagnose", "bare", "--task=reach", "--policy=expert", "--episodes=2", "--ray", "-o", "why", cwd=home
     )
     assert done.returncode == 0 and "Ray: 2 workers" in done.stderr, done.stderr
-    assert len(json.loads((home / "why" / "diagnosis.json").read_text())["sources"]) == 4
+    assert len(json.loads((home / "why" / "diagnosis.json").read_text())["sources"]) == 3
 
 
 def test_episodes_are_the_same_on_one_worker_on_two_and_on_a_cluster_that_loses_a_node(cluster, home):
@@ -107,7 +115,7 @@ def test_episodes_are_the_same_on_one_worker_on_two_and_on_a_cluster_that_loses_
     assert process.returncode == 0 and "lost with its node. Its share is run again" in stderr, stderr
     assert scenes and len(scenes) == len(set(scenes))
     one, two, ray = ((home / name / "episodes.csv").read_text() for name in ("1", "2", "ray"))
-    assert one == two == ray and one.count("crashed") == 4
+    assert one == two == ray and one.count("crashed") == 2
     for replay in (home / "1" / "replays").iterdir():
         assert replay.read_bytes() == (home / "ray" / "replays" / replay.name).read_bytes()
 
