@@ -1,6 +1,7 @@
 """Read a file that a user wrote into a checked record."""
 
 import tomllib
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -26,7 +27,10 @@ def read_table(path: Path) -> dict[str, Any]:
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as that.") from error
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        advice = " In a path, write / for each backslash." * any(
+            word in str(error) for word in ("hex", "scape")
+        )
+        raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
 
 
 def read_toml(path: Path, form: type[Filled]) -> Filled:
@@ -48,7 +52,7 @@ def read_toml(path: Path, form: type[Filled]) -> Filled:
 
 def beside(file: Path, name: str) -> Path:
     """A path that was written in `file`."""
-    return file.parent / Path(name.replace("\\", "/")).expanduser()
+    return file.parent / expanduser(name.replace("\\", "/"))  # noqa: PTH111  # It never raises.
 
 
 def _home_of(form: type[Form], key: str) -> str | None:

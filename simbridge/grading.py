@@ -100,7 +100,7 @@ def _fidelity(manifest: Manifest) -> Iterator[Check]:
 
 
 def _views(manifest: Manifest) -> Check:
-    middle = np.add(manifest.workspace.low, manifest.workspace.high) / 2
+    middle = manifest.workspace.middle()
     poses = np.reshape([camera.mount_from_camera for camera in manifest.scan_cameras], (-1, 4, 4))
     ways = poses[:, :3, 3] - middle
     ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-12

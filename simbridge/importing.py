@@ -1,5 +1,6 @@
 """Import what a user names as `module:name` or `file.py:name`."""
 
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -47,7 +48,9 @@ def import_named(kind: str, name: str, given: str) -> ModuleType:
         raise missing
     try:
         module = import_module(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may parse its arguments as it is imported.
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            raise
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise missing from error
         raise InputError(f"The {kind} {given!r} cannot be imported. {summary_of(error)}") from error
@@ -56,7 +59,7 @@ def import_named(kind: str, name: str, given: str) -> ModuleType:
     return module
 
 
-def summary_of(error: Exception) -> str:
+def summary_of(error: BaseException) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
     return f"{type(error).__name__}: {error}{place}"

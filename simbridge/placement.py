@@ -101,7 +101,7 @@ def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
 
 
 def _middle(manifest: Manifest) -> np.ndarray:
-    return np.add(manifest.workspace.low, manifest.workspace.high) / 2 * (1, 1, 0)
+    return manifest.workspace.middle() * (1, 1, 0)
 
 
 def _view_radius(served: list[SceneObject], focus: np.ndarray) -> float:

@@ -4,11 +4,20 @@ from pathlib import Path
 
 import pytest
 
+from reconstruct.garbage import collect_seldom
+
+collect_seldom()
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # Side by side, the tests and the commands that they start keep to their share of the cores.
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // int(workers)))
+
+
+def pytest_collection_modifyitems(items):
+    """The quickest files come last, so that no core waits long for the other at the end."""
+    items.sort(key=lambda item: item.nodeid.startswith(("tests/reconstruct/scans/", "tests/released/")))
 
 
 def pytest_runtest_setup(item):

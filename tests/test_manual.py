@@ -32,7 +32,8 @@ CLI = typer.main.get_command(app)
 # These come last on a command's line, and so override its own.
 SMALL = {
     "collect": "--episodes 1 --image-size 16 --workers 1",
-    "train": "--control-rate 4 --episodes 1 --steps 2 --image-size 32 --evaluations 1 --evaluation-episodes 1 --workers 1",
+    "train": "--control-rate 4 --episodes 1 --steps 2 --image-size 32 "
+    "--evaluations 1 --evaluation-episodes 1 --workers 1",
     "eval": "--episodes 1 --videos 0 --real-starts 0",
 }
 # What is only parsed here, and has tests of its own.

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES, THREADS
 from cuda_kernels.backends.interface import Argument, BackendUnavailableError
+from cuda_kernels.caches import cache_home
 from cuda_kernels.installing import install_line
 
 try:
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simbridge" / "kernels"
+    return cache_home() / "kernels"
 
 
 @cache

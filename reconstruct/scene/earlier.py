@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError
+from reconstruct.receipts import Receipt
 from reconstruct.scene.manifest import Edits, Manifest
 from reconstruct.scene.reader import read_manifest
 from reconstruct.staging import Claim
@@ -14,6 +15,7 @@ from reconstruct.versions import NewerFormatError
 
 OLD_COPY = "before-rebuild"
 REVISED = "revised"  # In a receipt: whether `edit` or `calibrate` has changed the scene.
+BY_HAND = "by_hand"  # Likewise: the files that its user had changed before that.
 
 
 @dataclass(frozen=True)
@@ -47,4 +49,8 @@ def earlier_scene(claim: Claim) -> Earlier | None:
         raise
     except InputError:
         manifest = None
-    return Earlier(claim.out, manifest, receipt.made_from, receipt.changed_in(claim.out))
+    return Earlier(claim.out, manifest, receipt.made_from, changed_by_hand(claim.out, receipt))
+
+
+def changed_by_hand(folder: Path, receipt: Receipt) -> list[str]:
+    return sorted({*receipt.changed_in(folder), *receipt.made_from.get(BY_HAND, [])})

@@ -110,6 +110,9 @@ class Workspace(Record):
     low: Vector
     high: Vector
 
+    def middle(self) -> np.ndarray:
+        return np.asarray(np.add(self.low, self.high) / 2)
+
 
 class Light(Record):
     """One wide lamp and an even sky. Shares are of the light on the open support, in red, green and blue."""
@@ -192,6 +195,7 @@ class Edits(Record):
     renamed: dict[str, str] = {}  # From each earlier name to the present one.
     gone: list[str] = []  # The names of objects that were dropped, merged or split.
     added: list[str] = []  # Those of the objects that were added.
+    placed: list[str] = []  # Those of the objects that were given a position or a heading.
     reshaped: list[str] = []  # Each merge and split, as JSON.
 
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 from pydantic import ValidationError
@@ -38,23 +39,33 @@ def read_manifest(folder: Path) -> Manifest:
         problem = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
         raise InputError(f"{path}: {problem}. Mend it or build the scene again.") from error
     for name in manifest.files():
-        if not (folder / name).is_file():
-            raise InputError(f"{folder / name} is missing. Copy the whole scene folder, or build it again.")
-        if name.endswith(".obj"):
-            _check_ending(folder / name)
+        _check_file(folder, folder / name)
     return manifest
+
+
+def _check_file(folder: Path, path: Path) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Copy the whole scene folder, or build it again.")
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{path} is a link that leaves the scene's folder. Put the file itself there.")
+    try:
+        if path.suffix == ".urdf":
+            ElementTree.parse(path)
+        elif path.suffix == ".obj":
+            _check_ending(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}. Copy or build the scene again.") from error
 
 
 def _check_ending(path: Path) -> None:
     """PyBullet would take a mesh that was cut short for a smaller one, and say nothing."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - ENDING_BYTES))
-            ending = file.read()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - ENDING_BYTES))
+        ending = file.read()
     if b"\nf " not in ending or not ending.endswith(b"\n"):
-        raise InputError(f"{path} is damaged: it does not end in whole faces. Copy or build the scene again.")
+        raise ValueError("it does not end in whole faces")
 
 
 def files_of(folder: Path, manifest: Manifest) -> list[str]:

@@ -46,14 +46,18 @@ def build_batch(
 ) -> list[Outcome]:
     """In the order of `orders`. The scenes are in the folder `within` the output."""
     ended: dict[Path, Outcome] = {}
-    for order, outcome in build_all(orders, workers, ray, token):
-        folder = None if outcome.is_bad else f"{within}{order.out.name}"
-        ended[order.out] = replace(outcome, source=str(order.scan), folder=folder)
-        logger.info("%d of %d: %s is %s", len(ended), len(orders), outcome.name, _in_words(outcome))
-        if outcome.status == "built":
-            when_built(order)
-            for warning in outcome.warnings:
-                logger.warning(warning)
+    try:
+        for order, outcome in build_all(orders, workers, ray, token):
+            folder = None if outcome.is_bad else f"{within}{order.out.name}"
+            ended[order.out] = replace(outcome, source=str(order.scan), folder=folder)
+            logger.info("%d of %d: %s is %s", len(ended), len(orders), outcome.name, _in_words(outcome))
+            if outcome.status == "built":
+                when_built(order)
+                for warning in outcome.warnings:
+                    logger.warning(warning)
+    except (KeyboardInterrupt, SystemExit):
+        logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(orders))
+        raise
     others = (
         Outcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
     )

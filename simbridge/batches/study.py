@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reconstruct.errors import InputError
-from reconstruct.records import beside
+from reconstruct.records import beside, read_table
 from reconstruct.scans.options import ScanKeywords
 from simbridge.batches.batch import build_batch, holding, orders_for
 from simbridge.batches.builds import check_settings
@@ -20,6 +20,7 @@ from simbridge.batches.summaries import write_summaries
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.study import correlate_sides
 from simbridge.evaluation.folder import evaluate_into
+from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.results import Results, rank_range
 from simbridge.evaluation.runner import Evaluation
 from simbridge.reports.correlation_folder import write_folder
@@ -74,6 +75,8 @@ def run_study(file: Path, study: Study, policies: dict[str, str], force: bool = 
         )
         scenes = [out / each.folder for each in account.scenes if each.folder]
         scenes += scenes_among(paths_of(file, study.scenes))
+        if force:
+            journal_beside(out / EVALUATION).unlink(missing_ok=True)
         if policies:
             with account.step(EVALUATION):
                 account.results = _evaluate(file, study, scenes, tasks, policies, out, account)
@@ -95,8 +98,10 @@ def _check(file: Path, study: Study, tasks: list[str], policies: dict[str, str])
         raise InputError(f"{file} has no {lacking}, so nothing can be evaluated. List at least one.")
     for task in tasks:
         task_class(task)
-    if study.eval.ranges is not None and not (path := beside(file, study.eval.ranges)).is_file():
-        raise InputError(f"{file}: eval.ranges is {path}, which is not a file. Check the path.")
+    if study.eval.ranges is not None:
+        read_table(beside(file, study.eval.ranges))
+    for path in (path for path in paths_of(file, study.real) if not path.is_file()):
+        logger.warning("%s is not there. Without it by the end, there will be no correlation.", path)
 
 
 def _order(file: Path, study: Study, out: Path, force: bool) -> Order:

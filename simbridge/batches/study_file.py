@@ -41,7 +41,7 @@ class Evaluating(Form):
     destination: str | None = None
     randomize: bool = False
     ranges: str | None = None
-    timeout: float = 60.0
+    timeout: float = Field(default=60.0, gt=0, le=1e6)
     videos: NonNegativeInt = 1
     real_starts: NonNegativeInt = 10
     workers: PositiveInt | None = None
@@ -49,7 +49,12 @@ class Evaluating(Form):
 
 def _by_name(value: Any) -> Any:
     """A table of policies is a list of NAME=P."""
-    return [f"{name}={source}" for name, source in value.items()] if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    for name, source in value.items():
+        if not isinstance(source, str):
+            raise ValueError(f"{name} is {source!r:.40}. Give text, and quote any name that has a dot")
+    return [f"{name}={source}" for name, source in value.items()]
 
 
 class Study(Form):
@@ -69,7 +74,7 @@ def paths_of(file: Path, names: list[str]) -> list[Path]:
     found = []
     for name in names:
         path = beside(file, name)
-        pattern = str(Path(name.replace("\\", "/")).expanduser())
+        pattern = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
         matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=file.parent, recursive=True))  # noqa: PTH207
         found += [file.parent / match for match in matches] or [path]
     return found

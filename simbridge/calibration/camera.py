@@ -60,7 +60,7 @@ def find_camera(scene: Scene, shot: Shot) -> CameraFit:
 
 def _starts(scene: Scene) -> list[np.ndarray]:
     scanned = [np.array(camera.mount_from_camera) for camera in viewpoints(scene.manifest)]
-    focus = np.add(scene.manifest.workspace.low, scene.manifest.workspace.high) / 2 * (1, 1, 0.5)
+    focus = scene.manifest.workspace.middle() * (1, 1, 0.5)
     distance = 1.3 * np.median([np.linalg.norm(pose[:3, 3] - focus) for pose in scanned])
     ways = (about_z(bearing) @ (np.cos(up), 0, np.sin(up)) for up, bearing in product(ELEVATIONS, BEARINGS))
     return scanned + [look_at(focus + distance * way, focus) for way in ways]

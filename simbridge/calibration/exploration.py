@@ -15,7 +15,7 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.progress import track
 from reconstruct.scene.manifest import Manifest, Motors
-from simbridge.calibration.actuators import MEMORY_SECONDS
+from simbridge.calibration.motor_problem import MEMORY_SECONDS
 from simbridge.calibration.responses import (
     DELAY,
     LIMITS,

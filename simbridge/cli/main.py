@@ -5,11 +5,14 @@ A subcommand's module imports what is slow to load inside its function, so that 
 
 import signal
 import sys
+from io import TextIOWrapper
 
 import typer
 
 from reconstruct.errors import InputError
+from reconstruct.garbage import collect_seldom
 from reconstruct.progress import console, log_to_console
+from simbridge.batches.outcomes import FAILED, REFUSED
 from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
 from simbridge.cli.collect import collect
@@ -26,8 +29,6 @@ from simbridge.cli.run import run
 from simbridge.cli.train import train
 from simbridge.cli.view import view
 from simbridge.mishaps import explained
-
-REFUSED = 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
@@ -53,7 +54,10 @@ def _about() -> None:
 
 
 def main() -> None:
+    collect_seldom()
     log_to_console()
+    if isinstance(sys.stdout, TextIOWrapper):  # A file's name may hold what no encoding has.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # An exit unwinds, which removes unfinished output. The signal's default action would leave it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -65,4 +69,4 @@ def main() -> None:
         if (advice := explained(error)) is None:
             raise
         console.print(f"error: {advice}")
-        sys.exit(1)
+        sys.exit(FAILED)

@@ -32,7 +32,7 @@ def run(
         int | None, typer.Option(metavar="N", min=1, help="For building and evaluating.")
     ] = None,
     ray: Annotated[bool | None, typer.Option("--ray/--no-ray", help="Work on a Ray cluster.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Build even what is up to date.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Build and play even what is up to date.")] = False,
 ) -> None:
     """Build, evaluate and correlate, as a file says. Flags override it. Run it again to resume."""
     from reconstruct.records import read_toml

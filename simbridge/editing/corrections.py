@@ -68,6 +68,7 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
         for name, change in zip(names, changes.values(), strict=True)
         if change.position or change.yaw_degrees is not None
     ]
+    draft.note(placed=sorted({*draft.manifest.edits.placed, *moved}))
     _settle(draft, moved + [order.name for order in corrections.add])
     if corrections.robot is not None:
         change_robot(draft, corrections.robot, file)

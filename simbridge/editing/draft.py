@@ -10,7 +10,7 @@ from reconstruct.errors import InputError, unknown_name
 from reconstruct.geometry.pieces import coarse_warning
 from reconstruct.physics.settling import fallen_warning
 from reconstruct.receipts import read_receipt
-from reconstruct.scene.earlier import REVISED
+from reconstruct.scene.earlier import BY_HAND, REVISED, changed_by_hand
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.reader import files_of, read_manifest
 from reconstruct.scene.writer import write_urdf
@@ -126,7 +126,8 @@ def revised(scene: Path, out: Path | None = None) -> Iterator[Draft]:
         yield draft
         draft.manifest = finish(folder, draft.manifest)
         receipt = read_receipt(scene, "scene")
-        claim.commit((receipt.made_from if receipt else {}) | {REVISED: True})
+        earlier = receipt.made_from | {BY_HAND: changed_by_hand(scene, receipt)} if receipt else {}
+        claim.commit(earlier | {REVISED: True})
 
 
 def _our_files(scene: Path, manifest: Manifest, for_replacing: bool) -> set[str]:

@@ -34,7 +34,7 @@ class Journal:
         self, path: Path | None, settings: Mapping[Place, Setting], stamps: Mapping[str, str]
     ) -> None:
         self._path, self._stamps = path, stamps
-        self._places = {place: json.dumps(setting.described()) for place, setting in settings.items()}
+        self._places = {place: setting.stamp() for place, setting in settings.items()}
         self._entries = {}
         try:
             content = path.read_bytes() if path and path.exists() else b""

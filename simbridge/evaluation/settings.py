@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, field
 from hashlib import sha256
+from importlib.metadata import version
 from typing import Any, Self
 
+from reconstruct.digests import digest_of, file_digest
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.reader import files_of
 from simbridge.environment import SceneEnv
 from simbridge.gap.ranges import Ranges
+from simbridge.policies.stamps import stamp_of
 from simbridge.scene import load_scene
 from simbridge.simulation import Interface
 from simbridge.tasks.blueprint import Blueprint
@@ -22,6 +27,7 @@ class Setting:
     target: str | None
     destination: str | None
     ranges: Ranges = field(repr=False)
+    task_stamp: str = field(repr=False)
 
     @classmethod
     def of(cls, env: SceneEnv) -> Self:
@@ -34,6 +40,7 @@ class Setting:
             env.target,
             task.destination,
             env.ranges,
+            stamp_of(getattr(task, "own", None)),
         )
 
     def described(self) -> dict[str, Any]:
@@ -46,6 +53,12 @@ class Setting:
             "destination": self.destination,
             "ranges": {key: list(ends) for key, ends in self.ranges.varied().items()},
         }
+
+    def stamp(self) -> str:
+        """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
+        folder, manifest = self.blueprint.folder, Manifest.model_validate_json(self.blueprint.manifest_json)
+        files = [file_digest(folder / name) for name in files_of(folder, manifest)]
+        return digest_of([self.described(), files, self.task_stamp, version("simbridge")])
 
     def open(self) -> SceneEnv:
         return SceneEnv(

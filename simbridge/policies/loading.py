@@ -120,9 +120,12 @@ def _from_file(path: Path, query: str) -> Policy:
     from simbridge.policies.programs import Program
 
     members = set()
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(member).name for member in archive.namelist()}
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                members = {Path(member).name for member in archive.namelist()}
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy it again.") from error
     if not members & {"policy.pth", "constants.pkl", "archive_format"}:
         raise InputError(
             f"{path} is not TorchScript, an exported program or a Stable-Baselines3 checkpoint. "

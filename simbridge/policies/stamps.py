@@ -1,4 +1,4 @@
-"""Tell whether a policy is the one that played the episodes which were kept."""
+"""Tell whether a policy, or a task, is that of the episodes which were kept."""
 
 import sys
 from functools import partial
@@ -13,7 +13,7 @@ DEEPEST = 4  # Of things within things.
 
 
 def stamp_of(source: Any) -> str:
-    """Changes with the files that the policy is in, and with an object's values. It knows no other files."""
+    """Changes with the files that it is in, and with an object's values. It knows no other files."""
     if isinstance(source, str | PathLike):
         label = fspath(source)
         path = Path(label.partition("?")[0]).expanduser()

@@ -31,7 +31,10 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
         yield "the merges and splits, since the objects are not the same"
     matches = _matches(draft, former, scanned)
     _rename_all(draft, {new: entry.name for new, entry in matches.items()})
+    placed = {edits.renamed.get(name, name) for name in edits.placed} | set(edits.placed)
     for entry in scanned:
+        if entry.name in placed and not (former.same_shapes and entry in matches.values()):
+            yield f"the place that {entry.name} was given, since it now stands as it was scanned"
         by_user = entry.name in fixed and fallen_warning(entry.name) not in old.quality.warnings
         if entry in matches.values():
             _copy_values(
@@ -54,6 +57,7 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
             if former.same_shapes or (name in present and earlier not in draft.entries)
         },
         added=[name for name in edits.added if name in present],
+        placed=edits.placed * former.same_shapes,
         reshaped=edits.reshaped * reshaped,
     )
 

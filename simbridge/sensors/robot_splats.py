@@ -10,7 +10,8 @@ from reconstruct.models.painting import Dots, dots_on
 from reconstruct.models.shapes import link_meshes
 from reconstruct.scene.manifest import Light, Robot
 from reconstruct.splats.ply import read_ply
-from simbridge.robots.model import RobotModel, robot_model
+from simbridge.robots.model import PANDA, RobotModel, robot_model
+from simbridge.sensors.kept_dots import kept
 
 # The distance between splats grows with the size of the link: the wrist camera sees the small ones close up.
 SPLATS_PER_LINK = 2400
@@ -32,6 +33,10 @@ def link_splats(
 
 @cache
 def link_dots(model: RobotModel) -> dict[str, Dots]:
+    return kept(lambda: _painted(model)) if model == PANDA else _painted(model)
+
+
+def _painted(model: RobotModel) -> dict[str, Dots]:
     meshes = {link: link_meshes(model.tree, link) for link in model.tree.links}
     count = max(SPLATS_PER_LINK, SPLATS_PER_ROBOT // max(sum(map(bool, meshes.values())), 1))
     return {link: dots_on(own, count) for link, own in meshes.items()}

@@ -1,10 +1,13 @@
 """Write tables whose text stays text. A spreadsheet would run a CSV cell that starts like a formula."""
 
 import csv
+import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from reconstruct.staging import replace_file
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -12,9 +15,9 @@ WIDEST_COLUMN = 48
 
 
 def write_csv(path: Path, rows: Records) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([_guarded(cell) for cell in line] for line in _lines(rows))
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([_guarded(cell) for cell in line] for line in _lines(rows))
+    replace_file(path, text.getvalue().encode())
 
 
 def write_xlsx(path: Path, rows: Records, title: str) -> None:

@@ -1,6 +1,5 @@
 """A run's curves, as a table and as pictures."""
 
-import csv
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from reconstruct.staging import replace_file
 from simbridge.gap.widening import SIDES, Widening
 from simbridge.reports.plots import tidy
+from simbridge.tables.writing import write_csv
 
 Row = dict[str, float]
 
@@ -23,12 +23,8 @@ PANELS_ACROSS = 5
 
 
 def write_curves(folder: Path, rows: Sequence[Row], widening: Widening | None) -> None:
-    text = io.StringIO()
-    names = dict.fromkeys(["step", "seconds", *(name for row in rows for name in row)])
-    writer = csv.DictWriter(text, list(names), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: round(value, 5) for name, value in row.items()} for row in rows)
-    replace_file(folder / "curves.csv", text.getvalue().encode())
+    first = dict.fromkeys(["step", "seconds"])
+    write_csv(folder / "curves.csv", [first | {name: round(row[name], 5) for name in row} for row in rows])
     _save(_learning(rows), folder / "curves.png")
     if widening is not None:
         _save(_ranges(rows, widening), folder / "ranges.png")

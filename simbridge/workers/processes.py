@@ -16,6 +16,8 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
+from reconstruct.garbage import collect_seldom
+
 # A death shows at once as a closed pipe, unless a child of the worker holds that open. So it is also polled.
 POLL_SECONDS = 1.0
 
@@ -162,6 +164,7 @@ def _serve(parent: Connection, make: Callable[[], Any], from_main_thread: bool) 
     # Compiled code may keep the GIL from that thread. Linux needs none, but goes by the parent's thread.
     if sys.platform == "linux" and from_main_thread:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    collect_seldom()
     held = make()
     with suppress(EOFError, OSError):  # The parent has gone.
         while (call := parent.recv()) is not None:

@@ -136,8 +136,8 @@ def test_a_newer_format_is_refused_with_the_remedy(tmp_path, path):
     assert "format_version 2, and this simbridge reads 1" in refusal(tmp_path, path, newer)
 
 
-# Nothing that opens a scene reads its URDFs, and nothing that opens a data set reads these two.
-UNREAD = (RECEIPT, "object.urdf", "stats.json", "tasks.parquet")
+# A scene opens without its receipt, and only LeRobot reads the other two.
+UNREAD = (RECEIPT, "stats.json", "tasks.parquet")
 FILES = sorted(name for name in files_under(SAMPLES) if not name.endswith((*UNREAD, ".csv")))
 
 
@@ -160,3 +160,13 @@ def test_a_damaged_file_is_refused_by_name(tmp_path, path, change):
 def test_a_path_that_leaves_its_folder_is_refused_by_name(tmp_path, path, inside, way_out):
     message = refusal(tmp_path, path, lambda whole: whole.replace(b'"' + inside, b'"' + way_out + inside))
     assert (way_out + inside[:4]).decode() in message
+
+
+def test_a_link_that_leaves_a_scene_is_refused_and_a_link_to_a_scene_is_not(tmp_path):
+    scene = shutil.copytree(SAMPLES / "scene", tmp_path / "scene")
+    (tmp_path / "link").symlink_to(scene)
+    assert simbridge.load_scene(tmp_path / "link").manifest.objects
+    (scene / "background").rename(tmp_path / "elsewhere")
+    (scene / "background").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(InputError, match=r"background/splats\.ply is a link that leaves"):
+        simbridge.load_scene(scene)

@@ -13,7 +13,7 @@ def can(radius, height, at=(0, 0, 0), color=BLUE):
 
 def layout_of(tmp_path, things, poses=None):
     layout, frame = laid_out(
-        write_scan(tmp_path / "scan", [*table(), *things], poses or orbit(18, elevations=(20, 45, 70)))
+        write_scan(tmp_path / "scan", [*table(), *things], poses or orbit(18, elevations=(20, 45, 70)), 1.3)
     )
     return layout, np.linalg.inv(frame @ SCAN_FROM_STAGE)
 

@@ -14,7 +14,7 @@ STUDY = """
 scans = "scans/lost"
 scenes = ["table", "bare"]
 tasks = ["lift"]
-policies = ["expert", "random", "checkpoints/*", "still=mine:still"]
+policies = ["expert", "random", "checkpoints/*", "still=mine:still", "script.py:act"]
 real = "real.csv"
 
 [eval]
@@ -33,6 +33,7 @@ def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
         shutil.copytree(scene.folder, home / scene.folder.name)
     shutil.copytree(SAMPLES / "policy", home / "checkpoints" / "007")
     (home / "checkpoints" / "cut.pt").write_bytes(b"PK")
+    (home / "script.py").write_text("raise SystemExit(2)")
     (home / "mine.py").write_text("def still(observation):\n    return [[0] * 7] * 200\n")
     (home / "real.csv").write_text(
         "policy,task,successes,trials\nexpert,lift,9,10\nrandom,lift,0,10\n007,lift,1,10\n"
@@ -44,6 +45,7 @@ def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
     assert {each["name"]: each["status"] for each in summary["scenes"] + summary["steps"]} == {
         "lost": "refused",
         "policy cut.pt": "refused",
+        "policy script.py:act": "refused",
         "lift in bare": "refused",
         "evaluation": "done",
         "correlation": "done",
@@ -75,6 +77,9 @@ def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
         ("[eval]\ntasks = 'lift'", "belongs at the top"),
         ("[eval]\nepisodes = 0", "eval.episodes is 0"),
         ("tasks = 3", "tasks is 3"),
+        ("[eval]\ntimeout = -1", "eval.timeout is -1"),
+        ("[policies]\nv1.2 = 'x'", "quote any name that has a dot"),
+        ('scans = "C:\\Users"', "write / for each backslash"),
     ],
 )
 def test_a_wrong_key_or_value_is_refused_with_the_right_one(tmp_path, text, words):

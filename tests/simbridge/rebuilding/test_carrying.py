@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 import trimesh
 
-from reconstruct.scene.earlier import Earlier
+from reconstruct.scene.earlier import Earlier, earlier_scene
 from reconstruct.scene.manifest import ColorMap, Robot
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
+from reconstruct.staging import claimed, staged_folder
 from reconstruct.transforms import rigid
 from simbridge import load_scene
 from simbridge.editing.corrections import edit_scene
@@ -105,3 +106,15 @@ def test_another_robot_takes_neither_the_old_ones_place_nor_its_camera(earlier, 
     assert (new.robot.model, new.robot.source) == ("panda", "assumed")
     assert [camera.calibrated for camera in new.cameras] == [True, False]
     assert "robot is now panda" in lost and "camera wrist" in lost and "mug" not in lost
+
+
+def test_a_given_place_and_a_change_by_hand_before_an_edit_are_not_lost_in_silence(tmp_path):
+    with staged_folder(scene := tmp_path / "scene", "scene") as draft:
+        built(draft, THINGS[:1])
+    with (scene / "objects/object_1/collision.obj").open("a") as file:
+        file.write("# mine\n")
+    (tmp_path / "edits.toml").write_text("objects.object_1 = {name = 'mug', yaw_degrees = 40}")
+    edit_scene(scene, tmp_path / "edits.toml")
+    with claimed(scene, "scene") as claim:
+        _, lost = rebuilt(claim.draft, built(claim.draft, THINGS[:1], shift=0.05), earlier_scene(claim))
+    assert "by hand to objects/object_1/collision.obj" in lost and "the place that mug was given" in lost

@@ -80,9 +80,9 @@ def test_the_page_shows_splats_and_shapes_and_runs_physics(scene, tab):
         tab.get_by_label("Run").check()
         until(tab, lambda pixels: len(red(pixels)) > 200 and red(pixels)[:, 0].mean() > aloft + 20)
         tab.get_by_label("Splats").uncheck()
-        assert yellow(until(tab, lambda pixels: len(red(pixels)) < 10)) < 100
+        without = yellow(until(tab, lambda pixels: len(red(pixels)) < 10))  # The cameras' outlines have some.
         tab.get_by_label("Collision shapes").check()
-        until(tab, lambda pixels: yellow(pixels) > 200)
+        until(tab, lambda pixels: yellow(pixels) > 2 * without + 200)
 
 
 def test_a_stored_episode_is_replayed(scene, tab, tmp_path):

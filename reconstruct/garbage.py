@@ -1,0 +1,12 @@
+"""For processes of our own: spend less on looking for garbage."""
+
+import atexit
+import gc
+
+# New objects between searches. Python's 700 makes importing PyTorch and SciPy a quarter slower.
+THRESHOLD = 10_000
+
+
+def collect_seldom() -> None:
+    gc.set_threshold(THRESHOLD)
+    atexit.register(gc.freeze)  # Nor is there any use in a search at the exit.
