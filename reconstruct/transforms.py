@@ -82,5 +82,5 @@ def to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
 
     A quaternion's x is never negative, which is continuous for a downward tool.
     """
-    xyzw = Rotation.from_matrix(pose[..., :3, :3]).as_quat()
+    xyzw = Rotation.from_matrix(pose[..., :3, :3], assume_valid=True).as_quat()  # Five times as fast.
     return pose[..., :3, 3].tolist(), np.where(xyzw[..., :1] < 0, -xyzw, xyzw).tolist()

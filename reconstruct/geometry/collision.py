@@ -7,6 +7,7 @@ from scipy.spatial import ConvexHull
 from trimesh.remesh import subdivide_to_size
 
 from reconstruct.geometry.fragments import Relief
+from reconstruct.geometry.fusion import COARSENING
 from reconstruct.geometry.meshes import part_of, pieces_of, simplified
 from reconstruct.scene.manifest import Support
 from reconstruct.scene.triangles import Triangles
@@ -16,7 +17,7 @@ from reconstruct.transforms import invert, transform_points
 TRIANGLE_RANGE = (1000, 20_000)
 # At a tenth of this, the triangles beside a carton made each step nine times as slow.
 TRIANGLE_AREA_M2 = 2e-4
-SCRAP_VOXELS = 12
+SCRAP_VOXELS, CELL_VOXELS = 12, 3
 
 
 def fixed_mesh(
@@ -44,12 +45,23 @@ def fixed_mesh(
     labels = pieces_of(relief.surface.faces, fixed)
     beyond = fixed & ~_near(wholes, vertices, SCRAP_VOXELS * voxel)
     kept = np.isin(labels, labels[beyond])
-    rest = part_of(relief.surface, kept)
-    if not len(rest.faces):
+    if not kept[relief.surface.faces].all(axis=1).any():
         return None
     triangles = int(np.clip(relief.areas[kept].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE))
-    mesh = clear_of(pieces, simplified(rest, triangles, cell=3 * voxel), voxel)
+    mesh = clear_of(pieces, simplified(_thinned(relief, labels, kept), triangles), voxel)
     return mesh if len(mesh.faces) else None
+
+
+def _thinned(relief: Relief, labels: np.ndarray, kept: np.ndarray) -> Triangles:
+    """With the vertices of each piece merged in cells, by the size of the voxels that it was fused in."""
+    mean_areas = np.bincount(labels + 1, relief.areas) / np.maximum(np.bincount(labels + 1), 1)
+    is_far = mean_areas[labels + 1] > COARSENING * relief.voxel**2
+    near, far = (
+        simplified(part_of(relief.surface, kept & own), len(relief.surface.faces), CELL_VOXELS * voxel)
+        for own, voxel in ((~is_far, relief.voxel), (is_far, COARSENING * relief.voxel))
+    )
+    faces = np.vstack([near.faces, far.faces + len(near.vertices)])
+    return Triangles(np.vstack([near.vertices, far.vertices]), faces)
 
 
 def clear_of(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:

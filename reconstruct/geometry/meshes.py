@@ -68,7 +68,7 @@ def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = N
     result = open3d.geometry.TriangleMesh(
         open3d.utility.Vector3dVector(mesh.vertices), open3d.utility.Vector3iVector(mesh.faces)
     )
-    if cell is not None:
+    if cell is not None and len(mesh.faces):
         result = result.simplify_vertex_clustering(cell)
     if len(result.triangles) > triangles:
         result = result.simplify_quadric_decimation(triangles)

@@ -28,7 +28,9 @@ def kept(paint: Callable[[], dict[str, Dots]]) -> dict[str, Dots]:
     with suppress(Exception), np.load(cache_home() / "panda.npz") as stored:
         if stored["key"] == key:
             rows = ([stored[f"{link}.{field}"] for field in Dots._fields] for link in stored["links"])
-            dots = (Dots(*arrays[:3], spacing=float(arrays[3])) for arrays in rows)
+            dots = (
+                Dots(points, normals, colors, float(spacing)) for points, normals, colors, spacing in rows
+            )
             return dict(zip(stored["links"].tolist(), dots, strict=True))
     painted, content = paint(), io.BytesIO()
     arrays = {

@@ -24,7 +24,7 @@ def found_in(tmp_path, scans, files=()):
 
 
 def test_whatever_was_meant_as_a_scan_is_accounted_for(tmp_path):
-    files = ["cut.zip", "old.tar.gz", "a.zip", "mon/broken/depth/0.txt.png", "notes/a.txt", "README.md"]
+    files = ["cut.zip", "old.tar.gz", "a.zip", "mon/broken/0.jpg", "notes/a.txt", "README.md"]
     assert found_in(tmp_path, ["a", "mon/b", "mon/c"], files) == [
         ["a", "mon/b", "mon/c", "cut.zip", "mon/broken", "old.tar.gz"],
         ["notes"],

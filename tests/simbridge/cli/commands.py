@@ -1,9 +1,12 @@
 """Run the `simbridge` command in a process of its own, with one more quality, `brief`."""
 
+import json
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 COMMAND = [sys.executable, Path(__file__).with_name("brief.py")]
 
@@ -17,10 +20,24 @@ def start(*arguments, cwd=None):
     return subprocess.Popen(line, cwd=cwd, env=ENVIRONMENT, text=True, **pipes)
 
 
+@cache
+def server():
+    """It ends with this process, which holds its input open."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([*COMMAND, "--serve"], env=ENVIRONMENT, text=True, **pipes)
+
+
 def run(*arguments, cwd=None):
-    with start(*arguments, cwd=cwd) as process:
-        stdout, stderr = process.communicate()
-    return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+    with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
+        request = {
+            "arguments": arguments,
+            "cwd": cwd or Path.cwd(),
+            "stdout": stdout.name,
+            "stderr": stderr.name,
+        }
+        print(json.dumps(request, default=str), file=server().stdin, flush=True)
+        status = int(server().stdout.readline())
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
 def refusal(folder, *arguments):

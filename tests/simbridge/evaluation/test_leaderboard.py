@@ -19,7 +19,7 @@ def results_of(outcomes, progress=None):
             trial, reached = Trial("room", "lift", policy, number, number), (progress or {}).get(policy, 0.5)
             played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), Control(), {})
             episodes.append(unplayed(trial, PolicyError("raised", "Oh")) if mark == "x" else played)
-    return Results({Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None)}, episodes)
+    return Results({Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None, "")}, episodes)
 
 
 def test_intervals_are_exact():
