@@ -24,9 +24,9 @@ GROUPS = {
     "ranking": dict.fromkeys(["coverage", "rate_coverage"], "studies"),
     "gap": {
         "real_logs": "identification",
-        "exploration": "identification",
-        "contact_exploration": "identification",
-        "identified_coverage": "identification",
+        "exploration": "hidden_motors",
+        "contact_exploration": "hidden_contacts",
+        "identified_coverage": "identified_intervals",
         "planted_faults": "faults",
     },
     "twin": {"twin": "twin.study"},

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from benchmarks.identification import RATE, errors_after_each, logged
+from benchmarks.hidden_motors import RATE, errors_after_each, logged
 from reconstruct.scene.manifest import Motors, Physical
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from benchmarks.identification import contact_errors_after_each
+from benchmarks.hidden_contacts import contact_errors_after_each
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError
 from simbridge.calibration import contact_exploration as planning

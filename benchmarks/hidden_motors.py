@@ -1,0 +1,86 @@
+"""Proposed motions against random ones, on a simulated robot whose motors are hidden."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.learning import table_scene
+from benchmarks.timing import Rows
+from reconstruct.scene.manifest import Manifest, Motors, Physical
+from reconstruct.scene.reader import read_manifest
+from simbridge.calibration.actuators import fit_motors
+from simbridge.calibration.exploration import Room, commands_of, find_room, propose, random_legs
+from simbridge.calibration.joint_logs import JointLog
+from simbridge.calibration.responses import LIMITS, NAMES, typical
+from simbridge.calibration.rig import Rig
+from simbridge.physics.world import World
+
+SEEDS, SECONDS, RATE, SPEED = range(10), 12.0, 50.0, 0.4
+ENCODER_NOISE = 0.001
+
+
+def exploration(data: Path, out: Path) -> Rows:
+    """Both kinds of motion have the same length, room and speed limits, and the same hidden Panda."""
+    yield ["Seed", "Error of the values: proposed", "Random"]
+    scene = table_scene(out, 0)
+    errors = []
+    for seed in SEEDS:
+        errors.append(errors_after_each(scene, read_manifest(scene), seed))
+        yield [str(seed), *(f"{error:.3f}" for error in errors[-1])]
+    yield ["Mean", *(f"{error:.3f}" for error in np.mean(errors, axis=0))]
+
+
+def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]:
+    """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
+    assert manifest.robot is not None
+    rng = np.random.default_rng([seed, 1])
+    with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest, manifest.robot)) as world:
+        room, names = find_room(world, SPEED * rig.fastest, np.random.default_rng(seed)), rig.kinematics.names
+        hidden, sizes, counted = hidden_motors(rig, room, rng)
+        motions = (
+            propose(scene, manifest, SECONDS, RATE, SPEED, seed).commands,
+            commands_of(random_legs(rng, 1, SECONDS, len(names)), room, RATE)[:, 0],
+        )
+        errors = []
+        for commands in motions:
+            fit = fit_motors(rig, [logged(scene, manifest, names, hidden, commands, rng)])
+            found = [[fit.delay.value, *(each.value for each in fit.joints[name].values())] for name in names]
+            errors.append(float(np.sqrt(np.mean(((found - hidden) / sizes)[counted] ** 2))))
+    return errors
+
+
+def hidden_motors(
+    rig: Rig, room: Room, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(joints, values): as drawn, their typical sizes, and which of them count."""
+    loads = np.abs(rig.loads(rng.uniform(room.low, room.high, (50, len(room.first))))).max(0)
+    sizes = typical(loads)
+    # What is per newton metre means nothing in a joint that bears no load.
+    counted = np.array([(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in NAMES]).T
+    counted[:, LIMITS] = False
+    hidden = sizes * rng.uniform(0.1, 1.3, sizes.shape)
+    hidden[:, 0], hidden[:, LIMITS] = hidden[0, 0], 0
+    return hidden, sizes, counted
+
+
+def logged(
+    scene: Path,
+    manifest: Manifest,
+    joints: list[str],
+    hidden: np.ndarray,
+    commands: np.ndarray,
+    rng: np.random.Generator,
+) -> JointLog:
+    """What a simulated robot with these `hidden` values, (joints, values), and noisy encoders would log."""
+    assert manifest.robot is not None
+    values = [
+        dict(zip(NAMES, (Physical[float](value=v) for v in row), strict=True)) for row in hidden.tolist()
+    ]
+    delay, *_ = [own.pop("delay_s") for own in values]
+    motors = Motors(delay_s=delay, joints=dict(zip(joints, values, strict=True)))
+    real = manifest.model_copy(update={"robot": manifest.robot.model_copy(update={"motors": motors})})
+    all_joints = np.ones(len(joints), bool)
+    with closing(Rig(scene, real)) as rig:
+        angles = rig.replay(JointLog(RATE, commands, commands, all_joints))
+    return JointLog(RATE, commands, angles + rng.normal(0, ENCODER_NOISE, angles.shape), all_joints)
