@@ -22,33 +22,39 @@ from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 KILLS, SEED = 20, 0
-LONGEST_SHARE = 0.17  # Of an unbroken run. The kills are then spread over about the whole batch.
+# A kill comes once a random number of results is finished, and a random time later, so all scans get some.
+RESULTS, LONGEST_WAIT = 11, 15.0
 GRACE_SECONDS = 10
+REDONE = "Finished stages or scenes that were redone"
 # Each signal, and whether it goes to the whole process group, as a terminal's Ctrl-C does.
 BLOWS = ((signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGINT, True), (signal.SIGTERM, False))
 
 
 def killed_batch(data: Path, out: Path) -> Rows:
     """A batch that ends before all the kills have landed is followed by another."""
-    shutil.rmtree(out := out / "killed", ignore_errors=True)
-    scans, rng, blows = _five_scans(data, out / "scans"), np.random.default_rng(SEED), cycle(BLOWS)
-    began = time.monotonic()
+    out, rng, blows = out / "killed", np.random.default_rng(SEED), cycle(BLOWS)
+    scans = out / "scans" if (out / "scans").exists() else _five_scans(data, out / "scans")
     _start(scans, out / "unbroken").wait()
-    unbroken, tally = time.monotonic() - began, Counter[str]()
+    marks, tally, hit = sorted(rng.integers(RESULTS, size=KILLS)), Counter[str](), set()
     for batch in count(1):
         scenes, finished = out / f"batch-{batch}", dict[str, tuple[int, int]]()
+        shutil.rmtree(scenes, ignore_errors=True)
         while True:
             process, is_due = _start(scans, scenes), tally["Kills"] < KILLS
+            while is_due and process.poll() is None and len(finished) < marks[tally["Kills"]]:
+                tally[REDONE] += _redone(scenes, finished)
+                time.sleep(0.05)
             try:
-                process.wait(rng.uniform(0, LONGEST_SHARE * unbroken) if is_due else None)
+                process.wait(rng.uniform(0, LONGEST_WAIT) if is_due else None)
             except subprocess.TimeoutExpired:
                 tally["Kills"] += 1
+                hit.add(len(list(scenes.glob("*/scene.json"))))
                 tally["Processes left behind"] += _kill(process, *next(blows))
-                tally["Finished stages or scenes that were redone"] += _redone(scenes, finished)
+                tally[REDONE] += _redone(scenes, finished)
                 tally["Scenes that were there but not whole"] += _unlike(scenes, out / "unbroken")
             else:
                 break
-        tally["Finished stages or scenes that were redone"] += _redone(scenes, finished)
+        tally[REDONE] += _redone(scenes, finished)
         tally["Stages and scenes seen finished"] += len(finished)
         tally["Scenes at the end"] += len(list(scenes.glob("*/scene.json")))
         tally["Of those, unlike the unbroken run's"] += _unlike(scenes, out / "unbroken")
@@ -59,8 +65,7 @@ def killed_batch(data: Path, out: Path) -> Rows:
             break
     yield ["Batches", str(batch)]
     yield from ([name, str(number)] for name, number in tally.items())
-    yield ["An unbroken run", f"{unbroken:.0f} s"]
-    yield ["The killed ones in all", f"{time.monotonic() - began - unbroken:.0f} s"]
+    yield ["Scenes whose turn a kill fell in", str(len(hit))]
 
 
 def _five_scans(data: Path, folder: Path) -> Path:
@@ -92,9 +97,12 @@ def _kill(process: subprocess.Popen[bytes], number: int, whole_group: bool) -> i
 def _redone(scenes: Path, finished: dict[str, tuple[int, int]]) -> int:
     """How many results that were `finished` have been written anew or lost. It notes those of now."""
     stages = (path for path in scenes.glob(".*.partial/kept/*/*.npz") if path.stem != "draft")
-    now = {f"{path.parts[-4][1:].removesuffix('.partial')}/{path.stem}": path for path in stages}
-    now |= {f"{path.parent.name}/": path for path in scenes.glob("*/scene.json")}
-    stamps = {name: (path.stat().st_ino, path.stat().st_mtime_ns) for name, path in now.items()}
+    try:
+        now = {f"{path.parts[-4][1:].removesuffix('.partial')}/{path.stem}": path for path in stages}
+        now |= {f"{path.parent.name}/": path for path in scenes.glob("*/scene.json")}
+        stamps = {name: (path.stat().st_ino, path.stat().st_mtime_ns) for name, path in now.items()}
+    except FileNotFoundError:  # A running build has just cleared one away.
+        return _redone(scenes, finished)
     # A scene's stages are cleared away when it is done.
     due = [name for name in finished if name.endswith("/") or name.partition("/")[0] + "/" not in now]
     redone = sum(stamps.get(name) != finished[name] for name in due)
