@@ -94,7 +94,7 @@ def test_a_data_set_is_the_same_from_a_cluster(cluster, home):
 
 def test_diagnose_runs_on_a_cluster(cluster, home):
     done = cluster.run(
-        "diagnose", "bare", "--task=reach", "--policy=expert", "--episodes=1", "--ray", "-o", "why", cwd=home
+        "diagnose", "bare", "--task=reach", "--policy=expert", "--episodes=2", "--ray", "-o", "why", cwd=home
     )
     assert done.returncode == 0 and "Ray: 2 workers" in done.stderr, done.stderr
     assert len(json.loads((home / "why" / "diagnosis.json").read_text())["sources"]) == 3
