@@ -14,6 +14,7 @@ from cuda_kernels.stage import Backdrop, Stage
 from cuda_kernels.views import Views
 from reconstruct.scene.casters import casters_of
 from simbridge.sensors.images import View
+from simbridge.sensors.subpixels import Subpixels
 
 # More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
 BACKDROPS_KEPT = 12
@@ -73,13 +74,16 @@ class SplatBodies:
         A `fixed` camera sees body 0 alike in all of them and in later calls, so that is drawn only once.
         (B,) `scales` resize the bodies, though not their shadows, and `lighting` moves those.
         """
-        views = Views.of(intrinsics, scene_from_camera, width, height, scene_from_body)
+        grid = Subpixels.for_picture(width, height)
+        views = Views.of(
+            grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), scene_from_body
+        )
         resized = views if scales is None else views.scaled(scales)
         drawn = self._stage.draw(resized, self._backdrop(views[:1]) if fixed else None)
         if self._shadows is not None:
             (self._shadows if lighting is None else self._shadows.under(lighting)).cast_on(drawn, views)
         images = View(drawn.rgb, drawn.depth, drawn.ids)
-        return images.to_numpy() if drawn.rgb.is_cpu else images
+        return grid.gathered(images.to_numpy() if drawn.rgb.is_cpu else images)
 
     @cached_property
     def _stage(self) -> Stage:

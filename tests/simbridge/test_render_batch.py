@@ -14,8 +14,10 @@ from reconstruct.transforms import about_z, look_at, rigid, transform_points
 from simbridge import InputError
 from simbridge.scene import Scene
 from simbridge.sensors.clouds import back_project, even_selection
+from simbridge.sensors.images import View
 from simbridge.sensors.markers import Ball, Spot
 from simbridge.sensors.splat_bodies import BACKDROPS_KEPT, SplatBodies
+from simbridge.sensors.subpixels import Subpixels
 
 SIZE = (75, 53)
 INTRINSICS = centred(70, *SIZE)
@@ -70,6 +72,34 @@ def test_a_fixed_camera_has_its_background_drawn_once_and_equals_a_full_render(s
         scene.render_batch(centred(focal, *SIZE), CAMERAS[0], *SIZE, {"lid": POSES})
     scene.render_batch(INTRINSICS, CAMERAS[0], *SIZE, {"lid": POSES})
     assert len(made) == 2 + BACKDROPS_KEPT + 1
+
+
+@pytest.mark.parametrize("side", [48, 64, 96])
+def test_a_small_picture_is_a_large_one_scaled_down(scene, side):
+    times, poses = 9, {"lid": POSES[2]}
+    small, large = (
+        scene.render(centred(size, size, size // 4 * 3), CAMERAS[0], size, size // 4 * 3, poses)
+        for size in (side, times * side)
+    )
+    ids, depth = (image[times // 2 :: times, times // 2 :: times] for image in (large.ids, large.depth))
+    assert (small.ids > 0).sum() == pytest.approx((ids > 0).sum(), rel=0.15)
+    assert np.median(np.abs(small.depth - depth)[depth > 0]) < 0.002
+    means = large.rgb.reshape(-1, times, side, times, 3).mean(axis=(1, 3))
+    assert np.abs(small.rgb - means).mean() < 4
+
+
+@pytest.mark.parametrize("across", [2, 3, 4])
+def test_the_samples_of_a_pixel_are_centred_on_it(across):
+    grid = Subpixels(across)
+    (fx, _, cx), (_, fy, cy), _ = grid.intrinsics(np.eye(3))
+    columns, rows = np.meshgrid(*map(np.arange, grid.size(5, 4)))
+    ramp = (60 + 24 * (columns - cx) / fx + 12 * (rows - cy) / fy)[None]
+    samples = View(ramp[..., None].repeat(3, 3).round().astype(np.uint8), ramp, ramp.round().astype(np.int32))
+    expected = 60 + 24 * np.arange(5) + 12 * np.arange(4)[:, None]
+    for view in (grid.gathered(samples)[0], grid.gathered(samples.to_tensors()).to_numpy()[0]):
+        for image in (view.rgb[..., 1], view.depth, view.ids):
+            np.testing.assert_allclose(image, expected)
+        assert view.rgb.dtype == np.uint8 and view.rgb.flags.c_contiguous and view.depth.flags.c_contiguous
 
 
 def test_images_can_stay_on_the_device(scene):

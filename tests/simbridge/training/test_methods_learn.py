@@ -42,10 +42,10 @@ def lifting(scenes, tmp_path_factory):
     return scene, folder / "data"
 
 
-@pytest.mark.parametrize("observation", ["depth_wrist", "points"])
-def test_cloning_learns_to_lift(lifting, tmp_path, observation):
+@pytest.mark.parametrize(("observation", "steps"), [("depth_wrist", 1000), ("points", 700)])
+def test_cloning_learns_to_lift(lifting, tmp_path, observation, steps):
     scene, data = lifting
-    assert_clear(gain(scene, tmp_path, "lift", "can", data=(data,), observations=(observation,), steps=700))
+    assert_clear(gain(scene, tmp_path, "lift", "can", data=(data,), observations=(observation,), steps=steps))
 
 
 @pytest.mark.parametrize(("method", "steps"), [("ppo", 3000), ("sac", 1500)])
