@@ -18,6 +18,7 @@ from simbridge.calibration.rig import Rig
 from simbridge.gap.settings import SETTINGS
 
 LEAST_TRAVEL = 0.005  # A joint whose goal stays within this was not moved.
+CONTRADICTION = 2.0  # Earlier values that leave this many times a joint's squared error no longer hold.
 LAG = NAMES.index("lag_s")
 
 
@@ -58,10 +59,12 @@ def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None
         limited = values.copy()
         limited[:, column] = old[:, column]
         kept[:, column] &= problem.as_good(limited, values)
-    fixed = kept | (idle[:, None] & (np.arange(len(NAMES)) != DELAY))
-    values, widths = np.where(fixed, old, values), np.where(fixed, old_widths, widths)
-    if kept[~idle].any():  # Values make up for each other, so the rest must suit those that stay.
-        values = problem.solved(values, fixed)
+    resting = idle[:, None] & (np.arange(len(NAMES)) != DELAY)
+    surprises = np.abs(values - old) / np.hypot(old_widths, widths)
+    values, fixed = _reconciled(
+        problem, np.where(resting, old, values), old, kept & ~resting, resting, surprises
+    )
+    widths = np.where(fixed, old_widths, widths)
 
     def estimate(joint: int, column: int) -> Estimate:
         width = float(widths[joint, column])
@@ -82,6 +85,31 @@ def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None
         list(dict.fromkeys(keys)),
         [names[joint] for joint in np.flatnonzero(idle)],
     )
+
+
+def _reconciled(
+    problem: MotorProblem,
+    fitted: np.ndarray,
+    old: np.ndarray,
+    kept: np.ndarray,
+    resting: np.ndarray,
+    surprises: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values with the `kept` ones as they were and the rest fitted to suit, and which stay as they were.
+
+    Values make up for each other, so a short log can allow each old one and yet rule them out together.
+    Those that it finds most surprising are then given up, until the joints fit again.
+    """
+    moving, kept = ~resting.any(axis=1), kept.copy()
+    while kept[moving].any():
+        values = problem.solved(np.where(kept, old, fitted), kept | resting)
+        spoilt = moving & kept.any(axis=1) & ~problem.as_good(values, fitted, CONTRADICTION)
+        if not spoilt.any():
+            return values, kept | resting
+        for joint in np.flatnonzero(spoilt):
+            column = np.where(kept, surprises, -1)[joint].argmax()
+            kept[slice(None) if column == DELAY else joint, column] = False
+    return fitted, resting
 
 
 def _arrays_of(motors: Motors | None, joints: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:

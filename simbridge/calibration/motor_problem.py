@@ -95,10 +95,10 @@ class MotorProblem:
         )
         return np.asarray(totals * MEMORY_SECONDS / self._seconds)
 
-    def as_good(self, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    def as_good(self, one: np.ndarray, other: np.ndarray, slack: float = LIMIT_MATTERS) -> np.ndarray:
         """For each joint, whether `one` fits about as well as `other`, or better."""
         errors = self.squared_errors(np.stack([one, other]))
-        return np.asarray(errors[0] < LIMIT_MATTERS * errors[1] + FINEST_ERROR**2)
+        return np.asarray(errors[0] < slack * errors[1] + FINEST_ERROR**2)
 
     def doubt_misfits(self, values: np.ndarray) -> None:
         """Stretches that fit far worse than most count for less. The arm may have touched something."""
