@@ -23,6 +23,9 @@ CLONING_STEPS, CLONING_RATE = 3000, 3e-3
 REFINING_RATE = 1e-4  # At the critics' rate, the actor would shake off what it has cloned.
 CRITICS_ALONE = 0.15  # A share of the steps.
 FIRST_HOLD, LAST_HOLD = 30.0, 3.0  # The weight of the cloning loss.
+# The hold falls over the run, or over this many steps if the run is shorter. Young critics' slopes are mostly
+# error, and an actor that is let go on them loses all that it has cloned.
+LEAST_LOOSENING_STEPS = 10_000
 SHARE_OF_BATCH = 0.25
 
 
@@ -51,8 +54,9 @@ def guide(
         for parameter in actor if share < CRITICS_ALONE else []:
             parameter.grad = None
         if share >= CRITICS_ALONE:
+            span = 0, max(steps, LEAST_LOOSENING_STEPS)
             with torch.enable_grad():
-                (np.interp(share, (0, 1), (FIRST_HOLD, LAST_HOLD)) * cloning_loss()).backward()
+                (np.interp(model.num_timesteps, span, (FIRST_HOLD, LAST_HOLD)) * cloning_loss()).backward()
 
     learner.optimizer.register_step_pre_hook(hold)
     if isinstance(model, SAC):
