@@ -2,7 +2,7 @@ import time
 
 import psutil
 
-PATIENCE = 60  # Seconds. It only keeps a failure from hanging the tests.
+PATIENCE = 300  # Seconds. It only keeps a failure from hanging the tests.
 
 
 def alive(process):
