@@ -149,6 +149,7 @@ class Motors(Record):
 
     delay_s: Physical[float]
     joints: dict[str, dict[str, Physical[float]]]
+    log_period_s: float | None = Field(default=None, gt=0)  # Between the commands that were logged.
 
 
 class Robot(Record):

@@ -63,7 +63,11 @@ def calibrate_actuators(
     joints = {name: dict[str, Physical[float]]() for name in rig.kinematics.names}
     joints |= manifest.robot.motors.joints if manifest.robot.motors else {}
     joints |= {joint: {name: e.stored() for name, e in own.items()} for joint, own in moved.items()}
-    robot = manifest.robot.model_copy(update={"motors": Motors(delay_s=fit.delay.stored(), joints=joints)})
+    period = np.average(
+        [1 / log.rate for log in fitted], weights=[len(log.angles) / log.rate for log in fitted]
+    )
+    motors = Motors(delay_s=fit.delay.stored(), joints=joints, log_period_s=float(period))
+    robot = manifest.robot.model_copy(update={"motors": motors})
     with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
         after = _joint_errors(rig, held, unscored)
     errors = {"before": _overall(before), "after": _overall(after)}

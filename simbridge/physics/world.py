@@ -1,7 +1,6 @@
 """One simulation: a scene, a robot in it, and the passing of time."""
 
 import math
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from simbridge.gap.conditions import AS_STORED, Conditions
 from simbridge.gap.materials import base_offset, with_materials
 from simbridge.physics.actions import actions_of
 from simbridge.physics.arm import Arm
-from simbridge.physics.motors import Command, Motors
+from simbridge.physics.motors import Motors
 from simbridge.robots.model import robot_model
 
 PHYSICS_RATE = 240  # Or the next higher one that is a multiple of the control rate.
@@ -160,24 +159,21 @@ class World:
 
     def act(self, action: np.ndarray) -> None:
         """Run one control step, with an action in the space of `control`."""
-        self._run(partial(self.actions.decode, action))
+        self.advance(*self.actions.decode(action, self.arm.encoders()))
 
     def advance(self, angles: np.ndarray, opening: float) -> None:
         """Run one control step, moving the joints evenly towards `angles` within their speed limits."""
-        self._run(lambda _: (angles, opening))
-
-    def _mount(self, scene_from_base: np.ndarray) -> None:
-        self.arm = Arm(self.client, self._model, scene_from_base)
-        self.actions = actions_of(self._model, self.arm.kinematics, self.control)
-        self._motors = Motors(self.arm, AS_STORED, self.control.rate, self._substeps)
-
-    def _run(self, command: Command) -> None:
-        self._motors.send(command)
+        self._motors.send(angles, opening)
         for substep in range(self._substeps):
             if substep % RECKONED_EVERY == 0:
                 self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
             self._motors.tick()
             self.client.stepSimulation()
+
+    def _mount(self, scene_from_base: np.ndarray) -> None:
+        self.arm = Arm(self.client, self._model, scene_from_base)
+        self.actions = actions_of(self._model, self.arm.kinematics, self.control)
+        self._motors = Motors(self.arm, AS_STORED, self.control.rate, self._substeps)
 
     def _solver_iterations(self) -> int:
         """Enough for the lightest object that the robot may touch before this is next asked."""

@@ -68,6 +68,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
 
     manifest = read_manifest(scene)
     stored = manifest.robot.motors.joints
+    assert manifest.robot.motors.log_period_s == pytest.approx(1 / RATE)
     assert stored[JOINTS[-2]]["lag_s"].source == "identified" and stored[JOINTS[-1]] == {}
     nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from reconstruct.scene.manifest import Motors
+
 RATE = 60
 SHOULDER = 1
 
@@ -32,6 +34,25 @@ def test_delay_shifts_the_response_by_its_length(response):
     prompt, late = response([0.02] * 20)[0], response([0.02] * 20, delay_s=0.1)[0]
     assert late[6:] == pytest.approx(prompt[:-6], abs=1e-4)
     assert late[:6] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_delta_counts_from_the_angles_that_the_policy_saw(bare_scene, open_env):
+    env = open_env(bare_scene, "reach", action_space="joint_velocity", control_rate=20)
+    first = env.reset(seed=0, options={"conditions": {"motors.delay_s": 0.1}})[0]["joint_positions"][0]
+    turns = [env.step(np.append(0.2 * np.eye(7)[0], -1))[0]["joint_positions"][0] for _ in range(8)]
+    # Three commands are sent before the first shows, and all ask for the same angle.
+    assert np.subtract(turns, first) == pytest.approx([0, 0, *[0.01] * 3, *[0.02] * 3], abs=1e-3)
+
+
+@pytest.mark.parametrize("rate", [10, 30, 120])
+def test_identified_motors_answer_as_soon_at_any_control_rate(bare_scene, open_env, rate):
+    env = open_env(bare_scene, "reach", action_space="joint_position", control_rate=rate)
+    motors = Motors(delay_s={"value": 0.05}, joints={}, log_period_s=1 / 30)
+    env.world.robot = env.world.robot.model_copy(update={"motors": motors})
+    first = env.reset(seed=0, options={"conditions": {"motors.lag_s": 0.05}})[0]["joint_positions"]
+    goal = np.append(first + 0.01 * np.eye(7)[0], -1)
+    turns = [env.step(goal)[0]["joint_positions"][0] - first[0] for _ in range(rate // 10)]
+    assert turns[-1] == pytest.approx(0.01 * (1 - np.exp(-(0.1 - 0.05 - 1 / 60) / 0.05)), abs=5e-4)
 
 
 def test_jitter_varies_the_delay_with_the_seed(response):
