@@ -71,6 +71,7 @@ def logged(
     hidden: np.ndarray,
     commands: np.ndarray,
     rng: np.random.Generator,
+    noise: float = ENCODER_NOISE,
 ) -> JointLog:
     """What a simulated robot with these `hidden` values, (joints, values), and noisy encoders would log."""
     assert manifest.robot is not None
@@ -83,4 +84,4 @@ def logged(
     all_joints = np.ones(len(joints), bool)
     with closing(Rig(scene, real)) as rig:
         angles = rig.replay(JointLog(RATE, commands, commands, all_joints))
-    return JointLog(RATE, commands, angles + rng.normal(0, ENCODER_NOISE, angles.shape), all_joints)
+    return JointLog(RATE, commands, angles + rng.normal(0, noise, angles.shape), all_joints)

@@ -19,7 +19,10 @@ from simbridge.gap.settings import SETTINGS
 
 LEAST_TRAVEL = 0.005  # A joint whose goal stays within this was not moved.
 CONTRADICTION = 2.0  # Earlier values that leave this many times a joint's squared error no longer hold.
-LAG = NAMES.index("lag_s")
+# A top speed is believed only if the joint would go this many times as fast without it. One just above the
+# goals' own speed often fits a little better, by trimming overshoot, and would slow every faster motion.
+HELD_BACK = 1.15
+LAG, TOP_SPEED = NAMES.index("lag_s"), NAMES.index("top_speed_rad_s")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,10 @@ def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None
     for column in LIMITS:
         without = values.copy()
         without[:, column] = 0
-        values = np.where(problem.as_good(without, values)[:, None], without, values)
+        needless = problem.as_good(without, values)
+        if column == TOP_SPEED:
+            needless |= problem.peak_speeds(without) < HELD_BACK * values[:, column]
+        values = np.where(needless[:, None], without, values)
     values = problem.solved(values)
     widths = problem.widths(values)
 
@@ -106,9 +112,11 @@ def _reconciled(
         spoilt = moving & kept.any(axis=1) & ~problem.as_good(values, fitted, CONTRADICTION)
         if not spoilt.any():
             return values, kept | resting
-        for joint in np.flatnonzero(spoilt):
-            column = np.where(kept, surprises, -1)[joint].argmax()
-            kept[slice(None) if column == DELAY else joint, column] = False
+        columns = np.where(kept, surprises, -1)[spoilt].argmax(axis=1)
+        if DELAY in columns:  # It is every joint's, so the others may fit again without it.
+            kept[:, DELAY] = False
+        else:
+            kept[np.flatnonzero(spoilt), columns] = False
     return fitted, resting
 
 

@@ -100,6 +100,14 @@ class MotorProblem:
         errors = self.squared_errors(np.stack([one, other]))
         return np.asarray(errors[0] < slack * errors[1] + FINEST_ERROR**2)
 
+    def peak_speeds(self, values: np.ndarray) -> np.ndarray:
+        """Of each joint, as the model moves it."""
+        peaks = [
+            np.abs(np.diff(respond(part, values[None]), axis=0)).max(axis=(0, 1, 2)) * part.rate
+            for part, _, _ in self._parts
+        ]
+        return np.asarray(np.max(peaks, axis=0))
+
     def doubt_misfits(self, values: np.ndarray) -> None:
         """Stretches that fit far worse than most count for less. The arm may have touched something."""
         errors = [

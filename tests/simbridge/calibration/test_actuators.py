@@ -9,6 +9,7 @@ from benchmarks.hidden_motors import RATE, errors_after_each, logged
 from reconstruct.scene.manifest import Motors, Physical
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
+from simbridge.calibration.actuators import fit_motors
 from simbridge.calibration.exploration import commands_of, find_room, random_legs
 from simbridge.calibration.joint_logs import read_joint_logs
 from simbridge.calibration.motor_commands import calibrate_actuators, of_actuators
@@ -101,6 +102,23 @@ def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_
     assert first["top_speed_rad_s"].value == 0 and first["droop_rad_per_nm"] == own["droop_rad_per_nm"]
     assert figures["idle_joints"] == JOINTS[1:] and "motors.panda_joint1.droop_rad_per_nm" in figures["kept"]
     assert "(kept)" in of_actuators(figures) and "too little motion of panda_joint2" in of_actuators(figures)
+
+
+def test_a_top_speed_is_found_where_it_holds_a_joint_back_and_not_where_it_trims_overshoot(scene):
+    manifest, rng, asked = furnished(scene), np.random.default_rng(0), 0.8
+    with closing(World(scene, manifest, manifest.robot)) as world:
+        room = find_room(world, np.full(7, asked), rng)
+    legs = random_legs(rng, 1, 8, 7)
+    legs[..., 1] = 0  # Every leg is at full speed.
+    hidden = np.tile([HIDDEN.get(name, 0.0) for name in NAMES], (7, 1))
+    hidden[:, NAMES.index("top_speed_rad_s")] = 0.6, *[1.01 * asked] * 6
+    hidden[:, NAMES.index("settle_s")] = 0.03  # They would overshoot the goals' speed by a few percent.
+    commands = commands_of(legs, room, RATE)[:, 0]
+    log = logged(scene, manifest, JOINTS, hidden, commands, rng, noise=1e-4)
+    with closing(Rig(scene, manifest)) as rig:
+        first, *others = (own["top_speed_rad_s"] for own in fit_motors(rig, [log]).joints.values())
+    assert first.value == pytest.approx(0.6, abs=0.02)
+    assert [(each.value, each.uncertainty) for each in others] == [(0, None)] * 6
 
 
 def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_path):
