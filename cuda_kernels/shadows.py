@@ -34,6 +34,7 @@ class Lighting(NamedTuple):
     lamp_radius: float  # Radians.
     lamp_share: Sequence[float]
     sky_share: Sequence[float]
+    nearness: float = 0.0  # 1 over the lamp's distance from body 0's origin. At 0 its rays are parallel.
 
     def gains(self, hidden: np.ndarray) -> np.ndarray:
         """(N, 3) factors for stored colours, from what `Shadows.hidden` gives."""

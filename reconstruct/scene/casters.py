@@ -16,7 +16,8 @@ MARGIN_M = 1e-4  # Gives a flat shape an inside.
 
 def lighting_of(light: Light) -> Lighting:
     to_lamp = np.divide(light.to_lamp, np.linalg.norm(light.to_lamp) + 1e-12).tolist()
-    return Lighting(to_lamp, light.lamp_radius, light.lamp_share, light.sky_share)
+    nearness = 0.0 if light.lamp_distance is None else 1 / light.lamp_distance
+    return Lighting(to_lamp, light.lamp_radius, light.lamp_share, light.sky_share, nearness)
 
 
 def casters_of(points: np.ndarray, cuts: int = MOST_CUTS) -> list[Caster]:

@@ -121,6 +121,7 @@ class Light(Record):
     lamp_radius: float = Field(gt=0)  # Radians.
     lamp_share: Vector
     sky_share: Vector
+    lamp_distance: float | None = Field(default=None, gt=0, exclude_if=lambda distance: distance is None)
     source: Literal["identified", "assumed"] = "assumed"
 
 

@@ -43,7 +43,7 @@ def estimate_light(
         return shadows.hidden(points, np.zeros(len(points), np.int32), scene_from_body)
 
     def misfit(lamp: np.ndarray) -> float:
-        return _fit(grey, hidden(lamp), places)[1]
+        return fit_shade(grey, hidden(lamp), places)[1]
 
     turns = np.arange(GUESSES) + 0.5  # A sunflower's spiral, over the slopes x / z and y / z.
     slants = np.tan((np.pi / 2 - LOWEST_LAMP) * np.sqrt(turns / GUESSES))
@@ -58,10 +58,10 @@ def estimate_light(
     }
     lamp = minimize(misfit, first, method="Nelder-Mead", options=options).x
     best = hidden(lamp)
-    (shares, left), without = _fit(grey, best, places), _fit(grey, best * (0, 1), places)[1]
+    (shares, left), without = fit_shade(grey, best, places), fit_shade(grey, best * (0, 1), places)[1]
     if left > (1 - LEAST_EXPLAINED) * without or shares[0] < LEAST_LAMP:
         return OVERHEAD
-    each = np.array([_fit(channel, best, places)[0] for channel in light.T])
+    each = np.array([fit_shade(channel, best, places)[0] for channel in light.T])
     each *= MOST_SHADE / np.maximum(each.sum(axis=1, keepdims=True), MOST_SHADE)
     # A photo has no room above white, so where a shadow is put too deep it could not be taken out.
     room = np.quantile((1 - light / WHITE**2) / np.maximum(best @ each.T, 1e-6), CLIPPED_SHARE)
@@ -81,7 +81,7 @@ def _lamp(numbers: np.ndarray) -> tuple[list[float], float]:
     return (way / np.linalg.norm(way)).tolist(), float(np.clip(numbers[2], *RADIUS_RANGE))
 
 
-def _fit(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
+def fit_shade(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
     """The lamp's and the sky's shares, and the variance that is left. The open support may shade evenly."""
     smooth = np.column_stack([np.ones(len(light)), places])
     table = np.column_stack([-hidden, light])

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from simbridge.calibration.camera import find_camera
 from simbridge.calibration.checking import Figures
 from simbridge.calibration.color import fit_colors
 from simbridge.calibration.extraction import take_out
-from simbridge.calibration.fitting import judged
+from simbridge.calibration.fitting import RobotFit, judged
 from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness, read_photo, read_shot
 from simbridge.calibration.joints import Posture, read_postures
+from simbridge.calibration.lamp import placed_lamp
 from simbridge.calibration.robot import find_robot
 from simbridge.calibration.sources import Source, from_scan, from_scene
 from simbridge.editing.draft import revised
@@ -64,9 +66,7 @@ def calibrate_robot(
         "contradicted": fit.contradicted,
     }
     if opened is not None:
-        scene_from_base = _scene_from_world(opened, source) @ fit.world_from_base
-        scanned = _store_robot(opened, description, scene_from_base, fit.residual, source.postures[0])
-        figures |= {"scene_from_base": scene_from_base.tolist(), "taken_out_of_scene": scanned}
+        figures |= _store_robot(opened, description, source, fit)
     return figures
 
 
@@ -164,18 +164,26 @@ def _scene_from_world(scene: Scene, source: Source) -> np.ndarray:
     raise refusal
 
 
-def _store_robot(
-    scene: Scene, description: Description, scene_from_base: np.ndarray, residual: float, posture: Posture
-) -> bool:
-    """Returns whether the scene showed the robot there, in that posture."""
+def _store_robot(scene: Scene, description: Description, source: Source, fit: RobotFit) -> Figures:
+    scene_from_world, posture, light = _scene_from_world(scene, source), source.postures[0], None
+    scene_from_base = scene_from_world @ fit.world_from_base
     scanned = judged(scene_from_base, from_scene(scene, posture).sightings(description.tree)).sound
     with revised(scene.folder) as draft:
         robot = standing_at(installed(draft, description), scene_from_base, "identified")
-        robot = robot.model_copy(update={"residual_m": residual})
+        robot = robot.model_copy(update={"residual_m": fit.residual})
         if scanned:
             robot = take_out(draft, robot, posture)
         draft.manifest = furnish(draft.folder, draft.manifest, newcomer=robot)
-    return scanned
+        if not scanned:  # Or its shadow was scanned too, and the photos show nothing new.
+            stood = scene.manifest.model_copy(update={"robot": robot})
+            light = placed_lamp(replace(scene, folder=draft.folder, manifest=stood), source, scene_from_world)
+            if light is not None:
+                draft.change(light=light)
+    return {
+        "scene_from_base": scene_from_base.tolist(),
+        "taken_out_of_scene": scanned,
+        "lamp_distance_m": None if light is None else light.lamp_distance,
+    }
 
 
 def _from_its_place(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:

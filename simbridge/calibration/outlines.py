@@ -14,7 +14,7 @@ MARGIN_PX = 3
 class Photo:
     def __init__(self, color: np.ndarray, intrinsics: np.ndarray, world_from_camera: np.ndarray) -> None:
         self.intrinsics, self.world_from_camera, self.shape = intrinsics, world_from_camera, color.shape[:2]
-        self._slopes = _slopes(color.astype(np.float32), 0.8)
+        self.color, self._slopes = color, _slopes(color.astype(np.float32), 0.8)
 
     def outline(self, figure: Figure, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(N, 3) points on the outline, in the base's frame, and their (N, 2) normals in the image."""

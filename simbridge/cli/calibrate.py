@@ -60,6 +60,8 @@ def robot(
     if "taken_out_of_scene" in figures:
         finding += " It now stands there in the scene"
         finding += ", and its scanned splats follow its links." if figures["taken_out_of_scene"] else "."
+    if figures.get("lamp_distance_m"):
+        finding += f" Its shadow puts the lamp {figures['lamp_distance_m']:.1f} m away."
     _show(figures, finding, as_json)
 
 

@@ -28,10 +28,11 @@ POSES = np.array(
 )
 
 
-def test_hidden_light_matches_the_twin(device):
+@pytest.mark.parametrize("light", [LIGHT, LIGHT._replace(nearness=1.0)])
+def test_hidden_light_matches_the_twin(device, light):
     points = np.random.default_rng(0).uniform((-0.25, -0.2, 0), (0.15, 0.3, 0.02), (1500, 3))
-    found = Shadows.of(CASTERS, LIGHT, device).hidden(points, np.zeros(len(points), np.int32), POSES)
-    expected = twins.hidden_light(points, CASTERS, POSES, LIGHT)
+    found = Shadows.of(CASTERS, light, device).hidden(points, np.zeros(len(points), np.int32), POSES)
+    expected = twins.hidden_light(points, CASTERS, POSES, light)
     assert (expected[:, 0] > 0.99).any() and 0.1 < np.mean(expected[:, 0] > 0.01) < 0.6
     np.testing.assert_allclose(found, expected, atol=0.02)
 
@@ -41,6 +42,13 @@ def test_a_shadow_falls_away_from_the_lamp_and_its_edge_is_half_lit(device):
     points = np.array([(-0.07, 0, 0), (edge, 0, 0), (-0.3, 0, 0), (0.07, 0, 0)])
     lamp = Shadows.of(CASTERS[:2], LIGHT, device).hidden(points, np.zeros(4, np.int32), POSES[:2])[:, 0]
     assert lamp == pytest.approx([1, 0.5, 0, 0], abs=0.03)
+
+
+def test_a_near_lamp_throws_a_longer_shadow(device):
+    edge = -0.05 - 0.12 * (0.3 + 0.05) / (0.4 - 0.12)  # From the lamp at (0.3, 0, 0.4), past the same corner.
+    shadows = Shadows.of(CASTERS[:2], LIGHT._replace(nearness=2.0), device)
+    lamp = shadows.hidden(np.array([(edge, 0, 0)]), np.zeros(1, np.int32), POSES[:2])[0, 0]
+    assert lamp == pytest.approx(0.5, abs=0.03)
 
 
 def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
@@ -69,7 +77,7 @@ def test_pictures_are_darkened_as_their_points_are(device, size):
     )
     pictures, shadows = (
         Pictures(*(torch.tensor(each, device=device) for each in images)),
-        Shadows.of(CASTERS, LIGHT, device),
+        Shadows.of(CASTERS, LIGHT._replace(nearness=0.5), device),
     )
     shadows.cast_on(pictures, Views.of(intrinsics, cameras, width, height, POSES))
     hidden = shadows.hidden(points.reshape(-1, 3), np.zeros(depth.size, np.int32), POSES)

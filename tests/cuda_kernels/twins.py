@@ -152,6 +152,7 @@ def hidden_light(points, casters, poses, light):
         return t * t * (3 - 2 * t)
 
     total, near = torch.zeros(len(points), 2, dtype=torch.float64), 1 / torch.logspace(-4.5, 1, 2000).double()
+    ways = torch.nn.functional.normalize(torch.tensor(light.to_lamp - light.nearness * points))
     for own, pose in zip(casters, torch.tensor(poses), strict=True):
         for caster in own:
             normals, offsets = (
@@ -159,7 +160,7 @@ def hidden_light(points, casters, poses, light):
                 torch.tensor(caster.planes[:, 3]),
             )
             gaps = (torch.tensor(points) - pose[:3, 3]) @ normals.T - offsets
-            deepest, slopes = gaps.amax(1, keepdim=True), normals @ torch.tensor(light.to_lamp).double()
+            deepest, slopes = gaps.amax(1, keepdim=True), ways @ normals.T
             lifted = gaps + (1e-4 - deepest).clamp(min=0)
             miss, at = torch.stack([(lifted * u + slopes).amax(1) for u in near]).min(0)
             lamp = beyond(miss) - beyond(torch.maximum(miss + 2 * caster.inner_radius * near[at], -miss))

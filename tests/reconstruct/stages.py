@@ -68,8 +68,11 @@ def trajectory_error(poses, true_poses):
     return Rotation.align_vectors(*centred)[1] / np.sqrt(len(ours))
 
 
-def write_scan(folder, things, poses, reach=4.0, blind=lambda points: False):
-    """Depth has 0.7 mm of noise, and is missing beyond `reach` and where `blind` says so."""
+def write_scan(folder, things, poses, reach=4.0, blind=lambda points: False, lamp=None):
+    """Depth has 0.7 mm of noise, and is missing beyond `reach` and where `blind` says so.
+
+    A `lamp` of (N, 3) points casts shadows, which have 40% of the light.
+    """
     random = np.random.default_rng(0)
     caster = open3d.t.geometry.RaycastingScene()
     for mesh, _ in things:
@@ -87,6 +90,10 @@ def write_scan(folder, things, poses, reach=4.0, blind=lambda points: False):
         points = pose[:3, 3] + rays * depth[..., None]
         pattern = 0.85 + 0.15 * np.sin(points @ (60, 45, 70)) * np.cos(points @ (-35, 55, 20))
         color = palette[np.minimum(hits["geometry_ids"].numpy(), len(things))] * pattern[..., None]
+        if lamp is not None:
+            to_lamp = (np.dstack([np.add(points, (0, 0, 1e-3)), spot - points]) for spot in lamp)
+            hidden = [caster.test_occlusions(each.astype(np.float32), tfar=1.0).numpy() for each in to_lamp]
+            color *= np.sqrt(1 - 0.6 * np.mean(hidden, axis=0))[..., None]
         known = (depth > 0) & (depth < reach) & ~np.asarray(blind(points))
         millimetres = known * (1000 * depth + 0.7 * random.standard_normal(depth.shape))
         stem = folder / f"frame-{index:06d}"

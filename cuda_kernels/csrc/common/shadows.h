@@ -108,12 +108,21 @@ struct Casters {
   const float* casters;
   int caster_count;
   const float* poses;  // (bodies, 3, 4): from each body to the frame that the points are in
-  const float* light;  // the way to the lamp in body 0's frame, its angular radius, its RGB share, the sky's
+  // From body 0's origin: the way to the lamp, its angular radius, its RGB share, the sky's, and 1 / its distance.
+  const float* light;
+
+  SB_INLINE Point way_to_lamp(Point point) const {
+    const Pose world(poses);
+    const Point way = world.turn.times(point_at(light));
+    if (light[10] == 0.0f) return way;
+    const Point nearer = way - (point - world.shift) * light[10];
+    return nearer * (1.0f / square_root(at_least(dot(nearer, nearer), 1e-12f)));
+  }
 
   // No body shades itself, and only body 0 is shaded from the sky.
   SB_INLINE Hidden hidden_by_others(Point point, int own_body) const {
     const Pose world(poses);
-    const Point to_lamp = world.turn.times(point_at(light)), up = world.turn.times({0.0f, 0.0f, 1.0f});
+    const Point to_lamp = way_to_lamp(point), up = world.turn.times({0.0f, 0.0f, 1.0f});
     Hidden sum = {0.0f, 0.0f};
     for (const float* caster = casters; caster < casters + caster_count * kCasterFloats; caster += kCasterFloats) {
       if (int(caster[0]) == own_body) continue;
@@ -155,7 +164,7 @@ struct Casters {
     const float grounded = own_body == 0 ? 1.0f : clamped_to(1.5f - height / kFoot, 0.0f, 1.0f);
     const Hidden ground = grounded > 0.0f ? hidden_by_others(point, 0) : Hidden{0.0f, 0.0f};
     float lamp = grounded < 1.0f ? hidden_by_others(point, own_body).lamp : 0.0f;
-    if (lamp > 0.0f) lamp *= facing(point, own_body, world.turn.times(point_at(light)));
+    if (lamp > 0.0f) lamp *= facing(point, own_body, way_to_lamp(point));
     return {lamp + grounded * (ground.lamp - lamp), grounded * ground.sky};
   }
 

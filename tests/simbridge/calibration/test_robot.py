@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import trimesh
 from PIL import Image
+from scipy.linalg import null_space
 
 import reconstruct
 import simbridge
 from reconstruct.models.shapes import link_meshes
-from reconstruct.scene.reader import read_triangles
+from reconstruct.scene.manifest import Light
+from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.urdf import read_urdf
+from reconstruct.scene.writer import write_manifest
 from reconstruct.splats.recipes import RECIPES, Recipe
 from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
 from simbridge.calibration.commands import calibrate_robot
@@ -18,6 +21,7 @@ from simbridge.poses import difference
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import run
 from tests.simbridge.models import write_arm
+from tests.simbridge.scenes import Thing, block, write_scene
 
 BASE = rigid(about_z(0.7), (-0.2, -0.12, 0))
 POSTURES = np.array(
@@ -47,6 +51,11 @@ def errors(found, true):
 
 def joints_text(rows):
     return "\n".join(",".join(map(str, row)) for row in rows)
+
+
+def written(folder, postures):
+    (folder / "joints.csv").write_text(joints_text(postures))
+    return folder / "joints.csv"
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +93,8 @@ def test_the_base_is_found_in_a_fixed_cameras_views(arm, views, tmp_path):
 
 
 def test_wrong_joint_angles_are_refused(arm, views, tmp_path):
-    (tmp_path / "joints.csv").write_text(joints_text(POSTURES[[1, 2, 0]]))
     with pytest.raises(simbridge.InputError, match="fits nowhere"):
-        calibrate_robot(views[0], str(arm), str(tmp_path / "joints.csv"), None)
+        calibrate_robot(views[0], str(arm), str(written(tmp_path, POSTURES[[1, 2, 0]])), None)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +147,52 @@ def test_a_scanned_robot_leaves_the_scene_and_its_splats_follow_its_links(
         drawn = blue(env.rig.draw(camera, [env.snapshot()]).rgb[0])
         overlaps.append((drawn & photo).sum() / (drawn | photo).sum())
     assert overlaps[0] > 0.7 > 0.5 > overlaps[1]
+
+
+def round_lamp(way, distance, radius):
+    """Points spread evenly over a disc that faces the origin."""
+    turns = np.arange(24) + 0.5
+    disc = np.sqrt(turns / len(turns)) * [np.cos(2.4 * turns), np.sin(2.4 * turns)]
+    return distance * (way + radius * (null_space([way]) @ disc).T)
+
+
+@pytest.mark.parametrize(("distance", "radius"), [(1.2, 0.15), (1000.0, 0.0), (None, None)])
+def test_the_robots_shadow_shows_how_near_and_wide_a_lamp_is(arm, tmp_path, distance, radius):
+    way, things = np.array([-0.36, -0.48, 0.8]), {"box": Thing(block(0.07, 0.06, 0.07), (0.15, -0.1))}
+    folder, scan = write_scene(tmp_path / "scene", things, table=(0.8, 0.6)), tmp_path / "views"
+    light = Light(
+        to_lamp=[-0.32, -0.51, 0.8],
+        lamp_radius=0.08,
+        lamp_share=[0.6] * 3,
+        sky_share=[0] * 3,
+        source="identified",
+    )
+    manifest = read_manifest(folder)
+    origin = manifest.built_from.model_copy(update={"scan_name": "views", "frames": 3, "poses": "given"})
+    scene_from_scan = invert(stages.SCAN_FROM_STAGE).tolist()
+    write_manifest(
+        folder,
+        manifest.model_copy(
+            update={"light": light, "built_from": origin, "scene_from_scan": scene_from_scan}
+        ),
+    )
+    scan.mkdir()
+    lamp = None if distance is None else round_lamp(way, distance, radius)
+    for number, (angles, x) in enumerate(zip(POSTURES, (0.5, 0.3, 0.1), strict=True)):
+        camera = look_at((x, -0.7, 0.8), (0, 0, 0.15))
+        one = stages.write_scan(tmp_path / f"{number}", things_with(arm, angles), [camera], lamp=lamp)
+        for path in one.iterdir():
+            path.replace(scan / path.name.replace("000000", f"{number:06d}"))
+    figures = calibrate_robot(scan, str(arm), str(written(tmp_path, POSTURES)), folder)
+    found = read_manifest(folder).light
+    assert found.lamp_distance == figures["lamp_distance_m"]
+    if distance is None:
+        assert found == light
+    else:
+        assert found.lamp_distance == (pytest.approx(distance, rel=0.15) if distance < 10 else None)
+        # Pixels blur a hard edge, and overlapping hulls widen a soft one. The stored radius is farther off.
+        assert found.lamp_radius == pytest.approx(radius, abs=0.05)
+        assert np.dot(found.to_lamp, way) > np.cos(np.radians(2.5))
 
 
 def test_the_real_xarm7_is_found_without_its_masks(real_data):
