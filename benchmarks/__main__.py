@@ -29,7 +29,7 @@ GROUPS = {
         "identified_coverage": "identified_intervals",
         "planted_faults": "faults",
     },
-    "twin": {"twin": "twin.study"},
+    "twin": dict.fromkeys(["twin", "retrained"], "twin.study"),
     "batches": {
         "killed_batch": "kills",
         "second_worker": "workers",

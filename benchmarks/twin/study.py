@@ -38,6 +38,7 @@ LEARNED = {
     "wrist": (("wrist",), 1000),
 }
 VARIANTS = {"whole": (True, True), "without colours": (False, True), "without identification": (True, False)}
+OTHER_SEEDS = (11, 12, 13)
 
 
 def twin(data: Path, out: Path) -> Rows:
@@ -67,11 +68,28 @@ def twin(data: Path, out: Path) -> Rows:
                 "--videos",
                 0,
             )
-            if not real.exists():
-                _run_sheet(world, scene, target, out / name / "real-trials" / "sheet.csv", policies, real)
+            _run_sheet(world, scene, target, out / name, policies, real)
             rates = _rows(out / f"whole-{task}" / "results.csv") + _rows(out / name / "results.csv")
             write_csv(out / "sim.csv", list({row["policy"]: row for row in rates}.values()))
             yield [variant, task, *_figures(out / "sim.csv", real)]
+
+
+def retrained(data: Path, out: Path) -> Rows:
+    """The policy with only the fixed camera has the widest gap. How much of that is the luck of training?"""
+    yield ["Seed", f"Reaches in {EPISODES // 2}, simulated", "In the stand-in"]
+    (out := out / "twin").mkdir(parents=True, exist_ok=True)
+    with closing(StandIn()) as world:
+        scenes, target = _scenes(world, out)
+        scene = scenes["whole"]
+        for seed in OTHER_SEEDS:
+            policy = _learned(out, scene, "reach", target, "fixed", seed)
+            name, real = f"whole-{policy.name}", out / f"real-{policy.name}.csv"
+            where = scene, "--task", "reach", "--target", target, "--policy", f"fixed={policy}"
+            starts = "--episodes", EPISODES // 2, "--real-starts", EPISODES // 2, "--seed", seed
+            once(out, name, "eval", *where, *starts, "--videos", 0)
+            _run_sheet(world, scene, target, out / name, {"fixed": str(policy)}, real)
+            (simulated,) = _rows(out / name / "results.csv")
+            yield [str(seed), simulated["successes"], str(sum(int(row["success"]) for row in _rows(real)))]
 
 
 def _rows(path: Path) -> list[dict[str, Any]]:
@@ -129,32 +147,24 @@ def _target_from_object(scene: Path, name: str) -> np.ndarray:
     return invert(scene_from_target) @ next(e for e in manifest.objects if e.name == name).scene_from_object
 
 
-def _learned(out: Path, scene: Path, task: str, target: str, name: str) -> Path:
+def _learned(out: Path, scene: Path, task: str, target: str, name: str, seed: int = 0) -> Path:
     where, (cameras, steps) = (scene, "--task", task, "--target", target), LEARNED[name]
     collecting = "--episodes", DEMONSTRATIONS, "--image-size", IMAGE_SIZE, "--noise", 0.8, "--randomize"
     once(out, f"{task}-data", "collect", *where, *collecting)
     seen = [word for camera in cameras for word in ("--observation", f"rgb_{camera}")]
-    once(
-        out,
-        f"{task}-{name}",
-        "train",
-        *where,
-        "--data",
-        out / f"{task}-data",
-        *seen,
-        "--steps",
-        steps,
-        "--evaluations",
-        0,
-    )
-    return out / f"{task}-{name}"
+    folder = f"{task}-{name}" + f"-{seed}" * bool(seed)
+    training = "--steps", steps, "--evaluations", 0, "--seed", seed
+    once(out, folder, "train", *where, "--data", out / f"{task}-data", *seen, *training)
+    return out / folder
 
 
 def _run_sheet(
-    world: StandIn, scene: Path, target: str, sheet: Path, sources: dict[str, str], path: Path
+    world: StandIn, scene: Path, target: str, evaluation: Path, sources: dict[str, str], path: Path
 ) -> None:
     """As a person would: set up each row's start by its figures, run its policy, and fill in the result."""
-    rows = _rows(sheet)
+    if path.exists():
+        return
+    rows = _rows(evaluation / "real-trials" / "sheet.csv")
     policies = {name: resolve_policy(source) for name, source in sources.items()}
     object_from_target = invert(_target_from_object(scene, target))
     for row in track(rows, "Trials in the stand-in"):
