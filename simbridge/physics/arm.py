@@ -12,6 +12,10 @@ from simbridge.robots.model import RobotModel
 # The share of a joint's error that its motor removes in one step of physics.
 MOTOR_GAIN = 0.3
 
+# A soft pad resists twisting as if its friction acted about this far from each contact point, in metres.
+# Some URDFs, PyBullet's Panda among them, give 0.1, and then no load ever swings in a grip.
+MOST_TWIST_LEVER = 0.003
+
 
 class _Drive:
     """Some free joints, and all that mimic them."""
@@ -36,6 +40,9 @@ class Arm:
         self.links = {name: links[name] for name in model.tree.links}
         self.base_links = {links[name] for name in model.tree.base_links}
         self.fingers = [{links[name] for name in side} for side in model.gripper.fingers]
+        for link in set[int]().union(*self.fingers):
+            if client.getDynamicsInfo(self.body, link)[7] > MOST_TWIST_LEVER:
+                client.changeDynamics(self.body, link, spinningFriction=MOST_TWIST_LEVER)
         self._arm = _Drive(model, self.kinematics.names, joints)
         self._hand = _Drive(model, [model.gripper.joint] if model.gripper.joint else [], joints)
         self._efforts = [joint.max_effort for joint in self._arm.joints]
