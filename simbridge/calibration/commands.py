@@ -182,6 +182,7 @@ def _store_robot(scene: Scene, description: Description, source: Source, fit: Ro
     return {
         "scene_from_base": scene_from_base.tolist(),
         "taken_out_of_scene": scanned,
+        "lamp_refitted": light is not None,
         "lamp_distance_m": None if light is None else light.lamp_distance,
     }
 

@@ -62,6 +62,8 @@ def robot(
         finding += ", and its scanned splats follow its links." if figures["taken_out_of_scene"] else "."
     if figures.get("lamp_distance_m"):
         finding += f" Its shadow puts the lamp {figures['lamp_distance_m']:.1f} m away."
+    elif figures.get("lamp_refitted"):
+        finding += " Its shadow corrects the lamp's direction and width."
     _show(figures, finding, as_json)
 
 

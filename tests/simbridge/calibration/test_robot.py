@@ -185,7 +185,7 @@ def test_the_robots_shadow_shows_how_near_and_wide_a_lamp_is(arm, tmp_path, dist
             path.replace(scan / path.name.replace("000000", f"{number:06d}"))
     figures = calibrate_robot(scan, str(arm), str(written(tmp_path, POSTURES)), folder)
     found = read_manifest(folder).light
-    assert found.lamp_distance == figures["lamp_distance_m"]
+    assert (found.lamp_distance, found != light) == (figures["lamp_distance_m"], figures["lamp_refitted"])
     if distance is None:
         assert found == light
     else:
