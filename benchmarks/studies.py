@@ -20,7 +20,7 @@ from simbridge.correlation.paired import powered
 from simbridge.correlation.rates import Rate, Trial
 from simbridge.proportions import exact_interval
 
-STUDIES, RATE_STUDIES, SEED = 400, 2000, 2
+STUDIES, RATE_STUDIES, SEED = 2000, 2000, 2
 SETS = 1000  # Of policies, over which a world's truth is taken.
 
 
