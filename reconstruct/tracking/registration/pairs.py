@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.scans.edges import sample_image
 from reconstruct.scans.glances import glance_of
 from reconstruct.scans.layers import DEPTH_TOLERANCE, Layer, agreement
 from reconstruct.tracking.alignment import (
@@ -19,7 +20,6 @@ from reconstruct.tracking.alignment import (
     normal_equations,
     pyramid_of,
 )
-from reconstruct.tracking.registration.edges import sample_image
 from reconstruct.tracking.registration.model import PARAMETER_COUNT, TWIST, ColorCamera
 from reconstruct.tracking.registration.samples import Sample
 from reconstruct.tracking.twists import motions, twists_of, units_for, view_gaps

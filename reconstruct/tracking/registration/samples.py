@@ -7,15 +7,15 @@ import numpy as np
 
 from reconstruct.pinholes import rays, scaled
 from reconstruct.scans.depth import cleaned, resampled
-from reconstruct.scans.layers import shading_of
-from reconstruct.scans.scan import Frame
-from reconstruct.tracking.registration.edges import (
+from reconstruct.scans.edges import (
     Contours,
     compute_edge_field,
     double_angles,
     find_contours,
     sample_image,
 )
+from reconstruct.scans.layers import shading_of
+from reconstruct.scans.scan import Frame
 from reconstruct.tracking.registration.model import ColorCamera, Motion, Projection
 
 PYRAMID_SIDES_PX = (128, 320, 640)  # The longest side of each level. Photos are never enlarged.

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy import fft
 
-from reconstruct.tracking.registration.edges import double_angles
+from reconstruct.scans.edges import double_angles
 from reconstruct.tracking.registration.model import ColorCamera
 from reconstruct.tracking.registration.samples import Sample
 from reconstruct.transforms import rigid
