@@ -1,8 +1,11 @@
 """Progress on stderr, with the time left: a bar in a terminal, an occasional line in a log."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
 from rich.console import Console
@@ -11,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LINES = 15.0
+MAX_SILENT_SECONDS = 3.0
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
@@ -50,3 +54,40 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
             reported = now
             console.print(f"{description}: {done}/{total}, {(now - started) * (total / done - 1):.0f} s left")
     console.print(f"{description}: done in {time.monotonic() - started:.0f} s")
+
+
+@dataclass
+class Activity:
+    """What a step that may be slow is doing now."""
+
+    description: str
+    detail: str = ""
+
+    def count(self, items: Iterable[Item], total: int) -> Iterator[Item]:
+        """Yield `items`, so that the step's lines say how many of `total` are done."""
+        for done, item in enumerate(items):
+            self.detail = f" ({done}/{total})"
+            yield item
+        self.detail = ""
+
+
+@contextmanager
+def report_if_slow(description: str) -> Iterator[Activity]:
+    """Print what the block is doing once it has run for a few seconds, and now and then after that."""
+    activity, finished, started = Activity(description), threading.Event(), time.monotonic()
+
+    def report() -> None:
+        pause = MAX_SILENT_SECONDS
+        while not finished.wait(pause):
+            console.print(
+                f"{activity.description}{activity.detail}: {time.monotonic() - started:.0f} s so far"
+            )
+            pause = min(2 * pause, SECONDS_BETWEEN_LINES)
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield activity
+    finally:
+        finished.set()
+        reporter.join()

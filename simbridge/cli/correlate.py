@@ -25,13 +25,15 @@ def correlate(
     ] = None,
 ) -> None:
     """Say how well success in simulation predicts success on the real robot."""
-    from simbridge.correlation.study import correlate_sides
-
     sides = ((tables, None), (sim, "sim"), (real, "real"))
-    correlation = correlate_sides([(path, side) for paths, side in sides for path in paths or []])
-    if out is not None:
-        from simbridge.reports.correlation_folder import write_folder
+    given = [(path, side) for paths, side in sides for path in paths or []]
+    if out is None:
+        from simbridge.correlation.study import correlate_sides
 
-        write_folder(correlation, out)
+        correlation = correlate_sides(given)
+    else:
+        from simbridge.reports.correlation_folder import correlate_into
+
+        correlation = correlate_into(given, out)
         logger.info("Wrote report.html, report.md and correlation.json to %s", out)
     print(json.dumps(correlation.to_dict(), indent=2) if as_json else correlation)
