@@ -35,7 +35,10 @@ class Arm:
     def __init__(self, client: Client, model: RobotModel, scene_from_base: np.ndarray) -> None:
         self.model, self.kinematics, self._client = model, Kinematics(model), client
         self.scene_from_base, self.base_from_scene = scene_from_base, invert(scene_from_base)
-        self.body = load_urdf(client, model.urdf, scene_from_base, True, pybullet.URDF_IGNORE_VISUAL_SHAPES)
+        flags = pybullet.URDF_IGNORE_VISUAL_SHAPES
+        if model.inertia_from_urdf:
+            flags |= pybullet.URDF_USE_INERTIA_FROM_FILE
+        self.body = load_urdf(client, model.urdf, scene_from_base, True, flags)
         joints, links = joint_numbers(client, self.body)
         self.links = {name: links[name] for name in model.tree.links}
         self.base_links = {links[name] for name in model.tree.base_links}
@@ -54,6 +57,11 @@ class Arm:
         self._moving.sort()
         self.unsensed = np.zeros(len(self.kinematics.joints))  # By how much the joints are off the encoders.
         self.teleport(self.kinematics.rest, model.gripper.max_opening)
+
+    @property
+    def ground_height(self) -> float:
+        """The z of what the robot stands on, in the scene frame."""
+        return float(self.scene_from_base[2, 3] + self.model.foot_height)
 
     def joint_positions(self) -> np.ndarray:
         return self._positions(self._arm.numbers[: len(self.kinematics.joints)])

@@ -8,6 +8,7 @@ from reconstruct.scene import supports
 from reconstruct.scene.manifest import Support
 from reconstruct.transforms import transform_points
 from simbridge.physics.actions import SCALE
+from simbridge.physics.arm import Arm
 from simbridge.physics.world import World
 from simbridge.poses import difference, displaced, heading, pointing_down
 
@@ -46,7 +47,7 @@ def obstacles(world: World, but: int | None = None) -> list[int]:
 
 def arm_is_clear(world: World, bodies: Iterable[int]) -> bool:
     """Whether the robot, as it stands, keeps clear of `bodies`, the ground under its base aside."""
-    ground = world.arm.scene_from_base[2, 3] + FOOT_ROOM
+    ground = world.arm.ground_height + FOOT_ROOM
     return not any(
         point[3] not in world.arm.base_links or point[6][2] > ground or body in world.objects
         for body in bodies
@@ -70,8 +71,28 @@ def within_reach(world: World, point: np.ndarray) -> bool:
 
 
 def facing_yaw(world: World, point: np.ndarray) -> float:
-    """The heading from the base to `point`, which is the tool's most comfortable one there."""
+    """The heading from the base to `point`."""
     return heading(point - world.arm.scene_from_base[:3, 3])
+
+
+def resting_yaw(arm: Arm, point: np.ndarray) -> float:
+    """The heading of the tool above `point` when the wrist is as it is at rest."""
+    return heading(point - arm.scene_from_base[:3, 3]) + arm.model.rest_yaw
+
+
+def choose_grasp_yaw(arm: Arm, point: np.ndarray, yaw: float) -> float:
+    """Choose between `yaw` and the opposite heading, which is the same grasp with the fingers exchanged.
+
+    The one that turns the wrist less is taken, unless only the other is within the wrist's limits.
+    """
+    resting = resting_yaw(arm, point)
+    low, high = arm.kinematics.yaw_range
+
+    def cost(candidate: float) -> tuple[bool, float]:
+        turn = (candidate - resting + np.pi) % (2 * np.pi) - np.pi
+        return not low <= turn <= high, abs(turn)
+
+    return min(yaw, yaw + np.pi, key=cost)
 
 
 def stand(
@@ -80,10 +101,8 @@ def stand(
     """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
     kinematics = world.arm.kinematics
     angles, arrived = kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
-    if (
-        not arrived
-        or np.minimum(angles - kinematics.low, kinematics.high - angles).min() < kinematics.clearance
-    ):
+    margins = np.minimum(angles - kinematics.low, kinematics.high - angles)
+    if not arrived or (margins < kinematics.clearance).any():
         return None
     world.arm.teleport(angles, opening)
     return angles if arm_is_clear(world, bodies) else None
@@ -111,22 +130,22 @@ def follow(
 
 def ready_joints(world: World) -> np.ndarray | None:
     """A posture with the tool pointing down over the work, well clear of everything, or None."""
-    arm = world.arm
+    arm, model = world.arm, world.arm.model
     for height in READY_HEIGHTS:
-        angles, arrived = arm.kinematics.inverse(
-            pointing_down(arm.model.size * np.array([READY_DISTANCE, 0.0, height]), 0.0), arm.kinematics.rest
-        )
-        arm.teleport(angles, arm.model.gripper.max_opening)
-        if arrived and _only_base_is_near(world) and arm_is_clear(world, obstacles(world)):
+        place = (model.size * READY_DISTANCE, 0.0, model.size * height + model.foot_height)
+        angles, arrived = arm.kinematics.inverse(pointing_down(place, model.rest_yaw), arm.kinematics.rest)
+        arm.teleport(angles, model.gripper.max_opening)
+        if arrived and _has_room_to_move(world) and arm_is_clear(world, obstacles(world)):
             return angles
     return None
 
 
-def _only_base_is_near(world: World) -> bool:
+def _has_room_to_move(world: World) -> bool:
+    """Whether the moving links are well clear of all but the ground, which a low shoulder is always near."""
+    arm = world.arm
+    ground = arm.ground_height + FOOT_ROOM
     return all(
-        point[3] in world.arm.base_links
+        point[3] in arm.base_links or (point[6][2] < ground and body in world.statics)
         for body in obstacles(world)
-        for point in world.client.getClosestPoints(
-            world.arm.body, body, READY_CLEARANCE * world.arm.model.size
-        )
+        for point in world.client.getClosestPoints(arm.body, body, READY_CLEARANCE * arm.model.size)
     )

@@ -1,6 +1,7 @@
 """One simulation: a scene, a robot in it, and the passing of time."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -157,18 +158,23 @@ class World:
         """Whether two bodies are in contact, asleep or not."""
         return bool(self.client.getClosestPoints(one, other, TOUCHING))
 
-    def act(self, action: np.ndarray) -> None:
+    def act(self, action: np.ndarray, watch: Callable[[], None] | None = None) -> None:
         """Run one control step, with an action in the space of `control`."""
-        self.advance(*self.actions.decode(action, self.arm.encoders()))
+        self.advance(*self.actions.decode(action, self.arm.encoders()), watch)
 
-    def advance(self, angles: np.ndarray, opening: float) -> None:
-        """Run one control step, moving the joints evenly towards `angles` within their speed limits."""
+    def advance(self, angles: np.ndarray, opening: float, watch: Callable[[], None] | None = None) -> None:
+        """Run one control step, moving the joints evenly towards `angles` within their speed limits.
+
+        `watch` is called after each step of physics.
+        """
         self._motors.send(angles, opening)
         for substep in range(self._substeps):
             if substep % RECKONED_EVERY == 0:
                 self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
             self._motors.tick()
             self.client.stepSimulation()
+            if watch is not None:
+                watch()
 
     def _mount(self, scene_from_base: np.ndarray) -> None:
         self.arm = Arm(self.client, self._model, scene_from_base)

@@ -5,7 +5,7 @@ function, so starts can be planned without touching the simulation.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -28,8 +28,11 @@ POSTURE_GAIN = 0.1
 
 # The arm never takes quite the planned path, and it stalls where a joint meets its limit.
 JOINT_CLEARANCE = 0.15
+SLIDE_CLEARANCE_M = 0.01
 # An arm of under six joints cannot take every pose. It gets its position, and may be turned by up to this.
 SLACK = 0.7
+# A last joint whose axis is nearer than this cosine to the vertical sets the heading of the tool.
+MIN_WRIST_YAW_RATE = 0.7
 
 
 class Kinematics:
@@ -46,7 +49,11 @@ class Kinematics:
         self.joints = [tree.joints[name] for name in self.names]
         self.low, self.high = np.array([(joint.low, joint.high) for joint in self.joints]).T
         self.rest = np.array(model.rest_joints) if model.rest_joints else (self.low + self.high) / 2
-        self.slack, self.clearance = (SLACK, 0.0) if len(self.joints) < 6 else (0.0, JOINT_CLEARANCE)
+        self.rotates = np.array([joint.kind != "prismatic" for joint in self.joints])
+        self.slack = SLACK if len(self.joints) < 6 else 0.0
+        self.clearance = np.where(self.rotates, JOINT_CLEARANCE, SLIDE_CLEARANCE_M)
+        if self.slack:
+            self.clearance = np.zeros(len(self.joints))
         self._gains, self._shifts = linkage(chain, self.names)
         self._offsets = np.array(offsets[:-1])
         self._last_from_tool = offsets[-1] @ np.reshape(model.link_from_tool, (4, 4))
@@ -98,6 +105,16 @@ class Kinematics:
             tool, jacobian = self.forward(angles)
             error = difference(tool, base_from_tool)
         return angles, bool(np.abs(error).max() < ARRIVED)
+
+    @cached_property
+    def yaw_range(self) -> tuple[float, float]:
+        """How far the last joint can turn the tool about the vertical from its heading at rest, each way."""
+        rate = self.forward(self.rest)[1][5, -1]
+        if abs(rate) < MIN_WRIST_YAW_RATE:
+            return 0.0, 0.0
+        ends = np.array([self.low[-1] + self.clearance[-1], self.high[-1] - self.clearance[-1]])
+        low, high = np.sort(rate * (ends - self.rest[-1])).tolist()
+        return low, high
 
     def _position_first(
         self, wanted: np.ndarray, angles: np.ndarray, iterations: int

@@ -67,11 +67,18 @@ class RobotModel:
     payload: float
     wrist_camera_position: tuple[float, float, float]  # In the tool frame.
     link_from_tool: Numbers = tuple(np.eye(4).ravel().tolist())
+    rest_yaw: float = 0.0  # The tool's heading at rest, counted from the direction from the base to the tool.
+    foot_height: float = 0.0  # The z of the base's underside, in the base's frame.
+    inertia_from_urdf: bool = False  # If not, PyBullet derives each link's inertia from its shape.
 
     @property
     def size(self) -> float:
         """Against a Panda."""
         return self.reach[1] / PANDA_REACH
+
+    def base_from_tool_at_zero(self) -> np.ndarray:
+        """Return the tool's pose with the joints at zero, by which two models of one arm can be compared."""
+        return self.tree.base_from_links({})[self.tool_link] @ np.reshape(self.link_from_tool, (4, 4))
 
     @cached_property
     def tree(self) -> Tree:
