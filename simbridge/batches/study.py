@@ -107,8 +107,8 @@ def _check(file: Path, study: Study, tasks: list[str], policies: dict[str, str])
 def _order(file: Path, study: Study, out: Path, force: bool) -> Order:
     given = study.build
     reading = {name: getattr(given, name) for name in ScanKeywords.__annotations__}
-    for name in ("intrinsics", "tool_poses", "hand_eye"):
-        if isinstance(reading[name], str):
+    for name in ("intrinsics", "depth_intrinsics", "tool_poses", "hand_eye"):
+        if isinstance(reading.get(name), str):
             reading[name] = if_beside(file, reading[name])
     robot = given.robot if given.robot in ROBOTS else str(beside(file, given.robot))
     settings = given.quality, given.device, given.hold_out, given.rasterizer

@@ -34,6 +34,10 @@ class Building(Form):
     color_topic: str | None = None
     depth_topic: str | None = None
     world_frame: str | None = None
+    depth_intrinsics: str | list[float] | None = None
+    pose_topic: str | None = None
+    sensor: str | None = None
+    pairs: str | None = None
 
 
 class Evaluating(Form):
