@@ -16,7 +16,7 @@ from reconstruct.scans.files import is_clutter
 from reconstruct.scans.formats import scan_name
 from reconstruct.scans.readers.frame_files import folder_above
 
-FILE_SETTINGS = ("splats", "intrinsics", "tool_poses", "hand_eye")
+FILE_SETTINGS = ("splats", "intrinsics", "depth_intrinsics", "tool_poses", "hand_eye")
 
 
 @dataclass(frozen=True)
