@@ -5,14 +5,19 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice, zip_longest
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
 
 from reconstruct.errors import InputError
+from reconstruct.progress import report_if_slow
 from reconstruct.versions import check_version
-from simbridge.tables.grids import Grid, NoHeaderError, read_grids, text_of
+from simbridge.tables.files import read_grids
+from simbridge.tables.grids import Grid, NoHeaderError, SkippedSheets, list_headings, text_of
+from simbridge.tables.limits import MAX_ROWS, check_column_count, check_row_count
 from simbridge.tables.writing import unguarded
 
 logger = logging.getLogger(__name__)
@@ -24,6 +29,7 @@ BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "n
 DENIALS = {*BLANKS, *NO, "nan", "ok"} - {"failure", "fail"}
 
 VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # Of the tables that `eval` writes.
+NAME_COLUMNS = ("policy", "task", "scene", "target", "destination")
 
 
 class HasRows(Protocol):
@@ -43,15 +49,28 @@ class Layout:
     is_whole: Callable[[Collection[str]], bool] = lambda _: True
     is_read: Callable[[str], bool] = bool  # Such a column may not come twice.
     may_be_merged: Callable[[str], bool] = lambda _: False  # Such a cell holds for every row that it spans.
+    is_name: Callable[[str], bool] = NAME_COLUMNS.__contains__  # A number in it is read as it is displayed.
+    # Each is tried, in this order, only if no line of the file is a header by an earlier test.
+    other_headers: Sequence[Callable[[Collection[str]], bool]] = ()
+    is_data_sheet: Callable[[str], bool] = lambda _: False  # By its name. Any of the headers will do for it.
+    is_subheading: Callable[[str], bool] = lambda _: False  # Such words may form a header's second line.
+    keeps_overfull_rows: bool = False  # If so, a row with too many values is marked, and not refused.
+
+    def rank_header(self, cells: Sequence[str]) -> int | None:
+        columns = list(map(column_name, cells))
+        tests = (self.is_header, *self.other_headers)
+        return next((rank for rank, is_header in enumerate(tests) if is_header(columns)), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     place: str  # Such as "real.csv, line 3".
     cells: dict[str, str]
     sheet: str = ""
     separator: str = ""
     percentages: Collection[str] = ()  # The columns in which a workbook shows 0.7 as 70%.
+    headings: Mapping[str, str] = field(default_factory=dict)  # By column, as the table spells them.
+    damage: str = ""  # Why its cells cannot be trusted, as the text of a refusal.
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
@@ -79,28 +98,25 @@ def read_rows(
     table: Table, layout: Layout, label: str = "the table", warn: Callable[[str], None] = logger.warning
 ) -> list[Row]:
     """The rows that are not empty. `label` names a table that has no file name."""
-    skipped: list[str] = []
-    if isinstance(table, str | PathLike):
-        label = str(table)
-        try:
-            grids = read_grids(
-                Path(table).expanduser(), lambda cells: layout.is_header([*map(column_name, cells)]), skipped
-            )
-        except NoHeaderError as found:
-            raise InputError(
-                f"{label} has no header with {layout.marks}: {found}. Give it the columns {layout.described}."
-            ) from None
-    else:
-        grids = list(_from_memory(table, label))
-    rows = [row for grid in grids for row in _rows(grid, layout)]
+    skipped = SkippedSheets()
+    label = str(table) if isinstance(table, str | PathLike) else label
+    with report_if_slow(f"Reading {label}") as activity:
+        grids = _read_grids(table, layout, label, skipped)
+        total = sum(len(grid.lines) - 1 for grid in grids)
+        check_row_count(label, total)
+        rows = list(activity.count((row for grid in grids for row in _rows(grid, layout)), total))
+    if skipped.hidden:
+        warn(f"Sheets of {label} left out for being hidden: {', '.join(map(repr, skipped.hidden))}.")
     if not rows:
-        raise InputError(f"{label} has no rows. Give rows with {layout.described}.")
-    if skipped:
-        sheets = ", ".join(map(repr, skipped))
+        found = f" under its headings {list_headings([grids[0].lines[0][1]])}" if grids else ""
+        raise InputError(f"{label} has no rows{found}. Give rows with {layout.described}.")
+    if skipped.without_header:
+        sheets = ", ".join(map(repr, skipped.without_header))
         warn(f"Sheets of {label} left out for having no header with {layout.marks}: {sheets}.")
     return rows
 
 
+@lru_cache(maxsize=4096)
 def column_name(heading: str) -> str:
     """Spelled as ours are: "Success Rate (%)" and "successRate %" are both `success_rate_%`."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", _clean(heading)).lower().replace("%", " %")
@@ -111,11 +127,24 @@ def some(names: Sequence[str], most: int = 5) -> str:
     return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
 
 
+def _read_grids(table: Table, layout: Layout, label: str, skipped: SkippedSheets) -> list[Grid]:
+    if not isinstance(table, str | PathLike):
+        return list(_from_memory(table, label))
+    try:
+        return read_grids(Path(table).expanduser(), layout.rank_header, layout.is_data_sheet, skipped)
+    except NoHeaderError as found:
+        raise InputError(
+            f"{label} has no header with {layout.marks}: {found}. Give it the columns {layout.described}."
+        ) from None
+
+
 def _from_memory(table: Any, label: str) -> Iterator[Grid]:
     # An evaluation's episodes say all that its rows do, and which start each had.
     methods = (getattr(table, name, None) for name in ("episode_rows", "rows"))
     records = next((method() for method in methods if callable(method)), table)
-    for number, record in enumerate(records if isinstance(records, Iterable) else [records], start=1):
+    listed = list(islice(records, MAX_ROWS + 1)) if isinstance(records, Iterable) else [records]
+    check_row_count(label, len(listed))
+    for number, record in enumerate(listed, start=1):
         if not isinstance(record, Mapping):
             raise InputError(
                 f"{label} is a {type(table).__name__} that does not hold rows. "
@@ -126,35 +155,88 @@ def _from_memory(table: Any, label: str) -> Iterator[Grid]:
 
 
 def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
-    (place, headings), *lines = grid.lines
-    columns = list(map(column_name, headings))
-    if {"policy", "task", VERSION_COLUMN} <= {*columns}:
-        _check_versions(lines, columns.index(VERSION_COLUMN))
-    for column in columns:
-        if layout.is_read(column) and columns.count(column) > 1:
-            raise InputError(f"{place} has more than one {column} column. Keep one.")
-    if not (layout.is_header(columns) and layout.is_whole(columns)):
-        found = ", ".join(filter(None, map(_clean, headings)))
-        raise InputError(f"{place} has the columns {found}. It needs {layout.described}.")
-    while not columns[-1] and len(columns) > 1:
-        columns.pop()
-    header = list(map(_clean, headings))
-    for place, raw in lines:
-        cells = list(map(_clean, raw))
+    (place, first_line), *lines = grid.lines
+    header = _clean_line(first_line, grid.displayed.get(place, {}))
+    below = _clean_line(lines[0][1], {}) if lines else []
+    headings, has_second_line = _join_header_lines(grid.above, header, below, layout)
+    while len(headings) > 1 and not headings[-1]:
+        headings.pop()
+    check_column_count(place, len(headings))
+    if {"policy", "task", VERSION_COLUMN} <= {*map(column_name, headings)}:
+        _check_versions(lines, [*map(column_name, headings)].index(VERSION_COLUMN))
+    columns = _name_columns(place, headings, layout)
+    spelled = dict(zip(columns, headings, strict=True))
+    names = {index for index, column in enumerate(columns) if layout.is_name(column)}
+    for place, raw in lines[has_second_line:]:
+        displayed = {index: text for index, text in grid.displayed.get(place, {}).items() if index in names}
+        cells = _clean_line(raw, displayed)
+        damage = ""
         # In a workbook, cells cannot have slipped, so those under no heading are notes.
         if any(cells[len(columns) :]) and not grid.sheet:
-            raise InputError(
+            damage = (
                 f"{place} has {len(cells)} values under {len(columns)} headings. "
                 "Quote any value that holds the separator, such as a decimal comma."
             )
+            if not layout.keeps_overfull_rows:
+                raise InputError(damage)
         if any(cells[: len(columns)]) and cells != header:  # Files joined end to end repeat their header.
+            cells += [""] * (len(columns) - len(cells))
             for index, text in grid.merged.get(place, {}).items():
                 if index < len(columns) and layout.may_be_merged(columns[index]):
                     cells[index] = _clean(text)
-            named = {name: cell for name, cell in zip(columns, cells, strict=False) if name != VERSION_COLUMN}
-            percentages = [columns[i] for i in grid.percentages.get(place, ()) if i < len(columns)]
+            named = dict(zip(columns, cells, strict=False))
+            named.pop(VERSION_COLUMN, None)
+            percentages = tuple(columns[i] for i in grid.percentages.get(place, ()) if i < len(columns))
             if any(named.values()):
-                yield Row(place, named, grid.sheet, grid.separator, percentages)
+                yield Row(place, named, grid.sheet, grid.separator, percentages, spelled, damage)
+
+
+def _join_header_lines(
+    above: Sequence[str], header: list[str], below: list[str], layout: Layout
+) -> tuple[list[str], bool]:
+    """Join a header of two lines, such as tasks above `sim` and `real`, into one heading for each column.
+
+    Returns:
+        The headings, and whether the line below the header is part of them.
+    """
+
+    def has_subheadings(cells: Sequence[str]) -> bool:
+        return sum(layout.is_subheading(column_name(cell)) for cell in cells) > 1
+
+    def join(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
+        joined, group = [], ""
+        for top, bottom in zip_longest(upper, lower, fillvalue=""):
+            group = top or group
+            is_alone = not bottom or layout.is_name(column_name(bottom))
+            joined.append((bottom or top) if is_alone else f"{group} {bottom}".strip())
+        return joined
+
+    if has_subheadings(below) and all(layout.is_subheading(column_name(cell)) for cell in below if cell):
+        return join(header, below), True
+    has_name = any(
+        cell and layout.is_name(column_name(top)) for top, cell in zip(header, below, strict=False)
+    )
+    words = [cell for cell in below if cell[:1].isalpha()]
+    if has_subheadings(header) and "" in header and not has_name and len(set(words)) < len(words):
+        return join(header, below), True
+    above, filled = _clean_line(above, {}), [cell for cell in header if cell]
+    repeats = len(set(filled)) < len(filled)
+    if repeats and sum(map(bool, above)) > 1 and (has_subheadings(above) or has_subheadings(header)):
+        return join(above, header), False
+    return list(header), False
+
+
+def _name_columns(place: str, headings: Sequence[str], layout: Layout) -> list[str]:
+    """A column that is not read may come again, and is then numbered."""
+    columns: list[str] = []
+    for index, column in enumerate(map(column_name, headings)):
+        if column in columns and layout.is_read(column):
+            found = list_headings([headings])
+            raise InputError(f"{place} has more than one {column} column, among {found}. Keep one.")
+        columns.append(f"{column}_{index}" if column and column in columns else column)
+    if layout.rank_header(headings) is None or not layout.is_whole(columns):
+        raise InputError(f"{place} has the columns {list_headings([headings])}. It needs {layout.described}.")
+    return columns
 
 
 def _check_versions(lines: Sequence[tuple[str, list[str]]], index: int) -> None:
@@ -164,7 +246,16 @@ def _check_versions(lines: Sequence[tuple[str, list[str]]], index: int) -> None:
             check_version(place, int(whole[1]), FORMAT_VERSION)
 
 
+def _clean_line(cells: Sequence[str], displayed: Mapping[int, str]) -> list[str]:
+    cleaned = list(map(_clean, cells))
+    for index, text in displayed.items():
+        cleaned[index] = text
+    return cleaned
+
+
 def _clean(cell: str) -> str:
     """Without differences that cannot be seen: kinds of space, zero-width marks, ways to write an accent."""
+    if cell.isascii() and cell.isprintable() and " " not in cell and "'" not in cell:
+        return cell
     visible = re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFC", cell))
     return unguarded(" ".join(visible.split()))
