@@ -112,8 +112,8 @@ def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) 
 
         shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
         return OnCluster(object, workers, BUILDING, device, most=len(orders), single_use=True, shared=shared)
-    count = min(len(shares_here(workers, BUILDING, device != "cpu")), len(orders))
-    return OnThisMachine(object, shares_here(count, BUILDING, device != "cpu"), single_use=True)
+    count = min(len(shares_here(workers, BUILDING, device)), len(orders))
+    return OnThisMachine(object, shares_here(count, BUILDING, device), single_use=True)
 
 
 def _dealt(orders: Sequence[Order], pool: Pool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from reconstruct.errors import InputError
+from simbridge.credentials import redact
 from simbridge.mishaps import explained
 
 Status = Literal["built", "up to date", "done", "passed over", "refused", "failed"]
@@ -30,11 +31,11 @@ class Outcome:
     @classmethod
     def of_error(cls, name: str, error: Exception) -> Self:
         if isinstance(error, InputError):
-            return cls(name, "refused", str(error))
+            return cls(name, "refused", redact(str(error)))
         if (advice := explained(error)) is not None:
             return cls(name, "failed", advice)
-        words = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
-        return cls(name, "failed", words, "".join(traceback.format_exception(error)))
+        words = redact(traceback.format_exception_only(error)[-1]).strip().partition("\n")[0][:300]
+        return cls(name, "failed", words, redact("".join(traceback.format_exception(error))))
 
     @property
     def is_bad(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from reconstruct.errors import InputError
 from reconstruct.records import beside, read_table
 from reconstruct.scans.options import ScanKeywords
+from simbridge.arguments import episode_count
 from simbridge.batches.batch import build_batch, holding, orders_for
 from simbridge.batches.builds import check_settings
 from simbridge.batches.finding import scans_among, scenes_among
@@ -18,15 +19,15 @@ from simbridge.batches.outcomes import Outcome
 from simbridge.batches.study_file import Study, if_beside, paths_of
 from simbridge.batches.summaries import write_summaries
 from simbridge.correlation.findings import Correlation
-from simbridge.correlation.study import correlate_sides
 from simbridge.evaluation.folder import evaluate_into
 from simbridge.evaluation.journal import journal_beside
+from simbridge.evaluation.notices import summarize_errors
 from simbridge.evaluation.results import Results, rank_range
 from simbridge.evaluation.runner import Evaluation
-from simbridge.reports.correlation_folder import write_folder
+from simbridge.reports.correlation_folder import correlate_into, withdraw_report
 from simbridge.robots.model import ROBOTS
 from simbridge.tasks.catalog import TASKS, task_class
-from simbridge.workers.shares import PLAYING, shares_here
+from simbridge.tasks.task import check_horizon
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,9 @@ class Account:
             self.steps.append(Outcome(name, "done", folder=name))
 
 
-def run_study(file: Path, study: Study, policies: dict[str, str], force: bool = False) -> Account:
+def run_study(
+    file: Path, study: Study, policies: dict[str, str], force: bool = False, assume_unchanged: bool = False
+) -> Account:
     """Paths are relative to `file`. A mistake in the study itself is refused before any work."""
     out = beside(file, study.out or file.stem)
     sys.path.insert(0, str(file.parent.absolute()))  # For policies and tasks that are given as module:name.
@@ -79,14 +82,22 @@ def run_study(file: Path, study: Study, policies: dict[str, str], force: bool = 
             journal_beside(out / EVALUATION).unlink(missing_ok=True)
         if policies:
             with account.step(EVALUATION):
-                account.results = _evaluate(file, study, scenes, tasks, policies, out, account)
+                plan = _plan(file, study, scenes, tasks, policies, assume_unchanged)
+                account.results = _evaluate(plan, study, out / EVALUATION, account)
         if study.real and account.results is not None:
             with account.step(CORRELATION):
                 tables = [(path, "real") for path in paths_of(file, study.real)]
-                account.correlation = correlate_sides([(out / EVALUATION / "episodes.csv", "sim"), *tables])
-                write_folder(account.correlation, out / CORRELATION)
+                simulated = out / EVALUATION / "episodes.csv", "sim"
+                account.correlation = correlate_into([simulated, *tables], out / CORRELATION)
+        else:
+            reason = "The evaluation was not done." if study.real else "The study lists no real results."
+            withdraw_report(out / CORRELATION, reason)
         parts = {"scenes": account.scenes, "steps": account.steps}
-        account.page, _ = write_summaries(out, "run", parts, results=account.results, rank_range=rank_range)
+        grades = {} if account.results is None else account.results.grades
+        facts = {"scene_grades": {name: grade.level for name, grade in grades.items()}}
+        account.page, _ = write_summaries(
+            out, "run", parts, facts, results=account.results, rank_range=rank_range
+        )
     return account
 
 
@@ -98,6 +109,9 @@ def _check(file: Path, study: Study, tasks: list[str], policies: dict[str, str])
         raise InputError(f"{file} has no {lacking}, so nothing can be evaluated. List at least one.")
     for task in tasks:
         task_class(task)
+    episode_count("episodes", study.eval.episodes)
+    if study.eval.horizon is not None:
+        check_horizon("horizon", study.eval.horizon)
     if study.eval.ranges is not None:
         read_table(beside(file, study.eval.ranges))
     for path in (path for path in paths_of(file, study.real) if not path.is_file()):
@@ -125,19 +139,17 @@ def _order(file: Path, study: Study, out: Path, force: bool) -> Order:
     )
 
 
-def _evaluate(
+def _plan(
     file: Path,
     study: Study,
     scenes: list[Path],
     tasks: list[str],
     policies: dict[str, str],
-    out: Path,
-    account: Account,
-) -> Results:
+    assume_unchanged: bool,
+) -> Evaluation:
     given = study.eval
     varied = given.randomize if given.ranges is None else beside(file, given.ranges)
-    workers = given.workers or (None if study.ray else len(shares_here(None, PLAYING)))
-    plan = Evaluation(
+    return Evaluation(
         scenes,
         tasks,
         policies,
@@ -146,11 +158,21 @@ def _evaluate(
         given.destination,
         varied,
         given.seed,
-        workers,
+        given.workers,
         study.ray,
         given.timeout,
+        given.horizon,
+        assume_unchanged,
     )
-    results = evaluate_into(out / EVALUATION, plan, given.videos, given.real_starts, account.note)
-    for error in results.errors():
-        account.steps.append(Outcome("episodes", "failed", error))
+
+
+def _evaluate(plan: Evaluation, study: Study, out: Path, account: Account) -> Results:
+    """A policy's occasional errors are part of its score, so they leave nothing undone."""
+    results, is_shown = evaluate_into(out, plan, study.eval.videos, study.eval.real_starts, account.note)
+    broken = results.list_broken_policies()
+    errors = ((e.trial.policy, e.error) for e in results.episodes if e.error and e.trial.policy in broken)
+    for reason in [*summarize_errors(errors), *results.faults()]:
+        account.steps.append(Outcome("episodes", "failed", reason))
+    if not is_shown:
+        raise InputError(f"No episode was played to its end. The earlier results in {out} are unchanged.")
     return results

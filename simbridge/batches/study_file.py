@@ -7,7 +7,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from reconstruct.errors import InputError
 from reconstruct.records import Form, beside
@@ -49,6 +49,7 @@ class Evaluating(Form):
     ranges: str | None = None
     timeout: float = Field(default=60.0, gt=0, le=1e6)
     videos: NonNegativeInt = 1
+    horizon: PositiveFloat | None = None
     real_starts: NonNegativeInt = 10
     workers: PositiveInt | None = None
 
@@ -97,7 +98,7 @@ def if_beside(file: Path, given: str) -> str:
 
 def policies_of(file: Path, entries: list[str]) -> dict[str, str]:
     """Each by its name. Files that have none go by as much of their paths as tells them apart."""
-    from simbridge.policies.loading import BUILT_IN, named
+    from simbridge.policies.loading import BUILT_IN, name_of, named
 
     pairs: list[tuple[str, str]] = []
     for name, source in named(entries).items():
@@ -110,7 +111,7 @@ def policies_of(file: Path, entries: list[str]) -> dict[str, str]:
         root = Path(*fixed[: next(i for i, part in enumerate(fixed) if glob.has_magic(part))])
         for path in map(Path.absolute, matches):
             own = path.relative_to(commonpath([root, path])).as_posix()
-            pairs.append((own if name == source else f"{name}/{own}", f"{path}{mark}{query}"))
+            pairs.append((own if name == name_of(source) else f"{name}/{own}", f"{path}{mark}{query}"))
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise InputError(

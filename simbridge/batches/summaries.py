@@ -22,9 +22,16 @@ MARK_WITHIN = 1000  # Bytes.
 
 
 def write_summaries(
-    out: Path, command: str, parts: Mapping[str, Sequence[Outcome]], **shown: Any
+    out: Path,
+    command: str,
+    parts: Mapping[str, Sequence[Outcome]],
+    facts: Mapping[str, Any] | None = None,
+    **shown: Any,
 ) -> tuple[Path, Path]:
-    """Gives the page and the JSON file. `parts` are the scenes, and any other work."""
+    """Gives the page and the JSON file. `parts` are the scenes, and any other work.
+
+    `facts` are added to the JSON file, and what is `shown` is given to the page.
+    """
     everything = [outcome for outcomes in parts.values() for outcome in outcomes]
     summary = {
         "simbridge": "summary",
@@ -32,6 +39,7 @@ def write_summaries(
         "simbridge_version": version("simbridge"),
         "exit_status": exit_status(everything),
         **{name: [asdict(outcome) for outcome in outcomes] for name, outcomes in parts.items()},
+        **(facts or {}),
     }
     bad = [outcome for outcome in everything if outcome.is_bad]
     page = filled(

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from simbridge.cli import task_options as options
+from simbridge.cli.reuse_option import AssumeUnchanged
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ def evaluate(
     real_starts: Annotated[
         int, typer.Option(metavar="N", help="Starts of each scene and task on the sheet for real trials.")
     ] = 10,
+    horizon: options.Horizon = None,
+    assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
     from simbridge.batches.finding import scenes_among
@@ -51,17 +54,21 @@ def evaluate(
         destination,
         varied,
         seed,
-        workers,
+        1 if workers is None and not ray else workers,
         ray,
         timeout,
+        horizon,
+        assume_unchanged,
     )
-    results = evaluate_into(out, plan, videos, real_starts)
-    logger.info("Wrote the tables and report.html to %s", out)
+    results, is_shown = evaluate_into(out, plan, videos, real_starts)
+    if is_shown:
+        logger.info("Wrote the tables and report.html to %s", out)
     print(results)
-    if not results.errors():
-        journal_beside(out).unlink(missing_ok=True)
-    elif all(episode.error for episode in results.episodes):
-        logger.warning("No episode was played to its end.")
+    if not any(episode.is_complete for episode in results.episodes):
+        kept = "" if is_shown else f" The earlier results in {out} are unchanged."
+        logger.warning("No episode was played to its end.%s", kept)
         raise typer.Exit(1)
-    else:
-        logger.info("The same command tries the episodes with errors again, and keeps the others.")
+    if results.faults():
+        logger.warning("The results are incomplete. The same command plays the episodes that were left out.")
+        raise typer.Exit(1)
+    journal_beside(out).unlink(missing_ok=True)

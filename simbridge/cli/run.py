@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from simbridge.cli import task_options as options
+from simbridge.cli.reuse_option import AssumeUnchanged
 
 Names = list[str] | None
 Paths = list[Path] | None
@@ -22,7 +23,9 @@ def run(
     policy: Annotated[Names, typer.Option(metavar="P", help="May be repeated.")] = None,
     real: Annotated[Paths, typer.Option(metavar="TABLE", help="May be repeated.")] = None,
     quality: Annotated[str | None, typer.Option(metavar="draft|standard|high")] = None,
-    device: Annotated[str | None, typer.Option(metavar="auto|cpu|cuda", help="For building.")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="auto|cpu|cuda", help="For building and evaluating.")
+    ] = None,
     episodes: Annotated[int | None, typer.Option(metavar="N", min=1)] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", min=0)] = None,
     target: options.Target = None,
@@ -33,6 +36,8 @@ def run(
     ] = None,
     ray: Annotated[bool | None, typer.Option("--ray/--no-ray", help="Work on a Ray cluster.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Build and play even what is up to date.")] = False,
+    horizon: options.Horizon = None,
+    assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Build, evaluate and correlate, as a file says. Flags override it. Run it again to resume."""
     from reconstruct.records import read_toml
@@ -46,7 +51,13 @@ def run(
     from simbridge.tasks.catalog import TASKS
 
     evaluating = _given(
-        episodes=episodes, seed=seed, target=target, randomize=randomize, videos=videos, workers=workers
+        episodes=episodes,
+        seed=seed,
+        target=target,
+        randomize=randomize,
+        videos=videos,
+        workers=workers,
+        horizon=horizon,
     )
     changes = _given(
         out=out and str(out.expanduser().absolute()),
@@ -59,7 +70,7 @@ def run(
         eval=study.eval.model_copy(update=evaluating | ({"ranges": None} if randomize is False else {})),
     )
     policies = policies_of(here, policy) if policy else policies_of(file, study.policies)
-    account = run_study(file, study.model_copy(update=changes), policies, force)
+    account = run_study(file, study.model_copy(update=changes), policies, force, assume_unchanged)
     outcomes = [*account.scenes, *account.steps]
     parts = [
         account.scenes and table(account.scenes),

@@ -16,7 +16,7 @@ def view(
         str | None, typer.Option("--task", metavar="FILE", help="For the replay of a task of your own.")
     ] = None,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Whoever can reach it can use the page.")
+        str, typer.Option(metavar="ADDRESS", help="Off loopback, the page needs the token that is printed.")
     ] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="N", min=1, max=65535, help="The next free one is taken.")

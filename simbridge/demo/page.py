@@ -71,6 +71,7 @@ def write_demo_page(
         setting=setting,
         true_names={match.found.name: match.true.name for match in comparison.matches if match.found},
         rows=rows,
+        board=results.boards()[0],
         rank_range=rank_range,
         confidence=CONFIDENCE,
         contestants=CONTESTANTS,

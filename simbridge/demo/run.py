@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 TASK = "lift"
 TARGET = "cup"
+HORIZON_S = 8.0  # Scripted policies are quick, and the default would only make their failures slow.
 
 # More workers would not earn back their start on so few episodes.
 MOST_WORKERS = 4
@@ -60,6 +61,7 @@ def run_demo(folder: Path, effort: Effort) -> Results:
         {name: contestant.policy for name, contestant in CONTESTANTS.items()},
         effort.episodes,
         target=comparison.found_name(TARGET),
+        horizon=HORIZON_S,
         workers=min(usable_cores(), MOST_WORKERS, effort.episodes),
     )
     with staged_folder(folder / EVALUATION_FOLDER, "evaluation") as staged:

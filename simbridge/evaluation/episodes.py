@@ -4,16 +4,20 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simbridge.control import Control
-from simbridge.evaluation.failures import Witness
+from simbridge.evaluation.failures import OUT_OF_BOUNDS, SHORTCUT, Witness
 from simbridge.evaluation.gauges import Gauges
+from simbridge.evaluation.starts import describe_start
 from simbridge.policies.driver import Driver, Guarding
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
 from simbridge.simulation import Simulation
+
+# With this share of its actions far outside their bounds, an episode is not what the policy meant.
+MIN_EXCESS_SHARE = 0.25
 
 
 class Place(NamedTuple):
@@ -46,13 +50,44 @@ class Episode:
     actions: np.ndarray = field(repr=False)  # A row for each step. With the seed, they repeat the episode.
     control: Control
     conditions: Mapping[str, float] = field(repr=False)
-    failure: str = ""  # How the task failed.
-    error: PolicyError | None = None  # How the policy did, which says nothing of the task.
+    physical_failure: str = ""  # What the arm was seen to do, if it failed: one of `FAILURES`.
+    error: PolicyError | None = None  # The policy's own, which makes the episode a failure.
     gauges: Mapping[str, float] = field(default_factory=dict)
+    fault: InfrastructureError | None = None  # With one, the episode counts in no rate.
+    shortcut: str = ""  # Why the end state, which was reached, does not count.
+    excess: str = ""  # Which values were far outside their bounds.
+    still_progressing: bool = False  # The horizon ended it while it was getting closer to success.
+    start: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_counted(self) -> bool:
+        return self.fault is None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it was played until the task ended it."""
+        return self.fault is None and self.error is None
+
+    @property
+    def failure(self) -> str:
+        """How the task failed: one of `ALL_FAILURES`, or "" for a success or an incomplete episode."""
+        if self.success or not self.is_complete:
+            return ""
+        return SHORTCUT if self.shortcut else OUT_OF_BOUNDS if self.excess else self.physical_failure
+
+    @property
+    def reason(self) -> str:
+        return str(self.fault or self.error or self.shortcut or self.excess)
 
     @property
     def outcome(self) -> str:
-        return "error" if self.error else "success" if self.success else "failure"
+        return "error" if not self.is_complete else "success" if self.success else "failure"
+
+    def end_with(self, error: EpisodeError | None) -> "Episode":
+        """Return this episode with a copy of `error`, whose frames would hold the policy's arrays."""
+        own = PolicyError(error.kind, error.reason) if isinstance(error, PolicyError) else None
+        fault = InfrastructureError(error.kind, error.reason) if error and not own else None
+        return replace(self, error=own, fault=fault)
 
 
 class Purpose(IntEnum):
@@ -73,6 +108,7 @@ def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullco
     _, info = env.reset(
         seed=trial.seed, options={"conditions": dict(trial.conditions)} if trial.conditions else None
     )
+    start = describe_start(env)
     gauges = Gauges(env) if trial.gauged else None
     actions, witness, error = [], Witness(env.task, env.start), None
     try:
@@ -84,15 +120,27 @@ def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullco
             witness.watch()
             if terminated or truncated:
                 break
-    except PolicyError as caught:
-        error = PolicyError(caught.kind, caught.reason)  # Without its frames, which hold the policy's arrays.
-    success, control = bool(info["is_success"]), env.interface.control
-    failure = "" if success or error else witness.verdict()
-    read = gauges.read() if gauges else {}
-    return Episode(
-        trial, success, info["progress"], np.array(actions), control, env.conditions, failure, error, read
+    except EpisodeError as caught:
+        error = caught
+    success, played = bool(info["is_success"]), np.array(actions)
+    is_excessive = bool(actions) and env.actions.find_excess(played).any(axis=1).mean() >= MIN_EXCESS_SHARE
+    episode = Episode(
+        trial,
+        success,
+        info["progress"],
+        played,
+        env.interface.control,
+        env.conditions,
+        physical_failure="" if success else witness.verdict(),
+        gauges=gauges.read() if gauges else {},
+        shortcut="" if success else env.task.shortcut(env.start),
+        excess=env.actions.explain_excess(played) if is_excessive else "",
+        still_progressing=bool(env.timed_out_in_progress),
+        start=start,
     )
+    return episode.end_with(error)
 
 
-def unplayed(trial: Trial, error: PolicyError) -> Episode:
-    return Episode(trial, False, 0.0, np.zeros(0), Control(), {}, error=error)
+def unplayed(trial: Trial, error: EpisodeError) -> Episode:
+    """Return the record of an episode of which nothing is known but its error."""
+    return Episode(trial, False, 0.0, np.zeros(0), Control(), {}, "never_reached").end_with(error)

@@ -8,6 +8,10 @@ from simbridge.tasks.task import Start, Task
 
 FAILURES = ("never_reached", "missed_grasp", "dropped", "collided", "timed_out")
 
+# These explain a failure better than what the arm was seen to do, and so take its place.
+SHORTCUT, OUT_OF_BOUNDS = "shortcut", "out_of_bounds"
+ALL_FAILURES = (*FAILURES, SHORTCUT, OUT_OF_BOUNDS)
+
 NEAR = 0.02  # From the target's bounding box, or the goal: the tool has then reached it.
 CARRIED = 0.01  # Above where it stood.
 BLOW = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.

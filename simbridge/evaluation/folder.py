@@ -1,11 +1,17 @@
 """An evaluation that goes into a folder, and on from where an earlier run into it was stopped."""
 
+import logging
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
+from itertools import count
+from os.path import lexists
 from pathlib import Path
+from typing import Any
 
 from reconstruct.errors import InputError
-from reconstruct.staging import claimed
+from reconstruct.progress import report_if_slow
+from reconstruct.staging import Claim, claimed
 from simbridge.arguments import whole_number
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.outputs import write_outputs
@@ -15,24 +21,55 @@ from simbridge.evaluation.sheet import spare_filled_sheets
 from simbridge.evaluation.troupe import Refused, stop
 from simbridge.policies.loading import is_ours
 
+logger = logging.getLogger(__name__)
+
 
 def evaluate_into(
     out: Path, plan: Evaluation, videos: int, real_starts: int, refused: Refused = stop
-) -> Results:
-    """The journal beside `out` stays. A folder that already shows these episodes is left alone."""
+) -> tuple[Results, bool]:
+    """Run an evaluation and write its folder. The journal beside `out` stays.
+
+    A folder that already shows these episodes is left alone. So is an earlier evaluation, if no episode of
+    this one completes.
+
+    Returns:
+        The results, and whether `out` shows them.
+    """
     whole_number("videos", videos, at_least=0)
     whole_number("real-starts", real_starts, at_least=0)
     isolate = not all(is_ours(str(source)) for source in plan.policies.values())
-    with claimed(out, "evaluation") as claim:
-        with closing(plan.arena(isolate, journal_beside(claim.out), refused)) as arena:
-            if not (trials := plan.trials(arena)):
-                raise InputError(f"No {'scene and task' if arena.drivers else 'policy'} is left to evaluate.")
-            results = Results(arena.settings, arena.play(trials))
-            made_from = {"trials": arena.digest(trials), "files": [videos, real_starts, version("simbridge")]}
-            is_new = arena.played > 0
+    with (
+        claimed(out, "evaluation") as claim,
+        closing(plan.arena(isolate, journal_beside(claim.out), refused)) as arena,
+    ):
+        if not (trials := plan.trials(arena)):
+            raise InputError(f"No {'scene and task' if arena.drivers else 'policy'} is left to evaluate.")
+        results = plan.play(arena, trials)
+        arena.stop_workers()
+        with report_if_slow("Comparing with the earlier results"):
+            made_from: dict[str, Any] = {
+                "trials": arena.digest(trials),
+                "files": [videos, real_starts, version("simbridge")],
+            }
+        made_from["has_gaps"] = bool(results.faults() or results.list_broken_policies()) or plan.lacks_any(
+            arena
+        )
         earlier = claim.earlier()
-        if is_new or not (earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)):
+        is_shown = earlier is None or any(episode.is_complete for episode in results.episodes)
+        is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
+        if is_shown and (arena.played or not is_current):
             write_outputs(results, claim.draft, videos, real_starts)
             spare_filled_sheets(claim)
-            claim.commit({} if results.errors() else made_from)
-    return results
+            _commit(claim, made_from)
+        return replace(results, settings=arena.unpin_settings()), is_shown
+
+
+def _commit(claim: Claim, made_from: dict[str, Any]) -> None:
+    """Results with gaps, such as those of a server that was down, never delete results that have none."""
+    earlier, copy = claim.earlier(), None
+    if made_from["has_gaps"] and earlier is not None and not earlier.made_from.get("has_gaps"):
+        names = (f"earlier-{number}" for number in count(1))
+        copy = next(name for name in names if not lexists(claim.out / name))
+    claim.commit(made_from, copy)
+    if copy is not None:
+        logger.warning("These results have gaps, so the earlier ones are kept in %s.", claim.out / copy)

@@ -2,21 +2,36 @@
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from reconstruct.errors import InputError, is_disk_full
+from reconstruct.staging import replace_file
 from reconstruct.versions import check_version
 from simbridge.control import Control
 from simbridge.evaluation.episodes import Episode, Place, Trial
 from simbridge.evaluation.settings import Setting
+from simbridge.policies.guard import PolicyError
+from simbridge.policies.stamps import Stamp
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
+PLAIN_FIELDS = (
+    "success",
+    "progress",
+    "conditions",
+    "physical_failure",
+    "gauges",
+    "shortcut",
+    "excess",
+    "still_progressing",
+    "start",
+)
 
 
 def journal_beside(out: Path) -> Path:
@@ -25,17 +40,29 @@ def journal_beside(out: Path) -> Path:
 
 
 class Journal:
-    """An episode is taken from it only if its scene, task, ranges, seed and policy are all unchanged.
+    """Reuses an episode only if its scene, task, ranges, seed and policy are known to be unchanged.
 
-    Those with a policy's error are not kept, so they are tried again. Without a path, nothing is.
+    A policy's errors are kept like any other failure. Episodes with infrastructure faults are not.
+
+    Args:
+        path: The file. Without one, nothing is kept.
+        settings: Each scene and task.
+        stamps: Each policy's, by name.
+        timeout: The seconds after which a policy counts as hung.
+        assume_unchanged: Also reuse the episodes of policies and tasks whose stamps are incomplete.
     """
 
     def __init__(
-        self, path: Path | None, settings: Mapping[Place, Setting], stamps: Mapping[str, str]
+        self,
+        path: Path | None,
+        settings: Mapping[Place, Setting],
+        stamps: Mapping[str, Stamp],
+        timeout: float,
+        assume_unchanged: bool = False,
     ) -> None:
-        self._path, self._stamps = path, stamps
+        self._path, self._settings, self._stamps = path, settings, stamps
+        self._timeout, self._assume_unchanged = timeout, assume_unchanged
         self._places = {place: setting.stamp() for place, setting in settings.items()}
-        self._entries = {}
         try:
             content = path.read_bytes() if path and path.exists() else b""
         except OSError as error:
@@ -47,45 +74,93 @@ class Journal:
         if not content.startswith(HEADER[: len(content)]):
             raise InputError(f"{path} is not a file of episodes that simbridge kept. Give a new file.")
         self._is_new = len(content) < len(HEADER)
-        for line in content.splitlines()[1:]:
-            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut it short.
-                entry = json.loads(line)
-                self._entries[entry["key"]] = entry
+        self._earlier = {entry["key"]: entry for entry in _parse_entries(content)}
+        self._working = {entry.get("policy") for entry in self._earlier.values() if not entry.get("error")}
+        self._played: set[str] = set()  # The keys of this run's episodes.
 
     def find(self, trial: Trial) -> Episode | None:
-        if (entry := self._entries.get(self.key(trial))) is None:
+        entry = self._earlier.get(self.key(trial)) if self._earlier else None
+        if entry is None or not self._may_reuse(trial):
             return None
-        actions, control = np.array(entry["actions"]), Control(*entry["control"])
+        error = PolicyError(*entry["error"]) if entry["error"] else None
+        # A policy that has never completed an episode may only have lacked something on this machine.
+        if error and trial.policy not in self._working:
+            return None
+        if error and error.kind == "hung" and entry["timeout"] != self._timeout:
+            return None
+        plain = {name: entry[name] for name in PLAIN_FIELDS}
         return Episode(
             trial,
-            entry["success"],
-            entry["progress"],
-            actions,
-            control,
-            entry["conditions"],
-            entry["failure"],
-            gauges=entry["gauges"],
+            actions=np.array(entry["actions"]),
+            control=Control(*entry["control"]),
+            error=error,
+            **plain,
         )
 
+    def holds_unverified(self, trial: Trial) -> bool:
+        """Whether the trial is stored, but its policy or task may have changed since."""
+        return bool(self._earlier) and not self._may_reuse(trial) and self.key(trial) in self._earlier
+
     def add(self, episode: Episode) -> None:
-        if self._path is None or episode.error:
+        if self._path is None or not episode.is_counted:
             return
-        entry = {
-            name: getattr(episode, name)
-            for name in ("success", "progress", "conditions", "failure", "gauges")
+        trial, error = episode.trial, episode.error
+        entry = {name: getattr(episode, name) for name in PLAIN_FIELDS} | {
+            "key": self.key(trial),
+            "policy": trial.policy,
+            "is_verifiable": self._is_verifiable(trial),
+            "actions": episode.actions.tolist(),
+            "control": [episode.control.space, episode.control.rate],
+            "error": [error.kind, error.reason] if error else None,
+            "timeout": self._timeout,
         }
-        entry |= {"key": self.key(episode.trial), "actions": episode.actions.tolist()}
-        entry["control"] = episode.control.space, episode.control.rate
-        try:
+        earlier = self._earlier.get(entry["key"])
+        if earlier is not None and earlier != entry and not entry["is_verifiable"]:
+            self._discard_unverified(self._path, trial.policy)
+        self._played.add(entry["key"])
+        if earlier == entry:
+            return
+        with _refusing_unwritable(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("wb" if self._is_new else "ab") as file:
-                file.write(HEADER * self._is_new + b"\n" + json.dumps(entry).encode())
-        except OSError as error:
-            if is_disk_full(error):
-                raise
-            raise InputError(f"Cannot write {self._path}: {error.strerror}. Choose another place.") from error
+                file.write((HEADER if self._is_new else b"") + b"\n" + json.dumps(entry).encode())
         self._is_new = False
 
     def key(self, trial: Trial) -> str:
-        facts = (self._places[trial.place], self._stamps[trial.policy], astuple(trial))
+        facts = (self._places[trial.place], self._stamps[trial.policy].digest, astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]
+
+    def _is_verifiable(self, trial: Trial) -> bool:
+        return self._stamps[trial.policy].is_complete and self._settings[trial.place].task_stamp.is_complete
+
+    def _may_reuse(self, trial: Trial) -> bool:
+        return self._assume_unchanged or self._is_verifiable(trial)
+
+    def _discard_unverified(self, path: Path, policy: str) -> None:
+        """Forget the earlier episodes of a policy that now acts otherwise, lest a later run mix both."""
+
+        def is_current(entry: Mapping[str, Any]) -> bool:
+            return entry.get("policy") != policy or entry["is_verifiable"] or entry["key"] in self._played
+
+        self._earlier = {key: entry for key, entry in self._earlier.items() if is_current(entry)}
+        with _refusing_unwritable(path):
+            kept = filter(is_current, _parse_entries(path.read_bytes()))
+            replace_file(path, HEADER + b"".join(b"\n" + json.dumps(entry).encode() for entry in kept))
+
+
+def _parse_entries(content: bytes) -> Iterator[dict[str, Any]]:
+    for line in content.splitlines()[1:]:
+        with suppress(ValueError):  # A kill may have cut it short.
+            entry = json.loads(line)
+            if isinstance(entry, dict) and "key" in entry:
+                yield entry
+
+
+@contextmanager
+def _refusing_unwritable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error

@@ -6,11 +6,10 @@ from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
-from reconstruct.progress import track
+from reconstruct.progress import report_if_slow, track
 from simbridge.evaluation.episodes import Episode, Place, Trial
-from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.replays import Replay
-from simbridge.evaluation.results import Results, rank_range
+from simbridge.evaluation.results import Results, list_failures, rank_range
 from simbridge.evaluation.settings import Setting
 from simbridge.evaluation.sheet import write_sheet
 from simbridge.evaluation.videos import write_video
@@ -29,29 +28,32 @@ def write_outputs(
 
     Each policy gets up to `videos` videos in each scene and task. Returns the path of each, with its episode.
     """
-    for name, rows in (("episodes.csv", results.episode_rows()), ("results.csv", results.rows())):
-        write_csv(folder / name, [row | {"format_version": FORMAT_VERSION} for row in rows])
-    if comparisons := results.comparison_rows():
-        write_csv(folder / "comparisons.csv", comparisons)
+    with report_if_slow("Writing tables"):
+        for name, rows in (("episodes.csv", results.episode_rows()), ("results.csv", results.rows())):
+            write_csv(folder / name, [row | {"format_version": FORMAT_VERSION} for row in rows])
+        if comparisons := results.comparison_rows():
+            write_csv(folder / "comparisons.csv", comparisons)
+        _write_conditions(results, folder)
     prefixes = _prefixes(list(results.settings))
-    _write_conditions(results, folder)
     (folder / "replays").mkdir(exist_ok=True)
-    begun = [episode for episode in results.episodes if len(episode.actions)]
-    for path, episode in _by_path(begun, folder / "replays", ".json", prefixes).items():
-        path.write_text(
-            _replay(episode, results.settings[episode.trial.place]).model_dump_json(), encoding="utf-8"
-        )
+    begun = [episode for episode in results.episodes if len(episode.actions) and episode.is_counted]
+    replays = _by_path(begun, folder / "replays", ".json", prefixes)
+    with report_if_slow("Writing replays") as activity:
+        for path, episode in activity.count(replays.items(), len(replays)):
+            replay = _replay(episode, results.settings[episode.trial.place])
+            path.write_text(replay.model_dump_json(), encoding="utf-8")
     filmed = _by_path(_worth_watching(begun, videos), folder / "videos", ".webm", prefixes)
     if filmed:
         (folder / "videos").mkdir(exist_ok=True)
         list(track(_film(results, filmed), "Filming episodes", len(filmed)))
     if real_starts:
-        write_sheet(results, folder, real_starts, prefixes)
+        with report_if_slow("Drawing the starts for real trials"):
+            write_sheet(results, folder, real_starts, prefixes)
     write_page(
         folder / "report.html",
         "evaluation.html",
         results=results,
-        failures=FAILURES,
+        list_failures=list_failures,
         rank_range=rank_range,
         videos={path.relative_to(folder).as_posix(): episode for path, episode in filmed.items()},
         has_sheet=bool(real_starts),
@@ -83,7 +85,7 @@ def _write_conditions(results: Results, folder: Path) -> None:
     rows = {}
     for episode in results.episodes:
         trial, by_key = episode.trial, ranges[episode.trial.scene].by_key
-        if not episode.error or len(episode.actions):
+        if episode.is_complete or len(episode.actions):
             rows[trial.scene, trial.number] = {
                 "scene": trial.scene,
                 "episode": trial.number,
@@ -122,6 +124,7 @@ def _replay(episode: Episode, setting: Setting) -> Replay:
         action_space=episode.control.space,
         control_rate=episode.control.rate,
         conditions=dict(episode.conditions),
+        horizon=setting.horizon,
     )
 
 

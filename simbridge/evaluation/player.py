@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reconstruct.errors import InputError
 from simbridge.control import Control
 from simbridge.gap.ranges import Ranges
 from simbridge.policies.driver import Driver
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import InfrastructureError
 from simbridge.simulation import Interface, Simulation
 from simbridge.tasks.blueprint import Blueprint
 from simbridge.workers.parcels import Parcel
@@ -55,6 +56,7 @@ Play = Callable[[Driver, Playground], Any]
 
 class SentPolicy(NamedTuple):
     pickled: bytes
+    files: str  # The digest of its files when the run began.
     parcel: Parcel | None = None  # If there is one, the policy is a path inside it.
 
 
@@ -73,14 +75,18 @@ class Player:
         self._playground = Playground(replace(blueprint, folder=scene.here()), ranges, device)
 
     def play(self, policy: str, play: Play) -> Any:
-        """The result is a `PolicyError` if the policy cannot be made here."""
+        """The result is an `InfrastructureError` if the policy cannot be made here."""
         assert self._playground is not None
         if policy not in self._drivers:
             source = _received(policy, self._sent[policy])
             try:
-                self._drivers[policy] = Driver(policy, source, self._usual)
+                driver = Driver(policy, source, self._usual)
             except InputError as error:
-                return PolicyError("raised", str(error))
+                return InfrastructureError("not_loaded", str(error))
+            if isinstance(source, str | PathLike) and driver.stamp.files != self._sent[policy].files:
+                driver.close()
+                return InfrastructureError("not_loaded", f"The files of {policy!r} changed during the run.")
+            self._drivers[policy] = driver
         return play(self._drivers[policy], self._playground)
 
     def close(self) -> None:

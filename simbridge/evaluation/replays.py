@@ -29,6 +29,7 @@ class Replay(Record):
     action_space: str = "tool_delta"
     control_rate: float = CONTROL_RATE
     conditions: dict[str, float] = Field(default_factory=dict)
+    horizon: float | None = None  # In seconds.
 
 
 def read_replay(path: Path) -> Replay:
@@ -50,8 +51,9 @@ def moments_of(replay: Replay, env: Simulation) -> list[Snapshot]:
     for action in env.checked("The episode's actions", replay.actions):
         *_, info = env.advance(action)
         moments.append(env.snapshot())
-    if info["is_success"] != replay.success or env.task.version != replay.task_version:
-        logger.warning(
-            "The episode does not end as it did. The scene, the task or the machine has changed since."
-        )
+    if info["is_success"] != replay.success:
+        cause = "The scene or the machine has changed since."
+        if env.task.version != replay.task_version:
+            cause = f"The task had version {replay.task_version}, and now has {env.task.version}."
+        logger.warning("The episode does not end as it did. %s", cause)
     return moments

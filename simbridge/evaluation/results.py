@@ -1,8 +1,8 @@
 """The outcome of an evaluation: its episodes, and the leaderboards that follow from them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,16 @@ import numpy as np
 
 from simbridge.evaluation.comparisons import Comparison, compare
 from simbridge.evaluation.episodes import Episode, Place
-from simbridge.evaluation.failures import FAILURES
+from simbridge.evaluation.failures import ALL_FAILURES
+from simbridge.evaluation.grades import describe_grades, find_worst_level
+from simbridge.evaluation.notices import explain_scores, summarize_errors
 from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.starts import START_COLUMNS
+from simbridge.grading import Grade
 from simbridge.proportions import CONFIDENCE, exact_interval
 
 DECIMALS = 4
 ALL_TASKS = "all tasks"
-SHOWN_REASONS = 3  # For each policy.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class Board:
     title: str
     rows: list[dict[str, Any]]
     comparisons: list[Comparison]
+    grades: Mapping[str, Grade]  # Of its scenes, by name.
+
+    @property
+    def grade(self) -> str:
+        """That of its worst scene."""
+        return find_worst_level(self.grades)
+
+    def describe_grades(self) -> str:
+        return describe_grades(self.grades)
 
     def close_calls(self) -> list[str]:
         """A sentence for each two neighbours that are tied."""
@@ -49,6 +61,7 @@ class Results:
 
     settings: Mapping[Place, Setting]
     episodes: Sequence[Episode]
+    grades: Mapping[str, Grade] = field(default_factory=dict)  # By the scene's name.
 
     def rows(self) -> list[dict[str, Any]]:
         """A row for each task and policy over all scenes, the best first: the contents of `results.csv`."""
@@ -61,7 +74,7 @@ class Results:
     def comparison_rows(self) -> list[dict[str, Any]]:
         """A row for each task and pair of policies: the contents of `comparisons.csv`."""
         return [
-            {"task": board.task} | asdict(pair) | {"tied": int(pair.tied)}
+            {"task": board.task} | asdict(pair) | {"tied": int(pair.tied), "scene_grade": board.grade}
             for board in self.boards()
             for pair in board.comparisons
         ]
@@ -80,20 +93,29 @@ class Results:
 
     def errors(self) -> list[str]:
         """Each policy's commonest errors, in words."""
-        counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-        for episode in self.episodes:
-            if episode.error:
-                counts[episode.trial.policy][episode.error.kind, episode.error.reason] += 1
-        return [
-            f"{policy}, {count} episode{'s' * (count > 1)} ({kind}): {reason}"
-            for policy, own in counts.items()
-            for (kind, reason), count in own.most_common(SHOWN_REASONS)
+        return summarize_errors((e.trial.policy, e.error) for e in self.episodes if e.error)
+
+    def faults(self) -> list[str]:
+        """The infrastructure faults for which episodes are left out, in words."""
+        return summarize_errors((e.trial.policy, e.fault) for e in self.episodes if e.fault)
+
+    def notices(self) -> list[tuple[str, str, list[str]]]:
+        """What belongs beside the leaderboards: each kind's name, its heading and its sentences."""
+        kinds = [
+            ("errors", "Errors of the policies, which count as failures", self.errors()),
+            ("faults", "Episodes left out for faults of the infrastructure", self.faults()),
+            ("causes", "What may explain a score", list(explain_scores(self.episodes))),
         ]
+        return [kind for kind in kinds if kind[2]]
+
+    def list_broken_policies(self) -> list[str]:
+        """The policies that played no episode to its end."""
+        working = {episode.trial.policy for episode in self.episodes if episode.is_complete}
+        return list(dict.fromkeys(e.trial.policy for e in self.episodes if e.trial.policy not in working))
 
     def __repr__(self) -> str:
         parts = ["\n".join(_printed(board)) for board in self.boards()]
-        if errors := self.errors():
-            parts.append("\n".join(["Errors of the policies, which are not counted as trials:", *errors]))
+        parts += ["\n".join([f"{heading}:", *sentences]) for _, heading, sentences in self.notices()]
         return "\n\n".join(parts)
 
     def _board(self, task: str, episodes: Sequence[Episode]) -> Board:
@@ -103,25 +125,34 @@ class Results:
         by_policy = defaultdict(list)
         for episode in episodes:
             by_policy[episode.trial.policy].append(episode)
+        scenes = {episode.trial.scene for episode in episodes}
+        grades = {name: found for name, found in self.grades.items() if name in scenes}
+        about = {
+            "target": _join(setting.target for setting in settings.values()),
+            "destination": _join(setting.destination for setting in settings.values()),
+            "scenes": _join(settings),
+            "seconds": next((setting.horizon for setting in settings.values()), None),
+            "scene_grade": find_worst_level(grades),
+        }
         rows: list[dict[str, Any]] = [
-            {"policy": name, "task": task} | _summary(own, version) for name, own in by_policy.items()
+            {"policy": name, "task": task} | _summary(own, version) | about for name, own in by_policy.items()
         ]
-        rows.sort(key=lambda row: (-row["successes"], not row["trials"]))
+        rows.sort(key=_exact_rate, reverse=True)
         pairs = compare(
             {
                 row["policy"]: {
                     (episode.trial.place, episode.trial.number): episode.success
                     for episode in by_policy[row["policy"]]
-                    if not episode.error
+                    if episode.is_counted
                 }
                 for row in rows
                 if row["trials"]
             }
         )
-        counts = [row["successes"] for row in rows]
+        rates = [_exact_rate(row) for row in rows]
         for row in rows:
-            row |= {"rank": counts.index(row["successes"]) + 1} | _standing(row, pairs)
-        return Board(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs)
+            row |= {"rank": rates.index(_exact_rate(row)) + 1} | _standing(row, pairs)
+        return Board(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
 
     def _record(self, episode: Episode) -> dict[str, Any]:
         trial, setting = episode.trial, self.settings[episode.trial.place]
@@ -129,8 +160,8 @@ class Results:
             "policy": trial.policy,
             "task": trial.task,
             "episode": trial.number,
-            "success": int(episode.success),
-            "progress": round(episode.progress, DECIMALS),
+            "success": int(episode.success) if episode.is_counted else None,
+            "progress": round(episode.progress, DECIMALS) if episode.is_counted else None,
             "steps": len(episode.actions),
             "seed": trial.seed,
             "scene": trial.scene,
@@ -138,7 +169,12 @@ class Results:
             "task_version": setting.task_version,
             "failure": episode.failure,
             "policy_error": episode.error.kind if episode.error else "",
-            "reason": episode.error.reason if episode.error else "",
+            "reason": episode.reason,
+            "left_out": episode.fault.kind if episode.fault else "",
+            "still_progressing": int(episode.still_progressing),
+            "scene_grade": self.grades[trial.scene].level if trial.scene in self.grades else "",
+            "destination": setting.destination or "",
+            **{column: episode.start.get(column, "") for column in START_COLUMNS},
         }
 
 
@@ -147,8 +183,17 @@ def rank_range(row: Mapping[str, Any]) -> str:
     return "-" if best is None else str(best) if best == worst else f"{best}-{worst}"
 
 
+def _join(names: Iterable[str | None]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, names)))
+
+
+def _exact_rate(row: Mapping[str, Any]) -> float:
+    """The unrounded success rate. A policy with no trials comes last."""
+    return float(row["successes"] / row["trials"]) if row["trials"] else -1.0
+
+
 def _summary(episodes: Sequence[Episode], task_version: int | None) -> dict[str, Any]:
-    played = [episode for episode in episodes if not episode.error]
+    played = [episode for episode in episodes if episode.is_counted]
     successes, failures = sum(e.success for e in played), Counter(e.failure for e in played)
     shares: dict[str, Any] = dict.fromkeys(("success_rate", "ci_low", "ci_high", "mean_progress"))
     if played:
@@ -157,9 +202,17 @@ def _summary(episodes: Sequence[Episode], task_version: int | None) -> dict[str,
         shares = {name: round(value, DECIMALS) for name, value in zip(shares, values, strict=True)}
     counts = {"successes": successes, "trials": len(played), **shares, "task_version": task_version}
     counts |= dict.fromkeys(("rank", "best_rank", "worst_rank", "tied_with"))
-    return (
-        counts | {name: failures[name] for name in FAILURES} | {"policy_errors": len(episodes) - len(played)}
-    )
+    counts |= {name: failures[name] for name in ALL_FAILURES}
+    errors = sum(episode.error is not None for episode in played)
+    return counts | {"policy_errors": errors, "left_out": len(episodes) - len(played)}
+
+
+def list_failures(row: Mapping[str, Any]) -> list[str]:
+    """Return a leaderboard row's count of each kind of failure, and of the episodes left out, in words."""
+    names = {name: name.replace("_", " ") for name in (*ALL_FAILURES, "policy_errors", "left_out")}
+    if row["policy_errors"] == 1:
+        names["policy_errors"] = "policy error"
+    return [f"{row[name]} {words}" for name, words in names.items() if row[name]]
 
 
 def _standing(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, Any]:
@@ -175,15 +228,12 @@ def _standing(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, 
 def _printed(board: Board) -> list[str]:
     width = max(len("policy"), *(len(row["policy"]) for row in board.rows))
     heading = f" rank  {'policy':<{width}}  successes  rate  {CONFIDENCE:.0%} interval  progress  failures"
-    lines = [board.title, heading]
+    lines = [board.title, *filter(None, [board.describe_grades()]), heading]
     for row in board.rows:
         count, figures = f"{row['successes']}/{row['trials']}", f"{'-':>4}  {'-':>12}  {'-':>8}"
         if row["trials"]:
             interval = f"{row['ci_low']:.0%} to {row['ci_high']:.0%}"
             figures = f"{row['success_rate']:>4.0%}  {interval:>12}  {row['mean_progress']:>8.2f}"
-        how = ", ".join(f"{row[name]} {name.replace('_', ' ')}" for name in FAILURES if row[name])
-        how += f" (errors: {row['policy_errors']})" * bool(row["policy_errors"])
-        lines.append(
-            f"{rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how.strip()}".rstrip()
-        )
+        how = ", ".join(list_failures(row))
+        lines.append(f"{rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how}".rstrip())
     return lines + board.close_calls()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from os.path import commonpath
@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError
-from simbridge.arguments import whole_number
+from reconstruct.progress import report_if_slow
+from simbridge.arguments import episode_count, whole_number
 from simbridge.environment import make_env
 from simbridge.evaluation.arena import Arena
 from simbridge.evaluation.episodes import Place, Trial, episode_seed
+from simbridge.evaluation.grades import grade_scenes
 from simbridge.evaluation.results import Results
 from simbridge.evaluation.troupe import Refused, stop
 from simbridge.gap.overrides import Randomize
 from simbridge.policies.loading import Policies, PolicyLike, by_name
 from simbridge.scene import Scene, SceneLike, scene_folder
 from simbridge.tasks.catalog import TaskLike, task_class
-from simbridge.tasks.task import Task
+from simbridge.tasks.task import Task, check_horizon
 
 
 def evaluate(
@@ -39,14 +41,21 @@ def evaluate(
     timeout: float = 60.0,
     isolate: bool = False,
     journal: str | PathLike[str] | None = None,
+    horizon: float | None = None,
+    assume_unchanged: bool = False,
 ) -> Results:
     """Rank `policies` on `episodes` episodes of each task in each scene.
 
     `policies` is a list, or a dict by name, of callables or of what docs/policies.md lists. The episodes
-    depend on `seed` alone, whatever the policies and the number of `workers`. A policy that raises, gives a
-    bad action or none within `timeout` seconds loses that episode only; with several workers, or to `isolate`
-    it in one, so does one that crashes. A `journal` file keeps the episodes, so a later call can go on.
-    There is one worker by default, and on a `ray` cluster as many as it has room for.
+    depend on `seed` alone, whatever the policies and the number of `workers`. They last up to `horizon`
+    simulated seconds, by default the task's own limit.
+
+    A policy that raises, gives a bad action or none within `timeout` seconds fails that episode. With several
+    workers, or to `isolate` it in one, so does one that crashes. There is one worker by default, and on a
+    `ray` cluster as many as it has room for.
+
+    A `journal` file keeps the episodes, and a later call reuses those that are known to be unchanged. With
+    `assume_unchanged` it also reuses those of servers, and of Python code that may load weights.
     """
     plan = Evaluation(
         [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene),
@@ -57,12 +66,14 @@ def evaluate(
         destination,
         randomize,
         seed,
-        workers,
+        1 if workers is None and not ray else workers,
         ray,
         timeout,
+        horizon,
+        assume_unchanged,
     )
     with closing(plan.arena(isolate, journal)) as arena:
-        return Results(arena.settings, arena.play(plan.trials(arena)))
+        return replace(plan.play(arena, plan.trials(arena)), settings=arena.unpin_settings())
 
 
 @dataclass(frozen=True)
@@ -77,12 +88,18 @@ class Evaluation:
     destination: str | None
     randomize: Randomize
     seed: int
-    workers: int | None
+    workers: int | None  # None for as many as there is room for.
     ray: bool
     timeout: float
+    horizon: float | None
+    assume_unchanged: bool
 
     def arena(self, isolate: bool, journal: str | PathLike[str] | None, refused: Refused = stop) -> Arena:
-        tasks, episodes = _by_task_name(self.tasks), whole_number("episodes", self.episodes, at_least=1)
+        tasks, episodes = _by_task_name(self.tasks), episode_count("episodes", self.episodes)
+        total = episodes * len(self.policies) * len(self.scenes) * len(tasks)
+        episode_count("episodes times the number of policies, scenes and tasks", total, at_least=0)
+        if self.horizon is not None:
+            check_horizon("horizon", self.horizon)
         whole_number("seed", self.seed, at_least=0)
         names = _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in self.scenes])
         placing = [name for name, (_, kind) in tasks.items() if kind.takes_destination] or list(tasks)
@@ -94,6 +111,7 @@ class Evaluation:
                 self.target,
                 destination=self.destination if task_name in placing else None,
                 randomize=self.randomize,
+                horizon=self.horizon,
             )
             for name, scene in zip(names, self.scenes, strict=True)
             for task_name, (task, _) in tasks.items()
@@ -101,24 +119,36 @@ class Evaluation:
         return Arena(
             openers,
             self.policies,
-            1 if self.workers is None and not self.ray else self.workers,
+            self.workers,
             self.timeout,
             isolate,
             journal,
             ray=self.ray,
-            most=episodes * len(self.policies) * len(openers),
+            most=total,
             refused=refused,
+            assume_unchanged=self.assume_unchanged,
         )
 
     def trials(self, arena: Arena) -> list[Trial]:
         """Policies take turns, so that a faulty one shows at once and the time left is estimated well."""
-        seeds = [episode_seed(int(self.seed), number) for number in range(int(self.episodes))]
-        return [
-            Trial(*place, policy, number, seed)
-            for place in arena.settings
-            for number, seed in enumerate(seeds)
-            for policy in arena.drivers
-        ]
+        with report_if_slow("Seeding episodes"):
+            seeds = [episode_seed(int(self.seed), number) for number in range(int(self.episodes))]
+            return [
+                Trial(*place, policy, number, seed)
+                for place in arena.settings
+                for number, seed in enumerate(seeds)
+                for policy in arena.drivers
+            ]
+
+    def lacks_any(self, arena: Arena) -> bool:
+        """Whether a policy, or a task in a scene, was refused and is not in the arena."""
+        places = len(self.scenes) * len(self.tasks)
+        return len(arena.drivers) < len(self.policies) or len(arena.settings) < places
+
+    def play(self, arena: Arena, trials: Sequence[Trial]) -> Results:
+        """The scenes are graded first, so that a poor one is known before a long run."""
+        grades = grade_scenes(arena.settings)
+        return Results(arena.settings, arena.play(trials), grades)
 
 
 def _by_task_name(tasks: Sequence[TaskLike]) -> dict[str, tuple[TaskLike, type[Task]]]:

@@ -10,7 +10,7 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
 from simbridge.environment import SceneEnv
 from simbridge.gap.ranges import Ranges
-from simbridge.policies.stamps import stamp_of
+from simbridge.policies.stamps import Stamp, stamp_of
 from simbridge.scene import load_scene
 from simbridge.simulation import Interface
 from simbridge.tasks.blueprint import Blueprint
@@ -27,7 +27,8 @@ class Setting:
     target: str | None
     destination: str | None
     ranges: Ranges = field(repr=False)
-    task_stamp: str = field(repr=False)
+    task_stamp: Stamp = field(repr=False)
+    horizon: float
 
     @classmethod
     def of(cls, env: SceneEnv) -> Self:
@@ -41,6 +42,7 @@ class Setting:
             task.destination,
             env.ranges,
             stamp_of(getattr(task, "own", None)),
+            task.horizon,
         )
 
     def described(self) -> dict[str, Any]:
@@ -49,6 +51,7 @@ class Setting:
             "scene_digest": sha256(self.blueprint.manifest_json.encode()).hexdigest()[:16],
             "task": self.task,
             "task_version": self.task_version,
+            "horizon": self.horizon,
             "target": self.target,
             "destination": self.destination,
             "ranges": {key: list(ends) for key, ends in self.ranges.varied().items()},
@@ -58,7 +61,7 @@ class Setting:
         """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
         folder, manifest = self.blueprint.folder, Manifest.model_validate_json(self.blueprint.manifest_json)
         files = [file_digest(folder / name) for name in files_of(folder, manifest)]
-        return digest_of([self.described(), files, self.task_stamp, version("simbridge")])
+        return digest_of([self.described(), files, self.task_stamp.digest, version("simbridge")])
 
     def open(self) -> SceneEnv:
         return SceneEnv(

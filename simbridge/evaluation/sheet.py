@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -13,12 +12,11 @@ from PIL import Image
 from reconstruct.digests import file_digest
 from reconstruct.errors import InputError
 from reconstruct.staging import Claim, disown
-from reconstruct.transforms import transform_points
 from simbridge.correlation.rates import LAYOUT
 from simbridge.environment import SceneEnv
-from simbridge.evaluation.episodes import Place, Trial
+from simbridge.evaluation.episodes import Place
 from simbridge.evaluation.results import Results
-from simbridge.poses import heading
+from simbridge.evaluation.starts import START_COLUMNS, describe_start
 from simbridge.reports.pages import write_page
 from simbridge.sensors.framing import resized
 from simbridge.tables.rows import Row, read_rows
@@ -28,6 +26,18 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "real-trials"
 SHEETS = (f"{FOLDER}/sheet.xlsx", f"{FOLDER}/sheet.csv")
+
+# A filled sheet belongs to an evaluation only while all of these are the same.
+IDENTITY_COLUMNS = (
+    "policy",
+    "task",
+    "scene",
+    "seed",
+    "target",
+    "destination",
+    "task_version",
+    *START_COLUMNS,
+)
 
 PICTURE_SIZE = 960
 OUTLINE, OUTLINE_WIDTH = (255, 0, 200, 255), 2
@@ -45,7 +55,13 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
             for trial in own[:starts]:
                 env.reset(seed=trial.seed)
                 pictures = list(_pictures(env, folder / FOLDER, f"{names[place]}{trial.number:03d}"))
-                facts = _facts(env, trial)
+                facts = describe_start(env) | {
+                    "scene": trial.scene,
+                    "seed": trial.seed,
+                    "target": setting.target or "",
+                    "destination": setting.destination or "",
+                    "task_version": setting.task_version,
+                }
                 shown.append({"trial": trial, "pictures": pictures, **facts})
                 # In a new order each time, so that a warming motor or fading daylight favours none.
                 for index in np.random.default_rng(trial.seed).permutation(len(policies)):
@@ -69,7 +85,7 @@ def spare_filled_sheets(claim: Claim) -> None:
             disown(claim.out, claim.kind, {name})
             if not (claim.draft / name).exists():
                 continue
-            if old is not None and _trials(old) == _trials(_read(claim.draft / name) or []):
+            if old and _has_same_trials(old, _read(claim.draft / name) or []):
                 (claim.draft / name).unlink()
             else:
                 logger.warning(
@@ -84,26 +100,14 @@ def _read(path: Path) -> list[Row] | None:
         return None
 
 
-def _trials(rows: list[Row]) -> set[tuple[str, ...]]:
-    return {tuple(row[key] for key in ("policy", "task", "scene", "seed")) for row in rows}
+def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
+    """Compare the `IDENTITY_COLUMNS` that the old sheet has. An earlier release wrote fewer."""
+    columns = [column for column in IDENTITY_COLUMNS if any(column in row.cells for row in old)]
 
+    def identify(rows: list[Row]) -> set[tuple[str, ...]]:
+        return {tuple(row[column].removesuffix(".0") for column in columns) for row in rows}
 
-def _facts(env: SceneEnv, trial: Trial) -> dict[str, Any]:
-    """Places are in the frame of the robot's base."""
-    base_from_scene, start = env.world.arm.base_from_scene, env.start
-    facts: dict[str, Any] = {"instruction": env.task.instruction, "seconds": env.task.seconds}
-    if env.task.target is not None:
-        pose = base_from_scene @ env.task.target.pose()
-        facts |= {
-            "target_xyz_m": _listed(pose[:3, 3]),
-            "target_yaw_rad": round(float(heading(pose[:3, 0])), 3),
-        }
-    facts["goal_xyz_m"] = _listed(transform_points(base_from_scene, start.goal))
-    return facts | {"joints_rad": _listed(start.joints), "scene": trial.scene, "seed": trial.seed}
-
-
-def _listed(values: np.ndarray) -> str:
-    return "[" + ", ".join(f"{value:.3f}" for value in values) + "]"
+    return identify(old) == identify(new)
 
 
 def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """Policies, and the workers that play them. A worker has a copy of each, and plays one episode at a time."""
 
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from operator import methodcaller
 from os import PathLike, fspath
@@ -11,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from reconstruct.errors import InputError
+from reconstruct.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
 from simbridge.arguments import whole_number
@@ -18,14 +21,16 @@ from simbridge.control import Control
 from simbridge.evaluation.player import SEND_BY_NAME, Play, Player, SentPolicy
 from simbridge.evaluation.settings import Setting
 from simbridge.learned.policy import SPEC_FILE, WEIGHTS_FILE
+from simbridge.policies.addresses import Address, withhold_default_key
 from simbridge.policies.driver import USUAL, Driver
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import EpisodeError
 from simbridge.policies.loading import BUILT_IN, PolicyLike
+from simbridge.sensors.observer import visual
 from simbridge.workers.dealing import Briefing, Dealer, Round
 from simbridge.workers.parcels import Parcel, users_code
 from simbridge.workers.pools import InThisProcess, OnThisMachine, Pool
 from simbridge.workers.processes import WorkerDiedError
-from simbridge.workers.shares import PLAYING, shares_here
+from simbridge.workers.shares import PLAYING, Needs, shares_here
 
 Job = tuple[Any, str, Play]  # A tag, a policy's name, and what to do with that.
 
@@ -40,7 +45,8 @@ def stop(what: str, error: InputError) -> None:
 class Troupe:
     """Unless they are `apart`, policies are played in this process, with no pickling.
 
-    Without a number of `workers`, there are as many as there is room for, and at `most` so many.
+    Without a number of `workers`, there are as many as there is room for, and at `most` so many. A GPU limits
+    their number only if they use it: a policy does, or cameras are drawn for it or because the job `renders`.
     """
 
     def __init__(
@@ -52,29 +58,36 @@ class Troupe:
         ray: bool = False,
         most: int | None = None,
         refused: Refused = stop,
+        renders: bool = False,
+        device: str = "auto",
     ) -> None:
         workers = workers if workers is None else whole_number("workers", workers, at_least=1)
-        count = len(shares_here(workers, PLAYING)[:most]) if not ray else 0
+        count = len(shares_here(workers, PLAYING, "cpu")[:most]) if not ray else 0
         self.apart, self._usual, self._on_ray = ray or isolate or count > 1, usual, ray
         self.drivers: dict[str, Driver] = {}
         self._sent: dict[str, SentPolicy] = {}
-        for name, source in policies.items():
+        uses_gpu = renders
+        for name, source in withhold_default_key(policies).items():
             try:
-                driver = Driver(name, source, usual)
+                gpu_bytes = _measure_gpu_memory()
+                with report_if_slow(f"Loading policy {name}"):
+                    driver = Driver(name, source, usual)
+                uses_gpu |= bool(visual(driver.interface.observations)) or _measure_gpu_memory() > gpu_bytes
                 if self.apart:
-                    self._sent[name] = _packed(name, source, ray)
+                    self._sent[name] = _packed(name, source, driver.stamp.files, ray)
                     driver.let_go()
                 self.drivers[name] = driver
             except InputError as error:
                 refused(f"policy {name}", error)
+        self.needs: Needs = PLAYING if uses_gpu else replace(PLAYING, on_a_gpu=0)
         self._scenes: dict[Path, Parcel] = {}
         pool: Pool  # Workers start while the scenes are read.
         if ray:
             from simbridge.workers.cluster import OnCluster
 
-            pool = OnCluster(Player, workers, PLAYING, most=most)
+            pool = OnCluster(Player, workers, self.needs, device, most=most)
         elif self.apart:
-            pool = OnThisMachine(Player, shares_here(count, PLAYING))
+            pool = OnThisMachine(Player, shares_here(count, self.needs, device))
         else:
             pool = InThisProcess(Player(self.drivers))
         self._dealer, self.workers = Dealer(pool), len(pool)
@@ -101,15 +114,16 @@ class Troupe:
     def in_order(self, venue: Briefing, policy: str, plays: Iterable[Play]) -> Iterator[Any]:
         """Their results. A worker's death is raised."""
         ended, due = {}, 0
-        for number, result in self.play({venue: ((n, policy, play) for n, play in enumerate(plays))}):
-            if isinstance(result, WorkerDiedError):
-                raise result
-            if isinstance(result, PolicyError):
-                raise InputError(result.reason)
-            ended[number] = result
-            while due in ended:
-                yield ended.pop(due)
-                due += 1
+        try:
+            for number, result in self.play({venue: ((n, policy, play) for n, play in enumerate(plays))}):
+                if isinstance(result, WorkerDiedError | EpisodeError):
+                    raise result
+                ended[number] = result
+                while due in ended:
+                    yield ended.pop(due)
+                    due += 1
+        except EpisodeError as error:
+            raise InputError(f"Policy {policy!r}: {error.reason}") from None
 
     def close(self) -> None:
         for driver in self.drivers.values():
@@ -124,10 +138,23 @@ class Troupe:
         return (Briefing(methodcaller("accept", self._sent, self._usual, code), parcels),) * self.apart
 
 
-def _packed(name: str, policy: PolicyLike, travels: bool) -> SentPolicy:
+def _measure_gpu_memory() -> int:
+    """Return the bytes that PyTorch's tensors hold on all GPUs, without loading it or starting CUDA."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    return sum(torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count()))
+
+
+def _packed(name: str, policy: PolicyLike, files: str, travels: bool) -> SentPolicy:
     """One that `travels` to other machines takes its files along."""
     parcel = None
-    if travels and isinstance(policy, str | PathLike) and policy not in BUILT_IN:
+    if (
+        travels
+        and isinstance(policy, str | PathLike)
+        and policy not in BUILT_IN
+        and not Address.parse(policy)
+    ):
         place, mark, query = fspath(policy).partition("?")
         module, _, attribute = fspath(policy).rpartition(":")
         if (path := Path(policy).expanduser().absolute()).is_dir():
@@ -137,6 +164,6 @@ def _packed(name: str, policy: PolicyLike, travels: bool) -> SentPolicy:
         elif module.endswith(".py"):
             policy = f"{Path(module).expanduser().resolve().stem}:{attribute}"
     try:
-        return SentPolicy((cloudpickle if travels else pickle).dumps(policy), parcel)
+        return SentPolicy((cloudpickle if travels else pickle).dumps(policy), files, parcel)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(f"Policy {name!r} cannot be sent to a worker: {error}. {SEND_BY_NAME}") from error

@@ -5,6 +5,7 @@ gripper, from -1 (open) to +1 (closed).
 """
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,9 +26,17 @@ POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
 FARTHEST = 2.0  # That a tool pose may lie from the base along an axis, in the arm's reaches.
 FASTEST = 20.0  # For a joint whose URDF states no speed.
 
+# A value is far outside its bounds once it passes one by this share of the range between them.
+MAX_OVERSHOOT = 0.5
+
 
 class Actions(ABC):
     """`joints` are always the present ones, as the robot's encoders give them."""
+
+    units: ClassVar[str]  # Completes "The action space takes ...".
+    mistaken_unit: ClassVar[tuple[str, float] | None] = (
+        None  # A likely one, with its factor to the right unit.
+    )
 
     def __init__(self, model: RobotModel, kinematics: Kinematics, rate: float) -> None:
         self._model, self._kinematics, self._rate = model, kinematics, rate
@@ -40,6 +49,39 @@ class Actions(ABC):
         action = np.clip(action, self.low, self.high)
         opening = (1 - action[-1]) / 2 * self._model.gripper.max_opening
         return self._angles(action[:-1], joints), float(opening)
+
+    def find_excess(self, actions: np.ndarray) -> np.ndarray:
+        """Return a mask, shaped like `actions`, of the values that lie far outside their bounds."""
+        margin = MAX_OVERSHOOT * (self.high - self.low)
+        return np.asarray((actions < self.low - margin) | (actions > self.high + margin))
+
+    def explain_excess(self, actions: np.ndarray) -> str:
+        """Name the value that is most often far outside its bounds, and the likely cause.
+
+        Args:
+            actions: One action, or several with shape (steps, action_dim).
+
+        Returns:
+            A few sentences, or "" if no value is far outside.
+        """
+        actions = np.atleast_2d(actions)
+        excess = self.find_excess(actions)
+        if not excess.any():
+            return ""
+        counts = excess.sum(axis=0)
+        index = int(counts[:-1].argmax()) if counts[:-1].any() else len(counts) - 1
+        values = actions[excess[:, index], index]
+        finding = (
+            f"{self.names[index]} is {values[np.abs(values).argmax()]:.4g}, and is clipped to "
+            f"{self.low[index]:.3g} to {self.high[index]:.3g}."
+        )
+        if index == len(counts) - 1:
+            return f"{finding} The gripper takes -1 (open) to 1 (closed)."
+        if self.mistaken_unit is not None:
+            unit, factor = self.mistaken_unit
+            if not self.find_excess(actions * factor)[:, index].any():
+                return f"{finding} The values look like {unit}, and the action space takes {self.units}."
+        return f"{finding} The action space takes {self.units}."
 
     def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
         """The action that asks for the same as a tool delta."""
@@ -60,6 +102,8 @@ class Actions(ABC):
 class ToolDelta(Actions):
     """A change of position and a rotation vector, as shares of `SCALE`."""
 
+    units = "shares of the tool's full speed, from -1 to 1. Declare `action_space` if the policy has another"
+
     def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
         return ("dx", "dy", "dz", "drx", "dry", "drz"), -np.ones(6), np.ones(6)
 
@@ -79,6 +123,9 @@ class ToolDelta(Actions):
 class ToolPose(Actions):
     """A position in metres and an `xyzw` quaternion, like the observation `tool_pose`."""
 
+    units = "metres and an xyzw quaternion"
+    mistaken_unit = "millimetres or centimetres", 0.001
+
     def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
         high = np.repeat([FARTHEST * self._model.reach[1], 1.0], [3, 4])
         return POSE_NAMES, -high, high
@@ -93,6 +140,9 @@ class ToolPose(Actions):
 
 
 class JointPosition(Actions):
+    units = "radians"
+    mistaken_unit = "degrees", np.pi / 180
+
     def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
         return tuple(self._kinematics.names), self._kinematics.low, self._kinematics.high
 
@@ -104,6 +154,9 @@ class JointPosition(Actions):
 
 
 class JointVelocity(Actions):
+    units = "radians a second"
+    mistaken_unit = "degrees a second", np.pi / 180
+
     def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
         high = np.minimum([joint.max_speed for joint in self._kinematics.joints], FASTEST)
         return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high

@@ -1,36 +1,40 @@
 """Policies in Stable-Baselines3 checkpoints, of any of its algorithms for continuous actions."""
 
-import logging
-import pickle
+import base64
+import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
-from stable_baselines3.common.save_util import load_from_zip_file
 
 from reconstruct.errors import InputError
-from simbridge.policies.options import Declared, Options, flattened
+from simbridge.policies.options import TRUST_OPTION, Declared, Options, flattened
+from simbridge.policies.pickles import UntrustedCodeError, load_pickle
 
-logger = logging.getLogger(__name__)
+# The other entries, such as the learning rate's schedule, are pickled functions that acting does not need.
+NEEDED_ENTRIES = ("observation_space", "action_space", "policy_class", "policy_kwargs", "use_sde")
 
 
 class Checkpoint(Declared):
     def __init__(self, path: Path, query: str) -> None:
-        options = Options(str(path), query, ("normalize",))
-        logger.warning("Loading %s runs any code that it holds. Use only checkpoints that you trust.", path)
-        stored, weights, _ = load_from_zip_file(path, device="cpu")
-        assert stored is not None
+        options = Options(str(path), query, ("normalize", TRUST_OPTION))
+        with zipfile.ZipFile(path) as archive, archive.open("policy.pth") as file:
+            entries = json.loads(archive.read("data"))
+            stored = {name: _decode(entries.get(name), name, options) for name in NEEDED_ENTRIES}
+            weights = torch.load(file, map_location="cpu", weights_only=True)
         self._space, self._named = stored["observation_space"], options.observations()
         settings = dict(stored["policy_kwargs"])
         if stored.get("use_sde"):
             settings["use_sde"] = True
         self._policy = stored["policy_class"](self._space, stored["action_space"], lambda _: 0.0, **settings)
-        self._policy.load_state_dict(weights["policy"])
+        self._policy.load_state_dict(weights)
         self._scaler, self._memory = None, None
-        if file := options.given.get("normalize"):
-            self._scaler = pickle.loads(Path(file).expanduser().read_bytes())
+        if scaler := options.given.get("normalize"):
+            self._scaler = _unpickle(Path(scaler).expanduser().read_bytes(), scaler, options)
         if isinstance(self._space, spaces.Dict):
             shapes = {str(name): space.shape or () for name, space in self._space.items()}
         elif len(self._space.shape) == 1:
@@ -57,3 +61,17 @@ class Checkpoint(Declared):
             seen = self._scaler.normalize_obs(seen)
         action, self._memory = self._policy.predict(seen, self._memory, deterministic=True)
         return np.asarray(action)
+
+
+def _decode(entry: Any, name: str, options: Options) -> Any:
+    """Decode one entry of a checkpoint's `data`, which is plain JSON or a pickle in base64."""
+    if isinstance(entry, dict) and ":serialized:" in entry:
+        return _unpickle(base64.b64decode(entry[":serialized:"]), f"its {name}", options)
+    return entry
+
+
+def _unpickle(content: bytes, what: str, options: Options) -> Any:
+    try:
+        return load_pickle(content, options.trusts_code())
+    except UntrustedCodeError as error:
+        raise options.refuse_code(f"{what} is a pickle that would run {error!s:.80}") from None

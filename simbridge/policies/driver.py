@@ -9,9 +9,10 @@ import numpy as np
 from reconstruct.errors import InputError
 from simbridge.control import Control
 from simbridge.policies.guard import ErrorKind
-from simbridge.policies.loading import PolicyLike, resolve_policy
+from simbridge.policies.loading import PolicyLike, name_of, resolve_policy
 from simbridge.policies.options import Declared
 from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
+from simbridge.policies.stamps import stamp_of
 from simbridge.sensors.observer import names_in
 from simbridge.simulation import Interface, Simulation
 
@@ -26,6 +27,7 @@ class Driver:
         """`usual` is for a policy that declares no action space or rate of its own."""
         self.name = name
         self._policy = resolve_policy(source)
+        self.stamp = stamp_of(source)
         declared = partial(getattr, self._policy)
         try:
             # Other libraries' policies hold a Gymnasium space under this name.
@@ -57,7 +59,8 @@ class Driver:
         """Each call of the result gives the policy's chunk for that moment of the episode."""
         self.check(env)
         names = env.observer.checked(self.interface.observations)
-        with guard("raised"):
+        # Waiting for a server to accept a connection is not the policy's time, and has limits of its own.
+        with nullcontext() if isinstance(self._policy, Declared) else guard("raised"):
             policy = self._started(env, seed)
 
         def ask() -> np.ndarray:
@@ -100,10 +103,10 @@ class Driver:
 def shared_control(source: PolicyLike, space: str | None, rate: float | None) -> Control:
     """For recording a policy or learning from it. What it declares cannot be overruled."""
     asked = Control(space or USUAL.space, USUAL.rate if rate is None else rate)
-    own = Driver(str(source), source, asked).interface.control
+    own = Driver(name_of(source), source, asked).interface.control
     if space not in (None, own.space) or rate not in (None, own.rate):
         raise InputError(
-            f"The policy {source!s} acts in {own.space} at {own.rate:g} Hz. "
+            f"The policy {name_of(source)} acts in {own.space} at {own.rate:g} Hz. "
             "Leave out --action-space and --control-rate."
         )
     return own

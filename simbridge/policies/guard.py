@@ -1,4 +1,4 @@
-"""Keep a policy's own errors, and its hanging, to the episode in which they happen."""
+"""Keep a policy's errors and hangs to the episode in which they happen, and tell them from outside faults."""
 
 import signal
 import threading
@@ -9,19 +9,31 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from reconstruct.errors import InputError
+from simbridge.credentials import redact
 
-ErrorKind = Literal["raised", "bad_action", "hung", "disconnected", "crashed", "skipped"]
+ErrorKind = Literal["raised", "bad_action", "hung", "crashed"]
+FaultKind = Literal["unreachable", "disconnected", "node_lost", "not_loaded", "skipped"]
 
 LONGEST_REASON = 300
 
 
-class PolicyError(Exception):
-    def __init__(self, kind: ErrorKind, reason: str) -> None:
-        super().__init__(kind, reason)
-        self.kind, self.reason = kind, " ".join(reason.split())[:LONGEST_REASON]
+class EpisodeError(Exception):
+    """Why an episode ended early. `reason` is one line without credentials."""
+
+    def __init__(self, kind: str, reason: str) -> None:
+        self.kind, self.reason = kind, " ".join(redact(reason).split())[:LONGEST_REASON]
+        super().__init__(kind, self.reason)
 
     def __str__(self) -> str:
         return self.reason
+
+
+class PolicyError(EpisodeError):
+    """The policy's own doing, of an `ErrorKind`. The episode counts as a failure."""
+
+
+class InfrastructureError(EpisodeError):
+    """A `FaultKind` that says nothing of the policy. The episode is played again, or else left out."""
 
 
 class _Overdue(BaseException):
@@ -40,16 +52,17 @@ class Guard:
 
     @contextmanager
     def __call__(self, kind: ErrorKind) -> Iterator[None]:
-        """Whatever goes wrong in the block is raised as a `PolicyError`, by default of this `kind`."""
+        """Whatever goes wrong in the block is raised as an `EpisodeError`, by default of this `kind`."""
         try:
             with self._timer():
                 yield
         except _Overdue:
             raise self.overdue() from None
-        except PolicyError:
+        except EpisodeError:
             raise
-        except ConnectionError as error:
-            raise PolicyError("disconnected", _described(error)) from error
+        except ConnectionError as error:  # The policy is a client of the user's own server.
+            fault = "unreachable" if isinstance(error, ConnectionRefusedError) else "disconnected"
+            raise InfrastructureError(fault, _described(error)) from error
         except Exception as error:
             raise PolicyError(kind, _described(error)) from error
         except SystemExit as error:
@@ -85,5 +98,5 @@ def _described(error: Exception) -> str:
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]
     # TorchScript puts its whole trace before the message.
-    words = (str(error).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
+    words = (redact(str(error)).strip().splitlines() or [""])[-1 if "TorchScript" in str(error) else 0]
     return f"{type(error).__name__}: {words[:200]} ({last.filename.rpartition('/')[2]}, line {last.lineno})"

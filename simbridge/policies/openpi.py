@@ -4,22 +4,27 @@ import os
 import time
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import msgpack
 import numpy as np
 from PIL import Image
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
+from websockets.frames import CloseCode
+from websockets.headers import build_authorization_basic
 from websockets.sync.client import ClientConnection, connect
 
 from reconstruct.errors import InputError
 from simbridge.arguments import finite_array
-from simbridge.policies.guard import PolicyError
+from simbridge.credentials import redact
+from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, Address
+from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.policies.options import Declared, Options
 
 USUAL_PORT = 8000
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 RESTART_SECONDS = 10.0  # For which a server that has answered before is waited for.
+MAX_GREETING_SECONDS = 60.0  # For the handshake, and again for the metadata. A busy server answers late.
 
 DROID_SIZE, DROID_JOINTS, DROID_HORIZON = 224, 7, 8
 DROID_SPACES = ("joint_velocity", "joint_position")
@@ -32,16 +37,19 @@ class Server(Declared):
     The protocol has no reset, so each episode has a connection of its own.
     """
 
-    def __init__(self, address: str, options: Options, cameras: tuple[str, ...] = ()) -> None:
+    def __init__(self, address: Address, options: Options, cameras: tuple[str, ...] = ()) -> None:
         super().__init__(options, cameras, DROID_SIZE if cameras else None)
         try:
-            parts = urlsplit(address)
+            parts = urlsplit(address.url)
             lacks_port = parts.port is None and parts.scheme == "ws"
         except ValueError as error:
-            raise InputError(f"{address} is no address ({error}). Give one like ws://host:8000.") from error
+            raise InputError(
+                f"{address.url} is no address ({error}). Give one like ws://host:8000."
+            ) from None
         if not parts.hostname:
-            raise InputError(f"{address} names no host. Give one like ws://host:8000.")
+            raise InputError(f"{address.url} names no host. Give one like ws://host:8000.")
         self._address = parts._replace(netloc=parts.netloc + f":{USUAL_PORT}" * lacks_port).geturl()
+        self._headers, self._secrets = _authorize(address, options)
         self._is_local, self._horizon = parts.hostname in THIS_MACHINE, options.number("horizon", int)
         self._socket: ClientConnection | None = None
         self._prompt, self._has_answered = options.given.get("prompt"), False
@@ -50,23 +58,16 @@ class Server(Declared):
         self.close()
         self._instruction = self._prompt or instruction
         deadline = time.monotonic() + RESTART_SECONDS * self._has_answered
-        key = os.environ.get("OPENPI_API_KEY")
-        while self._socket is None:
+        while True:
             try:
-                self._socket = connect(
-                    self._address,
-                    additional_headers={"Authorization": f"Api-Key {key}"} if key else None,
-                    proxy=None if self._is_local else True,
-                    compression=None,
-                    max_size=None,
-                    ping_interval=None,  # A server that is busy compiling answers no ping.
-                    close_timeout=0.2,
-                )
+                self._connect()
+                break
             except (OSError, WebSocketException) as error:
+                self.close()
                 if time.monotonic() >= deadline:
-                    raise PolicyError("disconnected", f"Cannot reach {self._address}: {error}") from error
+                    reason = self._redact(f"Cannot reach {self._address}: {error}")
+                    raise InfrastructureError("unreachable", reason) from None
                 time.sleep(0.25)
-        self._exchange(None)  # Its metadata.
         self._has_answered = True
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
@@ -77,35 +78,58 @@ class Server(Declared):
         if socket is not None:
             socket.close()
 
+    def _connect(self) -> None:
+        self._socket = connect(
+            self._address,
+            additional_headers=self._headers,
+            proxy=None if self._is_local else True,
+            compression=None,
+            max_size=None,
+            open_timeout=MAX_GREETING_SECONDS,
+            ping_interval=None,  # A server that is busy compiling answers no ping.
+            close_timeout=0.2,
+        )
+        self._socket.recv(MAX_GREETING_SECONDS)  # Its metadata.
+
+    def _redact(self, text: str) -> str:
+        """A server may quote the request's headers in an error."""
+        return redact(text, self._secrets)
+
     def _chunk(self, request: dict[str, Any]) -> np.ndarray:
         reply = self._exchange(request | {"prompt": self._instruction})
         if not isinstance(reply, dict) or "actions" not in reply:
-            raise PolicyError("bad_action", f"The server's reply has no actions: {reply!r:.100}")
+            raise PolicyError(
+                "bad_action", f"The server's reply has no actions: {self._redact(repr(reply)):.100}"
+            )
         try:
             return np.atleast_2d(finite_array("The server's reply", reply["actions"]))[: self._horizon]
         except InputError as error:
-            raise PolicyError("bad_action", str(error)) from error
+            raise PolicyError("bad_action", self._redact(str(error))) from None
 
-    def _exchange(self, request: dict[str, Any] | None) -> Any:
+    def _exchange(self, request: dict[str, Any]) -> Any:
         assert self._socket is not None, "reset connects"
         try:
-            if request is not None:
-                self._socket.send(pack(request))
+            self._socket.send(pack(request))
             reply = self._socket.recv()
         except (OSError, WebSocketException) as error:
-            raise PolicyError("disconnected", f"{self._address} went away: {error}") from error
+            if _is_handler_error(error):
+                raise PolicyError("raised", self._redact(f"On the server: {error}")) from None
+            reason = self._redact(f"{self._address} went away: {error}")
+            raise InfrastructureError("disconnected", reason) from None
         if isinstance(reply, str):  # A traceback.
-            raise PolicyError("raised", f"On the server: {reply.strip().rpartition(chr(10))[2]}")
+            raise PolicyError(
+                "raised", f"On the server: {self._redact(reply).strip().rpartition(chr(10))[2]}"
+            )
         return unpack(reply)
 
 
 class DroidServer(Server):
     """With the keys, pictures and units that checkpoints trained on DROID have."""
 
-    def __init__(self, address: str, options: Options) -> None:
+    def __init__(self, address: Address, options: Options) -> None:
         if options.given.get("action_space") not in DROID_SPACES:
             raise InputError(
-                f"{address}: DROID checkpoints give velocities or positions, and do not say which. "
+                f"{address.url}: DROID checkpoints give velocities or positions, and do not say which. "
                 "Add &action_space=joint_velocity or &action_space=joint_position."
             )
         roles = {"exterior": "fixed", "wrist": "wrist"}
@@ -131,12 +155,37 @@ class DroidServer(Server):
         return np.concatenate([arm, np.where(gripper > 0.5, 1.0, -1.0)], axis=-1)
 
 
-def open_server(address: str, query: str) -> Server:
-    own = ("preset", "horizon", "prompt")
-    options = Options(address, query, (*own, "exterior", "wrist"))
+def open_server(address: Address) -> Server:
+    own = ("preset", "horizon", "prompt", KEY_OPTION)
+    options = Options(address.url, address.query, (*own, "exterior", "wrist"))
     if options.choice("preset", ("", "droid")):
         return DroidServer(address, options)
-    return Server(address, Options(address, query, own))
+    return Server(address, Options(address.url, address.query, own))
+
+
+def _authorize(address: Address, options: Options) -> tuple[dict[str, str], list[str]]:
+    """Return the headers that authorize a connection, and the secrets in them."""
+    named = options.given.get(KEY_OPTION)
+    if address.userinfo:
+        if named:
+            raise InputError(f"{address.url} has both a password and {KEY_OPTION}. Give one of them.")
+        user, _, password = map(unquote, address.userinfo.partition(":"))
+        header = build_authorization_basic(user, password)
+        return {"Authorization": header}, [header.removeprefix("Basic "), password or user]
+    variable = DEFAULT_KEY_VARIABLE if named is None else named
+    key = os.environ.get(variable, "").strip()  # A key that was read from a file ends in a line break.
+    if named and not key:
+        # The value is not shown, since it may be the key itself.
+        raise InputError(f"{address.url}: {KEY_OPTION} must name an environment variable that holds the key.")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} holds a line break or a character that no header can. Set it again.")
+    return {"Authorization": f"Api-Key {key}"} if key else {}, [key]
+
+
+def _is_handler_error(error: Exception) -> bool:
+    """Whether the server closed the connection because its own code raised an exception."""
+    close = error.rcvd if isinstance(error, ConnectionClosed) else None
+    return close is not None and close.code == CloseCode.INTERNAL_ERROR and "keepalive" not in close.reason
 
 
 def pack(message: Any) -> bytes:

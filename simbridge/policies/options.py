@@ -11,6 +11,7 @@ from simbridge.control import Control
 from simbridge.sensors.observer import ALWAYS
 
 DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
+TRUST_OPTION = "trust_code"
 
 
 class Options:
@@ -37,6 +38,17 @@ class Options:
             wanted = "a whole number" if kind is int else "a number"
             raise InputError(f"{self.place}: {name} is {self.given[name]!r}. Give {wanted} above 0.")
         return value
+
+    def trusts_code(self) -> bool:
+        """Whether the user has agreed to run the code in this file."""
+        return self.choice(TRUST_OPTION, ("false", "true")) == "true"
+
+    def refuse_code(self, reason: str) -> InputError:
+        """Return the refusal of a file that cannot be loaded without running its code."""
+        return InputError(
+            f"{self.place} is not loaded: {reason}. "
+            f"If you trust it as you would a program, add {'&' if self.given else '?'}{TRUST_OPTION}=true."
+        )
 
     def observations(self) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, self.given.get("observations", "").split(","))))

@@ -1,6 +1,7 @@
 """Policies in TorchScript files and exported PyTorch programs."""
 
-import logging
+import io
+import json
 import re
 import warnings
 import zipfile
@@ -13,9 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from reconstruct.errors import InputError
-from simbridge.policies.options import Declared, Options, flattened
-
-logger = logging.getLogger(__name__)
+from simbridge.policies.options import TRUST_OPTION, Declared, Options, flattened
 
 OBSERVATION = re.compile(r"joint_positions|gripper|tool_pose|state|points|(rgb|depth)_\w+")
 VECTOR = ""  # Stands for the one input of a network that names no observation.
@@ -25,14 +24,15 @@ class Program(Declared):
     """Its inputs are found by name: those of its arguments, or the keys of its one dict."""
 
     def __init__(self, path: Path, query: str) -> None:
-        options = Options(str(path), query, ("batch", "images"))
+        options = Options(str(path), query, ("batch", "images", TRUST_OPTION))
+        if not options.trusts_code():
+            raise options.refuse_code("a PyTorch program holds pickles and code, which loading it would run")
         self._named = options.observations()
         self._batched = options.choice("batch", ("true", "false")) == "true"
         self._as_floats = options.choice("images", ("uint8_hwc", "float_chw")) == "float_chw"
         # The arguments, with a name in the place of each tensor; and examples of those, if it keeps any.
         self._arguments: Any
         self._examples: dict[str, torch.Tensor] = {}
-        logger.warning("Loading %s runs any code that it holds. Use only files that you trust.", path)
         with zipfile.ZipFile(path) as archive:
             scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and still in wide use.
@@ -80,7 +80,7 @@ class Program(Declared):
         return module
 
     def _exported(self, path: Path) -> Any:
-        program = torch.export.load(path)
+        program = torch.export.load(_move_to_cpu(path))
         nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
         inputs = [nodes[name] for name in program.graph_signature.user_inputs if isinstance(name, str)]
         layout = program.call_spec.in_spec
@@ -109,3 +109,29 @@ class Program(Declared):
         if example is None:
             return tensor[None] if self._batched else tensor
         return tensor[(None,) * (example.ndim - tensor.ndim)].to(example.dtype)
+
+
+def _move_to_cpu(path: Path) -> io.BytesIO:
+    """Rewrite an exported program so that its weights, inputs and operations are all on the CPU.
+
+    `torch.export.load` has no `map_location`. It creates each tensor on the device that it was exported
+    from, and so fails on a machine without that device, before `move_to_device_pass` could be applied.
+    """
+    moved = io.BytesIO()
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(moved, "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith(".json") and "/extra/" not in name:
+                content = json.dumps(json.loads(content, object_hook=_set_cpu_device)).encode()
+            elif "/data/" in name and content.startswith(b"PK\x03\x04"):  # Written by `torch.save`.
+                saved = io.BytesIO()
+                torch.save(torch.load(io.BytesIO(content), map_location="cpu", weights_only=False), saved)
+                content = saved.getvalue()
+            target.writestr(name, content)
+    moved.seek(0)
+    return moved
+
+
+def _set_cpu_device(entries: dict[str, Any]) -> dict[str, Any]:
+    devices = [key for key in ("device", "as_device") if isinstance(entries.get(key), dict)]
+    return entries | {key: {"type": "cpu", "index": None} for key in devices if "type" in entries[key]}

@@ -1,49 +1,150 @@
-"""Tell whether a policy, or a task, is that of the episodes which were kept."""
+"""Decide whether a policy or a task is known to be the one that played the stored episodes."""
 
+import ast
 import sys
 from functools import partial
 from hashlib import sha256
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 import numpy as np
 
-DEEPEST = 4  # Of things within things.
+from reconstruct.digests import digest_of, file_digest
+from simbridge.policies.addresses import Address
+from simbridge.policies.loading import BUILT_IN, is_baselines_checkpoint, name_of
+from simbridge.policies.options import TRUST_OPTION
+from simbridge.policies.scripted import ScriptedExpert
+
+MAX_DEPTH = 5  # Of values within values.
+
+# A module is self-contained if it imports only these, and uses none of the names that read from outside.
+PURE_MODULES = {
+    *("__future__", "abc", "collections", "collections.abc", "copy", "dataclasses", "enum", "functools"),
+    *("itertools", "math", "random", "typing", "numpy", "numpy.linalg", "numpy.random", "numpy.typing"),
+    *("scipy.spatial.transform", "simbridge", "simbridge.policies"),
+}
+READING_NAMES = {
+    *(
+        "open",
+        "input",
+        "eval",
+        "exec",
+        "getattr",
+        "globals",
+        "vars",
+        "__import__",
+        "__builtins__",
+        "os",
+        "sys",
+    ),
+    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "lib", "ctypeslib"),
+    *("load_policy", "load_scene", "make_env", "make_vector_env"),
+}
 
 
-def stamp_of(source: Any) -> str:
-    """Changes with the files that it is in, and with an object's values. It knows no other files."""
+class Stamp(NamedTuple):
+    """What is known of the version of a policy or a task.
+
+    Attributes:
+        digest: Changes with its files, its options and its values. It holds no path and no password.
+        is_complete: Whether `digest` covers all that it depends on. If not, it may have changed unseen,
+            as a server or Python code that loads weights can.
+        files: The digest of its files alone, which is the same in every process.
+    """
+
+    digest: str
+    is_complete: bool
+    files: str = ""
+
+
+def stamp_of(source: Any) -> Stamp:
+    """Stamp a policy in any of its forms, or the class of a user's task. A module must have been imported."""
+    if source is None or type(source) is ScriptedExpert:
+        return Stamp(digest_of(repr(source)), True)
     if isinstance(source, str | PathLike):
-        label = fspath(source)
-        path = Path(label.partition("?")[0]).expanduser()
-        files = [path, *sorted(path.glob("*.safetensors")), path / "policy.json"]
-        module = label.rpartition(":")[0]
-        module = Path(module).stem if module.endswith(".py") else module
-    else:
-        label, files = _described(source, DEEPEST), []
-        while isinstance(source, partial):
-            source = source.func
-        module = getattr(source, "__module__", "")
-    files.append(Path(getattr(sys.modules.get(module), "__file__", None) or ""))
-    digest = sha256(label.encode())
-    for file in filter(Path.is_file, files):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
+        return _stamp_named(fspath(source))
+    function = source
+    while isinstance(function, partial):
+        function = function.func
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    # An instance, a closure or a partial holds values that may have come from anywhere.
+    is_top_level = getattr(module, getattr(source, "__qualname__", ""), None) is source
+    return _stamp_code(module, _describe(source, MAX_DEPTH), is_top_level)
 
 
-def _described(value: Any, depth: int) -> str:
-    """The same for an equal value in another process."""
-    if isinstance(value, str | int | float | PathLike | None):
+def _stamp_named(source: str) -> Stamp:
+    if source in BUILT_IN:
+        return Stamp(digest_of(source), True)
+    if Address.parse(source):
+        return Stamp(digest_of(name_of(source)), False)
+    if (folder := Path(source).expanduser()).is_dir():
+        files = digest_of(
+            [file_digest(path) for path in (folder / "policy.json", *folder.glob("*.safetensors"))]
+        )
+        return Stamp(files, True, files)
+    place, _, query = source.partition("?")
+    if (path := Path(place).expanduser()).is_file():
+        options = dict(parse_qsl(query))
+        # A pickle may import the user's modules, which may load anything.
+        is_complete = options.pop(TRUST_OPTION, "") != "true" or not is_baselines_checkpoint(path)
+        if "normalize" in options:
+            options["normalize"] = file_digest(Path(options["normalize"]).expanduser())
+        files = file_digest(path)
+        return Stamp(digest_of([files, options]), is_complete, files)
+    module, _, attribute = source.rpartition(":")
+    name = Path(module).expanduser().resolve().stem if module.endswith(".py") else module
+    return _stamp_code(sys.modules.get(name), attribute, True)
+
+
+def _stamp_code(module: ModuleType | None, description: str, is_top_level: bool) -> Stamp:
+    path = Path(getattr(module, "__file__", None) or "")
+    files = file_digest(path)
+    if not (is_top_level and files and _is_self_contained(path)):
+        return Stamp(digest_of([files, description]), False, files)
+    # The module in memory may differ from its file: a program can set its values, or outlive an edit.
+    values = {
+        name: _describe(value, MAX_DEPTH) for name, value in vars(module).items() if not name.startswith("__")
+    }
+    return Stamp(digest_of([files, description, values]), True, files)
+
+
+def _is_self_contained(path: Path) -> bool:
+    """Whether the source file computes from its arguments alone, with no way to read files or settings."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # A compiled module.
+        return False
+    modules, names = set[str](), set[str]()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            modules.add("." * node.level + (node.module or ""))
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            names.add(node.attr)
+    return modules <= PURE_MODULES and not names & READING_NAMES
+
+
+def _describe(value: Any, depth: int) -> str:
+    """Return text that is the same for an equal value in another process."""
+    if isinstance(value, str | bytes | int | float | np.generic | PathLike | None):
         return repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return sha256(value.tobytes()).hexdigest()
-    name, parts = getattr(value, "__qualname__", type(value).__qualname__), list[Any]()
-    if not depth or isinstance(value, type):
-        return name
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    is_library = isinstance(value, type | FunctionType) and value.__module__ in PURE_MODULES
+    if not depth or is_library or isinstance(value, ModuleType):
+        return str(name)
     torch = sys.modules.get("torch")
+    parts: list[Any]
     if torch and isinstance(value, torch.Tensor):
-        return _described(value.detach().float().cpu().numpy(), depth)
+        return _describe(value.detach().float().cpu().numpy(), depth)
     if torch and isinstance(value, torch.nn.Module):
         parts, depth = list(value.state_dict().values()), 2
     elif isinstance(value, partial):
@@ -52,6 +153,14 @@ def _described(value: Any, depth: int) -> str:
         parts = [part for pair in value.items() for part in pair]
     elif isinstance(value, list | tuple):
         parts = list(value)
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, *value.co_names, *value.co_consts]
+    elif isinstance(value, FunctionType):
+        parts = [value.__code__, value.__defaults__, *vars(value).values()]
+    elif isinstance(value, type):
+        parts = [
+            member for key, member in vars(value).items() if callable(member) or not key.startswith("__")
+        ]
     else:
         parts = [getattr(value, "__self__", None), *getattr(value, "__dict__", {}).values()]
-    return f"{name}({', '.join(_described(part, depth - 1) for part in parts)})"
+    return f"{name}({', '.join(_describe(part, depth - 1) for part in parts)})"

@@ -1,6 +1,5 @@
 """Serve the page, and keep it moving."""
 
-import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -21,6 +20,7 @@ from simbridge.placement import furnish
 from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import load_scene
 from simbridge.tasks.catalog import TASKS
+from simbridge.viewer.access import LOOPBACK, TokenRelay, format_url, needs_token
 from simbridge.viewer.drawing import LAYERS, Drawing
 from simbridge.viewer.shows import LivePhysics, Playback, Show
 
@@ -36,6 +36,7 @@ def serve(
     own_task: str | None = None,
 ) -> NoReturn:
     """Runs until it is interrupted. `announce` gets the page's address once it is ready."""
+    is_public = needs_token(host)
     scene, replay = load_scene(folder, "cpu"), None if episode is None else read_replay(episode)
     with ExitStack() as stack:
         if replay is None:
@@ -45,11 +46,20 @@ def serve(
         else:
             if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.
                 raise InputError(f"{episode} is of the task {replay.task!r}. Give its file with --task.")
-            env = make_env(scene, own_task or replay.task, replay.target, destination=replay.destination)
+            env = make_env(
+                scene,
+                own_task or replay.task,
+                replay.target,
+                destination=replay.destination,
+                horizon=replay.horizon,
+            )
             stack.callback(env.close)
             world, moments = env.world, moments_of(replay, env)
-        server = _server(host, port)
+        server = _server(LOOPBACK, 0) if is_public else _server(host, port)
         stack.callback(server.stop)
+        url = format_url(host, server.get_port())
+        if is_public:
+            url = stack.enter_context(closing(TokenRelay(host, port, server.get_port()))).url
         drawing = Drawing(server.scene, scene, world)
         drawing.goal.visible = replay is not None and env.task.marker() is not None
         _add_switches(server.gui, drawing)
@@ -58,7 +68,7 @@ def serve(
         server.initial_camera.position = focus + FIRST_VIEW @ (eye - focus)
         server.initial_camera.look_at = focus
         show: Show = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
-        announce(f"http://{host}:{server.get_port()}")
+        announce(url)
         while True:
             due = time.monotonic() + 1 / (CONTROL_RATE if replay is None else replay.control_rate)
             moment = show.tick()
@@ -68,13 +78,6 @@ def serve(
 
 
 def _server(host: str, port: int) -> viser.ViserServer:
-    try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
-            trial.bind((host, 0))
-    except OSError as error:
-        raise InputError(
-            f"Cannot listen on {host}: {error.strerror}. Give an address of this machine."
-        ) from error
     with silenced():  # It prints a banner.
         server = viser.ViserServer(host, port, label="simbridge", verbose=False)
     server.gui.configure_theme(show_share_button=False, show_logo=False)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from reconstruct.devices import resolve_device_name
 from reconstruct.errors import InputError
 from reconstruct.extras import needing
 from simbridge.workers.parcels import Parcel
@@ -80,6 +81,7 @@ class OnCluster:
         single_use: bool = False,
         shared: Sequence[Path] = (),
     ) -> None:
+        self._device = device = resolve_device_name(device)
         self._connected_here = _connect()
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self._requests = requests_for(nodes, workers, needs, device)[:most]
@@ -150,7 +152,9 @@ class OnCluster:
         node, cores, gpus = self._requests[seat]
         placing = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
         kind: Any = ray.remote(Host).options(num_cpus=cores, num_gpus=gpus, scheduling_strategy=placing)
-        self._actors[seat] = actor = kind.remote(self._run, self._make, cores, self._single_use, Path.cwd())
+        self._actors[seat] = actor = kind.remote(
+            self._run, self._make, cores, self._single_use, Path.cwd(), self._device
+        )
         self._starting[actor.obstacle.remote(version("simbridge"), self._shared)] = seat
 
     def _started(self, seat: int, answer: Any) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import ray
 
+from reconstruct.devices import DEVICE_VARIABLE
 from simbridge.workers.parcels import DEPOT, Parcel
 from simbridge.workers.pools import OnThisMachine
 from simbridge.workers.shares import environment_for
@@ -26,7 +27,7 @@ PREFIX = f"simbridge-depot-{os.getuid()}-"
 
 class Host:
     def __init__(
-        self, run: str, make: Callable[[], Any], threads: int, single_use: bool, folder: Path
+        self, run: str, make: Callable[[], Any], threads: int, single_use: bool, folder: Path, device: str
     ) -> None:
         """`folder` is where the command was given. Work is done from there if this node has it too."""
         _remove_unused_depots()
@@ -36,7 +37,7 @@ class Host:
         with suppress(OSError):
             os.chdir(folder)
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if ray.get_gpu_ids() else ""
-        environment = environment_for(threads, gpus) | {DEPOT: str(self._depot)}
+        environment = environment_for(threads, gpus) | {DEPOT: str(self._depot), DEVICE_VARIABLE: device}
         self._pool = OnThisMachine(make, [environment], runs_user_code=False, single_use=single_use)
 
     def obstacle(self, drivers_version: str, paths: Sequence[Path]) -> str:

@@ -2,10 +2,10 @@
 
 import logging
 import math
-import os
 from dataclasses import dataclass
 
 from reconstruct.cores import usable_cores
+from reconstruct.devices import list_usable_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class Needs:
 
     cores: int
     gigabytes: float
-    on_a_gpu: int  # The most workers that one is given.
+    on_a_gpu: int  # The most workers that one is given. With 0, they do not use it, and it sets no limit.
 
     def room_in(self, cores: float, memory: float, gpus: int) -> int:
         by_gpus = self.on_a_gpu * gpus or math.inf
@@ -34,14 +34,12 @@ def environment_for(threads: int, gpu: str | None) -> dict[str, str]:
     return counts if gpu is None else counts | {"CUDA_VISIBLE_DEVICES": gpu}
 
 
-def shares_here(workers: int | None, needs: Needs, uses_gpus: bool = True) -> list[dict[str, str]]:
+def shares_here(workers: int | None, needs: Needs, device: str = "auto") -> list[dict[str, str]]:
     """The environment of each worker. Without a number, there are as many as this machine has room for."""
     import psutil
-    import torch
 
-    cores, count = usable_cores(), torch.cuda.device_count() * uses_gpus
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [str(number) for number in range(count)])[:count]
+    cores, gpus = usable_cores(), list_usable_gpus(device)
+    count = len(gpus)
     workers = workers or needs.room_in(cores, psutil.virtual_memory().available, count)
     if workers > needs.on_a_gpu * count > 0:
         logger.info(

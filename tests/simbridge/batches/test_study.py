@@ -19,6 +19,7 @@ real = "real.csv"
 
 [eval]
 episodes = 50
+horizon = 8
 videos = 0
 real_starts = 0
 workers = 1
@@ -58,6 +59,7 @@ def test_a_study_does_what_it_can_explains_the_rest_and_redoes_nothing(
     assert json.loads((out / "correlation" / "correlation.json").read_text())["pooled"]["pearson"] > 0.9
     tab.goto((out / "index.html").as_uri())
     assert tab.locator(".board tbody th").first.inner_text() == "expert"
+    assert "Scene grade: poor" in tab.inner_text(".board") and summary["scene_grades"] == {"table": "poor"}
     tab.get_by_role("link", name="correlation").click()
     assert "expert" in tab.inner_text("main")
 

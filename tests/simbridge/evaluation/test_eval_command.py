@@ -1,6 +1,7 @@
 import csv
 import logging
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -75,12 +76,17 @@ def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
     (tmp_path / "attempts.py").write_text(POLICIES)
     options = (
         "--task lift --target can --policy attempts:still --policy expert --episodes 2 --videos 0 -o out"
+        " --horizon 8"
     )
     line = [sys.executable, "-m", "simbridge", "eval", table_scene.folder, *options.split()]
     done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    title, _, *ranking, tie = done.stdout.splitlines()
+    title, grade, _, *ranking, tie = done.stdout.splitlines()
     assert title == "lift: can in table"
+    assert grade.startswith("Scene grade: poor. No held-out frame shows the workspace.")
+    assert 'class="grade poor">Scene grade: poor' in (tmp_path / "out/report.html").read_text()
+    for name in ("results", "episodes", "comparisons"):
+        assert {row["scene_grade"] for row in table(tmp_path / f"out/{name}.csv")} == {"poor"}
     assert [row.split()[:3] for row in ranking] == [
         ["1-2", "expert", "2/2"],
         ["1-2", "attempts:still", "0/2"],
@@ -96,7 +102,8 @@ def test_eval_prints_a_ranking_and_writes_both_tables(table_scene, tmp_path):
         ["expert", "lift", "1", "1"],
     ]
     counts = [(row["policy"], row["successes"], row["trials"], row["task_version"]) for row in results]
-    assert counts == [("expert", "2", "2", "1"), ("attempts:still", "0", "2", "1")]
+    assert counts == [("expert", "2", "2", "2"), ("attempts:still", "0", "2", "2")]
+    assert {row["seconds"] for row in episodes + results} == {"8.0"}
     assert not (tmp_path / "out/videos").exists()
 
 
@@ -124,6 +131,9 @@ def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
         ("--task lift --policy oracle", "Unknown policy 'oracle'"),
         ("--task lift --target slab --policy expert", "16.0 x 12.0 x 3.0 cm"),
         ("--task reach --policy expert --episodes 0", "episodes is 0"),
+        ("--task reach --policy expert --episodes 1000000000", "at most 1,000,000"),
+        ("--task reach --policy expert --policy random --episodes 600000", "is 1,200,000"),
+        ("--task reach --policy expert --horizon 0", "horizon is 0"),
         ("--task reach --policy expert --videos -1", "videos is -1"),
         ("--task reach --policy expert --timeout 0", "timeout is 0"),
         ("--task reach --policy a=expert --policy a=random", "2 policies are called 'a'"),
@@ -147,17 +157,21 @@ def test_a_killed_run_goes_on_where_it_stopped(bare_scene, tmp_path):
     (tmp_path / "stall").touch()
     calls = tmp_path / "calls"
     options = "--task reach --policy attempts:counted --policy expert --episodes 4 --videos 0 --real-starts 0"
-    line = ("eval", bare_scene.folder, *options.split(), "-o", "out")
+    line = ("eval", bare_scene.folder, *options.split(), "--horizon", "4", "-o", "out")
     with commands.start(*line, cwd=tmp_path) as process:
         while process.poll() is None and not (calls.exists() and len(calls.read_text()) > 2):
             time.sleep(0.05)
         process.kill()
     (tmp_path / "stall").unlink()
-    resumed = commands.run(*line, cwd=tmp_path)
+    resumed = commands.run(*line, "--assume-unchanged", cwd=tmp_path)
     assert "Going on from 4 of 8 episodes" in resumed.stderr
     assert len(calls.read_text()) == 3 + 2
     whole = evaluate(
-        bare_scene, "reach", {"attempts:counted": lambda _: np.zeros((200, 7)), "expert": "expert"}, 4
+        bare_scene,
+        "reach",
+        {"attempts:counted": lambda _: np.zeros((200, 7)), "expert": "expert"},
+        4,
+        horizon=4,
     )
     assert table(tmp_path / "out/episodes.csv") == [
         {k: str(v) for k, v in row.items()} | {"format_version": "1"} for row in whole.episode_rows()
@@ -171,7 +185,53 @@ def test_a_run_in_which_every_episode_breaks_says_so_in_its_status(bare_scene, t
     done = commands.run("eval", bare_scene.folder, *options.split(), cwd=tmp_path)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "2 episodes (bad_action)" in done.stdout and "has shape (6,)" in done.stdout
-    assert [row["policy_errors"] for row in table(tmp_path / "out/results.csv")] == ["2"]
+    assert [(row["trials"], row["policy_errors"]) for row in table(tmp_path / "out/results.csv")] == [
+        ("2", "2")
+    ]
+
+
+def test_a_run_that_breaks_does_not_cost_the_earlier_results(bare_scene, tmp_path):
+    (tmp_path / "attempts.py").write_text(POLICIES)
+    options = "--task reach --horizon 1 --episodes 1 --videos 0 --real-starts 0 -o out"
+
+    def run(*policies):
+        named = [f"--policy={policy}" for policy in policies]
+        return commands.run("eval", bare_scene.folder, *options.split(), *named, cwd=tmp_path)
+
+    assert run("a=expert", "b=random").returncode == 0
+    earlier = (tmp_path / "out/episodes.csv").read_bytes()
+    broken = run("a=attempts:short")
+    assert broken.returncode == 1 and "earlier results" in broken.stderr
+    assert (tmp_path / "out/episodes.csv").read_bytes() == earlier
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))  # It does not listen.
+        partial = run("a=expert", f"b=ws://127.0.0.1:{bound.getsockname()[1]}")
+    assert partial.returncode == 1 and (tmp_path / "out/earlier-1/episodes.csv").read_bytes() == earlier
+    left_out = table(tmp_path / "out/episodes.csv")[1]
+    assert (left_out["success"], left_out["policy_error"], left_out["left_out"]) == ("", "", "unreachable")
+
+
+def test_a_filled_sheet_is_set_aside_when_the_target_changes(table_scene, tmp_path):
+    options = "--task lift --policy expert --horizon 1 --episodes 1 --videos 0 -o out"
+    sheet = tmp_path / "out/real-trials/sheet.csv"
+    commands.run("eval", table_scene.folder, *options.split(), "--target=box", cwd=tmp_path)
+    (row,), (episode,) = table(sheet), table(tmp_path / "out/episodes.csv")
+    identity = (
+        "target",
+        "destination",
+        "task_version",
+        "seconds",
+        "target_xyz_m",
+        "goal_xyz_m",
+        "joints_rad",
+    )
+    assert row["target"] == "box" and [row[key] for key in identity] == [episode[key] for key in identity]
+    sheet.write_text(sheet.read_text().replace("expert,lift,0,", "expert,lift,0,1"))
+    commands.run("eval", table_scene.folder, *options.split(), "--target=can", cwd=tmp_path)
+    assert [(row["target"], row["success"]) for row in table(sheet)] == [("can", "")]
+    assert [(row["target"], row["success"]) for row in table(sheet.with_suffix(".csv.kept"))] == [
+        ("box", "1")
+    ]
 
 
 def test_the_sheet_is_filled_in_correlated_and_never_lost(table_scene, tmp_path, tab):

@@ -28,15 +28,17 @@ class Onlooker:
 
 def test_every_policy_meets_the_same_starts_and_another_seed_gives_others(bare_scene):
     first, second, reseeded = Onlooker(), Onlooker(), Onlooker()
-    evaluate(bare_scene, "reach", {"first": first, "second": second}, episodes=2, seed=1000)
-    evaluate(bare_scene, "reach", reseeded, episodes=2, seed=1001)
+    evaluate(bare_scene, "reach", {"first": first, "second": second}, episodes=2, seed=1000, horizon=4)
+    evaluate(bare_scene, "reach", reseeded, episodes=2, seed=1001, horizon=4)
     assert first.starts == second.starts
     assert len({*first.starts, *reseeded.starts}) == 4
 
 
 def test_workers_give_the_same_episodes_as_one_process(table_scene):
     alone, shared = (
-        evaluate(table_scene, "lift", ["expert", "random"], 2, target="cup", seed=1000, workers=workers)
+        evaluate(
+            table_scene, "lift", ["expert", "random"], 2, target="cup", seed=1000, workers=workers, horizon=8
+        )
         for workers in (1, 2)
     )
     assert [row["success"] for row in alone.episode_rows()] == [1, 0, 1, 0]
@@ -48,7 +50,7 @@ def test_workers_give_the_same_episodes_as_one_process(table_scene):
 def test_camera_policies_with_memory_act_alike_with_any_number_of_workers(table_scene, bare_scene):
     policies = [watchers.remembering, watchers.Glancing]
     alone, shared = (
-        evaluate([table_scene, bare_scene], "reach", policies, 2, seed=1000, workers=workers)
+        evaluate([table_scene, bare_scene], "reach", policies, 2, seed=1000, workers=workers, horizon=4)
         for workers in (1, 3)
     )
     assert shared.episode_rows() == alone.episode_rows()
@@ -59,7 +61,7 @@ def test_camera_policies_with_memory_act_alike_with_any_number_of_workers(table_
 
 
 def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_scene, open_env):
-    results = evaluate(table_scene, "lift", watchers.remembering, 1, target="cup", seed=1000)
+    results = evaluate(table_scene, "lift", watchers.remembering, 1, target="cup", seed=1000, horizon=8)
     (episode,) = pickle.loads(pickle.dumps(results)).episodes
     env = open_env(table_scene, "lift", "cup")
     env.reset(seed=episode.trial.seed)
@@ -73,7 +75,7 @@ def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_sce
 def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
     backdrops, draw = [], Stage.draw
     monkeypatch.setattr(Stage, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
-    evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1)
+    evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1, horizon=4)
     fixed, wrist = backdrops[::2], backdrops[1::2]
     assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
 
@@ -99,7 +101,9 @@ def test_counts_must_be_whole_and_in_range(bare_scene, option):
 
 
 def test_each_task_has_its_own_leaderboard_and_all_share_one(table_scene):
-    results = evaluate(table_scene, ["reach", "lift"], ["random", "expert"], 1, target="can", seed=1000)
+    results = evaluate(
+        table_scene, ["reach", "lift"], ["random", "expert"], 1, target="can", seed=1000, horizon=8
+    )
     assert [(row["task"], row["policy"], row["successes"]) for row in results.rows()] == [
         ("reach", "expert", 1),
         ("reach", "random", 0),
@@ -109,6 +113,60 @@ def test_each_task_has_its_own_leaderboard_and_all_share_one(table_scene):
     assert [(row["task"], row["leader_only"]) for row in results.comparison_rows()][-1] == ("all tasks", 2)
     with pytest.raises(InputError, match="'lift' is given twice"):
         evaluate(table_scene, ["lift", "lift"], "expert")
+
+
+def test_a_slow_policy_has_time_by_default_and_a_short_horizon_is_named(bare_scene):
+    def slow(observation):
+        return watchers.approach(observation, speed=0.04)
+
+    slow.observations = ("state",)
+    (episode,) = evaluate(bare_scene, "reach", slow, 1).episodes
+    assert episode.success and len(episode.actions) > episode.control.steps(4)
+    hurried = evaluate(bare_scene, "reach", {"slow": slow, "idle": lambda _: np.zeros((30, 7))}, 2, horizon=2)
+    assert [(row["steps"], row["still_progressing"]) for row in hurried.episode_rows()] == [
+        (30, 1),
+        (30, 0),
+    ] * 2
+    assert "slow on reach was still making progress when 2 of 2 episodes timed out at 2 s" in str(hurried)
+    assert str(hurried).count("--horizon") == 1
+
+
+@pytest.mark.parametrize(
+    ("space", "act", "cause"),
+    [
+        ("joint_position", lambda seen: [*np.degrees(seen["joint_positions"]), 0], "look like degrees"),
+        ("tool_pose", lambda seen: [*1000 * seen["tool_pose"][:3], *seen["tool_pose"][3:], 0], "millimetres"),
+        ("tool_delta", lambda seen: [0] * 6 + [100], "gripper is 100"),
+        ("tool_delta", lambda seen: [0, 0, 1.2, 0, 0, 0, 1.1], ""),
+    ],
+)
+def test_actions_far_outside_their_bounds_are_named_as_the_cause(bare_scene, space, act, cause):
+    act.action_space = space
+    results = evaluate(bare_scene, "reach", act, 1, horizon=1)
+    (row,) = results.episode_rows()
+    assert (row["failure"] == "out_of_bounds") == ("outside their bounds" in str(results)) == bool(cause)
+    assert cause in row["reason"] and cause in str(results)
+
+
+def test_a_scene_that_is_replaced_meanwhile_changes_no_episode(scenes, tmp_path):
+    things = scenes.tabletop()
+    folder = scenes.write_scene(tmp_path / "desk", {"can": things["can"]})
+    other = scenes.write_scene(tmp_path / "other", {"box": things["box"]})
+    options = {"episodes": 2, "horizon": 1}
+    expected = evaluate(folder, ["reach", "lift"], "expert", **options).episode_rows()
+
+    def editing(observation):
+        if other.exists():
+            shutil.rmtree(folder)
+            other.rename(folder)
+        return np.zeros((15, 7))
+
+    editing.observations = ("depth_fixed",)
+    results = evaluate(folder, ["reach", "lift"], [editing, "expert"], **options)
+    assert not results.errors()
+    assert [row for row in results.episode_rows() if row["policy"] == "expert"] == expected
+    with pytest.raises(InputError, match=f"No object in {folder} suits"):
+        evaluate(folder, "stack", "expert")
 
 
 def spoiled(env, how):
@@ -130,7 +188,7 @@ def spoiled(env, how):
 
 @pytest.mark.parametrize("how", FAILURES)
 def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
-    env = open_env(scene_of({"can": scenes.tabletop()["can"]}), "lift", "can")
+    env = open_env(scene_of({"can": scenes.tabletop()["can"]}), "lift", "can", horizon=8)
     actions = []
 
     def policy(observation):

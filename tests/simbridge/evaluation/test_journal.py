@@ -2,6 +2,9 @@ import logging
 import shutil
 import sys
 
+import numpy as np
+import pytest
+
 from simbridge import evaluate
 from tests.released.samples import SAMPLES
 
@@ -36,6 +39,52 @@ def test_episodes_are_played_again_once_the_task_or_a_file_of_the_scene_has_chan
     assert [played(), played()] == [(0.5, False), (0.5, True)]
     task.write_text(TASK.format(0.75))
     assert played() == (0.75, False)
+    task.write_text(TASK.format(f"float(open({str(tmp_path / 'value')!r}).read())"))
+    for value in (0.25, 0.5):
+        (tmp_path / "value").write_text(str(value))
+        assert played() == (value, False)
+    task.write_text(TASK.format(0.75))
+    assert played() == (0.75, True)
     with (scene / "objects/mug/collision.obj").open("a") as file:
         file.write("\n")
     assert played() == (0.75, False)
+
+
+LOADERS = {
+    "at import": "import numpy as np\nGAIN = np.load(PATH)\ndef act(seen): return np.full(7, GAIN)",
+    "when called": "from numpy import load as read\ndef act(seen): return [read(PATH)] * 7",
+    "through a helper": "import weights_helper\ndef act(seen): return [weights_helper.read(PATH)] * 7",
+}
+
+
+@pytest.fixture
+def play(bare_scene, tmp_path, monkeypatch, caplog):
+    """Evaluates `weighted.py:act` as a new process would. Gives its first actions, and if any was reused."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(episodes=1, **options):
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "simbridge"):
+            policy, journal = f"{tmp_path}/weighted.py:act", tmp_path / "kept"
+            results = evaluate(bare_scene, "reach", policy, episodes, horizon=0.2, journal=journal, **options)
+        del sys.modules["weighted"]
+        return [episode.actions[0, 0] for episode in results.episodes], "Going on" in caplog.text
+
+    return run
+
+
+@pytest.mark.parametrize("how", LOADERS)
+def test_episodes_are_played_again_where_a_policy_may_load_weights(play, tmp_path, how):
+    weights = tmp_path / "weights.npy"
+    (tmp_path / "weights_helper.py").write_text("from numpy import load as read")
+    (tmp_path / "weighted.py").write_text(LOADERS[how].replace("PATH", repr(str(weights))))
+    np.save(weights, 0.25)
+    assert play(2) == ([0.25, 0.25], False)
+    np.save(weights, 0.5)
+    assert play(1) == ([0.5], False)
+    assert play(2, assume_unchanged=True) == ([0.5, 0.5], True)  # Nothing of the first weights is left.
+
+
+def test_the_episodes_of_a_self_contained_policy_are_reused(play, tmp_path):
+    (tmp_path / "weighted.py").write_text("import numpy as np\ndef act(seen): return np.full(7, 0.5)")
+    assert [play(), play()] == [([0.5], False), ([0.5], True)]

@@ -8,18 +8,23 @@ from simbridge.evaluation.comparisons import compare
 from simbridge.evaluation.episodes import Episode, Place, Trial, unplayed
 from simbridge.evaluation.results import Results
 from simbridge.evaluation.settings import Setting
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import InfrastructureError, PolicyError
 
 
 def results_of(outcomes, progress=None):
-    """From a string for each policy: 1 is a success, 0 a failure and x an error."""
+    """From a string for each policy: 1 is a success, 0 a failure, x its error and - an outside fault."""
     episodes = []
     for policy, marks in outcomes.items():
         for number, mark in enumerate(marks):
             trial, reached = Trial("room", "lift", policy, number, number), (progress or {}).get(policy, 0.5)
             played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), Control(), {})
-            episodes.append(unplayed(trial, PolicyError("raised", "Oh")) if mark == "x" else played)
-    return Results({Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None, "")}, episodes)
+            error = {"x": PolicyError("raised", "Oh"), "-": InfrastructureError("unreachable", "Oh")}.get(
+                mark
+            )
+            episodes.append(unplayed(trial, error) if error else played)
+    return Results(
+        {Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None, None, 30.0)}, episodes
+    )
 
 
 def test_intervals_are_exact():
@@ -57,17 +62,18 @@ def test_the_episodes_that_it_asks_for_do_split_them():
     assert results_of({"a": "111", "b": "000"}).comparison_rows()[0]["episodes_to_split"] == 6
 
 
-def test_errors_are_no_trials_in_the_leaderboard_or_in_a_correlation():
-    results = results_of({"a": "1000", "b": "1x0x", "c": "1111", "d": "xxxx"})
-    counts = [
-        (row["policy"], row["trials"], row["success_rate"], row["policy_errors"]) for row in results.rows()
+def test_errors_are_failures_and_only_faults_are_left_out_also_in_a_correlation():
+    results = results_of({"a": "1000", "b": "1x1x", "c": "1---", "d": "xxxx", "e": "----"})
+    columns = ("policy", "trials", "success_rate", "policy_errors", "left_out")
+    assert [tuple(row[column] for column in columns) for row in results.rows()] == [
+        ("c", 1, 1, 0, 3),
+        ("b", 4, 0.5, 2, 0),
+        ("a", 4, 0.25, 0, 0),
+        ("d", 4, 0, 4, 0),
+        ("e", 0, None, 0, 4),
     ]
-    assert counts == [("c", 4, 1, 0), ("a", 4, 0.25, 0), ("b", 2, 0.5, 2), ("d", 0, None, 4)]
-    real = [
-        {"policy": name, "task": "lift", "success_rate": n / 10}
-        for name, n in {"a": 1, "b": 2, "c": 4}.items()
-    ]
-    for sim in (results, results.episode_rows()):
-        found = correlate(sim=sim, real=real)
-        assert found.tasks["lift"].figures["pearson"] == pytest.approx(1)
-        assert "2 of 'b' on 'lift'; 4 of 'd'" in found.warnings[0]
+    rates = {"a": 0.25, "b": 0.5, "c": 1, "d": 0}
+    real = [{"policy": name, "task": "lift", "success_rate": rate} for name, rate in rates.items()]
+    for sim in (results, results.rows(), results.episode_rows()):
+        pairs = correlate(sim=sim, real=real).to_dict()["pairs"]
+        assert {pair["policy"]: pair["sim"] for pair in pairs} == rates

@@ -56,6 +56,16 @@ class Exclusive:
         return np.zeros((200, 7))
 
 
+def approach(observation, speed=1.0):
+    """Solves `reach`."""
+    move = np.clip((observation["state"][:3] - observation["tool_pose"][:3]) / 0.03, -speed, speed)
+    return np.append(move, np.zeros(4))
+
+
+def _reset_connection():
+    raise ConnectionResetError
+
+
 def _stubborn():
     while True:
         with suppress(Exception):
@@ -68,6 +78,7 @@ MISHAPS = {
     "nan": lambda: np.full(7, np.nan),
     "shape": lambda: np.zeros(6),
     "none": lambda: None,
+    "resets": _reset_connection,
     "hangs": _stubborn,
     "hangs in C": lambda: sum(itertools.repeat(0)),
     "crashes": lambda: os._exit(3),

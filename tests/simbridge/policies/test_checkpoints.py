@@ -1,3 +1,10 @@
+import base64
+import io
+import json
+import os
+import pickle
+import zipfile
+
 import numpy as np
 import pytest
 import stable_baselines3
@@ -7,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from simbridge import InputError, evaluate
 from simbridge.policies.driver import Driver
+from simbridge.policies.loading import named
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -56,7 +64,10 @@ def test_torchscript_and_exported_programs_find_their_inputs_and_succeed(bare_sc
     }
     sources = []
     for kind, example in examples.items():
-        stem, options = tmp_path / kind.__name__, "?observations=tool_pose,state" * (kind is Flat)
+        stem, options = (
+            tmp_path / kind.__name__,
+            "?trust_code=true" + "&observations=tool_pose,state" * (kind is Flat),
+        )
         torch.jit.script(kind()).save(f"{stem}.pt")
         torch.export.save(torch.export.export(kind(), example), f"{stem}.pt2")
         sources += [f"{stem}.pt{options}", f"{stem}.pt2{options}"]
@@ -68,8 +79,8 @@ def test_an_exported_program_gets_images_in_its_own_size_and_layout(table_scene,
     path = tmp_path / "looking.pt2"
     torch.export.save(torch.export.export(Looking(), (torch.zeros(1, 3, 32, 32),)), path)
     with pytest.raises(InputError, match=r"images=float_chw"):
-        Driver("mine", path)
-    seen, action = first_action(open_env(table_scene, "reach"), f"{path}?images=float_chw")
+        Driver("mine", f"{path}?trust_code=true")
+    seen, action = first_action(open_env(table_scene, "reach"), f"{path}?images=float_chw&trust_code=true")
     assert seen["rgb_wrist"].shape == (32, 32, 3)
     assert action[:3] == pytest.approx(seen["rgb_wrist"].mean(axis=(0, 1)) / 255, abs=1e-4)
 
@@ -78,19 +89,18 @@ def test_an_exported_program_gets_images_in_its_own_size_and_layout(table_scene,
     ("algorithm", "observations", "settings"),
     [
         ("PPO", ["state", "rgb_fixed"], {"use_sde": True}),
-        ("SAC", ["state"], {"buffer_size": 10}),
+        ("SAC", ["state"], {"buffer_size": 10, "policy_kwargs": {"activation_fn": torch.nn.ELU}}),
         ("TD3", [], {"buffer_size": 10}),
     ],
 )
 def test_a_checkpoint_acts_as_its_model_did(
-    bare_scene, open_env, tmp_path, caplog, algorithm, observations, settings
+    bare_scene, open_env, tmp_path, algorithm, observations, settings
 ):
     env = open_env(bare_scene, "reach", observations=observations, image_size=48)
     model = getattr(stable_baselines3, algorithm)("MultiInputPolicy", env, seed=0, **settings)
     model.save(tmp_path / "model.zip")
     seen, action = first_action(env, tmp_path / "model.zip")
     assert action.any() and action == pytest.approx(model.predict(seen, deterministic=True)[0])
-    assert "runs any code that it holds" in caplog.text
 
 
 def test_a_checkpoint_for_flattened_and_normalised_observations(bare_scene, open_env, tmp_path):
@@ -105,13 +115,104 @@ def test_a_checkpoint_for_flattened_and_normalised_observations(bare_scene, open
     assert np.allclose(action, expected)
 
 
+class Payload:
+    """Unpickling it creates a folder."""
+
+    def __init__(self, mark):
+        self.mark = str(mark)
+
+    def __reduce__(self):
+        return os.makedirs, (self.mark, 0o777, True)
+
+
+def rewrite(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, change(name, content))
+
+
+def test_a_checkpoints_pickles_run_only_with_consent(bare_scene, open_env, tmp_path):
+    mark, path = tmp_path / "ran", tmp_path / "model.zip"
+    model = stable_baselines3.A2C("MultiInputPolicy", open_env(bare_scene, "reach"), seed=0)
+    payload = pickle.dumps(Payload(mark))
+
+    def save_with_payload_in(key):
+        entry = {key: {":serialized:": base64.b64encode(payload).decode()}}
+        model.save(path)
+        rewrite(path, lambda name, old: json.dumps(json.loads(old) | entry) if name == "data" else old)
+
+    save_with_payload_in("lr_schedule")
+    assert Driver("mine", path).stamp.is_complete
+    (tmp_path / "scale.pkl").write_bytes(payload)
+    with pytest.raises(InputError, match=r"would run os\.makedirs.*&trust_code=true"):
+        Driver("mine", f"{path}?normalize={tmp_path}/scale.pkl")
+    save_with_payload_in("use_sde")
+    with pytest.raises(InputError, match=r"\?trust_code=true"):
+        Driver("mine", path)
+    assert not mark.exists()
+    assert not Driver("mine", f"{path}?trust_code=true").stamp.is_complete
+    assert mark.exists()
+
+
+def test_a_program_is_loaded_only_with_consent_which_is_no_part_of_its_name(tmp_path):
+    mark, exported, saved = tmp_path / "ran", tmp_path / "model.pt2", io.BytesIO()
+    torch.export.save(torch.export.export(ByArgument(), (torch.zeros(1, 7), torch.zeros(1, 10))), exported)
+    torch.save(Payload(mark), saved)
+    rewrite(exported, lambda name, old: saved.getvalue() if "sample_inputs" in name else old)
+    torch.jit.script(ByArgument()).save(tmp_path / "model.pt")
+    for path in (exported, tmp_path / "model.pt"):
+        with pytest.raises(InputError, match="trust_code=true"):
+            Driver("mine", path)
+    assert not mark.exists()
+    assert list(named(["model.pt?trust_code=true"])) == ["model.pt"]
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = torch.nn.Linear(7, 7), torch.full((7,), 0.5)
+
+    def forward(self, tool_pose):
+        return self.layer(tool_pose) * self.gain + torch.ones(7, device=tool_pose.device) / 10
+
+
+def test_a_program_that_was_exported_on_a_gpu_runs_on_the_cpu(bare_scene, open_env, tmp_path):
+    torch.manual_seed(0)
+    network, path = Weighted(), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(network, (torch.zeros(1, 7),)), path)
+    cpu, cuda = b'{"type": "cpu", "index": null}', b'{"type": "cuda", "index": 0}'
+
+    def as_from_gpu(name, content):
+        if "sample_inputs" in name:
+            inner = io.BytesIO(content)
+            rewrite(inner, lambda _, old: old.replace(b"\x03\0\0\0cpu", b"\x06\0\0\0cuda:0"))
+            return inner.getvalue()
+        return content.replace(cpu, cuda)
+
+    rewrite(path, as_from_gpu)
+    assert cuda in path.read_bytes() and b"cuda:0" in path.read_bytes()
+    seen, action = first_action(open_env(bare_scene, "reach"), f"{path}?trust_code=true")
+    assert action == pytest.approx(network(torch.tensor(seen["tool_pose"])).detach().numpy(), abs=1e-6)
+
+
+def test_a_checkpoints_stamp_changes_with_its_weights(tmp_path):
+    stamps = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        torch.jit.script(Weighted()).save(tmp_path / "model.pt")
+        stamps.append(Driver("mine", f"{tmp_path}/model.pt?trust_code=true").stamp)
+    assert stamps[0].is_complete and stamps[0].digest != stamps[1].digest
+
+
 def test_files_and_options_that_make_no_policy_are_refused(tmp_path):
     torch.save({"weight": torch.zeros(3)}, tmp_path / "weights.pt")
     torch.jit.script(ByArgument()).save(tmp_path / "good.pt")
     for source, message in {
         "weights.pt": "Weights alone need their code",
         "good.pt?control_rte=10": "Did you mean 'control_rate'",
-        "good.pt?image_size=big": "image_size is 'big'",
+        "good.pt?image_size=big&trust_code=true": "image_size is 'big'",
         "absent.pt": "Unknown policy",
     }.items():
         with pytest.raises(InputError, match=message):

@@ -1,3 +1,4 @@
+import base64
 import os
 import socket
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 from websockets.sync.server import serve
 
 from simbridge import InputError, evaluate
-from simbridge.policies.loading import resolve_policy
+from simbridge.policies.loading import named, resolve_policy
 from simbridge.policies.openpi import pack, unpack
+from tests.simbridge.cli import commands
 
 OPENPI = Path(sys.prefix) / "openpi"
 
@@ -84,14 +86,14 @@ def test_a_served_policy_is_evaluated_from_workers(server, bare_scene):
         f"{server(reach)}?observations=state&horizon=1",
         f"{holding}?preset=droid&action_space=joint_position",
     ]
-    results = evaluate(bare_scene, "reach", policies, 2, workers=2)
+    results = evaluate(bare_scene, "reach", policies, 2, workers=2, horizon=4)
     assert [(row["successes"], row["trials"]) for row in results.rows()] == [(2, 2), (0, 2)]
 
 
 @pytest.mark.parametrize(
     ("mishap", "kind", "reason"),
     [
-        (lambda connection: connection.close(), "disconnected", "went away"),
+        (lambda _: 1 / 0, "raised", "1011"),
         (lambda _: "Traceback:\n  ...\nKeyError: 'image'\n", "raised", "On the server: KeyError: 'image'"),
         (lambda _: None, "hung", "no answer"),
         (lambda _: pack({"action": [0]}), "bad_action", "has no actions"),
@@ -112,8 +114,89 @@ def test_a_server_that_is_down_does_not_stop_the_others(bare_scene):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))  # It does not listen.
         results = evaluate(bare_scene, "reach", [f"ws://127.0.0.1:{bound.getsockname()[1]}", "expert"], 1)
-    assert [episode.outcome for episode in results.episodes] == ["error", "success"]
-    assert "Cannot reach" in results.errors()[0]
+    assert [(row["trials"], row["left_out"]) for row in results.rows()] == [(1, 0), (0, 1)]
+    assert "Cannot reach" in results.faults()[0] and not results.errors()
+
+
+@pytest.mark.parametrize(("drops", "expected"), [(1, (2, 2, 0)), (100, (1, 2, 1))])
+def test_a_lost_connection_is_played_again_unless_the_episode_causes_it(server, bare_scene, drops, expected):
+    goals, dropped = [], []
+
+    def answer(connection, message):
+        goals.append(unpack(message)["state"][:3].tolist())
+        if goals[-1] == goals[0] and len(dropped) < drops:
+            dropped.append(connection.close())
+            return None
+        return reach(connection, message)
+
+    (row,) = evaluate(bare_scene, "reach", f"{server(answer)}?observations=state&horizon=1", 2).rows()
+    assert (row["successes"], row["trials"], row["policy_errors"]) == expected
+
+
+def test_a_servers_episodes_are_not_reused(server, bare_scene, tmp_path):
+    weights = [0.25]
+    address = server(lambda *_: pack({"actions": np.full((3, 7), weights[0])}))
+    for weights[0] in (0.25, 0.5):
+        (episode,) = evaluate(
+            bare_scene, "reach", address, 1, horizon=0.2, journal=tmp_path / "kept"
+        ).episodes
+        assert episode.actions[0, 0] == weights[0]
+
+
+def listener(heard):
+    """An answer that notes the request's Authorization header, and then quotes it in an error."""
+
+    def answer(connection, message):
+        heard.append(connection.request.headers.get("Authorization"))
+        return pack({"actions": np.zeros((1, 7))}) if len(heard) == 1 else f"ValueError: {heard[-1]}"
+
+    return answer
+
+
+def test_a_password_reaches_its_server_and_no_output(server, bare_scene, tmp_path):
+    heard, password = [], "Zq7=Zq7/Zq7#Zq7@Zq7"
+    address = server(listener(heard))
+    source = address.replace("://", f"://me:{password}@")
+    policies = [source, f"{source}?tokn=1", "random"]
+    study = f"scenes = '{bare_scene.folder}'\ntasks = 'reach'\npolicies = {policies}"
+    (tmp_path / "study.toml").write_text(f"{study}\n[eval]\nhorizon = 0.2\nreal_starts = 1\nworkers = 1")
+    done = commands.run("run", "study.toml", "--episodes=1", "--videos=0", cwd=tmp_path)
+    encoded = base64.b64encode(f"me:{password}".encode()).decode()
+    assert heard == [f"Basic {encoded}"] * 2 and address in done.stdout, done.stderr
+    files = [path for path in (tmp_path / "study").rglob("*") if path.is_file() and path.suffix != ".png"]
+    texts = [done.stdout, done.stderr, *map(str, files), *(path.read_text("latin-1") for path in files)]
+    assert not [text for text in texts if "zq7" in text.lower() or encoded in text]
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("ws://me:a?b=c@box:8000?prompt=a@b", "ws://box:8000?prompt=a@b"),
+        ("ws://me:a b@[::1]:8000/v1?horizon=2&api_key_env=KEY", "ws://[::1]:8000/v1?horizon=2"),
+        ("wss://token@box", "wss://box"),
+        ("https://me:secret@box?token=secret", "https://box?token=[hidden]"),
+        ("me:secret@box:8000", "box:8000"),
+        ("ws://box/model@v2", "ws://box/model@v2"),
+    ],
+)
+def test_a_default_name_has_no_credentials(source, name):
+    assert named([source]) == {name: source}
+
+
+def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, monkeypatch):
+    monkeypatch.setenv("OPENPI_API_KEY", "sk-123456\n")
+    ours, theirs = [], []
+    first, second = server(listener(ours)), server(listener(theirs))
+    alone = evaluate(bare_scene, "reach", first, 1)
+    assert ours == ["Api-Key sk-123456"] * 2 and "Api-Key [hidden]" in str(alone)
+    evaluate(bare_scene, "reach", [first, second], 1)
+    assert ours[-1] is None
+    evaluate(bare_scene, "reach", [f"{first}?api_key_env=OPENPI_API_KEY", second], 1)
+    assert ours[-1] == "Api-Key sk-123456" and set(theirs) == {None}
+    monkeypatch.setenv("OPENPI_API_KEY", "sk-123\n456")
+    with pytest.raises(InputError, match="line break") as refusal:
+        resolve_policy(first)
+    assert "sk-123" not in str(refusal.value)
 
 
 def test_the_droid_preset_must_be_told_the_action_space():

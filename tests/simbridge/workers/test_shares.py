@@ -2,20 +2,38 @@ import os
 from contextlib import closing
 from functools import partial
 
+import pytest
+
+from simbridge.evaluation.troupe import Troupe
 from simbridge.workers.dealing import Briefing, Dealer, Round
 from simbridge.workers.pools import OnThisMachine
 from simbridge.workers.processes import WorkerDiedError
 from simbridge.workers.shares import BUILDING, PLAYING, shares_here
+from tests.simbridge.evaluation.watchers import Glancing
+
+
+def show_gpus(monkeypatch, *gpus):
+    monkeypatch.setattr(
+        "simbridge.workers.shares.list_usable_gpus", lambda device: [] if device == "cpu" else list(gpus)
+    )
 
 
 def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch):
     monkeypatch.setattr("simbridge.workers.shares.usable_cores", lambda: 8)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    show_gpus(monkeypatch, "3", "5")
     shares = shares_here(3, PLAYING)
     assert [share["OMP_NUM_THREADS"] for share in shares] == ["2", "3", "3"]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["3", "5", "3"]
-    assert (len(shares_here(9, BUILDING)), len(shares_here(9, BUILDING, uses_gpus=False))) == (4, 9)
+    assert (len(shares_here(9, BUILDING)), len(shares_here(9, BUILDING, "cpu"))) == (4, 9)
+
+
+@pytest.mark.parametrize(
+    ("policy", "renders", "count"), [("expert", False, 32), ("expert", True, 8), (Glancing, False, 8)]
+)
+def test_a_gpu_limits_the_workers_only_if_they_use_it(monkeypatch, policy, renders, count):
+    show_gpus(monkeypatch, "0")
+    with closing(Troupe({"mine": policy}, 1, renders=renders)) as troupe:
+        assert len(shares_here(32, troupe.needs)) == count
 
 
 def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path):

@@ -1,0 +1,143 @@
+"""Require a token of whoever opens the page from another machine.
+
+viser has no access control. So it listens on loopback, and a relay on the public address checks each
+connection, which is a request for the page or its WebSocket, before passing it on.
+"""
+
+import errno
+import ipaddress
+import secrets
+import socket
+import threading
+from contextlib import suppress
+from http.client import HTTPException, parse_headers
+from io import BufferedReader
+from socketserver import StreamRequestHandler, ThreadingTCPServer
+from typing import cast
+from urllib.parse import parse_qs
+
+from reconstruct.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+MAX_PORTS_TRIED = 1000
+MAX_REQUEST_SECONDS = 10.0  # For a client to send its headers.
+MAX_LINE_BYTES = 8192
+CHUNK_BYTES = 1 << 16
+
+
+def needs_token(host: str) -> bool:
+    """Return whether other machines can reach a server that listens on `host`.
+
+    Raises:
+        InputError: `host` is no address of this machine.
+    """
+    try:
+        with socket.socket(_family_of(host)) as trial:
+            trial.bind((host, 0))
+        addresses = {entry[4][0] for entry in socket.getaddrinfo(host or "0.0.0.0", 0)}
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}: {error.strerror}. Give an address of this machine."
+        ) from error
+    return not all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def format_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class TokenRelay(ThreadingTCPServer):
+    """Passes connections that show its token on to `upstream_port` on loopback, until it is closed.
+
+    It listens on the first free port from `port` on. `url` has the token, which a browser exchanges for a
+    cookie.
+    """
+
+    daemon_threads = allow_reuse_address = True
+
+    def __init__(self, host: str, port: int, upstream_port: int) -> None:
+        self.address_family, self.upstream_port = _family_of(host), upstream_port
+        self.token = secrets.token_urlsafe(24)
+        for candidate in range(port, min(port + MAX_PORTS_TRIED, 1 << 16)):
+            try:
+                super().__init__((host, candidate), _Connection)
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise InputError(
+                        f"Cannot listen on port {port}: {error.strerror}. Give another."
+                    ) from error
+        else:
+            raise InputError(f"No port from {port} on is free. Give another.")
+        bound_port = self.socket.getsockname()[1]
+        self.cookie_name = f"simbridge-{bound_port}"  # Browsers share cookies among a host's ports.
+        is_wildcard = ipaddress.ip_address(self.socket.getsockname()[0]).is_unspecified
+        self.url = (
+            f"{format_url(socket.gethostname() if is_wildcard else host, bound_port)}/?token={self.token}"
+        )
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Connection(StreamRequestHandler):
+    timeout = MAX_REQUEST_SECONDS
+
+    def handle(self) -> None:
+        relay = cast(TokenRelay, self.server)
+        with suppress(OSError, HTTPException):  # The client went away, or speaks no HTTP.
+            request_line = self.rfile.readline(MAX_LINE_BYTES)
+            headers = parse_headers(self.rfile)
+            query = request_line.decode("latin-1").partition("?")[2].partition(" ")[0]
+            cookies = [cookie.strip() for cookie in headers.get("Cookie", "").split(";")]
+            cookie = f"{relay.cookie_name}={relay.token}"
+            if _holds(parse_qs(query).get("token", []), relay.token):
+                # The redirect takes the token out of the address bar.
+                self._answer(
+                    "303 See Other", "", "Location: /", f"Set-Cookie: {cookie}; HttpOnly; SameSite=Lax"
+                )
+            elif _holds(cookies, cookie):
+                lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+                self._relay(request_line + lines.encode("latin-1") + b"\r\n", relay.upstream_port)
+            else:
+                self._answer(
+                    "403 Forbidden", "Open the address that `simbridge view` printed, with its token.\n"
+                )
+
+    def _answer(self, status: str, body: str, *headers: str) -> None:
+        lines = [
+            f"HTTP/1.1 {status}",
+            *headers,
+            f"Content-Length: {len(body)}",
+            "Connection: close",
+            "",
+            body,
+        ]
+        self.wfile.write("\r\n".join(lines).encode())
+
+    def _relay(self, head: bytes, port: int) -> None:
+        self.connection.settimeout(None)
+        with socket.create_connection((LOOPBACK, port)) as upstream, upstream.makefile("rb") as replies:
+            upstream.sendall(head)
+            answering = threading.Thread(target=_copy_stream, args=(replies, self.connection), daemon=True)
+            answering.start()
+            _copy_stream(cast(BufferedReader, self.rfile), upstream)
+            answering.join()
+
+
+def _copy_stream(source: BufferedReader, target: socket.socket) -> None:
+    with suppress(OSError):
+        while chunk := source.read1(CHUNK_BYTES):
+            target.sendall(chunk)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
+
+
+def _holds(candidates: list[str], secret: str) -> bool:
+    return any(secrets.compare_digest(candidate.encode(), secret.encode()) for candidate in candidates)
+
+
+def _family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
