@@ -20,7 +20,7 @@ from simbridge.sensors.observer import names_in
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.simulation import Interface, Simulation
 from simbridge.tasks.catalog import TaskLike, make_task, task_class
-from simbridge.tasks.task import Task
+from simbridge.tasks.task import Task, check_horizon
 
 RENDER_MODES = ["rgb_array"]
 RENDER_SIZE = 480
@@ -56,6 +56,7 @@ def make_env(
     target: str | None = None,
     *,
     destination: str | None = None,
+    horizon: float | None = None,
     observations: Iterable[str] = (),
     action_space: str = "tool_delta",
     control_rate: float = CONTROL_RATE,
@@ -68,9 +69,11 @@ def make_env(
     The task is "reach", "push", "lift", "pick_place", "stack", or a subclass of `simbridge.Task`. With no
     `target` or `destination`, a suitable one is chosen. `observations` names what is wanted beyond the
     robot's own state: "rgb_fixed", "depth_wrist", "points", "state" and so on. `randomize` is True for the
-    scene's own ranges, or a TOML file or a dict that overrides them.
+    scene's own ranges, or a TOML file or a dict that overrides them. `horizon` is an episode's time limit in
+    simulated seconds, by default the task's own.
     """
     kind = task_class(task)
+    horizon = kind.seconds if horizon is None else check_horizon("horizon", horizon)
     interface = Interface(names_in(observations), Control(action_space, control_rate), image_size)
     scene = as_scene(scene)
     index = None if target is None else scene.object_index(target)
@@ -85,6 +88,7 @@ def make_env(
     with ExitStack() as if_refused:
         if_refused.callback(world.close)
         made = make_task(kind, world, index, destination)
+        made.horizon = horizon
         ranges = ranges_for(Ranges.of(world.manifest), randomize)  # The task may have limited a mass.
         env = SceneEnv(scene, made, interface, ranges, render_mode)
         if_refused.pop_all()

@@ -1,13 +1,20 @@
-"""The tasks under Gymnasium's names, such as `simbridge/Lift-v1`. The number is the task's version."""
+"""The tasks under Gymnasium's names, such as `simbridge/Lift-v2`. The number is the task's version."""
 
 from importlib.util import find_spec
+from typing import Any
 
-IDS = {
-    "reach": "Reach-v1",
-    "push": "Push-v1",
-    "lift": "Lift-v1",
-    "pick_place": "PickPlace-v1",
-    "stack": "Stack-v1",
+# The arguments of `make_env` that each id stands for. Those of version 1 keep their short horizons.
+IDS: dict[str, dict[str, Any]] = {
+    "Reach-v1": {"task": "reach", "horizon": 4},
+    "Reach-v2": {"task": "reach"},
+    "Push-v1": {"task": "push", "horizon": 10},
+    "Push-v2": {"task": "push"},
+    "Lift-v1": {"task": "lift", "horizon": 8},
+    "Lift-v2": {"task": "lift"},
+    "PickPlace-v1": {"task": "pick_place", "horizon": 14},
+    "PickPlace-v2": {"task": "pick_place"},
+    "Stack-v1": {"task": "stack", "horizon": 14},
+    "Stack-v2": {"task": "stack"},
 }
 
 
@@ -16,10 +23,10 @@ def register() -> None:
         return
     import gymnasium
 
-    for task, name in IDS.items():
+    for name, arguments in IDS.items():
         gymnasium.register(
             f"simbridge/{name}",
             entry_point="simbridge.environment:make_env",
             vector_entry_point="simbridge.vector.environment:make_vector_env",
-            kwargs={"task": task},
+            kwargs=arguments,
         )

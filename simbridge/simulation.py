@@ -1,8 +1,10 @@
 """The episodes of a task: physics, rewards and ends. It holds no splats, so a worker can run it."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import gymnasium
@@ -18,6 +20,8 @@ from simbridge.sensors.observer import Observer, visual
 from simbridge.sensors.snapshots import Snapshot
 from simbridge.tasks.task import HOLD_SECONDS, Start, Task
 
+logger = logging.getLogger(__name__)
+
 Observation = dict[str, np.ndarray]
 Act = Callable[[Mapping[str, np.ndarray]], Any]
 
@@ -25,7 +29,11 @@ Act = Callable[[Mapping[str, np.ndarray]], Any]
 Look = Callable[[Sequence[str], Snapshot], Observation]
 
 LARGEST_IMAGE = 4096
+MIN_HOLD_STEPS = 2  # At a low control rate, one step would accept a rule that is met for an instant.
 WORST_PROGRESS = -1.0  # That rewards still tell apart.
+
+# An episode is still making progress if its last third beat the best progress before it by this much.
+MIN_RECENT_PROGRESS = 0.02
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
     def __init__(self, task: Task, look: Look, interface: Interface, ranges: Ranges) -> None:
         self.task, self.world, self.ranges, self._look = task, task.world, ranges, look
         self.target = None if task.target is None else task.target.name
+        self._has_warned_of_excess = False
         self.use(interface)
 
     def use(self, interface: Interface) -> None:
@@ -70,6 +79,19 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return self._start
 
     @property
+    def horizon(self) -> float:
+        """The time limit of an episode, in simulated seconds."""
+        return self.task.horizon
+
+    @property
+    def timed_out_in_progress(self) -> bool:
+        """Whether the horizon ended this episode while it was still getting closer to success."""
+        if not self._truncated:
+            return False
+        earlier = self._progresses[: 1 + 2 * self._steps // 3]
+        return self._held > 0 or self._progresses[-1] >= max(earlier) + MIN_RECENT_PROGRESS
+
+    @property
     def conditions(self) -> dict[str, float]:
         """The settings in which this episode differs from the scene as stored."""
         return dict(self.world.conditions.values)
@@ -87,15 +109,19 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         self._start = None
         self._start = self.task.begin(self.np_random, conditions)
         self._steps = self._held = 0
-        self._progress = 0.0
+        self._progresses = [0.0]  # At the start, and after each step.
+        self._truncated = False
         looks_back = conditions.largest("latency_s") + conditions.largest("shutter_s")
         self._earlier: deque[Snapshot] = deque(maxlen=self.world.control.steps(looks_back) * (looks_back > 0))
         return self.observe(self.observations), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """One action, or a chunk of them, which is played until it or the episode ends."""
-        total = 0.0
-        for row in self.checked("The action", action):
+        total, chunk = 0.0, self.checked("The action", action)
+        if not self._has_warned_of_excess and (excess := self.actions.explain_excess(chunk)):
+            self._has_warned_of_excess = True
+            logger.warning("An action is far outside its bounds: %s", excess)
+        for row in chunk:
             reward, terminated, truncated, info = self.advance(row)
             total += reward
             if terminated or truncated:
@@ -117,15 +143,15 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         start = self.start
         if self._earlier.maxlen:
             self._earlier.append(self._moment())
-        self.world.act(action)
+        self.world.act(action, partial(self.task.watch, start))
         self._steps += 1
         self._held = self._held + 1 if self.task.achieved(start) else 0
-        before, self._progress = self._progress, float(np.clip(self.task.progress(start), WORST_PROGRESS, 1))
+        self._progresses.append(float(np.clip(self.task.progress(start), WORST_PROGRESS, 1)))
         info = self._info()
-        reward = self._progress - before + info["is_success"]
+        reward = self._progresses[-1] - self._progresses[-2] + info["is_success"]
         terminated = info["is_success"] or self.task.lost(start)
-        truncated = not terminated and self._steps >= self.world.control.steps(self.task.seconds)
-        return reward, terminated, truncated, info
+        self._truncated = not terminated and self._steps >= self.world.control.steps(self.horizon)
+        return reward, terminated, self._truncated, info
 
     def observe(self, names: Iterable[str]) -> Observation:
         """Any observations of this moment, whether or not the environment was made with them."""
@@ -156,7 +182,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     def _info(self) -> dict[str, Any]:
         return {
-            "is_success": self._held >= self.world.control.steps(HOLD_SECONDS),
-            "progress": max(0.0, self._progress),
+            "is_success": self._held >= max(MIN_HOLD_STEPS, self.world.control.steps(HOLD_SECONDS)),
+            "progress": max(0.0, self._progresses[-1]),
             "instruction": self.task.instruction,
         }

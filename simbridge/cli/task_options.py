@@ -21,6 +21,12 @@ Destination = Annotated[
     str | None,
     typer.Option(metavar="OBJECT", help="Where the target is to go. pick_place also takes a region, as X,Y."),
 ]
+Horizon = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SECONDS", help="An episode's time limit, in simulated time. By default the task's own."
+    ),
+]
 Randomize = Annotated[
     bool, typer.Option("--randomize", help="Vary the episodes within the scene's own ranges.")
 ]

@@ -2,9 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,9 +18,11 @@ from simbridge.physics.world import World
 from simbridge.sensors.markers import BALL_RADIUS, Ball, Marker
 from simbridge.tasks import task as built_in
 from simbridge.tasks.expert import Expert, Move, Situation
+from simbridge.tasks.isolation import IsolatedInstance
 from simbridge.tasks.task import Start
 
 ROBOT, TARGET = "robot", "target"
+DEFAULT_TRAINING_S = 10.0  # The horizon in `train` of a task that does not set `seconds`.
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,15 @@ class Moment:
 
 
 class Task(ABC):
-    """The base of a task of your own. Only `success` is needed. One instance serves each environment."""
+    """The base of a task of your own. Only `success` is needed.
+
+    Each episode has a new instance and its own copy of the class's variables, so a task may remember what
+    has happened in `self`.
+    """
 
     name: ClassVar[str] = ""  # By default the class's, in snake case.
     instruction: ClassVar[str] = ""  # `{target}` stands for the target's name.
-    seconds: ClassVar[float] = 10.0
+    seconds: ClassVar[float] = 30.0
     version: ClassVar[int] = 1
     needs_target: ClassVar[bool] = True
 
@@ -79,12 +86,14 @@ class Task(ABC):
         raise InputError(f"The task {type(self).__name__} has no expert. Give it a method `expert`.")
 
 
+@dataclass(frozen=True)
+class _OwnStart(Start):
+    rules: IsolatedInstance[Task]  # The instance that drew this start's goal, and judges its episode.
+
+
 class _Adapter(built_in.Task):
     own: ClassVar[type[Task]]
     room_needed = "the target in reach, a goal, and success not yet met"
-
-    def check(self) -> None:
-        self._rules = self.own()
 
     @property
     def instruction(self) -> str:
@@ -101,22 +110,32 @@ class _Adapter(built_in.Task):
         if pose is None or not clearance.arm_is_clear(self.world, clearance.obstacles(self.world)):
             return None
         start = Start(joints, pose, pose[:3, 3], pose, arm.model.gripper.max_opening)
-        if (goal := self._rules.goal(self._now(start), rng)) is None:
+        rules = IsolatedInstance(self.own, Task)
+        with rules.use() as own:
+            goal = own.goal(self._now(start), rng)
+        if goal is None:
             return None
         goal = finite_array(f"The goal of {self.name}", goal)
         if goal.shape != (3,):
             raise InputError(f"The goal of {self.name} has shape {goal.shape}. Return x, y and z.")
-        start = Start(joints, rigid(None, goal) if self.target is None else pose, goal, pose, start.opening)
+        scene_from_target = rigid(None, goal) if self.target is None else pose
+        start = _OwnStart(joints, scene_from_target, goal, pose, start.opening, rules)
         return None if self.achieved(start) else start
 
     def achieved(self, start: Start) -> bool:
-        return bool(self._rules.success(self._now(start)))
+        with cast(_OwnStart, start).rules.use() as own:
+            return bool(own.success(self._now(start)))
 
     def progress(self, start: Start) -> float:
-        return float(finite_array(f"The progress of {self.name}", self._rules.progress(self._now(start))))
+        with cast(_OwnStart, start).rules.use() as own:
+            return float(finite_array(f"The progress of {self.name}", own.progress(self._now(start))))
 
     def expert(self, start: Start) -> Expert:
-        return _OwnExpert(self.world, self, self._rules, start)
+        return _OwnExpert(self.world, self, cast(_OwnStart, start))
+
+    def _fallback_start(self) -> Start:
+        # The stored start's rules must never see an episode. They may hold a `Moment`, which refers to us.
+        return deepcopy(self._proven, {id(self): self})
 
     def _now(self, start: Start) -> Moment:
         arm = self.world.arm
@@ -125,16 +144,15 @@ class _Adapter(built_in.Task):
 
 
 class _OwnExpert(Expert):
-    def __init__(self, world: World, task: built_in.Task, rules: Task, start: Start) -> None:
+    def __init__(self, world: World, task: built_in.Task, start: _OwnStart) -> None:
         super().__init__(world)
-        self._task, self._rules, self._start = task, rules, start
+        self._task, self._start = task, start
         self._rotation = world.arm.scene_from_tool()[:3, :3]
 
     def decide(self, now: Situation) -> Move:
         poses = now.tool, now.target, self._start.scene_from_target.copy()
-        answer: Any = self._rules.expert(
-            Moment(*poses, now.goal, self.gripper.closure(now.opening), self._task)
-        )
+        with self._start.rules.use() as own:
+            answer: Any = own.expert(Moment(*poses, now.goal, self.gripper.closure(now.opening), self._task))
         what = f"What the expert of {self._task.name} returns"
         if not isinstance(answer, tuple | list) or len(answer) != 2 or not isinstance(answer[1], Real):
             raise InputError(
@@ -149,13 +167,13 @@ def adapted(own: type[Task]) -> type[built_in.Task]:
     label = own.__name__
     if own.__abstractmethods__:
         raise InputError(f"The task {label} has no rule for success. Give it a method success(self, now).")
-    if not isinstance(own.seconds, Real) or not 0 < own.seconds < np.inf:
-        raise InputError(f"{label}.seconds is {own.seconds!r:.60}. Give the horizon, as a positive number.")
+    seconds = built_in.check_horizon(f"{label}.seconds", own.seconds)
     attributes = {
         "own": own,
         "name": str(own.name) or re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", label).lower(),
         "version": whole_number(f"{label}.version", own.version, at_least=1),
-        "seconds": float(own.seconds),
+        "seconds": seconds,
+        "training_seconds": DEFAULT_TRAINING_S if own.seconds is Task.seconds else seconds,
         "needs_target": bool(own.needs_target),
     }
     return type(label, (_Adapter,), attributes)

@@ -31,6 +31,7 @@ class Destination(ABC):
     words: str  # Completes "put the object ...".
     # From how high the object may be let go, where the hand has no room lower.
     drops: tuple[float, ...] = (0.0,)
+    depth = 0.0  # How far below the rim of a container the object comes to rest.
 
     def __init__(self, world: World, target: Target) -> None:
         self._world, self._target = world, target
@@ -94,7 +95,8 @@ class Host(Destination):
         self.turns = [turn for turn in (0.0, np.pi / 2) if self._stays(turn)]  # Against the host's heading.
         world.rebuild()
         end = self._lowered(target.scanned, self._aligned(target.scanned) + min(self.turns, default=0.0))
-        inside = not stacked and end is not None and target.bottom_at(end) < self._top() - ON_TOP
+        self.depth = 0.0 if stacked or end is None else max(0.0, self._top() - target.bottom_at(end))
+        inside = self.depth > ON_TOP
         self.words = f"{'into' if inside else 'on'} {entry.name}"
         self.drops = (0.0, 0.02, 0.04, 0.07) if inside else (0.0,)
         world.rebuild()

@@ -14,6 +14,7 @@ from simbridge.physics.world import World, bare
 from simbridge.poses import heading, pointing_down, raised
 from simbridge.sensors.state import privileged_state, proprioception
 from simbridge.tasks.grasps import Grasp, find_grasps
+from simbridge.tasks.handling import read_contacts
 from simbridge.tasks.loads import limit_assumed_mass, masses_to_try
 from simbridge.tasks.pick_expert import PickExpert, hover_of
 from simbridge.tasks.target import DROP_HEIGHT, Target
@@ -95,7 +96,8 @@ def rise(target: Target, start: Start) -> float:
 
 
 def is_lifted(world: World, target: Target, start: Start) -> bool:
-    return rise(target, start) >= HEIGHT and is_gripped(world, target)
+    """Whether the fingers hold the target up. One that was shoved up a wall or onto something is not held."""
+    return rise(target, start) >= HEIGHT and is_gripped(world, target) and read_contacts(world, target).held
 
 
 def _tool_for(world: World, target: Target, scene_from_object: np.ndarray, grasp: Grasp) -> np.ndarray:
@@ -103,10 +105,9 @@ def _tool_for(world: World, target: Target, scene_from_object: np.ndarray, grasp
     object_from_tool = invert(target.level_from_object) @ grasp.pose()
     object_from_tool[:3, 3] *= target.scale
     tool = scene_from_object @ object_from_tool
-    yaw = heading(tool[:3, 0])
-    backwards = np.cos(yaw - clearance.facing_yaw(world, tool[:3, 3])) < 0
+    yaw = clearance.choose_grasp_yaw(world.arm, tool[:3, 3], heading(tool[:3, 0]))
     middle_from_tool = rigid(None, (0, -world.arm.model.gripper.middle_at(grasp.opening), 0))
-    return pointing_down(tool[:3, 3], yaw + np.pi * backwards) @ middle_from_tool
+    return pointing_down(tool[:3, 3], yaw) @ middle_from_tool
 
 
 def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool:
@@ -119,7 +120,8 @@ def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool
     entry = with_mass(original.entry, Physical[float](value=mass))
     entry = entry.model_copy(update={"scene_from_object": pose.tolist()})
     alone = bare(scene.manifest, supports=[table], objects=[entry])
-    robot = scene.robot.model_copy(update={"scene_from_base": np.eye(4).tolist()})
+    on_table = rigid(None, (0, 0, -scene.arm.model.foot_height))
+    robot = scene.robot.model_copy(update={"scene_from_base": on_table.tolist()})
     with closing(World(scene.folder, alone, robot)) as world:
         target = Target(world, 0)
         tool = _tool_for(world, target, pose, grasp)

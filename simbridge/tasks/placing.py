@@ -1,4 +1,7 @@
-"""Pick and place, and stack: carry the target to its destination, and leave it there at rest."""
+"""Pick and place, and stack: carry the target to its destination, set it down, and leave it there at rest.
+
+A target that gets there by being shoved, dragged, thrown or dropped from a height does not count.
+"""
 
 from dataclasses import dataclass
 from typing import cast
@@ -7,18 +10,23 @@ import numpy as np
 
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import invert, rigid
+from simbridge.gap.conditions import Conditions
 from simbridge.physics import clearance
 from simbridge.physics.world import World
 from simbridge.poses import raised
 from simbridge.sensors.markers import Marker
 from simbridge.tasks.destinations import Destination, Host, hosts_named, region_named
 from simbridge.tasks.expert import Expert, Move, Situation
+from simbridge.tasks.handling import HandlingRecord, is_at_rest, read_contacts, read_foot
 from simbridge.tasks.pick_expert import PickExpert
 from simbridge.tasks.picking import Picking, is_gripped
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import Start, refusal
 
-AT_REST = 0.02  # A speed.
+MIN_CARRIED_SHARE = 0.5  # Of the way from the start to where the target arrives.
+MAX_NUDGE_M = 0.05  # How far the target may slide, roll or be nudged from where it was carried to.
+MAX_DROP_M = 0.06  # Onto the destination, or from above a container's rim.
+MAX_RELEASE_SPEED_M_S = 0.3  # Horizontal. A faster release is a throw.
 OVERPASS = 0.03  # Between the object's underside and the highest thing on its way.
 
 
@@ -33,8 +41,9 @@ class Errand(Start):
 
 class PickPlace(Picking):
     name = "pick_place"
-    version = 1
-    seconds = 14
+    version = 2
+    seconds = 40
+    training_seconds = 14
     takes_destination = True
     room_needed = "room for the hand at both the object and its destination"
     stacked = False
@@ -76,26 +85,61 @@ class PickPlace(Picking):
                     break
         return None
 
+    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
+        start = super().begin(rng, conditions)
+        self._handling = HandlingRecord(self.world, self.target)
+        self._arrival: np.ndarray | None = None  # Where the target first met the destination after a release.
+        return start
+
+    def watch(self, start: Start) -> None:
+        if not self._handling.update():
+            return
+        if self._handling.release is None:
+            self._arrival = None
+        elif self._arrival is None and self._destination.holds(start.goal):
+            self._arrival = read_foot(self.target)
+
     def achieved(self, start: Start) -> bool:
-        world, target = self.world, self.target
-        speed = np.linalg.norm(world.client.getBaseVelocity(target.body)[0])
-        let_go = speed < AT_REST and not world.links_touching(target.index)
-        return bool(let_go and self._destination.holds(start.goal))
+        let_go = is_at_rest(self.world, self.target) and not self.world.links_touching(self.target.index)
+        return let_go and self._destination.holds(start.goal) and not self._find_violation(start)
+
+    def shortcut(self, start: Start) -> str:
+        return self._find_violation(start) if self._destination.holds(start.goal) else ""
 
     def progress(self, start: Start) -> float:
         """A quarter each for getting to the object, gripping it, bringing it there and letting it go."""
         start, target, pose = cast(Errand, start), self.target, self.target.pose()
         if self.achieved(start):
             return 1.0
-        if self._destination.holds(start.goal):
+        if self._destination.holds(start.goal) and not self._find_violation(start):
             return (3 + self.world.arm.opening() / self.world.arm.model.gripper.max_opening / 2) / 4
         if not is_gripped(self.world, target):
             return self.nearness(start) / 4
+        if self._handling.carry_end is None and not read_contacts(self.world, target).held:
+            return 2 / 4  # Dragging it is no progress.
         left = _way_left(target, pose, start) / _way_left(target, start.scene_from_target, start)
         return (3 - min(1.0, left)) / 4
 
     def expert(self, start: Start) -> Expert:
         return PlaceExpert(self.world, self.target, cast(Errand, start))
+
+    def _find_violation(self, start: Start) -> str:
+        """Say which rule the target broke on its way to the destination, where it is now. Empty if none."""
+        record = self._handling
+        if record.carry_end is None:
+            return "the target was never picked up"
+        arrival = read_foot(self.target) if self._arrival is None else self._arrival
+        if record.release is not None:
+            if record.release.horizontal_speed > MAX_RELEASE_SPEED_M_S:
+                return "the target was thrown"
+            needed_drop = cast(Errand, start).release_height - start.goal[2]
+            if record.release.height - arrival[2] > MAX_DROP_M + max(self._destination.depth, needed_drop):
+                return "the target was dropped from a height"
+        way = np.linalg.norm((arrival - self.target.center_at(start.scene_from_target))[:2])
+        nudge = np.linalg.norm((arrival - record.carry_end)[:2])
+        if record.carried < MIN_CARRIED_SHARE * way or nudge > MAX_NUDGE_M:
+            return "the target was pushed or dragged for much of the way"
+        return ""
 
     def _host(self, entries: list[SceneObject]) -> Host:
         for entry in entries:

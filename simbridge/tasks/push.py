@@ -1,6 +1,7 @@
 """Push: slide the target 10 to 15 cm, until its centre is within 2.5 cm of a green spot.
 
-It must end up standing as it began, on the surface.
+It must end up at rest and standing as it began, on the surface. A target that gets there by being carried,
+dragged in the gripper or batted does not count.
 """
 
 import numpy as np
@@ -8,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.transforms import about_z, rigid, transform_points
+from simbridge.gap.conditions import Conditions
 from simbridge.physics import clearance
 from simbridge.physics.arm import Arm
 from simbridge.physics.world import World
@@ -15,6 +17,7 @@ from simbridge.poses import difference, heading, pointing_down, raised
 from simbridge.robots.model import Gripper
 from simbridge.sensors.markers import Spot
 from simbridge.tasks.expert import Expert, Move, Situation
+from simbridge.tasks.handling import HandlingRecord, is_at_rest
 from simbridge.tasks.loads import limit_assumed_mass, masses_to_try
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import ObjectTask, Start, refusal
@@ -23,6 +26,8 @@ TOLERANCE = 0.025
 DISTANCES = (0.10, 0.15)
 MAX_TILT = np.radians(20)
 MAX_RISE = 0.01
+MAX_DRAGGED_SHARE = 0.2  # Of the way to the spot, that the target may cover in the gripper.
+MAX_COASTED_SHARE = 0.5  # Of the way to the spot, that it may slide with nothing pushing it.
 CLOSE_BEHIND, ASKEW = 0.06, 0.8
 HALF_TURN = rigid(about_z(np.pi))
 NEARLY_THERE = 0.3  # A share of the way.
@@ -49,8 +54,9 @@ LEAN = np.radians(30)
 
 class Push(ObjectTask):
     name = "push"
-    version = 1
-    seconds = 10
+    version = 2
+    seconds = 30
+    training_seconds = 10
     grasps = False
     room_needed = "a free lane on the support, with room for the hand behind it"
 
@@ -102,24 +108,50 @@ class Push(ObjectTask):
             return None
         return Start(joints, pose, goal, behind, stance.opening)
 
+    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
+        start = super().begin(rng, conditions)
+        self._handling = HandlingRecord(self.world, self.target)
+        return start
+
+    def watch(self, start: Start) -> None:
+        self._handling.update()
+
     def achieved(self, start: Start) -> bool:
-        pose = self.target.pose()
-        grounded = abs(self.target.bottom_at(pose) - start.goal[2]) < MAX_RISE
-        return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
+        stays = self._is_on_spot(start) and is_at_rest(self.world, self.target)
+        return stays and not self._find_violation(start)
+
+    def shortcut(self, start: Start) -> str:
+        return self._find_violation(start) if self._is_on_spot(start) else ""
 
     def progress(self, start: Start) -> float:
-        """A third for getting into place behind the object, and the rest for its way, if it stands."""
+        """A third for getting behind the object, and the rest for its way, if it is pushed upright."""
         pose, first = self.target.pose(), start.scene_from_target
         left = (self._distance(pose, start) - TOLERANCE) / (self._distance(first, start) - TOLERANCE)
         off = self._off_stance(self.world.arm.scene_from_tool(), pose, start)
         off /= self._off_stance(self.first_tool(start), first, start)
-        if not _upright(pose, start):
+        if not _upright(pose, start) or self._find_violation(start):
             return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
         # Close to the spot there is no telling which side is behind.
         return 1 - (off * np.clip(left / NEARLY_THERE, 0, 1) + 2 * left) / 3
 
     def expert(self, start: Start) -> Expert:
         return PushExpert(self.world, self.target, start)
+
+    def _is_on_spot(self, start: Start) -> bool:
+        pose = self.target.pose()
+        grounded = abs(self.target.bottom_at(pose) - start.goal[2]) < MAX_RISE
+        return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
+
+    def _find_violation(self, start: Start) -> str:
+        """Say how the target has been moved other than by pushing. Empty if it has not."""
+        record, way = self._handling, (start.goal - self.target.center_at(start.scene_from_target))[:2]
+        if record.carry_end is not None:
+            return "the target was picked up"
+        if record.dragged @ way > MAX_DRAGGED_SHARE * (way @ way):
+            return "the target was dragged in the gripper"
+        if record.coasted @ way > MAX_COASTED_SHARE * (way @ way):
+            return "the target was batted"
+        return ""
 
     def _off_stance(self, tool: np.ndarray, scene_from_object: np.ndarray, start: Start) -> float:
         """How far the tool is from where it would push, on a scale on which the last bit counts most."""
@@ -144,7 +176,7 @@ class Stance:
 
     def __init__(self, arm: Arm, target: Target, ground: float) -> None:
         self._gripper: Gripper = arm.model.gripper
-        self._base, self._target, self._ground = arm.scene_from_base[:3, 3], target, ground
+        self._arm, self._target, self._ground = arm, target, ground
         tall = target.height > self._gripper.finger_length - GROUND_CLEARANCE
         self._lean = LEAN if tall and self._gripper.joint and not arm.kinematics.slack else 0.0
         self.opening = min(self._gripper.max_opening, 0.45 * min(target.entry.size[:2]))
@@ -157,8 +189,7 @@ class Stance:
         back = ((center - transform_points(scene_from_object, self._target.corners)) @ direction).max()
         position = center - direction * (back + gripper.finger_width / 2 + run_up)
         position[2] = self._ground + GROUND_CLEARANCE + gripper.tip + np.sin(self._lean) * gripper.tip
-        backwards = direction @ (position - self._base) < 0
-        upright = pointing_down(position, heading(direction) + np.pi * backwards)
+        upright = pointing_down(position, clearance.choose_grasp_yaw(self._arm, position, heading(direction)))
         lean = Rotation.from_rotvec(np.cross(direction, (0, 0, 1)) * self._lean).as_matrix()
         return rigid(lean @ upright[:3, :3], position) @ rigid(None, (0, -gripper.middle_at(self.opening), 0))
 

@@ -25,8 +25,9 @@ GOAL_LOW, GOAL_HIGH = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14]
 
 class Reach(Task):
     name = "reach"
-    version = 1
-    seconds = 4
+    version = 2
+    seconds = 30
+    training_seconds = 4
     grasps = turns = False
     needs_target = False
     room_needed = "a goal that the arm gets to without a collision"
@@ -57,7 +58,7 @@ class Reach(Task):
             )
         else:
             return None
-        approach = pointing_down(goal, clearance.facing_yaw(world, goal))
+        approach = pointing_down(goal, clearance.resting_yaw(arm, goal))
         start = Start(joints, pose, goal, approach, arm.model.gripper.max_opening)
         if self._first_distance(start) < max(MIN_DISTANCE * arm.model.size, 2 * TOLERANCE):
             return None

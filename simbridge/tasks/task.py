@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Real
 from typing import ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from simbridge.tasks.expert import Expert
 from simbridge.tasks.target import Target
 
 HOLD_SECONDS = 0.5  # For which success must last.
+MAX_HORIZON_S = 3600.0
 
 # How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
 # start is found, so objects in clutter move farther. The last attempts leave the target where it is.
@@ -45,7 +47,8 @@ class Start:
 class Task(ABC):
     name: ClassVar[str]
     version: ClassVar[int]  # Changes whenever the rule for success, the starts or the horizon do.
-    seconds: ClassVar[float]  # The horizon.
+    seconds: ClassVar[float]  # The default horizon, which is as long as real evaluations allow.
+    training_seconds: ClassVar[float]  # A shorter one for `train`, in which the expert has time to spare.
     needs_target: ClassVar[bool] = True
     takes_destination: ClassVar[bool] = False
     grasps: ClassVar[bool] = True  # If not, it can be done with the fingers at the start's opening.
@@ -55,6 +58,7 @@ class Task(ABC):
     def __init__(self, world: World, target: Target | None, destination: str | None = None) -> None:
         """Refuses a target on which the task cannot be done."""
         self.destination = destination
+        self.horizon = float(self.seconds)  # The time limit of an episode, in seconds.
         self.world = world
         self.target = target
         ready = clearance.ready_joints(world)
@@ -96,6 +100,13 @@ class Task(ABC):
     @abstractmethod
     def expert(self, start: Start) -> Expert: ...
 
+    def watch(self, start: Start) -> None:  # noqa: B027
+        """Record what the rule for success needs to know of the past. Called after each step of physics."""
+
+    def shortcut(self, start: Start) -> str:
+        """Say why the goal state does not count, if it has been reached in a way that the task rules out."""
+        return ""
+
     def marker(self) -> Marker | None:
         """What shows cameras the goal."""
         return None
@@ -105,7 +116,7 @@ class Task(ABC):
         world, index = self.world, None if self.target is None else self.target.index
         world.rebuild(conditions)
         layout.bump(world, but=index)
-        start = self._search(rng) or self._proven
+        start = self._search(rng) or self._fallback_start()
         if self.target is not None:
             world.place_object(self.target.index, start.scene_from_target)
         opening = world.arm.model.gripper.max_opening
@@ -127,6 +138,10 @@ class Task(ABC):
     def lost(self, start: Start) -> bool:
         """Whether the target has fallen off its support, which ends the episode."""
         return bool(self.scene_from_target(start)[2, 3] < start.scene_from_target[2, 3] - FALLEN)
+
+    def _fallback_start(self) -> Start:
+        """Return the start of an episode whose seed finds none."""
+        return self._proven
 
     def _search(self, rng: np.random.Generator) -> Start | None:
         kinematics = self.world.arm.kinematics
@@ -158,6 +173,16 @@ class ObjectTask(Task):
     """A task that always has a target."""
 
     target: Target
+
+
+def check_horizon(name: str, seconds: object) -> float:
+    """Validate an episode's time limit, and return it as a float."""
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) <= MAX_HORIZON_S:
+        raise InputError(
+            f"{name} is {seconds!r:.60}. Give the horizon in seconds, as a positive number up to "
+            f"{MAX_HORIZON_S:,.0f}."
+        )
+    return float(seconds)
 
 
 def refusal(verb: str, target: Target, reason: str) -> InputError:

@@ -133,7 +133,7 @@ def _reinforcing(
     count = ENVIRONMENTS[plan.method]
     crew = stack.enter_context(closing(Crew(min(workers, count) * (workers > 1))))
     adapter = BaselinesEnv(SceneVectorEnv(_twin(env), count, crew), spec, network, plan.seed, widening)
-    learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.task.seconds), device)
+    learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.horizon), device)
     if sources:
         episodes = demonstrations(spec, sources, env.world.arm.kinematics)
         guide(learner, spec, episodes, plan.step_count, clone=fresh and plan.step_count > 0)

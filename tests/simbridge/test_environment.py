@@ -5,7 +5,7 @@ from gymnasium.utils.env_checker import check_env
 from scipy.spatial.transform import Rotation
 from stable_baselines3.common.env_checker import check_env as check_baselines_env
 
-from simbridge import InputError
+from simbridge import InputError, make_vector_env
 from simbridge.tasks.catalog import TASKS
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
 
@@ -91,11 +91,44 @@ def test_rewards_add_up_to_progress_and_one_for_success(table_scene, open_env):
     assert steps[-1][2:4] == (True, False)
 
 
-def test_an_idle_episode_is_truncated_at_the_horizon(bare_scene, open_env):
-    env = open_env(bare_scene, "reach")
+@pytest.mark.parametrize(("horizon", "steps"), [(None, 450), (4, 60)])
+def test_an_idle_episode_is_truncated_at_the_horizon(bare_scene, open_env, horizon, steps):
+    env = open_env(bare_scene, "reach", horizon=horizon)
     env.reset(seed=0)
-    assert repeat(env, STAY_OPEN, 59)[2:4] == (False, False)
+    assert repeat(env, STAY_OPEN, steps - 1)[2:4] == (False, False)
     assert env.step(STAY_OPEN)[2:4] == (False, True)
+    assert not env.timed_out_in_progress
+
+
+@pytest.mark.parametrize(("horizon", "succeeds"), [(None, True), (4, False)])
+def test_a_slow_policy_has_time_by_default_and_is_told_from_a_stuck_one(
+    bare_scene, open_env, horizon, succeeds
+):
+    env = open_env(bare_scene, "reach", horizon=horizon, observations=["state"])
+    observation, expert, ended = env.reset(seed=0)[0], env.expert(), [False]
+    while not any(ended):
+        observation, _, *ended, info = env.step(expert(observation) * np.append(np.full(6, 0.05), 1))
+    assert (info["is_success"], env.timed_out_in_progress) == (succeeds, not succeeds)
+
+
+def test_the_workers_of_a_vector_environment_have_its_horizon(bare_scene):
+    with make_vector_env(bare_scene, "reach", num_envs=2, workers=1, horizon=0.2) as envs:
+        envs.reset(seed=0)
+        assert [envs.step(np.tile(STAY_OPEN, (2, 1)))[3].all() for _ in range(3)] == [False, False, True]
+
+
+def test_an_id_of_version_1_keeps_its_short_horizon(bare_scene):
+    with gymnasium.make("simbridge/Reach-v1", scene=bare_scene) as env:
+        assert env.unwrapped.horizon == 4
+
+
+def test_actions_in_degrees_are_named_once(bare_scene, open_env, caplog):
+    env = open_env(bare_scene, "reach", action_space="joint_position")
+    joints = env.reset(seed=0)[0]["joint_positions"]
+    env.step(np.append(joints, -1))
+    assert not caplog.records
+    repeat(env, np.append(np.degrees(joints), -1), 3)
+    assert len(caplog.records) == 1 and "degrees" in caplog.text
 
 
 def test_environments_do_not_disturb_each_other(bare_scene, open_env):
@@ -123,6 +156,9 @@ def test_step_refuses_a_missing_reset_and_a_malformed_action(bare_scene, open_en
         ({"task": "pour"}, "Unknown task 'pour'.*reach, push, lift, pick_place, stack"),
         ({"task": "reach", "action_space": "torque"}, "Unknown action space 'torque'.*joint_velocity"),
         ({"task": "reach", "control_rate": 0}, "control rate is 0"),
+        ({"task": "reach", "horizon": 0}, "horizon is 0"),
+        ({"task": "reach", "horizon": float("nan")}, "horizon is nan"),
+        ({"task": "reach", "horizon": 1e9}, "up to 3,600"),
         ({"task": "reach", "image_size": 2.5}, "image_size is 2.5"),
         ({"task": "lift", "destination": "cup"}, "takes no destination"),
         ({"task": "lift", "target": "mug"}, "Unknown object 'mug'.*box, can, cup, slab"),

@@ -57,7 +57,8 @@ def test_a_stack_is_upright_and_on_top(kitchen, open_env, offset, upside_down, s
     env.reset(seed=1000)
     turn = np.diag([1, -1, -1]) if upside_down else None
     env.world.place_object(0, rigid(turn, np.add((-0.08, -0.1, 0), offset)))
-    assert repeat(env, STAY_OPEN, 12)[4]["is_success"] == stacked
+    assert not repeat(env, STAY_OPEN, 12)[4]["is_success"]  # The robot did not put it there.
+    assert env.task.shortcut(env.start) == ("the target was never picked up" if stacked else "")
 
 
 def test_an_object_that_is_still_held_is_not_placed(kitchen, open_env):
