@@ -9,6 +9,7 @@ from simbridge.correlation.figures import FIGURES
 from simbridge.correlation.paired import Powered
 from simbridge.correlation.planning import Plan
 from simbridge.correlation.prediction import LeftOut, Prediction
+from simbridge.correlation.rates import Measure
 from simbridge.proportions import Interval
 
 FORMAT_VERSION = 1
@@ -45,6 +46,7 @@ class Correlation:
     prediction_powered: list[Powered]
     next_trials: dict[str, Plan | None]
     limits: list[str]  # What these tables cannot tell.
+    measure: Measure = "success"  # What the rates are of. With "progress", each is a mean progress score.
 
     def groups(self) -> list[tuple[str, Agreement]]:
         """With one task, the mean and the pooled figures are that task's."""
@@ -96,10 +98,11 @@ class Correlation:
         return sentences
 
     def _estimates(self) -> list[str]:
+        noun = "rate" if self.measure == "success" else "progress"
         found = [(p, "predicted") for p in self.predictions]
         paired = [(p, "from paired trials") for p in self.prediction_powered if p.interval != p.real_only]
         return [
-            f"Real rate of {p.policy} on {p.task}, {how}: {p.real:.0%} "
+            f"Real {noun} of {p.policy} on {p.task}, {how}: {p.real:.0%} "
             f"({p.interval[0]:.0%} to {p.interval[1]:.0%})."
             for listed in (found, paired)
             for p, how in listed

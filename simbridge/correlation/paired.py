@@ -6,6 +6,7 @@ needs far more trials than robots get. This one is built as Clopper-Pearson's is
 beta distributions, with one more trial imagined to have gone the other way.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from simbridge.correlation.rates import Rate, Trial
+from simbridge.correlation.setups import SETUP_FIELDS
 from simbridge.proportions import TAIL, Interval, exact_interval
 from simbridge.tables.rows import some
 
 DRAWS = 20_000
 FEWEST_PAIRS = 5
 NEARLY_NONE = 1e-9
+MAX_START_DIFFERENCE = 0.0025  # In metres, radians or seconds. Starts are written with three decimals.
+OTHER_START = (
+    "Some real trials had another initial state or time limit than the simulated episode with their seed "
+    "({}). They count in the rates, but are not paired. The scene or the horizon has changed since the "
+    "sheet was written."
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,8 @@ def pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iter
         for policy, (sim, real) in pairs.items():
             if limit := _limit(sim.each, real.each):
                 names[limit].append(f"{policy} on {task}")
+            if not all(_has_same_start(*pair) for pair in _match_trials(sim.each, real.each)[1]):
+                names[OTHER_START].append(f"{policy} on {task}")
     return (limit.format(some(listed, 3)) for limit, listed in names.items())
 
 
@@ -77,7 +87,8 @@ def _limit(sim: Sequence[Trial], real: Sequence[Trial]) -> str | None:
     by, outcomes = _paired(sim, real)
     if len(outcomes) < FEWEST_PAIRS:
         return (
-            none + "fewer than five real trials match one simulated episode in seed, or episode, and scene."
+            none
+            + "fewer than five real trials match one simulated episode in seed, or episode, scene and start."
         )
     if by == "episode":
         return (
@@ -91,17 +102,41 @@ def _episode(trial: Trial) -> str:
     return trial.number if trial.is_episode else ""
 
 
-def _paired(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[bool, bool]]]:
-    """By seed, or by episode where only that is always given; and by scene where both sides say it."""
+def _paired(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[float, float]]]:
+    """What the trials are paired by, and the outcomes of those that had the same start."""
+    by, pairs = _match_trials(sim, real)
+    return by, [(one.success, other.success) for one, other in pairs if _has_same_start(one, other)]
+
+
+def _match_trials(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[Trial, Trial]]]:
+    """By seed, or by episode where only that is always given; and by the setup, where all state it."""
     both = [*sim, *real]
     by_episode = all(map(_episode, both)) and not all(trial.seed for trial in both)
-    by_scene = all(trial.scene for trial in both)
+    setups = {trial.setup for trial in both}
+    stated = [field for field in SETUP_FIELDS if all(setup.list_names(field) for setup in setups)]
+    names = {setup: tuple(setup.list_names(field) for field in stated) for setup in setups}
 
-    def start(trial: Trial) -> tuple[str, str]:
-        return trial.number if by_episode else trial.seed, trial.scene.casefold() * by_scene
+    def start(trial: Trial) -> tuple[str, object]:
+        return trial.number if by_episode else trial.seed, names[trial.setup]
 
     times = Counter(map(start, sim))
     simulated = {start(trial): trial for trial in sim if start(trial)[0] and times[start(trial)] == 1}
     pairs = [(simulated[start(trial)], trial) for trial in real if start(trial) in simulated]
     alike = [(one, other) for one, other in pairs if one.seed == other.seed or not (one.seed and other.seed)]
-    return "episode" if by_episode else "seed", [(one.success, other.success) for one, other in alike]
+    return "episode" if by_episode else "seed", alike
+
+
+def _has_same_start(one: Trial, other: Trial) -> bool:
+    """Whether the time limits and initial states agree, as far as both tables give them."""
+    for cells in zip(one.start, other.start, strict=False):
+        if all(cells) and cells[0] != cells[1]:
+            first, second = map(_read_numbers, cells)
+            if len(first) != len(second) or not np.allclose(first, second, rtol=0, atol=MAX_START_DIFFERENCE):
+                return False
+    return True
+
+
+def _read_numbers(cell: str) -> list[float]:
+    """Of a list such as [0.1, 0.2], or of one number, which a spreadsheet may give a decimal comma."""
+    text = cell if cell.startswith("[") else cell.replace(",", ".")
+    return [float(number) for number in re.findall(r"-?[0-9]+(?:\.[0-9]+)?", text)]

@@ -1,42 +1,33 @@
-"""Success rates from the rows of results tables, with every doubtful value named."""
+"""Success rates, or mean progress, from the rows of results tables, with every doubtful value named."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from reconstruct.errors import InputError
-from simbridge.correlation.summaries import (
+from simbridge.correlation.columns import DOMAINS as DOMAINS
+from simbridge.correlation.columns import LAYOUT as LAYOUT
+from simbridge.correlation.columns import (
+    NAMING_COLUMNS,
+    OUTCOME_COLUMNS,
+    PROGRESS_COLUMNS,
     REMARKS,
     RESULT_COLUMNS,
-    THREE_DECIMALS,
-    doubts,
-    is_summary,
-    summary,
+    START_COLUMNS,
+    domain_of,
 )
-from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, some
+from simbridge.correlation.setups import Setup, read_setup
+from simbridge.correlation.summaries import THREE_DECIMALS, doubts, is_summary, read_progress, summary
+from simbridge.tables.rows import OUTCOMES, Row, some
 
-DOMAINS = {"sim": "sim", "simulation": "sim", "simulated": "sim", "real": "real"}
-OTHER_SIDE = {"sim": "real", "real": "sim"}
+Measure = Literal["success", "progress"]
+MEASURE_COLUMNS = {"success": RESULT_COLUMNS, "progress": PROGRESS_COLUMNS}
 
-NAMING_COLUMNS = ("policy", "task", "domain", "scene", "seed", "target", "episode", "trial")
-# Like remarks, these say how a trial went, and not which one it was.
-OUTCOME_COLUMNS = ("success", "progress", "steps", "duration", "duration_s", "policy_error", "trials")
-
-
-def _is_whole(columns: Collection[str]) -> bool:
-    return any(column in columns for column in RESULT_COLUMNS)
-
-
-LAYOUT = Layout(
-    "policy, task, and either successes and trials, or success_rate, or success (a row per trial)",
-    "policy and task",
-    lambda columns: "policy" in columns and "task" in columns,
-    _is_whole,
-    ("policy", "task", "domain", "trials", *RESULT_COLUMNS).__contains__,
-    lambda column: column not in RESULT_COLUMNS,  # A result that spans two rows is still one result.
-)
+# Episodes without a `left_out` column list these faults of the infrastructure as a `policy_error`.
+INFRASTRUCTURE_ERRORS = ("disconnected", "skipped")
+NOT_RUN = ("not run", "not done", "not tried", "skip", "skipped", "pending", "todo", "to do", "tbd")
 
 
 class Key(NamedTuple):
@@ -51,15 +42,32 @@ class Key(NamedTuple):
 class Trial(NamedTuple):
     """The cells that say which start it had are empty where the table does not."""
 
-    success: bool
+    success: float  # 0 or 1, or the trial's progress where that is what is compared.
     scene: str
     seed: str
     number: str
     is_episode: bool = True  # Whether the number names a start. One under `trial` only counts the trials.
+    setup: Setup = Setup()
+    start: tuple[str, ...] = ()  # The cells of `START_COLUMNS`, where `eval` wrote them.
 
     @property
-    def identity(self) -> tuple[str, str, str]:
-        return self.scene, self.seed, self.number
+    def identity(self) -> tuple[object, ...]:
+        return (
+            self.scene,
+            self.seed,
+            self.number,
+            self.setup.target,
+            self.setup.destination,
+            self.setup.task_version,
+        )
+
+
+class Summary(NamedTuple):
+    """A row that sums up many trials."""
+
+    value: float
+    trials: int | None
+    setup: Setup
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,10 @@ class Rate:
     trials: int | None
     place: str = ""
     each: Sequence[Trial] = field(default=(), repr=False)  # Where the table has a row for each.
-    scene: str = ""  # Where it has one row for all.
+    summaries: Sequence[Summary] = field(default=(), repr=False)  # Where it has a row for each setup.
+
+    def list_setups(self) -> set[Setup]:
+        return {trial.setup for trial in self.each} | {part.setup for part in self.summaries}
 
     @property
     def successes(self) -> float:
@@ -78,94 +89,179 @@ class Rate:
         return float(round(exact)) if abs(exact - round(exact)) <= THREE_DECIMALS * self.trials else exact
 
 
-def read_rates(rows: Sequence[Row], side: str | None, warnings: list[str]) -> dict[Key, Rate]:
+def read_rates(
+    rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
+) -> dict[Key, Rate]:
     """One table's rates. `side` is "sim" or "real" where the caller has said which the table holds."""
-    groups: dict[Key, list[Row]] = defaultdict(list)
-    blank, other_side = list[Row](), []
+    groups = _group_results(rows, side, measure, warnings)
+    rates, summary_rows, renumbered, unweighted = {}, [], list[str](), []
     errors: Counter[Key] = Counter()
-    for row in map(_without_blanks, rows):
-        key = _key(row, side)
-        if side and key.domain != side:
-            other_side.append(row)
-        elif row.affirms("policy_error"):
-            errors[key] += 1
-        else:
-            errors[key] += int(row["policy_errors"]) if row["policy_errors"].isdecimal() else 0
-            if not (errors[key] and row["trials"] == "0"):
-                (groups[key] if any(row[column] for column in RESULT_COLUMNS) else blank).append(row)
-    if other_side:
-        places = some([row.place for row in other_side])
-        warnings.append(f"Left out of a table given as {side}, because its domain says otherwise: {places}.")
-    if blank:
-        warnings.append(f"Left out for having no result: {some([row.place for row in blank])}.")
-    if errors := +errors:
-        names = some([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
-        warnings.append(f"Episodes in which the policy itself broke down are not counted: {names}.")
-    rates, summaries, renumbered = {}, [], list[str]()
     for key, group in groups.items():
-        # Trials of 0 and 1 may have a percentage's format. Only a row on its own is a rate for that.
-        first = group[0]
-        shows_rate = len(group) == 1 and "success" in first.percentages and not any(_start(first))
-        if shows_rate or any(map(is_summary, group)):
-            if len(group) > 1:
-                raise _duplicate(key, first.place, group[1].place)
-            rates[key] = Rate(*summary(first), first.place, scene=first["scene"])
-            summaries.append(first)
+        if _holds_summaries(group, measure):
+            rates[key] = pool_results((), [_read_summary(group[0], measure)], group[0].place)
+            for row in group[1:]:
+                rates[key] = joined(
+                    key, rates[key], pool_results((), [_read_summary(row, measure)], row.place)
+                )
+            summary_rows += group if measure == "success" else []
+            errors[key] = sum(map(_count_policy_errors, group))
+            if len(group) > 1 and rates[key].trials is None and measure == "success":
+                unweighted.append(str(key))
         else:
-            rates[key] = counted([_trial(row) for row in group], first.place)
+            rates[key] = pool_results([_read_trial(row, measure) for row in group], (), group[0].place)
+            errors[key] = sum(row.affirms("policy_error") for row in group)
             renumbered += _repeats(group)
+    if measure == "success" and (errors := +errors):
+        names = some([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
+        warnings.append(f"Episodes in which the policy itself broke down count as failures: {names}.")
+    if unweighted:
+        warnings.append(f"Its rows have no trial counts, so each has the same weight: {some(unweighted)}.")
     if renumbered:
         warnings.append(f"Counted as different trials, though their numbers repeat: {some(renumbered, 3)}.")
-    warnings += [*doubts(summaries), *_copies(groups)]
+    warnings += [*doubts(summary_rows), *_copies(groups)]
     return rates
 
 
+def has_result(row: Row, measure: Measure) -> bool:
+    """A trial whose `success` is empty has a result if it says how it failed."""
+    if any(row[column] for column in MEASURE_COLUMNS[measure]):
+        return True
+    if measure == "progress":
+        return "progress" in row.cells and row.affirms("policy_error")
+    names_failure = row.affirms("failure") and row["failure"].lower() not in NOT_RUN
+    is_failed_trial = "success" in row.cells and (names_failure or row.affirms("policy_error"))
+    return is_failed_trial or (row["trials"] == "0" and _count_policy_errors(row) > 0)
+
+
+def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
+    """The success rate or progress of one row, be it a trial or a summary, and its number of trials."""
+    if not has_result(row, measure):
+        raise row.refusal(measure, "Give a result.")
+    if _holds_summaries([row], measure):
+        return _read_summary(row, measure)[:2]
+    return _read_trial(row, measure).success, 1
+
+
 def joined(key: Key, first: Rate, second: Rate) -> Rate:
-    """Trials from two tables, or under two spellings, add up. Anything else is a duplicate."""
-    same_table = (
-        first.place.rpartition(",")[0] == second.place.rpartition(",")[0] and first.place != second.place
+    """Different trials add up, and so do summaries of different setups. Anything else is a duplicate."""
+    if first.each and second.each:
+        same_table = (
+            first.place.rpartition(",")[0] == second.place.rpartition(",")[0] and first.place != second.place
+        )
+        starts = {trial.identity for trial in first.each if trial.seed or trial.number or not same_table}
+        is_duplicate = any(trial.identity in starts for trial in second.each)
+    else:
+        fields = ("scene", "target", "destination", "task_version")
+        others = second.list_setups()
+        is_duplicate = any(
+            not one.find_conflicts(other, fields) for one in first.list_setups() for other in others
+        )
+    if is_duplicate:
+        raise InputError(
+            f"{second.place} repeats the {key} ({first.place}). Remove one, add them up, or rename one."
+        )
+    return pool_results([*first.each, *second.each], [*first.summaries, *second.summaries], first.place)
+
+
+def pool_results(trials: Sequence[Trial], summaries: Sequence[Summary], place: str) -> Rate:
+    """The rate over all trials. If a summary has no count, it is the plain mean of the parts."""
+    parts = [(part.value, part.trials) for part in summaries]
+    if trials:
+        parts.append((sum(trial.success for trial in trials) / len(trials), len(trials)))
+    if len(parts) == 1:
+        return Rate(*parts[0], place, trials, summaries)
+    if not all(count for _, count in parts):
+        return Rate(sum(value for value, _ in parts) / len(parts), None, place, trials, summaries)
+    total = sum(count or 0 for _, count in parts)
+    return Rate(sum(value * (count or 0) for value, count in parts) / total, total, place, trials, summaries)
+
+
+def _group_results(
+    rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
+) -> dict[Key, list[Row]]:
+    groups: dict[Key, list[Row]] = defaultdict(list)
+    left_out = defaultdict(list)
+    for row in rows:
+        key = _key(row, side)
+        if side and key.domain != side:
+            left_out[f"of a table given as {side}, because its domain says otherwise"].append(row.place)
+        elif _is_infrastructure_fault(row):
+            left_out["for a fault of the infrastructure, and not of the policy"].append(row.place)
+        elif has_result(row, measure):
+            groups[key].append(row)
+        elif measure == "success" and has_result(row, "progress"):
+            left_out["for giving only progress, where success is compared"].append(row.place)
+        else:
+            left_out["for having no result"].append(row.place)
+    warnings += [f"Left out {reason}: {some(places)}." for reason, places in left_out.items()]
+    return groups
+
+
+def _is_infrastructure_fault(row: Row) -> bool:
+    if "left_out" not in row.cells:
+        return bool(row["task_version"]) and row["policy_error"] in INFRASTRUCTURE_ERRORS
+    return row.affirms("left_out") and (row["trials"] == "0" if "trials" in row.cells else not row["success"])
+
+
+def _count_policy_errors(row: Row) -> int:
+    return int(row["policy_errors"]) if row["policy_errors"].isdecimal() else 0
+
+
+def _holds_summaries(rows: Sequence[Row], measure: Measure) -> bool:
+    """For the rows of one policy, task and side."""
+    is_one_per_setup = len({read_setup(row) for row in rows}) == len(rows) and not any(
+        any(_start(row)) for row in rows
     )
-    starts = {trial.identity for trial in first.each if trial.seed or trial.number or not same_table}
-    if not first.each or not second.each or any(trial.identity in starts for trial in second.each):
-        raise _duplicate(key, first.place, second.place)
-    return counted([*first.each, *second.each], first.place)
+    if measure == "progress":
+        return is_one_per_setup and not any(row["policy_error"] for row in rows)
+    # Trials of 0 and 1 may have a percentage's format. Only a row on its own is a rate for that.
+    shows_rate = is_one_per_setup and all("success" in row.percentages for row in rows)
+    return shows_rate or any(map(is_summary, rows))
 
 
-def counted(trials: Sequence[Trial], place: str) -> Rate:
-    return Rate(sum(trial.success for trial in trials) / len(trials), len(trials), place, trials)
+def _read_summary(row: Row, measure: Measure) -> Summary:
+    """A `results.csv` without a `left_out` column does not count the policy's errors among its trials."""
+    uncounted = 0 if "left_out" in row.cells else _count_policy_errors(row)
+    if uncounted and row["trials"] == "0":
+        return Summary(0.0, uncounted, read_setup(row))
+    value, trials = summary(row) if measure == "success" else read_progress(row)
+    if uncounted and trials:
+        total = value * trials
+        value, trials = (
+            (round(total) if measure == "success" else total) / (trials + uncounted),
+            trials + uncounted,
+        )
+    return Summary(value, trials, read_setup(row))
 
 
-def _duplicate(key: Key, first: str, second: str) -> InputError:
-    return InputError(f"{second} repeats the {key} ({first}). Remove one, add them up, or rename one.")
-
-
-def _without_blanks(row: Row) -> Row:
-    blanks = {column: "" for column in (*RESULT_COLUMNS, "trials") if row[column].lower() in BLANKS}
-    return replace(row, cells=row.cells | blanks)
+def _read_trial(row: Row, measure: Measure) -> Trial:
+    if measure == "progress":
+        value = read_progress(row)[0] if row["progress"] or row["progress_%"] else 0.0
+    elif row["success"] and (row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1")):
+        found = ", ".join(filter(None, row.headings.values()))
+        raise row.refusal(
+            "success",
+            "Write 0 or 1 for one trial, a count beside a column of trials, or a percentage with its % sign. "
+            f"The columns are {found}.",
+        )
+    else:
+        value = float(OUTCOMES.get(row["success"].lower(), False) and not row.affirms("policy_error"))
+    setup = read_setup(row)
+    start = tuple(row[column] for column in START_COLUMNS) if setup.is_from_eval else ()
+    return Trial(value, row["scene"], *_start(row), bool(row["episode"]), setup, start)
 
 
 def _key(row: Row, side: str | None) -> Key:
     for column in ("policy", "task"):
         if not row[column]:
             raise row.refusal(column, "Name it on every row.")
-    unsaid = DOMAINS.get(row.sheet.strip().lower(), side)
-    domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else unsaid
-    if domain is None:
-        fix = "Write sim or real." if row["domain"] else "Write sim or real in it, or use --sim and --real."
-        raise row.refusal("domain", fix)
-    return Key(domain, row["task"], row["policy"])
+    return Key(domain_of(row, side), row["task"], row["policy"])
 
 
 def _start(row: Row) -> tuple[str, str]:
     """The seed and the number, without the decimals that a spreadsheet may add."""
     seed, number = (re.sub(r"[.,]0+$", "", cell) for cell in (row["seed"], row["episode"] or row["trial"]))
     return seed, number
-
-
-def _trial(row: Row) -> Trial:
-    if row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1"):
-        raise row.refusal("success", "Write 0 or 1 for one trial; for a count, name the column successes.")
-    return Trial(OUTCOMES[row["success"].lower()], row["scene"], *_start(row), bool(row["episode"]))
 
 
 def _repeats(rows: Sequence[Row]) -> Iterator[str]:
@@ -176,7 +272,8 @@ def _repeats(rows: Sequence[Row]) -> Iterator[str]:
         seed, number = _start(row)
         if not number:  # Trials without a number are bound to look alike.
             continue
-        same = seen[number, seed, row["scene"].casefold(), row["target"], row["episode"] and row["trial"]]
+        setup = row["scene"].casefold(), row["target"], row["destination"], row["task_version"]
+        same = seen[number, seed, *setup, row["episode"] and row["trial"]]
         rest = frozenset(
             (c, v) for c, v in row.cells.items() if v and c not in known and not REMARKS.search(c)
         )
@@ -191,6 +288,8 @@ def _repeats(rows: Sequence[Row]) -> Iterator[str]:
 
 def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
     """Trials without numbers may also have gone the same way twice, so a copy is named and not refused."""
+    if len({row.sheet for rows in groups.values() for row in rows}) < 2:
+        return
     sheets: dict[str, list[object]] = defaultdict(list)
     for key, rows in groups.items():
         for row in rows:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from reconstruct.progress import Activity, report_if_slow
 from simbridge.correlation.agreement import FEWEST_POLICIES, Pairs, of_task, over_tasks
 from simbridge.correlation.findings import Correlation, Pair
 from simbridge.correlation.matching import gather
@@ -13,11 +14,17 @@ from simbridge.correlation.model import Evidence, fit
 from simbridge.correlation.paired import pairing_limits, powered
 from simbridge.correlation.planning import plan
 from simbridge.correlation.prediction import leave_one_out, predict
-from simbridge.correlation.rates import Key, Rate
+from simbridge.correlation.rates import Key, Measure, Rate
 from simbridge.proportions import exact_interval
 from simbridge.tables.rows import Table, some
 
 logger = logging.getLogger(__name__)
+
+PROGRESS_LIMIT = (
+    "These figures compare mean progress, and not success. The means are taken as exact, so the intervals "
+    "cannot tell their noise from the simulator's errors. There is no noise ceiling, and no advice on the "
+    "next trials."
+)
 
 Sides = dict[str, tuple[Rate | None, Rate | None]]  # Of one task, by policy.
 
@@ -36,12 +43,23 @@ def correlate(*tables: Table, sim: Table | None = None, real: Table | None = Non
 def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
     """As `correlate`, for any number of tables, each with its side or None."""
     warnings: list[str] = []
-    by_task = _by_task(gather(tables, warnings))
-    for warning in warnings:
-        logger.warning(warning)
+    try:
+        rates, measure = gather(tables, warnings)
+    finally:  # They may explain a refusal.
+        for warning in warnings:
+            logger.warning("%s", warning)
+    if measure == "progress":  # The model's noise is that of counting successes, which a score does not have.
+        rates = {key: Rate(rate.value, None, rate.place) for key, rate in rates.items()}
+    with report_if_slow("Estimating the agreement") as activity:
+        return _estimate_agreement(_by_task(rates), measure, warnings, activity)
+
+
+def _estimate_agreement(
+    by_task: Mapping[str, Sides], measure: Measure, warnings: list[str], activity: Activity
+) -> Correlation:
     paired: dict[str, Pairs] = {}
     tasks, plans, left_out, predictions, narrowed = {}, {}, {}, [], []
-    for task, sides in by_task.items():
+    for task, sides in activity.count(by_task.items(), len(by_task)):
         population = None
         if pairs := {policy: (sim, real) for policy, (sim, real) in sides.items() if sim and real}:
             (population,) = fit([Evidence.of(list(pairs.values()))], _seeded())
@@ -52,10 +70,13 @@ def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
             ]
         alone = {policy: sim for policy, (sim, real) in sides.items() if sim and not real}
         predictions += predict(task, pairs, population, alone, _seeded())
+    activity.description = "Estimating the agreement over all tasks"
     mean, pooled = over_tasks(paired, tasks, _seeded())
     listed = [_pair(task, policy, *both) for task, pairs in paired.items() for policy, both in pairs.items()]
-    limits = _limits(paired)
-    return Correlation(tasks, mean, pooled, listed, warnings, predictions, left_out, narrowed, plans, limits)
+    limits = _limits(paired, measure)
+    return Correlation(
+        tasks, mean, pooled, listed, warnings, predictions, left_out, narrowed, plans, limits, measure
+    )
 
 
 def _seeded() -> np.random.Generator:
@@ -75,7 +96,9 @@ def _pair(task: str, policy: str, sim: Rate, real: Rate) -> Pair:
     return Pair(task, policy, sim.value, real.value, sim.trials, real.trials, *ends)
 
 
-def _limits(tasks: Mapping[str, Pairs]) -> list[str]:
+def _limits(tasks: Mapping[str, Pairs], measure: Measure) -> list[str]:
+    if measure == "progress":
+        return [PROGRESS_LIMIT]
     limits = []
     for index, (side, also) in enumerate((("simulated", ""), ("real", ", and no advice on the next trials"))):
         if names := [

@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from reconstruct.errors import InputError
+from simbridge.correlation.columns import RATE_COLUMNS, REMARKS, RESULT_COLUMNS
 from simbridge.tables.rows import Row, some
 
-RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
-RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
-REMARKS = re.compile("note|comment|remark|observation|description|reason|failure")  # In a column's name.
 FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
 
 # A written rate this near to its counts is used as it stands, since published figures are computed from
@@ -39,6 +37,17 @@ def summary(row: Row) -> tuple[float, int | None]:
         if error > float(_last_digit(written)):
             raise row.refusal(column, f"That is not {successes} of {trials}. Correct one of them.")
     return successes / trials, trials
+
+
+def read_progress(row: Row) -> tuple[float, int | None]:
+    """The progress as a share, and the number of trials behind it. 3/5 means three stages of five."""
+    column = "progress" if row["progress"] else "progress_%"
+    trials = _count(row, "trials", at_least=1) if row["trials"] else None
+    if match := FRACTION.fullmatch(row[column]):
+        if not int(match[1]) <= int(match[2]) > 0:
+            raise row.refusal(column, "Write the stages that were reached, out of all stages, such as 3/5.")
+        return int(match[1]) / int(match[2]), trials
+    return float(_written_rate(row, column)), trials
 
 
 def doubts(rows: Sequence[Row]) -> Iterator[str]:

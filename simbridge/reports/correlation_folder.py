@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reconstruct.progress import report_if_slow
 from reconstruct.receipts import files_under, read_receipt
-from reconstruct.staging import Claim, claimed, disown, staged_folder
+from reconstruct.staging import Claim, claimed, disown
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.study import correlate_sides
 from simbridge.reports.correlation_report import write_report
@@ -69,9 +69,3 @@ def _move_report_aside(claim: Claim, reason: str) -> None:
     claim.commit()
     disown(claim.out, KIND, {moved[name] for name in edited & moved.keys()})
     logger.warning("The earlier report no longer holds, and is now in %s.", claim.out / OUTDATED_FOLDER)
-
-
-def write_folder(correlation: Correlation, out: Path) -> None:
-    with staged_folder(out, "correlation") as folder:
-        (folder / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
-        write_report(correlation, folder)

@@ -53,7 +53,7 @@ def _scatter(correlation: Correlation) -> Figure:
     if len(correlation.pairs) <= MOST_NAMED_POINTS:
         _name_points(axes, correlation.pairs)
     axes.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), aspect="equal")
-    axes.set(xlabel="Success in simulation", ylabel="Real success")
+    axes.set(xlabel=f"{correlation.measure.capitalize()} in simulation", ylabel=f"Real {correlation.measure}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
     tidy(axes)

@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from io import BytesIO
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -64,15 +64,23 @@ def _read_unpacked(path: Path) -> bytes:
     try:
         check_size(path, path.stat().st_size)
         with path.open("rb") as file:
-            data = file.read(MAX_TABLE_BYTES + 1)
+            data = _read_up_to_limit(file)
         if data.startswith(GZIP):
-            data = gzip.GzipFile(fileobj=BytesIO(data)).read(MAX_TABLE_BYTES + 1)
+            data = _read_up_to_limit(gzip.GzipFile(fileobj=BytesIO(data)))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a CSV, XLSX or JSON file.") from error
     check_size(path, len(data))
     return data
+
+
+def _read_up_to_limit(file: BufferedIOBase) -> bytes:
+    """Stops just past the limit, since the size of what is piped or packed is not known beforehand."""
+    data = BytesIO()
+    while data.tell() <= MAX_TABLE_BYTES and (chunk := file.read(1 << 20)):
+        data.write(chunk)
+    return data.getvalue()
 
 
 def _separated(path: Path, text: str, rank_header: RankHeader) -> Grid:

@@ -85,13 +85,17 @@ class Row:
 
     def number(self, column: str) -> float:
         """With a decimal point or comma."""
+        value = self.number_or_nan(column)
+        if math.isnan(value):
+            raise self.refusal(column, "Write a number.")
+        return value
+
+    def number_or_nan(self, column: str) -> float:
         try:
             value = float(self[column].replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise self.refusal(column, "Write a number.")
-        return value
+            return math.nan
+        return value if math.isfinite(value) else math.nan
 
 
 def read_rows(

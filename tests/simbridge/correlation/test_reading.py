@@ -7,14 +7,14 @@ import pytest
 
 from reconstruct.versions import NewerFormatError
 from simbridge import InputError
+from simbridge.correlation.columns import LAYOUT
 from simbridge.correlation.matching import gather
-from simbridge.correlation.rates import LAYOUT
 from simbridge.tables.rows import read_rows
 
 
 def read(sim, real):
     warnings = []
-    rates = gather([(sim, "sim"), (real, "real")], warnings)
+    rates, _ = gather([(sim, "sim"), (real, "real")], warnings)
     return {(key.domain, key.policy): (rate.value, rate.trials) for key, rate in rates.items()}, warnings
 
 
@@ -145,7 +145,7 @@ def test_a_doubtful_rate_is_named_and_a_sound_one_is_not(text, columns, line, do
 def test_a_policy_error_of_no_is_no_error(text):
     lines = [f"1,{cell}" for cell in ("No", "0", "-", "FALSE", "yes", "timeout", "fail")]
     rates, warnings = read_real(text("success,policy_error", *lines))
-    assert rates == [(1, 4)] and "3 of 'a'" in warnings
+    assert rates == [(4 / 7, 7)] and "3 of 'a'" in warnings
 
 
 def test_the_format_version_is_no_data_and_a_newer_one_is_refused(text):

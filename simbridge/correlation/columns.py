@@ -1,0 +1,162 @@
+"""The columns of results tables, and the other names that people give them."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from simbridge.tables.rows import NAME_COLUMNS, Layout, Row
+
+DOMAINS = {
+    **dict.fromkeys(("sim", "simulation", "simulated", "simulator"), "sim"),
+    **dict.fromkeys(("real", "real world", "real-world", "real_world", "real robot", "hardware"), "real"),
+}
+OTHER_SIDE = {"sim": "real", "real": "sim"}
+
+RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
+RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
+PROGRESS_COLUMNS = ("progress", "progress_%")
+REMARKS = re.compile("note|comment|remark|observation|description|reason|failure")  # In a column's name.
+
+# The time limit and the initial state of a trial, as `eval` writes them in its sheet and its episodes.
+START_COLUMNS = ("seconds", "target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad")
+NAMING_COLUMNS = (*NAME_COLUMNS, "domain", "seed", "episode", "trial", "task_version")
+# Like remarks, these say how a trial went, and not which one it was.
+OUTCOME_COLUMNS = (
+    *("success", *PROGRESS_COLUMNS, "steps", "duration", "duration_s", "policy_error", "trials"),
+    *("left_out", "scene_grade", "still_progressing"),
+)
+
+
+def _count_names(*nouns: str) -> list[str]:
+    forms = ("n_{}", "num_{}", "no_of_{}", "no._of_{}", "number_of_{}", "total_{}", "{}_count", "{}_n")
+    return [form.format(noun) for noun in nouns for form in forms]
+
+
+def _percent_names(*nouns: str) -> list[str]:
+    forms = ("{}_%", "%_{}", "{}_pct", "pct_{}", "pc_{}", "{}_percent", "percent_{}", "{}_percentage")
+    return [form.format(noun) for noun in nouns for form in forms]
+
+
+_TRIAL_NOUNS = ("trials", "episodes", "rollouts", "attempts", "tries", "runs")
+_RATE_NOUNS = ("sr", "succ_rate", "success_ratio", "mean_success", "avg_success", "avg_success_rate", "rate")
+_PROGRESS_NOUNS = (
+    *(
+        "mean_progress",
+        "avg_progress",
+        "average_progress",
+        "task_progress",
+        "progress_score",
+        "progress_rate",
+    ),
+    *("task_progression", "partial_success", "partial_credit", "completion", "task_completion"),
+)
+# Of several names for one column, the first that a table has is used.
+ALIASES: Mapping[str, Sequence[str]] = {
+    "policy": (
+        "policy_name",
+        "policy_id",
+        "policies",
+        "model",
+        "model_name",
+        "method",
+        "checkpoint",
+        "agent",
+    ),
+    "task": ("task_name", "task_id", "tasks", "skill"),
+    "scene": ("scenes",),
+    "successes": (
+        *_count_names("successes", "success", "successful"),
+        *(f"successful_{noun}" for noun in _TRIAL_NOUNS),
+        *("wins", "passes"),
+    ),
+    "success_rate": (*_RATE_NOUNS, "mean_success_rate", "average_success_rate"),
+    "success_rate_%": tuple(_percent_names("success", "success_rate", *_RATE_NOUNS)),
+    "success": ("is_success", "succeeded", "successful", "success?", "succ", "passed", "outcome", "result"),
+    "trials": (*_count_names(*_TRIAL_NOUNS), *_TRIAL_NOUNS[1:], "n", "n_total", "out_of", "total", "count"),
+    "failures": (*_count_names("failures", "failure", "fail", "failed"), "fails", "failed", "fail", "losses"),
+    "progress": _PROGRESS_NOUNS,
+    "progress_%": tuple(_percent_names("progress", *_PROGRESS_NOUNS)),
+}
+_CANONICAL = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
+_CANONICAL |= {name: name for name in (*ALIASES, *RESULT_COLUMNS)}
+
+_DOMAIN_WORDS = "|".join(sorted(DOMAINS, key=len, reverse=True))
+_GAP = r"[\s_()\[\]:/-]"
+
+
+def canonical_name(column: str) -> str:
+    """Our name for a column. A corner cell such as "Policy / Task" names what is listed below it."""
+    corner = re.fullmatch(r"([a-z]+)_?[/\\]_?([a-z]+)", column)
+    if corner and {_CANONICAL.get(word) for word in corner.groups()} == {"policy", "task"}:
+        return _CANONICAL[corner[1]]
+    return _CANONICAL.get(column, column)
+
+
+def split_domain(heading: str) -> tuple[str, str]:
+    """Split a heading such as "Sim success" or "lift (real)" into its domain, if any, and the rest."""
+    match = re.fullmatch(rf"(?P<domain>{_DOMAIN_WORDS})({_GAP}+(?P<rest>.*)|(?P<sign>%))?", heading, re.I)
+    if match is not None:
+        return DOMAINS[match["domain"].lower()], match["rest"] or match["sign"] or ""
+    match = re.fullmatch(rf"(.*?){_GAP}+({_DOMAIN_WORDS})[)\]]?({_GAP}.*)?", heading, re.I)
+    return (DOMAINS[match[2].lower()], match[1] + (match[3] or "")) if match else ("", heading)
+
+
+def is_measure(column: str) -> bool:
+    """Whether a column holds success or progress, by our name for it."""
+    return column in RESULT_COLUMNS or column in PROGRESS_COLUMNS
+
+
+def domain_of(row: Row, side: str | None) -> str:
+    """Whether a row is "sim" or "real". `side` is what the caller has said of its table."""
+    unsaid = DOMAINS.get(row.sheet.strip().lower(), side)
+    domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else unsaid
+    if domain is None:
+        if row["domain"]:
+            raise row.refusal("domain", "Write sim or real.")
+        found = ", ".join(filter(None, row.headings.values()))
+        raise row.refusal(
+            "domain", f"Write sim or real in it, or use --sim and --real. The columns are {found}."
+        )
+    return domain
+
+
+def _has(columns: Collection[str], name: str) -> bool:
+    return name in map(canonical_name, columns)
+
+
+def _has_name_and_measure(columns: Collection[str]) -> bool:
+    is_named = _has(columns, "policy") or _has(columns, "task")
+    return is_named and any(
+        is_measure(canonical_name(split_domain(column)[1] or "success")) for column in columns if column
+    )
+
+
+def _has_name_and_others(columns: Collection[str], name: str, others: int) -> bool:
+    return _has(columns, name) and sum(map(bool, columns)) > others
+
+
+def _is_subheading(column: str) -> bool:
+    return column in DOMAINS or is_measure(canonical_name(column)) or canonical_name(column) == "trials"
+
+
+LAYOUT = Layout(
+    "policy, task, and one of: successes and trials, success_rate, success (a row per trial), progress",
+    "policy and task",
+    lambda columns: _has(columns, "policy") and _has(columns, "task"),
+    is_read=lambda column: column in _CANONICAL or column == "domain",
+    may_be_merged=lambda column: (
+        canonical_name(column) in (*NAMING_COLUMNS, *START_COLUMNS, "trials", "instruction")
+    ),
+    is_name=lambda column: canonical_name(column) in NAME_COLUMNS,
+    # A line of two cells, such as "Task, lift", is more likely part of a title than a header.
+    other_headers=(
+        _has_name_and_measure,
+        lambda columns: (
+            _has_name_and_others(columns, "policy", 2) or _has_name_and_others(columns, "task", 2)
+        ),
+        lambda columns: (
+            _has_name_and_others(columns, "policy", 1) or _has_name_and_others(columns, "task", 1)
+        ),
+    ),
+    is_data_sheet=lambda name: name.strip().lower() in DOMAINS,
+    is_subheading=_is_subheading,
+)

@@ -1,0 +1,223 @@
+"""Bring the usual layouts of results tables into one: a row for each result, under our column names."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from reconstruct.errors import InputError
+from simbridge.correlation.columns import (
+    ALIASES,
+    DOMAINS,
+    LAYOUT,
+    NAMING_COLUMNS,
+    PROGRESS_COLUMNS,
+    REMARKS,
+    RESULT_COLUMNS,
+    canonical_name,
+    is_measure,
+    split_domain,
+)
+from simbridge.correlation.totals import is_total_label
+from simbridge.tables.rows import BLANKS, OUTCOMES, Row, column_name, some
+
+# The column of a result whose heading does not say whether it is an outcome, a count or a rate.
+BARE_VALUE = "value"
+UNNAMED_TASK = "task"
+NUMBER_COLUMNS = (*RESULT_COLUMNS, *PROGRESS_COLUMNS, "trials", "failures", BARE_VALUE)
+# In a table with a column for each policy or task, these are neither.
+NOT_RESULTS = re.compile(
+    r"rank|id|no\.?|index|unnamed_[0-9]+|date|day|time|year|operator|(.*_)?(std|sd|sem|ci)"
+)
+MEASURE_SUFFIX = re.compile(
+    r"(.+?)[\s_(\[:/-]+(success(?:es|[ _]rate)?|sr|progress|trials|failures|n|(?=%))[\s_(\[]*(%?)[)\]]?", re.I
+)
+
+# For the names that a group of columns stands for, such as (("domain", "sim"),): its columns, by our names.
+Series = dict[tuple[tuple[str, str], ...], dict[str, str]]
+
+
+def to_long_rows(rows: Sequence[Row]) -> list[Row]:
+    """Rename the columns to ours, and give a row of its own to each result in a row that holds several.
+
+    Raises:
+        InputError: No column holds results. The message lists the headings.
+    """
+    by_header = defaultdict(list)
+    for row in rows:
+        by_header[row.sheet, tuple(row.cells)].append(row)
+    return [each for group in by_header.values() for each in _reshape(group)]
+
+
+def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], warnings: list[str]) -> None:
+    """Name the task or the policy, in place, in the rows of tables that have no column for it.
+
+    It is the name of the sheet or the file if another table has that name, and otherwise the only name
+    that the other tables have.
+    """
+    for column in ("task", "policy"):
+        known = {row[column].casefold(): row[column] for rows in tables for row in rows if row[column]}
+        known = {folded: name for folded, name in known.items() if not is_total_label(name)}
+        for rows, file in zip(tables, files, strict=True):
+            lacking = [row for row in rows if column not in row.cells]
+            names = _guess_names(lacking, column, Path(file).name.partition(".")[0], known) if lacking else {}
+            for row in lacking:
+                row.cells[column] = names[row.sheet]
+            if names and known:
+                taken = some([repr(name) for name in dict.fromkeys(names.values())])
+                warnings.append(f"{file} has no {column} column, so its results are taken for {taken}.")
+
+
+def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str, str]) -> dict[str, str]:
+    """By sheet."""
+    sheets = list(dict.fromkeys(row.sheet for row in rows))
+    is_named_by_sheet = any(sheet.strip().casefold() in known for sheet in sheets)
+    several = len([sheet for sheet in sheets if sheet.strip().lower() not in DOMAINS]) > 1
+    if is_named_by_sheet or (several and not known):
+        return {sheet: sheet.strip() for sheet in sheets}
+    if stem.casefold() in known:
+        return dict.fromkeys(sheets, known[stem.casefold()])
+    if len(known) == 1 or (column == "task" and not known):
+        return dict.fromkeys(sheets, next(iter(known.values()), UNNAMED_TASK))
+    others = f" The other results are for {some(list(map(repr, known.values())))}." if known else ""
+    raise InputError(
+        f"{_describe_columns(rows[0])}, and none names the {column}.{others} Add a {column} column."
+    )
+
+
+def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
+    """For rows that have the same columns."""
+    first = rows[0]
+    renamed = _choose_names(first, list(first.cells))
+    has_counts = {"trials", "failures"} <= {*renamed.values()}
+    series: Series = {}
+    if not has_counts and not any(map(is_measure, renamed.values())):
+        series = _find_side_by_side(first, renamed) or _find_wide(rows, renamed)
+        if not series:
+            raise InputError(f"{_describe_columns(first)}. It needs {LAYOUT.described}.")
+    taken = {column for fields in series.values() for column in fields.values()}
+    shared = {name: column for column, name in renamed.items() if column not in taken and name != BARE_VALUE}
+    if (
+        series
+        and shared.get("trials") == "total"
+        and any(name != "domain" for key in series for name, _ in key)
+    ):
+        del shared["trials"]  # Beside a column for each policy or task, it is their sum.
+    if not series:
+        yield from (_select(row, shared, {}) for row in rows)
+        return
+    listed = shared.get("task") or shared["policy"]
+    counts = next(
+        (
+            row
+            for row in rows
+            if canonical_name(column_name(row[listed])) == "trials" and not is_total_label(row[listed])
+        ),
+        None,
+    )
+    for row in rows:
+        if row is counts:
+            continue
+        for names, fields in series.items():
+            own = _select(row, shared | fields, dict(names))
+            column = next(iter(fields.values()))
+            if counts is not None:
+                own.cells["trials"] = counts[column]
+            if any(own[name] for name in fields):
+                yield replace(own, place=f"{row.place} (under {row.headings[column]!r})", separator="")
+
+
+def _select(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:
+    """A row with the given columns under our names for them. The ways to write "no result" become empty."""
+    cells = {name: row[column] for name, column in columns.items()}
+    for name in NUMBER_COLUMNS:
+        if name in cells and cells[name].lower() in BLANKS:
+            cells[name] = ""
+    percentages = tuple(name for name, column in columns.items() if column in row.percentages)
+    return Row(row.place, cells | dict(names), row.sheet, row.separator, percentages, row.headings)
+
+
+def _choose_names(row: Row, columns: Sequence[str]) -> dict[str, str]:
+    """Our name for each column. Another name counts only where the table has no column of ours for it."""
+    renamed = {column: column for column in columns}
+    has_result = any(column in RESULT_COLUMNS for column in columns)
+    for name, aliases in ALIASES.items():
+        found = [column for column in columns if canonical_name(column) == name]
+        if not found or name in columns or (has_result and name in RESULT_COLUMNS):
+            continue
+        if name in ("policy", "task") and len(found) > 1:
+            raise InputError(
+                f"{_describe_columns(row)}. Several could name the {name}. Call one of them {name}."
+            )
+        renamed[min(found, key=[*aliases, *found].index)] = name
+    return renamed
+
+
+def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> Series:
+    """Columns such as `sim` and `real`, or `sim_successes` and `real_successes`."""
+    series: Series = defaultdict(dict)
+    for column in renamed if "domain" not in renamed else ():
+        domain, rest = split_domain(row.headings[column])
+        name = {"": BARE_VALUE, "%": "success_rate_%"}.get(
+            column_name(rest), canonical_name(column_name(rest))
+        )
+        if domain and name in NUMBER_COLUMNS:
+            _add_column(series, (("domain", domain),), name, column, row)
+    return _with_results(series)
+
+
+def _find_wide(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
+    """A column for each policy, or for each task. Its heading may also name a domain or a measure."""
+    first = rows[0]
+    missing = [name for name in ("policy", "task") if name not in renamed.values()]
+    if not missing:
+        return {}
+    headings = {
+        column: first.headings[column]
+        for column, name in renamed.items()
+        if column
+        and name not in (*NAMING_COLUMNS, "trials", "instruction")
+        and not NOT_RESULTS.fullmatch(column)
+        if not REMARKS.search(column) or column.endswith("_failures")
+        if any(_looks_like_result(row[column]) for row in rows)
+    }
+    sides = {column: split_domain(heading) for column, heading in headings.items()}
+    rests = [{rest for domain, rest in sides.values() if domain == side} for side in ("sim", "real")]
+    # Policies may be called "sim only" and "real only" after their training data.
+    has_domains = "domain" not in renamed and any(rest.lower() != "only" for rest in rests[0] & rests[1])
+    parts = {column: sides[column] if has_domains else ("", heading) for column, heading in headings.items()}
+    stems = [match[1] if (match := MEASURE_SUFFIX.fullmatch(rest)) else rest for _, rest in parts.values()]
+    series: Series = defaultdict(dict)
+    for column, (domain, rest) in parts.items():
+        label, name = rest, BARE_VALUE
+        if match := MEASURE_SUFFIX.fullmatch(rest):
+            measure = canonical_name(column_name(f"{match[2] or 'success'} {match[3]}"))
+            if is_measure(measure) or stems.count(match[1]) > 1:
+                label, name = match[1], measure
+        names = ((missing[0], label), ("domain", domain)) if domain else ((missing[0], label),)
+        _add_column(series, names, name, column, first)
+    return _with_results(series)
+
+
+def _add_column(series: Series, names: tuple[tuple[str, str], ...], name: str, column: str, row: Row) -> None:
+    if name in series[names]:
+        both = f"{row.headings[series[names][name]]!r} and {row.headings[column]!r}"
+        raise InputError(f"{_describe_columns(row)}, of which {both} hold the same. Keep one, or rename one.")
+    series[names][name] = column
+
+
+def _with_results(series: Series) -> Series:
+    return {
+        names: fields
+        for names, fields in series.items()
+        if any(is_measure(name) or name == BARE_VALUE for name in fields)
+    }
+
+
+def _looks_like_result(cell: str) -> bool:
+    return cell.lower() in OUTCOMES or bool(re.match(r"[-+=]?[.,]?[0-9]", cell))
+
+
+def _describe_columns(row: Row) -> str:
+    return f"{row.place} is under the columns {', '.join(filter(None, row.headings.values()))}"

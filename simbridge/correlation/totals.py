@@ -1,0 +1,124 @@
+"""Rows and columns that add up or average the others, and so are no results of their own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from simbridge.tables.rows import OUTCOMES, Row, column_name, some
+
+LABEL_COLUMNS = ("policy", "task", "scene", "target", "episode", "trial", "seed")
+PLACE_COLUMNS = ("policy", "task", "scene", "domain")
+
+_SCOPE = r"(_(of|over|across|for|per))?(_all)?(_(tasks?|polic(y|ies)|scenes?|models?|methods?|sim|real))?"
+_SPREAD = r"(_?(±|\+/?)_?(sd|std|sem?))?(_(success|rate|success_rate|sr))?(_%)?"
+TOTAL = re.compile(
+    r"((grand|sub)_?)?(totals?|sum|overall|std|stdev|sd|σ|gesamt|gesamtergebnis|summe|totale|合計|合计|总计|итого)"  # noqa: RUF001
+    + _SCOPE
+    + _SPREAD
+)
+# A policy may well have one of these names, so its numbers decide.
+AVERAGE = re.compile(
+    r"((overall|total|weighted|task|policy)_)?(all|combined|pooled|mean|average|avg\.?|median|mittelwert|moyenne|平均)"
+    + _SCOPE
+    + _SPREAD
+)
+SUBTOTAL = re.compile(
+    r"(?:sub_?)?total_(.+)|(.+?)_(?:sub_?)?total"
+)  # As pivot tables write it: "lift Total".
+MAX_ROUNDING = 0.011
+
+# Gives a row's value and its number of trials, if it has one.
+ReadValue = Callable[[Row], tuple[float, int | None]]
+
+
+def is_total_label(label: str) -> bool:
+    name = column_name(label)
+    return bool(TOTAL.fullmatch(name) or AVERAGE.fullmatch(name))
+
+
+def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
+    """By the index of each row that is labelled like a total or an average: the columns with such a label."""
+    found = defaultdict(list)
+    for column in LABEL_COLUMNS:
+        names = {
+            label: column_name(label) for label in {row[column] for row in rows} if not label.isdecimal()
+        }
+        known = set(names.values())
+        if column in ("policy", "task"):
+            known |= {
+                column_name(name) for name in {row[other] for row in rows for other in ("policy", "task")}
+            }
+        labels = {
+            label
+            for label, name in names.items()
+            if is_total_label(label)
+            or ((match := SUBTOTAL.fullmatch(name)) and (match[1] or match[2]) in known)
+        }
+        for index, row in enumerate(rows if labels else ()):
+            if row[column] in labels and not _is_recorded_trial(row):
+                found[index].append(column)
+    return found
+
+
+def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str]) -> list[Row]:
+    """The rows of one table without those that sum up others. A total that stands alone is a result."""
+    labelled = find_total_labels(rows)
+    others = [row for index, row in enumerate(rows) if index not in labelled]
+    indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[Row]]] = {}
+    dropped, kept = {}, []
+    for index, columns in labelled.items():
+        row = rows[index]
+        fixed = tuple(column for column in PLACE_COLUMNS if row[column] and column not in columns)
+        if fixed not in indexes:
+            indexes[fixed] = defaultdict(list)
+            for other in others:
+                indexes[fixed][tuple(other[column].casefold() for column in fixed)].append(other)
+        peers = indexes[fixed].get(tuple(row[column].casefold() for column in fixed), [])
+        may_be_name = len(columns) == 1 and AVERAGE.fullmatch(column_name(row[columns[0]]))
+        is_whole = all(row[column] for column in ("policy", "task") if column in row.cells)
+        if not peers and is_whole and len(columns) == 1:
+            continue
+        own_sheet = [peer for peer in peers if peer.sheet == row.sheet] or peers
+        if (
+            may_be_name
+            and is_whole
+            and columns[0] == "policy"
+            and not _is_average(row, own_sheet, read_value)
+        ):
+            kept.append(f"{row[columns[0]]!r} ({row.place})")
+        else:
+            dropped[index] = f"{row[columns[0]]!r} ({row.place})"
+    if dropped:
+        warnings.append(f"Left out as totals or averages of other rows: {some(list(dropped.values()))}.")
+    if kept:
+        warnings.append(f"Read as a policy, since it is not the average of the others: {some(kept)}.")
+    return [row for index, row in enumerate(rows) if index not in dropped]
+
+
+def _is_recorded_trial(row: Row) -> bool:
+    """Rows that `eval` wrote, and numbered trials, are results whatever their policy is called."""
+    is_numbered = any(row[column].isdecimal() for column in ("episode", "trial", "seed"))
+    return bool(row["task_version"]) or (is_numbered and row["success"].lower() in OUTCOMES)
+
+
+def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
+    """A mean of counts, such as 5.33 of 10, cannot be read as a result, which also marks it as an average."""
+    try:
+        value, _ = read_value(row)
+    except InputError:
+        return True
+    results = []
+    for peer in peers:
+        try:
+            results.append(read_value(peer))
+        except InputError:
+            continue  # It has no result, or is refused later.
+    if not results:
+        return False
+    values, weights = [value for value, _ in results], [trials or 1 for _, trials in results]
+    averages = np.array([np.mean(values), np.average(values, weights=weights), np.median(values)])
+    is_coarse = abs(value * 10 - round(value * 10)) < 1e-9
+    return bool(np.abs(averages - value).min() <= (0.05 if is_coarse else MAX_ROUNDING))
