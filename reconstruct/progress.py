@@ -18,6 +18,10 @@ MAX_SILENT_SECONDS = 3.0
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
+# What is running now, the innermost last.
+_activities: list["Activity"] = []
+_bars: list[Progress] = []
+
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -44,7 +48,11 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
         with Progress(
             label, BarColumn(), MofNCompleteColumn(), left, console=console, refresh_per_second=4
         ) as bar:
-            yield from bar.track(items, total=total, description=description)
+            _bars.append(bar)
+            try:
+                yield from bar.track(items, total=total, description=description)
+            finally:
+                _bars.remove(bar)
         return
     started = reported = time.monotonic()
     for done, item in enumerate(items, start=1):
@@ -56,7 +64,7 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     console.print(f"{description}: done in {time.monotonic() - started:.0f} s")
 
 
-@dataclass
+@dataclass(eq=False)
 class Activity:
     """What a step that may be slow is doing now."""
 
@@ -73,21 +81,26 @@ class Activity:
 
 @contextmanager
 def report_if_slow(description: str) -> Iterator[Activity]:
-    """Print what the block is doing once it has run for a few seconds, and now and then after that."""
-    activity, finished, started = Activity(description), threading.Event(), time.monotonic()
+    """Print what the block is doing once it has run for a few seconds, and now and then after that.
 
-    def report() -> None:
-        pause = MAX_SILENT_SECONDS
-        while not finished.wait(pause):
-            console.print(
-                f"{activity.description}{activity.detail}: {time.monotonic() - started:.0f} s so far"
-            )
-            pause = min(2 * pause, SECONDS_BETWEEN_LINES)
-
-    reporter = threading.Thread(target=report, daemon=True)
-    reporter.start()
+    Where such blocks nest, the lines name the innermost one.
+    """
+    activity, finished = Activity(description), threading.Event()
+    if not _activities:
+        threading.Thread(target=_report_activities, args=(finished,), daemon=True).start()
+    _activities.append(activity)
     try:
         yield activity
     finally:
         finished.set()
-        reporter.join()
+        _activities.remove(activity)
+
+
+def _report_activities(finished: threading.Event) -> None:
+    started, pause = time.monotonic(), MAX_SILENT_SECONDS
+    while not finished.wait(pause):
+        for activity in _activities[-1:]:
+            if not _bars:
+                seconds = time.monotonic() - started
+                console.print(f"{activity.description}{activity.detail}: {seconds:.0f} s so far")
+        pause = min(2 * pause, SECONDS_BETWEEN_LINES)

@@ -1,6 +1,8 @@
 """Read a file that a user wrote into a checked record."""
 
+import re
 import tomllib
+from collections.abc import Mapping
 from os.path import expanduser
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -8,6 +10,11 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reconstruct.errors import InputError, unknown_name
+
+MAX_TOML_BYTES = 4 << 20
+MAX_NESTING_LEVELS = 32
+STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""")
+LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING_LEVELS}}}")
 
 
 class Form(BaseModel):
@@ -21,7 +28,14 @@ Filled = TypeVar("Filled", bound=Form)
 
 def read_table(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if path.stat().st_size > MAX_TOML_BYTES:
+            raise InputError(f"{path} is over {MAX_TOML_BYTES >> 20} MB, which is the limit for a TOML file.")
+        text = path.read_text(encoding="utf-8-sig")
+        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # Parsing one takes the square of its length.
+            raise _refuse_nesting(path)
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise _refuse_nesting(path) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from error
     except UnicodeError as error:
@@ -31,6 +45,28 @@ def read_table(path: Path) -> dict[str, Any]:
             word in str(error) for word in ("hex", "scape")
         )
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
+    check_nesting(table, path)
+    return table
+
+
+def check_nesting(value: object, where: object) -> None:
+    """Refuse tables and lists that lie more than `MAX_NESTING_LEVELS` deep in each other."""
+    level = [value]
+    for _ in range(MAX_NESTING_LEVELS + 1):
+        containers = {id(each): each for each in level if isinstance(each, Mapping | list)}.values()
+        if not containers:
+            return
+        level = [
+            inner for each in containers for inner in (each.values() if isinstance(each, Mapping) else each)
+        ]
+    raise _refuse_nesting(where)
+
+
+def _refuse_nesting(where: object) -> InputError:
+    return InputError(
+        f"{where} nests tables or lists over {MAX_NESTING_LEVELS} deep, which is the limit. "
+        "Check its brackets and dotted keys."
+    )
 
 
 def read_toml(path: Path, form: type[Filled]) -> Filled:

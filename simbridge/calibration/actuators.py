@@ -8,7 +8,7 @@ import numpy as np
 from reconstruct.scene.manifest import Motors, Physical
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.joint_logs import JointLog
-from simbridge.calibration.motor_problem import MotorProblem
+from simbridge.calibration.motor_problem import LIMIT_MATTERS, MotorProblem
 from simbridge.calibration.responses import (
     DELAY,
     LIMITS,
@@ -22,6 +22,7 @@ CONTRADICTION = 2.0  # Earlier values that leave this many times a joint's squar
 # A top speed is believed only if the joint would go this many times as fast without it. One just above the
 # goals' own speed often fits a little better, by trimming overshoot, and would slow every faster motion.
 HELD_BACK = 1.15
+NEGLIGIBLE_ERROR_RAD = 0.001  # What leaving out a joint's undetermined values may add to its error.
 LAG, TOP_SPEED = NAMES.index("lag_s"), NAMES.index("top_speed_rad_s")
 
 
@@ -31,6 +32,9 @@ class MotorFit:
     joints: dict[str, dict[str, Estimate]]  # A limit that the logs never met is 0, and undetermined.
     kept: list[str]  # The keys of earlier values that these logs did not improve on.
     idle: list[str]  # Joints of which the logs show nothing new. Theirs are the earlier values, or else 0.
+    # The keys of values that the logs determine only together, such as friction and its growth with a load
+    # that hardly varies. Each has no interval, but the joint fits clearly worse without it.
+    combined: list[str]
 
     def by_key(self) -> dict[str, Estimate]:
         return {SETTINGS["delay_s"].key(""): self.delay} | {
@@ -81,16 +85,38 @@ def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None
         for joint, name in enumerate(names)
         if problem.logged[joint] or known[joint, LAG]
     }
-    keys = [
-        SETTINGS[NAMES[column]].key("" if column == DELAY else names[joint])
-        for joint, column in np.argwhere(fixed & known)
-    ]
-    return MotorFit(
-        estimate(0, DELAY),
-        joints,
-        list(dict.fromkeys(keys)),
-        [names[joint] for joint in np.flatnonzero(idle)],
-    )
+    combined = _find_combined(problem, values, np.isinf(widths) & ~fixed, np.where(known, 0, old))
+
+    def list_keys(chosen: np.ndarray) -> list[str]:
+        keys = [
+            SETTINGS[NAMES[column]].key("" if column == DELAY else names[joint])
+            for joint, column in np.argwhere(chosen)
+        ]
+        return list(dict.fromkeys(keys))
+
+    idle_names = [names[joint] for joint in np.flatnonzero(idle)]
+    return MotorFit(estimate(0, DELAY), joints, list_keys(fixed & known), idle_names, list_keys(combined))
+
+
+def _find_combined(
+    problem: MotorProblem, values: np.ndarray, is_open: np.ndarray, defaults: np.ndarray
+) -> np.ndarray:
+    """Which of the values without an interval cannot go back to their defaults at a negligible cost.
+
+    They are tried all at once, since they may cancel each other, and then one by one.
+    """
+    allowed = LIMIT_MATTERS * problem.squared_errors(values[None])[0] + NEGLIGIBLE_ERROR_RAD**2
+    needed = is_open & (values != defaults)
+    is_delay = np.arange(len(NAMES)) == DELAY
+    for columns in (np.ones_like(is_delay), ~is_delay, *np.eye(len(NAMES), dtype=bool)[::-1]):
+        tried = needed & columns
+        if tried.any():
+            fits = problem.squared_errors(np.where(tried, defaults, values)[None])[0] <= allowed
+            if tried[:, DELAY].any():  # All joints share the delay.
+                fits[:] = fits.all()
+            dropped = tried & fits[:, None]
+            values, needed = np.where(dropped, defaults, values), needed & ~dropped
+    return np.asarray(needed)
 
 
 def _reconciled(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ import cv2
 import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
+from reconstruct.progress import report_if_slow
 from reconstruct.scans.formats import read_scan, scan_name
-from reconstruct.scene.manifest import Camera
+from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.transforms import invert
 from simbridge.calibration.camera import find_camera
@@ -24,7 +26,7 @@ from simbridge.calibration.joints import Posture, read_postures
 from simbridge.calibration.lamp import placed_lamp
 from simbridge.calibration.robot import find_robot
 from simbridge.calibration.sources import Source, from_scan, from_scene
-from simbridge.editing.draft import revised
+from simbridge.calibration.storing import Baseline, select_robot_model, select_scan
 from simbridge.editing.robot import installed
 from simbridge.placement import furnish, standing_at
 from simbridge.robots.description import Description, describe_robot
@@ -39,6 +41,7 @@ logger = logging.getLogger(__name__)
 SAME_SHAPE = 0.02
 
 
+@report_if_slow("Calibrating the robot")
 def calibrate_robot(
     depth: Path, robot: str, joints: str, scene: Path | None, degrees: bool = False, **options: Any
 ) -> Figures:
@@ -48,6 +51,9 @@ def calibrate_robot(
     if is_scene and scene is not None and scene.resolve() != depth.resolve():
         raise InputError(f"{depth} is itself a scene, and is the one that is changed. Leave out --scene.")
     opened = load_scene(depth) if is_scene else None if scene is None else load_scene(scene)
+    baseline = None
+    if opened is not None:
+        baseline = Baseline.record(opened.folder, furnish(opened.folder, opened.manifest), _select_layout)
     if opened is not None and description.form is not None:
         measured(description.tree, description.form)  # Refuses now what the scene could not take.
     if is_scene and opened is not None:
@@ -65,11 +71,12 @@ def calibrate_robot(
         "shown": fit.shown,
         "contradicted": fit.contradicted,
     }
-    if opened is not None:
-        figures |= _store_robot(opened, description, source, fit)
+    if opened is not None and baseline is not None:
+        figures |= _store_robot(opened, baseline, description, source, fit)
     return figures
 
 
+@report_if_slow("Calibrating the camera")
 def calibrate_camera(
     scene: Path,
     frame: Path,
@@ -81,6 +88,8 @@ def calibrate_camera(
 ) -> Figures:
     shot, opened = read_shot(frame, intrinsics), load_scene(scene)
     manifest, mount_from_scene = furnish(opened.folder, opened.manifest), np.eye(4)
+    select = partial(_select_camera, name=name, is_on_hand=joints is not None)
+    baseline = Baseline.record(opened.folder, manifest, select)
     if joints is not None:
         if manifest.robot is None or manifest.robot.source == "assumed":
             raise InputError(
@@ -111,12 +120,12 @@ def calibrate_camera(
         calibrated=True,
         color_map=cameras[name].color_map if name in cameras else None,
     )
-    cameras[name] = camera = camera if size is None else resized(camera, size)
-    with revised(scene) as draft:
-        draft.change(cameras=list(cameras.values()), robot=manifest.robot)
+    camera = camera if size is None else resized(camera, size)
+    _store_camera(baseline, camera)
     return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.likeness}
 
 
+@report_if_slow("Calibrating the colours")
 def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None) -> Figures:
     """With `intrinsics` each frame is placed by itself. Without, all are from where the camera stands."""
     opened = load_scene(scene)
@@ -124,6 +133,7 @@ def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: 
     cameras = {camera.name: camera for camera in manifest.cameras}
     if name not in cameras:
         raise unknown_name("camera", name, cameras)
+    baseline = Baseline.record(opened.folder, manifest, partial(_select_camera, name=name, is_on_hand=False))
     if intrinsics is None:
         renders, photos = zip(
             *(_from_its_place(opened, cameras[name], frame) for frame in frames), strict=True
@@ -134,10 +144,35 @@ def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: 
             *((find_camera(opened, shot).render, shot.color) for shot in shots), strict=True
         )
     fit = fit_colors(renders, photos)
-    cameras[name] = cameras[name].model_copy(update={"color_map": fit.color_map})
-    with revised(scene) as draft:
-        draft.change(cameras=list(cameras.values()), robot=manifest.robot)
+    _store_camera(baseline, cameras[name].model_copy(update={"color_map": fit.color_map}))
     return {"error_before": fit.before, "error_after": fit.after, **fit.color_map.model_dump()}
+
+
+def _select_camera(folder: Path, manifest: Manifest, name: str, is_on_hand: bool) -> dict[str, object]:
+    camera = next((camera for camera in manifest.cameras if camera.name == name), None)
+    parts = select_scan(manifest) | {f"the camera {name}": camera}
+    if is_on_hand and manifest.robot is not None:
+        parts |= select_robot_model(folder, manifest) | {"the robot's place": manifest.robot.scene_from_base}
+    return parts
+
+
+def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
+    """The robot's fit replaces the robot and the light, and compares the scene's shapes with the depth."""
+    objects = [
+        (entry.name, entry.scene_from_object, entry.size) for entry in manifest.objects + manifest.fixtures
+    ]
+    parts = {
+        "the robot's place or motors": manifest.robot,
+        "the light": manifest.light,
+        "the objects": objects,
+    }
+    return select_scan(manifest) | select_robot_model(folder, manifest) | parts
+
+
+def _store_camera(baseline: Baseline, camera: Camera) -> None:
+    with baseline.revise() as draft:
+        cameras = {each.name: each for each in draft.manifest.cameras} | {camera.name: camera}
+        draft.change(cameras=list(cameras.values()))
 
 
 def _only(postures: dict[int | None, Posture], what: str) -> Posture:
@@ -164,11 +199,14 @@ def _scene_from_world(scene: Scene, source: Source) -> np.ndarray:
     raise refusal
 
 
-def _store_robot(scene: Scene, description: Description, source: Source, fit: RobotFit) -> Figures:
+def _store_robot(
+    scene: Scene, baseline: Baseline, description: Description, source: Source, fit: RobotFit
+) -> Figures:
+    baseline.check()
     scene_from_world, posture, light = _scene_from_world(scene, source), source.postures[0], None
     scene_from_base = scene_from_world @ fit.world_from_base
     scanned = judged(scene_from_base, from_scene(scene, posture).sightings(description.tree)).sound
-    with revised(scene.folder) as draft:
+    with baseline.revise() as draft:
         robot = standing_at(installed(draft, description), scene_from_base, "identified")
         robot = robot.model_copy(update={"residual_m": fit.residual})
         if scanned:

@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from reconstruct.digests import file_digest
 from reconstruct.errors import InputError, unknown_name
+from reconstruct.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, Physical, SceneObject, Support
 from reconstruct.transforms import transform_points
 from simbridge.calibration import contact_exploration as planning
@@ -24,7 +27,8 @@ from simbridge.calibration.checking import (
 from simbridge.calibration.contact import ContactFit, Table, fit_contact
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.motion_logs import Run, read_runs
-from simbridge.editing.draft import Draft, revised
+from simbridge.calibration.storing import Baseline
+from simbridge.editing.draft import Draft
 from simbridge.gap.ranges import support_under
 from simbridge.physics.world import World
 from simbridge.tables.writing import write_csv
@@ -41,6 +45,7 @@ REMEDIES = {
 }
 
 
+@report_if_slow("Calibrating the contact")
 def calibrate_contact(
     scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], name: str | None, origin: str
 ) -> Figures:
@@ -49,6 +54,7 @@ def calibrate_contact(
     if origin not in ("center", "base"):
         raise unknown_name("origin", origin, ("center", "base"))
     refuse_overlap(logs, hold_out)
+    baseline = Baseline.record(folder, manifest, partial(_select_pair, name=entry.name))
     fitted, held = ([run for path in paths for run in read_runs(path)] for paths in (logs, hold_out))
     if len(fitted) < FEWEST_RUNS:
         raise InputError(
@@ -66,15 +72,18 @@ def calibrate_contact(
 
     with closing(Table(folder, manifest, entry, support, tracked, fitted)) as table:
         fit = fit_contact(table, fitted)
+    baseline.check()
     values: dict[str, Estimate] = vars(fit)
     undetermined = [key for key, estimate in values.items() if estimate.uncertainty is None]
     if len(undetermined) == len(values):
         raise InputError(f"The logs determine neither {', nor '.join(REMEDIES.values())}.")
-    before, after = misses(entry, support), misses(*_with_values(entry, support, fit))
+    with report_if_slow("Replaying the held-out runs"):
+        before, after = misses(entry, support), misses(*_with_values(entry, support, fit))
     errors = {"before": float(before[0]), "after": float(after[0])}
     if stored := is_better(errors, "m"):
-        with revised(scene) as draft:
-            _store_contact(draft, entry, support, fit)
+        with baseline.revise() as draft:
+            present = draft.entry(entry.name)
+            _store_contact(draft, present, support_under(draft.manifest, present), fit)
     return {
         "object": entry.name,
         "support": support.name,
@@ -86,6 +95,19 @@ def calibrate_contact(
         "undetermined": undetermined,
         "never_determined": OF_THE_PAIR,
         "stored": stored,
+    }
+
+
+def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, object]:
+    """The mass plays no part in free motion, so the object may be weighed during the fit."""
+    entry = next((entry for entry in manifest.objects if entry.name == name), None)
+    if entry is None:
+        return {}
+    support = support_under(manifest, entry)
+    return {
+        f"the shape of {name}": (file_digest(folder / entry.collision), entry.center_of_mass.value),
+        f"the contact of {name}": (entry.friction, entry.restitution),
+        f"the support of {name}": (support.name, support.friction, support.restitution),
     }
 
 
@@ -108,6 +130,7 @@ def of_contact(figures: Figures) -> str:
     )
 
 
+@report_if_slow("Proposing runs")
 def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int) -> Figures:
     folder, manifest = planning_in(scene, out)
     assert manifest.robot is not None

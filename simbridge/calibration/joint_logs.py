@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.progress import report_if_slow
+from reconstruct.units import METERS_PER_UNIT, RADIANS_PER_UNIT
 from simbridge.calibration.joints import BEYOND_LIMIT
-from simbridge.calibration.timing import TIME_COLUMNS, times_of
+from simbridge.calibration.samples import MAX_OUTLIER_SHARE, Samples, find_column, find_time_column
 from simbridge.robots.kinematics import Kinematics
+from simbridge.tables.grids import list_headings
 from simbridge.tables.rows import Layout, column_name, read_rows, some
 
 logger = logging.getLogger(__name__)
@@ -19,7 +23,8 @@ logger = logging.getLogger(__name__)
 LAYOUT = Layout(
     "t in seconds, and for each joint cmd_<joint>, its goal, and q_<joint>, its measured angle",
     "t and cmd_<joint>",
-    lambda columns: any(c in columns for c in TIME_COLUMNS) and any(c.startswith("cmd_") for c in columns),
+    lambda columns: bool(find_time_column(columns)) and any(c.startswith("cmd_") for c in columns),
+    keeps_overfull_rows=True,
 )
 
 FASTEST_RATE = 240.0  # A faster log is thinned to this.
@@ -41,30 +46,43 @@ class JointLog:
 
 
 def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -> list[JointLog]:
-    """One for each stretch without a pause."""
+    """One for each stretch without a pause. Bad rows are skipped, and counted in a warning."""
     rows, names = read_rows(path, LAYOUT), list(map(column_name, kinematics.names))
-    logged = np.array([f"cmd_{name}" in rows[0].cells and f"q_{name}" in rows[0].cells for name in names])
+    columns = {
+        f"{prefix}_{name}": match
+        for name, joint in zip(names, kinematics.joints, strict=True)
+        for prefix in ("cmd", "q")
+        if (match := find_column(rows[0].cells, f"{prefix}_{name}", _units_of(joint.kind)))
+    }
+    logged = np.array([f"cmd_{name}" in columns and f"q_{name}" in columns for name in names])
     if not logged.any():
+        found = list_headings([list(rows[0].headings.values())])
         raise InputError(
             f"{path} has cmd_ and q_ columns for none of the robot's joints, which are "
-            f"{', '.join(kinematics.names)}. Rename them, or give the scene its robot with `simbridge edit`."
+            f"{', '.join(kinematics.names)}. Its columns are {found}. "
+            "Rename them, or give the scene its robot with `simbridge edit`."
         )
-    _name_strays(path, rows[0].cells, names)
-    times, both = times_of(rows), np.tile(kinematics.rest, (2, len(rows), 1))
-    for side, prefix in enumerate(("cmd", "q")):
-        for index in np.flatnonzero(logged):
-            joint, column = kinematics.joints[index], f"{prefix}_{names[index]}"
-            values = np.array([row.number(column) for row in rows])
-            values = np.radians(values) if degrees and joint.kind != "prismatic" else values
+    _name_strays(path, columns, names)
+    samples, both = Samples(rows), np.tile(kinematics.rest, (2, len(rows), 1))
+    with report_if_slow(f"Checking {path}"):
+        for (side, prefix), index in product(enumerate(("cmd", "q")), np.flatnonzero(logged)):
+            joint, (column, unit) = kinematics.joints[index], columns[f"{prefix}_{names[index]}"]
+            default_unit = np.pi / 180 if degrees and joint.kind != "prismatic" else 1.0
+            values = samples.read_numbers(column) * (unit or default_unit)
             outside = (values < joint.low - BEYOND_LIMIT) | (values > joint.high + BEYOND_LIMIT)
-            if outside.any():
-                limits = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}."
-                raise rows[outside.argmax()].refusal(column, f"{limits} Give radians, or add --degrees.")
+            fix = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}. Give radians, or add --degrees."
+            samples.skip(outside, "beyond a joint's range", column, fix, MAX_OUTLIER_SHARE)
             both[side, :, index] = values
+        times = samples.read_times([np.arange(len(rows))])
+    samples.report(path)
+    good = np.flatnonzero(samples.is_good)
     logs, short = [], []
-    for stretch in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(times) > LONGEST_GAP) + 1):
+    for stretch in (
+        np.split(good, np.flatnonzero(np.diff(times[good]) > LONGEST_GAP) + 1) if len(good) else []
+    ):
         if np.ptp(times[stretch]) >= SHORTEST:
-            logs.append(JointLog(*_evened(times[stretch], *both[:, stretch]), logged))
+            since_start = times[stretch] - times[stretch[0]]
+            logs.append(JointLog(*_evened(since_start, *both[:, stretch]), logged))
         else:
             short.append(f"{np.ptp(times[stretch]):.2f} s from {rows[stretch[0]].place}")
     if not logs:
@@ -72,6 +90,10 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
     if short:
         logger.warning("Left out for lasting under %g s between pauses: %s.", SHORTEST, some(short))
     return logs
+
+
+def _units_of(joint_kind: str) -> dict[str, float]:
+    return METERS_PER_UNIT if joint_kind == "prismatic" else RADIANS_PER_UNIT
 
 
 def _name_strays(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:

@@ -1,7 +1,8 @@
 """Logs of an object that was slid, dropped or tossed onto a level surface, and then left alone."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +13,32 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
 from reconstruct.physics.settling import GRAVITY
-from simbridge.calibration.timing import TIME_COLUMNS, times_of
-from simbridge.tables.rows import Layout, Row, read_rows
+from reconstruct.units import METERS_PER_UNIT, RADIANS_PER_UNIT
+from simbridge.calibration.samples import Samples, find_column, find_time_column
+from simbridge.tables.rows import Layout, Row, read_rows, some
+
+logger = logging.getLogger(__name__)
 
 RUN_COLUMNS = ("run", "toss", "trial", "episode")
-XYZW = ("qx", "qy", "qz", "qw")
+QUATERNIONS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"))  # Each with its scalar part last.
+SPEED_UNITS = {f"{unit}/s": size for unit, size in METERS_PER_UNIT.items()}
+SPIN_UNITS = {f"{unit}/s": size for unit, size in RADIANS_PER_UNIT.items()}
+
+
+def _find_quaternion(columns: Collection[str]) -> tuple[str, ...] | None:
+    return next((names for names in QUATERNIONS if {*names} <= {*columns}), None)
+
+
+def _is_header(columns: Collection[str]) -> bool:
+    return bool(find_time_column(columns)) and all(find_column(columns, x, METERS_PER_UNIT) for x in "xyz")
+
+
 LAYOUT = Layout(
-    "run, t in seconds, x, y and z in metres, and qw, qx, qy and qz",
+    "run, t in seconds, x, y and z in metres, and qw, qx, qy and qz (or q0 to q3, with qw as q0)",
     "t, x, y and z",
-    lambda columns: any(name in columns for name in TIME_COLUMNS) and {*"xyz"} <= {*columns},
-    lambda columns: {*XYZW} <= {*columns},
+    _is_header,
+    lambda columns: _find_quaternion(columns) is not None,
+    keeps_overfull_rows=True,
 )
 
 FEWEST_ROWS = 5
@@ -53,36 +70,52 @@ class Run:
 
 
 def read_runs(path: Path) -> list[Run]:
+    """Bad rows, and runs that are left with too few, are skipped and counted in a warning."""
+    rows = read_rows(path, LAYOUT)
     by_name = defaultdict(list)
-    for row in read_rows(path, LAYOUT):
-        by_name[next((row[column] for column in RUN_COLUMNS if row[column]), path.name)].append(row)
-    return [_run(name, rows) for name, rows in by_name.items()]
+    for index, row in enumerate(rows):
+        by_name[next((row[column] for column in RUN_COLUMNS if row[column]), path.name)].append(index)
+    samples, quaternion = Samples(rows), _find_quaternion(rows[0].cells) or QUATERNIONS[0]
+    axes = [find_column(rows[0].cells, axis, METERS_PER_UNIT) or (axis, None) for axis in "xyz"]
+    positions = np.column_stack([samples.read_numbers(column) * (unit or 1.0) for column, unit in axes])
+    xyzws = np.column_stack([samples.read_numbers(column) for column in quaternion])
+    is_skewed = np.abs(np.linalg.norm(xyzws, axis=1) - 1) > 0.05
+    fix = f"With {', '.join(quaternion[:3])} it must make a unit quaternion."
+    samples.skip(is_skewed, "without a unit quaternion", quaternion[3], fix)
+    times = samples.read_times([np.array(indices) for indices in by_name.values()])
+    samples.report(path)
+    runs, short = [], []
+    for name, indices in by_name.items():
+        good = [index for index in indices if samples.is_good[index]]
+        if len(good) >= FEWEST_ROWS:
+            runs.append(_run(rows[good[0]], times[good] - times[good[0]], positions[good], xyzws[good]))
+        else:
+            short.append(f"{name!r} ({rows[indices[0]].place})")
+    if not runs:
+        raise InputError(
+            f"Every run has under {FEWEST_ROWS} rows: {some(short)}. Name each in a `run` column."
+        )
+    if short:
+        logger.warning("Runs left out for having under %d good rows: %s.", FEWEST_ROWS, some(short))
+    return runs
 
 
-def _run(name: str, rows: Sequence[Row]) -> Run:
-    def columns(names: Sequence[str], of: Sequence[Row] = rows) -> np.ndarray:
-        return np.array([[row.number(column) for column in names] for row in of])
+def _run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: np.ndarray) -> Run:
+    def read_vector(pattern: str, units: dict[str, float]) -> np.ndarray | None:
+        found = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
+        vector = np.array([first_row.number_or_nan(column) * (unit or 1.0) for column, unit in found])
+        return None if np.isnan(vector).any() or not all(column for column, _ in found) else vector
 
-    def first(pattern: str) -> np.ndarray | None:
-        names = [pattern.format(axis) for axis in "xyz"]
-        return columns(names, rows[:1])[0] if all(rows[0][column] for column in names) else None
-
-    if len(rows) < FEWEST_ROWS:
-        raise InputError(f"{rows[0].place}: the run {name!r} has under {FEWEST_ROWS} rows. Take it out.")
-    times, positions, xyzws = times_of(rows), columns("xyz"), columns(XYZW)
-    if (skewed := np.abs(np.linalg.norm(xyzws, axis=1) - 1) > 0.05).any():
-        raise rows[skewed.argmax()].refusal("qw", "With qx, qy and qz it must make a unit quaternion.")
-    if (
-        speed := np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
-    ) > FASTEST:
-        raise InputError(f"{rows[0].place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
+    speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
+    if speed > FASTEST:
+        raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
     if np.median(np.diff(times)) > 0.2:
         raise InputError(
-            f"{rows[0].place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
+            f"{first_row.place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
         )
-    turns, own_spin = Rotation.from_quat(xyzws), first("w{}_body")
-    spin = first("w{}") if own_spin is None else turns[0].apply(own_spin)
-    return from_poses(times, positions, turns, first("v{}"), spin)
+    turns, own_spin = Rotation.from_quat(xyzws), read_vector("w{}_body", SPIN_UNITS)
+    spin = read_vector("w{}", SPIN_UNITS) if own_spin is None else turns[0].apply(own_spin)
+    return from_poses(times, positions, turns, read_vector("v{}", SPEED_UNITS), spin)
 
 
 def from_poses(

@@ -43,6 +43,8 @@ MISFIT = 2.0  # A stretch with this many times the usual error counts half.
 SHARED, ALIKE = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm"), 0.2
 
 UNDETERMINED = 0.3  # A deviation of this share of a value, or of its typical size if that is more.
+# The same for half a value's 95% interval, which a short log widens by much more than its deviation.
+MAX_HALF_WIDTH_SHARE = 0.66
 LIMIT_MATTERS = 1.05  # A limit is kept only if its joint's squared error is this much larger without it.
 
 
@@ -153,9 +155,10 @@ class MotorProblem:
     def widths(self, values: np.ndarray) -> np.ndarray:
         """Half those of the 95% intervals. They are infinite where the logs do not determine the value."""
         at_worst, of_noise, disagreement = self._deviations(values)
-        known = np.maximum(at_worst, disagreement) < UNDETERMINED * np.maximum(1, np.abs(values / self.sizes))
+        scales = np.maximum(self.sizes, np.abs(values))
         widths = stdtrit(max(self.groups - 1, 1), 1 - TAIL) * np.maximum(of_noise, disagreement) * self.sizes
-        return np.where(known, widths, np.inf)
+        known = np.maximum(at_worst, disagreement) * self.sizes < UNDETERMINED * scales
+        return np.where(known & (widths < MAX_HALF_WIDTH_SHARE * scales), widths, np.inf)
 
     def _deviations(self, values: np.ndarray) -> np.ndarray:
         """(3, joints, values), in typical sizes.

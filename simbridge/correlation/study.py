@@ -40,6 +40,7 @@ def correlate(*tables: Table, sim: Table | None = None, real: Table | None = Non
     return correlate_sides(given)
 
 
+@report_if_slow("Correlating")
 def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
     """As `correlate`, for any number of tables, each with its side or None."""
     warnings: list[str] = []

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError, unknown_name
-from reconstruct.records import read_table
+from reconstruct.records import check_nesting, read_table
 from simbridge.gap.ranges import Ranges
 from simbridge.gap.settings import SETTINGS, SOURCES, Setting, parts_of
 
@@ -38,6 +38,7 @@ def ends_in(table: Any, usual: Ranges, where: str) -> dict[str, tuple[float, flo
     """By key. What is said of one subject wins over what is said of all."""
     if not isinstance(table, Mapping):
         raise InputError(f"{where} is {table!r:.60}. Give a dict, such as {{'motors.delay_s': 0.05}}.")
+    check_nesting(table, where)
     for_all, for_one = dict[str, tuple[float, float]](), {}
     try:
         for key, value in _flattened(table):

@@ -21,6 +21,7 @@ Shows = Literal["rgb", "depth", "views", "all"]
 ON_TOP = 0.005  # An object whose underside is this much above another's may be resting on it.
 POORLY_SEEN = 0.3  # A share of an object's surface.
 WEAR = 0.05  # The share by which even a well identified motor varies, as it warms and wears.
+MAX_IDENTIFIED_SPREAD = 0.5  # The share by which an identified motor's value varies at most.
 
 
 class Range(NamedTuple):
@@ -105,11 +106,15 @@ def _joints(manifest: Manifest) -> dict[str, Any]:
 
 
 def _identified(held: Physical[float] | None, usual: float, least: float = 0.0) -> Range:
-    """From the stored value up by `usual`, unless it is known better."""
+    """Up to `usual` for a value that is assumed, and about the value for one that is identified.
+
+    A wide interval says that the logs were poor, not that the motor varies, so its effect is limited.
+    """
     value = held.value if held else 0.0
     if held is None or held.uncertainty is None:
-        return Range(value, value, value + usual)
-    half = max(held.uncertainty, WEAR * abs(value))
+        return Range(value, value, max(value, usual) if usual else value)
+    widest = max(usual / 2, MAX_IDENTIFIED_SPREAD * abs(value))
+    half = max(min(held.uncertainty, widest), WEAR * abs(value))
     return Range(value, max(value - half, least), value + half)
 
 

@@ -131,7 +131,7 @@ def test_logs_that_cannot_be_used_are_refused_and_the_scene_stays(scene, tmp_pat
         "\n".join([header, *lines[::-1]]): "line 3: t is .* Time must rise",
         "\n".join([header, *lines[:100]]): "The logs last 2.0 s",
         "\n".join(
-            [header, lines[0].rpartition(",")[0] + ",nan", *lines[1:]]
+            [header, *(line.rpartition(",")[0] + ",nan" for line in lines)]
         ): "line 2: q_panda_joint7 is 'nan'",
     }.items():
         (tmp_path / "bad.csv").write_text(text)
