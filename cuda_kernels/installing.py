@@ -3,14 +3,19 @@
 import shlex
 import sys
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, distribution
+from importlib.metadata import PackageNotFoundError, distribution, version
 
 
-def install_line(extra: str) -> str:
-    """It names what the extra needs, since what simbridge was installed from may be gone."""
+def install_line(extra: str, keep_torch: bool = False) -> str:
+    """It names what the extra needs, since what simbridge was installed from may be gone.
+
+    With `keep_torch`, the installed PyTorch takes the place of the one that the extra asks for.
+    """
     wanted = []
     with suppress(PackageNotFoundError):
         wanted = _requirements(extra)
+    if keep_torch:
+        wanted = [f"torch=={version('torch')}" if need.startswith("torch") else need for need in wanted]
     return shlex.join([sys.executable, "-m", "pip", "install", *(wanted or [f".[{extra}]"])])
 
 

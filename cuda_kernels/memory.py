@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 
 # Asking the system costs more than a small render, which a machine that runs PyTorch has room for.
@@ -17,8 +16,11 @@ def room_for(size: int, device: torch.device, what: str) -> Iterator[None]:
         f"{what} need {size / 1e9:.1f} GB, which {device} does not have free. "
         "Draw fewer views at once, smaller images or fewer Gaussians."
     )
-    if device.type == "cpu" and size > ALWAYS_FITS and size > psutil.virtual_memory().available:
-        raise MemoryError(message)
+    if device.type == "cpu" and size > ALWAYS_FITS:
+        import psutil  # A GPU host may have nothing but PyTorch and cuda-core.
+
+        if size > psutil.virtual_memory().available:
+            raise MemoryError(message)
     try:
         yield
     except torch.OutOfMemoryError as error:

@@ -19,7 +19,8 @@ from cuda_kernels.views import Rendering, Views
 try:
     import gsplat
 except ImportError as error:
-    _ADVICE = f"gsplat is not installed. Run: {install_line('gsplat')}"
+    # Unlike the `gsplat` extra, this one leaves the installed CUDA libraries as they are.
+    _ADVICE = f"gsplat is not installed. Run: {install_line('export')}"
     raise BackendUnavailableError(_ADVICE) from error
 
 TILE = 16

@@ -2,20 +2,25 @@
 
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, requires, version
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
+from cuda_kernels.gpus.driver import query_driver
 from cuda_kernels.installing import install_line
 from reconstruct.cores import usable_cores
+from reconstruct.devices import NO_GPU, find_driver_failure, resolve_device_name
 from reconstruct.extras import EXTRAS
 from simbridge.mishaps import explained
 from simbridge.workers.pools import Call, OnThisMachine
+
+if TYPE_CHECKING:
+    from cuda_kernels.checks import CheckResult
 
 # Those with compiled parts, which can be installed and still not load.
 LOADED = ("torch", "cv2", "open3d", "pybullet", "coacd", "manifold3d", "pyarrow")
@@ -29,8 +34,9 @@ class Finding:
     is_fault: bool = False
 
 
-def findings() -> Iterator[Finding]:
+def findings(device: str = "auto") -> Iterator[Finding]:
     """Compiled code runs in a process of its own, so that a crash is a finding too."""
+    device = resolve_device_name(device)
     yield Finding("Versions", "simbridge", version("simbridge"))
     yield Finding(
         "Versions", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
@@ -50,11 +56,9 @@ def findings() -> Iterator[Finding]:
 
         for module in LOADED:
             yield from tried("Libraries", module, partial(_load, module))
-        yield from (machine := tried("Machine", "processor", _machine))
-        for finding in machine:
-            if finding.name == "SIMD" or finding.name.startswith("cuda:"):
-                device = "cpu" if finding.name == "SIMD" else finding.name
-                yield from tried(f"Kernels on {device}", "all", partial(_kernels, device))
+        yield from tried("Machine", "processor", _machine)
+        yield from tried("Kernels on cpu", "all", _check_cpu)
+        yield from tried("GPUs", "GPU", partial(_check_gpus, device))
 
 
 def _packages() -> Iterator[Finding]:
@@ -69,8 +73,12 @@ def _packages() -> Iterator[Finding]:
                 yield Finding("Versions", name, "It is missing. Install simbridge again.", True)
     yield Finding("Versions", "packages", ", ".join(found))
     for extra, modules in EXTRAS.items():
-        has = all(map(_is_installed, modules))
-        yield Finding("Extras", extra, "installed" if has else f"not installed: {install_line(extra)}")
+        if all(map(_is_installed, modules)):
+            yield Finding("Extras", extra, "installed")
+        elif "cuda.core" in modules:  # The line to run depends on the driver, so it is given with the GPU.
+            yield Finding("Extras", extra, "not installed")
+        else:
+            yield Finding("Extras", extra, f"not installed: {install_line(extra)}")
 
 
 def _is_installed(module: str) -> bool:
@@ -90,38 +98,49 @@ def _load(module: str, _: object) -> list[Finding]:
 
 def _machine(_: object) -> list[Finding]:
     import psutil
-    import torch
 
     from cuda_kernels.backends.cpu import instruction_sets
-    from reconstruct.devices import why_not_cuda
 
     widest, *others = instruction_sets()
-    facts: dict[str, Any] = {
-        "cores": f"{usable_cores()} usable, and {psutil.virtual_memory().total / 1e9:.0f} GB of memory",
-        "SIMD": widest + f" (also {', '.join(others)})" * bool(others),
-    }
-    if (obstacle := why_not_cuda()) is not None:
-        facts["GPU"] = f"none is used. {obstacle}"
-    for index in range(0 if obstacle else torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        facts[f"cuda:{index}"] = f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB, sm_{gpu.major}{gpu.minor}"
-    return [Finding("Machine", name, text) for name, text in facts.items()]
+    memory_gb = psutil.virtual_memory().total / 1e9
+    return [
+        Finding("Machine", "cores", f"{usable_cores()} usable, and {memory_gb:.0f} GB of memory"),
+        Finding("Machine", "SIMD", f"{widest} (also {', '.join(others)})" if others else widest),
+    ]
 
 
-def _kernels(device: str, _: object) -> list[Finding]:
+def _check_cpu(_: object) -> list[Finding]:
     import torch
 
-    from cuda_kernels.checks import CHECKS, TOLERANCE
+    from cuda_kernels.checks import CHECKS, run_check
 
-    found = []
-    for check in CHECKS:
-        try:
-            error = check(torch.device(device))
-            text, wrong = (
-                f"{'right' if error < TOLERANCE else 'WRONG'}, within {error:.1e}",
-                not error < TOLERANCE,
-            )
-        except Exception as mishap:
-            text, wrong = f"{type(mishap).__name__}: {mishap}", True
-        found.append(Finding(f"Kernels on {device}", check.__name__.replace("_", " "), text, wrong))
-    return found
+    return _list_results("cpu", (run_check(name, torch.device("cpu")) for name in CHECKS))
+
+
+def _check_gpus(device: str, _: object) -> list[Finding]:
+    """Check each GPU anew. One that is there and cannot be used is a fault, unless the CPU was asked for."""
+    if device == "cpu":
+        return [Finding("GPUs", "GPU", "not checked, since the device is cpu")]
+    driver = query_driver()
+    if (failure := find_driver_failure(driver)) is not None:
+        return [Finding("GPUs", "driver", failure, True)]
+    if not driver.gpus:
+        return [Finding("GPUs", "GPU", f"none is used. {NO_GPU}", device == "cuda")]
+
+    from cuda_kernels.gpus.toolchain import read_toolchain
+    from cuda_kernels.gpus.verification import verify_gpu
+
+    found = [Finding("GPUs", "driver", str(driver)), Finding("GPUs", "libraries", str(read_toolchain()))]
+    results = []
+    for gpu in driver.gpus:
+        name, verdict = f"cuda:{gpu.index}", verify_gpu(driver, gpu, recheck=True)
+        text = f"{gpu}, {gpu.memory_bytes / 1e9:.0f} GB"
+        if verdict.obstacle is not None:
+            text += f", is not usable.\n{verdict.obstacle}"
+        found.append(Finding("GPUs", name, text, verdict.obstacle is not None))
+        results += _list_results(name, verdict.results)
+    return found + results
+
+
+def _list_results(device: str, results: Iterable["CheckResult"]) -> list[Finding]:
+    return [Finding(f"Kernels on {device}", each.name, each.summary, not each.passed) for each in results]

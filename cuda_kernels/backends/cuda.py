@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import SPLAT_FLOATS, Argument, Projection, pieces
+from cuda_kernels.backends.interface import SPLAT_FLOATS, Argument, KernelLaunchError, Projection, pieces
 from cuda_kernels.memory import room_for
 
 # As in csrc/cuda.
@@ -51,7 +51,7 @@ class CudaBackend:
     batch_splats = 1 << 26  # Their footprints take 3.2 GB.
 
     def __init__(self, launch: Launcher) -> None:
-        self._launch = launch
+        self.launcher = launch
 
     def each(self, kernel: str, count: int, *arguments: Argument) -> None:
         if count:
@@ -106,6 +106,12 @@ class CudaBackend:
             "color_loss", blocks, (image, target, width, height, l1_gain, ssim_gain, gradient, losses)
         )
         return losses
+
+    def _launch(self, kernel: str, blocks: int, arguments: Sequence[Argument | None]) -> None:
+        try:
+            self.launcher(kernel, blocks, arguments)
+        except Exception as error:  # The errors of cuda-core share no public base class.
+            raise KernelLaunchError(f"CUDA error in the kernel `{kernel}`: {error}") from error
 
     def _draw_lists(
         self,

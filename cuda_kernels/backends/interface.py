@@ -18,6 +18,10 @@ class BackendUnavailableError(RuntimeError):
     """The kernels cannot run on this device. The message says what to install."""
 
 
+class KernelLaunchError(RuntimeError):
+    """A CUDA kernel could not be compiled, loaded or launched. The message names it and the cause."""
+
+
 class Projection(NamedTuple):
     """Gaussians and the views of them, in the order of SB_PROJECTION_PARAMETERS (csrc/common/project.h)."""
 

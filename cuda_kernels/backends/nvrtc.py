@@ -9,19 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
+from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
 from torch import Tensor
 
 from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES, THREADS
-from cuda_kernels.backends.interface import Argument, BackendUnavailableError
+from cuda_kernels.backends.interface import Argument
 from cuda_kernels.caches import cache_home
-from cuda_kernels.installing import install_line
-
-try:
-    from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions, launch
-    from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
-except ImportError as error:
-    _ADVICE = f"The CUDA kernels need the `cuda` extra. Run: {install_line('cuda')}"
-    raise BackendUnavailableError(_ADVICE) from error
+from cuda_kernels.gpus.toolchain import preload_nvrtc
 
 CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
 DIGEST_BYTES = hashlib.sha256().digest_size
@@ -39,6 +34,7 @@ def machine_code(name: str, architecture: str) -> bytes:
 
     Entries of the cache appear whole or not at all, so processes that start together at worst compile twice.
     """
+    preload_nvrtc()
     source = (CUDA_SOURCES / f"{name}.cu").read_text()
     options = ProgramOptions(
         name=f"{name}.cu",

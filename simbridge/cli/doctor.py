@@ -13,11 +13,14 @@ WIDTH, INDENT = 110, 16
 
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+    device: Annotated[
+        str, typer.Option(metavar="auto|cpu|cuda", help="cpu leaves GPUs unchecked, and cuda requires one.")
+    ] = "auto",
 ) -> None:
     """Show versions, the SIMD level and the GPU, and check each kernel on this machine."""
     from simbridge.checkup import findings
 
-    found = list(findings())
+    found = list(findings(device))
     faults = [finding.name for finding in found if finding.is_fault]
     if as_json:
         print(json.dumps({"ok": not faults, "findings": [*map(asdict, found)]}, indent=2))

@@ -5,6 +5,7 @@ A subcommand's module imports what is slow to load inside its function, so that 
 
 import signal
 import sys
+import traceback
 from io import TextIOWrapper
 
 import typer
@@ -18,6 +19,7 @@ from simbridge.cli.calibrate import calibrate
 from simbridge.cli.collect import collect
 from simbridge.cli.correlate import correlate
 from simbridge.cli.demo import demo
+from simbridge.cli.device_option import add_device_option, with_device_option
 from simbridge.cli.diagnose import diagnose
 from simbridge.cli.doctor import doctor
 from simbridge.cli.edit import edit
@@ -28,23 +30,24 @@ from simbridge.cli.inspect import inspect
 from simbridge.cli.run import run
 from simbridge.cli.train import train
 from simbridge.cli.view import view
+from simbridge.credentials import redact
 from simbridge.mishaps import explained
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo)
+app.command()(with_device_option(demo))
 app.command()(inspect)
-app.command()(build)
-app.command()(edit)
-app.command()(grade)
-app.command()(view)
-app.command()(export)
-app.add_typer(calibrate, name="calibrate")
-app.command()(collect)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(diagnose)
+app.command()(with_device_option(build))
+app.command()(with_device_option(edit))
+app.command()(with_device_option(grade))
+app.command()(with_device_option(view))
+app.command()(with_device_option(export))
+app.add_typer(add_device_option(calibrate), name="calibrate")
+app.command()(with_device_option(collect))
+app.command()(with_device_option(train))
+app.command("eval")(with_device_option(evaluate))
+app.command()(with_device_option(diagnose))
 app.command()(correlate)
-app.command()(run)
+app.command()(with_device_option(run))
 app.command()(doctor)
 
 
@@ -63,10 +66,11 @@ def main() -> None:
     try:
         app(prog_name="simbridge")
     except InputError as error:
-        console.print(f"error: {error}")
+        console.print(f"error: {redact(str(error))}")
         sys.exit(REFUSED)
     except Exception as error:
         if (advice := explained(error)) is None:
-            raise
-        console.print(f"error: {advice}")
+            console.print(redact(traceback.format_exc()), end="")
+        else:
+            console.print(f"error: {redact(advice)}")
         sys.exit(FAILED)

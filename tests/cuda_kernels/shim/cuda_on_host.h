@@ -3,14 +3,14 @@
 // A fibre runs until it meets a barrier, so a missing barrier gives a wrong result rather than a rare one.
 // Blocks take their threads alternately first to last and last to first, to show faults in both directions.
 #pragma once
-#include <ucontext.h>
-
 #include <algorithm>
 #include <cstring>
 #include <functional>
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include "fibres.h"
 
 #define __global__
 #define __shared__ static
@@ -23,7 +23,8 @@ static Coordinate threadIdx, blockIdx;
 
 namespace shim {
 
-constexpr int kThreads = 256, kWarp = 32, kStackBytes = 1 << 17;
+// Stacks that lay a power of two apart would compete for the same cache lines.
+constexpr int kThreads = 256, kWarp = 32, kStackBytes = (1 << 17) + 320;
 enum Status { kFinished, kDeadlock, kWrongArguments };
 
 // Each member leaves a word, and all read them once the last has arrived. Two rounds can be under way at once.
@@ -33,7 +34,7 @@ struct Meeting {
   int arrived, round;
 };
 
-static ucontext_t scheduler, fibres[kThreads];
+static Fibre scheduler, fibres[kThreads];
 static bool finished[kThreads];
 static long long events;
 static Meeting<kThreads> block_meeting;
@@ -46,7 +47,7 @@ const unsigned* meet(Meeting<kMembers>& meeting, unsigned word) {
   meeting.words[round % 2][threadIdx.x % kMembers] = word;
   ++events;
   if (++meeting.arrived == kMembers) meeting.arrived = 0, ++meeting.round;
-  do swapcontext(&fibres[threadIdx.x], &scheduler);
+  do switch_fibre(&fibres[threadIdx.x], &scheduler);
   while (meeting.round == round);
   return meeting.words[round % 2];
 }
@@ -55,6 +56,7 @@ static void run_fibre() {
   body();
   finished[threadIdx.x] = true;
   ++events;
+  switch_fibre(&fibres[threadIdx.x], &scheduler);
 }
 
 static Status run_block() {
@@ -62,11 +64,7 @@ static Status run_block() {
   block_meeting = {};
   for (auto& meeting : warp_meetings) meeting = {};
   for (int thread = 0; thread < kThreads; ++thread) {
-    getcontext(&fibres[thread]);
-    fibres[thread].uc_stack.ss_sp = &stacks[thread * kStackBytes];
-    fibres[thread].uc_stack.ss_size = kStackBytes;
-    fibres[thread].uc_link = &scheduler;
-    makecontext(&fibres[thread], run_fibre, 0);
+    start_fibre(&fibres[thread], &stacks[thread * kStackBytes], kStackBytes, run_fibre);
     finished[thread] = false;
   }
   for (int running = kThreads; running > 0;) {
@@ -78,7 +76,7 @@ static Status run_block() {
         for (int turn = first; turn < first + kWarp; ++turn) {
           threadIdx.x = blockIdx.x % 2 ? kThreads - 1 - turn : turn;
           if (finished[threadIdx.x]) continue;
-          swapcontext(&scheduler, &fibres[threadIdx.x]);
+          switch_fibre(&scheduler, &fibres[threadIdx.x]);
           running -= finished[threadIdx.x];
         }
       }

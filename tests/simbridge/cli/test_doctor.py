@@ -1,10 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from reconstruct.extras import LIBRARIES
+from tests.cuda_kernels.stand_ins import build_driver
 from tests.simbridge.cli.commands import COMMAND, run
 
 WITHOUT = "import sys; sys.modules[sys.argv.pop(1)] = None; from simbridge.cli.main import main; main()"
@@ -15,7 +17,16 @@ def test_doctor_finds_all_well_here():
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"]) == (0, True)
     names = {finding["name"] for finding in report["findings"]}
-    assert names >= {"simbridge", "SIMD", "GPU", "ray", "open3d", "rendering", "fusion"}
+    assert names >= {"simbridge", "SIMD", "GPU", "ray", "open3d", "rendering", "fusion", "carving"}
+
+
+def test_doctor_names_an_unsupported_driver_and_card(tmp_path):
+    build_driver(tmp_path, cuda_version=11040)
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0,1"}
+    result = subprocess.run([*COMMAND, "doctor"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1 and "At fault: cuda:0, cuda:1." in result.stdout, result.stderr
+    assert "(CUDA 11.4) is not supported" in result.stdout
+    assert "GTX 1080 (compute capability 6.1)" in result.stdout and "card is not supported" in result.stdout
 
 
 def test_a_missing_system_library_gives_the_line_that_installs_it(bare_scene, tmp_path):

@@ -1,0 +1,1 @@
+"""Decide whether a GPU may be used. Whatever could crash or hang in the driver runs in a child process."""

@@ -1,0 +1,1 @@
+"""Cases for every kernel whose answers are computed without it. Each check returns its largest error."""

@@ -1,0 +1,51 @@
+"""Check shadows with a box under a lamp that is straight above, which darkens the floor below it alone."""
+
+import numpy as np
+import torch
+
+from cuda_kernels.known_answers.workload import Workload, measure_max_error
+from cuda_kernels.shadows import STEP, Caster, Lighting, Shadows
+from cuda_kernels.views import Pictures, Views
+
+BOX_HALF_SIDE_M = 0.25
+BOX_HEIGHT_M = 0.35  # Of its center.
+CAMERA_HEIGHT_M = 1.0
+MAX_PENUMBRA_M = 0.03
+LIGHTING = Lighting((0, 0, 1), 0.02, lamp_share=(0.75, 0.5, 0.25), sky_share=(0, 0, 0))
+
+
+def check_shadows(device: torch.device, workload: Workload) -> float:
+    """Each environment has the box in another place, and a camera that looks down at the bare floor."""
+    count, height, width = workload.environments, workload.height, workload.width
+    planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.full(6, BOX_HALF_SIDE_M)])
+    box = Caster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)
+    shadows = Shadows.of([[], [box]], LIGHTING, device)
+    world_from_body = np.tile(np.eye(4), (count, 2, 1, 1))
+    world_from_body[:, 1, :3, 3] = np.linspace((-0.2, 0.1, BOX_HEIGHT_M), (0.2, -0.1, BOX_HEIGHT_M), count)
+    world_from_camera = np.diag([1.0, -1, -1, 1])
+    world_from_camera[2, 3] = CAMERA_HEIGHT_M
+
+    rows, columns = np.indices((height, width)).reshape(2, -1)
+    rays = np.column_stack([columns, rows, np.ones_like(rows)]) @ np.linalg.inv(workload.intrinsics).T
+    floor = CAMERA_HEIGHT_M * rays @ world_from_camera[:3, :3].T + world_from_camera[:3, 3]
+    offsets = np.abs(floor[:, :2] - world_from_body[:, 1, None, :2, 3])
+    beyond_edge_m = torch.from_numpy(np.maximum(offsets[..., 0], offsets[..., 1]) - BOX_HALF_SIDE_M)
+    lattice_step_m = STEP * CAMERA_HEIGHT_M / workload.intrinsics[0, 0]
+    is_clear_of_edge = beyond_edge_m.abs() > MAX_PENUMBRA_M + lattice_step_m
+    is_shaded = beyond_edge_m < 0
+
+    hidden = shadows.hidden(floor, np.zeros(len(floor), np.int32), world_from_body[0])
+    lamp_hidden = torch.from_numpy(hidden[:, 0])
+
+    rgb = torch.randint(64, 256, (count, height, width, 3), generator=torch.Generator().manual_seed(0))
+    depth = torch.full(rgb.shape[:3], CAMERA_HEIGHT_M, device=device)
+    pictures = Pictures(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
+    shadows.cast_on(
+        pictures, Views.of(workload.intrinsics, world_from_camera, width, height, world_from_body)
+    )
+    gains = torch.where(is_shaded[..., None], (1 - torch.tensor(LIGHTING.lamp_share)).sqrt(), 1)
+    errors = (pictures.rgb.cpu().flatten(1, 2) - gains * rgb.flatten(1, 2)) / 255
+    return max(
+        measure_max_error(lamp_hidden[is_clear_of_edge[0]], is_shaded[0, is_clear_of_edge[0]]),
+        measure_max_error(errors * is_clear_of_edge[..., None], 0),
+    )
