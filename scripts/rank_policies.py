@@ -40,6 +40,7 @@ def main(folder: str, episodes: str = "20") -> None:
             "random": "random",
         },
         episodes=int(episodes),
+        horizon=10,  # Seconds. All four are quick, so the default would only make their failures slow.
     )
     print(results)
 

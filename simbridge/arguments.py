@@ -10,20 +10,20 @@ from reconstruct.transforms import are_rigid
 
 OR_A_STACK = ", or one for each view."
 MAX_EPISODES = 1_000_000  # In one command, which holds them all in memory.
+MAX_WORKERS = 1024
 
 
-def whole_number(name: str, value: Any, at_least: int) -> int:
+def whole_number(name: str, value: Any, at_least: int, at_most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
         raise InputError(f"{name} is {value!r}. Give a whole number, {at_least} or more.")
+    if at_most is not None and int(value) > at_most:
+        raise InputError(f"{name} is {int(value):,}. Give at most {at_most:,}.")
     return int(value)
 
 
 def episode_count(name: str, value: Any, at_least: int = 1) -> int:
     """Validate a number of episodes against `MAX_EPISODES`."""
-    count = whole_number(name, value, at_least)
-    if count > MAX_EPISODES:
-        raise InputError(f"{name} is {count:,}. Give at most {MAX_EPISODES:,}, or split the run by seed.")
-    return count
+    return whole_number(name, value, at_least, MAX_EPISODES)
 
 
 def finite_array(name: str, value: Any) -> np.ndarray:

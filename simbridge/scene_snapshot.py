@@ -19,6 +19,7 @@ from simbridge.scene import Scene, SceneLike, scene_folder
 
 PREFIX = f"simbridge-scenes-{os.getuid()}-"
 MAX_ATTEMPTS = 5
+MIN_LINKED_BYTES = 1 << 20  # Smaller files are copied, since a text editor may write into them.
 
 
 class SceneSnapshot:
@@ -84,7 +85,7 @@ class SceneSnapshot:
             if not source.is_file():
                 raise InputError(f"{self.original} has changed since it was opened. Load it again.")
             target.parent.mkdir(parents=True, exist_ok=True)
-            if name != MANIFEST_NAME:  # A text editor may write into this one.
+            if source.stat().st_size >= MIN_LINKED_BYTES:
                 with suppress(OSError):
                     os.link(source, target)
             if not target.exists():

@@ -34,7 +34,7 @@ SMALL = {
     "collect": "--episodes 1 --image-size 16 --workers 1",
     "train": "--control-rate 4 --episodes 1 --steps 2 --image-size 32 "
     "--evaluations 1 --evaluation-episodes 1 --workers 1",
-    "eval": "--episodes 1 --videos 0 --real-starts 0",
+    "eval": "--episodes 1 --horizon 8 --videos 0 --real-starts 0",
 }
 # What is only parsed here, and has tests of its own.
 NOT_RUN = {
@@ -87,7 +87,10 @@ def in_brief(folder):
             RECIPES, "standard", replace(RECIPES["draft"], steps=20, most_splats=6000, longest_side=120)
         )
         patch.setattr(
-            simbridge, "evaluate", lambda *given, **more: evaluate(*given, **more | {"episodes": 1}), False
+            simbridge,
+            "evaluate",
+            lambda *given, **more: evaluate(*given, **more | {"episodes": 1, "horizon": 8}),
+            False,
         )
         try:
             yield

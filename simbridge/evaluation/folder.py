@@ -51,9 +51,8 @@ def evaluate_into(
                 "trials": arena.digest(trials),
                 "files": [videos, real_starts, version("simbridge")],
             }
-        made_from["has_gaps"] = bool(results.faults() or results.list_broken_policies()) or plan.lacks_any(
-            arena
-        )
+        faulty = [episode.trial.policy for episode in results.episodes if episode.fault]
+        made_from["gaps"] = sorted({*faulty, *results.list_broken_policies(), *plan.list_refused(arena)})
         earlier = claim.earlier()
         is_shown = earlier is None or any(episode.is_complete for episode in results.episodes)
         is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
@@ -65,9 +64,9 @@ def evaluate_into(
 
 
 def _commit(claim: Claim, made_from: dict[str, Any]) -> None:
-    """Results with gaps, such as those of a server that was down, never delete results that have none."""
+    """Keep the earlier results if these have a new gap, such as a server that was down."""
     earlier, copy = claim.earlier(), None
-    if made_from["has_gaps"] and earlier is not None and not earlier.made_from.get("has_gaps"):
+    if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):
         names = (f"earlier-{number}" for number in count(1))
         copy = next(name for name in names if not lexists(claim.out / name))
     claim.commit(made_from, copy)

@@ -101,7 +101,7 @@ class Evaluation:
         if self.horizon is not None:
             check_horizon("horizon", self.horizon)
         whole_number("seed", self.seed, at_least=0)
-        names = _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in self.scenes])
+        names = self._name_scenes()
         placing = [name for name, (_, kind) in tasks.items() if kind.takes_destination] or list(tasks)
         openers = {
             Place(name, task_name): partial(
@@ -140,15 +140,19 @@ class Evaluation:
                 for policy in arena.drivers
             ]
 
-    def lacks_any(self, arena: Arena) -> bool:
-        """Whether a policy, or a task in a scene, was refused and is not in the arena."""
-        places = len(self.scenes) * len(self.tasks)
-        return len(arena.drivers) < len(self.policies) or len(arena.settings) < places
+    def list_refused(self, arena: Arena) -> list[str]:
+        """Name the policies, and the tasks in scenes, that were refused and are not in the arena."""
+        places = (Place(scene, task) for scene in self._name_scenes() for task in _by_task_name(self.tasks))
+        absent = [f"{place.task} in {place.scene}" for place in places if place not in arena.settings]
+        return [name for name in self.policies if name not in arena.drivers] + absent
 
     def play(self, arena: Arena, trials: Sequence[Trial]) -> Results:
         """The scenes are graded first, so that a poor one is known before a long run."""
         grades = grade_scenes(arena.settings)
         return Results(arena.settings, arena.play(trials), grades)
+
+    def _name_scenes(self) -> list[str]:
+        return _scene_names([s.folder if isinstance(s, Scene) else scene_folder(s) for s in self.scenes])
 
 
 def _by_task_name(tasks: Sequence[TaskLike]) -> dict[str, tuple[TaskLike, type[Task]]]:

@@ -12,7 +12,7 @@ from PIL import Image
 from reconstruct.digests import file_digest
 from reconstruct.errors import InputError
 from reconstruct.staging import Claim, disown
-from simbridge.correlation.rates import LAYOUT
+from simbridge.correlation.columns import LAYOUT
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Place
 from simbridge.evaluation.results import Results

@@ -16,7 +16,7 @@ from reconstruct.errors import InputError
 from reconstruct.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
-from simbridge.arguments import whole_number
+from simbridge.arguments import MAX_WORKERS, whole_number
 from simbridge.control import Control
 from simbridge.evaluation.player import SEND_BY_NAME, Play, Player, SentPolicy
 from simbridge.evaluation.settings import Setting
@@ -61,7 +61,7 @@ class Troupe:
         renders: bool = False,
         device: str = "auto",
     ) -> None:
-        workers = workers if workers is None else whole_number("workers", workers, at_least=1)
+        workers = workers if workers is None else whole_number("workers", workers, 1, MAX_WORKERS)
         count = len(shares_here(workers, PLAYING, "cpu")[:most]) if not ray else 0
         self.apart, self._usual, self._on_ray = ray or isolate or count > 1, usual, ray
         self.drivers: dict[str, Driver] = {}

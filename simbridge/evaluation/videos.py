@@ -1,7 +1,8 @@
 """Film an episode by playing its actions again."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from simbridge.simulation import Interface
 PANEL_SIZE = 360
 CAPTION_HEIGHT = 28
 FRAMES_AT_ONCE = 8
+MAX_QUEUED_FRAMES = 64
 WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
 
 # The last frame stays this long, so that the outcome can be read.
@@ -36,13 +38,16 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
         )
     if not writer.isOpened():
         raise OSError(f"OpenCV cannot write {path}. It needs FFmpeg with VP8, as its wheels on PyPI have.")
-    # The codec releases the GIL, so it works while the next frames are simulated. An episode is short enough
-    # for all of them to queue.
+    # The codec releases the GIL, so it works while the next frames are simulated.
     try:
         with ThreadPoolExecutor(1) as codec:
-            list(
-                codec.map(writer.write, (cv2.cvtColor(f, cv2.COLOR_RGB2BGR) for f in chain([first], frames)))
-            )
+            queued: deque[Future[None]] = deque()
+            for frame in chain([first], frames):
+                queued.append(codec.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
+                if len(queued) > MAX_QUEUED_FRAMES:
+                    queued.popleft().result()
+            for future in queued:
+                future.result()
     finally:
         writer.release()
 

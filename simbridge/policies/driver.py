@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
+from os import PathLike
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from simbridge.policies.guard import ErrorKind
 from simbridge.policies.loading import PolicyLike, name_of, resolve_policy
 from simbridge.policies.options import Declared
 from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
-from simbridge.policies.stamps import stamp_of
+from simbridge.policies.stamps import Stamp, stamp_of
 from simbridge.sensors.observer import names_in
 from simbridge.simulation import Interface, Simulation
 
@@ -27,7 +28,9 @@ class Driver:
         """`usual` is for a policy that declares no action space or rate of its own."""
         self.name = name
         self._policy = resolve_policy(source)
-        self.stamp = stamp_of(source)
+        self._source = source
+        if isinstance(source, str | PathLike):
+            self.stamp = stamp_of(source)  # Now, while its files are those that were loaded.
         declared = partial(getattr, self._policy)
         try:
             # Other libraries' policies hold a Gymnasium space under this name.
@@ -38,6 +41,11 @@ class Driver:
             )
         except InputError as error:
             raise InputError(f"Policy {name!r}: {error}") from error
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        """What is known of the policy's version. For an object it is made late, as it reads every tensor."""
+        return stamp_of(self._source)
 
     def check(self, env: Simulation) -> None:
         """Refuses an observation that `env` does not have."""

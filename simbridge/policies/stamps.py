@@ -18,7 +18,7 @@ from simbridge.policies.loading import BUILT_IN, is_baselines_checkpoint, name_o
 from simbridge.policies.options import TRUST_OPTION
 from simbridge.policies.scripted import ScriptedExpert
 
-MAX_DEPTH = 5  # Of values within values.
+MAX_DEPTH = 4  # Of values within values.
 
 # A module is self-contained if it imports only these, and uses none of the names that read from outside.
 PURE_MODULES = {
@@ -81,9 +81,9 @@ def _stamp_named(source: str) -> Stamp:
     if Address.parse(source):
         return Stamp(digest_of(name_of(source)), False)
     if (folder := Path(source).expanduser()).is_dir():
-        files = digest_of(
-            [file_digest(path) for path in (folder / "policy.json", *folder.glob("*.safetensors"))]
-        )
+        from simbridge.learned.policy import SPEC_FILE, WEIGHTS_FILE  # It loads PyTorch.
+
+        files = digest_of([file_digest(folder / name) for name in (SPEC_FILE, WEIGHTS_FILE)])
         return Stamp(files, True, files)
     place, _, query = source.partition("?")
     if (path := Path(place).expanduser()).is_file():

@@ -97,7 +97,7 @@ def test_a_chunk_is_played_to_its_end_before_the_policy_looks_again(bare_scene):
             return torch.linspace(0, 0.024, 25, requires_grad=True)[:, None].expand(25, 7)
 
     policy = Chunked()
-    (episode,) = evaluate(bare_scene, "reach", policy, episodes=1).episodes
+    (episode,) = evaluate(bare_scene, "reach", policy, episodes=1, horizon=4).episodes
     assert policy.told == (episode.trial.seed, "move the gripper to the green ball")
     assert policy.seen == [["gripper", "joint_positions", "state", "tool_pose"]] * 3
     assert episode.actions[:, 0] == pytest.approx(np.arange(60) % 25 / 1000, abs=1e-6)
@@ -153,7 +153,7 @@ def test_an_experts_faults_show_in_its_results(bare_scene):
         "shaky": ScriptedExpert(action_noise=2),
         "expert": "expert",
     }
-    rows = evaluate(bare_scene, "reach", policies, episodes=2, seed=1000).rows()
+    rows = evaluate(bare_scene, "reach", policies, episodes=2, seed=1000, horizon=4).rows()
     assert {row["policy"]: row["successes"] for row in rows} == {"expert": 2, "shaky": 0, "blind": 0}
     with pytest.raises(InputError, match="aim_error is -1"):
         ScriptedExpert(aim_error=-1)

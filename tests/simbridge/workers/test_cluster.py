@@ -33,7 +33,7 @@ def crashing(observation):
 
 crashing.observations = ["state"]
 """
-EVAL = "eval table bare --task reach --episodes 2 --videos 0 --real-starts 0 --randomize"
+EVAL = "eval table bare --task reach --episodes 2 --horizon 4 --videos 0 --real-starts 0 --randomize"
 EVAL += " --policy expert --policy mine.py:looking --policy learned"
 
 
