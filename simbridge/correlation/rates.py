@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from reconstruct.errors import InputError
-from simbridge.correlation.columns import DOMAINS as DOMAINS
-from simbridge.correlation.columns import LAYOUT as LAYOUT
 from simbridge.correlation.columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,
@@ -28,6 +26,8 @@ MEASURE_COLUMNS = {"success": RESULT_COLUMNS, "progress": PROGRESS_COLUMNS}
 # Episodes without a `left_out` column list these faults of the infrastructure as a `policy_error`.
 INFRASTRUCTURE_ERRORS = ("disconnected", "skipped")
 NOT_RUN = ("not run", "not done", "not tried", "skip", "skipped", "pending", "todo", "to do", "tbd")
+COPY_NAME = re.compile(r"\bcopy\b|\([0-9]+\)$", re.IGNORECASE)  # As spreadsheets name a copied sheet.
+MAX_ALIKE_BY_CHANCE = 8  # Trials.
 
 
 class Key(NamedTuple):
@@ -287,7 +287,7 @@ def _repeats(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
-    """Trials without numbers may also have gone the same way twice, so a copy is named and not refused."""
+    """Refuse a copied sheet. A few trials without numbers may have gone the same way twice, and are named."""
     if len({row.sheet for rows in groups.values() for row in rows}) < 2:
         return
     sheets: dict[str, list[object]] = defaultdict(list)
@@ -296,4 +296,10 @@ def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
             sheets[row.sheet].append((key, {column: cell for column, cell in row.cells.items() if cell}))
     for name, held in sheets.items():
         if (original := next(other for other in sheets if sheets[other] == held)) != name:
+            own = [row for rows in groups.values() for row in rows if row.sheet == name]
+            is_varied = len({row["success"] for row in own}) > 1
+            if COPY_NAME.search(name) or (is_varied and len(own) > MAX_ALIKE_BY_CHANCE):
+                raise InputError(
+                    f"{own[0].place}: the sheet is an exact copy of {original!r}. Delete or hide it."
+                )
             yield f"The sheet {name!r} is an exact copy of {original!r}, and both are counted."

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from simbridge.correlation.columns import RATE_COLUMNS, RESULT_COLUMNS
 from simbridge.correlation.layouts import BARE_VALUE
+from simbridge.correlation.summaries import refuse_split_decimals
 from simbridge.correlation.totals import find_total_labels
 from simbridge.tables.rows import OUTCOMES, Row, some
 
@@ -31,6 +32,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
     for members in by_part.values():
         part, evidence = [row for row, _ in members], [row for row, is_evidence in members if is_evidence]
         _resolve_successes(part, evidence or part)
+        refuse_split_decimals(part)
         for column, limit in (
             ("success_rate", MAX_AMBIGUOUS_RATE),
             ("success", MAX_AMBIGUOUS_VALUE),

@@ -5,7 +5,13 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from reconstruct.errors import InputError
-from simbridge.correlation.columns import RATE_COLUMNS, REMARKS, RESULT_COLUMNS
+from simbridge.correlation.columns import (
+    NAMING_COLUMNS,
+    OUTCOME_COLUMNS,
+    RATE_COLUMNS,
+    REMARKS,
+    RESULT_COLUMNS,
+)
 from simbridge.tables.rows import Row, some
 
 FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
@@ -51,16 +57,40 @@ def read_progress(row: Row) -> tuple[float, int | None]:
 
 
 def doubts(rows: Sequence[Row]) -> Iterator[str]:
-    """Warnings about one table's rows, each of which `summary` has read."""
+    """Warnings about one table's rows, each of which `summary` has read.
+
+    Raises:
+        InputError: A rate could mean two things.
+    """
     rows = [row for row in rows if _rate_columns(row)]
-    for doubt, places in (
-        ("Among rates with a % sign, a bare 1 was read as 100%", _bare_ones(rows)),
-        ("Read as a whole number, but an unquoted decimal comma may have split the rate", _split(rows)),
-        ("Read as written, though no number of successes gives the rate", [*filter(None, map(_unfit, rows))]),
-        ("A row has rates that disagree, and the first named is used", [*filter(None, map(_at_odds, rows))]),
-    ):
-        if places:
-            yield f"{doubt}: {some(places)}."
+    _refuse_bare_ones(rows)
+    for row in rows:
+        _refuse_disagreement(row)
+    if places := [*filter(None, map(_unfit, rows))]:
+        yield f"Read as written, though no number of successes gives the rate: {some(places)}."
+
+
+def refuse_split_decimals(rows: Sequence[Row]) -> None:
+    """Refuse a rate such as 0,7 whose unquoted comma has put its decimals in the next column.
+
+    Digits are out of place among remarks. Elsewhere they are suspect only if no share has any decimals.
+    """
+    rows = [row for row in rows if row.separator == "," and not row["successes"] and _rate_columns(row)]
+    all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)
+    for row in rows:
+        column, columns = _rate_columns(row)[0], [*row.cells, ""]
+        after = columns[columns.index(column) + 1]
+        if not row[column].isdecimal() or (all_whole and row["success_rate"] == "1"):
+            continue
+        if after in (*NAMING_COLUMNS, *OUTCOME_COLUMNS, "failures"):
+            continue
+        is_suspect = REMARKS.search(after) or (all_whole and row["success_rate"] == "0")
+        if is_suspect and re.fullmatch("0*[1-9][0-9]* ?%?", row[after]):
+            raise row.refusal(
+                column,
+                f"With the {row[after]} under {after}, that looks like {row[column]},{row[after]} split "
+                f"at its comma. Write it with a decimal point, as {row[column]}.0 if it is whole.",
+            )
 
 
 def _rate_columns(row: Row) -> list[str]:
@@ -69,30 +99,13 @@ def _rate_columns(row: Row) -> list[str]:
     return [c for c in (*RATE_COLUMNS, *["success"] * is_rate) if row[c] and not FRACTION.fullmatch(row[c])]
 
 
-def _bare_ones(rows: Sequence[Row]) -> list[str]:
+def _refuse_bare_ones(rows: Sequence[Row]) -> None:
     """Among percentages, a rate of 1 may have lost its sign."""
-    if not any(row["success_rate"].endswith("%") for row in rows):
-        return []
-    bare = [row for row in rows if not row["successes"] and "success_rate" not in row.percentages]
-    return [row.place for row in bare if re.fullmatch(r"1([.,]0*)?", row["success_rate"])]
-
-
-def _split(rows: Sequence[Row]) -> list[str]:
-    """Where the next column was left empty, the digits after the comma land in it, and the row looks whole.
-
-    Digits are out of place among remarks. Elsewhere they are suspect only if no share has any decimals.
-    """
-    all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)
-    found = []
-    for row in rows:
-        column, columns = _rate_columns(row)[0], [*row.cells, ""]
-        after = columns[columns.index(column) + 1]
-        if row.separator != "," or row["successes"] or not row[column].isdecimal():
-            continue
-        is_suspect = REMARKS.search(after) or (all_whole and row["success_rate"] == "0" and after != "trials")
-        if is_suspect and re.fullmatch("0*[1-9][0-9]* ?%?", row[after]):
-            found.append(f"{row.place} ({row[column]},{row[after]})")
-    return found
+    if any(row["success_rate"].endswith("%") for row in rows):
+        for row in rows:
+            is_bare = not row["successes"] and "success_rate" not in row.percentages
+            if is_bare and re.fullmatch(r"1([.,]0*)?", row["success_rate"]):
+                raise row.refusal("success_rate", "Among percentages it may be 1% or 100%. Add its % sign.")
 
 
 def _unfit(row: Row) -> str | None:
@@ -105,7 +118,7 @@ def _unfit(row: Row) -> str | None:
     return f"{row.place} ({row[column]} of {trials} trials)"
 
 
-def _at_odds(row: Row) -> str | None:
+def _refuse_disagreement(row: Row) -> None:
     first, *others = _rate_columns(row)
     if re.fullmatch("0?[.,][0-9]+", row["success"]) and "success" not in (first, *others):
         others.append("success")
@@ -115,8 +128,7 @@ def _at_odds(row: Row) -> str | None:
         except InputError:
             rates = []
         if not rates or not _alike(rates[0], rates[1], max(map(_last_digit, rates))):
-            return f"{row.place} ({first} is {row[first]}, {other} is {row[other]:.60})"
-    return None
+            raise row.refusal(first, f"But {other} is {row[other]:.60}. Correct one of them.")
 
 
 def _alike(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:

@@ -125,12 +125,7 @@ def test_numbers_may_start_again_in_another_scene_or_on_another_day(text):
 @pytest.mark.parametrize(
     ("columns", "line", "doubt"),
     [
-        ("success_rate,notes", "0,7", "line 2 (0,7)"),
-        ("success_rate,operator", "0,75", "line 2 (0,75)"),
-        ("success %,notes", "66,7", "line 2 (66,7)"),
         ("success_rate,trials", "0.75,10", "line 2 (0.75 of 10 trials)"),
-        ("success_rate,success %", "0.2,90", "success_rate is 0.2, success_% is 90"),
-        ("success_rate,success", "0.2,0.9", "success_rate is 0.2, success is 0.9"),
         ("success_rate,trials", "0,7", ""),
         ("success %,year", "70,2026", ""),
         ("success_rate,trials", "0.66,3", ""),
@@ -140,6 +135,30 @@ def test_numbers_may_start_again_in_another_scene_or_on_another_day(text):
 def test_a_doubtful_rate_is_named_and_a_sound_one_is_not(text, columns, line, doubt):
     _, warnings = read_real(text(columns, line))
     assert doubt in warnings if doubt else not warnings
+
+
+@pytest.mark.parametrize(
+    ("columns", "lines", "message"),
+    [
+        ("success_rate,notes", ["0,7"], "line 2: .* looks like 0,7 split"),
+        ("success_rate,operator", ["0,75"], "looks like 0,75 split"),
+        ("success %,notes", ["66,7"], "looks like 66,7 split"),
+        ("success_rate,notes", ["66,7"], "looks like 66,7 split"),
+        ("success_rate,success %", ["0.2,90"], "success_rate is '0.2'. But success_% is 90"),
+        ("success_rate,success", ["0.2,0.9"], "success_rate is '0.2'. But success is 0.9"),
+        ("scene,success_rate", ["desk,50%", "sink,1"], "line 3: .* 1% or 100%"),
+    ],
+)
+def test_a_rate_that_could_mean_two_things_is_refused(text, columns, lines, message):
+    with pytest.raises(InputError, match=message):
+        read_real(text(columns, *lines))
+
+
+@pytest.mark.parametrize(("name", "outcomes"), [("monday (2)", "10"), ("backup", "1101001110")])
+def test_a_copied_sheet_is_not_counted_twice(workbook, name, outcomes):
+    lines = [["policy", "task", "success"], *(["a", "lift", outcome] for outcome in outcomes)]
+    with pytest.raises(InputError, match="exact copy of 'monday'"):
+        read_real(workbook(monday=lines, **{name: lines}))
 
 
 def test_a_policy_error_of_no_is_no_error(text):
