@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from simbridge.cli import task_options as options
+from simbridge.cli.reuse_option import AssumeUnchanged
 
 
 def collect(
@@ -17,6 +18,7 @@ def collect(
     ],
     target: options.Target = None,
     destination: options.Destination = None,
+    horizon: options.Horizon = None,
     policy: Annotated[
         str, typer.Option(metavar="P", help="expert, random, a trained folder or module:function.")
     ] = "expert",
@@ -39,18 +41,33 @@ def collect(
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes.")] = 0,
     workers: options.Workers = None,
     ray: options.Ray = False,
+    assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
+    from reconstruct.progress import report_if_slow
+    from simbridge.arguments import episode_count
     from simbridge.datasets import collecting
     from simbridge.environment import make_env
     from simbridge.policies.driver import shared_control
+    from simbridge.scene_snapshot import SceneSnapshot
     from simbridge.simulation import Interface
     from simbridge.tasks.catalog import task_class
 
+    episode_count("--episodes", episodes)
     task_class(task)
     how = collecting.Collection(policy, seed, noise, keep_failures, lossless)
     control = shared_control(policy, action_space, control_rate)
-    env = make_env(scene, task, target, destination=destination, randomize=ranges or randomize)
-    names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
-    env.use(Interface((*names, "state"), control, image_size))
-    print(f"{out}: {collecting.collect(env, out.expanduser(), episodes, how, workers, ray)}")
+    with SceneSnapshot(scene) as snapshot:
+        with report_if_slow("Preparing the task"):
+            env = make_env(
+                snapshot.scene,
+                task,
+                target,
+                destination=destination,
+                horizon=horizon,
+                randomize=ranges or randomize,
+            )
+        names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
+        env.use(Interface(tuple(names), control, image_size))
+        harvest = collecting.collect(env, out.expanduser(), episodes, how, workers, ray, assume_unchanged)
+    print(f"{out}: {harvest}")

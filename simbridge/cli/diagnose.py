@@ -11,8 +11,11 @@ import typer
 
 from reconstruct.staging import staged_folder
 from simbridge.cli import task_options as options
+from simbridge.cli.reuse_option import AssumeUnchanged
 
 logger = logging.getLogger(__name__)
+
+MAX_VARIATION_EPISODES = 10_000  # There are up to about 60 variations.
 
 
 def diagnose(
@@ -26,11 +29,15 @@ def diagnose(
     ] = None,
     target: options.Target = None,
     destination: options.Destination = None,
-    episodes: Annotated[int, typer.Option(metavar="N", min=2, help="For each variation.")] = 20,
+    horizon: options.Horizon = None,
+    episodes: Annotated[
+        int, typer.Option(metavar="N", min=2, max=MAX_VARIATION_EPISODES, help="For each variation.")
+    ] = 20,
     seed: Annotated[int, typer.Option(metavar="S", min=0, help="Decides the episodes' starts.")] = 0,
     workers: options.Players = None,
     ray: options.Ray = False,
     timeout: options.Timeout = 60.0,
+    assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Rank what a policy is sensitive to, and name the likely source of its real failures."""
     from simbridge.diagnosis import run
@@ -47,17 +54,32 @@ def diagnose(
 
     sources, out = named([policy]), out.expanduser().resolve()
     ((name, source),), place = sources.items(), Place(scene_folder(scene).name, task_class(task).name)
-    openers = {place: partial(make_env, scene, task, target, destination=destination)}
+    openers = {place: partial(make_env, scene, task, target, destination=destination, horizon=horizon)}
     workers, journal = 1 if workers is None and not ray else workers, journal_beside(out)
     with (
         staged_folder(out, "diagnosis") as folder,
-        closing(Arena(openers, sources, workers, timeout, not is_ours(source), journal, ray=ray)) as arena,
+        closing(
+            Arena(
+                openers,
+                sources,
+                workers,
+                timeout,
+                not is_ours(source),
+                journal,
+                ray=ray,
+                assume_unchanged=assume_unchanged,
+            )
+        ) as arena,
     ):
         prober = Prober(arena, episodes, seed)
-        log = None if real is None else read_log(real, name, place.task, prober.ranges)
+        log = (
+            None
+            if real is None
+            else read_log(real, name, place.task, prober.ranges, place.scene, prober.setting)
+        )
         diagnosis = run.diagnose(prober, f"{name} on {place.task} in {place.scene}", log)
         (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")
         write_report(diagnosis, folder)
     logger.info("Wrote report.html and diagnosis.json to %s", out)
-    logger.info("Its episodes are kept in %s, so another log is judged at once.", journal.name)
+    logger.info("Its episodes are kept in %s, for judging another log.", journal.name)
     print(diagnosis)

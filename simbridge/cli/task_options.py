@@ -39,7 +39,7 @@ Observations = Annotated[
     typer.Option(
         "--observation",
         metavar="KEY",
-        help="rgb_<camera>, depth_<camera>, points or state. May be repeated. By default all rgb.",
+        help="rgb_<camera>, depth_<camera>, points or state (privileged). Repeatable. By default all rgb.",
     ),
 ]
 ActionSpace = Annotated[

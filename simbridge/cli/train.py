@@ -7,6 +7,7 @@ import typer
 
 from reconstruct.errors import InputError
 from simbridge.cli import task_options as options
+from simbridge.cli.reuse_option import AssumeUnchanged
 
 
 def train(
@@ -20,6 +21,13 @@ def train(
     ] = "bc",
     target: options.Target = None,
     destination: options.Destination = None,
+    horizon: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="An episode's time limit, in simulated time. By default a short one that suits the data.",
+        ),
+    ] = None,
     observation: options.Observations = None,
     action_space: options.ActionSpace = None,
     control_rate: options.ControlRate = None,
@@ -63,13 +71,16 @@ def train(
     evaluation_episodes: Annotated[int, typer.Option(metavar="N", help="Episodes in each evaluation.")] = 20,
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes and the first weights.")] = 0,
     workers: options.Workers = None,
+    assume_unchanged: AssumeUnchanged = False,
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where it draws and learns.")] = "auto",
 ) -> None:
     """Train a policy in a scene. The same command goes on from the last checkpoint."""
     import torch
 
+    from reconstruct.progress import report_if_slow
     from simbridge.environment import make_env
     from simbridge.scene import load_scene
+    from simbridge.scene_snapshot import SceneSnapshot
     from simbridge.training import run
     from simbridge.training.plan import Plan
 
@@ -82,6 +93,7 @@ def train(
         observations=tuple(observation or ()),
         action_space=action_space,
         control_rate=control_rate,
+        horizon=horizon,
         image_size=image_size,
         steps=steps,
         episodes=episodes,
@@ -97,7 +109,10 @@ def train(
         evaluations=evaluations,
         evaluation_episodes=evaluation_episodes,
     )
-    opened = load_scene(scene, device)
-    env = make_env(opened, task, target, destination=destination, randomize=ranges or randomize or adr)
     workers = torch.get_num_threads() if workers is None else workers
-    print(f"{out}: {run.train(env, out.expanduser(), plan, workers, opened.device)}")
+    with SceneSnapshot(scene) as snapshot:
+        with report_if_slow("Preparing the task"):
+            opened, varied = load_scene(snapshot.folder, device), ranges or randomize or adr
+            env = make_env(opened, task, target, destination=destination, randomize=varied)
+        outcome = run.train(env, out.expanduser(), plan, workers, opened.device, assume_unchanged)
+    print(f"{out}: {outcome}")

@@ -1,5 +1,6 @@
 """`collect`: demonstrations into a LeRobot data set, the same whatever the workers and interruptions."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,19 +14,26 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.progress import track
-from simbridge.arguments import whole_number
+from simbridge.arguments import episode_count, whole_number
 from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_columns, features_of
+from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.datasets.recording import Take, record
 from simbridge.datasets.writer import DatasetWriter
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Purpose, episode_seed
+from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
 from simbridge.evaluation.settings import Setting
 from simbridge.evaluation.troupe import Troupe
-from simbridge.policies.loading import PolicyLike
+from simbridge.policies.loading import PolicyLike, name_of
+from simbridge.sensors.observer import visual
+
+logger = logging.getLogger(__name__)
 
 EPISODES_AT_ONCE = 8  # For each worker.
 MOST_AT_ONCE = 64  # Their pictures may all have to wait in memory.
 MOST_FAILURES = 50  # In a row.
+FAILURES_BETWEEN_LINES = 10
+MIN_SLOW_EPISODES = 3  # Fewer do not show that the horizon is too short.
 
 
 @dataclass(frozen=True)
@@ -59,29 +67,45 @@ class Harvest:
 
 
 def collect(
-    env: SceneEnv, folder: Path, episodes: int, how: Collection, workers: int | None, ray: bool = False
+    env: SceneEnv,
+    folder: Path,
+    episodes: int,
+    how: Collection,
+    workers: int | None,
+    ray: bool = False,
+    assume_unchanged: bool = False,
 ) -> Harvest:
-    """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed."""
-    episodes, began = whole_number("episodes", episodes, at_least=1), time.perf_counter()
+    """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed.
+
+    Raises:
+        InputError: The folder holds episodes of another version of the scene, the task or the policy. Unless
+            `assume_unchanged`, that includes a task or a policy whose version cannot be checked.
+    """
+    episodes, began = episode_count("episodes", episodes), time.perf_counter()
+    policies, renders = {name_of(how.policy): how.policy}, bool(visual(env.observations))
     with (
         closing(env),
         closing(
-            Troupe({str(how.policy): how.policy}, workers, env.interface.control, ray=ray, most=episodes)
+            Troupe(policies, workers, env.interface.control, ray=ray, most=episodes, renders=renders)
         ) as troupe,
     ):
         (driver,) = troupe.drivers.values()
         driver.check(env)
         env.use(replace(env.interface, control=driver.interface.control))
-        about = Setting.of(env).described() | vars(how) | {"policy": driver.name}
+        setting, stamps = Setting.of(env), {"policy": driver.stamp}
+        about = setting.described() | describe_versions(setting, stamps) | vars(how) | {"policy": driver.name}
         about |= {"action_space": env.interface.control.space, "image_size": env.interface.image_size}
         features = features_of(env, env.observations, how.lossless)
         with DatasetWriter(
             folder, env.interface.control.rate, features, env.world.robot.model, about
         ) as writer:
             before, first = len(writer.records), writer.records[-1]["attempt"] + 1 if writer.records else 0
+            if before and not assume_unchanged:
+                check_verifiable(folder, setting, stamps)
             if before >= episodes:
                 return Harvest(before, 0, 0, 0.0)
-            kept = islice(_kept(_takes(env, troupe, how, first, episodes - before), how), episodes - before)
+            takes = _warn_of_causes(_takes(env, troupe, how, first, episodes - before), env.horizon)
+            kept = islice(_kept(takes, how), episodes - before)
             for attempt, take in track(kept, "Collecting episodes", episodes - before):
                 facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
                 writer.add(_frames(take), env.task.instruction, facts | {"conditions": take.conditions})
@@ -100,6 +124,25 @@ def _takes(
         yield from enumerate(troupe.in_order(venue, name, plays), start)
 
 
+def _warn_of_causes(takes: Iterator[tuple[int, Take]], horizon: float) -> Iterator[tuple[int, Take]]:
+    """Pass `takes` on, and warn once each of clipped actions and of a horizon that is too short."""
+    slow, has_warned_of_excess, has_warned_of_horizon = 0, False, False
+    for played, (attempt, take) in enumerate(takes, start=1):
+        if take.excess and not has_warned_of_excess:
+            has_warned_of_excess = True
+            logger.warning("The policy's actions are far outside their bounds: %s", take.excess)
+        slow += take.still_progressing
+        if slow >= max(MIN_SLOW_EPISODES, MIN_PROGRESSING_SHARE * played) and not has_warned_of_horizon:
+            has_warned_of_horizon = True
+            logger.warning(
+                "%d of %d episodes timed out at %g s while still making progress. Raise --horizon.",
+                slow,
+                played,
+                horizon,
+            )
+        yield attempt, take
+
+
 def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[int, Take]]:
     failures = 0
     for attempt, take in takes:
@@ -108,9 +151,11 @@ def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[
             yield attempt, take
         elif (failures := failures + 1) == MOST_FAILURES:
             raise InputError(
-                f"The policy {how.policy!s} failed {failures} episodes in a row. "
+                f"The policy {name_of(how.policy)} failed {failures} episodes in a row. "
                 "Choose another policy or target, narrow the ranges, or give --keep-failures."
             )
+        elif failures % FAILURES_BETWEEN_LINES == 0:
+            logger.info("The last %d episodes have failed, and are not kept.", failures)
 
 
 def _frames(take: Take) -> dict[str, Any]:

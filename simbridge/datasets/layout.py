@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 DESCRIPTION = "meta/simbridge.json"
 JOURNAL = "meta/simbridge_episodes.jsonl"
 UNPACKED = "unpacked"
+DIGEST_SUFFIX = "_digest"  # Ends the keys of a description that identify a version.
 
 
 def episode_tables(folder: Path) -> list[Path]:
@@ -52,6 +53,12 @@ def write_json(path: Path, content: Any) -> None:
 
 def damaged(path: Path, reason: object) -> InputError:
     return InputError(f"{path} is damaged: {str(reason).rstrip('.')}. Copy or collect the data set again.")
+
+
+def explain_digest_change(key: str, was_recorded: bool) -> str:
+    """Say in words that the digest under `key`, such as "policy_digest", is not the stored one."""
+    subject = key.removesuffix(DIGEST_SUFFIX)
+    return f"the {subject} has changed" if was_recorded else f"the {subject}'s version was not recorded"
 
 
 def check_present(path: Path) -> None:

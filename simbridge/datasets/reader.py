@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from reconstruct.digests import digest_of, file_digest
 from reconstruct.errors import InputError, unknown_name
+from reconstruct.progress import report_if_slow
 from simbridge.datasets import layout, tables, video
 from simbridge.datasets.features import INDEX_FEATURES, PICTURES, Feature
 
@@ -42,6 +44,14 @@ class Dataset:
     @property
     def lengths(self) -> list[int]:
         return [episode.length for episode in self._episodes]
+
+    def compute_digest(self) -> str:
+        """Hash every episode's contents. Copying or moving the data set does not change the result."""
+        files = list(dict.fromkeys(path for e in self._episodes for path in (e.data, *e.videos.values())))
+        with report_if_slow(f"Hashing {self.folder.name}") as activity:
+            contents = [file_digest(path) for path in activity.count(files, len(files))]
+        spans = [(episode.index, episode.length, episode.starts) for episode in self._episodes]
+        return digest_of([self.fps, spans, contents])
 
     def episodes(self, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
         """Each episode in order, with (T, *shape) for each of `keys`."""

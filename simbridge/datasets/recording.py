@@ -7,7 +7,7 @@ import numpy as np
 
 from simbridge.evaluation.player import Playground
 from simbridge.policies.driver import Driver
-from simbridge.sensors.observer import ALWAYS, visual
+from simbridge.sensors.observer import visual
 from simbridge.simulation import Interface, Simulation
 
 FRAMES_AT_ONCE = 16
@@ -27,6 +27,8 @@ class Take:
     seen: dict[str, np.ndarray]
     actions: np.ndarray
     rewards: np.ndarray
+    excess: str  # Which of the policy's values were far outside their bounds, if any.
+    still_progressing: bool  # Whether the horizon ended it while it was getting closer to success.
 
 
 def record(
@@ -35,24 +37,33 @@ def record(
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
     env.use(replace(driver.interface, observations=()))
     env.reset(seed=seed)
-    seen, snapshots, actions, rewards = [], [], [], []
+    names = visual(wanted.observations)
+    seen, snapshots, unclipped, actions, rewards = [], [], [], [], []
     for action, nudge in zip(driver.actions(env, seed), _nudges(env, seed, noise), strict=False):
-        seen.append(env.observe([*ALWAYS, "state"]))
+        seen.append(env.observe([name for name in wanted.observations if name not in names]))
         snapshots.append(replace(env.snapshot(), image_size=wanted.image_size))
+        unclipped.append(action)
         # Rounded as they are stored, so that the stored ones repeat the episode.
         actions.append(action.clip(env.actions.low, env.actions.high).astype(np.float32))
         reward, terminated, truncated, info = env.advance(actions[-1].astype(float) + nudge)
         rewards.append(reward)
         if terminated or truncated:
             break
-    stacked = {
-        name: np.array([each[name] for each in seen]) for name in seen[0] if name in wanted.observations
-    }
-    if (names := visual(wanted.observations)) and (info["is_success"] or keep_failure):
+    stacked = {name: np.array([each[name] for each in seen]) for name in seen[0]}
+    if names and (info["is_success"] or keep_failure):
         groups = (snapshots[i : i + FRAMES_AT_ONCE] for i in range(0, len(snapshots), FRAMES_AT_ONCE))
         frames = [frame for group in groups for frame in env.rig.observe_each(names, group)]
         stacked |= {name: np.array([frame[name] for frame in frames]) for name in names}
-    return Take(seed, info["is_success"], env.conditions, stacked, np.array(actions), np.array(rewards))
+    return Take(
+        seed,
+        info["is_success"],
+        env.conditions,
+        stacked,
+        np.array(actions),
+        np.array(rewards),
+        env.actions.explain_excess(np.array(unclipped)),
+        env.timed_out_in_progress,
+    )
 
 
 def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:

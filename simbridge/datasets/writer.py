@@ -205,7 +205,11 @@ def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = ""
             continue
         there, here = (json.dumps(side[key]) if key in side else "absent" for side in (stored, given))
         # As text NaN equals itself, and as values 1 equals 1.0.
-        if there != here and (key not in stored or key not in given or stored[key] != given[key]):
+        if there == here or (key in stored and key in given and stored[key] == given[key]):
+            continue
+        if key.endswith(layout.DIGEST_SUFFIX):
+            yield layout.explain_digest_change(key, key in stored)
+        else:
             yield f"{prefix}{key} is {there} there and {here} here"
 
 

@@ -8,11 +8,14 @@ from os import PathLike
 import numpy as np
 
 from reconstruct.errors import InputError
-from simbridge.correlation.rates import DOMAINS
+from reconstruct.scene.manifest import Manifest
+from simbridge.correlation.columns import DOMAINS
 from simbridge.diagnosis.suspects import Values
 from simbridge.diagnosis.words import failure_named, source_named
 from simbridge.evaluation.failures import FAILURES
 from simbridge.evaluation.gauges import GAUGES
+from simbridge.evaluation.settings import Setting
+from simbridge.evaluation.starts import START_COLUMNS
 from simbridge.gap.overrides import ends_in
 from simbridge.gap.ranges import Ranges
 from simbridge.gap.settings import parts_of
@@ -32,27 +35,12 @@ MOST_LISTED = 20
 
 # Those of the sheet for real trials and of `episodes.csv`.
 NO_CONDITIONS = {
-    "policy",
-    "task",
-    "episode",
-    "trial",
-    "success",
-    "failure",
-    "notes",
-    "picture",
-    "instruction",
+    *("policy", "task", "task_version", "scene", "scene_grade", "target", "destination", "domain"),
+    *("episode", "trial", "seed", "picture", "notes", "format_version"),
+    *("success", "failure", "progress", "steps", "policy_error", "left_out", "reason", "still_progressing"),
+    *START_COLUMNS,
+    *MEASURES,
 }
-NO_CONDITIONS |= {
-    "seconds",
-    "goal_xyz_m",
-    "joints_rad",
-    "scene",
-    "seed",
-    "domain",
-    "target_xyz_m",
-    "progress",
-}
-NO_CONDITIONS |= {"steps", "target", "task_version", "policy_error", "reason", *MEASURES}
 
 
 @dataclass(frozen=True)
@@ -72,28 +60,62 @@ class RealLog:
     notes: list[str]  # What was left out, and how what was doubtful was read.
 
 
-def read_log(table: Table, policy: str, task: str, ranges: Ranges, scene: str | None = None) -> RealLog:
+def read_log(
+    table: Table,
+    policy: str,
+    task: str,
+    ranges: Ranges,
+    scene: str | None = None,
+    setting: Setting | None = None,
+) -> RealLog:
+    """Read the real trials of one policy, task and scene, and of the target and destination of `setting`."""
     notes: list[str] = []
     try:
-        return _log_of(_trials(table, {"scene": scene, "task": task, "policy": policy}, notes), ranges, notes)
+        rows = _trials(table, {"scene": scene, "task": task, "policy": policy}, setting, notes)
+        return _log_of(rows, ranges, notes)
     finally:  # They may explain a refusal.
         for note in notes:
             logger.warning("%s", note)
 
 
-def _trials(table: Table, wanted: Mapping[str, str | None], notes: list[str]) -> list[Row]:
+def _trials(
+    table: Table, wanted: Mapping[str, str | None], setting: Setting | None, notes: list[str]
+) -> list[Row]:
     rows = [_without_blanks(row, ("success", "failure")) for row in read_rows(table, LAYOUT)]
     rows = _but(
         rows, lambda row: DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim", "being simulated", notes
     )
     for column, name in wanted.items():
         rows = _own(rows, column, name, notes)
-    rows = _but(rows, lambda row: row.affirms("policy_error"), "an error of the policy itself", notes)
+    if setting is not None:
+        rows = _select_objects(rows, setting, notes)
+    rows = [_mark_failure(row) for row in rows]
     rows = _but(rows, lambda row: not row["success"], "having no result", notes)
     if len(rows) < FEWEST_TRIALS:
         label = table if isinstance(table, str | PathLike) else "The log"
         raise InputError(f"{label} has {len(rows)} real trials with a result. Give at least {FEWEST_TRIALS}.")
     return rows
+
+
+def _select_objects(rows: list[Row], setting: Setting, notes: list[str]) -> list[Row]:
+    """Keep the trials with the diagnosed target and destination, and refuse a log of other objects."""
+    manifest = Manifest.model_validate_json(setting.blueprint.manifest_json)
+    objects = {entry.name.casefold() for entry in manifest.objects + manifest.fixtures}
+    for column, own in (("target", setting.target), ("destination", setting.destination)):
+        logged = {row[column].casefold(): row[column] for row in rows if row[column]}
+        if (own or "").casefold() not in logged and logged.keys() & objects:
+            raise InputError(
+                f"{rows[0].place}: the log's {column} is {some(list(logged.values()))}, and the simulated "
+                f"one is {own or 'none'}. Give the log's as --{column}."
+            )
+        rows = _own(rows, column, own, notes)
+    return rows
+
+
+def _mark_failure(row: Row) -> Row:
+    """A trial has failed if the policy broke down in it, or if it names a failure and no outcome."""
+    failed = row.affirms("policy_error") or (row.affirms("failure") and not row["success"])
+    return replace(row, cells=row.cells | {"success": "0"}) if failed else row
 
 
 def _log_of(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
@@ -146,7 +168,11 @@ def _own(rows: list[Row], column: str, name: str | None, notes: list[str]) -> li
         )
     if name is not None and names and name.casefold() not in names:
         if column != "scene" and (len(names) > 1 or (column == "task" and names.keys() <= TASKS.keys())):
-            fix = "Name yours with --policy NAME=P." if column == "policy" else "Give one of them as --task."
+            fix = (
+                "Name yours with --policy NAME=P."
+                if column == "policy"
+                else f"Give one of them as --{column}."
+            )
             raise InputError(f"{rows[0].place}: the log's {column} is never {name!r}. It has {listed}. {fix}")
         notes.append(f"The log's {column} is {listed}, which is taken to mean {name!r}. Check that it does.")
     elif len(names) > 1:

@@ -13,7 +13,10 @@ from simbridge.diagnosis.sensitivity import Prober, Response, Sample, Sensitivit
 from simbridge.diagnosis.suspects import Values
 from simbridge.diagnosis.verdict import NONE, Verdict, judge, lacking_samples
 from simbridge.evaluation.comparisons import LEVEL
+from simbridge.evaluation.grades import describe_grades, find_worst_level, grade_scenes
+from simbridge.evaluation.notices import explain_scores
 from simbridge.gap.settings import SOURCES
+from simbridge.grading import Grade
 from simbridge.tables.rows import some
 
 FORMAT_VERSION = 1
@@ -23,6 +26,7 @@ POOR_BASELINE = 0.3
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
     title: str
+    grades: Mapping[str, Grade]  # Of its scene, by name.
     sensitivity: Sensitivity
     verdict: Verdict | None  # None without a log, and where too few episodes were played to judge one.
     log: RealLog | None = None
@@ -32,6 +36,7 @@ class Diagnosis:
         found = self.sensitivity
         return {
             "format_version": FORMAT_VERSION,
+            "scene_grade": find_worst_level(self.grades),
             "baseline": found.baseline.to_dict(),
             "sources": [response.to_dict() for response in found.sources],
             "faults": [response.to_dict() for response in found.faults],
@@ -45,33 +50,44 @@ class Diagnosis:
             "warnings": self.warnings(),
         }
 
+    def describe_grade(self) -> str:
+        return describe_grades(self.grades)
+
     def warnings(self) -> list[str]:
         found, warnings = self.sensitivity, list(self.log.notes if self.log else ())
         if errors := [error for _, sample in self.with_errors() for error in sample.errors]:
             warnings.append(
-                f"The policy itself broke down in {len(errors)} episodes, which count in no rate. "
+                f"The policy itself broke down in {len(errors)} episodes, which count as failures. "
                 f"The first ({errors[0].kind}): {errors[0]}"
+            )
+        if faults := [fault for _, sample in self._samples() for fault in sample.faults]:
+            warnings.append(
+                f"{len(faults)} episodes could not be played, and count in no rate. "
+                f"The first ({faults[0].kind}): {faults[0]}"
             )
         if found.unranked:
             names = some([each.name for each in found.unranked])
             warnings.append(
-                f"Neither ranked nor ruled out, since it broke down in most of their episodes: {names}."
+                f"Neither ranked nor ruled out, since most of their episodes could not be played: {names}."
             )
         if found.baseline.rate < POOR_BASELINE:
             warnings.append(
                 "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
             )
-        return warnings
+        return [*warnings, *explain_scores(found.baseline.episodes)]
 
     def with_errors(self) -> list[tuple[str, Sample]]:
         """The variations in which the policy itself broke down."""
-        return [pair for pair in (*self.sensitivity.samples(), *self.as_logged.items()) if pair[1].errors]
+        return [(name, sample) for name, sample in self._samples() if sample.errors]
+
+    def _samples(self) -> list[tuple[str, Sample]]:
+        return [*self.sensitivity.samples(), *self.as_logged.items()]
 
     def finding(self) -> list[str]:
         """The verdict in words, without its evidence."""
         if (verdict := self.verdict) is None:
             lacking = " and ".join(lacking_samples(self.sensitivity))
-            words = f"No source is named: the policy broke down in most episodes of {lacking}. Mend that."
+            words = f"No source is named: most episodes of {lacking} could not be played. Run it again."
             return [words] if self.log else []
         odds = ", ".join(f"{name} {min(chance, 0.99):.0%}" for name, chance in verdict.chances.items())
         if verdict.source == NONE and not verdict.explains:
@@ -88,6 +104,7 @@ class Diagnosis:
     def __repr__(self) -> str:
         found = self.sensitivity
         lines = [f"{self.title}: {found.baseline.successes}/{len(found.baseline.episodes)} as stored"]
+        lines.append(self.describe_grade())
         lines += _table("source", found.sources) + _table("fault", [f for f in found.faults if f.loss > 0])
         if broken := self.with_errors():
             lines += [
@@ -103,11 +120,12 @@ class Diagnosis:
 
 
 def diagnose(prober: Prober, title: str, log: RealLog | None) -> Diagnosis:
+    grades = grade_scenes({prober.place: prober.setting})
     sensitivity = prober.sensitivity()
     if log is None or lacking_samples(sensitivity):
-        return Diagnosis(title, sensitivity, None, log)
+        return Diagnosis(title, grades, sensitivity, None, log)
     as_logged = _as_logged(prober, log)
-    return Diagnosis(title, sensitivity, judge(log, sensitivity, as_logged), log, as_logged)
+    return Diagnosis(title, grades, sensitivity, judge(log, sensitivity, as_logged), log, as_logged)
 
 
 def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:

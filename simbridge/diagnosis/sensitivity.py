@@ -14,10 +14,10 @@ from simbridge.diagnosis.suspects import SUSPECTS, Suspect, Values, widened
 from simbridge.evaluation.arena import Arena
 from simbridge.evaluation.comparisons import compare
 from simbridge.evaluation.episodes import Episode, Trial, episode_seed
-from simbridge.evaluation.failures import FAILURES
+from simbridge.evaluation.failures import ALL_FAILURES
 from simbridge.gap.ranges import Ranges
 from simbridge.gap.settings import SETTINGS, SOURCES, shown_by
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.proportions import exact_interval
 
 WIDTHS = (1, 3)  # Of a source's own ranges.
@@ -27,20 +27,28 @@ Variation = tuple[str, Callable[[np.random.Generator], Values]]  # In words, and
 
 @dataclass(frozen=True)
 class Sample:
-    """The episodes under one variation that were played to their end, and the policy's errors in the rest."""
+    """The episodes under one variation.
+
+    One that the policy's own error ended is a failure. Those lost to `faults` of the infrastructure count in
+    no rate.
+    """
 
     amount: str
     episodes: Sequence[Episode]
-    errors: Sequence[PolicyError] = ()
+    faults: Sequence[InfrastructureError] = ()
 
     @classmethod
     def of(cls, amount: str, played: Sequence[Episode]) -> Self:
-        return cls(amount, [e for e in played if not e.error], [e.error for e in played if e.error])
+        return cls(amount, [e for e in played if e.is_counted], [e.fault for e in played if e.fault])
+
+    @property
+    def errors(self) -> list[PolicyError]:
+        return [episode.error for episode in self.episodes if episode.error]
 
     @property
     def is_usable(self) -> bool:
         """Where most episodes were lost, those that are left may be the easy ones."""
-        return len(self.episodes) >= max(len(self.errors), 1)
+        return len(self.episodes) >= max(len(self.faults), 1)
 
     @property
     def errors_in_words(self) -> str:
@@ -56,7 +64,7 @@ class Sample:
         return self.successes / max(len(self.episodes), 1)
 
     def to_dict(self) -> dict[str, Any]:
-        counts = {name: sum(episode.failure == name for episode in self.episodes) for name in FAILURES}
+        counts = {name: sum(episode.failure == name for episode in self.episodes) for name in ALL_FAILURES}
         return {
             "amount": self.amount,
             "successes": self.successes,
@@ -64,6 +72,7 @@ class Sample:
             "interval": exact_interval(self.successes, len(self.episodes)) if self.episodes else None,
             "failures": {name: count for name, count in counts.items() if count},
             "policy_errors": dict(Counter(error.kind for error in self.errors)),
+            "left_out": dict(Counter(fault.kind for fault in self.faults)),
         }
 
 
@@ -88,7 +97,7 @@ class Sensitivity:
     baseline: Sample
     sources: list[Response]
     faults: list[Response]
-    unranked: list[Response]  # The policy broke down in most episodes of their severe form.
+    unranked: list[Response]  # Most episodes of their severe form were lost to the infrastructure.
 
     def samples(self) -> list[tuple[str, Sample]]:
         """Every one that was run, with the name of what it varies."""
@@ -100,11 +109,10 @@ class Prober:
     """For an arena with one scene, task and policy."""
 
     def __init__(self, arena: Arena, episodes: int, seed: int) -> None:
-        ((place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
+        ((self.place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
         self._arena, self._shown = arena, shown_by(driver.interface.observations)
         self._trials = [
-            Trial(place.scene, place.task, policy, n, episode_seed(seed, n), gauged=True)
-            for n in range(episodes)
+            Trial(*self.place, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)
         ]
         self.ranges = Ranges.of(Manifest.model_validate_json(self.setting.blueprint.manifest_json))
 
@@ -121,7 +129,7 @@ class Prober:
 
     def sensitivity(self) -> Sensitivity:
         (baseline,) = self.samples([("as stored", lambda _: {})])
-        if not baseline.episodes:
+        if not any(episode.is_complete for episode in baseline.episodes):
             raise InputError("The policy played no episode to its end. Mend the error above.")
         sources = [source for source in SOURCES if source != "camera" or "views" in self._shown]
         suspects = [

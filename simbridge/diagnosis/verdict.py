@@ -59,7 +59,7 @@ class _Hypothesis:
 
 
 def lacking_samples(sensitivity: Sensitivity) -> list[str]:
-    """What the policy's errors left too little of for a verdict. A source without samples never wins."""
+    """What infrastructure faults left too little of for a verdict. A source without samples never wins."""
     ranked = Counter(fault.source for fault in sensitivity.faults)
     lost = Counter(each.source for each in sensitivity.unranked if each.name != each.source)
     thin = [f"the faults of {source}" for source, count in lost.items() if count > ranked[source]]
@@ -102,10 +102,13 @@ def judge(log: RealLog, sensitivity: Sensitivity, as_logged: Mapping[str, Sample
 
 
 def _signature(sample: Sample) -> _Signature:
-    outcomes = Counter(episode.failure for episode in sample.episodes)
-    values = [[episode.gauges[name] for episode in sample.episodes] for name in GAUGES]
-    values.append([len(e.actions) / e.control.rate for e in sample.episodes if e.success] or [np.nan])
-    shares = np.array([outcomes[name] for name in ("", *FAILURES)]) / len(sample.episodes)
+    """A policy's error is a failure of no known kind, as it is in a real log, and measures nothing."""
+    complete = [episode for episode in sample.episodes if episode.is_complete]
+    kinds = Counter(episode.physical_failure for episode in complete)
+    failures = [kinds[name] + len(sample.errors) / len(FAILURES) for name in FAILURES]
+    values = [[episode.gauges[name] for episode in complete] or [np.nan] for name in GAUGES]
+    values.append([len(e.actions) / e.control.rate for e in complete if e.success] or [np.nan])
+    shares = np.array([sample.successes, *failures]) / len(sample.episodes)
     return _Signature(shares, *(np.array([reduce(own) for own in values]) for reduce in (np.mean, np.std)))
 
 

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
+from reconstruct.progress import report_if_slow
 from simbridge.evaluation.episodes import Purpose, episode_seed
 from simbridge.evaluation.troupe import Troupe
 from simbridge.gap.widening import Widening
@@ -70,12 +72,14 @@ class Distilling:
         seeds = [episode_seed(self._plan.seed, number, Purpose.TRAINING) for number in numbers]
         share, (teacher,) = TEACHER_SHARES[self._rounds], self._troupe.drivers
         trials = [self._widening.trial(seed) if self._widening else ({}, []) for seed in seeds]
-        student = TrainedPolicy(self._spec, self.network())
+        # As arrays, because a CUDA tensor would start CUDA in every worker, on a device that it may not see.
+        weights = {name: tensor.numpy(force=True) for name, tensor in self.network().state_dict().items()}
         jobs = [
-            partial(_lesson, self._spec, student, share, seed, conditions)
+            partial(_lesson, self._spec, weights, share, seed, conditions)
             for seed, (conditions, _) in zip(seeds, trials, strict=True)
         ]
-        lessons = list(self._troupe.in_order(self._venue, teacher, jobs))
+        with report_if_slow(f"Playing round {self._rounds + 1} of {len(TEACHER_SHARES)}") as activity:
+            lessons = list(activity.count(self._troupe.in_order(self._venue, teacher, jobs), len(jobs)))
         self._examples = joined([*filter(None, [self._examples]), *(examples for examples, _ in lessons)])
         self._cloning.pools = [(self._examples, 1.0)]
         if not self._rounds:
@@ -89,15 +93,24 @@ class Distilling:
         return {"training_success": float(np.mean([success for _, success in lessons]))}
 
 
+def _build_student(spec: Spec, weights: Mapping[str, np.ndarray]) -> TrainedPolicy:
+    """Build the student on the CPU."""
+    with torch.random.fork_rng([]):  # In the training process, its random numbers must stay as they are.
+        network = Network(spec)
+    network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    return TrainedPolicy(spec, network)
+
+
 def _lesson(
     spec: Spec,
-    student: TrainedPolicy,
+    weights: Mapping[str, np.ndarray],
     teacher_share: float,
     seed: int,
     conditions: Mapping[str, Any],
     teacher: Driver,
     env: Simulation,
 ) -> tuple[Examples, bool]:
+    student = _build_student(spec, weights)
     env.use(replace(teacher.interface, observations=(), image_size=spec.image_size))
     env.reset(seed=seed, options={"conditions": conditions})
     ask, rng, seen, labels = teacher.begin(env, seed), np.random.default_rng([seed, 3]), [], []

@@ -11,6 +11,7 @@ from reconstruct.errors import InputError
 from reconstruct.locks import lock
 from reconstruct.staging import PARTIAL, replace_file
 from reconstruct.versions import check_version
+from simbridge.datasets.layout import DIGEST_SUFFIX, explain_digest_change
 
 RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"
 FORMAT_VERSION = 1
@@ -18,8 +19,11 @@ MAY_CHANGE = ("steps", "evaluations")
 
 
 @contextmanager
-def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[None]:
-    """`folder` may be missing, empty, or that of a run which `about` describes too."""
+def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
+    """Lock `folder`, and yield whether it holds earlier work.
+
+    It may be missing, empty, or that of a run which `about` describes too.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         handle = lock(folder)
@@ -32,10 +36,11 @@ def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[None]:
     try:
         wanted = json.loads(json.dumps({"format_version": FORMAT_VERSION, **about}))
         held = {path.name for path in folder.iterdir() if not path.name.endswith(PARTIAL)}
+        started = bool(held - {RUN_FILE})
         if held:
-            _compare(folder, wanted, started=held != {RUN_FILE})
+            _compare(folder, wanted, started)
         replace_file(folder / RUN_FILE, json.dumps(wanted, indent=1).encode())
-        yield
+        yield started
     finally:
         os.close(handle)
 
@@ -51,9 +56,13 @@ def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
     check_version(folder / RUN_FILE, earlier["format_version"], FORMAT_VERSION)
     differing = [key for key in wanted if key not in MAY_CHANGE and earlier.get(key) != wanted[key]]
     if started and differing:
-        told = "; ".join(
-            f"{key} was {earlier.get(key)!s:.50} and is now {wanted[key]!s:.50}" for key in differing
-        )
+        told = "; ".join(_explain_difference(key, earlier, wanted) for key in differing)
         raise InputError(
-            f"{folder} holds another run: {told}. Give the same options to go on, or a new folder."
+            f"{folder} holds another run: {told}. Give a new folder, or the same inputs and options to go on."
         )
+
+
+def _explain_difference(key: str, earlier: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    if key.endswith(DIGEST_SUFFIX):
+        return explain_digest_change(key, key in earlier)
+    return f"{key} was {earlier.get(key)!s:.50} and is now {wanted[key]!s:.50}"

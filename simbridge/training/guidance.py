@@ -12,6 +12,7 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
+from reconstruct.progress import track
 from simbridge.learned.outputs import as_moves
 from simbridge.learned.spec import Spec
 from simbridge.training.baselines_env import REWARD_SCALE
@@ -42,7 +43,7 @@ def guide(
         return (learner.choose(shown[0][rows]) - 0.98 * shown[1][rows]).abs().mean()  # tanh never gets to 1.
 
     optimizer = torch.optim.Adam(actor, fused=True)
-    for step in range(CLONING_STEPS * clone):
+    for step in track(range(CLONING_STEPS), "Cloning the demonstrations") if clone else ():
         optimizer.param_groups[0]["lr"] = CLONING_RATE * (1 - step / CLONING_STEPS)
         optimizer.zero_grad()
         cloning_loss().backward()

@@ -1,7 +1,7 @@
 """From a plan to its learner: settle the inputs and the actions, and check or collect the data."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from reconstruct.errors import InputError
+from reconstruct.progress import report_if_slow
 from simbridge.control import CONTROL_RATE, Control
 from simbridge.datasets.collecting import Collection, collect
 from simbridge.datasets.reader import read_dataset
@@ -22,12 +23,14 @@ from simbridge.learned.inputs import VECTOR, prepared
 from simbridge.learned.network import Network
 from simbridge.learned.spec import Axes, Spec
 from simbridge.policies.driver import Driver, shared_control
+from simbridge.policies.stamps import Stamp
 from simbridge.sensors.framing import resized
 from simbridge.sensors.observer import visual
 from simbridge.simulation import Interface
 from simbridge.training.cloning import Cloning
 from simbridge.training.distilling import Distilling
 from simbridge.training.examples import demonstrations, read_examples
+from simbridge.training.horizons import choose_horizon
 from simbridge.training.learner import Learner
 from simbridge.training.mismatches import Source, check_fit
 from simbridge.training.plan import EXPLORING_RATE, REINFORCING, Plan
@@ -49,6 +52,7 @@ class Job:
     env: SceneEnv  # With the policy's own interface. It serves the evaluations.
     spec: Spec
     sources: Sequence[Source]
+    stamps: Mapping[str, Stamp]  # Of the policies that it learns from, by their role.
 
 
 def prepare(plan: Plan, env: SceneEnv) -> Job:
@@ -65,10 +69,15 @@ def prepare(plan: Plan, env: SceneEnv) -> Job:
     # It is to be shown pictures that are drawn as those of its data were, and shrinks them itself.
     drawn_at = (sources[0].dataset.about or {}).get("image_size") if plan.data else plan.image_size
     env.use(Interface(names, control, drawn_at))
-    check_fit(sources, env, needs_rewards=reinforcing)
+    with report_if_slow("Checking the data"):
+        check_fit(sources, env, needs_rewards=reinforcing)
+    stamps = {}
     if plan.method == "dagger":
-        Driver("teacher", plan.teacher or "expert").check(env)
-    return Job(plan, env, _spec(plan, env), sources)
+        with closing(Driver("teacher", plan.teacher or "expert")) as teacher:
+            teacher.check(env)
+            stamps["teacher"] = teacher.stamp
+    env.task.horizon = choose_horizon(plan, env.task, sources)
+    return Job(plan, env, _spec(plan, env), sources, stamps)
 
 
 def learner_for(
@@ -84,7 +93,15 @@ def learner_for(
     sources = list(job.sources)
     if plan.method != "dagger" and plan.episode_count:
         how = Collection(seed=plan.seed, noise=OWN_NOISE)
-        harvest = collect(_twin(job.env), folder / OWN_DATA, plan.episode_count, how, workers)
+        # The run's folder has been checked against the versions of the scene and the task.
+        harvest = collect(
+            _twin(job.env), folder / OWN_DATA, plan.episode_count, how, workers, assume_unchanged=True
+        )
+        if harvest.episodes != plan.episode_count:
+            raise InputError(
+                f"{folder / OWN_DATA} has grown from {plan.episode_count} to {harvest.episodes} episodes. "
+                "To train on them all, give it as --data, with a new output folder."
+            )
         logger.info("The expert's demonstrations are in %s. %s", folder / OWN_DATA, harvest)
         sources.append(Source(read_dataset(folder / OWN_DATA), False, {}))
     torch.manual_seed(plan.seed)
@@ -93,7 +110,9 @@ def learner_for(
     cloning = Cloning(spec, plan.step_count, plan.seed, device)
     if plan.method == "dagger":
         teachers = {"teacher": plan.teacher or "expert"}
-        troupe = stack.enter_context(closing(Troupe(teachers, workers, job.env.interface.control)))
+        renders = bool(visual(job.env.observations))
+        troupe = Troupe(teachers, workers, job.env.interface.control, renders=renders, device=device.type)
+        stack.callback(troupe.close)
         return Distilling(plan, spec, cloning, troupe.venue(Setting.of(job.env)), troupe, widening)
     shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}
     cloning.pools = [

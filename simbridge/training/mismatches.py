@@ -61,8 +61,7 @@ def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[s
     for column in dict.fromkeys(needed):
         feature, wanted = source.feature(column), ours[column]
         if feature is None and column != TOOL_POSE:  # That follows from the joints.
-            fix = f"Give --rename ITS_KEY={column}" if source.is_real else "Collect it again with that"
-            yield f"it has no {column} (unused: {spare or 'nothing'}). {fix}, or change --observation."
+            yield f"it has no {column} (unused: {spare or 'nothing'}). {_advise_on_missing(source, column)}"
         elif feature is not None and not _alike(column, feature, wanted):
             yield f"{source.own_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
         else:
@@ -75,6 +74,14 @@ def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[s
         yield f"it does not say what its actions are. If they are {space}, give --real-action-space {space}."
     if dataset.about is None and any(dataset.lengths):
         yield from _misfit_values(source, env, ours, sound)
+
+
+def _advise_on_missing(source: Source, column: str) -> str:
+    if source.is_real:
+        return f"Give --rename ITS_KEY={column}, or change --observation."
+    if column == column_of("state"):
+        return "That is privileged, so collect it again with --observation state."
+    return "Collect it again with that, or change --observation."
 
 
 def _alike(column: str, feature: Feature, wanted: Feature) -> bool:

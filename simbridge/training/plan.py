@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.errors import InputError, unknown_name
-from simbridge.arguments import whole_number
+from simbridge.arguments import MAX_EPISODES, whole_number
+from simbridge.policies.loading import name_of
+from simbridge.simulation import LARGEST_IMAGE
+from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.
 USUAL_STEPS = {"bc": 4000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
@@ -15,6 +18,16 @@ USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
 
 # Few decisions an episode make exploring, and each episode's cost, far smaller.
 EXPLORING_RATE = 5.0
+
+_COUNT_BOUNDS = {
+    "image_size": (32, LARGEST_IMAGE),
+    "steps": (0, 1_000_000_000),
+    "episodes": (1, MAX_EPISODES),
+    "chunk": (1, 1000),
+    "seed": (0, None),
+    "evaluations": (0, 1000),
+    "evaluation_episodes": (1, MAX_EPISODES),
+}
 
 # The methods for which an option means something, where that is not all.
 _ONLY_FOR = {
@@ -34,6 +47,7 @@ class Plan:
     observations: tuple[str, ...] = ()
     action_space: str | None = None
     control_rate: float | None = None
+    horizon: float | None = None
     image_size: int = 64
     steps: int | None = None
     episodes: int | None = None
@@ -55,10 +69,11 @@ class Plan:
         for name, methods in _ONLY_FOR.items():
             if getattr(self, name) and self.method not in methods:
                 raise InputError(f"--{name} does not go with {self.method}. It is for {', '.join(methods)}.")
-        least = {"image_size": 32, "steps": 0, "episodes": 1, "chunk": 1, "seed": 0, "evaluations": 0}
-        for name, at_least in (least | {"evaluation_episodes": 1}).items():
+        for name, (at_least, at_most) in _COUNT_BOUNDS.items():
             if getattr(self, name) is not None:
-                whole_number(f"--{name.replace('_', '-')}", getattr(self, name), at_least)
+                whole_number(f"--{name.replace('_', '-')}", getattr(self, name), at_least, at_most)
+        if self.horizon is not None:
+            check_horizon("--horizon", self.horizon)
         if not 0 < self.real_share < 1:
             raise InputError(
                 f"--real-share is {self.real_share}. Give a share of each batch, between 0 and 1."
@@ -86,6 +101,8 @@ class Plan:
 
     def described(self) -> dict[str, Any]:
         """As JSON. A run is resumed only by a plan that is described alike, its steps aside."""
-        whole = replace(self, steps=self.step_count, episodes=self.episode_count or None)
-        values = {each.name: getattr(whole, each.name) for each in fields(self)}
+        teacher = None if self.teacher is None else name_of(self.teacher)
+        whole = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)
+        # The run describes the horizon that it has chosen.
+        values = {each.name: getattr(whole, each.name) for each in fields(self) if each.name != "horizon"}
         return values | {name: [path.resolve().name for path in values[name]] for name in ("data", "real")}

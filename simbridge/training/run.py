@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from reconstruct.progress import track
-from simbridge.arguments import whole_number
+from reconstruct.digests import digest_of
+from reconstruct.progress import report_if_slow, track
+from simbridge.arguments import MAX_WORKERS, whole_number
+from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.environment import SceneEnv
 from simbridge.evaluation.episodes import Purpose, Trial, episode_seed, play
+from simbridge.evaluation.notices import explain_scores
 from simbridge.evaluation.settings import Setting
 from simbridge.gap.widening import Widening
 from simbridge.learned.policy import TrainedPolicy, write_policy
@@ -37,24 +40,40 @@ class Outcome:
     step: int  # At which the stored policy was taken.
     success: float | None
     episodes: int
+    horizon: float
     seconds: float
 
     def __str__(self) -> str:
-        found = (
-            ""
-            if self.success is None
-            else f" It succeeded in {self.success:.0%} of {self.episodes} episodes."
-        )
-        return f"Trained for {self.seconds:.0f} s. The policy is that of step {self.step:,}.{found}"
+        summary = f"Trained for {self.seconds:.0f} s. The policy is that of step {self.step:,}."
+        if self.success is None:
+            return summary
+        episodes = f"{self.episodes} episodes of up to {self.horizon:g} s"
+        return f"{summary} It succeeded in {self.success:.0%} of {episodes}."
 
 
-def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.device) -> Outcome:
-    """Train into `folder`, or go on from its checkpoint. `env` gives the task, and is closed."""
-    began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1)
+def train(
+    env: SceneEnv,
+    folder: Path,
+    plan: Plan,
+    workers: int,
+    device: torch.device,
+    assume_unchanged: bool = False,
+) -> Outcome:
+    """Train into `folder`, or go on from its checkpoint. `env` gives the task, and is closed.
+
+    Raises:
+        InputError: The folder holds a run with other options, or another version of the data, the scene, the
+            task or the teacher. Unless `assume_unchanged`, that includes a version that cannot be checked.
+    """
+    began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1, at_most=MAX_WORKERS)
     with ExitStack() as stack:
         job = prepare(plan, stack.enter_context(closing(env)))
-        about = Setting.of(env).described() | plan.described()
-        stack.enter_context(claimed(folder, about))
+        setting = Setting.of(env)
+        about = setting.described() | plan.described() | describe_versions(setting, job.stamps)
+        about["data_digest"] = digest_of([source.dataset.compute_digest() for source in job.sources])
+        has_earlier_work = stack.enter_context(claimed(folder, about))
+        if has_earlier_work and not assume_unchanged:
+            check_verifiable(folder, setting, job.stamps)
         saved = read_checkpoint(folder / CHECKPOINT) if (folder / CHECKPOINT).exists() else {}
         rows: list[Row] = saved.get("rows", [])
         began -= rows[-1]["seconds"] if rows else 0.0
@@ -73,7 +92,7 @@ def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.d
                 continue
             is_last = learner.step >= plan.step_count
             if plan.evaluations and (is_last or any(before < check <= learner.step for check in checks)):
-                row |= _evaluate(job, learner)
+                row |= _evaluate(job, learner, is_last)
             rows.append(row | {"seconds": round(time.perf_counter() - began, 1)})
             if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_SECONDS:
                 if not (learner.keeps_best and kept and _has_slipped(row, rows, plan.evaluation_episodes)):
@@ -85,7 +104,9 @@ def train(env: SceneEnv, folder: Path, plan: Plan, workers: int, device: torch.d
                 write_checkpoint(folder / CHECKPOINT, state | {"widening": widening and widening.state()})
                 last_saved = time.perf_counter()
     assert kept is not None
-    return Outcome(int(kept["step"]), kept.get("success"), plan.evaluation_episodes, rows[-1]["seconds"])
+    return Outcome(
+        int(kept["step"]), kept.get("success"), plan.evaluation_episodes, env.horizon, rows[-1]["seconds"]
+    )
 
 
 def _spread(steps: int, count: int) -> list[int]:
@@ -104,13 +125,17 @@ def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
     return bool(best - row["success"] > 2 * np.sqrt(2 * mean * (1 - mean) / episodes))
 
 
-def _evaluate(job: Job, learner: Learner) -> Row:
+def _evaluate(job: Job, learner: Learner, is_last: bool) -> Row:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
     driver = Driver("learner", TrainedPolicy(job.spec, learner.network()))
     seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
-    episodes = [play(Trial("", "", "learner", n, seed), driver, job.env) for n, seed in enumerate(seeds)]
+    trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
+    with report_if_slow(f"Evaluating step {learner.step}") as activity:
+        episodes = [play(trial, driver, job.env) for trial in activity.count(trials, len(trials))]
     successes = sum(episode.success for episode in episodes)
     logger.info("Step %d: %d of %d episodes succeed.", learner.step, successes, len(episodes))
+    for notice in explain_scores(episodes) if is_last else ():
+        logger.warning("%s", notice)
     return {
         "success": successes / len(episodes),
         "progress": float(np.mean([each.progress for each in episodes])),

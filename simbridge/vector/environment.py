@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from reconstruct.errors import InputError
-from simbridge.arguments import finite_array, whole_number
+from simbridge.arguments import MAX_WORKERS, finite_array, whole_number
 from simbridge.environment import SceneEnv, make_env
 from simbridge.gap.overrides import ends_in
 from simbridge.scene import SceneLike
@@ -24,6 +24,8 @@ from simbridge.vector.crews import Crew
 from simbridge.vector.station import Order, Report, Reset
 
 Batch = dict[str, Any]
+
+MAX_ENVIRONMENTS = 16_384
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
@@ -178,8 +180,9 @@ def make_vector_env(
     Their physics is shared among `workers` processes: by default as many as PyTorch has threads, and with 0
     it runs in this one. With `tensors`, observations are tensors on the scene's device.
     """
-    num_envs = whole_number("num_envs", num_envs, at_least=1)
-    workers = torch.get_num_threads() if workers is None else whole_number("workers", workers, at_least=0)
+    num_envs = whole_number("num_envs", num_envs, at_least=1, at_most=MAX_ENVIRONMENTS)
+    workers = torch.get_num_threads() if workers is None else workers
+    workers = whole_number("workers", workers, at_least=0, at_most=MAX_WORKERS)
     task_class(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
         crew = Crew(min(workers, num_envs))  # They start while the scene is being read.

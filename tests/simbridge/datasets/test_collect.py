@@ -1,3 +1,4 @@
+import shutil
 import signal
 import time
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 import simbridge
+from reconstruct.scene.reader import read_manifest
 from simbridge.datasets.collecting import Collection, collect
 from simbridge.datasets.reader import read_dataset
 from tests.simbridge.cli.commands import refusal, run, start
@@ -32,6 +34,7 @@ def test_lerobots_loader_gives_the_frames_that_the_stored_actions_lead_to(table_
     assert result.returncode == 0 and "episodes an hour" in result.stdout, result.stderr
     theirs, ours = load_with_lerobot(tmp_path / "d"), read_dataset(tmp_path / "d")
     assert set(theirs["task"]) == {"pick up box"}
+    assert "observation.environment_state" not in ours.features
     control = {"action_space": "joint_position", "control_rate": 10}
     env = open_env(table_scene, "lift", "box", observations=SEEN, image_size=48, randomize=True, **control)
     observation, _ = env.reset(seed=ours.records[1]["seed"])
@@ -76,7 +79,9 @@ def test_a_killed_collection_goes_on_to_the_same_data_set_with_any_workers(bare_
 def test_failures_are_left_out_unless_they_are_asked_for(bare_scene, tmp_path):
     def outcomes(name, **options):
         how = Collection(simbridge.policies.ScriptedExpert(aim_error=0.02), **options)
-        harvest = collect(simbridge.make_env(bare_scene, "reach"), tmp_path / name, 5, how, workers=1)
+        harvest = collect(
+            simbridge.make_env(bare_scene, "reach", horizon=4), tmp_path / name, 5, how, workers=1
+        )
         return harvest.tried, {record["success"] for record in read_dataset(tmp_path / name).records}
 
     tried, kept = outcomes("successes")
@@ -85,6 +90,69 @@ def test_failures_are_left_out_unless_they_are_asked_for(bare_scene, tmp_path):
 
 
 def test_a_policy_that_never_succeeds_is_given_up_on(bare_scene, tmp_path):
-    env = simbridge.make_env(bare_scene, "reach", control_rate=0.5)
+    env = simbridge.make_env(bare_scene, "reach", control_rate=0.5, horizon=4)
     with pytest.raises(simbridge.InputError, match=r"failed 50 episodes in a row.*--keep-failures"):
         collect(env, tmp_path / "d", 5, Collection(lambda _: np.array([0, 0, 0, 0, 0, 0, 1.0])), workers=1)
+
+
+QUICK = ["--task=reach", "--horizon=0.2", "--keep-failures", "--image-size=16", "--workers=1", "-o", "data"]
+LOADS_WEIGHTS = """
+import numpy as np
+
+def act(observation):
+    return np.load("weights.npy")
+"""
+
+
+def test_privileged_state_is_stored_on_request(bare_scene, tmp_path):
+    assert run(
+        "collect", bare_scene.folder, *QUICK, "--episodes=1", "--observation=state", cwd=tmp_path
+    ).stdout
+    assert everything(tmp_path / "data")["observation.environment_state"].shape == (3, 10)
+
+
+def test_a_policy_that_was_edited_is_not_mixed_with_its_earlier_self(bare_scene, tmp_path):
+    command = ["collect", bare_scene.folder, *QUICK, "--policy=mine.py:act"]
+    (tmp_path / "mine.py").write_text("def act(observation):\n    return [0.5] * 7\n")
+    assert run(*command, "--episodes=1", cwd=tmp_path).returncode == 0
+    assert "1 were added" in run(*command, "--episodes=2", cwd=tmp_path).stdout
+    (tmp_path / "mine.py").write_text("def act(observation):\n    return [-0.25] * 7\n")
+    refused = run(*command, "--episodes=3", "--assume-unchanged", cwd=tmp_path)
+    assert refused.returncode == 2 and "the policy has changed" in refused.stderr
+    assert np.unique(everything(tmp_path / "data")["action"]).tolist() == [0.5]
+
+
+def test_a_policy_that_loads_weights_goes_on_only_on_the_users_word(bare_scene, tmp_path):
+    command = ["collect", bare_scene.folder, *QUICK, "--policy=mine.py:act"]
+    (tmp_path / "mine.py").write_text(LOADS_WEIGHTS)
+    np.save(tmp_path / "weights.npy", np.zeros(7))
+    assert run(*command, "--episodes=1", cwd=tmp_path).returncode == 0
+    refused = run(*command, "--episodes=2", cwd=tmp_path)
+    assert refused.returncode == 2 and "the policy may have changed" in refused.stderr
+    assert "1 were added" in run(*command, "--episodes=2", "--assume-unchanged", cwd=tmp_path).stdout
+
+
+def test_a_scene_whose_splats_were_replaced_is_not_mixed_with_its_earlier_self(table_scene, tmp_path):
+    scene = shutil.copytree(table_scene.folder, tmp_path / "scene")
+
+    def collect_up_to(count):
+        env = simbridge.make_env(scene, "reach", horizon=0.2)
+        collect(env, tmp_path / "data", count, Collection(keep_failures=True), workers=1)
+
+    collect_up_to(1)
+    box, can, *_ = read_manifest(scene).objects
+    shutil.copyfile(scene / can.splats, scene / box.splats)
+    with pytest.raises(simbridge.InputError, match="the scene has changed"):
+        collect_up_to(2)
+
+
+def test_a_short_horizon_and_clipped_actions_are_named(bare_scene, tmp_path, caplog):
+    for name, policy in (("slow", "expert"), ("wild", lambda _: np.array([90.0, 0, 0, 0, 0, 0, 1]))):
+        env = simbridge.make_env(bare_scene, "reach", horizon=0.2)
+        collect(env, tmp_path / name, 3, Collection(policy, keep_failures=True), workers=1)
+    assert "3 of 3 episodes timed out at 0.2 s while still making progress" in caplog.text
+    assert caplog.text.count("far outside their bounds: dx is 90") == 1
+
+
+def test_too_many_episodes_are_refused_before_the_scene_is_read(tmp_path):
+    assert "at most 1,000,000" in refusal(tmp_path, "collect", "absent", *QUICK, "--episodes=10000000000")

@@ -12,7 +12,7 @@ from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import Prober
 from simbridge.evaluation.arena import Arena
 from simbridge.evaluation.episodes import Place, Trial, episode_seed, unplayed
-from simbridge.policies.guard import PolicyError
+from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.reports.diagnosis_report import write_report
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
@@ -23,7 +23,7 @@ def lifting(scenes, tmp_path_factory):
     """The expert's arena. It plays each trial once, for all tests."""
     folder = tmp_path_factory.mktemp("diagnosis")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.tabletop()["can"]})
-    openers = {Place("scene", "lift"): partial(make_env, scene, "lift")}
+    openers = {Place("scene", "lift"): partial(make_env, scene, "lift", horizon=8)}
     with closing(Arena(openers, {"expert": "expert"}, 1, 60, False, None)) as arena:
         kept = {}
 
@@ -86,50 +86,62 @@ def test_a_logged_setting_is_played_as_it_was(lifting):
     assert diagnosed(lifting, rows).verdict.fault == "the logged motors conditions"
 
 
-def breaking(arena, breaks):
-    """As if the policy raised wherever `breaks` holds of a trial. The other episodes are the kept ones."""
+def breaking(arena, breaks, error):
+    """As if `error` came wherever `breaks` holds of a trial. The other episodes are the kept ones."""
 
     def play(trials):
         whole = iter(arena.play([trial for trial in trials if not breaks(trial)]))
-        error = PolicyError("raised", "out of memory")
         return [unplayed(trial, error) if breaks(trial) else next(whole) for trial in trials]
 
     return SimpleNamespace(settings=arena.settings, drivers=arena.drivers, play=play)
 
 
-def test_no_source_is_named_where_the_policy_broke_down_in_its_samples(lifting, tmp_path):
-    diagnosis = diagnosed(breaking(lifting, lambda trial: bool(trial.conditions)), [{"success": 0}] * 8)
+def test_no_source_is_named_where_its_samples_could_not_be_played(lifting, tmp_path):
+    fault = InfrastructureError("unreachable", "no route to host")
+    diagnosis = diagnosed(
+        breaking(lifting, lambda trial: bool(trial.conditions), fault), [{"success": 0}] * 8
+    )
     report = json.loads(json.dumps(diagnosis.to_dict()))
     assert (report["format_version"], report["verdict"], report["faults"]) == (1, None, [])
-    assert all(each["samples"][0]["policy_errors"] == {"raised": 3} for each in report["unranked"])
-    assert "out of memory" in report["warnings"][0] and "No source is named" in repr(diagnosis)
+    assert all(each["samples"][0]["left_out"] == {"unreachable": 3} for each in report["unranked"])
+    assert "no route to host" in report["warnings"][0] and "No source is named" in repr(diagnosis)
     write_report(diagnosis, tmp_path)
     page = read_page(tmp_path / "report.html")
-    assert "No source is named" in page.section("verdict").text and "3 raised" in page.section("errors").text
+    assert "No source is named" in page.section("verdict").text
 
 
-def test_a_few_policy_errors_are_reported_and_are_no_loss_of_success(lifting):
+def test_policy_errors_are_reported_and_are_a_loss_of_success(lifting, tmp_path):
     nominal = Prober(lifting, 3, 0).ranges.by_key["contact.can.mass_kg"].nominal
 
     def breaks(trial):
         return trial.conditions in ((("motors.backlash_rad", 0.1),), (("contact.can.mass_kg", 6 * nominal),))
 
-    diagnosis = diagnosed(breaking(lifting, breaks), real_rows(lifting, {}))
-    assert diagnosis.verdict.source == "none" and "ruled out" in diagnosis.warnings()[1]
-    assert [name for name, _ in diagnosis.with_errors()] == ["a heavy object", "backlash"]
+    diagnosis = diagnosed(
+        breaking(lifting, breaks, PolicyError("raised", "out of memory")), real_rows(lifting, {})
+    )
+    assert diagnosis.verdict.source == "none" and "count as failures" in diagnosis.warnings()[0]
+    assert {name for name, _ in diagnosis.with_errors()} == {"a heavy object", "backlash"}
+    (backlash,) = (fault for fault in diagnosis.sensitivity.faults if fault.name == "backlash")
+    assert backlash.samples[1].to_dict()["trials"] == 3 and backlash.loss >= 0.5
     (heavy,) = (fault for fault in diagnosis.sensitivity.faults if fault.name == "a heavy object")
-    assert heavy.loss == (1 - heavy.samples[1].rate) / 2
+    assert heavy.loss == 1 - heavy.samples[1].rate / 2
+    write_report(diagnosis, tmp_path)
+    assert "3 raised" in read_page(tmp_path / "report.html").section("errors").text
 
 
 def test_the_command_writes_a_page_with_its_plots(bare_scene, tmp_path):
-    (tmp_path / "real.csv").write_text("Success;Failure\n" + "no;never reached\n" * 6)
+    trials = "no;never reached;bare\n" * 6 + "yes;;hall\n" * 9
+    (tmp_path / "real.csv").write_text(f"Success;Failure;Scene\n{trials}")
     options = ["--task=reach", "--policy=<b>=expert", "--episodes=2", "--real=real.csv", "--out=out"]
-    done = commands.run("diagnose", bare_scene.folder, *options, cwd=tmp_path)
+    done = commands.run("diagnose", bare_scene.folder, *options, "--horizon=4", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     report, page = (
         json.loads((tmp_path / "out/diagnosis.json").read_text()),
         read_page(tmp_path / "out/report.html"),
     )
     assert f"The likely source is: {report['verdict']['source']}" in page.section("verdict").text
+    assert report["verdict"]["evidence"][0].startswith("0 of 6 trials")
+    grade = f"Scene grade: {report['scene_grade']}."
+    assert grade in done.stdout and grade in (tmp_path / "out/report.html").read_text()
     assert page.all("h1")[0].text.startswith("<b> on reach") and page.addresses() == set()
     assert [np.std(image.pixels) > 0 for image in page.all("img")] == [True, True]

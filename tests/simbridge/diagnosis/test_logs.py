@@ -4,6 +4,7 @@ import pytest
 from simbridge import InputError
 from simbridge.diagnosis.logs import read_log
 from simbridge.diagnosis.words import failure_named, source_named
+from simbridge.evaluation.settings import Setting
 from simbridge.gap.ranges import Ranges
 
 
@@ -28,7 +29,6 @@ def rows(count, success=0, **cells):
         (rows(5, policy="other"), 5, "policy is 'other', which is taken to mean 'mine'"),
         (rows(5, task="Pick up the cup"), 5, "taken to mean 'lift'"),
         (rows(5, duration_s="n/a", delay_s="-") + rows(1, "-") + rows(1, "N/A"), 5, "having no result"),
-        (rows(5, policy_error="-") + rows(1, 1, policy_error="hung"), 5, "an error of the policy"),
         (rows(5, failure="it slipped"), 5, "'it slipped' as dropped"),
         (rows(5, failure="grabbed the white cup"), 5, "no known kind: 'grabbed the white cup'"),
         (rows(5, attempt=1, lighting="dim"), 5, "attempt (no source); lighting (camera)"),
@@ -55,6 +55,22 @@ def test_what_is_left_out_or_guessed_is_said(read, caplog, table, trials, note):
 def test_a_log_that_cannot_be_judged_is_refused(read, table, message):
     with pytest.raises(InputError, match=message):
         read(table)
+
+
+def test_a_policys_error_and_a_failure_without_an_outcome_are_failed_trials(read):
+    table = rows(3, 1, policy_error="-") + rows(2, "", policy_error="hung") + rows(2, "", failure="dropped")
+    assert read(table).successes.tolist() == [True] * 3 + [False] * 4
+
+
+def test_trials_on_another_target_are_not_compared_with_this_one(table_scene, open_env):
+    setting = Setting.of(open_env(table_scene, "reach", "box"))
+
+    def read_for_box(table):
+        return read_log(table, "mine", "reach", setting.ranges, None, setting)
+
+    assert read_for_box(rows(5, target="Box") + rows(6, 1, target="can")).successes.tolist() == [False] * 5
+    with pytest.raises(InputError, match=r"target is can, and the simulated one is box.*--target"):
+        read_for_box(rows(5, target="can"))
 
 
 def test_colours_from_0_to_1_become_levels(read):

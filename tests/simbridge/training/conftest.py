@@ -18,6 +18,8 @@ def one_thread():
 def reaching(bare_scene, tmp_path_factory):
     """A data set of the expert's, with every kind of observation."""
     observations = ["state", "rgb_wrist", "rgb_fixed", "depth_wrist", "points"]
-    env = simbridge.make_env(bare_scene, "reach", observations=observations, image_size=32, control_rate=5)
+    env = simbridge.make_env(
+        bare_scene, "reach", observations=observations, image_size=32, control_rate=5, horizon=4
+    )
     collect(env, folder := tmp_path_factory.mktemp("data") / "reaching", 60, Collection(noise=0.4), workers=1)
     return folder

@@ -45,7 +45,7 @@ def test_a_data_set_that_lerobot_wrote_teaches_what_simulation_lacks(
             return policy(seen | {"rgb_wrist": seen["rgb_wrist"][..., [1, 0, 2]]})
 
         vars(act).update(observations=["rgb_wrist"], control_rate=5, image_size=32)
-        return simbridge.evaluate(bare_scene, "reach", act, 10).rows()[0]["mean_progress"]
+        return simbridge.evaluate(bare_scene, "reach", act, 10, horizon=4).rows()[0]["mean_progress"]
 
     alone, mixed = (
         trained(bare_scene, tmp_path / "alone", **plan),

@@ -5,6 +5,7 @@ import pytest
 
 import simbridge
 from simbridge.datasets.collecting import Collection, collect
+from simbridge.tasks.catalog import TASKS
 from tests.simbridge.training.runs import trained
 
 EPISODES = 10
@@ -14,7 +15,8 @@ def gain(scene, folder, task="reach", target=None, **plan):
     """In progress, for each episode."""
     policies = {"before": trained(scene, folder / "before", task, target, **plan | {"steps": 0})}
     policies["after"] = trained(scene, folder / "after", task, target, **plan)
-    rows = simbridge.evaluate(scene, task, policies, EPISODES, target=target).episode_rows()
+    horizon = TASKS[task].training_seconds
+    rows = simbridge.evaluate(scene, task, policies, EPISODES, target=target, horizon=horizon).episode_rows()
     before, after = (
         np.array([row["progress"] for row in rows if row["policy"] == name]) for name in policies
     )
@@ -36,7 +38,7 @@ def lifting(scenes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lifting")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.Thing(scenes.can(0.022, 0.06))})
     env = simbridge.make_env(
-        scene, "lift", "can", observations=["depth_wrist", "points"], image_size=32, control_rate=5
+        scene, "lift", "can", observations=["depth_wrist", "points"], image_size=32, control_rate=5, horizon=8
     )
     collect(env, folder / "data", 40, Collection(noise=0.4), workers=1)
     return scene, folder / "data"
@@ -58,7 +60,8 @@ def test_reinforcement_from_demonstrations_reaches_in_far_fewer_steps(bare_scene
     assert_clear(
         gain(bare_scene, tmp_path, method=method, data=(reaching,), steps=520 if method == "ppo" else 300)
     )
-    assert simbridge.evaluate(bare_scene, "reach", tmp_path / "after", EPISODES).rows()[0]["successes"] >= 7
+    results = simbridge.evaluate(bare_scene, "reach", tmp_path / "after", EPISODES, horizon=4)
+    assert results.rows()[0]["successes"] >= 7
 
 
 def test_a_camera_policy_learns_from_a_trained_state_policy(bare_scene, reaching, tmp_path):

@@ -25,10 +25,8 @@ def test_one_command_collects_trains_and_evaluates_and_eval_takes_its_folder(bar
     assert [row["step"] for row in rows if row["success"]] == ["450", "900"]
     assert float(rows[-1]["loss"]) < float(rows[0]["loss"]) / 2
     assert Image.open(tmp_path / "policy" / "curves.png").width > 600
-    assert (
-        simbridge.evaluate(bare_scene, "reach", tmp_path / "policy", 4, workers=2).rows()[0]["mean_progress"]
-        > 0.6
-    )
+    results = simbridge.evaluate(bare_scene, "reach", tmp_path / "policy", 4, workers=2, horizon=4)
+    assert results.rows()[0]["mean_progress"] > 0.6
     assert "seed was 0 and is now 1" in refusal(tmp_path, *command, "--seed", "1")
     (tmp_path / "mine.txt").write_text("mine")
     assert "is not an earlier run" in refusal(tmp_path, *command, "-o", ".")
@@ -99,6 +97,12 @@ def test_reinforcement_goes_on_with_its_experience_and_its_widened_ranges(
         ({"adr": True}, "--adr does not go with bc"),
         ({"method": "ppo", "observations": ("rgb_fixed",)}, "--method dagger --teacher"),
         ({"steps": -1}, "--steps is -1"),
+        ({"steps": 10**12}, "--steps is .* at most"),
+        ({"episodes": 10**9}, "--episodes is .* at most"),
+        ({"evaluations": 10**9}, "--evaluations is .* at most"),
+        ({"evaluation_episodes": 10**9}, "--evaluation-episodes is .* at most"),
+        ({"chunk": 10**6}, "--chunk is .* at most"),
+        ({"horizon": -1}, "--horizon is -1"),
         ({"real_share": 1.0}, "between 0 and 1"),
         ({"renames": {"a": "b"}}, "Give it with --real"),
     ],

@@ -55,7 +55,7 @@ def test_it_equals_single_environments_bit_for_bit_through_their_resets(table_sc
 
 
 def test_gymnasiums_wrappers_work_on_it(bare_scene):
-    with make_vector_env(bare_scene, "reach", num_envs=2, workers=0) as plain:
+    with make_vector_env(bare_scene, "reach", num_envs=2, workers=0, horizon=4) as plain:
         envs = DictInfoToList(RecordEpisodeStatistics(NormalizeObservation(FlattenObservation(plain))))
         assert envs.reset(seed=0)[0].shape == (2, 15)
         for _ in range(60):
@@ -109,4 +109,10 @@ def test_bad_input_is_refused_before_any_environment_moves(bare_scene, open_env)
 @pytest.mark.parametrize("options", [{"num_envs": 0}, {"num_envs": 2, "workers": -1}])
 def test_counts_must_be_in_range(bare_scene, options):
     with pytest.raises(InputError, match=f"{list(options)[-1]} is .*whole number"):
+        make_vector_env(bare_scene, "reach", **options)
+
+
+@pytest.mark.parametrize("options", [{"num_envs": 10**9}, {"num_envs": 2, "workers": 10**6}])
+def test_counts_past_the_limits_are_refused(bare_scene, options):
+    with pytest.raises(InputError, match=f"{list(options)[-1]} is .*at most"):
         make_vector_env(bare_scene, "reach", **options)
