@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from reconstruct.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, Robot
 from reconstruct.scene.writer import write_manifest
 from simbridge import placement
@@ -14,11 +15,12 @@ from simbridge.scene import load_scene
 
 def finish(folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None) -> Manifest:
     """Write the manifest and the report. Warnings are not printed. They are in the manifest."""
-    with _held_warnings(logging.getLogger(placement.__name__)) as doubts:
+    with _held_warnings(logging.getLogger(placement.__name__)) as doubts, report_if_slow("Placing the robot"):
         manifest = placement.furnish(folder, manifest, newcomer)
     manifest = manifest.warned(*doubts)
     write_manifest(folder, manifest)
-    write_scene_report(load_scene(folder, device))
+    with report_if_slow("Writing the report"):
+        write_scene_report(load_scene(folder, device))
     return manifest
 
 

@@ -4,26 +4,31 @@ import logging
 from contextlib import closing
 from itertools import compress, product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
-from reconstruct.scene.supports import is_over
 from reconstruct.transforms import about_z, rigid, transform_points
 from simbridge.physics import clearance
 from simbridge.physics.world import World
-from simbridge.poses import pointing_down
+from simbridge.poses import pointing_down, raised
 from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, robot_model
 from simbridge.sensors.framing import fixed_camera, wrist_camera
 
 log = logging.getLogger(__name__)
 
-# The bases that are tried: around the work, facing it, on the support's plane or on a stand above it.
-# Lengths are for a Panda, and follow the arm's size.
+# The bases that are tried: around the work, facing it. Lengths are for a Panda, and follow the arm's size.
 BEARINGS = np.radians(np.arange(0, 360, 15))
 DISTANCES = (0.45, 0.52, 0.6, 0.7, 0.85, 1.0, 1.25)
-STAND_HEIGHTS = (0.0, 0.2, 0.4)
 BEST_DISTANCE = 0.52
+MAX_PLATFORM_HEIGHT = 0.4  # Of a flat surface above the main support that the robot may stand on.
+
+# The share of the foot that must rest on the main support, or on a platform, for the robot to stand there.
+MIN_SUPPORTED_SHARE = 0.5
+MIN_PLATFORM_SHARE = 0.75
+# An arm that faces more nearly away from a camera than this cosine stands between it and the work.
+MIN_FACING_COSINE = -0.7
 
 # How many bases with room for the arm are compared on what the arm really reaches from them.
 FINALISTS = 8
@@ -31,7 +36,10 @@ FINALISTS = 8
 # Room around the objects for starts and goals, in the arm's reach and in the camera's view.
 ELBOW_ROOM = 0.1
 MAX_VIEW_RADIUS = 0.7
-HOVER = 0.06
+
+# An object is within reach if the tool gets to one of these heights above it, turned by one of these angles.
+HOVER_HEIGHTS = (0.06, 0.025)
+HOVER_TURNS = np.radians([0, 90, 45, -45])
 
 DOUBTS = NO_ROOM, SHORT_OF_OBJECTS, SHORT_OF_THE_MIDDLE = (
     "No place has room for the robot, so it touches the scene. Move it with `simbridge edit`.",
@@ -41,6 +49,13 @@ DOUBTS = NO_ROOM, SHORT_OF_OBJECTS, SHORT_OF_THE_MIDDLE = (
 
 # While the fixed camera is chosen the robot stands here, out of every line of sight.
 OUT_OF_THE_WAY = rigid(translation=(0.0, 0.0, -100.0))
+
+
+class Site(NamedTuple):
+    """A place for the robot's base."""
+
+    scene_from_base: np.ndarray
+    on_support: bool  # Whether it rests on the scanned surface that the objects are on.
 
 
 def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
@@ -119,62 +134,104 @@ def _top(entry: SceneObject) -> np.ndarray:
 
 
 def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]) -> np.ndarray:
-    size = world.arm.model.size
+    """Stand the robot on the main support if it can work from there.
+
+    Otherwise it stands on a higher surface, or beside the support and level with it, as on its own bench.
+    """
+    model = world.arm.model
+    height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
     bases = [
         rigid(about_z(bearing), (*(focus - about_z(bearing)[:, 0] * distance)[:2], height))
-        for height, distance, bearing in product(
-            size * np.array(STAND_HEIGHTS), size * np.array(DISTANCES), BEARINGS
-        )
+        for distance, bearing in product(model.size * np.array(DISTANCES), BEARINGS)
     ]
-    merits = [_merit(world, base, spots, focus, eyes) for base in bases]
-    ranked = np.argsort(np.negative(merits), kind="stable")
-    finalists: list[tuple[float, float, np.ndarray]] = []
-    for index in ranked:
-        if not _has_footing(world, bases[index]):
-            continue
-        world.move_base(bases[index])
-        ready = clearance.ready_joints(world)
-        if ready is None:
-            continue
-        reached = float(np.mean([_reaches(world, spot, ready) for spot in spots]))
-        finalists.append((reached, merits[index], bases[index]))
-        if reached == 1 or len(finalists) == FINALISTS:
-            break
-    if not finalists:
+    sites = [site for base in bases if (site := _find_footing(world, base)) is not None]
+    sites.sort(key=lambda site: -_merit(model, site, spots, focus, eyes))
+    most_in_range = max((_count_in_range(model, site, spots) for site in sites), default=0)
+    preferred, others = [], []
+    for site in sites:
+        can_work = _count_in_range(model, site, spots) == most_in_range
+        can_be_seen = _facing_cosine(site, focus, eyes) > MIN_FACING_COSINE
+        (preferred if site.on_support and can_work and can_be_seen else others).append(site)
+    reached, base = _try_sites(world, preferred, spots)
+    if reached < 1:
+        reached, base = max((reached, base), _try_sites(world, others, spots), key=lambda tried: tried[0])
+    if base is None:
         log.warning(NO_ROOM)
-        return bases[ranked[0]]
-    reached, _, base = max(finalists, key=lambda finalist: finalist[:2])
+        return max(bases, key=lambda base: _merit(model, Site(base, False), spots, focus, eyes))
     if reached < 1:
         log.warning(SHORT_OF_OBJECTS if world.manifest.objects else SHORT_OF_THE_MIDDLE)
     return base
 
 
+def _try_sites(world: World, sites: list[Site], spots: np.ndarray) -> tuple[float, np.ndarray | None]:
+    """Return the greatest share of `spots` reached from the first sites with room, and the base for it."""
+    finalists: list[tuple[float, np.ndarray | None]] = []
+    for site in sites:
+        world.move_base(site.scene_from_base)
+        ready = clearance.ready_joints(world)
+        if ready is None:
+            continue
+        reached = float(np.mean([_reaches(world, spot, ready) for spot in spots]))
+        finalists.append((reached, site.scene_from_base))
+        if reached == 1 or len(finalists) == FINALISTS:
+            break
+    return max(finalists, key=lambda finalist: finalist[0], default=(-1.0, None))
+
+
 def _merit(
-    world: World, base: np.ndarray, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
+    model: RobotModel, site: Site, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> float:
-    """How good a base looks before any collision test: reach first, then the view, then looks."""
-    (near, far), size = world.arm.model.reach, world.arm.model.size
-    distances = np.linalg.norm((spots - base[:3, 3])[:, :2], axis=1)
-    reach = np.clip(np.minimum(distances - near, far - distances) / (ELBOW_ROOM * size), -1, 1).mean()
-    # An arm that faces the camera is behind what it handles. One that comes from the camera's side hides it.
-    facing = [base[:2, 0] @ (eye - focus)[:2] / max(np.linalg.norm((eye - focus)[:2]), 0.1) for eye in eyes]
-    view = min([0.7, *facing])
-    on_support = bool(is_over(world.manifest.supports[0], base[:3, 3]))
-    stretch = abs(np.linalg.norm((focus - base[:3, 3])[:2]) / size - BEST_DISTANCE)
-    return float(2 * reach + 0.5 * view + 0.1 * on_support - stretch - 4 * base[2, 3] / size)
+    """How good a site looks before any collision test: reach first, then the view, then looks."""
+    position = site.scene_from_base[:3, 3]
+    reach = np.clip(_reach_margins(model, site, spots) / (ELBOW_ROOM * model.size), -1, 1).mean()
+    view = min(0.7, _facing_cosine(site, focus, eyes))
+    stretch = abs(np.linalg.norm((focus - position)[:2]) / model.size - BEST_DISTANCE)
+    height = (position[2] + model.foot_height) / model.size
+    return float(2 * reach + 0.5 * view + 0.1 * site.on_support - stretch - 4 * height)
 
 
-def _has_footing(world: World, base: np.ndarray) -> bool:
-    """Whether nothing rises through the base. A test of distance would pass a base inside a hollow mesh."""
-    angles = np.radians(np.arange(0, 360, 30))
-    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.arm.model.base_radius
-    foot = base[:2, 3] + np.vstack([ring, ring / 2, (0, 0)])
-    heights = clearance.static_heights(world, foot, ceiling=base[2, 3] + 1.0)
-    return bool(heights.max() < base[2, 3] + clearance.FOOT_ROOM)
+def _reach_margins(model: RobotModel, site: Site, spots: np.ndarray) -> np.ndarray:
+    """How far each spot lies inside the ring in which the arm works. It is negative outside the ring."""
+    near, far = model.reach
+    distances = np.linalg.norm((spots - site.scene_from_base[:3, 3])[:, :2], axis=1)
+    return np.asarray(np.minimum(distances - near, far - distances))
+
+
+def _count_in_range(model: RobotModel, site: Site, spots: np.ndarray) -> int:
+    return int((_reach_margins(model, site, spots) > 0).sum())
+
+
+def _facing_cosine(site: Site, focus: np.ndarray, eyes: list[np.ndarray]) -> float:
+    """1 if the arm faces every camera, and so is behind what it handles. -1 if it hides that from one."""
+    ways = [(eye - focus)[:2] for eye in eyes]
+    ahead = site.scene_from_base[:2, 0]
+    return min((float(ahead @ way / max(np.linalg.norm(way), 0.1)) for way in ways), default=1.0)
+
+
+def _find_footing(world: World, base: np.ndarray) -> Site | None:
+    """Put a base on what lies under it, or return None if that rises through it and is not flat.
+
+    It casts rays, since a test of distance would pass a base inside a hollow mesh.
+    """
+    model, angles = world.arm.model, np.radians(np.arange(0, 360, 30))
+    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * model.base_radius
+    heights = clearance.static_heights(world, base[:2, 3] + np.vstack([(0, 0), ring, ring / 2]), ceiling=1.0)
+    top = heights.max()
+    if top < clearance.FOOT_ROOM:
+        resting = heights > -clearance.FOOT_ROOM
+        return Site(base, bool(resting[0] and resting.mean() >= MIN_SUPPORTED_SHARE))
+    resting = heights > top - clearance.FOOT_ROOM / 2
+    if top > MAX_PLATFORM_HEIGHT * model.size or resting.mean() < MIN_PLATFORM_SHARE:
+        return None
+    return Site(raised(base, top), False)
 
 
 def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
+    arm, bodies = world.arm, clearance.obstacles(world)
     ground = clearance.static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
-    above = (spot[0], spot[1], max(spot[2], ground) + HOVER * world.arm.model.size)
-    tool = pointing_down(above, clearance.facing_yaw(world, spot))
-    return clearance.stand(world, tool, ready, 0.0, clearance.obstacles(world)) is not None
+    for hover, turn in product(HOVER_HEIGHTS, HOVER_TURNS):
+        above = (spot[0], spot[1], max(spot[2], ground) + hover * arm.model.size)
+        yaw = clearance.choose_grasp_yaw(arm, spot, clearance.resting_yaw(arm, spot) + turn)
+        if clearance.stand(world, pointing_down(above, yaw), ready, 0.0, bodies) is not None:
+            return True
+    return False

@@ -1,6 +1,8 @@
 """Read a mesh file, or the shapes of a URDF's link, as meshes with a colour at each vertex."""
 
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -12,15 +14,21 @@ from reconstruct.scene.urdf import Tree, numbers_of, origin_of, text_of
 
 PLAIN = np.array([0.95, 0.95, 0.95])
 TEXTURE_EDGES = 60  # Along its diagonal, a textured mesh is cut into so many before its colours are read.
-PACKAGE_LEVELS = 4  # Folders above the URDF in which its package is looked for.
+MAX_MESH_BYTES = 500_000_000
+MAX_MESH_TRIANGLES = 10_000_000
+PLY_HEADER_BYTES = 10_000
+WORKSPACE_PATTERNS = ("*", "*/*")  # Where a repository in a ROS workspace may keep a package.
 
 
 def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
     """Those that have no colour of their own get the `plain` one."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give a mesh as OBJ, STL, PLY, GLB or DAE.")
+    _check_file_size(path)
     try:
         scene = trimesh.load_scene(path, process=False)
+        parts = (scene.geometry[scene.graph[node][1]] for node in scene.graph.nodes_geometry)
+        _check_triangles(path, sum(len(part.faces) for part in parts if isinstance(part, trimesh.Trimesh)))
         if path.suffix.lower() == ".dae" and scene.units:
             scene = scene.convert_units("meters")
         meshes = [
@@ -28,6 +36,8 @@ def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
             for each in scene.dump()
             if isinstance(each, trimesh.Trimesh) and each.area > 0
         ]
+    except InputError:
+        raise
     except Exception as error:  # Loaders meet damage with errors of every kind.
         raise InputError(
             f"{path} cannot be read as a mesh. Save it again as OBJ, STL, PLY, GLB or DAE."
@@ -35,6 +45,27 @@ def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
     if not meshes or not all(np.isfinite(mesh.vertices).all() for mesh in meshes):
         raise InputError(f"{path} holds no triangles. Give a mesh, not a point cloud.")
     return meshes
+
+
+def _check_file_size(path: Path) -> None:
+    """Refuse a mesh past the limits without loading it, where its size or its header shows that."""
+    if (size := path.stat().st_size) > MAX_MESH_BYTES:
+        raise InputError(
+            f"{path} is {size / 1e6:,.0f} MB, and the limit for a mesh is {MAX_MESH_BYTES / 1e6:.0f} MB. "
+            "Decimate it, for example in MeshLab or Blender."
+        )
+    if path.suffix.lower() == ".ply":
+        with path.open("rb") as file:
+            declared = re.search(rb"element face (\d+)", file.read(PLY_HEADER_BYTES))
+        _check_triangles(path, int(declared[1]) if declared else 0)
+
+
+def _check_triangles(path: Path, count: int) -> None:
+    if count > MAX_MESH_TRIANGLES:
+        raise InputError(
+            f"{path} has {count:,} triangles, and the limit for a mesh is {MAX_MESH_TRIANGLES:,}. "
+            "Decimate it, for example in MeshLab or Blender."
+        )
 
 
 def link_meshes(tree: Tree, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
@@ -83,18 +114,32 @@ def _material(tree: Tree, element: Element) -> np.ndarray:
 
 
 def mesh_path(name: str, urdf: Path) -> Path:
-    """A ROS package is looked for around the URDF and on ROS_PACKAGE_PATH, whatever its folder's name."""
-    relative = Path(name.replace("\\", "/").split("://")[-1])
-    homes = [
-        *urdf.absolute().parents[:PACKAGE_LEVELS],
-        *map(Path, filter(None, os.environ.get("ROS_PACKAGE_PATH", "").split(os.pathsep))),
-    ]
-    for place in (home / tail for tail in (relative, Path(*relative.parts[1:])) for home in homes):
-        if place.is_file():
+    """Find the file that a URDF's `<mesh filename>` names."""
+    for place in _list_mesh_places(Path(name.replace("\\", "/").split("://")[-1]), urdf):
+        if os.access(place, os.F_OK) and place.is_file():  # Alone, the second raises in a locked folder.
             return place
     raise InputError(
-        f"{urdf} names the mesh {name}, which is not found. Put it beside the URDF, under that path."
+        f"{urdf} names the mesh {name}, which is not found. Put it beside the URDF, under that path, "
+        "or add the folder that holds its package to ROS_PACKAGE_PATH."
     )
+
+
+def _list_mesh_places(relative: Path, urdf: Path) -> Iterator[Path]:
+    """Yield where a mesh may be, best first. The first part of `relative` may name a ROS package."""
+    above = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
+    sourced = _read_search_path("ROS_PACKAGE_PATH")
+    installed = [prefix / "share" for prefix in _read_search_path("AMENT_PREFIX_PATH")]
+    for home in (*above, *sourced, *installed):
+        yield home / relative
+    for workspace in (*(folder for folder in above if folder.name == "src"), *sourced):
+        for pattern in WORKSPACE_PATTERNS:
+            yield from (home / relative for home in sorted(workspace.glob(f"{pattern}/")))
+    for home in (*above, *sourced):  # The package's folder may have another name, as a download's has.
+        yield home.joinpath(*relative.parts[1:])
+
+
+def _read_search_path(variable: str) -> list[Path]:
+    return [Path(entry) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
 
 
 def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:

@@ -101,6 +101,11 @@ def read_urdf(path: Path) -> Tree:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give a URDF file.") from error
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise InputError(f"{path} is not valid XML ({error}). Give a URDF file.") from error
+    return parse_urdf(document, path)
+
+
+def parse_urdf(document: Element, path: Path) -> Tree:
+    """Check a `<robot>` element. Its meshes are looked for around `path`, which messages also name."""
     if any("xacro" in element.tag for element in document.iter()):
         raise InputError(f"{path} is a xacro file. Expand it to a URDF with `xacro` first.")
     links = {link.get("name", ""): link for link in document.findall("link")}

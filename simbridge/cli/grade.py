@@ -19,6 +19,7 @@ def grade(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
 ) -> None:
     """Say whether a scene is ready, and how to mend what is not."""
+    from reconstruct.progress import report_if_slow
     from simbridge import grading
     from simbridge.scene import load_scene
     from simbridge.tasks.catalog import task_class
@@ -30,7 +31,8 @@ def grade(
         None if task is None else task_class(task),
         None if target is None else opened.object_index(target),
     )
-    result = grading.grade(opened.folder, opened.manifest, kind, index)
+    with report_if_slow("Grading the scene"):
+        result = grading.grade(opened.folder, opened.manifest, kind, index)
     if as_json:
         print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
         return

@@ -14,8 +14,11 @@ from reconstruct.bodies.rigid import body_of
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.models.copies import copy_model
 from reconstruct.models.painting import dots_on
+from reconstruct.models.scaling import scale_urdf
 from reconstruct.models.shapes import link_meshes, read_meshes
+from reconstruct.models.simplification import simplify_large_model
 from reconstruct.pipeline import build
+from reconstruct.progress import report_if_slow
 from reconstruct.records import beside
 from reconstruct.scene.inertials import link_inertial, together
 from reconstruct.scene.manifest import Part, SceneObject
@@ -42,11 +45,14 @@ def added(draft: Draft, order: Addition, file: Path) -> SceneObject:
         path = beside(file, order.mesh)
         lying = order.up == "y" or (order.up is None and path.suffix.lower() in (".glb", ".gltf"))
         turn = (Z_FROM_Y if lying else np.eye(4)) @ np.diag([*[order.scale or 1.0] * 3, 1])
-        return _from_meshes(
-            draft, order.name, [mesh.apply_transform(turn) for mesh in read_meshes(path)], path
-        )
+        with report_if_slow(f"Reading {path.name}"):
+            meshes = [mesh.apply_transform(turn) for mesh in read_meshes(path)]
+        with report_if_slow(f"Making {order.name} from {path.name}"):
+            return _from_meshes(draft, order.name, meshes, path)
     if order.urdf is not None:
-        return _from_urdf(draft, order, read_urdf(beside(file, order.urdf)))
+        tree = read_urdf(beside(file, order.urdf))
+        with report_if_slow(f"Making {order.name} from {tree.path.name}"):
+            return _from_urdf(draft, order, scale_urdf(tree, order.scale) if order.scale else tree)
     path = beside(file, str(order.scan))
     if (path / MANIFEST_NAME).is_file():
         return _from_scene(draft, order, path, path)
@@ -57,9 +63,10 @@ def added(draft: Draft, order: Addition, file: Path) -> SceneObject:
 
 
 def _from_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], source: Path) -> SceneObject:
-    low, high = trimesh.util.concatenate(meshes).bounds
-    _check_size(high - low, source)
-    meshes = [mesh.apply_translation((0, 0, -low[2])) for mesh in meshes]
+    _check_size(np.ptp(np.vstack([mesh.bounds for mesh in meshes]), axis=0), source)
+    meshes = simplify_large_model(meshes, source.name)
+    lowest = min(mesh.bounds[0, 2] for mesh in meshes)
+    meshes = [mesh.apply_translation((0, 0, -lowest)) for mesh in meshes]
     mesh = trimesh.Trimesh(
         *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
     )
@@ -138,7 +145,7 @@ def _from_scene(draft: Draft, order: Addition, scene: Path, source: Path) -> Sce
 def _check_size(size: np.ndarray, source: Path) -> None:
     if not SIZE_RANGE_M[0] < size.max() < SIZE_RANGE_M[1]:
         raise InputError(
-            f"{source} would be {size.max():.3g} m long. For a mesh in millimetres, give scale = 0.001."
+            f"{source} would be {size.max():.3g} m long. For a model in millimetres, give scale = 0.001."
         )
     if size.min() < 1e-4:
         raise InputError(f"{source} is flat. Give it a thickness.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.physics.settling import fallen_warning, moved_by, overlaps, settled
+from reconstruct.progress import report_if_slow
 from reconstruct.records import read_toml
 from reconstruct.scene.manifest import Manifest
 from simbridge.editing.additions import added
@@ -74,7 +75,8 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
         if change.position or change.yaw_degrees is not None
     ]
     draft.note(placed=sorted({*draft.manifest.edits.placed, *moved}))
-    _settle(draft, moved + [order.name for order in corrections.add])
+    with report_if_slow("Settling the objects"):
+        _settle(draft, moved + [order.name for order in corrections.add])
     if corrections.robot is not None:
         change_robot(draft, corrections.robot, file)
 
@@ -95,11 +97,14 @@ def _reshape(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
     for text in sorted(pending, key=postponed.__contains__):
         order = pending[text]
         if isinstance(order, Merge):
-            merge(draft, order)
+            with report_if_slow(f"Merging {order.name}"):
+                merge(draft, order)
         elif isinstance(order, Split):
-            split(draft, order)
+            with report_if_slow(f"Splitting {order.object}"):
+                split(draft, order)
         else:
-            low, high = extract(draft, order).tolist()
+            with report_if_slow(f"Extracting {order.name}"):
+                low, high = extract(draft, order).tolist()
             draft.note(extracted=draft.manifest.edits.extracted | {text: (low, high)})
         draft.note(reshaped=[*draft.manifest.edits.reshaped, text])
 

@@ -1,5 +1,6 @@
 """A copy of a scene that is being changed. It takes the scene's place whole, or not at all."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +15,12 @@ from reconstruct.scene.earlier import BY_HAND, REVISED, changed_by_hand
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.reader import files_of, read_manifest
 from reconstruct.scene.urdf_writer import write_urdf
-from reconstruct.staging import adopt, claimed
+from reconstruct.staging import adopt, claimed, held
 from simbridge.finishing import finish
 from simbridge.reports.scene_report import REPORT_NAME
 
 DEEPEST_OVERLAP_M = 0.005  # Of what a user places.
+MAX_COPY_ATTEMPTS = 3
 
 
 class Draft:
@@ -116,18 +118,43 @@ def home_of(folder: Path, entry: SceneObject) -> Path:
 def revised(scene: Path, out: Path | None = None) -> Iterator[Draft]:
     """Yield a draft of `scene`, which then gets a new report and replaces it, or becomes `out`."""
     scene = scene.expanduser().resolve()
-    _our_files(scene, read_manifest(scene), out is None)  # A copy that has lost its receipt is ours too.
+    read_manifest(scene)  # What is not a scene is refused before anything is locked.
+    if out is None:
+        with held(scene):  # A copy that has lost its receipt is ours too, and gets a new one.
+            _our_files(scene, read_manifest(scene), for_replacing=True)
     with claimed(out or scene, "scene") as claim:
-        manifest, folder = read_manifest(scene), claim.draft  # Another run may have changed it meanwhile.
-        for name in _our_files(scene, manifest, False):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(scene / name, folder / name)
-        draft = Draft(folder, manifest)
+        manifest, made_from = _copy_one_version(scene, claim.draft)
+        draft = Draft(claim.draft, manifest)
         yield draft
-        draft.manifest = finish(folder, draft.manifest)
-        receipt = read_receipt(scene, "scene")
-        earlier = receipt.made_from | {BY_HAND: changed_by_hand(scene, receipt)} if receipt else {}
-        claim.commit(earlier | {REVISED: True})
+        draft.manifest = finish(draft.folder, draft.manifest)
+        claim.commit(made_from | {REVISED: True})
+
+
+def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
+    """Copy a scene's files, and return its manifest and what its receipt says it was made from.
+
+    A scene that is only read is not locked, so the copy is made again if another run replaces it meanwhile.
+    """
+    for _ in range(MAX_COPY_ATTEMPTS):
+        before = scene.stat()
+        try:
+            copied = _copy_scene(scene, folder)
+        except (InputError, OSError):
+            if os.path.samestat(before, scene.stat()):
+                raise
+        if os.path.samestat(before, scene.stat()):
+            return copied
+        shutil.rmtree(folder)
+        folder.mkdir()
+    raise InputError(f"{scene} keeps changing. Wait until nothing writes to it.")
+
+
+def _copy_scene(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
+    manifest, receipt = read_manifest(scene), read_receipt(scene, "scene")
+    for name in _our_files(scene, manifest, for_replacing=False):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(scene / name, folder / name)
+    return manifest, receipt.made_from | {BY_HAND: changed_by_hand(scene, receipt)} if receipt else {}
 
 
 def _our_files(scene: Path, manifest: Manifest, for_replacing: bool) -> set[str]:

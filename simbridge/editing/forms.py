@@ -94,8 +94,10 @@ class Addition(Values):
     def _has_one_source(self) -> Self:
         if sum(source is not None for source in (self.mesh, self.urdf, self.scan)) != 1:
             raise ValueError("give one of mesh, urdf and scan")
-        if (self.mesh is None and (self.scale or self.up)) or (self.scan is None and self.object):
-            raise ValueError("scale and up go with a mesh, and object with a scan")
+        if self.scale and self.scan is not None:
+            raise ValueError("scale goes with a mesh or a urdf")
+        if (self.mesh is None and self.up) or (self.scan is None and self.object):
+            raise ValueError("up goes with a mesh, and object with a scan")
         return self
 
 

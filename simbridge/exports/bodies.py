@@ -20,6 +20,7 @@ from reconstruct.transforms import invert
 from simbridge.exports.textures import Painted, painted
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
+ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,13 @@ class Body:
     position: float = 0.0  # Of the joint.
     anchored: bool = False
 
+    @property
+    def can_move(self) -> bool:
+        """False for a static body, an anchored base, and a link that is fixed to one."""
+        if self.parent is None:
+            return self.inertial is not None and not self.anchored
+        return self.parent.can_move or (self.joint is not None and self.joint.kind != "fixed")
+
 
 def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
     """Each comes after its parent, and no two have one name."""
@@ -47,12 +55,21 @@ def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
     if manifest.background.collision is not None:
         shell = read_triangles(folder / manifest.background.collision)
         found.append(Body("background", np.eye(4), manifest.supports[0], painted(shell, splats), [], shell))
-    taken = {entry.name for entry in manifest.objects + manifest.fixtures}
-    found = [replace(body, name=f"{body.name} (fixed)") if body.name in taken else body for body in found]
+    taken = {ROOT_NAME, *(entry.name for entry in manifest.objects + manifest.fixtures)}
+    for number, body in enumerate(found):
+        name = body.name
+        while name in taken:
+            name += " (fixed)"
+        taken.add(name)
+        found[number] = replace(body, name=name)
     found += [replace(_rigid(folder, entry), inertial=None) for entry in manifest.fixtures]
     for entry in manifest.objects:
         found += [_rigid(folder, entry)] if entry.kind == "rigid" else _links(folder, entry)
     return found
+
+
+def _name_of(entry: SceneObject) -> str:
+    return f"{entry.name} (object)" if entry.name == ROOT_NAME else entry.name
 
 
 def _hulls_in(path: Path) -> list[Triangles]:
@@ -71,7 +88,12 @@ def _rigid(folder: Path, entry: SceneObject) -> Body:
     look = painted(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
     pose = np.array(entry.scene_from_object)
     return Body(
-        entry.name, pose, entry, look, _hulls_in(folder / entry.collision), inertial=object_inertial(entry)
+        _name_of(entry),
+        pose,
+        entry,
+        look,
+        _hulls_in(folder / entry.collision),
+        inertial=object_inertial(entry),
     )
 
 
@@ -85,7 +107,7 @@ def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
             tree.path.parent / mesh.attrib["filename"] for mesh in element.findall("collision/geometry/mesh")
         )
         made[link] = Body(
-            entry.name if joint is None else f"{entry.name}/{link}",
+            _name_of(entry) if joint is None else f"{entry.name}/{link}",
             entry.scene_from_object @ pose,
             entry,
             painted(_joined(meshes), read_ply(folder / files[link])) if meshes else None,

@@ -12,11 +12,13 @@ SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
 
 def export_scene(scene: Path, to: str, out: Path) -> Path:
     """Returns the main file."""
-    from reconstruct.scene.reader import read_manifest  # The command line reads this table for its help.
+    # The command line reads this table for its help, and should not load these for that.
+    from reconstruct.progress import report_if_slow
+    from reconstruct.scene.reader import read_manifest
 
     manifest = read_manifest(scene)
     with needing("export", f"--to {to}"):
         write = getattr(import_module(f"simbridge.exports.{to}"), f"write_{to}")
-    with staged_folder(out, f"{to} export") as folder:
+    with staged_folder(out, f"{to} export") as folder, report_if_slow(f"Exporting to {to}"):
         name = write(scene, manifest, folder).name
     return out / name

@@ -1,7 +1,9 @@
 """MuJoCo's MJCF."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -11,7 +13,7 @@ from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
 from reconstruct.models.shapes import subdivided
-from reconstruct.scene.manifest import Camera, Manifest
+from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
 from reconstruct.transforms import invert, transform_points
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
@@ -20,6 +22,17 @@ from simbridge.exports.textures import Painted
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
 LEAST_INERTIA = 1e-10
+TORSIONAL_FRICTION_M, ROLLING_FRICTION_M = 0.005, 0.0001  # MuJoCo's defaults.
+MAX_FRICTION_PAIRS = 10_000  # MuJoCo tests each explicit pair in every step.
+
+
+class Collider(NamedTuple):
+    """A convex geom, and a sphere around it in the scene frame."""
+
+    name: str
+    body: Body
+    center: np.ndarray
+    radius: float
 
 
 def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
@@ -35,6 +48,7 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         specular="0 0 0",
     )
     assets, world, equalities = (SubElement(root, tag) for tag in ("asset", "worldbody", "equality"))
+    colliders: list[Collider] = []
     bodies, elements = bodies_of(scene, manifest), dict[Body, Element]()
     for number, body in enumerate(bodies):
         pose = (
@@ -49,7 +63,10 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         _add_motion(element, body, equalities)
         if body.look is not None:
             _add_look(element, assets, body.look, f"look_{number}", out / "assets")
-        _add_colliders(element, assets, body, f"piece_{number}", manifest, bodies)
+        colliders += _add_colliders(element, assets, body, f"piece_{number}", manifest, bodies)
+    contacts = SubElement(root, "contact")
+    _add_friction_pairs(contacts, colliders)
+    _exclude_self_collisions(contacts, bodies)
     to_lamp = np.array([0, 0, 1] if manifest.light is None else manifest.light.to_lamp)
     SubElement(
         world,
@@ -122,17 +139,50 @@ def _add_look(element: Element, assets: Element, look: Painted, name: str, folde
 
 def _add_colliders(
     element: Element, assets: Element, body: Body, prefix: str, manifest: Manifest, bodies: Sequence[Body]
-) -> None:
+) -> list[Collider]:
+    """Each geom has its body's own friction, which is what a robot that the user adds will meet."""
     pieces = (
         [p.vertices for p in body.pieces] if body.shell is None else _patches(body.shell, manifest, bodies)
     )
-    # PyBullet multiplies two frictions, and MuJoCo takes the larger.
-    friction = _text([body.surface.friction.value * manifest.supports[0].friction.value, 0.005, 0.0001])
-    priority = str(int(body.inertial is not None))
+    friction = _text([body.surface.friction.value, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M])
+    colliders = []
     for count, corners in enumerate(pieces):
         name = f"{prefix}_{count}"
         SubElement(assets, "mesh", name=name, vertex=_text(corners), inertia="convex")
-        SubElement(element, "geom", type="mesh", mesh=name, group="3", friction=friction, priority=priority)
+        SubElement(element, "geom", name=name, type="mesh", mesh=name, group="3", friction=friction)
+        center = corners.mean(axis=0)
+        radius = float(np.linalg.norm(corners - center, axis=1).max())
+        colliders.append(Collider(name, body, transform_points(body.scene_from_body, center), radius))
+    return colliders
+
+
+def _add_friction_pairs(contacts: Element, colliders: Sequence[Collider]) -> None:
+    """Give contacts within the scene the product of their frictions. MuJoCo would take the larger.
+
+    If there are too many pairs, those with a support come first, and then those that are nearest.
+    """
+    centers = np.array([collider.center for collider in colliders])
+    radii = np.array([collider.radius for collider in colliders])
+    moves = np.array([collider.body.can_move for collider in colliders])
+    owners = np.array([id(collider.body.surface) for collider in colliders])
+    is_support = np.array([isinstance(c.body.surface, Support) and c.body.shell is None for c in colliders])
+    moving = np.flatnonzero(moves)[:, None]
+    rows, seconds = np.nonzero((owners[moving] != owners) & (~moves | (moving < np.arange(len(moves)))))
+    firsts = moving[rows, 0]
+    gaps = np.linalg.norm(centers[firsts] - centers[seconds], axis=1) - radii[firsts] - radii[seconds]
+    order = np.lexsort((gaps, ~is_support[seconds]))
+    for index in order[: max(MAX_FRICTION_PAIRS, int(is_support[seconds].sum()))]:
+        first, second = colliders[firsts[index]], colliders[seconds[index]]
+        sliding = first.body.surface.friction.value * second.body.surface.friction.value
+        friction = _text([sliding, sliding, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M, ROLLING_FRICTION_M])
+        SubElement(contacts, "pair", geom1=first.name, geom2=second.name, friction=friction)
+
+
+def _exclude_self_collisions(contacts: Element, bodies: Sequence[Body]) -> None:
+    """The links of one object pass through each other in PyBullet. In MuJoCo a close fit would jam."""
+    for first, second in combinations([body for body in bodies if body.pieces], 2):
+        if first.surface is second.surface:
+            SubElement(contacts, "exclude", body1=first.name, body2=second.name)
 
 
 def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> list[np.ndarray]:

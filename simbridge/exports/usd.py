@@ -10,12 +10,14 @@ from scipy.spatial.transform import Rotation
 from reconstruct.scene.inertials import Inertial
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.triangles import Triangles
+from reconstruct.scene.urdf import Joint
 from reconstruct.transforms import look_at
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
 
 ROOT = "/Scene"
 PIXEL = 1e-3  # Its size on the sensor is arbitrary.
+FULL_FRICTION_SPEED = 1e-4  # In m/s or rad/s. A joint that moves this fast meets all of its friction.
 
 
 def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
@@ -26,7 +28,8 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
     stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, ROOT).GetPrim())
     UsdPhysics.Scene.Define(stage, f"{ROOT}/Physics")
     paths: dict[Body, str] = {}
-    for number, body in enumerate(bodies_of(scene, manifest)):
+    bodies = bodies_of(scene, manifest)
+    for number, body in enumerate(bodies):
         path = paths[body] = _free_path(stage, body.name)
         prim = _place(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
         prim.SetDisplayName(body.name)
@@ -38,6 +41,7 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
             _add_mass(prim, body.inertial)
         if body.parent is not None or body.anchored:
             _add_joint(stage, body, paths)
+    _add_articulations(stage, bodies, paths)
     for camera in (camera for camera in manifest.cameras if camera.mount == "scene"):
         _add_camera(stage, camera)
     if manifest.robot is not None:
@@ -87,6 +91,9 @@ def _add_colliders(stage: Any, path: str, body: Body) -> None:
     contact.CreateStaticFrictionAttr(body.surface.friction.value)
     contact.CreateDynamicFrictionAttr(body.surface.friction.value)
     contact.CreateRestitutionAttr(body.surface.restitution.value)
+    # PyBullet multiplies the values of two bodies. PhysX averages them, unless one of the two asks for this.
+    combine = {"frictionCombineMode": "multiply", "restitutionCombineMode": "multiply"}
+    _apply_physx(material.GetPrim(), "PhysxMaterialAPI", "physxMaterial", Sdf.ValueTypeNames.Token, combine)
     for number, shape in enumerate(body.pieces if body.shell is None else [body.shell]):
         mesh = _mesh(stage, f"{path}/collider_{number}", shape)
         mesh.CreatePurposeAttr(UsdGeom.Tokens.guide)
@@ -140,9 +147,11 @@ def _add_joint(stage: Any, body: Body, paths: dict[Body, str]) -> None:
         slides, in_child = joint.kind == "prismatic", look_at((0, 0, 0), joint.axis)
         made = (UsdPhysics.PrismaticJoint if slides else UsdPhysics.RevoluteJoint).Define(stage, path)
         made.CreateAxisAttr("Z")
+        if joint.friction > 0:
+            _add_joint_friction(made.GetPrim(), joint)
         if joint.kind != "continuous":
-            made.CreateLowerLimitAttr(joint.low if slides else float(np.degrees(joint.low)))
-            made.CreateUpperLimitAttr(joint.high if slides else float(np.degrees(joint.high)))
+            made.CreateLowerLimitAttr(joint.low * _usd_unit(joint))
+            made.CreateUpperLimitAttr(joint.high * _usd_unit(joint))
     in_parent = body.scene_from_body if joint is None else joint.parent_from_joint @ in_child
     if body.parent is not None:
         made.CreateBody0Rel().SetTargets([paths[body.parent]])
@@ -150,6 +159,57 @@ def _add_joint(stage: Any, body: Body, paths: dict[Body, str]) -> None:
     made.CreateLocalPos0Attr(Gf.Vec3f(*in_parent[:3, 3]))
     made.CreateLocalRot0Attr(_quaternion(in_parent[:3, :3]))
     made.CreateLocalRot1Attr(_quaternion(in_child[:3, :3]))
+
+
+def _usd_unit(joint: Joint) -> float:
+    """The factor from a joint's position in a URDF to that in USD, whose angles are in degrees."""
+    return 1.0 if joint.kind == "prismatic" else float(np.degrees(1.0))
+
+
+def _add_joint_friction(prim: Any, joint: Joint) -> None:
+    """As in PyBullet, it is a motor that holds the joint still with at most the force of friction."""
+    drive = UsdPhysics.DriveAPI.Apply(prim, "linear" if joint.kind == "prismatic" else "angular")
+    drive.CreateStiffnessAttr(0.0)
+    drive.CreateDampingAttr(joint.friction / (FULL_FRICTION_SPEED * _usd_unit(joint)))
+    drive.CreateTargetVelocityAttr(0.0)
+    drive.CreateMaxForceAttr(joint.friction)
+
+
+def _add_articulations(stage: Any, bodies: list[Body], paths: dict[Body, str]) -> None:
+    """Mark the root of each object with joints: its base, or the joint that fastens the base to the world."""
+    parents = {body.parent for body in bodies}
+    for base in (body for body in bodies if body.parent is None and body in parents):
+        root = stage.GetPrimAtPath(f"{paths[base]}/joint" if base.anchored else paths[base])
+        UsdPhysics.ArticulationRootAPI.Apply(root)
+        settings = {"enabledSelfCollisions": False}
+        _apply_physx(root, "PhysxArticulationAPI", "physxArticulation", Sdf.ValueTypeNames.Bool, settings)
+        joints = {
+            body.joint.name: (body.joint, stage.GetPrimAtPath(f"{paths[body]}/joint"))
+            for body in bodies
+            if body.joint is not None and body.surface is base.surface
+        }
+        for joint, prim in joints.values():
+            if joint.mimic is not None:
+                _add_mimic(prim, joint, *joints[joint.mimic.leader])
+
+
+def _add_mimic(prim: Any, joint: Joint, leader: Joint, leader_prim: Any) -> None:
+    """PhysX holds `position + gearing * leader's position + offset` at zero."""
+    assert joint.mimic is not None
+    rule = {
+        "gearing": -joint.mimic.multiplier * _usd_unit(joint) / _usd_unit(leader),
+        "offset": -joint.mimic.offset * _usd_unit(joint),
+    }
+    _apply_physx(prim, "PhysxMimicJointAPI:rotZ", "physxMimicJoint:rotZ", Sdf.ValueTypeNames.Float, rule)
+    reference = prim.CreateRelationship("physxMimicJoint:rotZ:referenceJoint", custom=False)
+    reference.SetTargets([leader_prim.GetPath()])
+
+
+def _apply_physx(prim: Any, schema: str, namespace: str, kind: Any, values: dict[str, Any]) -> None:
+    """Apply one of Isaac Sim's schemas by its name, since OpenUSD has no classes for them."""
+    prim.AddAppliedSchema(schema)
+    for name, value in values.items():
+        prim.CreateAttribute(f"{namespace}:{name}", kind, custom=False).Set(value)
 
 
 def _add_camera(stage: Any, camera: Camera) -> None:

@@ -16,6 +16,10 @@ MOTOR_GAIN = 0.3
 # Some URDFs, PyBullet's Panda among them, give 0.1, and then no load ever swings in a grip.
 MOST_TWIST_LEVER = 0.003
 
+# A geared motor adds far more inertia to a gripper's linkage than its links have, and URDFs leave that out.
+# Without it the solver lets a Robotiq's fingers fold under a load. It is given as a mass at the fingertips.
+LINKAGE_ARMATURE_KG = 0.3
+
 
 class _Drive:
     """Some free joints, and all that mimic them."""
@@ -53,6 +57,8 @@ class Arm:
         for name, joint in model.tree.joints.items():
             if joint.mimic is not None:
                 couple(client, self.body, joints[joint.mimic.leader], joints[name], *joint.mimic[1:])
+        if len(self._hand.joints) > len(self.fingers):
+            self._add_linkage_armature()
         self._moving = [joints[name] for name, joint in model.tree.joints.items() if joint.kind != "fixed"]
         self._moving.sort()
         self.unsensed = np.zeros(len(self.kinematics.joints))  # By how much the joints are off the encoders.
@@ -138,6 +144,13 @@ class Arm:
                 maxVelocity=2 * gripper.speed / lever * gain,
                 positionGain=MOTOR_GAIN,
             )
+
+    def _add_linkage_armature(self) -> None:
+        armature = LINKAGE_ARMATURE_KG * self.model.gripper.finger_length**2
+        for joint, link in zip(self._hand.joints, self._hand.numbers, strict=True):
+            if joint.kind != "prismatic":
+                inertia = np.add(self._client.getDynamicsInfo(self.body, link)[2], armature)
+                self._client.changeDynamics(self.body, link, localInertiaDiagonal=inertia.tolist())
 
     def _finger_positions(self, opening: float) -> list[float]:
         return self._hand.spread([self.model.gripper.position_for(opening)]) if self._hand.joints else []

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from simbridge.calibration.extraction import take_out
 from simbridge.editing.draft import Draft
+from simbridge.editing.robot import keep_on_hand
 from simbridge.rebuilding.likeness import Former
 from simbridge.robots.importing import FOLDER
 from simbridge.robots.model import robot_model
@@ -43,8 +44,13 @@ def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]
     cameras = []
     for camera in former.manifest.cameras:
         on_hand = camera.mount == "tool"
-        if same_arm if on_hand else former.new_from_old is not None:
-            pose = camera.mount_from_camera if on_hand else former.moved(camera.mount_from_camera)
+        if on_hand and same_arm:
+            assert former.manifest.robot is not None and draft.manifest.robot is not None
+            old = robot_model(former.folder, former.manifest.robot)
+            cameras.append(keep_on_hand(camera, old, robot_model(draft.folder, draft.manifest.robot)))
+            continue
+        if not on_hand and former.new_from_old is not None:
+            pose = former.moved(camera.mount_from_camera)
             cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
             continue
         if camera.calibrated or camera.color_map:

@@ -1,8 +1,10 @@
 """From a description to a robot that is stored in a scene. What the user did not say is measured."""
 
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -10,24 +12,28 @@ from scipy.spatial.transform import Rotation
 from reconstruct.errors import InputError
 from reconstruct.models.copies import copy_model
 from reconstruct.models.shapes import link_meshes
+from reconstruct.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
-from reconstruct.scene.urdf import Tree
+from reconstruct.scene.urdf import Tree, parse_urdf
 from reconstruct.transforms import rigid, transform_points
-from simbridge.poses import difference, pointing_down
 from simbridge.robots.description import Description, RobotForm
 from simbridge.robots.hands import Hand
-from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA, RobotModel, write_model
+from simbridge.robots.postures import add_rest_posture, measure_reach, measure_span
 
 FOLDER, SPLATS_FOLDER = "robot", "robot_splats"
-STARTS = 24
-UPRIGHT = 0.05  # Radians.
-REACH_MARGIN = 0.06
-FOOT_HEIGHT_M = 0.03
 
-# In units of the arm's span.
-REST_PLACE = (0.48, 0.0, 0.24)
-WORK_HEIGHT = 0.06
+FOOT_THICKNESS_M = 0.03  # The base's radius is measured over this much of its height.
+MIN_BASE_RADIUS_M = 0.05
+MIN_FOOT_OFFSET_M = 0.005  # An underside nearer than this to the base's origin is level with it.
+# Shapes that reach farther below the origin, as a fraction of the arm's span, are a pedestal that stands
+# beside the table. The origin is then level with the table.
+MAX_FOOT_DEPTH = 0.15
+
+# What the Panda's rubber pads have, for a finger whose URDF says nothing about its surface.
+PAD_CONTACT = """
+<contact><lateral_friction value="1.0"/><spinning_friction value="0.003"/><friction_anchor/></contact>
+"""
 
 
 def measured(tree: Tree, form: RobotForm) -> RobotModel:
@@ -40,21 +46,26 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
         )
     hand = Hand(tree, link, rigid(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
     gripper = hand.flange() if form.gripper is None else hand.gripper(form.gripper)
+    placement = tuple(hand.link_from_tool.ravel().tolist())
+    model = RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, (0.0, 0.0, 0.0), placement)
+    span = measure_span(model)
+    foot_height, base_radius = _measure_foot(tree, span)
+    model = add_rest_posture(replace(model, foot_height=foot_height), span, form.rest)
+    model = replace(model, reach=measure_reach(model, span))
+    gripper = model.gripper
+    force = (form.gripper.force or PANDA.gripper.force * model.size) if form.gripper else 0.0
     camera = (
         gripper.palm_size[0] / 2 + 0.048,
         gripper.middles[-1] / 2,
         gripper.tip - gripper.finger_length - 0.025,
     )
-    placement = tuple(hand.link_from_tool.ravel().tolist())
-    model = _with_reach(
-        RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, camera, placement), form.rest
-    )
-    force = (form.gripper.force or PANDA.gripper.force * model.size) if form.gripper else 0.0
     return replace(
         model,
         gripper=replace(gripper, force=force),
-        base_radius=_base_radius(tree),
+        base_radius=base_radius,
         payload=form.payload or PANDA.payload * model.size**2,
+        wrist_camera_position=camera,
+        inertia_from_urdf=True,
     )
 
 
@@ -67,8 +78,12 @@ def install(
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
     if description.form is None:
         return robot, []
-    model, urdf = measured(description.tree, description.form), folder / FOLDER / "robot.urdf"
-    warnings = copy_model(description.tree, urdf, [side[0] for side in model.gripper.fingers])
+    with report_if_slow(f"Measuring {description.name}"):
+        model = measured(description.tree, description.form)
+    urdf, fingers = folder / FOLDER / "robot.urdf", model.gripper.fingers
+    tree = _add_pad_contacts(description.tree, [link for side in fingers for link in side])
+    with report_if_slow(f"Copying the meshes of {description.name}"):
+        warnings = copy_model(tree, urdf, [side[0] for side in fingers])
     write_model(urdf.with_suffix(".json"), replace(model, urdf=urdf))
     return robot.model_copy(update={"description": f"{FOLDER}/robot.json"}), warnings
 
@@ -85,56 +100,28 @@ def _only_end(tree: Tree) -> str:
     return ends[0]
 
 
-def _with_reach(model: RobotModel, rest: list[float] | None) -> RobotModel:
-    """With a posture to rest in, and the distances at which the tool can point down."""
-    kinematics, random = Kinematics(model), np.random.default_rng(0)
-    low, high = np.maximum(kinematics.low, -np.pi), np.minimum(kinematics.high, np.pi)
-    span = max(
-        np.linalg.norm(kinematics.forward(each)[0][:2, 3])
-        for each in random.uniform(low, high, (500, len(low)))
-    )
-    if rest is not None and len(rest) != len(low):
-        raise InputError(f"`rest` has {len(rest)} values, and the arm in {model.urdf} has {len(low)} joints.")
-    wanted = pointing_down(span * np.array(REST_PLACE), 0.0)
-    starts = (low + high) / 2 + (high - low) * random.uniform(-0.3, 0.3, (STARTS, len(low)))
-    solved = (kinematics.inverse(wanted, start, 10 * STARTS) for start in starts)
-    postures = [np.array(rest)] if rest else [angles for angles, arrived in solved if arrived]
-    if postures:
-        best = max(postures, key=lambda angles: _comfort(model.tree, kinematics, angles, float(span)))
-        kinematics = Kinematics(model := replace(model, rest_joints=tuple(best.tolist())))
-    distances = span * np.arange(0.15, 1, 0.01)
-    reached = [
-        each for each in distances if postures and _points_down(kinematics, (each, 0, WORK_HEIGHT * span))
-    ]
-    if len(reached) < 2:
-        raise InputError(
-            f"The arm in {model.urdf} cannot point {model.tool_link} down in front of its base, along +x. "
-            "Check that the link's z axis points out of the hand, or turn it with `tool_rpy`."
-        )
-    near, far = (1 + REACH_MARGIN) * reached[0], (1 - REACH_MARGIN) * reached[-1]
-    return replace(model, reach=(float(max(near, PANDA.reach[0] / PANDA.reach[1] * far)), float(far)))
+def _add_pad_contacts(tree: Tree, fingers: list[str]) -> Tree:
+    """Return a copy in which each of `fingers` that has no `<contact>` has that of a rubber pad."""
+    tree = parse_urdf(deepcopy(tree.document), tree.path)
+    for name in fingers:
+        if tree.links[name].find("contact") is None:
+            tree.links[name].append(ElementTree.fromstring(PAD_CONTACT))
+    return tree
 
 
-def _points_down(kinematics: Kinematics, place: tuple[float, float, float]) -> bool:
-    wanted = pointing_down(place, 0.0)
-    angles, arrived = kinematics.inverse(wanted, kinematics.rest)
-    return arrived and bool(np.linalg.norm(difference(kinematics.forward(angles)[0], wanted)[3:]) < UPRIGHT)
-
-
-def _comfort(tree: Tree, kinematics: Kinematics, angles: np.ndarray, span: float) -> float:
-    """Links high and in the arm's own plane, and joints near the middle of their range."""
-    poses = tree.base_from_links(dict(zip(kinematics.names, angles, strict=True)))
-    _, sideways, heights = np.array([pose[:3, 3] for pose in poses.values()]).T / span
-    off_centre = angles - (kinematics.low + kinematics.high) / 2
-    return float(heights.mean() - 2 * np.abs(sideways).mean() - 0.02 * np.square(off_centre).mean())
-
-
-def _base_radius(tree: Tree) -> float:
+def _measure_foot(tree: Tree, span: float) -> tuple[float, float]:
+    """Return the z of the base's underside, and the radius of the base there."""
     poses = tree.base_from_links({})
-    meshes = [
-        (poses[link], mesh) for link in tree.base_links for mesh in link_meshes(tree, link, "collision")
+    shapes = [
+        transform_points(poses[link], mesh.vertices)
+        for link in tree.base_links
+        for mesh in link_meshes(tree, link, "collision")
     ]
-    points = np.concatenate(
-        [[(0.05, 0, 0)], *(transform_points(pose, mesh.vertices) for pose, mesh in meshes)]
-    )
-    return float(np.linalg.norm(points[points[:, 2] < FOOT_HEIGHT_M, :2], axis=1).max())
+    if not shapes:
+        return 0.0, MIN_BASE_RADIUS_M
+    points = np.concatenate(shapes)
+    height = float(points[:, 2].min())
+    if abs(height) < MIN_FOOT_OFFSET_M or height < -MAX_FOOT_DEPTH * span:
+        height = 0.0
+    radii = np.linalg.norm(points[points[:, 2] < height + FOOT_THICKNESS_M, :2], axis=1)
+    return height, float(radii.max(initial=MIN_BASE_RADIUS_M))

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from reconstruct.scene.urdf import Joint, Mimic
-from simbridge.poses import difference
+from simbridge.poses import difference, heading
 from simbridge.robots.model import RobotModel
 
 DAMPING = 0.02
@@ -49,6 +49,7 @@ class Kinematics:
         self.joints = [tree.joints[name] for name in self.names]
         self.low, self.high = np.array([(joint.low, joint.high) for joint in self.joints]).T
         self.rest = np.array(model.rest_joints) if model.rest_joints else (self.low + self.high) / 2
+        self._rest_yaw = model.rest_yaw
         self.rotates = np.array([joint.kind != "prismatic" for joint in self.joints])
         self.slack = SLACK if len(self.joints) < 6 else 0.0
         self.clearance = np.where(self.rotates, JOINT_CLEARANCE, SLIDE_CLEARANCE_M)
@@ -108,12 +109,14 @@ class Kinematics:
 
     @cached_property
     def yaw_range(self) -> tuple[float, float]:
-        """How far the last joint can turn the tool about the vertical from its heading at rest, each way."""
-        rate = self.forward(self.rest)[1][5, -1]
+        """How far the last joint can turn the tool about the vertical from the model's `rest_yaw`."""
+        tool, jacobian = self.forward(self.rest)
+        rate = jacobian[5, -1]
         if abs(rate) < MIN_WRIST_YAW_RATE:
             return 0.0, 0.0
         ends = np.array([self.low[-1] + self.clearance[-1], self.high[-1] - self.clearance[-1]])
-        low, high = np.sort(rate * (ends - self.rest[-1])).tolist()
+        turned = heading(tool[:3, 0]) - heading(tool[:3, 3]) - self._rest_yaw  # Not 0 for a user's `rest`.
+        low, high = np.sort(rate * (ends - self.rest[-1]) + (turned + np.pi) % (2 * np.pi) - np.pi).tolist()
         return low, high
 
     def _position_first(

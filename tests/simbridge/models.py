@@ -9,9 +9,9 @@ def link(name, size=None, at=(0, 0, 0), color="0.9 0.9 0.9"):
     return f'<link name="{name}"><visual>{shape}{paint}</visual><collision>{shape}</collision></link>'
 
 
-def joint(name, kind, parent, child, at, axis=(0, 1, 0), limits=(-2.9, 2.9), more=""):
+def joint(name, kind, parent, child, at, axis=(0, 1, 0), limits=(-2.9, 2.9), more="", rpy=(0, 0, 0)):
     ends = f'<parent link="{parent}"/><child link="{child}"/>'
-    ends += f'<origin xyz="{_text(at)}"/><axis xyz="{_text(axis)}"/>'
+    ends += f'<origin xyz="{_text(at)}" rpy="{_text(rpy)}"/><axis xyz="{_text(axis)}"/>'
     limit = f'<limit lower="{limits[0]}" upper="{limits[1]}" effort="80" velocity="2.5"/>'
     return f'<joint name="{name}" type="{kind}">{ends}{limit}{more}</joint>'
 

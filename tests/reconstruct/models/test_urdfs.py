@@ -45,6 +45,26 @@ def test_meshes_are_found_and_scaled_however_they_are_named(tmp_path, name):
     assert mesh.extents == pytest.approx((0.01, 0.02, 0.03))
 
 
+@pytest.mark.parametrize("package", ["src/arms", "src/arms-main", "src/vendor/ros/arms"])
+def test_a_package_is_found_far_above_the_urdf_or_elsewhere_in_its_workspace(tmp_path, package):
+    (tmp_path / package / "gen" / "meshes").mkdir(parents=True)
+    trimesh.creation.box(CUBE).export(tmp_path / package / "gen" / "meshes" / "a.stl")
+    shape = '<visual><geometry><mesh filename="package://arms/gen/meshes/a.stl"/></geometry></visual>'
+    home = tmp_path / package.replace("vendor/ros/arms", "mine") / "a" / "b" / "c" / "d" / "urdf"
+    (mesh,) = link_meshes(read_urdf(write_urdf(home / "a.urdf", f'<link name="a">{shape}</link>')), "a")
+    assert mesh.extents == pytest.approx(CUBE)
+
+
+def test_a_mesh_past_the_limits_is_refused_before_it_is_read(tmp_path):
+    with (tmp_path / "huge.obj").open("wb") as file:
+        file.truncate(600_000_000)
+    with pytest.raises(InputError, match="600 MB, and the limit for a mesh is 500 MB"):
+        read_meshes(tmp_path / "huge.obj")
+    (tmp_path / "huge.ply").write_text("ply\nformat ascii 1.0\nelement face 20000000\nend_header\n")
+    with pytest.raises(InputError, match="20,000,000 triangles, and the limit for a mesh is 10,000,000"):
+        read_meshes(tmp_path / "huge.ply")
+
+
 @pytest.mark.parametrize("suffix", ["glb", "obj"])
 def test_a_texture_becomes_colours_even_on_large_faces(tmp_path, suffix):
     box, picture = trimesh.creation.box(CUBE), np.zeros((16, 16, 3), np.uint8)

@@ -9,11 +9,15 @@ import trimesh
 import simbridge
 from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.physics.bullet import Client
+from reconstruct.receipts import RECEIPT, Receipt, files_under
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.urdf import read_urdf
+from reconstruct.splats.ply import read_ply
 from reconstruct.splats.recipes import RECIPES, Recipe
 from reconstruct.transforms import look_at
 from simbridge.cli.summary import summary
 from simbridge.editing.corrections import edit_scene
+from simbridge.editing.draft import revised
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import refusal, run
 from tests.simbridge.models import link, write_arm, write_chest, write_urdf
@@ -180,6 +184,41 @@ def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
     assert np.array(objects["ball"].scene_from_object)[:3, 3] == pytest.approx((0.1, 0, 0.02), abs=0.025)
     view = from_above(scene)
     assert np.median(view.rgb[view.ids == 3], axis=0).argmax() == 1
+
+
+def test_a_large_scanned_mesh_is_simplified_and_keeps_its_shape_and_colours(scene):
+    ball = trimesh.creation.uv_sphere(0.04, count=(120, 220))
+    ball.vertices[:, 2] = ball.vertices[:, 2].clip(min=-0.03)
+    ball.visual.vertex_colors = np.where(ball.vertices[:, :1] > 0, (255, 0, 0, 255), (0, 0, 255, 255))
+    ball.export(scene.parent / "ball.ply")
+    entry = edit(scene, '[[add]]\nname = "ball"\nmesh = "ball.ply"\nposition = [0.15, 0]')["ball"]
+    stored = trimesh.load_mesh(scene / entry.mesh)
+    assert len(stored.faces) <= 30_000 and stored.volume == pytest.approx(ball.volume, rel=0.01)
+    splats = read_ply(scene / entry.splats)
+    is_red = (splats.sh_dc[:, 0] > splats.sh_dc[:, 2]).numpy()
+    assert np.mean(is_red == (splats.means[:, 0].numpy() > 0)) > 0.95
+
+
+def test_a_urdf_is_scaled_with_its_joints(scene):
+    write_chest(scene.parent)
+    entry = edit(scene, '[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0.2, 0]\nscale = 0.5')[
+        "chest"
+    ]
+    slide = read_urdf(scene / entry.urdf).joints["slide"]
+    assert entry.size == pytest.approx((0.05, 0.05, 0.041), abs=1e-4)
+    assert (slide.high, slide.parent_from_joint[2, 3]) == pytest.approx((0.04, 0.03))
+
+
+def test_an_edit_during_another_is_refused_untouched_and_can_be_repeated(scene):
+    with revised(scene) as first:
+        first.put(first.entry("object_1").model_copy(update={"friction_anchor": True}))
+        (scene / RECEIPT).write_bytes(receipt := Receipt("scene", frozenset(["scene.json"])).to_bytes())
+        with pytest.raises(simbridge.InputError, match="Another run is writing"):
+            edit(scene, "objects.object_2.mass = 0.1")
+        assert (scene / RECEIPT).read_bytes() == receipt
+        (scene / RECEIPT).write_bytes(Receipt("scene", frozenset(files_under(scene))).to_bytes())
+    objects = edit(scene, "objects.object_2.mass = 0.1")
+    assert objects["object_1"].friction_anchor and objects["object_2"].mass.value == 0.1
 
 
 def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):

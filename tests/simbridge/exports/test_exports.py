@@ -15,14 +15,22 @@ from simbridge import load_scene
 from simbridge.editing.corrections import edit_scene
 from simbridge.exports.formats import export_scene
 from tests.simbridge.cli.commands import refusal, run
-from tests.simbridge.models import write_chest
-from tests.simbridge.scenes import RED, block, tabletop, write_scene
+from tests.simbridge.models import joint, link, write_chest, write_urdf
+from tests.simbridge.scenes import RED, Thing, block, tabletop, write_scene
 
 EDITS = """
 objects.can = {name = "tin can", mass = 0.4}
 objects.slab.fixed = true
 add = [{name = "chest", urdf = "chest.urdf", position = [0.3, 0], fixed = true, joints = {slide = 0.05}}]
 """
+MECHANISM_EDITS = """
+objects.box = {name = "world", friction = 0.3}
+add = [
+    {name = "tongs", urdf = "tongs.urdf", position = [-0.2, 0]},
+    {name = "cabinet", urdf = "cabinet.urdf", position = [0.2, 0], fixed = true},
+]
+"""
+FINGER = '<body name="finger" pos="0 0 0.059"><freejoint/><geom size="0.01" friction="1.5"/></body>'
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +39,28 @@ def scene(tmp_path_factory):
     folder = write_scene(home / "scene", tabletop(), fixtures=block(0.1, 0.3, 0.2, (-0.4, 0, 0)))
     write_chest(home)
     (home / "edits.toml").write_text(EDITS)
+    edit_scene(folder, home / "edits.toml")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mechanisms(tmp_path_factory):
+    """A box called `world`, loose tongs with a mimic joint, and a fixed cabinet whose drawer overlaps it."""
+    home = tmp_path_factory.mktemp("mechanisms")
+    folder = write_scene(home / "scene", {"box": Thing(block(0.05, 0.05, 0.05))})
+    body, z = link("body", (0.1, 0.1, 0.04), (0, 0, 0.02)), (0, 0, 1)
+    mimic = '<mimic joint="left" multiplier="-2" offset="0.1"/>'
+    write_urdf(
+        home / "tongs.urdf",
+        body,
+        *(link(name, (0.05, 0.01, 0.01)) for name in ("left", "right")),
+        joint("left", "revolute", "body", "left", (0, 0.02, 0.05), z),
+        joint("right", "revolute", "body", "right", (0, -0.02, 0.05), z, more=mimic),
+    )
+    slide = ((0, 0, 0.02), (1, 0, 0), (-0.1, 0.1), '<dynamics friction="0.5"/>')
+    drawer = link("drawer", (0.08, 0.05, 0.02), (0.04, 0, 0))
+    write_urdf(home / "cabinet.urdf", body, drawer, joint("slide", "prismatic", "body", "drawer", *slide))
+    (home / "edits.toml").write_text(MECHANISM_EDITS)
     edit_scene(folder, home / "edits.toml")
     return folder
 
@@ -82,6 +112,38 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
     assert Path(
         UsdShade.Shader.Get(stage, "/Scene/box/paint/image").GetInput("file").Get().resolvedPath
     ).is_file()
+
+
+def test_in_mujoco_the_scene_multiplies_frictions_and_a_robots_finger_keeps_its_own(mechanisms, tmp_path):
+    path = export_scene(mechanisms, "mjcf", tmp_path / "out")
+    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER}</worldbody>"))
+    model = mujoco.MjModel.from_xml_path(str(path))
+    data = mujoco.MjData(model)
+    mujoco.mj_step(model, data, 20)
+    frictions = {
+        frozenset(model.body(model.geom_bodyid[geom]).name for geom in contact.geom): contact.friction[0]
+        for contact in data.contact
+    }
+    assert frictions[frozenset(["world (object)", "table"])] == pytest.approx(0.3 * 0.8)
+    assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(1.5)
+    assert frozenset(["cabinet", "cabinet/drawer"]) not in frictions
+
+
+def test_usd_tells_physx_to_multiply_frictions_and_where_each_articulation_is_rooted(mechanisms, tmp_path):
+    stage = Usd.Stage.Open(str(export_scene(mechanisms, "usd", tmp_path / "out")))
+    materials = [prim for prim in stage.Traverse() if prim.HasAPI(UsdPhysics.MaterialAPI)]
+    assert {prim.GetAttribute("physxMaterial:frictionCombineMode").Get() for prim in materials} == {
+        "multiply"
+    }
+    assert all("PhysxMaterialAPI" in p.GetMetadata("apiSchemas").GetAppliedItems() for p in materials)
+    parsed = UsdPhysics.UsdPhysicsLoadStageFromPrimRange(stage, ["/"])[UsdPhysics.ObjectType.Articulation]
+    members = {str(each.rootPrims[0]): len(each.articulatedJoints) for each in parsed[1]}
+    assert members == {"/Scene/tongs": 2, "/Scene/cabinet/joint": 2}
+    follower = stage.GetPrimAtPath("/Scene/tongs_right/joint")
+    rule = [follower.GetAttribute(f"physxMimicJoint:rotZ:{name}").Get() for name in ("gearing", "offset")]
+    assert rule == pytest.approx([2, -np.degrees(0.1)])
+    drive = UsdPhysics.DriveAPI(stage.GetPrimAtPath("/Scene/cabinet_drawer/joint"), "linear")
+    assert drive.GetMaxForceAttr().Get() == 0.5
 
 
 def test_glb_has_each_body_upright_and_in_its_colour(scene, tmp_path):

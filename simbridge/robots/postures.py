@@ -1,0 +1,189 @@
+"""Choose an arm's rest posture and its tool's heading there, and measure how far it then reaches."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.transforms import about_z, rigid
+from simbridge.poses import difference, pointing_down
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import PANDA, RobotModel
+
+SPAN_SAMPLES = 500
+IK_STARTS, IK_ITERATIONS = 24, 60
+CENTERING_STEPS, CENTERING_GAIN = 30, 0.4
+SAME_POSTURE_RAD = 0.05
+MAX_TILT_RAD = 0.05
+REACH_MARGIN = 0.06
+
+# The tool's headings that are tried, in degrees, and the cost of each. Tasks are easiest with its x axis
+# pointing away from the base, so another heading is taken only for a wrist that would be near a limit.
+HEADING_COSTS = {0: 0.0, 90: 0.1, 45: 0.15, -45: 0.16}
+HALF_TURN_COST = 0.05  # For a bare flange or a single jaw, which is not the same after half a turn.
+MAX_SYMMETRIC_OFFSET_M = 0.005  # Of the middle of the open gripper from the tool frame.
+AMPLE_JOINT_MARGIN_RAD = 0.9
+
+# As fractions of the arm's span, which is the farthest that the tool gets from the base's axis.
+REST_DISTANCE, REST_HEIGHT = 0.48, 0.24
+WORK_HEIGHT = 0.06
+
+
+def measure_span(model: RobotModel) -> float:
+    """Estimate the greatest horizontal distance of the tool from the base, in meters."""
+    kinematics = Kinematics(model)
+    postures = _sample_postures(kinematics, SPAN_SAMPLES, share=1.0)
+    return float(max(np.linalg.norm(kinematics.forward(each)[0][:2, 3]) for each in postures))
+
+
+def add_rest_posture(model: RobotModel, span: float, given: list[float] | None) -> RobotModel:
+    """Choose the rest posture and the tool's heading together, from the arm's kinematics alone.
+
+    A gripper is the same after half a turn, so its tool frame is turned to the side that suits the wrist.
+    The result therefore does not depend on which finger the URDF lists first.
+
+    Args:
+        model: The arm, with its hand measured.
+        span: The result of `measure_span`.
+        given: The user's own rest posture. It is kept, and only the heading is chosen.
+
+    Raises:
+        InputError: If `given` does not fit the joints, or the tool cannot point down.
+    """
+    kinematics = Kinematics(model)
+    if given is not None:
+        _check_rest(model, kinematics, given)
+        kinematics = Kinematics(replace(model, rest_joints=tuple(given)))
+    starts = _sample_postures(kinematics, IK_STARTS, share=0.7) if given is None else np.array([given])
+    place = (REST_DISTANCE * span, 0.0, REST_HEIGHT * span + model.foot_height)
+    is_symmetric = bool(model.gripper.joint) and abs(model.gripper.middles[-1]) < MAX_SYMMETRIC_OFFSET_M
+    candidates = []
+    for degrees, heading_cost in HEADING_COSTS.items():
+        for half_turns in (0, 1):
+            wanted = pointing_down(place, np.radians(degrees + 180 * half_turns))
+            turn_cost = HALF_TURN_COST if half_turns and not is_symmetric else 0.0
+            for angles in _solve_postures(kinematics, wanted, starts):
+                cost = _posture_cost(model, kinematics, angles, wanted, span) + heading_cost + turn_cost
+                candidates.append((cost, degrees, half_turns, angles))
+    if not candidates:
+        raise _cannot_point_down(model)
+    _, degrees, half_turns, angles = min(candidates, key=lambda candidate: candidate[0])
+    if half_turns and model.gripper.joint is None:
+        degrees += 180  # The frame of a flange stays as the user gave it.
+    elif half_turns:
+        model = _exchange_fingers(model)
+    rest = angles.tolist() if given is None else given
+    return replace(model, rest_joints=tuple(rest), rest_yaw=float(np.radians(degrees)))
+
+
+def measure_reach(model: RobotModel, span: float) -> tuple[float, float]:
+    """Find the least and the greatest distance from the base at which the tool works pointing down."""
+    kinematics, reached = Kinematics(model), []
+    for distance in span * np.arange(0.15, 1, 0.01):
+        wanted = pointing_down((distance, 0.0, WORK_HEIGHT * span + model.foot_height), model.rest_yaw)
+        angles, arrived = kinematics.inverse(wanted, kinematics.rest)
+        if arrived and _measure_tilt(kinematics, angles) < MAX_TILT_RAD:
+            reached.append(float(distance))
+    if len(reached) < 2:
+        raise _cannot_point_down(model)
+    near, far = (1 + REACH_MARGIN) * reached[0], (1 - REACH_MARGIN) * reached[-1]
+    return max(near, PANDA.reach[0] / PANDA.reach[1] * far), far
+
+
+def _check_rest(model: RobotModel, kinematics: Kinematics, rest: list[float]) -> None:
+    if len(rest) != len(kinematics.joints):
+        raise InputError(
+            f"`rest` has {len(rest)} values, and the arm in {model.urdf} has {len(kinematics.joints)} joints."
+        )
+    for joint, angle in zip(kinematics.joints, rest, strict=True):
+        if not joint.low - SAME_POSTURE_RAD <= angle <= joint.high + SAME_POSTURE_RAD:
+            raise InputError(
+                f"`rest` puts {joint.name} at {angle:g}. Give {joint.low:g} to {joint.high:g}, "
+                "in radians or metres."
+            )
+
+
+def _sample_postures(kinematics: Kinematics, count: int, share: float) -> np.ndarray:
+    """Draw postures from the middle `share` of each joint's range, or of one turn if the range is wider."""
+    half_range = np.minimum((kinematics.high - kinematics.low) / 2, np.pi)
+    offsets = np.random.default_rng(0).uniform(-share, share, (count, len(half_range)))
+    return np.asarray((kinematics.low + kinematics.high) / 2 + half_range * offsets)
+
+
+def _solve_postures(kinematics: Kinematics, wanted: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+    """Return the distinct solutions of inverse kinematics that `starts` lead to."""
+    found: list[np.ndarray] = []
+    for start in starts:
+        angles, arrived = kinematics.inverse(wanted, start, IK_ITERATIONS)
+        if not arrived:
+            continue
+        angles = _center_joints(kinematics, wanted, _unwind(kinematics, angles))
+        if all(np.abs(angles - other).max() > SAME_POSTURE_RAD for other in found):
+            found.append(angles)
+    return found
+
+
+def _unwind(kinematics: Kinematics, angles: np.ndarray) -> np.ndarray:
+    """Take whole turns off the joints whose range allows it."""
+    unwound = kinematics.rest + (angles - kinematics.rest + np.pi) % (2 * np.pi) - np.pi
+    allowed = kinematics.rotates & (kinematics.low <= unwound) & (unwound <= kinematics.high)
+    same_pose = np.allclose(
+        kinematics.forward(np.where(allowed, unwound, angles))[0], kinematics.forward(angles)[0]
+    )
+    return np.where(allowed & same_pose, unwound, angles)  # A joint that mimics another may not repeat.
+
+
+def _center_joints(kinematics: Kinematics, wanted: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Move a redundant arm in its null space, towards the middle of every joint's range but the last's.
+
+    The last joint is left out, so that the angle at which a gripper is mounted does not bend the arm.
+    """
+    if len(angles) <= 6:
+        return angles
+    for _ in range(CENTERING_STEPS):
+        jacobian = kinematics.forward(angles)[1]
+        step = CENTERING_GAIN * np.append((kinematics.rest - angles)[:-1], 0.0)
+        step -= np.linalg.pinv(jacobian) @ (jacobian @ step)
+        moved, arrived = kinematics.inverse(wanted, np.clip(angles + step, kinematics.low, kinematics.high))
+        if not arrived or np.abs(moved - angles).max() < 1e-4:
+            break
+        angles = moved
+    return angles
+
+
+def _posture_cost(
+    model: RobotModel, kinematics: Kinematics, angles: np.ndarray, wanted: np.ndarray, span: float
+) -> float:
+    """Rate a posture. The best has its elbow up, its wrist unflipped and its joints far from their limits."""
+    poses = model.tree.base_from_links(dict(zip(kinematics.names, angles, strict=True)))
+    origins = np.array([poses[joint.child][:3, 3] for joint in kinematics.joints]) / span
+    height = origins[:, 2].mean()
+    sideways = np.abs(origins[:, 1]).mean()
+    # A flipped wrist lies beyond the tool and bends back to it, which costs twice that distance in reach.
+    overshoot = max(0.0, origins[:, 0].max() - REST_DISTANCE)
+    margins = np.minimum(angles - kinematics.low, kinematics.high - angles)[kinematics.rotates]
+    cramped = np.clip(AMPLE_JOINT_MARGIN_RAD - margins, 0, None).sum()
+    *arm, wrist = angles - kinematics.rest
+    # The last term decides between two turns of the wrist that are equally far from its middle.
+    off_center = 0.02 * np.square(arm).sum() + 0.005 * wrist**2 + 0.002 * wrist
+    missed_turn = np.linalg.norm(difference(kinematics.forward(angles)[0], wanted)[3:])
+    return float(-4 * height + 2 * sideways + 4 * overshoot + 0.5 * cramped + off_center + missed_turn)
+
+
+def _measure_tilt(kinematics: Kinematics, angles: np.ndarray) -> float:
+    return float(np.arccos(np.clip(-kinematics.forward(angles)[0][2, 2], -1, 1)))
+
+
+def _exchange_fingers(model: RobotModel) -> RobotModel:
+    """Turn the tool frame by half a turn about its z axis."""
+    gripper = model.gripper
+    link_from_tool = np.reshape(model.link_from_tool, (4, 4)) @ rigid(about_z(np.pi))
+    gripper = replace(gripper, fingers=gripper.fingers[::-1], middles=tuple(-y for y in gripper.middles))
+    return replace(model, gripper=gripper, link_from_tool=tuple(link_from_tool.ravel().tolist()))
+
+
+def _cannot_point_down(model: RobotModel) -> InputError:
+    return InputError(
+        f"The arm in {model.urdf} cannot point {model.tool_link} down in front of its base, along +x. "
+        "Check that the link's z axis points out of the hand, or turn it with `tool_rpy`."
+    )

@@ -1,0 +1,152 @@
+"""An imported robot in a scene: where it stands, what it reaches, and what it holds."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from reconstruct.scene.manifest import Robot
+from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.supports import is_over
+from reconstruct.scene.writer import write_manifest
+from simbridge.editing.draft import Draft
+from simbridge.editing.robot import installed
+from simbridge.physics.world import World
+from simbridge.placement import furnish, out_of_reach
+from simbridge.robots.description import describe_robot
+from simbridge.robots.importing import install
+from simbridge.robots.model import PANDA, robot_model
+from tests.simbridge.playing import expert_succeeds
+from tests.simbridge.robots.arms import inline_arm, linkage_hand, parallel_hand, write_robot
+from tests.simbridge.scenes import Thing, block, write_scene
+
+CONTACT = '<contact><lateral_friction value="1.3"/><spinning_friction value="0.002"/></contact>'
+
+
+def inertial(mass, *moments):
+    values = " ".join(f'i{axis}{axis}="{value}"' for axis, value in zip("xyz", moments, strict=True))
+    return f'<inertial><mass value="{mass}"/><inertia {values} ixy="0" ixz="0" iyz="0"/></inertial>'
+
+
+def scene_with(folder, description, mass=0.05, size=(0.035, 0.06, 0.035)):
+    box = Thing(block(*size), density=mass / np.prod(size), mass_source="measured")
+    write_scene(folder, {"box": box})
+    newcomer, _ = install(describe_robot(str(description)), folder, np.eye(4))
+    write_manifest(folder, furnish(folder, read_manifest(folder), newcomer))
+    return folder
+
+
+def open_world(folder):
+    manifest = read_manifest(folder)
+    return closing(World(folder, manifest, manifest.robot))
+
+
+def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(tmp_path, caplog):
+    description = write_robot(tmp_path, inline_arm(), parallel_hand())
+    text = (tmp_path / "robot.urdf").read_text()
+    extras = {"one": CONTACT, "upper": inertial(2, 0.05, 0.04, 0.02), "wrist": inertial(0.1, 1, 1, 1)}
+    for name, extra in extras.items():
+        text = text.replace(f'<link name="{name}">', f'<link name="{name}">{extra}')
+    (tmp_path / "robot.urdf").write_text(text)
+    scene = scene_with(tmp_path / "scene", description)
+    with open_world(scene) as world:
+        info = {name: world.client.getDynamicsInfo(world.arm.body, n) for name, n in world.arm.links.items()}
+    assert (info["one"][1], info["one"][7], info["two"][1]) == pytest.approx((1.3, 0.002, 1.0))
+    assert sorted(info["upper"][2]) == pytest.approx([0.02, 0.04, 0.05])
+    assert info["wrist"][2] == pytest.approx([0.1 * 0.04**2 / 6] * 3, rel=0.01)
+    assert "the inertia of wrist is impossible" in caplog.text
+
+    # The first release stored none of these three values.
+    stored = json.loads((scene / "robot" / "robot.json").read_text())
+    for key in ("rest_yaw", "foot_height", "inertia_from_urdf"):
+        del stored[key]
+    (scene / "robot" / "robot.json").write_text(json.dumps(stored))
+    with open_world(scene) as world:
+        assert out_of_reach(world) == []
+
+
+def test_an_imported_panda_lifts_what_the_built_in_one_does(tmp_path, open_env):
+    file = tmp_path / "franka.toml"
+    file.write_text(
+        f"urdf = '{PANDA.urdf}'\ntool_link = 'panda_hand'\n"
+        "[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
+    )
+    scene = scene_with(tmp_path / "scene", file, mass=2.5)
+    assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
+
+
+def test_a_light_linkage_with_wrong_mimic_limits_holds_a_kilogram(tmp_path, open_env):
+    scene = scene_with(tmp_path / "scene", write_robot(tmp_path, inline_arm(), linkage_hand()), mass=1.0)
+    env = open_env(scene, "lift", observations=["state"])
+    assert expert_succeeds(env, seed=0)
+    arm = env.world.arm
+    tool_axis, poses = arm.scene_from_tool()[:3, 2], dict(zip(arm.links, arm.scene_from_links(), strict=True))
+    assert min(poses[pad][:3, 2] @ tool_axis for pad in ("one_pad", "two_pad")) > np.cos(0.03)
+
+
+def test_a_short_wrist_with_its_gripper_across_is_graded_within_reach_and_lifts(tmp_path, open_env):
+    description = write_robot(tmp_path, inline_arm(wrist=1.4, forearm_roll=1.0), parallel_hand(90))
+    scene = scene_with(tmp_path / "scene", description)
+    with open_world(scene) as world:
+        assert out_of_reach(world) == []
+    assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
+
+
+def test_an_object_between_two_walls_is_within_reach_with_the_hand_turned(tmp_path):
+    walls = [wall for y in (-0.085, 0.085) for wall in block(0.3, 0.02, 0.19, at=(0, y, 0))]
+    folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, fixtures=walls)
+    base = np.eye(4)
+    base[0, 3] = -0.45
+    with closing(World(folder, read_manifest(folder), Robot(model="panda", scene_from_base=base))) as world:
+        assert out_of_reach(world) == []
+
+
+@pytest.mark.parametrize("foot", [0.0, -0.03])
+def test_a_small_arm_with_a_low_shoulder_stands_on_the_table_and_lifts(tmp_path, open_env, foot):
+    description = write_robot(tmp_path, inline_arm(size=0.55, foot=foot), parallel_hand())
+    scene = scene_with(tmp_path / "scene", description)
+    manifest = read_manifest(scene)
+    position = np.array(manifest.robot.scene_from_base)[:3, 3]
+    assert position[2] + foot == pytest.approx(0, abs=1e-6) and is_over(manifest.supports[0], position)
+    assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
+
+
+def test_the_robot_stands_on_the_table_where_part_of_it_has_room(tmp_path):
+    outline = [[-0.2, -0.2], [0.2, -0.2], [0.2, 0.75], [-0.2, 0.75]]
+    folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (0.4, 1.5), outline=outline)
+    manifest = furnish(folder, read_manifest(folder))
+    position = np.array(manifest.robot.scene_from_base)[:3, 3]
+    assert position[2] == 0 and is_over(manifest.supports[0], position)
+
+
+def test_the_robot_stands_on_a_platform_and_not_in_the_air_above_it(tmp_path):
+    platform = [
+        part
+        for side in (-1, 1)
+        for part in block(1.5, 3.4, 0.1, (0.95 * side, 0, 0)) + block(0.4, 1.5, 0.1, (0, 0.95 * side, 0))
+    ]
+    folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (4, 4), platform)
+    assert furnish(folder, read_manifest(folder)).robot.scene_from_base[2][3] == pytest.approx(0.1, abs=0.002)
+
+
+def test_a_calibrated_camera_stays_on_the_hand_when_the_tool_frame_changes(tmp_path):
+    description = write_robot(tmp_path, inline_arm(), parallel_hand())
+    scene = scene_with(tmp_path / "scene", description)
+    draft = Draft(scene, read_manifest(scene))
+
+    def base_from_camera(robot):
+        return (
+            robot_model(scene, robot).base_from_tool_at_zero() @ draft.manifest.cameras[1].mount_from_camera
+        )
+
+    before, tool = (
+        base_from_camera(draft.manifest.robot),
+        robot_model(scene, draft.manifest.robot).link_from_tool,
+    )
+    turned = write_robot(
+        tmp_path, inline_arm(wrist=6.2), parallel_hand(), "rest = [0, 0.2, 1.6, 0, 1.3, 3.1]"
+    )
+    robot = installed(draft, describe_robot(str(turned)))
+    assert robot_model(scene, robot).link_from_tool != pytest.approx(tool)
+    assert base_from_camera(robot) == pytest.approx(before)
