@@ -66,8 +66,8 @@ def calibrate_actuators(
     moved = [joint for joint in fit.joints if joint not in fit.idle]
     if not moved:
         raise InputError(
-            "The logs do not show how any joint follows its goal. Log the robot while it moves, "
-            "such as through the motion that `simbridge calibrate explore` proposes."
+            "The logs do not show how any joint follows its goal. Log the robot while it moves, for 20 s "
+            "or more, such as through the motion that `simbridge calibrate explore` proposes."
         )
     # A joint's other values mean little beside a lag that is not known.
     usable = [joint for joint in moved if fit.joints[joint]["lag_s"].uncertainty is not None]

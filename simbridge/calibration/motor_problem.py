@@ -44,7 +44,9 @@ SHARED, ALIKE = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm"), 0.2
 
 UNDETERMINED = 0.3  # A deviation of this share of a value, or of its typical size if that is more.
 # The same for half a value's 95% interval, which a short log widens by much more than its deviation.
-MAX_HALF_WIDTH_SHARE = 0.66
+MAX_HALF_WIDTH_SHARE = 0.85
+# The noise is estimated from every sample, so it has more degrees of freedom than a short log has groups.
+MIN_NOISE_DEGREES_OF_FREEDOM = 4
 LIMIT_MATTERS = 1.05  # A limit is kept only if its joint's squared error is this much larger without it.
 
 
@@ -156,7 +158,11 @@ class MotorProblem:
         """Half those of the 95% intervals. They are infinite where the logs do not determine the value."""
         at_worst, of_noise, disagreement = self._deviations(values)
         scales = np.maximum(self.sizes, np.abs(values))
-        widths = stdtrit(max(self.groups - 1, 1), 1 - TAIL) * np.maximum(of_noise, disagreement) * self.sizes
+        freedom = max(self.groups - 1, 1)
+        # One group cannot disagree with another, so nothing would check the noise's narrower interval.
+        noise_freedom = max(freedom, MIN_NOISE_DEGREES_OF_FREEDOM) if self.groups > 1 else freedom
+        noise_factor, factor = stdtrit([noise_freedom, freedom], 1 - TAIL)
+        widths = np.maximum(noise_factor * of_noise, factor * disagreement) * self.sizes
         known = np.maximum(at_worst, disagreement) * self.sizes < UNDETERMINED * scales
         return np.where(known & (widths < MAX_HALF_WIDTH_SHARE * scales), widths, np.inf)
 

@@ -30,6 +30,7 @@ NUMBER_COLUMNS = (*RESULT_COLUMNS, *PROGRESS_COLUMNS, "trials", "failures", BARE
 NOT_RESULTS = re.compile(
     r"rank|id|no\.?|index|unnamed_[0-9]+|date|day|time|year|operator|(.*_)?(std|sd|sem|ci)"
 )
+SAYS_PROGRESS = re.compile(r"(?<!in[ _-])progress", re.IGNORECASE)
 MEASURE_SUFFIX = re.compile(
     r"(.+?)[\s_(\[:/-]+(success(?:es|[ _]rate)?|sr|progress|trials|failures|n|(?=%))[\s_(\[]*(%?)[)\]]?", re.I
 )
@@ -38,8 +39,11 @@ MEASURE_SUFFIX = re.compile(
 Series = dict[tuple[tuple[str, str], ...], dict[str, str]]
 
 
-def to_long_rows(rows: Sequence[Row]) -> list[Row]:
+def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
     """Rename the columns to ours, and give a row of its own to each result in a row that holds several.
+
+    Results under the names of policies, tasks or domains are of success, unless the name of the `file` or
+    the sheet, or a `metric` column, says progress.
 
     Raises:
         InputError: No column holds results. The message lists the headings.
@@ -47,7 +51,8 @@ def to_long_rows(rows: Sequence[Row]) -> list[Row]:
     by_header = defaultdict(list)
     for row in rows:
         by_header[row.sheet, tuple(row.cells)].append(row)
-    return [each for group in by_header.values() for each in _reshape(group)]
+    long_rows = [each for group in by_header.values() for each in _reshape(group)]
+    return [_mark_progress(row, file) if BARE_VALUE in row.cells else row for row in long_rows]
 
 
 def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], warnings: list[str]) -> None:
@@ -126,6 +131,14 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
                 own.cells["trials"] = counts[column]
             if any(own[name] for name in fields):
                 yield replace(own, place=f"{row.place} (under {row.headings[column]!r})", separator="")
+
+
+def _mark_progress(row: Row, file: str) -> Row:
+    label = row["metric"] or row["measure"] or f"{Path(file).name} {row.sheet}"
+    if not SAYS_PROGRESS.search(label):
+        return row
+    row.cells["progress"] = row.cells.pop(BARE_VALUE)
+    return replace(row, percentages=("progress",)) if BARE_VALUE in row.percentages else row
 
 
 def _select(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:

@@ -44,7 +44,7 @@ def gather(
         for (table, _), label in zip(tables, labels, strict=True)
     ]
     with report_if_slow("Matching the results"):
-        read = [resolve_scales(to_long_rows(rows), warnings) for rows in read]
+        read = [resolve_scales(to_long_rows(*each), warnings) for each in zip(read, labels, strict=True)]
         fill_missing_names(read, labels, warnings)
         _check_limits(read, sides)
         headings = _describe_headings(read, labels)

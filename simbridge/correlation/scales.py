@@ -14,7 +14,7 @@ from simbridge.tables.rows import OUTCOMES, Row, some
 # A column of numbers without a % sign is read as percentages only if its largest is above this. Smaller ones
 # could be marks out of ten or, where the heading does not say that they are rates, counts.
 MAX_AMBIGUOUS_RATE, MAX_AMBIGUOUS_VALUE = 10, 50
-PLAIN_NUMBER = re.compile(r"[0-9]{1,12}([.,][0-9]*)?|[.,][0-9]+")
+PLAIN_NUMBER = re.compile(r"([0-9]{1,12}([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
 FRACTION_AND_RATE = re.compile(r"(?:.*\()?([0-9]+ ?/ ?[0-9]+)(?:\)| ?\(.*\))")
 RATE_AND_ERROR = re.compile(r"([0-9.,]+ ?%?) ?(?:±|\+/?-) ?[0-9.,]+ ?(%?)")
 

@@ -44,7 +44,7 @@ def read(*tables):
         ("Task,lift\nModel,Wins,Attempts\nACT,9,10\nb-1,5,10\nc,1,10\n", 10),
         (LONG.format("success_rate", 90, 50, 10), None),
         (LONG.format("success_rate,n", "90,10", "50,10", "10,10"), 10),
-        (LONG.format("success", 0.9, 0.5, 0.1), None),
+        (LONG.format("success", "9E-01", 0.5, 0.1), None),
         (LONG.format("SR (%)", "90 ± 3", "50 ± 5", "10 ± 3"), None),
         (LONG.format("result", "90% (9/10)", "5/10 (50%)", "1/10"), 10),
         (LONG.format("successes,failures", "9,1", "5,5", "1,9"), 10),
@@ -149,6 +149,12 @@ def test_progress_is_compared_with_progress_and_never_with_success(save):
     real = save(LONG.format("Progress score", 0.9, "2/4", "25%"))
     with pytest.raises(InputError, match=r"real results give only progress.*Progress score"):
         correlate(sim=save(SIM, "sim.csv"), real=real)
+    for text, name in (
+        ("task,c\nlift,0.5", "progress.csv"),
+        ("task,metric,c\nlift,Progress,0.5", "wide.csv"),
+    ):
+        with pytest.raises(InputError, match="real results give only progress"):
+            correlate(sim=save(SIM, "sim.csv"), real=save(text, name))
     sim = [
         {"policy": policy, "task": "lift", "episode": number, "success": 0, "progress": mean + offset}
         for policy, mean in zip(REAL, (0.8, 0.4, 0.2), strict=True)
