@@ -18,6 +18,7 @@ from reconstruct.scans.options import AXES
 from reconstruct.scans.readers.nerfstudio import INDEX, PIXEL_CENTRE
 from reconstruct.scans.scan import Frame, Scan
 from reconstruct.splats.ply import write_vertices
+from reconstruct.tracking.registration.register import register_color
 from reconstruct.tracking.tracking import with_poses
 from reconstruct.transforms import transform_points
 
@@ -27,9 +28,10 @@ SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel
 
 
 def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
-    """Fill an empty folder, and return what was written: the frames that have colour, tracked if need be."""
+    """Fill an empty folder, and return what was written: the frames with colour, registered and posed."""
     check_buildable(scan)
-    scan = with_poses(scan, depth_figures(scan).median)
+    depth = depth_figures(scan).median
+    scan = with_poses(register_color(scan, depth).scan, depth)
     check_buildable(scan)
     if colorless := set(range(len(scan))) - set(scan.color_frames):
         scan = scan.leaving_out(colorless).warned(f"Left out {len(colorless)} frames that have depth alone.")

@@ -39,6 +39,8 @@ class Calibration:
     size: Size | None = None
     lens: Lens = Lens()  # noqa: RUF009  # It is frozen.
     depth_unit: float | None = None  # Where the file gives that too.
+    files: tuple[Path, ...] = ()  # All that it was put together from, if there are more than `source`.
+    unused_keys: tuple[str, ...] = ()  # Keys in those that look like calibration and were not understood.
 
     def for_image(self, size: Size, sizes: Sequence[Size]) -> Optics:
         """The camera at `size`, one of the `sizes` of the images that share this calibration."""

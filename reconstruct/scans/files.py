@@ -14,6 +14,7 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.scans.limits import MOST_FILES, MOST_TEXT_BYTES, check_frame_count
 
+SMALL_FILE_BYTES = 1 << 20
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -111,12 +112,16 @@ def number_in(text: str) -> float:
         return np.nan
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def parse_json(path: Path) -> Any:
     text = read_text(path)
     try:
-        record = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is cut short or is not JSON ({error}). Copy the scan again.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    record = parse_json(path)
     if not isinstance(record, dict):
         raise InputError(f"{path} does not hold a JSON object. Export the scan again.")
     return record
@@ -135,6 +140,11 @@ def numbers_in(record: Any, *keys: str) -> np.ndarray | None:
     """A finite number under each of the keys, or None."""
     values = [array_in(record, key) for key in keys]
     return None if any(value is None for value in values) else np.array(values)
+
+
+def is_small_file(path: Path) -> bool:
+    """Tell whether a file is small enough to be read just to see what it holds."""
+    return path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES
 
 
 def starts_with(path: Path, *starts: bytes) -> bool:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from reconstruct.errors import InputError
 from reconstruct.scans import archives
 from reconstruct.scans.files import contents, folded, starts_with
-from reconstruct.scans.intrinsics import overridden, stated
+from reconstruct.scans.intrinsics import apply_calibrations
 from reconstruct.scans.listing import Listing, usable_scan
-from reconstruct.scans.options import TRACK, Location, ScanKeywords, ScanOptions
+from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
+from reconstruct.scans.pairing import verify_pairs
 from reconstruct.scans.readers import (
     bop,
     folders,
@@ -27,6 +27,7 @@ from reconstruct.scans.readers import (
     tum,
 )
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.sidecars import apply_pose_log, name_unused_files
 from reconstruct.scans.verdict import settled
 from reconstruct.scans.wrist import with_tool_poses
 
@@ -103,16 +104,16 @@ def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | No
     if format is None:
         return replace(_read_archive(place, options, archives_left, sample), path=path)
     listing = format.read(place, options)
-    if given := stated(options):
-        cameras = cache(lambda color, depth: overridden(color, depth, given))
-        for number, entry in enumerate(listing.entries):
-            color, depth = cameras(entry.color_calibration, entry.depth_calibration)
-            listing.entries[number] = replace(entry, color_calibration=color, depth_calibration=depth)
+    apply_calibrations(listing, options)
     if options.poses == TRACK:
         listing.entries = [replace(entry, pose=None) for entry in listing.entries]
     else:
         listing = with_tool_poses(listing, place, options)
-    return settled(usable_scan(path, format.name, listing, sample), listing.reading, options).holding_out()
+        apply_pose_log(listing, place)
+    listing.warnings += name_unused_files(listing, place, options)
+    scan = usable_scan(path, format.name, listing, sample)
+    scan = replace(scan, trusts_pairs=True) if options.pairs == AS_STATED else verify_pairs(scan, listing)
+    return settled(scan, listing.reading, options).holding_out()
 
 
 def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:
@@ -160,7 +161,8 @@ def _search(path: Path, levels: int) -> list[tuple[Path, Format | None]]:
     found = [scan for each in inside if levels or not each.is_dir() for scan in _search(each, levels - 1)]
     # An archive beside what was unpacked from it is not a second scan.
     unpacked = {folded(place.relative_to(path).parts[0]) for place, _ in found}
-    zips = (each for each in inside if folded(each.stem) not in unpacked and starts_with(each, ZIP_MAGIC))
+    packed = (each for each in inside if folded(each.stem) not in unpacked and each.suffix.lower() != ".npz")
+    zips = (each for each in packed if starts_with(each, ZIP_MAGIC))
     found += [(each, None) for each in zips if archives.may_hold_a_scan(each)]
     return sorted(found, key=lambda scan: scan[0])
 

@@ -1,6 +1,9 @@
 """Decode a frame's images, and tell beforehand whether that will work."""
 
+import math
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,13 +14,14 @@ import numpy as np
 from PIL import Image
 
 from reconstruct.errors import InputError
-from reconstruct.scans.limits import MOST_PIXELS
+from reconstruct.scans.limits import MOST_PIXELS, POSSIBLE_MEDIAN_DEPTH_M
 
 Size = tuple[int, int]  # width, height
 
 # The ends of file names.
 COLOR_TYPES = r"\.(?:png|jpe?g|tiff?|bmp|ppm|webp)"
-DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|npy)"
+DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|np[yz])"
+DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # Its name in an `.npz` file.
 
 # Kinect recordings mark a pixel without depth by the largest 16-bit value.
 SATURATED = 65535
@@ -66,6 +70,8 @@ class ImageFile:
 
     def pixels(self) -> np.ndarray:
         suffix = self.path.suffix.lower()
+        if suffix == ".npz":
+            return read_archived_array(self.path, _choose_depth_array(self.path))
         if suffix not in (".exr", ".npy"):
             return decode(self.path, self.path)
         with _decoding(self.path):
@@ -89,6 +95,20 @@ def file_at(path: Path | None) -> ImageFile | None:
 
 def image_files(depth: Path, color: Path | None = None, unit: float | None = None) -> Images:
     return Images(ImageFile(depth), file_at(color), depth_unit=unit)
+
+
+def list_arrays(path: Path) -> list[str]:
+    """Return the names of the arrays in an `.npz` file."""
+    with _decoding(path), zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def read_archived_array(path: Path, name: str) -> np.ndarray:
+    """Read one array of an `.npz` file. Its size is checked before it is unpacked."""
+    with _decoding(path), zipfile.ZipFile(path) as archive:
+        check_size((math.ceil(archive.getinfo(f"{name}.npy").file_size / 8), 1), path)
+        with archive.open(f"{name}.npy") as member:
+            return _drop_single_channel(np.lib.format.read_array(member, allow_pickle=False))
 
 
 def phone_images(
@@ -132,7 +152,12 @@ def read_depth(images: Images) -> tuple[np.ndarray, float]:
     with np.errstate(all="ignore"):
         values = stored.astype(np.float32)
         known = (values > 1 / LARGEST_STORED) & (values != SATURATED) & (values < LARGEST_STORED)
-    return np.where(known, values, 0), images.depth_unit or (1.0 if stored.dtype.kind == "f" else 0.001)
+    depth, unit = np.where(known, values, 0), images.depth_unit
+    if stored.dtype.kind != "f":
+        return depth, unit or 0.001
+    # A script may save the sensor's unit beside floats that it has already converted to meters.
+    is_converted = unit is None or unit * depth.sum() < POSSIBLE_MEDIAN_DEPTH_M[0] * known.sum()
+    return depth, unit if unit and not is_converted else 1.0
 
 
 def read_confidence(images: Images) -> np.ndarray | None:
@@ -163,7 +188,22 @@ def _too_large(path: Path) -> BrokenFrameError:
 def _read_array(path: Path) -> np.ndarray:
     stored = np.load(path, mmap_mode="r")
     check_size((stored.size, 1), path)
-    return np.array(stored[..., 0] if stored.shape[2:] == (1,) else stored)
+    return np.array(_drop_single_channel(stored))
+
+
+def _drop_single_channel(stored: np.ndarray) -> np.ndarray:
+    if stored.ndim == 3 and 1 in (stored.shape[0], stored.shape[2]):
+        return stored[..., 0] if stored.shape[2] == 1 else stored[0]
+    return stored
+
+
+def _choose_depth_array(path: Path) -> str:
+    names = list_arrays(path)
+    depths = [name for name in names if re.fullmatch(DEPTH_ARRAY, name.lower())] or names
+    if len(depths) != 1:
+        found = ", ".join(names[:6]) or "none"
+        raise BrokenFrameError(path, f'has no one array called "depth" (its arrays are: {found})')
+    return depths[0]
 
 
 def _read_exr(path: Path) -> np.ndarray:

@@ -1,93 +1,117 @@
-"""Find and read intrinsics that are in a file of their own, or that the user gives."""
+"""Find the calibration that is in files of its own, and apply the one that the user gives."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.pinholes import pinhole
-from reconstruct.scans.calibrations import Calibration, calibration_of, is_pinhole, lens_of, pinhole_in
-from reconstruct.scans.files import (
-    array_in,
-    contents,
-    number_in,
-    numbers_in,
-    read_json,
-    read_numbers,
-    read_text,
+from reconstruct.scans.calibration_files import (
+    COLOR,
+    DEPTH,
+    LAYOUT,
+    SHARED,
+    CalibrationFile,
+    calibration_from_numbers,
+    read_calibration_file,
 )
+from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.files import contents, is_small_file, number_in
+from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import Intrinsics, ScanOptions
 
-LAYOUT = "three lines, 'fx 0 cx', '0 fy cy' and '0 0 1', in pixels"
-FLAG = Path("--intrinsics")
-FILE_NAMES = (
+Cameras = tuple[Calibration, Calibration]  # Of color and of depth. They are one object if one serves both.
+
+# A file with such a name must hold intrinsics.
+INTRINSICS_FILE = (
     r".*intrinsic.*\.(txt|json|ya?ml)|calibration\.txt|(cam_)?k\.txt|.*camera_(info\.ya?ml|matrix\.csv)"
 )
+SUFFIXES = r"\.(txt|csv|json|ya?ml|xml|np[yz]|ini|cfg)"
+# These are used as far as they can be read, and named otherwise.
+CALIBRATION_FILE = (
+    r"(.*(intrinsic|calib|camchain|distortion|depth.?(scale|unit)|cam(era)?.?(matrix|param|info)).*"
+    rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?){SUFFIXES}"
+)
+# These may hold a calibration among other things.
+SETTINGS_FILE = rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){SUFFIXES}|[^.]*\.ya?ml"
 
 
 def given_calibration(given: Intrinsics) -> Calibration:
-    """From a file, a matrix, or fx, fy, cx and cy, which may be in a string."""
-    if isinstance(given, str | PathLike):
-        numbers = np.array([number_in(field) for field in str(given).replace(",", " ").split()])
-        if len(numbers) < 2 or np.isnan(numbers).all() or Path(given).expanduser().exists():
-            return _read(Path(given).expanduser())
-        return _from_numbers(numbers, FLAG)
-    return _from_numbers(np.ravel(np.asarray(given, float)), FLAG)
+    """Return the color camera in a file, a matrix, or fx, fy, cx and cy, which may be in a string."""
+    return _parse_given(given, "--intrinsics")[0]
 
 
 def stated(options: ScanOptions) -> Calibration | None:
+    """Return the color camera that the user gives, if any."""
     return None if options.intrinsics is None else given_calibration(options.intrinsics)
 
 
-def overridden(color: Calibration, depth: Calibration, given: Calibration) -> tuple[Calibration, Calibration]:
-    """The user's intrinsics are the colour camera's. Depth keeps any view of its own, and each its lens."""
-    own = given if given.lens.bends else replace(given, lens=color.lens)
-    views = [calibration.matrix[0, 0] / (calibration.matrix[0, 2] + 0.5) for calibration in (color, depth)]
-    if color is depth or abs(views[0] - views[1]) < 0.005 * views[0]:
-        return own, own if color.lens == depth.lens else replace(given, lens=depth.lens)
-    return own, depth
+def stated_depth(options: ScanOptions) -> Calibration | None:
+    """Return the depth camera that the user gives apart from the color camera, if any."""
+    if options.depth_intrinsics is not None:
+        return _parse_given(options.depth_intrinsics, "--depth-intrinsics")[1]
+    if options.intrinsics is None:
+        return None
+    color, depth = _parse_given(options.intrinsics, "--intrinsics")
+    return None if depth is color else depth
+
+
+def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
+    """Give the entries the user's intrinsics, and any depth unit that comes with their calibration."""
+    given, given_depth = stated(options), stated_depth(options)
+    override = cache(lambda color, depth: _override(color, depth, given, given_depth))
+    has_own_unit = listing.reading.is_depth_unit_stated
+    unused_keys: dict[str, None] = {}
+    for number, entry in enumerate(listing.entries):
+        stored = (entry.color_calibration, entry.depth_calibration)
+        color, depth = override(*stored)
+        images = entry.images
+        unit = next(
+            (each.depth_unit for each in (given_depth, given, *stored) if each and each.depth_unit), 0
+        )
+        if unit and not has_own_unit:
+            images = replace(images, depth_unit=unit)
+            listing.reading = replace(listing.reading, is_depth_unit_stated=True)
+        listing.entries[number] = replace(
+            entry, images=images, color_calibration=color, depth_calibration=depth
+        )
+        for camera in (*stored, color, depth):
+            listing.used_files.update(camera.files or [camera.source])
+        unused_keys.update(dict.fromkeys(color.unused_keys + depth.unused_keys))
+    if unused_keys:
+        listing.warnings.append(
+            f"These keys look like calibration, but are not used: {', '.join(list(unused_keys)[:8])}. "
+            'Distortion is read from "distortion_coefficients", and the unit of depth from "depth_scale".'
+        )
 
 
 def find_calibrations(
-    options: ScanOptions, *folders: Path | None, ignoring: str = ""
-) -> tuple[Calibration, Calibration] | None:
-    """Those of colour and depth in the first folder that has any, or else the user's. They may be one.
+    options: ScanOptions, *folders: Path | None, ignoring: str = "", default: Calibration | None = None
+) -> Cameras | None:
+    """Return the cameras of the first folder that has any, or else the user's, or else the `default`.
 
-    Files whose names match the pattern `ignoring` are passed over.
+    Distortion and the depth unit may be in further files. Those whose names match `ignoring` are passed over.
     """
     given = stated(options)
     try:
-        return _in_folders(folders, ignoring) or (None if given is None else (given, given))
+        files = _read_folders(folders, ignoring, required=(given or default) is None)
+        return _combine(files, given or default)
     except InputError:
         if given is None:
             raise
         return given, given
 
 
-def read_calibrations(files: dict[str, Path]) -> tuple[Calibration, Calibration]:
-    """Read the color and depth calibrations from one or more files, whose names say which is which."""
-    found = {name: _read(path) for name, path in files.items()}
-    color = [found[name] for name in found if re.search("colou?r|rgb", name)]
-    depth = [found[name] for name in found if "depth" in name]
-    shared = [calibration for calibration in found.values() if calibration not in color + depth]
-    return _agreed(color or shared or depth), _agreed(depth or shared or color)
-
-
-def _in_folders(folders: Sequence[Path | None], ignoring: str) -> tuple[Calibration, Calibration] | None:
-    for folder in folders:
-        files = {
-            name: path
-            for name, path in contents(folder).items()
-            if re.fullmatch(FILE_NAMES, name) and not re.fullmatch(ignoring, name)
-        }
-        if files:
-            return read_calibrations(files)
-    return None
+def read_calibrations(paths: Iterable[Path]) -> Cameras:
+    """Read the cameras from one or more files that must each hold one. Names say which is which."""
+    cameras = _combine([_read_with_camera(path) for path in paths], None)
+    assert cameras is not None
+    return cameras
 
 
 def no_intrinsics(folder: Path, name: str = "intrinsics.txt") -> InputError:
@@ -96,70 +120,111 @@ def no_intrinsics(folder: Path, name: str = "intrinsics.txt") -> InputError:
     )
 
 
-def _agreed(calibrations: list[Calibration]) -> Calibration:
-    first, *others = calibrations
-    for other in others:
-        if not np.allclose(first.matrix, other.matrix):
-            raise InputError(f"{first.source} and {other.source.name} give different intrinsics. Remove one.")
-    return first
+def _parse_given(given: Intrinsics, flag: str) -> Cameras:
+    if isinstance(given, str | PathLike):
+        numbers = np.array([number_in(field) for field in str(given).replace(",", " ").split()])
+        if len(numbers) < 2 or np.isnan(numbers).all() or Path(given).expanduser().exists():
+            return read_calibrations([Path(given).expanduser()])
+    else:
+        numbers = np.ravel(np.asarray(given, float))
+    camera = calibration_from_numbers(numbers, Path(flag), "Give FX,FY,CX,CY in pixels.")
+    return camera, camera
 
 
-def _read(path: Path) -> Calibration:
-    suffix = path.suffix.lower()
-    if suffix in (".json", ".yaml", ".yml"):
-        return _from_record(read_json(path) if suffix == ".json" else _read_yaml(path), path)
-    try:
-        return _from_numbers(read_numbers(path), path)
-    except InputError:
-        raise
-    except ValueError as error:
-        raise InputError(f"{path} does not hold intrinsics ({error}). Write {LAYOUT}.") from error
+def _override(
+    color: Calibration, depth: Calibration, given: Calibration | None, given_depth: Calibration | None
+) -> Cameras:
+    """`given` is the color camera, and the depth's too if they share a view. Each keeps its stored lens."""
+
+    def with_lens_of(new: Calibration, old: Calibration) -> Calibration:
+        return new if new.lens.bends else replace(new, lens=old.lens)
+
+    new_color = color if given is None else with_lens_of(given, color)
+    if given_depth is not None:
+        return new_color, given_depth if color is depth else with_lens_of(given_depth, depth)
+    views = [calibration.matrix[0, 0] / (calibration.matrix[0, 2] + 0.5) for calibration in (color, depth)]
+    if given is not None and (color is depth or abs(views[0] - views[1]) < 0.005 * views[0]):
+        return new_color, new_color if color.lens == depth.lens else replace(given, lens=depth.lens)
+    return new_color, depth
 
 
-def _from_numbers(numbers: np.ndarray, source: Path) -> Calibration:
-    advice = "Give FX,FY,CX,CY in pixels." if source == FLAG else f"Write {LAYOUT}."
-    if len(numbers) not in (4, 9, 16):
-        raise InputError(f"{source} holds {len(numbers)} numbers, not 3x3 intrinsics. {advice}")
-    side = int(len(numbers) ** 0.5)
-    matrix = pinhole(*numbers) if len(numbers) == 4 else numbers.reshape(side, side)[:3, :3]
-    if not is_pinhole(matrix):
-        values = " ".join(f"{number:g}" for number in numbers)
-        raise InputError(f"{source} holds '{values}', which are not a camera's intrinsics. {advice}")
-    return Calibration(matrix, source)
+def _read_with_camera(path: Path) -> CalibrationFile:
+    file = read_calibration_file(path)
+    if not file.cameras:
+        raise InputError(
+            f'{path} holds no valid intrinsics. Give "fx", "fy", "cx" and "cy" in it, in pixels.'
+        )
+    return file
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    from ruamel.yaml import YAML
+def _read_folders(folders: Sequence[Path | None], ignoring: str, *, required: bool) -> list[CalibrationFile]:
+    """Read the files that may hold calibration, in the folders up to the first that has intrinsics."""
+    files: list[CalibrationFile] = []
+    optional: list[CalibrationFile] = []
+    errors = []
+    for folder in folders:
+        for name, path in contents(folder).items():
+            if re.fullmatch(ignoring, name):
+                continue
+            if re.fullmatch(INTRINSICS_FILE, name):
+                files.append(_read_with_camera(path))
+            elif re.fullmatch(CALIBRATION_FILE, name) and is_small_file(path):
+                try:
+                    optional.append(read_calibration_file(path))
+                except InputError as error:
+                    errors.append(error)
+            elif re.fullmatch(SETTINGS_FILE, name) and is_small_file(path):
+                with suppress(InputError):
+                    file = read_calibration_file(path)
+                    optional.append(file if file.cameras else replace(file, lenses={}, unused_keys=[]))
+        if files:
+            break
+    if not files:
+        files = [file for file in optional if file.cameras]
+    if not files and errors and required:
+        raise errors[0]
+    known = [camera.matrix for file in files for camera in file.cameras.values()]
 
-    text = read_text(path)
-    try:
-        return dict(next(YAML(typ="safe").load_all(text)))  # A message that ROS printed ends with `---`.
-    except Exception as error:  # The parser's own errors, and those of what it builds.
-        raise InputError(f"{path} is cut short or is not YAML. Copy it again.") from error
+    def is_consistent(file: CalibrationFile) -> bool:
+        if file.cameras:
+            return any(np.allclose(own.matrix, other) for own in file.cameras.values() for other in known)
+        return bool(file.lenses or file.depth_unit)
+
+    return files + [file for file in optional if file not in files and is_consistent(file)]
 
 
-def _from_record(record: dict[str, Any], path: Path) -> Calibration:
-    """As Open3D, ROS or RealSense's library writes one."""
-    fields = {str(k).lower(): v.get("data") if isinstance(v, dict) else v for k, v in record.items()}
-    by_columns = array_in(fields, "intrinsic_matrix", 3, 3)
-    matrices = [
-        None if by_columns is None else by_columns.T,
-        *(array_in(fields, key, 3, 3) for key in ("intrinsic_matrix", "camera_matrix", "k", "cam_k")),
-        *(pinhole_in(fields, "fx", "fy", *centre) for centre in (("cx", "cy"), ("ppx", "ppy"))),
-    ]
-    sizes = (numbers_in(fields, f"{start}width", f"{start}height") for start in ("", "image_"))
-    size = next((size for size in sizes if size is not None), None)
-    bending = (array_in(fields, key, -1) for key in ("distortion_coefficients", "d", "coeffs"))
-    model = str(fields.get("distortion_model") or fields.get("model"))
-    lens = lens_of(model, next((found for found in bending if found is not None), None))
-    for matrix in matrices:
-        if calibration := calibration_of(matrix, path, size, lens):
-            return replace(calibration, depth_unit=_depth_unit(array_in(fields, "depth_scale")))
-    raise InputError(f'{path} holds no valid intrinsics. Give "fx", "fy", "cx" and "cy" in it, in pixels.')
-
-
-def _depth_unit(scale: np.ndarray | None) -> float | None:
-    """Open3D gives the steps in a metre, and RealSense's library the metres in a step."""
-    if scale is None or not 1e-6 < scale < 1e6 or scale == 1:
+def _combine(files: list[CalibrationFile], default: Calibration | None) -> Cameras | None:
+    """Join what several files say into one calibration for color and one for depth."""
+    by_role = {
+        role: _choose_agreed([file.cameras[role] for file in files if role in file.cameras])
+        for role in (COLOR, DEPTH, SHARED)
+    }
+    color = by_role[COLOR] or by_role[SHARED] or by_role[DEPTH] or default
+    depth = by_role[DEPTH] or by_role[SHARED] or by_role[COLOR] or default
+    if color is None or depth is None:
         return None
-    return float(f"{min(scale, 1 / scale):.6g}")
+    lenses = {role: lens for file in files for role, lens in file.lenses.items()}
+    unit = next((file.depth_unit for file in files if file.depth_unit), None)
+    unused_keys = tuple(f"{key} in {file.path.name}" for file in files for key in file.unused_keys)
+
+    def complete(camera: Calibration, role: str) -> Calibration:
+        return replace(
+            camera,
+            lens=camera.lens if camera.lens.bends else lenses.get(role, lenses.get(SHARED, camera.lens)),
+            depth_unit=unit or camera.depth_unit,
+            files=(camera.source, *(file.path for file in files)),
+            unused_keys=camera.unused_keys + unused_keys,
+        )
+
+    completed = complete(color, COLOR)
+    return completed, completed if depth is color and DEPTH not in lenses else complete(depth, DEPTH)
+
+
+def _choose_agreed(cameras: list[Calibration]) -> Calibration | None:
+    """Of cameras that must be the same, return one that has distortion, if any has."""
+    for other in cameras[1:]:
+        if not np.allclose(cameras[0].matrix, other.matrix):
+            raise InputError(
+                f"{cameras[0].source} and {other.source.name} give different intrinsics. Remove one."
+            )
+    return max(cameras, key=lambda camera: camera.lens.bends, default=None)

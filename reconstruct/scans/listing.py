@@ -10,16 +10,26 @@ import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.prefetch import ahead
+from reconstruct.progress import track
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.checks import sampled
 from reconstruct.scans.files import read_json
-from reconstruct.scans.images import BrokenFrameError, Images, Size, read_confidence, read_depth
+from reconstruct.scans.images import (
+    BrokenFrameError,
+    ImageFile,
+    Images,
+    Size,
+    Source,
+    read_confidence,
+    read_depth,
+)
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan, StoredFrame
 from reconstruct.transforms import made_rigid
 
 SAMPLED_RUN = 10
+MIN_FRAMES_FOR_PROGRESS = 400
 # For formats that have no clock. This is the rate of most depth cameras.
 FRAMES_PER_SECOND = 30.0
 
@@ -44,9 +54,16 @@ class Listing:
     skipped: list[BrokenFrameError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     reading: Reading = field(default_factory=Reading)
+    spare_photos: dict[int, Source] = field(default_factory=dict)  # Those without depth, by frame number.
+    used_files: set[Path] = field(default_factory=set)  # Files of poses or calibration that were read.
 
     def skip(self, path: Path, problem: str) -> None:
         self.skipped.append(BrokenFrameError(path, problem))
+
+    def skip_photo(self, path: Path, number: int) -> None:
+        """Skip a photo that has no depth image. It may yet turn out to show that of another frame."""
+        self.skip(path, "has no depth image")
+        self.spare_photos[number] = ImageFile(path)
 
     def read_or_skip(self, path: Path) -> dict[str, Any] | None:
         """The JSON record of one frame, or None if the frame is skipped because that cannot be read."""
@@ -162,7 +179,10 @@ def _presumed_sound(entries: list[Entry], sample: int) -> dict[Entry, _Checked]:
 
 def _sound_images(entries: list[Entry], skipped: list[BrokenFrameError]) -> dict[Entry, _Checked]:
     sound = {}
-    for entry, outcome in zip(entries, ahead(_check, entries), strict=True):
+    outcomes = ahead(_check, entries)
+    if len(entries) >= MIN_FRAMES_FOR_PROGRESS:
+        outcomes = track(outcomes, "Checking images", len(entries))
+    for entry, outcome in zip(entries, outcomes, strict=True):
         if isinstance(outcome, BrokenFrameError):
             skipped.append(outcome)
         else:

@@ -16,6 +16,7 @@ AXES = {
     "ros": np.array([[0.0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]]),
 }
 DIRECT, INVERSE, TRACK = "world-from-camera", "camera-from-world", "track"
+BY_CONTENT, AS_STATED = "content", "stated"
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 
 Location = str | PathLike[str]
@@ -35,6 +36,10 @@ class ScanKeywords(TypedDict, total=False):
     color_topic: str | None
     depth_topic: str | None
     world_frame: str | None
+    depth_intrinsics: Intrinsics | None
+    pose_topic: str | None
+    sensor: str | None
+    pairs: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +54,18 @@ class ScanOptions:
     color_topic: str | None = None
     depth_topic: str | None = None
     world_frame: str | None = None
+    depth_intrinsics: Intrinsics | None = None
+    pose_topic: str | None = None
+    sensor: str | None = None
+    pairs: str | None = None
 
     def __post_init__(self) -> None:
         if self.axes not in (None, *AXES):
             raise unknown_name("--axes", str(self.axes), AXES)
         if self.poses not in (None, DIRECT, INVERSE, TRACK):
             raise unknown_name("--poses", str(self.poses), (DIRECT, INVERSE, TRACK))
+        if self.pairs not in (None, BY_CONTENT, AS_STATED):
+            raise unknown_name("--pairs", str(self.pairs), (BY_CONTENT, AS_STATED))
         metres(self.depth_unit), metres(self.pose_unit)
 
 

@@ -1,30 +1,34 @@
-"""Poses in text files: one matrix, or a log with a row for each moment."""
+"""Poses in text, JSON or NumPy files: one matrix, or a log with a row for each moment."""
 
 import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import number_in, read_lines, read_numbers, read_text
-from reconstruct.scans.images import ImageFile
+from reconstruct.scans.files import array_in, number_in, parse_json, read_lines, read_numbers, read_text
+from reconstruct.scans.frame_names import MIN_MILLISECOND_STEP
+from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.listing import Entry
+from reconstruct.scans.pose_columns import find_pose_columns
 from reconstruct.scans.timeline import Trajectory, pose_of
-from reconstruct.transforms import made_rigid, rigid
+from reconstruct.transforms import made_rigid
 
 ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
-COLUMNS = {
-    "time": r"t|time|stamp|timestamp|time_?s",
-    "frame": r"frame(_?(id|index|number))?|index",
-    **{axis: rf"(t|p|pos|position|translation)?[._]?{axis}" for axis in "xyz"},
-    **{f"q{axis}": rf"(q|quat|orientation|rotation)[._]?{axis}" for axis in "xyzw"},
-    **{f"r{axis}": f"r{axis}" for axis in "xyz"},
-}
 POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
-TURN_COLUMNS = ("x", "y", "z", "rx", "ry", "rz")
+# The keys under which JSON and `.npz` files hold a pose, or a list of them.
+POSE_KEY = (
+    r"(cam(era)?_?)?(poses?|extrinsics?|trajectory|transforms?(_matrix)?|matrix|c2ws?|(cam(era)?)?_?(to_|2)world)"
+    r"|frames|arr_0"
+)
+MAX_JSON_NESTING = 3
+TIMED_ROW_WIDTHS = (8, 13, 17)
+ROW_WIDTHS = (7, 12, 16, *TIMED_ROW_WIDTHS)
+MIN_TIMED_SHARE = 0.9
 TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 
 # A key for each pose, whether the keys are a "time" or a "frame", and the poses.
@@ -44,6 +48,8 @@ def read_pose(path: Path | None) -> np.ndarray | None:
     try:
         if path is not None and path.suffix.lower() == ".npy":
             return matrix_of(ImageFile(path).pixels().astype(float).ravel())
+        if path is not None and path.suffix.lower() == ".json":
+            return _convert_record(parse_json(path))
         return None if path is None else matrix_of(read_numbers(path))
     except (ValueError, TypeError):
         return np.zeros((4, 4))
@@ -54,18 +60,27 @@ def posed_from_log(entries: list[Entry], path: Path, others: Collection[int] = (
 
     `others` are further numbers that frames are known to have, though they lack depth.
     """
-    keys, kind, matrices = _read_log(path)
+    keys, kind, matrices = read_log(path)
     if not matrices:
-        raise InputError(f"{path} holds no poses that can be read. Write {ROWS}.")
+        first_line = read_text(path).strip().partition("\n")[0].strip()
+        raise InputError(
+            f"{path} holds no poses that can be read. It starts with {first_line!r:.200}. Write {ROWS}."
+        )
     times = [entry.time for entry in entries if entry.time is not None]
     numbers = [entry.number for entry in entries]
     poses: list[np.ndarray | None] = []
     if kind == "time" and len(times) == len(entries):
         poses = _at_times(keys, matrices, times)
+    elif kind == "frame" and len(keys) == len(numbers) and np.ptp(np.sort(keys) - numbers) == 0:
+        poses = [matrices[row] for row in np.argsort(keys)]  # The two counters may start apart.
     elif kind == "frame" or (kind == "time" and np.isin(numbers, keys).all()):
         by_number = dict(zip(keys.tolist(), matrices, strict=True))
         poses = [by_number.get(number) for number in numbers]
+    elif kind == "time" and len(matrices) != len(entries):
+        poses = _at_milliseconds(keys, matrices, numbers)
     if not any(pose is not None for pose in poses):
+        if kind == "time" and np.isfinite(keys).all():
+            matrices = [matrices[row] for row in np.argsort(keys, kind="stable")]
         known = sorted({*numbers, *others}) or [0]
         if len(matrices) == len(entries):
             poses = list(matrices)
@@ -84,6 +99,20 @@ def posed_from_log(entries: list[Entry], path: Path, others: Collection[int] = (
     return [replace(entry, pose=pose, pose_file=path) for entry, pose in zip(entries, poses, strict=True)]
 
 
+def _at_milliseconds(
+    keys: np.ndarray, matrices: list[np.ndarray], numbers: list[int]
+) -> list[np.ndarray | None]:
+    """Return poses if the frames' numbers are milliseconds that span most of the log, and else none."""
+    span = (numbers[-1] - numbers[0]) / 1000
+    if (
+        not any(span <= unit * np.ptp(keys) < 2 * span for unit in TIME_UNITS)
+        or np.diff(numbers).min(initial=1e9) < MIN_MILLISECOND_STEP
+    ):
+        return []
+    poses = _at_times(keys, matrices, [number / 1000 for number in numbers])
+    return poses if np.mean([pose is not None for pose in poses]) >= MIN_TIMED_SHARE else []
+
+
 def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) -> list[np.ndarray | None]:
     rows = np.array(
         [
@@ -98,27 +127,68 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
     return [trajectory.at(time) for time in times]
 
 
-def _read_log(path: Path) -> Log:
+def read_log(path: Path) -> Log:
+    """Read all poses of a file. There are none if it is not laid out as a log of poses."""
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        return _read_json_log(parse_json(path))
+    if suffix == ".npy":
+        return _read_array_log(ImageFile(path).pixels())
+    if suffix == ".npz":
+        names = list_arrays(path)
+        names = [name for name in names if re.fullmatch(POSE_KEY, name.lower())] or names
+        return _read_array_log(read_archived_array(path, names[0]) if len(names) == 1 else np.zeros(0))
+    return _read_text_log(path)
+
+
+def _read_array_log(array: np.ndarray) -> Log:
+    if array.dtype.kind not in "fiu" or not array.size:
+        return np.zeros(0), None, []
+    is_one_pose = array.ndim < 2 or array.shape in ((4, 4), (3, 4))
+    rows = array.reshape(1 if is_one_pose else len(array), -1).astype(float)
+    return _split_rows(rows) if rows.shape[1] in ROW_WIDTHS else (np.zeros(0), None, [])
+
+
+def _read_json_log(record: Any) -> Log:
+    """Read a list of poses or a table of them by frame. Either may be under a key such as "poses"."""
+    if isinstance(record, dict):
+        inner = (value for key, value in record.items() if re.fullmatch(POSE_KEY, key.lower()))
+        record = next(inner, record)
+    if (single := _convert_record(record)).any():
+        return np.zeros(1), None, [single]
+    if isinstance(record, dict):
+        names = sorted(record, key=lambda name: [int(digits[:18]) for digits in re.findall(r"\d+", name)])
+        matrices = [_convert_record(record[name]) for name in names]
+        numbers = [re.fullmatch(r"\D*(\d{1,9})\D*", name) for name in names]
+        keys = np.array([float(match[1]) for match in numbers if match])
+        return (
+            (keys, "frame", matrices) if len(keys) == len(names) else (np.zeros(len(names)), None, matrices)
+        )
+    items = record if isinstance(record, list) else []
+    times = [array_in(item, "timestamp") if isinstance(item, dict) else None for item in items]
+    is_timed = bool(items) and all(time is not None for time in times)
+    keys = np.array(times, float) if is_timed else np.zeros(len(items))
+    return keys, "time" if is_timed else None, [_convert_record(item) for item in items]
+
+
+def _convert_record(record: Any) -> np.ndarray:
+    """Convert one pose in parsed JSON: its numbers, which may be under a key such as "pose"."""
+    for _ in range(MAX_JSON_NESTING):
+        if isinstance(record, dict):
+            record = next(
+                (value for key, value in record.items() if re.fullmatch(POSE_KEY, key.lower())), None
+            )
+    numbers = array_in([record], 0, -1)
+    return matrix_of(np.zeros(0) if numbers is None else numbers)
+
+
+def _read_text_log(path: Path) -> Log:
     lines = read_lines(path)
-    comments = [
-        line.lstrip("# \t").replace(",", " ").split()
-        for line in read_text(path).splitlines()[:5]
-        if line[:1] == "#"
-    ]
-    for first_row, header in [*enumerate(lines[:5], start=1), *((0, comment) for comment in comments)]:
-        places = {
-            name: place
-            for name, pattern in COLUMNS.items()
-            for place, title in enumerate(header)
-            if re.fullmatch(pattern, title.lower())
-        }
-        for columns in (names for names in (POSE_COLUMNS, TURN_COLUMNS) if places.keys() >= set(names)):
-            rows = _table(_with_numbers(lines[first_row:]), len(header))
-            kind = next((name for name in ("time", "frame") if name in places), None)
-            table = rows[:, [places[name] for name in columns]]
-            matrices = [matrix_of(row) if columns == POSE_COLUMNS else _turned(row) for row in table]
-            return rows[:, places[kind] if kind else 0], kind, matrices
-    return _untitled(_with_numbers(lines))
+    columns = find_pose_columns(path)
+    if columns is None:
+        return _untitled(_with_numbers(lines))
+    rows = _table(_with_numbers(lines[columns.first_row :]), len(columns.headings))
+    return columns.read_keys(rows), columns.key_kind, columns.read_poses(rows)
 
 
 def _untitled(lines: list[list[str]]) -> Log:
@@ -128,24 +198,17 @@ def _untitled(lines: list[list[str]]) -> Log:
         rows = _table([line for line in lines if len(line) != 3], 4)
         rows = rows[: len(rows) // 4 * 4].reshape(-1, 16)
         return rows[:, 0], None, [matrix_of(row) for row in rows]
-    if width not in (7, 8, 12, 13, 16, 17):
-        return np.zeros(0), None, []
-    rows, timed = _table(lines, width), width in (8, 13, 17)
+    return _split_rows(_table(lines, width)) if width in ROW_WIDTHS else (np.zeros(0), None, [])
+
+
+def _split_rows(rows: np.ndarray) -> Log:
+    timed = rows.shape[1] in TIMED_ROW_WIDTHS
     return rows[:, 0], "time" if timed else None, [matrix_of(row[int(timed) :]) for row in rows]
 
 
 def _with_numbers(lines: list[list[str]]) -> list[list[str]]:
     """Without titles and rows of units. A row of NaN is a lost pose, and stays."""
     return [line for line in lines if set(line) == {"nan"} or not np.isnan([*map(number_in, line)]).all()]
-
-
-def _turned(row: np.ndarray) -> np.ndarray:
-    """From a place and a rotation vector, as Universal Robots' arms log them."""
-    return (
-        rigid(Rotation.from_rotvec(row[3:]).as_matrix(), row[:3])
-        if (np.abs(row) < 1e9).all()
-        else np.zeros((4, 4))
-    )
 
 
 def _table(lines: list[list[str]], width: int) -> np.ndarray:

@@ -22,13 +22,18 @@ class Reading:
     # Where the stored poses are those of a robot's tool.
     hand_eye: np.ndarray = field(default_factory=lambda: np.eye(4), compare=False)
     hand_eye_inverted: bool = False
+    hand_eye_ignored: bool = False
+    # What the format says about itself.
+    is_hand_eye_guessed: bool = False  # The stored poses may be the camera's own after all.
+    is_depth_unit_stated: bool = False
+    has_arbitrary_scale: bool = False  # Its poses often come from structure from motion.
 
     def world_from_cameras(self, stored: np.ndarray) -> np.ndarray:
         """From (N, 4, 4) poses as stored."""
         poses = np.linalg.inv(stored) if self.poses == INVERSE else stored.copy()
         poses[:, :3, 3] *= self.pose_unit
         tool_from_camera = np.linalg.inv(self.hand_eye) if self.hand_eye_inverted else self.hand_eye
-        return poses @ tool_from_camera @ AXES[self.axes]
+        return poses @ (np.eye(4) if self.hand_eye_ignored else tool_from_camera) @ AXES[self.axes]
 
     def points_from_usual(self, intrinsics: np.ndarray) -> np.ndarray:
         """The 4x4 map from a camera's points, with depth and intrinsics as stored, to this reading's."""
@@ -56,6 +61,7 @@ class Reading:
             f"--depth-unit {unit_name(depth_unit * self.depth_scale)}": self.depth_scale != 1,
             f"--pose-unit {unit_name(self.pose_unit)}": self.pose_unit != usual.pose_unit,
             "the inverse of the hand-eye matrix": self.hand_eye_inverted,
+            "the poses taken as the camera's own": self.hand_eye_ignored,
             f"the intrinsics scaled by {self.image_scale:.3g}": self.image_scale != 1,
         }
         return " ".join(flag for flag, differs in flags.items() if differs)

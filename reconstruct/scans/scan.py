@@ -105,6 +105,7 @@ class Scan(Sequence[Frame]):
     warnings: list[str]
     tracked: bool = False  # Whether the poses are our own.
     sample: int | None = None  # How many frames' images were checked, if not all.
+    trusts_pairs: bool = False  # Whether the user has said that each photo belongs to its depth image.
     scratch: object = None  # Keeps an unpacked archive on disk.
 
     def __len__(self) -> int:

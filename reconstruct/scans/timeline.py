@@ -12,24 +12,30 @@ COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
 LONGEST_LAG_S = 0.11
 POSE_WITHIN_S = 0.02  # A sample this near will do, even at the edge of a gap.
 LONGEST_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
+STILL_WITHIN_M, STILL_WITHIN_RAD = 0.005, 0.01
 UNIT_WITHIN = 0.05  # How far a quaternion's length may be from 1.
 
 
 def associate(
-    depth_times: Sequence[float], color_times: Sequence[float], warnings: list[str]
+    depth_times: Sequence[float], color_times: Sequence[float], warnings: list[str], kind: str = "colour"
 ) -> dict[float, float]:
     """Each depth time's colour time. Slow cameras that are out of step are paired too, with a warning."""
-    close, loose = (_paired(depth_times, color_times, within) for within in (COLOR_WITHIN_S, LONGEST_LAG_S))
+    close, loose = (
+        pair_nearest(depth_times, color_times, within) for within in (COLOR_WITHIN_S, LONGEST_LAG_S)
+    )
     if 2 * len(close) >= len(loose):
         return close
     lag = 1000 * np.median([abs(depth - color) for depth, color in loose.items()])
     warnings.append(
-        f"Colour and depth were taken {lag:.0f} ms apart, so they differ where the camera moved fast."
+        f"{kind.capitalize()} and depth were taken {lag:.0f} ms apart, "
+        "so they differ where the camera moved fast."
     )
     return loose
 
 
-def _paired(depth_times: Sequence[float], color_times: Sequence[float], within: float) -> dict[float, float]:
+def pair_nearest(
+    depth_times: Sequence[float], color_times: Sequence[float], within: float
+) -> dict[float, float]:
     """The nearest pairs are made first, and no image is used twice."""
     color_times = sorted(color_times)
     after = np.searchsorted(color_times, depth_times)
@@ -63,15 +69,30 @@ class Trajectory:
         table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < UNIT_WITHIN]
         self.times, first = np.unique(table[:, 0], return_index=True)
         self._rows = table[first]
+        self.interval = float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
 
-    def at(self, time: float) -> np.ndarray | None:
+    def is_still_around(self, time: float) -> bool:
+        """Tell whether the samples before and after `time` are nearly the same pose."""
+        index = int(np.searchsorted(self.times, time))
+        if not 0 < index < len(self.times):
+            return False
+        before, after = self._rows[index - 1], self._rows[index]
+        turn = Rotation.from_quat(before[4:]).inv() * Rotation.from_quat(after[4:])
+        return bool(
+            np.linalg.norm(after[1:4] - before[1:4]) < STILL_WITHIN_M and turn.magnitude() < STILL_WITHIN_RAD
+        )
+
+    def at(
+        self, time: float, max_gap: float = LONGEST_POSE_GAP_S, max_hold: float = POSE_WITHIN_S
+    ) -> np.ndarray | None:
+        """Interpolate across a gap of up to `max_gap` seconds, or within `max_hold` of a sample."""
         if not len(self.times):
             return None
         index = int(np.searchsorted(self.times, time))
         before, after = self._rows[max(index - 1, 0)], self._rows[min(index, len(self.times) - 1)]
         gap = after[0] - before[0]
         nearest = min(abs(time - before[0]), abs(time - after[0]))
-        if nearest > POSE_WITHIN_S and not 0 < gap <= LONGEST_POSE_GAP_S:
+        if nearest > max_hold and not 0 < gap <= max_gap:
             return None
         share = (time - before[0]) / gap if gap else 0.0
         start, end = Rotation.from_quat(before[4:]), Rotation.from_quat(after[4:])

@@ -38,19 +38,23 @@ class Trials:
         self._pairs = pairs
         self._frames = sorted({index for pair in self._pairs for index in pair})
         self._layers = {index: Layer(glance_at(scan[index], SIDE), SAMPLES) for index in self._frames}
-        self._stored, self._intrinsics = stored[self._frames], scan.stored[0].depth_optics.intrinsics()
+        self._stored, self._intrinsics = stored, scan.stored[0].depth_optics.intrinsics()
 
     def unmoved_score(self) -> float:
         """That of the pairs laid straight on each other."""
         each = [mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score for a, b in self._pairs]
         return float(np.mean(each))
 
-    def scores(self, readings: Sequence[Reading]) -> np.ndarray:
-        """For each, from 0 to 1: the share of carried points that agree in depth and brightness."""
+    def scores(self, readings: Sequence[Reading], offset: int = 0) -> np.ndarray:
+        """For each, from 0 to 1: the share of carried points that agree in depth and brightness.
+
+        With an `offset`, each frame takes the pose that is stored that many frames later.
+        """
+        stored = self._stored.take(np.add(self._frames, offset), axis=0, mode="clip")
         # A reading of depth or intrinsics is a linear map of the points that the usual reading gives.
         poses = np.stack(
             [
-                reading.world_from_cameras(self._stored) @ reading.points_from_usual(self._intrinsics)
+                reading.world_from_cameras(stored) @ reading.points_from_usual(self._intrinsics)
                 for reading in readings
             ]
         )

@@ -8,7 +8,8 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.pinholes import rescaled
 from reconstruct.scans.calibrations import off_centre
-from reconstruct.scans.checks import depth_figures
+from reconstruct.scans.checks import depth_figures, travel
+from reconstruct.scans.depth_scale import DEPTH_UNITS, check_depth_unit
 from reconstruct.scans.lenses import Optics
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
@@ -17,9 +18,6 @@ from reconstruct.scans.scan import Scan
 from reconstruct.scans.strays import without_repeats, without_strays
 from reconstruct.scans.trials import RigTrials, Trials
 
-# What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
-DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)
-
 # Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
 # direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
 FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
@@ -27,10 +25,15 @@ FEATURELESS = 0.9  # Frames that agree this well wherever they were taken cannot
 # Ratios of two scores' odds.
 CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
 
-FACTORS = 1.04 ** np.array([*range(-72, -12, 3), *range(-12, 12), *range(12, 73, 3)])
+FACTORS = 1.04 ** np.array([*range(-120, -12, 3), *range(-12, 12), *range(12, 121, 3)])
 FOCAL_FACTORS = FACTORS[(FACTORS > 0.4) & (FACTORS < 2.5)]
 SAME_FACTOR = 1.09  # Real scans fit best within 5% of their true scale and focal length.
 OFF_CENTRE = 0.1
+FINE_FACTORS = 1.005 ** np.arange(-16, 17)
+# The poses' scale is suspected if the depth is usual as stored, and would not be likely at that scale.
+USUAL_MEDIAN_DEPTH_M, LIKELY_MEDIAN_DEPTH_M = (0.25, 1.5), (0.18, 2.5)
+MIN_BASELINE = 0.02  # As a share of depth. A shorter path of the camera says nothing about the unit of depth.
+POSE_OFFSETS = (-2, -1, 1, 2)  # In frames.
 
 UNFIT = (
     "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
@@ -53,7 +56,13 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
     median = depth_figures(scan, 5).median
     if (stored := scan.poses) is not None and len(scan) > 1:
         candidates = _candidates(scan, usual, options, median)
-        reading, warnings = _judge(scan, _choose_trials(scan, stored, candidates), candidates, options)
+        trials = _choose_trials(scan, stored, candidates)
+        if not (scan.trusts_pairs or scan.has_few_views) and (
+            offset := _find_pose_offset(trials, candidates)
+        ):
+            scan, stored = _shift_poses(scan, stored, offset)
+            trials = Trials(scan, stored)
+        reading, warnings = _judge(scan, trials, candidates, options, median)
     else:
         reading, warnings = _unchecked(scan, usual)
     scan = scan.warned(*warnings)
@@ -63,7 +72,29 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
             "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
         )
-    return without_strays(reading.applied_to(scan), depth)
+    scan = reading.applied_to(scan)
+    has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
+    if not has_baseline and options.depth_unit is None and not usual.is_depth_unit_stated:
+        check_depth_unit(scan)
+    return without_strays(scan, depth)
+
+
+def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
+    """Return how many frames later each frame's pose is stored, if that clearly fits better. Or return 0."""
+    if trials.scores(readings[:1])[0] >= FITS_WELL or (stated := trials.scores(readings).max()) >= FITS_WELL:
+        return 0
+    shifted = {offset: trials.scores(readings, offset).max() for offset in POSE_OFFSETS}
+    best = max(shifted, key=shifted.__getitem__)
+    return best if shifted[best] >= FITS and _lead(shifted[best], stated) > CLEARLY else 0
+
+
+def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.ndarray]:
+    poses = {index: stored[index + offset] for index in range(len(scan)) if 0 <= index + offset < len(scan)}
+    warning = (
+        f"Each frame fits the pose that is stored {abs(offset)} {'after' if offset > 0 else 'before'} its "
+        "own, and is given that one. Frames that are then without a pose are left out."
+    )
+    return scan.posed(poses).warned(warning), np.array(list(poses.values()))
 
 
 def _within(value: float, limits: tuple[float, float]) -> bool:
@@ -116,10 +147,16 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
         (False, True) if mounted else (False,),
         dict.fromkeys((1.0, _centring(frame.depth_optics))),
     )
-    others = (
+    others = [
         replace(usual, poses=p, axes=a, pose_unit=u, depth_scale=s, hand_eye_inverted=h, image_scale=i)
         for p, a, (u, s), h, i in choices
-    )
+    ]
+    if usual.is_hand_eye_guessed:  # It comes from TF, so it is not inverted, and it includes the axes.
+        others = [
+            replace(other, hand_eye_inverted=False, hand_eye_ignored=other.hand_eye_inverted)
+            for other in others
+            if other.hand_eye_inverted or other.axes == usual.axes
+        ]
     return list(dict.fromkeys([usual, *others]))
 
 
@@ -132,17 +169,24 @@ def _choose_trials(scan: Scan, stored: np.ndarray, readings: list[Reading]) -> T
 
 
 def _judge(
-    scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions
+    scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions, median: float
 ) -> tuple[Reading, list[str]]:
     """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
     usual, scores = readings[0], _scores(trials, readings, readings[0])
     blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
     best = _likeliest(readings, scores, blind=blind)
-    reading, score, warnings = readings[best], scores[best], []
+    reading, score, warnings = readings[best], scores[best], list[str]()
     changed = not _is_twin(reading, usual)
     turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
     if changed:
         _refuse_a_tie(scan, readings, scores, turned)
+    if not blind:
+        ratio, warnings = _check_scale_and_focus(scan, trials, reading, options, changed=changed)
+        if ratio is not None or (changed and reading.depth_scale != usual.depth_scale):
+            reading = _settle_scale(scan, trials, reading, usual, ratio, options, median)
+            changed = not _is_twin(reading, usual)
+        if ratio is not None:
+            score = trials.scores([reading])[0]
     if reading != usual:
         why = (
             f"That way its frames agree at {score:.0%} of the points tried, and as stored at {scores[0]:.0%}."
@@ -150,9 +194,7 @@ def _judge(
             else "Its depth would otherwise be unlikely for a workspace."
         )
         flags = reading.flags_from(usual, scan.stored[0].depth_unit)
-        warnings.append(f"The scan is read with {flags}. {why}")
-    if not blind:
-        warnings += _check_scale_and_focus(scan, trials, reading, options, changed=changed)
+        warnings.insert(0, f"The scan is read with {flags}. {why}")
     stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
         warnings.append(_poor_fit(scan, score, options))
@@ -191,8 +233,11 @@ def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> str:
 
 def _check_scale_and_focus(
     scan: Scan, trials: Trials, reading: Reading, options: ScanOptions, *, changed: bool
-) -> list[str]:
-    """Refuse, or warn, where the frames agree better at a scale or a focal length that nothing states."""
+) -> tuple[float | None, list[str]]:
+    """Return the factor by which depth is clearly too small for the poses, if it is, and warnings.
+
+    Refuses a scan whose frames clearly need another focal length.
+    """
     tried = [(factor, 1.0) for factor in FACTORS] + [(1.0, factor) for factor in FOCAL_FACTORS]
     scores = _scores(
         trials,
@@ -204,21 +249,78 @@ def _check_scale_and_focus(
     if focal < 1 and best < FITS_WELL:  # A shorter lens also flatters rough poses.
         lead **= 0.5
     if best < FITS or lead < SLIGHTLY or 1 / SAME_FACTOR < scale * focal < SAME_FACTOR:
-        return []
+        return None, []
     frame = scan.stored[0]
     if focal == 1:
-        stated = options.depth_unit is not None
-        finding = f"its depth times {scale:.2f}"
-        unit = frame.depth_unit * reading.depth_scale * scale
-        fix = f"--depth-unit (about {unit:.3g}) or the right --pose-unit"
+        scale = _refine_scale(trials, reading, scale)
+        stated = options.depth_unit is not None and options.pose_unit is not None
+        if not stated and (lead >= LIKELY or changed):
+            return scale, []
+        finding, fix = f"its depth times {scale:.2f}", _advise_on_scale(scan, reading, scale)
     else:
-        stated = options.intrinsics is not None
+        stated = options.intrinsics is not None or options.depth_intrinsics is not None
         finding = f"a focal length {focal:.2f} times the one given"
         fx = focal * reading.image_scale * frame.color_optics.focal_and_centre[0]
-        fix = f"--intrinsics (fx is about {fx:.0f})"
+        depth_fx = focal * reading.image_scale * frame.depth_optics.focal_and_centre[0]
+        fix = f"--intrinsics (fx is about {fx:.0f}), or for depth alone --depth-intrinsics ({depth_fx:.0f})"
     if stated or (lead < LIKELY and not changed):
-        return [f"The scan fits its poses better with {finding}. Check {fix}."]
+        return None, [f"The scan fits its poses better with {finding}. Check {fix}."]
     raise InputError(f"{scan.path} fits its poses only with {finding}. Give {fix}, or --poses track.")
+
+
+def _refine_scale(trials: Trials, reading: Reading, scale: float) -> float:
+    """Return the middle of the scales near `scale` that score about as well as the best."""
+    factors = scale * FINE_FACTORS
+    scores = trials.scores([replace(reading, depth_scale=reading.depth_scale * factor) for factor in factors])
+    weights = np.maximum(scores - 0.95 * scores.max(), 0)
+    return float(np.average(factors, weights=weights + 1e-12))
+
+
+def _settle_scale(
+    scan: Scan,
+    trials: Trials,
+    reading: Reading,
+    usual: Reading,
+    ratio: float | None,
+    options: ScanOptions,
+    median: float,
+) -> Reading:
+    """Decide whether the depth or the poses are to be scaled, since the frames show only their ratio.
+
+    The frames agree under `reading` with its depth multiplied by `ratio`, or as it is if that is None.
+    """
+    scale = reading.depth_scale * (ratio or 1.0) / usual.depth_scale
+    kept, scaled = median * usual.depth_scale, median * usual.depth_scale * scale
+    is_depth_sure = options.depth_unit is not None or usual.is_depth_unit_stated
+    is_depth_likely = is_depth_sure or _within(kept, USUAL_MEDIAN_DEPTH_M)
+    are_poses_unlikely = not _within(scaled, LIKELY_MEDIAN_DEPTH_M)
+    if options.pose_unit is not None or not is_depth_likely:
+        scales_poses = False
+    elif ratio is None:  # Another usual unit of depth fits too.
+        scales_poses = usual.has_arbitrary_scale and (
+            is_depth_sure or not _within(scaled, USUAL_MEDIAN_DEPTH_M)
+        )
+    else:
+        scales_poses = usual.has_arbitrary_scale or are_poses_unlikely or options.depth_unit is not None
+    if scales_poses:
+        scale *= _refine_scale(trials, reading, 1.0) if ratio is None else 1.0
+        return replace(reading, depth_scale=usual.depth_scale, pose_unit=reading.pose_unit / scale)
+    if ratio is None and not (is_depth_likely and are_poses_unlikely and options.pose_unit is None):
+        return reading
+    advice = _advise_on_scale(scan, replace(reading, depth_scale=usual.depth_scale), scale)
+    raise InputError(
+        f"{scan.path} fits its poses only with its depth times {scale:.3g}. Its median depth is "
+        f"{kept:.2f} m if the depth is right, and {scaled:.2f} m if the poses are. Give {advice}, "
+        "or --poses track."
+    )
+
+
+def _advise_on_scale(scan: Scan, reading: Reading, scale: float) -> str:
+    depth_unit = scan.stored[0].depth_unit * reading.depth_scale * scale
+    return (
+        f"--depth-unit (about {depth_unit:.3g}) if the poses are right, "
+        f"or --pose-unit (about {reading.pose_unit / scale:.3g}) if the depth is"
+    )
 
 
 def _scores(trials: Trials, readings: list[Reading], usual: Reading) -> np.ndarray:
@@ -238,7 +340,13 @@ def _standing_still(reading: Reading) -> Reading:
 
 
 def _geometry(reading: Reading) -> tuple[object, ...]:
-    return reading.poses, reading.axes, reading.hand_eye_inverted, reading.image_scale
+    return (
+        reading.poses,
+        reading.axes,
+        reading.hand_eye_inverted,
+        reading.hand_eye_ignored,
+        reading.image_scale,
+    )
 
 
 def _is_twin(reading: Reading, other: Reading) -> bool:

@@ -16,6 +16,7 @@ os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says th
 
 DECODED_AHEAD = 60  # Frames. Beyond this, seeking is faster.
 SAME_TIME_MS = 0.5
+MAX_HIDDEN_FRAMES = 8
 
 
 class Video:
@@ -30,7 +31,10 @@ class Video:
         check_frame_count(len(times), path)
         sides = (packets.get(cv2.CAP_PROP_FRAME_WIDTH), packets.get(cv2.CAP_PROP_FRAME_HEIGHT))
         self.size = check_size((int(sides[0]), int(sides[1])), path)
-        self._times, self._capture, self._next = sorted(times), self._open(), 0
+        times.sort()
+        self.hidden = self._count_hidden(times)  # Frames before the video's start, which cannot be decoded.
+        self._times = [time - times[self.hidden] + times[0] for time in times[self.hidden :]]
+        self._capture, self._next = self._open(), 0
         try:
             self.read(0)
         except (BrokenFrameError, IndexError) as error:
@@ -56,6 +60,16 @@ class Video:
                         return bgr[..., ::-1]
             self._next = len(self)
         raise BrokenFrameError(self.path, f"is damaged at frame {number}. Copy the scan again.")
+
+    def _count_hidden(self, times: list[float]) -> int:
+        """Packets are timed from the first that is stored, and frames from the first that is shown."""
+        capture, last = self._open(), -np.inf
+        if len(times) > DECODED_AHEAD:
+            capture.set(cv2.CAP_PROP_POS_MSEC, times[-DECODED_AHEAD])
+        while capture.grab():
+            last = capture.get(cv2.CAP_PROP_POS_MSEC)
+        starts = enumerate(times[: MAX_HIDDEN_FRAMES + 1])
+        return next((n for n, start in starts if abs(times[-1] - start + times[0] - last) < SAME_TIME_MS), 0)
 
     def _advance_to(self, wanted: float) -> float:
         while self._capture.grab():

@@ -36,11 +36,14 @@ def with_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Lis
         raise InputError(
             f"{mount} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in metres."
         )
+    listing.used_files.add(mount)
     offset = matrix[:3, 3]
     if np.linalg.norm(offset) > LONGEST_MOUNT_M:
         warnings.append(f"{mount.name} is read as millimetres: it is {np.linalg.norm(offset):.0f} long.")
         offset = offset / 1000
-    reading = Reading(hand_eye=rigid(matrix[:3, :3], offset))
+    reading = Reading(
+        hand_eye=rigid(matrix[:3, :3], offset), is_depth_unit_stated=listing.reading.is_depth_unit_stated
+    )
     return replace(listing, entries=posed_from_log(listing.entries, log), reading=reading, warnings=warnings)
 
 

@@ -107,4 +107,8 @@ def _header(file: IO[bytes], path: Path) -> tuple[str, int, np.dtype]:
     encoding = {line[0]: line[1:] for line in lines}["format"][0]
     properties = [line[1:] for line in lines[elements[0] : elements[1]] if line[0] == "property"]
     kinds = [(name, kind if re.search(r"\d", kind) else TYPES[kind]) for kind, name in properties]
+    # CloudCompare saves every field that it does not know with this prefix.
+    plain = [name.lower().removeprefix("scalar_") for name, _ in kinds]
+    if len(set(plain)) == len(plain):
+        kinds = [(name, kind) for name, (_, kind) in zip(plain, kinds, strict=True)]
     return encoding, int(count), np.dtype(kinds).newbyteorder(ORDERS[encoding])  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import typer
 # For each keyword of `read_scan`: what its flag takes, and its help.
 FLAGS = {
     "intrinsics": ("FILE|FX,FY,CX,CY", "The camera, in pixels."),
+    "depth_intrinsics": ("FILE|FX,FY,CX,CY", "The depth camera, if it has another view than the colour's."),
     "depth_unit": ("UNIT", "One step of depth: m, cm, mm, or metres such as 0.0002."),
     "pose_unit": ("UNIT", "The unit of the poses' positions."),
     "axes": ("opencv|opengl|ros", "The camera's axes in the poses."),
@@ -17,7 +18,10 @@ FLAGS = {
     "hand_eye": ("FILE", "For a wrist camera: tool_from_camera, as a 4x4 matrix."),
     "color_topic": ("TOPIC", "In a ROS bag with several cameras."),
     "depth_topic": ("TOPIC", "In a ROS bag with several cameras."),
+    "pose_topic": ("TOPIC", "In a ROS bag: the camera's poses, in place of TF."),
     "world_frame": ("FRAME", "In a ROS bag: the TF frame that stands still. By default the root."),
+    "sensor": ("NAME", "In a BOP scene with several sensors."),
+    "pairs": ("content|stated", "stated pairs photos, depth and poses by their names or times alone."),
 }
 PANEL = "Reading the scan (only where its files do not say)"
 

@@ -27,11 +27,10 @@ def test_a_camera_that_hardly_moved_draws_a_warning(tmp_path):
     assert "hardly moved" in summarize(folder).warnings[0]
 
 
-def test_an_unlikely_scale_draws_a_warning(tmp_path):
-    assert (
-        "unlikely for a workspace"
-        in summarize(writers.frame_files(tmp_path / "a", [0], units=10_000)).warnings[0]
-    )
+def test_an_unlikely_scale_is_refused_and_draws_a_warning_if_it_is_stated(tmp_path):
+    folder = writers.frame_files(tmp_path / "a", [0], units=10_000)
+    assert "--depth-unit 0.0001" in refusal(tmp_path, "inspect", "a")
+    assert "unlikely for a workspace" in inspect_scan(folder, depth_unit="mm")[0].warnings[0]
 
 
 def test_sparse_depth_draws_a_warning(tmp_path):

@@ -8,7 +8,9 @@ import numpy as np
 import open3d
 import pytest
 
+from benchmarks.sensor_scans import Sensor, Shot, look_from, render_true_depth, write_shots
 from reconstruct import read_scan
+from reconstruct.nerfstudio_export import write_nerfstudio
 from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.stages import trajectory_error
@@ -79,3 +81,13 @@ def test_an_unknown_format_is_refused(circled, tmp_path):
     assert "Did you mean 'nerfstudio'" in refusal(
         tmp_path, "export", "scan", "--to", "nerfstudo", "-o", "out"
     )
+
+
+def test_depth_with_a_wider_view_than_the_photos_is_exported_registered(tmp_path):
+    sensor, poses = Sensor(color_focal_scale=1.6), [look_from(15 * step, 40) for step in range(4)]
+    scan = read_scan(write_shots(tmp_path / "scan", [Shot(sensor, pose) for pose in poses]))
+    write_nerfstudio(scan, writers.made(tmp_path / "out"))
+    frame = read_scan(tmp_path / "out")[1]
+    assert frame.color_intrinsics[0, 0] == pytest.approx(1.6 * sensor.intrinsics[0, 0], rel=0.01)
+    true = render_true_depth(frame.depth_intrinsics, frame.depth.shape, poses[1])
+    assert np.median(np.abs(frame.depth - true)[frame.depth > 0]) < 0.004

@@ -1,10 +1,12 @@
 """Images and cameras in ROS messages, and the frames that two streams of them make."""
 
 import io
+import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cv2
@@ -14,7 +16,7 @@ from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of
 from reconstruct.scans.images import DAMAGED, BrokenFrameError, Images, Size, check_size, decode
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Listing
-from reconstruct.scans.readers.bags import Bag, Place
+from reconstruct.scans.readers.bags import Bag, Place, decompress_zstd
 from reconstruct.scans.timeline import associate, pose_of
 
 # For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
@@ -148,6 +150,12 @@ def _raw(message: Any, path: Path) -> np.ndarray:
 
 def _compressed(message: Any, path: Path) -> np.ndarray:
     data, encoding = message.data.tobytes(), encoding_of(message)
+    if match := re.match(r"(\w+); zstd; (\d+)x(\d+)", encoding):  # RealSense's, for what PNG cannot hold.
+        pixels = np.frombuffer(decompress_zstd(data), np.uint8)
+        width, height = int(match[2]), int(match[3])
+        return _raw(
+            SimpleNamespace(encoding=match[1], width=width, height=height, is_bigendian=0, data=pixels), path
+        )
     if "compresseddepth" not in encoding:
         return decode(io.BytesIO(data), path)
     if "rvl" in encoding:

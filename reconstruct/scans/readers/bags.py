@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 from reconstruct.errors import InputError
 from reconstruct.scans.archives import Scratch
 from reconstruct.scans.files import contents, starts_with
+from reconstruct.scans.limits import MOST_PIXELS
 
 ROS1_MAGIC = b"#ROSBAG V2"
 # The library knows a file by its suffix.
 SUFFIXES = {ROS1_MAGIC: ".bag", b"\x89MCAP": ".mcap", b"SQLite format 3": ".db3"}
 # RealSense's library ends each image with its depth unit, which the definition in the file leaves out.
 UNDECLARED_BYTES = 4
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+MAX_MESSAGE_BYTES = 4 * MOST_PIXELS
 
 
 class Place(NamedTuple):
@@ -33,6 +36,16 @@ def is_bag(path: Path) -> bool:
         return path.suffix.lower() != ".db" and starts_with(path, *SUFFIXES)
     files = contents(path)
     return "metadata.yaml" in files and any(".db3" in name or ".mcap" in name for name in files)
+
+
+def decompress_zstd(data: bytes) -> bytes:
+    """Unpack up to the size of the largest image. Raises `ValueError` if the data is damaged."""
+    from backports import zstd
+
+    try:
+        return zstd.ZstdDecompressor().decompress(data, MAX_MESSAGE_BYTES)
+    except zstd.ZstdError as error:
+        raise ValueError(str(error)) from error
 
 
 class Bag:
@@ -106,6 +119,11 @@ class Bag:
 
     def _decoded(self, data: bytes, kind: str) -> Any:
         decode = self._types.deserialize_ros1 if self._ros1 else self._types.deserialize_cdr
+        if data[: len(ZSTD_MAGIC)] == ZSTD_MAGIC:  # RealSense's library compresses each message on its own.
+            try:
+                data = decompress_zstd(data)
+            except ValueError:
+                return None
         for length in (len(data), len(data) - UNDECLARED_BYTES):
             try:
                 return decode(memoryview(data)[:length], kind)

@@ -1,43 +1,41 @@
 """Colour and depth images, side by side or in a folder each. ScanNet's and Open3D's layouts are two such."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from reconstruct.errors import InputError
 from reconstruct.scans.files import contents, first_of
-from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
+from reconstruct.scans.frame_names import is_array, key_frames, pair_keys
+from reconstruct.scans.images import (
+    COLOR_TYPES,
+    DEPTH_TYPES,
+    BrokenFrameError,
+    image_files,
+    list_arrays,
+    read_depth,
+)
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
-from reconstruct.scans.pose_logs import posed_from_log, read_pose
-from reconstruct.scans.timeline import associate
+from reconstruct.scans.pose_logs import read_pose
+from reconstruct.scans.sidecars import POSE_WORDS
 
 COLOR_FOLDERS = ("color", "colour", "rgb", "image", "images", "colors", "rgbs")
 DEPTH_FOLDERS = ("depth", "depths", "depth_images")
-POSE_LOGS = (
-    "trajectory.log",
-    "poses.txt",
-    "poses.csv",
-    "trajectory.txt",
-    "traj.txt",
-    "odometry.log",
-    "groundtruth.txt",
-)
-POSE_FILE = r".*\d.*\.(txt|npy)"
-ARRAYS = (".npy", ".exr")
-DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
+FOLDER_ENDS = r"([_ -]?(images?|imgs?|frames?|maps?|raw|png|jpg|np[yz]))?"
+OTHER_COLOR_FOLDER = rf"(colou?r|rgb|imgs?|photos?){FOLDER_ENDS}"
+OTHER_DEPTH_FOLDER = rf"((aligned|raw)[_ -]?)?depth([_ -]?aligned|_to_color)?{FOLDER_ENDS}"
+POSE_FOLDER = rf"((cam|camera)[_ -]?)?({POSE_WORDS})"
+POSE_FILE = r".*\d.*\.(txt|csv|npy|json)"
+CAMERA_ARRAY = rf"{POSE_WORDS}|intrinsic|^k$|dist|scale|unit|colou?r|rgb"
 COLOR_WORDS = "colou?r|rgb|image|img|frame"
-
-# Names whose number is a time, with the unit of that number: seconds with a fraction, Redwood's
-# index-microseconds, and whole milli-, micro- or nanoseconds since 1970.
-TIMES = {r"\d+\.\d+": 1.0, r"(?<=^\d{7}-)\d{12}": 1e-6, r"1\d{12}": 1e-3, r"1\d{15}": 1e-6, r"1\d{18}": 1e-9}
+NOT_COLOR_WORDS = r"depth|mask|label|seg|conf|normal|(?<![a-z])ir(?![a-z])|infra"
 
 
 def matches(folder: Path) -> bool:
-    colors, depths = _images(folder)
+    colors, depths = _find_images(folder)
     return bool(depths and (colors or first_of(contents(folder), *DEPTH_FOLDERS)))
 
 
@@ -54,94 +52,123 @@ def matches_open3d(folder: Path) -> bool:
 
 def read(folder: Path, options: ScanOptions) -> Listing:
     files, listing = contents(folder), Listing()
-    color_files, depth_files = _images(folder)
+    color_files, depth_files = _find_images(folder)
     if not depth_files:
         raise InputError(
             f"{folder} has no depth images. Add a folder depth/ with a 16-bit PNG for each frame."
         )
-    calibrations = find_calibrations(options, folder, first_of(files, "intrinsic", "intrinsics"))
+    subfolder = first_of(files, "intrinsic", "intrinsics", "calibration", "calib")
+    calibrations = find_calibrations(options, folder, subfolder)
     if calibrations is None:
         raise no_intrinsics(folder)
-    timed = all(_time(path) is not None for path in depth_files + color_files)
-    colors, depths = _by_key(color_files, timed), _by_key(depth_files, timed)
-    partners = (associate if timed else _partners)(sorted(depths), sorted(colors), listing.warnings)
-    pose_folder = first_of(files, "pose", "poses")
-    poses = _by_key(
-        [path for name, path in contents(pose_folder).items() if re.fullmatch(POSE_FILE, name)], timed
-    )
-    for index, (key, path) in enumerate(sorted(depths.items())):
-        partner = partners.get(key, -1)
-        images = image_files(path, colors.get(partner), calibrations[1].depth_unit)
-        source = poses.get(key) or poses.get(partner if timed else key)
-        number, named = index if timed else int(key), source or (pose_folder or folder) / f"{path.stem}.txt"
-        listing.entries.append(
-            Entry(images, *calibrations, read_pose(source), named, number, key if timed else None)
-        )
+    pose_files = [] if options.poses == TRACK else _find_pose_files(folder, depth_files + color_files)
+    (colors, depths), timed = key_frames(color_files, depth_files)
+    partners = pair_keys(list(depths), list(colors), "colour", listing.warnings, are_times=timed)
+    poses = _pair_pose_files(pose_files, depths, colors, partners, listing.warnings)
+    pose_folder = pose_files[0].parent if pose_files else folder
+    for index, (key, path) in enumerate(depths.items()):
+        images = image_files(path, colors[partners[key]] if key in partners else None)
+        source = poses.get(key, pose_folder / f"{path.stem}.txt")
+        number, time = (index, key) if timed else (int(key), None)
+        listing.entries.append(Entry(images, *calibrations, read_pose(poses.get(key)), source, number, time))
+    # A photo without depth is numbered as the depth images are, so that it keeps its place among them.
+    start = min(partners.values()) - min(partners) if partners else 0
     for key in [] if timed else sorted(colors.keys() - partners.values()):
-        listing.skip(colors[key], "has no depth image")
-    if options.poses == TRACK:
-        return listing
-    log = first_of(contents(files.get("scene")) | files, *POSE_LOGS)
-    if log and not poses:
-        listing.entries = posed_from_log(listing.entries, log, [] if timed else [int(key) for key in colors])
-    elif contents(pose_folder) and all(entry.pose is None for entry in listing.entries):
-        listing.warnings.append(
-            f"No file in {pose_folder} is a .txt or .npy named as an image is, so none is used."
-        )
+        listing.skip_photo(colors[key], int(key - start))
+    if poses:
+        listing.used_files.update(pose_files)
+    if depth_files[0].suffix.lower() == ".npz":
+        listing.warnings += _name_unused_arrays(depth_files[0])
     return listing
 
 
-def _images(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Those of colour and those of depth, if they have a number in their names."""
+def _name_unused_arrays(path: Path) -> list[str]:
+    with suppress(BrokenFrameError):
+        if names := [name for name in list_arrays(path) if re.search(CAMERA_ARRAY, name.lower())]:
+            return [
+                f"Only depth is read from {path.name} and the files like it. Not used: {', '.join(names)}."
+            ]
+    return []
 
-    def among(files: dict[str, Path], types: str) -> list[Path]:
-        return [path for name, path in files.items() if re.fullmatch(rf".*\d.*{types}", name)]
 
+def _find_folder(files: dict[str, Path], names: tuple[str, ...], pattern: str) -> Path | None:
+    others = (path for name, path in files.items() if re.fullmatch(pattern, name) and path.is_dir())
+    return first_of(files, *names) or next(others, None)
+
+
+def _select(files: dict[str, Path], types: str) -> dict[str, Path]:
+    return {name: path for name, path in files.items() if re.fullmatch(rf".*\d.*{types}", name)}
+
+
+def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return those of colour and those of depth, if they have a number in their names."""
     files = contents(folder)
-    if depth_folder := first_of(files, *DEPTH_FOLDERS):
-        color_folder = first_of(files, *COLOR_FOLDERS)
-        return among(contents(color_folder), COLOR_TYPES), among(contents(depth_folder), DEPTH_TYPES)
-    colors = {
-        name: path for name, path in files.items() if re.search(COLOR_WORDS, name) and "depth" not in name
-    }
-    depths = {name: path for name, path in files.items() if "depth" in name}
-    return among(colors, COLOR_TYPES), among(depths, DEPTH_TYPES)
+    pictures = _select(files, COLOR_TYPES)
+    pictures = {name: path for name, path in pictures.items() if not re.search(NOT_COLOR_WORDS, name)}
+    colors = [path for name, path in pictures.items() if re.search(COLOR_WORDS, name)] or [*pictures.values()]
+    if depth_folder := _find_folder(files, DEPTH_FOLDERS, OTHER_DEPTH_FOLDER):
+        if color_folder := _find_folder(files, COLOR_FOLDERS, OTHER_COLOR_FOLDER):
+            colors = list(_select(contents(color_folder), COLOR_TYPES).values())
+        return colors, list(_select(contents(depth_folder), DEPTH_TYPES).values())
+    if depths := [path for name, path in _select(files, DEPTH_TYPES).items() if "depth" in name]:
+        return colors, depths
+    return _split_by_suffix(_select(files, f"({COLOR_TYPES}|{DEPTH_TYPES})"))
 
 
-def _time(path: Path) -> float | None:
-    for pattern, unit in TIMES.items():
-        if match := re.search(rf"(?<!\d)(?:{pattern})(?!\d)", path.stem):
-            return float(match[0]) * unit
-    return None
+def _split_by_suffix(files: dict[str, Path]) -> tuple[list[Path], list[Path]]:
+    """Tell colour from depth where only their suffixes differ, as with `7.jpg` beside `7.png`."""
+    by_suffix = defaultdict(list)
+    for name, path in files.items():
+        if not re.search(f"{NOT_COLOR_WORDS}|{POSE_WORDS}|intrinsic", name):
+            by_suffix[path.suffix.lower()].append(path)
+    if len(by_suffix) < 2:
+        return [], []
+    deep = [paths for paths in by_suffix.values() if any(map(_is_depth_image, paths[:3]))]
+    depths = max(deep, key=len, default=[])
+    photos = [paths for paths in by_suffix.values() if paths not in deep and not is_array(paths[0])]
+    return max(photos, key=len, default=[]), depths
 
 
-def _by_key(paths: list[Path], timed: bool) -> dict[float, Path]:
-    """By time, or by the last number in the names that is not the same in all."""
-    paths = [path for path in paths if not re.search(DUPLICATE, path.stem.lower())]
-    numbers = [re.findall(r"\d+", path.name)[::-1] for path in paths]
-    place = next(
-        (place for place, column in enumerate(zip(*numbers, strict=False)) if len(set(column)) > 1), 0
-    )
-    found: dict[float, Path] = {}
-    # Beside an array, a picture of the same name is a preview.
-    for path, own in sorted(
-        zip(paths, numbers, strict=True), key=lambda pair: pair[0].suffix.lower() in ARRAYS
-    ):
-        key = (_time(path) or 0.0) if timed else float(own[place][-15:])
-        if key in found and found[key].stem != path.stem:
-            raise InputError(
-                f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
-            )
-        found[key] = path
-    return found
+def _is_depth_image(path: Path) -> bool:
+    with suppress(BrokenFrameError):
+        if re.fullmatch(DEPTH_TYPES, path.suffix.lower()):
+            return min(read_depth(image_files(path))[0].shape) > 4  # A pose is an array too.
+    return False
 
 
-def _partners(depths: Sequence[float], colors: Sequence[float], warnings: list[str]) -> dict[float, float]:
-    """By number, unless one kind is simply counted from another start."""
-    if len(depths) == len(colors) > 2 and depths != colors and np.ptp(np.subtract(depths, colors)) == 0:
-        warnings.append(
-            f"Depth is numbered from {depths[0]:.0f} and colour from {colors[0]:.0f}, "
-            "so they are paired in order. If instead one file of each is missing, remove their partners."
-        )
-        return dict(zip(depths, colors, strict=True))
-    return {number: number for number in set(depths) & set(colors)}
+def _find_pose_files(folder: Path, images: list[Path]) -> list[Path]:
+    """Return the files that hold one pose each: in a folder of their own, or beside the images."""
+    files = contents(folder)
+    if pose_folder := _find_folder(files, ("pose", "poses"), POSE_FOLDER):
+        return [path for name, path in contents(pose_folder).items() if re.fullmatch(POSE_FILE, name)]
+    taken, stems = set(images), {path.stem for path in images}
+    beside = [
+        path
+        for name, path in files.items()
+        if re.fullmatch(POSE_FILE, name)
+        and path not in taken
+        and (path.stem in stems or re.search(POSE_WORDS, name))
+    ]
+    holds_poses = any((pose := read_pose(path)) is not None and pose.any() for path in beside[:3])
+    return beside if holds_poses and 8 * len(beside) > len(stems) else []
+
+
+def _pair_pose_files(
+    paths: list[Path],
+    depths: dict[float, Path],
+    colors: dict[float, Path],
+    partners: dict[float, float],
+    warnings: list[str],
+) -> dict[float, Path]:
+    """Return each depth key's pose file, which may be named after the depth image or after its photo."""
+    if not paths:
+        return {}
+    by_stem = {path.stem: path for path in paths}
+    photos = {key: colors[partner] for key, partner in partners.items()}
+    for images in (depths, photos):
+        if by_stem.keys() <= {path.stem for path in images.values()}:
+            return {key: by_stem[path.stem] for key, path in images.items() if path.stem in by_stem}
+    (named, poses), timed = key_frames(list(depths.values()), paths)
+    pairs = pair_keys(list(named), list(poses), "poses", warnings, are_times=timed)
+    by_depth = {named[key]: poses[partner] for key, partner in pairs.items()}
+    return {key: by_depth[path] for key, path in depths.items() if path in by_depth}

@@ -7,7 +7,7 @@ from pathlib import Path
 from reconstruct.errors import InputError
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, numbered
-from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
+from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, ImageFile, image_files
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics, read_calibrations
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
@@ -15,7 +15,7 @@ from reconstruct.scans.pose_logs import read_pose
 
 COLOR = rf"frame[-_](\d+)\.color{COLOR_TYPES}"
 DEPTH = rf"frame[-_](\d+)\.depth{DEPTH_TYPES}"
-POSE = r"frame[-_](\d+)\.pose\.txt"
+POSE = r"frame[-_](\d+)\.pose\.(?:txt|npy|json|csv)"
 INTRINSICS = r"frame[-_](\d+)\..*intrinsic.*\.(txt|json|ya?ml)"
 SEQUENCE = r"seq[-_]?(\d+)"
 
@@ -37,19 +37,22 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         if not depths:
             raise InputError(f"{sequence} has no depth images. Add a 16-bit frame-N.depth.png per frame.")
         own = _find_frame_calibrations(files)
+        listing.used_files.update(poses.values())
         shared = None
         if not own.keys() >= depths.keys():
             shared = find_calibrations(options, sequence, folder_above(sequence), ignoring=INTRINSICS)
         for number, path in sorted((poses | colors | depths).items()):
             if number not in depths:
                 listing.skip(path, "has no depth image")
+                if number in colors:
+                    listing.spare_photos[start + number] = ImageFile(colors[number])
                 continue
             if (calibrations := own.get(number, shared)) is None:
                 raise no_intrinsics(sequence, "camera-intrinsics.txt")
             pose_file = poses.get(number, path.with_name(f"{path.name.partition('.')[0]}.pose.txt"))
             images, pose = image_files(path, colors.get(number)), read_pose(poses.get(number))
             listing.entries.append(Entry(images, *calibrations, pose, pose_file, start + number))
-        start = listing.entries[-1].number + 1
+        start += max(poses | colors | depths) + 1
     return listing
 
 
@@ -59,7 +62,7 @@ def _find_frame_calibrations(files: dict[str, Path]) -> dict[int, tuple[Calibrat
     for name, path in files.items():
         if match := re.fullmatch(INTRINSICS, name):
             by_frame[int(match[1])][name] = path
-    return {number: read_calibrations(own) for number, own in by_frame.items()}
+    return {number: read_calibrations(own.values()) for number, own in by_frame.items()}
 
 
 def _sequences(folder: Path) -> list[Path]:

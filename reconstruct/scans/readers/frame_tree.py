@@ -7,12 +7,16 @@ import numpy as np
 
 from reconstruct.scans.readers.bag_images import row_of, seconds
 from reconstruct.scans.readers.bags import Bag
-from reconstruct.scans.timeline import Trajectory, pose_of
+from reconstruct.scans.timeline import LONGEST_POSE_GAP_S, Trajectory, pose_of
+
+MIN_SLOW_INTERVAL_S = 0.15
+BRIDGED_INTERVALS = 3.0  # A slow link is followed across this many of its own intervals.
 
 
 class FrameTree:
     def __init__(self, bag: Bag) -> None:
         self._parents: dict[str, str] = {}
+        static = set()
         rows: dict[str, array[float]] = defaultdict(lambda: array("d"))
         for place, message in bag.messages(
             [t for t, kind in bag.topics.items() if kind.lower() == "tfmessage"]
@@ -20,13 +24,16 @@ class FrameTree:
             for link in message.transforms if message else ():
                 child = link.child_frame_id.strip("/")
                 self._parents[child] = link.header.frame_id.strip("/")
+                if "static" in place.topic:
+                    static.add(child)
                 rows[child].extend((seconds(link, place), *row_of(link.transform)))
         self._fixed: dict[str, np.ndarray | None] = {}
         self._moving: dict[str, Trajectory] = {}
         for child, numbers in rows.items():
             table = np.reshape(numbers, (-1, 8))
-            if (table[:, 1:] == table[0, 1:]).all():  # On either topic: older drivers repeat these on /tf.
-                self._fixed[child] = pose_of(table[0, 1:4], table[0, 4:])
+            # Older drivers repeat fixed links on /tf. On /tf_static, the last message holds for all time.
+            if child in static or (table[:, 1:] == table[0, 1:]).all():
+                self._fixed[child] = pose_of(table[-1, 1:4], table[-1, 4:])
             else:
                 self._moving[child] = Trajectory(table)
 
@@ -45,18 +52,41 @@ class FrameTree:
         ours, theirs = self.lineage(frame), self.lineage(other)
         return ours[-1] == theirs[-1] and bool((set(ours) ^ set(theirs)) & self._moving.keys())
 
+    def find_rigid_root(self, frame: str) -> str:
+        """Return the highest frame above `frame` that is fixed to it."""
+        lineage = self.lineage(frame)
+        return next((each for each in lineage if each in self._moving), lineage[-1])
+
+    def list_moving_frames(self) -> list[str]:
+        return sorted(self._moving)
+
+    def measure_interval(self, a: str, b: str) -> float:
+        """Return the seconds between the messages of the fastest link that moves between two frames."""
+        links = (set(self.lineage(a)) ^ set(self.lineage(b))) & self._moving.keys()
+        return min((self._moving[frame].interval for frame in links), default=0.0)
+
     def between(self, a: str, b: str, time: float) -> np.ndarray | None:
         """`a_from_b`, or None where the two are not joined at that time."""
         above_a, above_b = self.lineage(a), self.lineage(b)
         if above_a[-1] != above_b[-1]:
             return None
-        ends = []
+        ends, fastest = [], self.measure_interval(a, b)
         for own, other in ((above_a, above_b), (above_b, above_a)):
             shared_from_end = np.eye(4)
             for frame in (frame for frame in own if frame not in other):
-                link = self._moving[frame].at(time) if frame in self._moving else self._fixed[frame]
+                link = self._follow(frame, time, fastest) if frame in self._moving else self._fixed[frame]
                 if link is None:
                     return None
                 shared_from_end = link @ shared_from_end
             ends.append(shared_from_end)
         return np.linalg.inv(ends[0]) @ ends[1]
+
+    def _follow(self, frame: str, time: float, fastest_interval: float) -> np.ndarray | None:
+        """Return a moving link at `time`. Not every link is published as often as the camera moves."""
+        link = self._moving[frame]
+        if link.interval > max(MIN_SLOW_INTERVAL_S, BRIDGED_INTERVALS * fastest_interval):
+            # Beside a fast link, it is a correction such as map to odom, which holds until the next one.
+            return link.at(time, np.inf, np.inf)
+        if link.is_still_around(time):  # Some links are published only when they change.
+            return link.at(time, np.inf)
+        return link.at(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * link.interval))

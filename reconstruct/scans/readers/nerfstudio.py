@@ -1,4 +1,4 @@
-"""A nerfstudio data set with depth: `transforms.json`, and the images that it names."""
+"""A nerfstudio or Instant NGP data set with depth: `transforms.json`, and the images that it names."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from reconstruct.errors import InputError
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
 from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
+from reconstruct.scans.frame_names import parse_times
 from reconstruct.scans.images import image_files
 from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.limits import check_frame_count
@@ -19,6 +20,10 @@ INDEX = "transforms.json"
 PIXEL_CENTRE = 0.5  # Where nerfstudio has that of the first pixel.
 MODELS = ("OPENCV", "OPENCV_FISHEYE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
+DEPTH_KEYS = ("depth_file_path", "depth_path")
+DEPTH_UNIT_KEYS = ("integer_depth_scale", "depth_unit_scale_factor")  # In meters for one step.
+UNUSED_KEY = r"depth.*(scale|unit|factor)|^dist(?!ance|ortion_params)|^k[56]$"
+IMPLIED_SUFFIXES = ("", ".png", ".jpg", ".jpeg")
 
 
 def matches(folder: Path) -> bool:
@@ -30,20 +35,25 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     whole = read_json(source)
     listed = whole.pop("frames", None)
     frames = [frame for frame in listed if isinstance(frame, dict)] if isinstance(listed, list) else []
-    if not any("depth_file_path" in frame for frame in frames):
+    if not any(key in frame for frame in frames for key in DEPTH_KEYS):
         raise InputError(
             f'{source} has no frame with a "depth_file_path". Shapes and metric scale come from depth, '
             "so give the capture that it was made from."
         )
     check_frame_count(len(frames), source)
-    listing = Listing(reading=Reading(axes="opengl"))
-    # Its own tools list frames in any order, and number the files in that of the capture.
-    frames.sort(
-        key=lambda frame: [int(digits[:18]) for digits in re.findall(r"\d+", str(frame.get("file_path")))]
-    )
-    for number, frame in enumerate(frames):
-        color, depth = (find(str(frame.get(key))) for key in ("file_path", "depth_file_path"))
-        if "depth_file_path" not in frame:
+    units = (array_in(whole, key) for key in DEPTH_UNIT_KEYS)
+    unit = next((float(unit) for unit in units if unit is not None and 1e-7 < unit <= 1), None)
+    reading = Reading(axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True)
+    listing = Listing(reading=reading)
+
+    def find_image(name: str) -> Path:
+        """Instant NGP allows a path without its suffix."""
+        return next((path for end in IMPLIED_SUFFIXES if (path := find(name + end)).is_file()), find(name))
+
+    for number, frame in enumerate(_sort_frames(frames)):
+        color = find_image(str(frame.get("file_path")))
+        depth = next((find_image(str(frame[key])) for key in DEPTH_KEYS if key in frame), None)
+        if depth is None:
             listing.skip(color, "has no depth image")
         elif (camera := _calibration(whole | frame, source) or stated(options)) is None:
             listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy" (give --intrinsics)')
@@ -52,13 +62,29 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             pose = None if numbers is None else matrix_of(numbers)
             stamp = None if time is None else float(time)
             listing.entries.append(
-                Entry(image_files(depth, color), camera, camera, pose, source, number, stamp)
+                Entry(image_files(depth, color, unit), camera, camera, pose, source, number, stamp)
             )
+    if unused := [
+        key for key in whole if re.search(UNUSED_KEY, key) and (unit is None or "depth" not in key)
+    ]:
+        listing.warnings.append(
+            f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}."
+        )
     return listing
 
 
+def _sort_frames(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Its own tools list frames in any order, and number the files in that of the capture."""
+    names = [str(frame.get("file_path")) for frame in frames]
+    times = parse_times([Path(name).stem for name in names], [len(names)])
+    keys: list[Any] = (
+        times[0] if times else [[int(n[:19]) for n in re.findall(r"\d+", name)] for name in names]
+    )
+    return [frames[row] for row in sorted(range(len(frames)), key=keys.__getitem__)]
+
+
 def _calibration(record: dict[str, Any], source: Path) -> Calibration | None:
-    model = str(record.get("camera_model", "OPENCV"))
+    model = str(record.get("camera_model", "OPENCV_FISHEYE" if record.get("is_fisheye") else "OPENCV"))
     if model not in MODELS:
         raise InputError(f"{source} has the camera model {model!r}. These can be read: {', '.join(MODELS)}.")
     matrix = pinhole_in(record, "fl_x", "fl_y", "cx", "cy")

@@ -18,6 +18,7 @@ from reconstruct.scans.readings import Reading
 
 POSE_KEYS = [f"t_{row}{column}" for row in range(3) for column in range(4)]
 HIGHEST_CONFIDENCE = 255.0
+MIN_CORRECTED_SHARE = 0.98
 
 SAMPLED_IMAGES = 6
 BLACK = 12  # Out of 255, with room for JPEG's ringing.
@@ -38,15 +39,25 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         return numbered(contents(contents(keyframes).get(name)), rf"(\d+){types}")
 
     # The corrected cameras have had their drift removed, and go with the corrected images.
-    corrected = found("corrected_cameras", r"\.json")
-    straight = found("corrected_images", COLOR_TYPES) if corrected else {}
-    records, colors = corrected or found("cameras", r"\.json"), straight or found("images", COLOR_TYPES)
+    # They are in a world frame of their own, so a partial set cannot be filled up with raw ones.
+    records, colors = found("cameras", r"\.json"), found("images", COLOR_TYPES)
+    corrected, straight = found("corrected_cameras", r"\.json"), found("corrected_images", COLOR_TYPES)
+    listing = Listing(reading=Reading(axes="opengl", is_depth_unit_stated=True))
+    if len(corrected) < MIN_CORRECTED_SHARE * len(records) or 0 < len(straight) < MIN_CORRECTED_SHARE * len(
+        colors
+    ):
+        if corrected:
+            count = min(len(corrected), len(straight) or len(corrected))
+            listing.warnings.append(
+                f"Only {count} frames are corrected, so the raw cameras and images are used."
+            )
+        corrected, straight = corrected if not records else {}, {}
+    records, colors = corrected or records, straight or colors
     advice = 'Turn on developer mode in Polycam, and export a LiDAR capture as "raw data".'
     required(keyframes, "depth", advice)
     if not records:
         raise InputError(f"{keyframes} has no cameras/ with a JSON file for each frame. {advice}")
     depths, confidences = found("depth", r"\.png"), found("confidence", r"\.png")
-    listing = Listing(reading=Reading(axes="opengl"))
     lens = Lens(border=_black_border(list(straight.values())))
     for number, (stamp, path) in enumerate(sorted((records | depths).items())):
         if stamp not in depths or stamp not in records:

@@ -1,4 +1,7 @@
-"""A recording of RealSense's own library or viewer. It has no poses, and depth and colour are two cameras."""
+"""A recording of RealSense's own library or viewer. It has no poses, and depth and colour are two cameras.
+
+A `.bag` holds its calibration as ROS messages, and a `.db3` as strings of the form `key=value;key=value`.
+"""
 
 import re
 from pathlib import Path
@@ -7,60 +10,98 @@ from typing import Any
 import numpy as np
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import starts_with
-from reconstruct.scans.intrinsics import no_intrinsics, stated
+from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
+from reconstruct.scans.files import array_in, number_in, numbers_in, starts_with
+from reconstruct.scans.intrinsics import stated, stated_depth
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, images_of, paired_shots, transform_of
-from reconstruct.scans.readers.bags import ROS1_MAGIC, Bag
-from reconstruct.transforms import invert
+from reconstruct.scans.readers.bags import ROS1_MAGIC, Bag, is_bag
+from reconstruct.scans.readings import Reading
+from reconstruct.transforms import invert, made_rigid, rigid
 
-STREAM = r"(/device_\d+/sensor_\d+)/({})_\d+(?=/image/data$)"
-INDEX_BYTES = 1 << 22  # The list of a bag's topics is near its end.
+# Its groups are the stream and the sensor.
+IMAGE_TOPIC = r"((/device_\d+/sensor_\d+)/{}_\d+)/image/data(/compressed\w*)?"
+INDEX_BYTES = 1 << 22  # The list of a ROS 1 bag's topics is near its end.
 
 
 def matches(path: Path) -> bool:
-    if not starts_with(path, ROS1_MAGIC):
+    if starts_with(path, ROS1_MAGIC):
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - INDEX_BYTES, 0))
+            return re.search(rb"topic=/device_\d+/sensor_\d+/\w+/image/data", file.read()) is not None
+    try:
+        return is_bag(path) and any(re.fullmatch(IMAGE_TOPIC.format(r"\w+"), t) for t in Bag(path).topics)
+    except InputError:  # The reader of ROS bags reports the damage.
         return False
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - INDEX_BYTES, 0))
-        return re.search(rb"topic=/device_\d+/sensor_\d+/\w+/image/data", file.read()) is not None
 
 
 def read(path: Path, options: ScanOptions) -> Listing:
-    bag, listing = Bag(path), Listing()
-    (sensor, depth), (_, color) = _stream(bag, "Depth"), _stream(bag, "Color", "Infrared")
-    color_camera, depth_camera = (
-        calibration_in(bag.first(f"{s}/info/camera_info"), path) or stated(options) for s in (color, depth)
-    )
+    bag = Bag(path)
+    depth_topic, depth, sensor = _find_stream(bag, "Depth")
+    color_topic, color, _ = _find_stream(bag, "Color", "Infrared")
+    color_camera = _read_camera(bag, color) or stated(options)
+    depth_camera = _read_camera(bag, depth) or stated_depth(options)
     if color_camera is None or depth_camera is None:
-        raise no_intrinsics(path, "a file")
-    # Each is the stream's frame from a frame that they share.
-    color_from_shared, depth_from_shared = (transform_of(_first(bag, rf"{s}/tf/\d+")) for s in (color, depth))
+        stream, flag = (color, "--intrinsics") if color_camera is None else (depth, "--depth-intrinsics")
+        raise InputError(f"{path} has no intrinsics for {stream}. Give them with {flag} FX,FY,CX,CY.")
+    unit = _read_depth_unit(bag, sensor, depth)
+    listing = Listing(reading=Reading(is_depth_unit_stated=unit is not None))
+    color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
         listing.warnings.append("The file has no extrinsics, so depth and colour are taken to be aligned.")
     elif not np.allclose(color_from_shared, depth_from_shared, atol=1e-6):
         color_from_depth = color_from_shared @ invert(depth_from_shared)
-    option = _first(bag, rf"{sensor}/option/Depth[ _]Units/value")
-    unit = float(f"{option.data:.7g}") if option is not None and 1e-7 < option.data < 1 else None
-    for number, (shot, partner) in enumerate(
-        paired_shots(bag, f"{depth}/image/data", f"{color}/image/data", listing)
-    ):
+    for number, (shot, partner) in enumerate(paired_shots(bag, depth_topic, color_topic, listing)):
         images = images_of(bag, shot, partner, unit)
         entry = Entry(images, color_camera, depth_camera, None, path, number, shot.stamp, color_from_depth)
         listing.entries.append(entry)
     return listing
 
 
-def _stream(bag: Bag, *kinds: str) -> tuple[str, str]:
-    """The topics of the sensor and of the stream, for the first of `kinds` that was recorded."""
+def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
+    """Return the topics of the images, the stream and the sensor, for the first of `kinds` in the bag."""
     for kind in kinds:
         for topic in sorted(bag.topics):
-            if match := re.match(STREAM.format(kind), topic):
-                return match[1], match[0]
+            if match := re.fullmatch(IMAGE_TOPIC.format(kind), topic):
+                return topic, match[1], match[2]
     raise InputError(f"{bag.path} has no {kinds[0].lower()} stream. Record with both depth and colour on.")
 
 
-def _first(bag: Bag, pattern: str) -> Any:
+def _read_camera(bag: Bag, stream: str) -> Calibration | None:
+    for topic in (f"{stream}/{end}" for end in ("info/camera_info", "camera_info", "image/camera_info")):
+        if bag.topics.get(topic) == "CameraInfo":
+            return calibration_in(bag.first(topic), bag.path)
+        if fields := _parse_fields(bag.first(topic)):
+            lens = lens_of(str(fields.get("model")), array_in(fields, "coeffs", -1))
+            matrix = pinhole_in(fields, "fx", "fy", "ppx", "ppy")
+            return calibration_of(matrix, bag.path, numbers_in(fields, "width", "height"), lens)
+    return None
+
+
+def _read_extrinsics(bag: Bag, stream: str) -> np.ndarray | None:
+    """Return the stream's frame from a frame that all streams share."""
+    message = _read_first(bag, rf"{stream}/tf/(ref_)?\d+")
+    if not hasattr(message, "data"):
+        return transform_of(message)
+    fields = _parse_fields(message)
+    by_columns, translation = array_in(fields, "rotation", 3, 3), array_in(fields, "translation", 3)
+    return None if by_columns is None or translation is None else made_rigid(rigid(by_columns.T, translation))
+
+
+def _read_depth_unit(bag: Bag, sensor: str, stream: str) -> float | None:
+    option = _read_first(bag, rf"{sensor}/option/Depth[ _]Units/value")
+    metadata = {} if option else _parse_fields(_read_first(bag, f"{stream}/image/metadata"))
+    unit = number_in(str(option.data if option else metadata.get("depth_units")))
+    return float(f"{unit:.7g}") if 1e-7 < unit < 1 else None
+
+
+def _parse_fields(message: Any) -> dict[str, Any]:
+    """Parse a string message. A value that has commas becomes a list."""
+    pairs = (field.partition("=") for field in str(getattr(message, "data", "")).split(";"))
+    return {key: value.split(",") if "," in value else value for key, found, value in pairs if found}
+
+
+def _read_first(bag: Bag, pattern: str) -> Any:
     return next((bag.first(topic) for topic in bag.topics if re.fullmatch(pattern, topic)), None)

@@ -24,13 +24,13 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     files, listing = contents(folder), Listing()
     colors, depths = (numbered(contents(files["results"]), pattern) for pattern in (COLOR, DEPTH))
     usual = Calibration(CAMERA, folder, CAMERA_SIZE)
-    cameras = find_calibrations(options, folder) or (usual, usual)
+    cameras = find_calibrations(options, folder, default=usual) or (usual, usual)
     for number, path in sorted((colors | depths).items()):
         if number in depths:
             images = image_files(path, colors.get(number), DEPTH_UNIT)
             listing.entries.append(Entry(images, *cameras, None, folder / "traj.txt", number))
         else:
-            listing.skip(path, "has no depth image")
+            listing.skip_photo(path, number)
     if "traj.txt" in files and depths and options.poses != TRACK:
         listing.entries = posed_from_log(listing.entries, files["traj.txt"])
     return listing

@@ -1,8 +1,10 @@
-"""ROS 1 and ROS 2 bags and MCAP files: `Image` and `CameraInfo` topics, with poses from TF."""
+"""ROS 1 and ROS 2 bags and MCAP files: `Image` and `CameraInfo` topics, with poses from TF or a topic."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from os.path import commonprefix
 from pathlib import Path
 
@@ -10,12 +12,15 @@ import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.intrinsics import stated
+from reconstruct.scans.intrinsics import stated, stated_depth
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, encoding_of, images_of, paired_shots, seconds
 from reconstruct.scans.readers.bags import Bag, is_bag
-from reconstruct.scans.readers.frame_tree import FrameTree
+from reconstruct.scans.readers.frame_tree import BRIDGED_INTERVALS, FrameTree
+from reconstruct.scans.readers.pose_topics import read_pose_topics
+from reconstruct.scans.readings import Reading
+from reconstruct.scans.timeline import LONGEST_POSE_GAP_S
 
 ALIGNED = "aligned|registered|depth_to_"
 NOT_COLOR = r"infra|/ir\d*/|confidence|disparity|mask"
@@ -26,28 +31,21 @@ matches = is_bag
 
 
 def read(path: Path, options: ScanOptions) -> Listing:
-    bag, listing = Bag(path), Listing()
+    bag, listing = Bag(path), Listing(reading=Reading(is_depth_unit_stated=True))  # ROS fixes it in REP 118.
     depth_topic, color_topic = _topics(bag, options)
-    color_camera, depth_camera = _cameras(bag, color_topic), _cameras(bag, depth_topic)
-    if given := stated(options):
-        color_camera = color_camera or (lambda _: given)
-    color_camera, depth_camera = color_camera or depth_camera, depth_camera or color_camera
-    if color_camera is None or depth_camera is None:
-        raise InputError(
-            f"{path} has no intrinsics (CameraInfo) for {color_topic}. Give them with --intrinsics."
-        )
     shots, tree = paired_shots(bag, depth_topic, color_topic, listing), FrameTree(bag)
-    frame = next((color.frame for _, color in shots if color), shots[0][0].frame if shots else "")
-    if options.world_frame is not None and options.world_frame.strip("/") not in tree.frames():
-        raise unknown_name("--world-frame", options.world_frame, tree.frames())
-    world = (options.world_frame or tree.lineage(frame)[-1]).strip("/")
-    posed, apart = options.poses != TRACK and tree.moves(frame, world), False
+    depth_frame, start = (shots[0][0].frame, shots[0][0].stamp) if shots else ("", 0.0)
+    frame = next((color.frame for _, color in shots if color), depth_frame)
+    offset = tree.between(frame, depth_frame, start)
+    color_camera, depth_camera = _choose_cameras(bag, color_topic, depth_topic, offset, options, listing)
+    pose_at = None if options.poses == TRACK else _choose_poses(bag, tree, frame, options, listing)
+    apart = False
     for number, (depth, color) in enumerate(shots):
         color_from_depth = tree.between(frame, depth.frame, depth.stamp)
         apart |= color_from_depth is None
-        if color_from_depth is not None and np.allclose(color_from_depth, np.eye(4), atol=1e-6):
+        if color_from_depth is not None and _is_identity(color_from_depth):
             color_from_depth = None
-        pose = tree.between(world, frame, depth.stamp) if posed else None
+        pose = None if pose_at is None else pose_at(depth.stamp)
         cameras = (color_camera((color or depth).stamp), depth_camera(depth.stamp))
         entry = Entry(
             images_of(bag, depth, color), *cameras, pose, path, number, depth.stamp, color_from_depth
@@ -55,11 +53,103 @@ def read(path: Path, options: ScanOptions) -> Listing:
         listing.entries.append(entry)
     if apart:
         listing.warnings.append(
-            f"TF does not join {shots[0][0].frame} to {frame}, so depth and colour are taken to be aligned."
+            f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned."
         )
-    if posed and all(entry.pose is None for entry in listing.entries):
-        listing.warnings.append(f"TF has no pose of {frame} in {world} at any image's time. It is tracked.")
+    if pose_at is not None and all(entry.pose is None for entry in listing.entries):
+        listing.warnings.append(f"The bag has no pose of {frame} at any image's time. It is tracked.")
     return listing
+
+
+def _is_identity(transform: np.ndarray) -> bool:
+    return np.allclose(transform, np.eye(4), atol=1e-6)
+
+
+def _choose_cameras(
+    bag: Bag,
+    color_topic: str,
+    depth_topic: str,
+    color_from_depth: np.ndarray | None,
+    options: ScanOptions,
+    listing: Listing,
+) -> tuple[Cameras, Cameras]:
+    """One camera's intrinsics stand in for the other's only where the two may have the same view."""
+    given, given_depth = stated(options), stated_depth(options)
+    color = _cameras(bag, color_topic) or (None if given is None else lambda _: given)
+    depth = _cameras(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)
+    if color is not None and depth is not None:
+        return color, depth
+    topic, flag = (color_topic, "--intrinsics") if color is None else (depth_topic, "--depth-intrinsics")
+    problem = f"has no intrinsics (CameraInfo) for {topic}"
+    if (shared := color or depth) is None:
+        raise InputError(f"{bag.path} {problem}. Give them with {flag}.")
+    if not re.search(ALIGNED, depth_topic.lower()):
+        is_separate = given is None if color_from_depth is None else not _is_identity(color_from_depth)
+        if is_separate:
+            raise InputError(
+                f"{bag.path} {problem}, and depth and colour come from separate cameras. "
+                f"Give {flag} FX,FY,CX,CY, or record that camera_info topic too."
+            )
+        listing.warnings.append(
+            f"The bag {problem}, so the other camera's are used. If they differ, give {flag}."
+        )
+    return shared, shared
+
+
+def _choose_poses(
+    bag: Bag, tree: FrameTree, frame: str, options: ScanOptions, listing: Listing
+) -> Callable[[float], np.ndarray | None] | None:
+    """Return the camera's pose by time, from TF or else from a topic. Poses that are not used are named."""
+    if options.world_frame is not None and options.world_frame.strip("/") not in tree.frames():
+        raise unknown_name("--world-frame", options.world_frame, tree.frames())
+    world = (options.world_frame or tree.lineage(frame)[-1]).strip("/")
+    topics = read_pose_topics(bag, options.pose_topic)
+    names = ", ".join(topic.name for topic in topics)
+    if options.pose_topic is None and tree.moves(frame, world):
+        if topics:
+            listing.warnings.append(
+                f"The poses come from TF. Not used: {names}. To use one, give --pose-topic."
+            )
+        if (interval := tree.measure_interval(frame, world)) > LONGEST_POSE_GAP_S:
+            listing.warnings.append(
+                f"TF has a pose only every {interval:.1f} s. Those between are interpolated."
+            )
+        return partial(tree.between, world, frame)
+
+    topics = [topic for topic in topics if topic.child_frame in tree.lineage(frame)] or topics
+    if len(topics) != 1:
+        if topics:
+            listing.warnings.append(
+                f"Several topics have poses, so the camera is tracked: {names}. Give --pose-topic."
+            )
+        elif moving := tree.list_moving_frames():
+            listing.warnings.append(
+                f"TF moves {', '.join(moving[:5])}, but not the camera's frame {frame!r}. "
+                "The camera is tracked."
+            )
+        return None
+    name, child, trajectory = topics[0]
+    if options.pose_topic is None and names != name:
+        listing.warnings.append(f"The poses come from {name}. To use another of {names}, give --pose-topic.")
+
+    def at(time: float) -> np.ndarray | None:
+        return trajectory.at(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * trajectory.interval))
+
+    if tree.lineage(child)[-1] == tree.lineage(frame)[-1] and child:
+
+        def through_tree(time: float) -> np.ndarray | None:
+            world_from_child, child_from_camera = at(time), tree.between(child, frame, time)
+            return (
+                None
+                if world_from_child is None or child_from_camera is None
+                else world_from_child @ child_from_camera
+            )
+
+        return through_tree
+    # The pose is that of the body that carries the camera, or of the camera itself. The frames decide which.
+    body = tree.find_rigid_root(frame)
+    if body != frame and (body_from_camera := tree.between(body, frame, 0.0)) is not None:
+        listing.reading = replace(listing.reading, hand_eye=body_from_camera, is_hand_eye_guessed=True)
+    return at
 
 
 def _topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:

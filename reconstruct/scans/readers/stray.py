@@ -10,9 +10,11 @@ from reconstruct.scans.calibrations import calibration_of, pinhole_in
 from reconstruct.scans.files import contents, number_in, numbered, numbers_in, read_text, required
 from reconstruct.scans.images import DEPTH_TYPES, phone_images
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
+from reconstruct.scans.limits import MOST_FRAMES
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import POSE_COLUMNS, matrix_of
+from reconstruct.scans.readings import Reading
 from reconstruct.scans.video import Video, VideoFrame
 
 CAMERA_SIZE = (1920, 1440)
@@ -29,7 +31,12 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     if not depths:
         raise InputError(f"{folder} has no depth images in depth/. Record on a device that has LiDAR.")
     rows, video, listing = _read_odometry(source), Video(required(folder, "rgb.mp4")), Listing()
+    listing.reading = Reading(is_depth_unit_stated=True)
     usual = find_calibrations(options, folder)
+    listing.used_files.update(usual[0].files if usual else ())
+    # The app stamps its first video frame at -1/60 s, so that frame is left out or hidden by an edit list.
+    count = int(max(*depths, *(number for number in rows if 0 <= number <= MOST_FRAMES), 0)) + 1
+    first = 1 if count - len(video) == 1 else video.hidden
     for number, path in sorted(depths.items()):
         row = rows.get(number, {})
         camera = calibration_of(pinhole_in(row, "fx", "fy", "cx", "cy"), source) or (usual and usual[0])
@@ -37,13 +44,13 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             raise no_intrinsics(folder, "camera_matrix.csv")
         if camera.size is None and np.allclose(camera.matrix[:2, 2], np.divide(CAMERA_SIZE, 2), rtol=0.05):
             camera = replace(camera, size=CAMERA_SIZE)  # Which holds even if the video was shrunk.
-        color = VideoFrame(video, number) if number < len(video) else None
+        color = VideoFrame(video, number - first) if 0 <= number - first < len(video) else None
         images = replace(phone_images(path, None, confidences.get(number)), color=color)
         numbers, time = numbers_in(row, *POSE_COLUMNS), numbers_in(row, "timestamp")
         pose = None if numbers is None else matrix_of(numbers)
         stamp = None if time is None else float(time[0])
         listing.entries.append(Entry(images, camera, camera, pose, source, number, stamp))
-    if (short := max(depths) + 1 - len(video)) > 1:
+    if (short := max(depths) + 1 - first - len(video)) > 0:
         listing.warnings.append(f"rgb.mp4 ends {short} frames before the depth does. Those have no colour.")
     return listing
 

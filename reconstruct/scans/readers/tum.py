@@ -38,7 +38,9 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     pose_file = files.get("groundtruth.txt", folder / "groundtruth.txt")
     lines = read_lines(pose_file) if pose_file.is_file() else []
     trajectory = Trajectory([[number_in(field) for field in line] for line in lines if len(line) == 8])
-    calibrations = find_calibrations(options, folder) or _by_name(folder)
+    calibrations = find_calibrations(options, folder, default=_by_name(folder))
+    if calibrations is None:
+        raise InputError(f"{no_intrinsics(folder)} Its name does not say freiburg1, 2 or 3.")
     color_times = associate(sorted(depths), list(colors), listing.warnings)
     for number, (time, path) in enumerate(sorted(depths.items())):
         images = image_files(path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT)
@@ -51,12 +53,11 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     return listing
 
 
-def _by_name(folder: Path) -> tuple[Calibration, Calibration]:
+def _by_name(folder: Path) -> Calibration | None:
     for name in (folder.absolute().name, folder.resolve().name, folder.absolute().parent.name):
         if match := re.search(r"(?:freiburg|(?<![a-z])fr)[-_ ]?([123])(?!\d)", name.lower()):
-            calibration = Calibration(pinhole(*FREIBURG[match[1]]), folder, (640, 480))
-            return calibration, calibration
-    raise InputError(f"{no_intrinsics(folder)} Its name does not say freiburg1, 2 or 3.")
+            return Calibration(pinhole(*FREIBURG[match[1]]), folder, (640, 480))
+    return None
 
 
 def _read_index(index: Path, listing: Listing) -> dict[float, Path]:

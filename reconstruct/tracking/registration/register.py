@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.errors import InputError
 from reconstruct.prefetch import ahead
 from reconstruct.progress import track
 from reconstruct.scans.checks import sampled
@@ -32,7 +33,7 @@ from reconstruct.tracking.registration.samples import Sample, make_sample
 
 ANCHORS_PER_FOLD = 6
 NOT_REGISTERED = (
-    "The outlines in the depth do not match the photos under any calibration of the colour camera. "
+    "do not match the photos under any calibration of the colour camera. "
     "Check that each photo belongs to its depth image, and that neither is mirrored or turned."
 )
 
@@ -55,6 +56,9 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
     Args:
         scan: The scan as it was read, with or without poses.
         typical_depth: Its median depth in meters.
+
+    Raises:
+        InputError: If the photos plainly do not show what the depth does, unless the scan trusts its pairs.
     """
     evidence = _Evidence(scan, typical_depth)
     sensors = _group_by_sensor(scan)
@@ -64,7 +68,14 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
         for estimate in evidence.estimate(frames)
     ]
     if not estimates:
-        return Registered(scan.warned(NOT_REGISTERED) if is_unregistered(evidence.samples) else scan, None)
+        if not is_unregistered(evidence.samples):
+            return Registered(scan, None)
+        if scan.trusts_pairs:
+            return Registered(scan.warned(f"The outlines in the depth {NOT_REGISTERED}"), None)
+        raise InputError(
+            f"The outlines in the depth of {scan.path} {NOT_REGISTERED} "
+            "If they are right, give --pairs stated."
+        )
     convention = evidence.choose_convention(estimates)
     corrections = [evidence.polish(estimate, convention) for estimate in estimates]
 

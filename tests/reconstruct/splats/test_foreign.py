@@ -57,6 +57,14 @@ def test_flat_gaussians_get_a_thin_third_side(tmp_path):
     assert (sides[:, 2] < 0.01 * sides[:, :2].amin(1)).all()
 
 
+def test_cloudcompares_prefix_on_the_fields_makes_no_difference(tmp_path):
+    write(tmp_path / "a.ply", names_of(3))
+    write(tmp_path / "b.ply", [name if name in "xyz" else f"scalar_{name}" for name in names_of(3)])
+    plain, prefixed = (read_foreign(tmp_path / name)[0] for name in ("a.ply", "b.ply"))
+    np.testing.assert_array_equal(prefixed.log_scales, plain.log_scales)
+    np.testing.assert_array_equal(prefixed.sh_rest, plain.sh_rest)
+
+
 def test_a_point_cloud_is_called_one(tmp_path):
     write(tmp_path / "a.ply", ["x", "y", "z", "red", "green", "blue"])
     with pytest.raises(InputError, match="plain point cloud"):

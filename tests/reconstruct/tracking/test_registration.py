@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.sensor_scans import Sensor, Shot, look_from, render_true_depth, write_shots
-from reconstruct import read_scan
+from reconstruct import InputError, read_scan
 from reconstruct.inspection import inspect_scan
 from reconstruct.preparation import prepare
 from reconstruct.scans import keyframes
@@ -77,12 +77,14 @@ def test_a_registered_scan_is_left_alone(tmp_path):
     assert found is None and registered is scan
 
 
-def test_photos_that_belong_to_other_frames_give_a_warning_and_no_correction(unregistered, tmp_path):
+def test_photos_that_belong_to_other_frames_are_refused_and_never_corrected(unregistered, tmp_path):
     folder = shutil.copytree(unregistered, tmp_path / "scan")
     for index in range(len(POSES)):
         other = unregistered / f"frame-{(5 * index + 3) % len(POSES):06d}.color.jpg"
         cv2.imwrite(str(folder / f"frame-{index:06d}.color.jpg"), cv2.imread(str(other))[::-1])
-    scan, found = register_color(read_scan(folder, axes="opencv"), DEPTH_M)
+    with pytest.raises(InputError, match=r"do not match the photos.*--pairs stated"):
+        register_color(read_scan(folder, axes="opencv"), DEPTH_M)
+    scan, found = register_color(read_scan(folder, axes="opencv", pairs="stated"), DEPTH_M)
     assert found is None and "do not match the photos" in scan.warnings[-1]
 
 

@@ -1,0 +1,213 @@
+"""Put files in the order that their names give, and pair two streams by counter or by time."""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.scans.timeline import associate, pair_nearest
+
+ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
+DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
+MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
+
+DATE = (
+    r"(?<!\d)((?:19|20)\d\d)\D?(\d\d)\D?(\d\d)\D{0,4}(\d\d)\D?(\d\d)\D?(\d\d)"
+    r"(?:([.,]|\D?)(\d{1,9}))?(?!\d)"
+)
+SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[_-](\d{1,9})(?!\d)"
+# Numbers that are times, with their units. Redwood's names are an index and microseconds. The others count
+# from 1970.
+CLOCKS = {
+    r"(?<=^\d{7}-)\d{12}": 1e-6,
+    r"1\d{12}(?:\.\d+)?": 1e-3,
+    r"1\d{15}(?:\.\d+)?": 1e-6,
+    r"1\d{18}": 1e-9,
+}
+DECIMAL = r"\d+\.\d+"
+MIN_MILLISECOND_STEP = 8.0  # Decimals that step by this much are milliseconds, unless they count from 1970.
+EPOCH_SECONDS = (1e9, 2e9)
+
+
+class FrameKeys(NamedTuple):
+    """Each stream's files by a key that increases with time."""
+
+    streams: list[dict[float, Path]]
+    are_times: bool  # Whether the keys are seconds. Otherwise they are counters.
+
+
+def key_frames(*streams: Sequence[Path]) -> FrameKeys:
+    """Give the files of several streams, such as color and depth, keys that can be compared.
+
+    Raises:
+        InputError: If two files of one stream have the same number.
+    """
+    kept = [[path for path in paths if not re.search(DUPLICATE, path.stem.lower())] for paths in streams]
+    names = [path.stem for paths in kept for path in paths]
+    times = parse_times(names, [len(paths) for paths in kept])
+    streams_by_key = [_index(*pair) for pair in zip(kept, times or _parse_counters(kept), strict=True)]
+    # Dates in whole seconds are too coarse to interpolate poses at, so they serve as counters.
+    dates = _search_all(DATE, names)
+    is_coarse = dates is not None and not any(match[8] for match in dates) and _parse_dates(names) is not None
+    return FrameKeys(streams_by_key, times is not None and not is_coarse)
+
+
+def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None:
+    """Return the seconds in the names, split into streams of `counts`, or None unless all hold a time."""
+    parsers: list[Callable[[list[str]], list[float] | None]] = [_parse_dates, _parse_stamps, _parse_clock]
+    for parse in [*parsers, _parse_decimals] if names else ():
+        if (times := parse(names)) is None:
+            continue
+        streams = [part.tolist() for part in np.split(np.array(times), np.cumsum(counts)[:-1])]
+        stems = np.split(np.array(names), np.cumsum(counts)[:-1])
+        # A time that several frames share is that of the session, and a counter follows it.
+        if all(len(set(own)) == len(set(stem)) for own, stem in zip(streams, stems, strict=True)):
+            if parse is _parse_decimals and _are_milliseconds(max(streams, key=len)):
+                return [[time / 1000 for time in own] for own in streams]
+            return streams
+    return None
+
+
+def pair_keys(
+    depths: Sequence[float], others: Sequence[float], kind: str, warnings: list[str], *, are_times: bool
+) -> dict[float, float]:
+    """Return, for each depth key that has one, the key of its partner in another stream.
+
+    Args:
+        depths: The keys of the depth images, in increasing order.
+        others: Those of the other stream, in increasing order.
+        kind: What a warning calls the other stream.
+        warnings: A warning is added here if the keys do not simply match.
+        are_times: Whether the keys are seconds.
+    """
+    if not depths or not others:
+        return {}
+    enough = min(len(depths), len(others))
+    if are_times:
+        pairs = associate(depths, others, warnings, kind)
+        if 2 * len(pairs) < enough and len(depths) == len(others):
+            warnings.append(f"Depth and {kind} have different clocks, so they are paired in order.")
+            return dict(zip(depths, others, strict=True))
+        return pairs
+    pairs = {number: number for number in set(depths) & set(others)}
+    start = others[0] - depths[0]
+    is_shifted = start != 0 and len(depths) == len(others) > 2 and np.ptp(np.subtract(depths, others)) == 0
+    if not is_shifted and 1 < enough != len(pairs):  # The numbers may be the readings of a clock.
+        step = min(np.median(np.diff(depths)), np.median(np.diff(others)))
+        pairs = pair_nearest(depths, others, 0.49 * step)
+    if is_shifted or 2 * len(pairs) < enough:
+        shifted = {number: number + start for number in set(depths) & {other - start for other in others}}
+        if len(shifted) < enough and len(depths) == len(others):
+            shifted = dict(zip(depths, others, strict=True))
+        if len(shifted) > max(len(pairs), 2):
+            warnings.append(
+                f"Depth is numbered from {depths[0]:.0f} and {kind} from {others[0]:.0f}, "
+                "so they are paired in order."
+            )
+            return shifted
+    return pairs
+
+
+def _search_all(pattern: str, names: list[str]) -> list[re.Match[str]] | None:
+    matches = [match for name in names if (match := re.search(pattern, name))]
+    return matches if len(matches) == len(names) else None
+
+
+def _parse_dates(names: list[str]) -> list[float] | None:
+    matches = _search_all(DATE, names)
+    if matches is None or len({match.groups()[:6] for match in matches}) < 2:
+        return None
+    digits = max(len(match[8] or "") for match in matches)
+    times = []
+    for match in matches:
+        year, month, day, hour, minute, second = map(int, match.groups()[:6])
+        try:
+            whole = datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
+        except ValueError:
+            return None
+        fraction = match[8] or "0"
+        times.append(whole + int(fraction) / 10 ** (len(fraction) if match[7] in (".", ",") else digits))
+    return times
+
+
+def _parse_stamps(names: list[str]) -> list[float] | None:
+    """Parse ROS's seconds and nanoseconds, of which the second part is often not padded."""
+    matches = _search_all(SECONDS_AND_NANOSECONDS, names)
+    if matches is None or max(len(match[2]) for match in matches) < 9:
+        return None
+    return [int(match[1]) + int(match[2]) / 1e9 for match in matches]
+
+
+def _parse_clock(names: list[str]) -> list[float] | None:
+    for pattern, unit in CLOCKS.items():
+        if matches := _search_all(rf"(?<![\d.])(?:{pattern})(?!\d)", names):
+            return [float(match[0]) * unit for match in matches]
+    return None
+
+
+def _parse_decimals(names: list[str]) -> list[float] | None:
+    """Neither a date with dots nor the seconds of a time of day are such a decimal."""
+    matches = _search_all(rf"(?<!\d)(?<!\d\.)(?!(?<=\d\D\d\d\D)\d\d\.){DECIMAL}(?!\.?\d)", names)
+    return None if matches is None else [float(match[0]) for match in matches]
+
+
+def _are_milliseconds(times: list[float]) -> bool:
+    if len(times) < 2 or EPOCH_SECONDS[0] < times[0] < EPOCH_SECONDS[1]:
+        return False
+    return bool(np.median(np.diff(sorted(times))) >= MIN_MILLISECOND_STEP)
+
+
+def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
+    """Use the one number that varies among a stream's names. Where several do, all of them give the order."""
+    numbers = [_list_varying_numbers([path.stem for path in paths]) for paths in streams]
+    if all(len(own) == 1 for stream in numbers for own in stream):
+        return [[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers]
+    for place in (0, -1):
+        columns = [[own[place] for own in stream] for stream in numbers]
+        is_counter = all(map(_is_counter, columns, numbers))
+        if is_counter and max(max(column, default=0) for column in columns) < 10**MAX_COUNTER_DIGITS:
+            return [[float(number) for number in column] for column in columns]
+    # Streams whose names vary in different places are ranked each on its own.
+    together = len({len(stream[0]) for stream in numbers if stream}) == 1
+    shared = {own for stream in numbers for own in stream}
+    keys = []
+    for stream in numbers:
+        ranks = {own: float(rank) for rank, own in enumerate(sorted(shared if together else set(stream)))}
+        keys.append([ranks[own] for own in stream])
+    return keys
+
+
+def _is_counter(column: list[int], numbers: list[tuple[int, ...]]) -> bool:
+    """Tell whether one of the names' numbers increases strictly with all of them."""
+    by_name = dict(zip(numbers, column, strict=True))
+    return bool((np.diff([by_name[own] for own in sorted(by_name)]) > 0).all())
+
+
+def _list_varying_numbers(names: list[str]) -> list[tuple[int, ...]]:
+    numbers = [tuple(int(digits[:40]) for digits in re.findall(r"\d+", name)) or (0,) for name in names]
+    if len({len(own) for own in numbers}) != 1:
+        # Compare from the end, where every name has a number.
+        shortest = min(map(len, numbers), default=1)
+        numbers = [own[-shortest:] for own in numbers]
+    varying = [place for place, column in enumerate(zip(*numbers, strict=True)) if len(set(column)) > 1]
+    return [tuple(own[place] for place in varying or [-1]) for own in numbers]
+
+
+def _index(paths: list[Path], keys: list[float]) -> dict[float, Path]:
+    found: dict[float, Path] = {}
+    # Beside an array, a picture of the same name is a preview.
+    for path, key in sorted(zip(paths, keys, strict=True), key=lambda pair: is_array(pair[0])):
+        if key in found and found[key].stem != path.stem:
+            raise InputError(
+                f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
+            )
+        found[key] = path
+    return dict(sorted(found.items()))
+
+
+def is_array(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES

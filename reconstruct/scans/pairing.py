@@ -1,0 +1,276 @@
+"""Check by content that each photo belongs to its depth image, and pair the two streams again if not.
+
+A pair is scored by the strength of the photo's edges under the occluding contours of the depth. Where sampled
+photos clearly fit other frames better, the Viterbi algorithm finds each photo's offset from its stated frame.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from reconstruct.errors import InputError
+from reconstruct.pinholes import scaled
+from reconstruct.prefetch import ahead
+from reconstruct.progress import track
+from reconstruct.scans.checks import sampled
+from reconstruct.scans.depth import cleaned, resampled
+from reconstruct.scans.edges import compute_edge_field, double_angles, find_contours, sample_image
+from reconstruct.scans.images import BrokenFrameError, Source, read_color
+from reconstruct.scans.listing import Listing
+from reconstruct.scans.scan import Scan
+
+SIDE_PX = 320
+MIN_PHOTOS, SAMPLED_PHOTOS = 4, 10
+MIN_CONTOUR_POINTS = 40
+TOLERANCE_PX = np.array([-1.0, 0.0, 1.0])
+NEAR_OFFSETS = range(-2, 3)
+WIDE_OFFSETS, WIDELY_SEARCHED_PHOTOS = range(-45, 46), 3
+
+# Scores. A photo of another view has up to about 0.1, and the right one 0.1 to 0.5, depending on the sensor.
+SHARP_SCORE, MIN_SCORE = 0.3, 0.13
+MIN_GAIN = 1.7  # The ratio by which another frame must beat the stated one.
+# Less will do for an offset that nearly all sampled photos share.
+MIN_COMMON_PHOTOS, MIN_COMMON_SCORE, MIN_COMMON_GAIN, MIN_SHARE_IMPROVED = 6, 0.1, 1.25, 0.75
+SWITCH_COST = 0.2  # Of a change of offset from one photo to the next.
+MAX_SWITCH_SHARE, MIN_MENDED_SHARE = 0.25, 0.66
+# A color camera that is merely not registered to the depth moves all contours alike, by up to this much.
+SHIFTS_PX = np.arange(-24.0, 25.0, 2.0)
+MAX_SHIFTED_SHARE = 0.9
+
+
+class _Slot(NamedTuple):
+    """A place in the order of the capture."""
+
+    frame: int | None  # The index in the scan of its depth image.
+    photo: Source | None
+
+
+class _Outline(NamedTuple):
+    pixels: np.ndarray  # (N, 2), in the reduced photo
+    normals: np.ndarray
+
+
+def verify_pairs(scan: Scan, listing: Listing) -> Scan:
+    """Return the scan with each photo at the depth image that it shows, and a warning if any was moved.
+
+    Raises:
+        InputError: If the photos clearly show other frames, in no order that can be followed.
+    """
+    slots = _list_slots(scan, listing)
+    photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
+    sizes = {frame.color_optics.size for frame in scan.stored}
+    if len(photos) < MIN_PHOTOS or len(sizes) > 1 or not scan.color_frames:
+        return scan
+    scorer = _Scorer(scan, slots)
+    stated = [place for place in photos if slots[place].frame is not None]
+    anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
+    displaced = _find_displaced(scorer, anchors)
+    if len(displaced) < 2 or scorer.is_explained_by_registration(displaced):
+        displaced = {}
+    offsets = _align_streams(scorer, photos, displaced) if displaced else None
+    if offsets is None and (common := _find_common_offset(scorer, anchors)):
+        offsets = dict.fromkeys(photos, common)
+    if offsets is not None:
+        return _move_photos(scan, slots, offsets, scorer)
+    if 2 * len(displaced) >= len(anchors):
+        place, offset = next(iter(displaced.items()))
+        photo, frame = slots[place].photo, slots[place + offset].frame
+        assert photo is not None and frame is not None
+        raise InputError(
+            f"The photos of {scan.path} are not in the order of its depth images: for example, "
+            f"{photo.path.name} shows the view of {scan.stored[frame].images.depth.path.name}. Give each "
+            "photo its depth image's number. If they are right as they are, give --pairs stated."
+        )
+    return scan
+
+
+def _list_slots(scan: Scan, listing: Listing) -> list[_Slot]:
+    """Frames that were skipped keep their places, so that an offset stays the same across them."""
+    indices = {id(frame.images): index for index, frame in enumerate(scan.stored)}
+    slots = [
+        (entry.number, _Slot(indices.get(id(entry.images)), entry.images.color)) for entry in listing.entries
+    ]
+    slots += [(number, _Slot(None, photo)) for number, photo in listing.spare_photos.items()]
+    return [slot for _, slot in sorted(slots, key=lambda item: item[0])]
+
+
+class _Scorer:
+    """Scores the photo in one slot against the depth in another. Recent images are kept."""
+
+    def __init__(self, scan: Scan, slots: list[_Slot]) -> None:
+        self._scan, self._slots = scan, slots
+        self._optics = scan.stored[scan.color_frames[0]].color_optics
+        shape = tuple(side - 2 * self._optics.lens.border for side in self._optics.size[::-1])
+        self._shape, self._scale = shape, min(SIDE_PX / max(shape), 1.0)
+        self.edges = lru_cache(maxsize=2 * SAMPLED_PHOTOS)(self._compute_edges)
+        self.outline = lru_cache(maxsize=4 * len(WIDE_OFFSETS))(self._find_outline)
+
+    def score(self, place: int, offset: int) -> float:
+        """Return the mean edge strength under the contours, or 0 if there are too few to tell."""
+        return float(self._score_shifted(place, offset, np.zeros((1, 2)))[0])
+
+    def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
+        """Tell whether one shift of all photos makes the stated pairs about as good as the displaced ones."""
+        shifts = np.array(list(product(SHIFTS_PX, repeat=2))) * max(self._shape) * self._scale / SIDE_PX
+        shifted = np.mean([self._score_shifted(place, 0, shifts) for place in displaced], axis=0)
+        moved = np.mean([self.score(place, offset) for place, offset in displaced.items()])
+        return bool(shifted.max() > MAX_SHIFTED_SHARE * moved)
+
+    def _score_shifted(self, place: int, offset: int, shifts: np.ndarray) -> np.ndarray:
+        outline = self.outline(place + offset)
+        if outline is None or (edges := self.edges(place)) is None:
+            return np.zeros(len(shifts))
+        across = outline.pixels[:, None] + TOLERANCE_PX[:, None] * outline.normals[:, None]
+        field = sample_image(edges, across[:, None] + shifts[:, None]).mean(axis=2)
+        return np.einsum("nsc,nc->s", field, double_angles(outline.normals)) / len(field)
+
+    def _compute_edges(self, place: int) -> np.ndarray | None:
+        photo = self._slots[place].photo
+        assert photo is not None
+        try:
+            color = read_color(photo)
+        except BrokenFrameError:
+            return None
+        if color.shape[1::-1] != self._optics.size:
+            return None
+        color = self._optics.straightened(color, smoothly=True)
+        shape, _ = scaled(self._shape, np.eye(3), self._scale)
+        return compute_edge_field(cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA))
+
+    def _find_outline(self, place: int) -> _Outline | None:
+        if not 0 <= place < len(self._slots) or (index := self._slots[place].frame) is None:
+            return None
+        frame = self._scan.without_color(index)
+        scale = min(SIDE_PX / max(frame.depth.shape), 1.0)
+        shape, intrinsics = scaled(frame.depth.shape, frame.depth_intrinsics, scale)
+        depth = cleaned(resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
+        contours = find_contours(depth, intrinsics)
+        photo_shape, photo_intrinsics = scaled(self._shape, frame.color_intrinsics, self._scale)
+        to_photo = photo_intrinsics @ np.linalg.inv(intrinsics)
+        pixels = contours.pixels @ to_photo[:2, :2].T + to_photo[:2, 2]
+        inside = ((pixels >= 0) & (pixels < photo_shape[::-1])).all(axis=1)
+        return (
+            _Outline(pixels[inside], contours.normals[inside]) if inside.sum() >= MIN_CONTOUR_POINTS else None
+        )
+
+
+def _find_displaced(scorer: _Scorer, anchors: list[int]) -> dict[int, int]:
+    """Return the offsets of those sampled photos that clearly fit another frame better than their own."""
+    stated = dict(zip(anchors, ahead(lambda place: scorer.score(place, 0), anchors), strict=True))
+    doubtful = [place for place in anchors if stated[place] < SHARP_SCORE and scorer.outline(place)]
+
+    def search(places: Sequence[int], offsets: Sequence[int]) -> dict[int, int]:
+        bests = ahead(lambda place: max(offsets, key=lambda offset: scorer.score(place, offset)), places)
+        return {
+            place: best
+            for place, best in zip(places, bests, strict=True)
+            if scorer.score(place, best) > max(MIN_SCORE, MIN_GAIN * stated[place])
+        }
+
+    if len(doubtful) < 2:
+        return {}
+    found = search(doubtful, NEAR_OFFSETS)
+    lost = [place for place in doubtful if stated[place] < MIN_SCORE]
+    if len([place for place in lost if place not in found]) >= 2:
+        far = search(_choose_for_wide_search(lost), WIDE_OFFSETS)
+        if len(far) >= 2:
+            agree = len(set(far.values())) == 1
+            found = search(doubtful, [*NEAR_OFFSETS, *far.values()] if agree else WIDE_OFFSETS)
+    return found
+
+
+def _find_common_offset(scorer: _Scorer, anchors: list[int]) -> int:
+    """Return an offset that suits nearly all sampled photos, if too faintly to tell from any one, or 0."""
+    anchors = [place for place in anchors if scorer.outline(place)]
+
+    def score_all(places: list[int], offset: int) -> np.ndarray:
+        return np.array([scorer.score(place, offset) for place in places])
+
+    if len(anchors) < MIN_COMMON_PHOTOS or (stated := score_all(anchors, 0).mean()) >= SHARP_SCORE:
+        return 0
+    offsets = list(NEAR_OFFSETS)
+    if stated < MIN_COMMON_SCORE:
+        few = _choose_for_wide_search(anchors)
+        offsets += sorted(WIDE_OFFSETS, key=lambda offset: -score_all(few, offset).sum())[:3]
+    best = max(offsets, key=lambda offset: score_all(anchors, offset).sum())
+    compared = [place for place in anchors if scorer.outline(place + best)]
+    if best == 0 or len(compared) < MIN_COMMON_PHOTOS:
+        return 0
+    before, after = score_all(compared, 0), score_all(compared, best)
+    is_better = after.mean() > max(MIN_COMMON_SCORE, MIN_COMMON_GAIN * before.mean())
+    if is_better and np.mean(after > before) >= MIN_SHARE_IMPROVED:
+        return 0 if scorer.is_explained_by_registration(dict.fromkeys(compared, best)) else best
+    return 0
+
+
+def _choose_for_wide_search(places: list[int]) -> list[int]:
+    """The first and the last photo may show a frame beyond the end of the scan."""
+    inner = places[1:-1] if len(places) > WIDELY_SEARCHED_PHOTOS + 1 else places
+    return [inner[row] for row in sampled(len(inner), WIDELY_SEARCHED_PHOTOS)]
+
+
+def _align_streams(scorer: _Scorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
+    """Return every photo's offset, or None unless a few runs of equal offsets account for the displaced."""
+    candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
+    rows = track(photos, "Pairing photos with depth")
+    scores = np.array([[scorer.score(place, offset) for offset in candidates] for place in rows])
+    path = _follow_best_path(scores)
+    offsets = dict(zip(photos, np.array(candidates)[path].tolist(), strict=True))
+    moved = path != candidates.index(0)
+    mended = [
+        scorer.score(place, offsets[place]) > MIN_MENDED_SHARE * scorer.score(place, best)
+        for place, best in displaced.items()
+    ]
+    if (
+        not moved.any()
+        or np.mean(np.diff(path) != 0) > MAX_SWITCH_SHARE
+        or np.mean(mended) < MIN_MENDED_SHARE
+    ):
+        return None
+    before, after = scores[moved, candidates.index(0)], scores[moved, path[moved]]
+    return offsets if after.mean() > MIN_COMMON_GAIN * max(before.mean(), 0) else None
+
+
+def _follow_best_path(scores: np.ndarray) -> np.ndarray:
+    """Return a column for each row, with the highest total score after the cost of each change of column."""
+    columns = np.arange(scores.shape[1])
+    totals, sources = scores[0], []
+    for row in scores[1:]:
+        stays = totals >= totals.max() - SWITCH_COST
+        sources.append(np.where(stays, columns, totals.argmax()))
+        totals = np.where(stays, totals, totals.max() - SWITCH_COST) + row
+    path = [int(totals.argmax())]
+    for source in reversed(sources):
+        path.append(int(source[path[-1]]))
+    return np.array(path[::-1])
+
+
+def _move_photos(scan: Scan, slots: list[_Slot], offsets: dict[int, int], scorer: _Scorer) -> Scan:
+    """Of two photos that land on one frame, the better is kept. One that cannot be read is dropped."""
+    landings = defaultdict(list)
+    for place, offset in offsets.items():
+        is_sound = slots[place].frame is not None or scorer.edges(place) is not None
+        if is_sound and 0 <= place + offset < len(slots):
+            landings[slots[place + offset].frame].append(place)
+    photos = {}
+    for frame, places in landings.items():
+        if len(places) > 1:
+            places.sort(key=lambda place: -scorer.score(place, offsets[place]))
+        photos[frame] = slots[places[0]].photo
+    stored = [
+        replace(frame, images=replace(frame.images, color=photos.get(index)))
+        for index, frame in enumerate(scan.stored)
+    ]
+    moves = [offset for offset in offsets.values() if offset]
+    usual = max(set(moves), key=moves.count)
+    distance = f"{abs(usual)} frame{'' if abs(usual) == 1 else 's'} {'later' if usual > 0 else 'earlier'}"
+    return replace(scan, stored=stored).warned(
+        f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "
+        f"mostly the one {distance}. They are paired by their content."
+    )

@@ -1,0 +1,162 @@
+"""Each depth image must get its own photo and its own pose, in the order of the capture."""
+
+import shutil
+import struct
+from datetime import datetime, timedelta
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from reconstruct import InputError, read_scan
+from reconstruct.transforms import about_z, look_at
+from tests.reconstruct.scans import phone_writers, writers
+from tests.reconstruct.scans.every_format import assert_holds
+from tests.reconstruct.scans.test_plain_folders import POSES, plain
+from tests.reconstruct.scans.writers import COUNT, START, xyz_and_xyzw
+from tests.reconstruct.stages import clutter, write_scan
+
+FRAMES = 16
+
+
+@pytest.fixture(scope="module")
+def handheld(tmp_path_factory):
+    """Frame files from an unsteady path, on which no frame's pose suits its neighbor."""
+    random, poses = np.random.default_rng(0), []
+    for angle in np.cumsum(random.uniform(0.1, 0.4, FRAMES)):
+        eye = about_z(angle) @ (random.uniform(0.35, 0.45), 0, random.uniform(0.28, 0.4))
+        poses.append(look_at(eye, random.uniform(-0.04, 0.04, 3)))
+    return write_scan(tmp_path_factory.mktemp("handheld") / "scan", clutter(), poses)
+
+
+def renumbered(source, folder, color=lambda n: n, pose=lambda n: n):
+    """Copy frame files into plain folders. A function gives each file's new number, or None to drop it."""
+    writers.made(folder, "rgb", "depth", "poses")
+    shutil.copy(source / "camera-intrinsics.txt", folder)
+    kinds = (("color.png", "rgb", color), ("depth.png", "depth", lambda n: n), ("pose.txt", "poses", pose))
+    for index in range(FRAMES):
+        for end, name, number in kinds:
+            if number(index) is not None:
+                shutil.copy(
+                    source / f"frame-{index:06d}.{end}", folder / name / f"{number(index)}.{end[-3:]}"
+                )
+    return folder
+
+
+def assert_paired(scan, source, min_photos, min_frames=FRAMES):
+    assert len(scan) >= min_frames and len(scan.color_frames) >= min_photos
+    for stored, frame in zip(scan.stored, scan, strict=True):
+        stem = source / f"frame-{int(stored.images.depth.path.stem):06d}"
+        np.testing.assert_allclose(frame.world_from_camera, np.loadtxt(f"{stem}.pose.txt"), atol=1e-6)
+        assert frame.color is None or np.array_equal(frame.color, Image.open(f"{stem}.color.png"))
+
+
+@pytest.mark.parametrize(
+    ("color", "photos"),
+    [
+        (lambda n: n - 1 if n else None, FRAMES - 1),
+        (lambda n: None if n == 9 else n + 5, FRAMES - 1),
+        (lambda n: None if n == 9 else n + 1000, FRAMES - 1),
+        (lambda n: None if n == 10 else n - (n > 10), FRAMES - 1),
+        (lambda n: None if n < 3 else n + 1000, FRAMES - 3),
+    ],
+    ids=["first lost", "starts at 5", "starts at 1000", "one lost midway", "starts late and apart"],
+)
+def test_photos_whose_counter_is_out_of_step_are_paired_by_content(handheld, tmp_path, color, photos):
+    scan = read_scan(renumbered(handheld, tmp_path, color))
+    assert_paired(scan, handheld, photos)
+    assert any("paired" in warning for warning in scan.warnings)
+
+
+def test_streams_that_only_look_shifted_keep_their_numbers(handheld, tmp_path):
+    folder = renumbered(handheld, tmp_path, lambda n: n or None)
+    for name in ("depth/15.png", "poses/15.txt"):
+        (folder / name).unlink()
+    assert_paired(read_scan(folder), handheld, FRAMES - 2, FRAMES - 1)
+
+
+def test_shuffled_photos_are_refused_unless_the_user_insists(handheld, tmp_path):
+    folder = renumbered(handheld, tmp_path, lambda n: (7 * n + 3) % FRAMES)
+    with pytest.raises(InputError, match=r"not in the order of its depth.*--pairs stated"):
+        read_scan(folder)
+    scan = read_scan(folder, pairs="stated", poses="track")
+    assert [frame.images.color.path.stem for frame in scan.stored] == list(map(str, range(FRAMES)))
+
+
+def test_photos_that_are_merely_unregistered_keep_their_frames(tmp_path):
+    """On a steady pan, a later photo makes up for a shifted principal point."""
+    poses = [look_at((0.0, -0.4, 0.35), (x, 0, 0)) for x in 0.012 * np.arange(-6, 6)]
+    folder = write_scan(tmp_path / "scan", clutter(), poses)
+    for path in folder.glob("*.color.png"):
+        Image.fromarray(np.roll(Image.open(path), 10, axis=1)).save(path)
+    assert read_scan(folder, poses="track").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("pose", "frames"), [(lambda n: n + 1, FRAMES), (lambda n: n - 1 if n else None, FRAMES - 2)]
+)
+def test_poses_whose_counter_is_out_of_step_go_to_their_frames(handheld, tmp_path, pose, frames):
+    assert_paired(read_scan(renumbered(handheld, tmp_path, pose=pose)), handheld, frames, frames)
+
+
+def dated(form, seconds):
+    start = datetime(2024, 1, 31, 23, 59, 57)
+    return lambda step: (start + timedelta(seconds=seconds * step)).strftime(form)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [dated("%Y-%m-%d_%H-%M-%S", 1)],
+        [dated("%Y%m%d_%H%M%S", 1)],
+        [dated("%Y-%m-%d %H.%M.%S", 1)],
+        [dated("%Y%m%d_%H%M%S", 5), dated("%Y%m%d_%H%M%S", 5.2)],
+        [lambda step: f"10_{14 + (57 + step) // 60}_{(57 + step) % 60:02d}.250"],
+        [dated("%Y-%m-%dT%H-%M-%S.%f", 0.7)],
+        [dated("shot_%Y%m%d_%H%M%S_%f", 0.7)],
+        [lambda step: f"{int(START) + step // 3}_{step % 3 * 333_000_000}"],
+        [lambda step: f"{step}_{(900 + 33 * step) % 1000}"],
+        [lambda step: 5000 + 33 * step + step % 2, lambda step: 5004 + 33 * step + step % 3],
+        [
+            lambda step: f"{1000 * START + 33.3 * step:.4f}",
+            lambda step: f"{1000 * START + 33.3 * step + 2:.4f}",
+        ],
+        [lambda step: f"{5000 + 33.3 * step:.2f}", lambda step: f"{5002 + 33.3 * step:.2f}"],
+    ],
+    ids=lambda names: str(names[0](1)),
+)
+def test_names_that_are_dates_or_milliseconds_are_paired_in_time_order(tmp_path, names):
+    np.savetxt(plain(tmp_path, *names) / "poses.txt", POSES.reshape(-1, 16))
+    scan = read_scan(tmp_path)
+    assert_holds(scan)
+    assert len(scan.color_frames) == COUNT and scan.warnings == []
+
+
+def test_a_log_at_its_own_rate_meets_frames_that_are_named_in_milliseconds(tmp_path):
+    rows = [[5 + step / 10, *xyz_and_xyzw(writers.pose(step))] for step in np.arange(-0.03, COUNT, 0.1)]
+    np.savetxt(plain(tmp_path, lambda step: 5000 + 100 * step) / "poses.txt", rows)
+    assert_holds(read_scan(tmp_path))
+
+
+def leave_out_first_frame(path):
+    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 30, (256, 192))
+    for step in range(1, COUNT):
+        video.write(np.ascontiguousarray(writers.color(step, 4)[..., ::-1]))
+    video.release()
+
+
+def hide_first_frame(path):
+    """Start the edit list one frame into the media, as a frame with a negative time makes a recorder do."""
+    data = bytearray(path.read_bytes())
+    (frame_duration,) = struct.unpack_from(">I", data, data.index(b"stts") + 16)
+    struct.pack_into(">i", data, data.index(b"elst") + 16, frame_duration)
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("change", [leave_out_first_frame, hide_first_frame])
+def test_a_stray_video_without_its_first_frame_gives_the_others_their_own_photos(tmp_path, change):
+    change(phone_writers.stray(tmp_path) / "rgb.mp4")
+    scan = read_scan(tmp_path)
+    assert_holds(scan)
+    assert scan.color_frames == list(range(1, COUNT)) and scan.warnings == []
