@@ -105,7 +105,7 @@ class Journal:
         if self._path is None or not episode.is_counted:
             return
         trial, error = episode.trial, episode.error
-        entry = {name: getattr(episode, name) for name in PLAIN_FIELDS} | {
+        entry: dict[str, Any] = {name: getattr(episode, name) for name in PLAIN_FIELDS} | {
             "key": self.key(trial),
             "policy": trial.policy,
             "is_verifiable": self._is_verifiable(trial),

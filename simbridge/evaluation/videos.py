@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -41,7 +42,7 @@ def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
     # The codec releases the GIL, so it works while the next frames are simulated.
     try:
         with ThreadPoolExecutor(1) as codec:
-            queued: deque[Future[None]] = deque()
+            queued: deque[Future[Any]] = deque()
             for frame in chain([first], frames):
                 queued.append(codec.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
                 if len(queued) > MAX_QUEUED_FRAMES:

@@ -37,6 +37,10 @@ def test_the_page_says_that_its_scan_is_generated_and_its_results_simulated(page
     assert "scan is generated" in notice and "none has been compared with a real robot" in notice
 
 
+def test_the_ranking_shows_the_scenes_grade(page):
+    assert "Scene grade: " in page.section("ranking").text
+
+
 def test_the_page_links_to_the_report_the_tables_and_a_video_of_each_policy(folder, page):
     addresses = page.addresses()
     assert {"scene/report.html", "evaluation/results.csv", "evaluation/episodes.csv"} < addresses
