@@ -72,7 +72,7 @@ def candidates(world: World, entry: SceneObject, least_friction: float, speed: f
     def posture_over(rise: float) -> np.ndarray | None:
         place = np.add(center, (0, 0, entry.size[2] / 2 + rise))
         tool, others = (
-            pointing_down(place, clearance.facing_yaw(world, place)),
+            pointing_down(place, clearance.resting_yaw(arm, place)),
             clearance.obstacles(world, index),
         )
         return clearance.stand(world, tool, arm.kinematics.rest if near is None else near, 0.0, others)

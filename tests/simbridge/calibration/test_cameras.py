@@ -13,6 +13,7 @@ from reconstruct.splats.discs import discs
 from reconstruct.splats.ply import write_ply
 from reconstruct.transforms import look_at
 from simbridge.calibration.commands import calibrate_camera, calibrate_color
+from simbridge.editing.corrections import edit_scene
 from simbridge.placement import furnish, standing_at
 from simbridge.poses import difference
 from simbridge.robots.kinematics import Kinematics
@@ -109,3 +110,18 @@ def test_a_frame_from_elsewhere_is_refused_and_changes_nothing(scene, tmp_path):
     with pytest.raises(simbridge.InputError, match="not known where"):
         calibrate_color(scene, [frame], "fixed", None)
     assert read_manifest(scene) == before
+
+
+def test_a_calibrated_camera_does_not_undo_an_edit_of_the_robot_made_meanwhile(scene, tmp_path):
+    frame = photograph(tmp_path / "frame.png", CAMERA)
+    calibrate_camera(scene, frame, FLAG, "fixed", 240, None)
+    (tmp_path / "edit.toml").write_text("[robot]\nposition = [-0.55, 0.02]")
+
+    def frames_after_an_edit():  # The frames are read once the scene has been opened.
+        edit_scene(scene, tmp_path / "edit.toml")
+        yield frame
+
+    calibrate_color(scene, frames_after_an_edit(), "fixed", None)
+    manifest = read_manifest(scene)
+    assert manifest.cameras[0].color_map is not None
+    assert np.array(manifest.robot.scene_from_base)[:2, 3] == pytest.approx([-0.55, 0.02])
