@@ -70,13 +70,10 @@ def check_depth_unit(scan: Scan) -> None:
     if evidence.conversion_factor is not None:
         rivals = [unit / evidence.conversion_factor]
     rivals.sort(key=lambda other: abs(np.log(distance * other / unit / LIKELIEST_DISTANCE_M)))
-    choices = "; ".join(
-        f"--depth-unit {unit_name(other)} for {distance * other / unit:.2f} m" for other in [*rivals, unit]
-    )
+    choices = ", ".join(f"{unit_name(other)} ({distance * other / unit:.2f} m)" for other in [*rivals, unit])
     raise InputError(
-        f"The scale of {scan.path} is doubtful. Its files do not state the unit of depth, and it has no "
-        f"poses to check that against. Read as {unit_name(unit)}, the middle of the view is {distance:.2f} m "
-        f"away, {reason}. Give the unit that matches how far away the camera was: {choices}."
+        f"The scale of {scan.path} is doubtful: read as {unit_name(unit)}, its subject is {distance:.2f} m "
+        f"away, {reason}. Give the unit that matches the real distance: --depth-unit {choices}."
     )
 
 
@@ -114,9 +111,7 @@ def _find_doubt(evidence: DepthEvidence, *, has_rival: bool) -> str | None:
     ]:
         return f"which is {'far' if distance > LIKELIEST_DISTANCE_M else 'near'} for a workspace"
     if has_rival and distance >= MIN_SUSPECT_DISTANCE_M and noise is not None and noise > MAX_NOISE_FLOOR_M:
-        return (
-            f"and {1000 * noise:.1f} mm of its noise does not grow with distance, which is much for a camera"
-        )
+        return f"and {1000 * noise:.1f} mm of its noise does not grow with distance"
     return None
 
 

@@ -78,6 +78,11 @@ def skim_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
     return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES, SKIMMED_FRAMES)
 
 
+def read_scan_of_known_object(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
+    """`read_scan` that does not doubt the unit of depth, for a caller that fits a model of known size."""
+    return _read(Path(path).expanduser(), ScanOptions(**options, has_known_object=True), NESTED_ARCHIVES)
+
+
 def find_scans(path: Location) -> list[Path]:
     """`[path]` if it is one scan, with or without an enclosing folder; else the scans in it."""
     path = Path(path).expanduser()

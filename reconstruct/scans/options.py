@@ -58,6 +58,7 @@ class ScanOptions:
     pose_topic: str | None = None
     sensor: str | None = None
     pairs: str | None = None
+    has_known_object: bool = False  # Not a flag: the caller checks the scale against something in the scan.
 
     def __post_init__(self) -> None:
         if self.axes not in (None, *AXES):

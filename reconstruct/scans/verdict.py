@@ -74,7 +74,8 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
         )
     scan = reading.applied_to(scan)
     has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
-    if not has_baseline and options.depth_unit is None and not usual.is_depth_unit_stated:
+    is_unit_stated = options.depth_unit is not None or usual.is_depth_unit_stated
+    if not (has_baseline or is_unit_stated or options.has_known_object):
         check_depth_unit(scan)
     return without_strays(scan, depth)
 

@@ -8,6 +8,7 @@ import pytest
 
 from reconstruct import InputError, read_scan
 from reconstruct.scans.depth_scale import check_depth_unit
+from reconstruct.scans.formats import read_scan_of_known_object
 from tests.reconstruct.scans import writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.writers import Capture
@@ -30,6 +31,11 @@ def by_disparity(q):
     return lambda depth: q / np.rint(with_noise(1.0)(q / depth))
 
 
+def before_a_wall(measure):
+    wall = np.linspace(0.8, 1.0, FINE.width)
+    return lambda depth: measure(np.where(np.arange(FINE.height)[:, None] < 30, wall, depth))
+
+
 def with_noise(deviation):
     return lambda depth: depth + deviation * np.random.default_rng(0).standard_normal(depth.shape)
 
@@ -43,12 +49,12 @@ def with_noise(deviation):
         (0.6, 5000, by_disparity(348), "far for a workspace", "0.0002"),
         (0.2, 4000, lambda depth: depth.round(3), "multiples of 4 mm", "0.00025"),
         (0.28, 4000, with_noise(0.0008), "noise does not grow", "0.00025"),
-        (0.3, 10_000, by_disparity(300), "disparity steps are finer", "0.0001"),
+        (0.28, 4000, before_a_wall(by_disparity(650)), "disparity steps are finer", "0.00025"),
     ],
 )
 def test_a_doubtful_unit_is_refused_with_the_flag(tmp_path, distance, steps, measure, evidence, unit):
     folder = without_poses(tmp_path / "scan", distance, steps, measure)
-    with pytest.raises(InputError, match=rf"{evidence}.*--depth-unit {unit} for"):
+    with pytest.raises(InputError, match=rf"{evidence}.*--depth-unit.* {unit} \("):
         read_scan(folder)
     depth = read_scan(folder, depth_unit=unit)[0].depth
     assert np.median(depth[36:108, 48:144]) == pytest.approx(distance, abs=0.01)
@@ -61,6 +67,10 @@ def test_a_doubtful_unit_is_refused_with_the_flag(tmp_path, distance, steps, mea
 def test_millimeters_are_taken_where_sizes_or_disparity_steps_bear_them_out(tmp_path, distance, measure):
     scan = read_scan(without_poses(tmp_path / "scan", distance, 1000, measure))
     assert scan.stored[0].depth_unit == 0.001 and scan.warnings == []
+
+
+def test_the_scale_is_left_to_a_caller_that_knows_the_size_of_something(tmp_path):
+    assert len(read_scan_of_known_object(without_poses(tmp_path / "scan", 2.2, 1000))) == FINE.count
 
 
 def test_a_unit_that_the_files_state_is_not_doubted(tmp_path):
