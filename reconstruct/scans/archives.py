@@ -15,7 +15,7 @@ from reconstruct.scans.limits import MOST_FILES, MOST_UNPACKED_BYTES
 MOST_SHRINKING, SMALL_BYTES = 200, 1 << 28
 
 # Every format has a file whose path holds one of these.
-SIGNS_OF_A_SCAN = r"depth|transforms\.json|\.(bag|mcap|db3|r3d)$"
+SIGNS_OF_A_SCAN = r"depth|intrinsic|transforms\.json|\.(bag|mcap|db3|r3d)$"
 
 
 class Scratch:

@@ -27,6 +27,8 @@ from reconstruct.scans.options import Intrinsics, ScanOptions
 
 Cameras = tuple[Calibration, Calibration]  # Of color and of depth. They are one object if one serves both.
 
+OVERRULED_UNIT = "the depth unit (the scan has its own, which --depth-unit replaces)"
+
 # A file with such a name must hold intrinsics.
 INTRINSICS_FILE = (
     r".*intrinsic.*\.(txt|json|ya?ml)|calibration\.txt|(cam_)?k\.txt|.*camera_(info\.ya?ml|matrix\.csv)"
@@ -74,7 +76,9 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
         unit = next(
             (each.depth_unit for each in (given_depth, given, *stored) if each and each.depth_unit), 0
         )
-        if unit and not has_own_unit:
+        if unit and has_own_unit and images.depth_unit:
+            unused_keys.update({} if np.isclose(unit, images.depth_unit) else {OVERRULED_UNIT: None})
+        elif unit:
             images = replace(images, depth_unit=unit)
             listing.reading = replace(listing.reading, is_depth_unit_stated=True)
         listing.entries[number] = replace(

@@ -103,9 +103,10 @@ def _select(files: dict[str, Path], types: str) -> dict[str, Path]:
 def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return those of colour and those of depth, if they have a number in their names."""
     files = contents(folder)
-    pictures = _select(files, COLOR_TYPES)
-    pictures = {name: path for name, path in pictures.items() if not re.search(NOT_COLOR_WORDS, name)}
-    colors = [path for name, path in pictures.items() if re.search(COLOR_WORDS, name)] or [*pictures.values()]
+    pictures = {name: path for name, path in _select(files, COLOR_TYPES).items() if "depth" not in name}
+    named = [name for name in pictures if re.search(COLOR_WORDS, name)]
+    likely = [name for name in named or pictures if not re.search(NOT_COLOR_WORDS, name)]
+    colors = [pictures[name] for name in likely or named]
     if depth_folder := _find_folder(files, DEPTH_FOLDERS, OTHER_DEPTH_FOLDER):
         if color_folder := _find_folder(files, COLOR_FOLDERS, OTHER_COLOR_FOLDER):
             colors = list(_select(contents(color_folder), COLOR_TYPES).values())

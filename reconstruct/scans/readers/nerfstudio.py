@@ -22,7 +22,7 @@ MODELS = ("OPENCV", "OPENCV_FISHEYE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIA
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
 DEPTH_KEYS = ("depth_file_path", "depth_path")
 DEPTH_UNIT_KEYS = ("integer_depth_scale", "depth_unit_scale_factor")  # In meters for one step.
-UNUSED_KEY = r"depth.*(scale|unit|factor)|^dist(?!ance|ortion_params)|^k[56]$"
+UNUSED_KEY = r"depth.*(scale|unit|factor)|^dist(?!ance|ortion_params)|^k[456]$"
 IMPLIED_SUFFIXES = ("", ".png", ".jpg", ".jpeg")
 
 
@@ -64,13 +64,17 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             listing.entries.append(
                 Entry(image_files(depth, color, unit), camera, camera, pose, source, number, stamp)
             )
-    if unused := [
-        key for key in whole if re.search(UNUSED_KEY, key) and (unit is None or "depth" not in key)
-    ]:
+    if unused := _list_unused_keys(whole, has_unit=unit is not None):
         listing.warnings.append(
             f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}."
         )
     return listing
+
+
+def _list_unused_keys(record: dict[str, Any], *, has_unit: bool) -> list[str]:
+    is_fisheye = record.get("is_fisheye") or "FISHEYE" in str(record.get("camera_model"))
+    used = {*(DEPTH_UNIT_KEYS if has_unit else ()), *(["k4"] if is_fisheye else ())}
+    return [key for key, value in record.items() if value and key not in used and re.search(UNUSED_KEY, key)]
 
 
 def _sort_frames(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:

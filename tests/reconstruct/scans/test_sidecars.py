@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from reconstruct import InputError, read_scan
-from tests.reconstruct.scans import phone_writers, writers
+from tests.reconstruct.scans import bag_writers, phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.test_plain_folders import POSES, plain
 from tests.reconstruct.scans.writers import COUNT, INTRINSICS, xyz_and_xyzw
@@ -123,7 +123,7 @@ def test_distortion_and_the_depth_unit_may_be_in_files_of_their_own(tmp_path):
 @pytest.mark.parametrize(
     "unit", [{"depth_units": 0.00025}, {"DepthMapFactor": 4000}, {"depth": {"scale": 0.25}}], ids=str
 )
-@pytest.mark.parametrize("write", [writers.frame_files, writers.tum])
+@pytest.mark.parametrize("write", [writers.frame_files, writers.tum, bag_writers.ros])
 def test_a_depth_unit_in_the_users_calibration_is_used(tmp_path, write, unit):
     as_json(PINHOLE | unit)(tmp_path / "camera.json")
     scan = read_scan(write(tmp_path / "scan"), intrinsics=tmp_path / "camera.json", poses="track")
