@@ -147,7 +147,8 @@ def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[
     sites = [site for base in bases if (site := _find_footing(world, base)) is not None]
     sites.sort(key=lambda site: -_merit(model, site, spots, focus, eyes))
     most_in_range = max((_count_in_range(model, site, spots) for site in sites), default=0)
-    preferred, others = [], []
+    preferred: list[Site] = []
+    others: list[Site] = []
     for site in sites:
         can_work = _count_in_range(model, site, spots) == most_in_range
         can_be_seen = _facing_cosine(site, focus, eyes) > MIN_FACING_COSINE

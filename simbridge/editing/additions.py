@@ -13,6 +13,7 @@ from reconstruct.bodies.pieces import convex_pieces
 from reconstruct.bodies.rigid import body_of
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.models.copies import copy_model
+from reconstruct.models.holes import close_scan_holes
 from reconstruct.models.painting import dots_on
 from reconstruct.models.scaling import scale_urdf
 from reconstruct.models.shapes import link_meshes, read_meshes
@@ -64,18 +65,19 @@ def added(draft: Draft, order: Addition, file: Path) -> SceneObject:
 
 def _from_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], source: Path) -> SceneObject:
     _check_size(np.ptp(np.vstack([mesh.bounds for mesh in meshes]), axis=0), source)
-    meshes = simplify_large_model(meshes, source.name)
     lowest = min(mesh.bounds[0, 2] for mesh in meshes)
     meshes = [mesh.apply_translation((0, 0, -lowest)) for mesh in meshes]
+    splats = dots_on(meshes, SPLATS).splats(np.eye(4), draft.manifest.light)  # With the colours in full.
     mesh = trimesh.Trimesh(
         *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
     )
+    (mesh,) = simplify_large_model([close_scan_holes(mesh)], source.name)
     if mesh.is_watertight:
         mesh.fix_normals()
     pieces = convex_pieces(mesh, SOLE_M)
     solid = mesh if mesh.is_volume else union([trimesh.Trimesh(*piece) for piece in pieces.hulls])
     body = replace(body_of(solid, pieces.hulls, np.eye(4)), coarse=pieces.coarse)
-    return store(draft, name, body, dots_on(meshes, SPLATS).splats(np.eye(4), draft.manifest.light))
+    return store(draft, name, body, splats)
 
 
 def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:

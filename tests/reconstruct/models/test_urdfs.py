@@ -7,7 +7,9 @@ from PIL import Image
 
 from reconstruct import InputError
 from reconstruct.models.copies import copy_model
+from reconstruct.models.holes import close_scan_holes
 from reconstruct.models.shapes import colors_on, link_meshes, read_meshes
+from reconstruct.models.simplification import simplify_large_model
 from reconstruct.physics.bodies import joint_numbers, link_poses, load_urdf
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.urdf import read_urdf
@@ -63,6 +65,22 @@ def test_a_mesh_past_the_limits_is_refused_before_it_is_read(tmp_path):
     (tmp_path / "huge.ply").write_text("ply\nformat ascii 1.0\nelement face 20000000\nend_header\n")
     with pytest.raises(InputError, match="20,000,000 triangles, and the limit for a mesh is 10,000,000"):
         read_meshes(tmp_path / "huge.ply")
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_large_stl_is_simplified_without_tearing(tmp_path, closed):
+    ring = trimesh.creation.torus(0.04, 0.015, 300, 170)
+    ring.update_faces(np.arange(len(ring.faces)) >= (0 if closed else 1))
+    ring.export(tmp_path / "ring.stl")
+    (mesh,) = simplify_large_model(read_meshes(tmp_path / "ring.stl"), "ring")
+    assert len(mesh.faces) <= 30_000 and mesh.area == pytest.approx(ring.area, rel=0.01)
+    assert (mesh.body_count, mesh.is_volume) == (1, closed)
+
+
+def test_the_mouth_of_a_bowl_is_not_taken_for_a_hole():
+    bowl = trimesh.creation.icosphere(3, 0.05)
+    bowl.update_faces(bowl.triangles_center[:, 2] < 0)
+    assert close_scan_holes(bowl) is bowl
 
 
 @pytest.mark.parametrize("suffix", ["glb", "obj"])

@@ -187,13 +187,15 @@ def test_a_mesh_is_added_in_its_colours_and_a_ball_lands_in_it(scene):
 
 
 def test_a_large_scanned_mesh_is_simplified_and_keeps_its_shape_and_colours(scene):
-    ball = trimesh.creation.uv_sphere(0.04, count=(120, 220))
-    ball.vertices[:, 2] = ball.vertices[:, 2].clip(min=-0.03)
+    """It has a small hole on top and no underside, as a scanner leaves it."""
+    ball = trimesh.creation.uv_sphere(0.04, count=(170, 220))
+    ball.update_faces((ball.triangles_center[:, 2] > -0.03) & (ball.triangles_center[:, 2] < 0.0398))
+    ball.remove_unreferenced_vertices()
     ball.visual.vertex_colors = np.where(ball.vertices[:, :1] > 0, (255, 0, 0, 255), (0, 0, 255, 255))
     ball.export(scene.parent / "ball.ply")
     entry = edit(scene, '[[add]]\nname = "ball"\nmesh = "ball.ply"\nposition = [0.15, 0]')["ball"]
     stored = trimesh.load_mesh(scene / entry.mesh)
-    assert len(stored.faces) <= 30_000 and stored.volume == pytest.approx(ball.volume, rel=0.01)
+    assert len(stored.faces) <= 30_000 and stored.volume == pytest.approx(ball.convex_hull.volume, rel=0.01)
     splats = read_ply(scene / entry.splats)
     is_red = (splats.sh_dc[:, 0] > splats.sh_dc[:, 2]).numpy()
     assert np.mean(is_red == (splats.means[:, 0].numpy() > 0)) > 0.95

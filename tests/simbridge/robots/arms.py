@@ -35,18 +35,11 @@ def inline_arm(wrist=2.9, size=1.0, foot=0.0, forearm_roll=2.9):
 def offset_wrist_arm():
     """The layout and lengths of a UR5e. Its wrist can flip, which puts it beyond the tool."""
     names = ("base", "turret", "upper", "lower", "wrist_1", "wrist_2", "flange")
-    origins = [(0, 0, 0.16), (0, 0, 0), (0, 0, 0.425), (0, 0.13, 0.39), (0, 0, 0.1), (0, 0.1, 0)]
+    origins = [(0, 0, 0.16), (0, 0, 0), (-0.425, 0, 0), (-0.39, 0, 0.13), (0, -0.1, 0), (0, 0.1, 0)]
+    turns = np.radians([(0, 0, 180), (90, 0, 0), (0, 0, 0), (0, 0, 0), (90, 0, 0), (-90, 0, 0)])
     joints = [
-        joint(
-            f"joint_{i}",
-            "revolute",
-            *names[i : i + 2],
-            at,
-            axis,
-            FULL_TURNS,
-            rpy=(-np.pi / 2 * (i == 5), 0, 0),
-        )
-        for i, (at, axis) in enumerate(zip(origins, (Z, Y, Y, Y, Z, Z), strict=True))
+        joint(f"joint_{i}", "revolute", *names[i : i + 2], at, Z, FULL_TURNS, rpy=rpy)
+        for i, (at, rpy) in enumerate(zip(origins, turns, strict=True))
     ]
     return [*(link(name, (0.04, 0.04, 0.04), (0, 0, 0.02)) for name in names), *joints]
 

@@ -104,7 +104,7 @@ def test_an_object_between_two_walls_is_within_reach_with_the_hand_turned(tmp_pa
 
 @pytest.mark.parametrize("foot", [0.0, -0.03])
 def test_a_small_arm_with_a_low_shoulder_stands_on_the_table_and_lifts(tmp_path, open_env, foot):
-    description = write_robot(tmp_path, inline_arm(size=0.55, foot=foot), parallel_hand())
+    description = write_robot(tmp_path, inline_arm(size=0.55, foot=foot), parallel_hand(first=-1))
     scene = scene_with(tmp_path / "scene", description)
     manifest = read_manifest(scene)
     position = np.array(manifest.robot.scene_from_base)[:3, 3]
