@@ -14,7 +14,7 @@ from benchmarks.ycb.captures import CAPTURES, generate_scans, read_truth
 from reconstruct.errors import InputError
 from reconstruct.progress import console
 
-SEEDS = range(20)
+SEEDS = range(1, 21)  # Seeds 0 and 100 to 103 were used in development.
 
 Score = dict[str, Any]
 

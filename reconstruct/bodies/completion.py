@@ -20,8 +20,8 @@ from reconstruct.bodies.silhouette_fit import fit_primitive
 from reconstruct.bodies.symmetry import Revolution, fit_revolution, reflect
 from reconstruct.bodies.voxel_grid import VOXELS_ALONG, VoxelGrid
 from reconstruct.fusion.tsdf import Resolution
+from reconstruct.segmentation.containers import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.instances import Instance
-from reconstruct.segmentation.parts import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.silhouettes import distances_outside
 
 MAX_POINTS = 4000

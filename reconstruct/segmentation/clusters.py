@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.spatial import KDTree
 
@@ -11,6 +12,7 @@ from reconstruct.fusion.scene_surface import SceneSurface, group_by_label
 MAX_SAMPLES = 1500
 CONTACT_VOXELS = 2.5
 NEIGHBORS = 24
+STRAY_GAP_VOXELS, MIN_PIECE_SHARE = 4.0, 0.08
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,17 @@ class Clusters:
                 points = points[:: len(points) // MAX_SAMPLES + 1]
                 gaps[other] = tree.query(points, distance_upper_bound=reach)[0].min(initial=np.inf)
         return sorted((other for other in gaps if gaps[other] < reach), key=gaps.__getitem__)
+
+
+def drop_stray_pieces(surface: SceneSurface, rows: np.ndarray) -> np.ndarray:
+    """Return the vertices `rows` without small, distant pieces, which a mask took in from the background."""
+    cells = (surface.vertices[rows] // (STRAY_GAP_VOXELS * surface.voxel)).astype(int)
+    cells -= cells.min(axis=0)
+    occupied = np.zeros(cells.max(axis=0) + 1, bool)
+    occupied[*cells.T] = True
+    pieces = ndimage.label(occupied, np.ones((3, 3, 3)))[0][*cells.T]
+    sizes = np.bincount(pieces)
+    return rows[sizes[pieces] >= MIN_PIECE_SHARE * sizes.max()]
 
 
 def _bounds_of(points: np.ndarray) -> np.ndarray:

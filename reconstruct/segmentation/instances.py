@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
@@ -12,19 +11,19 @@ from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import find_candidates
-from reconstruct.segmentation.clusters import Clusters
+from reconstruct.segmentation.clusters import Clusters, drop_stray_pieces
+from reconstruct.segmentation.containers import is_concave
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY
 from reconstruct.segmentation.depthless import DepthlessObject, find_depthless_objects
 from reconstruct.segmentation.lifting import lift_masks
 from reconstruct.segmentation.movability import find_ledge, is_bounded, is_ghost, select_movable
-from reconstruct.segmentation.parts import MIN_CONTAINER_SHARE, find_inward_points, is_scrap, join_parts
+from reconstruct.segmentation.parts import is_scrap, join_parts
 from reconstruct.segmentation.segmenters import Segmenter, SegmenterName
 from reconstruct.segmentation.silhouettes import Silhouette, distances_outside, extract_silhouettes
 from reconstruct.segmentation.votes import MaskVotes
 from reconstruct.segmentation.watershed import blur_height
 
 MAX_OBJECTS = 48
-STRAY_GAP_VOXELS, MIN_PIECE_SHARE = 4.0, 0.08
 SMOOTHING_NEIGHBORS = 16
 MIN_LEDGE_CLEARANCES = 2.0  # A lower ledge is a part of the main support that the sensor bent.
 MIN_MEASURED_EXTENT = (
@@ -115,9 +114,9 @@ def make_instance(
 
     `not_fixed` is a (V,) mask of the vertices of other objects and of noise, which are no ledge to stand on.
     """
-    rows = rows[_find_main_parts(surface.vertices[rows], surface.voxel)]
+    rows = drop_stray_pieces(surface, rows)
     points = surface.vertices[rows]
-    is_container = find_inward_points(points, surface.normals[rows]).mean() > MIN_CONTAINER_SHARE
+    is_container = is_concave(surface, rows)
     if is_container:
         silhouettes = [silhouette.to_convex() for silhouette in silhouettes]
     top = np.quantile(points[:, 2], 0.9)
@@ -139,17 +138,6 @@ def make_instance(
         silhouettes,
         ledge if is_raised else 0.0,
     )
-
-
-def _find_main_parts(points: np.ndarray, voxel: float) -> np.ndarray:
-    """Return a mask of the points without small, distant pieces, which a mask took in from the background."""
-    cells = (points // (STRAY_GAP_VOXELS * voxel)).astype(int)
-    cells -= cells.min(axis=0)
-    occupied = np.zeros(cells.max(axis=0) + 1, bool)
-    occupied[*cells.T] = True
-    pieces = ndimage.label(occupied, np.ones((3, 3, 3)))[0][*cells.T]
-    sizes = np.bincount(pieces)
-    return sizes[pieces] >= MIN_PIECE_SHARE * sizes.max()
 
 
 def _smooth_normals(points: np.ndarray, normals: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import Candidates
+from reconstruct.segmentation.creases import colors_differ
 from reconstruct.segmentation.votes import MaskVotes
 
 SUPERPOINT_VOXELS = 3.0
@@ -17,6 +18,7 @@ NEIGHBORS = 8
 MIN_AGREEMENT = 0.5
 UNMASKED_WEIGHT = 0.12  # The vote of a view that masks one cluster and leaves the other out.
 GEOMETRY_WEIGHT = 0.15  # The vote of the geometric segmentation, relative to that of a confident mask.
+MAX_GEOMETRIC_GAP_VOXELS = 8.0  # Across a wider gap, that vote needs a mask or a color to agree with it.
 FULL_VOTE_VERTICES = 150  # A view that shows this much of a cluster has a whole vote on it.
 
 
@@ -45,15 +47,20 @@ def lift_masks(
     clustering.merge_pairs(np.column_stack([np.nonzero(near)[0], neighbors[near]]))
 
     # Occlusion and holes in the depth break an object into pieces that do not touch.
-    def is_gap_hidden(first: int, second: int) -> bool:
+    def may_bridge(first: int, second: int) -> bool:
         ours, theirs = (centers[clustering.owners == each] for each in (first, second))
         gaps, nearest = KDTree(theirs).query(ours)
+        if gaps.min() > MAX_GEOMETRIC_GAP_VOXELS * surface.voxel:
+            sides = [rows[clustering.owners[superpoints] == each] for each in (first, second)]
+            share_a_mask = votes.count_joint_views(*sides)[0] > 0
+            if not share_a_mask and colors_differ(*(surface.mesh.colors[side] for side in sides)):
+                return False
         closest = np.argsort(gaps)[:5]
         bridges = np.linspace(ours[closest], theirs[nearest[closest]], 7)[1:-1]
         return not free_space.contains(bridges.reshape(-1, 3)).reshape(len(bridges), -1).any(axis=0).all()
 
     remaining = np.flatnonzero(np.bincount(clustering.owners[superpoints]) >= MIN_VERTICES)
-    clustering.merge_pairs(remaining[np.column_stack(np.triu_indices(len(remaining), 1))], is_gap_hidden)
+    clustering.merge_pairs(remaining[np.column_stack(np.triu_indices(len(remaining), 1))], may_bridge)
 
     labels = np.full(len(surface.vertices), -1)
     labels[rows] = np.unique(clustering.owners[superpoints], return_inverse=True)[1]

@@ -23,6 +23,7 @@ PERIPHERY = (
 )
 MIN_FRAMED_SHARE = 0.4  # Of the frames that show such a thing, this share must show all of it.
 MAX_GHOST_SHARE = 0.5
+MAX_HIDDEN_SUPPORT = 0.5  # How far the support is assumed to continue behind clutter, in camera distances.
 MIN_MASKED_SHARE = 0.4  # Masks confirm an object in this share of the keyframes that show it.
 MIN_OVERALL_SHARE = 0.3  # They must also do so in this share of all keyframes.
 MIN_DISTINCT_SHARE = (
@@ -94,10 +95,11 @@ def select_movable(
         if not can_stand(surface, rows, contacts, free_space):
             continue
         center, sides, _ = enclosing_rectangle(points[:, :2])
-        over_support = outside_by(surface.support_hull, center[None])[0] < 0
         ledge = find_ledge(surface, rows)
         needed = max(MIN_MASKED_SHARE * votes.count_showing(rows), MIN_OVERALL_SHARE * len(votes.views), 1)
         confirmed = len(own) >= needed
+        over_support = outside_by(surface.support_hull, center[None])[0] < 0
+        over_support |= confirmed and _is_over_hidden_support(surface, center, free_space)
         if not confirmed:
             is_thin = sides[1] < MIN_WIDTH_TOLERANCES * surface.tolerance or len(rows) < 2 * MIN_VERTICES
             if is_thin or not over_support or (votes.views and len(contacts.labels)):
@@ -122,6 +124,17 @@ def _is_subject(surface: SceneSurface, points: np.ndarray) -> bool:
         return False
     beneath = outside_by(footprint, surface.vertices[surface.support, :2]) < 0
     return bool(surface.areas[surface.support][beneath].sum() < 0.5 * footprint.volume)
+
+
+def _is_over_hidden_support(surface: SceneSurface, center: np.ndarray, free_space: FreeSpace) -> bool:
+    """Return whether the support may continue to `center`, hidden from every camera by clutter."""
+    seen = surface.vertices[surface.support, :2]
+    gaps = np.linalg.norm(seen - center, axis=1)
+    if gaps.min() > MAX_HIDDEN_SUPPORT * surface.camera_distance:
+        return False
+    path = np.linspace((*seen[gaps.argmin()], 0), (*center, 0), 20)
+    is_seen_through = free_space.contains(path - (0, 0, surface.margin))
+    return bool(free_space.is_occluded(path[-1:])[0] and not is_seen_through.any())
 
 
 def _could_reach_support(

@@ -17,6 +17,7 @@ MIN_HIDDEN_SHARE = 0.8
 MAX_TANGENT_SLOPE = 0.4  # The cosine between a surface's normal and a line that continues that surface.
 MAX_SEAM_CONCAVITY = 0.1
 MAX_SEPARATE_SHARE = 0.8  # Clusters that more of the views mask apart are two objects, however they curve.
+MIN_DISTINCT_VIEWS = 3  # So are clusters that touch, if this many views mask them apart and none together.
 MIN_TANGENT_SHARE = 0.6
 
 
@@ -27,7 +28,10 @@ def find_continuation(clusters: Clusters, label: int, votes: MaskVotes, free_spa
         rows = clusters.members[other]
         if _share_a_plane(surface, own, rows, free_space):
             return other
-        is_distinct = votes.count_joint_views(own, rows)[1] > MAX_SEPARATE_SHARE * len(votes.views)
+        joint, separate = votes.count_joint_views(own, rows)
+        is_distinct = separate > MAX_SEPARATE_SHARE * len(votes.views)
+        if not joint and separate >= MIN_DISTINCT_VIEWS:
+            is_distinct |= bool(len(clusters.find_seam(label, other)))
         if not is_distinct and _continue_smoothly(surface, own, rows, free_space):
             return other
     return None

@@ -6,11 +6,12 @@ Masks often set a handle, a lid or the floor of a bowl apart. Statics and shape 
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.fusion.footprints import enclosing_rectangle, outline
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import RIPPLE_TOLERANCES
 from reconstruct.segmentation.clusters import MAX_SAMPLES, Clusters, Contacts
+from reconstruct.segmentation.containers import find_container, is_open_lid
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY, colors_differ, has_flat_faces
 from reconstruct.segmentation.occlusion import find_continuation
 from reconstruct.segmentation.votes import MaskVotes
@@ -32,13 +33,6 @@ MIN_JOINT_SHARE = 0.2
 MIN_CONVEX_SHARE = 0.6
 MAX_SIDE_GAP_VOXELS = 3.0
 MAX_FRINGE_VOXELS, MIN_FRINGE_SHARE = 7.0, 0.85
-MIN_INWARD_COSINE = 0.4
-MIN_CONTAINER_SHARE = 0.15  # The share of a container's surface that faces inward.
-MIN_SHEET_SHARE = 0.7
-MIN_JOINED_SPAN, MIN_HINGE_SPAN = 0.7, 0.85
-MAX_WALL_GAP_M = 0.07
-MAX_WALL_GAP, MIN_WALL_LENGTH = 0.45, 0.6  # Relative to the width of the container.
-MAX_WALL_THICKNESS = 0.05  # Relative to the width of the container.
 DIRECTIONS = np.array([(np.cos(angle), np.sin(angle)) for angle in np.arange(16) * np.pi / 8])
 
 
@@ -59,6 +53,10 @@ def join_parts(
         host = _find_host(clusters, label, votes, free_space, trust_masks)
         if host is not None:
             clusters.merge(label, host)
+    if not trust_masks:  # A low wall is recognized only once the higher ones have been joined.
+        for label in sorted(clusters.members, key=lambda each: (len(clusters.members[each]), each)):
+            if (host := find_container(clusters, label, votes)) is not None:
+                clusters.merge(label, host)
     return clusters.labels
 
 
@@ -103,12 +101,10 @@ def _find_host(
             return host
     if trust_masks:
         return None
-    if not votes.is_left_out(own):
-        for host in clusters.find_larger_nearby(label, MAX_WALL_GAP_M):
-            if _is_wall_of(clusters, label, host):
-                return host
+    if (container := find_container(clusters, label, votes)) is not None:
+        return container
     for host in neighbors:
-        if _meet_at_convex_edge(clusters, label, host) or _is_open_lid(clusters, label, host, contacts):
+        if _meet_at_convex_edge(clusters, label, host) or is_open_lid(clusters, label, host, contacts):
             return host
         if _is_appendage(clusters, label, host, votes) or _join_smoothly(clusters, label, host):
             return host
@@ -116,17 +112,18 @@ def _find_host(
     if is_small and (not votes.views or _is_facet(surface, own)):
         return nearest
     if not can_stand(surface, own, contacts, free_space):
-        return nearest
+        return max(neighbors, key=lambda host: _rate_host(clusters, label, host, votes), default=nearest)
     for host in neighbors[:1]:
         if _is_inset(clusters, label, host) or _is_cap(surface, own, clusters.members[host]):
             return host
     return find_continuation(clusters, label, votes, free_space)
 
 
-def find_inward_points(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """Return a mask of the surface points that face their object's middle, as a container's inside does."""
-    to_middle = (points.min(axis=0) + points.max(axis=0)) / 2 - points
-    return np.einsum("ij,ij->i", normals, to_middle) > MIN_INWARD_COSINE * np.linalg.norm(to_middle, axis=1)
+def _rate_host(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> tuple[int, int]:
+    """Rank a part's neighbor by the views that mask them together, and then by their seam without creases."""
+    seam = clusters.find_seam(label, host)
+    joint, _ = votes.count_joint_views(clusters.members[label], clusters.members[host])
+    return joint, int(np.sum(clusters.surface.concavity[seam] < MIN_CREASE_CONCAVITY))
 
 
 def is_scrap(surface: SceneSurface, own: np.ndarray) -> bool:
@@ -210,49 +207,6 @@ def _is_facet(surface: SceneSurface, own: np.ndarray) -> bool:
     is_flat = np.linalg.norm(surface.normals[own].mean(axis=0)) > MIN_FLATNESS
     is_off_support = surface.vertices[own, 2].max() > 3 * surface.margin
     return bool(is_flat and is_off_support)
-
-
-def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
-    """Return whether a cluster is a wall of a container, which follows and closes its outline."""
-    surface, rows, points = clusters.surface, clusters.members[host], clusters.sample(label)
-    sides = (rows, clusters.members[label])
-    inward = (find_inward_points(surface.vertices[each], surface.normals[each]).mean() for each in sides)
-    if max(inward) < MIN_CONTAINER_SHARE:
-        return False
-    container = clusters.sample(host)
-    footprint = outline(np.vstack([container, points])[:, :2])
-    depths = -outside_by(footprint, points[:, :2])
-    on_outline = depths < 2 * surface.voxel + MAX_WALL_THICKNESS * np.sqrt(footprint.volume)
-    is_level = np.mean(surface.normals[clusters.members[label], 2] > 0.85) > 0.3
-    if is_level or on_outline.mean() < MIN_SHEET_SHARE or points[:, 2].max() > 1.2 * container[:, 2].max():
-        return False
-    width = np.sqrt(footprint.volume)
-    gaps = KDTree(container[:, :2]).query(points[:, :2])[0]
-    is_long = enclosing_rectangle(points[:, :2])[1][0] > MIN_WALL_LENGTH * width
-    if gaps.max() < 4 * surface.voxel:  # It is the other side of one of the container's walls.
-        return True
-    return is_long and _measure_span(points[gaps < MAX_WALL_GAP * width], points) > MIN_JOINED_SPAN
-
-
-def _is_open_lid(clusters: Clusters, label: int, host: int, contacts: Contacts) -> bool:
-    """Return whether a cluster is a sloping sheet whose lower edge runs along the whole of its host."""
-    normals, points = clusters.surface.normals[clusters.members[label]], clusters.sample(label)
-    facing = np.linalg.eigh(normals.T @ normals)[1][:, -1]
-    if np.mean(np.abs(normals @ facing) > 0.85) < MIN_SHEET_SHARE or not 0.15 < abs(facing[2]) < 0.95:
-        return False
-    hinge = contacts.points[contacts.labels == host]
-    if np.quantile(contacts.points[:, 2], 0.95) > np.median(points[:, 2]):  # It leans on something.
-        return False
-    return min(_measure_span(hinge, points), _measure_span(hinge, clusters.sample(host))) > MIN_HINGE_SPAN
-
-
-def _measure_span(seam: np.ndarray, points: np.ndarray) -> float:
-    """Return the horizontal length of a seam, as a share of the extent of `points` in the same direction."""
-    if len(seam) < 3:
-        return 0.0
-    _, sides, yaw = enclosing_rectangle(seam[:, :2])
-    longest = max(np.ptp(points[:, :2] @ (np.cos(yaw), np.sin(yaw))), 0.3 * np.ptp(points, axis=0).max())
-    return float(sides[0] / longest)
 
 
 def _is_inset(clusters: Clusters, label: int, host: int) -> bool:

@@ -11,8 +11,12 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import reconstruct
+from reconstruct.fused_scan import fuse_scan
+from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
 from reconstruct.scene.reader import read_manifest
+from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
+from reconstruct.settings import BuildSettings
 from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND
@@ -67,6 +71,26 @@ def test_an_arm_that_reaches_into_a_single_frame_is_no_object(tmp_path):
     things = [block((0.08, 0.06, 0.06), (0, -0.1, 0))]
     arm = [block((0.09, 0.1, 0.03), (0, 0.06, 0.09), SKIN), block((0.06, 0.7, 0.06), (0, 0.46, 0.08), GREY)]
     find_on_table(tmp_path, things + arm, arc(0, count=1), "sam2").assert_are(things, within=0.006)
+
+
+def test_an_object_behind_clutter_is_movable_though_the_table_around_it_is_hidden(tmp_path):
+    wall = block((0.05, 0.5, 0.1), (0.05, 0, 0), GREEN)
+    behind = block((0.06, 0.08, 0.16), (-0.12, 0, 0), BLUE)
+    found = find_on_table(tmp_path, [wall, behind], orbit(1, 0.75, elevations=(22,)), "sam2")
+    assert sorted(found.sizes()[:, 2]) == pytest.approx([0.1, 0.16], abs=0.01)
+
+
+def test_the_real_carton_is_one_object_apart_from_its_contents(real_data):
+    settings = BuildSettings.checked("standard", "cpu", False, "simbridge", None)
+    scan = reconstruct.read_scan(real_data / "scans" / "box")
+    fusion = fuse_scan(scan, settings)
+    found = segment_objects(fusion.analyze(), fusion.frames.training, settings.segmenter_for(scan))
+    carton, *contents = (instance.points[:, :2] for instance in found.instances)
+    assert enclosing_rectangle(carton)[1] == pytest.approx([0.48, 0.29], abs=0.04)
+    assert len(contents) >= 4
+    for points in contents:  # None is a wall of the carton, or takes in the papers beside it.
+        assert enclosing_rectangle(points)[1][0] < 0.26
+        assert outside_by(outline(carton), points).max() < 0.03
 
 
 def test_weights_come_from_a_folder_and_damaged_ones_are_refused(weights):
