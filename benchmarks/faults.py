@@ -23,7 +23,7 @@ from simbridge.tables.writing import write_csv
 CASES, TRIALS, SEED = 20, 20, 1
 # A fault counts only if it breaks the policy this often in its first trials. Nobody diagnoses a success.
 FIRST_TRIALS, FEWEST_FAILURES = 6, 2
-TARGET = BOX[-1]
+TARGET, HORIZON_S = BOX[-1], 8
 
 # The least and the most of each. Those with a sign of ± go either way.
 FAULTS = {
@@ -56,7 +56,7 @@ FAULTS = {
 def planted_faults(data: Path, out: Path) -> Rows:
     yield ["Planted", "Successes", "Named", "From outcomes alone"]
     scene, policy, place = table_scene(out, 0), plain_policy(out), Place("table", "lift")
-    openers, right = {place: partial(make_env, scene, "lift", TARGET)}, np.zeros(2, int)
+    openers, right = {place: partial(make_env, scene, "lift", TARGET, horizon=HORIZON_S)}, np.zeros(2, int)
     with closing(Arena(openers, {"plain": policy}, 1, 60, False, out / "planted.jsonl")) as arena:
         for case in range(CASES):
             source = SOURCES[case % len(SOURCES)]
@@ -88,7 +88,6 @@ def _named(out: Path, scene: Path, policy: Path, episodes: list[Episode], measur
         for each in episodes
     ]
     write_csv(out / "planted.csv", rows)
-    simbridge(
-        "diagnose", scene, *BOX, "--policy", policy, "--real", out / "planted.csv", "-o", out / "diagnosis"
-    )
+    options = "--policy", policy, "--horizon", HORIZON_S, "--real", out / "planted.csv"
+    simbridge("diagnose", scene, *BOX, *options, "-o", out / "diagnosis")
     return str(json.loads((out / "diagnosis" / "diagnosis.json").read_text())["verdict"]["source"])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.product import real_scans
+from benchmarks.data_folder import real_scans
 from cuda_kernels.tsdf import COLOR_CONFIDENCE, CONFIDENCE, DepthView, TsdfVolume
 from reconstruct.scans.formats import read_scan
 

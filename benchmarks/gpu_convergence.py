@@ -11,8 +11,8 @@ import torch
 from scipy.spatial import KDTree
 from scipy.special import logit
 
+from benchmarks.data_folder import real_scans
 from benchmarks.gsplat_model import NAMES, GsplatModel
-from benchmarks.product import real_scans
 from benchmarks.scenes import SeededScan, decibels_apart, seeded
 from benchmarks.timing import Rows, now
 from cuda_kernels.gaussians import Gaussians

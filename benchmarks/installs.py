@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.product import real_scans
+from benchmarks.data_folder import real_scans
 from benchmarks.timing import Rows
 
 ROOT = Path(__file__).resolve().parents[1]

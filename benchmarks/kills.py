@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.product import real_scans
+from benchmarks.data_folder import real_scans
 from benchmarks.timing import Rows
 from reconstruct.digests import file_digest
 from reconstruct.receipts import files_under

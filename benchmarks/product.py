@@ -12,9 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+from benchmarks.data_folder import real_scans
 from benchmarks.records import read_record, update_record
 from benchmarks.timing import Rows
-from reconstruct.scans.formats import find_scans
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_manifest
 
@@ -60,16 +60,6 @@ def simbridge(*arguments: object) -> Run:
 def peak_gigabytes(usage: resource.struct_rusage) -> float:
     """Return the peak resident memory, which macOS counts in bytes and Linux in kibibytes."""
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def real_scans(data: Path) -> list[Path]:
-    """Return the scans in `data/scans` in the order of their names, even if there is only one."""
-    folder = data / "scans"
-    scans = find_scans(folder)
-    if scans != [folder]:
-        return scans
-    inside = [path for path in folder.iterdir() if path.is_dir()]
-    return inside if len(inside) == 1 else scans
 
 
 def built(scan: Path, out: Path, force: bool = False) -> Path:

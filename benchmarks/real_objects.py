@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from benchmarks.data_folder import real_scans
 from benchmarks.product import (
     RefusalError,
     build_cost,
     built,
     count_successes,
     format_size,
-    real_scans,
 )
 from benchmarks.records import update_record
 from benchmarks.timing import Rows

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from benchmarks.data_folder import real_scans
 from benchmarks.open3d_tracking import open3d_poses
-from benchmarks.product import real_scans, simbridge
+from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from reconstruct.errors import InputError
 from reconstruct.scans.checks import depth_figures

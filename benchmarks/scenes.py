@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.product import real_scans
+from benchmarks.data_folder import real_scans
 from benchmarks.timing import now
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from cuda_kernels.morton import morton_order

@@ -4,8 +4,9 @@ import resource
 import time
 from pathlib import Path
 
+from benchmarks.data_folder import real_scans
 from benchmarks.geometry_stages import reconstruct_bodies, start_worker
-from benchmarks.product import peak_gigabytes, real_scans
+from benchmarks.product import peak_gigabytes
 from benchmarks.timing import Rows
 from reconstruct.errors import InputError
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from benchmarks.camera_policy import Wanderer
-from benchmarks.product import built, real_scans, simbridge
+from benchmarks.data_folder import real_scans
+from benchmarks.product import built, simbridge
 from benchmarks.scene_mesh import write_meshes
 from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
 from benchmarks.tiny_renderer import TinyCameras, TinyScene, metres
@@ -35,7 +36,7 @@ WANDERING = np.repeat([0.02, 0.03], 3)  # How far poses stray from the scan's, i
 
 STEPS = 100
 
-EVALUATED_TASK = "reach"
+EVALUATED_TASK, HORIZON_S = "reach", 4
 ROUNDS, EPISODES, PEER_EPISODES = 3, 20, 2
 
 # A mesh with one colour to a triangle cannot match splats closely. Errors are in metres and in 8-bit levels.
@@ -71,7 +72,9 @@ def episodes(data: Path, out: Path) -> Rows:
     counts = sorted({1, torch.get_num_threads()})
     with (
         _meshed(built(real_scans(data)[0], out)) as (scene, meshes),
-        closing(make_env(scene, EVALUATED_TASK, observations=Wanderer.observations)) as ours,
+        closing(
+            make_env(scene, EVALUATED_TASK, horizon=HORIZON_S, observations=Wanderer.observations)
+        ) as ours,
         closing(_drawn_by_peer(ours, meshes)) as peer,
         TemporaryDirectory() as folder,
     ):
@@ -172,6 +175,7 @@ def _compare(pairs: Iterable[tuple[Picture, Picture]]) -> str:
 def _evaluate(scene: Path, workers: int, out: Path) -> None:
     policy = f"{Wanderer.__module__}:{Wanderer.__name__}"
     options = ["--task", EVALUATED_TASK, "--policy", policy, "--episodes", EPISODES, "--videos", 0]
+    options += ["--horizon", HORIZON_S]
     shutil.rmtree(out, ignore_errors=True)
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         simbridge("eval", scene, *options, "--real-starts", 0, "--workers", workers, "-o", out)

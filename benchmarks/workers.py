@@ -41,7 +41,7 @@ def second_worker(data: Path, out: Path) -> Rows:
     scene = table_scene(out, 0)
     for label, (policy, episodes) in WORK.items():
         folders = [out / f"workers-{count}" for count in (1, 2)]
-        line = "eval", scene, *BOX, "--policy", policy, "--episodes", episodes, *BARE
+        line = "eval", scene, *BOX, "--policy", policy, "--episodes", episodes, "--horizon", 8, *BARE
         commands = [partial(_afresh, folder, *line, "--workers", n) for n, folder in enumerate(folders, 1)]
         with patch.dict(os.environ, OMP_NUM_THREADS="1"):
             one, two = (times.median for times in in_turns(*commands, rounds=ROUNDS, warm_up=0))
@@ -59,7 +59,7 @@ def memory(data: Path, out: Path) -> Rows:
     (journal := journal_beside(folder)).unlink(missing_ok=True)
     policy = f"{Glancer.__module__}:{Glancer.__name__}"
     line = "eval", table_scene(out, 0), "--task", "reach", "--policy", policy, "--randomize", *BARE
-    more = "--episodes", LONG_RUN, "--workers", 2, "-o", folder
+    more = "--horizon", 4, "--episodes", LONG_RUN, "--workers", 2, "-o", folder
     samples = []
     with psutil.Popen([sys.executable, "-m", "simbridge", *map(str, line + more)], stdout=sys.stderr) as run:
         while run.poll() is None:

@@ -19,7 +19,7 @@ from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from benchmarks.twin import controllers, recordings
 from benchmarks.twin import model as truth
-from benchmarks.twin.stand_in import StandIn
+from benchmarks.twin.stand_in import SECONDS, StandIn
 from reconstruct.progress import track
 from reconstruct.scene.reader import read_manifest
 from reconstruct.transforms import about_z, invert, rigid
@@ -52,6 +52,7 @@ def twin(data: Path, out: Path) -> Rows:
             policies |= SCRIPTED if variant != "without colours" else {}
             name, real = f"{scene.name}-{task}", out / f"real-{task}.csv"
             words = [word for pair in policies.items() for word in ("--policy", "=".join(pair))]
+            words += ["--horizon", str(SECONDS[task])]
             words += ["--episodes", str(EPISODES), "--real-starts", str(EPISODES * (variant == "whole"))]
             once(
                 out,
@@ -86,7 +87,7 @@ def retrained(data: Path, out: Path) -> Rows:
             name, real = f"whole-{policy.name}", out / f"real-{policy.name}.csv"
             where = scene, "--task", "reach", "--target", target, "--policy", f"fixed={policy}"
             starts = "--episodes", EPISODES // 2, "--real-starts", EPISODES // 2, "--seed", seed
-            once(out, name, "eval", *where, *starts, "--videos", 0)
+            once(out, name, "eval", *where, *starts, "--horizon", SECONDS["reach"], "--videos", 0)
             _run_sheet(world, scene, target, out / name, {"fixed": str(policy)}, real)
             (simulated,) = _rows(out / name / "results.csv")
             yield [str(seed), simulated["successes"], str(sum(int(row["success"]) for row in _rows(real)))]
@@ -150,7 +151,7 @@ def _target_from_object(scene: Path, name: str) -> np.ndarray:
 def _learned(out: Path, scene: Path, task: str, target: str, name: str, seed: int = 0) -> Path:
     where, (cameras, steps) = (scene, "--task", task, "--target", target), LEARNED[name]
     collecting = "--episodes", DEMONSTRATIONS, "--image-size", IMAGE_SIZE, "--noise", 0.8, "--randomize"
-    once(out, f"{task}-data", "collect", *where, *collecting)
+    once(out, f"{task}-data", "collect", *where, *collecting, "--horizon", SECONDS[task])
     seen = [word for camera in cameras for word in ("--observation", f"rgb_{camera}")]
     folder = f"{task}-{name}" + f"-{seed}" * bool(seed)
     training = "--steps", steps, "--evaluations", 0, "--seed", seed

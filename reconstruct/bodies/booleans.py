@@ -17,10 +17,12 @@ def halves(mesh: trimesh.Trimesh, axis: int, at: float) -> list[trimesh.Trimesh]
 
 
 def _manifold(mesh: trimesh.Trimesh) -> manifold3d.Manifold:
-    solid = manifold3d.Manifold(
-        manifold3d.Mesh(np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32))
-    )
-    return manifold3d.Manifold.hull_points(np.array(mesh.vertices)) if solid.is_empty() else solid
+    """Convert a mesh. One that is not closed is replaced by its convex hull."""
+    vertices, faces = np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32)
+    try:
+        return manifold3d.Manifold(manifold3d.Mesh(vertices, faces))
+    except manifold3d.ManifoldError:
+        return manifold3d.Manifold.hull_points(np.array(mesh.vertices))
 
 
 def _mesh(solid: manifold3d.Manifold) -> trimesh.Trimesh:
