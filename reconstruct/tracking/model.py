@@ -12,6 +12,7 @@ from reconstruct.scans.scan import Scan
 from reconstruct.tracking import features
 from reconstruct.tracking.alignment import Fit, Pyramid, align, is_pinned, pyramid_of
 from reconstruct.tracking.graph import Link, optimised
+from reconstruct.tracking.periodicity import measure_period
 from reconstruct.tracking.twists import view_gaps
 
 SIDE = 160
@@ -62,7 +63,7 @@ class Model:
         if len(keys) > RECALLED:
             spread = np.linspace(0, len(keys) - SAME_PASS - 1, RECALLED - SAME_PASS).astype(int)
             keys = [keys[row] for row in spread] + keys[-SAME_PASS:]
-        if not keys or not self._scan.stored[index].images.color:
+        if not keys or not self._scan.stored[index].images.color or measure_period(pyramid[0]):
             return
         number = next((n for n, key in enumerate(self.keys) if key.index == index), None)
         seen = self._features_at(index) if number is None else self._features(number)

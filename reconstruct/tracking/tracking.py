@@ -15,8 +15,10 @@ from reconstruct.scans.scan import Scan
 from reconstruct.tracking.alignment import Fit, Pyramid, pyramid_of
 from reconstruct.tracking.jumps import mended
 from reconstruct.tracking.model import SIDE, Model
+from reconstruct.tracking.periodicity import measure_period
 from reconstruct.tracking.rig import adjust_rig
 from reconstruct.tracking.twists import view_gaps
+from reconstruct.transforms import transform_points
 
 # A frame becomes a key frame when the nearest one is this far away, or shares less than this with it.
 KEY_GAP, KEY_OVERLAP = 0.14, 0.6
@@ -25,6 +27,7 @@ KEYS_TRIED = 2
 GOOD_ENOUGH = 0.7  # With this agreement no other guess is tried.
 LEAST_TRACKED = 0.25  # A share of the frames.
 RANGES_NAMED = 5
+MAX_SURPRISE_PERIODS = 0.15  # How far from its predicted place a view of a repeating pattern may be.
 
 # A key frame, and a camera's pose in it.
 Place = tuple[int, np.ndarray]
@@ -92,6 +95,8 @@ def _locate(
     model: Model, index: int, pyramid: Pyramid, recent: list[Place], piece: int | None = None
 ) -> tuple[int, Fit] | None:
     """The key frame that a frame fits best. `recent` are the places of the frames before it."""
+    if (period := measure_period(pyramid[0])) is not None:
+        return _locate_on_pattern(model, pyramid, recent, period)
     found = []
     for key, guess in _guesses(model, recent):
         if fit := model.fit(pyramid, key, guess):
@@ -102,6 +107,21 @@ def _locate(
         keys = [number for number, key in enumerate(model.keys) if piece in (None, key.piece)]
         found = list(model.recall(index, pyramid, keys))
     return max(found, key=lambda pair: float(pair[1].agreement.score), default=None)
+
+
+def _locate_on_pattern(
+    model: Model, pyramid: Pyramid, recent: list[Place], period: float
+) -> tuple[int, Fit] | None:
+    """Place a view of a repeating pattern only where the camera's steady motion predicts it."""
+    if len(recent) < 2 or len({model.keys[key].piece for key, _ in recent}) > 1:
+        return None
+    key, guess = next(_guesses(model, recent))
+    fit = model.fit(pyramid, key, guess)
+    if fit is None:
+        return None
+    middle = pyramid[0].points.mean(axis=1)
+    surprise = transform_points(fit.target_from_source, middle) - transform_points(guess, middle)
+    return (key, fit) if np.linalg.norm(surprise) < MAX_SURPRISE_PERIODS * period else None
 
 
 def _guesses(model: Model, recent: list[Place]) -> Iterator[Place]:

@@ -7,8 +7,9 @@ from reconstruct.tracking.alignment import Fit
 from reconstruct.tracking.graph import Link, errors_of, optimised
 from reconstruct.tracking.tracking import tracked
 from reconstruct.tracking.twists import motions
+from reconstruct.transforms import look_at
 from tests.reconstruct.scans import writers
-from tests.reconstruct.stages import orbit, trajectory_error
+from tests.reconstruct.stages import block, clutter, orbit, trajectory_error, write_scan
 
 
 def track(folder, depth=0.5, passive=()):
@@ -94,3 +95,23 @@ def test_frames_with_depth_alone_are_placed_by_what_stands_on_the_table(circled)
 def test_a_wrong_focal_length_draws_a_warning(circled):
     scan = tracked(read_scan(circled, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
     assert "shorter focal length" in scan.warnings[0]
+
+
+def scan_checkered_mat(folder, places):
+    """Look down on 40 mm squares from each place along x. Blocks stand on the mat only where it begins."""
+    squares = [
+        block((0.04, 0.04, 0.0002), (0.04 * column, 0.04 * row, 0), (0.1, 0.1, 0.1))
+        for column in range(-10, 45)
+        for row in range(-8, 9)
+        if (column + row) % 2
+    ]
+    things = [block((4, 2, 0.02), (0.7, 0, -0.02), (0.9, 0.9, 0.9)), *squares, *clutter()[2:]]
+    poses = [look_at((x, -0.1, 0.45), (x, 0, 0)) for x in places]
+    return write_scan(folder, things, poses)
+
+
+def test_a_sudden_move_over_a_checkered_mat_loses_the_track_and_does_not_slip(tmp_path):
+    steady = 0.025 * np.arange(24)
+    scan, kept, error = track(scan_checkered_mat(tmp_path / "scan", [*steady, *(0.665 + steady[:6])]), 0.46)
+    assert kept == list(range(24)) and "(24 to 29)" in scan.warnings[-1]
+    assert error < 0.002

@@ -1,0 +1,49 @@
+"""Recognize a frame that shows only a repeating pattern, such as a checkered mat.
+
+Such a frame aligns equally well under motions that differ by a period, so alignment alone cannot place it.
+"""
+
+import cv2
+import numpy as np
+from scipy import ndimage, signal
+
+from reconstruct.scans.layers import Layer
+
+MAX_RELIEF_SHARE = 0.05  # With more of its points off the main plane, a frame's shapes fix its place.
+GRID_SIDE = 128
+MIN_CORRELATION = 0.8
+MIN_OVERLAP = 0.3
+MIN_CONTRAST = 0.03  # The standard deviation of the logarithm of brightness.
+
+
+def measure_period(layer: Layer) -> float | None:
+    """Return the shortest shift in meters under which a flat view repeats, or None if it does not."""
+    points = layer.points[:, ~layer.relief].T
+    if len(points) < GRID_SIDE or layer.relief.mean() > MAX_RELIEF_SHARE:
+        return None
+    shade, spacing = _rectify(layer, points)
+    known = np.isfinite(shade).astype(np.float32)
+    shade = np.nan_to_num(shade)
+    lighting, weight = (cv2.GaussianBlur(image, (0, 0), GRID_SIDE / 8) for image in (shade, known))
+    texture = known * (shade - lighting / np.maximum(weight, 1e-6))
+    variance = np.sum(texture**2) / max(known.sum(), 1)
+    if variance < MIN_CONTRAST**2:
+        return None
+    products, overlaps = (signal.correlate(image, image, method="fft") for image in (texture, known))
+    repeats = (overlaps > MIN_OVERLAP * known.sum()) & (products > MIN_CORRELATION * variance * overlaps)
+    peaks = ndimage.label(repeats, np.ones((3, 3)))[0]
+    middle = GRID_SIDE - 1
+    shifts = np.argwhere(repeats & (peaks != peaks[middle, middle])) - middle
+    return float(spacing * np.linalg.norm(shifts, axis=1).min()) if len(shifts) else None
+
+
+def _rectify(layer: Layer, points: np.ndarray) -> tuple[np.ndarray, float]:
+    """Resample brightness on a square grid in the plane of `points`. Also return its spacing."""
+    center = points.mean(axis=0)
+    axes = np.linalg.svd(points - center, full_matrices=False)[2][:2]
+    reach = np.quantile(np.abs((points - center) @ axes.T), 0.95)
+    steps = np.linspace(-reach, reach, GRID_SIDE)
+    grid = center + np.stack(np.meshgrid(steps, steps), axis=-1) @ axes
+    u, v, _, depth = layer.landing(np.moveaxis(grid, -1, 1).astype(np.float32))
+    shade = cv2.remap(layer.shading, u, v, cv2.INTER_LINEAR)[..., 0]
+    return np.where(depth > 0, shade, np.nan), float(steps[1] - steps[0])
