@@ -4,6 +4,7 @@ import io
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import CellType, FunctionType
 from typing import Any, Self
 
 import cloudpickle
@@ -23,12 +24,7 @@ class Blueprint:
     @classmethod
     def of(cls, task: Task) -> Self:
         world, file = task.world, io.BytesIO()
-
-        class Pickler(cloudpickle.Pickler):  # It copes with a user's task from the main script.
-            def persistent_id(self, value: Any) -> str | None:
-                return "world" if value is world else None
-
-        Pickler(file).dump(task)
+        _TaskPickler(file, world).dump(task)
         return cls(
             world.folder, world.manifest.model_dump_json(), world.robot.model_dump_json(), file.getvalue()
         )
@@ -44,3 +40,24 @@ class Blueprint:
 
         task: Task = Unpickler(io.BytesIO(self.pickled_task)).load()
         return task
+
+
+class _TaskPickler(cloudpickle.Pickler):
+    """Leaves out the world. Unlike `pickle`, it copes with a user's task from a script or a function."""
+
+    def __init__(self, file: io.BytesIO, world: World) -> None:
+        super().__init__(file)
+        self._world = world
+        self._cells: dict[int, CellType] = {}
+
+    def persistent_id(self, value: Any) -> str | None:
+        return "world" if value is self._world else None
+
+    def reducer_override(self, value: Any) -> Any:
+        """Keep a closure's variable shared among its functions. cloudpickle would give each its own."""
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or not isinstance(value, FunctionType) or not value.__closure__:
+            return reduced
+        make_function, (*arguments, _), *rest = reduced  # The last argument is a tuple of empty cells.
+        cells = tuple(self._cells.setdefault(id(cell), CellType()) for cell in value.__closure__)
+        return make_function, (*arguments, cells), *rest

@@ -37,6 +37,9 @@ def task_class(given: TaskLike) -> type[Task]:
             found = find_named("task", found, _is_own)
         else:
             raise unknown_name("task", found, [*TASKS, "file.py", "module:Class"])
+    if isinstance(found, custom.Task):
+        name = type(found).__name__
+        raise InputError(f"The task is an instance of {name}. Give the class, as each episode makes its own.")
     if not inspect.isclass(found) or not issubclass(found, custom.Task):
         raise InputError(f"The task {given!r:.80} is no name of ours, and no subclass of simbridge.Task.")
     kind = custom.adapted(found)

@@ -2,8 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, cast
 
@@ -59,8 +58,8 @@ class Moment:
 class Task(ABC):
     """The base of a task of your own. Only `success` is needed.
 
-    Each episode has a new instance and its own copy of the class's variables, so a task may remember what
-    has happened in `self`.
+    Each episode has a new instance and its own copy of the variables that the class uses, so a task may
+    remember what has happened in it.
     """
 
     name: ClassVar[str] = ""  # By default the class's, in snake case.
@@ -75,7 +74,7 @@ class Task(ABC):
 
     def progress(self, now: Moment) -> float:
         """From 0 to 1. The reward is its gain."""
-        return float(self.success(now))
+        return float(bool(self.success(now)))
 
     def goal(self, now: Moment, rng: np.random.Generator) -> ArrayLike | None:
         """Draw this episode's goal, which cameras see as a green ball. None asks for another start."""
@@ -110,9 +109,7 @@ class _Adapter(built_in.Task):
         if pose is None or not clearance.arm_is_clear(self.world, clearance.obstacles(self.world)):
             return None
         start = Start(joints, pose, pose[:3, 3], pose, arm.model.gripper.max_opening)
-        rules = IsolatedInstance(self.own, Task)
-        with rules.use() as own:
-            goal = own.goal(self._now(start), rng)
+        rules, goal = self._draw_goal(start, rng)
         if goal is None:
             return None
         goal = finite_array(f"The goal of {self.name}", goal)
@@ -133,9 +130,19 @@ class _Adapter(built_in.Task):
     def expert(self, start: Start) -> Expert:
         return _OwnExpert(self.world, self, cast(_OwnStart, start))
 
-    def _fallback_start(self) -> Start:
-        # The stored start's rules must never see an episode. They may hold a `Moment`, which refers to us.
-        return deepcopy(self._proven, {id(self): self})
+    def _draw_goal(
+        self, start: Start, rng: np.random.Generator
+    ) -> tuple[IsolatedInstance[Task], ArrayLike | None]:
+        rules = IsolatedInstance(self.own)
+        with rules.use() as own:
+            return rules, own.goal(self._now(start), rng)
+
+    def _store_start(self, start: Start) -> Start:
+        return Start(**{each.name: getattr(start, each.name) for each in fields(Start)})
+
+    def _restore_start(self, start: Start, rng: np.random.Generator) -> Start:
+        # The rules may rely on what `goal` notes, so it is called although the goal is settled.
+        return _OwnStart(**vars(start), rules=self._draw_goal(start, rng)[0])
 
     def _now(self, start: Start) -> Moment:
         arm = self.world.arm

@@ -1,68 +1,249 @@
-"""Give each episode its own instance of a user's task, with its own copy of the class's variables."""
+"""Give each episode its own instance of a user's task, and its own copy of every variable that it uses.
 
+A task may keep state in its class, in a module, in a closure, in a default argument or in an object that any
+of those holds. Several environments may take turns in one process, so an episode's values are put in those
+places only while its task is being called.
+"""
+
+import io
+import pickle
+import site
+import sys
+import sysconfig
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 T = TypeVar("T")
 
+OUR_PACKAGES = frozenset({"simbridge", "reconstruct", "cuda_kernels"})
+
+# The libraries whose objects are data. Those of any other, such as a network, a lock or a file, are shared.
+DATA_PACKAGES = frozenset(
+    {"builtins", "argparse", "array", "collections", "functools", "itertools", "numpy", "random", "types"}
+)
+
+_UNSET: Any = object()
+_IMMUTABLE = (str, bytes, int, float, type(None))
+
 
 class IsolatedInstance(Generic[T]):
-    """A new instance of `kind` that shares no class variable with any other.
+    """A new instance of `kind`, made with no arguments, whose changes to variables no other code sees."""
 
-    A class variable such as `visited = []` is state too. Several environments may take turns in one process,
-    so the instance's values stand on the class only while it is in use.
-
-    Args:
-        kind: The class, which is called with no arguments.
-        base: A base of `kind`. It and its own bases hold no state, and are left alone.
-    """
-
-    def __init__(self, kind: type[T], base: type) -> None:
-        self._variables = {
-            owner: {name: _copy_value(value) for name, value in _read_variables(owner).items()}
-            for owner in kind.__mro__
-            if owner not in base.__mro__
-        }
-        with self._install_variables():
+    def __init__(self, kind: type[T]) -> None:
+        copier = _Copier(kind)
+        self._variables = copier.variables
+        self._own = copier.copy_values()  # The values that differ from the program's, by index of variable.
+        with self._install_values():
             self._instance = kind()
 
     @contextmanager
     def use(self) -> Iterator[T]:
-        with self._install_variables():
+        with self._install_values():
             yield self._instance
 
     @contextmanager
-    def _install_variables(self) -> Iterator[None]:
-        originals = {owner: _swap_variables(owner, own) for owner, own in self._variables.items()}
+    def _install_values(self) -> Iterator[None]:
+        originals = [variable.read() for variable in self._variables]
+        for index, value in self._own.items():
+            self._variables[index].write(value)
         try:
             yield
         finally:
-            self._variables = {owner: _swap_variables(owner, values) for owner, values in originals.items()}
+            values = enumerate(variable.read() for variable in self._variables)
+            self._own = {index: value for index, value in values if value is not originals[index]}
+            for index in self._own:
+                self._variables[index].write(originals[index])
 
 
-def _read_variables(owner: type) -> dict[str, Any]:
-    """Return the data that a class itself defines, without its methods, properties and Python's own names."""
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if not (name.startswith(("__", "_abc_")) or callable(value) or hasattr(value, "__get__"))
-    }
+class _Variable(ABC):
+    """A place that holds a value, or `_UNSET`."""
+
+    @abstractmethod
+    def read(self) -> Any: ...
+
+    @abstractmethod
+    def write(self, value: Any) -> None: ...
 
 
-def _swap_variables(owner: type, values: dict[str, Any]) -> dict[str, Any]:
-    """Replace a class's variables with `values`, and return those that it had."""
-    before = _read_variables(owner)
-    for name in before.keys() - values.keys():
-        delattr(owner, name)
-    for name, value in values.items():
-        setattr(owner, name, value)
-    return before
+@dataclass(eq=False)
+class _Global(_Variable):
+    namespace: dict[str, Any]
+    name: str
+
+    def read(self) -> Any:
+        return self.namespace.get(self.name, _UNSET)
+
+    def write(self, value: Any) -> None:
+        if value is _UNSET:
+            self.namespace.pop(self.name, None)
+        else:
+            self.namespace[self.name] = value
 
 
-def _copy_value(value: Any) -> Any:
-    try:
-        return deepcopy(value)
-    except TypeError:  # An open file, a lock or a module is a resource, which all episodes share.
-        return value
+@dataclass(eq=False)
+class _Attribute(_Variable):
+    """Of a function or of a closure's cell."""
+
+    owner: Any
+    name: str
+
+    def read(self) -> Any:
+        try:
+            return getattr(self.owner, self.name)
+        except ValueError:  # The cell is empty.
+            return _UNSET
+
+    def write(self, value: Any) -> None:
+        if value is _UNSET:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, value)
+
+
+@dataclass(eq=False)
+class _ClassVariables(_Variable):
+    """All the data that a class itself defines, as one dict, since its methods may add to it."""
+
+    owner: type
+
+    def read(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self.owner).items()
+            if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+        }
+
+    def write(self, value: dict[str, Any]) -> None:
+        for name in self.read().keys() - value.keys():
+            delattr(self.owner, name)
+        for name, member in value.items():
+            setattr(self.owner, name, member)
+
+
+class _Copier(pickle.Pickler):
+    """Finds the variables that a class's code can reach, and copies their values.
+
+    Unlike `deepcopy`, a pickler shows us every object within a value. So it can share a lock inside an object
+    that it copies, and find the code that is reached only through data, such as a list of callbacks.
+    """
+
+    def __init__(self, kind: type) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._package = _package_of(kind.__module__)
+        self._shared: dict[int, Any] = {}  # By id.
+        self._known: set[tuple[int, str]] = set()
+        self.variables: list[_Variable] = []
+        self._share(kind)
+
+    def copy_values(self) -> dict[int, Any]:
+        """Return a copy of each variable's value, by index. Values that share an object still do."""
+        indices = []
+        for index, variable in enumerate(self.variables):  # The list grows as the values lead to more code.
+            if (value := variable.read()) is not _UNSET and not isinstance(value, _IMMUTABLE):
+                self.dump(value)
+                indices.append(index)
+        shared = self._shared
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, key: int) -> Any:
+                return shared[key]
+
+        unpickler = Unpickler(io.BytesIO(self._file.getvalue()))
+        return {index: unpickler.load() for index in indices}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return None if self._is_data(value) else self._share(value)
+
+    def _is_data(self, value: Any) -> bool:
+        if type(value) in (*_IMMUTABLE, bool, tuple, list, dict, pickle.PickleBuffer):
+            return True
+        if isinstance(value, type | FunctionType | ModuleType | Enum):
+            return False
+        if isinstance(value, np.ndarray):
+            return value.flags.writeable
+        module = type(value).__module__
+        if _package_of(module) in DATA_PACKAGES or self._is_users(module):
+            with suppress(Exception):  # Whatever it raises, it cannot be pickled. A generator is one such.
+                return not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
+        return False
+
+    def _is_users(self, module: str | None) -> bool:
+        package = _package_of(module)
+        return package not in OUR_PACKAGES and (package == self._package or not _is_installed(package))
+
+    def _share(self, value: Any) -> int:
+        """Keep an object as it is, and add the variables of any code in it."""
+        if id(value) not in self._shared:
+            self._shared[id(value)] = value
+            if isinstance(value, type):
+                self._add_class(value)
+            elif isinstance(value, FunctionType):
+                self._add_function(value)
+        return id(value)
+
+    def _add_class(self, owner: type) -> None:
+        if not self._is_users(owner.__module__) or issubclass(owner, Enum):
+            return
+        self.variables.append(_ClassVariables(owner))
+        for base in owner.__bases__:
+            self._share(base)
+        for member in vars(owner).values():
+            # A property, a static method or a class method holds its function in one of these attributes.
+            inner = (getattr(member, name, None) for name in ("fget", "fset", "func", "__func__"))
+            for function in (member, *inner) if hasattr(type(member), "__get__") else ():
+                self._share(function)
+
+    def _add_function(self, function: FunctionType) -> None:
+        if not self._is_users(function.__globals__.get("__name__")):
+            self._share(getattr(function, "__wrapped__", None))  # A library's decorator around the user's.
+            return
+        self.variables += [_Attribute(function, n) for n in ("__defaults__", "__kwdefaults__", "__dict__")]
+        for cell in function.__closure__ or ():
+            if self._is_new(cell, "cell_contents"):
+                self.variables.append(_Attribute(cell, "cell_contents"))
+        names = _list_names(function.__code__)
+        for namespace in self._find_namespaces(function.__globals__, names):
+            self.variables += [_Global(namespace, name) for name in names if self._is_new(namespace, name)]
+
+    def _find_namespaces(self, first: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
+        """Return `first`, and the namespaces of the user's modules that `names` lead to from there."""
+        found = [first]
+        for namespace in found:
+            for module in (namespace.get(name, sys.modules.get(name)) for name in names):
+                is_users = isinstance(module, ModuleType) and self._is_users(module.__name__)
+                if is_users and not any(vars(module) is known for known in found):
+                    found.append(vars(module))
+        return found
+
+    def _is_new(self, owner: object, name: str) -> bool:
+        is_new = (id(owner), name) not in self._known
+        self._known.add((id(owner), name))
+        return is_new
+
+
+def _list_names(code: CodeType) -> list[str]:
+    """Return the global and attribute names in a function and in those inside it, except Python's own."""
+    inner = (name for value in code.co_consts if isinstance(value, CodeType) for name in _list_names(value))
+    return [name for name in (*code.co_names, *inner) if not name.startswith("__")]
+
+
+def _package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    """Whether a package is part of Python or an installed library."""
+    module = sys.modules.get(package)
+    place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
+    roots = (sysconfig.get_path("purelib"), site.getusersitepackages(), *site.getsitepackages())
+    return package in sys.stdlib_module_names or str(place).startswith(roots)

@@ -121,7 +121,7 @@ def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool
     entry = entry.model_copy(update={"scene_from_object": pose.tolist()})
     alone = bare(scene.manifest, supports=[table], objects=[entry])
     on_table = rigid(None, (0, 0, -scene.arm.model.foot_height))
-    robot = scene.robot.model_copy(update={"scene_from_base": on_table.tolist()})
+    robot = scene.robot.model_copy(update={"scene_from_base": on_table.tolist(), "stand_height_m": None})
     with closing(World(scene.folder, alone, robot)) as world:
         target = Target(world, 0)
         tool = _tool_for(world, target, pose, grasp)

@@ -1,9 +1,10 @@
 """What every task has: seeded starts, a rule for success, a measure of progress, and an expert."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ MAX_HORIZON_S = 3600.0
 # How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
 # start is found, so objects in clutter move farther. The last attempts leave the target where it is.
 SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
+MAX_SEARCHES = 4  # Through all the spreads, for one episode.
+MAX_ARM_POSES = 100  # That are tried with a layout which is known to be free.
 
 # How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
 TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
@@ -42,6 +45,19 @@ class Start:
     goal: np.ndarray  # (3,), in the scene frame
     scene_from_approach: np.ndarray  # Where the tool begins its work.
     opening: float  # Of the gripper, as it approaches.
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """What makes `Task.propose` draw the same layout again."""
+
+    rng_state: Mapping[str, Any]
+    spread: float
+
+    def make_rng(self) -> np.random.Generator:
+        rng = np.random.default_rng(0)
+        rng.bit_generator.state = self.rng_state
+        return rng
 
 
 class Task(ABC):
@@ -68,10 +84,10 @@ class Task(ABC):
             )
         self._ready = ready
         self.check()
-        proven = self._search(np.random.default_rng(0))
-        if proven is None:
+        found = self._search(np.random.default_rng(0))
+        if found is None:
             raise self._no_start()
-        self._proven = proven
+        self._proven, self._proven_draw = self._store_start(found[0]), found[1]
 
     @staticmethod
     def awkwardness(entry: SceneObject) -> float:
@@ -116,7 +132,7 @@ class Task(ABC):
         world, index = self.world, None if self.target is None else self.target.index
         world.rebuild(conditions)
         layout.bump(world, but=index)
-        start = self._search(rng) or self._fallback_start()
+        start = self._find_start(rng)
         if self.target is not None:
             world.place_object(self.target.index, start.scene_from_target)
         opening = world.arm.model.gripper.max_opening
@@ -139,21 +155,43 @@ class Task(ABC):
         """Whether the target has fallen off its support, which ends the episode."""
         return bool(self.scene_from_target(start)[2, 3] < start.scene_from_target[2, 3] - FALLEN)
 
-    def _fallback_start(self) -> Start:
-        """Return the start of an episode whose seed finds none."""
-        return self._proven
-
-    def _search(self, rng: np.random.Generator) -> Start | None:
-        kinematics = self.world.arm.kinematics
-        ready = kinematics.forward(self._ready)[0]
-        for spread in SPREADS:
-            tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * self.world.arm.model.size)
-            start = self.propose(
-                rng, kinematics.inverse(tool, self._ready)[0], float(spread) * self.world.arm.model.size
-            )
-            if start is not None:
+    def _find_start(self, rng: np.random.Generator) -> Start:
+        """Draw a start. Seeds must not share one, which a rate would count as independent evidence."""
+        for _ in range(MAX_SEARCHES):
+            if found := self._search(rng):
+                return found[0]
+        # Free layouts are very rare. The one that is known is taken, with a pose of the arm from this seed.
+        draw = self._proven_draw
+        for _ in range(MAX_ARM_POSES):
+            if start := self.propose(draw.make_rng(), self._draw_joints(rng), draw.spread):
                 return start
+        # This episode's conditions rule out every layout, and so set it apart from the others themselves.
+        if self.target is not None:
+            self.world.place_object(self.target.index, self._proven.scene_from_target)
+        self.world.arm.teleport(self._proven.joints, self.world.arm.model.gripper.max_opening)
+        return self._restore_start(self._proven, draw.make_rng())
+
+    def _search(self, rng: np.random.Generator) -> tuple[Start, _Draw] | None:
+        for spread in SPREADS * self.world.arm.model.size:
+            joints = self._draw_joints(rng)
+            draw = _Draw(rng.bit_generator.state, float(spread))
+            if start := self.propose(rng, joints, draw.spread):
+                return start, draw
         return None
+
+    def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
+        arm = self.world.arm
+        ready = arm.kinematics.forward(self._ready)[0]
+        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.size)
+        return arm.kinematics.inverse(tool, self._ready)[0]
+
+    def _store_start(self, start: Start) -> Start:
+        """Return what may be kept of a start beyond its episode, and be sent to a worker."""
+        return start
+
+    def _restore_start(self, start: Start, rng: np.random.Generator) -> Start:
+        """Make a stored start, in which the world has been set up, ready for an episode."""
+        return start
 
     def _no_start(self) -> InputError:
         arm = self.world.arm

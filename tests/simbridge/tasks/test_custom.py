@@ -1,8 +1,13 @@
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import simbridge
 from simbridge import InputError
+from simbridge.evaluation.settings import Setting
 from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
 
 FILE = """
@@ -110,8 +115,97 @@ class OnTheClass(RiseOnce):
         return hasattr(OnTheClass, "risen")
 
 
+class Flag:
+    """State beside a resource, which cannot be copied."""
+
+    def __init__(self):
+        self.is_set, self.lock = False, threading.Lock()
+
+    def __call__(self):
+        with self.lock:
+            self.is_set = True
+
+
+has_risen, flag, counts = False, Flag(), np.zeros(1)
+alias_of_counts = counts
+
+
+def note_rise():
+    global has_risen
+    has_risen = True
+
+
+class InTheModule(RiseOnce):
+    def remember(self):
+        note_rise()
+
+    def recall(self):
+        return has_risen
+
+
+class InAnArrayOfTheModule(RiseOnce):
+    @staticmethod
+    def remember():
+        counts[0] += 1
+
+    def recall(self):
+        return alias_of_counts[0] > 0
+
+
+class InADefault(RiseOnce):
+    def remember(self):
+        self.recall().append("risen")
+
+    def recall(self, events=[]):  # noqa: B006
+        return events
+
+
+class InACallableOfTheClass(RiseOnce):
+    remember = Flag()
+
+    def recall(self):
+        return self.remember.is_set
+
+
+def make_task_with_closure():
+    risen = False
+
+    class InAClosure(RiseOnce):
+        def remember(self):
+            nonlocal risen
+            risen = True
+
+        def recall(self):
+            return risen
+
+    return InAClosure
+
+
+def make_task_with(given):
+    class InAGivenObject(RiseOnce):
+        def remember(self):
+            given.risen = True
+
+        def recall(self):
+            return given.risen
+
+    return InAGivenObject
+
+
+class InAnObjectOfTheModule(RiseOnce):
+    def remember(self):
+        flag()
+
+    def recall(self):
+        return flag.is_set
+
+
 RISE = STAY_OPEN + 0.5 * np.eye(7)[2]
-MEMORIES = [InTheInstance, InAListOfTheClass, OnTheClass]
+MEMORIES = [
+    *(InTheInstance, InAListOfTheClass, OnTheClass, InACallableOfTheClass),
+    *(InTheModule, InAnArrayOfTheModule, InAnObjectOfTheModule, InADefault),
+    *(make_task_with_closure(), make_task_with(SimpleNamespace(risen=False))),
+]
 
 
 @pytest.mark.parametrize("task", MEMORIES)
@@ -130,13 +224,73 @@ def test_environments_in_one_process_share_no_state_of_their_task(bare_scene, ta
             assert infos["is_success"].tolist() == successes
 
 
-def test_the_fixed_start_has_fresh_state_each_time_that_it_is_used(bare_scene, open_env):
+@pytest.mark.parametrize("task", [make_task_with_closure(), InAnObjectOfTheModule])
+def test_a_task_keeps_its_state_in_the_copy_that_a_worker_gets(bare_scene, open_env, task):
+    with closing(Setting.of(open_env(bare_scene, task)).open()) as env:
+        for action, succeeds in ((RISE, True), (STAY_OPEN, False)):
+            env.reset(seed=0)
+            assert repeat(env, action, 15)[4]["is_success"] == succeeds
+
+
+def test_state_in_another_module_of_the_user_is_fresh_too(bare_scene, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "rise_notes.py").write_text("risen = False")
+    (tmp_path / "rise_task.py").write_text(
+        f"import rise_notes, {__name__} as tests\n"
+        "class Noted(tests.RiseOnce):\n"
+        "    def remember(self): rise_notes.risen = True\n"
+        "    def recall(self): return rise_notes.risen\n"
+    )
+    policies = {"rising": lambda _: RISE, "idle": lambda _: STAY_OPEN}
+    rows = simbridge.evaluate(bare_scene, tmp_path / "rise_task.py", policies, 2).rows()
+    assert {row["policy"]: row["successes"] for row in rows} == {"rising": 2, "idle": 0}
+
+
+def test_a_task_sees_what_the_program_sets_during_an_episode(bare_scene, open_env):
+    is_done = False
+
+    class Judged(simbridge.Task):
+        needs_target = False
+
+        def success(self, now):
+            return is_done
+
+    env = open_env(bare_scene, Judged)
+    env.reset(seed=0)
+    is_done = True
+    assert repeat(env, STAY_OPEN, 15)[4]["is_success"]
+
+
+def test_an_instance_is_refused_with_its_fix(bare_scene):
+    with pytest.raises(InputError, match=r"instance of InTheInstance\. Give the class"):
+        simbridge.make_env(bare_scene, InTheInstance())
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    monkeypatch.setattr("simbridge.tasks.task.SPREADS", np.full(10, 0.06))
+
+
+def test_seeds_that_find_no_free_layout_still_get_starts_of_their_own(bare_scene, open_env, short_search):
+    only_free = np.random.default_rng(0).uniform(size=7)[-1]  # The first draw after the arm's six.
+
+    class Crowded(InTheInstance):
+        def goal(self, now, rng):
+            return super().goal(now, rng) if rng.uniform() == only_free else None
+
+    env, joints = open_env(bare_scene, Crowded), set()
+    for seed in range(1, 5):
+        joints.add(tuple(env.reset(seed=seed)[0]["joint_positions"].round(2)))
+    assert len(joints) == 4
+
+
+def test_an_episode_in_which_no_start_is_possible_has_fresh_state(bare_scene, open_env, short_search):
     finds_starts = True
 
     class Crowded(InTheInstance):
         def goal(self, now, rng):
-            self.first = now
-            return super().goal(now, rng) if finds_starts else None
+            goal = super().goal(now, rng)
+            return goal if finds_starts else None
 
     env = open_env(bare_scene, Crowded)
     finds_starts = False
