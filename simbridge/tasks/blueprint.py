@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import cloudpickle
 
+from reconstruct.errors import InputError
 from reconstruct.scene.manifest import Manifest, Robot
 from simbridge.physics.world import World
 from simbridge.tasks.task import Task
@@ -24,7 +25,13 @@ class Blueprint:
     @classmethod
     def of(cls, task: Task) -> Self:
         world, file = task.world, io.BytesIO()
-        _TaskPickler(file, world).dump(task)
+        try:
+            _TaskPickler(file, world).dump(task)
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"The task {task.name!r} uses an object that cannot be copied ({error}). "
+                "Define the class at the top of a module that your script imports."
+            ) from error
         return cls(
             world.folder, world.manifest.model_dump_json(), world.robot.model_dump_json(), file.getvalue()
         )

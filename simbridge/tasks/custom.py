@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, cast
@@ -133,7 +134,7 @@ class _Adapter(built_in.Task):
     def _draw_goal(
         self, start: Start, rng: np.random.Generator
     ) -> tuple[IsolatedInstance[Task], ArrayLike | None]:
-        rules = IsolatedInstance(self.own)
+        rules = IsolatedInstance(self.own, seed=int(deepcopy(rng).integers(2**63)))
         with rules.use() as own:
             return rules, own.goal(self._now(start), rng)
 

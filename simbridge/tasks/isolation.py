@@ -5,13 +5,15 @@ of those holds. Several environments may take turns in one process, so an episod
 places only while its task is being called.
 """
 
+import dis
 import io
 import pickle
+import random
 import site
 import sys
 import sysconfig
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -27,18 +29,29 @@ OUR_PACKAGES = frozenset({"simbridge", "reconstruct", "cuda_kernels"})
 
 # The libraries whose objects are data. Those of any other, such as a network, a lock or a file, are shared.
 DATA_PACKAGES = frozenset(
-    {"builtins", "argparse", "array", "collections", "functools", "itertools", "numpy", "random", "types"}
+    {"builtins", "argparse", "array", "collections", "functools", "itertools", "numpy", "types"}
 )
+
+GENERATORS: dict[type, Callable[[int], object]] = {
+    np.random.Generator: np.random.default_rng,
+    np.random.RandomState: np.random.RandomState,
+    random.Random: random.Random,
+}
 
 _UNSET: Any = object()
 _IMMUTABLE = (str, bytes, int, float, type(None))
 
 
 class IsolatedInstance(Generic[T]):
-    """A new instance of `kind`, made with no arguments, whose changes to variables no other code sees."""
+    """A new instance of a class, whose changes to variables no other code sees.
 
-    def __init__(self, kind: type[T]) -> None:
-        copier = _Copier(kind)
+    Args:
+        kind: The class, which is called with no arguments.
+        seed: For the random generators in its variables. Plain copies would draw the same in every episode.
+    """
+
+    def __init__(self, kind: type[T], seed: int) -> None:
+        copier = _Copier(kind, seed)
         self._variables = copier.variables
         self._own = copier.copy_values()  # The values that differ from the program's, by index of variable.
         with self._install_values():
@@ -135,11 +148,12 @@ class _Copier(pickle.Pickler):
     that it copies, and find the code that is reached only through data, such as a list of callbacks.
     """
 
-    def __init__(self, kind: type) -> None:
+    def __init__(self, kind: type, seed: int) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
         self._package = _package_of(kind.__module__)
-        self._shared: dict[int, Any] = {}  # By id.
+        self._seeds = np.random.default_rng(seed)
+        self._shared: dict[int, Any] = {}  # What stands for each object that is not pickled, by its id.
         self._known: set[tuple[int, str]] = set()
         self.variables: list[_Variable] = []
         self._share(kind)
@@ -161,6 +175,12 @@ class _Copier(pickle.Pickler):
         return {index: unpickler.load() for index in indices}
 
     def persistent_id(self, value: Any) -> int | None:
+        if seed_generator := GENERATORS.get(type(value)):
+            self._shared.setdefault(id(value), seed_generator(int(self._seeds.integers(2**32))))
+            return id(value)
+        if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:  # But no `Parameter`.
+            self._shared.setdefault(id(value), value.clone())
+            return id(value)
         return None if self._is_data(value) else self._share(value)
 
     def _is_data(self, value: Any) -> bool:
@@ -170,6 +190,8 @@ class _Copier(pickle.Pickler):
             return False
         if isinstance(value, np.ndarray):
             return value.flags.writeable
+        if hasattr(type(value), "__getattr__") and not isinstance(value, dict):
+            return False  # A proxy. Its empty copy would look for its own attributes without end.
         module = type(value).__module__
         if _package_of(module) in DATA_PACKAGES or self._is_users(module):
             with suppress(Exception):  # Whatever it raises, it cannot be pickled. A generator is one such.
@@ -210,9 +232,10 @@ class _Copier(pickle.Pickler):
         for cell in function.__closure__ or ():
             if self._is_new(cell, "cell_contents"):
                 self.variables.append(_Attribute(cell, "cell_contents"))
-        names = _list_names(function.__code__)
+        names, global_names = _list_names(function.__code__)
         for namespace in self._find_namespaces(function.__globals__, names):
-            self.variables += [_Global(namespace, name) for name in names if self._is_new(namespace, name)]
+            used = global_names if namespace is function.__globals__ else names
+            self.variables += [_Global(namespace, name) for name in used if self._is_new(namespace, name)]
 
     def _find_namespaces(self, first: dict[str, Any], names: list[str]) -> list[dict[str, Any]]:
         """Return `first`, and the namespaces of the user's modules that `names` lead to from there."""
@@ -230,10 +253,15 @@ class _Copier(pickle.Pickler):
         return is_new
 
 
-def _list_names(code: CodeType) -> list[str]:
-    """Return the global and attribute names in a function and in those inside it, except Python's own."""
-    inner = (name for value in code.co_consts if isinstance(value, CodeType) for name in _list_names(value))
-    return [name for name in (*code.co_names, *inner) if not name.startswith("__")]
+def _list_names(code: CodeType) -> tuple[list[str], list[str]]:
+    """Return all names that a function and those inside it use, and those of them that are global."""
+    steps = [step for step in dis.get_instructions(code) if step.opcode in dis.hasname]
+    names = [step.argval for step in steps if not step.argval.startswith("__")]
+    global_names = [step.argval for step in steps if step.opname.endswith("_GLOBAL") and step.argval in names]
+    for inner in (_list_names(value) for value in code.co_consts if isinstance(value, CodeType)):
+        names += inner[0]
+        global_names += inner[1]
+    return names, global_names
 
 
 def _package_of(module: str | None) -> str:

@@ -1,9 +1,11 @@
+import random
 import threading
 from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import simbridge
 from simbridge import InputError
@@ -192,6 +194,16 @@ def make_task_with(given):
     return InAGivenObject
 
 
+class InATensor(RiseOnce):
+    count = torch.zeros(1)
+
+    def remember(self):
+        self.count[0] += 1
+
+    def recall(self):
+        return self.count[0] > 0
+
+
 class InAnObjectOfTheModule(RiseOnce):
     def remember(self):
         flag()
@@ -202,7 +214,7 @@ class InAnObjectOfTheModule(RiseOnce):
 
 RISE = STAY_OPEN + 0.5 * np.eye(7)[2]
 MEMORIES = [
-    *(InTheInstance, InAListOfTheClass, OnTheClass, InACallableOfTheClass),
+    *(InTheInstance, InAListOfTheClass, OnTheClass, InACallableOfTheClass, InATensor),
     *(InTheModule, InAnArrayOfTheModule, InAnObjectOfTheModule, InADefault),
     *(make_task_with_closure(), make_task_with(SimpleNamespace(risen=False))),
 ]
@@ -259,6 +271,48 @@ def test_a_task_sees_what_the_program_sets_during_an_episode(bare_scene, open_en
     env.reset(seed=0)
     is_done = True
     assert repeat(env, STAY_OPEN, 15)[4]["is_success"]
+
+
+@pytest.mark.parametrize("generator", [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)])
+def test_a_generator_of_the_task_follows_the_seed(bare_scene, open_env, generator):
+    class Scattered(RiseOnce):
+        def goal(self, now, rng):
+            return 0, 0, generator.uniform(0.1, 0.2)
+
+        def success(self, now):
+            return False
+
+    env, heights = open_env(bare_scene, Scattered), []
+    for seed in (1, 2, 1):
+        env.reset(seed=seed)
+        heights.append(env.start.goal[2])
+    assert heights[0] == heights[2] != heights[1]
+
+
+def test_a_task_may_use_objects_that_cannot_be_copied(bare_scene, open_env):
+    class Proxy:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    settings, heights = Proxy(SimpleNamespace(rise=0.05)), (0.3 for _ in range(100))
+
+    class Configured(simbridge.Task):
+        needs_target = False
+
+        def goal(self, now, rng):
+            return 0, 0, next(heights)
+
+        def success(self, now):
+            return now.tool[2, 3] > now.target_at_start[2, 3] + settings.rise
+
+    env = open_env(bare_scene, Configured)
+    env.reset(seed=0)
+    assert repeat(env, RISE, 20)[4]["is_success"]
+    with pytest.raises(InputError, match=r"cannot be copied .*generator.* top of a module"):
+        simbridge.evaluate(bare_scene, Configured, "random", 1)
 
 
 def test_an_instance_is_refused_with_its_fix(bare_scene):
