@@ -15,6 +15,7 @@ ErrorKind = Literal["raised", "bad_action", "hung", "crashed"]
 FaultKind = Literal["unreachable", "disconnected", "node_lost", "not_loaded", "skipped"]
 
 LONGEST_REASON = 300
+MAX_CAUSES = 10  # That are followed in a chain of exceptions.
 
 
 class EpisodeError(Exception):
@@ -60,10 +61,10 @@ class Guard:
             raise self.overdue() from None
         except EpisodeError:
             raise
-        except ConnectionError as error:  # The policy is a client of the user's own server.
-            fault = "unreachable" if isinstance(error, ConnectionRefusedError) else "disconnected"
-            raise InfrastructureError(fault, _described(error)) from error
         except Exception as error:
+            if lost := _find_connection_error(error):  # The policy is a client of the user's own server.
+                fault = "unreachable" if isinstance(lost, ConnectionRefusedError) else "disconnected"
+                raise InfrastructureError(fault, _described(error)) from error
             raise PolicyError(kind, _described(error)) from error
         except SystemExit as error:
             if error.code == 128 + signal.SIGTERM:  # How the command stops when it is told to.
@@ -91,6 +92,15 @@ class Guard:
 
 def _interrupt(*_: object) -> NoReturn:
     raise _Overdue
+
+
+def _find_connection_error(error: BaseException | None) -> ConnectionError | None:
+    """Return the socket's error that led to `error`. HTTP clients wrap it in errors of their own."""
+    for _ in range(MAX_CAUSES):
+        if error is None or isinstance(error, ConnectionError):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _described(error: Exception) -> str:

@@ -2,11 +2,12 @@
 
 import ast
 import sys
+from collections import deque
 from functools import partial
 from hashlib import sha256
 from os import PathLike, fspath
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -19,6 +20,7 @@ from simbridge.policies.options import TRUST_OPTION
 from simbridge.policies.scripted import ScriptedExpert
 
 MAX_DEPTH = 4  # Of values within values.
+_SCALARS = str | bytes | int | float | np.generic | PathLike | None
 
 # A module is self-contained if it imports only these, and uses none of the names that read from outside.
 PURE_MODULES = {
@@ -105,10 +107,41 @@ def _stamp_code(module: ModuleType | None, description: str, is_top_level: bool)
     if not (is_top_level and files and _is_self_contained(path)):
         return Stamp(digest_of([files, description]), False, files)
     # The module in memory may differ from its file: a program can set its values, or outlive an edit.
-    values = {
-        name: _describe(value, MAX_DEPTH) for name, value in vars(module).items() if not name.startswith("__")
-    }
-    return Stamp(digest_of([files, description, values]), True, files)
+    values = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    described = {name: _describe(value, MAX_DEPTH) for name, value in values.items()}
+    is_complete = all(
+        _is_describable(value, vars(module)["__name__"], MAX_DEPTH) for value in values.values()
+    )
+    return Stamp(digest_of([files, description, described]), is_complete, files)
+
+
+def _is_describable(value: Any, home: str, depth: int) -> bool:
+    """Whether `_describe` shows all of a value in the module `home`.
+
+    It does not for an object from elsewhere, such as a model that the program has loaded and put there.
+    """
+    if isinstance(value, _SCALARS | ModuleType) or (
+        isinstance(value, np.ndarray) and not value.dtype.hasobject
+    ):
+        return True
+    is_code = isinstance(value, type | FunctionType)
+    origin = value.__module__ if is_code else type(value).__module__
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    elif origin == home:
+        members = getattr(value, "__dict__", {}).items()
+        parts = [member for name, member in members if not name.startswith(("__", "_abc_"))]
+    elif isinstance(value, property | staticmethod | classmethod | BuiltinFunctionType):
+        return True
+    else:
+        packages = (
+            "numpy",
+            "typing",
+            "__future__",
+            *(("scipy", "simbridge", *PURE_MODULES) if is_code else ()),
+        )
+        return type(value) is ScriptedExpert or origin.partition(".")[0] in packages
+    return not parts or (depth > 0 and all(_is_describable(part, home, depth - 1) for part in parts))
 
 
 def _is_self_contained(path: Path) -> bool:
@@ -133,7 +166,7 @@ def _is_self_contained(path: Path) -> bool:
 
 def _describe(value: Any, depth: int) -> str:
     """Return text that is the same for an equal value in another process."""
-    if isinstance(value, str | bytes | int | float | np.generic | PathLike | None):
+    if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return sha256(value.tobytes()).hexdigest()
@@ -151,8 +184,10 @@ def _describe(value: Any, depth: int) -> str:
         parts = [value.func, *value.args, value.keywords]
     elif isinstance(value, dict):
         parts = [part for pair in value.items() for part in pair]
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque):
         parts = list(value)
+    elif isinstance(value, set | frozenset):
+        parts = sorted(_describe(member, depth - 1) for member in value)
     elif isinstance(value, CodeType):
         parts = [value.co_code, *value.co_names, *value.co_consts]
     elif isinstance(value, FunctionType):

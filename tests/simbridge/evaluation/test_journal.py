@@ -1,6 +1,8 @@
 import logging
 import shutil
 import sys
+from array import array
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -88,3 +90,12 @@ def test_episodes_are_played_again_where_a_policy_may_load_weights(play, tmp_pat
 def test_the_episodes_of_a_self_contained_policy_are_reused(play, tmp_path):
     (tmp_path / "weighted.py").write_text("import numpy as np\ndef act(seen): return np.full(7, 0.5)")
     assert [play(), play()] == [([0.5], False), ([0.5], True)]
+
+
+@pytest.mark.parametrize("wrap", [lambda gain: [[[[[gain]]]]], lambda gain: array("d", [gain])])
+def test_episodes_are_played_again_where_the_program_hands_a_policy_its_model(play, tmp_path, wrap):
+    source = "import numpy as np\nMODEL = None\ndef act(seen): return np.full(7, np.sum(MODEL))"
+    (tmp_path / "weighted.py").write_text(source)
+    for gain in (0.25, 0.5):
+        import_module("weighted").MODEL = wrap(gain)
+        assert play() == ([gain], False)

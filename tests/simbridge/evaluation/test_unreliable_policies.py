@@ -1,4 +1,6 @@
 import multiprocessing
+import socket
+import urllib.request
 from functools import partial
 
 import numpy as np
@@ -94,3 +96,12 @@ def test_a_policy_that_can_be_made_only_once_plays_and_one_that_cannot_is_refuse
     monkeypatch.delenv("PORT_FILE")
     with pytest.raises(InputError, match=r"'Exclusive' cannot be made\. KeyError"):
         evaluate(bare_scene, "reach", Exclusive, 1)
+
+
+def test_an_http_client_whose_server_is_down_is_not_scored(bare_scene):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        (row,) = evaluate(bare_scene, "reach", {"client": lambda _: opener.open(address)}, 1).episode_rows()
+    assert (row["left_out"], row["policy_error"]) == ("unreachable", "")

@@ -1,5 +1,6 @@
 import base64
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -202,3 +203,59 @@ def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, m
 def test_the_droid_preset_must_be_told_the_action_space():
     with pytest.raises(InputError, match="action_space=joint_velocity"):
         resolve_policy("ws://127.0.0.1:1?preset=droid")
+
+
+SERVED_COMMANDS = {
+    "collect": ["--episodes=2", "--keep-failures", "--observation=rgb_fixed", "--image-size=32", "--policy"],
+    "train": [
+        *("--method=dagger", "--episodes=2", "--steps=2", "--evaluations=0"),
+        *("--observation=rgb_fixed", "--image-size=32", "--teacher"),
+    ],
+    "diagnose": ["--episodes=2", "--policy"],
+}
+
+
+def run_served(command, scene, source, folder, out):
+    common = ["--task=reach", "--horizon=0.1", "--workers=1", f"--out={out}"]
+    return commands.run(command, scene, *common, *SERVED_COMMANDS[command], source, cwd=folder)
+
+
+@pytest.mark.parametrize("command", SERVED_COMMANDS)
+def test_no_command_stores_or_prints_a_password(server, bare_scene, tmp_path, command):
+    password, heard, quotes = "Zq7 Zq7/Zq7*Zq7", [], False
+
+    def answer(connection, message):
+        heard.append(connection.request.headers["Authorization"])
+        return f"ValueError: {heard[-1]}, {password}" if quotes else pack({"actions": np.zeros((1, 7))})
+
+    source = server(answer).replace("://", f"://me:{password}@")
+    working = run_served(command, bare_scene.folder, source, tmp_path, "working")
+    assert working.returncode == 0, working.stderr
+    quotes = True
+    failing = run_served(command, bare_scene.folder, source, tmp_path, "failing")
+    assert "Basic [hidden], [hidden]" in failing.stdout + failing.stderr
+    paths = list(tmp_path.rglob("*"))
+    texts = [working.stdout, working.stderr, failing.stdout, failing.stderr, *map(str, paths)]
+    texts += [path.read_text("latin-1") for path in paths if path.is_file()]
+    secrets = "Zq7/", "Zq7%", heard[0].removeprefix("Basic ")
+    assert not [text for text in texts if any(secret in text for secret in secrets)]
+
+
+@pytest.mark.parametrize(("command", "result"), [("collect", "*.mp4"), ("train", "weights.safetensors")])
+def test_a_scene_that_is_replaced_meanwhile_changes_no_data(server, scenes, tmp_path, command, result):
+    things, replacements = scenes.tabletop(), []
+    desk = scenes.write_scene(tmp_path / "desk", {"can": things["can"]})
+
+    def answer(connection, message):
+        if replacements:
+            shutil.rmtree(desk)
+            replacements.pop().rename(desk)
+        return pack({"actions": np.zeros((1, 7))})
+
+    address, contents = server(answer), []
+    for out in ("undisturbed", "disturbed"):
+        done = run_served(command, desk, address, tmp_path, out)
+        assert done.returncode == 0 and not replacements, done.stderr
+        contents.append(next((tmp_path / out).rglob(result)).read_bytes())
+        replacements.append(scenes.write_scene(tmp_path / "other", {"box": things["box"]}))
+    assert contents[0] == contents[1]
