@@ -12,7 +12,7 @@ import numpy as np
 
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.progress import report_if_slow
-from reconstruct.scans.formats import read_scan, scan_name
+from reconstruct.scans.formats import read_scan_of_known_object, scan_name
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.transforms import invert
@@ -59,7 +59,7 @@ def calibrate_robot(
     if is_scene and opened is not None:
         source = from_scene(opened, _only(postures, "A scene"))
     else:
-        scan = read_scan(depth, **options)
+        scan = read_scan_of_known_object(depth, **options)
         for warning in scan.warnings:
             logger.warning(warning)
         source = from_scan(scan, postures)
