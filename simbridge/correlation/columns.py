@@ -68,11 +68,17 @@ ALIASES: Mapping[str, Sequence[str]] = {
         *(f"successful_{noun}" for noun in _TRIAL_NOUNS),
         *("wins", "passes"),
     ),
-    "success_rate": (*_RATE_NOUNS, "mean_success_rate", "average_success_rate"),
+    "success_rate": (*_RATE_NOUNS, "mean_success_rate", "average_success_rate", "task_success_rate"),
     "success_rate_%": tuple(_percent_names("success", "success_rate", *_RATE_NOUNS)),
-    "success": ("is_success", "succeeded", "successful", "success?", "succ", "passed", "outcome", "result"),
+    "success": (
+        *("is_success", "task_success", "succeeded", "successful", "success?", "succ", "passed"),
+        *("outcome", "result"),
+    ),
     "trials": (*_count_names(*_TRIAL_NOUNS), *_TRIAL_NOUNS[1:], "n", "n_total", "out_of", "total", "count"),
     "failures": (*_count_names("failures", "failure", "fail", "failed"), "fails", "failed", "fail", "losses"),
+    "failure": tuple(
+        f"{noun}_{kind}" for noun in ("failure", "fail") for kind in ("mode", "reason", "type", "cause")
+    ),
     "progress": _PROGRESS_NOUNS,
     "progress_%": tuple(_percent_names("progress", *_PROGRESS_NOUNS)),
 }

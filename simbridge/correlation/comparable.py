@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from reconstruct.errors import InputError
+from simbridge.correlation.columns import OTHER_SIDE
 from simbridge.correlation.rates import Key, Rate, pool_results
 from simbridge.correlation.setups import SETUP_FIELDS, Setup
 from simbridge.tables.rows import some
@@ -17,8 +18,6 @@ def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[K
     """Leave out results on a scene, target, destination or task version that the other side lacks.
 
     A policy with one side only is held to the setups that the others share, since it is judged by them.
-    Where no scene's name matches, the sides are taken to call one place by two names, unless the real
-    trials are on a sheet that `eval` wrote for a scene of its own.
 
     Raises:
         InputError: No policy is left with both results.
@@ -27,16 +26,12 @@ def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[K
     wanted: dict[Key, set[Setup]] = {}
     shared_in_task: dict[tuple[str, str], set[Setup]] = defaultdict(set)
     conflicts: dict[str, list[str]] = defaultdict(list)
-    scenes_apart, tasks_with_shared_scene = [], set()
+    fields: Sequence[str] = SETUP_FIELDS
+    if names := _find_two_names_of_one_scene(setups):
+        fields = SETUP_FIELDS[1:]
+        warnings.append(f"Taken as the same scene, since each side names only one: {names}.")
     for sim in (key for key in rates if key.domain == "sim" and key._replace(domain="real") in rates):
         real = sim._replace(domain="real")
-        scenes = [_collect_names(setups[key], "scene") for key in (sim, real)]
-        fields: Sequence[str] = SETUP_FIELDS
-        if scenes[0] & scenes[1]:
-            tasks_with_shared_scene.add(sim.task)
-        elif all(scenes) and not any(setup.is_from_eval for setup in setups[real]):
-            fields = SETUP_FIELDS[1:]
-            scenes_apart.append(sim)
         wanted[sim] = _find_compatible(setups[sim], setups[real], fields)
         wanted[real] = _find_compatible(setups[real], setups[sim], fields)
         if conflict := _describe_conflict(setups[sim], setups[real], fields):
@@ -51,11 +46,23 @@ def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[K
     for key in rates.keys() - wanted.keys():
         others = shared_in_task[key.domain, key.task]
         wanted[key] = _find_compatible(setups[key], others, SETUP_FIELDS) or setups[key]
-    if apart := [
-        f"{key.policy!r} on {key.task!r}" for key in scenes_apart if key.task in tasks_with_shared_scene
-    ]:
-        warnings.append(f"Compared although, unlike the others, its two sides share no scene: {some(apart)}.")
     return _keep_wanted(rates, wanted, warnings)
+
+
+def _find_two_names_of_one_scene(setups: Mapping[Key, set[Setup]]) -> str | None:
+    """Where all results of each side name one scene, a folder's name may stand against a room's.
+
+    A sheet that `eval` wrote has the name of its own scene's folder, so that name must match.
+    """
+    sim, real = (
+        {setup for key, own in setups.items() if key.domain == side for setup in own} for side in OTHER_SIDE
+    )
+    simulated, measured = _collect_names(sim, "scene"), _collect_names(real, "scene")
+    if len(simulated) != 1 or len(measured) != 1 or simulated == measured:
+        return None
+    if any(setup.is_from_eval for setup in real):
+        return None
+    return f"{_quote_names(sim, 'scene')} and {_quote_names(real, 'scene')}"
 
 
 def _keep_wanted(

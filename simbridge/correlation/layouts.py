@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from reconstruct.errors import InputError
@@ -35,6 +36,15 @@ MEASURE_SUFFIX = re.compile(
     r"(.+?)[\s_(\[:/-]+(success(?:es|[ _]rate)?|sr|progress|trials|failures|n|(?=%))[\s_(\[]*(%?)[)\]]?", re.I
 )
 
+TRIAL_HEADING = re.compile(r"(?:(trial|episode|ep|run|rollout|attempt)|t)?_?([0-9]{1,4})")
+PLAIN_COUNT = re.compile(r"[0-9]+([.,][0-9]+)?")
+# Such as "lift (n=20)", "successes (out of 20)" or "progress (/5)".
+COUNT_SUFFIX = re.compile(
+    r"(.+?) ?[(\[](?:n ?= ?(?P<trials>[0-9]{1,6})|"
+    r"(?:/|(?:out )?of) ?(?P<out_of>[0-9]{1,6}))[)\]]",
+    re.I,
+)
+
 # For the names that a group of columns stands for, such as (("domain", "sim"),): its columns, by our names.
 Series = dict[tuple[tuple[str, str], ...], dict[str, str]]
 
@@ -52,7 +62,12 @@ def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
     for row in rows:
         by_header[row.sheet, tuple(row.cells)].append(row)
     long_rows = [each for group in by_header.values() for each in _reshape(group)]
-    return [_mark_progress(row, file) if BARE_VALUE in row.cells else row for row in long_rows]
+    marked = [_apply_metric(row, file) if BARE_VALUE in row.cells else row for row in long_rows]
+    results = [row for row in marked if row is not None]
+    if long_rows and not results:
+        metrics = some(list(dict.fromkeys(repr(_read_metric(row)) for row in long_rows)))
+        raise InputError(f"{file} has the metrics {metrics}. It needs a success rate or progress.")
+    return results
 
 
 def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], warnings: list[str]) -> None:
@@ -93,24 +108,32 @@ def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str
 
 def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
     """For rows that have the same columns."""
+    rows, suffixes = _strip_count_suffixes(rows)
     first = rows[0]
     renamed = _choose_names(first, list(first.cells))
+    _fill_group_labels(rows, renamed)
     has_counts = {"trials", "failures"} <= {*renamed.values()}
+    has_metrics = BARE_VALUE in renamed and any(map(_read_metric, rows))
     series: Series = {}
-    if not has_counts and not any(map(is_measure, renamed.values())):
-        series = _find_side_by_side(first, renamed) or _find_wide(rows, renamed)
+    if not has_counts and not has_metrics and not any(map(is_measure, renamed.values())):
+        series = (
+            _find_side_by_side(first, renamed)
+            or _find_trial_columns(rows, renamed)
+            or _find_wide(rows, renamed)
+        )
         if not series:
             raise InputError(f"{_describe_columns(first)}. It needs {LAYOUT.described}.")
     taken = {column for fields in series.values() for column in fields.values()}
-    shared = {name: column for column, name in renamed.items() if column not in taken and name != BARE_VALUE}
+    unread = taken if has_metrics else {*taken, BARE_VALUE}
+    shared = {name: column for column, name in renamed.items() if column not in unread}
     if (
         series
         and shared.get("trials") == "total"
         and any(name != "domain" for key in series for name, _ in key)
     ):
-        del shared["trials"]  # Beside a column for each policy or task, it is their sum.
+        del shared["trials"]  # Beside a column for each policy, task or trial, it is their sum.
     if not series:
-        yield from (_select(row, shared, {}) for row in rows)
+        yield from (_apply_counts(_select(row, shared, {}), shared, suffixes) for row in rows)
         return
     listed = shared.get("task") or shared["policy"]
     counts = next(
@@ -125,18 +148,71 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
         if row is counts:
             continue
         for names, fields in series.items():
-            own = _select(row, shared | fields, dict(names))
+            own = _apply_counts(_select(row, shared | fields, dict(names)), fields, suffixes)
             column = next(iter(fields.values()))
             if counts is not None:
                 own.cells["trials"] = counts[column]
-            if any(own[name] for name in fields):
+            if any(own[name] for name in fields) or own["trial"]:
                 yield replace(own, place=f"{row.place} (under {row.headings[column]!r})", separator="")
 
 
-def _mark_progress(row: Row, file: str) -> Row:
-    label = row["metric"] or row["measure"] or f"{Path(file).name} {row.sheet}"
-    if not SAYS_PROGRESS.search(label):
-        return row
+def _strip_count_suffixes(rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, re.Match[str]]]:
+    """Return the rows with "(n=20)" and its like taken off their headings, and those suffixes by column."""
+    old = rows[0].headings
+    matches = {column: match for column in old if (match := COUNT_SUFFIX.fullmatch(old[column]))}
+    names = {column: column_name(matches[column][1]) if column in matches else column for column in old}
+    if not matches or len(set(names.values())) < len(names):
+        return rows, {}
+    headings = {names[column]: matches[column][1] if column in matches else old[column] for column in old}
+    stripped = [
+        replace(
+            row,
+            cells={names[column]: cell for column, cell in row.cells.items()},
+            percentages=tuple(names[column] for column in row.percentages),
+            headings=headings,
+        )
+        for row in rows
+    ]
+    return stripped, {names[column]: match for column, match in matches.items()}
+
+
+def _apply_counts(row: Row, columns: Mapping[str, str], suffixes: Mapping[str, re.Match[str]]) -> Row:
+    """Give a row the counts that stood in the headings of its results."""
+    for name, column in columns.items() if suffixes else ():
+        suffix = suffixes.get(column)
+        if suffix is None or not (is_measure(name) or name == BARE_VALUE):
+            continue
+        if suffix["trials"]:
+            row.cells["trials"] = row["trials"] or suffix["trials"]
+        elif PLAIN_COUNT.fullmatch(row[name]):
+            row.cells[name] += f"/{suffix['out_of']}"
+    return row
+
+
+def _fill_group_labels(rows: Sequence[Row], renamed: Mapping[str, str]) -> None:
+    """Fill in a task or policy that stands only in the first row of its group, as merged cells do in CSV."""
+    columns = [column for column, name in renamed.items() if name in ("policy", "task", "trial", "episode")]
+    for column in columns:
+        labels = [row[column] for row in rows]
+        is_repeated = any(label and label == following for label, following in pairwise(labels))
+        if renamed[column] not in ("policy", "task") or is_repeated:
+            continue
+        for above, row in pairwise(rows):
+            within = [row[other] for other in columns[columns.index(column) + 1 :]]
+            if not row[column] and any(within) and not is_total_label(above[column]):
+                row.cells[column] = above[column]
+
+
+def _read_metric(row: Row) -> str:
+    return row["metric"] or row["measure"]
+
+
+def _apply_metric(row: Row, file: str) -> Row | None:
+    """Mark a bare value as progress where a label says so. Return None if it is of another metric."""
+    metric = _read_metric(row)
+    name = canonical_name(column_name(metric))
+    if name not in PROGRESS_COLUMNS and not SAYS_PROGRESS.search(metric or f"{Path(file).name} {row.sheet}"):
+        return row if not metric or is_measure(name) else None
     row.cells["progress"] = row.cells.pop(BARE_VALUE)
     return replace(row, percentages=("progress",)) if BARE_VALUE in row.percentages else row
 
@@ -178,6 +254,22 @@ def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> Series:
         if domain and name in NUMBER_COLUMNS:
             _add_column(series, (("domain", domain),), name, column, row)
     return _with_results(series)
+
+
+def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
+    """A column for each trial. Bare numbers count only if they cannot be the names of policies or tasks."""
+    is_named = {"policy", "task"} <= {*renamed.values()}
+    numbers = {
+        column: match[2]
+        for column in renamed
+        if (match := TRIAL_HEADING.fullmatch(column)) and (match[1] or is_named)
+    }
+    if not any(row[column].lower() in OUTCOMES for row in rows for column in numbers):
+        return {}
+    series: Series = defaultdict(dict)
+    for column, number in numbers.items():
+        _add_column(series, (("trial", number),), "success", column, rows[0])
+    return series
 
 
 def _find_wide(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:

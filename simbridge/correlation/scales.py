@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from simbridge.correlation.columns import RATE_COLUMNS, RESULT_COLUMNS
 from simbridge.correlation.layouts import BARE_VALUE
-from simbridge.correlation.summaries import refuse_split_decimals
+from simbridge.correlation.setups import read_setup
+from simbridge.correlation.summaries import FRACTION, is_summary, refuse_split_decimals
 from simbridge.correlation.totals import find_total_labels
 from simbridge.tables.rows import OUTCOMES, Row, some
 
@@ -32,6 +33,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
     for members in by_part.values():
         part, evidence = [row for row, _ in members], [row for row, is_evidence in members if is_evidence]
         _resolve_successes(part, evidence or part)
+        _resolve_empty_outcomes(evidence)
         refuse_split_decimals(part)
         for column, limit in (
             ("success_rate", MAX_AMBIGUOUS_RATE),
@@ -78,6 +80,53 @@ def _resolve_successes(rows: Sequence[Row], evidence: Sequence[Row]) -> None:
     for row in rows:
         row.cells.pop(BARE_VALUE, None)
         _complete_counts(row)
+
+
+def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
+    """Some people mark only the trials that succeeded. Leaving the others out would give rates of 100%.
+
+    A trial with an empty `success` has failed if it has some progress, short of the whole.
+
+    Raises:
+        InputError: No trial is marked as failed, and an empty one comes before a success of its policy.
+            On a sheet that `eval` wrote, that is how a trial is skipped.
+    """
+    tasks = {row["task"] for row in rows if row["success"].lower() in OUTCOMES}
+    trials = [row for row in rows if row["task"] in tasks and "success" in row.cells and not is_summary(row)]
+    is_repeated = len({(row["policy"], row["task"]) for row in trials}) < len(trials)
+    unmarked = [row for row in trials if not row["success"] and not row.affirms("left_out")]
+    if not is_repeated or not unmarked:
+        return
+    best = max((_read_progress_number(row) for row in trials), default=0.0)
+    for row in unmarked:
+        if 0 <= _read_progress_number(row) < max(best, 1):
+            row.cells["success"] = "0"
+    if any(_is_failed_trial(row) for row in trials):
+        return
+    empty: dict[tuple[str, str], Row] = {}
+    for row in trials:
+        key = row["policy"], row["task"]
+        is_from_eval = "task_version" in row.cells or read_setup(row).is_from_eval
+        if not row["success"] and not row["failure"] and not is_from_eval:
+            empty.setdefault(key, row)
+        elif row["success"] and key in empty:
+            raise empty[key].refusal(
+                "success", "Only successes are marked. Write 0 if this trial failed, or delete its row."
+            )
+
+
+def _read_progress_number(row: Row) -> float:
+    """The progress on the table's own scale, or -1 if the row has none."""
+    cell = row["progress"] or row["progress_%"]
+    if match := FRACTION.fullmatch(cell):
+        return int(match[1]) / max(int(match[2]), 1)
+    number = cell.removesuffix("%").strip()
+    return float(number.replace(",", ".")) if PLAIN_NUMBER.fullmatch(number) else -1.0
+
+
+def _is_failed_trial(row: Row) -> bool:
+    has_failed = OUTCOMES.get(row["success"].lower()) is False
+    return has_failed or row.affirms("failure") or row.affirms("policy_error")
 
 
 def _lists_trials(rows: Sequence[Row]) -> bool:

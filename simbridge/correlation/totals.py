@@ -12,7 +12,10 @@ from simbridge.tables.rows import OUTCOMES, Row, column_name, some
 LABEL_COLUMNS = ("policy", "task", "scene", "target", "episode", "trial", "seed")
 PLACE_COLUMNS = ("policy", "task", "scene", "domain")
 
-_SCOPE = r"(_(of|over|across|for|per))?(_all)?(_(tasks?|polic(y|ies)|scenes?|models?|methods?|sim|real))?"
+_SCOPE = (
+    r"(_(of|over|across|for|per))?(_all|_[0-9]+(?=_[a-z]))?"
+    r"(_(tasks?|polic(y|ies)|scenes?|models?|methods?|sim|real))?"
+)
 _SPREAD = r"(_?(±|\+/?)_?(sd|std|sem?))?(_(success|rate|success_rate|sr))?(_%)?"
 TOTAL = re.compile(
     r"((grand|sub)_?)?(totals?|sum|overall|std|stdev|sd|σ|gesamt|gesamtergebnis|summe|totale|合計|合计|总计|итого)"  # noqa: RUF001

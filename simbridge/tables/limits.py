@@ -21,6 +21,6 @@ def check_column_count(label: object, count: int) -> None:
 def check_size(label: object, size_bytes: int) -> None:
     if size_bytes > MAX_TABLE_BYTES:
         raise InputError(
-            f"{label} holds over {MAX_TABLE_BYTES >> 20} MB, which is the limit for a table. "
+            f"{label} holds over {MAX_TABLE_BYTES >> 20} MiB, which is the limit for a table. "
             "Split it into several."
         )

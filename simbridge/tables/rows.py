@@ -23,10 +23,12 @@ from simbridge.tables.writing import unguarded
 logger = logging.getLogger(__name__)
 
 YES = ("1", "1.0", "1,0", "true", "yes", "y", "success", "pass", "wahr", "vrai")
-NO = ("0", "0.0", "0,0", "false", "no", "n", "failure", "fail", "falsch", "faux")
-OUTCOMES = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
+NO = ("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux")
+SUCCEEDED = ("s", "succeeded", "successful", "passed", "✓", "✔", "✅")
+FAILED = ("f", "failure", "fail", "failed", "unsuccessful", "✗", "✘", "❌")
+OUTCOMES = dict.fromkeys(YES + SUCCEEDED, True) | dict.fromkeys(NO + FAILED, False)
 BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
-DENIALS = {*BLANKS, *NO, "nan", "ok"} - {"failure", "fail"}
+DENIALS = {*BLANKS, *NO, "nan", "ok"}
 
 VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # Of the tables that `eval` writes.
 NAME_COLUMNS = ("policy", "task", "scene", "target", "destination")
@@ -261,5 +263,5 @@ def _clean(cell: str) -> str:
     """Without differences that cannot be seen: kinds of space, zero-width marks, ways to write an accent."""
     if cell.isascii() and cell.isprintable() and " " not in cell and "'" not in cell:
         return cell
-    visible = re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFC", cell))
+    visible = re.sub("[\ufeff\u200b\ufe0f]", "", unicodedata.normalize("NFC", cell))
     return unguarded(" ".join(visible.split()))

@@ -37,6 +37,33 @@ def read(*tables):
     return {key: (round(rate.value, 9), rate.trials) for key, rate in rates.items()}, " ".join(warnings)
 
 
+def mark_trials(separator, success, failure):
+    """For each policy, the marks of its ten trials."""
+    return [
+        separator.join(success if n < 10 * rate else failure for n in range(10)) for rate in REAL.values()
+    ]
+
+
+def list_trials(columns, success, failure):
+    """A table with a row for each trial, and each policy's failures first."""
+    marks = zip(REAL, mark_trials("|", success, failure), strict=True)
+    rows = [f"{policy},lift,{mark}\n" for policy, own in marks for mark in reversed(own.split("|"))]
+    return f"policy,task,{columns}\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (list_trials("success", "1", ""), "line 2: success is empty. Only successes are marked"),
+        ("policy,task,trial 1,trial 2\nACT,lift,1,almost\n", "success is 'almost'"),
+        ("policy,metric,lift\nACT,collision rate,0.1\nc,collision rate,0.3\n", "metrics 'collision rate'"),
+    ],
+)
+def test_a_table_that_would_give_false_rates_is_refused(save, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read((save(SIM, "sim.csv"), "sim"), (save(text), "real"))
+
+
 @pytest.mark.parametrize(
     ("text", "trials"),
     [
@@ -62,6 +89,16 @@ def read(*tables):
         ),
         ("task,ACT,b-1,c,notes\nlift,0.9,0.5,0.1,2 dropped\n", None),
         ("Results\n\ntask;ACT;b-1;c;Average\nlift;90;50;10;50\n", None),
+        ("policy,lift (n=10)\nACT,9\nb-1,5\nc,1\n", 10),
+        ("policy,lift (n=10)\nACT,90\nb-1,50\nc,10\n", 10),
+        ("policy,lift (/10),Total (/10)\nACT,9,9\nb-1,5,5\nc,1,1\n", 10),
+        (LONG.format("Successes (out of 10)", 9, 5, 1), 10),
+        ("task,policy,success\nlift,ACT,9/10\n,b-1,5/10\n,c,1/10\nlift,Average (3 policies),0.5\n", 10),
+        (LONG.format("metric,value", "SR,0.9\nACT,lift,collisions,0.3", "SR,0.5", "SR,0.1"), None),
+        (LONG.format(",".join(f"Trial {n}" for n in range(10)), *mark_trials(",", "✔️", "✗")), 10),
+        (LONG.format("1,2,3,4,5,6,7,8,9,10", *mark_trials(",", "S", "F")), 10),
+        (list_trials("success,failure mode", "1,", ",dropped"), 10),
+        (list_trials("success,progress", "1,1", ",0.5"), 10),
         ("task,ACT,b-1,c,n\nlift,9,5,1,10\n", 10),
         ("task,ACT,b-1,c,Total\nlift,9,5,1,15\ntrials,10,10,10,30\n", 10),
         ("Policy \\ Task,lift,Mean\nACT,9/10,0.9\nb-1,5/10,0.5\nc,1/10,0.1\nMean,0.5,0.5\n", 10),

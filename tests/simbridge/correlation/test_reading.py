@@ -77,11 +77,14 @@ def test_only_the_scenes_that_both_sides_have_are_compared(real):
     assert "the sim trials in 'desk', of 'a'; 'untried'" in " ".join(warnings)
 
 
-def test_scenes_whose_names_never_match_are_taken_for_the_same():
-    sim, real = trials("a", scan="11", rescan="00"), trials("a", lab="10")
-    assert read(sim, real) == ({("sim", "a"): (0.5, 4), ("real", "a"): (0.5, 2)}, [])
-    _, (warning,) = read(sim + trials("b", scan="1"), real + trials("b", scan="1"))
-    assert "share no scene: 'a' on 'lift'" in warning
+def test_scenes_with_other_names_are_one_only_if_each_side_names_a_single_scene():
+    sim, real = trials("a", scan="11"), trials("a", lab="10")
+    rates, (warning,) = read(sim, real)
+    assert rates == {("sim", "a"): (1.0, 2), ("real", "a"): (0.5, 2)} and "'scan' and 'lab'" in warning
+    with pytest.raises(InputError, match="the scene is 'desk', 'scan' in simulation and 'lab'"):
+        read(trials("a", scan="11", desk="00"), real)
+    rates, (warning,) = read(sim + trials("b", scan="1"), real + trials("b", scan="1"))
+    assert set(rates) == {("sim", "b"), ("real", "b")} and "'a' on 'lift', since the scene is" in warning
 
 
 @pytest.mark.parametrize(

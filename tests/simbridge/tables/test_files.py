@@ -62,7 +62,7 @@ def test_far_cells_and_vast_merged_ranges_cost_no_memory(tmp_path):
         (lambda: b"policy,task,success\n" + b"a,b,1\n" * (MAX_ROWS + 1), "over 1,000,000 rows"),
         (lambda: b'{"policy": "a"}\n' * (MAX_ROWS + 1), "over 1,000,000 rows"),
         (lambda: b"policy,task" + b",x" * MAX_COLUMNS + b"\na,b", "over 2,000 columns"),
-        (lambda: gzip.compress(bytes(1 << 20)) * (1 + (MAX_TABLE_BYTES >> 20)), "over 256 MB"),
+        (lambda: gzip.compress(bytes(1 << 20)) * (1 + (MAX_TABLE_BYTES >> 20)), "over 256 MiB"),
     ],
 )
 def test_a_table_past_a_limit_is_refused(tmp_path, make_content, message):
