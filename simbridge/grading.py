@@ -10,7 +10,6 @@ import numpy as np
 from reconstruct.errors import InputError
 from reconstruct.physics.settling import drifts
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
-from reconstruct.scene.supports import is_over
 from simbridge.physics.world import World
 from simbridge.placement import furnish, out_of_reach
 from simbridge.tasks.catalog import make_task
@@ -174,10 +173,8 @@ def _assumed(manifest: Manifest, entries: Sequence[SceneObject]) -> Iterator[Che
         yield Check("assumed", USABLE, "Friction is a guess.", fix)
     if manifest.robot is not None and manifest.robot.source == "assumed":
         finding = "The robot stands where there was room."
-        if not any(
-            is_over(each, np.array(manifest.robot.scene_from_base)[:3, 3]) for each in manifest.supports
-        ):
-            finding = "The robot stands where there was room, on an assumed bench beside the scanned table."
+        if manifest.robot.stand_height_m is not None:
+            finding = "The robot stands where there was room, on an assumed stand beside the scanned table."
         yield Check("assumed", USABLE, finding, "Run `simbridge calibrate robot`.")
     real = [camera for camera in manifest.cameras if camera.calibrated]
     if not real:

@@ -27,6 +27,7 @@ MAX_PLATFORM_HEIGHT = 0.4  # Of a flat surface above the main support that the r
 # The share of the foot that must rest on the main support, or on a platform, for the robot to stand there.
 MIN_SUPPORTED_SHARE = 0.5
 MIN_PLATFORM_SHARE = 0.75
+DEFAULT_STAND_HEIGHT_M = 0.75  # That of a table, for a scan that shows no floor.
 # An arm that faces more nearly away from a camera than this cosine stands between it and the work.
 MIN_FACING_COSINE = -0.7
 
@@ -84,14 +85,16 @@ def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> 
             ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
         if robot is not manifest.robot and robot.source == "assumed":
-            robot = standing_at(robot, _choose_base(world, spots, focus, eyes))
+            base = _choose_base(world, spots, focus, eyes)
+            robot = standing_at(robot, base, stand_height_m=measure_stand(world, base))
     return manifest.model_copy(update={"robot": robot, "cameras": cameras})
 
 
-def standing_at(robot: Robot, scene_from_base: np.ndarray, source: Source = "assumed") -> Robot:
-    return robot.model_copy(
-        update={"scene_from_base": scene_from_base.tolist(), "source": source, "residual_m": None}
-    )
+def standing_at(
+    robot: Robot, scene_from_base: np.ndarray, source: Source = "assumed", stand_height_m: float | None = None
+) -> Robot:
+    place = {"scene_from_base": scene_from_base.tolist(), "stand_height_m": stand_height_m}
+    return robot.model_copy(update={**place, "source": source, "residual_m": None})
 
 
 def out_of_reach(world: World) -> list[str]:
@@ -136,7 +139,7 @@ def _top(entry: SceneObject) -> np.ndarray:
 def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]) -> np.ndarray:
     """Stand the robot on the main support if it can work from there.
 
-    Otherwise it stands on a higher surface, or beside the support and level with it, as on its own bench.
+    Otherwise it stands on a higher surface, or beside the support and level with it, on a stand.
     """
     model = world.arm.model
     height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
@@ -210,13 +213,8 @@ def _facing_cosine(site: Site, focus: np.ndarray, eyes: list[np.ndarray]) -> flo
 
 
 def _find_footing(world: World, base: np.ndarray) -> Site | None:
-    """Put a base on what lies under it, or return None if that rises through it and is not flat.
-
-    It casts rays, since a test of distance would pass a base inside a hollow mesh.
-    """
-    model, angles = world.arm.model, np.radians(np.arange(0, 360, 30))
-    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * model.base_radius
-    heights = clearance.static_heights(world, base[:2, 3] + np.vstack([(0, 0), ring, ring / 2]), ceiling=1.0)
+    """Put a base on what lies under it, or return None if that rises through it and is not flat."""
+    model, heights = world.arm.model, _measure_ground(world, base)
     top = heights.max()
     if top < clearance.FOOT_ROOM:
         resting = heights > -clearance.FOOT_ROOM
@@ -225,6 +223,29 @@ def _find_footing(world: World, base: np.ndarray) -> Site | None:
     if top > MAX_PLATFORM_HEIGHT * model.size or resting.mean() < MIN_PLATFORM_SHARE:
         return None
     return Site(raised(base, top), False)
+
+
+def measure_stand(world: World, base: np.ndarray) -> float | None:
+    """Return the height of a stand from the scanned ground up to a base, or None if the base needs none.
+
+    The world's robot is moved away, since it would hide the ground.
+    """
+    world.move_base(OUT_OF_THE_WAY)
+    drops = base[2, 3] + world.arm.model.foot_height - _measure_ground(world, base)
+    if (drops < clearance.FOOT_ROOM).mean() >= MIN_SUPPORTED_SHARE:
+        return None
+    drop = float(np.median(drops))
+    return drop if np.isfinite(drop) else DEFAULT_STAND_HEIGHT_M
+
+
+def _measure_ground(world: World, base: np.ndarray) -> np.ndarray:
+    """Return the heights of fixed surfaces at points of the robot's foot, of which the middle is first.
+
+    It casts rays, since a test of distance would pass a base inside a hollow mesh.
+    """
+    angles = np.radians(np.arange(0, 360, 30))
+    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.arm.model.base_radius
+    return clearance.static_heights(world, base[:2, 3] + np.vstack([(0, 0), ring, ring / 2]), ceiling=1.0)
 
 
 def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:

@@ -51,6 +51,8 @@ class Physical(Record, Generic[Value]):
     uncertainty: float | None = Field(default=None, ge=0, exclude_if=lambda half: half is None)  # At 95%.
     # Where an assumed value probably lies, if a prior says so.
     range: Pair | None = Field(default=None, exclude_if=lambda ends: ends is None)
+    # For an object's friction that was fitted against its support: the friction that fingers meet instead.
+    grip: float | None = Field(default=None, ge=0, exclude_if=lambda friction: friction is None)
 
     @model_validator(mode="after")
     def _range_is_ordered(self) -> Self:
@@ -185,6 +187,8 @@ class Robot(Record):
     scanned_posture: dict[str, float] | None = Field(default=None, exclude_if=lambda joints: joints is None)
     source: Source = "assumed"  # Of its place.
     residual_m: float | None = None  # Of the calibration that placed it.
+    # Of the stand under its base, where it was given a place with nothing scanned to rest on.
+    stand_height_m: float | None = Field(default=None, gt=0, exclude_if=lambda height: height is None)
     motors: Motors | None = Field(default=None, exclude_if=lambda motors: motors is None)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from reconstruct.bodies.rigid import FRICTION as DEFAULT_FRICTION
 from reconstruct.digests import file_digest
 from reconstruct.errors import InputError, unknown_name
 from reconstruct.progress import report_if_slow
@@ -215,8 +216,17 @@ def _with_values(entry: SceneObject, support: Support, fit: ContactFit) -> tuple
             if too_small:
                 held = Physical[float](value=1.0)
             own = Estimate(pair.value / held.value, pair.uncertainty / held.value).stored()
+            if name == "friction":
+                own = own.model_copy(update={"grip": _choose_grip(entry)})
             entry, support = entry.model_copy(update={name: own}), support.model_copy(update={name: held})
     return entry, support
+
+
+def _choose_grip(entry: SceneObject) -> float:
+    """The friction that fingers meet. Sliding on a table says nothing of it, so a fit leaves it as it was."""
+    if entry.friction.grip is not None:
+        return entry.friction.grip
+    return DEFAULT_FRICTION if entry.friction.source == "identified" else entry.friction.value
 
 
 def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactFit) -> None:
@@ -231,6 +241,7 @@ def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactF
                 scaled = {
                     "value": held.value * ratio,
                     "uncertainty": held.uncertainty and held.uncertainty * ratio,
+                    "grip": _choose_grip(other) if name == "friction" else None,
                 }
                 other = other.model_copy(update={name: held.model_copy(update=scaled)})
         draft.put(entry if other.name == entry.name else other)

@@ -15,7 +15,7 @@ from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft
 from simbridge.editing.forms import RobotChange
 from simbridge.editing.values import placed
 from simbridge.physics.world import World
-from simbridge.placement import DOUBTS, furnish, standing_at
+from simbridge.placement import DOUBTS, furnish, measure_stand, standing_at
 from simbridge.robots.description import Description, describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import ROBOTS, RobotModel, robot_model
@@ -40,14 +40,17 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
     on_support = change.position is not None and len(change.position) == 2
     above_underside = -robot_model(draft.folder, robot).foot_height if on_support else 0.0
     scene_from_base = placed(np.array(robot.scene_from_base), change, above_underside)
+    may_need_stand = on_support or (change.position is None and robot.stand_height_m is not None)
     robot = standing_at(robot, scene_from_base, "measured" if known else "assumed")
-    draft.forget(*DOUBTS)
-    draft.change(robot=robot)
     with closing(World(draft.folder, draft.manifest, robot)) as world:
         for body, entry in zip(world.objects, draft.manifest.objects, strict=True):
             points = world.client.getClosestPoints(world.arm.body, body, 0.0)
             if any(point[3] in world.arm.base_links and point[8] < -DEEPEST_OVERLAP_M for point in points):
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
+        if may_need_stand:
+            robot = standing_at(robot, scene_from_base, robot.source, measure_stand(world, scene_from_base))
+    draft.forget(*DOUBTS)
+    draft.change(robot=robot)
 
 
 def installed(draft: Draft, description: Description) -> Robot:

@@ -18,6 +18,8 @@ from reconstruct.splats.ply import read_ply
 from reconstruct.splats.rotation import moved
 from reconstruct.transforms import invert
 from simbridge.exports.textures import Painted, painted
+from simbridge.robots.model import robot_model
+from simbridge.robots.stands import make_stand
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
 ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.
@@ -48,7 +50,9 @@ class Body:
 def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
     """Each comes after its parent, and no two have one name."""
     splats, found = read_ply(folder / manifest.background.splats), []
-    for support in manifest.supports:
+    robot = manifest.robot
+    stand = None if robot is None else make_stand(robot, robot_model(folder, robot))
+    for support in filter(None, [*manifest.supports, stand]):
         pose = np.array(support.scene_from_support)
         look = painted(support_mesh(support), moved(splats, invert(pose)))
         found.append(Body(support.name, pose, support, look, list(support_pieces(support))))

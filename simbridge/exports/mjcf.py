@@ -140,11 +140,12 @@ def _add_look(element: Element, assets: Element, look: Painted, name: str, folde
 def _add_colliders(
     element: Element, assets: Element, body: Body, prefix: str, manifest: Manifest, bodies: Sequence[Body]
 ) -> list[Collider]:
-    """Each geom has its body's own friction, which is what a robot that the user adds will meet."""
+    """Each geom has the friction that fingers meet, since the pairs give the contacts within the scene."""
     pieces = (
         [p.vertices for p in body.pieces] if body.shell is None else _patches(body.shell, manifest, bodies)
     )
-    friction = _text([body.surface.friction.value, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M])
+    own = body.surface.friction
+    friction = _text([own.value if own.grip is None else own.grip, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M])
     colliders = []
     for count, corners in enumerate(pieces):
         name = f"{prefix}_{count}"

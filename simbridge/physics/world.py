@@ -9,6 +9,7 @@ import numpy as np
 from reconstruct.physics.bodies import (
     add_objects,
     add_static_geometry,
+    add_support,
     inertial_frame,
     joint_numbers,
     link_poses,
@@ -22,8 +23,10 @@ from simbridge.gap.conditions import AS_STORED, Conditions
 from simbridge.gap.materials import base_offset, with_materials
 from simbridge.physics.actions import actions_of
 from simbridge.physics.arm import Arm
+from simbridge.physics.grips import FingerFriction
 from simbridge.physics.motors import Motors
 from simbridge.robots.model import robot_model
+from simbridge.robots.stands import make_stand
 
 PHYSICS_RATE = 240  # Or the next higher one that is a multiple of the control rate.
 
@@ -56,6 +59,7 @@ class World:
         self.folder = folder
         self.manifest = manifest
         self.robot, self._model = robot, robot_model(folder, robot)
+        self.stand = make_stand(robot, self._model)
         self.client = client = Client.connect()
         self.control = Control()
         self.rebuild()
@@ -76,6 +80,8 @@ class World:
         self.scales = [conditions.get("scale", entry.name, 1.0) for entry in manifest.objects]
         self.statics = add_static_geometry(client, self.folder, manifest, visible=False)
         self.fixtures = self.statics[len(self.statics) - len(manifest.fixtures) :]
+        if self.stand is not None:
+            self.statics.append(add_support(client, self.stand))
         self.objects = add_objects(client, self.folder, manifest, visible=False, scales=self.scales)
         self.distractors: dict[int, int] = {}  # From the number of a shape to its body.
         self._masses = [entry.mass.value for entry in manifest.objects]
@@ -171,6 +177,7 @@ class World:
         for substep in range(self._substeps):
             if substep % RECKONED_EVERY == 0:
                 self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
+                self._finger_friction.update(WITHIN_REACH)
             self._motors.tick()
             self.client.stepSimulation()
             if watch is not None:
@@ -178,6 +185,7 @@ class World:
 
     def _mount(self, scene_from_base: np.ndarray) -> None:
         self.arm = Arm(self.client, self._model, scene_from_base)
+        self._finger_friction = FingerFriction(self.client, self.arm, self.objects, self.manifest.objects)
         self.actions = actions_of(self._model, self.arm.kinematics, self.control)
         self._motors = Motors(self.arm, AS_STORED, self.control.rate, self._substeps)
 

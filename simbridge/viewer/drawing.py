@@ -76,7 +76,7 @@ class Drawing:
 
     def _add_collision_shapes(self, world: World) -> None:
         manifest, folder = world.manifest, world.folder
-        for support in manifest.supports:
+        for support in filter(None, [*manifest.supports, world.stand]):
             slab = trimesh.Trimesh(*support_mesh(support))
             self._add_shape(0, [slab.apply_transform(support.scene_from_support)], GREY)
         fixed = [(entry.collision, entry.scene_from_object) for entry in manifest.fixtures]

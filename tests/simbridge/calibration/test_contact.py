@@ -9,16 +9,20 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.hidden_contacts import contact_errors_after_each
 from reconstruct.scene.reader import read_manifest
-from simbridge import InputError
+from reconstruct.scene.writer import write_manifest
+from simbridge import InputError, make_env
 from simbridge.calibration import contact_exploration as planning
 from simbridge.calibration.checking import opened
-from simbridge.calibration.contact_command import calibrate_contact
+from simbridge.calibration.contact import ContactFit
+from simbridge.calibration.contact_command import _store_contact, calibrate_contact
 from simbridge.calibration.estimates import Estimate
 from simbridge.calibration.motion_logs import read_runs
+from simbridge.editing.draft import Draft
 from simbridge.gap.ranges import Ranges
 from simbridge.physics.world import World
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands
+from tests.simbridge.playing import expert_succeeds
 
 FRICTION, TABLE_HEIGHT = 0.27, 0.74
 
@@ -72,6 +76,22 @@ def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(
     # As some stored scenes have it.
     unit = table.model_copy(update={"friction": Estimate(table.friction.value, 0.0).stored()})
     assert Ranges.of(after.model_copy(update={"supports": [unit]})) == Ranges.of(after)
+
+
+def test_a_friction_that_was_fitted_on_a_slippery_table_does_not_loosen_the_grip(scenes, tmp_path):
+    size = (0.04, 0.04, 0.04)
+    box = scenes.Thing(scenes.block(*size), density=1.5 / np.prod(size), mass_source="measured")
+    scene = scenes.write_scene(tmp_path / "scene", {"box": box})
+    before = read_manifest(scene).objects[0].friction.value
+    draft = Draft(scene, read_manifest(scene))
+    for fitted in (0.2, 0.08):
+        fit = ContactFit(Estimate(fitted, 0.005), Estimate(0.0, None))
+        _store_contact(draft, draft.entry("box"), draft.manifest.supports[0], fit)
+    write_manifest(scene, draft.manifest)
+    friction = read_manifest(scene).objects[0].friction
+    assert (friction.value, friction.grip) == pytest.approx((0.1, before))
+    with closing(make_env(scene, "lift", observations=["state"])) as env:
+        assert expert_succeeds(env, seed=0)
 
 
 def friction_on_table(manifest, name):

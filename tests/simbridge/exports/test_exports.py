@@ -30,7 +30,7 @@ add = [
     {name = "cabinet", urdf = "cabinet.urdf", position = [0.2, 0], fixed = true},
 ]
 """
-FINGER = '<body name="finger" pos="0 0 0.059"><freejoint/><geom size="0.01" friction="1.5"/></body>'
+FINGER = '<body name="finger" pos="0 0 0.059"><freejoint/><geom size="0.01" friction="{}"/></body>'
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +114,12 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
     ).is_file()
 
 
-def test_in_mujoco_the_scene_multiplies_frictions_and_a_robots_finger_keeps_its_own(mechanisms, tmp_path):
+@pytest.mark.parametrize(("finger", "grip"), [(1.5, 1.5), (0.1, 0.3)])
+def test_in_mujoco_the_scene_multiplies_frictions_and_the_tables_stays_off_a_finger(
+    mechanisms, tmp_path, finger, grip
+):
     path = export_scene(mechanisms, "mjcf", tmp_path / "out")
-    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER}</worldbody>"))
+    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER.format(finger)}</worldbody>"))
     model = mujoco.MjModel.from_xml_path(str(path))
     data = mujoco.MjData(model)
     mujoco.mj_step(model, data, 20)
@@ -125,7 +128,7 @@ def test_in_mujoco_the_scene_multiplies_frictions_and_a_robots_finger_keeps_its_
         for contact in data.contact
     }
     assert frictions[frozenset(["world (object)", "table"])] == pytest.approx(0.3 * 0.8)
-    assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(1.5)
+    assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(grip)
     assert frozenset(["cabinet", "cabinet/drawer"]) not in frictions
 
 

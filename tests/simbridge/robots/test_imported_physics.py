@@ -1,6 +1,7 @@
 """An imported robot in a scene: where it stands, what it reaches, and what it holds."""
 
 import json
+import tomllib
 from contextlib import closing
 
 import numpy as np
@@ -11,9 +12,12 @@ from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.supports import is_over
 from reconstruct.scene.writer import write_manifest
 from simbridge.editing.draft import Draft
-from simbridge.editing.robot import installed
+from simbridge.editing.forms import RobotChange
+from simbridge.editing.robot import change_robot, installed
+from simbridge.exports.bodies import bodies_of
+from simbridge.physics.clearance import static_heights
 from simbridge.physics.world import World
-from simbridge.placement import furnish, out_of_reach
+from simbridge.placement import OUT_OF_THE_WAY, furnish, out_of_reach
 from simbridge.robots.description import describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import PANDA, robot_model
@@ -118,6 +122,22 @@ def test_the_robot_stands_on_the_table_where_part_of_it_has_room(tmp_path):
     manifest = furnish(folder, read_manifest(folder))
     position = np.array(manifest.robot.scene_from_base)[:3, 3]
     assert position[2] == 0 and is_over(manifest.supports[0], position)
+    assert manifest.robot.stand_height_m is None
+
+
+def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
+    folder = write_scene(tmp_path / "scene", {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
+    write_manifest(folder, furnish(folder, read_manifest(folder)))
+    for change in ("", "yaw_degrees = 30", "position = [-0.5, 0.1]"):
+        draft = Draft(folder, read_manifest(folder))
+        change_robot(draft, RobotChange(**tomllib.loads(change)), tmp_path / "edit.toml")
+        write_manifest(folder, draft.manifest)
+        with open_world(folder) as world:
+            base = world.arm.scene_from_base[:3, 3]
+            world.move_base(OUT_OF_THE_WAY)
+            assert static_heights(world, base[None, :2], 0.1) == pytest.approx([base[2]], abs=0.001)
+        stand = next(body for body in bodies_of(folder, draft.manifest) if body.name == "robot_stand")
+        assert stand.scene_from_body[:3, 3] == pytest.approx(base)
 
 
 def test_the_robot_stands_on_a_platform_and_not_in_the_air_above_it(tmp_path):
