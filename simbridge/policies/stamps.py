@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections import deque
+from enum import Enum, EnumType
 from functools import partial
 from hashlib import sha256
 from os import PathLike, fspath
@@ -28,6 +29,13 @@ PURE_MODULES = {
     *("itertools", "math", "random", "typing", "numpy", "numpy.linalg", "numpy.random", "numpy.typing"),
     *("scipy.spatial.transform", "simbridge", "simbridge.policies"),
 }
+_PURE_PACKAGES = {"builtins", *(name.partition(".")[0] for name in PURE_MODULES)}
+_STATELESS_PACKAGES = {
+    "__future__",
+    "_abc",
+    "numpy",
+    "typing",
+}  # Their objects, arrays aside, hold no weights.
 READING_NAMES = {
     *(
         "open",
@@ -120,9 +128,9 @@ def _is_describable(value: Any, home: str, depth: int) -> bool:
 
     It does not for an object from elsewhere, such as a model that the program has loaded and put there.
     """
-    if isinstance(value, _SCALARS | ModuleType) or (
-        isinstance(value, np.ndarray) and not value.dtype.hasobject
-    ):
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject
+    if isinstance(value, _SCALARS | ModuleType | BuiltinFunctionType | Enum | EnumType | ScriptedExpert):
         return True
     is_code = isinstance(value, type | FunctionType)
     origin = value.__module__ if is_code else type(value).__module__
@@ -130,17 +138,10 @@ def _is_describable(value: Any, home: str, depth: int) -> bool:
         parts = list(value.values() if isinstance(value, dict) else value)
     elif origin == home:
         members = getattr(value, "__dict__", {}).items()
-        parts = [member for name, member in members if not name.startswith(("__", "_abc_"))]
-    elif isinstance(value, property | staticmethod | classmethod | BuiltinFunctionType):
-        return True
+        # Methods and properties are code from the module's file.
+        parts = [part for name, part in members if not (name.startswith("__") or hasattr(part, "__get__"))]
     else:
-        packages = (
-            "numpy",
-            "typing",
-            "__future__",
-            *(("scipy", "simbridge", *PURE_MODULES) if is_code else ()),
-        )
-        return type(value) is ScriptedExpert or origin.partition(".")[0] in packages
+        return origin.partition(".")[0] in (_PURE_PACKAGES if is_code else _STATELESS_PACKAGES)
     return not parts or (depth > 0 and all(_is_describable(part, home, depth - 1) for part in parts))
 
 

@@ -99,3 +99,19 @@ def test_episodes_are_played_again_where_the_program_hands_a_policy_its_model(pl
     for gain in (0.25, 0.5):
         import_module("weighted").MODEL = wrap(gain)
         assert play() == ([gain], False)
+
+
+def test_the_episodes_of_a_policy_with_classes_and_constants_are_reused(play, tmp_path):
+    (tmp_path / "weighted.py").write_text(
+        "from __future__ import annotations\n"
+        "import abc, dataclasses, enum, typing, numpy as np\n"
+        "from math import sin\n"
+        "Phase = enum.Enum('Phase', 'UP DOWN')\n"
+        "class Step(typing.NamedTuple): size: float = 0.5\n"
+        "@dataclasses.dataclass\n"
+        "class act(abc.ABC):\n"
+        "    observations = ['state']\n"
+        "    step: Step = Step()\n"
+        "    def __call__(self, seen): return np.full(7, self.step.size)\n"
+    )
+    assert [play(), play()] == [([0.5], False), ([0.5], True)]
