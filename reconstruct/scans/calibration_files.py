@@ -47,21 +47,25 @@ PINHOLE_KEYS = (
 )
 SIZE_KEYS = (("width", "height"), ("imagewidth", "imageheight"), ("w", "h"))
 SIZE_PAIR_KEYS = ("resolution", "imagesize", "size")
-COEFFICIENTS_KEY = r"d|(dist|distortion)(coef+s?|coefficients?|params|parameters)?|coef+s|coefficients"
+COEFFICIENTS_KEY = r"d|kc|(dist|distortion)(coef+s?|coefficients?|params|parameters)?|coef+s|coefficients"
 COEFFICIENT_COUNTS = (4, 5, 8, 12, 14)
 BROWN_CONRADY_KEYS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")
 FISHEYE_KEYS = ("k1", "k2", "k3", "k4")
 MODEL_KEYS = ("distortionmodel", "model", "cameramodel", "type")
 UNSUPPORTED_MODELS = r"omni\w*|ds|double.?sphere|e?ucm|fov|f.?theta|mei"
-DEPTH_UNIT_KEY = r"(png|integer|map)?(scale|scaling|units?|factor|shift|(unit)?scalefactor)(m|meters|metres)?"
+DEPTH_UNIT_KEY = (
+    r"(png|integer|map)?(scale|scaling|units?|factor|shift|divisor|multiplier|to|(unit)?scalefactor)"
+    r"(m|meters?|metres?)?"
+)
 # Sections with such names only group the keys of one camera.
 SECTION_WORDS = (
     r"intrinsics?|distortion|cam|camera|calib|calibration|params?|parameters|resolution|size|image"
 )
 CALIBRATION_KEY = (
     r"dist(?!ance)|^[kps]\d$|coef|radial|tangential|skew|^xi$|"
-    r"scale(?!factor)|unit|extrinsic|rotation|translation|^[rt]$"
+    r"scale(?!factor)|unit|extrinsic|rotation|translation|^[rt]$|poses?$|trajectory|^lens"
 )
+DEPTH_STEP_KEY = r"resolution|precision|step|quanti|conver|factor|per(m|meter|metre)$"
 
 
 @dataclass
@@ -153,6 +157,9 @@ def read_calibration_file(path: Path) -> CalibrationFile:
         name = next((name for name in reversed(names) if name), "camera")
         if role == DEPTH and re.fullmatch(DEPTH_UNIT_KEY, name) and (unit := _parse_depth_unit(value)):
             file.depth_unit = unit
+            continue
+        if role == DEPTH and re.search(DEPTH_STEP_KEY, name) and _parse_depth_unit(value):
+            file.unused_keys.append(".".join(keys))
             continue
         parents = [word for part in words[:-1] for word in part if word not in ROLES]
         section = sections[role, *(word for word in parents if not re.fullmatch(SECTION_WORDS, word))]

@@ -106,9 +106,8 @@ def _find_doubt(evidence: DepthEvidence, *, has_rival: bool) -> str | None:
         if q > MAX_POSSIBLE_Q_M:
             return "and its disparity steps are finer than a depth camera's at that distance"
     is_unusual = not USUAL_DISTANCE_M[0] <= distance <= USUAL_DISTANCE_M[1]
-    if (is_unusual and has_rival) or not PLAUSIBLE_MEDIAN_DEPTH_M[0] <= distance <= PLAUSIBLE_MEDIAN_DEPTH_M[
-        1
-    ]:
+    is_plausible = PLAUSIBLE_MEDIAN_DEPTH_M[0] <= distance <= PLAUSIBLE_MEDIAN_DEPTH_M[1]
+    if (is_unusual and has_rival) or not is_plausible:
         return f"which is {'far' if distance > LIKELIEST_DISTANCE_M else 'near'} for a workspace"
     if has_rival and distance >= MIN_SUSPECT_DISTANCE_M and noise is not None and noise > MAX_NOISE_FLOOR_M:
         return f"and {1000 * noise:.1f} mm of its noise does not grow with distance"

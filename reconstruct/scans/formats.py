@@ -11,7 +11,7 @@ from reconstruct.scans.files import contents, folded, starts_with
 from reconstruct.scans.intrinsics import apply_calibrations
 from reconstruct.scans.listing import Listing, usable_scan
 from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
-from reconstruct.scans.pairing import verify_pairs
+from reconstruct.scans.pairing import verify_pairs, verify_pairs_by_texture
 from reconstruct.scans.readers import (
     bop,
     folders,
@@ -118,7 +118,8 @@ def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | No
     listing.warnings += name_unused_files(listing, place, options)
     scan = usable_scan(path, format.name, listing, sample)
     scan = replace(scan, trusts_pairs=True) if options.pairs == AS_STATED else verify_pairs(scan, listing)
-    return settled(scan, listing.reading, options).holding_out()
+    scan = settled(scan, listing.reading, options)
+    return (scan if scan.trusts_pairs else verify_pairs_by_texture(scan, listing)).holding_out()
 
 
 def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:

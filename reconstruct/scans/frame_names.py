@@ -2,24 +2,20 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.scans.dates import parse_dates
 from reconstruct.scans.timeline import associate, pair_nearest
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
 DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
 MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
 
-DATE = (
-    r"(?<!\d)((?:19|20)\d\d)\D?(\d\d)\D?(\d\d)\D{0,4}(\d\d)\D?(\d\d)\D?(\d\d)"
-    r"(?:([.,]|\D?)(\d{1,9}))?(?!\d)"
-)
-SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[_-](\d{1,9})(?!\d)"
+SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[._-](\d{1,9})(?!\d)"
 # Numbers that are times, with their units. Redwood's names are an index and microseconds. The others count
 # from 1970.
 CLOCKS = {
@@ -46,13 +42,16 @@ def key_frames(*streams: Sequence[Path]) -> FrameKeys:
     Raises:
         InputError: If two files of one stream have the same number.
     """
-    kept = [[path for path in paths if not re.search(DUPLICATE, path.stem.lower())] for paths in streams]
+    # Where every name looks like a copy's, as after renaming them all at once, none is one.
+    kept = [
+        [path for path in paths if not re.search(DUPLICATE, path.stem.lower())] or list(paths)
+        for paths in streams
+    ]
     names = [path.stem for paths in kept for path in paths]
     times = parse_times(names, [len(paths) for paths in kept])
     streams_by_key = [_index(*pair) for pair in zip(kept, times or _parse_counters(kept), strict=True)]
     # Dates in whole seconds are too coarse to interpolate poses at, so they serve as counters.
-    dates = _search_all(DATE, names)
-    is_coarse = dates is not None and not any(match[8] for match in dates) and _parse_dates(names) is not None
+    is_coarse = (dates := parse_dates(names)) is not None and not dates.has_fractions
     return FrameKeys(streams_by_key, times is not None and not is_coarse)
 
 
@@ -118,20 +117,7 @@ def _search_all(pattern: str, names: list[str]) -> list[re.Match[str]] | None:
 
 
 def _parse_dates(names: list[str]) -> list[float] | None:
-    matches = _search_all(DATE, names)
-    if matches is None or len({match.groups()[:6] for match in matches}) < 2:
-        return None
-    digits = max(len(match[8] or "") for match in matches)
-    times = []
-    for match in matches:
-        year, month, day, hour, minute, second = map(int, match.groups()[:6])
-        try:
-            whole = datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
-        except ValueError:
-            return None
-        fraction = match[8] or "0"
-        times.append(whole + int(fraction) / 10 ** (len(fraction) if match[7] in (".", ",") else digits))
-    return times
+    return None if (dates := parse_dates(names)) is None else dates.seconds
 
 
 def _parse_stamps(names: list[str]) -> list[float] | None:
@@ -139,6 +125,8 @@ def _parse_stamps(names: list[str]) -> list[float] | None:
     matches = _search_all(SECONDS_AND_NANOSECONDS, names)
     if matches is None or max(len(match[2]) for match in matches) < 9:
         return None
+    if any(re.search(r"\.0\d{0,7}$", match[0]) and int(match[2]) for match in matches):
+        return None  # Only a decimal is both short of nine digits and starts with a zero.
     return [int(match[1]) + int(match[2]) / 1e9 for match in matches]
 
 

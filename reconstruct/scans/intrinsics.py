@@ -40,7 +40,10 @@ CALIBRATION_FILE = (
     rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?){SUFFIXES}"
 )
 # These may hold a calibration among other things.
-SETTINGS_FILE = rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){SUFFIXES}|[^.]*\.ya?ml"
+SETTINGS_FILE = (
+    rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){SUFFIXES}"
+    r"|[^.]*\.ya?ml|(capture|recording|session|dataset|scan|sensor|device)\.json"
+)
 
 
 def given_calibration(given: Intrinsics) -> Calibration:

@@ -1,7 +1,8 @@
 """Check by content that each photo belongs to its depth image, and pair the two streams again if not.
 
-A pair is scored by the strength of the photo's edges under the occluding contours of the depth. Where sampled
-photos clearly fit other frames better, the Viterbi algorithm finds each photo's offset from its stated frame.
+A pair is scored by the strength of the photo's edges under the occluding contours of the depth, or in a scene
+without contours by photo-consistency. Where sampled photos clearly fit other frames better, the Viterbi
+algorithm finds each photo's offset from its stated frame.
 """
 
 from collections import defaultdict
@@ -9,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
 from reconstruct.pinholes import scaled
@@ -23,6 +25,7 @@ from reconstruct.scans.depth import cleaned, resampled
 from reconstruct.scans.edges import compute_edge_field, double_angles, find_contours, sample_image
 from reconstruct.scans.images import BrokenFrameError, Source, read_color
 from reconstruct.scans.listing import Listing
+from reconstruct.scans.photo_consistency import PhotoConsistency
 from reconstruct.scans.scan import Scan
 
 SIDE_PX = 320
@@ -37,11 +40,17 @@ SHARP_SCORE, MIN_SCORE = 0.3, 0.13
 MIN_GAIN = 1.7  # The ratio by which another frame must beat the stated one.
 # Less will do for an offset that nearly all sampled photos share.
 MIN_COMMON_PHOTOS, MIN_COMMON_SCORE, MIN_COMMON_GAIN, MIN_SHARE_IMPROVED = 6, 0.1, 1.25, 0.75
+DENSELY_SAMPLED_PHOTOS = 48  # To find where a faint offset starts.
 SWITCH_COST = 0.2  # Of a change of offset from one photo to the next.
 MAX_SWITCH_SHARE, MIN_MENDED_SHARE = 0.25, 0.66
 # A color camera that is merely not registered to the depth moves all contours alike, by up to this much.
 SHIFTS_PX = np.arange(-24.0, 25.0, 2.0)
 MAX_SHIFTED_SHARE = 0.9
+
+# Correlations of texture. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
+MIN_CORRELATION, MIN_CORRELATION_GAIN = 0.75, 0.25
+TEXTURE_OFFSETS = range(-6, 7)
+MIN_TURN_RAD, MAX_STRIDE = 0.05, 30  # Photos that are closer together agree at any frame.
 
 
 class _Slot(NamedTuple):
@@ -56,6 +65,14 @@ class _Outline(NamedTuple):
     normals: np.ndarray
 
 
+class _Scorer(Protocol):
+    def score(self, place: int, offset: int) -> float:
+        """Return how well the photo in one slot fits the depth that is `offset` slots later."""
+
+    def is_readable(self, place: int) -> bool:
+        """Tell whether the photo in a slot can be decoded, and has its camera's size."""
+
+
 def verify_pairs(scan: Scan, listing: Listing) -> Scan:
     """Return the scan with each photo at the depth image that it shows, and a warning if any was moved.
 
@@ -67,7 +84,7 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
     sizes = {frame.color_optics.size for frame in scan.stored}
     if len(photos) < MIN_PHOTOS or len(sizes) > 1 or not scan.color_frames:
         return scan
-    scorer = _Scorer(scan, slots)
+    scorer = _ContourScorer(scan, slots)
     stated = [place for place in photos if slots[place].frame is not None]
     anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
     displaced = _find_displaced(scorer, anchors)
@@ -76,6 +93,8 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
     offsets = _align_streams(scorer, photos, displaced) if displaced else None
     if offsets is None and (common := _find_common_offset(scorer, anchors)):
         offsets = dict.fromkeys(photos, common)
+    if offsets is None and (stretch := _find_displaced_stretch(scorer, stated, anchors)):
+        offsets = _align_streams(scorer, photos, stretch)
     if offsets is not None:
         return _move_photos(scan, slots, offsets, scorer)
     if 2 * len(displaced) >= len(anchors):
@@ -90,6 +109,35 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
     return scan
 
 
+def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
+    """Do as `verify_pairs` does for a scan that has too few contours for it, once its poses are settled."""
+    slots = _list_slots(scan, listing)
+    photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
+    stated = [place for place in photos if slots[place].frame is not None]
+    if (poses := scan.poses) is None or scan.has_few_views or len(stated) < MIN_PHOTOS:
+        return scan
+    anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
+    contours = _ContourScorer(scan, slots)
+    if 2 * sum(contours.outline(place) is not None for place in anchors) >= len(anchors):
+        return scan
+    scorer, displaced = _TextureScorer(scan, slots, _choose_stride(poses[scan.color_frames]), contours), {}
+    for place in anchors:
+        if (own := scorer.score(place, 0)) < MIN_CORRELATION:
+            scores = {offset: scorer.score(place, offset) for offset in TEXTURE_OFFSETS}
+            best = max(scores, key=scores.__getitem__)
+            if scores[best] > max(MIN_CORRELATION, own + MIN_CORRELATION_GAIN):
+                displaced[place] = best
+    offsets = _align_streams(scorer, photos, displaced) if len(displaced) >= 2 else None
+    return scan if offsets is None else _move_photos(scan, slots, offsets, scorer)
+
+
+def _choose_stride(poses: np.ndarray) -> int:
+    """Return after how many photos the camera has usually turned enough to compare them."""
+    turns = Rotation.from_matrix(poses[:, :3, :3])
+    step = float(np.median((turns[:-1].inv() * turns[1:]).magnitude()))
+    return max(min(round(MIN_TURN_RAD / (step + 1e-9)), MAX_STRIDE, len(poses) // 8), 1)
+
+
 def _list_slots(scan: Scan, listing: Listing) -> list[_Slot]:
     """Frames that were skipped keep their places, so that an offset stays the same across them."""
     indices = {id(frame.images): index for index, frame in enumerate(scan.stored)}
@@ -100,7 +148,7 @@ def _list_slots(scan: Scan, listing: Listing) -> list[_Slot]:
     return [slot for _, slot in sorted(slots, key=lambda item: item[0])]
 
 
-class _Scorer:
+class _ContourScorer:
     """Scores the photo in one slot against the depth in another. Recent images are kept."""
 
     def __init__(self, scan: Scan, slots: list[_Slot]) -> None:
@@ -114,6 +162,9 @@ class _Scorer:
     def score(self, place: int, offset: int) -> float:
         """Return the mean edge strength under the contours, or 0 if there are too few to tell."""
         return float(self._score_shifted(place, offset, np.zeros((1, 2)))[0])
+
+    def is_readable(self, place: int) -> bool:
+        return self.edges(place) is not None
 
     def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
         """Tell whether one shift of all photos makes the stated pairs about as good as the displaced ones."""
@@ -160,7 +211,31 @@ class _Scorer:
         )
 
 
-def _find_displaced(scorer: _Scorer, anchors: list[int]) -> dict[int, int]:
+class _TextureScorer:
+    """Scores a photo against the photos `stride` before and after it, with all three at the same offset."""
+
+    def __init__(self, scan: Scan, slots: list[_Slot], stride: int, contours: _ContourScorer) -> None:
+        photos = {place: slot.photo for place, slot in enumerate(slots) if slot.photo is not None}
+        self._slots, self._consistency = slots, PhotoConsistency(scan, photos)
+        self.is_readable = contours.is_readable
+        self._neighbors = defaultdict(list)
+        for earlier, later in zip(photos, list(photos)[stride:], strict=False):
+            self._neighbors[earlier].append(later)
+            self._neighbors[later].append(earlier)
+
+    def score(self, place: int, offset: int) -> float:
+        """Return the better of the two correlations, since a frame may have been dropped on one side."""
+        own, *others = (self._lay(each, offset) for each in (place, *self._neighbors[place]))
+        return max(
+            (self._consistency.correlate(own, other) or 0.0 for other in others if own and other), default=0.0
+        )
+
+    def _lay(self, place: int, offset: int) -> tuple[int, int] | None:
+        frame = self._slots[place + offset].frame if 0 <= place + offset < len(self._slots) else None
+        return None if frame is None else (place, frame)
+
+
+def _find_displaced(scorer: _ContourScorer, anchors: list[int]) -> dict[int, int]:
     """Return the offsets of those sampled photos that clearly fit another frame better than their own."""
     stated = dict(zip(anchors, ahead(lambda place: scorer.score(place, 0), anchors), strict=True))
     doubtful = [place for place in anchors if stated[place] < SHARP_SCORE and scorer.outline(place)]
@@ -185,7 +260,7 @@ def _find_displaced(scorer: _Scorer, anchors: list[int]) -> dict[int, int]:
     return found
 
 
-def _find_common_offset(scorer: _Scorer, anchors: list[int]) -> int:
+def _find_common_offset(scorer: _ContourScorer, anchors: list[int]) -> int:
     """Return an offset that suits nearly all sampled photos, if too faintly to tell from any one, or 0."""
     anchors = [place for place in anchors if scorer.outline(place)]
 
@@ -199,14 +274,46 @@ def _find_common_offset(scorer: _Scorer, anchors: list[int]) -> int:
         few = _choose_for_wide_search(anchors)
         offsets += sorted(WIDE_OFFSETS, key=lambda offset: -score_all(few, offset).sum())[:3]
     best = max(offsets, key=lambda offset: score_all(anchors, offset).sum())
-    compared = [place for place in anchors if scorer.outline(place + best)]
-    if best == 0 or len(compared) < MIN_COMMON_PHOTOS:
-        return 0
-    before, after = score_all(compared, 0), score_all(compared, best)
-    is_better = after.mean() > max(MIN_COMMON_SCORE, MIN_COMMON_GAIN * before.mean())
-    if is_better and np.mean(after > before) >= MIN_SHARE_IMPROVED:
-        return 0 if scorer.is_explained_by_registration(dict.fromkeys(compared, best)) else best
-    return 0
+    return best if best and _is_better_together(scorer, dict.fromkeys(anchors, best)) else 0
+
+
+def _find_displaced_stretch(scorer: _ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
+    """Return the offsets of a stretch of photos that is faintly out of step, as after a dropped frame."""
+
+    def score_near(places: list[int]) -> np.ndarray:
+        return np.array([[scorer.score(place, offset) for offset in NEAR_OFFSETS] for place in places])
+
+    unmoved = NEAR_OFFSETS.index(0)
+    if sum(scorer.score(place, 0) < SHARP_SCORE for place in anchors) < 2:
+        return {}
+    # Scoring many photos is slow, so it is done only if another offset suits two sampled ones in a row.
+    scores = score_near(anchors)
+    sums = scores[1:] + scores[:-1]
+    if not (sums.max(axis=1) > np.maximum(sums[:, unmoved], 2 * MIN_COMMON_SCORE)).any():
+        return {}
+    places = [stated[row] for row in sampled(len(stated), DENSELY_SAMPLED_PHOTOS)]
+    path = _follow_best_path(score_near(places))
+    stretch = {place: NEAR_OFFSETS[step] for place, step in zip(places, path, strict=True) if step != unmoved}
+    return stretch if _is_better_together(scorer, stretch) else {}
+
+
+def _is_better_together(scorer: _ContourScorer, offsets: dict[int, int]) -> bool:
+    """Tell whether the offsets improve most of the photos, and by more than a registration would."""
+    compared = {
+        place: offset
+        for place, offset in offsets.items()
+        if scorer.outline(place) and scorer.outline(place + offset)
+    }
+    if len(compared) < MIN_COMMON_PHOTOS:
+        return False
+    before, after = np.transpose(
+        [(scorer.score(place, 0), scorer.score(place, offset)) for place, offset in compared.items()]
+    )
+    return bool(
+        after.mean() > max(MIN_COMMON_SCORE, MIN_COMMON_GAIN * before.mean())
+        and np.mean(after > before) >= MIN_SHARE_IMPROVED
+        and not scorer.is_explained_by_registration(compared)
+    )
 
 
 def _choose_for_wide_search(places: list[int]) -> list[int]:
@@ -255,7 +362,7 @@ def _move_photos(scan: Scan, slots: list[_Slot], offsets: dict[int, int], scorer
     """Of two photos that land on one frame, the better is kept. One that cannot be read is dropped."""
     landings = defaultdict(list)
     for place, offset in offsets.items():
-        is_sound = slots[place].frame is not None or scorer.edges(place) is not None
+        is_sound = slots[place].frame is not None or scorer.is_readable(place)
         if is_sound and 0 <= place + offset < len(slots):
             landings[slots[place + offset].frame].append(place)
     photos = {}

@@ -10,7 +10,15 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
-from reconstruct.scans.files import array_in, number_in, parse_json, read_lines, read_numbers, read_text
+from reconstruct.scans.files import (
+    array_in,
+    number_in,
+    numbers_in,
+    parse_json,
+    read_lines,
+    read_numbers,
+    read_text,
+)
 from reconstruct.scans.frame_names import MIN_MILLISECOND_STEP
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.listing import Entry
@@ -25,6 +33,9 @@ POSE_KEY = (
     r"(cam(era)?_?)?(poses?|extrinsics?|trajectory|transforms?(_matrix)?|matrix|c2ws?|(cam(era)?)?_?(to_|2)world)"
     r"|frames|arr_0"
 )
+POSITION_KEY = r"t|xyz|pos|position|trans|translation"
+ROTATION_KEY = r"r|q|rot|rotation(_matrix)?|orientation|quat|quaternion"
+FRAME_KEY = r"(frame|image)?_?(id|index|number)|frame|(file|image|depth|colou?r|rgb)?_?(file)?_?(name|path)?"
 MAX_JSON_NESTING = 3
 TIMED_ROW_WIDTHS = (8, 13, 17)
 ROW_WIDTHS = (7, 12, 16, *TIMED_ROW_WIDTHS)
@@ -151,35 +162,61 @@ def _read_array_log(array: np.ndarray) -> Log:
 
 def _read_json_log(record: Any) -> Log:
     """Read a list of poses or a table of them by frame. Either may be under a key such as "poses"."""
-    if isinstance(record, dict):
-        inner = (value for key, value in record.items() if re.fullmatch(POSE_KEY, key.lower()))
-        record = next(inner, record)
+    record = _find_value(record, POSE_KEY) or record
     if (single := _convert_record(record)).any():
         return np.zeros(1), None, [single]
     if isinstance(record, dict):
         names = sorted(record, key=lambda name: [int(digits[:18]) for digits in re.findall(r"\d+", name)])
         matrices = [_convert_record(record[name]) for name in names]
-        numbers = [re.fullmatch(r"\D*(\d{1,9})\D*", name) for name in names]
-        keys = np.array([float(match[1]) for match in numbers if match])
-        return (
-            (keys, "frame", matrices) if len(keys) == len(names) else (np.zeros(len(names)), None, matrices)
-        )
+        return _key_by_frame(names, matrices)
     items = record if isinstance(record, list) else []
+    matrices = [_convert_record(item) for item in items]
     times = [array_in(item, "timestamp") if isinstance(item, dict) else None for item in items]
-    is_timed = bool(items) and all(time is not None for time in times)
-    keys = np.array(times, float) if is_timed else np.zeros(len(items))
-    return keys, "time" if is_timed else None, [_convert_record(item) for item in items]
+    if items and all(time is not None for time in times):
+        return np.array(times, float), "time", matrices
+    return _key_by_frame([str(_find_value(item, FRAME_KEY)) for item in items], matrices)
+
+
+def _key_by_frame(names: list[str], matrices: list[np.ndarray]) -> Log:
+    """Key the poses by the frame numbers in their names. Unless each has its own, only their order counts."""
+    numbers = [re.fullmatch(r"\D*(\d{1,9})\D*", name.rpartition("/")[2]) for name in names]
+    keys = np.array([float(match[1]) for match in numbers if match])
+    return (
+        (keys, "frame", matrices) if len(set(keys)) == len(names) else (np.zeros(len(names)), None, matrices)
+    )
+
+
+def _find_value(record: Any, pattern: str) -> Any:
+    """Return the value of the first key that matches, or None."""
+    items = record.items() if isinstance(record, dict) else ()
+    return next((value for key, value in items if re.fullmatch(pattern, key.lower())), None)
 
 
 def _convert_record(record: Any) -> np.ndarray:
-    """Convert one pose in parsed JSON: its numbers, which may be under a key such as "pose"."""
+    """Convert one pose in parsed JSON, which may be under a key such as "pose"."""
     for _ in range(MAX_JSON_NESTING):
-        if isinstance(record, dict):
-            record = next(
-                (value for key, value in record.items() if re.fullmatch(POSE_KEY, key.lower())), None
-            )
-    numbers = array_in([record], 0, -1)
+        if (inner := _find_value(record, POSE_KEY)) is not None:
+            record = inner
+    numbers = _join_parts(record) if isinstance(record, dict) else array_in([record], 0, -1)
     return matrix_of(np.zeros(0) if numbers is None else numbers)
+
+
+def _join_parts(record: dict[str, Any]) -> np.ndarray | None:
+    """Return the numbers of a pose that is given as named values, or as a position and a rotation."""
+    if (numbers := numbers_in(record, *POSE_COLUMNS)) is not None:
+        return numbers
+    position, rotation = (
+        numbers_in(part, *axes) if isinstance(part, dict) else array_in([part], 0, -1)
+        for part, axes in (
+            (_find_value(record, POSITION_KEY), "xyz"),
+            (_find_value(record, ROTATION_KEY), "xyzw"),
+        )
+    )
+    if position is None or rotation is None or len(position) != 3:
+        return None
+    if len(rotation) == 9:
+        return np.column_stack([rotation.reshape(3, 3), position]).ravel()
+    return np.concatenate([position, rotation]) if len(rotation) == 4 else None
 
 
 def _read_text_log(path: Path) -> Log:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.errors import InputError
+from reconstruct.scans.calibration_files import read_calibration_file
 from reconstruct.scans.files import contents, first_of, is_small_file
-from reconstruct.scans.intrinsics import CALIBRATION_FILE
+from reconstruct.scans.intrinsics import CALIBRATION_FILE, SUFFIXES
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.pose_logs import posed_from_log, read_log, read_pose
@@ -28,15 +29,17 @@ POSE_LOGS = (
 POSE_WORDS = (
     r"poses?|traj(ectory|ectories)?|odom(etry)?|ground[_ -]?truth|extrinsics?|[cw]2[cw]s?|cam(era)?2world"
 )
+LOG_FOLDERS = ("scene", "pose", "poses")
 LOG_SUFFIXES = r"\.(txt|csv|tsv|log|tum|kitti|json|np[yz])"
 # Another log is used if it can be read, unless its name says that it follows something else than the camera.
 NOT_THE_CAMERA = (
     r"tool|hand|(?<![a-z])(eef?|tcp|obj)(?![a-z])|object|effector|flange|gripper|robot|arm|marker"
 )
 LOOKS_LIKE_POSES = rf"(?<![a-z])(cam(era)?|(key)?frame)?({POSE_WORDS}|hand.?eye)(?![a-z])"
+COLMAP_FOLDERS = ("sparse", "colmap")
 NOT_DATA = r".*\.(png|jpe?g|pdf|md|py|sh|ply|obj|mp4|html|ipynb)"
 CALIBRATION_FOLDER = r"intrinsics?|calib(ration)?|distortion"
-MAX_SNIFFED_FILES = 20
+MAX_SNIFFED_FILES, MAX_SEARCHED_FOLDERS = 20, 20
 MAX_NAMED_FILES = 5
 
 
@@ -45,7 +48,10 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
     entries = listing.entries
     if not entries or any(entry.pose is not None for entry in entries):
         return
-    files = contents(contents(folder).get("scene")) | contents(folder)
+    files = contents(folder)
+    for name in LOG_FOLDERS:
+        inner = contents(files.get(name)).items()
+        files = {own: path for own, path in inner if not re.search(r"\d", own)} | files
     files = {name: path for name, path in files.items() if path != entries[0].pose_file}
     others = (
         path
@@ -63,47 +69,65 @@ def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> l
     """Return warnings about files and folders that look like poses or calibration, and that were not used."""
     used = listing.used_files | {entry.pose_file for entry in listing.entries if entry.pose is not None}
     used |= {Path(given).expanduser() for given in (options.tool_poses, options.hand_eye) if given}
-    used_places = {place.absolute() for path in used for place in (path, path.parent)}
-    files = contents(folder)
-    for name in ("intrinsic", "intrinsics", "calibration", "calib", "scene"):
-        if name in files and files[name].absolute() in used_places:
-            files |= {f"{name}/{inner}": path for inner, path in contents(files[name]).items()}
-    unused = defaultdict(list)  # Files whose names differ only in their numbers count as one.
-    for name, path in files.items():
-        if path.absolute() not in used_places and not re.fullmatch(NOT_DATA, name):
-            unused[re.sub(r"\d+", "0", name)].append(path)
-    for paths in (paths for paths in unused.values() if len(paths) > 1):
-        pattern = re.sub(r"\d+", "0", paths[0].name)
-        if any(re.sub(r"\d+", "0", path.name) == pattern and path.parent == paths[0].parent for path in used):
-            paths.clear()  # They belong to frames that were skipped.
-
+    has_poses = any(entry.pose is not None for entry in listing.entries)
     poses, calibrations = [], []
-    for number, (name, paths) in enumerate(item for item in unused.items() if item[1]):
-        path, name = paths[0], name.rpartition("/")[2]
+    for number, paths in enumerate(_group_unused_files(folder, used)):
+        path, name = paths[0], paths[0].name.lower()
         if re.fullmatch(CALIBRATION_FOLDER if path.is_dir() else CALIBRATION_FILE, name):
             calibrations.append(path)
-        elif re.search(LOOKS_LIKE_POSES, name):
+        elif re.search(LOOKS_LIKE_POSES, name) or (name in COLMAP_FOLDERS and not has_poses):
             if contents(path) if path.is_dir() else not _is_identity(path):
                 poses.append(path)
-        elif number < MAX_SNIFFED_FILES and re.search(f"{LOG_SUFFIXES}$", name) and is_small_file(path):
-            poses += [path] if _count_poses(path) >= 2 else []
+        elif number < MAX_SNIFFED_FILES and is_small_file(path):
+            if re.search(f"{LOG_SUFFIXES}$", name) and len(paths) * _count_poses(path) >= 2:
+                poses.append(path)
+            elif re.search(f"{SUFFIXES}$", name) and _holds_calibration(path):
+                calibrations.append(path)
 
     warnings = []
     if poses and options.poses != TRACK:
-        has_poses = any(entry.pose is not None for entry in listing.entries)
         advice = (
             f"The poses come from {listing.entries[0].pose_file.name}."
             if has_poses
             else "The camera is tracked. To use them, write poses.txt with a row 'x y z qx qy qz qw' or a "
             "4x4 matrix for each frame, or give --tool-poses and --hand-eye for a wrist camera."
         )
-        warnings.append(f"Not used, though it looks like poses: {_list_names(poses)}. {advice}")
+        warnings.append(f"Not used, though it looks like poses: {_list_names(poses, folder)}. {advice}")
     if calibrations and options.intrinsics is None:
         warnings.append(
-            f"Not used, though it looks like calibration: {_list_names(calibrations)}. "
+            f"Not used, though it looks like calibration: {_list_names(calibrations, folder)}. "
             "If it is the camera's, give it with --intrinsics."
         )
     return warnings
+
+
+def _group_unused_files(folder: Path, used: set[Path]) -> list[list[Path]]:
+    """List what is unused here and one level down. Names that differ only in numbers form a group."""
+    used_places = {place.absolute() for path in used for place in (path, path.parent)}
+    paths = list(contents(folder).values())
+    for inner in [path for path in paths if path.is_dir()][:MAX_SEARCHED_FOLDERS]:
+        is_named_whole = re.search(f"{LOOKS_LIKE_POSES}|^({CALIBRATION_FOLDER})$", inner.name.lower())
+        if inner.absolute() in used_places or not is_named_whole:
+            with suppress(InputError):  # The scan does not need a folder that cannot be read.
+                paths += contents(inner).values()
+
+    def find_group(path: Path) -> tuple[Path, str]:
+        return path.parent, re.sub(r"\d+", "0", path.name)
+
+    groups = defaultdict(list)
+    for path in paths:
+        if not re.fullmatch(NOT_DATA, path.name.lower()) and path.absolute() not in used_places:
+            groups[find_group(path)].append(path)
+    # Files like those that are used belong to frames that were skipped.
+    used_groups = {find_group(path) for path in used}
+    return [paths for group, paths in groups.items() if len(paths) == 1 or group not in used_groups]
+
+
+def _holds_calibration(path: Path) -> bool:
+    with suppress(InputError):
+        file = read_calibration_file(path)
+        return bool(file.cameras or file.lenses or file.depth_unit)
+    return False
 
 
 def _count_poses(path: Path) -> int:
@@ -121,6 +145,9 @@ def _is_identity(path: Path) -> bool:
     return pose is not None and np.allclose(pose, np.eye(4))
 
 
-def _list_names(paths: list[Path]) -> str:
-    names = [path.name + ("/" if path.is_dir() else "") for path in paths[:MAX_NAMED_FILES]]
+def _list_names(paths: list[Path], folder: Path) -> str:
+    names = [
+        path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")
+        for path in paths[:MAX_NAMED_FILES]
+    ]
     return ", ".join(names) + (", ..." if len(paths) > MAX_NAMED_FILES else "")

@@ -37,7 +37,8 @@ POSE_OFFSETS = (-2, -1, 1, 2)  # In frames.
 
 UNFIT = (
     "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
-    "--pose-unit, --depth-unit and --intrinsics."
+    "--pose-unit, --depth-unit and --intrinsics. A quaternion is read as qx qy qz qw unless a header names "
+    "its columns."
 )
 
 
@@ -75,7 +76,8 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
     scan = reading.applied_to(scan)
     has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
     is_unit_stated = options.depth_unit is not None or usual.is_depth_unit_stated
-    if not (has_baseline or is_unit_stated or options.has_known_object):
+    are_poses_metric = reading.pose_unit in (usual.pose_unit, *UNITS.values())  # Else the depth scaled them.
+    if not ((has_baseline and are_poses_metric) or is_unit_stated or options.has_known_object):
         check_depth_unit(scan)
     return without_strays(scan, depth)
 

@@ -142,6 +142,8 @@ def _find_pose_files(folder: Path, images: list[Path]) -> list[Path]:
     files = contents(folder)
     if pose_folder := _find_folder(files, ("pose", "poses"), POSE_FOLDER):
         return [path for name, path in contents(pose_folder).items() if re.fullmatch(POSE_FILE, name)]
+    for image_folder in {path.parent for path in images}:
+        files = contents(image_folder) | files
     taken, stems = set(images), {path.stem for path in images}
     beside = [
         path

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from reconstruct import InputError, read_scan
+from reconstruct.scans.checks import depth_figures
 from reconstruct.scans.depth_scale import check_depth_unit
 from reconstruct.scans.formats import read_scan_of_known_object
 from tests.reconstruct.scans import writers
@@ -114,6 +116,14 @@ def test_poses_from_structure_from_motion_are_scaled_to_the_depth(circled, scale
     np.testing.assert_array_equal(scan[3].depth, true[3].depth)
     np.testing.assert_allclose(scan.poses[:, :3, 3], true.poses[:, :3, 3], rtol=0.015)
     assert "read with --pose-unit" in scan.warnings[0]
+
+
+def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(circled):
+    factor = 1.4 / depth_figures(read_scan(circled), 5).median
+    for path in circled.glob("*.depth.png"):
+        writers.save_depth(path, factor * np.asarray(Image.open(path)))
+    with pytest.raises(InputError, match=r"scale of .* is doubtful.*--depth-unit"):
+        read_scan(as_nerfstudio(circled, 6.3))
 
 
 def test_where_depth_or_poses_may_be_wrong_the_refusal_offers_both(circled):

@@ -15,19 +15,23 @@ from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.test_plain_folders import POSES, plain
 from tests.reconstruct.scans.writers import COUNT, START, xyz_and_xyzw
-from tests.reconstruct.stages import clutter, write_scan
+from tests.reconstruct.stages import block, clutter, write_scan
 
 FRAMES = 16
 
 
-@pytest.fixture(scope="module")
-def handheld(tmp_path_factory):
-    """Frame files from an unsteady path, on which no frame's pose suits its neighbor."""
+def unsteady_path():
+    """No frame's pose suits its neighbor."""
     random, poses = np.random.default_rng(0), []
     for angle in np.cumsum(random.uniform(0.1, 0.4, FRAMES)):
         eye = about_z(angle) @ (random.uniform(0.35, 0.45), 0, random.uniform(0.28, 0.4))
         poses.append(look_at(eye, random.uniform(-0.04, 0.04, 3)))
-    return write_scan(tmp_path_factory.mktemp("handheld") / "scan", clutter(), poses)
+    return poses
+
+
+@pytest.fixture(scope="module")
+def handheld(tmp_path_factory):
+    return write_scan(tmp_path_factory.mktemp("handheld") / "scan", clutter(), unsteady_path())
 
 
 def renumbered(source, folder, color=lambda n: n, pose=lambda n: n):
@@ -69,6 +73,39 @@ def test_photos_whose_counter_is_out_of_step_are_paired_by_content(handheld, tmp
     assert any("paired" in warning for warning in scan.warnings)
 
 
+@pytest.fixture(scope="module")
+def flat(tmp_path_factory):
+    """A printed table, whose depth has no contours."""
+    return write_scan(tmp_path_factory.mktemp("flat") / "scan", [block((4, 4, 0.001))], unsteady_path())
+
+
+@pytest.mark.parametrize(
+    ("color", "photos"),
+    [
+        (lambda n: n, FRAMES),
+        (lambda n: n - 1 if n else None, FRAMES - 1),
+        (lambda n: None if n == 8 else n - (n > 8), FRAMES - 1),
+    ],
+    ids=["in step", "first lost", "one lost midway"],
+)
+def test_photos_of_a_flat_scene_are_paired_by_their_texture(flat, tmp_path, color, photos):
+    scan = read_scan(renumbered(flat, tmp_path, color))
+    assert_paired(scan, flat, photos)
+    assert len(scan.warnings) == (photos < FRAMES)
+
+
+def test_a_dropped_photo_is_found_in_a_real_scan_with_faint_contours(real_data, tmp_path):
+    source = real_data / "scans" / "box"
+    photos, depths = (sorted(source.glob(f"*.{end}")) for end in ("color.jpg", "depth.png"))
+    shutil.copy(next(source.glob("*intrinsics*")), writers.made(tmp_path, "rgb", "depth"))
+    for name, paths in (("rgb", photos[:25] + photos[26:]), ("depth", depths)):
+        for number, path in enumerate(paths):
+            (tmp_path / name / f"{number}{path.suffix}").symlink_to(path)
+    pairs = [(frame.images.color, frame.images.depth) for frame in read_scan(tmp_path).stored]
+    numbers = [{image.path.resolve().name[:12] for image in pair} for pair in pairs if pair[0]]
+    assert [len(own) for own in numbers] == [1] * 49
+
+
 def test_streams_that_only_look_shifted_keep_their_numbers(handheld, tmp_path):
     folder = renumbered(handheld, tmp_path, lambda n: n or None)
     for name in ("depth/15.png", "poses/15.txt"):
@@ -100,8 +137,7 @@ def test_poses_whose_counter_is_out_of_step_go_to_their_frames(handheld, tmp_pat
     assert_paired(read_scan(renumbered(handheld, tmp_path, pose=pose)), handheld, frames, frames)
 
 
-def dated(form, seconds):
-    start = datetime(2024, 1, 31, 23, 59, 57)
+def dated(form, seconds, start=datetime(2024, 1, 31, 23, 59, 57)):
     return lambda step: (start + timedelta(seconds=seconds * step)).strftime(form)
 
 
@@ -110,6 +146,16 @@ def dated(form, seconds):
     [
         [dated("%Y-%m-%d_%H-%M-%S", 1)],
         [dated("%Y%m%d_%H%M%S", 1)],
+        [dated("%d-%m-%Y_%H-%M-%S", 1)],
+        [dated("%d.%m.%y %H.%M.%S", 1, datetime(2024, 2, 4, 23, 59, 57))],
+        [dated("%m-%d-%Y_%H-%M-%S", 1, datetime(2024, 12, 31, 23, 59, 57))],
+        [dated("%b %d %Y %H-%M-%S", 1)],
+        [dated("%a_%b_%d_%H_%M_%S_%Y", 1)],
+        [dated("%Y-%m-%d at %I.%M.%S %p", 1, datetime(2024, 1, 31, 12, 59, 57))],
+        [dated("%H-%M-%S", 1)],
+        [dated("%H-%M-%S-%f", 0.7), dated("%H-%M-%S-%f", 0.701)],
+        [lambda step: f"{int(START) + step // 3}.{step % 3 * 333_000_000 + 5_000_000}"],
+        [lambda step: f"scan ({step + 1})"],
         [dated("%Y-%m-%d %H.%M.%S", 1)],
         [dated("%Y%m%d_%H%M%S", 5), dated("%Y%m%d_%H%M%S", 5.2)],
         [lambda step: f"10_{14 + (57 + step) // 60}_{(57 + step) % 60:02d}.250"],

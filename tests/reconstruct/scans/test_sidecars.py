@@ -26,6 +26,15 @@ def as_text(text):
     return lambda path: path.write_text(text)
 
 
+def named(numbers, names="xyzw"):
+    return dict(zip(names, map(float, numbers), strict=False))
+
+
+def with_a_file_per_pose(path):
+    for step, pose in enumerate(POSES):
+        np.savetxt(path.with_stem(str(step)), pose)
+
+
 def with_opencv(path):
     storage = cv2.FileStorage(str(path), cv2.FILE_STORAGE_WRITE)
     storage.write("camera_matrix", INTRINSICS)
@@ -40,6 +49,13 @@ POSE_LOGS = {
     "cam_poses.npy": lambda path: np.save(path, ROWS),
     "trajectory.npz": lambda path: np.savez(path, poses=POSES, times=np.arange(COUNT)),
     "poses.json": as_json(POSES.tolist()),
+    "poses/poses.txt": lambda path: np.savetxt(writers.made(path.parent) / path.name, ROWS),
+    "odometry.json": as_json([{"position": named(row[:3]), "orientation": named(row[3:])} for row in ROWS]),
+    "pose.json": as_json([named(row, ("x", "y", "z", "qx", "qy", "qz", "qw")) for row in ROWS]),
+    "extrinsics.json": as_json([{"R": pose[:3, :3].tolist(), "t": pose[:3, 3].tolist()} for pose in POSES]),
+    "trajectory.json": as_json(
+        {"frames": [{"file": f"rgb/{step}.png", "pose": POSES[step].tolist()} for step in range(COUNT)][::-1]}
+    ),
     "camera_poses.json": as_json({f"{step}.png": {"pose": POSES[step].tolist()} for step in range(COUNT)}),
 }
 
@@ -50,6 +66,14 @@ def test_a_log_of_poses_is_used_under_its_usual_names(tmp_path, name):
     scan = read_scan(tmp_path)
     assert_holds(scan)
     assert scan.warnings == []
+
+
+@pytest.mark.parametrize("name", ["rgb/{}.json", "depth/{}_pose.json"])
+def test_pose_files_may_lie_among_the_images(tmp_path, name):
+    plain(tmp_path)
+    for step, pose in enumerate(POSES):
+        as_json({"pose": pose.tolist()})(tmp_path / name.format(step))
+    assert_holds(read_scan(tmp_path))
 
 
 def test_frame_files_take_a_log_or_arrays_for_poses(tmp_path):
@@ -69,13 +93,20 @@ def test_frame_files_take_a_log_or_arrays_for_poses(tmp_path):
     [
         ("slam_output.txt", POSE_LOGS["pose.txt"]),
         ("robot_poses.txt", POSE_LOGS["pose.txt"]),
+        ("slam/trajectory.txt", POSE_LOGS["pose.txt"]),
+        ("camera/0.txt", with_a_file_per_pose),
+        ("cameras.npz", lambda path: np.savez(path, K=INTRINSICS, poses=POSES)),
+        ("camera.json", as_json(PINHOLE | {"fx": 90})),
+        ("meta.json", as_json({"distortion": DISTORTION})),
+        ("depth/depth_scale.txt", as_text("0.00025")),
         ("poses.pkl", as_text("unreadable")),
         ("extrinsics.txt", lambda path: np.savetxt(path, POSES[0])),
         ("calibration.bin.yaml", as_text("version: 3")),
     ],
 )
 def test_what_looks_like_poses_or_calibration_and_is_not_used_is_named(tmp_path, name, write):
-    write(plain(tmp_path) / name)
+    (plain(tmp_path) / name).parent.mkdir(exist_ok=True)
+    write(tmp_path / name)
     scan = read_scan(tmp_path)
     assert scan.poses is None and len(scan.warnings) == 1 and name in scan.warnings[0]
 
@@ -128,6 +159,12 @@ def test_a_depth_unit_in_the_users_calibration_is_used(tmp_path, write, unit):
     as_json(PINHOLE | unit)(tmp_path / "camera.json")
     scan = read_scan(write(tmp_path / "scan"), intrinsics=tmp_path / "camera.json", poses="track")
     assert scan.stored[0].depth_unit == 0.00025
+
+
+@pytest.mark.parametrize("unit", [{"depth_divisor": 4000}, {"depth_to_meters": 0.00025}], ids=str)
+def test_a_depth_unit_in_the_record_of_a_capture_is_used(tmp_path, unit):
+    as_json(unit)(plain(tmp_path) / "capture.json")
+    assert read_scan(tmp_path).stored[0].depth_unit == 0.00025
 
 
 def test_floats_that_are_already_meters_ignore_the_sensors_unit(tmp_path):
