@@ -229,7 +229,7 @@ def _load(path: Path) -> Any:
             return {key: _split_values(text) for key, text in settings}
         raise InputError(f"{path} does not hold intrinsics ({error}). Write {LAYOUT}.") from error
     name = path.stem.lower()
-    if "dist" in name and len(numbers) in COEFFICIENT_COUNTS:
+    if ("dist" in name or name == "d") and len(numbers) in COEFFICIENT_COUNTS:
         return {"distortion": numbers}
     if re.search("scale|unit", name) and len(numbers) == 1:
         return {"depth_scale": numbers[0]}

@@ -14,6 +14,8 @@ from reconstruct.scans.timeline import associate, pair_nearest
 ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
 DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
 MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
+COUNTER_LIMITS = (999, 9999, 65_535, 99_999, 235_959, 999_999)
+MAX_WRAP_STEPS = 3
 
 SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[._-](\d{1,9})(?!\d)"
 # Numbers that are times, with their units. Redwood's names are an index and microseconds. The others count
@@ -153,7 +155,7 @@ def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
     """Use the one number that varies among a stream's names. Where several do, all of them give the order."""
     numbers = [_list_varying_numbers([path.stem for path in paths]) for paths in streams]
     if all(len(own) == 1 for stream in numbers for own in stream):
-        return [[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers]
+        return _unwrap([[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers])
     for place in (0, -1):
         columns = [[own[place] for own in stream] for stream in numbers]
         is_counter = all(map(_is_counter, columns, numbers))
@@ -167,6 +169,22 @@ def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
         ranks = {own: float(rank) for rank, own in enumerate(sorted(shared if together else set(stream)))}
         keys.append([ranks[own] for own in stream])
     return keys
+
+
+def _unwrap(streams: list[list[float]]) -> list[list[float]]:
+    """Continue a counter that overflowed, as from 9999 to 0000, or a time of day from 235959 to 000000."""
+    numbers = np.unique([number for stream in streams for number in stream])
+    if len(numbers) < 4:
+        return streams
+    steps = np.diff(numbers)
+    last_low, usual_step = numbers[steps.argmax()], np.median(steps)
+    for last_value in COUNTER_LIMITS:
+        step_over_limit = numbers[0] + last_value + 1 - numbers[-1]
+        if numbers[-1] <= last_value < 2 * steps.max() and step_over_limit <= MAX_WRAP_STEPS * usual_step:
+            return [
+                [number + (last_value + 1 if number <= last_low else 0) for number in own] for own in streams
+            ]
+    return streams
 
 
 def _is_counter(column: list[int], numbers: list[tuple[int, ...]]) -> bool:

@@ -37,7 +37,7 @@ SUFFIXES = r"\.(txt|csv|json|ya?ml|xml|np[yz]|ini|cfg)"
 # These are used as far as they can be read, and named otherwise.
 CALIBRATION_FILE = (
     r"(.*(intrinsic|calib|camchain|distortion|depth.?(scale|unit)|cam(era)?.?(matrix|param|info)).*"
-    rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?){SUFFIXES}"
+    rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?|d){SUFFIXES}"
 )
 # These may hold a calibration among other things.
 SETTINGS_FILE = (

@@ -128,7 +128,11 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
             if scores[best] > max(MIN_CORRELATION, own + MIN_CORRELATION_GAIN):
                 displaced[place] = best
     offsets = _align_streams(scorer, photos, displaced) if len(displaced) >= 2 else None
-    return scan if offsets is None else _move_photos(scan, slots, offsets, scorer)
+    if offsets is None:
+        return scan
+    # A wrong calibration lets a few photos agree at other frames by chance. Right offsets suit nearly all.
+    agreeing = np.mean([scorer.score(place, offsets[place]) > MIN_CORRELATION for place in anchors])
+    return _move_photos(scan, slots, offsets, scorer) if agreeing >= MIN_SHARE_IMPROVED else scan
 
 
 def _choose_stride(poses: np.ndarray) -> int:

@@ -15,6 +15,7 @@ from reconstruct.tracking.registration.fitting import (
 )
 from reconstruct.tracking.registration.model import ColorCamera
 from reconstruct.tracking.registration.pairs import Pair
+from reconstruct.tracking.registration.photo_search import search_by_photos
 from reconstruct.tracking.registration.samples import Sample
 from reconstruct.tracking.registration.search import search_cameras
 
@@ -62,8 +63,19 @@ def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
     pairs = fitted.make_pairs()
     if not pairs:
         return None
-    start = camera if score(camera, unseen.samples) > score(stated, unseen.samples) else stated
-    camera = fit_camera(start, fitted.samples, pairs, PHOTOMETRIC_ROUNDS)
+    has_contours = score(camera, unseen.samples) > score(stated, unseen.samples)
+    distant = None if has_contours else search_by_photos(pairs)
+    found = _fit_to_photos(camera if has_contours else stated, fitted.samples, pairs, unseen)
+    if found is None and distant is not None:
+        return _fit_to_photos(distant, fitted.samples, fitted.make_pairs(), unseen)
+    return found
+
+
+def _fit_to_photos(
+    start: ColorCamera, samples: Sequence[Sample], pairs: Sequence[Pair], unseen: Fold
+) -> ColorCamera | None:
+    """Refine a camera by photo-consistency. Return None unless it beats the stated one on `unseen` frames."""
+    stated, camera = ColorCamera(), fit_camera(start, samples, pairs, PHOTOMETRIC_ROUNDS)
     if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES):
         return camera
     if score(camera, unseen.samples) < score(stated, unseen.samples):

@@ -156,6 +156,8 @@ def dated(form, seconds, start=datetime(2024, 1, 31, 23, 59, 57)):
         [dated("%H-%M-%S-%f", 0.7), dated("%H-%M-%S-%f", 0.701)],
         [lambda step: f"{int(START) + step // 3}.{step % 3 * 333_000_000 + 5_000_000}"],
         [lambda step: f"scan ({step + 1})"],
+        [lambda step: f"IMG_{(9997 + step) % 10_000:04d}"],
+        [dated("%H%M%S", 1)],
         [dated("%Y-%m-%d %H.%M.%S", 1)],
         [dated("%Y%m%d_%H%M%S", 5), dated("%Y%m%d_%H%M%S", 5.2)],
         [lambda step: f"10_{14 + (57 + step) // 60}_{(57 + step) % 60:02d}.250"],

@@ -143,8 +143,9 @@ def test_intrinsics_and_distortion_are_read_from_the_usual_files(tmp_path, name)
         assert list(optics.lens.coefficients[:4]) == DISTORTION
 
 
-def test_distortion_and_the_depth_unit_may_be_in_files_of_their_own(tmp_path):
-    np.save(plain(tmp_path) / "dist_coeffs.npy", DISTORTION)
+@pytest.mark.parametrize("name", ["dist_coeffs.npy", "D.npy"])
+def test_distortion_and_the_depth_unit_may_be_in_files_of_their_own(tmp_path, name):
+    np.save(plain(tmp_path) / name, DISTORTION)
     as_json({"operator": "night shift", "depth_scale": 0.0005})(tmp_path / "meta.json")
     scan = read_scan(tmp_path)
     assert list(scan.stored[0].color_optics.lens.coefficients) == DISTORTION

@@ -151,9 +151,10 @@ def test_a_time_lag_is_found(tmp_path, poses_are_the_photos):
     assert np.mean([frame_error(scan[time], Sensor(), pose_at(time + lag)) for time in range(2, 18)]) < 0.8
 
 
-def test_a_flat_scene_is_registered_by_photo_consistency(tmp_path):
+@pytest.mark.parametrize("shift", [(3, -2), (25, -14)])
+def test_a_flat_scene_is_registered_by_photo_consistency(tmp_path, shift):
     """The cameras see only the table's wood, so there is no contour."""
-    sensor, middle = Sensor(focal_length=1.4, color_shift_px=(3, -2)), np.array([0.35, 0, 0])
+    sensor, middle = Sensor(focal_length=1.4, color_shift_px=shift), np.array([0.35, 0, 0])
     eyes = [(0.04 * np.cos(angle), 0.04 * np.sin(angle), 0.25) for angle in np.arange(18) * 0.35]
     poses = [look_at(middle + eye, middle, up=(*eye[:2], 0)) for eye in eyes]
     scan, found = register_color(
@@ -162,7 +163,7 @@ def test_a_flat_scene_is_registered_by_photo_consistency(tmp_path):
     assert found is not None
     frame = scan[5]
     seen = frame.color_intrinsics @ (invert(frame.world_from_camera) @ (*middle, 1))[:3]
-    np.testing.assert_allclose(seen[:2] / seen[2], sensor.intrinsics[:2, 2] + (3, -2), atol=1)
+    np.testing.assert_allclose(seen[:2] / seen[2], sensor.intrinsics[:2, 2] + shift, atol=1)
 
 
 def test_each_camera_of_a_rig_gets_its_own_registration(tmp_path):
