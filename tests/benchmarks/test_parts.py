@@ -3,8 +3,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from benchmarks.data_folder import real_scans
 from benchmarks.__main__ import DATA_FOLDERS, PARTS, run_part
+from benchmarks.data_folder import real_scans
 from benchmarks.product import RefusalError, simbridge
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
