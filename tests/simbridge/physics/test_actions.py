@@ -25,7 +25,7 @@ def test_the_expert_lifts_in_every_space_and_at_any_rate_in_about_the_same_time(
 def test_a_delta_asks_for_the_same_speed_and_the_horizon_lasts_as_long_at_any_rate(
     bare_scene, open_env, rate
 ):
-    env = open_env(bare_scene, "reach", control_rate=rate)
+    env = open_env(bare_scene, "reach", control_rate=rate, horizon=4)
     first = env.reset(seed=0)[0]["tool_pose"]
     assert repeat(env, STAY_OPEN + 0.2 * np.eye(7)[2], rate)[0]["tool_pose"][2] - first[2] == pytest.approx(
         0.09, abs=0.003
@@ -48,7 +48,8 @@ def test_poses_positions_and_velocities_are_in_metres_and_radians(bare_scene, op
 
 
 def test_a_chunk_does_what_its_actions_do_in_turn_and_stops_with_the_episode(bare_scene, open_env):
-    env, chunk = open_env(bare_scene, "reach"), np.random.default_rng(0).uniform(-0.5, 0.5, (5, 7))
+    env = open_env(bare_scene, "reach", horizon=4)
+    chunk = np.random.default_rng(0).uniform(-0.5, 0.5, (5, 7))
     env.reset(seed=0)
     steps = [env.step(action) for action in chunk]
     env.reset(seed=0)
@@ -68,7 +69,7 @@ def test_policies_with_different_spaces_and_rates_meet_in_one_evaluation(bare_sc
         return policy
 
     policies = {space: still(space, rate) for rate, space in enumerate(ACTION_SPACES, start=2)}
-    rows = simbridge.evaluate(bare_scene, "reach", policies, episodes=1).episode_rows()
+    rows = simbridge.evaluate(bare_scene, "reach", policies, episodes=1, horizon=4).episode_rows()
     assert [row["steps"] for row in rows] == [8, 12, 16, 20]
     assert max(row["progress"] for row in rows) < 0.02
 
