@@ -116,7 +116,7 @@ def as_bop(source, folder):
 
 
 def as_nerfstudio(source, folder):
-    shutil.copytree(source, folder / "data")
+    shutil.copytree(source, folder / "data", ignore=shutil.ignore_patterns("*.txt"))
     records = []
     for index, frame in enumerate(read_scan(source)):
         (fx, _, cx), (_, fy, cy), _ = frame.color_intrinsics
