@@ -18,6 +18,7 @@ from reconstruct.splats.ply import read_ply
 from reconstruct.splats.rotation import moved
 from reconstruct.transforms import invert
 from simbridge.exports.textures import Painted, painted
+from simbridge.physics.grips import MIN_FRICTION
 from simbridge.robots.model import robot_model
 from simbridge.robots.stands import make_stand
 
@@ -45,6 +46,14 @@ class Body:
         if self.parent is None:
             return self.inertial is not None and not self.anchored
         return self.parent.can_move or (self.joint is not None and self.joint.kind != "fixed")
+
+    @property
+    def grip_friction(self) -> float:
+        """The friction that fingers meet. It differs from the surface's if that was fitted on a support."""
+        friction = self.surface.friction
+        if friction.grip is None or self.inertial is None:
+            return friction.value
+        return max(friction.grip, MIN_FRICTION)
 
 
 def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:

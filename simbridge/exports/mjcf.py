@@ -18,12 +18,24 @@ from reconstruct.scene.triangles import Triangles
 from reconstruct.transforms import invert, transform_points
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
+from simbridge.physics.arm import MOST_TWIST_LEVER
+from simbridge.robots.model import PANDA, RobotModel, robot_model
 
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
 LEAST_INERTIA = 1e-10
 TORSIONAL_FRICTION_M, ROLLING_FRICTION_M = 0.005, 0.0001  # MuJoCo's defaults.
 MAX_FRICTION_PAIRS = 10_000  # MuJoCo tests each explicit pair in every step.
+PYBULLET_DEFAULT_FRICTION = 0.5
+
+# MuJoCo takes all of a contact's parameters from the geom of higher priority. Ours outrank finger pads, which
+# often have priority 1, so they also need a pad's torsional friction and stiffness.
+ROBOT_CONTACT = {"priority": "2", "condim": "4", "solref": "0.004 1", "solimp": "0.95 0.99 0.001"}
+
+
+class FingerFrictions(NamedTuple):
+    sliding: float
+    torsional_m: float
 
 
 class Collider(NamedTuple):
@@ -50,6 +62,7 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
     assets, world, equalities = (SubElement(root, tag) for tag in ("asset", "worldbody", "equality"))
     colliders: list[Collider] = []
     bodies, elements = bodies_of(scene, manifest), dict[Body, Element]()
+    finger = _read_finger_frictions(PANDA if manifest.robot is None else robot_model(scene, manifest.robot))
     for number, body in enumerate(bodies):
         pose = (
             body.scene_from_body
@@ -63,7 +76,10 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         _add_motion(element, body, equalities)
         if body.look is not None:
             _add_look(element, assets, body.look, f"look_{number}", out / "assets")
-        colliders += _add_colliders(element, assets, body, f"piece_{number}", manifest, bodies)
+        pieces = [piece.vertices for piece in body.pieces]
+        if body.shell is not None:
+            pieces = _patches(body.shell, manifest, bodies)
+        colliders += _add_colliders(element, assets, body, f"piece_{number}", pieces, finger)
     contacts = SubElement(root, "contact")
     _add_friction_pairs(contacts, colliders)
     _exclude_self_collisions(contacts, bodies)
@@ -137,20 +153,38 @@ def _add_look(element: Element, assets: Element, look: Painted, name: str, folde
     )
 
 
-def _add_colliders(
-    element: Element, assets: Element, body: Body, prefix: str, manifest: Manifest, bodies: Sequence[Body]
-) -> list[Collider]:
-    """Each geom has the friction that fingers meet, since the pairs give the contacts within the scene."""
-    pieces = (
-        [p.vertices for p in body.pieces] if body.shell is None else _patches(body.shell, manifest, bodies)
+def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
+    """Return the frictions of the fingers' pads in our simulator, or of the arm if it has no gripper."""
+    names = [name for side in model.gripper.fingers for name in side] or list(model.tree.links)
+
+    def read_largest(tag: str, default: float) -> float:
+        elements = (each for name in names for each in model.tree.links[name].findall(f"contact/{tag}"))
+        return max((float(element.attrib["value"]) for element in elements), default=default)
+
+    return FingerFrictions(
+        read_largest("lateral_friction", PYBULLET_DEFAULT_FRICTION),
+        min(read_largest("spinning_friction", 0.0), MOST_TWIST_LEVER),
     )
-    own = body.surface.friction
-    friction = _text([own.value if own.grip is None else own.grip, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M])
+
+
+def _add_colliders(
+    element: Element,
+    assets: Element,
+    body: Body,
+    prefix: str,
+    pieces: Sequence[np.ndarray],
+    finger: FingerFrictions,
+) -> list[Collider]:
+    """Each geom has its product with the fingers, since the pairs give the contacts within the scene."""
+    grip = body.grip_friction
+    friction = _text([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
     colliders = []
     for count, corners in enumerate(pieces):
         name = f"{prefix}_{count}"
         SubElement(assets, "mesh", name=name, vertex=_text(corners), inertia="convex")
-        SubElement(element, "geom", name=name, type="mesh", mesh=name, group="3", friction=friction)
+        SubElement(
+            element, "geom", ROBOT_CONTACT, name=name, type="mesh", mesh=name, group="3", friction=friction
+        )
         center = corners.mean(axis=0)
         radius = float(np.linalg.norm(corners - center, axis=1).max())
         colliders.append(Collider(name, body, transform_points(body.scene_from_body, center), radius))

@@ -8,7 +8,7 @@ from pxr import Gf, Sdf, Tf, Usd, UsdGeom, UsdLux, UsdPhysics, UsdShade
 from scipy.spatial.transform import Rotation
 
 from reconstruct.scene.inertials import Inertial
-from reconstruct.scene.manifest import Camera, Manifest
+from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint
 from reconstruct.transforms import look_at
@@ -28,12 +28,13 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
     stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, ROOT).GetPrim())
     UsdPhysics.Scene.Define(stage, f"{ROOT}/Physics")
     paths: dict[Body, str] = {}
+    colliders: dict[Body, list[str]] = {}
     bodies = bodies_of(scene, manifest)
     for number, body in enumerate(bodies):
         path = paths[body] = _free_path(stage, body.name)
         prim = _place(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
         prim.SetDisplayName(body.name)
-        _add_colliders(stage, path, body)
+        colliders[body] = _add_colliders(stage, path, body, body.grip_friction)
         if body.look is not None:
             body.look.image.save(out / (texture := f"textures/{number}.png"))
             _add_look(stage, path, body.look, texture)
@@ -41,6 +42,7 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
             _add_mass(prim, body.inertial)
         if body.parent is not None or body.anchored:
             _add_joint(stage, body, paths)
+    _add_fitted_supports(stage, paths, colliders)
     _add_articulations(stage, bodies, paths)
     for camera in (camera for camera in manifest.cameras if camera.mount == "scene"):
         _add_camera(stage, camera)
@@ -85,23 +87,54 @@ def _mesh(stage: Any, path: str, shape: Triangles) -> Any:
     return mesh
 
 
-def _add_colliders(stage: Any, path: str, body: Body) -> None:
+def _add_colliders(stage: Any, path: str, body: Body, friction: float) -> list[str]:
+    """Add a body's colliders and their material under `path`, and return the colliders' paths."""
     material = UsdShade.Material.Define(stage, f"{path}/contact")
     contact = UsdPhysics.MaterialAPI.Apply(material.GetPrim())
-    contact.CreateStaticFrictionAttr(body.surface.friction.value)
-    contact.CreateDynamicFrictionAttr(body.surface.friction.value)
+    contact.CreateStaticFrictionAttr(friction)
+    contact.CreateDynamicFrictionAttr(friction)
     contact.CreateRestitutionAttr(body.surface.restitution.value)
     # PyBullet multiplies the values of two bodies. PhysX averages them, unless one of the two asks for this.
     combine = {"frictionCombineMode": "multiply", "restitutionCombineMode": "multiply"}
     _apply_physx(material.GetPrim(), "PhysxMaterialAPI", "physxMaterial", Sdf.ValueTypeNames.Token, combine)
-    for number, shape in enumerate(body.pieces if body.shell is None else [body.shell]):
-        mesh = _mesh(stage, f"{path}/collider_{number}", shape)
+    shapes = body.pieces if body.shell is None else [body.shell]
+    colliders = [f"{path}/collider_{number}" for number in range(len(shapes))]
+    for collider, shape in zip(colliders, shapes, strict=True):
+        mesh = _mesh(stage, collider, shape)
         mesh.CreatePurposeAttr(UsdGeom.Tokens.guide)
         UsdPhysics.CollisionAPI.Apply(mesh.GetPrim())
         UsdPhysics.MeshCollisionAPI.Apply(mesh.GetPrim()).CreateApproximationAttr(
             "convexHull" if body.shell is None else "none"
         )
         UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim()).Bind(material, materialPurpose="physics")
+    return colliders
+
+
+def _add_fitted_supports(stage: Any, paths: dict[Body, str], colliders: dict[Body, list[str]]) -> None:
+    """Give each object whose friction was fitted on a support its own copy of the supports' colliders.
+
+    USD has no friction for a pair. The object's material is the one that fingers meet, so the copy's material
+    makes up the fitted product. Filtered pairs leave each object exactly one set of the supports' colliders.
+    """
+    supports = [body for body in paths if isinstance(body.surface, Support)]
+    factors = {
+        body: 1.0 if body.surface.friction.grip is None else body.surface.friction.value / body.grip_friction
+        for body in paths
+        if body.inertial is not None
+    }
+    by_factor = {1.0: [collider for support in supports for collider in colliders[support]]}
+    for body, factor in factors.items():
+        if factor not in by_factor:
+            by_factor[factor] = []
+            for support in supports:
+                path = f"{paths[support]}/for_{Sdf.Path(paths[body]).name}"
+                UsdGeom.Scope.Define(stage, path)
+                by_factor[factor] += _add_colliders(stage, path, support, factor * support.grip_friction)
+    for body, own_factor in factors.items():
+        others = [path for factor, copy in by_factor.items() if factor != own_factor for path in copy]
+        if others:
+            pairs = UsdPhysics.FilteredPairsAPI.Apply(stage.GetPrimAtPath(paths[body]))
+            pairs.CreateFilteredPairsRel().SetTargets(others)
 
 
 def _add_look(stage: Any, path: str, look: Painted, texture: str) -> None:

@@ -1,3 +1,4 @@
+import re
 import threading
 from io import StringIO
 
@@ -24,3 +25,11 @@ def test_a_slow_step_says_what_it_is_doing_and_a_quick_one_is_silent(monkeypatch
         for number in activity.count(range(3), 3):
             assert number < 2 or screen.written.wait(60)
     assert screen.getvalue().startswith("Fitting (2/3): ")
+
+
+def test_a_log_gets_the_count_and_the_time_left_and_then_the_end(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", -1.0)
+    assert list(progress.track("ab", "Fusing")) == ["a", "b"]
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.fullmatch(r"Fusing: 1/2, \d+ s left\nFusing: 2/2, 0 s left\nFusing: done in \d+ s\n", err)

@@ -6,10 +6,12 @@ import mujoco
 import numpy as np
 import pytest
 import trimesh
-from pxr import Usd, UsdGeom, UsdPhysics, UsdShade
+from pxr import Sdf, Usd, UsdGeom, UsdPhysics, UsdShade
 from scipy.spatial import KDTree
 
+from reconstruct.scene.manifest import Physical
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.writer import write_manifest
 from reconstruct.transforms import transform_points
 from simbridge import load_scene
 from simbridge.editing.corrections import edit_scene
@@ -30,7 +32,8 @@ add = [
     {name = "cabinet", urdf = "cabinet.urdf", position = [0.2, 0], fixed = true},
 ]
 """
-FINGER = '<body name="finger" pos="0 0 0.059"><freejoint/><geom size="0.01" friction="{}"/></body>'
+FINGER = '<body name="finger" pos="0 0 0.059"><freejoint/><geom size="0.01" {}/></body>'
+FITTED = {"box": (0.2, 0.6), "left": (0.9, 0.45), "right": (0.5, None)}  # Friction on the table, and grip.
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,37 @@ def mechanisms(tmp_path_factory):
     (home / "edits.toml").write_text(MECHANISM_EDITS)
     edit_scene(folder, home / "edits.toml")
     return folder
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """Three boxes on a table of friction 0.8. The frictions of two were fitted on it."""
+    things = {
+        name: Thing(block(0.05, 0.05, 0.05), (x, 0)) for name, x in zip(FITTED, (0, -0.1, 0.1), strict=True)
+    }
+    folder = write_scene(tmp_path_factory.mktemp("fitted") / "scene", things)
+    manifest = read_manifest(folder)
+    objects = [
+        entry.model_copy(update={"friction": Physical[float](value=value, grip=grip)})
+        for entry, (value, grip) in zip(manifest.objects, FITTED.values(), strict=True)
+    ]
+    write_manifest(folder, manifest.model_copy(update={"objects": objects}))
+    return folder
+
+
+def measure_mujoco_frictions(scene, out, finger):
+    """Put a finger on the object at the origin, and return the friction of each two bodies in contact."""
+    path = export_scene(scene, "mjcf", out)
+    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER.format(finger)}</worldbody>"))
+    model = mujoco.MjModel.from_xml_path(str(path))
+    data = mujoco.MjData(model)
+    frictions = {}
+    for _ in range(20):
+        mujoco.mj_step(model, data)
+        for contact in data.contact:
+            names = frozenset(model.body(model.geom_bodyid[geom]).name for geom in contact.geom)
+            frictions[names] = contact.friction[0]
+    return frictions
 
 
 def places(scene):
@@ -114,22 +148,39 @@ def test_usd_has_the_bodies_with_colliders_masses_textures_and_joints(scene, tmp
     ).is_file()
 
 
-@pytest.mark.parametrize(("finger", "grip"), [(1.5, 1.5), (0.1, 0.3)])
-def test_in_mujoco_the_scene_multiplies_frictions_and_the_tables_stays_off_a_finger(
-    mechanisms, tmp_path, finger, grip
-):
-    path = export_scene(mechanisms, "mjcf", tmp_path / "out")
-    path.write_text(path.read_text().replace("</worldbody>", f"{FINGER.format(finger)}</worldbody>"))
-    model = mujoco.MjModel.from_xml_path(str(path))
-    data = mujoco.MjData(model)
-    mujoco.mj_step(model, data, 20)
-    frictions = {
-        frozenset(model.body(model.geom_bodyid[geom]).name for geom in contact.geom): contact.friction[0]
-        for contact in data.contact
-    }
+def test_in_mujoco_the_scene_multiplies_frictions_and_the_tables_stays_off_a_finger(mechanisms, tmp_path):
+    frictions = measure_mujoco_frictions(mechanisms, tmp_path / "out", "")
     assert frictions[frozenset(["world (object)", "table"])] == pytest.approx(0.3 * 0.8)
-    assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(grip)
+    assert frictions[frozenset(["world (object)", "finger"])] == pytest.approx(0.3)
     assert frozenset(["cabinet", "cabinet/drawer"]) not in frictions
+
+
+@pytest.mark.parametrize("finger", ["", 'friction="0.7" priority="1"'])
+def test_in_mujoco_the_table_meets_the_fitted_friction_and_a_finger_the_grip(fitted, tmp_path, finger):
+    frictions = measure_mujoco_frictions(fitted, tmp_path / "out", finger)
+    assert frictions[frozenset(["box", "finger"])] == pytest.approx(0.6)
+    for name, (value, _) in FITTED.items():
+        assert frictions[frozenset([name, "table"])] == pytest.approx(value * 0.8)
+
+
+def test_in_usd_the_table_meets_the_fitted_friction_and_a_finger_the_grip(fitted, tmp_path):
+    stage = Usd.Stage.Open(str(export_scene(fitted, "usd", tmp_path / "out")))
+    parsed = {
+        kind.name: dict(zip(*found, strict=True))
+        for kind, found in UsdPhysics.UsdPhysicsLoadStageFromPrimRange(stage, ["/"]).items()
+    }
+    frictions = {
+        path: parsed["RigidBodyMaterial"][shape.materials[0]].dynamicFriction
+        for path, shape in parsed["MeshShape"].items()
+    }
+    table = {path for path in frictions if path.HasPrefix("/Scene/table")}
+    assert len({tuple(parsed["MeshShape"][path].localPos) for path in table}) == 1
+    for name, (value, grip) in FITTED.items():
+        body = parsed["RigidBody"][Sdf.Path(f"/Scene/{name}")]
+        (own,) = body.collisions
+        (under,) = table - set(body.filteredCollisions)
+        assert frictions[own] == pytest.approx(grip or value)
+        assert frictions[own] * frictions[under] == pytest.approx(value * 0.8)
 
 
 def test_usd_tells_physx_to_multiply_frictions_and_where_each_articulation_is_rooted(mechanisms, tmp_path):

@@ -11,6 +11,8 @@ from reconstruct.scene.manifest import Robot
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.supports import is_over
 from reconstruct.scene.writer import write_manifest
+from reconstruct.transforms import look_at
+from simbridge import load_scene
 from simbridge.editing.draft import Draft
 from simbridge.editing.forms import RobotChange
 from simbridge.editing.robot import change_robot, installed
@@ -21,6 +23,8 @@ from simbridge.placement import OUT_OF_THE_WAY, furnish, out_of_reach
 from simbridge.robots.description import describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import PANDA, robot_model
+from simbridge.sensors.cameras import CameraRig
+from simbridge.sensors.snapshots import Snapshot
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.robots.arms import inline_arm, linkage_hand, parallel_hand, write_robot
 from tests.simbridge.scenes import Thing, block, write_scene
@@ -138,6 +142,20 @@ def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
             assert static_heights(world, base[None, :2], 0.1) == pytest.approx([base[2]], abs=0.001)
         stand = next(body for body in bodies_of(folder, draft.manifest) if body.name == "robot_stand")
         assert stand.scene_from_body[:3, 3] == pytest.approx(base)
+
+
+def test_cameras_draw_the_stand_where_it_collides(tmp_path):
+    folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
+    write_manifest(folder, furnish(folder, read_manifest(folder)))
+    with open_world(folder) as world:
+        rig = CameraRig(load_scene(folder, "cpu").splats, world, marker=None)
+        snapshot, radius = Snapshot.of(world, np.zeros(3)), world.arm.model.base_radius
+        middle = world.arm.scene_from_base[:3, 3] - (0, 0, world.robot.stand_height_m / 2)
+        pose = look_at(middle + np.array([0.6, 0, 0]), middle)
+        camera = rig.cameras["fixed"].model_copy(update={"mount_from_camera": pose.tolist()})
+        view = rig.draw(camera, [snapshot]).to_numpy()
+    (_, _, x), (_, _, y), _ = np.round(camera.intrinsics).astype(int)
+    assert view.depth[0, y - 20 : y + 20, x] == pytest.approx(0.6 - radius, abs=0.015)
 
 
 def test_the_robot_stands_on_a_platform_and_not_in_the_air_above_it(tmp_path):
