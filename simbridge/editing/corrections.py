@@ -18,9 +18,9 @@ from simbridge.editing.reshaping import merge, split
 from simbridge.editing.robot import change_robot
 from simbridge.editing.values import (
     apply_values,
+    check_density,
     measured_surface,
     rename_and_record,
-    warn_of_impossible_density,
 )
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
             draft.remove(order.name)
         apply_values(draft, added(draft, order, file), order)
         if order.urdf is not None and order.mass is None:  # The file's own masses may be in grams.
-            warn_of_impossible_density(draft.folder, draft.entry(order.name))
+            check_density(draft.folder, draft.entry(order.name))
         draft.note(added=sorted({*draft.manifest.edits.added, order.name}))
     for name, change in zip(names, changes.values(), strict=True):
         apply_values(draft, draft.entry(name), change)

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 INTERIM = "-renamed"  # No user's name begins with a dash.
 AIR_DENSITY_KG_M3 = 1.2
 LEAD_DENSITY_KG_M3 = 11_340.0
+MAX_DENSITY_KG_M3 = 45_000.0  # Twice that of osmium, since a scan may find too small a volume.
 
 
 def apply_values(draft: Draft, entry: SceneObject, given: Values) -> None:
@@ -33,7 +34,7 @@ def apply_values(draft: Draft, entry: SceneObject, given: Values) -> None:
         if jointed:
             _scale_masses(draft.folder / entry.urdf, given.mass / entry.mass.value)
         entry = with_mass(entry, Physical[float](value=given.mass, source="measured"))
-        warn_of_impossible_density(draft.folder, entry)
+        check_density(draft.folder, entry)
     if given.joints and not jointed:
         raise InputError(f"{entry.name} has no joints. Leave out `joints`.")
     if given.joints:
@@ -51,9 +52,15 @@ def apply_values(draft: Draft, entry: SceneObject, given: Values) -> None:
     draft.put(entry.model_copy(update=changes), fixed=False if jointed else given.fixed)
 
 
-def warn_of_impossible_density(folder: Path, entry: SceneObject) -> None:
-    """Warn if an object's mass makes it denser than lead or lighter than air, as a wrong unit does."""
-    volume = abs(trimesh.Trimesh(*read_triangles(folder / entry.mesh), process=False).volume)
+def check_density(folder: Path, entry: SceneObject) -> None:
+    """Refuse a mass that no material gives the object, and warn of one that is unlikely."""
+    mesh = trimesh.Trimesh(*read_triangles(folder / entry.mesh), process=False)
+    if entry.mass.value > MAX_DENSITY_KG_M3 * mesh.convex_hull.volume:
+        raise InputError(
+            f"No material makes {entry.name} weigh {entry.mass.value:g} kg at its size. Give its `mass` in "
+            f"kilograms: {entry.mass.value:g} g is {entry.mass.value / 1000:g}."
+        )
+    volume = abs(mesh.volume)
     if volume * AIR_DENSITY_KG_M3 <= entry.mass.value <= volume * LEAD_DENSITY_KG_M3:
         return
     density = entry.mass.value / max(volume, 1e-12)

@@ -90,9 +90,9 @@ def test_the_same_arm_from_another_file_keeps_its_place(scene):
 
 
 @pytest.mark.parametrize(
-    ("mass", "warning"), [(300, "than that of lead"), (0.0002, "than that of air"), (1, "")]
+    ("mass", "warning"), [(8, "than that of lead"), (0.0002, "than that of air"), (1, "")]
 )
-def test_an_impossible_density_is_warned_of_and_still_applied(scene, caplog, mass, warning):
+def test_an_unlikely_density_is_warned_of_and_still_applied(scene, caplog, mass, warning):
     assert edit(scene, f"[objects.object_1]\nmass = {mass}")["object_1"].mass.value == mass
     assert ("density" in caplog.text) == bool(warning)
     assert warning in caplog.text
@@ -280,6 +280,7 @@ def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
         ("[objects.object_1]\nposition = [3, 3]", "would fall"),
         ("[robot]\nposition = [-0.08, 0]", "base would be inside"),
         ('[objects.object_1]\nname = "object_2"\n[objects.object_2]\ndrop = true', "Use two files"),
+        ("[objects.object_1]\nmass = 300", "300 g is 0.3"),
         ("mass: 3", "not valid TOML"),
     ],
 )
