@@ -1,37 +1,27 @@
 """Check by content that each photo belongs to its depth image, and pair the two streams again if not.
 
 A pair is scored by the strength of the photo's edges under the occluding contours of the depth, or in a scene
-without contours by photo-consistency. Where sampled photos clearly fit other frames better, the Viterbi
-algorithm finds each photo's offset from its stated frame.
+without contours by how neighboring photos agree. Where sampled photos clearly fit other frames better, the
+Viterbi algorithm finds each photo's offset from its stated frame.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from itertools import product
-from typing import NamedTuple, Protocol
 
-import cv2
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from reconstruct.errors import InputError
-from reconstruct.pinholes import scaled
 from reconstruct.prefetch import ahead
 from reconstruct.progress import track
 from reconstruct.scans.checks import sampled
-from reconstruct.scans.depth import cleaned, resampled
-from reconstruct.scans.edges import compute_edge_field, double_angles, find_contours, sample_image
-from reconstruct.scans.images import BrokenFrameError, Source, read_color
 from reconstruct.scans.listing import Listing
+from reconstruct.scans.pair_scores import ContourScorer, Scorer, Slot, TextureScorer, list_slots
 from reconstruct.scans.photo_consistency import PhotoConsistency
+from reconstruct.scans.rigidity import Rigidity
 from reconstruct.scans.scan import Scan
 
-SIDE_PX = 320
 MIN_PHOTOS, SAMPLED_PHOTOS = 4, 10
-MIN_CONTOUR_POINTS = 40
-TOLERANCE_PX = np.array([-1.0, 0.0, 1.0])
 NEAR_OFFSETS = range(-2, 3)
 WIDE_OFFSETS, WIDELY_SEARCHED_PHOTOS = range(-45, 46), 3
 
@@ -43,34 +33,10 @@ MIN_COMMON_PHOTOS, MIN_COMMON_SCORE, MIN_COMMON_GAIN, MIN_SHARE_IMPROVED = 6, 0.
 DENSELY_SAMPLED_PHOTOS = 48  # To find where a faint offset starts.
 SWITCH_COST = 0.2  # Of a change of offset from one photo to the next.
 MAX_SWITCH_SHARE, MIN_MENDED_SHARE = 0.25, 0.66
-# A color camera that is merely not registered to the depth moves all contours alike, by up to this much.
-SHIFTS_PX = np.arange(-24.0, 25.0, 2.0)
-MAX_SHIFTED_SHARE = 0.9
 
-# Correlations of texture. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
-MIN_CORRELATION, MIN_CORRELATION_GAIN = 0.75, 0.25
+# Agreements of neighbors. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
+MIN_AGREEMENT, MIN_AGREEMENT_GAIN = 0.75, 0.25
 TEXTURE_OFFSETS = range(-6, 7)
-MIN_TURN_RAD, MAX_STRIDE = 0.05, 30  # Photos that are closer together agree at any frame.
-
-
-class _Slot(NamedTuple):
-    """A place in the order of the capture."""
-
-    frame: int | None  # The index in the scan of its depth image.
-    photo: Source | None
-
-
-class _Outline(NamedTuple):
-    pixels: np.ndarray  # (N, 2), in the reduced photo
-    normals: np.ndarray
-
-
-class _Scorer(Protocol):
-    def score(self, place: int, offset: int) -> float:
-        """Return how well the photo in one slot fits the depth that is `offset` slots later."""
-
-    def is_readable(self, place: int) -> bool:
-        """Tell whether the photo in a slot can be decoded, and has its camera's size."""
 
 
 def verify_pairs(scan: Scan, listing: Listing) -> Scan:
@@ -79,12 +45,12 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
     Raises:
         InputError: If the photos clearly show other frames, in no order that can be followed.
     """
-    slots = _list_slots(scan, listing)
+    slots = list_slots(scan, listing)
     photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
     sizes = {frame.color_optics.size for frame in scan.stored}
     if len(photos) < MIN_PHOTOS or len(sizes) > 1 or not scan.color_frames:
         return scan
-    scorer = _ContourScorer(scan, slots)
+    scorer = ContourScorer(scan, slots)
     stated = [place for place in photos if slots[place].frame is not None]
     anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
     displaced = _find_displaced(scorer, anchors)
@@ -110,136 +76,57 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
 
 
 def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
-    """Do as `verify_pairs` does for a scan that has too few contours for it, once its poses are settled."""
-    slots = _list_slots(scan, listing)
+    """Do as `verify_pairs` does for a scan that has too few contours for it, once its reading is settled."""
+    slots = list_slots(scan, listing)
     photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
     stated = [place for place in photos if slots[place].frame is not None]
-    if (poses := scan.poses) is None or scan.has_few_views or len(stated) < MIN_PHOTOS:
+    if (scan.poses is not None and scan.has_few_views) or len(stated) < MIN_PHOTOS:
         return scan
     anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
-    contours = _ContourScorer(scan, slots)
+    contours = ContourScorer(scan, slots)
     if 2 * sum(contours.outline(place) is not None for place in anchors) >= len(anchors):
         return scan
-    scorer, displaced = _TextureScorer(scan, slots, _choose_stride(poses[scan.color_frames]), contours), {}
-    for place in anchors:
-        if (own := scorer.score(place, 0)) < MIN_CORRELATION:
-            scores = {offset: scorer.score(place, offset) for offset in TEXTURE_OFFSETS}
-            best = max(scores, key=scores.__getitem__)
-            if scores[best] > max(MIN_CORRELATION, own + MIN_CORRELATION_GAIN):
-                displaced[place] = best
-    offsets = _align_streams(scorer, photos, displaced) if len(displaced) >= 2 else None
-    if offsets is None:
-        return scan
-    # A wrong calibration lets a few photos agree at other frames by chance. Right offsets suit nearly all.
-    agreeing = np.mean([scorer.score(place, offsets[place]) > MIN_CORRELATION for place in anchors])
-    return _move_photos(scan, slots, offsets, scorer) if agreeing >= MIN_SHARE_IMPROVED else scan
-
-
-def _choose_stride(poses: np.ndarray) -> int:
-    """Return after how many photos the camera has usually turned enough to compare them."""
-    turns = Rotation.from_matrix(poses[:, :3, :3])
-    step = float(np.median((turns[:-1].inv() * turns[1:]).magnitude()))
-    return max(min(round(MIN_TURN_RAD / (step + 1e-9)), MAX_STRIDE, len(poses) // 8), 1)
-
-
-def _list_slots(scan: Scan, listing: Listing) -> list[_Slot]:
-    """Frames that were skipped keep their places, so that an offset stays the same across them."""
-    indices = {id(frame.images): index for index, frame in enumerate(scan.stored)}
-    slots = [
-        (entry.number, _Slot(indices.get(id(entry.images)), entry.images.color)) for entry in listing.entries
-    ]
-    slots += [(number, _Slot(None, photo)) for number, photo in listing.spare_photos.items()]
-    return [slot for _, slot in sorted(slots, key=lambda item: item[0])]
-
-
-class _ContourScorer:
-    """Scores the photo in one slot against the depth in another. Recent images are kept."""
-
-    def __init__(self, scan: Scan, slots: list[_Slot]) -> None:
-        self._scan, self._slots = scan, slots
-        self._optics = scan.stored[scan.color_frames[0]].color_optics
-        shape = tuple(side - 2 * self._optics.lens.border for side in self._optics.size[::-1])
-        self._shape, self._scale = shape, min(SIDE_PX / max(shape), 1.0)
-        self.edges = lru_cache(maxsize=2 * SAMPLED_PHOTOS)(self._compute_edges)
-        self.outline = lru_cache(maxsize=4 * len(WIDE_OFFSETS))(self._find_outline)
-
-    def score(self, place: int, offset: int) -> float:
-        """Return the mean edge strength under the contours, or 0 if there are too few to tell."""
-        return float(self._score_shifted(place, offset, np.zeros((1, 2)))[0])
-
-    def is_readable(self, place: int) -> bool:
-        return self.edges(place) is not None
-
-    def is_explained_by_registration(self, displaced: dict[int, int]) -> bool:
-        """Tell whether one shift of all photos makes the stated pairs about as good as the displaced ones."""
-        shifts = np.array(list(product(SHIFTS_PX, repeat=2))) * max(self._shape) * self._scale / SIDE_PX
-        shifted = np.mean([self._score_shifted(place, 0, shifts) for place in displaced], axis=0)
-        moved = np.mean([self.score(place, offset) for place, offset in displaced.items()])
-        return bool(shifted.max() > MAX_SHIFTED_SHARE * moved)
-
-    def _score_shifted(self, place: int, offset: int, shifts: np.ndarray) -> np.ndarray:
-        outline = self.outline(place + offset)
-        if outline is None or (edges := self.edges(place)) is None:
-            return np.zeros(len(shifts))
-        across = outline.pixels[:, None] + TOLERANCE_PX[:, None] * outline.normals[:, None]
-        field = sample_image(edges, across[:, None] + shifts[:, None]).mean(axis=2)
-        return np.einsum("nsc,nc->s", field, double_angles(outline.normals)) / len(field)
-
-    def _compute_edges(self, place: int) -> np.ndarray | None:
-        photo = self._slots[place].photo
-        assert photo is not None
-        try:
-            color = read_color(photo)
-        except BrokenFrameError:
-            return None
-        if color.shape[1::-1] != self._optics.size:
-            return None
-        color = self._optics.straightened(color, smoothly=True)
-        shape, _ = scaled(self._shape, np.eye(3), self._scale)
-        return compute_edge_field(cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA))
-
-    def _find_outline(self, place: int) -> _Outline | None:
-        if not 0 <= place < len(self._slots) or (index := self._slots[place].frame) is None:
-            return None
-        frame = self._scan.without_color(index)
-        scale = min(SIDE_PX / max(frame.depth.shape), 1.0)
-        shape, intrinsics = scaled(frame.depth.shape, frame.depth_intrinsics, scale)
-        depth = cleaned(resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
-        contours = find_contours(depth, intrinsics)
-        photo_shape, photo_intrinsics = scaled(self._shape, frame.color_intrinsics, self._scale)
-        to_photo = photo_intrinsics @ np.linalg.inv(intrinsics)
-        pixels = contours.pixels @ to_photo[:2, :2].T + to_photo[:2, 2]
-        inside = ((pixels >= 0) & (pixels < photo_shape[::-1])).all(axis=1)
-        return (
-            _Outline(pixels[inside], contours.normals[inside]) if inside.sum() >= MIN_CONTOUR_POINTS else None
+    searches: list[tuple[type[PhotoConsistency | Rigidity], range]] = [(Rigidity, WIDE_OFFSETS)]
+    if scan.poses is not None:  # Photo-consistency tells more, but is too slow for a wide search.
+        searches.insert(0, (PhotoConsistency, TEXTURE_OFFSETS))
+    for comparison, searched in searches:
+        scorer = TextureScorer(scan, slots, comparison, contours)
+        doubtful = [place for place in anchors if scorer.score(place, 0) < MIN_AGREEMENT]
+        if len(doubtful) < 2:
+            break
+        displaced = _find_displaced_by_texture(scorer, doubtful, searched)
+        offsets = _align_streams(scorer, photos, displaced) if len(displaced) >= 2 else None
+        if offsets is None:
+            continue
+        # A wrong calibration lets a few photos agree at other frames by chance. Right offsets suit most.
+        scores = np.array(
+            [scorer.score(place, offsets[place]) for place in anchors if _lands(slots, place, offsets)]
         )
+        if len(scores) >= MIN_PHOTOS and np.mean(scores > MIN_AGREEMENT) >= MIN_SHARE_IMPROVED:
+            return _move_photos(scan, slots, offsets, scorer)
+    return scan
 
 
-class _TextureScorer:
-    """Scores a photo against the photos `stride` before and after it, with all three at the same offset."""
-
-    def __init__(self, scan: Scan, slots: list[_Slot], stride: int, contours: _ContourScorer) -> None:
-        photos = {place: slot.photo for place, slot in enumerate(slots) if slot.photo is not None}
-        self._slots, self._consistency = slots, PhotoConsistency(scan, photos)
-        self.is_readable = contours.is_readable
-        self._neighbors = defaultdict(list)
-        for earlier, later in zip(photos, list(photos)[stride:], strict=False):
-            self._neighbors[earlier].append(later)
-            self._neighbors[later].append(earlier)
-
-    def score(self, place: int, offset: int) -> float:
-        """Return the better of the two correlations, since a frame may have been dropped on one side."""
-        own, *others = (self._lay(each, offset) for each in (place, *self._neighbors[place]))
-        return max(
-            (self._consistency.correlate(own, other) or 0.0 for other in others if own and other), default=0.0
-        )
-
-    def _lay(self, place: int, offset: int) -> tuple[int, int] | None:
-        frame = self._slots[place + offset].frame if 0 <= place + offset < len(self._slots) else None
-        return None if frame is None else (place, frame)
+def _lands(slots: list[Slot], place: int, offsets: dict[int, int]) -> bool:
+    """Tell whether a photo's offset keeps it within the scan."""
+    return 0 <= place + offsets[place] < len(slots)
 
 
-def _find_displaced(scorer: _ContourScorer, anchors: list[int]) -> dict[int, int]:
+def _find_displaced_by_texture(scorer: TextureScorer, places: list[int], offsets: range) -> dict[int, int]:
+    """Return the offsets of the photos that clearly agree with their neighbors better at another frame.
+
+    Among many offsets one may suit a photo by chance, so a far one counts only if it suits two.
+    """
+    scores = np.array([[scorer.score(place, offset) for offset in offsets] for place in places])
+    is_better = scores > np.maximum(MIN_AGREEMENT, scores[:, [offsets.index(0)]] + MIN_AGREEMENT_GAIN)
+    is_better &= np.isin(offsets, TEXTURE_OFFSETS) | (is_better.sum(axis=0) >= 2)
+    bests = np.where(is_better, scores, 0).argmax(axis=1)
+    return {
+        place: offsets[best] for place, best, row in zip(places, bests, is_better, strict=True) if row.any()
+    }
+
+
+def _find_displaced(scorer: ContourScorer, anchors: list[int]) -> dict[int, int]:
     """Return the offsets of those sampled photos that clearly fit another frame better than their own."""
     stated = dict(zip(anchors, ahead(lambda place: scorer.score(place, 0), anchors), strict=True))
     doubtful = [place for place in anchors if stated[place] < SHARP_SCORE and scorer.outline(place)]
@@ -264,7 +151,7 @@ def _find_displaced(scorer: _ContourScorer, anchors: list[int]) -> dict[int, int
     return found
 
 
-def _find_common_offset(scorer: _ContourScorer, anchors: list[int]) -> int:
+def _find_common_offset(scorer: ContourScorer, anchors: list[int]) -> int:
     """Return an offset that suits nearly all sampled photos, if too faintly to tell from any one, or 0."""
     anchors = [place for place in anchors if scorer.outline(place)]
 
@@ -281,7 +168,7 @@ def _find_common_offset(scorer: _ContourScorer, anchors: list[int]) -> int:
     return best if best and _is_better_together(scorer, dict.fromkeys(anchors, best)) else 0
 
 
-def _find_displaced_stretch(scorer: _ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
+def _find_displaced_stretch(scorer: ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
     """Return the offsets of a stretch of photos that is faintly out of step, as after a dropped frame."""
 
     def score_near(places: list[int]) -> np.ndarray:
@@ -301,7 +188,7 @@ def _find_displaced_stretch(scorer: _ContourScorer, stated: list[int], anchors: 
     return stretch if _is_better_together(scorer, stretch) else {}
 
 
-def _is_better_together(scorer: _ContourScorer, offsets: dict[int, int]) -> bool:
+def _is_better_together(scorer: ContourScorer, offsets: dict[int, int]) -> bool:
     """Tell whether the offsets improve most of the photos, and by more than a registration would."""
     compared = {
         place: offset
@@ -326,7 +213,7 @@ def _choose_for_wide_search(places: list[int]) -> list[int]:
     return [inner[row] for row in sampled(len(inner), WIDELY_SEARCHED_PHOTOS)]
 
 
-def _align_streams(scorer: _Scorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
+def _align_streams(scorer: Scorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
     """Return every photo's offset, or None unless a few runs of equal offsets account for the displaced."""
     candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
     rows = track(photos, "Pairing photos with depth")
@@ -362,12 +249,12 @@ def _follow_best_path(scores: np.ndarray) -> np.ndarray:
     return np.array(path[::-1])
 
 
-def _move_photos(scan: Scan, slots: list[_Slot], offsets: dict[int, int], scorer: _Scorer) -> Scan:
+def _move_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: Scorer) -> Scan:
     """Of two photos that land on one frame, the better is kept. One that cannot be read is dropped."""
     landings = defaultdict(list)
     for place, offset in offsets.items():
         is_sound = slots[place].frame is not None or scorer.is_readable(place)
-        if is_sound and 0 <= place + offset < len(slots):
+        if is_sound and _lands(slots, place, offsets):
             landings[slots[place + offset].frame].append(place)
     photos = {}
     for frame, places in landings.items():

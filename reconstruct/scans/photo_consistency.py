@@ -39,7 +39,7 @@ class PhotoConsistency:
         self._view = lru_cache(maxsize=CACHED_VIEWS)(self._make_view)
         self._photo = lru_cache(maxsize=4)(lambda key: read_color(photos[key]))
 
-    def correlate(self, first: tuple[int, int], second: tuple[int, int]) -> float | None:
+    def compare(self, first: tuple[int, int], second: tuple[int, int]) -> float | None:
         """Return the correlation of two photos' textures on the surface that both of their frames see.
 
         Each argument is a photo's key and a frame's index. The result is None if they share too little.

@@ -1,6 +1,7 @@
 """Try readings of a scan on a few pairs of its frames."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
@@ -17,6 +18,13 @@ SIDE, SAMPLES = 128, 400
 # this many radians, or once a tenth of the pixels have changed their depth by this share.
 LEAST_TURN, LEAST_CHANGE = 0.17, 0.15
 DEPTH_ONLY_SHARE = 0.1  # With fewer frames in colour than this, those without take part too.
+
+# Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
+# direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
+FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
+FEATURELESS = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
+# Ratios of two scores' odds.
+CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
 
 
 class Trials:
@@ -88,6 +96,27 @@ class RigTrials(Trials):
         return np.mean(best, axis=0)
 
 
+def score_readings(trials: Trials, readings: list[Reading], usual: Reading) -> np.ndarray:
+    """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
+    its path gets 0, unless it beats the one with no path at all."""
+    stills = list(dict.fromkeys(_standing_still(reading) for reading in readings))
+    scores, floors = trials.scores(readings), dict(zip(stills, trials.scores(stills), strict=True))
+    shorter = np.array(
+        [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
+    )
+    leads = odds_ratio(scores, np.array([floors[_standing_still(reading)] for reading in readings]))
+    return np.where(shorter & (leads < SLIGHTLY), 0, scores)
+
+
+def _standing_still(reading: Reading) -> Reading:
+    return replace(reading, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
+
+
+def odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
+    return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)
+
+
 def _partner(
     usable: list[int], start: int, stored: np.ndarray, outline: Callable[[int], Glance], times: int
 ) -> int:
@@ -99,13 +128,14 @@ def _partner(
         if (
             step == farthest
             or cosine < np.cos(LEAST_TURN)
-            or _change(outline(first), outline(other)) > LEAST_CHANGE
+            or measure_depth_change(outline(first), outline(other)) > LEAST_CHANGE
         ):
             return usable[start + direction * min(times * step, farthest)]
         step = min(2 * step, farthest)
 
 
-def _change(first: Glance, second: Glance) -> float:
+def measure_depth_change(first: Glance, second: Glance) -> float:
+    """Return the relative change of depth that a tenth of the pixels exceed."""
     if first.depth.shape != second.depth.shape:  # They are from different cameras.
         return np.inf
     both = (first.depth > 0) & (second.depth > 0)

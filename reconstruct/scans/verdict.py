@@ -13,26 +13,25 @@ from reconstruct.scans.depth_scale import DEPTH_UNITS, check_depth_unit
 from reconstruct.scans.lenses import Optics
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
+from reconstruct.scans.pose_scale import MIN_BASELINE, check_scale_and_focus, is_within, settle_scale
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.strays import without_repeats, without_strays
-from reconstruct.scans.trials import RigTrials, Trials
+from reconstruct.scans.trials import (
+    CLEARLY,
+    FEATURELESS,
+    FITS,
+    FITS_WELL,
+    LEAST,
+    MAY_FIT,
+    SLIGHTLY,
+    RigTrials,
+    Trials,
+    odds_ratio,
+    score_readings,
+)
 
-# Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
-# direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
-FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
-FEATURELESS = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
-# Ratios of two scores' odds.
-CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
-
-FACTORS = 1.04 ** np.array([*range(-120, -12, 3), *range(-12, 12), *range(12, 121, 3)])
-FOCAL_FACTORS = FACTORS[(FACTORS > 0.4) & (FACTORS < 2.5)]
-SAME_FACTOR = 1.09  # Real scans fit best within 5% of their true scale and focal length.
 OFF_CENTRE = 0.1
-FINE_FACTORS = 1.005 ** np.arange(-16, 17)
-# The poses' scale is suspected if the depth is usual as stored, and would not be likely at that scale.
-USUAL_MEDIAN_DEPTH_M, LIKELY_MEDIAN_DEPTH_M = (0.25, 1.5), (0.18, 2.5)
-MIN_BASELINE = 0.02  # As a share of depth. A shorter path of the camera says nothing about the unit of depth.
 POSE_OFFSETS = (-2, -1, 1, 2)  # In frames.
 
 UNFIT = (
@@ -68,7 +67,7 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
         reading, warnings = _unchecked(scan, usual)
     scan = scan.warned(*warnings)
     depth = median * reading.depth_scale
-    if not _within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
+    if not is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
         raise InputError(
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
             "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
@@ -88,7 +87,7 @@ def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
         return 0
     shifted = {offset: trials.scores(readings, offset).max() for offset in POSE_OFFSETS}
     best = max(shifted, key=shifted.__getitem__)
-    return best if shifted[best] >= FITS and _lead(shifted[best], stated) > CLEARLY else 0
+    return best if shifted[best] >= FITS and odds_ratio(shifted[best], stated) > CLEARLY else 0
 
 
 def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.ndarray]:
@@ -98,10 +97,6 @@ def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.
         "own, and is given that one. Frames that are then without a pose are left out."
     )
     return scan.posed(poses).warned(warning), np.array(list(poses.values()))
-
-
-def _within(value: float, limits: tuple[float, float]) -> bool:
-    return limits[0] <= value <= limits[1]
 
 
 def _centring(optics: Optics) -> float:
@@ -129,9 +124,9 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
     frame, mounted = scan.stored[0], not np.array_equal(usual.hand_eye, np.eye(4))
     depth_scales = [u / frame.depth_unit for u in DEPTH_UNITS if options.depth_unit is None]
     depth_scales = [
-        s for s in depth_scales if not np.isclose(s, 1) and _within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
+        s for s in depth_scales if not np.isclose(s, 1) and is_within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
     ]
-    if _within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
+    if is_within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
         depth_scales.insert(0, usual.depth_scale)
     # Frames show only the ratio of the two units. Of pairs with one ratio, the least unusual is kept.
     by_ratio: dict[float, tuple[float, float]] = {}
@@ -139,7 +134,7 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
 
     def oddness(pair: tuple[float, float]) -> tuple[bool, int]:
         changes = (pair[0] != usual.depth_scale) + (pair[1] != usual.pose_unit)
-        return not _within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
+        return not is_within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
 
     for scale, pose_unit in sorted(pairs, key=oddness):
         by_ratio.setdefault(round(float(np.log(scale / pose_unit)), 3), (pose_unit, scale))
@@ -175,7 +170,7 @@ def _judge(
     scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions, median: float
 ) -> tuple[Reading, list[str]]:
     """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
-    usual, scores = readings[0], _scores(trials, readings, readings[0])
+    usual, scores = readings[0], score_readings(trials, readings, readings[0])
     blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
     best = _likeliest(readings, scores, blind=blind)
     reading, score, warnings = readings[best], scores[best], list[str]()
@@ -184,9 +179,9 @@ def _judge(
     if changed:
         _refuse_a_tie(scan, readings, scores, turned)
     if not blind:
-        ratio, warnings = _check_scale_and_focus(scan, trials, reading, options, changed=changed)
+        ratio, warnings = check_scale_and_focus(scan, trials, reading, options, median, changed=changed)
         if ratio is not None or (changed and reading.depth_scale != usual.depth_scale):
-            reading = _settle_scale(scan, trials, reading, usual, ratio, options, median)
+            reading = settle_scale(scan, trials, reading, usual, ratio, options, median)
             changed = not _is_twin(reading, usual)
         if ratio is not None:
             score = trials.scores([reading])[0]
@@ -198,7 +193,7 @@ def _judge(
         )
         flags = reading.flags_from(usual, scan.stored[0].depth_unit)
         warnings.insert(0, f"The scan is read with {flags}. {why}")
-    stands_out = score > LEAST and _lead(score, scores[turned].max(initial=0)) > CLEARLY
+    stands_out = score > LEAST and odds_ratio(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
         warnings.append(_poor_fit(scan, score, options))
     return reading, warnings
@@ -207,7 +202,7 @@ def _judge(
 def _likeliest(readings: list[Reading], scores: np.ndarray, *, blind: bool) -> int:
     """The index of the best if that is clearly better than the usual one, which is first."""
     best = int(scores.argmax())
-    if blind or scores[best] < FITS or _lead(scores[best], scores[0]) < CLEARLY:
+    if blind or scores[best] < FITS or odds_ratio(scores[best], scores[0]) < CLEARLY:
         # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
         return max(index for index, reading in enumerate(readings) if _is_twin(reading, readings[0]))
     return best
@@ -215,7 +210,7 @@ def _likeliest(readings: list[Reading], scores: np.ndarray, *, blind: bool) -> i
 
 def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turned: np.ndarray) -> None:
     """`turned` marks the readings that differ from the best in more than their units."""
-    rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > _lead(scores.max(), scores)
+    rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > odds_ratio(scores.max(), scores)
     if rivals.sum() > 1:
         ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
         ways = " and with ".join(other.flags_from(readings[0], scan.stored[0].depth_unit) for other in ranked)
@@ -234,114 +229,6 @@ def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> str:
     return f"The frames {problem}"
 
 
-def _check_scale_and_focus(
-    scan: Scan, trials: Trials, reading: Reading, options: ScanOptions, *, changed: bool
-) -> tuple[float | None, list[str]]:
-    """Return the factor by which depth is clearly too small for the poses, if it is, and warnings.
-
-    Refuses a scan whose frames clearly need another focal length.
-    """
-    tried = [(factor, 1.0) for factor in FACTORS] + [(1.0, factor) for factor in FOCAL_FACTORS]
-    scores = _scores(
-        trials,
-        [replace(reading, depth_scale=reading.depth_scale * s, focal_scale=f) for s, f in tried],
-        reading,
-    )
-    (scale, focal), best = tried[scores.argmax()], scores.max()
-    lead = _lead(best, scores[tried.index((1.0, 1.0))])
-    if focal < 1 and best < FITS_WELL:  # A shorter lens also flatters rough poses.
-        lead **= 0.5
-    if best < FITS or lead < SLIGHTLY or 1 / SAME_FACTOR < scale * focal < SAME_FACTOR:
-        return None, []
-    frame = scan.stored[0]
-    if focal == 1:
-        scale = _refine_scale(trials, reading, scale)
-        stated = options.depth_unit is not None and options.pose_unit is not None
-        if not stated and (lead >= LIKELY or changed):
-            return scale, []
-        finding, fix = f"its depth times {scale:.2f}", _advise_on_scale(scan, reading, scale)
-    else:
-        stated = options.intrinsics is not None or options.depth_intrinsics is not None
-        finding = f"a focal length {focal:.2f} times the one given"
-        fx = focal * reading.image_scale * frame.color_optics.focal_and_centre[0]
-        depth_fx = focal * reading.image_scale * frame.depth_optics.focal_and_centre[0]
-        fix = f"--intrinsics (fx is about {fx:.0f}), or for depth alone --depth-intrinsics ({depth_fx:.0f})"
-    if stated or (lead < LIKELY and not changed):
-        return None, [f"The scan fits its poses better with {finding}. Check {fix}."]
-    raise InputError(f"{scan.path} fits its poses only with {finding}. Give {fix}, or --poses track.")
-
-
-def _refine_scale(trials: Trials, reading: Reading, scale: float) -> float:
-    """Return the middle of the scales near `scale` that score about as well as the best."""
-    factors = scale * FINE_FACTORS
-    scores = trials.scores([replace(reading, depth_scale=reading.depth_scale * factor) for factor in factors])
-    weights = np.maximum(scores - 0.95 * scores.max(), 0)
-    return float(np.average(factors, weights=weights + 1e-12))
-
-
-def _settle_scale(
-    scan: Scan,
-    trials: Trials,
-    reading: Reading,
-    usual: Reading,
-    ratio: float | None,
-    options: ScanOptions,
-    median: float,
-) -> Reading:
-    """Decide whether the depth or the poses are to be scaled, since the frames show only their ratio.
-
-    The frames agree under `reading` with its depth multiplied by `ratio`, or as it is if that is None.
-    """
-    scale = reading.depth_scale * (ratio or 1.0) / usual.depth_scale
-    kept, scaled = median * usual.depth_scale, median * usual.depth_scale * scale
-    is_depth_sure = options.depth_unit is not None or usual.is_depth_unit_stated
-    is_depth_likely = is_depth_sure or _within(kept, USUAL_MEDIAN_DEPTH_M)
-    are_poses_unlikely = not _within(scaled, LIKELY_MEDIAN_DEPTH_M)
-    if options.pose_unit is not None or not is_depth_likely:
-        scales_poses = False
-    elif ratio is None:  # Another usual unit of depth fits too.
-        scales_poses = usual.has_arbitrary_scale and (
-            is_depth_sure or not _within(scaled, USUAL_MEDIAN_DEPTH_M)
-        )
-    else:
-        scales_poses = usual.has_arbitrary_scale or are_poses_unlikely or options.depth_unit is not None
-    if scales_poses:
-        scale *= _refine_scale(trials, reading, 1.0) if ratio is None else 1.0
-        return replace(reading, depth_scale=usual.depth_scale, pose_unit=reading.pose_unit / scale)
-    if ratio is None and not (is_depth_likely and are_poses_unlikely and options.pose_unit is None):
-        return reading
-    advice = _advise_on_scale(scan, replace(reading, depth_scale=usual.depth_scale), scale)
-    raise InputError(
-        f"{scan.path} fits its poses only with its depth times {scale:.3g}. Its median depth is "
-        f"{kept:.2f} m if the depth is right, and {scaled:.2f} m if the poses are. Give {advice}, "
-        "or --poses track."
-    )
-
-
-def _advise_on_scale(scan: Scan, reading: Reading, scale: float) -> str:
-    depth_unit = scan.stored[0].depth_unit * reading.depth_scale * scale
-    return (
-        f"--depth-unit (about {depth_unit:.3g}) if the poses are right, "
-        f"or --pose-unit (about {reading.pose_unit / scale:.3g}) if the depth is"
-    )
-
-
-def _scores(trials: Trials, readings: list[Reading], usual: Reading) -> np.ndarray:
-    """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
-    its path gets 0, unless it beats the one with no path at all."""
-    stills = list(dict.fromkeys(_standing_still(reading) for reading in readings))
-    scores, floors = trials.scores(readings), dict(zip(stills, trials.scores(stills), strict=True))
-    shorter = np.array(
-        [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
-    )
-    leads = _lead(scores, np.array([floors[_standing_still(reading)] for reading in readings]))
-    return np.where(shorter & (leads < SLIGHTLY), 0, scores)
-
-
-def _standing_still(reading: Reading) -> Reading:
-    return replace(reading, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
-
-
 def _geometry(reading: Reading) -> tuple[object, ...]:
     return (
         reading.poses,
@@ -355,8 +242,3 @@ def _geometry(reading: Reading) -> tuple[object, ...]:
 def _is_twin(reading: Reading, other: Reading) -> bool:
     ours, theirs = (each.depth_scale / each.pose_unit for each in (reading, other))
     return _geometry(reading) == _geometry(other) and abs(ours / theirs - 1) < 1e-3
-
-
-def _lead(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
-    return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)

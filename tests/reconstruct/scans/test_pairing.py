@@ -15,7 +15,7 @@ from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.test_plain_folders import POSES, plain
 from tests.reconstruct.scans.writers import COUNT, START, xyz_and_xyzw
-from tests.reconstruct.stages import block, clutter, write_scan
+from tests.reconstruct.stages import INTRINSICS, block, clutter, write_scan
 
 FRAMES = 16
 
@@ -92,6 +92,41 @@ def test_photos_of_a_flat_scene_are_paired_by_their_texture(flat, tmp_path, colo
     scan = read_scan(renumbered(flat, tmp_path, color))
     assert_paired(scan, flat, photos)
     assert len(scan.warnings) == (photos < FRAMES)
+
+
+@pytest.fixture(scope="module")
+def poster(flat, tmp_path_factory):
+    """The flat scan with a print that does not repeat, so that its features can be matched."""
+    folder = shutil.copytree(flat, tmp_path_factory.mktemp("poster") / "scan")
+    spots = np.random.default_rng(0).integers(256, size=(100, 100, 3), dtype=np.uint8)
+    picture = cv2.resize(spots, (800, 800), interpolation=cv2.INTER_CUBIC)
+    table_from_picture = np.array([[0.002, 0, -0.8], [0, 0.002, -0.8], [0, 0, 0.001], [0, 0, 1]])
+    for path, pose in zip(sorted(folder.glob("*.color.png")), unsteady_path(), strict=True):
+        homography = INTRINSICS @ np.linalg.inv(pose)[:3] @ table_from_picture
+        Image.fromarray(cv2.warpPerspective(picture, homography, Image.open(path).size)).save(path)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("color", "photos"),
+    [
+        (lambda n: n, FRAMES),
+        (lambda n: n - 1 if n else None, FRAMES - 1),
+        (lambda n: None if n == 8 else n - (n > 8), FRAMES - 1),
+        (lambda n: n - 7 if n >= 7 else None, FRAMES - 7),
+    ],
+    ids=["in step", "first lost", "one lost midway", "seven lost"],
+)
+def test_photos_of_a_flat_scene_without_poses_are_paired_by_their_features(poster, tmp_path, color, photos):
+    scan = read_scan(renumbered(poster, tmp_path, color), poses="track")
+    assert len(scan.color_frames) == photos and len(scan.warnings) == (photos < FRAMES)
+    for index in scan.color_frames:
+        assert np.array_equal(scan[index].color, Image.open(poster / f"frame-{index:06d}.color.png"))
+
+
+@pytest.mark.parametrize("focal", [150, 300])
+def test_a_wrong_focal_length_does_not_move_the_photos_of_a_flat_scene(poster, focal):
+    assert read_scan(poster, poses="track", intrinsics=f"{focal},{focal},119.5,89.5").warnings == []
 
 
 def test_a_dropped_photo_is_found_in_a_real_scan_with_faint_contours(real_data, tmp_path):

@@ -9,8 +9,9 @@ from reconstruct import InputError, read_scan
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readings import Reading
 from reconstruct.scans.verdict import settled
+from reconstruct.transforms import look_at
 from tests.reconstruct.scans.writers import TO_OPENGL, matrix, save_depth, xyz_and_xyzw
-from tests.reconstruct.stages import INTRINSICS, disturb
+from tests.reconstruct.stages import INTRINSICS, clutter, disturb, write_scan
 
 TO_ROS = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
 IN_MILLIMETRES = np.ones((4, 4)) + np.outer([999, 999, 999, 0], [0, 0, 0, 1])
@@ -110,6 +111,17 @@ def test_rough_poses_are_read_as_they_are(circled):
     scan = read_scan(disturb(circled, 0.01, 1))
     np.testing.assert_allclose(scan.poses[5], np.loadtxt(circled / "frame-000005.pose.txt"), atol=1e-9)
     assert scan.stored[5].depth_unit == 0.001
+
+
+def test_a_few_millimeters_of_error_in_a_short_path_are_not_taken_for_a_scale(tmp_path):
+    poses = [look_at((x, -0.35, 0.3), (x, 0, 0)) for x in np.linspace(0, 0.016, 4)]
+    folder = write_scan(tmp_path / "scan", clutter(), poses)
+    change_poses(folder, lambda pose: matrix((0, 0, 0), (-0.4 * pose[0, 3], 0, 0)) @ pose)
+    scan = read_scan(folder)
+    assert scan.warnings == [] and scan.stored[0].depth_unit == 0.001
+    change_depth(folder, 4)
+    with pytest.raises(InputError, match="--depth-unit"):
+        read_scan(folder)
 
 
 def test_placeholder_poses_are_ignored(circled):
