@@ -36,6 +36,7 @@ MAX_SWITCH_SHARE, MIN_MENDED_SHARE = 0.25, 0.66
 
 # Agreements of neighbors. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
 MIN_AGREEMENT, MIN_AGREEMENT_GAIN = 0.75, 0.25
+MAX_MISMATCHED_AGREEMENT = 0.2  # A focal length that is off by a factor of two leaves more than this.
 TEXTURE_OFFSETS = range(-6, 7)
 
 
@@ -76,7 +77,11 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
 
 
 def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
-    """Do as `verify_pairs` does for a scan that has too few contours for it, once its reading is settled."""
+    """Do as `verify_pairs` does for a scan that has too few contours for it, once its reading is settled.
+
+    Raises:
+        InputError: If the photos' features clearly contradict the depth, and no offset mends that.
+    """
     slots = list_slots(scan, listing)
     photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
     stated = [place for place in photos if slots[place].frame is not None]
@@ -93,7 +98,7 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
         scorer = TextureScorer(scan, slots, comparison, contours)
         doubtful = [place for place in anchors if scorer.score(place, 0) < MIN_AGREEMENT]
         if len(doubtful) < 2:
-            break
+            return scan
         displaced = _find_displaced_by_texture(scorer, doubtful, searched)
         offsets = _align_streams(scorer, photos, displaced) if len(displaced) >= 2 else None
         if offsets is None:
@@ -104,6 +109,13 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
         )
         if len(scores) >= MIN_PHOTOS and np.mean(scores > MIN_AGREEMENT) >= MIN_SHARE_IMPROVED:
             return _move_photos(scan, slots, offsets, scorer)
+    matched = [score for place in anchors if (score := scorer.score(place, 0)) > 0]
+    if len(matched) >= MIN_COMMON_PHOTOS and np.median(matched) < MAX_MISMATCHED_AGREEMENT:
+        raise InputError(
+            f"The photos of {scan.path} are not in the order of its depth images: the surface tilts one way "
+            "in the photos and another in the depth. Give each photo its depth image's number, and check "
+            "--intrinsics. If they are right as they are, give --pairs stated."
+        )
     return scan
 
 

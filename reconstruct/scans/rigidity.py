@@ -23,6 +23,7 @@ PHOTO_SIDE_PX, DEPTH_SIDE_PX = 400, 64
 MAX_FEATURES, MIN_CONTRAST = 500, 0.015
 MAX_MATCH_ERROR_PX = 1.5
 MIN_MATCHES = 20
+MIN_SPREAD = 0.1  # As a share of depth. Across a smaller patch, the noise of depth looks like distortion.
 # The median error of the fit, as a share of the points' spread, that scores a half. A phone's right pairs
 # have 0.005 to 0.016.
 STRAIN_TOLERANCE = 0.03
@@ -57,8 +58,11 @@ class Rigidity:
         if points.shape[1] < MIN_MATCHES:
             return None
         source, target = points - points.mean(axis=1, keepdims=True)
+        spread = np.linalg.norm(target, axis=1).mean()
+        if spread < MIN_SPREAD * points[1, :, 2].mean():
+            return None
         errors = np.linalg.norm(source @ orthogonal_procrustes(source, target)[0] - target, axis=1)
-        strain = np.median(errors) / np.linalg.norm(target, axis=1).mean()
+        strain = np.median(errors) / spread
         return float(1 / (1 + (strain / STRAIN_TOLERANCE) ** 2))
 
     def _lift(self, rays: np.ndarray, frame: int) -> np.ndarray:

@@ -124,6 +124,15 @@ def test_photos_of_a_flat_scene_without_poses_are_paired_by_their_features(poste
         assert np.array_equal(scan[index].color, Image.open(poster / f"frame-{index:06d}.color.png"))
 
 
+def test_shuffled_photos_of_a_flat_scene_without_poses_are_refused(poster, tmp_path):
+    with pytest.raises(InputError, match=r"not in the order of its depth.*--pairs stated"):
+        read_scan(renumbered(poster, tmp_path, lambda n: (7 * n + 3) % FRAMES), poses="track")
+
+
+def test_a_repeating_print_without_poses_keeps_its_photos(flat):
+    assert read_scan(flat, poses="track").warnings == []
+
+
 @pytest.mark.parametrize("focal", [150, 300])
 def test_a_wrong_focal_length_does_not_move_the_photos_of_a_flat_scene(poster, focal):
     assert read_scan(poster, poses="track", intrinsics=f"{focal},{focal},119.5,89.5").warnings == []
