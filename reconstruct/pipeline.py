@@ -1,11 +1,13 @@
 """The whole build, from a scan to a scene folder."""
 
 import logging
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
 from reconstruct.appearance import Appearance, import_splats, train_splats
+from reconstruct.bodies.floors import assumed_floor_warning
 from reconstruct.bodies.layout import Layout, build_rigid_bodies
 from reconstruct.bodies.pieces import coarse_warning
 from reconstruct.devices import describe
@@ -80,11 +82,19 @@ def build(
 def build_scene(scan: Scan, folder: Path, settings: BuildSettings, stages: Stages = NOT_KEPT) -> Manifest:
     """Fill an empty folder with the scene of a scan. `stages` keeps each step's result for a later run."""
     segmenter = settings.segmenter_for(scan)
+
+    def is_fallback(found: Segmentation) -> bool:
+        return found.source == "geometry" and settings.segmenter != "geometry"
+
     fusion = stages.run("fusion", lambda: fuse_scan(scan, settings, segmenter.frames, stages))
     surface, views = fusion.analyze(), fusion.frames.training
     segmentation = stages.run(
-        "segmentation", lambda: segment_objects(surface, views, segmenter, fusion.frames.requested)
+        "segmentation",
+        lambda: segment_objects(surface, views, segmenter, fusion.frames.requested),
+        keep_if=lambda found: not is_fallback(found),
     )
+    if is_fallback(segmentation):  # A later run may have SAM's weights, and then finds other objects.
+        stages = replace(stages, variant="-fallback")
     layout = stages.run(
         "bodies", lambda: build_rigid_bodies(segmentation, surface, views, fusion.region, settings.device)
     )
@@ -105,6 +115,7 @@ def _write_scene(
     background, objects = write_parts(folder, layout, appearance.separated, appearance.color)
     coarse = [entry.name for entry, body in zip(objects, layout.bodies, strict=True) if body.coarse]
     warnings = [*fusion.warnings, *segmentation.warnings, *layout.warnings, *map(coarse_warning, coarse)]
+    warnings += [assumed_floor_warning(objects[number].name) for number in layout.assumed_floors]
     return Manifest(
         scene_from_scan=fusion.scene_from_scan.tolist(),
         background=background,

@@ -32,11 +32,15 @@ class Stages:
 
     folder: Path | None = None
     key: str = ""
+    variant: str = ""  # It sets apart the results that depend on more than the key stands for.
 
-    def run(self, name: str, work: Callable[[], Result]) -> Result:
+    def run(
+        self, name: str, work: Callable[[], Result], keep_if: Callable[[Result], bool] = lambda _: True
+    ) -> Result:
+        """Return the kept result of a stage. Without one, do the work, and keep what passes `keep_if`."""
         if self.folder is None:
             return work()
-        path = self.folder / self.key / f"{name}.npz"
+        path = self.folder / self.key / f"{name}{self.variant}.npz"
         if path.exists():
             try:
                 with np.load(path) as stored:
@@ -47,6 +51,8 @@ class Stages:
                 console.print(f"Going on with the {name} of an earlier run.")
                 return kept
         result = work()
+        if not keep_if(result):
+            return result
         try:
             for stale in set(self.folder.glob("*")) - {path.parent}:
                 shutil.rmtree(stale)

@@ -3,7 +3,9 @@
 import numpy as np
 from scipy import ndimage
 
+from reconstruct.bodies.floors import classify_bottom
 from reconstruct.bodies.voxel_grid import VoxelGrid
+from reconstruct.fusion.scene_surface import SceneSurface
 
 MIN_ENCLOSING_SIDES = 4  # Of the six axis directions. A ring has four, and a cup five.
 # Shares of the envelope's volume. A cavity with walls all around it may be small, as where only the top of a
@@ -25,7 +27,8 @@ def hollow_container(
     grid: VoxelGrid,
     min_wall: float,
     base: float,
-) -> np.ndarray | None:
+    surface: SceneSurface,
+) -> tuple[np.ndarray, bool] | None:
     """Extend an observed cavity through the hidden inside, leaving walls as thick as the observed ones.
 
     Args:
@@ -36,9 +39,10 @@ def hollow_container(
         grid: The grid of these fields.
         min_wall: The thickness of a wall that was seen from one side only.
         base: The height of what the object stands on.
+        surface: The fused surface, which may show the support inside an open ring.
 
     Returns:
-        The new field, or None if the object is not a container.
+        The new field and whether its floor is only assumed, or None if the object is not hollow.
     """
     cavity = _find_cavity(field, envelope, grid.voxel)
     if not cavity.any() or not len(inner_points):
@@ -48,26 +52,48 @@ def hollow_container(
     # The cavity spreads only through wide passages, so it does not leak through a hole in an observed floor.
     reached = ndimage.binary_propagation(cavity, mask=cavity | (emptiness > min_wall))
     near = ndimage.distance_transform_edt(~reached, grid.voxel) < 2 * min_wall + grid.voxel
-    return _add_floor(np.where(near, np.maximum(field, emptiness), field), envelope, grid, min_wall, base)
+    field = np.where(near, np.maximum(field, emptiness), field)
+    floored = _add_floor(field, envelope, grid, min_wall, base)
+    columns, heights = grid.positions[:, :, 0, :2], grid.positions[0, 0, :, 2] - base
+    # Where the floor was hidden, the cavity has left one that is as thick as the walls.
+    distances = _find_opening(field, heights, wall + grid.voxel, grid.voxel)
+    if distances is None:
+        return floored, False
+    opening, walls = columns[distances < 0], columns[(field < 0).any(axis=2)]
+    bottom = classify_bottom(surface, opening, walls, inner_points, base)
+    if bottom == "open":
+        through = np.where(distances < grid.voxel, grid.voxel / 2 - distances, -np.inf)
+        return np.maximum(field, through[..., None]), False
+    has_floor = np.mean((floored[distances < 0][:, heights > 0] < 0).any(axis=1)) > 0.5
+    return floored, bottom == "unknown" and bool(has_floor)
 
 
 def _add_floor(
     field: np.ndarray, envelope: np.ndarray, grid: VoxelGrid, thickness: float, base: float
 ) -> np.ndarray:
-    """Close the bottom of a thin-walled container. A thin floor on the support looks like a hole."""
+    """Close the bottom of a thin-walled container. In depth, a thin floor on the support is like a hole."""
     heights = grid.positions[0, 0, :, 2] - base
+    distances = _find_opening(field, heights, thickness, grid.voxel)
+    if distances is None:
+        return field
+    slab = np.maximum(heights - thickness, distances[..., None] - grid.voxel - thickness / 2)
+    return np.minimum(field, np.maximum(envelope, slab))
+
+
+def _find_opening(field: np.ndarray, heights: np.ndarray, lowest: float, voxel: float) -> np.ndarray | None:
+    """Return each column's distance outside the space that thin walls enclose above the height `lowest`."""
     top = heights[(field < 0).any(axis=(0, 1))].max(initial=0)
-    walls = (field[:, :, (heights > thickness) & (heights < FLOOR_REACH * top)] < 0).any(axis=2)
+    highest = max(FLOOR_REACH * top, lowest + voxel)
+    walls = (field[:, :, (heights > lowest) & (heights < highest)] < 0).any(axis=2)
     closed = ndimage.binary_dilation(walls, iterations=GAP_VOXELS)
     holes, count = ndimage.label(ndimage.binary_fill_holes(closed) & ~closed)
     if not count:
-        return field
+        return None
     hole = holes == np.bincount(holes.ravel())[1:].argmax() + 1
-    distances = ndimage.distance_transform_edt(~hole, grid.voxel) - (GAP_VOXELS + 1) * grid.voxel
-    if np.count_nonzero(distances < 0) < MIN_OPEN_SHARE * np.count_nonzero(walls | (distances < 0)):
-        return field
-    slab = np.maximum(heights - thickness, distances[..., None] - thickness / 2)
-    return np.minimum(field, np.maximum(envelope, slab))
+    distances = ndimage.distance_transform_edt(~hole, voxel) - GAP_VOXELS * voxel
+    opening = distances < voxel
+    is_wide = np.count_nonzero(opening) >= MIN_OPEN_SHARE * np.count_nonzero(walls | opening)
+    return distances if is_wide else None
 
 
 def _find_cavity(field: np.ndarray, envelope: np.ndarray, voxel: float) -> np.ndarray:

@@ -19,6 +19,7 @@ from reconstruct.bodies.evidence import Evidence
 from reconstruct.bodies.silhouette_fit import fit_primitive
 from reconstruct.bodies.symmetry import Revolution, fit_revolution, reflect
 from reconstruct.bodies.voxel_grid import VOXELS_ALONG, VoxelGrid
+from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.tsdf import Resolution
 from reconstruct.segmentation.containers import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.instances import Instance
@@ -46,12 +47,13 @@ class Shape:
     grid: VoxelGrid
     field: np.ndarray  # The signed distance in meters, negative inside.
     is_container: bool = False
+    has_assumed_floor: bool = False  # Whether it may be an open ring instead.
 
 
 @dataclass(frozen=True)
 class ShapeContext:
     views: Sequence[DepthView]
-    resolution: Resolution
+    surface: SceneSurface
     device: torch.device
     floor: float  # The shape may not reach below this height.
     ceiling: float | None = None  # The underside of another object that hides this one's top.
@@ -80,7 +82,9 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
 
     # A wall that was seen from one side only gets a thickness.
     min_wall = max(
-        MIN_WALL_M, 1.5 * context.resolution.voxel, 1.2 * np.ptp(box.bounds, axis=0).max() / VOXELS_ALONG
+        MIN_WALL_M,
+        1.5 * context.surface.resolution.voxel,
+        1.2 * np.ptp(box.bounds, axis=0).max() / VOXELS_ALONG,
     )
     backs = points - min_wall * normals
     feet = _find_wall_feet(points, normals, evidence)
@@ -99,13 +103,13 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
     )
     known = _extend_down(known, evidence)
 
-    grid = VoxelGrid(known, context.floor, context.resolution, context.device)
+    grid = VoxelGrid(known, context.floor, context.surface.resolution, context.device)
     envelope = grid.hull_distances(known)
     distances, weights = grid.fuse(context.views)
     if revolution is not None:
         distances, weights = _average_about_axis(distances, weights, grid, revolution, points)
     field = np.maximum(envelope, np.where(weights > 0, distances, -UNOBSERVED_DEPTH_M))
-    field = _carve_silhouettes(field, grid, instance, context.resolution)
+    field = _carve_silhouettes(field, grid, instance, context.surface.resolution)
     field = _trim_skirt(field, grid, evidence)
     if is_open:
         observed = instance.points if revolution is None else _sweep_densely(revolution, points, grid)
@@ -113,10 +117,13 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
         empty.flat[grid.sample(np.arange(field.size).reshape(field.shape), observed)] = False
         surface_distances = ndimage.distance_transform_edt(empty, grid.voxel)
         hollowed = hollow_container(
-            field, envelope, surface_distances, points[inward], grid, min_wall, evidence.base
+            field, envelope, surface_distances, points[inward], grid, min_wall, evidence.base, context.surface
         )
         if hollowed is not None:
-            return Shape(grid, _close_pores(hollowed, grid), is_container=True)
+            field, has_assumed_floor = hollowed
+            return Shape(
+                grid, _close_pores(field, grid), is_container=True, has_assumed_floor=has_assumed_floor
+            )
     return Shape(grid, _close_pores(field, grid))
 
 
@@ -143,7 +150,7 @@ def _close_pores(field: np.ndarray, grid: VoxelGrid) -> np.ndarray:
 
 
 def _shape_from_box(box: Box, context: ShapeContext) -> Shape:
-    grid = VoxelGrid(box.sample_surface(), context.floor, context.resolution, context.device)
+    grid = VoxelGrid(box.sample_surface(), context.floor, context.surface.resolution, context.device)
     return Shape(grid, box.signed_distances(grid.positions))
 
 
@@ -151,10 +158,10 @@ def _shape_from_silhouettes(instance: Instance, context: ShapeContext) -> Shape:
     primitive = fit_primitive(instance.silhouettes, instance.points)
     points = instance.points if primitive is None else primitive
     points = np.vstack([points, points[points[:, 2] < points[:, 2].min() + 1e-4] * (1, 1, 0) - (0, 0, 0.002)])
-    grid = VoxelGrid(points, context.floor, context.resolution, context.device)
+    grid = VoxelGrid(points, context.floor, context.surface.resolution, context.device)
     field = grid.hull_distances(points)
     if primitive is None:
-        field = _carve_silhouettes(field, grid, instance, context.resolution)
+        field = _carve_silhouettes(field, grid, instance, context.surface.resolution)
     return Shape(grid, field)
 
 

@@ -37,6 +37,7 @@ class Layout:
     workspace: Workspace
     ground: np.ndarray  # The indices of the main support's vertices in the fused surface.
     warnings: list[str]
+    assumed_floors: list[int]  # The indices of the containers that may be open rings instead.
 
 
 def build_rigid_bodies(
@@ -75,7 +76,19 @@ def build_rigid_bodies(
     warnings = [] if bodies else ["No movable object was found. An object must be wholly in view."]
     balance_points = [solid.balance_point for solid in solids]
     ground = np.flatnonzero(surface.support)
-    return Layout(supports, bodies, skins, depthless, balance_points, collision, workspace, ground, warnings)
+    assumed_floors = [number for number, solid in enumerate(solids) if solid.has_assumed_floor]
+    return Layout(
+        supports,
+        bodies,
+        skins,
+        depthless,
+        balance_points,
+        collision,
+        workspace,
+        ground,
+        warnings,
+        assumed_floors,
+    )
 
 
 def _make_skins(solids: Sequence[Solid], tolerance: float) -> list[Skin]:

@@ -45,6 +45,7 @@ class Solid:
     balance_point: np.ndarray = dataclasses.field(
         default_factory=lambda: np.zeros(3)
     )  # The middle of the contacts that carry it, in the scene frame.
+    has_assumed_floor: bool = False  # Whether it may be an open ring instead of a container.
 
     def in_scene(self) -> Triangles:
         return Triangles(transform_points(self.scene_from_object, self.mesh.vertices), self.mesh.faces)
@@ -89,7 +90,7 @@ def complete_solids(
         floor = max(base - MAX_PROP_M, 0) if on_objects else base
         evidence = Evidence(free_space, instance.silhouettes, base, tolerance)
         ceiling, loads = _find_ceiling(instance, later, evidence), _find_loads(instance, later, tolerance)
-        context = ShapeContext(views, surface.resolution, device, floor, ceiling, loads)
+        context = ShapeContext(views, surface, device, floor, ceiling, loads)
         shape = complete_shape(instance, evidence, context)
         field = _yield_to_neighbors(shape, instance, later)
         field, balance_point = _rest_on(
@@ -98,7 +99,13 @@ def complete_solids(
         if extracted := shape.grid.extract(field):
             mesh, pose = extracted
             solid = Solid(
-                pose, mesh, shape.grid.voxel, None if on_objects else base, shape.is_container, balance_point
+                pose,
+                mesh,
+                shape.grid.voxel,
+                None if on_objects else base,
+                shape.is_container,
+                balance_point,
+                shape.has_assumed_floor,
             )
             solids[number] = solid
             placed.append(solid.in_scene())

@@ -2,6 +2,7 @@
 
 The support starts as the least rectangle around its points. Each depth frame then votes on a grid in its
 plane, as in space carving. The result is the simplest shape that fits the grid: a box, a disc or a polygon.
+Tables with a gap between them that the cameras saw through become separate supports.
 """
 
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ BOX_EDGE_ERRORS = 2.0
 BOX_EDGE_SHARE = 0.02
 MAX_BEVEL_EDGE_ERRORS = 4.0  # A shorter bevel of an inner corner comes from blur.
 MIN_HOLE_WIDTH_M = 0.06
-MIN_ISLAND_SHARE = 0.02  # Of the points. A separate part with fewer is not the support's.
+MIN_ISLAND_SHARE = 0.02  # Of the points. An empty part with fewer is no support.
 MIN_DISC_ARC_RAD = np.radians(120)
 DISC_CORNERS = 48
 MAX_INNER_CORNERS = 8  # Each inner corner costs physics one more convex piece.
@@ -73,35 +74,39 @@ class _Grid:
         return self.to_plane(np.indices(self.shape)[::-1].transpose(1, 2, 0))
 
 
-def fit_support(
+def fit_supports(
     points: np.ndarray,
-    name: str,
+    feet: Sequence[np.ndarray],
     height: float,
     thickness: float,
     views: Sequence[PosedDepth],
     tolerance: float,
-) -> Support:
-    """Fit a level slab that follows the outline of a table. What no camera saw stays part of it.
+) -> list[Support]:
+    """Fit a level slab to the outline of each table at one height. What no camera saw stays part of them.
 
     Args:
-        points: (N, 3) scene-frame points seen on the top, and the corners of the objects that stand on it.
-        name: The support's name.
-        height: The height of its top.
-        thickness: How far it extends below its top.
+        points: (N, 3) scene-frame points seen on the tops.
+        feet: The (N, 3) underside of each object that stands on them.
+        height: The height of the tops.
+        thickness: How far the slabs extend below that.
         views: Depth frames, posed in the scene frame.
         tolerance: The depth noise in metres.
 
     Returns:
-        A support with assumed physical values. A rectangular one has no outline.
+        Supports with assumed physical values, the nearest to the origin first. All are named "support". A
+        rectangular one has no outline.
     """
+    is_foot = np.arange(len(points) + sum(map(len, feet))) >= len(points)
+    points = np.concatenate([points, *feet])
     center, sides, angle = enclosing_rectangle(points[:, :2])
     sides = np.maximum(sides, thickness)
     grid = _Grid(rigid(about_z(angle), (*center, height)), sides, max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG))
     on_top = transform_points(invert(grid.scene_from_grid), points)[:, :2]
     edge_error = max(MIN_EDGE_ERROR_M, tolerance, 1.5 * grid.cell)
     solid, void = _vote(grid, on_top, views, tolerance)
-    top = _fit_top(grid, on_top, solid, void, edge_error)
-    return _make_support(name, grid.scene_from_grid, top, thickness, edge_error)
+    tops = _fit_tops(grid, on_top, is_foot, solid, void, edge_error)
+    tops.sort(key=shapely.Point(invert(grid.scene_from_grid)[:2, 3]).distance)
+    return [_make_support(grid.scene_from_grid, top, thickness, edge_error) for top in tops]
 
 
 def _vote(
@@ -140,25 +145,39 @@ def _has_wide_baseline(views: Sequence[PosedDepth], grid: _Grid) -> bool:
     return bool(np.linalg.norm(np.ptp(eyes, axis=0)) > MIN_BLANK_BASELINE * np.median(eyes[:, 2]))
 
 
-def _fit_top(
-    grid: _Grid, on_top: np.ndarray, solid: np.ndarray, void: np.ndarray, edge_error: float
-) -> shapely.Polygon:
-    """Return the top face in the grid's frame."""
+def _fit_tops(
+    grid: _Grid,
+    on_top: np.ndarray,
+    is_foot: np.ndarray,
+    solid: np.ndarray,
+    void: np.ndarray,
+    edge_error: float,
+) -> list[shapely.Polygon]:
+    """Return the top face of each table in the grid's frame."""
     rectangle = shapely.box(*(-grid.sides / 2), *(grid.sides / 2))
     inset = (grid.sides / 2 - np.abs(grid.centers())).min(axis=2)
     void = _drop_specks(grid, void, on_top, edge_error)
     if not (void & (inset > BOX_EDGE_ERRORS * edge_error)).any():
-        return rectangle
+        return [rectangle]
     # Among the points all that is not void is support. Beyond them, the nearest evidence decides.
     among = cv2.fillConvexPoly(np.zeros(grid.shape, np.uint8), cv2.convexHull(grid.to_pixels(on_top)), 1) > 0
     nearest = ndimage.distance_transform_edt(~(solid | void), return_distances=False, return_indices=True)
     kept = ~void & (among | solid[tuple(nearest)]) & (inset > -grid.cell)
-    top = _trace(grid, kept, on_top)
-    if top is None:
-        return rectangle
     rim = solid & ndimage.binary_dilation(void, iterations=2) & ndimage.binary_dilation(~solid)
-    disc = None if top.interiors else _fit_disc(grid.centers()[rim], on_top, grid.centers()[void], edge_error)
-    return _simplify(top, edge_error) if disc is None else disc
+    parts, tops = _trace(grid, kept, on_top, is_foot), []
+    rim_owners, point_owners = (_find_nearest(parts, each) for each in (grid.centers()[rim], on_top))
+    for number, top in enumerate(parts):
+        own_rim, own_points = grid.centers()[rim][rim_owners == number], on_top[point_owners == number]
+        disc = None if top.interiors else _fit_disc(own_rim, own_points, grid.centers()[void], edge_error)
+        tops.append(_simplify(top, edge_error) if disc is None else disc)
+    return tops or [rectangle]
+
+
+def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.ndarray:
+    """Return the index of the part that is nearest to each of (N, 2) points."""
+    if len(parts) < 2:
+        return np.zeros(len(points), int)
+    return shapely.STRtree(parts).nearest(shapely.points(points))
 
 
 def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:
@@ -177,13 +196,14 @@ def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: 
     return np.asarray(void)
 
 
-def _trace(grid: _Grid, kept: np.ndarray, on_top: np.ndarray) -> shapely.Polygon | None:
-    """Trace the parts of a mask that hold the points. Separate parts are joined by strips one cell wide."""
+def _trace(grid: _Grid, kept: np.ndarray, on_top: np.ndarray, is_foot: np.ndarray) -> list[shapely.Polygon]:
+    """Trace each separate part of a mask that holds enough of the points, or that carries an object."""
     labels, count = ndimage.label(ndimage.binary_opening(kept, np.ones((3, 3))))
     columns, rows = grid.to_pixels(on_top).T
     shares = np.bincount(labels[rows, columns], minlength=count + 1)[1:] / len(on_top)
-    top = None
-    for label in 1 + np.flatnonzero(shares >= MIN_ISLAND_SHARE):
+    is_loaded = np.isin(np.arange(1, count + 1), labels[rows, columns][is_foot])
+    parts = []
+    for label in 1 + np.flatnonzero((shares >= MIN_ISLAND_SHARE) | is_loaded):
         contours, _ = cv2.findContours(
             (labels == label).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
         )
@@ -193,10 +213,8 @@ def _trace(grid: _Grid, kept: np.ndarray, on_top: np.ndarray) -> shapely.Polygon
         part = shapely.Polygon(shell).buffer(grid.cell / 2, join_style="mitre")
         for hole in holes:
             part = part.difference(shapely.make_valid(shapely.Polygon(hole)).buffer(-grid.cell / 2))
-        if top is not None:
-            part = shapely.union_all([top, part, shapely.shortest_line(top, part).buffer(grid.cell / 2, 1)])
-        top = max(shapely.get_parts(part), key=shapely.area)
-    return top
+        parts.append(max(shapely.get_parts(part), key=shapely.area))
+    return parts
 
 
 def _fit_disc(
@@ -280,7 +298,7 @@ def _turns(ring: np.ndarray) -> np.ndarray:
 
 
 def _make_support(
-    name: str, scene_from_grid: np.ndarray, top: shapely.Polygon, thickness: float, edge_error: float
+    scene_from_grid: np.ndarray, top: shapely.Polygon, thickness: float, edge_error: float
 ) -> Support:
     center, sides, angle = enclosing_rectangle(shapely.get_coordinates(top))
     turn = about_z(angle)
@@ -292,7 +310,7 @@ def _make_support(
         outline, holes = None, []
         center, sides = center + turn[:2, :2] @ bounds.mean(axis=0), np.ptp(bounds, axis=0)
     return Support(
-        name=name,
+        name="support",
         scene_from_support=(scene_from_grid @ rigid(turn, (*center, 0))).tolist(),
         size=[*sides, thickness],
         friction=Physical(value=FRICTION),

@@ -7,7 +7,7 @@ import numpy as np
 from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
 from reconstruct.fusion.meshes import pieces_of
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
-from reconstruct.fusion.support_outline import fit_support
+from reconstruct.fusion.support_outline import fit_supports
 from reconstruct.scans.depth import PosedDepth
 from reconstruct.scene.manifest import Support, Workspace
 
@@ -28,7 +28,7 @@ def find_supports(
     workspace: Workspace,
     views: Sequence[PosedDepth],
 ) -> list[Support]:
-    """Return the main support, and then the shelves.
+    """Return the main support, then other tables at its height, and then the shelves.
 
     Args:
         surface: The fused surface.
@@ -38,23 +38,38 @@ def find_supports(
         views: The frames, which show where a support ends.
     """
     ground = surface.vertices[surface.support] if surface.support.any() else [workspace.low, workspace.high]
-    top = np.concatenate([ground, *(foot for foot in feet if not foot[0, 2])])
-    supports = [fit_support(top, "support", 0.0, MAIN_THICKNESS_M, views, surface.tolerance)]
-    for points, height in _find_shelves(surface, fixed, [foot for foot in feet if foot[0, 2]]):
-        name = f"support_{len(supports) + 1}"
-        supports.append(fit_support(points, name, height, SHELF_THICKNESS_M, views, surface.tolerance))
-    return supports
+    low_feet = [foot for foot in feet if not foot[0, 2]]
+    tops = np.concatenate([ground, *_find_other_tables(surface, fixed, low_feet)])
+    main, *others = fit_supports(tops, low_feet, 0.0, MAIN_THICKNESS_M, views, surface.tolerance)
+    for points, loads, height in _find_shelves(surface, fixed, [foot for foot in feet if foot[0, 2]]):
+        others += fit_supports(points, loads, height, SHELF_THICKNESS_M, views, surface.tolerance)
+    named = (each.model_copy(update={"name": f"support_{number}"}) for number, each in enumerate(others, 2))
+    return [main, *named]
+
+
+def _find_other_tables(
+    surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Return the points of each surface that is level with the main support, apart from it, and loaded."""
+    level = fixed & ~surface.support & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
+    level &= np.abs(surface.vertices[:, 2]) <= surface.clearances
+    tables = []
+    for rows in group_by_label(pieces_of(surface.mesh.faces, level), MIN_VERTICES):
+        hull = outline(surface.vertices[rows, :2])
+        if any(outside_by(hull, foot[:, :2]).min() < surface.tolerance for foot in feet):
+            tables.append(surface.vertices[rows])
+    return tables
 
 
 def _find_shelves(
     surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
-) -> list[tuple[np.ndarray, float]]:
-    """Return the points and the height of each level surface that is large, or that carries one of `feet`."""
+) -> list[tuple[np.ndarray, list[np.ndarray], float]]:
+    """Return the points, loads and height of each level surface that is large or carries one of `feet`."""
     vertices, tolerance = surface.vertices, surface.tolerance
     level = fixed & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
     level &= np.abs(vertices[:, 2]) > MIN_SHELF_CLEARANCES * surface.clearances
     patches = group_by_label(pieces_of(surface.mesh.faces, level), MIN_VERTICES)
-    shelves, waiting = list[tuple[np.ndarray, float]](), dict(enumerate(feet))
+    shelves, waiting = list[tuple[np.ndarray, list[np.ndarray], float]](), dict(enumerate(feet))
     for rows in sorted(patches, key=len, reverse=True):
         points, height = vertices[rows], float(np.median(vertices[rows, 2]))
         center, sides, _ = enclosing_rectangle(points[:, :2])
@@ -68,5 +83,5 @@ def _find_shelves(
         is_large = sides[1] > MIN_SHELF_SIDE_M and surface.areas[rows].sum() > MIN_SHELF_FILL * sides.prod()
         is_near = np.linalg.norm(center) < MAX_SHELF_RANGE * surface.camera_distance
         if loads or (is_flat and is_large and is_near and len(shelves) < MAX_SHELVES):
-            shelves.append((np.concatenate([points, *loads]), height))
-    return shelves + [(foot, float(foot[0, 2])) for foot in waiting.values()]
+            shelves.append((points, loads, height))
+    return shelves + [(foot[:0], [foot], float(foot[0, 2])) for foot in waiting.values()]

@@ -52,7 +52,10 @@ def is_bounded(clusters: Clusters, label: int, views: Sequence[DepthView]) -> bo
         return False
     if np.linalg.norm(center) > MAX_RANGE * surface.camera_distance:
         return False
-    cut_off = [(np.abs(in_image(points, view)[0]) > FRAME_HALF_WIDTH).any(axis=1).mean() for view in views]
+    outside = np.array([(np.abs(in_image(points, view)[0]) > FRAME_HALF_WIDTH).any(axis=1) for view in views])
+    if outside.all(axis=0).mean() > MAX_CUT_OFF_SHARE:  # No frame shows where it ends.
+        return False
+    cut_off = outside.mean(axis=1)
     framings, sightings = (
         sum(share <= MAX_CUT_OFF_SHARE for share in cut_off),
         sum(share < 1 for share in cut_off),
@@ -99,6 +102,7 @@ def select_movable(
         needed = max(MIN_MASKED_SHARE * votes.count_showing(rows), MIN_OVERALL_SHARE * len(votes.views), 1)
         confirmed = len(own) >= needed
         over_support = outside_by(surface.support_hull, center[None])[0] < 0
+        over_support |= ledge is not None and abs(ledge) < surface.margin  # Another table at its height.
         over_support |= confirmed and _is_over_hidden_support(surface, center, free_space)
         if not confirmed:
             is_thin = sides[1] < MIN_WIDTH_TOLERANCES * surface.tolerance or len(rows) < 2 * MIN_VERTICES

@@ -125,6 +125,15 @@ def check_weights_folder(given: str | os.PathLike[str] | None) -> Path | None:
     return folder
 
 
+def can_load_weights(given: str | os.PathLike[str] | None) -> bool:
+    """Return whether a build would get usable weights now. They are downloaded if need be."""
+    try:
+        Sam.load(check_weights_folder(given), torch.device("cpu"))
+    except WeightsUnavailableError:
+        return False
+    return True
+
+
 def _download() -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 

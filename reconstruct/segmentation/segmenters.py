@@ -74,7 +74,7 @@ class SamSegmenter:
         except WeightsUnavailableError as error:
             warning = (
                 "Objects were separated by geometry alone, which misses clear objects and many that touch. "
-                f"SAM 2.1 was not used because {error}. Then build again with --force."
+                f"SAM 2.1 was not used because {error}. Then build again."
             )
             return ViewMasks("geometry", [], [warning])
         near = np.linalg.norm(surface.vertices[:, :2], axis=1) < 0.5 * surface.camera_distance

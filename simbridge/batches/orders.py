@@ -1,7 +1,8 @@
-"""An order for one scene, and whether it has been carried out already. Nothing here loads PyTorch."""
+"""An order for one scene, and whether it has been carried out already. Importing it loads no PyTorch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class Order:
         if changes := self.inputs().changes_since(receipt.made_from):
             return " and ".join(changes)
         try:
-            read_manifest(self.out)
+            manifest = read_manifest(self.out)
             if receipt.changed_in(self.out):  # That may be its user's work, which stays.
                 from simbridge.scene import load_scene
 
@@ -55,4 +56,15 @@ class Order:
             raise
         except InputError:
             return "it is damaged"
-        return None if receipt.is_complete_in(self.out) else "some of its files are missing"
+        if not receipt.is_complete_in(self.out):
+            return "some of its files are missing"
+        if manifest.built_from.segmenter == "geometry" and self.segmenter != "geometry":
+            return "SAM 2.1's weights are now available" if _has_sam_weights(self.sam_weights) else None
+        return None
+
+
+@cache  # Without a network, a batch waits for one failed download instead of one for each scene.
+def _has_sam_weights(folder: Path | None) -> bool:
+    from reconstruct.segmentation.sam import can_load_weights
+
+    return can_load_weights(folder)

@@ -23,6 +23,14 @@ def test_a_result_comes_back_as_it_was_until_the_key_changes(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
 
 
+def test_a_provisional_result_and_what_follows_from_it_are_not_taken_for_final_ones(tmp_path):
+    final, provisional = Stages(tmp_path, "key"), Stages(tmp_path, "key", "-fallback")
+    assert final.run("first", lambda: 0, keep_if=bool) == 0
+    assert provisional.run("second", lambda: 0) == provisional.run("second", pytest.fail)
+    assert (final.run("first", lambda: 1, keep_if=bool), final.run("second", lambda: 1)) == (1, 1)
+    assert final.run("first", pytest.fail) == 1
+
+
 def test_a_result_that_is_damaged_or_not_ours_is_worked_out_again(tmp_path, caplog):
     stages, path = Stages(tmp_path, "key"), tmp_path / "key" / "stage.npz"
     stages.run("stage", lambda: RESULT)

@@ -5,7 +5,7 @@ import trimesh
 from scipy.spatial import Delaunay
 
 from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
-from tests.reconstruct.stages import GREY, block, cup, orbit, table, write_scan
+from tests.reconstruct.stages import BLUE, GREY, TAN, block, cup, orbit, table, write_scan
 
 
 @pytest.mark.parametrize("poses", [arc(30), arc(0, count=1)], ids=["a narrow arc", "one frame"])
@@ -28,6 +28,25 @@ def test_a_cup_is_hollow_down_to_a_floor_that_was_not_seen(tmp_path, poses):
     axis = np.outer(np.arange(0.001, 0.11, 0.002), (0, 0, 1))
     solid = np.any([hull.find_simplex(axis) >= 0 for hull in hulls], axis=0)
     assert solid[0] and axis[solid, 2].max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("color", "floor", "has_floor", "is_assumed"),
+    [(BLUE, 0, False, False), (BLUE, 0.0005, True, False), (TAN, 0.003, True, False), (TAN, 0, True, True)],
+    ids=["a ring", "a thin floor", "a floor of the table's colour", "a ring of the table's colour"],
+)
+def test_a_ring_is_open_where_the_table_shows_through_it(tmp_path, color, floor, has_floor, is_assumed):
+    things = [(trimesh.creation.annulus(0.045, 0.05, 0.03).apply_translation((0, 0, 0.015)), color)]
+    if floor:
+        things.append(can(0.046, floor, color=color))
+    found = find_on_table(tmp_path, things, orbit(10, elevations=(40, 65)))
+    found.assert_are(things[:1], within=0.005)
+    (body,) = found.layout.bodies
+    hulls = [Delaunay(found.in_stage(body, piece.vertices)) for piece in body.convex_pieces]
+    inside = np.mgrid[-0.024:0.025:0.008, -0.024:0.025:0.008, 0.0005:0.02:0.001].transpose(1, 2, 3, 0)
+    covered = np.any([hull.find_simplex(inside) >= 0 for hull in hulls], axis=(0, 3))
+    assert (covered == has_floor).all()
+    assert bool(found.layout.assumed_floors) == is_assumed
 
 
 def test_a_thing_whose_sides_give_no_depth_still_reaches_the_support(tmp_path):

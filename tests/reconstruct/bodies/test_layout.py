@@ -5,10 +5,11 @@ import pytest
 import trimesh
 
 from reconstruct.bodies.collision import clear_of
+from reconstruct.scene.supports import is_over
 from reconstruct.scene.triangles import Triangles
 from reconstruct.transforms import transform_points
-from tests.reconstruct.layouts import can, find_on_table
-from tests.reconstruct.stages import BLUE, GREEN, GREY, block, cup, orbit
+from tests.reconstruct.layouts import can, find_objects, find_on_table
+from tests.reconstruct.stages import BLUE, GREEN, GREY, TAN, block, cup, orbit, write_scan
 
 
 def test_objects_are_closed_true_to_size_and_hollow_where_they_were(tmp_path):
@@ -59,6 +60,25 @@ def test_a_shelf_is_a_support_and_what_stands_on_it_is_an_object(tmp_path):
     shelf = next(each for each in found.layout.supports if each.scene_from_support[2][3] > 0.05)
     assert shelf.scene_from_support[2][3] == pytest.approx(0.12, abs=0.002)
     assert shelf.size[:2] == pytest.approx((0.5, 0.16), abs=0.025)
+
+
+@pytest.mark.parametrize("gap", [0.06, 0.16])
+def test_two_tables_carry_their_own_objects_and_nothing_collides_between_them(tmp_path, gap):
+    tables = [
+        block((0.5, 0.5, 0.02), (-0.22, 0, -0.02), TAN),
+        block((0.2, 0.3, 0.02), (0.13 + gap, 0, -0.02), TAN),
+    ]
+    things = [block((0.06, 0.05, 0.05), (-0.06, 0, 0)), block((0.05, 0.05, 0.06), (0.09 + gap, 0, 0), BLUE)]
+    floor = block((6, 6, 0.1), (0, 0, -0.5), GREY)
+    found = find_objects(write_scan(tmp_path / "scan", [*tables, floor, *things], orbit(10, 0.6, (55, 75))))
+    found.assert_are(things)
+    places = np.array([(-0.06, 0, 0), (0.09 + gap, 0, 0), (0.03 + gap / 2, 0, 0)])
+    places = transform_points(np.linalg.inv(found.stage_from_scene), places)
+    level = [each for each in found.layout.supports if abs(each.scene_from_support[2][3]) < 0.1]
+    assert [is_over(each, places).tolist() for each in level] == [[True, False, False], [False, True, False]]
+    assert [each.name for each in level] == ["support", "support_2"]
+    fixed = transform_points(found.stage_from_scene, found.layout.collision.vertices)
+    assert not (np.abs(fixed - (0.03 + gap / 2, 0, 0)) < (gap / 2 - 0.015, 0.15, 0.1)).all(axis=1).any()
 
 
 def test_a_wall_stays_fixed_and_can_be_collided_with(tmp_path):

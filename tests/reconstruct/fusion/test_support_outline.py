@@ -5,7 +5,7 @@ import pytest
 import shapely
 import shapely.affinity
 
-from reconstruct.fusion.support_outline import fit_support
+from reconstruct.fusion.support_outline import fit_supports
 from reconstruct.pinholes import rays
 from reconstruct.scene.support_solids import support_pieces
 from reconstruct.scene.supports import distance_outside, top_corners
@@ -61,7 +61,8 @@ def scan(table, eyes, floor=True, blind=None, covered=None):
 
 def fitted(table, eyes=None, feet=(), **options):
     points, views = scan(table, eyes or orbit(), **options)
-    return fit_support(np.vstack([points, *feet]), "table", 0.0, 0.05, views, 2 * NOISE_M)
+    (support,) = fit_supports(points, feet, 0.0, 0.05, views, 2 * NOISE_M)
+    return support
 
 
 def edge_error(support, table):
@@ -103,21 +104,22 @@ def test_an_opening_is_cut_unless_an_object_stands_over_it_as_on_glass():
     assert fitted(SINK, feet=[middle + np.array([(0.02, 0.02, 0), (-0.02, -0.02, 0)])]).outline is None
 
 
-def test_two_tables_at_one_height_are_both_kept_and_the_gap_is_not():
-    tables = placed(shapely.box(-0.45, -0.25, 0.45, 0.25).difference(shapely.box(-0.08, -1, 0.08, 1)))
-    support = fitted(tables)
-    middles = np.pad(shapely.get_coordinates(shapely.centroid(shapely.get_parts(tables))), ((0, 0), (0, 1)))
-    assert (distance_outside(support, middles) < -0.15).all()
-    assert shapely.Polygon(support.outline).area == pytest.approx(tables.area, rel=0.04)
+def test_tables_at_one_height_are_separate_supports_with_their_own_shapes():
+    tables = [shapely.box(-0.45, -0.25, 0.02, 0.25), shapely.Point(0.3, 0).buffer(0.18, quad_segs=64)]
+    points, views = scan(placed(shapely.union_all(tables)), orbit())
+    supports = fit_supports(points, [], 0.0, 0.05, views, 2 * NOISE_M)
+    assert [support.outline is None for support in supports] == [True, False]
+    for support, table in zip(supports, tables, strict=True):
+        assert edge_error(support, placed(table)) < 0.008
 
 
 def test_without_views_or_with_few_points_it_is_the_rectangle_around_them():
     corners = np.array([(0, 0, 0.3), (0.2, 0, 0.3), (0.2, 0.1, 0.3), (0, 0.1, 0.3)])
     for views in ([], scan(ROUND, orbit(3))[1]):
-        support = fit_support(corners, "shelf", 0.3, 0.012, views, 0.004)
+        (support,) = fit_supports(corners, [], 0.3, 0.012, views, 0.004)
         assert support.outline is None
         assert support.size == pytest.approx([0.2, 0.1, 0.012], abs=1e-5)
-    assert fit_support(corners[:1], "shelf", 0.3, 0.012, [], 0.004).size == pytest.approx([0.012] * 3)
+    assert fit_supports(corners[:1], [], 0.3, 0.012, [], 0.004)[0].size == pytest.approx([0.012] * 3)
 
 
 def test_a_ragged_edge_is_filled_rather_than_cut():

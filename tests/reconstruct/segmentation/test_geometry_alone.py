@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from tests.reconstruct.layouts import can, find_objects, find_on_table
+from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit
 
 
@@ -38,6 +38,13 @@ def test_a_sheet_is_an_object_but_a_print_on_the_table_is_not(tmp_path):
         block((0.09, 0.06, 0.0001), (-0.07, 0, 0), BLUE),
     )
     find_on_table(tmp_path, [sheet, printed]).assert_are([sheet], within=0.003)
+
+
+@pytest.mark.parametrize("y", [0.0, 0.1], ids=["in the middle", "at the side"])
+def test_a_resting_hand_whose_arm_leaves_every_image_is_no_object(tmp_path, y):
+    things, skin = [block((0.05, 0.05, 0.05), (0, -0.13, 0))], (0.85, 0.6, 0.5)
+    arm = [block((0.14, 0.14, 0.03), (0, y, 0), skin), block((0.08, 0.7, 0.03), (0, y + 0.4, 0), skin)]
+    find_on_table(tmp_path, things + arm, arc(10, 60, count=4)).assert_are(things, within=0.006)
 
 
 def test_low_things_that_a_saddle_joins_are_separate(tmp_path):

@@ -17,6 +17,7 @@ from reconstruct.scene.reader import read_manifest
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
 from reconstruct.settings import BuildSettings
+from simbridge.batches.orders import Order
 from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND
@@ -123,7 +124,11 @@ def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, faul
         environment = os.environ | offline | {"HF_HUB_CACHE": str(cache.parent)}
         line = [*COMMAND, "build", scan, "-o", tmp_path / "scene", "--quality", "brief"]
         result = subprocess.run(line, env=environment, capture_output=True, text=True)
+        if fault == "are damaged":
+            again = subprocess.run(line, env=environment, capture_output=True, text=True)
+            assert "up to date" in again.stdout + again.stderr
     assert result.returncode == 0, result.stderr
     manifest = read_manifest(tmp_path / "scene")
     assert (manifest.built_from.segmenter, len(manifest.objects)) == ("geometry", 1)
     assert fault in result.stderr and any(fault in warning for warning in manifest.quality.warnings)
+    assert "now available" in Order(scan, tmp_path / "scene", "brief").reason_to_build()
