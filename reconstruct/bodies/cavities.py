@@ -83,8 +83,7 @@ def _add_floor(
 def _find_opening(field: np.ndarray, heights: np.ndarray, lowest: float, voxel: float) -> np.ndarray | None:
     """Return each column's distance outside the space that thin walls enclose above the height `lowest`."""
     top = heights[(field < 0).any(axis=(0, 1))].max(initial=0)
-    highest = max(FLOOR_REACH * top, lowest + voxel)
-    walls = (field[:, :, (heights > lowest) & (heights < highest)] < 0).any(axis=2)
+    walls = (field[:, :, (heights > lowest) & (heights < FLOOR_REACH * top)] < 0).any(axis=2)
     closed = ndimage.binary_dilation(walls, iterations=GAP_VOXELS)
     holes, count = ndimage.label(ndimage.binary_fill_holes(closed) & ~closed)
     if not count:
