@@ -57,6 +57,8 @@ def hollow_container(
     columns, heights = grid.positions[:, :, 0, :2], grid.positions[0, 0, :, 2] - base
     # Where the floor was hidden, the cavity has left one that is as thick as the walls.
     distances = _find_opening(field, heights, wall + grid.voxel, grid.voxel)
+    if distances is None:  # A low object has no walls above that.
+        distances = _find_opening(field, heights, min_wall, grid.voxel)
     if distances is None:
         return floored, False
     opening, walls = columns[distances < 0], columns[(field < 0).any(axis=2)]
@@ -89,10 +91,10 @@ def _find_opening(field: np.ndarray, heights: np.ndarray, lowest: float, voxel: 
     if not count:
         return None
     hole = holes == np.bincount(holes.ravel())[1:].argmax() + 1
-    distances = ndimage.distance_transform_edt(~hole, voxel) - GAP_VOXELS * voxel
-    opening = distances < voxel
+    steps = ndimage.distance_transform_edt(~hole) - GAP_VOXELS
+    opening = steps < 1
     is_wide = np.count_nonzero(opening) >= MIN_OPEN_SHARE * np.count_nonzero(walls | opening)
-    return distances if is_wide else None
+    return steps * voxel if is_wide else None
 
 
 def _find_cavity(field: np.ndarray, envelope: np.ndarray, voxel: float) -> np.ndarray:
