@@ -10,16 +10,16 @@ from PIL import Image
 from benchmarks.objects import INTRINSICS, SEEDS, SIZE, built, viewpoints
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
-from reconstruct.pinholes import rays
+from reconstruct.core.pinhole import rays
 from reconstruct.scans.intrinsics import given_calibration
 from reconstruct.scene.reader import read_manifest
-from simbridge.calibration.fitting import figures_of
+from simbridge.calibration.icp import figures_of
 from simbridge.calibration.joints import read_postures
+from simbridge.core.poses import difference
 from simbridge.demo.tabletop import studio_of
-from simbridge.poses import difference
+from simbridge.rendering.colors import recolored
 from simbridge.robots.description import describe_robot
 from simbridge.scene import load_scene
-from simbridge.sensors.colors import recolored
 
 
 def robot_base(data: Path, out: Path) -> Rows:

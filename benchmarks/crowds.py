@@ -10,9 +10,9 @@ from benchmarks.scenes import Splats, directions
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.stage import Stage
 from cuda_kernels.views import Views
-from reconstruct.pinholes import centred
-from reconstruct.splats.discs import discs
-from reconstruct.transforms import rigid
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import rigid
+from reconstruct.scene.discs import discs
 
 SIDE = 224
 FIELD_OF_VIEW = np.radians(55)

@@ -15,9 +15,9 @@ from benchmarks.learning import BOX, plain_policy, table_scene
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from simbridge import make_env
-from simbridge.evaluation.arena import Arena
-from simbridge.evaluation.episodes import Episode, Place, Trial, episode_seed
-from simbridge.gap.settings import SOURCES
+from simbridge.evaluation.evaluator import Arena
+from simbridge.randomization.parameters import SOURCES
+from simbridge.rollout.episode import Episode, Place, Trial, episode_seed
 from simbridge.tables.writing import write_csv
 
 CASES, TRIALS, SEED = 20, 20, 1

@@ -11,8 +11,8 @@ from benchmarks.mesh_matching import match_meshes
 from benchmarks.records import read_record, update_record
 from benchmarks.timing import Rows
 from benchmarks.ycb.captures import CAPTURES, generate_scans, read_truth
-from reconstruct.errors import InputError
-from reconstruct.progress import console
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import console
 
 SEEDS = range(1, 21)  # Seeds 0 and 100 to 103 were used in development.
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import trimesh
 
-from reconstruct.bodies.pieces import lighter
+from reconstruct.bodies.convex_decomposition import lighter
 from reconstruct.bodies.rigid import MESH_TRIANGLES
 from reconstruct.bodies.solids import complete_solids
-from reconstruct.fused_scan import fuse_scan
+from reconstruct.config import BuildSettings
+from reconstruct.core.transforms import invert
+from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scans.formats import read_scan
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.segmenters import GeometricSegmenter
-from reconstruct.settings import BuildSettings
-from reconstruct.transforms import invert
 
 
 def reconstruct_bodies(scan: Path, geometry_only: bool = False) -> tuple[list[trimesh.Trimesh], str]:

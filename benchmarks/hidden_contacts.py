@@ -12,13 +12,13 @@ from benchmarks.learning import BOX, table_scene
 from benchmarks.timing import Rows
 from reconstruct.physics.settling import GRAVITY
 from reconstruct.scene.manifest import Manifest, SceneObject
-from simbridge.calibration import contact_exploration as planning
-from simbridge.calibration.checking import opened
-from simbridge.calibration.contact import Table, fit_contact
-from simbridge.calibration.estimates import Estimate
-from simbridge.calibration.motion_logs import Run, from_poses
-from simbridge.gap.ranges import support_under
-from simbridge.physics.world import World
+from simbridge.randomization.ranges import support_under
+from simbridge.sim.world import World
+from simbridge.sysid import contact_exploration as planning
+from simbridge.sysid.contact import Table, fit_contact
+from simbridge.sysid.estimates import Estimate
+from simbridge.sysid.motion_logs import Run, from_poses
+from simbridge.sysid.validation import opened
 
 SEEDS = range(10)
 RUNS, TRACKER_RATE = 8, 120

@@ -9,12 +9,12 @@ from benchmarks.learning import table_scene
 from benchmarks.timing import Rows
 from reconstruct.scene.manifest import Manifest, Motors, Physical
 from reconstruct.scene.reader import read_manifest
-from simbridge.calibration.actuators import fit_motors
-from simbridge.calibration.exploration import Room, commands_of, find_room, propose, random_legs
-from simbridge.calibration.joint_logs import JointLog
-from simbridge.calibration.responses import LIMITS, NAMES, typical
-from simbridge.calibration.rig import Rig
-from simbridge.physics.world import World
+from simbridge.sim.world import World
+from simbridge.sysid.actuator_exploration import Room, commands_of, find_room, propose, random_legs
+from simbridge.sysid.actuator_response import LIMITS, NAMES, typical
+from simbridge.sysid.actuators import fit_motors
+from simbridge.sysid.joint_logs import JointLog
+from simbridge.sysid.robot_bench import Rig
 
 SEEDS, SECONDS, RATE, SPEED = range(10), 12.0, 50.0, 0.4
 ENCODER_NOISE = 0.001

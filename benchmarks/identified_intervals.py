@@ -13,14 +13,14 @@ from benchmarks.hidden_motors import RATE, SPEED, hidden_motors, logged
 from benchmarks.learning import table_scene
 from benchmarks.timing import Rows
 from reconstruct.scene.manifest import Manifest
-from simbridge.calibration import contact_exploration as planning
-from simbridge.calibration.actuators import fit_motors
-from simbridge.calibration.checking import opened
-from simbridge.calibration.estimates import Estimate
-from simbridge.calibration.exploration import commands_of, find_room, random_legs
-from simbridge.calibration.responses import DELAY, NAMES
-from simbridge.calibration.rig import Rig
-from simbridge.physics.world import World, substeps_at
+from simbridge.sim.world import World, substeps_at
+from simbridge.sysid import contact_exploration as planning
+from simbridge.sysid.actuator_exploration import commands_of, find_room, random_legs
+from simbridge.sysid.actuator_response import DELAY, NAMES
+from simbridge.sysid.actuators import fit_motors
+from simbridge.sysid.estimates import Estimate
+from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.validation import opened
 
 MOTOR_STUDIES, CONTACT_STUDIES, STUDY_SECONDS = range(30), range(100), 16.0
 WANDER, WANDER_SECONDS = 0.001, 0.1

@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.data_folder import real_scans
 from benchmarks.timing import Rows
-from reconstruct.digests import file_digest
-from reconstruct.receipts import files_under
+from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.receipts import files_under
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 

@@ -11,18 +11,18 @@ import trimesh
 from benchmarks.product import simbridge
 from benchmarks.tabletops import crowded_tabletop, surface_error
 from benchmarks.timing import Rows
+from reconstruct.core.pinhole import centred, rays
+from reconstruct.core.transforms import about_z, look_at, rigid, transform_points
 from reconstruct.physics.bullet import Client, pybullet
 from reconstruct.physics.settling import drifts
-from reconstruct.pinholes import centred, rays
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest, read_triangles
-from reconstruct.transforms import about_z, look_at, rigid, transform_points
+from simbridge.demo.ground_truth import compare
 from simbridge.demo.shapes import WALL_M
 from simbridge.demo.tabletop import Tabletop, studio_of, write_scan
-from simbridge.demo.truth import compare
-from simbridge.physics.world import World
 from simbridge.robots.model import PANDA
 from simbridge.scene import load_scene
+from simbridge.sim.world import World
 
 SEEDS = range(10)
 FRAMES, SIZE = 30, (640, 480)

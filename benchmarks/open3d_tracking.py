@@ -16,7 +16,7 @@ import numpy as np
 import open3d as o3d
 from PIL import Image
 
-from reconstruct.native_output import silenced
+from reconstruct.runtime.native_output import silenced
 from reconstruct.scans.depth import resampled
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.views import resized

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from reconstruct.staging import replace_file
+from reconstruct.runtime.atomic_output import replace_file
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from benchmarks.product import simbridge
 from benchmarks.sensor_scans import Sensor, Shot, write_shots
 from benchmarks.timing import Rows
-from reconstruct.scans.checks import depth_figures
+from reconstruct.core.transforms import rigid
 from reconstruct.scans.formats import find_scans, read_scan, scan_name
+from reconstruct.scans.validation import depth_figures
 from reconstruct.scene.manifest import Quality
 from reconstruct.scene.reader import read_manifest
 from reconstruct.tracking.registration.register import register_color
-from reconstruct.transforms import rigid
 from simbridge.demo.tabletop import orbit
 
 FRAMES = 40

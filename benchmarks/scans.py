@@ -11,13 +11,13 @@ from benchmarks.data_folder import real_scans
 from benchmarks.open3d_tracking import open3d_poses
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
-from reconstruct.errors import InputError
-from reconstruct.scans.checks import depth_figures
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import rigid, transform_points
 from reconstruct.scans.formats import read_scan
+from reconstruct.scans.validation import depth_figures
 from reconstruct.scene.reader import read_manifest
-from reconstruct.tracking.features import best_motion
-from reconstruct.tracking.tracking import tracked
-from reconstruct.transforms import rigid, transform_points
+from reconstruct.tracking.feature_matching import best_motion
+from reconstruct.tracking.tracker import tracked
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 ORBIT, LONG_ORBIT = (96, 640, 480), (3000, 320, 240)  # Frames, width and height.

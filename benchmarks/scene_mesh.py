@@ -7,11 +7,11 @@ import open3d as o3d
 from PIL import Image
 from scipy.spatial import KDTree
 
+from reconstruct.core.transforms import invert, rigid, transform_points
 from reconstruct.scene.manifest import Camera
-from reconstruct.transforms import invert, rigid, transform_points
+from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.images import View
 from simbridge.scene import Scene
-from simbridge.sensors.framing import resized
-from simbridge.sensors.images import View
 
 TRIANGLES = 100_000  # Of the background and the objects together.
 SURVEY_SIZE = 480

@@ -13,15 +13,15 @@ from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from cuda_kernels.morton import morton_order
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
+from reconstruct.core.transforms import look_at
 from reconstruct.fusion.tsdf import fuse
-from reconstruct.preparation import Frames, prepare
 from reconstruct.scans.formats import read_scan
-from reconstruct.seeding import first_splats
-from reconstruct.splats.discs import discs
+from reconstruct.scene.discs import discs
+from reconstruct.splats.first_splats import first_splats
 from reconstruct.splats.photos import Photo, photos_of
-from reconstruct.splats.recipes import RECIPES
+from reconstruct.splats.presets import RECIPES
 from reconstruct.splats.training import Trainer
-from reconstruct.transforms import look_at
+from reconstruct.tracking.preparation import Frames, prepare
 
 RECIPE = RECIPES["standard"]
 MILLION = 1_000_000

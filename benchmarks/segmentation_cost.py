@@ -8,7 +8,7 @@ from benchmarks.data_folder import real_scans
 from benchmarks.geometry_stages import reconstruct_bodies, start_worker
 from benchmarks.product import peak_gigabytes
 from benchmarks.timing import Rows
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 
 def segmentation_cost(data: Path, out: Path) -> Rows:

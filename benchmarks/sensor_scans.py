@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from reconstruct.pinholes import centred, rays
-from reconstruct.transforms import about_z, look_at
+from reconstruct.core.pinhole import centred, rays
+from reconstruct.core.transforms import about_z, look_at
 from simbridge.demo.surfaces import Studio
 from simbridge.demo.tabletop import COLOR_NOISE, FOCAL_LENGTH, SUBPIXELS, make_tabletop, studio_of
 

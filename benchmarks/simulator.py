@@ -19,14 +19,14 @@ from benchmarks.product import built, simbridge
 from benchmarks.scene_mesh import write_meshes
 from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
 from benchmarks.tiny_renderer import TinyCameras, TinyScene, metres
-from reconstruct.errors import InputError
-from reconstruct.pinholes import centred
-from simbridge.environment import SceneEnv, make_env
-from simbridge.evaluation.episodes import Episode, Trial, episode_seed, play
-from simbridge.policies.driver import Driver
-from simbridge.poses import displaced
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import centred
+from simbridge.core.poses import displaced
+from simbridge.envs.env import SceneEnv, make_env
+from simbridge.envs.simulation import Simulation
+from simbridge.policies.runner import Driver
+from simbridge.rollout.episode import Episode, Trial, episode_seed, play
 from simbridge.scene import Scene, load_scene
-from simbridge.simulation import Simulation
 from simbridge.tasks.blueprint import Blueprint
 
 WIDTH, HEIGHT = 640, 480

@@ -15,10 +15,10 @@ from scipy.special import expit
 
 from benchmarks.timing import Rows
 from simbridge import correlate
-from simbridge.correlation.figures import FIGURES
+from simbridge.core.proportions import exact_interval
+from simbridge.correlation.metrics import FIGURES
 from simbridge.correlation.paired import powered
 from simbridge.correlation.rates import Rate, Trial
-from simbridge.proportions import exact_interval
 
 STUDIES, RATE_STUDIES, SEED = 2000, 2000, 2
 SETS = 1000  # Of policies, over which a world's truth is taken.

@@ -5,7 +5,7 @@ import open3d
 import trimesh
 from scipy.spatial import ConvexHull, KDTree
 
-from reconstruct.transforms import about_z, rigid
+from reconstruct.core.transforms import about_z, rigid
 from simbridge.demo import shapes
 from simbridge.demo.surfaces import Surface, solid
 from simbridge.demo.tabletop import Tabletop, TrueObject, any_frame

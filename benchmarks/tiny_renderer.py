@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from reconstruct.core.transforms import invert, to_xyzw
 from reconstruct.physics.bodies import NO_SHAPE
 from reconstruct.physics.bullet import Client, pybullet
-from reconstruct.transforms import invert, to_xyzw
-from simbridge.sensors.markers import GREEN, Ball
-from simbridge.sensors.snapshots import Snapshot
-from simbridge.simulation import Observation
+from simbridge.envs.simulation import Observation
+from simbridge.rendering.markers import GREEN, Ball
+from simbridge.rendering.snapshots import Snapshot
 from simbridge.tasks.task import Task
 
 NEAR, FAR = 0.01, 20.0

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 if TYPE_CHECKING:
     from reconstruct.pipeline import build

@@ -6,27 +6,27 @@ from os import PathLike
 from pathlib import Path
 from typing import Unpack
 
-from reconstruct.appearance import Appearance, import_splats, train_splats
+from reconstruct.bodies.convex_decomposition import coarse_warning
 from reconstruct.bodies.floors import assumed_floor_warning
 from reconstruct.bodies.layout import Layout, build_rigid_bodies
-from reconstruct.bodies.pieces import coarse_warning
-from reconstruct.devices import describe
-from reconstruct.fused_scan import FusedScan, fuse_scan
-from reconstruct.inputs import Inputs
-from reconstruct.packaging import scan_cameras, write_parts, write_photos
+from reconstruct.config import BuildSettings
+from reconstruct.fusion.fused_scan import FusedScan, fuse_scan
 from reconstruct.physics.settling import settled
-from reconstruct.physics.steadying import steady_objects
-from reconstruct.progress import console
+from reconstruct.physics.stabilization import steady_objects
+from reconstruct.runtime.atomic_output import claimed
+from reconstruct.runtime.devices import describe
+from reconstruct.runtime.progress import console
+from reconstruct.runtime.stage_cache import NOT_KEPT, Stages
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.options import ScanKeywords
 from reconstruct.scans.scan import Scan
-from reconstruct.scene.earlier import earlier_scene
+from reconstruct.scene.build_inputs import Inputs
 from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.previous import earlier_scene
 from reconstruct.scene.writer import write_manifest
 from reconstruct.segmentation.instances import Segmentation, segment_objects
-from reconstruct.settings import BuildSettings
-from reconstruct.stages import NOT_KEPT, Stages
-from reconstruct.staging import claimed
+from reconstruct.splats.appearance import Appearance, import_splats, train_splats
+from reconstruct.splats.scene_parts import scan_cameras, write_parts, write_photos
 
 logger = logging.getLogger(__name__)
 

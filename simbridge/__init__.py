@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from reconstruct.errors import InputError
-from simbridge.registration import register as _register
+from reconstruct.core.errors import InputError
+from simbridge.envs.registration import register as _register
 
 if TYPE_CHECKING:
     from simbridge.correlation.study import correlate
-    from simbridge.environment import make_env
-    from simbridge.evaluation.runner import evaluate
-    from simbridge.learned.policy import load_policy
+    from simbridge.envs.env import make_env
+    from simbridge.envs.vector_env import make_vector_env
+    from simbridge.evaluation.evaluate import evaluate
+    from simbridge.policies.learned.policy import load_policy
     from simbridge.scene import load_scene
     from simbridge.tasks.custom import Task
-    from simbridge.vector.environment import make_vector_env
 
 __all__ = [
     "InputError",
@@ -30,11 +30,11 @@ __all__ = [
 _HOMES = {
     "Task": "simbridge.tasks.custom",
     "correlate": "simbridge.correlation.study",
-    "evaluate": "simbridge.evaluation.runner",
-    "load_policy": "simbridge.learned.policy",
+    "evaluate": "simbridge.evaluation.evaluate",
+    "load_policy": "simbridge.policies.learned.policy",
     "load_scene": "simbridge.scene",
-    "make_env": "simbridge.environment",
-    "make_vector_env": "simbridge.vector.environment",
+    "make_env": "simbridge.envs.env",
+    "make_vector_env": "simbridge.envs.vector_env",
 }
 
 _register()

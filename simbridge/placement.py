@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
-from reconstruct.transforms import about_z, rigid, transform_points
-from simbridge.physics import clearance
-from simbridge.physics.world import World
-from simbridge.poses import pointing_down, raised
+from simbridge.core.poses import pointing_down, raised
+from simbridge.rendering.camera_rig import fixed_camera, wrist_camera
 from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, robot_model
-from simbridge.sensors.framing import fixed_camera, wrist_camera
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 
 log = logging.getLogger(__name__)
 

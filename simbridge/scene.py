@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from reconstruct.devices import choose_device
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.runtime.devices import choose_device
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from simbridge.arguments import pinhole_matrix, rigid_transform, whole_number
-from simbridge.sensors.images import View, beside
-from simbridge.sensors.scene_splats import scene_splats, with_parts
-from simbridge.sensors.splat_bodies import SplatBodies
+from simbridge.core.arguments import pinhole_matrix, rigid_transform, whole_number
+from simbridge.rendering.images import View, beside
+from simbridge.rendering.scene_splats import scene_splats, with_parts
+from simbridge.rendering.splat_bodies import SplatBodies
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from reconstruct.garbage import collect_seldom
+from reconstruct.runtime.garbage_collection import collect_seldom
 
 collect_seldom()
 

@@ -15,10 +15,10 @@ import typer
 
 import reconstruct
 import simbridge
-from reconstruct.pinholes import centred
-from reconstruct.records import read_toml
-from reconstruct.splats.recipes import RECIPES
-from reconstruct.transforms import look_at
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import look_at
+from reconstruct.runtime.config_files import read_toml
+from reconstruct.splats.presets import RECIPES
 from simbridge.batches.study_file import Study
 from simbridge.cli.main import app
 from simbridge.editing.corrections import Corrections

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from reconstruct.transforms import from_xyzw
-from simbridge.physics.actions import SCALE
-from simbridge.poses import difference, heading, pointing_down
+from reconstruct.core.transforms import from_xyzw
+from simbridge.core.poses import difference, heading, pointing_down
+from simbridge.sim.actions import SCALE
 
 GRASP_HEIGHT, HOVER, RAISED = 0.09, 0.07, 0.12
 CLOSING_STEPS = 7

@@ -9,8 +9,8 @@ import open3d as o3d
 import trimesh
 from scipy.spatial.transform import Rotation
 
-from reconstruct.models.shapes import colors_on, link_meshes
-from reconstruct.transforms import about_z, look_at, rigid
+from reconstruct.assets.mesh_files import colors_on, link_meshes
+from reconstruct.core.transforms import about_z, look_at, rigid
 from simbridge.demo import shapes
 from simbridge.demo.surfaces import Surface, solid
 from simbridge.demo.tabletop import TABLE_SIZE_M, room_surfaces, table_surfaces

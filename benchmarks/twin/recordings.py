@@ -7,9 +7,9 @@ from PIL import Image
 
 from benchmarks.twin import model as truth
 from benchmarks.twin.stand_in import OPEN, StandIn, intrinsics_of
-from reconstruct.transforms import about_z, look_at, rigid, to_xyzw
+from reconstruct.core.transforms import about_z, look_at, rigid, to_xyzw
+from simbridge.core.poses import displaced
 from simbridge.demo.tabletop import any_frame, orbit
-from simbridge.poses import displaced
 from simbridge.tables.writing import write_csv
 
 SCAN_FRAMES, WIDE_FRAMES, WIDTH = 30, 16, 640

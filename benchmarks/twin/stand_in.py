@@ -12,12 +12,12 @@ import mujoco
 import numpy as np
 
 from benchmarks.twin import model as truth
-from reconstruct.pinholes import centred
-from reconstruct.transforms import invert, rigid, to_xyzw, transform_points
-from simbridge.control import Control
-from simbridge.physics.actions import actions_of
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import invert, rigid, to_xyzw, transform_points
+from simbridge.robots.control_modes import Control
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
+from simbridge.sim.actions import actions_of
 
 SECONDS = {"reach": 4, "lift": 8}
 HOLD_SECONDS, REACHED, LIFTED = 0.5, 0.02, 0.05

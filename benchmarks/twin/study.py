@@ -20,9 +20,9 @@ from benchmarks.timing import Rows
 from benchmarks.twin import controllers, recordings
 from benchmarks.twin import model as truth
 from benchmarks.twin.stand_in import SECONDS, StandIn
-from reconstruct.progress import track
+from reconstruct.core.transforms import about_z, invert, rigid
+from reconstruct.runtime.progress import track
 from reconstruct.scene.reader import read_manifest
-from reconstruct.transforms import about_z, invert, rigid
 from simbridge.policies.loading import resolve_policy
 from simbridge.tables.writing import write_csv
 

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 from benchmarks.ycb.piles import Placement, drop_pile, load_models
 from benchmarks.ycb.rendering import PileRenderer
 from benchmarks.ycb.stereo import IMAGER_OFFSETS_M, SIZE, StereoCamera, measure_color
-from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
 from simbridge.demo.tabletop import any_frame
 
 CAPTURES = ("orbit", "arc", "fixed")

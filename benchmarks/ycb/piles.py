@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from reconstruct.bodies.decomposition import decomposed
-from reconstruct.digests import file_digest
-from reconstruct.errors import InputError
+from reconstruct.bodies.coacd_process import decomposed
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z, from_xyzw, rigid, to_xyzw, transform_points
 from reconstruct.physics.bullet import Client, pybullet
+from reconstruct.runtime.atomic_output import replace_file
+from reconstruct.runtime.hashing import file_digest
 from reconstruct.scene.triangles import Triangles
-from reconstruct.staging import replace_file
-from reconstruct.transforms import about_z, from_xyzw, rigid, to_xyzw, transform_points
 
 MESH_SUFFIXES = (".ply", ".obj", ".stl", ".glb", ".off")
 MIN_OBJECTS, MAX_OBJECTS = 5, 7

@@ -9,8 +9,8 @@ import trimesh
 
 from benchmarks.ycb.piles import Placement
 from benchmarks.ycb.textures import make_texture
-from reconstruct.pinholes import rays
-from reconstruct.transforms import invert, transform_points
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert, transform_points
 from simbridge.demo.surfaces import GAMMA, LAMP_COLOR, LAMP_SPREAD, SKY_COLOR, TO_LAMP
 from simbridge.demo.tabletop import Tabletop, studio_of
 

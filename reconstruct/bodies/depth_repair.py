@@ -7,13 +7,13 @@ import numpy as np
 from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.tsdf import DepthView, Surface
+from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.meshes import normals_and_areas
 from reconstruct.fusion.projection import project
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.scans.views import color_of
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
-from reconstruct.transforms import transform_points
 
 OCCLUSION_MARGIN_M = 0.02  # A measured surface this far in front of such an object hides it.
 VERTICES_ALONG = 30

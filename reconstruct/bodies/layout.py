@@ -7,21 +7,21 @@ import numpy as np
 import torch
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.collision import build_fixed_mesh
+from reconstruct.bodies.background_collision import build_fixed_mesh
 from reconstruct.bodies.overlaps import remove_overlaps
 from reconstruct.bodies.rigid import rigid_body
 from reconstruct.bodies.solids import Solid, complete_solids
 from reconstruct.bodies.unseen import unseen_part
+from reconstruct.core.surface_points import Skin
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.supports import find_supports
-from reconstruct.prefetch import ahead
-from reconstruct.progress import track
+from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Support, Workspace
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Segmentation
-from reconstruct.skin import Skin
 
 WORKSPACE_SHARE = 0.9  # The workspace spans this share of the region of interest along each axis.
 

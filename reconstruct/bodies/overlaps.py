@@ -12,9 +12,9 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from trimesh.convex import convex_hull
 
-from reconstruct.bodies.pieces import triangles_of
+from reconstruct.bodies.convex_decomposition import triangles_of
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.writer import RigidBody
-from reconstruct.transforms import invert, transform_points
 
 CLEARANCE_M = 2e-4  # Both bodies' collision margins.
 MIN_PIECE_VOLUME_M3 = 1e-8

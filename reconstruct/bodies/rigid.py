@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import trimesh
 
+from reconstruct.bodies.convex_decomposition import convex_pieces, lighter, triangles_of
 from reconstruct.bodies.mass_prior import MassEstimate, estimate_mass
-from reconstruct.bodies.pieces import convex_pieces, lighter, triangles_of
 from reconstruct.bodies.solids import Solid
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody

@@ -10,9 +10,9 @@ import cv2
 import numpy as np
 from scipy.optimize import least_squares
 
+from reconstruct.core.transforms import about_z, invert, transform_points
 from reconstruct.fusion.footprints import enclosing_rectangle
 from reconstruct.segmentation.silhouettes import Silhouette
-from reconstruct.transforms import about_z, invert, transform_points
 
 ANGLES = np.arange(32) * np.pi / 16
 DIRECTIONS = np.column_stack([np.cos(ANGLES), np.sin(ANGLES)])

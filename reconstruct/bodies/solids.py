@@ -13,19 +13,19 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.completion import Shape, ShapeContext, complete_shape
 from reconstruct.bodies.evidence import Evidence
+from reconstruct.bodies.shape_completion import Shape, ShapeContext, complete_shape
 from reconstruct.bodies.voxel_grid import hull_planes
+from reconstruct.core.surface_points import Skin
+from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.meshes import normals_and_areas
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.progress import track
+from reconstruct.runtime.progress import track
 from reconstruct.scene.triangles import Triangles
 from reconstruct.segmentation.instances import Instance
-from reconstruct.skin import Skin
-from reconstruct.transforms import transform_points
 
 TOLERANCE_VOXELS, TOLERANCE_MARGINS = 0.8, 0.7
 MAX_HIDDEN_TOP = 0.5  # How far an object's top may lie below a load that hides it, relative to its width.

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from reconstruct.bodies.boxes import Box
+from reconstruct.bodies.box_fit import Box
 from reconstruct.bodies.evidence import Evidence
+from reconstruct.core.transforms import about_z, look_at
 from reconstruct.fusion.footprints import enclosing_rectangle, outline
-from reconstruct.transforms import about_z, look_at
 
 UP = np.array([0.0, 0.0, 1.0])
 MAX_FIT_POINTS = 800

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.core.surface_points import Skin
 from reconstruct.scans.depth import depth_gaps
 from reconstruct.scene.manifest import Unseen
-from reconstruct.skin import Skin
 
 SAMPLES = 4000
 TOLERANCE_GRAINS = 1.5

@@ -8,11 +8,11 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull
 
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
+from reconstruct.core.transforms import about_z, invert, rigid, transform_points
 from reconstruct.fusion.footprints import enclosing_rectangle
 from reconstruct.fusion.tsdf import Resolution
 from reconstruct.scans.views import moved
 from reconstruct.scene.triangles import Triangles
-from reconstruct.transforms import about_z, invert, rigid, transform_points
 
 VOXELS_ALONG = 72  # The object's longest side.
 MIN_VOXELS_UP = 6  # A wide, flat object must keep its thickness.

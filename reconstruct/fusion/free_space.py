@@ -8,7 +8,7 @@ import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.fusion.projection import project
-from reconstruct.scans.checks import sampled
+from reconstruct.scans.validation import sampled
 
 MAX_VIEWS = 16
 MIN_VIEWS_FOR_TWO_VOTES = 6  # With this many views, one alone does not make a point free.

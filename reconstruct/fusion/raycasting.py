@@ -6,7 +6,7 @@ import numpy as np
 import open3d
 
 from cuda_kernels.tsdf import Surface
-from reconstruct.pinholes import rays
+from reconstruct.core.pinhole import rays
 from reconstruct.scene.triangles import Triangles
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
 from reconstruct.scans.depth import PosedDepth, in_image
-from reconstruct.transforms import transform_points
 
 SAMPLES = 30_000
 CENTRE_SPREAD = 0.25  # Of the image's size: people keep what matters near the middle.

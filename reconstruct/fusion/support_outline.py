@@ -14,10 +14,10 @@ import shapely
 from scipy import ndimage
 from scipy.optimize import least_squares
 
+from reconstruct.core.transforms import about_z, invert, rigid, transform_points
 from reconstruct.fusion.footprints import enclosing_rectangle
 from reconstruct.scans.depth import PosedDepth, depth_gaps, in_image
 from reconstruct.scene.manifest import Physical, Support
-from reconstruct.transforms import about_z, invert, rigid, transform_points
 
 FRICTION = 0.8
 

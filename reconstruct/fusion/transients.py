@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.free_space import FreeSpace
-from reconstruct.pinholes import rays
-from reconstruct.transforms import transform_points
 
 CELLS_ACROSS = 80
 MARGIN, MAX_DEPTH = 0.05, 1.5  # In typical depths.

@@ -11,13 +11,13 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.block_table import BLOCK_SIDE, KEY_STEPS
 from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.meshes import joined, normals_and_areas, part_of, pieces_of
 from reconstruct.fusion.region_of_interest import RegionOfInterest, sample_region_of_interest
-from reconstruct.pinholes import rays
-from reconstruct.progress import track
+from reconstruct.runtime.progress import track
 from reconstruct.scans.depth import depth_gaps
-from reconstruct.transforms import transform_points
 
 # In units of the typical depth.
 VOXEL = 1 / 200

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import from_xyzw, rigid, to_xyzw
+from reconstruct.physics.background_partition import mesh_sides
 from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
-from reconstruct.physics.sides import mesh_sides
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.support_solids import support_pieces
 from reconstruct.scene.triangles import write_obj
 from reconstruct.scene.urdf import read_urdf
-from reconstruct.transforms import from_xyzw, rigid, to_xyzw
 
 # With PyBullet's own margin of 1 mm, objects hover that far above their support.
 COLLISION_MARGIN = 1e-4

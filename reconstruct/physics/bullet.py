@@ -7,8 +7,8 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
-from reconstruct.errors import InputError
-from reconstruct.native_output import silenced
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.native_output import silenced
 
 with silenced():  # It prints a banner.
     import pybullet

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from reconstruct.core.transforms import from_xyzw, invert, transform_points
 from reconstruct.physics.bodies import add_objects, add_static_geometry, inertial_frame
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.urdf_writer import write_urdf
-from reconstruct.transforms import from_xyzw, invert, transform_points
 
 GRAVITY = 9.81
 RATE = 240  # PyBullet's own.

@@ -7,7 +7,7 @@ import weakref
 import zipfile
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.files import is_clutter
 from reconstruct.scans.limits import MOST_FILES, MOST_UNPACKED_BYTES
 

@@ -11,13 +11,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.pinholes import pinhole
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import pinhole
 from reconstruct.scans.calibrations import Calibration, calibration_of, is_pinhole, lens_of, off_centre
 from reconstruct.scans.files import array_in, numbers_in, parse_json, read_numbers, read_text
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
-from reconstruct.scans.lenses import Lens
 from reconstruct.scans.options import metres
+from reconstruct.scans.undistortion import Lens
 
 LAYOUT = "three lines, 'fx 0 cx', '0 fy cy' and '0 0 1', in pixels"
 COLOR, DEPTH, SHARED = "color", "depth", ""

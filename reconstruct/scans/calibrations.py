@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.pinholes import pinhole
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import pinhole
 from reconstruct.scans.files import numbers_in
 from reconstruct.scans.images import Size
-from reconstruct.scans.lenses import Lens, Optics
+from reconstruct.scans.undistortion import Lens, Optics
 
 # Wider than any depth camera's, so that only a wrong unit or a wrong file falls outside.
 FIELD_OF_VIEW_DEGREES = (5.0, 150.0)

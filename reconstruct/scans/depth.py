@@ -5,8 +5,8 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from reconstruct.pinholes import rays
-from reconstruct.transforms import invert, transform_points
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert, transform_points
 
 # Neighbouring pixels are on different surfaces where depth steps by this many pixel widths (85 degrees).
 STEEPEST_SLOPE = 12.0

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from reconstruct.errors import InputError
-from reconstruct.scans.checks import sampled
+from reconstruct.core.errors import InputError
 from reconstruct.scans.images import read_depth
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.options import unit_name
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.validation import sampled
 
 # What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
 DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.scans.layers import BLACK_LEVEL
+from reconstruct.scans.pyramid import BLACK_LEVEL
 
 MIN_DEPTH_STEP = 0.02  # As a share of depth.
 MIN_STEP_SLOPE = 8.0  # In pixel widths. A smaller step may be a surface that is seen at a grazing angle.

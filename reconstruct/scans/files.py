@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.limits import MOST_FILES, MOST_TEXT_BYTES, check_frame_count
 
 SMALL_FILE_BYTES = 1 << 20

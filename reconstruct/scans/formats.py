@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Unpack
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans import archives
+from reconstruct.scans.convention_inference import settled
 from reconstruct.scans.files import contents, folded, starts_with
+from reconstruct.scans.hand_eye import with_tool_poses
 from reconstruct.scans.intrinsics import apply_calibrations
 from reconstruct.scans.listing import Listing, usable_scan
 from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
@@ -28,8 +30,6 @@ from reconstruct.scans.readers import (
 )
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.sidecars import apply_pose_log, name_unused_files
-from reconstruct.scans.verdict import settled
-from reconstruct.scans.wrist import with_tool_poses
 
 
 class Format(NamedTuple):

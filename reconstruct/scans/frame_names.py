@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.dates import parse_dates
 from reconstruct.scans.timeline import associate, pair_nearest
 

@@ -13,7 +13,7 @@ from typing import IO, Protocol
 import numpy as np
 from PIL import Image
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.limits import MOST_PIXELS, POSSIBLE_MEDIAN_DEPTH_M
 
 Size = tuple[int, int]  # width, height

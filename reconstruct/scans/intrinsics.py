@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibration_files import (
     COLOR,
     DEPTH,

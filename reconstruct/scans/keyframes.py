@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reconstruct.prefetch import ahead
-from reconstruct.progress import track
+from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.progress import track
 from reconstruct.scans.blur import are_blurred, blur_of
 from reconstruct.scans.images import read_color
 from reconstruct.scans.scan import Scan

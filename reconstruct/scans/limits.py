@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 MOST_PIXELS = 64_000_000  # A phone's largest photo has 48 million.
 MOST_FRAMES = 200_000  # Nearly an hour at 60 Hz.

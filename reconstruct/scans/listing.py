@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.prefetch import ahead
-from reconstruct.progress import track
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import made_rigid
+from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.progress import track
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.checks import sampled
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import read_json
 from reconstruct.scans.images import (
     BrokenFrameError,
@@ -24,9 +25,8 @@ from reconstruct.scans.images import (
     read_depth,
 )
 from reconstruct.scans.limits import check_frame_count
-from reconstruct.scans.readings import Reading
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan, StoredFrame
-from reconstruct.transforms import made_rigid
+from reconstruct.scans.validation import sampled
 
 SAMPLED_RUN = 10
 MIN_FRAMES_FOR_PROGRESS = 400

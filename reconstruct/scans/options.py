@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 
 # For each convention, the matrix whose columns are OpenCV's axes in it.
 AXES = {

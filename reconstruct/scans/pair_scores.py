@@ -9,17 +9,17 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.pinholes import scaled
-from reconstruct.scans.checks import sampled
+from reconstruct.core.pinhole import scaled
+from reconstruct.scans.convention_scores import measure_depth_change
 from reconstruct.scans.depth import cleaned, resampled
 from reconstruct.scans.edges import compute_edge_field, double_angles, find_contours, sample_image
-from reconstruct.scans.glances import glance_at
 from reconstruct.scans.images import BrokenFrameError, Source, read_color
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.photo_consistency import PhotoConsistency
 from reconstruct.scans.rigidity import Rigidity
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.trials import measure_depth_change
+from reconstruct.scans.thumbnails import glance_at
+from reconstruct.scans.validation import sampled
 
 SIDE_PX = 320
 MIN_CONTOUR_POINTS = 40

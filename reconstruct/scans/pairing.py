@@ -11,15 +11,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.prefetch import ahead
-from reconstruct.progress import track
-from reconstruct.scans.checks import sampled
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.progress import track
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.pair_scores import ContourScorer, Scorer, Slot, TextureScorer, list_slots
 from reconstruct.scans.photo_consistency import PhotoConsistency
 from reconstruct.scans.rigidity import Rigidity
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.validation import sampled
 
 MIN_PHOTOS, SAMPLED_PHOTOS = 4, 10
 NEAR_OFFSETS = range(-2, 3)

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.pinholes import rays
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.glances import Glance, glance_at
 from reconstruct.scans.images import BrokenFrameError, Source, read_color
-from reconstruct.scans.layers import DEPTH_TOLERANCE, shading_of
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, shading_of
 from reconstruct.scans.scan import Scan
-from reconstruct.transforms import invert, transform_points
+from reconstruct.scans.thumbnails import Glance, glance_at
 
 SIDE_PX = 128
 TEXTURE_WINDOW_PX = 15  # Brightness that varies more slowly is lighting.

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import rigid
+from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT, split_unit
 from reconstruct.scans.files import read_text
 from reconstruct.scans.timeline import pose_of
-from reconstruct.transforms import rigid
-from reconstruct.units import METERS_PER_UNIT, RADIANS_PER_UNIT, split_unit
 
 MAX_TITLE_LINES = 10
 MAX_VALUE = 1e9

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import made_rigid
 from reconstruct.scans.files import (
     array_in,
     number_in,
@@ -24,7 +25,6 @@ from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.listing import Entry
 from reconstruct.scans.pose_columns import find_pose_columns
 from reconstruct.scans.timeline import Trajectory, pose_of
-from reconstruct.transforms import made_rigid
 
 ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
 POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")

@@ -4,12 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.scans.checks import travel
-from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.readings import Reading
-from reconstruct.scans.scan import Scan
-from reconstruct.scans.trials import (
+from reconstruct.core.errors import InputError
+from reconstruct.scans.convention_scores import (
     FITS,
     FITS_WELL,
     LIKELY,
@@ -18,6 +14,10 @@ from reconstruct.scans.trials import (
     odds_ratio,
     score_readings,
 )
+from reconstruct.scans.conventions import Reading
+from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.scan import Scan
+from reconstruct.scans.validation import travel
 
 FACTORS = 1.04 ** np.array([*range(-120, -12, 3), *range(-12, 12), *range(12, 121, 3)])
 FOCAL_FACTORS = FACTORS[(FACTORS > 0.4) & (FACTORS < 2.5)]

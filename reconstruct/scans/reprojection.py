@@ -6,9 +6,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.pinholes import rays
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert
 from reconstruct.scans.depth import STEEPEST_SLOPE
-from reconstruct.transforms import invert
 
 MAX_PARALLAX_ERROR_PX = 0.75
 

@@ -13,11 +13,11 @@ import cv2
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
 
-from reconstruct.pinholes import scaled
+from reconstruct.core.pinhole import scaled
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.glances import Glance, glance_at
 from reconstruct.scans.images import BrokenFrameError, Source, read_color
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.thumbnails import Glance, glance_at
 
 PHOTO_SIDE_PX, DEPTH_SIDE_PX = 400, 64
 MAX_FEATURES, MIN_CONTRAST = 500, 0.015

@@ -9,10 +9,10 @@ from typing import overload
 
 import numpy as np
 
-from reconstruct.pinholes import scaled
+from reconstruct.core.pinhole import scaled
 from reconstruct.scans.images import Images, read_color, read_confidence, read_depth
-from reconstruct.scans.lenses import Optics
 from reconstruct.scans.reprojection import reproject_depth
+from reconstruct.scans.undistortion import Optics
 
 HELD_OUT = slice(4, None, 8)  # Counted among the frames with colour.
 MAX_FEW_VIEWS = 8  # A scan with no more viewpoints may be a rig of different cameras, and needs every one.

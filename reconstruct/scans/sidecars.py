@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import made_rigid
 from reconstruct.scans.calibration_files import read_calibration_file
 from reconstruct.scans.files import contents, first_of, is_small_file
 from reconstruct.scans.intrinsics import CALIBRATION_FILE, SUFFIXES
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.pose_logs import posed_from_log, read_log, read_pose
-from reconstruct.transforms import made_rigid
 
 # A file with one of these names must hold the camera's poses.
 POSE_LOGS = (

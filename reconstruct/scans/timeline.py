@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from reconstruct.transforms import from_xyzw, rigid
+from reconstruct.core.transforms import from_xyzw, rigid
 
 COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
 LONGEST_LAG_S = 0.11

@@ -8,7 +8,7 @@ from threading import Lock
 import cv2
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.images import BrokenFrameError, Size, check_size
 from reconstruct.scans.limits import MOST_FRAMES, check_frame_count
 

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.pinholes import scaled
+from reconstruct.core.pinhole import scaled
 from reconstruct.scans import depth as depths
-from reconstruct.scans.glances import Glance, glance_of
 from reconstruct.scans.scan import Frame
+from reconstruct.scans.thumbnails import Glance, glance_of
 
 LONGEST_DEPTH_SIDE = 848
 REFERENCE_WIDTH = 640

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.urdf import Tree, numbers_of, origin_of
-from reconstruct.transforms import transform_points
 
 
 class Inertial(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import shapely
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from reconstruct.transforms import is_rigid
+from reconstruct.core.transforms import is_rigid
 
 FORMAT_VERSION = 1
 

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 import numpy as np
 from pydantic import ValidationError
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.format_versions import check_version
 from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
 from reconstruct.scene.triangles import Triangles
-from reconstruct.versions import check_version
 
 MANIFEST_NAME = "scene.json"
 ENDING_BYTES = 65_536

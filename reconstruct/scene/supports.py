@@ -3,8 +3,8 @@
 import numpy as np
 import shapely
 
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Manifest, Support
-from reconstruct.transforms import invert, transform_points
 
 # Supports whose tops differ by less than this are told apart by their outlines.
 SAME_LEVEL_M = 0.01

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.transforms import rigid
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import rigid
 
 KINDS = ("fixed", "revolute", "continuous", "prismatic")
 # Where a URDF gives none, or 0.

@@ -1,4 +1,4 @@
-"""Write the parts of a scene folder. `reconstruct.staging` makes the folder appear as a whole."""
+"""Write the parts of a scene folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import numpy as np
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.scene.manifest import Background, Manifest, SceneObject, Unseen
 from reconstruct.scene.reader import MANIFEST_NAME
+from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf_writer import write_urdf
-from reconstruct.splats.ply import write_ply
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import cv2
 import numpy as np
 
+from reconstruct.core.pinhole import rays
 from reconstruct.fusion.footprints import outside_by
 from reconstruct.fusion.projection import project
 from reconstruct.fusion.scene_surface import SceneSurface, group_by_label
-from reconstruct.pinholes import rays
 from reconstruct.segmentation.candidates import MAX_RANGE, Candidates
 from reconstruct.segmentation.keyframes import Keyframe
 

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 import torch
 
-from reconstruct.errors import InputError
-from reconstruct.progress import console
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import console
 
 MODEL_ID = "facebook/sam2.1-hiera-tiny"
 MODEL_FILES = ("config.json", "model.safetensors")

@@ -10,7 +10,7 @@ import torch
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.progress import track
+from reconstruct.runtime.progress import track
 from reconstruct.scans.images import Images
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, choose_views, render_keyframes

@@ -11,12 +11,12 @@ import cv2
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.scans.checks import sampled
 from reconstruct.scans.files import contents, folded
 from reconstruct.scans.images import ImageFile, Images
 from reconstruct.scans.scan import Scan, StoredFrame
+from reconstruct.scans.validation import sampled
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, render_keyframes
 from reconstruct.segmentation.mask_selection import MIN_GEOMETRY_SHARE, MIN_MASK_PIXELS, MaskedKeyframe

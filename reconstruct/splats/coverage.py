@@ -14,12 +14,12 @@ from torch.nn.functional import grid_sample
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
-from reconstruct.pinholes import rays
-from reconstruct.progress import track
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert, transform_points
+from reconstruct.runtime.progress import track
 from reconstruct.scans.views import color_of
-from reconstruct.splats.discs import discs
+from reconstruct.scene.discs import discs
 from reconstruct.splats.photos import Photo, photos_of
-from reconstruct.transforms import invert, transform_points
 
 CELLS_ACROSS = 80  # One disc covers one cell of an image.
 DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In units of the typical depth.

@@ -13,7 +13,7 @@ from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
 from reconstruct.scans.depth import resampled
-from reconstruct.scans.glances import Glance, glance_of
+from reconstruct.scans.thumbnails import Glance, glance_of
 from reconstruct.scans.views import color_of, resized
 
 

@@ -8,7 +8,7 @@ import torch
 from cuda_kernels import rasterize
 from cuda_kernels.backends.interface import BackendUnavailableError
 from cuda_kernels.views import Rendering
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from reconstruct.skin import Skin
-from reconstruct.splats.colors import colors_of, nearest_colors, rows_of
-from reconstruct.splats.linings import lining_of
-from reconstruct.splats.patches import Patch
-from reconstruct.splats.shading import Shading
+from reconstruct.core.surface_points import Skin
+from reconstruct.scene.splat_colors import colors_of, nearest_colors, rows_of
+from reconstruct.splats.inpainting import Patch
+from reconstruct.splats.interior import lining_of
+from reconstruct.splats.shadow_removal import Shading
 
 # In fusion's voxels.
 REACH = 4.0  # Training draws splats this far out of the fused surface,

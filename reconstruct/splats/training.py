@@ -12,12 +12,12 @@ from cuda_kernels.loss import color_loss, depth_gradient
 from cuda_kernels.morton import morton_order
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.tsdf import DepthView
-from reconstruct.progress import track
-from reconstruct.splats.density import Usage, regrow
+from reconstruct.runtime.progress import track
+from reconstruct.splats.densification import Usage, regrow
 from reconstruct.splats.photos import Album, Photo
+from reconstruct.splats.presets import Recipe
 from reconstruct.splats.rasterizers import OURS, Rasterizer
-from reconstruct.splats.recipes import Recipe
-from reconstruct.splats.restraint import fading_for, restrain
+from reconstruct.splats.regularization import fading_for, restrain
 
 # Shares of the whole budget.
 HALF_SIZE_UNTIL = 0.5

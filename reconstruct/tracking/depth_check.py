@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reconstruct.scans.checks import sampled
-from reconstruct.scans.glances import Glance
-from reconstruct.scans.layers import Layer, depth_disagreement
+from reconstruct.scans.pyramid import Layer, depth_disagreement
+from reconstruct.scans.thumbnails import Glance
+from reconstruct.scans.validation import sampled
 
 SIDE_PX, SAMPLED_POINTS = 160, 2000
 MAX_SOURCES = 24

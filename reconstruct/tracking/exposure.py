@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from reconstruct.scans.layers import DEPTH_TOLERANCE, Layer, carried
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, Layer, carried
 
 USABLE_LEVELS = (12, 245)  # Beyond these a channel is noise, or is clipped.
 LEAST_POINTS = 50

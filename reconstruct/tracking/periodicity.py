@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy import ndimage, signal
 
-from reconstruct.scans.layers import Layer
+from reconstruct.scans.pyramid import Layer
 
 MAX_RELIEF_SHARE = 0.05  # With more of its points off the main plane, a frame's shapes fix its place.
 GRID_SIDE = 128

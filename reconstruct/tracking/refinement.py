@@ -12,14 +12,14 @@ from functools import lru_cache
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.progress import console, track
-from reconstruct.scans.layers import depth_disagreement
+from reconstruct.runtime.progress import console, track
+from reconstruct.scans.pyramid import depth_disagreement
 from reconstruct.scans.views import glance_of_view
-from reconstruct.tracking.alignment import Pyramid, align, pyramid_of
+from reconstruct.tracking.correction_filter import Sieve
 from reconstruct.tracking.depth_check import DepthCheck, agrees_less, make_surface
 from reconstruct.tracking.exposure import fitted_gains, gain_between, without_gain
-from reconstruct.tracking.graph import Link, errors_of, optimised
-from reconstruct.tracking.sieve import Sieve
+from reconstruct.tracking.pose_graph import Link, errors_of, optimised
+from reconstruct.tracking.rgbd_odometry import Pyramid, align, pyramid_of
 from reconstruct.tracking.twists import adjoints, motions, twists_of, units_for, view_gaps
 
 SIDE = 320

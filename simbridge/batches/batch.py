@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from reconstruct.staging import held
+from reconstruct.runtime.atomic_output import held
 from simbridge.batches.builds import build_all
-from simbridge.batches.finding import Found, destinations
-from simbridge.batches.orders import Order
+from simbridge.batches.discovery import Found, destinations
 from simbridge.batches.outcomes import Outcome
+from simbridge.building.config import Order
 
 logger = logging.getLogger(__name__)
 

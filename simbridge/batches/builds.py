@@ -12,22 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reconstruct.errors import InputError
-from reconstruct.progress import console, log_to_console
-from reconstruct.scans.checks import check_buildable
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.atomic_output import claimed, scratch_of
+from reconstruct.runtime.progress import console, log_to_console
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.options import ScanOptions
+from reconstruct.scans.validation import check_buildable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from reconstruct.staging import claimed, scratch_of
-from simbridge.arguments import whole_number
-from simbridge.batches.orders import Order
 from simbridge.batches.outcomes import Outcome
+from simbridge.building.config import Order
+from simbridge.core.arguments import whole_number
+from simbridge.parallel.pool import OnThisMachine, Pool
+from simbridge.parallel.resources import BUILDING, shares_here
+from simbridge.parallel.scheduler import Dealer, Round
+from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.robots.description import describe_robot
-from simbridge.workers.dealing import Dealer, Round
-from simbridge.workers.pools import OnThisMachine, Pool
-from simbridge.workers.processes import WorkerDiedError
-from simbridge.workers.shares import BUILDING, shares_here
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def build_one(order: Order) -> Manifest:
     scan = read_scan(order.scan, **order.reading)
     check_buildable(scan)
     # It loads PyTorch, which a bad scan should not have to wait for.
-    from simbridge.building import carry_out
+    from simbridge.building.build import carry_out
 
     return carry_out(order, scan)
 
@@ -57,7 +57,7 @@ def is_up_to_date(order: Order) -> bool:
 
 def check_settings(order: Order, workers: int | None, ray: bool) -> None:
     """Refuse what would make every build fail alike."""
-    from reconstruct.settings import BuildSettings
+    from reconstruct.config import BuildSettings
 
     whole_number("workers", 1 if workers is None else workers, at_least=1)
     ScanOptions(**order.reading)
@@ -108,7 +108,7 @@ def build_all(
 def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) -> Pool:
     device = orders[0].device
     if ray:
-        from simbridge.workers.cluster import OnCluster
+        from simbridge.parallel.ray_cluster import OnCluster
 
         shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
         return OnCluster(object, workers, BUILDING, device, most=len(orders), single_use=True, shared=shared)
@@ -155,7 +155,7 @@ def _settled(order: Order, outcome: Outcome | WorkerDiedError) -> Outcome:
 
 
 def _of_scene(order: Order, outcome: Outcome) -> Outcome:
-    from simbridge.grading import grade
+    from simbridge.evaluation.grading import grade
 
     manifest = read_manifest(order.out)
     return replace(

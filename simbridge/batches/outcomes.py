@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from reconstruct.errors import InputError
-from simbridge.credentials import redact
-from simbridge.mishaps import explained
+from reconstruct.core.errors import InputError
+from simbridge.core.credentials import redact
+from simbridge.core.system_errors import explained
 
 Status = Literal["built", "up to date", "done", "passed over", "refused", "failed"]
 

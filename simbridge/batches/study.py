@@ -7,24 +7,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reconstruct.errors import InputError
-from reconstruct.records import beside, read_table
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.config_files import beside, read_table
 from reconstruct.scans.options import ScanKeywords
-from simbridge.arguments import episode_count
 from simbridge.batches.batch import build_batch, holding, orders_for
 from simbridge.batches.builds import check_settings
-from simbridge.batches.finding import scans_among, scenes_among
-from simbridge.batches.orders import Order
+from simbridge.batches.discovery import scans_among, scenes_among
 from simbridge.batches.outcomes import Outcome
 from simbridge.batches.study_file import Study, if_beside, paths_of
 from simbridge.batches.summaries import write_summaries
+from simbridge.building.config import Order
+from simbridge.core.arguments import episode_count
 from simbridge.correlation.findings import Correlation
+from simbridge.correlation.output_folder import correlate_into, withdraw_report
+from simbridge.evaluation.evaluate import Evaluation
 from simbridge.evaluation.folder import evaluate_into
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.notices import summarize_errors
 from simbridge.evaluation.results import Results, rank_range
-from simbridge.evaluation.runner import Evaluation
-from simbridge.reports.correlation_folder import correlate_into, withdraw_report
 from simbridge.robots.model import ROBOTS
 from simbridge.tasks.catalog import TASKS, task_class
 from simbridge.tasks.task import check_horizon

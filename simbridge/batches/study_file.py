@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from reconstruct.errors import InputError
-from reconstruct.records import Form, beside
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.config_files import Form, beside
 
 Several = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 

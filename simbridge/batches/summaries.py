@@ -11,9 +11,9 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any
 
-from reconstruct.staging import replace_file
+from reconstruct.runtime.atomic_output import replace_file
 from simbridge.batches.outcomes import Outcome, exit_status
-from simbridge.reports.pages import filled
+from simbridge.pages.html import filled
 
 PAGE, SUMMARY = "index.html", "summary.json"
 FORMAT_VERSION = 1

@@ -6,16 +6,16 @@ from itertools import product
 import cv2
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.progress import track
-from reconstruct.scans.glances import glance_of
-from reconstruct.tracking.alignment import align, pyramid_of
-from reconstruct.tracking.features import Features, features_of, like_pairs
-from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.runtime.progress import track
+from reconstruct.scans.thumbnails import glance_of
+from reconstruct.tracking.feature_matching import Features, features_of, like_pairs
+from reconstruct.tracking.rgbd_odometry import align, pyramid_of
 from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness
+from simbridge.rendering.images import View
 from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import Scene
-from simbridge.sensors.images import View
 
 # Beside the scan's own views, the scene is drawn from all round.
 BEARINGS, ELEVATIONS = np.radians(np.arange(0, 360, 40)), np.radians([30, 60])

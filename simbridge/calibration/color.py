@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy.optimize import least_squares
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import ColorMap
 
 SMOOTHING_PX = 2.0  # A render is softer than a photo, and may be a pixel off.

@@ -10,31 +10,31 @@ from typing import Any
 import cv2
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.progress import report_if_slow
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import invert
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.formats import read_scan_of_known_object, scan_name
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
-from reconstruct.transforms import invert
 from simbridge.calibration.camera import find_camera
-from simbridge.calibration.checking import Figures
 from simbridge.calibration.color import fit_colors
-from simbridge.calibration.extraction import take_out
-from simbridge.calibration.fitting import RobotFit, judged
 from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness, read_photo, read_shot
+from simbridge.calibration.icp import RobotFit, judged
 from simbridge.calibration.joints import Posture, read_postures
 from simbridge.calibration.lamp import placed_lamp
 from simbridge.calibration.robot import find_robot
+from simbridge.calibration.robot_extraction import take_out
 from simbridge.calibration.sources import Source, from_scan, from_scene
-from simbridge.calibration.storing import Baseline, select_robot_model, select_scan
+from simbridge.editing.concurrent_update import Baseline, select_robot_model, select_scan
 from simbridge.editing.robot import installed
 from simbridge.placement import furnish, standing_at
+from simbridge.rendering.camera_rig import resized
 from simbridge.robots.description import Description, describe_robot
 from simbridge.robots.importing import measured
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import robot_model
 from simbridge.scene import Scene, load_scene
-from simbridge.sensors.framing import resized
+from simbridge.sysid.validation import Figures
 
 logger = logging.getLogger(__name__)
 

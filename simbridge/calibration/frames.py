@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.images import BrokenFrameError, ImageFile, read_color
 from reconstruct.scans.intrinsics import given_calibration
 from reconstruct.scans.views import resized

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scans.files import number_in, read_lines
 from reconstruct.scene.urdf import Tree
 

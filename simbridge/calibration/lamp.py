@@ -14,17 +14,17 @@ import torch
 from scipy.optimize import minimize
 
 from cuda_kernels.shadows import Shadows
-from reconstruct.pinholes import rays
-from reconstruct.scene.casters import casters_of, lighting_of
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Light
-from reconstruct.splats.light import LEAST_EXPLAINED, LEAST_SAMPLES, RADIUS_RANGE, fit_shade
-from reconstruct.transforms import invert, transform_points
+from reconstruct.scene.shadow_casters import casters_of, lighting_of
+from reconstruct.splats.light_estimation import LEAST_EXPLAINED, LEAST_SAMPLES, RADIUS_RANGE, fit_shade
 from simbridge.calibration.sources import Source
+from simbridge.rendering.robot_splats import link_dots
+from simbridge.rendering.scene_splats import with_parts
+from simbridge.rendering.surfaces import on_support
 from simbridge.robots.model import robot_model
 from simbridge.scene import Scene
-from simbridge.sensors.robot_splats import link_dots
-from simbridge.sensors.scene_splats import with_parts
-from simbridge.sensors.surfaces import on_support
 
 SAMPLES = 8000  # Over all photos.
 NEAREST_M, GUESSES = 0.8, 11

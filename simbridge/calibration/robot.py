@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from reconstruct.errors import InputError
-from reconstruct.progress import track
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import transform_points
+from reconstruct.runtime.progress import track
 from reconstruct.scans.depth import depth_gaps
-from reconstruct.transforms import transform_points
-from simbridge.calibration.clouds import cloud_of
-from simbridge.calibration.fitting import (
+from simbridge.calibration.icp import (
     FINE_POINTS,
     FINE_REACHES,
     RobotFit,
@@ -19,7 +18,8 @@ from simbridge.calibration.fitting import (
     refined,
     sharpened,
 )
-from simbridge.calibration.voting import guesses
+from simbridge.calibration.point_clouds import cloud_of
+from simbridge.calibration.point_pair_features import guesses
 
 # In units of the robot's size.
 VOTING_SPACING = 1 / 30

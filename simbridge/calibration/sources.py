@@ -4,20 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reconstruct.scans.checks import depth_figures, sampled
-from reconstruct.scans.glances import glance_at
 from reconstruct.scans.listing import FRAMES_PER_SECOND
 from reconstruct.scans.scan import Scan
+from reconstruct.scans.thumbnails import glance_at
+from reconstruct.scans.validation import depth_figures, sampled
 from reconstruct.scene.urdf import Tree
-from reconstruct.tracking.tracking import with_poses
-from simbridge.calibration.clouds import Depth
-from simbridge.calibration.fitting import Sighting, figures_of
+from reconstruct.tracking.tracker import with_poses
+from simbridge.calibration.edge_alignment import Photo
 from simbridge.calibration.frames import Shot
+from simbridge.calibration.icp import Sighting, figures_of
 from simbridge.calibration.joints import Posture, for_frames
-from simbridge.calibration.outlines import Photo
+from simbridge.calibration.point_clouds import Depth
+from simbridge.rendering.camera_rig import resized
 from simbridge.reports.viewpoints import viewpoints
 from simbridge.scene import Scene
-from simbridge.sensors.framing import resized
 
 SIDE = 432
 MOST_VIEWS = 12

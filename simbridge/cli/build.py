@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.cli.scan_options import with_scan_options
 from simbridge.cli.task_options import Ray
 
 if TYPE_CHECKING:
-    from simbridge.batches.orders import Order
+    from simbridge.building.config import Order
 
 logger = logging.getLogger(__name__)
 
@@ -67,10 +67,10 @@ def build(
     """Turn scans into scenes, with a robot, cameras and a report. Run it again to resume."""
     from simbridge.batches.batch import build_batch, holding, orders_for
     from simbridge.batches.builds import build_one, check_settings, is_up_to_date
-    from simbridge.batches.finding import scans_among
-    from simbridge.batches.orders import Order
+    from simbridge.batches.discovery import scans_among
     from simbridge.batches.outcomes import exit_status
     from simbridge.batches.summaries import reasons, table, write_summaries
+    from simbridge.building.config import Order
 
     found = scans_among(paths, out := out.expanduser())
     order = Order(found.scans[0], out, quality, device, hold_out, rasterizer, splats, robot, options, force)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.cli.scan_options import with_scan_options
 
 calibrate = typer.Typer(
@@ -132,7 +132,7 @@ def actuators(
     as_json: AsJson = False,
 ) -> None:
     """Fit the motor model to logged commands and joint angles."""
-    from simbridge.calibration.motor_commands import calibrate_actuators, of_actuators
+    from simbridge.sysid.actuator_commands import calibrate_actuators, of_actuators
 
     figures = calibrate_actuators(scene, logs, hold_out or [], degrees)
     _show(figures, of_actuators(figures), as_json)
@@ -152,7 +152,7 @@ def contact(
     as_json: AsJson = False,
 ) -> None:
     """Fit friction and restitution to logs of an object that slides, drops or tumbles."""
-    from simbridge.calibration.contact_command import calibrate_contact, of_contact
+    from simbridge.sysid.contact_commands import calibrate_contact, of_contact
 
     figures = calibrate_contact(scene, logs, hold_out or [], name, origin)
     _show(figures, of_contact(figures), as_json)
@@ -186,14 +186,14 @@ def explore(
 ) -> None:
     """Propose the motion whose log would tell the most about the motors, or about an object's contact."""
     if name is not None:
-        from simbridge.calibration.contact_command import explore_contact, of_contact_exploration
+        from simbridge.sysid.contact_commands import explore_contact, of_contact_exploration
 
         if seconds or rate:
             raise InputError("--seconds and --rate are for the motors. With --object, give --runs.")
         figures = explore_contact(scene, out and out.expanduser(), name, runs or 10, speed, seed)
         _show(figures, of_contact_exploration(figures), as_json)
         return
-    from simbridge.calibration import motor_commands
+    from simbridge.sysid import actuator_commands as motor_commands
 
     if runs or out is None:
         raise InputError("Give -o FILE.csv for a motion of the joints, or --object NAME for its --runs.")

@@ -44,13 +44,13 @@ def collect(
     assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
-    from reconstruct.progress import report_if_slow
-    from simbridge.arguments import episode_count
+    from reconstruct.runtime.progress import report_if_slow
+    from simbridge.core.arguments import episode_count
     from simbridge.datasets import collecting
-    from simbridge.environment import make_env
-    from simbridge.policies.driver import shared_control
-    from simbridge.scene_snapshot import SceneSnapshot
-    from simbridge.simulation import Interface
+    from simbridge.envs.env import make_env
+    from simbridge.envs.simulation import Interface
+    from simbridge.policies.runner import shared_control
+    from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.tasks.catalog import task_class
 
     episode_count("--episodes", episodes)

@@ -32,7 +32,7 @@ def correlate(
 
         correlation = correlate_sides(given)
     else:
-        from simbridge.reports.correlation_folder import correlate_into
+        from simbridge.correlation.output_folder import correlate_into
 
         correlation = correlate_into(given, out)
         logger.info("Wrote report.html, report.md and correlation.json to %s", out)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.staging import staged_folder
+from reconstruct.runtime.atomic_output import staged_folder
 
 
 def demo(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reconstruct.devices import choose_device, resolve_device_name, use_device
+from reconstruct.runtime.devices import choose_device, resolve_device_name, use_device
 
 DEVICE_PARAMETER = inspect.Parameter(
     "device",

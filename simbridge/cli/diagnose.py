@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.staging import staged_folder
+from reconstruct.runtime.atomic_output import staged_folder
 from simbridge.cli import task_options as options
 from simbridge.cli.reuse_option import AssumeUnchanged
 
@@ -42,13 +42,13 @@ def diagnose(
     """Rank what a policy is sensitive to, and name the likely source of its real failures."""
     from simbridge.diagnosis import run
     from simbridge.diagnosis.logs import read_log
+    from simbridge.diagnosis.report import write_report
     from simbridge.diagnosis.sensitivity import Prober
-    from simbridge.environment import make_env
-    from simbridge.evaluation.arena import Arena
-    from simbridge.evaluation.episodes import Place
+    from simbridge.envs.env import make_env
+    from simbridge.evaluation.evaluator import Arena
     from simbridge.evaluation.journal import journal_beside
     from simbridge.policies.loading import is_ours, named
-    from simbridge.reports.diagnosis_report import write_report
+    from simbridge.rollout.episode import Place
     from simbridge.scene import scene_folder
     from simbridge.tasks.catalog import task_class
 

@@ -18,7 +18,7 @@ def doctor(
     ] = "auto",
 ) -> None:
     """Show versions, the SIMD level and the GPU, and check each kernel on this machine."""
-    from simbridge.checkup import findings
+    from simbridge.cli.checkup import findings
 
     found = list(findings(device))
     faults = [finding.name for finding in found if finding.is_fault]

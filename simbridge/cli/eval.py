@@ -38,10 +38,10 @@ def evaluate(
     assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
-    from simbridge.batches.finding import scenes_among
+    from simbridge.batches.discovery import scenes_among
+    from simbridge.evaluation.evaluate import Evaluation
     from simbridge.evaluation.folder import evaluate_into
     from simbridge.evaluation.journal import journal_beside
-    from simbridge.evaluation.runner import Evaluation
     from simbridge.policies.loading import named
 
     out, varied = out.expanduser().resolve(), ranges or randomize

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from reconstruct.errors import unknown_name
-from reconstruct.staging import staged_folder
+from reconstruct.core.errors import unknown_name
+from reconstruct.runtime.atomic_output import staged_folder
 from simbridge.cli.scan_options import with_scan_options
 from simbridge.exports.formats import SCENE_FORMATS, export_scene
 
@@ -32,8 +32,8 @@ def export(
         print(f"Wrote {export_scene(path.expanduser(), to, out)}")
         return
 
-    from reconstruct.nerfstudio_export import write_nerfstudio
     from reconstruct.scans.formats import read_scan
+    from simbridge.exports.nerfstudio import write_nerfstudio
 
     scan = read_scan(path, **options)
     with staged_folder(out, f"{to} export") as folder:

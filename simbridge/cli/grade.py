@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 
 def grade(
@@ -19,8 +19,8 @@ def grade(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
 ) -> None:
     """Say whether a scene is ready, and how to mend what is not."""
-    from reconstruct.progress import report_if_slow
-    from simbridge import grading
+    from reconstruct.runtime.progress import report_if_slow
+    from simbridge.evaluation import grading
     from simbridge.scene import load_scene
     from simbridge.tasks.catalog import task_class
 

@@ -11,7 +11,7 @@ import typer
 from simbridge.cli.scan_options import with_scan_options
 
 if TYPE_CHECKING:
-    from reconstruct.inspection import Summary
+    from reconstruct.inspect import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def inspect(
     **options: Any,
 ) -> None:
     """Say what a scan holds, and whether it is worth building."""
-    from reconstruct.inspection import inspect_scan
+    from reconstruct.inspect import inspect_scan
     from simbridge.reports import camera_path
 
     summary, sketch = inspect_scan(scan, **options)

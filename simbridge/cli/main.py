@@ -10,9 +10,9 @@ from io import TextIOWrapper
 
 import typer
 
-from reconstruct.errors import InputError
-from reconstruct.garbage import collect_seldom
-from reconstruct.progress import console, log_to_console
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.garbage_collection import collect_seldom
+from reconstruct.runtime.progress import console, log_to_console
 from simbridge.batches.outcomes import FAILED, REFUSED
 from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
@@ -30,8 +30,8 @@ from simbridge.cli.inspect import inspect
 from simbridge.cli.run import run
 from simbridge.cli.train import train
 from simbridge.cli.view import view
-from simbridge.credentials import redact
-from simbridge.mishaps import explained
+from simbridge.core.credentials import redact
+from simbridge.core.system_errors import explained
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(with_device_option(demo))

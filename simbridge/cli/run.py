@@ -40,7 +40,7 @@ def run(
     assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Build, evaluate and correlate, as a file says. Flags override it. Run it again to resume."""
-    from reconstruct.records import read_toml
+    from reconstruct.runtime.config_files import read_toml
     from simbridge.batches.study_file import Study, if_beside, policies_of
 
     study, here = read_toml(file := file.expanduser(), Study), Path.cwd() / "the command line"

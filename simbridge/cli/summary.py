@@ -4,7 +4,7 @@ from pathlib import Path
 
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.masses import describe_mass
-from simbridge.grading import grade
+from simbridge.evaluation.grading import grade
 from simbridge.reports.scene_report import REPORT_NAME
 
 OBJECTS_LISTED = 12

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.cli import task_options as options
 from simbridge.cli.reuse_option import AssumeUnchanged
 
@@ -77,10 +77,10 @@ def train(
     """Train a policy in a scene. The same command goes on from the last checkpoint."""
     import torch
 
-    from reconstruct.progress import report_if_slow
-    from simbridge.environment import make_env
+    from reconstruct.runtime.progress import report_if_slow
+    from simbridge.envs.env import make_env
+    from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.scene import load_scene
-    from simbridge.scene_snapshot import SceneSnapshot
     from simbridge.training import run
     from simbridge.training.plan import Plan
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simbridge.correlation.figures import FIGURES
+from simbridge.core.proportions import CONFIDENCE, TAIL, Interval
+from simbridge.correlation.metrics import FIGURES
 from simbridge.correlation.model import Evidence, Population, fit, rate_of
 from simbridge.correlation.rates import Rate
-from simbridge.proportions import CONFIDENCE, TAIL, Interval
 
 FEWEST_POLICIES = 3  # Two points always lie on a line.
 TOO_FEW = "fewer than three policies"

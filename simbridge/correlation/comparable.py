@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.correlation.columns import OTHER_SIDE
 from simbridge.correlation.rates import Key, Rate, pool_results
 from simbridge.correlation.setups import SETUP_FIELDS, Setup

@@ -4,13 +4,13 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from simbridge.core.proportions import Interval
 from simbridge.correlation.agreement import Agreement
-from simbridge.correlation.figures import FIGURES
+from simbridge.correlation.metrics import FIGURES
 from simbridge.correlation.paired import Powered
 from simbridge.correlation.planning import Plan
 from simbridge.correlation.prediction import LeftOut, Prediction
 from simbridge.correlation.rates import Measure
-from simbridge.proportions import Interval
 
 FORMAT_VERSION = 1
 

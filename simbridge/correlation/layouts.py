@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.correlation.columns import (
     ALIASES,
     DOMAINS,

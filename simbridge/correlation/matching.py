@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from functools import partial
 from os import PathLike
 
-from reconstruct.errors import InputError
-from reconstruct.progress import report_if_slow
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import report_if_slow
 from simbridge.correlation.columns import LAYOUT, OTHER_SIDE, domain_of
 from simbridge.correlation.comparable import keep_shared_setups
 from simbridge.correlation.layouts import fill_missing_names, to_long_rows

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simbridge.core.proportions import TAIL, Interval, exact_interval
 from simbridge.correlation.rates import Rate, Trial
 from simbridge.correlation.setups import SETUP_FIELDS
-from simbridge.proportions import TAIL, Interval, exact_interval
 from simbridge.tables.rows import some
 
 DRAWS = 20_000

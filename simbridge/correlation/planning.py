@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simbridge.core.proportions import CONFIDENCE
 from simbridge.correlation.agreement import FEWEST_POLICIES
 from simbridge.correlation.model import Evidence, Population
 from simbridge.correlation.rates import Rate
-from simbridge.proportions import CONFIDENCE
 
 BATCH = 20  # Trials to run before asking again.
 ROUNDS = 4  # Of draws.

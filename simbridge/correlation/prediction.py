@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simbridge.core.proportions import TAIL, Interval
 from simbridge.correlation.agreement import FEWEST_POLICIES, TOO_FEW, Pairs
 from simbridge.correlation.model import Evidence, Population, fit_apart, rate_of
 from simbridge.correlation.rates import Rate
-from simbridge.proportions import TAIL, Interval
 
 MOST_FOLDS, FOLD_DRAWS = 20, 300
 

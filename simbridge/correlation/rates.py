@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.correlation.columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from reconstruct.progress import Activity, report_if_slow
+from reconstruct.runtime.progress import Activity, report_if_slow
+from simbridge.core.proportions import exact_interval
 from simbridge.correlation.agreement import FEWEST_POLICIES, Pairs, of_task, over_tasks
 from simbridge.correlation.findings import Correlation, Pair
 from simbridge.correlation.matching import gather
@@ -15,7 +16,6 @@ from simbridge.correlation.paired import pairing_limits, powered
 from simbridge.correlation.planning import plan
 from simbridge.correlation.prediction import leave_one_out, predict
 from simbridge.correlation.rates import Key, Measure, Rate
-from simbridge.proportions import exact_interval
 from simbridge.tables.rows import Table, some
 
 logger = logging.getLogger(__name__)

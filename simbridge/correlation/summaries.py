@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.correlation.columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.tables.rows import OUTCOMES, Row, column_name, some
 
 LABEL_COLUMNS = ("policy", "task", "scene", "target", "episode", "trial", "seed")

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.progress import track
-from simbridge.arguments import episode_count, whole_number
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import track
+from simbridge.core.arguments import episode_count, whole_number
 from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_columns, features_of
 from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.datasets.recording import Take, record
 from simbridge.datasets.writer import DatasetWriter
-from simbridge.environment import SceneEnv
-from simbridge.evaluation.episodes import Purpose, episode_seed
+from simbridge.envs.env import SceneEnv
+from simbridge.envs.observations import visual
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
-from simbridge.evaluation.settings import Setting
-from simbridge.evaluation.troupe import Troupe
 from simbridge.policies.loading import PolicyLike, name_of
-from simbridge.sensors.observer import visual
+from simbridge.rollout.episode import Purpose, episode_seed
+from simbridge.rollout.pool import Troupe
+from simbridge.rollout.settings import Setting
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from simbridge.datasets.features import Feature
-from simbridge.physics.actions import POSE_NAMES
-from simbridge.simulation import Simulation
+from simbridge.envs.simulation import Simulation
+from simbridge.sim.actions import POSE_NAMES
 
 STATE, ACTION, REWARD, SUCCESS = "observation.state", "action", "next.reward", "next.success"
 TOOL_POSE = "observation.tool_pose"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 PICTURES = ("video", "image")
 NUMBERS = ("float32", "int64", "bool")

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from reconstruct.errors import InputError
-from reconstruct.versions import check_version
+from reconstruct.core.errors import InputError
+from reconstruct.core.format_versions import check_version
 
 VERSION = "v3.0"
 FILES_IN_A_CHUNK = 1000

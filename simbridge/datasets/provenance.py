@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from reconstruct.digests import digest_of, file_digest
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.hashing import digest_of, file_digest
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import MANIFEST_NAME, files_of
-from simbridge.evaluation.settings import Setting
-from simbridge.policies.stamps import Stamp
+from simbridge.policies.fingerprints import Stamp
+from simbridge.rollout.settings import Setting
 
 
 def describe_versions(setting: Setting, policies: Mapping[str, Stamp]) -> dict[str, str]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.digests import digest_of, file_digest
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.progress import report_if_slow
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.runtime.hashing import digest_of, file_digest
+from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets import layout, tables, video
 from simbridge.datasets.features import INDEX_FEATURES, PICTURES, Feature
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simbridge.evaluation.player import Playground
-from simbridge.policies.driver import Driver
-from simbridge.sensors.observer import visual
-from simbridge.simulation import Interface, Simulation
+from simbridge.envs.observations import visual
+from simbridge.envs.simulation import Interface, Simulation
+from simbridge.policies.runner import Driver
+from simbridge.rollout.worker import Playground
 
 FRAMES_AT_ONCE = 16
 NUDGE_SECONDS = 0.2

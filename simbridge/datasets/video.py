@@ -17,7 +17,7 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from reconstruct.native_output import silenced
+from reconstruct.runtime.native_output import silenced
 from simbridge.datasets.layout import damaged, reading
 
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.

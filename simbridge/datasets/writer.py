@@ -14,8 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.locks import lock
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.locks import lock
 from simbridge.datasets import layout, tables, video
 from simbridge.datasets.features import Feature, check_writable
 from simbridge.datasets.packing import MEGABYTES_IN_A_PACK, SECONDS_IN_A_PACK, Packer

@@ -8,16 +8,16 @@ import cv2
 import numpy as np
 
 from reconstruct.scans.scan import Frame, Scan
-from simbridge.demo.contestants import CONTESTANTS
-from simbridge.demo.truth import Comparison
-from simbridge.evaluation.episodes import Episode
+from simbridge.core.proportions import CONFIDENCE
+from simbridge.demo.ground_truth import Comparison
+from simbridge.demo.policies import CONTESTANTS
 from simbridge.evaluation.results import Results, rank_range
-from simbridge.proportions import CONFIDENCE
+from simbridge.pages.html import write_page
+from simbridge.pages.images import DepthPicture, Picture
 from simbridge.reports.outlines import object_color
-from simbridge.reports.pages import write_page
-from simbridge.reports.pictures import DepthPicture, Picture
 from simbridge.reports.renders import surveys
 from simbridge.reports.scene_report import REPORT_NAME
+from simbridge.rollout.episode import Episode
 from simbridge.scene import Scene
 
 PAGE_NAME = "index.html"

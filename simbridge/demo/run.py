@@ -4,18 +4,18 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from reconstruct.cores import usable_cores
+from reconstruct.runtime.atomic_output import staged_folder
+from reconstruct.runtime.cores import usable_cores
 from reconstruct.scans.formats import read_scan
-from reconstruct.staging import staged_folder
-from simbridge.batches.orders import Order
-from simbridge.building import carry_out
-from simbridge.demo.contestants import CONTESTANTS
+from simbridge.building.build import carry_out
+from simbridge.building.config import Order
+from simbridge.demo.ground_truth import compare
 from simbridge.demo.page import EVALUATION_FOLDER, SCAN_FOLDER, SCENE_FOLDER, write_demo_page
+from simbridge.demo.policies import CONTESTANTS
 from simbridge.demo.tabletop import make_tabletop, write_scan
-from simbridge.demo.truth import compare
+from simbridge.evaluation.evaluate import evaluate
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.results import Results
-from simbridge.evaluation.runner import evaluate
 from simbridge.scene import load_scene
 
 logger = logging.getLogger(__name__)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from simbridge.demo import pictures
-from simbridge.demo.pictures import BLUE, CREAM, ORANGE, STEEL, plain
+from simbridge.demo import textures as pictures
 from simbridge.demo.surfaces import Surface, block, turned
+from simbridge.demo.textures import BLUE, CREAM, ORANGE, STEEL, plain
 
 WALL_M = 0.007  # Of the cup and the bowl.
 

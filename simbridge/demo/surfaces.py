@@ -9,7 +9,7 @@ import open3d as o3d
 import trimesh
 from scipy import ndimage
 
-from reconstruct.transforms import transform_points
+from reconstruct.core.transforms import transform_points
 
 SECTIONS = 72  # Around a turned shape: within 0.07 mm of a circle, on a bowl 14 cm wide.
 

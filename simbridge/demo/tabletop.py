@@ -9,12 +9,13 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from reconstruct.pinholes import centred
-from reconstruct.progress import track
-from reconstruct.transforms import about_z, look_at, rigid
-from simbridge.demo import pictures, shapes
-from simbridge.demo.pictures import CREAM, plain
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.runtime.progress import track
+from simbridge.demo import shapes
+from simbridge.demo import textures as pictures
 from simbridge.demo.surfaces import Studio, Surface, block, solid
+from simbridge.demo.textures import CREAM, plain
 
 TABLE_SIZE_M = (1.0, 0.7)
 TABLE_HEIGHT_M = 0.74

@@ -7,18 +7,18 @@ from os import PathLike
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Manifest
 from simbridge.correlation.columns import DOMAINS
-from simbridge.diagnosis.suspects import Values
+from simbridge.diagnosis.faults import Values
 from simbridge.diagnosis.words import failure_named, source_named
-from simbridge.evaluation.failures import FAILURES
-from simbridge.evaluation.gauges import GAUGES
-from simbridge.evaluation.settings import Setting
-from simbridge.evaluation.starts import START_COLUMNS
-from simbridge.gap.overrides import ends_in
-from simbridge.gap.ranges import Ranges
-from simbridge.gap.settings import parts_of
+from simbridge.randomization.overrides import ends_in
+from simbridge.randomization.parameters import parts_of
+from simbridge.randomization.ranges import Ranges
+from simbridge.rollout.failures import FAILURES
+from simbridge.rollout.initial_state import START_COLUMNS
+from simbridge.rollout.metrics import GAUGES
+from simbridge.rollout.settings import Setting
 from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, Table, column_name, read_rows, some
 from simbridge.tasks.catalog import TASKS
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from simbridge.diagnosis.attribution import NONE, Verdict, judge, lacking_samples
+from simbridge.diagnosis.faults import Values
 from simbridge.diagnosis.logs import RealLog
 from simbridge.diagnosis.sensitivity import Prober, Response, Sample, Sensitivity
-from simbridge.diagnosis.suspects import Values
-from simbridge.diagnosis.verdict import NONE, Verdict, judge, lacking_samples
 from simbridge.evaluation.comparisons import LEVEL
 from simbridge.evaluation.grades import describe_grades, find_worst_level, grade_scenes
+from simbridge.evaluation.grading import Grade
 from simbridge.evaluation.notices import explain_scores
-from simbridge.gap.settings import SOURCES
-from simbridge.grading import Grade
+from simbridge.randomization.parameters import SOURCES
 from simbridge.tables.rows import some
 
 FORMAT_VERSION = 1

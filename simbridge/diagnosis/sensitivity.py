@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Manifest
-from simbridge.diagnosis.suspects import SUSPECTS, Suspect, Values, widened
-from simbridge.evaluation.arena import Arena
+from simbridge.core.proportions import exact_interval
+from simbridge.diagnosis.faults import SUSPECTS, Suspect, Values, widened
 from simbridge.evaluation.comparisons import compare
-from simbridge.evaluation.episodes import Episode, Trial, episode_seed
-from simbridge.evaluation.failures import ALL_FAILURES
-from simbridge.gap.ranges import Ranges
-from simbridge.gap.settings import SETTINGS, SOURCES, shown_by
+from simbridge.evaluation.evaluator import Arena
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.proportions import exact_interval
+from simbridge.randomization.parameters import SETTINGS, SOURCES, shown_by
+from simbridge.randomization.ranges import Ranges
+from simbridge.rollout.episode import Episode, Trial, episode_seed
+from simbridge.rollout.failures import ALL_FAILURES
 
 WIDTHS = (1, 3)  # Of a source's own ranges.
 

@@ -2,7 +2,7 @@
 
 import re
 
-from simbridge.evaluation.failures import FAILURES
+from simbridge.rollout.failures import FAILURES
 from simbridge.tables.rows import column_name
 
 _MOVED = (

@@ -8,31 +8,31 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
+from reconstruct.assets.hole_filling import close_scan_holes
+from reconstruct.assets.mesh_files import link_meshes, read_meshes
+from reconstruct.assets.mesh_splats import dots_on
+from reconstruct.assets.simplification import simplify_large_model
+from reconstruct.assets.urdf_import import copy_model
+from reconstruct.assets.urdf_scaling import scale_urdf
 from reconstruct.bodies.booleans import union
-from reconstruct.bodies.pieces import convex_pieces
+from reconstruct.bodies.convex_decomposition import convex_pieces
 from reconstruct.bodies.rigid import body_of
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.models.copies import copy_model
-from reconstruct.models.holes import close_scan_holes
-from reconstruct.models.painting import dots_on
-from reconstruct.models.scaling import scale_urdf
-from reconstruct.models.shapes import link_meshes, read_meshes
-from reconstruct.models.simplification import simplify_large_model
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import rigid, transform_points
 from reconstruct.pipeline import build
-from reconstruct.progress import report_if_slow
-from reconstruct.records import beside
+from reconstruct.runtime.config_files import beside
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.inertials import link_inertial, together
 from reconstruct.scene.manifest import Part, SceneObject
 from reconstruct.scene.masses import scale_range
 from reconstruct.scene.reader import MANIFEST_NAME, read_convex_pieces, read_manifest
+from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Tree, numbers_of, read_urdf
 from reconstruct.scene.writer import write_object
-from reconstruct.splats.ply import write_ply
-from reconstruct.transforms import rigid, transform_points
 from simbridge.editing.draft import Draft
-from simbridge.editing.forms import Addition
 from simbridge.editing.reshaping import SOLE_M, store
+from simbridge.editing.schema import Addition
 from simbridge.editing.values import checked_joints, rehomed
 
 SPLATS = 12_000

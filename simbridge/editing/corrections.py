@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.physics.settling import fallen_warning, moved_by, overlaps, settled
-from reconstruct.progress import report_if_slow
-from reconstruct.records import read_toml
+from reconstruct.runtime.config_files import read_toml
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
 from simbridge.editing.additions import added
 from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft, revised
 from simbridge.editing.extraction.extract import extract
-from simbridge.editing.forms import Corrections, Extract, Merge, Split
 from simbridge.editing.reshaping import merge, split
 from simbridge.editing.robot import change_robot
+from simbridge.editing.schema import Corrections, Extract, Merge, Split
 from simbridge.editing.values import (
     apply_values,
     check_density,

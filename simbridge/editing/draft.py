@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconstruct.bodies.pieces import coarse_warning
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.bodies.convex_decomposition import coarse_warning
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.physics.settling import fallen_warning
-from reconstruct.receipts import read_receipt
-from reconstruct.scene.earlier import BY_HAND, REVISED, changed_by_hand
+from reconstruct.runtime.atomic_output import adopt, claimed, held
+from reconstruct.runtime.receipts import read_receipt
 from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.scene.previous import BY_HAND, REVISED, changed_by_hand
 from reconstruct.scene.reader import files_of, read_manifest
 from reconstruct.scene.urdf_writer import write_urdf
-from reconstruct.staging import adopt, claimed, held
-from simbridge.finishing import finish
+from simbridge.editing.finalize import finish
 from simbridge.reports.scene_report import REPORT_NAME
 
 DEEPEST_OVERLAP_M = 0.005  # Of what a user places.

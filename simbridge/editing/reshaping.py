@@ -7,24 +7,24 @@ import numpy as np
 import trimesh
 
 from cuda_kernels.gaussians import Gaussians, concatenate
+from reconstruct.assets.mesh_splats import dots_on
 from reconstruct.bodies.booleans import halves, union
+from reconstruct.bodies.convex_decomposition import coarse_warning, convex_pieces, hull_of
 from reconstruct.bodies.mass_prior import MassEstimate
-from reconstruct.bodies.pieces import coarse_warning, convex_pieces, hull_of
 from reconstruct.bodies.rigid import body_of
-from reconstruct.errors import InputError
-from reconstruct.models.painting import dots_on
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import invert, rigid, transform_points
+from reconstruct.scene.discs import discs
 from reconstruct.scene.inertials import object_inertial, together
 from reconstruct.scene.manifest import SceneObject, Source
 from reconstruct.scene.masses import scale_range, sum_ranges
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.splat_colors import colors_at, rows_of
+from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.splat_transforms import moved
 from reconstruct.scene.writer import RigidBody, write_object
-from reconstruct.splats.colors import colors_at, rows_of
-from reconstruct.splats.discs import discs
-from reconstruct.splats.ply import read_ply
-from reconstruct.splats.rotation import moved
-from reconstruct.transforms import invert, rigid, transform_points
 from simbridge.editing.draft import Draft
-from simbridge.editing.forms import Merge, Split
+from simbridge.editing.schema import Merge, Split
 
 SOLE_M = 0.0015
 THINNEST_M = 0.002

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.progress import report_if_slow
-from reconstruct.records import beside
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import invert
+from reconstruct.runtime.config_files import beside
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Camera, Robot
-from reconstruct.transforms import invert
 from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft
-from simbridge.editing.forms import RobotChange
+from simbridge.editing.schema import RobotChange
 from simbridge.editing.values import placed
-from simbridge.physics.world import World
 from simbridge.placement import DOUBTS, furnish, measure_stand, standing_at
 from simbridge.robots.description import Description, describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import ROBOTS, RobotModel, robot_model
+from simbridge.sim.world import World
 
 logger = logging.getLogger(__name__)
 

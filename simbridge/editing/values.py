@@ -10,15 +10,15 @@ from xml.etree import ElementTree
 import numpy as np
 import trimesh
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import Physical, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.urdf import Tree, read_urdf
-from reconstruct.transforms import about_z, rigid, transform_points
+from simbridge.core.poses import heading
 from simbridge.editing.draft import Draft, home_of
-from simbridge.editing.forms import Placed, Surface, Values
-from simbridge.poses import heading
+from simbridge.editing.schema import Placed, Surface, Values
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 from scipy.special import bdtr, ndtri
 
-from simbridge.proportions import CONFIDENCE
+from simbridge.core.proportions import CONFIDENCE
 
 LEVEL = 1 - CONFIDENCE
 POWER = 0.8

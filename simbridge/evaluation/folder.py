@@ -9,17 +9,17 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any
 
-from reconstruct.errors import InputError
-from reconstruct.progress import report_if_slow
-from reconstruct.staging import Claim, claimed
-from simbridge.arguments import whole_number
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.atomic_output import Claim, claimed
+from reconstruct.runtime.progress import report_if_slow
+from simbridge.core.arguments import whole_number
+from simbridge.evaluation.evaluate import Evaluation
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.outputs import write_outputs
+from simbridge.evaluation.real_trials import spare_filled_sheets
 from simbridge.evaluation.results import Results
-from simbridge.evaluation.runner import Evaluation
-from simbridge.evaluation.sheet import spare_filled_sheets
-from simbridge.evaluation.troupe import Refused, stop
 from simbridge.policies.loading import is_ours
+from simbridge.rollout.pool import Refused, stop
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
-from reconstruct.progress import report_if_slow
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
-from simbridge.evaluation.episodes import Place
-from simbridge.evaluation.settings import Setting
-from simbridge.grading import LEVELS, POOR, Grade, grade
+from simbridge.evaluation.grading import LEVELS, POOR, Grade, grade
+from simbridge.rollout.episode import Place
+from simbridge.rollout.settings import Setting
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError, is_disk_full
-from reconstruct.staging import replace_file
-from reconstruct.versions import check_version
-from simbridge.control import Control
-from simbridge.evaluation.episodes import Episode, Place, Trial
-from simbridge.evaluation.settings import Setting
+from reconstruct.core.errors import InputError, is_disk_full
+from reconstruct.core.format_versions import check_version
+from reconstruct.runtime.atomic_output import replace_file
+from simbridge.policies.fingerprints import Stamp
 from simbridge.policies.guard import PolicyError
-from simbridge.policies.stamps import Stamp
+from simbridge.robots.control_modes import Control
+from simbridge.rollout.episode import Episode, Place, Trial
+from simbridge.rollout.settings import Setting
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
 PLAIN_FIELDS = (

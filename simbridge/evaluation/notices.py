@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from simbridge.evaluation.episodes import Episode
 from simbridge.policies.guard import EpisodeError
+from simbridge.rollout.episode import Episode
 
 MAX_REASONS = 3  # For each policy.
 

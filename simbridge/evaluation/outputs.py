@@ -6,15 +6,15 @@ from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
-from reconstruct.progress import report_if_slow, track
-from simbridge.evaluation.episodes import Episode, Place, Trial
-from simbridge.evaluation.replays import Replay
+from reconstruct.runtime.progress import report_if_slow, track
+from simbridge.evaluation.real_trials import write_sheet
 from simbridge.evaluation.results import Results, list_failures, rank_range
-from simbridge.evaluation.settings import Setting
-from simbridge.evaluation.sheet import write_sheet
-from simbridge.evaluation.videos import write_video
-from simbridge.gap.overrides import as_toml
-from simbridge.reports.pages import write_page
+from simbridge.pages.html import write_page
+from simbridge.randomization.overrides import as_toml
+from simbridge.rollout.episode import Episode, Place, Trial
+from simbridge.rollout.replays import Replay
+from simbridge.rollout.settings import Setting
+from simbridge.rollout.videos import write_video
 from simbridge.tables.writing import write_csv
 
 FORMAT_VERSION = 1

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from simbridge.core.proportions import CONFIDENCE, exact_interval
 from simbridge.evaluation.comparisons import Comparison, compare
-from simbridge.evaluation.episodes import Episode, Place
-from simbridge.evaluation.failures import ALL_FAILURES
 from simbridge.evaluation.grades import describe_grades, find_worst_level
+from simbridge.evaluation.grading import Grade
 from simbridge.evaluation.notices import explain_scores, summarize_errors
-from simbridge.evaluation.settings import Setting
-from simbridge.evaluation.starts import START_COLUMNS
-from simbridge.grading import Grade
-from simbridge.proportions import CONFIDENCE, exact_interval
+from simbridge.rollout.episode import Episode, Place
+from simbridge.rollout.failures import ALL_FAILURES
+from simbridge.rollout.initial_state import START_COLUMNS
+from simbridge.rollout.settings import Setting
 
 DECIMALS = 4
 ALL_TASKS = "all tasks"

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from reconstruct.models.shapes import link_meshes
+from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.core.transforms import invert
 from reconstruct.scene.inertials import Inertial, link_inertial, object_inertial
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.splat_transforms import moved
 from reconstruct.scene.support_solids import support_mesh, support_pieces
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint, read_urdf
-from reconstruct.splats.ply import read_ply
-from reconstruct.splats.rotation import moved
-from reconstruct.transforms import invert
 from simbridge.exports.textures import Painted, painted
-from simbridge.physics.grips import MIN_FRICTION
 from simbridge.robots.model import robot_model
 from simbridge.robots.stands import make_stand
+from simbridge.sim.grip_friction import MIN_FRICTION
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
 ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.

@@ -3,8 +3,8 @@
 from importlib import import_module
 from pathlib import Path
 
-from reconstruct.extras import needing
-from reconstruct.staging import staged_folder
+from reconstruct.runtime.atomic_output import staged_folder
+from reconstruct.runtime.extras import needing
 
 # Each has a module of its name, with a function `write_<name>`.
 SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
@@ -13,7 +13,7 @@ SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
 def export_scene(scene: Path, to: str, out: Path) -> Path:
     """Returns the main file."""
     # The command line reads this table for its help, and should not load these for that.
-    from reconstruct.progress import report_if_slow
+    from reconstruct.runtime.progress import report_if_slow
     from reconstruct.scene.reader import read_manifest
 
     manifest = read_manifest(scene)

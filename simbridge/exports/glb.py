@@ -7,8 +7,8 @@ import trimesh
 from trimesh.visual import TextureVisuals
 from trimesh.visual.material import PBRMaterial
 
+from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import Manifest
-from reconstruct.transforms import rigid
 from simbridge.exports.bodies import bodies_of
 
 Y_FROM_Z = rigid([[1, 0, 0], [0, 0, 1], [0, -1, 0]])

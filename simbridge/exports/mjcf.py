@@ -12,14 +12,14 @@ from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
-from reconstruct.models.shapes import subdivided
+from reconstruct.assets.mesh_files import subdivided
+from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
-from reconstruct.transforms import invert, transform_points
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
-from simbridge.physics.arm import MOST_TWIST_LEVER
 from simbridge.robots.model import PANDA, RobotModel, robot_model
+from simbridge.sim.arm import MOST_TWIST_LEVER
 
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004

@@ -6,13 +6,13 @@ import numpy as np
 from gsplat import export_splats
 
 from cuda_kernels.gaussians import concatenate
+from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import Manifest
-from reconstruct.splats.colors import rows_of
-from reconstruct.splats.rotation import moved
-from reconstruct.splats.shading import Shading
-from reconstruct.transforms import rigid
+from reconstruct.scene.splat_colors import rows_of
+from reconstruct.scene.splat_transforms import moved
+from reconstruct.splats.shadow_removal import Shading
+from simbridge.rendering.scene_splats import with_parts
 from simbridge.scene import load_scene
-from simbridge.sensors.scene_splats import with_parts
 
 DOWN_FROM_UP = rigid([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
 

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.models.shapes import subdivided
+from reconstruct.assets.mesh_files import subdivided
+from reconstruct.scene.splat_colors import colors_at
 from reconstruct.scene.triangles import Triangles
-from reconstruct.splats.colors import colors_at
 
 CELL = 6  # Each face has a square of so many texels to itself, and lies one texel inside it.
 FACES_ALONG = 40  # At least, along the mesh's diagonal.

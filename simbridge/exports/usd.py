@@ -7,11 +7,11 @@ import numpy as np
 from pxr import Gf, Sdf, Tf, Usd, UsdGeom, UsdLux, UsdPhysics, UsdShade
 from scipy.spatial.transform import Rotation
 
+from reconstruct.core.transforms import look_at
 from reconstruct.scene.inertials import Inertial
 from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint
-from reconstruct.transforms import look_at
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
-from reconstruct.errors import InputError
-from simbridge.credentials import redact
+from reconstruct.core.errors import InputError
+from simbridge.core.credentials import redact
 
 ErrorKind = Literal["raised", "bad_action", "hung", "crashed"]
 FaultKind = Literal["unreachable", "disconnected", "node_lost", "not_loaded", "skipped"]

@@ -10,9 +10,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from reconstruct.errors import InputError, unknown_name
-from simbridge.credentials import redact
-from simbridge.importing import find_named, summary_of
+from reconstruct.core.errors import InputError, unknown_name
+from simbridge.core.credentials import redact
+from simbridge.core.user_imports import find_named, summary_of
 from simbridge.policies.addresses import KEY_OPTION, SCHEMES, Address
 from simbridge.policies.options import TRUST_OPTION
 from simbridge.policies.scripted import Policy, RandomPolicy, ScriptedExpert
@@ -132,7 +132,7 @@ def _find(name: str) -> Any:
 
         return open_server(address)
     if Path(name).expanduser().is_dir():
-        from simbridge.learned.policy import load_policy  # It loads PyTorch.
+        from simbridge.policies.learned.policy import load_policy  # It loads PyTorch.
 
         return load_policy(name)
     place, _, query = name.partition("?")
@@ -146,8 +146,8 @@ def _find(name: str) -> Any:
 
 def _from_file(path: Path, query: str) -> Policy:
     """All three kinds are ZIP archives, which their members tell apart."""
-    from simbridge.policies.baselines import Checkpoint
-    from simbridge.policies.programs import Program
+    from simbridge.policies.sb3 import Checkpoint
+    from simbridge.policies.torch_programs import Program
 
     members = _list_members(path)
     if not members & {"policy.pth", "constants.pkl", "archive_format"}:

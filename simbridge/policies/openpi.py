@@ -14,9 +14,9 @@ from websockets.frames import CloseCode
 from websockets.headers import build_authorization_basic
 from websockets.sync.client import ClientConnection, connect
 
-from reconstruct.errors import InputError
-from simbridge.arguments import finite_array
-from simbridge.credentials import redact
+from reconstruct.core.errors import InputError
+from simbridge.core.arguments import finite_array
+from simbridge.core.credentials import redact
 from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, Address
 from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.policies.options import Declared, Options

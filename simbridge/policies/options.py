@@ -6,9 +6,9 @@ from urllib.parse import parse_qsl
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
-from simbridge.control import Control
-from simbridge.sensors.observer import ALWAYS
+from reconstruct.core.errors import InputError, unknown_name
+from simbridge.envs.observations import ALWAYS
+from simbridge.robots.control_modes import Control
 
 DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
 TRUST_OPTION = "trust_code"

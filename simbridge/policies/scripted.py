@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from simbridge.sensors.state_layout import GOAL, TARGET_POSITION
+from reconstruct.core.errors import InputError
+from simbridge.robots.state_layout import GOAL, TARGET_POSITION
 
 Policy = Callable[[Mapping[str, np.ndarray]], Any]
 

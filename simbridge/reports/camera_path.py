@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.inspection import SIDES, Sketch
+from reconstruct.core.errors import InputError
+from reconstruct.inspect import SIDES, Sketch
 
 COLUMNS, ROWS = 45, 17  # A character is about twice as high as it is wide.
 MOST_ARROWS = 60

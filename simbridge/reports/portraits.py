@@ -7,17 +7,17 @@ from matplotlib import colormaps
 from scipy.spatial import ConvexHull
 
 from cuda_kernels.gaussians import Gaussians, concatenate
+from reconstruct.core.transforms import transform_points
+from reconstruct.scene.discs import discs
 from reconstruct.scene.manifest import Camera, SceneObject
 from reconstruct.scene.reader import read_convex_pieces
-from reconstruct.splats.discs import discs
-from reconstruct.splats.ply import read_ply
-from reconstruct.splats.rotation import moved
-from reconstruct.transforms import transform_points
+from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.splat_transforms import moved
+from simbridge.pages.images import Picture
+from simbridge.rendering.splat_bodies import SplatBodies
 from simbridge.reports.outlines import object_color
-from simbridge.reports.pictures import Picture
 from simbridge.reports.viewpoints import facing, viewpoints
 from simbridge.scene import Scene
-from simbridge.sensors.splat_bodies import SplatBodies
 
 PORTRAIT_SIZE = 192
 BACKDROP = (0.91, 0.92, 0.93)

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Camera
-from simbridge.physics import clearance
-from simbridge.physics.world import World
+from simbridge.pages.images import DepthPicture, Picture
+from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.cameras import CameraRig
+from simbridge.rendering.images import View
+from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports.outlines import Outline, outline_objects
-from simbridge.reports.pictures import DepthPicture, Picture
 from simbridge.reports.viewpoints import PICTURE_SIZE, numbered_cameras, upright_turns, viewpoints
 from simbridge.scene import Scene
-from simbridge.sensors.cameras import CameraRig
-from simbridge.sensors.framing import resized
-from simbridge.sensors.images import View
-from simbridge.sensors.snapshots import Snapshot
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 
 # The longer side of each kind of image, in pixels.
 ROBOT_PICTURE_SIZE = 480

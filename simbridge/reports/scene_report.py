@@ -6,8 +6,8 @@ import shapely
 
 from reconstruct.scene.manifest import Support
 from reconstruct.scene.supports import top_polygon
-from simbridge.grading import grade
-from simbridge.reports.pages import write_page
+from simbridge.evaluation.grading import grade
+from simbridge.pages.html import write_page
 from simbridge.reports.portraits import portraits
 from simbridge.reports.renders import comparisons, numbered_pictures, robot_views, surveys
 from simbridge.scene import Scene

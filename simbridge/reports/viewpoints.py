@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from reconstruct.pinholes import centred
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import about_z, look_at, rigid
 from reconstruct.scene.manifest import Camera, Manifest
-from reconstruct.transforms import about_z, look_at, rigid
-from simbridge.sensors.framing import resized
+from simbridge.rendering.camera_rig import resized
 
 PICTURE_SIZE = 640  # The longer side, in pixels. Files of corrections name pixels, so it must not change.
 NUMBERED_PICTURES = 6

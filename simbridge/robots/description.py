@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.records import Form, beside, read_toml
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.runtime.config_files import Form, beside, read_toml
 from reconstruct.scene.urdf import Tree, read_urdf
 from simbridge.robots.model import ROBOTS
 
@@ -61,7 +61,7 @@ def files_of_robot(given: str) -> list[Path]:
     """All that its description names. There are none for one that is built in."""
     if (robot := describe_robot(given)).form is None:
         return []
-    from reconstruct.models.shapes import mesh_path  # It loads trimesh.
+    from reconstruct.assets.mesh_files import mesh_path  # It loads trimesh.
 
     names = sorted({mesh.get("filename", "") for mesh in robot.tree.document.iter("mesh")})
     paths = [Path(given).expanduser(), robot.tree.path]

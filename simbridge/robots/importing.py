@@ -9,15 +9,15 @@ from xml.etree import ElementTree
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.errors import InputError
-from reconstruct.models.copies import copy_model
-from reconstruct.models.shapes import link_meshes
-from reconstruct.progress import report_if_slow
+from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.assets.urdf_import import copy_model
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import rigid, transform_points
+from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.urdf import Tree, parse_urdf
-from reconstruct.transforms import rigid, transform_points
 from simbridge.robots.description import Description, RobotForm
-from simbridge.robots.hands import Hand
+from simbridge.robots.grippers import Hand
 from simbridge.robots.model import PANDA, RobotModel, write_model
 from simbridge.robots.postures import add_rest_posture, measure_reach, measure_span
 

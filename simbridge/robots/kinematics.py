@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from reconstruct.scene.urdf import Joint, Mimic
-from simbridge.poses import difference, heading
+from simbridge.core.poses import difference, heading
 from simbridge.robots.model import RobotModel
 
 DAMPING = 0.02

@@ -11,7 +11,7 @@ import numpy as np
 import pybullet_data
 from pydantic import TypeAdapter, ValidationError
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.urdf import Tree, read_urdf
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.transforms import about_z, rigid
-from simbridge.poses import difference, pointing_down
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z, rigid
+from simbridge.core.poses import difference, pointing_down
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA, RobotModel
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import Physical, Robot, Support
-from reconstruct.transforms import rigid
 from simbridge.robots.model import RobotModel
 
 NAME = "robot_stand"

@@ -12,7 +12,7 @@ from typing import Any
 
 import chardet
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.tables.grids import (
     Grid,
     NoHeaderError,

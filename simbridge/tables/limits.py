@@ -1,6 +1,6 @@
 """The largest tables that are read. Each limit is checked before the slow work that it guards."""
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 2_000

@@ -12,9 +12,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
 
-from reconstruct.errors import InputError
-from reconstruct.progress import report_if_slow
-from reconstruct.versions import check_version
+from reconstruct.core.errors import InputError
+from reconstruct.core.format_versions import check_version
+from reconstruct.runtime.progress import report_if_slow
 from simbridge.tables.files import read_grids
 from simbridge.tables.grids import Grid, NoHeaderError, SkippedSheets, list_headings, text_of
 from simbridge.tables.limits import MAX_ROWS, check_column_count, check_row_count

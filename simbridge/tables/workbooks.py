@@ -14,7 +14,7 @@ from zipfile import ZipFile
 from openpyxl import load_workbook
 from openpyxl.utils import range_boundaries
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.tables.grids import (
     Grid,
     NoHeaderError,

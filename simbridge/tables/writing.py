@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reconstruct.staging import replace_file
+from reconstruct.runtime.atomic_output import replace_file
 
 Records = Sequence[Mapping[str, Any]]
 

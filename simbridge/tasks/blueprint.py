@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import cloudpickle
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Manifest, Robot
-from simbridge.physics.world import World
+from simbridge.sim.world import World
 from simbridge.tasks.task import Task
 
 

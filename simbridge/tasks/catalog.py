@@ -4,13 +4,13 @@ import inspect
 import logging
 from os import PathLike, fspath
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scene.masses import plausible_range
-from simbridge.importing import find_named, import_named
-from simbridge.physics.world import World
+from simbridge.core.user_imports import find_named, import_named
+from simbridge.sim.world import World
 from simbridge.tasks import custom
 from simbridge.tasks.lift import Lift
-from simbridge.tasks.placing import PickPlace, Stack
+from simbridge.tasks.pick_place import PickPlace, Stack
 from simbridge.tasks.push import Push
 from simbridge.tasks.reach import Reach
 from simbridge.tasks.target import Target

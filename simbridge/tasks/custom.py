@@ -10,12 +10,12 @@ from typing import Any, ClassVar, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reconstruct.errors import InputError, unknown_name
-from reconstruct.transforms import rigid
-from simbridge.arguments import finite_array, rigid_transform, whole_number
-from simbridge.physics import clearance
-from simbridge.physics.world import World
-from simbridge.sensors.markers import BALL_RADIUS, Ball, Marker
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import rigid
+from simbridge.core.arguments import finite_array, rigid_transform, whole_number
+from simbridge.rendering.markers import BALL_RADIUS, Ball, Marker
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 from simbridge.tasks import task as built_in
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.isolation import IsolatedInstance

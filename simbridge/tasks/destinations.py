@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import about_z, invert, rigid, transform_points
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.transforms import about_z, invert, rigid, transform_points
-from simbridge.physics import clearance
-from simbridge.physics.world import World
-from simbridge.poses import heading, raised
-from simbridge.sensors.markers import Marker, Spot
+from simbridge.core.poses import heading, raised
+from simbridge.rendering.markers import Marker, Spot
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 from simbridge.tasks.target import Target
 
 RADIUS = 0.04

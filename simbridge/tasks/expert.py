@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reconstruct.transforms import from_xyzw, transform_points
-from simbridge.physics.actions import step_scale
-from simbridge.physics.world import World
-from simbridge.poses import difference
-from simbridge.sensors.state_layout import GOAL, TARGET_POSITION, TARGET_XYZW
+from reconstruct.core.transforms import from_xyzw, transform_points
+from simbridge.core.poses import difference
+from simbridge.robots.state_layout import GOAL, TARGET_POSITION, TARGET_XYZW
+from simbridge.sim.actions import step_scale
+from simbridge.sim.world import World
 
 # An expert that closed on a pose in one step would swing about it for ever with motors that are a step late.
 LEAD = 0.14

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.physics.world import TOUCHING, World, substeps_at
+from simbridge.sim.world import TOUCHING, World, substeps_at
 from simbridge.tasks.target import Target
 
 SAMPLE_RATE_HZ = 60  # Whatever the control rate, so that a throw cannot fall between two samples.

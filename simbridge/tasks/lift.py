@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from simbridge.poses import raised
+from simbridge.core.poses import raised
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.handling import read_contacts
 from simbridge.tasks.pick_expert import PickExpert

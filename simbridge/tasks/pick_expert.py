@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from reconstruct.transforms import invert
-from simbridge.physics.world import World
-from simbridge.poses import difference, heading, pointing_down, raised
+from reconstruct.core.transforms import invert
+from simbridge.core.poses import difference, heading, pointing_down, raised
+from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import Start

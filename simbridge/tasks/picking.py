@@ -5,17 +5,17 @@ from contextlib import closing
 
 import numpy as np
 
+from reconstruct.core.transforms import invert, rigid
 from reconstruct.scene.manifest import Physical, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.supports import make_test_table
-from reconstruct.transforms import invert, rigid
-from simbridge.physics import clearance
-from simbridge.physics.world import World, bare
-from simbridge.poses import heading, pointing_down, raised
-from simbridge.sensors.state import privileged_state, proprioception
-from simbridge.tasks.grasps import Grasp, find_grasps
+from simbridge.core.poses import heading, pointing_down, raised
+from simbridge.sim import clearance
+from simbridge.sim.state import privileged_state, proprioception
+from simbridge.sim.world import World, bare
+from simbridge.tasks.grasp_planning import Grasp, find_grasps
 from simbridge.tasks.handling import read_contacts
-from simbridge.tasks.loads import limit_assumed_mass, masses_to_try
+from simbridge.tasks.payload import limit_assumed_mass, masses_to_try
 from simbridge.tasks.pick_expert import PickExpert, hover_of
 from simbridge.tasks.target import DROP_HEIGHT, Target
 from simbridge.tasks.task import ObjectTask, Start, refusal

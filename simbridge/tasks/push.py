@@ -7,18 +7,18 @@ dragged in the gripper or batted does not count.
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.transforms import about_z, rigid, transform_points
-from simbridge.gap.conditions import Conditions
-from simbridge.physics import clearance
-from simbridge.physics.arm import Arm
-from simbridge.physics.world import World
-from simbridge.poses import difference, heading, pointing_down, raised
+from simbridge.core.poses import difference, heading, pointing_down, raised
+from simbridge.randomization.domain_params import Conditions
+from simbridge.rendering.markers import Spot
 from simbridge.robots.model import Gripper
-from simbridge.sensors.markers import Spot
+from simbridge.sim import clearance
+from simbridge.sim.arm import Arm
+from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.handling import HandlingRecord, is_at_rest
-from simbridge.tasks.loads import limit_assumed_mass, masses_to_try
+from simbridge.tasks.payload import limit_assumed_mass, masses_to_try
 from simbridge.tasks.target import Target
 from simbridge.tasks.task import ObjectTask, Start, refusal
 

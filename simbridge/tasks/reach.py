@@ -5,11 +5,11 @@ The ball floats over the target. With no target it is anywhere in the free space
 
 import numpy as np
 
-from reconstruct.transforms import rigid, transform_points
-from simbridge.physics import clearance
-from simbridge.physics.world import World
-from simbridge.poses import pointing_down
-from simbridge.sensors.markers import BALL_RADIUS, Ball
+from reconstruct.core.transforms import rigid, transform_points
+from simbridge.core.poses import pointing_down
+from simbridge.rendering.markers import BALL_RADIUS, Ball
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.task import Start, Task
 

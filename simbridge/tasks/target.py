@@ -3,13 +3,13 @@
 import numpy as np
 from scipy.spatial import ConvexHull, QhullError
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z, invert, rigid, transform_points
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.scene.supports import find_support_under
-from reconstruct.transforms import about_z, invert, rigid, transform_points
-from simbridge.physics import clearance
-from simbridge.physics.world import World
+from simbridge.sim import clearance
+from simbridge.sim.world import World
 
 SURFACE_SPACING = 0.0015
 MAX_SURFACE_POINTS = 40_000

@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.transforms import rigid
-from simbridge.gap import layout
-from simbridge.gap.conditions import Conditions
-from simbridge.physics import clearance
-from simbridge.physics.world import World
-from simbridge.poses import displaced
-from simbridge.sensors.markers import Marker
+from simbridge.core.poses import displaced
+from simbridge.randomization.domain_params import Conditions
+from simbridge.rendering.markers import Marker
+from simbridge.sim import clearance
+from simbridge.sim import layout_randomization as layout
+from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.target import Target
 

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from reconstruct.errors import InputError
-from reconstruct.staging import replace_file
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.atomic_output import replace_file
 
 
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from reconstruct.staging import replace_file
-from simbridge.gap.widening import SIDES, Widening
-from simbridge.reports.plots import tidy
+from reconstruct.runtime.atomic_output import replace_file
+from simbridge.pages.plots import tidy
+from simbridge.randomization.adr import SIDES, Widening
 from simbridge.tables.writing import write_csv
 
 Row = dict[str, float]

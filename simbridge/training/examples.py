@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from reconstruct.errors import InputError
-from reconstruct.progress import track
-from reconstruct.transforms import to_xyzw
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import to_xyzw
+from reconstruct.runtime.progress import track
 from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_observations, column_of
-from simbridge.learned.inputs import Arrays, prepared
-from simbridge.learned.outputs import as_moves
-from simbridge.learned.spec import Spec
+from simbridge.policies.learned.inputs import Arrays, prepared
+from simbridge.policies.learned.outputs import as_moves
+from simbridge.policies.learned.spec import Spec
 from simbridge.robots.kinematics import Kinematics
 from simbridge.training.mismatches import Source
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconstruct.errors import InputError
-from reconstruct.locks import lock
-from reconstruct.staging import PARTIAL, replace_file
-from reconstruct.versions import check_version
+from reconstruct.core.errors import InputError
+from reconstruct.core.format_versions import check_version
+from reconstruct.runtime.atomic_output import PARTIAL, replace_file
+from reconstruct.runtime.locks import lock
 from simbridge.datasets.layout import DIGEST_SUFFIX, explain_digest_change
 
 RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"

@@ -12,12 +12,12 @@ import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
-from reconstruct.progress import track
-from simbridge.learned.outputs import as_moves
-from simbridge.learned.spec import Spec
-from simbridge.training.baselines_env import REWARD_SCALE
+from reconstruct.runtime.progress import track
+from simbridge.policies.learned.outputs import as_moves
+from simbridge.policies.learned.spec import Spec
 from simbridge.training.examples import Demonstration
-from simbridge.training.reinforcing import RETURN_STEPS, Reinforcing
+from simbridge.training.reinforcement import RETURN_STEPS, Reinforcing
+from simbridge.training.sb3_env import REWARD_SCALE
 
 BATCH = 256
 CLONING_STEPS, CLONING_RATE = 3000, 3e-3

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from simbridge.learned.policy import SPEC_FILE
-from simbridge.learned.spec import Spec
+from simbridge.policies.learned.policy import SPEC_FILE
+from simbridge.policies.learned.spec import Spec
 from simbridge.tasks.task import MAX_HORIZON_S, Task
 from simbridge.training.mismatches import Source
 from simbridge.training.plan import Plan

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from simbridge.learned.network import Network
+from simbridge.policies.learned.network import Network
 
 
 class Learner(Protocol):

@@ -9,33 +9,33 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from reconstruct.errors import InputError
-from reconstruct.progress import report_if_slow
-from simbridge.control import CONTROL_RATE, Control
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets.collecting import Collection, collect
 from simbridge.datasets.reader import read_dataset
-from simbridge.environment import SceneEnv
-from simbridge.evaluation.episodes import Purpose, episode_seed
-from simbridge.evaluation.settings import Setting
-from simbridge.evaluation.troupe import Troupe
-from simbridge.gap.widening import Widening
-from simbridge.learned.inputs import VECTOR, prepared
-from simbridge.learned.network import Network
-from simbridge.learned.spec import Axes, Spec
-from simbridge.policies.driver import Driver, shared_control
-from simbridge.policies.stamps import Stamp
-from simbridge.sensors.framing import resized
-from simbridge.sensors.observer import visual
-from simbridge.simulation import Interface
-from simbridge.training.cloning import Cloning
-from simbridge.training.distilling import Distilling
+from simbridge.envs.env import SceneEnv
+from simbridge.envs.observations import visual
+from simbridge.envs.simulation import Interface
+from simbridge.envs.vector_env import SceneVectorEnv
+from simbridge.envs.worker_group import Crew
+from simbridge.policies.fingerprints import Stamp
+from simbridge.policies.learned.inputs import VECTOR, prepared
+from simbridge.policies.learned.network import Network
+from simbridge.policies.learned.spec import Axes, Spec
+from simbridge.policies.runner import Driver, shared_control
+from simbridge.randomization.adr import Widening
+from simbridge.rendering.camera_rig import resized
+from simbridge.robots.control_modes import CONTROL_RATE, Control
+from simbridge.rollout.episode import Purpose, episode_seed
+from simbridge.rollout.pool import Troupe
+from simbridge.rollout.settings import Setting
+from simbridge.training.behavior_cloning import Cloning
+from simbridge.training.dagger import Distilling
 from simbridge.training.examples import demonstrations, read_examples
 from simbridge.training.horizons import choose_horizon
 from simbridge.training.learner import Learner
 from simbridge.training.mismatches import Source, check_fit
 from simbridge.training.plan import EXPLORING_RATE, REINFORCING, Plan
-from simbridge.vector.crews import Crew
-from simbridge.vector.environment import SceneVectorEnv
 
 logger = logging.getLogger(__name__)
 
@@ -133,9 +133,9 @@ def _reinforcing(
     stack: ExitStack,
 ) -> Learner:
     # Stable-Baselines3 is slow to load, and only these methods need it.
-    from simbridge.training.baselines_env import BaselinesEnv
     from simbridge.training.guidance import guide
-    from simbridge.training.reinforcing import ENVIRONMENTS, Reinforcing
+    from simbridge.training.reinforcement import ENVIRONMENTS, Reinforcing
+    from simbridge.training.sb3_env import BaselinesEnv
 
     plan, spec, env, network = job.plan, job.spec, job.env, Network(job.spec)
     first = {name: value[None] for name, value in _a_start(env).items()}

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.datasets.columns import ACTION, REWARD, STATE, TOOL_POSE, column_of, features_of
 from simbridge.datasets.features import Feature
 from simbridge.datasets.reader import Dataset
-from simbridge.simulation import Simulation
+from simbridge.envs.simulation import Simulation
 
 OVERSHOOT = 0.05  # The share of a range by which real values may pass its ends.
 CLOSURE = (0.0, 1.0)

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from reconstruct.digests import digest_of
-from reconstruct.progress import report_if_slow, track
-from simbridge.arguments import MAX_WORKERS, whole_number
+from reconstruct.runtime.hashing import digest_of
+from reconstruct.runtime.progress import report_if_slow, track
+from simbridge.core.arguments import MAX_WORKERS, whole_number
 from simbridge.datasets.provenance import check_verifiable, describe_versions
-from simbridge.environment import SceneEnv
-from simbridge.evaluation.episodes import Purpose, Trial, episode_seed, play
+from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.notices import explain_scores
-from simbridge.evaluation.settings import Setting
-from simbridge.gap.widening import Widening
-from simbridge.learned.policy import TrainedPolicy, write_policy
-from simbridge.policies.driver import Driver
+from simbridge.policies.learned.policy import TrainedPolicy, write_policy
+from simbridge.policies.runner import Driver
+from simbridge.randomization.adr import Widening
+from simbridge.rollout.episode import Purpose, Trial, episode_seed, play
+from simbridge.rollout.settings import Setting
 from simbridge.training.checkpoints import read_checkpoint, write_checkpoint
 from simbridge.training.curves import Row, write_curves
 from simbridge.training.folder import CHECKPOINT, claimed

@@ -16,7 +16,7 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 from typing import cast
 from urllib.parse import parse_qs
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 MAX_PORTS_TRIED = 1000

@@ -9,19 +9,19 @@ import viser
 from scipy.spatial.transform import Rotation
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.models.shapes import link_meshes
+from reconstruct.assets.mesh_files import link_meshes
 from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import read_triangles
+from reconstruct.scene.splat_colors import colors_of, rows_of
+from reconstruct.scene.splat_transforms import axes_of
 from reconstruct.scene.support_solids import support_mesh
 from reconstruct.scene.urdf import read_urdf
-from reconstruct.splats.colors import colors_of, rows_of
-from reconstruct.splats.rotation import axes_of
-from simbridge.physics.world import World
+from simbridge.rendering.markers import BALL_RADIUS
+from simbridge.rendering.robot_splats import link_splats
+from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports.outlines import object_color
 from simbridge.scene import Scene
-from simbridge.sensors.markers import BALL_RADIUS
-from simbridge.sensors.robot_splats import link_splats
-from simbridge.sensors.snapshots import Snapshot
+from simbridge.sim.world import World
 
 LAYERS = {"Splats": True, "Robot": True, "Collision shapes": False, "Cameras": True, "Scan's views": False}
 GREY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)

@@ -9,20 +9,20 @@ from typing import Any, NoReturn
 import numpy as np
 import viser
 
-from reconstruct.errors import InputError
-from reconstruct.native_output import silenced
-from reconstruct.transforms import about_z
-from simbridge.control import CONTROL_RATE
-from simbridge.environment import make_env
-from simbridge.evaluation.replays import moments_of, read_replay
-from simbridge.physics.world import World
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z
+from reconstruct.runtime.native_output import silenced
+from simbridge.envs.env import make_env
 from simbridge.placement import furnish
 from simbridge.reports.viewpoints import viewpoints
+from simbridge.robots.control_modes import CONTROL_RATE
+from simbridge.rollout.replays import moments_of, read_replay
 from simbridge.scene import load_scene
+from simbridge.sim.world import World
 from simbridge.tasks.catalog import TASKS
 from simbridge.viewer.access import LOOPBACK, TokenRelay, format_url, needs_token
 from simbridge.viewer.drawing import LAYERS, Drawing
-from simbridge.viewer.shows import LivePhysics, Playback, Show
+from simbridge.viewer.playback import LivePhysics, Playback, Show
 
 FIRST_VIEW = 1.1 * about_z(0.6)  # Beside the first camera, which would otherwise be in the way.
 

@@ -10,9 +10,9 @@ from benchmarks.ycb.piles import drop_pile, load_models
 from benchmarks.ycb.rendering import IdealView
 from benchmarks.ycb.stereo import SIZE, StereoCamera
 from benchmarks.ycb.textures import make_texture
-from reconstruct.pinholes import rays
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import transform_points
 from reconstruct.scans.formats import read_scan
-from reconstruct.transforms import transform_points
 
 SEED = 100
 

@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians, concatenate
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
-from reconstruct.splats.discs import discs
-from reconstruct.transforms import look_at, rigid
+from reconstruct.core.transforms import look_at, rigid
+from reconstruct.scene.discs import discs
 from tests.cuda_kernels import twins
 
 WIDTH, HEIGHT = 45, 37

@@ -5,8 +5,8 @@ from scipy.spatial.transform import Rotation
 
 from cuda_kernels.shadows import Caster, Lighting, Shadows
 from cuda_kernels.views import Pictures, Views
-from reconstruct.pinholes import centred, rays
-from reconstruct.transforms import look_at, rigid, transform_points
+from reconstruct.core.pinhole import centred, rays
+from reconstruct.core.transforms import look_at, rigid, transform_points
 from tests.cuda_kernels import twins
 
 LIGHT = Lighting((0.6, 0.0, 0.8), 0.15, (0.5, 0.4, 0.3), (0.3, 0.3, 0.3))

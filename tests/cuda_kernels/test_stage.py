@@ -12,7 +12,7 @@ from cuda_kernels.gaussians import concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.stage import Stage
 from cuda_kernels.views import Views
-from reconstruct.transforms import look_at, rigid
+from reconstruct.core.transforms import look_at, rigid
 from tests.cuda_kernels import twins
 from tests.cuda_kernels.test_rasterize import BACKGROUND, random_gaussians
 

@@ -8,7 +8,7 @@ import torch
 
 from cuda_kernels import rasterize
 from cuda_kernels.views import Views
-from reconstruct.transforms import look_at
+from reconstruct.core.transforms import look_at
 from tests.cuda_kernels.test_rasterize import BACKGROUND, INTRINSICS, random_gaussians, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from cuda_kernels import block_table
 from cuda_kernels.device_view import DeviceView
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
-from reconstruct.transforms import look_at
+from reconstruct.core.transforms import look_at
 from tests.cuda_kernels import twins
 
 CENTRE, RADIUS = np.array([0.013, -0.021, 0.007]), 0.08

@@ -6,11 +6,11 @@ import numpy as np
 import trimesh
 
 from reconstruct.bodies.layout import Layout, build_rigid_bodies
-from reconstruct.fused_scan import fuse_scan
+from reconstruct.config import BuildSettings
+from reconstruct.core.transforms import transform_points
+from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scans.formats import read_scan
 from reconstruct.segmentation.instances import segment_objects
-from reconstruct.settings import BuildSettings
-from reconstruct.transforms import transform_points
 from tests.reconstruct.stages import BLUE, SCAN_FROM_STAGE, orbit, table, write_scan
 
 

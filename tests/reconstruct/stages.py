@@ -6,7 +6,7 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from reconstruct.transforms import about_z, look_at, rigid
+from reconstruct.core.transforms import about_z, look_at, rigid
 
 WIDTH, HEIGHT = 240, 180
 INTRINSICS = np.array([[210.0, 0, 119.5], [0, 210.0, 89.5], [0, 0, 1]])

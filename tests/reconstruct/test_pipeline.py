@@ -8,8 +8,8 @@ from PIL import Image
 
 import reconstruct
 import simbridge
-from reconstruct.splats.recipes import RECIPES, Recipe
-from reconstruct.transforms import look_at, rigid
+from reconstruct.core.transforms import look_at, rigid
+from reconstruct.splats.presets import RECIPES, Recipe
 from tests.reconstruct import stages
 from tests.reconstruct.stages import INTRINSICS, SCAN_FROM_STAGE, block, orbit, table, write_scan
 

@@ -8,12 +8,12 @@ import pytest
 from pybullet_utils.bullet_client import BulletClient
 
 import simbridge
-from reconstruct.pinholes import centred
-from reconstruct.receipts import RECEIPT, files_under, read_receipt
-from reconstruct.transforms import look_at, rigid
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import look_at, rigid
+from reconstruct.runtime.receipts import RECEIPT, files_under, read_receipt
 from simbridge import InputError
 from simbridge.datasets.reader import read_dataset
-from simbridge.evaluation.replays import moments_of, read_replay
+from simbridge.rollout.replays import moments_of, read_replay
 from tests.released.samples import SAMPLES
 
 REAL = [{"policy": name, "task": "reach", "success_rate": 0.5} for name in ("expert", "slow", "random")]

@@ -6,11 +6,11 @@ from itertools import pairwise
 import numpy as np
 import trimesh
 
+from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.scene.discs import discs
 from reconstruct.scene.manifest import Camera, Manifest, Provenance, Support, Workspace
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
-from reconstruct.splats.discs import discs
-from reconstruct.transforms import about_z, look_at, rigid
 
 INTRINSICS = np.array([[200.0, 0, 79.5], [0, 200.0, 59.5], [0, 0, 1]])
 SCAN_EYES = [(0.6, 0.1, 0.5), (0.0, 0.2, 0.9), (-0.7, 0.0, 0.2)]

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
 from reconstruct.scene.manifest import Manifest, Robot
-from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
 from simbridge import InputError
 from simbridge.placement import furnish
 from tests.simbridge.playing import expert_succeeds

@@ -7,7 +7,7 @@ import pybullet
 import pytest
 from pybullet_utils.bullet_client import BulletClient
 
-from reconstruct.transforms import about_z, look_at, rigid
+from reconstruct.core.transforms import about_z, look_at, rigid
 from simbridge import InputError, load_scene
 from tests.simbridge.scenes import INTRINSICS, RED, Thing, block
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.archives import Scratch
 from reconstruct.scans.files import contents, starts_with
 from reconstruct.scans.limits import MOST_PIXELS

@@ -6,15 +6,15 @@ With several sensors, each name ends in that of its sensor, as in `depth_photone
 import re
 from pathlib import Path
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import rigid
 from reconstruct.scans.calibrations import calibration_of
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, contents, first_of, numbered, read_json, required
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
 from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import INVERSE, ScanOptions
-from reconstruct.scans.readings import Reading
-from reconstruct.transforms import rigid
 
 MILLIMETRE = 0.001
 

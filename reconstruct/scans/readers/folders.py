@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.files import contents, first_of
 from reconstruct.scans.frame_names import is_array, key_frames, pair_keys
 from reconstruct.scans.images import (

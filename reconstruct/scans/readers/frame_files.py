@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, numbered
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, ImageFile, image_files

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
 from reconstruct.scans.frame_names import parse_times
 from reconstruct.scans.images import image_files
@@ -14,7 +15,6 @@ from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import matrix_of
-from reconstruct.scans.readings import Reading
 
 INDEX = "transforms.json"
 PIXEL_CENTRE = 0.5  # Where nerfstudio has that of the first pixel.

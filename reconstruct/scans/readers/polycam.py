@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import Calibration, calibration_of, pinhole_in
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import contents, numbered, numbers_in, required
 from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, phone_images, read_color
 from reconstruct.scans.intrinsics import stated
-from reconstruct.scans.lenses import Lens
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import matrix_of
-from reconstruct.scans.readings import Reading
+from reconstruct.scans.undistortion import Lens
 
 POSE_KEYS = [f"t_{row}{column}" for row in range(3) for column in range(4)]
 HIGHEST_CONFIDENCE = 255.0

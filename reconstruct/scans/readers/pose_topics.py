@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reconstruct.errors import unknown_name
+from reconstruct.core.errors import unknown_name
 from reconstruct.scans.readers.bag_images import row_of, seconds
 from reconstruct.scans.readers.bags import Bag
 from reconstruct.scans.timeline import Trajectory

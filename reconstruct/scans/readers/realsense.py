@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import invert, made_rigid, rigid
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, number_in, numbers_in, starts_with
 from reconstruct.scans.intrinsics import stated, stated_depth
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readers.bag_images import calibration_in, images_of, paired_shots, transform_of
 from reconstruct.scans.readers.bags import ROS1_MAGIC, Bag, is_bag
-from reconstruct.scans.readings import Reading
-from reconstruct.transforms import invert, made_rigid, rigid
 
 # Its groups are the stream and the sensor.
 IMAGE_TOPIC = r"((/device_\d+/sensor_\d+)/{}_\d+)/image/data(/compressed\w*)?"

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.pinholes import pinhole
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import pinhole
 from reconstruct.scans.calibrations import calibration_of
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, contents, numbered, numbers_in, read_bytes, read_json, required
 from reconstruct.scans.images import (
     ARKIT_CONFIDENCE,
@@ -28,7 +29,6 @@ from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import matrix_of
-from reconstruct.scans.readings import Reading
 
 COLOR, EXR = rf"(\d+){COLOR_TYPES}", r"(\d+)\.exr"
 

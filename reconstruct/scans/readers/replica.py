@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reconstruct.pinholes import pinhole
+from reconstruct.core.pinhole import pinhole
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, numbered
 from reconstruct.scans.images import COLOR_TYPES, image_files

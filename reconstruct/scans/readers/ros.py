@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.intrinsics import stated, stated_depth
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
@@ -19,7 +20,6 @@ from reconstruct.scans.readers.bag_images import calibration_in, encoding_of, im
 from reconstruct.scans.readers.bags import Bag, is_bag
 from reconstruct.scans.readers.frame_tree import BRIDGED_INTERVALS, FrameTree
 from reconstruct.scans.readers.pose_topics import read_pose_topics
-from reconstruct.scans.readings import Reading
 from reconstruct.scans.timeline import LONGEST_POSE_GAP_S
 
 ALIGNED = "aligned|registered|depth_to_"

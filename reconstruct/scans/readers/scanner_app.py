@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import calibration_of
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, contents, numbered
 from reconstruct.scans.images import COLOR_TYPES, phone_images
 from reconstruct.scans.intrinsics import stated
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.readings import Reading
 
 RECORD = r"frame_(\d+)\.json"
 COLOR = rf"frame_(\d+){COLOR_TYPES}"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import calibration_of, pinhole_in
+from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import contents, number_in, numbered, numbers_in, read_text, required
 from reconstruct.scans.images import DEPTH_TYPES, phone_images
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
@@ -14,7 +15,6 @@ from reconstruct.scans.limits import MOST_FRAMES
 from reconstruct.scans.listing import Entry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import POSE_COLUMNS, matrix_of
-from reconstruct.scans.readings import Reading
 from reconstruct.scans.video import Video, VideoFrame
 
 CAMERA_SIZE = (1920, 1440)

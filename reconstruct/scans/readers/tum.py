@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.pinholes import pinhole
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import pinhole
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import contents, finder, number_in, read_lines, required
 from reconstruct.scans.images import image_files

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.scans.glances import glance_at
-from reconstruct.scans.layers import depth_disagreement
+from reconstruct.scans.pyramid import depth_disagreement
 from reconstruct.scans.scan import Recalibration, Scan
-from reconstruct.tracking import features
-from reconstruct.tracking.alignment import align
+from reconstruct.scans.thumbnails import glance_at
+from reconstruct.tracking import feature_matching as features
 from reconstruct.tracking.registration.model import ColorCamera, Motion
 from reconstruct.tracking.registration.pairs import make_depth_pyramid
 from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.rgbd_odometry import align
 
 MIN_GAIN = 1.1  # Each choice of the color camera must divide the disagreement in depth by this.
 MAX_MATCHED_FRAMES = 12

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.pinholes import pinhole
+from reconstruct.core.pinhole import pinhole
 from reconstruct.tracking.twists import motions, twists_of, view_gaps
 
 # The parameters, in the order of a Gauss-Newton step.

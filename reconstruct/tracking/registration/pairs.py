@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.glances import glance_of
-from reconstruct.scans.layers import DEPTH_TOLERANCE, Layer, agreement
-from reconstruct.tracking.alignment import (
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, Layer, agreement
+from reconstruct.scans.thumbnails import glance_of
+from reconstruct.tracking.registration.model import PARAMETER_COUNT, TWIST, ColorCamera
+from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.rgbd_odometry import (
     INDEPENDENT_POINTS,
     LEAST_IN_DEPTH,
     LEAST_OVERLAP,
@@ -20,10 +23,7 @@ from reconstruct.tracking.alignment import (
     normal_equations,
     pyramid_of,
 )
-from reconstruct.tracking.registration.model import PARAMETER_COUNT, TWIST, ColorCamera
-from reconstruct.tracking.registration.samples import Sample
 from reconstruct.tracking.twists import motions, twists_of, units_for, view_gaps
-from reconstruct.transforms import transform_points
 
 DEPTH_SIDE_PX = 240
 CANDIDATE_POINTS, TEXTURED_POINTS = 8000, 1500

@@ -6,11 +6,11 @@ from itertools import product
 import cv2
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
 from reconstruct.tracking.registration.model import ColorCamera
 from reconstruct.tracking.registration.pairs import Pair
 from reconstruct.tracking.registration.samples import Sample
 from reconstruct.tracking.registration.search import FOCAL_SCALES, MAX_SHIFT
-from reconstruct.transforms import transform_points
 
 SCALE_STRIDE = 2
 SHIFT_STEPS = 17  # Along each axis.

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.errors import InputError
-from reconstruct.prefetch import ahead
-from reconstruct.progress import track
-from reconstruct.scans.checks import sampled
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.progress import track
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan
+from reconstruct.scans.validation import sampled
 from reconstruct.tracking.registration.conventions import (
     Convention,
     choose_convention,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from reconstruct.pinholes import rays, scaled
+from reconstruct.core.pinhole import rays, scaled
 from reconstruct.scans.depth import cleaned, resampled
 from reconstruct.scans.edges import (
     Contours,
@@ -14,7 +14,7 @@ from reconstruct.scans.edges import (
     find_contours,
     sample_image,
 )
-from reconstruct.scans.layers import shading_of
+from reconstruct.scans.pyramid import shading_of
 from reconstruct.scans.scan import Frame
 from reconstruct.tracking.registration.model import ColorCamera, Motion, Projection
 

@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from scipy import fft
 
+from reconstruct.core.transforms import rigid
 from reconstruct.scans.edges import double_angles
 from reconstruct.tracking.registration.model import ColorCamera
 from reconstruct.tracking.registration.samples import Sample
-from reconstruct.transforms import rigid
 
 FOCAL_STEP = 1.035
 FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # From a half to double.

@@ -6,21 +6,21 @@ import numpy as np
 import shapely
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.bodies.collision import clear_of
+from reconstruct.bodies.background_collision import clear_of
+from reconstruct.core.surface_points import Skin
+from reconstruct.core.transforms import rigid, transform_points
 from reconstruct.fusion.meshes import pieces_of
 from reconstruct.fusion.supports import SHELF_THICKNESS_M
-from reconstruct.scene.casters import casters_of
 from reconstruct.scene.manifest import Light, Support, Workspace
 from reconstruct.scene.reader import read_triangles
+from reconstruct.scene.shadow_casters import casters_of
+from reconstruct.scene.splat_colors import rows_of
+from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import distance_outside, top_corners
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
-from reconstruct.skin import Skin
-from reconstruct.splats.colors import rows_of
-from reconstruct.splats.ply import read_ply, write_ply
 from reconstruct.splats.separation import separate, tidied
-from reconstruct.splats.shading import Shading
-from reconstruct.transforms import rigid, transform_points
+from reconstruct.splats.shadow_removal import Shading
 from simbridge.editing.draft import Draft
 
 CLEARANCE_VOXELS = 2.0

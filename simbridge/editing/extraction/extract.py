@@ -10,28 +10,28 @@ from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.tsdf import DepthView
+from reconstruct.bodies.convex_decomposition import hull_of
 from reconstruct.bodies.mass_prior import MassEstimate
 from reconstruct.bodies.overlaps import remove_overlaps
-from reconstruct.bodies.pieces import hull_of
 from reconstruct.bodies.rigid import body_of, rigid_body
 from reconstruct.bodies.solids import Solid, complete_solids
 from reconstruct.bodies.unseen import unseen_part
-from reconstruct.devices import choose_device
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.surface_points import Skin
+from reconstruct.core.transforms import about_z, invert, rigid, transform_points
 from reconstruct.fusion.raycasting import Raycaster
+from reconstruct.runtime.devices import choose_device
 from reconstruct.scene.manifest import Camera, Physical, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.splat_colors import rows_of
+from reconstruct.scene.splat_ply import read_ply
+from reconstruct.scene.splat_transforms import moved
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Instance, make_instance
-from reconstruct.skin import Skin
-from reconstruct.splats.colors import rows_of
-from reconstruct.splats.linings import lining_of
-from reconstruct.splats.ply import read_ply
-from reconstruct.splats.rotation import moved
+from reconstruct.splats.interior import lining_of
 from reconstruct.splats.separation import COLUMN
-from reconstruct.transforms import about_z, invert, rigid, transform_points
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction import background
 from simbridge.editing.extraction.remainders import (
@@ -55,8 +55,8 @@ from simbridge.editing.extraction.selection import (
     select_at_point,
     select_in_box,
 )
-from simbridge.editing.forms import Extract
 from simbridge.editing.reshaping import store
+from simbridge.editing.schema import Extract
 from simbridge.editing.values import rename_and_record
 from simbridge.reports.viewpoints import numbered_cameras, picture_cameras
 

@@ -8,19 +8,19 @@ import torch
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
 from reconstruct.fusion.tsdf import VOXEL, fuse
-from reconstruct.pinholes import rays
 from reconstruct.scene.manifest import Camera, SceneObject
 from reconstruct.scene.reader import read_triangles
+from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.triangles import Triangles
-from reconstruct.splats.ply import read_ply
-from reconstruct.transforms import transform_points
 from simbridge.editing.draft import Draft
+from simbridge.rendering.scene_splats import scene_splats
 from simbridge.scene import Scene
-from simbridge.sensors.scene_splats import scene_splats
 
 BACKGROUND = -1
 FUSED_RADIUS = 0.6  # In camera distances.

@@ -10,7 +10,7 @@ import trimesh
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from reconstruct.fusion.meshes import pieces_of
 from reconstruct.fusion.projection import project
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface

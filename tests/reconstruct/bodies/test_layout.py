@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import trimesh
 
-from reconstruct.bodies.collision import clear_of
+from reconstruct.bodies.background_collision import clear_of
+from reconstruct.core.transforms import transform_points
 from reconstruct.scene.supports import is_over
 from reconstruct.scene.triangles import Triangles
-from reconstruct.transforms import transform_points
 from tests.reconstruct.layouts import can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, TAN, block, cup, orbit, write_scan
 

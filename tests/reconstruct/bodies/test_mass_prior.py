@@ -3,10 +3,10 @@ import pytest
 import trimesh
 
 from benchmarks.masses import fit_prior, make_solid, read_specimens, score_prior
+from reconstruct.bodies.convex_decomposition import triangles_of
 from reconstruct.bodies.mass_prior import HOUSEHOLD_PRIOR, estimate_mass, measure_shape
-from reconstruct.bodies.pieces import triangles_of
 from reconstruct.bodies.rigid import body_of
-from reconstruct.transforms import about_z, rigid
+from reconstruct.core.transforms import about_z, rigid
 
 
 def test_the_shipped_prior_is_the_fit_to_the_published_masses():

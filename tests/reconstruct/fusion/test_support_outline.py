@@ -5,11 +5,11 @@ import pytest
 import shapely
 import shapely.affinity
 
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import look_at
 from reconstruct.fusion.support_outline import fit_supports
-from reconstruct.pinholes import rays
 from reconstruct.scene.support_solids import support_pieces
 from reconstruct.scene.supports import distance_outside, top_corners
-from reconstruct.transforms import look_at
 
 INTRINSICS = np.array([[260.0, 0, 159.5], [0, 260.0, 119.5], [0, 0, 1]])
 NOISE_M = 0.002

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from reconstruct.physics.settling import drifts, settled
-from reconstruct.physics.steadying import steady_objects
+from reconstruct.physics.stabilization import steady_objects
 from reconstruct.scene.reader import read_manifest
 from tests.simbridge.scenes import Thing, block, write_scene
 

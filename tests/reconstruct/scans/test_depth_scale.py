@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from reconstruct import InputError, read_scan
-from reconstruct.scans.checks import depth_figures
 from reconstruct.scans.depth_scale import check_depth_unit
 from reconstruct.scans.formats import read_scan_of_known_object
+from reconstruct.scans.validation import depth_figures
 from tests.reconstruct.scans import writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.writers import Capture

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from reconstruct import InputError, read_scan
-from reconstruct.transforms import about_z, look_at
+from reconstruct.core.transforms import about_z, look_at
 from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.test_plain_folders import POSES, plain

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from benchmarks.sensor_scans import look_from, render_true_depth
-from reconstruct.pinholes import centred
+from reconstruct.core.pinhole import centred
+from reconstruct.core.transforms import invert
 from reconstruct.scans.reprojection import reproject_depth
 from reconstruct.tracking.twists import motions
-from reconstruct.transforms import invert
 
 SHAPE, INTRINSICS, POSE = (240, 320), centred(280, 320, 240), look_from(30, 30)
 NEW_FROM_OLD = motions(np.array([0.03, -0.005, 0.004, 0.01, -0.02, 0.01]))

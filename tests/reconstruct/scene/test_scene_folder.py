@@ -11,13 +11,13 @@ import trimesh
 from numpy.testing import assert_allclose
 from pybullet_utils.bullet_client import BulletClient
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import about_z, rigid
+from reconstruct.scene.discs import discs
 from reconstruct.scene.manifest import Manifest, Provenance, Support, Workspace
 from reconstruct.scene.reader import read_convex_pieces, read_manifest
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
-from reconstruct.splats.discs import discs
-from reconstruct.transforms import about_z, rigid
 
 # Two posts with a gap between them, which one convex hull would fill.
 POSTS = [trimesh.creation.box((0.02, 0.04, 0.1)).apply_translation((x, 0, 0.05)) for x in (-0.04, 0.04)]

@@ -4,10 +4,10 @@ import shapely
 import trimesh
 from pydantic import ValidationError
 
+from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import Physical, Support
 from reconstruct.scene.support_solids import support_mesh, support_pieces
 from reconstruct.scene.supports import distance_outside, make_test_table, overhangs, top_polygon
-from reconstruct.transforms import about_z, rigid, transform_points
 
 POSE = rigid(about_z(0.7), (0.3, -0.2, 0.1))
 L_SHAPE = [[-0.5, -0.5], [0.5, -0.5], [0.5, 0], [0, 0], [0, 0.5], [-0.5, 0.5]]

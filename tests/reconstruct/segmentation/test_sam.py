@@ -11,13 +11,13 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import reconstruct
-from reconstruct.fused_scan import fuse_scan
+from reconstruct.config import BuildSettings
 from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scene.reader import read_manifest
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
-from reconstruct.settings import BuildSettings
-from simbridge.batches.orders import Order
+from simbridge.building.config import Order
 from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND

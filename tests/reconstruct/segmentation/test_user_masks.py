@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import reconstruct
-from reconstruct.inputs import Inputs
+from reconstruct.scene.build_inputs import Inputs
 from reconstruct.segmentation.user_masks import UserMaskSegmenter
 from tests.reconstruct.layouts import find_objects
 from tests.reconstruct.stages import BLUE, GREEN, HEIGHT, RED, WIDTH, block, orbit, table, write_scan

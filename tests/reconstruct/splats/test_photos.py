@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.pinholes import centred
+from reconstruct.core.pinhole import centred
 from reconstruct.splats.photos import Album
 
 

@@ -3,9 +3,9 @@ from PIL import Image
 
 from benchmarks.sensor_scans import Sensor, Shot, look_from, write_shots
 from reconstruct import read_scan
-from reconstruct.preparation import prepare
 from reconstruct.scans import keyframes
 from reconstruct.scans.views import view_of
+from reconstruct.tracking.preparation import prepare
 from reconstruct.tracking.refinement import Refinement
 from reconstruct.tracking.twists import motions
 from tests.reconstruct.scans.writers import matrix, save_depth

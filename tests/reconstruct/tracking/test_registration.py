@@ -6,12 +6,12 @@ import pytest
 
 from benchmarks.sensor_scans import Sensor, Shot, look_from, render_true_depth, write_shots
 from reconstruct import InputError, read_scan
-from reconstruct.inspection import inspect_scan
-from reconstruct.preparation import prepare
+from reconstruct.core.transforms import invert, look_at, transform_points
+from reconstruct.inspect import inspect_scan
 from reconstruct.scans import keyframes
+from reconstruct.tracking.preparation import prepare
 from reconstruct.tracking.registration.register import register_color
 from reconstruct.tracking.twists import motions
-from reconstruct.transforms import invert, look_at, transform_points
 
 DEPTH_M = 0.6
 OFFSET = motions(np.array([-0.025, 0.002, 0, 0.004, -0.006, 0.01]))

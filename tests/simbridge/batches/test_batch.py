@@ -6,10 +6,10 @@ import subprocess
 import psutil
 import pytest
 
-from reconstruct.receipts import files_under
+from reconstruct.runtime.receipts import files_under
 from reconstruct.scene.reader import read_manifest
-from simbridge.batches.finding import scenes_among
-from simbridge.batches.orders import Order
+from simbridge.batches.discovery import scenes_among
+from simbridge.building.config import Order
 from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import COMMAND, refusal, run, start
 from tests.simbridge.processes import wait_until_gone

@@ -3,8 +3,8 @@ import shutil
 
 import pytest
 
-from reconstruct.errors import InputError
-from simbridge.batches.finding import destinations, scans_among, scenes_among
+from reconstruct.core.errors import InputError
+from simbridge.batches.discovery import destinations, scans_among, scenes_among
 from tests.reconstruct.scans.writers import Capture, frame_files
 from tests.released.samples import SAMPLES
 

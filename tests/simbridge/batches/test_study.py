@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from reconstruct.errors import InputError
-from reconstruct.records import read_toml
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.config_files import read_toml
 from simbridge.batches.study_file import Study, policies_of
 from tests.released.samples import SAMPLES
 from tests.simbridge.cli.commands import refusal, run

@@ -6,19 +6,19 @@ import pytest
 from PIL import Image
 
 import simbridge
-from reconstruct.pinholes import pinhole, rays
+from reconstruct.core.pinhole import pinhole, rays
+from reconstruct.core.transforms import look_at
+from reconstruct.scene.discs import discs
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.discs import discs
-from reconstruct.splats.ply import write_ply
-from reconstruct.transforms import look_at
 from simbridge.calibration.commands import calibrate_camera, calibrate_color
+from simbridge.core.poses import difference
 from simbridge.editing.corrections import edit_scene
 from simbridge.placement import furnish, standing_at
-from simbridge.poses import difference
+from simbridge.rendering.colors import recolored
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
-from simbridge.sensors.colors import recolored
 from tests.simbridge.cli.commands import run
 from tests.simbridge.scenes import write_scene
 

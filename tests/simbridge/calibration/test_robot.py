@@ -8,16 +8,16 @@ from scipy.linalg import null_space
 
 import reconstruct
 import simbridge
-from reconstruct.models.shapes import link_meshes
+from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
 from reconstruct.scene.manifest import Light
 from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.urdf import read_urdf
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.recipes import RECIPES, Recipe
-from reconstruct.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.splats.presets import RECIPES, Recipe
 from simbridge.calibration.commands import calibrate_robot
 from simbridge.calibration.joints import read_postures
-from simbridge.poses import difference
+from simbridge.core.poses import difference
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import run
 from tests.simbridge.models import write_arm

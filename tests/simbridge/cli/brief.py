@@ -10,7 +10,7 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 
-from reconstruct.splats.recipes import RECIPES
+from reconstruct.splats.presets import RECIPES
 
 RECIPES["brief"] = replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
 

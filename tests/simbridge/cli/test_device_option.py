@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 
 from cuda_kernels.backends.cuda import CudaBackend
 from cuda_kernels.backends.interface import KernelLaunchError
-from reconstruct.devices import resolve_device_name
+from reconstruct.runtime.devices import resolve_device_name
 from simbridge.cli import main
 from simbridge.cli.device_option import with_device_option
-from simbridge.mishaps import explained
-from simbridge.workers.pools import OnThisMachine
+from simbridge.core.system_errors import explained
+from simbridge.parallel.pool import OnThisMachine
 from tests.simbridge.cli.commands import refusal
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from reconstruct.extras import LIBRARIES
+from reconstruct.runtime.extras import LIBRARIES
 from tests.cuda_kernels.stand_ins import build_driver
 from tests.simbridge.cli.commands import COMMAND, run
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconstruct import progress
+from reconstruct.runtime import progress
 from simbridge.cli.main import app
 from tests.simbridge.scenes import Thing, block, write_scene
 

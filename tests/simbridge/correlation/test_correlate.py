@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import stats
 
 from simbridge import InputError, correlate
-from simbridge.correlation.figures import FIGURES
+from simbridge.correlation.metrics import FIGURES
 from tests.simbridge.reports.pages import read_page
 
 SIM = {"007": 0.9, "act": 0.5, "dp": 0.6, "π0": 0.1}

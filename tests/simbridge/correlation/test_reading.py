@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import openpyxl
 import pytest
 
-from reconstruct.versions import NewerFormatError
+from reconstruct.core.format_versions import NewerFormatError
 from simbridge import InputError
 from simbridge.correlation.columns import LAYOUT
 from simbridge.correlation.matching import gather

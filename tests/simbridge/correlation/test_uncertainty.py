@@ -4,9 +4,9 @@ from scipy import stats
 
 from benchmarks import studies
 from simbridge import correlate
+from simbridge.core.proportions import exact_interval
 from simbridge.correlation.agreement import Echo, _echo, _interval
 from simbridge.correlation.rates import Rate
-from simbridge.proportions import exact_interval
 
 
 def counted(domain, rates, trials, task="lift"):

@@ -13,7 +13,7 @@ import pytest
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
 from simbridge.datasets.features import Feature
 from simbridge.datasets.reader import read_dataset
 from tests.simbridge.datasets import made_up

@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reconstruct.splats.recipes import RECIPES
-from simbridge.demo.contestants import CONTESTANTS
+from reconstruct.splats.presets import RECIPES
+from simbridge.demo.policies import CONTESTANTS
 from simbridge.demo.run import Effort, run_demo
 from tests.simbridge.reports.pages import read_page
 

@@ -6,7 +6,7 @@ import pytest
 from scipy.spatial import KDTree
 
 from reconstruct import read_scan
-from reconstruct.inspection import inspect_scan
+from reconstruct.inspect import inspect_scan
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from reconstruct.core.transforms import about_z, invert, rigid
 from reconstruct.scene.reader import read_manifest
-from reconstruct.transforms import about_z, invert, rigid
+from simbridge.demo.ground_truth import compare
 from simbridge.demo.tabletop import make_tabletop
-from simbridge.demo.truth import compare
 from tests.simbridge.scenes import Thing, block, write_scene
 
 SIZES = {

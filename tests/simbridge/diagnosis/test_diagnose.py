@@ -8,12 +8,12 @@ import pytest
 
 from simbridge import make_env
 from simbridge.diagnosis.logs import read_log
+from simbridge.diagnosis.report import write_report
 from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import Prober
-from simbridge.evaluation.arena import Arena
-from simbridge.evaluation.episodes import Place, Trial, episode_seed, unplayed
+from simbridge.evaluation.evaluator import Arena
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.reports.diagnosis_report import write_report
+from simbridge.rollout.episode import Place, Trial, episode_seed, unplayed
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
 

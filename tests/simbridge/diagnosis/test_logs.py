@@ -4,8 +4,8 @@ import pytest
 from simbridge import InputError
 from simbridge.diagnosis.logs import read_log
 from simbridge.diagnosis.words import failure_named, source_named
-from simbridge.evaluation.settings import Setting
-from simbridge.gap.ranges import Ranges
+from simbridge.randomization.ranges import Ranges
+from simbridge.rollout.settings import Setting
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,13 @@ import trimesh
 
 import simbridge
 from reconstruct.bodies.mass_prior import estimate_mass
+from reconstruct.core.transforms import look_at
 from reconstruct.physics.bullet import Client
-from reconstruct.receipts import RECEIPT, Receipt, files_under
+from reconstruct.runtime.receipts import RECEIPT, Receipt, files_under
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.urdf import read_urdf
-from reconstruct.splats.ply import read_ply
-from reconstruct.splats.recipes import RECIPES, Recipe
-from reconstruct.transforms import look_at
+from reconstruct.splats.presets import RECIPES, Recipe
 from simbridge.cli.summary import summary
 from simbridge.editing.corrections import edit_scene
 from simbridge.editing.draft import revised

@@ -9,17 +9,17 @@ import trimesh
 
 import simbridge
 from cuda_kernels.gaussians import concatenate
-from reconstruct.errors import InputError
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import invert, look_at, rigid, transform_points
 from reconstruct.physics.settling import drifts
-from reconstruct.scene.earlier import Earlier
 from reconstruct.scene.manifest import Camera, Robot, Support
+from reconstruct.scene.previous import Earlier
 from reconstruct.scene.reader import read_manifest, read_triangles
+from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.writer import write_manifest
 from reconstruct.segmentation import sam
-from reconstruct.splats.ply import read_ply, write_ply
-from reconstruct.transforms import invert, look_at, rigid, transform_points
+from simbridge.building.carryover.carry_over import carried
 from simbridge.editing.corrections import edit_scene
-from simbridge.rebuilding.carrying import carried
 from simbridge.reports.viewpoints import numbered_cameras
 from tests.simbridge import scenes
 from tests.simbridge.scenes import BLUE, GREY, INTRINSICS, RED, YELLOW, Thing, block, can

@@ -16,7 +16,7 @@ from PIL import Image
 from simbridge import correlate, evaluate
 from simbridge.cli.main import main
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.evaluation.videos import CLOSING_SECONDS, PANEL_SIZE
+from simbridge.rollout.videos import CLOSING_SECONDS, PANEL_SIZE
 from tests.simbridge.cli import commands
 
 POLICIES = """

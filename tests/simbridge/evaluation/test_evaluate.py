@@ -7,9 +7,9 @@ import pytest
 
 from cuda_kernels.stage import Stage
 from simbridge import InputError, evaluate
-from simbridge.evaluation.episodes import Trial, play
-from simbridge.evaluation.failures import FAILURES
-from simbridge.policies.driver import Driver
+from simbridge.policies.runner import Driver
+from simbridge.rollout.episode import Trial, play
+from simbridge.rollout.failures import FAILURES
 from tests.simbridge.evaluation import watchers
 
 

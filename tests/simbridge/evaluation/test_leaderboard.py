@@ -3,12 +3,12 @@ import pytest
 from scipy import stats
 
 from simbridge import correlate
-from simbridge.control import Control
 from simbridge.evaluation.comparisons import compare
-from simbridge.evaluation.episodes import Episode, Place, Trial, unplayed
 from simbridge.evaluation.results import Results
-from simbridge.evaluation.settings import Setting
 from simbridge.policies.guard import InfrastructureError, PolicyError
+from simbridge.robots.control_modes import Control
+from simbridge.rollout.episode import Episode, Place, Trial, unplayed
+from simbridge.rollout.settings import Setting
 
 
 def results_of(outcomes, progress=None):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from simbridge import InputError, evaluate
-from simbridge.evaluation.episodes import episode_seed
+from simbridge.rollout.episode import episode_seed
 from tests.simbridge.evaluation.watchers import MISHAPS, Exclusive, Unreliable, approach
 
 EXPECTED = {

@@ -9,10 +9,10 @@ import trimesh
 from pxr import Sdf, Usd, UsdGeom, UsdPhysics, UsdShade
 from scipy.spatial import KDTree
 
+from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import Physical
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
-from reconstruct.transforms import transform_points
 from simbridge import load_scene
 from simbridge.editing.corrections import edit_scene
 from simbridge.exports.formats import export_scene

@@ -13,8 +13,8 @@ from gymnasium.wrappers import FlattenObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from simbridge import InputError, evaluate
-from simbridge.policies.driver import Driver
 from simbridge.policies.loading import named
+from simbridge.policies.runner import Driver
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

@@ -7,8 +7,8 @@ import torch
 
 from simbridge import InputError, evaluate
 from simbridge.policies import ScriptedExpert
-from simbridge.policies.driver import Driver
 from simbridge.policies.loading import by_name, resolve_policy
+from simbridge.policies.runner import Driver
 
 MODULE = """
 def still(observation):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 
+from simbridge.pages.images import DepthPicture
 from simbridge.reports.outlines import outline_objects
-from simbridge.reports.pictures import DepthPicture
 from tests.simbridge.reports.pages import Element
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from reconstruct.core.transforms import about_z, look_at, rigid
 from reconstruct.scene.manifest import Camera, Physical, Quality
-from reconstruct.transforms import about_z, look_at, rigid
 from simbridge import load_scene
 from simbridge.placement import furnish
 from simbridge.reports.scene_report import write_scene_report

@@ -7,24 +7,24 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from reconstruct.core.transforms import look_at
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.supports import is_over
 from reconstruct.scene.writer import write_manifest
-from reconstruct.transforms import look_at
 from simbridge import load_scene
 from simbridge.editing.draft import Draft
-from simbridge.editing.forms import RobotChange
 from simbridge.editing.robot import change_robot, installed
+from simbridge.editing.schema import RobotChange
 from simbridge.exports.bodies import bodies_of
-from simbridge.physics.clearance import static_heights
-from simbridge.physics.world import World
 from simbridge.placement import OUT_OF_THE_WAY, furnish, out_of_reach
+from simbridge.rendering.cameras import CameraRig
+from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.description import describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import PANDA, robot_model
-from simbridge.sensors.cameras import CameraRig
-from simbridge.sensors.snapshots import Snapshot
+from simbridge.sim.clearance import static_heights
+from simbridge.sim.world import World
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.robots.arms import inline_arm, linkage_hand, parallel_hand, write_robot
 from tests.simbridge.scenes import Thing, block, write_scene

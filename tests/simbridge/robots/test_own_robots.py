@@ -6,8 +6,8 @@ import pytest
 import simbridge
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
+from simbridge.core.poses import difference
 from simbridge.placement import furnish
-from simbridge.poses import difference
 from simbridge.robots.description import describe_robot
 from simbridge.robots.importing import install, measured
 from simbridge.robots.kinematics import Kinematics

@@ -9,7 +9,7 @@ import torch
 
 import simbridge
 from simbridge import InputError
-from simbridge.evaluation.settings import Setting
+from simbridge.rollout.settings import Setting
 from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
 
 FILE = """

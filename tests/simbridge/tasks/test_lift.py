@@ -1,7 +1,7 @@
 import pybullet
 import pytest
 
-from reconstruct.transforms import rigid
+from reconstruct.core.transforms import rigid
 from simbridge import InputError
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block, vessel

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from reconstruct.transforms import rigid
+from reconstruct.core.transforms import rigid
 from simbridge import InputError
 from tests.simbridge.playing import STAY_OPEN, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block

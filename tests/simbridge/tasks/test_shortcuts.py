@@ -5,9 +5,9 @@ import pybullet
 import pytest
 
 import simbridge
-from reconstruct.transforms import rigid
-from simbridge.physics.actions import step_scale
+from reconstruct.core.transforms import rigid
 from simbridge.policies import ScriptedExpert
+from simbridge.sim.actions import step_scale
 from simbridge.tasks.handling import read_foot
 from simbridge.tasks.picking import is_gripped, rise
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, repeat

@@ -8,7 +8,7 @@ import pytest
 
 import simbridge
 from simbridge.datasets.collecting import Collection, collect
-from simbridge.evaluation.troupe import Troupe
+from simbridge.rollout.pool import Troupe
 from tests.simbridge.training.runs import trained
 
 FROM_STATE = {"observations": ("state",), "steps": 2}

@@ -76,7 +76,9 @@ def test_reinforcement_goes_on_with_its_experience_and_its_widened_ranges(
         "evaluation_episodes": 2,
     }
     plan["randomize"] = {"others": "exact", "motors.delay_s": [0, 0.05]}
-    monkeypatch.setattr("simbridge.gap.widening.TRIALS", 2)  # So short a run has too few episodes for eight.
+    monkeypatch.setattr(
+        "simbridge.randomization.adr.TRIALS", 2
+    )  # So short a run has too few episodes for eight.
     interrupted(monkeypatch, bare_scene, tmp_path, **plan)
     first = curves(tmp_path)
     rows = curves(trained(bare_scene, tmp_path, workers=2, **plan))

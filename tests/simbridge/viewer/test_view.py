@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import simbridge
+from reconstruct.scene.discs import discs
+from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.discs import discs
-from reconstruct.splats.ply import write_ply
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.placement import furnish
 from simbridge.robots.model import PANDA

@@ -1,0 +1,179 @@
+"""Read a mesh file, or the shapes of a URDF's link, as meshes with a colour at each vertex."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import trimesh
+
+from reconstruct.core.errors import InputError
+from reconstruct.scene.urdf import Tree, numbers_of, origin_of, text_of
+
+PLAIN = np.array([0.95, 0.95, 0.95])
+TEXTURE_EDGES = 60  # Along its diagonal, a textured mesh is cut into so many before its colours are read.
+MAX_MESH_BYTES = 500_000_000
+MAX_MESH_TRIANGLES = 10_000_000
+PLY_HEADER_BYTES = 10_000
+WORKSPACE_PATTERNS = ("*", "*/*")  # Where a repository in a ROS workspace may keep a package.
+
+
+def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
+    """Those that have no colour of their own get the `plain` one."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a mesh as OBJ, STL, PLY, GLB or DAE.")
+    _check_file_size(path)
+    try:
+        scene = trimesh.load_scene(path, process=False)
+        parts = (scene.geometry[scene.graph[node][1]] for node in scene.graph.nodes_geometry)
+        _check_triangles(path, sum(len(part.faces) for part in parts if isinstance(part, trimesh.Trimesh)))
+        if path.suffix.lower() == ".dae" and scene.units:
+            scene = scene.convert_units("meters")
+        meshes = [
+            _colored(each, plain)
+            for each in scene.dump()
+            if isinstance(each, trimesh.Trimesh) and each.area > 0
+        ]
+    except InputError:
+        raise
+    except Exception as error:  # Loaders meet damage with errors of every kind.
+        raise InputError(
+            f"{path} cannot be read as a mesh. Save it again as OBJ, STL, PLY, GLB or DAE."
+        ) from error
+    if not meshes or not all(np.isfinite(mesh.vertices).all() for mesh in meshes):
+        raise InputError(f"{path} holds no triangles. Give a mesh, not a point cloud.")
+    return meshes
+
+
+def _check_file_size(path: Path) -> None:
+    """Refuse a mesh past the limits without loading it, where its size or its header shows that."""
+    if (size := path.stat().st_size) > MAX_MESH_BYTES:
+        raise InputError(
+            f"{path} is {size / 1e6:,.0f} MB, and the limit for a mesh is {MAX_MESH_BYTES / 1e6:.0f} MB. "
+            "Decimate it, for example in MeshLab or Blender."
+        )
+    if path.suffix.lower() == ".ply":
+        with path.open("rb") as file:
+            declared = re.search(rb"element face (\d+)", file.read(PLY_HEADER_BYTES))
+        _check_triangles(path, int(declared[1]) if declared else 0)
+
+
+def _check_triangles(path: Path, count: int) -> None:
+    if count > MAX_MESH_TRIANGLES:
+        raise InputError(
+            f"{path} has {count:,} triangles, and the limit for a mesh is {MAX_MESH_TRIANGLES:,}. "
+            "Decimate it, for example in MeshLab or Blender."
+        )
+
+
+def link_meshes(tree: Tree, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
+    """In the link's frame. `role` is "visual" or "collision". A link with no look shows what collides."""
+    elements = tree.links[link].findall(role) or tree.links[link].findall("collision")
+    return [
+        mesh.apply_transform(origin_of(element, tree.path))
+        for element in elements
+        for mesh in _geometry(tree, element)
+    ]
+
+
+def colors_on(mesh: trimesh.Trimesh) -> np.ndarray:
+    """(V, 3), from 0 to 1."""
+    return np.asarray(getattr(mesh.visual, "vertex_colors"))[:, :3] / 255  # noqa: B009  # Only this kind has it.
+
+
+def _geometry(tree: Tree, element: Element) -> list[trimesh.Trimesh]:
+    shape, color = element.find("geometry/*"), _material(tree, element)
+    kind = "nothing" if shape is None else shape.tag
+
+    def numbers(attribute: str, default: str = "0") -> np.ndarray:
+        return numbers_of(element, f"geometry/{kind}", attribute, default, tree.path)
+
+    if kind == "mesh":
+        path = mesh_path(text_of(element, "geometry/mesh", "filename"), tree.path)
+        return [mesh.apply_scale(numbers("scale", "1 1 1")) for mesh in read_meshes(path, color)]
+    makers = {
+        "box": lambda: trimesh.creation.box(numbers("size", "0 0 0")),
+        "sphere": lambda: trimesh.creation.icosphere(2, numbers("radius")[0]),
+        "cylinder": lambda: trimesh.creation.cylinder(numbers("radius")[0], numbers("length")[0]),
+        "capsule": lambda: trimesh.creation.capsule(numbers("length")[0], numbers("radius")[0]),
+    }
+    if kind not in makers:
+        raise InputError(f"{tree.path} has {kind} as a geometry. Use a mesh or one of: {', '.join(makers)}.")
+    return [_colored(mesh, color) for mesh in [makers[kind]()] if mesh.area > 0]
+
+
+def _material(tree: Tree, element: Element) -> np.ndarray:
+    name = text_of(element, "material", "name")
+    named = (each for each in tree.document.iter("material") if each.get("name") == name)
+    for material in (*element.findall("material"), *named):
+        if material.find("color") is not None:
+            return numbers_of(material, "color", "rgba", "1 1 1 1", tree.path)[:3].clip(0, 1)
+    return PLAIN
+
+
+def mesh_path(name: str, urdf: Path) -> Path:
+    """Find the file that a URDF's `<mesh filename>` names."""
+    for place in _list_mesh_places(Path(name.replace("\\", "/").split("://")[-1]), urdf):
+        if os.access(place, os.F_OK) and place.is_file():  # Alone, the second raises in a locked folder.
+            return place
+    raise InputError(
+        f"{urdf} names the mesh {name}, which is not found. Put it beside the URDF, under that path, "
+        "or add the folder that holds its package to ROS_PACKAGE_PATH."
+    )
+
+
+def _list_mesh_places(relative: Path, urdf: Path) -> Iterator[Path]:
+    """Yield where a mesh may be, best first. The first part of `relative` may name a ROS package."""
+    above = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
+    sourced = _read_search_path("ROS_PACKAGE_PATH")
+    installed = [prefix / "share" for prefix in _read_search_path("AMENT_PREFIX_PATH")]
+    for home in (*above, *sourced, *installed):
+        yield home / relative
+    for workspace in (*(folder for folder in above if folder.name == "src"), *sourced):
+        for pattern in WORKSPACE_PATTERNS:
+            yield from (home / relative for home in sorted(workspace.glob(f"{pattern}/")))
+    for home in (*above, *sourced):  # The package's folder may have another name, as a download's has.
+        yield home.joinpath(*relative.parts[1:])
+
+
+def _read_search_path(variable: str) -> list[Path]:
+    return [Path(entry) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
+
+
+def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
+    vertices, faces, visual = np.array(mesh.vertices), np.array(mesh.faces), mesh.visual
+    material, uv = getattr(visual, "material", None), getattr(visual, "uv", None)
+    image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
+    tint = getattr(material, "main_color", None)
+    if image is not None and uv is not None and min(image.size) > 2:
+        table = np.hstack([vertices, uv])
+        table, faces = subdivided(table, faces, mesh.scale / TEXTURE_EDGES)
+        vertices, colors = table[:, :3], trimesh.visual.color.uv_to_color(table[:, 3:], image)[:, :3] / 255
+    elif visual is not None and visual.kind in ("vertex", "face"):
+        colors = colors_on(mesh)
+    elif tint is not None and not np.array_equal(tint, trimesh.visual.DEFAULT_COLOR):
+        colors = np.asarray(tint)[:3] / 255
+    else:
+        colors = plain
+    levels = np.rint(255 * np.broadcast_to(colors, vertices.shape)).astype(np.uint8)
+    return trimesh.Trimesh(vertices, faces, vertex_colors=levels, process=False)
+
+
+def subdivided(table: np.ndarray, faces: np.ndarray, longest: float) -> tuple[np.ndarray, np.ndarray]:
+    """Halve the longest side of each face until none is over `longest`. Rows begin with x, y and z."""
+    while True:
+        corners = table[faces, :3]
+        sides = np.linalg.norm(corners - np.roll(corners, -1, axis=1), axis=2)
+        long = sides.max(axis=1) > longest
+        if not long.any():
+            return table, faces
+        a, b, c = np.take_along_axis(
+            faces[long], (sides[long].argmax(axis=1)[:, None] + np.arange(3)) % 3, 1
+        ).T
+        middle = len(table) + np.arange(len(a))
+        table = np.concatenate([table, (table[a] + table[b]) / 2])
+        faces = np.concatenate(
+            [faces[~long], np.column_stack([a, middle, c]), np.column_stack([middle, b, c])]
+        )

@@ -1,0 +1,138 @@
+"""Copy a URDF into a scene, in a form that needs no other file and that PyBullet reads as it is meant."""
+
+import logging
+from collections.abc import Collection
+from copy import deepcopy
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+import numpy as np
+import trimesh
+
+from reconstruct.assets.mesh_files import colors_on, link_meshes
+from reconstruct.assets.simplification import simplify_large_model
+from reconstruct.bodies.booleans import union
+from reconstruct.bodies.convex_decomposition import coarse_warning, convex_pieces, hull_of
+from reconstruct.bodies.mass_prior import estimate_mass
+from reconstruct.scene.inertials import Inertial, link_inertial
+from reconstruct.scene.triangles import Triangles, write_obj
+from reconstruct.scene.urdf import Tree
+from reconstruct.scene.urdf_writer import add_inertial
+
+logger = logging.getLogger(__name__)
+
+NO_MASS = 1e-6  # For a link that is only a frame. PyBullet would give it 1 kg.
+ROBOT_DENSITY_KG_M3 = 500.0  # For a robot's link that has no mass.
+MIN_NOTABLE_MASS_KG = 0.002  # A lighter link is only a frame, and its inertia is replaced without a warning.
+# No mass lies farther from the center of mass than the link's farthest corner. An inertia that needs it to
+# lie this many times as far is a placeholder. The margin allows for collision shapes that omit parts.
+MAX_RADIUS_RATIO = 3.0
+SHAPELESS_RADIUS_M = 0.2
+
+
+def copy_model(tree: Tree, path: Path, hollow_links: Collection[str], household: bool = False) -> list[str]:
+    """Write the URDF `path` and a folder `links` beside it, and return any warnings.
+
+    Each shape collides as its hull, but those of `hollow_links` are cut into convex pieces. A link keeps its
+    `<contact>`, and its inertia unless that is impossible. A link without a mass gets one from the prior if
+    the model is a `household` object, and from a uniform density if not.
+    """
+    (path.parent / "links").mkdir(parents=True)
+    document = Element("robot", name=tree.document.get("name", "model"))
+    warnings, impossible = [], []
+    for number, name in enumerate(tree.links):
+        link = SubElement(document, "link", name=name)
+        link.extend(deepcopy(tree.links[name].findall("contact")))
+        pieces, is_coarse = _make_colliders(tree, name, name in hollow_links)
+        if is_coarse:
+            warnings.append(coarse_warning(name))
+        given = link_inertial(tree, name)
+        if given is not None and _is_possible(given, pieces):
+            link.extend(deepcopy(tree.links[name].findall("inertial")))
+        else:
+            mass, center, inertia = _mass_of(pieces, given.mass if given else 0.0, household)
+            if given is not None and given.mass > MIN_NOTABLE_MASS_KG and given.inertia.any():
+                impossible.append(name)
+                center = given.center_of_mass.tolist()
+            add_inertial(link, mass, center, inertia)
+        _write_shapes(link, path.parent, f"links/{number}", link_meshes(tree, name), pieces)
+    if impossible:
+        logger.warning(
+            "In %s, the inertia of %s is impossible for the mass and size, so it is computed from the shape.",
+            tree.path.name,
+            ", ".join(impossible),
+        )
+    document.extend(_complete(element, tree) for element in tree.document.findall("joint"))
+    ElementTree.indent(document)
+    ElementTree.ElementTree(document).write(path, encoding="utf-8", xml_declaration=True)
+    return warnings
+
+
+def _make_colliders(tree: Tree, link: str, hollow: bool) -> tuple[list[Triangles], bool]:
+    """Return a link's convex pieces, and whether a decomposition failed and left coarse ones."""
+    meshes = link_meshes(tree, link, "collision")
+    if not hollow:
+        return [hull_of(mesh.vertices) for mesh in meshes], False
+    found = [
+        convex_pieces(trimesh.Trimesh(mesh.vertices, mesh.faces))
+        for mesh in simplify_large_model(meshes, f"the collision shape of {link}")
+    ]
+    return [hull for each in found for hull in each.hulls], any(each.coarse for each in found)
+
+
+def _write_shapes(
+    link: Element, folder: Path, stem: str, looks: list[trimesh.Trimesh], pieces: list[Triangles]
+) -> None:
+    looks = simplify_large_model(looks, link.attrib["name"])
+    shown = [Triangles(mesh.vertices, mesh.faces) for mesh in looks]
+    for role, shapes, colors in (("visual", shown, [*map(colors_on, looks)]), ("collision", pieces, None)):
+        if shapes:
+            file = f"{stem}_{role}.obj"
+            write_obj(folder / file, shapes, colors)
+            SubElement(SubElement(SubElement(link, role), "geometry"), "mesh", filename=file)
+
+
+def _is_possible(inertial: Inertial, pieces: list[Triangles]) -> bool:
+    """Whether a body of about this size can have this inertia. Many URDFs hold placeholders, such as 1."""
+    least, middle, most = np.linalg.eigvalsh(inertial.inertia)
+    if inertial.mass <= 0 or least <= 0 or most > least + middle:  # PyBullet would set it to zero.
+        return False
+    radii = [np.linalg.norm(piece.vertices - inertial.center_of_mass, axis=1).max() for piece in pieces]
+    rms_radius = np.sqrt((least + middle + most) / (2 * inertial.mass))
+    return bool(rms_radius <= MAX_RADIUS_RATIO * max(radii, default=SHAPELESS_RADIUS_M))
+
+
+def _mass_of(
+    pieces: list[Triangles], mass: float, household: bool
+) -> tuple[float, list[float], list[list[float]]]:
+    """From its shape, with its `mass` if that is known."""
+    if not pieces:
+        return max(mass, NO_MASS), [0.0] * 3, (1e-6 * max(mass, NO_MASS) * np.eye(3)).tolist()
+    solid = trimesh.Trimesh(*trimesh.util.append_faces(*zip(*pieces, strict=True)), process=False)
+    if mass <= 0 and household:
+        mass = estimate_mass(union([trimesh.Trimesh(*piece) for piece in pieces])).mass
+    solid.density = mass / solid.volume if mass > 0 else ROBOT_DENSITY_KG_M3
+    return float(solid.mass), solid.center_mass.tolist(), solid.moment_inertia.tolist()
+
+
+def _complete(source: Element, tree: Tree) -> Element:
+    """With the axis and the limits that were assumed for it, and for a mimic joint all the range it needs."""
+    element, joint = deepcopy(source), tree.joints[source.get("name", "")]
+    if joint.kind != "fixed":
+        for old in (*element.findall("limit"), *element.findall("axis")):
+            element.remove(old)
+        SubElement(element, "axis", xyz=" ".join(map(repr, joint.axis.tolist())))
+        ends = [joint.low, joint.high]
+        if joint.mimic is not None:
+            # ROS ignores a mimic joint's limits, so they are often wrong. PyBullet would enforce them.
+            leader = tree.joints[joint.mimic.leader]
+            ends += [joint.mimic.multiplier * end + joint.mimic.offset for end in (leader.low, leader.high)]
+        limits = {
+            "lower": min(ends),
+            "upper": max(ends),
+            "effort": joint.max_effort,
+            "velocity": joint.max_speed,
+        }
+        SubElement(element, "limit", {name: repr(value) for name, value in limits.items()})
+    return element

@@ -1,0 +1,1 @@
+"""Errors, warnings, rigid transforms and camera models, which every other package uses."""

@@ -1,0 +1,86 @@
+"""The fusion stage: from a scan to its frames and its fused surface, both in the scene frame."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from os import fsencode
+
+import numpy as np
+
+from reconstruct.config import BuildSettings
+from reconstruct.fusion.region_of_interest import RegionOfInterest
+from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
+from reconstruct.fusion.transients import remove_transients
+from reconstruct.fusion.tsdf import Fused, fuse
+from reconstruct.fusion.up_direction import find_ground
+from reconstruct.runtime.stage_cache import NOT_KEPT, Stages
+from reconstruct.scans.formats import scan_name
+from reconstruct.scans.images import Images
+from reconstruct.scans.scan import Scan
+from reconstruct.scene.manifest import ColorRegistration, Provenance
+from reconstruct.splats.presets import recipe_for
+from reconstruct.tracking.preparation import Frames, Prepared, prepare
+
+
+@dataclass(frozen=True)
+class FusedScan:
+    scene_from_scan: np.ndarray
+    frames: Frames
+    typical_depth: float
+    fused: Fused
+    region: RegionOfInterest
+    support_noise: float  # The RMS distance of the main support's surface from z = 0.
+    warnings: list[str]
+    built_from: Provenance
+
+    def analyze(self) -> SceneSurface:
+        return analyze_surface(self.fused, self.support_noise, self.region.distance)
+
+
+def fuse_scan(
+    scan: Scan, settings: BuildSettings, requested: Sequence[Images] = (), stages: Stages = NOT_KEPT
+) -> FusedScan:
+    """Pose and register the frames, fuse their depth, and move both into the frame of the main support.
+
+    The `requested` frames are loaded whether or not they become keyframes.
+    """
+    side = recipe_for(settings.quality).longest_side
+    prepared = prepare(scan, side, hold_out=settings.hold_out, stages=stages, requested=requested)
+    depth = prepared.typical_depth
+    training, motion_warnings = remove_transients(prepared.frames.training, depth)
+    fused = fuse(training, depth, prepared.mismatch, settings.device, prepared.streamed)
+    region = fused.region_of_interest(training)
+    ground = find_ground(region)
+    scene_from_local = ground.scene_from_scan
+    return FusedScan(
+        scene_from_scan=scene_from_local @ prepared.local_from_scan,
+        frames=replace(prepared.frames, training=training).moved(scene_from_local),
+        typical_depth=depth,
+        fused=fused.moved(scene_from_local),
+        region=region.moved(scene_from_local),
+        support_noise=ground.noise,
+        warnings=prepared.scan.warnings + motion_warnings + ground.warnings,
+        built_from=_describe_origin(prepared, settings, fused.resolution.voxel),
+    )
+
+
+def _describe_origin(prepared: Prepared, settings: BuildSettings, voxel: float) -> Provenance:
+    scan, registration = prepared.scan, prepared.registration
+    return Provenance(
+        scan_name=_printable(scan_name(scan.path)),
+        scan_format=scan.format,
+        frames=len(scan),
+        simbridge_version=version("simbridge"),
+        quality=settings.quality,
+        device=settings.device.type,
+        hold_out=settings.hold_out,
+        voxel_size_m=voxel,
+        rasterizer=settings.rasterizer.name,
+        poses="tracked" if scan.tracked else "given",
+        splats=None if settings.splats is None else _printable(settings.splats.path.name),
+        color_registration=None if registration is None else ColorRegistration(**asdict(registration)),
+    )
+
+
+def _printable(name: str) -> str:
+    return fsencode(name).decode(errors="replace")

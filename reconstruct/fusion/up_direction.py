@@ -1,0 +1,133 @@
+"""Find which way is up, and the surface under what the cameras look at. The scan's own axes are not used."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy.spatial import ConvexHull
+
+from reconstruct.core.transforms import invert, look_at, rigid, transform_points
+from reconstruct.fusion.footprints import outline, outside_by
+from reconstruct.fusion.planes import TOLERANCE, Plane, find_planes
+from reconstruct.fusion.region_of_interest import RegionOfInterest
+
+PARALLEL = np.cos(np.radians(8))
+USUAL_ROLL = 0.25  # Radians off level, in landscape or in portrait.
+RIVAL_SHARE = 0.25  # A level surface with less attention than this share of another's does not count.
+
+# In units of the subject's distance.
+LOAD_HEIGHTS = (0.02, 0.25)  # What is this high above a plane stands on it.
+LEAST_DROP = 0.3  # A surface that is less high above another is the top of something that lies on it.
+WIDE = 0.9  # A bare surface is a table if it is this wide, and else the top of an object.
+NARROW = 0.3  # What is narrower than this may be a patch of something round.
+MOST_SPREAD = 0.65  # Half of the attention lies within this of the focus, unless the scan is a sweep.
+
+LOWEST_TABLE_M = 0.35
+
+# Shares of the attention.
+LEAST_LOAD = 0.03  # More than a knob on a lid.
+LEAST_TABLE_LOAD = 0.002
+LEAST_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class Ground:
+    scene_from_scan: np.ndarray
+    noise: float  # How far the support's surface strays from z = 0.
+    warnings: list[str]
+
+
+def find_ground(seen: RegionOfInterest) -> Ground:
+    planes = [plane for plane in find_planes(seen) if np.median(plane.heights(seen.cameras[:, :3, 3])) > 0]
+    if not planes:
+        up = -seen.cameras[:, :3, 1].sum(axis=0) + 1e-9
+        up /= np.linalg.norm(up)
+        frame = _frame(seen, up, float(np.quantile(seen.points @ up, 0.01)))
+        problem = "The scan shows no flat support. Up is taken from how the camera was held."
+        return Ground(frame, TOLERANCE * seen.distance, [f"{problem} Scan the table or floor too."])
+    up = max(planes, key=lambda plane: _likeness_to_a_support(plane, seen, planes)).normal
+    support = _main_level([plane for plane in planes if plane.normal @ up > PARALLEL], seen, planes)
+    frame = _frame(seen, support.normal, support.offset)
+    points = transform_points(frame, seen.points)
+    spread = seen.quantile(np.linalg.norm(points[:, :2], axis=1), 0.5)
+    warnings = []
+    if spread > MOST_SPREAD * seen.distance or support.share < LEAST_SHARE or _width(support, seen) < NARROW:
+        height = np.median(support.heights(seen.cameras[:, :3, 3]))
+        warnings.append(
+            f"The scan has no one clear support, as in a sweep of a room. The surface {height:.2f} m below "
+            "the camera is taken. For a table or a bench, keep it in the middle of the view and circle it."
+        )
+    return Ground(frame, float(np.sqrt(np.mean(points[support.members, 2] ** 2))), warnings)
+
+
+def _likeness_to_a_support(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
+    """A support is well seen, has the cameras and the scene above it, and carries things.
+
+    People also hold a camera level with it, and more often upright than not.
+    """
+    in_camera = plane.normal @ seen.cameras[:, :3, :3]
+    roll = np.sqrt(np.mean(in_camera[:, :2] ** 2, axis=0)).min()
+    held_level = 0.1 + np.exp(-0.5 * (roll / USUAL_ROLL) ** 2)
+    held_upright = 1 - 0.7 * in_camera[:, 1].mean()
+    cameras_above = np.mean(plane.heights(seen.cameras[:, :3, 3]) > 0)
+    scene_above = np.mean(plane.heights(seen.points) > -4 * TOLERANCE * seen.depths)
+    evidence = plane.share**0.5 * (0.01 + _load(plane, seen, planes)) ** 0.25
+    return float(evidence * held_level * held_upright * cameras_above**4 * scene_above)
+
+
+def _main_level(levels: list[Plane], seen: RegionOfInterest, planes: list[Plane]) -> Plane:
+    """Of parallel planes, the highest that is not merely the top of an object."""
+    most = max(plane.share for plane in levels)
+    rivals = [
+        plane
+        for plane in levels
+        if not any(_is_bend_of(plane, other, seen) for other in levels)
+        and (plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1)
+    ]
+    rivals.sort(key=lambda plane: -np.median(seen.points[plane.members] @ levels[0].normal))
+    for plane, lower in pairwise(rivals):
+        drop = -np.median(plane.heights(seen.points[lower.members]))
+        loaded = _load(plane, seen, planes) > (LEAST_TABLE_LOAD if drop > LOWEST_TABLE_M else LEAST_LOAD)
+        if drop > LEAST_DROP * seen.distance and (loaded or _width(plane, seen) > WIDE):
+            return plane
+    return rivals[-1]
+
+
+def _is_bend_of(plane: Plane, other: Plane, seen: RegionOfInterest) -> bool:
+    """Whether a plane is only a part of a larger one that the sensor bent."""
+    apart = abs(np.median(other.heights(seen.points[plane.members])))
+    return bool(
+        other.share > 2 * plane.share and apart < 3 * TOLERANCE * np.median(seen.depths[plane.members])
+    )
+
+
+def _outline(plane: Plane, seen: RegionOfInterest) -> tuple[ConvexHull, np.ndarray]:
+    """The plane's outline without its strays, and every point's place in the plane."""
+    places = transform_points(invert(look_at((0, 0, 0), plane.normal)), seen.points)[:, :2]
+    own = places[plane.members]
+    distances = np.linalg.norm(own - np.median(own, axis=0), axis=1)
+    return outline(own[distances <= np.quantile(distances, 0.98)]), places
+
+
+def _width(plane: Plane, seen: RegionOfInterest) -> float:
+    return float(np.sqrt(_outline(plane, seen)[0].volume)) / seen.distance
+
+
+def _load(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
+    """The share of attention on what stands on the plane. A table does not count as standing on its wall."""
+    hull, places = _outline(plane, seen)
+    heights = plane.heights(seen.points) / seen.distance
+    standing = (heights > LOAD_HEIGHTS[0]) & (heights < LOAD_HEIGHTS[1])
+    for other in planes:
+        if other.share > plane.share / 3 and other.normal @ plane.normal < PARALLEL:
+            standing &= ~other.members
+    return np.count_nonzero(outside_by(hull, places[standing]) < 0) / len(places)
+
+
+def _frame(seen: RegionOfInterest, up: np.ndarray, offset: float) -> np.ndarray:
+    """The origin is under the focus, and x is to the first camera's right."""
+    right = next(axis for axis in seen.cameras[0, :3, :3].T if abs(axis @ up) < 0.7)
+    y = np.cross(up, right) / np.linalg.norm(np.cross(up, right))
+    rotation = np.stack([np.cross(y, up), y, up])
+    focus = seen.quantile(seen.points @ rotation.T, 0.5)
+    return rigid(rotation, (-focus[0], -focus[1], -offset))

@@ -1,0 +1,1 @@
+"""Atomic output folders, the stage cache, hashing, progress, devices and reading text."""

@@ -1,0 +1,200 @@
+"""Output folders that appear whole or not at all, and that only one run writes at a time."""
+
+import ctypes
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from os.path import lexists
+from pathlib import Path
+from typing import Any
+
+from reconstruct.core.errors import InputError, is_disk_full
+from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.locks import lock
+from reconstruct.runtime.receipts import RECEIPT, Receipt, files_under, read_receipt
+
+PARTIAL = ".partial"
+LOCK_SECONDS = 1.0  # The workers of a run that was just killed may still hold its lock.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to replace `out`. The hidden folder `scratch` is beside it."""
+
+    out: Path
+    kind: str
+    scratch: Path
+
+    @property
+    def draft(self) -> Path:
+        """Empty at first. The new output is written here."""
+        return self.scratch / "new"
+
+    @property
+    def kept(self) -> Path:
+        """A folder for finished work. If there is any, it outlasts a run that ends without an output."""
+        return self.scratch / "kept"
+
+    def earlier(self) -> Receipt | None:
+        return read_receipt(self.out, self.kind)
+
+    def commit(self, made_from: Mapping[str, Any] | None = None, old_copy: str | None = None) -> None:
+        """Put the draft in the place of `out`. What we wrote there before goes to `old_copy` within it."""
+        digests = {name: file_digest(self.draft / name) for name in sorted(files_under(self.draft))}
+        receipt = Receipt(self.kind, frozenset(digests), digests, dict(made_from or {}))
+        (self.draft / RECEIPT).write_bytes(receipt.to_bytes())
+        present = files_under(self.out)
+        ours = present & _earlier_files(self.out, self.kind)
+        _carry_over(present - ours, self.out, self.draft)
+        if old_copy is not None:
+            (self.draft / old_copy).mkdir()
+            _carry_over(ours | {RECEIPT}, self.out, self.draft / old_copy)
+        if not (self.out.exists() and _exchanged(self.draft, self.out)):
+            if self.out.exists():
+                self.out.rename(self.scratch / "old")
+            self.draft.rename(self.out)
+        shutil.rmtree(self.kept, ignore_errors=True)
+
+
+@contextmanager
+def claimed(out: Path, kind: str) -> Iterator[Claim]:
+    """`out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
+
+    Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
+    """
+    out = out.expanduser().resolve()
+    with held(out, lambda: _earlier_files(out, kind)) as scratch:
+        claim = Claim(out, kind, scratch)
+        _tidy(claim)
+        try:
+            claim.draft.mkdir()
+            yield claim
+        finally:
+            _tidy(claim)
+
+
+@contextmanager
+def staged_folder(out: Path, kind: str) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `out` if the block ends without an error."""
+    with claimed(out, kind) as claim:
+        yield claim.draft
+        claim.commit()
+
+
+@contextmanager
+def held(out: Path, check: Callable[[], object] | None = None, called: Path | None = None) -> Iterator[Path]:
+    """Keep other runs from `out`, unless `check()` refuses it. Yields the hidden folder with the lock."""
+    scratch, deadline = scratch_of(out), time.monotonic() + LOCK_SECONDS
+    name = called or out
+    try:
+        if check is not None:
+            check()
+        new_parents = [parent for parent in out.parents if not parent.exists()]
+        while (handle := lock(scratch / "lock")) is None:
+            if time.monotonic() > deadline:
+                raise InputError(f"Another run is writing to {name}. Wait for it, or give another folder.")
+            time.sleep(0.05)
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        raise InputError(
+            f"Cannot write to {name}: {error.strerror}. Choose another output folder."
+        ) from error
+    try:
+        yield scratch
+    finally:
+        with suppress(OSError):  # A folder that is not empty stays.
+            (scratch / "lock").unlink()
+            for folder in (scratch, *new_parents):
+                folder.rmdir()
+        os.close(handle)
+
+
+def scratch_of(out: Path) -> Path:
+    return out.parent / f".{out.name}{PARTIAL}"
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """For outputs that grow as they are made. A kill leaves the old file whole, or the new one."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
+    """The files in an output that are ours: those in its receipt, and the `known` ones.
+
+    A copy may have lost the receipt, which is a hidden file. It gets a new one if it is `for_replacing`.
+    """
+    receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
+    ours = files_under(out) & receipt.files.union(known)
+    if for_replacing and ours != receipt.files:
+        try:
+            replace_file(out / RECEIPT, replace(receipt, files=frozenset(ours)).to_bytes())
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}. Check its permissions.") from error
+    return ours
+
+
+def disown(out: Path, kind: str, names: set[str]) -> None:
+    """Files of an earlier output that the user has written in are theirs from now on, and are kept."""
+    if names and (receipt := read_receipt(out, kind)) is not None:
+        replace_file(out / RECEIPT, replace(receipt, files=receipt.files - names).to_bytes())
+
+
+def _tidy(claim: Claim) -> None:
+    aside = claim.scratch / "old"
+    if aside.exists() and not claim.out.exists():  # A run was stopped between its two renamings.
+        aside.rename(claim.out)
+    for folder in (aside, claim.draft):
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        claim.kept.rmdir()
+
+
+def _earlier_files(out: Path, kind: str) -> frozenset[str]:
+    """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
+    if Path.cwd().resolve().is_relative_to(out):
+        raise InputError(f"{out} is the current folder, or holds it. Give a new folder for the output.")
+    if out.is_mount():
+        raise InputError(f"{out} is a mount point, which cannot be replaced. Give a folder inside it.")
+    if not out.exists() or not any(out.iterdir()):
+        return frozenset()
+    if (earlier := read_receipt(out, kind)) is not None:
+        return earlier.files
+    raise InputError(f"{out} is not empty and is not an earlier {kind} output. Give a new or empty folder.")
+
+
+def _carry_over(names: Iterable[str], source: Path, target: Path) -> None:
+    """A name that `target` has taken gets the suffix `.kept`."""
+    for name in sorted(names):
+        *folders, file = Path(name).parts
+        home = target
+        for folder in folders:
+            while lexists(home / folder) and not (home / folder).is_dir():
+                folder += ".kept"
+            home /= folder
+            home.mkdir(exist_ok=True)
+        while lexists(home / file):
+            file += ".kept"
+        try:
+            os.link(source / name, home / file, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            shutil.copy2(source / name, home / file, follow_symlinks=False)
+
+
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the system can. Python has no call for it."""
+    libc, here, exchange = ctypes.CDLL(None), -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP.
+    if sys.platform == "darwin":
+        return bool(libc.renamex_np(bytes(one), bytes(other), exchange) == 0)
+    return hasattr(libc, "renameat2") and libc.renameat2(here, bytes(one), here, bytes(other), exchange) == 0

@@ -1,0 +1,111 @@
+"""Read a file that a user wrote into a checked record."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from os.path import expanduser
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from reconstruct.core.errors import InputError, unknown_name
+
+MAX_TOML_BYTES = 4 << 20
+MAX_NESTING_LEVELS = 32
+STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""")
+LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING_LEVELS}}}")
+
+
+class Form(BaseModel):
+    """Unknown keys are refused, and a word is never taken for a number."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
+
+
+Filled = TypeVar("Filled", bound=Form)
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_TOML_BYTES:
+            raise InputError(f"{path} is over {MAX_TOML_BYTES >> 20} MB, which is the limit for a TOML file.")
+        text = path.read_text(encoding="utf-8-sig")
+        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # Parsing one takes the square of its length.
+            raise _refuse_nesting(path)
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise _refuse_nesting(path) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as that.") from error
+    except tomllib.TOMLDecodeError as error:
+        advice = " In a path, write / for each backslash." * any(
+            word in str(error) for word in ("hex", "scape")
+        )
+        raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
+    check_nesting(table, path)
+    return table
+
+
+def check_nesting(value: object, where: object) -> None:
+    """Refuse tables and lists that lie more than `MAX_NESTING_LEVELS` deep in each other."""
+    level = [value]
+    for _ in range(MAX_NESTING_LEVELS + 1):
+        containers = {id(each): each for each in level if isinstance(each, Mapping | list)}.values()
+        if not containers:
+            return
+        level = [
+            inner for each in containers for inner in (each.values() if isinstance(each, Mapping) else each)
+        ]
+    raise _refuse_nesting(where)
+
+
+def _refuse_nesting(where: object) -> InputError:
+    return InputError(
+        f"{where} nests tables or lists over {MAX_NESTING_LEVELS} deep, which is the limit. "
+        "Check its brackets and dotted keys."
+    )
+
+
+def read_toml(path: Path, form: type[Filled]) -> Filled:
+    try:
+        return form.model_validate(read_table(path))
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        *outer, last = first["loc"] or ("",)
+        if first["type"] == "extra_forbidden":
+            if (home := _home_of(form, str(last))) is not None:
+                raise InputError(f"{path}: the key {last!r} belongs {home}. Move it there.") from error
+            raise InputError(
+                f"{path}: {unknown_name('key', str(last), _inner(form, outer).model_fields)}"
+            ) from error
+        place = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
+        value = "" if isinstance(first["input"], dict) else f" is {first['input']!r:.40}"
+        raise InputError(f"{path}: {place}{value}: {first['msg'].removeprefix('Value error, ')}.") from error
+
+
+def beside(file: Path, name: str) -> Path:
+    """A path that was written in `file`."""
+    return file.parent / expanduser(name.replace("\\", "/"))  # noqa: PTH111  # It never raises.
+
+
+def _home_of(form: type[Form], key: str) -> str | None:
+    """For a key that is right, but in the wrong table."""
+    if key in form.model_fields:
+        return "at the top, above the first table"
+    kinds = ((name, field.annotation) for name, field in form.model_fields.items())
+    tables = (name for name, kind in kinds if key in getattr(kind, "model_fields", ()))
+    return " or ".join(f"under [{name}]" for name in tables) or None
+
+
+def _inner(form: Any, keys: list[Any]) -> Any:
+    """The form of the table under these keys. A list or a dict of forms takes one more key."""
+    if not keys:
+        return form
+    kind = form.model_fields[keys[0]].annotation
+    inner = next(
+        each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, Form)
+    )
+    return _inner(inner, keys[2 if getattr(kind, "__origin__", None) in (list, dict) else 1 :])

@@ -1,0 +1,139 @@
+"""Turn the user's `--device` into a PyTorch device on which the kernels run.
+
+Importing this module does not load PyTorch.
+"""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+from cuda_kernels.gpus.driver import Driver, Gpu, query_driver
+from reconstruct.core.errors import InputError, unknown_name
+
+if TYPE_CHECKING:
+    import torch
+
+DEVICES = ("auto", "cpu", "cuda")
+# What "auto" stands for. Worker processes inherit it.
+DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"
+NO_GPU = "No NVIDIA GPU is visible to PyTorch."
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_device_name(name: str = "auto") -> str:
+    """Return "auto", "cpu" or "cuda", with "auto" replaced by the command's `--device` if it has one."""
+    kind = "device"
+    if name == "auto":
+        kind, name = DEVICE_VARIABLE, os.environ.get(DEVICE_VARIABLE) or "auto"
+    if name not in DEVICES:
+        raise unknown_name(kind, name, DEVICES)
+    return name
+
+
+@contextmanager
+def use_device(name: str) -> Iterator[None]:
+    """Make "auto" stand for `name` within the block, in this process and in those that it starts."""
+    previous = os.environ.get(DEVICE_VARIABLE)
+    os.environ[DEVICE_VARIABLE] = resolve_device_name(name)
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[DEVICE_VARIABLE]
+        else:
+            os.environ[DEVICE_VARIABLE] = previous
+
+
+def choose_device(name: str = "auto") -> "torch.device":
+    """Return the CPU, or a GPU on which the kernels have passed their known-answer checks.
+
+    Args:
+        name: One of `DEVICES`. With "auto", a GPU that cannot be used is passed over with a warning.
+
+    Raises:
+        InputError: If the name is unknown, or if it is "cuda" and no GPU can be used.
+    """
+    import torch
+
+    gpu = next(_find_usable_gpus(name), None)
+    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu.index)
+
+
+def list_usable_gpus(name: str = "auto") -> list[str]:
+    """Return the `CUDA_VISIBLE_DEVICES` entry of each GPU that workers may use. It is empty on the CPU."""
+    indices = sorted(gpu.index for gpu in _find_usable_gpus(name))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [visible.split(",")[index].strip() if visible else str(index) for index in indices]
+
+
+def describe(device: "torch.device") -> str:
+    import torch
+
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    from cuda_kernels.backends.cpu import instruction_sets
+
+    return f"cpu ({instruction_sets()[0]}, {torch.get_num_threads()} threads)"
+
+
+def find_driver_failure(driver: Driver) -> str | None:
+    """Return why the driver lists no GPU on a machine that seems to have one."""
+    import torch
+
+    if driver.failure is None and not driver.gpus and torch.cuda.is_available():  # As with ROCm.
+        return "PyTorch has a GPU that no NVIDIA driver lists. The kernels support NVIDIA cards only."
+    return driver.failure
+
+
+def _find_usable_gpus(name: str) -> Iterator[Gpu]:
+    """Check GPUs as they are asked for, starting with the one that the program has made current."""
+    name = resolve_device_name(name)
+    if name == "cpu":
+        return
+    driver = query_driver()
+    failure = find_driver_failure(driver)
+    obstacles = [] if failure is None else [failure]
+    found_one = False
+    for gpu in sorted(driver.gpus, key=lambda gpu: gpu.index != _get_current_index()):
+        if (obstacle := _find_obstacle(driver, gpu)) is not None:
+            obstacles.append(obstacle)
+            continue
+        while obstacles:
+            _warn_once(obstacles.pop(0))
+        found_one = True
+        yield gpu
+    if name == "cuda" and not found_one:
+        causes = "\n".join(obstacles) or NO_GPU
+        separator = "\n" if obstacles else " "  # A cause may end with a command to paste.
+        raise InputError(
+            f"Device 'cuda' cannot be used. {causes}{separator}Use --device cpu or --device auto."
+        )
+    for obstacle in obstacles:
+        _warn_once(obstacle if found_one else f"The CPU is used. {obstacle}")
+
+
+def _get_current_index() -> int:
+    import torch
+
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+@cache
+def _find_obstacle(driver: Driver, gpu: Gpu) -> str | None:
+    from cuda_kernels.gpus.verification import verify_gpu
+
+    announcement = "Checking the kernels on %s. This is done once, and includes compiling them."
+    verdict = verify_gpu(driver, gpu, on_start=lambda: logger.info(announcement, gpu.name))
+    if verdict.obstacle is None:
+        return None
+    advice = " `simbridge doctor` checks it again." if verdict.results else ""
+    return f"GPU {gpu.index}, {gpu}, is not usable. {verdict.obstacle}{advice}"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

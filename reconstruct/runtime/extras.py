@@ -1,0 +1,51 @@
+"""What is not installed, and the line that installs it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cuda_kernels.installing import install_line
+from reconstruct.core.errors import InputError
+
+# The modules that each extra brings.
+EXTRAS = {
+    "cuda": ("cuda.core",),
+    "export": ("pxr", "gsplat"),
+    "gsplat": ("gsplat", "cuda.core"),
+    "ray": ("ray",),
+}
+
+# What Open3D links, with the packages of Debian and of Fedora.
+LIBRARIES = {
+    "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
+    "libEGL.so.1": ("libegl1", "libglvnd-egl"),
+    "libGL.so.1": ("libgl1", "libglvnd-glx"),
+    "libX11.so.6": ("libx11-6", "libX11"),
+    "libudev.so.1": ("libudev1", "systemd-libs"),
+    "libidn2.so.0": ("libidn2-0", "libidn2"),
+    "libgomp.so.1": ("libgomp1", "libgomp"),
+}
+
+
+@contextmanager
+def needing(extra: str, use: str) -> Iterator[None]:
+    """For a block that imports the extra's modules."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in EXTRAS[extra]:
+            raise
+        raise InputError(f"{use} needs the `{extra}` extra. Run: {install_line(extra)}") from error
+
+
+def library_advice(error: BaseException) -> str | None:
+    """For a missing system library. The line installs them all, as the loader names only the first."""
+    missing = re.search(r"(\S+\.so[.\d]*): cannot open shared object file", str(error))
+    if missing is None or missing[1] not in LIBRARIES:
+        return None
+    debian, fedora = (" ".join(packages) for packages in zip(*LIBRARIES.values(), strict=True))
+    return (
+        f"The system library {missing[1]} is missing.\n"
+        f"On Debian or Ubuntu, run: sudo apt-get install -y {debian}\n"
+        f"On Fedora or RHEL: sudo dnf install -y {fedora}"
+    )

@@ -1,0 +1,113 @@
+"""Keep the result of each stage of a build, so that an interrupted one goes on from there.
+
+A result is a tree of our dataclasses, records, containers and arrays. It is stored as one NumPy archive with
+no pickle, since a folder of scenes may come from anywhere.
+"""
+
+import json
+import logging
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from reconstruct.runtime.progress import console
+
+Result = TypeVar("Result")
+
+OUR_PACKAGES = ("reconstruct", "cuda_kernels")
+CONTAINERS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "dict": dict}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """`key` stands for all that the build depends on. Without a `folder`, nothing is kept."""
+
+    folder: Path | None = None
+    key: str = ""
+    variant: str = ""  # It sets apart the results that depend on more than the key stands for.
+
+    def run(
+        self, name: str, work: Callable[[], Result], keep_if: Callable[[Result], bool] = lambda _: True
+    ) -> Result:
+        """Return the kept result of a stage. Without one, do the work, and keep what passes `keep_if`."""
+        if self.folder is None:
+            return work()
+        path = self.folder / self.key / f"{name}{self.variant}.npz"
+        if path.exists():
+            try:
+                with np.load(path) as stored:
+                    kept: Result = _thawed(json.loads(stored["tree"].tobytes()), stored)
+            except Exception as error:  # Damage is met with errors of many kinds.
+                logger.warning("The %s of an earlier run cannot be read (%s).", name, error)
+            else:
+                console.print(f"Going on with the {name} of an earlier run.")
+                return kept
+        result = work()
+        if not keep_if(result):
+            return result
+        try:
+            for stale in set(self.folder.glob("*")) - {path.parent}:
+                shutil.rmtree(stale)
+            _store(path, result)
+        except OSError as error:
+            logger.warning("The %s cannot be kept for a later run: %s.", name, error.strerror)
+        return result
+
+
+NOT_KEPT = Stages()
+
+
+def _store(path: Path, result: object) -> None:
+    arrays: dict[str, Any] = {}
+    tree = np.frombuffer(json.dumps(_frozen(result, arrays)).encode(), np.uint8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name("draft.npz")
+    try:
+        np.savez(draft, tree=tree, **arrays)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _frozen(value: Any, arrays: dict[str, Any]) -> Any:
+    """As JSON: a plain value, or a kind and its content."""
+    kind = f"{type(value).__module__}:{type(value).__name__}"
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        name = f"array_{len(arrays)}"
+        arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+        return ["tensor" if isinstance(value, torch.Tensor) else "array", name]
+    if hasattr(value, "model_dump_json"):  # A GPU host may have no pydantic to ask.
+        return [kind, value.model_dump_json()]
+    if is_dataclass(value):
+        return [kind, [_frozen(getattr(value, field.name), arrays) for field in fields(value)]]
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return [kind.removeprefix("builtins:"), [_frozen(item, arrays) for item in items]]
+    return value
+
+
+def _thawed(frozen: Any, arrays: Any) -> Any:
+    if not isinstance(frozen, list):
+        return frozen
+    kind, content = frozen
+    if kind in ("tensor", "array"):
+        array = arrays[content]
+        return torch.from_numpy(array) if kind == "tensor" else array if array.ndim else array[()]
+    if kind in CONTAINERS:
+        return CONTAINERS[kind](_thawed(item, arrays) for item in content)
+    module, _, name = kind.partition(":")
+    made = getattr(sys.modules[module], name)
+    if made.__module__.partition(".")[0] in OUR_PACKAGES:
+        if hasattr(made, "model_validate_json"):
+            return made.model_validate_json(content)
+        if is_dataclass(made) or issubclass(made, tuple):
+            return made(*(_thawed(item, arrays) for item in content))
+    raise ValueError(f"{kind} is no part of a build")

@@ -1,0 +1,244 @@
+"""Settle how a scan is read: as its format says, in the one other way that clearly fits, or not at all."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.pinhole import rescaled
+from reconstruct.scans.calibrations import off_centre
+from reconstruct.scans.convention_scores import (
+    CLEARLY,
+    FEATURELESS,
+    FITS,
+    FITS_WELL,
+    LEAST,
+    MAY_FIT,
+    SLIGHTLY,
+    RigTrials,
+    Trials,
+    odds_ratio,
+    score_readings,
+)
+from reconstruct.scans.conventions import Reading
+from reconstruct.scans.depth_scale import DEPTH_UNITS, check_depth_unit
+from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
+from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
+from reconstruct.scans.pose_outliers import without_repeats, without_strays
+from reconstruct.scans.pose_scale import MIN_BASELINE, check_scale_and_focus, is_within, settle_scale
+from reconstruct.scans.scan import Scan
+from reconstruct.scans.undistortion import Optics
+from reconstruct.scans.validation import depth_figures, travel
+
+OFF_CENTRE = 0.1
+POSE_OFFSETS = (-2, -1, 1, 2)  # In frames.
+
+UNFIT = (
+    "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
+    "--pose-unit, --depth-unit and --intrinsics. A quaternion is read as qx qy qz qw unless a header names "
+    "its columns."
+)
+
+
+def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
+    """`scan` has its poses as stored, and `usual` is what its format says of them."""
+    if (stored := scan.poses) is not None:
+        scan = without_repeats(scan, stored)
+    if (unit := metres(options.depth_unit)) is not None:
+        scan = replace(scan, stored=[replace(frame, depth_unit=unit) for frame in scan.stored])
+    usual = replace(
+        usual,
+        poses=options.poses if options.poses in (DIRECT, INVERSE) else usual.poses,
+        axes=options.axes or usual.axes,
+        pose_unit=metres(options.pose_unit) or usual.pose_unit,
+    )
+    median = depth_figures(scan, 5).median
+    if (stored := scan.poses) is not None and len(scan) > 1:
+        candidates = _candidates(scan, usual, options, median)
+        trials = _choose_trials(scan, stored, candidates)
+        if not (scan.trusts_pairs or scan.has_few_views) and (
+            offset := _find_pose_offset(trials, candidates)
+        ):
+            scan, stored = _shift_poses(scan, stored, offset)
+            trials = Trials(scan, stored)
+        reading, warnings = _judge(scan, trials, candidates, options, median)
+    else:
+        reading, warnings = _unchecked(scan, usual)
+    scan = scan.warned(*warnings)
+    depth = median * reading.depth_scale
+    if not is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
+        raise InputError(
+            f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
+            "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
+        )
+    scan = reading.applied_to(scan)
+    has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
+    is_unit_stated = options.depth_unit is not None or usual.is_depth_unit_stated
+    are_poses_metric = reading.pose_unit in (usual.pose_unit, *UNITS.values())  # Else the depth scaled them.
+    if not ((has_baseline and are_poses_metric) or is_unit_stated or options.has_known_object):
+        check_depth_unit(scan)
+    return without_strays(scan, depth)
+
+
+def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
+    """Return how many frames later each frame's pose is stored, if that clearly fits better. Or return 0."""
+    if trials.scores(readings[:1])[0] >= FITS_WELL or (stated := trials.scores(readings).max()) >= FITS_WELL:
+        return 0
+    shifted = {offset: trials.scores(readings, offset).max() for offset in POSE_OFFSETS}
+    best = max(shifted, key=shifted.__getitem__)
+    return best if shifted[best] >= FITS and odds_ratio(shifted[best], stated) > CLEARLY else 0
+
+
+def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.ndarray]:
+    poses = {index: stored[index + offset] for index in range(len(scan)) if 0 <= index + offset < len(scan)}
+    warning = (
+        f"Each frame fits the pose that is stored {abs(offset)} {'after' if offset > 0 else 'before'} its "
+        "own, and is given that one. Frames that are then without a pose are left out."
+    )
+    return scan.posed(poses).warned(warning), np.array(list(poses.values()))
+
+
+def _centring(optics: Optics) -> float:
+    """How much larger the images are than those that would have the principal point in their middle."""
+    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+        return 1.0
+    ratio = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
+    return max(round(ratio * 12), 1) / 12  # Halves, thirds and quarters.
+
+
+def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[str]]:
+    """Without poses to compare, only the principal point can tell of a fault."""
+    optics = scan.stored[0].depth_optics
+    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+        return usual, []
+    scale, problem = _centring(optics), "The principal point is far from the middle of the images"
+    if off_centre(rescaled(optics.intrinsics(), scale, scale), optics.size) > OFF_CENTRE / 3:
+        return usual, [f"{problem}. Unless they were cropped, check --intrinsics."]
+    warning = f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
+    return replace(usual, image_scale=scale), [warning]
+
+
+def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float) -> list[Reading]:
+    """The usual reading comes first. What the user has stated is not varied."""
+    frame, mounted = scan.stored[0], not np.array_equal(usual.hand_eye, np.eye(4))
+    depth_scales = [u / frame.depth_unit for u in DEPTH_UNITS if options.depth_unit is None]
+    depth_scales = [
+        s for s in depth_scales if not np.isclose(s, 1) and is_within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
+    ]
+    if is_within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
+        depth_scales.insert(0, usual.depth_scale)
+    # Frames show only the ratio of the two units. Of pairs with one ratio, the least unusual is kept.
+    by_ratio: dict[float, tuple[float, float]] = {}
+    pairs = product(depth_scales, [usual.pose_unit, *(UNITS.values() if options.pose_unit is None else ())])
+
+    def oddness(pair: tuple[float, float]) -> tuple[bool, int]:
+        changes = (pair[0] != usual.depth_scale) + (pair[1] != usual.pose_unit)
+        return not is_within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
+
+    for scale, pose_unit in sorted(pairs, key=oddness):
+        by_ratio.setdefault(round(float(np.log(scale / pose_unit)), 3), (pose_unit, scale))
+    choices = product(
+        [usual.poses] if options.poses else (DIRECT, INVERSE),
+        [usual.axes] if options.axes else AXES,
+        by_ratio.values(),
+        (False, True) if mounted else (False,),
+        dict.fromkeys((1.0, _centring(frame.depth_optics))),
+    )
+    others = [
+        replace(usual, poses=p, axes=a, pose_unit=u, depth_scale=s, hand_eye_inverted=h, image_scale=i)
+        for p, a, (u, s), h, i in choices
+    ]
+    if usual.is_hand_eye_guessed:  # It comes from TF, so it is not inverted, and it includes the axes.
+        others = [
+            replace(other, hand_eye_inverted=False, hand_eye_ignored=other.hand_eye_inverted)
+            for other in others
+            if other.hand_eye_inverted or other.axes == usual.axes
+        ]
+    return list(dict.fromkeys([usual, *others]))
+
+
+def _choose_trials(scan: Scan, stored: np.ndarray, readings: list[Reading]) -> Trials:
+    """A few views that agree under no reading may just be far apart, and see different sides of things."""
+    trials = Trials(scan, stored)
+    if scan.has_few_views and len(scan.viewpoints) > 1 and trials.scores(readings).max() < FITS:
+        return RigTrials(scan, stored)
+    return trials
+
+
+def _judge(
+    scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions, median: float
+) -> tuple[Reading, list[str]]:
+    """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
+    usual, scores = readings[0], score_readings(trials, readings, readings[0])
+    blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
+    best = _likeliest(readings, scores, blind=blind)
+    reading, score, warnings = readings[best], scores[best], list[str]()
+    changed = not _is_twin(reading, usual)
+    turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
+    if changed:
+        _refuse_a_tie(scan, readings, scores, turned)
+    if not blind:
+        ratio, warnings = check_scale_and_focus(scan, trials, reading, options, median, changed=changed)
+        if ratio is not None or (changed and reading.depth_scale != usual.depth_scale):
+            reading = settle_scale(scan, trials, reading, usual, ratio, options, median)
+            changed = not _is_twin(reading, usual)
+        if ratio is not None:
+            score = trials.scores([reading])[0]
+    if reading != usual:
+        why = (
+            f"That way its frames agree at {score:.0%} of the points tried, and as stored at {scores[0]:.0%}."
+            if changed
+            else "Its depth would otherwise be unlikely for a workspace."
+        )
+        flags = reading.flags_from(usual, scan.stored[0].depth_unit)
+        warnings.insert(0, f"The scan is read with {flags}. {why}")
+    stands_out = score > LEAST and odds_ratio(score, scores[turned].max(initial=0)) > CLEARLY
+    if score < MAY_FIT and not stands_out:
+        warnings.append(_poor_fit(scan, score, options))
+    return reading, warnings
+
+
+def _likeliest(readings: list[Reading], scores: np.ndarray, *, blind: bool) -> int:
+    """The index of the best if that is clearly better than the usual one, which is first."""
+    best = int(scores.argmax())
+    if blind or scores[best] < FITS or odds_ratio(scores[best], scores[0]) < CLEARLY:
+        # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
+        return max(index for index, reading in enumerate(readings) if _is_twin(reading, readings[0]))
+    return best
+
+
+def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turned: np.ndarray) -> None:
+    """`turned` marks the readings that differ from the best in more than their units."""
+    rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > odds_ratio(scores.max(), scores)
+    if rivals.sum() > 1:
+        ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
+        ways = " and with ".join(other.flags_from(readings[0], scan.stored[0].depth_unit) for other in ranked)
+        raise InputError(
+            f"The frames of {scan.path} disagree as stored. They agree with {ways}. Give the right one."
+        )
+
+
+def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> str:
+    """A warning if the user has said how the poses are stored, and else a refusal."""
+    problem = (
+        f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
+    )
+    if options.poses is None and options.axes is None:
+        raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
+    return f"The frames {problem}"
+
+
+def _geometry(reading: Reading) -> tuple[object, ...]:
+    return (
+        reading.poses,
+        reading.axes,
+        reading.hand_eye_inverted,
+        reading.hand_eye_ignored,
+        reading.image_scale,
+    )
+
+
+def _is_twin(reading: Reading, other: Reading) -> bool:
+    ours, theirs = (each.depth_scale / each.pose_unit for each in (reading, other))
+    return _geometry(reading) == _geometry(other) and abs(ours / theirs - 1) < 1e-3

@@ -1,0 +1,22 @@
+"""The splats that training starts from."""
+
+import numpy as np
+import torch
+
+from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.tsdf import DepthView
+from reconstruct.fusion.meshes import normals_and_areas
+from reconstruct.fusion.tsdf import Fused
+from reconstruct.splats.coverage import cover_gaps
+from reconstruct.splats.initialization import seed_surface
+from reconstruct.splats.presets import Recipe
+
+
+def first_splats(
+    fused: Fused, views: list[DepthView], depth: float, recipe: Recipe, device: torch.device
+) -> Gaussians:
+    """Discs on the fused surface, and in the gaps of the depth."""
+    surface, eyes = fused.whole, np.array([view.world_from_camera[:3, 3] for view in views])
+    normals, voxel = normals_and_areas(surface)[0], fused.resolution.voxel
+    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.most_splats // 2)
+    return cover_gaps(seeds.to(device), views, depth)

@@ -1,0 +1,209 @@
+"""Objects and supports: their names, values and places, and those that were reshaped, dropped or added."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from reconstruct.core.errors import InputError
+from reconstruct.physics.settling import fallen_warning
+from reconstruct.scene.manifest import Edits, Record, SceneObject
+from simbridge.building.carryover.scene_match import Former
+from simbridge.editing.draft import Draft
+from simbridge.editing.extraction.extract import extract
+from simbridge.editing.reshaping import merge, split
+from simbridge.editing.schema import Extract, Merge, Split
+from simbridge.editing.values import rehomed, rename
+
+INERTIAL = ("mass", "center_of_mass", "inertia")
+PHYSICAL = (*INERTIAL, "friction", "restitution")
+SAME_SIZE_M = 0.002
+LIKE_SIZE, LIKE_PLACE = 0.2, 0.25  # As shares of the longest side.
+
+
+def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
+    """Yields what is lost, and why."""
+    old, edits = former.manifest, former.manifest.edits
+    fixed = {entry.name for entry in old.fixtures}
+    scanned = [entry for entry in old.objects + old.fixtures if entry.name not in edits.added]
+    repeated = _repeat_reshapings(draft, edits) if former.same_shapes else []
+    reshaped = bool(repeated)
+    if not reshaped and set(edits.reshaped) - set(edits.extracted):
+        yield "the merges and splits, since the objects are not the same"
+    for text in (text for text in edits.extracted if text not in repeated):
+        yield f"the extraction of {_name_in(text)}, since it does not give the same object in this build"
+    matches = _matches(draft, former, scanned)
+    _rename_all(draft, {new: entry.name for new, entry in matches.items()})
+    placed = {edits.renamed.get(name, name) for name in edits.placed} | set(edits.placed)
+    for entry in scanned:
+        if entry.name in placed and not (former.same_shapes and entry in matches.values()):
+            yield f"the place that {entry.name} was given, since it now stands as it was scanned"
+        by_user = entry.name in fixed and fallen_warning(entry.name) not in old.quality.warnings
+        if entry in matches.values():
+            _copy_values(
+                draft,
+                entry,
+                former.same_shapes,
+                entry.name in fixed if former.same_shapes else by_user,
+                reshaped,
+            )
+        elif by_user or _known(entry) or entry.name in edits.renamed.values():
+            yield f"the name and values of {entry.name}, since no object like it is at its place"
+    for entry in (each for each in old.objects + old.fixtures if each.name in edits.added):
+        if former.new_from_old is None:
+            yield f"the added {entry.name}, since its place is not known in this scan"
+            continue
+        _rename_all(draft, {}, freeing=entry.name)
+        moved = entry.model_copy(update={"scene_from_object": former.moved(entry.scene_from_object)})
+        draft.put(rehomed(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed)
+    present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
+    draft.note(
+        renamed={
+            earlier: name
+            for earlier, name in edits.renamed.items()
+            if former.same_shapes or (name in present and earlier not in draft.entries)
+        },
+        added=[name for name in edits.added if name in present],
+        placed=edits.placed * former.same_shapes,
+        reshaped=repeated,
+        extracted={text: bounds for text, bounds in edits.extracted.items() if text in repeated},
+    )
+
+
+def drop_again(draft: Draft, former: Former) -> Iterator[str]:
+    edits, old = former.manifest.edits, former.manifest.objects + former.manifest.fixtures
+    if not former.same_shapes:
+        if edits.gone and not edits.reshaped and not (former.manifest.robot and former.manifest.robot.splats):
+            yield f"the dropping of {', '.join(edits.gone)}, since the objects are not the same"
+        return
+    for name in set(draft.entries) - {entry.name for entry in old}:
+        if edits.renamed.get(name, name) in edits.gone and (
+            draft.manifest.edits.reshaped or not edits.reshaped
+        ):
+            draft.remove(name)
+    draft.note(gone=[name for name in edits.gone if name not in draft.entries])
+
+
+def carry_supports(draft: Draft, former: Former) -> Iterator[str]:
+    supports = {support.name: support for support in draft.manifest.supports}
+    for number, support in enumerate(former.manifest.supports):
+        same = former.same_shapes or (number == 0 and former.new_from_old is not None)
+        if same and support.name in supports:
+            supports[support.name] = supports[support.name].model_copy(update=_known(support))
+        elif _known(support):
+            yield f"the values of {support.name}, since it may be another surface in this scan"
+    draft.change(supports=list(supports.values()))
+
+
+def _known(thing: Record) -> dict[str, Any]:
+    values = {name: getattr(thing, name, None) for name in PHYSICAL}
+    return {name: value for name, value in values.items() if value and value.source != "assumed"}
+
+
+def _name_in(extraction: str) -> str:
+    try:
+        return Extract.model_validate_json(extraction).name
+    except ValueError:  # It was spoiled in the manifest.
+        return "an object"
+
+
+def _repeat_reshapings(draft: Draft, edits: Edits) -> list[str]:
+    """Repeat all merges and splits, or none, and each extraction that finds its object again.
+
+    Every thing goes by the last name that it had. Returns those of `edits.reshaped` that were repeated.
+    """
+
+    def last(name: str) -> str:
+        return edits.renamed.get(name, name)
+
+    if not edits.reshaped or len({*map(last, draft.entries)}) < len(draft.entries):
+        return []
+    before, repeated = draft.manifest, []
+    homes = [draft.folder / "objects", (draft.folder / draft.manifest.background.splats).parent]
+    homes[0].mkdir(exist_ok=True)
+    spares = [shutil.copytree(home, home.with_name(f".{home.name}")) for home in homes]
+    try:
+        _rename_all(draft, {name: last(name) for name in draft.entries})
+        for text in edits.reshaped:
+            order = json.loads(text)
+            if text in edits.extracted:
+                if not _repeat_extraction(draft, text, edits):
+                    continue
+            elif "objects" in order:
+                merge(draft, Merge(objects=[*map(last, order["objects"])], name=last(order["name"])))
+            else:
+                names = {"object": last(order["object"]), "names": [*map(last, order["names"])]}
+                split(draft, Split.model_validate(order | names))
+            repeated.append(text)
+    except ValueError:  # A refusal, or an order that was spoiled in the manifest.
+        repeated = []
+    for home, spare in zip(homes, spares, strict=True):
+        shutil.rmtree(spare if repeated else home)
+        if not repeated:
+            spare.rename(home)
+    if not repeated:
+        draft.manifest = before
+    return repeated
+
+
+def _repeat_extraction(draft: Draft, text: str, edits: Edits) -> bool:
+    order = Extract.model_validate_json(text)
+    name = edits.renamed.get(order.name, order.name)
+    if name in draft.entries and name in edits.renamed.values():  # A whole fixture was freed and renamed.
+        draft.put(draft.entries[name], fixed=False)
+        return True
+    try:
+        extract(draft, order.model_copy(update={"name": name}), edits.extracted[text])
+    except InputError:
+        return False
+    return True
+
+
+def _matches(draft: Draft, former: Former, scanned: list[SceneObject]) -> dict[str, SceneObject]:
+    """The old object that each new one is: by its name, or else by its place and size."""
+    renamed, found = former.manifest.edits.renamed, dict[str, SceneObject]()
+    if former.new_from_old is None:
+        return found
+    candidates = []
+    for old in scanned:
+        place = np.array(former.moved(old.scene_from_object))[:3, 3]
+        for name, new in draft.entries.items():
+            misfit = np.abs(np.subtract(old.size, new.size)).max()
+            gap = np.linalg.norm(np.array(new.scene_from_object)[:3, 3] - place) / max(old.size)
+            if former.same_shapes and old.name in (name, renamed.get(name)) and misfit < SAME_SIZE_M:
+                candidates.append((0, gap, name, old))
+            elif gap < LIKE_PLACE and misfit < LIKE_SIZE * max(old.size):
+                candidates.append((1, gap, name, old))
+    for *_, name, old in sorted(candidates, key=lambda candidate: candidate[:2]):
+        if name not in found and old not in found.values():
+            found[name] = old
+    return found
+
+
+def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
+    """Others that have one of the new names, or the name to be freed, get a number that is not in use."""
+    wanted = {name.casefold() for name in (*names.values(), freeing)}
+    spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
+    clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]
+    moves = [(old, new) for old, new in names.items() if old != new] + [*zip(clashing, spare, strict=False)]
+    for number, (old, _) in enumerate(moves):
+        rename(draft, old, f"-{number}")  # No user's name begins with a dash.
+    for number, (_, new) in enumerate(moves):
+        rename(draft, f"-{number}", new)
+
+
+def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool, reshaped: bool) -> None:
+    new, values = draft.entries[old.name], _known(old)
+    if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_M):
+        values["scene_from_object"] = old.scene_from_object
+        # A guess is made afresh, unless a merge or a split may have derived it from a measured mass.
+        if "mass" in values or reshaped:
+            values |= {name: getattr(old, name) for name in INERTIAL}
+        values |= {"friction": old.friction, "restitution": old.restitution}
+    elif "mass" in values:
+        inertia = np.multiply(new.inertia.value, old.mass.value / new.mass.value).tolist()
+        values["inertia"] = new.inertia.model_copy(update={"value": inertia})
+    draft.put(new.model_copy(update=values), fixed=fixed if same_shapes or fixed else None)

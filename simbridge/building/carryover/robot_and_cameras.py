@@ -1,0 +1,68 @@
+"""The robot and the cameras."""
+
+import shutil
+from collections.abc import Iterator
+
+from simbridge.building.carryover.scene_match import Former
+from simbridge.calibration.robot_extraction import take_out
+from simbridge.editing.draft import Draft
+from simbridge.editing.robot import keep_on_hand
+from simbridge.robots.importing import FOLDER
+from simbridge.robots.model import robot_model
+
+
+def carry_robot(draft: Draft, former: Former, keeps_model: bool) -> Iterator[str]:
+    """The draft has the robot that the build was given, not yet placed. Yields what is lost, and why."""
+    old, given = former.manifest.robot, draft.manifest.robot
+    assert given is not None
+    if old is None:
+        return
+    if keeps_model:
+        shutil.rmtree(draft.folder / FOLDER, ignore_errors=True)
+        if old.description is not None:
+            shutil.copytree(former.folder / FOLDER, draft.folder / FOLDER)
+    elif not is_same_arm(draft, former):
+        if old.source != "assumed" or old.motors:
+            yield f"the place and motors of {old.model}, since the robot is now {given.model}"
+        return
+    model = {} if keeps_model else {"model": given.model, "description": given.description}
+    robot = old.model_copy(update={"splats": {}, "scanned_posture": None, **model})
+    if former.new_from_old is None:
+        if old.source != "assumed":
+            yield "the robot's place, since it is not known in this scan"
+        robot = robot.model_copy(update={"source": "assumed", "residual_m": None})
+    else:
+        robot = robot.model_copy(update={"scene_from_base": former.moved(old.scene_from_base)})
+        if old.scanned_posture is not None:
+            robot = take_out(draft, robot, old.scanned_posture)
+        elif old.splats:
+            yield "the robot's removal from the scan, since its posture was not stored"
+    draft.change(robot=robot)
+
+
+def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]:
+    cameras = []
+    for camera in former.manifest.cameras:
+        on_hand = camera.mount == "tool"
+        if on_hand and same_arm:
+            assert former.manifest.robot is not None and draft.manifest.robot is not None
+            old = robot_model(former.folder, former.manifest.robot)
+            cameras.append(keep_on_hand(camera, old, robot_model(draft.folder, draft.manifest.robot)))
+            continue
+        if not on_hand and former.new_from_old is not None:
+            pose = former.moved(camera.mount_from_camera)
+            cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
+            continue
+        if camera.calibrated or camera.color_map:
+            why = "the robot is another" if on_hand else "its place is not known in this scan"
+            yield f"the calibration of the camera {camera.name}, since {why}"
+        if camera.name in ("fixed", "wrist"):
+            cameras.append(camera.model_copy(update={"calibrated": False, "color_map": None}))
+    draft.change(cameras=cameras)
+
+
+def is_same_arm(draft: Draft, former: Former) -> bool:
+    new, old = draft.manifest.robot, former.manifest.robot
+    if new is None or old is None:
+        return False
+    return set(robot_model(draft.folder, new).tree.links) == set(robot_model(former.folder, old).tree.links)

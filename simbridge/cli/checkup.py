@@ -1,0 +1,146 @@
+"""What is installed, what this machine has, and whether the kernels work on it."""
+
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, requires, version
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from cuda_kernels.gpus.driver import query_driver
+from cuda_kernels.installing import install_line
+from reconstruct.runtime.cores import usable_cores
+from reconstruct.runtime.devices import NO_GPU, find_driver_failure, resolve_device_name
+from reconstruct.runtime.extras import EXTRAS
+from simbridge.core.system_errors import explained
+from simbridge.parallel.pool import Call, OnThisMachine
+
+if TYPE_CHECKING:
+    from cuda_kernels.checks import CheckResult
+
+# Those with compiled parts, which can be installed and still not load.
+LOADED = ("torch", "cv2", "open3d", "pybullet", "coacd", "manifold3d", "pyarrow")
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    name: str
+    text: str
+    is_fault: bool = False
+
+
+def findings(device: str = "auto") -> Iterator[Finding]:
+    """Compiled code runs in a process of its own, so that a crash is a finding too."""
+    device = resolve_device_name(device)
+    yield Finding("Versions", "simbridge", version("simbridge"))
+    yield Finding(
+        "Versions", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    )
+    yield from _packages()
+    with closing(OnThisMachine(object, [{}], runs_user_code=False)) as pool:
+
+        def tried(topic: str, name: str, call: Call) -> list[Finding]:
+            pool.send(0, call, ())
+            try:
+                result = pool.receive()[0]
+            except Exception as error:
+                result = error
+            if isinstance(result, Exception):
+                return [Finding(topic, name, explained(result) or str(result), True)]
+            return list(result)
+
+        for module in LOADED:
+            yield from tried("Libraries", module, partial(_load, module))
+        yield from tried("Machine", "processor", _machine)
+        yield from tried("Kernels on cpu", "all", _check_cpu)
+        yield from tried("GPUs", "GPU", partial(_check_gpus, device))
+
+
+def _packages() -> Iterator[Finding]:
+    needed = (line for line in requires("simbridge") or [] if "extra ==" not in line)
+    found = []
+    for line in needed:
+        name = re.split(r"[^\w.-]", line)[0]
+        try:
+            found.append(f"{name} {version(name)}")
+        except PackageNotFoundError:
+            if ";" not in line:  # Or else it may be for another platform.
+                yield Finding("Versions", name, "It is missing. Install simbridge again.", True)
+    yield Finding("Versions", "packages", ", ".join(found))
+    for extra, modules in EXTRAS.items():
+        if all(map(_is_installed, modules)):
+            yield Finding("Extras", extra, "installed")
+        elif "cuda.core" in modules:  # The line to run depends on the driver, so it is given with the GPU.
+            yield Finding("Extras", extra, "not installed")
+        else:
+            yield Finding("Extras", extra, f"not installed: {install_line(extra)}")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _load(module: str, _: object) -> list[Finding]:
+    from reconstruct.runtime.native_output import silenced
+
+    with silenced():  # PyBullet says when it was built.
+        import_module(module)
+    return [Finding("Libraries", module, "loads")]
+
+
+def _machine(_: object) -> list[Finding]:
+    import psutil
+
+    from cuda_kernels.backends.cpu import instruction_sets
+
+    widest, *others = instruction_sets()
+    memory_gb = psutil.virtual_memory().total / 1e9
+    return [
+        Finding("Machine", "cores", f"{usable_cores()} usable, and {memory_gb:.0f} GB of memory"),
+        Finding("Machine", "SIMD", f"{widest} (also {', '.join(others)})" if others else widest),
+    ]
+
+
+def _check_cpu(_: object) -> list[Finding]:
+    import torch
+
+    from cuda_kernels.checks import CHECKS, run_check
+
+    return _list_results("cpu", (run_check(name, torch.device("cpu")) for name in CHECKS))
+
+
+def _check_gpus(device: str, _: object) -> list[Finding]:
+    """Check each GPU anew. One that is there and cannot be used is a fault, unless the CPU was asked for."""
+    if device == "cpu":
+        return [Finding("GPUs", "GPU", "not checked, since the device is cpu")]
+    driver = query_driver()
+    if (failure := find_driver_failure(driver)) is not None:
+        return [Finding("GPUs", "driver", failure, True)]
+    if not driver.gpus:
+        return [Finding("GPUs", "GPU", f"none is used. {NO_GPU}", device == "cuda")]
+
+    from cuda_kernels.gpus.toolchain import read_toolchain
+    from cuda_kernels.gpus.verification import verify_gpu
+
+    found = [Finding("GPUs", "driver", str(driver)), Finding("GPUs", "libraries", str(read_toolchain()))]
+    results = []
+    for gpu in driver.gpus:
+        name, verdict = f"cuda:{gpu.index}", verify_gpu(driver, gpu, recheck=True)
+        text = f"{gpu}, {gpu.memory_bytes / 1e9:.0f} GB"
+        if verdict.obstacle is not None:
+            text += f", is not usable.\n{verdict.obstacle}"
+        found.append(Finding("GPUs", name, text, verdict.obstacle is not None))
+        results += _list_results(name, verdict.results)
+    return found + results
+
+
+def _list_results(device: str, results: Iterable["CheckResult"]) -> list[Finding]:
+    return [Finding(f"Kernels on {device}", each.name, each.summary, not each.passed) for each in results]

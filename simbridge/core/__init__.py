@@ -1,0 +1,1 @@
+"""Argument checks, credentials, pose arithmetic and imports of the user's code."""

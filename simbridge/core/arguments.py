@@ -1,0 +1,76 @@
+"""Checks on the arguments of public functions."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import are_rigid
+
+OR_A_STACK = ", or one for each view."
+MAX_EPISODES = 1_000_000  # In one command, which holds them all in memory.
+MAX_WORKERS = 1024
+
+
+def whole_number(name: str, value: Any, at_least: int, at_most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
+        raise InputError(f"{name} is {value!r}. Give a whole number, {at_least} or more.")
+    if at_most is not None and int(value) > at_most:
+        raise InputError(f"{name} is {int(value):,}. Give at most {at_most:,}.")
+    return int(value)
+
+
+def episode_count(name: str, value: Any, at_least: int = 1) -> int:
+    """Validate a number of episodes against `MAX_EPISODES`."""
+    return whole_number(name, value, at_least, MAX_EPISODES)
+
+
+def finite_array(name: str, value: Any) -> np.ndarray:
+    """`value` as float64. It may be a list, an array, or a tensor on any device."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().double()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be an array of numbers, not {value!r:.60}.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds NaN or infinity. Give finite numbers.")
+    return array.astype(float)
+
+
+def rigid_transform(name: str, value: Any, batched: bool = False) -> np.ndarray:
+    """A 4x4 matrix. If `batched`, it may also be a stack of them."""
+    matrices = finite_array(name, value)
+    advice = "Give a 4x4 rotation and translation, ending in 0, 0, 0, 1" + (OR_A_STACK if batched else ".")
+    if not _has_shape(matrices, (4, 4), batched):
+        raise InputError(f"{name} has shape {matrices.shape}. {advice}")
+    if not (good := are_rigid(matrices)).all():
+        raise InputError(f"{_first_bad(name, good)} has scale, shear or a mirror. {advice}")
+    return matrices
+
+
+def pinhole_matrix(name: str, value: Any, batched: bool = False) -> np.ndarray:
+    """A 3x3 matrix. If `batched`, it may also be a stack of them."""
+    matrices = finite_array(name, value)
+    if _has_shape(matrices, (3, 3), batched):
+        rows = matrices.reshape(*matrices.shape[:-2], 9)
+        good = (rows[..., [0, 4]] > 0).all(axis=-1)
+        good &= np.isclose(rows[..., [1, 3, 6, 7, 8]], [0, 0, 0, 0, 1], atol=1e-6).all(axis=-1)
+        if good.all():
+            return matrices
+        name, matrices = _first_bad(name, good), matrices[~good][0]
+    raise InputError(
+        f"{name} is {matrices.tolist()!r:.90}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0"
+        + (OR_A_STACK if batched else ".")
+    )
+
+
+def _has_shape(matrices: np.ndarray, shape: tuple[int, int], batched: bool) -> bool:
+    return matrices.shape == shape or (batched and matrices.shape[1:] == shape and len(matrices) > 0)
+
+
+def _first_bad(name: str, good: np.ndarray | np.bool_) -> str:
+    return f"{name}[{good.argmin()}]" if good.ndim else name

@@ -1,0 +1,94 @@
+"""The report of `correlate`: a page with its plots, and the same in Markdown."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from simbridge.correlation.findings import Correlation, Pair
+from simbridge.correlation.metrics import FIGURES
+from simbridge.pages.html import write_page
+from simbridge.pages.images import Picture
+from simbridge.pages.plots import literal, tidy
+
+# Seven markers against ten colours, so that 70 tasks pass before a look repeats.
+MARKERS = "os^DvPX"
+MOST_NAMED_POINTS, MOST_POINTS_WITH_BARS = 12, 30
+MOST_TASKS_SHOWN = 20
+PLOTTED = ("pearson", "mmrv", "bias")
+SCATTER, INTERVALS = "scatter.png", "intervals.png"
+
+
+def write_report(correlation: Correlation, folder: Path) -> None:
+    values = {"study": correlation, "figures": FIGURES}
+    plots = {
+        "scatter": Picture.of_plot(_scatter(correlation), folder / SCATTER),
+        "intervals": Picture.of_plot(_intervals(correlation), folder / INTERVALS),
+    }
+    write_page(folder / "report.html", "correlation.html", **values, **plots)
+    write_page(folder / "report.md", "correlation.md", **values, scatter=SCATTER, intervals=INTERVALS)
+
+
+def _scatter(correlation: Correlation) -> Figure:
+    """A point for each policy on each task."""
+    figure = Figure(figsize=(5.5, 5.5), dpi=130)
+    axes = figure.subplots()
+    axes.plot((0, 1), (0, 1), color="0.6", linestyle="--", linewidth=1, zorder=1)
+    looks = zip(cycle(map(colormaps["tab10"], range(10))), cycle(MARKERS))
+    handles = []
+    for task, (color, marker) in zip(correlation.tasks, looks, strict=False):
+        pairs = [pair for pair in correlation.pairs if pair.task == task]
+        for pair in pairs if len(correlation.pairs) <= MOST_POINTS_WITH_BARS else []:
+            bar: dict[str, Any] = {"color": color, "alpha": 0.3, "linewidth": 1}
+            axes.plot(pair.sim_interval or (), [pair.real] * len(pair.sim_interval or ()), **bar)
+            axes.plot([pair.sim] * len(pair.real_interval or ()), pair.real_interval or (), **bar)
+        sim, real = zip(*((pair.sim, pair.real) for pair in pairs), strict=True)
+        handles.append(axes.scatter(sim, real, 48, color=color, marker=marker, edgecolors="white", zorder=3))
+    if len(correlation.pairs) <= MOST_NAMED_POINTS:
+        _name_points(axes, correlation.pairs)
+    axes.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), aspect="equal")
+    axes.set(xlabel=f"{correlation.measure.capitalize()} in simulation", ylabel=f"Real {correlation.measure}")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    tidy(axes)
+    labels = [literal(task) for task in correlation.tasks][:MOST_TASKS_SHOWN]
+    title = f"The first {MOST_TASKS_SHOWN} tasks" if len(handles) > len(labels) else None
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
+    axes.legend(handles[: len(labels)], labels, title=title, fontsize=9, frameon=False, **place)
+    return figure
+
+
+def _name_points(axes: Axes, pairs: Sequence[Pair]) -> None:
+    names: dict[tuple[float, float], list[str]] = {}
+    for pair in pairs:
+        names.setdefault((pair.sim, pair.real), []).append(literal(pair.policy))
+    for point, policies in names.items():
+        offset, side = (-6, "right") if point[0] > 0.7 else (6, "left")
+        axes.annotate(", ".join(policies), point, (offset, 3), textcoords="offset points", size=8, ha=side)
+
+
+def _intervals(correlation: Correlation) -> Figure:
+    """Each figure with its interval, over the range that a perfect simulator would show."""
+    groups = correlation.groups()
+    groups = groups[: min(MOST_TASKS_SHOWN, len(correlation.tasks))] + groups[len(correlation.tasks) :]
+    figure = Figure(figsize=(10, 1.2 + 0.36 * len(groups)), dpi=130, layout="constrained")
+    panels = figure.subplots(1, len(PLOTTED), sharey=True)
+    for axes, name in zip(panels, PLOTTED, strict=True):
+        for row, (_, group) in enumerate(groups):
+            if ceiling := group.ceiling.get(name):
+                axes.barh(row, ceiling.high - ceiling.low, 0.7, ceiling.low, color="0.87")
+            if name in group.intervals:
+                axes.plot(group.intervals[name], (row, row), color="tab:blue", linewidth=2)
+                axes.plot(group.figures[name], row, "o", color="tab:blue")
+        axes.use_sticky_edges = False
+        axes.set_title(FIGURES[name].label, fontsize=10)
+        tidy(axes)
+    panels[0].set_yticks(np.arange(len(groups)), [literal(name) for name, _ in groups], fontsize=9)
+    panels[0].set_ylim(len(groups) - 0.4, -0.6)
+    return figure

@@ -1,0 +1,72 @@
+"""Store a fit in a scene that another command may have changed while the fit ran."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.progress import report_if_slow
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.reader import files_of, read_manifest
+from simbridge.editing.draft import Draft, revised
+from simbridge.placement import furnish
+
+# Gives the parts of a scene that a fit reads or replaces, each under the words that a refusal calls it by.
+SelectParts = Callable[[Path, Manifest], Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The parts of a scene on which a fit depends, as they were when it began."""
+
+    folder: Path
+    select: SelectParts
+    parts: Mapping[str, object]
+
+    @classmethod
+    def record(cls, folder: Path, manifest: Manifest, select: SelectParts) -> Self:
+        """`manifest` has its robot and cameras, as `furnish` gives them."""
+        return cls(folder, select, select(folder, manifest))
+
+    def check(self) -> None:
+        """Refuse to go on if the stored scene no longer has these parts."""
+        self._compare(self.folder, furnish(self.folder, read_manifest(self.folder)))
+
+    @contextmanager
+    def revise(self) -> Iterator[Draft]:
+        """Yield a draft of the scene as it is now, so that every other change to it stays.
+
+        Raises:
+            InputError: A part on which the fit depends has changed.
+        """
+        with report_if_slow("Storing and grading the scene"), revised(self.folder) as draft:
+            draft.manifest = furnish(draft.folder, draft.manifest)
+            self._compare(draft.folder, draft.manifest)
+            yield draft
+
+    def _compare(self, folder: Path, manifest: Manifest) -> None:
+        parts = self.select(folder, manifest)
+        changed = [name for name in self.parts if parts.get(name) != self.parts[name]]
+        if changed:
+            raise InputError(
+                f"Another command changed {' and '.join(changed)} in {self.folder} during the fit. "
+                "That change is kept, and the fit is not stored. Calibrate again."
+            )
+
+
+def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
+    """Which robot it is, wherever it stands. A new description may keep the old one's file names."""
+    assert manifest.robot is not None
+    files = []
+    if manifest.robot.description is not None:
+        home = Path(manifest.robot.description).parent
+        files = [name for name in files_of(folder, manifest) if Path(name).is_relative_to(home)]
+    return {"the robot": (manifest.robot.model, [file_digest(folder / name) for name in files])}
+
+
+def select_scan(manifest: Manifest) -> dict[str, object]:
+    """What fixes the scene's frame, in which every fitted pose is given."""
+    return {"the scan": (manifest.scene_from_scan, manifest.built_from)}

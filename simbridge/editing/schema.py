@@ -1,0 +1,115 @@
+"""What a file of corrections may say. docs/editing.md describes each key."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from reconstruct.runtime.config_files import Form
+
+BOX_SIDE_RANGE_M = (0.003, 1.5)
+
+
+def _usable_name(name: str) -> str:
+    if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name):
+        raise ValueError(
+            "a name is up to 60 letters, digits and underscores, with spaces, dots or dashes between"
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_usable_name)]
+Coordinate = Annotated[float, Field(gt=-100, lt=100)]
+Point = Annotated[list[Coordinate], Field(min_length=3, max_length=3)]
+Place = Annotated[list[Coordinate], Field(min_length=2, max_length=3)]
+
+
+class Surface(Form):
+    friction: Annotated[NonNegativeFloat, Field(le=10)] | None = None
+    restitution: Annotated[NonNegativeFloat, Field(le=1)] | None = None
+
+
+class Placed(Form):
+    position: Place | None = None
+    yaw_degrees: float | None = None
+
+
+class Values(Surface, Placed):
+    mass: Annotated[float, Field(ge=1e-4, le=1e4)] | None = None
+    fixed: bool | None = None
+    joints: dict[str, float] = Field(default_factory=dict)
+
+
+class ObjectChange(Values):
+    name: Name | None = None
+    drop: bool = False
+
+
+class Merge(Form):
+    objects: list[str] = Field(min_length=2)
+    name: Name
+
+
+class Split(Form):
+    object: str
+    names: list[Name] = Field(min_length=2, max_length=2)
+    axis: Literal["x", "y", "z"] = "z"
+    at: float | None = None
+
+
+class Extract(Form):
+    name: Name
+    picture: int | None = None
+    pixel: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
+    point: Point | None = None
+    box: Annotated[list[Point], Field(min_length=2, max_length=2)] | None = None
+    shape: Literal["box", "cylinder"] | None = None
+
+    @model_validator(mode="after")
+    def _points_at_one_place(self) -> Self:
+        places = sum(place is not None for place in (self.pixel, self.point, self.box))
+        if places != 1 or (self.picture is None) != (self.pixel is None):
+            raise ValueError("give one of picture with pixel, point and box")
+        if self.box is None and self.shape is not None:
+            raise ValueError("shape goes with a box")
+        low, high = BOX_SIDE_RANGE_M
+        if self.box is not None and not all(
+            low <= abs(a - b) <= high for a, b in zip(*self.box, strict=True)
+        ):
+            raise ValueError(f"give two opposite corners of a box whose sides are {low} to {high} metres")
+        return self
+
+
+class Addition(Values):
+    name: Name
+    position: Place
+    mesh: str | None = None
+    urdf: str | None = None
+    scan: str | None = None
+    object: str | None = None
+    scale: PositiveFloat | None = None
+    up: Literal["y", "z"] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if sum(source is not None for source in (self.mesh, self.urdf, self.scan)) != 1:
+            raise ValueError("give one of mesh, urdf and scan")
+        if self.scale and self.scan is not None:
+            raise ValueError("scale goes with a mesh or a urdf")
+        if (self.mesh is None and self.up) or (self.scan is None and self.object):
+            raise ValueError("up goes with a mesh, and object with a scan")
+        return self
+
+
+class RobotChange(Placed):
+    description: str | None = None
+
+
+class Corrections(Form):
+    objects: dict[str, ObjectChange] = Field(default_factory=dict)
+    merge: list[Merge] = Field(default_factory=list)
+    split: list[Split] = Field(default_factory=list)
+    extract: list[Extract] = Field(default_factory=list)
+    add: list[Addition] = Field(default_factory=list)
+    supports: dict[str, Surface] = Field(default_factory=dict)
+    robot: RobotChange | None = None

@@ -1,0 +1,125 @@
+"""What it takes to run the same starts on the real robot: a picture of each, and a sheet to fill in."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.atomic_output import Claim, disown
+from reconstruct.runtime.hashing import file_digest
+from simbridge.correlation.columns import LAYOUT
+from simbridge.envs.env import SceneEnv
+from simbridge.evaluation.results import Results
+from simbridge.pages.html import write_page
+from simbridge.rendering.camera_rig import resized
+from simbridge.rollout.episode import Place
+from simbridge.rollout.initial_state import START_COLUMNS, describe_start
+from simbridge.tables.rows import Row, read_rows
+from simbridge.tables.writing import write_csv, write_xlsx
+
+logger = logging.getLogger(__name__)
+
+FOLDER = "real-trials"
+SHEETS = (f"{FOLDER}/sheet.xlsx", f"{FOLDER}/sheet.csv")
+
+# A filled sheet belongs to an evaluation only while all of these are the same.
+IDENTITY_COLUMNS = (
+    "policy",
+    "task",
+    "scene",
+    "seed",
+    "target",
+    "destination",
+    "task_version",
+    *START_COLUMNS,
+)
+
+PICTURE_SIZE = 960
+OUTLINE, OUTLINE_WIDTH = (255, 0, 200, 255), 2
+OTHERS_OPACITY, TARGET_OPACITY = 110, 170
+
+
+def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, str]) -> None:
+    """For the first `starts` of each scene and task. `names` begin the names of their pictures."""
+    (folder / FOLDER).mkdir()
+    policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
+    rows, shown = [], []
+    for place, setting in results.settings.items():
+        own = [e.trial for e in results.episodes if e.trial.place == place and e.trial.policy == policies[0]]
+        with closing(setting.open()) as env:
+            for trial in own[:starts]:
+                env.reset(seed=trial.seed)
+                pictures = list(_pictures(env, folder / FOLDER, f"{names[place]}{trial.number:03d}"))
+                facts = describe_start(env) | {
+                    "scene": trial.scene,
+                    "seed": trial.seed,
+                    "target": setting.target or "",
+                    "destination": setting.destination or "",
+                    "task_version": setting.task_version,
+                }
+                shown.append({"trial": trial, "pictures": pictures, **facts})
+                # In a new order each time, so that a warming motor or fading daylight favours none.
+                for index in np.random.default_rng(trial.seed).permutation(len(policies)):
+                    blank = {"policy": policies[index], "task": trial.task, "episode": trial.number}
+                    blank |= dict.fromkeys(("success", "failure", "notes"))
+                    rows.append(blank | {"picture": pictures[0], **facts, "domain": "real"})
+    write_xlsx(folder / SHEETS[0], rows, "Real trials")
+    write_csv(folder / SHEETS[1], rows)
+    write_page(folder / FOLDER / "overlay.html", "overlay.html", starts=shown)
+
+
+def spare_filled_sheets(claim: Claim) -> None:
+    """A sheet that someone has written in is theirs. It keeps its name while the trials stay the same."""
+    if (receipt := claim.earlier()) is None:
+        return
+    for name in (name for name in SHEETS if (claim.out / name).exists()):
+        old = _read(claim.out / name)
+        filled = old is None or any(row["success"] or row["failure"] or row["notes"] for row in old)
+        changed = receipt.digests.get(name) not in (None, file_digest(claim.out / name))
+        if filled or changed or name not in receipt.files:
+            disown(claim.out, claim.kind, {name})
+            if not (claim.draft / name).exists():
+                continue
+            if old and _has_same_trials(old, _read(claim.draft / name) or []):
+                (claim.draft / name).unlink()
+            else:
+                logger.warning(
+                    "The trials have changed. Your %s now ends in .kept, beside a blank one.", name
+                )
+
+
+def _read(path: Path) -> list[Row] | None:
+    try:
+        return list(read_rows(path, LAYOUT))
+    except InputError:
+        return None
+
+
+def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
+    """Compare the `IDENTITY_COLUMNS` that the old sheet has. An earlier release wrote fewer."""
+    columns = [column for column in IDENTITY_COLUMNS if any(column in row.cells for row in old)]
+
+    def identify(rows: list[Row]) -> set[tuple[str, ...]]:
+        return {tuple(row[column].removesuffix(".0") for column in columns) for row in rows}
+
+    return identify(old) == identify(new)
+
+
+def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
+    """Through each fixed camera, half transparent, with the target outlined."""
+    cameras = list(env.rig.cameras.values())
+    for camera in [camera for camera in cameras if camera.mount == "scene"] or cameras:
+        view = env.rig.draw(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
+        target = view.ids[0] == (-1 if env.task.target is None else env.task.target.index + 1)
+        picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
+        contours, _ = cv2.findContours(
+            cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE
+        )
+        cv2.drawContours(picture, contours, -1, OUTLINE, OUTLINE_WIDTH)
+        Image.fromarray(picture).save(folder / f"{stem}-{camera.name}.png", compress_level=3)
+        yield f"{stem}-{camera.name}.png"

@@ -1,0 +1,1 @@
+"""HTML templates, embedded images and the plot style, which all reports share."""

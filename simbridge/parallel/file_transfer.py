@@ -1,0 +1,49 @@
+"""Files that a worker needs, wherever it runs."""
+
+import os
+import site
+import sys
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reconstruct.runtime.hashing import files_in
+
+# In a worker on a cluster, this names the folder that parcels are unpacked in.
+DEPOT = "SIMBRIDGE_DEPOT"
+OUR_PACKAGES = ("cuda_kernels", "reconstruct", "simbridge")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    folder: Path
+    names: tuple[str, ...] = field(repr=False)
+    label: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def place_in(self, depot: Path) -> Path:
+        return depot / self.label / (self.folder.name or "root")
+
+    def here(self) -> Path:
+        """The folder, as this process sees it."""
+        return self.place_in(Path(os.environ[DEPOT])) if DEPOT in os.environ else self.folder
+
+
+def users_code() -> list[Parcel]:
+    """For each folder on the import path that is no installation: its modules, and the packages in use."""
+    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
+    packages: dict[Path, set[Path]] = defaultdict(set)
+    for name, module in list(sys.modules.items()):
+        file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
+        if not isinstance(file, str) or top in OUR_PACKAGES or top.startswith("__"):
+            continue
+        path, depth = Path(file), name.count(".") + (Path(file).stem == "__init__")
+        is_loose = path.is_absolute() and not any(map(path.is_relative_to, installed))
+        if is_loose and path.suffix == ".py" and depth < len(path.parents):
+            packages[path.parents[depth]].add(path.parents[depth] / top)
+    parcels = []
+    for root, folders in packages.items():
+        files = [*root.glob("*.py"), *(path for folder in folders for path in files_in(folder))]
+        names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix == ".py")
+        parcels.append(Parcel(root, tuple(names)))
+    return parcels

@@ -1,0 +1,202 @@
+"""Decide whether a policy or a task is known to be the one that played the stored episodes."""
+
+import ast
+import sys
+from collections import deque
+from enum import Enum, EnumType
+from functools import partial
+from hashlib import sha256
+from os import PathLike, fspath
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
+
+import numpy as np
+
+from reconstruct.runtime.hashing import digest_of, file_digest
+from simbridge.policies.addresses import Address
+from simbridge.policies.loading import BUILT_IN, is_baselines_checkpoint, name_of
+from simbridge.policies.options import TRUST_OPTION
+from simbridge.policies.scripted import ScriptedExpert
+
+MAX_DEPTH = 4  # Of values within values.
+_SCALARS = str | bytes | int | float | np.generic | PathLike | None
+
+# A module is self-contained if it imports only these, and uses none of the names that read from outside.
+PURE_MODULES = {
+    *("__future__", "abc", "collections", "collections.abc", "copy", "dataclasses", "enum", "functools"),
+    *("itertools", "math", "random", "typing", "numpy", "numpy.linalg", "numpy.random", "numpy.typing"),
+    *("scipy.spatial.transform", "simbridge", "simbridge.policies"),
+}
+_PURE_PACKAGES = {"builtins", *(name.partition(".")[0] for name in PURE_MODULES)}
+_STATELESS_PACKAGES = {
+    "__future__",
+    "_abc",
+    "numpy",
+    "typing",
+}  # Their objects, arrays aside, hold no weights.
+READING_NAMES = {
+    *(
+        "open",
+        "input",
+        "eval",
+        "exec",
+        "getattr",
+        "globals",
+        "vars",
+        "__import__",
+        "__builtins__",
+        "os",
+        "sys",
+    ),
+    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "lib", "ctypeslib"),
+    *("load_policy", "load_scene", "make_env", "make_vector_env"),
+}
+
+
+class Stamp(NamedTuple):
+    """What is known of the version of a policy or a task.
+
+    Attributes:
+        digest: Changes with its files, its options and its values. It holds no path and no password.
+        is_complete: Whether `digest` covers all that it depends on. If not, it may have changed unseen,
+            as a server or Python code that loads weights can.
+        files: The digest of its files alone, which is the same in every process.
+    """
+
+    digest: str
+    is_complete: bool
+    files: str = ""
+
+
+def stamp_of(source: Any) -> Stamp:
+    """Stamp a policy in any of its forms, or the class of a user's task. A module must have been imported."""
+    if source is None or type(source) is ScriptedExpert:
+        return Stamp(digest_of(repr(source)), True)
+    if isinstance(source, str | PathLike):
+        return _stamp_named(fspath(source))
+    function = source
+    while isinstance(function, partial):
+        function = function.func
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    # An instance, a closure or a partial holds values that may have come from anywhere.
+    is_top_level = getattr(module, getattr(source, "__qualname__", ""), None) is source
+    return _stamp_code(module, _describe(source, MAX_DEPTH), is_top_level)
+
+
+def _stamp_named(source: str) -> Stamp:
+    if source in BUILT_IN:
+        return Stamp(digest_of(source), True)
+    if Address.parse(source):
+        return Stamp(digest_of(name_of(source)), False)
+    if (folder := Path(source).expanduser()).is_dir():
+        from simbridge.policies.learned.policy import SPEC_FILE, WEIGHTS_FILE  # It loads PyTorch.
+
+        files = digest_of([file_digest(folder / name) for name in (SPEC_FILE, WEIGHTS_FILE)])
+        return Stamp(files, True, files)
+    place, _, query = source.partition("?")
+    if (path := Path(place).expanduser()).is_file():
+        options = dict(parse_qsl(query))
+        # A pickle may import the user's modules, which may load anything.
+        is_complete = options.pop(TRUST_OPTION, "") != "true" or not is_baselines_checkpoint(path)
+        if "normalize" in options:
+            options["normalize"] = file_digest(Path(options["normalize"]).expanduser())
+        files = file_digest(path)
+        return Stamp(digest_of([files, options]), is_complete, files)
+    module, _, attribute = source.rpartition(":")
+    name = Path(module).expanduser().resolve().stem if module.endswith(".py") else module
+    return _stamp_code(sys.modules.get(name), attribute, True)
+
+
+def _stamp_code(module: ModuleType | None, description: str, is_top_level: bool) -> Stamp:
+    path = Path(getattr(module, "__file__", None) or "")
+    files = file_digest(path)
+    if not (is_top_level and files and _is_self_contained(path)):
+        return Stamp(digest_of([files, description]), False, files)
+    # The module in memory may differ from its file: a program can set its values, or outlive an edit.
+    values = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+    described = {name: _describe(value, MAX_DEPTH) for name, value in values.items()}
+    is_complete = all(
+        _is_describable(value, vars(module)["__name__"], MAX_DEPTH) for value in values.values()
+    )
+    return Stamp(digest_of([files, description, described]), is_complete, files)
+
+
+def _is_describable(value: Any, home: str, depth: int) -> bool:
+    """Whether `_describe` shows all of a value in the module `home`.
+
+    It does not for an object from elsewhere, such as a model that the program has loaded and put there.
+    """
+    if isinstance(value, np.ndarray):
+        return not value.dtype.hasobject
+    if isinstance(value, _SCALARS | ModuleType | BuiltinFunctionType | Enum | EnumType | ScriptedExpert):
+        return True
+    is_code = isinstance(value, type | FunctionType)
+    origin = value.__module__ if is_code else type(value).__module__
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+        parts = list(value.values() if isinstance(value, dict) else value)
+    elif origin == home:
+        members = getattr(value, "__dict__", {}).items()
+        # Methods and properties are code from the module's file.
+        parts = [part for name, part in members if not (name.startswith("__") or hasattr(part, "__get__"))]
+    else:
+        return origin.partition(".")[0] in (_PURE_PACKAGES if is_code else _STATELESS_PACKAGES)
+    return not parts or (depth > 0 and all(_is_describable(part, home, depth - 1) for part in parts))
+
+
+def _is_self_contained(path: Path) -> bool:
+    """Whether the source file computes from its arguments alone, with no way to read files or settings."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # A compiled module.
+        return False
+    modules, names = set[str](), set[str]()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            modules.add("." * node.level + (node.module or ""))
+            names.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            names.add(node.attr)
+    return modules <= PURE_MODULES and not names & READING_NAMES
+
+
+def _describe(value: Any, depth: int) -> str:
+    """Return text that is the same for an equal value in another process."""
+    if isinstance(value, _SCALARS):
+        return repr(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return sha256(value.tobytes()).hexdigest()
+    name = getattr(value, "__qualname__", type(value).__qualname__)
+    is_library = isinstance(value, type | FunctionType) and value.__module__ in PURE_MODULES
+    if not depth or is_library or isinstance(value, ModuleType):
+        return str(name)
+    torch = sys.modules.get("torch")
+    parts: list[Any]
+    if torch and isinstance(value, torch.Tensor):
+        return _describe(value.detach().float().cpu().numpy(), depth)
+    if torch and isinstance(value, torch.nn.Module):
+        parts, depth = list(value.state_dict().values()), 2
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, value.keywords]
+    elif isinstance(value, dict):
+        parts = [part for pair in value.items() for part in pair]
+    elif isinstance(value, list | tuple | deque):
+        parts = list(value)
+    elif isinstance(value, set | frozenset):
+        parts = sorted(_describe(member, depth - 1) for member in value)
+    elif isinstance(value, CodeType):
+        parts = [value.co_code, *value.co_names, *value.co_consts]
+    elif isinstance(value, FunctionType):
+        parts = [value.__code__, value.__defaults__, *vars(value).values()]
+    elif isinstance(value, type):
+        parts = [
+            member for key, member in vars(value).items() if callable(member) or not key.startswith("__")
+        ]
+    else:
+        parts = [getattr(value, "__self__", None), *getattr(value, "__dict__", {}).values()]
+    return f"{name}({', '.join(_describe(part, depth - 1) for part in parts)})"

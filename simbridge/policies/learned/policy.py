@@ -1,0 +1,112 @@
+"""A trained policy, and its folder: `policy.json` and `weights.safetensors`."""
+
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.format_versions import check_version
+from reconstruct.runtime.atomic_output import replace_file
+from simbridge.core.arguments import finite_array
+from simbridge.policies.learned.inputs import prepared
+from simbridge.policies.learned.network import Network
+from simbridge.policies.learned.outputs import as_actions
+from simbridge.policies.learned.spec import FORMAT_VERSION, Spec
+
+SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
+
+
+class TrainedPolicy:
+    """Call it with an observation. It returns a chunk of actions, (horizon, values), to be played in turn."""
+
+    def __init__(self, spec: Spec, network: Network) -> None:
+        self._spec, self._network = spec, network
+        self.observations, self.image_size = tuple(spec.inputs), spec.image_size
+        self.action_space, self.control_rate = spec.action_space, spec.control_rate
+
+    def __call__(self, observation: Mapping[str, Any]) -> np.ndarray:
+        seen = {name: self._checked(name, observation)[None] for name in self._spec.inputs}
+        device = self._network.move_mean.device
+        inputs = {
+            name: torch.from_numpy(rows).to(device) for name, rows in prepared(self._spec, seen).items()
+        }
+        with torch.inference_mode():
+            moves = self._network.eval()(inputs).numpy(force=True)
+        return as_actions(self._spec, seen, moves[:, : self._spec.played])[0]
+
+    def _checked(self, name: str, observation: Mapping[str, Any]) -> np.ndarray:
+        """Pictures and clouds may be of any size."""
+        if name not in observation:
+            raise InputError(
+                f"The observation has no {name!r}. This policy needs {', '.join(self.observations)}."
+            )
+        shape, kind = tuple(self._spec.inputs[name]), name.partition("_")[0]
+        value = (
+            np.asarray(observation[name])
+            if kind in ("rgb", "depth")
+            else finite_array(name, observation[name])
+        )
+        free = {"rgb": 2, "depth": 2, "points": 1}.get(kind, 0)
+        if value.ndim != len(shape) or value.shape[free:] != shape[free:] or not value.size:
+            raise InputError(f"{name} has shape {value.shape}, and this policy was trained on {shape}.")
+        if kind in ("rgb", "depth") and (
+            value.dtype != np.uint8 if kind == "rgb" else value.dtype.kind != "f"
+        ):
+            wanted = "uint8 levels" if kind == "rgb" else "metres, as floats"
+            raise InputError(f"{name} holds {value.dtype}. Give {wanted}.")
+        if name == "tool_pose" and abs(np.linalg.norm(value[3:]) - 1) > 0.01:
+            raise InputError(
+                f"tool_pose is {value.round(3).tolist()}. Give x, y, z and a unit xyzw quaternion."
+            )
+        return value
+
+
+def load_policy(path: str | PathLike[str], device: str = "cpu") -> TrainedPolicy:
+    """Open a folder that `simbridge train` wrote. That runs no code from it. `device` is "cpu" or "cuda"."""
+    if not isinstance(path, str | PathLike):
+        raise InputError(f"A policy cannot be opened from {path!r:.60}. Give the path of its folder.")
+    if device not in (usable := ["cpu", *["cuda"] * torch.cuda.is_available()]):
+        raise unknown_name("device", str(device), usable)
+    folder = Path(path).expanduser()
+    spec = _read_spec(folder / SPEC_FILE)
+    try:
+        with torch.random.fork_rng([]):  # The caller's random numbers stay as they are.
+            network = Network(spec)
+        network.load_state_dict(safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()))
+    except (OSError, SafetensorError, RuntimeError, ValueError, IndexError, KeyError) as error:
+        raise InputError(
+            f"{folder / WEIGHTS_FILE} is missing, damaged or another policy's. Copy the folder again."
+        ) from error
+    return TrainedPolicy(spec, network.to(device))
+
+
+def write_policy(folder: Path, spec: Spec, network: Network) -> None:
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    replace_file(folder / WEIGHTS_FILE, safetensors.torch.save(weights))
+    replace_file(folder / SPEC_FILE, spec.model_dump_json(indent=1).encode())
+
+
+def _read_spec(path: Path) -> Spec:
+    try:
+        stored = json.loads(path.read_bytes())
+        version = stored["format_version"]
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Give a folder that `simbridge train` wrote."
+        ) from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Copy the folder again.") from error
+    check_version(path, version, FORMAT_VERSION)
+    try:
+        return Spec.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}.") from error

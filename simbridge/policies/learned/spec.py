@@ -1,0 +1,41 @@
+"""The data model of `policy.json`. `docs/training.md` describes each field."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from reconstruct.scene.manifest import Record
+from simbridge.robots.control_modes import Control
+
+FORMAT_VERSION = 1
+
+# The axes in which the network sees and moves: the base's, the tool's, or level ones with x towards the goal.
+Axes = Literal["base", "tool", "goal"]
+
+
+class Spec(Record):
+    format_version: int = FORMAT_VERSION
+    inputs: dict[str, list[PositiveInt]]  # The shape of each observation as the network takes it.
+    image_size: PositiveInt | None = None  # At which its simulated pictures were drawn.
+    action_space: str
+    control_rate: float
+    action_names: list[str] = Field(min_length=2)
+    action_low: list[float]
+    action_high: list[float]
+    chunk: PositiveInt = 1  # How many actions it predicts,
+    played: PositiveInt = 1  # and how many of them it returns.
+    axes: Axes = "base"
+    widths: list[PositiveInt]
+    bounding: Literal["none", "clip", "tanh"] = "none"  # Of the network's output, before it is scaled.
+    training: dict[str, Any] = Field(default_factory=dict)  # How it came about. Running it needs none.
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        Control(self.action_space, self.control_rate)
+        if not len(self.action_names) == len(self.action_low) == len(self.action_high):
+            raise ValueError("the action's names and bounds differ in number")
+        if self.played > self.chunk:
+            raise ValueError("played is more than chunk")
+        if not {"joint_positions", "gripper", "tool_pose"} <= set(self.inputs):
+            raise ValueError("inputs lacks the robot's own state")
+        return self

@@ -1,0 +1,77 @@
+"""Policies in Stable-Baselines3 checkpoints, of any of its algorithms for continuous actions."""
+
+import base64
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from reconstruct.core.errors import InputError
+from simbridge.policies.options import TRUST_OPTION, Declared, Options, flattened
+from simbridge.policies.sb3_pickles import UntrustedCodeError, load_pickle
+
+# The other entries, such as the learning rate's schedule, are pickled functions that acting does not need.
+NEEDED_ENTRIES = ("observation_space", "action_space", "policy_class", "policy_kwargs", "use_sde")
+
+
+class Checkpoint(Declared):
+    def __init__(self, path: Path, query: str) -> None:
+        options = Options(str(path), query, ("normalize", TRUST_OPTION))
+        with zipfile.ZipFile(path) as archive, archive.open("policy.pth") as file:
+            entries = json.loads(archive.read("data"))
+            stored = {name: _decode(entries.get(name), name, options) for name in NEEDED_ENTRIES}
+            weights = torch.load(file, map_location="cpu", weights_only=True)
+        self._space, self._named = stored["observation_space"], options.observations()
+        settings = dict(stored["policy_kwargs"])
+        if stored.get("use_sde"):
+            settings["use_sde"] = True
+        self._policy = stored["policy_class"](self._space, stored["action_space"], lambda _: 0.0, **settings)
+        self._policy.load_state_dict(weights)
+        self._scaler, self._memory = None, None
+        if scaler := options.given.get("normalize"):
+            self._scaler = _unpickle(Path(scaler).expanduser().read_bytes(), scaler, options)
+        if isinstance(self._space, spaces.Dict):
+            shapes = {str(name): space.shape or () for name, space in self._space.items()}
+        elif len(self._space.shape) == 1:
+            shapes = {} if self._named else {"state": ()}
+        elif len(self._named) == 1:
+            shapes = {self._named[0]: self._space.shape}
+        else:
+            raise InputError(f"{path} takes one image. Say which: ?observations=rgb_fixed")
+        sizes = [max(shape) for name, shape in shapes.items() if name.startswith(("rgb_", "depth_"))]
+        super().__init__(options, tuple(shapes), max(sizes, default=None))
+
+    def reset(self, seed: int, instruction: str) -> None:
+        self._memory = None
+
+    def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        seen: Any
+        if isinstance(self._space, spaces.Dict):
+            seen = {name: observation[name] for name in self._space}
+        elif len(self._space.shape) == 1:
+            seen = flattened(observation, self._named, self._space.shape[0])
+        else:
+            seen = observation[self._named[0]]
+        if self._scaler is not None:
+            seen = self._scaler.normalize_obs(seen)
+        action, self._memory = self._policy.predict(seen, self._memory, deterministic=True)
+        return np.asarray(action)
+
+
+def _decode(entry: Any, name: str, options: Options) -> Any:
+    """Decode one entry of a checkpoint's `data`, which is plain JSON or a pickle in base64."""
+    if isinstance(entry, dict) and ":serialized:" in entry:
+        return _unpickle(base64.b64decode(entry[":serialized:"]), f"its {name}", options)
+    return entry
+
+
+def _unpickle(content: bytes, what: str, options: Options) -> Any:
+    try:
+        return load_pickle(content, options.trusts_code())
+    except UntrustedCodeError as error:
+        raise options.refuse_code(f"{what} is a pickle that would run {error!s:.80}") from None

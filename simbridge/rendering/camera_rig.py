@@ -1,0 +1,104 @@
+"""Choose the cameras that a policy sees through."""
+
+import numpy as np
+
+from reconstruct.core.pinhole import centred, rescaled
+from reconstruct.core.transforms import about_z, invert, look_at, transform_points
+from reconstruct.scene.manifest import Camera, Manifest
+from simbridge.core.poses import heading
+from simbridge.robots.model import RobotModel
+from simbridge.sim.world import World
+
+IMAGE_SIZE = 224
+WRIST_FIELD_OF_VIEW = np.radians(80)
+WRIST_AIM = (0.0, 0.0, 0.07)  # In the tool frame. The fingertips then show in the lower half of the image.
+
+# From higher up the hand hides what it works on, and from lower down objects hide each other.
+BEST_ELEVATION = np.radians(42)
+FIELD_OF_VIEW_RANGE = np.radians([35, 75])
+
+# A scan is often made from closer and from more nearly overhead than an arm could work under. The camera
+# backs off, and comes down by no more than splats bear being seen from a new side.
+MIN_DISTANCE = 0.75
+MAX_LOWERING = np.radians(20)
+
+
+def wrist_camera(model: RobotModel) -> Camera:
+    tool_from_camera = look_at(model.wrist_camera_position, WRIST_AIM, up=(1.0, 0.0, 0.0))
+    return _camera("wrist", "tool", tool_from_camera, WRIST_FIELD_OF_VIEW)
+
+
+def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
+    """A camera that shows `radius` around `focus` from where the scan saw it, as splats look best there."""
+    eyes = _scanned_eyes(world.manifest, focus)
+    if not eyes:
+        eyes = [focus + _direction(0.0, BEST_ELEVATION) * max(MIN_DISTANCE, 2.5 * radius)]
+    eye = min(eyes, key=lambda eye: _awkwardness(world, eye, focus, radius))
+    aside = _out_of_the_arms_way(eye, focus)
+    if not _blocked(world, eye, aside) and not _hidden(world, aside, focus):
+        eye = aside
+    field_of_view = float(np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE))
+    return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
+
+
+def resized(camera: Camera, longer_side: int | None) -> Camera:
+    """The same view in an image of another size, with even sides as video codecs want. None leaves it."""
+    if longer_side is None:
+        return camera
+    scale = longer_side / max(camera.width, camera.height)
+    width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
+    intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height).tolist()
+    return camera.model_copy(update={"intrinsics": intrinsics, "width": width, "height": height})
+
+
+def _scanned_eyes(manifest: Manifest, focus: np.ndarray) -> list[np.ndarray]:
+    """The positions of the scan's cameras that had `focus` in view, or of all of them if none had."""
+    cameras = [camera for camera in manifest.scan_cameras if camera.mount == "scene"]
+    eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras]
+    seeing = [eye for eye, camera in zip(eyes, cameras, strict=True) if _sees(camera, focus)]
+    return [eye for eye in seeing or eyes if np.linalg.norm(eye - focus) > 0.05]
+
+
+def _sees(camera: Camera, point: np.ndarray) -> bool:
+    x, y, z = camera.intrinsics @ transform_points(invert(np.array(camera.mount_from_camera)), point)
+    return bool(0 < x < camera.width * z and 0 < y < camera.height * z)
+
+
+def _awkwardness(world: World, eye: np.ndarray, focus: np.ndarray, radius: float) -> float:
+    distance = np.linalg.norm(eye - focus)
+    elevation = np.arcsin((eye - focus)[2] / distance)
+    misfit = abs(np.log(distance / max(MIN_DISTANCE, 2 * radius)))
+    return float(abs(elevation - BEST_ELEVATION) + 0.3 * misfit + _hidden(world, eye, focus))
+
+
+def _out_of_the_arms_way(eye: np.ndarray, focus: np.ndarray) -> np.ndarray:
+    distance = float(np.linalg.norm(eye - focus))
+    elevation = np.arcsin((eye - focus)[2] / distance)
+    elevation -= np.clip(elevation - BEST_ELEVATION, 0, MAX_LOWERING)
+    return focus + _direction(heading(eye - focus), elevation) * max(MIN_DISTANCE, distance)
+
+
+def _direction(bearing: float, elevation: float) -> np.ndarray:
+    return about_z(bearing) @ (np.cos(elevation), 0.0, np.sin(elevation))
+
+
+def _hidden(world: World, eye: np.ndarray, focus: np.ndarray) -> bool:
+    return _blocked(world, eye, (eye + 3 * focus) / 4)
+
+
+def _blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:
+    return world.client.rayTest(start.tolist(), end.tolist())[0][0] in world.statics
+
+
+def _camera(name: str, mount: str, mount_from_camera: np.ndarray, field_of_view: float) -> Camera:
+    focal = IMAGE_SIZE / 2 / np.tan(field_of_view / 2)
+    return Camera.model_validate(
+        {
+            "name": name,
+            "mount": mount,
+            "mount_from_camera": mount_from_camera,
+            "intrinsics": centred(focal, IMAGE_SIZE, IMAGE_SIZE),
+            "width": IMAGE_SIZE,
+            "height": IMAGE_SIZE,
+        }
+    )

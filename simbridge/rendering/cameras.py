@@ -1,0 +1,122 @@
+"""Draw running worlds: the scene's splats, the robot and the goal's marker, each where its body is."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.core.transforms import invert
+from reconstruct.scene.manifest import Camera
+from simbridge.envs.observations import FAR, POINT_COUNT
+from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.colors import recolored
+from simbridge.rendering.images import View, to_numpy
+from simbridge.rendering.markers import Marker, paint_goals
+from simbridge.rendering.point_clouds import back_project, even_selection
+from simbridge.rendering.snapshots import Snapshot
+from simbridge.rendering.splat_bodies import BACKDROPS_KEPT, SplatBodies
+from simbridge.rendering.visual_randomization import Realism
+from simbridge.sim.world import World
+
+# `points` lie within this many times the arm's reach of its base.
+POINT_RANGE = 1.3
+
+
+class CameraRig:
+    """Serves any number of worlds like `world`. What it gives has a row for each snapshot."""
+
+    def __init__(self, scene_splats: SplatBodies, world: World, marker: Marker | None) -> None:
+        self.cameras = {camera.name: camera for camera in world.manifest.cameras}
+        self._scene_splats, self._marker = scene_splats, marker
+        self._folder, self._manifest, self._model = world.folder, world.manifest, world.arm.model
+        self._base_from_scene = invert(np.array(world.robot.scene_from_base))
+        self._robot = (world.folder, world.robot, world.manifest.light, world.rest_posture)
+
+    def observe(self, names: Collection[str], snapshots: Sequence[Snapshot]) -> dict[str, Any]:
+        """The observations that come from cameras, at one image size. Each camera is drawn once."""
+
+        @cache
+        def look(name: str) -> tuple[Camera, View[Any]]:
+            camera = resized(self.cameras[name], snapshots[0].image_size)
+            kinds = [kind for kind in ("rgb", "depth") if f"{kind}_{name}" in names]
+            return camera, self.draw(camera, snapshots, kinds + ["depth"] * ("points" in names))
+
+        found = {}
+        for name in names:
+            kind, _, camera = name.partition("_")
+            if kind == "points":
+                clouds = [self._cloud(*look(each), snapshots) for each in self.cameras]
+                found[name] = even_selection(clouds, POINT_RANGE * self._model.reach[1], POINT_COUNT)
+            else:
+                view = look(camera)[1]
+                found[name] = view.rgb if kind == "rgb" else view.depth.clip(max=FAR)
+        return found
+
+    def observe_each(
+        self, names: Iterable[str], snapshots: Sequence[Snapshot]
+    ) -> list[dict[str, np.ndarray]]:
+        """The same, as NumPy arrays in a dict for each snapshot. Here their image sizes may differ."""
+        names, found = tuple(names), []
+        for _, group in groupby(snapshots, key=lambda snapshot: snapshot.image_size):
+            alike = list(group)
+            batch = {name: to_numpy(rows) for name, rows in self.observe(names, alike).items()}
+            found += [{name: rows[index] for name, rows in batch.items()} for index in range(len(alike))]
+        return found
+
+    def draw(
+        self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str] = ("rgb",)
+    ) -> View[Any]:
+        if not any(snapshot.conditions for snapshot in snapshots):
+            return self._draw_as_stored(camera, snapshots)
+        episodes = [list(group) for _, group in groupby(snapshots, key=lambda snapshot: snapshot.conditions)]
+        # Each episode may have its cameras elsewhere, and too many backdrops would only push each other out.
+        fixed = camera.mount == "scene" and len(episodes) * len(self.cameras) <= 2 * BACKDROPS_KEPT
+        parts = [
+            self._realism.draw(camera, moments, kinds, fixed)
+            if moments[0].conditions
+            else self._draw_as_stored(camera, moments).to_numpy()
+            for moments in episodes
+        ]
+        return View(*(np.concatenate([vars(part)[image] for part in parts]) for image in vars(parts[0])))
+
+    def _draw_as_stored(self, camera: Camera, snapshots: Sequence[Snapshot]) -> View[Any]:
+        intrinsics = np.array(camera.intrinsics)
+        poses = np.array([snapshot.scene_from_camera(camera) for snapshot in snapshots])
+        scene_from_body = np.array([snapshot.scene_from_body for snapshot in snapshots])
+        fixed = camera.mount == "scene"
+        views = self._splats.draw(intrinsics, poses, camera.width, camera.height, scene_from_body, fixed)
+        paint_goals(self._marker, views, intrinsics, poses, [snapshot.goal for snapshot in snapshots])
+        return (
+            views if camera.color_map is None else replace(views, rgb=recolored(views.rgb, camera.color_map))
+        )
+
+    @cached_property
+    def _links(self) -> list[Gaussians]:
+        # Imported here because trimesh is slow to load, and many runs draw nothing.
+        from simbridge.rendering.robot_splats import link_splats
+
+        return link_splats(*self._robot)
+
+    @cached_property
+    def _splats(self) -> SplatBodies:
+        return self._scene_splats.extended(self._links)
+
+    @cached_property
+    def _realism(self) -> Realism:
+        from simbridge.rendering.distractor_splats import unfixed, with_extras
+
+        splats = unfixed(self._scene_splats, self._folder, self._manifest).extended(self._links)
+        return Realism(with_extras(splats, self._folder, self._manifest), self._manifest, self._marker)
+
+    def _cloud(self, camera: Camera, view: View[Any], snapshots: Sequence[Snapshot]) -> Any:
+        """Placed as the robot would place it: from its encoders, and the camera's pose as it was stored."""
+        mounts = [
+            each.base_from_tool if camera.mount == "tool" else self._base_from_scene for each in snapshots
+        ]
+        return back_project(
+            view.depth, np.array(camera.intrinsics), np.array(mounts) @ camera.mount_from_camera
+        )

@@ -1,0 +1,73 @@
+"""All that cameras need of a world at one moment. It is small, so physics can run in another process."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from reconstruct.core.transforms import rigid
+from reconstruct.scene.manifest import Camera
+from simbridge.core.poses import displaced
+from simbridge.randomization.distractors import SHAPES
+from simbridge.randomization.domain_params import AS_STORED, Conditions
+from simbridge.randomization.parameters import AXES, TURNS
+
+if TYPE_CHECKING:
+    from simbridge.sim.world import World
+
+OUT_OF_SIGHT = rigid(None, (0, 0, -1e3))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    scene_from_body: np.ndarray  # (B, 4, 4), as `World` orders them
+    scene_from_extra: np.ndarray  # The fixtures, then every distractor.
+    scene_from_tool: np.ndarray
+    base_from_tool: np.ndarray  # As the robot believes it to be.
+    goal: np.ndarray  # (3,), in the scene frame
+    conditions: Conditions = AS_STORED
+    step: int = 0
+    time: float = 0.0
+    image_size: int | None = None  # The longer side, where it is not the cameras' own.
+    earlier: tuple["Snapshot", ...] = ()  # In order, for as far back as a late or slow camera looks.
+
+    @classmethod
+    def of(cls, world: "World", goal: np.ndarray, step: int = 0, image_size: int | None = None) -> Self:
+        bodies = [*world.fixtures, *map(world.distractors.get, range(len(SHAPES)))]
+        extras = np.array([OUT_OF_SIGHT if body is None else world.scene_from_body(body) for body in bodies])
+        poses = world.scene_from_bodies(), extras, world.arm.scene_from_tool(), world.arm.base_from_tool()
+        return cls(*poses, goal, world.conditions, step, step / world.control.rate, image_size)
+
+    def scene_from_camera(self, camera: Camera) -> np.ndarray:
+        """Where it really is, which is not quite where it is thought to be if it has been bumped."""
+        pose = np.array(camera.mount_from_camera)
+        if self.conditions:
+            shift = self.conditions.vector("camera_{}_m", AXES, camera.name)
+            turn = self.conditions.vector("camera_{}_rad", TURNS, camera.name)
+            pose = pose @ displaced(np.eye(4), np.concatenate([shift, turn]))
+        return self.scene_from_tool @ pose if camera.mount == "tool" else pose
+
+    def before(self, seconds: float) -> "Snapshot":
+        """With the poses of a while ago. Before the episode began, nothing moved."""
+        if not seconds or not self.earlier:
+            return self
+        moments = [*self.earlier, self]
+        place = float(np.interp(self.time - seconds, [each.time for each in moments], range(len(moments))))
+        first = min(int(place), len(moments) - 2)
+        old, new, share = moments[first], moments[first + 1], place - first
+        return replace(
+            self,
+            scene_from_body=_between(old.scene_from_body, new.scene_from_body, share),
+            scene_from_extra=_between(old.scene_from_extra, new.scene_from_extra, share),
+            scene_from_tool=_between(old.scene_from_tool, new.scene_from_tool, share),
+            base_from_tool=_between(old.base_from_tool, new.base_from_tool, share),
+        )
+
+
+def _between(old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
+    """The mean of two rotations is no rotation, so the nearest one is taken. What stood still stays exact."""
+    poses = old + share * (new - old)
+    left, _, right = np.linalg.svd(poses[..., :3, :3])
+    still = (old == new).all(axis=(-1, -2), keepdims=True)
+    poses[..., :3, :3] = np.where(still, old[..., :3, :3], left @ right)
+    return poses

@@ -1,0 +1,109 @@
+"""Splats grouped into rigid bodies, which the rasteriser moves as it draws them."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.shadows import Caster, Lighting, Shadows
+from cuda_kernels.stage import Backdrop, Stage
+from cuda_kernels.views import Views
+from reconstruct.scene.shadow_casters import casters_of
+from simbridge.rendering.images import View
+from simbridge.rendering.supersampling import Subpixels
+
+# More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
+BACKDROPS_KEPT = 12
+
+
+@dataclass(frozen=True)
+class SplatBodies:
+    gaussians: Gaussians
+    bodies: torch.Tensor  # (N,) int32, the body of each Gaussian
+    body_count: int
+    background: Sequence[float]
+    lighting: Lighting | None = None  # Without it nothing casts a shadow.
+    casters: Sequence[Sequence[Caster]] = ()  # For each body.
+    _backdrops: dict[Hashable, Backdrop] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device) -> Self:
+        """One body for each of `parts`, which are in their bodies' frames."""
+        return cls(concatenate(parts).to(device), _numbered(parts).to(device), len(parts), background)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy leaves behind what the back end has prepared, which belongs to this process."""
+        return type(self), (
+            self.gaussians,
+            self.bodies,
+            self.body_count,
+            self.background,
+            self.lighting,
+            self.casters,
+        )
+
+    def extended(self, parts: Sequence[Gaussians]) -> "SplatBodies":
+        """These bodies, followed by one more for each of `parts`."""
+        device = self.gaussians.device
+        return SplatBodies(
+            concatenate([self.gaussians, *(part.to(device) for part in parts)]),
+            torch.cat([self.bodies, _numbered(parts).to(device) + self.body_count]),
+            self.body_count + len(parts),
+            self.background,
+            self.lighting,
+            [*self.casters, *(casters_of(part.means.numpy(), cuts=0) for part in parts if self.lighting)],
+        )
+
+    def draw(
+        self,
+        intrinsics: np.ndarray,
+        scene_from_camera: np.ndarray,
+        width: int,
+        height: int,
+        scene_from_body: np.ndarray,
+        fixed: bool = False,
+        scales: np.ndarray | None = None,
+        lighting: Lighting | None = None,
+    ) -> View[Any]:
+        """A batch of V views, from (V, B, 4, 4) body poses and either one camera or V.
+
+        A `fixed` camera sees body 0 alike in all of them and in later calls, so that is drawn only once.
+        (B,) `scales` resize the bodies, though not their shadows, and `lighting` moves those.
+        """
+        grid = Subpixels.for_picture(width, height)
+        views = Views.of(
+            grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), scene_from_body
+        )
+        resized = views if scales is None else views.scaled(scales)
+        drawn = self._stage.draw(resized, self._backdrop(views[:1]) if fixed else None)
+        if self._shadows is not None:
+            (self._shadows if lighting is None else self._shadows.under(lighting)).cast_on(drawn, views)
+        images = View(drawn.rgb, drawn.depth, drawn.ids)
+        return grid.gathered(images.to_numpy() if drawn.rgb.is_cpu else images)
+
+    @cached_property
+    def _stage(self) -> Stage:
+        return Stage(self.gaussians, self.bodies, self.body_count, self.background)
+
+    @cached_property
+    def _shadows(self) -> Shadows | None:
+        return (
+            None if self.lighting is None else Shadows.of(self.casters, self.lighting, self.gaussians.device)
+        )
+
+    def _backdrop(self, view: Views) -> Backdrop:
+        pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
+        key = (view.width, view.height, pinhole.tobytes(), pose.tobytes())
+        kept = self._backdrops  # The last used is the last in order.
+        kept[key] = backdrop = kept.pop(key, None) or self._stage.backdrop(view)
+        if len(kept) > BACKDROPS_KEPT:
+            del kept[next(iter(kept))]
+        return backdrop
+
+
+def _numbered(parts: Sequence[Gaussians]) -> torch.Tensor:
+    return torch.cat([torch.full((len(part),), i, dtype=torch.int32) for i, part in enumerate(parts)])

@@ -1,0 +1,112 @@
+"""Draw the moments of one episode under its conditions, from the light to the sensor.
+
+All after the rasteriser is done in NumPy, a picture at a time, so a batch's size changes nothing.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from reconstruct.core.pinhole import rays
+from reconstruct.core.transforms import invert
+from reconstruct.scene.manifest import Camera, Manifest
+from simbridge.randomization.distractors import SHAPES
+from simbridge.randomization.domain_params import Conditions
+from simbridge.rendering import sensor_noise as flaws
+from simbridge.rendering.colors import recolored
+from simbridge.rendering.images import View
+from simbridge.rendering.markers import Marker, paint_goals
+from simbridge.rendering.snapshots import Snapshot
+from simbridge.rendering.splat_bodies import SplatBodies
+from simbridge.rendering.surfaces import USUAL_LIGHT, moved_lamp, on_support, relighting, repainting
+
+UNSEEN_DEPTH = 10.0  # Where nothing was drawn, for the motion of the picture there.
+
+
+class Realism:
+    """`splats` hold the bodies of a snapshot, and then its extras."""
+
+    def __init__(self, splats: SplatBodies, manifest: Manifest, marker: Marker | None) -> None:
+        self._splats, self._manifest, self._marker = splats, manifest, marker
+        objects, fixtures = manifest.objects, manifest.fixtures
+        names = [
+            "",
+            *(entry.name for entry in objects),
+            *(entry.name for entry in objects for _ in entry.parts),
+        ]
+        self._first_distractor = splats.body_count - len(SHAPES)
+        links = self._first_distractor - len(fixtures) - len(names)
+        self._names = names + [""] * links + [entry.name for entry in fixtures]
+
+    def draw(
+        self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str], fixed: bool
+    ) -> View[np.ndarray]:
+        """Of "rgb" and "depth", only the `kinds` that are wanted get their flaws."""
+        conditions, intrinsics = snapshots[0].conditions, np.array(camera.intrinsics)
+        seen = [snapshot.before(conditions.get("latency_s", camera.name)) for snapshot in snapshots]
+        cameras = np.array([moment.scene_from_camera(camera) for moment in seen])
+        lighting = moved_lamp(self._splats.lighting or USUAL_LIGHT, conditions)
+        scales = np.ones(self._splats.body_count)
+        scales[: len(self._names)] = [conditions.get("scale", name, 1.0) for name in self._names]
+        size, bodies = (camera.width, camera.height), np.array([_bodies(moment) for moment in seen])
+        views = self._splats.draw(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
+        directions = rays(intrinsics, size[::-1])
+        points = [directions * np.where(depth > 0, depth, UNSEEN_DEPTH)[..., None] for depth in views.depth]
+        if "rgb" in kinds:
+            paints = self._paints(conditions)
+            for index, pose in enumerate(cameras.astype(np.float32)):
+                in_scene = points[index] @ pose[:3, :3].T + pose[:3, 3]
+                rgb = self._repainted(views[index], in_scene, paints)
+                if conditions.changes("light_x_rad", "light_y_rad"):
+                    gain = relighting(in_scene, pose[:3, 3], self._splats.lighting or USUAL_LIGHT, lighting)
+                    rgb *= np.where(views.depth[index] > 0, gain, 1)[..., None]
+                views.rgb[index] = flaws.as_levels(rgb)
+        paint_goals(self._marker, views, intrinsics, cameras, [moment.goal for moment in seen])
+        for index, snapshot in enumerate(snapshots):
+            if "rgb" in kinds:
+                views.rgb[index] = self._photographed(camera, views[index], points[index], snapshot)
+            if "depth" in kinds:
+                views.depth[index] = flaws.measured(
+                    views.depth[index], conditions, camera.name, snapshot.step
+                )
+        return views
+
+    def _paints(self, conditions: Conditions) -> np.ndarray:
+        """A colour matrix for each body, and then for each support."""
+
+        def paint(name: str) -> np.ndarray:
+            return repainting(conditions.get("hue_rad", name), conditions.get("brightness_ev", name))
+
+        looks = conditions.noise("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(SHAPES), 2))
+        supports = [paint(support.name) for support in self._manifest.supports]
+        return np.array(
+            [*map(paint, self._names), *(repainting(*look) for look in looks), *supports], np.float32
+        )
+
+    def _repainted(self, view: View[np.ndarray], points: np.ndarray, paints: np.ndarray) -> np.ndarray:
+        labels = view.ids.copy()
+        for number, support in enumerate(self._manifest.supports, start=self._splats.body_count):
+            labels[(view.ids == 0) & on_support(points, support)] = number
+        return np.einsum("hwij,hwj->hwi", paints[labels], view.rgb.astype(np.float32))
+
+    def _photographed(
+        self, camera: Camera, view: View[np.ndarray], points: np.ndarray, now: Snapshot
+    ) -> np.ndarray:
+        conditions = now.conditions
+        rgb = view.rgb if camera.color_map is None else recolored(view.rgb, camera.color_map)
+        rgb = flaws.exposed(rgb, conditions, camera.name, now.time)
+        if shutter := conditions.get("shutter_s", camera.name):
+            latency = conditions.get("latency_s", camera.name)
+            closed, opened = (
+                invert(moment.scene_from_camera(camera)) @ _bodies(moment)
+                for moment in (now.before(latency), now.before(latency + shutter))
+            )
+            motions = (opened @ np.linalg.inv(closed))[:, :3].astype(np.float32)[view.ids]
+            earlier = np.einsum("hwij,hwj->hwi", motions[..., :3], points) + motions[..., 3]
+            slopes = points[..., :2] / points[..., 2:] - earlier[..., :2] / earlier[..., 2:].clip(min=1e-3)
+            rgb = flaws.blurred(rgb, slopes * np.diag(camera.intrinsics)[:2])
+        return flaws.noisy(rgb, conditions, camera.name, now.step)
+
+
+def _bodies(moment: Snapshot) -> np.ndarray:
+    return np.concatenate([moment.scene_from_body, moment.scene_from_extra])

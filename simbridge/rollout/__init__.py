@@ -1,0 +1,1 @@
+"""The rollout loop, its workers, failure classification and replays."""

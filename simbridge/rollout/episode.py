@@ -1,0 +1,146 @@
+"""One episode: how it is played, and the record of it."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simbridge.envs.simulation import Simulation
+from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
+from simbridge.policies.runner import Driver, Guarding
+from simbridge.robots.control_modes import Control
+from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT, Witness
+from simbridge.rollout.initial_state import describe_start
+from simbridge.rollout.metrics import Gauges
+
+# With this share of its actions far outside their bounds, an episode is not what the policy meant.
+MIN_EXCESS_SHARE = 0.25
+
+
+class Place(NamedTuple):
+    scene: str
+    task: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An episode that is yet to be played."""
+
+    scene: str
+    task: str
+    policy: str
+    number: int
+    seed: int
+    conditions: tuple[tuple[str, float], ...] = ()  # In place of those that the ranges would give.
+    gauged: bool = False
+
+    @property
+    def place(self) -> Place:
+        return Place(self.scene, self.task)
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    trial: Trial
+    success: bool
+    progress: float  # At the end.
+    actions: np.ndarray = field(repr=False)  # A row for each step. With the seed, they repeat the episode.
+    control: Control
+    conditions: Mapping[str, float] = field(repr=False)
+    physical_failure: str = ""  # What the arm was seen to do, if it failed: one of `FAILURES`.
+    error: PolicyError | None = None  # The policy's own, which makes the episode a failure.
+    gauges: Mapping[str, float] = field(default_factory=dict)
+    fault: InfrastructureError | None = None  # With one, the episode counts in no rate.
+    shortcut: str = ""  # Why the end state, which was reached, does not count.
+    excess: str = ""  # Which values were far outside their bounds.
+    still_progressing: bool = False  # The horizon ended it while it was getting closer to success.
+    start: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_counted(self) -> bool:
+        return self.fault is None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it was played until the task ended it."""
+        return self.fault is None and self.error is None
+
+    @property
+    def failure(self) -> str:
+        """How the task failed: one of `ALL_FAILURES`, or "" for a success or an incomplete episode."""
+        if self.success or not self.is_complete:
+            return ""
+        return SHORTCUT if self.shortcut else OUT_OF_BOUNDS if self.excess else self.physical_failure
+
+    @property
+    def reason(self) -> str:
+        return str(self.fault or self.error or self.shortcut or self.excess)
+
+    @property
+    def outcome(self) -> str:
+        return "error" if not self.is_complete else "success" if self.success else "failure"
+
+    def end_with(self, error: EpisodeError | None) -> "Episode":
+        """Return this episode with a copy of `error`, whose frames would hold the policy's arrays."""
+        own = PolicyError(error.kind, error.reason) if isinstance(error, PolicyError) else None
+        fault = InfrastructureError(error.kind, error.reason) if error and not own else None
+        return replace(self, error=own, fault=fault)
+
+
+class Purpose(IntEnum):
+    EVALUATION = 0
+    COLLECTING = 1
+    TRAINING = 2
+    VALIDATION = 3
+
+
+def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) -> int:
+    """Hashed, so that neighbouring seeds share no episodes. Those of different purposes never coincide."""
+    return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
+
+
+def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullcontext) -> Episode:
+    """Only under a `guard` does a policy's error end the episode and no more."""
+    env.use(replace(driver.interface, observations=()))
+    _, info = env.reset(
+        seed=trial.seed, options={"conditions": dict(trial.conditions)} if trial.conditions else None
+    )
+    start = describe_start(env)
+    gauges = Gauges(env) if trial.gauged else None
+    actions, witness, error = [], Witness(env.task, env.start), None
+    try:
+        for action in driver.actions(env, trial.seed, guard):
+            actions.append(action)
+            if gauges:
+                gauges.before(action)
+            *_, terminated, truncated, info = env.advance(action)
+            witness.watch()
+            if terminated or truncated:
+                break
+    except EpisodeError as caught:
+        error = caught
+    success, played = bool(info["is_success"]), np.array(actions)
+    is_excessive = bool(actions) and env.actions.find_excess(played).any(axis=1).mean() >= MIN_EXCESS_SHARE
+    episode = Episode(
+        trial,
+        success,
+        info["progress"],
+        played,
+        env.interface.control,
+        env.conditions,
+        physical_failure="" if success else witness.verdict(),
+        gauges=gauges.read() if gauges else {},
+        shortcut="" if success else env.task.shortcut(env.start),
+        excess=env.actions.explain_excess(played) if is_excessive else "",
+        still_progressing=bool(env.timed_out_in_progress),
+        start=start,
+    )
+    return episode.end_with(error)
+
+
+def unplayed(trial: Trial, error: EpisodeError) -> Episode:
+    """Return the record of an episode of which nothing is known but its error."""
+    return Episode(trial, False, 0.0, np.zeros(0), Control(), {}, "never_reached").end_with(error)

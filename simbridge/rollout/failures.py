@@ -1,0 +1,52 @@
+"""How an episode failed, from what was seen on the way. The rules are in docs/evaluation.md."""
+
+import numpy as np
+
+from simbridge.sim.world import TOUCHING
+from simbridge.tasks.picking import is_gripped, rise
+from simbridge.tasks.task import Start, Task
+
+FAILURES = ("never_reached", "missed_grasp", "dropped", "collided", "timed_out")
+
+# These explain a failure better than what the arm was seen to do, and so take its place.
+SHORTCUT, OUT_OF_BOUNDS = "shortcut", "out_of_bounds"
+ALL_FAILURES = (*FAILURES, SHORTCUT, OUT_OF_BOUNDS)
+
+NEAR = 0.02  # From the target's bounding box, or the goal: the tool has then reached it.
+CARRIED = 0.01  # Above where it stood.
+BLOW = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.
+
+
+class Witness:
+    def __init__(self, task: Task, start: Start) -> None:
+        self._task, self._start = task, start
+        self._reached = self._gripped = self._carried = self._collided = False
+
+    def watch(self) -> None:
+        """After each step."""
+        world, target = self._task.world, self._task.target
+        aim = target if self._task.needs_target else None
+        for contact in world.client.getContactPoints(world.arm.body):
+            if aim is not None and contact[2] == aim.body:
+                self._reached |= contact[8] < TOUCHING
+            elif contact[3] not in world.arm.base_links:
+                self._collided |= contact[9] > BLOW * world.arm.model.size**2
+        if not self._reached:
+            low, high = (self._start.goal,) * 2 if aim is None else world.client.getAABB(aim.body)
+            tool = world.arm.scene_from_tool()[:3, 3]
+            self._reached = bool(np.linalg.norm(tool - np.clip(tool, low, high)) < NEAR)
+        elif aim is not None and self._task.grasps and not self._carried and is_gripped(world, aim):
+            self._gripped, self._carried = True, rise(aim, self._start) > CARRIED
+
+    def verdict(self) -> str:
+        """At the end of an episode that did not succeed."""
+        task, target = self._task, self._task.target
+        holding = target is not None and self._gripped and is_gripped(task.world, target)
+        if task.lost(self._start) or (self._carried and not holding and not task.achieved(self._start)):
+            return "dropped"
+        if self._collided and not holding:
+            return "collided"
+        if not self._reached:
+            return "never_reached"
+        grasps = task.grasps and task.needs_target
+        return "missed_grasp" if grasps and not self._carried and not holding else "timed_out"

@@ -1,0 +1,27 @@
+"""The columns that identify an episode's start, in `episodes.csv` and in the sheet of real trials."""
+
+from typing import Any
+
+import numpy as np
+
+from reconstruct.core.transforms import transform_points
+from simbridge.core.poses import heading
+from simbridge.envs.simulation import Simulation
+
+START_COLUMNS = ("instruction", "seconds", "target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad")
+
+
+def describe_start(env: Simulation) -> dict[str, Any]:
+    """Return the `START_COLUMNS` of an environment just reset. Positions are in the robot's base frame."""
+    base_from_scene, start = env.world.arm.base_from_scene, env.start
+    facts: dict[str, Any] = {"instruction": env.task.instruction, "seconds": env.horizon}
+    if env.task.target is not None:
+        pose = base_from_scene @ env.task.target.pose()
+        facts["target_xyz_m"] = _format_vector(pose[:3, 3])
+        facts["target_yaw_rad"] = round(float(heading(pose[:3, 0])), 3)
+    facts["goal_xyz_m"] = _format_vector(transform_points(base_from_scene, start.goal))
+    return facts | {"joints_rad": _format_vector(start.joints)}
+
+
+def _format_vector(values: np.ndarray) -> str:
+    return "[" + ", ".join(f"{value:.3f}" for value in values) + "]"

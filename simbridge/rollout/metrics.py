@@ -1,0 +1,26 @@
+"""Measures of an episode that a real robot can log too, with no more than its encoders and a camera."""
+
+import numpy as np
+
+from simbridge.envs.simulation import Simulation
+
+GAUGES = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
+
+
+class Gauges:
+    def __init__(self, env: Simulation) -> None:
+        self._env, self._errors = env, list[np.ndarray]()
+        self._goal: np.ndarray | None = None
+        camera = f"rgb_{env.world.manifest.cameras[0].name}"
+        self._color = env.observe([camera])[camera].mean(axis=(0, 1))
+
+    def before(self, action: np.ndarray) -> None:
+        angles = self._env.world.arm.encoders()
+        if self._goal is not None:
+            self._errors.append(self._goal - angles)
+        self._goal = self._env.actions.decode(action, angles)[0]
+
+    def read(self) -> dict[str, float]:
+        red, _, blue = self._color
+        tracking = np.sqrt(np.mean(np.square(self._errors or [np.zeros(1)])))
+        return dict(zip(GAUGES, map(float, (tracking, self._color.mean(), red - blue)), strict=True))

@@ -1,0 +1,120 @@
+"""A private copy of a scene folder, so that an edit or a rebuild cannot change a command that is running."""
+
+import atexit
+import os
+import shutil
+import tempfile
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.locks import lock
+from reconstruct.scene.reader import MANIFEST_NAME, files_of, read_manifest
+from simbridge.scene import Scene, SceneLike, scene_folder
+
+PREFIX = f"simbridge-scenes-{os.getuid()}-"
+MAX_ATTEMPTS = 5
+MIN_LINKED_BYTES = 1 << 20  # Smaller files are copied, since a text editor may write into them.
+
+
+class SceneSnapshot:
+    """The files of a scene as they are now, in a temporary folder that has the scene's name.
+
+    Our commands replace a scene's folder and never write into its files, so hard links are enough. Files on
+    another file system are copied. As a context manager it deletes the snapshot at the end, and makes
+    refusals name the user's folder.
+
+    Attributes:
+        original: The user's folder.
+        folder: The snapshot.
+        scene: The snapshot in the form that was given: an opened scene, or a path.
+    """
+
+    def __init__(self, scene: SceneLike) -> None:
+        self.original = scene.folder if isinstance(scene, Scene) else scene_folder(scene)
+        self._root = _process_folder(os.getpid()) / uuid.uuid4().hex[:8]
+        self.folder = self._root / (self.original.name or "scene")
+        self.scene: SceneLike = (
+            replace(scene, folder=self.folder) if isinstance(scene, Scene) else self.folder
+        )
+        try:
+            self._copy_one_version(scene if isinstance(scene, Scene) else None)
+        except BaseException:
+            self.close()
+            raise
+
+    def with_original_path(self, error: InputError) -> InputError:
+        """Rewrite a refusal that names the snapshot, so that it names the user's folder."""
+        error.args = (str(error).replace(str(self.folder), str(self.original)),)
+        return error
+
+    def close(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
+        if isinstance(error, InputError):
+            self.with_original_path(error)
+
+    def _copy_one_version(self, opened: Scene | None) -> None:
+        """Start again if the folder is replaced meanwhile, which would mix the files of two versions."""
+        for _ in range(MAX_ATTEMPTS):
+            before = _identify(self.original)
+            try:
+                self._copy_files(opened)
+            except (InputError, OSError):
+                if _identify(self.original) == before:
+                    raise
+            if _identify(self.original) == before:
+                return
+            self.close()
+        raise InputError(f"{self.original} keeps changing. Wait until nothing writes to it.")
+
+    def _copy_files(self, opened: Scene | None) -> None:
+        manifests = [read_manifest(self.original), *([opened.manifest] if opened else [])]
+        for name in {name for manifest in manifests for name in files_of(self.original, manifest)}:
+            source, target = (self.original / name).resolve(), self.folder / name
+            if not source.is_file():
+                raise InputError(f"{self.original} has changed since it was opened. Load it again.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.stat().st_size >= MIN_LINKED_BYTES:
+                with suppress(OSError):
+                    os.link(source, target)
+            if not target.exists():
+                shutil.copyfile(source, target)
+
+
+def _identify(folder: Path) -> tuple[int, int] | None:
+    """Return a value that changes when the folder is replaced."""
+    try:
+        status = (folder / MANIFEST_NAME).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+@cache
+def _process_folder(pid: int) -> Path:
+    """Create the folder for this process's snapshots, and delete those that killed processes have left.
+
+    A folder is locked for as long as its process lives, and gets its name only once it is locked.
+    """
+    temporary = Path(tempfile.gettempdir()).resolve()
+    for abandoned in temporary.glob(f"{PREFIX}*"):
+        with suppress(OSError):
+            if abandoned.is_dir() and (handle := lock(abandoned)) is not None:
+                shutil.rmtree(abandoned, ignore_errors=True)
+                os.close(handle)
+    draft = Path(tempfile.mkdtemp(prefix=f".{PREFIX}", dir=temporary))
+    lock(draft)
+    folder = draft.rename(temporary / draft.name.removeprefix("."))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder

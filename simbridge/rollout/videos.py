@@ -1,0 +1,84 @@
+"""Film an episode by playing its actions again."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from reconstruct.runtime.native_output import silenced
+from simbridge.envs.env import SceneEnv
+from simbridge.envs.simulation import Interface
+from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.cameras import CameraRig
+from simbridge.rendering.images import to_numpy
+from simbridge.rendering.snapshots import Snapshot
+from simbridge.rollout.episode import Episode
+
+PANEL_SIZE = 360
+CAPTION_HEIGHT = 28
+FRAMES_AT_ONCE = 8
+MAX_QUEUED_FRAMES = 64
+WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
+
+# The last frame stays this long, so that the outcome can be read.
+CLOSING_SECONDS = 0.45
+
+
+def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
+    """A WebM file, which browsers play, of all cameras side by side in real time."""
+    frames = _frames(env, episode)
+    first = next(frames)
+    with silenced():  # FFmpeg complains of the codec's tag, and then picks the right one.
+        writer = cv2.VideoWriter(
+            str(path), cv2.VideoWriter.fourcc(*"VP80"), episode.control.rate, first.shape[1::-1]
+        )
+    if not writer.isOpened():
+        raise OSError(f"OpenCV cannot write {path}. It needs FFmpeg with VP8, as its wheels on PyPI have.")
+    # The codec releases the GIL, so it works while the next frames are simulated.
+    try:
+        with ThreadPoolExecutor(1) as codec:
+            queued: deque[Future[Any]] = deque()
+            for frame in chain([first], frames):
+                queued.append(codec.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
+                if len(queued) > MAX_QUEUED_FRAMES:
+                    queued.popleft().result()
+            for future in queued:
+                future.result()
+    finally:
+        writer.release()
+
+
+def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
+    caption = f"{episode.trial.policy}: {env.task.instruction}"
+    env.use(Interface(control=episode.control))
+    env.reset(seed=episode.trial.seed)
+    for first in range(0, len(episode.actions), FRAMES_AT_ONCE):
+        snapshots = []
+        for action in episode.actions[first : first + FRAMES_AT_ONCE]:
+            snapshots.append(env.snapshot())
+            env.advance(action)
+        yield from (_captioned(image, caption, WHITE) for image in _panels(env.rig, snapshots))
+    outcome, color = episode.failure.replace("_", " ") or episode.outcome, GREEN if episode.success else RED
+    (last,) = _panels(env.rig, [env.snapshot()])
+    yield from [_captioned(last, f"{caption} ({outcome})", color)] * episode.control.steps(CLOSING_SECONDS)
+
+
+def _panels(rig: CameraRig, snapshots: Sequence[Snapshot]) -> np.ndarray:
+    """(snapshots, H, W, 3), with the cameras side by side."""
+    films = [
+        to_numpy(rig.draw(resized(camera, PANEL_SIZE), snapshots).rgb) for camera in rig.cameras.values()
+    ]
+    height = max(film.shape[1] for film in films)
+    padded = [np.pad(film, ((0, 0), (0, height - film.shape[1]), (0, 0), (0, 0))) for film in films]
+    return np.concatenate(padded, axis=2)
+
+
+def _captioned(image: np.ndarray, text: str, color: tuple[int, int, int]) -> np.ndarray:
+    strip = np.zeros((CAPTION_HEIGHT, *image.shape[1:]), np.uint8)
+    cv2.putText(strip, text, (8, CAPTION_HEIGHT - 9), cv2.FONT_HERSHEY_SIMPLEX, 0.5, color, 1, cv2.LINE_AA)
+    return np.vstack([image, strip])

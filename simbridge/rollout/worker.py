@@ -1,0 +1,103 @@
+"""What a worker holds between episodes. It loads PyTorch only once a policy does, or looks at a camera."""
+
+import logging
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from reconstruct.core.errors import InputError
+from simbridge.envs.simulation import Interface, Simulation
+from simbridge.parallel.file_transfer import Parcel
+from simbridge.policies.guard import InfrastructureError
+from simbridge.policies.runner import Driver
+from simbridge.randomization.ranges import Ranges
+from simbridge.robots.control_modes import Control
+from simbridge.tasks.blueprint import Blueprint
+
+if TYPE_CHECKING:
+    from simbridge.rendering.cameras import CameraRig
+
+SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
+
+
+class Playground(Simulation):
+    """An environment that reads its splats when it first needs them."""
+
+    def __init__(self, blueprint: Blueprint, ranges: Ranges, device: str) -> None:
+        self._blueprint, self._device = blueprint, device
+        super().__init__(
+            blueprint.build(),
+            lambda names, moment: self.rig.observe_each(names, [moment])[0],
+            Interface(),
+            ranges,
+        )
+
+    @cached_property
+    def rig(self) -> "CameraRig":
+        from simbridge.rendering.cameras import CameraRig
+        from simbridge.scene import load_scene
+
+        task = self._blueprint.build()  # Our own world may be in the middle of an episode.
+        with closing(task.world):
+            return CameraRig(load_scene(task.world.folder, self._device).splats, task.world, task.marker())
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("rig", None)  # It would otherwise wait for the garbage collector, with its splats.
+
+
+Play = Callable[[Driver, Playground], Any]
+
+
+class SentPolicy(NamedTuple):
+    pickled: bytes
+    files: str  # The digest of its files when the run began.
+    parcel: Parcel | None = None  # If there is one, the policy is a path inside it.
+
+
+class Player:
+    def __init__(self, drivers: Mapping[str, Driver] | None = None) -> None:
+        self._drivers = dict(drivers or {})
+        self._playground: Playground | None = None
+
+    def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[Parcel]) -> None:
+        self._sent, self._usual = policies, usual
+        sys.path[:0] = [str(parcel.here()) for parcel in code]
+        logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
+
+    def enter(self, blueprint: Blueprint, ranges: Ranges, device: str, scene: Parcel) -> None:
+        self.close()
+        self._playground = Playground(replace(blueprint, folder=scene.here()), ranges, device)
+
+    def play(self, policy: str, play: Play) -> Any:
+        """The result is an `InfrastructureError` if the policy cannot be made here."""
+        assert self._playground is not None
+        if policy not in self._drivers:
+            source = _received(policy, self._sent[policy])
+            try:
+                driver = Driver(policy, source, self._usual)
+            except InputError as error:
+                return InfrastructureError("not_loaded", str(error))
+            if isinstance(source, str | PathLike) and driver.stamp.files != self._sent[policy].files:
+                driver.close()
+                return InfrastructureError("not_loaded", f"The files of {policy!r} changed during the run.")
+            self._drivers[policy] = driver
+        return play(self._drivers[policy], self._playground)
+
+    def close(self) -> None:
+        if self._playground is not None:
+            self._playground.close()
+            self._playground = None
+
+
+def _received(name: str, sent: SentPolicy) -> Any:
+    try:
+        policy = pickle.loads(sent.pickled)
+    except (AttributeError, ImportError) as error:  # It was defined in a notebook, say.
+        raise InputError(f"Policy {name!r} cannot be found by a worker: {error}. {SEND_BY_NAME}") from error
+    return policy if sent.parcel is None else f"{sent.parcel.here()}/{policy}"

@@ -1,0 +1,1 @@
+"""System identification of actuators and contacts from real logs."""

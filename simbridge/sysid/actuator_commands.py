@@ -1,0 +1,221 @@
+"""`calibrate actuators` and `calibrate explore` from end to end, and their findings in words."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.core.errors import InputError
+from reconstruct.runtime.progress import report_if_slow
+from reconstruct.scene.manifest import Manifest, Motors, Physical
+from simbridge.editing.concurrent_update import Baseline, select_robot_model
+from simbridge.randomization.parameters import SETTINGS, parts_of
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import robot_model
+from simbridge.sysid.actuator_exploration import propose
+from simbridge.sysid.actuator_response import LIMITS, NAMES
+from simbridge.sysid.actuators import MotorFit, fit_motors
+from simbridge.sysid.estimates import Estimate
+from simbridge.sysid.joint_logs import JointLog, read_joint_logs
+from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.validation import (
+    HELD_SHARE,
+    Figures,
+    is_better,
+    of_uncertainty_left,
+    opened,
+    planning_in,
+    refuse_overlap,
+)
+from simbridge.tables.writing import write_csv
+
+logger = logging.getLogger(__name__)
+
+SHORTEST_LOG = 5.0  # Seconds, of all logs together.
+UNSENSED = (
+    "backlash, sag and drift beyond the encoders, which do not see them; jitter; torque limits; the gripper"
+)
+
+
+@report_if_slow("Calibrating the motors")
+def calibrate_actuators(
+    scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], degrees: bool
+) -> Figures:
+    folder, manifest = opened(scene)
+    assert manifest.robot is not None
+    refuse_overlap(logs, hold_out)
+    baseline, earlier = Baseline.record(folder, manifest, _select_motors), manifest.robot.motors
+    with closing(Rig(folder, manifest)) as rig:
+        fitted, held = (
+            [log for path in paths for log in read_joint_logs(path, rig.kinematics, degrees)]
+            for paths in (logs, hold_out)
+        )
+        if (seconds := sum(len(log.angles) / log.rate for log in fitted)) < SHORTEST_LOG:
+            raise InputError(f"The logs last {seconds:.1f} s. Give at least {SHORTEST_LOG:g} s of motion.")
+        unscored = 0.0 if held else 1 - HELD_SHARE
+        if not held:
+            held, fitted = fitted, [log.part(slice(round(unscored * len(log.angles)))) for log in fitted]
+        with report_if_slow("Fitting the motors"):
+            fit = fit_motors(rig, fitted, earlier)
+        baseline.check()
+        before = after = _joint_errors(rig, held, unscored)
+    moved = [joint for joint in fit.joints if joint not in fit.idle]
+    if not moved:
+        raise InputError(
+            "The logs do not show how any joint follows its goal. Log the robot while it moves, for 20 s "
+            "or more, such as through the motion that `simbridge calibrate explore` proposes."
+        )
+    # A joint's other values mean little beside a lag that is not known.
+    usable = [joint for joint in moved if fit.joints[joint]["lag_s"].uncertainty is not None]
+    if open_joints := [joint for joint in moved if joint not in usable]:
+        logger.warning(
+            "Nothing is stored for %s: the logs are too short or too smooth to determine the lag. "
+            "Log 20 s or more of the motion that `simbridge calibrate explore` proposes.",
+            ", ".join(open_joints),
+        )
+    stored = False
+    if usable:
+        motors = _make_motors(fit, usable, rig.kinematics.names, earlier, fitted)
+        robot = manifest.robot.model_copy(update={"motors": motors})
+        with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
+            after = _joint_errors(rig, held, unscored)
+        stored = is_better({"before": _overall(before), "after": _overall(after)}, "rad")
+    if stored:
+        with baseline.revise() as draft:
+            assert draft.manifest.robot is not None
+            draft.change(robot=draft.manifest.robot.model_copy(update={"motors": motors}))
+    combined = [key for key in fit.combined if usable and parts_of(key)[1] in ("", *usable)]
+    open_values = [key for key, estimate in fit.by_key().items() if estimate.uncertainty is None]
+    return {
+        "held_out_error_rad": {"before": _overall(before), "after": _overall(after)},
+        "held_out_error_by_joint_rad": after,
+        "values": {key: asdict(estimate) for key, estimate in fit.by_key().items()},
+        "undetermined": [key for key in open_values if key not in combined],
+        "determined_together": combined,
+        "kept": fit.kept,
+        "idle_joints": fit.idle,
+        "never_determined": UNSENSED,
+        "stored": stored,
+    }
+
+
+def _select_motors(folder: Path, manifest: Manifest) -> dict[str, object]:
+    assert manifest.robot is not None
+    return select_robot_model(folder, manifest) | {"the motors": manifest.robot.motors}
+
+
+def _make_motors(
+    fit: MotorFit,
+    usable: Sequence[str],
+    names: Sequence[str],
+    earlier: Motors | None,
+    logs: Sequence[JointLog],
+) -> Motors:
+    """The scene's motors, with what the logs determine of the `usable` joints."""
+    unknown = Physical[float](value=0.0)
+
+    def choose(key: str, estimate: Estimate, old: Physical[float] | None) -> Physical[float] | None:
+        if estimate.uncertainty is not None or key in fit.combined:
+            return estimate.stored()
+        # The fit keeps an identified value unless the logs contradict it, so this one no longer holds.
+        return unknown if old is not None and old.source != "assumed" else old
+
+    joints = {name: dict(earlier.joints.get(name, {})) if earlier else {} for name in names}
+    for joint in usable:
+        for name, estimate in fit.joints[joint].items():
+            if (value := choose(SETTINGS[name].key(joint), estimate, joints[joint].get(name))) is not None:
+                joints[joint][name] = value
+    delay = choose(SETTINGS["delay_s"].key(""), fit.delay, earlier.delay_s if earlier else None)
+    period = np.average([1 / log.rate for log in logs], weights=[len(log.angles) / log.rate for log in logs])
+    return Motors(delay_s=delay or unknown, joints=joints, log_period_s=float(period))
+
+
+def of_actuators(figures: Figures) -> str:
+    table: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, estimate in figures["values"].items():
+        setting, joint = parts_of(key)
+        unmet = estimate == {"value": 0, "uncertainty": None}
+        if joint not in figures["idle_joints"]:
+            words = "not reached" if unmet else str(Estimate(**estimate))
+            if key in figures["determined_together"]:
+                words = words.replace("?", "*")
+            table[setting.name][joint] = words + " (kept)" * (key in figures["kept"])
+    delay, joints = table.pop("delay_s")[""], list(table["lag_s"])
+    rows = [["", *joints], *([name, *own.values()] for name, own in table.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    errors, idle = figures["held_out_error_rad"], figures["idle_joints"]
+    outcome = (
+        f"On held-out motion, open loop, the error goes from {errors['before']:.4f} to {errors['after']:.4f}"
+    )
+    outcome += " rad RMS." if figures["stored"] else " rad RMS. The scene is left as it was."
+    together = ["Values marked * are determined only together. They are stored as assumed, with no range."]
+    return "\n".join(
+        [
+            outcome,
+            f"delay_s is {delay}. Intervals are at 95%. A value marked ? is undetermined, and is not stored.",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *(together if figures["determined_together"] else []),
+            *["A value that is kept is the scene's, which these logs neither improve on nor contradict."]
+            * any("(kept)" in cell for row in [[delay], *rows] for cell in row),
+            *[f"The logs show too little motion of {', '.join(idle)}, which keep what the scene had."]
+            * bool(idle),
+            f"No such log can determine: {figures['never_determined']}.",
+            *["`simbridge calibrate explore` proposes a motion for what is open."]
+            * bool(figures["undetermined"]),
+        ]
+    )
+
+
+@report_if_slow("Proposing a motion")
+def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int) -> Figures:
+    folder, manifest = planning_in(scene, out)
+    assert manifest.robot is not None
+    proposal = propose(folder, manifest, seconds, rate, speed, seed)
+    joints = Kinematics(robot_model(folder, manifest.robot)).names
+    columns = ["t", *(f"cmd_{joint}" for joint in joints)]
+    rows = np.column_stack([np.arange(len(proposal.commands)) / rate, proposal.commands]).round(6)
+    write_csv(out, [dict(zip(columns, row, strict=True)) for row in rows.tolist()])
+    return {
+        "seconds": rows[-1, 0],
+        "first_posture": dict(zip(joints, rows[0, 1:].tolist(), strict=True)),
+        "uncertainty_left": {
+            name: {
+                "proposed": float(proposal.left[:, column].mean()),
+                "random": float(proposal.left_by_chance[:, column].mean()),
+            }
+            for column, name in enumerate(NAMES)
+            if column not in LIMITS
+        },
+    }
+
+
+def of_exploration(figures: Figures, out: Path) -> str:
+    posture = ", ".join(f"{angle:z.3f}" for angle in figures["first_posture"].values())
+    return "\n".join(
+        [
+            f"{out} has {figures['seconds']:.1f} s of joint commands. Bring the arm to {posture} first.",
+            "The arm's collisions with itself, its cables and whatever was not scanned are not checked.",
+            "Log the commands and the angles, and give that to `simbridge calibrate actuators`.",
+            *of_uncertainty_left(figures, "a random motion"),
+        ]
+    )
+
+
+def _joint_errors(rig: Rig, logs: Sequence[JointLog], unscored: float) -> dict[str, float]:
+    """The root mean square, for each joint that is logged. The first share of each log only leads up."""
+    with report_if_slow("Replaying the held-out motion"):
+        each = [np.where(log.logged, (rig.replay(log) - log.angles) ** 2, np.nan) for log in logs]
+    squares = np.concatenate([own[round(unscored * len(own)) :] for own in each])
+    return {
+        name: float(np.sqrt(np.nanmean(column)))
+        for name, column in zip(rig.kinematics.names, squares.T, strict=True)
+        if not np.isnan(column).all()
+    }
+
+
+def _overall(errors: dict[str, float]) -> float:
+    return float(np.sqrt(np.mean(np.square(list(errors.values())))))

@@ -1,0 +1,157 @@
+"""Fit the motor model to logs, keeping what earlier logs determined better."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reconstruct.scene.manifest import Motors, Physical
+from simbridge.randomization.parameters import SETTINGS
+from simbridge.sysid.actuator_least_squares import LIMIT_MATTERS, MotorProblem
+from simbridge.sysid.actuator_response import (
+    DELAY,
+    LIMITS,
+    NAMES,
+)
+from simbridge.sysid.estimates import Estimate
+from simbridge.sysid.joint_logs import JointLog
+from simbridge.sysid.robot_bench import Rig
+
+LEAST_TRAVEL = 0.005  # A joint whose goal stays within this was not moved.
+CONTRADICTION = 2.0  # Earlier values that leave this many times a joint's squared error no longer hold.
+# A top speed is believed only if the joint would go this many times as fast without it. One just above the
+# goals' own speed often fits a little better, by trimming overshoot, and would slow every faster motion.
+HELD_BACK = 1.15
+NEGLIGIBLE_ERROR_RAD = 0.001  # What leaving out a joint's undetermined values may add to its error.
+LAG, TOP_SPEED = NAMES.index("lag_s"), NAMES.index("top_speed_rad_s")
+
+
+@dataclass(frozen=True)
+class MotorFit:
+    delay: Estimate
+    joints: dict[str, dict[str, Estimate]]  # A limit that the logs never met is 0, and undetermined.
+    kept: list[str]  # The keys of earlier values that these logs did not improve on.
+    idle: list[str]  # Joints of which the logs show nothing new. Theirs are the earlier values, or else 0.
+    # The keys of values that the logs determine only together, such as friction and its growth with a load
+    # that hardly varies. Each has no interval, but the joint fits clearly worse without it.
+    combined: list[str]
+
+    def by_key(self) -> dict[str, Estimate]:
+        return {SETTINGS["delay_s"].key(""): self.delay} | {
+            SETTINGS[name].key(joint): estimate
+            for joint, own in self.joints.items()
+            for name, estimate in own.items()
+        }
+
+
+def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
+    """An `earlier` identified value stays, unless the logs determine it better or contradict it."""
+    problem, names = MotorProblem(rig, logs), rig.kinematics.names
+    values = problem.solved(problem.first_guess())
+    problem.doubt_misfits(values)
+    values = problem.solved(values)
+    for column in LIMITS:
+        without = values.copy()
+        without[:, column] = 0
+        needless = problem.as_good(without, values)
+        if column == TOP_SPEED:
+            needless |= problem.peak_speeds(without) < HELD_BACK * values[:, column]
+        values = np.where(needless[:, None], without, values)
+    values = problem.solved(values)
+    widths = problem.widths(values)
+
+    old, old_widths = _arrays_of(earlier, names)
+    known = np.isfinite(old_widths)
+    moved = np.any([np.ptp(log.commands, axis=0) > LEAST_TRAVEL for log in logs], axis=0)
+    idle = ~moved | (known[:, LAG] & np.isinf(widths[:, LAG]))
+    kept = known & (old_widths < widths) & (np.abs(values - old) <= np.hypot(old_widths, widths))
+    for column in LIMITS if known[:, LIMITS].any() else ():  # Or the joint has now gone beyond it.
+        limited = values.copy()
+        limited[:, column] = old[:, column]
+        kept[:, column] &= problem.as_good(limited, values)
+    resting = idle[:, None] & (np.arange(len(NAMES)) != DELAY)
+    surprises = np.abs(values - old) / np.hypot(old_widths, widths)
+    values, fixed = _reconciled(
+        problem, np.where(resting, old, values), old, kept & ~resting, resting, surprises
+    )
+    widths = np.where(fixed, old_widths, widths)
+
+    def estimate(joint: int, column: int) -> Estimate:
+        width = float(widths[joint, column])
+        return Estimate(float(values[joint, column]), width if np.isfinite(width) else None)
+
+    joints = {
+        name: {setting: estimate(joint, column) for column, setting in enumerate(NAMES) if column != DELAY}
+        for joint, name in enumerate(names)
+        if problem.logged[joint] or known[joint, LAG]
+    }
+    combined = _find_combined(problem, values, np.isinf(widths) & ~fixed, np.where(known, 0, old))
+
+    def list_keys(chosen: np.ndarray) -> list[str]:
+        keys = [
+            SETTINGS[NAMES[column]].key("" if column == DELAY else names[joint])
+            for joint, column in np.argwhere(chosen)
+        ]
+        return list(dict.fromkeys(keys))
+
+    idle_names = [names[joint] for joint in np.flatnonzero(idle)]
+    return MotorFit(estimate(0, DELAY), joints, list_keys(fixed & known), idle_names, list_keys(combined))
+
+
+def _find_combined(
+    problem: MotorProblem, values: np.ndarray, is_open: np.ndarray, defaults: np.ndarray
+) -> np.ndarray:
+    """Which of the values without an interval cannot go back to their defaults at a negligible cost.
+
+    They are tried all at once, since they may cancel each other, and then one by one.
+    """
+    allowed = LIMIT_MATTERS * problem.squared_errors(values[None])[0] + NEGLIGIBLE_ERROR_RAD**2
+    needed = is_open & (values != defaults)
+    is_delay = np.arange(len(NAMES)) == DELAY
+    for columns in (np.ones_like(is_delay), ~is_delay, *np.eye(len(NAMES), dtype=bool)[::-1]):
+        tried = needed & columns
+        if tried.any():
+            fits = problem.squared_errors(np.where(tried, defaults, values)[None])[0] <= allowed
+            if tried[:, DELAY].any():  # All joints share the delay.
+                fits[:] = fits.all()
+            dropped = tried & fits[:, None]
+            values, needed = np.where(dropped, defaults, values), needed & ~dropped
+    return np.asarray(needed)
+
+
+def _reconciled(
+    problem: MotorProblem,
+    fitted: np.ndarray,
+    old: np.ndarray,
+    kept: np.ndarray,
+    resting: np.ndarray,
+    surprises: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values with the `kept` ones as they were and the rest fitted to suit, and which stay as they were.
+
+    Values make up for each other, so a short log can allow each old one and yet rule them out together.
+    Those that it finds most surprising are then given up, until the joints fit again.
+    """
+    moving, kept = ~resting.any(axis=1), kept.copy()
+    while kept[moving].any():
+        values = problem.solved(np.where(kept, old, fitted), kept | resting)
+        spoilt = moving & kept.any(axis=1) & ~problem.as_good(values, fitted, CONTRADICTION)
+        if not spoilt.any():
+            return values, kept | resting
+        columns = np.where(kept, surprises, -1)[spoilt].argmax(axis=1)
+        if DELAY in columns:  # It is every joint's, so the others may fit again without it.
+            kept[:, DELAY] = False
+        else:
+            kept[np.flatnonzero(spoilt), columns] = False
+    return fitted, resting
+
+
+def _arrays_of(motors: Motors | None, joints: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """(joints, values), and their uncertainties, which are infinite for those that are assumed."""
+    unknown = Physical[float](value=0.0)
+    rows = [{"delay_s": motors.delay_s} | motors.joints.get(joint, {}) if motors else {} for joint in joints]
+    held = [[row.get(name, unknown) for name in NAMES] for row in rows]
+    widths = [
+        [np.inf if each.source == "assumed" else each.uncertainty or 0.0 for each in row] for row in held
+    ]
+    return np.array([[each.value for each in row] for row in held]), np.array(widths)

@@ -1,0 +1,204 @@
+"""Fit the friction and restitution between an object and its support to logs of its motion.
+
+A tumbling object's path jumps as the values change, so there is no slope to follow. A grid of values is tried
+on every run, the mean error is smoothed, and drawing the runs again at random gives the uncertainty.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d, zoom
+from scipy.special import stdtrit
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import from_xyzw, invert, rigid
+from reconstruct.physics.bodies import inertial_frame
+from reconstruct.physics.bullet import BASE_LINK
+from reconstruct.physics.settling import GRAVITY
+from reconstruct.runtime.progress import track
+from reconstruct.scene.manifest import Manifest, SceneObject, Support
+from reconstruct.scene.reader import read_convex_pieces
+from reconstruct.scene.supports import make_test_table
+from simbridge.core.proportions import TAIL
+from simbridge.sim.world import PHYSICS_RATE, World, bare
+from simbridge.sysid.estimates import Estimate
+from simbridge.sysid.motion_logs import Run
+
+FRICTIONS, RESTITUTIONS = np.geomspace(0.04, 1.6, 13), np.linspace(0, 0.9, 6)
+FINE_FRICTIONS, FINE_RESTITUTIONS = np.geomspace(1 / 1.4, 1.4, 9), np.linspace(-0.18, 0.18, 7)
+COARSE_RUNS, MOST_RUNS = 20, 150
+MOMENTS = 12  # Of each run, at which it is compared.
+REDRAWS, ZOOM = 200, 10
+AS_GOOD = 1e-4  # Metres of mean error that the data cannot tell apart.
+UNDETERMINED = 0.75  # The share of the fine grid that an interval may span.
+
+# Which way a dropped object topples is chance, so it is compared for only this many of its fall's times after
+# it lands, and only in height. Whole poses gave a restitution of 0.45 as anything from 0.25 to 0.6.
+BOUNCE = 1.5
+LONGEST_RUN = 10.0
+RESTING_GAP = 0.01  # How far the runs may disagree about the height of the surface.
+
+
+@dataclass(frozen=True)
+class ContactFit:
+    """Of the pair. PyBullet multiplies the object's value by the support's."""
+
+    friction: Estimate
+    restitution: Estimate
+
+
+class Table:
+    """The object alone on an endless support, in the simulator that `eval` uses.
+
+    The log's positions are those of the point `tracked`, in the object's frame. Its heights may be from any
+    level: the surface is where the `runs` come to rest.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        entry: SceneObject,
+        support: Support,
+        tracked: np.ndarray,
+        runs: Sequence[Run],
+    ) -> None:
+        assert manifest.robot is not None
+        self._tracked, self._center = tracked, np.array(entry.center_of_mass.value)
+        self.friction = entry.friction.value * support.friction.value  # As the scene has it.
+        self._radius = float(np.linalg.norm(entry.size)) / 2
+        corners = np.vstack(read_convex_pieces(folder / entry.collision)) - tracked
+        lowest = np.array([(corners @ run.rotations[-1, 2]).min() + run.positions[-1, 2] for run in runs])
+        self._floor = float(np.median(lowest))
+        if np.median(np.abs(lowest - self._floor)) > RESTING_GAP:
+            raise InputError(
+                f"With the shape of {entry.name}, the runs end at heights {np.ptp(lowest):.2f} m apart. "
+                "Check --object and --origin, that z is up, and that each run ends at rest."
+            )
+        endless = make_test_table(support, side=20.0, thickness=1.0)
+        self._world = World(folder, bare(manifest, supports=[endless], objects=[entry]), manifest.robot)
+        self._world.client.removeBody(self._world.arm.body)
+        self._principal_from_object = invert(inertial_frame(self._world.client, self._world.objects[0]))
+
+    def use(self, friction: float, restitution: float) -> None:
+        """For the pair, in place of the scene's values."""
+        world = self._world
+        for body, values in ((world.statics[0], (1, 1)), (world.objects[0], (friction, restitution))):
+            world.client.changeDynamics(body, BASE_LINK, lateralFriction=values[0], restitution=values[1])
+
+    def follow(self, run: Run, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its positions and rotations at these rising times, open loop from the run's first state."""
+        world, step = self._world, self._world.client.stepSimulation
+        origin = np.append(run.positions[0, :2], self._floor)
+        rotation = run.rotations[0]
+        world.place_object(0, rigid(rotation, run.positions[0] - origin - rotation @ self._tracked))
+        velocity = run.velocity + np.cross(run.spin, rotation @ (self._center - self._tracked))
+        # The engine's velocities are half a step old. Or a slide at 0.5 m/s gives 4% too little friction.
+        velocity -= run.acceleration / (2 * PHYSICS_RATE)
+        world.client.resetBaseVelocity(world.objects[0], velocity.tolist(), run.spin.tolist())
+        world.wake()
+        poses = []
+        for count in np.diff(np.round(times * PHYSICS_RATE), prepend=0).astype(int):
+            for _ in range(count):
+                step()
+            poses.append(world.client.getBasePositionAndOrientation(world.objects[0]))
+        scene_from_object = from_xyzw(*zip(*poses, strict=True)) @ self._principal_from_object
+        turned, places = scene_from_object[:, :3, :3], scene_from_object[:, :3, 3]
+        return places + turned @ self._tracked + origin, turned
+
+    def misses(self, run: Run) -> np.ndarray:
+        """(moments, 2): how far off its position and its rotation are. Of a drop, only the height counts."""
+        first, last = 0.0, LONGEST_RUN
+        if run.kind == "drop":
+            rising = run.velocity[2] / GRAVITY
+            falling = np.sqrt(2 * run.fall / GRAVITY + min(rising, 0) ** 2)
+            first, last = rising + falling, rising + (1 + BOUNCE) * falling
+        start, end = np.searchsorted(run.times, (first, last), side="right") - 1
+        rows = np.linspace(start, end, MOMENTS + 1).round().astype(int)[1:]
+        positions, turned = self.follow(run, run.times[rows])
+        apart = positions - run.positions[rows]
+        if run.kind == "drop":
+            return np.outer(np.abs(apart[:, 2]), (1, 0))
+        cosines = (np.einsum("nij,nij->n", turned, run.rotations[rows]) - 1) / 2
+        return np.column_stack([np.linalg.norm(apart, axis=1), np.arccos(cosines.clip(-1, 1))])
+
+    def errors(
+        self, runs: Sequence[Run], frictions: np.ndarray, restitutions: np.ndarray, usual_friction: float
+    ) -> np.ndarray:
+        """(runs, frictions, restitutions), in metres. A turn counts for half of what it moves a corner.
+
+        A slide says nothing of the restitution: a large one makes it chatter, but that is the engine's doing.
+        Nor does a drop say anything of the friction.
+        """
+        found = np.empty((len(runs), len(frictions), len(restitutions)))
+        for index, run in enumerate(track(runs, "Trying values")):
+            rows = [usual_friction] if run.kind == "drop" else frictions
+            own = []
+            for pair in product(rows, [0.0] if run.kind == "slide" else restitutions):
+                self.use(*pair)
+                own.append((self.misses(run) @ (1, self._radius / 2)).mean())
+            found[index] = np.reshape(own, (len(rows), -1))
+        return found
+
+    def close(self) -> None:
+        self._world.close()
+
+
+def fit_contact(table: Table, runs: Sequence[Run]) -> ContactFit:
+    few, runs = _some(runs, COARSE_RUNS), _some(runs, MOST_RUNS)
+    kinds = np.array([run.kind for run in runs])
+    counts = int((kinds != "drop").sum()), int((kinds != "slide").sum())  # Of those that show each value.
+    coarse = _smoothed(table.errors(few, FRICTIONS, RESTITUTIONS, table.friction).mean(0))
+    row, column = np.unravel_index(coarse.argmin(), coarse.shape)
+    friction, restitution = (
+        _zoomed(FRICTIONS)[row] if counts[0] else table.friction,
+        _zoomed(RESTITUTIONS)[column],
+    )
+    reach = FINE_RESTITUTIONS[-1]
+    axes = friction * FINE_FRICTIONS, np.clip(restitution, reach, 1 - reach) + FINE_RESTITUTIONS
+    errors, rng = table.errors(runs, *axes, friction), np.random.default_rng(0)
+    alike = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+    redrawn = np.hstack([rng.choice(own, (REDRAWS, len(own))) for own in alike])
+    surface, others = _smoothed(errors.mean(0)), _smoothed(errors[redrawn].mean(1))
+    return ContactFit(
+        *(
+            _estimate(_zoomed(values), surface.min(across), others.min(across + 1), count, len(runs))
+            for across, values, count in zip((1, 0), axes, counts, strict=True)
+        )
+    )
+
+
+def _estimate(
+    values: np.ndarray, profile: np.ndarray, redrawn: np.ndarray, count: int, runs: int
+) -> Estimate:
+    """From the mean error of all `runs` at each of the values, of which `count` show this value at all."""
+    if count < 2:
+        return Estimate(0.0, None)
+    value, best = float(values[profile.argmin()]), values[redrawn.argmin(1)]
+    level = values[profile <= profile.min() + AS_GOOD * count / runs]
+    if np.ptp([*level, *np.quantile(best, (TAIL, 1 - TAIL))]) >= UNDETERMINED * np.ptp(values):
+        return Estimate(max(value, 0.0), None)
+    # Redrawing a few runs makes them look more alike than they are, which Student's factor makes up for.
+    scatter = stdtrit(count - 1, 1 - TAIL) * np.sqrt(np.mean((best - value) ** 2) * count / (count - 1))
+    resolution = max(np.abs(level - value).max(), np.ptp(values) / len(values) * ZOOM / 2)
+    return Estimate(max(value, 0.0), float(np.hypot(scatter, resolution)))
+
+
+def _some(runs: Sequence[Run], most: int) -> list[Run]:
+    return [runs[index] for index in np.unique(np.linspace(0, len(runs) - 1, most).round().astype(int))]
+
+
+def _zoomed(values: np.ndarray) -> np.ndarray:
+    return np.asarray(zoom(values, ZOOM, order=1, mode="nearest"))
+
+
+def _smoothed(errors: np.ndarray) -> np.ndarray:
+    """Zoomed and blurred along the last two axes."""
+    rows, columns = (
+        gaussian_filter1d([_zoomed(unit) for unit in np.eye(size)], 0.6 * ZOOM, mode="nearest")
+        for size in errors.shape[-2:]
+    )
+    return np.asarray(rows.T @ errors @ columns)

@@ -1,0 +1,135 @@
+"""Logs of an object that was slid, dropped or tossed onto a level surface, and then left alone."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT
+from reconstruct.physics.settling import GRAVITY
+from simbridge.sysid.log_samples import Samples, find_column, find_time_column
+from simbridge.tables.rows import Layout, Row, read_rows, some
+
+logger = logging.getLogger(__name__)
+
+RUN_COLUMNS = ("run", "toss", "trial", "episode")
+QUATERNIONS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"))  # Each with its scalar part last.
+SPEED_UNITS = {f"{unit}/s": size for unit, size in METERS_PER_UNIT.items()}
+SPIN_UNITS = {f"{unit}/s": size for unit, size in RADIANS_PER_UNIT.items()}
+
+
+def _find_quaternion(columns: Collection[str]) -> tuple[str, ...] | None:
+    return next((names for names in QUATERNIONS if {*names} <= {*columns}), None)
+
+
+def _is_header(columns: Collection[str]) -> bool:
+    return bool(find_time_column(columns)) and all(find_column(columns, x, METERS_PER_UNIT) for x in "xyz")
+
+
+LAYOUT = Layout(
+    "run, t in seconds, x, y and z in metres, and qw, qx, qy and qz (or q0 to q3, with qw as q0)",
+    "t, x, y and z",
+    _is_header,
+    lambda columns: _find_quaternion(columns) is not None,
+    keeps_overfull_rows=True,
+)
+
+FEWEST_ROWS = 5
+FIRST_SECONDS = 0.03  # Over which the first velocity is found, where it is not logged.
+FASTEST = 20.0  # Metres a second.
+LEAST_FALL, SLOWEST_TOSS = 0.02, 0.15  # Metres, and metres a second sideways.
+
+
+@dataclass(frozen=True)
+class Run:
+    """Velocities are the first ones, in the axes of the log's world, whose z is up."""
+
+    times: np.ndarray
+    positions: np.ndarray
+    rotations: np.ndarray  # (N, 3, 3)
+    velocity: np.ndarray
+    spin: np.ndarray
+    acceleration: np.ndarray
+
+    @cached_property
+    def fall(self) -> float:
+        return float((np.maximum.accumulate(self.positions[:, 2]) - self.positions[:, 2]).max())
+
+    @cached_property
+    def kind(self) -> Literal["slide", "drop", "toss"]:
+        if self.fall <= LEAST_FALL:
+            return "slide"
+        return "drop" if np.hypot(*self.velocity[:2]) < SLOWEST_TOSS else "toss"
+
+
+def read_runs(path: Path) -> list[Run]:
+    """Bad rows, and runs that are left with too few, are skipped and counted in a warning."""
+    rows = read_rows(path, LAYOUT)
+    by_name = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_name[next((row[column] for column in RUN_COLUMNS if row[column]), path.name)].append(index)
+    samples, quaternion = Samples(rows), _find_quaternion(rows[0].cells) or QUATERNIONS[0]
+    axes = [find_column(rows[0].cells, axis, METERS_PER_UNIT) or (axis, None) for axis in "xyz"]
+    positions = np.column_stack([samples.read_numbers(column) * (unit or 1.0) for column, unit in axes])
+    xyzws = np.column_stack([samples.read_numbers(column) for column in quaternion])
+    is_skewed = np.abs(np.linalg.norm(xyzws, axis=1) - 1) > 0.05
+    fix = f"With {', '.join(quaternion[:3])} it must make a unit quaternion."
+    samples.skip(is_skewed, "without a unit quaternion", quaternion[3], fix)
+    times = samples.read_times([np.array(indices) for indices in by_name.values()])
+    samples.report(path)
+    runs, short = [], []
+    for name, indices in by_name.items():
+        good = [index for index in indices if samples.is_good[index]]
+        if len(good) >= FEWEST_ROWS:
+            runs.append(_run(rows[good[0]], times[good] - times[good[0]], positions[good], xyzws[good]))
+        else:
+            short.append(f"{name!r} ({rows[indices[0]].place})")
+    if not runs:
+        raise InputError(
+            f"Every run has under {FEWEST_ROWS} rows: {some(short)}. Name each in a `run` column."
+        )
+    if short:
+        logger.warning("Runs left out for having under %d good rows: %s.", FEWEST_ROWS, some(short))
+    return runs
+
+
+def _run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: np.ndarray) -> Run:
+    def read_vector(pattern: str, units: dict[str, float]) -> np.ndarray | None:
+        found = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
+        vector = np.array([first_row.number_or_nan(column) * (unit or 1.0) for column, unit in found])
+        return None if np.isnan(vector).any() or not all(column for column, _ in found) else vector
+
+    speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
+    if speed > FASTEST:
+        raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
+    if np.median(np.diff(times)) > 0.2:
+        raise InputError(
+            f"{first_row.place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
+        )
+    turns, own_spin = Rotation.from_quat(xyzws), read_vector("w{}_body", SPIN_UNITS)
+    spin = read_vector("w{}", SPIN_UNITS) if own_spin is None else turns[0].apply(own_spin)
+    return from_poses(times, positions, turns, read_vector("v{}", SPEED_UNITS), spin)
+
+
+def from_poses(
+    times: np.ndarray,
+    positions: np.ndarray,
+    turns: Rotation,
+    velocity: np.ndarray | None = None,
+    spin: np.ndarray | None = None,
+) -> Run:
+    """Velocities that are not given come from the first poses. An early impact is no acceleration."""
+    early = slice(max(3, np.searchsorted(times, FIRST_SECONDS) + 1))
+    bend, slope, _ = np.polyfit(times[early], positions[early], 2)
+    if velocity is None:
+        velocity = slope
+    if spin is None:
+        spin = np.polyfit(times[early], (turns[early] * turns[0].inv()).as_rotvec(), 1)[0]
+    return Run(times, positions, turns.as_matrix(), velocity, spin, (2 * bend).clip(-GRAVITY, GRAVITY))

@@ -1,0 +1,91 @@
+"""Our vector environment as Stable-Baselines3's, with the network's vector in and its moves out."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from stable_baselines3.common.vec_env import VecEnv
+
+from simbridge.envs.vector_env import SceneVectorEnv
+from simbridge.policies.learned.inputs import VECTOR, Arrays, prepared
+from simbridge.policies.learned.network import Network
+from simbridge.policies.learned.outputs import as_actions
+from simbridge.policies.learned.spec import Spec
+from simbridge.randomization.adr import Edge, Widening
+from simbridge.rollout.episode import Purpose, episode_seed
+
+REWARD_SCALE = 10.0  # So that a step's reward stands out from the critics' first errors.
+
+
+class BaselinesEnv(VecEnv):
+    """Moves whose scale in `network` is 0 are not the learner's to choose."""
+
+    def __init__(
+        self, envs: SceneVectorEnv, spec: Spec, network: Network, seed: int, widening: Widening | None
+    ) -> None:
+        self._envs, self._spec, self._network = envs, spec, network
+        self._seed, self._widening = seed, widening
+        self.free = np.flatnonzero(network.move_scale.numpy())
+        self.episodes = 0
+        self._seen: Arrays = {}
+        self.outcomes: list[bool] = []
+        self._edges: list[list[Edge]] = [[]] * envs.num_envs
+        vectors = Box(-np.inf, np.inf, network.vector_mean.shape, np.float32)
+        super().__init__(envs.num_envs, vectors, Box(-1, 1, self.free.shape, np.float32))
+
+    def vectors(self, seen: Arrays) -> np.ndarray:
+        return prepared(self._spec, seen)[VECTOR] - self._network.vector_mean.numpy()
+
+    def choices(self, moves: np.ndarray) -> np.ndarray:
+        """The learner's actions that come nearest to (N, values) moves."""
+        mean, scale = self._network.move_mean.numpy()[self.free], self._network.move_scale.numpy()[self.free]
+        return ((moves[:, self.free] - mean) / scale).clip(-1, 1)
+
+    def reset(self) -> np.ndarray:
+        return self._begin(np.ones(self.num_envs, bool))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        moves = np.tile(self._network.move_mean.numpy(), (self.num_envs, 1))
+        moves[:, self.free] += actions * self._network.move_scale.numpy()[self.free]
+        self._actions = as_actions(self._spec, self._seen, moves[:, None])
+
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
+        self._seen, rewards, terminated, truncated, info = self._envs.step(self._actions)
+        vectors, ended = self.vectors(self._seen), terminated | truncated
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for index in np.flatnonzero(ended):
+            infos[index] = {
+                "terminal_observation": vectors[index],
+                "TimeLimit.truncated": bool(truncated[index]),
+            }
+            self.outcomes.append(bool(info["is_success"][index]))
+            if self._widening:
+                self._widening.report(self._edges[index], self.outcomes[-1])
+        vectors = self._begin(ended) if ended.any() else vectors
+        return vectors, (REWARD_SCALE * rewards).astype(np.float32), ended, infos
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self._envs, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise NotImplementedError("The environments are in other processes.")
+
+    def env_method(self, method_name: str, *arguments: Any, indices: Any = None, **options: Any) -> list[Any]:
+        raise NotImplementedError("The environments are in other processes.")
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def _begin(self, which: np.ndarray) -> np.ndarray:
+        seeds: list[int | None] = [None] * self.num_envs
+        conditions: list[dict[str, Any]] = [{} for _ in seeds]
+        for index in np.flatnonzero(which):
+            seeds[index] = seed = episode_seed(self._seed, self.episodes, Purpose.TRAINING)
+            self.episodes += 1
+            if self._widening:
+                conditions[index], self._edges[index] = self._widening.trial(seed)
+        self._seen, _ = self._envs.reset(seed=seeds, options={"reset_mask": which, "conditions": conditions})
+        return self.vectors(self._seen)

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+
+import reconstruct
+import simbridge
+from reconstruct import InputError
+from reconstruct.core.transforms import rigid
+from reconstruct.fusion.tsdf import fuse
+from reconstruct.scene.splat_ply import write_ply
+from reconstruct.scene.splat_transforms import moved
+from reconstruct.splats.first_splats import first_splats
+from reconstruct.splats.importing import read_foreign
+from reconstruct.splats.presets import Recipe
+from reconstruct.splats.training import Trainer
+from reconstruct.tracking.preparation import prepare
+from tests.reconstruct.stages import HEIGHT, INTRINSICS, WIDTH
+
+SHAPE = ["opacity", "rot_0", "rot_1", "rot_2", "rot_3", "scale_0", "scale_1"]
+
+
+def names_of(rest, flat=False):
+    harmonics = [*(f"f_dc_{k}" for k in range(3)), *(f"f_rest_{k}" for k in range(3 * rest))]
+    return [*SHAPE, *([] if flat else ["scale_2"]), "x", "y", "z", *harmonics]
+
+
+def write(path, names, encoding="binary_little_endian", kind="float"):
+    """Five splats with random values, which it returns by name."""
+    table = np.random.default_rng(0).normal(size=(5, len(names))).astype(np.float32)
+    lines = ["ply", f"format {encoding} 1.0", "comment by another trainer", "element vertex 5"]
+    header = "\r\n".join([*lines, *(f"property {kind} {name}" for name in names), "end_header", ""])
+    text = "".join(" ".join(map(str, row)) + "\n" for row in table).encode()
+    dtype = (">" if "big" in encoding else "<") + ("f8" if kind == "double" else "f4")
+    path.write_bytes(header.encode() + (text if encoding == "ascii" else table.astype(dtype).tobytes()))
+    return dict(zip(names, table.T, strict=True))
+
+
+@pytest.mark.parametrize("rest", [0, 3, 8, 15, 24])
+@pytest.mark.parametrize(
+    ("encoding", "kind"),
+    [("binary_little_endian", "float"), ("binary_big_endian", "double"), ("ascii", "float32")],
+)
+def test_any_degree_order_and_encoding_is_read(tmp_path, rest, encoding, kind):
+    columns = write(tmp_path / "a.ply", names_of(rest), encoding, kind)
+    splats, warnings = read_foreign(tmp_path / "a.ply")
+    assert (splats.sh_rest.shape[1], len(warnings)) == (min(rest, 15), rest > 15)
+    np.testing.assert_array_equal(splats.means[:, 1], columns["y"])
+    np.testing.assert_array_equal(splats.log_scales[:, 2], columns["scale_2"])
+    if rest:
+        np.testing.assert_array_equal(splats.sh_rest[:, 2, 1], columns[f"f_rest_{rest + 2}"])
+
+
+def test_flat_gaussians_get_a_thin_third_side(tmp_path):
+    write(tmp_path / "a.ply", names_of(15, flat=True))
+    sides = read_foreign(tmp_path / "a.ply")[0].log_scales.exp()
+    assert (sides[:, 2] < 0.01 * sides[:, :2].amin(1)).all()
+
+
+def test_cloudcompares_prefix_on_the_fields_makes_no_difference(tmp_path):
+    write(tmp_path / "a.ply", names_of(3))
+    write(tmp_path / "b.ply", [name if name in "xyz" else f"scalar_{name}" for name in names_of(3)])
+    plain, prefixed = (read_foreign(tmp_path / name)[0] for name in ("a.ply", "b.ply"))
+    np.testing.assert_array_equal(prefixed.log_scales, plain.log_scales)
+    np.testing.assert_array_equal(prefixed.sh_rest, plain.sh_rest)
+
+
+def test_a_point_cloud_is_called_one(tmp_path):
+    write(tmp_path / "a.ply", ["x", "y", "z", "red", "green", "blue"])
+    with pytest.raises(InputError, match="plain point cloud"):
+        read_foreign(tmp_path / "a.ply")
+
+
+def test_a_damaged_file_gives_finite_splats_or_a_refusal(tmp_path):
+    write(path := tmp_path / "a.ply", names_of(3))
+    whole, random = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0)
+    for turn in range(400):
+        data = whole[: random.integers(1, len(whole)) if turn % 4 == 0 else None].copy()
+        data[random.integers(len(data), size=2)] = random.integers(256, size=2)
+        path.write_bytes(data.tobytes())
+        try:
+            assert all(tensor.isfinite().all() for tensor in read_foreign(path)[0].tensors())
+        except InputError as error:
+            assert str(path) in str(error)
+
+
+@pytest.fixture(scope="module")
+def trained(circled_once):
+    """Splats of the orbit, trained with no thought of objects, in the scan's frame."""
+    prepared, recipe, cpu = (
+        prepare(reconstruct.read_scan(circled_once), 240),
+        Recipe(300, 30_000, 240, 1),
+        torch.device("cpu"),
+    )
+    views, depth = prepared.frames.training, prepared.typical_depth
+    trainer = Trainer(
+        first_splats(fuse(views, depth, 0, cpu), views, depth, recipe, cpu), recipe, len(views), depth
+    )
+    trainer.train(views, 1.0)
+    return moved(trainer.splats, np.linalg.inv(prepared.local_from_scan))
+
+
+@pytest.mark.parametrize(
+    "file_from_scan", [np.eye(4), rigid(7.3 * Rotation.from_rotvec((2, -1, 0.5)).as_matrix(), (4, 0, -9))]
+)
+def test_splats_from_elsewhere_are_laid_onto_the_scan_and_shared_out(
+    circled, tmp_path, trained, file_from_scan
+):
+    write_ply(tmp_path / "theirs.ply", moved(trained, file_from_scan))
+    scene = simbridge.load_scene(
+        reconstruct.build(circled, tmp_path / "scene", splats=tmp_path / "theirs.ply")
+    )
+    frame = reconstruct.read_scan(circled)[7]
+    view = scene.render(
+        INTRINSICS, np.array(scene.manifest.scene_from_scan) @ frame.world_from_camera, WIDTH, HEIGHT
+    )
+    assert np.median(np.abs(view.depth - frame.depth)) < 0.002
+    assert np.abs(view.rgb - frame.color.astype(float)).mean() < 4
+    assert set(np.unique(view.ids)) == {0, 1, 2, 3} and scene.manifest.built_from.splats == "theirs.ply"
+
+
+def test_splats_of_another_place_are_refused(circled, tmp_path, trained):
+    other = trained.map(torch.clone)
+    other.means.copy_(torch.randn(other.means.shape, generator=torch.Generator().manual_seed(0)))
+    write_ply(tmp_path / "other.ply", other)
+    with pytest.raises(InputError, match="do not fit the scan"):
+        reconstruct.build(circled, tmp_path / "scene", splats=tmp_path / "other.ply")
+    assert not (tmp_path / "scene").exists()
