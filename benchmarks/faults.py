@@ -15,7 +15,7 @@ from benchmarks.learning import BOX, plain_policy, table_scene
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from simbridge import make_env
-from simbridge.evaluation.evaluator import Arena
+from simbridge.evaluation.evaluator import Evaluator
 from simbridge.randomization.parameters import SOURCES
 from simbridge.rollout.episode import Episode, Place, Trial, episode_seed
 from simbridge.tables.writing import write_csv
@@ -57,7 +57,7 @@ def planted_faults(data: Path, out: Path) -> Rows:
     yield ["Planted", "Successes", "Named", "From outcomes alone"]
     scene, policy, place = table_scene(out, 0), plain_policy(out), Place("table", "lift")
     openers, right = {place: partial(make_env, scene, "lift", TARGET, horizon=HORIZON_S)}, np.zeros(2, int)
-    with closing(Arena(openers, {"plain": policy}, 1, 60, False, out / "planted.jsonl")) as arena:
+    with closing(Evaluator(openers, {"plain": policy}, 1, 60, False, out / "planted.jsonl")) as arena:
         for case in range(CASES):
             source = SOURCES[case % len(SOURCES)]
             for fault in _faults(source, np.random.default_rng([SEED, case])):

@@ -23,9 +23,9 @@ from reconstruct.scene.reader import read_manifest
 from simbridge.batches.outcomes import Outcome
 from simbridge.building.config import Order
 from simbridge.core.arguments import whole_number
-from simbridge.parallel.pool import OnThisMachine, Pool
-from simbridge.parallel.resources import BUILDING, shares_here
-from simbridge.parallel.scheduler import Dealer, Round
+from simbridge.parallel.pool import ProcessPool, WorkerPool
+from simbridge.parallel.resources import BUILD_RESOURCES, plan_local_workers
+from simbridge.parallel.scheduler import JobGroup, Scheduler
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.robots.description import describe_robot
 
@@ -105,23 +105,25 @@ def build_all(
             yield order, _settled(order, outcome)
 
 
-def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) -> Pool:
+def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) -> WorkerPool:
     device = orders[0].device
     if ray:
-        from simbridge.parallel.ray_cluster import OnCluster
+        from simbridge.parallel.ray_cluster import RayPool
 
         shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
-        return OnCluster(object, workers, BUILDING, device, most=len(orders), single_use=True, shared=shared)
-    count = min(len(shares_here(workers, BUILDING, device)), len(orders))
-    return OnThisMachine(object, shares_here(count, BUILDING, device), single_use=True)
+        return RayPool(
+            object, workers, BUILD_RESOURCES, device, most=len(orders), single_use=True, shared=shared
+        )
+    count = min(len(plan_local_workers(workers, BUILD_RESOURCES, device)), len(orders))
+    return ProcessPool(object, plan_local_workers(count, BUILD_RESOURCES, device), single_use=True)
 
 
-def _dealt(orders: Sequence[Order], pool: Pool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:
+def _dealt(orders: Sequence[Order], pool: WorkerPool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:
     sent = (replace(order, scan=order.scan.absolute(), out=order.out.absolute()) for order in orders)
     jobs = zip(orders, (partial(_attempt, order, side_by_side) for order in sent), strict=True)
     try:
         with closing(pool):
-            yield from Dealer(pool).deal([Round((), jobs)])
+            yield from Scheduler(pool).deal([JobGroup((), jobs)])
     finally:  # A worker that was killed has left its draft.
         for order in (order for order in orders if scratch_of(order.out.resolve()).exists()):
             _clear_draft(order)

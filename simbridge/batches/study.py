@@ -20,7 +20,7 @@ from simbridge.building.config import Order
 from simbridge.core.arguments import episode_count
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.output_folder import correlate_into, withdraw_report
-from simbridge.evaluation.evaluate import Evaluation
+from simbridge.evaluation.evaluate import EvaluationConfig
 from simbridge.evaluation.folder import evaluate_into
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.notices import summarize_errors
@@ -146,10 +146,10 @@ def _plan(
     tasks: list[str],
     policies: dict[str, str],
     assume_unchanged: bool,
-) -> Evaluation:
+) -> EvaluationConfig:
     given = study.eval
     varied = given.randomize if given.ranges is None else beside(file, given.ranges)
-    return Evaluation(
+    return EvaluationConfig(
         scenes,
         tasks,
         policies,
@@ -166,7 +166,7 @@ def _plan(
     )
 
 
-def _evaluate(plan: Evaluation, study: Study, out: Path, account: Account) -> Results:
+def _evaluate(plan: EvaluationConfig, study: Study, out: Path, account: Account) -> Results:
     """A policy's occasional errors are part of its score, so they leave nothing undone."""
     results, is_shown = evaluate_into(out, plan, study.eval.videos, study.eval.real_starts, account.note)
     broken = results.list_broken_policies()

@@ -17,7 +17,7 @@ from reconstruct.runtime.cores import usable_cores
 from reconstruct.runtime.devices import NO_GPU, find_driver_failure, resolve_device_name
 from reconstruct.runtime.extras import EXTRAS
 from simbridge.core.system_errors import explained
-from simbridge.parallel.pool import Call, OnThisMachine
+from simbridge.parallel.pool import Call, ProcessPool
 
 if TYPE_CHECKING:
     from cuda_kernels.checks import CheckResult
@@ -42,7 +42,7 @@ def findings(device: str = "auto") -> Iterator[Finding]:
         "Versions", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     )
     yield from _packages()
-    with closing(OnThisMachine(object, [{}], runs_user_code=False)) as pool:
+    with closing(ProcessPool(object, [{}], runs_user_code=False)) as pool:
 
         def tried(topic: str, name: str, call: Call) -> list[Finding]:
             pool.send(0, call, ())

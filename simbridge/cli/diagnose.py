@@ -45,7 +45,7 @@ def diagnose(
     from simbridge.diagnosis.report import write_report
     from simbridge.diagnosis.sensitivity import Prober
     from simbridge.envs.env import make_env
-    from simbridge.evaluation.evaluator import Arena
+    from simbridge.evaluation.evaluator import Evaluator
     from simbridge.evaluation.journal import journal_beside
     from simbridge.policies.loading import is_ours, named
     from simbridge.rollout.episode import Place
@@ -59,7 +59,7 @@ def diagnose(
     with (
         staged_folder(out, "diagnosis") as folder,
         closing(
-            Arena(
+            Evaluator(
                 openers,
                 sources,
                 workers,

@@ -39,13 +39,13 @@ def evaluate(
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
     from simbridge.batches.discovery import scenes_among
-    from simbridge.evaluation.evaluate import Evaluation
+    from simbridge.evaluation.evaluate import EvaluationConfig
     from simbridge.evaluation.folder import evaluate_into
     from simbridge.evaluation.journal import journal_beside
     from simbridge.policies.loading import named
 
     out, varied = out.expanduser().resolve(), ranges or randomize
-    plan = Evaluation(
+    plan = EvaluationConfig(
         scenes_among(scenes),
         task,
         named(policy),

@@ -24,7 +24,7 @@ from simbridge.envs.observations import visual
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
 from simbridge.policies.loading import PolicyLike, name_of
 from simbridge.rollout.episode import Purpose, episode_seed
-from simbridge.rollout.pool import Troupe
+from simbridge.rollout.pool import RolloutPool
 from simbridge.rollout.settings import Setting
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def collect(
     with (
         closing(env),
         closing(
-            Troupe(policies, workers, env.interface.control, ray=ray, most=episodes, renders=renders)
+            RolloutPool(policies, workers, env.interface.control, ray=ray, most=episodes, renders=renders)
         ) as troupe,
     ):
         (driver,) = troupe.drivers.values()
@@ -113,7 +113,7 @@ def collect(
 
 
 def _takes(
-    env: SceneEnv, troupe: Troupe, how: Collection, first: int, wanted: int
+    env: SceneEnv, troupe: RolloutPool, how: Collection, first: int, wanted: int
 ) -> Iterator[tuple[int, Take]]:
     """Without end, in the order of their attempts."""
     venue, (name,) = troupe.venue(Setting.of(env)), troupe.drivers

@@ -7,8 +7,8 @@ import numpy as np
 
 from simbridge.envs.observations import visual
 from simbridge.envs.simulation import Interface, Simulation
-from simbridge.policies.runner import Driver
-from simbridge.rollout.worker import Playground
+from simbridge.policies.runner import PolicyRunner
+from simbridge.rollout.worker import RolloutEnv
 
 FRAMES_AT_ONCE = 16
 NUDGE_SECONDS = 0.2
@@ -32,7 +32,7 @@ class Take:
 
 
 def record(
-    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: Driver, env: Playground
+    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: PolicyRunner, env: RolloutEnv
 ) -> Take:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
     env.use(replace(driver.interface, observations=()))

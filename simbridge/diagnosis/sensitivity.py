@@ -13,7 +13,7 @@ from reconstruct.scene.manifest import Manifest
 from simbridge.core.proportions import exact_interval
 from simbridge.diagnosis.faults import SUSPECTS, Suspect, Values, widened
 from simbridge.evaluation.comparisons import compare
-from simbridge.evaluation.evaluator import Arena
+from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.randomization.parameters import SETTINGS, SOURCES, shown_by
 from simbridge.randomization.ranges import Ranges
@@ -108,7 +108,7 @@ class Sensitivity:
 class Prober:
     """For an arena with one scene, task and policy."""
 
-    def __init__(self, arena: Arena, episodes: int, seed: int) -> None:
+    def __init__(self, arena: Evaluator, episodes: int, seed: int) -> None:
         ((self.place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
         self._arena, self._shown = arena, shown_by(driver.interface.observations)
         self._trials = [

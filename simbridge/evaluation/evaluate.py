@@ -14,7 +14,7 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.core.arguments import episode_count, whole_number
 from simbridge.envs.env import make_env
-from simbridge.evaluation.evaluator import Arena
+from simbridge.evaluation.evaluator import Evaluator
 from simbridge.evaluation.grades import grade_scenes
 from simbridge.evaluation.results import Results
 from simbridge.policies.loading import Policies, PolicyLike, by_name
@@ -57,7 +57,7 @@ def evaluate(
     A `journal` file keeps the episodes, and a later call reuses those that are known to be unchanged. With
     `assume_unchanged` it also reuses those of servers, and of Python code that may load weights.
     """
-    plan = Evaluation(
+    plan = EvaluationConfig(
         [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene),
         [task] if isinstance(task, str) or not isinstance(task, Iterable) else list(task),
         by_name(policies),
@@ -77,7 +77,7 @@ def evaluate(
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvaluationConfig:
     """What `evaluate` is given."""
 
     scenes: Sequence[Any]
@@ -94,7 +94,7 @@ class Evaluation:
     horizon: float | None
     assume_unchanged: bool
 
-    def arena(self, isolate: bool, journal: str | PathLike[str] | None, refused: Refused = stop) -> Arena:
+    def arena(self, isolate: bool, journal: str | PathLike[str] | None, refused: Refused = stop) -> Evaluator:
         tasks, episodes = _by_task_name(self.tasks), episode_count("episodes", self.episodes)
         total = episodes * len(self.policies) * len(self.scenes) * len(tasks)
         episode_count("episodes times the number of policies, scenes and tasks", total, at_least=0)
@@ -116,7 +116,7 @@ class Evaluation:
             for name, scene in zip(names, self.scenes, strict=True)
             for task_name, (task, _) in tasks.items()
         }
-        return Arena(
+        return Evaluator(
             openers,
             self.policies,
             self.workers,
@@ -129,7 +129,7 @@ class Evaluation:
             assume_unchanged=self.assume_unchanged,
         )
 
-    def trials(self, arena: Arena) -> list[Trial]:
+    def trials(self, arena: Evaluator) -> list[Trial]:
         """Policies take turns, so that a faulty one shows at once and the time left is estimated well."""
         with report_if_slow("Seeding episodes"):
             seeds = [episode_seed(int(self.seed), number) for number in range(int(self.episodes))]
@@ -140,13 +140,13 @@ class Evaluation:
                 for policy in arena.drivers
             ]
 
-    def list_refused(self, arena: Arena) -> list[str]:
+    def list_refused(self, arena: Evaluator) -> list[str]:
         """Name the policies, and the tasks in scenes, that were refused and are not in the arena."""
         places = (Place(scene, task) for scene in self._name_scenes() for task in _by_task_name(self.tasks))
         absent = [f"{place.task} in {place.scene}" for place in places if place not in arena.settings]
         return [name for name in self.policies if name not in arena.drivers] + absent
 
-    def play(self, arena: Arena, trials: Sequence[Trial]) -> Results:
+    def play(self, arena: Evaluator, trials: Sequence[Trial]) -> Results:
         """The scenes are graded first, so that a poor one is known before a long run."""
         grades = grade_scenes(arena.settings)
         return Results(arena.settings, arena.play(trials), grades)

@@ -18,9 +18,9 @@ from simbridge.evaluation.journal import Journal
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.guard import EpisodeError, Guard, InfrastructureError, PolicyError
 from simbridge.policies.loading import PolicyLike
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Episode, Place, Trial, play, unplayed
-from simbridge.rollout.pool import Job, Refused, Troupe, stop
+from simbridge.rollout.pool import Job, Refused, RolloutPool, stop
 from simbridge.rollout.scene_snapshot import SceneSnapshot
 from simbridge.rollout.settings import Setting
 from simbridge.scene import Scene, load_scene
@@ -33,7 +33,7 @@ MAX_ATTEMPTS = 3  # At an episode that an infrastructure fault ends.
 ABSENCES, MAX_ABSENCES_IN_A_ROW = ("unreachable", "not_loaded"), 5
 
 
-class Arena:
+class Evaluator:
     """One troupe serves all places, so a worker loads each policy only once.
 
     Each of the `openers` has its scene as its first argument. It is opened on a snapshot of that scene, which
@@ -67,7 +67,7 @@ class Arena:
                 }
             on_cpu = not ray and all(isinstance(s, Scene) and s.device.type == "cpu" for s in scenes.values())
             device = "cpu" if on_cpu else "auto"
-            troupe = Troupe(
+            troupe = RolloutPool(
                 sources, workers, isolate=isolate, ray=ray, most=most, refused=refused, device=device
             )
             self._workers = stack.enter_context(ExitStack())
@@ -205,7 +205,7 @@ class Arena:
 
 
 def _prepare(
-    openers: Iterable[tuple[Place, partial[SceneEnv]]], drivers: dict[str, Driver], refused: Refused
+    openers: Iterable[tuple[Place, partial[SceneEnv]]], drivers: dict[str, PolicyRunner], refused: Refused
 ) -> dict[Place, Setting]:
     """Settle the robots and the targets, and meet every refusal before any episode is run.
 

@@ -13,7 +13,7 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.atomic_output import Claim, claimed
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.core.arguments import whole_number
-from simbridge.evaluation.evaluate import Evaluation
+from simbridge.evaluation.evaluate import EvaluationConfig
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.real_trials import spare_filled_sheets
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate_into(
-    out: Path, plan: Evaluation, videos: int, real_starts: int, refused: Refused = stop
+    out: Path, plan: EvaluationConfig, videos: int, real_starts: int, refused: Refused = stop
 ) -> tuple[Results, bool]:
     """Run an evaluation and write its folder. The journal beside `out` stays.
 

@@ -16,7 +16,7 @@ OUR_PACKAGES = ("cuda_kernels", "reconstruct", "simbridge")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileBundle:
     folder: Path
     names: tuple[str, ...] = field(repr=False)
     label: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -29,7 +29,7 @@ class Parcel:
         return self.place_in(Path(os.environ[DEPOT])) if DEPOT in os.environ else self.folder
 
 
-def users_code() -> list[Parcel]:
+def bundle_user_code() -> list[FileBundle]:
     """For each folder on the import path that is no installation: its modules, and the packages in use."""
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
     packages: dict[Path, set[Path]] = defaultdict(set)
@@ -45,5 +45,5 @@ def users_code() -> list[Parcel]:
     for root, folders in packages.items():
         files = [*root.glob("*.py"), *(path for folder in folders for path in files_in(folder))]
         names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix == ".py")
-        parcels.append(Parcel(root, tuple(names)))
+        parcels.append(FileBundle(root, tuple(names)))
     return parcels

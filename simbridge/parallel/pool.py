@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from simbridge.parallel.file_transfer import Parcel
-from simbridge.parallel.worker_process import Worker, WorkerDiedError, first_to_speak
+from simbridge.parallel.file_transfer import FileBundle
+from simbridge.parallel.worker_process import Worker, WorkerDiedError, wait_for_any
 
 Call = Callable[[Any], Any]
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     def __len__(self) -> int: ...
 
     def free_seats(self) -> list[int]: ...
 
-    def send(self, seat: int, call: Call, parcels: Sequence[Parcel]) -> None: ...
+    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None: ...
 
     def receive(self) -> dict[int, Any]:
         """Wait until a seat is free, and give the results so far. A death is one. Other errors are raised."""
@@ -22,7 +22,7 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class InThisProcess:
+class InProcessPool:
     """Nothing is pickled."""
 
     def __init__(self, held: Any) -> None:
@@ -35,7 +35,7 @@ class InThisProcess:
     def free_seats(self) -> list[int]:
         return [] if self._calls else [0]
 
-    def send(self, seat: int, call: Call, parcels: Sequence[Parcel]) -> None:
+    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None:
         self._calls.append(call)
 
     def receive(self) -> dict[int, Any]:
@@ -45,7 +45,7 @@ class InThisProcess:
         self._held.close()
 
 
-class OnThisMachine:
+class ProcessPool:
     """A seat for each environment. Where workers are `single_use`, each call has a process to itself."""
 
     def __init__(
@@ -65,7 +65,7 @@ class OnThisMachine:
     def free_seats(self) -> list[int]:
         return [seat for seat in range(self._count) if seat not in self._busy]
 
-    def send(self, seat: int, call: Call, parcels: Sequence[Parcel]) -> None:
+    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None:
         if seat not in self._workers:
             self._workers[seat] = self._start(seat)
         self._busy.add(seat)
@@ -73,7 +73,7 @@ class OnThisMachine:
 
     def receive(self) -> dict[int, Any]:
         seats, results = {self._workers[seat]: seat for seat in self._busy}, {}
-        for worker in first_to_speak(seats):
+        for worker in wait_for_any(seats):
             self._busy.remove(seat := seats[worker])
             try:
                 results[seat] = worker.receive()

@@ -18,8 +18,8 @@ from typing import Any
 import ray
 
 from reconstruct.runtime.devices import DEVICE_VARIABLE
-from simbridge.parallel.file_transfer import DEPOT, Parcel
-from simbridge.parallel.pool import OnThisMachine
+from simbridge.parallel.file_transfer import DEPOT, FileBundle
+from simbridge.parallel.pool import ProcessPool
 from simbridge.parallel.resources import environment_for
 
 PREFIX = f"simbridge-depot-{os.getuid()}-"
@@ -38,7 +38,7 @@ class Host:
             os.chdir(folder)
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "") if ray.get_gpu_ids() else ""
         environment = environment_for(threads, gpus) | {DEPOT: str(self._depot), DEVICE_VARIABLE: device}
-        self._pool = OnThisMachine(make, [environment], runs_user_code=False, single_use=single_use)
+        self._pool = ProcessPool(make, [environment], runs_user_code=False, single_use=single_use)
 
     def obstacle(self, drivers_version: str, paths: Sequence[Path]) -> str:
         """Why this node cannot take part. Empty if it can."""
@@ -46,7 +46,7 @@ class Host:
             return f"it has simbridge {version('simbridge')}, not {drivers_version}"
         return next((f"it does not see {path}" for path in paths if not path.exists()), "")
 
-    def call(self, pickled: bytes, parcels: Sequence[tuple[Parcel, Any]]) -> tuple[Any, Exception | None]:
+    def call(self, pickled: bytes, parcels: Sequence[tuple[FileBundle, Any]]) -> tuple[Any, Exception | None]:
         """Gives the pickled result or the worker's death, or else an error and its cause."""
         try:
             for parcel, contents in parcels:
@@ -61,7 +61,7 @@ class Host:
         os.close(self._in_use)
         _remove_unused_depots()
 
-    def _unpack(self, parcel: Parcel, contents: Any) -> None:
+    def _unpack(self, parcel: FileBundle, contents: Any) -> None:
         """Only the first actor on a node fetches it."""
         place = parcel.place_in(self._depot)
         with (self._depot / f"{parcel.label}.lock").open("w") as turn:

@@ -19,9 +19,9 @@ import cloudpickle
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.devices import resolve_device_name
 from reconstruct.runtime.extras import needing
-from simbridge.parallel.file_transfer import Parcel
+from simbridge.parallel.file_transfer import FileBundle
 from simbridge.parallel.pool import Call
-from simbridge.parallel.resources import Needs
+from simbridge.parallel.resources import WorkerResources
 from simbridge.parallel.worker_process import WorkerDiedError
 
 with needing("ray", "--ray"):
@@ -44,8 +44,8 @@ class Request(NamedTuple):
     gpus: float
 
 
-def requests_for(
-    nodes: Mapping[str, Mapping[str, float]], workers: int | None, needs: Needs, device: str
+def plan_actors(
+    nodes: Mapping[str, Mapping[str, float]], workers: int | None, needs: WorkerResources, device: str
 ) -> list[Request]:
     """From the nodes' resources. Any beyond the cluster's room wait for it to grow."""
     by_node = []
@@ -67,14 +67,14 @@ def requests_for(
     return [*spread, *islice(more, max(0, (workers or 0) - len(spread)))][:workers]
 
 
-class OnCluster:
+class RayPool:
     """A node takes part only if it sees the `shared` paths."""
 
     def __init__(
         self,
         make: Callable[[], Any],
         workers: int | None,
-        needs: Needs,
+        needs: WorkerResources,
         device: str = "auto",
         *,
         most: int | None = None,
@@ -84,7 +84,7 @@ class OnCluster:
         self._device = device = resolve_device_name(device)
         self._connected_here = _connect()
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        self._requests = requests_for(nodes, workers, needs, device)[:most]
+        self._requests = plan_actors(nodes, workers, needs, device)[:most]
         self._run, self._make, self._single_use, self._shared = (
             uuid.uuid4().hex[:12],
             make,
@@ -94,7 +94,7 @@ class OnCluster:
         self._actors: dict[int, Any] = {}
         self._starting: dict[Any, int] = {}
         self._busy: dict[Any, int] = {}
-        self._sent: dict[Parcel, Any] = {}
+        self._sent: dict[FileBundle, Any] = {}
         self._failed_starts, self._obstacles = [0] * len(self._requests), set[str]()
         for seat in range(len(self._requests)):
             self._start(seat)
@@ -108,7 +108,7 @@ class OnCluster:
         taken = {*self._starting.values(), *self._busy.values()}
         return [seat for seat in self._actors if seat not in taken]
 
-    def send(self, seat: int, call: Call, parcels: Sequence[Parcel]) -> None:
+    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None:
         for parcel in parcels:
             if parcel not in self._sent:
                 self._sent[parcel] = ray.put([(parcel.folder / name).read_bytes() for name in parcel.names])

@@ -13,7 +13,7 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "
 
 
 @dataclass(frozen=True)
-class Needs:
+class WorkerResources:
     """Those of one worker, when nobody says how many there are to be."""
 
     cores: int
@@ -25,8 +25,8 @@ class Needs:
         return max(1, int(min(cores // self.cores, memory / 1e9 // self.gigabytes, by_gpus)))
 
 
-BUILDING = Needs(cores=4, gigabytes=3.0, on_a_gpu=2)
-PLAYING = Needs(cores=1, gigabytes=1.0, on_a_gpu=8)
+BUILD_RESOURCES = WorkerResources(cores=4, gigabytes=3.0, on_a_gpu=2)
+ROLLOUT_RESOURCES = WorkerResources(cores=1, gigabytes=1.0, on_a_gpu=8)
 
 
 def environment_for(threads: int, gpu: str | None) -> dict[str, str]:
@@ -34,7 +34,9 @@ def environment_for(threads: int, gpu: str | None) -> dict[str, str]:
     return counts if gpu is None else counts | {"CUDA_VISIBLE_DEVICES": gpu}
 
 
-def shares_here(workers: int | None, needs: Needs, device: str = "auto") -> list[dict[str, str]]:
+def plan_local_workers(
+    workers: int | None, needs: WorkerResources, device: str = "auto"
+) -> list[dict[str, str]]:
     """The environment of each worker. Without a number, there are as many as this machine has room for."""
     import psutil
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from simbridge.parallel.file_transfer import Parcel
-from simbridge.parallel.pool import Call, Pool
+from simbridge.parallel.file_transfer import FileBundle
+from simbridge.parallel.pool import Call, WorkerPool
 from simbridge.parallel.worker_process import WorkerDiedError
 
 logger = logging.getLogger(__name__)
@@ -19,35 +19,35 @@ TRIES = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
 
 
 @dataclass(frozen=True, eq=False)
-class Briefing:
+class Setup:
     """A call that makes a worker ready for jobs, and is made only if it has not been."""
 
     call: Call
-    parcels: tuple[Parcel, ...] = ()
+    parcels: tuple[FileBundle, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class Round:
+class JobGroup:
     """Jobs that need the same briefings. Each is a tag and a call, and is taken only when a seat is free."""
 
-    briefings: tuple[Briefing, ...]
+    briefings: tuple[Setup, ...]
     jobs: Iterator[tuple[Any, Call]]
 
 
 @dataclass(frozen=True)
 class _Job:
-    round: Round
+    round: JobGroup
     tag: Any
     call: Call
     tries: int = 1
 
 
-class Dealer:
-    def __init__(self, pool: Pool) -> None:
+class Scheduler:
+    def __init__(self, pool: WorkerPool) -> None:
         self.pool = pool
-        self._briefed: dict[int, tuple[Briefing, ...]] = {}
+        self._briefed: dict[int, tuple[Setup, ...]] = {}
 
-    def deal(self, rounds: Iterable[Round]) -> Iterator[tuple[Any, Any]]:
+    def deal(self, rounds: Iterable[JobGroup]) -> Iterator[tuple[Any, Any]]:
         """Each job's tag and result, as they end. A job that is given up gives its `WorkerDiedError`."""
         waiting, again, busy = list(rounds), deque[_Job](), dict[int, _Job]()
         while True:
@@ -68,7 +68,7 @@ class Dealer:
                         continue
                 yield job.tag, result
 
-    def _next_for(self, seat: int, waiting: list[Round], busy: dict[int, _Job]) -> _Job | None:
+    def _next_for(self, seat: int, waiting: list[JobGroup], busy: dict[int, _Job]) -> _Job | None:
         """A seat stays with its round, and then goes to the one that the fewest are at."""
         crowds, briefed = Counter(job.round for job in busy.values()), self._briefed.get(seat)
         while waiting:

@@ -70,7 +70,7 @@ class Worker:
 
     def receive(self) -> Any:
         """The call's result. Its error is raised."""
-        first_to_speak([self])
+        wait_for_any([self])
         try:
             if not self.connection.poll():
                 raise EOFError
@@ -109,7 +109,7 @@ class Worker:
         return WorkerDiedError(self._process.pid, code, hint)
 
 
-def first_to_speak(workers: Collection[Worker]) -> list[Worker]:
+def wait_for_any(workers: Collection[Worker]) -> list[Worker]:
     """Wait until at least one has something to be received, or has died, and give all such."""
     while not (ready := wait([worker.connection for worker in workers], POLL_SECONDS)):
         if dead := [worker for worker in workers if not worker.is_alive()]:

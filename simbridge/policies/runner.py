@@ -23,7 +23,7 @@ USUAL = Control()
 Guarding = Callable[[ErrorKind], AbstractContextManager[object]]
 
 
-class Driver:
+class PolicyRunner:
     def __init__(self, name: str, source: PolicyLike, usual: Control = USUAL) -> None:
         """`usual` is for a policy that declares no action space or rate of its own."""
         self.name = name
@@ -111,7 +111,7 @@ class Driver:
 def shared_control(source: PolicyLike, space: str | None, rate: float | None) -> Control:
     """For recording a policy or learning from it. What it declares cannot be overruled."""
     asked = Control(space or USUAL.space, USUAL.rate if rate is None else rate)
-    own = Driver(name_of(source), source, asked).interface.control
+    own = PolicyRunner(name_of(source), source, asked).interface.control
     if space not in (None, own.space) or rate not in (None, own.rate):
         raise InputError(
             f"The policy {name_of(source)} acts in {own.space} at {own.rate:g} Hz. "

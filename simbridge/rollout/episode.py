@@ -10,11 +10,11 @@ import numpy as np
 
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
-from simbridge.policies.runner import Driver, Guarding
+from simbridge.policies.runner import Guarding, PolicyRunner
 from simbridge.robots.control_modes import Control
-from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT, Witness
+from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT, FailureClassifier
 from simbridge.rollout.initial_state import describe_start
-from simbridge.rollout.metrics import Gauges
+from simbridge.rollout.metrics import EpisodeMetrics
 
 # With this share of its actions far outside their bounds, an episode is not what the policy meant.
 MIN_EXCESS_SHARE = 0.25
@@ -102,15 +102,15 @@ def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) 
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
 
 
-def play(trial: Trial, driver: Driver, env: Simulation, guard: Guarding = nullcontext) -> Episode:
+def play(trial: Trial, driver: PolicyRunner, env: Simulation, guard: Guarding = nullcontext) -> Episode:
     """Only under a `guard` does a policy's error end the episode and no more."""
     env.use(replace(driver.interface, observations=()))
     _, info = env.reset(
         seed=trial.seed, options={"conditions": dict(trial.conditions)} if trial.conditions else None
     )
     start = describe_start(env)
-    gauges = Gauges(env) if trial.gauged else None
-    actions, witness, error = [], Witness(env.task, env.start), None
+    gauges = EpisodeMetrics(env) if trial.gauged else None
+    actions, witness, error = [], FailureClassifier(env.task, env.start), None
     try:
         for action in driver.actions(env, trial.seed, guard):
             actions.append(action)

@@ -17,7 +17,7 @@ CARRIED = 0.01  # Above where it stood.
 BLOW = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.
 
 
-class Witness:
+class FailureClassifier:
     def __init__(self, task: Task, start: Start) -> None:
         self._task, self._start = task, start
         self._reached = self._gripped = self._carried = self._collided = False

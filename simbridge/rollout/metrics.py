@@ -7,7 +7,7 @@ from simbridge.envs.simulation import Simulation
 GAUGES = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
 
 
-class Gauges:
+class EpisodeMetrics:
     def __init__(self, env: Simulation) -> None:
         self._env, self._errors = env, list[np.ndarray]()
         self._goal: np.ndarray | None = None

@@ -18,19 +18,19 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
 from simbridge.core.arguments import MAX_WORKERS, whole_number
 from simbridge.envs.observations import visual
-from simbridge.parallel.file_transfer import Parcel, users_code
-from simbridge.parallel.pool import InThisProcess, OnThisMachine, Pool
-from simbridge.parallel.resources import PLAYING, Needs, shares_here
-from simbridge.parallel.scheduler import Briefing, Dealer, Round
+from simbridge.parallel.file_transfer import FileBundle, bundle_user_code
+from simbridge.parallel.pool import InProcessPool, ProcessPool, WorkerPool
+from simbridge.parallel.resources import ROLLOUT_RESOURCES, WorkerResources, plan_local_workers
+from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.addresses import Address, withhold_default_key
 from simbridge.policies.guard import EpisodeError
 from simbridge.policies.learned.policy import SPEC_FILE, WEIGHTS_FILE
 from simbridge.policies.loading import BUILT_IN, PolicyLike
-from simbridge.policies.runner import USUAL, Driver
+from simbridge.policies.runner import USUAL, PolicyRunner
 from simbridge.robots.control_modes import Control
 from simbridge.rollout.settings import Setting
-from simbridge.rollout.worker import SEND_BY_NAME, Play, Player, SentPolicy
+from simbridge.rollout.worker import SEND_BY_NAME, Play, RolloutWorker, SentPolicy
 
 Job = tuple[Any, str, Play]  # A tag, a policy's name, and what to do with that.
 
@@ -42,7 +42,7 @@ def stop(what: str, error: InputError) -> None:
     raise error
 
 
-class Troupe:
+class RolloutPool:
     """Unless they are `apart`, policies are played in this process, with no pickling.
 
     Without a number of `workers`, there are as many as there is room for, and at `most` so many. A GPU limits
@@ -62,16 +62,16 @@ class Troupe:
         device: str = "auto",
     ) -> None:
         workers = workers if workers is None else whole_number("workers", workers, 1, MAX_WORKERS)
-        count = len(shares_here(workers, PLAYING, "cpu")[:most]) if not ray else 0
+        count = len(plan_local_workers(workers, ROLLOUT_RESOURCES, "cpu")[:most]) if not ray else 0
         self.apart, self._usual, self._on_ray = ray or isolate or count > 1, usual, ray
-        self.drivers: dict[str, Driver] = {}
+        self.drivers: dict[str, PolicyRunner] = {}
         self._sent: dict[str, SentPolicy] = {}
         uses_gpu = renders
         for name, source in withhold_default_key(policies).items():
             try:
                 gpu_bytes = _measure_gpu_memory()
                 with report_if_slow(f"Loading policy {name}"):
-                    driver = Driver(name, source, usual)
+                    driver = PolicyRunner(name, source, usual)
                 uses_gpu |= bool(visual(driver.interface.observations)) or _measure_gpu_memory() > gpu_bytes
                 if self.apart:
                     self._sent[name] = _packed(name, source, driver.stamp.files, ray)
@@ -79,39 +79,41 @@ class Troupe:
                 self.drivers[name] = driver
             except InputError as error:
                 refused(f"policy {name}", error)
-        self.needs: Needs = PLAYING if uses_gpu else replace(PLAYING, on_a_gpu=0)
-        self._scenes: dict[Path, Parcel] = {}
-        pool: Pool  # Workers start while the scenes are read.
+        self.needs: WorkerResources = (
+            ROLLOUT_RESOURCES if uses_gpu else replace(ROLLOUT_RESOURCES, on_a_gpu=0)
+        )
+        self._scenes: dict[Path, FileBundle] = {}
+        pool: WorkerPool  # Workers start while the scenes are read.
         if ray:
-            from simbridge.parallel.ray_cluster import OnCluster
+            from simbridge.parallel.ray_cluster import RayPool
 
-            pool = OnCluster(Player, workers, self.needs, device, most=most)
+            pool = RayPool(RolloutWorker, workers, self.needs, device, most=most)
         elif self.apart:
-            pool = OnThisMachine(Player, shares_here(count, self.needs, device))
+            pool = ProcessPool(RolloutWorker, plan_local_workers(count, self.needs, device))
         else:
-            pool = InThisProcess(Player(self.drivers))
-        self._dealer, self.workers = Dealer(pool), len(pool)
+            pool = InProcessPool(RolloutWorker(self.drivers))
+        self._dealer, self.workers = Scheduler(pool), len(pool)
 
-    def venue(self, setting: Setting) -> Briefing:
+    def venue(self, setting: Setting) -> Setup:
         """Where jobs are played. A worker stays there until it is sent to another."""
         blueprint, folder = setting.blueprint, setting.blueprint.folder
         if folder not in self._scenes:
             manifest = Manifest.model_validate_json(blueprint.manifest_json)
-            self._scenes[folder] = Parcel(folder, tuple(files_of(folder, manifest)))
+            self._scenes[folder] = FileBundle(folder, tuple(files_of(folder, manifest)))
         scene, device = self._scenes[folder], "auto" if self._on_ray else setting.device
-        return Briefing(methodcaller("enter", blueprint, setting.ranges, device, scene), (scene,))
+        return Setup(methodcaller("enter", blueprint, setting.ranges, device, scene), (scene,))
 
-    def play(self, jobs: Mapping[Briefing, Iterable[Job]]) -> Iterator[tuple[Any, Any]]:
+    def play(self, jobs: Mapping[Setup, Iterable[Job]]) -> Iterator[tuple[Any, Any]]:
         """Each tag with its result or its `WorkerDiedError`, as they end."""
         return self._dealer.deal(
-            Round(
+            JobGroup(
                 (*self._introduction, venue),
                 ((tag, methodcaller("play", policy, play)) for tag, policy, play in own),
             )
             for venue, own in jobs.items()
         )
 
-    def in_order(self, venue: Briefing, policy: str, plays: Iterable[Play]) -> Iterator[Any]:
+    def in_order(self, venue: Setup, policy: str, plays: Iterable[Play]) -> Iterator[Any]:
         """Their results. A worker's death is raised."""
         ended, due = {}, 0
         try:
@@ -131,11 +133,11 @@ class Troupe:
         self._dealer.pool.close()
 
     @cached_property
-    def _introduction(self) -> tuple[Briefing, ...]:
+    def _introduction(self) -> tuple[Setup, ...]:
         """Made late, when the code of the tasks has been imported too."""
-        code = users_code() if self._on_ray else []
+        code = bundle_user_code() if self._on_ray else []
         parcels = (*code, *(sent.parcel for sent in self._sent.values() if sent.parcel))
-        return (Briefing(methodcaller("accept", self._sent, self._usual, code), parcels),) * self.apart
+        return (Setup(methodcaller("accept", self._sent, self._usual, code), parcels),) * self.apart
 
 
 def _measure_gpu_memory() -> int:
@@ -158,9 +160,9 @@ def _packed(name: str, policy: PolicyLike, files: str, travels: bool) -> SentPol
         place, mark, query = fspath(policy).partition("?")
         module, _, attribute = fspath(policy).rpartition(":")
         if (path := Path(policy).expanduser().absolute()).is_dir():
-            parcel, policy = Parcel(path, (SPEC_FILE, WEIGHTS_FILE)), ""
+            parcel, policy = FileBundle(path, (SPEC_FILE, WEIGHTS_FILE)), ""
         elif (path := Path(place).expanduser().absolute()).is_file():
-            parcel, policy = Parcel(path.parent, (path.name,)), path.name + mark + query
+            parcel, policy = FileBundle(path.parent, (path.name,)), path.name + mark + query
         elif module.endswith(".py"):
             policy = f"{Path(module).expanduser().resolve().stem}:{attribute}"
     try:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reconstruct.core.errors import InputError
 from simbridge.envs.simulation import Interface, Simulation
-from simbridge.parallel.file_transfer import Parcel
+from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.guard import InfrastructureError
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.ranges import Ranges
 from simbridge.robots.control_modes import Control
 from simbridge.tasks.blueprint import Blueprint
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
 
 
-class Playground(Simulation):
+class RolloutEnv(Simulation):
     """An environment that reads its splats when it first needs them."""
 
     def __init__(self, blueprint: Blueprint, ranges: Ranges, device: str) -> None:
@@ -51,28 +51,28 @@ class Playground(Simulation):
         vars(self).pop("rig", None)  # It would otherwise wait for the garbage collector, with its splats.
 
 
-Play = Callable[[Driver, Playground], Any]
+Play = Callable[[PolicyRunner, RolloutEnv], Any]
 
 
 class SentPolicy(NamedTuple):
     pickled: bytes
     files: str  # The digest of its files when the run began.
-    parcel: Parcel | None = None  # If there is one, the policy is a path inside it.
+    parcel: FileBundle | None = None  # If there is one, the policy is a path inside it.
 
 
-class Player:
-    def __init__(self, drivers: Mapping[str, Driver] | None = None) -> None:
+class RolloutWorker:
+    def __init__(self, drivers: Mapping[str, PolicyRunner] | None = None) -> None:
         self._drivers = dict(drivers or {})
-        self._playground: Playground | None = None
+        self._playground: RolloutEnv | None = None
 
-    def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[Parcel]) -> None:
+    def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[FileBundle]) -> None:
         self._sent, self._usual = policies, usual
         sys.path[:0] = [str(parcel.here()) for parcel in code]
         logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
 
-    def enter(self, blueprint: Blueprint, ranges: Ranges, device: str, scene: Parcel) -> None:
+    def enter(self, blueprint: Blueprint, ranges: Ranges, device: str, scene: FileBundle) -> None:
         self.close()
-        self._playground = Playground(replace(blueprint, folder=scene.here()), ranges, device)
+        self._playground = RolloutEnv(replace(blueprint, folder=scene.here()), ranges, device)
 
     def play(self, policy: str, play: Play) -> Any:
         """The result is an `InfrastructureError` if the policy cannot be made here."""
@@ -80,7 +80,7 @@ class Player:
         if policy not in self._drivers:
             source = _received(policy, self._sent[policy])
             try:
-                driver = Driver(policy, source, self._usual)
+                driver = PolicyRunner(policy, source, self._usual)
             except InputError as error:
                 return InfrastructureError("not_loaded", str(error))
             if isinstance(source, str | PathLike) and driver.stamp.files != self._sent[policy].files:

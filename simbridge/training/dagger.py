@@ -10,14 +10,14 @@ import torch
 
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.envs.simulation import Simulation
-from simbridge.parallel.scheduler import Briefing
+from simbridge.parallel.scheduler import Setup
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.policy import TrainedPolicy
 from simbridge.policies.learned.spec import Spec
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.adr import Widening
 from simbridge.rollout.episode import Purpose, episode_seed
-from simbridge.rollout.pool import Troupe
+from simbridge.rollout.pool import RolloutPool
 from simbridge.training.behavior_cloning import Cloning
 from simbridge.training.examples import Demonstration, Examples, examples_of, joined
 from simbridge.training.plan import Plan
@@ -36,8 +36,8 @@ class Distilling:
         plan: Plan,
         spec: Spec,
         cloning: Cloning,
-        venue: Briefing,
-        troupe: Troupe,
+        venue: Setup,
+        troupe: RolloutPool,
         widening: Widening | None,
     ) -> None:
         self._plan, self._spec, self._cloning = plan, spec, cloning
@@ -107,7 +107,7 @@ def _lesson(
     teacher_share: float,
     seed: int,
     conditions: Mapping[str, Any],
-    teacher: Driver,
+    teacher: PolicyRunner,
     env: Simulation,
 ) -> tuple[Examples, bool]:
     student = _build_student(spec, weights)

@@ -22,12 +22,12 @@ from simbridge.policies.fingerprints import Stamp
 from simbridge.policies.learned.inputs import VECTOR, prepared
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.spec import Axes, Spec
-from simbridge.policies.runner import Driver, shared_control
+from simbridge.policies.runner import PolicyRunner, shared_control
 from simbridge.randomization.adr import Widening
 from simbridge.rendering.camera_rig import resized
 from simbridge.robots.control_modes import CONTROL_RATE, Control
 from simbridge.rollout.episode import Purpose, episode_seed
-from simbridge.rollout.pool import Troupe
+from simbridge.rollout.pool import RolloutPool
 from simbridge.rollout.settings import Setting
 from simbridge.training.behavior_cloning import Cloning
 from simbridge.training.dagger import Distilling
@@ -73,7 +73,7 @@ def prepare(plan: Plan, env: SceneEnv) -> Job:
         check_fit(sources, env, needs_rewards=reinforcing)
     stamps = {}
     if plan.method == "dagger":
-        with closing(Driver("teacher", plan.teacher or "expert")) as teacher:
+        with closing(PolicyRunner("teacher", plan.teacher or "expert")) as teacher:
             teacher.check(env)
             stamps["teacher"] = teacher.stamp
     env.task.horizon = choose_horizon(plan, env.task, sources)
@@ -111,7 +111,9 @@ def learner_for(
     if plan.method == "dagger":
         teachers = {"teacher": plan.teacher or "expert"}
         renders = bool(visual(job.env.observations))
-        troupe = Troupe(teachers, workers, job.env.interface.control, renders=renders, device=device.type)
+        troupe = RolloutPool(
+            teachers, workers, job.env.interface.control, renders=renders, device=device.type
+        )
         stack.callback(troupe.close)
         return Distilling(plan, spec, cloning, troupe.venue(Setting.of(job.env)), troupe, widening)
     shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}

@@ -18,7 +18,7 @@ from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.notices import explain_scores
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.adr import Widening
 from simbridge.rollout.episode import Purpose, Trial, episode_seed, play
 from simbridge.rollout.settings import Setting
@@ -127,7 +127,7 @@ def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
 
 def _evaluate(job: Job, learner: Learner, is_last: bool) -> Row:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
-    driver = Driver("learner", TrainedPolicy(job.spec, learner.network()))
+    driver = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
     seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
     trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
     with report_if_slow(f"Evaluating step {learner.step}") as activity:

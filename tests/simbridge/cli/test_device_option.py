@@ -13,7 +13,7 @@ from reconstruct.runtime.devices import resolve_device_name
 from simbridge.cli import main
 from simbridge.cli.device_option import with_device_option
 from simbridge.core.system_errors import explained
-from simbridge.parallel.pool import OnThisMachine
+from simbridge.parallel.pool import ProcessPool
 from tests.simbridge.cli.commands import refusal
 
 
@@ -42,7 +42,7 @@ def test_cuda_without_a_gpu_is_refused_before_any_work(tmp_path, command):
 )
 def test_the_option_reaches_worker_processes(flags, expected):
     def ask_worker(ray: bool = False):
-        with closing(OnThisMachine(partial(str, "auto"), [{}], runs_user_code=False)) as pool:
+        with closing(ProcessPool(partial(str, "auto"), [{}], runs_user_code=False)) as pool:
             pool.send(0, resolve_device_name, ())
             print(pool.receive()[0])
 

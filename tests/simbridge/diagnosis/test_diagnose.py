@@ -11,7 +11,7 @@ from simbridge.diagnosis.logs import read_log
 from simbridge.diagnosis.report import write_report
 from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import Prober
-from simbridge.evaluation.evaluator import Arena
+from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.rollout.episode import Place, Trial, episode_seed, unplayed
 from tests.simbridge.cli import commands
@@ -24,7 +24,7 @@ def lifting(scenes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("diagnosis")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.tabletop()["can"]})
     openers = {Place("scene", "lift"): partial(make_env, scene, "lift", horizon=8)}
-    with closing(Arena(openers, {"expert": "expert"}, 1, 60, False, None)) as arena:
+    with closing(Evaluator(openers, {"expert": "expert"}, 1, 60, False, None)) as arena:
         kept = {}
 
         def play(trials):

@@ -5,8 +5,8 @@ import pytest
 
 from reconstruct.core.errors import InputError
 from simbridge import load_scene
-from simbridge.parallel.ray_cluster import requests_for
-from simbridge.parallel.resources import BUILDING, PLAYING
+from simbridge.parallel.ray_cluster import plan_actors
+from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES
 from tests.reconstruct.scans.writers import Capture, frame_files
 from tests.released.samples import SAMPLES
 from tests.simbridge.cli import commands
@@ -127,14 +127,18 @@ def test_no_node_is_asked_for_more_cores_or_gpus_than_it_has():
         "gpu": {"CPU": 24.0, "GPU": 2.0},
         "head": {},
     }
-    for needs, counts in ((PLAYING, [16, 6, 16]), (BUILDING, [4, 2, 4])):
-        requests = requests_for(nodes, None, needs, "auto")
+    for needs, counts in ((ROLLOUT_RESOURCES, [16, 6, 16]), (BUILD_RESOURCES, [4, 2, 4])):
+        requests = plan_actors(nodes, None, needs, "auto")
         for (node, has), count in zip(nodes.items(), counts, strict=False):
             own = [each for each in requests if each.node == node]
             assert len(own) == count and sum(each.cores for each in own) <= has["CPU"]
             assert sum(each.gpus for each in own) == has.get("GPU", 0)
-    assert {each.node for each in requests_for(nodes, None, BUILDING, "cuda")} == {"gpu"}
-    assert not any(each.gpus for each in requests_for(nodes, None, BUILDING, "cpu"))
-    assert [each.node for each in requests_for(nodes, 3, PLAYING, "auto")] == ["plain", "small", "gpu"]
+    assert {each.node for each in plan_actors(nodes, None, BUILD_RESOURCES, "cuda")} == {"gpu"}
+    assert not any(each.gpus for each in plan_actors(nodes, None, BUILD_RESOURCES, "cpu"))
+    assert [each.node for each in plan_actors(nodes, 3, ROLLOUT_RESOURCES, "auto")] == [
+        "plain",
+        "small",
+        "gpu",
+    ]
     with pytest.raises(InputError, match="has a GPU"):
-        requests_for({"plain": nodes["plain"]}, None, BUILDING, "cuda")
+        plan_actors({"plain": nodes["plain"]}, None, BUILD_RESOURCES, "cuda")

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from simbridge.parallel.pool import OnThisMachine
-from simbridge.parallel.resources import BUILDING, PLAYING, shares_here
-from simbridge.parallel.scheduler import Briefing, Dealer, Round
+from simbridge.parallel.pool import ProcessPool
+from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES, plan_local_workers
+from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
 from simbridge.parallel.worker_process import WorkerDiedError
-from simbridge.rollout.pool import Troupe
+from simbridge.rollout.pool import RolloutPool
 from tests.simbridge.evaluation.watchers import Glancing
 
 
@@ -21,10 +21,13 @@ def show_gpus(monkeypatch, *gpus):
 def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch):
     monkeypatch.setattr("simbridge.parallel.resources.usable_cores", lambda: 8)
     show_gpus(monkeypatch, "3", "5")
-    shares = shares_here(3, PLAYING)
+    shares = plan_local_workers(3, ROLLOUT_RESOURCES)
     assert [share["OMP_NUM_THREADS"] for share in shares] == ["2", "3", "3"]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in shares] == ["3", "5", "3"]
-    assert (len(shares_here(9, BUILDING)), len(shares_here(9, BUILDING, "cpu"))) == (4, 9)
+    assert (
+        len(plan_local_workers(9, BUILD_RESOURCES)),
+        len(plan_local_workers(9, BUILD_RESOURCES, "cpu")),
+    ) == (4, 9)
 
 
 @pytest.mark.parametrize(
@@ -32,8 +35,8 @@ def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch)
 )
 def test_a_gpu_limits_the_workers_only_if_they_use_it(monkeypatch, policy, renders, count):
     show_gpus(monkeypatch, "0")
-    with closing(Troupe({"mine": policy}, 1, renders=renders)) as troupe:
-        assert len(shares_here(32, troupe.needs)) == count
+    with closing(RolloutPool({"mine": policy}, 1, renders=renders)) as troupe:
+        assert len(plan_local_workers(32, troupe.needs)) == count
 
 
 def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path):
@@ -46,9 +49,9 @@ def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path)
         "always": partial(exec, "import os; os.kill(os.getpid(), 9)"),
         "briefed": partial(eval, "word, __import__('os').environ['SHARE']"),
     }
-    with closing(OnThisMachine(dict, [{"SHARE": "mine"}], runs_user_code=False)) as pool:
+    with closing(ProcessPool(dict, [{"SHARE": "mine"}], runs_user_code=False)) as pool:
         results = dict(
-            Dealer(pool).deal([Round((Briefing(partial(exec, "word = 7")),), iter(calls.items()))])
+            Scheduler(pool).deal([JobGroup((Setup(partial(exec, "word = 7")),), iter(calls.items()))])
         )
     assert (results["once"], results["briefed"]) == (None, (7, "mine")) and "SHARE" not in os.environ
     assert isinstance(results["always"], WorkerDiedError)

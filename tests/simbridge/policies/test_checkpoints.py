@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from simbridge import InputError, evaluate
 from simbridge.policies.loading import named
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -49,7 +49,7 @@ class Looking(torch.nn.Module):
 
 
 def first_action(env, source):
-    driver = Driver("mine", str(source))
+    driver = PolicyRunner("mine", str(source))
     env.use(driver.interface)
     observation, _ = env.reset(seed=0)
     return observation, next(driver.actions(env, 0))
@@ -79,7 +79,7 @@ def test_an_exported_program_gets_images_in_its_own_size_and_layout(table_scene,
     path = tmp_path / "looking.pt2"
     torch.export.save(torch.export.export(Looking(), (torch.zeros(1, 3, 32, 32),)), path)
     with pytest.raises(InputError, match=r"images=float_chw"):
-        Driver("mine", f"{path}?trust_code=true")
+        PolicyRunner("mine", f"{path}?trust_code=true")
     seen, action = first_action(open_env(table_scene, "reach"), f"{path}?images=float_chw&trust_code=true")
     assert seen["rgb_wrist"].shape == (32, 32, 3)
     assert action[:3] == pytest.approx(seen["rgb_wrist"].mean(axis=(0, 1)) / 255, abs=1e-4)
@@ -144,15 +144,15 @@ def test_a_checkpoints_pickles_run_only_with_consent(bare_scene, open_env, tmp_p
         rewrite(path, lambda name, old: json.dumps(json.loads(old) | entry) if name == "data" else old)
 
     save_with_payload_in("lr_schedule")
-    assert Driver("mine", path).stamp.is_complete
+    assert PolicyRunner("mine", path).stamp.is_complete
     (tmp_path / "scale.pkl").write_bytes(payload)
     with pytest.raises(InputError, match=r"would run os\.makedirs.*&trust_code=true"):
-        Driver("mine", f"{path}?normalize={tmp_path}/scale.pkl")
+        PolicyRunner("mine", f"{path}?normalize={tmp_path}/scale.pkl")
     save_with_payload_in("use_sde")
     with pytest.raises(InputError, match=r"\?trust_code=true"):
-        Driver("mine", path)
+        PolicyRunner("mine", path)
     assert not mark.exists()
-    assert not Driver("mine", f"{path}?trust_code=true").stamp.is_complete
+    assert not PolicyRunner("mine", f"{path}?trust_code=true").stamp.is_complete
     assert mark.exists()
 
 
@@ -164,7 +164,7 @@ def test_a_program_is_loaded_only_with_consent_which_is_no_part_of_its_name(tmp_
     torch.jit.script(ByArgument()).save(tmp_path / "model.pt")
     for path in (exported, tmp_path / "model.pt"):
         with pytest.raises(InputError, match="trust_code=true"):
-            Driver("mine", path)
+            PolicyRunner("mine", path)
     assert not mark.exists()
     assert list(named(["model.pt?trust_code=true"])) == ["model.pt"]
 
@@ -202,7 +202,7 @@ def test_a_checkpoints_stamp_changes_with_its_weights(tmp_path):
     for seed in (0, 1):
         torch.manual_seed(seed)
         torch.jit.script(Weighted()).save(tmp_path / "model.pt")
-        stamps.append(Driver("mine", f"{tmp_path}/model.pt?trust_code=true").stamp)
+        stamps.append(PolicyRunner("mine", f"{tmp_path}/model.pt?trust_code=true").stamp)
     assert stamps[0].is_complete and stamps[0].digest != stamps[1].digest
 
 
@@ -216,4 +216,4 @@ def test_files_and_options_that_make_no_policy_are_refused(tmp_path):
         "absent.pt": "Unknown policy",
     }.items():
         with pytest.raises(InputError, match=message):
-            Driver("mine", f"{tmp_path}/{source}")
+            PolicyRunner("mine", f"{tmp_path}/{source}")

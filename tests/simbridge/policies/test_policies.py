@@ -8,7 +8,7 @@ import torch
 from simbridge import InputError, evaluate
 from simbridge.policies import ScriptedExpert
 from simbridge.policies.loading import by_name, resolve_policy
-from simbridge.policies.runner import Driver
+from simbridge.policies.runner import PolicyRunner
 
 MODULE = """
 def still(observation):
@@ -48,7 +48,7 @@ def env(bare_scene, open_env):
 
 
 def first_actions(env, policy, count=1, seed=0):
-    return np.array(list(islice(Driver("mine", policy).actions(env, seed), count)))
+    return np.array(list(islice(PolicyRunner("mine", policy).actions(env, seed), count)))
 
 
 @pytest.mark.parametrize(
