@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.columns import OTHER_SIDE
 from simbridge.correlation.rates import Key, Rate, pool_results
 from simbridge.correlation.setups import SETUP_FIELDS, Setup
+from simbridge.tables.result_columns import OTHER_SIDE
 from simbridge.tables.rows import some
 
 ADVICE = (

@@ -8,7 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.columns import (
+from simbridge.correlation.totals import is_total_label
+from simbridge.tables.result_columns import (
     ALIASES,
     DOMAINS,
     LAYOUT,
@@ -20,7 +21,6 @@ from simbridge.correlation.columns import (
     is_measure,
     split_domain,
 )
-from simbridge.correlation.totals import is_total_label
 from simbridge.tables.rows import BLANKS, OUTCOMES, Row, column_name, some
 
 # The column of a result whose heading does not say whether it is an outcome, a count or a rate.

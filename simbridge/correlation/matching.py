@@ -9,12 +9,12 @@ from os import PathLike
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
-from simbridge.correlation.columns import LAYOUT, OTHER_SIDE, domain_of
 from simbridge.correlation.comparable import keep_shared_setups
 from simbridge.correlation.layouts import fill_missing_names, to_long_rows
 from simbridge.correlation.rates import Key, Measure, Rate, has_result, joined, read_rates, read_value
 from simbridge.correlation.scales import resolve_scales
 from simbridge.correlation.totals import drop_totals, find_total_labels
+from simbridge.tables.result_columns import LAYOUT, OTHER_SIDE, domain_of
 from simbridge.tables.rows import Row, Table, read_rows, some
 
 MAX_RESULTS = 10_000  # Of all tables together. A result is one policy on one task, on one side.

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.columns import (
+from simbridge.correlation.setups import Setup, read_setup
+from simbridge.correlation.summaries import THREE_DECIMALS, doubts, is_summary, read_progress, summary
+from simbridge.tables.result_columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,
     PROGRESS_COLUMNS,
@@ -16,8 +18,6 @@ from simbridge.correlation.columns import (
     START_COLUMNS,
     domain_of,
 )
-from simbridge.correlation.setups import Setup, read_setup
-from simbridge.correlation.summaries import THREE_DECIMALS, doubts, is_summary, read_progress, summary
 from simbridge.tables.rows import OUTCOMES, Row, some
 
 Measure = Literal["success", "progress"]

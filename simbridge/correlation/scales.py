@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from simbridge.correlation.columns import RATE_COLUMNS, RESULT_COLUMNS
 from simbridge.correlation.layouts import BARE_VALUE
 from simbridge.correlation.setups import read_setup
 from simbridge.correlation.summaries import FRACTION, is_summary, refuse_split_decimals
 from simbridge.correlation.totals import find_total_labels
+from simbridge.tables.result_columns import RATE_COLUMNS, RESULT_COLUMNS
 from simbridge.tables.rows import OUTCOMES, Row, some
 
 # A column of numbers without a % sign is read as percentages only if its largest is above this. Smaller ones

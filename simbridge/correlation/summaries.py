@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.columns import (
+from simbridge.tables.result_columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,
     RATE_COLUMNS,

@@ -9,7 +9,6 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Manifest
-from simbridge.correlation.columns import DOMAINS
 from simbridge.diagnosis.faults import Values
 from simbridge.diagnosis.words import failure_named, source_named
 from simbridge.randomization.overrides import ends_in
@@ -19,6 +18,7 @@ from simbridge.rollout.failures import FAILURES
 from simbridge.rollout.initial_state import START_COLUMNS
 from simbridge.rollout.metrics import GAUGES
 from simbridge.rollout.settings import Setting
+from simbridge.tables.result_columns import DOMAINS
 from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, Table, column_name, read_rows, some
 from simbridge.tasks.catalog import TASKS
 

@@ -12,13 +12,13 @@ from PIL import Image
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.atomic_output import Claim, disown
 from reconstruct.runtime.hashing import file_digest
-from simbridge.correlation.columns import LAYOUT
 from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.results import Results
 from simbridge.pages.html import write_page
 from simbridge.rendering.camera_rig import resized
 from simbridge.rollout.episode import Place
 from simbridge.rollout.initial_state import START_COLUMNS, describe_start
+from simbridge.tables.result_columns import LAYOUT
 from simbridge.tables.rows import Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx
 

@@ -7,8 +7,8 @@ import pytest
 
 from reconstruct.core.format_versions import NewerFormatError
 from simbridge import InputError
-from simbridge.correlation.columns import LAYOUT
 from simbridge.correlation.matching import gather
+from simbridge.tables.result_columns import LAYOUT
 from simbridge.tables.rows import read_rows
 
 

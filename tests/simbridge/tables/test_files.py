@@ -8,8 +8,8 @@ import pytest
 from openpyxl.styles import Font
 
 from simbridge import InputError, correlate
-from simbridge.correlation.columns import LAYOUT
 from simbridge.tables.limits import MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
+from simbridge.tables.result_columns import LAYOUT
 from simbridge.tables.rows import read_rows
 
 
