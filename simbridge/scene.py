@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError
 from reconstruct.runtime.devices import choose_device
+from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
 from simbridge.core.arguments import pinhole_matrix, rigid_transform, whole_number
 from simbridge.rendering.images import View, beside
-from simbridge.rendering.scene_splats import scene_splats, with_parts
+from simbridge.rendering.scene_splats import scene_splats
 from simbridge.rendering.splat_bodies import SplatBodies
 
 
@@ -25,13 +27,16 @@ class Scene:
     folder: Path
     manifest: Manifest = field(repr=False)
     device: torch.device
-    splats: SplatBodies = field(repr=False)  # Body 0 is the background, and body i + 1 is object i.
+    splats: SplatBodies = field(repr=False)
+
+    @cached_property
+    def entities(self) -> EntityTable:
+        """The scene's entity table, without robots. `View.ids` holds its indices."""
+        return EntityTable(self.folder, self.manifest)
 
     def object_index(self, name: str) -> int:
-        names = [entry.name for entry in self.manifest.objects]
-        if name not in names:
-            raise unknown_name("object", str(name), names)
-        return names.index(name)
+        """Return an object's position in `manifest.objects`."""
+        return self.entities.of_kind("object").index(self.entities.find("object", name))
 
     def render(
         self,
@@ -80,18 +85,17 @@ class Scene:
         scene_from_camera = rigid_transform("scene_from_camera", scene_from_camera, batched)
         width, height = whole_number("width", width, at_least=1), whole_number("height", height, at_least=1)
         given = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
-        bodies = [np.eye(4), *(np.array(entry.scene_from_object) for entry in self.manifest.objects)]
+        moved = {}
         for name, pose in (poses or {}).items():
-            body, label = self.object_index(name) + 1, f"poses[{name!r}]"
-            bodies[body] = given[label] = rigid_transform(label, pose, batched)
+            index, label = self.entities.find("object", name).index, f"poses[{name!r}]"
+            moved[index] = given[label] = rigid_transform(label, pose, batched)
         count = _view_count(given)
-        scene_from_body = np.empty((count, len(bodies), 4, 4))
-        for body, pose in enumerate(bodies):
-            scene_from_body[:, body] = pose
+        scene_from_body = np.broadcast_to(self.entities.poses(moved), (count, len(self.entities), 4, 4))
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
-        scene_from_body, ids = with_parts(self.manifest, scene_from_body)
         views = self.splats.draw(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
-        return views if len(ids) == len(bodies) else replace(views, ids=beside(views.ids, ids)[views.ids])
+        if not self.entities.of_kind("part"):
+            return views
+        return replace(views, ids=beside(views.ids, self.entities.instance_ids())[views.ids])
 
     def add_to(self, client: Any) -> dict[str, int]:
         """Add the static geometry and the objects to a `BulletClient` or a client id.

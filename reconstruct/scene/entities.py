@@ -22,6 +22,7 @@ from reconstruct.scene.urdf import Joint, Tree, read_urdf
 EntityKind = Literal[
     "background", "object", "part", "robot", "robot_link", "fixture", "distractor", "support"
 ]
+ROBOT_KINDS: tuple[EntityKind, ...] = ("robot", "robot_link")
 
 BACKGROUND_INDEX = 0
 OUT_OF_SIGHT = rigid(None, (0, 0, -1e3))

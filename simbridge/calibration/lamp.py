@@ -16,12 +16,13 @@ from scipy.optimize import minimize
 from cuda_kernels.shadows import Shadows
 from reconstruct.core.pinhole import rays
 from reconstruct.core.transforms import invert, transform_points
+from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, EntityTable
 from reconstruct.scene.manifest import Light
 from reconstruct.scene.shadow_casters import casters_of, lighting_of
+from reconstruct.scene.urdf import Tree
 from reconstruct.splats.light_estimation import LEAST_EXPLAINED, LEAST_SAMPLES, RADIUS_RANGE, fit_shade
 from simbridge.calibration.sources import Source
 from simbridge.rendering.robot_splats import link_dots
-from simbridge.rendering.scene_splats import with_parts
 from simbridge.rendering.surfaces import on_support
 from simbridge.robots.model import robot_model
 from simbridge.scene import Scene
@@ -47,10 +48,14 @@ def placed_lamp(scene: Scene, source: Source, scene_from_world: np.ndarray) -> L
     light, robot = scene.manifest.light, scene.manifest.robot
     if light is None or light.source == "assumed" or robot is None:
         return None
-    grounds = list(_grounds(scene, source, scene_from_world))
+    model = robot_model(scene.folder, robot)
+    entities = EntityTable(scene.folder, scene.manifest, {robot.model: (robot, model.tree)})
+    scene_from_base = np.array(robot.scene_from_base)
+    grounds = list(_grounds(scene, entities, model.tree, scene_from_base, source, scene_from_world))
     if not grounds:
         return None
-    links = (casters_of(dots.points, cuts=0) for dots in link_dots(robot_model(scene.folder, robot)).values())
+    dots = link_dots(model)
+    links = [casters_of(dots[each.link].points, cuts=0) for each in entities.of_kind(*ROBOT_KINDS)]
     shadows = Shadows.of([*scene.splats.casters, *links], lighting_of(light), torch.device("cpu"))
 
     def left_by(tried: Light) -> float:
@@ -89,12 +94,16 @@ def _moved(light: Light, slope_x: float, slope_y: float, log_radius: float, near
     )
 
 
-def _grounds(scene: Scene, source: Source, scene_from_world: np.ndarray) -> Iterator[_Ground]:
+def _grounds(
+    scene: Scene,
+    entities: EntityTable,
+    tree: Tree,
+    scene_from_base: np.ndarray,
+    source: Source,
+    scene_from_world: np.ndarray,
+) -> Iterator[_Ground]:
     manifest, unshaded = scene.manifest, replace(scene.splats, lighting=None)
-    assert manifest.robot is not None
-    tree, base = robot_model(scene.folder, manifest.robot).tree, np.array(manifest.robot.scene_from_base)
-    objects = np.array([np.eye(4), *(entry.scene_from_object for entry in manifest.objects)])
-    standing = with_parts(manifest, objects)[0]
+    casting = entities.indices("background", "object", "part", *ROBOT_KINDS)
     for row, photo in source.photos.items():
         view, (height, width) = source.views[row], photo.shape
         pose = scene_from_world @ photo.world_from_camera
@@ -105,17 +114,20 @@ def _grounds(scene: Scene, source: Source, scene_from_world: np.ndarray) -> Iter
         pixels = (pixels[:, :2] / pixels[:, 2:]).round().astype(int)
         inside = ((pixels >= 0) & (pixels < (width, height))).all(axis=1)
         points, (x, y) = points[inside], pixels[inside].T
-        render = unshaded.draw(photo.intrinsics, pose, width, height, standing[None]).to_numpy()[0]
+        render = unshaded.draw(photo.intrinsics, pose, width, height, entities.poses()[None]).to_numpy()[0]
         ours, theirs = (
             cv2.GaussianBlur(image.mean(axis=2), (0, 0), SMOOTHING_PX)[y, x]
             for image in (render.rgb, photo.color)
         )
-        rows = np.flatnonzero((render.ids[y, x] == 0) & (ours > DARKEST))
+        rows = np.flatnonzero((render.ids[y, x] == BACKGROUND_INDEX) & (ours > DARKEST))
         if len(rows) >= LEAST_SAMPLES:
             rows = np.random.default_rng(row).permutation(rows)[: SAMPLES // len(source.photos)]
             light, in_base = (theirs[rows] / ours[rows]) ** 2, tree.base_from_links(source.postures[row])
+            links = {
+                each.index: scene_from_base @ in_base[each.link] for each in entities.of_kind(*ROBOT_KINDS)
+            }
             yield _Ground(
                 points[rows] * (1, 1, 0),
                 light.clip(max=BRIGHTEST * np.quantile(light, 0.75)),
-                np.concatenate([standing, [base @ in_base[link] for link in tree.links]]),
+                entities.poses(links)[casting],
             )

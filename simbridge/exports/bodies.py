@@ -1,6 +1,5 @@
 """A scene as the list of painted bodies that every mesh format is written from."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import trimesh
 
 from reconstruct.assets.mesh_files import link_meshes
 from reconstruct.core.transforms import invert
+from reconstruct.scene.entities import Entity, EntityTable
 from reconstruct.scene.inertials import Inertial, link_inertial, object_inertial
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
@@ -16,7 +16,7 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.splat_transforms import moved
 from reconstruct.scene.support_solids import support_mesh, support_pieces
 from reconstruct.scene.triangles import Triangles
-from reconstruct.scene.urdf import Joint, read_urdf
+from reconstruct.scene.urdf import Joint, Tree
 from simbridge.exports.textures import Painted, painted
 from simbridge.robots.model import robot_model
 from simbridge.robots.stands import make_stand
@@ -76,8 +76,12 @@ def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
         taken.add(name)
         found[number] = replace(body, name=name)
     found += [replace(_rigid(folder, entry), inertial=None) for entry in manifest.fixtures]
-    for entry in manifest.objects:
-        found += [_rigid(folder, entry)] if entry.kind == "rigid" else _links(folder, entry)
+    entities = EntityTable(folder, manifest)
+    for base, entry in zip(entities.of_kind("object"), manifest.objects, strict=True):
+        if base.tree is None:
+            found.append(_rigid(folder, entry))
+        else:
+            found += _link_bodies(folder, entry, base.tree, entities.links_of(base))
     return found
 
 
@@ -110,25 +114,25 @@ def _rigid(folder: Path, entry: SceneObject) -> Body:
     )
 
 
-def _links(folder: Path, entry: SceneObject) -> Iterator[Body]:
-    tree, made = read_urdf(folder / entry.urdf), dict[str, Body]()
-    files = {tree.base: entry.splats} | {part.link: part.splats for part in entry.parts}
-    joints, positions = {joint.child: joint for joint in tree.joints.values()}, tree.positions(entry.joints)
-    for link, pose in tree.base_from_links(entry.joints).items():
-        element, joint, meshes = tree.links[link], joints.get(link), link_meshes(tree, link)
-        shapes = (
-            tree.path.parent / mesh.attrib["filename"] for mesh in element.findall("collision/geometry/mesh")
-        )
-        made[link] = Body(
-            _name_of(entry) if joint is None else f"{entry.name}/{link}",
-            entry.scene_from_object @ pose,
+def _link_bodies(folder: Path, entry: SceneObject, tree: Tree, links: list[Entity]) -> list[Body]:
+    """Return a body for each link of an articulated object, with its joints as stored."""
+    bodies: dict[str, Body] = {}
+    positions = tree.positions(entry.joints)
+    object_from_links = tree.base_from_links(entry.joints)
+    for entity in links:
+        link, joint = entity.link, entity.joint
+        meshes = link_meshes(tree, link)
+        shapes = tree.links[link].findall("collision/geometry/mesh")
+        bodies[link] = Body(
+            _name_of(entry) if joint is None else entity.name,
+            entry.scene_from_object @ object_from_links[link],
             entry,
-            painted(_joined(meshes), read_ply(folder / files[link])) if meshes else None,
-            [hull for path in shapes for hull in _hulls_in(path)],
+            painted(_joined(meshes), read_ply(folder / entity.splats)) if meshes else None,
+            [hull for shape in shapes for hull in _hulls_in(tree.path.parent / shape.attrib["filename"])],
             inertial=link_inertial(tree, link),
-            parent=None if joint is None else made[joint.parent],
+            parent=None if joint is None else bodies[joint.parent],
             joint=joint,
             position=0.0 if joint is None else positions.get(joint.name, 0.0),
             anchored=entry.anchored and joint is None,
         )
-        yield made[link]
+    return list(bodies.values())

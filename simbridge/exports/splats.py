@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 from gsplat import export_splats
 
 from cuda_kernels.gaussians import concatenate
@@ -11,17 +10,15 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.splat_colors import rows_of
 from reconstruct.scene.splat_transforms import moved
 from reconstruct.splats.shadow_removal import Shading
-from simbridge.rendering.scene_splats import with_parts
 from simbridge.scene import load_scene
 
 DOWN_FROM_UP = rigid([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
 
 
 def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
-    bodies = load_scene(scene, "cpu").splats
-    poses = with_parts(
-        manifest, np.array([np.eye(4), *(entry.scene_from_object for entry in manifest.objects)])
-    )[0]
+    opened = load_scene(scene, "cpu")
+    bodies = opened.splats
+    poses = opened.entities.poses()[: bodies.body_count]
     owners = bodies.bodies.numpy()  # In rising order.
     splats = concatenate(
         [moved(rows_of(bodies.gaussians, owners == body), pose) for body, pose in enumerate(poses)]

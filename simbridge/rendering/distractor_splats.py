@@ -7,10 +7,10 @@ import numpy as np
 import trimesh
 
 from reconstruct.assets.mesh_splats import dots_on
+from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.splat_ply import read_ply
 from simbridge.randomization.distractors import SHAPES
-from simbridge.rendering.scene_splats import object_casters, scene_splats
+from simbridge.rendering.scene_splats import add_stored_splats, scene_splats
 from simbridge.rendering.splat_bodies import SplatBodies
 
 SPLATS_PER_DISTRACTOR = 700
@@ -25,15 +25,11 @@ def unfixed(splats: SplatBodies, folder: Path, manifest: Manifest) -> SplatBodie
 
 
 def with_extras(splats: SplatBodies, folder: Path, manifest: Manifest) -> SplatBodies:
-    first = splats.body_count
-    parts = [read_ply(folder / entry.splats) for entry in manifest.fixtures]
+    fixtures = EntityTable(folder, manifest).of_kind("fixture")
+    fixtures = [replace(each, index=index) for index, each in enumerate(fixtures, start=splats.body_count)]
+    parts = []
     for corners in SHAPES:
         dots = dots_on([trimesh.convex.convex_hull(corners)], SPLATS_PER_DISTRACTOR)
         colors = np.broadcast_to(DISTRACTOR_COLOR, dots.colors.shape)
         parts.append(dots._replace(colors=colors).splats(np.eye(4), manifest.light))
-    splats = splats.extended(parts)
-    if splats.lighting is None:
-        return splats
-    casters = list(splats.casters)
-    casters[first : first + len(manifest.fixtures)] = [object_casters(folder, e) for e in manifest.fixtures]
-    return replace(splats, casters=casters)
+    return add_stored_splats(splats, folder, fixtures).extended(parts)

@@ -1,7 +1,7 @@
 """Splats grouped into rigid bodies, which the rasteriser moves as it draws them."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -22,6 +22,8 @@ BACKDROPS_KEPT = 12
 
 @dataclass(frozen=True)
 class SplatBodies:
+    """The splats of the first `body_count` entities of an entity table, each in its own frame."""
+
     gaussians: Gaussians
     bodies: torch.Tensor  # (N,) int32, the body of each Gaussian
     body_count: int
@@ -46,17 +48,32 @@ class SplatBodies:
             self.casters,
         )
 
-    def extended(self, parts: Sequence[Gaussians]) -> "SplatBodies":
-        """These bodies, followed by one more for each of `parts`."""
+    def add_entities(
+        self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[Caster]] | None = None
+    ) -> Self:
+        """Return a copy that also holds the next entities of the table.
+
+        Args:
+            splats: Each entity's splats in its own frame, by its index.
+            casters: Their shadow casters. By default, one is fitted to each entity's splats.
+        """
+        if not splats:
+            return self
+        indices = range(self.body_count, self.body_count + len(splats))
+        added = [splats[index] for index in indices]
+        if casters is None and self.lighting:
+            casters = {index: casters_of(splats[index].means.numpy(), cuts=0) for index in indices}
         device = self.gaussians.device
-        return SplatBodies(
-            concatenate([self.gaussians, *(part.to(device) for part in parts)]),
-            torch.cat([self.bodies, _numbered(parts).to(device) + self.body_count]),
-            self.body_count + len(parts),
-            self.background,
-            self.lighting,
-            [*self.casters, *(casters_of(part.means.numpy(), cuts=0) for part in parts if self.lighting)],
+        return replace(
+            self,
+            gaussians=concatenate([self.gaussians, *(each.to(device) for each in added)]),
+            bodies=torch.cat([self.bodies, _numbered(added).to(device) + self.body_count]),
+            body_count=indices.stop,
+            casters=[*self.casters, *(casters[index] for index in indices if casters)],
         )
+
+    def extended(self, parts: Sequence[Gaussians]) -> Self:
+        return self.add_entities(dict(enumerate(parts, start=self.body_count)))
 
     def draw(
         self,
@@ -69,16 +86,16 @@ class SplatBodies:
         scales: np.ndarray | None = None,
         lighting: Lighting | None = None,
     ) -> View[Any]:
-        """A batch of V views, from (V, B, 4, 4) body poses and either one camera or V.
+        """Render V views from (V, entities, 4, 4) poses and either one camera or V.
 
-        A `fixed` camera sees body 0 alike in all of them and in later calls, so that is drawn only once.
-        (B,) `scales` resize the bodies, though not their shadows, and `lighting` moves those.
+        Entities that have no splats here are ignored. A `fixed` camera sees the same background in all views
+        and in later calls, so the background is rendered only once. `scales` has a factor for each entity,
+        which resizes it but not its shadow. `lighting` replaces the scene's for the shadows.
         """
         grid = Subpixels.for_picture(width, height)
-        views = Views.of(
-            grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), scene_from_body
-        )
-        resized = views if scales is None else views.scaled(scales)
+        poses = scene_from_body[..., : self.body_count, :, :]
+        views = Views.of(grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), poses)
+        resized = views if scales is None else views.scaled(scales[: self.body_count])
         drawn = self._stage.draw(resized, self._backdrop(views[:1]) if fixed else None)
         if self._shadows is not None:
             (self._shadows if lighting is None else self._shadows.under(lighting)).cast_on(drawn, views)

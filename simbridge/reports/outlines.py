@@ -1,12 +1,14 @@
 """Outline and name the objects in a render. The page draws them as SVG, so any name has its glyphs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from unicodedata import east_asian_width
 
 import cv2
 import numpy as np
+
+from reconstruct.scene.entities import BACKGROUND_INDEX
 
 # Light enough for black text.
 COLORS = ("#ffd23f", "#4cd7f6", "#ff8fb1", "#8be66b", "#ffa45c", "#c3a6ff", "#5ff0c8", "#f4f4f4")
@@ -47,13 +49,14 @@ def object_color(index: int) -> str:
     return COLORS[index % len(COLORS)]
 
 
-def outline_objects(ids: np.ndarray, names: Sequence[str]) -> list[Outline]:
-    """An outline for each object that shows in `ids`, where object i has the id i + 1."""
+def outline_objects(ids: np.ndarray, names: Mapping[int, str]) -> list[Outline]:
+    """Outline each object that shows in `ids`. `names` has the objects' names by their ids."""
     outlines: list[Outline] = []
-    for index, name in enumerate(names):
-        contours = _contours(ids == index + 1)
+    for index, (own_id, name) in enumerate(names.items()):
+        contours = _contours(ids == own_id)
         if contours:
-            label = _label(name, max(contours, key=cv2.contourArea), (ids > 0) & (ids != index + 1))
+            on_others = (ids != BACKGROUND_INDEX) & (ids != own_id)
+            label = _label(name, max(contours, key=cv2.contourArea), on_others)
             label = _moved_clear(label, [outline.label for outline in outlines], ids.shape)
             path = "".join("M" + " ".join(f"{x},{y}" for x, y in contour) + "Z" for contour in contours)
             outlines.append(Outline(object_color(index), path, label))

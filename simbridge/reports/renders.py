@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from reconstruct.core.errors import InputError
+from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Camera
 from simbridge.pages.images import DepthPicture, Picture
 from simbridge.rendering.camera_rig import resized
@@ -80,7 +81,7 @@ def comparisons(scene: Scene) -> list[tuple[Picture, Picture]]:
 
 def surveys(scene: Scene) -> list[Survey]:
     """The view that shows the objects best, then any that it takes to show those hidden in it."""
-    names = [entry.name for entry in scene.manifest.objects]
+    names = {entity.index: entity.name for entity in scene.entities.of_kind("object")}
     views = [_draw(scene, camera, PICTURE_SIZE) for camera in _telling_cameras(scene)]
     return [
         Survey(Picture.of(view.rgb), outline_objects(view.ids, names), DepthPicture.of(view.depth))
@@ -105,10 +106,12 @@ def robot_views(scene: Scene) -> list[tuple[Camera, Picture]]:
 
 
 def _telling_cameras(scene: Scene) -> list[Camera]:
-    cameras, count = viewpoints(scene.manifest), len(scene.manifest.objects)
-    if count == 0:
+    cameras = viewpoints(scene.manifest)
+    if not scene.manifest.objects:
         return [cameras[len(cameras) // 2]]
-    areas = np.array([_shown_areas(_draw(scene, camera, TRIAL_SIZE).ids, count) for camera in cameras])
+    areas = np.array(
+        [_shown_areas(_draw(scene, camera, TRIAL_SIZE).ids, scene.entities) for camera in cameras]
+    )
     # By the logarithm, one more object in view outweighs a closer look at the others.
     merits = np.where(areas >= LEAST_TRIAL_PIXELS, np.log1p(areas), 0)
     chosen: list[Camera] = []
@@ -119,11 +122,11 @@ def _telling_cameras(scene: Scene) -> list[Camera]:
     return chosen
 
 
-def _shown_areas(ids: np.ndarray, count: int) -> np.ndarray:
+def _shown_areas(ids: np.ndarray, entities: EntityTable) -> np.ndarray:
     """Each object's pixels. They count for a quarter where the edge of the image cuts the object."""
-    areas = np.bincount(ids.ravel(), minlength=count + 1).astype(float)
+    areas = np.bincount(ids.ravel(), minlength=len(entities)).astype(float)
     areas[np.unique(np.concatenate([ids[0], ids[-1], ids[:, 0], ids[:, -1]]))] /= 4
-    return areas[1:]
+    return areas[entities.indices("object")]
 
 
 def _draw(scene: Scene, camera: Camera, longer_side: int) -> View[np.ndarray]:

@@ -17,7 +17,9 @@ def test_labels_of_a_crowd_in_a_corner_stay_apart_and_in_the_picture():
     ids = np.zeros((240, 320), np.int32)
     for index in range(4):
         ids[:14, 14 * index : 14 * index + 14] = index + 1
-    labels = [outline.label for outline in outline_objects(ids, ["a", "object_2", "茶碗", "object_4"])]
+    labels = [
+        outline.label for outline in outline_objects(ids, {1: "a", 2: "object_2", 3: "茶碗", 4: "object_4"})
+    ]
     boxes = np.array([(a.left, a.top, a.left + a.width, a.top + a.height) for a in labels])
     assert len(boxes) == 4 and (boxes >= 0).all() and (boxes[:, 2:] <= (320, 240)).all()
     for first, second in combinations(boxes, 2):
@@ -27,7 +29,7 @@ def test_labels_of_a_crowd_in_a_corner_stay_apart_and_in_the_picture():
 def test_stray_pixels_get_no_outline_and_a_long_name_is_cut():
     ids = np.zeros((100, 300), np.int32)
     ids[5:7, 5:7], ids[40:80, 100:150] = 1, 2
-    (outline,) = outline_objects(ids, ["speck", "w" * 200])
+    (outline,) = outline_objects(ids, {1: "speck", 2: "w" * 200})
     assert outline.label.text.startswith("www") and outline.label.width < 300
 
 
@@ -53,6 +55,6 @@ def test_a_far_wall_leaves_the_colours_to_the_workspace():
 def test_a_label_does_not_stand_on_a_neighbouring_object():
     ids = np.zeros((240, 320), np.int32)
     ids[40:90, 100:200], ids[92:140, 100:200], ids[142:190, 100:200] = 1, 2, 3
-    for own, outline in enumerate(outline_objects(ids, ["upper", "middle", "lower"]), start=1):
+    for own, outline in enumerate(outline_objects(ids, {1: "upper", 2: "middle", 3: "lower"}), start=1):
         top = int(outline.label.top)
         assert set(ids[top : top + outline.label.height, 150]) <= {0, own}
