@@ -23,8 +23,9 @@ from reconstruct.scene.reader import read_manifest
 from simbridge.batches.outcomes import Outcome
 from simbridge.building.config import Order
 from simbridge.core.arguments import whole_number
-from simbridge.parallel.pool import ProcessPool, WorkerPool
-from simbridge.parallel.resources import BUILD_RESOURCES, plan_local_workers
+from simbridge.parallel.backends import open_pool
+from simbridge.parallel.pool import WorkerPool
+from simbridge.parallel.resources import BUILD_RESOURCES
 from simbridge.parallel.scheduler import JobGroup, Scheduler
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.robots.description import describe_robot
@@ -91,8 +92,8 @@ def build_all(
             yield order, Outcome.of_error(order.out.name, error)
     if not waiting:
         return
-    pool, crowded_out = _pool(waiting, workers, ray, token), []
-    for order, outcome in _dealt(waiting, pool, ray or len(pool) > 1):
+    pool, crowded_out = _open_build_pool(waiting, workers, ray, token), []
+    for order, outcome in _run_builds(waiting, pool, ray or len(pool) > 1):
         if isinstance(outcome, WorkerDiedError) and outcome.code == -signal.SIGKILL and len(pool) > 1:
             crowded_out.append(order)
         else:
@@ -101,29 +102,34 @@ def build_all(
         logger.info(
             "%d builds were killed, perhaps for memory. They are tried one at a time.", len(crowded_out)
         )
-        for order, outcome in _dealt(crowded_out, _pool(crowded_out, 1, ray, token), ray):
+        for order, outcome in _run_builds(crowded_out, _open_build_pool(crowded_out, 1, ray, token), ray):
             yield order, _settled(order, outcome)
 
 
-def _pool(orders: Sequence[Order], workers: int | None, ray: bool, token: Path) -> WorkerPool:
-    device = orders[0].device
-    if ray:
-        from simbridge.parallel.ray_cluster import RayPool
+def _open_build_pool(
+    orders: Sequence[Order], workers: int | None, ray: bool, token: Path
+) -> WorkerPool[object]:
+    shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
+    return open_pool(
+        object,
+        workers,
+        BUILD_RESOURCES,
+        orders[0].device,
+        ray=ray,
+        max_workers=len(orders),
+        single_use=True,
+        shared_paths=shared,
+    )
 
-        shared = [token, *{order.scan.absolute().parent for order in orders if order.scan.exists()}]
-        return RayPool(
-            object, workers, BUILD_RESOURCES, device, most=len(orders), single_use=True, shared=shared
-        )
-    count = min(len(plan_local_workers(workers, BUILD_RESOURCES, device)), len(orders))
-    return ProcessPool(object, plan_local_workers(count, BUILD_RESOURCES, device), single_use=True)
 
-
-def _dealt(orders: Sequence[Order], pool: WorkerPool, side_by_side: bool) -> Iterator[tuple[Order, Any]]:
+def _run_builds(
+    orders: Sequence[Order], pool: WorkerPool[object], side_by_side: bool
+) -> Iterator[tuple[Order, Any]]:
     sent = (replace(order, scan=order.scan.absolute(), out=order.out.absolute()) for order in orders)
     jobs = zip(orders, (partial(_attempt, order, side_by_side) for order in sent), strict=True)
     try:
         with closing(pool):
-            yield from Scheduler(pool).deal([JobGroup((), jobs)])
+            yield from Scheduler(pool).run([JobGroup((), jobs)])
     finally:  # A worker that was killed has left its draft.
         for order in (order for order in orders if scratch_of(order.out.resolve()).exists()):
             _clear_draft(order)

@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from reconstruct.runtime.cores import usable_cores
 from reconstruct.runtime.devices import NO_GPU, find_driver_failure, resolve_device_name
 from reconstruct.runtime.extras import EXTRAS
 from simbridge.core.system_errors import explained
-from simbridge.parallel.pool import Call, ProcessPool
+from simbridge.parallel.pool import ProcessPool, run_on_each
 
 if TYPE_CHECKING:
     from cuda_kernels.checks import CheckResult
@@ -44,15 +44,11 @@ def findings(device: str = "auto") -> Iterator[Finding]:
     yield from _packages()
     with closing(ProcessPool(object, [{}], runs_user_code=False)) as pool:
 
-        def tried(topic: str, name: str, call: Call) -> list[Finding]:
-            pool.send(0, call, ())
+        def tried(topic: str, name: str, call: Callable[[object], list[Finding]]) -> list[Finding]:
             try:
-                result = pool.receive()[0]
+                return run_on_each(pool, [call])[0]
             except Exception as error:
-                result = error
-            if isinstance(result, Exception):
-                return [Finding(topic, name, explained(result) or str(result), True)]
-            return list(result)
+                return [Finding(topic, name, explained(error) or str(error), True)]
 
         for module in LOADED:
             yield from tried("Libraries", module, partial(_load, module))

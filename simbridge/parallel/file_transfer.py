@@ -10,27 +10,33 @@ from pathlib import Path
 
 from reconstruct.runtime.hashing import files_in
 
-# In a worker on a cluster, this names the folder that parcels are unpacked in.
-DEPOT = "SIMBRIDGE_DEPOT"
+# In a worker on a cluster, this names the folder that bundles are unpacked in.
+STAGING_VARIABLE = "SIMBRIDGE_STAGING"
 OUR_PACKAGES = ("cuda_kernels", "reconstruct", "simbridge")
 
 
 @dataclass(frozen=True)
 class FileBundle:
+    """The files `names` in `folder`, which are copied to each cluster node that needs them."""
+
     folder: Path
     names: tuple[str, ...] = field(repr=False)
     label: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def place_in(self, depot: Path) -> Path:
-        return depot / self.label / (self.folder.name or "root")
+    def path_in(self, staging: Path) -> Path:
+        return staging / self.label / (self.folder.name or "root")
 
-    def here(self) -> Path:
-        """The folder, as this process sees it."""
-        return self.place_in(Path(os.environ[DEPOT])) if DEPOT in os.environ else self.folder
+    def locate(self) -> Path:
+        """Return the folder that holds the files on this machine."""
+        return (
+            self.path_in(Path(os.environ[STAGING_VARIABLE]))
+            if STAGING_VARIABLE in os.environ
+            else self.folder
+        )
 
 
 def bundle_user_code() -> list[FileBundle]:
-    """For each folder on the import path that is no installation: its modules, and the packages in use."""
+    """Bundle the modules and imported packages of each import folder that is not part of an installation."""
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
     packages: dict[Path, set[Path]] = defaultdict(set)
     for name, module in list(sys.modules.items()):
@@ -41,9 +47,9 @@ def bundle_user_code() -> list[FileBundle]:
         is_loose = path.is_absolute() and not any(map(path.is_relative_to, installed))
         if is_loose and path.suffix == ".py" and depth < len(path.parents):
             packages[path.parents[depth]].add(path.parents[depth] / top)
-    parcels = []
+    bundles = []
     for root, folders in packages.items():
         files = [*root.glob("*.py"), *(path for folder in folders for path in files_in(folder))]
         names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix == ".py")
-        parcels.append(FileBundle(root, tuple(names)))
-    return parcels
+        bundles.append(FileBundle(root, tuple(names)))
+    return bundles

@@ -1,91 +1,128 @@
-"""Seats for workers. A seat makes one call at a time, and gets a new process when its last one has gone."""
+"""Worker pools. Each worker holds one object, and runs one call on that object at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from simbridge.parallel.file_transfer import FileBundle
 from simbridge.parallel.worker_process import Worker, WorkerDiedError, wait_for_any
 
-Call = Callable[[Any], Any]
+W = TypeVar("W")  # The object that each worker holds.
+W_co = TypeVar("W_co", covariant=True)
+R = TypeVar("R")
 
 
-class WorkerPool(Protocol):
+class WorkerPool(Protocol[W_co]):
+    """A fixed number of workers, addressed by index. A worker that dies is replaced by a fresh one."""
+
     def __len__(self) -> int: ...
 
-    def free_seats(self) -> list[int]: ...
+    def list_idle(self) -> list[int]:
+        """Return the indices of the workers that can take a call."""
 
-    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None: ...
+    def submit(self, index: int, call: Callable[[W_co], object], files: Sequence[FileBundle] = ()) -> None:
+        """Start `call` on an idle worker. A worker on another machine receives `files` first."""
 
-    def receive(self) -> dict[int, Any]:
-        """Wait until a seat is free, and give the results so far. A death is one. Other errors are raised."""
+    def collect(self) -> dict[int, Any]:
+        """Wait until a worker becomes idle, and return the finished results by worker index.
+
+        The result of a worker that died is its `WorkerDiedError`. An exception in a call is raised here.
+        """
 
     def close(self) -> None: ...
 
 
-class InProcessPool:
-    """Nothing is pickled."""
+class InProcessPool(Generic[W]):
+    """A single worker in this process, so nothing is pickled. `close_worker` runs when the pool closes."""
 
-    def __init__(self, held: Any) -> None:
-        self._held = held
-        self._calls: list[Call] = []
+    def __init__(self, worker: W, close_worker: Callable[[W], None]) -> None:
+        self._worker, self._close_worker = worker, close_worker
+        self._calls: list[Callable[[W], object]] = []
 
     def __len__(self) -> int:
         return 1
 
-    def free_seats(self) -> list[int]:
+    def list_idle(self) -> list[int]:
         return [] if self._calls else [0]
 
-    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None:
+    def submit(self, index: int, call: Callable[[W], object], files: Sequence[FileBundle] = ()) -> None:
         self._calls.append(call)
 
-    def receive(self) -> dict[int, Any]:
-        return {0: self._calls.pop()(self._held)}
+    def collect(self) -> dict[int, Any]:
+        return {0: self._calls.pop()(self._worker)}
 
     def close(self) -> None:
-        self._held.close()
+        self._close_worker(self._worker)
 
 
-class ProcessPool:
-    """A seat for each environment. Where workers are `single_use`, each call has a process to itself."""
+class ProcessPool(Generic[W]):
+    """Worker processes on this machine.
+
+    Args:
+        make_worker: Creates the object that a worker holds. It is called in the worker's process.
+        environments: The additional environment variables of each worker.
+        runs_user_code: Whether workers import the main script, where the user's classes may be defined.
+        single_use: Whether each call gets a new process.
+    """
 
     def __init__(
         self,
-        make: Callable[[], Any],
+        make_worker: Callable[[], W],
         environments: Sequence[Mapping[str, str]],
         runs_user_code: bool = True,
         single_use: bool = False,
     ) -> None:
-        self._start = lambda seat: Worker(make, runs_user_code, environments[seat])
-        self._count, self._single_use, self._busy = len(environments), single_use, set[int]()
-        self._workers = {} if single_use else {seat: self._start(seat) for seat in range(self._count)}
+        self._start = lambda index: Worker(make_worker, runs_user_code, environments[index])
+        self._count = len(environments)
+        self._single_use = single_use
+        self._busy: set[int] = set()
+        self._processes = {} if single_use else {index: self._start(index) for index in range(self._count)}
 
     def __len__(self) -> int:
         return self._count
 
-    def free_seats(self) -> list[int]:
-        return [seat for seat in range(self._count) if seat not in self._busy]
+    def list_idle(self) -> list[int]:
+        return [index for index in range(self._count) if index not in self._busy]
 
-    def send(self, seat: int, call: Call, parcels: Sequence[FileBundle]) -> None:
-        if seat not in self._workers:
-            self._workers[seat] = self._start(seat)
-        self._busy.add(seat)
-        self._workers[seat].send(call)
+    def submit(self, index: int, call: Callable[[W], object], files: Sequence[FileBundle] = ()) -> None:
+        if index not in self._processes:
+            self._processes[index] = self._start(index)
+        self._busy.add(index)
+        self._processes[index].send(call)
 
-    def receive(self) -> dict[int, Any]:
-        seats, results = {self._workers[seat]: seat for seat in self._busy}, {}
-        for worker in wait_for_any(seats):
-            self._busy.remove(seat := seats[worker])
+    def collect(self) -> dict[int, Any]:
+        indices = {self._processes[index]: index for index in self._busy}
+        results = {}
+        for process in wait_for_any(indices):
+            index = indices[process]
+            self._busy.remove(index)
             try:
-                results[seat] = worker.receive()
+                results[index] = process.receive()
             except WorkerDiedError as death:
-                results[seat] = death
-            if self._single_use or isinstance(results[seat], WorkerDiedError):
-                self._workers.pop(seat).dismiss()
-                worker.stop()
+                results[index] = death
+            if self._single_use or isinstance(results[index], WorkerDiedError):
+                self._processes.pop(index).dismiss()
+                process.stop()
         return results
 
     def close(self) -> None:
-        for worker in self._workers.values():
-            worker.dismiss()
-        while self._workers:
-            self._workers.popitem()[1].stop()
+        for process in self._processes.values():
+            process.dismiss()
+        while self._processes:
+            self._processes.popitem()[1].stop()
+
+
+def run_on_each(pool: WorkerPool[W], calls: Sequence[Callable[[W], R]]) -> list[R]:
+    """Run the i-th call on the i-th worker, all at once, and return the results in that order.
+
+    Raises:
+        WorkerDiedError: A worker died during its call.
+    """
+    for index, call in enumerate(calls):
+        pool.submit(index, call)
+    results: dict[int, R] = {}
+    while len(results) < len(calls):
+        for index, result in pool.collect().items():
+            if isinstance(result, WorkerDiedError):
+                raise result
+            results[index] = result
+    return [results[index] for index in range(len(calls))]

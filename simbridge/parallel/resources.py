@@ -4,6 +4,8 @@ import logging
 import math
 from dataclasses import dataclass
 
+import psutil
+
 from reconstruct.runtime.cores import usable_cores
 from reconstruct.runtime.devices import list_usable_gpus
 
@@ -14,40 +16,38 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "
 
 @dataclass(frozen=True)
 class WorkerResources:
-    """Those of one worker, when nobody says how many there are to be."""
+    """What one worker needs. It decides the number of workers unless the user gives one."""
 
     cores: int
     gigabytes: float
-    on_a_gpu: int  # The most workers that one is given. With 0, they do not use it, and it sets no limit.
+    max_per_gpu: int  # With 0, the workers use no GPU, so GPUs set no limit.
 
-    def room_in(self, cores: float, memory: float, gpus: int) -> int:
-        by_gpus = self.on_a_gpu * gpus or math.inf
+    def count_fitting(self, cores: float, memory: float, gpus: int) -> int:
+        """Return how many workers fit on a machine with `memory` bytes, and at least one."""
+        by_gpus = self.max_per_gpu * gpus or math.inf
         return max(1, int(min(cores // self.cores, memory / 1e9 // self.gigabytes, by_gpus)))
 
 
-BUILD_RESOURCES = WorkerResources(cores=4, gigabytes=3.0, on_a_gpu=2)
-ROLLOUT_RESOURCES = WorkerResources(cores=1, gigabytes=1.0, on_a_gpu=8)
+BUILD_RESOURCES = WorkerResources(cores=4, gigabytes=3.0, max_per_gpu=2)
+ROLLOUT_RESOURCES = WorkerResources(cores=1, gigabytes=1.0, max_per_gpu=8)
 
 
-def environment_for(threads: int, gpu: str | None) -> dict[str, str]:
+def make_worker_environment(threads: int, gpu: str | None) -> dict[str, str]:
     counts = dict.fromkeys(THREAD_COUNTS, str(threads))
     return counts if gpu is None else counts | {"CUDA_VISIBLE_DEVICES": gpu}
 
 
 def plan_local_workers(
-    workers: int | None, needs: WorkerResources, device: str = "auto"
+    workers: int | None, resources: WorkerResources, device: str = "auto"
 ) -> list[dict[str, str]]:
-    """The environment of each worker. Without a number, there are as many as this machine has room for."""
-    import psutil
-
+    """Return each worker's environment variables. By default there are as many workers as fit here."""
     cores, gpus = usable_cores(), list_usable_gpus(device)
     count = len(gpus)
-    workers = workers or needs.room_in(cores, psutil.virtual_memory().available, count)
-    if workers > needs.on_a_gpu * count > 0:
-        logger.info(
-            "A GPU takes %d workers, so there are %d.", needs.on_a_gpu, workers := needs.on_a_gpu * count
-        )
+    workers = workers or resources.count_fitting(cores, psutil.virtual_memory().available, count)
+    if workers > resources.max_per_gpu * count > 0:
+        workers = resources.max_per_gpu * count
+        logger.info("A GPU takes %d workers, so there are %d.", resources.max_per_gpu, workers)
     return [
-        environment_for(max(1, (cores + number) // workers), gpus[number % count] if gpus else None)
+        make_worker_environment(max(1, (cores + number) // workers), gpus[number % count] if gpus else None)
         for number in range(workers)
     ]

@@ -1,89 +1,104 @@
-"""Deal jobs to a pool's seats as they come free, and deal again those whose worker was lost."""
+"""Assign jobs to a pool's workers as they become idle, and retry the jobs of workers that were lost."""
 
 import logging
 import signal
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from simbridge.parallel.file_transfer import FileBundle
-from simbridge.parallel.pool import Call, WorkerPool
+from simbridge.parallel.pool import WorkerPool
 from simbridge.parallel.worker_process import WorkerDiedError
 
 logger = logging.getLogger(__name__)
 
-# By how its worker ended. These come from outside, though a job that takes all memory may be the cause.
-TRIES = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
+W = TypeVar("W")  # The object that each worker holds.
+Key = TypeVar("Key")  # Identifies a job to the caller.
+
+# By the worker's exit code. These deaths come from outside, though a job may cause one by taking all memory.
+MAX_JOB_ATTEMPTS = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
-    """A call that makes a worker ready for jobs, and is made only if it has not been."""
+class Setup(Generic[W]):
+    """A call that prepares a worker for jobs. A worker that is already prepared does not repeat it."""
 
-    call: Call
-    parcels: tuple[FileBundle, ...] = ()
+    call: Callable[[W], object]
+    files: tuple[FileBundle, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
-class JobGroup:
-    """Jobs that need the same briefings. Each is a tag and a call, and is taken only when a seat is free."""
+class JobGroup(Generic[W, Key]):
+    """Jobs that need the same setups. Each is a key and a call, and is drawn only when a worker is idle."""
 
-    briefings: tuple[Setup, ...]
-    jobs: Iterator[tuple[Any, Call]]
+    setups: tuple[Setup[W], ...]
+    jobs: Iterator[tuple[Key, Callable[[W], object]]]
 
 
 @dataclass(frozen=True)
 class _Job:
-    round: JobGroup
-    tag: Any
-    call: Call
-    tries: int = 1
+    group: JobGroup[Any, Any]
+    key: Any
+    call: Callable[[Any], object]
+    attempts: int = 1
 
 
-class Scheduler:
-    def __init__(self, pool: WorkerPool) -> None:
-        self.pool = pool
-        self._briefed: dict[int, tuple[Setup, ...]] = {}
+class Scheduler(Generic[W]):
+    """Keeps a pool busy, and remembers which setups each of its workers has run."""
 
-    def deal(self, rounds: Iterable[JobGroup]) -> Iterator[tuple[Any, Any]]:
-        """Each job's tag and result, as they end. A job that is given up gives its `WorkerDiedError`."""
-        waiting, again, busy = list(rounds), deque[_Job](), dict[int, _Job]()
+    def __init__(self, pool: WorkerPool[W]) -> None:
+        self._pool = pool
+        self._setups: dict[int, tuple[Setup[W], ...]] = {}
+
+    def run(self, groups: Iterable[JobGroup[W, Key]]) -> Iterator[tuple[Key, Any]]:
+        """Yield each job's key and result as it finishes. An abandoned job yields its `WorkerDiedError`."""
+        waiting = list(groups)
+        retries: deque[_Job] = deque()
+        running: dict[int, _Job] = {}
         while True:
-            for seat in self.pool.free_seats():
-                if (job := again.popleft() if again else self._next_for(seat, waiting, busy)) is None:
+            for index in self._pool.list_idle():
+                job = retries.popleft() if retries else self._choose_job(index, waiting, running)
+                if job is None:
                     break
-                self._send(seat, job)
-                busy[seat] = job
-            if not (busy or again or waiting):
+                self._submit(index, job)
+                running[index] = job
+            if not (running or retries or waiting):
                 return
-            for seat, result in self.pool.receive().items():
-                job = busy.pop(seat)
+            for index, result in self._pool.collect().items():
+                job = running.pop(index)
                 if isinstance(result, WorkerDiedError):
-                    del self._briefed[seat]
-                    if job.tries < TRIES.get(result.code, 1):
+                    del self._setups[index]
+                    if job.attempts < MAX_JOB_ATTEMPTS.get(result.code, 1):
                         logger.warning("A worker %s. Its share is run again.", result.how)
-                        again.append(replace(job, tries=job.tries + 1))
+                        retries.append(replace(job, attempts=job.attempts + 1))
                         continue
-                yield job.tag, result
+                yield job.key, result
 
-    def _next_for(self, seat: int, waiting: list[JobGroup], busy: dict[int, _Job]) -> _Job | None:
-        """A seat stays with its round, and then goes to the one that the fewest are at."""
-        crowds, briefed = Counter(job.round for job in busy.values()), self._briefed.get(seat)
+    def _choose_job(
+        self, index: int, waiting: list[JobGroup[W, Key]], running: dict[int, _Job]
+    ) -> _Job | None:
+        """Prefer the group that the worker is set up for, and then the one with the fewest workers."""
+        worker_counts = Counter(job.group for job in running.values())
+        setups = self._setups.get(index)
         while waiting:
-            chosen = min(waiting, key=lambda each: (each.briefings != briefed, crowds[each]))
+            chosen = min(waiting, key=lambda group: (group.setups != setups, worker_counts[group]))
             if job := next(chosen.jobs, None):
                 return _Job(chosen, *job)
             waiting.remove(chosen)
         return None
 
-    def _send(self, seat: int, job: _Job) -> None:
-        new = [each for each in job.round.briefings if each not in self._briefed.get(seat, ())]
-        self._briefed[seat] = job.round.briefings
-        calls = [*(each.call for each in new), job.call]
-        self.pool.send(seat, partial(_in_turn, calls), [parcel for each in new for parcel in each.parcels])
+    def _submit(self, index: int, job: _Job) -> None:
+        missing = [setup for setup in job.group.setups if setup not in self._setups.get(index, ())]
+        self._setups[index] = job.group.setups
+        files = [bundle for setup in missing for bundle in setup.files]
+        self._pool.submit(index, partial(_set_up_and_call, [s.call for s in missing], job.call), files)
 
 
-def _in_turn(calls: Sequence[Call], held: Any) -> Any:
-    return [call(held) for call in calls][-1]
+def _set_up_and_call(
+    setups: Sequence[Callable[[W], object]], call: Callable[[W], object], worker: W
+) -> object:
+    for set_up in setups:
+        set_up(worker)
+    return call(worker)

@@ -80,18 +80,19 @@ class RolloutPool:
             except InputError as error:
                 refused(f"policy {name}", error)
         self.needs: WorkerResources = (
-            ROLLOUT_RESOURCES if uses_gpu else replace(ROLLOUT_RESOURCES, on_a_gpu=0)
+            ROLLOUT_RESOURCES if uses_gpu else replace(ROLLOUT_RESOURCES, max_per_gpu=0)
         )
         self._scenes: dict[Path, FileBundle] = {}
         pool: WorkerPool  # Workers start while the scenes are read.
         if ray:
-            from simbridge.parallel.ray_cluster import RayPool
+            from simbridge.parallel.ray_pool import RayPool
 
-            pool = RayPool(RolloutWorker, workers, self.needs, device, most=most)
+            pool = RayPool(RolloutWorker, workers, self.needs, device, most, False, ())
         elif self.apart:
             pool = ProcessPool(RolloutWorker, plan_local_workers(count, self.needs, device))
         else:
-            pool = InProcessPool(RolloutWorker(self.drivers))
+            pool = InProcessPool(RolloutWorker(self.drivers), RolloutWorker.close)
+        self._pool = pool
         self._dealer, self.workers = Scheduler(pool), len(pool)
 
     def venue(self, setting: Setting) -> Setup:
@@ -105,7 +106,7 @@ class RolloutPool:
 
     def play(self, jobs: Mapping[Setup, Iterable[Job]]) -> Iterator[tuple[Any, Any]]:
         """Each tag with its result or its `WorkerDiedError`, as they end."""
-        return self._dealer.deal(
+        return self._dealer.run(
             JobGroup(
                 (*self._introduction, venue),
                 ((tag, methodcaller("play", policy, play)) for tag, policy, play in own),
@@ -130,7 +131,7 @@ class RolloutPool:
     def close(self) -> None:
         for driver in self.drivers.values():
             driver.close()
-        self._dealer.pool.close()
+        self._pool.close()
 
     @cached_property
     def _introduction(self) -> tuple[Setup, ...]:

@@ -67,12 +67,12 @@ class RolloutWorker:
 
     def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[FileBundle]) -> None:
         self._sent, self._usual = policies, usual
-        sys.path[:0] = [str(parcel.here()) for parcel in code]
+        sys.path[:0] = [str(parcel.locate()) for parcel in code]
         logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
 
     def enter(self, blueprint: Blueprint, ranges: Ranges, device: str, scene: FileBundle) -> None:
         self.close()
-        self._playground = RolloutEnv(replace(blueprint, folder=scene.here()), ranges, device)
+        self._playground = RolloutEnv(replace(blueprint, folder=scene.locate()), ranges, device)
 
     def play(self, policy: str, play: Play) -> Any:
         """The result is an `InfrastructureError` if the policy cannot be made here."""
@@ -100,4 +100,4 @@ def _received(name: str, sent: SentPolicy) -> Any:
         policy = pickle.loads(sent.pickled)
     except (AttributeError, ImportError) as error:  # It was defined in a notebook, say.
         raise InputError(f"Policy {name!r} cannot be found by a worker: {error}. {SEND_BY_NAME}") from error
-    return policy if sent.parcel is None else f"{sent.parcel.here()}/{policy}"
+    return policy if sent.parcel is None else f"{sent.parcel.locate()}/{policy}"

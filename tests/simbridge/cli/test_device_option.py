@@ -43,8 +43,8 @@ def test_cuda_without_a_gpu_is_refused_before_any_work(tmp_path, command):
 def test_the_option_reaches_worker_processes(flags, expected):
     def ask_worker(ray: bool = False):
         with closing(ProcessPool(partial(str, "auto"), [{}], runs_user_code=False)) as pool:
-            pool.send(0, resolve_device_name, ())
-            print(pool.receive()[0])
+            pool.submit(0, resolve_device_name)
+            print(pool.collect()[0])
 
     app = typer.Typer()
     app.command()(with_device_option(ask_worker))

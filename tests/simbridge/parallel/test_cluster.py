@@ -5,7 +5,7 @@ import pytest
 
 from reconstruct.core.errors import InputError
 from simbridge import load_scene
-from simbridge.parallel.ray_cluster import plan_actors
+from simbridge.parallel.ray_pool import plan_actors
 from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES
 from tests.reconstruct.scans.writers import Capture, frame_files
 from tests.released.samples import SAMPLES
@@ -89,7 +89,7 @@ def test_a_data_set_is_the_same_from_a_cluster(cluster, home):
     assert commands.run(*line, "here", "--workers=1", cwd=home).returncode == 0
     there, here = (next((home / name / "data").rglob("*.parquet")).read_bytes() for name in ("there", "here"))
     assert there == here
-    assert not list(cluster.temp.glob("simbridge-depot-*"))
+    assert not list(cluster.temp.glob("simbridge-staging-*"))
 
 
 def test_diagnose_runs_on_a_cluster(cluster, home):
@@ -108,7 +108,7 @@ def test_episodes_are_the_same_on_one_worker_on_two_and_on_a_cluster_that_loses_
     (trap := home.parent / "trap").touch()
     with cluster.start(*line, "--ray", "-o", "ray", cwd=home) as process:
         assert wait_until(lambda: trap.read_text() == "1" or process.poll() is not None)
-        scenes = [path.parts[-4::2] for path in cluster.temp.glob("simbridge-depot-*/*/*/scene.json")]
+        scenes = [path.parts[-4::2] for path in cluster.temp.glob("simbridge-staging-*/*/*/scene.json")]
         kill(cluster.second)
         trap.unlink()
         stderr = process.communicate()[1]

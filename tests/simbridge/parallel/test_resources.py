@@ -39,7 +39,7 @@ def test_a_gpu_limits_the_workers_only_if_they_use_it(monkeypatch, policy, rende
         assert len(plan_local_workers(32, troupe.needs)) == count
 
 
-def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path):
+def test_a_killed_workers_job_is_run_again_by_one_that_is_set_up_again(tmp_path):
     mark = tmp_path / "killed once"
     once = (
         f"import os\nif not os.path.exists({str(mark)!r}): open({str(mark)!r}, 'w'); os.kill(os.getpid(), 9)"
@@ -51,7 +51,7 @@ def test_a_killed_workers_job_is_run_again_by_one_that_is_briefed_anew(tmp_path)
     }
     with closing(ProcessPool(dict, [{"SHARE": "mine"}], runs_user_code=False)) as pool:
         results = dict(
-            Scheduler(pool).deal([JobGroup((Setup(partial(exec, "word = 7")),), iter(calls.items()))])
+            Scheduler(pool).run([JobGroup((Setup(partial(exec, "word = 7")),), iter(calls.items()))])
         )
     assert (results["once"], results["briefed"]) == (None, (7, "mine")) and "SHARE" not in os.environ
     assert isinstance(results["always"], WorkerDiedError)
