@@ -1,6 +1,8 @@
-"""Splats as the PLY files that 3D Gaussian splatting tools exchange."""
+"""Read and write PLY files: any table of vertices, and splats in the layout of 3D Gaussian splatting."""
 
+import math
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -8,15 +10,18 @@ import torch
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
 from reconstruct.core.errors import InputError
 
-FORMAT_LINE = "format binary_little_endian 1.0"
-HEADER_END = b"end_header\n"
+MAX_HEADER_LINES = 1000
+BYTE_ORDERS = {"binary_little_endian": "<", "binary_big_endian": ">", "ascii": "="}
+# NumPy understands PLY's other type names, such as float32, as they are.
+NUMPY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4"}
+NUMPY_TYPES |= {"float": "f4", "double": "f8"}
 
 
-def _names(rest_count: int) -> list[str]:
+def _property_names(rest_count: int) -> list[str]:
     counts = {"f_dc": 3, "f_rest": 3 * rest_count}
-    colour = [f"{name}_{index}" for name, count in counts.items() for index in range(count)]
+    color = [f"{name}_{index}" for name, count in counts.items() for index in range(count)]
     shape = [f"scale_{index}" for index in range(3)] + [f"rot_{index}" for index in range(4)]
-    return ["x", "y", "z", "nx", "ny", "nz", *colour, "opacity", *shape]
+    return ["x", "y", "z", "nx", "ny", "nz", *color, "opacity", *shape]
 
 
 def write_ply(path: Path, gaussians: Gaussians) -> None:
@@ -30,31 +35,85 @@ def write_ply(path: Path, gaussians: Gaussians) -> None:
         splats.log_scales,
         torch.nn.functional.normalize(splats.wxyz, dim=1),
     ]
-    fields = [(name, "<f4") for name in _names(splats.sh_rest.shape[1])]
+    fields = [(name, "<f4") for name in _property_names(splats.sh_rest.shape[1])]
     write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields))
 
 
 def write_vertices(path: Path, vertices: np.ndarray) -> None:
-    """`vertices` are records whose fields are single floats or bytes."""
+    """Write a structured array, whose fields are float32 or uint8, as a binary PLY file."""
     kinds = {"<f4": "float", "|u1": "uchar"}
     properties = [f"property {kinds[kind]} {name}" for name, kind, *_ in vertices.dtype.descr]
-    header = "\n".join(["ply", FORMAT_LINE, f"element vertex {len(vertices)}", *properties, ""])
-    path.write_bytes(header.encode() + HEADER_END + vertices.tobytes())
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}", *properties]
+    path.write_bytes("\n".join([*header, "end_header", ""]).encode() + vertices.tobytes())
 
 
 def read_ply(path: Path) -> Gaussians:
-    header, _, body = path.read_bytes().partition(HEADER_END)
-    lines = header.decode("latin-1").splitlines()
-    names = [line.split()[-1] for line in lines if line.startswith("property ")]
+    """Read splats that `write_ply` wrote."""
+    advice = "Copy or build the scene again."
+    vertices = read_vertices(path, advice)
+    names = vertices.dtype.names or ()
     rest_count = sum(name.startswith("f_rest_") for name in names) // 3
-    if FORMAT_LINE not in lines or rest_count not in SH_REST_COUNTS or names != _names(rest_count):
-        raise InputError(f"{path} is not a binary PLY file of Gaussian splats. Build the scene again.")
-    count, spare = divmod(len(body), 4 * len(names))
-    if spare or f"element vertex {count}" not in lines:
-        raise InputError(f"{path} is cut short or damaged. Copy or build the scene again.")
-    table = torch.from_numpy(np.frombuffer(body, "<f4").astype(np.float32).reshape(count, len(names)))
+    fields = [(name, "<f4") for name in _property_names(rest_count)]
+    if rest_count not in SH_REST_COUNTS or vertices.dtype != np.dtype(fields):
+        raise InputError(f"{path} does not have the properties of Gaussian splats. {advice}")
+    table = torch.from_numpy(vertices.view("<f4").reshape(len(vertices), len(names)))
     if not table.isfinite().all():
-        raise InputError(f"{path} holds values that are not finite. Copy or build the scene again.")
+        raise InputError(f"{path} holds values that are not finite. {advice}")
     means, _, dc, rest, opacity, scales, wxyz = table.split([3, 3, 3, 3 * rest_count, 1, 3, 4], dim=1)
-    rest = rest.reshape(count, 3, rest_count).transpose(1, 2)
+    rest = rest.reshape(len(table), 3, rest_count).transpose(1, 2)
     return Gaussians(means, scales, wxyz, opacity[:, 0], dc, rest).map(torch.Tensor.contiguous)
+
+
+def read_vertices(path: Path, advice: str, max_count: float = math.inf) -> np.ndarray:
+    """Read the vertices of an ASCII or binary PLY file as a structured array, with a field per property.
+
+    Args:
+        path: The file.
+        advice: The sentence that tells the user what to do about a damaged file.
+        max_count: A file with more vertices than this is refused.
+    """
+    try:
+        with path.open("rb") as file:
+            encoding, count, dtype = _read_header(file)
+            if count > max_count:
+                raise InputError(
+                    f"{path} has {count:,} splats, and the limit is {max_count:,}. Crop or prune it."
+                )
+            if encoding == "ascii" and count:
+                vertices = np.loadtxt(file, dtype, max_rows=count, ndmin=1)
+            else:
+                vertices = np.fromfile(file, dtype, min(count, path.stat().st_size // dtype.itemsize))
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Give a PLY file of splats.") from error
+    except (ValueError, TypeError, LookupError, ZeroDivisionError) as error:
+        raise InputError(f"{path} is damaged, or is not a PLY file of splats ({error}). {advice}") from error
+    if len(vertices) < count:
+        raise InputError(f"{path} is cut short: it has {len(vertices):,} of {count:,} splats. {advice}")
+    return vertices
+
+
+def _read_header(file: IO[bytes]) -> tuple[str, int, np.dtype]:
+    """Return the encoding, the number of vertices and their type."""
+    if b"ply" not in file.readline(100):
+        raise ValueError("its first line is not 'ply'")
+    lines = []
+    while (line := file.readline(10_000).decode("latin-1").split()) != ["end_header"]:
+        lines.append(line or [""])
+        if len(lines) > MAX_HEADER_LINES:
+            raise ValueError("its header has no end")
+    elements = [number for number, line in enumerate(lines) if line[0] == "element"] + [len(lines)]
+    _, element, count = lines[elements[0]]
+    if element != "vertex":
+        raise ValueError(f"it begins with {element!r}, as a compressed PLY does")
+    if int(count) < 0:
+        raise ValueError(f"it has {count} vertices")
+    encoding = {line[0]: line[1:] for line in lines}["format"][0]
+    properties = [line[1:] for line in lines[elements[0] : elements[1]] if line[0] == "property"]
+    fields = [(name, kind if kind[-1].isdigit() else NUMPY_TYPES[kind]) for kind, name in properties]
+    # CloudCompare saves every field that it does not know with this prefix.
+    plain = [(name.lower().removeprefix("scalar_"), kind) for name, kind in fields]
+    if len(dict(plain)) == len(plain):
+        fields = plain
+    return encoding, int(count), np.dtype(fields).newbyteorder(BYTE_ORDERS[encoding])  # type: ignore[arg-type]

@@ -46,9 +46,9 @@ def test_another_reader_finds_the_standard_properties(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: b"", "not a binary PLY"),
-        (lambda data: data.replace(b"binary_little_endian", b"ascii"), "not a binary PLY"),
-        (lambda data: data.replace(b"property float opacity\n", b""), "not a binary PLY"),
+        (lambda data: b"", "not a PLY file of splats"),
+        (lambda data: data.replace(b"binary_little_endian", b"ascii"), "not a PLY file of splats"),
+        (lambda data: data.replace(b"property float opacity\n", b""), "does not have the properties"),
         (lambda data: data[:-1], "cut short"),
         (lambda data: data.replace(b"vertex 5", b"vertex 6"), "cut short"),
         (lambda data: data[:-4] + np.float32("nan").tobytes(), "not finite"),
