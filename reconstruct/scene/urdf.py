@@ -1,7 +1,8 @@
-"""A URDF as a tree of links and joints, checked, and its forward kinematics."""
+"""Parse and validate a URDF as a tree of links and joints, and compute its forward kinematics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -14,8 +15,9 @@ from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.core.transforms import rigid
 
 KINDS = ("fixed", "revolute", "continuous", "prismatic")
-# Where a URDF gives none, or 0.
-USUAL_SPEED, USUAL_EFFORT = 2.0, 100.0
+# These limits apply where a URDF gives none, or gives 0.
+DEFAULT_MAX_SPEED = 2.0  # rad/s or m/s
+DEFAULT_MAX_EFFORT = 100.0  # N m or N
 
 
 class Mimic(NamedTuple):
@@ -39,10 +41,56 @@ class Joint:
     friction: float
     mimic: Mimic | None
 
-    def motion(self, position: float) -> np.ndarray:
-        if self.kind == "prismatic":
-            return rigid(None, position * self.axis)
-        return rigid(Rotation.from_rotvec(position * self.axis).as_matrix())
+
+def mimic_matrix(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrix and the offsets that give the positions of `joints` from those of the `free` ones."""
+    rules = [joint.mimic or Mimic(joint.name, 1.0, 0.0) for joint in joints]
+    gains = [[rule.multiplier * (rule.leader == name) for name in free] for rule in rules]
+    return np.reshape(gains, (len(joints), len(free))), np.array([rule.offset for rule in rules])
+
+
+class ForwardKinematics:
+    """Forward kinematics of a tree or a chain, by Rodrigues' formula for all joints at once.
+
+    Fixed joints are folded into constant offsets, so they cost nothing in a call.
+
+    Args:
+        base: The name of the base link.
+        joints: The joints, each after the joint that moves its parent link.
+    """
+
+    def __init__(self, base: str, joints: Sequence[Joint]) -> None:
+        self.joints = [joint for joint in joints if joint.kind != "fixed"]
+        # For each link, the index of the last movable joint before it (if any), and `joint_from_link`.
+        self.mounts: dict[str, tuple[int | None, np.ndarray]] = {base: (None, np.eye(4))}
+        self._parents: list[tuple[int, int]] = []
+        offsets: list[np.ndarray] = []
+        for joint in joints:
+            parent, offset = self.mounts[joint.parent]
+            offset = offset @ joint.parent_from_joint
+            if joint.kind == "fixed":
+                self.mounts[joint.child] = (parent, offset)
+                continue
+            index = len(offsets)
+            offsets.append(offset)
+            self.mounts[joint.child] = (index, np.eye(4))
+            if parent is not None:
+                self._parents.append((index, parent))
+        self._offsets = np.reshape(offsets, (-1, 4, 4))
+        self.axes = np.reshape([joint.axis for joint in self.joints], (-1, 3))
+        self.is_prismatic = np.array([joint.kind == "prismatic" for joint in self.joints], bool)[:, None]
+        self._cross, self._along = np.zeros((2, len(offsets), 4, 4))
+        self._cross[:, :3, :3] = np.cross(np.eye(3), (self.axes * ~self.is_prismatic)[:, None])
+        self._along[:, :3, 3] = self.axes * self.is_prismatic
+
+    def base_from_joints(self, positions: np.ndarray) -> np.ndarray:
+        """Return the (joints, 4, 4) pose of each movable joint's child link, given all their positions."""
+        angles = positions[:, None, None]
+        turns = np.sin(angles) * self._cross + (1 - np.cos(angles)) * self._cross @ self._cross
+        frames = self._offsets @ (np.eye(4) + turns + angles * self._along)
+        for index, parent in self._parents:
+            frames[index] = frames[parent] @ frames[index]
+        return np.asarray(frames)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,12 +125,17 @@ class Tree:
         }
 
     def base_from_links(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
-        poses, positions = {self.base: np.eye(4)}, self.positions(given)
-        for name, joint in self.joints.items():
-            poses[joint.child] = (
-                poses[joint.parent] @ joint.parent_from_joint @ joint.motion(positions.get(name, 0.0))
-            )
-        return poses
+        """Return each link's pose in the base's frame, given the positions of any of the free joints."""
+        kinematics, positions = self._kinematics, self.positions(given)
+        frames = kinematics.base_from_joints(np.array([positions[joint.name] for joint in kinematics.joints]))
+        return {
+            link: offset.copy() if index is None else frames[index] @ offset
+            for link, (index, offset) in kinematics.mounts.items()
+        }
+
+    @cached_property
+    def _kinematics(self) -> ForwardKinematics:
+        return ForwardKinematics(self.base, list(self.joints.values()))
 
     def chain_to(self, link: str) -> list[Joint]:
         if link not in self.links:
@@ -172,8 +225,8 @@ def _joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
         axis / (np.linalg.norm(axis) or 1),
         low,
         high,
-        number("limit", "velocity") or USUAL_SPEED,
-        number("limit", "effort") or USUAL_EFFORT,
+        number("limit", "velocity") or DEFAULT_MAX_SPEED,
+        number("limit", "effort") or DEFAULT_MAX_EFFORT,
         number("dynamics", "friction"),
         None if kind == "fixed" else _mimic(name, elements, path),
     )

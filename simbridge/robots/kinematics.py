@@ -4,12 +4,11 @@ PyBullet's solver starts from the simulated joints and does not say whether it a
 function, so starts can be planned without touching the simulation.
 """
 
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
 
-from reconstruct.scene.urdf import Joint, Mimic
+from reconstruct.scene.urdf import ForwardKinematics, mimic_matrix
 from simbridge.core.poses import difference, heading
 from simbridge.robots.model import RobotModel
 
@@ -39,12 +38,9 @@ class Kinematics:
     """`joints` are the free ones from the base to the tool. Others on the way may mimic them."""
 
     def __init__(self, model: RobotModel) -> None:
-        tree, chain, offsets = model.tree, [], [np.eye(4)]
-        for joint in tree.chain_to(model.tool_link):
-            offsets[-1] = offsets[-1] @ joint.parent_from_joint
-            if joint.kind != "fixed":
-                chain.append(joint)
-                offsets.append(np.eye(4))
+        tree = model.tree
+        self._chain = ForwardKinematics(tree.base, tree.chain_to(model.tool_link))
+        chain = self._chain.joints
         self.names = list(dict.fromkeys(joint.mimic.leader if joint.mimic else joint.name for joint in chain))
         self.joints = [tree.joints[name] for name in self.names]
         self.low, self.high = np.array([(joint.low, joint.high) for joint in self.joints]).T
@@ -55,14 +51,10 @@ class Kinematics:
         self.clearance = np.where(self.rotates, JOINT_CLEARANCE, SLIDE_CLEARANCE_M)
         if self.slack:
             self.clearance = np.zeros(len(self.joints))
-        self._gains, self._shifts = linkage(chain, self.names)
-        self._offsets = np.array(offsets[:-1])
-        self._last_from_tool = offsets[-1] @ np.reshape(model.link_from_tool, (4, 4))
-        self._slides = np.array([joint.kind == "prismatic" for joint in chain])[:, None]
-        self._axes = np.array([joint.axis for joint in chain])
-        self._cross, self._along = np.zeros((2, len(chain), 4, 4))
-        self._cross[:, :3, :3] = np.cross(np.eye(3), (self._axes * ~self._slides)[:, None])
-        self._along[:, :3, 3] = self._axes * self._slides
+        self._gains, self._shifts = mimic_matrix(chain, self.names)
+        self._last_from_tool = self._chain.mounts[model.tool_link][1] @ np.reshape(
+            model.link_from_tool, (4, 4)
+        )
         # A control step asks again and again about the present posture and the episode's first.
         self._remembered = lru_cache(maxsize=8)(self._forward)
 
@@ -71,16 +63,13 @@ class Kinematics:
         return self._remembered(np.asarray(angles, float).tobytes())
 
     def _forward(self, packed_angles: bytes) -> tuple[np.ndarray, np.ndarray]:
-        angles = (self._gains @ np.frombuffer(packed_angles) + self._shifts)[:, None, None]
-        turns = np.sin(angles) * self._cross + (1 - np.cos(angles)) * self._cross @ self._cross
-        frames = self._offsets @ (np.eye(4) + turns + angles * self._along)
-        for index in range(1, len(frames)):
-            frames[index] = frames[index - 1] @ frames[index]
+        frames = self._chain.base_from_joints(self._gains @ np.frombuffer(packed_angles) + self._shifts)
+        slides = self._chain.is_prismatic
         tool = frames[-1] @ self._last_from_tool
-        axes = (frames[:, :3, :3] @ self._axes[:, :, None])[:, :, 0]
+        axes = (frames[:, :3, :3] @ self._chain.axes[:, :, None])[:, :, 0]
         levers = tool[:3, 3] - frames[:, :3, 3]
-        moves = np.where(self._slides, axes, (axes[:, :, None] * levers[:, None]).reshape(-1, 9) @ CROSS)
-        jacobian = np.hstack([moves, axes * ~self._slides]).T @ self._gains
+        moves = np.where(slides, axes, (axes[:, :, None] * levers[:, None]).reshape(-1, 9) @ CROSS)
+        jacobian = np.hstack([moves, axes * ~slides]).T @ self._gains
         tool.flags.writeable = jacobian.flags.writeable = False
         return tool, jacobian
 
@@ -143,11 +132,7 @@ class Kinematics:
         return angles, bool(np.abs(error[:3]).max() < ARRIVED and np.linalg.norm(error[3:]) < self.slack)
 
 
-def linkage(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix and the offsets that give the positions of `joints` from those of the `free` ones."""
-    rules = [joint.mimic or Mimic(joint.name, 1.0, 0.0) for joint in joints]
-    gains = [[rule.multiplier * (rule.leader == name) for name in free] for rule in rules]
-    return np.reshape(gains, (len(joints), len(free))), np.array([rule.offset for rule in rules])
+linkage = mimic_matrix
 
 
 def _damped(jacobian: np.ndarray, error: np.ndarray, damping: float) -> np.ndarray:
