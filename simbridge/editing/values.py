@@ -135,7 +135,7 @@ def rename_and_record(draft: Draft, old: str, new: str | None) -> str:
 
 
 def _scale_masses(urdf: Path, ratio: float) -> None:
-    document = ElementTree.parse(urdf)
+    document = read_urdf(urdf).document
     for element in (*document.iterfind("link/inertial/mass"), *document.iterfind("link/inertial/inertia")):
         element.attrib = {name: repr(ratio * float(value)) for name, value in element.attrib.items()}
-    document.write(urdf, encoding="utf-8", xml_declaration=True)
+    ElementTree.ElementTree(document).write(urdf, encoding="utf-8", xml_declaration=True)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from reconstruct.scene.entities import BACKGROUND_INDEX
 from simbridge.rendering.images import View, beside, library_of
 
 GREEN = np.array([25.0, 230.0, 65.0])
@@ -53,7 +54,7 @@ class Marker(ABC):
         depth, miss = self.trace(rays, center, up)
 
         rgb, drawn_depth = views.rgb[at], views.depth[at]
-        behind = xp.where(views.ids[at] == 0, depth - BACKGROUND_SLACK, depth)
+        behind = xp.where(views.ids[at] == BACKGROUND_INDEX, depth - BACKGROUND_SLACK, depth)
         shows = (depth > NEAR) & ((drawn_depth == 0) | (drawn_depth >= behind))
         cover = ((self.radius - miss) * fx / depth.clip(min=NEAR) + 0.5).clip(0, 1) * shows
         shade = 1 - self.rim_shade * (miss / self.radius).clip(max=1) ** 2
