@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.twin import model as truth
 from reconstruct.core.pinhole import centred
 from reconstruct.core.transforms import invert, rigid, to_xyzw, transform_points
+from simbridge.policies.protocol import Policy
 from simbridge.robots.control_modes import Control
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
@@ -83,18 +84,18 @@ class StandIn:
         camera.pos, camera.quat = truth.placed(table_from_camera @ truth.GL_FROM_CV).values()
         mujoco.mj_forward(self.model, self.data)
 
-    def trial(self, policy: Any, task: str, instruction: str, goal: np.ndarray, seed: int) -> bool:
+    def trial(self, policy: Policy, task: str, instruction: str, goal: np.ndarray, seed: int) -> bool:
         """From the present state, with the `goal` in the base's frame."""
-        control = Control(getattr(policy, "action_space", "tool_delta"), getattr(policy, "control_rate", 15))
+        spec = policy.spec
+        control = Control(spec.action_space or "tool_delta", spec.control_rate or 15)
         actions, held, chunk = actions_of(PANDA, self.kinematics, control), 0, deque[np.ndarray]()
         if task == "reach":
             self.data.mocap_pos[0] = transform_points(truth.TABLE_FROM_BASE, goal)
         mujoco.mj_forward(self.model, self.data)
-        if hasattr(policy, "reset"):
-            policy.reset(seed, instruction)
+        policy.reset(seed, instruction)
         for _ in range(control.steps(SECONDS[task])):
             if not chunk:
-                seen = self._observation(policy.observations, getattr(policy, "image_size", None), goal)
+                seen = self._observation(spec.observations, spec.image_size, goal)
                 chunk.extend(np.atleast_2d(policy(seen)))
             self.command(*actions.decode(chunk.popleft(), self.angles()), 1 / control.rate)
             held = held + 1 if self._achieved(task) else 0

@@ -23,7 +23,7 @@ from benchmarks.twin.stand_in import SECONDS, StandIn
 from reconstruct.core.transforms import about_z, invert, rigid
 from reconstruct.runtime.progress import track
 from reconstruct.scene.reader import read_manifest
-from simbridge.policies.loading import resolve_policy
+from simbridge.policies.loaders import open_policy
 from simbridge.tables.writing import write_csv
 
 TASKS, EPISODES, SEED = ("reach", "lift"), 200, 2026
@@ -166,7 +166,7 @@ def _run_sheet(
     if path.exists():
         return
     rows = _rows(evaluation / "real-trials" / "sheet.csv")
-    policies = {name: resolve_policy(source) for name, source in sources.items()}
+    policies = {name: open_policy(source) for name, source in sources.items()}
     object_from_target = invert(_target_from_object(scene, target))
     for row in track(rows, "Trials in the stand-in"):
         joints, place, goal = (

@@ -98,7 +98,8 @@ def if_beside(file: Path, given: str) -> str:
 
 def policies_of(file: Path, entries: list[str]) -> dict[str, str]:
     """Each by its name. Files that have none go by as much of their paths as tells them apart."""
-    from simbridge.policies.loading import BUILT_IN, name_of, named
+    from simbridge.policies.names import name_of, named
+    from simbridge.policies.scripted import BUILT_IN
 
     pairs: list[tuple[str, str]] = []
     for name, source in named(entries).items():

@@ -47,7 +47,8 @@ def diagnose(
     from simbridge.envs.env import make_env
     from simbridge.evaluation.evaluator import Evaluator
     from simbridge.evaluation.journal import journal_beside
-    from simbridge.policies.loading import is_ours, named
+    from simbridge.policies.loaders import needs_isolation
+    from simbridge.policies.names import named
     from simbridge.rollout.episode import Place
     from simbridge.scene import scene_folder
     from simbridge.tasks.catalog import task_class
@@ -64,7 +65,7 @@ def diagnose(
                 sources,
                 workers,
                 timeout,
-                not is_ours(source),
+                needs_isolation(source),
                 journal,
                 ray=ray,
                 assume_unchanged=assume_unchanged,

@@ -42,7 +42,7 @@ def evaluate(
     from simbridge.evaluation.evaluate import EvaluationConfig
     from simbridge.evaluation.folder import evaluate_into
     from simbridge.evaluation.journal import journal_beside
-    from simbridge.policies.loading import named
+    from simbridge.policies.names import named
 
     out, varied = out.expanduser().resolve(), ranges or randomize
     plan = EvaluationConfig(

@@ -7,7 +7,7 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.hashing import digest_of, file_digest
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import MANIFEST_NAME, files_of
-from simbridge.policies.fingerprints import Stamp
+from simbridge.policies.protocol import Stamp
 from simbridge.rollout.settings import Setting
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from simbridge.policies import ScriptedExpert
-from simbridge.policies.loading import PolicyLike
+from simbridge.policies.names import PolicyLike
 
 
 class Contestant(NamedTuple):

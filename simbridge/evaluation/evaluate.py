@@ -17,7 +17,7 @@ from simbridge.envs.env import make_env
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.evaluation.grades import grade_scenes
 from simbridge.evaluation.results import Results
-from simbridge.policies.loading import Policies, PolicyLike, by_name
+from simbridge.policies.names import Policies, PolicyLike, by_name
 from simbridge.randomization.overrides import Randomize
 from simbridge.rollout.episode import Place, Trial, episode_seed
 from simbridge.rollout.pool import Refused, stop

@@ -17,7 +17,7 @@ from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.journal import Journal
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.guard import EpisodeError, Guard, InfrastructureError, PolicyError
-from simbridge.policies.loading import PolicyLike
+from simbridge.policies.names import PolicyLike
 from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Episode, Place, Trial, play, unplayed
 from simbridge.rollout.pool import Job, Refused, RolloutPool, stop

@@ -18,7 +18,7 @@ from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.real_trials import spare_filled_sheets
 from simbridge.evaluation.results import Results
-from simbridge.policies.loading import is_ours
+from simbridge.policies.loaders import needs_isolation
 from simbridge.rollout.pool import Refused, stop
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def evaluate_into(
     """
     whole_number("videos", videos, at_least=0)
     whole_number("real-starts", real_starts, at_least=0)
-    isolate = not all(is_ours(str(source)) for source in plan.policies.values())
+    isolate = any(map(needs_isolation, plan.policies.values()))
     with (
         claimed(out, "evaluation") as claim,
         closing(plan.arena(isolate, journal_beside(claim.out), refused)) as arena,

@@ -14,8 +14,8 @@ import numpy as np
 from reconstruct.core.errors import InputError, is_disk_full
 from reconstruct.core.format_versions import check_version
 from reconstruct.runtime.atomic_output import replace_file
-from simbridge.policies.fingerprints import Stamp
 from simbridge.policies.guard import PolicyError
+from simbridge.policies.protocol import Stamp
 from simbridge.robots.control_modes import Control
 from simbridge.rollout.episode import Episode, Place, Trial
 from simbridge.rollout.settings import Setting

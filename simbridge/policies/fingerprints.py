@@ -1,4 +1,4 @@
-"""Decide whether a policy or a task is known to be the one that played the stored episodes."""
+"""Fingerprint Python code, to decide whether a policy or a task is the one that ran the stored episodes."""
 
 import ast
 import sys
@@ -6,18 +6,15 @@ from collections import deque
 from enum import Enum, EnumType
 from functools import partial
 from hashlib import sha256
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from typing import Any
 
 import numpy as np
 
 from reconstruct.runtime.hashing import digest_of, file_digest
-from simbridge.policies.addresses import Address
-from simbridge.policies.loading import BUILT_IN, is_baselines_checkpoint, name_of
-from simbridge.policies.options import TRUST_OPTION
+from simbridge.policies.protocol import Stamp
 from simbridge.policies.scripted import ScriptedExpert
 
 MAX_DEPTH = 4  # Of values within values.
@@ -55,61 +52,21 @@ READING_NAMES = {
 }
 
 
-class Stamp(NamedTuple):
-    """What is known of the version of a policy or a task.
-
-    Attributes:
-        digest: Changes with its files, its options and its values. It holds no path and no password.
-        is_complete: Whether `digest` covers all that it depends on. If not, it may have changed unseen,
-            as a server or Python code that loads weights can.
-        files: The digest of its files alone, which is the same in every process.
-    """
-
-    digest: str
-    is_complete: bool
-    files: str = ""
-
-
 def stamp_of(source: Any) -> Stamp:
-    """Stamp a policy in any of its forms, or the class of a user's task. A module must have been imported."""
-    if source is None or type(source) is ScriptedExpert:
+    """Fingerprint a policy object, or the class of a user's task. None is a built-in task."""
+    if source is None:
         return Stamp(digest_of(repr(source)), True)
-    if isinstance(source, str | PathLike):
-        return _stamp_named(fspath(source))
     function = source
     while isinstance(function, partial):
         function = function.func
     module = sys.modules.get(getattr(function, "__module__", ""))
     # An instance, a closure or a partial holds values that may have come from anywhere.
     is_top_level = getattr(module, getattr(source, "__qualname__", ""), None) is source
-    return _stamp_code(module, _describe(source, MAX_DEPTH), is_top_level)
+    return stamp_code(module, _describe(source, MAX_DEPTH), is_top_level)
 
 
-def _stamp_named(source: str) -> Stamp:
-    if source in BUILT_IN:
-        return Stamp(digest_of(source), True)
-    if Address.parse(source):
-        return Stamp(digest_of(name_of(source)), False)
-    if (folder := Path(source).expanduser()).is_dir():
-        from simbridge.policies.learned.policy import SPEC_FILE, WEIGHTS_FILE  # It loads PyTorch.
-
-        files = digest_of([file_digest(folder / name) for name in (SPEC_FILE, WEIGHTS_FILE)])
-        return Stamp(files, True, files)
-    place, _, query = source.partition("?")
-    if (path := Path(place).expanduser()).is_file():
-        options = dict(parse_qsl(query))
-        # A pickle may import the user's modules, which may load anything.
-        is_complete = options.pop(TRUST_OPTION, "") != "true" or not is_baselines_checkpoint(path)
-        if "normalize" in options:
-            options["normalize"] = file_digest(Path(options["normalize"]).expanduser())
-        files = file_digest(path)
-        return Stamp(digest_of([files, options]), is_complete, files)
-    module, _, attribute = source.rpartition(":")
-    name = Path(module).expanduser().resolve().stem if module.endswith(".py") else module
-    return _stamp_code(sys.modules.get(name), attribute, True)
-
-
-def _stamp_code(module: ModuleType | None, description: str, is_top_level: bool) -> Stamp:
+def stamp_code(module: ModuleType | None, description: str, is_top_level: bool) -> Stamp:
+    """Fingerprint an imported module together with the `description` of a value that it defines."""
     path = Path(getattr(module, "__file__", None) or "")
     files = file_digest(path)
     if not (is_top_level and files and _is_self_contained(path)):

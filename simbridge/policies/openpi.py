@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -15,11 +16,14 @@ from websockets.headers import build_authorization_basic
 from websockets.sync.client import ClientConnection, connect
 
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.hashing import digest_of
 from simbridge.core.arguments import finite_array
 from simbridge.core.credentials import redact
-from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, Address
+from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, SCHEMES, Address
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.policies.options import Declared, Options
+from simbridge.policies.names import name_of
+from simbridge.policies.options import Options
+from simbridge.policies.protocol import Policy, PolicyLoader, Stamp, Units
 
 USUAL_PORT = 8000
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
@@ -31,14 +35,14 @@ DROID_SPACES = ("joint_velocity", "joint_position")
 DROID_SPEED = 0.2 * 15  # A velocity of 1 asks for 0.2 rad in a step, at 15 Hz.
 
 
-class Server(Declared):
-    """It gets our observations under our names, and the instruction as `prompt`.
+class OpenpiPolicy(Policy):
+    """A client that sends the observations under our names, and the instruction as `prompt`.
 
     The protocol has no reset, so each episode has a connection of its own.
     """
 
     def __init__(self, address: Address, options: Options, cameras: tuple[str, ...] = ()) -> None:
-        super().__init__(options, cameras, DROID_SIZE if cameras else None)
+        self.spec = options.make_spec(cameras, DROID_SIZE if cameras else None)
         try:
             parts = urlsplit(address.url)
             lacks_port = parts.port is None and parts.scheme == "ws"
@@ -55,8 +59,11 @@ class Server(Declared):
         self._prompt, self._has_answered = options.given.get("prompt"), False
 
     def reset(self, seed: int, instruction: str) -> None:
-        self.close()
         self._instruction = self._prompt or instruction
+
+    def prepare(self, env: object) -> None:
+        """Open the episode's connection. Waiting for the server has limits of its own."""
+        self.close()
         deadline = time.monotonic() + RESTART_SECONDS * self._has_answered
         while True:
             try:
@@ -71,7 +78,7 @@ class Server(Declared):
         self._has_answered = True
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
-        return self._chunk(dict(observation))
+        return self._request_chunk(dict(observation))
 
     def close(self) -> None:
         socket, self._socket = self._socket, None
@@ -95,7 +102,7 @@ class Server(Declared):
         """A server may quote the request's headers in an error."""
         return redact(text, self._secrets)
 
-    def _chunk(self, request: dict[str, Any]) -> np.ndarray:
+    def _request_chunk(self, request: dict[str, Any]) -> np.ndarray:
         reply = self._exchange(request | {"prompt": self._instruction})
         if not isinstance(reply, dict) or "actions" not in reply:
             raise PolicyError(
@@ -107,7 +114,7 @@ class Server(Declared):
             raise PolicyError("bad_action", self._redact(str(error))) from None
 
     def _exchange(self, request: dict[str, Any]) -> Any:
-        assert self._socket is not None, "reset connects"
+        assert self._socket is not None, "prepare connects"
         try:
             self._socket.send(pack(request))
             reply = self._socket.recv()
@@ -123,8 +130,21 @@ class Server(Declared):
         return unpack(reply)
 
 
-class DroidServer(Server):
-    """With the keys, pictures and units that checkpoints trained on DROID have."""
+class DroidUnits(Units):
+    """DROID's gripper closes above 0.5, and its joint velocities range from -1 to 1."""
+
+    def __init__(self, action_space: str) -> None:
+        self._action_space = action_space
+
+    def convert_actions(self, actions: np.ndarray) -> np.ndarray:
+        arm, gripper = actions[..., :-1], actions[..., -1:]
+        if self._action_space == "joint_velocity":
+            arm = DROID_SPEED * np.clip(arm, -1, 1)
+        return np.concatenate([arm, np.where(gripper > 0.5, 1.0, -1.0)], axis=-1)
+
+
+class DroidPolicy(OpenpiPolicy):
+    """A client with the keys, images and units of checkpoints that were trained on DROID."""
 
     def __init__(self, address: Address, options: Options) -> None:
         if options.given.get("action_space") not in DROID_SPACES:
@@ -135,13 +155,14 @@ class DroidServer(Server):
         roles = {"exterior": "fixed", "wrist": "wrist"}
         self._cameras = tuple(f"rgb_{options.given.get(role, usual)}" for role, usual in roles.items())
         super().__init__(address, options, self._cameras)
+        self.spec = replace(self.spec, units=DroidUnits(options.given["action_space"]))
         self._horizon = self._horizon or DROID_HORIZON
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         if (joints := len(observation["joint_positions"])) != DROID_JOINTS:
             raise InputError(f"A DROID policy drives {DROID_JOINTS} joints, and this robot has {joints}.")
         exterior, wrist = (_padded(observation[name]) for name in self._cameras)
-        chunk = self._chunk(
+        return self._request_chunk(
             {
                 "observation/exterior_image_1_left": exterior,
                 "observation/wrist_image_left": wrist,
@@ -149,18 +170,19 @@ class DroidServer(Server):
                 "observation/gripper_position": observation["gripper"],
             }
         )
-        arm, gripper = chunk[..., :-1], chunk[..., -1:]
-        if self.action_space == "joint_velocity":
-            arm = DROID_SPEED * np.clip(arm, -1, 1)
-        return np.concatenate([arm, np.where(gripper > 0.5, 1.0, -1.0)], axis=-1)
 
 
-def open_server(address: Address) -> Server:
+def _load(source: str) -> Policy:
+    address = Address.parse(source)
+    if address is None or address.scheme not in SCHEMES:
+        raise InputError(
+            f"The policy {name_of(source)!r} is no WebSocket. Give its address as ws://host:port."
+        )
     own = ("preset", "horizon", "prompt", KEY_OPTION)
     options = Options(address.url, address.query, (*own, "exterior", "wrist"))
     if options.choice("preset", ("", "droid")):
-        return DroidServer(address, options)
-    return Server(address, Options(address.url, address.query, own))
+        return DroidPolicy(address, options)
+    return OpenpiPolicy(address, Options(address.url, address.query, own))
 
 
 def _authorize(address: Address, options: Options) -> tuple[dict[str, str], list[str]]:
@@ -216,3 +238,11 @@ def _padded(image: np.ndarray) -> np.ndarray:
     square = Image.new("RGB", (DROID_SIZE, DROID_SIZE))
     square.paste(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR), (left, top))
     return np.asarray(square)
+
+
+LOADER = PolicyLoader(
+    forms=("ws://host:port",),
+    matches=lambda source: Address.parse(source) is not None,
+    load=_load,
+    fingerprint=lambda source: Stamp(digest_of(name_of(source)), is_complete=False),
+)

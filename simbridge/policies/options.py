@@ -1,4 +1,4 @@
-"""What a checkpoint or a server cannot say of itself, given after its name: `model.pt?control_rate=10`."""
+"""The options that follow a checkpoint or a server, as in `model.pt?control_rate=10`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
 from simbridge.envs.observations import ALWAYS
+from simbridge.policies.protocol import PolicySpec
 from simbridge.robots.control_modes import Control
 
 DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
@@ -53,19 +54,15 @@ class Options:
     def observations(self) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, self.given.get("observations", "").split(","))))
 
-
-class Declared:
-    """A policy whose declarations are its options, or else what its file shows."""
-
-    def __init__(self, options: Options, observations: tuple[str, ...], image_size: int | None) -> None:
-        usual = Control()
-        self.observations = tuple(dict.fromkeys(options.observations() + observations))
-        self.action_space = options.given.get("action_space", usual.space)
-        self.control_rate = options.number("control_rate", float) or usual.rate
-        self.image_size = options.number("image_size", int) or image_size
-
-    def close(self) -> None:
-        """Let go of whatever it holds open."""
+    def make_spec(self, observations: tuple[str, ...], image_size: int | None) -> PolicySpec:
+        """Combine these options with the observations and the image size that the policy's file shows."""
+        default = Control()
+        return PolicySpec(
+            tuple(dict.fromkeys(self.observations() + observations)),
+            self.given.get("action_space", default.space),
+            self.number("control_rate", float) or default.rate,
+            self.number("image_size", int) or image_size,
+        )
 
 
 def flattened(observation: Mapping[str, np.ndarray], named: tuple[str, ...], size: int | None) -> np.ndarray:

@@ -8,19 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from reconstruct.core.errors import InputError
-from simbridge.policies.options import TRUST_OPTION, Declared, Options, flattened
-from simbridge.policies.sb3_pickles import UntrustedCodeError, load_pickle
+from simbridge.policies.checkpoint_files import make_checkpoint_loader
+from simbridge.policies.options import TRUST_OPTION, Options, flattened
+from simbridge.policies.protocol import Policy
 
 # The other entries, such as the learning rate's schedule, are pickled functions that acting does not need.
 NEEDED_ENTRIES = ("observation_space", "action_space", "policy_class", "policy_kwargs", "use_sde")
 
 
-class Checkpoint(Declared):
+class SB3Policy(Policy):
+    """Acts deterministically. The checkpoint's observation space says which observations it reads."""
+
     def __init__(self, path: Path, query: str) -> None:
+        import torch
+
         options = Options(str(path), query, ("normalize", TRUST_OPTION))
         with zipfile.ZipFile(path) as archive, archive.open("policy.pth") as file:
             entries = json.loads(archive.read("data"))
@@ -44,7 +48,7 @@ class Checkpoint(Declared):
         else:
             raise InputError(f"{path} takes one image. Say which: ?observations=rgb_fixed")
         sizes = [max(shape) for name, shape in shapes.items() if name.startswith(("rgb_", "depth_"))]
-        super().__init__(options, tuple(shapes), max(sizes, default=None))
+        self.spec = options.make_spec(tuple(shapes), max(sizes, default=None))
 
     def reset(self, seed: int, instruction: str) -> None:
         self._memory = None
@@ -71,7 +75,13 @@ def _decode(entry: Any, name: str, options: Options) -> Any:
 
 
 def _unpickle(content: bytes, what: str, options: Options) -> Any:
+    from simbridge.policies.sb3_pickles import UntrustedCodeError, load_pickle  # It loads PyTorch.
+
     try:
         return load_pickle(content, options.trusts_code())
     except UntrustedCodeError as error:
         raise options.refuse_code(f"{what} is a pickle that would run {error!s:.80}") from None
+
+
+# A trusted pickle may import the user's modules, which may load anything.
+LOADER = make_checkpoint_loader({"policy.pth"}, SB3Policy, is_self_contained=False)

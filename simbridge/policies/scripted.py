@@ -1,16 +1,27 @@
-"""The policies that need no training: each task's expert, with faults if wanted, and chance."""
+"""The policies that need no training: each task's expert, with optional faults, and random actions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.hashing import digest_of
+from simbridge.policies.protocol import (
+    Observation,
+    Policy,
+    PolicyFunction,
+    PolicyLoader,
+    PolicySpec,
+    Stamp,
+    read_spec,
+)
 from simbridge.robots.state_layout import GOAL, TARGET_POSITION
 
-Policy = Callable[[Mapping[str, np.ndarray]], Any]
+if TYPE_CHECKING:
+    from simbridge.envs.simulation import Simulation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +43,12 @@ class ScriptedExpert:
             if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
                 raise InputError(f"{name} is {value!r:.60}. Give a number, 0 or more.")
 
-    def impair(self, expert: Policy, seed: int) -> Policy:
-        """One episode's expert, with these faults."""
+    def impair(self, expert: PolicyFunction, seed: int) -> PolicyFunction:
+        """Return one episode's expert with these faults added."""
         rng = _generator(seed)
         target_error, goal_error = rng.normal(0, self.aim_error, (2, 3)) * (1, 1, 0)
 
-        def act(observation: Mapping[str, np.ndarray]) -> np.ndarray:
+        def act(observation: Observation) -> np.ndarray:
             state = observation["state"].copy()
             state[TARGET_POSITION] += target_error
             state[GOAL] += goal_error
@@ -47,15 +58,52 @@ class ScriptedExpert:
         return act
 
 
-class RandomPolicy:
-    """Draws every action uniformly."""
+class ExpertPolicy(Policy):
+    """Runs the scripted expert of the environment's task, with the faults of a `ScriptedExpert`."""
 
-    def within(self, low: np.ndarray, high: np.ndarray, seed: int) -> Policy:
-        """One episode's policy, for actions with these bounds."""
-        rng = _generator(seed)
-        return lambda observation: rng.uniform(low, high)
+    def __init__(self, faults: ScriptedExpert) -> None:
+        self._faults = faults
+        self.spec = read_spec(faults)
+
+    def __call__(self, observation: Observation) -> Any:
+        return self._act(observation)
+
+    def prepare(self, env: "Simulation") -> None:
+        self._env = env
+
+    def reset(self, seed: int, instruction: str) -> None:
+        env = self._env
+        self._act = env.translated(self._faults.impair(env.task.expert(env.start), seed))
+
+
+class RandomPolicy(Policy):
+    """Draws every action uniformly from the action space."""
+
+    spec = PolicySpec()
+
+    def __call__(self, observation: Observation) -> np.ndarray:
+        return self._rng.uniform(*self._bounds)
+
+    def prepare(self, env: "Simulation") -> None:
+        self._bounds = env.actions.low, env.actions.high
+
+    def reset(self, seed: int, instruction: str) -> None:
+        self._rng = _generator(seed)
 
 
 def _generator(seed: int) -> np.random.Generator:
-    """A stream apart from the one that draws the episode's start from the same seed."""
+    """Return a random stream that is independent of the one that draws this seed's initial state."""
     return np.random.default_rng([seed, 1])
+
+
+BUILT_IN: dict[str, Callable[[], Policy]] = {
+    "expert": lambda: ExpertPolicy(ScriptedExpert()),
+    "random": RandomPolicy,
+}
+LOADER = PolicyLoader(
+    forms=tuple(BUILT_IN),
+    matches=lambda source: source in BUILT_IN if isinstance(source, str) else type(source) is ScriptedExpert,
+    load=lambda source: BUILT_IN[source]() if isinstance(source, str) else ExpertPolicy(source),
+    fingerprint=lambda source: Stamp(digest_of(str(source)), True),
+    needs_isolation=False,
+)

@@ -7,23 +7,28 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 
 from reconstruct.core.errors import InputError
-from simbridge.policies.options import TRUST_OPTION, Declared, Options, flattened
+from simbridge.policies.checkpoint_files import make_checkpoint_loader
+from simbridge.policies.options import TRUST_OPTION, Options, flattened
+from simbridge.policies.protocol import Policy
+
+if TYPE_CHECKING:
+    import torch
 
 OBSERVATION = re.compile(r"joint_positions|gripper|tool_pose|state|points|(rgb|depth)_\w+")
 VECTOR = ""  # Stands for the one input of a network that names no observation.
 
 
-class Program(Declared):
+class TorchProgramPolicy(Policy):
     """Its inputs are found by name: those of its arguments, or the keys of its one dict."""
 
     def __init__(self, path: Path, query: str) -> None:
+        from torch.utils import _pytree as pytree
+
         options = Options(str(path), query, ("batch", "images", TRUST_OPTION))
         if not options.trusts_code():
             raise options.refuse_code("a PyTorch program holds pickles and code, which loading it would run")
@@ -53,9 +58,14 @@ class Program(Declared):
                     else "For (3, H, W) from 0 to 1, add ?images=float_chw"
                 )
                 raise InputError(f"{path} takes {name} in the shape {tuple(example.shape)}. {fix}")
-        super().__init__(options, ("state",) * (not self._named) if names == [VECTOR] else tuple(names), size)
+        self.spec = options.make_spec(
+            ("state",) * (not self._named) if names == [VECTOR] else tuple(names), size
+        )
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
+        import torch
+        from torch.utils import _pytree as pytree
+
         arguments, keywords = pytree.tree_map(lambda name: self._input(name, observation), self._arguments)
         with torch.inference_mode():
             action = self._module(*arguments, **keywords)
@@ -66,6 +76,8 @@ class Program(Declared):
         return action[0] if getattr(action, "ndim", 0) == 3 and len(action) == 1 else action
 
     def _scripted(self, path: Path) -> Any:
+        import torch
+
         module = torch.jit.load(path, map_location="cpu").eval()
         _, *arguments = module.forward.schema.arguments
         needed = [argument for argument in arguments if not argument.has_default_value()]
@@ -80,6 +92,9 @@ class Program(Declared):
         return module
 
     def _exported(self, path: Path) -> Any:
+        import torch
+        from torch.utils import _pytree as pytree
+
         program = torch.export.load(_move_to_cpu(path))
         nodes = {node.name: node for node in program.graph.nodes if node.op == "placeholder"}
         inputs = [nodes[name] for name in program.graph_signature.user_inputs if isinstance(name, str)]
@@ -100,7 +115,9 @@ class Program(Declared):
             return list(self._named)
         return [VECTOR] if len(names) == 1 else names
 
-    def _input(self, name: str, observation: Mapping[str, np.ndarray]) -> torch.Tensor:
+    def _input(self, name: str, observation: Mapping[str, np.ndarray]) -> "torch.Tensor":
+        import torch
+
         example = self._examples.get(name)
         size = None if example is None else int(example.shape[-1])
         tensor = torch.tensor(observation[name] if name else flattened(observation, self._named, size))
@@ -117,6 +134,8 @@ def _move_to_cpu(path: Path) -> io.BytesIO:
     `torch.export.load` has no `map_location`. It creates each tensor on the device that it was exported
     from, and so fails on a machine without that device, before `move_to_device_pass` could be applied.
     """
+    import torch
+
     moved = io.BytesIO()
     with zipfile.ZipFile(path) as source, zipfile.ZipFile(moved, "w") as target:
         for name in source.namelist():
@@ -135,3 +154,8 @@ def _move_to_cpu(path: Path) -> io.BytesIO:
 def _set_cpu_device(entries: dict[str, Any]) -> dict[str, Any]:
     devices = [key for key in ("device", "as_device") if isinstance(entries.get(key), dict)]
     return entries | {key: {"type": "cpu", "index": None} for key in devices if "type" in entries[key]}
+
+
+LOADER = make_checkpoint_loader(
+    {"constants.pkl", "archive_format"}, TorchProgramPolicy, is_self_contained=True
+)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from operator import methodcaller
-from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +22,10 @@ from simbridge.parallel.pool import InProcessPool, ProcessPool, WorkerPool
 from simbridge.parallel.resources import ROLLOUT_RESOURCES, WorkerResources, plan_local_workers
 from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
 from simbridge.parallel.worker_process import WorkerDiedError
-from simbridge.policies.addresses import Address, withhold_default_key
+from simbridge.policies.addresses import withhold_default_key
 from simbridge.policies.guard import EpisodeError
-from simbridge.policies.learned.policy import SPEC_FILE, WEIGHTS_FILE
-from simbridge.policies.loading import BUILT_IN, PolicyLike
-from simbridge.policies.runner import USUAL, PolicyRunner
+from simbridge.policies.names import PolicyLike
+from simbridge.policies.runner import DEFAULT_CONTROL, PolicyRunner
 from simbridge.robots.control_modes import Control
 from simbridge.rollout.settings import Setting
 from simbridge.rollout.worker import SEND_BY_NAME, Play, RolloutWorker, SentPolicy
@@ -53,7 +51,7 @@ class RolloutPool:
         self,
         policies: Mapping[str, PolicyLike],
         workers: int | None,
-        usual: Control = USUAL,
+        usual: Control = DEFAULT_CONTROL,
         isolate: bool = False,
         ray: bool = False,
         most: int | None = None,
@@ -74,8 +72,8 @@ class RolloutPool:
                     driver = PolicyRunner(name, source, usual)
                 uses_gpu |= bool(visual(driver.interface.observations)) or _measure_gpu_memory() > gpu_bytes
                 if self.apart:
-                    self._sent[name] = _packed(name, source, driver.stamp.files, ray)
-                    driver.let_go()
+                    self._sent[name] = _packed(driver, ray)
+                    driver.close()
                 self.drivers[name] = driver
             except InputError as error:
                 refused(f"policy {name}", error)
@@ -149,23 +147,9 @@ def _measure_gpu_memory() -> int:
     return sum(torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count()))
 
 
-def _packed(name: str, policy: PolicyLike, files: str, travels: bool) -> SentPolicy:
-    """One that `travels` to other machines takes its files along."""
-    parcel = None
-    if (
-        travels
-        and isinstance(policy, str | PathLike)
-        and policy not in BUILT_IN
-        and not Address.parse(policy)
-    ):
-        place, mark, query = fspath(policy).partition("?")
-        module, _, attribute = fspath(policy).rpartition(":")
-        if (path := Path(policy).expanduser().absolute()).is_dir():
-            parcel, policy = FileBundle(path, (SPEC_FILE, WEIGHTS_FILE)), ""
-        elif (path := Path(place).expanduser().absolute()).is_file():
-            parcel, policy = FileBundle(path.parent, (path.name,)), path.name + mark + query
-        elif module.endswith(".py"):
-            policy = f"{Path(module).expanduser().resolve().stem}:{attribute}"
+def _packed(runner: PolicyRunner, travels: bool) -> SentPolicy:
+    name, files = runner.name, runner.loaded_files
+    policy, parcel = runner.loader.bundle(runner.source) if travels else (runner.source, None)
     try:
         return SentPolicy((cloudpickle if travels else pickle).dumps(policy), files, parcel)
     except (pickle.PicklingError, AttributeError, TypeError) as error:

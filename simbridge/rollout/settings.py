@@ -10,7 +10,8 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.simulation import Interface
-from simbridge.policies.fingerprints import Stamp, stamp_of
+from simbridge.policies.fingerprints import stamp_of
+from simbridge.policies.protocol import Stamp
 from simbridge.randomization.ranges import Ranges
 from simbridge.scene import load_scene
 from simbridge.tasks.blueprint import Blueprint

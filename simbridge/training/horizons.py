@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from simbridge.policies.learned.policy import SPEC_FILE
-from simbridge.policies.learned.spec import Spec
+from simbridge.policies.learned.spec import SPEC_FILE, Spec
 from simbridge.tasks.task import MAX_HORIZON_S, Task
 from simbridge.training.mismatches import Source
 from simbridge.training.plan import Plan

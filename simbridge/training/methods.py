@@ -18,10 +18,10 @@ from simbridge.envs.observations import visual
 from simbridge.envs.simulation import Interface
 from simbridge.envs.vector_env import SceneVectorEnv
 from simbridge.envs.worker_group import Crew
-from simbridge.policies.fingerprints import Stamp
 from simbridge.policies.learned.inputs import VECTOR, prepared
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.spec import Axes, Spec
+from simbridge.policies.protocol import Stamp
 from simbridge.policies.runner import PolicyRunner, shared_control
 from simbridge.randomization.adr import Widening
 from simbridge.rendering.camera_rig import resized

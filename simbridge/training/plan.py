@@ -7,7 +7,7 @@ from typing import Any
 from reconstruct.core.errors import InputError, unknown_name
 from simbridge.core.arguments import MAX_EPISODES, whole_number
 from simbridge.envs.simulation import LARGEST_IMAGE
-from simbridge.policies.loading import name_of
+from simbridge.policies.names import name_of
 from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.

@@ -19,9 +19,7 @@ from simbridge.core.arguments import finite_array
 from simbridge.policies.learned.inputs import prepared
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.outputs import as_actions
-from simbridge.policies.learned.spec import FORMAT_VERSION, Spec
-
-SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
+from simbridge.policies.learned.spec import FORMAT_VERSION, SPEC_FILE, WEIGHTS_FILE, Spec
 
 
 class TrainedPolicy:

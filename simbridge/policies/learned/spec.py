@@ -8,6 +8,7 @@ from reconstruct.scene.manifest import Record
 from simbridge.robots.control_modes import Control
 
 FORMAT_VERSION = 1
+SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
 
 # The axes in which the network sees and moves: the base's, the tool's, or level ones with x towards the goal.
 Axes = Literal["base", "tool", "goal"]

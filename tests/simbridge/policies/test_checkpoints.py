@@ -13,7 +13,7 @@ from gymnasium.wrappers import FlattenObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from simbridge import InputError, evaluate
-from simbridge.policies.loading import named
+from simbridge.policies.names import named
 from simbridge.policies.runner import PolicyRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

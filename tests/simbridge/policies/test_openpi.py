@@ -13,7 +13,8 @@ import pytest
 from websockets.sync.server import serve
 
 from simbridge import InputError, evaluate
-from simbridge.policies.loading import named, resolve_policy
+from simbridge.policies.loaders import open_policy
+from simbridge.policies.names import named
 from simbridge.policies.openpi import pack, unpack
 from tests.simbridge.cli import commands
 
@@ -71,9 +72,10 @@ def test_the_droid_preset_sends_the_same_bytes_as_openpis_own_client(server, tmp
         ("joint_velocity", 3 * actions[:8, :7].clip(-1, 1)),
         ("joint_position", actions[:8, :7]),
     ):
-        policy = resolve_policy(f"{address}?preset=droid&action_space={space}")
+        policy = open_policy(f"{address}?preset=droid&action_space={space}")
+        policy.prepare(None)
         policy.reset(0, "pick up mug")
-        chunk = policy(seen)
+        chunk = policy.spec.units.convert_actions(policy(seen))
         policy.close()
         assert requests[-1] == requests[0]
         assert np.allclose(chunk, np.column_stack([arm, np.sign(actions[:8, 7] - 0.5)]))
@@ -196,13 +198,13 @@ def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, m
     assert ours[-1] == "Api-Key sk-123456" and set(theirs) == {None}
     monkeypatch.setenv("OPENPI_API_KEY", "sk-123\n456")
     with pytest.raises(InputError, match="line break") as refusal:
-        resolve_policy(first)
+        open_policy(first)
     assert "sk-123" not in str(refusal.value)
 
 
 def test_the_droid_preset_must_be_told_the_action_space():
     with pytest.raises(InputError, match="action_space=joint_velocity"):
-        resolve_policy("ws://127.0.0.1:1?preset=droid")
+        open_policy("ws://127.0.0.1:1?preset=droid")
 
 
 SERVED_COMMANDS = {

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from simbridge import InputError, evaluate
-from simbridge.policies import ScriptedExpert
-from simbridge.policies.loading import by_name, resolve_policy
+from simbridge.policies import ScriptedExpert, loaders
+from simbridge.policies.loaders import open_policy
+from simbridge.policies.names import by_name
+from simbridge.policies.protocol import Policy, PolicyLoader, PolicySpec, Stamp, Units
 from simbridge.policies.runner import PolicyRunner
 
 MODULE = """
@@ -55,13 +57,13 @@ def first_actions(env, policy, count=1, seed=0):
     ("name", "rise"), [("mine:still", 0), ("mine:Rising", 1), ("mine:make", 1), ("./mine.py:still", 0)]
 )
 def test_a_name_finds_a_function_a_class_or_a_factory(own_folder, name, rise):
-    assert resolve_policy(name)({})[2] == rise
+    assert open_policy(name)({})[2] == rise
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("exprt", "Did you mean 'expert'.*random, module:function"),
+        ("exprt", "Did you mean 'expert'.*random, .*module:function"),
         ("absent:still", "there is no module 'absent'"),
         (".mine:still", "there is no module"),
         ("absent.py:still", r"absent\.py is not a file"),
@@ -74,7 +76,7 @@ def test_a_name_finds_a_function_a_class_or_a_factory(own_folder, name, rise):
 )
 def test_a_name_that_finds_no_policy_is_refused(own_folder, name, message):
     with pytest.raises(InputError, match=message):
-        resolve_policy(name)
+        open_policy(name)
 
 
 def test_policies_are_named_after_their_source_and_names_must_differ():
@@ -157,3 +159,32 @@ def test_an_experts_faults_show_in_its_results(bare_scene):
     assert {row["policy"]: row["successes"] for row in rows} == {"expert": 2, "shaky": 0, "blind": 0}
     with pytest.raises(InputError, match="aim_error is -1"):
         ScriptedExpert(aim_error=-1)
+
+
+def test_a_new_source_needs_only_a_row_in_the_table(bare_scene, monkeypatch):
+    class Percent(Units):
+        def convert_actions(self, actions):
+            return actions / 100
+
+    class Constant(Policy):
+        spec = PolicySpec(control_rate=5, units=Percent())
+
+        def __init__(self, source):
+            self.value = float(source.removeprefix("constant:"))
+
+        def __call__(self, observation):
+            return np.full(7, self.value)
+
+    row = PolicyLoader(
+        ("constant:N",), lambda source: source.startswith("constant:"), Constant, lambda s: Stamp(s, True)
+    )
+    monkeypatch.setattr(loaders, "LOADERS", (*loaders.LOADERS[:-1], row, loaders.LOADERS[-1]))
+    (episode,) = evaluate(bare_scene, "reach", "constant:25", episodes=1, horizon=1).episodes
+    assert np.array_equal(episode.actions, np.full((5, 7), 0.25))
+    with pytest.raises(InputError, match="constant:N"):
+        open_policy("constant")
+
+
+def test_only_built_in_and_trained_policies_run_without_isolation(tmp_path):
+    sources = ["expert", tmp_path, "mine:still", "ws://127.0.0.1:1", "unknown", first_actions]
+    assert [loaders.needs_isolation(source) for source in sources] == [False, False, True, True, True, True]

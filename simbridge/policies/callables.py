@@ -1,0 +1,98 @@
+"""Policies that are Python callables, given as objects or as `module:name` and `file.py:name`."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from reconstruct.core.errors import InputError
+from simbridge.core.credentials import redact
+from simbridge.core.user_imports import find_named, summary_of
+from simbridge.policies.checkpoint_files import find_checkpoint
+from simbridge.policies.fingerprints import stamp_code, stamp_of
+from simbridge.policies.names import name_of
+from simbridge.policies.protocol import Observation, Policy, PolicyFunction, PolicyLoader, Stamp, read_spec
+from simbridge.policies.scripted import ExpertPolicy, ScriptedExpert
+
+
+class CallablePolicy(Policy):
+    """Adapts a callable whose declarations and `reset` are optional. Closing it is left to its owner."""
+
+    def __init__(self, function: PolicyFunction) -> None:
+        self._function = function
+        self.spec = read_spec(function)
+
+    def __call__(self, observation: Observation) -> Any:
+        return self._function(observation)
+
+    def reset(self, seed: int, instruction: str) -> None:
+        if hasattr(self._function, "reset"):
+            self._function.reset(seed, instruction)
+
+
+def _load_object(policy: Any, name: str) -> Policy:
+    """Validate a Python object. A class, or a function without parameters, is called to make the policy."""
+    if callable(policy) and _is_factory(policy):
+        try:
+            policy = policy()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"The policy {name!r} cannot be made. {redact(summary_of(error))}") from error
+    if isinstance(policy, ScriptedExpert):
+        return ExpertPolicy(policy)
+    if not callable(policy) or inspect.isclass(policy) or not _accepts(policy, 1):
+        raise InputError(
+            f"The policy {name!r} cannot be called with an observation alone: "
+            f"it is {policy!r:.60}. Give a function from an observation to an action."
+        )
+    if hasattr(policy, "reset") and not _accepts(policy.reset, 2):
+        raise InputError(f"The policy {name!r} has a reset that does not take (seed, instruction).")
+    return CallablePolicy(policy)
+
+
+def _import_policy(source: str) -> Policy:
+    found = find_named("policy", source, lambda value: callable(value) or isinstance(value, ScriptedExpert))
+    return _load_object(found, name_of(source))
+
+
+def _split_import(source: str) -> tuple[str, str]:
+    """Return the name under which the module is imported, and the attribute in it."""
+    module, _, attribute = source.rpartition(":")
+    return Path(module).expanduser().resolve().stem if module.endswith(".py") else module, attribute
+
+
+def _fingerprint_import(source: str) -> Stamp:
+    module, attribute = _split_import(source)
+    return stamp_code(sys.modules.get(module), attribute, is_top_level=True)
+
+
+def _is_factory(candidate: Callable[..., Any]) -> bool:
+    return _accepts(candidate, 0) and (inspect.isclass(candidate) or not _accepts(candidate, 1))
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` can be called with `count` arguments. Compiled ones may not tell, and pass."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    except ValueError:
+        return True
+    return True
+
+
+OBJECT_LOADER = PolicyLoader(
+    forms=(),
+    matches=lambda source: not isinstance(source, str),
+    load=lambda policy: _load_object(policy, name_of(policy)),
+    fingerprint=stamp_of,
+)
+IMPORT_LOADER = PolicyLoader(
+    forms=("module:function",),
+    matches=lambda source: all(source.rpartition(":")) and find_checkpoint(source) is None,
+    load=_import_policy,
+    fingerprint=_fingerprint_import,
+    bundle=lambda source: (":".join(_split_import(source)), None),  # The user's modules are sent anyway.
+)

@@ -1,0 +1,111 @@
+"""The interfaces that every policy source implements. `loaders.py` lists the sources."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from simbridge.parallel.file_transfer import FileBundle
+
+if TYPE_CHECKING:
+    from simbridge.envs.simulation import Simulation
+
+Observation = Mapping[str, np.ndarray]
+PolicyFunction = Callable[[Observation], Any]
+
+
+class Units:
+    """The units of a policy's actions. These are the action space's own, and a subclass converts others."""
+
+    def convert_actions(self, actions: Any) -> Any:
+        """Return the policy's action or chunk in the units of its action space."""
+        return actions
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """What a policy declares. `PolicyRunner` validates it, and fills in each None with the run's default.
+
+    Attributes:
+        observations: The names of the observations that it reads, besides the robot's own state.
+        action_space: One of `ACTION_SPACES`.
+        control_rate: Actions per second.
+        image_size: The size at which its cameras are rendered, in pixels.
+        units: The units of the actions that it returns.
+    """
+
+    observations: tuple[str, ...] = ()
+    action_space: str | None = None
+    control_rate: float | None = None
+    image_size: int | None = None
+    units: Units = Units()  # noqa: RUF009  # It has no state.
+
+
+class Policy(Protocol):
+    """A loaded policy. A subclass inherits hooks that do nothing."""
+
+    spec: PolicySpec
+
+    def __call__(self, observation: Observation) -> Any:
+        """Return one action, or a chunk of shape (horizon, action_dim)."""
+
+    def prepare(self, env: "Simulation") -> None:
+        """Get ready for the episode that `env` has just begun. The policy's time limit does not apply."""
+        return
+
+    def reset(self, seed: int, instruction: str) -> None:
+        """Start the episode. This is called after `prepare`."""
+        return
+
+    def close(self) -> None:
+        """Release any connection or process that the policy holds."""
+        return
+
+
+class Stamp(NamedTuple):
+    """The fingerprint of a policy or a task.
+
+    Attributes:
+        digest: Changes with its files, its options and its values. It holds no path and no password.
+        is_complete: Whether `digest` covers all that it depends on. If not, it may have changed unseen,
+            as a server or Python code that loads weights can.
+        files: The digest of its files alone, which is the same in every process.
+    """
+
+    digest: str
+    is_complete: bool
+    files: str = ""
+
+
+@dataclass(frozen=True)
+class PolicyLoader:
+    """One source of policies. Each function takes what the user gave: a string, or a Python object.
+
+    Attributes:
+        forms: How a user writes such a policy. The refusal of an unknown policy lists these.
+        matches: Whether the policy belongs to this source.
+        load: Loads it, or raises an `InputError` that names the fix.
+        fingerprint: Identifies the loaded version, which decides whether stored episodes are reused.
+        bundle: Returns the policy as another machine can load it, and the files to send along. If there
+            are files, the policy is a path inside their folder.
+        needs_isolation: Whether it can crash or hang the process, so that commands run it in a worker.
+    """
+
+    forms: tuple[str, ...]
+    matches: Callable[[Any], bool]
+    load: Callable[[Any], Policy]
+    fingerprint: Callable[[Any], Stamp]
+    bundle: Callable[[Any], tuple[Any, FileBundle | None]] = lambda source: (source, None)
+    needs_isolation: bool = True
+
+
+def read_spec(policy: object) -> PolicySpec:
+    """Read the declarations that a Python object makes through its optional attributes."""
+    space = getattr(policy, "action_space", None)
+    return PolicySpec(
+        getattr(policy, "observations", ()),
+        space if isinstance(space, str) else None,  # Other libraries keep a Gymnasium space under this name.
+        getattr(policy, "control_rate", None),
+        getattr(policy, "image_size", None),
+    )
