@@ -4,7 +4,6 @@ import ctypes
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from typing import Any
 
 from reconstruct.core.errors import InputError, is_disk_full
 from reconstruct.runtime.hashing import file_digest
-from reconstruct.runtime.locks import lock
+from reconstruct.runtime.locks import lock_file
 from reconstruct.runtime.receipts import RECEIPT, Receipt, files_under, read_receipt
 
 PARTIAL = ".partial"
@@ -88,16 +87,15 @@ def staged_folder(out: Path, kind: str) -> Iterator[Path]:
 @contextmanager
 def held(out: Path, check: Callable[[], object] | None = None, called: Path | None = None) -> Iterator[Path]:
     """Keep other runs from `out`, unless `check()` refuses it. Yields the hidden folder with the lock."""
-    scratch, deadline = scratch_of(out), time.monotonic() + LOCK_SECONDS
+    scratch = scratch_of(out)
     name = called or out
     try:
         if check is not None:
             check()
         new_parents = [parent for parent in out.parents if not parent.exists()]
-        while (handle := lock(scratch / "lock")) is None:
-            if time.monotonic() > deadline:
-                raise InputError(f"Another run is writing to {name}. Wait for it, or give another folder.")
-            time.sleep(0.05)
+        lock = lock_file(scratch / "lock", LOCK_SECONDS)
+    except TimeoutError:
+        raise InputError(f"Another run is writing to {name}. Wait for it, or give another folder.") from None
     except OSError as error:
         if is_disk_full(error):
             raise
@@ -111,7 +109,7 @@ def held(out: Path, check: Callable[[], object] | None = None, called: Path | No
             (scratch / "lock").unlink()
             for folder in (scratch, *new_parents):
                 folder.rmdir()
-        os.close(handle)
+        lock.release()
 
 
 def scratch_of(out: Path) -> Path:

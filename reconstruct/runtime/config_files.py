@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.runtime.text import read_text
 
 MAX_TOML_BYTES = 4 << 20
 MAX_NESTING_LEVELS = 32
@@ -27,23 +28,17 @@ Filled = TypeVar("Filled", bound=Form)
 
 
 def read_table(path: Path) -> dict[str, Any]:
+    """Parse a TOML file into a dict."""
+    text = read_text(path, MAX_TOML_BYTES)
     try:
-        if path.stat().st_size > MAX_TOML_BYTES:
-            raise InputError(f"{path} is over {MAX_TOML_BYTES >> 20} MB, which is the limit for a TOML file.")
-        text = path.read_text(encoding="utf-8-sig")
         if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # Parsing one takes the square of its length.
             raise _refuse_nesting(path)
         table = tomllib.loads(text)
     except RecursionError:
         raise _refuse_nesting(path) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give a TOML file.") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it again as that.") from error
     except tomllib.TOMLDecodeError as error:
-        advice = " In a path, write / for each backslash." * any(
-            word in str(error) for word in ("hex", "scape")
-        )
+        is_bad_escape = "hex" in str(error) or "scape" in str(error)
+        advice = " In a path, write / for each backslash." if is_bad_escape else ""
         raise InputError(f"{path} is not valid TOML: {error}.{advice}") from error
     check_nesting(table, path)
     return table

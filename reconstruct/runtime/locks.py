@@ -1,40 +1,65 @@
-"""Locks between processes. The system lifts one when its holder ends, however that happens."""
+"""Locks between processes. The system releases a lock when its holder ends, however that happens."""
 
 import errno
-import fcntl
 import logging
 import os
-from contextlib import suppress
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 logger = logging.getLogger(__name__)
 
 
-def lock(path: Path) -> int | None:
-    """A descriptor to close when done, or None if another process holds the lock.
+def lock_file(path: Path, timeout_s: float) -> filelock.BaseFileLock:
+    """Create and lock a file. The holder may delete the file and its folder before it releases the lock.
 
-    `path` is a folder or a file, which is made if missing and which its holder may delete.
-    Only a file's lock is seen from other machines over NFS.
+    Raises:
+        TimeoutError: Another process held the lock for all of `timeout_s`.
     """
+    lock = filelock.FileLock(path, timeout_s)
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
+            with _warn_if_unsupported(path):
+                lock.acquire()
+            return lock
+        except FileNotFoundError:  # The last holder may have deleted the folder while this process waited.
             if path.parent.exists():
                 raise
-            continue  # The last holder has just tidied up.
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(handle)
+
+
+def lock_folder(folder: Path) -> int | None:
+    """Lock a folder without writing into it. Over NFS, other machines do not see this lock.
+
+    Returns:
+        A descriptor whose closing releases the lock, or None if another process holds it.
+    """
+    descriptor = os.open(folder, os.O_RDONLY)
+    with _warn_if_unsupported(folder):
+        if not filelock.lock_descriptor(descriptor, blocking=False):
+            os.close(descriptor)
             return None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                os.close(handle)
-                raise
-            logger.warning("The file system of %s has no locks. Start no second run on it.", path)
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(handle), path.stat()):
-                return handle
-        os.close(handle)
+    return descriptor
+
+
+def remove_abandoned_folders(prefix: str) -> None:
+    """Delete the temporary folders whose names start with `prefix` and that no process has locked."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        with suppress(OSError):
+            if folder.is_dir() and (descriptor := lock_folder(folder)) is not None:
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(descriptor)
+
+
+@contextmanager
+def _warn_if_unsupported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        logger.warning("The file system of %s has no locks. Start no second run on it.", path)

@@ -13,8 +13,9 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import pinhole
+from reconstruct.runtime.text import read_text
 from reconstruct.scans.calibrations import Calibration, calibration_of, is_pinhole, lens_of, off_centre
-from reconstruct.scans.files import array_in, numbers_in, parse_json, read_numbers, read_text
+from reconstruct.scans.files import array_in, numbers_in, parse_json, read_numbers
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.options import metres
 from reconstruct.scans.undistortion import Lens

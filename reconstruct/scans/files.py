@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.limits import MOST_FILES, MOST_TEXT_BYTES, check_frame_count
+from reconstruct.runtime.text import read_text
+from reconstruct.scans.limits import MOST_FILES, check_frame_count
 
 SMALL_FILE_BYTES = 1 << 20
 CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
@@ -67,23 +68,6 @@ def finder(folder: Path) -> Callable[[str], Path]:
         return path
 
     return find
-
-
-def read_bytes(path: Path) -> bytes:
-    """Of a file that describes a scan."""
-    try:
-        if path.stat().st_size > MOST_TEXT_BYTES:
-            raise InputError(
-                f"{path} is over {MOST_TEXT_BYTES >> 20} MB, which is the limit for such a file."
-            )
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check that the file is there.") from error
-
-
-def read_text(path: Path) -> str:
-    data = read_bytes(path)
-    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def read_lines(path: Path) -> list[list[str]]:

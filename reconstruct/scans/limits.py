@@ -7,7 +7,6 @@ from reconstruct.core.errors import InputError
 MOST_PIXELS = 64_000_000  # A phone's largest photo has 48 million.
 MOST_FRAMES = 200_000  # Nearly an hour at 60 Hz.
 MOST_FILES = 5 * MOST_FRAMES
-MOST_TEXT_BYTES = 128 << 20
 MOST_UNPACKED_BYTES = 200 << 30
 LONGEST_PATH_M = 500.0  # The diagonal of the box around the cameras.
 POSSIBLE_MEDIAN_DEPTH_M = (0.03, 15.0)

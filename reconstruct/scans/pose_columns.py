@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import rigid
 from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT, split_unit
-from reconstruct.scans.files import read_text
+from reconstruct.runtime.text import read_text
 from reconstruct.scans.timeline import pose_of
 
 MAX_TITLE_LINES = 10

@@ -11,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import made_rigid
+from reconstruct.runtime.text import read_text
 from reconstruct.scans.files import (
     array_in,
     number_in,
@@ -18,7 +19,6 @@ from reconstruct.scans.files import (
     parse_json,
     read_lines,
     read_numbers,
-    read_text,
 )
 from reconstruct.scans.frame_names import MIN_MILLISECOND_STEP
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array

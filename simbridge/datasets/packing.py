@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from simbridge.core.video import stored_frame_rate
 from simbridge.datasets import layout, stats, tables, video
 from simbridge.datasets.features import INDEX_FEATURES, Feature
 
@@ -75,11 +76,12 @@ class Packer:
         with layout.replacing(self.folder / layout.DATA.format(**where)) as draft:
             tables.write_data(draft, map(self._table_of, episodes), self.columns)
         for key in self.videos:
+            joined = self.folder / layout.UNPACKED / "joined.mp4"  # OpenCV needs this suffix.
+            video.join(joined, [self.place_of(episode) / f"{key}.clip" for episode in episodes], self.fps)
             with layout.replacing(self.folder / layout.VIDEO.format(video_key=key, **where)) as draft:
-                clips = [self.place_of(episode) / f"{key}.clip" for episode in episodes]
-                video.join(draft, clips, self.features[key].shape, self.fps)
+                shutil.move(joined, draft)
         rows = [self.row_of(episode) for episode in episodes]
-        first, rate = rows[0]["dataset_from_index"], video.frame_rate(self.fps)
+        first, rate = rows[0]["dataset_from_index"], stored_frame_rate(self.fps)
         for row in rows:
             for part in ["data", "meta/episodes", *(f"videos/{key}" for key in self.videos)]:
                 row |= {f"{part}/{name}": index for name, index in where.items()}

@@ -15,8 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.locks import lock
-from simbridge.datasets import layout, tables, video
+from reconstruct.runtime.locks import lock_folder
+from simbridge.core.video import stored_frame_rate
+from simbridge.datasets import layout, tables
 from simbridge.datasets.features import Feature, check_writable
 from simbridge.datasets.packing import MEGABYTES_IN_A_PACK, SECONDS_IN_A_PACK, Packer
 
@@ -82,7 +83,7 @@ class DatasetWriter:
         episode, length = len(self.records), len(next(iter(arrays.values())))
         steps = np.arange(length, dtype=np.int64)[:, None]
         arrays |= {
-            "timestamp": (steps / float(video.frame_rate(self._packer.fps))).astype(np.float32),
+            "timestamp": (steps / float(stored_frame_rate(self._packer.fps))).astype(np.float32),
             "frame_index": steps,
             "episode_index": np.full_like(steps, episode),
             "index": steps + self._frames,
@@ -170,7 +171,7 @@ def _lock(folder: Path) -> int:
         raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = lock(folder)
+        handle = lock_folder(folder)
     except OSError as error:
         raise InputError(f"Cannot write a data set to {folder}: {error.strerror}.") from error
     if handle is None:

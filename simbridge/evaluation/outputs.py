@@ -14,7 +14,7 @@ from simbridge.randomization.overrides import as_toml
 from simbridge.rollout.episode import Episode, Place, Trial
 from simbridge.rollout.replays import Replay
 from simbridge.rollout.settings import Setting
-from simbridge.rollout.videos import write_video
+from simbridge.rollout.videos import film_episode
 from simbridge.tables.writing import write_csv
 
 FORMAT_VERSION = 1
@@ -149,5 +149,5 @@ def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
     for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.place):
         with closing(results.settings[place].open()) as env:
             for path in paths:
-                write_video(env, filmed[path], path)
+                film_episode(env, filmed[path], path)
                 yield path

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Self
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.locks import lock
+from reconstruct.runtime.locks import lock_folder, remove_abandoned_folders
 from reconstruct.scene.reader import MANIFEST_NAME, files_of, read_manifest
 from simbridge.scene import Scene, SceneLike, scene_folder
 
@@ -108,13 +108,9 @@ def _process_folder(pid: int) -> Path:
     A folder is locked for as long as its process lives, and gets its name only once it is locked.
     """
     temporary = Path(tempfile.gettempdir()).resolve()
-    for abandoned in temporary.glob(f"{PREFIX}*"):
-        with suppress(OSError):
-            if abandoned.is_dir() and (handle := lock(abandoned)) is not None:
-                shutil.rmtree(abandoned, ignore_errors=True)
-                os.close(handle)
+    remove_abandoned_folders(PREFIX)
     draft = Path(tempfile.mkdtemp(prefix=f".{PREFIX}", dir=temporary))
-    lock(draft)
+    lock_folder(draft)
     folder = draft.rename(temporary / draft.name.removeprefix("."))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

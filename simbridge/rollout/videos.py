@@ -1,16 +1,12 @@
 """Film an episode by playing its actions again."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 
-from reconstruct.runtime.native_output import silenced
+from simbridge.core.video import write_video
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.simulation import Interface
 from simbridge.rendering.camera_rig import resized
@@ -22,35 +18,15 @@ from simbridge.rollout.episode import Episode
 PANEL_SIZE = 360
 CAPTION_HEIGHT = 28
 FRAMES_AT_ONCE = 8
-MAX_QUEUED_FRAMES = 64
 WHITE, GREEN, RED = (255, 255, 255), (90, 230, 110), (255, 110, 100)
 
 # The last frame stays this long, so that the outcome can be read.
 CLOSING_SECONDS = 0.45
 
 
-def write_video(env: SceneEnv, episode: Episode, path: Path) -> None:
-    """A WebM file, which browsers play, of all cameras side by side in real time."""
-    frames = _frames(env, episode)
-    first = next(frames)
-    with silenced():  # FFmpeg complains of the codec's tag, and then picks the right one.
-        writer = cv2.VideoWriter(
-            str(path), cv2.VideoWriter.fourcc(*"VP80"), episode.control.rate, first.shape[1::-1]
-        )
-    if not writer.isOpened():
-        raise OSError(f"OpenCV cannot write {path}. It needs FFmpeg with VP8, as its wheels on PyPI have.")
-    # The codec releases the GIL, so it works while the next frames are simulated.
-    try:
-        with ThreadPoolExecutor(1) as codec:
-            queued: deque[Future[Any]] = deque()
-            for frame in chain([first], frames):
-                queued.append(codec.submit(writer.write, cv2.cvtColor(frame, cv2.COLOR_RGB2BGR)))
-                if len(queued) > MAX_QUEUED_FRAMES:
-                    queued.popleft().result()
-            for future in queued:
-                future.result()
-    finally:
-        writer.release()
+def film_episode(env: SceneEnv, episode: Episode, path: Path) -> None:
+    """Write a WebM file that shows all cameras side by side, in real time."""
+    write_video(path, _frames(env, episode), episode.control.rate)
 
 
 def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:

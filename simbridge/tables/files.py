@@ -10,9 +10,8 @@ from io import BufferedIOBase, BytesIO
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.text import ENCODINGS, decode_text
 from simbridge.tables.grids import (
     Grid,
     NoHeaderError,
@@ -32,8 +31,8 @@ from simbridge.tables.limits import (
 )
 
 DELIMITERS = (",", ";", "\t", "|")
-# Code pages that a few letters tell apart. With 1250 among them, French and Spanish names are misread.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "cp932", "gb18030")
+# Spreadsheets use the system's code page. With 1250 among these, French and Spanish names are misread.
+TABLE_ENCODINGS = (*ENCODINGS, "cp1251", "cp932", "gb18030")
 GZIP, ZIP, OLD_OFFICE = b"\x1f\x8b", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 NOT_SPACE = re.compile(r"\S")
 PADDING = " " + "".join(DELIMITERS)  # All that an empty row holds.
@@ -53,11 +52,10 @@ def read_grids(
         from simbridge.tables.workbooks import read_workbook  # openpyxl is slow to import.
 
         return read_workbook(path, data, rank_header, is_data_sheet, skipped)
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
-    text = data.decode(encoding or "utf-8", errors="replace")
+    text = decode_text(data, TABLE_ENCODINGS)
     if re.match(r'\s*(\[\s*[\[{\]]|\{\s*["}])', text):
         return _records(path, text)
-    return [_separated(path, text.replace("\r\n", "\n").replace("\r", "\n"), rank_header)]
+    return [_separated(path, text, rank_header)]
 
 
 def _read_unpacked(path: Path) -> bytes:

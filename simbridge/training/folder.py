@@ -10,7 +10,7 @@ from typing import Any
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
 from reconstruct.runtime.atomic_output import PARTIAL, replace_file
-from reconstruct.runtime.locks import lock
+from reconstruct.runtime.locks import lock_folder
 from simbridge.datasets.layout import DIGEST_SUFFIX, explain_digest_change
 
 RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"
@@ -26,7 +26,7 @@ def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = lock(folder)
+        handle = lock_folder(folder)
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another output folder."

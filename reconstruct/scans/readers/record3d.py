@@ -11,9 +11,10 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import pinhole
+from reconstruct.runtime.text import read_bytes
 from reconstruct.scans.calibrations import calibration_of
 from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import array_in, contents, numbered, numbers_in, read_bytes, read_json, required
+from reconstruct.scans.files import array_in, contents, numbered, numbers_in, read_json, required
 from reconstruct.scans.images import (
     ARKIT_CONFIDENCE,
     COLOR_TYPES,

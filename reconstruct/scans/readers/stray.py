@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.text import read_text
 from reconstruct.scans.calibrations import calibration_of, pinhole_in
 from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import contents, number_in, numbered, numbers_in, read_text, required
+from reconstruct.scans.files import contents, number_in, numbered, numbers_in, required
 from reconstruct.scans.images import DEPTH_TYPES, phone_images
 from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
 from reconstruct.scans.limits import MOST_FRAMES

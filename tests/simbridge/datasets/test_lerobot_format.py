@@ -57,7 +57,7 @@ def assert_lerobot_loads(folder, count, fps):
     assert loaded["frame_index"].tolist() == steps.tolist()
     assert loaded["episode_index"].tolist() == numbers.tolist()
     assert loaded["task"].tolist() == [TASKS[number % 2] for number in numbers]
-    np.testing.assert_allclose(loaded["timestamp"], steps / fps, rtol=1e-6)
+    np.testing.assert_allclose(loaded["timestamp"], steps / round(fps, 3), rtol=1e-6)
     return loaded, wanted
 
 
