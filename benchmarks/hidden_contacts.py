@@ -94,7 +94,7 @@ def on_offer(
     scene: Path, manifest: Manifest, entry: SceneObject
 ) -> tuple[np.ndarray, list[planning.Experiment]]:
     assert manifest.robot is not None
-    with closing(World(scene, manifest, manifest.robot)) as world:
+    with closing(World(scene, manifest)) as world:
         possible = planning.possible_values(world, entry)
         return possible, planning.candidates(world, entry, possible[0, 0], SPEED)
 

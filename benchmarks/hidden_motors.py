@@ -35,7 +35,7 @@ def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]
     """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
     assert manifest.robot is not None
     rng = np.random.default_rng([seed, 1])
-    with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest, manifest.robot)) as world:
+    with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
         room, names = find_room(world, SPEED * rig.fastest, np.random.default_rng(seed)), rig.kinematics.names
         hidden, sizes, counted = hidden_motors(rig, room, rng)
         motions = (

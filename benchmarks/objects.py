@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
+from benchmarks.plain_bullet import pybullet
 from benchmarks.product import simbridge
 from benchmarks.tabletops import crowded_tabletop, surface_error
 from benchmarks.timing import Rows
 from reconstruct.core.pinhole import centred, rays
 from reconstruct.core.transforms import about_z, look_at, rigid, transform_points
-from reconstruct.physics.bullet import Client, pybullet
+from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import drifts
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest, read_triangles
@@ -91,23 +92,21 @@ def physics(data: Path, out: Path) -> Rows:
         scene = load_scene(built(out, seed)[1], "cpu")
         manifest: Manifest = scene.manifest.model_copy(update={"objects": scene.manifest.objects[:5]})
         assert manifest.robot is not None
-        with closing(World(scene.folder, manifest, manifest.robot)) as world, closing(_client()) as plain:
-            world.advance(world.arm.joint_positions(), 0.0)
+        with closing(World(scene.folder, manifest)) as world, closing(_client()) as plain:
+            world.advance(world.robot.make_targets(world.robot.joint_positions(), 0.0))
             replace(scene, manifest=manifest).add_to(plain.id)
-            plain.loadURDF(
-                str(PANDA.urdf), np.array(manifest.robot.scene_from_base)[:3, 3], useFixedBase=True
-            )
+            plain.load_urdf(PANDA.urdf, world.robot.scene_from_base, fixed=True, use_inertia=False)
             yield [str(seed), *(f"{_rate(client):,.0f}" for client in (world.client, plain))]
 
 
 def _client() -> Client:
     client = Client.connect()
-    client.setGravity(0, 0, -9.81)
+    client.set_gravity(9.81)
     return client
 
 
 def _rate(client: Client) -> float:
-    seconds, step = [], client.stepSimulation
+    seconds, step = [], client.step
     for _ in range(CHUNKS + 4):
         started = time.perf_counter()
         for _ in range(CHUNK_STEPS):
@@ -121,12 +120,11 @@ def _catches_a_ball(scene: Path, bounds: np.ndarray) -> bool:
     with closing(_client()) as client:
         load_scene(scene, "cpu").add_to(client.id)
         start = (*bounds.mean(axis=0)[:2], bounds[1, 2] + 0.05)
-        ball = client.createMultiBody(
-            0.02, client.createCollisionShape(pybullet.GEOM_SPHERE, BALL_RADIUS_M), -1, start
-        )
+        sphere = pybullet.createCollisionShape(pybullet.GEOM_SPHERE, BALL_RADIUS_M, physicsClientId=client.id)
+        ball = client.add_body(0.02, sphere, pose=rigid(None, start))
         for _ in range(480):
-            client.stepSimulation()
-        place = np.array(client.getBasePositionAndOrientation(ball)[0])
+            client.step()
+        place = np.array(client.get_base_pose(ball).position)
     return bool(
         np.linalg.norm(place[:2] - start[:2]) < 0.03 and abs(place[2] - BALL_RADIUS_M - WALL_M) < 0.01
     )

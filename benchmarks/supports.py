@@ -10,8 +10,9 @@ import shapely
 import trimesh
 
 from benchmarks.timing import Rows
-from reconstruct.physics.bodies import COLLISION_MARGIN, NO_SHAPE, add_support
-from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
+from reconstruct.core.transforms import rigid
+from reconstruct.physics.bodies import COLLISION_MARGIN, add_support
+from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import GRAVITY, RATE
 from reconstruct.scene.manifest import Physical, Support
 from reconstruct.scene.support_solids import support_pieces
@@ -61,18 +62,18 @@ def supports(data: Path, out: Path) -> Rows:
 
 def _rest_cans(table: Support) -> tuple[float, float]:
     """Return the steps per second of processor time, and the farthest that a can moved."""
-    corners = trimesh.creation.cylinder(CAN_RADIUS_M, CAN_HEIGHT_M, sections=24).vertices.tolist()
+    corners = trimesh.creation.cylinder(CAN_RADIUS_M, CAN_HEIGHT_M, sections=24).vertices
     starts = [(x, y, CAN_HEIGHT_M / 2 + COLLISION_MARGIN) for x, y in CAN_PLACES]
     with closing(Client.connect()) as client:
-        client.setGravity(0, 0, -GRAVITY)
+        client.set_gravity(GRAVITY)
         add_support(client, table)
-        shape = client.createCollisionShape(pybullet.GEOM_MESH, vertices=corners)
-        cans = [client.createMultiBody(CAN_MASS_KG, shape, NO_SHAPE, start) for start in starts]
+        shape = client.create_convex_hull(corners)
+        cans = [client.add_body(CAN_MASS_KG, shape, pose=rigid(None, start)) for start in starts]
         for can in cans:
-            client.changeDynamics(can, BASE_LINK, collisionMargin=COLLISION_MARGIN)
+            client.set_dynamics(can, collision_margin=COLLISION_MARGIN)
         began = time.process_time()
         for _ in range(SIMULATED_S * RATE):
-            client.stepSimulation()
+            client.step()
         rate = SIMULATED_S * RATE / (time.process_time() - began)
-        ends = [client.getBasePositionAndOrientation(can)[0] for can in cans]
+        ends = [client.get_base_pose(can).position for can in cans]
     return rate, float(np.linalg.norm(np.subtract(ends, starts), axis=1).max())

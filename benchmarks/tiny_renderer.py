@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.plain_bullet import connect, pybullet
 from reconstruct.core.transforms import invert, to_xyzw
-from reconstruct.physics.bodies import NO_SHAPE
-from reconstruct.physics.bullet import Client, pybullet
+from reconstruct.physics.bullet import NO_SHAPE
+from reconstruct.runtime.native_output import silenced
 from simbridge.envs.simulation import Observation
 from simbridge.rendering.markers import GREEN, Ball
 from simbridge.rendering.snapshots import Snapshot
@@ -31,8 +32,8 @@ class TinyScene:
     """One body for each of `meshes`, at its pose. The client only draws, and is never stepped."""
 
     def __init__(self, meshes: Sequence[Path], scene_from_body: np.ndarray) -> None:
-        self.client = client = Client.connect()
-        with client.reading_files():
+        self.client = client = connect()
+        with silenced():
             shapes = [client.createVisualShape(pybullet.GEOM_MESH, fileName=str(path)) for path in meshes]
             self.bodies = [client.createMultiBody(0, NO_SHAPE, shape) for shape in shapes]
         self.place(scene_from_body)
@@ -70,8 +71,8 @@ class TinyCameras:
         self._world = world = task.world
         self._scene = TinyScene(meshes, Snapshot.of(world, np.zeros(3)).scene_from_body)
         self._cameras = {camera.name: camera for camera in world.manifest.cameras}
-        client, arm = self._scene.client, world.arm
-        with client.reading_files():
+        client, arm = self._scene.client, world.robot
+        with silenced():
             self._robot = client.loadURDF(
                 str(arm.model.urdf), *to_xyzw(arm.scene_from_base), useFixedBase=True
             )
@@ -86,7 +87,9 @@ class TinyCameras:
     def __call__(self, names: Sequence[str], snapshot: Snapshot) -> Observation:
         client, world = self._scene.client, self._world
         self._scene.place(snapshot.scene_from_body)
-        positions = [state[:1] for state in world.client.getJointStates(world.arm.body, self._joints)]
+        positions = [
+            [state.position] for state in world.client.get_joint_states(world.robot.body, self._joints)
+        ]
         client.resetJointStatesMultiDof(self._robot, self._joints, positions)
         if self._goal is not None:
             client.resetBasePositionAndOrientation(self._goal, snapshot.goal.tolist(), (0, 0, 0, 1))

@@ -15,7 +15,7 @@ from benchmarks.twin import model as truth
 from reconstruct.core.pinhole import centred
 from reconstruct.core.transforms import invert, rigid, to_xyzw, transform_points
 from simbridge.policies.protocol import Policy
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ARM, GRIPPER, Control
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
 from simbridge.sim.actions import actions_of
@@ -97,7 +97,8 @@ class StandIn:
             if not chunk:
                 seen = self._observation(spec.observations, spec.image_size, goal)
                 chunk.extend(np.atleast_2d(policy(seen)))
-            self.command(*actions.decode(chunk.popleft(), self.angles()), 1 / control.rate)
+            targets = actions.decode(chunk.popleft(), self.angles())
+            self.command(targets[ARM], targets[GRIPPER].item(), 1 / control.rate)
             held = held + 1 if self._achieved(task) else 0
             if held >= control.steps(HOLD_SECONDS):
                 return True

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
+from benchmarks.plain_bullet import connect, pybullet
 from reconstruct.bodies.coacd_process import decomposed
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import about_z, from_xyzw, rigid, to_xyzw, transform_points
-from reconstruct.physics.bullet import Client, pybullet
 from reconstruct.runtime.atomic_output import replace_file
 from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.native_output import silenced
 from reconstruct.scene.triangles import Triangles
 
 MESH_SUFFIXES = (".ply", ".obj", ".stl", ".glb", ".off")
@@ -113,7 +114,7 @@ class _Simulation:
     """A table and the objects that have been dropped on it."""
 
     def __init__(self) -> None:
-        self._client = client = Client.connect()
+        self._client = client = connect()
         client.setGravity(0, 0, -9.81 * UNITS_PER_M)
         client.setPhysicsEngineParameter(fixedTimeStep=STEP_S, deterministicOverlappingPairs=1)
         slab = client.createCollisionShape(pybullet.GEOM_BOX, halfExtents=(UNITS_PER_M, UNITS_PER_M, 1))
@@ -122,7 +123,7 @@ class _Simulation:
         self._models: dict[int, Model] = {}
 
     def close(self) -> None:
-        self._client.close()
+        self._client.disconnect()
 
     def placements(self) -> list[Placement]:
         poses = (self._client.getBasePositionAndOrientation(body) for body in self._models)
@@ -164,7 +165,7 @@ class _Simulation:
 
     def _add_body(self, model: Model) -> int:
         client = self._client
-        with client.reading_files():
+        with silenced():
             shape = client.createCollisionShape(pybullet.GEOM_MESH, fileName=str(model.collision))
         body = client.createMultiBody(DENSITY_KG_M3 * abs(model.mesh.volume), shape)
         rolling = ROLLING_FRICTION_M * UNITS_PER_M

@@ -1,108 +1,162 @@
 """Put a scene's static geometry and objects into PyBullet, with the manifest's physical values."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import from_xyzw, rigid, to_xyzw
-from reconstruct.physics.background_partition import mesh_sides
-from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
+from reconstruct.core.transforms import invert, rigid
+from reconstruct.physics.bullet import BASE_LINK, NO_SHAPE, Client
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
+from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.support_solids import support_pieces
 from reconstruct.scene.triangles import write_obj
-from reconstruct.scene.urdf import read_urdf
+from reconstruct.scene.urdf import Tree, read_urdf
 
 # With PyBullet's own margin of 1 mm, objects hover that far above their support.
 COLLISION_MARGIN = 1e-4
 
-NO_SHAPE = -1
-
-# Strong enough that a gripper's fingers stay centred under any load that they can hold.
-GEAR_FORCE = 200.0
+WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # Below and above the workspace.
+MAX_MESH_FACES = 40_000  # PyBullet takes no more than about 131,000 vertices as arrays.
 
 
 def add_static_geometry(client: Client, folder: Path, manifest: Manifest, visible: bool) -> list[int]:
-    """The body of each support, then those of the background's mesh, then the fixtures'."""
+    """Add the supports, the background's mesh and the fixtures, and return their bodies in that order."""
     bodies = [add_support(client, support) for support in manifest.supports]
     if manifest.background.collision is not None:
-        for vertices, indices in mesh_sides(folder / manifest.background.collision, manifest.workspace):
-            mesh = {"shapeType": pybullet.GEOM_MESH, "vertices": vertices, "indices": indices}
-            solid = client.createCollisionShape(**mesh, flags=pybullet.GEOM_FORCE_CONCAVE_TRIMESH)
-            bodies.append(
-                client.createMultiBody(0, solid, client.createVisualShape(**mesh) if visible else NO_SHAPE)
-            )
+        path, workspace = folder / manifest.background.collision, manifest.workspace
+        version = path.stat().st_mtime_ns, path.stat().st_size
+        for mesh in _partition_background(path, tuple(workspace.low), tuple(workspace.high), version):
+            shape = client.create_mesh(*mesh)
+            bodies.append(client.add_body(0, shape, client.create_mesh(*mesh, True) if visible else NO_SHAPE))
             _set_surface(client, bodies[-1], manifest.supports[0])
-    return bodies + _add_fixtures(client, folder, manifest, visible)
-
-
-def _add_fixtures(client: Client, folder: Path, manifest: Manifest, visible: bool) -> list[int]:
-    bodies = []
     for entry in manifest.fixtures:
-        shapes = _load_shapes(client, folder / entry.collision, folder / entry.mesh if visible else None)
-        bodies.append(client.createMultiBody(0, *shapes, *to_xyzw(np.array(entry.scene_from_object))))
-        client.changeDynamics(bodies[-1], BASE_LINK, collisionMargin=COLLISION_MARGIN)
+        shapes = _load_shapes(client, folder, entry, visible)
+        bodies.append(client.add_body(0, *shapes, pose=np.array(entry.scene_from_object)))
+        client.set_dynamics(bodies[-1], collision_margin=COLLISION_MARGIN)
         _set_surface(client, bodies[-1], entry)
     return bodies
+
+
+def add_support(client: Client, support: Support) -> int:
+    """Add a support as one static body, whatever its outline, and return the body."""
+    body = _add_box(client, support) if support.outline is None else _add_outlined_slab(client, support)
+    _set_surface(client, body, support)
+    return body
 
 
 def add_objects(
     client: Client, folder: Path, manifest: Manifest, visible: bool, scales: Sequence[float] = ()
 ) -> list[int]:
-    """`scales` resize the rigid objects' shapes about their origins. Physical values stay as given."""
+    """Add the objects and return their bodies. `scales` resize rigid objects' shapes, but not their mass."""
     return [
-        _add_object(client, folder, entry, visible, scale)
+        _add_rigid_object(client, folder, entry, visible, scale)
         if entry.kind == "rigid"
-        else _add_mechanism(client, folder, entry, visible)
+        else _add_articulated_object(client, folder, entry, visible)
         for entry, scale in zip(manifest.objects, scales or [1.0] * len(manifest.objects), strict=True)
     ]
 
 
-def inertial_frame(client: Client, body: int) -> np.ndarray:
-    """The frame whose pose PyBullet reports, in the object's own."""
-    return from_xyzw(*client.getDynamicsInfo(body, BASE_LINK)[3:5])
+def read_object_poses(client: Client, bodies: Mapping[str, int]) -> dict[str, np.ndarray]:
+    """Return the present `scene_from_object` of each body, by the names in `bodies`."""
+    return {
+        name: client.get_pose(body) @ invert(client.get_inertial_frame(body)) for name, body in bodies.items()
+    }
 
 
-def joint_numbers(client: Client, body: int) -> tuple[dict[str, int], dict[str, int]]:
-    """PyBullet's number for each joint and for each link, by name."""
-    infos = [client.getJointInfo(body, index) for index in range(client.getNumJoints(body))]
-    links = {client.getBodyInfo(body)[0].decode(): BASE_LINK} | {info[12].decode(): info[0] for info in infos}
-    return {info[1].decode(): info[0] for info in infos}, links
+def read_joint_positions(client: Client, body: int) -> dict[str, float]:
+    """Return the present position of each of a body's joints, by name."""
+    joints = client.get_joint_indices(body)
+    states = client.get_joint_states(body, list(joints.values()))
+    return {name: state.position for name, state in zip(joints, states, strict=True)}
 
 
-def link_poses(client: Client, body: int, links: Sequence[int]) -> np.ndarray:
-    """(N, 4, 4). The base cannot be among them."""
-    if not links:
-        return np.zeros((0, 4, 4))
-    states = client.getLinkStates(body, links, computeForwardKinematics=True)
-    return from_xyzw([state[4] for state in states], [state[5] for state in states])
+def couple_mimic_joints(client: Client, body: int, tree: Tree) -> None:
+    """Constrain each mimic joint of a URDF to follow its leader, which PyBullet does not do by itself."""
+    indices = client.get_joint_indices(body)
+    for name, joint in tree.joints.items():
+        if joint.mimic is not None:
+            leader, multiplier, offset = joint.mimic
+            client.couple_joints(body, indices[leader], indices[name], multiplier, offset)
 
 
-def load_urdf(client: Client, path: Path, pose: np.ndarray, fixed: bool, flags: int) -> int:
-    try:
-        with client.reading_files():
-            return int(client.loadURDF(str(path), *to_xyzw(pose), useFixedBase=fixed, flags=flags))
-    except pybullet.error as error:
-        raise InputError(
-            f"PyBullet cannot read {path} or its meshes. Copy or build the scene again."
-        ) from error
+@lru_cache(maxsize=2)
+def _partition_background(
+    path: Path, low: tuple[float, ...], high: tuple[float, ...], version: object
+) -> list[tuple[list[list[float]], list[int]]]:
+    """Cut the background's mesh into what lies beyond each side of the workspace, and the rest.
+
+    PyBullet tests a body against every mesh whose bounding box it is in, and a whole room's mesh costs a
+    fifth of each step. `version` is part of the cache's key.
+    """
+    vertices, faces = read_triangles(path)
+    corners = vertices[faces]
+    below = (corners < low - WORKSPACE_MARGINS_M[0]).all(axis=1)
+    above = (corners > high + WORKSPACE_MARGINS_M[1]).all(axis=1)
+    sides = np.column_stack([below[:, ::-1], above, np.ones(len(faces), bool)]).argmax(axis=1)
+    parts = []
+    for own in (faces[sides == side] for side in np.unique(sides)):
+        for first in range(0, len(own), MAX_MESH_FACES):
+            used, indices = np.unique(own[first : first + MAX_MESH_FACES].ravel(), return_inverse=True)
+            parts.append((vertices[used].tolist(), indices.tolist()))
+    return parts
 
 
-def couple(client: Client, body: int, leader: int, follower: int, multiplier: float, offset: float) -> None:
-    """Hold a joint at `multiplier` times another's position, plus `offset`."""
-    origin = (0, 0, 0)
-    gear = client.createConstraint(
-        body, follower, body, leader, pybullet.JOINT_GEAR, (1, 0, 0), origin, origin
+def _add_box(client: Client, support: Support) -> int:
+    half = np.array(support.size) / 2
+    pose = np.array(support.scene_from_support) @ rigid(translation=(0, 0, -half[2]))
+    return client.add_body(0, client.create_box(half), pose=pose)
+
+
+def _add_outlined_slab(client: Client, support: Support) -> int:
+    # A hull's margin lies outside it, so the slab is lowered by that much to be level with a box.
+    pose = np.array(support.scene_from_support) @ rigid(translation=(0, 0, -COLLISION_MARGIN))
+    with tempfile.TemporaryDirectory() as folder:  # PyBullet makes a compound of hulls only from a file.
+        path = Path(folder, "support.obj")
+        write_obj(path, support_pieces(support))
+        body = client.add_body(0, client.load_mesh(path), pose=pose)
+    client.set_dynamics(body, collision_margin=COLLISION_MARGIN)
+    return body
+
+
+def _add_rigid_object(client: Client, folder: Path, entry: SceneObject, visible: bool, scale: float) -> int:
+    object_from_principal, moments = _compute_principal_frame(entry)
+    shapes = _load_shapes(client, folder, entry, visible, scale)
+    pose = np.array(entry.scene_from_object)
+    body = client.add_body(entry.mass.value, *shapes, pose=pose, inertial_frame=object_from_principal)
+    client.set_dynamics(
+        body,
+        mass=entry.mass.value,
+        inertia_diagonal=moments.tolist(),
+        damping=0.0,
+        collision_margin=COLLISION_MARGIN,
+        friction_anchor=entry.friction_anchor,
     )
-    target = {"relativePositionTarget": offset} if offset else {}
-    client.changeConstraint(gear, gearRatio=-multiplier, erp=0.5, maxForce=GEAR_FORCE, **target)
+    _set_surface(client, body, entry)
+    return body
 
 
-def _principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
-    """`object_from_principal` and the moments about its axes. PyBullet reports poses of this frame."""
+def _add_articulated_object(client: Client, folder: Path, entry: SceneObject, visible: bool) -> int:
+    path = folder / entry.urdf
+    body = client.load_urdf(path, np.array(entry.scene_from_object), fixed=entry.anchored, visible=visible)
+    for link in client.get_link_indices(body).values():
+        client.set_dynamics(body, link, damping=0.0, collision_margin=COLLISION_MARGIN)
+        _set_surface(client, body, entry, link)
+    tree = read_urdf(path)
+    joints = client.get_joint_indices(body)
+    for name, position in tree.positions(entry.joints).items():
+        client.reset_joints(body, [joints[name]], [position])
+        client.set_joint_friction(body, joints[name], tree.joints[name].friction)
+    couple_mimic_joints(client, body, tree)
+    return body
+
+
+def _compute_principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
+    """Return `object_from_principal` and the moments about its axes. PyBullet reports poses of this frame."""
     inertia = np.array(entry.inertia.value)
     moments, axes = np.linalg.eigh(inertia)
     if entry.mass.value <= 0 or moments[0] <= 0:
@@ -114,84 +168,16 @@ def _principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
     return rigid(axes, entry.center_of_mass.value), moments[order]
 
 
-def add_support(client: Client, support: Support) -> int:
-    """Add a support as one static body, whatever its outline, and return the body."""
-    body = _add_box(client, support) if support.outline is None else _add_outlined_slab(client, support)
-    _set_surface(client, body, support)
-    return body
-
-
-def _add_box(client: Client, support: Support) -> int:
-    half = np.array(support.size) / 2
-    position, xyzw = to_xyzw(np.array(support.scene_from_support) @ rigid(translation=(0, 0, -half[2])))
-    shape = client.createCollisionShape(pybullet.GEOM_BOX, halfExtents=half.tolist())
-    return int(client.createMultiBody(0, shape, NO_SHAPE, position, xyzw))
-
-
-def _add_outlined_slab(client: Client, support: Support) -> int:
-    """A hull's margin lies outside it, so the slab is lowered by that much to be level with a box."""
-    pose = np.array(support.scene_from_support) @ rigid(translation=(0, 0, -COLLISION_MARGIN))
-    with tempfile.TemporaryDirectory() as folder:  # PyBullet makes a compound of hulls only from a file.
-        path = Path(folder, "support.obj")
-        write_obj(path, support_pieces(support))
-        body = int(client.createMultiBody(0, *_load_shapes(client, path, None), *to_xyzw(pose)))
-    client.changeDynamics(body, BASE_LINK, collisionMargin=COLLISION_MARGIN)
-    return body
-
-
-def _add_object(client: Client, folder: Path, entry: SceneObject, visible: bool, scale: float) -> int:
-    object_from_principal, moments = _principal_frame(entry)
-    shapes = _load_shapes(client, folder / entry.collision, folder / entry.mesh if visible else None, scale)
-    poses = (*to_xyzw(np.array(entry.scene_from_object)), *to_xyzw(object_from_principal))
-    body = client.createMultiBody(entry.mass.value, *shapes, *poses)
-    client.changeDynamics(
-        body,
-        BASE_LINK,
-        mass=entry.mass.value,
-        localInertiaDiagonal=moments.tolist(),
-        linearDamping=0.0,
-        angularDamping=0.0,
-        collisionMargin=COLLISION_MARGIN,
-        frictionAnchor=entry.friction_anchor,
-    )
-    _set_surface(client, body, entry)
-    return body
-
-
-def _add_mechanism(client: Client, folder: Path, entry: SceneObject, visible: bool) -> int:
-    flags = pybullet.URDF_USE_INERTIA_FROM_FILE | (0 if visible else pybullet.URDF_IGNORE_VISUAL_SHAPES)
-    body = load_urdf(client, folder / entry.urdf, np.array(entry.scene_from_object), entry.anchored, flags)
-    tree, (joints, links) = read_urdf(folder / entry.urdf), joint_numbers(client, body)
-    for link in links.values():
-        client.changeDynamics(
-            body, link, linearDamping=0.0, angularDamping=0.0, collisionMargin=COLLISION_MARGIN
-        )
-        _set_surface(client, body, entry, link)
-    for name, position in tree.positions(entry.joints).items():
-        joint = tree.joints[name]
-        client.resetJointState(body, joints[name], position)
-        # A motor that holds still with this force is the joint's friction.
-        client.setJointMotorControl2(body, joints[name], pybullet.VELOCITY_CONTROL, force=joint.friction)
-        if joint.mimic is not None:
-            couple(client, body, joints[joint.mimic.leader], joints[name], *joint.mimic[1:])
-    return body
-
-
-def _load_shapes(client: Client, collision: Path, visual: Path | None, scale: float = 1.0) -> tuple[int, int]:
-    mesh = {"shapeType": pybullet.GEOM_MESH, "meshScale": [scale] * 3}
-    try:
-        with client.reading_files():
-            solid = client.createCollisionShape(**mesh, fileName=str(collision))
-            if visual is None:
-                return solid, NO_SHAPE
-            return solid, client.createVisualShape(**mesh, fileName=str(visual))
-    except pybullet.error as error:
-        raise InputError(
-            f"PyBullet cannot read the meshes in {collision.parent}. Copy or build the scene again."
-        ) from error
+def _load_shapes(
+    client: Client, folder: Path, entry: SceneObject, visible: bool, scale: float = 1.0
+) -> tuple[int, int]:
+    """Return an object's collision shape and its visual shape."""
+    shape = client.load_mesh(folder / entry.collision, scale)
+    return shape, client.load_mesh(folder / entry.mesh, scale, visual=True) if visible else NO_SHAPE
 
 
 def _set_surface(client: Client, body: int, surface: Support | SceneObject, link: int = BASE_LINK) -> None:
-    client.changeDynamics(
-        body, link, lateralFriction=surface.friction.value, restitution=surface.restitution.value
-    )
+    client.set_dynamics(body, link, friction=surface.friction.value, restitution=surface.restitution.value)
+
+
+inertial_frame = Client.get_inertial_frame  # TRANSITION

@@ -9,12 +9,12 @@ import numpy as np
 from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scans.files import number_in, read_lines
 from reconstruct.scene.urdf import Tree
+from simbridge.robots.kinematics import MAX_LIMIT_EXCESS_RAD
 
 logger = logging.getLogger(__name__)
 
 FRAME_COLUMNS = ("frame", "frame_id", "frame_index", "index", "view")
 IGNORED_COLUMNS = ("nan", "t", "time", "stamp", "timestamp")  # The first is one with no name.
-BEYOND_LIMIT = 0.35  # A real joint may pass its model's limit by a little.
 
 Posture = dict[str, float]
 
@@ -67,7 +67,7 @@ def _checked(tree: Tree, name: str, value: float, degrees: bool, source: str) ->
     joint = tree.joints[name]
     turns = joint.kind != "prismatic"
     position = np.radians(value) if degrees and turns else value
-    slack = BEYOND_LIMIT * (1 if turns else joint.high - joint.low)
+    slack = MAX_LIMIT_EXCESS_RAD * (1 if turns else joint.high - joint.low)
     if not joint.low - slack <= position <= joint.high + slack:
         advice = "Give radians, or add --degrees." if turns else "Give metres."
         raise InputError(

@@ -97,7 +97,7 @@ def collect(
         about |= {"action_space": env.interface.control.space, "image_size": env.interface.image_size}
         features = features_of(env, env.observations, how.lossless)
         with DatasetWriter(
-            folder, env.interface.control.rate, features, env.world.robot.model, about
+            folder, env.interface.control.rate, features, env.world.robot.entry.model, about
         ) as writer:
             before, first = len(writer.records), writer.records[-1]["attempt"] + 1 if writer.records else 0
             if before and not assume_unchanged:

@@ -6,6 +6,7 @@ import numpy as np
 
 from simbridge.datasets.features import Feature
 from simbridge.envs.simulation import Simulation
+from simbridge.robots.control_modes import ARM, GRIPPER, GRIPPER_NAMES, join_groups, split_groups
 from simbridge.sim.actions import POSE_NAMES
 
 STATE, ACTION, REWARD, SUCCESS = "observation.state", "action", "next.reward", "next.success"
@@ -28,10 +29,10 @@ def column_of(observation: str) -> str:
 
 
 def features_of(env: Simulation, observations: Sequence[str], lossless: bool) -> dict[str, Feature]:
-    joints, actions = (*env.world.arm.kinematics.names, "gripper"), env.actions.names
+    joints, actions = (*env.world.robot.kinematics.names, *GRIPPER_NAMES), env.actions.names
     features = {
         STATE: Feature("float32", (len(joints),), joints),
-        TOOL_POSE: Feature("float32", (7,), POSE_NAMES),
+        TOOL_POSE: Feature("float32", (len(POSE_NAMES),), POSE_NAMES),
     }
     for name in observations:
         dtype = "float32" if not name.startswith("rgb_") else "image" if lossless else "video"
@@ -44,11 +45,12 @@ def features_of(env: Simulation, observations: Sequence[str], lossless: bool) ->
 
 
 def as_columns(seen: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    state = np.concatenate([seen["joint_positions"], seen["gripper"]], axis=1)
+    state = join_groups({ARM: seen["joint_positions"], GRIPPER: seen["gripper"]})
     return {column_of(name): rows for name, rows in seen.items()} | {STATE: state}
 
 
 def as_observations(columns: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
     """Those of `names` that `columns` has."""
     seen = {name: columns[column_of(name)] for name in names if column_of(name) in columns}
-    return seen | {"joint_positions": columns[STATE][:, :-1], "gripper": columns[STATE][:, -1:]}
+    state = split_groups(columns[STATE])
+    return seen | {"joint_positions": state[ARM], "gripper": state[GRIPPER]}

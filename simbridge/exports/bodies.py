@@ -20,7 +20,7 @@ from reconstruct.scene.urdf import Joint, Tree
 from simbridge.exports.textures import Painted, painted
 from simbridge.robots.model import robot_model
 from simbridge.robots.stands import make_stand
-from simbridge.sim.grip_friction import MIN_FRICTION
+from simbridge.sim.robot import MIN_FRICTION
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
 ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.

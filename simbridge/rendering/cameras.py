@@ -32,9 +32,9 @@ class CameraRig:
     def __init__(self, scene_splats: SplatBodies, world: World, marker: Marker | None) -> None:
         self.cameras = {camera.name: camera for camera in world.manifest.cameras}
         self._scene_splats, self._marker = scene_splats, marker
-        self._folder, self._manifest, self._model = world.folder, world.manifest, world.arm.model
-        self._base_from_scene = invert(np.array(world.robot.scene_from_base))
-        self._robot = (world.folder, world.robot, world.manifest.light, world.rest_posture)
+        self._folder, self._manifest, self._model = world.folder, world.manifest, world.robot.model
+        self._base_from_scene = invert(np.array(world.robot.entry.scene_from_base))
+        self._robot = (world.folder, world.robot.entry, world.manifest.light, world.robot.rest_posture)
 
     def observe(self, names: Collection[str], snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         """The observations that come from cameras, at one image size. Each camera is drawn once."""

@@ -94,9 +94,9 @@ def robot_views(scene: Scene) -> list[tuple[Camera, Picture]]:
     manifest = scene.manifest
     if manifest.robot is None:
         return []
-    with closing(World(scene.folder, manifest, manifest.robot)) as world:
+    with closing(World(scene.folder, manifest)) as world:
         ready = clearance.ready_joints(world)
-        arm = world.arm
+        arm = world.robot
         arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
         rig, snapshot = CameraRig(scene.splats, world, marker=None), Snapshot.of(world, goal=np.zeros(3))
     return [

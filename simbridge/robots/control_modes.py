@@ -1,14 +1,42 @@
 """How a policy commands the robot. Trained policies use this on machines that have no PyBullet."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from reconstruct.core.errors import InputError, unknown_name
 
 ACTION_SPACES = ("tool_delta", "tool_pose", "joint_position", "joint_velocity")
 CONTROL_RATE = 15.0
 RATE_RANGE = (0.5, 1000.0)
+
+# The joint groups of a robot. An action has one term for each, in this order.
+ARM, GRIPPER = "arm", "gripper"
+GRIPPER_NAMES = (GRIPPER,)
+TOOL_DELTA_NAMES = ("dx", "dy", "dz", "drx", "dry", "drz", *GRIPPER_NAMES)
+
+
+def find_group_slices(size: int) -> dict[str, slice]:
+    """Return each joint group's slice of an action or a state vector of `size` values."""
+    boundary = size - len(GRIPPER_NAMES)
+    return {ARM: slice(0, boundary), GRIPPER: slice(boundary, size)}
+
+
+def split_groups(values: np.ndarray) -> dict[str, np.ndarray]:
+    """Split actions or state vectors along their last axis, into a view for each joint group."""
+    return {group: values[..., part] for group, part in find_group_slices(values.shape[-1]).items()}
+
+
+def join_groups(parts: Mapping[str, ArrayLike]) -> np.ndarray:
+    """Concatenate each joint group's values along the last axis. This is the inverse of `split_groups`."""
+    return np.concatenate([parts[ARM], parts[GRIPPER]], axis=-1)
+
+
+TOOL_DELTA_SLICES = find_group_slices(len(TOOL_DELTA_NAMES))
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ POSTURE_GAIN = 0.1
 # The arm never takes quite the planned path, and it stalls where a joint meets its limit.
 JOINT_CLEARANCE = 0.15
 SLIDE_CLEARANCE_M = 0.01
+MAX_LIMIT_EXCESS_RAD = 0.35  # A real joint may pass its model's limit by a little.
 # An arm of under six joints cannot take every pose. It gets its position, and may be turned by up to this.
 SLACK = 0.7
 # A last joint whose axis is nearer than this cosine to the vertical sets the heading of the tool.

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pybullet_data
 from pydantic import TypeAdapter, ValidationError
 
 from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.physics.bundled_models import PANDA_URDF
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.urdf import Tree, read_urdf
 
@@ -36,6 +36,10 @@ class Gripper:
     middles: Numbers = (0.0,)
     speed: float = 0.0  # Of each finger.
     force: float = 0.0  # Of each finger.
+
+    @property
+    def joint_names(self) -> list[str]:
+        return [self.joint] if self.joint else []
 
     @property
     def max_opening(self) -> float:
@@ -73,7 +77,7 @@ class RobotModel:
 
     @property
     def size(self) -> float:
-        """Against a Panda."""
+        """The reach as a fraction of a Franka Panda's."""
         return self.reach[1] / PANDA_REACH
 
     def base_from_tool_at_zero(self) -> np.ndarray:
@@ -86,7 +90,7 @@ class RobotModel:
 
 
 PANDA = RobotModel(
-    urdf=Path(pybullet_data.getDataPath()) / "franka_panda" / "panda.urdf",
+    urdf=PANDA_URDF,
     tool_link="panda_grasptarget",
     gripper=Gripper(
         finger_width=0.021,

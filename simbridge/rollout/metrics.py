@@ -15,10 +15,10 @@ class EpisodeMetrics:
         self._color = env.observe([camera])[camera].mean(axis=(0, 1))
 
     def before(self, action: np.ndarray) -> None:
-        angles = self._env.world.arm.encoders()
+        angles = self._env.world.robot.encoders()
         if self._goal is not None:
             self._errors.append(self._goal - angles)
-        self._goal = self._env.actions.decode(action, angles)[0]
+        self._goal = self._env.actions.decode(action, angles)["arm"]
 
     def read(self) -> dict[str, float]:
         red, _, blue = self._color

@@ -1,54 +1,202 @@
-"""The action spaces. Each is a way to say where the joints should be after one control step.
+"""The action spaces. An action is a list of terms, each of which sets the target of one joint group.
 
-Poses and changes of pose are in the frame of the robot's base. The last value of every action sets the
-gripper, from -1 (open) to +1 (closed).
+Poses and changes of pose are in the frame of the robot's base.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from reconstruct.core.transforms import from_xyzw, to_xyzw
 from simbridge.core.poses import difference, displaced
-from simbridge.robots.control_modes import CONTROL_RATE, Control
+from simbridge.robots.control_modes import (
+    ARM,
+    CONTROL_RATE,
+    GRIPPER,
+    GRIPPER_NAMES,
+    TOOL_DELTA_NAMES,
+    TOOL_DELTA_SLICES,
+    Control,
+)
 from simbridge.robots.kinematics import Kinematics
-from simbridge.robots.model import RobotModel
+from simbridge.robots.model import Gripper, RobotModel
 
-# What a tool delta of 1 asks for in one step at the default rate, in metres and radians. At another rate it
+# What a tool delta of 1 asks for in one step at the default rate, in meters and radians. At another rate it
 # asks for the same speed.
 SCALE = np.repeat([0.03, 0.15], 3)
 
-# One step's move is small, and a few iterations settle it. More would only chase a pose out of reach.
-SOLVER_ITERATIONS = 4
+# One step's move is small, and a few IK iterations settle it. More would only chase a pose out of reach.
+IK_ITERATIONS = 4
 
 POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
-FARTHEST = 2.0  # That a tool pose may lie from the base along an axis, in the arm's reaches.
-FASTEST = 20.0  # For a joint whose URDF states no speed.
+MAX_TOOL_OFFSET_REACHES = 2.0  # How far a tool pose may lie from the base along an axis.
+MAX_JOINT_SPEED_RAD_S = 20.0  # For a joint whose URDF states no speed.
 
 # A value is far outside its bounds once it passes one by this share of the range between them.
 MAX_OVERSHOOT = 0.5
 
+Targets = Mapping[str, np.ndarray]  # By joint group: where it should be after one control step.
+Layout = tuple[tuple[str, ...], np.ndarray, np.ndarray]  # Names, lower bounds and upper bounds.
 
-class Actions(ABC):
-    """`joints` are always the present ones, as the robot's encoders give them."""
 
-    units: ClassVar[str]  # Completes "The action space takes ...".
-    mistaken_unit: ClassVar[tuple[str, float] | None] = (
-        None  # A likely one, with its factor to the right unit.
-    )
+class ActionTerm(ABC):
+    """The values of an action that command one joint group.
 
-    def __init__(self, model: RobotModel, kinematics: Kinematics, rate: float) -> None:
+    In every method, `joints` are the arm's present joint positions, as its encoders report them.
+
+    Attributes:
+        group: The name of the joint group.
+        slice: Where the term's values are in the robot's action. `names`, `low` and `high` describe them.
+        subject, units: The parts of the error message "The <subject> takes <units>."
+        mistaken_unit: A unit that users often give instead, with its factor to the right unit.
+    """
+
+    group: ClassVar[str]
+    units: ClassVar[str]
+    subject: ClassVar[str] = "action space"
+    mistaken_unit: ClassVar[tuple[str, float] | None] = None
+
+    def __init__(self, model: RobotModel, kinematics: Kinematics, rate: float, start: int) -> None:
         self._model, self._kinematics, self._rate = model, kinematics, rate
-        names, low, high = self._layout()
-        self.names = (*names, "gripper")
-        self.low, self.high = np.append(low, -1.0), np.append(high, 1.0)
+        self.names, self.low, self.high = self._make_layout()
+        self.slice = slice(start, start + len(self.names))
 
-    def decode(self, action: np.ndarray, joints: np.ndarray) -> tuple[np.ndarray, float]:
-        """The joint angles and the gripper's opening that `action` asks for. It is clipped to its bounds."""
+    @abstractmethod
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        """Return the group's target for values that are within their bounds."""
+
+    def from_delta(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        """Convert this group's values in a `tool_delta` action to this term's."""
+        return values
+
+    @abstractmethod
+    def _make_layout(self) -> Layout: ...
+
+
+class GripperPosition(ActionTerm):
+    group = GRIPPER
+    subject = "gripper"
+    units = "-1 (open) to 1 (closed)"
+
+    def _make_layout(self) -> Layout:
+        return GRIPPER_NAMES, -np.ones(1), np.ones(1)
+
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return (1 - values) / 2 * self._model.gripper.max_opening
+
+
+class ArmTerm(ActionTerm):
+    """A term whose target is the arm's joint positions."""
+
+    group = ARM
+
+    @abstractmethod
+    def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        """Return the values that ask for `target`."""
+
+    def from_delta(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        term = ToolDelta(self._model, self._kinematics, self._rate, self.slice.start)
+        return self.encode(term.decode(np.clip(values, term.low, term.high), joints), joints)
+
+
+class ToolDelta(ArmTerm):
+    """A change of the end effector's position and a rotation vector, as fractions of `SCALE`."""
+
+    units = "shares of the tool's full speed, from -1 to 1. Declare `action_space` if the policy has another"
+
+    def _make_layout(self) -> Layout:
+        return TOOL_DELTA_NAMES[TOOL_DELTA_SLICES[ARM]], -np.ones(6), np.ones(6)
+
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        wanted = displaced(self._kinematics.forward(joints)[0], values * step_scale(self._rate))
+        iterations = IK_ITERATIONS * int(np.ceil(np.sqrt(CONTROL_RATE / self._rate)))
+        return self._kinematics.inverse(wanted, joints, iterations)[0]
+
+    def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        forward = self._kinematics.forward
+        return difference(forward(joints)[0], forward(target)[0]) / step_scale(self._rate)
+
+
+class ToolPose(ArmTerm):
+    """The end effector's position in meters and an `xyzw` quaternion, like the observation `tool_pose`."""
+
+    units = "metres and an xyzw quaternion"
+    mistaken_unit = "millimetres or centimetres", 0.001
+
+    def _make_layout(self) -> Layout:
+        high = np.repeat([MAX_TOOL_OFFSET_REACHES * self._model.reach[1], 1.0], [3, 4])
+        return POSE_NAMES, -high, high
+
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        turned = np.linalg.norm(values[3:]) > 1e-6  # A quaternion of zeros leaves the rotation as it is.
+        xyzw = values[3:] if turned else to_xyzw(self._kinematics.forward(joints)[0])[1]
+        return self._kinematics.inverse(from_xyzw(values[:3], xyzw), joints)[0]
+
+    def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return np.concatenate(to_xyzw(self._kinematics.forward(target)[0]))
+
+
+class JointPosition(ArmTerm):
+    units = "radians"
+    mistaken_unit = "degrees", np.pi / 180
+
+    def _make_layout(self) -> Layout:
+        return tuple(self._kinematics.names), self._kinematics.low, self._kinematics.high
+
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return values
+
+    def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return target
+
+
+class JointVelocity(ArmTerm):
+    units = "radians a second"
+    mistaken_unit = "degrees a second", np.pi / 180
+
+    def _make_layout(self) -> Layout:
+        high = np.minimum([joint.max_speed for joint in self._kinematics.joints], MAX_JOINT_SPEED_RAD_S)
+        return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high
+
+    def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return np.clip(joints + values / self._rate, self._kinematics.low, self._kinematics.high)
+
+    def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        return (target - joints) * self._rate
+
+
+# The terms of each action space, in the order of an action's values.
+ACTION_TERMS: dict[str, tuple[type[ActionTerm], ...]] = {
+    "tool_delta": (ToolDelta, GripperPosition),
+    "tool_pose": (ToolPose, GripperPosition),
+    "joint_position": (JointPosition, GripperPosition),
+    "joint_velocity": (JointVelocity, GripperPosition),
+}
+
+
+class Actions:
+    """One robot's action space. `names`, `low` and `high` are those of its `terms`, concatenated."""
+
+    def __init__(self, terms: Sequence[ActionTerm]) -> None:
+        self.terms = terms
+        self.slices = {term.group: term.slice for term in terms}
+        self.names = tuple(name for term in terms for name in term.names)
+        self.low = np.concatenate([term.low for term in terms])
+        self.high = np.concatenate([term.high for term in terms])
+
+    def decode(self, action: np.ndarray, joints: np.ndarray) -> Targets:
+        """Clip an action to its bounds, and return each group's target. `joints` are the arm's encoders."""
         action = np.clip(action, self.low, self.high)
-        opening = (1 - action[-1]) / 2 * self._model.gripper.max_opening
-        return self._angles(action[:-1], joints), float(opening)
+        return {term.group: term.decode(action[term.slice], joints) for term in self.terms}
+
+    def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
+        """Return the action that asks for the same as the `tool_delta` action `delta`."""
+        if self.names == TOOL_DELTA_NAMES:
+            return delta
+        parts = [term.from_delta(delta[TOOL_DELTA_SLICES[term.group]], joints) for term in self.terms]
+        return np.concatenate(parts).clip(self.low, self.high).astype(np.float32)
 
     def find_excess(self, actions: np.ndarray) -> np.ndarray:
         """Return a mask, shaped like `actions`, of the values that lie far outside their bounds."""
@@ -56,129 +204,46 @@ class Actions(ABC):
         return np.asarray((actions < self.low - margin) | (actions > self.high + margin))
 
     def explain_excess(self, actions: np.ndarray) -> str:
-        """Name the value that is most often far outside its bounds, and the likely cause.
+        """Name the value that is most often far outside its bounds, in the first term that has one.
 
         Args:
             actions: One action, or several with shape (steps, action_dim).
 
         Returns:
-            A few sentences, or "" if no value is far outside.
+            A few sentences with the likely cause, or "" if no value is far outside.
         """
         actions = np.atleast_2d(actions)
         excess = self.find_excess(actions)
         if not excess.any():
             return ""
         counts = excess.sum(axis=0)
-        index = int(counts[:-1].argmax()) if counts[:-1].any() else len(counts) - 1
+        term = next(term for term in self.terms if counts[term.slice].any())
+        index = term.slice.start + int(counts[term.slice].argmax())
         values = actions[excess[:, index], index]
         finding = (
             f"{self.names[index]} is {values[np.abs(values).argmax()]:.4g}, and is clipped to "
             f"{self.low[index]:.3g} to {self.high[index]:.3g}."
         )
-        if index == len(counts) - 1:
-            return f"{finding} The gripper takes -1 (open) to 1 (closed)."
-        if self.mistaken_unit is not None:
-            unit, factor = self.mistaken_unit
+        if term.mistaken_unit is not None:
+            unit, factor = term.mistaken_unit
             if not self.find_excess(actions * factor)[:, index].any():
-                return f"{finding} The values look like {unit}, and the action space takes {self.units}."
-        return f"{finding} The action space takes {self.units}."
-
-    def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        """The action that asks for the same as a tool delta."""
-        angles, _ = ToolDelta(self._model, self._kinematics, self._rate).decode(delta, joints)
-        return np.append(self._values(angles, joints), delta[-1]).clip(self.low, self.high).astype(np.float32)
-
-    @abstractmethod
-    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-        """The names and the bounds of the values before the gripper's."""
-
-    @abstractmethod
-    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray: ...
-
-    @abstractmethod
-    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray: ...
-
-
-class ToolDelta(Actions):
-    """A change of position and a rotation vector, as shares of `SCALE`."""
-
-    units = "shares of the tool's full speed, from -1 to 1. Declare `action_space` if the policy has another"
-
-    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-        return ("dx", "dy", "dz", "drx", "dry", "drz"), -np.ones(6), np.ones(6)
-
-    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        wanted = displaced(self._kinematics.forward(joints)[0], values * step_scale(self._rate))
-        iterations = SOLVER_ITERATIONS * int(np.ceil(np.sqrt(CONTROL_RATE / self._rate)))
-        return self._kinematics.inverse(wanted, joints, iterations)[0]
-
-    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        forward = self._kinematics.forward
-        return difference(forward(joints)[0], forward(angles)[0]) / step_scale(self._rate)
-
-    def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return delta
-
-
-class ToolPose(Actions):
-    """A position in metres and an `xyzw` quaternion, like the observation `tool_pose`."""
-
-    units = "metres and an xyzw quaternion"
-    mistaken_unit = "millimetres or centimetres", 0.001
-
-    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-        high = np.repeat([FARTHEST * self._model.reach[1], 1.0], [3, 4])
-        return POSE_NAMES, -high, high
-
-    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        turned = np.linalg.norm(values[3:]) > 1e-6  # A quaternion of zeros leaves the rotation as it is.
-        xyzw = values[3:] if turned else to_xyzw(self._kinematics.forward(joints)[0])[1]
-        return self._kinematics.inverse(from_xyzw(values[:3], xyzw), joints)[0]
-
-    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return np.concatenate(to_xyzw(self._kinematics.forward(angles)[0]))
-
-
-class JointPosition(Actions):
-    units = "radians"
-    mistaken_unit = "degrees", np.pi / 180
-
-    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-        return tuple(self._kinematics.names), self._kinematics.low, self._kinematics.high
-
-    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return values
-
-    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return angles
-
-
-class JointVelocity(Actions):
-    units = "radians a second"
-    mistaken_unit = "degrees a second", np.pi / 180
-
-    def _layout(self) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
-        high = np.minimum([joint.max_speed for joint in self._kinematics.joints], FASTEST)
-        return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high
-
-    def _angles(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return np.clip(joints + values / self._rate, self._kinematics.low, self._kinematics.high)
-
-    def _values(self, angles: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return (angles - joints) * self._rate
-
-
-SPACES: dict[str, type[Actions]] = {
-    "tool_delta": ToolDelta,
-    "tool_pose": ToolPose,
-    "joint_position": JointPosition,
-    "joint_velocity": JointVelocity,
-}
+                return f"{finding} The values look like {unit}, and the {term.subject} takes {term.units}."
+        return f"{finding} The {term.subject} takes {term.units}."
 
 
 def actions_of(model: RobotModel, kinematics: Kinematics, control: Control) -> Actions:
-    return SPACES[control.space](model, kinematics, control.rate)
+    """Build a robot's action space for a control mode."""
+    terms: list[ActionTerm] = []
+    for kind in ACTION_TERMS[control.space]:
+        terms.append(kind(model, kinematics, control.rate, start=sum(len(term.names) for term in terms)))
+    return Actions(terms)
+
+
+def encode_opening(gripper: Gripper, opening: float) -> np.ndarray:
+    """Return the gripper's term of an action that asks for `opening`, in meters."""
+    return np.array([2 * gripper.closure(opening) - 1])
 
 
 def step_scale(rate: float) -> np.ndarray:
+    """Return what a tool delta of 1 asks for in one step at `rate`, in meters and radians."""
     return SCALE * (CONTROL_RATE / rate)

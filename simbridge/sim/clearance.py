@@ -9,11 +9,8 @@ from reconstruct.scene import supports
 from reconstruct.scene.manifest import Support
 from simbridge.core.poses import difference, displaced, heading, pointing_down
 from simbridge.sim.actions import SCALE
-from simbridge.sim.arm import Arm
+from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
-
-# Bullet's collision group of the bodies that never move.
-STATIC_GROUP = 2
 
 # Scanned ground is rough. What is lower than this above the foot of the robot is not in its way.
 FOOT_ROOM = 0.02
@@ -29,13 +26,13 @@ READY_CLEARANCE = 0.05
 def static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarray:
     """The height of the highest fixed surface below `ceiling` at (N, 2) `points`; -inf over a void."""
     starts, ends = (np.column_stack([points, np.full(len(points), z)]) for z in (ceiling, ceiling - 3.0))
-    hits = world.client.rayTestBatch(starts.tolist(), ends.tolist(), collisionFilterMask=STATIC_GROUP)
-    return np.array([hit[3][2] if hit[0] in world.statics else -np.inf for hit in hits])
+    hits = world.client.cast_rays(starts, ends, static_only=True)
+    return np.array([hit.position[2] if hit.body in world.statics else -np.inf for hit in hits])
 
 
 def surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
     """The height of what lies under the (2,) `point`: fixed geometry, or the bounding box of an object."""
-    boxes = [np.array(world.client.getAABB(body)) for body in world.objects]
+    boxes = [np.array(world.client.get_bounds(body)) for body in world.objects]
     tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
     return float(max([static_heights(world, point[None], ceiling)[0], *tops]))
 
@@ -47,16 +44,16 @@ def obstacles(world: World, but: int | None = None) -> list[int]:
 
 def arm_is_clear(world: World, bodies: Iterable[int]) -> bool:
     """Whether the robot, as it stands, keeps clear of `bodies`, the ground under its base aside."""
-    ground = world.arm.ground_height + FOOT_ROOM
+    ground = world.robot.ground_height + FOOT_ROOM
     return not any(
-        point[3] not in world.arm.base_links or point[6][2] > ground or body in world.objects
+        point.link not in world.robot.base_links or point.other_position[2] > ground or body in world.objects
         for body in bodies
-        for point in world.client.getClosestPoints(world.arm.body, body, ARM_CLEARANCE)
+        for point in world.client.find_closest_points(world.robot.body, body, ARM_CLEARANCE)
     )
 
 
 def object_is_clear(world: World, index: int, bodies: Iterable[int], margin: float) -> bool:
-    return not any(world.client.getClosestPoints(world.objects[index], body, margin) for body in bodies)
+    return not any(world.client.find_closest_points(world.objects[index], body, margin) for body in bodies)
 
 
 def overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray) -> bool:
@@ -66,21 +63,21 @@ def overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray
 
 def within_reach(world: World, point: np.ndarray) -> bool:
     """A quick test by distance alone, to spare the solver the hopeless cases."""
-    near, far = world.arm.model.reach
-    return bool(near <= np.linalg.norm(transform_points(world.arm.base_from_scene, point)[:2]) <= far)
+    near, far = world.robot.model.reach
+    return bool(near <= np.linalg.norm(transform_points(world.robot.base_from_scene, point)[:2]) <= far)
 
 
 def facing_yaw(world: World, point: np.ndarray) -> float:
     """The heading from the base to `point`."""
-    return heading(point - world.arm.scene_from_base[:3, 3])
+    return heading(point - world.robot.scene_from_base[:3, 3])
 
 
-def resting_yaw(arm: Arm, point: np.ndarray) -> float:
+def resting_yaw(arm: SimulatedRobot, point: np.ndarray) -> float:
     """The heading of the tool above `point` when the wrist is as it is at rest."""
     return heading(point - arm.scene_from_base[:3, 3]) + arm.model.rest_yaw
 
 
-def choose_grasp_yaw(arm: Arm, point: np.ndarray, yaw: float) -> float:
+def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> float:
     """Choose between `yaw` and the opposite heading, which is the same grasp with the fingers exchanged.
 
     The one that turns the wrist less is taken, unless only the other is within the wrist's limits.
@@ -99,12 +96,12 @@ def stand(
     world: World, scene_from_tool: np.ndarray, near: np.ndarray, opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
     """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
-    kinematics = world.arm.kinematics
-    angles, arrived = kinematics.inverse(world.arm.base_from_scene @ scene_from_tool, near)
+    kinematics = world.robot.kinematics
+    angles, arrived = kinematics.inverse(world.robot.base_from_scene @ scene_from_tool, near)
     margins = np.minimum(angles - kinematics.low, kinematics.high - angles)
     if not arrived or (margins < kinematics.clearance).any():
         return None
-    world.arm.teleport(angles, opening)
+    world.robot.teleport(angles, opening)
     return angles if arm_is_clear(world, bodies) else None
 
 
@@ -115,7 +112,7 @@ def follow(
 
     None if the arm cannot follow, or would touch one of `bodies` on the way.
     """
-    pose = world.arm.tool_at(angles)
+    pose = world.robot.tool_at(angles)
     for waypoint in waypoints:
         change = difference(pose, waypoint)
         steps = max(1, int(np.ceil(np.abs(change / SCALE).max())))
@@ -130,7 +127,7 @@ def follow(
 
 def ready_joints(world: World) -> np.ndarray | None:
     """A posture with the tool pointing down over the work, well clear of everything, or None."""
-    arm, model = world.arm, world.arm.model
+    arm, model = world.robot, world.robot.model
     for height in READY_HEIGHTS:
         place = (model.size * READY_DISTANCE, 0.0, model.size * height + model.foot_height)
         angles, arrived = arm.kinematics.inverse(pointing_down(place, model.rest_yaw), arm.kinematics.rest)
@@ -142,10 +139,10 @@ def ready_joints(world: World) -> np.ndarray | None:
 
 def _has_room_to_move(world: World) -> bool:
     """Whether the moving links are well clear of all but the ground, which a low shoulder is always near."""
-    arm = world.arm
+    arm = world.robot
     ground = arm.ground_height + FOOT_ROOM
     return all(
-        point[3] in arm.base_links or (point[6][2] < ground and body in world.statics)
+        point.link in arm.base_links or (point.other_position[2] < ground and body in world.statics)
         for body in obstacles(world)
-        for point in world.client.getClosestPoints(arm.body, body, READY_CLEARANCE * arm.model.size)
+        for point in world.client.find_closest_points(arm.body, body, READY_CLEARANCE * arm.model.size)
     )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from reconstruct.core.transforms import about_z, from_xyzw, rigid, to_xyzw
-from reconstruct.physics.bodies import COLLISION_MARGIN, NO_SHAPE
-from reconstruct.physics.bullet import BASE_LINK, pybullet
+from reconstruct.core.transforms import about_z, from_xyzw, rigid
+from reconstruct.physics.bodies import COLLISION_MARGIN
+from reconstruct.physics.bullet import Contact
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.supports import find_support_under
 from simbridge.randomization.distractors import DENSITY, SHAPES
@@ -37,13 +37,13 @@ def bump(world: World, but: int | None) -> None:
 
 def strew(world: World, way: Sequence[np.ndarray]) -> None:
     """Add the distractors, on the support and around the points that the hand will pass between."""
-    rng, size = world.conditions.noise("distractors"), world.arm.model.size
+    rng, size = world.conditions.noise("distractors"), world.robot.model.size
     path = np.linspace(way[0], way[-1], 12)
     for index in rng.permutation(len(SHAPES))[: int(world.conditions.get("distractors"))].tolist():
         corners = SHAPES[index]
-        shape = world.client.createCollisionShape(pybullet.GEOM_MESH, vertices=corners.tolist())
-        body = world.client.createMultiBody(DENSITY * ConvexHull(corners).volume, shape, NO_SHAPE)
-        world.client.changeDynamics(body, BASE_LINK, collisionMargin=COLLISION_MARGIN)
+        shape = world.client.create_convex_hull(corners)
+        body = world.client.add_body(DENSITY * ConvexHull(corners).volume, shape)
+        world.client.set_dynamics(body, collision_margin=COLLISION_MARGIN)
         for _ in range(PLACES_TRIED):
             away = about_z(rng.uniform(0, 2 * np.pi))[:, 0] * size * (BERTH + STREWN * rng.random() ** 2)
             place = path[rng.integers(len(path))] + away
@@ -52,18 +52,25 @@ def strew(world: World, way: Sequence[np.ndarray]) -> None:
                 world.distractors[index] = body
                 break
         else:
-            world.client.removeBody(body)
+            world.client.remove_body(body)
 
 
 def _slide(world: World, entry: SceneObject, body: int, move: np.ndarray) -> None:
     client, origin = world.client, np.array(entry.scene_from_object)[:3, 3]
-    first = client.getBasePositionAndOrientation(body)
-    others = [other for other in [*clearance.obstacles(world), world.arm.body] if other != body]
+    first = client.get_base_pose(body)
+    others = [
+        other
+        for other in [*clearance.obstacles(world), *(robot.body for robot in world.robots.values())]
+        if other != body
+    ]
+
+    def is_in_the_way(point: Contact) -> bool:
+        return bool(max(point.position[2] - origin[2], -point.distance) > RESTING)
 
     def depths() -> np.ndarray:
         """How far it is inside the gap around each other body."""
-        contacts = (client.getClosestPoints(body, other, GAP) for other in others)
-        above = ([GAP - c[8] for c in each if max(c[5][2] - origin[2], -c[8]) > RESTING] for each in contacts)
+        contacts = (client.find_closest_points(body, other, GAP) for other in others)
+        above = ([GAP - point.distance for point in each if is_in_the_way(point)] for each in contacts)
         return np.array([max(each, default=0.0) for each in above])
 
     before = depths()
@@ -71,10 +78,10 @@ def _slide(world: World, entry: SceneObject, body: int, move: np.ndarray) -> Non
         x, y, yaw = share * move
         place = origin + np.array([x, y, 0.0])
         pose = rigid(about_z(yaw), place) @ rigid(None, -origin) @ from_xyzw(*first)
-        client.resetBasePositionAndOrientation(body, *to_xyzw(pose))
+        client.set_pose(body, pose)
         if (depths() <= before + 1e-4).all() and (body in world.fixtures or _supported(world, place)):
             return
-    client.resetBasePositionAndOrientation(body, *first)
+    client.set_base_pose(body, first)
 
 
 def _supported(world: World, place: np.ndarray) -> bool:
@@ -90,10 +97,14 @@ def _stand(world: World, body: int, corners: np.ndarray, near: np.ndarray, yaw: 
     pose = rigid(about_z(yaw), (*near[:2], tops[index] - corners[:, 2].min() + 2 * COLLISION_MARGIN))
     if clearance.overhangs(supports[index], pose, corners):
         return False
-    world.client.resetBasePositionAndOrientation(body, *to_xyzw(pose))
-    others = [*clearance.obstacles(world), *world.distractors.values(), world.arm.body]
+    world.client.set_pose(body, pose)
+    others = [
+        *clearance.obstacles(world),
+        *world.distractors.values(),
+        *(robot.body for robot in world.robots.values()),
+    ]
     return not any(
-        world.client.getClosestPoints(body, other, 5 * GAP)
+        world.client.find_closest_points(body, other, 5 * GAP)
         for other in others
         if other != world.statics[index]
     )

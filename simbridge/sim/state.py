@@ -4,11 +4,11 @@ import numpy as np
 
 from reconstruct.core.transforms import to_xyzw, transform_points
 from simbridge.robots.state_layout import POSE_SIZE, TARGET_XYZW
-from simbridge.sim.arm import Arm
+from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 
 
-def proprioception(arm: Arm) -> dict[str, np.ndarray]:
+def proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
     closed = arm.model.gripper.closure(arm.opening())
     return {
         "joint_positions": arm.encoders().astype(np.float32),
@@ -18,7 +18,7 @@ def proprioception(arm: Arm) -> dict[str, np.ndarray]:
 
 
 def privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
-    base_from_scene = world.arm.base_from_scene
+    base_from_scene = world.robot.base_from_scene
     poses = base_from_scene @ np.concatenate([scene_from_target[None], world.scene_from_objects()])
     rows = np.hstack(to_xyzw(poses))
     return np.concatenate([transform_points(base_from_scene, goal), rows.ravel()], dtype=np.float32)

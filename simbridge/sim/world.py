@@ -1,32 +1,28 @@
-"""One simulation: a scene, a robot in it, and the passing of time."""
+"""One simulation: a scene, the robots in it, and the passing of time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from reconstruct.core.transforms import from_xyzw, invert, to_xyzw
-from reconstruct.physics.bodies import (
-    add_objects,
-    add_static_geometry,
-    add_support,
-    inertial_frame,
-    joint_numbers,
-    link_poses,
-)
-from reconstruct.physics.bullet import BASE_LINK, Client, pybullet
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import from_xyzw, invert
+from reconstruct.physics.bodies import add_objects, add_static_geometry, add_support
+from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import GRAVITY
+from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Manifest, Robot
+from simbridge.randomization.distractors import SHAPES
 from simbridge.randomization.domain_params import AS_STORED, Conditions
 from simbridge.randomization.physical_values import base_offset, with_materials
 from simbridge.robots.control_modes import Control
 from simbridge.robots.model import robot_model
-from simbridge.robots.stands import make_stand
-from simbridge.sim.actions import actions_of
-from simbridge.sim.arm import Arm
-from simbridge.sim.grip_friction import FingerFriction
+from simbridge.sim.actions import Actions, Targets
 from simbridge.sim.motors import Motors
+from simbridge.sim.robot import FingerFriction, SimulatedRobot
+
+ROBOT_NAME = "robot"  # The name of the robot that a scene stores.
 
 PHYSICS_RATE = 240  # Or the next higher one that is a multiple of the control rate.
 
@@ -37,7 +33,11 @@ TOUCHING = 1e-3
 # takes. With its default of 50, the fingers sank 9 mm into a pen of 10 g; with 200, 0.5 mm.
 ITERATION_KILOGRAMS = 3.0
 ITERATION_RANGE = (50, 2000)
-RECKONED_EVERY, WITHIN_REACH = 16, 0.04  # Steps of physics, and how far the arm may get in them.
+
+# The solver's iterations and the fingers' friction are set at this interval, for the objects that a robot
+# can reach before the next time.
+PROXIMITY_INTERVAL_STEPS = 16
+PROXIMITY_M = 0.04
 
 
 def substeps_at(control_rate: float) -> int:
@@ -45,7 +45,7 @@ def substeps_at(control_rate: float) -> int:
 
 
 def bare(manifest: Manifest, **contents: object) -> Manifest:
-    """With nothing in it but `contents`."""
+    """Return the manifest with no geometry in it but `contents`."""
     background = manifest.background.model_copy(update={"collision": None})
     return manifest.model_copy(
         update={"supports": [], "fixtures": [], "objects": [], "background": background, **contents}
@@ -53,147 +53,190 @@ def bare(manifest: Manifest, **contents: object) -> Manifest:
 
 
 class World:
-    """`manifest` and `robot` are as stored. An episode's `conditions` say how it differs from them."""
+    """A scene and zero or more robots in one PyBullet simulation.
 
-    def __init__(self, folder: Path, manifest: Manifest, robot: Robot) -> None:
+    Args:
+        folder: The scene folder.
+        manifest: The scene as stored. An episode's `conditions` say how it differs from that.
+        robots: The robots by name. The default is the manifest's robot, if it has one.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, robots: Mapping[str, Robot] | None = None) -> None:
+        if isinstance(robots, Robot):  # TRANSITION
+            robots = {ROBOT_NAME: robots}  # TRANSITION
+        if robots is None:
+            robots = {ROBOT_NAME: manifest.robot} if manifest.robot else {}
         self.folder = folder
         self.manifest = manifest
-        self.robot, self._model = robot, robot_model(folder, robot)
-        self.stand = make_stand(robot, self._model)
-        self.client = client = Client.connect()
+        self.client = Client.connect()
         self.control = Control()
+        self.robots = {
+            name: SimulatedRobot(self.client, name, entry, robot_model(folder, entry))
+            for name, entry in robots.items()
+        }
+        self.stands = [robot.stand for robot in self.robots.values() if robot.stand]
+        trees = {name: (robot.entry, robot.model.tree) for name, robot in self.robots.items()}
+        self.entities = EntityTable(folder, manifest, trees, len(SHAPES))
+        self._motors: dict[str, Motors] = {}
+        self._finger_frictions: dict[str, FingerFriction] = {}
         self.rebuild()
         self._parts = [
-            [joint_numbers(client, body)[1][part.link] for part in entry.parts]
+            [self.client.get_link_indices(body)[part.link] for part in entry.parts]
             for body, entry in zip(self.objects, manifest.objects, strict=True)
         ]
-        self.rest_posture = dict(zip(self.arm.links, self.arm.scene_from_links(), strict=True))
+
+    @property
+    def robot(self) -> SimulatedRobot:
+        """The only robot, for code that is written for one."""
+        if len(self.robots) != 1:
+            raise InputError(f"This needs one robot, and the world of {self.folder} has {len(self.robots)}.")
+        return next(iter(self.robots.values()))
+
+    @property  # TRANSITION
+    def arm(self) -> SimulatedRobot:  # TRANSITION
+        return self.robot  # TRANSITION
+
+    @property
+    def actions(self) -> Actions:
+        """The action space of the only robot, under `control`."""
+        return self.robot.get_actions(self.control)
 
     def rebuild(self, conditions: Conditions = AS_STORED) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
         client, manifest = self.client, with_materials(self.manifest, conditions)
         self.conditions, self._substeps = conditions, substeps_at(self.control.rate)
-        client.resetSimulation()
-        client.setGravity(0, 0, -GRAVITY)
-        time_step = 1 / (self.control.rate * self._substeps)
-        client.setPhysicsEngineParameter(fixedTimeStep=time_step, deterministicOverlappingPairs=1)
+        client.reset(GRAVITY, time_step=1 / (self.control.rate * self._substeps))
         self.scales = [conditions.get("scale", entry.name, 1.0) for entry in manifest.objects]
         self.statics = add_static_geometry(client, self.folder, manifest, visible=False)
         self.fixtures = self.statics[len(self.statics) - len(manifest.fixtures) :]
-        if self.stand is not None:
-            self.statics.append(add_support(client, self.stand))
+        self.statics += [add_support(client, stand) for stand in self.stands]
         self.objects = add_objects(client, self.folder, manifest, visible=False, scales=self.scales)
         self.distractors: dict[int, int] = {}  # From the number of a shape to its body.
         self._masses = [entry.mass.value for entry in manifest.objects]
-        self._object_from_principal = [inertial_frame(client, body) for body in self.objects]
+        self._object_from_principal = [client.get_inertial_frame(body) for body in self.objects]
         self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
-        # A rigid object that has been still for two seconds costs nothing until something touches it.
-        for body, entry in zip(self.objects, self.manifest.objects, strict=True):
+        for body, entry in zip(self.objects, manifest.objects, strict=True):
             if entry.kind == "rigid":
-                client.changeDynamics(
-                    body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_ENABLE_SLEEPING
-                )
-        self._mount(np.array(self.robot.scene_from_base) @ base_offset(conditions))
+                client.allow_sleep(body)
+        for robot in self.robots.values():
+            self._mount(robot, np.array(robot.entry.scene_from_base) @ base_offset(conditions))
 
     def close(self) -> None:
         self.client.close()
 
     def move_base(self, scene_from_base: np.ndarray) -> None:
-        self.client.removeBody(self.arm.body)
-        self._mount(scene_from_base)
+        """Mount the only robot somewhere else, in its rest posture."""
+        self.client.remove_body(self.robot.body)
+        self._mount(self.robot, scene_from_base)
 
     def start_motors(self) -> None:
-        """Give the motors the episode's flaws, from the arm's present posture on. Until now they had none."""
-        self._motors = Motors(self.arm, self.conditions, self.control.rate, self._substeps, self.robot.motors)
+        """Give the motors the episode's flaws, from the present postures on. Until now they had none."""
+        rng = self.conditions.noise("motors")
+        self._motors = {
+            name: Motors(robot, self.conditions, self.control.rate, self._substeps, rng, robot.entry.motors)
+            for name, robot in self.robots.items()
+        }
 
     def scene_from_object(self, index: int) -> np.ndarray:
-        scene_from_principal = from_xyzw(*self.client.getBasePositionAndOrientation(self.objects[index]))
-        return scene_from_principal @ self._principal_from_object[index]
+        return self.client.get_pose(self.objects[index]) @ self._principal_from_object[index]
 
     def bodies_by_name(self) -> dict[str, int]:
-        """PyBullet's number for each object and fixture."""
+        """Return the PyBullet body of each object and fixture."""
         entries = self.manifest.objects + self.manifest.fixtures
         return {entry.name: body for entry, body in zip(entries, self.objects + self.fixtures, strict=True)}
 
     def scene_from_body(self, body: int) -> np.ndarray:
-        """Of an object, a fixture or a distractor, by its number in PyBullet."""
+        """Return the pose of an object, a fixture or a distractor, given its PyBullet body."""
         if body in self.objects:
             return self.scene_from_object(self.objects.index(body))
-        return from_xyzw(*self.client.getBasePositionAndOrientation(body))
+        return self.client.get_pose(body)
 
     def scene_from_objects(self) -> np.ndarray:
-        """(objects, 4, 4)."""
+        """Return the poses of all objects, with shape (objects, 4, 4)."""
         if not self.objects:
             return np.zeros((0, 4, 4))
-        positions, xyzws = zip(*map(self.client.getBasePositionAndOrientation, self.objects), strict=True)
+        positions, xyzws = zip(*map(self.client.get_base_pose, self.objects), strict=True)
         return from_xyzw(positions, xyzws) @ self._principal_from_object
 
     def scene_from_bodies(self) -> np.ndarray:
-        """The background, the objects, the parts of those that have joints, and then the robot's links."""
-        parts = (
-            link_poses(self.client, *pair) for pair in zip(self.objects, self._parts, strict=True) if pair[1]
-        )
-        return np.concatenate(
-            [np.eye(4)[None], self.scene_from_objects(), *parts, self.arm.scene_from_links()]
-        )
+        """The background, the objects, the parts of those that have joints, and then the robots' links."""
+        parts = (self.client.get_link_poses(*pair) for pair in zip(self.objects, self._parts, strict=True))
+        links = (robot.scene_from_links() for robot in self.robots.values())
+        return np.concatenate([np.eye(4)[None], self.scene_from_objects(), *parts, *links])
 
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
-        pose = to_xyzw(scene_from_object @ self._object_from_principal[index])
-        self.client.resetBasePositionAndOrientation(self.objects[index], *pose)
+        self.client.set_pose(self.objects[index], scene_from_object @ self._object_from_principal[index])
 
     def let_sleep(self, but: int | None) -> None:
-        """Spare the objects their first two seconds awake. One that is still moving wakes again at once."""
+        """Put the objects to sleep, except the one with index `but`. One that is moving wakes at once."""
         for index, body in enumerate(self.objects):
             if index != but and self.manifest.objects[index].kind == "rigid":
-                self.client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_SLEEP)
+                self.client.put_to_sleep(body)
         for body in self.distractors.values():
-            for state in (pybullet.ACTIVATION_STATE_ENABLE_SLEEPING, pybullet.ACTIVATION_STATE_SLEEP):
-                self.client.changeDynamics(body, BASE_LINK, activationState=state)
+            self.client.allow_sleep(body)
+            self.client.put_to_sleep(body)
 
     def wake(self) -> None:
-        """Needed after an object was placed in a world that has been running."""
+        """Wake every object. This is needed after one was placed in a world that has been running."""
         for body in self.objects:
-            self.client.changeDynamics(body, BASE_LINK, activationState=pybullet.ACTIVATION_STATE_WAKE_UP)
+            self.client.wake(body)
 
     def links_touching(self, index: int) -> set[int]:
-        """The robot's links that are in contact with an object."""
-        contacts = self.client.getContactPoints(self.arm.body, self.objects[index])
-        return {contact[3] for contact in contacts if contact[8] < TOUCHING}
+        """Return the links of the only robot that are in contact with an object."""
+        contacts = self.client.get_contacts(self.robot.body, self.objects[index])
+        return {contact.link for contact in contacts if contact.distance < TOUCHING}
 
     def touch(self, one: int, other: int) -> bool:
-        """Whether two bodies are in contact, asleep or not."""
-        return bool(self.client.getClosestPoints(one, other, TOUCHING))
+        """Return whether two bodies are in contact, asleep or not."""
+        return bool(self.client.find_closest_points(one, other, TOUCHING))
 
     def act(self, action: np.ndarray, watch: Callable[[], None] | None = None) -> None:
-        """Run one control step, with an action in the space of `control`."""
-        self.advance(*self.actions.decode(action, self.arm.encoders()), watch)
+        """Run one control step. `action` joins every robot's action under `control`, in their order."""
+        targets, start = {}, 0
+        for name, robot in self.robots.items():
+            actions = robot.get_actions(self.control)
+            stop = start + len(actions.names)
+            targets[name] = actions.decode(action[start:stop], robot.encoders())
+            start = stop
+        self.advance(targets, watch)
 
-    def advance(self, angles: np.ndarray, opening: float, watch: Callable[[], None] | None = None) -> None:
-        """Run one control step, moving the joints evenly towards `angles` within their speed limits.
+    def advance(self, targets: Mapping[str, Targets], watch: Callable[[], None] | None = None) -> None:
+        """Run one control step, moving the joints evenly towards their targets within their speed limits.
 
-        `watch` is called after each step of physics.
+        Args:
+            targets: For each robot by name, the target of each of its joint groups.
+            watch: A function to call after each physics step.
         """
-        self._motors.send(angles, opening)
+        if isinstance(targets, np.ndarray):  # TRANSITION
+            targets, watch = self.robot.make_targets(targets, watch), None  # TRANSITION
+        for name, motors in self._motors.items():
+            motors.send(targets[name])
         for substep in range(self._substeps):
-            if substep % RECKONED_EVERY == 0:
-                self.client.setPhysicsEngineParameter(numSolverIterations=self._solver_iterations())
-                self._finger_friction.update(WITHIN_REACH)
-            self._motors.tick()
-            self.client.stepSimulation()
+            if substep % PROXIMITY_INTERVAL_STEPS == 0:
+                self.client.set_solver_iterations(self._choose_solver_iterations())
+                for friction in self._finger_frictions.values():
+                    friction.update(PROXIMITY_M)
+            for motors in self._motors.values():
+                motors.tick()
+            self.client.step()
             if watch is not None:
                 watch()
 
-    def _mount(self, scene_from_base: np.ndarray) -> None:
-        self.arm = Arm(self.client, self._model, scene_from_base)
-        self._finger_friction = FingerFriction(self.client, self.arm, self.objects, self.manifest.objects)
-        self.actions = actions_of(self._model, self.arm.kinematics, self.control)
-        self._motors = Motors(self.arm, AS_STORED, self.control.rate, self._substeps)
+    def _mount(self, robot: SimulatedRobot, scene_from_base: np.ndarray) -> None:
+        robot.mount(scene_from_base)
+        entries = dict(zip(self.objects, self.manifest.objects, strict=True))
+        self._finger_frictions[robot.name] = FingerFriction(self.client, robot, entries)
+        rng = AS_STORED.noise("motors")
+        self._motors[robot.name] = Motors(robot, AS_STORED, self.control.rate, self._substeps, rng)
 
-    def _solver_iterations(self) -> int:
-        """Enough for the lightest object that the robot may touch before this is next asked."""
+    def _choose_solver_iterations(self) -> int:
+        """Return enough iterations for the lightest object that is near any robot."""
         needed, most = ITERATION_RANGE
         for body, mass in zip(self.objects, self._masses, strict=True):
             wanted = min(most, int(ITERATION_KILOGRAMS / mass))
-            if wanted > needed and self.client.getClosestPoints(self.arm.body, body, WITHIN_REACH):
+            if wanted > needed and any(
+                self.client.find_closest_points(robot.body, body, PROXIMITY_M)
+                for robot in self.robots.values()
+            ):
                 needed = wanted
         return needed

@@ -66,7 +66,7 @@ def propose(
     """`speed` is a share of the joints' rated ones."""
     assert manifest.robot is not None
     rng = np.random.default_rng(seed)
-    with closing(Rig(folder, manifest)) as rig, closing(World(folder, manifest, manifest.robot)) as world:
+    with closing(Rig(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
         room = find_room(world, speed * rig.fastest, rng)
         doubts = _Doubts(rig, room, manifest.robot.motors, rng)
         brood = random_legs(rng, BROOD, seconds, len(room.first))
@@ -88,7 +88,7 @@ def propose(
 
 def find_room(world: World, fastest: np.ndarray, rng: np.random.Generator) -> Room:
     """The widest box of angles about the ready posture whose corners all keep clear of the scene."""
-    kinematics, first, is_clear = world.arm.kinematics, clearance.ready_joints(world), _clear_in(world)
+    kinematics, first, is_clear = world.robot.kinematics, clearance.ready_joints(world), _clear_in(world)
     sliding = np.array([joint.kind == "prismatic" for joint in kinematics.joints])
     unit = np.where(sliding, kinematics.high - kinematics.low, 1.0)
     if first is not None:
@@ -139,14 +139,16 @@ def _bold(legs: np.ndarray) -> np.ndarray:
 
 
 def _clear_in(world: World) -> Callable[..., bool]:
-    arm, bodies = world.arm, clearance.obstacles(world)
+    arm, bodies = world.robot, clearance.obstacles(world)
     fixed = arm.base_links | {arm.links[arm.kinematics.joints[0].child]}  # These come no nearer.
 
     def is_clear(angles: np.ndarray, caution: float = 1.0) -> bool:
         arm.teleport(angles, arm.model.gripper.max_opening)
         margin = caution * ROOM * arm.model.size
-        points = (point for body in bodies for point in world.client.getClosestPoints(arm.body, body, margin))
-        return all(point[3] in fixed for point in points)
+        points = (
+            point for body in bodies for point in world.client.find_closest_points(arm.body, body, margin)
+        )
+        return all(point.link in fixed for point in points)
 
     return is_clear
 

@@ -15,8 +15,6 @@ from scipy.special import stdtrit
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import from_xyzw, invert, rigid
-from reconstruct.physics.bodies import inertial_frame
-from reconstruct.physics.bullet import BASE_LINK
 from reconstruct.physics.settling import GRAVITY
 from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
@@ -66,7 +64,6 @@ class Table:
         tracked: np.ndarray,
         runs: Sequence[Run],
     ) -> None:
-        assert manifest.robot is not None
         self._tracked, self._center = tracked, np.array(entry.center_of_mass.value)
         self.friction = entry.friction.value * support.friction.value  # As the scene has it.
         self._radius = float(np.linalg.norm(entry.size)) / 2
@@ -79,32 +76,31 @@ class Table:
                 "Check --object and --origin, that z is up, and that each run ends at rest."
             )
         endless = make_test_table(support, side=20.0, thickness=1.0)
-        self._world = World(folder, bare(manifest, supports=[endless], objects=[entry]), manifest.robot)
-        self._world.client.removeBody(self._world.arm.body)
-        self._principal_from_object = invert(inertial_frame(self._world.client, self._world.objects[0]))
+        self._world = World(folder, bare(manifest, supports=[endless], objects=[entry]), robots={})
+        self._principal_from_object = invert(self._world.client.get_inertial_frame(self._world.objects[0]))
 
     def use(self, friction: float, restitution: float) -> None:
         """For the pair, in place of the scene's values."""
         world = self._world
         for body, values in ((world.statics[0], (1, 1)), (world.objects[0], (friction, restitution))):
-            world.client.changeDynamics(body, BASE_LINK, lateralFriction=values[0], restitution=values[1])
+            world.client.set_dynamics(body, friction=values[0], restitution=values[1])
 
     def follow(self, run: Run, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Its positions and rotations at these rising times, open loop from the run's first state."""
-        world, step = self._world, self._world.client.stepSimulation
+        world, step = self._world, self._world.client.step
         origin = np.append(run.positions[0, :2], self._floor)
         rotation = run.rotations[0]
         world.place_object(0, rigid(rotation, run.positions[0] - origin - rotation @ self._tracked))
         velocity = run.velocity + np.cross(run.spin, rotation @ (self._center - self._tracked))
         # The engine's velocities are half a step old. Or a slide at 0.5 m/s gives 4% too little friction.
         velocity -= run.acceleration / (2 * PHYSICS_RATE)
-        world.client.resetBaseVelocity(world.objects[0], velocity.tolist(), run.spin.tolist())
+        world.client.set_velocity(world.objects[0], velocity.tolist(), run.spin.tolist())
         world.wake()
         poses = []
         for count in np.diff(np.round(times * PHYSICS_RATE), prepend=0).astype(int):
             for _ in range(count):
                 step()
-            poses.append(world.client.getBasePositionAndOrientation(world.objects[0]))
+            poses.append(world.client.get_base_pose(world.objects[0]))
         scene_from_object = from_xyzw(*zip(*poses, strict=True)) @ self._principal_from_object
         turned, places = scene_from_object[:, :3, :3], scene_from_object[:, :3, 3]
         return places + turned @ self._tracked + origin, turned

@@ -136,10 +136,10 @@ def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: 
     folder, manifest = planning_in(scene, out)
     assert manifest.robot is not None
     entry, rng = _rigid_object(manifest, name), np.random.default_rng(seed)
-    with closing(World(folder, manifest, manifest.robot)) as world:
+    with closing(World(folder, manifest)) as world:
         possible = planning.possible_values(world, entry)
         offered, run_up = planning.candidates(world, entry, possible[0, 0], speed), planning.run_up(world)
-        start = transform_points(world.arm.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
+        start = transform_points(world.robot.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
     chosen = planning.choose(offered, possible, runs)
     rows = [_described(number, each) for number, each in enumerate(chosen, start=1)]
     if out is not None:

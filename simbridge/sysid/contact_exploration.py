@@ -67,7 +67,7 @@ def candidates(world: World, entry: SceneObject, least_friction: float, speed: f
     """All that the robot can do, at `speed` of its joints' rated ones, keeping the object on its support."""
     support, near = support_under(world.manifest, entry), clearance.ready_joints(world)
     center = transform_points(np.array(entry.scene_from_object), np.array(entry.center_of_mass.value))
-    index, arm = world.manifest.objects.index(entry), world.arm
+    index, arm = world.manifest.objects.index(entry), world.robot
 
     def posture_over(rise: float) -> np.ndarray | None:
         place = np.add(center, (0, 0, entry.size[2] / 2 + rise))
@@ -105,7 +105,7 @@ def candidates(world: World, entry: SceneObject, least_friction: float, speed: f
 
 
 def run_up(world: World) -> float:
-    return RUN_UP * world.arm.model.size
+    return RUN_UP * world.robot.model.size
 
 
 def choose(offered: Sequence[Experiment], possible: np.ndarray, count: int) -> list[Experiment]:
@@ -154,8 +154,8 @@ def _lanes(world: World, entry: SceneObject, support: Support, ways: np.ndarray)
         clearance.obstacles(world, index),
     )
     base, apart = (
-        world.arm.scene_from_base[:2, 3],
-        world.arm.model.base_radius + np.hypot(entry.size[0], entry.size[1]) / 2,
+        world.robot.scene_from_base[:2, 3],
+        world.robot.model.base_radius + np.hypot(entry.size[0], entry.size[1]) / 2,
     )
 
     def is_free(shift: np.ndarray) -> bool:

@@ -12,8 +12,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT
 from reconstruct.runtime.progress import report_if_slow
-from simbridge.calibration.joints import BEYOND_LIMIT
-from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.kinematics import MAX_LIMIT_EXCESS_RAD, Kinematics
 from simbridge.sysid.log_samples import MAX_OUTLIER_SHARE, Samples, find_column, find_time_column
 from simbridge.tables.grids import list_headings
 from simbridge.tables.rows import Layout, column_name, read_rows, some
@@ -69,7 +68,9 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
             joint, (column, unit) = kinematics.joints[index], columns[f"{prefix}_{names[index]}"]
             default_unit = np.pi / 180 if degrees and joint.kind != "prismatic" else 1.0
             values = samples.read_numbers(column) * (unit or default_unit)
-            outside = (values < joint.low - BEYOND_LIMIT) | (values > joint.high + BEYOND_LIMIT)
+            outside = (values < joint.low - MAX_LIMIT_EXCESS_RAD) | (
+                values > joint.high + MAX_LIMIT_EXCESS_RAD
+            )
             fix = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}. Give radians, or add --degrees."
             samples.skip(outside, "beyond a joint's range", column, fix, MAX_OUTLIER_SHARE)
             both[side, :, index] = values

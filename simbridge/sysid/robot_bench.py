@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.scene.manifest import Manifest
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ARM, GRIPPER, Control, join_groups
 from simbridge.sim.world import World, bare
 from simbridge.sysid.joint_logs import JointLog
 
@@ -13,13 +13,13 @@ from simbridge.sysid.joint_logs import JointLog
 class Rig:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         assert manifest.robot is not None
-        self._world = World(folder, bare(manifest), manifest.robot)
-        self.kinematics = self._world.arm.kinematics
+        self._world = World(folder, bare(manifest))
+        self.kinematics = self._world.robot.kinematics
         self.fastest = np.array([joint.max_speed for joint in self.kinematics.joints])
 
     def loads(self, angles: np.ndarray) -> np.ndarray:
         """The torques that hold each of these postures, (..., joints), against gravity."""
-        arm, torques = self._world.arm, []
+        arm, torques = self._world.robot, []
         for posture in angles.reshape(-1, angles.shape[-1]):
             arm.teleport(posture, arm.model.gripper.max_opening)
             torques.append(arm.gravity_torques())
@@ -30,12 +30,12 @@ class Rig:
         world = self._world
         world.control = Control("joint_position", log.rate)
         world.rebuild()
-        world.arm.teleport(log.angles[0], world.arm.model.gripper.max_opening)
+        world.robot.teleport(log.angles[0], world.robot.model.gripper.max_opening)
         world.start_motors()
         angles = []
         for command in log.commands:
-            angles.append(world.arm.encoders())
-            world.act(np.append(command, -1.0))
+            angles.append(world.robot.encoders())
+            world.act(join_groups({ARM: command, GRIPPER: [-1.0]}))
         return np.array(angles)
 
     def close(self) -> None:

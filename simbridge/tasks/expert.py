@@ -8,8 +8,9 @@ import numpy as np
 
 from reconstruct.core.transforms import from_xyzw, transform_points
 from simbridge.core.poses import difference
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 from simbridge.robots.state_layout import GOAL, TARGET_POSITION, TARGET_XYZW
-from simbridge.sim.actions import step_scale
+from simbridge.sim.actions import encode_opening, step_scale
 from simbridge.sim.world import World
 
 # An expert that closed on a pose in one step would swing about it for ever with motors that are a step late.
@@ -47,7 +48,7 @@ class Expert(ABC):
     observations = ("state",)
 
     def __init__(self, world: World) -> None:
-        arm, rate = world.arm, world.control.rate
+        arm, rate = world.robot, world.control.rate
         self.gripper, self._slack = arm.model.gripper, arm.kinematics.slack
         self.period, self.lead = 1 / rate, max(LEAD, 1 / rate)
         self._scale = step_scale(rate) * self.lead * rate
@@ -71,4 +72,6 @@ class Expert(ABC):
         )
         delta = difference(base_from_tool, self._base_from_scene @ move.tool) / self._scale
         delta /= max(1.0, float(np.linalg.norm(delta[:3])) / move.pace, float(np.linalg.norm(delta[3:])))
-        return np.append(delta, 2 * self.gripper.closure(move.opening) - 1).astype(np.float32)
+        return join_groups({ARM: delta, GRIPPER: encode_opening(self.gripper, move.opening)}).astype(
+            np.float32
+        )

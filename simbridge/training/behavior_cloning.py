@@ -9,6 +9,7 @@ import torch
 from simbridge.policies.learned.inputs import VECTOR
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.spec import Spec
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups
 from simbridge.training.examples import MOVES, VALID, Examples
 
 BATCH = 64
@@ -30,8 +31,8 @@ class Cloning:
 
     def fit_scales(self, examples: Examples) -> None:
         moves = examples[MOVES][examples[VALID]]
-        spread = moves.std(axis=0)
-        scale = np.append(spread[:-1].clip(min=LEAST_SCALE * spread[:-1].max() + 1e-6), 1.0)
+        spread = split_groups(moves.std(axis=0))[ARM]
+        scale = join_groups({ARM: spread.clip(min=LEAST_SCALE * spread.max() + 1e-6), GRIPPER: [1.0]})
         network = self._network
         network.vector_mean.copy_(torch.from_numpy(examples[VECTOR].mean(axis=0)))
         network.move_mean.copy_(torch.from_numpy(moves.mean(axis=0)))

@@ -10,6 +10,7 @@ from simbridge.datasets.columns import ACTION, REWARD, STATE, TOOL_POSE, column_
 from simbridge.datasets.features import Feature
 from simbridge.datasets.reader import Dataset
 from simbridge.envs.simulation import Simulation
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 
 OVERSHOOT = 0.05  # The share of a range by which real values may pass its ends.
 CLOSURE = (0.0, 1.0)
@@ -100,11 +101,11 @@ def _misfit_values(
     source: Source, env: Simulation, ours: Mapping[str, Feature], sound: set[str]
 ) -> Iterator[str]:
     """Other units and another order show here."""
-    kinematics = env.world.arm.kinematics
-    bounds = {
-        STATE: (np.append(kinematics.low, CLOSURE[0]), np.append(kinematics.high, CLOSURE[1])),
-        ACTION: (env.actions.low, env.actions.high),
-    }
+    kinematics = env.world.robot.kinematics
+    gripper = env.actions.slices[GRIPPER]
+    state_low = join_groups({ARM: kinematics.low, GRIPPER: [min(CLOSURE)]})
+    state_high = join_groups({ARM: kinematics.high, GRIPPER: [max(CLOSURE)]})
+    bounds = {STATE: (state_low, state_high), ACTION: (env.actions.low, env.actions.high)}
     for column in (each for each in bounds if each in sound):
         key, names, (low, high) = source.own_key(column), ours[column].names or (), bounds[column]
         own_names = source.dataset.features[key].names or ()
@@ -119,5 +120,5 @@ def _misfit_values(
                 f"{low[i]:.3g} to {high[i]:.3g}. {len(outside)} of its values are out of range. "
                 "Convert them to the units in docs/simulation.md."
             )
-        elif column == ACTION and least[-1] == 0 and most[-1] > 0:
-            yield f"in {key}, the gripper runs from 0 to {most[-1]:.3g}. Make it -1 for open, +1 for closed."
+        elif column == ACTION and least[gripper].min() == 0 and (top := most[gripper].max()) > 0:
+            yield f"in {key}, the gripper runs from 0 to {top:.3g}. Make it -1 for open, +1 for closed."

@@ -48,7 +48,7 @@ class Drawing:
         ]
         for body in range(bodies.body_count):
             self._add_splats("Splats", body, rows_of(bodies.gaussians, bodies.bodies.numpy() == body))
-        links = link_splats(world.folder, world.robot, manifest.light, world.rest_posture)
+        links = link_splats(world.folder, world.robot.entry, manifest.light, world.robot.rest_posture)
         for body, splats in enumerate(links, start=bodies.body_count):
             self._add_splats("Robot", body, splats)
         self._add_collision_shapes(world)
@@ -76,7 +76,7 @@ class Drawing:
 
     def _add_collision_shapes(self, world: World) -> None:
         manifest, folder = world.manifest, world.folder
-        for support in filter(None, [*manifest.supports, world.stand]):
+        for support in [*manifest.supports, *world.stands]:
             slab = trimesh.Trimesh(*support_mesh(support))
             self._add_shape(0, [slab.apply_transform(support.scene_from_support)], GREY)
         fixed = [(entry.collision, entry.scene_from_object) for entry in manifest.fixtures]
@@ -99,8 +99,8 @@ class Drawing:
             ):
                 self._add_shape(body, link_meshes(tree, link, "collision"), color)
             later += len(entry.parts)
-        for body, link in enumerate(world.arm.links, start=later):
-            self._add_shape(body, link_meshes(world.arm.model.tree, link, "collision"), ORANGE)
+        for body, link in enumerate(world.robot.links, start=later):
+            self._add_shape(body, link_meshes(world.robot.model.tree, link, "collision"), ORANGE)
 
     def _add_shape(self, body: int, meshes: Sequence[trimesh.Trimesh], color: Any) -> None:
         layer = self.layers["Collision shapes"]

@@ -26,7 +26,7 @@ class LivePhysics:
     """The page's events come on other threads, so they only leave work for the next tick."""
 
     def __init__(self, server: Any, world: World) -> None:
-        self._world, self._steps, gui, arm = world, 0, server.gui, world.arm
+        self._world, self._steps, gui, arm = world, 0, server.gui, world.robot
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         ready = clearance.ready_joints(world)
         self._home = (arm.kinematics.rest if ready is None else ready).clip(
@@ -55,12 +55,12 @@ class LivePhysics:
         while not self._jobs.empty():
             self._jobs.get()()
         angles = np.array([slider.value for slider in self._sliders])
-        opening = (1 - self._closure.value) * world.arm.model.gripper.max_opening
+        opening = (1 - self._closure.value) * world.robot.model.gripper.max_opening
         if self._running.value:
             world.advance(angles, opening)
             self._steps += 1
         else:
-            world.arm.teleport(angles, opening)
+            world.robot.teleport(angles, opening)
         if self._holding is not None:
             world.place_object(
                 self._holding, from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
@@ -71,7 +71,7 @@ class LivePhysics:
 
     def _reset(self) -> None:
         self._world.rebuild()
-        self._world.arm.teleport(self._home, self._world.arm.model.gripper.max_opening)
+        self._world.robot.teleport(self._home, self._world.robot.model.gripper.max_opening)
         for slider, angle in zip(self._sliders, self._home.tolist(), strict=True):
             slider.value = angle
         self._steps, self._closure.value, self._held.value, self._holding = 0, 0.0, NOTHING, None

@@ -70,7 +70,7 @@ def test_the_robot_comes_from_the_only_open_side(scene_of, open_env):
         {"box": Thing(block(0.05, 0.04, 0.05))}, fixtures=sides + block(1, 1, 1, at=(0, -0.7, 0))
     )
     env = open_env(scene, "lift")
-    x, y, _ = env.world.arm.scene_from_base[:3, 3]
+    x, y, _ = env.world.robot.scene_from_base[:3, 3]
     assert abs(x) < 0.1 and y > 0.3
     assert expert_succeeds(env, seed=1000)
 

@@ -9,14 +9,16 @@ from scipy.spatial.transform import Rotation
 
 from simbridge.policies.learned.inputs import Arrays, base_from_axes
 from simbridge.policies.learned.spec import Spec
+from simbridge.robots.control_modes import ARM, TOOL_DELTA_NAMES, join_groups, split_groups
 
 
 def move_size(spec: Spec) -> int:
-    return 7 if spec.action_space.startswith("tool") else len(spec.action_names)
+    return len(TOOL_DELTA_NAMES if spec.action_space.startswith("tool") else spec.action_names)
 
 
 def as_moves(spec: Spec, seen: Arrays, actions: np.ndarray) -> np.ndarray:
-    values, gripper = actions[..., :-1], actions[..., -1:]
+    terms = split_groups(actions)
+    values = terms[ARM]
     if spec.action_space == "joint_position":
         values = values - seen["joint_positions"][:, None]
     if spec.action_space == "tool_pose":
@@ -25,11 +27,12 @@ def as_moves(spec: Spec, seen: Arrays, actions: np.ndarray) -> np.ndarray:
         values = np.concatenate([shifts, turns.as_rotvec().reshape(shifts.shape)], axis=-1)
     if spec.action_space.startswith("tool"):
         values = _turned(values, base_from_axes(spec, seen))
-    return np.concatenate([values, gripper], axis=-1).astype(np.float32)
+    return join_groups(terms | {ARM: values}).astype(np.float32)
 
 
 def as_actions(spec: Spec, seen: Arrays, moves: np.ndarray) -> np.ndarray:
-    values, gripper = moves[..., :-1], moves[..., -1:]
+    terms = split_groups(moves)
+    values = terms[ARM]
     if spec.action_space.startswith("tool"):
         values = _turned(values, base_from_axes(spec, seen).swapaxes(1, 2))
     if spec.action_space == "tool_pose":
@@ -38,9 +41,7 @@ def as_actions(spec: Spec, seen: Arrays, moves: np.ndarray) -> np.ndarray:
         values = np.concatenate([values[..., :3] + seen["tool_pose"][:, None, :3], xyzw], axis=-1)
     if spec.action_space == "joint_position":
         values = values + seen["joint_positions"][:, None]
-    return (
-        np.concatenate([values, gripper], axis=-1).clip(spec.action_low, spec.action_high).astype(np.float32)
-    )
+    return join_groups(terms | {ARM: values}).clip(spec.action_low, spec.action_high).astype(np.float32)
 
 
 def _present(seen: Arrays, chunks: np.ndarray) -> Rotation:

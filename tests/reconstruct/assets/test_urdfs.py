@@ -10,7 +10,6 @@ from reconstruct.assets.hole_filling import close_scan_holes
 from reconstruct.assets.mesh_files import colors_on, link_meshes, read_meshes
 from reconstruct.assets.simplification import simplify_large_model
 from reconstruct.assets.urdf_import import copy_model
-from reconstruct.physics.bodies import joint_numbers, link_poses, load_urdf
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.urdf import read_urdf
 from tests.simbridge.models import joint, link, write_arm, write_urdf
@@ -23,11 +22,11 @@ def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
     copy_model(tree, tmp_path / "copy" / "arm.urdf", ())
     given = dict(zip(tree.free_joints, np.random.default_rng(0).uniform(-0.15, 0.15, 7), strict=True))
     with closing(Client.connect()) as client:
-        body = load_urdf(client, tmp_path / "copy" / "arm.urdf", np.eye(4), True, 0)
-        joints, links = joint_numbers(client, body)
+        body = client.load_urdf(tmp_path / "copy" / "arm.urdf", np.eye(4), fixed=True)
+        joints, links = client.get_joint_indices(body), client.get_link_indices(body)
         for name, position in tree.positions(given).items():
-            client.resetJointState(body, joints[name], position)
-        poses = link_poses(client, body, [links[name] for name in list(tree.links)[1:]])
+            client.reset_joints(body, [joints[name]], [position])
+        poses = client.get_link_poses(body, [links[name] for name in list(tree.links)[1:]])
     assert tree.positions(given)["other_jaw"] == -given["jaw"]
     assert poses == pytest.approx(np.array(list(tree.base_from_links(given).values())[1:]), abs=1e-6)
     assert colors_on(link_meshes(read_urdf(tmp_path / "copy" / "arm.urdf"), "base")[0])[0] == pytest.approx(

@@ -61,7 +61,7 @@ def test_names_and_measured_values_reach_the_files_and_a_second_run_changes_noth
     assert cup.inertia.value == pytest.approx(np.multiply(before.inertia.value, 0.3 / before.mass.value))
     assert read_manifest(scene).supports[0].friction.value == 0.4
     with closing(Client.connect()) as client:
-        assert client.getDynamicsInfo(client.loadURDF(str(scene / cup.urdf)), -1)[:2] == (0.3, 1)
+        assert client.get_dynamics(client.load_urdf(scene / cup.urdf, np.eye(4), fixed=False))[:2] == (0.3, 1)
     assert (scene / "background/splats.ply").read_bytes() == splats and (
         scene / "notes.txt"
     ).read_text() == "mine"
@@ -168,8 +168,8 @@ def test_a_fixed_object_is_seen_and_felt_as_background_until_it_is_freed(scene):
     )
     with closing(Client.connect()) as client:
         simbridge.load_scene(scene).add_to(client.id)
-        body, _, _, point, _ = client.rayTest((-0.08, 0, 1), (-0.08, 0, -1))[0]
-        assert point[2] == pytest.approx(0.08, abs=0.002) and client.getDynamicsInfo(body, -1)[0] == 0
+        (hit,) = client.cast_rays(np.array([(-0.08, 0, 1)]), np.array([(-0.08, 0, -1)]))
+        assert hit.position[2] == pytest.approx(0.08, abs=0.002) and client.get_dynamics(hit.body).mass == 0
     assert set(edit(scene, "[objects.object_1]\nfixed = false")) == set(THINGS)
 
 
@@ -237,7 +237,7 @@ def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
     env = open_env(scene, "reach", observations=["rgb_fixed"])
     env.reset(seed=0)
     assert env.snapshot().scene_from_body[4, 0, 3] == pytest.approx(0.15, abs=1e-3)
-    env.world.client.resetJointState(env.world.objects[2], 0, 0.0)
+    env.world.client.reset_joints(env.world.objects[2], [0], [0.0])
     assert env.snapshot().scene_from_body[4, 0, 3] == pytest.approx(0.08, abs=1e-3)
     with pytest.raises(simbridge.InputError, match="anchored"):
         simbridge.make_env(scene, "push", "chest")

@@ -13,8 +13,8 @@ def ray_cast(env, camera, stride=3):
     rows, columns = np.mgrid[: camera.height : stride, : camera.width : stride].reshape(2, -1)
     rays = np.column_stack([columns, rows, np.ones(len(rows))]) @ np.linalg.inv(camera.intrinsics).T
     pose = env.snapshot().scene_from_camera(camera)
-    hits = env.world.client.rayTestBatch([pose[:3, 3]] * len(rays), transform_points(pose, 3 * rays))
-    return (rows, columns), np.array([hit[0] for hit in hits]), np.array([3 * hit[2] for hit in hits])
+    hits = env.world.client.cast_rays(np.tile(pose[:3, 3], (len(rays), 1)), transform_points(pose, 3 * rays))
+    return (rows, columns), np.array([hit.body for hit in hits]), np.array([3 * hit.fraction for hit in hits])
 
 
 def pixel_of(env, camera, point):
@@ -31,7 +31,7 @@ def test_cameras_draw_the_robot_and_a_lifted_object_where_physics_has_them(table
     view = env.rig.draw(camera, [env.snapshot()])[0]
     pixels, bodies, depths = ray_cast(env, camera)
     robot = view.ids[pixels] > len(env.world.objects)
-    for drawn, body in [(robot, env.world.arm.body), (view.ids[pixels] == 1, env.world.objects[0])]:
+    for drawn, body in [(robot, env.world.robot.body), (view.ids[pixels] == 1, env.world.objects[0])]:
         solid = bodies == body
         assert (drawn & solid).sum() > max(20, 0.6 * (drawn | solid).sum())
         assert np.median(np.abs(view.depth[pixels] - depths)[drawn & solid]) < 0.015
@@ -41,8 +41,8 @@ def test_the_robot_hides_what_is_behind_it_and_is_hidden_by_what_is_before_it(ta
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=0)
     slab = env.world.scene_from_object(3)[:3, 3] + (0, 0, 0.025)
-    hand = env.world.arm.scene_from_links()[list(env.world.arm.links).index("panda_hand"), :3, 3]
-    base = env.world.arm.scene_from_base[:3, 3] + (0, 0, 0.02)
+    hand = env.world.robot.scene_from_links()[list(env.world.robot.links).index("panda_hand"), :3, 3]
+    base = env.world.robot.scene_from_base[:3, 3] + (0, 0, 0.02)
 
     def id_seen(near, far):
         pose = look_at(near + 0.25 * (near - far) / np.linalg.norm(near - far), far)
@@ -71,7 +71,7 @@ def test_the_fixed_cameras_backdrop_changes_no_pixel(table_scene, open_env):
 def test_the_wrist_camera_sees_the_fingers_close(bare_scene, open_env):
     env = open_env(bare_scene, "reach", observations=["depth_wrist"])
     first = env.reset(seed=0)[0]
-    between = pixel_of(env, env.world.manifest.cameras[1], env.world.arm.scene_from_tool()[:3, 3])
+    between = pixel_of(env, env.world.manifest.cameras[1], env.world.robot.scene_from_tool()[:3, 3])
     assert not 0 < first["depth_wrist"][between] < 0.2
     assert repeat(env, STAY_CLOSED, 8)[0]["depth_wrist"][between] == pytest.approx(0.09, abs=0.015)
 
@@ -89,7 +89,7 @@ def test_the_goal_is_marked_in_green(boards_scene, open_env, task):
 def test_state_and_points_are_in_the_frame_of_the_base(table_scene, open_env):
     env = open_env(table_scene, "push", "can", observations=["state", "points"])
     observation = env.reset(seed=0)[0]
-    state, scene_from_base = observation["state"], env.world.arm.scene_from_base
+    state, scene_from_base = observation["state"], env.world.robot.scene_from_base
     target, *objects = (scene_from_base @ from_xyzw(row[:3], row[3:]) for row in state[3:].reshape(-1, 7))
     assert transform_points(scene_from_base, state[:3]) == pytest.approx(env.start.goal, abs=1e-5)
     assert np.array_equal(target, objects[1])

@@ -125,14 +125,14 @@ def test_the_robot_does_not_know_that_a_camera_was_bumped(env):
 def test_materials_reach_the_physics_and_a_resized_object_is_seen_and_lifted(env):
     values = {"friction": 0.9, "restitution": 0.4, "mass_kg": 0.5, "center_x_m": 0.01, "scale": 1.3}
     plain, large = under(env, {})["rgb_fixed"], under(env, {"contact.box": values})["rgb_fixed"]
-    mass, friction, _, center, _, restitution, *_ = env.world.client.getDynamicsInfo(env.task.target.body, -1)
+    mass, friction, _, center, _, restitution, *_ = env.world.client.get_dynamics(env.task.target.body)
     assert (mass, friction, restitution, *center) == pytest.approx((0.5, 0.9, 0.4, 0.01, 0, 0.0325), abs=1e-5)
     reds = [((rgb[..., 0] > 150) & (rgb[..., 1] < 60)).sum() for rgb in (plain, large)]
     assert reds[1] / reds[0] == pytest.approx(1.3**2, rel=0.15)
     expert = env.expert()
     while not any((outcome := env.step(expert(env.observe(["gripper", "tool_pose", "state"]))))[2:4]):
         pass
-    assert outcome[4]["is_success"] and env.world.arm.opening() == pytest.approx(1.3 * 0.045, abs=0.002)
+    assert outcome[4]["is_success"] and env.world.robot.opening() == pytest.approx(1.3 * 0.045, abs=0.002)
 
 
 def test_objects_and_the_base_move_as_asked_but_not_into_each_other(env):
@@ -141,7 +141,9 @@ def test_objects_and_the_base_move_as_asked_but_not_into_each_other(env):
 
     under(env, {"environment.can.object_x_m": -0.03, "environment.base_z_m": 0.01}, [])
     assert position(1) == pytest.approx((-0.11, -0.1), abs=1e-3)
-    assert env.world.arm.scene_from_base[2, 3] - env.world.robot.scene_from_base[2][3] == pytest.approx(0.01)
+    assert env.world.robot.scene_from_base[2, 3] - env.world.robot.entry.scene_from_base[2][
+        3
+    ] == pytest.approx(0.01)
     under(env, {"environment.can.object_y_m": 0.2}, [])
     assert position(1) == pytest.approx((-0.08, 0), abs=1e-3)
 

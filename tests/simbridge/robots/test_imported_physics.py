@@ -47,7 +47,7 @@ def scene_with(folder, description, mass=0.05, size=(0.035, 0.06, 0.035)):
 
 def open_world(folder):
     manifest = read_manifest(folder)
-    return closing(World(folder, manifest, manifest.robot))
+    return closing(World(folder, manifest))
 
 
 def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(tmp_path, caplog):
@@ -59,9 +59,11 @@ def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(t
     (tmp_path / "robot.urdf").write_text(text)
     scene = scene_with(tmp_path / "scene", description)
     with open_world(scene) as world:
-        info = {name: world.client.getDynamicsInfo(world.arm.body, n) for name, n in world.arm.links.items()}
-    assert (info["one"][1], info["one"][7], info["two"][1]) == pytest.approx((1.3, 0.002, 1.0))
-    assert sorted(info["upper"][2]) == pytest.approx([0.02, 0.04, 0.05])
+        info = {name: world.client.get_dynamics(world.robot.body, n) for name, n in world.robot.links.items()}
+    assert (info["one"].friction, info["one"].spinning_friction, info["two"].friction) == pytest.approx(
+        (1.3, 0.002, 1.0)
+    )
+    assert sorted(info["upper"].inertia_diagonal) == pytest.approx([0.02, 0.04, 0.05])
     assert info["wrist"][2] == pytest.approx([0.1 * 0.04**2 / 6] * 3, rel=0.01)
     assert "the inertia of wrist is impossible" in caplog.text
 
@@ -88,7 +90,7 @@ def test_a_light_linkage_with_wrong_mimic_limits_holds_a_kilogram(tmp_path, open
     scene = scene_with(tmp_path / "scene", write_robot(tmp_path, inline_arm(), linkage_hand()), mass=1.0)
     env = open_env(scene, "lift", observations=["state"])
     assert expert_succeeds(env, seed=0)
-    arm = env.world.arm
+    arm = env.world.robot
     tool_axis, poses = arm.scene_from_tool()[:3, 2], dict(zip(arm.links, arm.scene_from_links(), strict=True))
     assert min(poses[pad][:3, 2] @ tool_axis for pad in ("one_pad", "two_pad")) > np.cos(0.03)
 
@@ -106,7 +108,9 @@ def test_an_object_between_two_walls_is_within_reach_with_the_hand_turned(tmp_pa
     folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, fixtures=walls)
     base = np.eye(4)
     base[0, 3] = -0.45
-    with closing(World(folder, read_manifest(folder), Robot(model="panda", scene_from_base=base))) as world:
+    with closing(
+        World(folder, read_manifest(folder), {"panda": Robot(model="panda", scene_from_base=base)})
+    ) as world:
         assert out_of_reach(world) == []
 
 
@@ -137,7 +141,7 @@ def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
         change_robot(draft, RobotChange(**tomllib.loads(change)), tmp_path / "edit.toml")
         write_manifest(folder, draft.manifest)
         with open_world(folder) as world:
-            base = world.arm.scene_from_base[:3, 3]
+            base = world.robot.scene_from_base[:3, 3]
             world.move_base(OUT_OF_THE_WAY)
             assert static_heights(world, base[None, :2], 0.1) == pytest.approx([base[2]], abs=0.001)
         stand = next(body for body in bodies_of(folder, draft.manifest) if body.name == "robot_stand")
@@ -149,8 +153,8 @@ def test_cameras_draw_the_stand_where_it_collides(tmp_path):
     write_manifest(folder, furnish(folder, read_manifest(folder)))
     with open_world(folder) as world:
         rig = CameraRig(load_scene(folder, "cpu").splats, world, marker=None)
-        snapshot, radius = Snapshot.of(world, np.zeros(3)), world.arm.model.base_radius
-        middle = world.arm.scene_from_base[:3, 3] - (0, 0, world.robot.stand_height_m / 2)
+        snapshot, radius = Snapshot.of(world, np.zeros(3)), world.robot.model.base_radius
+        middle = world.robot.scene_from_base[:3, 3] - (0, 0, world.robot.entry.stand_height_m / 2)
         pose = look_at(middle + np.array([0.6, 0, 0]), middle)
         camera = rig.cameras["fixed"].model_copy(update={"mount_from_camera": pose.tolist()})
         view = rig.draw(camera, [snapshot]).to_numpy()

@@ -5,10 +5,11 @@ import pytest
 
 from reconstruct.core.transforms import about_z, rigid
 from reconstruct.physics.bullet import Client
+from reconstruct.scene.manifest import Robot
 from simbridge.core.poses import difference, pointing_down
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
-from simbridge.sim.arm import Arm
+from simbridge.sim.robot import SimulatedRobot
 
 KINEMATICS = Kinematics(PANDA)
 POSTURES = np.random.default_rng(0).uniform(KINEMATICS.low, KINEMATICS.high, (5, 7))
@@ -16,7 +17,8 @@ POSTURES = np.random.default_rng(0).uniform(KINEMATICS.low, KINEMATICS.high, (5,
 
 def test_forward_kinematics_agree_with_pybullet():
     with closing(Client.connect()) as client:
-        arm = Arm(client, PANDA, rigid(about_z(1.0), (0.3, -0.2, 0.1)))
+        arm = SimulatedRobot(client, "panda", Robot(model="panda", scene_from_base=np.eye(4)), PANDA)
+        arm.mount(rigid(about_z(1.0), (0.3, -0.2, 0.1)))
         for angles in POSTURES:
             arm.teleport(angles, 0.04)
             simulated = arm.scene_from_links()[list(arm.links).index(PANDA.tool_link)]

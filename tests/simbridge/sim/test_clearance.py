@@ -10,9 +10,9 @@ from tests.simbridge.scenes import Thing, can
 @pytest.mark.parametrize(("spare", "accepted"), [(0.3, True), (0.05, False)])
 def test_a_posture_needs_room_before_each_joints_limit(bare_scene, open_env, spare, accepted):
     world = open_env(bare_scene, "reach").world
-    kinematics = world.arm.kinematics
+    kinematics = world.robot.kinematics
     angles = np.append(kinematics.rest[:-1], kinematics.high[-1] - spare)
-    tool = world.arm.scene_from_base @ kinematics.forward(angles)[0]
+    tool = world.robot.scene_from_base @ kinematics.forward(angles)[0]
     assert (clearance.stand(world, tool, angles, 0.0, []) is not None) == accepted
 
 
@@ -21,6 +21,6 @@ def test_a_path_between_two_free_poses_is_blocked_by_what_stands_between(scene_o
     world = open_env(scene_of({"can": Thing(can(0.02, 0.1))}), "reach").world
     bodies, yaw = clearance.obstacles(world), clearance.facing_yaw(world, np.zeros(3))
     first, last = (pointing_down(about_z(yaw) @ (0, y, height), yaw) for y in (-0.16, 0.16))
-    angles = clearance.stand(world, first, world.arm.kinematics.rest, 0.0, bodies)
+    angles = clearance.stand(world, first, world.robot.kinematics.rest, 0.0, bodies)
     assert clearance.stand(world, last, angles, 0.0, bodies) is not None
     assert (clearance.follow(world, angles, [last], 0.0, bodies) is not None) == free

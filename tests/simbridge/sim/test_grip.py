@@ -21,11 +21,11 @@ def test_a_bar_swings_in_a_grip_far_from_its_middle(tmp_path, off_centre, swings
     """Two pads at 35 N, a friction of 0.6 and a lever of about 1 cm bear 0.4 N m. These are 0.1 and 0.9."""
     folder = write_scene(tmp_path, {"bar": Thing(block(*SIZE), density=MASS / np.prod(SIZE))}, table=(2, 2))
     robot = Robot(model="panda", scene_from_base=rigid(None, (-0.5, 0, 0)).tolist())
-    with closing(World(folder, read_manifest(folder), robot)) as world:
+    with closing(World(folder, read_manifest(folder), {"panda": robot})) as world:
         tool = pointing_down((-off_centre, 0, 0.015), 0)
-        joints = clearance.stand(world, tool, world.arm.kinematics.rest, 0.08, [])
+        joints = clearance.stand(world, tool, world.robot.kinematics.rest, 0.08, [])
         for _ in range(10):
-            world.advance(joints, 0)
+            world.advance(world.robot.make_targets(joints, 0))
         for step in range(60):
             world.act(np.array([0, 0, 0.3 * (step < 20), 0, 0, 0, 1]))
         pose = world.scene_from_object(0)

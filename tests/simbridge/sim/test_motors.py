@@ -16,10 +16,10 @@ def response(bare_scene, open_env):
 
     def run(offsets, seed=0, **motors):
         first = env.reset(seed=seed, options={"conditions": {"motors": motors}})[0]["joint_positions"]
-        origin, rows = env.world.arm.joint_positions()[SHOULDER], []
+        origin, rows = env.world.robot.joint_positions()[SHOULDER], []
         for offset in offsets:
             sensed = env.step(np.append(first + offset * np.eye(7)[SHOULDER], -1))[0]["joint_positions"]
-            rows.append((env.world.arm.joint_positions()[SHOULDER] - origin, (sensed - first)[SHOULDER]))
+            rows.append((env.world.robot.joint_positions()[SHOULDER] - origin, (sensed - first)[SHOULDER]))
         return np.array(rows).T
 
     run.env = env
@@ -48,7 +48,7 @@ def test_a_delta_counts_from_the_angles_that_the_policy_saw(bare_scene, open_env
 def test_identified_motors_answer_as_soon_at_any_control_rate(bare_scene, open_env, rate):
     env = open_env(bare_scene, "reach", action_space="joint_position", control_rate=rate)
     motors = Motors(delay_s={"value": 0.05}, joints={}, log_period_s=1 / 30)
-    env.world.robot = env.world.robot.model_copy(update={"motors": motors})
+    env.world.robot.entry = env.world.robot.entry.model_copy(update={"motors": motors})
     first = env.reset(seed=0, options={"conditions": {"motors.lag_s": 0.05}})[0]["joint_positions"]
     goal = np.append(first + 0.01 * np.eye(7)[0], -1)
     turns = [env.step(goal)[0]["joint_positions"][0] - first[0] for _ in range(rate // 10)]
@@ -79,7 +79,7 @@ def test_a_command_inside_the_dead_band_is_ignored(response):
 
 
 def test_the_speed_limit_is_a_share_of_the_rated_one(response):
-    rated = response.env.world.arm.kinematics.joints[SHOULDER].max_speed
+    rated = response.env.world.robot.kinematics.joints[SHOULDER].max_speed
     assert response([-1] * 30, speed_share=0.2)[0][-1] == pytest.approx(-0.2 * rated / 2, rel=0.03)
 
 
@@ -89,13 +89,13 @@ def test_an_arm_with_too_little_torque_sinks(response):
 
 def test_sag_lowers_the_tool_below_where_the_robot_thinks_it_is(response):
     response([0] * 5, sag_rad_per_nm=1e-3)
-    arm = response.env.world.arm
+    arm = response.env.world.robot
     assert arm.unsensed == pytest.approx(-1e-3 * arm.gravity_torques(), abs=1e-4)
     assert (arm.scene_from_base @ arm.base_from_tool() - arm.scene_from_tool())[2, 3] > 0.005
 
 
 def test_drift_grows_with_the_root_of_time_unseen(response):
     response([0] * 4 * RATE, drift_rad=0.005)
-    assert 0.005 < np.sqrt(np.mean(response.env.world.arm.unsensed**2)) < 0.02
+    assert 0.005 < np.sqrt(np.mean(response.env.world.robot.unsensed**2)) < 0.02
     true, sensed = response([0] * RATE, drift_rad=0.02)
     assert np.abs(sensed).max() < 0.3 * np.abs(true).max()

@@ -11,7 +11,7 @@ from pxr import Usd, UsdGeom, UsdPhysics
 
 from reconstruct.core.transforms import transform_points
 from reconstruct.physics.bodies import add_objects, add_static_geometry
-from reconstruct.physics.bullet import Client
+from reconstruct.physics.bullet import BasePose, Client
 from reconstruct.physics.settling import drifts
 from reconstruct.scene.supports import distance_outside
 from simbridge.exports.formats import export_scene
@@ -51,14 +51,14 @@ def test_objects_rest_on_a_seam_and_slide_across_it_as_on_a_box(scene_of):
             update={"supports": [table], "objects": scene.manifest.objects[:1]}
         )
         with closing(Client.connect()) as client:
-            client.setGravity(0, 0, -9.81)
+            client.set_gravity(9.81)
             assert len(add_static_geometry(client, scene.folder, manifest, visible=False)) == 1
             (body,) = add_objects(client, scene.folder, manifest, visible=False)
-            client.resetBasePositionAndOrientation(body, (*start, 0.0251), (0, 0, 0, 1))
-            client.resetBaseVelocity(body, (*velocity, 0), (0, 0, 0))
+            client.set_base_pose(body, BasePose((*start, 0.0251), (0, 0, 0, 1)))
+            client.set_velocity(body, (*velocity, 0), (0, 0, 0))
             for _ in range(120):
-                client.stepSimulation()
-            return client.getBasePositionAndOrientation(body)[0]
+                client.step()
+            return client.get_base_pose(body).position
 
     for start, velocity in (((-0.1, -0.25), (1.4, 0)), ((-0.25, -0.1), (0, 1.4)), ((0.1, -0.25), (-1.4, 0))):
         assert slide(L_SHAPE, start, velocity) == pytest.approx(slide(None, start, velocity), abs=0.01)

@@ -40,7 +40,7 @@ def furnished(scene):
 def write_log(scene, path, still=(), seconds=16, unit=1.0):
     """Of a Panda with the hidden motors. The joints in `still` are told to stay where they are."""
     manifest, rng = furnished(scene), np.random.default_rng(0)
-    with closing(World(scene, manifest, manifest.robot)) as world:
+    with closing(World(scene, manifest)) as world:
         room = find_room(world, np.full(7, 0.8), rng)
     commands = commands_of(random_legs(rng, 1, seconds, 7), room, RATE)[:, 0]
     commands[:, still] = commands[0, still]
@@ -106,7 +106,7 @@ def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_
 
 def test_a_top_speed_is_found_where_it_holds_a_joint_back_and_not_where_it_trims_overshoot(scene):
     manifest, rng, asked = furnished(scene), np.random.default_rng(0), 0.8
-    with closing(World(scene, manifest, manifest.robot)) as world:
+    with closing(World(scene, manifest)) as world:
         room = find_room(world, np.full(7, asked), rng)
     legs = random_legs(rng, 1, 8, 7)
     legs[..., 1] = 0  # Every leg is at full speed.
@@ -169,14 +169,14 @@ def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_
     done = cli.run("calibrate", "explore", table_scene.folder, "-o", out, "--seconds", "6", "--speed", "0.3")
     assert done.returncode == 0, done.stderr
     commands, manifest = np.loadtxt(out, delimiter=",", skiprows=1)[:, 1:], furnished(table_scene.folder)
-    with closing(World(table_scene.folder, manifest, manifest.robot)) as world:
-        kinematics = world.arm.kinematics
+    with closing(World(table_scene.folder, manifest)) as world:
+        kinematics = world.robot.kinematics
         assert (commands > kinematics.low).all() and (commands < kinematics.high).all()
         rated = np.array([joint.max_speed for joint in kinematics.joints])
         assert 0.25 < (np.abs(np.diff(commands, axis=0)) * 50 / rated).max() < 0.301
         assert np.array_equal(commands[0], commands[-1])
         for posture in commands[::3]:
-            world.arm.teleport(posture, 0.08)
+            world.robot.teleport(posture, 0.08)
             assert clearance.arm_is_clear(world, clearance.obstacles(world))
     assert "exists already" in cli.refusal(tmp_path, "calibrate", "explore", table_scene.folder, "-o", out)
 

@@ -109,7 +109,7 @@ def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(ta
     box, least = manifest.objects[0], friction_on_table(manifest, "box")[1]
     for run in (run for run in runs if run["kind"] == "slide"):
         assert float(run["speed_m_s"]) ** 2 / (2 * least * 9.81) <= float(run["room_m"]) + 0.001
-    with closing(World(folder, manifest, manifest.robot)) as world:
+    with closing(World(folder, manifest)) as world:
         slow, fast = (planning.candidates(world, box, least, share) for share in (0.1, 0.2))
         tops = [max(each.speed for each in offered) for offered in (slow, fast)]
         assert tops[1] == pytest.approx(2 * tops[0], abs=0.015)

@@ -22,13 +22,13 @@ def test_the_expert_lifts_what_fits_the_gripper(table_scene, open_env, target):
 def test_a_bowl_wider_than_the_gripper_is_lifted_by_its_rim(scene_of, open_env):
     env = open_env(scene_of({"bowl": Thing(vessel(0.04, 0.07, 0.055))}), "lift")
     assert expert_succeeds(env, seed=1000)
-    assert env.world.arm.opening() < 0.03
+    assert env.world.robot.opening() < 0.03
 
 
 def test_the_fingers_do_not_sink_into_an_object_of_two_grams(scene_of, open_env):
     env = open_env(scene_of({"die": Thing(block(0.016, 0.016, 0.016))}), "lift")
     assert expert_succeeds(env, seed=1000)
-    assert env.world.arm.opening() == pytest.approx(0.016, abs=0.003)
+    assert env.world.robot.opening() == pytest.approx(0.016, abs=0.003)
 
 
 def test_a_grasp_holds_by_friction_alone(table_scene, open_env):
@@ -36,12 +36,13 @@ def test_a_grasp_holds_by_friction_alone(table_scene, open_env):
     expert_episode(env, seed=1000)
     assert repeat(env, STAY_CLOSED, 30)[4]["is_success"]
     client = env.world.client
-    assert client.getNumConstraints() == 1
-    parent, _, child, _, kind, *_ = client.getConstraintInfo(client.getConstraintUniqueId(0))
-    assert (parent, child, kind) == (env.world.arm.body, env.world.arm.body, pybullet.JOINT_GEAR)
+    assert pybullet.getNumConstraints(client.id) == 1
+    gear = pybullet.getConstraintUniqueId(0, client.id)
+    parent, _, child, _, kind, *_ = pybullet.getConstraintInfo(gear, client.id)
+    assert (parent, child, kind) == (env.world.robot.body, env.world.robot.body, pybullet.JOINT_GEAR)
 
     observation, expert = env.reset(seed=1000)[0], env.expert()
-    client.changeDynamics(env.world.objects[0], -1, lateralFriction=0.0)
+    client.set_dynamics(env.world.objects[0], friction=0.0)
     for _ in range(40):
         observation = env.step(expert(observation))[0]
         assert height_of_target(env) < 0.02
@@ -58,7 +59,7 @@ def test_opening_the_gripper_drops_the_object(table_scene, open_env):
 def test_an_object_in_the_air_but_not_in_the_hand_is_not_lifted(table_scene, open_env):
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=1000)
-    env.world.client.setGravity(0, 0, 0)
+    env.world.client.set_gravity(0)
     env.world.place_object(0, rigid(translation=(0, 0, 0.12)) @ env.start.scene_from_target)
     assert not repeat(env, STAY_CLOSED, 10)[4]["is_success"]
     assert height_of_target(env) > 0.1

@@ -40,7 +40,7 @@ def test_the_expert_pushes_a_tall_can_without_toppling_it(table_scene, open_env)
 def test_the_target_must_stand_on_the_spot(table_scene, open_env, offset, roll, succeeds):
     env = open_env(table_scene, "push", "box")
     env.reset(seed=1000)
-    env.world.client.setGravity(0, 0, 0)
+    env.world.client.set_gravity(0)
     env.world.place_object(0, rigid(Rotation.from_euler("x", roll).as_matrix(), env.start.goal + offset))
     assert repeat(env, STAY_OPEN, 8)[4]["is_success"] == succeeds
 

@@ -1,7 +1,6 @@
 """Each shortcut really brings about the task's end state, and only the way there tells it from a success."""
 
 import numpy as np
-import pybullet
 import pytest
 
 import simbridge
@@ -39,7 +38,7 @@ class Hand:
         # The cube is squared up with the fingers, which then close across the way to the goal.
         rotation = np.column_stack([self.ahead, np.cross(UP, self.ahead), UP])
         env.world.place_object(0, rigid(rotation, self.first))
-        tool = env.world.arm.scene_from_tool()[:3, :3]
+        tool = env.world.robot.scene_from_tool()[:3, :3]
         turn = np.arctan(np.cross(tool[:, 0], self.ahead)[2] / (tool[:, 0] @ self.ahead))
         steps = int(abs(turn) / step_scale(env.world.control.rate)[5]) + 1
         for _ in range(steps):
@@ -47,7 +46,7 @@ class Hand:
 
     @property
     def position(self):
-        return self.env.world.arm.scene_from_tool()[:3, 3]
+        return self.env.world.robot.scene_from_tool()[:3, 3]
 
     def step(self, action):
         info = self.env.step(action)[4]
@@ -57,7 +56,7 @@ class Hand:
         world = self.env.world
         steps = world.control.steps(np.linalg.norm(position - self.position) / speed)
         for left in range(steps, 0, -1):
-            delta = world.arm.base_from_scene[:3, :3] @ (position - self.position) / left
+            delta = world.robot.base_from_scene[:3, :3] @ (position - self.position) / left
             self.step([*delta / step_scale(world.control.rate)[:3], 0, 0, 0, grip])
 
     def shift(self, offset, grip, speed=0.25):
@@ -146,7 +145,7 @@ def fall_short_and_nudge(hand):
 
 
 def bat(hand):
-    hand.env.world.client.changeDynamics(hand.env.task.target.body, -1, lateralFriction=0.09)
+    hand.env.world.client.set_dynamics(hand.env.task.target.body, friction=0.09)
     hand.get_behind(gap=0.03)
     hand.shift(0.045 * hand.ahead, 0.6, speed=0.45)
     hand.wait(0.6)
@@ -207,11 +206,12 @@ def test_a_container_takes_what_is_let_go_just_above_its_rim(scene, open_env, dr
 def test_a_gripped_object_that_stands_on_something_is_not_lifted(scene, open_env):
     env = open_env(scene, "lift", "cube")
     env.reset(seed=1000)
-    tool = env.world.arm.scene_from_tool()
+    tool = env.world.robot.scene_from_tool()
     client, half = env.world.client, 0.01
     env.world.place_object(0, rigid(tool[:3, :3] @ np.diag([1, -1, -1]), tool[:3, 3] - 0.03 * UP))
-    pedestal = client.createCollisionShape(pybullet.GEOM_BOX, halfExtents=[half] * 3)
-    client.createMultiBody(0, pedestal, basePosition=tool[:3, 3] - (0.03 + half) * UP)
+    client.add_body(
+        0, client.create_box(np.full(3, half)), pose=rigid(None, tool[:3, 3] - (0.03 + half) * UP)
+    )
     info = repeat(env, STAY_CLOSED, 20)[4]
     assert is_gripped(env.world, env.task.target) and rise(env.task.target, env.start) > 0.05
     assert not info["is_success"] and env.task.shortcut(env.start) == "the target rests on something else"

@@ -13,7 +13,7 @@ def test_starts_vary_and_touch_nothing_but_the_table(table_scene, open_env, task
         observation = env.reset(seed=seed)[0]
         starts.append([*observation["state"][:2], *observation["state"][3:5], *observation["tool_pose"][:3]])
         world = env.world
-        assert {contact[2] for contact in world.client.getContactPoints(world.objects[0])} == {
+        assert {contact.other_body for contact in world.client.get_contacts(world.objects[0])} == {
             world.statics[0]
         }
         assert not any(world.links_touching(index) for index in range(4))
@@ -26,7 +26,7 @@ def test_the_expert_reaches_the_ball(table_scene, open_env, target):
     env = open_env(table_scene, "reach", target)
     for seed in range(1000, 1003):
         assert expert_succeeds(env, seed)
-        assert np.linalg.norm(env.world.arm.scene_from_tool()[:3, 3] - env.start.goal) < 0.02
+        assert np.linalg.norm(env.world.robot.scene_from_tool()[:3, 3] - env.start.goal) < 0.02
         if target is not None:
             x, y, z = env.start.goal - env.task.target.pose()[:3, 3]
             assert np.hypot(x, y) < 0.002 and 0.139 < z < 0.181

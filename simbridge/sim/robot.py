@@ -1,0 +1,263 @@
+"""A robot in a simulation, as a set of named joint groups."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from reconstruct.core.transforms import invert
+from reconstruct.physics.bodies import couple_mimic_joints
+from reconstruct.physics.bullet import Client
+from reconstruct.scene.manifest import Robot, SceneObject
+from reconstruct.scene.urdf import mimic_matrix
+from simbridge.robots.control_modes import ARM, GRIPPER
+from simbridge.robots.kinematics import Kinematics
+from simbridge.robots.model import RobotModel
+from simbridge.robots.stands import make_stand
+from simbridge.sim.actions import Targets, actions_of
+
+# The fraction of a joint's error that its motor removes in one physics step.
+MOTOR_GAIN = 0.3
+
+# A soft pad resists twisting as if its friction acted about this far from each contact point.
+# Some URDFs, PyBullet's Panda among them, give 0.1, and then no load ever swings in a grip.
+MAX_SPINNING_FRICTION_M = 0.003
+
+# A geared motor adds far more inertia to a gripper's linkage than its links have, and URDFs leave that out.
+# Without it the solver lets a Robotiq's fingers fold under a load. It is given as a mass at the fingertips.
+LINKAGE_ARMATURE_KG = 0.3
+
+MIN_FRICTION = 1e-3  # A smaller friction cannot be scaled up to an object's grip.
+
+
+class JointGroup:
+    """Joints that are commanded together.
+
+    Attributes:
+        names: The actuated joints.
+        joints: The actuated joints, followed by those that mimic them.
+        indices: PyBullet's index for each of `joints`.
+    """
+
+    def __init__(self, client: Client, body: int, model: RobotModel, names: Sequence[str]) -> None:
+        self._client, self._body, self.names = client, body, names
+        joints = model.tree.joints
+        self.joints = [joints[name] for name in names]
+        self.joints += [joint for joint in joints.values() if joint.mimic and joint.mimic.leader in names]
+        indices = client.get_joint_indices(body)
+        self.indices = [indices[joint.name] for joint in self.joints]
+        self._gains, self._shifts = mimic_matrix(self.joints, names)
+
+    def get_positions(self) -> np.ndarray:
+        """Return the positions of the actuated joints."""
+        states = self._client.get_joint_states(self._body, self.indices[: len(self.names)])
+        return np.array([state.position for state in states])
+
+    def get_velocities(self) -> np.ndarray:
+        """Return the velocities of the actuated joints."""
+        states = self._client.get_joint_states(self._body, self.indices[: len(self.names)])
+        return np.array([state.velocity for state in states])
+
+    def teleport(self, target: np.ndarray) -> None:
+        """Put the group at `target` at once, at rest."""
+        if self.joints:
+            self._client.reset_joints(self._body, self.indices, self._compute_joint_positions(target))
+
+    def _compute_joint_positions(self, target: np.ndarray) -> list[float]:
+        positions: list[float] = (self._gains @ target + self._shifts).tolist()
+        return positions
+
+
+class ArmGroup(JointGroup):
+    """The joints from the base to the end effector. A target holds their positions."""
+
+    def track(self, positions: np.ndarray, velocities: np.ndarray, torque_share: float) -> None:
+        """Have the motors follow a path that passes through `positions` now, at `velocities`."""
+        self._client.track_joints(
+            self._body,
+            self.indices,
+            self._compute_joint_positions(positions),
+            (self._gains @ velocities).tolist(),
+            [torque_share * joint.max_effort for joint in self.joints],
+            MOTOR_GAIN,
+        )
+
+    def compute_gravity_torques(self, moving: list[int]) -> np.ndarray:
+        """Return each actuated joint's torque, given the sorted indices of all the robot's moving joints."""
+        positions = [state.position for state in self._client.get_joint_states(self._body, moving)]
+        torques = self._client.compute_gravity_torques(self._body, positions)
+        return np.array([torques[moving.index(index)] for index in self.indices]) @ self._gains
+
+
+class GripperGroup(JointGroup):
+    """The joints of the fingers, of which a bare flange has none. A target holds the opening, in meters."""
+
+    def __init__(self, client: Client, body: int, model: RobotModel, names: Sequence[str]) -> None:
+        super().__init__(client, body, model, names)
+        self._gripper = model.gripper
+        if len(self.joints) > len(model.gripper.fingers):
+            self._add_linkage_armature()
+
+    def get_opening(self) -> float:
+        """Return the gap between the fingertips, by a least-squares fit to all the fingers' joints."""
+        if not self.joints:
+            return 0.0
+        states = self._client.get_joint_states(self._body, self.indices)
+        positions = np.array([state.position for state in states])
+        gains = self._gains[:, 0]
+        return self._gripper.opening_at(gains @ (positions - self._shifts) / (gains @ gains))
+
+    def drive(self, target: np.ndarray) -> None:
+        """Have the fingers move to `target`, within the gripper's speed and force."""
+        if not self.joints:
+            return
+        gripper = self._gripper
+        lever = gripper.max_opening / abs(gripper.positions[-1] - gripper.positions[0])
+        gains = np.abs(self._gains[:, 0])
+        max_force = gripper.force * lever / gains.sum()
+        positions = self._compute_joint_positions(target)
+        for index, position, gain in zip(self.indices, positions, gains, strict=True):
+            max_velocity = 2 * gripper.speed / lever * gain
+            self._client.drive_joint(self._body, index, position, max_velocity, max_force, MOTOR_GAIN)
+
+    def _compute_joint_positions(self, target: np.ndarray) -> list[float]:
+        return super()._compute_joint_positions(np.array([self._gripper.position_for(target.item())]))
+
+    def _add_linkage_armature(self) -> None:
+        armature = LINKAGE_ARMATURE_KG * self._gripper.finger_length**2
+        for joint, link in zip(self.joints, self.indices, strict=True):
+            if joint.kind != "prismatic":
+                inertia = np.add(self._client.get_dynamics(self._body, link).inertia_diagonal, armature)
+                self._client.set_dynamics(self._body, link, inertia_diagonal=inertia.tolist())
+
+
+class SimulatedRobot:
+    """One robot of a world. `mount` adds its body to the simulation, and is repeated at every rebuild.
+
+    Attributes:
+        entry: The robot as the scene stores it.
+        groups: The joint groups by name, in the order of an action's terms.
+        rest_posture: The scene pose of each link, with the robot at rest where it was first mounted.
+        unsensed: How far the arm's joints are from what their encoders report.
+    """
+
+    def __init__(self, client: Client, name: str, entry: Robot, model: RobotModel) -> None:
+        self._client, self.name, self.entry, self.model = client, name, entry, model
+        self.kinematics = Kinematics(model)
+        self.stand = make_stand(entry, model)
+        self.get_actions = cache(partial(actions_of, model, self.kinematics))
+        self.rest_posture: dict[str, np.ndarray] = {}
+
+    def mount(self, scene_from_base: np.ndarray) -> None:
+        """Add the robot's body at `scene_from_base`, in its rest posture and with its gripper open."""
+        client, model = self._client, self.model
+        self.scene_from_base, self.base_from_scene = scene_from_base, invert(scene_from_base)
+        self.body = client.load_urdf(
+            model.urdf, scene_from_base, fixed=True, use_inertia=model.inertia_from_urdf
+        )
+        links = client.get_link_indices(self.body)
+        self.links = {name: links[name] for name in model.tree.links}
+        self.base_links = {links[name] for name in model.tree.base_links}
+        self.fingers = [{links[name] for name in side} for side in model.gripper.fingers]
+        self._moving = sorted(
+            links[each.child] for each in model.tree.joints.values() if each.kind != "fixed"
+        )
+        for link in set[int]().union(*self.fingers):
+            if client.get_dynamics(self.body, link).spinning_friction > MAX_SPINNING_FRICTION_M:
+                client.set_dynamics(self.body, link, spinning_friction=MAX_SPINNING_FRICTION_M)
+        # One motor drives both fingers of a real gripper. Left apart, they let a grasped object slide.
+        couple_mimic_joints(client, self.body, model.tree)
+        self.arm = ArmGroup(client, self.body, model, self.kinematics.names)
+        self.gripper = GripperGroup(client, self.body, model, model.gripper.joint_names)
+        self.groups: dict[str, JointGroup] = {ARM: self.arm, GRIPPER: self.gripper}
+        self.unsensed = np.zeros(len(self.arm.names))
+        self.teleport(self.kinematics.rest, model.gripper.max_opening)
+        if not self.rest_posture:
+            self.rest_posture = dict(zip(self.links, self.scene_from_links(), strict=True))
+
+    @property
+    def ground_height(self) -> float:
+        """The z of what the robot stands on, in the scene frame."""
+        return float(self.scene_from_base[2, 3] + self.model.foot_height)
+
+    def joint_positions(self) -> np.ndarray:
+        """Return the true positions of the arm's joints."""
+        return self.arm.get_positions()
+
+    def joint_velocities(self) -> np.ndarray:
+        """Return the velocities of the arm's joints."""
+        return self.arm.get_velocities()
+
+    def encoders(self) -> np.ndarray:
+        """Return the positions of the arm's joints as its encoders report them."""
+        return self.joint_positions() - self.unsensed
+
+    def gravity_torques(self) -> np.ndarray:
+        """Return the torque that each of the arm's joints needs to hold the robot's own weight."""
+        return self.arm.compute_gravity_torques(self._moving)
+
+    def opening(self) -> float:
+        """Return the gap between the fingertips, in meters."""
+        return self.gripper.get_opening()
+
+    def base_from_tool(self) -> np.ndarray:
+        """Return the end effector's pose according to the encoders."""
+        return self.kinematics.forward(self.encoders())[0]
+
+    def scene_from_tool(self) -> np.ndarray:
+        """Return the end effector's true pose."""
+        return self.tool_at(self.joint_positions())
+
+    def tool_at(self, angles: np.ndarray) -> np.ndarray:
+        """Return what `scene_from_tool` would be at these joint angles."""
+        return self.scene_from_base @ self.kinematics.forward(angles)[0]
+
+    def scene_from_links(self) -> np.ndarray:
+        """Return the (N, 4, 4) poses of `links`, of which the base is the first."""
+        poses = self._client.get_link_poses(self.body, list(self.links.values())[1:])
+        return np.concatenate([self.scene_from_base[None], poses])
+
+    def teleport(self, angles: np.ndarray, opening: float) -> None:
+        """Put the arm and the gripper there at once, at rest."""
+        self.arm.teleport(angles)
+        self.gripper.teleport(np.array([opening]))
+
+    def model_dump_json(self) -> str:  # TRANSITION
+        return self.entry.model_dump_json()  # TRANSITION
+
+    def make_targets(self, angles: np.ndarray, opening: float) -> dict[str, Targets]:
+        """Return this robot's part of the argument of `World.advance`."""
+        return {self.name: {ARM: angles, GRIPPER: np.array([opening])}}
+
+
+class FingerFriction:
+    """Gives a robot's fingers their own friction with objects whose friction was fitted against a table.
+
+    PyBullet multiplies the frictions of two bodies, and has no value for a pair. A finger's friction is
+    therefore scaled for the object that is nearest to it.
+    """
+
+    def __init__(self, client: Client, robot: SimulatedRobot, entries: Mapping[int, SceneObject]) -> None:
+        """`entries` are by body and as stored, so that randomizing a friction also changes the grip."""
+        self._client, self._robot = client, robot.body
+        self._factors = {body: _compute_grip_factor(entry) for body, entry in entries.items()}
+        is_needed = any(factor != 1 for factor in self._factors.values())
+        links = sorted(set[int]().union(*robot.fingers)) if is_needed else []
+        self._originals = {link: client.get_dynamics(robot.body, link) for link in links}
+
+    def update(self, max_distance: float) -> None:
+        """Set each finger's friction for the nearest object within `max_distance` meters of it."""
+        for link, original in self._originals.items():
+            nearby = [
+                (point.distance, factor)
+                for body, factor in self._factors.items()
+                for point in self._client.find_closest_points(self._robot, body, max_distance, link)
+            ]
+            _, factor = min(nearby, default=(0.0, 1.0))
+            friction, spinning = factor * original.friction, factor * original.spinning_friction
+            self._client.set_dynamics(self._robot, link, friction=friction, spinning_friction=spinning)
+
+
+def _compute_grip_factor(entry: SceneObject) -> float:
+    friction = entry.friction
+    return 1.0 if friction.grip is None else friction.grip / max(friction.value, MIN_FRICTION)
