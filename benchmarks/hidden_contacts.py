@@ -93,7 +93,6 @@ def contact_fitted(
 def on_offer(
     scene: Path, manifest: Manifest, entry: SceneObject
 ) -> tuple[np.ndarray, list[planning.Experiment]]:
-    assert manifest.robot is not None
     with closing(World(scene, manifest)) as world:
         possible = planning.possible_values(world, entry)
         return possible, planning.candidates(world, entry, possible[0, 0], SPEED)

@@ -33,7 +33,6 @@ def exploration(data: Path, out: Path) -> Rows:
 
 def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]:
     """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
-    assert manifest.robot is not None
     rng = np.random.default_rng([seed, 1])
     with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
         room, names = find_room(world, SPEED * rig.fastest, np.random.default_rng(seed)), rig.kinematics.names
@@ -74,13 +73,14 @@ def logged(
     noise: float = ENCODER_NOISE,
 ) -> JointLog:
     """What a simulated robot with these `hidden` values, (joints, values), and noisy encoders would log."""
-    assert manifest.robot is not None
     values = [
         dict(zip(NAMES, (Physical[float](value=v) for v in row), strict=True)) for row in hidden.tolist()
     ]
     delay, *_ = [own.pop("delay_s") for own in values]
     motors = Motors(delay_s=delay, joints=dict(zip(joints, values, strict=True)))
-    real = manifest.model_copy(update={"robot": manifest.robot.model_copy(update={"motors": motors})})
+    real = manifest.model_copy(
+        update={"robot": manifest.require_robot().model_copy(update={"motors": motors})}
+    )
     all_joints = np.ones(len(joints), bool)
     with closing(Rig(scene, real)) as rig:
         angles = rig.replay(JointLog(RATE, commands, commands, all_joints))

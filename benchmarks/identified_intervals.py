@@ -40,7 +40,6 @@ def identified_coverage(data: Path, out: Path) -> Rows:
 
 def motor_study(scene: Path, manifest: Manifest, seed: int, wander: float) -> list[Finding]:
     """A random motion. `wander` is the deviation of an error that lasts, as what a model lacks does."""
-    assert manifest.robot is not None
     rng = np.random.default_rng([seed, 2])
     with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
         room, names = find_room(world, SPEED * rig.fastest, rng), rig.kinematics.names

@@ -91,7 +91,6 @@ def physics(data: Path, out: Path) -> Rows:
     for seed in SEEDS[:3]:
         scene = load_scene(built(out, seed)[1], "cpu")
         manifest: Manifest = scene.manifest.model_copy(update={"objects": scene.manifest.objects[:5]})
-        assert manifest.robot is not None
         with closing(World(scene.folder, manifest)) as world, closing(_client()) as plain:
             world.advance(world.robot.make_targets(world.robot.joint_positions(), 0.0))
             replace(scene, manifest=manifest).add_to(plain.id)

@@ -59,12 +59,12 @@ class Baseline:
 
 def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
     """Which robot it is, wherever it stands. A new description may keep the old one's file names."""
-    assert manifest.robot is not None
+    robot = manifest.require_robot()
     files = []
-    if manifest.robot.description is not None:
-        home = Path(manifest.robot.description).parent
+    if robot.description is not None:
+        home = Path(robot.description).parent
         files = [name for name in files_of(folder, manifest) if Path(name).is_relative_to(home)]
-    return {"the robot": (manifest.robot.model, [file_digest(folder / name) for name in files])}
+    return {"the robot": (robot.model, [file_digest(folder / name) for name in files])}
 
 
 def select_scan(manifest: Manifest) -> dict[str, object]:

@@ -46,9 +46,8 @@ def calibrate_actuators(
     scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], degrees: bool
 ) -> Figures:
     folder, manifest = opened(scene)
-    assert manifest.robot is not None
     refuse_overlap(logs, hold_out)
-    baseline, earlier = Baseline.record(folder, manifest, _select_motors), manifest.robot.motors
+    baseline, earlier = Baseline.record(folder, manifest, _select_motors), manifest.require_robot().motors
     with closing(Rig(folder, manifest)) as rig:
         fitted, held = (
             [log for path in paths for log in read_joint_logs(path, rig.kinematics, degrees)]
@@ -80,14 +79,13 @@ def calibrate_actuators(
     stored = False
     if usable:
         motors = _make_motors(fit, usable, rig.kinematics.names, earlier, fitted)
-        robot = manifest.robot.model_copy(update={"motors": motors})
+        robot = manifest.require_robot().model_copy(update={"motors": motors})
         with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
             after = _joint_errors(rig, held, unscored)
         stored = is_better({"before": _overall(before), "after": _overall(after)}, "rad")
     if stored:
         with baseline.revise() as draft:
-            assert draft.manifest.robot is not None
-            draft.change(robot=draft.manifest.robot.model_copy(update={"motors": motors}))
+            draft.change(robot=draft.manifest.require_robot().model_copy(update={"motors": motors}))
     combined = [key for key in fit.combined if usable and parts_of(key)[1] in ("", *usable)]
     open_values = [key for key, estimate in fit.by_key().items() if estimate.uncertainty is None]
     return {
@@ -104,8 +102,7 @@ def calibrate_actuators(
 
 
 def _select_motors(folder: Path, manifest: Manifest) -> dict[str, object]:
-    assert manifest.robot is not None
-    return select_robot_model(folder, manifest) | {"the motors": manifest.robot.motors}
+    return select_robot_model(folder, manifest) | {"the motors": manifest.require_robot().motors}
 
 
 def _make_motors(
@@ -173,9 +170,8 @@ def of_actuators(figures: Figures) -> str:
 @report_if_slow("Proposing a motion")
 def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int) -> Figures:
     folder, manifest = planning_in(scene, out)
-    assert manifest.robot is not None
     proposal = propose(folder, manifest, seconds, rate, speed, seed)
-    joints = Kinematics(robot_model(folder, manifest.robot)).names
+    joints = Kinematics(robot_model(folder, manifest.require_robot())).names
     columns = ["t", *(f"cmd_{joint}" for joint in joints)]
     rows = np.column_stack([np.arange(len(proposal.commands)) / rate, proposal.commands]).round(6)
     write_csv(out, [dict(zip(columns, row, strict=True)) for row in rows.tolist()])

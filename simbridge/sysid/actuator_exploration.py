@@ -64,11 +64,10 @@ def propose(
     folder: Path, manifest: Manifest, seconds: float, rate: float, speed: float, seed: int
 ) -> Proposal:
     """`speed` is a share of the joints' rated ones."""
-    assert manifest.robot is not None
     rng = np.random.default_rng(seed)
     with closing(Rig(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
         room = find_room(world, speed * rig.fastest, rng)
-        doubts = _Doubts(rig, room, manifest.robot.motors, rng)
+        doubts = _Doubts(rig, room, world.robot.entry.motors, rng)
         brood = random_legs(rng, BROOD, seconds, len(room.first))
         by_chance = doubts.left(brood)
         for _ in track(range(GENERATIONS), "Improving the motion"):

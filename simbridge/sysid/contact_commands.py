@@ -134,7 +134,6 @@ def of_contact(figures: Figures) -> str:
 @report_if_slow("Proposing runs")
 def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int) -> Figures:
     folder, manifest = planning_in(scene, out)
-    assert manifest.robot is not None
     entry, rng = _rigid_object(manifest, name), np.random.default_rng(seed)
     with closing(World(folder, manifest)) as world:
         possible = planning.possible_values(world, entry)

@@ -12,7 +12,6 @@ from simbridge.sysid.joint_logs import JointLog
 
 class Rig:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        assert manifest.robot is not None
         self._world = World(folder, bare(manifest))
         self.kinematics = self._world.robot.kinematics
         self.fastest = np.array([joint.max_speed for joint in self.kinematics.joints])

@@ -24,10 +24,9 @@ def opened(scene: Path) -> tuple[Path, Manifest]:
 def planning_in(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
     """The scene in which a motion is proposed, which is then written to `out`."""
     folder, manifest = opened(scene)
-    assert manifest.robot is not None
     if out is not None and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
-    if manifest.robot.source == "assumed":
+    if manifest.require_robot().source == "assumed":
         logger.warning("The robot's place in the scene is assumed, so check for yourself that it has room.")
     return folder, manifest
 

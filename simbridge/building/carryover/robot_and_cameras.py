@@ -45,9 +45,9 @@ def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]
     for camera in former.manifest.cameras:
         on_hand = camera.mount == "tool"
         if on_hand and same_arm:
-            assert former.manifest.robot is not None and draft.manifest.robot is not None
-            old = robot_model(former.folder, former.manifest.robot)
-            cameras.append(keep_on_hand(camera, old, robot_model(draft.folder, draft.manifest.robot)))
+            old = robot_model(former.folder, former.manifest.require_robot())
+            new = robot_model(draft.folder, draft.manifest.require_robot())
+            cameras.append(keep_on_hand(camera, old, new))
             continue
         if not on_hand and former.new_from_old is not None:
             pose = former.moved(camera.mount_from_camera)
