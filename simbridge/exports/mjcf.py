@@ -19,7 +19,7 @@ from reconstruct.scene.triangles import Triangles
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
 from simbridge.exports.textures import Painted
 from simbridge.robots.model import PANDA, RobotModel, robot_model
-from simbridge.sim.arm import MOST_TWIST_LEVER
+from simbridge.sim.robot import MAX_SPINNING_FRICTION_M
 
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
@@ -163,7 +163,7 @@ def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
 
     return FingerFrictions(
         read_largest("lateral_friction", PYBULLET_DEFAULT_FRICTION),
-        min(read_largest("spinning_friction", 0.0), MOST_TWIST_LEVER),
+        min(read_largest("spinning_friction", 0.0), MAX_SPINNING_FRICTION_M),
     )
 
 
