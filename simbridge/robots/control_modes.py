@@ -17,7 +17,8 @@ RATE_RANGE = (0.5, 1000.0)
 # The joint groups of a robot. An action has one term for each, in this order.
 ARM, GRIPPER = "arm", "gripper"
 GRIPPER_NAMES = (GRIPPER,)
-TOOL_DELTA_NAMES = ("dx", "dy", "dz", "drx", "dry", "drz", *GRIPPER_NAMES)
+ARM_DELTA_NAMES = ("dx", "dy", "dz", "drx", "dry", "drz")
+TOOL_DELTA_NAMES = (*ARM_DELTA_NAMES, *GRIPPER_NAMES)
 
 
 def find_group_slices(size: int) -> dict[str, slice]:
@@ -34,9 +35,6 @@ def split_groups(values: np.ndarray) -> dict[str, np.ndarray]:
 def join_groups(parts: Mapping[str, ArrayLike]) -> np.ndarray:
     """Concatenate each joint group's values along the last axis. This is the inverse of `split_groups`."""
     return np.concatenate([parts[ARM], parts[GRIPPER]], axis=-1)
-
-
-TOOL_DELTA_SLICES = find_group_slices(len(TOOL_DELTA_NAMES))
 
 
 @dataclass(frozen=True)

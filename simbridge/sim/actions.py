@@ -13,12 +13,13 @@ from reconstruct.core.transforms import from_xyzw, to_xyzw
 from simbridge.core.poses import difference, displaced
 from simbridge.robots.control_modes import (
     ARM,
+    ARM_DELTA_NAMES,
     CONTROL_RATE,
     GRIPPER,
     GRIPPER_NAMES,
     TOOL_DELTA_NAMES,
-    TOOL_DELTA_SLICES,
     Control,
+    split_groups,
 )
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import Gripper, RobotModel
@@ -107,7 +108,7 @@ class ToolDelta(ArmTerm):
     units = "shares of the tool's full speed, from -1 to 1. Declare `action_space` if the policy has another"
 
     def _make_layout(self) -> Layout:
-        return TOOL_DELTA_NAMES[TOOL_DELTA_SLICES[ARM]], -np.ones(6), np.ones(6)
+        return ARM_DELTA_NAMES, -np.ones(6), np.ones(6)
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
         wanted = displaced(self._kinematics.forward(joints)[0], values * step_scale(self._rate))
@@ -195,7 +196,8 @@ class Actions:
         """Return the action that asks for the same as the `tool_delta` action `delta`."""
         if self.names == TOOL_DELTA_NAMES:
             return delta
-        parts = [term.from_delta(delta[TOOL_DELTA_SLICES[term.group]], joints) for term in self.terms]
+        deltas = split_groups(delta)
+        parts = [term.from_delta(deltas[term.group], joints) for term in self.terms]
         return np.concatenate(parts).clip(self.low, self.high).astype(np.float32)
 
     def find_excess(self, actions: np.ndarray) -> np.ndarray:

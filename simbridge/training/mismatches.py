@@ -13,7 +13,6 @@ from simbridge.envs.simulation import Simulation
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 
 OVERSHOOT = 0.05  # The share of a range by which real values may pass its ends.
-CLOSURE = (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -103,8 +102,8 @@ def _misfit_values(
     """Other units and another order show here."""
     kinematics = env.world.robot.kinematics
     gripper = env.actions.slices[GRIPPER]
-    state_low = join_groups({ARM: kinematics.low, GRIPPER: [min(CLOSURE)]})
-    state_high = join_groups({ARM: kinematics.high, GRIPPER: [max(CLOSURE)]})
+    state_low = join_groups({ARM: kinematics.low, GRIPPER: [0.0]})
+    state_high = join_groups({ARM: kinematics.high, GRIPPER: [1.0]})
     bounds = {STATE: (state_low, state_high), ACTION: (env.actions.low, env.actions.high)}
     for column in (each for each in bounds if each in sound):
         key, names, (low, high) = source.own_key(column), ours[column].names or (), bounds[column]

@@ -57,7 +57,7 @@ class LivePhysics:
         angles = np.array([slider.value for slider in self._sliders])
         opening = (1 - self._closure.value) * world.robot.model.gripper.max_opening
         if self._running.value:
-            world.advance(angles, opening)
+            world.advance(world.robot.make_targets(angles, opening))
             self._steps += 1
         else:
             world.robot.teleport(angles, opening)
