@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from simbridge.evaluation.evaluate import evaluate
     from simbridge.policies.learned.policy import load_policy
     from simbridge.scene import load_scene
-    from simbridge.tasks.custom import Task
+    from simbridge.tasks.task import Task
 
 __all__ = [
     "InputError",
@@ -28,7 +28,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help` and `correlate` cost neither PyTorch nor PyBullet.
 _HOMES = {
-    "Task": "simbridge.tasks.custom",
+    "Task": "simbridge.tasks.task",
     "correlate": "simbridge.correlation.study",
     "evaluate": "simbridge.evaluation.evaluate",
     "load_policy": "simbridge.policies.learned.policy",

@@ -47,8 +47,8 @@ def collect(
     from reconstruct.runtime.progress import report_if_slow
     from simbridge.core.arguments import episode_count
     from simbridge.datasets import collecting
+    from simbridge.envs.config import Interface
     from simbridge.envs.env import make_env
-    from simbridge.envs.simulation import Interface
     from simbridge.policies.runner import shared_control
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.tasks.catalog import task_class

@@ -108,7 +108,7 @@ def collect(
             kept = islice(_kept(takes, how), episodes - before)
             for attempt, take in track(kept, "Collecting episodes", episodes - before):
                 facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
-                writer.add(_frames(take), env.task.instruction, facts | {"conditions": take.conditions})
+                writer.add(_frames(take), env.instruction, facts | {"conditions": take.conditions})
     return Harvest(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
 
 

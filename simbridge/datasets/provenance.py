@@ -5,7 +5,6 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.hashing import digest_of, file_digest
-from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import MANIFEST_NAME, files_of
 from simbridge.policies.protocol import Stamp
 from simbridge.rollout.settings import Setting
@@ -18,12 +17,12 @@ def describe_versions(setting: Setting, policies: Mapping[str, Stamp]) -> dict[s
         setting: The scene and the task.
         policies: The stamp of each policy, by its role, such as "policy" or "teacher".
     """
-    blueprint = setting.blueprint
-    names = files_of(blueprint.folder, Manifest.model_validate_json(blueprint.manifest_json))
-    files = [file_digest(blueprint.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
+    config = setting.config
+    names = files_of(config.folder, config.manifest)
+    files = [file_digest(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
     stamps = {"task": setting.task_stamp, **policies}
     digests = {f"{role}_digest": stamp.digest for role, stamp in stamps.items()}
-    return {"scene_digest": digest_of([blueprint.manifest_json, files]), **digests}
+    return {"scene_digest": digest_of([config.manifest_json, files]), **digests}
 
 
 def check_verifiable(folder: Path, setting: Setting, policies: Mapping[str, Stamp]) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from simbridge.envs.config import Interface
 from simbridge.envs.observations import visual
-from simbridge.envs.simulation import Interface, Simulation
+from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
-from simbridge.rollout.worker import RolloutEnv
 
 FRAMES_AT_ONCE = 16
 NUDGE_SECONDS = 0.2
@@ -32,7 +32,7 @@ class Take:
 
 
 def record(
-    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: PolicyRunner, env: RolloutEnv
+    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: PolicyRunner, env: Simulation
 ) -> Take:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
     env.use(replace(driver.interface, observations=()))
@@ -67,7 +67,7 @@ def record(
 
 
 def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
-    rng, world, target = np.random.default_rng([seed, 2]), env.world, env.task.target
+    rng, world, target = np.random.default_rng([seed, 2]), env.world, env.context.target
     while True:
         delta = noise * max(0.0, rng.uniform(-CALM, 1)) * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
         for _ in range(world.control.steps(NUDGE_SECONDS)):

@@ -8,7 +8,6 @@ from os import PathLike
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.manifest import Manifest
 from simbridge.diagnosis.faults import Values
 from simbridge.diagnosis.words import failure_named, source_named
 from simbridge.randomization.overrides import ends_in
@@ -99,7 +98,7 @@ def _trials(
 
 def _select_objects(rows: list[Row], setting: Setting, notes: list[str]) -> list[Row]:
     """Keep the trials with the diagnosed target and destination, and refuse a log of other objects."""
-    manifest = Manifest.model_validate_json(setting.blueprint.manifest_json)
+    manifest = setting.config.manifest
     objects = {entry.name.casefold() for entry in manifest.objects + manifest.fixtures}
     for column, own in (("target", setting.target), ("destination", setting.destination)):
         logged = {row[column].casefold(): row[column] for row in rows if row[column]}

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.manifest import Manifest
 from simbridge.core.proportions import exact_interval
 from simbridge.diagnosis.faults import SUSPECTS, Suspect, Values, widened
 from simbridge.evaluation.comparisons import compare
@@ -114,7 +113,7 @@ class Prober:
         self._trials = [
             Trial(*self.place, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)
         ]
-        self.ranges = Ranges.of(Manifest.model_validate_json(self.setting.blueprint.manifest_json))
+        self.ranges = Ranges.of(self.setting.config.manifest)
 
     def samples(self, variations: Sequence[Variation]) -> list[Sample]:
         trials = [

@@ -1,26 +1,27 @@
 """A task in a scene, as a Gymnasium environment."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
+from simbridge.envs.config import EnvConfig, Interface
 from simbridge.envs.observations import names_in
-from simbridge.envs.simulation import Interface, Simulation
+from simbridge.envs.simulation import Simulation
 from simbridge.placement import furnish
 from simbridge.randomization.overrides import Randomize, ranges_for
 from simbridge.randomization.ranges import Ranges
-from simbridge.rendering.camera_rig import resized
-from simbridge.rendering.cameras import CameraRig
+from simbridge.rendering.camera_rig import ImageSize, resized
 from simbridge.rendering.images import to_numpy
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.control_modes import CONTROL_RATE, Control
 from simbridge.scene import Scene, SceneLike, as_scene
 from simbridge.sim.world import World
-from simbridge.tasks.catalog import TaskLike, make_task, task_class
-from simbridge.tasks.task import Task, check_horizon
+from simbridge.tasks.catalog import NoTask, TaskLike, task_class
+from simbridge.tasks.setup import set_up_task
+from simbridge.tasks.task import check_horizon
 
 RENDER_MODES = ["rgb_array"]
 RENDER_SIZE = 480
@@ -31,15 +32,10 @@ class SceneEnv(Simulation):
 
     metadata = {"render_modes": RENDER_MODES, "render_fps": CONTROL_RATE}  # noqa: RUF012
 
-    def __init__(
-        self, scene: Scene, task: Task, interface: Interface, ranges: Ranges, render_mode: str | None = None
-    ) -> None:
-        self.device, self.render_mode = scene.device, render_mode
-        self.metadata = self.metadata | {"render_fps": interface.control.rate}
-        self.rig = rig = CameraRig(scene.splats, task.world, task.marker())
-        super().__init__(
-            task, lambda names, snapshot: rig.observe_each(names, [snapshot])[0], interface, ranges
-        )
+    def __init__(self, config: EnvConfig, scene: Scene | None = None, render_mode: str | None = None) -> None:
+        super().__init__(config, scene)
+        self.render_mode = render_mode
+        self.metadata = self.metadata | {"render_fps": config.interface.control.rate}
 
     def render(self) -> Any:
         """What the first camera sees, enlarged: a uint8 image, or None without a render mode."""
@@ -52,7 +48,7 @@ class SceneEnv(Simulation):
 
 def make_env(
     scene: SceneLike,
-    task: TaskLike,
+    task: TaskLike | None = None,
     target: str | None = None,
     *,
     destination: str | None = None,
@@ -60,7 +56,7 @@ def make_env(
     observations: Iterable[str] = (),
     action_space: str = "tool_delta",
     control_rate: float = CONTROL_RATE,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     randomize: Randomize = False,
     render_mode: str | None = None,
 ) -> SceneEnv:
@@ -72,8 +68,10 @@ def make_env(
     scene's own ranges, or a TOML file or a dict that overrides them. `horizon` is an episode's time limit in
     simulated seconds, by default the task's own.
     """
-    kind = task_class(task)
-    horizon = kind.seconds if horizon is None else check_horizon("horizon", horizon)
+    if task is None and (target is not None or destination is not None):
+        raise InputError("A target or a destination needs a task. Give one, or leave them out.")
+    kind = NoTask if task is None else task_class(task)
+    horizon = float(kind.seconds) if horizon is None else check_horizon("horizon", horizon)
     interface = Interface(names_in(observations), Control(action_space, control_rate), image_size)
     scene = as_scene(scene)
     index = None if target is None else scene.object_index(target)
@@ -82,17 +80,15 @@ def make_env(
     if render_mode not in (None, *RENDER_MODES):
         raise unknown_name("render mode", str(render_mode), RENDER_MODES)
     manifest = furnish(scene.folder, scene.manifest)
-    assert manifest.robot is not None
     ranges_for(Ranges.of(manifest), randomize)  # A bad range is refused before the slow search for grasps.
-    world = World(scene.folder, manifest, manifest.robot)
-    with ExitStack() as if_refused:
-        if_refused.callback(world.close)
-        made = make_task(kind, world, index, destination)
-        made.horizon = horizon
-        ranges = ranges_for(Ranges.of(world.manifest), randomize)  # The task may have limited a mass.
-        env = SceneEnv(scene, made, interface, ranges, render_mode)
-        if_refused.pop_all()
-    return env
+    with closing(World(scene.folder, manifest)) as world:
+        setup = set_up_task(kind, world, index, destination)
+        manifest = world.manifest  # The task may have limited a mass.
+    ranges = ranges_for(Ranges.of(manifest), randomize)
+    config = EnvConfig(
+        scene.folder, manifest.model_dump_json(), setup, horizon, ranges, interface, scene.device.type
+    )
+    return SceneEnv(config, scene, render_mode)
 
 
 make_env.metadata = SceneEnv.metadata  # type: ignore[attr-defined]  # `gymnasium.make` looks for render modes here.

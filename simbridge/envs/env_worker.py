@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from simbridge.envs.config import EnvConfig
 from simbridge.envs.observations import visual
-from simbridge.envs.simulation import Interface, Observation, Simulation
-from simbridge.randomization.ranges import Ranges
+from simbridge.envs.simulation import Observation, Simulation
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.tasks.blueprint import Blueprint
 
 
 @dataclass(frozen=True)
@@ -20,12 +19,12 @@ class Reset:
 
 
 # What one environment is to do: begin an episode, take an action, or stay as it is.
-Order = Reset | np.ndarray | None
+Command = Reset | np.ndarray | None
 
 
 @dataclass(frozen=True)
-class Report:
-    """An environment after an order. Its images are yet to be drawn from the snapshot."""
+class StepResult:
+    """An environment's state after a command. The parent process renders its images from the snapshot."""
 
     observation: Observation
     snapshot: Snapshot | None
@@ -35,23 +34,25 @@ class Report:
     truncated: bool = False
 
 
-class Station:
+class EnvWorker:
+    """Runs the physics of several environments, and renders nothing."""
+
     def __init__(self) -> None:
         self._simulations: list[Simulation] = []
-        self._draws = False
+        self._needs_snapshots = False
 
-    def open(self, blueprint: Blueprint, interface: Interface, ranges: Ranges, count: int) -> None:
-        """Hold `count` environments, in place of any from before."""
+    def open(self, config: EnvConfig, count: int) -> None:
+        """Build `count` environments, in place of any from before."""
         self.close()
-        drawn = visual(interface.observations)
-        felt = replace(
-            interface, observations=tuple(name for name in interface.observations if name not in drawn)
-        )
-        self._draws = bool(drawn)
-        self._simulations = [Simulation(blueprint.build(), _blind, felt, ranges) for _ in range(count)]
+        rendered = visual(config.interface.observations)
+        others = tuple(name for name in config.interface.observations if name not in rendered)
+        config = replace(config, interface=replace(config.interface, observations=others))
+        self._needs_snapshots = bool(rendered)
+        self._simulations = [Simulation(config) for _ in range(count)]
 
-    def obey(self, orders: Sequence[Order]) -> list[Report]:
-        return [self._obey(*pair) for pair in zip(self._simulations, orders, strict=True)]
+    def step(self, commands: Sequence[Command]) -> list[StepResult]:
+        """Run one command in each environment."""
+        return [self._run(*pair) for pair in zip(self._simulations, commands, strict=True)]
 
     def snapshots(self) -> list[Snapshot]:
         return [simulation.snapshot() for simulation in self._simulations]
@@ -60,17 +61,15 @@ class Station:
         while self._simulations:
             self._simulations.pop().close()
 
-    def _obey(self, simulation: Simulation, order: Order) -> Report:
+    def _run(self, simulation: Simulation, command: Command) -> StepResult:
         info: dict[str, Any] = {}
         outcome: list[Any] = []
-        if order is None:
+        if command is None:
             observation = simulation.observe(simulation.observations)
-        elif isinstance(order, Reset):
-            observation, info = simulation.reset(seed=order.seed, options=order.options)
+        elif isinstance(command, Reset):
+            observation, info = simulation.reset(seed=command.seed, options=command.options)
         else:
-            observation, *outcome, info = simulation.step(order)
-        return Report(observation, simulation.snapshot() if self._draws else None, info, *outcome)
-
-
-def _blind(names: Sequence[str], snapshot: Snapshot) -> Observation:
-    raise RuntimeError("A station draws nothing. Its snapshots are drawn together with the others'.")
+            observation, *outcome, info = simulation.step(command)
+        return StepResult(
+            observation, simulation.snapshot() if self._needs_snapshots else None, info, *outcome
+        )

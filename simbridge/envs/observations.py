@@ -7,33 +7,43 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from reconstruct.core.errors import InputError, unknown_name
-from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, ImageSize, resized
 from simbridge.robots.state_layout import POSE_SIZE
 from simbridge.sim.state import privileged_state, proprioception, state_size
-from simbridge.tasks.task import Start, Task
+from simbridge.sim.world import World
+from simbridge.tasks.episode import TaskEpisode
 
 ALWAYS = ("joint_positions", "gripper", "tool_pose")
-POINT_COUNT = 1024
+NON_VISUAL = (*ALWAYS, "joint_velocities", "state")
 
-# Bounds of the observation spaces, in metres. Values beyond them are clipped.
-FAR = 100.0
+# Bounds of the observation spaces. Values beyond them are clipped.
+MAX_COORDINATE_M = 100.0
+MAX_JOINT_SPEED_RAD_S = 100.0
 
 
 class Observer:
-    def __init__(self, task: Task, image_size: int | None) -> None:
-        self._task, self._world = task, task.world
-        kinematics = self._world.arm.kinematics
+    def __init__(self, world: World, image_size: ImageSize | None) -> None:
+        self._world = world
+        kinematics = self._world.robot.kinematics
         farthest = max(2 * np.pi, 1.05 * np.abs([kinematics.low, kinematics.high]).max())
         self.spaces: dict[str, Box[Any]] = {
             "joint_positions": Box(-farthest, farthest, (len(kinematics.joints),), np.float32),
+            "joint_velocities": Box(
+                -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S, (len(kinematics.joints),), np.float32
+            ),
             "gripper": Box(0, 1, (1,), np.float32),
-            "tool_pose": Box(-FAR, FAR, (POSE_SIZE,), np.float32),
-            "state": Box(-FAR, FAR, (state_size(self._world),), np.float32),
-            "points": Box(-FAR, FAR, (POINT_COUNT, 3), np.float32),
+            "tool_pose": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (POSE_SIZE,), np.float32),
+            "state": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (state_size(self._world),), np.float32),
+            "points": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (POINT_COUNT, 3), np.float32),
         }
         for camera in (resized(each, image_size) for each in self._world.manifest.cameras):
             self.spaces[f"rgb_{camera.name}"] = Box(0, 255, (camera.height, camera.width, 3), np.uint8)
-            self.spaces[f"depth_{camera.name}"] = Box(0, FAR, (camera.height, camera.width), np.float32)
+            self.spaces[f"depth_{camera.name}"] = Box(
+                0, MAX_DEPTH_M, (camera.height, camera.width), np.float32
+            )
+            self.spaces[f"segmentation_{camera.name}"] = Box(
+                0, len(world.entities) - 1, (camera.height, camera.width), np.int32
+            )
 
     def checked(self, names: Sequence[str]) -> tuple[str, ...]:
         """The keys of an observation for which `names` were asked."""
@@ -42,12 +52,15 @@ class Observer:
                 raise unknown_name("observation", name, self.spaces)
         return tuple(dict.fromkeys([*ALWAYS, *names]))
 
-    def read(self, names: Iterable[str], start: Start) -> dict[str, np.ndarray]:
-        """The robot's own state, and `state` if it is among `names`."""
-        found = proprioception(self._world.arm)
+    def read(self, names: Iterable[str], episode: TaskEpisode) -> dict[str, np.ndarray]:
+        """Return the observations that are always there, and the other non-visual ones among `names`."""
+        found = proprioception(self._world.robot)
+        if "joint_velocities" in names:
+            speeds = self._world.robot.joint_velocities().astype(np.float32)
+            found["joint_velocities"] = np.clip(speeds, -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S)
         if "state" in names:
-            state = privileged_state(self._world, self._task.scene_from_target(start), start.goal)
-            found["state"] = np.clip(state, -FAR, FAR)
+            state = privileged_state(self._world, episode.scene_from_target(), episode.start.goal)
+            found["state"] = np.clip(state, -MAX_COORDINATE_M, MAX_COORDINATE_M)
         return found
 
 
@@ -60,4 +73,4 @@ def names_in(given: object) -> tuple[str, ...]:
 
 def visual(names: Iterable[str]) -> tuple[str, ...]:
     """Those of `names` that take a camera."""
-    return tuple(name for name in names if name not in (*ALWAYS, "state"))
+    return tuple(name for name in names if name not in NON_VISUAL)

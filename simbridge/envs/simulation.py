@@ -1,34 +1,37 @@
-"""The episodes of a task: physics, rewards and ends. It holds no splats, so a worker can run it."""
+"""The episodes of a task: physics, rewards and ends. It loads PyTorch and the splats only to render."""
 
 import logging
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.core.arguments import finite_array, whole_number
+from simbridge.core.arguments import finite_array
+from simbridge.envs.config import EnvConfig, Interface
 from simbridge.envs.observations import Observer, visual
-from simbridge.randomization.overrides import ends_in
-from simbridge.randomization.ranges import Ranges
+from simbridge.envs.reset_options import parse_reset_options
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.robots.control_modes import Control
-from simbridge.sim.actions import actions_of
-from simbridge.tasks.task import HOLD_SECONDS, Start, Task
+from simbridge.sim.world import World
+from simbridge.tasks.episode import TaskEpisode
+from simbridge.tasks.setup import start_episode
+from simbridge.tasks.task import Start
+
+if TYPE_CHECKING:
+    from simbridge.rendering.cameras import CameraRig
+    from simbridge.scene import Scene
 
 logger = logging.getLogger(__name__)
 
 Observation = dict[str, np.ndarray]
 Act = Callable[[Mapping[str, np.ndarray]], Any]
 
-# Gives the named camera observations of a moment, wherever they are drawn.
-Look = Callable[[Sequence[str], Snapshot], Observation]
-
-LARGEST_IMAGE = 4096
+HOLD_SECONDS = 0.5  # The success rule must be met for this long.
 MIN_HOLD_STEPS = 2  # At a low control rate, one step would accept a rule that is met for an instant.
 WORST_PROGRESS = -1.0  # That rewards still tell apart.
 
@@ -36,52 +39,73 @@ WORST_PROGRESS = -1.0  # That rewards still tell apart.
 MIN_RECENT_PROGRESS = 0.02
 
 
-@dataclass(frozen=True)
-class Interface:
-    """How a policy meets an environment."""
-
-    observations: tuple[str, ...] = ()
-    control: Control = field(default_factory=Control)
-    image_size: int | None = None  # The longer side. None leaves the cameras' own.
-
-    def __post_init__(self) -> None:
-        if (
-            self.image_size is not None
-            and whole_number("image_size", self.image_size, at_least=8) > LARGEST_IMAGE
-        ):
-            raise InputError(f"image_size is {self.image_size}. Give at most {LARGEST_IMAGE} pixels.")
-
-
 class Simulation(gymnasium.Env[Observation, np.ndarray]):
-    def __init__(self, task: Task, look: Look, interface: Interface, ranges: Ranges) -> None:
-        self.task, self.world, self.ranges, self._look = task, task.world, ranges, look
-        self.target = None if task.target is None else task.target.name
+    """An environment, built from its config.
+
+    Args:
+        config: What defines the environment.
+        scene: The scene, if it is loaded already. Otherwise it is loaded when a camera is first rendered.
+    """
+
+    def __init__(self, config: EnvConfig, scene: "Scene | None" = None) -> None:
+        self._config, self._scene = config, scene
+        manifest = config.manifest
+        self.world = World(config.folder, manifest)
+        self.context = config.task.bind(self.world)
+        self.task = config.task.task_class
+        self.target = config.task.target
+        self.destination = config.task.destination
+        self.instruction = self.task.format_instruction(self.context)
+        self.horizon = config.horizon
+        self.ranges = config.ranges
         self._has_warned_of_excess = False
-        self.use(interface)
+        try:
+            self.use(config.interface)
+        except InputError:
+            self.world.close()
+            raise
+
+    @property
+    def config(self) -> EnvConfig:
+        """The config that builds this environment again, with its present horizon and interface."""
+        return replace(self._config, horizon=self.horizon, ranges=self.ranges, interface=self.interface)
+
+    @cached_property
+    def rig(self) -> "CameraRig":
+        from simbridge.rendering.cameras import CameraRig  # These two load PyTorch.
+        from simbridge.scene import load_scene
+
+        scene = self._scene or load_scene(self._config.folder, self._config.device)
+        return CameraRig(scene.splats, self.world, self.context.marker())
+
+    @property
+    def segmentation_names(self) -> dict[int, str]:
+        """The name of each id that a `segmentation_<camera>` observation can hold."""
+        entities = self.world.entities
+        return {index: entities[index].name for index in np.unique(entities.instance_ids()).tolist()}
 
     def use(self, interface: Interface) -> None:
-        """From the next episode on."""
-        self.observer = Observer(self.task, interface.image_size)
+        """Change the observations and the action space. It ends any episode."""
+        self.observer = Observer(self.world, interface.image_size)
         self.observations = self.observer.checked(interface.observations)
         self.interface = replace(interface, observations=self.observations)
         self.world.control = interface.control
-        self.actions = actions_of(self.world.arm.model, self.world.arm.kinematics, interface.control)
+        self.actions = self.world.actions
         low, high = self.actions.low.astype(np.float32), self.actions.high.astype(np.float32)
         self.action_space = gymnasium.spaces.Box(low, high, dtype=np.float32)
         spaces = gymnasium.spaces.Dict({name: self.observer.spaces[name] for name in self.observations})
         self.observation_space = cast(gymnasium.Space[Observation], spaces)
-        self._start: Start | None = None
+        self._episode: TaskEpisode | None = None
+
+    @property
+    def episode(self) -> TaskEpisode:
+        if self._episode is None:
+            raise gymnasium.error.ResetNeeded("There is no episode yet. Call reset() first.")
+        return self._episode
 
     @property
     def start(self) -> Start:
-        if self._start is None:
-            raise gymnasium.error.ResetNeeded("There is no episode yet. Call reset() first.")
-        return self._start
-
-    @property
-    def horizon(self) -> float:
-        """The time limit of an episode, in simulated seconds."""
-        return self.task.horizon
+        return self.episode.start
 
     @property
     def timed_out_in_progress(self) -> bool:
@@ -99,15 +123,22 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """`options["conditions"]` overrides ranges for this episode alone."""
-        ranges = self.ranges
-        if options and "conditions" in options:
-            ranges = ranges.overridden(ends_in(options["conditions"], ranges, "conditions"))
+        """Begin an episode, and return its first observation and info.
+
+        Args:
+            seed: Determines all that is sampled.
+            options: `joint_positions` gives the arm's angles, `object_poses` maps object names to 4x4 poses
+                in the scene frame, and `conditions` overrides randomization ranges for this episode.
+
+        Raises:
+            InputError: If an option is unknown or its value is invalid.
+        """
+        ranges, given = parse_reset_options(options, self.world, self.ranges)
         super().reset(seed=seed)
         # A stream of their own, so that a seed's start is the same whatever is randomised.
         conditions = ranges.draw(self.np_random.spawn(1)[0])
-        self._start = None
-        self._start = self.task.begin(self.np_random, conditions)
+        self._episode = None
+        self._episode = start_episode(self._config.task, self.context, self.np_random, conditions, given)
         self._steps = self._held = 0
         self._progresses = [0.0]  # At the start, and after each step.
         self._truncated = False
@@ -129,7 +160,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return self.observe(self.observations), total, terminated, truncated, info
 
     def checked(self, what: str, action: object) -> np.ndarray:
-        """As a chunk."""
+        """Validate an action, and return it with shape (horizon, action_dim)."""
         actions, names = finite_array(what, action), self.actions.names
         if actions.ndim not in (1, 2) or actions.shape[-1] != len(names) or actions.size == 0:
             raise InputError(
@@ -140,25 +171,26 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
         """`step` for one checked action, without the observation."""
-        start = self.start
+        episode = self.episode
         if self._earlier.maxlen:
             self._earlier.append(self._moment())
-        self.world.act(action, partial(self.task.watch, start))
+        self.world.act(action, episode.on_physics_step)
         self._steps += 1
-        self._held = self._held + 1 if self.task.achieved(start) else 0
-        self._progresses.append(float(np.clip(self.task.progress(start), WORST_PROGRESS, 1)))
+        self._held = self._held + 1 if episode.success() else 0
+        self._progresses.append(float(np.clip(episode.progress(), WORST_PROGRESS, 1)))
         info = self._info()
         reward = self._progresses[-1] - self._progresses[-2] + info["is_success"]
-        terminated = info["is_success"] or self.task.lost(start)
-        self._truncated = not terminated and self._steps >= self.world.control.steps(self.horizon)
+        terminated = info["is_success"] or episode.is_target_lost()
+        is_late = math.isfinite(self.horizon) and self._steps >= self.world.control.steps(self.horizon)
+        self._truncated = is_late and not terminated
         return reward, terminated, self._truncated, info
 
     def observe(self, names: Iterable[str]) -> Observation:
         """Any observations of this moment, whether or not the environment was made with them."""
         names = tuple(names)
-        found = self.observer.read(names, self.start)
+        found = self.observer.read(names, self.episode)
         if drawn := visual(names):
-            found |= self._look(drawn, self.snapshot())
+            found |= self.rig.observe_each(drawn, [self.snapshot()])[0]
         return {name: found[name] for name in names}
 
     def snapshot(self) -> Snapshot:
@@ -166,7 +198,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     def expert(self) -> Act:
         """The task's scripted policy for the episode that has just been reset. It reads `state`."""
-        return self.translated(self.task.expert(self.start))
+        return self.translated(self.episode.make_expert())
 
     def translated(self, policy: Act) -> Act:
         """A policy that gives tool deltas, as one for this environment's action space."""
@@ -176,6 +208,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     def close(self) -> None:
         self.world.close()
+        vars(self).pop("rig", None)  # Free its splats now.
 
     def _moment(self) -> Snapshot:
         return Snapshot.of(self.world, self.start.goal, self._steps, self.interface.image_size)
@@ -184,5 +217,5 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return {
             "is_success": self._held >= max(MIN_HOLD_STEPS, self.world.control.steps(HOLD_SECONDS)),
             "progress": max(0.0, self._progresses[-1]),
-            "instruction": self.task.instruction,
+            "instruction": self.instruction,
         }

@@ -14,13 +14,12 @@ from gymnasium.vector.utils import batch_space
 from reconstruct.core.errors import InputError
 from simbridge.core.arguments import MAX_WORKERS, finite_array, whole_number
 from simbridge.envs.env import SceneEnv, make_env
-from simbridge.envs.env_worker import Order, Report, Reset
+from simbridge.envs.env_worker import Command, Reset, StepResult
 from simbridge.envs.observations import visual
-from simbridge.envs.worker_group import Crew
-from simbridge.randomization.overrides import ends_in
+from simbridge.envs.reset_options import RESET_OPTIONS, as_options, parse_reset_options
+from simbridge.envs.worker_group import WorkerGroup
 from simbridge.rendering.images import to_numpy
 from simbridge.scene import SceneLike
-from simbridge.tasks.blueprint import Blueprint
 from simbridge.tasks.catalog import TaskLike, task_class
 
 Batch = dict[str, Any]
@@ -29,40 +28,36 @@ MAX_ENVIRONMENTS = 16_384
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
-    """`num_envs` copies of `model`, which lends its cameras and is closed. `crew` runs their physics."""
+    """`num_envs` copies of `model`, which renders their cameras. `group` runs their physics."""
 
-    def __init__(self, model: SceneEnv, num_envs: int, crew: Crew, *, tensors: bool = False) -> None:
+    def __init__(self, model: SceneEnv, num_envs: int, group: WorkerGroup, *, tensors: bool = False) -> None:
         self.num_envs, self.target, self.render_mode = num_envs, model.target, model.render_mode
         self.metadata = model.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = model.observation_space, model.action_space
         self.observation_space = batch_space(model.observation_space, num_envs)
         self.action_space = batch_space(model.action_space, num_envs)
-        self._model, self._crew, self._tensors = model, crew, tensors
-        self._shares = np.array_split(np.arange(num_envs), len(crew))
+        self._model, self._group, self._tensors = model, group, tensors
+        self._shares = np.array_split(np.arange(num_envs), len(group))
         self._ended: np.ndarray | None = None
-        blueprint = Blueprint.of(model.task)
-        model.close()
-        crew.each(
-            [
-                methodcaller("open", blueprint, model.interface, model.ranges, len(share))
-                for share in self._shares
-            ]
-        )
+        self.segmentation_names = model.segmentation_names
+        group.each([methodcaller("open", model.config, len(share)) for share in self._shares])
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Batch, dict[str, Any]]:
         """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` picks which are reset.
 
-        `options["conditions"]` overrides ranges for these episodes: one dict for all, or a list of them.
+        The other options are those of a single environment, and apply to all. For one value each, give
+        `joint_positions` a row for each environment, and `conditions` or `object_poses` a list of dicts.
         """
-        seeds, chosen = self._seeds(seed), self._reset_mask((options or {}).get("reset_mask"))
-        orders = [Reset(*pair) for pair in zip(seeds, self._options(options or {}), strict=True)]
+        options = as_options(options)
+        seeds, chosen = self._seeds(seed), self._reset_mask(options.pop("reset_mask", None))
+        commands = [Reset(*pair) for pair in zip(seeds, self._split_options(options), strict=True)]
         ended = np.zeros(self.num_envs, bool) if chosen.all() else self._running()
-        reports = self._obey([order if on else None for order, on in zip(orders, chosen, strict=True)])
+        results = self._run([command if on else None for command, on in zip(commands, chosen, strict=True)])
         super().reset(seed=seeds[0])
         self._ended = ended & ~chosen
-        return self._observations(reports), self._infos(reports)
+        return self._observations(results), self._infos(results)
 
     def step(self, actions: Any) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """An environment whose episode has ended ignores its next action, and begins another."""
@@ -76,23 +71,24 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             raise InputError(
                 f"actions has shape {actions.shape}. Give ({count}, {size}), or ({count}, horizon, {size})."
             )
-        reports = self._obey([Reset() if over else row for row, over in zip(actions, ended, strict=True)])
-        rewards = np.array([report.reward for report in reports])
-        terminated = np.array([report.terminated for report in reports])
-        truncated = np.array([report.truncated for report in reports])
+        results = self._run([Reset() if over else row for row, over in zip(actions, ended, strict=True)])
+        rewards = np.array([result.reward for result in results])
+        terminated = np.array([result.terminated for result in results])
+        truncated = np.array([result.truncated for result in results])
         self._ended = terminated | truncated
-        return self._observations(reports), rewards, terminated, truncated, self._infos(reports)
+        return self._observations(results), rewards, terminated, truncated, self._infos(results)
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode is None:
             return None
         self._running()
         with self._working():
-            shares = self._crew.each([methodcaller("snapshots")] * len(self._crew))
+            shares = self._group.each([methodcaller("snapshots")] * len(self._group))
         return tuple(self._model.frames([snapshot for share in shares for snapshot in share]))
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._crew.close()
+        self._group.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,15 +113,24 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             raise InputError(f"There are {len(seeds)} seeds. Give one, or a list of {self.num_envs}.")
         return seeds
 
-    def _options(self, options: dict[str, Any]) -> list[dict[str, Any] | None]:
-        """Checked here, since a refusal in a worker would close them all."""
-        given = options.get("conditions", {})
-        each = given if isinstance(given, list) else [given] * self.num_envs
-        if len(each) != self.num_envs:
-            raise InputError(
-                f"There are {len(each)} sets of conditions. Give one, or a list of {self.num_envs}."
-            )
-        return [{"conditions": ends_in(own, self._model.ranges, "conditions")} for own in each]
+    def _split_options(self, options: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return each environment's options. They are checked here, since an error in a worker closes all."""
+        each: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        for name, given in options.items():
+            if name == "joint_positions":
+                given = finite_array(name, given)
+                is_one_each = given.ndim == 2
+            else:
+                is_one_each = name in RESET_OPTIONS and isinstance(given, list)
+            if is_one_each and len(given) != self.num_envs:
+                raise InputError(
+                    f"There are {len(given)} sets of {name}. Give one, or a list of {self.num_envs}."
+                )
+            for index, own in enumerate(each):
+                own[name] = given[index] if is_one_each else given
+        for own in each:
+            parse_reset_options(own, self._model.world, self._model.ranges)
+        return each
 
     def _reset_mask(self, given: Any) -> np.ndarray:
         mask = np.ones(self.num_envs) if given is None else finite_array("reset_mask", given)
@@ -144,30 +149,34 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             self.close()
             raise
 
-    def _obey(self, orders: Sequence[Order]) -> list[Report]:
+    def _run(self, commands: Sequence[Command]) -> list[StepResult]:
         with self._working():
-            shares = self._crew.each([methodcaller("obey", [orders[i] for i in own]) for own in self._shares])
-        return [report for share in shares for report in share]
+            shares = self._group.each(
+                [methodcaller("step", [commands[i] for i in own]) for own in self._shares]
+            )
+        return [result for share in shares for result in share]
 
-    def _observations(self, reports: Sequence[Report]) -> Batch:
+    def _observations(self, results: Sequence[StepResult]) -> Batch:
         model = self._model
-        found = {name: np.array([r.observation[name] for r in reports]) for name in reports[0].observation}
-        snapshots = [report.snapshot for report in reports if report.snapshot is not None]
+        found = {name: np.array([r.observation[name] for r in results]) for name in results[0].observation}
+        snapshots = [result.snapshot for result in results if result.snapshot is not None]
         found |= model.rig.observe(visual(model.observations), snapshots)
         if self._tensors:
-            return {name: torch.as_tensor(found[name], device=model.device) for name in model.observations}
+            return {
+                name: torch.as_tensor(found[name], device=model.config.device) for name in model.observations
+            }
         return {name: to_numpy(found[name]) for name in model.observations}
 
-    def _infos(self, reports: Sequence[Report]) -> dict[str, Any]:
+    def _infos(self, results: Sequence[StepResult]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
-        for index, report in enumerate(reports):
-            infos = self._add_info(infos, report.info, index)
+        for index, result in enumerate(results):
+            infos = self._add_info(infos, result.info, index)
         return infos
 
 
 def make_vector_env(
     scene: SceneLike,
-    task: TaskLike,
+    task: TaskLike | None = None,
     target: str | None = None,
     *,
     num_envs: int,
@@ -183,11 +192,13 @@ def make_vector_env(
     num_envs = whole_number("num_envs", num_envs, at_least=1, at_most=MAX_ENVIRONMENTS)
     workers = torch.get_num_threads() if workers is None else workers
     workers = whole_number("workers", workers, at_least=0, at_most=MAX_WORKERS)
-    task_class(task)  # Workers inherit the path on which a user's task was found.
+    if task is not None:
+        task_class(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
-        crew = Crew(min(workers, num_envs))  # They start while the scene is being read.
-        on_failure.callback(crew.close)
+        group = WorkerGroup(min(workers, num_envs))  # They start while the scene is being read.
+        on_failure.callback(group.close)
         model = make_env(scene, task, target, **options)
-        env = SceneVectorEnv(model, num_envs, crew, tensors=tensors)
+        on_failure.callback(model.close)
+        env = SceneVectorEnv(model, num_envs, group, tensors=tensors)
         on_failure.pop_all()
     return env

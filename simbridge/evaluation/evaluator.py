@@ -124,7 +124,7 @@ class Evaluator:
         """Return the settings with the user's scene folders, for use after `close`."""
         folders = {place: self._snapshots[place.scene].original for place in self.settings}
         return {
-            place: replace(setting, blueprint=replace(setting.blueprint, folder=folders[place]))
+            place: replace(setting, config=replace(setting.config, folder=folders[place]))
             for place, setting in self.settings.items()
         }
 

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest
 from simbridge.evaluation.grading import LEVELS, POOR, Grade, grade
 from simbridge.rollout.episode import Place
 from simbridge.rollout.settings import Setting
@@ -17,11 +16,11 @@ MAX_SCENES_NAMED = 3
 
 def grade_scenes(settings: Mapping[Place, Setting]) -> dict[str, Grade]:
     """Grade each scene as `simbridge grade` does, and warn of those that are poor."""
-    blueprints = {place.scene: setting.blueprint for place, setting in settings.items()}
+    configs = {place.scene: setting.config for place, setting in settings.items()}
     with report_if_slow("Grading scenes") as activity:
         grades = {
-            name: grade(blueprint.folder, Manifest.model_validate_json(blueprint.manifest_json))
-            for name, blueprint in activity.count(blueprints.items(), len(blueprints))
+            name: grade(config.folder, config.manifest)
+            for name, config in activity.count(configs.items(), len(configs))
         }
     if poor := [name for name, found in grades.items() if found.level == POOR]:
         logger.warning("Graded poor: %s. `simbridge grade` says how to mend a scene.", ", ".join(poor))

@@ -12,7 +12,7 @@ from reconstruct.physics.settling import drifts
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from simbridge.placement import furnish, out_of_reach
 from simbridge.sim.world import World
-from simbridge.tasks.catalog import make_task
+from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import Task
 
 LEVELS = READY, USABLE, POOR = ("ready", "usable", "poor")
@@ -149,14 +149,14 @@ def _reach(world: World) -> Check:
 def _for_task(world: World, kind: type[Task], target: int | None) -> tuple[list[SceneObject], list[Check]]:
     world.rebuild()
     try:
-        task = make_task(kind, world, target)
+        setup = set_up_task(kind, world, target)
     except InputError as error:
         entries = [] if target is None else [world.manifest.objects[target]]
         return entries, [
             Check("reach", POOR, " ".join(str(error).split()), "Move the robot, or choose another target.")
         ]
     found = Check("reach", READY, "There are starts from which the arm has a free path to success.")
-    return [] if task.target is None else [task.target.entry], [found]
+    return [entry for entry in world.manifest.objects if entry.name == setup.target], [found]
 
 
 def _assumed(manifest: Manifest, entries: Sequence[SceneObject]) -> Iterator[Check]:

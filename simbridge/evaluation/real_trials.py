@@ -115,7 +115,7 @@ def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
     cameras = list(env.rig.cameras.values())
     for camera in [camera for camera in cameras if camera.mount == "scene"] or cameras:
         view = env.rig.draw(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
-        target = view.ids[0] == (-1 if env.task.target is None else env.task.target.index + 1)
+        target = view.ids[0] == (-1 if env.context.target is None else env.context.target.index + 1)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
         contours, _ = cv2.findContours(
             cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE

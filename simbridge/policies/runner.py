@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from simbridge.envs.config import Interface
 from simbridge.envs.observations import names_in
-from simbridge.envs.simulation import Interface, Simulation
+from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import ErrorKind
 from simbridge.policies.loaders import find_loader
 from simbridge.policies.names import PolicyLike, name_of
@@ -80,7 +81,7 @@ class PolicyRunner:
         names = self.check(env)
         policy.prepare(env)
         with guard("raised"):
-            policy.reset(seed, env.task.instruction)
+            policy.reset(seed, env.instruction)
 
         def query() -> np.ndarray:
             observation = env.observe(names)

@@ -1,15 +1,25 @@
 """Choose the cameras that a policy sees through."""
 
+import re
+
 import numpy as np
 
+from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import centred, rescaled
 from reconstruct.core.transforms import about_z, invert, look_at, transform_points
 from reconstruct.scene.manifest import Camera, Manifest
+from simbridge.core.arguments import whole_number
 from simbridge.core.poses import heading
 from simbridge.robots.model import RobotModel
 from simbridge.sim.world import World
 
+ImageSize = int | tuple[int, int]  # The longer side, or the width and the height, in pixels.
+
 IMAGE_SIZE = 224
+MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
+MAX_DEPTH_M = 100.0  # Depth observations are clipped to this.
+POINT_COUNT = 1024  # The size of the `points` observation.
+
 WRIST_FIELD_OF_VIEW = np.radians(80)
 WRIST_AIM = (0.0, 0.0, 0.07)  # In the tool frame. The fingertips then show in the lower half of the image.
 
@@ -41,14 +51,40 @@ def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
     return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
 
 
-def resized(camera: Camera, longer_side: int | None) -> Camera:
-    """The same view in an image of another size, with even sides as video codecs want. None leaves it."""
-    if longer_side is None:
+def check_image_size(size: object, min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:
+    """Validate an image size, given as a number, a pair, or text such as "224" or "320x180"."""
+    if isinstance(size, str) and re.fullmatch(r"\d{1,9}(x\d{1,9})?", size):
+        sides = [int(side) for side in size.split("x")]
+        size = sides if len(sides) == 2 else sides[0]
+    if isinstance(size, tuple | list) and len(size) == 2:
+        width = whole_number("The width in image_size", size[0], min_side, MAX_IMAGE_SIDE_PX)
+        height = whole_number("The height in image_size", size[1], min_side, MAX_IMAGE_SIDE_PX)
+        return width, height
+    if isinstance(size, tuple | list | str):
+        raise InputError(
+            f"image_size is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
+        )
+    return whole_number("image_size", size, min_side, MAX_IMAGE_SIDE_PX)
+
+
+def resized(camera: Camera, size: ImageSize | None) -> Camera:
+    """Return the camera with another image size, or unchanged for None.
+
+    One number is the longer side, and keeps the view, with even sides as video codecs need. For a width and
+    a height, the image is scaled until it covers them and is then cropped about its center.
+    """
+    if size is None:
         return camera
-    scale = longer_side / max(camera.width, camera.height)
-    width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
-    intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height).tolist()
-    return camera.model_copy(update={"intrinsics": intrinsics, "width": width, "height": height})
+    if isinstance(size, tuple):
+        width, height = size
+        scale = max(width / camera.width, height / camera.height)
+        intrinsics = rescaled(camera.intrinsics, scale, scale)
+        intrinsics[:2, 2] -= (scale * camera.width - width) / 2, (scale * camera.height - height) / 2
+    else:
+        scale = size / max(camera.width, camera.height)
+        width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
+        intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height)
+    return camera.model_copy(update={"intrinsics": intrinsics.tolist(), "width": width, "height": height})
 
 
 def _scanned_eyes(manifest: Manifest, focus: np.ndarray) -> list[np.ndarray]:

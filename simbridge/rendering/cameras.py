@@ -11,10 +11,9 @@ import numpy as np
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.core.transforms import invert
 from reconstruct.scene.manifest import Camera
-from simbridge.envs.observations import FAR, POINT_COUNT
-from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, resized
 from simbridge.rendering.colors import recolored
-from simbridge.rendering.images import View, to_numpy
+from simbridge.rendering.images import View, beside, to_numpy
 from simbridge.rendering.markers import Marker, paint_goals
 from simbridge.rendering.point_clouds import back_project, even_selection
 from simbridge.rendering.snapshots import Snapshot
@@ -33,6 +32,7 @@ class CameraRig:
         self.cameras = {camera.name: camera for camera in world.manifest.cameras}
         self._scene_splats, self._marker = scene_splats, marker
         self._folder, self._manifest, self._model = world.folder, world.manifest, world.robot.model
+        self._instance_ids = world.entities.instance_ids()
         self._base_from_scene = invert(np.array(world.robot.entry.scene_from_base))
         self._robot = (world.folder, world.robot.entry, world.manifest.light, world.robot.rest_posture)
 
@@ -51,9 +51,13 @@ class CameraRig:
             if kind == "points":
                 clouds = [self._cloud(*look(each), snapshots) for each in self.cameras]
                 found[name] = even_selection(clouds, POINT_RANGE * self._model.reach[1], POINT_COUNT)
+            elif kind == "rgb":
+                found[name] = look(camera)[1].rgb
+            elif kind == "depth":
+                found[name] = look(camera)[1].depth.clip(max=MAX_DEPTH_M)
             else:
-                view = look(camera)[1]
-                found[name] = view.rgb if kind == "rgb" else view.depth.clip(max=FAR)
+                ids = look(camera)[1].ids
+                found[name] = beside(ids, self._instance_ids)[ids]
         return found
 
     def observe_each(

@@ -11,6 +11,7 @@ from simbridge.core.poses import displaced
 from simbridge.randomization.distractors import SHAPES
 from simbridge.randomization.domain_params import AS_STORED, Conditions
 from simbridge.randomization.parameters import AXES, TURNS
+from simbridge.rendering.camera_rig import ImageSize
 
 if TYPE_CHECKING:
     from simbridge.sim.world import World
@@ -28,11 +29,11 @@ class Snapshot:
     conditions: Conditions = AS_STORED
     step: int = 0
     time: float = 0.0
-    image_size: int | None = None  # The longer side, where it is not the cameras' own.
+    image_size: ImageSize | None = None  # With None, each camera keeps its own size.
     earlier: tuple["Snapshot", ...] = ()  # In order, for as far back as a late or slow camera looks.
 
     @classmethod
-    def of(cls, world: "World", goal: np.ndarray, step: int = 0, image_size: int | None = None) -> Self:
+    def of(cls, world: "World", goal: np.ndarray, step: int = 0, image_size: ImageSize | None = None) -> Self:
         bodies = [*world.fixtures, *map(world.distractors.get, range(len(SHAPES)))]
         extras = np.array([OUT_OF_SIGHT if body is None else world.scene_from_body(body) for body in bodies])
         poses = world.scene_from_bodies(), extras, world.arm.scene_from_tool(), world.arm.base_from_tool()

@@ -110,7 +110,7 @@ def play(trial: Trial, driver: PolicyRunner, env: Simulation, guard: Guarding = 
     )
     start = describe_start(env)
     gauges = EpisodeMetrics(env) if trial.gauged else None
-    actions, witness, error = [], FailureClassifier(env.task, env.start), None
+    actions, witness, error = [], FailureClassifier(env.episode), None
     try:
         for action in driver.actions(env, trial.seed, guard):
             actions.append(action)
@@ -133,7 +133,7 @@ def play(trial: Trial, driver: PolicyRunner, env: Simulation, guard: Guarding = 
         env.conditions,
         physical_failure="" if success else witness.verdict(),
         gauges=gauges.read() if gauges else {},
-        shortcut="" if success else env.task.shortcut(env.start),
+        shortcut="" if success else env.episode.find_shortcut(),
         excess=env.actions.explain_excess(played) if is_excessive else "",
         still_progressing=bool(env.timed_out_in_progress),
         start=start,

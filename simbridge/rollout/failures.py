@@ -3,8 +3,8 @@
 import numpy as np
 
 from simbridge.sim.world import TOUCHING
+from simbridge.tasks.episode import TaskEpisode
 from simbridge.tasks.picking import is_gripped, rise
-from simbridge.tasks.task import Start, Task
 
 FAILURES = ("never_reached", "missed_grasp", "dropped", "collided", "timed_out")
 
@@ -18,13 +18,14 @@ BLOW = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.
 
 
 class FailureClassifier:
-    def __init__(self, task: Task, start: Start) -> None:
-        self._task, self._start = task, start
+    def __init__(self, episode: TaskEpisode) -> None:
+        self._episode, self._context = episode, episode.context
+        self._task, self._start = episode.context.task, episode.start
         self._reached = self._gripped = self._carried = self._collided = False
 
     def watch(self) -> None:
         """After each step."""
-        world, target = self._task.world, self._task.target
+        world, target = self._context.world, self._context.target
         aim = target if self._task.needs_target else None
         for contact in world.client.getContactPoints(world.arm.body):
             if aim is not None and contact[2] == aim.body:
@@ -35,18 +36,18 @@ class FailureClassifier:
             low, high = (self._start.goal,) * 2 if aim is None else world.client.getAABB(aim.body)
             tool = world.arm.scene_from_tool()[:3, 3]
             self._reached = bool(np.linalg.norm(tool - np.clip(tool, low, high)) < NEAR)
-        elif aim is not None and self._task.grasps and not self._carried and is_gripped(world, aim):
+        elif aim is not None and self._task.needs_grasp and not self._carried and is_gripped(world, aim):
             self._gripped, self._carried = True, rise(aim, self._start) > CARRIED
 
     def verdict(self) -> str:
         """At the end of an episode that did not succeed."""
-        task, target = self._task, self._task.target
-        holding = target is not None and self._gripped and is_gripped(task.world, target)
-        if task.lost(self._start) or (self._carried and not holding and not task.achieved(self._start)):
+        task, target = self._task, self._context.target
+        holding = target is not None and self._gripped and is_gripped(self._context.world, target)
+        if self._episode.is_target_lost() or (self._carried and not holding and not self._episode.success()):
             return "dropped"
         if self._collided and not holding:
             return "collided"
         if not self._reached:
             return "never_reached"
-        grasps = task.grasps and task.needs_target
+        grasps = task.needs_grasp and task.needs_target
         return "missed_grasp" if grasps and not self._carried and not holding else "timed_out"

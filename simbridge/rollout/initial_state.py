@@ -14,9 +14,9 @@ START_COLUMNS = ("instruction", "seconds", "target_xyz_m", "target_yaw_rad", "go
 def describe_start(env: Simulation) -> dict[str, Any]:
     """Return the `START_COLUMNS` of an environment just reset. Positions are in the robot's base frame."""
     base_from_scene, start = env.world.arm.base_from_scene, env.start
-    facts: dict[str, Any] = {"instruction": env.task.instruction, "seconds": env.horizon}
-    if env.task.target is not None:
-        pose = base_from_scene @ env.task.target.pose()
+    facts: dict[str, Any] = {"instruction": env.instruction, "seconds": env.horizon}
+    if env.context.target is not None:
+        pose = base_from_scene @ env.context.target.pose()
         facts["target_xyz_m"] = _format_vector(pose[:3, 3])
         facts["target_yaw_rad"] = round(float(heading(pose[:3, 0])), 3)
     facts["goal_xyz_m"] = _format_vector(transform_points(base_from_scene, start.goal))

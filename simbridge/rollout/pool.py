@@ -13,7 +13,6 @@ import cloudpickle
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
 from simbridge.core.arguments import MAX_WORKERS, whole_number
 from simbridge.envs.observations import visual
@@ -95,12 +94,12 @@ class RolloutPool:
 
     def venue(self, setting: Setting) -> Setup:
         """Where jobs are played. A worker stays there until it is sent to another."""
-        blueprint, folder = setting.blueprint, setting.blueprint.folder
+        config, folder = setting.config, setting.config.folder
         if folder not in self._scenes:
-            manifest = Manifest.model_validate_json(blueprint.manifest_json)
+            manifest = config.manifest
             self._scenes[folder] = FileBundle(folder, tuple(files_of(folder, manifest)))
         scene, device = self._scenes[folder], "auto" if self._on_ray else setting.device
-        return Setup(methodcaller("enter", blueprint, setting.ranges, device, scene), (scene,))
+        return Setup(methodcaller("enter", config, device, scene), (scene,))
 
     def play(self, jobs: Mapping[Setup, Iterable[Job]]) -> Iterator[tuple[Any, Any]]:
         """Each tag with its result or its `WorkerDiedError`, as they end."""

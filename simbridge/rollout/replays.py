@@ -9,7 +9,8 @@ from pydantic import Field, ValidationError
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
 from reconstruct.scene.manifest import Record
-from simbridge.envs.simulation import Interface, Simulation
+from simbridge.envs.config import Interface
+from simbridge.envs.simulation import Simulation
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.control_modes import CONTROL_RATE, Control
 

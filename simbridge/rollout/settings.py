@@ -1,27 +1,25 @@
 """Where the episodes of an evaluation take place."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from importlib.metadata import version
 from typing import Any, Self
 
 from reconstruct.runtime.hashing import digest_of, file_digest
-from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
+from simbridge.envs.config import EnvConfig, Interface
 from simbridge.envs.env import SceneEnv
-from simbridge.envs.simulation import Interface
 from simbridge.policies.fingerprints import stamp_of
 from simbridge.policies.protocol import Stamp
 from simbridge.randomization.ranges import Ranges
-from simbridge.scene import load_scene
-from simbridge.tasks.blueprint import Blueprint
+from simbridge.tasks.catalog import TASKS
 
 
 @dataclass(frozen=True)
 class Setting:
     """All that it takes to make the same environment again. It holds no splats, so many can be kept."""
 
-    blueprint: Blueprint = field(repr=False)
+    config: EnvConfig = field(repr=False)
     device: str
     task: str
     task_version: int
@@ -35,21 +33,21 @@ class Setting:
     def of(cls, env: SceneEnv) -> Self:
         task = env.task
         return cls(
-            Blueprint.of(task),
-            env.device.type,
+            replace(env.config, interface=Interface()),
+            env.config.device,
             task.name,
             task.version,
             env.target,
-            task.destination,
+            env.destination,
             env.ranges,
-            stamp_of(getattr(task, "own", None)),
-            task.horizon,
+            stamp_of(None if task in TASKS.values() else task),
+            env.horizon,
         )
 
     def described(self) -> dict[str, Any]:
         """As JSON, for what is made in it. The digest changes with anything in the scene's manifest."""
         return {
-            "scene_digest": sha256(self.blueprint.manifest_json.encode()).hexdigest()[:16],
+            "scene_digest": sha256(self.config.manifest_json.encode()).hexdigest()[:16],
             "task": self.task,
             "task_version": self.task_version,
             "horizon": self.horizon,
@@ -60,11 +58,9 @@ class Setting:
 
     def stamp(self) -> str:
         """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
-        folder, manifest = self.blueprint.folder, Manifest.model_validate_json(self.blueprint.manifest_json)
+        folder, manifest = self.config.folder, self.config.manifest
         files = [file_digest(folder / name) for name in files_of(folder, manifest)]
         return digest_of([self.described(), files, self.task_stamp.digest, version("simbridge")])
 
     def open(self) -> SceneEnv:
-        return SceneEnv(
-            load_scene(self.blueprint.folder, self.device), self.blueprint.build(), Interface(), self.ranges
-        )
+        return SceneEnv(self.config)

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from simbridge.core.video import write_video
+from simbridge.envs.config import Interface
 from simbridge.envs.env import SceneEnv
-from simbridge.envs.simulation import Interface
 from simbridge.rendering.camera_rig import resized
 from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.images import to_numpy
@@ -30,7 +30,7 @@ def film_episode(env: SceneEnv, episode: Episode, path: Path) -> None:
 
 
 def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
-    caption = f"{episode.trial.policy}: {env.task.instruction}"
+    caption = f"{episode.trial.policy}: {env.instruction}"
     env.use(Interface(control=episode.control))
     env.reset(seed=episode.trial.seed)
     for first in range(0, len(episode.actions), FRAMES_AT_ONCE):

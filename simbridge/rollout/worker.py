@@ -4,54 +4,22 @@ import logging
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from reconstruct.core.errors import InputError
-from simbridge.envs.simulation import Interface, Simulation
+from simbridge.envs.config import EnvConfig
+from simbridge.envs.simulation import Simulation
 from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.guard import InfrastructureError
 from simbridge.policies.runner import PolicyRunner
-from simbridge.randomization.ranges import Ranges
 from simbridge.robots.control_modes import Control
-from simbridge.tasks.blueprint import Blueprint
-
-if TYPE_CHECKING:
-    from simbridge.rendering.cameras import CameraRig
 
 SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
 
 
-class RolloutEnv(Simulation):
-    """An environment that reads its splats when it first needs them."""
-
-    def __init__(self, blueprint: Blueprint, ranges: Ranges, device: str) -> None:
-        self._blueprint, self._device = blueprint, device
-        super().__init__(
-            blueprint.build(),
-            lambda names, moment: self.rig.observe_each(names, [moment])[0],
-            Interface(),
-            ranges,
-        )
-
-    @cached_property
-    def rig(self) -> "CameraRig":
-        from simbridge.rendering.cameras import CameraRig
-        from simbridge.scene import load_scene
-
-        task = self._blueprint.build()  # Our own world may be in the middle of an episode.
-        with closing(task.world):
-            return CameraRig(load_scene(task.world.folder, self._device).splats, task.world, task.marker())
-
-    def close(self) -> None:
-        super().close()
-        vars(self).pop("rig", None)  # It would otherwise wait for the garbage collector, with its splats.
-
-
-Play = Callable[[PolicyRunner, RolloutEnv], Any]
+Play = Callable[[PolicyRunner, Simulation], Any]
 
 
 class SentPolicy(NamedTuple):
@@ -63,16 +31,16 @@ class SentPolicy(NamedTuple):
 class RolloutWorker:
     def __init__(self, drivers: Mapping[str, PolicyRunner] | None = None) -> None:
         self._drivers = dict(drivers or {})
-        self._playground: RolloutEnv | None = None
+        self._playground: Simulation | None = None
 
     def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[FileBundle]) -> None:
         self._sent, self._usual = policies, usual
         sys.path[:0] = [str(parcel.locate()) for parcel in code]
         logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
 
-    def enter(self, blueprint: Blueprint, ranges: Ranges, device: str, scene: FileBundle) -> None:
+    def enter(self, config: EnvConfig, device: str, scene: FileBundle) -> None:
         self.close()
-        self._playground = RolloutEnv(replace(blueprint, folder=scene.locate()), ranges, device)
+        self._playground = Simulation(replace(config, folder=scene.locate(), device=device))
 
     def play(self, policy: str, play: Play) -> Any:
         """The result is an `InfrastructureError` if the policy cannot be made here."""

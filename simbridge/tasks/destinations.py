@@ -28,29 +28,33 @@ REHEARSAL_MISS = 0.003  # No expert is more exact, so a stack must bear being th
 
 
 class Destination(ABC):
+    """A destination keeps no reference to a world, so that it can be sent to a worker."""
+
     words: str  # Completes "put the object ...".
     # From how high the object may be let go, where the hand has no room lower.
     drops: tuple[float, ...] = (0.0,)
     depth = 0.0  # How far below the rim of a container the object comes to rest.
 
-    def __init__(self, world: World, target: Target) -> None:
-        self._world, self._target = world, target
-
     def marker(self) -> Marker | None:
         return None
 
+    def locate(self, world: World, goal: np.ndarray) -> np.ndarray:
+        """Return `goal`, shifted to where the destination is now."""
+        return goal
+
     @abstractmethod
-    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def ends(
+        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Poses in which the target, now at `pose`, would rest there, each with the point under it."""
 
     @abstractmethod
-    def holds(self, goal: np.ndarray) -> bool:
+    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
         """Whether the target is there."""
 
-    def _moved(self, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
+    def _moved(self, target: Target, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
         """`pose` turned about z, with the target standing on `place`."""
-        foot = np.array([*self._target.center_at(pose)[:2], self._target.bottom_at(pose)])
-        return rigid(about_z(turn), place) @ rigid(None, -foot) @ pose
+        return rigid(about_z(turn), place) @ rigid(None, -target.foot_at(pose)) @ pose
 
 
 class Region(Destination):
@@ -58,18 +62,18 @@ class Region(Destination):
 
     words = "on the green spot"
 
-    def __init__(self, world: World, target: Target, center: np.ndarray | None, radius: float) -> None:
-        super().__init__(world, target)
+    def __init__(self, center: np.ndarray | None, radius: float) -> None:
         self._center, self._radius = center, radius
 
     def marker(self) -> Spot:
         return Spot(self._radius)
 
-    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        world, target = self._world, self._target
+    def ends(
+        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         place = first = target.center_at(pose)
         if self._center is None:
-            away = rng.uniform(*DISTANCES) * np.clip(world.arm.model.size, 0.5, 1)
+            away = rng.uniform(*DISTANCES) * np.clip(world.robot.model.size, 0.5, 1)
             place = first + about_z(rng.uniform(0, 2 * np.pi))[:, 0] * away
         goal = np.array([*(place[:2] if self._center is None else self._center), target.ground])
         too_near = np.linalg.norm((goal - first)[:2]) < self._radius + GROUNDED
@@ -77,103 +81,121 @@ class Region(Destination):
             return
         swing = clearance.facing_yaw(world, goal) - clearance.facing_yaw(world, first)
         for turn in swing + TURNS:
-            if target.fits(end := self._moved(pose, turn, goal)):
+            if target.fits(end := self._moved(target, pose, turn, goal)):
                 yield end, goal
 
-    def holds(self, goal: np.ndarray) -> bool:
-        pose = self._target.pose()
-        near = np.linalg.norm((self._target.center_at(pose) - goal)[:2]) < self._radius
-        return bool(near and abs(self._target.bottom_at(pose) - goal[2]) < GROUNDED)
+    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
+        pose = target.pose()
+        near = np.linalg.norm((target.center_at(pose) - goal)[:2]) < self._radius
+        return bool(near and abs(target.bottom_at(pose) - goal[2]) < GROUNDED)
 
 
 class Host(Destination):
     """An object or a fixture that bears the target alone. If `stacked`, upright and on its very top."""
 
     def __init__(self, world: World, target: Target, entry: SceneObject, stacked: bool) -> None:
-        super().__init__(world, target)
-        self.entry, self._stacked = entry, stacked
-        self.turns = [turn for turn in (0.0, np.pi / 2) if self._stays(turn)]  # Against the host's heading.
+        self.name, self._stacked = entry.name, stacked
+        self._stored_size, self._stored_up = np.array(entry.size), np.array(entry.scene_from_object[2][:3])
+        self.turns = [
+            turn for turn in (0.0, np.pi / 2) if self._stays(world, target, turn)
+        ]  # Against the host's heading.
         world.rebuild()
-        end = self._lowered(target.scanned, self._aligned(target.scanned) + min(self.turns, default=0.0))
-        self.depth = 0.0 if stacked or end is None else max(0.0, self._top() - target.bottom_at(end))
+        end = self._lowered(
+            world, target, target.scanned, self._aligned(world, target.scanned) + min(self.turns, default=0.0)
+        )
+        self.depth = 0.0 if stacked or end is None else max(0.0, self._top(world) - target.bottom_at(end))
         inside = self.depth > ON_TOP
         self.words = f"{'into' if inside else 'on'} {entry.name}"
         self.drops = (0.0, 0.02, 0.04, 0.07) if inside else (0.0,)
         world.rebuild()
 
-    def ends(self, rng: np.random.Generator, pose: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        world, host, first = self._world, self._pose(), self._target.center_at(pose)
-        if self._over_host(first):
+    def ends(
+        self, world: World, target: Target, rng: np.random.Generator, pose: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        host, first = self._pose(world), target.center_at(pose)
+        if self._over_host(world, first):
             return
         swing = clearance.facing_yaw(world, host[:3, 3]) - clearance.facing_yaw(world, first)
-        turns = [self._aligned(pose) + turn + half for turn in self.turns for half in (0, np.pi)]
+        turns = [self._aligned(world, pose) + turn + half for turn in self.turns for half in (0, np.pi)]
         for turn in sorted(turns, key=lambda turn: -np.cos(turn - swing)):
-            if (end := self._lowered(pose, turn)) is not None:
-                yield end, np.array([*self._target.center_at(end)[:2], self._target.bottom_at(end)])
+            if (end := self._lowered(world, target, pose, turn)) is not None:
+                yield end, target.foot_at(end)
 
-    def holds(self, goal: np.ndarray) -> bool:
-        world, target, host = self._world, self._target, self._body()
+    def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
+        host = self._body(world)
         pose = target.pose()
-        if not self._over_host(target.center_at(pose)) or not world.touch(target.body, host):
+        if not self._over_host(world, target.center_at(pose)) or not world.touch(target.body, host):
             return False
         if any(world.touch(target.body, body) for body in world.statics if body != host):
             return False
-        tilts = pose[2, :3] @ target.scanned[2, :3], self._pose()[2, :3] @ self.entry.scene_from_object[2][:3]
-        standing = min(tilts) > np.cos(MAX_TILT) and target.bottom_at(pose) > self._top() - ON_TOP
+        tilts = pose[2, :3] @ target.scanned[2, :3], self._pose(world)[2, :3] @ self._stored_up
+        standing = min(tilts) > np.cos(MAX_TILT) and target.bottom_at(pose) > self._top(world) - ON_TOP
         return bool(standing or not self._stacked)
 
-    def _body(self) -> int:
-        return self._world.bodies_by_name()[self.entry.name]
+    def locate(self, world: World, goal: np.ndarray) -> np.ndarray:
+        return np.array([*self._pose(world)[:2, 3], self._top(world) - self.depth])
 
-    def _pose(self) -> np.ndarray:
-        return self._world.scene_from_body(self._body())
+    def _body(self, world: World) -> int:
+        return world.bodies_by_name()[self.name]
 
-    def _aligned(self, pose: np.ndarray) -> float:
+    def _pose(self, world: World) -> np.ndarray:
+        return world.scene_from_body(self._body(world))
+
+    def _aligned(self, world: World, pose: np.ndarray) -> float:
         """The turn that gives the target the host's heading."""
-        return heading(self._pose()[:3, 0]) - heading(pose[:3, 0])
+        return heading(self._pose(world)[:3, 0]) - heading(pose[:3, 0])
 
-    def _size(self) -> np.ndarray:
-        return self._world.conditions.get("scale", self.entry.name, 1.0) * np.array(self.entry.size)
+    def _size(self, world: World) -> np.ndarray:
+        return world.conditions.get("scale", self.name, 1.0) * self._stored_size
 
-    def _top(self) -> float:
-        return float(self._pose()[2, 3] + self._size()[2])
+    def _top(self, world: World) -> float:
+        return float(self._pose(world)[2, 3] + self._size(world)[2])
 
-    def _over_host(self, point: np.ndarray) -> bool:
-        return bool((np.abs(transform_points(invert(self._pose()), point)[:2]) < self._size()[:2] / 2).all())
+    def _over_host(self, world: World, point: np.ndarray) -> bool:
+        return bool(
+            (np.abs(transform_points(invert(self._pose(world)), point)[:2]) < self._size(world)[:2] / 2).all()
+        )
 
-    def _lowered(self, pose: np.ndarray, turn: float, aside: float = 0.0) -> np.ndarray | None:
+    def _lowered(
+        self, world: World, target: Target, pose: np.ndarray, turn: float, aside: float = 0.0
+    ) -> np.ndarray | None:
         """Where the target first touches, coming down on the host's middle. None if not on the host."""
-        world, target = self._world, self._target
-        pose = self._moved(pose, turn, np.array([*(self._pose()[:2, 3] + aside), self._top() + 0.1]))
+        pose = self._moved(
+            target, pose, turn, np.array([*(self._pose(world)[:2, 3] + aside), self._top(world) + 0.1])
+        )
         others = clearance.obstacles(world, target.index)
         for _ in range(LOWERINGS):
             world.place_object(target.index, pose)
-            near = (c for body in others for c in world.client.getClosestPoints(target.body, body, 0.05))
-            gap, body = min(((contact[8], contact[2]) for contact in near), default=(0.05, -1))
+            near = (c for body in others for c in world.client.find_closest_points(target.body, body, 0.05))
+            gap, body = min(((contact.distance, contact.other_body) for contact in near), default=(0.05, -1))
             if gap < LANDED:
-                return pose if body == self._body() and gap > -LANDED else None
+                return pose if body == self._body(world) and gap > -LANDED else None
             pose = raised(pose, LANDED / 2 - gap)
         return None
 
-    def _stays(self, turn: float) -> bool:
+    def _stays(self, world: World, target: Target, turn: float) -> bool:
         """Whether the target, once let go, remains there. Only physics can tell."""
-        world, target = self._world, self._target
         for aside in (REHEARSAL_MISS, -REHEARSAL_MISS) if self._stacked else (0.0,):
             world.rebuild()
-            if self._lowered(target.scanned, self._aligned(target.scanned) + turn, aside) is None:
+            if (
+                self._lowered(
+                    world, target, target.scanned, self._aligned(world, target.scanned) + turn, aside
+                )
+                is None
+            ):
                 return False
-            world.move_base(raised(world.arm.scene_from_base, OUT_OF_THE_WAY))
+            world.move_base(raised(world.robot.scene_from_base, OUT_OF_THE_WAY))
             for _ in range(world.control.steps(REHEARSAL_SECONDS)):
-                world.advance(world.arm.joint_positions(), 0.0)
-            if not self.holds(np.zeros(3)):
+                world.advance(world.robot.make_targets(world.robot.joint_positions(), 0.0))
+            if not self.holds(world, target, np.zeros(3)):
                 return False
         return True
 
 
-def region_named(world: World, target: Target, name: str | None) -> Region | None:
+def region_named(world: World, name: str | None) -> Region | None:
     """`name` is "X,Y" or "X,Y,RADIUS", in metres in the scene frame. None if it is no list of numbers."""
     if name is None:
-        return Region(world, target, None, RADIUS * float(np.clip(world.arm.model.size, 0.6, 1)))
+        return Region(None, RADIUS * float(np.clip(world.robot.model.size, 0.6, 1)))
     if not re.fullmatch(r"[-+.\de ]+(,[-+.\de ]+)+", name):
         return None
     try:
@@ -182,7 +204,7 @@ def region_named(world: World, target: Target, name: str | None) -> Region | Non
         x = y = radius = 0.0
     if not 0 < radius < np.inf or not np.isfinite([x, y]).all():
         raise InputError(f"The destination {name!r} is no region. Give X,Y or X,Y,RADIUS, in metres.")
-    return Region(world, target, np.array([x, y]), radius)
+    return Region(np.array([x, y]), radius)
 
 
 def hosts_named(world: World, target: Target, name: str | None) -> list[SceneObject]:

@@ -67,8 +67,7 @@ def is_at_rest(world: World, target: Target) -> bool:
 
 def read_foot(target: Target) -> np.ndarray:
     """Return the point under the target's centre, at the height of its lowest point."""
-    pose = target.pose()
-    return np.array([*target.center_at(pose)[:2], target.bottom_at(pose)])
+    return target.foot_at(target.pose())
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Generic, TypeVar
 
+import cloudpickle
 import numpy as np
+
+from reconstruct.core.errors import InputError
 
 T = TypeVar("T")
 
@@ -55,12 +58,12 @@ class IsolatedInstance(Generic[T]):
         self._variables = copier.variables
         self._own = copier.copy_values()  # The values that differ from the program's, by index of variable.
         with self._install_values():
-            self._instance = kind()
+            self.instance = kind()
 
     @contextmanager
     def use(self) -> Iterator[T]:
         with self._install_values():
-            yield self._instance
+            yield self.instance
 
     @contextmanager
     def _install_values(self) -> Iterator[None]:
@@ -74,6 +77,35 @@ class IsolatedInstance(Generic[T]):
             self._own = {index: value for index, value in values if value is not originals[index]}
             for index in self._own:
                 self._variables[index].write(originals[index])
+
+
+def pickle_class(kind: type) -> bytes:
+    """Pickle a class by name, or by value with the variables that it uses if it cannot be imported."""
+    file = io.BytesIO()
+    try:
+        _ClassPickler(file).dump(kind)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(
+            f"The task {kind.__name__} uses an object that cannot be copied ({error}). "
+            "Define the class at the top of a module that your script imports."
+        ) from error
+    return file.getvalue()
+
+
+class _ClassPickler(cloudpickle.Pickler):
+    """Keeps a closure's variable shared among its functions. cloudpickle would give each its own."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._cells: dict[int, CellType] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or not isinstance(value, FunctionType) or not value.__closure__:
+            return reduced
+        make_function, (*arguments, _), *rest = reduced  # The last argument is a tuple of empty cells.
+        cells = tuple(self._cells.setdefault(id(cell), CellType()) for cell in value.__closure__)
+        return make_function, (*arguments, cells), *rest
 
 
 class _Variable(ABC):

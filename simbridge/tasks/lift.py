@@ -1,45 +1,81 @@
 """Lift: hold the target up between both fingers, with its lowest point 5 cm above where it stood."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from simbridge.core.poses import raised
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.handling import read_contacts
 from simbridge.tasks.pick_expert import PickExpert
-from simbridge.tasks.picking import HEIGHT, Picking, is_gripped, is_lifted, rise
-from simbridge.tasks.task import Start
+from simbridge.tasks.picking import (
+    LIFT_HEIGHT_M,
+    GraspPlan,
+    PickingTask,
+    approach_progress,
+    find_free_grasps,
+    is_gripped,
+    plan_grasps,
+    rise,
+)
+from simbridge.tasks.task import Moment, Start, TaskContext
 
 
-class Lift(Picking):
+class Lift(PickingTask):
     name = "lift"
+    instruction = "pick up {target}"
     version = 2
     seconds = 30
     training_seconds = 8
-    room_needed = "room for the hand to come down on a grasp"
+    start_requirement = "room for the hand to come down on a grasp"
 
-    @property
-    def instruction(self) -> str:
-        return f"pick up {self.target.name}"
+    def success(self, now: Moment) -> bool:
+        """The target has risen by 5 cm, both fingers touch it, and nothing but the robot bears it."""
+        world, target = now.context.world, now.context.require_target()
+        return (
+            rise(target, now.start) >= LIFT_HEIGHT_M
+            and is_gripped(world, target)
+            and read_contacts(world, target).held
+        )
 
-    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
-        if (pose := self.target.scatter(rng, spread)) is not None:
-            for tool, opening, _ in self.picks(joints, pose):
-                return Start(joints, pose, self.target.center_at(raised(pose, HEIGHT)), tool, opening)
+    def progress(self, now: Moment) -> float:
+        """Reaching the target, gripping it and raising it count for a third each."""
+        world, target = now.context.world, now.context.require_target()
+        if not is_gripped(world, target):
+            return approach_progress(now) / 3
+        if not read_contacts(world, target).held:
+            return 2 / 3
+        return (2 + max(0.0, rise(target, now.start)) / LIFT_HEIGHT_M) / 3
+
+    def explain_shortcut(self, now: Moment) -> str:
+        world, target = now.context.world, now.context.require_target()
+        is_up = rise(target, now.start) >= LIFT_HEIGHT_M and is_gripped(world, target)
+        return "the target rests on something else" if is_up and not self.success(now) else ""
+
+    @classmethod
+    def plan_for_scene(cls, context: TaskContext, destination: str | None) -> GraspPlan:
+        return plan_grasps(context)
+
+    @classmethod
+    def propose_start(
+        cls,
+        context: TaskContext,
+        rng: np.random.Generator,
+        joints: np.ndarray,
+        pose: np.ndarray,
+        spread: float,
+    ) -> Start | None:
+        for tool, opening, _ in find_free_grasps(context, context.plan, joints, pose):
+            return Start(joints, pose, _lifted_center(context, pose), tool, opening)
         return None
 
-    def achieved(self, start: Start) -> bool:
-        return is_lifted(self.world, self.target, start)
+    @classmethod
+    def move_start(cls, context: TaskContext, start: Start, pose: np.ndarray) -> Start:
+        return replace(super().move_start(context, start, pose), goal=_lifted_center(context, pose))
 
-    def shortcut(self, start: Start) -> str:
-        is_up = rise(self.target, start) >= HEIGHT and is_gripped(self.world, self.target)
-        return "the target rests on something else" if is_up and not self.achieved(start) else ""
+    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert:
+        return PickExpert(context.world, context.require_target(), start)
 
-    def progress(self, start: Start) -> float:
-        """A third each for getting to the object, gripping it and raising it."""
-        if is_gripped(self.world, self.target):
-            held = read_contacts(self.world, self.target).held
-            return (2 + max(0.0, rise(self.target, start)) / HEIGHT) / 3 if held else 2 / 3
-        return self.nearness(start) / 3
 
-    def expert(self, start: Start) -> Expert:
-        return PickExpert(self.world, self.target, start)
+def _lifted_center(context: TaskContext, pose: np.ndarray) -> np.ndarray:
+    return context.require_target().center_at(raised(pose, LIFT_HEIGHT_M))

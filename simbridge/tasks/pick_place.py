@@ -3,15 +3,13 @@
 A target that gets there by being shoved, dragged, thrown or dropped from a height does not count.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 
 from reconstruct.core.transforms import invert, rigid
-from reconstruct.scene.manifest import SceneObject
 from simbridge.core.poses import raised
-from simbridge.randomization.domain_params import Conditions
 from simbridge.rendering.markers import Marker
 from simbridge.sim import clearance
 from simbridge.sim.world import World
@@ -19,9 +17,16 @@ from simbridge.tasks.destinations import Destination, Host, hosts_named, region_
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.handling import HandlingRecord, is_at_rest, read_contacts, read_foot
 from simbridge.tasks.pick_expert import PickExpert
-from simbridge.tasks.picking import Picking, is_gripped
+from simbridge.tasks.picking import (
+    GraspPlan,
+    PickingTask,
+    approach_progress,
+    find_free_grasps,
+    is_gripped,
+    plan_grasps,
+)
 from simbridge.tasks.target import Target
-from simbridge.tasks.task import Start, refusal
+from simbridge.tasks.task import Moment, Start, TaskContext, refusal
 
 MIN_CARRIED_SHARE = 0.5  # Of the way from the start to where the target arrives.
 MAX_NUDGE_M = 0.05  # How far the target may slide, roll or be nudged from where it was carried to.
@@ -39,39 +44,95 @@ class Errand(Start):
     cruise_height: float
 
 
-class PickPlace(Picking):
+@dataclass(frozen=True)
+class PlacePlan:
+    grasps: GraspPlan
+    destination: Destination
+    destination_name: str | None  # None for a region that is drawn anew in each episode.
+
+
+class PickPlace(PickingTask):
     name = "pick_place"
     version = 2
     seconds = 40
     training_seconds = 14
     takes_destination = True
-    room_needed = "room for the hand at both the object and its destination"
+    start_requirement = "room for the hand at both the object and its destination"
     stacked = False
 
-    @property
-    def instruction(self) -> str:
-        return f"{'stack' if self.stacked else 'put'} {self.target.name} {self._destination.words}"
+    def success(self, now: Moment) -> bool:
+        """The target has been carried to its destination, and rests there untouched by the robot."""
+        world, target = now.context.world, now.context.require_target()
+        let_go = is_at_rest(world, target) and not world.links_touching(target.index)
+        return let_go and _has_arrived(now.context, now.goal) and not self._find_violation(now)
 
-    def marker(self) -> Marker | None:
-        return self._destination.marker()
+    def progress(self, now: Moment) -> float:
+        """Reaching the target, gripping it, carrying it and letting it go count for a quarter each."""
+        world, target, start = now.context.world, now.context.require_target(), cast(Errand, now.start)
+        if self.success(now):
+            return 1.0
+        if _has_arrived(now.context, now.goal) and not self._find_violation(now):
+            return (3 + world.robot.opening() / world.robot.model.gripper.max_opening / 2) / 4
+        if not is_gripped(world, target):
+            return approach_progress(now) / 4
+        if self._handling.carry_end is None and not read_contacts(world, target).held:
+            return 2 / 4  # Dragging it is no progress.
+        left = _way_left(target, now.target, start) / _way_left(target, start.scene_from_target, start)
+        return (3 - min(1.0, left)) / 4
 
-    def check(self) -> None:
-        region = None if self.stacked else region_named(self.world, self.target, self.destination)
-        entries = [] if region else hosts_named(self.world, self.target, self.destination)
-        super().check()
-        self._destination: Destination = region or self._host(entries)
+    def explain_shortcut(self, now: Moment) -> str:
+        return self._find_violation(now) if _has_arrived(now.context, now.goal) else ""
 
-    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
-        world, target = self.world, self.target
-        pose = target.scatter(rng, spread)
-        if pose is None or not (ends := list(self._destination.ends(rng, pose))):
+    @classmethod
+    def plan_for_scene(cls, context: TaskContext, destination: str | None) -> PlacePlan:
+        world, target = context.world, context.require_target()
+        if not cls.stacked and (region := region_named(world, destination)):
+            return PlacePlan(plan_grasps(context), region, destination)
+        entries = hosts_named(world, target, destination)
+        grasps = plan_grasps(context)
+        for entry in entries:
+            if clearance.within_reach(world, np.array(entry.scene_from_object)[:3, 3]):
+                host = Host(world, target, entry, cls.stacked)
+                if host.turns:
+                    return PlacePlan(grasps, host, entry.name)
+        where = "upright on top of" if cls.stacked else "on or in"
+        which = (
+            "any other object in reach" if destination is None else f"{destination}, or that is out of reach"
+        )
+        raise refusal(cls.name, target, f"it does not stay {where} {which}")
+
+    @classmethod
+    def name_destination(cls, context: TaskContext) -> str | None:
+        return cast(PlacePlan, context.plan).destination_name
+
+    @classmethod
+    def format_instruction(cls, context: TaskContext) -> str:
+        verb = "stack" if cls.stacked else "put"
+        return f"{verb} {context.require_target().name} {context.plan.destination.words}"
+
+    @classmethod
+    def make_goal_marker(cls, context: TaskContext) -> Marker | None:
+        return cast(PlacePlan, context.plan).destination.marker()
+
+    @classmethod
+    def propose_start(
+        cls,
+        context: TaskContext,
+        rng: np.random.Generator,
+        joints: np.ndarray,
+        pose: np.ndarray,
+        spread: float,
+    ) -> Start | None:
+        world, target, destination = context.world, context.require_target(), context.plan.destination
+        ends = list(destination.ends(world, target, rng, pose))
+        if not ends:
             return None
         world.place_object(target.index, pose)
         others = clearance.obstacles(world, target.index)
-        for tool, opening, down in self.picks(joints, pose):
+        for tool, opening, down in find_free_grasps(context, context.plan.grasps, joints, pose):
             for end, goal in ends:
-                cruise = self._highest(target.center_at(pose), goal) + OVERPASS
-                for drop in self._destination.drops:
+                cruise = _highest(world, target, target.center_at(pose), goal) + OVERPASS
+                for drop in destination.drops:
                     release = raised(end, drop) @ invert(pose) @ tool
                     if clearance.stand(world, release, down, opening, others) is None:
                         continue
@@ -85,100 +146,70 @@ class PickPlace(Picking):
                     break
         return None
 
-    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
-        start = super().begin(rng, conditions)
-        self._handling = HandlingRecord(self.world, self.target)
-        self._arrival: np.ndarray | None = None  # Where the target first met the destination after a release.
-        return start
+    @classmethod
+    def move_start(cls, context: TaskContext, start: Start, pose: np.ndarray) -> Start:
+        """Keep the goal at the destination, wherever the target starts."""
+        goal = context.plan.destination.locate(context.world, start.goal)
+        return replace(super().move_start(context, start, pose), goal=goal)
 
-    def watch(self, start: Start) -> None:
+    def on_episode_start(self, context: TaskContext) -> None:
+        self._context = context
+        self._handling = HandlingRecord(context.world, context.require_target())
+        self._arrival: np.ndarray | None = None  # Where the target first met the destination after a release.
+
+    def on_physics_step(self, start: Start) -> None:
         if not self._handling.update():
             return
         if self._handling.release is None:
             self._arrival = None
-        elif self._arrival is None and self._destination.holds(start.goal):
-            self._arrival = read_foot(self.target)
+        elif self._arrival is None and _has_arrived(self._context, start.goal):
+            self._arrival = read_foot(self._context.require_target())
 
-    def achieved(self, start: Start) -> bool:
-        let_go = is_at_rest(self.world, self.target) and not self.world.links_touching(self.target.index)
-        return let_go and self._destination.holds(start.goal) and not self._find_violation(start)
+    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert:
+        return PlaceExpert(context.world, context.require_target(), cast(Errand, start))
 
-    def shortcut(self, start: Start) -> str:
-        return self._find_violation(start) if self._destination.holds(start.goal) else ""
-
-    def progress(self, start: Start) -> float:
-        """A quarter each for getting to the object, gripping it, bringing it there and letting it go."""
-        start, target, pose = cast(Errand, start), self.target, self.target.pose()
-        if self.achieved(start):
-            return 1.0
-        if self._destination.holds(start.goal) and not self._find_violation(start):
-            return (3 + self.world.arm.opening() / self.world.arm.model.gripper.max_opening / 2) / 4
-        if not is_gripped(self.world, target):
-            return self.nearness(start) / 4
-        if self._handling.carry_end is None and not read_contacts(self.world, target).held:
-            return 2 / 4  # Dragging it is no progress.
-        left = _way_left(target, pose, start) / _way_left(target, start.scene_from_target, start)
-        return (3 - min(1.0, left)) / 4
-
-    def expert(self, start: Start) -> Expert:
-        return PlaceExpert(self.world, self.target, cast(Errand, start))
-
-    def _find_violation(self, start: Start) -> str:
+    def _find_violation(self, now: Moment) -> str:
         """Say which rule the target broke on its way to the destination, where it is now. Empty if none."""
-        record = self._handling
+        record, start, target = self._handling, now.start, now.context.require_target()
         if record.carry_end is None:
             return "the target was never picked up"
-        arrival = read_foot(self.target) if self._arrival is None else self._arrival
+        arrival = read_foot(target) if self._arrival is None else self._arrival
         if record.release is not None:
             if record.release.horizontal_speed > MAX_RELEASE_SPEED_M_S:
                 return "the target was thrown"
             needed_drop = cast(Errand, start).release_height - start.goal[2]
-            if record.release.height - arrival[2] > MAX_DROP_M + max(self._destination.depth, needed_drop):
+            if record.release.height - arrival[2] > MAX_DROP_M + max(
+                now.context.plan.destination.depth, needed_drop
+            ):
                 return "the target was dropped from a height"
-        way = np.linalg.norm((arrival - self.target.center_at(start.scene_from_target))[:2])
+        way = np.linalg.norm((arrival - target.center_at(start.scene_from_target))[:2])
         nudge = np.linalg.norm((arrival - record.carry_end)[:2])
         if record.carried < MIN_CARRIED_SHARE * way or nudge > MAX_NUDGE_M:
             return "the target was pushed or dragged for much of the way"
         return ""
 
-    def _host(self, entries: list[SceneObject]) -> Host:
-        for entry in entries:
-            if clearance.within_reach(self.world, np.array(entry.scene_from_object)[:3, 3]):
-                host = Host(self.world, self.target, entry, self.stacked)
-                if host.turns:
-                    self.destination = entry.name
-                    return host
-        where = "upright on top of" if self.stacked else "on or in"
-        which = (
-            "any other object in reach"
-            if self.destination is None
-            else f"{self.destination}, or that is out of reach"
-        )
-        raise refusal(self.name, self.target, f"it does not stay {where} {which}")
-
-    def _highest(self, first: np.ndarray, last: np.ndarray) -> float:
-        """The top of all that the target passes over, its destination included."""
-        world, target = self.world, self.target
-        radius = float(np.linalg.norm(target.entry.size[:2])) / 2 + OVERPASS / 2
-        path = np.linspace(first[:2], last[:2], 12)
-        around = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(
-            -1, 2
-        )
-        ceiling = max(first[2], last[2]) + 0.3 * world.arm.model.size
-        tops = [last[2], target.bottom_at(target.pose()), *clearance.static_heights(world, around, ceiling)]
-        for body in world.objects + world.fixtures:
-            low, high = np.array(world.client.getAABB(body))
-            if (
-                body != target.body
-                and ((low[:2] - radius < path) & (path < high[:2] + radius)).all(axis=1).any()
-            ):
-                tops.append(high[2])
-        return float(max(tops))
-
 
 class Stack(PickPlace):
     name = "stack"
     stacked = True
+
+
+def _has_arrived(context: TaskContext, goal: np.ndarray) -> bool:
+    return cast(PlacePlan, context.plan).destination.holds(context.world, context.require_target(), goal)
+
+
+def _highest(world: World, target: Target, first: np.ndarray, last: np.ndarray) -> float:
+    """The top of all that the target passes over, its destination included."""
+    radius = float(np.linalg.norm(target.entry.size[:2])) / 2 + OVERPASS / 2
+    path = np.linspace(first[:2], last[:2], 12)
+    around = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(-1, 2)
+    ceiling = max(first[2], last[2]) + 0.3 * world.robot.model.size
+    tops = [last[2], target.bottom_at(target.pose()), *clearance.static_heights(world, around, ceiling)]
+    for body in world.objects + world.fixtures:
+        low, high = np.array(world.client.get_bounds(body))
+        if body != target.body and ((low[:2] - radius < path) & (path < high[:2] + radius)).all(axis=1).any():
+            tops.append(high[2])
+    return float(max(tops))
 
 
 def _way_left(target: Target, pose: np.ndarray, start: Errand) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,9 +19,9 @@ from simbridge.tasks.handling import read_contacts
 from simbridge.tasks.payload import limit_assumed_mass, masses_to_try
 from simbridge.tasks.pick_expert import PickExpert, hover_of
 from simbridge.tasks.target import DROP_HEIGHT, Target
-from simbridge.tasks.task import ObjectTask, Start, refusal
+from simbridge.tasks.task import Moment, Start, Task, TaskContext, refusal
 
-HEIGHT = 0.05  # At which an object counts as lifted.
+LIFT_HEIGHT_M = 0.05
 
 # A start is given up after this many grasps that looked free turned out not to be.
 PATHS_TRIED = 3
@@ -29,75 +30,94 @@ REHEARSAL_STEPS, REHEARSAL_HOLD = 70, 16
 REHEARSAL_DISTANCE = 0.5  # In the arm's sizes.
 
 
-class Picking(ObjectTask):
-    @staticmethod
-    def awkwardness(entry: SceneObject) -> float:
-        """Best is what the fingers span with ease, and is neither a crumb nor a sheet."""
+class PickingTask(Task):
+    """A task in which the robot picks the target up."""
+
+    @classmethod
+    def rank_target(cls, entry: SceneObject) -> float:
+        """Prefer an object that the fingers span easily, and that is neither tiny nor flat."""
         return abs(np.log(min(entry.size[:2]) / 0.045)) + max(0.0, 1 - entry.size[2] / 0.03)
 
-    def check(self) -> None:
-        model = self.world.arm.model
-        if model.gripper.joint is None:
-            raise refusal(self.name, self.target, "the robot has no gripper")
-        opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
-        self._grasps = find_grasps(self.target.surface(), model.gripper)
-        self._rehearsed: dict[Grasp, bool] = {}
-        if not self._grasps:
-            raise refusal(
-                self.name, self.target, f"{opening}, and cannot span it, or a wall of it, from above"
-            )
-        masses = masses_to_try(self.target, model.payload)
-        if not masses:
-            raise refusal(self.name, self.target, f"the robot carries at most {model.payload:g} kg")
-        for mass in masses:
-            self._rehearsed_mass, self._rehearsed = mass, {}
-            if any(map(self._holds, self._grasps)):
-                limit = model.payload if mass == masses[0] else mass
-                limit_assumed_mass(self.world, self.target, mass, limit)
-                return
-        raise refusal(self.name, self.target, f"{opening}, and it slips from every part that fits in that")
 
-    def picks(self, joints: np.ndarray, pose: np.ndarray) -> Iterator[tuple[np.ndarray, float, np.ndarray]]:
-        """The tool's pose, the opening and the joints for grasps of the target at `pose` that are free."""
-        world, target = self.world, self.target
-        others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
-        tried = 0
-        for grasp in self._grasps:
-            opening = min(grasp.opening * max(1.0, target.scale), world.arm.model.gripper.max_opening)
-            tool = _tool_for(world, target, pose, grasp)
-            if clearance.stand(world, tool, joints, opening, others) is None or not self._holds(grasp):
-                continue
-            above = clearance.follow(world, joints, [raised(tool, hover_of(world))], opening, everything)
-            down = None if above is None else clearance.follow(world, above, [tool], opening, others)
-            if down is not None:
-                yield tool, opening, down
-            if (tried := tried + 1) == PATHS_TRIED:
-                return
+@dataclass(frozen=True)
+class GraspPlan:
+    """The candidate grasps of a target, and which of them held it in a trial at `mass` kilograms."""
 
-    def nearness(self, start: Start) -> float:
-        """From 0 where the tool began, to 1 at the grasp."""
-        on_object = self.target.pose() @ invert(start.scene_from_target) @ start.scene_from_approach
-        at_first = np.linalg.norm((self.first_tool(start) - start.scene_from_approach)[:3, 3])
-        return float(1 - np.linalg.norm((self.world.arm.scene_from_tool() - on_object)[:3, 3]) / at_first)
+    grasps: list[Grasp]
+    mass: float
+    trials: dict[Grasp, bool] = field(default_factory=dict)
 
-    def _holds(self, grasp: Grasp) -> bool:
-        if grasp not in self._rehearsed:
-            self._rehearsed[grasp] = _rehearse(self.world, self.target, grasp, self._rehearsed_mass)
-        return self._rehearsed[grasp]
+    def holds(self, world: World, target: Target, grasp: Grasp) -> bool:
+        """Return whether a grasp holds. Each one is simulated once, when it is first needed."""
+        if grasp not in self.trials:
+            self.trials[grasp] = _rehearse(world, target, grasp, self.mass)
+        return self.trials[grasp]
+
+
+def plan_grasps(context: TaskContext) -> GraspPlan:
+    """Find grasps of the target, of which at least one holds. An assumed mass is lowered if that helps.
+
+    Raises:
+        InputError: If the robot cannot pick the target up.
+    """
+    world, target, verb = context.world, context.require_target(), context.task.name
+    model = world.robot.model
+    if model.gripper.joint is None:
+        raise refusal(verb, target, "the robot has no gripper")
+    opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
+    grasps = find_grasps(target.surface(), model.gripper)
+    if not grasps:
+        raise refusal(verb, target, f"{opening}, and cannot span it, or a wall of it, from above")
+    masses = masses_to_try(target, model.payload)
+    if not masses:
+        raise refusal(verb, target, f"the robot carries at most {model.payload:g} kg")
+    for mass in masses:
+        plan = GraspPlan(grasps, mass)
+        if any(plan.holds(world, target, grasp) for grasp in grasps):
+            limit_assumed_mass(world, target, mass, model.payload if mass == masses[0] else mass)
+            return plan
+    raise refusal(verb, target, f"{opening}, and it slips from every part that fits in that")
+
+
+def find_free_grasps(
+    context: TaskContext, plan: GraspPlan, joints: np.ndarray, pose: np.ndarray
+) -> Iterator[tuple[np.ndarray, float, np.ndarray]]:
+    """Yield the tool pose, opening and joints of each grasp of the target at `pose` that has a free path."""
+    world, target = context.world, context.require_target()
+    others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
+    tried = 0
+    for grasp in plan.grasps:
+        opening = min(grasp.opening * max(1.0, target.scale), world.robot.model.gripper.max_opening)
+        tool = _tool_for(world, target, pose, grasp)
+        if clearance.stand(world, tool, joints, opening, others) is None or not plan.holds(
+            world, target, grasp
+        ):
+            continue
+        above = clearance.follow(world, joints, [raised(tool, hover_of(world))], opening, everything)
+        down = None if above is None else clearance.follow(world, above, [tool], opening, others)
+        if down is not None:
+            yield tool, opening, down
+        tried += 1
+        if tried == PATHS_TRIED:
+            return
+
+
+def approach_progress(now: Moment) -> float:
+    """Return 0 where the tool began, and 1 at the grasp."""
+    start = now.start
+    grasp = now.target @ invert(start.scene_from_target) @ start.scene_from_approach
+    first_tool = now.context.world.robot.tool_at(start.joints)
+    at_first = np.linalg.norm((first_tool - start.scene_from_approach)[:3, 3])
+    return float(1 - np.linalg.norm((now.tool - grasp)[:3, 3]) / at_first)
 
 
 def is_gripped(world: World, target: Target) -> bool:
     touching = world.links_touching(target.index)
-    return all(touching & side for side in world.arm.fingers)
+    return all(touching & side for side in world.robot.fingers)
 
 
 def rise(target: Target, start: Start) -> float:
     return target.bottom_at(target.pose()) - target.bottom_at(start.scene_from_target)
-
-
-def is_lifted(world: World, target: Target, start: Start) -> bool:
-    """Whether the fingers hold the target up. One that was shoved up a wall or onto something is not held."""
-    return rise(target, start) >= HEIGHT and is_gripped(world, target) and read_contacts(world, target).held
 
 
 def _tool_for(world: World, target: Target, scene_from_object: np.ndarray, grasp: Grasp) -> np.ndarray:
@@ -105,8 +125,8 @@ def _tool_for(world: World, target: Target, scene_from_object: np.ndarray, grasp
     object_from_tool = invert(target.level_from_object) @ grasp.pose()
     object_from_tool[:3, 3] *= target.scale
     tool = scene_from_object @ object_from_tool
-    yaw = clearance.choose_grasp_yaw(world.arm, tool[:3, 3], heading(tool[:3, 0]))
-    middle_from_tool = rigid(None, (0, -world.arm.model.gripper.middle_at(grasp.opening), 0))
+    yaw = clearance.choose_grasp_yaw(world.robot, tool[:3, 3], heading(tool[:3, 0]))
+    middle_from_tool = rigid(None, (0, -world.robot.model.gripper.middle_at(grasp.opening), 0))
     return pointing_down(tool[:3, 3], yaw) @ middle_from_tool
 
 
@@ -114,19 +134,21 @@ def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool
     """Whether a grasp holds the object alone on a bare table. Shape does not tell what friction will do."""
     table = make_test_table(scene.manifest.supports[0], side=4.0, thickness=0.1)
     pose = (
-        rigid(None, (REHEARSAL_DISTANCE * scene.arm.model.size, 0.0, DROP_HEIGHT))
+        rigid(None, (REHEARSAL_DISTANCE * scene.robot.model.size, 0.0, DROP_HEIGHT))
         @ original.level_from_object
     )
     entry = with_mass(original.entry, Physical[float](value=mass))
     entry = entry.model_copy(update={"scene_from_object": pose.tolist()})
     alone = bare(scene.manifest, supports=[table], objects=[entry])
-    on_table = rigid(None, (0, 0, -scene.arm.model.foot_height))
-    robot = scene.robot.model_copy(update={"scene_from_base": on_table.tolist(), "stand_height_m": None})
-    with closing(World(scene.folder, alone, robot)) as world:
+    on_table = rigid(None, (0, 0, -scene.robot.model.foot_height))
+    robot = scene.robot.entry.model_copy(
+        update={"scene_from_base": on_table.tolist(), "stand_height_m": None}
+    )
+    with closing(World(scene.folder, alone, {scene.robot.name: robot})) as world:
         target = Target(world, 0)
         tool = _tool_for(world, target, pose, grasp)
         joints = clearance.stand(
-            world, raised(tool, hover_of(world)), world.arm.kinematics.rest, grasp.opening, []
+            world, raised(tool, hover_of(world)), world.robot.kinematics.rest, grasp.opening, []
         )
         if joints is None:
             return False
@@ -134,8 +156,9 @@ def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool
         expert, held = PickExpert(world, target, start), 0
         for _ in range(REHEARSAL_STEPS):
             state = privileged_state(world, target.pose(), start.goal)
-            world.act(expert(proprioception(world.arm) | {"state": state}))
-            held = held + 1 if is_lifted(world, target, start) else 0
+            world.act(expert(proprioception(world.robot) | {"state": state}))
+            is_up = rise(target, start) >= LIFT_HEIGHT_M and is_gripped(world, target)
+            held = held + 1 if is_up and read_contacts(world, target).held else 0
             if held == REHEARSAL_HOLD or expert.misses:
                 break
         return held == REHEARSAL_HOLD

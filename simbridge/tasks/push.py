@@ -10,17 +10,16 @@ from scipy.spatial.transform import Rotation
 from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import SceneObject
 from simbridge.core.poses import difference, heading, pointing_down, raised
-from simbridge.randomization.domain_params import Conditions
 from simbridge.rendering.markers import Spot
 from simbridge.robots.model import Gripper
 from simbridge.sim import clearance
-from simbridge.sim.arm import Arm
+from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert, Move, Situation
 from simbridge.tasks.handling import HandlingRecord, is_at_rest
 from simbridge.tasks.payload import limit_assumed_mass, masses_to_try
 from simbridge.tasks.target import Target
-from simbridge.tasks.task import ObjectTask, Start, refusal
+from simbridge.tasks.task import Moment, Start, Task, TaskContext, refusal
 
 TOLERANCE = 0.025
 DISTANCES = (0.10, 0.15)
@@ -52,39 +51,63 @@ HOVER = 0.03
 LEAN = np.radians(30)
 
 
-class Push(ObjectTask):
+class Push(Task):
     name = "push"
+    instruction = "push {target} onto the green spot"
     version = 2
     seconds = 30
     training_seconds = 10
-    grasps = False
-    room_needed = "a free lane on the support, with room for the hand behind it"
+    needs_grasp = False
+    start_requirement = "a free lane on the support, with room for the hand behind it"
 
-    @staticmethod
-    def awkwardness(entry: SceneObject) -> float:
-        """Best is what is the size of a hand, and too squat to topple."""
+    def success(self, now: Moment) -> bool:
+        """The target rests upright on the spot, and got there by being pushed."""
+        world, target = now.context.world, now.context.require_target()
+        return _is_on_spot(now) and is_at_rest(world, target) and not self._find_violation(now)
+
+    def progress(self, now: Moment) -> float:
+        """Getting behind the target counts for a third, and pushing it upright to the spot for the rest."""
+        pose, first = now.target, now.start.scene_from_target
+        left = (_distance_to_goal(now, pose) - TOLERANCE) / (_distance_to_goal(now, first) - TOLERANCE)
+        off = _distance_to_stance(now, now.tool, pose)
+        off /= _distance_to_stance(now, now.context.world.robot.tool_at(now.start.joints), first)
+        if not _upright(pose, now.start) or self._find_violation(now):
+            return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
+        # Close to the spot there is no telling which side is behind.
+        return 1 - (off * np.clip(left / NEARLY_THERE, 0, 1) + 2 * left) / 3
+
+    def explain_shortcut(self, now: Moment) -> str:
+        return self._find_violation(now) if _is_on_spot(now) else ""
+
+    @classmethod
+    def rank_target(cls, entry: SceneObject) -> float:
+        """Prefer an object that is the size of a hand, and too squat to topple."""
         return abs(np.log(max(entry.size[:2]) / 0.09)) + entry.size[2] / min(entry.size[:2])
 
-    @property
-    def instruction(self) -> str:
-        return f"push {self.target.name} onto the green spot"
-
-    def marker(self) -> Spot:
+    @classmethod
+    def make_goal_marker(cls, context: TaskContext) -> Spot:
         return Spot(TOLERANCE)
 
-    def check(self) -> None:
-        limit = MAX_LOAD * self.world.arm.model.payload
-        masses = masses_to_try(self.target, limit)
+    @classmethod
+    def plan_for_scene(cls, context: TaskContext, destination: str | None) -> None:
+        world, target = context.world, context.require_target()
+        limit = MAX_LOAD * world.robot.model.payload
+        masses = masses_to_try(target, limit)
         if not masses:
-            raise refusal(self.name, self.target, f"the robot pushes at most {limit:g} kg")
-        limit_assumed_mass(self.world, self.target, masses[0], limit)
+            raise refusal(cls.name, target, f"the robot pushes at most {limit:g} kg")
+        limit_assumed_mass(world, target, masses[0], limit)
 
-    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
-        world, target = self.world, self.target
-        pose = target.scatter(rng, spread)
-        if pose is None:
-            return None
-        size = world.arm.model.size
+    @classmethod
+    def propose_start(
+        cls,
+        context: TaskContext,
+        rng: np.random.Generator,
+        joints: np.ndarray,
+        pose: np.ndarray,
+        spread: float,
+    ) -> Start | None:
+        world, target = context.world, context.require_target()
+        size = world.robot.model.size
         fan = FORWARD_FAN if 0 < spread < CROWDED_SPREAD * size else np.pi
         bearing = clearance.facing_yaw(world, target.center_at(pose)) + rng.uniform(-fan, fan)
         direction, distance = about_z(bearing)[:, 0], rng.uniform(*DISTANCES) * np.clip(size, 0.5, 1)
@@ -97,7 +120,7 @@ class Push(ObjectTask):
         if not clearance.within_reach(world, goal) or not all(target.fits(p, LANE_CLEARANCE) for p in lane):
             return None
         world.place_object(target.index, pose)
-        stance = Stance(world.arm, target, ground=goal[2])
+        stance = Stance(world.robot, target, ground=goal[2])
         behind = stance.behind(pose, direction)
         others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
         down = clearance.follow(world, joints, [stance.above(behind), behind], stance.opening, everything)
@@ -108,43 +131,19 @@ class Push(ObjectTask):
             return None
         return Start(joints, pose, goal, behind, stance.opening)
 
-    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
-        start = super().begin(rng, conditions)
-        self._handling = HandlingRecord(self.world, self.target)
-        return start
+    def on_episode_start(self, context: TaskContext) -> None:
+        self._handling = HandlingRecord(context.world, context.require_target())
 
-    def watch(self, start: Start) -> None:
+    def on_physics_step(self, start: Start) -> None:
         self._handling.update()
 
-    def achieved(self, start: Start) -> bool:
-        stays = self._is_on_spot(start) and is_at_rest(self.world, self.target)
-        return stays and not self._find_violation(start)
+    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert:
+        return PushExpert(context.world, context.require_target(), start)
 
-    def shortcut(self, start: Start) -> str:
-        return self._find_violation(start) if self._is_on_spot(start) else ""
-
-    def progress(self, start: Start) -> float:
-        """A third for getting behind the object, and the rest for its way, if it is pushed upright."""
-        pose, first = self.target.pose(), start.scene_from_target
-        left = (self._distance(pose, start) - TOLERANCE) / (self._distance(first, start) - TOLERANCE)
-        off = self._off_stance(self.world.arm.scene_from_tool(), pose, start)
-        off /= self._off_stance(self.first_tool(start), first, start)
-        if not _upright(pose, start) or self._find_violation(start):
-            return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
-        # Close to the spot there is no telling which side is behind.
-        return 1 - (off * np.clip(left / NEARLY_THERE, 0, 1) + 2 * left) / 3
-
-    def expert(self, start: Start) -> Expert:
-        return PushExpert(self.world, self.target, start)
-
-    def _is_on_spot(self, start: Start) -> bool:
-        pose = self.target.pose()
-        grounded = abs(self.target.bottom_at(pose) - start.goal[2]) < MAX_RISE
-        return bool(_upright(pose, start) and grounded and self._distance(pose, start) < TOLERANCE)
-
-    def _find_violation(self, start: Start) -> str:
+    def _find_violation(self, now: Moment) -> str:
         """Say how the target has been moved other than by pushing. Empty if it has not."""
-        record, way = self._handling, (start.goal - self.target.center_at(start.scene_from_target))[:2]
+        record = self._handling
+        way = (now.goal - now.context.require_target().center_at(now.target_at_start))[:2]
         if record.carry_end is not None:
             return "the target was picked up"
         if record.dragged @ way > MAX_DRAGGED_SHARE * (way @ way):
@@ -153,18 +152,28 @@ class Push(ObjectTask):
             return "the target was batted"
         return ""
 
-    def _off_stance(self, tool: np.ndarray, scene_from_object: np.ndarray, start: Start) -> float:
-        """How far the tool is from where it would push, on a scale on which the last bit counts most."""
-        way = (start.goal - self.target.center_at(scene_from_object)) * (1, 1, 0) + (1e-9, 0, 0)
-        way /= np.linalg.norm(way)
-        stance = Stance(self.world.arm, self.target, start.goal[2]).behind(scene_from_object, way, run_up=0.0)
-        # It pushes as well with the fingers exchanged.
-        angle = min(np.linalg.norm(difference(tool, stance @ twin)[3:]) for twin in (np.eye(4), HALF_TURN))
-        askew = ASKEW * max(0.0, float(angle) - self.world.arm.kinematics.slack)
-        return float(np.log1p(np.linalg.norm((stance - tool)[:3, 3]) / CLOSE_BEHIND) + askew)
 
-    def _distance(self, scene_from_object: np.ndarray, start: Start) -> float:
-        return float(np.linalg.norm((self.target.center_at(scene_from_object) - start.goal)[:2]))
+def _is_on_spot(now: Moment) -> bool:
+    grounded = abs(now.context.require_target().bottom_at(now.target) - now.goal[2]) < MAX_RISE
+    return bool(
+        _upright(now.target, now.start) and grounded and _distance_to_goal(now, now.target) < TOLERANCE
+    )
+
+
+def _distance_to_goal(now: Moment, scene_from_object: np.ndarray) -> float:
+    return float(np.linalg.norm((now.context.require_target().center_at(scene_from_object) - now.goal)[:2]))
+
+
+def _distance_to_stance(now: Moment, tool: np.ndarray, scene_from_object: np.ndarray) -> float:
+    """Return how far the tool is from its pushing pose, on a logarithmic scale."""
+    arm, target = now.context.world.robot, now.context.require_target()
+    way = (now.goal - target.center_at(scene_from_object)) * (1, 1, 0) + (1e-9, 0, 0)
+    way /= np.linalg.norm(way)
+    stance = Stance(arm, target, now.goal[2]).behind(scene_from_object, way, run_up=0.0)
+    # It pushes as well with the fingers exchanged.
+    angle = min(np.linalg.norm(difference(tool, stance @ twin)[3:]) for twin in (np.eye(4), HALF_TURN))
+    askew = ASKEW * max(0.0, float(angle) - arm.kinematics.slack)
+    return float(np.log1p(np.linalg.norm((stance - tool)[:3, 3]) / CLOSE_BEHIND) + askew)
 
 
 def _upright(scene_from_object: np.ndarray, start: Start) -> bool:
@@ -174,7 +183,7 @@ def _upright(scene_from_object: np.ndarray, start: Start) -> bool:
 class Stance:
     """How the hand stands behind an object: low, with its fingers apart, since two contacts steer it."""
 
-    def __init__(self, arm: Arm, target: Target, ground: float) -> None:
+    def __init__(self, arm: SimulatedRobot, target: Target, ground: float) -> None:
         self._gripper: Gripper = arm.model.gripper
         self._arm, self._target, self._ground = arm, target, ground
         tall = target.height > self._gripper.finger_length - GROUND_CLEARANCE
@@ -209,7 +218,7 @@ class PushExpert(Expert):
     def __init__(self, world: World, target: Target, start: Start) -> None:
         super().__init__(world)
         self._target = target
-        self._stance = Stance(world.arm, target, ground=start.goal[2])
+        self._stance = Stance(world.robot, target, ground=start.goal[2])
         self._behind: np.ndarray | None = None
         self._direction = np.zeros(3)
         self._pushing = False

@@ -11,7 +11,7 @@ from simbridge.rendering.markers import BALL_RADIUS, Ball
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert, Move, Situation
-from simbridge.tasks.task import Start, Task
+from simbridge.tasks.task import Moment, Start, Task, TaskContext
 
 TOLERANCE = 0.02
 MIN_DISTANCE = 0.1
@@ -28,57 +28,60 @@ class Reach(Task):
     version = 2
     seconds = 30
     training_seconds = 4
-    grasps = turns = False
-    needs_target = False
-    room_needed = "a goal that the arm gets to without a collision"
+    needs_target = needs_grasp = needs_rotation = False
+    start_requirement = "a goal that the arm gets to without a collision"
 
-    @property
-    def instruction(self) -> str:
-        place = "" if self.target is None else f" above {self.target.name}"
+    def success(self, now: Moment) -> bool:
+        return _distance_to_goal(now.tool, now.start) < TOLERANCE
+
+    def progress(self, now: Moment) -> float:
+        """Return the share of the distance that has been covered."""
+        at_first = _distance_to_goal(now.context.world.robot.tool_at(now.start.joints), now.start)
+        return 1 - (_distance_to_goal(now.tool, now.start) - TOLERANCE) / (at_first - TOLERANCE)
+
+    @classmethod
+    def format_instruction(cls, context: TaskContext) -> str:
+        place = "" if context.target is None else f" above {context.target.name}"
         return f"move the gripper to the green ball{place}"
 
-    def marker(self) -> Ball:
+    @classmethod
+    def make_goal_marker(cls, context: TaskContext) -> Ball:
         return Ball(BALL_RADIUS)
 
-    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
-        world, arm = self.world, self.world.arm
-        if self.target is None:
+    @classmethod
+    def propose_start(
+        cls,
+        context: TaskContext,
+        rng: np.random.Generator,
+        joints: np.ndarray,
+        pose: np.ndarray,
+        spread: float,
+    ) -> Start | None:
+        world, arm, target = context.world, context.world.robot, context.target
+        if target is None:
             ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.size
             goal = transform_points(arm.scene_from_base, ahead)
             under = clearance.surface_height(world, goal[:2], ceiling=arm.tool_at(joints)[2, 3])
             goal[2] = max(goal[2], under + ahead[2])
             pose = rigid(translation=goal)
-        elif (scattered := self.target.scatter(rng, spread)) is not None:
-            pose = scattered
-            goal = self.target.center_at(pose)
-            goal[2] = (
-                self.target.bottom_at(pose)
-                + self.target.height
-                + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.size
-            )
         else:
-            return None
+            goal = target.center_at(pose)
+            goal[2] = (
+                target.bottom_at(pose) + target.height + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.size
+            )
         approach = pointing_down(goal, clearance.resting_yaw(arm, goal))
         start = Start(joints, pose, goal, approach, arm.model.gripper.max_opening)
-        if self._first_distance(start) < max(MIN_DISTANCE * arm.model.size, 2 * TOLERANCE):
+        if _distance_to_goal(arm.tool_at(joints), start) < max(MIN_DISTANCE * arm.model.size, 2 * TOLERANCE):
             return None
         arrived = clearance.follow(world, joints, [approach], start.opening, clearance.obstacles(world))
         return None if arrived is None else start
 
-    def achieved(self, start: Start) -> bool:
-        return self._distance(start) < TOLERANCE
+    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert:
+        return ReachExpert(context.world, start)
 
-    def progress(self, start: Start) -> float:
-        return 1 - (self._distance(start) - TOLERANCE) / (self._first_distance(start) - TOLERANCE)
 
-    def expert(self, start: Start) -> Expert:
-        return ReachExpert(self.world, start)
-
-    def _distance(self, start: Start) -> float:
-        return float(np.linalg.norm(self.world.arm.scene_from_tool()[:3, 3] - start.goal))
-
-    def _first_distance(self, start: Start) -> float:
-        return float(np.linalg.norm(self.first_tool(start)[:3, 3] - start.goal))
+def _distance_to_goal(tool: np.ndarray, start: Start) -> float:
+    return float(np.linalg.norm(tool[:3, 3] - start.goal))
 
 
 class ReachExpert(Expert):

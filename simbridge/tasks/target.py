@@ -86,6 +86,10 @@ class Target:
     def bottom_at(self, scene_from_object: np.ndarray) -> float:
         return float((self.corners @ scene_from_object[2, :3]).min() + scene_from_object[2, 3])
 
+    def foot_at(self, scene_from_object: np.ndarray) -> np.ndarray:
+        """Return the point under the object's center, at the height of its lowest point."""
+        return np.array([*self.center_at(scene_from_object)[:2], self.bottom_at(scene_from_object)])
+
     def pose(self) -> np.ndarray:
         return self._world.scene_from_object(self.index)
 

@@ -1,216 +1,212 @@
-"""What every task has: seeded starts, a rule for success, a measure of progress, and an expert."""
+"""The `Task` class, which the built-in tasks and users' own tasks subclass, and what its methods receive."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError
+from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import SceneObject
-from simbridge.core.poses import displaced
-from simbridge.randomization.domain_params import Conditions
-from simbridge.rendering.markers import Marker
+from simbridge.rendering.markers import BALL_RADIUS, Ball, Marker
 from simbridge.sim import clearance
-from simbridge.sim import layout_randomization as layout
 from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.target import Target
 
-HOLD_SECONDS = 0.5  # For which success must last.
 MAX_HORIZON_S = 3600.0
-
-# How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
-# start is found, so objects in clutter move farther. The last attempts leave the target where it is.
-SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
-MAX_SEARCHES = 4  # Through all the spreads, for one episode.
-MAX_ARM_POSES = 100  # That are tried with a layout which is known to be free.
-
-# How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
-TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
-
-SETTLE_SECONDS = 0.25
-FALLEN = 0.15
+DEFAULT_HORIZON_S = 30.0
+DEFAULT_TRAINING_HORIZON_S = 10.0
 
 
 @dataclass(frozen=True)
 class Start:
-    """How an episode begins. It comes with one way to succeed, which the arm can follow without collision."""
+    """The initial state of an episode, with the first step of one way to succeed."""
 
     joints: np.ndarray
-    scene_from_target: np.ndarray  # The goal's pose where the task has no target.
+    scene_from_target: np.ndarray  # The goal's pose, if the task has no target.
     goal: np.ndarray  # (3,), in the scene frame
-    scene_from_approach: np.ndarray  # Where the tool begins its work.
-    opening: float  # Of the gripper, as it approaches.
+    scene_from_approach: np.ndarray  # The pose at which the tool begins its work.
+    opening: float  # The gripper's opening during the approach.
 
 
 @dataclass(frozen=True)
-class _Draw:
-    """What makes `Task.propose` draw the same layout again."""
+class TaskContext:
+    """A task in one world. It stays the same from one episode to the next."""
 
-    rng_state: Mapping[str, Any]
-    spread: float
+    task: "type[Task]"
+    world: World
+    target: Target | None
+    plan: Any = None  # What `Task.plan_for_scene` returned.
 
-    def make_rng(self) -> np.random.Generator:
-        rng = np.random.default_rng(0)
-        rng.bit_generator.state = self.rng_state
-        return rng
+    def require_target(self) -> Target:
+        """Return the target of a task that needs one."""
+        assert self.target is not None
+        return self.target
+
+    def marker(self) -> Marker | None:
+        return self.task.make_goal_marker(self)
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The state that a task's rules judge. Poses are 4x4 and points are (3,), all in the scene frame."""
+
+    tool: np.ndarray
+    target: np.ndarray
+    target_at_start: np.ndarray
+    goal: np.ndarray
+    gripper: float  # From 0 when open to 1 when closed.
+    context: TaskContext = field(repr=False)
+    start: Start = field(repr=False)
+
+    def pose(self, name: str) -> np.ndarray:
+        """Return the pose of an object or a fixture."""
+        return self.context.world.scene_from_body(self._find_body(name))
+
+    def touching(self, one: str, other: str) -> bool:
+        """Return whether two bodies touch. Each is an object, a fixture, a support, "robot" or "target"."""
+        return self.context.world.touch(self._find_body(one), self._find_body(other))
+
+    def _find_body(self, name: str) -> int:
+        world, target = self.context.world, self.context.target
+        bodies = {"robot": world.robot.body}
+        if target is not None:
+            bodies["target"] = target.body
+        bodies |= zip((support.name for support in world.manifest.supports), world.statics, strict=False)
+        bodies |= world.bodies_by_name()
+        if name not in bodies:
+            raise unknown_name("body", str(name), bodies)
+        return bodies[name]
+
+
+class _SnakeCaseClassName:
+    """A class attribute whose value is the name of the subclass on which it is read, in snake case."""
+
+    def __get__(self, instance: object, owner: type) -> str:
+        return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", owner.__name__).lower()
 
 
 class Task(ABC):
-    name: ClassVar[str]
-    version: ClassVar[int]  # Changes whenever the rule for success, the starts or the horizon do.
-    seconds: ClassVar[float]  # The default horizon, which is as long as real evaluations allow.
-    training_seconds: ClassVar[float]  # A shorter one for `train`, in which the expert has time to spare.
+    """A manipulation task. A subclass needs to define only `success`.
+
+    The class describes the task, and an instance belongs to one episode. Each episode has a new instance and
+    its own copy of the variables that the class uses, so a task may remember what has happened in it.
+
+    The members down to `expert` are public. The built-in tasks also override the rest, to plan grasps, to
+    check initial states for collisions and to rule out shortcuts.
+    """
+
+    name: ClassVar[str] = _SnakeCaseClassName()  # type: ignore[assignment]
+    instruction: ClassVar[str] = ""  # `{target}` stands for the target's name.
+    seconds: ClassVar[float] = DEFAULT_HORIZON_S
+    version: ClassVar[int] = 1  # It changes with the success rule, the initial states or the horizon.
     needs_target: ClassVar[bool] = True
+
+    @abstractmethod
+    def success(self, now: Moment) -> bool:
+        """Return whether the goal is met. The episode succeeds once that has held for half a second."""
+
+    def progress(self, now: Moment) -> float:
+        """Return a measure that rises from 0 at the start to 1 at the goal. The reward is its gain."""
+        return float(bool(self.success(now)))
+
+    def goal(self, now: Moment, rng: np.random.Generator) -> ArrayLike | None:
+        """Draw this episode's goal, which cameras see as a green ball. None asks for another start."""
+        return now.goal
+
+    def expert(self, now: Moment) -> tuple[ArrayLike, float]:
+        """Return where the tool should go, as a point or a pose, and how far the gripper should close."""
+        raise InputError(f"The task {type(self).__name__} has no expert. Give it a method `expert`.")
+
+    training_seconds: ClassVar[float | None] = None  # The horizon in `train`, if it differs.
     takes_destination: ClassVar[bool] = False
-    grasps: ClassVar[bool] = True  # If not, it can be done with the fingers at the start's opening.
-    turns: ClassVar[bool] = True  # If not, it can be done without turning the tool.
-    room_needed: ClassVar[str]  # Completes "no start was found with ...".
+    needs_grasp: ClassVar[bool] = True  # If not, the fingers can stay at the start's opening.
+    needs_rotation: ClassVar[bool] = True  # If not, the tool can keep its orientation.
+    # This completes the message "no start has ...".
+    start_requirement: ClassVar[str] = "the target in reach, a goal, and success not yet met"
 
-    def __init__(self, world: World, target: Target | None, destination: str | None = None) -> None:
-        """Refuses a target on which the task cannot be done."""
-        self.destination = destination
-        self.horizon = float(self.seconds)  # The time limit of an episode, in seconds.
-        self.world = world
-        self.target = target
-        ready = clearance.ready_joints(world)
-        if ready is None:
-            raise InputError(
-                f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`."
-            )
-        self._ready = ready
-        self.check()
-        found = self._search(np.random.default_rng(0))
-        if found is None:
-            raise self._no_start()
-        self._proven, self._proven_draw = self._store_start(found[0]), found[1]
+    @classmethod
+    def training_horizon(cls) -> float:
+        """Return the default time limit in `train`, in seconds."""
+        if cls.training_seconds is not None:
+            return cls.training_seconds
+        return DEFAULT_TRAINING_HORIZON_S if cls.seconds is Task.seconds else float(cls.seconds)
 
-    @staticmethod
-    def awkwardness(entry: SceneObject) -> float:
-        """Orders the objects when no target is named. The first that the task accepts is taken."""
+    @classmethod
+    def rank_target(cls, entry: SceneObject) -> float:
+        """Return a cost. When no target is named, objects are tried in order of increasing cost."""
         return 0.0
 
-    def check(self) -> None:  # noqa: B027
-        """Refuse a target for a reason that no choice of start would mend."""
+    @classmethod
+    def plan_for_scene(cls, context: TaskContext, destination: str | None) -> Any:
+        """Do the slow work that all episodes share, and return its result as picklable data.
 
-    @property
-    @abstractmethod
-    def instruction(self) -> str: ...
+        Raises:
+            InputError: If the task cannot be done on this target, whatever the initial state.
+        """
+        return None
 
-    @abstractmethod
-    def propose(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> Start | None:
-        """One random start with the arm at `joints`, or None if what was drawn cannot be done."""
+    @classmethod
+    def name_destination(cls, context: TaskContext) -> str | None:
+        """Return the destination that was given or chosen, if the task has one."""
+        return None
 
-    @abstractmethod
-    def achieved(self, start: Start) -> bool:
-        """Whether the rule for success is met at this moment."""
+    @classmethod
+    def format_instruction(cls, context: TaskContext) -> str:
+        words = cls.instruction or cls.name.replace("_", " ")
+        return words.replace("{target}", "" if context.target is None else context.target.name)
 
-    @abstractmethod
-    def progress(self, start: Start) -> float:
-        """From 0 at the start to 1 at the goal, in stages. It is negative where things have got worse."""
+    @classmethod
+    def make_goal_marker(cls, context: TaskContext) -> Marker | None:
+        """Return the shape that shows the goal to cameras, if there is one."""
+        return None if cls.goal is Task.goal else Ball(BALL_RADIUS)
 
-    @abstractmethod
-    def expert(self, start: Start) -> Expert: ...
+    @classmethod
+    def propose_start(
+        cls, context: TaskContext, rng: np.random.Generator, joints: np.ndarray, pose: Any, spread: float
+    ) -> Start | None:
+        """Complete an initial state, or return None if the task cannot be done from it.
 
-    def watch(self, start: Start) -> None:  # noqa: B027
-        """Record what the rule for success needs to know of the past. Called after each step of physics."""
+        Args:
+            context: The task's world, in which the target has been placed.
+            rng: The source of any random choice.
+            joints: The arm's initial joint positions.
+            pose: The target's initial 4x4 pose, or None without a target.
+            spread: How far the target may have been moved, in meters. It grows as proposals fail.
+        """
+        world, opening = context.world, context.world.robot.model.gripper.max_opening
+        world.robot.teleport(joints, opening)
+        if not clearance.arm_is_clear(world, clearance.obstacles(world)):
+            return None
+        pose = world.robot.scene_from_tool() if pose is None else pose
+        return Start(joints, pose, pose[:3, 3], pose, opening)
 
-    def shortcut(self, start: Start) -> str:
-        """Say why the goal state does not count, if it has been reached in a way that the task rules out."""
+    @classmethod
+    def move_start(cls, context: TaskContext, start: Start, pose: np.ndarray) -> Start:
+        """Return `start` with its target at `pose`, and its goal and approach shifted along, unchecked."""
+        target = context.require_target()
+        shift = target.foot_at(pose) - target.foot_at(start.scene_from_target)
+        approach = rigid(translation=shift) @ start.scene_from_approach
+        return replace(start, scene_from_target=pose, goal=start.goal + shift, scene_from_approach=approach)
+
+    def on_episode_start(self, context: TaskContext) -> None:  # noqa: B027
+        """Create the records that the episode keeps."""
+
+    def on_physics_step(self, start: Start) -> None:  # noqa: B027
+        """Record what the success rule needs to know of the past."""
+
+    def explain_shortcut(self, now: Moment) -> str:
+        """Say why the goal state does not count, if it was reached in a way that the task rules out."""
         return ""
 
-    def marker(self) -> Marker | None:
-        """What shows cameras the goal."""
+    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert | None:
+        """Return a policy for this episode, or None to follow the waypoints of `expert`."""
         return None
-
-    def begin(self, rng: np.random.Generator, conditions: Conditions) -> Start:
-        """Set the world up for an episode that depends on `rng` and `conditions` alone."""
-        world, index = self.world, None if self.target is None else self.target.index
-        world.rebuild(conditions)
-        layout.bump(world, but=index)
-        start = self._find_start(rng)
-        if self.target is not None:
-            world.place_object(self.target.index, start.scene_from_target)
-        opening = world.arm.model.gripper.max_opening
-        world.arm.teleport(start.joints, opening)
-        layout.strew(world, [start.scene_from_approach[:3, 3], start.goal])
-        for _ in range(world.control.steps(SETTLE_SECONDS)):
-            world.advance(start.joints, opening)
-        world.let_sleep(but=index)
-        world.start_motors()
-        return start
-
-    def scene_from_target(self, start: Start) -> np.ndarray:
-        return rigid(translation=start.goal) if self.target is None else self.target.pose()
-
-    def first_tool(self, start: Start) -> np.ndarray:
-        """The tool's pose at the start, in the scene frame."""
-        return self.world.arm.tool_at(start.joints)
-
-    def lost(self, start: Start) -> bool:
-        """Whether the target has fallen off its support, which ends the episode."""
-        return bool(self.scene_from_target(start)[2, 3] < start.scene_from_target[2, 3] - FALLEN)
-
-    def _find_start(self, rng: np.random.Generator) -> Start:
-        """Draw a start. Seeds must not share one, which a rate would count as independent evidence."""
-        for _ in range(MAX_SEARCHES):
-            if found := self._search(rng):
-                return found[0]
-        # Free layouts are very rare. The one that is known is taken, with a pose of the arm from this seed.
-        draw = self._proven_draw
-        for _ in range(MAX_ARM_POSES):
-            if start := self.propose(draw.make_rng(), self._draw_joints(rng), draw.spread):
-                return start
-        # This episode's conditions rule out every layout, and so set it apart from the others themselves.
-        if self.target is not None:
-            self.world.place_object(self.target.index, self._proven.scene_from_target)
-        self.world.arm.teleport(self._proven.joints, self.world.arm.model.gripper.max_opening)
-        return self._restore_start(self._proven, draw.make_rng())
-
-    def _search(self, rng: np.random.Generator) -> tuple[Start, _Draw] | None:
-        for spread in SPREADS * self.world.arm.model.size:
-            joints = self._draw_joints(rng)
-            draw = _Draw(rng.bit_generator.state, float(spread))
-            if start := self.propose(rng, joints, draw.spread):
-                return start, draw
-        return None
-
-    def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
-        arm = self.world.arm
-        ready = arm.kinematics.forward(self._ready)[0]
-        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.size)
-        return arm.kinematics.inverse(tool, self._ready)[0]
-
-    def _store_start(self, start: Start) -> Start:
-        """Return what may be kept of a start beyond its episode, and be sent to a worker."""
-        return start
-
-    def _restore_start(self, start: Start, rng: np.random.Generator) -> Start:
-        """Make a stored start, in which the world has been set up, ready for an episode."""
-        return start
-
-    def _no_start(self) -> InputError:
-        arm = self.world.arm
-        if self.target is None:
-            return InputError(f"Cannot {self.name} in {self.world.folder}: no start has {self.room_needed}.")
-        center = self.target.center_at(self.target.scanned)
-        if not clearance.within_reach(self.world, center):
-            distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
-            near, far = arm.model.reach
-            reason = f"it is {distance:.2f} m from the robot, which works between {near:.2g} and {far:.2g} m"
-        else:
-            reason = f"no start has {self.room_needed}"
-        return refusal(self.name, self.target, reason)
-
-
-class ObjectTask(Task):
-    """A task that always has a target."""
-
-    target: Target
 
 
 def check_horizon(name: str, seconds: object) -> float:

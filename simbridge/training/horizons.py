@@ -14,22 +14,22 @@ from simbridge.training.plan import Plan
 DEMONSTRATION_MARGIN = 1.5  # A policy gets this multiple of the duration of a typical demonstration.
 
 
-def choose_horizon(plan: Plan, task: Task, sources: Sequence[Source]) -> float:
+def choose_horizon(plan: Plan, task: type[Task], sources: Sequence[Source]) -> float:
     """Return the plan's horizon, or else one in which the expert, the teacher and the data all finish."""
     if plan.horizon is not None:
         return plan.horizon
-    needs = [task.training_seconds, _find_teacher_horizon(plan.teacher, task)]
+    needs = [task.training_horizon(), _find_teacher_horizon(plan.teacher, task)]
     for dataset in (source.dataset for source in sources if source.dataset.lengths):
         needs.append(math.ceil(DEMONSTRATION_MARGIN * np.median(dataset.lengths) / dataset.fps))
     return float(min(max(needs), MAX_HORIZON_S))
 
 
-def _find_teacher_horizon(teacher: str | None, task: Task) -> float:
+def _find_teacher_horizon(teacher: str | None, task: type[Task]) -> float:
     """A policy from `train` needs the horizon that it was trained with. Any other may need the task's."""
     if teacher in (None, "expert"):
-        return task.training_seconds
+        return task.training_horizon()
     spec_file = Path(str(teacher)).expanduser() / SPEC_FILE
     if spec_file.is_file():
         spec = Spec.model_validate_json(spec_file.read_bytes())
-        return float(spec.training.get("horizon", task.training_seconds))
+        return float(spec.training.get("horizon", task.training_horizon()))
     return task.seconds

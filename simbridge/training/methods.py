@@ -13,11 +13,11 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets.collecting import Collection, collect
 from simbridge.datasets.reader import read_dataset
+from simbridge.envs.config import Interface
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import visual
-from simbridge.envs.simulation import Interface
 from simbridge.envs.vector_env import SceneVectorEnv
-from simbridge.envs.worker_group import Crew
+from simbridge.envs.worker_group import WorkerGroup
 from simbridge.policies.learned.inputs import VECTOR, prepared
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.spec import Axes, Spec
@@ -76,7 +76,7 @@ def prepare(plan: Plan, env: SceneEnv) -> Job:
         with closing(PolicyRunner("teacher", plan.teacher or "expert")) as teacher:
             teacher.check(env)
             stamps["teacher"] = teacher.stamp
-    env.task.horizon = choose_horizon(plan, env.task, sources)
+    env.horizon = choose_horizon(plan, env.task, sources)
     return Job(plan, env, _spec(plan, env), sources, stamps)
 
 
@@ -95,7 +95,12 @@ def learner_for(
         how = Collection(seed=plan.seed, noise=OWN_NOISE)
         # The run's folder has been checked against the versions of the scene and the task.
         harvest = collect(
-            _twin(job.env), folder / OWN_DATA, plan.episode_count, how, workers, assume_unchanged=True
+            SceneEnv(job.env.config),
+            folder / OWN_DATA,
+            plan.episode_count,
+            how,
+            workers,
+            assume_unchanged=True,
         )
         if harvest.episodes != plan.episode_count:
             raise InputError(
@@ -144,16 +149,18 @@ def _reinforcing(
     scale, mean = env.actions.high.copy(), np.zeros(len(env.actions.high))
     if not sources:
         scale[:-1] *= EXPLORING_PACE
-        if not env.task.grasps:
+        if not env.task.needs_grasp:
             scale[-1], mean[-1] = 0, 2 * env.world.arm.model.gripper.closure(env.start.opening) - 1
-        if not env.task.turns and spec.action_space == "tool_delta":
+        if not env.task.needs_rotation and spec.action_space == "tool_delta":
             scale[3:6] = 0
     network.vector_mean.copy_(torch.from_numpy(prepared(spec, first)[VECTOR][0]))
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))
     count = ENVIRONMENTS[plan.method]
-    crew = stack.enter_context(closing(Crew(min(workers, count) * (workers > 1))))
-    adapter = BaselinesEnv(SceneVectorEnv(_twin(env), count, crew), spec, network, plan.seed, widening)
+    group = stack.enter_context(closing(WorkerGroup(min(workers, count) * (workers > 1))))
+    adapter = BaselinesEnv(
+        SceneVectorEnv(SceneEnv(env.config), count, group), spec, network, plan.seed, widening
+    )
     learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.horizon), device)
     if sources:
         episodes = demonstrations(spec, sources, env.world.arm.kinematics)
@@ -204,7 +211,7 @@ def _axes(env: SceneEnv) -> Axes:
         return "tool"
     if "state" not in env.observations:
         return "base"
-    if env.task.grasps:
+    if env.task.needs_grasp:
         return "tool"
     _a_start(env)
     way = env.start.goal - env.start.scene_from_target[:3, 3]
@@ -213,10 +220,3 @@ def _axes(env: SceneEnv) -> Axes:
 
 def _a_start(env: SceneEnv) -> dict[str, np.ndarray]:
     return env.reset(seed=episode_seed(0, 0, Purpose.TRAINING))[0]
-
-
-def _twin(env: SceneEnv) -> SceneEnv:
-    """For those that close the environment that they are given."""
-    twin = Setting.of(env).open()
-    twin.use(env.interface)
-    return twin

@@ -6,8 +6,8 @@ from typing import Any
 
 from reconstruct.core.errors import InputError, unknown_name
 from simbridge.core.arguments import MAX_EPISODES, whole_number
-from simbridge.envs.simulation import LARGEST_IMAGE
 from simbridge.policies.names import name_of
+from simbridge.rendering.camera_rig import MAX_IMAGE_SIDE_PX
 from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.
@@ -20,7 +20,7 @@ USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
 EXPLORING_RATE = 5.0
 
 _COUNT_BOUNDS = {
-    "image_size": (32, LARGEST_IMAGE),
+    "image_size": (32, MAX_IMAGE_SIDE_PX),
     "steps": (0, 1_000_000_000),
     "episodes": (1, MAX_EPISODES),
     "chunk": (1, 1000),

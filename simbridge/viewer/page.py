@@ -61,7 +61,7 @@ def serve(
         if is_public:
             url = stack.enter_context(closing(TokenRelay(host, port, server.get_port()))).url
         drawing = Drawing(server.scene, scene, world)
-        drawing.goal.visible = replay is not None and env.task.marker() is not None
+        drawing.goal.visible = replay is not None and env.context.marker() is not None
         _add_switches(server.gui, drawing)
         focus = scene.manifest.workspace.middle()
         eye = np.array((world.manifest.cameras or viewpoints(scene.manifest))[0].mount_from_camera)[:3, 3]

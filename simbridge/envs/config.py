@@ -1,0 +1,50 @@
+"""The plain data from which any process builds an environment."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reconstruct.scene.manifest import Manifest
+from simbridge.randomization.ranges import Ranges
+from simbridge.rendering.camera_rig import ImageSize, check_image_size
+from simbridge.robots.control_modes import Control
+from simbridge.tasks.setup import TaskSetup
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a policy observes, and how it acts."""
+
+    observations: tuple[str, ...] = ()
+    control: Control = field(default_factory=Control)
+    image_size: ImageSize | None = None  # With None, each camera keeps its own size.
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None:
+            object.__setattr__(self, "image_size", check_image_size(self.image_size))
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """All that defines an environment. It holds no world and no splats, and can be pickled.
+
+    Attributes:
+        folder: The scene folder.
+        manifest_json: The scene's manifest, with the robot, cameras and masses that the environment uses.
+        task: The task, with the results of its search for grasps and initial states.
+        horizon: The time limit of an episode, in simulated seconds. It may be infinite.
+        ranges: The ranges of domain randomization.
+        interface: The observations and the action space.
+        device: Where cameras are rendered: "cpu" or "cuda".
+    """
+
+    folder: Path
+    manifest_json: str = field(repr=False)
+    task: TaskSetup
+    horizon: float
+    ranges: Ranges = field(repr=False)
+    interface: Interface = field(default_factory=Interface)
+    device: str = "cpu"
+
+    @property
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate_json(self.manifest_json)

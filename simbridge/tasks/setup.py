@@ -1,0 +1,269 @@
+"""Set a task up in a scene once, as plain data, and sample the initial states of its episodes from that."""
+
+import logging
+import pickle
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from reconstruct.core.errors import InputError
+from reconstruct.scene.masses import plausible_range
+from simbridge.core.poses import displaced
+from simbridge.randomization.domain_params import Conditions
+from simbridge.sim import clearance
+from simbridge.sim import layout_randomization as layout
+from simbridge.sim.world import World
+from simbridge.tasks.episode import TaskEpisode
+from simbridge.tasks.isolation import pickle_class
+from simbridge.tasks.target import Target
+from simbridge.tasks.task import Start, Task, TaskContext, refusal
+
+logger = logging.getLogger(__name__)
+
+# How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
+# start is found, so objects in clutter move farther. The last attempts leave the target where it is.
+SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
+MAX_SEARCHES = 4  # Passes through all the spreads, for one episode.
+MAX_ARM_POSES = 100  # Attempts with a layout that is known to be free.
+GIVEN_STATE_STRIDE = 10  # A given state leaves less to vary, so only every tenth spread is tried.
+
+# How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
+TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
+
+SETTLE_SECONDS = 0.25
+MAX_REASONS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class GivenState:
+    """The parts of an initial state that the caller fixes. The rest is sampled."""
+
+    joints: np.ndarray | None = None
+    object_poses: Mapping[int, np.ndarray] = field(default_factory=dict)  # By the object's index.
+
+    def __bool__(self) -> bool:
+        return self.joints is not None or bool(self.object_poses)
+
+
+@dataclass(frozen=True)
+class FeasibleStart:
+    """A start that was found in the scene as stored, and what it takes to draw its layout again."""
+
+    start: Start
+    rng: np.random.Generator  # As it was before the layout was drawn.
+    spread: float
+
+
+@dataclass(frozen=True, eq=False)
+class TaskSetup:
+    """A task, its target, and the results of the slow searches. It refers to no world, and can be pickled."""
+
+    task_class: type[Task]
+    target: str | None
+    destination: str | None
+    plan: Any = field(repr=False)
+    ready_joints: np.ndarray = field(repr=False)
+    feasible: FeasibleStart = field(repr=False)
+
+    def bind(self, world: World) -> TaskContext:
+        """Return the task in a newly built world of the same scene."""
+        names = [entry.name for entry in world.manifest.objects]
+        target = None if self.target is None else Target(world, names.index(self.target))
+        return TaskContext(self.task_class, world, target, self.plan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the class by value if another process cannot import it, as from a script or a notebook."""
+        return vars(self) | {"task_class": pickle_class(self.task_class)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, task_class=pickle.loads(state["task_class"]))
+
+
+def set_up_task(
+    task: type[Task], world: World, target: int | None, destination: str | None = None
+) -> TaskSetup:
+    """Check that a task can be done in a world, and do the work that its episodes share.
+
+    Args:
+        task: The task's class.
+        world: The world to search in. The task may lower an assumed mass in its manifest.
+        target: The index of an object. With None the most suitable one is chosen, if the task needs one.
+        destination: Where the target is to go, for a task that takes one.
+
+    Raises:
+        InputError: If the task cannot be done.
+    """
+    if destination is not None and not task.takes_destination:
+        raise InputError(f"The task {task.name!r} takes no destination. pick_place and stack do.")
+    if target is None and task.needs_target:
+        return _choose_target(task, world, destination)
+    context = TaskContext(task, world, None if target is None else Target(world, target))
+    if context.target is not None and task.needs_target and context.target.entry.anchored:
+        raise refusal(task.name, context.target, "it is anchored")
+    ready = clearance.ready_joints(world)
+    if ready is None:
+        raise InputError(f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`.")
+    context = replace(context, plan=task.plan_for_scene(context, destination))
+    feasible = _Sampler(context, ready).find_feasible_start()
+    name = None if context.target is None else context.target.name
+    return TaskSetup(task, name, task.name_destination(context), context.plan, ready, feasible)
+
+
+def start_episode(
+    setup: TaskSetup,
+    context: TaskContext,
+    rng: np.random.Generator,
+    conditions: Conditions,
+    given: GivenState,
+) -> TaskEpisode:
+    """Put the world in an initial state that depends only on `rng`, `conditions` and `given`."""
+    world = context.world
+    target_index = None if context.target is None else context.target.index
+    world.rebuild(conditions)
+    layout.bump(world, but=target_index)
+    for index, pose in given.object_poses.items():
+        world.place_object(index, pose)
+    sampler = _Sampler(context, setup.ready_joints)
+    episode = sampler.complete(given, rng, setup.feasible) if given else sampler.sample(rng, setup.feasible)
+    start = episode.start
+    layout.strew(world, [start.scene_from_approach[:3, 3], start.goal])
+    if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
+        for _ in range(world.control.steps(SETTLE_SECONDS)):
+            world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))
+        world.let_sleep(but=target_index)
+    world.start_motors()
+    return episode
+
+
+def _choose_target(task: type[Task], world: World, destination: str | None) -> TaskSetup:
+    stored = world.manifest
+    if not stored.objects:
+        raise InputError(f"{world.folder} has no movable object to {task.name}. The task `reach` needs none.")
+    # What is too heavy throughout its range comes last, since an assumed mass does not refuse it.
+    payload = world.robot.model.payload
+    ranks = [(plausible_range(entry.mass)[0] > payload, task.rank_target(entry)) for entry in stored.objects]
+    reasons = []
+    for index in sorted(range(len(ranks)), key=ranks.__getitem__):
+        try:
+            setup = set_up_task(task, world, index, destination)
+        except InputError as error:
+            reasons.append(str(error))
+            world.manifest = stored  # The refused task may have lightened its target.
+            world.rebuild()
+        else:
+            instruction = task.format_instruction(setup.bind(world))
+            logger.info("No target was named, so the task in %s is to %s.", world.folder.name, instruction)
+            return setup
+    shown = "\n  ".join(list(dict.fromkeys(reasons))[:MAX_REASONS_SHOWN])
+    raise InputError(f"No object in {world.folder} suits the task {task.name!r}.\n  {shown}")
+
+
+class _Sampler:
+    """Rejection sampling of initial states. It leaves the world in the state that it returns."""
+
+    def __init__(self, context: TaskContext, ready_joints: np.ndarray) -> None:
+        self._context, self._ready_joints = context, ready_joints
+        self._world, self._task, self._target = context.world, context.task, context.target
+        self._spreads = SPREADS * context.world.robot.model.size
+
+    def find_feasible_start(self) -> FeasibleStart:
+        rng = np.random.default_rng(0)
+        for spread in self._spreads.tolist():
+            joints = self._draw_joints(rng)
+            layout_rng = deepcopy(rng)
+            if episode := self._try_start(rng, joints, spread):
+                return FeasibleStart(episode.start, layout_rng, spread)
+        raise self._explain_no_start()
+
+    def sample(self, rng: np.random.Generator, feasible: FeasibleStart) -> TaskEpisode:
+        """Draw an episode. Seeds must not share a start, which a rate would count as independent evidence."""
+        for spread in self._spreads.tolist() * MAX_SEARCHES:
+            if episode := self._try_start(rng, self._draw_joints(rng), spread):
+                return episode
+        # Free layouts are very rare. The one that is known is taken, with a pose of the arm from this seed.
+        for _ in range(MAX_ARM_POSES):
+            if episode := self._try_start(deepcopy(feasible.rng), self._draw_joints(rng), feasible.spread):
+                return episode
+        # This episode's conditions rule out every layout, and so set it apart from the others themselves.
+        layout_rng = deepcopy(feasible.rng)
+        episode = self._enter(feasible.start, layout_rng)
+        episode.draw_goal(
+            layout_rng
+        )  # The rules may rely on what `goal` notes, although the goal is settled.
+        episode.start = feasible.start
+        return episode
+
+    def complete(self, given: GivenState, rng: np.random.Generator, feasible: FeasibleStart) -> TaskEpisode:
+        """Draw an episode that begins in a given state, even if no way to succeed is found from there."""
+        pose = None if self._target is None else given.object_poses.get(self._target.index)
+        for start in self._propose_starts_from(given.joints, pose, rng, feasible):
+            episode = self._enter(start, rng)
+            if episode.draw_goal(rng):
+                return episode
+        raise InputError(
+            f"The method `goal` of {self._task.name} accepts no start in the given state. "
+            "Give other joint_positions or object_poses."
+        )
+
+    def _propose_starts_from(
+        self,
+        joints: np.ndarray | None,
+        pose: np.ndarray | None,
+        rng: np.random.Generator,
+        feasible: FeasibleStart,
+    ) -> Iterator[Start]:
+        """Yield the checked starts that have these joints and this pose, and then one that is unchecked."""
+        for spread in self._spreads[::GIVEN_STATE_STRIDE].tolist():
+            if start := self._propose(
+                rng, self._draw_joints(rng) if joints is None else joints, spread, pose
+            ):
+                yield start
+        logger.warning("No free path to success was found from the given state, so the expert may fail.")
+        start = self.sample(rng, feasible).start
+        if pose is not None:
+            start = self._task.move_start(self._context, start, pose)
+        yield start if joints is None else replace(start, joints=joints)
+
+    def _try_start(self, rng: np.random.Generator, joints: np.ndarray, spread: float) -> TaskEpisode | None:
+        start = self._propose(rng, joints, spread)
+        if start is None:
+            return None
+        episode = self._enter(start, rng)
+        return episode if episode.draw_goal(rng) and not episode.success() else None
+
+    def _propose(
+        self, rng: np.random.Generator, joints: np.ndarray, spread: float, pose: np.ndarray | None = None
+    ) -> Start | None:
+        """Place the target at `pose`, or else at random, and let the task complete the start."""
+        if self._target is not None:
+            if pose is not None:
+                self._world.place_object(self._target.index, pose)
+            elif (pose := self._target.scatter(rng, spread)) is None:
+                return None
+        return self._task.propose_start(self._context, rng, joints, pose, spread)
+
+    def _enter(self, start: Start, rng: np.random.Generator) -> TaskEpisode:
+        if self._target is not None:
+            self._world.place_object(self._target.index, start.scene_from_target)
+        self._world.robot.teleport(start.joints, self._world.robot.model.gripper.max_opening)
+        return TaskEpisode(self._context, start, rng)
+
+    def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
+        arm = self._world.robot
+        ready = arm.kinematics.forward(self._ready_joints)[0]
+        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.size)
+        return arm.kinematics.inverse(tool, self._ready_joints)[0]
+
+    def _explain_no_start(self) -> InputError:
+        arm, reason = self._world.robot, f"no start has {self._task.start_requirement}"
+        if self._target is None:
+            return InputError(f"Cannot {self._task.name} in {self._world.folder}: {reason}.")
+        center = self._target.center_at(self._target.scanned)
+        if not clearance.within_reach(self._world, center):
+            distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
+            near, far = arm.model.reach
+            reason = f"it is {distance:.2f} m from the robot, which works between {near:.2g} and {far:.2g} m"
+        return refusal(self._task.name, self._target, reason)
