@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -27,7 +28,6 @@ from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Episode, Trial, episode_seed, play
 from simbridge.scene import Scene, load_scene
-from simbridge.tasks.blueprint import Blueprint
 
 WIDTH, HEIGHT = 640, 480
 VIEWS = 40
@@ -124,8 +124,9 @@ def _race_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
 
 
 def _drawn_by_peer(env: SceneEnv, meshes: Sequence[Path]) -> Simulation:
-    task = Blueprint.of(env.task).build()
-    return Simulation(task, TinyCameras(meshes, task), env.interface, env.ranges)
+    peer = Simulation(env.config)
+    peer.rig = cast(Any, TinyCameras(meshes, peer.context))
+    return peer
 
 
 def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:

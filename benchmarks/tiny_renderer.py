@@ -12,7 +12,7 @@ from reconstruct.runtime.native_output import silenced
 from simbridge.envs.simulation import Observation
 from simbridge.rendering.markers import GREEN, Ball
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.tasks.task import Task
+from simbridge.tasks.task import TaskContext
 
 NEAR, FAR = 0.01, 20.0
 OPENGL_FROM_OPENCV = np.diag([1.0, -1.0, -1.0, 1.0])
@@ -67,8 +67,8 @@ class TinyScene:
 class TinyCameras:
     """Draws a task's world for a `Simulation`: the meshes, the robot as its URDF shows it, and the goal."""
 
-    def __init__(self, meshes: Sequence[Path], task: Task) -> None:
-        self._world = world = task.world
+    def __init__(self, meshes: Sequence[Path], context: TaskContext) -> None:
+        self._world = world = context.world
         self._scene = TinyScene(meshes, Snapshot.of(world, np.zeros(3)).scene_from_body)
         self._cameras = {camera.name: camera for camera in world.manifest.cameras}
         client, arm = self._scene.client, world.robot
@@ -79,12 +79,15 @@ class TinyCameras:
         infos = (client.getJointInfo(self._robot, index) for index in range(client.getNumJoints(self._robot)))
         self._joints = [info[0] for info in infos if info[2] != pybullet.JOINT_FIXED]
         self._goal = None
-        if (marker := task.marker()) is not None:
+        if (marker := context.marker()) is not None:
             kind = pybullet.GEOM_SPHERE if isinstance(marker, Ball) else pybullet.GEOM_CYLINDER
             shape = client.createVisualShape(kind, marker.radius, length=0.004, rgbaColor=[*GREEN / 255, 1])
             self._goal = client.createMultiBody(0, NO_SHAPE, shape)
 
-    def __call__(self, names: Sequence[str], snapshot: Snapshot) -> Observation:
+    def observe_each(self, names: Sequence[str], snapshots: Sequence[Snapshot]) -> list[Observation]:
+        return [self._observe(names, snapshot) for snapshot in snapshots]
+
+    def _observe(self, names: Sequence[str], snapshot: Snapshot) -> Observation:
         client, world = self._scene.client, self._world
         self._scene.place(snapshot.scene_from_body)
         positions = [

@@ -171,10 +171,10 @@ def test_a_scene_that_is_replaced_meanwhile_changes_no_episode(scenes, tmp_path)
 
 def spoiled(env, how):
     """The expert's actions, until it goes wrong."""
-    expert, height, risen = env.expert(), env.task.target.pose()[2, 3], False
+    expert, height, risen = env.expert(), env.context.target.pose()[2, 3], False
     while True:
         action = np.array(expert(env.observe([*env.observations, "state"])))
-        risen |= env.task.target.pose()[2, 3] > height + 0.02
+        risen |= env.context.target.pose()[2, 3] > height + 0.02
         if how == "never_reached":
             action[:] = 0
         elif how == "missed_grasp":

@@ -125,7 +125,7 @@ def test_the_robot_does_not_know_that_a_camera_was_bumped(env):
 def test_materials_reach_the_physics_and_a_resized_object_is_seen_and_lifted(env):
     values = {"friction": 0.9, "restitution": 0.4, "mass_kg": 0.5, "center_x_m": 0.01, "scale": 1.3}
     plain, large = under(env, {})["rgb_fixed"], under(env, {"contact.box": values})["rgb_fixed"]
-    mass, friction, _, center, _, restitution, *_ = env.world.client.get_dynamics(env.task.target.body)
+    mass, friction, _, center, _, restitution, *_ = env.world.client.get_dynamics(env.context.target.body)
     assert (mass, friction, restitution, *center) == pytest.approx((0.5, 0.9, 0.4, 0.01, 0, 0.0325), abs=1e-5)
     reds = [((rgb[..., 0] > 150) & (rgb[..., 1] < 60)).sum() for rgb in (plain, large)]
     assert reds[1] / reds[0] == pytest.approx(1.3**2, rel=0.15)
@@ -164,7 +164,7 @@ def test_a_bumped_fixture_moves_in_physics_and_in_pictures_and_still_takes_an_ob
     bumped = {"others": "exact", "environment.fixture_x_m": -0.05}
     env = open_env(tmp_path / "scene", "stack", "box", destination="slab", randomize=bumped, image_size=96)
     assert expert_episode(env, 1000)[-1][4]["is_success"]
-    assert env.task.target.pose()[:3, 3] == pytest.approx((-0.15, 0.1, 0.03), abs=0.006)
+    assert env.context.target.pose()[:3, 3] == pytest.approx((-0.15, 0.1, 0.03), abs=0.006)
     stored, barely, moved = (
         under(env, {"environment.fixture_x_m": x})["depth_fixed"] for x in (0, 1e-6, -0.05)
     )

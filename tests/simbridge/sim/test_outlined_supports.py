@@ -70,7 +70,7 @@ def test_starts_and_distractors_keep_to_a_small_round_table(scene_of, open_env):
     table, distractors = scene.manifest.supports[0], 0
     for seed in range(8):
         env.reset(seed=seed)
-        target = env.task.target
+        target = env.context.target
         assert distance_outside(table, transform_points(target.pose(), target.corners)).max() < 0
         for body in env.world.distractors.values():
             assert distance_outside(table, env.world.scene_from_body(body)[:3, 3]) < 0

@@ -1,3 +1,4 @@
+import pickle
 import random
 import threading
 from contextlib import closing
@@ -9,7 +10,7 @@ import torch
 
 import simbridge
 from simbridge import InputError
-from simbridge.rollout.settings import Setting
+from simbridge.envs.simulation import Simulation
 from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
 
 FILE = """
@@ -238,7 +239,7 @@ def test_environments_in_one_process_share_no_state_of_their_task(bare_scene, ta
 
 @pytest.mark.parametrize("task", [make_task_with_closure(), InAnObjectOfTheModule])
 def test_a_task_keeps_its_state_in_the_copy_that_a_worker_gets(bare_scene, open_env, task):
-    with closing(Setting.of(open_env(bare_scene, task)).open()) as env:
+    with closing(Simulation(pickle.loads(pickle.dumps(open_env(bare_scene, task).config)))) as env:
         for action, succeeds in ((RISE, True), (STAY_OPEN, False)):
             env.reset(seed=0)
             assert repeat(env, action, 15)[4]["is_success"] == succeeds
@@ -322,7 +323,7 @@ def test_an_instance_is_refused_with_its_fix(bare_scene):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    monkeypatch.setattr("simbridge.tasks.task.SPREADS", np.full(10, 0.06))
+    monkeypatch.setattr("simbridge.tasks.setup.SPREADS", np.full(10, 0.06))
 
 
 def test_seeds_that_find_no_free_layout_still_get_starts_of_their_own(bare_scene, open_env, short_search):

@@ -8,7 +8,7 @@ from tests.simbridge.scenes import Thing, block, vessel
 
 
 def height_of_target(env):
-    return env.task.target.bottom_at(env.task.target.pose())
+    return env.context.target.bottom_at(env.context.target.pose())
 
 
 @pytest.mark.parametrize("target", ["box", "can", "cup"])

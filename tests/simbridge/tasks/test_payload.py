@@ -1,6 +1,9 @@
+import pickle
+from contextlib import closing
+
 import pytest
 
-from simbridge.tasks.blueprint import Blueprint
+from simbridge.envs.simulation import Simulation
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.scenes import Thing, block
 
@@ -22,9 +25,8 @@ def test_an_assumed_mass_beyond_the_robot_is_lowered_within_its_range(
     assert "Weigh it" in caplog.text
     assert expert_succeeds(open_env(scene, task), seed=1000)
     assert scene.manifest.objects[0].mass.value == pytest.approx(mass)
-    in_a_worker = Blueprint.of(env.task).build()
-    assert in_a_worker.target.entry.mass.value == nominal
-    in_a_worker.world.close()
+    with closing(Simulation(pickle.loads(pickle.dumps(env.config)))) as in_a_worker:
+        assert in_a_worker.context.target.entry.mass.value == nominal
 
 
 def test_a_feasible_mass_stays_and_only_its_range_is_cut(scene_of, open_env, caplog):
@@ -35,7 +37,7 @@ def test_a_feasible_mass_stays_and_only_its_range_is_cut(scene_of, open_env, cap
 
 def test_a_range_wholly_beyond_the_robot_warns_and_does_not_refuse(scene_of, open_env, caplog):
     env = open_env(scene_of({"brick": brick(20, (8, 50))}), "lift")
-    assert env.task.target.entry.mass.value == 8
+    assert env.context.target.entry.mass.value == 8
     assert "still too heavy" in caplog.text
 
 

@@ -34,7 +34,7 @@ def test_the_expert_leaves_the_object_at_its_destination(
     for seed in (1000, 1001):
         infos = [step[4] for step in expert_episode(env, seed)]
         assert infos[-1]["is_success"] and infos[-1]["instruction"] == words
-        assert env.task.target.pose()[:3, 3] == pytest.approx((*place, height), abs=0.008)
+        assert env.context.target.pose()[:3, 3] == pytest.approx((*place, height), abs=0.008)
         assert {int(4 * info["progress"]) for info in infos} >= {0, 2, 4}
         assert max(info["progress"] for info in infos if info["progress"] < 1) > 0.7
 
@@ -58,7 +58,7 @@ def test_a_stack_is_upright_and_on_top(kitchen, open_env, offset, upside_down, s
     turn = np.diag([1, -1, -1]) if upside_down else None
     env.world.place_object(0, rigid(turn, np.add((-0.08, -0.1, 0), offset)))
     assert not repeat(env, STAY_OPEN, 12)[4]["is_success"]  # The robot did not put it there.
-    assert env.task.shortcut(env.start) == ("the target was never picked up" if stacked else "")
+    assert env.episode.find_shortcut() == ("the target was never picked up" if stacked else "")
 
 
 def test_an_object_that_is_still_held_is_not_placed(kitchen, open_env):

@@ -24,7 +24,7 @@ def test_the_expert_pushes_one_board_among_many_and_leaves_the_others(boards_sce
 def test_the_expert_pushes_a_tall_can_without_toppling_it(table_scene, open_env):
     env = open_env(table_scene, "push", "can")
     assert expert_succeeds(env, seed=1000)
-    assert env.task.target.pose()[2, 2] > 0.99
+    assert env.context.target.pose()[2, 2] > 0.99
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Hand:
     def __init__(self, env, seed=1000):
         env.reset(seed=seed)
         self.env, self.succeeded, self.progress = env, False, 0.0
-        self.goal, self.first = env.start.goal, read_foot(env.task.target)
+        self.goal, self.first = env.start.goal, read_foot(env.context.target)
         self.way = (self.goal - self.first) * (1, 1, 0)
         self.ahead = self.way / np.linalg.norm(self.way)
         # The cube is squared up with the fingers, which then close across the way to the goal.
@@ -67,7 +67,7 @@ class Hand:
             self.step([0, 0, 0, 0, 0, 0, grip])
 
     def grasp(self):
-        foot = read_foot(self.env.task.target)
+        foot = read_foot(self.env.context.target)
         self.move(foot + 0.1 * UP, OPEN)
         self.move(foot + 0.02 * UP, OPEN)
         self.wait(CLOSED, 0.6)
@@ -82,7 +82,7 @@ class Hand:
 
     def get_behind(self, gap=0.01):
         """Come down behind the cube, with the fingers a little apart. Return the tool's offset at contact."""
-        foot, offset = read_foot(self.env.task.target), 0.015 * UP - (SIDE / 2 + 0.01) * self.ahead
+        foot, offset = read_foot(self.env.context.target), 0.015 * UP - (SIDE / 2 + 0.01) * self.ahead
         self.move(foot + offset - gap * self.ahead + 0.08 * UP, 0.6)
         self.move(foot + offset - gap * self.ahead, 0.6)
         return offset
@@ -94,7 +94,7 @@ class Hand:
     def verdict(self):
         """Return "success", or why the end state does not count. Empty if that state was not reached."""
         self.wait(OPEN)
-        return "success" if self.succeeded else self.env.task.shortcut(self.env.start)
+        return "success" if self.succeeded else self.env.episode.find_shortcut()
 
 
 def shove(hand):
@@ -145,7 +145,7 @@ def fall_short_and_nudge(hand):
 
 
 def bat(hand):
-    hand.env.world.client.set_dynamics(hand.env.task.target.body, friction=0.09)
+    hand.env.world.client.set_dynamics(hand.env.context.target.body, friction=0.09)
     hand.get_behind(gap=0.03)
     hand.shift(0.045 * hand.ahead, 0.6, speed=0.45)
     hand.wait(0.6)
@@ -213,15 +213,15 @@ def test_a_gripped_object_that_stands_on_something_is_not_lifted(scene, open_env
         0, client.create_box(np.full(3, half)), pose=rigid(None, tool[:3, 3] - (0.03 + half) * UP)
     )
     info = repeat(env, STAY_CLOSED, 20)[4]
-    assert is_gripped(env.world, env.task.target) and rise(env.task.target, env.start) > 0.05
-    assert not info["is_success"] and env.task.shortcut(env.start) == "the target rests on something else"
+    assert is_gripped(env.world, env.context.target) and rise(env.context.target, env.start) > 0.05
+    assert not info["is_success"] and env.episode.find_shortcut() == "the target rests on something else"
     assert repeat(env, STAY_CLOSED + 0.1 * np.eye(7)[2], 12)[4]["is_success"]
 
 
 def test_a_tool_that_only_passes_the_ball_has_not_reached_it_at_a_low_rate(bare_scene, open_env):
     env = open_env(bare_scene, "reach", control_rate=2, observations=["state"])
     observation, expert = env.reset(seed=1000)[0], env.expert()
-    while not env.task.achieved(env.start):
+    while not env.episode.success():
         observation, *_, info = env.step(expert(observation))
     assert not info["is_success"] and env.step(STAY_OPEN)[4]["is_success"]
 

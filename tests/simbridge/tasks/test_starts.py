@@ -17,7 +17,7 @@ def test_starts_vary_and_touch_nothing_but_the_table(table_scene, open_env, task
             world.statics[0]
         }
         assert not any(world.links_touching(index) for index in range(4))
-        assert not env.task.achieved(env.start)
+        assert not env.episode.success()
     assert (np.ptp(starts, axis=0) > 0.01).all()
 
 
@@ -28,7 +28,7 @@ def test_the_expert_reaches_the_ball(table_scene, open_env, target):
         assert expert_succeeds(env, seed)
         assert np.linalg.norm(env.world.robot.scene_from_tool()[:3, 3] - env.start.goal) < 0.02
         if target is not None:
-            x, y, z = env.start.goal - env.task.target.pose()[:3, 3]
+            x, y, z = env.start.goal - env.context.target.pose()[:3, 3]
             assert np.hypot(x, y) < 0.002 and 0.139 < z < 0.181
 
 
