@@ -113,9 +113,12 @@ def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
 def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
     """Through each fixed camera, half transparent, with the target outlined."""
     cameras = list(env.rig.cameras.values())
+    target_ids = []
+    if env.context.target is not None:
+        target_ids.append(env.world.entities.indices("object")[env.context.target.index])
     for camera in [camera for camera in cameras if camera.mount == "scene"] or cameras:
         view = env.rig.draw(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
-        target = view.ids[0] == (-1 if env.context.target is None else env.context.target.index + 1)
+        target = np.isin(view.ids[0], target_ids)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
         contours, _ = cv2.findContours(
             cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE

@@ -31,10 +31,11 @@ class CameraRig:
     def __init__(self, scene_splats: SplatBodies, world: World, marker: Marker | None) -> None:
         self.cameras = {camera.name: camera for camera in world.manifest.cameras}
         self._scene_splats, self._marker = scene_splats, marker
-        self._folder, self._manifest, self._model = world.folder, world.manifest, world.robot.model
+        self._entities = world.entities
+        self._model = world.robot.model
         self._instance_ids = world.entities.instance_ids()
         self._base_from_scene = invert(np.array(world.robot.entry.scene_from_base))
-        self._robot = (world.folder, world.robot.entry, world.manifest.light, world.robot.rest_posture)
+        self._rest_postures = {name: robot.rest_posture for name, robot in world.robots.items()}
 
     def observe(self, names: Collection[str], snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         """The observations that come from cameras, at one image size. Each camera is drawn once."""
@@ -99,22 +100,22 @@ class CameraRig:
         )
 
     @cached_property
-    def _links(self) -> list[Gaussians]:
+    def _links(self) -> dict[int, Gaussians]:
         # Imported here because trimesh is slow to load, and many runs draw nothing.
-        from simbridge.rendering.robot_splats import link_splats
+        from simbridge.rendering.robot_splats import make_link_splats
 
-        return link_splats(*self._robot)
+        return make_link_splats(self._entities, self._rest_postures)
 
     @cached_property
     def _splats(self) -> SplatBodies:
-        return self._scene_splats.extended(self._links)
+        return self._scene_splats.add_entities(self._links)
 
     @cached_property
     def _realism(self) -> Realism:
-        from simbridge.rendering.distractor_splats import unfixed, with_extras
+        from simbridge.rendering.distractor_splats import make_randomizable_splats
 
-        splats = unfixed(self._scene_splats, self._folder, self._manifest).extended(self._links)
-        return Realism(with_extras(splats, self._folder, self._manifest), self._manifest, self._marker)
+        splats = make_randomizable_splats(self._scene_splats, self._links, self._entities)
+        return Realism(splats, self._entities, self._marker)
 
     def _cloud(self, camera: Camera, view: View[Any], snapshots: Sequence[Snapshot]) -> Any:
         """Placed as the robot would place it: from its encoders, and the camera's pose as it was stored."""

@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from reconstruct.core.transforms import rigid
 from reconstruct.scene.manifest import Camera
 from simbridge.core.poses import displaced
-from simbridge.randomization.distractors import SHAPES
 from simbridge.randomization.domain_params import AS_STORED, Conditions
 from simbridge.randomization.parameters import AXES, TURNS
 from simbridge.rendering.camera_rig import ImageSize
@@ -16,13 +14,10 @@ from simbridge.rendering.camera_rig import ImageSize
 if TYPE_CHECKING:
     from simbridge.sim.world import World
 
-OUT_OF_SIGHT = rigid(None, (0, 0, -1e3))
-
 
 @dataclass(frozen=True)
 class Snapshot:
-    scene_from_body: np.ndarray  # (B, 4, 4), as `World` orders them
-    scene_from_extra: np.ndarray  # The fixtures, then every distractor.
+    scene_from_body: np.ndarray  # (entities, 4, 4), in the order of `World.entities`
     scene_from_tool: np.ndarray
     base_from_tool: np.ndarray  # As the robot believes it to be.
     goal: np.ndarray  # (3,), in the scene frame
@@ -34,9 +29,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, world: "World", goal: np.ndarray, step: int = 0, image_size: ImageSize | None = None) -> Self:
-        bodies = [*world.fixtures, *map(world.distractors.get, range(len(SHAPES)))]
-        extras = np.array([OUT_OF_SIGHT if body is None else world.scene_from_body(body) for body in bodies])
-        poses = world.scene_from_bodies(), extras, world.arm.scene_from_tool(), world.arm.base_from_tool()
+        poses = world.scene_from_entities(), world.robot.scene_from_tool(), world.robot.base_from_tool()
         return cls(*poses, goal, world.conditions, step, step / world.control.rate, image_size)
 
     def scene_from_camera(self, camera: Camera) -> np.ndarray:
@@ -59,7 +52,6 @@ class Snapshot:
         return replace(
             self,
             scene_from_body=_between(old.scene_from_body, new.scene_from_body, share),
-            scene_from_extra=_between(old.scene_from_extra, new.scene_from_extra, share),
             scene_from_tool=_between(old.scene_from_tool, new.scene_from_tool, share),
             base_from_tool=_between(old.base_from_tool, new.base_from_tool, share),
         )

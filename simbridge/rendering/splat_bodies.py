@@ -72,9 +72,6 @@ class SplatBodies:
             casters=[*self.casters, *(casters[index] for index in indices if casters)],
         )
 
-    def extended(self, parts: Sequence[Gaussians]) -> Self:
-        return self.add_entities(dict(enumerate(parts, start=self.body_count)))
-
     def draw(
         self,
         intrinsics: np.ndarray,

@@ -9,8 +9,8 @@ import numpy as np
 
 from reconstruct.core.pinhole import rays
 from reconstruct.core.transforms import invert
-from reconstruct.scene.manifest import Camera, Manifest
-from simbridge.randomization.distractors import SHAPES
+from reconstruct.scene.entities import BACKGROUND_INDEX, EntityTable
+from reconstruct.scene.manifest import Camera
 from simbridge.randomization.domain_params import Conditions
 from simbridge.rendering import sensor_noise as flaws
 from simbridge.rendering.colors import recolored
@@ -24,19 +24,12 @@ UNSEEN_DEPTH = 10.0  # Where nothing was drawn, for the motion of the picture th
 
 
 class Realism:
-    """`splats` hold the bodies of a snapshot, and then its extras."""
+    """Renders views with visual domain randomization. `splats` has every entity but the supports."""
 
-    def __init__(self, splats: SplatBodies, manifest: Manifest, marker: Marker | None) -> None:
-        self._splats, self._manifest, self._marker = splats, manifest, marker
-        objects, fixtures = manifest.objects, manifest.fixtures
-        names = [
-            "",
-            *(entry.name for entry in objects),
-            *(entry.name for entry in objects for _ in entry.parts),
-        ]
-        self._first_distractor = splats.body_count - len(SHAPES)
-        links = self._first_distractor - len(fixtures) - len(names)
-        self._names = names + [""] * links + [entry.name for entry in fixtures]
+    def __init__(self, splats: SplatBodies, entities: EntityTable, marker: Marker | None) -> None:
+        self._splats = splats
+        self._entities = entities
+        self._marker = marker
 
     def draw(
         self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str], fixed: bool
@@ -46,9 +39,10 @@ class Realism:
         seen = [snapshot.before(conditions.get("latency_s", camera.name)) for snapshot in snapshots]
         cameras = np.array([moment.scene_from_camera(camera) for moment in seen])
         lighting = moved_lamp(self._splats.lighting or USUAL_LIGHT, conditions)
-        scales = np.ones(self._splats.body_count)
-        scales[: len(self._names)] = [conditions.get("scale", name, 1.0) for name in self._names]
-        size, bodies = (camera.width, camera.height), np.array([_bodies(moment) for moment in seen])
+        scales = np.ones(len(self._entities))
+        for entity in self._entities.of_kind("object", "part", "fixture"):
+            scales[entity.index] = conditions.get("scale", entity.root.name, 1.0)
+        size, bodies = (camera.width, camera.height), np.array([moment.scene_from_body for moment in seen])
         views = self._splats.draw(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
         directions = rays(intrinsics, size[::-1])
         points = [directions * np.where(depth > 0, depth, UNSEEN_DEPTH)[..., None] for depth in views.depth]
@@ -72,21 +66,23 @@ class Realism:
         return views
 
     def _paints(self, conditions: Conditions) -> np.ndarray:
-        """A colour matrix for each body, and then for each support."""
-
-        def paint(name: str) -> np.ndarray:
-            return repainting(conditions.get("hue_rad", name), conditions.get("brightness_ev", name))
-
-        looks = conditions.noise("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(SHAPES), 2))
-        supports = [paint(support.name) for support in self._manifest.supports]
-        return np.array(
-            [*map(paint, self._names), *(repainting(*look) for look in looks), *supports], np.float32
-        )
+        """Return a 3x3 color matrix for each entity."""
+        paints = np.tile(np.eye(3, dtype=np.float32), (len(self._entities), 1, 1))
+        for entity in self._entities.of_kind("object", "part", "fixture", "support"):
+            name = entity.root.name
+            paints[entity.index] = repainting(
+                conditions.get("hue_rad", name), conditions.get("brightness_ev", name)
+            )
+        distractors = self._entities.indices("distractor")
+        looks = conditions.noise("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(distractors), 2))
+        paints[distractors] = [repainting(*look) for look in looks]
+        return paints
 
     def _repainted(self, view: View[np.ndarray], points: np.ndarray, paints: np.ndarray) -> np.ndarray:
         labels = view.ids.copy()
-        for number, support in enumerate(self._manifest.supports, start=self._splats.body_count):
-            labels[(view.ids == 0) & on_support(points, support)] = number
+        supports = zip(self._entities.indices("support"), self._entities.manifest.supports, strict=True)
+        for index, support in supports:
+            labels[(view.ids == BACKGROUND_INDEX) & on_support(points, support)] = index
         return np.einsum("hwij,hwj->hwi", paints[labels], view.rgb.astype(np.float32))
 
     def _photographed(
@@ -98,7 +94,7 @@ class Realism:
         if shutter := conditions.get("shutter_s", camera.name):
             latency = conditions.get("latency_s", camera.name)
             closed, opened = (
-                invert(moment.scene_from_camera(camera)) @ _bodies(moment)
+                invert(moment.scene_from_camera(camera)) @ moment.scene_from_body
                 for moment in (now.before(latency), now.before(latency + shutter))
             )
             motions = (opened @ np.linalg.inv(closed))[:, :3].astype(np.float32)[view.ids]
@@ -106,7 +102,3 @@ class Realism:
             slopes = points[..., :2] / points[..., 2:] - earlier[..., :2] / earlier[..., 2:].clip(min=1e-3)
             rgb = flaws.blurred(rgb, slopes * np.diag(camera.intrinsics)[:2])
         return flaws.noisy(rgb, conditions, camera.name, now.step)
-
-
-def _bodies(moment: Snapshot) -> np.ndarray:
-    return np.concatenate([moment.scene_from_body, moment.scene_from_extra])

@@ -133,8 +133,5 @@ class Kinematics:
         return angles, bool(np.abs(error[:3]).max() < ARRIVED and np.linalg.norm(error[3:]) < self.slack)
 
 
-linkage = mimic_matrix
-
-
 def _damped(jacobian: np.ndarray, error: np.ndarray, damping: float) -> np.ndarray:
     return jacobian.T @ np.linalg.solve(jacobian @ jacobian.T + damping**2 * np.eye(len(error)), error)

@@ -80,9 +80,19 @@ class World:
         self._motors: dict[str, Motors] = {}
         self._finger_frictions: dict[str, FingerFriction] = {}
         self.rebuild()
+        self._stored_poses = self.entities.poses()
+        self._object_rows = self.entities.indices("object")
+        self._robot_rows = {
+            base.name: [link.index for link in self.entities.links_of(base)]
+            for base in self.entities.of_kind("robot")
+        }
+        self._fixture_rows = self.entities.indices("fixture")
+        self._distractor_rows = self.entities.indices("distractor")
+        # For each part: its row, its object's position in `objects`, and its link in PyBullet.
         self._parts = [
-            [self.client.get_link_indices(body)[part.link] for part in entry.parts]
-            for body, entry in zip(self.objects, manifest.objects, strict=True)
+            (part.index, index, self.client.get_link_indices(self.objects[index])[part.link])
+            for index, base in enumerate(self.entities.of_kind("object"))
+            for part in self.entities.links_of(base)[1:]
         ]
 
     @property
@@ -158,11 +168,19 @@ class World:
         positions, xyzws = zip(*map(self.client.get_base_pose, self.objects), strict=True)
         return from_xyzw(positions, xyzws) @ self._principal_from_object
 
-    def scene_from_bodies(self) -> np.ndarray:
-        """The background, the objects, the parts of those that have joints, and then the robots' links."""
-        parts = (self.client.get_link_poses(*pair) for pair in zip(self.objects, self._parts, strict=True))
-        links = (robot.scene_from_links() for robot in self.robots.values())
-        return np.concatenate([np.eye(4)[None], self.scene_from_objects(), *parts, *links])
+    def scene_from_entities(self) -> np.ndarray:
+        """Return the pose of every row of `entities`, with shape (entities, 4, 4)."""
+        poses = self._stored_poses.copy()
+        poses[self._object_rows] = self.scene_from_objects()
+        for row, index, link in self._parts:
+            poses[row] = self.client.get_link_poses(self.objects[index], [link])[0]
+        for name, rows in self._robot_rows.items():
+            poses[rows] = self.robots[name].scene_from_links()
+        for row, body in zip(self._fixture_rows, self.fixtures, strict=True):
+            poses[row] = self.client.get_pose(body)
+        for shape, body in self.distractors.items():
+            poses[self._distractor_rows[shape]] = self.client.get_pose(body)
+        return poses
 
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
         self.client.set_pose(self.objects[index], scene_from_object @ self._object_from_principal[index])

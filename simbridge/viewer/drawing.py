@@ -1,6 +1,7 @@
 """Put a world's bodies on a viser page, in layers that can be hidden, and move them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,14 @@ from scipy.spatial.transform import Rotation
 
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, Entity
 from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.splat_colors import colors_of, rows_of
 from reconstruct.scene.splat_transforms import axes_of
 from reconstruct.scene.support_solids import support_mesh
-from reconstruct.scene.urdf import read_urdf
 from simbridge.rendering.markers import BALL_RADIUS
-from simbridge.rendering.robot_splats import link_splats
+from simbridge.rendering.robot_splats import make_link_splats
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.reports.outlines import object_color
 from simbridge.scene import Scene
@@ -35,6 +36,14 @@ def pose_of(matrix: Any) -> dict[str, Any]:
     }
 
 
+def _read_collision_meshes(folder: Path, entity: Entity) -> list[trimesh.Trimesh]:
+    """Return the collision shapes of a link or a rigid object, in its own frame."""
+    if entity.tree is not None:
+        return link_meshes(entity.tree, entity.link, "collision")
+    assert entity.entry is not None
+    return [trimesh.Trimesh(*read_triangles(folder / entity.entry.collision))]
+
+
 class Drawing:
     def __init__(self, api: viser.SceneApi, scene: Scene, world: World) -> None:
         self._api, manifest, bodies = api, world.manifest, scene.splats
@@ -43,13 +52,11 @@ class Drawing:
         api.configure_environment_map(None)
         api.configure_default_lights(cast_shadow=False)
         api.add_light_ambient("/light", intensity=1.5)
-        self._frames = [
-            api.add_frame(f"/{body}", show_axes=False) for body in range(len(world.scene_from_bodies()))
-        ]
+        self._frames = [api.add_frame(f"/{entity.index}", show_axes=False) for entity in world.entities]
         for body in range(bodies.body_count):
             self._add_splats("Splats", body, rows_of(bodies.gaussians, bodies.bodies.numpy() == body))
-        links = link_splats(world.folder, world.robot.entry, manifest.light, world.robot.rest_posture)
-        for body, splats in enumerate(links, start=bodies.body_count):
+        postures = {name: robot.rest_posture for name, robot in world.robots.items()}
+        for body, splats in make_link_splats(world.entities, postures).items():
             self._add_splats("Robot", body, splats)
         self._add_collision_shapes(world)
         self._cameras = [(camera, self._add_camera("Cameras", camera, ORANGE)) for camera in manifest.cameras]
@@ -75,32 +82,21 @@ class Drawing:
             self.layers[layer].append(handle)
 
     def _add_collision_shapes(self, world: World) -> None:
-        manifest, folder = world.manifest, world.folder
+        manifest, folder, entities = world.manifest, world.folder, world.entities
         for support in [*manifest.supports, *world.stands]:
             slab = trimesh.Trimesh(*support_mesh(support))
-            self._add_shape(0, [slab.apply_transform(support.scene_from_support)], GREY)
-        fixed = [(entry.collision, entry.scene_from_object) for entry in manifest.fixtures]
-        for file, pose in [(manifest.background.collision, np.eye(4).tolist()), *fixed]:
-            if file is not None:
-                self._add_shape(
-                    0, [trimesh.Trimesh(*read_triangles(folder / file)).apply_transform(pose)], GREY
-                )
-        later = len(manifest.objects) + 1  # The parts of objects with joints follow the objects.
-        for index, entry in enumerate(manifest.objects):
-            color = tuple(bytes.fromhex(object_color(index)[1:]))
-            if entry.kind == "rigid":
-                self._add_shape(
-                    index + 1, [trimesh.Trimesh(*read_triangles(folder / entry.collision))], color
-                )
-                continue
-            tree = read_urdf(folder / entry.urdf)
-            for body, link in zip(
-                [index + 1, *range(later, later + len(entry.parts))], tree.links, strict=True
-            ):
-                self._add_shape(body, link_meshes(tree, link, "collision"), color)
-            later += len(entry.parts)
-        for body, link in enumerate(world.robot.links, start=later):
-            self._add_shape(body, link_meshes(world.robot.model.tree, link, "collision"), ORANGE)
+            self._add_shape(BACKGROUND_INDEX, [slab.apply_transform(support.scene_from_support)], GREY)
+        if manifest.background.collision is not None:
+            shell = trimesh.Trimesh(*read_triangles(folder / manifest.background.collision))
+            self._add_shape(BACKGROUND_INDEX, [shell], GREY)
+        for fixture in entities.of_kind("fixture"):
+            self._add_shape(fixture.index, _read_collision_meshes(folder, fixture), GREY)
+        for number, base in enumerate(entities.of_kind("object")):
+            color = tuple(bytes.fromhex(object_color(number)[1:]))
+            for link in entities.links_of(base):
+                self._add_shape(link.index, _read_collision_meshes(folder, link), color)
+        for link in entities.of_kind(*ROBOT_KINDS):
+            self._add_shape(link.index, _read_collision_meshes(folder, link), ORANGE)
 
     def _add_shape(self, body: int, meshes: Sequence[trimesh.Trimesh], color: Any) -> None:
         layer = self.layers["Collision shapes"]
