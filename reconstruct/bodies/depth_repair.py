@@ -7,7 +7,6 @@ import numpy as np
 from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.tsdf import DepthView, Surface
-from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.meshes import normals_and_areas
 from reconstruct.fusion.projection import project
 from reconstruct.fusion.raycasting import Raycaster
@@ -23,7 +22,8 @@ def paint_depth(views: Sequence[DepthView], bodies: Sequence[RigidBody]) -> list
     """Return the views with the depth of `bodies` wherever nothing hides them."""
     if not bodies:
         return list(views)
-    raycaster, painted = Raycaster([_in_scene(body) for body in bodies]), []
+    raycaster = Raycaster([body.mesh.transform(body.scene_from_object) for body in bodies])
+    painted = []
     for view in views:
         depth = raycaster.render(view.intrinsics, view.world_from_camera, view.depth.shape)[0]
         shown = (depth > 0) & ((view.depth == 0) | (view.depth > depth - OCCLUSION_MARGIN_M))
@@ -33,7 +33,7 @@ def paint_depth(views: Sequence[DepthView], bodies: Sequence[RigidBody]) -> list
 
 def color_surface(body: RigidBody, views: Sequence[DepthView]) -> Surface:
     """Return a body's surface in the scene frame, with the mean color that the photos show on it."""
-    mesh = _in_scene(body)
+    mesh = body.mesh.transform(body.scene_from_object)
     mesh = Triangles(*subdivide_to_size(*mesh, np.ptp(mesh.vertices, axis=0).max() / VERTICES_ALONG))
     normals = normals_and_areas(mesh)[0]
     totals, weights = np.zeros((len(normals), 3)), np.zeros(len(normals))
@@ -46,7 +46,3 @@ def color_surface(body: RigidBody, views: Sequence[DepthView]) -> Surface:
         totals += weight[:, None] * color[y, x] / 255
         weights += weight
     return Surface(*mesh, totals / np.maximum(weights, 1e-9)[:, None], np.ones(len(normals)))
-
-
-def _in_scene(body: RigidBody) -> Triangles:
-    return Triangles(transform_points(body.scene_from_object, body.mesh.vertices), body.mesh.faces)

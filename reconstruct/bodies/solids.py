@@ -17,7 +17,6 @@ from reconstruct.bodies.evidence import Evidence
 from reconstruct.bodies.shape_completion import Shape, ShapeContext, complete_shape
 from reconstruct.bodies.voxel_grid import hull_planes
 from reconstruct.core.surface_points import Skin
-from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.meshes import normals_and_areas
@@ -48,7 +47,7 @@ class Solid:
     has_assumed_floor: bool = False  # Whether it may be an open ring instead of a container.
 
     def in_scene(self) -> Triangles:
-        return Triangles(transform_points(self.scene_from_object, self.mesh.vertices), self.mesh.faces)
+        return self.mesh.transform(self.scene_from_object)
 
     def skin(self) -> Skin:
         mesh, height = self.in_scene(), float(self.scene_from_object[2, 3])

@@ -6,10 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
+
 
 class Triangles(NamedTuple):
     vertices: np.ndarray  # (V, 3)
     faces: np.ndarray  # (F, 3), counter-clockwise seen from outside
+
+    def transform(self, pose: np.ndarray) -> "Triangles":
+        """Return the mesh with its vertices moved by a 4x4 rigid transform."""
+        return Triangles(transform_points(pose, self.vertices), self.faces)
 
 
 def write_obj(path: Path, pieces: Sequence[Triangles], colors: Sequence[np.ndarray] | None = None) -> None:

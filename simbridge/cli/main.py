@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from io import TextIOWrapper
+from typing import Any
 
 import typer
 
@@ -56,6 +57,15 @@ def _about() -> None:
     """Turn an RGB-D scan into a PyBullet scene, and rank robot policies in it."""
 
 
+def _hide_flag_types(command: Any) -> None:
+    """Keep Typer's help from showing `<bool>` after flags, which take no value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_flag_types(subcommand)
+
+
 def main() -> None:
     collect_seldom()
     log_to_console()
@@ -63,8 +73,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # An exit unwinds, which removes unfinished output. The signal's default action would leave it.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    command = typer.main.get_command(app)
+    _hide_flag_types(command)
     try:
-        app(prog_name="simbridge")
+        command(prog_name="simbridge")
     except InputError as error:
         console.print(f"error: {redact(str(error))}")
         sys.exit(REFUSED)

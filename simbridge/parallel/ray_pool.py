@@ -6,7 +6,6 @@ import math
 import os
 import pickle
 import re
-import shutil
 import socket
 import tempfile
 import time
@@ -20,10 +19,12 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 import cloudpickle
+from filelock import FileLock
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.devices import DEVICE_VARIABLE, resolve_device_name
 from reconstruct.runtime.extras import needing
+from reconstruct.runtime.locks import remove_abandoned_folders
 from simbridge.parallel.file_transfer import STAGING_VARIABLE, FileBundle
 from simbridge.parallel.pool import ProcessPool, W
 from simbridge.parallel.resources import WorkerResources, make_worker_environment
@@ -214,7 +215,7 @@ class WorkerActor:
         self, run: str, make: Callable[[], Any], threads: int, single_use: bool, folder: Path, device: str
     ) -> None:
         """`folder` is the command's working directory, which the worker uses if this node has it too."""
-        _remove_unused_staging()
+        remove_abandoned_folders(STAGING_PREFIX)
         node = ray.get_runtime_context().get_node_id()[:12]
         self._staging = Path(tempfile.gettempdir(), f"{STAGING_PREFIX}{run}-{node}")
         self._in_use = _open_staging(self._staging)
@@ -246,13 +247,12 @@ class WorkerActor:
     def close(self) -> None:
         self._pool.close()
         os.close(self._in_use)
-        _remove_unused_staging()
+        remove_abandoned_folders(STAGING_PREFIX)
 
     def _unpack(self, bundle: FileBundle, contents: Any) -> None:
         """Write a bundle's files, unless another actor on this node already has."""
         place = bundle.path_in(self._staging)
-        with (self._staging / f"{bundle.label}.lock").open("w") as lock_file:
-            fcntl.flock(lock_file, fcntl.LOCK_EX)
+        with FileLock(self._staging / f"{bundle.label}.lock"):
             if not place.exists():
                 draft = place.parent / ".draft"
                 draft.mkdir(parents=True, exist_ok=True)
@@ -273,18 +273,7 @@ def _open_staging(staging: Path) -> int:
         staging.mkdir(mode=0o700, exist_ok=True)
         with suppress(FileNotFoundError):
             handle = os.open(staging, os.O_RDONLY)
-            fcntl.flock(handle, fcntl.LOCK_SH)
+            fcntl.flock(handle, fcntl.LOCK_SH)  # filelock cannot share a lock on a folder.
             if os.fstat(handle).st_nlink:
                 return handle
             os.close(handle)
-
-
-def _remove_unused_staging() -> None:
-    for staging in Path(tempfile.gettempdir()).glob(f"{STAGING_PREFIX}*"):
-        with suppress(OSError):
-            handle = os.open(staging, os.O_RDONLY)
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(staging)
-            finally:
-                os.close(handle)

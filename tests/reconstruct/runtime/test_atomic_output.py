@@ -110,14 +110,14 @@ def test_a_place_that_is_not_ours_is_refused_before_any_work(tmp_path, monkeypat
 DYING = """
 import os, sys
 from pathlib import Path
-from reconstruct import staging
+from reconstruct.runtime import atomic_output
 
 if sys.argv[3] == "in two steps":
-    staging._exchanged = lambda *_: False
+    atomic_output._exchanged = lambda *_: False
 left = iter(range(int(sys.argv[2])))
 watched = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "ctypes.dlsym")
 sys.addaudithook(lambda event, _: event in watched and next(left, None) is None and os._exit(9))
-with staging.staged_folder(Path(sys.argv[1]), "scene") as folder:
+with atomic_output.staged_folder(Path(sys.argv[1]), "scene") as folder:
     for name in "ab":
         (folder / name).write_text("new")
 """

@@ -13,6 +13,8 @@ TABLE = "policy,task,success_rate\na,lift,0.9\nb,lift,0.5\nc,lift,0.1\n"
     [
         ("--help", ["demo", "inspect", "build", "eval", "correlate"]),
         ("build --help", ["draft|standard|high", "auto|cpu|cuda", "hold"]),
+        ("calibrate robot --help", ["--help"]),
+        ("collect --help", ["--randomize"]),
         ("demo --help", ["simbridge-demo"]),
         ("correlate --sim rates.csv --real rates.csv", ["lift"]),
     ],
@@ -25,6 +27,7 @@ def test_help_and_correlate_load_neither_pytorch_nor_open3d(tmp_path, monkeypatc
     imported = {line.split("|")[-1].strip().partition(".")[0] for line in result.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "open3d"}
     assert all(word in result.stdout for word in words)
+    assert "<bool>" not in result.stdout
 
 
 def test_the_demo_does_not_replace_a_folder_that_it_did_not_write(tmp_path):
