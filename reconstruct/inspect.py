@@ -8,6 +8,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import rays
 from reconstruct.core.transforms import about_z, rigid, transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import sample_region_of_interest
 from reconstruct.fusion.up_direction import find_ground
 from reconstruct.runtime.prefetch import ahead
@@ -123,17 +124,19 @@ def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
         camera_travel_m=None if poses is None else travel(poses),
         depth_mismatch=mismatch,
         unseen_sides=None if sketch is None else sketch.unseen_sides(),
-        warnings=warnings,
+        warnings=[warning.text for warning in warnings],
     )
     return summary, sketch
 
 
-def _blur_warnings(blur: float, blurred_share: float) -> list[str]:
+def _blur_warnings(blur: float, blurred_share: float) -> list[BuildWarning]:
     advice = "Move more slowly, and add light."
     if blur > MOST_BLUR:
-        return [f"The photos are blurred by {blur:.0f} pixels. {advice}"]
+        return [BuildWarning("blur", f"The photos are blurred by {blur:.0f} pixels. {advice}")]
     return (
-        [f"{blurred_share:.0%} of the photos are blurred. {advice}"] if blurred_share > MOST_BLURRED else []
+        [BuildWarning("blur", f"{blurred_share:.0%} of the photos are blurred. {advice}")]
+        if blurred_share > MOST_BLURRED
+        else []
     )
 
 
@@ -154,11 +157,17 @@ def _posed(scan: Scan, depth: float) -> Scan:
         raise
     except InputError:
         return scan.warned(
-            f"{trial} could not track the camera. A build uses every frame, and may do better."
+            BuildWarning(
+                "tracking_lost",
+                f"{trial} could not track the camera. A build uses every frame, and may do better.",
+            )
         )
     if (lost := len(scan[::step]) - len(result)) == 0:
         return result
-    warning = f"{trial} lost the track in {lost} of them. A build uses every frame, and may do better."
+    warning = BuildWarning(
+        "tracking_lost",
+        f"{trial} lost the track in {lost} of them. A build uses every frame, and may do better.",
+    )
     return replace(result, warnings=[*scan.warnings, warning])
 
 

@@ -126,7 +126,7 @@ def _write_scene(
         scan_cameras=scan_cameras(fusion.frames.training),
         held_out_cameras=write_photos(folder, fusion.frames.references),
         quality=appearance.figures.model_copy(
-            update={"splat_count": len(appearance.separated.splats), "warnings": warnings}
+            update={"splat_count": len(appearance.separated.splats), "warning_records": warnings}
         ),
         built_from=fusion.built_from.model_copy(update={"segmenter": segmentation.source}),
     )

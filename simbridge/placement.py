@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.core.transforms import about_z, rigid, transform_points
+from reconstruct.core.warnings import ROBOT_PLACEMENT, BuildWarning
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
 from simbridge.core.poses import pointing_down, raised
 from simbridge.rendering.camera_rig import fixed_camera, wrist_camera
@@ -42,9 +43,15 @@ MAX_VIEW_RADIUS = 0.7
 HOVER_HEIGHTS = (0.06, 0.025)
 HOVER_TURNS = np.radians([0, 90, 45, -45])
 
-DOUBTS = NO_ROOM, SHORT_OF_OBJECTS, SHORT_OF_THE_MIDDLE = (
+NO_ROOM = BuildWarning(
+    ROBOT_PLACEMENT,
     "No place has room for the robot, so it touches the scene. Move it with `simbridge edit`.",
-    "The robot cannot get above every object from any free place. It stands at the best one.",
+)
+SHORT_OF_OBJECTS = BuildWarning(
+    ROBOT_PLACEMENT, "The robot cannot get above every object from any free place. It stands at the best one."
+)
+SHORT_OF_THE_MIDDLE = BuildWarning(
+    ROBOT_PLACEMENT,
     "The robot cannot get above the middle of the workspace from any free place. It stands at the best one.",
 )
 
@@ -60,13 +67,25 @@ class Site(NamedTuple):
 
 
 def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
-    """The manifest with a robot and cameras. Those that it has are kept, unless there is a `newcomer`.
+    """Return the manifest that `plan_placement` gives, and log its warnings."""
+    manifest, warnings = plan_placement(folder, manifest, newcomer)
+    for warning in warnings:
+        log.warning(warning.text)
+    return manifest
 
-    That takes the robot's place, and is given one if its own is only assumed. The usual cameras are then
-    placed again, unless their pose or their colours were calibrated.
+
+def plan_placement(
+    folder: Path, manifest: Manifest, newcomer: Robot | None = None
+) -> tuple[Manifest, list[BuildWarning]]:
+    """Return the manifest with a robot and cameras, and any warnings about the robot's place.
+
+    The scene's own robot and cameras are kept, unless there is a `newcomer`. That robot replaces the scene's,
+    and is given a place if its own is only assumed. The default cameras are then placed again, unless their
+    pose or their colors were calibrated.
     """
+    warnings: list[BuildWarning] = []
     if newcomer is None and manifest.robot is not None and manifest.cameras:
-        return manifest
+        return manifest, warnings
     robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
     model = robot_model(folder, robot)
     served = _served_objects(manifest, model)
@@ -85,9 +104,9 @@ def furnish(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> 
             ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
         if robot is not manifest.robot and robot.source == "assumed":
-            base = _choose_base(world, spots, focus, eyes)
+            base, warnings = _choose_base(world, spots, focus, eyes)
             robot = standing_at(robot, base, stand_height_m=measure_stand(world, base))
-    return manifest.model_copy(update={"robot": robot, "cameras": cameras})
+    return manifest.model_copy(update={"robot": robot, "cameras": cameras}), warnings
 
 
 def standing_at(
@@ -136,7 +155,9 @@ def _top(entry: SceneObject) -> np.ndarray:
     return transform_points(np.array(entry.scene_from_object), np.array([0.0, 0.0, entry.size[2]]))
 
 
-def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]) -> np.ndarray:
+def _choose_base(
+    world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
+) -> tuple[np.ndarray, list[BuildWarning]]:
     """Stand the robot on the main support if it can work from there.
 
     Otherwise it stands on a higher surface, or beside the support and level with it, on a stand.
@@ -160,11 +181,10 @@ def _choose_base(world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[
     if reached < 1:
         reached, base = max((reached, base), _try_sites(world, others, spots), key=lambda tried: tried[0])
     if base is None:
-        log.warning(NO_ROOM)
-        return max(bases, key=lambda base: _merit(model, Site(base, False), spots, focus, eyes))
+        return max(bases, key=lambda base: _merit(model, Site(base, False), spots, focus, eyes)), [NO_ROOM]
     if reached < 1:
-        log.warning(SHORT_OF_OBJECTS if world.manifest.objects else SHORT_OF_THE_MIDDLE)
-    return base
+        return base, [SHORT_OF_OBJECTS if world.manifest.objects else SHORT_OF_THE_MIDDLE]
+    return base, []
 
 
 def _try_sites(world: World, sites: list[Site], spots: np.ndarray) -> tuple[float, np.ndarray | None]:

@@ -15,6 +15,7 @@ from reconstruct.assets.simplification import simplify_large_model
 from reconstruct.bodies.booleans import union
 from reconstruct.bodies.convex_decomposition import coarse_warning, convex_pieces, hull_of
 from reconstruct.bodies.mass_prior import estimate_mass
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scene.inertials import Inertial, link_inertial
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import Tree
@@ -31,7 +32,9 @@ MAX_RADIUS_RATIO = 3.0
 SHAPELESS_RADIUS_M = 0.2
 
 
-def copy_model(tree: Tree, path: Path, hollow_links: Collection[str], household: bool = False) -> list[str]:
+def copy_model(
+    tree: Tree, path: Path, hollow_links: Collection[str], household: bool = False
+) -> list[BuildWarning]:
     """Write the URDF `path` and a folder `links` beside it, and return any warnings.
 
     Each shape collides as its hull, but those of `hollow_links` are cut into convex pieces. A link keeps its

@@ -8,6 +8,7 @@ from scipy.cluster.vq import kmeans2
 from scipy.spatial import ConvexHull, KDTree
 
 from reconstruct.bodies.coacd_process import decomposed
+from reconstruct.core.warnings import COARSE_COLLISION, BuildWarning
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.meshes import simplified
 from reconstruct.scene.triangles import Triangles
@@ -90,8 +91,9 @@ def _measure_dents(mesh: trimesh.Trimesh, hull: trimesh.Trimesh) -> float:
     return float(np.quantile(-outside_by(ConvexHull(hull.vertices), points), 0.9))
 
 
-def coarse_warning(name: str) -> str:
-    return f"The convex decomposition of {name} failed, so it collides as a coarser shape."
+def coarse_warning(name: str) -> BuildWarning:
+    text = f"The convex decomposition of {name} failed, so it collides as a coarser shape."
+    return BuildWarning(COARSE_COLLISION, text, name)
 
 
 def hull_of(points: np.ndarray, sole: float = 0.0) -> Triangles:

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from scipy.spatial import KDTree
 
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 
@@ -59,11 +60,12 @@ def classify_bottom(
     return "unknown" if is_shaded_support and not is_like_walls else "closed"
 
 
-def assumed_floor_warning(name: str) -> str:
-    return (
+def assumed_floor_warning(name: str) -> BuildWarning:
+    text = (
         f"{name} was given a floor, but the scan does not show whether it has one. If it is an open ring, "
         "scan it from above on a surface of another colour."
     )
+    return BuildWarning("assumed_floor", text, name)
 
 
 def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:

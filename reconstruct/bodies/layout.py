@@ -13,6 +13,7 @@ from reconstruct.bodies.rigid import rigid_body
 from reconstruct.bodies.solids import Solid, complete_solids
 from reconstruct.bodies.unseen import unseen_part
 from reconstruct.core.surface_points import Skin
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.supports import find_supports
@@ -36,7 +37,7 @@ class Layout:
     collision: Triangles | None
     workspace: Workspace
     ground: np.ndarray  # The indices of the main support's vertices in the fused surface.
-    warnings: list[str]
+    warnings: list[BuildWarning]
     assumed_floors: list[int]  # The indices of the containers that may be open rings instead.
 
 
@@ -73,7 +74,11 @@ def build_rigid_bodies(
     supports = find_supports(surface, fixed, feet, workspace, views)
     collision = build_fixed_mesh(surface, fixed, supports, bodies)
     depthless = [number for number, (instance, _) in enumerate(found) if instance.normals is None]
-    warnings = [] if bodies else ["No movable object was found. An object must be wholly in view."]
+    warnings = (
+        []
+        if bodies
+        else [BuildWarning("no_objects", "No movable object was found. An object must be wholly in view.")]
+    )
     balance_points = [solid.balance_point for solid in solids]
     ground = np.flatnonzero(surface.support)
     assumed_floors = [number for number, solid in enumerate(solids) if solid.has_assumed_floor]

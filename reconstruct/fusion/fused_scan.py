@@ -8,6 +8,7 @@ from os import fsencode
 import numpy as np
 
 from reconstruct.config import BuildSettings
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
 from reconstruct.fusion.transients import remove_transients
@@ -30,7 +31,7 @@ class FusedScan:
     fused: Fused
     region: RegionOfInterest
     support_noise: float  # The RMS distance of the main support's surface from z = 0.
-    warnings: list[str]
+    warnings: list[BuildWarning]
     built_from: Provenance
 
     def analyze(self) -> SceneSurface:

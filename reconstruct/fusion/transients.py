@@ -9,6 +9,7 @@ import numpy as np
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.pinhole import rays
 from reconstruct.core.transforms import transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.free_space import FreeSpace
 
 CELLS_ACROSS = 80
@@ -18,7 +19,9 @@ MIN_IMAGE_SHARE = 0.01
 MAX_DROPPED_PHOTOS = 0.5  # If a larger share of the photos show motion, the scene needs them all the same.
 
 
-def remove_transients(views: Sequence[DepthView], typical_depth: float) -> tuple[list[DepthView], list[str]]:
+def remove_transients(
+    views: Sequence[DepthView], typical_depth: float
+) -> tuple[list[DepthView], list[BuildWarning]]:
     """Erase depth that most other frames see through, and drop the photos in which that happens.
 
     Returns:
@@ -37,8 +40,11 @@ def remove_transients(views: Sequence[DepthView], typical_depth: float) -> tuple
     if not count:
         return cleaned, []
     return cleaned, [
-        f"Something moved in {count} of {len(views)} keyframes, such as a hand or a person. It is left out "
-        "of the geometry. Keep the workspace still and clear while you scan."
+        BuildWarning(
+            "scene_motion",
+            f"Something moved in {count} of {len(views)} keyframes, such as a hand or a person. "
+            "It is left out of the geometry. Keep the workspace still and clear while you scan.",
+        )
     ]
 
 

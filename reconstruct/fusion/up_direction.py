@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial import ConvexHull
 
 from reconstruct.core.transforms import invert, look_at, rigid, transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.planes import TOLERANCE, Plane, find_planes
 from reconstruct.fusion.region_of_interest import RegionOfInterest
@@ -34,7 +35,7 @@ LEAST_SHARE = 0.03
 class Ground:
     scene_from_scan: np.ndarray
     noise: float  # How far the support's surface strays from z = 0.
-    warnings: list[str]
+    warnings: list[BuildWarning]
 
 
 def find_ground(seen: RegionOfInterest) -> Ground:
@@ -44,7 +45,11 @@ def find_ground(seen: RegionOfInterest) -> Ground:
         up /= np.linalg.norm(up)
         frame = _frame(seen, up, float(np.quantile(seen.points @ up, 0.01)))
         problem = "The scan shows no flat support. Up is taken from how the camera was held."
-        return Ground(frame, TOLERANCE * seen.distance, [f"{problem} Scan the table or floor too."])
+        return Ground(
+            frame,
+            TOLERANCE * seen.distance,
+            [BuildWarning("unclear_support", f"{problem} Scan the table or floor too.")],
+        )
     up = max(planes, key=lambda plane: _likeness_to_a_support(plane, seen, planes)).normal
     support = _main_level([plane for plane in planes if plane.normal @ up > PARALLEL], seen, planes)
     frame = _frame(seen, support.normal, support.offset)
@@ -54,8 +59,12 @@ def find_ground(seen: RegionOfInterest) -> Ground:
     if spread > MOST_SPREAD * seen.distance or support.share < LEAST_SHARE or _width(support, seen) < NARROW:
         height = np.median(support.heights(seen.cameras[:, :3, 3]))
         warnings.append(
-            f"The scan has no one clear support, as in a sweep of a room. The surface {height:.2f} m below "
-            "the camera is taken. For a table or a bench, keep it in the middle of the view and circle it."
+            BuildWarning(
+                "unclear_support",
+                f"The scan has no one clear support, as in a sweep of a room. "
+                f"The surface {height:.2f} m below the camera is taken. "
+                "For a table or a bench, keep it in the middle of the view and circle it.",
+            )
         )
     return Ground(frame, float(np.sqrt(np.mean(points[support.members, 2] ** 2))), warnings)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.transforms import from_xyzw, invert, transform_points
+from reconstruct.core.warnings import UNSTABLE_OBJECT, BuildWarning
 from reconstruct.physics.bodies import add_objects, add_static_geometry, inertial_frame
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Manifest, SceneObject
@@ -111,17 +112,14 @@ def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float
     )
 
 
-def fallen_warning(name: str) -> str:
-    return f"{name} does not stay where it stands, so it is fixed. Scan it from all sides."
-
-
 def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
     changes = {"objects": [other for other in manifest.objects if other is not entry]}
     if entry.kind == "rigid":
         changes["fixtures"] = [*manifest.fixtures, entry]
     else:
         changes["objects"].append(entry.model_copy(update={"anchored": True}))
-    return manifest.model_copy(update=changes).warned(fallen_warning(entry.name))
+    text = f"{entry.name} does not stay where it stands, so it is fixed. Scan it from all sides."
+    return manifest.model_copy(update=changes).warned(BuildWarning(UNSTABLE_OBJECT, text, entry.name))
 
 
 class _Trial:

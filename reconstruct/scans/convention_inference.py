@@ -7,6 +7,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import rescaled
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import off_centre
 from reconstruct.scans.convention_scores import (
     CLEARLY,
@@ -92,9 +93,10 @@ def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
 
 def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.ndarray]:
     poses = {index: stored[index + offset] for index in range(len(scan)) if 0 <= index + offset < len(scan)}
-    warning = (
+    warning = BuildWarning(
+        "poses_corrected",
         f"Each frame fits the pose that is stored {abs(offset)} {'after' if offset > 0 else 'before'} its "
-        "own, and is given that one. Frames that are then without a pose are left out."
+        "own, and is given that one. Frames that are then without a pose are left out.",
     )
     return scan.posed(poses).warned(warning), np.array(list(poses.values()))
 
@@ -107,15 +109,19 @@ def _centring(optics: Optics) -> float:
     return max(round(ratio * 12), 1) / 12  # Halves, thirds and quarters.
 
 
-def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[str]]:
+def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[BuildWarning]]:
     """Without poses to compare, only the principal point can tell of a fault."""
     optics = scan.stored[0].depth_optics
     if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
         return usual, []
     scale, problem = _centring(optics), "The principal point is far from the middle of the images"
     if off_centre(rescaled(optics.intrinsics(), scale, scale), optics.size) > OFF_CENTRE / 3:
-        return usual, [f"{problem}. Unless they were cropped, check --intrinsics."]
-    warning = f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
+        return usual, [
+            BuildWarning("calibration", f"{problem}. Unless they were cropped, check --intrinsics.")
+        ]
+    warning = BuildWarning(
+        "calibration", f"{problem}, so it is read with the intrinsics scaled by {scale:.3g}."
+    )
     return replace(usual, image_scale=scale), [warning]
 
 
@@ -168,12 +174,12 @@ def _choose_trials(scan: Scan, stored: np.ndarray, readings: list[Reading]) -> T
 
 def _judge(
     scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions, median: float
-) -> tuple[Reading, list[str]]:
+) -> tuple[Reading, list[BuildWarning]]:
     """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
     usual, scores = readings[0], score_readings(trials, readings, readings[0])
     blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
     best = _likeliest(readings, scores, blind=blind)
-    reading, score, warnings = readings[best], scores[best], list[str]()
+    reading, score, warnings = readings[best], scores[best], list[BuildWarning]()
     changed = not _is_twin(reading, usual)
     turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
     if changed:
@@ -192,7 +198,7 @@ def _judge(
             else "Its depth would otherwise be unlikely for a workspace."
         )
         flags = reading.flags_from(usual, scan.stored[0].depth_unit)
-        warnings.insert(0, f"The scan is read with {flags}. {why}")
+        warnings.insert(0, BuildWarning("convention", f"The scan is read with {flags}. {why}"))
     stands_out = score > LEAST and odds_ratio(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
         warnings.append(_poor_fit(scan, score, options))
@@ -219,14 +225,14 @@ def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turne
         )
 
 
-def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> str:
+def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> BuildWarning:
     """A warning if the user has said how the poses are stored, and else a refusal."""
     problem = (
         f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
     )
     if options.poses is None and options.axes is None:
         raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
-    return f"The frames {problem}"
+    return BuildWarning("frames_disagree", f"The frames {problem}")
 
 
 def _geometry(reading: Reading) -> tuple[object, ...]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.dates import parse_dates
 from reconstruct.scans.timeline import associate, pair_nearest
 
@@ -74,7 +75,12 @@ def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None
 
 
 def pair_keys(
-    depths: Sequence[float], others: Sequence[float], kind: str, warnings: list[str], *, are_times: bool
+    depths: Sequence[float],
+    others: Sequence[float],
+    kind: str,
+    warnings: list[BuildWarning],
+    *,
+    are_times: bool,
 ) -> dict[float, float]:
     """Return, for each depth key that has one, the key of its partner in another stream.
 
@@ -91,7 +97,11 @@ def pair_keys(
     if are_times:
         pairs = associate(depths, others, warnings, kind)
         if 2 * len(pairs) < enough and len(depths) == len(others):
-            warnings.append(f"Depth and {kind} have different clocks, so they are paired in order.")
+            warnings.append(
+                BuildWarning(
+                    "frame_pairing", f"Depth and {kind} have different clocks, so they are paired in order."
+                )
+            )
             return dict(zip(depths, others, strict=True))
         return pairs
     pairs = {number: number for number in set(depths) & set(others)}
@@ -106,8 +116,11 @@ def pair_keys(
             shifted = dict(zip(depths, others, strict=True))
         if len(shifted) > max(len(pairs), 2):
             warnings.append(
-                f"Depth is numbered from {depths[0]:.0f} and {kind} from {others[0]:.0f}, "
-                "so they are paired in order."
+                BuildWarning(
+                    "frame_pairing",
+                    f"Depth is numbered from {depths[0]:.0f} and {kind} from {others[0]:.0f}, "
+                    "so they are paired in order.",
+                )
             )
             return shifted
     return pairs

@@ -7,6 +7,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import made_rigid, rigid
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import contents, first_of
 from reconstruct.scans.listing import Listing
@@ -39,7 +40,11 @@ def with_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Lis
     listing.used_files.add(mount)
     offset = matrix[:3, 3]
     if np.linalg.norm(offset) > LONGEST_MOUNT_M:
-        warnings.append(f"{mount.name} is read as millimetres: it is {np.linalg.norm(offset):.0f} long.")
+        warnings.append(
+            BuildWarning(
+                "convention", f"{mount.name} is read as millimetres: it is {np.linalg.norm(offset):.0f} long."
+            )
+        )
         offset = offset / 1000
     reading = Reading(
         hand_eye=rigid(matrix[:3, :3], offset), is_depth_unit_stated=listing.reading.is_depth_unit_stated

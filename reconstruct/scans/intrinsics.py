@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration_files import (
     COLOR,
     DEPTH,
@@ -92,8 +93,12 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
         unused_keys.update(dict.fromkeys(color.unused_keys + depth.unused_keys))
     if unused_keys:
         listing.warnings.append(
-            f"These keys look like calibration, but are not used: {', '.join(list(unused_keys)[:8])}. "
-            'Distortion is read from "distortion_coefficients", and the unit of depth from "depth_scale".'
+            BuildWarning(
+                "unused_input",
+                f"These keys look like calibration, but are not used: {', '.join(list(unused_keys)[:8])}. "
+                'Distortion is read from "distortion_coefficients", '
+                'and the unit of depth from "depth_scale".',
+            )
         )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import made_rigid
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import track
 from reconstruct.scans.calibrations import Calibration
@@ -52,7 +53,7 @@ class Entry:
 class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[BrokenFrameError] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[BuildWarning] = field(default_factory=list)
     reading: Reading = field(default_factory=Reading)
     spare_photos: dict[int, Source] = field(default_factory=dict)  # Those without depth, by frame number.
     used_files: set[Path] = field(default_factory=set)  # Files of poses or calibration that were read.
@@ -103,18 +104,25 @@ def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = 
 
 
 def _valid_poses(
-    entries: list[Entry], skipped: list[BrokenFrameError], warnings: list[str]
+    entries: list[Entry], skipped: list[BrokenFrameError], warnings: list[BuildWarning]
 ) -> dict[Entry, np.ndarray | None]:
     """The entries that have a valid pose, with it. If none has, all of them, with None."""
     poses = {entry: None if entry.pose is None else made_rigid(entry.pose) for entry in entries}
     lost = [entry for entry, pose in poses.items() if pose is None]
     if len(lost) == len(poses):
         if any(entry.pose is not None for entry in entries):
-            warnings.append(f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.")
+            warnings.append(
+                BuildWarning(
+                    "pose_source",
+                    f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.",
+                )
+            )
         return poses
     skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
     if 2 * len(lost) > len(poses):
-        warnings.append("Most frames have no pose. With --poses track they can be used too.")
+        warnings.append(
+            BuildWarning("pose_source", "Most frames have no pose. With --poses track they can be used too.")
+        )
     return {entry: pose for entry, pose in poses.items() if pose is not None}
 
 
@@ -225,7 +233,7 @@ def _stored(
     )
 
 
-def _skip_warning(skipped: list[BrokenFrameError], kept: int) -> str:
+def _skip_warning(skipped: list[BrokenFrameError], kept: int) -> BuildWarning:
     names = defaultdict(list)
     for error in skipped:
         names[error.problem].append(error.path.name)
@@ -233,4 +241,6 @@ def _skip_warning(skipped: list[BrokenFrameError], kept: int) -> str:
         f"{files[0]} {problem}" + (f" ({len(files)} such frames)" if len(files) > 1 else "")
         for problem, files in names.items()
     )
-    return f"Skipped {len(skipped)} of {len(skipped) + kept} frames: {reasons}."
+    return BuildWarning(
+        "frames_skipped", f"Skipped {len(skipped)} of {len(skipped) + kept} frames: {reasons}."
+    )

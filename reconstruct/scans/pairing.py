@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import track
 from reconstruct.scans.listing import Listing
@@ -281,6 +282,9 @@ def _move_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer:
     usual = max(set(moves), key=moves.count)
     distance = f"{abs(usual)} frame{'' if abs(usual) == 1 else 's'} {'later' if usual > 0 else 'earlier'}"
     return replace(scan, stored=stored).warned(
-        f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "
-        f"mostly the one {distance}. They are paired by their content."
+        BuildWarning(
+            "frame_pairing",
+            f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "
+            f"mostly the one {distance}. They are paired by their content.",
+        )
     )

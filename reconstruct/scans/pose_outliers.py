@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.scans.convention_scores import SAMPLES, SIDE
 from reconstruct.scans.limits import LONGEST_PATH_M
@@ -26,10 +27,13 @@ def without_repeats(scan: Scan, poses: np.ndarray) -> Scan:
     if not stuck:
         return scan
     if len(runs) == 1:
-        warning = "Every frame has the same pose though the view changes, so the camera is tracked."
+        warning = BuildWarning(
+            "pose_source", "Every frame has the same pose though the view changes, so the camera is tracked."
+        )
         return scan.posed(dict.fromkeys(range(len(scan)))).warned(warning)
-    warning = (
-        f"Skipped {len(stuck)} of {len(scan)} frames, whose pose stays the same though the view changes."
+    warning = BuildWarning(
+        "frames_skipped",
+        f"Skipped {len(stuck)} of {len(scan)} frames, whose pose stays the same though the view changes.",
     )
     return scan.leaving_out(stuck).warned(warning)
 
@@ -53,5 +57,8 @@ def without_strays(scan: Scan, depth: float) -> Scan:
         )
     if not strays.any():
         return scan
-    warning = f"Skipped {strays.sum()} of {len(scan)} frames, whose poses lie far from all the others."
+    warning = BuildWarning(
+        "frames_skipped",
+        f"Skipped {strays.sum()} of {len(scan)} frames, whose poses lie far from all the others.",
+    )
     return scan.leaving_out(np.flatnonzero(strays).tolist()).warned(warning)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.convention_scores import (
     FITS,
     FITS_WELL,
@@ -30,7 +31,7 @@ MIN_BASELINE = 0.02  # As a share of depth. A shorter path of the camera says no
 
 def check_scale_and_focus(
     scan: Scan, trials: Trials, reading: Reading, options: ScanOptions, median: float, *, changed: bool
-) -> tuple[float | None, list[str]]:
+) -> tuple[float | None, list[BuildWarning]]:
     """Return the factor by which depth is clearly too small for the poses, if it is, and warnings.
 
     Refuses a scan whose frames clearly need another focal length.
@@ -63,7 +64,9 @@ def check_scale_and_focus(
         depth_fx = focal * reading.image_scale * frame.depth_optics.focal_and_centre[0]
         fix = f"--intrinsics (fx is about {fx:.0f}), or for depth alone --depth-intrinsics ({depth_fx:.0f})"
     if stated or (lead < LIKELY and not changed):
-        return None, [f"The scan fits its poses better with {finding}. Check {fix}."]
+        return None, [
+            BuildWarning("calibration", f"The scan fits its poses better with {finding}. Check {fix}.")
+        ]
     raise InputError(f"{scan.path} fits its poses only with {finding}. Give {fix}, or --poses track.")
 
 

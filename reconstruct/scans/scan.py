@@ -10,6 +10,7 @@ from typing import overload
 import numpy as np
 
 from reconstruct.core.pinhole import scaled
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.images import Images, read_color, read_confidence, read_depth
 from reconstruct.scans.reprojection import reproject_depth
 from reconstruct.scans.undistortion import Optics
@@ -102,7 +103,7 @@ class Scan(Sequence[Frame]):
     path: Path
     format: str
     stored: list[StoredFrame]
-    warnings: list[str]
+    warnings: list[BuildWarning]
     tracked: bool = False  # Whether the poses are our own.
     sample: int | None = None  # How many frames' images were checked, if not all.
     trusts_pairs: bool = False  # Whether the user has said that each photo belongs to its depth image.
@@ -178,5 +179,5 @@ class Scan(Sequence[Frame]):
     def holding_out_none(self) -> "Scan":
         return replace(self, stored=[replace(frame, held_out=False) for frame in self.stored])
 
-    def warned(self, *warnings: str) -> "Scan":
+    def warned(self, *warnings: BuildWarning) -> "Scan":
         return replace(self, warnings=[*self.warnings, *warnings])

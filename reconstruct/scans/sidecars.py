@@ -9,6 +9,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import made_rigid
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration_files import read_calibration_file
 from reconstruct.scans.files import contents, first_of, is_small_file
 from reconstruct.scans.intrinsics import CALIBRATION_FILE, SUFFIXES
@@ -65,7 +66,7 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
         listing.entries = posed_from_log(entries, log, listing.spare_photos.keys())
 
 
-def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[str]:
+def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[BuildWarning]:
     """Return warnings about files and folders that look like poses or calibration, and that were not used."""
     used = listing.used_files | {entry.pose_file for entry in listing.entries if entry.pose is not None}
     used |= {Path(given).expanduser() for given in (options.tool_poses, options.hand_eye) if given}
@@ -92,11 +93,19 @@ def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> l
             else "The camera is tracked. To use them, write poses.txt with a row 'x y z qx qy qz qw' or a "
             "4x4 matrix for each frame, or give --tool-poses and --hand-eye for a wrist camera."
         )
-        warnings.append(f"Not used, though it looks like poses: {_list_names(poses, folder)}. {advice}")
+        warnings.append(
+            BuildWarning(
+                "unused_input",
+                f"Not used, though it looks like poses: {_list_names(poses, folder)}. {advice}",
+            )
+        )
     if calibrations and options.intrinsics is None:
         warnings.append(
-            f"Not used, though it looks like calibration: {_list_names(calibrations, folder)}. "
-            "If it is the camera's, give it with --intrinsics."
+            BuildWarning(
+                "unused_input",
+                f"Not used, though it looks like calibration: {_list_names(calibrations, folder)}. "
+                "If it is the camera's, give it with --intrinsics.",
+            )
         )
     return warnings
 

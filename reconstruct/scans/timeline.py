@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.transforms import from_xyzw, rigid
+from reconstruct.core.warnings import BuildWarning
 
 COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
 LONGEST_LAG_S = 0.11
@@ -17,7 +18,10 @@ UNIT_WITHIN = 0.05  # How far a quaternion's length may be from 1.
 
 
 def associate(
-    depth_times: Sequence[float], color_times: Sequence[float], warnings: list[str], kind: str = "colour"
+    depth_times: Sequence[float],
+    color_times: Sequence[float],
+    warnings: list[BuildWarning],
+    kind: str = "colour",
 ) -> dict[float, float]:
     """Each depth time's colour time. Slow cameras that are out of step are paired too, with a warning."""
     close, loose = (
@@ -27,8 +31,11 @@ def associate(
         return close
     lag = 1000 * np.median([abs(depth - color) for depth, color in loose.items()])
     warnings.append(
-        f"{kind.capitalize()} and depth were taken {lag:.0f} ms apart, "
-        "so they differ where the camera moved fast."
+        BuildWarning(
+            "frame_pairing",
+            f"{kind.capitalize()} and depth were taken {lag:.0f} ms apart, "
+            "so they differ where the camera moved fast.",
+        )
     )
     return loose
 

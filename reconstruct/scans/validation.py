@@ -8,6 +8,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import rays
 from reconstruct.core.transforms import invert, transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.scan import Scan
 
@@ -75,29 +76,54 @@ def depth_mismatch(depth_of: Callable[[int], Depth], poses: np.ndarray, median: 
     return float(np.median(overlapping)) if overlapping else None
 
 
-def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | None) -> list[str]:
+def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | None) -> list[BuildWarning]:
     warnings, median = [], figures.median
     suspects = "Check the depth unit, the intrinsics, and the axes and direction of the poses."
     if not PLAUSIBLE_MEDIAN_DEPTH_M[0] <= median <= PLAUSIBLE_MEDIAN_DEPTH_M[1]:
-        warnings.append(f"The median depth is {median:.3g} m, unlikely for a workspace. Check --depth-unit.")
+        warnings.append(
+            BuildWarning(
+                "depth_range",
+                f"The median depth is {median:.3g} m, unlikely for a workspace. Check --depth-unit.",
+            )
+        )
     if figures.coverage < LEAST_COVERAGE:
         warnings.append(
-            f"Only {figures.coverage:.0%} of pixels have depth. "
-            "Keep within the sensor's range, and out of sunlight."
+            BuildWarning(
+                "sparse_depth",
+                f"Only {figures.coverage:.0%} of pixels have depth. "
+                "Keep within the sensor's range, and out of sunlight.",
+            )
         )
     if poses is None:
         return warnings
     if len(poses) == 1:
-        warnings.append("The scan is a single frame, so objects are seen from one side only.")
+        warnings.append(
+            BuildWarning(
+                "few_viewpoints", "The scan is a single frame, so objects are seen from one side only."
+            )
+        )
     elif travel(poses) < LEAST_TRAVEL * median:
         warnings.append(
-            f"The camera hardly moved ({travel(poses):.2f} m, at a depth of {median:.2f} m), so objects are "
-            "seen from one side only. Walk around them. If you did, the poses do not show it."
+            BuildWarning(
+                "few_viewpoints",
+                f"The camera hardly moved ({travel(poses):.2f} m, at a depth of {median:.2f} m), "
+                "so objects are seen from one side only. Walk around them. "
+                "If you did, the poses do not show it.",
+            )
         )
     elif mismatch is None:
-        warnings.append(f"Neighbouring frames do not overlap under their poses. {suspects}")
+        warnings.append(
+            BuildWarning(
+                "frames_disagree", f"Neighbouring frames do not overlap under their poses. {suspects}"
+            )
+        )
     if mismatch is not None and mismatch > MOST_MISMATCH:
-        warnings.append(f"Depth disagrees by {mismatch:.0%} between neighbouring frames. {suspects}")
+        warnings.append(
+            BuildWarning(
+                "frames_disagree",
+                f"Depth disagrees by {mismatch:.0%} between neighbouring frames. {suspects}",
+            )
+        )
     return warnings
 
 

@@ -5,9 +5,20 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
 import shapely
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    computed_field,
+    model_validator,
+)
 
+from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import is_rigid
+from reconstruct.core.warnings import BuildWarning
+from reconstruct.scene.migrations import migrate_warning
 
 FORMAT_VERSION = 1
 
@@ -192,6 +203,13 @@ class Robot(Record):
     motors: Motors | None = Field(default=None, exclude_if=lambda motors: motors is None)
 
 
+class StoredWarnings(Record):
+    """The two lists in which `scene.json` holds the warnings."""
+
+    warnings: list[str]
+    warning_records: list[BuildWarning] = []
+
+
 class Quality(Record):
     """Figures on colour frames that training had not seen. They are None where the scan has too few."""
 
@@ -202,7 +220,25 @@ class Quality(Record):
     workspace_psnr_db: float | None = None  # Aligned likewise, over the pixels that show the workspace.
     workspace_depth_error_m: float | None = None
     splat_count: int = 0
-    warnings: list[str] = []
+    warning_records: list[BuildWarning] = Field(default=[], exclude_if=lambda records: not records)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        """The text of each warning."""
+        return [record.text for record in self.warning_records]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_records_to_sentences(cls, fields: Any) -> Any:
+        """Read one record for each stored sentence. A scene of an earlier release has the sentences alone."""
+        if not isinstance(fields, dict) or "warnings" not in fields:
+            return fields
+        stored = StoredWarnings.model_validate(fields)
+        by_text = {record.text: record for record in stored.warning_records}
+        return fields | {
+            "warning_records": [by_text.get(text) or migrate_warning(text) for text in stored.warnings]
+        }
 
 
 class ColorRegistration(Record):
@@ -267,9 +303,29 @@ class Manifest(Record):
         names += [self.robot.description, *self.robot.splats.values()] if self.robot else []
         return [name for name in names if name]
 
-    def warned(self, *warnings: str) -> Self:
-        all_of_them = list(dict.fromkeys([*self.quality.warnings, *warnings]))
-        return self.model_copy(update={"quality": self.quality.model_copy(update={"warnings": all_of_them})})
+    def require_robot(self) -> Robot:
+        """Return the scene's robot, or raise `InputError` if it has none."""
+        if self.robot is None:
+            raise InputError("The scene has no robot. Give it one with `simbridge edit`.")
+        return self.robot
+
+    def find_warnings(self, code: str, subject: str | None = None) -> list[BuildWarning]:
+        """Return the warnings that have this code and this subject."""
+        return [each for each in self.quality.warning_records if (each.code, each.subject) == (code, subject)]
+
+    def warned(self, *warnings: BuildWarning) -> Self:
+        """Return a copy that also has these warnings, each of them once."""
+        return self._with_warnings(list(dict.fromkeys([*self.quality.warning_records, *warnings])))
+
+    def without_warnings(self, code: str, subject: str | None = None) -> Self:
+        """Return a copy without the warnings that have this code and this subject."""
+        outdated = self.find_warnings(code, subject)
+        return self._with_warnings([each for each in self.quality.warning_records if each not in outdated])
+
+    def _with_warnings(self, records: list[BuildWarning]) -> Self:
+        return self.model_copy(
+            update={"quality": self.quality.model_copy(update={"warning_records": records})}
+        )
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.footprints import outline, outside_by
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
@@ -52,7 +53,7 @@ class Segmentation:
     source: SegmenterName
     instances: list[Instance]  # In order of how much of their surface was seen.
     noise: np.ndarray  # A (V,) mask of the vertices that are neither objects nor fixed geometry.
-    warnings: list[str]
+    warnings: list[BuildWarning]
 
 
 def segment_objects(
@@ -100,7 +101,12 @@ def segment_objects(
     instances.sort(key=lambda instance: -len(instance.rows))
     warnings = list(masks.warnings)
     if len(instances) > MAX_OBJECTS:
-        warnings.append(f"Of {len(instances)} objects, only the {MAX_OBJECTS} largest are movable.")
+        warnings.append(
+            BuildWarning(
+                "too_many_objects",
+                f"Of {len(instances)} objects, only the {MAX_OBJECTS} largest are movable.",
+            )
+        )
     return Segmentation(masks.source, instances[:MAX_OBJECTS], noise, warnings)
 
 

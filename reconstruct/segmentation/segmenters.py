@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.runtime.progress import track
 from reconstruct.scans.images import Images
@@ -30,7 +31,7 @@ SegmenterName = Literal["sam2", "masks", "geometry"]
 class ViewMasks:
     source: SegmenterName
     views: list[MaskedKeyframe]
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[BuildWarning] = field(default_factory=list)
 
 
 class Segmenter(Protocol):
@@ -72,9 +73,10 @@ class SamSegmenter:
         try:
             sam = Sam.load(self.weights, self.device)
         except WeightsUnavailableError as error:
-            warning = (
+            warning = BuildWarning(
+                "segmenter_fallback",
                 "Objects were separated by geometry alone, which misses clear objects and many that touch. "
-                f"SAM 2.1 was not used because {error}. Then build again."
+                f"SAM 2.1 was not used because {error}. Then build again.",
             )
             return ViewMasks("geometry", [], [warning])
         near = np.linalg.norm(surface.vertices[:, :2], axis=1) < 0.5 * surface.camera_distance

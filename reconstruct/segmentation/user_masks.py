@@ -12,6 +12,7 @@ import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.scans.files import contents, folded
 from reconstruct.scans.images import ImageFile, Images
@@ -81,8 +82,11 @@ class UserMaskSegmenter:
         warnings = []
         if on_geometry < MIN_FITTING_SHARE * (on_geometry + on_support):
             warnings.append(
-                "Most of the masks cover no raised geometry. Unless the objects are clear or black, "
-                "check that the masks belong to these frames."
+                BuildWarning(
+                    "masks_unmatched",
+                    "Most of the masks cover no raised geometry. Unless the objects are clear or black, "
+                    "check that the masks belong to these frames.",
+                )
             )
         return ViewMasks("masks", masked, warnings)
 

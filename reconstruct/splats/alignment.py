@@ -12,6 +12,7 @@ from cuda_kernels.tsdf import DepthView, Surface
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import scaled
 from reconstruct.core.transforms import transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.pyramid import mutual_agreement
 from reconstruct.scans.thumbnails import Glance
 from reconstruct.scans.validation import sampled
@@ -36,7 +37,7 @@ SURE, LEAST = 0.7, 0.45
 class Foreign:
     path: Path
     splats: Gaussians
-    warnings: list[str]
+    warnings: list[BuildWarning]
 
     @classmethod
     def read(cls, path: Path) -> "Foreign":

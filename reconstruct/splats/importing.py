@@ -7,6 +7,7 @@ import torch
 
 from cuda_kernels.gaussians import SH_DC, SH_REST_COUNTS, Gaussians
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scene.splat_ply import read_vertices
 
 MAX_SPLATS = 20_000_000
@@ -15,7 +16,7 @@ FLATNESS = 5.0  # A 2D Gaussian gets a third scale, this many e-folds below its 
 LARGEST_LOG_SCALE = 30.0
 
 
-def read_foreign(path: Path) -> tuple[Gaussians, list[str]]:
+def read_foreign(path: Path) -> tuple[Gaussians, list[BuildWarning]]:
     """The splats, in the file's own frame and unit, and warnings."""
     table = read_vertices(path, "Export it again as a standard, uncompressed 3DGS PLY.", MAX_SPLATS)
     names, warnings = table.dtype.names or (), []
@@ -35,7 +36,9 @@ def read_foreign(path: Path) -> tuple[Gaussians, list[str]]:
             f"{path} has {len(rest)} f_rest values, which no degree of harmonics has. Export it again."
         )
     if count > SH_REST_COUNTS[-1]:
-        warnings.append(f"The harmonics above degree 3 in {path.name} are left out.")
+        warnings.append(
+            BuildWarning("splats_left_out", f"The harmonics above degree 3 in {path.name} are left out.")
+        )
 
     def columns(*wanted: str) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -57,6 +60,9 @@ def read_foreign(path: Path) -> tuple[Gaussians, list[str]]:
         raise InputError(f"{path} holds no splat that can be drawn. Export it again.")
     if not sound.all():
         warnings.append(
-            f"Left out {np.sum(~sound)} of the {len(sound)} splats in {path.name}, which are not finite."
+            BuildWarning(
+                "splats_left_out",
+                f"Left out {np.sum(~sound)} of the {len(sound)} splats in {path.name}, which are not finite.",
+            )
         )
     return Gaussians(*(torch.from_numpy(np.ascontiguousarray(array[sound])) for array in arrays)), warnings

@@ -10,6 +10,7 @@ from itertools import combinations, permutations
 
 import numpy as np
 
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console
 from reconstruct.scans.pyramid import Layer, carried, depth_disagreement
 from reconstruct.scans.scan import Scan
@@ -90,9 +91,10 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
 
 def _leave_out(scan: Scan, strays: Sequence[list[int]], typical_depth: float) -> Scan:
     names = ", ".join(str(frames[0]) for frames in strays)
-    warning = (
+    warning = BuildWarning(
+        "frames_skipped",
         f"Left out the camera of frame {names}, whose depth contradicts every other's. "
-        "Check its pose, its intrinsics and its depth unit."
+        "Check its pose, its intrinsics and its depth unit.",
     )
     rest = scan.leaving_out([index for frames in strays for index in frames])
     return adjust_rig(rest.warned(warning), typical_depth)

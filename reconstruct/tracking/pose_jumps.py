@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.pyramid import mutual_agreement
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.thumbnails import glance_at
@@ -33,8 +34,9 @@ def mended(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
         if view_gaps(moved, poses[stretch], depth).max() > LEAST_JUMP / 2:
             poses[stretch] = moved
     frames = ", ".join(map(str, jumps))
-    warning = (
-        f"The poses jump at frame {frames}, though the view does not. They are joined as the frames show."
+    warning = BuildWarning(
+        "poses_corrected",
+        f"The poses jump at frame {frames}, though the view does not. They are joined as the frames show.",
     )
     return scan.posed(dict(enumerate(poses))).warned(warning)
 

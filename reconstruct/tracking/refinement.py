@@ -12,6 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console, track
 from reconstruct.scans.pyramid import depth_disagreement
 from reconstruct.scans.views import glance_of_view
@@ -79,11 +80,14 @@ class Refinement:
             for number, view in enumerate(views)
             if self._kept[number]
         ]
-        self.warnings: list[str] = []
+        self.warnings: list[BuildWarning] = []
         if left_out := np.sum(~self._kept):
             self.warnings.append(
-                f"Left out {left_out} of {len(views)} key frames, which fit none of their neighbours. "
-                "Their poses may be wrong, or something moved."
+                BuildWarning(
+                    "frames_skipped",
+                    f"Left out {left_out} of {len(views)} key frames, which fit none of their neighbours. "
+                    "Their poses may be wrong, or something moved.",
+                )
             )
 
     def aligned(self, view: DepthView, links: int = NEAREST) -> DepthView | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import track
 from reconstruct.scans.scan import Scan
@@ -33,7 +34,7 @@ MAX_SURPRISE_PERIODS = 0.15  # How far from its predicted place a view of a repe
 Place = tuple[int, np.ndarray]
 
 # The poses of the frames that could be placed, and any warnings.
-Track = tuple[dict[int, np.ndarray], list[str]]
+Track = tuple[dict[int, np.ndarray], list[BuildWarning]]
 
 
 def with_poses(scan: Scan, depth: float) -> Scan:
@@ -76,7 +77,10 @@ def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
     if (factor := model.better_focal_length()) != 1:
         which = "longer" if factor > 1 else "shorter"
         warnings.append(
-            f"The frames agree better with a {which} focal length than is given. Check --intrinsics."
+            BuildWarning(
+                "calibration",
+                f"The frames agree better with a {which} focal length than is given. Check --intrinsics.",
+            )
         )
 
     # What was lost on the way may fit the finished model, coming from either side.
@@ -165,5 +169,9 @@ def on_track(scan: Scan, found: Track) -> Scan:
     names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     listed = ", ".join(names[:RANGES_NAMED]) + (", ..." if len(names) > RANGES_NAMED else "")
     return result.warned(
-        f"The track was lost in {len(lost)} of {len(scan)} frames ({listed}), which are left out. {advice}"
+        BuildWarning(
+            "tracking_lost",
+            f"The track was lost in {len(lost)} of {len(scan)} frames ({listed}), "
+            f"which are left out. {advice}",
+        )
     )

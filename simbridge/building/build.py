@@ -7,6 +7,7 @@ import numpy as np
 
 from reconstruct.config import BuildSettings
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.pipeline import build_scene
 from reconstruct.runtime.atomic_output import claimed
 from reconstruct.runtime.devices import describe
@@ -58,7 +59,11 @@ def carry_out(order: Order, scan: Scan) -> Manifest:
             if lost:
                 copy = earlier.place_for_copy()
                 manifest = manifest.warned(
-                    f"The rebuild could not keep {'; '.join(lost)}. The earlier scene is whole in {copy}/."
+                    BuildWarning(
+                        "corrections_lost",
+                        f"The rebuild could not keep {'; '.join(lost)}. "
+                        f"The earlier scene is whole in {copy}/.",
+                    )
                 )
             elif earlier.is_revised:
                 logger.info("The earlier scene's corrections and calibrations are kept.")

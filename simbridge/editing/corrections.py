@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.physics.settling import fallen_warning, moved_by, overlaps, settled
+from reconstruct.core.warnings import UNSTABLE_OBJECT
+from reconstruct.physics.settling import moved_by, overlaps, settled
 from reconstruct.runtime.config_files import read_toml
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
@@ -115,10 +116,11 @@ def _settle(draft: Draft, placed_names: list[str]) -> None:
             raise InputError(
                 f"{name} would be {1000 * depth:.0f} mm inside {other}. Give another `position`."
             )
-    before, earlier = draft.entries, draft.manifest.quality.warnings
+    before, unsettled = draft.entries, draft.manifest
     draft.manifest = settled(draft.folder, draft.manifest, may_fall=frozenset(before))
     for name in placed_names:
-        if fallen_warning(name) in set(draft.manifest.quality.warnings) - set(earlier):
+        has_fallen = draft.manifest.find_warnings(UNSTABLE_OBJECT, name)
+        if has_fallen and not unsettled.find_warnings(UNSTABLE_OBJECT, name):
             raise InputError(
                 f"{name} would fall, with nothing beneath it. Give another `position`, or fix it."
             )

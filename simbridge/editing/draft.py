@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconstruct.bodies.convex_decomposition import coarse_warning
 from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.physics.settling import fallen_warning
+from reconstruct.core.warnings import COARSE_COLLISION, UNSTABLE_OBJECT, BuildWarning
 from reconstruct.runtime.atomic_output import adopt, claimed, held
 from reconstruct.runtime.receipts import read_receipt
 from reconstruct.scene.manifest import Manifest, SceneObject
@@ -72,7 +71,7 @@ class Draft:
         if fixed is None:
             fixed = self.is_fixed(old)
         if not fixed or old != entry.name:
-            self.forget(fallen_warning(old))
+            self.forget(UNSTABLE_OBJECT, old)
         for field, belongs in (("objects", not fixed), ("fixtures", fixed)):
             listed = [entry if each.name == old else each for each in getattr(self.manifest, field)]
             others = [each for each in listed if each is not entry]
@@ -90,13 +89,14 @@ class Draft:
         )
         edits = self.manifest.edits
         self.note(gone=sorted({*edits.gone, name}), added=[each for each in edits.added if each != name])
-        self.forget(fallen_warning(name), coarse_warning(name))
+        self.forget(UNSTABLE_OBJECT, name)
+        self.forget(COARSE_COLLISION, name)
 
-    def forget(self, *warnings: str) -> None:
-        kept = [each for each in self.manifest.quality.warnings if each not in warnings]
-        self.change(quality=self.manifest.quality.model_copy(update={"warnings": kept}))
+    def forget(self, code: str, subject: str | None = None) -> None:
+        """Remove the warnings with this code and subject, which a correction has made obsolete."""
+        self.manifest = self.manifest.without_warnings(code, subject)
 
-    def warn(self, *warnings: str) -> None:
+    def warn(self, *warnings: BuildWarning) -> None:
         self.manifest = self.manifest.warned(*warnings)
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert
+from reconstruct.core.warnings import ROBOT_PLACEMENT
 from reconstruct.runtime.config_files import beside
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Camera, Robot
 from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft
 from simbridge.editing.schema import RobotChange
 from simbridge.editing.values import placed
-from simbridge.placement import DOUBTS, furnish, measure_stand, standing_at
+from simbridge.placement import furnish, measure_stand, standing_at
 from simbridge.robots.description import Description, describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import ROBOTS, RobotModel, robot_model
@@ -49,7 +50,7 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
         if may_need_stand:
             robot = standing_at(robot, scene_from_base, robot.source, measure_stand(world, scene_from_base))
-    draft.forget(*DOUBTS)
+    draft.forget(ROBOT_PLACEMENT)
     draft.change(robot=robot)
 
 
@@ -63,7 +64,7 @@ def installed(draft: Draft, description: Description) -> Robot:
         logger.warning(
             "%s has other links than %s, so it does not keep that one's place.", robot.model, old.model
         )
-    draft.forget(*DOUBTS)
+    draft.forget(ROBOT_PLACEMENT)
     draft.warn(*warnings)
     if old is None or old_model is None or not same:
         _reset_hand_cameras(draft)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from reconstruct.core.pinhole import rays, scaled
 from reconstruct.core.transforms import transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import track
 from reconstruct.scans.depth import resampled
@@ -34,7 +35,9 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
     scan = with_poses(register_color(scan, depth).scan, depth)
     check_buildable(scan)
     if colorless := set(range(len(scan))) - set(scan.color_frames):
-        scan = scan.leaving_out(colorless).warned(f"Left out {len(colorless)} frames that have depth alone.")
+        scan = scan.leaving_out(colorless).warned(
+            BuildWarning("frames_skipped", f"Left out {len(colorless)} frames that have depth alone.")
+        )
     for name in ("images", "depth"):
         (folder / name).mkdir()
 

@@ -13,6 +13,7 @@ from reconstruct.assets.mesh_files import link_meshes
 from reconstruct.assets.urdf_import import copy_model
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import rigid, transform_points
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.urdf import Tree, parse_urdf
@@ -71,7 +72,7 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
 
 def install(
     description: Description, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
-) -> tuple[Robot, list[str]]:
+) -> tuple[Robot, list[BuildWarning]]:
     """Store the robot in the scene `folder`, in place of any other. Returns its entry, and any warnings."""
     for name in (FOLDER,) if keep_splats else (FOLDER, SPLATS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)

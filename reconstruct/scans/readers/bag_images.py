@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of
 from reconstruct.scans.images import DAMAGED, BrokenFrameError, Images, Size, check_size, decode
 from reconstruct.scans.limits import check_frame_count
@@ -118,8 +119,8 @@ def paired_shots(
             check_frame_count(len(streams[place.topic]), bag.path)
     depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
 
-    def by(clock: Callable[[Shot], float]) -> tuple[list[Shot | None], list[str]]:
-        shots, warnings = {clock(shot): shot for shot in colors}, list[str]()
+    def by(clock: Callable[[Shot], float]) -> tuple[list[Shot | None], list[BuildWarning]]:
+        shots, warnings = {clock(shot): shot for shot in colors}, list[BuildWarning]()
         partners = associate([clock(shot) for shot in depths], list(shots), warnings)
         return [shots.get(partners.get(clock(shot), np.nan)) for shot in depths], warnings
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.files import contents, first_of
 from reconstruct.scans.frame_names import is_array, key_frames, pair_keys
 from reconstruct.scans.images import (
@@ -82,11 +83,15 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     return listing
 
 
-def _name_unused_arrays(path: Path) -> list[str]:
+def _name_unused_arrays(path: Path) -> list[BuildWarning]:
     with suppress(BrokenFrameError):
         if names := [name for name in list_arrays(path) if re.search(CAMERA_ARRAY, name.lower())]:
             return [
-                f"Only depth is read from {path.name} and the files like it. Not used: {', '.join(names)}."
+                BuildWarning(
+                    "unused_input",
+                    f"Only depth is read from {path.name} and the files like it. "
+                    f"Not used: {', '.join(names)}.",
+                )
             ]
     return []
 
@@ -161,7 +166,7 @@ def _pair_pose_files(
     depths: dict[float, Path],
     colors: dict[float, Path],
     partners: dict[float, float],
-    warnings: list[str],
+    warnings: list[BuildWarning],
 ) -> dict[float, Path]:
     """Return each depth key's pose file, which may be named after the depth image or after its photo."""
     if not paths:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
 from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
@@ -66,7 +67,10 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             )
     if unused := _list_unused_keys(whole, has_unit=unit is not None):
         listing.warnings.append(
-            f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}."
+            BuildWarning(
+                "unused_input",
+                f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}.",
+            )
         )
     return listing
 

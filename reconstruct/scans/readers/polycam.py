@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration, calibration_of, pinhole_in
 from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import contents, numbered, numbers_in, required
@@ -49,7 +50,10 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         if corrected:
             count = min(len(corrected), len(straight) or len(corrected))
             listing.warnings.append(
-                f"Only {count} frames are corrected, so the raw cameras and images are used."
+                BuildWarning(
+                    "pose_source",
+                    f"Only {count} frames are corrected, so the raw cameras and images are used.",
+                )
             )
         corrected, straight = corrected if not records else {}, {}
     records, colors = corrected or records, straight or colors

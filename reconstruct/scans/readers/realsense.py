@@ -11,6 +11,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, made_rigid, rigid
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
 from reconstruct.scans.conventions import Reading
 from reconstruct.scans.files import array_in, number_in, numbers_in, starts_with
@@ -50,7 +51,11 @@ def read(path: Path, options: ScanOptions) -> Listing:
     color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
-        listing.warnings.append("The file has no extrinsics, so depth and colour are taken to be aligned.")
+        listing.warnings.append(
+            BuildWarning(
+                "calibration", "The file has no extrinsics, so depth and colour are taken to be aligned."
+            )
+        )
     elif not np.allclose(color_from_shared, depth_from_shared, atol=1e-6):
         color_from_depth = color_from_shared @ invert(depth_from_shared)
     for number, (shot, partner) in enumerate(paired_shots(bag, depth_topic, color_topic, listing)):

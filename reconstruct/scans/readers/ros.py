@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.conventions import Reading
 from reconstruct.scans.intrinsics import stated, stated_depth
@@ -53,10 +54,15 @@ def read(path: Path, options: ScanOptions) -> Listing:
         listing.entries.append(entry)
     if apart:
         listing.warnings.append(
-            f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned."
+            BuildWarning(
+                "calibration",
+                f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned.",
+            )
         )
     if pose_at is not None and all(entry.pose is None for entry in listing.entries):
-        listing.warnings.append(f"The bag has no pose of {frame} at any image's time. It is tracked.")
+        listing.warnings.append(
+            BuildWarning("pose_source", f"The bag has no pose of {frame} at any image's time. It is tracked.")
+        )
     return listing
 
 
@@ -90,7 +96,10 @@ def _choose_cameras(
                 f"Give {flag} FX,FY,CX,CY, or record that camera_info topic too."
             )
         listing.warnings.append(
-            f"The bag {problem}, so the other camera's are used. If they differ, give {flag}."
+            BuildWarning(
+                "calibration",
+                f"The bag {problem}, so the other camera's are used. If they differ, give {flag}.",
+            )
         )
     return shared, shared
 
@@ -107,11 +116,17 @@ def _choose_poses(
     if options.pose_topic is None and tree.moves(frame, world):
         if topics:
             listing.warnings.append(
-                f"The poses come from TF. Not used: {names}. To use one, give --pose-topic."
+                BuildWarning(
+                    "pose_source",
+                    f"The poses come from TF. Not used: {names}. To use one, give --pose-topic.",
+                )
             )
         if (interval := tree.measure_interval(frame, world)) > LONGEST_POSE_GAP_S:
             listing.warnings.append(
-                f"TF has a pose only every {interval:.1f} s. Those between are interpolated."
+                BuildWarning(
+                    "pose_source",
+                    f"TF has a pose only every {interval:.1f} s. Those between are interpolated.",
+                )
             )
         return partial(tree.between, world, frame)
 
@@ -119,17 +134,27 @@ def _choose_poses(
     if len(topics) != 1:
         if topics:
             listing.warnings.append(
-                f"Several topics have poses, so the camera is tracked: {names}. Give --pose-topic."
+                BuildWarning(
+                    "pose_source",
+                    f"Several topics have poses, so the camera is tracked: {names}. Give --pose-topic.",
+                )
             )
         elif moving := tree.list_moving_frames():
             listing.warnings.append(
-                f"TF moves {', '.join(moving[:5])}, but not the camera's frame {frame!r}. "
-                "The camera is tracked."
+                BuildWarning(
+                    "pose_source",
+                    f"TF moves {', '.join(moving[:5])}, but not the camera's frame {frame!r}. "
+                    "The camera is tracked.",
+                )
             )
         return None
     name, child, trajectory = topics[0]
     if options.pose_topic is None and names != name:
-        listing.warnings.append(f"The poses come from {name}. To use another of {names}, give --pose-topic.")
+        listing.warnings.append(
+            BuildWarning(
+                "pose_source", f"The poses come from {name}. To use another of {names}, give --pose-topic."
+            )
+        )
 
     def at(time: float) -> np.ndarray | None:
         return trajectory.at(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * trajectory.interval))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.text import read_text
 from reconstruct.scans.calibrations import calibration_of, pinhole_in
 from reconstruct.scans.conventions import Reading
@@ -52,7 +53,11 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         stamp = None if time is None else float(time[0])
         listing.entries.append(Entry(images, camera, camera, pose, source, number, stamp))
     if (short := max(depths) + 1 - first - len(video)) > 0:
-        listing.warnings.append(f"rgb.mp4 ends {short} frames before the depth does. Those have no colour.")
+        listing.warnings.append(
+            BuildWarning(
+                "frame_pairing", f"rgb.mp4 ends {short} frames before the depth does. Those have no colour."
+            )
+        )
     return listing
 
 

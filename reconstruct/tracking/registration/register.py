@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import track
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan
@@ -71,7 +72,8 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
         if not is_unregistered(evidence.samples):
             return Registered(scan, None)
         if scan.trusts_pairs:
-            return Registered(scan.warned(f"The outlines in the depth {NOT_REGISTERED}"), None)
+            warning = BuildWarning("color_registration", f"The outlines in the depth {NOT_REGISTERED}")
+            return Registered(scan.warned(warning), None)
         raise InputError(
             f"The outlines in the depth of {scan.path} {NOT_REGISTERED} "
             "If they are right, give --pairs stated."
@@ -83,7 +85,8 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
     for (frames, _), correction in zip(estimates, corrections, strict=True):
         for index in frames:
             stored[index] = correction.apply(stored[index], evidence.motions[index])
-        warnings.append(correction.describe(_name_photos(frames, len(scan))))
+        text = correction.describe(_name_photos(frames, len(scan)))
+        warnings.append(BuildWarning("color_registration", text))
     largest = max(corrections, key=lambda correction: correction.displacement_px)
     return Registered(replace(scan, stored=stored).warned(*warnings), largest.summarize())
 

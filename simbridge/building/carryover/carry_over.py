@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
+from reconstruct.core.warnings import ROBOT_PLACEMENT
 from reconstruct.physics.settling import anchor_piles, settled
 from reconstruct.scene.manifest import Manifest, Robot
 from reconstruct.scene.previous import Earlier
@@ -10,7 +11,6 @@ from simbridge.building.carryover.objects import carry_objects, carry_supports, 
 from simbridge.building.carryover.robot_and_cameras import carry_cameras, carry_robot, is_same_arm
 from simbridge.building.carryover.scene_match import Former
 from simbridge.editing.draft import Draft
-from simbridge.placement import DOUBTS
 from simbridge.scene import load_scene
 
 
@@ -39,5 +39,5 @@ def carried(
     if not former.same_shapes:
         draft.manifest = settled(folder, draft.manifest, may_fall=frozenset(draft.entries))
     elif same_arm:
-        return draft.manifest.warned(*(each for each in DOUBTS if each in old.quality.warnings)), None, lost
+        return draft.manifest.warned(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
     return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost

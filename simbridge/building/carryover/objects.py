@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.physics.settling import fallen_warning
+from reconstruct.core.warnings import UNSTABLE_OBJECT
 from reconstruct.scene.manifest import Edits, Record, SceneObject
 from simbridge.building.carryover.scene_match import Former
 from simbridge.editing.draft import Draft
@@ -41,7 +41,7 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
     for entry in scanned:
         if entry.name in placed and not (former.same_shapes and entry in matches.values()):
             yield f"the place that {entry.name} was given, since it now stands as it was scanned"
-        by_user = entry.name in fixed and fallen_warning(entry.name) not in old.quality.warnings
+        by_user = entry.name in fixed and not old.find_warnings(UNSTABLE_OBJECT, entry.name)
         if entry in matches.values():
             _copy_values(
                 draft,

@@ -28,4 +28,4 @@ def test_a_sweep_of_a_room_finds_the_floor_and_warns(tmp_path):
     ]
     ground = fuse_folder(write_scan(tmp_path / "scan", room, poses))
     assert (ground.scene_from_scan @ SCAN_FROM_STAGE)[2] == pytest.approx((0, 0, 1, 0), abs=0.01)
-    assert any("no one clear support" in warning for warning in ground.warnings)
+    assert any("no one clear support" in warning.text for warning in ground.warnings)

@@ -67,7 +67,7 @@ def test_several_pose_topics_are_named_and_a_flag_chooses(tmp_path):
         put_poses(bag, "/mocap/camera", "PoseStamped")
         put_poses(bag, "/mocap/wand", "PoseStamped", matrix((1, 0, 0), (0.3, 0, 0)))
     scan = read_scan(tmp_path / "scan")
-    assert scan.poses is None and "/mocap/camera, /mocap/wand. Give --pose-topic" in scan.warnings[0]
+    assert scan.poses is None and "/mocap/camera, /mocap/wand. Give --pose-topic" in scan.warnings[0].text
     assert_holds(read_scan(tmp_path / "scan", pose_topic="/mocap/camera"))
 
 

@@ -41,7 +41,7 @@ def test_poses_in_another_convention_are_read_right_with_a_warning(circled, flag
     change_poses(circled, POSE_FAULTS[flags])
     scan = read_scan(circled)
     np.testing.assert_allclose(scan.poses, true, atol=1e-6)
-    assert len(scan.warnings) == 1 and f"read with {flags}." in scan.warnings[0]
+    assert len(scan.warnings) == 1 and f"read with {flags}." in scan.warnings[0].text
     words = flags.replace("--", "").replace("-unit", "_unit").split()
     stated = read_scan(circled, **dict(zip(words[::2], words[1::2], strict=True)))
     np.testing.assert_allclose(stated.poses, true, atol=1e-6)
@@ -54,7 +54,7 @@ def test_depth_in_another_usual_unit_is_read_right_with_a_warning(circled, facto
     change_depth(circled, factor)
     scan = read_scan(circled)
     np.testing.assert_allclose(scan[3].depth, true, atol=0.0051)
-    assert f"--depth-unit {unit}." in scan.warnings[0]
+    assert f"--depth-unit {unit}." in scan.warnings[0].text
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.8, 1.25, 2, 8])
@@ -95,7 +95,7 @@ def test_intrinsics_for_images_of_half_the_size_are_scaled(circled, poses):
     (circled / "camera-intrinsics.txt").write_text("105 105 59.5 44.5")
     scan = read_scan(circled, poses=poses)
     np.testing.assert_allclose(scan[0].depth_intrinsics, INTRINSICS)
-    assert "intrinsics scaled by 2" in scan.warnings[0]
+    assert "intrinsics scaled by 2" in scan.warnings[0].text
 
 
 def test_poses_that_fit_in_no_way_are_refused_unless_the_user_insists(circled):
@@ -103,7 +103,7 @@ def test_poses_that_fit_in_no_way_are_refused_unless_the_user_insists(circled):
     change_poses(circled, lambda pose: pose @ matrix(0.3 * next(turns)))
     with pytest.raises(InputError, match="--poses track"):
         read_scan(circled)
-    assert "agree at only" in read_scan(circled, poses="world-from-camera").warnings[0]
+    assert "agree at only" in read_scan(circled, poses="world-from-camera").warnings[0].text
 
 
 def test_rough_poses_are_read_as_they_are(circled):
@@ -127,20 +127,20 @@ def test_a_few_millimeters_of_error_in_a_short_path_are_not_taken_for_a_scale(tm
 def test_placeholder_poses_are_ignored(circled):
     change_poses(circled, lambda pose: np.eye(4))
     scan = read_scan(circled)
-    assert scan.poses is None and "tracked" in scan.warnings[0]
+    assert scan.poses is None and "tracked" in scan.warnings[0].text
 
 
 def test_frames_whose_pose_froze_are_skipped(circled):
     for index in range(21, 30):
         np.savetxt(circled / f"frame-{index:06d}.pose.txt", np.loadtxt(circled / "frame-000020.pose.txt"))
     scan = read_scan(circled)
-    assert len(scan) == 21 and "Skipped 9 of 30" in scan.warnings[0]
+    assert len(scan) == 21 and "Skipped 9 of 30" in scan.warnings[0].text
 
 
 def test_a_stray_pose_is_skipped(circled):
     np.savetxt(circled / "frame-000007.pose.txt", matrix((0, 0, 0), (9000, 0, 0)))
     scan = read_scan(circled)
-    assert len(scan) == 29 and "Skipped 1 of 30" in scan.warnings[0]
+    assert len(scan) == 29 and "Skipped 1 of 30" in scan.warnings[0].text
 
 
 @pytest.mark.parametrize("inverted", [False, True])
@@ -153,7 +153,7 @@ def test_a_wrist_camera_gets_its_poses_from_the_tool(circled, tmp_path, inverted
     np.savetxt(tmp_path / "mount.txt", np.linalg.inv(tool_from_camera) if inverted else tool_from_camera)
     scan = read_scan(circled, tool_poses=tmp_path / "tool.csv", hand_eye=tmp_path / "mount.txt")
     np.testing.assert_allclose(scan.poses, true, atol=1e-6)
-    assert ["hand-eye" in warning for warning in scan.warnings] == [True] * inverted
+    assert ["hand-eye" in warning.text for warning in scan.warnings] == [True] * inverted
     with pytest.raises(InputError, match="--hand-eye"):
         read_scan(circled, tool_poses=tmp_path / "tool.csv")
 
@@ -184,7 +184,7 @@ def test_real_scans_with_poses_in_another_convention_are_read_right(real_data, n
     for flags, fault in POSE_FAULTS.items():
         scan = settled(true.posed(dict(enumerate(map(fault, true.poses)))), Reading(), ScanOptions())
         np.testing.assert_allclose(scan.poses, true.poses, atol=1e-6)
-        assert flags in scan.warnings[0]
+        assert flags in scan.warnings[0].text
 
 
 @REAL

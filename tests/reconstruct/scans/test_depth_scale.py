@@ -115,7 +115,7 @@ def test_poses_from_structure_from_motion_are_scaled_to_the_depth(circled, scale
     true, scan = read_scan(circled), read_scan(as_nerfstudio(circled, scale))
     np.testing.assert_array_equal(scan[3].depth, true[3].depth)
     np.testing.assert_allclose(scan.poses[:, :3, 3], true.poses[:, :3, 3], rtol=0.015)
-    assert "read with --pose-unit" in scan.warnings[0]
+    assert "read with --pose-unit" in scan.warnings[0].text
 
 
 def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(circled):

@@ -29,7 +29,7 @@ def test_broken_images_are_skipped_and_counted(tmp_path, format):
     writers.save_depth(depths[7], np.ones((10, 10)))
     scan = read_scan(folder)
     assert_holds(scan, [2, 4, 6])
-    assert "Skipped 5 of 8" in scan.warnings[0] and color.name in scan.warnings[0]
+    assert "Skipped 5 of 8" in scan.warnings[0].text and color.name in scan.warnings[0].text
 
 
 def test_unpadded_numbers_with_gaps_are_in_numeric_order(tmp_path):
@@ -40,7 +40,7 @@ def test_unpadded_numbers_with_gaps_are_in_numeric_order(tmp_path):
 def test_a_frame_with_a_lost_pose_is_skipped(tmp_path, lost):
     scan = read_scan(writers.frame_files(tmp_path / "scan", poses=lambda n: writers.pose(n) if n else lost))
     assert_holds(scan, range(1, COUNT))
-    assert "frame-000000.pose.txt" in scan.warnings[0]
+    assert "frame-000000.pose.txt" in scan.warnings[0].text
 
 
 def test_saturated_depth_is_unknown(tmp_path):

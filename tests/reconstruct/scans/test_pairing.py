@@ -70,7 +70,7 @@ def assert_paired(scan, source, min_photos, min_frames=FRAMES):
 def test_photos_whose_counter_is_out_of_step_are_paired_by_content(handheld, tmp_path, color, photos):
     scan = read_scan(renumbered(handheld, tmp_path, color))
     assert_paired(scan, handheld, photos)
-    assert any("paired" in warning for warning in scan.warnings)
+    assert any("paired" in warning.text for warning in scan.warnings)
 
 
 @pytest.fixture(scope="module")

@@ -66,7 +66,7 @@ def test_a_log_still_meets_its_frames_when_some_are_missing_or_says_that_it_cann
 def test_colour_that_is_out_of_step_is_paired_with_a_warning(tmp_path, names, words):
     scan = read_scan(plain(tmp_path, *names))
     assert [frame.color[0, 0, 0] for frame in scan] == [20 * step for step in range(COUNT)]
-    assert words in scan.warnings[0]
+    assert words in scan.warnings[0].text
 
 
 def test_previews_and_a_users_own_notes_change_nothing(tmp_path):

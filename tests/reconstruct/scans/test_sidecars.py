@@ -108,7 +108,7 @@ def test_what_looks_like_poses_or_calibration_and_is_not_used_is_named(tmp_path,
     (plain(tmp_path) / name).parent.mkdir(exist_ok=True)
     write(tmp_path / name)
     scan = read_scan(tmp_path)
-    assert scan.poses is None and len(scan.warnings) == 1 and name in scan.warnings[0]
+    assert scan.poses is None and len(scan.warnings) == 1 and name in scan.warnings[0].text
 
 
 CALIBRATIONS = {
@@ -185,7 +185,7 @@ def test_one_file_may_give_both_cameras(tmp_path):
 def test_a_key_that_looks_like_calibration_and_is_not_used_is_named(tmp_path):
     as_json(PINHOLE | {"radial_terms": [0.1, 0.2], "serial": 7})(plain(tmp_path) / "intrinsics.json")
     (warning,) = read_scan(tmp_path).warnings
-    assert "radial_terms in intrinsics.json" in warning and "serial" not in warning
+    assert "radial_terms in intrinsics.json" in warning.text and "serial" not in warning.text
 
 
 def test_a_camera_model_that_cannot_be_read_is_refused(tmp_path):

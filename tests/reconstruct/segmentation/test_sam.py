@@ -54,7 +54,7 @@ def test_an_object_without_depth_gets_its_shape_from_silhouettes_and_a_stain_is_
 def test_an_empty_table_with_a_print_on_it_has_no_object(tmp_path):
     found = find_on_table(tmp_path, [block((0.09, 0.06, 0.0001), color=RED)], orbit(4), "sam2")
     assert found.layout.bodies == []
-    assert any("No movable object" in warning for warning in found.warnings)
+    assert any("No movable object" in warning.text for warning in found.warnings)
 
 
 def test_a_hand_that_moves_through_the_scan_is_left_out_with_a_warning(tmp_path):
@@ -65,7 +65,7 @@ def test_a_hand_that_moves_through_the_scan_is_left_out_with_a_warning(tmp_path)
     shutil.copytree(disturbed, scan, dirs_exist_ok=True)
     found = find_objects(scan, "sam2")
     found.assert_are(things)
-    assert any("Something moved in 4 of" in warning for warning in found.warnings)
+    assert any("Something moved in 4 of" in warning.text for warning in found.warnings)
 
 
 def test_an_arm_that_reaches_into_a_single_frame_is_no_object(tmp_path):

@@ -65,7 +65,7 @@ def test_masks_that_show_the_bare_table_give_a_warning_and_no_object(masked, tmp
     elsewhere[140:175, 20:70] = 1
     found = find_objects(scan, masks=save(tmp_path / "masks", dict.fromkeys(labels, elsewhere)))
     assert found.layout.bodies == []
-    assert any("belong to these frames" in warning for warning in found.warnings)
+    assert any("belong to these frames" in warning.text for warning in found.warnings)
 
 
 @pytest.mark.parametrize(

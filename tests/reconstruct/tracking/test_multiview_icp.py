@@ -82,7 +82,7 @@ def test_a_camera_with_a_wrong_pose_is_left_out_and_named(four_cameras, tmp_path
     np.savetxt(path, np.loadtxt(path) @ motions(np.array([0, 0.1, 0.15, 0.3, 0, 0.3])))
     prepared = prepare(read_scan(path.parent), 320)
     assert len(prepared.frames.training) == 3
-    assert "Left out the camera of frame 2" in prepared.scan.warnings[0]
+    assert "Left out the camera of frame 2" in prepared.scan.warnings[0].text
 
 
 def test_inspect_finds_no_fault_in_a_rig(four_cameras):
@@ -95,7 +95,7 @@ def test_a_single_frame_needs_no_pose(tmp_path):
     (folder / "frame-000000.pose.txt").unlink()
     prepared = prepare(read_scan(folder), 320)
     assert len(prepared.frames.training) == 1
-    assert prepared.scan.warnings == ["The scan is a single frame, so objects are seen from one side only."]
+    assert [warning.code for warning in prepared.scan.warnings] == ["few_viewpoints"]
 
 
 def as_bop(source, folder):

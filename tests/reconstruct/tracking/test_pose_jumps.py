@@ -13,7 +13,7 @@ def test_poses_that_jump_are_carried_back_into_the_world_of_the_others(circled, 
     poses = np.array([jump @ pose if index in frames else pose for index, pose in enumerate(true.poses)])
     scan = mended(true.posed(dict(enumerate(poses))), poses, 0.5)
     np.testing.assert_allclose(scan.poses, true.poses, atol=0.005)
-    assert "The poses jump at frame" in scan.warnings[0]
+    assert "The poses jump at frame" in scan.warnings[0].text
 
 
 def test_a_pause_in_the_recording_is_no_jump(circled):

@@ -57,7 +57,7 @@ def test_a_frame_that_fits_no_other_is_left_out(circled):
     np.savetxt(path, np.loadtxt(path) @ matrix((0.25, 0, 0.3), (0, 0.06, 0.1)))
     save_depth(circled / "frame-000009.depth.png", np.full((180, 240), 400))
     prepared = prepare(read_scan(circled), 240)
-    assert "Left out 1 of 26" in prepared.scan.warnings[0]
+    assert "Left out 1 of 26" in prepared.scan.warnings[0].text
     assert (
         trajectory_error(poses_of(prepared.frames.training, prepared), true[[k for k in TRAINING if k != 9]])
         < 0.001

@@ -64,7 +64,7 @@ def test_every_frame_of_a_build_is_registered(unregistered, monkeypatch):
     assert found.focal_scale == pytest.approx(0.9, abs=0.005) and found.lag_frames == 0
     np.testing.assert_allclose(np.array(found.color_from_depth)[:3, 3], OFFSET[:3, 3], atol=0.002)
     (warning,) = prepared.scan.warnings
-    assert "pixels off its depth" in warning and f"{found.focal_scale:.3f} times" in warning
+    assert "pixels off its depth" in warning.text and f"{found.focal_scale:.3f} times" in warning.text
 
 
 def test_inspect_reports_the_registration(unregistered):
@@ -85,7 +85,7 @@ def test_photos_that_belong_to_other_frames_are_refused_and_never_corrected(unre
     with pytest.raises(InputError, match=r"do not match the photos.*--pairs stated"):
         register_color(read_scan(folder, axes="opencv"), DEPTH_M)
     scan, found = register_color(read_scan(folder, axes="opencv", pairs="stated"), DEPTH_M)
-    assert found is None and "do not match the photos" in scan.warnings[-1]
+    assert found is None and "do not match the photos" in scan.warnings[-1].text
 
 
 def test_held_out_frames_give_no_evidence(unregistered, tmp_path):
@@ -119,7 +119,7 @@ def test_the_intrinsics_may_be_those_of_either_camera(tmp_path, sensor, whose, p
     folder = write_shots(tmp_path, [Shot(sensor, pose) for pose in POSES])
     scan, found = register_color(read_scan(folder, poses=poses), DEPTH_M)
     assert found.focal_scale == pytest.approx(sensor.color_focal_scale / sensor.depth_focal_scale, rel=0.01)
-    assert f"the {whose} camera's focal length" in scan.warnings[-1]
+    assert f"the {whose} camera's focal length" in scan.warnings[-1].text
     frame = scan[3]
     assert frame.color_intrinsics[0, 0] == pytest.approx(sensor.color_focal_scale * 281.6, rel=0.01)
     assert depth_error(frame.depth, frame.depth_intrinsics, POSES[3]) < 0.004
@@ -147,7 +147,7 @@ def test_a_time_lag_is_found(tmp_path, poses_are_the_photos):
     ]
     scan, found = register_color(read_scan(write_shots(tmp_path, shots)), DEPTH_M)
     assert found.lag_frames == pytest.approx(lag, abs=0.08)
-    assert "frames after their depth" in scan.warnings[-1]
+    assert "frames after their depth" in scan.warnings[-1].text
     assert np.mean([frame_error(scan[time], Sensor(), pose_at(time + lag)) for time in range(2, 18)]) < 0.8
 
 

@@ -40,7 +40,7 @@ def test_an_orbit_is_tracked_closely(circled, passive):
 def test_spoiled_frames_are_reported_and_the_track_goes_on(circled):
     spoil(circled, [9, 10, 21])
     scan, kept, error = track(circled)
-    assert set(range(30)) - set(kept) == {9, 10, 21} and "(9 to 10, 21)" in scan.warnings[0]
+    assert set(range(30)) - set(kept) == {9, 10, 21} and "(9 to 10, 21)" in scan.warnings[0].text
     assert error < 0.0015
 
 
@@ -94,7 +94,7 @@ def test_frames_with_depth_alone_are_placed_by_what_stands_on_the_table(circled)
 
 def test_a_wrong_focal_length_draws_a_warning(circled):
     scan = tracked(read_scan(circled, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
-    assert "shorter focal length" in scan.warnings[0]
+    assert "shorter focal length" in scan.warnings[0].text
 
 
 def scan_checkered_mat(folder, places):
@@ -113,5 +113,5 @@ def scan_checkered_mat(folder, places):
 def test_a_sudden_move_over_a_checkered_mat_loses_the_track_and_does_not_slip(tmp_path):
     steady = 0.025 * np.arange(24)
     scan, kept, error = track(scan_checkered_mat(tmp_path / "scan", [*steady, *(0.665 + steady[:6])]), 0.46)
-    assert kept == list(range(24)) and "(24 to 29)" in scan.warnings[-1]
+    assert kept == list(range(24)) and "(24 to 29)" in scan.warnings[-1].text
     assert error < 0.002

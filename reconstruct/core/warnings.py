@@ -1,0 +1,20 @@
+"""The record of something that reading a scan or building a scene found doubtful."""
+
+from dataclasses import dataclass
+
+# The codes that editing and rebuilding act on. docs/scene-format.md lists all codes.
+UNSTABLE_OBJECT = "unstable_object"
+COARSE_COLLISION = "coarse_collision"
+ROBOT_PLACEMENT = "robot_placement"
+
+
+@dataclass(frozen=True)
+class BuildWarning:
+    """A warning about a scan or a scene. Programs test `code` and `subject`, and only display `text`."""
+
+    code: str  # The kind of problem. It stays the same when the text is reworded.
+    text: str
+    subject: str | None = None  # The name of the object or link, or None for the scan or scene as a whole.
+
+    def __str__(self) -> str:
+        return self.text
