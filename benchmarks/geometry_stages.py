@@ -4,17 +4,19 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import torch
 import trimesh
 
 from reconstruct.bodies.convex_decomposition import lighter
 from reconstruct.bodies.rigid import MESH_TRIANGLES
 from reconstruct.bodies.solids import complete_solids
-from reconstruct.config import BuildSettings
+from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import invert
-from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scans.formats import read_scan
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.segmenters import GeometricSegmenter
+from reconstruct.stages.fusion import fuse_scan
+from reconstruct.stages.segmentation import make_segmenter
 
 
 def reconstruct_bodies(scan: Path, geometry_only: bool = False) -> tuple[list[trimesh.Trimesh], str]:
@@ -22,13 +24,14 @@ def reconstruct_bodies(scan: Path, geometry_only: bool = False) -> tuple[list[tr
 
     The bodies are not yet settled. With `geometry_only`, the geometric segmenter replaces the default one.
     """
-    settings = BuildSettings.checked("standard", "cpu", False, "simbridge", None)
+    config = BuildConfig(scan, Path())
+    device = torch.device("cpu")
     frames = read_scan(scan)
-    fusion = fuse_scan(frames, settings)
+    fusion = fuse_scan(frames, config, device)
     surface, views = fusion.analyze(), fusion.frames.training
-    segmenter = GeometricSegmenter() if geometry_only else settings.segmenter_for(frames)
+    segmenter = GeometricSegmenter() if geometry_only else make_segmenter(frames, config, device)
     segmentation = segment_objects(surface, views, segmenter)
-    solids = complete_solids(segmentation.instances, surface, views, settings.device)
+    solids = complete_solids(segmentation.instances, surface, views, device)
     scan_from_scene = invert(fusion.scene_from_scan)
     meshes = [
         lighter(solid.mesh, MESH_TRIANGLES).apply_transform(scan_from_scene @ solid.scene_from_object)

@@ -17,10 +17,10 @@ from reconstruct.core.transforms import look_at
 from reconstruct.fusion.tsdf import fuse
 from reconstruct.scans.formats import read_scan
 from reconstruct.scene.discs import discs
-from reconstruct.splats.first_splats import first_splats
 from reconstruct.splats.photos import Photo, photos_of
 from reconstruct.splats.presets import RECIPES
 from reconstruct.splats.training import Trainer
+from reconstruct.stages.initial_splats import initialize_splats
 from reconstruct.tracking.preparation import Frames, prepare
 
 RECIPE = RECIPES["standard"]
@@ -55,7 +55,7 @@ def seeded(path: Path, device: torch.device) -> SeededScan:
     """A scan as a build has it when training starts."""
     started, prepared = now(), prepare(read_scan(path), RECIPE.longest_side, hold_out=True)
     views, depth = prepared.frames.training, prepared.typical_depth
-    seeds = first_splats(
+    seeds = initialize_splats(
         fuse(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, RECIPE, device
     )
     return SeededScan(prepared.frames, depth, seeds, now() - started)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from reconstruct.core.errors import InputError
 
 if TYPE_CHECKING:
-    from reconstruct.pipeline import build
+    from reconstruct.building.build import build
     from reconstruct.scans.formats import read_scan
 
 __all__ = ["InputError", "build", "read_scan"]
 
 # Loaded on first use, so that importing the package costs neither PyTorch nor Open3D.
-_HOMES = {"build": "reconstruct.pipeline", "read_scan": "reconstruct.scans.formats"}
+_HOMES = {"build": "reconstruct.building.build", "read_scan": "reconstruct.scans.formats"}
 
 
 def __getattr__(name: str) -> Any:

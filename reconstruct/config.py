@@ -1,68 +1,42 @@
-"""What a user chooses about a build, checked before any work is done."""
+"""The configuration of one build. Importing it loads no PyTorch."""
 
-from dataclasses import dataclass
-from os import PathLike
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
+from reconstruct.scans.options import Location, ScanKeywords
+from reconstruct.scene.build_inputs import Inputs
 
-from reconstruct.core.errors import unknown_name
-from reconstruct.runtime.devices import choose_device
-from reconstruct.scans.scan import Scan
-from reconstruct.segmentation.sam import check_weights_folder
-from reconstruct.segmentation.segmenters import GeometricSegmenter, SamSegmenter, Segmenter
-from reconstruct.segmentation.user_masks import UserMaskSegmenter
-from reconstruct.splats.alignment import Foreign
-from reconstruct.splats.presets import recipe_for
-from reconstruct.splats.rasterizers import OURS, Rasterizer, choose_rasterizer
-
-SEGMENTERS = ("sam2", "geometry")
+# The fields that decide what the scene is. A change to any of them makes an existing scene out of date.
+HASHED_FIELDS = ("quality", "device", "hold_out", "rasterizer", "splats", "segmenter", "masks")
 
 
 @dataclass(frozen=True)
-class BuildSettings:
-    quality: str
-    device: torch.device
+class BuildConfig:
+    """What a user asks of a build, as plain values that can be sent to a worker.
+
+    `simbridge.build` documents the fields.
+    """
+
+    scan: Path
+    out: Path
+    quality: str = "standard"
+    device: str = "auto"
     hold_out: bool = False
-    rasterizer: Rasterizer = OURS
-    splats: Foreign | None = None  # Taken in place of training.
+    rasterizer: str = "simbridge"
+    splats: Location | None = None
     segmenter: str = "sam2"
-    masks: Path | None = None  # A folder of label images, taken in place of the segmenter.
-    sam_weights: Path | None = None
+    masks: Location | None = None
+    sam_weights: Location | None = None
+    scan_options: ScanKeywords = field(default_factory=ScanKeywords)  # The keywords of `read_scan`.
+    # Only `simbridge` places a robot and skips a scene that is up to date.
+    robot: str = "panda"
+    force: bool = False
 
-    @classmethod
-    def checked(
-        cls,
-        quality: str,
-        device: str,
-        hold_out: bool,
-        rasterizer: str,
-        splats: str | PathLike[str] | None,
-        segmenter: str = "sam2",
-        masks: str | PathLike[str] | None = None,
-        sam_weights: str | PathLike[str] | None = None,
-    ) -> "BuildSettings":
-        recipe_for(quality)
-        if segmenter not in SEGMENTERS:
-            raise unknown_name("segmenter", segmenter, SEGMENTERS)
-        weights = check_weights_folder(sam_weights) if segmenter == "sam2" and masks is None else None
-        chosen = choose_device(device)
-        foreign = None if splats is None else Foreign.read(Path(splats).expanduser())
-        return cls(
-            quality,
-            chosen,
-            hold_out,
-            choose_rasterizer(rasterizer, chosen),
-            foreign,
-            segmenter,
-            None if masks is None else Path(masks).expanduser(),
-            weights,
-        )
+    def hash_inputs(self, robot: object = None) -> Inputs:
+        """Return the settings and files that decide the scene. `robot` identifies its robot, if any."""
+        settings = {name: getattr(self, name) for name in HASHED_FIELDS}
+        return Inputs.of(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
-    def segmenter_for(self, scan: Scan) -> Segmenter:
-        """Return the source of object masks. The user's own masks are checked against the scan here."""
-        if self.masks is not None:
-            return UserMaskSegmenter.read(self.masks, scan, hold_out=self.hold_out)
-        return (
-            SamSegmenter(self.device, self.sam_weights) if self.segmenter == "sam2" else GeometricSegmenter()
-        )
+    def is_fallback(self, segmenter: str) -> bool:
+        """Tell whether `segmenter` stood in for the requested one, as geometry does without SAM's weights."""
+        return segmenter == "geometry" and self.segmenter != "geometry"

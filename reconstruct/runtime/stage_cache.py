@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Stages:
+class StageCache:
     """`key` stands for all that the build depends on. Without a `folder`, nothing is kept."""
 
     folder: Path | None = None
@@ -35,11 +35,15 @@ class Stages:
     variant: str = ""  # It sets apart the results that depend on more than the key stands for.
 
     def run(
-        self, name: str, work: Callable[[], Result], keep_if: Callable[[Result], bool] = lambda _: True
+        self,
+        name: str,
+        work: Callable[..., Result],
+        *arguments: Any,
+        keep_if: Callable[[Result], bool] = lambda _: True,
     ) -> Result:
-        """Return the kept result of a stage. Without one, do the work, and keep what passes `keep_if`."""
+        """Return the kept result of a stage. Without one, call `work`, and keep what passes `keep_if`."""
         if self.folder is None:
-            return work()
+            return work(*arguments)
         path = self.folder / self.key / f"{name}{self.variant}.npz"
         if path.exists():
             try:
@@ -50,7 +54,7 @@ class Stages:
             else:
                 console.print(f"Going on with the {name} of an earlier run.")
                 return kept
-        result = work()
+        result = work(*arguments)
         if not keep_if(result):
             return result
         try:
@@ -62,7 +66,7 @@ class Stages:
         return result
 
 
-NOT_KEPT = Stages()
+NOT_KEPT = StageCache()
 
 
 def _store(path: Path, result: object) -> None:

@@ -10,7 +10,7 @@ from cuda_kernels.tsdf import DepthView
 from reconstruct.core.transforms import rigid
 from reconstruct.runtime.prefetch import ahead
 from reconstruct.runtime.progress import console, track
-from reconstruct.runtime.stage_cache import NOT_KEPT, Stages
+from reconstruct.runtime.stage_cache import NOT_KEPT, StageCache
 from reconstruct.scans.images import Images
 from reconstruct.scans.keyframes import choose_frames
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan
@@ -56,7 +56,7 @@ def prepare(
     longest_side: int,
     *,
     hold_out: bool = False,
-    stages: Stages = NOT_KEPT,
+    stages: StageCache = NOT_KEPT,
     requested: Sequence[Images] = (),
 ) -> Prepared:
     """Register the scan's color to its depth, pose its frames, and load and refine those that a build uses.
@@ -126,7 +126,7 @@ def prepare(
     return Prepared(frames, further, local_from_scan, depth, mismatch or 0.0, scan, registration)
 
 
-def _track_and_register(scan: Scan, depth: float, hold_out: bool, stages: Stages) -> Registered:
+def _track_and_register(scan: Scan, depth: float, hold_out: bool, stages: StageCache) -> Registered:
     """Tracking needs color that is roughly registered, and a time lag shows only once there are poses."""
     rough = register_color(scan, depth)
     passive = scan.held_out if hold_out else ()

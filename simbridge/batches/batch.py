@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from reconstruct.config import BuildConfig
 from reconstruct.runtime.atomic_output import held
 from simbridge.batches.builds import build_all
 from simbridge.batches.discovery import Found, destinations
 from simbridge.batches.outcomes import Outcome
-from simbridge.building.config import Order
 
 logger = logging.getLogger(__name__)
 
@@ -29,39 +29,39 @@ def holding(out: Path, part: str = "") -> Iterator[Path]:
             token.unlink(missing_ok=True)
 
 
-def orders_for(found: Found, like: Order) -> list[Order]:
-    """`like` has the settings, and the folder that is to hold the scenes."""
+def make_configs(found: Found, like: BuildConfig) -> list[BuildConfig]:
+    """Return one config for each scan. `like` has the options, and its `out` is to hold the scenes."""
     places = destinations(found.scans, like.out)
     return [replace(like, scan=scan, out=place) for scan, place in zip(found.scans, places, strict=True)]
 
 
 def build_batch(
-    orders: Sequence[Order],
+    configs: Sequence[BuildConfig],
     passed_over: Sequence[Path],
     workers: int | None,
     ray: bool,
     token: Path,
     within: str = "",
-    when_built: Callable[[Order], None] = lambda order: None,
+    when_built: Callable[[BuildConfig], None] = lambda config: None,
 ) -> list[Outcome]:
-    """In the order of `orders`. The scenes are in the folder `within` the output."""
+    """In the order of `configs`. The scenes are in the folder `within` the output."""
     ended: dict[Path, Outcome] = {}
     try:
-        for order, outcome in build_all(orders, workers, ray, token):
-            folder = None if outcome.is_bad else f"{within}{order.out.name}"
-            ended[order.out] = replace(outcome, source=str(order.scan), folder=folder)
-            logger.info("%d of %d: %s is %s", len(ended), len(orders), outcome.name, _in_words(outcome))
+        for config, outcome in build_all(configs, workers, ray, token):
+            folder = None if outcome.is_bad else f"{within}{config.out.name}"
+            ended[config.out] = replace(outcome, source=str(config.scan), folder=folder)
+            logger.info("%d of %d: %s is %s", len(ended), len(configs), outcome.name, _in_words(outcome))
             if outcome.status == "built":
-                when_built(order)
+                when_built(config)
                 for warning in outcome.warnings:
                     logger.warning(warning)
     except (KeyboardInterrupt, SystemExit):
-        logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(orders))
+        logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(configs))
         raise
     others = (
         Outcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
     )
-    return [*(ended[order.out] for order in orders), *others]
+    return [*(ended[config.out] for config in configs), *others]
 
 
 def _in_words(outcome: Outcome) -> str:

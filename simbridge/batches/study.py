@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.config_files import beside, read_table
 from reconstruct.scans.options import ScanKeywords
-from simbridge.batches.batch import build_batch, holding, orders_for
+from simbridge.batches.batch import build_batch, holding, make_configs
 from simbridge.batches.builds import check_settings
 from simbridge.batches.discovery import scans_among, scenes_among
 from simbridge.batches.outcomes import Outcome
 from simbridge.batches.study_file import Study, if_beside, paths_of
 from simbridge.batches.summaries import write_summaries
-from simbridge.building.config import Order
 from simbridge.core.arguments import episode_count
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.output_folder import correlate_into, withdraw_report
@@ -65,16 +66,16 @@ def run_study(
     sys.path.insert(0, str(file.parent.absolute()))  # For policies and tasks that are given as module:name.
     tasks, like = (
         [task if task in TASKS else if_beside(file, task) for task in study.tasks],
-        _order(file, study, out / SCENES, force),
+        _make_build_config(file, study, out / SCENES, force),
     )
     _check(file, study, tasks, policies)
     found = scans_among(paths_of(file, study.scans), out, one_is_a_batch=True)
-    orders, account = orders_for(found, like), Account()
-    if orders:
+    configs, account = make_configs(found, like), Account()
+    if configs:
         check_settings(like, study.build.workers, study.ray)
     with holding(out) as token:
         account.scenes = build_batch(
-            orders, found.passed_over, study.build.workers, study.ray, token, f"{SCENES}/"
+            configs, found.passed_over, study.build.workers, study.ray, token, f"{SCENES}/"
         )
         scenes = [out / each.folder for each in account.scenes if each.folder]
         scenes += scenes_among(paths_of(file, study.scenes))
@@ -118,23 +119,23 @@ def _check(file: Path, study: Study, tasks: list[str], policies: dict[str, str])
         logger.warning("%s is not there. Without it by the end, there will be no correlation.", path)
 
 
-def _order(file: Path, study: Study, out: Path, force: bool) -> Order:
+def _make_build_config(file: Path, study: Study, out: Path, force: bool) -> BuildConfig:
     given = study.build
-    reading = {name: getattr(given, name) for name in ScanKeywords.__annotations__}
+    reading: Any = {name: getattr(given, name) for name in ScanKeywords.__annotations__}
     for name in ("intrinsics", "depth_intrinsics", "tool_poses", "hand_eye"):
         if isinstance(reading.get(name), str):
             reading[name] = if_beside(file, reading[name])
     robot = given.robot if given.robot in ROBOTS else str(beside(file, given.robot))
     settings = given.quality, given.device, given.hold_out, given.rasterizer
     weights = None if given.sam_weights is None else beside(file, given.sam_weights)
-    return Order(
+    return BuildConfig(
         Path(),
         out,
         *settings,
         segmenter=given.segmenter,
         sam_weights=weights,
         robot=robot,
-        reading=reading,
+        scan_options=reading,
         force=force,
     )
 

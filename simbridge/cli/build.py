@@ -1,9 +1,8 @@
 """`simbridge build`."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -12,7 +11,8 @@ from simbridge.cli.scan_options import with_scan_options
 from simbridge.cli.task_options import Ray
 
 if TYPE_CHECKING:
-    from simbridge.building.config import Order
+    from reconstruct.config import BuildConfig
+    from reconstruct.scans.options import ScanKeywords
 
 logger = logging.getLogger(__name__)
 
@@ -65,42 +65,53 @@ def build(
     **options: Any,
 ) -> None:
     """Turn scans into scenes, with a robot, cameras and a report. Run it again to resume."""
-    from simbridge.batches.batch import build_batch, holding, orders_for
-    from simbridge.batches.builds import build_one, check_settings, is_up_to_date
+    from reconstruct.config import BuildConfig
+    from simbridge.batches.batch import build_batch, holding, make_configs
+    from simbridge.batches.builds import check_settings
     from simbridge.batches.discovery import scans_among
     from simbridge.batches.outcomes import exit_status
     from simbridge.batches.summaries import reasons, table, write_summaries
-    from simbridge.building.config import Order
+    from simbridge.building.build import build_if_outdated
 
-    found = scans_among(paths, out := out.expanduser())
-    order = Order(found.scans[0], out, quality, device, hold_out, rasterizer, splats, robot, options, force)
-    order = replace(order, segmenter=segmenter, masks=masks, sam_weights=sam_weights)
+    out = out.expanduser()
+    found = scans_among(paths, out)
+    config = BuildConfig(
+        found.scans[0],
+        out,
+        quality=quality,
+        device=device,
+        hold_out=hold_out,
+        rasterizer=rasterizer,
+        splats=splats,
+        segmenter=segmenter,
+        masks=masks,
+        sam_weights=sam_weights,
+        scan_options=cast("ScanKeywords", options),
+        robot=robot,
+        force=force,
+    )
     if len(found.scans) == 1 and not ray:
-        if is_up_to_date(order):
-            logger.info("%s is up to date. --force builds it again.", out)
-        else:
-            for warning in build_one(order).quality.warnings:
-                logger.warning(warning)
-        return _show(order)
+        build_if_outdated(config)
+        return _show(config)
     for flag, value in (("--splats", splats), ("--masks", masks)):
         if value is not None and len(found.scans) > 1:
             raise InputError(
                 f"{flag} goes with one scan, and there are {len(found.scans)}. Build them one by one."
             )
-    orders = orders_for(found, order) if len(found.scans) > 1 else [order]
-    check_settings(order, workers, ray)
-    with holding(out if len(orders) > 1 else out.absolute().parent, out.name * (len(orders) == 1)) as token:
-        outcomes = build_batch(orders, found.passed_over, workers, ray, token, when_built=_show)
+    configs = make_configs(found, config) if len(found.scans) > 1 else [config]
+    check_settings(config, workers, ray)
+    with holding(out if len(configs) > 1 else out.absolute().parent, out.name * (len(configs) == 1)) as token:
+        outcomes = build_batch(configs, found.passed_over, workers, ray, token, when_built=_show)
         lines = [table(outcomes), *reasons(outcomes)]
-        if len(orders) > 1:
+        if len(configs) > 1:
             page, summary = write_summaries(out, "build", {"scenes": outcomes}, results=None)
             lines.append(f"See {page} and {summary}.")
     print("", *lines, sep="\n")
     raise typer.Exit(exit_status(outcomes))
 
 
-def _show(order: "Order") -> None:
+def _show(config: "BuildConfig") -> None:
     from reconstruct.scene.reader import read_manifest
     from simbridge.cli.summary import summary
 
-    print(summary(order.out, read_manifest(order.out)), flush=True)
+    print(summary(config.out, read_manifest(config.out)), flush=True)

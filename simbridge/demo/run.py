@@ -7,8 +7,7 @@ from pathlib import Path
 from reconstruct.runtime.atomic_output import staged_folder
 from reconstruct.runtime.cores import usable_cores
 from reconstruct.scans.formats import read_scan
-from simbridge.building.build import carry_out
-from simbridge.building.config import Order
+from simbridge.building.build import build
 from simbridge.demo.ground_truth import compare
 from simbridge.demo.page import EVALUATION_FOLDER, SCAN_FOLDER, SCENE_FOLDER, write_demo_page
 from simbridge.demo.policies import CONTESTANTS
@@ -16,7 +15,6 @@ from simbridge.demo.tabletop import make_tabletop, write_scan
 from simbridge.evaluation.evaluate import evaluate
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.results import Results
-from simbridge.scene import load_scene
 
 logger = logging.getLogger(__name__)
 
@@ -48,11 +46,8 @@ def run_demo(folder: Path, effort: Effort) -> Results:
     scan = read_scan(folder / SCAN_FOLDER)
 
     logger.info("Step 2 of 3: build its scene")
-    manifest = carry_out(Order(folder / SCAN_FOLDER, folder / SCENE_FOLDER, effort.quality), scan)
-    for warning in manifest.quality.warnings:
-        logger.warning(warning)
-    scene = load_scene(folder / SCENE_FOLDER)
-    comparison = compare(tabletop, manifest)
+    scene = build(folder / SCAN_FOLDER, folder / SCENE_FOLDER, effort.quality)
+    comparison = compare(tabletop, scene.manifest)
 
     logger.info("Step 3 of 3: rank %d policies on %s", len(CONTESTANTS), TASK)
     results = evaluate(

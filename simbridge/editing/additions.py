@@ -17,9 +17,9 @@ from reconstruct.assets.urdf_scaling import scale_urdf
 from reconstruct.bodies.booleans import union
 from reconstruct.bodies.convex_decomposition import convex_pieces
 from reconstruct.bodies.rigid import body_of
+from reconstruct.building.build import build
 from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.core.transforms import rigid, transform_points
-from reconstruct.pipeline import build
 from reconstruct.runtime.config_files import beside
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.inertials import link_inertial, together

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 import trimesh
 
 from reconstruct.bodies.layout import Layout, build_rigid_bodies
-from reconstruct.config import BuildSettings
+from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import transform_points
-from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scans.formats import read_scan
 from reconstruct.segmentation.instances import segment_objects
+from reconstruct.stages.fusion import fuse_scan
+from reconstruct.stages.segmentation import make_segmenter
 from tests.reconstruct.stages import BLUE, SCAN_FROM_STAGE, orbit, table, write_scan
 
 
@@ -43,13 +45,14 @@ class Found:
 
 
 def find_objects(folder, segmenter="geometry", frames=slice(None), masks=None):
-    settings = BuildSettings.checked("draft", "cpu", False, "simbridge", None, segmenter, masks)
+    config = BuildConfig(folder, folder / "scene", "draft", segmenter=segmenter, masks=masks)
+    cpu = torch.device("cpu")
     scan = read_scan(folder)[frames]
-    chosen = settings.segmenter_for(scan)
-    fusion = fuse_scan(scan, settings, chosen.frames)
+    chosen = make_segmenter(scan, config, cpu)
+    fusion = fuse_scan(scan, config, cpu, chosen.frames)
     surface, views = fusion.analyze(), fusion.frames.training
     segmentation = segment_objects(surface, views, chosen, fusion.frames.requested)
-    layout = build_rigid_bodies(segmentation, surface, views, fusion.region, settings.device)
+    layout = build_rigid_bodies(segmentation, surface, views, fusion.region, cpu)
     return Found(layout, fusion.scene_from_scan, fusion.warnings + segmentation.warnings + layout.warnings)
 
 

@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
+import torch
 
-from reconstruct.config import BuildSettings
+from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import about_z, look_at
-from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scans.formats import read_scan
+from reconstruct.stages.fusion import fuse_scan
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, orbit, table, write_scan
 
 
 def fuse_folder(folder):
-    return fuse_scan(read_scan(folder), BuildSettings.checked("draft", "cpu", False, "simbridge", None))
+    return fuse_scan(read_scan(folder), BuildConfig(folder, folder / "scene", "draft"), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("roll", [0, 90, 180])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from reconstruct.core.surface_points import Skin
-from reconstruct.runtime.stage_cache import Stages
+from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scene.manifest import Workspace
 from reconstruct.scene.triangles import Triangles
 
@@ -17,14 +17,14 @@ RESULT = {
 
 
 def test_a_result_comes_back_as_it_was_until_the_key_changes(tmp_path):
-    Stages(tmp_path, "one").run("stage", lambda: RESULT)
-    assert repr(Stages(tmp_path, "one").run("stage", pytest.fail)) == repr(RESULT)
-    assert Stages(tmp_path, "two").run("stage", lambda: 7) == 7
+    StageCache(tmp_path, "one").run("stage", lambda: RESULT)
+    assert repr(StageCache(tmp_path, "one").run("stage", pytest.fail)) == repr(RESULT)
+    assert StageCache(tmp_path, "two").run("stage", lambda: 7) == 7
     assert [path.name for path in tmp_path.iterdir()] == ["two"]
 
 
 def test_a_provisional_result_and_what_follows_from_it_are_not_taken_for_final_ones(tmp_path):
-    final, provisional = Stages(tmp_path, "key"), Stages(tmp_path, "key", "-fallback")
+    final, provisional = StageCache(tmp_path, "key"), StageCache(tmp_path, "key", "-fallback")
     assert final.run("first", lambda: 0, keep_if=bool) == 0
     assert provisional.run("second", lambda: 0) == provisional.run("second", pytest.fail)
     assert (final.run("first", lambda: 1, keep_if=bool), final.run("second", lambda: 1)) == (1, 1)
@@ -32,7 +32,7 @@ def test_a_provisional_result_and_what_follows_from_it_are_not_taken_for_final_o
 
 
 def test_a_result_that_is_damaged_or_not_ours_is_worked_out_again(tmp_path, caplog):
-    stages, path = Stages(tmp_path, "key"), tmp_path / "key" / "stage.npz"
+    stages, path = StageCache(tmp_path, "key"), tmp_path / "key" / "stage.npz"
     stages.run("stage", lambda: RESULT)
     path.write_bytes(path.read_bytes()[:200])
     assert stages.run("stage", lambda: 1) == 1

@@ -11,13 +11,14 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import reconstruct
-from reconstruct.config import BuildSettings
+from reconstruct.config import BuildConfig
 from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
-from reconstruct.fusion.fused_scan import fuse_scan
 from reconstruct.scene.reader import read_manifest
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
-from simbridge.building.config import Order
+from reconstruct.stages.fusion import fuse_scan
+from reconstruct.stages.segmentation import make_segmenter
+from simbridge.building.build import is_up_to_date
 from tests.reconstruct.layouts import arc, can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, RED, block, orbit, table, write_scan
 from tests.simbridge.cli.commands import COMMAND
@@ -81,11 +82,11 @@ def test_an_object_behind_clutter_is_movable_though_the_table_around_it_is_hidde
     assert sorted(found.sizes()[:, 2]) == pytest.approx([0.1, 0.16], abs=0.01)
 
 
-def test_the_real_carton_is_one_object_apart_from_its_contents(real_data):
-    settings = BuildSettings.checked("standard", "cpu", False, "simbridge", None)
-    scan = reconstruct.read_scan(real_data / "scans" / "box")
-    fusion = fuse_scan(scan, settings)
-    found = segment_objects(fusion.analyze(), fusion.frames.training, settings.segmenter_for(scan))
+def test_the_real_carton_is_one_object_apart_from_its_contents(real_data, tmp_path):
+    config, cpu = BuildConfig(real_data / "scans" / "box", tmp_path), torch.device("cpu")
+    scan = reconstruct.read_scan(config.scan)
+    fusion = fuse_scan(scan, config, cpu)
+    found = segment_objects(fusion.analyze(), fusion.frames.training, make_segmenter(scan, config, cpu))
     carton, *contents = (instance.points[:, :2] for instance in found.instances)
     assert enclosing_rectangle(carton)[1] == pytest.approx([0.48, 0.29], abs=0.04)
     assert len(contents) >= 4
@@ -110,7 +111,7 @@ def test_weights_come_from_a_folder_and_damaged_ones_are_refused(weights):
 
 
 @pytest.mark.parametrize("fault", ["could not be downloaded", "are damaged"])
-def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, fault):
+def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, caplog, fault):
     cache = tmp_path / "cache" / f"models--{MODEL_ID.replace('/', '--')}"
     if fault == "are damaged":
         files = {"refs/main": "0" * 40} | {f"snapshots/{'0' * 40}/{name}": "{}" for name in MODEL_FILES}
@@ -131,4 +132,6 @@ def test_without_usable_weights_a_build_uses_geometry_and_says_so(tmp_path, faul
     manifest = read_manifest(tmp_path / "scene")
     assert (manifest.built_from.segmenter, len(manifest.objects)) == ("geometry", 1)
     assert fault in result.stderr and any(fault in warning for warning in manifest.quality.warnings)
-    assert "now available" in Order(scan, tmp_path / "scene", "brief").reason_to_build()
+    caplog.set_level("INFO", "simbridge")
+    assert not is_up_to_date(BuildConfig(scan, tmp_path / "scene", "brief"))
+    assert "now available" in caplog.text

@@ -10,10 +10,10 @@ from reconstruct.core.transforms import rigid
 from reconstruct.fusion.tsdf import fuse
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.splat_transforms import moved
-from reconstruct.splats.first_splats import first_splats
 from reconstruct.splats.importing import read_foreign
 from reconstruct.splats.presets import Recipe
 from reconstruct.splats.training import Trainer
+from reconstruct.stages.initial_splats import initialize_splats
 from reconstruct.tracking.preparation import prepare
 from tests.reconstruct.stages import HEIGHT, INTRINSICS, WIDTH
 
@@ -94,7 +94,7 @@ def trained(circled_once):
     )
     views, depth = prepared.frames.training, prepared.typical_depth
     trainer = Trainer(
-        first_splats(fuse(views, depth, 0, cpu), views, depth, recipe, cpu), recipe, len(views), depth
+        initialize_splats(fuse(views, depth, 0, cpu), views, depth, recipe, cpu), recipe, len(views), depth
     )
     trainer.train(views, 1.0)
     return moved(trainer.splats, np.linalg.inv(prepared.local_from_scan))

@@ -6,10 +6,11 @@ import subprocess
 import psutil
 import pytest
 
+from reconstruct.config import BuildConfig
 from reconstruct.runtime.receipts import files_under
 from reconstruct.scene.reader import read_manifest
 from simbridge.batches.discovery import scenes_among
-from simbridge.building.config import Order
+from simbridge.building.build import is_up_to_date
 from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import COMMAND, refusal, run, start
 from tests.simbridge.processes import wait_until_gone
@@ -98,15 +99,17 @@ def test_a_second_run_skips_what_is_done_and_goes_on_from_the_last_stage(night, 
     assert scenes_among([scenes]) == wanted == scenes_among([*wanted, *scenes.glob("s*.*")])
 
 
-def test_a_damaged_scene_is_built_again_and_one_changed_by_hand_is_not(night, tmp_path):
+def test_a_damaged_scene_is_built_again_and_one_changed_by_hand_is_not(night, tmp_path, caplog):
     scene = shutil.copytree(night[0] / "scenes" / ODD, tmp_path / "scene")
     reading = dict.fromkeys(["axes"])
-    order = Order(night[0] / "scans" / ODD, scene, "brief", reading=reading)
+    config = BuildConfig(night[0] / "scans" / ODD, scene, "brief", scan_options=reading)
     (scene / "scene.json").write_text((scene / "scene.json").read_text() + "\n")
-    assert order.reason_to_build() is None
+    assert is_up_to_date(config)
     splats = scene / "background" / "splats.ply"
     splats.write_bytes(splats.read_bytes()[:-100])
-    assert order.reason_to_build() == "it is damaged"
+    caplog.set_level("INFO", "simbridge")
+    assert not is_up_to_date(config)
+    assert "since it is damaged" in caplog.text
 
 
 def test_a_second_batch_is_refused_and_no_worker_outlives_a_killed_one(tmp_path):

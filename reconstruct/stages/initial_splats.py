@@ -12,7 +12,7 @@ from reconstruct.splats.initialization import seed_surface
 from reconstruct.splats.presets import Recipe
 
 
-def first_splats(
+def initialize_splats(
     fused: Fused, views: list[DepthView], depth: float, recipe: Recipe, device: torch.device
 ) -> Gaussians:
     """Discs on the fused surface, and in the gaps of the depth."""

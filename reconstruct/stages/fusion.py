@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from os import fsencode
+from pathlib import Path
 
 import numpy as np
+import torch
 
-from reconstruct.config import BuildSettings
+from reconstruct.config import BuildConfig
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
 from reconstruct.fusion.transients import remove_transients
 from reconstruct.fusion.tsdf import Fused, fuse
 from reconstruct.fusion.up_direction import find_ground
-from reconstruct.runtime.stage_cache import NOT_KEPT, Stages
+from reconstruct.runtime.stage_cache import NOT_KEPT, StageCache
 from reconstruct.scans.formats import scan_name
 from reconstruct.scans.images import Images
 from reconstruct.scans.scan import Scan
@@ -39,17 +41,21 @@ class FusedScan:
 
 
 def fuse_scan(
-    scan: Scan, settings: BuildSettings, requested: Sequence[Images] = (), stages: Stages = NOT_KEPT
+    scan: Scan,
+    config: BuildConfig,
+    device: torch.device,
+    requested: Sequence[Images] = (),
+    cache: StageCache = NOT_KEPT,
 ) -> FusedScan:
     """Pose and register the frames, fuse their depth, and move both into the frame of the main support.
 
     The `requested` frames are loaded whether or not they become keyframes.
     """
-    side = recipe_for(settings.quality).longest_side
-    prepared = prepare(scan, side, hold_out=settings.hold_out, stages=stages, requested=requested)
+    side = recipe_for(config.quality).longest_side
+    prepared = prepare(scan, side, hold_out=config.hold_out, stages=cache, requested=requested)
     depth = prepared.typical_depth
     training, motion_warnings = remove_transients(prepared.frames.training, depth)
-    fused = fuse(training, depth, prepared.mismatch, settings.device, prepared.streamed)
+    fused = fuse(training, depth, prepared.mismatch, device, prepared.streamed)
     region = fused.region_of_interest(training)
     ground = find_ground(region)
     scene_from_local = ground.scene_from_scan
@@ -61,24 +67,26 @@ def fuse_scan(
         region=region.moved(scene_from_local),
         support_noise=ground.noise,
         warnings=prepared.scan.warnings + motion_warnings + ground.warnings,
-        built_from=_describe_origin(prepared, settings, fused.resolution.voxel),
+        built_from=_describe_origin(prepared, config, device, fused.resolution.voxel),
     )
 
 
-def _describe_origin(prepared: Prepared, settings: BuildSettings, voxel: float) -> Provenance:
+def _describe_origin(
+    prepared: Prepared, config: BuildConfig, device: torch.device, voxel: float
+) -> Provenance:
     scan, registration = prepared.scan, prepared.registration
     return Provenance(
         scan_name=_printable(scan_name(scan.path)),
         scan_format=scan.format,
         frames=len(scan),
         simbridge_version=version("simbridge"),
-        quality=settings.quality,
-        device=settings.device.type,
-        hold_out=settings.hold_out,
+        quality=config.quality,
+        device=device.type,
+        hold_out=config.hold_out,
         voxel_size_m=voxel,
-        rasterizer=settings.rasterizer.name,
+        rasterizer=config.rasterizer,
         poses="tracked" if scan.tracked else "given",
-        splats=None if settings.splats is None else _printable(settings.splats.path.name),
+        splats=None if config.splats is None else _printable(Path(config.splats).name),
         color_registration=None if registration is None else ColorRegistration(**asdict(registration)),
     )
 

@@ -1,0 +1,1 @@
+"""Run the pipeline into an output folder, which is replaced whole or not at all."""

@@ -1,0 +1,139 @@
+"""The build function, which `reconstruct.build` and `simbridge.build` share."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import NamedTuple, Unpack
+
+import torch
+
+from reconstruct.config import BuildConfig
+from reconstruct.core.errors import InputError
+from reconstruct.pipeline import reconstruct_scene
+from reconstruct.runtime.atomic_output import claimed
+from reconstruct.runtime.devices import choose_device, describe
+from reconstruct.runtime.progress import console
+from reconstruct.runtime.stage_cache import StageCache
+from reconstruct.scans.formats import read_scan
+from reconstruct.scans.options import Location, ScanKeywords
+from reconstruct.scans.scan import Scan
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.previous import REVISED, Earlier, earlier_scene
+from reconstruct.scene.writer import write_manifest
+from reconstruct.splats.importing import read_foreign
+from reconstruct.splats.presets import recipe_for
+from reconstruct.splats.rasterizers import choose_rasterizer
+from reconstruct.stages.segmentation import check_segmenter
+
+logger = logging.getLogger(__name__)
+
+
+class Finished(NamedTuple):
+    """A scene that is ready to replace the earlier one."""
+
+    manifest: Manifest
+    earlier_copy: str | None = (
+        None  # The subfolder that keeps the earlier scene, if work in it would be lost.
+    )
+    has_corrections: bool = False  # Whether the earlier scene's corrections were carried over.
+
+
+class Finisher:
+    """The steps of a build before and after the pipeline. These give a scene without a robot.
+
+    `simbridge` overrides them to add what needs the simulator.
+    """
+
+    robot_identity: object = None  # The robot's name or the digests of its files, hashed with the inputs.
+
+    def prepare(self, folder: Path, config: BuildConfig) -> None:
+        """Write what needs no reconstruction, so that a fault in it is found before the slow work."""
+
+    def finish(self, folder: Path, manifest: Manifest, earlier: Earlier | None, device: str) -> Finished:
+        """Write the manifest and whatever else the scene lacks. `earlier` is the scene that it replaces."""
+        write_manifest(folder, manifest)
+        if earlier is None or not (earlier.is_revised or earlier.changed_by_hand):
+            return Finished(manifest)
+        copy = earlier.place_for_copy()
+        logger.warning(
+            "Only `simbridge build` carries corrections over. The scene that had them is kept in %s.",
+            earlier.folder / copy,
+        )
+        return Finished(manifest, copy)
+
+
+def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest:
+    """Build the scene of `scan` in a draft folder, which then replaces `config.out` in one step."""
+    device = check_config(config)
+    with claimed(config.out, "scene") as claim:
+        inputs = config.hash_inputs(finisher.robot_identity)
+        made_from = inputs.record()
+        earlier = earlier_scene(claim)
+        finisher.prepare(claim.draft, config)
+        console.print(f"Device: {describe(device)}")
+        console.print(f"Building {config.scan}: {len(scan)} frames, {config.quality} quality")
+        try:
+            manifest = reconstruct_scene(
+                scan, claim.draft, config, device, StageCache(claim.kept, inputs.key())
+            )
+        except InputError:  # The same input would be refused again, so there is nothing to resume.
+            shutil.rmtree(claim.kept, ignore_errors=True)
+            raise
+        finished = finisher.finish(claim.draft, manifest, earlier, device.type)
+        claim.commit(made_from | {REVISED: finished.has_corrections}, finished.earlier_copy)
+    return finished.manifest
+
+
+def check_config(config: BuildConfig) -> torch.device:
+    """Refuse options that cannot be met, and return the device on which the build will run."""
+    recipe_for(config.quality)
+    check_segmenter(config)
+    device = choose_device(config.device)
+    if config.splats is not None:
+        read_foreign(Path(config.splats).expanduser())
+    choose_rasterizer(config.rasterizer, device)
+    return device
+
+
+def build(
+    path: Location,
+    out: Location,
+    quality: str = "standard",
+    *,
+    device: str = "auto",
+    hold_out: bool = False,
+    rasterizer: str = "simbridge",
+    splats: Location | None = None,
+    segmenter: str = "sam2",
+    masks: Location | None = None,
+    sam_weights: Location | None = None,
+    **options: Unpack[ScanKeywords],
+) -> Path:
+    """Build a scene without a robot, cameras or report. An interrupted build resumes from its last stage.
+
+    The arguments are those of `simbridge.build`, with the scan at `path`. Unlike that function, this one
+    always builds, and carries no corrections over.
+
+    Returns:
+        The scene folder `out`, which appears whole or not at all.
+
+    Raises:
+        InputError: The scan or an option cannot be used, or `out` holds something other than a scene.
+    """
+    scan = read_scan(path, **options)
+    config = BuildConfig(
+        Path(path),
+        Path(out),
+        quality,
+        device,
+        hold_out,
+        rasterizer,
+        splats,
+        segmenter,
+        masks,
+        sam_weights,
+        options,
+    )
+    for warning in build_scene(scan, config, Finisher()).quality.warnings:
+        logger.warning(warning)
+    return config.out

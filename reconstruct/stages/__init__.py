@@ -1,0 +1,1 @@
+"""The steps of the pipeline that combine several packages and follow the `BuildConfig`."""

@@ -1,0 +1,52 @@
+"""The steps of a build that need the simulator: robot, earlier corrections, cameras and report."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from reconstruct.building.build import Finished, Finisher
+from reconstruct.config import BuildConfig
+from reconstruct.core.warnings import BuildWarning
+from reconstruct.runtime.hashing import digest_of
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.previous import Earlier
+from simbridge.building.carryover.carry_over import carried
+from simbridge.editing.finalize import finish
+from simbridge.robots.description import describe_robot
+from simbridge.robots.importing import install
+from simbridge.robots.model import DEFAULT_ROBOT
+
+logger = logging.getLogger(__name__)
+
+
+class RobotFinisher(Finisher):
+    """Completes a reconstructed scene with the requested robot and the earlier scene's corrections."""
+
+    def __init__(self, robot_identity: object) -> None:
+        self.robot_identity = robot_identity
+
+    def prepare(self, folder: Path, config: BuildConfig) -> None:
+        self._robot, self._warnings = install(describe_robot(config.robot), folder, np.eye(4))
+
+    def finish(self, folder: Path, manifest: Manifest, earlier: Earlier | None, device: str) -> Finished:
+        manifest = manifest.warned(*self._warnings)
+        if earlier is None:
+            return Finished(finish(folder, manifest, device, self._robot))
+        manifest, unplaced_robot, lost = carried(
+            folder, manifest, self._robot, earlier, self._keeps_robot(earlier)
+        )
+        copy = None
+        if lost:
+            copy = earlier.place_for_copy()
+            text = f"The rebuild could not keep {'; '.join(lost)}. The earlier scene is whole in {copy}/."
+            manifest = manifest.warned(BuildWarning("corrections_lost", text))
+        elif earlier.is_revised:
+            logger.info("The earlier scene's corrections and calibrations are kept.")
+        return Finished(finish(folder, manifest, device, unplaced_robot), copy, earlier.is_revised)
+
+    def _keeps_robot(self, earlier: Earlier) -> bool:
+        """Tell whether the same robot is requested as before. A robot that an edit chose then stays."""
+        if requested_before := earlier.made_from.get("settings", {}).get("robot"):
+            return bool(requested_before == digest_of(self.robot_identity))
+        return self.robot_identity == DEFAULT_ROBOT
