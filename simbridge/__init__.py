@@ -7,7 +7,9 @@ from reconstruct.core.errors import InputError
 from simbridge.envs.registration import register as _register
 
 if TYPE_CHECKING:
+    from simbridge.building.build import build
     from simbridge.correlation.study import correlate
+    from simbridge.editing.corrections import edit
     from simbridge.envs.env import make_env
     from simbridge.envs.vector_env import make_vector_env
     from simbridge.evaluation.evaluate import evaluate
@@ -18,7 +20,9 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Task",
+    "build",
     "correlate",
+    "edit",
     "evaluate",
     "load_policy",
     "load_scene",
@@ -29,7 +33,9 @@ __all__ = [
 # Loaded on first use, so that `--help` and `correlate` cost neither PyTorch nor PyBullet.
 _HOMES = {
     "Task": "simbridge.tasks.task",
+    "build": "simbridge.building.build",
     "correlate": "simbridge.correlation.study",
+    "edit": "simbridge.editing.corrections",
     "evaluate": "simbridge.evaluation.evaluate",
     "load_policy": "simbridge.policies.learned.policy",
     "load_scene": "simbridge.scene",

@@ -65,20 +65,28 @@ def _refuse_nesting(where: object) -> InputError:
 
 
 def read_toml(path: Path, form: type[Filled]) -> Filled:
+    """Parse a TOML file, and validate it as `form`."""
+    return validate_table(read_table(path), form, path)
+
+
+def validate_table(table: Mapping[str, Any], form: type[Filled], source: object) -> Filled:
+    """Validate a table as `form`. A refusal names `source` and the key at fault."""
     try:
-        return form.model_validate(read_table(path))
+        return form.model_validate(table)
     except ValidationError as error:
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         *outer, last = first["loc"] or ("",)
         if first["type"] == "extra_forbidden":
             if (home := _home_of(form, str(last))) is not None:
-                raise InputError(f"{path}: the key {last!r} belongs {home}. Move it there.") from error
+                raise InputError(f"{source}: the key {last!r} belongs {home}. Move it there.") from error
             raise InputError(
-                f"{path}: {unknown_name('key', str(last), _inner(form, outer).model_fields)}"
+                f"{source}: {unknown_name('key', str(last), _inner(form, outer).model_fields)}"
             ) from error
         place = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
         value = "" if isinstance(first["input"], dict) else f" is {first['input']!r:.40}"
-        raise InputError(f"{path}: {place}{value}: {first['msg'].removeprefix('Value error, ')}.") from error
+        raise InputError(
+            f"{source}: {place}{value}: {first['msg'].removeprefix('Value error, ')}."
+        ) from error
 
 
 def beside(file: Path, name: str) -> Path:

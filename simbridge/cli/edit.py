@@ -1,12 +1,11 @@
 """`simbridge edit`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-logger = logging.getLogger(__name__)
+import simbridge
 
 
 def edit(
@@ -20,11 +19,6 @@ def edit(
     from reconstruct.scene.reader import read_manifest
     from simbridge.cli.summary import summary
 
-    earlier = read_manifest(scene.expanduser()).quality.warnings
-
-    from simbridge.editing.corrections import edit_scene
-
-    manifest = edit_scene(scene, corrections.expanduser(), out)
-    print(summary((out or scene).expanduser(), manifest))
-    for warning in (each for each in manifest.quality.warnings if each not in earlier):
-        logger.warning(warning)
+    read_manifest(scene.expanduser())  # What is not a scene is refused before the slow imports.
+    edited = simbridge.edit(scene, corrections, out)
+    print(summary((out or scene).expanduser(), edited.manifest))

@@ -1,16 +1,19 @@
-"""Apply a file of corrections to a scene. Applying the same file again changes nothing more."""
+"""Apply corrections, from a TOML file or a dict, to a stored scene."""
 
 import logging
+from collections.abc import Mapping
+from os import PathLike, fspath
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.core.warnings import UNSTABLE_OBJECT
 from reconstruct.physics.settling import moved_by, overlaps, settled
-from reconstruct.runtime.config_files import read_toml
+from reconstruct.runtime.config_files import check_nesting, read_toml, validate_table
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest
+from reconstruct.scans.options import Location
 from simbridge.editing.additions import added
 from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft, revised
 from simbridge.editing.extraction.extract import extract
@@ -23,20 +26,66 @@ from simbridge.editing.values import (
     measured_surface,
     rename_and_record,
 )
+from simbridge.scene import Scene, SceneLike, load_scene, scene_folder
 
 logger = logging.getLogger(__name__)
 
 NOTABLE_MOVE_M = 0.01
 
 
-def edit_scene(scene: Path, file: Path, out: Path | None = None) -> Manifest:
-    corrections = read_toml(file, Corrections)
-    with revised(scene, out) as draft:
+def edit(scene: SceneLike, corrections: Mapping[str, Any] | Location, out: Location | None = None) -> Scene:
+    """Apply corrections to a stored scene, as the command `simbridge edit` does.
+
+    The scene changes whole or not at all. Applying the same corrections again changes nothing more.
+
+    Args:
+        scene: A scene or its folder. A `Scene` that is already open is not updated: use the returned one.
+        corrections: The path of a TOML file, or a dict with the same keys. Paths in a file are relative to
+            that file, and those in a dict to the current folder.
+        out: A folder for the corrected scene, so that `scene` stays as it is. By default it is replaced.
+
+    Returns:
+        The corrected scene, opened.
+
+    Raises:
+        InputError: A correction is invalid or cannot be applied, or another run is writing to the scene.
+    """
+    folder = scene.folder if isinstance(scene, Scene) else scene_folder(scene)
+    destination = None if out is None else scene_folder(out)
+    changes, source = _read_corrections(corrections)
+    with revised(folder, destination) as draft:
+        earlier_warnings = draft.manifest.quality.warning_records
         try:
-            _apply(draft, corrections, file)
+            _apply(draft, changes, source)
         except InputError as error:
-            raise InputError(f"{file}: {error}") from error
-    return draft.manifest
+            raise InputError(f"{source}: {error}") from error
+    for warning in draft.manifest.quality.warning_records:
+        if warning not in earlier_warnings:
+            logger.warning(warning.text)
+    return load_scene(destination or folder, scene.device.type if isinstance(scene, Scene) else "auto")
+
+
+def _read_corrections(given: Mapping[str, Any] | Location) -> tuple[Corrections, Path]:
+    """Return the validated corrections, and the file that refusals name and that their paths start from."""
+    if isinstance(given, str | PathLike):
+        file = Path(given).expanduser()
+        return read_toml(file, Corrections), file
+    if not isinstance(given, Mapping):
+        raise InputError(f"The corrections are {given!r:.60}. Give a dict, or the path of a TOML file.")
+    source = Path("corrections")  # A dict is treated as a file in the current folder.
+    check_nesting(given, source)
+    return validate_table(_to_toml_types(given), Corrections, source), source
+
+
+def _to_toml_types(value: Any) -> Any:
+    """Convert the tuples, NumPy values and paths in a dict to the types that a TOML file gives."""
+    if isinstance(value, Mapping):
+        return {key: _to_toml_types(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_toml_types(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import trimesh
 
+import simbridge
 from reconstruct.core.transforms import rigid
 from reconstruct.runtime.atomic_output import claimed, staged_folder
 from reconstruct.scene.manifest import ColorMap, Robot
@@ -13,7 +14,6 @@ from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
 from simbridge.building.carryover.carry_over import carried
-from simbridge.editing.corrections import edit_scene
 from simbridge.placement import furnish
 from tests.simbridge.models import write_arm
 from tests.simbridge.scenes import Thing, block, write_scene
@@ -59,7 +59,7 @@ def earlier(tmp_path_factory):
     trimesh.creation.box((0.03,) * 3).export(home / "cube.obj")
     for text in (FIRST, SECOND):
         (home / "edits.toml").write_text(text)
-        manifest = edit_scene(scene, home / "edits.toml")
+        manifest = simbridge.edit(scene, home / "edits.toml").manifest
     colors = ColorMap(matrix=0.9 * np.eye(3), offset=[0, 0, 0], power=1.1)
     cameras = [each.model_copy(update={"calibrated": True, "color_map": colors}) for each in manifest.cameras]
     write_manifest(scene, manifest.model_copy(update={"cameras": cameras}))
@@ -114,7 +114,7 @@ def test_a_given_place_and_a_change_by_hand_before_an_edit_are_not_lost_in_silen
     with (scene / "objects/object_1/collision.obj").open("a") as file:
         file.write("# mine\n")
     (tmp_path / "edits.toml").write_text("objects.object_1 = {name = 'mug', yaw_degrees = 40}")
-    edit_scene(scene, tmp_path / "edits.toml")
+    simbridge.edit(scene, tmp_path / "edits.toml")
     with claimed(scene, "scene") as claim:
         _, lost = rebuilt(claim.draft, built(claim.draft, THINGS[:1], shift=0.05), earlier_scene(claim))
     assert "by hand to objects/object_1/collision.obj" in lost and "the place that mug was given" in lost

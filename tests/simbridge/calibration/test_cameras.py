@@ -14,7 +14,6 @@ from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
 from simbridge.calibration.commands import calibrate_camera, calibrate_color
 from simbridge.core.poses import difference
-from simbridge.editing.corrections import edit_scene
 from simbridge.placement import furnish, standing_at
 from simbridge.rendering.colors import recolored
 from simbridge.robots.kinematics import Kinematics
@@ -118,7 +117,7 @@ def test_a_calibrated_camera_does_not_undo_an_edit_of_the_robot_made_meanwhile(s
     (tmp_path / "edit.toml").write_text("[robot]\nposition = [-0.55, 0.02]")
 
     def frames_after_an_edit():  # The frames are read once the scene has been opened.
-        edit_scene(scene, tmp_path / "edit.toml")
+        simbridge.edit(scene, tmp_path / "edit.toml")
         yield frame
 
     calibrate_color(scene, frames_after_an_edit(), "fixed", None)

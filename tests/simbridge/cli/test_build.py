@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+import simbridge
 from reconstruct.scene.reader import read_manifest
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
-from simbridge.editing.corrections import edit_scene
 from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import run, start
 from tests.simbridge.reports.pages import read_page
@@ -63,7 +63,7 @@ def test_a_second_build_is_skipped_and_a_rebuild_keeps_the_corrections(folder, b
         ["build", folder / "table ü", "-o", "scene"],
     )
     (tmp_path / "edits.toml").write_text('[objects.object_2]\nname = "can"\nmass = 0.2')
-    edit_scene(scene, tmp_path / "edits.toml")
+    simbridge.edit(scene, tmp_path / "edits.toml")
     edited = (scene / "scene.json").read_bytes()
     again = run(*line, "--quality", "brief", "--hold-out", cwd=tmp_path)
     assert "up to date" in again.stderr and "can: " in again.stdout

@@ -16,7 +16,6 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.urdf import read_urdf
 from reconstruct.splats.presets import RECIPES, Recipe
 from simbridge.cli.summary import summary
-from simbridge.editing.corrections import edit_scene
 from simbridge.editing.draft import revised
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import refusal, run
@@ -36,7 +35,7 @@ def scene(tmp_path):
 
 def edit(scene, text):
     (file := scene.parent / "corrections.toml").write_text(text, encoding="utf-8")
-    manifest = edit_scene(scene, file)
+    manifest = simbridge.edit(scene, file).manifest
     assert manifest == read_manifest(scene)
     return {entry.name: entry for entry in manifest.objects}
 
@@ -119,7 +118,7 @@ def test_the_summary_gives_each_mass_with_its_source(tmp_path):
     things = THINGS | {"object_1": replace(THINGS["object_1"], mass_range=(0.036, 0.26))}
     scene = write_scene(tmp_path / "scene", things)
     (file := tmp_path / "corrections.toml").write_text("[objects.object_2]\nmass = 0.125")
-    printed = summary(scene, edit_scene(scene, file))
+    printed = summary(scene, simbridge.edit(scene, file).manifest)
     assert "8.0 cm, 96 g (assumed, 36 to 260 g)" in printed
     assert "4.0 cm, 125 g (measured)" in printed
 

@@ -19,7 +19,6 @@ from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.writer import write_manifest
 from reconstruct.segmentation import sam
 from simbridge.building.carryover.carry_over import carried
-from simbridge.editing.corrections import edit_scene
 from simbridge.reports.viewpoints import numbered_cameras
 from tests.simbridge import scenes
 from tests.simbridge.scenes import BLUE, GREY, INTRINSICS, RED, YELLOW, Thing, block, can
@@ -75,7 +74,7 @@ def offline(monkeypatch, tmp_path):
 
 def edit(scene, text):
     (file := scene.parent / "corrections.toml").write_text(text, encoding="utf-8")
-    return {entry.name: entry for entry in edit_scene(scene, file).objects}
+    return {entry.name: entry for entry in simbridge.edit(scene, file).manifest.objects}
 
 
 def pixel_of(scene, picture, point):

@@ -9,12 +9,12 @@ import trimesh
 from pxr import Sdf, Usd, UsdGeom, UsdPhysics, UsdShade
 from scipy.spatial import KDTree
 
+import simbridge
 from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import Physical
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
-from simbridge.editing.corrections import edit_scene
 from simbridge.exports.formats import export_scene
 from tests.simbridge.cli.commands import refusal, run
 from tests.simbridge.models import joint, link, write_chest, write_urdf
@@ -42,7 +42,7 @@ def scene(tmp_path_factory):
     folder = write_scene(home / "scene", tabletop(), fixtures=block(0.1, 0.3, 0.2, (-0.4, 0, 0)))
     write_chest(home)
     (home / "edits.toml").write_text(EDITS)
-    edit_scene(folder, home / "edits.toml")
+    simbridge.edit(folder, home / "edits.toml")
     return folder
 
 
@@ -64,7 +64,7 @@ def mechanisms(tmp_path_factory):
     drawer = link("drawer", (0.08, 0.05, 0.02), (0.04, 0, 0))
     write_urdf(home / "cabinet.urdf", body, drawer, joint("slide", "prismatic", "body", "drawer", *slide))
     (home / "edits.toml").write_text(MECHANISM_EDITS)
-    edit_scene(folder, home / "edits.toml")
+    simbridge.edit(folder, home / "edits.toml")
     return folder
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import simbridge
-from simbridge.editing.corrections import edit_scene
 from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
 
 SEEN = ["rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist", "points", "state"]
@@ -160,7 +159,7 @@ def test_a_bumped_fixture_moves_in_physics_and_in_pictures_and_still_takes_an_ob
     table_scene, open_env, tmp_path
 ):
     (tmp_path / "fix.toml").write_text("[objects.slab]\nfixed = true\n")
-    edit_scene(shutil.copytree(table_scene.folder, tmp_path / "scene"), tmp_path / "fix.toml")
+    simbridge.edit(shutil.copytree(table_scene.folder, tmp_path / "scene"), tmp_path / "fix.toml")
     bumped = {"others": "exact", "environment.fixture_x_m": -0.05}
     env = open_env(tmp_path / "scene", "stack", "box", destination="slab", randomize=bumped, image_size=96)
     assert expert_episode(env, 1000)[-1][4]["is_success"]

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
+import simbridge
 from reconstruct.scene.manifest import Motors, Physical
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import InputError
-from simbridge.editing.corrections import edit_scene
 from simbridge.randomization.ranges import Ranges
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
@@ -117,7 +117,7 @@ def edit_during(calibrate, scene, source, corrections):
         # If it fails before it opens the pipe, this lets the test go on to show that failure.
         figures.add_done_callback(lambda _: os.close(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)))
         with pipe.open("wb") as writer:
-            edit_scene(scene, file)
+            simbridge.edit(scene, file)
             writer.write(source.read_bytes())
         return figures.result()
 
