@@ -15,7 +15,7 @@ from simbridge.core.poses import pointing_down, raised
 from simbridge.rendering.camera_rig import fixed_camera, wrist_camera
 from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, robot_model
 from simbridge.sim import clearance
-from simbridge.sim.world import World
+from simbridge.sim.world import ROBOT_NAME, World
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def plan_placement(
     # The tool should get to these.
     spots = np.array([_top(entry) for entry in served] or [_middle(manifest)])
     focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
-    with closing(World(folder, manifest, standing_at(robot, OUT_OF_THE_WAY))) as world:
+    with closing(World(folder, manifest, {ROBOT_NAME: standing_at(robot, OUT_OF_THE_WAY)})) as world:
         cameras = manifest.cameras
         if newcomer is not None or not cameras:
             usual = {
@@ -162,7 +162,7 @@ def _choose_base(
 
     Otherwise it stands on a higher surface, or beside the support and level with it, on a stand.
     """
-    model = world.arm.model
+    model = world.robot.model
     height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
     bases = [
         rigid(about_z(bearing), (*(focus - about_z(bearing)[:, 0] * distance)[:2], height))
@@ -234,7 +234,7 @@ def _facing_cosine(site: Site, focus: np.ndarray, eyes: list[np.ndarray]) -> flo
 
 def _find_footing(world: World, base: np.ndarray) -> Site | None:
     """Put a base on what lies under it, or return None if that rises through it and is not flat."""
-    model, heights = world.arm.model, _measure_ground(world, base)
+    model, heights = world.robot.model, _measure_ground(world, base)
     top = heights.max()
     if top < clearance.FOOT_ROOM:
         resting = heights > -clearance.FOOT_ROOM
@@ -251,7 +251,7 @@ def measure_stand(world: World, base: np.ndarray) -> float | None:
     The world's robot is moved away, since it would hide the ground.
     """
     world.move_base(OUT_OF_THE_WAY)
-    drops = base[2, 3] + world.arm.model.foot_height - _measure_ground(world, base)
+    drops = base[2, 3] + world.robot.model.foot_height - _measure_ground(world, base)
     if (drops < clearance.FOOT_ROOM).mean() >= MIN_SUPPORTED_SHARE:
         return None
     drop = float(np.median(drops))
@@ -264,12 +264,12 @@ def _measure_ground(world: World, base: np.ndarray) -> np.ndarray:
     It casts rays, since a test of distance would pass a base inside a hollow mesh.
     """
     angles = np.radians(np.arange(0, 360, 30))
-    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.arm.model.base_radius
+    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.robot.model.base_radius
     return clearance.static_heights(world, base[:2, 3] + np.vstack([(0, 0), ring, ring / 2]), ceiling=1.0)
 
 
 def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
-    arm, bodies = world.arm, clearance.obstacles(world)
+    arm, bodies = world.robot, clearance.obstacles(world)
     ground = clearance.static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
     for hover, turn in product(HOVER_HEIGHTS, HOVER_TURNS):
         above = (spot[0], spot[1], max(spot[2], ground) + hover * arm.model.size)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.core.transforms import from_xyzw, invert, transform_points
+from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import UNSTABLE_OBJECT, BuildWarning
-from reconstruct.physics.bodies import add_objects, add_static_geometry, inertial_frame
+from reconstruct.physics.bodies import add_objects, add_static_geometry, read_object_poses
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.urdf_writer import write_urdf
@@ -125,8 +125,7 @@ def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
 class _Trial:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._client = client = Client.connect()
-        client.setGravity(0, 0, -GRAVITY)
-        client.setPhysicsEngineParameter(deterministicOverlappingPairs=1)
+        client.reset(GRAVITY, 1 / RATE)
         statics = add_static_geometry(client, folder, manifest, visible=False)
         self._bodies = add_objects(client, folder, manifest, visible=False)
         fixtures = statics[len(statics) - len(manifest.fixtures) :]
@@ -137,22 +136,19 @@ class _Trial:
 
     def run(self, seconds: float, eased: bool = False) -> None:
         for _ in range(round(seconds * RATE)):
-            self._client.stepSimulation()
+            self._client.step()
             for body in self._bodies if eased else ():
-                self._client.resetBaseVelocity(body, (0, 0, 0), (0, 0, 0))
+                self._client.set_velocity(body, (0, 0, 0), (0, 0, 0))
 
     def poses(self) -> list[np.ndarray]:
-        client = self._client
-        return [
-            from_xyzw(*client.getBasePositionAndOrientation(body)) @ invert(inertial_frame(client, body))
-            for body in self._bodies
-        ]
+        bodies = {self._names[body]: body for body in self._bodies}
+        return list(read_object_poses(self._client, bodies).values())
 
     def overlaps(self, reach: float = 0.0) -> list[tuple[str, str, float]]:
         return [
-            (self._names[b], self._names[a], -min(point[8] for point in points))
+            (self._names[b], self._names[a], -min(point.distance for point in points))
             for a, b in combinations(self._names, 2)
-            if (points := self._client.getClosestPoints(a, b, reach))
+            if (points := self._client.find_closest_points(a, b, reach))
         ]
 
     def close(self) -> None:

@@ -9,12 +9,13 @@ from simbridge.envs.config import Interface
 from simbridge.envs.observations import visual
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 
 FRAMES_AT_ONCE = 16
 NUDGE_SECONDS = 0.2
 CALM = 0.7  # The time without nudges, against that with them, in which a policy gets its fine work done.
 ROOM, LEAST_SHARE = 0.08, 0.2  # Nudges shrink within this distance of the target, which they would topple.
-NUDGE_AXES = np.array([1, 1, 0.7, 0.3, 0.3, 1.5, 0])
+NUDGE_AXES = join_groups({ARM: [1, 1, 0.7, 0.3, 0.3, 1.5], GRIPPER: [0]})
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | f
             if not delta.any():
                 yield 0.0
                 continue
-            near = [] if target is None else world.client.getClosestPoints(world.arm.body, target.body, ROOM)
-            share = max(LEAST_SHARE, min((point[8] for point in near), default=ROOM) / ROOM)
-            joints = world.arm.encoders()
+            near = (
+                []
+                if target is None
+                else world.client.find_closest_points(world.robot.body, target.body, ROOM)
+            )
+            share = max(LEAST_SHARE, min((point.distance for point in near), default=ROOM) / ROOM)
+            joints = world.robot.encoders()
             yield env.actions.from_delta(share * delta, joints) - env.actions.from_delta(0 * delta, joints)

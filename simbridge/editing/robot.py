@@ -19,7 +19,7 @@ from simbridge.placement import furnish, measure_stand, standing_at
 from simbridge.robots.description import Description, describe_robot
 from simbridge.robots.importing import install
 from simbridge.robots.model import ROBOTS, RobotModel, robot_model
-from simbridge.sim.world import World
+from simbridge.sim.world import ROBOT_NAME, World
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +34,7 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
     if change.position is None and change.yaw_degrees is None:
         return
     draft.manifest = furnish(draft.folder, draft.manifest)
-    robot = draft.manifest.robot
-    assert robot is not None
+    robot = draft.manifest.require_robot()
     known = robot.source != "assumed" or (change.position is not None and change.yaw_degrees is not None)
     # With x and y alone the robot stands on the main support. A third number is the z of its base's frame.
     on_support = change.position is not None and len(change.position) == 2
@@ -43,10 +42,13 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
     scene_from_base = placed(np.array(robot.scene_from_base), change, above_underside)
     may_need_stand = on_support or (change.position is None and robot.stand_height_m is not None)
     robot = standing_at(robot, scene_from_base, "measured" if known else "assumed")
-    with closing(World(draft.folder, draft.manifest, robot)) as world:
+    with closing(World(draft.folder, draft.manifest, {ROBOT_NAME: robot})) as world:
         for body, entry in zip(world.objects, draft.manifest.objects, strict=True):
-            points = world.client.getClosestPoints(world.arm.body, body, 0.0)
-            if any(point[3] in world.arm.base_links and point[8] < -DEEPEST_OVERLAP_M for point in points):
+            points = world.client.find_closest_points(world.robot.body, body, 0.0)
+            if any(
+                point.link in world.robot.base_links and point.distance < -DEEPEST_OVERLAP_M
+                for point in points
+            ):
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
         if may_need_stand:
             robot = standing_at(robot, scene_from_base, robot.source, measure_stand(world, scene_from_base))

@@ -56,7 +56,7 @@ def grade(
     """For a task, only its target is judged among the objects, though all must stay at rest."""
     manifest, subject = furnish(folder, manifest), "scene"
     assert manifest.robot is not None
-    with closing(World(folder, manifest, manifest.robot)) as world:
+    with closing(World(folder, manifest)) as world:
         entries, reach = manifest.objects, [_reach(world)]
         if kind is not None:
             entries, reach = _for_task(world, kind, target)

@@ -18,6 +18,7 @@ from simbridge.policies.protocol import (
     Stamp,
     read_spec,
 )
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 from simbridge.robots.state_layout import GOAL, TARGET_POSITION
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class ScriptedExpert:
             state = observation["state"].copy()
             state[TARGET_POSITION] += target_error
             state[GOAL] += goal_error
-            noise = np.append(rng.normal(0, self.action_noise, 6), 0.0)
+            noise = join_groups({ARM: rng.normal(0, self.action_noise, 6), GRIPPER: [0.0]})
             return expert({**observation, "state": state}) + noise
 
         return act

@@ -27,14 +27,14 @@ class FailureClassifier:
         """After each step."""
         world, target = self._context.world, self._context.target
         aim = target if self._task.needs_target else None
-        for contact in world.client.getContactPoints(world.arm.body):
-            if aim is not None and contact[2] == aim.body:
-                self._reached |= contact[8] < TOUCHING
-            elif contact[3] not in world.arm.base_links:
-                self._collided |= contact[9] > BLOW * world.arm.model.size**2
+        for contact in world.client.get_contacts(world.robot.body):
+            if aim is not None and contact.other_body == aim.body:
+                self._reached |= contact.distance < TOUCHING
+            elif contact.link not in world.robot.base_links:
+                self._collided |= contact.force > BLOW * world.robot.model.size**2
         if not self._reached:
-            low, high = (self._start.goal,) * 2 if aim is None else world.client.getAABB(aim.body)
-            tool = world.arm.scene_from_tool()[:3, 3]
+            low, high = (self._start.goal,) * 2 if aim is None else world.client.get_bounds(aim.body)
+            tool = world.robot.scene_from_tool()[:3, 3]
             self._reached = bool(np.linalg.norm(tool - np.clip(tool, low, high)) < NEAR)
         elif aim is not None and self._task.needs_grasp and not self._carried and is_gripped(world, aim):
             self._gripped, self._carried = True, rise(aim, self._start) > CARRIED

@@ -13,7 +13,7 @@ START_COLUMNS = ("instruction", "seconds", "target_xyz_m", "target_yaw_rad", "go
 
 def describe_start(env: Simulation) -> dict[str, Any]:
     """Return the `START_COLUMNS` of an environment just reset. Positions are in the robot's base frame."""
-    base_from_scene, start = env.world.arm.base_from_scene, env.start
+    base_from_scene, start = env.world.robot.base_from_scene, env.start
     facts: dict[str, Any] = {"instruction": env.instruction, "seconds": env.horizon}
     if env.context.target is not None:
         pose = base_from_scene @ env.context.target.pose()

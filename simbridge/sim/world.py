@@ -210,11 +210,14 @@ class World:
 
     def act(self, action: np.ndarray, watch: Callable[[], None] | None = None) -> None:
         """Run one control step. `action` joins every robot's action under `control`, in their order."""
-        targets, start = {}, 0
-        for name, robot in self.robots.items():
-            actions = robot.get_actions(self.control)
-            stop = start + len(actions.names)
-            targets[name] = actions.decode(action[start:stop], robot.encoders())
+        spaces = {name: robot.get_actions(self.control) for name, robot in self.robots.items()}
+        size = sum(len(space.names) for space in spaces.values())
+        if len(action) != size:
+            raise InputError(f"The action has {len(action)} values, and this world's robots take {size}.")
+        start, targets = 0, {}
+        for name, space in spaces.items():
+            stop = start + len(space.names)
+            targets[name] = space.decode(action[start:stop], self.robots[name].encoders())
             start = stop
         self.advance(targets, watch)
 

@@ -39,26 +39,27 @@ class TargetContacts:
 
 def read_contacts(world: World, target: Target) -> TargetContacts:
     """Classify the contacts of the last step of physics."""
-    arm = world.arm
+    arm = world.robot
     robot, supported, bodies = False, False, set[int]()
     finger_forces = np.zeros((len(arm.fingers), 3))
-    for contact in world.client.getContactPoints(target.body):
-        body, link, normal, distance, force = contact[2], contact[4], contact[7], contact[8], contact[9]
-        if distance >= TOUCHING or body == target.body:
+    for contact in world.client.get_contacts(target.body):
+        body = contact.other_body
+        if contact.distance >= TOUCHING or body == target.body:
             continue
         if body == arm.body:
             robot = True
-            finger_forces[[link in side for side in arm.fingers]] += force * np.array(normal)
+            sides = [contact.other_link in side for side in arm.fingers]
+            finger_forces[sides] += contact.force * np.array(contact.normal)
         else:
             bodies.add(body)
-            supported = supported or normal[2] > MIN_BEARING_NORMAL_Z
+            supported = supported or contact.normal[2] > MIN_BEARING_NORMAL_Z
     pinched = robot and _are_opposed(finger_forces, MIN_PINCH_FORCE_SHARE * arm.model.gripper.force)
     return TargetContacts(robot, pinched, supported, frozenset(bodies))
 
 
 def read_velocity(world: World, target: Target) -> np.ndarray:
     """Return the linear velocity of the target's centre of mass, with shape (3,)."""
-    return np.array(world.client.getBaseVelocity(target.body)[0])
+    return np.array(world.client.get_velocity(target.body).linear)
 
 
 def is_at_rest(world: World, target: Target) -> bool:
@@ -140,7 +141,7 @@ class HandlingRecord:
         world = self._world
         movable = contacts.bodies.difference(world.statics)
         return contacts.robot or any(
-            world.client.getClosestPoints(world.arm.body, body, MAX_PUSH_GAP_M)
+            world.client.find_closest_points(world.robot.body, body, MAX_PUSH_GAP_M)
             for body in (self._target.body, *movable)
         )
 

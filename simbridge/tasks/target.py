@@ -49,10 +49,10 @@ class Target:
         self._support = find_support_under(world.manifest, self._scene_from_level[:3, 3])
         self.ground = world.manifest.supports[self._support].scene_from_support[2][3]  # Its support's height.
         self._stays = entry.anchored or any(
-            contact[7][2] < -LEAST_LOAD_NORMAL
+            contact.normal[2] < -LEAST_LOAD_NORMAL
             for body in world.objects
             if body != world.objects[index]
-            for contact in world.client.getClosestPoints(world.objects[index], body, RESTING)
+            for contact in world.client.find_closest_points(world.objects[index], body, RESTING)
         )
 
     @property

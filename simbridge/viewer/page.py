@@ -42,7 +42,7 @@ def serve(
         if replay is None:
             manifest = furnish(scene.folder, scene.manifest)
             assert manifest.robot is not None
-            world, moments = stack.enter_context(closing(World(scene.folder, manifest, manifest.robot))), []
+            world, moments = stack.enter_context(closing(World(scene.folder, manifest))), []
         else:
             if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.
                 raise InputError(f"{episode} is of the task {replay.task!r}. Give its file with --task.")
