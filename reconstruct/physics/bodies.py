@@ -68,13 +68,6 @@ def read_object_poses(client: Client, bodies: Mapping[str, int]) -> dict[str, np
     }
 
 
-def read_joint_positions(client: Client, body: int) -> dict[str, float]:
-    """Return the present position of each of a body's joints, by name."""
-    joints = client.get_joint_indices(body)
-    states = client.get_joint_states(body, list(joints.values()))
-    return {name: state.position for name, state in zip(joints, states, strict=True)}
-
-
 def couple_mimic_joints(client: Client, body: int, tree: Tree) -> None:
     """Constrain each mimic joint of a URDF to follow its leader, which PyBullet does not do by itself."""
     indices = client.get_joint_indices(body)
@@ -178,6 +171,3 @@ def _load_shapes(
 
 def _set_surface(client: Client, body: int, surface: Support | SceneObject, link: int = BASE_LINK) -> None:
     client.set_dynamics(body, link, friction=surface.friction.value, restitution=surface.restitution.value)
-
-
-inertial_frame = Client.get_inertial_frame  # TRANSITION

@@ -55,7 +55,6 @@ def grade(
 ) -> Grade:
     """For a task, only its target is judged among the objects, though all must stay at rest."""
     manifest, subject = furnish(folder, manifest), "scene"
-    assert manifest.robot is not None
     with closing(World(folder, manifest)) as world:
         entries, reach = manifest.objects, [_reach(world)]
         if kind is not None:

@@ -24,6 +24,7 @@ from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.policies.names import name_of
 from simbridge.policies.options import Options
 from simbridge.policies.protocol import Policy, PolicyLoader, Stamp, Units
+from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups
 
 USUAL_PORT = 8000
 THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
@@ -137,10 +138,11 @@ class DroidUnits(Units):
         self._action_space = action_space
 
     def convert_actions(self, actions: np.ndarray) -> np.ndarray:
-        arm, gripper = actions[..., :-1], actions[..., -1:]
+        terms = split_groups(actions)
         if self._action_space == "joint_velocity":
-            arm = DROID_SPEED * np.clip(arm, -1, 1)
-        return np.concatenate([arm, np.where(gripper > 0.5, 1.0, -1.0)], axis=-1)
+            terms[ARM] = DROID_SPEED * np.clip(terms[ARM], -1, 1)
+        terms[GRIPPER] = np.where(terms[GRIPPER] > 0.5, 1.0, -1.0)
+        return join_groups(terms)
 
 
 class DroidPolicy(OpenpiPolicy):

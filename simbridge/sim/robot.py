@@ -222,9 +222,6 @@ class SimulatedRobot:
         self.arm.teleport(angles)
         self.gripper.teleport(np.array([opening]))
 
-    def model_dump_json(self) -> str:  # TRANSITION
-        return self.entry.model_dump_json()  # TRANSITION
-
     def make_targets(self, angles: np.ndarray, opening: float) -> dict[str, Targets]:
         """Return this robot's part of the argument of `World.advance`."""
         return {self.name: {ARM: angles, GRIPPER: np.array([opening])}}

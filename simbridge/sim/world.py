@@ -62,8 +62,6 @@ class World:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, robots: Mapping[str, Robot] | None = None) -> None:
-        if isinstance(robots, Robot):  # TRANSITION
-            robots = {ROBOT_NAME: robots}  # TRANSITION
         if robots is None:
             robots = {ROBOT_NAME: manifest.robot} if manifest.robot else {}
         self.folder = folder
@@ -228,8 +226,6 @@ class World:
             targets: For each robot by name, the target of each of its joint groups.
             watch: A function to call after each physics step.
         """
-        if isinstance(targets, np.ndarray):  # TRANSITION
-            targets, watch = self.robot.make_targets(targets, watch), None  # TRANSITION
         for name, motors in self._motors.items():
             motors.send(targets[name])
         for substep in range(self._substeps):

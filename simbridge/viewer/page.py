@@ -41,7 +41,6 @@ def serve(
     with ExitStack() as stack:
         if replay is None:
             manifest = furnish(scene.folder, scene.manifest)
-            assert manifest.robot is not None
             world, moments = stack.enter_context(closing(World(scene.folder, manifest))), []
         else:
             if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.

@@ -1,3 +1,0 @@
-from simbridge.sim.robot import SimulatedRobot
-
-Arm = SimulatedRobot  # TRANSITION
