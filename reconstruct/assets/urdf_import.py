@@ -1,10 +1,9 @@
-"""Copy a URDF into a scene, in a form that needs no other file and that PyBullet reads as it is meant."""
+"""Resize a URDF, and copy it into a scene in a self-contained form that PyBullet reads as intended."""
 
 import logging
 from collections.abc import Collection
 from copy import deepcopy
 from pathlib import Path
-from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
@@ -18,8 +17,7 @@ from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scene.inertials import Inertial, link_inertial
 from reconstruct.scene.triangles import Triangles, write_obj
-from reconstruct.scene.urdf import Tree
-from reconstruct.scene.urdf_writer import add_inertial
+from reconstruct.scene.urdf import Tree, add_inertial, numbers_of, parse_urdf, write_document
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +65,7 @@ def copy_model(
             ", ".join(impossible),
         )
     document.extend(_complete(element, tree) for element in tree.document.findall("joint"))
-    ElementTree.indent(document)
-    ElementTree.ElementTree(document).write(path, encoding="utf-8", xml_declaration=True)
+    write_document(path, document)
     return warnings
 
 
@@ -139,3 +136,42 @@ def _complete(source: Element, tree: Tree) -> Element:
         }
         SubElement(element, "limit", {name: repr(value) for name, value in limits.items()})
     return element
+
+
+# The attributes that hold lengths, with their defaults, by the path of their element.
+LENGTHS = {
+    ".//origin": {"xyz": "0 0 0"},
+    ".//geometry/mesh": {"scale": "1 1 1"},
+    ".//geometry/box": {"size": "0 0 0"},
+    ".//geometry/sphere": {"radius": "0"},
+    ".//geometry/cylinder": {"radius": "0", "length": "0"},
+    ".//geometry/capsule": {"radius": "0", "length": "0"},
+    "joint[@type='prismatic']/limit": {"lower": "0", "upper": "0", "velocity": "0"},
+    "joint[@type='prismatic']/mimic": {"offset": "0"},
+}
+
+
+def scale_urdf(tree: Tree, scale: float) -> Tree:
+    """Multiply every length by `scale`. Masses stay as they are, so inertias follow its square."""
+    document = deepcopy(tree.document)
+
+    def multiply(element: Element, attribute: str, factor: float, default: str = "0") -> None:
+        values = factor * numbers_of(element, ".", attribute, default, tree.path)
+        element.set(attribute, " ".join(map(repr, values.tolist())))
+
+    for path, defaults in LENGTHS.items():
+        for element in document.iterfind(path):
+            for attribute, default in defaults.items():
+                multiply(element, attribute, scale, default)
+    for element in document.iterfind("link/inertial/inertia"):
+        for attribute in list(element.attrib):
+            multiply(element, attribute, scale**2)
+    for element in document.iterfind("joint[@type='prismatic']/safety_controller"):
+        for attribute in {"soft_lower_limit", "soft_upper_limit"} & set(element.attrib):
+            multiply(element, attribute, scale)
+    slides = {name for name, joint in tree.joints.items() if joint.kind == "prismatic"}
+    for element in document.iterfind("joint"):
+        if (mimic := element.find("mimic")) is not None:  # Its multiplier may be in meters per radian.
+            power = (element.get("name") in slides) - (mimic.get("joint") in slides)
+            multiply(mimic, "multiplier", scale**power, "1")
+    return parse_urdf(document, tree.path)

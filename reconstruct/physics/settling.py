@@ -11,7 +11,7 @@ from reconstruct.core.warnings import UNSTABLE_OBJECT, BuildWarning
 from reconstruct.physics.bodies import add_objects, add_static_geometry, read_object_poses
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Manifest, SceneObject
-from reconstruct.scene.urdf_writer import write_urdf
+from reconstruct.scene.urdf import write_urdf
 
 GRAVITY = 9.81
 RATE = 240  # PyBullet's own.

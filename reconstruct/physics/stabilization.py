@@ -12,7 +12,7 @@ import numpy as np
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.physics.settling import anchor_piles, drifts
 from reconstruct.scene.manifest import Manifest, SceneObject
-from reconstruct.scene.urdf_writer import write_urdf
+from reconstruct.scene.urdf import write_urdf
 
 TRIAL_S = 1.0
 MAX_MOVE_M = 0.004

@@ -1,4 +1,4 @@
-"""Parse and validate a URDF as a tree of links and joints, and compute its forward kinematics."""
+"""Read, validate and write URDF files, and compute the forward kinematics of their links."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.core.transforms import rigid
+from reconstruct.scene.manifest import SceneObject
 
 KINDS = ("fixed", "revolute", "continuous", "prismatic")
 # These limits apply where a URDF gives none, or gives 0.
@@ -248,3 +249,34 @@ def _mimic(name: str, elements: dict[str, Element], path: Path) -> Mimic | None:
     raise InputError(
         f"The joint {name} in {path} mimics no joint that can move by itself. Check its <mimic>."
     )
+
+
+def write_urdf(path: Path, entry: SceneObject) -> None:
+    """Write the URDF of a rigid object, with the physical values of its manifest entry."""
+    robot = Element("robot", name=entry.name)
+    link = SubElement(robot, "link", name="body")
+    contact = SubElement(link, "contact")
+    SubElement(contact, "lateral_friction", value=repr(entry.friction.value))
+    SubElement(contact, "restitution", value=repr(entry.restitution.value))
+    if entry.friction_anchor:
+        SubElement(contact, "friction_anchor")
+    add_inertial(link, entry.mass.value, entry.center_of_mass.value, entry.inertia.value)
+    for role, mesh in (("visual", entry.mesh), ("collision", entry.collision)):
+        geometry = SubElement(SubElement(link, role), "geometry")
+        SubElement(geometry, "mesh", filename=Path(mesh).name)
+    write_document(path, robot)
+
+
+def write_document(path: Path, document: Element) -> None:
+    """Write a `<robot>` element as an indented URDF file."""
+    ElementTree.indent(document)
+    ElementTree.ElementTree(document).write(path, encoding="utf-8", xml_declaration=True)
+
+
+def add_inertial(link: Element, mass: float, center: list[float], inertia: list[list[float]]) -> None:
+    """Add an `<inertial>` to a link. The 3x3 `inertia` is about `center`, in the link's axes."""
+    inertial = SubElement(link, "inertial")
+    SubElement(inertial, "origin", xyz=" ".join(map(repr, center)), rpy="0 0 0")
+    SubElement(inertial, "mass", value=repr(mass))
+    moments = {f"i{'xyz'[i]}{'xyz'[j]}": repr(inertia[i][j]) for i in range(3) for j in range(i, 3)}
+    SubElement(inertial, "inertia", moments)

@@ -11,7 +11,7 @@ from reconstruct.scene.manifest import Background, Manifest, SceneObject, Unseen
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles, write_obj
-from reconstruct.scene.urdf_writer import write_urdf
+from reconstruct.scene.urdf import write_urdf
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from reconstruct.assets.hole_filling import close_scan_holes
 from reconstruct.assets.mesh_files import link_meshes, read_meshes
 from reconstruct.assets.mesh_splats import dots_on
 from reconstruct.assets.simplification import simplify_large_model
-from reconstruct.assets.urdf_import import copy_model
-from reconstruct.assets.urdf_scaling import scale_urdf
+from reconstruct.assets.urdf_import import copy_model, scale_urdf
 from reconstruct.bodies.booleans import union
 from reconstruct.bodies.convex_decomposition import convex_pieces
 from reconstruct.bodies.rigid import body_of

@@ -14,7 +14,7 @@ from reconstruct.runtime.receipts import read_receipt
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.previous import BY_HAND, REVISED, changed_by_hand
 from reconstruct.scene.reader import files_of, read_manifest
-from reconstruct.scene.urdf_writer import write_urdf
+from reconstruct.scene.urdf import write_urdf
 from simbridge.editing.finalize import finish
 from simbridge.reports.scene_report import REPORT_NAME
 

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import trimesh
@@ -15,7 +14,7 @@ from reconstruct.core.transforms import about_z, rigid, transform_points
 from reconstruct.scene.manifest import Physical, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.urdf import Tree, read_urdf
+from reconstruct.scene.urdf import Tree, read_urdf, write_document
 from simbridge.core.poses import heading
 from simbridge.editing.draft import Draft, home_of
 from simbridge.editing.schema import Placed, Surface, Values
@@ -138,4 +137,4 @@ def _scale_masses(urdf: Path, ratio: float) -> None:
     document = read_urdf(urdf).document
     for element in (*document.iterfind("link/inertial/mass"), *document.iterfind("link/inertial/inertia")):
         element.attrib = {name: repr(ratio * float(value)) for name, value in element.attrib.items()}
-    ElementTree.ElementTree(document).write(urdf, encoding="utf-8", xml_declaration=True)
+    write_document(urdf, document)
