@@ -26,7 +26,8 @@ def collect(
     action_space: options.ActionSpace = None,
     control_rate: options.ControlRate = None,
     image_size: Annotated[
-        int | None, typer.Option(metavar="PIXELS", help="The longer side. By default the cameras' own.")
+        str | None,
+        typer.Option(metavar="PIXELS", help="The longer side, or WIDTHxHEIGHT. By default the cameras' own."),
     ] = None,
     randomize: options.Randomize = False,
     ranges: options.RangesFile = None,
@@ -50,11 +51,13 @@ def collect(
     from simbridge.envs.config import Interface
     from simbridge.envs.env import make_env
     from simbridge.policies.runner import shared_control
+    from simbridge.rendering.camera_rig import check_image_size
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.tasks.catalog import task_class
 
     episode_count("--episodes", episodes)
     task_class(task)
+    size = None if image_size is None else check_image_size(image_size, "--image-size")
     how = collecting.Collection(policy, seed, noise, keep_failures, lossless)
     control = shared_control(policy, action_space, control_rate)
     with SceneSnapshot(scene) as snapshot:
@@ -68,6 +71,6 @@ def collect(
                 randomize=ranges or randomize,
             )
         names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
-        env.use(Interface(tuple(names), control, image_size))
+        env.use(Interface(tuple(names), control, size))
         harvest = collecting.collect(env, out.expanduser(), episodes, how, workers, ray, assume_unchanged)
     print(f"{out}: {harvest}")

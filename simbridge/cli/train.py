@@ -31,7 +31,9 @@ def train(
     observation: options.Observations = None,
     action_space: options.ActionSpace = None,
     control_rate: options.ControlRate = None,
-    image_size: Annotated[int, typer.Option(metavar="PIXELS", help="The longer side, for the network.")] = 64,
+    image_size: Annotated[
+        str, typer.Option(metavar="PIXELS", help="The network's images: the longer side, or WIDTHxHEIGHT.")
+    ] = "64",
     steps: Annotated[
         int | None, typer.Option(metavar="N", help="Of gradients for bc and dagger, else of the environment.")
     ] = None,
@@ -79,6 +81,7 @@ def train(
 
     from reconstruct.runtime.progress import report_if_slow
     from simbridge.envs.env import make_env
+    from simbridge.rendering.camera_rig import check_image_size
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.scene import load_scene
     from simbridge.training import run
@@ -94,7 +97,7 @@ def train(
         action_space=action_space,
         control_rate=control_rate,
         horizon=horizon,
-        image_size=image_size,
+        image_size=check_image_size(image_size, "--image-size"),
         steps=steps,
         episodes=episodes,
         data=tuple(path.expanduser() for path in data or ()),

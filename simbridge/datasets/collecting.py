@@ -23,6 +23,7 @@ from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import visual
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
 from simbridge.policies.loading import PolicyLike, name_of
+from simbridge.rendering.camera_rig import image_size_as_json
 from simbridge.rollout.episode import Purpose, episode_seed
 from simbridge.rollout.pool import RolloutPool
 from simbridge.rollout.settings import Setting
@@ -94,7 +95,10 @@ def collect(
         env.use(replace(env.interface, control=driver.interface.control))
         setting, stamps = Setting.of(env), {"policy": driver.stamp}
         about = setting.described() | describe_versions(setting, stamps) | vars(how) | {"policy": driver.name}
-        about |= {"action_space": env.interface.control.space, "image_size": env.interface.image_size}
+        about |= {
+            "action_space": env.interface.control.space,
+            "image_size": image_size_as_json(env.interface.image_size),
+        }
         features = features_of(env, env.observations, how.lossless)
         with DatasetWriter(
             folder, env.interface.control.rate, features, env.world.robot.entry.model, about

@@ -1,12 +1,20 @@
 """A task in a scene, as a Gymnasium environment."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+import logging
+import shutil
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from os import PathLike, fspath
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.reader import files_of
 from simbridge.envs.config import EnvConfig, Interface
 from simbridge.envs.observations import names_in
 from simbridge.envs.simulation import Simulation
@@ -17,11 +25,14 @@ from simbridge.rendering.camera_rig import ImageSize, resized
 from simbridge.rendering.images import to_numpy
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.control_modes import CONTROL_RATE, Control
+from simbridge.robots.description import describe_robot
 from simbridge.scene import Scene, SceneLike, as_scene
 from simbridge.sim.world import World
 from simbridge.tasks.catalog import NoTask, TaskLike, task_class
 from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import check_horizon
+
+logger = logging.getLogger(__name__)
 
 RENDER_MODES = ["rgb_array"]
 RENDER_SIZE = 480
@@ -35,11 +46,17 @@ class SceneEnv(Simulation):
     def __init__(self, config: EnvConfig, scene: Scene | None = None, render_mode: str | None = None) -> None:
         super().__init__(config, scene)
         self.render_mode = render_mode
+        self.on_close: Callable[[], object] | None = None  # Deletes the scene copy that holds another robot.
         self.metadata = self.metadata | {"render_fps": config.interface.control.rate}
 
     def render(self) -> Any:
         """What the first camera sees, enlarged: a uint8 image, or None without a render mode."""
         return None if self.render_mode is None else self.frames([self.snapshot()])[0]
+
+    def close(self) -> None:
+        super().close()
+        if self.on_close is not None:
+            self.on_close()
 
     def frames(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
         """What `render` shows, for each of a batch of moments."""
@@ -52,6 +69,7 @@ def make_env(
     target: str | None = None,
     *,
     destination: str | None = None,
+    robot: str | PathLike[str] | None = None,
     horizon: float | None = None,
     observations: Iterable[str] = (),
     action_space: str = "tool_delta",
@@ -60,13 +78,25 @@ def make_env(
     randomize: Randomize = False,
     render_mode: str | None = None,
 ) -> SceneEnv:
-    """An environment in which a robot does `task` in a scene or scene folder.
+    """Make a Gymnasium environment in which a robot does a task in a scene.
 
-    The task is "reach", "push", "lift", "pick_place", "stack", or a subclass of `simbridge.Task`. With no
-    `target` or `destination`, a suitable one is chosen. `observations` names what is wanted beyond the
-    robot's own state: "rgb_fixed", "depth_wrist", "points", "state" and so on. `randomize` is True for the
-    scene's own ranges, or a TOML file or a dict that overrides them. `horizon` is an episode's time limit in
-    simulated seconds, by default the task's own.
+    Args:
+        scene: A scene or its folder.
+        task: "reach", "push", "lift", "pick_place", "stack", or a subclass of `simbridge.Task`. With None,
+            there is no goal, no reward and no time limit.
+        target: The name of the object that the task is about. By default a suitable one is chosen.
+        destination: An object, a fixture or a region "X,Y", for a task that takes one.
+        robot: A built-in name, a URDF or a TOML description, for this environment only.
+        horizon: An episode's time limit in simulated seconds. By default it is the task's.
+        observations: What to observe besides the robot's own state, such as "rgb_fixed" or "state".
+        action_space: "tool_delta", "tool_pose", "joint_position" or "joint_velocity".
+        control_rate: Steps per simulated second.
+        image_size: The longer side of every camera's image, or (width, height).
+        randomize: True for the scene's own ranges, or a TOML file or a dict that overrides them.
+        render_mode: With "rgb_array", `render` returns the first camera's view.
+
+    Raises:
+        InputError: If an argument is invalid, or the task cannot be done in this scene.
     """
     if task is None and (target is not None or destination is not None):
         raise InputError("A target or a destination needs a task. Give one, or leave them out.")
@@ -79,16 +109,43 @@ def make_env(
         raise InputError(f"destination is {destination!r:.60}. Give an object's name, or a region as 'X,Y'.")
     if render_mode not in (None, *RENDER_MODES):
         raise unknown_name("render mode", str(render_mode), RENDER_MODES)
-    manifest = furnish(scene.folder, scene.manifest)
-    ranges_for(Ranges.of(manifest), randomize)  # A bad range is refused before the slow search for grasps.
-    with closing(World(scene.folder, manifest)) as world:
-        setup = set_up_task(kind, world, index, destination)
-        manifest = world.manifest  # The task may have limited a mass.
-    ranges = ranges_for(Ranges.of(manifest), randomize)
-    config = EnvConfig(
-        scene.folder, manifest.model_dump_json(), setup, horizon, ranges, interface, scene.device.type
-    )
-    return SceneEnv(config, scene, render_mode)
+    with ExitStack() as cleanup:
+        if robot is None:
+            folder, manifest = scene.folder, furnish(scene.folder, scene.manifest)
+        else:
+            scratch = Path(mkdtemp(prefix="simbridge-"))
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            folder = scratch / scene.folder.name
+            manifest = _copy_with_robot(scene, robot, folder)
+        ranges_for(
+            Ranges.of(manifest), randomize
+        )  # A bad range is refused before the slow search for grasps.
+        with closing(World(folder, manifest)) as world:
+            setup = set_up_task(kind, world, index, destination)
+            manifest = world.manifest  # The task may have limited a mass.
+        ranges = ranges_for(Ranges.of(manifest), randomize)
+        config = EnvConfig(
+            folder, manifest.model_dump_json(), setup, horizon, ranges, interface, scene.device.type
+        )
+        env = SceneEnv(config, scene, render_mode)
+        env.on_close = weakref.finalize(env, cleanup.pop_all().close)
+    return env
+
+
+def _copy_with_robot(scene: Scene, robot: object, folder: Path) -> Manifest:
+    """Copy a scene's files to `folder`, install a robot there, and return the manifest that places it."""
+    from simbridge.robots.replacement import replace_robot  # It loads trimesh, which is slow.
+
+    if not isinstance(robot, str | PathLike):
+        raise InputError(f"robot is {robot!r:.60}. Give a built-in name, a URDF or a TOML description.")
+    description = describe_robot(fspath(robot))
+    for name in files_of(scene.folder, scene.manifest):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(scene.folder / name, folder / name)
+    entry, cameras, warnings = replace_robot(folder, scene.manifest, description)
+    for warning in warnings:
+        logger.warning(warning.text)
+    return furnish(folder, scene.manifest.model_copy(update={"cameras": cameras}), entry)
 
 
 make_env.metadata = SceneEnv.metadata  # type: ignore[attr-defined]  # `gymnasium.make` looks for render modes here.

@@ -9,6 +9,7 @@ import numpy as np
 from reconstruct.core.errors import InputError, unknown_name
 from simbridge.envs.observations import ALWAYS
 from simbridge.policies.protocol import PolicySpec
+from simbridge.rendering.camera_rig import ImageSize, check_image_size
 from simbridge.robots.control_modes import Control
 
 DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
@@ -54,15 +55,28 @@ class Options:
     def observations(self) -> tuple[str, ...]:
         return tuple(filter(None, map(str.strip, self.given.get("observations", "").split(","))))
 
-    def make_spec(self, observations: tuple[str, ...], image_size: int | None) -> PolicySpec:
+    def make_spec(self, observations: tuple[str, ...], image_size: ImageSize | None) -> PolicySpec:
         """Combine these options with the observations and the image size that the policy's file shows."""
         default = Control()
+        if "image_size" in self.given:
+            image_size = check_image_size(self.given["image_size"], f"{self.place}: image_size")
         return PolicySpec(
             tuple(dict.fromkeys(self.observations() + observations)),
             self.given.get("action_space", default.space),
             self.number("control_rate", float) or default.rate,
-            self.number("image_size", int) or image_size,
+            image_size,
         )
+
+
+def infer_image_size(shapes: Mapping[str, tuple[int, ...]]) -> ImageSize | None:
+    """Return the width and height of a network's image inputs, or their longest side if they differ."""
+    sizes = set()
+    for name, shape in shapes.items():
+        if name.startswith(("rgb_", "depth_", "segmentation_")):
+            has_channels_last = name.startswith("rgb_") and shape[-1] == 3
+            height, width = shape[-3:-1] if has_channels_last else shape[-2:]
+            sizes.add((int(width), int(height)))
+    return sizes.pop() if len(sizes) == 1 else max(map(max, sizes), default=None)
 
 
 def flattened(observation: Mapping[str, np.ndarray], named: tuple[str, ...], size: int | None) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from simbridge.parallel.file_transfer import FileBundle
+from simbridge.rendering.camera_rig import ImageSize
 
 if TYPE_CHECKING:
     from simbridge.envs.simulation import Simulation
@@ -31,14 +32,14 @@ class PolicySpec:
         observations: The names of the observations that it reads, besides the robot's own state.
         action_space: One of `ACTION_SPACES`.
         control_rate: Actions per second.
-        image_size: The size at which its cameras are rendered, in pixels.
+        image_size: The size at which its cameras are rendered: the longer side, or (width, height).
         units: The units of the actions that it returns.
     """
 
     observations: tuple[str, ...] = ()
     action_space: str | None = None
     control_rate: float | None = None
-    image_size: int | None = None
+    image_size: ImageSize | None = None
     units: Units = Units()  # noqa: RUF009  # It has no state.
 
 

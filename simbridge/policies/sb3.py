@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from reconstruct.core.errors import InputError
 from simbridge.policies.checkpoint_files import make_checkpoint_loader
-from simbridge.policies.options import TRUST_OPTION, Options, flattened
+from simbridge.policies.options import TRUST_OPTION, Options, flattened, infer_image_size
 from simbridge.policies.protocol import Policy
 
 # The other entries, such as the learning rate's schedule, are pickled functions that acting does not need.
@@ -47,8 +47,7 @@ class SB3Policy(Policy):
             shapes = {self._named[0]: self._space.shape}
         else:
             raise InputError(f"{path} takes one image. Say which: ?observations=rgb_fixed")
-        sizes = [max(shape) for name, shape in shapes.items() if name.startswith(("rgb_", "depth_"))]
-        self.spec = options.make_spec(tuple(shapes), max(sizes, default=None))
+        self.spec = options.make_spec(tuple(shapes), infer_image_size(shapes))
 
     def reset(self, seed: int, instruction: str) -> None:
         self._memory = None

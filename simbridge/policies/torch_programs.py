@@ -13,13 +13,15 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from simbridge.policies.checkpoint_files import make_checkpoint_loader
-from simbridge.policies.options import TRUST_OPTION, Options, flattened
+from simbridge.policies.options import TRUST_OPTION, Options, flattened, infer_image_size
 from simbridge.policies.protocol import Policy
 
 if TYPE_CHECKING:
     import torch
 
-OBSERVATION = re.compile(r"joint_positions|gripper|tool_pose|state|points|(rgb|depth)_\w+")
+OBSERVATION = re.compile(
+    r"joint_positions|joint_velocities|gripper|tool_pose|state|points|(rgb|depth|segmentation)_\w+"
+)
 VECTOR = ""  # Stands for the one input of a network that names no observation.
 
 
@@ -48,8 +50,7 @@ class TorchProgramPolicy(Policy):
                 f"{path} has the inputs {', '.join(strange)}, which are no observations. "
                 "Name them as the observations are, or list those in order: ?observations=state,gripper"
             )
-        images = [name for name in self._examples if name.startswith(("rgb_", "depth_"))]
-        size = max((max(self._examples[name].shape[-3:]) for name in images), default=None)
+        size = infer_image_size({name: tuple(example.shape) for name, example in self._examples.items()})
         for name, example in self._examples.items():
             if name.startswith("rgb_") and example.shape[-3 if self._as_floats else -1] != 3:
                 fix = (

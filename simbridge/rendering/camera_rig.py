@@ -51,20 +51,25 @@ def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
     return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
 
 
-def check_image_size(size: object, min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:
+def check_image_size(size: object, name: str = "image_size", min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:
     """Validate an image size, given as a number, a pair, or text such as "224" or "320x180"."""
     if isinstance(size, str) and re.fullmatch(r"\d{1,9}(x\d{1,9})?", size):
         sides = [int(side) for side in size.split("x")]
         size = sides if len(sides) == 2 else sides[0]
     if isinstance(size, tuple | list) and len(size) == 2:
-        width = whole_number("The width in image_size", size[0], min_side, MAX_IMAGE_SIDE_PX)
-        height = whole_number("The height in image_size", size[1], min_side, MAX_IMAGE_SIDE_PX)
+        width = whole_number(f"The width in {name}", size[0], min_side, MAX_IMAGE_SIDE_PX)
+        height = whole_number(f"The height in {name}", size[1], min_side, MAX_IMAGE_SIDE_PX)
         return width, height
     if isinstance(size, tuple | list | str):
         raise InputError(
-            f"image_size is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
+            f"{name} is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
         )
-    return whole_number("image_size", size, min_side, MAX_IMAGE_SIDE_PX)
+    return whole_number(name, size, min_side, MAX_IMAGE_SIDE_PX)
+
+
+def image_size_as_json(size: ImageSize | None) -> int | list[int] | None:
+    """Return an image size as it reads back from JSON, so that it can be compared with a stored one."""
+    return list(size) if isinstance(size, tuple) else size
 
 
 def resized(camera: Camera, size: ImageSize | None) -> Camera:

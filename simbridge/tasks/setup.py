@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
 MAX_SEARCHES = 4  # Passes through all the spreads, for one episode.
 MAX_ARM_POSES = 100  # Attempts with a layout that is known to be free.
-GIVEN_STATE_STRIDE = 10  # A given state leaves less to vary, so only every tenth spread is tried.
+GIVEN_STATE_STRIDE = 20  # A given state leaves less to vary, so only one in this many spreads is tried.
 
 # How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
 TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
@@ -239,9 +239,13 @@ class _Sampler:
     ) -> Start | None:
         """Place the target at `pose`, or else at random, and let the task complete the start."""
         if self._target is not None:
-            if pose is not None:
+            if pose is None:
+                pose = self._target.scatter(rng, spread)
+            elif clearance.within_reach(self._world, self._target.center_at(pose)):
                 self._world.place_object(self._target.index, pose)
-            elif (pose := self._target.scatter(rng, spread)) is None:
+            else:
+                return None
+            if pose is None:
                 return None
         return self._task.propose_start(self._context, rng, joints, pose, spread)
 

@@ -185,7 +185,9 @@ def _spec(plan: Plan, env: SceneEnv) -> Spec:
         kind, _, camera = name.partition("_")
         inputs[name] = list(env.observer.spaces[name].shape)
         if kind in ("rgb", "depth"):
-            small = resized(env.rig.cameras[camera], plan.image_size)
+            # A width and a height crop the rendered view, whose proportions the network then keeps.
+            crop = env.interface.image_size if isinstance(env.interface.image_size, tuple) else None
+            small = resized(resized(env.rig.cameras[camera], crop), plan.image_size)
             inputs[name][:2] = small.height, small.width
     chunk = (plan.chunk or control.steps(CHUNK_SECONDS)) if plan.method == "bc" else 1
     return Spec(

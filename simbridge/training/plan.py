@@ -7,7 +7,7 @@ from typing import Any
 from reconstruct.core.errors import InputError, unknown_name
 from simbridge.core.arguments import MAX_EPISODES, whole_number
 from simbridge.policies.names import name_of
-from simbridge.rendering.camera_rig import MAX_IMAGE_SIDE_PX
+from simbridge.rendering.camera_rig import ImageSize, check_image_size, image_size_as_json
 from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.
@@ -19,8 +19,9 @@ USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
 # Few decisions an episode make exploring, and each episode's cost, far smaller.
 EXPLORING_RATE = 5.0
 
+MIN_NETWORK_IMAGE_SIDE_PX = 32
+
 _COUNT_BOUNDS = {
-    "image_size": (32, MAX_IMAGE_SIDE_PX),
     "steps": (0, 1_000_000_000),
     "episodes": (1, MAX_EPISODES),
     "chunk": (1, 1000),
@@ -48,7 +49,7 @@ class Plan:
     action_space: str | None = None
     control_rate: float | None = None
     horizon: float | None = None
-    image_size: int = 64
+    image_size: ImageSize = 64
     steps: int | None = None
     episodes: int | None = None
     data: tuple[Path, ...] = ()
@@ -72,6 +73,10 @@ class Plan:
         for name, (at_least, at_most) in _COUNT_BOUNDS.items():
             if getattr(self, name) is not None:
                 whole_number(f"--{name.replace('_', '-')}", getattr(self, name), at_least, at_most)
+        check_image_size(self.image_size, "--image-size", MIN_NETWORK_IMAGE_SIDE_PX)
+        for name in self.observations:
+            if name.startswith("segmentation_"):
+                raise InputError(f"The networks of `train` cannot take {name}. Use rgb, depth or points.")
         if self.horizon is not None:
             check_horizon("--horizon", self.horizon)
         if not 0 < self.real_share < 1:
@@ -105,4 +110,5 @@ class Plan:
         whole = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)
         # The run describes the horizon that it has chosen.
         values = {each.name: getattr(whole, each.name) for each in fields(self) if each.name != "horizon"}
+        values["image_size"] = image_size_as_json(self.image_size)
         return values | {name: [path.resolve().name for path in values[name]] for name in ("data", "real")}

@@ -53,6 +53,8 @@ def _vector(spec: Spec, seen: Arrays, tool: np.ndarray, axes: np.ndarray) -> np.
     parts = [position / (3 * NEAR), position[:, 2:] / NEAR, tool[..., :2], 2 * seen["gripper"]]
     if spec.action_space.startswith("joint"):
         parts.append(seen["joint_positions"])
+    if "joint_velocities" in spec.inputs:
+        parts.append(seen["joint_velocities"])
     if "state" in spec.inputs:
         state = seen["state"]
         goal, target = state[:, GOAL], state[:, TARGET_POSITION]

@@ -17,7 +17,8 @@ Axes = Literal["base", "tool", "goal"]
 class Spec(Record):
     format_version: int = FORMAT_VERSION
     inputs: dict[str, list[PositiveInt]]  # The shape of each observation as the network takes it.
-    image_size: PositiveInt | None = None  # At which its simulated pictures were drawn.
+    # The size at which its simulated images were rendered: the longer side, or the width and the height.
+    image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     action_space: str
     control_rate: float
     action_names: list[str] = Field(min_length=2)
