@@ -18,7 +18,7 @@ from simbridge.policies.protocol import Policy
 from simbridge.robots.control_modes import ARM, GRIPPER, Control
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
-from simbridge.sim.actions import actions_of
+from simbridge.sim.actions import make_actions
 
 SECONDS = {"reach": 4, "lift": 8}
 HOLD_SECONDS, REACHED, LIFTED = 0.5, 0.02, 0.05
@@ -88,7 +88,7 @@ class StandIn:
         """From the present state, with the `goal` in the base's frame."""
         spec = policy.spec
         control = Control(spec.action_space or "tool_delta", spec.control_rate or 15)
-        actions, held, chunk = actions_of(PANDA, self.kinematics, control), 0, deque[np.ndarray]()
+        actions, held, chunk = make_actions(PANDA, self.kinematics, control), 0, deque[np.ndarray]()
         if task == "reach":
             self.data.mocap_pos[0] = transform_points(truth.TABLE_FROM_BASE, goal)
         mujoco.mj_forward(self.model, self.data)

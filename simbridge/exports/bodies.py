@@ -18,8 +18,7 @@ from reconstruct.scene.support_solids import support_mesh, support_pieces
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint, Tree
 from simbridge.exports.textures import Painted, painted
-from simbridge.robots.model import robot_model
-from simbridge.robots.stands import make_stand
+from simbridge.robots.model import make_stand, robot_model
 from simbridge.sim.robot import MIN_FRICTION
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.

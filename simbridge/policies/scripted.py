@@ -18,8 +18,7 @@ from simbridge.policies.protocol import (
     Stamp,
     read_spec,
 )
-from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
-from simbridge.robots.state_layout import GOAL, TARGET_POSITION
+from simbridge.robots.control_modes import ARM, GOAL, GRIPPER, TARGET_POSITION, join_groups
 
 if TYPE_CHECKING:
     from simbridge.envs.simulation import Simulation

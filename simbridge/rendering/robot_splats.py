@@ -15,8 +15,7 @@ from reconstruct.scene.manifest import Light, Support
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.support_solids import support_mesh
 from simbridge.rendering.robot_splat_cache import kept
-from simbridge.robots.model import PANDA, RobotModel, robot_model
-from simbridge.robots.stands import make_stand
+from simbridge.robots.model import PANDA, RobotModel, make_stand, robot_model
 
 # The distance between splats grows with the size of the link: the wrist camera sees the small ones close up.
 SPLATS_PER_LINK = 2400

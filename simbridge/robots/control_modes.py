@@ -1,4 +1,4 @@
-"""How a policy commands the robot. Trained policies use this on machines that have no PyBullet."""
+"""The control modes and the layouts of actions and states. Trained policies use them without PyBullet."""
 
 import math
 from collections.abc import Mapping
@@ -19,6 +19,12 @@ ARM, GRIPPER = "arm", "gripper"
 GRIPPER_NAMES = (GRIPPER,)
 ARM_DELTA_NAMES = ("dx", "dy", "dz", "drx", "dry", "drz")
 TOOL_DELTA_NAMES = (*ARM_DELTA_NAMES, *GRIPPER_NAMES)
+
+# The layout of the observation `state`. The pose of every object follows these, in the manifest's order.
+GOAL = slice(0, 3)
+TARGET_POSITION = slice(3, 6)
+TARGET_XYZW = slice(6, 10)
+POSE_SIZE = 7
 
 
 def find_group_slices(size: int) -> dict[str, slice]:

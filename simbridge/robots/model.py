@@ -11,12 +11,18 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.transforms import rigid
 from reconstruct.physics.bundled_models import PANDA_URDF
-from reconstruct.scene.manifest import Robot
+from reconstruct.scene.manifest import Physical, Robot, Support
 from reconstruct.scene.urdf import Tree, read_urdf
 
 Numbers = tuple[float, ...]
 PANDA_REACH = 0.75  # Distances in tasks are given for this, and follow an arm's own.
+
+# The stand under a robot that was placed beside the scanned table.
+STAND_NAME = "robot_stand"
+STAND_CORNERS = 12
+STAND_FRICTION, STAND_RESTITUTION = 0.8, 0.1
 
 
 @dataclass(frozen=True)
@@ -136,3 +142,19 @@ def robot_model(folder: Path, robot: Robot) -> RobotModel:
 def write_model(path: Path, model: RobotModel) -> None:
     """Its URDF must be beside `path`."""
     path.write_bytes(_STORED.dump_json(replace(model, urdf=Path(model.urdf.name)), indent=1))
+
+
+def make_stand(robot: Robot, model: RobotModel) -> Support | None:
+    """Return a column as wide as the robot's foot, or None if the robot needs none."""
+    if robot.stand_height_m is None:
+        return None
+    angles = np.linspace(0, 2 * np.pi, STAND_CORNERS, endpoint=False)
+    top = np.array(robot.scene_from_base) @ rigid(translation=(0, 0, model.foot_height))
+    return Support(
+        name=STAND_NAME,
+        scene_from_support=top.tolist(),
+        size=[2 * model.base_radius, 2 * model.base_radius, robot.stand_height_m],
+        outline=(model.base_radius * np.column_stack([np.cos(angles), np.sin(angles)])).tolist(),
+        friction=Physical[float](value=STAND_FRICTION),
+        restitution=Physical[float](value=STAND_RESTITUTION),
+    )

@@ -1,1 +1,1 @@
-"""The scene and the robot in PyBullet."""
+"""The simulation: a world, its robots, their action spaces and their actuators."""

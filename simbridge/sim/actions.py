@@ -233,7 +233,7 @@ class Actions:
         return f"{finding} The {term.subject} takes {term.units}."
 
 
-def actions_of(model: RobotModel, kinematics: Kinematics, control: Control) -> Actions:
+def make_actions(model: RobotModel, kinematics: Kinematics, control: Control) -> Actions:
     """Build a robot's action space for a control mode."""
     terms: list[ActionTerm] = []
     for kind in ACTION_TERMS[control.space]:

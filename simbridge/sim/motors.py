@@ -1,9 +1,10 @@
-"""From a command to what the joints do: delay, jitter, dead band, limits, servo, backlash, sag and drift.
+"""The actuator model: delay, jitter, dead band, limits, servo, backlash, sag and drift.
 
 The encoders are on the motors' side of the gears, so the robot cannot sense the last three.
 """
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,55 @@ from simbridge.randomization.domain_params import Conditions
 from simbridge.robots.control_modes import ARM, GRIPPER
 from simbridge.sim.actions import Targets
 from simbridge.sim.robot import SimulatedRobot
-from simbridge.sim.servos import Follower, Servo
+
+
+def _within(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(values, -limit), limit)
+
+
+class Servo(NamedTuple):
+    """A servo's parameters, named as in `[motors]`. A limit of 0 is none, so all zeros is an ideal servo."""
+
+    lag_s: np.ndarray
+    settle_s: np.ndarray
+    friction_rad: np.ndarray
+    friction_rad_per_nm: np.ndarray
+    droop_rad_per_nm: np.ndarray
+    offset_rad: np.ndarray
+    top_speed_rad_s: np.ndarray
+    top_acceleration_rad_s2: np.ndarray
+
+
+class Follower:
+    """Integrates a joint's position loop, with inertia, gravity and friction, along a path.
+
+    Everything is divided by the loop's stiffness, so torques appear as radians of error:
+
+        lag * settle * acceleration = (path + offset - droop * load - angle) - lag * speed - friction
+
+    Friction opposes the motion, or holds the joint still, up to `friction + friction_per_nm * |load|`.
+    Values may be arrays of any shapes that broadcast, so that a fit can try many at once.
+    """
+
+    def __init__(self, servo: Servo, time_step: float, angles: np.ndarray, speeds: np.ndarray) -> None:
+        self._servo, self._time_step, self.angles, self.speeds = servo, time_step, angles, speeds
+        self._momentum = servo.lag_s * servo.settle_s / time_step
+        self._give = 1 / (self._momentum + servo.lag_s + time_step)
+        self._fastest = np.where(servo.top_speed_rad_s > 0, servo.top_speed_rad_s, np.inf)
+        self._change = np.where(servo.top_acceleration_rad_s2 > 0, servo.top_acceleration_rad_s2, np.inf)
+        self._change *= time_step
+
+    def bear(self, load: np.ndarray) -> None:
+        """Set the torque that holds each joint against gravity."""
+        self._shift = self._servo.offset_rad - self._servo.droop_rad_per_nm * load
+        self._hold = self._servo.friction_rad + self._servo.friction_rad_per_nm * np.abs(load)
+
+    def step(self, path: np.ndarray) -> None:
+        """Take an implicit Euler step, which is stable however stiff the loop is."""
+        push = self._momentum * self.speeds + path + self._shift - self.angles
+        speeds = (push - _within(push, self._hold)) * self._give
+        self.speeds = _within(self.speeds + _within(speeds - self.speeds, self._change), self._fastest)
+        self.angles = self.angles + self.speeds * self._time_step
 
 
 class Motors:
@@ -101,7 +150,7 @@ class Motors:
 
 
 def _servo(joints: list[str], conditions: Conditions, stored: manifest.Motors | None) -> Servo:
-    """Joints that were never identified share the episode's values."""
+    """Return the joints' servos. Joints that were never identified share the episode's values."""
 
     def value(name: str, joint: str) -> float:
         if stored is None or joint not in stored.joints:

@@ -12,9 +12,8 @@ from reconstruct.scene.manifest import Robot, SceneObject
 from reconstruct.scene.urdf import mimic_matrix
 from simbridge.robots.control_modes import ARM, GRIPPER
 from simbridge.robots.kinematics import Kinematics
-from simbridge.robots.model import RobotModel
-from simbridge.robots.stands import make_stand
-from simbridge.sim.actions import Targets, actions_of
+from simbridge.robots.model import RobotModel, make_stand
+from simbridge.sim.actions import Targets, make_actions
 
 # The fraction of a joint's error that its motor removes in one physics step.
 MOTOR_GAIN = 0.3
@@ -145,7 +144,7 @@ class SimulatedRobot:
         self._client, self.name, self.entry, self.model = client, name, entry, model
         self.kinematics = Kinematics(model)
         self.stand = make_stand(entry, model)
-        self.get_actions = cache(partial(actions_of, model, self.kinematics))
+        self.get_actions = cache(partial(make_actions, model, self.kinematics))
         self.rest_posture: dict[str, np.ndarray] = {}
 
     def mount(self, scene_from_base: np.ndarray) -> None:

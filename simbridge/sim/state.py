@@ -3,7 +3,7 @@
 import numpy as np
 
 from reconstruct.core.transforms import to_xyzw, transform_points
-from simbridge.robots.state_layout import POSE_SIZE, TARGET_XYZW
+from simbridge.robots.control_modes import POSE_SIZE, TARGET_XYZW
 from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 

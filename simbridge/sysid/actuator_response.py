@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.sim.servos import Follower, Servo
+from simbridge.sim.motors import Follower, Servo
 from simbridge.sim.world import substeps_at
 
 NAMES = ("delay_s", *Servo._fields)

@@ -8,8 +8,7 @@ import numpy as np
 
 from reconstruct.core.transforms import from_xyzw, transform_points
 from simbridge.core.poses import difference
-from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
-from simbridge.robots.state_layout import GOAL, TARGET_POSITION, TARGET_XYZW
+from simbridge.robots.control_modes import ARM, GOAL, GRIPPER, TARGET_POSITION, TARGET_XYZW, join_groups
 from simbridge.sim.actions import encode_opening, step_scale
 from simbridge.sim.world import World
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from simbridge.policies.learned.spec import Spec
-from simbridge.robots.state_layout import GOAL, POSE_SIZE, TARGET_POSITION, TARGET_XYZW
+from simbridge.robots.control_modes import GOAL, POSE_SIZE, TARGET_POSITION, TARGET_XYZW
 
 Arrays = Mapping[str, np.ndarray]
 
