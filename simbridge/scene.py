@@ -1,19 +1,25 @@
-"""A stored scene, opened: draw it from any camera, or put it into PyBullet."""
+"""An opened scene: list its objects and cameras, render it, or add it to a PyBullet client.
 
-from collections.abc import Mapping
+PyBullet is imported by the methods that use it, so that rendering alone does not load it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError
+from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.pinhole import scale_and_crop
 from reconstruct.runtime.devices import choose_device
-from reconstruct.scene.entities import EntityTable
+from reconstruct.runtime.hashing import digest_of
+from reconstruct.scene.entities import OUT_OF_SIGHT, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
 from simbridge.core.arguments import pinhole_matrix, rigid_transform, whole_number
@@ -23,7 +29,72 @@ from simbridge.rendering.splat_bodies import SplatBodies
 
 
 @dataclass(frozen=True, eq=False)
+class ObjectInfo:
+    """A movable object, as the scene stores it."""
+
+    name: str
+    pose: np.ndarray  # The 4x4 `scene_from_object`.
+    size: np.ndarray  # Its extent along its own axes, in meters.
+    mass: float  # In kilograms.
+    friction: float
+
+    def __repr__(self) -> str:
+        return (
+            f"ObjectInfo({self.name!r}, position={_format_vector(self.pose[:3, 3])}, "
+            f"size={_format_vector(self.size)}, mass={self.mass:.3g}, friction={self.friction:.3g})"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class CameraInfo:
+    """A camera that policies see through. It is a pinhole camera with OpenCV axes."""
+
+    name: str
+    mount: str  # "scene" for a fixed camera, or "tool" for one on the robot's end effector.
+    width: int
+    height: int
+    intrinsics: np.ndarray = field(repr=False)
+    mount_from_camera: np.ndarray = field(repr=False)
+
+
+Record = TypeVar("Record", ObjectInfo, CameraInfo)
+
+
+class NamedList(Generic[Record]):
+    """A read-only list whose items can also be looked up by name."""
+
+    def __init__(self, kind: str, records: Iterable[Record]) -> None:
+        self._kind = kind
+        self._records: list[Record] = list(records)
+
+    @property
+    def names(self) -> list[str]:
+        return [record.name for record in self]
+
+    def __getitem__(self, key: int | str) -> Record:
+        if not isinstance(key, str):
+            return self._records[key]
+        if key not in self.names:
+            raise unknown_name(self._kind, key, self.names)
+        return self._records[self.names.index(key)]
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.names or item in self._records
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __repr__(self) -> str:
+        return "[" + ",\n ".join(map(repr, self)) + "]"
+
+
+@dataclass(frozen=True, eq=False)
 class Scene:
+    """A scene folder, with its splats loaded on `device`. `load_scene` opens one."""
+
     folder: Path
     manifest: Manifest = field(repr=False)
     device: torch.device
@@ -34,23 +105,81 @@ class Scene:
         """The scene's entity table, without robots. `View.ids` holds its indices."""
         return EntityTable(self.folder, self.manifest)
 
+    @property
+    def objects(self) -> NamedList[ObjectInfo]:
+        """The movable objects. `objects[i]` has the id i + 1 in rendered images."""
+        records = [
+            ObjectInfo(
+                entry.name,
+                np.array(entry.scene_from_object),
+                np.array(entry.size),
+                entry.mass.value,
+                entry.friction.value,
+            )
+            for entry in self.manifest.objects
+        ]
+        return NamedList("object", records)
+
+    @property
+    def cameras(self) -> NamedList[CameraInfo]:
+        """The cameras that policies see through."""
+        records = [
+            CameraInfo(
+                entry.name,
+                entry.mount,
+                entry.width,
+                entry.height,
+                np.array(entry.intrinsics),
+                np.array(entry.mount_from_camera),
+            )
+            for entry in self.manifest.cameras
+        ]
+        return NamedList("camera", records)
+
     def object_index(self, name: str) -> int:
         """Return an object's position in `manifest.objects`."""
         return self.entities.of_kind("object").index(self.entities.find("object", name))
 
     def render(
         self,
-        intrinsics: ArrayLike,
-        scene_from_camera: ArrayLike,
-        width: int,
-        height: int,
+        intrinsics: ArrayLike | None = None,
+        scene_from_camera: ArrayLike | None = None,
+        width: int | None = None,
+        height: int | None = None,
         poses: Mapping[str, ArrayLike] | None = None,
+        *,
+        camera: str | CameraInfo | None = None,
+        client: Any = None,
     ) -> View[np.ndarray]:
-        """Draw the scene through a pinhole camera with OpenCV axes.
+        """Render the scene, without the robot, from one of its cameras or from any pinhole camera.
 
-        `poses` maps names of objects to their `scene_from_object`. The others stay where they were scanned.
+        Args:
+            intrinsics: The 3x3 matrix of a camera of your own, which also needs the next three arguments.
+            scene_from_camera: Its 4x4 pose, with OpenCV axes.
+            width: The image's width in pixels. With `camera`, one side alone keeps the aspect ratio, and both
+                scale the camera's image until it covers them and crop it about its center.
+            height: The image's height in pixels.
+            poses: The 4x4 `scene_from_object` of any objects to move, by name.
+            camera: One of `cameras`, or its name. A wrist camera is where the robot's rest posture puts it.
+            client: A PyBullet client that `add_to` has filled. Objects and their joints are drawn as they are
+                there now, and objects that were removed from it are left out.
+
+        Returns:
+            The color, depth and object id images.
+
+        Raises:
+            InputError: An argument is missing or malformed, a name is unknown, or `client` lacks this scene.
         """
-        return self._draw(intrinsics, scene_from_camera, width, height, poses, batched=False).to_numpy()[0]
+        if camera is not None:
+            if intrinsics is not None or scene_from_camera is not None:
+                raise InputError("Give either camera, or intrinsics and scene_from_camera, but not both.")
+            intrinsics, scene_from_camera, width, height = self._resolve_camera(camera, width, height)
+        elif intrinsics is None or scene_from_camera is None or width is None or height is None:
+            raise InputError("Give camera=NAME, or all of intrinsics, scene_from_camera, width and height.")
+        if client is not None and poses is not None:
+            raise InputError("Give either poses or client, but not both. Move the objects in the client.")
+        views = self._draw(intrinsics, scene_from_camera, width, height, poses, batched=False, client=client)
+        return views.to_numpy()[0]
 
     def render_batch(
         self,
@@ -78,6 +207,7 @@ class Scene:
         height: int,
         poses: Mapping[str, ArrayLike] | None,
         batched: bool,
+        client: Any = None,
     ) -> View[Any]:
         if not isinstance(poses, Mapping | None):
             raise InputError(f"poses is a {type(poses).__name__}. Give a dict from object name to 4x4 pose.")
@@ -85,7 +215,7 @@ class Scene:
         scene_from_camera = rigid_transform("scene_from_camera", scene_from_camera, batched)
         width, height = whole_number("width", width, at_least=1), whole_number("height", height, at_least=1)
         given = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
-        moved = {}
+        moved = {} if client is None else self._read_poses(client)
         for name, pose in (poses or {}).items():
             index, label = self.entities.find("object", name).index, f"poses[{name!r}]"
             moved[index] = given[label] = rigid_transform(label, pose, batched)
@@ -102,14 +232,67 @@ class Scene:
 
         Returns the body id of each object by name. Gravity and the time step are left alone.
         """
-        # Imported here so that a host without PyBullet can still render.
         from reconstruct.physics.bodies import add_objects, add_static_geometry
         from reconstruct.physics.bullet import Client
 
         bullet = Client.borrow(client)
         add_static_geometry(bullet, self.folder, self.manifest, visible=True)
-        bodies = add_objects(bullet, self.folder, self.manifest, visible=True)
-        return {entry.name: body for entry, body in zip(self.manifest.objects, bodies, strict=True)}
+        added = add_objects(bullet, self.folder, self.manifest, visible=True)
+        bodies = dict(zip(self.objects.names, added, strict=True))
+        for name, body in bodies.items():
+            bullet.set_label(body, self._label_key, name)
+        return bodies
+
+    @property
+    def _label_key(self) -> str:
+        """The key of the labels by which this scene's bodies are told from a client's others."""
+        return f"simbridge/{digest_of(self.folder)}"
+
+    def _read_poses(self, client: Any) -> dict[int, np.ndarray]:
+        """Return the present poses of the objects and their parts in a client, by entity index."""
+        from reconstruct.physics.bodies import read_object_poses
+        from reconstruct.physics.bullet import Client
+
+        bullet = Client.borrow(client)
+        bodies = bullet.find_labeled_bodies(self._label_key)
+        if self.objects and not bodies:
+            raise InputError(f"The client has no object of {self.folder}. Call scene.add_to(client) first.")
+        object_poses = read_object_poses(bullet, bodies)
+        poses = {}
+        for base in self.entities.of_kind("object"):
+            poses[base.index] = object_poses.get(base.name, OUT_OF_SIGHT)
+        for part in self.entities.of_kind("part"):
+            if part.root.name in bodies:
+                body = bodies[part.root.name]
+                poses[part.index] = bullet.get_link_poses(body, [bullet.get_link_indices(body)[part.link]])[0]
+        return poses
+
+    def _resolve_camera(
+        self, choice: str | CameraInfo, width: int | None, height: int | None
+    ) -> tuple[np.ndarray, np.ndarray, int, int]:
+        """Return a camera's intrinsics, pose in the scene, width and height, at the requested size."""
+        if not self.cameras:
+            raise InputError(f"{self.folder} has no cameras. Give intrinsics, scene_from_camera and a size.")
+        camera = choice if isinstance(choice, CameraInfo) else self.cameras[str(choice)]
+        width = None if width is None else whole_number("width", width, at_least=1)
+        height = None if height is None else whole_number("height", height, at_least=1)
+        scale = width / camera.width if width else (height or camera.height) / camera.height
+        width = width or max(1, round(scale * camera.width))
+        height = height or max(1, round(scale * camera.height))
+        intrinsics = scale_and_crop(camera.intrinsics, (camera.width, camera.height), (width, height))
+        scene_from_mount = self._scene_from_resting_tool if camera.mount == "tool" else np.eye(4)
+        return intrinsics, scene_from_mount @ camera.mount_from_camera, width, height
+
+    @cached_property
+    def _scene_from_resting_tool(self) -> np.ndarray:
+        from simbridge.sim.world import World
+
+        with closing(World(self.folder, self.manifest)) as world:
+            return world.robot.scene_from_tool()
+
+
+def _format_vector(vector: np.ndarray) -> str:
+    return "(" + ", ".join(f"{value:.3f}" for value in vector) + ")"
 
 
 def _view_count(matrices: Mapping[str, np.ndarray]) -> int:

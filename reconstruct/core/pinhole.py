@@ -18,6 +18,17 @@ def rescaled(intrinsics: ArrayLike, x: float, y: float) -> np.ndarray:
     return np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]) @ np.asarray(intrinsics)
 
 
+def scale_and_crop(intrinsics: ArrayLike, size: tuple[int, int], new_size: tuple[int, int]) -> np.ndarray:
+    """Return the intrinsics of an image that is scaled to cover `new_size`, then cropped about its center.
+
+    Sizes are (width, height).
+    """
+    scale = max(new_size[0] / size[0], new_size[1] / size[1])
+    result = rescaled(intrinsics, scale, scale)
+    result[:2, 2] -= (scale * np.array(size) - new_size) / 2
+    return result
+
+
 def scaled(
     shape: tuple[int, ...], intrinsics: np.ndarray, scale: float
 ) -> tuple[tuple[int, int], np.ndarray]:

@@ -191,6 +191,20 @@ class Client:
     def remove_body(self, body: int) -> None:
         pybullet.removeBody(body, physicsClientId=self.id)
 
+    def set_label(self, body: int, key: str, label: str) -> None:
+        """Attach a label to a body. It lasts as long as the body does."""
+        pybullet.addUserData(body, key, label, physicsClientId=self.id)
+
+    def find_labeled_bodies(self, key: str) -> dict[str, int]:
+        """Return the bodies that have a label under `key`, by label. Of two alike, the later one is kept."""
+        bodies = {}
+        for index in range(pybullet.getNumBodies(physicsClientId=self.id)):
+            body = pybullet.getBodyUniqueId(index, physicsClientId=self.id)
+            record = pybullet.getUserDataId(body, key, physicsClientId=self.id)
+            if record >= 0:
+                bodies[pybullet.getUserData(record, physicsClientId=self.id).decode()] = body
+        return bodies
+
     def get_dynamics(self, body: int, link: int = BASE_LINK) -> Dynamics:
         return Dynamics._make(pybullet.getDynamicsInfo(body, link, physicsClientId=self.id)[:8])
 

@@ -1,7 +1,8 @@
 """The tasks under Gymnasium's names, such as `simbridge/Lift-v2`. The number is the task's version."""
 
-from importlib.util import find_spec
 from typing import Any
+
+import gymnasium
 
 # The arguments of `make_env` that each id stands for. Those of version 1 keep their short horizons.
 IDS: dict[str, dict[str, Any]] = {
@@ -19,10 +20,6 @@ IDS: dict[str, dict[str, Any]] = {
 
 
 def register() -> None:
-    if find_spec("gymnasium") is None:  # A host that only renders need not have it.
-        return
-    import gymnasium
-
     for name, arguments in IDS.items():
         gymnasium.register(
             f"simbridge/{name}",

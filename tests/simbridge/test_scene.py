@@ -7,8 +7,10 @@ import pybullet
 import pytest
 from pybullet_utils.bullet_client import BulletClient
 
+import simbridge
 from reconstruct.core.transforms import about_z, look_at, rigid
 from simbridge import InputError, load_scene
+from tests.simbridge.models import write_chest
 from tests.simbridge.scenes import INTRINSICS, RED, Thing, block
 
 ABOVE = look_at((0, 0, 0.8), (0, 0, 0), up=(0, 1, 0))
@@ -77,7 +79,7 @@ def test_render_refuses_what_is_not_a_camera_or_a_pose(table_scene, change, mess
 def test_a_moved_scene_renders_without_any_physics_or_geometry_library(table_scene, tmp_path):
     moved = shutil.copytree(table_scene.folder, tmp_path / "moved scène")
     code = (
-        "import sys; sys.modules['gymnasium'] = None; import numpy, simbridge; "  # As if not installed.
+        "import sys, numpy, simbridge; "
         "scene = simbridge.load_scene(sys.argv[1]); scene.render(numpy.eye(3), numpy.eye(4), 8, 8); "
         "scene.render_batch(numpy.eye(3), numpy.eye(4), 8, 8, {'box': [numpy.eye(4)] * 2}); "
         "print(sorted({'pybullet', 'trimesh', 'open3d', 'torch'} & set(sys.modules)))"
@@ -132,6 +134,88 @@ def test_a_scene_rebuilt_in_the_same_folder_has_its_new_shapes(scene_of, client)
 def test_add_to_refuses_what_is_not_connected(table_scene, not_a_client):
     with pytest.raises(InputError, match="not a connected PyBullet client"):
         table_scene.add_to(not_a_client)
+
+
+@pytest.fixture(scope="module")
+def edited_scene(table_scene, tmp_path_factory):
+    """The table with a chest whose lid slides. The edit also gives it a robot and cameras."""
+    folder = shutil.copytree(table_scene.folder, tmp_path_factory.mktemp("edited") / "scene")
+    write_chest(folder.parent)
+    corrections = folder.parent / "corrections.toml"
+    corrections.write_text('[[add]]\nname = "chest"\nurdf = "chest.urdf"\nposition = [0, 0]\nscale = 0.6')
+    simbridge.edit(folder, corrections)
+    return load_scene(folder, "cpu")
+
+
+def test_objects_are_listed_and_looked_up_by_name(table_scene):
+    objects = table_scene.objects
+    assert [each.name for each in objects] == objects.names == ["box", "can", "cup", "slab"]
+    assert (len(objects), objects[-1].name, "cup" in objects, "mug" in objects) == (4, "slab", True, False)
+    box = objects["box"]
+    assert box.pose == pytest.approx(rigid(about_z(0.4), (0.09, -0.1, 0)))
+    assert (*box.size, box.mass, box.friction) == pytest.approx((0.07, 0.045, 0.05, 0.07875, 0.6))
+    assert "'can', position=(-0.080, -0.100, 0.000), size=(0.056, 0.056, 0.100)" in repr(objects)
+    box.pose[2, 3] = 1
+    assert table_scene.objects["box"].pose[2, 3] == 0
+    with pytest.raises(InputError, match="Did you mean 'cup'"):
+        objects["cupp"]
+
+
+def test_a_named_camera_renders_as_its_matrices_do(edited_scene):
+    assert edited_scene.cameras.names == ["fixed", "wrist"]
+    fixed, poses = edited_scene.cameras["fixed"], {"box": rigid(None, (0, 0, 0.1))}
+    explicit = edited_scene.render(
+        fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height, poses
+    )
+    assert np.array_equal(edited_scene.render(camera="fixed", poses=poses).rgb, explicit.rgb)
+    assert edited_scene.render(camera=fixed, height=50).rgb.shape == (50, 50, 3)
+    square, wide = (edited_scene.render(camera="fixed", width=160, height=side) for side in (None, 90))
+    assert np.mean(wide.ids == square.ids[35:125]) > 0.999 and wide.ids.any()
+
+
+def test_a_wrist_camera_renders_from_the_rest_posture_without_the_robot(edited_scene, open_env):
+    env = open_env(edited_scene, None, observations=["depth_wrist"])
+    at_rest = {"joint_positions": env.world.robot.kinematics.rest}
+    seen = env.reset(seed=0, options=at_rest)[0]["depth_wrist"].squeeze()
+    depth = edited_scene.render(camera="wrist").depth
+    assert 0.5 < np.mean(np.abs(depth - seen) < 0.005) < 1
+
+
+def test_render_refuses_a_camera_that_is_missing_or_given_twice(table_scene, edited_scene):
+    for scene, arguments, message in [
+        (table_scene, {"camera": "fixed"}, "has no cameras"),
+        (edited_scene, {"camera": "fix"}, "Did you mean 'fixed'"),
+        (edited_scene, {"camera": "fixed", "width": 0}, "width is 0"),
+        (edited_scene, {"camera": "fixed", **VIEW}, "not both"),
+        (edited_scene, {}, "Give camera=NAME"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            scene.render(**arguments)
+
+
+def test_a_client_is_rendered_as_it_is_now(edited_scene, client):
+    client.createMultiBody(0, client.createCollisionShape(pybullet.GEOM_SPHERE, 0.01))  # The user's own.
+    bodies = edited_scene.add_to(client)
+    stored = edited_scene.render(**VIEW)
+    assert np.mean(edited_scene.render(**VIEW, client=client).ids == stored.ids) > 0.999
+
+    position, xyzw = client.getBasePositionAndOrientation(bodies["box"])
+    client.resetBasePositionAndOrientation(bodies["box"], np.add(position, (0, 0, 0.1)), xyzw)
+    client.resetJointState(bodies["chest"], 0, 0.04)
+    client.removeBody(bodies["can"])
+    view = edited_scene.render(**VIEW, client=client._client)
+    assert view.depth[pixel((0.09, -0.1, 0.15))] == pytest.approx(0.65, abs=0.002)
+    beside_chest = pixel((0.055, 0, 0.05))
+    assert (stored.ids[beside_chest], view.ids[beside_chest]) == (0, 5)
+    assert 2 not in view.ids
+
+
+def test_a_client_without_the_scene_is_refused(table_scene, edited_scene, client):
+    table_scene.add_to(client)
+    client.resetSimulation()
+    edited_scene.add_to(client)
+    with pytest.raises(InputError, match=r"Call scene\.add_to"):
+        table_scene.render(**VIEW, client=client)
 
 
 def test_load_scene_refuses_what_is_not_a_scene(tmp_path):
