@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from simbridge.building.carryover.scene_match import Former
 from simbridge.calibration.robot_extraction import take_out
 from simbridge.editing.draft import Draft
-from simbridge.editing.robot import keep_on_hand
 from simbridge.robots.importing import FOLDER
 from simbridge.robots.model import robot_model
+from simbridge.robots.replacement import keep_on_hand
 
 
 def carry_robot(draft: Draft, former: Former, keeps_model: bool) -> Iterator[str]:

@@ -313,7 +313,9 @@ def test_a_task_may_use_objects_that_cannot_be_copied(bare_scene, open_env):
     env.reset(seed=0)
     assert repeat(env, RISE, 20)[4]["is_success"]
     with pytest.raises(InputError, match=r"cannot be copied .*generator.* top of a module"):
-        simbridge.evaluate(bare_scene, Configured, "random", 1)
+        simbridge.evaluate(bare_scene, Configured, "random", 2, workers=2)
+    with pytest.raises(InputError, match="cannot be copied"):
+        simbridge.make_vector_env(bare_scene, Configured, num_envs=1, workers=1)
 
 
 def test_an_instance_is_refused_with_its_fix(bare_scene):
