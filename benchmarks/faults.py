@@ -6,7 +6,6 @@ The faults are drawn here, with sizes and directions of their own, and some are 
 import json
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,10 @@ import numpy as np
 from benchmarks.learning import BOX, plain_policy, table_scene
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
-from simbridge import make_env
+from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.randomization.parameters import SOURCES
-from simbridge.rollout.episode import Episode, Place, Trial, episode_seed
+from simbridge.rollout.episode import Episode, Trial, episode_seed
 from simbridge.tables.writing import write_csv
 
 CASES, TRIALS, SEED = 20, 20, 1
@@ -55,9 +54,13 @@ FAULTS = {
 
 def planted_faults(data: Path, out: Path) -> Rows:
     yield ["Planted", "Successes", "Named", "From outcomes alone"]
-    scene, policy, place = table_scene(out, 0), plain_policy(out), Place("table", "lift")
-    openers, right = {place: partial(make_env, scene, "lift", TARGET, horizon=HORIZON_S)}, np.zeros(2, int)
-    with closing(Evaluator(openers, {"plain": policy}, 1, 60, False, out / "planted.jsonl")) as arena:
+    scene, policy = table_scene(out, 0), plain_policy(out)
+    config, right = (
+        EvaluationConfig([scene], ["lift"], {"plain": policy}, target=TARGET, horizon=HORIZON_S),
+        np.zeros(2, int),
+    )
+    with closing(Evaluator(config, journal=out / "planted.jsonl")) as evaluator:
+        (place,) = evaluator.settings
         for case in range(CASES):
             source = SOURCES[case % len(SOURCES)]
             for fault in _faults(source, np.random.default_rng([SEED, case])):
@@ -65,9 +68,9 @@ def planted_faults(data: Path, out: Path) -> Rows:
                     Trial(*place, "plain", n, episode_seed(1000 * SEED + case + 1, n), (fault,), gauged=True)
                     for n in range(TRIALS)
                 ]
-                if sum(not each.success for each in arena.play(trials[:FIRST_TRIALS])) >= FEWEST_FAILURES:
+                if sum(not each.success for each in evaluator.run(trials[:FIRST_TRIALS])) >= FEWEST_FAILURES:
                     break
-            episodes = arena.play(trials)
+            episodes = evaluator.run(trials)
             named = [_named(out, scene, policy, episodes, measured) for measured in (True, False)]
             right += np.equal(named, source)
             yield ["{} = {:.3g}".format(*fault), f"{sum(each.success for each in episodes)}/{TRIALS}", *named]

@@ -26,7 +26,8 @@ from simbridge.core.poses import displaced
 from simbridge.envs.env import SceneEnv, make_env
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
-from simbridge.rollout.episode import Episode, Trial, episode_seed, play
+from simbridge.rollout.episode import Episode, Trial, episode_seed
+from simbridge.rollout.rollout import run_rollout
 from simbridge.scene import Scene, load_scene
 
 WIDTH, HEIGHT = 640, 480
@@ -135,7 +136,9 @@ def _race_steps(ours: SceneEnv, peer: Simulation) -> list[str]:
     their_seconds: list[float] = []
     seed = 0
     while len(our_seconds) < STEPS:
-        actions = play(Trial("", "", "expert", seed, seed), PolicyRunner("expert", "expert"), ours).actions
+        actions = run_rollout(
+            Trial("", "", "expert", seed, seed), PolicyRunner("expert", "expert"), ours
+        ).actions
         ours.reset(seed=seed), peer.reset(seed=seed)
         finding = _compare(_camera_pairs(ours, peer))
         steppers = (partial(next, map(env.step, actions)) for env in (ours, peer))
@@ -186,7 +189,7 @@ def _plain_loop(env: Simulation, played: list[Episode]) -> None:
     """The next few of the evaluation's episodes."""
     for number in range(len(played), len(played) + PEER_EPISODES):
         played.append(
-            play(
+            run_rollout(
                 Trial("", "", "peer", number, episode_seed(0, number)), PolicyRunner("peer", Wanderer()), env
             )
         )

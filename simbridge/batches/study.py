@@ -21,7 +21,7 @@ from simbridge.batches.summaries import write_summaries
 from simbridge.core.arguments import episode_count
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.output_folder import correlate_into, withdraw_report
-from simbridge.evaluation.evaluate import EvaluationConfig
+from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.folder import evaluate_into
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.notices import summarize_errors
@@ -155,15 +155,15 @@ def _plan(
         tasks,
         policies,
         given.episodes,
-        given.target,
-        given.destination,
-        varied,
-        given.seed,
-        given.workers,
-        study.ray,
-        given.timeout,
-        given.horizon,
-        assume_unchanged,
+        target=given.target,
+        destination=given.destination,
+        randomize=varied,
+        seed=given.seed,
+        workers=given.workers,
+        ray=study.ray,
+        timeout=given.timeout,
+        horizon=given.horizon,
+        assume_unchanged=assume_unchanged,
     )
 
 

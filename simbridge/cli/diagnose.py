@@ -3,7 +3,6 @@
 import json
 import logging
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -44,35 +43,37 @@ def diagnose(
     from simbridge.diagnosis.logs import read_log
     from simbridge.diagnosis.report import write_report
     from simbridge.diagnosis.sensitivity import Prober
-    from simbridge.envs.env import make_env
+    from simbridge.evaluation.config import EvaluationConfig
     from simbridge.evaluation.evaluator import Evaluator
     from simbridge.evaluation.journal import journal_beside
     from simbridge.policies.loaders import needs_isolation
     from simbridge.policies.names import named
-    from simbridge.rollout.episode import Place
-    from simbridge.scene import scene_folder
-    from simbridge.tasks.catalog import task_class
 
-    sources, out = named([policy]), out.expanduser().resolve()
-    ((name, source),), place = sources.items(), Place(scene_folder(scene).name, task_class(task).name)
-    openers = {place: partial(make_env, scene, task, target, destination=destination, horizon=horizon)}
-    workers, journal = 1 if workers is None and not ray else workers, journal_beside(out)
+    out = out.expanduser().resolve()
+    ((name, source),) = named([policy]).items()
+    config = EvaluationConfig(
+        [scene],
+        [task],
+        {name: source},
+        episodes,
+        target=target,
+        destination=destination,
+        seed=seed,
+        workers=1 if workers is None and not ray else workers,
+        ray=ray,
+        timeout=timeout,
+        horizon=horizon,
+        assume_unchanged=assume_unchanged,
+    )
+    journal = journal_beside(out)
     with (
         staged_folder(out, "diagnosis") as folder,
         closing(
-            Evaluator(
-                openers,
-                sources,
-                workers,
-                timeout,
-                needs_isolation(source),
-                journal,
-                ray=ray,
-                assume_unchanged=assume_unchanged,
-            )
-        ) as arena,
+            Evaluator(config, isolate=needs_isolation(source), journal=journal, cap_workers=False)
+        ) as evaluator,
     ):
-        prober = Prober(arena, episodes, seed)
+        prober = Prober(evaluator, episodes, seed)
+        place = prober.place
         log = (
             None
             if real is None

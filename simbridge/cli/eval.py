@@ -39,7 +39,7 @@ def evaluate(
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
     from simbridge.batches.discovery import scenes_among
-    from simbridge.evaluation.evaluate import EvaluationConfig
+    from simbridge.evaluation.config import EvaluationConfig
     from simbridge.evaluation.folder import evaluate_into
     from simbridge.evaluation.journal import journal_beside
     from simbridge.policies.names import named
@@ -50,15 +50,15 @@ def evaluate(
         task,
         named(policy),
         episodes,
-        target,
-        destination,
-        varied,
-        seed,
-        1 if workers is None and not ray else workers,
-        ray,
-        timeout,
-        horizon,
-        assume_unchanged,
+        target=target,
+        destination=destination,
+        randomize=varied,
+        seed=seed,
+        workers=1 if workers is None and not ray else workers,
+        ray=ray,
+        timeout=timeout,
+        horizon=horizon,
+        assume_unchanged=assume_unchanged,
     )
     results, is_shown = evaluate_into(out, plan, videos, real_starts)
     if is_shown:

@@ -22,7 +22,7 @@ from simbridge.datasets.writer import DatasetWriter
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import visual
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
-from simbridge.policies.loading import PolicyLike, name_of
+from simbridge.policies.names import PolicyLike, name_of
 from simbridge.rendering.camera_rig import image_size_as_json
 from simbridge.rollout.episode import Purpose, episode_seed
 from simbridge.rollout.pool import RolloutPool
@@ -87,14 +87,16 @@ def collect(
     with (
         closing(env),
         closing(
-            RolloutPool(policies, workers, env.interface.control, ray=ray, most=episodes, renders=renders)
-        ) as troupe,
+            RolloutPool(
+                policies, workers, env.interface.control, ray=ray, max_workers=episodes, renders=renders
+            )
+        ) as pool,
     ):
-        (driver,) = troupe.drivers.values()
-        driver.check(env)
-        env.use(replace(env.interface, control=driver.interface.control))
-        setting, stamps = Setting.of(env), {"policy": driver.stamp}
-        about = setting.described() | describe_versions(setting, stamps) | vars(how) | {"policy": driver.name}
+        (runner,) = pool.runners.values()
+        runner.check(env)
+        env.use(replace(env.interface, control=runner.interface.control))
+        setting, stamps = Setting.of(env), {"policy": runner.stamp}
+        about = setting.described() | describe_versions(setting, stamps) | vars(how) | {"policy": runner.name}
         about |= {
             "action_space": env.interface.control.space,
             "image_size": image_size_as_json(env.interface.image_size),
@@ -108,7 +110,7 @@ def collect(
                 check_verifiable(folder, setting, stamps)
             if before >= episodes:
                 return Harvest(before, 0, 0, 0.0)
-            takes = _warn_of_causes(_takes(env, troupe, how, first, episodes - before), env.horizon)
+            takes = _warn_of_causes(_takes(env, pool, how, first, episodes - before), env.horizon)
             kept = islice(_kept(takes, how), episodes - before)
             for attempt, take in track(kept, "Collecting episodes", episodes - before):
                 facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
@@ -117,15 +119,15 @@ def collect(
 
 
 def _takes(
-    env: SceneEnv, troupe: RolloutPool, how: Collection, first: int, wanted: int
+    env: SceneEnv, pool: RolloutPool, how: Collection, first: int, wanted: int
 ) -> Iterator[tuple[int, Take]]:
     """Without end, in the order of their attempts."""
-    venue, (name,) = troupe.venue(Setting.of(env)), troupe.drivers
-    at_once = min(wanted, max(2 * troupe.workers, min(EPISODES_AT_ONCE * troupe.workers, MOST_AT_ONCE)))
+    env_setup = pool.add_env(Setting.of(env).config)
+    at_once = min(wanted, max(2 * pool.worker_count, min(EPISODES_AT_ONCE * pool.worker_count, MOST_AT_ONCE)))
     for start in count(first, at_once):
         seeds = (episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once))
-        plays = (partial(record, seed, how.noise, env.interface, how.keep_failures) for seed in seeds)
-        yield from enumerate(troupe.in_order(venue, name, plays), start)
+        rollouts = (partial(record, seed, how.noise, env.interface, how.keep_failures) for seed in seeds)
+        yield from enumerate(pool.run_in_order(env_setup, rollouts), start)
 
 
 def _warn_of_causes(takes: Iterator[tuple[int, Take]], horizon: float) -> Iterator[tuple[int, Take]]:

@@ -33,14 +33,14 @@ class Take:
 
 
 def record(
-    seed: int, noise: float, wanted: Interface, keep_failure: bool, driver: PolicyRunner, env: Simulation
+    seed: int, noise: float, wanted: Interface, keep_failure: bool, runner: PolicyRunner, env: Simulation
 ) -> Take:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
-    env.use(replace(driver.interface, observations=()))
+    env.use(replace(runner.interface, observations=()))
     env.reset(seed=seed)
     names = visual(wanted.observations)
     seen, snapshots, unclipped, actions, rewards = [], [], [], [], []
-    for action, nudge in zip(driver.actions(env, seed), _nudges(env, seed, noise), strict=False):
+    for action, nudge in zip(runner.actions(env, seed), _nudges(env, seed, noise), strict=False):
         seen.append(env.observe([name for name in wanted.observations if name not in names]))
         snapshots.append(replace(env.snapshot(), image_size=wanted.image_size))
         unclipped.append(action)

@@ -105,11 +105,14 @@ class Sensitivity:
 
 
 class Prober:
-    """For an arena with one scene, task and policy."""
+    """For an evaluator with one scene, task and policy."""
 
-    def __init__(self, arena: Evaluator, episodes: int, seed: int) -> None:
-        ((self.place, self.setting),), ((policy, driver),) = arena.settings.items(), arena.drivers.items()
-        self._arena, self._shown = arena, shown_by(driver.interface.observations)
+    def __init__(self, evaluator: Evaluator, episodes: int, seed: int) -> None:
+        ((self.place, self.setting),), ((policy, runner),) = (
+            evaluator.settings.items(),
+            evaluator.runners.items(),
+        )
+        self._evaluator, self._shown = evaluator, shown_by(runner.interface.observations)
         self._trials = [
             Trial(*self.place, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)
         ]
@@ -121,7 +124,7 @@ class Prober:
             for _, values in variations
             for trial in self._trials
         ]
-        played, count = self._arena.play(trials), len(self._trials)
+        played, count = self._evaluator.run(trials), len(self._trials)
         return [
             Sample.of(amount, played[count * n : count * (n + 1)]) for n, (amount, _) in enumerate(variations)
         ]

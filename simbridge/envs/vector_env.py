@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import methodcaller
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +14,10 @@ from gymnasium.vector.utils import batch_space
 from reconstruct.core.errors import InputError
 from simbridge.core.arguments import MAX_WORKERS, finite_array, whole_number
 from simbridge.envs.env import SceneEnv, make_env
-from simbridge.envs.env_worker import Command, Reset, StepResult
+from simbridge.envs.env_worker import Command, EnvWorker, Reset, StepResult
 from simbridge.envs.observations import visual
 from simbridge.envs.reset_options import RESET_OPTIONS, as_options, parse_reset_options
-from simbridge.envs.worker_group import WorkerGroup
+from simbridge.parallel.pool import InProcessPool, ProcessPool, WorkerPool, run_on_each
 from simbridge.rendering.images import to_numpy
 from simbridge.scene import SceneLike
 from simbridge.tasks.catalog import TaskLike, task_class
@@ -28,19 +28,23 @@ MAX_ENVIRONMENTS = 16_384
 
 
 class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
-    """`num_envs` copies of `model`, which renders their cameras. `group` runs their physics."""
+    """`num_envs` copies of `model`, which renders their cameras. `pool` runs their physics."""
 
-    def __init__(self, model: SceneEnv, num_envs: int, group: WorkerGroup, *, tensors: bool = False) -> None:
+    def __init__(
+        self, model: SceneEnv, num_envs: int, pool: WorkerPool[EnvWorker], *, tensors: bool = False
+    ) -> None:
         self.num_envs, self.target, self.render_mode = num_envs, model.target, model.render_mode
         self.metadata = model.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.single_observation_space, self.single_action_space = model.observation_space, model.action_space
         self.observation_space = batch_space(model.observation_space, num_envs)
         self.action_space = batch_space(model.action_space, num_envs)
-        self._model, self._group, self._tensors = model, group, tensors
-        self._shares = np.array_split(np.arange(num_envs), len(group))
+        self._model, self._pool, self._tensors = model, pool, tensors
+        self._shares = np.array_split(np.arange(num_envs), len(pool))
         self._ended: np.ndarray | None = None
         self.segmentation_names = model.segmentation_names
-        group.each([methodcaller("open", model.config, len(share)) for share in self._shares])
+        run_on_each(
+            pool, [partial(EnvWorker.open, config=model.config, count=len(share)) for share in self._shares]
+        )
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -83,11 +87,11 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             return None
         self._running()
         with self._working():
-            shares = self._group.each([methodcaller("snapshots")] * len(self._group))
+            shares = run_on_each(self._pool, [EnvWorker.snapshots] * len(self._pool))
         return tuple(self._model.frames([snapshot for share in shares for snapshot in share]))
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._group.close()
+        self._pool.close()
         self._model.close()
 
     def __enter__(self) -> Self:
@@ -151,8 +155,9 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
 
     def _run(self, commands: Sequence[Command]) -> list[StepResult]:
         with self._working():
-            shares = self._group.each(
-                [methodcaller("step", [commands[i] for i in own]) for own in self._shares]
+            shares = run_on_each(
+                self._pool,
+                [partial(EnvWorker.step, commands=[commands[i] for i in own]) for own in self._shares],
             )
         return [result for share in shares for result in share]
 
@@ -172,6 +177,13 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         for index, result in enumerate(results):
             infos = self._add_info(infos, result.info, index)
         return infos
+
+
+def open_env_pool(workers: int) -> WorkerPool[EnvWorker]:
+    """Start the processes that run a vector environment's physics. With 0, it runs in this process."""
+    if not workers:
+        return InProcessPool(EnvWorker(), EnvWorker.close)
+    return ProcessPool(EnvWorker, [{}] * workers, runs_user_code=False)
 
 
 def make_vector_env(
@@ -195,10 +207,10 @@ def make_vector_env(
     if task is not None:
         task_class(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
-        group = WorkerGroup(min(workers, num_envs))  # They start while the scene is being read.
-        on_failure.callback(group.close)
+        pool = open_env_pool(min(workers, num_envs))  # They start while the scene is being read.
+        on_failure.callback(pool.close)
         model = make_env(scene, task, target, **options)
         on_failure.callback(model.close)
-        env = SceneVectorEnv(model, num_envs, group, tensors=tensors)
+        env = SceneVectorEnv(model, num_envs, pool, tensors=tensors)
         on_failure.pop_all()
     return env

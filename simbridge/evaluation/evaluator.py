@@ -1,9 +1,9 @@
-"""Play trials in any scenes and tasks, whatever the policies do, and keep what has been played."""
+"""Run the trials of an evaluation, with retries after infrastructure faults and a journal to resume from."""
 
 import logging
 import signal
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -13,82 +13,112 @@ from pathlib import Path
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.hashing import digest_of
 from reconstruct.runtime.progress import report_if_slow, track
-from simbridge.envs.env import SceneEnv
+from simbridge.envs.env import SceneEnv, make_env
+from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.journal import Journal
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.guard import EpisodeError, Guard, InfrastructureError, PolicyError
-from simbridge.policies.names import PolicyLike
-from simbridge.policies.runner import PolicyRunner
-from simbridge.rollout.episode import Episode, Place, Trial, play, unplayed
-from simbridge.rollout.pool import Job, Refused, RolloutPool, stop
+from simbridge.rollout.episode import Episode, Place, Trial, episode_seed, unplayed
+from simbridge.rollout.pool import RefusalHandler, RolloutJob, RolloutPool, raise_refusal
+from simbridge.rollout.rollout import run_rollout
 from simbridge.rollout.scene_snapshot import SceneSnapshot
 from simbridge.rollout.settings import Setting
 from simbridge.scene import Scene, load_scene
+from simbridge.tasks.catalog import task_class
 
 logger = logging.getLogger(__name__)
 
-LONGEST_TIMEOUT = 1e6
 MAX_ATTEMPTS = 3  # At an episode that an infrastructure fault ends.
 # A policy that cannot be reached or loaded so many times in a row is given up, since each attempt is slow.
 ABSENCES, MAX_ABSENCES_IN_A_ROW = ("unreachable", "not_loaded"), 5
 
 
 class Evaluator:
-    """One troupe serves all places, so a worker loads each policy only once.
+    """Holds what an evaluation needs: a pool of rollout workers, the environments and the journal.
 
-    Each of the `openers` has its scene as its first argument. It is opened on a snapshot of that scene, which
-    lasts until `close`, so that an edit or a rebuild meanwhile changes nothing.
+    One pool serves all scenes and tasks, so a worker loads each policy only once. Scenes are read from
+    snapshots that last until `close`, so an edit or a rebuild meanwhile changes nothing.
+
+    Args:
+        config: The scenes, tasks, policies and options.
+        isolate: Run the policies in a worker process, even if there is only one worker.
+        journal: A file that keeps finished episodes, and from which unchanged ones are reused.
+        on_refusal: Handles a policy, or a task in a scene, that cannot take part.
+        cap_workers: Start no more workers than `config` has episodes. Turn it off to run other trials.
+
+    Attributes:
+        runners: The policies that take part, by name.
+        settings: The environment of each scene and task that takes part.
+        new_episode_count: How many episodes were run, and not taken from the journal.
     """
 
     def __init__(
         self,
-        openers: Mapping[Place, partial[SceneEnv]],
-        sources: Mapping[str, PolicyLike],
-        workers: int | None,
-        timeout: float,
-        isolate: bool,
-        journal: str | PathLike[str] | None,
+        config: EvaluationConfig,
         *,
-        ray: bool = False,
-        most: int | None = None,
-        refused: Refused = stop,
-        assume_unchanged: bool = False,
+        isolate: bool = False,
+        journal: str | PathLike[str] | None = None,
+        on_refusal: RefusalHandler = raise_refusal,
+        cap_workers: bool = True,
     ) -> None:
-        if not isinstance(timeout, int | float) or not 0 < timeout <= LONGEST_TIMEOUT:
-            raise InputError(
-                f"timeout is {timeout!r:.60}. Give seconds, above 0 and up to {LONGEST_TIMEOUT:,.0f}."
-            )
+        self._config = config
+        self._tasks = config.name_tasks()
+        config.validate()
+        scenes = config.name_scenes()
+        self._places = [Place(scene, task) for scene in scenes for task in self._tasks]
+        on_cpu = all(isinstance(scene, Scene) and scene.device.type == "cpu" for scene in scenes.values())
         with ExitStack() as stack:
-            scenes = {place.scene: opener.args[0] for place, opener in openers.items()}
             with report_if_slow("Copying scenes") as activity:
                 self._snapshots = {
                     name: stack.enter_context(SceneSnapshot(scenes[name]))
                     for name in activity.count(scenes, len(scenes))
                 }
-            on_cpu = not ray and all(isinstance(s, Scene) and s.device.type == "cpu" for s in scenes.values())
-            device = "cpu" if on_cpu else "auto"
-            troupe = RolloutPool(
-                sources, workers, isolate=isolate, ray=ray, most=most, refused=refused, device=device
+            self._pool = RolloutPool(
+                config.policies,
+                config.workers,
+                isolate=isolate,
+                ray=config.ray,
+                max_workers=config.count_episodes() if cap_workers else None,
+                on_refusal=on_refusal,
+                device="cpu" if on_cpu and not config.ray else "auto",
             )
             self._workers = stack.enter_context(ExitStack())
-            self._troupe = self._workers.enter_context(closing(troupe))
-            self.drivers, self._guard = troupe.drivers, Guard(timeout, troupe.apart)
+            self._workers.callback(self._pool.close)
+            self.runners = self._pool.runners
             with report_if_slow("Preparing scenes and tasks") as activity:
-                pinned = {place: partial(self._open, place, opener, ray) for place, opener in openers.items()}
-                self.settings = _prepare(activity.count(pinned.items(), len(pinned)), self.drivers, refused)
-                self._venues = {place: troupe.venue(setting) for place, setting in self.settings.items()}
-            stamps = {name: driver.stamp for name, driver in self.drivers.items()}
+                self.settings = self._prepare_envs(
+                    activity.count(self._places, len(self._places)), on_refusal
+                )
+                self._envs = {place: self._pool.add_env(each.config) for place, each in self.settings.items()}
+            stamps = {name: runner.stamp for name, runner in self.runners.items()}
             path = None if journal is None else Path(journal).expanduser()
             with report_if_slow("Reading the episodes that were kept"):
-                self._journal = Journal(path, self.settings, stamps, timeout, assume_unchanged)
+                self._journal = Journal(path, self.settings, stamps, config.timeout, config.assume_unchanged)
             self._resources = stack.pop_all()
-        self._in_a_row: Counter[str] = Counter()
+        self.new_episode_count = 0
+        self._guard = Guard(config.timeout, self._pool.is_isolated)
+        self._absences: Counter[str] = Counter()
         self._given_up: set[str] = set()
-        self.played = 0  # Episodes that were not in the journal.
         self._warned: set[tuple[str, str]] = set()
 
-    def play(self, trials: Sequence[Trial]) -> list[Episode]:
-        """In the order of the trials."""
+    def list_trials(self) -> list[Trial]:
+        """Return the configured trials. Policies alternate, so that a faulty one shows at once."""
+        with report_if_slow("Seeding episodes"):
+            seeds = [episode_seed(int(self._config.seed), n) for n in range(int(self._config.episodes))]
+            return [
+                Trial(*place, policy, number, seed)
+                for place in self.settings
+                for number, seed in enumerate(seeds)
+                for policy in self.runners
+            ]
+
+    def list_refused(self) -> list[str]:
+        """Name the policies, and the tasks in scenes, that were refused."""
+        places = [f"{place.task} in {place.scene}" for place in self._places if place not in self.settings]
+        return [name for name in self._config.policies if name not in self.runners] + places
+
+    def run(self, trials: Sequence[Trial]) -> list[Episode]:
+        """Return each trial's episode, from the journal or from a rollout."""
         with report_if_slow("Looking up kept episodes") as activity:
             found = ((trial, self._journal.find(trial)) for trial in activity.count(trials, len(trials)))
             ended = {trial: episode for trial, episode in found if episode}
@@ -103,14 +133,14 @@ class Evaluator:
                 count,
                 policy,
             )
-        for episode in track(self._play_with_retries(waiting), "Running episodes", len(waiting)):
+        for episode in track(self._run_with_retries(waiting), "Running episodes", len(waiting)):
             self._journal.add(episode)
-            self.played += 1
+            self.new_episode_count += 1
             ended[episode.trial] = episode
         return [ended[trial] for trial in trials]
 
     def digest(self, trials: Sequence[Trial]) -> str:
-        """Changes with anything that the trials' episodes depend on."""
+        """Return a digest of everything that the trials' episodes depend on."""
         return digest_of([self._journal.key(trial) for trial in trials])
 
     def stop_workers(self) -> None:
@@ -128,23 +158,64 @@ class Evaluator:
             for place, setting in self.settings.items()
         }
 
-    def _open(self, place: Place, opener: partial[SceneEnv], ray: bool) -> SceneEnv:
-        snapshot = self._snapshots[place.scene]
+    def _prepare_envs(self, places: Iterable[Place], on_refusal: RefusalHandler) -> dict[Place, Setting]:
+        """Choose the robots and the targets, and meet every refusal before any episode is run.
+
+        All policies must meet the same initial states. A policy that suits no place is dropped, and then so
+        is each place that does not suit all the others.
+        """
+        settings, unsuited = {}, defaultdict[str, dict[Place, InputError]](dict)
+        for place in places:
+            try:
+                env = self._open_env(place)
+            except InputError as error:
+                on_refusal(f"{place.task} in {place.scene}", error)
+                continue
+            with closing(env):
+                settings[place] = Setting.of(env)
+                for name, runner in self.runners.items():
+                    try:
+                        runner.check(env)
+                    except InputError as error:
+                        unsuited[name][place] = error
+        for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
+            on_refusal(f"policy {name}", next(iter(unsuited.pop(name).values())))
+            self.runners.pop(name).close()
+        for place, reason in {
+            place: e for errors in unsuited.values() for place, e in errors.items()
+        }.items():
+            on_refusal(f"{place.task} in {place.scene}", reason)
+            del settings[place]
+        return settings
+
+    def _open_env(self, place: Place) -> SceneEnv:
+        config, snapshot = self._config, self._snapshots[place.scene]
+        # If no task takes the destination, each is given it, and so refuses it.
+        takers = [name for name, task in self._tasks.items() if task_class(task).takes_destination]
         try:
             scene = snapshot.scene
-            if ray and not isinstance(scene, Scene):  # This machine plays nothing, and may have no GPU.
+            if config.ray and not isinstance(
+                scene, Scene
+            ):  # This machine renders nothing, and may lack a GPU.
                 scene = load_scene(scene, "cpu")
-            return opener.func(scene, *opener.args[1:], **opener.keywords)
+            return make_env(
+                scene,
+                self._tasks[place.task],
+                config.target,
+                destination=config.destination if place.task in takers or not takers else None,
+                randomize=config.randomize,
+                horizon=config.horizon,
+            )
         except InputError as error:
             snapshot.with_original_path(error)
             raise
 
-    def _play_with_retries(self, trials: Sequence[Trial]) -> Iterator[Episode]:
+    def _run_with_retries(self, trials: Sequence[Trial]) -> Iterator[Episode]:
         """Yield each trial's episode once. One that a fault has ended is played again after the others."""
         faults = defaultdict[Trial, list[InfrastructureError]](list)
         while trials:
             again = []
-            for episode in self._played(trials):
+            for episode in self._run_once(trials):
                 if episode.fault is None:
                     yield episode
                     continue
@@ -162,23 +233,23 @@ class Evaluator:
                     yield episode
             trials = again
 
-    def _played(self, trials: Sequence[Trial]) -> Iterator[Episode]:
-        by_venue, skipped = defaultdict(list), []
+    def _run_once(self, trials: Sequence[Trial]) -> Iterator[Episode]:
+        by_place: dict[Place, list[Trial]] = defaultdict(list)
         for trial in trials:
-            by_venue[self._venues[trial.place]].append(trial)
+            by_place[trial.place].append(trial)
+        skipped: list[Trial] = []
 
-        def jobs(own: Sequence[Trial]) -> Iterator[Job]:
-            for trial in own:
+        def make_jobs(place: Place) -> Iterator[RolloutJob[Trial, Episode]]:
+            for trial in by_place[place]:
                 if trial.policy in self._given_up:
                     skipped.append(trial)
                 else:
-                    yield trial, trial.policy, partial(play, trial, guard=self._guard)
+                    yield RolloutJob(trial, trial.policy, partial(run_rollout, trial, guard=self._guard))
 
-        for trial, outcome in self._troupe.play({venue: jobs(own) for venue, own in by_venue.items()}):
-            if isinstance(outcome, WorkerDiedError):
-                outcome = self._explain_death(outcome)
+        for trial, result in self._pool.run({self._envs[place]: make_jobs(place) for place in by_place}):
+            outcome = self._explain_death(result) if isinstance(result, WorkerDiedError) else result
             episode = unplayed(trial, outcome) if isinstance(outcome, EpisodeError) else outcome
-            self._note(episode)
+            self._track_errors(episode)
             yield episode
         reason = f"It could not be reached or loaded {MAX_ABSENCES_IN_A_ROW} times in a row."
         yield from (unplayed(trial, InfrastructureError("skipped", reason)) for trial in skipped)
@@ -191,10 +262,11 @@ class Evaluator:
             return self._guard.overdue()
         return PolicyError("crashed", f"Its process {death.how}.")
 
-    def _note(self, episode: Episode) -> None:
+    def _track_errors(self, episode: Episode) -> None:
+        """Warn once of each kind of error, and give up a policy that is absent too often in a row."""
         policy, error = episode.trial.policy, episode.error or episode.fault
-        self._in_a_row[policy] = self._in_a_row[policy] + 1 if error and error.kind in ABSENCES else 0
-        if self._in_a_row[policy] >= MAX_ABSENCES_IN_A_ROW:
+        self._absences[policy] = self._absences[policy] + 1 if error and error.kind in ABSENCES else 0
+        if self._absences[policy] >= MAX_ABSENCES_IN_A_ROW:
             self._given_up.add(policy)
         if error and (policy, error.kind) not in self._warned:
             self._warned.add((policy, error.kind))
@@ -202,34 +274,3 @@ class Evaluator:
             logger.warning(
                 "Policy %r %s episode %d (%s): %s", policy, verb, episode.trial.number, error.kind, error
             )
-
-
-def _prepare(
-    openers: Iterable[tuple[Place, partial[SceneEnv]]], drivers: dict[str, PolicyRunner], refused: Refused
-) -> dict[Place, Setting]:
-    """Settle the robots and the targets, and meet every refusal before any episode is run.
-
-    All policies must meet the same starts. One that suits no place is taken out of `drivers`, and then so is
-    each place that does not suit them all.
-    """
-    settings, unsuited = {}, defaultdict[str, dict[Place, InputError]](dict)
-    for place, opener in openers:
-        try:
-            env = opener()
-        except InputError as error:
-            refused(f"{place.task} in {place.scene}", error)
-            continue
-        with closing(env):
-            settings[place] = Setting.of(env)
-            for name, driver in drivers.items():
-                try:
-                    driver.check(env)
-                except InputError as error:
-                    unsuited[name][place] = error
-    for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
-        refused(f"policy {name}", next(iter(unsuited.pop(name).values())))
-        drivers.pop(name).close()
-    for place, reason in {place: e for errors in unsuited.values() for place, e in errors.items()}.items():
-        refused(f"{place.task} in {place.scene}", reason)
-        del settings[place]
-    return settings

@@ -13,19 +13,25 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.atomic_output import Claim, claimed
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.core.arguments import whole_number
-from simbridge.evaluation.evaluate import EvaluationConfig
+from simbridge.evaluation.config import EvaluationConfig
+from simbridge.evaluation.evaluator import Evaluator
+from simbridge.evaluation.grades import grade_scenes
 from simbridge.evaluation.journal import journal_beside
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.evaluation.real_trials import spare_filled_sheets
 from simbridge.evaluation.results import Results
 from simbridge.policies.loaders import needs_isolation
-from simbridge.rollout.pool import Refused, stop
+from simbridge.rollout.pool import RefusalHandler, raise_refusal
 
 logger = logging.getLogger(__name__)
 
 
 def evaluate_into(
-    out: Path, plan: EvaluationConfig, videos: int, real_starts: int, refused: Refused = stop
+    out: Path,
+    config: EvaluationConfig,
+    videos: int,
+    real_starts: int,
+    on_refusal: RefusalHandler = raise_refusal,
 ) -> tuple[Results, bool]:
     """Run an evaluation and write its folder. The journal beside `out` stays.
 
@@ -37,30 +43,33 @@ def evaluate_into(
     """
     whole_number("videos", videos, at_least=0)
     whole_number("real-starts", real_starts, at_least=0)
-    isolate = any(map(needs_isolation, plan.policies.values()))
+    isolate = any(map(needs_isolation, config.policies.values()))
     with (
         claimed(out, "evaluation") as claim,
-        closing(plan.arena(isolate, journal_beside(claim.out), refused)) as arena,
+        closing(
+            Evaluator(config, isolate=isolate, journal=journal_beside(claim.out), on_refusal=on_refusal)
+        ) as evaluator,
     ):
-        if not (trials := plan.trials(arena)):
-            raise InputError(f"No {'scene and task' if arena.drivers else 'policy'} is left to evaluate.")
-        results = plan.play(arena, trials)
-        arena.stop_workers()
+        if not (trials := evaluator.list_trials()):
+            raise InputError(f"No {'scene and task' if evaluator.runners else 'policy'} is left to evaluate.")
+        grades = grade_scenes(evaluator.settings)
+        results = Results(evaluator.settings, evaluator.run(trials), grades)
+        evaluator.stop_workers()
         with report_if_slow("Comparing with the earlier results"):
             made_from: dict[str, Any] = {
-                "trials": arena.digest(trials),
+                "trials": evaluator.digest(trials),
                 "files": [videos, real_starts, version("simbridge")],
             }
         faulty = [episode.trial.policy for episode in results.episodes if episode.fault]
-        made_from["gaps"] = sorted({*faulty, *results.list_broken_policies(), *plan.list_refused(arena)})
+        made_from["gaps"] = sorted({*faulty, *results.list_broken_policies(), *evaluator.list_refused()})
         earlier = claim.earlier()
         is_shown = earlier is None or any(episode.is_complete for episode in results.episodes)
         is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
-        if is_shown and (arena.played or not is_current):
+        if is_shown and (evaluator.new_episode_count or not is_current):
             write_outputs(results, claim.draft, videos, real_starts)
             spare_filled_sheets(claim)
             _commit(claim, made_from)
-        return replace(results, settings=arena.unpin_settings()), is_shown
+        return replace(results, settings=evaluator.unpin_settings()), is_shown
 
 
 def _commit(claim: Claim, made_from: dict[str, Any]) -> None:

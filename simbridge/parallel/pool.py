@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from simbridge.parallel.file_transfer import FileBundle
-from simbridge.parallel.worker_process import Worker, WorkerDiedError, wait_for_any
+from simbridge.parallel.worker_process import WorkerDiedError, WorkerProcess, wait_for_any
 
 W = TypeVar("W")  # The object that each worker holds.
 W_co = TypeVar("W_co", covariant=True)
@@ -71,7 +71,7 @@ class ProcessPool(Generic[W]):
         runs_user_code: bool = True,
         single_use: bool = False,
     ) -> None:
-        self._start = lambda index: Worker(make_worker, runs_user_code, environments[index])
+        self._start = lambda index: WorkerProcess(make_worker, runs_user_code, environments[index])
         self._count = len(environments)
         self._single_use = single_use
         self._busy: set[int] = set()

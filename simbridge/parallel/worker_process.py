@@ -41,8 +41,8 @@ class WorkerDiedError(RuntimeError):
         return f"Worker process{f' {pid}' if pid else ''} {self.how} before its work was done.{hint}"
 
 
-class Worker:
-    """It is spawned, since a fork hangs once PyTorch has run.
+class WorkerProcess:
+    """One process of a `ProcessPool`. It is spawned, since a fork hangs once PyTorch has run.
 
     `make` gives the object to hold, and `environment` is added to the process's own.
     Only a worker that `runs_user_code` imports the main script, with PyTorch and all else that that loads.
@@ -63,14 +63,13 @@ class Worker:
             self._kill = util.Finalize(self, _kill, (self._process, self.connection), exitpriority=0)
 
     def send(self, call: Callable[[Any], Any]) -> None:
-        """The call takes the object that the worker holds."""
+        """Start a call, which is given the object that the worker holds."""
         self._idle = False
         with suppress(OSError):  # A death shows when the worker is listened to.
             self.connection.send(call)
 
     def receive(self) -> Any:
-        """The call's result. Its error is raised."""
-        wait_for_any([self])
+        """Return the call's result or raise its error, once `wait_for_any` has reported this worker."""
         try:
             if not self.connection.poll():
                 raise EOFError
@@ -109,8 +108,8 @@ class Worker:
         return WorkerDiedError(self._process.pid, code, hint)
 
 
-def wait_for_any(workers: Collection[Worker]) -> list[Worker]:
-    """Wait until at least one has something to be received, or has died, and give all such."""
+def wait_for_any(workers: Collection[WorkerProcess]) -> list[WorkerProcess]:
+    """Wait until at least one worker has a result or has died, and return all such workers."""
     while not (ready := wait([worker.connection for worker in workers], POLL_SECONDS)):
         if dead := [worker for worker in workers if not worker.is_alive()]:
             return dead
@@ -182,7 +181,7 @@ def _exit_with_parent() -> None:
 
 
 def _portable(error: Exception) -> Exception:
-    """`error`, or its words if it would not survive the pipe."""
+    """Return `error`, or a plain error with its text if it cannot be pickled."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

@@ -1,23 +1,15 @@
-"""One episode: how it is played, and the record of it."""
+"""The records of an episode before and after its rollout, and the seeds of episodes."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
-from simbridge.policies.runner import Guarding, PolicyRunner
 from simbridge.robots.control_modes import Control
-from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT, FailureClassifier
-from simbridge.rollout.initial_state import describe_start
-from simbridge.rollout.metrics import EpisodeMetrics
-
-# With this share of its actions far outside their bounds, an episode is not what the policy meant.
-MIN_EXCESS_SHARE = 0.25
+from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT
 
 
 class Place(NamedTuple):
@@ -100,45 +92,6 @@ class Purpose(IntEnum):
 def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) -> int:
     """Hashed, so that neighbouring seeds share no episodes. Those of different purposes never coincide."""
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
-
-
-def play(trial: Trial, driver: PolicyRunner, env: Simulation, guard: Guarding = nullcontext) -> Episode:
-    """Only under a `guard` does a policy's error end the episode and no more."""
-    env.use(replace(driver.interface, observations=()))
-    _, info = env.reset(
-        seed=trial.seed, options={"conditions": dict(trial.conditions)} if trial.conditions else None
-    )
-    start = describe_start(env)
-    gauges = EpisodeMetrics(env) if trial.gauged else None
-    actions, witness, error = [], FailureClassifier(env.episode), None
-    try:
-        for action in driver.actions(env, trial.seed, guard):
-            actions.append(action)
-            if gauges:
-                gauges.before(action)
-            *_, terminated, truncated, info = env.advance(action)
-            witness.watch()
-            if terminated or truncated:
-                break
-    except EpisodeError as caught:
-        error = caught
-    success, played = bool(info["is_success"]), np.array(actions)
-    is_excessive = bool(actions) and env.actions.find_excess(played).any(axis=1).mean() >= MIN_EXCESS_SHARE
-    episode = Episode(
-        trial,
-        success,
-        info["progress"],
-        played,
-        env.interface.control,
-        env.conditions,
-        physical_failure="" if success else witness.verdict(),
-        gauges=gauges.read() if gauges else {},
-        shortcut="" if success else env.episode.find_shortcut(),
-        excess=env.actions.explain_excess(played) if is_excessive else "",
-        still_progressing=bool(env.timed_out_in_progress),
-        start=start,
-    )
-    return episode.end_with(error)
 
 
 def unplayed(trial: Trial, error: EpisodeError) -> Episode:

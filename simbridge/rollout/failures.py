@@ -18,13 +18,15 @@ BLOW = 20.0  # Newtons, for an arm of the Panda's size. Less is a brush.
 
 
 class FailureClassifier:
+    """Follows an episode step by step, and names the way in which it failed."""
+
     def __init__(self, episode: TaskEpisode) -> None:
         self._episode, self._context = episode, episode.context
         self._task, self._start = episode.context.task, episode.start
         self._reached = self._gripped = self._carried = self._collided = False
 
-    def watch(self) -> None:
-        """After each step."""
+    def update(self) -> None:
+        """Record the contacts and the grasp after a step."""
         world, target = self._context.world, self._context.target
         aim = target if self._task.needs_target else None
         for contact in world.client.get_contacts(world.robot.body):
@@ -39,8 +41,8 @@ class FailureClassifier:
         elif aim is not None and self._task.needs_grasp and not self._carried and is_gripped(world, aim):
             self._gripped, self._carried = True, rise(aim, self._start) > CARRIED
 
-    def verdict(self) -> str:
-        """At the end of an episode that did not succeed."""
+    def classify(self) -> str:
+        """Return one of `FAILURES` for an episode that has ended without success."""
         task, target = self._task, self._context.target
         holding = target is not None and self._gripped and is_gripped(self._context.world, target)
         if self._episode.is_target_lost() or (self._carried and not holding and not self._episode.success()):

@@ -8,19 +8,22 @@ GAUGES = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md def
 
 
 class EpisodeMetrics:
+    """Measures the joints' tracking error, and the brightness and warmth of the first camera image."""
+
     def __init__(self, env: Simulation) -> None:
         self._env, self._errors = env, list[np.ndarray]()
         self._goal: np.ndarray | None = None
         camera = f"rgb_{env.world.manifest.cameras[0].name}"
         self._color = env.observe([camera])[camera].mean(axis=(0, 1))
 
-    def before(self, action: np.ndarray) -> None:
+    def update(self, action: np.ndarray) -> None:
+        """Record the tracking error of the previous action. Call this before `action` is applied."""
         angles = self._env.world.robot.encoders()
         if self._goal is not None:
             self._errors.append(self._goal - angles)
         self._goal = self._env.actions.decode(action, angles)["arm"]
 
-    def read(self) -> dict[str, float]:
+    def compute(self) -> dict[str, float]:
         red, _, blue = self._color
         tracking = np.sqrt(np.mean(np.square(self._errors or [np.zeros(1)])))
         return dict(zip(GAUGES, map(float, (tracking, self._color.mean(), red - blue)), strict=True))

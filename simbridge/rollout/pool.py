@@ -1,13 +1,12 @@
-"""Policies, and the workers that play them. A worker has a copy of each, and plays one episode at a time."""
+"""A pool of rollout workers. Each has its own copy of the policies, and runs one episode at a time."""
 
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
-from operator import methodcaller
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeVar
 
 import cloudpickle
 
@@ -15,127 +14,176 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.reader import files_of
 from simbridge.core.arguments import MAX_WORKERS, whole_number
+from simbridge.envs.config import EnvConfig
 from simbridge.envs.observations import visual
+from simbridge.parallel.backends import open_pool
 from simbridge.parallel.file_transfer import FileBundle, bundle_user_code
-from simbridge.parallel.pool import InProcessPool, ProcessPool, WorkerPool
-from simbridge.parallel.resources import ROLLOUT_RESOURCES, WorkerResources, plan_local_workers
+from simbridge.parallel.pool import InProcessPool, WorkerPool
+from simbridge.parallel.resources import ROLLOUT_RESOURCES, plan_local_workers
 from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.addresses import withhold_default_key
-from simbridge.policies.guard import EpisodeError
+from simbridge.policies.guard import EpisodeError, InfrastructureError
 from simbridge.policies.names import PolicyLike
 from simbridge.policies.runner import DEFAULT_CONTROL, PolicyRunner
 from simbridge.robots.control_modes import Control
-from simbridge.rollout.settings import Setting
-from simbridge.rollout.worker import SEND_BY_NAME, Play, RolloutWorker, SentPolicy
+from simbridge.rollout.worker import SEND_BY_NAME, PackedPolicy, R, Rollout, RolloutWorker
 
-Job = tuple[Any, str, Play]  # A tag, a policy's name, and what to do with that.
+Key = TypeVar("Key")
+EnvSetup = Setup[RolloutWorker]
 
-# Is told what cannot take part, and why. If it returns, the work goes on without that.
-Refused = Callable[[str, InputError], None]
+# Is told what cannot take part, and why. If it returns, the work goes on without that part.
+RefusalHandler = Callable[[str, InputError], None]
 
 
-def stop(what: str, error: InputError) -> None:
+def raise_refusal(what: str, error: InputError) -> None:
     raise error
 
 
-class RolloutPool:
-    """Unless they are `apart`, policies are played in this process, with no pickling.
+@dataclass(frozen=True)
+class RolloutJob(Generic[Key, R]):
+    """One episode of the named policy. Its result comes back with `key`."""
 
-    Without a number of `workers`, there are as many as there is room for, and at `most` so many. A GPU limits
-    their number only if they use it: a policy does, or cameras are drawn for it or because the job `renders`.
+    key: Key
+    policy: str
+    rollout: Rollout[R]
+
+
+class RolloutPool:
+    """Loads policies, and runs their episodes in this process, in worker processes or on a Ray cluster.
+
+    Args:
+        policies: The policies by name.
+        workers: The number of workers. None starts as many as there is room for.
+        default_control: The action space and rate of a policy that declares none.
+        isolate: Use a worker process even if there is only one worker.
+        ray: Run the workers on a Ray cluster.
+        max_workers: An upper limit, such as the number of episodes.
+        on_refusal: Handles a policy that cannot be loaded.
+        renders: Whether the jobs render cameras. GPUs limit the workers only then, or if a policy uses one.
+        device: The device that the workers compute on.
+
+    Attributes:
+        runners: The policies that were loaded, by name.
+        is_isolated: Whether episodes run in other processes.
     """
 
     def __init__(
         self,
         policies: Mapping[str, PolicyLike],
         workers: int | None,
-        usual: Control = DEFAULT_CONTROL,
+        default_control: Control = DEFAULT_CONTROL,
+        *,
         isolate: bool = False,
         ray: bool = False,
-        most: int | None = None,
-        refused: Refused = stop,
+        max_workers: int | None = None,
+        on_refusal: RefusalHandler = raise_refusal,
         renders: bool = False,
         device: str = "auto",
     ) -> None:
-        workers = workers if workers is None else whole_number("workers", workers, 1, MAX_WORKERS)
-        count = len(plan_local_workers(workers, ROLLOUT_RESOURCES, "cpu")[:most]) if not ray else 0
-        self.apart, self._usual, self._on_ray = ray or isolate or count > 1, usual, ray
-        self.drivers: dict[str, PolicyRunner] = {}
-        self._sent: dict[str, SentPolicy] = {}
-        uses_gpu = renders
-        for name, source in withhold_default_key(policies).items():
-            try:
-                gpu_bytes = _measure_gpu_memory()
-                with report_if_slow(f"Loading policy {name}"):
-                    driver = PolicyRunner(name, source, usual)
-                uses_gpu |= bool(visual(driver.interface.observations)) or _measure_gpu_memory() > gpu_bytes
-                if self.apart:
-                    self._sent[name] = _packed(driver, ray)
-                    driver.close()
-                self.drivers[name] = driver
-            except InputError as error:
-                refused(f"policy {name}", error)
-        self.needs: WorkerResources = (
-            ROLLOUT_RESOURCES if uses_gpu else replace(ROLLOUT_RESOURCES, max_per_gpu=0)
-        )
+        if workers is not None:
+            workers = whole_number("workers", workers, 1, MAX_WORKERS)
+        if not ray:
+            workers = len(plan_local_workers(workers, ROLLOUT_RESOURCES, "cpu")[:max_workers])
+        self.is_isolated = ray or isolate or (workers or 0) > 1
+        self.runners: dict[str, PolicyRunner] = {}
+        self._ray = ray
+        self._packed: dict[str, PackedPolicy] = {}
         self._scenes: dict[Path, FileBundle] = {}
-        pool: WorkerPool  # Workers start while the scenes are read.
-        if ray:
-            from simbridge.parallel.ray_pool import RayPool
+        uses_gpu = renders
+        for name, policy in withhold_default_key(policies).items():
+            try:
+                uses_gpu |= self._add_policy(name, policy, default_control)
+            except InputError as error:
+                on_refusal(f"policy {name}", error)
+        self.resources = ROLLOUT_RESOURCES if uses_gpu else replace(ROLLOUT_RESOURCES, max_per_gpu=0)
+        self._pool: WorkerPool[RolloutWorker] = (
+            open_pool(RolloutWorker, workers, self.resources, device, ray=ray, max_workers=max_workers)
+            if self.is_isolated
+            else InProcessPool(RolloutWorker(self.runners), RolloutWorker.close)
+        )
+        self._scheduler = Scheduler(self._pool)
+        self.worker_count = len(self._pool)
 
-            pool = RayPool(RolloutWorker, workers, self.needs, device, most, False, ())
-        elif self.apart:
-            pool = ProcessPool(RolloutWorker, plan_local_workers(count, self.needs, device))
-        else:
-            pool = InProcessPool(RolloutWorker(self.drivers), RolloutWorker.close)
-        self._pool = pool
-        self._dealer, self.workers = Scheduler(pool), len(pool)
+    def add_env(self, config: EnvConfig) -> EnvSetup:
+        """Return the setup that opens this environment. A worker keeps it open until it needs another."""
+        if config.folder not in self._scenes:
+            names = tuple(files_of(config.folder, config.manifest))
+            self._scenes[config.folder] = FileBundle(config.folder, names)
+        scene = self._scenes[config.folder]
+        if self._ray:
+            config = replace(config, device="auto")
+        return Setup(partial(RolloutWorker.open_env, config=config, scene=scene), (scene,))
 
-    def venue(self, setting: Setting) -> Setup:
-        """Where jobs are played. A worker stays there until it is sent to another."""
-        config, folder = setting.config, setting.config.folder
-        if folder not in self._scenes:
-            manifest = config.manifest
-            self._scenes[folder] = FileBundle(folder, tuple(files_of(folder, manifest)))
-        scene, device = self._scenes[folder], "auto" if self._on_ray else setting.device
-        return Setup(methodcaller("enter", config, device, scene), (scene,))
-
-    def play(self, jobs: Mapping[Setup, Iterable[Job]]) -> Iterator[tuple[Any, Any]]:
-        """Each tag with its result or its `WorkerDiedError`, as they end."""
-        return self._dealer.run(
+    def run(
+        self, jobs: Mapping[EnvSetup, Iterable[RolloutJob[Key, R]]]
+    ) -> Iterator[tuple[Key, R | InfrastructureError | WorkerDiedError]]:
+        """Run the jobs of each environment, and yield each job's key and result as it finishes."""
+        return self._scheduler.run(
             JobGroup(
-                (*self._introduction, venue),
-                ((tag, methodcaller("play", policy, play)) for tag, policy, play in own),
+                (*self._policy_setups, env),
+                (
+                    (job.key, partial(RolloutWorker.run, policy=job.policy, rollout=job.rollout))
+                    for job in own
+                ),
             )
-            for venue, own in jobs.items()
+            for env, own in jobs.items()
         )
 
-    def in_order(self, venue: Setup, policy: str, plays: Iterable[Play]) -> Iterator[Any]:
-        """Their results. A worker's death is raised."""
-        ended, due = {}, 0
+    def run_in_order(self, env: EnvSetup, rollouts: Iterable[Rollout[R]]) -> Iterator[R]:
+        """Run episodes of the pool's only policy, and yield their results in order.
+
+        Raises:
+            InputError: The policy failed, or could not be reached.
+            WorkerDiedError: A worker died.
+        """
+        (policy,) = self.runners
+        jobs = (RolloutJob(number, policy, rollout) for number, rollout in enumerate(rollouts))
+        finished: dict[int, R] = {}
+        due = 0
         try:
-            for number, result in self.play({venue: ((n, policy, play) for n, play in enumerate(plays))}):
+            for number, result in self.run({env: jobs}):
                 if isinstance(result, WorkerDiedError | EpisodeError):
                     raise result
-                ended[number] = result
-                while due in ended:
-                    yield ended.pop(due)
+                finished[number] = result
+                while due in finished:
+                    yield finished.pop(due)
                     due += 1
         except EpisodeError as error:
             raise InputError(f"Policy {policy!r}: {error.reason}") from None
 
     def close(self) -> None:
-        for driver in self.drivers.values():
-            driver.close()
+        for runner in self.runners.values():
+            runner.close()
         self._pool.close()
 
+    def _add_policy(self, name: str, policy: PolicyLike, default_control: Control) -> bool:
+        """Load a policy, and return whether it needs a GPU for its weights or its cameras."""
+        gpu_bytes = _measure_gpu_memory()
+        with report_if_slow(f"Loading policy {name}"):
+            runner = PolicyRunner(name, policy, default_control)
+        uses_gpu = bool(visual(runner.interface.observations)) or _measure_gpu_memory() > gpu_bytes
+        if self.is_isolated:
+            source, bundle = runner.loader.bundle(runner.source) if self._ray else (runner.source, None)
+            try:
+                pickled = (cloudpickle if self._ray else pickle).dumps(source)
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise InputError(
+                    f"Policy {name!r} cannot be sent to a worker: {error}. {SEND_BY_NAME}"
+                ) from error
+            self._packed[name] = PackedPolicy(pickled, default_control, runner.loaded_files, bundle)
+            runner.close()  # It may hold much memory, or a port that a worker needs.
+        self.runners[name] = runner
+        return uses_gpu
+
     @cached_property
-    def _introduction(self) -> tuple[Setup, ...]:
-        """Made late, when the code of the tasks has been imported too."""
-        code = bundle_user_code() if self._on_ray else []
-        parcels = (*code, *(sent.parcel for sent in self._sent.values() if sent.parcel))
-        return (Setup(methodcaller("accept", self._sent, self._usual, code), parcels),) * self.apart
+    def _policy_setups(self) -> tuple[Setup[RolloutWorker], ...]:
+        """The setup that sends the policies. It is made late, when the tasks' code has been imported too."""
+        if not self.is_isolated:
+            return ()
+        code = bundle_user_code() if self._ray else []
+        files = (*code, *(packed.bundle for packed in self._packed.values() if packed.bundle))
+        return (Setup(partial(RolloutWorker.receive_policies, policies=self._packed, code=code), files),)
 
 
 def _measure_gpu_memory() -> int:
@@ -144,12 +192,3 @@ def _measure_gpu_memory() -> int:
     if torch is None or not torch.cuda.is_initialized():
         return 0
     return sum(torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count()))
-
-
-def _packed(runner: PolicyRunner, travels: bool) -> SentPolicy:
-    name, files = runner.name, runner.loaded_files
-    policy, parcel = runner.loader.bundle(runner.source) if travels else (runner.source, None)
-    try:
-        return SentPolicy((cloudpickle if travels else pickle).dumps(policy), files, parcel)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"Policy {name!r} cannot be sent to a worker: {error}. {SEND_BY_NAME}") from error

@@ -20,7 +20,6 @@ class Setting:
     """All that it takes to make the same environment again. It holds no splats, so many can be kept."""
 
     config: EnvConfig = field(repr=False)
-    device: str
     task: str
     task_version: int
     target: str | None
@@ -34,7 +33,6 @@ class Setting:
         task = env.task
         return cls(
             replace(env.config, interface=Interface()),
-            env.config.device,
             task.name,
             task.version,
             env.target,

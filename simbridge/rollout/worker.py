@@ -1,71 +1,86 @@
-"""What a worker holds between episodes. It loads PyTorch only once a policy does, or looks at a camera."""
+"""The rollout worker. It loads PyTorch only when a policy needs it or a camera is rendered."""
 
 import logging
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from reconstruct.core.errors import InputError
 from simbridge.envs.config import EnvConfig
 from simbridge.envs.simulation import Simulation
 from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.guard import InfrastructureError
+from simbridge.policies.names import PolicyLike
 from simbridge.policies.runner import PolicyRunner
 from simbridge.robots.control_modes import Control
 
 SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
 
+R = TypeVar("R")
 
-Play = Callable[[PolicyRunner, Simulation], Any]
+# Runs one episode and returns its record, as `run_rollout` does for an evaluation.
+Rollout = Callable[[PolicyRunner, Simulation], R]
 
 
-class SentPolicy(NamedTuple):
+class PackedPolicy(NamedTuple):
+    """A policy in the form in which it is sent to a worker."""
+
     pickled: bytes
-    files: str  # The digest of its files when the run began.
-    parcel: FileBundle | None = None  # If there is one, the policy is a path inside it.
+    default_control: Control
+    loaded_files: str  # The digest of its files when the run began.
+    bundle: FileBundle | None  # If there is one, the policy is a path inside it.
 
 
 class RolloutWorker:
-    def __init__(self, drivers: Mapping[str, PolicyRunner] | None = None) -> None:
-        self._drivers = dict(drivers or {})
-        self._playground: Simulation | None = None
+    """Keeps one environment and its policies between episodes. A policy is loaded when it is first needed.
 
-    def accept(self, policies: Mapping[str, SentPolicy], usual: Control, code: Sequence[FileBundle]) -> None:
-        self._sent, self._usual = policies, usual
-        sys.path[:0] = [str(parcel.locate()) for parcel in code]
-        logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has said it all, in loading them.
+    Args:
+        runners: The policies that are already loaded, for a worker in the calling process.
+    """
 
-    def enter(self, config: EnvConfig, device: str, scene: FileBundle) -> None:
+    def __init__(self, runners: Mapping[str, PolicyRunner] | None = None) -> None:
+        self._runners = dict(runners or {})
+        self._packed: Mapping[str, PackedPolicy] = {}
+        self._env: Simulation | None = None
+
+    def receive_policies(self, policies: Mapping[str, PackedPolicy], code: Sequence[FileBundle]) -> None:
+        """Store the policies, and put the user's `code` on the import path."""
+        self._packed = policies
+        sys.path[:0] = [str(bundle.locate()) for bundle in code]
+        logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has already logged any warnings.
+
+    def open_env(self, config: EnvConfig, scene: FileBundle) -> None:
+        """Replace the current environment."""
         self.close()
-        self._playground = Simulation(replace(config, folder=scene.locate(), device=device))
+        self._env = Simulation(replace(config, folder=scene.locate()))
 
-    def play(self, policy: str, play: Play) -> Any:
-        """The result is an `InfrastructureError` if the policy cannot be made here."""
-        assert self._playground is not None
-        if policy not in self._drivers:
-            source = _received(policy, self._sent[policy])
+    def run(self, policy: str, rollout: Rollout[R]) -> R | InfrastructureError:
+        """Run one episode. Return an `InfrastructureError` if the policy cannot be loaded here."""
+        assert self._env is not None, "open_env comes first."
+        if policy not in self._runners:
+            packed = self._packed[policy]
+            source = _unpack(policy, packed)
             try:
-                driver = PolicyRunner(policy, source, self._usual)
+                runner = PolicyRunner(policy, source, packed.default_control)
             except InputError as error:
                 return InfrastructureError("not_loaded", str(error))
-            if isinstance(source, str | PathLike) and driver.stamp.files != self._sent[policy].files:
-                driver.close()
+            if runner.loaded_files != packed.loaded_files:
+                runner.close()
                 return InfrastructureError("not_loaded", f"The files of {policy!r} changed during the run.")
-            self._drivers[policy] = driver
-        return play(self._drivers[policy], self._playground)
+            self._runners[policy] = runner
+        return rollout(self._runners[policy], self._env)
 
     def close(self) -> None:
-        if self._playground is not None:
-            self._playground.close()
-            self._playground = None
+        if self._env is not None:
+            self._env.close()
+            self._env = None
 
 
-def _received(name: str, sent: SentPolicy) -> Any:
+def _unpack(name: str, packed: PackedPolicy) -> PolicyLike:
     try:
-        policy = pickle.loads(sent.pickled)
-    except (AttributeError, ImportError) as error:  # It was defined in a notebook, say.
+        policy: PolicyLike = pickle.loads(packed.pickled)
+    except (AttributeError, ImportError) as error:  # It was defined in a notebook, for example.
         raise InputError(f"Policy {name!r} cannot be found by a worker: {error}. {SEND_BY_NAME}") from error
-    return policy if sent.parcel is None else f"{sent.parcel.locate()}/{policy}"
+    return policy if packed.bundle is None else f"{packed.bundle.locate()}/{policy}"

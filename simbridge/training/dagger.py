@@ -10,14 +10,13 @@ import torch
 
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.envs.simulation import Simulation
-from simbridge.parallel.scheduler import Setup
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.policy import TrainedPolicy
 from simbridge.policies.learned.spec import Spec
 from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.adr import Widening
 from simbridge.rollout.episode import Purpose, episode_seed
-from simbridge.rollout.pool import RolloutPool
+from simbridge.rollout.pool import EnvSetup, RolloutPool
 from simbridge.training.behavior_cloning import Cloning
 from simbridge.training.examples import Demonstration, Examples, examples_of, joined
 from simbridge.training.plan import Plan
@@ -36,12 +35,12 @@ class Distilling:
         plan: Plan,
         spec: Spec,
         cloning: Cloning,
-        venue: Setup,
-        troupe: RolloutPool,
+        env_setup: EnvSetup,
+        pool: RolloutPool,
         widening: Widening | None,
     ) -> None:
         self._plan, self._spec, self._cloning = plan, spec, cloning
-        self._venue, self._troupe, self._widening = venue, troupe, widening
+        self._env_setup, self._pool, self._widening = env_setup, pool, widening
         self._due = np.linspace(0, LAST_ROUND * plan.step_count, len(TEACHER_SHARES)).astype(int).tolist()
         self._rounds = 0
         self._examples: Examples = {}
@@ -70,7 +69,7 @@ class Distilling:
         total = max(self._plan.episode_count, len(TEACHER_SHARES))
         numbers = np.array_split(np.arange(total), len(TEACHER_SHARES))[self._rounds].tolist()
         seeds = [episode_seed(self._plan.seed, number, Purpose.TRAINING) for number in numbers]
-        share, (teacher,) = TEACHER_SHARES[self._rounds], self._troupe.drivers
+        share = TEACHER_SHARES[self._rounds]
         trials = [self._widening.trial(seed) if self._widening else ({}, []) for seed in seeds]
         # As arrays, because a CUDA tensor would start CUDA in every worker, on a device that it may not see.
         weights = {name: tensor.numpy(force=True) for name, tensor in self.network().state_dict().items()}
@@ -79,7 +78,7 @@ class Distilling:
             for seed, (conditions, _) in zip(seeds, trials, strict=True)
         ]
         with report_if_slow(f"Playing round {self._rounds + 1} of {len(TEACHER_SHARES)}") as activity:
-            lessons = list(activity.count(self._troupe.in_order(self._venue, teacher, jobs), len(jobs)))
+            lessons = list(activity.count(self._pool.run_in_order(self._env_setup, jobs), len(jobs)))
         self._examples = joined([*filter(None, [self._examples]), *(examples for examples, _ in lessons)])
         self._cloning.pools = [(self._examples, 1.0)]
         if not self._rounds:

@@ -16,8 +16,7 @@ from simbridge.datasets.reader import read_dataset
 from simbridge.envs.config import Interface
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import visual
-from simbridge.envs.vector_env import SceneVectorEnv
-from simbridge.envs.worker_group import WorkerGroup
+from simbridge.envs.vector_env import SceneVectorEnv, open_env_pool
 from simbridge.policies.learned.inputs import VECTOR, prepared
 from simbridge.policies.learned.network import Network
 from simbridge.policies.learned.spec import Axes, Spec
@@ -116,11 +115,9 @@ def learner_for(
     if plan.method == "dagger":
         teachers = {"teacher": plan.teacher or "expert"}
         renders = bool(visual(job.env.observations))
-        troupe = RolloutPool(
-            teachers, workers, job.env.interface.control, renders=renders, device=device.type
-        )
-        stack.callback(troupe.close)
-        return Distilling(plan, spec, cloning, troupe.venue(Setting.of(job.env)), troupe, widening)
+        pool = RolloutPool(teachers, workers, job.env.interface.control, renders=renders, device=device.type)
+        stack.callback(pool.close)
+        return Distilling(plan, spec, cloning, pool.add_env(Setting.of(job.env).config), pool, widening)
     shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}
     cloning.pools = [
         (read_examples(spec, [each for each in sources if each.is_real == is_real], kinematics), share)
@@ -157,9 +154,9 @@ def _reinforcing(
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))
     count = ENVIRONMENTS[plan.method]
-    group = stack.enter_context(closing(WorkerGroup(min(workers, count) * (workers > 1))))
+    pool = stack.enter_context(closing(open_env_pool(min(workers, count) if workers > 1 else 0)))
     adapter = BaselinesEnv(
-        SceneVectorEnv(SceneEnv(env.config), count, group), spec, network, plan.seed, widening
+        SceneVectorEnv(SceneEnv(env.config), count, pool), spec, network, plan.seed, widening
     )
     learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.horizon), device)
     if sources:

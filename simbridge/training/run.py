@@ -20,7 +20,8 @@ from simbridge.evaluation.notices import explain_scores
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
 from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.adr import Widening
-from simbridge.rollout.episode import Purpose, Trial, episode_seed, play
+from simbridge.rollout.episode import Purpose, Trial, episode_seed
+from simbridge.rollout.rollout import run_rollout
 from simbridge.rollout.settings import Setting
 from simbridge.training.checkpoints import read_checkpoint, write_checkpoint
 from simbridge.training.curves import Row, write_curves
@@ -127,11 +128,11 @@ def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
 
 def _evaluate(job: Job, learner: Learner, is_last: bool) -> Row:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
-    driver = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
+    runner = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
     seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
     trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
     with report_if_slow(f"Evaluating step {learner.step}") as activity:
-        episodes = [play(trial, driver, job.env) for trial in activity.count(trials, len(trials))]
+        episodes = [run_rollout(trial, runner, job.env) for trial in activity.count(trials, len(trials))]
     successes = sum(episode.success for episode in episodes)
     logger.info("Step %d: %d of %d episodes succeed.", learner.step, successes, len(episodes))
     for notice in explain_scores(episodes) if is_last else ():

@@ -1,49 +1,49 @@
 import json
 from contextlib import closing
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from simbridge import make_env
 from simbridge.diagnosis.logs import read_log
 from simbridge.diagnosis.report import write_report
 from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import Prober
+from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.rollout.episode import Place, Trial, episode_seed, unplayed
+from simbridge.rollout.episode import Trial, episode_seed, unplayed
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
 
 
 @pytest.fixture(scope="module")
 def lifting(scenes, tmp_path_factory):
-    """The expert's arena. It plays each trial once, for all tests."""
+    """The expert's evaluator. It plays each trial once, for all tests."""
     folder = tmp_path_factory.mktemp("diagnosis")
     scene = scenes.write_scene(folder / "scene", {"can": scenes.tabletop()["can"]})
-    openers = {Place("scene", "lift"): partial(make_env, scene, "lift", horizon=8)}
-    with closing(Evaluator(openers, {"expert": "expert"}, 1, 60, False, None)) as arena:
+    with closing(
+        Evaluator(EvaluationConfig([scene], ["lift"], {"expert": "expert"}, horizon=8))
+    ) as evaluator:
         kept = {}
 
-        def play(trials):
-            kept.update((each.trial, each) for each in arena.play([t for t in trials if t not in kept]))
+        def run(trials):
+            kept.update((each.trial, each) for each in evaluator.run([t for t in trials if t not in kept]))
             return [kept[trial] for trial in trials]
 
-        yield SimpleNamespace(settings=arena.settings, drivers=arena.drivers, play=play)
+        yield SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
 
 
-def real_rows(arena, conditions, count=8):
+def real_rows(evaluator, conditions, count=8):
     trials = [
         Trial("scene", "lift", "expert", n, episode_seed(7, n), tuple(conditions.items()), gauged=True)
         for n in range(count)
     ]
-    return [{"success": int(e.success), "failure": e.failure, **e.gauges} for e in arena.play(trials)]
+    return [{"success": int(e.success), "failure": e.failure, **e.gauges} for e in evaluator.run(trials)]
 
 
-def diagnosed(arena, rows):
-    prober = Prober(arena, 3, 0)
+def diagnosed(evaluator, rows):
+    prober = Prober(evaluator, 3, 0)
     return diagnose(prober, "lifting", read_log(rows, "expert", "lift", prober.ranges))
 
 
@@ -86,14 +86,14 @@ def test_a_logged_setting_is_played_as_it_was(lifting):
     assert diagnosed(lifting, rows).verdict.fault == "the logged motors conditions"
 
 
-def breaking(arena, breaks, error):
+def breaking(evaluator, breaks, error):
     """As if `error` came wherever `breaks` holds of a trial. The other episodes are the kept ones."""
 
-    def play(trials):
-        whole = iter(arena.play([trial for trial in trials if not breaks(trial)]))
+    def run(trials):
+        whole = iter(evaluator.run([trial for trial in trials if not breaks(trial)]))
         return [unplayed(trial, error) if breaks(trial) else next(whole) for trial in trials]
 
-    return SimpleNamespace(settings=arena.settings, drivers=arena.drivers, play=play)
+    return SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
 
 
 def test_no_source_is_named_where_its_samples_could_not_be_played(lifting, tmp_path):

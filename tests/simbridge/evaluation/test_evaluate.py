@@ -8,8 +8,9 @@ import pytest
 from cuda_kernels.stage import Stage
 from simbridge import InputError, evaluate
 from simbridge.policies.runner import PolicyRunner
-from simbridge.rollout.episode import Trial, play
+from simbridge.rollout.episode import Trial
 from simbridge.rollout.failures import FAILURES
+from simbridge.rollout.rollout import run_rollout
 from tests.simbridge.evaluation import watchers
 
 
@@ -196,5 +197,5 @@ def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
             actions.append(spoiled(env, how))
         return next(actions[0])
 
-    episode = play(Trial("", "lift", how, 0, 1000), PolicyRunner(how, policy), env)
+    episode = run_rollout(Trial("", "lift", how, 0, 1000), PolicyRunner(how, policy), env)
     assert (episode.success, episode.failure) == (False, how)

@@ -22,9 +22,7 @@ def results_of(outcomes, progress=None):
                 mark
             )
             episodes.append(unplayed(trial, error) if error else played)
-    return Results(
-        {Place("room", "lift"): Setting(None, "cpu", "lift", 1, "mug", None, None, None, 30.0)}, episodes
-    )
+    return Results({Place("room", "lift"): Setting(None, "lift", 1, "mug", None, None, None, 30.0)}, episodes)
 
 
 def test_intervals_are_exact():

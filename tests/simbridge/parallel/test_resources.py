@@ -35,8 +35,8 @@ def test_workers_share_the_cores_and_take_turns_at_the_visible_gpus(monkeypatch)
 )
 def test_a_gpu_limits_the_workers_only_if_they_use_it(monkeypatch, policy, renders, count):
     show_gpus(monkeypatch, "0")
-    with closing(RolloutPool({"mine": policy}, 1, renders=renders)) as troupe:
-        assert len(plan_local_workers(32, troupe.needs)) == count
+    with closing(RolloutPool({"mine": policy}, 1, renders=renders)) as pool:
+        assert len(plan_local_workers(32, pool.resources)) == count
 
 
 def test_a_killed_workers_job_is_run_again_by_one_that_is_set_up_again(tmp_path):

@@ -60,12 +60,12 @@ def test_the_horizon_is_short_but_leaves_time_for_slow_data(bare_scene, tmp_path
 
 def test_dagger_sends_its_workers_no_tensor(bare_scene, tmp_path, monkeypatch):
     """A tensor would carry its device along."""
-    sent, in_order = [], RolloutPool.in_order
+    sent, run_in_order = [], RolloutPool.run_in_order
 
-    def note_and_play(troupe, venue, policy, plays):
-        sent.extend(map(pickle.dumps, plays))
-        return in_order(troupe, venue, policy, plays)
+    def note_and_run(pool, env, rollouts):
+        sent.extend(map(pickle.dumps, rollouts))
+        return run_in_order(pool, env, rollouts)
 
-    monkeypatch.setattr(RolloutPool, "in_order", note_and_play)
+    monkeypatch.setattr(RolloutPool, "run_in_order", note_and_run)
     trained(bare_scene, tmp_path, **DISTILLING)
     assert len(sent) == 8 and not any(b"torch." in job for job in sent)

@@ -1,0 +1,63 @@
+"""The rollout loop, which runs one policy for one episode."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from simbridge.envs.simulation import Simulation
+from simbridge.policies.guard import EpisodeError
+from simbridge.policies.runner import Guarding, PolicyRunner
+from simbridge.rollout.episode import Episode, Trial
+from simbridge.rollout.failures import FailureClassifier
+from simbridge.rollout.initial_state import describe_start
+from simbridge.rollout.metrics import EpisodeMetrics
+
+# With this share of its actions far outside their bounds, an episode is not what the policy meant.
+MIN_EXCESS_SHARE = 0.25
+
+
+def run_rollout(
+    trial: Trial, runner: PolicyRunner, env: Simulation, guard: Guarding = nullcontext
+) -> Episode:
+    """Run one episode and return its record. Under a `guard`, a policy's error ends only this episode."""
+    env.use(replace(runner.interface, observations=()))  # The runner observes only when it needs a chunk.
+    options = {"conditions": dict(trial.conditions)} if trial.conditions else None
+    _, info = env.reset(seed=trial.seed, options=options)
+    initial_state = describe_start(env)
+    metrics = EpisodeMetrics(env) if trial.gauged else None
+    classifier = FailureClassifier(env.episode)
+    actions, error = [], None
+    try:
+        for action in runner.actions(env, trial.seed, guard):
+            actions.append(action)
+            if metrics:
+                metrics.update(action)
+            _, terminated, truncated, info = env.advance(action)
+            classifier.update()
+            if terminated or truncated:
+                break
+    except EpisodeError as caught:
+        error = caught
+    success = bool(info["is_success"])
+    return Episode(
+        trial,
+        success,
+        info["progress"],
+        np.array(actions),
+        env.interface.control,
+        env.conditions,
+        physical_failure="" if success else classifier.classify(),
+        gauges=metrics.compute() if metrics else {},
+        shortcut="" if success else env.episode.find_shortcut(),
+        excess=_explain_excess(env, np.array(actions)),
+        still_progressing=bool(env.timed_out_in_progress),
+        start=initial_state,
+    ).end_with(error)
+
+
+def _explain_excess(env: Simulation, actions: np.ndarray) -> str:
+    """Say which values were far outside their bounds, if that happened in many steps."""
+    if len(actions) and env.actions.find_excess(actions).any(axis=1).mean() >= MIN_EXCESS_SHARE:
+        return env.actions.explain_excess(actions)
+    return ""
