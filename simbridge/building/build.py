@@ -91,6 +91,7 @@ def build(
 
 def build_if_outdated(config: BuildConfig) -> None:
     """Build the scene and log its warnings, unless it is up to date."""
+    _has_sam_weights.cache_clear()  # In a notebook, the weights may have arrived since the last call.
     if is_up_to_date(config):
         logger.info("%s is up to date. --force builds it again.", config.out)
         return
@@ -144,13 +145,14 @@ def _find_defect(config: BuildConfig, receipt: Receipt) -> str | None:
         return "it is damaged"
     if not receipt.is_complete_in(config.out):
         return "some of its files are missing"
-    if config.is_fallback(manifest.built_from.segmenter) and _has_sam_weights(config.sam_weights):
+    weights = None if config.sam_weights is None else Path(config.sam_weights)
+    if config.is_fallback(manifest.built_from.segmenter) and _has_sam_weights(weights):
         return "SAM 2.1's weights are now available"
     return None
 
 
 @cache  # Without a network, a batch waits for one failed download instead of one for each scene.
-def _has_sam_weights(folder: Location | None) -> bool:
+def _has_sam_weights(folder: Path | None) -> bool:
     from reconstruct.segmentation.sam import can_load_weights
 
     return can_load_weights(folder)

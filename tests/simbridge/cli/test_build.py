@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 import simbridge
-from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.reader import files_of, read_manifest
+from reconstruct.splats.presets import RECIPES
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 from tests.reconstruct.scans import phone_writers, writers
@@ -55,6 +56,25 @@ def test_the_summary_is_on_stdout_and_the_device_and_each_warning_on_stderr(fold
         assert words in built.stdout
     assert built.stderr.startswith("Device: cpu")
     assert warnings(built) == manifest.quality.warnings != []
+
+
+def test_the_function_builds_the_scene_that_the_command_builds(folder, built, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        RECIPES, "brief", replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
+    )
+    scene = simbridge.build(folder / "table ü", tmp_path / "scene", "brief", hold_out=True)
+    for name in files_of(scene.folder, scene.manifest):
+        assert (scene.folder / name).read_bytes() == (folder / "scene" / name).read_bytes(), name
+    assert (scene.folder / "report.html").exists()
+    assert "frames_skipped" in [record.code for record in scene.manifest.quality.warning_records]
+
+
+def test_the_function_only_opens_a_scene_that_is_up_to_date(folder, built):
+    before = (folder / "scene").stat().st_ino
+    scene = simbridge.build(str(folder / "table ü"), str(folder / "scene"), quality="brief", hold_out=True)
+    assert scene.folder.stat().st_ino == before and scene.manifest.robot.model == "panda"
+    with pytest.raises(simbridge.InputError, match="Did you mean 'high'"):
+        simbridge.build(folder / "table ü", folder / "scene", "hihg")
 
 
 def test_a_second_build_is_skipped_and_a_rebuild_keeps_the_corrections(folder, built, tmp_path):
