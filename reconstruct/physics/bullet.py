@@ -120,9 +120,6 @@ class Client:
             self._disconnect()
         self.id = -1  # PyBullet hands the old id to the next client.
 
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        return __import__("functools").partial(getattr(pybullet, name), physicsClientId=self.id)  # TRANSITION
-
     # The simulation
 
     def reset(self, gravity: float, time_step: float) -> None:

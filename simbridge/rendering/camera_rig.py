@@ -128,7 +128,7 @@ def _hidden(world: World, eye: np.ndarray, focus: np.ndarray) -> bool:
 
 
 def _blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:
-    return world.client.rayTest(start.tolist(), end.tolist())[0][0] in world.statics
+    return world.client.cast_rays(start[None], end[None])[0].body in world.statics
 
 
 def _camera(name: str, mount: str, mount_from_camera: np.ndarray, field_of_view: float) -> Camera:
