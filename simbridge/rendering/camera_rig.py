@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import centred, rescaled
+from reconstruct.core.pinhole import centred, rescaled, scale_and_crop
 from reconstruct.core.transforms import about_z, invert, look_at, transform_points
 from reconstruct.scene.manifest import Camera, Manifest
 from simbridge.core.arguments import whole_number
@@ -82,9 +82,7 @@ def resized(camera: Camera, size: ImageSize | None) -> Camera:
         return camera
     if isinstance(size, tuple):
         width, height = size
-        scale = max(width / camera.width, height / camera.height)
-        intrinsics = rescaled(camera.intrinsics, scale, scale)
-        intrinsics[:2, 2] -= (scale * camera.width - width) / 2, (scale * camera.height - height) / 2
+        intrinsics = scale_and_crop(camera.intrinsics, (camera.width, camera.height), size)
     else:
         scale = size / max(camera.width, camera.height)
         width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
