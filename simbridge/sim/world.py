@@ -100,10 +100,6 @@ class World:
             raise InputError(f"This needs one robot, and the world of {self.folder} has {len(self.robots)}.")
         return next(iter(self.robots.values()))
 
-    @property  # TRANSITION
-    def arm(self) -> SimulatedRobot:  # TRANSITION
-        return self.robot  # TRANSITION
-
     @property
     def actions(self) -> Actions:
         """The action space of the only robot, under `control`."""

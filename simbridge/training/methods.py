@@ -24,10 +24,11 @@ from simbridge.policies.protocol import Stamp
 from simbridge.policies.runner import PolicyRunner, shared_control
 from simbridge.randomization.adr import Widening
 from simbridge.rendering.camera_rig import resized
-from simbridge.robots.control_modes import CONTROL_RATE, Control
+from simbridge.robots.control_modes import ARM, CONTROL_RATE, GRIPPER, Control
 from simbridge.rollout.episode import Purpose, episode_seed
 from simbridge.rollout.pool import RolloutPool
 from simbridge.rollout.settings import Setting
+from simbridge.sim.actions import encode_opening
 from simbridge.training.behavior_cloning import Cloning
 from simbridge.training.dagger import Distilling
 from simbridge.training.examples import demonstrations, read_examples
@@ -88,7 +89,7 @@ def learner_for(
     fresh: bool,
     stack: ExitStack,
 ) -> Learner:
-    plan, spec, kinematics = job.plan, job.spec, job.env.world.arm.kinematics
+    plan, spec, kinematics = job.plan, job.spec, job.env.world.robot.kinematics
     sources = list(job.sources)
     if plan.method != "dagger" and plan.episode_count:
         how = Collection(seed=plan.seed, noise=OWN_NOISE)
@@ -145,11 +146,13 @@ def _reinforcing(
     first = {name: value[None] for name, value in _a_start(env).items()}
     scale, mean = env.actions.high.copy(), np.zeros(len(env.actions.high))
     if not sources:
-        scale[:-1] *= EXPLORING_PACE
+        arm, gripper = env.actions.slices[ARM], env.actions.slices[GRIPPER]
+        scale[arm] *= EXPLORING_PACE
         if not env.task.needs_grasp:
-            scale[-1], mean[-1] = 0, 2 * env.world.arm.model.gripper.closure(env.start.opening) - 1
+            scale[gripper] = 0
+            mean[gripper] = encode_opening(env.world.robot.model.gripper, env.start.opening)
         if not env.task.needs_rotation and spec.action_space == "tool_delta":
-            scale[3:6] = 0
+            scale[arm][3:] = 0
     network.vector_mean.copy_(torch.from_numpy(prepared(spec, first)[VECTOR][0]))
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))
@@ -160,7 +163,7 @@ def _reinforcing(
     )
     learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.horizon), device)
     if sources:
-        episodes = demonstrations(spec, sources, env.world.arm.kinematics)
+        episodes = demonstrations(spec, sources, env.world.robot.kinematics)
         guide(learner, spec, episodes, plan.step_count, clone=fresh and plan.step_count > 0)
     return learner
 
