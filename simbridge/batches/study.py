@@ -126,12 +126,14 @@ def _make_build_config(file: Path, study: Study, out: Path, force: bool) -> Buil
         if isinstance(reading.get(name), str):
             reading[name] = if_beside(file, reading[name])
     robot = given.robot if given.robot in ROBOTS else str(beside(file, given.robot))
-    settings = given.quality, given.device, given.hold_out, given.rasterizer
     weights = None if given.sam_weights is None else beside(file, given.sam_weights)
     return BuildConfig(
         Path(),
         out,
-        *settings,
+        quality=given.quality,
+        device=given.device,
+        hold_out=given.hold_out,
+        rasterizer=given.rasterizer,
         segmenter=given.segmenter,
         sam_weights=weights,
         robot=robot,
