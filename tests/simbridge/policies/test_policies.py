@@ -1,3 +1,4 @@
+import shutil
 import sys
 from itertools import islice
 
@@ -11,6 +12,7 @@ from simbridge.policies.loaders import open_policy
 from simbridge.policies.names import by_name
 from simbridge.policies.protocol import Policy, PolicyLoader, PolicySpec, Stamp, Units
 from simbridge.policies.runner import PolicyRunner
+from tests.released.samples import SAMPLES
 
 MODULE = """
 def still(observation):
@@ -188,3 +190,19 @@ def test_a_new_source_needs_only_a_row_in_the_table(bare_scene, monkeypatch):
 def test_only_built_in_and_trained_policies_run_without_isolation(tmp_path):
     sources = ["expert", tmp_path, "mine:still", "ws://127.0.0.1:1", "unknown", first_actions]
     assert [loaders.needs_isolation(source) for source in sources] == [False, False, True, True, True, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_policy_that_is_bundled_for_another_machine_keeps_its_fingerprint(own_folder):
+    torch.jit.script(torch.nn.Identity()).save(own_folder / "model.pt")
+    for source in ("./mine.py:still", "model.pt?trust_code=true&control_rate=5", SAMPLES / "policy"):
+        here = PolicyRunner("mine", source)
+        sent, bundle = here.loader.bundle(here.source)
+        if bundle is not None:
+            node = own_folder / bundle.label
+            node.mkdir()
+            for name in bundle.names:
+                shutil.copy(bundle.folder / name, node)
+            sent = f"{node}/{sent}"
+        there = PolicyRunner("mine", sent)
+        assert (there.stamp, there.interface) == (here.stamp, here.interface)
