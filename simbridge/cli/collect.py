@@ -46,12 +46,11 @@ def collect(
 ) -> None:
     """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
     from reconstruct.runtime.progress import report_if_slow
-    from simbridge.core.arguments import episode_count
+    from simbridge.core.arguments import check_image_size, episode_count
     from simbridge.datasets import collecting
     from simbridge.envs.config import Interface
     from simbridge.envs.env import make_env
     from simbridge.policies.runner import shared_control
-    from simbridge.rendering.camera_rig import check_image_size
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.tasks.catalog import task_class
 

@@ -80,8 +80,8 @@ def train(
     import torch
 
     from reconstruct.runtime.progress import report_if_slow
+    from simbridge.core.arguments import check_image_size
     from simbridge.envs.env import make_env
-    from simbridge.rendering.camera_rig import check_image_size
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.scene import load_scene
     from simbridge.training import run

@@ -1,5 +1,6 @@
 """Checks on the arguments of public functions."""
 
+import re
 from numbers import Integral
 from typing import Any
 
@@ -11,6 +12,9 @@ from reconstruct.core.transforms import are_rigid
 OR_A_STACK = ", or one for each view."
 MAX_EPISODES = 1_000_000  # In one command, which holds them all in memory.
 MAX_WORKERS = 1024
+MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
+
+ImageSize = int | tuple[int, int]  # The longer side, or the width and the height, in pixels.
 
 
 def whole_number(name: str, value: Any, at_least: int, at_most: int | None = None) -> int:
@@ -74,3 +78,24 @@ def _has_shape(matrices: np.ndarray, shape: tuple[int, int], batched: bool) -> b
 
 def _first_bad(name: str, good: np.ndarray | np.bool_) -> str:
     return f"{name}[{good.argmin()}]" if good.ndim else name
+
+
+def check_image_size(size: object, name: str = "image_size", min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:
+    """Validate an image size, given as a number, a pair, or text such as "224" or "320x180"."""
+    if isinstance(size, str) and re.fullmatch(r"\d{1,9}(x\d{1,9})?", size):
+        sides = [int(side) for side in size.split("x")]
+        size = sides if len(sides) == 2 else sides[0]
+    if isinstance(size, tuple | list) and len(size) == 2:
+        width = whole_number(f"The width in {name}", size[0], min_side, MAX_IMAGE_SIDE_PX)
+        height = whole_number(f"The height in {name}", size[1], min_side, MAX_IMAGE_SIDE_PX)
+        return width, height
+    if isinstance(size, tuple | list | str):
+        raise InputError(
+            f"{name} is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
+        )
+    return whole_number(name, size, min_side, MAX_IMAGE_SIDE_PX)
+
+
+def image_size_as_json(size: ImageSize | None) -> int | list[int] | None:
+    """Return an image size as it reads back from JSON, so that it can be compared with a stored one."""
+    return list(size) if isinstance(size, tuple) else size

@@ -14,7 +14,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import track
-from simbridge.core.arguments import episode_count, whole_number
+from simbridge.core.arguments import episode_count, image_size_as_json, whole_number
 from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_columns, features_of
 from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.datasets.recording import Take, record
@@ -23,7 +23,6 @@ from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import visual
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
 from simbridge.policies.names import PolicyLike, name_of
-from simbridge.rendering.camera_rig import image_size_as_json
 from simbridge.rollout.episode import Purpose, episode_seed
 from simbridge.rollout.pool import RolloutPool
 from simbridge.rollout.settings import Setting

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reconstruct.scene.manifest import Manifest
+from simbridge.core.arguments import ImageSize, check_image_size
 from simbridge.randomization.ranges import Ranges
-from simbridge.rendering.camera_rig import ImageSize, check_image_size
 from simbridge.robots.control_modes import Control
 from simbridge.tasks.setup import TaskSetup
 

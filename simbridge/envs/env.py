@@ -15,13 +15,14 @@ import numpy as np
 from reconstruct.core.errors import InputError, unknown_name
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import files_of
+from simbridge.core.arguments import ImageSize
 from simbridge.envs.config import EnvConfig, Interface
 from simbridge.envs.observations import names_in
 from simbridge.envs.simulation import Simulation
 from simbridge.placement import furnish
 from simbridge.randomization.overrides import Randomize, ranges_for
 from simbridge.randomization.ranges import Ranges
-from simbridge.rendering.camera_rig import ImageSize, resized
+from simbridge.rendering.camera_rig import resized
 from simbridge.rendering.images import to_numpy
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.control_modes import CONTROL_RATE, Control

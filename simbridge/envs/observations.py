@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from reconstruct.core.errors import InputError, unknown_name
-from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, ImageSize, resized
+from simbridge.core.arguments import ImageSize
+from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, resized
 from simbridge.robots.control_modes import POSE_SIZE
 from simbridge.sim.state import privileged_state, proprioception, state_size
 from simbridge.sim.world import World

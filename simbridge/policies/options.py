@@ -7,9 +7,9 @@ from urllib.parse import parse_qsl
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name
+from simbridge.core.arguments import ImageSize, check_image_size
 from simbridge.envs.observations import ALWAYS
 from simbridge.policies.protocol import PolicySpec
-from simbridge.rendering.camera_rig import ImageSize, check_image_size
 from simbridge.robots.control_modes import Control
 
 DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")

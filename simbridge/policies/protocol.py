@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from simbridge.core.arguments import ImageSize
 from simbridge.parallel.file_transfer import FileBundle
-from simbridge.rendering.camera_rig import ImageSize
 
 if TYPE_CHECKING:
     from simbridge.envs.simulation import Simulation

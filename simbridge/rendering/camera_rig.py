@@ -1,22 +1,16 @@
 """Choose the cameras that a policy sees through."""
 
-import re
-
 import numpy as np
 
-from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import centred, rescaled, scale_and_crop
 from reconstruct.core.transforms import about_z, invert, look_at, transform_points
 from reconstruct.scene.manifest import Camera, Manifest
-from simbridge.core.arguments import whole_number
+from simbridge.core.arguments import ImageSize
 from simbridge.core.poses import heading
 from simbridge.robots.model import RobotModel
 from simbridge.sim.world import World
 
-ImageSize = int | tuple[int, int]  # The longer side, or the width and the height, in pixels.
-
 IMAGE_SIZE = 224
-MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
 MAX_DEPTH_M = 100.0  # Depth observations are clipped to this.
 POINT_COUNT = 1024  # The size of the `points` observation.
 
@@ -49,27 +43,6 @@ def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
         eye = aside
     field_of_view = float(np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE))
     return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
-
-
-def check_image_size(size: object, name: str = "image_size", min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:
-    """Validate an image size, given as a number, a pair, or text such as "224" or "320x180"."""
-    if isinstance(size, str) and re.fullmatch(r"\d{1,9}(x\d{1,9})?", size):
-        sides = [int(side) for side in size.split("x")]
-        size = sides if len(sides) == 2 else sides[0]
-    if isinstance(size, tuple | list) and len(size) == 2:
-        width = whole_number(f"The width in {name}", size[0], min_side, MAX_IMAGE_SIDE_PX)
-        height = whole_number(f"The height in {name}", size[1], min_side, MAX_IMAGE_SIDE_PX)
-        return width, height
-    if isinstance(size, tuple | list | str):
-        raise InputError(
-            f"{name} is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
-        )
-    return whole_number(name, size, min_side, MAX_IMAGE_SIDE_PX)
-
-
-def image_size_as_json(size: ImageSize | None) -> int | list[int] | None:
-    """Return an image size as it reads back from JSON, so that it can be compared with a stored one."""
-    return list(size) if isinstance(size, tuple) else size
 
 
 def resized(camera: Camera, size: ImageSize | None) -> Camera:

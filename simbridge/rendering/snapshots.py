@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from reconstruct.scene.manifest import Camera
+from simbridge.core.arguments import ImageSize
 from simbridge.core.poses import displaced
 from simbridge.randomization.domain_params import AS_STORED, Conditions
 from simbridge.randomization.parameters import AXES, TURNS
-from simbridge.rendering.camera_rig import ImageSize
 
 if TYPE_CHECKING:
     from simbridge.sim.world import World

@@ -5,9 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError, unknown_name
-from simbridge.core.arguments import MAX_EPISODES, whole_number
+from simbridge.core.arguments import (
+    MAX_EPISODES,
+    ImageSize,
+    check_image_size,
+    image_size_as_json,
+    whole_number,
+)
 from simbridge.policies.names import name_of
-from simbridge.rendering.camera_rig import ImageSize, check_image_size, image_size_as_json
 from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.
