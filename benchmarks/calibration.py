@@ -35,7 +35,7 @@ def robot_base(data: Path, out: Path) -> Rows:
     overlaps = []
     for frame, figure in zip(postures, figures_of(tree, list(postures.values())), strict=True):
         mask = np.array(Image.open(views / f"mask_{frame}.png").convert("L")) > 0
-        drawn = (figure.depth_from(pose, intrinsics, mask.shape) > 0 for pose in (found, reference))
+        drawn = (figure.render_depth(pose, intrinsics, mask.shape) > 0 for pose in (found, reference))
         overlaps.append([(each & mask).sum() / (each | mask).sum() for each in drawn])
     (at_base, degrees), (at_camera, _) = (
         _apart(*map(np.linalg.inv, (found, reference))),

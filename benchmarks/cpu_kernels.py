@@ -89,7 +89,7 @@ def _works(splats: Splats, view: DepthView) -> Iterator[tuple[str, Callable[[], 
     gaussians, photo = splats.gaussians, splats.photos[0]
     yield "a training step", OurStep(replace(splats, photos=[photo])), training_work(gaussians, photo)
     stage = Stage(gaussians, torch.zeros(len(gaussians), dtype=torch.int32), 1, (0, 0, 0))
-    yield "a picture", partial(stage.draw, photo.camera), drawing_work(gaussians, photo.camera)
+    yield "a picture", partial(stage.render, photo.camera), drawing_work(gaussians, photo.camera)
     volume = TsdfVolume(VOXEL, TRUNCATION)
     volume.integrate(view)
     yield "fusing a frame", partial(volume.integrate, view), fusion_work(volume, view)

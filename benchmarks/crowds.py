@@ -33,7 +33,7 @@ class Crowd:
 
     def views(self) -> Views:
         intrinsics = centred(SIDE / 2 / np.tan(FIELD_OF_VIEW / 2), SIDE, SIDE)
-        return Views.of(intrinsics, self.scene_from_camera, SIDE, SIDE, self.scene_from_body)
+        return Views.from_poses(intrinsics, self.scene_from_camera, SIDE, SIDE, self.scene_from_body)
 
 
 def crowd_in(splats: Splats, environments: int, fixed: bool) -> Crowd:

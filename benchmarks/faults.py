@@ -65,7 +65,14 @@ def planted_faults(data: Path, out: Path) -> Rows:
             source = SOURCES[case % len(SOURCES)]
             for fault in _faults(source, np.random.default_rng([SEED, case])):
                 trials = [
-                    Trial(*place, "plain", n, episode_seed(1000 * SEED + case + 1, n), (fault,), gauged=True)
+                    Trial(
+                        *place,
+                        "plain",
+                        n,
+                        episode_seed(1000 * SEED + case + 1, n),
+                        (fault,),
+                        record_metrics=True,
+                    )
                     for n in range(TRIALS)
                 ]
                 if sum(not each.success for each in evaluator.run(trials[:FIRST_TRIALS])) >= FEWEST_FAILURES:

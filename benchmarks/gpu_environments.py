@@ -68,7 +68,9 @@ def gpu_environments(data: Path, out: Path) -> Rows:
         for fixed in (False, True):
             crowd = crowd_in(splats, ENVIRONMENTS, fixed)
             views = crowd.views()
-            ours = partial(crowd.stage.draw, views, crowd.stage.backdrop(views[:1]) if fixed else None)
+            ours = partial(
+                crowd.stage.render, views, crowd.stage.cache_static_layer(views[:1]) if fixed else None
+            )
             peers = {
                 "unpacked": partial(GsplatCrowd, crowd, packed=False),
                 "unpacked, segmented": partial(GsplatCrowd, crowd, packed=False, segmented=True),
@@ -76,7 +78,7 @@ def gpu_environments(data: Path, out: Path) -> Rows:
             }
             settings, peer = fastest(peers)
             pictures = ours()
-            apart, whole = decibels_apart(pictures.rgb / 255, peer() / 255), crowd.stage.draw(views)
+            apart, whole = decibels_apart(pictures.rgb / 255, peer() / 255), crowd.stage.render(views)
             agreement(torch.equal(pictures.rgb, whole.rgb), "a backdrop changes the picture")
             finding = agreement(apart > 45, f"{apart:.0f} dB")
             times = in_turns(ours, peer, calls=3)

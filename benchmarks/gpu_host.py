@@ -103,10 +103,10 @@ def _prepare_operations(
     side = min(POLICY_IMAGE_PX, workload.height)
     scene = generate_scene(replace(workload, width=side, height=side), workload.environments)
     stage = Stage(scene.gaussians.to(device), scene.bodies, BODY_COUNT, BACKGROUND)
-    backdrop = stage.backdrop(scene.views[:1])
+    backdrop = stage.cache_static_layer(scene.views[:1])
     environments = f"{workload.environments} environments at {side}x{side}"
-    yield environments, lambda: stage.draw(scene.views)
-    yield f"{environments}, over a backdrop", lambda: stage.draw(scene.views, backdrop)
+    yield environments, lambda: stage.render(scene.views)
+    yield f"{environments}, over a backdrop", lambda: stage.render(scene.views, backdrop)
 
     frames = [frame.to(device) for frame in generate_frames(workload)]
     volume = TsdfVolume(workload.voxel_size_m, TRUNCATION_VOXELS * workload.voxel_size_m, device)

@@ -56,8 +56,8 @@ def _profiled() -> None:
     moving, fixed = (crowd_in(splats, 64, fixed) for fixed in (False, True))
     works: tuple[Callable[[], object], ...] = (
         OurStep(splats),
-        partial(moving.stage.draw, moving.views()),
-        partial(fixed.stage.draw, fixed.views(), fixed.stage.backdrop(fixed.views()[:1])),
+        partial(moving.stage.render, moving.views()),
+        partial(fixed.stage.render, fixed.views(), fixed.stage.cache_static_layer(fixed.views()[:1])),
     )
     for name, work in zip(WORKS, works, strict=True):
         work()

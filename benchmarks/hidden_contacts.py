@@ -70,7 +70,7 @@ def contact_fitted(
     resting = Run(np.zeros(1), (stored @ center)[None], stored[None], still, still, still)
     with closing(Table(scene, manifest, entry, support_under(manifest, entry), center, [resting])) as table:
         for each in plan:
-            table.use(*hidden * rng.normal(1, PATCHINESS, 2))
+            table.set_contact(*hidden * rng.normal(1, PATCHINESS, 2))
             turn = Rotation.from_rotvec(rng.normal(0, TILT * bool(each.height), 3)).as_matrix()
             velocity = each.speed * np.array([np.cos(each.heading), np.sin(each.heading), 0])
             first = Run(
@@ -83,7 +83,7 @@ def contact_fitted(
             )
             seconds = 0.1 + each.speed / (hidden[0] * GRAVITY) + 4 * np.sqrt(2 * each.height / GRAVITY)
             times = np.arange(0, seconds, 1 / TRACKER_RATE)
-            positions, rotations = table.follow(first, times)
+            positions, rotations = table.simulate_run(first, times)
             wobble = Rotation.from_rotvec(rng.normal(0, TRACKER_NOISE_RAD, positions.shape))
             positions += rng.normal(0, TRACKER_NOISE_M, positions.shape)
             runs.append(from_poses(times, positions, wobble * Rotation.from_matrix(rotations)))

@@ -35,7 +35,10 @@ def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]
     """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
     rng = np.random.default_rng([seed, 1])
     with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
-        room, names = find_room(world, SPEED * rig.fastest, np.random.default_rng(seed)), rig.kinematics.names
+        room, names = (
+            find_room(world, SPEED * rig.max_speeds, np.random.default_rng(seed)),
+            rig.kinematics.names,
+        )
         hidden, sizes, counted = hidden_motors(rig, room, rng)
         motions = (
             propose(scene, manifest, SECONDS, RATE, SPEED, seed).commands,
@@ -53,7 +56,7 @@ def hidden_motors(
     rig: Rig, room: Room, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(joints, values): as drawn, their typical sizes, and which of them count."""
-    loads = np.abs(rig.loads(rng.uniform(room.low, room.high, (50, len(room.first))))).max(0)
+    loads = np.abs(rig.compute_gravity_torques(rng.uniform(room.low, room.high, (50, len(room.home))))).max(0)
     sizes = typical(loads)
     # What is per newton metre means nothing in a joint that bears no load.
     counted = np.array([(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in NAMES]).T

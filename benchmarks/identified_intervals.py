@@ -42,7 +42,7 @@ def motor_study(scene: Path, manifest: Manifest, seed: int, wander: float) -> li
     """A random motion. `wander` is the deviation of an error that lasts, as what a model lacks does."""
     rng = np.random.default_rng([seed, 2])
     with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
-        room, names = find_room(world, SPEED * rig.fastest, rng), rig.kinematics.names
+        room, names = find_room(world, SPEED * rig.max_speeds, rng), rig.kinematics.names
         hidden, _, counted = hidden_motors(rig, room, rng)
         ticks = RATE * substeps_at(RATE)  # The simulated robot's delay is a whole number of these.
         hidden[:, DELAY], counted[1:, DELAY] = round(hidden[0, DELAY] * ticks) / ticks, False

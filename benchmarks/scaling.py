@@ -48,7 +48,7 @@ def _table(device: torch.device, peak: Callable[[Maker], int]) -> Rows:
 
 def _drawing(splats: Splats, environments: int) -> Callable[[], object]:
     crowd = crowd_in(splats, environments, fixed=False)
-    return partial(crowd.stage.draw, crowd.views())
+    return partial(crowd.stage.render, crowd.views())
 
 
 def _peak_in_a_new_process(make: Maker) -> int:

@@ -37,9 +37,9 @@ def tracking(data: Path, out: Path) -> Rows:
     yield ["Scan", "Frames placed", "Error", "Open3D's error"]
     for path in (generated(out, *ORBIT), *_posed_scans(data)):
         given = read_scan(path)
-        given = given.leaving_out(set(range(len(given))) - set(given.color_frames))
+        given = given.drop_frames(set(range(len(given))) - set(given.color_frames))
         truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
-        scan = given.posed(dict.fromkeys(range(len(given))))
+        scan = given.with_frame_poses(dict.fromkeys(range(len(given))))
         try:
             ours = tracked(scan, depth_figures(scan).median)
         except InputError as refusal:

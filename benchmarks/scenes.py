@@ -94,7 +94,7 @@ def generated(count: int, device: torch.device) -> Splats:
     intrinsics, photos = np.array([[950, 0, 639.5], [0, 950, 359.5], [0, 0, 1]]), []
     for angle in np.linspace(-0.5, 0.5, 8):
         pose = look_at((1.1 * np.sin(angle), -1.1 * np.cos(angle), 0.7), (0, 0.1, 0.1))
-        camera = Views.of(intrinsics, pose, 1280, 720).to(device)
+        camera = Views.from_poses(intrinsics, pose, 1280, 720).to(device)
         truth = render(even, camera)
         photos.append(Photo(intrinsics, pose, camera, truth.color.clamp(0, 1), truth.depth))
     return Splats("generated", uneven[morton_order(uneven.means)], photos, 1.3)

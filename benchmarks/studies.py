@@ -100,7 +100,7 @@ def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
     if perfect:
         for group in found.tasks.values():
             yield from (
-                (("noise ceiling", n), _holds(c[1:], group.figures[n])) for n, c in group.ceiling.items()
+                (("noise ceiling", n), _holds(c[1:], group.metrics[n])) for n, c in group.ceiling.items()
             )
         return
     many = world.rates(rng, SETS, policies)

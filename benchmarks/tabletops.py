@@ -21,9 +21,9 @@ def crowded_tabletop(seed: int) -> Tabletop:
     objects: list[TrueObject] = []
     for kind, gap in zip(random.permutation([*kinds, *random.choice(kinds, 2)]), (0, *GAPS_M), strict=True):
         turn = rigid(about_z(random.uniform(0, 2 * np.pi)))
-        surfaces = [surface.moved(turn) for surface in _shape(kind, random)]
+        surfaces = [surface.transform(turn) for surface in _shape(kind, random)]
         place = _beside([_outline(entry.surfaces) for entry in objects], _outline(surfaces), gap, random)
-        surfaces = [surface.moved(rigid(None, (*place, 0))) for surface in surfaces]
+        surfaces = [surface.transform(rigid(None, (*place, 0))) for surface in surfaces]
         objects.append(TrueObject(str(kind), solid(surfaces), kind in ("cup", "bowl"), surfaces))
     return Tabletop(objects, any_frame(random), seed)
 

@@ -69,7 +69,7 @@ class TinyCameras:
 
     def __init__(self, meshes: Sequence[Path], context: TaskContext) -> None:
         self._world = world = context.world
-        self._scene = TinyScene(meshes, Snapshot.of(world, np.zeros(3)).scene_from_body)
+        self._scene = TinyScene(meshes, Snapshot.from_world(world, np.zeros(3)).scene_from_body)
         self._cameras = {camera.name: camera for camera in world.manifest.cameras}
         client, arm = self._scene.client, world.robot
         with silenced():

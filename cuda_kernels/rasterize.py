@@ -23,7 +23,9 @@ class Gradients:
 
     parameters: Gaussians
     weights: Tensor  # (N,): how many pixels' worth it contributed. 0 means that it was not seen.
-    pulls: Tensor  # (N,): the sum over pixels of |dL / d log alpha|, which is high where detail is missing.
+    densification_scores: (
+        Tensor  # (N,): the sum over pixels of |dL / d log alpha|, which is high where detail is missing.
+    )
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def render_backward(
     gaussians, empty = saved.gaussians, saved.gaussians.means.new_empty
     d_images_here = [d_image.to(rendering.color).contiguous() for d_image in d_images]
     found = Gradients(gaussians.map(lambda tensor: empty(tensor.shape)), *empty(2, len(gaussians)))
-    outputs = (*found.parameters.tensors(), found.weights, found.pulls)
+    outputs = (*found.parameters.tensors(), found.weights, found.densification_scores)
     backend = backend_for(gaussians.device)
     backend.render_backward(saved.projection, saved.drawing, (*images, *d_images_here), outputs)
     return found

@@ -21,7 +21,7 @@ STEP = 4
 class Caster(NamedTuple):
     """A convex shape, in its body's frame."""
 
-    centre: np.ndarray
+    center: np.ndarray
     radius: float  # Of a ball about the centre that holds it.
     inner_radius: float  # Half of its least thickness.
     planes: np.ndarray  # (at most HULL_PLANES, 4): outward unit normals, and offsets along them
@@ -34,9 +34,11 @@ class Lighting(NamedTuple):
     lamp_radius: float  # Radians.
     lamp_share: Sequence[float]
     sky_share: Sequence[float]
-    nearness: float = 0.0  # 1 over the lamp's distance from body 0's origin. At 0 its rays are parallel.
+    inverse_lamp_distance: float = (
+        0.0  # 1 over the lamp's distance from body 0's origin. At 0 its rays are parallel.
+    )
 
-    def gains(self, hidden: np.ndarray) -> np.ndarray:
+    def compute_gains(self, hidden: np.ndarray) -> np.ndarray:
         """(N, 3) factors for stored colours, from what `Shadows.hidden` gives."""
         return np.sqrt((1 - hidden @ np.array([self.lamp_share, self.sky_share])).clip(0))
 
@@ -48,20 +50,24 @@ class Shadows:
     body_count: int
 
     @classmethod
-    def of(cls, bodies: Sequence[Sequence[Caster]], lighting: Lighting, device: torch.device) -> Self:
+    def from_casters(
+        cls, bodies: Sequence[Sequence[Caster]], lighting: Lighting, device: torch.device
+    ) -> Self:
         """From the casters of each body."""
         rows = [
-            [body, *each.centre, each.radius, each.inner_radius, *np.resize(each.planes, 4 * HULL_PLANES)]
+            [body, *each.center, each.radius, each.inner_radius, *np.resize(each.planes, 4 * HULL_PLANES)]
             for body, casters in enumerate(bodies)
             for each in casters
         ]
         table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
         return cls(torch.from_numpy(table).to(device), _packed(lighting, device), len(bodies))
 
-    def under(self, lighting: Lighting) -> Self:
+    def with_lighting(self, lighting: Lighting) -> Self:
         return replace(self, light=_packed(lighting, self.light.device))
 
-    def hidden(self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray) -> np.ndarray:
+    def compute_occlusion(
+        self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray
+    ) -> np.ndarray:
         """(N, 2): the shares of the lamp and of the sky that are hidden from world points on those bodies."""
         device = self.light.device
         places, poses = (

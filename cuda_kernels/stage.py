@@ -21,7 +21,7 @@ PIXEL_BYTES = 11  # Of `Pictures`.
 class Backdrop:
     """Body 0 of a stage as a fixed camera sees it."""
 
-    stage: "Stage"
+    renderer: "Stage"
     view: Views
     prepared: Any  # The back end's own.
 
@@ -42,7 +42,7 @@ class Stage:
         self._still = self.gaussians[:still], self.bodies[:still]
         self._moving = self.gaussians[still:], self.bodies[still:]
 
-    def backdrop(self, view: Views) -> Backdrop:
+    def cache_static_layer(self, view: Views) -> Backdrop:
         """For a camera that is fixed to body 0. Of `view`, the poses of the other bodies do not matter."""
         if len(view) != 1:
             raise ValueError(f"A backdrop is for one view, not {len(view)}.")
@@ -50,10 +50,12 @@ class Stage:
         backend = backend_for(self.gaussians.device)
         return Backdrop(self, view, backend.backdrop(projection_of(*self._still, view), self.background))
 
-    def draw(self, views: Views, backdrop: Backdrop | None = None) -> Pictures:
+    def render(self, views: Views, backdrop: Backdrop | None = None) -> Pictures:
         """With a `backdrop` of these views' camera, the same pictures come from less work."""
         self._check(views)
-        if backdrop is not None and not (backdrop.stage is self and views.share_camera_with(backdrop.view)):
+        if backdrop is not None and not (
+            backdrop.renderer is self and views.share_camera_with(backdrop.view)
+        ):
             raise ValueError("The backdrop was made for another stage or another camera.")
         device, size = self.gaussians.device, (len(views), views.height, views.width)
         pixels = views.height * views.width

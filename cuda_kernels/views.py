@@ -41,7 +41,7 @@ class Views:
     def to(self, device: torch.device) -> "Views":
         return Views(self.pinholes.to(device), self.camera_from_body.to(device), self.width, self.height)
 
-    def scaled(self, scales: np.ndarray) -> "Views":
+    def scale_bodies(self, scales: np.ndarray) -> "Views":
         """With each body resized about its origin, by one of (B,) `scales`."""
         poses = self.camera_from_body.numpy(force=True).copy()
         poses[..., :3] *= np.asarray(scales, np.float32)[:, None, None]
@@ -55,7 +55,7 @@ class Views:
         )
 
     @classmethod
-    def of(
+    def from_poses(
         cls,
         intrinsics: np.ndarray,
         world_from_camera: np.ndarray,

@@ -35,7 +35,7 @@ class BuildConfig:
     def hash_inputs(self, robot: object = None) -> Inputs:
         """Return the settings and files that decide the scene. `robot` identifies its robot, if any."""
         settings = {name: getattr(self, name) for name in HASHED_FIELDS}
-        return Inputs.of(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
+        return Inputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
     def is_fallback(self, segmenter: str) -> bool:
         """Tell whether `segmenter` stood in for the requested one, as geometry does without SAM's weights."""

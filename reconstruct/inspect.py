@@ -141,7 +141,7 @@ def _blur_warnings(blur: float, blurred_share: float) -> list[BuildWarning]:
 
 
 def _depth_of(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
-    frame = scan.without_color(index)
+    frame = scan.load_without_color(index)
     return frame.depth, frame.depth_intrinsics
 
 
@@ -156,7 +156,7 @@ def _posed(scan: Scan, depth: float) -> Scan:
     except BrokenFrameError:
         raise
     except InputError:
-        return scan.warned(
+        return scan.with_warnings(
             BuildWarning(
                 "tracking_lost",
                 f"{trial} could not track the camera. A build uses every frame, and may do better.",

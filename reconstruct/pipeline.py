@@ -32,7 +32,7 @@ def reconstruct_scene(
 
     segmenter = make_segmenter(scan, config, device)
     fusion = cache.run("fusion", fuse_scan, scan, config, device, segmenter.frames, cache)
-    surface = fusion.analyze()
+    surface = fusion.analyze_surface()
     views, mask_views = fusion.frames.training, fusion.frames.requested
     instances = cache.run(
         "segmentation", segment_objects, surface, views, segmenter, mask_views, keep_if=is_as_requested

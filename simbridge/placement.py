@@ -143,7 +143,7 @@ def _served_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
 
 
 def _middle(manifest: Manifest) -> np.ndarray:
-    return manifest.workspace.middle() * (1, 1, 0)
+    return manifest.workspace.center() * (1, 1, 0)
 
 
 def _view_radius(served: list[SceneObject], focus: np.ndarray) -> float:
@@ -166,7 +166,7 @@ def _choose_base(
     height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
     bases = [
         rigid(about_z(bearing), (*(focus - about_z(bearing)[:, 0] * distance)[:2], height))
-        for distance, bearing in product(model.size * np.array(DISTANCES), BEARINGS)
+        for distance, bearing in product(model.reach_scale * np.array(DISTANCES), BEARINGS)
     ]
     sites = [site for base in bases if (site := _find_footing(world, base)) is not None]
     sites.sort(key=lambda site: -_merit(model, site, spots, focus, eyes))
@@ -207,10 +207,10 @@ def _merit(
 ) -> float:
     """How good a site looks before any collision test: reach first, then the view, then looks."""
     position = site.scene_from_base[:3, 3]
-    reach = np.clip(_reach_margins(model, site, spots) / (ELBOW_ROOM * model.size), -1, 1).mean()
+    reach = np.clip(_reach_margins(model, site, spots) / (ELBOW_ROOM * model.reach_scale), -1, 1).mean()
     view = min(0.7, _facing_cosine(site, focus, eyes))
-    stretch = abs(np.linalg.norm((focus - position)[:2]) / model.size - BEST_DISTANCE)
-    height = (position[2] + model.foot_height) / model.size
+    stretch = abs(np.linalg.norm((focus - position)[:2]) / model.reach_scale - BEST_DISTANCE)
+    height = (position[2] + model.foot_height) / model.reach_scale
     return float(2 * reach + 0.5 * view + 0.1 * site.on_support - stretch - 4 * height)
 
 
@@ -240,7 +240,7 @@ def _find_footing(world: World, base: np.ndarray) -> Site | None:
         resting = heights > -clearance.FOOT_ROOM
         return Site(base, bool(resting[0] and resting.mean() >= MIN_SUPPORTED_SHARE))
     resting = heights > top - clearance.FOOT_ROOM / 2
-    if top > MAX_PLATFORM_HEIGHT * model.size or resting.mean() < MIN_PLATFORM_SHARE:
+    if top > MAX_PLATFORM_HEIGHT * model.reach_scale or resting.mean() < MIN_PLATFORM_SHARE:
         return None
     return Site(raised(base, top), False)
 
@@ -272,7 +272,7 @@ def _reaches(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
     arm, bodies = world.robot, clearance.obstacles(world)
     ground = clearance.static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
     for hover, turn in product(HOVER_HEIGHTS, HOVER_TURNS):
-        above = (spot[0], spot[1], max(spot[2], ground) + hover * arm.model.size)
+        above = (spot[0], spot[1], max(spot[2], ground) + hover * arm.model.reach_scale)
         yaw = clearance.choose_grasp_yaw(arm, spot, clearance.resting_yaw(arm, spot) + turn)
         if clearance.stand(world, pointing_down(above, yaw), ready, 0.0, bodies) is not None:
             return True

@@ -222,7 +222,7 @@ class Scene:
         count = _view_count(given)
         scene_from_body = np.broadcast_to(self.entities.poses(moved), (count, len(self.entities), 4, 4))
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
-        views = self.splats.draw(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
+        views = self.splats.render(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
         if not self.entities.of_kind("part"):
             return views
         return replace(views, ids=beside(views.ids, self.entities.instance_ids())[views.ids])

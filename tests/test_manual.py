@@ -84,7 +84,7 @@ def in_brief(folder):
         patch.chdir(folder)
         patch.setattr(sys, "path", list(sys.path))
         patch.setitem(
-            RECIPES, "standard", replace(RECIPES["draft"], steps=20, most_splats=6000, longest_side=120)
+            RECIPES, "standard", replace(RECIPES["draft"], steps=20, max_splats=6000, longest_side=120)
         )
         patch.setattr(
             simbridge,

@@ -183,5 +183,8 @@ def _paint(spec: mujoco.MjSpec, body: Any, surfaces: Sequence[Surface]) -> None:
         rows, columns = surface.grid.shape[:2]
         texels = np.dstack(np.meshgrid(np.linspace(0, 1, columns), np.linspace(0, 1, rows)))
         _look(
-            body, SCENERY, material=name, **_mesh(spec, surface.grid.reshape(-1, 3), surface.faces(), texels)
+            body,
+            SCENERY,
+            material=name,
+            **_mesh(spec, surface.grid.reshape(-1, 3), surface.triangulate(), texels),
         )

@@ -93,14 +93,14 @@ class StandIn:
             self.data.mocap_pos[0] = transform_points(truth.TABLE_FROM_BASE, goal)
         mujoco.mj_forward(self.model, self.data)
         policy.reset(seed, instruction)
-        for _ in range(control.steps(SECONDS[task])):
+        for _ in range(control.count_steps(SECONDS[task])):
             if not chunk:
                 seen = self._observation(spec.observations, spec.image_size, goal)
                 chunk.extend(np.atleast_2d(policy(seen)))
             targets = actions.decode(chunk.popleft(), self.angles())
             self.command(targets[ARM], targets[GRIPPER].item(), 1 / control.rate)
             held = held + 1 if self._achieved(task) else 0
-            if held >= control.steps(HOLD_SECONDS):
+            if held >= control.count_steps(HOLD_SECONDS):
                 return True
         return False
 

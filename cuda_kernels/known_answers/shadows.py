@@ -19,7 +19,7 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
     count, height, width = workload.environments, workload.height, workload.width
     planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.full(6, BOX_HALF_SIDE_M)])
     box = Caster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)
-    shadows = Shadows.of([[], [box]], LIGHTING, device)
+    shadows = Shadows.from_casters([[], [box]], LIGHTING, device)
     world_from_body = np.tile(np.eye(4), (count, 2, 1, 1))
     world_from_body[:, 1, :3, 3] = np.linspace((-0.2, 0.1, BOX_HEIGHT_M), (0.2, -0.1, BOX_HEIGHT_M), count)
     world_from_camera = np.diag([1.0, -1, -1, 1])
@@ -34,14 +34,14 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
     is_clear_of_edge = beyond_edge_m.abs() > MAX_PENUMBRA_M + lattice_step_m
     is_shaded = beyond_edge_m < 0
 
-    hidden = shadows.hidden(floor, np.zeros(len(floor), np.int32), world_from_body[0])
+    hidden = shadows.compute_occlusion(floor, np.zeros(len(floor), np.int32), world_from_body[0])
     lamp_hidden = torch.from_numpy(hidden[:, 0])
 
     rgb = torch.randint(64, 256, (count, height, width, 3), generator=torch.Generator().manual_seed(0))
     depth = torch.full(rgb.shape[:3], CAMERA_HEIGHT_M, device=device)
     pictures = Pictures(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
     shadows.cast_on(
-        pictures, Views.of(workload.intrinsics, world_from_camera, width, height, world_from_body)
+        pictures, Views.from_poses(workload.intrinsics, world_from_camera, width, height, world_from_body)
     )
     gains = torch.where(is_shaded[..., None], (1 - torch.tensor(LIGHTING.lamp_share)).sqrt(), 1)
     errors = (pictures.rgb.cpu().flatten(1, 2) - gains * rgb.flatten(1, 2)) / 255

@@ -67,8 +67,8 @@ def check_drawing(device: torch.device, workload: Workload) -> float:
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
     stage = Stage(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
-    found = stage.draw(views)
-    over_backdrop = stage.draw(views, stage.backdrop(views[:1]))
+    found = stage.render(views)
+    over_backdrop = stage.render(views, stage.cache_static_layer(views[:1]))
     expected = render_lattice(gaussians, bodies, views[-1:], torch.tensor(BACKGROUND))
     return max(
         measure_max_error(sample_lattice(found.rgb[-1].permute(2, 0, 1)) / 255, expected.color.clamp(max=1)),
@@ -127,5 +127,5 @@ def generate_scene(workload: Workload, view_count: int) -> SplatScene:
     return SplatScene(
         Gaussians(*(torch.tensor(column, dtype=torch.float32) for column in columns)),
         torch.from_numpy(bodies),
-        Views.of(workload.intrinsics, np.eye(4), workload.width, workload.height, camera_from_body),
+        Views.from_poses(workload.intrinsics, np.eye(4), workload.width, workload.height, camera_from_body),
     )

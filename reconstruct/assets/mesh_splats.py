@@ -25,7 +25,7 @@ class Dots(NamedTuple):
     colors: np.ndarray
     spacing: float
 
-    def splats(self, scene_from_mesh: np.ndarray, light: Light | None) -> Gaussians:
+    def to_splats(self, scene_from_mesh: np.ndarray, light: Light | None) -> Gaussians:
         lamp = USUAL_LAMP if light is None or light.source == "assumed" else np.array(light.to_lamp)
         shade = AMBIENT + DIFFUSE * self.normals @ (scene_from_mesh[:3, :3].T @ lamp)
         return discs(

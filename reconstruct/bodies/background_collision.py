@@ -85,6 +85,6 @@ def _near(pieces: Sequence[np.ndarray], points: np.ndarray, margin: float) -> np
     for piece in pieces:
         boxed = (points > piece.min(axis=0) - margin) & (points < piece.max(axis=0) + margin)
         rows = np.flatnonzero(boxed.all(axis=1))
-        planes = ConvexHull(piece, qhull_options="QJ").equations
+        planes = ConvexHull(piece, qhull_options="QJ").linearize
         near[rows] |= (points[rows] @ planes[:, :3].T + planes[:, 3] < margin).all(axis=1)
     return near

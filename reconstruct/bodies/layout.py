@@ -31,12 +31,12 @@ WORKSPACE_SHARE = 0.9  # The workspace spans this share of the region of interes
 class Layout:
     supports: list[Support]
     bodies: list[RigidBody]
-    skins: list[Skin]  # One for each body.
+    surface_points: list[Skin]  # One for each body.
     depthless: list[int]  # The indices of the bodies whose shapes come from silhouettes alone.
     balance_points: list[np.ndarray]  # For each body, the middle of the contacts that carry it.
     collision: Triangles | None
     workspace: Workspace
-    ground: np.ndarray  # The indices of the main support's vertices in the fused surface.
+    support_rows: np.ndarray  # The indices of the main support's vertices in the fused surface.
     warnings: list[BuildWarning]
     assumed_floors: list[int]  # The indices of the containers that may be open rings instead.
 
@@ -70,7 +70,9 @@ def build_rigid_bodies(
         for body, skin in zip(bodies, skins, strict=True)
     ]
     workspace = _find_workspace(region, [skin.points for skin in skins])
-    feet = [skin.underside() for skin, solid in zip(skins, solids, strict=True) if solid.floor is not None]
+    feet = [
+        skin.project_underside() for skin, solid in zip(skins, solids, strict=True) if solid.floor is not None
+    ]
     supports = find_supports(surface, fixed, feet, workspace, views)
     collision = build_fixed_mesh(surface, fixed, supports, bodies)
     depthless = [number for number, (instance, _) in enumerate(found) if instance.normals is None]
@@ -98,17 +100,19 @@ def build_rigid_bodies(
 
 def _make_skins(solids: Sequence[Solid], tolerance: float) -> list[Skin]:
     """Return the solids' skins, each with the number of the object that it stands on."""
-    skins = [solid.skin() for solid in solids]
+    skins = [solid.to_surface_points() for solid in solids]
 
     def find_carrier(skin: Skin) -> int:
-        foot = skin.underside()
+        foot = skin.project_underside()
         gaps = [
-            other.distances(foot, 2 * tolerance).min() if other.base < skin.base else np.inf
+            other.signed_distances(foot, 2 * tolerance).min()
+            if other.base_height < skin.base_height
+            else np.inf
             for other in skins
         ]
         return int(np.argmin(gaps)) + 1 if min(gaps) < 2 * tolerance else 0
 
-    return [replace(skin, carrier=find_carrier(skin)) if skin.base else skin for skin in skins]
+    return [replace(skin, supporting_body=find_carrier(skin)) if skin.base_height else skin for skin in skins]
 
 
 def _find_workspace(region: RegionOfInterest, objects: list[np.ndarray]) -> Workspace:

@@ -81,9 +81,9 @@ def _cut_apart(
     solids = [manifold3d.Manifold.hull_points(each) for each in (first, second)]
     if (solids[0] ^ solids[1]).volume() <= 0:
         return None
-    planes = [ConvexHull(each, qhull_options="QJ").equations for each in (first, second)]
+    planes = [ConvexHull(each, qhull_options="QJ").linearize for each in (first, second)]
     difference = (first[:, None] - second).reshape(-1, 3)  # The Minkowski difference.
-    faces = ConvexHull(difference, qhull_options="QJ").equations
+    faces = ConvexHull(difference, qhull_options="QJ").linearize
     normals = faces[np.argsort(-faces[:, 3]), :3]
     keeping_feet = (
         each for each in normals if _keeps_feet(each, (first, second), (first_surface, second_surface))

@@ -46,11 +46,11 @@ class Solid:
     )  # The middle of the contacts that carry it, in the scene frame.
     has_assumed_floor: bool = False  # Whether it may be an open ring instead of a container.
 
-    def in_scene(self) -> Triangles:
+    def to_scene_mesh(self) -> Triangles:
         return self.mesh.transform(self.scene_from_object)
 
-    def skin(self) -> Skin:
-        mesh, height = self.in_scene(), float(self.scene_from_object[2, 3])
+    def to_surface_points(self) -> Skin:
+        mesh, height = self.to_scene_mesh(), float(self.scene_from_object[2, 3])
         base = self.floor if self.floor is not None and height < self.floor + self.voxel else height
         return Skin(mesh.vertices, normals_and_areas(mesh)[0], self.voxel, base)
 
@@ -107,7 +107,7 @@ def complete_solids(
                 shape.has_assumed_floor,
             )
             solids[number] = solid
-            placed.append(solid.in_scene())
+            placed.append(solid.to_scene_mesh())
     return solids
 
 

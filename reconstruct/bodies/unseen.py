@@ -17,7 +17,7 @@ SIDES = {"front": (0, -1, 0), "back": (0, 1, 0), "left": (-1, 0, 0), "right": (1
 
 
 def unseen_part(skin: Skin, views: Sequence[DepthView], grain: float) -> Unseen:
-    rows = np.flatnonzero((skin.points[:, 2] > skin.base + skin.spacing) | (skin.normals[:, 2] > 0))
+    rows = np.flatnonzero((skin.points[:, 2] > skin.base_height + skin.spacing) | (skin.normals[:, 2] > 0))
     rows = np.random.default_rng(0).choice(rows, SAMPLES)
     points, normals, seen = skin.points[rows], skin.normals[rows], np.zeros(SAMPLES, bool)
     for view in views:

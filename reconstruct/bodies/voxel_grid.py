@@ -108,4 +108,4 @@ def hull_planes(points: np.ndarray) -> np.ndarray:
     directions = directions / np.maximum(np.std(points, axis=0), 1e-4)
     extremes = np.unique((directions.astype(np.float32) @ points.astype(np.float32).T).argmax(axis=1))
     padding = points[0] + 1e-6 * np.eye(3)  # Points in a plane or a line still get a hull.
-    return ConvexHull(np.vstack([points[extremes], padding]), qhull_options="QJ").equations
+    return ConvexHull(np.vstack([points[extremes], padding]), qhull_options="QJ").linearize

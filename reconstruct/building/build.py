@@ -54,7 +54,7 @@ class Finisher:
         write_manifest(folder, manifest)
         if earlier is None or not (earlier.is_revised or earlier.changed_by_hand):
             return Finished(manifest)
-        copy = earlier.place_for_copy()
+        copy = earlier.choose_backup_name()
         logger.warning(
             "Only `simbridge build` carries corrections over. The scene that had them is kept in %s.",
             earlier.folder / copy,
@@ -67,17 +67,17 @@ def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest
     device = check_config(config)
     with claimed(config.out, "scene") as claim:
         inputs = config.hash_inputs(finisher.robot_identity)
-        made_from = inputs.record()
+        made_from = inputs.to_record()
         earlier = earlier_scene(claim)
         finisher.prepare(claim.draft, config)
         console.print(f"Device: {describe(device)}")
         console.print(f"Building {config.scan}: {len(scan)} frames, {config.quality} quality")
         try:
             manifest = reconstruct_scene(
-                scan, claim.draft, config, device, StageCache(claim.kept, inputs.key())
+                scan, claim.draft, config, device, StageCache(claim.cache_folder, inputs.cache_key())
             )
         except InputError:  # The same input would be refused again, so there is nothing to resume.
-            shutil.rmtree(claim.kept, ignore_errors=True)
+            shutil.rmtree(claim.cache_folder, ignore_errors=True)
             raise
         finished = finisher.finish(claim.draft, manifest, earlier, device.type)
         claim.commit(made_from | {REVISED: finished.has_corrections}, finished.earlier_copy)

@@ -11,13 +11,17 @@ class Skin:
     points: np.ndarray  # (N, 3), in the scene frame
     normals: np.ndarray  # (N, 3), outward
     spacing: float
-    base: float = 0.0  # The height of what it stands on.
-    carrier: int = 0  # What that is: 0 for the background, and i + 1 for object i.
+    base_height: float = 0.0  # The height of what it stands on.
+    supporting_body: int = 0  # What that is: 0 for the background, and i + 1 for object i.
 
-    def underside(self) -> np.ndarray:
-        return self.points[self.points[:, 2] < self.base + self.spacing] * (1, 1, 0) + (0, 0, self.base)
+    def project_underside(self) -> np.ndarray:
+        return self.points[self.points[:, 2] < self.base_height + self.spacing] * (1, 1, 0) + (
+            0,
+            0,
+            self.base_height,
+        )
 
-    def distances(self, points: np.ndarray, reach: float) -> np.ndarray:
+    def signed_distances(self, points: np.ndarray, reach: float) -> np.ndarray:
         """Signed distances, negative inside. Those beyond `reach` may be given as infinite."""
         low, high = self.points.min(axis=0) - reach, self.points.max(axis=0) + reach
         near = ((points > low) & (points < high)).all(axis=1)
@@ -27,7 +31,7 @@ class Skin:
         distances[near] = np.where(sides < 0, -gaps, gaps)
         return distances
 
-    def gaps_to_foot(self, places: np.ndarray, reach: float) -> np.ndarray:
+    def footprint_distances(self, places: np.ndarray, reach: float) -> np.ndarray:
         """How far (..., 2) places are from the object's part below `reach`; infinite beyond `reach`."""
-        foot = self.points[self.points[:, 2] < self.base + max(reach, self.spacing), :2]
+        foot = self.points[self.points[:, 2] < self.base_height + max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2

@@ -13,7 +13,7 @@ def outline(points: np.ndarray) -> ConvexHull:
 def outside_by(hull: ConvexHull, points: np.ndarray) -> np.ndarray:
     """How far points lie beyond a hull's farthest side; negative inside it."""
     distances = np.full(len(points), -np.inf)
-    for sides in np.array_split(hull.equations, len(hull.equations) // 32 + 1):
+    for sides in np.array_split(hull.linearize, len(hull.linearize) // 32 + 1):
         distances = np.maximum(distances, (points @ sides[:, :-1].T + sides[:, -1]).max(axis=1))
     return distances
 

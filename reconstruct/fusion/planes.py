@@ -19,7 +19,7 @@ LEAST_AGREEMENT = np.cos(np.radians(30))
 class Plane:
     normal: np.ndarray  # Towards the cameras that saw it.
     offset: float
-    members: np.ndarray  # Which points of the sample lie on it.
+    inliers: np.ndarray  # Which points of the sample lie on it.
     share: float  # Their share of the attention.
 
     def heights(self, points: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def find_planes(seen: RegionOfInterest) -> list[Plane]:
         if plane.share < LEAST_SHARE:
             break
         planes.append(plane)
-        free &= ~plane.members
+        free &= ~plane.inliers
     return sorted(planes, key=lambda plane: -plane.share)
 
 

@@ -30,7 +30,7 @@ class RegionOfInterest:
     def quantile(self, values: np.ndarray, share: float) -> np.ndarray:
         return np.quantile(values, share, axis=0, weights=self.centrality, method="inverted_cdf")
 
-    def moved(self, new_from_old: np.ndarray) -> "RegionOfInterest":
+    def transform(self, new_from_old: np.ndarray) -> "RegionOfInterest":
         points, normals = transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T
         return RegionOfInterest(points, normals, self.depths, self.centrality, new_from_old @ self.cameras)
 

@@ -177,7 +177,7 @@ def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.nd
     """Return the index of the part that is nearest to each of (N, 2) points."""
     if len(parts) < 2:
         return np.zeros(len(points), int)
-    return shapely.STRtree(parts).nearest(shapely.points(points))
+    return shapely.STRtree(parts).find_nearest(shapely.points(points))
 
 
 def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:

@@ -50,7 +50,7 @@ class Fused:
     coarse: Surface  # Only where there is no fine surface.
     resolution: Resolution
 
-    def moved(self, new_from_old: np.ndarray) -> "Fused":
+    def transform(self, new_from_old: np.ndarray) -> "Fused":
         fine, coarse = (
             replace(surface, vertices=transform_points(new_from_old, surface.vertices))
             for surface in (self.fine, self.coarse)
@@ -61,7 +61,7 @@ class Fused:
     def whole(self) -> Surface:
         return joined([self.fine, self.coarse])
 
-    def region_of_interest(self, views: Sequence[DepthView]) -> RegionOfInterest:
+    def sample_region(self, views: Sequence[DepthView]) -> RegionOfInterest:
         surface = self.whole
         normals, areas = normals_and_areas(surface)
         return sample_region_of_interest(surface.vertices, normals, areas * surface.confidence, views)

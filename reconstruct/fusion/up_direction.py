@@ -66,7 +66,7 @@ def find_ground(seen: RegionOfInterest) -> Ground:
                 "For a table or a bench, keep it in the middle of the view and circle it.",
             )
         )
-    return Ground(frame, float(np.sqrt(np.mean(points[support.members, 2] ** 2))), warnings)
+    return Ground(frame, float(np.sqrt(np.mean(points[support.inliers, 2] ** 2))), warnings)
 
 
 def _likeness_to_a_support(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
@@ -93,9 +93,9 @@ def _main_level(levels: list[Plane], seen: RegionOfInterest, planes: list[Plane]
         if not any(_is_bend_of(plane, other, seen) for other in levels)
         and (plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1)
     ]
-    rivals.sort(key=lambda plane: -np.median(seen.points[plane.members] @ levels[0].normal))
+    rivals.sort(key=lambda plane: -np.median(seen.points[plane.inliers] @ levels[0].normal))
     for plane, lower in pairwise(rivals):
-        drop = -np.median(plane.heights(seen.points[lower.members]))
+        drop = -np.median(plane.heights(seen.points[lower.inliers]))
         loaded = _load(plane, seen, planes) > (LEAST_TABLE_LOAD if drop > LOWEST_TABLE_M else LEAST_LOAD)
         if drop > LEAST_DROP * seen.distance and (loaded or _width(plane, seen) > WIDE):
             return plane
@@ -104,16 +104,16 @@ def _main_level(levels: list[Plane], seen: RegionOfInterest, planes: list[Plane]
 
 def _is_bend_of(plane: Plane, other: Plane, seen: RegionOfInterest) -> bool:
     """Whether a plane is only a part of a larger one that the sensor bent."""
-    apart = abs(np.median(other.heights(seen.points[plane.members])))
+    apart = abs(np.median(other.heights(seen.points[plane.inliers])))
     return bool(
-        other.share > 2 * plane.share and apart < 3 * TOLERANCE * np.median(seen.depths[plane.members])
+        other.share > 2 * plane.share and apart < 3 * TOLERANCE * np.median(seen.depths[plane.inliers])
     )
 
 
 def _outline(plane: Plane, seen: RegionOfInterest) -> tuple[ConvexHull, np.ndarray]:
     """The plane's outline without its strays, and every point's place in the plane."""
     places = transform_points(invert(look_at((0, 0, 0), plane.normal)), seen.points)[:, :2]
-    own = places[plane.members]
+    own = places[plane.inliers]
     distances = np.linalg.norm(own - np.median(own, axis=0), axis=1)
     return outline(own[distances <= np.quantile(distances, 0.98)]), places
 
@@ -129,7 +129,7 @@ def _load(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
     standing = (heights > LOAD_HEIGHTS[0]) & (heights < LOAD_HEIGHTS[1])
     for other in planes:
         if other.share > plane.share / 3 and other.normal @ plane.normal < PARALLEL:
-            standing &= ~other.members
+            standing &= ~other.inliers
     return np.count_nonzero(outside_by(hull, places[standing]) < 0) / len(places)
 
 

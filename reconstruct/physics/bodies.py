@@ -141,7 +141,7 @@ def _add_articulated_object(client: Client, folder: Path, entry: SceneObject, vi
         _set_surface(client, body, entry, link)
     tree = read_urdf(path)
     joints = client.get_joint_indices(body)
-    for name, position in tree.positions(entry.joints).items():
+    for name, position in tree.complete_positions(entry.joints).items():
         client.reset_joints(body, [joints[name]], [position])
         client.set_joint_friction(body, joints[name], tree.joints[name].friction)
     couple_mimic_joints(client, body, tree)

@@ -58,11 +58,11 @@ def _come_to_rest(folder: Path, manifest: Manifest) -> list[np.ndarray]:
     with closing(_Trial(folder, manifest)) as trial:
         trial.run(EASED_S, eased=True)
         for _ in range(MOST_ROUNDS):
-            before = trial.poses()
+            before = trial.read_poses()
             trial.run(ROUND_S)
-            if max(map(moved_by, manifest.objects, before, trial.poses())) < STILL_M:
+            if max(map(moved_by, manifest.objects, before, trial.read_poses())) < STILL_M:
                 break
-        return trial.poses()
+        return trial.read_poses()
 
 
 def _with_poses(manifest: Manifest, poses: list[np.ndarray]) -> Manifest:
@@ -76,7 +76,7 @@ def _with_poses(manifest: Manifest, poses: list[np.ndarray]) -> Manifest:
 def anchor_piles(folder: Path, manifest: Manifest) -> Manifest:
     """Give friction anchors to the rigid objects that touch another, and rewrite their URDFs."""
     with closing(_Trial(folder, manifest)) as trial:
-        pairs = [set(pair) for *pair, _ in trial.overlaps(TOUCHING_M)]
+        pairs = [set(pair) for *pair, _ in trial.find_penetrations(TOUCHING_M)]
     names = {entry.name for entry in manifest.objects}
     touching = {name for pair in pairs if pair <= names for name in pair}
     objects = []
@@ -95,14 +95,14 @@ def drifts(folder: Path, manifest: Manifest, seconds: float) -> list[float]:
     with closing(_Trial(folder, manifest)) as trial:
         for _ in range(round(seconds / ROUND_S) if stored else 0):
             trial.run(ROUND_S)
-            farthest = np.maximum(farthest, list(map(moved_by, manifest.objects, stored, trial.poses())))
+            farthest = np.maximum(farthest, list(map(moved_by, manifest.objects, stored, trial.read_poses())))
     return farthest.tolist()
 
 
 def overlaps(folder: Path, manifest: Manifest) -> list[tuple[str, str, float]]:
     """The names of each two solids that are in each other, and by how much."""
     with closing(_Trial(folder, manifest)) as trial:
-        return trial.overlaps()
+        return trial.find_penetrations()
 
 
 def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float:
@@ -119,7 +119,7 @@ def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
     else:
         changes["objects"].append(entry.model_copy(update={"anchored": True}))
     text = f"{entry.name} does not stay where it stands, so it is fixed. Scan it from all sides."
-    return manifest.model_copy(update=changes).warned(BuildWarning(UNSTABLE_OBJECT, text, entry.name))
+    return manifest.model_copy(update=changes).with_warnings(BuildWarning(UNSTABLE_OBJECT, text, entry.name))
 
 
 class _Trial:
@@ -140,11 +140,11 @@ class _Trial:
             for body in self._bodies if eased else ():
                 self._client.set_velocity(body, (0, 0, 0), (0, 0, 0))
 
-    def poses(self) -> list[np.ndarray]:
+    def read_poses(self) -> list[np.ndarray]:
         bodies = {self._names[body]: body for body in self._bodies}
         return list(read_object_poses(self._client, bodies).values())
 
-    def overlaps(self, reach: float = 0.0) -> list[tuple[str, str, float]]:
+    def find_penetrations(self, reach: float = 0.0) -> list[tuple[str, str, float]]:
         return [
             (self._names[b], self._names[a], -min(point.distance for point in points))
             for a, b in combinations(self._names, 2)

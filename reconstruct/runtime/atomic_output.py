@@ -34,11 +34,11 @@ class Claim:
         return self.scratch / "new"
 
     @property
-    def kept(self) -> Path:
+    def cache_folder(self) -> Path:
         """A folder for finished work. If there is any, it outlasts a run that ends without an output."""
         return self.scratch / "kept"
 
-    def earlier(self) -> Receipt | None:
+    def read_previous_receipt(self) -> Receipt | None:
         return read_receipt(self.out, self.kind)
 
     def commit(self, made_from: Mapping[str, Any] | None = None, old_copy: str | None = None) -> None:
@@ -56,7 +56,7 @@ class Claim:
             if self.out.exists():
                 self.out.rename(self.scratch / "old")
             self.draft.rename(self.out)
-        shutil.rmtree(self.kept, ignore_errors=True)
+        shutil.rmtree(self.cache_folder, ignore_errors=True)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ def _tidy(claim: Claim) -> None:
     for folder in (aside, claim.draft):
         shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
-        claim.kept.rmdir()
+        claim.cache_folder.rmdir()
 
 
 def _earlier_files(out: Path, kind: str) -> frozenset[str]:

@@ -20,7 +20,7 @@ class Receipt:
     digests: dict[str, str] = field(default_factory=dict)
     made_from: dict[str, Any] = field(default_factory=dict)
 
-    def changed_in(self, folder: Path) -> list[str]:
+    def list_changed_files(self, folder: Path) -> list[str]:
         """The files that are no longer as they were written."""
         return [
             name

@@ -173,7 +173,7 @@ def read_calibration_file(path: Path) -> CalibrationFile:
         lens, matrix = section.take_lens(path), section.take_matrix()
         camera = None if matrix is None else calibration_of(matrix, path, section.take_size(matrix), lens)
         if camera is None:
-            if lens.bends and not parents:
+            if lens.is_distorted and not parents:
                 file.lenses[role] = lens
         elif role not in file.cameras:
             file.cameras[role], nesting[role] = camera, len(parents)

@@ -42,7 +42,7 @@ class Calibration:
     files: tuple[Path, ...] = ()  # All that it was put together from, if there are more than `source`.
     unused_keys: tuple[str, ...] = ()  # Keys in those that look like calibration and were not understood.
 
-    def for_image(self, size: Size, sizes: Sequence[Size]) -> Optics:
+    def scale_to_image(self, size: Size, sizes: Sequence[Size]) -> Optics:
         """The camera at `size`, one of the `sizes` of the images that share this calibration."""
         own = self.size or min(sizes, key=lambda candidate: off_centre(self.matrix, candidate))
         (fx, _, cx), (_, fy, cy), _ = self.matrix.tolist()

@@ -66,14 +66,14 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
         reading, warnings = _judge(scan, trials, candidates, options, median)
     else:
         reading, warnings = _unchecked(scan, usual)
-    scan = scan.warned(*warnings)
+    scan = scan.with_warnings(*warnings)
     depth = median * reading.depth_scale
     if not is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
         raise InputError(
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
             "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
         )
-    scan = reading.applied_to(scan)
+    scan = reading.apply_to(scan)
     has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
     is_unit_stated = options.depth_unit is not None or usual.is_depth_unit_stated
     are_poses_metric = reading.pose_unit in (usual.pose_unit, *UNITS.values())  # Else the depth scaled them.
@@ -84,9 +84,9 @@ def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
 
 def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
     """Return how many frames later each frame's pose is stored, if that clearly fits better. Or return 0."""
-    if trials.scores(readings[:1])[0] >= FITS_WELL or (stated := trials.scores(readings).max()) >= FITS_WELL:
+    if trials.score(readings[:1])[0] >= FITS_WELL or (stated := trials.score(readings).max()) >= FITS_WELL:
         return 0
-    shifted = {offset: trials.scores(readings, offset).max() for offset in POSE_OFFSETS}
+    shifted = {offset: trials.score(readings, offset).max() for offset in POSE_OFFSETS}
     best = max(shifted, key=shifted.__getitem__)
     return best if shifted[best] >= FITS and odds_ratio(shifted[best], stated) > CLEARLY else 0
 
@@ -98,7 +98,7 @@ def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.
         f"Each frame fits the pose that is stored {abs(offset)} {'after' if offset > 0 else 'before'} its "
         "own, and is given that one. Frames that are then without a pose are left out.",
     )
-    return scan.posed(poses).warned(warning), np.array(list(poses.values()))
+    return scan.with_frame_poses(poses).with_warnings(warning), np.array(list(poses.values()))
 
 
 def _centring(optics: Optics) -> float:
@@ -167,7 +167,7 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
 def _choose_trials(scan: Scan, stored: np.ndarray, readings: list[Reading]) -> Trials:
     """A few views that agree under no reading may just be far apart, and see different sides of things."""
     trials = Trials(scan, stored)
-    if scan.has_few_views and len(scan.viewpoints) > 1 and trials.scores(readings).max() < FITS:
+    if scan.has_few_views and len(scan.viewpoints) > 1 and trials.score(readings).max() < FITS:
         return RigTrials(scan, stored)
     return trials
 
@@ -177,7 +177,7 @@ def _judge(
 ) -> tuple[Reading, list[BuildWarning]]:
     """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
     usual, scores = readings[0], score_readings(trials, readings, readings[0])
-    blind = scores[0] > FITS and trials.unmoved_score() >= max(scores.max(), FEATURELESS)
+    blind = scores[0] > FITS and trials.score_identity() >= max(scores.max(), FEATURELESS)
     best = _likeliest(readings, scores, blind=blind)
     reading, score, warnings = readings[best], scores[best], list[BuildWarning]()
     changed = not _is_twin(reading, usual)
@@ -190,14 +190,14 @@ def _judge(
             reading = settle_scale(scan, trials, reading, usual, ratio, options, median)
             changed = not _is_twin(reading, usual)
         if ratio is not None:
-            score = trials.scores([reading])[0]
+            score = trials.score([reading])[0]
     if reading != usual:
         why = (
             f"That way its frames agree at {score:.0%} of the points tried, and as stored at {scores[0]:.0%}."
             if changed
             else "Its depth would otherwise be unlikely for a workspace."
         )
-        flags = reading.flags_from(usual, scan.stored[0].depth_unit)
+        flags = reading.format_flags(usual, scan.stored[0].depth_unit)
         warnings.insert(0, BuildWarning("convention", f"The scan is read with {flags}. {why}"))
     stands_out = score > LEAST and odds_ratio(score, scores[turned].max(initial=0)) > CLEARLY
     if score < MAY_FIT and not stands_out:
@@ -219,7 +219,9 @@ def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turne
     rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > odds_ratio(scores.max(), scores)
     if rivals.sum() > 1:
         ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
-        ways = " and with ".join(other.flags_from(readings[0], scan.stored[0].depth_unit) for other in ranked)
+        ways = " and with ".join(
+            other.format_flags(readings[0], scan.stored[0].depth_unit) for other in ranked
+        )
         raise InputError(
             f"The frames of {scan.path} disagree as stored. They agree with {ways}. Give the right one."
         )

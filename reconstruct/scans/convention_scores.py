@@ -33,7 +33,7 @@ class Trials:
     def __init__(self, scan: Scan, stored: np.ndarray) -> None:
         colored = len(scan.color_frames) >= max(DEPTH_ONLY_SHARE * len(scan), 3)
         usable = scan.color_frames if colored else list(range(len(scan)))
-        outline = cache(lambda index: glance_at(scan.without_color(index), SIDE // 4))
+        outline = cache(lambda index: glance_at(scan.load_without_color(index), SIDE // 4))
         starts = np.unique(np.linspace(0, len(usable) - 2, PAIRS).astype(int))
         # Every other pair is twice as far apart, which shows a small error of scale.
         pairs = {
@@ -48,12 +48,12 @@ class Trials:
         self._layers = {index: Layer(glance_at(scan[index], SIDE), SAMPLES) for index in self._frames}
         self._stored, self._intrinsics = stored, scan.stored[0].depth_optics.intrinsics()
 
-    def unmoved_score(self) -> float:
+    def score_identity(self) -> float:
         """That of the pairs laid straight on each other."""
         each = [mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score for a, b in self._pairs]
         return float(np.mean(each))
 
-    def scores(self, readings: Sequence[Reading], offset: int = 0) -> np.ndarray:
+    def score(self, readings: Sequence[Reading], offset: int = 0) -> np.ndarray:
         """For each, from 0 to 1: the share of carried points that agree in depth and brightness.
 
         With an `offset`, each frame takes the pose that is stored that many frames later.
@@ -62,7 +62,7 @@ class Trials:
         # A reading of depth or intrinsics is a linear map of the points that the usual reading gives.
         poses = np.stack(
             [
-                reading.world_from_cameras(stored) @ reading.points_from_usual(self._intrinsics)
+                reading.world_from_cameras(stored) @ reading.points_from_stored(self._intrinsics)
                 for reading in readings
             ]
         )
@@ -100,7 +100,7 @@ def score_readings(trials: Trials, readings: list[Reading], usual: Reading) -> n
     """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
     its path gets 0, unless it beats the one with no path at all."""
     stills = list(dict.fromkeys(_standing_still(reading) for reading in readings))
-    scores, floors = trials.scores(readings), dict(zip(stills, trials.scores(stills), strict=True))
+    scores, floors = trials.score(readings), dict(zip(stills, trials.score(stills), strict=True))
     shorter = np.array(
         [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
     )

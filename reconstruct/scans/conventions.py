@@ -35,25 +35,27 @@ class Reading:
         tool_from_camera = np.linalg.inv(self.hand_eye) if self.hand_eye_inverted else self.hand_eye
         return poses @ (np.eye(4) if self.hand_eye_ignored else tool_from_camera) @ AXES[self.axes]
 
-    def points_from_usual(self, intrinsics: np.ndarray) -> np.ndarray:
+    def points_from_stored(self, intrinsics: np.ndarray) -> np.ndarray:
         """The 4x4 map from a camera's points, with depth and intrinsics as stored, to this reading's."""
-        return rigid(self.depth_scale * np.linalg.solve(self._intrinsics(intrinsics), intrinsics))
+        return rigid(self.depth_scale * np.linalg.solve(self._correct_intrinsics(intrinsics), intrinsics))
 
-    def applied_to(self, scan: Scan) -> Scan:
+    def apply_to(self, scan: Scan) -> Scan:
         """`scan` has its poses as stored."""
         if (stored := scan.poses) is not None:
-            scan = scan.posed(dict(enumerate(self.world_from_cameras(stored))))
+            scan = scan.with_frame_poses(dict(enumerate(self.world_from_cameras(stored))))
         frames = [replace(frame, depth_unit=frame.depth_unit * self.depth_scale) for frame in scan.stored]
         if (self.focal_scale, self.image_scale) != (1, 1):
             frames = [
                 replace(
-                    f, color_optics=self._optics(f.color_optics), depth_optics=self._optics(f.depth_optics)
+                    f,
+                    color_optics=self._correct_optics(f.color_optics),
+                    depth_optics=self._correct_optics(f.depth_optics),
                 )
                 for f in frames
             ]
         return replace(scan, stored=frames)
 
-    def flags_from(self, usual: "Reading", depth_unit: float) -> str:
+    def format_flags(self, usual: "Reading", depth_unit: float) -> str:
         """What a user would give to get this reading where the format has the `usual` one."""
         flags = {
             f"--poses {self.poses}": self.poses != usual.poses,
@@ -66,10 +68,10 @@ class Reading:
         }
         return " ".join(flag for flag, differs in flags.items() if differs)
 
-    def _intrinsics(self, stored: np.ndarray) -> np.ndarray:
+    def _correct_intrinsics(self, stored: np.ndarray) -> np.ndarray:
         zoom = np.diag([self.focal_scale, self.focal_scale, 1])
         return rescaled(stored, self.image_scale, self.image_scale) @ zoom
 
-    def _optics(self, stored: Optics) -> Optics:
-        matrix = self._intrinsics(pinhole(*stored.focal_and_centre))
-        return replace(stored, focal_and_centre=tuple(matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()))
+    def _correct_optics(self, stored: Optics) -> Optics:
+        matrix = self._correct_intrinsics(pinhole(*stored.focal_and_center))
+        return replace(stored, focal_and_center=tuple(matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()))

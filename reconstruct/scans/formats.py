@@ -118,8 +118,8 @@ def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | No
     listing.warnings += name_unused_files(listing, place, options)
     scan = usable_scan(path, format.name, listing, sample)
     scan = replace(scan, trusts_pairs=True) if options.pairs == AS_STATED else verify_pairs(scan, listing)
-    scan = settled(scan, listing.reading, options)
-    return (scan if scan.trusts_pairs else verify_pairs_by_texture(scan, listing)).holding_out()
+    scan = settled(scan, listing.convention, options)
+    return (scan if scan.trusts_pairs else verify_pairs_by_texture(scan, listing)).with_held_out_frames()
 
 
 def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:

@@ -47,9 +47,11 @@ def with_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Lis
         )
         offset = offset / 1000
     reading = Reading(
-        hand_eye=rigid(matrix[:3, :3], offset), is_depth_unit_stated=listing.reading.is_depth_unit_stated
+        hand_eye=rigid(matrix[:3, :3], offset), is_depth_unit_stated=listing.convention.is_depth_unit_stated
     )
-    return replace(listing, entries=posed_from_log(listing.entries, log), reading=reading, warnings=warnings)
+    return replace(
+        listing, entries=posed_from_log(listing.entries, log), convention=reading, warnings=warnings
+    )
 
 
 def _chosen(given: Location | None, files: dict[str, Path], *names: str) -> Path | None:

@@ -71,7 +71,7 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
     """Give the entries the user's intrinsics, and any depth unit that comes with their calibration."""
     given, given_depth = stated(options), stated_depth(options)
     override = cache(lambda color, depth: _override(color, depth, given, given_depth))
-    has_own_unit = listing.reading.is_depth_unit_stated
+    has_own_unit = listing.convention.is_depth_unit_stated
     unused_keys: dict[str, None] = {}
     for number, entry in enumerate(listing.entries):
         stored = (entry.color_calibration, entry.depth_calibration)
@@ -84,7 +84,7 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
             unused_keys.update({} if np.isclose(unit, images.depth_unit) else {OVERRULED_UNIT: None})
         elif unit:
             images = replace(images, depth_unit=unit)
-            listing.reading = replace(listing.reading, is_depth_unit_stated=True)
+            listing.convention = replace(listing.convention, is_depth_unit_stated=True)
         listing.entries[number] = replace(
             entry, images=images, color_calibration=color, depth_calibration=depth
         )
@@ -149,7 +149,7 @@ def _override(
     """`given` is the color camera, and the depth's too if they share a view. Each keeps its stored lens."""
 
     def with_lens_of(new: Calibration, old: Calibration) -> Calibration:
-        return new if new.lens.bends else replace(new, lens=old.lens)
+        return new if new.lens.is_distorted else replace(new, lens=old.lens)
 
     new_color = color if given is None else with_lens_of(given, color)
     if given_depth is not None:
@@ -222,7 +222,9 @@ def _combine(files: list[CalibrationFile], default: Calibration | None) -> Camer
     def complete(camera: Calibration, role: str) -> Calibration:
         return replace(
             camera,
-            lens=camera.lens if camera.lens.bends else lenses.get(role, lenses.get(SHARED, camera.lens)),
+            lens=camera.lens
+            if camera.lens.is_distorted
+            else lenses.get(role, lenses.get(SHARED, camera.lens)),
             depth_unit=unit or camera.depth_unit,
             files=(camera.source, *(file.path for file in files)),
             unused_keys=camera.unused_keys + unused_keys,
@@ -239,4 +241,4 @@ def _choose_agreed(cameras: list[Calibration]) -> Calibration | None:
             raise InputError(
                 f"{cameras[0].source} and {other.source.name} give different intrinsics. Remove one."
             )
-    return max(cameras, key=lambda camera: camera.lens.bends, default=None)
+    return max(cameras, key=lambda camera: camera.lens.is_distorted, default=None)

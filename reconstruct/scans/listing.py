@@ -54,8 +54,8 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     skipped: list[BrokenFrameError] = field(default_factory=list)
     warnings: list[BuildWarning] = field(default_factory=list)
-    reading: Reading = field(default_factory=Reading)
-    spare_photos: dict[int, Source] = field(default_factory=dict)  # Those without depth, by frame number.
+    convention: Reading = field(default_factory=Reading)
+    unpaired_photos: dict[int, Source] = field(default_factory=dict)  # Those without depth, by frame number.
     used_files: set[Path] = field(default_factory=set)  # Files of poses or calibration that were read.
 
     def skip(self, path: Path, problem: str) -> None:
@@ -64,7 +64,7 @@ class Listing:
     def skip_photo(self, path: Path, number: int) -> None:
         """Skip a photo that has no depth image. It may yet turn out to show that of another frame."""
         self.skip(path, "has no depth image")
-        self.spare_photos[number] = ImageFile(path)
+        self.unpaired_photos[number] = ImageFile(path)
 
     def read_or_skip(self, path: Path) -> dict[str, Any] | None:
         """The JSON record of one frame, or None if the frame is skipped because that cannot be read."""
@@ -214,7 +214,7 @@ def _check(entry: Entry) -> _Checked | BrokenFrameError:
         return BrokenFrameError(error.path, error.problem)
 
 
-_for_image = lru_cache(maxsize=8)(Calibration.for_image)
+_for_image = lru_cache(maxsize=8)(Calibration.scale_to_image)
 
 
 def _stored(

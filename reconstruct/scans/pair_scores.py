@@ -60,7 +60,7 @@ def list_slots(scan: Scan, listing: Listing) -> list[Slot]:
     slots = [
         (entry.number, Slot(indices.get(id(entry.images)), entry.images.color)) for entry in listing.entries
     ]
-    slots += [(number, Slot(None, photo)) for number, photo in listing.spare_photos.items()]
+    slots += [(number, Slot(None, photo)) for number, photo in listing.unpaired_photos.items()]
     return [slot for _, slot in sorted(slots, key=lambda item: item[0])]
 
 
@@ -106,14 +106,14 @@ class ContourScorer:
             return None
         if color.shape[1::-1] != self._optics.size:
             return None
-        color = self._optics.straightened(color, smoothly=True)
+        color = self._optics.undistort(color, smoothly=True)
         shape, _ = scaled(self._shape, np.eye(3), self._scale)
         return compute_edge_field(cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA))
 
     def _find_outline(self, place: int) -> _Outline | None:
         if not 0 <= place < len(self._slots) or (index := self._slots[place].frame) is None:
             return None
-        frame = self._scan.without_color(index)
+        frame = self._scan.load_without_color(index)
         scale = min(SIDE_PX / max(frame.depth.shape), 1.0)
         shape, intrinsics = scaled(frame.depth.shape, frame.depth_intrinsics, scale)
         depth = cleaned(resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
@@ -147,12 +147,12 @@ class TextureScorer:
 
     def score(self, place: int, offset: int) -> float:
         """Return the better of the two agreements, since a frame may have been dropped on one side."""
-        own, *others = (self._lay(each, offset) for each in (place, *self._neighbors[place]))
+        own, *others = (self._pair_with_frame(each, offset) for each in (place, *self._neighbors[place]))
         return max(
             (self._comparison.compare(own, other) or 0.0 for other in others if own and other), default=0.0
         )
 
-    def _lay(self, place: int, offset: int) -> tuple[int, int] | None:
+    def _pair_with_frame(self, place: int, offset: int) -> tuple[int, int] | None:
         frame = self._slots[place + offset].frame if 0 <= place + offset < len(self._slots) else None
         return None if frame is None else (place, frame)
 
@@ -165,7 +165,7 @@ def _choose_stride(scan: Scan) -> int:
         turns = Rotation.from_matrix(poses[frames, :3, :3])
         step = float(np.median((turns[:-1].inv() * turns[1:]).magnitude()))
         return max(min(round(MIN_TURN_RAD / (step + 1e-9)), longest), 1)
-    glance = cache(lambda row: glance_at(scan.without_color(frames[row]), CHANGE_SIDE_PX))
+    glance = cache(lambda row: glance_at(scan.load_without_color(frames[row]), CHANGE_SIDE_PX))
     rows, stride = sampled(len(frames) - longest, CHANGE_SAMPLES), 1
     while stride < longest:
         if (

@@ -281,7 +281,7 @@ def _move_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer:
     moves = [offset for offset in offsets.values() if offset]
     usual = max(set(moves), key=moves.count)
     distance = f"{abs(usual)} frame{'' if abs(usual) == 1 else 's'} {'later' if usual > 0 else 'earlier'}"
-    return replace(scan, stored=stored).warned(
+    return replace(scan, stored=stored).with_warnings(
         BuildWarning(
             "frame_pairing",
             f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "

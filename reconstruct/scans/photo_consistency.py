@@ -59,14 +59,14 @@ class PhotoConsistency:
         return float(np.corrcoef(own[shared], seen[shared])[0, 1])
 
     def _make_view(self, photo: int, index: int) -> _View | None:
-        frame, optics = self._scan.without_color(index), self._scan.stored[index].color_optics
+        frame, optics = self._scan.load_without_color(index), self._scan.stored[index].color_optics
         try:
             color = self._photo(photo)
         except BrokenFrameError:
             return None
         if color.shape[1::-1] != optics.size or frame.world_from_camera is None:
             return None
-        glance = glance_at(replace(frame, color=optics.straightened(color, smoothly=True)), SIDE_PX)
+        glance = glance_at(replace(frame, color=optics.undistort(color, smoothly=True)), SIDE_PX)
         shade = shading_of(glance.rgba)[..., 0]
         total, share = (
             cv2.blur(image, (TEXTURE_WINDOW_PX, TEXTURE_WINDOW_PX))

@@ -54,16 +54,16 @@ class PoseColumns:
         positions = self._read_scaled(rows, "xyz", METERS_PER_UNIT)
         rotations = self._read_scaled(rows, self.rotation, RADIANS_PER_UNIT)
         is_euler = self.rotation[0] == "roll"
-        has_unit = any(self._unit_of(name) for name in self.rotation)
+        has_unit = any(self._get_unit(name) for name in self.rotation)
         if is_euler and not has_unit and (np.abs(rotations) > 2 * np.pi + 0.01).any():
             rotations = np.radians(rotations)
         return [_make_pose(*both, is_euler) for both in zip(positions, rotations, strict=True)]
 
-    def _unit_of(self, name: str) -> str:
+    def _get_unit(self, name: str) -> str:
         return split_unit(self.headings[self.indices[name]])[1]
 
     def _read_scaled(self, rows: np.ndarray, names: Sequence[str], scales: Mapping[str, float]) -> np.ndarray:
-        factors = [scales.get(self._unit_of(name), 1.0) for name in names]
+        factors = [scales.get(self._get_unit(name), 1.0) for name in names]
         return np.asarray(rows[:, [self.indices[name] for name in names]] * factors)
 
 

@@ -135,7 +135,7 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
     if len(rows):
         rows[:, 0] *= min(TIME_UNITS, key=lambda unit: abs(unit * np.median(rows[:, 0]) - np.median(times)))
     trajectory = Trajectory(rows)
-    return [trajectory.at(time) for time in times]
+    return [trajectory.interpolate(time) for time in times]
 
 
 def read_log(path: Path) -> Log:

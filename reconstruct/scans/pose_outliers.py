@@ -30,12 +30,12 @@ def without_repeats(scan: Scan, poses: np.ndarray) -> Scan:
         warning = BuildWarning(
             "pose_source", "Every frame has the same pose though the view changes, so the camera is tracked."
         )
-        return scan.posed(dict.fromkeys(range(len(scan)))).warned(warning)
+        return scan.with_frame_poses(dict.fromkeys(range(len(scan)))).with_warnings(warning)
     warning = BuildWarning(
         "frames_skipped",
         f"Skipped {len(stuck)} of {len(scan)} frames, whose pose stays the same though the view changes.",
     )
-    return scan.leaving_out(stuck).warned(warning)
+    return scan.drop_frames(stuck).with_warnings(warning)
 
 
 def _view_changes(scan: Scan, run: np.ndarray) -> bool:
@@ -61,4 +61,4 @@ def without_strays(scan: Scan, depth: float) -> Scan:
         "frames_skipped",
         f"Skipped {strays.sum()} of {len(scan)} frames, whose poses lie far from all the others.",
     )
-    return scan.leaving_out(np.flatnonzero(strays).tolist()).warned(warning)
+    return scan.drop_frames(np.flatnonzero(strays).tolist()).with_warnings(warning)

@@ -60,8 +60,8 @@ def check_scale_and_focus(
     else:
         stated = options.intrinsics is not None or options.depth_intrinsics is not None
         finding = f"a focal length {focal:.2f} times the one given"
-        fx = focal * reading.image_scale * frame.color_optics.focal_and_centre[0]
-        depth_fx = focal * reading.image_scale * frame.depth_optics.focal_and_centre[0]
+        fx = focal * reading.image_scale * frame.color_optics.focal_and_center[0]
+        depth_fx = focal * reading.image_scale * frame.depth_optics.focal_and_center[0]
         fix = f"--intrinsics (fx is about {fx:.0f}), or for depth alone --depth-intrinsics ({depth_fx:.0f})"
     if stated or (lead < LIKELY and not changed):
         return None, [
@@ -83,7 +83,7 @@ def _is_within_pose_error(scan: Scan, reading: Reading, scale: float, median: fl
 def _refine_scale(trials: Trials, reading: Reading, scale: float) -> float:
     """Return the middle of the scales near `scale` that score about as well as the best."""
     factors = scale * FINE_FACTORS
-    scores = trials.scores([replace(reading, depth_scale=reading.depth_scale * factor) for factor in factors])
+    scores = trials.score([replace(reading, depth_scale=reading.depth_scale * factor) for factor in factors])
     weights = np.maximum(scores - 0.95 * scores.max(), 0)
     return float(np.average(factors, weights=weights + 1e-12))
 

@@ -36,7 +36,7 @@ class Layer:
     """
 
     def __init__(self, glance: Glance, samples: int) -> None:
-        self.glance, depth = glance, glance.depth
+        self.thumbnail, depth = glance, glance.depth
         self.pinhole = glance.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]].astype(np.float32)
         points = rays(glance.intrinsics, depth.shape) * depth[..., None]
         facing = normals(depth, glance.intrinsics)
@@ -46,18 +46,18 @@ class Layer:
         self.shading = shading_of(glance.rgba)
         rows = _sample(self.smooth | in_front, facing, self.shading, samples)
         self.points = np.ascontiguousarray(points.reshape(-1, 3)[rows].T)  # (3, N)
-        self.relief = _off_the_main_plane(self.points, self.planes[rows])
+        self.is_off_plane = _off_the_main_plane(self.points, self.planes[rows])
         self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], glance.rgba.reshape(-1, 4)[rows]
 
-    def landing(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For (..., 3, N) points: u, v, the nearest pixel's index, and its depth (0 off the image)."""
-        (fx, fy, cx, cy), (height, width) = self.pinhole, self.glance.depth.shape
+        (fx, fy, cx, cy), (height, width) = self.pinhole, self.thumbnail.depth.shape
         x, y, z = points[..., 0, :], points[..., 1, :], points[..., 2, :]
         nearness = 1 / np.maximum(z, np.float32(1e-9))
         u, v = (fx * x * nearness + cx).clip(-1, width), (fy * y * nearness + cy).clip(-1, height)
         inside = (z > 0) & (u > -0.5) & (u < width - 0.51) & (v > -0.5) & (v < height - 0.51)
         pixels = ((v + 0.5).astype(np.intp) * width + (u + 0.5).astype(np.intp)) * inside
-        return u, v, pixels, self.glance.depth.take(pixels) * inside
+        return u, v, pixels, self.thumbnail.depth.take(pixels) * inside
 
 
 class Agreement(NamedTuple):
@@ -66,8 +66,8 @@ class Agreement(NamedTuple):
     overlap: np.ndarray  # Of all the points.
     in_depth: np.ndarray
     in_both: np.ndarray  # In depth, and in brightness where both frames have colour.
-    in_relief: np.ndarray  # In depth, among those that are not on the main plane.
-    in_the_air: np.ndarray  # Where the target saw through.
+    off_plane: np.ndarray  # In depth, among those that are not on the main plane.
+    in_free_space: np.ndarray  # Where the target saw through.
 
     @property
     def score(self) -> np.ndarray:
@@ -83,7 +83,7 @@ def carried(layer: Layer, target_from_source: np.ndarray) -> np.ndarray:
 def agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> Agreement:
     """For each of (..., 4, 4) matrices, which need not be rigid."""
     points = carried(source, target_from_source)
-    _, _, pixels, depth = target.landing(points)
+    _, _, pixels, depth = target.project(points)
     landed = depth > 0
     behind = (points[..., 2, :] / np.where(landed, depth, np.inf) - 1).clip(-1, 1) / DEPTH_TOLERANCE
     near = landed / (1 + behind**4)
@@ -97,7 +97,7 @@ def agreement(source: Layer, target: Layer, target_from_source: np.ndarray) -> A
         part.sum(-1) / np.maximum(count, 1) for part in (near, near / (1 + unlike**2), landed & (behind < -2))
     )
     # What is hidden in the target says nothing. With few points left, this tends to `in_depth`.
-    judged = source.relief & landed & (behind < HIDDEN)
+    judged = source.is_off_plane & landed & (behind < HIDDEN)
     in_relief = ((near * judged).sum(-1) + FEW * in_depth) / (judged.sum(-1) + FEW)
     return Agreement(count / max(source.points.shape[1], 1), in_depth, in_both, in_relief, in_the_air)
 
@@ -117,7 +117,7 @@ def visible_agreement(source: Layer, target: Layer, target_from_source: np.ndarr
     near, judged = np.zeros((2, *target_from_source.shape[:-2]))
     for moving, fixed, matrices in _both_ways(source, target, target_from_source):
         points = carried(moving, matrices)
-        depth = fixed.landing(points)[3]
+        depth = fixed.project(points)[3]
         behind = (points[..., 2, :] / np.where(depth > 0, depth, np.inf) - 1).clip(
             -1, 1
         ) / RIG_DEPTH_TOLERANCE
@@ -135,7 +135,7 @@ def depth_disagreement(source: Layer, target: Layer, target_from_source: np.ndar
     costs = []
     for moving, fixed, pose in _both_ways(source, target, target_from_source):
         points = carried(moving, pose)
-        _, _, pixels, depth = fixed.landing(points)
+        _, _, pixels, depth = fixed.project(points)
         rows = (depth > 0) & fixed.smooth.take(pixels) & (points[2] < (1 + OCCLUDED_BEYOND) * depth)
         planes = fixed.planes[pixels[rows]]
         distances = (np.einsum("ni,in->n", planes[:, :3], points[:, rows]) - planes[:, 3]) / points[2, rows]

@@ -17,7 +17,7 @@ class Reprojected(NamedTuple):
     depth: np.ndarray  # (H, W) float32; 0 where the first camera did not see what the second does
     sources: np.ndarray  # (H, W, 2) float32: where each pixel lies in the first image
 
-    def carry(self, image: np.ndarray) -> np.ndarray:
+    def resample(self, image: np.ndarray) -> np.ndarray:
         """Resample another image that has the first camera's pixels, such as a confidence image."""
         return cv2.remap(image, self.sources[..., 0], self.sources[..., 1], cv2.INTER_NEAREST)
 

@@ -53,7 +53,7 @@ class Rigidity:
         (photo, frame), (other_photo, other_frame) = sorted([first, second])
         if (rays := self._matches(photo, other_photo)) is None:
             return None
-        points = np.stack([self._lift(rays[0], frame), self._lift(rays[1], other_frame)])
+        points = np.stack([self._back_project(rays[0], frame), self._back_project(rays[1], other_frame)])
         points = points[:, np.isfinite(points).all(axis=(0, 2))]
         if points.shape[1] < MIN_MATCHES:
             return None
@@ -65,14 +65,14 @@ class Rigidity:
         strain = np.median(errors) / spread
         return float(1 / (1 + (strain / STRAIN_TOLERANCE) ** 2))
 
-    def _lift(self, rays: np.ndarray, frame: int) -> np.ndarray:
+    def _back_project(self, rays: np.ndarray, frame: int) -> np.ndarray:
         """Return the (N, 3) points on the rays, with NaN where the frame has no depth."""
         glance = self._depth(frame)
         depth = np.where(glance.depth > 0, glance.depth, np.float32(np.nan))
         return rays * sample_image(depth[..., None], rays @ glance.intrinsics[:2].T, outside=np.nan)
 
     def _shrink_depth(self, frame: int) -> Glance:
-        return glance_at(self._scan.without_color(frame), DEPTH_SIDE_PX)
+        return glance_at(self._scan.load_without_color(frame), DEPTH_SIDE_PX)
 
     def _match_features(self, first: int, second: int) -> np.ndarray | None:
         """Return (2, N, 3) rays of the matches that fit one homography."""
@@ -96,7 +96,7 @@ class Rigidity:
             return None
         if color.shape[1::-1] != optics.size:
             return None
-        gray = cv2.cvtColor(optics.straightened(color, smoothly=True), cv2.COLOR_RGB2GRAY)
+        gray = cv2.cvtColor(optics.undistort(color, smoothly=True), cv2.COLOR_RGB2GRAY)
         shape, intrinsics = scaled(gray.shape, optics.intrinsics(), min(PHOTO_SIDE_PX / max(gray.shape), 1.0))
         sift = cv2.SIFT.create(MAX_FEATURES, contrastThreshold=MIN_CONTRAST)
         found, descriptors = sift.detectAndCompute(

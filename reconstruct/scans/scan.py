@@ -58,12 +58,12 @@ class StoredFrame:
 
     def load(self, *, color: bool = True) -> Frame:
         images = self.images
-        depth = self.depth_optics.straightened(read_depth(images)[0], smoothly=False)
+        depth = self.depth_optics.undistort(read_depth(images)[0], smoothly=False)
         photo = read_color(images.color) if color and images.color else None
         if (confidence := read_confidence(images)) is not None:
-            confidence = self.depth_optics.straightened(confidence, smoothly=False)
+            confidence = self.depth_optics.undistort(confidence, smoothly=False)
         frame = Frame(
-            color=None if photo is None else self.color_optics.straightened(photo, smoothly=True),
+            color=None if photo is None else self.color_optics.undistort(photo, smoothly=True),
             depth=depth / np.float32(1 / self.depth_unit) + (depth > 0) * np.float32(self.depth_offset),
             color_intrinsics=self.color_optics.intrinsics(),
             depth_intrinsics=self.depth_optics.intrinsics(),
@@ -92,7 +92,7 @@ def _reproject(
     frame: Frame, new_from_old: np.ndarray, intrinsics: np.ndarray, shape: tuple[int, ...]
 ) -> Frame:
     moved = reproject_depth(frame.depth, frame.depth_intrinsics, new_from_old, intrinsics, shape)
-    confidence = None if frame.confidence is None else moved.carry(frame.confidence)
+    confidence = None if frame.confidence is None else moved.resample(frame.confidence)
     return replace(frame, depth=moved.depth, depth_intrinsics=intrinsics, confidence=confidence)
 
 
@@ -154,30 +154,30 @@ class Scan(Sequence[Frame]):
         poses = [frame.world_from_camera for frame in self.stored if frame.world_from_camera is not None]
         return np.stack(poses) if poses else None
 
-    def without_color(self, index: int) -> Frame:
+    def load_without_color(self, index: int) -> Frame:
         """A frame with its colour left undecoded, which is most of the cost of a phone's frame."""
         return self.stored[index].load(color=False)
 
-    def leaving_out(self, indices: Collection[int]) -> "Scan":
+    def drop_frames(self, indices: Collection[int]) -> "Scan":
         left_out = set(indices)
         return replace(
             self, stored=[frame for index, frame in enumerate(self.stored) if index not in left_out]
         )
 
-    def posed(self, poses: Mapping[int, np.ndarray | None]) -> "Scan":
+    def with_frame_poses(self, poses: Mapping[int, np.ndarray | None]) -> "Scan":
         """The frames that are in `poses`, at those poses."""
         return replace(
             self, stored=[replace(self.stored[k], world_from_camera=poses[k]) for k in sorted(poses)]
         )
 
-    def holding_out(self) -> "Scan":
+    def with_held_out_frames(self) -> "Scan":
         chosen = set(self.color_frames[HELD_OUT])
         return replace(
             self, stored=[replace(frame, held_out=k in chosen) for k, frame in enumerate(self.stored)]
         )
 
-    def holding_out_none(self) -> "Scan":
+    def without_held_out_frames(self) -> "Scan":
         return replace(self, stored=[replace(frame, held_out=False) for frame in self.stored])
 
-    def warned(self, *warnings: BuildWarning) -> "Scan":
+    def with_warnings(self, *warnings: BuildWarning) -> "Scan":
         return replace(self, warnings=[*self.warnings, *warnings])

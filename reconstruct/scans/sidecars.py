@@ -63,7 +63,7 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
         and _count_poses(path) >= min(len(entries), 2)
     )
     if log := first_of(files, *POSE_LOGS) or next(others, None):
-        listing.entries = posed_from_log(entries, log, listing.spare_photos.keys())
+        listing.entries = posed_from_log(entries, log, listing.unpaired_photos.keys())
 
 
 def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[BuildWarning]:

@@ -18,7 +18,7 @@ class Glance:
     rgba: np.ndarray  # (H, W, 4) uint8; alpha is 255 where there is colour
     intrinsics: np.ndarray
 
-    def shrunk(self, longest_side: float) -> "Glance":
+    def downsample(self, longest_side: float) -> "Glance":
         if longest_side >= max(self.depth.shape):
             return self
         depth, intrinsics = _shrunk_depth(self.depth, self.intrinsics, longest_side)

@@ -89,7 +89,7 @@ class Trajectory:
             np.linalg.norm(after[1:4] - before[1:4]) < STILL_WITHIN_M and turn.magnitude() < STILL_WITHIN_RAD
         )
 
-    def at(
+    def interpolate(
         self, time: float, max_gap: float = LONGEST_POSE_GAP_S, max_hold: float = POSE_WITHIN_S
     ) -> np.ndarray | None:
         """Interpolate across a gap of up to `max_gap` seconds, or within `max_hold` of a sample."""

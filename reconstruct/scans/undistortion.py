@@ -21,7 +21,7 @@ class Lens:
     border: int = 0  # Pixels along each edge that hold no picture.
 
     @property
-    def bends(self) -> bool:
+    def is_distorted(self) -> bool:
         return self.fisheye or any(self.coefficients)
 
 
@@ -29,19 +29,19 @@ class Lens:
 class Optics:
     """One camera at the size of its stored images."""
 
-    focal_and_centre: tuple[float, ...]
+    focal_and_center: tuple[float, ...]
     size: Size
     lens: Lens
 
     def intrinsics(self) -> np.ndarray:
         """Those of the images that `straightened` gives."""
-        fx, fy, cx, cy = self.focal_and_centre
-        zoom = _zoom(self) if self.lens.bends else 1.0
+        fx, fy, cx, cy = self.focal_and_center
+        zoom = _zoom(self) if self.lens.is_distorted else 1.0
         return pinhole(zoom * fx, zoom * fy, cx - self.lens.border, cy - self.lens.border)
 
-    def straightened(self, image: np.ndarray, *, smoothly: bool) -> np.ndarray:
+    def undistort(self, image: np.ndarray, *, smoothly: bool) -> np.ndarray:
         """Depth must not be smoothed, which would put points in the air between surfaces."""
-        if self.lens.bends:
+        if self.lens.is_distorted:
             method = cv2.INTER_LINEAR if smoothly else cv2.INTER_NEAREST
             edge = cv2.BORDER_REPLICATE if smoothly else cv2.BORDER_CONSTANT
             image = cv2.remap(image, *_cached_maps(self), method, borderMode=edge)
@@ -51,7 +51,7 @@ class Optics:
 
 def _maps(optics: Optics, zoom: float, shrinking: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """For each pixel of the straight image, where it is in the stored one."""
-    fx, fy, cx, cy = optics.focal_and_centre
+    fx, fy, cx, cy = optics.focal_and_center
     (width, height), lens = optics.size, optics.lens
     size = (max(width // shrinking, 2), max(height // shrinking, 2))
     across, down = (size[0] - 1) / max(width - 1, 1), (size[1] - 1) / max(height - 1, 1)

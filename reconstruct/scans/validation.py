@@ -53,7 +53,7 @@ def sampled(count: int, most: int = SAMPLED_FRAMES) -> list[int]:
 
 
 def depth_figures(scan: Scan, frames: int = SAMPLED_FRAMES) -> DepthFigures:
-    depths = [scan.without_color(index).depth for index in sampled(len(scan), frames)]
+    depths = [scan.load_without_color(index).depth for index in sampled(len(scan), frames)]
     known = np.concatenate([depth[depth > 0] for depth in depths])
     if not len(known):
         raise InputError(f"No depth in {scan.path} falls in the colour camera's view. Check its calibration.")

@@ -25,7 +25,7 @@ class Inputs:
     files: dict[str, Path]  # Under names that a move of the scan leaves alone.
 
     @classmethod
-    def of(cls, scan: Path, out: Path, settings: Mapping[str, Any]) -> Self:
+    def collect(cls, scan: Path, out: Path, settings: Mapping[str, Any]) -> Self:
         """`out` may lie inside the scan."""
         scan = scan.expanduser()
         paths = {path.relative_to(scan): path for path in files_in(scan, [out.expanduser()])}
@@ -45,27 +45,27 @@ class Inputs:
                 plain[name] = digest_of(value.tolist() if isinstance(value, np.ndarray) else value)
         return cls(plain, files)
 
-    def record(self) -> dict[str, Any]:
+    def to_record(self) -> dict[str, Any]:
         """To be taken before the files are used, and stored with what is made of them."""
-        return {"settings": self.settings, "glance": self._glance, "contents": self._contents}
+        return {"settings": self.settings, "glance": self._stats_digest, "contents": self._contents_digest}
 
-    def key(self) -> str:
-        return digest_of([self.settings, self._contents])
+    def cache_key(self) -> str:
+        return digest_of([self.settings, self._contents_digest])
 
-    def changes_since(self, record: Mapping[str, Any]) -> list[str]:
+    def describe_changes(self, record: Mapping[str, Any]) -> list[str]:
         """In words. Files are read only if their sizes or times differ."""
         if not isinstance(earlier := record.get("settings"), dict):
             return ["it is not known what it was built from"]
         names = [name for name in self.settings | earlier if self.settings.get(name) != earlier.get(name)]
         if names:
             return [f"its {name.replace('_', ' ')} differs" for name in names]
-        same = record.get("glance") == self._glance or record.get("contents") == self._contents
+        same = record.get("glance") == self._stats_digest or record.get("contents") == self._contents_digest
         return [] if same else ["its files have changed"]
 
     @cached_property
-    def _glance(self) -> str:
+    def _stats_digest(self) -> str:
         return glance_at(self.files.values())
 
     @cached_property
-    def _contents(self) -> str:
+    def _contents_digest(self) -> str:
         return digest_of({name: file_digest(path) for name, path in self.files.items()})

@@ -15,7 +15,7 @@ class Inertial(NamedTuple):
     center_of_mass: np.ndarray
     inertia: np.ndarray  # (3, 3), about that
 
-    def moved(self, new_from_old: np.ndarray) -> "Inertial":
+    def transform(self, new_from_old: np.ndarray) -> "Inertial":
         turn = new_from_old[:3, :3]
         return Inertial(
             self.mass, transform_points(new_from_old, self.center_of_mass), turn @ self.inertia @ turn.T
@@ -33,7 +33,7 @@ def link_inertial(tree: Tree, link: str) -> Inertial | None:
     names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
     inertia = np.reshape([numbers_of(element, "inertia", name, "0", tree.path) for name in names], (3, 3))
     mass = float(numbers_of(element, "mass", "value", "0", tree.path)[0])
-    return Inertial(mass, np.zeros(3), inertia).moved(origin_of(element, tree.path))
+    return Inertial(mass, np.zeros(3), inertia).transform(origin_of(element, tree.path))
 
 
 def together(parts: Sequence[Inertial]) -> Inertial:

@@ -147,7 +147,7 @@ class Workspace(Record):
     low: Vector
     high: Vector
 
-    def middle(self) -> np.ndarray:
+    def center(self) -> np.ndarray:
         return np.asarray(np.add(self.low, self.high) / 2)
 
 
@@ -313,16 +313,16 @@ class Manifest(Record):
         """Return the warnings that have this code and this subject."""
         return [each for each in self.quality.warning_records if (each.code, each.subject) == (code, subject)]
 
-    def warned(self, *warnings: BuildWarning) -> Self:
+    def with_warnings(self, *warnings: BuildWarning) -> Self:
         """Return a copy that also has these warnings, each of them once."""
-        return self._with_warnings(list(dict.fromkeys([*self.quality.warning_records, *warnings])))
+        return self._replace_warnings(list(dict.fromkeys([*self.quality.warning_records, *warnings])))
 
     def without_warnings(self, code: str, subject: str | None = None) -> Self:
         """Return a copy without the warnings that have this code and this subject."""
         outdated = self.find_warnings(code, subject)
-        return self._with_warnings([each for each in self.quality.warning_records if each not in outdated])
+        return self._replace_warnings([each for each in self.quality.warning_records if each not in outdated])
 
-    def _with_warnings(self, records: list[BuildWarning]) -> Self:
+    def _replace_warnings(self, records: list[BuildWarning]) -> Self:
         return self.model_copy(
             update={"quality": self.quality.model_copy(update={"warning_records": records})}
         )

@@ -34,14 +34,14 @@ class Earlier:
         marked = self.manifest.edits != Edits() or any(sign in stored for sign in signs)
         return marked or bool(self.made_from.get(REVISED))
 
-    def place_for_copy(self) -> str:
+    def choose_backup_name(self) -> str:
         names = chain([OLD_COPY], (f"{OLD_COPY}-{number}" for number in count(2)))
         return next(name for name in names if not lexists(self.folder / name))
 
 
 def earlier_scene(claim: Claim) -> Earlier | None:
     """One that a newer release wrote is refused."""
-    if (receipt := claim.earlier()) is None:
+    if (receipt := claim.read_previous_receipt()) is None:
         return None
     try:
         manifest = read_manifest(claim.out)
@@ -53,4 +53,4 @@ def earlier_scene(claim: Claim) -> Earlier | None:
 
 
 def changed_by_hand(folder: Path, receipt: Receipt) -> list[str]:
-    return sorted({*receipt.changed_in(folder), *receipt.made_from.get(BY_HAND, [])})
+    return sorted({*receipt.list_changed_files(folder), *receipt.made_from.get(BY_HAND, [])})

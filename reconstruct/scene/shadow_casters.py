@@ -53,7 +53,7 @@ def _caster(points: np.ndarray) -> Caster:
     corners = points[hull.vertices]
     centre = (corners.min(axis=0) + corners.max(axis=0)) / 2
     radius = float(np.linalg.norm(corners - centre, axis=1).max()) + MARGIN_M
-    normals = np.concatenate([np.eye(3), -np.eye(3), hull.equations[:: len(hull.equations) // 500 + 1, :3]])
+    normals = np.concatenate([np.eye(3), -np.eye(3), hull.linearize[:: len(hull.linearize) // 500 + 1, :3]])
     extents = corners @ normals.T
     sides, chosen = np.column_stack([normals, -extents.max(axis=0) - MARGIN_M]), list(range(6))
     while len(chosen) < HULL_PLANES:

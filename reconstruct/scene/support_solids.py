@@ -107,7 +107,7 @@ def _left_side(edge: shapely.LineString, reach: float) -> shapely.Polygon:
 def _hull(points: np.ndarray) -> Triangles:
     hull = ConvexHull(points[ConvexHull(points).vertices])
     a, b, c = hull.points[hull.simplices].swapaxes(0, 1)
-    inward = (np.cross(b - a, c - a) * hull.equations[:, :3]).sum(axis=1) < 0
+    inward = (np.cross(b - a, c - a) * hull.linearize[:, :3]).sum(axis=1) < 0
     return Triangles(hull.points, np.where(inward[:, None], hull.simplices[:, ::-1], hull.simplices))
 
 

@@ -114,7 +114,7 @@ class Tree:
     def free_joints(self) -> list[str]:
         return [name for name, joint in self.joints.items() if joint.kind != "fixed" and joint.mimic is None]
 
-    def positions(self, given: Mapping[str, float]) -> dict[str, float]:
+    def complete_positions(self, given: Mapping[str, float]) -> dict[str, float]:
         """Those of all moving joints. A free one that is not given is as near to 0 as its limits allow."""
         found = {
             name: given.get(name, min(max(0.0, self.joints[name].low), self.joints[name].high))
@@ -127,7 +127,7 @@ class Tree:
 
     def base_from_links(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
         """Return each link's pose in the base's frame, given the positions of any of the free joints."""
-        kinematics, positions = self._kinematics, self.positions(given)
+        kinematics, positions = self._kinematics, self.complete_positions(given)
         frames = kinematics.base_from_joints(np.array([positions[joint.name] for joint in kinematics.joints]))
         return {
             link: offset.copy() if index is None else frames[index] @ offset

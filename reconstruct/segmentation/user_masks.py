@@ -72,7 +72,7 @@ class UserMaskSegmenter:
             if view is None:  # The frame was left out of the build.
                 continue
             (keyframe,) = render_keyframes(surface, [view])
-            labels = frame.color_optics.straightened(_read_labels(frame, path), smoothly=False)
+            labels = frame.color_optics.undistort(_read_labels(frame, path), smoothly=False)
             labels = cv2.resize(labels, keyframe.depth.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
             masked.append(_sort_masks(keyframe, labels, candidates))
             on_geometry += int(np.count_nonzero(masked[-1].labels))

@@ -126,6 +126,6 @@ class _Fitter:
         scale, drawings = scale_of(scene_from_unit), []
         for view, (layer, *_) in zip(self._views, self._photos, strict=True):
             camera = np.linalg.solve(scene_from_unit, view.world_from_camera) * (scale, scale, scale, 1)
-            image = drawn(self._splats, camera, layer.glance.intrinsics, layer.glance.depth.shape)
+            image = drawn(self._splats, camera, layer.thumbnail.intrinsics, layer.thumbnail.depth.shape)
             drawings.append(pyramid_of(Glance(image.depth * np.float32(scale), image.rgba, image.intrinsics)))
         return drawings

@@ -31,10 +31,10 @@ class Usage:
         if self.pulls.is_cpu:  # NumPy leaves PyTorch's threads asleep, and the cores to the kernels.
             peaks, pulls = self.peak_weights.numpy(), self.pulls.numpy()
             np.maximum(peaks, gradients.weights.numpy(), out=peaks)
-            pulls += gradients.pulls.numpy()
+            pulls += gradients.densification_scores.numpy()
         else:
             torch.maximum(self.peak_weights, gradients.weights, out=self.peak_weights)
-            self.pulls += gradients.pulls
+            self.pulls += gradients.densification_scores
 
 
 def regrow(splats: Gaussians, usage: Usage, count: int) -> tuple[Tensor, Gaussians, Tensor]:

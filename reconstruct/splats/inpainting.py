@@ -25,19 +25,19 @@ class Patch:
     """
 
     def __init__(self, skin: Skin, ground: Gaussians, voxel: float, margin: float) -> None:
-        self._height, self._spacing = skin.base - DEPTH * voxel, spacing_on(skin, voxel)
+        self._height, self._spacing = skin.base_height - DEPTH * voxel, spacing_on(skin, voxel)
         low, high = skin.points.min(axis=0), skin.points.max(axis=0)
         around = max(RING * margin, BEHIND * (high - low)[2])
         width, height = np.ceil(((high - low)[:2] + 2 * around) / self._spacing).astype(int) + 4
         altitude = 20 * self._spacing * max(width, height)  # So far up that the view is nearly parallel.
         intrinsics, middle = centred(altitude / self._spacing, width, height), (low + high)[:2] / 2
-        camera = look_at((*middle, skin.base + altitude), (*middle, skin.base), up=(0, 1, 0))
-        above = render(ground.with_degree(0), Views.of(intrinsics, camera, width, height))
+        camera = look_at((*middle, skin.base_height + altitude), (*middle, skin.base_height), up=(0, 1, 0))
+        above = render(ground.with_degree(0), Views.from_poses(intrinsics, camera, width, height))
         opacity, color = above.opacity[0].numpy(), above.color[0].permute(1, 2, 0).numpy()
 
         pixels = np.dstack(np.meshgrid(np.arange(width), np.arange(height)))
         places = middle + (pixels - intrinsics[:2, 2]) * (self._spacing, -self._spacing)
-        gaps = skin.gaps_to_foot(places, margin)
+        gaps = skin.footprint_distances(places, margin)
         known = opacity * (opacity > 0.5) * np.isinf(gaps)
         filled = _spread_inward(color / np.maximum(opacity, 1e-3)[..., None], known)
         self.places = places.reshape(-1, 2)

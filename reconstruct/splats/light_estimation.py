@@ -29,7 +29,7 @@ def estimate_light(
     near = np.zeros(len(points), bool)
     for own, pose in zip(casters, scene_from_body, strict=True):
         for caster in own:
-            centre = pose[:3, :3] @ caster.centre + pose[:3, 3]
+            centre = pose[:3, :3] @ caster.center + pose[:3, 3]
             near |= np.linalg.norm(points - centre, axis=1) < REACH * caster.radius
     if near.sum() < LEAST_SAMPLES:
         return OVERHEAD
@@ -39,8 +39,8 @@ def estimate_light(
 
     def hidden(lamp: np.ndarray) -> np.ndarray:
         lighting = Lighting(*_lamp(lamp), [0] * 3, [0] * 3)
-        shadows = Shadows.of(casters, lighting, torch.device("cpu"))
-        return shadows.hidden(points, np.zeros(len(points), np.int32), scene_from_body)
+        shadows = Shadows.from_casters(casters, lighting, torch.device("cpu"))
+        return shadows.compute_occlusion(points, np.zeros(len(points), np.int32), scene_from_body)
 
     def misfit(lamp: np.ndarray) -> float:
         return fit_shade(grey, hidden(lamp), places)[1]

@@ -50,10 +50,10 @@ def measure(
     def errors_in(view: DepthView) -> _Errors:
         color, intrinsics = color_of(view)
         pose, (height, width, _) = view.world_from_camera, color.shape
-        drawing = render(splats, Views.of(intrinsics, pose, width, height), background=background)
+        drawing = render(splats, Views.from_poses(intrinsics, pose, width, height), background=background)
         ours = drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
         depth = drawing.depth[0].cpu().numpy()
-        ours = ours * shading.gains_in(splats, separated.owners, intrinsics, pose, color.shape)
+        ours = ours * shading.render_gains(splats, separated.owners, intrinsics, pose, color.shape)
         known = view.depth > 0
         points = transform_points(
             pose, rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
@@ -102,7 +102,7 @@ def _aligned(splats: Gaussians, view: DepthView, background: Sequence[float]) ->
     """The view at the pose, exposure and white balance that best match its photo to the splats."""
     pose, seen, gain = view.world_from_camera, glance_of_view(view, ALIGNING_SIDE), None
     for _ in range(ALIGNING_ROUNDS):
-        ours = drawn(splats, pose, view.intrinsics, view.depth.shape, background).shrunk(ALIGNING_SIDE)
+        ours = drawn(splats, pose, view.intrinsics, view.depth.shape, background).downsample(ALIGNING_SIDE)
         if not ours.depth.any():
             return view
         source, target = pyramid_of(ours), pyramid_of(Glance(ours.depth, seen.rgba, ours.intrinsics))

@@ -40,7 +40,7 @@ class Album:
         # Holding a view keeps its id from being used again.
         self._made: dict[int, tuple[DepthView, Photo]] = {}
 
-    def photos_of(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
+    def get_photos(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
         if scale != self._scale:
             self._scale, self._made = scale, {}
         new = [view for view in _with_color(views) if id(view) not in self._made]
@@ -57,7 +57,7 @@ def drawn(
     background: Sequence[float] = (0, 0, 0),
 ) -> Glance:
     """The splats as a frame that a scan's frames can be compared with."""
-    image = render(splats, Views.of(intrinsics, pose, shape[1], shape[0]), background=background)
+    image = render(splats, Views.from_poses(intrinsics, pose, shape[1], shape[0]), background=background)
     color = (255 * image.color[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous()
     return glance_of(image.depth[0].cpu().numpy(), intrinsics, color.cpu().numpy(), None, max(shape))
 
@@ -74,7 +74,7 @@ def _with_color(views: Sequence[DepthView]) -> list[DepthView]:
 def _photo(view: DepthView, device: torch.device, scale: float) -> Photo:
     color, intrinsics = resized(*color_of(view), scale)
     depth = resampled(view.depth, view.intrinsics, intrinsics, color.shape)
-    camera = Views.of(intrinsics, view.world_from_camera, color.shape[1], color.shape[0]).to(device)
+    camera = Views.from_poses(intrinsics, view.world_from_camera, color.shape[1], color.shape[0]).to(device)
     images = (color.transpose(2, 0, 1) / np.float32(255), depth)
     tensors = (torch.from_numpy(np.ascontiguousarray(image, np.float32))[None].to(device) for image in images)
     return Photo(intrinsics, view.world_from_camera, camera, *tensors)

@@ -31,38 +31,40 @@ class Separated:
     splats: Gaussians
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
     frozen: np.ndarray  # (N,): the support at the objects' feet, which training would paint in their colours.
-    guessed: np.ndarray  # (N,): the patches, which are among those.
+    inpainted: np.ndarray  # (N,): the patches, which are among those.
 
-    def grown_to(self, splats: Gaussians) -> "Separated":
+    def extend_background(self, splats: Gaussians) -> "Separated":
         """`splats` begin with the present rows. The rest join the background."""
         added = (0, len(splats) - len(self.owners))
-        return Separated(splats, *(np.pad(each, added) for each in (self.owners, self.frozen, self.guessed)))
+        return Separated(
+            splats, *(np.pad(each, added) for each in (self.owners, self.frozen, self.inpainted))
+        )
 
 
 def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float, shading: Shading) -> Separated:
     device, means = splats.device, splats.means.cpu().numpy()
     owners, feet = _owners_by_place(means, skins, voxel)
-    splats = shading.removed_from(splats, owners).to("cpu")
+    splats = shading.remove_from(splats, owners).to("cpu")
     frozen, added = np.zeros(len(owners), bool), []
     for owner, skin in enumerate(skins, start=1):
-        level = np.abs(means[:, 2] - skin.base) < REACH * voxel
+        level = np.abs(means[:, 2] - skin.base_height) < REACH * voxel
         own = rows_of(splats, owners == owner)
-        ground = rows_of(splats, (owners == skin.carrier) & level & (feet != owner))
+        ground = rows_of(splats, (owners == skin.supporting_body) & level & (feet != owner))
         patch = Patch(skin, ground, voxel, REACH * voxel)
 
         # Shape cannot say where the object ends and the support begins, so colour does.
-        doubtful = np.flatnonzero((feet == owner) & (owners == skin.carrier))
+        doubtful = np.flatnonzero((feet == owner) & (owners == skin.supporting_body))
         tints = colors_of(splats)[doubtful]
         unlike_support = _unlike_in_any_shade(
             tints, patch.colors[KDTree(patch.places).query(means[doubtful, :2])[1]]
         )
         unlike_object = np.abs(tints[:, None] - nearest_colors(own, means[doubtful])[0]).sum(axis=2)
-        replaced = skin.gaps_to_foot(means[doubtful, :2], REACH * voxel) < RIM * voxel
-        owners[doubtful[replaced & (level[doubtful] | (skin.carrier == 0))]] = DROPPED
+        replaced = skin.footprint_distances(means[doubtful, :2], REACH * voxel) < RIM * voxel
+        owners[doubtful[replaced & (level[doubtful] | (skin.supporting_body == 0))]] = DROPPED
         owners[doubtful[(np.median(unlike_object, axis=1) < unlike_support) & level[doubtful]]] = owner
-        frozen[doubtful] = owners[doubtful] == skin.carrier
+        frozen[doubtful] = owners[doubtful] == skin.supporting_body
         added.append((lining_of(skin, own, voxel), owner, False))
-        if not skin.carrier:  # Another object has a lining there, and a patch could overhang it.
+        if not skin.supporting_body:  # Another object has a lining there, and a patch could overhang it.
             added.append((patch.splats(RIM * voxel), 0, True))
     kept = owners != DROPPED
     guessed = np.repeat(
@@ -83,10 +85,10 @@ def tidied(separated: Separated, skins: Sequence[Skin], voxel: float) -> Separat
     by_place, feet = _owners_by_place(means, skins, voxel)
     owners = np.where((separated.owners == 0) & ~separated.frozen, by_place, separated.owners)
     for owner, skin in enumerate(skins, start=1):
-        level = (owners == skin.carrier) & (np.abs(means[:, 2] - skin.base) < REACH * voxel)
-        near = np.flatnonzero(level & (feet == owner) & ~separated.guessed)
+        level = (owners == skin.supporting_body) & (np.abs(means[:, 2] - skin.base_height) < REACH * voxel)
+        near = np.flatnonzero(level & (feet == owner) & ~separated.inpainted)
         ring = np.flatnonzero(
-            level & (feet == 0) & np.isfinite(skin.gaps_to_foot(means[:, :2], 4 * REACH * voxel))
+            level & (feet == 0) & np.isfinite(skin.footprint_distances(means[:, :2], 4 * REACH * voxel))
         )
         if len(ring) > NEIGHBOURS and len(near):
             rows = np.concatenate([near, ring])
@@ -101,12 +103,12 @@ def _owners_by_place(means: np.ndarray, skins: Sequence[Skin], voxel: float) -> 
     owners, feet = np.zeros((2, len(means)), int)
     least, least_gaps = np.full((2, len(means)), np.inf)
     for owner, skin in enumerate(skins, start=1):
-        heights, distances = means[:, 2] - skin.base, skin.distances(means, COLUMN * voxel)
-        gaps = skin.gaps_to_foot(means[:, :2], REACH * voxel)
+        heights, distances = means[:, 2] - skin.base_height, skin.signed_distances(means, COLUMN * voxel)
+        gaps = skin.footprint_distances(means[:, :2], REACH * voxel)
         near = distances < np.where(gaps < voxel, COLUMN, REACH) * voxel
         own = near & (distances < least) & (heights > np.maximum(distances, FOOT * voxel))
         owners[own], least[own] = owner, distances[own]
-        lowest = -(REACH if skin.base else COLUMN) * voxel
+        lowest = -(REACH if skin.base_height else COLUMN) * voxel
         at_foot = (gaps < least_gaps) & (heights > lowest) & (heights < REACH * voxel)
         feet[at_foot], least_gaps[at_foot] = owner, gaps[at_foot]
     return owners, feet

@@ -24,13 +24,13 @@ class Shading:
     casters: Sequence[Sequence[Caster]]
     scene_from_body: np.ndarray
 
-    def removed_from(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
+    def remove_from(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
         return _tinted(splats, 1 / self._gains_at(splats, owners))
 
     def cast_on(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
         return _tinted(splats, self._gains_at(splats, owners))
 
-    def gains_in(
+    def render_gains(
         self,
         splats: Gaussians,
         owners: np.ndarray,
@@ -40,20 +40,22 @@ class Shading:
     ) -> np.ndarray:
         """(H, W, 3): what the shadows multiply a view's colours by."""
         camera, device = (intrinsics, pose, shape[1], shape[0]), splats.device
-        unmoved = Views.of(*camera, np.tile(np.eye(4), (len(self.casters), 1, 1)))
+        unmoved = Views.from_poses(*camera, np.tile(np.eye(4), (len(self.casters), 1, 1)))
         drawn = render(splats, unmoved, torch.from_numpy(owners))
         white = Pictures(
             torch.full((1, *shape[:2], 3), 255, dtype=torch.uint8, device=device), drawn.depth, drawn.ids
         )
-        self._shadows(device).cast_on(white, Views.of(*camera, self.scene_from_body))
+        self._shadows(device).cast_on(white, Views.from_poses(*camera, self.scene_from_body))
         return np.maximum(white.rgb[0].cpu().numpy() / np.float32(255), np.float32(LEAST_GAIN))
 
     def _gains_at(self, splats: Gaussians, owners: np.ndarray) -> np.ndarray:
-        hidden = self._shadows(splats.device).hidden(splats.means.cpu().numpy(), owners, self.scene_from_body)
-        return np.maximum(lighting_of(self.light).gains(hidden), LEAST_GAIN)
+        hidden = self._shadows(splats.device).compute_occlusion(
+            splats.means.cpu().numpy(), owners, self.scene_from_body
+        )
+        return np.maximum(lighting_of(self.light).compute_gains(hidden), LEAST_GAIN)
 
     def _shadows(self, device: torch.device) -> Shadows:
-        return Shadows.of(self.casters, lighting_of(self.light), device)
+        return Shadows.from_casters(self.casters, lighting_of(self.light), device)
 
 
 def _tinted(splats: Gaussians, gains: np.ndarray) -> Gaussians:

@@ -46,10 +46,10 @@ class Trainer:
         typical_depth: float,
         rasterizer: Rasterizer = OURS,
     ) -> None:
-        self._adam = VisibleAdam(seeds[morton_order(seeds.means)].with_degree(recipe.degree))
+        self._adam = VisibleAdam(seeds[morton_order(seeds.means)].with_degree(recipe.sh_degree))
         self._recipe, self._typical_depth, self._rasterizer = recipe, typical_depth, rasterizer
         self._album = Album(seeds.device)
-        self._total = min(recipe.steps, recipe.most_passes * photo_count)
+        self._total = min(recipe.steps, recipe.max_epochs * photo_count)
         self._random = np.random.default_rng(0)
         self._usage = Usage(self.splats)
         self._frozen = torch.zeros(0, dtype=torch.int64, device=seeds.device)
@@ -59,7 +59,7 @@ class Trainer:
     def splats(self) -> Gaussians:
         return self._adam.gaussians
 
-    def go_on_with(self, splats: Gaussians, frozen: np.ndarray) -> None:
+    def replace_splats(self, splats: Gaussians, frozen: np.ndarray) -> None:
         """Train these, but for the mask `frozen`. Call it after the last of `REGROW_AT`: rows must stay."""
         self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
         self._adam = VisibleAdam(splats)
@@ -85,7 +85,7 @@ class Trainer:
             # A splat can be judged only once every photo has been tried.
             if self._steps in regrow_at and self._usage.steps >= 2 * len(views):
                 rounds_left = sum(step >= self._steps for step in regrow_at)
-                count = len(self.splats) + (self._recipe.most_splats - len(self.splats)) // rounds_left
+                count = len(self.splats) + (self._recipe.max_splats - len(self.splats)) // rounds_left
                 self._adam.rebuild(*regrow(self.splats, self._usage, count))
                 self._adam.reorder(morton_order(self.splats.means))
                 self._usage = Usage(self.splats)
@@ -93,7 +93,7 @@ class Trainer:
     def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:
         """A photo for each step, each as often as the others."""
         for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._total):
-            photos = self._album.photos_of(views, 0.5 if early else 1.0)
+            photos = self._album.get_photos(views, 0.5 if early else 1.0)
             order: list[int] = []
             for _ in run:
                 order = order or self._random.permutation(len(photos)).tolist()

@@ -40,9 +40,9 @@ BLEEDING_VOXELS = 2.5  # This near to an object, the support's fused colour is p
 @dataclass(frozen=True)
 class Appearance:
     separated: Separated
-    color: list[float]  # Of what no splat covers.
+    background_color: list[float]  # Of what no splat covers.
     light: Light
-    figures: Quality
+    quality: Quality
     warnings: list[BuildWarning] = field(default_factory=list)
 
 
@@ -59,18 +59,18 @@ def train_splats(fusion: FusedScan, layout: Layout, config: BuildConfig, device:
     trainer = Trainer(seeds, recipe, sum(view.color is not None for view in views), depth, rasterizer)
 
     def go_on(separated: Separated, photos: list[DepthView], until: float, description: str) -> Separated:
-        trainer.go_on_with(separated.splats, separated.frozen)
+        trainer.replace_splats(separated.splats, separated.frozen)
         trainer.train(photos, until, description)
-        return tidied(replace(separated, splats=trainer.splats), layout.skins, voxel)
+        return tidied(replace(separated, splats=trainer.splats), layout.surface_points, voxel)
 
     trainer.train(views, SEPARATE_AT)
-    separated = separate(trainer.splats, layout.skins, voxel, shading)
+    separated = separate(trainer.splats, layout.surface_points, voxel, shading)
     views = [_unshaded(view, separated, shading) for view in views]
     separated = go_on(separated, views, 1.0 if config.hold_out else MEASURE_AT, "Refining splats")
     figures = measure(separated, shading, frames.references, color, layout.workspace)
     if not config.hold_out:
         views += [_unshaded(view, separated, shading) for view in held_out]
-        covered = separated.grown_to(cover_gaps(separated.splats, views, depth))
+        covered = separated.extend_background(cover_gaps(separated.splats, views, depth))
         separated = go_on(covered, views, 1.0, "Adding held-out frames")
     return Appearance(separated, color, shading.light, figures)
 
@@ -82,7 +82,7 @@ def import_splats(path: Path, fusion: FusedScan, layout: Layout, device: torch.d
     console.print(f"Aligning the splats in {path.name}.")
     splats = placed(foreign, frames.training, fused.whole, fusion.scene_from_scan, device)
     shading, color = _shading(fused, layout), mean_color(frames.training)
-    separated = separate(splats, layout.skins, fused.resolution.voxel, shading)
+    separated = separate(splats, layout.surface_points, fused.resolution.voxel, shading)
     figures = measure(separated, shading, frames.references, color, layout.workspace)
     return Appearance(separated, color, shading.light, figures, foreign.warnings)
 
@@ -90,10 +90,12 @@ def import_splats(path: Path, fusion: FusedScan, layout: Layout, device: torch.d
 def _shading(fused: Fused, layout: Layout) -> Shading:
     casters = [[], *(casters_of(body.mesh.vertices) for body in layout.bodies)]
     poses = np.array([np.eye(4), *(body.scene_from_object for body in layout.bodies)])
-    rows, surface = layout.ground, fused.whole
-    for skin in layout.skins:
+    rows, surface = layout.support_rows, fused.whole
+    for skin in layout.surface_points:
         rows = rows[
-            np.isinf(skin.gaps_to_foot(surface.vertices[rows, :2], BLEEDING_VOXELS * fused.resolution.voxel))
+            np.isinf(
+                skin.footprint_distances(surface.vertices[rows, :2], BLEEDING_VOXELS * fused.resolution.voxel)
+            )
         ]
     return Shading(
         estimate_light(surface.vertices[rows], surface.colors[rows], casters, poses), casters, poses
@@ -104,7 +106,7 @@ def _unshaded(view: DepthView, separated: Separated, shading: Shading) -> DepthV
     if view.color is None or not any(shading.casters):
         return view
     color, intrinsics = color_of(view)
-    gains = shading.gains_in(
+    gains = shading.render_gains(
         separated.splats, separated.owners, intrinsics, view.world_from_camera, color.shape
     )
     return replace(view, color=np.minimum(color / gains + 0.5, 255).astype(np.uint8))

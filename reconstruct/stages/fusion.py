@@ -36,7 +36,7 @@ class FusedScan:
     warnings: list[BuildWarning]
     built_from: Provenance
 
-    def analyze(self) -> SceneSurface:
+    def analyze_surface(self) -> SceneSurface:
         return analyze_surface(self.fused, self.support_noise, self.region.distance)
 
 
@@ -56,15 +56,15 @@ def fuse_scan(
     depth = prepared.typical_depth
     training, motion_warnings = remove_transients(prepared.frames.training, depth)
     fused = fuse(training, depth, prepared.mismatch, device, prepared.streamed)
-    region = fused.region_of_interest(training)
+    region = fused.sample_region(training)
     ground = find_ground(region)
     scene_from_local = ground.scene_from_scan
     return FusedScan(
         scene_from_scan=scene_from_local @ prepared.local_from_scan,
-        frames=replace(prepared.frames, training=training).moved(scene_from_local),
+        frames=replace(prepared.frames, training=training).transform(scene_from_local),
         typical_depth=depth,
-        fused=fused.moved(scene_from_local),
-        region=region.moved(scene_from_local),
+        fused=fused.transform(scene_from_local),
+        region=region.transform(scene_from_local),
         support_noise=ground.noise,
         warnings=prepared.scan.warnings + motion_warnings + ground.warnings,
         built_from=_describe_origin(prepared, config, device, fused.resolution.voxel),

@@ -18,5 +18,5 @@ def initialize_splats(
     """Discs on the fused surface, and in the gaps of the depth."""
     surface, eyes = fused.whole, np.array([view.world_from_camera[:3, 3] for view in views])
     normals, voxel = normals_and_areas(surface)[0], fused.resolution.voxel
-    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.most_splats // 2)
+    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.max_splats // 2)
     return cover_gaps(seeds.to(device), views, depth)

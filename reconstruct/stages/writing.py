@@ -38,10 +38,10 @@ def write_scene(
         workspace=layout.workspace,
         scan_cameras=_choose_scan_cameras(fusion.frames.training),
         held_out_cameras=_write_photos(folder, fusion.frames.references),
-        quality=appearance.figures.model_copy(update={"splat_count": len(appearance.separated.splats)}),
+        quality=appearance.quality.model_copy(update={"splat_count": len(appearance.separated.splats)}),
         built_from=fusion.built_from.model_copy(update={"segmenter": segmentation.source}),
     )
-    return manifest.warned(
+    return manifest.with_warnings(
         *fusion.warnings,
         *segmentation.warnings,
         *layout.warnings,
@@ -66,7 +66,7 @@ def _write_bodies(
         write_object(folder, f"object_{owner}", body, moved(parts[owner], invert(body.scene_from_object)))
         for owner, body in enumerate(layout.bodies, start=1)
     ]
-    return write_background(folder, parts[0], appearance.color, layout.collision), objects
+    return write_background(folder, parts[0], appearance.background_color, layout.collision), objects
 
 
 def _choose_scan_cameras(views: Sequence[DepthView]) -> list[Camera]:

@@ -32,15 +32,15 @@ class Sieve:
         _, self._length, self._weights = min(fits, key=lambda fit: fit[0])
         self._most, self._caution = most, 1.0
         self._doubt = DOUBT * np.median(np.linalg.norm(left, axis=1)) if len(left) else 0.0
-        roughness = np.median(_lengths(self._own(corrections, gaps))) / (self._doubt + 1e-12)
+        roughness = np.median(_lengths(self._remove_trend(corrections, gaps))) / (self._doubt + 1e-12)
         self._caution = float(np.interp(roughness, ROUGH, (1, 0)))
 
     def __call__(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         """What to apply of (..., D) corrections, for views with these (..., N) gaps to the first ones."""
-        own = self._own(corrections, gaps)
+        own = self._remove_trend(corrections, gaps)
         return own * (1 - (self._caution * self._doubt / (_lengths(own) + 1e-12)) ** 2).clip(0)
 
-    def _own(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    def _remove_trend(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         trend = _likeness(gaps / self._length) @ self._weights
         return corrections - self._caution * trend * self._most / np.maximum(_lengths(trend), self._most)
 

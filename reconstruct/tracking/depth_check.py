@@ -17,7 +17,7 @@ GAPS = (0.1, 0.3, 0.6, 1.0)
 
 def make_surface(glance: Glance) -> Layer:
     """Return a small copy of a frame's depth. Its color is dropped, so that it cannot guide the sampling."""
-    small = glance.shrunk(SIDE_PX)
+    small = glance.downsample(SIDE_PX)
     return Layer(Glance(small.depth, np.zeros_like(small.rgba), small.intrinsics), SAMPLED_POINTS)
 
 

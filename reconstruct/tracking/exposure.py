@@ -18,8 +18,8 @@ HIGHLIGHTS = 235
 def gain_between(source: Layer, target: Layer, target_from_source: np.ndarray) -> np.ndarray | None:
     """(3,): how much brighter the target shows the same points."""
     points = carried(source, target_from_source)
-    _, _, pixels, depth = target.landing(points)
-    colors = np.stack([source.colors, target.glance.rgba.reshape(-1, 4)[pixels]])
+    _, _, pixels, depth = target.project(points)
+    colors = np.stack([source.colors, target.thumbnail.rgba.reshape(-1, 4)[pixels]])
     usable = ((colors[..., :3] > USABLE_LEVELS[0]) & (colors[..., :3] < USABLE_LEVELS[1])).all(axis=(0, 2))
     usable &= (colors[..., 3] == 255).all(axis=0) & (np.abs(points[2] - depth) < DEPTH_TOLERANCE * depth)
     if usable.sum() < LEAST_POINTS:

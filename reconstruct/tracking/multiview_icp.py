@@ -62,7 +62,7 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
     for frames in viewpoints:
         index = min(set(frames) - held_out)
         pose = np.linalg.solve(poses[0], poses[index])
-        cameras.append(_Camera(glance_at(scan.without_color(index), SIDE_PX), pose, np.zeros(UNKNOWNS)))
+        cameras.append(_Camera(glance_at(scan.load_without_color(index), SIDE_PX), pose, np.zeros(UNKNOWNS)))
     before = _measure_disagreements(cameras)
     if not np.isfinite(before).any():
         return scan
@@ -96,8 +96,8 @@ def _leave_out(scan: Scan, strays: Sequence[list[int]], typical_depth: float) ->
         f"Left out the camera of frame {names}, whose depth contradicts every other's. "
         "Check its pose, its intrinsics and its depth unit.",
     )
-    rest = scan.leaving_out([index for frames in strays for index in frames])
-    return adjust_rig(rest.warned(warning), typical_depth)
+    rest = scan.drop_frames([index for frames in strays for index in frames])
+    return adjust_rig(rest.with_warnings(warning), typical_depth)
 
 
 def _measure_disagreements(cameras: Sequence[_Camera]) -> np.ndarray:
@@ -148,8 +148,8 @@ def _match_surfaces(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return point-to-plane distances as shares of depth, and their (N, 16) derivatives by both cameras."""
     points = carried(source, target_from_source)
-    _, _, pixels, depths = target.landing(points)
-    own_pixels = source.landing(source.points)[2]
+    _, _, pixels, depths = target.project(points)
+    own_pixels = source.project(source.points)[2]
     normals = target.planes[pixels, :3]
     turned = normals @ target_from_source[:3, :3]  # The target's normals, in the source's frame.
     rows = np.flatnonzero(

@@ -18,8 +18,8 @@ MIN_CONTRAST = 0.03  # The standard deviation of the logarithm of brightness.
 
 def measure_period(layer: Layer) -> float | None:
     """Return the shortest shift in meters under which a flat view repeats, or None if it does not."""
-    points = layer.points[:, ~layer.relief].T
-    if len(points) < GRID_SIDE or layer.relief.mean() > MAX_RELIEF_SHARE:
+    points = layer.points[:, ~layer.is_off_plane].T
+    if len(points) < GRID_SIDE or layer.is_off_plane.mean() > MAX_RELIEF_SHARE:
         return None
     shade, spacing = _rectify(layer, points)
     known = np.isfinite(shade).astype(np.float32)
@@ -44,6 +44,6 @@ def _rectify(layer: Layer, points: np.ndarray) -> tuple[np.ndarray, float]:
     reach = np.quantile(np.abs((points - center) @ axes.T), 0.95)
     steps = np.linspace(-reach, reach, GRID_SIDE)
     grid = center + np.stack(np.meshgrid(steps, steps), axis=-1) @ axes
-    u, v, _, depth = layer.landing(np.moveaxis(grid, -1, 1).astype(np.float32))
+    u, v, _, depth = layer.project(np.moveaxis(grid, -1, 1).astype(np.float32))
     shade = cv2.remap(layer.shading, u, v, cv2.INTER_LINEAR)[..., 0]
     return np.where(depth > 0, shade, np.nan), float(steps[1] - steps[0])

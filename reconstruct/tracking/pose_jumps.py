@@ -38,7 +38,7 @@ def mended(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
         "poses_corrected",
         f"The poses jump at frame {frames}, though the view does not. They are joined as the frames show.",
     )
-    return scan.posed(dict(enumerate(poses))).warned(warning)
+    return scan.with_frame_poses(dict(enumerate(poses))).with_warnings(warning)
 
 
 def _jump_at(scan: Scan, poses: np.ndarray, index: int, depth: float) -> np.ndarray | None:
@@ -49,7 +49,7 @@ def _jump_at(scan: Scan, poses: np.ndarray, index: int, depth: float) -> np.ndar
     for guess in (*beside, np.eye(4)):
         fit = align(source, target, guess, depth)
         if (
-            fit.sound
+            fit.is_valid
             and view_gaps(given, fit.target_from_source, depth) > LEAST_JUMP
             and mutual_agreement(source[1], target[1], given).in_both < FAR_WORSE * fit.agreement.in_both
             and is_pinned(fit, source, target, depth)

@@ -33,7 +33,7 @@ class Frames:
         DepthView | None
     ]  # Those that `prepare` was asked for, with None for any that was left out.
 
-    def moved(self, new_from_old: np.ndarray) -> "Frames":
+    def transform(self, new_from_old: np.ndarray) -> "Frames":
         groups = (self.training, self.held_out, self.references)
         requested = [view and moved([view], new_from_old)[0] for view in self.requested]
         training, held_out, references = (moved(group, new_from_old) for group in groups)
@@ -72,9 +72,9 @@ def prepare(
         InputError: If the scan has no color, or has no poses and cannot be tracked.
     """
     if len(scan.color_frames) <= MAX_FEW_VIEWS and not hold_out:
-        scan = scan.holding_out_none()
+        scan = scan.without_held_out_frames()
     check_buildable(scan)
-    figures = depth_figures(scan.leaving_out(scan.held_out))
+    figures = depth_figures(scan.drop_frames(scan.held_out))
     depth = figures.median
     if scan.poses is None:
         scan, registration = _track_and_register(scan, depth, hold_out, stages)
@@ -89,7 +89,7 @@ def prepare(
     choice = choose_frames(scan, poses, depth)
 
     def read(index: int) -> DepthView:
-        frame = scan.without_color(index) if index in choice.blurred else scan[index]
+        frame = scan.load_without_color(index) if index in choice.blurred else scan[index]
         return view_of(frame, poses[index], depth, longest_side)
 
     training = list(track(ahead(read, choice.training), "Reading frames", len(choice.training)))
@@ -97,20 +97,20 @@ def prepare(
     del training  # The refined views have photos of their own.
     views = refinement.views
     mismatch = depth_mismatch(lambda n: (views[n].depth, views[n].intrinsics), _poses_of(views), depth)
-    scan = scan.warned(*refinement.warnings, *doubts(figures, poses, mismatch))
+    scan = scan.with_warnings(*refinement.warnings, *doubts(figures, poses, mismatch))
     for warning in scan.warnings:  # Now, since they may be a reason not to wait for the rest.
         console.print(f"Check the scan: {warning}")
     if choice.blurred:
         console.print(f"Blurred photos left out: {len(choice.blurred)}. Their depth is used.")
     references = [reference_of(scan[index], poses[index]) for index in choice.held_out]
-    held_out = [view for index in choice.held_out if (view := refinement.aligned(read(index)))]
+    held_out = [view for index in choice.held_out if (view := refinement.refine_view(read(index)))]
 
     def read_requested(images: Images) -> DepthView | None:
         index = next((index for index, frame in enumerate(scan.stored) if frame.images == images), None)
         return (
             None
             if index is None
-            else refinement.aligned(view_of(scan[index], poses[index], depth, longest_side))
+            else refinement.refine_view(view_of(scan[index], poses[index], depth, longest_side))
         )
 
     frames = Frames(views, held_out, references, [read_requested(images) for images in requested])
@@ -119,7 +119,7 @@ def prepare(
         # Together they weigh no more than the key frames, so fusion's thresholds mean the same in any scan.
         weight = np.float32(min(len(views) / len(choice.streamed), 1))
         for view in track(ahead(read, choice.streamed), "Fusing further frames", len(choice.streamed)):
-            if aligned := refinement.aligned(view, links=1):
+            if aligned := refinement.refine_view(view, links=1):
                 yield replace(aligned, confidence=weight * aligned.confidence, color=None)
 
     further = streamed() if choice.streamed else iter(())

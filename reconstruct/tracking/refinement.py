@@ -74,7 +74,7 @@ class Refinement:
         self._kept = linked | (linked.mean() < MOSTLY) | (gaps[:, linked].min(axis=1, initial=np.inf) > CLOSE)
         self._kept |= keep_all
         self.views = [
-            self._corrected(
+            self._apply_correction(
                 view, self._refined[number], self._gains[number] if linked[number] else None, gaps[number]
             )
             for number, view in enumerate(views)
@@ -90,7 +90,7 @@ class Refinement:
                 )
             )
 
-    def aligned(self, view: DepthView, links: int = NEAREST) -> DepthView | None:
+    def refine_view(self, view: DepthView, links: int = NEAREST) -> DepthView | None:
         """Another view of the scan, refined likewise. None if it has close neighbours and fits none."""
         given, pyramid = view.world_from_camera, pyramid_of(glance_of_view(view, SIDE))
         gaps = view_gaps(given, self._given, self._depth)
@@ -98,7 +98,7 @@ class Refinement:
         hessian, gradient, gains = np.diag(self._trust), np.zeros(6), []
         targets = np.argsort(gaps + unlike)[:links]
         for target in targets:
-            link, gain = self._link(-1, pyramid, given, target)
+            link, gain = self._measure_edge(-1, pyramid, given, target)
             if link:
                 slopes = adjoints(link.fit.target_from_source)
                 information = slopes.T @ link.fit.information @ slopes
@@ -109,17 +109,17 @@ class Refinement:
             gains += [] if gain is None else [self._gains[target] - gain]
         if not gradient.any():
             return None if gaps.min() < CLOSE else view
-        pose = self._sieved(given, given @ motions(np.linalg.solve(hessian, gradient)), gaps)
+        pose = self._filter_pose(given, given @ motions(np.linalg.solve(hessian, gradient)), gaps)
         if not self._moves_poses or self._harms_depth(pyramid, given, pose, targets):
             pose = given
-        return self._corrected(view, pose, np.mean(gains, axis=0) if gains else None, gaps)
+        return self._apply_correction(view, pose, np.mean(gains, axis=0) if gains else None, gaps)
 
     def _fit(self, gaps: np.ndarray) -> np.ndarray:
         """Align neighboring views, fit all poses and gains to that, and return which views were linked."""
         links, steps = [], []
         description = "Refining poses" if self._by_color else "Refining poses by depth alone"
-        for source, target in track(self._pairs(gaps), description):
-            link, gain = self._link(source, self._pyramid(source), self._given[source], target)
+        for source, target in track(self._choose_pairs(gaps), description):
+            link, gain = self._measure_edge(source, self._pyramid(source), self._given[source], target)
             links += [link] if link else []
             steps += [] if gain is None else [(source, target, gain)]
         self._poses, self._gains = optimised(self._given, links, self._trust), fitted_gains(len(gaps), steps)
@@ -134,10 +134,10 @@ class Refinement:
         linked = np.isin(np.arange(len(gaps)), [link[:2] for link in links])
         self._refined = self._given.copy()
         for number in np.flatnonzero(linked):
-            self._refined[number] = self._sieved(self._given[number], self._poses[number], gaps[number])
+            self._refined[number] = self._filter_pose(self._given[number], self._poses[number], gaps[number])
         return linked
 
-    def _sieved(self, given: np.ndarray, fitted: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    def _filter_pose(self, given: np.ndarray, fitted: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         """Return the pose that has only that part of a fitted correction which is the frame's own fault."""
         correction = self._seen @ twists_of(np.linalg.solve(given, fitted))
         return given @ motions(np.linalg.solve(self._seen, self._pose_sieve(correction, gaps)))
@@ -146,7 +146,7 @@ class Refinement:
         self, pyramid: Pyramid, given: np.ndarray, pose: np.ndarray, targets: np.ndarray
     ) -> bool:
         """Tell whether a further view agrees less well with the refined targets at `pose` than at `given`."""
-        surface = make_surface(pyramid[0].glance)
+        surface = make_surface(pyramid[0].thumbnail)
         before, after = (
             [
                 depth_disagreement(surface, self._surface(k), np.linalg.solve(self._refined[k], own))
@@ -156,14 +156,14 @@ class Refinement:
         )
         return agrees_less(before, after)
 
-    def _corrected(
+    def _apply_correction(
         self, view: DepthView, pose: np.ndarray, gain: np.ndarray | None, gaps: np.ndarray
     ) -> DepthView:
         if view.color is not None and gain is not None:
             view = replace(view, color=without_gain(view.color, self._gain_sieve(gain, gaps)))
         return replace(view, world_from_camera=pose)
 
-    def _pairs(self, every_gap: np.ndarray) -> list[tuple[int, int]]:
+    def _choose_pairs(self, every_gap: np.ndarray) -> list[tuple[int, int]]:
         pairs = set()
         for number, gaps in enumerate(every_gap):
             order = [int(other) for other in np.argsort(gaps) if other != number and gaps[other] < FARTHEST]
@@ -172,11 +172,11 @@ class Refinement:
             pairs |= {(min(number, o), max(number, o)) for o in order[:NEAREST] + wider if o is not None}
         return sorted(pairs)
 
-    def _link(
+    def _measure_edge(
         self, source: int, pyramid: Pyramid, given: np.ndarray, target: int
     ) -> tuple[Link | None, np.ndarray | None]:
         guess, fixed = np.linalg.solve(self._given[target], given), self._pyramid(target)
         fit = align(pyramid, fixed, guess, self._depth, self._trust, by_color=self._by_color)
-        if not fit.sound or view_gaps(guess, fit.target_from_source, self._depth) > MOST_CORRECTION:
+        if not fit.is_valid or view_gaps(guess, fit.target_from_source, self._depth) > MOST_CORRECTION:
             return None, None
         return Link(source, target, fit), gain_between(pyramid[1], fixed[1], fit.target_from_source)

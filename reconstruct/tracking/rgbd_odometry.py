@@ -40,7 +40,7 @@ class Fit:
     agreement: Agreement
 
     @property
-    def sound(self) -> bool:
+    def is_valid(self) -> bool:
         overlap, in_depth, in_both, in_relief, in_the_air = self.agreement
         agrees = min(in_depth, in_relief) > LEAST_IN_DEPTH and in_both > LEAST_IN_BOTH
         return bool(overlap > LEAST_OVERLAP and agrees and in_the_air < MOST_IN_THE_AIR)
@@ -49,7 +49,9 @@ class Fit:
 def pyramid_of(glance: Glance) -> Pyramid:
     layers = [Layer(glance, SAMPLES[0])]
     for samples in SAMPLES[1:]:
-        layers.append(Layer(layers[-1].glance.shrunk(max(layers[-1].glance.depth.shape) / 2), samples))
+        layers.append(
+            Layer(layers[-1].thumbnail.downsample(max(layers[-1].thumbnail.depth.shape) / 2), samples)
+        )
     return layers
 
 
@@ -112,7 +114,7 @@ def normal_equations(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(7, 7) and (7,), for a twist in the target's frame and the logarithm of a scale about its origin."""
     points = carried(source, pose)
-    u, v, pixels, depth = target.landing(points)
+    u, v, pixels, depth = target.project(points)
     fx, fy = target.pinhole[:2]
     near = np.abs(points[2] - depth) < max(FARTHEST_MATCH / fx, 0.05) * depth
     rows = np.flatnonzero(near)

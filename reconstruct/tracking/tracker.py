@@ -74,7 +74,7 @@ def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
         # A frame that fits nothing may be a spoiled one, so the last that did fit stays a guess.
         recent = [*recent[-1:], places[index]] if anchor else [places[index], *recent[-1:]]
     model.close_loops()
-    if (factor := model.better_focal_length()) != 1:
+    if (factor := model.estimate_focal_factor()) != 1:
         which = "longer" if factor > 1 else "shorter"
         warnings.append(
             BuildWarning(
@@ -84,8 +84,8 @@ def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
         )
 
     # What was lost on the way may fit the finished model, coming from either side.
-    main = Counter(model.keys[key].piece for key, _ in places.values()).most_common(1)[0][0]
-    places = {index: place for index, place in places.items() if model.keys[place[0]].piece == main}
+    main = Counter(model.keys[key].submap for key, _ in places.values()).most_common(1)[0][0]
+    places = {index: place for index, place in places.items() if model.keys[place[0]].submap == main}
     for step in (1, -1):
         for index in range(len(scan))[::step]:
             before = [places[other] for other in (index - 2 * step, index - step) if other in places]
@@ -103,13 +103,13 @@ def _locate(
         return _locate_on_pattern(model, pyramid, recent, period)
     found = []
     for key, guess in _guesses(model, recent):
-        if fit := model.fit(pyramid, key, guess):
+        if fit := model.align_to_keyframe(pyramid, key, guess):
             found.append((key, fit))
             if fit.agreement.in_both > GOOD_ENOUGH:
                 return key, fit
     if not found:
-        keys = [number for number, key in enumerate(model.keys) if piece in (None, key.piece)]
-        found = list(model.recall(index, pyramid, keys))
+        keys = [number for number, key in enumerate(model.keys) if piece in (None, key.submap)]
+        found = list(model.relocalize(index, pyramid, keys))
     return max(found, key=lambda pair: float(pair[1].agreement.score), default=None)
 
 
@@ -117,10 +117,10 @@ def _locate_on_pattern(
     model: Model, pyramid: Pyramid, recent: list[Place], period: float
 ) -> tuple[int, Fit] | None:
     """Place a view of a repeating pattern only where the camera's steady motion predicts it."""
-    if len(recent) < 2 or len({model.keys[key].piece for key, _ in recent}) > 1:
+    if len(recent) < 2 or len({model.keys[key].submap for key, _ in recent}) > 1:
         return None
     key, guess = next(_guesses(model, recent))
-    fit = model.fit(pyramid, key, guess)
+    fit = model.align_to_keyframe(pyramid, key, guess)
     if fit is None:
         return None
     middle = pyramid[0].points.mean(axis=1)
@@ -130,7 +130,7 @@ def _locate_on_pattern(
 
 def _guesses(model: Model, recent: list[Place]) -> Iterator[Place]:
     """That the camera moved on as before, then that it stood still."""
-    poses = [(model.keys[key].piece, model.keys[key].pose @ pose) for key, pose in recent]
+    poses = [(model.keys[key].submap, model.keys[key].pose @ pose) for key, pose in recent]
     guesses = poses[-1:]
     if len(poses) == 2 and poses[0][0] == poses[1][0]:
         guesses.insert(0, (poses[1][0], poses[1][1] @ np.linalg.solve(poses[0][1], poses[1][1])))
@@ -138,7 +138,7 @@ def _guesses(model: Model, recent: list[Place]) -> Iterator[Place]:
         guesses = poses
     for rank in range(KEYS_TRIED):
         for piece, pose in guesses:
-            for key in model.nearest(pose, piece)[rank : rank + 1]:
+            for key in model.find_nearest(pose, piece)[rank : rank + 1]:
                 yield key, np.linalg.solve(model.keys[key].pose, pose)
 
 
@@ -151,7 +151,7 @@ def _is_new(anchor: tuple[int, Fit], model: Model, scan: Scan, index: int, depth
 
 def on_track(scan: Scan, found: Track) -> Scan:
     """The frames that were placed, in the world of the first."""
-    poses, scan = found[0], scan.warned(*found[1])
+    poses, scan = found[0], scan.with_warnings(*found[1])
     lost = [index for index in range(len(scan)) if index not in poses]
     advice = "Move the camera slowly, with some texture or shape always in view."
     if len(poses) < max(LEAST_TRACKED * len(scan), min(len(scan), 2)):
@@ -160,7 +160,9 @@ def on_track(scan: Scan, found: Track) -> Scan:
             f"{advice} If you did, check --intrinsics."
         )
     first = np.linalg.inv(poses[min(poses)])
-    result = replace(scan.posed({index: first @ pose for index, pose in poses.items()}), tracked=True)
+    result = replace(
+        scan.with_frame_poses({index: first @ pose for index, pose in poses.items()}), tracked=True
+    )
     if not lost:
         return result
     runs = [
@@ -168,7 +170,7 @@ def on_track(scan: Scan, found: Track) -> Scan:
     ]
     names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     listed = ", ".join(names[:RANGES_NAMED]) + (", ..." if len(names) > RANGES_NAMED else "")
-    return result.warned(
+    return result.with_warnings(
         BuildWarning(
             "tracking_lost",
             f"The track was lost in {len(lost)} of {len(scan)} frames ({listed}), "

@@ -56,7 +56,7 @@ def build_all(
             else:
                 waiting.append(config)
         except Exception as error:
-            yield config, Outcome.of_error(config.out.name, error)
+            yield config, Outcome.from_error(config.out.name, error)
     if not waiting:
         return
     pool, crowded_out = _open_build_pool(waiting, workers, ray, token), []
@@ -117,7 +117,7 @@ def _attempt(config: BuildConfig, side_by_side: bool, _: object) -> Outcome:
         build_with_robot(config)
         outcome = _of_scene(config, Outcome(config.out.name, "built"))
     except Exception as error:
-        outcome = Outcome.of_error(config.out.name, error)
+        outcome = Outcome.from_error(config.out.name, error)
     return replace(outcome, seconds=round(time.monotonic() - began, 1))
 
 
@@ -126,7 +126,7 @@ def _settled(config: BuildConfig, outcome: Outcome | WorkerDiedError) -> Outcome
         return outcome
     _clear_draft(config)  # Now, as the next builds may need its room.
     hint = OUT_OF_MEMORY * (outcome.code == -signal.SIGKILL)
-    return Outcome(config.out.name, "failed", f"Its process {outcome.how}.{hint}")
+    return Outcome(config.out.name, "failed", f"Its process {outcome.description}.{hint}")
 
 
 def _of_scene(config: BuildConfig, outcome: Outcome) -> Outcome:

@@ -24,7 +24,7 @@ ARCHIVE = re.compile(r"\.(bag|mcap|db3|r3d|zip|7z|rar|tgz|tar(\.\w+)?)$", re.IGN
 @dataclass
 class Found:
     scans: list[Path] = field(default_factory=list)  # With those that are too broken to be known as one.
-    passed_over: list[Path] = field(default_factory=list)
+    skipped: list[Path] = field(default_factory=list)
 
 
 def scans_among(paths: Sequence[Path], out: Path, one_is_a_batch: bool = False) -> Found:
@@ -46,7 +46,7 @@ def scans_among(paths: Sequence[Path], out: Path, one_is_a_batch: bool = False) 
             if _was_meant_as_a_scan(other, out):
                 found.scans.append(other)
             elif isdir(other) and not out.resolve().is_relative_to(other.resolve()):  # noqa: PTH112
-                found.passed_over.append(other)
+                found.skipped.append(other)
     return found
 
 

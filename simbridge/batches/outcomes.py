@@ -29,7 +29,7 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_error(cls, name: str, error: Exception) -> Self:
+    def from_error(cls, name: str, error: Exception) -> Self:
         if isinstance(error, InputError):
             return cls(name, "refused", redact(str(error)))
         if (advice := explained(error)) is not None:

@@ -44,16 +44,16 @@ class Account:
     correlation: Correlation | None = None
     page: Path = Path()
 
-    def note(self, what: str, error: Exception) -> None:
-        self.steps.append(outcome := Outcome.of_error(what, error))
+    def record_failure(self, what: str, error: Exception) -> None:
+        self.steps.append(outcome := Outcome.from_error(what, error))
         logger.warning("Going on without %s. %s", what, outcome.reason)
 
     @contextmanager
-    def step(self, name: str) -> Iterator[None]:
+    def run_step(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.note(name, error)
+            self.record_failure(name, error)
         else:
             self.steps.append(Outcome(name, "done", folder=name))
 
@@ -75,18 +75,18 @@ def run_study(
         check_settings(like, study.build.workers, study.ray)
     with holding(out) as token:
         account.scenes = build_batch(
-            configs, found.passed_over, study.build.workers, study.ray, token, f"{SCENES}/"
+            configs, found.skipped, study.build.workers, study.ray, token, f"{SCENES}/"
         )
         scenes = [out / each.folder for each in account.scenes if each.folder]
         scenes += scenes_among(paths_of(file, study.scenes))
         if force:
             journal_beside(out / EVALUATION).unlink(missing_ok=True)
         if policies:
-            with account.step(EVALUATION):
+            with account.run_step(EVALUATION):
                 plan = _plan(file, study, scenes, tasks, policies, assume_unchanged)
                 account.results = _evaluate(plan, study, out / EVALUATION, account)
         if study.real and account.results is not None:
-            with account.step(CORRELATION):
+            with account.run_step(CORRELATION):
                 tables = [(path, "real") for path in paths_of(file, study.real)]
                 simulated = out / EVALUATION / "episodes.csv", "sim"
                 account.correlation = correlate_into([simulated, *tables], out / CORRELATION)
@@ -171,7 +171,9 @@ def _plan(
 
 def _evaluate(plan: EvaluationConfig, study: Study, out: Path, account: Account) -> Results:
     """A policy's occasional errors are part of its score, so they leave nothing undone."""
-    results, is_shown = evaluate_into(out, plan, study.eval.videos, study.eval.real_starts, account.note)
+    results, is_shown = evaluate_into(
+        out, plan, study.eval.videos, study.eval.real_starts, account.record_failure
+    )
     broken = results.list_broken_policies()
     errors = ((e.trial.policy, e.error) for e in results.episodes if e.error and e.trial.policy in broken)
     for reason in [*summarize_errors(errors), *results.faults()]:

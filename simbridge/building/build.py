@@ -116,13 +116,13 @@ def is_up_to_date(config: BuildConfig) -> bool:
     if receipt is None:
         return False
     inputs = config.hash_inputs(_identify_robot(config.robot))
-    reason = " and ".join(inputs.changes_since(receipt.made_from)) or _find_defect(config, receipt)
+    reason = " and ".join(inputs.describe_changes(receipt.made_from)) or _find_defect(config, receipt)
     if reason:
         logger.info("%s is built again, since %s.", config.out, reason)
         return False
     if scratch_of(config.out.resolve()).exists():  # A run was killed before it could delete its stage cache.
         with suppress(InputError), claimed(config.out, "scene") as claim:
-            shutil.rmtree(claim.kept / inputs.key(), ignore_errors=True)
+            shutil.rmtree(claim.cache_folder / inputs.cache_key(), ignore_errors=True)
     return True
 
 
@@ -135,7 +135,9 @@ def _find_defect(config: BuildConfig, receipt: Receipt) -> str | None:
     """Return the reason, if there is one, to rebuild a scene whose inputs have not changed."""
     try:
         manifest = read_manifest(config.out)
-        if receipt.changed_in(config.out):  # A change may be the user's work, which stays if the scene opens.
+        if receipt.list_changed_files(
+            config.out
+        ):  # A change may be the user's work, which stays if the scene opens.
             from simbridge.scene import load_scene
 
             load_scene(config.out, "cpu")

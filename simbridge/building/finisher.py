@@ -30,7 +30,7 @@ class RobotFinisher(Finisher):
         self._robot, self._warnings = install(describe_robot(config.robot), folder, np.eye(4))
 
     def finish(self, folder: Path, manifest: Manifest, earlier: Earlier | None, device: str) -> Finished:
-        manifest = manifest.warned(*self._warnings)
+        manifest = manifest.with_warnings(*self._warnings)
         if earlier is None:
             return Finished(finish(folder, manifest, device, self._robot))
         manifest, unplaced_robot, lost = carried(
@@ -38,9 +38,9 @@ class RobotFinisher(Finisher):
         )
         copy = None
         if lost:
-            copy = earlier.place_for_copy()
+            copy = earlier.choose_backup_name()
             text = f"The rebuild could not keep {'; '.join(lost)}. The earlier scene is whole in {copy}/."
-            manifest = manifest.warned(BuildWarning("corrections_lost", text))
+            manifest = manifest.with_warnings(BuildWarning("corrections_lost", text))
         elif earlier.is_revised:
             logger.info("The earlier scene's corrections and calibrations are kept.")
         return Finished(finish(folder, manifest, device, unplaced_robot), copy, earlier.is_revised)

@@ -26,13 +26,13 @@ LEAST_MATCHES, AMPLE_MATCHES, TOLERANCE_PX = 8, 60, 3.0
 @dataclass(frozen=True)
 class CameraFit:
     scene_from_camera: np.ndarray
-    likeness: float  # Of the frame and the render from there, up to 1.
+    similarity: float  # Of the frame and the render from there, up to 1.
     render: np.ndarray
 
 
 def find_camera(scene: Scene, shot: Shot) -> CameraFit:
     """Raises `InputError` if the frame fits nowhere."""
-    shot = shot.shrunk()
+    shot = shot.downscale()
     # At a depth of 1, a feature's point is its ray.
     wanted = features_of(glance_of(np.ones(shot.color.shape[:2]), shot.intrinsics, shot.color, None, SIDE))
     found = []
@@ -48,9 +48,11 @@ def find_camera(scene: Scene, shot: Shot) -> CameraFit:
                 pose = _by_pixels(scene, shot, pose)
             render = _drawn(scene, shot, pose).rgb
             fits.append(CameraFit(pose, likeness(shot.color, render), render))
-    best = max(fits, key=lambda fit: fit.likeness, default=None)
-    if best is None or best.likeness < LEAST_LIKENESS:
-        reason = "too few features match" if best is None else f"its likeness is at best {best.likeness:.2f}"
+    best = max(fits, key=lambda fit: fit.similarity, default=None)
+    if best is None or best.similarity < LEAST_LIKENESS:
+        reason = (
+            "too few features match" if best is None else f"its likeness is at best {best.similarity:.2f}"
+        )
         raise InputError(
             f"{shot.path} fits nowhere in the scene: {reason}. Check --intrinsics, and take it with the "
             "objects where they were scanned and the robot out of the way."
@@ -60,7 +62,7 @@ def find_camera(scene: Scene, shot: Shot) -> CameraFit:
 
 def _starts(scene: Scene) -> list[np.ndarray]:
     scanned = [np.array(camera.mount_from_camera) for camera in viewpoints(scene.manifest)]
-    focus = scene.manifest.workspace.middle() * (1, 1, 0.5)
+    focus = scene.manifest.workspace.center() * (1, 1, 0.5)
     distance = 1.3 * np.median([np.linalg.norm(pose[:3, 3] - focus) for pose in scanned])
     ways = (about_z(bearing) @ (np.cos(up), 0, np.sin(up)) for up, bearing in product(ELEVATIONS, BEARINGS))
     return scanned + [look_at(focus + distance * way, focus) for way in ways]

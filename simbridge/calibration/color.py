@@ -23,8 +23,8 @@ MIXING_COST, OFFSET_COST, POWER_COST = 0.1, 0.1, 0.003
 class ColorFit:
     color_map: ColorMap
     # Mean absolute errors in levels of 255, on pixels that the fit did not use.
-    before: float
-    after: float
+    error_before: float
+    error_after: float
 
 
 def fit_colors(renders: Sequence[np.ndarray], photos: Sequence[np.ndarray]) -> ColorFit:

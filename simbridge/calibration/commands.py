@@ -54,8 +54,8 @@ def calibrate_robot(
     baseline = None
     if opened is not None:
         baseline = Baseline.record(opened.folder, furnish(opened.folder, opened.manifest), _select_layout)
-    if opened is not None and description.form is not None:
-        measured(description.tree, description.form)  # Refuses now what the scene could not take.
+    if opened is not None and description.config is not None:
+        measured(description.tree, description.config)  # Refuses now what the scene could not take.
     if is_scene and opened is not None:
         source = from_scene(opened, _only(postures, "A scene"))
     else:
@@ -63,7 +63,7 @@ def calibrate_robot(
         for warning in scan.warnings:
             logger.warning(warning)
         source = from_scan(scan, postures)
-    fit = find_robot(source.sightings(description.tree))
+    fit = find_robot(source.group_by_posture(description.tree))
     figures: Figures = {
         f"{source.world}_from_base": fit.world_from_base.tolist(),
         f"base_from_{source.world}": invert(fit.world_from_base).tolist(),
@@ -98,7 +98,7 @@ def calibrate_camera(
         model = robot_model(opened.folder, manifest.robot)
         kinematics, positions = (
             Kinematics(model),
-            model.tree.positions(_only(read_postures(joints, model.tree, degrees), "One frame")),
+            model.tree.complete_positions(_only(read_postures(joints, model.tree, degrees), "One frame")),
         )
         base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
         mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
@@ -122,7 +122,7 @@ def calibrate_camera(
     )
     camera = camera if size is None else resized(camera, size)
     _store_camera(baseline, camera)
-    return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.likeness}
+    return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.similarity}
 
 
 @report_if_slow("Calibrating the colours")
@@ -139,13 +139,13 @@ def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: 
             *(_from_its_place(opened, cameras[name], frame) for frame in frames), strict=True
         )
     else:
-        shots = [read_shot(frame, intrinsics).shrunk() for frame in frames]
+        shots = [read_shot(frame, intrinsics).downscale() for frame in frames]
         renders, photos = zip(
             *((find_camera(opened, shot).render, shot.color) for shot in shots), strict=True
         )
     fit = fit_colors(renders, photos)
     _store_camera(baseline, cameras[name].model_copy(update={"color_map": fit.color_map}))
-    return {"error_before": fit.before, "error_after": fit.after, **fit.color_map.model_dump()}
+    return {"error_before": fit.error_before, "error_after": fit.error_after, **fit.color_map.model_dump()}
 
 
 def _select_camera(folder: Path, manifest: Manifest, name: str, is_on_hand: bool) -> dict[str, object]:
@@ -172,7 +172,7 @@ def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
 def _store_camera(baseline: Baseline, camera: Camera) -> None:
     with baseline.revise() as draft:
         cameras = {each.name: each for each in draft.manifest.cameras} | {camera.name: camera}
-        draft.change(cameras=list(cameras.values()))
+        draft.update_manifest(cameras=list(cameras.values()))
 
 
 def _only(postures: dict[int | None, Posture], what: str) -> Posture:
@@ -205,7 +205,9 @@ def _store_robot(
     baseline.check()
     scene_from_world, posture, light = _scene_from_world(scene, source), source.postures[0], None
     scene_from_base = scene_from_world @ fit.world_from_base
-    scanned = judged(scene_from_base, from_scene(scene, posture).sightings(description.tree)).sound
+    scanned = judged(
+        scene_from_base, from_scene(scene, posture).group_by_posture(description.tree)
+    ).is_acceptable
     with baseline.revise() as draft:
         robot = standing_at(installed(draft, description), scene_from_base, "identified")
         robot = robot.model_copy(update={"residual_m": fit.residual})
@@ -216,7 +218,7 @@ def _store_robot(
             stood = scene.manifest.model_copy(update={"robot": robot})
             light = placed_lamp(replace(scene, folder=draft.folder, manifest=stood), source, scene_from_world)
             if light is not None:
-                draft.change(light=light)
+                draft.update_manifest(light=light)
     return {
         "scene_from_base": scene_from_base.tolist(),
         "taken_out_of_scene": scanned,

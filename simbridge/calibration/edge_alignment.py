@@ -16,10 +16,10 @@ class Photo:
         self.intrinsics, self.world_from_camera, self.shape = intrinsics, world_from_camera, color.shape[:2]
         self.color, self._slopes = color, _slopes(color.astype(np.float32), 0.8)
 
-    def outline(self, figure: Figure, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def sample_outline(self, figure: Figure, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(N, 3) points on the outline, in the base's frame, and their (N, 2) normals in the image."""
         base_from_camera = invert(world_from_base) @ self.world_from_camera
-        depth = figure.depth_from(base_from_camera, self.intrinsics, self.shape)
+        depth = figure.render_depth(base_from_camera, self.intrinsics, self.shape)
         inside = (depth > 0).astype(np.uint8)
         rim = inside > cv2.erode(inside, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
         y, x = np.nonzero(rim[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX])
@@ -31,7 +31,7 @@ class Photo:
             base_from_camera, pixels @ np.linalg.inv(self.intrinsics).T * depth[y, x, None]
         ), normals
 
-    def equations(
+    def linearize(
         self, points: np.ndarray, normals: np.ndarray, world_from_base: np.ndarray, spread: float
     ) -> np.ndarray:
         """Rows of the slopes for a twist in the base's frame, and the pixels to an edge near `spread`.

@@ -22,7 +22,7 @@ class Shot:
     color: np.ndarray  # (H, W, 3) uint8
     intrinsics: np.ndarray
 
-    def shrunk(self) -> "Shot":
+    def downscale(self) -> "Shot":
         return Shot(self.path, *resized(self.color, self.intrinsics, min(SIDE / max(self.color.shape), 1.0)))
 
 
@@ -38,8 +38,8 @@ def read_photo(path: Path) -> np.ndarray:
 def read_shot(path: Path, intrinsics: str) -> Shot:
     color = read_photo(path)
     size = (color.shape[1], color.shape[0])
-    optics = given_calibration(intrinsics).for_image(size, [size])
-    return Shot(path, optics.straightened(color, smoothly=True), optics.intrinsics())
+    optics = given_calibration(intrinsics).scale_to_image(size, [size])
+    return Shot(path, optics.undistort(color, smoothly=True), optics.intrinsics())
 
 
 def likeness(photo: np.ndarray, render: np.ndarray) -> float:

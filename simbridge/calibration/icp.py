@@ -42,7 +42,7 @@ class RobotFit:
         return self.shown - 2 * self.contradicted
 
     @property
-    def sound(self) -> bool:
+    def is_acceptable(self) -> bool:
         return self.shown > LEAST_SHOWN and self.contradicted < MOST_CONTRADICTED
 
 
@@ -51,7 +51,7 @@ class Sighting:
 
     def __init__(self, figure: Figure, views: Sequence[Depth], photos: Sequence[Photo] = ()) -> None:
         self.figure, self.views, self.photos = figure, views, photos
-        self.cloud = cloud_of(views).thinned(FINE_SPACING * figure.size)
+        self.cloud = cloud_of(views).voxel_downsample(FINE_SPACING * figure.size)
         self.tree = KDTree(self.cloud.points)
 
 
@@ -74,14 +74,14 @@ def figures_of(tree: Tree, postures: Sequence[Posture]) -> list[Figure]:
 def judged(world_from_base: np.ndarray, sightings: Sequence[Sighting], points: int = FINE_POINTS) -> RobotFit:
     misses, shown, contradicted, total = [], 0.0, 0, 1e-9
     for sighting in sightings:
-        model = sighting.figure.cloud.rows(slice(points // len(sightings)))
+        model = sighting.figure.cloud.select(slice(points // len(sightings)))
         placed, front, met = (
             transform_points(world_from_base, model.points),
             *np.zeros((2, len(model.points)), bool),
         )
         through = np.zeros(len(placed), bool)
         for view in sighting.views:
-            facing = sighting.figure.seen_from(
+            facing = sighting.figure.measure_facing(
                 (invert(world_from_base) @ view.world_from_camera)[:3, 3], model
             )
             gaps, depths = depth_gaps(placed, view)
@@ -127,10 +127,10 @@ def sharpened(fit: RobotFit, sightings: Sequence[Sighting]) -> np.ndarray:
         [(s.figure, p) for s in sightings for p in s.photos],
     )
     for spread in EDGE_SPREADS_PX if photos else ():
-        outlines = [photo.outline(figure, pose) for figure, photo in photos]
+        outlines = [photo.sample_outline(figure, pose) for figure, photo in photos]
         for _ in range(EDGE_STEPS):
             edges = np.concatenate(
-                [p.equations(*own, pose, spread) for (_, p), own in zip(photos, outlines, strict=True)]
+                [p.linearize(*own, pose, spread) for (_, p), own in zip(photos, outlines, strict=True)]
             )
             depths = np.concatenate(
                 [_equations(pose, *pair, reach) for pair in zip(models, sightings, strict=True)]
@@ -144,11 +144,11 @@ def sharpened(fit: RobotFit, sightings: Sequence[Sighting]) -> np.ndarray:
 
 def _models(pose: np.ndarray, sightings: Sequence[Sighting], points: int, hiding: bool) -> list[Cloud]:
     """With `hiding`, only the points that a camera sees squarely."""
-    models = [sighting.figure.cloud.rows(slice(points // len(sightings))) for sighting in sightings]
+    models = [sighting.figure.cloud.select(slice(points // len(sightings))) for sighting in sightings]
     for number, sighting in enumerate(sightings if hiding else ()):
         eyes = ((invert(pose) @ view.world_from_camera)[:3, 3] for view in sighting.views)
-        facing = np.max([sighting.figure.seen_from(eye, models[number]) for eye in eyes], axis=0)
-        models[number] = models[number].rows(facing > LEAST_FACING)
+        facing = np.max([sighting.figure.measure_facing(eye, models[number]) for eye in eyes], axis=0)
+        models[number] = models[number].select(facing > LEAST_FACING)
     return models
 
 
@@ -156,8 +156,8 @@ def _equations(pose: np.ndarray, model: Cloud, sighting: Sighting, reach: float)
     """Rows of the slopes for a twist in the base's frame, and the distance to make up."""
     gaps, nearest = sighting.tree.query(transform_points(pose, model.points), distance_upper_bound=reach)
     ours, theirs = (
-        model.rows(np.isfinite(gaps)),
-        sighting.cloud.rows(nearest[np.isfinite(gaps)]).moved(invert(pose)),
+        model.select(np.isfinite(gaps)),
+        sighting.cloud.select(nearest[np.isfinite(gaps)]).transform(invert(pose)),
     )
     distances = np.einsum("ij,ij->i", theirs.points - ours.points, ours.normals)
     table = np.column_stack([ours.normals, np.cross(ours.points, ours.normals), distances])

@@ -56,12 +56,12 @@ def placed_lamp(scene: Scene, source: Source, scene_from_world: np.ndarray) -> L
         return None
     dots = link_dots(model)
     links = [casters_of(dots[each.link].points, cuts=0) for each in entities.of_kind(*ROBOT_KINDS)]
-    shadows = Shadows.of([*scene.splats.casters, *links], lighting_of(light), torch.device("cpu"))
+    shadows = Shadows.from_casters([*scene.splats.casters, *links], lighting_of(light), torch.device("cpu"))
 
     def left_by(tried: Light) -> float:
-        lit, left = shadows.under(lighting_of(tried)), 0.0
+        lit, left = shadows.with_lighting(lighting_of(tried)), 0.0
         for points, seen, scene_from_body in grounds:
-            hidden = lit.hidden(points, np.zeros(len(points), np.int32), scene_from_body)
+            hidden = lit.compute_occlusion(points, np.zeros(len(points), np.int32), scene_from_body)
             left += fit_shade(seen, hidden, points[:, :2] - points[:, :2].mean(axis=0))[1]
         return left
 
@@ -114,7 +114,7 @@ def _grounds(
         pixels = (pixels[:, :2] / pixels[:, 2:]).round().astype(int)
         inside = ((pixels >= 0) & (pixels < (width, height))).all(axis=1)
         points, (x, y) = points[inside], pixels[inside].T
-        render = unshaded.draw(photo.intrinsics, pose, width, height, entities.poses()[None]).to_numpy()[0]
+        render = unshaded.render(photo.intrinsics, pose, width, height, entities.poses()[None]).to_numpy()[0]
         ours, theirs = (
             cv2.GaussianBlur(image.mean(axis=2), (0, 0), SMOOTHING_PX)[y, x]
             for image in (render.rgb, photo.color)

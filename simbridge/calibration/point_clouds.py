@@ -27,27 +27,29 @@ class Cloud(NamedTuple):
     points: np.ndarray
     normals: np.ndarray
 
-    def rows(self, rows: np.ndarray | slice) -> "Cloud":
+    def select(self, rows: np.ndarray | slice) -> "Cloud":
         return Cloud(self.points[rows], self.normals[rows])
 
-    def moved(self, new_from_old: np.ndarray) -> "Cloud":
+    def transform(self, new_from_old: np.ndarray) -> "Cloud":
         return Cloud(transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T)
 
-    def thinned(self, spacing: float) -> "Cloud":
+    def voxel_downsample(self, spacing: float) -> "Cloud":
         """The mean of each cell of a grid."""
         keys = np.floor(self.points / spacing).astype(np.int64) @ (1, 1 << 20, 1 << 40)
         cells = np.unique(keys, return_inverse=True)[1]
         sums = np.column_stack([np.bincount(cells, column) for column in np.hstack(self).T])
         points, directions = np.hsplit(sums / np.bincount(cells)[:, None], 2)
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
-        return Cloud(points, directions / np.maximum(lengths, 1e-9)).rows(lengths[:, 0] > 0.5)
+        return Cloud(points, directions / np.maximum(lengths, 1e-9)).select(lengths[:, 0] > 0.5)
 
 
 def cloud_of(views: Sequence[Depth], masks: Sequence[np.ndarray] | None = None) -> Cloud:
     parts = []
     for view, mask in zip(views, masks or [view.depth > 0 for view in views], strict=True):
         points = rays(view.intrinsics, view.depth.shape)[mask] * view.depth[mask, None]
-        parts.append(Cloud(points, normals(view.depth, view.intrinsics)[mask]).moved(view.world_from_camera))
+        parts.append(
+            Cloud(points, normals(view.depth, view.intrinsics)[mask]).transform(view.world_from_camera)
+        )
     return Cloud(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
@@ -59,20 +61,24 @@ class Figure:
         for mesh in meshes:
             self._caster.add_triangles(np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32))
         dots = dots_on(meshes, MODEL_POINTS)
-        whole = Cloud(dots.points, dots.normals).rows(np.random.default_rng(0).permutation(len(dots.points)))
+        whole = Cloud(dots.points, dots.normals).select(
+            np.random.default_rng(0).permutation(len(dots.points))
+        )
         self.size = float(np.linalg.norm(np.ptp(whole.points, axis=0)))
         # Without the faces that lie inside it.
-        self.cloud = whole.rows(
-            np.any([self._clear(whole, self.size * (2 * whole.normals + way)) for way in PROBES], axis=0)
+        self.cloud = whole.select(
+            np.any(
+                [self._is_unoccluded(whole, self.size * (2 * whole.normals + way)) for way in PROBES], axis=0
+            )
         )
 
-    def seen_from(self, eye: np.ndarray, cloud: Cloud) -> np.ndarray:
+    def measure_facing(self, eye: np.ndarray, cloud: Cloud) -> np.ndarray:
         """For each of some of its points, the cosine at which it faces `eye`; 0 where it is hidden."""
         to_eye = eye - cloud.points
         facing = np.einsum("ij,ij->i", to_eye, cloud.normals) / np.linalg.norm(to_eye, axis=1)
-        return facing.clip(0) * self._clear(cloud, to_eye)
+        return facing.clip(0) * self._is_unoccluded(cloud, to_eye)
 
-    def depth_from(
+    def render_depth(
         self, base_from_camera: np.ndarray, intrinsics: np.ndarray, shape: tuple[int, ...]
     ) -> np.ndarray:
         """Its depth image, which is 0 beside it."""
@@ -80,6 +86,6 @@ class Figure:
         lines = np.dstack([np.broadcast_to(base_from_camera[:3, 3], ways.shape), ways]).astype(np.float32)
         return np.nan_to_num(self._caster.cast_rays(lines)["t_hit"].numpy(), posinf=0)
 
-    def _clear(self, cloud: Cloud, ways: np.ndarray) -> np.ndarray:
+    def _is_unoccluded(self, cloud: Cloud, ways: np.ndarray) -> np.ndarray:
         lines = np.hstack([cloud.points + LIFT_M * cloud.normals, ways]).astype(np.float32)
         return ~np.array(self._caster.test_occlusions(lines, tfar=1.0).numpy(), bool)

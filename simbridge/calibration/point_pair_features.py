@@ -58,7 +58,7 @@ def _frame(cloud: Cloud, row: int) -> np.ndarray:
 
 def _pairs(cloud: Cloud, anchor: int, partners: np.ndarray, spacing: float) -> tuple[np.ndarray, np.ndarray]:
     """Each pair's feature as one number, and the partner's bearing about the anchor's normal."""
-    points, normals = cloud.rows(partners).moved(invert(_frame(cloud, anchor)))
+    points, normals = cloud.select(partners).transform(invert(_frame(cloud, anchor)))
     lengths = np.linalg.norm(points, axis=1) + 1e-12
     cosines = np.array(
         [points[:, 2] / lengths, np.einsum("ij,ij->i", points, normals) / lengths, normals[:, 2]]
@@ -76,4 +76,4 @@ def _without_planes(cloud: Cloud, spacing: float) -> Cloud:
     heights = np.einsum("ijk,ik->ij", cloud.points[near] - cloud.points[:, None], cloud.normals)
     alike = np.einsum("ijk,ik->ij", cloud.normals[near], cloud.normals) > 0.9
     flat = alike & (np.abs(heights) < spacing / 2) & (gaps < FLAT_REACH * spacing)
-    return cloud.rows(flat.mean(axis=1) < FLAT_SHARE)
+    return cloud.select(flat.mean(axis=1) < FLAT_SHARE)

@@ -65,7 +65,7 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
     if not fits:
         raise InputError(f"The depth shows nothing like the robot. {advice}")
     best = fits[0]
-    if not best.sound:
+    if not best.is_acceptable:
         raise InputError(
             f"The robot fits nowhere: at best the depth shows {best.shown:.0%} of it, and contradicts "
             f"{best.contradicted:.0%}. {advice}"
@@ -97,14 +97,14 @@ def _guesses(sighting: Sighting, sightings: Sequence[Sighting]) -> list[np.ndarr
     if moved.mean() > 1e-3:
         cloud = cloud_of([view], [moved])
     spacing = VOTING_SPACING * size
-    return guesses(sighting.figure.cloud.thinned(spacing), cloud.thinned(spacing), spacing)
+    return guesses(sighting.figure.cloud.voxel_downsample(spacing), cloud.voxel_downsample(spacing), spacing)
 
 
 def _promise(pose: np.ndarray, sightings: Sequence[Sighting]) -> float:
     """A quick and lenient score, for guesses that are still rough."""
     total = 0.0
     for sighting in sightings[:VOTING_POSTURES]:
-        points, normals = sighting.figure.cloud.rows(slice(PROMISE_POINTS)).moved(pose)
+        points, normals = sighting.figure.cloud.select(slice(PROMISE_POINTS)).transform(pose)
         for view in sighting.views[:: len(sighting.views) // 3 + 1]:
             front = np.einsum("ij,ij->i", view.world_from_camera[:3, 3] - points, normals) > 0
             gaps = depth_gaps(points[front], view)[0] / (COARSE_REACHES[1] * sighting.figure.size)

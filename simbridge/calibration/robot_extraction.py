@@ -53,7 +53,7 @@ def take_out(draft: Draft, robot: Robot, posture: Posture) -> Robot:
         lit = Shading(light, casters, np.concatenate([[np.eye(4)], poses]))
         background = concatenate(
             [
-                lit.removed_from(rows_of(background, clear), np.zeros(clear.sum(), np.int32)),
+                lit.remove_from(rows_of(background, clear), np.zeros(clear.sum(), np.int32)),
                 rows_of(background, ~clear),
             ]
         )
@@ -65,9 +65,9 @@ def take_out(draft: Draft, robot: Robot, posture: Posture) -> Robot:
     own[len(background) :] = True
 
     skin = Skin(surface.data, np.zeros_like(surface.data), voxel, float(base[2, 3]))
-    skin = replace(skin, points=skin.points[skin.points[:, 2] < skin.base + 4 * REACH * voxel])
+    skin = replace(skin, points=skin.points[skin.points[:, 2] < skin.base_height + 4 * REACH * voxel])
     level = ~own & (np.abs(heights) < REACH * voxel)
-    at_foot = level & (skin.gaps_to_foot(splats.means.numpy()[:, :2], REACH * voxel) < RIM * voxel)
+    at_foot = level & (skin.footprint_distances(splats.means.numpy()[:, :2], REACH * voxel) < RIM * voxel)
     patch = Patch(skin, rows_of(splats, level & ~at_foot), voxel, REACH * voxel)
     write_ply(
         path,
@@ -75,7 +75,7 @@ def take_out(draft: Draft, robot: Robot, posture: Posture) -> Robot:
     )
     _clear_collision(draft, placed, ROBOT_REACH * voxel)
     main, *others = draft.manifest.supports
-    draft.change(
+    draft.update_manifest(
         supports=[main, *(each for each in others if not _lies_on(each, surface, ROBOT_REACH * voxel))]
     )
 
@@ -118,7 +118,7 @@ def _clear_collision(draft: Draft, links: list[np.ndarray], margin: float) -> No
         write_obj(path, [rest])
     else:
         path.unlink()
-        draft.change(background=background.model_copy(update={"collision": None}))
+        draft.update_manifest(background=background.model_copy(update={"collision": None}))
 
 
 def _lined(scanned: Gaussians, dots: Dots, voxel: float) -> Gaussians:

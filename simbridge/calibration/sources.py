@@ -33,7 +33,7 @@ class Source:
     frames: list[int]  # Each view's index in the scan.
     scan: Scan | None
 
-    def sightings(self, tree: Tree) -> list[Sighting]:
+    def group_by_posture(self, tree: Tree) -> list[Sighting]:
         distinct = [
             posture for row, posture in enumerate(self.postures) if posture not in self.postures[:row]
         ]
@@ -64,7 +64,7 @@ def from_scan(scan: Scan, postures: dict[int | None, Posture]) -> Source:
             )
         )
         if frame.color is not None:
-            shot = Shot(scan.path, frame.color, frame.color_intrinsics).shrunk()
+            shot = Shot(scan.path, frame.color, frame.color_intrinsics).downscale()
             photos[row] = Photo(shot.color, shot.intrinsics, views[-1].world_from_camera)
     return Source("camera" if fixed else "scan", views, list(chosen), photos, list(frames), scan)
 

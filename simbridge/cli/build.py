@@ -101,7 +101,7 @@ def build(
     configs = make_configs(found, config) if len(found.scans) > 1 else [config]
     check_settings(config, workers, ray)
     with holding(out if len(configs) > 1 else out.absolute().parent, out.name * (len(configs) == 1)) as token:
-        outcomes = build_batch(configs, found.passed_over, workers, ray, token, when_built=_show)
+        outcomes = build_batch(configs, found.skipped, workers, ray, token, when_built=_show)
         lines = [table(outcomes), *reasons(outcomes)]
         if len(configs) > 1:
             page, summary = write_summaries(out, "build", {"scenes": outcomes}, results=None)

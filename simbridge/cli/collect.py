@@ -70,6 +70,6 @@ def collect(
                 randomize=ranges or randomize,
             )
         names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
-        env.use(Interface(tuple(names), control, size))
+        env.set_interface(Interface(tuple(names), control, size))
         harvest = collecting.collect(env, out.expanduser(), episodes, how, workers, ray, assume_unchanged)
     print(f"{out}: {harvest}")

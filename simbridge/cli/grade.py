@@ -37,7 +37,7 @@ def grade(
         print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
         return
     print(f"{result.subject}: {result.level}\n")
-    for check in result.worst_first():
+    for check in result.list_worst_first():
         print(
             f"{check.level:<8}{check.topic:<9}{check.finding}"
             + (f"\n{'':<17}{check.fix}" if check.fix else "")

@@ -32,7 +32,7 @@ def summary(folder: Path, manifest: Manifest) -> str:
         fate = "which the splats' own training may have used"
     frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
     result = grade(folder, manifest)
-    fixes = [check.fix for check in result.worst_first() if check.fix and check.topic != "build"]
+    fixes = [check.fix for check in result.list_worst_first() if check.fix and check.topic != "build"]
     sections = {
         "Scene": [str(folder)],
         "Objects": listed or ["none"],

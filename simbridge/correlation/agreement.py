@@ -36,13 +36,13 @@ class Echo(NamedTuple):
     """The correlation of a policy's errors on two tasks, summed over its other tasks; and of their sizes."""
 
     signed: float = 0.0
-    sized: float = 0.0
+    magnitude: float = 0.0
 
 
 @dataclass(frozen=True)
 class Agreement:
     count: int  # Of the pairs of rates; for a mean, of the tasks.
-    figures: dict[str, float | None]
+    metrics: dict[str, float | None]
     reasons: dict[str, str]  # Why a figure or the ceiling is None, or what a mean leaves out.
     intervals: dict[str, Interval] = field(default_factory=dict)
     ceiling: dict[str, Ceiling] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Agreement:
             for name in FIGURES
         }
         return {
-            **self.figures,
+            **self.metrics,
             "n": self.count,
             "intervals": {name: list(self.intervals.get(name, ())) or None for name in FIGURES},
             "noise_ceiling": ceiling if self.ceiling else None,
@@ -92,7 +92,7 @@ def over_tasks(
     intervals, ceiling = {}, {}
     for figure, value in figures.items():
         if value is not None:
-            counted = [name for name in full if each[name].figures[figure] is not None]
+            counted = [name for name in full if each[name].metrics[figure] is not None]
             draws = _mean([truths[name][figure] for name in counted])
             intervals[figure] = _interval(draws, value, figure, echo)
             if all(perfect[name] for name in counted):
@@ -130,9 +130,9 @@ def _means(tasks: Mapping[str, Agreement]) -> tuple[dict[str, float | None], dic
     figures: dict[str, float | None] = {}
     reasons = {}
     for name in FIGURES:
-        values = [value for task in tasks.values() if (value := task.figures[name]) is not None]
+        values = [value for task in tasks.values() if (value := task.metrics[name]) is not None]
         figures[name] = float(np.mean(values)) if values else None
-        if lacking := [task for task in tasks if tasks[task].figures[name] is None]:
+        if lacking := [task for task in tasks if tasks[task].metrics[name] is None]:
             reasons[name] = f"leaves out {', '.join(lacking)}" if values else "undefined for every task"
     return figures, reasons
 
@@ -144,7 +144,7 @@ def _truths(
     count = sum(map(len, groups))
     sets = int(np.clip(MOST_POLICIES // count, 4, SETS))
     parts = [
-        population.others(sets * len(group), rng).reshape(-1, sets, len(group), 2)
+        population.sample_new(sets * len(group), rng).reshape(-1, sets, len(group), 2)
         for group, population in zip(groups, populations, strict=True)
     ]
     in_sets = np.moveaxis(rate_of(np.concatenate(parts, axis=2)), -1, 0)
@@ -162,7 +162,9 @@ def _perfect(
     trials = np.array([[rate.trials or 0 for rate in pair] for group in groups for pair in group])
     if not trials.all():
         return {}
-    angles = [p.given(Evidence.of(group), rng) for group, p in zip(groups, populations, strict=True)]
+    angles = [
+        p.sample_posterior(Evidence.of(group), rng) for group, p in zip(groups, populations, strict=True)
+    ]
     rates = rng.binomial(trials, rate_of(np.concatenate(angles, axis=1)[..., 1:])) / trials
     sim, real = np.moveaxis(rates[:, rng.permutation(len(trials))], -1, 0)
     return {name: figure(sim, real) for name, figure in FIGURES.items()}
@@ -202,7 +204,7 @@ def _interval(draws: np.ndarray, measured: float, name: str, echo: Echo) -> Inte
     if not draws.size:
         return figure.bounds
     draws = _widened(
-        draws, np.sqrt(1 + (echo.signed if figure.is_signed_error else echo.sized)), figure.bounds
+        draws, np.sqrt(1 + (echo.signed if figure.is_signed_error else echo.magnitude)), figure.bounds
     )
     below = min(max(TAIL, 2 * TAIL - np.mean(draws > measured)), np.mean(draws < measured))
     low, high = np.quantile(draws, (below, min(1.0, below + CONFIDENCE)))

@@ -74,7 +74,7 @@ def _keep_wanted(
             continue
         kept[key] = rate
         if others := rate.list_setups() - wanted[key]:
-            trials = [trial for trial in rate.each if trial.setup in wanted[key]]
+            trials = [trial for trial in rate.outcomes if trial.setup in wanted[key]]
             summaries = [summary for summary in rate.summaries if summary.setup in wanted[key]]
             kept[key] = pool_results(trials, summaries, rate.place)
             left_out[key.domain, key.task, _describe_others(others, wanted[key])].append(repr(key.policy))

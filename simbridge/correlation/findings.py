@@ -71,7 +71,7 @@ class Correlation:
 
         lines = [line("task", "n", list(PRINTED.values()))]
         for name, group in self.groups():
-            values = ["-" if value is None else f"{value:.3f}" for value in group.figures.values()]
+            values = ["-" if value is None else f"{value:.3f}" for value in group.metrics.values()]
             note = "; ".join(group.notes())
             lines.append(line(name, group.count, values) + (f"  ({note})" if note else ""))
             if group.intervals:

@@ -122,7 +122,7 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
             or _find_wide(rows, renamed)
         )
         if not series:
-            raise InputError(f"{_describe_columns(first)}. It needs {LAYOUT.described}.")
+            raise InputError(f"{_describe_columns(first)}. It needs {LAYOUT.required_columns}.")
     taken = {column for fields in series.values() for column in fields.values()}
     unread = taken if has_metrics else {*taken, BARE_VALUE}
     shared = {name: column for column, name in renamed.items() if column not in unread}

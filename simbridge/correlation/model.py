@@ -51,22 +51,22 @@ class Population:
     """Draws of the distribution that one task's policies come from."""
 
     means: np.ndarray
-    spreads: np.ndarray
+    stds: np.ndarray
     correlation: np.ndarray
 
-    def others(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def sample_new(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """(draws, count, 2): the true angles of policies that nobody has tried."""
         x, noise = rng.standard_normal((2, len(self.means), count))
         r = self.correlation[:, None]
-        return self.means[:, None] + self.spreads[:, None] * np.stack(
+        return self.means[:, None] + self.stds[:, None] * np.stack(
             [x, r * x + np.sqrt(1 - r * r) * noise], -1
         )
 
-    def given(self, evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
+    def sample_posterior(self, evidence: Evidence, rng: np.random.Generator) -> np.ndarray:
         """(draws, policies, 2): the true angles of policies with these results."""
-        angles = self.others(len(evidence.angles), rng)
+        angles = self.sample_new(len(evidence.angles), rng)
         miss = evidence.angles - angles - np.sqrt(evidence.variances) * rng.standard_normal(angles.shape)
-        xx, yy, xy = (part[:, None] for part in _covariance(self.spreads.T, self.correlation))
+        xx, yy, xy = (part[:, None] for part in _covariance(self.stds.T, self.correlation))
         a, b, c, _ = _inverse(xx + evidence.variances[:, 0], yy + evidence.variances[:, 1], xy)
         u, v = a * miss[..., 0] + c * miss[..., 1], c * miss[..., 0] + b * miss[..., 1]
         return np.asarray(angles + np.stack([xx * u + xy * v, xy * u + yy * v], -1))

@@ -35,8 +35,8 @@ def correlate_into(tables: Sequence[tuple[Table, str | None]], out: Path) -> Cor
         with report_if_slow("Writing the report"):
             (claim.draft / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
             write_report(correlation, claim.draft)
-        if (earlier := claim.earlier()) is not None:
-            disown(claim.out, KIND, set(earlier.changed_in(claim.out)))
+        if (earlier := claim.read_previous_receipt()) is not None:
+            disown(claim.out, KIND, set(earlier.list_changed_files(claim.out)))
         claim.commit()
     return correlation
 
@@ -50,10 +50,10 @@ def withdraw_report(out: Path, reason: str) -> None:
 
 def _move_report_aside(claim: Claim, reason: str) -> None:
     """The next report deletes the outdated files, except those that the user has written in."""
-    earlier = claim.earlier()
+    earlier = claim.read_previous_receipt()
     if earlier is None:
         return
-    edited = set(earlier.changed_in(claim.out))
+    edited = set(earlier.list_changed_files(claim.out))
     moved = {
         name: f"{OUTDATED_FOLDER}/{Path(name).name}"
         for name in (earlier.files & files_under(claim.out)) - {NOTICE_NAME}

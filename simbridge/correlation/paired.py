@@ -43,7 +43,7 @@ class Powered:
 
 def powered(task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Generator) -> Powered | None:
     """None unless enough trials on the two sides had the same start."""
-    by, outcomes = _paired(sim.each, real.each)
+    by, outcomes = _paired(sim.outcomes, real.outcomes)
     if len(outcomes) < FEWEST_PAIRS or not sim.trials or not real.trials:
         return None
     counts = np.zeros((2, 2))  # By the simulated outcome, then the real one.
@@ -69,9 +69,9 @@ def pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iter
     names = defaultdict(list)
     for task, pairs in tasks.items():
         for policy, (sim, real) in pairs.items():
-            if limit := _limit(sim.each, real.each):
+            if limit := _limit(sim.outcomes, real.outcomes):
                 names[limit].append(f"{policy} on {task}")
-            if not all(_has_same_start(*pair) for pair in _match_trials(sim.each, real.each)[1]):
+            if not all(_has_same_start(*pair) for pair in _match_trials(sim.outcomes, real.outcomes)[1]):
                 names[OTHER_START].append(f"{policy} on {task}")
     return (limit.format(some(listed, 3)) for limit, listed in names.items())
 

@@ -32,7 +32,9 @@ def plan(
     if matched < FEWEST_POLICIES or any(real and real.trials is None for _, real in policies.values()):
         return None
     evidence = Evidence.of(list(policies.values()))
-    best = np.concatenate([population.given(evidence, rng)[..., 1].argmax(1) for _ in range(ROUNDS)])
+    best = np.concatenate(
+        [population.sample_posterior(evidence, rng)[..., 1].argmax(1) for _ in range(ROUNDS)]
+    )
     chances = np.bincount(best, minlength=len(policies)) / len(best)
     names, order = list(policies), np.argsort(-chances, kind="stable")
     by_name = {names[index]: float(chances[index]) for index in order}

@@ -73,5 +73,5 @@ def leave_one_out(pairs: Pairs, rng: np.random.Generator) -> LeftOut | None:
 
 def _quantiles(population: Population, rates: list[Rate], rng: np.random.Generator) -> np.ndarray:
     """(policies, 3): the interval's ends, with the median between them."""
-    angles = population.given(Evidence.of([(rate, None) for rate in rates]), rng)
+    angles = population.sample_posterior(Evidence.of([(rate, None) for rate in rates]), rng)
     return np.asarray(np.quantile(rate_of(angles[..., 1]), (TAIL, 0.5, 1 - TAIL), axis=0).T)

@@ -75,11 +75,11 @@ class Rate:
     value: float
     trials: int | None
     place: str = ""
-    each: Sequence[Trial] = field(default=(), repr=False)  # Where the table has a row for each.
+    outcomes: Sequence[Trial] = field(default=(), repr=False)  # Where the table has a row for each.
     summaries: Sequence[Summary] = field(default=(), repr=False)  # Where it has a row for each setup.
 
     def list_setups(self) -> set[Setup]:
-        return {trial.setup for trial in self.each} | {part.setup for part in self.summaries}
+        return {trial.setup for trial in self.outcomes} | {part.setup for part in self.summaries}
 
     @property
     def successes(self) -> float:
@@ -109,7 +109,7 @@ def read_rates(
                 unweighted.append(str(key))
         else:
             rates[key] = pool_results([_read_trial(row, measure) for row in group], (), group[0].place)
-            errors[key] = sum(row.affirms("policy_error") for row in group)
+            errors[key] = sum(row.is_affirmative("policy_error") for row in group)
             renumbered += _repeats(group)
     if measure == "success" and (errors := +errors):
         names = some([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
@@ -127,16 +127,16 @@ def has_result(row: Row, measure: Measure) -> bool:
     if any(row[column] for column in MEASURE_COLUMNS[measure]):
         return True
     if measure == "progress":
-        return "progress" in row.cells and row.affirms("policy_error")
-    names_failure = row.affirms("failure") and row["failure"].lower() not in NOT_RUN
-    is_failed_trial = "success" in row.cells and (names_failure or row.affirms("policy_error"))
+        return "progress" in row.cells and row.is_affirmative("policy_error")
+    names_failure = row.is_affirmative("failure") and row["failure"].lower() not in NOT_RUN
+    is_failed_trial = "success" in row.cells and (names_failure or row.is_affirmative("policy_error"))
     return is_failed_trial or (row["trials"] == "0" and _count_policy_errors(row) > 0)
 
 
 def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
     """The success rate or progress of one row, be it a trial or a summary, and its number of trials."""
     if not has_result(row, measure):
-        raise row.refusal(measure, "Give a result.")
+        raise row.make_error(measure, "Give a result.")
     if _holds_summaries([row], measure):
         return _read_summary(row, measure)[:2]
     return _read_trial(row, measure).success, 1
@@ -144,12 +144,12 @@ def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
 
 def joined(key: Key, first: Rate, second: Rate) -> Rate:
     """Different trials add up, and so do summaries of different setups. Anything else is a duplicate."""
-    if first.each and second.each:
+    if first.outcomes and second.outcomes:
         same_table = (
             first.place.rpartition(",")[0] == second.place.rpartition(",")[0] and first.place != second.place
         )
-        starts = {trial.identity for trial in first.each if trial.seed or trial.number or not same_table}
-        is_duplicate = any(trial.identity in starts for trial in second.each)
+        starts = {trial.identity for trial in first.outcomes if trial.seed or trial.number or not same_table}
+        is_duplicate = any(trial.identity in starts for trial in second.outcomes)
     else:
         fields = ("scene", "target", "destination", "task_version")
         others = second.list_setups()
@@ -160,7 +160,9 @@ def joined(key: Key, first: Rate, second: Rate) -> Rate:
         raise InputError(
             f"{second.place} repeats the {key} ({first.place}). Remove one, add them up, or rename one."
         )
-    return pool_results([*first.each, *second.each], [*first.summaries, *second.summaries], first.place)
+    return pool_results(
+        [*first.outcomes, *second.outcomes], [*first.summaries, *second.summaries], first.place
+    )
 
 
 def pool_results(trials: Sequence[Trial], summaries: Sequence[Summary], place: str) -> Rate:
@@ -200,7 +202,9 @@ def _group_results(
 def _is_infrastructure_fault(row: Row) -> bool:
     if "left_out" not in row.cells:
         return bool(row["task_version"]) and row["policy_error"] in INFRASTRUCTURE_ERRORS
-    return row.affirms("left_out") and (row["trials"] == "0" if "trials" in row.cells else not row["success"])
+    return row.is_affirmative("left_out") and (
+        row["trials"] == "0" if "trials" in row.cells else not row["success"]
+    )
 
 
 def _count_policy_errors(row: Row) -> int:
@@ -239,13 +243,13 @@ def _read_trial(row: Row, measure: Measure) -> Trial:
         value = read_progress(row)[0] if row["progress"] or row["progress_%"] else 0.0
     elif row["success"] and (row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1")):
         found = ", ".join(filter(None, row.headings.values()))
-        raise row.refusal(
+        raise row.make_error(
             "success",
             "Write 0 or 1 for one trial, a count beside a column of trials, or a percentage with its % sign. "
             f"The columns are {found}.",
         )
     else:
-        value = float(OUTCOMES.get(row["success"].lower(), False) and not row.affirms("policy_error"))
+        value = float(OUTCOMES.get(row["success"].lower(), False) and not row.is_affirmative("policy_error"))
     setup = read_setup(row)
     start = tuple(row[column] for column in START_COLUMNS) if setup.is_from_eval else ()
     return Trial(value, row["scene"], *_start(row), bool(row["episode"]), setup, start)
@@ -254,7 +258,7 @@ def _read_trial(row: Row, measure: Measure) -> Trial:
 def _key(row: Row, side: str | None) -> Key:
     for column in ("policy", "task"):
         if not row[column]:
-            raise row.refusal(column, "Name it on every row.")
+            raise row.make_error(column, "Name it on every row.")
     return Key(domain_of(row, side), row["task"], row["policy"])
 
 

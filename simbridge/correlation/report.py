@@ -28,8 +28,8 @@ SCATTER, INTERVALS = "scatter.png", "intervals.png"
 def write_report(correlation: Correlation, folder: Path) -> None:
     values = {"study": correlation, "figures": FIGURES}
     plots = {
-        "scatter": Picture.of_plot(_scatter(correlation), folder / SCATTER),
-        "intervals": Picture.of_plot(_intervals(correlation), folder / INTERVALS),
+        "scatter": Picture.from_figure(_scatter(correlation), folder / SCATTER),
+        "intervals": Picture.from_figure(_intervals(correlation), folder / INTERVALS),
     }
     write_page(folder / "report.html", "correlation.html", **values, **plots)
     write_page(folder / "report.md", "correlation.md", **values, scatter=SCATTER, intervals=INTERVALS)
@@ -85,7 +85,7 @@ def _intervals(correlation: Correlation) -> Figure:
                 axes.barh(row, ceiling.high - ceiling.low, 0.7, ceiling.low, color="0.87")
             if name in group.intervals:
                 axes.plot(group.intervals[name], (row, row), color="tab:blue", linewidth=2)
-                axes.plot(group.figures[name], row, "o", color="tab:blue")
+                axes.plot(group.metrics[name], row, "o", color="tab:blue")
         axes.use_sticky_edges = False
         axes.set_title(FIGURES[name].label, fontsize=10)
         tidy(axes)

@@ -94,7 +94,7 @@ def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
     tasks = {row["task"] for row in rows if row["success"].lower() in OUTCOMES}
     trials = [row for row in rows if row["task"] in tasks and "success" in row.cells and not is_summary(row)]
     is_repeated = len({(row["policy"], row["task"]) for row in trials}) < len(trials)
-    unmarked = [row for row in trials if not row["success"] and not row.affirms("left_out")]
+    unmarked = [row for row in trials if not row["success"] and not row.is_affirmative("left_out")]
     if not is_repeated or not unmarked:
         return
     best = max((_read_progress_number(row) for row in trials), default=0.0)
@@ -110,7 +110,7 @@ def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
         if not row["success"] and not row["failure"] and not is_from_eval:
             empty.setdefault(key, row)
         elif row["success"] and key in empty:
-            raise empty[key].refusal(
+            raise empty[key].make_error(
                 "success", "Only successes are marked. Write 0 if this trial failed, or delete its row."
             )
 
@@ -126,7 +126,7 @@ def _read_progress_number(row: Row) -> float:
 
 def _is_failed_trial(row: Row) -> bool:
     has_failed = OUTCOMES.get(row["success"].lower()) is False
-    return has_failed or row.affirms("failure") or row.affirms("policy_error")
+    return has_failed or row.is_affirmative("failure") or row.is_affirmative("policy_error")
 
 
 def _lists_trials(rows: Sequence[Row]) -> bool:
@@ -148,7 +148,7 @@ def _lists_trials(rows: Sequence[Row]) -> bool:
 
 def _choose_column(rows: Sequence[Row]) -> str | None:
     """Where the plain numbers under `success` belong, in rows that are not trials. None leaves them there."""
-    values = [row.number("success") for row in rows]
+    values = [row.read_number("success") for row in rows]
     if not values:
         return None
     is_whole = all(value.is_integer() for value in values)
@@ -161,7 +161,7 @@ def _choose_column(rows: Sequence[Row]) -> str | None:
 
 
 def _holds_percentages(rows: Sequence[Row], column: str, max_ambiguous: float) -> bool:
-    values = [row.number(column) for row in rows]
+    values = [row.read_number(column) for row in rows]
     if not values or not 1 < max(values) <= 100 or any(0 < value < 1 for value in values):
         return False
     if all(row["successes"] for row in rows) and column in RATE_COLUMNS:
@@ -177,7 +177,7 @@ def _holds_percentages(rows: Sequence[Row], column: str, max_ambiguous: float) -
 
 def _fits_as_percentage(row: Row, column: str) -> bool:
     """Whether some number of successes in the row's trials rounds to this percentage."""
-    percent, trials = row.number(column), _read_trials(row)
+    percent, trials = row.read_number(column), _read_trials(row)
     return percent <= 100 and (not trials or abs(100 * round(percent * trials / 100) / trials - percent) < 1)
 
 
@@ -190,7 +190,7 @@ def _complete_counts(row: Row) -> None:
     elif row["failures"] and row["trials"] and not any(column in row.cells for column in RESULT_COLUMNS):
         trials, failures = _read_trials(row), _read_failures(row)
         if trials is None or failures is None or failures > trials:
-            raise row.refusal("failures", f"Write a whole number, up to the {row['trials']} trials.")
+            raise row.make_error("failures", f"Write a whole number, up to the {row['trials']} trials.")
         row.cells["successes"] = str(trials - failures)
 
 

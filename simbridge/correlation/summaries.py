@@ -31,17 +31,17 @@ def summary(row: Row) -> tuple[float, int | None]:
     column = next(iter(_rate_columns(row)), None)
     if successes is None or (column and trials is None):
         if column is None:
-            raise row.refusal("success", "Write a count such as 7/10, or a percentage.")
+            raise row.make_error("success", "Write a count such as 7/10, or a percentage.")
         return float(_written_rate(row, column)), trials
     if trials is None:
-        raise row.refusal("trials", "Give the number of trials beside the successes.")
+        raise row.make_error("trials", "Give the number of trials beside the successes.")
     if column:
         written = _written_rate(row, column)
         error = abs(float(written) - successes / trials)
         if error <= THREE_DECIMALS:
             return float(written), trials
         if error > float(_last_digit(written)):
-            raise row.refusal(column, f"That is not {successes} of {trials}. Correct one of them.")
+            raise row.make_error(column, f"That is not {successes} of {trials}. Correct one of them.")
     return successes / trials, trials
 
 
@@ -51,7 +51,9 @@ def read_progress(row: Row) -> tuple[float, int | None]:
     trials = _count(row, "trials", at_least=1) if row["trials"] else None
     if match := FRACTION.fullmatch(row[column]):
         if not int(match[1]) <= int(match[2]) > 0:
-            raise row.refusal(column, "Write the stages that were reached, out of all stages, such as 3/5.")
+            raise row.make_error(
+                column, "Write the stages that were reached, out of all stages, such as 3/5."
+            )
         return int(match[1]) / int(match[2]), trials
     return float(_written_rate(row, column)), trials
 
@@ -86,7 +88,7 @@ def refuse_split_decimals(rows: Sequence[Row]) -> None:
             continue
         is_suspect = REMARKS.search(after) or (all_whole and row["success_rate"] == "0")
         if is_suspect and re.fullmatch("0*[1-9][0-9]* ?%?", row[after]):
-            raise row.refusal(
+            raise row.make_error(
                 column,
                 f"With the {row[after]} under {after}, that looks like {row[column]},{row[after]} split "
                 f"at its comma. Write it with a decimal point, as {row[column]}.0 if it is whole.",
@@ -105,7 +107,9 @@ def _refuse_bare_ones(rows: Sequence[Row]) -> None:
         for row in rows:
             is_bare = not row["successes"] and "success_rate" not in row.percentages
             if is_bare and re.fullmatch(r"1([.,]0*)?", row["success_rate"]):
-                raise row.refusal("success_rate", "Among percentages it may be 1% or 100%. Add its % sign.")
+                raise row.make_error(
+                    "success_rate", "Among percentages it may be 1% or 100%. Add its % sign."
+                )
 
 
 def _unfit(row: Row) -> str | None:
@@ -128,7 +132,7 @@ def _refuse_disagreement(row: Row) -> None:
         except InputError:
             rates = []
         if not rates or not _alike(rates[0], rates[1], max(map(_last_digit, rates))):
-            raise row.refusal(first, f"But {other} is {row[other]:.60}. Correct one of them.")
+            raise row.make_error(first, f"But {other} is {row[other]:.60}. Correct one of them.")
 
 
 def _alike(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:
@@ -149,12 +153,14 @@ def _counts(row: Row) -> tuple[int | None, int | None]:
     for column in RESULT_COLUMNS:
         if match := FRACTION.fullmatch(row[column]):
             if successes not in (None, int(match[1])) or trials not in (None, int(match[2])):
-                raise row.refusal(column, "That is not what the row's other counts say. Correct one of them.")
+                raise row.make_error(
+                    column, "That is not what the row's other counts say. Correct one of them."
+                )
             source, successes, trials = column, int(match[1]), int(match[2])
     if trials == 0:
-        raise row.refusal(source, "There must be at least one trial.")
+        raise row.make_error(source, "There must be at least one trial.")
     if successes and trials and successes > trials:
-        raise row.refusal(source, f"It cannot exceed the {trials} trials.")
+        raise row.make_error(source, f"It cannot exceed the {trials} trials.")
     return successes, trials
 
 
@@ -163,7 +169,7 @@ def _count(row: Row, column: str, at_least: int) -> int:
     match = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]00?)?", row[column])
     if not match or int(match[1]) < at_least:
         fix = f"Write a whole number, {at_least} or more, with no separators."
-        raise row.refusal(column, fix + _date_hint(row[column]))
+        raise row.make_error(column, fix + _date_hint(row[column]))
     return int(match[1])
 
 
@@ -173,12 +179,12 @@ def _written_rate(row: Row, column: str) -> Decimal:
     if match and column in row.percentages and float(match["number"]) <= 1:
         return Decimal(match["number"])  # The cell holds a share, whatever its heading.
     if match and column.endswith("%") and not match["percent"] and 0 < float(match["number"]) < 1:
-        raise row.refusal(column, "Under that heading it may be a share or a percentage. Add its % sign.")
+        raise row.make_error(column, "Under that heading it may be a share or a percentage. Add its % sign.")
     in_percent = match and (match["percent"] or column.endswith("%"))
     rate = Decimal(match["number"]).scaleb(-2 if in_percent else 0) if match else None
     if rate is None or rate > 1:
         fix = "Write a share from 0 to 1, or a percentage with its % sign."
-        raise row.refusal(column, fix + _date_hint(row[column]))
+        raise row.make_error(column, fix + _date_hint(row[column]))
     return rate
 
 

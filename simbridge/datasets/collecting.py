@@ -92,10 +92,10 @@ def collect(
         ) as pool,
     ):
         (runner,) = pool.runners.values()
-        runner.check(env)
-        env.use(replace(env.interface, control=runner.interface.control))
-        setting, stamps = Setting.of(env), {"policy": runner.stamp}
-        about = setting.described() | describe_versions(setting, stamps) | vars(how) | {"policy": runner.name}
+        runner.check_observations(env)
+        env.set_interface(replace(env.interface, control=runner.interface.control))
+        setting, stamps = Setting.from_env(env), {"policy": runner.fingerprint}
+        about = setting.describe() | describe_versions(setting, stamps) | vars(how) | {"policy": runner.name}
         about |= {
             "action_space": env.interface.control.space,
             "image_size": image_size_as_json(env.interface.image_size),
@@ -121,7 +121,7 @@ def _takes(
     env: SceneEnv, pool: RolloutPool, how: Collection, first: int, wanted: int
 ) -> Iterator[tuple[int, Take]]:
     """Without end, in the order of their attempts."""
-    env_setup = pool.add_env(Setting.of(env).config)
+    env_setup = pool.add_env(Setting.from_env(env).config)
     at_once = min(wanted, max(2 * pool.worker_count, min(EPISODES_AT_ONCE * pool.worker_count, MOST_AT_ONCE)))
     for start in count(first, at_once):
         seeds = (episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once))
@@ -166,4 +166,4 @@ def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[
 def _frames(take: Take) -> dict[str, Any]:
     success = (np.arange(len(take.actions)) == len(take.actions) - 1) & take.success
     outcomes = {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}
-    return as_columns(take.seen) | outcomes
+    return as_columns(take.observations) | outcomes

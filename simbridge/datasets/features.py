@@ -19,7 +19,7 @@ class Feature:
     names: tuple[str, ...] | None = None
 
     @property
-    def is_picture(self) -> bool:
+    def is_image(self) -> bool:
         return self.dtype in PICTURES
 
 
@@ -47,7 +47,7 @@ def check_writable(features: Mapping[str, Feature]) -> None:
             )
         if dtype not in PICTURES + NUMBERS:
             raise InputError(f"{key} has the dtype {dtype!r}. Choose from: {', '.join(PICTURES + NUMBERS)}.")
-        if feature.is_picture and (len(shape) != 3 or shape[2] != 3 or min(shape) < 1):
+        if feature.is_image and (len(shape) != 3 or shape[2] != 3 or min(shape) < 1):
             raise InputError(f"{key} has the shape {shape}, but a picture needs (height, width, 3).")
-        if not feature.is_picture and (len(shape) not in (1, 2) or min(shape) < 1):
+        if not feature.is_image and (len(shape) not in (1, 2) or min(shape) < 1):
             raise InputError(f"{key} has the shape {shape}, but numbers need one or two sizes above 0.")

@@ -40,12 +40,12 @@ class Packer:
     def videos(self) -> list[str]:
         return [key for key, feature in self.features.items() if feature.dtype == "video"]
 
-    def place_of(self, episode: int) -> Path:
+    def get_episode_folder(self, episode: int) -> Path:
         return self.folder / layout.UNPACKED / f"episode-{episode:06d}"
 
-    def put(self, episode: int, frames: Mapping[str, np.ndarray], task: str) -> None:
+    def write_episode(self, episode: int, frames: Mapping[str, np.ndarray], task: str) -> None:
         """Stores an episode unpacked. `frames` includes the index columns."""
-        place = self.place_of(episode)
+        place = self.get_episode_folder(episode)
         place.mkdir(parents=True)
         for key in self.videos:
             video.encode(place / f"{key}.clip", frames[key])
@@ -63,24 +63,26 @@ class Packer:
             row |= {f"stats/{key}/{name}": it for name, it in stats.statistics(frames[key], feature).items()}
         (place / "row.json").write_text(json.dumps(row))
 
-    def row_of(self, episode: int) -> dict[str, Any]:
-        path = self.place_of(episode) / "row.json"
+    def read_episode_row(self, episode: int) -> dict[str, Any]:
+        path = self.get_episode_folder(episode) / "row.json"
         with layout.reading(path):
             return json.loads(path.read_bytes())
 
-    def bytes_of(self, episode: int) -> int:
-        return sum(path.stat().st_size for path in self.place_of(episode).iterdir())
+    def measure_episode_bytes(self, episode: int) -> int:
+        return sum(path.stat().st_size for path in self.get_episode_folder(episode).iterdir())
 
     def pack(self, number: int, episodes: Sequence[int]) -> None:
         where = _position(number)
         with layout.replacing(self.folder / layout.DATA.format(**where)) as draft:
-            tables.write_data(draft, map(self._table_of, episodes), self.columns)
+            tables.write_data(draft, map(self._read_frames, episodes), self.columns)
         for key in self.videos:
             joined = self.folder / layout.UNPACKED / "joined.mp4"  # OpenCV needs this suffix.
-            video.join(joined, [self.place_of(episode) / f"{key}.clip" for episode in episodes], self.fps)
+            video.join(
+                joined, [self.get_episode_folder(episode) / f"{key}.clip" for episode in episodes], self.fps
+            )
             with layout.replacing(self.folder / layout.VIDEO.format(video_key=key, **where)) as draft:
                 shutil.move(joined, draft)
-        rows = [self.row_of(episode) for episode in episodes]
+        rows = [self.read_episode_row(episode) for episode in episodes]
         first, rate = rows[0]["dataset_from_index"], stored_frame_rate(self.fps)
         for row in rows:
             for part in ["data", "meta/episodes", *(f"videos/{key}" for key in self.videos)]:
@@ -92,8 +94,8 @@ class Packer:
             pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd", write_page_checksum=True)
         shutil.rmtree(self.folder / layout.UNPACKED)
 
-    def _table_of(self, episode: int) -> pa.Table:
-        path = self.place_of(episode) / "frames.arrow"
+    def _read_frames(self, episode: int) -> pa.Table:
+        path = self.get_episode_folder(episode) / "frames.arrow"
         with layout.reading(path):
             return pa.ipc.open_file(path.read_bytes()).read_all()
 
@@ -101,7 +103,7 @@ class Packer:
         """Writes what describes the whole data set. info.json comes last, and so marks it as finished."""
         with layout.replacing(self.folder / layout.TASKS) as draft:
             tables.write_tasks(draft, tasks)
-        layout.write_json(self.folder / layout.STATS, self._statistics(packs))
+        layout.write_json(self.folder / layout.STATS, self._compute_dataset_statistics(packs))
         info = {
             "codebase_version": layout.VERSION,
             "robot_type": self.robot_type,
@@ -115,23 +117,26 @@ class Packer:
             "splits": {"train": f"0:{episodes}"},
             "data_path": layout.DATA,
             "video_path": layout.VIDEO if self.videos else None,
-            "features": {key: self._entry_of(feature) for key, feature in self.columns.items()},
+            "features": {key: self._describe_feature(feature) for key, feature in self.columns.items()},
         }
         layout.write_json(self.folder / layout.INFO, info)
 
-    def _entry_of(self, feature: Feature) -> dict[str, Any]:
+    def _describe_feature(self, feature: Feature) -> dict[str, Any]:
         # LeRobot learns the order of a picture's axes from their names.
-        names = ("height", "width", "channels") if feature.is_picture else feature.names
+        names = ("height", "width", "channels") if feature.is_image else feature.names
         entry: dict[str, Any] = {"dtype": feature.dtype, "shape": feature.shape, "names": names}
         if feature.dtype == "video":
             entry["info"] = video.video_info(feature.shape, self.fps)
         return entry
 
-    def _statistics(self, packs: int) -> dict[str, Any]:
+    def _compute_dataset_statistics(self, packs: int) -> dict[str, Any]:
         # Vectors are small enough to read again for true quantiles, by which some policies scale actions.
         vectors = [key for key, feature in self.columns.items() if len(feature.shape) == 1]
         others = [f"stats/{key}/{name}" for key in self.columns if key not in vectors for name in stats.NAMES]
-        frames, rows = self._gather(layout.DATA, packs, vectors), self._gather(layout.EPISODES, packs, others)
+        frames, rows = (
+            self._read_packs(layout.DATA, packs, vectors),
+            self._read_packs(layout.EPISODES, packs, others),
+        )
         return {
             key: stats.statistics(tables.to_array(frames[key], feature), feature)
             if key in vectors
@@ -139,7 +144,7 @@ class Packer:
             for key, feature in self.columns.items()
         }
 
-    def _gather(self, template: str, packs: int, columns: list[str]) -> pa.Table:
+    def _read_packs(self, template: str, packs: int, columns: list[str]) -> pa.Table:
         parts = []
         for number in range(packs):
             path = self.folder / template.format(**_position(number))

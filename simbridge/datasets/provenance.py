@@ -20,7 +20,7 @@ def describe_versions(setting: Setting, policies: Mapping[str, Stamp]) -> dict[s
     config = setting.config
     names = files_of(config.folder, config.manifest)
     files = [file_digest(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
-    stamps = {"task": setting.task_stamp, **policies}
+    stamps = {"task": setting.task_fingerprint, **policies}
     digests = {f"{role}_digest": stamp.digest for role, stamp in stamps.items()}
     return {"scene_digest": digest_of([config.manifest_json, files]), **digests}
 
@@ -31,7 +31,7 @@ def check_verifiable(folder: Path, setting: Setting, policies: Mapping[str, Stam
     Raises:
         InputError: The task or a policy is a server, or Python code that may load other files.
     """
-    stamps = {"task": setting.task_stamp, **policies}
+    stamps = {"task": setting.task_fingerprint, **policies}
     if unknown := [f"the {role}" for role, stamp in stamps.items() if not stamp.is_complete]:
         raise InputError(
             f"{folder} holds earlier work, and {' and '.join(unknown)} may have changed since: what a server "

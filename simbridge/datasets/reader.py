@@ -58,7 +58,7 @@ class Dataset:
         for key in keys:
             if key not in self.features:
                 raise unknown_name(f"feature of {self.folder}", key, self.features)
-            if self.features[key].is_picture and self.features[key].shape[2] != 3:
+            if self.features[key].is_image and self.features[key].shape[2] != 3:
                 raise InputError(f"{key} in {self.folder} is not in colour. Only RGB pictures can be read.")
         videos = [key for key in keys if self.features[key].dtype == "video"]
         columns = {key: self.features[key] for key in keys if key not in videos}
@@ -66,15 +66,15 @@ class Dataset:
         files = {episode.data for episode in self._episodes}
         for path in sorted(files | {episode.videos[key] for episode in self._episodes for key in videos}):
             layout.check_present(path)
-        streams = zip(self._rows(columns), *map(self._clips, videos), strict=True)
+        streams = zip(self._read_columns(columns), *map(self._read_video, videos), strict=True)
         merged = (rows | dict(zip(videos, clips, strict=True)) for rows, *clips in streams)
         return ({key: episode[key] for key in keys} for episode in merged)
 
-    def _rows(self, columns: Mapping[str, Feature]) -> Iterator[Any]:
+    def _read_columns(self, columns: Mapping[str, Feature]) -> Iterator[Any]:
         for path, run in groupby(self._episodes, key=lambda episode: episode.data):
             yield from tables.read_data(path, {episode.index: episode.length for episode in run}, columns)
 
-    def _clips(self, key: str) -> Iterator[Any]:
+    def _read_video(self, key: str) -> Iterator[Any]:
         for path, run in groupby(self._episodes, key=lambda episode: episode.videos[key]):
             spans = [(episode.starts[key], episode.length) for episode in run]
             yield from video.decode(path, spans, self.features[key].shape, self.fps)

@@ -25,7 +25,7 @@ class Take:
     seed: int
     success: bool
     conditions: Mapping[str, float]
-    seen: dict[str, np.ndarray]
+    observations: dict[str, np.ndarray]
     actions: np.ndarray
     rewards: np.ndarray
     excess: str  # Which of the policy's values were far outside their bounds, if any.
@@ -36,11 +36,11 @@ def record(
     seed: int, noise: float, wanted: Interface, keep_failure: bool, runner: PolicyRunner, env: Simulation
 ) -> Take:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
-    env.use(replace(runner.interface, observations=()))
+    env.set_interface(replace(runner.interface, observations=()))
     env.reset(seed=seed)
     names = visual(wanted.observations)
     seen, snapshots, unclipped, actions, rewards = [], [], [], [], []
-    for action, nudge in zip(runner.actions(env, seed), _nudges(env, seed, noise), strict=False):
+    for action, nudge in zip(runner.iterate_actions(env, seed), _nudges(env, seed, noise), strict=False):
         seen.append(env.observe([name for name in wanted.observations if name not in names]))
         snapshots.append(replace(env.snapshot(), image_size=wanted.image_size))
         unclipped.append(action)
@@ -71,7 +71,7 @@ def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | f
     rng, world, target = np.random.default_rng([seed, 2]), env.world, env.context.target
     while True:
         delta = noise * max(0.0, rng.uniform(-CALM, 1)) * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
-        for _ in range(world.control.steps(NUDGE_SECONDS)):
+        for _ in range(world.control.count_steps(NUDGE_SECONDS)):
             if not delta.any():
                 yield 0.0
                 continue
@@ -81,5 +81,5 @@ def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | f
                 else world.client.find_closest_points(world.robot.body, target.body, ROOM)
             )
             share = max(LEAST_SHARE, min((point.distance for point in near), default=ROOM) / ROOM)
-            joints = world.robot.encoders()
+            joints = world.robot.read_encoders()
             yield env.actions.from_delta(share * delta, joints) - env.actions.from_delta(0 * delta, joints)

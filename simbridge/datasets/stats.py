@@ -22,7 +22,7 @@ def statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
     if len(feature.shape) > 1 and len(rows) > SAMPLES:
         rows = rows[np.random.default_rng(0).integers(len(rows), size=SAMPLES)]
     table = _summary(rows.astype(np.float64))
-    if feature.is_picture:
+    if feature.is_image:
         table = table[..., None, None] / 255
     return dict(zip(NAMES, [*table.tolist(), [len(values)]], strict=True))
 

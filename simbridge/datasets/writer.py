@@ -34,7 +34,7 @@ class DatasetWriter:
     _packed_episodes: int
     _packed_frames: int
     _unpacked_bytes: int
-    _in_step: bool  # False while the disk may be ahead of these counts.
+    _is_synced: bool  # False while the disk may be ahead of these counts.
 
     def __init__(
         self,
@@ -74,9 +74,9 @@ class DatasetWriter:
             raise ValueError(f"The writer of {self.folder} is closed.")
         arrays = _checked(frames, self._packer.features)
         line = json.dumps(dict(record)) + "\n"
-        if not self._in_step:
+        if not self._is_synced:
             self._recover()
-        self._in_step = False
+        self._is_synced = False
         (self.folder / layout.INFO).unlink(missing_ok=True)
         if self._pack_is_full():
             self._pack()
@@ -89,23 +89,23 @@ class DatasetWriter:
             "index": steps + self._frames,
             "task_index": np.full_like(steps, self._tasks.get(task, len(self._tasks))),
         }
-        self._packer.put(episode, arrays, task)
+        self._packer.write_episode(episode, arrays, task)
         with (self.folder / layout.JOURNAL).open("a") as journal:
             journal.write(line)
         self.records.append(json.loads(line))
         self._count(task, length)
-        self._unpacked_bytes += self._packer.bytes_of(episode)
-        self._in_step = True
+        self._unpacked_bytes += self._packer.measure_episode_bytes(episode)
+        self._is_synced = True
 
     def close(self) -> None:
         """Leaves a data set that LeRobot opens, or an empty folder if there is no episode."""
         if self._lock is None:
             return
         try:
-            if not self._in_step:
+            if not self._is_synced:
                 self._recover()
             if not self.records:
-                self._withdraw()
+                self._remove_metadata()
             elif not (self.folder / layout.INFO).exists():
                 self._pack()
                 self._packer.finish(self._packs, len(self.records), self._frames, list(self._tasks))
@@ -144,19 +144,19 @@ class DatasetWriter:
         if len(self.records) < self._packed_episodes:
             raise layout.damaged(journal, f"it lists {len(self.records)} of {self._packed_episodes} episodes")
         waiting = range(self._packed_episodes, len(self.records))
-        for row in map(self._packer.row_of, waiting):
+        for row in map(self._packer.read_episode_row, waiting):
             self._count(row["tasks"][0], row["length"])
-        self._unpacked_bytes = sum(map(self._packer.bytes_of, waiting))
+        self._unpacked_bytes = sum(map(self._packer.measure_episode_bytes, waiting))
 
         if journal.exists() and not (lines := journal.read_bytes()).endswith(b"\n"):
             os.truncate(journal, lines.rfind(b"\n") + 1)
-        for leftover in set(unpacked.glob("episode-*")) - set(map(self._packer.place_of, waiting)):
+        for leftover in set(unpacked.glob("episode-*")) - set(map(self._packer.get_episode_folder, waiting)):
             shutil.rmtree(leftover)
         if unpacked.exists() and not waiting:
             shutil.rmtree(unpacked)
-        self._in_step = True
+        self._is_synced = True
 
-    def _withdraw(self) -> None:
+    def _remove_metadata(self) -> None:
         # LeRobot cannot open a data set of no episodes, and the next attempt may well have other settings.
         (self.folder / layout.JOURNAL).unlink(missing_ok=True)
         description = self.folder / layout.DESCRIPTION
@@ -222,10 +222,10 @@ def _checked(frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]) 
     if length == 0:
         raise InputError("An episode needs at least one frame.")
     for key, feature in features.items():
-        values, dtype = arrays[key], "uint8" if feature.is_picture else feature.dtype
+        values, dtype = arrays[key], "uint8" if feature.is_image else feature.dtype
         if values.shape != (length, *feature.shape):
             raise InputError(f"{key} has the shape {values.shape}, not {(length, *feature.shape)}.")
-        if not np.can_cast(values.dtype, dtype, "no" if feature.is_picture else "same_kind"):
+        if not np.can_cast(values.dtype, dtype, "no" if feature.is_image else "same_kind"):
             raise InputError(f"{key} has the dtype {values.dtype}, not {dtype}.")
         arrays[key] = values.astype(dtype, copy=False)
     return arrays

@@ -60,8 +60,8 @@ def write_demo_page(
         "demo.html",
         folders={"scan": SCAN_FOLDER, "scene": SCENE_FOLDER, "evaluation": EVALUATION_FOLDER},
         report=f"{SCENE_FOLDER}/{REPORT_NAME}",
-        photographs=[Picture.of(np.asarray(frame.color)) for frame in frames],
-        depths=[DepthPicture.of(frame.depth) for frame in frames],
+        photographs=[Picture.from_rgb(np.asarray(frame.color)) for frame in frames],
+        depths=[DepthPicture.from_depth(frame.depth) for frame in frames],
         renders=[_render_like(scene, frame) for frame in frames],
         survey=surveys(scene)[0],
         manifest=scene.manifest,
@@ -82,7 +82,7 @@ def write_demo_page(
 def _render_like(scene: Scene, frame: Frame) -> Picture:
     scene_from_camera = np.array(scene.manifest.scene_from_scan) @ np.asarray(frame.world_from_camera)
     height, width = np.asarray(frame.color).shape[:2]
-    return Picture.of(scene.render(frame.color_intrinsics, scene_from_camera, width, height).rgb)
+    return Picture.from_rgb(scene.render(frame.color_intrinsics, scene_from_camera, width, height).rgb)
 
 
 def _last_frame(path: Path) -> Picture:
@@ -94,4 +94,4 @@ def _last_frame(path: Path) -> Picture:
         video.release()
     if last is None:
         raise OSError(f"OpenCV cannot read {path}, which it has just written.")
-    return Picture.of(cv2.cvtColor(last, cv2.COLOR_BGR2RGB))
+    return Picture.from_rgb(cv2.cvtColor(last, cv2.COLOR_BGR2RGB))

@@ -30,10 +30,10 @@ class Surface:
     grid: np.ndarray  # (R, C, 3)
     picture: np.ndarray  # (H, W, 3) sRGB in [0, 1]
 
-    def moved(self, new_from_old: np.ndarray) -> "Surface":
+    def transform(self, new_from_old: np.ndarray) -> "Surface":
         return replace(self, grid=transform_points(new_from_old, self.grid))
 
-    def faces(self) -> np.ndarray:
+    def triangulate(self) -> np.ndarray:
         index = np.arange(self.grid[..., 0].size).reshape(self.grid.shape[:2])
         a, b, c, d = index[:-1, :-1], index[1:, :-1], index[1:, 1:], index[:-1, 1:]
         return np.stack([a, b, c, a, c, d], axis=-1).reshape(-1, 3)
@@ -61,7 +61,7 @@ def turned(profile: Sequence[tuple[float, float]], picture: np.ndarray) -> Surfa
 
 def solid(surfaces: Sequence[Surface]) -> trimesh.Trimesh:
     """One mesh, closed if the surfaces meet at their edges."""
-    parts = [trimesh.Trimesh(surface.grid.reshape(-1, 3), surface.faces()) for surface in surfaces]
+    parts = [trimesh.Trimesh(surface.grid.reshape(-1, 3), surface.triangulate()) for surface in surfaces]
     mesh = trimesh.Trimesh(*trimesh.util.append_faces([p.vertices for p in parts], [p.faces for p in parts]))
     mesh.update_faces(mesh.nondegenerate_faces())
     return mesh
@@ -82,7 +82,7 @@ class Studio:
             height, width = picture.shape[:2]
             self._atlas[top : top + height, :width] = picture
             texels = _lattice(surface.grid.shape[:2], (height, width)).reshape(2, -1).T + np.array([top, 0])
-            corners.append(texels[surface.faces()])
+            corners.append(texels[surface.triangulate()])
             top += height
         first, second, third = np.concatenate(corners).astype(np.float32).transpose(1, 2, 0)
         self._texel_maps = np.stack([first, second - first, third - first], axis=1)  # (2, 3, triangles)
@@ -107,7 +107,7 @@ def _ray_scene(surfaces: Sequence[Surface]) -> o3d.t.geometry.RaycastingScene:
     """One mesh, with its triangles in the order of the surfaces."""
     vertices = [surface.grid.reshape(-1, 3) for surface in surfaces]
     starts = np.cumsum([0, *map(len, vertices)])[:-1]
-    faces = [surface.faces() + start for surface, start in zip(surfaces, starts, strict=True)]
+    faces = [surface.triangulate() + start for surface, start in zip(surfaces, starts, strict=True)]
     scene = o3d.t.geometry.RaycastingScene()
     scene.add_triangles(np.concatenate(vertices).astype(np.float32), np.concatenate(faces).astype(np.uint32))
     return scene

@@ -54,7 +54,7 @@ def make_tabletop(seed: int = 0) -> Tabletop:
     objects = []
     for (name, shape), place in zip(things.items(), _places(np.array(radii), random), strict=True):
         table_from_object = rigid(about_z(random.uniform(0, 2 * np.pi)), (*place, 0))
-        surfaces = [surface.moved(table_from_object) for surface in shape]
+        surfaces = [surface.transform(table_from_object) for surface in shape]
         objects.append(TrueObject(name, solid(surfaces), name in ("cup", "bowl"), surfaces))
     return Tabletop(objects, any_frame(random), seed)
 

@@ -29,16 +29,16 @@ class Suspect:
     sizes: tuple[float, float]
     unit: str
     check: Check
-    aimless: bool = False
+    random_direction: bool = False
 
     @property
     def source(self) -> str:
         return SETTINGS[self.settings[0]].source
 
-    def amount(self, level: int) -> str:
+    def describe_size(self, level: int) -> str:
         return f"{self.sizes[level]:g}{' ' * (self.unit != 'x')}{self.unit}".strip()
 
-    def keys(self, ranges: Ranges, target: str | None) -> list[str]:
+    def list_keys(self, ranges: Ranges, target: str | None) -> list[str]:
         """Of contacts, only the target's."""
         parts = {key: parts_of(key) for key in ranges.by_key}
         return [
@@ -47,11 +47,13 @@ class Suspect:
             if setting.name in self.settings and (self.source != "contact" or subject == target)
         ]
 
-    def values(self, ranges: Ranges, target: str | None, size: float, rng: np.random.Generator) -> Values:
-        direction = rng.standard_normal(len(self.settings)) if self.aimless else np.ones(1)
+    def sample_values(
+        self, ranges: Ranges, target: str | None, size: float, rng: np.random.Generator
+    ) -> Values:
+        direction = rng.standard_normal(len(self.settings)) if self.random_direction else np.ones(1)
         shares = dict(zip(self.settings, direction / np.linalg.norm(direction), strict=False))
         found = {}
-        for key in self.keys(ranges, target):
+        for key in self.list_keys(ranges, target):
             nominal, change = ranges.by_key[key].nominal, size * shares.get(parts_of(key)[0].name, 1.0)
             found[key] = _bounded(key, nominal * change if self.unit == "x" else nominal + change)
         return found
@@ -70,13 +72,13 @@ def widened(ranges: Ranges, source: str, times: float, rng: np.random.Generator)
         )
 
     by_key = {key: wider(key, own) for key, own in ranges.by_key.items()}
-    return dict(Ranges(by_key, ranges.log_uniform).draw(rng).values)
+    return dict(Ranges(by_key, ranges.log_uniform).sample(rng).values)
 
 
 def _bounded(key: str, value: float) -> float:
     setting = parts_of(key)[0]
     value = float(np.clip(value, *setting.bounds))
-    return float(round(value)) if setting.whole else value
+    return float(round(value)) if setting.is_integer else value
 
 
 def _each(pattern: str, parts: Sequence[str]) -> tuple[str, ...]:
@@ -117,7 +119,7 @@ SUSPECTS = (
     Suspect("brighter images", ("exposure_ev",), (0.9, 2.0), "EV", _COLORS),
     Suspect("warmer light", ("white_balance_mired",), (90, 220), "mired", _COLORS),
     Suspect("cooler light", ("white_balance_mired",), (-90, -220), "mired", _COLORS),
-    Suspect("a moved lamp", _each("light_{}_rad", "xy"), (0.6, 1.3), "rad", _LAMP, aimless=True),
+    Suspect("a moved lamp", _each("light_{}_rad", "xy"), (0.6, 1.3), "rad", _LAMP, random_direction=True),
     Suspect("image noise", ("noise_levels",), (15, 45), "levels", _GRAIN),
     Suspect("depth noise", ("depth_noise_m",), (0.01, 0.04), "m", _GRAIN),
     Suspect("holes in depth", ("depth_holes",), (0.2, 0.5), "of pixels", _GRAIN),
@@ -130,18 +132,20 @@ SUSPECTS = (
     Suspect("a heavy object", ("mass_kg",), (6, 40), "x", _WEIGH),
     Suspect("a larger object", ("scale",), (1.2, 1.6), "x", _MEASURE),
     Suspect("a smaller object", ("scale",), (0.8, 0.55), "x", _MEASURE),
-    Suspect("a shifted camera", _each("camera_{}_m", "xyz"), (0.025, 0.06), "m", _OVERLAY, aimless=True),
+    Suspect(
+        "a shifted camera", _each("camera_{}_m", "xyz"), (0.025, 0.06), "m", _OVERLAY, random_direction=True
+    ),
     Suspect(
         "a turned camera",
         _each("camera_{}_rad", ("pitch", "yaw")),
         (0.1, 0.25),
         "rad",
         _OVERLAY,
-        aimless=True,
+        random_direction=True,
     ),
-    Suspect("a moved base", _each("base_{}_m", "xy"), (0.03, 0.08), "m", _BASE, aimless=True),
+    Suspect("a moved base", _each("base_{}_m", "xy"), (0.03, 0.08), "m", _BASE, random_direction=True),
     Suspect("clutter", ("distractors",), (3, 6), "things", _TIDY),
-    Suspect("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _TIDY, aimless=True),
+    Suspect("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _TIDY, random_direction=True),
 )
 
 REPEAT = Check(

@@ -113,14 +113,14 @@ def _select_objects(rows: list[Row], setting: Setting, notes: list[str]) -> list
 
 def _mark_failure(row: Row) -> Row:
     """A trial has failed if the policy broke down in it, or if it names a failure and no outcome."""
-    failed = row.affirms("policy_error") or (row.affirms("failure") and not row["success"])
+    failed = row.is_affirmative("policy_error") or (row.is_affirmative("failure") and not row["success"])
     return replace(row, cells=row.cells | {"success": "0"}) if failed else row
 
 
 def _log_of(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
     for row in rows:
         if row["success"].lower() not in OUTCOMES:
-            raise row.refusal("success", "Write 0 or 1, in a row for each trial.")
+            raise row.make_error("success", "Write 0 or 1, in a row for each trial.")
     successes = np.array([OUTCOMES[row["success"].lower()] for row in rows])
     failures = _failures(
         ["" if won else row["failure"] for row, won in zip(rows, successes, strict=True)], notes
@@ -136,7 +136,9 @@ def _log_of(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
         )
     conditions = [Condition(name, sources[name], [row[name] for row in rows]) for name in named]
     ends = [
-        ends_in({key: row.number(column) for column, key in keys.items() if row[column]}, ranges, row.place)
+        ends_in(
+            {key: row.read_number(column) for column, key in keys.items() if row[column]}, ranges, row.place
+        )
         for row in rows
     ]
     settings = [{key: value for key, (value, _) in own.items()} for own in ends]
@@ -196,11 +198,11 @@ def _failures(texts: Sequence[str], notes: list[str]) -> list[str]:
 def _measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarray]:
     found = {}
     for name in (name for name in MEASURES if any(row[name] for row in rows)):
-        found[name] = values = np.array([row.number(name) if row[name] else np.nan for row in rows])
+        found[name] = values = np.array([row.read_number(name) if row[name] else np.nan for row in rows])
         low, high = BOUNDS.get(name, (0, np.inf))
         if (outside := (values < low) | (values > high)).any():
             fix = f"Give levels from {low} to {high}." if name in BOUNDS else "It cannot be negative."
-            raise rows[int(outside.argmax())].refusal(name, fix)
+            raise rows[int(outside.argmax())].make_error(name, fix)
     if "brightness" in found and 0 < np.nanmax(found["brightness"]) <= 1:
         shares = [name for name in BOUNDS if name in found and np.nanmax(np.abs(found[name])) <= 1]
         found |= {name: WHITE * found[name] for name in shares}

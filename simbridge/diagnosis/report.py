@@ -22,7 +22,7 @@ COLORS = dict(zip(SOURCES, ("tab:blue", "tab:orange", "tab:green", "tab:purple")
 def write_report(diagnosis: Diagnosis, folder: Path) -> None:
     found = diagnosis.sensitivity
     plots = {
-        name: Picture.of_plot(_responses(found.baseline, responses), folder / f"{name}.png")
+        name: Picture.from_figure(_responses(found.baseline, responses), folder / f"{name}.png")
         for name, responses in (("sources", found.sources), ("faults", found.faults))
     }
     write_page(folder / "report.html", "diagnosis.html", diagnosis=diagnosis, plots=plots, level=LEVEL)

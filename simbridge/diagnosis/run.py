@@ -81,7 +81,7 @@ class Diagnosis:
         return [(name, sample) for name, sample in self._samples() if sample.errors]
 
     def _samples(self) -> list[tuple[str, Sample]]:
-        return [*self.sensitivity.samples(), *self.as_logged.items()]
+        return [*self.sensitivity.list_samples(), *self.as_logged.items()]
 
     def finding(self) -> list[str]:
         """The verdict in words, without its evidence."""
@@ -121,7 +121,7 @@ class Diagnosis:
 
 def diagnose(prober: Prober, title: str, log: RealLog | None) -> Diagnosis:
     grades = grade_scenes({prober.place: prober.setting})
-    sensitivity = prober.sensitivity()
+    sensitivity = prober.analyze()
     if log is None or lacking_samples(sensitivity):
         return Diagnosis(title, grades, sensitivity, None, log)
     as_logged = _as_logged(prober, log)
@@ -145,7 +145,7 @@ def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:
     def in_turn(rows: "cycle[Values]", _: np.random.Generator) -> Values:
         return next(rows)
 
-    samples = prober.samples([("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()])
+    samples = prober.run_variations([("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()])
     return dict(zip(tried, samples, strict=True))
 
 

@@ -98,7 +98,7 @@ class Sensitivity:
     faults: list[Response]
     unranked: list[Response]  # Most episodes of their severe form were lost to the infrastructure.
 
-    def samples(self) -> list[tuple[str, Sample]]:
+    def list_samples(self) -> list[tuple[str, Sample]]:
         """Every one that was run, with the name of what it varies."""
         responses = self.sources + self.faults + self.unranked
         return [("the scene", self.baseline)] + [(r.name, s) for r in responses for s in r.samples if s]
@@ -114,11 +114,11 @@ class Prober:
         )
         self._evaluator, self._shown = evaluator, shown_by(runner.interface.observations)
         self._trials = [
-            Trial(*self.place, policy, n, episode_seed(seed, n), gauged=True) for n in range(episodes)
+            Trial(*self.place, policy, n, episode_seed(seed, n), record_metrics=True) for n in range(episodes)
         ]
-        self.ranges = Ranges.of(self.setting.config.manifest)
+        self.ranges = Ranges.from_manifest(self.setting.config.manifest)
 
-    def samples(self, variations: Sequence[Variation]) -> list[Sample]:
+    def run_variations(self, variations: Sequence[Variation]) -> list[Sample]:
         trials = [
             replace(trial, conditions=tuple(values(np.random.default_rng([trial.seed, 5])).items()))
             for _, values in variations
@@ -129,16 +129,16 @@ class Prober:
             Sample.of(amount, played[count * n : count * (n + 1)]) for n, (amount, _) in enumerate(variations)
         ]
 
-    def sensitivity(self) -> Sensitivity:
-        (baseline,) = self.samples([("as stored", lambda _: {})])
+    def analyze(self) -> Sensitivity:
+        (baseline,) = self.run_variations([("as stored", lambda _: {})])
         if not any(episode.is_complete for episode in baseline.episodes):
             raise InputError("The policy played no episode to its end. Mend the error above.")
         sources = [source for source in SOURCES if source != "camera" or "views" in self._shown]
         suspects = [
             suspect
             for suspect in SUSPECTS
-            if SETTINGS[suspect.settings[0]].shows in self._shown
-            and suspect.keys(self.ranges, self.setting.target)
+            if SETTINGS[suspect.settings[0]].visibility in self._shown
+            and suspect.list_keys(self.ranges, self.setting.target)
         ]
         tried: dict[tuple[str, str], list[Variation]] = {
             (source, source): [(f"{n}x its ranges", partial(widened, self.ranges, source, n)) for n in WIDTHS]
@@ -147,9 +147,9 @@ class Prober:
         tried |= {
             (each.name, each.source): [self._variation(each, level) for level in (0, 1)] for each in suspects
         }
-        severe = dict(zip(tried, self.samples([both[1] for both in tried.values()]), strict=True))
+        severe = dict(zip(tried, self.run_variations([both[1] for both in tried.values()]), strict=True))
         harmful = [key for key in tried if severe[key].is_usable and severe[key].rate < baseline.rate]
-        mild = dict(zip(harmful, self.samples([tried[key][0] for key in harmful]), strict=True))
+        mild = dict(zip(harmful, self.run_variations([tried[key][0] for key in harmful]), strict=True))
         mild_rates = {key: sample.rate for key, sample in mild.items() if sample.is_usable}
         responses = [
             Response(
@@ -174,8 +174,8 @@ class Prober:
         )
 
     def _variation(self, suspect: Suspect, level: int) -> Variation:
-        return suspect.amount(level), partial(
-            suspect.values, self.ranges, self.setting.target, suspect.sizes[level]
+        return suspect.describe_size(level), partial(
+            suspect.sample_values, self.ranges, self.setting.target, suspect.sizes[level]
         )
 
 

@@ -66,7 +66,7 @@ def _from_meshes(draft: Draft, name: str, meshes: list[trimesh.Trimesh], source:
     _check_size(np.ptp(np.vstack([mesh.bounds for mesh in meshes]), axis=0), source)
     lowest = min(mesh.bounds[0, 2] for mesh in meshes)
     meshes = [mesh.apply_translation((0, 0, -lowest)) for mesh in meshes]
-    splats = dots_on(meshes, SPLATS).splats(np.eye(4), draft.manifest.light)  # With the colours in full.
+    splats = dots_on(meshes, SPLATS).to_splats(np.eye(4), draft.manifest.light)  # With the colours in full.
     mesh = trimesh.Trimesh(
         *trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes])
     )
@@ -87,10 +87,10 @@ def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
     if not any(link.find("collision") is not None for link in tree.links.values()):
         raise InputError(f"No link of {tree.path} has a <collision> shape. Add one, or give its mesh.")
     _check_size(trimesh.util.concatenate(posed).extents, tree.path)
-    draft.claim(order.name)
+    draft.require_unused_name(order.name)
     with tempfile.TemporaryDirectory() as scratch:
         urdf = Path(scratch, "object.urdf")
-        draft.warn(*copy_model(tree, urdf, tree.links, household=True))
+        draft.add_warnings(*copy_model(tree, urdf, tree.links, household=True))
         copy, pieces = read_urdf(urdf), []
         for link, element in copy.links.items():
             for mesh in element.findall("collision/geometry/mesh"):
@@ -99,7 +99,7 @@ def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
                     trimesh.convex.convex_hull(transform_points(poses[link], each)) for each in corners
                 ]
         inertial = together(
-            [own.moved(poses[link]) for link in copy.links if (own := link_inertial(copy, link))]
+            [own.transform(poses[link]) for link in copy.links if (own := link_inertial(copy, link))]
         )
         body = body_of(union(pieces), [Triangles(piece.vertices, piece.faces) for piece in pieces], np.eye(4))
         friction = numbers_of(
@@ -109,10 +109,10 @@ def _from_urdf(draft: Draft, order: Addition, tree: Tree) -> SceneObject:
         mass_range = None if has_masses else scale_range(body.mass_range, inertial.mass / body.mass)
         body = replace(body, friction=float(friction[0]), mass_range=mass_range, **inertial._asdict())
         dots = {link: dots_on(meshes, SPLATS // 2) for link, meshes in looks.items()}
-        base, *others = (dots[link].splats(poses[link], draft.manifest.light) for link in tree.links)
+        base, *others = (dots[link].to_splats(poses[link], draft.manifest.light) for link in tree.links)
         if not tree.free_joints:
             return store(
-                draft, order.name, body, dots_on(posed, SPLATS).splats(np.eye(4), draft.manifest.light)
+                draft, order.name, body, dots_on(posed, SPLATS).to_splats(np.eye(4), draft.manifest.light)
             )
         entry = write_object(draft.folder, order.name, body, base)
         home = (draft.folder / entry.urdf).parent
@@ -139,7 +139,7 @@ def _from_scene(draft: Draft, order: Addition, scene: Path, source: Path) -> Sce
         raise InputError(f"{source} shows no movable object. Scan it from all sides, alone on a table.")
     if order.object is not None and order.object not in entries:
         raise InputError(f"In {source}: {unknown_name('object', order.object, entries)}")
-    draft.claim(order.name)
+    draft.require_unused_name(order.name)
     return rehomed(entries[order.object or next(iter(entries))], scene, draft.folder, order.name)
 
 

@@ -96,11 +96,11 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
                 f"{old} is to be called {change.name}, which has a table of its own. Use two files."
             )
     for name, change in corrections.objects.items():
-        if change.drop and not draft.is_gone(name):
-            draft.remove(draft.present_name(name))
+        if change.drop and not draft.was_removed(name):
+            draft.remove(draft.resolve_name(name))
     changes = {name: change for name, change in corrections.objects.items() if not change.drop}
     names = [
-        rename_and_record(draft, draft.present_name(name), change.name) for name, change in changes.items()
+        rename_and_record(draft, draft.resolve_name(name), change.name) for name, change in changes.items()
     ]
     if len({order.name for order in corrections.add}) < len(corrections.add):
         raise InputError("Two additions have the same name. Give each its own.")
@@ -109,22 +109,22 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
             draft.remove(order.name)
         apply_values(draft, added(draft, order, file), order)
         if order.urdf is not None and order.mass is None:  # The file's own masses may be in grams.
-            check_density(draft.folder, draft.entry(order.name))
-        draft.note(added=sorted({*draft.manifest.edits.added, order.name}))
+            check_density(draft.folder, draft.require_entry(order.name))
+        draft.record_edits(added=sorted({*draft.manifest.edits.added, order.name}))
     for name, change in zip(names, changes.values(), strict=True):
-        apply_values(draft, draft.entry(name), change)
+        apply_values(draft, draft.require_entry(name), change)
     supports = {support.name: support for support in draft.manifest.supports}
     for name, surface in corrections.supports.items():
         if name not in supports:
             raise unknown_name("support", name, supports)
         supports[name] = supports[name].model_copy(update=measured_surface(surface))
-    draft.change(supports=list(supports.values()))
+    draft.update_manifest(supports=list(supports.values()))
     moved = [
         name
         for name, change in zip(names, changes.values(), strict=True)
         if change.position or change.yaw_degrees is not None
     ]
-    draft.note(placed=sorted({*draft.manifest.edits.placed, *moved}))
+    draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
         _settle(draft, moved + [order.name for order in corrections.add])
     if corrections.robot is not None:
@@ -155,8 +155,8 @@ def _reshape(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
         else:
             with report_if_slow(f"Extracting {order.name}"):
                 low, high = extract(draft, order).tolist()
-            draft.note(extracted=draft.manifest.edits.extracted | {text: (low, high)})
-        draft.note(reshaped=[*draft.manifest.edits.reshaped, text])
+            draft.record_edits(extracted=draft.manifest.edits.extracted | {text: (low, high)})
+        draft.record_edits(reshaped=[*draft.manifest.edits.reshaped, text])
 
 
 def _settle(draft: Draft, placed_names: list[str]) -> None:

@@ -31,8 +31,8 @@ class Draft:
         """The objects and the fixtures."""
         return {entry.name: entry for entry in self.manifest.objects + self.manifest.fixtures}
 
-    def entry(self, name: str) -> SceneObject:
-        if self.is_gone(name):
+    def require_entry(self, name: str) -> SceneObject:
+        if self.was_removed(name):
             raise InputError(
                 f"{name} was dropped, merged or split by an earlier edit. Take it out of the file."
             )
@@ -40,29 +40,29 @@ class Draft:
             raise unknown_name("object", name, self.entries)
         return self.entries[name]
 
-    def present_name(self, name: str) -> str:
+    def resolve_name(self, name: str) -> str:
         return name if name in self.entries else self.manifest.edits.renamed.get(name, name)
 
-    def is_gone(self, name: str) -> bool:
+    def was_removed(self, name: str) -> bool:
         return (
-            self.present_name(name) not in self.entries
-            and self.present_name(name) in self.manifest.edits.gone
+            self.resolve_name(name) not in self.entries
+            and self.resolve_name(name) in self.manifest.edits.gone
         )
 
     def is_fixed(self, name: str) -> bool:
         return any(each.name == name for each in self.manifest.fixtures)
 
-    def note(self, **edits: Any) -> None:
-        self.change(edits=self.manifest.edits.model_copy(update=edits))
+    def record_edits(self, **edits: Any) -> None:
+        self.update_manifest(edits=self.manifest.edits.model_copy(update=edits))
 
-    def claim(self, name: str) -> None:
+    def require_unused_name(self, name: str) -> None:
         """Case is ignored, as it is by the file systems of macOS and Windows."""
         if name.casefold() in map(str.casefold, self.entries):
             raise InputError(
                 f"There is already an object called {name}. Choose another name, or drop that one."
             )
 
-    def change(self, **fields: Any) -> None:
+    def update_manifest(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
 
     def put(self, entry: SceneObject, replacing: str | None = None, fixed: bool | None = None) -> None:
@@ -71,33 +71,35 @@ class Draft:
         if fixed is None:
             fixed = self.is_fixed(old)
         if not fixed or old != entry.name:
-            self.forget(UNSTABLE_OBJECT, old)
+            self.remove_warnings(UNSTABLE_OBJECT, old)
         for field, belongs in (("objects", not fixed), ("fixtures", fixed)):
             listed = [entry if each.name == old else each for each in getattr(self.manifest, field)]
             others = [each for each in listed if each is not entry]
-            self.change(
+            self.update_manifest(
                 **{field: (listed if len(others) < len(listed) else [*others, entry]) if belongs else others}
             )
         if entry.kind == "rigid":
             write_urdf(self.folder / entry.urdf, entry)
 
     def remove(self, name: str) -> None:
-        shutil.rmtree(home_of(self.folder, self.entry(name)))
-        self.change(
+        shutil.rmtree(home_of(self.folder, self.require_entry(name)))
+        self.update_manifest(
             objects=[each for each in self.manifest.objects if each.name != name],
             fixtures=[each for each in self.manifest.fixtures if each.name != name],
         )
         edits = self.manifest.edits
-        self.note(gone=sorted({*edits.gone, name}), added=[each for each in edits.added if each != name])
-        self.forget(UNSTABLE_OBJECT, name)
-        self.forget(COARSE_COLLISION, name)
+        self.record_edits(
+            gone=sorted({*edits.gone, name}), added=[each for each in edits.added if each != name]
+        )
+        self.remove_warnings(UNSTABLE_OBJECT, name)
+        self.remove_warnings(COARSE_COLLISION, name)
 
-    def forget(self, code: str, subject: str | None = None) -> None:
+    def remove_warnings(self, code: str, subject: str | None = None) -> None:
         """Remove the warnings with this code and subject, which a correction has made obsolete."""
         self.manifest = self.manifest.without_warnings(code, subject)
 
-    def warn(self, *warnings: BuildWarning) -> None:
-        self.manifest = self.manifest.warned(*warnings)
+    def add_warnings(self, *warnings: BuildWarning) -> None:
+        self.manifest = self.manifest.with_warnings(*warnings)
 
 
 def home_of(folder: Path, entry: SceneObject) -> Path:

@@ -14,7 +14,7 @@ def finish(folder: Path, manifest: Manifest, device: str = "auto", newcomer: Rob
     """Place the robot and cameras, and write the manifest and report. Warnings are stored, not logged."""
     with report_if_slow("Placing the robot"):
         manifest, warnings = plan_placement(folder, manifest, newcomer)
-    manifest = manifest.warned(*warnings)
+    manifest = manifest.with_warnings(*warnings)
     write_manifest(folder, manifest)
     with report_if_slow("Writing the report"):
         write_scene_report(load_scene(folder, device))

@@ -33,8 +33,8 @@ CUT_DOTS = 8000  # Over a whole half.
 
 def merge(draft: Draft, order: Merge) -> None:
     # What an earlier form of the same merge took is in its result.
-    wanted = (order.name if draft.is_gone(name) else name for name in order.objects)
-    names = list(dict.fromkeys(map(draft.present_name, wanted)))
+    wanted = (order.name if draft.was_removed(name) else name for name in order.objects)
+    names = list(dict.fromkeys(map(draft.resolve_name, wanted)))
     entries, fixed = [_rigid(draft, name, "merged") for name in names], any(map(draft.is_fixed, names))
     if len(entries) < 2:
         raise InputError(f"{' and '.join(order.objects)} are one object already. Name two or more.")
@@ -49,7 +49,7 @@ def merge(draft: Draft, order: Merge) -> None:
         ]
         splats.append(moved(read_ply(draft.folder / entry.splats), pose))
     inertial = together(
-        [object_inertial(entry).moved(pose) for entry, pose in zip(entries, poses, strict=True)]
+        [object_inertial(entry).transform(pose) for entry, pose in zip(entries, poses, strict=True)]
     )
     estimate = MassEstimate(inertial.mass, sum_ranges([entry.mass for entry in entries]))
     body = replace(body_of(union(meshes), pieces, frame, estimate), **inertial._asdict())
@@ -65,7 +65,7 @@ def merge(draft: Draft, order: Merge) -> None:
 
 
 def split(draft: Draft, order: Split) -> None:
-    entry, axis = _rigid(draft, draft.present_name(order.object), "split"), "xyz".index(order.axis)
+    entry, axis = _rigid(draft, draft.resolve_name(order.object), "split"), "xyz".index(order.axis)
     if set(order.names) <= set(draft.entries):
         raise InputError(f"{' and '.join(order.names)} exist already. To cut elsewhere, merge them first.")
     fixed = draft.is_fixed(entry.name)
@@ -99,7 +99,7 @@ def split(draft: Draft, order: Split) -> None:
 
 def store(draft: Draft, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
     """Write a new object's files, with its origin moved to the middle of its underside."""
-    draft.claim(name)
+    draft.require_unused_name(name)
     low, high = body.mesh.vertices.min(axis=0), body.mesh.vertices.max(axis=0)
     origin = np.array([*(low + high)[:2] / 2, low[2]])
     mesh, *pieces = (
@@ -112,12 +112,12 @@ def store(draft: Draft, name: str, body: RigidBody, splats: Gaussians) -> SceneO
         convex_pieces=pieces,
         center_of_mass=body.center_of_mass - origin,
     )
-    draft.warn(*[coarse_warning(name)] * body.coarse)
+    draft.add_warnings(*[coarse_warning(name)] * body.coarse)
     return write_object(draft.folder, name, body, moved(splats, rigid(None, -origin)))
 
 
 def _rigid(draft: Draft, name: str, done: str) -> SceneObject:
-    if (entry := draft.entry(name)).kind != "rigid":
+    if (entry := draft.require_entry(name)).kind != "rigid":
         raise InputError(f"{name} has joints, so it cannot be {done}. Change its URDF, and add it again.")
     return entry
 

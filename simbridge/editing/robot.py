@@ -48,14 +48,14 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
         if may_need_stand:
             robot = standing_at(robot, scene_from_base, robot.source, measure_stand(world, scene_from_base))
-    draft.forget(ROBOT_PLACEMENT)
-    draft.change(robot=robot)
+    draft.remove_warnings(ROBOT_PLACEMENT)
+    draft.update_manifest(robot=robot)
 
 
 def installed(draft: Draft, description: Description) -> Robot:
     """Store a robot's files in the draft, and return its manifest entry."""
     robot, cameras, warnings = replace_robot(draft.folder, draft.manifest, description)
-    draft.forget(ROBOT_PLACEMENT)
-    draft.warn(*warnings)
-    draft.change(cameras=cameras)
+    draft.remove_warnings(ROBOT_PLACEMENT)
+    draft.add_warnings(*warnings)
+    draft.update_manifest(cameras=cameras)
     return robot

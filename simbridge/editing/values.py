@@ -96,7 +96,11 @@ def checked_joints(tree: Tree, name: str, given: Mapping[str, float]) -> dict[st
             raise InputError(
                 f"{joint} of {name} is {position:g}. Give {low:g} to {high:g}, in radians or metres."
             )
-    return {joint: position for joint, position in tree.positions(given).items() if joint in tree.free_joints}
+    return {
+        joint: position
+        for joint, position in tree.complete_positions(given).items()
+        if joint in tree.free_joints
+    }
 
 
 def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
@@ -125,11 +129,11 @@ def rename_and_record(draft: Draft, old: str, new: str | None) -> str:
     if new is None or new == old:
         return old
     rename(draft, old, INTERIM)  # The two may differ only in case.
-    draft.claim(new)
+    draft.require_unused_name(new)
     rename(draft, INTERIM, new)
     edits = draft.manifest.edits
     renamed = {earlier: new if name == old else name for earlier, name in edits.renamed.items()} | {old: new}
-    draft.note(renamed=renamed, added=[new if name == old else name for name in edits.added])
+    draft.record_edits(renamed=renamed, added=[new if name == old else name for name in edits.added])
     return new
 
 

@@ -52,16 +52,16 @@ class SceneEnv(Simulation):
 
     def render(self) -> Any:
         """What the first camera sees, enlarged: a uint8 image, or None without a render mode."""
-        return None if self.render_mode is None else self.frames([self.snapshot()])[0]
+        return None if self.render_mode is None else self.render_snapshots([self.snapshot()])[0]
 
     def close(self) -> None:
         super().close()
         if self.on_close is not None:
             self.on_close()
 
-    def frames(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
+    def render_snapshots(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
         """What `render` shows, for each of a batch of moments."""
-        return to_numpy(self.rig.draw(resized(self.world.manifest.cameras[0], RENDER_SIZE), snapshots).rgb)
+        return to_numpy(self.rig.render(resized(self.world.manifest.cameras[0], RENDER_SIZE), snapshots).rgb)
 
 
 def make_env(
@@ -119,12 +119,12 @@ def make_env(
             folder = scratch / scene.folder.name
             manifest = _copy_with_robot(scene, robot, folder)
         ranges_for(
-            Ranges.of(manifest), randomize
+            Ranges.from_manifest(manifest), randomize
         )  # A bad range is refused before the slow search for grasps.
         with closing(World(folder, manifest)) as world:
             setup = set_up_task(kind, world, index, destination)
             manifest = world.manifest  # The task may have limited a mass.
-        ranges = ranges_for(Ranges.of(manifest), randomize)
+        ranges = ranges_for(Ranges.from_manifest(manifest), randomize)
         config = EnvConfig(
             folder, manifest.model_dump_json(), setup, horizon, ranges, interface, scene.device.type
         )

@@ -46,7 +46,7 @@ class Observer:
                 0, len(world.entities) - 1, (camera.height, camera.width), np.int32
             )
 
-    def checked(self, names: Sequence[str]) -> tuple[str, ...]:
+    def check_names(self, names: Sequence[str]) -> tuple[str, ...]:
         """The keys of an observation for which `names` were asked."""
         for name in names:
             if name not in self.spaces:

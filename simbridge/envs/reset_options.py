@@ -28,7 +28,7 @@ def parse_reset_options(options: object, world: World, ranges: Ranges) -> tuple[
         if name not in RESET_OPTIONS:
             raise unknown_name("reset option", str(name), RESET_OPTIONS)
     if "conditions" in options:
-        ranges = ranges.overridden(ends_in(options["conditions"], ranges, "conditions"))
+        ranges = ranges.override(ends_in(options["conditions"], ranges, "conditions"))
     joints = _parse_joints(options["joint_positions"], world) if "joint_positions" in options else None
     return ranges, GivenState(joints, _parse_poses(options.get("object_poses", {}), world))
 

@@ -60,7 +60,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         self.ranges = config.ranges
         self._has_warned_of_excess = False
         try:
-            self.use(config.interface)
+            self.set_interface(config.interface)
         except InputError:
             self.world.close()
             raise
@@ -84,10 +84,10 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         entities = self.world.entities
         return {index: entities[index].name for index in np.unique(entities.instance_ids()).tolist()}
 
-    def use(self, interface: Interface) -> None:
+    def set_interface(self, interface: Interface) -> None:
         """Change the observations and the action space. It ends any episode."""
         self.observer = Observer(self.world, interface.image_size)
-        self.observations = self.observer.checked(interface.observations)
+        self.observations = self.observer.check_names(interface.observations)
         self.interface = replace(interface, observations=self.observations)
         self.world.control = interface.control
         self.actions = self.world.actions
@@ -136,19 +136,21 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         ranges, given = parse_reset_options(options, self.world, self.ranges)
         super().reset(seed=seed)
         # A stream of their own, so that a seed's start is the same whatever is randomised.
-        conditions = ranges.draw(self.np_random.spawn(1)[0])
+        conditions = ranges.sample(self.np_random.spawn(1)[0])
         self._episode = None
         self._episode = start_episode(self._config.task, self.context, self.np_random, conditions, given)
         self._steps = self._held = 0
         self._progresses = [0.0]  # At the start, and after each step.
         self._truncated = False
-        looks_back = conditions.largest("latency_s") + conditions.largest("shutter_s")
-        self._earlier: deque[Snapshot] = deque(maxlen=self.world.control.steps(looks_back) * (looks_back > 0))
+        looks_back = conditions.get_max("latency_s") + conditions.get_max("shutter_s")
+        self._earlier: deque[Snapshot] = deque(
+            maxlen=self.world.control.count_steps(looks_back) * (looks_back > 0)
+        )
         return self.observe(self.observations), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """One action, or a chunk of them, which is played until it or the episode ends."""
-        total, chunk = 0.0, self.checked("The action", action)
+        total, chunk = 0.0, self.check_action("The action", action)
         if not self._has_warned_of_excess and (excess := self.actions.explain_excess(chunk)):
             self._has_warned_of_excess = True
             logger.warning("An action is far outside its bounds: %s", excess)
@@ -159,7 +161,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
                 break
         return self.observe(self.observations), total, terminated, truncated, info
 
-    def checked(self, what: str, action: object) -> np.ndarray:
+    def check_action(self, what: str, action: object) -> np.ndarray:
         """Validate an action, and return it with shape (horizon, action_dim)."""
         actions, names = finite_array(what, action), self.actions.names
         if actions.ndim not in (1, 2) or actions.shape[-1] != len(names) or actions.size == 0:
@@ -181,7 +183,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         info = self._info()
         reward = self._progresses[-1] - self._progresses[-2] + info["is_success"]
         terminated = info["is_success"] or episode.is_target_lost()
-        is_late = math.isfinite(self.horizon) and self._steps >= self.world.control.steps(self.horizon)
+        is_late = math.isfinite(self.horizon) and self._steps >= self.world.control.count_steps(self.horizon)
         self._truncated = is_late and not terminated
         return reward, terminated, self._truncated, info
 
@@ -194,13 +196,13 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return {name: found[name] for name in names}
 
     def snapshot(self) -> Snapshot:
-        return replace(self._moment(), earlier=tuple(self._earlier))
+        return replace(self._moment(), history=tuple(self._earlier))
 
     def expert(self) -> Act:
         """The task's scripted policy for the episode that has just been reset. It reads `state`."""
-        return self.translated(self.episode.make_expert())
+        return self.adapt_delta_policy(self.episode.make_expert())
 
-    def translated(self, policy: Act) -> Act:
+    def adapt_delta_policy(self, policy: Act) -> Act:
         """A policy that gives tool deltas, as one for this environment's action space."""
         if self.interface.control.space == "tool_delta":
             return policy
@@ -211,11 +213,11 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         vars(self).pop("rig", None)  # Free its splats now.
 
     def _moment(self) -> Snapshot:
-        return Snapshot.of(self.world, self.start.goal, self._steps, self.interface.image_size)
+        return Snapshot.from_world(self.world, self.start.goal, self._steps, self.interface.image_size)
 
     def _info(self) -> dict[str, Any]:
         return {
-            "is_success": self._held >= max(MIN_HOLD_STEPS, self.world.control.steps(HOLD_SECONDS)),
+            "is_success": self._held >= max(MIN_HOLD_STEPS, self.world.control.count_steps(HOLD_SECONDS)),
             "progress": max(0.0, self._progresses[-1]),
             "instruction": self.instruction,
         }

@@ -88,7 +88,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         self._running()
         with self._working():
             shares = run_on_each(self._pool, [EnvWorker.snapshots] * len(self._pool))
-        return tuple(self._model.frames([snapshot for share in shares for snapshot in share]))
+        return tuple(self._model.render_snapshots([snapshot for share in shares for snapshot in share]))
 
     def close_extras(self, **kwargs: Any) -> None:
         self._pool.close()

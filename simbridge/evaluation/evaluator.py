@@ -90,7 +90,7 @@ class Evaluator:
                     activity.count(self._places, len(self._places)), on_refusal
                 )
                 self._envs = {place: self._pool.add_env(each.config) for place, each in self.settings.items()}
-            stamps = {name: runner.stamp for name, runner in self.runners.items()}
+            stamps = {name: runner.fingerprint for name, runner in self.runners.items()}
             path = None if journal is None else Path(journal).expanduser()
             with report_if_slow("Reading the episodes that were kept"):
                 self._journal = Journal(path, self.settings, stamps, config.timeout, config.assume_unchanged)
@@ -172,10 +172,10 @@ class Evaluator:
                 on_refusal(f"{place.task} in {place.scene}", error)
                 continue
             with closing(env):
-                settings[place] = Setting.of(env)
+                settings[place] = Setting.from_env(env)
                 for name, runner in self.runners.items():
                     try:
-                        runner.check(env)
+                        runner.check_observations(env)
                     except InputError as error:
                         unsuited[name][place] = error
         for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
@@ -236,7 +236,7 @@ class Evaluator:
     def _run_once(self, trials: Sequence[Trial]) -> Iterator[Episode]:
         by_place: dict[Place, list[Trial]] = defaultdict(list)
         for trial in trials:
-            by_place[trial.place].append(trial)
+            by_place[trial.scene_task].append(trial)
         skipped: list[Trial] = []
 
         def make_jobs(place: Place) -> Iterator[RolloutJob[Trial, Episode]]:
@@ -257,10 +257,10 @@ class Evaluator:
     def _explain_death(self, death: WorkerDiedError) -> EpisodeError:
         """A worker that was killed from outside has been replaced already, and this episode played again."""
         if death.code is None:
-            return InfrastructureError("node_lost", f"Its process {death.how}.")
+            return InfrastructureError("node_lost", f"Its process {death.description}.")
         if death.code == -signal.SIGALRM:
-            return self._guard.overdue()
-        return PolicyError("crashed", f"Its process {death.how}.")
+            return self._guard.make_timeout_error()
+        return PolicyError("crashed", f"Its process {death.description}.")
 
     def _track_errors(self, episode: Episode) -> None:
         """Warn once of each kind of error, and give up a policy that is absent too often in a row."""

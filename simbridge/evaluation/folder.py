@@ -62,7 +62,7 @@ def evaluate_into(
             }
         faulty = [episode.trial.policy for episode in results.episodes if episode.fault]
         made_from["gaps"] = sorted({*faulty, *results.list_broken_policies(), *evaluator.list_refused()})
-        earlier = claim.earlier()
+        earlier = claim.read_previous_receipt()
         is_shown = earlier is None or any(episode.is_complete for episode in results.episodes)
         is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
         if is_shown and (evaluator.new_episode_count or not is_current):
@@ -74,7 +74,7 @@ def evaluate_into(
 
 def _commit(claim: Claim, made_from: dict[str, Any]) -> None:
     """Keep the earlier results if these have a new gap, such as a server that was down."""
-    earlier, copy = claim.earlier(), None
+    earlier, copy = claim.read_previous_receipt(), None
     if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):
         names = (f"earlier-{number}" for number in count(1))
         copy = next(name for name in names if not lexists(claim.out / name))

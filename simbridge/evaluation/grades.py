@@ -36,7 +36,9 @@ def describe_grades(grades: Mapping[str, Grade]) -> str:
     if not grades:
         return ""
     counts = Counter(found.level for found in grades.values())
-    poor = [(name, found.worst_first()[0].finding) for name, found in grades.items() if found.level == POOR]
+    poor = [
+        (name, found.list_worst_first()[0].finding) for name, found in grades.items() if found.level == POOR
+    ]
     if len(grades) == 1:
         sentences = [f"Scene grade: {find_worst_level(grades)}.", *(finding for _, finding in poor)]
     else:

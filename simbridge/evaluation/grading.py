@@ -46,7 +46,7 @@ class Grade:
         """That of its worst check."""
         return max((check.level for check in self.checks), key=LEVELS.index)
 
-    def worst_first(self) -> list[Check]:
+    def list_worst_first(self) -> list[Check]:
         return sorted(self.checks, key=lambda check: -LEVELS.index(check.level))
 
 
@@ -99,7 +99,7 @@ def _fidelity(manifest: Manifest) -> Iterator[Check]:
 
 
 def _views(manifest: Manifest) -> Check:
-    middle = manifest.workspace.middle()
+    middle = manifest.workspace.center()
     poses = np.reshape([camera.mount_from_camera for camera in manifest.scan_cameras], (-1, 4, 4))
     ways = poses[:, :3, 3] - middle
     ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-12

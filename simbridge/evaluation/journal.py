@@ -62,7 +62,7 @@ class Journal:
     ) -> None:
         self._path, self._settings, self._stamps = path, settings, stamps
         self._timeout, self._assume_unchanged = timeout, assume_unchanged
-        self._places = {place: setting.stamp() for place, setting in settings.items()}
+        self._places = {place: setting.compute_digest() for place, setting in settings.items()}
         try:
             content = path.read_bytes() if path and path.exists() else b""
         except OSError as error:
@@ -127,11 +127,14 @@ class Journal:
         self._is_new = False
 
     def key(self, trial: Trial) -> str:
-        facts = (self._places[trial.place], self._stamps[trial.policy].digest, astuple(trial))
+        facts = (self._places[trial.scene_task], self._stamps[trial.policy].digest, astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]
 
     def _is_verifiable(self, trial: Trial) -> bool:
-        return self._stamps[trial.policy].is_complete and self._settings[trial.place].task_stamp.is_complete
+        return (
+            self._stamps[trial.policy].is_complete
+            and self._settings[trial.scene_task].task_fingerprint.is_complete
+        )
 
     def _may_reuse(self, trial: Trial) -> bool:
         return self._assume_unchanged or self._is_verifiable(trial)

@@ -40,7 +40,7 @@ def write_outputs(
     replays = _by_path(begun, folder / "replays", ".json", prefixes)
     with report_if_slow("Writing replays") as activity:
         for path, episode in activity.count(replays.items(), len(replays)):
-            replay = _replay(episode, results.settings[episode.trial.place])
+            replay = _replay(episode, results.settings[episode.trial.scene_task])
             path.write_text(replay.model_dump_json(), encoding="utf-8")
     filmed = _by_path(_worth_watching(begun, videos), folder / "videos", ".webm", prefixes)
     if filmed:
@@ -76,7 +76,7 @@ def _prefixes(places: Sequence[Place]) -> dict[Place, str]:
 def _write_conditions(results: Results, folder: Path) -> None:
     """The ranges of each scene that has any, and what was drawn from them. All tasks have the same."""
     ranges = {place.scene: setting.ranges for place, setting in results.settings.items()}
-    keys = list(dict.fromkeys(key for own in ranges.values() for key in own.varied()))
+    keys = list(dict.fromkeys(key for own in ranges.values() for key in own.get_varied()))
     if not keys:
         return
     for number, (name, own) in enumerate(ranges.items(), start=1):
@@ -104,7 +104,7 @@ def _by_path(
 ) -> dict[Path, Episode]:
     found: dict[Path, Episode] = {}
     for episode in episodes:
-        path = folder / (prefixes[episode.trial.place] + _file_name(episode) + suffix)
+        path = folder / (prefixes[episode.trial.scene_task] + _file_name(episode) + suffix)
         while path in found:  # Names may differ only in characters that a file name cannot have.
             path = path.with_stem(f"{path.stem}_")
         found[path] = episode
@@ -132,7 +132,7 @@ def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode
     """Each policy's first episode, then its first with the other outcome, then the rest in order."""
 
     def group(trial: Trial) -> tuple[Place, str]:
-        return trial.place, trial.policy
+        return trial.scene_task, trial.policy
 
     ordered = sorted(episodes, key=lambda episode: group(episode.trial))
     for _, members in groupby(ordered, key=lambda episode: group(episode.trial)):
@@ -146,7 +146,7 @@ def _file_name(episode: Episode) -> str:
 
 
 def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
-    for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.place):
+    for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene_task):
         with closing(results.settings[place].open()) as env:
             for path in paths:
                 film_episode(env, filmed[path], path)

@@ -50,7 +50,9 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
     for place, setting in results.settings.items():
-        own = [e.trial for e in results.episodes if e.trial.place == place and e.trial.policy == policies[0]]
+        own = [
+            e.trial for e in results.episodes if e.trial.scene_task == place and e.trial.policy == policies[0]
+        ]
         with closing(setting.open()) as env:
             for trial in own[:starts]:
                 env.reset(seed=trial.seed)
@@ -75,7 +77,7 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
 
 def spare_filled_sheets(claim: Claim) -> None:
     """A sheet that someone has written in is theirs. It keeps its name while the trials stay the same."""
-    if (receipt := claim.earlier()) is None:
+    if (receipt := claim.read_previous_receipt()) is None:
         return
     for name in (name for name in SHEETS if (claim.out / name).exists()):
         old = _read(claim.out / name)
@@ -117,7 +119,7 @@ def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
     if env.context.target is not None:
         target_ids.append(env.world.entities.indices("object")[env.context.target.index])
     for camera in [camera for camera in cameras if camera.mount == "scene"] or cameras:
-        view = env.rig.draw(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
+        view = env.rig.render(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
         target = np.isin(view.ids[0], target_ids)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
         contours, _ = cv2.findContours(

@@ -40,7 +40,7 @@ class Board:
     def describe_grades(self) -> str:
         return describe_grades(self.grades)
 
-    def close_calls(self) -> list[str]:
+    def describe_ties(self) -> list[str]:
         """A sentence for each two neighbours that are tied."""
         order = [row["policy"] for row in self.rows]
         return [
@@ -141,7 +141,7 @@ class Results:
         pairs = compare(
             {
                 row["policy"]: {
-                    (episode.trial.place, episode.trial.number): episode.success
+                    (episode.trial.scene_task, episode.trial.number): episode.success
                     for episode in by_policy[row["policy"]]
                     if episode.is_counted
                 }
@@ -155,7 +155,7 @@ class Results:
         return Board(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
 
     def _record(self, episode: Episode) -> dict[str, Any]:
-        trial, setting = episode.trial, self.settings[episode.trial.place]
+        trial, setting = episode.trial, self.settings[episode.trial.scene_task]
         return {
             "policy": trial.policy,
             "task": trial.task,
@@ -236,4 +236,4 @@ def _printed(board: Board) -> list[str]:
             figures = f"{row['success_rate']:>4.0%}  {interval:>12}  {row['mean_progress']:>8.2f}"
         how = ", ".join(list_failures(row))
         lines.append(f"{rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how}".rstrip())
-    return lines + board.close_calls()
+    return lines + board.describe_ties()

@@ -30,7 +30,7 @@ class Body:
     name: str
     scene_from_body: np.ndarray
     surface: Support | SceneObject  # Has its friction and restitution.
-    look: Painted | None
+    visual: Painted | None
     pieces: list[Triangles]  # Convex.
     shell: Triangles | None = None  # What collides as a mesh, in place of pieces.
     inertial: Inertial | None = None  # None for what never moves.
@@ -116,7 +116,7 @@ def _rigid(folder: Path, entry: SceneObject) -> Body:
 def _link_bodies(folder: Path, entry: SceneObject, tree: Tree, links: list[Entity]) -> list[Body]:
     """Return a body for each link of an articulated object, with its joints as stored."""
     bodies: dict[str, Body] = {}
-    positions = tree.positions(entry.joints)
+    positions = tree.complete_positions(entry.joints)
     object_from_links = tree.base_from_links(entry.joints)
     for entity in links:
         link, joint = entity.link, entity.joint

@@ -17,13 +17,13 @@ Y_FROM_Z = rigid([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 def write_glb(scene: Path, manifest: Manifest, out: Path) -> Path:
     whole = trimesh.Scene(base_frame="scene root.")  # No object's name ends in a dot.
     for body in bodies_of(scene, manifest):
-        if body.look is not None:
+        if body.visual is not None:
             paint = PBRMaterial(
-                baseColorTexture=body.look.image, metallicFactor=0.0, roughnessFactor=1.0, doubleSided=True
+                baseColorTexture=body.visual.image, metallicFactor=0.0, roughnessFactor=1.0, doubleSided=True
             )
-            faces = np.arange(len(body.look.corners)).reshape(-1, 3)
+            faces = np.arange(len(body.visual.corners)).reshape(-1, 3)
             mesh = trimesh.Trimesh(
-                body.look.corners, faces, visual=TextureVisuals(body.look.uv, paint), process=False
+                body.visual.corners, faces, visual=TextureVisuals(body.visual.uv, paint), process=False
             )
             whole.add_geometry(mesh, body.name, body.name, transform=Y_FROM_Z @ body.scene_from_body)
     (out / "scene.glb").write_bytes(trimesh.exchange.gltf.export_glb(whole))

@@ -74,8 +74,8 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         )
         elements[body] = element
         _add_motion(element, body, equalities)
-        if body.look is not None:
-            _add_look(element, assets, body.look, f"look_{number}", out / "assets")
+        if body.visual is not None:
+            _add_look(element, assets, body.visual, f"look_{number}", out / "assets")
         pieces = [piece.vertices for piece in body.pieces]
         if body.shell is not None:
             pieces = _patches(body.shell, manifest, bodies)
@@ -243,7 +243,7 @@ def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> li
     objects, found = np.concatenate([np.zeros((0, 3)), *moving]), []
     for cell in np.unique(cells):
         hull = ConvexHull(slabs[cells == cell].reshape(-1, 3), qhull_options="QJ")
-        if not (objects @ hull.equations[:, :3].T + hull.equations[:, 3] < 0).all(axis=1).any():
+        if not (objects @ hull.linearize[:, :3].T + hull.linearize[:, 3] < 0).all(axis=1).any():
             found.append(hull.points[hull.vertices])
     return found
 

@@ -35,7 +35,7 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
     scan = with_poses(register_color(scan, depth).scan, depth)
     check_buildable(scan)
     if colorless := set(range(len(scan))) - set(scan.color_frames):
-        scan = scan.leaving_out(colorless).warned(
+        scan = scan.drop_frames(colorless).with_warnings(
             BuildWarning("frames_skipped", f"Left out {len(colorless)} frames that have depth alone.")
         )
     for name in ("images", "depth"):

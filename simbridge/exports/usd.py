@@ -35,9 +35,9 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
         prim = _place(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
         prim.SetDisplayName(body.name)
         colliders[body] = _add_colliders(stage, path, body, body.grip_friction)
-        if body.look is not None:
-            body.look.image.save(out / (texture := f"textures/{number}.png"))
-            _add_look(stage, path, body.look, texture)
+        if body.visual is not None:
+            body.visual.image.save(out / (texture := f"textures/{number}.png"))
+            _add_look(stage, path, body.visual, texture)
         if body.inertial is not None:
             _add_mass(prim, body.inertial)
         if body.parent is not None or body.anchored:

@@ -26,14 +26,14 @@ class Picture:
     height: int
 
     @classmethod
-    def of(cls, rgb: np.ndarray) -> Self:
+    def from_rgb(cls, rgb: np.ndarray) -> Self:
         """From an (H, W, 3) uint8 image."""
         file = BytesIO()
         Image.fromarray(rgb).save(file, "JPEG", quality=JPEG_QUALITY)
         return cls(f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}", *rgb.shape[1::-1])
 
     @classmethod
-    def of_plot(cls, figure: Figure, copy: Path | None = None) -> Self:
+    def from_figure(cls, figure: Figure, copy: Path | None = None) -> Self:
         """A bare `Figure` draws through Agg, and needs no display. The `copy` is a PNG file."""
         file = BytesIO()
         with warnings.catch_warnings():
@@ -55,10 +55,10 @@ class DepthPicture:
     legend = tuple(to_hex(DEPTH_COLORS(share)) for share in np.linspace(0, 1, 9))
 
     @classmethod
-    def of(cls, depth: np.ndarray) -> Self:
+    def from_depth(cls, depth: np.ndarray) -> Self:
         known = depth > 0
         near, median, far = np.percentile(depth[known], (1, 50, 99)) if known.any() else (0.0, 0.0, 0.0)
         # The room behind the workspace must not take up most of the colours.
         far = max(min(far, near + 3 * (median - near)), near + LEAST_DEPTH_SPAN_M)
         colors = DEPTH_COLORS((depth - near) / (far - near), bytes=True)[..., :3]
-        return cls(Picture.of(colors * known[..., None]), float(near), float(far))
+        return cls(Picture.from_rgb(colors * known[..., None]), float(near), float(far))

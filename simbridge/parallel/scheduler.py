@@ -71,7 +71,7 @@ class Scheduler(Generic[W]):
                 if isinstance(result, WorkerDiedError):
                     del self._setups[index]
                     if job.attempts < MAX_JOB_ATTEMPTS.get(result.code, 1):
-                        logger.warning("A worker %s. Its share is run again.", result.how)
+                        logger.warning("A worker %s. Its share is run again.", result.description)
                         retries.append(replace(job, attempts=job.attempts + 1))
                         continue
                 yield job.key, result

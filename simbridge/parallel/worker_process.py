@@ -32,13 +32,15 @@ class WorkerDiedError(RuntimeError):
 
     def __init__(self, pid: int | None, code: int | None, hint: str = "") -> None:
         super().__init__(pid, code, hint)
-        self.code, self.how = code, "was lost with its node"
+        self.code, self.description = code, "was lost with its node"
         if code is not None:
-            self.how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            self.description = (
+                f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            )
 
     def __str__(self) -> str:
         pid, _, hint = self.args
-        return f"Worker process{f' {pid}' if pid else ''} {self.how} before its work was done.{hint}"
+        return f"Worker process{f' {pid}' if pid else ''} {self.description} before its work was done.{hint}"
 
 
 class WorkerProcess:

@@ -58,7 +58,7 @@ class Guard:
             with self._timer():
                 yield
         except _Overdue:
-            raise self.overdue() from None
+            raise self.make_timeout_error() from None
         except EpisodeError:
             raise
         except Exception as error:
@@ -71,7 +71,7 @@ class Guard:
                 raise
             raise PolicyError(kind, f"It called exit({error.code!r}).") from error
 
-    def overdue(self) -> PolicyError:
+    def make_timeout_error(self) -> PolicyError:
         return PolicyError("hung", f"It gave no answer within {self.seconds:g} s.")
 
     @contextmanager

@@ -42,7 +42,7 @@ class PolicyRunner:
         self.name = name
         self.loader, self.source = find_loader(policy)
         self._policy: Policy | None = self.loader.load(self.source)
-        self.loaded_files = self.stamp.files if isinstance(self.source, str) else ""
+        self.loaded_files = self.fingerprint.files if isinstance(self.source, str) else ""
         spec = self._policy.spec
         try:
             control = Control(
@@ -54,31 +54,35 @@ class PolicyRunner:
             raise InputError(f"Policy {name!r}: {error}") from error
 
     @cached_property
-    def stamp(self) -> Stamp:
+    def fingerprint(self) -> Stamp:
         """The policy's fingerprint. For an object it is computed on demand, since it reads every tensor."""
         return self.loader.fingerprint(self.source)
 
-    def check(self, env: Simulation) -> tuple[str, ...]:
+    def check_observations(self, env: Simulation) -> tuple[str, ...]:
         """Return the names of all observations that the policy gets. Refuse one that `env` does not have."""
         try:
-            return env.observer.checked(self.interface.observations)
+            return env.observer.check_names(self.interface.observations)
         except InputError as error:
             raise InputError(f"Policy {self.name!r}: {error}") from error
 
-    def actions(self, env: Simulation, seed: int, guard: Guarding = nullcontext) -> Iterator[np.ndarray]:
+    def iterate_actions(
+        self, env: Simulation, seed: int, guard: Guarding = nullcontext
+    ) -> Iterator[np.ndarray]:
         """Yield the actions for the episode that `env` has just begun. Step `env` with each before the next.
 
         A chunk runs to its end before the policy is queried again, and nothing is rendered meanwhile.
         """
-        query = self.begin(env, seed, guard)
+        query = self.start_episode(env, seed, guard)
         while True:
             yield from query()
 
-    def begin(self, env: Simulation, seed: int, guard: Guarding = nullcontext) -> Callable[[], np.ndarray]:
+    def start_episode(
+        self, env: Simulation, seed: int, guard: Guarding = nullcontext
+    ) -> Callable[[], np.ndarray]:
         """Start an episode, and return a function that queries the policy for its current action chunk."""
         policy = self._policy
         assert policy is not None, "The policy has been closed."
-        names = self.check(env)
+        names = self.check_observations(env)
         policy.prepare(env)
         with guard("raised"):
             policy.reset(seed, env.instruction)
@@ -97,7 +101,7 @@ class PolicyRunner:
                         ) from error
                     raise
             with guard("bad_action"):
-                return env.checked(f"The action of policy {self.name!r}", actions)
+                return env.check_action(f"The action of policy {self.name!r}", actions)
 
         return query
 

@@ -73,7 +73,7 @@ class ExpertPolicy(Policy):
 
     def reset(self, seed: int, instruction: str) -> None:
         env = self._env
-        self._act = env.translated(self._faults.impair(env.episode.make_expert(), seed))
+        self._act = env.adapt_delta_policy(self._faults.impair(env.episode.make_expert(), seed))
 
 
 class RandomPolicy(Policy):

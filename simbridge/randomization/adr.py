@@ -31,8 +31,8 @@ class Widening:
         shown = shown_by(observations)
         self._limits = limits.by_key
         self.keys: dict[str, list[str]] = {}  # By the name of their setting.
-        for key, (low, high) in limits.varied().items():
-            if low < high and (setting := parts_of(key)[0]).shows in shown:
+        for key, (low, high) in limits.get_varied().items():
+            if low < high and (setting := parts_of(key)[0]).visibility in shown:
                 self.keys.setdefault(setting.name, []).append(key)
         if not self.keys:
             raise InputError("There is no range that this policy could notice, so none to widen. Give some.")
@@ -40,18 +40,18 @@ class Widening:
             f"{name}.{side}"
             for name, keys in self.keys.items()
             for side in SIDES
-            if any(self.end(key, side, 0) != self.end(key, side, 1) for key in keys)
+            if any(self.compute_bound(key, side, 0) != self.compute_bound(key, side, 1) for key in keys)
         ]
         self._shares: dict[Edge, float] = state["shares"] if state else dict.fromkeys(edges, 0.0)
         self._outcomes: dict[Edge, list[bool]] = state["outcomes"] if state else {edge: [] for edge in edges}
 
-    def end(self, key: str, side: str, share: float) -> float:
+    def compute_bound(self, key: str, side: str, share: float) -> float:
         nominal, low, high = self._limits[key]
         middle = min(max(nominal, low), high)
         value = min(max(middle + share * ((low if side == "low" else high) - middle), low), high)
-        return float(round(value)) if parts_of(key)[0].whole else value
+        return float(round(value)) if parts_of(key)[0].is_integer else value
 
-    def trial(self, seed: int) -> tuple[dict[str, tuple[float, float]], list[Edge]]:
+    def sample_ranges(self, seed: int) -> tuple[dict[str, tuple[float, float]], list[Edge]]:
         """The ranges for one episode, and the edges that it tries."""
         rng, ranges, edges = np.random.default_rng([seed, 4]), {}, list[Edge]()
         for name, keys in self.keys.items():
@@ -60,11 +60,13 @@ class Widening:
                 side = str(rng.choice([side for side in SIDES if f"{name}.{side}" in self._shares]))
                 sides, edges = (side, side), [*edges, f"{name}.{side}"]
             for key in keys:
-                low, high = (self.end(key, side, self._shares.get(f"{name}.{side}", 0.0)) for side in sides)
+                low, high = (
+                    self.compute_bound(key, side, self._shares.get(f"{name}.{side}", 0.0)) for side in sides
+                )
                 ranges[key] = (low, high)
         return ranges, edges
 
-    def report(self, edges: Iterable[Edge], success: bool) -> None:
+    def record_outcome(self, edges: Iterable[Edge], success: bool) -> None:
         for edge in edges:
             outcomes = self._outcomes[edge]
             outcomes.append(success)
@@ -73,9 +75,9 @@ class Widening:
                 change = STEP * ((rate >= COPES) - (rate <= FAILS))
                 self._shares[edge], self._outcomes[edge] = min(max(self._shares[edge] + change, 0.0), 1.0), []
 
-    def shares(self) -> dict[Edge, float]:
+    def get_fractions(self) -> dict[Edge, float]:
         """How far each edge is on the way to its limit."""
         return dict(self._shares)
 
-    def state(self) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         return {"shares": self._shares, "outcomes": self._outcomes}

@@ -23,7 +23,7 @@ class Conditions:
     def get(self, name: str, subject: str = "", otherwise: float = 0.0) -> float:
         return self.values.get(SETTINGS[name].key(subject), otherwise)
 
-    def vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
+    def get_vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
         """The settings whose names are `pattern` filled with each of `parts`."""
         return np.array([self.get(pattern.format(part), subject) for part in parts])
 
@@ -31,10 +31,10 @@ class Conditions:
         """Whether any subject has one of these settings changed."""
         return any(name in self._largest for name in names)
 
-    def largest(self, name: str) -> float:
+    def get_max(self, name: str) -> float:
         return self._largest.get(name, 0.0)
 
-    def noise(self, purpose: str, step: int = 0) -> np.random.Generator:
+    def make_rng(self, purpose: str, step: int = 0) -> np.random.Generator:
         """A stream of its own for each use, so that looking at one thing changes no other."""
         return np.random.default_rng([self.seed, crc32(purpose.encode()), step])
 

@@ -21,7 +21,7 @@ OTHERS = ("randomized", "exact")
 def ranges_for(usual: Ranges, randomize: Randomize) -> Ranges:
     """What the argument `randomize` asks for, in a scene whose own ranges are `usual`."""
     if randomize is None or isinstance(randomize, bool):
-        return usual if randomize else usual.exact()
+        return usual if randomize else usual.to_nominal()
     if isinstance(randomize, Mapping):
         where, table = "randomize", dict(randomize)
     elif isinstance(randomize, str | PathLike):
@@ -31,7 +31,7 @@ def ranges_for(usual: Ranges, randomize: Randomize) -> Ranges:
     others = table.pop("others", OTHERS[0])
     if others not in OTHERS:
         raise InputError(f"{where}: others is {others!r:.60}. Give 'randomized' or 'exact'.")
-    return (usual if others == OTHERS[0] else usual.exact()).overridden(ends_in(table, usual, where))
+    return (usual if others == OTHERS[0] else usual.to_nominal()).override(ends_in(table, usual, where))
 
 
 def ends_in(table: Any, usual: Ranges, where: str) -> dict[str, tuple[float, float]]:
@@ -56,7 +56,7 @@ def as_toml(ranges: Ranges) -> str:
     """A file that gives these ranges again."""
     lines = [
         f"{json.dumps(key, ensure_ascii=False)} = {low if low == high else [low, high]}"
-        for key, (low, high) in ranges.varied().items()
+        for key, (low, high) in ranges.get_varied().items()
     ]
     return "\n".join(['others = "exact"', *lines, ""])
 
@@ -96,6 +96,6 @@ def _ends(setting: Setting, key: str, value: Any) -> tuple[float, float]:
         raise InputError(
             f"{key} is {value!r:.60}. Give a number or [low, high], from {least:.4g} to {most:.4g}."
         )
-    if setting.whole and any(end % 1 for end in ends):
+    if setting.is_integer and any(end % 1 for end in ends):
         raise InputError(f"{key} is {value!r:.60}. Give whole numbers.")
     return float(ends[0]), float(ends[1])

@@ -35,11 +35,11 @@ class Setting:
     source: str
     name: str
     # Gives those that each have their own value, by name. Where the scene has one value, the name is empty.
-    subjects: Callable[[Manifest], dict[str, Any]]
-    around: Callable[[Any], Range]  # Of one subject.
+    list_subjects: Callable[[Manifest], dict[str, Any]]
+    default_range: Callable[[Any], Range]  # Of one subject.
     bounds: tuple[float, float]  # Of what a user may ask for.
-    shows: Shows = "all"
-    whole: bool = False
+    visibility: Shows = "all"
+    is_integer: bool = False
 
     def key(self, subject: str) -> str:
         return f"{self.source}.{subject}.{self.name}" if subject else f"{self.source}.{self.name}"
@@ -213,7 +213,7 @@ _TABLE = (
     ),
     Setting("environment", "base_z_m", _scene, _within(0.003), _SHIFT),
     Setting("environment", "base_yaw_rad", _scene, _within(0.015, 0.005, _base_known), _TURN),
-    Setting("environment", "distractors", _scene, _up_to(2), (0, MOST_DISTRACTORS), whole=True),
+    Setting("environment", "distractors", _scene, _up_to(2), (0, MOST_DISTRACTORS), is_integer=True),
     Setting("environment", "hue_rad", _surfaces, _within(0.2), _TURN, "rgb"),
     Setting("environment", "brightness_ev", _surfaces, _within(0.4), (-8, 8), "rgb"),
     _servo("settle_s", _TIME),

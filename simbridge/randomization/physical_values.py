@@ -26,7 +26,7 @@ def with_materials(manifest: Manifest, conditions: Conditions) -> Manifest:
 
 def base_offset(conditions: Conditions) -> np.ndarray:
     """Where the base really stands, in the frame in which it is thought to."""
-    return rigid(about_z(conditions.get("base_yaw_rad")), conditions.vector("base_{}_m", AXES))
+    return rigid(about_z(conditions.get("base_yaw_rad")), conditions.get_vector("base_{}_m", AXES))
 
 
 def _surface(entry: Surface, conditions: Conditions) -> Surface:
@@ -40,7 +40,9 @@ def _surface(entry: Surface, conditions: Conditions) -> Surface:
 def _body(entry: SceneObject, conditions: Conditions) -> SceneObject:
     scale = conditions.get("scale", entry.name, 1.0)
     mass = conditions.get("mass_kg", entry.name, entry.mass.value)
-    center = scale * np.array(entry.center_of_mass.value) + conditions.vector("center_{}_m", AXES, entry.name)
+    center = scale * np.array(entry.center_of_mass.value) + conditions.get_vector(
+        "center_{}_m", AXES, entry.name
+    )
     inertia = np.array(entry.inertia.value) * scale**2 * mass / entry.mass.value
     values = {"mass": mass, "center_of_mass": center.tolist(), "inertia": inertia.tolist()}
     return entry.model_copy(update={name: Physical(value=value) for name, value in values.items()})

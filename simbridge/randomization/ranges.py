@@ -21,40 +21,40 @@ class Ranges:
     log_uniform: frozenset[str] = frozenset()  # The masses from the prior, whose errors are factors.
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Self:
+    def from_manifest(cls, manifest: Manifest) -> Self:
         """Centred on the scene's values: narrow where they are known, and wide where they are assumed."""
         by_key = {
-            setting.key(name): setting.around(subject)
+            setting.key(name): setting.default_range(subject)
             for setting in SETTINGS.values()
-            for name, subject in setting.subjects(manifest).items()
+            for name, subject in setting.list_subjects(manifest).items()
         }
         for support, name in product(manifest.supports, OF_A_PAIR):
             by_key |= _with_pairs_known(manifest, support, name)
         from_prior = (entry.name for entry in manifest.objects if entry.mass.range is not None)
         return cls(by_key, frozenset(map(SETTINGS["mass_kg"].key, from_prior)))
 
-    def exact(self) -> "Ranges":
+    def to_nominal(self) -> "Ranges":
         """With nothing left to vary."""
         return replace(
             self, by_key={key: Range(*[nominal] * 3) for key, (nominal, _, _) in self.by_key.items()}
         )
 
-    def overridden(self, ends: Mapping[str, tuple[float, float]]) -> "Ranges":
+    def override(self, ends: Mapping[str, tuple[float, float]]) -> "Ranges":
         return replace(
             self,
             by_key={key: Range(own.nominal, *ends.get(key, own[1:])) for key, own in self.by_key.items()},
         )
 
-    def varied(self) -> dict[str, tuple[float, float]]:
+    def get_varied(self) -> dict[str, tuple[float, float]]:
         """The ends of each range that holds anything but the scene's value. `overridden` takes them back."""
         return {key: (low, high) for key, (own, low, high) in self.by_key.items() if not own == low == high}
 
-    def draw(self, rng: np.random.Generator) -> Conditions:
+    def sample(self, rng: np.random.Generator) -> Conditions:
         """Each setting has its own place in the stream, so fixing one leaves the others' values alone."""
         seed, shares, values = int(rng.integers(2**63)), rng.random(len(self.by_key)), {}
         for (key, (nominal, low, high)), share in zip(self.by_key.items(), shares.tolist(), strict=True):
             if not nominal == low == high:
-                if parts_of(key)[0].whole:
+                if parts_of(key)[0].is_integer:
                     value = float(int(low + share * (high + 1 - low)))
                 elif key in self.log_uniform:
                     value = low * (high / low) ** share
@@ -80,10 +80,10 @@ def _with_pairs_known(manifest: Manifest, support: Support, name: str) -> dict[s
     guessed = held.source == "assumed" or held.uncertainty == 0  # Some stored scenes mark such a guess so.
     if len(others) == len(on_it) or not guessed or held.value == 0:
         return {}
-    _, *ends = setting.around(support.model_copy(update={name: Physical[float](value=held.value)}))
+    _, *ends = setting.default_range(support.model_copy(update={name: Physical[float](value=held.value)}))
     found = {setting.key(support.name): Range(*[held.value] * 3)}
     for entry in others:
-        nominal, *own = setting.around(entry)
+        nominal, *own = setting.default_range(entry)
         low, high = (np.multiply(own, ends) / held.value).tolist()
         found[setting.key(entry.name)] = Range(nominal, low, min(high, max(setting.bounds[1], own[1])))
     return found

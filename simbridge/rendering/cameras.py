@@ -44,7 +44,7 @@ class CameraRig:
         def look(name: str) -> tuple[Camera, View[Any]]:
             camera = resized(self.cameras[name], snapshots[0].image_size)
             kinds = [kind for kind in ("rgb", "depth") if f"{kind}_{name}" in names]
-            return camera, self.draw(camera, snapshots, kinds + ["depth"] * ("points" in names))
+            return camera, self.render(camera, snapshots, kinds + ["depth"] * ("points" in names))
 
         found = {}
         for name in names:
@@ -72,7 +72,7 @@ class CameraRig:
             found += [{name: rows[index] for name, rows in batch.items()} for index in range(len(alike))]
         return found
 
-    def draw(
+    def render(
         self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str] = ("rgb",)
     ) -> View[Any]:
         if not any(snapshot.conditions for snapshot in snapshots):
@@ -81,7 +81,7 @@ class CameraRig:
         # Each episode may have its cameras elsewhere, and too many backdrops would only push each other out.
         fixed = camera.mount == "scene" and len(episodes) * len(self.cameras) <= 2 * BACKDROPS_KEPT
         parts = [
-            self._realism.draw(camera, moments, kinds, fixed)
+            self._realism.render(camera, moments, kinds, fixed)
             if moments[0].conditions
             else self._draw_as_stored(camera, moments).to_numpy()
             for moments in episodes
@@ -93,7 +93,7 @@ class CameraRig:
         poses = np.array([snapshot.scene_from_camera(camera) for snapshot in snapshots])
         scene_from_body = np.array([snapshot.scene_from_body for snapshot in snapshots])
         fixed = camera.mount == "scene"
-        views = self._splats.draw(intrinsics, poses, camera.width, camera.height, scene_from_body, fixed)
+        views = self._splats.render(intrinsics, poses, camera.width, camera.height, scene_from_body, fixed)
         paint_goals(self._marker, views, intrinsics, poses, [snapshot.goal for snapshot in snapshots])
         return (
             views if camera.color_map is None else replace(views, rgb=recolored(views.rgb, camera.color_map))

@@ -27,7 +27,7 @@ def make_randomizable_splats(
     distractors = {}
     for index, corners in zip(entities.indices("distractor"), SHAPES, strict=True):
         hull = trimesh.convex.convex_hull(corners)
-        distractors[index] = paint_mesh(hull, DISTRACTOR_COLOR, SPLATS_PER_DISTRACTOR).splats(
+        distractors[index] = paint_mesh(hull, DISTRACTOR_COLOR, SPLATS_PER_DISTRACTOR).to_splats(
             np.eye(4), manifest.light
         )
     return splats.add_entities(distractors)

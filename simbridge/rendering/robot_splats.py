@@ -42,7 +42,7 @@ def make_link_splats(
             if entity.splats:
                 splats[entity.index] = read_ply(folder / entity.splats)
             else:
-                splats[entity.index] = link_dots(model)[entity.link].splats(posture[entity.link], light)
+                splats[entity.index] = link_dots(model)[entity.link].to_splats(posture[entity.link], light)
         if (stand := make_stand(base.robot, model)) is not None:
             stand_splats = _paint_stand(stand, posture[base.link], light)
             splats[base.index] = concatenate([splats[base.index], stand_splats])
@@ -59,7 +59,7 @@ def _paint_stand(stand: Support, scene_from_link: np.ndarray, light: Light | Non
     """Return the stand's splats in the frame of the link that stands on it."""
     mesh = trimesh.Trimesh(*support_mesh(stand))
     mesh.apply_transform(invert(scene_from_link) @ stand.scene_from_support)
-    return paint_mesh(mesh, STAND_COLOR, SPLATS_PER_STAND).splats(scene_from_link, light)
+    return paint_mesh(mesh, STAND_COLOR, SPLATS_PER_STAND).to_splats(scene_from_link, light)
 
 
 @cache

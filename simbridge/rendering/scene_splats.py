@@ -21,7 +21,7 @@ from simbridge.rendering.splat_bodies import SplatBodies
 def scene_splats(folder: Path, manifest: Manifest, device: torch.device) -> SplatBodies:
     """Load the splats of the background, the objects and their parts. Fixtures join the background."""
     entities = EntityTable(folder, manifest)
-    background = SplatBodies.of([_load_background(entities)], manifest.background.color, device)
+    background = SplatBodies.from_parts([_load_background(entities)], manifest.background.color, device)
     if manifest.light is not None:
         background = replace(background, lighting=lighting_of(manifest.light), casters=[[]])
     return add_stored_splats(background, folder, entities.of_kind("object", "part"))

@@ -16,7 +16,7 @@ EDGE, EDGE_BIAS = 0.03, 1.5  # A jump in depth of this share makes a hole likeli
 
 def exposed(rgb: np.ndarray, conditions: Conditions, camera: str, time: float) -> np.ndarray:
     """(H, W, 3) float32 levels. A positive shift of the white balance is warmer."""
-    phase = conditions.noise("flicker").uniform(0, 2 * np.pi)
+    phase = conditions.make_rng("flicker").uniform(0, 2 * np.pi)
     wave = np.sin(2 * np.pi * conditions.get("flicker_hz", otherwise=100.0) * time + phase)
     light = 2 ** conditions.get("exposure_ev", camera) * (1 + conditions.get("flicker") * wave)
     balance = np.exp(conditions.get("white_balance_mired", camera) * (PER_MIRED[1] - PER_MIRED))
@@ -39,7 +39,7 @@ def blurred(rgb: np.ndarray, flow: np.ndarray) -> np.ndarray:
 def noisy(rgb: np.ndarray, conditions: Conditions, camera: str, step: int) -> np.ndarray:
     """Shot noise grows with the root of light, so in stored colours it is the same at every level."""
     if levels := conditions.get("noise_levels", camera):
-        rgb = rgb + levels * conditions.noise(f"rgb_{camera}", step).standard_normal(rgb.shape, np.float32)
+        rgb = rgb + levels * conditions.make_rng(f"rgb_{camera}", step).standard_normal(rgb.shape, np.float32)
     return as_levels(rgb)
 
 
@@ -49,10 +49,10 @@ def as_levels(rgb: np.ndarray) -> np.ndarray:
 
 def measured(depth: np.ndarray, conditions: Conditions, camera: str, step: int) -> np.ndarray:
     """As by triangulation: errors are even in disparity, so they grow with the square of the distance."""
-    noise, quantum, holes = conditions.vector("depth_{}", ("noise_m", "step_m", "holes"), camera).tolist()
+    noise, quantum, holes = conditions.get_vector("depth_{}", ("noise_m", "step_m", "holes"), camera).tolist()
     if not (noise or quantum or holes):
         return depth
-    rng, known = conditions.noise(f"depth_{camera}", step), depth > 0
+    rng, known = conditions.make_rng(f"depth_{camera}", step), depth > 0
     disparity = 1 / np.where(known, depth, 1) + noise * _field(rng, depth.shape, GRAIN)
     if quantum:
         disparity = np.rint(disparity / quantum) * quantum

@@ -25,10 +25,12 @@ class Snapshot:
     step: int = 0
     time: float = 0.0
     image_size: ImageSize | None = None  # With None, each camera keeps its own size.
-    earlier: tuple["Snapshot", ...] = ()  # In order, for as far back as a late or slow camera looks.
+    history: tuple["Snapshot", ...] = ()  # In order, for as far back as a late or slow camera looks.
 
     @classmethod
-    def of(cls, world: "World", goal: np.ndarray, step: int = 0, image_size: ImageSize | None = None) -> Self:
+    def from_world(
+        cls, world: "World", goal: np.ndarray, step: int = 0, image_size: ImageSize | None = None
+    ) -> Self:
         poses = world.scene_from_entities(), world.robot.scene_from_tool(), world.robot.base_from_tool()
         return cls(*poses, goal, world.conditions, step, step / world.control.rate, image_size)
 
@@ -36,16 +38,16 @@ class Snapshot:
         """Where it really is, which is not quite where it is thought to be if it has been bumped."""
         pose = np.array(camera.mount_from_camera)
         if self.conditions:
-            shift = self.conditions.vector("camera_{}_m", AXES, camera.name)
-            turn = self.conditions.vector("camera_{}_rad", TURNS, camera.name)
+            shift = self.conditions.get_vector("camera_{}_m", AXES, camera.name)
+            turn = self.conditions.get_vector("camera_{}_rad", TURNS, camera.name)
             pose = pose @ displaced(np.eye(4), np.concatenate([shift, turn]))
         return self.scene_from_tool @ pose if camera.mount == "tool" else pose
 
-    def before(self, seconds: float) -> "Snapshot":
+    def rewind(self, seconds: float) -> "Snapshot":
         """With the poses of a while ago. Before the episode began, nothing moved."""
-        if not seconds or not self.earlier:
+        if not seconds or not self.history:
             return self
-        moments = [*self.earlier, self]
+        moments = [*self.history, self]
         place = float(np.interp(self.time - seconds, [each.time for each in moments], range(len(moments))))
         first = min(int(place), len(moments) - 2)
         old, new, share = moments[first], moments[first + 1], place - first

@@ -33,7 +33,9 @@ class SplatBodies:
     _backdrops: dict[Hashable, Backdrop] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
-    def of(cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device) -> Self:
+    def from_parts(
+        cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device
+    ) -> Self:
         """One body for each of `parts`, which are in their bodies' frames."""
         return cls(concatenate(parts).to(device), _numbered(parts).to(device), len(parts), background)
 
@@ -72,7 +74,7 @@ class SplatBodies:
             casters=[*self.casters, *(casters[index] for index in indices if casters)],
         )
 
-    def draw(
+    def render(
         self,
         intrinsics: np.ndarray,
         scene_from_camera: np.ndarray,
@@ -89,15 +91,19 @@ class SplatBodies:
         and in later calls, so the background is rendered only once. `scales` has a factor for each entity,
         which resizes it but not its shadow. `lighting` replaces the scene's for the shadows.
         """
-        grid = Subpixels.for_picture(width, height)
+        grid = Subpixels.for_image(width, height)
         poses = scene_from_body[..., : self.body_count, :, :]
-        views = Views.of(grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), poses)
-        resized = views if scales is None else views.scaled(scales[: self.body_count])
-        drawn = self._stage.draw(resized, self._backdrop(views[:1]) if fixed else None)
+        views = Views.from_poses(
+            grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), poses
+        )
+        resized = views if scales is None else views.scale_bodies(scales[: self.body_count])
+        drawn = self._stage.render(resized, self._backdrop(views[:1]) if fixed else None)
         if self._shadows is not None:
-            (self._shadows if lighting is None else self._shadows.under(lighting)).cast_on(drawn, views)
+            (self._shadows if lighting is None else self._shadows.with_lighting(lighting)).cast_on(
+                drawn, views
+            )
         images = View(drawn.rgb, drawn.depth, drawn.ids)
-        return grid.gathered(images.to_numpy() if drawn.rgb.is_cpu else images)
+        return grid.downsample(images.to_numpy() if drawn.rgb.is_cpu else images)
 
     @cached_property
     def _stage(self) -> Stage:
@@ -106,14 +112,16 @@ class SplatBodies:
     @cached_property
     def _shadows(self) -> Shadows | None:
         return (
-            None if self.lighting is None else Shadows.of(self.casters, self.lighting, self.gaussians.device)
+            None
+            if self.lighting is None
+            else Shadows.from_casters(self.casters, self.lighting, self.gaussians.device)
         )
 
     def _backdrop(self, view: Views) -> Backdrop:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
         key = (view.width, view.height, pinhole.tobytes(), pose.tobytes())
         kept = self._backdrops  # The last used is the last in order.
-        kept[key] = backdrop = kept.pop(key, None) or self._stage.backdrop(view)
+        kept[key] = backdrop = kept.pop(key, None) or self._stage.cache_static_layer(view)
         if len(kept) > BACKDROPS_KEPT:
             del kept[next(iter(kept))]
         return backdrop

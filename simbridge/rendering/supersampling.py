@@ -19,37 +19,37 @@ MOST_ACROSS_A_PIXEL = 4
 class Subpixels:
     """A grid with a sample at each pixel's centre. If `across` is even, pixels share those on their edges."""
 
-    across: int
+    factor: int
 
     @classmethod
-    def for_picture(cls, width: int, height: int) -> Self:
+    def for_image(cls, width: int, height: int) -> Self:
         return cls(min(max(round(SAMPLES_ACROSS / max(width, height)), 1), MOST_ACROSS_A_PIXEL))
 
     def intrinsics(self, intrinsics: np.ndarray) -> np.ndarray:
-        across, center = self.across, self.across // 2
+        across, center = self.factor, self.factor // 2
         return np.array([[across, 0, center], [0, across, center], [0, 0, 1]]) @ intrinsics
 
     def size(self, width: int, height: int) -> tuple[int, int]:
-        return self.across * width + self._shared, self.across * height + self._shared
+        return self.factor * width + self._shared, self.factor * height + self._shared
 
-    def gathered(self, samples: View[Any]) -> View[Any]:
+    def downsample(self, samples: View[Any]) -> View[Any]:
         """A batch of views. Colour is a pixel's mean, and depth and ids are those of its centre."""
-        if self.across == 1:
+        if self.factor == 1:
             return samples
-        xp, centers = library_of(samples.depth), slice(self.across // 2, None, self.across)
+        xp, centers = library_of(samples.depth), slice(self.factor // 2, None, self.factor)
         sums = xp.asarray(samples.rgb, dtype=xp.int16)
         for _ in range(2):
             sums = self._summed_rows(sums).swapaxes(1, 2)
-        weight = (self.across * (1 + self._shared)) ** 2
+        weight = (self.factor * (1 + self._shared)) ** 2
         rgb = xp.asarray((sums + weight // 2) // weight, dtype=xp.uint8)
         images = rgb, samples.depth[:, centers, centers], samples.ids[:, centers, centers]
         return View(*(image.flatten().reshape(image.shape) for image in images))  # Contiguous.
 
     @property
     def _shared(self) -> int:
-        return 1 - self.across % 2
+        return 1 - self.factor % 2
 
     def _summed_rows(self, images: Any) -> Any:
         if self._shared:
             images = images[:, :-1] + images[:, 1:]
-        return sum(images[:, row :: self.across] for row in range(self.across))
+        return sum(images[:, row :: self.factor] for row in range(self.factor))

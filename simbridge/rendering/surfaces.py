@@ -37,7 +37,7 @@ def on_support(points: np.ndarray, support: Support) -> np.ndarray:
 
 def moved_lamp(lighting: Lighting, conditions: Conditions) -> Lighting:
     """Tilted towards the scene's x and y axes."""
-    towards_x, towards_y = conditions.vector("light_{}_rad", "xy")
+    towards_x, towards_y = conditions.get_vector("light_{}_rad", "xy")
     to_lamp = Rotation.from_rotvec((-towards_y, towards_x, 0)).apply(np.array(lighting.to_lamp))
     return lighting._replace(to_lamp=to_lamp.tolist())
 

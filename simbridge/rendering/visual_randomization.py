@@ -31,19 +31,19 @@ class Realism:
         self._entities = entities
         self._marker = marker
 
-    def draw(
+    def render(
         self, camera: Camera, snapshots: Sequence[Snapshot], kinds: Collection[str], fixed: bool
     ) -> View[np.ndarray]:
         """Of "rgb" and "depth", only the `kinds` that are wanted get their flaws."""
         conditions, intrinsics = snapshots[0].conditions, np.array(camera.intrinsics)
-        seen = [snapshot.before(conditions.get("latency_s", camera.name)) for snapshot in snapshots]
+        seen = [snapshot.rewind(conditions.get("latency_s", camera.name)) for snapshot in snapshots]
         cameras = np.array([moment.scene_from_camera(camera) for moment in seen])
         lighting = moved_lamp(self._splats.lighting or USUAL_LIGHT, conditions)
         scales = np.ones(len(self._entities))
         for entity in self._entities.of_kind("object", "part", "fixture"):
             scales[entity.index] = conditions.get("scale", entity.root.name, 1.0)
         size, bodies = (camera.width, camera.height), np.array([moment.scene_from_body for moment in seen])
-        views = self._splats.draw(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
+        views = self._splats.render(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
         directions = rays(intrinsics, size[::-1])
         points = [directions * np.where(depth > 0, depth, UNSEEN_DEPTH)[..., None] for depth in views.depth]
         if "rgb" in kinds:
@@ -74,7 +74,7 @@ class Realism:
                 conditions.get("hue_rad", name), conditions.get("brightness_ev", name)
             )
         distractors = self._entities.indices("distractor")
-        looks = conditions.noise("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(distractors), 2))
+        looks = conditions.make_rng("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(distractors), 2))
         paints[distractors] = [repainting(*look) for look in looks]
         return paints
 
@@ -95,7 +95,7 @@ class Realism:
             latency = conditions.get("latency_s", camera.name)
             closed, opened = (
                 invert(moment.scene_from_camera(camera)) @ moment.scene_from_body
-                for moment in (now.before(latency), now.before(latency + shutter))
+                for moment in (now.rewind(latency), now.rewind(latency + shutter))
             )
             motions = (opened @ np.linalg.inv(closed))[:, :3].astype(np.float32)[view.ids]
             earlier = np.einsum("hwij,hwj->hwi", motions[..., :3], points) + motions[..., 3]

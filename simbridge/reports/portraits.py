@@ -70,7 +70,7 @@ def _piece_splats(pieces: list[np.ndarray], light: np.ndarray) -> Gaussians:
     """Shaded discs all over the pieces, in a colour for each."""
     hulls = [ConvexHull(piece, qhull_options="QJ") for piece in pieces]  # Joggled, as a piece may be flat.
     triangles = np.vstack([hull.points[hull.simplices] for hull in hulls])
-    normals = np.vstack([hull.equations[:, :3] for hull in hulls])
+    normals = np.vstack([hull.linearize[:, :3] for hull in hulls])
     owners = np.repeat(np.arange(len(hulls)), [len(hull.simplices) for hull in hulls])
     colors = PIECE_COLORS(owners % PIECE_COLORS.N)[:, :3] * 0.7 + 0.3
     colors *= 0.65 + 0.35 * (normals @ light)[:, None]
@@ -83,11 +83,11 @@ def _piece_splats(pieces: list[np.ndarray], light: np.ndarray) -> Gaussians:
 
 
 def _draw(scene: Scene, entry: SceneObject, splats: Gaussians, camera: Camera) -> Picture:
-    view = SplatBodies.of([splats], BACKDROP, scene.device).draw(
+    view = SplatBodies.from_parts([splats], BACKDROP, scene.device).render(
         np.array(camera.intrinsics),
         np.array(camera.mount_from_camera),
         camera.width,
         camera.height,
         np.array([[entry.scene_from_object]]),
     )
-    return Picture.of(view.to_numpy().rgb[0])
+    return Picture.from_rgb(view.to_numpy().rgb[0])

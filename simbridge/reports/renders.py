@@ -59,7 +59,7 @@ def numbered_pictures(scene: Scene) -> list[NumberedPicture]:
             .astype(int)
             .tolist(),
         }
-        pictures.append(NumberedPicture(Picture.of(view.rgb), geometry))
+        pictures.append(NumberedPicture(Picture.from_rgb(view.rgb), geometry))
     return pictures
 
 
@@ -75,7 +75,7 @@ def comparisons(scene: Scene) -> list[tuple[Picture, Picture]]:
                 f"{scene.folder / str(camera.photo)} is damaged. Copy or build the scene again."
             ) from error
         render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
-        pairs.append((Picture.of(np.rot90(photo, turns)), Picture.of(np.rot90(render, turns))))
+        pairs.append((Picture.from_rgb(np.rot90(photo, turns)), Picture.from_rgb(np.rot90(render, turns))))
     return pairs
 
 
@@ -84,7 +84,9 @@ def surveys(scene: Scene) -> list[Survey]:
     names = {entity.index: entity.name for entity in scene.entities.of_kind("object")}
     views = [_draw(scene, camera, PICTURE_SIZE) for camera in _telling_cameras(scene)]
     return [
-        Survey(Picture.of(view.rgb), outline_objects(view.ids, names), DepthPicture.of(view.depth))
+        Survey(
+            Picture.from_rgb(view.rgb), outline_objects(view.ids, names), DepthPicture.from_depth(view.depth)
+        )
         for view in views
     ]
 
@@ -98,9 +100,15 @@ def robot_views(scene: Scene) -> list[tuple[Camera, Picture]]:
         ready = clearance.ready_joints(world)
         arm = world.robot
         arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
-        rig, snapshot = CameraRig(scene.splats, world, marker=None), Snapshot.of(world, goal=np.zeros(3))
+        rig, snapshot = (
+            CameraRig(scene.splats, world, marker=None),
+            Snapshot.from_world(world, goal=np.zeros(3)),
+        )
     return [
-        (camera, Picture.of(rig.draw(resized(camera, ROBOT_PICTURE_SIZE), [snapshot]).to_numpy().rgb[0]))
+        (
+            camera,
+            Picture.from_rgb(rig.render(resized(camera, ROBOT_PICTURE_SIZE), [snapshot]).to_numpy().rgb[0]),
+        )
         for camera in manifest.cameras
     ]
 

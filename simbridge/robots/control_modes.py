@@ -56,6 +56,6 @@ class Control:
             raise InputError(f"The control rate is {self.rate!r:.60}. Give {low:g} to {high:g}, in hertz.")
         object.__setattr__(self, "rate", float(self.rate))
 
-    def steps(self, seconds: float) -> int:
+    def count_steps(self, seconds: float) -> int:
         """The fewest control steps that last so long."""
         return max(1, math.ceil(seconds * self.rate - 1e-9))

@@ -37,7 +37,7 @@ class RobotForm(Form):
 class Description:
     name: str
     tree: Tree
-    form: RobotForm | None  # None for a robot that is built in.
+    config: RobotForm | None  # None for a robot that is built in.
 
 
 def describe_robot(given: str) -> Description:
@@ -59,7 +59,7 @@ def describe_robot(given: str) -> Description:
 
 def files_of_robot(given: str) -> list[Path]:
     """All that its description names. There are none for one that is built in."""
-    if (robot := describe_robot(given)).form is None:
+    if (robot := describe_robot(given)).config is None:
         return []
     from reconstruct.assets.mesh_files import mesh_path  # It loads trimesh.
 

@@ -33,7 +33,7 @@ class Hand:
         dots = {name: dots_on(link_meshes(tree, name, "collision"), DOTS).points for name in names}
         self._dots = {name: points for name, points in dots.items() if len(points)}
 
-    def flange(self) -> Gripper:
+    def measure_flange(self) -> Gripper:
         """Moves the tool frame to its front."""
         points = np.concatenate(
             [*self._points({}).values(), BARE_M / 2 * np.array([(1, 1, 0), (-1, -1, -1)])]
@@ -43,7 +43,7 @@ class Hand:
         width, depth = (2 * np.abs(points[points[:, 2] > front - PALM_DEPTH_M, :2]).max(axis=0)).tolist()
         return Gripper(width, depth / 2, float(np.ptp(points[:, 2])), 0.0, (width, depth))
 
-    def gripper(self, form: GripperForm) -> Gripper:
+    def measure_gripper(self, form: GripperForm) -> Gripper:
         """Moves the tool frame to between the closed fingertips, with y the way they open."""
         self._check_range(form)
         positions = np.linspace(form.closed, form.open, STEPS)

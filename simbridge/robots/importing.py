@@ -46,7 +46,7 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
             f"{link} in {tree.path} is not on the hand. Give a `tool_link` between arm and fingers."
         )
     hand = Hand(tree, link, rigid(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
-    gripper = hand.flange() if form.gripper is None else hand.gripper(form.gripper)
+    gripper = hand.measure_flange() if form.gripper is None else hand.measure_gripper(form.gripper)
     placement = tuple(hand.link_from_tool.ravel().tolist())
     model = RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, (0.0, 0.0, 0.0), placement)
     span = measure_span(model)
@@ -54,7 +54,7 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
     model = add_rest_posture(replace(model, foot_height=foot_height), span, form.rest)
     model = replace(model, reach=measure_reach(model, span))
     gripper = model.gripper
-    force = (form.gripper.force or PANDA.gripper.force * model.size) if form.gripper else 0.0
+    force = (form.gripper.force or PANDA.gripper.force * model.reach_scale) if form.gripper else 0.0
     camera = (
         gripper.palm_size[0] / 2 + 0.048,
         gripper.middles[-1] / 2,
@@ -64,7 +64,7 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
         model,
         gripper=replace(gripper, force=force),
         base_radius=base_radius,
-        payload=form.payload or PANDA.payload * model.size**2,
+        payload=form.payload or PANDA.payload * model.reach_scale**2,
         wrist_camera_position=camera,
         inertia_from_urdf=True,
     )
@@ -77,10 +77,10 @@ def install(
     for name in (FOLDER,) if keep_splats else (FOLDER, SPLATS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
-    if description.form is None:
+    if description.config is None:
         return robot, []
     with report_if_slow(f"Measuring {description.name}"):
-        model = measured(description.tree, description.form)
+        model = measured(description.tree, description.config)
     urdf, fingers = folder / FOLDER / "robot.urdf", model.gripper.fingers
     tree = _add_pad_contacts(description.tree, [link for side in fingers for link in side])
     with report_if_slow(f"Copying the meshes of {description.name}"):

@@ -47,10 +47,10 @@ class Kinematics:
         self.low, self.high = np.array([(joint.low, joint.high) for joint in self.joints]).T
         self.rest = np.array(model.rest_joints) if model.rest_joints else (self.low + self.high) / 2
         self._rest_yaw = model.rest_yaw
-        self.rotates = np.array([joint.kind != "prismatic" for joint in self.joints])
-        self.slack = SLACK if len(self.joints) < 6 else 0.0
-        self.clearance = np.where(self.rotates, JOINT_CLEARANCE, SLIDE_CLEARANCE_M)
-        if self.slack:
+        self.is_revolute = np.array([joint.kind != "prismatic" for joint in self.joints])
+        self.orientation_tolerance = SLACK if len(self.joints) < 6 else 0.0
+        self.clearance = np.where(self.is_revolute, JOINT_CLEARANCE, SLIDE_CLEARANCE_M)
+        if self.orientation_tolerance:
             self.clearance = np.zeros(len(self.joints))
         self._gains, self._shifts = mimic_matrix(chain, self.names)
         self._last_from_tool = self._chain.mounts[model.tool_link][1] @ np.reshape(
@@ -81,7 +81,7 @@ class Kinematics:
 
         Damped least squares: each step is J^T (J J^T + DAMPING^2 I)^-1 times the error.
         """
-        if self.slack:
+        if self.orientation_tolerance:
             return self._position_first(base_from_tool, angles, iterations)
         tool, jacobian = self.forward(angles)
         error = difference(tool, base_from_tool)
@@ -130,7 +130,9 @@ class Kinematics:
             if np.abs(step).max() < CONVERGED:
                 break
         error = difference(self.forward(angles)[0], wanted)
-        return angles, bool(np.abs(error[:3]).max() < ARRIVED and np.linalg.norm(error[3:]) < self.slack)
+        return angles, bool(
+            np.abs(error[:3]).max() < ARRIVED and np.linalg.norm(error[3:]) < self.orientation_tolerance
+        )
 
 
 def _damped(jacobian: np.ndarray, error: np.ndarray, damping: float) -> np.ndarray:

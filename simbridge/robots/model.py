@@ -82,7 +82,7 @@ class RobotModel:
     inertia_from_urdf: bool = False  # If not, PyBullet derives each link's inertia from its shape.
 
     @property
-    def size(self) -> float:
+    def reach_scale(self) -> float:
         """The reach as a fraction of a Franka Panda's."""
         return self.reach[1] / PANDA_REACH
 

@@ -126,7 +126,7 @@ def _solve_postures(kinematics: Kinematics, wanted: np.ndarray, starts: np.ndarr
 def _unwind(kinematics: Kinematics, angles: np.ndarray) -> np.ndarray:
     """Take whole turns off the joints whose range allows it."""
     unwound = kinematics.rest + (angles - kinematics.rest + np.pi) % (2 * np.pi) - np.pi
-    allowed = kinematics.rotates & (kinematics.low <= unwound) & (unwound <= kinematics.high)
+    allowed = kinematics.is_revolute & (kinematics.low <= unwound) & (unwound <= kinematics.high)
     same_pose = np.allclose(
         kinematics.forward(np.where(allowed, unwound, angles))[0], kinematics.forward(angles)[0]
     )
@@ -161,7 +161,7 @@ def _posture_cost(
     sideways = np.abs(origins[:, 1]).mean()
     # A flipped wrist lies beyond the tool and bends back to it, which costs twice that distance in reach.
     overshoot = max(0.0, origins[:, 0].max() - REST_DISTANCE)
-    margins = np.minimum(angles - kinematics.low, kinematics.high - angles)[kinematics.rotates]
+    margins = np.minimum(angles - kinematics.low, kinematics.high - angles)[kinematics.is_revolute]
     cramped = np.clip(AMPLE_JOINT_MARGIN_RAD - margins, 0, None).sum()
     *arm, wrist = angles - kinematics.rest
     # The last term decides between two turns of the wrist that are equally far from its middle.

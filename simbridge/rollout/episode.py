@@ -27,10 +27,10 @@ class Trial:
     number: int
     seed: int
     conditions: tuple[tuple[str, float], ...] = ()  # In place of those that the ranges would give.
-    gauged: bool = False
+    record_metrics: bool = False
 
     @property
-    def place(self) -> Place:
+    def scene_task(self) -> Place:
         return Place(self.scene, self.task)
 
 

@@ -33,7 +33,7 @@ class FailureClassifier:
             if aim is not None and contact.other_body == aim.body:
                 self._reached |= contact.distance < TOUCHING
             elif contact.link not in world.robot.base_links:
-                self._collided |= contact.force > BLOW * world.robot.model.size**2
+                self._collided |= contact.force > BLOW * world.robot.model.reach_scale**2
         if not self._reached:
             low, high = (self._start.goal,) * 2 if aim is None else world.client.get_bounds(aim.body)
             tool = world.robot.scene_from_tool()[:3, 3]

@@ -18,7 +18,7 @@ class EpisodeMetrics:
 
     def update(self, action: np.ndarray) -> None:
         """Record the tracking error of the previous action. Call this before `action` is applied."""
-        angles = self._env.world.robot.encoders()
+        angles = self._env.world.robot.read_encoders()
         if self._goal is not None:
             self._errors.append(self._goal - angles)
         self._goal = self._env.actions.decode(action, angles)["arm"]

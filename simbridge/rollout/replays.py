@@ -46,10 +46,10 @@ def read_replay(path: Path) -> Replay:
 
 
 def moments_of(replay: Replay, env: Simulation) -> list[Snapshot]:
-    env.use(Interface(control=Control(replay.action_space, replay.control_rate)))
+    env.set_interface(Interface(control=Control(replay.action_space, replay.control_rate)))
     env.reset(seed=replay.seed, options={"conditions": replay.conditions})
     moments = [env.snapshot()]
-    for action in env.checked("The episode's actions", replay.actions):
+    for action in env.check_action("The episode's actions", replay.actions):
         *_, info = env.advance(action)
         moments.append(env.snapshot())
     if info["is_success"] != replay.success:

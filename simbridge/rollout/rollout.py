@@ -21,15 +21,17 @@ def run_rollout(
     trial: Trial, runner: PolicyRunner, env: Simulation, guard: Guarding = nullcontext
 ) -> Episode:
     """Run one episode and return its record. Under a `guard`, a policy's error ends only this episode."""
-    env.use(replace(runner.interface, observations=()))  # The runner observes only when it needs a chunk.
+    env.set_interface(
+        replace(runner.interface, observations=())
+    )  # The runner observes only when it needs a chunk.
     options = {"conditions": dict(trial.conditions)} if trial.conditions else None
     _, info = env.reset(seed=trial.seed, options=options)
     initial_state = describe_start(env)
-    metrics = EpisodeMetrics(env) if trial.gauged else None
+    metrics = EpisodeMetrics(env) if trial.record_metrics else None
     classifier = FailureClassifier(env.episode)
     actions, error = [], None
     try:
-        for action in runner.actions(env, trial.seed, guard):
+        for action in runner.iterate_actions(env, trial.seed, guard):
             actions.append(action)
             if metrics:
                 metrics.update(action)

@@ -25,11 +25,11 @@ class Setting:
     target: str | None
     destination: str | None
     ranges: Ranges = field(repr=False)
-    task_stamp: Stamp = field(repr=False)
+    task_fingerprint: Stamp = field(repr=False)
     horizon: float
 
     @classmethod
-    def of(cls, env: SceneEnv) -> Self:
+    def from_env(cls, env: SceneEnv) -> Self:
         task = env.task
         return cls(
             replace(env.config, interface=Interface()),
@@ -42,7 +42,7 @@ class Setting:
             env.horizon,
         )
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """As JSON, for what is made in it. The digest changes with anything in the scene's manifest."""
         return {
             "scene_digest": sha256(self.config.manifest_json.encode()).hexdigest()[:16],
@@ -51,14 +51,14 @@ class Setting:
             "horizon": self.horizon,
             "target": self.target,
             "destination": self.destination,
-            "ranges": {key: list(ends) for key, ends in self.ranges.varied().items()},
+            "ranges": {key: list(ends) for key, ends in self.ranges.get_varied().items()},
         }
 
-    def stamp(self) -> str:
+    def compute_digest(self) -> str:
         """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
         folder, manifest = self.config.folder, self.config.manifest
         files = [file_digest(folder / name) for name in files_of(folder, manifest)]
-        return digest_of([self.described(), files, self.task_stamp.digest, version("simbridge")])
+        return digest_of([self.describe(), files, self.task_fingerprint.digest, version("simbridge")])
 
     def open(self) -> SceneEnv:
         return SceneEnv(self.config)

@@ -31,7 +31,7 @@ def film_episode(env: SceneEnv, episode: Episode, path: Path) -> None:
 
 def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
     caption = f"{episode.trial.policy}: {env.instruction}"
-    env.use(Interface(control=episode.control))
+    env.set_interface(Interface(control=episode.control))
     env.reset(seed=episode.trial.seed)
     for first in range(0, len(episode.actions), FRAMES_AT_ONCE):
         snapshots = []
@@ -41,13 +41,15 @@ def _frames(env: SceneEnv, episode: Episode) -> Iterator[np.ndarray]:
         yield from (_captioned(image, caption, WHITE) for image in _panels(env.rig, snapshots))
     outcome, color = episode.failure.replace("_", " ") or episode.outcome, GREEN if episode.success else RED
     (last,) = _panels(env.rig, [env.snapshot()])
-    yield from [_captioned(last, f"{caption} ({outcome})", color)] * episode.control.steps(CLOSING_SECONDS)
+    yield from [_captioned(last, f"{caption} ({outcome})", color)] * episode.control.count_steps(
+        CLOSING_SECONDS
+    )
 
 
 def _panels(rig: CameraRig, snapshots: Sequence[Snapshot]) -> np.ndarray:
     """(snapshots, H, W, 3), with the cameras side by side."""
     films = [
-        to_numpy(rig.draw(resized(camera, PANEL_SIZE), snapshots).rgb) for camera in rig.cameras.values()
+        to_numpy(rig.render(resized(camera, PANEL_SIZE), snapshots).rgb) for camera in rig.cameras.values()
     ]
     height = max(film.shape[1] for film in films)
     padded = [np.pad(film, ((0, 0), (0, height - film.shape[1]), (0, 0), (0, 0))) for film in films]

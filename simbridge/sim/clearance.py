@@ -112,7 +112,7 @@ def follow(
 
     None if the arm cannot follow, or would touch one of `bodies` on the way.
     """
-    pose = world.robot.tool_at(angles)
+    pose = world.robot.compute_tool_pose(angles)
     for waypoint in waypoints:
         change = difference(pose, waypoint)
         steps = max(1, int(np.ceil(np.abs(change / SCALE).max())))
@@ -129,7 +129,7 @@ def ready_joints(world: World) -> np.ndarray | None:
     """A posture with the tool pointing down over the work, well clear of everything, or None."""
     arm, model = world.robot, world.robot.model
     for height in READY_HEIGHTS:
-        place = (model.size * READY_DISTANCE, 0.0, model.size * height + model.foot_height)
+        place = (model.reach_scale * READY_DISTANCE, 0.0, model.reach_scale * height + model.foot_height)
         angles, arrived = arm.kinematics.inverse(pointing_down(place, model.rest_yaw), arm.kinematics.rest)
         arm.teleport(angles, model.gripper.max_opening)
         if arrived and _has_room_to_move(world) and arm_is_clear(world, obstacles(world)):
@@ -144,5 +144,5 @@ def _has_room_to_move(world: World) -> bool:
     return all(
         point.link in arm.base_links or (point.other_position[2] < ground and body in world.statics)
         for body in obstacles(world)
-        for point in world.client.find_closest_points(arm.body, body, READY_CLEARANCE * arm.model.size)
+        for point in world.client.find_closest_points(arm.body, body, READY_CLEARANCE * arm.model.reach_scale)
     )

@@ -30,14 +30,14 @@ def bump(world: World, but: int | None) -> None:
     things = [("fixture", *pair) for pair in zip(manifest.fixtures, world.fixtures, strict=True)]
     things += [("object", entry, world.objects[i]) for i, entry in enumerate(manifest.objects) if i != but]
     for kind, entry, body in things:
-        move = world.conditions.vector(kind + "_{}", ("x_m", "y_m", "yaw_rad"), entry.name)
+        move = world.conditions.get_vector(kind + "_{}", ("x_m", "y_m", "yaw_rad"), entry.name)
         if move.any():
             _slide(world, entry, body, move)
 
 
 def strew(world: World, way: Sequence[np.ndarray]) -> None:
     """Add the distractors, on the support and around the points that the hand will pass between."""
-    rng, size = world.conditions.noise("distractors"), world.robot.model.size
+    rng, size = world.conditions.make_rng("distractors"), world.robot.model.reach_scale
     path = np.linspace(way[0], way[-1], 12)
     for index in rng.permutation(len(SHAPES))[: int(world.conditions.get("distractors"))].tolist():
         corners = SHAPES[index]

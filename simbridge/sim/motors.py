@@ -51,7 +51,7 @@ class Follower:
         self._change = np.where(servo.top_acceleration_rad_s2 > 0, servo.top_acceleration_rad_s2, np.inf)
         self._change *= time_step
 
-    def bear(self, load: np.ndarray) -> None:
+    def set_load(self, load: np.ndarray) -> None:
         """Set the torque that holds each joint against gravity."""
         self._shift = self._servo.offset_rad - self._servo.droop_rad_per_nm * load
         self._hold = self._servo.friction_rad + self._servo.friction_rad_per_nm * np.abs(load)
@@ -85,7 +85,7 @@ class Motors:
         self._haste = max(logged, rate)  # 1 over the time that it takes.
         self._delay += (1 / logged - 1 / self._haste) / 2
         self._jitter = conditions.get("jitter_s")
-        self._backlash, self._dead_band = conditions.vector("{}_rad", ("backlash", "dead_band"))
+        self._backlash, self._dead_band = conditions.get_vector("{}_rad", ("backlash", "dead_band"))
         self._sag, self._drift = conditions.get("sag_rad_per_nm"), conditions.get("drift_rad")
         self._torque = conditions.get("torque_share", otherwise=1.0)
         fastest = np.array([joint.max_speed for joint in robot.kinematics.joints])
@@ -94,8 +94,8 @@ class Motors:
         self._tick = self._began = 0
         self._span = float(substeps)  # The steps of physics that the present move takes.
         self._speeds = self._drifted = self._play = np.zeros(len(fastest))
-        robot.unsensed = self._bent = self._bending()
-        self._start = self._geared = self._path = robot.encoders()
+        robot.encoder_errors = self._bent = self._bending()
+        self._start = self._geared = self._path = robot.read_encoders()
         servo = _servo(robot.kinematics.names, conditions, stored)
         self._follower = (
             Follower(servo, self._time_step, self._start, self._speeds) if np.any(servo) else None
@@ -110,7 +110,7 @@ class Motors:
             self._drifted = self._rng.normal(self._drifted, self._drift / np.sqrt(self._rate))
         self._bent = self._bending()
         if self._follower:
-            self._follower.bear(self._robot.gravity_torques() if self._feels_load else np.zeros(1))
+            self._follower.set_load(self._robot.gravity_torques() if self._feels_load else np.zeros(1))
 
     def tick(self) -> None:
         """Set the motors for the next physics step."""
@@ -128,12 +128,12 @@ class Motors:
             self._geared = np.clip(self._geared, angles - self._backlash / 2, angles + self._backlash / 2)
             self._play = self._geared - angles
             speeds = speeds * (self._play * np.sign(speeds) < -0.499 * self._backlash)
-        self._robot.unsensed = self._bent + self._play
-        self._robot.arm.track(angles + self._robot.unsensed, speeds, self._torque)
+        self._robot.encoder_errors = self._bent + self._play
+        self._robot.arm.track(angles + self._robot.encoder_errors, speeds, self._torque)
 
     def _begin(self, targets: Targets) -> None:
         """Move evenly towards the targets for at most one control step, within the speed limits."""
-        self._start, self._began = self._robot.encoders(), self._tick
+        self._start, self._began = self._robot.read_encoders(), self._tick
         if self._follower:  # The path goes on from where it is, which is ahead of the joints.
             self._start = self._start + self._path - self._follower.angles
         change = targets[ARM] - self._start

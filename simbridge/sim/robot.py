@@ -169,7 +169,7 @@ class SimulatedRobot:
         self.arm = ArmGroup(client, self.body, model, self.kinematics.names)
         self.gripper = GripperGroup(client, self.body, model, model.gripper.joint_names)
         self.groups: dict[str, JointGroup] = {ARM: self.arm, GRIPPER: self.gripper}
-        self.unsensed = np.zeros(len(self.arm.names))
+        self.encoder_errors = np.zeros(len(self.arm.names))
         self.teleport(self.kinematics.rest, model.gripper.max_opening)
         if not self.rest_posture:
             self.rest_posture = dict(zip(self.links, self.scene_from_links(), strict=True))
@@ -187,9 +187,9 @@ class SimulatedRobot:
         """Return the velocities of the arm's joints."""
         return self.arm.get_velocities()
 
-    def encoders(self) -> np.ndarray:
+    def read_encoders(self) -> np.ndarray:
         """Return the positions of the arm's joints as its encoders report them."""
-        return self.joint_positions() - self.unsensed
+        return self.joint_positions() - self.encoder_errors
 
     def gravity_torques(self) -> np.ndarray:
         """Return the torque that each of the arm's joints needs to hold the robot's own weight."""
@@ -201,13 +201,13 @@ class SimulatedRobot:
 
     def base_from_tool(self) -> np.ndarray:
         """Return the end effector's pose according to the encoders."""
-        return self.kinematics.forward(self.encoders())[0]
+        return self.kinematics.forward(self.read_encoders())[0]
 
     def scene_from_tool(self) -> np.ndarray:
         """Return the end effector's true pose."""
-        return self.tool_at(self.joint_positions())
+        return self.compute_tool_pose(self.joint_positions())
 
-    def tool_at(self, angles: np.ndarray) -> np.ndarray:
+    def compute_tool_pose(self, angles: np.ndarray) -> np.ndarray:
         """Return what `scene_from_tool` would be at these joint angles."""
         return self.scene_from_base @ self.kinematics.forward(angles)[0]
 

@@ -11,7 +11,7 @@ from simbridge.sim.world import World
 def proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
     closed = arm.model.gripper.closure(arm.opening())
     return {
-        "joint_positions": arm.encoders().astype(np.float32),
+        "joint_positions": arm.read_encoders().astype(np.float32),
         "gripper": np.clip([closed], 0, 1).astype(np.float32),
         "tool_pose": np.concatenate(to_xyzw(arm.base_from_tool()), dtype=np.float32),
     }

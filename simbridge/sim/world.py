@@ -135,7 +135,7 @@ class World:
 
     def start_motors(self) -> None:
         """Give the motors the episode's flaws, from the present postures on. Until now they had none."""
-        rng = self.conditions.noise("motors")
+        rng = self.conditions.make_rng("motors")
         self._motors = {
             name: Motors(robot, self.conditions, self.control.rate, self._substeps, rng, robot.entry.motors)
             for name, robot in self.robots.items()
@@ -179,7 +179,7 @@ class World:
     def place_object(self, index: int, scene_from_object: np.ndarray) -> None:
         self.client.set_pose(self.objects[index], scene_from_object @ self._object_from_principal[index])
 
-    def let_sleep(self, but: int | None) -> None:
+    def put_objects_to_sleep(self, but: int | None) -> None:
         """Put the objects to sleep, except the one with index `but`. One that is moving wakes at once."""
         for index, body in enumerate(self.objects):
             if index != but and self.manifest.objects[index].kind == "rigid":
@@ -188,17 +188,17 @@ class World:
             self.client.allow_sleep(body)
             self.client.put_to_sleep(body)
 
-    def wake(self) -> None:
+    def wake_objects(self) -> None:
         """Wake every object. This is needed after one was placed in a world that has been running."""
         for body in self.objects:
             self.client.wake(body)
 
-    def links_touching(self, index: int) -> set[int]:
+    def find_touching_links(self, index: int) -> set[int]:
         """Return the links of the only robot that are in contact with an object."""
         contacts = self.client.get_contacts(self.robot.body, self.objects[index])
         return {contact.link for contact in contacts if contact.distance < TOUCHING}
 
-    def touch(self, one: int, other: int) -> bool:
+    def are_touching(self, one: int, other: int) -> bool:
         """Return whether two bodies are in contact, asleep or not."""
         return bool(self.client.find_closest_points(one, other, TOUCHING))
 
@@ -211,7 +211,7 @@ class World:
         start, targets = 0, {}
         for name, space in spaces.items():
             stop = start + len(space.names)
-            targets[name] = space.decode(action[start:stop], self.robots[name].encoders())
+            targets[name] = space.decode(action[start:stop], self.robots[name].read_encoders())
             start = stop
         self.advance(targets, watch)
 
@@ -239,7 +239,7 @@ class World:
         robot.mount(scene_from_base)
         entries = dict(zip(self.objects, self.manifest.objects, strict=True))
         self._finger_frictions[robot.name] = FingerFriction(self.client, robot, entries)
-        rng = AS_STORED.noise("motors")
+        rng = AS_STORED.make_rng("motors")
         self._motors[robot.name] = Motors(robot, AS_STORED, self.control.rate, self._substeps, rng)
 
     def _choose_solver_iterations(self) -> int:

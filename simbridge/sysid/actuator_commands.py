@@ -57,7 +57,7 @@ def calibrate_actuators(
             raise InputError(f"The logs last {seconds:.1f} s. Give at least {SHORTEST_LOG:g} s of motion.")
         unscored = 0.0 if held else 1 - HELD_SHARE
         if not held:
-            held, fitted = fitted, [log.part(slice(round(unscored * len(log.angles)))) for log in fitted]
+            held, fitted = fitted, [log.crop(slice(round(unscored * len(log.angles)))) for log in fitted]
         with report_if_slow("Fitting the motors"):
             fit = fit_motors(rig, fitted, earlier)
         baseline.check()
@@ -85,7 +85,7 @@ def calibrate_actuators(
         stored = is_better({"before": _overall(before), "after": _overall(after)}, "rad")
     if stored:
         with baseline.revise() as draft:
-            draft.change(robot=draft.manifest.require_robot().model_copy(update={"motors": motors}))
+            draft.update_manifest(robot=draft.manifest.require_robot().model_copy(update={"motors": motors}))
     combined = [key for key in fit.combined if usable and parts_of(key)[1] in ("", *usable)]
     open_values = [key for key, estimate in fit.by_key().items() if estimate.uncertainty is None]
     return {
@@ -117,7 +117,7 @@ def _make_motors(
 
     def choose(key: str, estimate: Estimate, old: Physical[float] | None) -> Physical[float] | None:
         if estimate.uncertainty is not None or key in fit.combined:
-            return estimate.stored()
+            return estimate.to_physical()
         # The fit keeps an identified value unless the logs contradict it, so this one no longer holds.
         return unknown if old is not None and old.source != "assumed" else old
 
@@ -180,8 +180,8 @@ def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, s
         "first_posture": dict(zip(joints, rows[0, 1:].tolist(), strict=True)),
         "uncertainty_left": {
             name: {
-                "proposed": float(proposal.left[:, column].mean()),
-                "random": float(proposal.left_by_chance[:, column].mean()),
+                "proposed": float(proposal.uncertainty_ratios[:, column].mean()),
+                "random": float(proposal.random_uncertainty_ratios[:, column].mean()),
             }
             for column, name in enumerate(NAMES)
             if column not in LIMITS

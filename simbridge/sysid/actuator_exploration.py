@@ -45,10 +45,10 @@ PLANNING_RATE, PLANNING_SUBSTEPS = 20.0, 3  # Coarser than a fit, since motions 
 class Room:
     """Where and how fast the joints may move."""
 
-    first: np.ndarray
+    home: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    fastest: np.ndarray
+    max_speeds: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Proposal:
     rate: float
     commands: np.ndarray  # (steps, joints), from and back to the first posture.
     # (joints, values): the expected uncertainty as a share of the present one, and that after random motions.
-    left: np.ndarray
-    left_by_chance: np.ndarray
+    uncertainty_ratios: np.ndarray
+    random_uncertainty_ratios: np.ndarray
 
 
 def propose(
@@ -66,20 +66,23 @@ def propose(
     """`speed` is a share of the joints' rated ones."""
     rng = np.random.default_rng(seed)
     with closing(Rig(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
-        room = find_room(world, speed * rig.fastest, rng)
+        room = find_room(world, speed * rig.max_speeds, rng)
         doubts = _Doubts(rig, room, world.robot.entry.motors, rng)
-        brood = random_legs(rng, BROOD, seconds, len(room.first))
-        by_chance = doubts.left(brood)
+        brood = random_legs(rng, BROOD, seconds, len(room.home))
+        by_chance = doubts.predict_uncertainty_ratios(brood)
         for _ in track(range(GENERATIONS), "Improving the motion"):
             # Joints are nearly independent, so each takes the legs of the child that served it best.
-            winners = doubts.weighed(doubts.left(brood)).argmin(0)
+            winners = doubts.compute_costs(doubts.predict_uncertainty_ratios(brood)).argmin(0)
             best = brood[winners, :, np.arange(len(winners))].swapaxes(0, 1)
             changed = rng.random(brood.shape[:-1]) < CHANGED_LEGS / len(best)
             changed[0] = False
             brood = np.where(
-                changed[..., None], _bold(random_legs(rng, BROOD, seconds, len(room.first))), best
+                changed[..., None], _bold(random_legs(rng, BROOD, seconds, len(room.home))), best
             )
-        left, commands = doubts.left(best[None])[0], commands_of(best[None], room, rate)[:, 0]
+        left, commands = (
+            doubts.predict_uncertainty_ratios(best[None])[0],
+            commands_of(best[None], room, rate)[:, 0],
+        )
         if not all(map(_clear_in(world), commands[:: max(1, round(rate / PLANNING_RATE))])):
             raise InputError(f"The motion would come too near the scene in {folder}. Try another --seed.")
     return Proposal(rate, commands, left, by_chance.mean(0))
@@ -116,20 +119,20 @@ def random_legs(rng: np.random.Generator, count: int, seconds: float, joints: in
 def commands_of(legs: np.ndarray, room: Room, rate: float) -> np.ndarray:
     """(steps, motions, joints). The last leg returns to the first posture, and no goal is out of reach."""
     count, steps = legs.shape[1], round(LEG_SECONDS * rate)
-    stride = room.fastest * steps / rate
-    here, pieces = np.broadcast_to(room.first, legs[:, 0, :, 0].shape), []
+    stride = room.max_speeds * steps / rate
+    here, pieces = np.broadcast_to(room.home, legs[:, 0, :, 0].shape), []
     for number in range(count):
         goal, share = room.low + legs[:, number, :, 0] * (room.high - room.low), legs[:, number, :, 1]
         homeward = stride * (count - 1 - number)
         goal = np.clip(
-            np.clip(goal, room.first - homeward, room.first + homeward), here - stride, here + stride
+            np.clip(goal, room.home - homeward, room.home + homeward), here - stride, here + stride
         )
         share = np.maximum(share, np.abs(goal - here) / stride).clip(min=1e-6)
         pieces.append(
             here + (goal - here) * (np.arange(1, steps + 1)[:, None, None] / steps / share).clip(max=1)
         )
         here = goal
-    return np.concatenate([np.broadcast_to(room.first, here.shape)[None], *pieces])
+    return np.concatenate([np.broadcast_to(room.home, here.shape)[None], *pieces])
 
 
 def _bold(legs: np.ndarray) -> np.ndarray:
@@ -143,7 +146,7 @@ def _clear_in(world: World) -> Callable[..., bool]:
 
     def is_clear(angles: np.ndarray, caution: float = 1.0) -> bool:
         arm.teleport(angles, arm.model.gripper.max_opening)
-        margin = caution * ROOM * arm.model.size
+        margin = caution * ROOM * arm.model.reach_scale
         points = (
             point for body in bodies for point in world.client.find_closest_points(arm.body, body, margin)
         )
@@ -157,8 +160,8 @@ class _Doubts:
 
     def __init__(self, rig: Rig, room: Room, known: Motors | None, rng: np.random.Generator) -> None:
         self._rig, self._room = rig, room
-        postures = rng.uniform(room.low, room.high, (50, len(room.first)))
-        self._sizes = typical(np.abs(rig.loads(postures)).max(0))
+        postures = rng.uniform(room.low, room.high, (50, len(room.home)))
+        self._sizes = typical(np.abs(rig.compute_gravity_torques(postures)).max(0))
         centre, self._deviations = 0.7 * self._sizes, self._sizes.copy()
         centre[:, LIMITS] = self._deviations[:, LIMITS] = 0  # Seeking them would strain the robot.
         for row, joint in enumerate(rig.kinematics.names if known else ()):
@@ -172,12 +175,12 @@ class _Doubts:
         self._motors[..., DELAY] = self._motors[:, :1, DELAY]
         self._motors = np.abs(self._motors)
 
-    def left(self, legs: np.ndarray) -> np.ndarray:
+    def predict_uncertainty_ratios(self, legs: np.ndarray) -> np.ndarray:
         """(motions, joints, values): deviations afterwards, as shares of the present ones."""
         commands = commands_of(legs, self._room, PLANNING_RATE)
-        path = path_of(commands, commands[0], self._rig.fastest, PLANNING_RATE)
+        path = path_of(commands, commands[0], self._rig.max_speeds, PLANNING_RATE)
         stride = round(LEG_SECONDS * PLANNING_RATE) // 2
-        loads = np.repeat(self._rig.loads(path[::stride]), stride, axis=0)[: len(path)]
+        loads = np.repeat(self._rig.compute_gravity_torques(path[::stride]), stride, axis=0)[: len(path)]
         padded = np.pad(path, ((lead_at(PLANNING_RATE), 0), (0, 0), (0, 0)), "edge")
         stretches = Stretches(
             PLANNING_RATE, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
@@ -190,6 +193,6 @@ class _Doubts:
             variances.append(np.einsum("mjaa->mja", np.linalg.inv(information + np.eye(len(NAMES)))))
         return np.asarray(np.sqrt(np.mean(variances, axis=0)))
 
-    def weighed(self, left: np.ndarray) -> np.ndarray:
+    def compute_costs(self, left: np.ndarray) -> np.ndarray:
         """(motions, joints): the variances that are left, in units of the values' typical sizes."""
         return np.asarray(((left * self._deviations / self._sizes) ** 2).sum(-1))

@@ -73,7 +73,7 @@ class MotorProblem:
         self._kinship = _kinship(rig, self.sizes, self.logged)
         self._logs, self._noise = logs, np.ones(len(self.sizes))
 
-    def first_guess(self) -> np.ndarray:
+    def guess_initial_values(self) -> np.ndarray:
         """The best of a few delays and lags, with limits just inside what was seen, so that they can move."""
         guess = np.zeros_like(self.sizes)
         guess[:, [NAMES.index("settle_s"), NAMES.index("friction_rad")]] = 0.01, 0.001
@@ -81,7 +81,7 @@ class MotorProblem:
         tried[..., :2] = np.array([*product((0.005, 0.03, 0.08, 0.16, 0.3), (0.005, 0.03, 0.08, 0.2))])[
             :, None
         ]
-        guess = tried[self.squared_errors(tried).sum(-1).argmin()]
+        guess = tried[self.compute_squared_errors(tried).sum(-1).argmin()]
         for order, column in enumerate(LIMITS, start=1):
             span = [max(1, round(0.04 * log.rate)) for log in self._logs]  # Over which noise does not matter.
             rates = [
@@ -91,7 +91,7 @@ class MotorProblem:
             guess[:, column] = np.maximum(np.quantile(np.abs(np.concatenate(rates)), 0.995, axis=0), 0.05)
         return np.asarray(guess)
 
-    def squared_errors(self, values: np.ndarray) -> np.ndarray:
+    def compute_squared_errors(self, values: np.ndarray) -> np.ndarray:
         """(sets, joints): their means."""
         totals = sum(
             (((respond(part, values) - angles[:, None]) * weights) ** 2).sum(axis=(0, 2))
@@ -99,12 +99,12 @@ class MotorProblem:
         )
         return np.asarray(totals * MEMORY_SECONDS / self._seconds)
 
-    def as_good(self, one: np.ndarray, other: np.ndarray, slack: float = LIMIT_MATTERS) -> np.ndarray:
+    def fits_as_well(self, one: np.ndarray, other: np.ndarray, slack: float = LIMIT_MATTERS) -> np.ndarray:
         """For each joint, whether `one` fits about as well as `other`, or better."""
-        errors = self.squared_errors(np.stack([one, other]))
+        errors = self.compute_squared_errors(np.stack([one, other]))
         return np.asarray(errors[0] < slack * errors[1] + FINEST_ERROR**2)
 
-    def peak_speeds(self, values: np.ndarray) -> np.ndarray:
+    def compute_peak_speeds(self, values: np.ndarray) -> np.ndarray:
         """Of each joint, as the model moves it."""
         peaks = [
             np.abs(np.diff(respond(part, values[None]), axis=0)).max(axis=(0, 1, 2)) * part.rate
@@ -112,7 +112,7 @@ class MotorProblem:
         ]
         return np.asarray(np.max(peaks, axis=0))
 
-    def doubt_misfits(self, values: np.ndarray) -> None:
+    def downweight_outliers(self, values: np.ndarray) -> None:
         """Stretches that fit far worse than most count for less. The arm may have touched something."""
         errors = [
             ((respond(part, values[None])[:, 0] - angles) ** 2).mean(0) for part, angles, _ in self._parts
@@ -123,9 +123,9 @@ class MotorProblem:
             for (part, angles, weights), own in zip(self._parts, errors, strict=True)
         ]
 
-    def solved(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
+    def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
         """Limits at 0 stay there. A weak pull towards a flawless motor settles what the logs leave open."""
-        self._noise = np.sqrt(self.squared_errors(values[None])[0]) + FINEST_ERROR
+        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + FINEST_ERROR
         is_limit = np.isin(np.arange(len(NAMES)), LIMITS)
         free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
         if not len(free):
@@ -144,9 +144,9 @@ class MotorProblem:
         priors = sparse.vstack([sparse.eye(len(free)), self._kinship[:, free]])
         wanted = np.append(centre, -self._kinship @ np.where(np.isin(np.arange(len(start)), free), 0, start))
         found = least_squares(
-            lambda unknowns: np.append(self._residuals(spread(unknowns)), priors @ unknowns - wanted),
+            lambda unknowns: np.append(self._compute_residuals(spread(unknowns)), priors @ unknowns - wanted),
             np.clip(start[free], low, high),
-            lambda unknowns: sparse.vstack([self._jacobian(spread(unknowns))[:, free], priors]),
+            lambda unknowns: sparse.vstack([self._compute_jacobian(spread(unknowns))[:, free], priors]),
             (low, high),
             x_scale="jac",
             ftol=1e-4,
@@ -154,9 +154,9 @@ class MotorProblem:
         )
         return spread(found.x)
 
-    def widths(self, values: np.ndarray) -> np.ndarray:
+    def compute_half_widths(self, values: np.ndarray) -> np.ndarray:
         """Half those of the 95% intervals. They are infinite where the logs do not determine the value."""
-        at_worst, of_noise, disagreement = self._deviations(values)
+        at_worst, of_noise, disagreement = self._estimate_deviations(values)
         scales = np.maximum(self.sizes, np.abs(values))
         freedom = max(self.groups - 1, 1)
         # One group cannot disagree with another, so nothing would check the noise's narrower interval.
@@ -166,14 +166,14 @@ class MotorProblem:
         known = np.maximum(at_worst, disagreement) * self.sizes < UNDETERMINED * scales
         return np.where(known & (widths < MAX_HALF_WIDTH_SHARE * scales), widths, np.inf)
 
-    def _deviations(self, values: np.ndarray) -> np.ndarray:
+    def _estimate_deviations(self, values: np.ndarray) -> np.ndarray:
         """(3, joints, values), in typical sizes.
 
         From errors that last `MEMORY_SECONDS`, from errors that last as these do, and from how the stretches
         disagree. Encoder noise does not last at all, so the first would be four times too large for it.
         """
-        self._noise = np.sqrt(self.squared_errors(values[None])[0]) + FINEST_ERROR
-        jacobian, residuals = self._jacobian(values), self._residuals(values)
+        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + FINEST_ERROR
+        jacobian, residuals = self._compute_jacobian(values), self._compute_residuals(values)
         covariance = np.linalg.inv((jacobian.T @ jacobian).toarray() + np.eye(self.sizes.size))
         groups, lasting, first = [], [], 0
         each = np.split(residuals, np.cumsum([angles.size for _, angles, _ in self._parts])[:-1])
@@ -190,7 +190,7 @@ class MotorProblem:
         of_noise = covariance @ (spread + np.eye(self.sizes.size)) @ covariance
         return np.asarray(np.sqrt([np.diag(covariance), np.diag(of_noise), disagreement])[:, self._index])
 
-    def _residuals(self, values: np.ndarray) -> np.ndarray:
+    def _compute_residuals(self, values: np.ndarray) -> np.ndarray:
         return np.concatenate(
             [
                 ((respond(part, values[None])[:, 0] - angles) * weights / self._noise).ravel()
@@ -198,7 +198,7 @@ class MotorProblem:
             ]
         )
 
-    def _jacobian(self, values: np.ndarray) -> sparse.csr_array:
+    def _compute_jacobian(self, values: np.ndarray) -> sparse.csr_array:
         slopes = []
         for part, _, weights in self._parts:
             own = np.moveaxis(sensitivities(part, values, self.sizes, STEP_SHARE), 1, -1)
@@ -234,7 +234,7 @@ def _cut(rig: Rig, logs: Sequence[JointLog], steps: int) -> tuple[Stretches, np.
     lead, pieces = lead_at(rate), []
     for log in logs:
         path = path_of(
-            log.commands.clip(rig.kinematics.low, rig.kinematics.high), log.angles[0], rig.fastest, rate
+            log.commands.clip(rig.kinematics.low, rig.kinematics.high), log.angles[0], rig.max_speeds, rate
         )
         path, speeds = np.pad(path, ((lead, 0), (0, 0)), "edge"), np.gradient(log.angles, axis=0) * rate
         speeds[0] = 0
@@ -246,5 +246,5 @@ def _cut(rig: Rig, logs: Sequence[JointLog], steps: int) -> tuple[Stretches, np.
         np.array(field) for field in zip(*(pieces[i] for i in kept), strict=True)
     )
     paths, angles = (np.ascontiguousarray(array.swapaxes(0, 1)) for array in (paths, angles))
-    stretches = Stretches(rate, paths, rig.loads(angles), angles[0], speeds)
+    stretches = Stretches(rate, paths, rig.compute_gravity_torques(angles), angles[0], speeds)
     return stretches, angles, logged / np.sqrt(MEMORY_SECONDS * rate)

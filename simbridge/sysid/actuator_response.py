@@ -70,7 +70,7 @@ def respond(stretches: Stretches, values: np.ndarray) -> np.ndarray:
     shares, changes = (moments - befores)[..., None, None], np.diff(stretches.paths, axis=0)
     for step, (load, before, share) in enumerate(zip(stretches.loads, befores, shares, strict=True)):
         angles[step] = follower.angles
-        follower.bear(load)
+        follower.set_load(load)
         for path in (stretches.paths[before] + share * changes[before]).take(which, axis=1):
             follower.step(path)
     return angles

@@ -47,18 +47,18 @@ class MotorFit:
 def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
     """An `earlier` identified value stays, unless the logs determine it better or contradict it."""
     problem, names = MotorProblem(rig, logs), rig.kinematics.names
-    values = problem.solved(problem.first_guess())
-    problem.doubt_misfits(values)
-    values = problem.solved(values)
+    values = problem.solve(problem.guess_initial_values())
+    problem.downweight_outliers(values)
+    values = problem.solve(values)
     for column in LIMITS:
         without = values.copy()
         without[:, column] = 0
-        needless = problem.as_good(without, values)
+        needless = problem.fits_as_well(without, values)
         if column == TOP_SPEED:
-            needless |= problem.peak_speeds(without) < HELD_BACK * values[:, column]
+            needless |= problem.compute_peak_speeds(without) < HELD_BACK * values[:, column]
         values = np.where(needless[:, None], without, values)
-    values = problem.solved(values)
-    widths = problem.widths(values)
+    values = problem.solve(values)
+    widths = problem.compute_half_widths(values)
 
     old, old_widths = _arrays_of(earlier, names)
     known = np.isfinite(old_widths)
@@ -68,7 +68,7 @@ def fit_motors(rig: Rig, logs: Sequence[JointLog], earlier: Motors | None = None
     for column in LIMITS if known[:, LIMITS].any() else ():  # Or the joint has now gone beyond it.
         limited = values.copy()
         limited[:, column] = old[:, column]
-        kept[:, column] &= problem.as_good(limited, values)
+        kept[:, column] &= problem.fits_as_well(limited, values)
     resting = idle[:, None] & (np.arange(len(NAMES)) != DELAY)
     surprises = np.abs(values - old) / np.hypot(old_widths, widths)
     values, fixed = _reconciled(
@@ -105,13 +105,13 @@ def _find_combined(
 
     They are tried all at once, since they may cancel each other, and then one by one.
     """
-    allowed = LIMIT_MATTERS * problem.squared_errors(values[None])[0] + NEGLIGIBLE_ERROR_RAD**2
+    allowed = LIMIT_MATTERS * problem.compute_squared_errors(values[None])[0] + NEGLIGIBLE_ERROR_RAD**2
     needed = is_open & (values != defaults)
     is_delay = np.arange(len(NAMES)) == DELAY
     for columns in (np.ones_like(is_delay), ~is_delay, *np.eye(len(NAMES), dtype=bool)[::-1]):
         tried = needed & columns
         if tried.any():
-            fits = problem.squared_errors(np.where(tried, defaults, values)[None])[0] <= allowed
+            fits = problem.compute_squared_errors(np.where(tried, defaults, values)[None])[0] <= allowed
             if tried[:, DELAY].any():  # All joints share the delay.
                 fits[:] = fits.all()
             dropped = tried & fits[:, None]
@@ -134,8 +134,8 @@ def _reconciled(
     """
     moving, kept = ~resting.any(axis=1), kept.copy()
     while kept[moving].any():
-        values = problem.solved(np.where(kept, old, fitted), kept | resting)
-        spoilt = moving & kept.any(axis=1) & ~problem.as_good(values, fitted, CONTRADICTION)
+        values = problem.solve(np.where(kept, old, fitted), kept | resting)
+        spoilt = moving & kept.any(axis=1) & ~problem.fits_as_well(values, fitted, CONTRADICTION)
         if not spoilt.any():
             return values, kept | resting
         columns = np.where(kept, surprises, -1)[spoilt].argmax(axis=1)

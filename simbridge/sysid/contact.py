@@ -79,23 +79,23 @@ class Table:
         self._world = World(folder, bare(manifest, supports=[endless], objects=[entry]), robots={})
         self._principal_from_object = invert(self._world.client.get_inertial_frame(self._world.objects[0]))
 
-    def use(self, friction: float, restitution: float) -> None:
+    def set_contact(self, friction: float, restitution: float) -> None:
         """For the pair, in place of the scene's values."""
         world = self._world
         for body, values in ((world.statics[0], (1, 1)), (world.objects[0], (friction, restitution))):
             world.client.set_dynamics(body, friction=values[0], restitution=values[1])
 
-    def follow(self, run: Run, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def simulate_run(self, run: Run, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Its positions and rotations at these rising times, open loop from the run's first state."""
         world, step = self._world, self._world.client.step
         origin = np.append(run.positions[0, :2], self._floor)
         rotation = run.rotations[0]
         world.place_object(0, rigid(rotation, run.positions[0] - origin - rotation @ self._tracked))
-        velocity = run.velocity + np.cross(run.spin, rotation @ (self._center - self._tracked))
+        velocity = run.velocity + np.cross(run.angular_velocity, rotation @ (self._center - self._tracked))
         # The engine's velocities are half a step old. Or a slide at 0.5 m/s gives 4% too little friction.
         velocity -= run.acceleration / (2 * PHYSICS_RATE)
-        world.client.set_velocity(world.objects[0], velocity.tolist(), run.spin.tolist())
-        world.wake()
+        world.client.set_velocity(world.objects[0], velocity.tolist(), run.angular_velocity.tolist())
+        world.wake_objects()
         poses = []
         for count in np.diff(np.round(times * PHYSICS_RATE), prepend=0).astype(int):
             for _ in range(count):
@@ -105,23 +105,23 @@ class Table:
         turned, places = scene_from_object[:, :3, :3], scene_from_object[:, :3, 3]
         return places + turned @ self._tracked + origin, turned
 
-    def misses(self, run: Run) -> np.ndarray:
+    def measure_pose_errors(self, run: Run) -> np.ndarray:
         """(moments, 2): how far off its position and its rotation are. Of a drop, only the height counts."""
         first, last = 0.0, LONGEST_RUN
         if run.kind == "drop":
             rising = run.velocity[2] / GRAVITY
-            falling = np.sqrt(2 * run.fall / GRAVITY + min(rising, 0) ** 2)
+            falling = np.sqrt(2 * run.fall_height / GRAVITY + min(rising, 0) ** 2)
             first, last = rising + falling, rising + (1 + BOUNCE) * falling
         start, end = np.searchsorted(run.times, (first, last), side="right") - 1
         rows = np.linspace(start, end, MOMENTS + 1).round().astype(int)[1:]
-        positions, turned = self.follow(run, run.times[rows])
+        positions, turned = self.simulate_run(run, run.times[rows])
         apart = positions - run.positions[rows]
         if run.kind == "drop":
             return np.outer(np.abs(apart[:, 2]), (1, 0))
         cosines = (np.einsum("nij,nij->n", turned, run.rotations[rows]) - 1) / 2
         return np.column_stack([np.linalg.norm(apart, axis=1), np.arccos(cosines.clip(-1, 1))])
 
-    def errors(
+    def evaluate_grid(
         self, runs: Sequence[Run], frictions: np.ndarray, restitutions: np.ndarray, usual_friction: float
     ) -> np.ndarray:
         """(runs, frictions, restitutions), in metres. A turn counts for half of what it moves a corner.
@@ -134,8 +134,8 @@ class Table:
             rows = [usual_friction] if run.kind == "drop" else frictions
             own = []
             for pair in product(rows, [0.0] if run.kind == "slide" else restitutions):
-                self.use(*pair)
-                own.append((self.misses(run) @ (1, self._radius / 2)).mean())
+                self.set_contact(*pair)
+                own.append((self.measure_pose_errors(run) @ (1, self._radius / 2)).mean())
             found[index] = np.reshape(own, (len(rows), -1))
         return found
 
@@ -147,7 +147,7 @@ def fit_contact(table: Table, runs: Sequence[Run]) -> ContactFit:
     few, runs = _some(runs, COARSE_RUNS), _some(runs, MOST_RUNS)
     kinds = np.array([run.kind for run in runs])
     counts = int((kinds != "drop").sum()), int((kinds != "slide").sum())  # Of those that show each value.
-    coarse = _smoothed(table.errors(few, FRICTIONS, RESTITUTIONS, table.friction).mean(0))
+    coarse = _smoothed(table.evaluate_grid(few, FRICTIONS, RESTITUTIONS, table.friction).mean(0))
     row, column = np.unravel_index(coarse.argmin(), coarse.shape)
     friction, restitution = (
         _zoomed(FRICTIONS)[row] if counts[0] else table.friction,
@@ -155,7 +155,7 @@ def fit_contact(table: Table, runs: Sequence[Run]) -> ContactFit:
     )
     reach = FINE_RESTITUTIONS[-1]
     axes = friction * FINE_FRICTIONS, np.clip(restitution, reach, 1 - reach) + FINE_RESTITUTIONS
-    errors, rng = table.errors(runs, *axes, friction), np.random.default_rng(0)
+    errors, rng = table.evaluate_grid(runs, *axes, friction), np.random.default_rng(0)
     alike = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
     redrawn = np.hstack([rng.choice(own, (REDRAWS, len(own))) for own in alike])
     surface, others = _smoothed(errors.mean(0)), _smoothed(errors[redrawn].mean(1))

@@ -83,7 +83,7 @@ def calibrate_contact(
     errors = {"before": float(before[0]), "after": float(after[0])}
     if stored := is_better(errors, "m"):
         with baseline.revise() as draft:
-            present = draft.entry(entry.name)
+            present = draft.require_entry(entry.name)
             _store_contact(draft, present, support_under(draft.manifest, present), fit)
     return {
         "object": entry.name,
@@ -191,7 +191,10 @@ def _described(number: int, experiment: planning.Experiment) -> Figures:
 
 def _final_misses(table: Table, runs: Sequence[Run]) -> np.ndarray:
     """The medians, of position and of rotation. Where a drop ends is chance, so its bounce stands in."""
-    each = [table.misses(run).mean(0) if run.kind == "drop" else table.misses(run)[-1] for run in runs]
+    each = [
+        table.measure_pose_errors(run).mean(0) if run.kind == "drop" else table.measure_pose_errors(run)[-1]
+        for run in runs
+    ]
     return np.asarray(np.median(each, axis=0))
 
 
@@ -214,7 +217,7 @@ def _with_values(entry: SceneObject, support: Support, fit: ContactFit) -> tuple
             too_small = held.value < (pair.value + pair.uncertainty if name == "restitution" else 0.1)
             if too_small:
                 held = Physical[float](value=1.0)
-            own = Estimate(pair.value / held.value, pair.uncertainty / held.value).stored()
+            own = Estimate(pair.value / held.value, pair.uncertainty / held.value).to_physical()
             if name == "friction":
                 own = own.model_copy(update={"grip": _choose_grip(entry)})
             entry, support = entry.model_copy(update={name: own}), support.model_copy(update={name: held})
@@ -231,7 +234,9 @@ def _choose_grip(entry: SceneObject) -> float:
 def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactFit) -> None:
     """If the support's value changes, the other objects' follow, so that they behave on it as before."""
     entry, support = _with_values(entry, old, fit)
-    draft.change(supports=[support if each.name == old.name else each for each in draft.manifest.supports])
+    draft.update_manifest(
+        supports=[support if each.name == old.name else each for each in draft.manifest.supports]
+    )
     for other in draft.manifest.objects:
         for name in vars(fit):
             before, now = getattr(old, name).value, getattr(support, name).value

@@ -50,7 +50,11 @@ class Experiment:
 
 def possible_values(world: World, entry: SceneObject) -> np.ndarray:
     """(values, 2): frictions and restitutions of the pair, spread evenly over what is not ruled out."""
-    support, ranges, ends = support_under(world.manifest, entry), Ranges.of(world.manifest).by_key, []
+    support, ranges, ends = (
+        support_under(world.manifest, entry),
+        Ranges.from_manifest(world.manifest).by_key,
+        [],
+    )
     for name in ("friction", "restitution"):
         own, its = (getattr(body, name) for body in (entry, support))
         if own.source == "identified" and own.uncertainty:
@@ -86,7 +90,7 @@ def candidates(world: World, entry: SceneObject, least_friction: float, speed: f
         Experiment(height=h) for h in heights.tolist() if h >= LOWEST_DROP and posture_over(h) is not None
     ]
     fastest = speed * np.array([joint.max_speed for joint in arm.kinematics.joints])
-    jacobian = arm.kinematics.forward(posture)[1][: 3 if arm.kinematics.slack else 6]
+    jacobian = arm.kinematics.forward(posture)[1][: 3 if arm.kinematics.orientation_tolerance else 6]
     headings = np.linspace(-np.pi, np.pi, HEADINGS, endpoint=False)
     ways = np.column_stack([np.cos(headings), np.sin(headings), np.zeros(HEADINGS)])
     lanes = _lanes(world, entry, support, ways @ arm.scene_from_base[:3, :3].T)
@@ -105,7 +109,7 @@ def candidates(world: World, entry: SceneObject, least_friction: float, speed: f
 
 
 def run_up(world: World) -> float:
-    return RUN_UP * world.robot.model.size
+    return RUN_UP * world.robot.model.reach_scale
 
 
 def choose(offered: Sequence[Experiment], possible: np.ndarray, count: int) -> list[Experiment]:

@@ -10,7 +10,7 @@ class Estimate:
     value: float
     uncertainty: float | None  # Half the width of its 95% interval. None if the data cannot determine it.
 
-    def stored(self) -> Physical[float]:
+    def to_physical(self) -> Physical[float]:
         source = "assumed" if self.uncertainty is None else "identified"
         return Physical[float].model_validate(vars(self) | {"source": source})
 

@@ -40,7 +40,7 @@ class JointLog:
     angles: np.ndarray
     logged: np.ndarray  # Which joints the file has. The others are taken to be at rest.
 
-    def part(self, steps: slice) -> Self:
+    def crop(self, steps: slice) -> Self:
         return type(self)(self.rate, self.commands[steps], self.angles[steps], self.logged)
 
 

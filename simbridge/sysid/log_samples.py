@@ -44,7 +44,7 @@ class Samples:
 
     def read_numbers(self, column: str) -> np.ndarray:
         """A value for each row. Where there is none it is NaN, and the row is skipped."""
-        values = np.array([row.number_or_nan(column) for row in self.rows])
+        values = np.array([row.read_number_or_nan(column) for row in self.rows])
         self.skip(np.isnan(values), "without a number", column, "Write a number.")
         return values
 
@@ -77,7 +77,7 @@ class Samples:
         self.is_good[new] = False
         share = is_bad.mean()
         if len(new) > 1 and share > max_share:
-            raise self.rows[new[0]].refusal(column, f"{fix} {share:.0%} of the rows are like this.")
+            raise self.rows[new[0]].make_error(column, f"{fix} {share:.0%} of the rows are like this.")
         self._skipped.setdefault(reason, []).extend(new.tolist())
 
     def report(self, log: object) -> None:

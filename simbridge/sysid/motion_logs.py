@@ -55,16 +55,16 @@ class Run:
     positions: np.ndarray
     rotations: np.ndarray  # (N, 3, 3)
     velocity: np.ndarray
-    spin: np.ndarray
+    angular_velocity: np.ndarray
     acceleration: np.ndarray
 
     @cached_property
-    def fall(self) -> float:
+    def fall_height(self) -> float:
         return float((np.maximum.accumulate(self.positions[:, 2]) - self.positions[:, 2]).max())
 
     @cached_property
     def kind(self) -> Literal["slide", "drop", "toss"]:
-        if self.fall <= LEAST_FALL:
+        if self.fall_height <= LEAST_FALL:
             return "slide"
         return "drop" if np.hypot(*self.velocity[:2]) < SLOWEST_TOSS else "toss"
 
@@ -103,7 +103,7 @@ def read_runs(path: Path) -> list[Run]:
 def _run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: np.ndarray) -> Run:
     def read_vector(pattern: str, units: dict[str, float]) -> np.ndarray | None:
         found = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
-        vector = np.array([first_row.number_or_nan(column) * (unit or 1.0) for column, unit in found])
+        vector = np.array([first_row.read_number_or_nan(column) * (unit or 1.0) for column, unit in found])
         return None if np.isnan(vector).any() or not all(column for column, _ in found) else vector
 
     speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))

@@ -14,9 +14,9 @@ class Rig:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._world = World(folder, bare(manifest))
         self.kinematics = self._world.robot.kinematics
-        self.fastest = np.array([joint.max_speed for joint in self.kinematics.joints])
+        self.max_speeds = np.array([joint.max_speed for joint in self.kinematics.joints])
 
-    def loads(self, angles: np.ndarray) -> np.ndarray:
+    def compute_gravity_torques(self, angles: np.ndarray) -> np.ndarray:
         """The torques that hold each of these postures, (..., joints), against gravity."""
         arm, torques = self._world.robot, []
         for posture in angles.reshape(-1, angles.shape[-1]):
@@ -33,7 +33,7 @@ class Rig:
         world.start_motors()
         angles = []
         for command in log.commands:
-            angles.append(world.robot.encoders())
+            angles.append(world.robot.read_encoders())
             world.act(join_groups({ARM: command, GRIPPER: [-1.0]}))
         return np.array(angles)
 

@@ -117,9 +117,9 @@ def domain_of(row: Row, side: str | None) -> str:
     domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else unsaid
     if domain is None:
         if row["domain"]:
-            raise row.refusal("domain", "Write sim or real.")
+            raise row.make_error("domain", "Write sim or real.")
         found = ", ".join(filter(None, row.headings.values()))
-        raise row.refusal(
+        raise row.make_error(
             "domain", f"Write sim or real in it, or use --sim and --real. The columns are {found}."
         )
     return domain

@@ -45,10 +45,10 @@ Table = str | PathLike[str] | HasRows | Iterable[Mapping[str, Any]]
 class Layout:
     """What a kind of table must have. Columns are named as `column_name` gives them."""
 
-    described: str  # Completes "It needs ...".
-    marks: str  # Completes "has no header with ...".
+    required_columns: str  # Completes "It needs ...".
+    header_columns: str  # Completes "has no header with ...".
     is_header: Callable[[Collection[str]], bool]
-    is_whole: Callable[[Collection[str]], bool] = lambda _: True
+    is_complete: Callable[[Collection[str]], bool] = lambda _: True
     is_read: Callable[[str], bool] = bool  # Such a column may not come twice.
     may_be_merged: Callable[[str], bool] = lambda _: False  # Such a cell holds for every row that it spans.
     is_name: Callable[[str], bool] = NAME_COLUMNS.__contains__  # A number in it is read as it is displayed.
@@ -77,22 +77,22 @@ class Row:
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
 
-    def affirms(self, column: str) -> bool:
+    def is_affirmative(self, column: str) -> bool:
         """Whether it holds anything but a way to say no or nothing."""
         return self[column].lower() not in DENIALS
 
-    def refusal(self, column: str, fix: str) -> InputError:
+    def make_error(self, column: str, fix: str) -> InputError:
         value = f"{self[column]!r:.60}" if self[column] else "empty"
         return InputError(f"{self.place}: {column} is {value}. {fix}")
 
-    def number(self, column: str) -> float:
+    def read_number(self, column: str) -> float:
         """With a decimal point or comma."""
-        value = self.number_or_nan(column)
+        value = self.read_number_or_nan(column)
         if math.isnan(value):
-            raise self.refusal(column, "Write a number.")
+            raise self.make_error(column, "Write a number.")
         return value
 
-    def number_or_nan(self, column: str) -> float:
+    def read_number_or_nan(self, column: str) -> float:
         try:
             value = float(self[column].replace(",", ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
@@ -115,10 +115,10 @@ def read_rows(
         warn(f"Sheets of {label} left out for being hidden: {', '.join(map(repr, skipped.hidden))}.")
     if not rows:
         found = f" under its headings {list_headings([grids[0].lines[0][1]])}" if grids else ""
-        raise InputError(f"{label} has no rows{found}. Give rows with {layout.described}.")
+        raise InputError(f"{label} has no rows{found}. Give rows with {layout.required_columns}.")
     if skipped.without_header:
         sheets = ", ".join(map(repr, skipped.without_header))
-        warn(f"Sheets of {label} left out for having no header with {layout.marks}: {sheets}.")
+        warn(f"Sheets of {label} left out for having no header with {layout.header_columns}: {sheets}.")
     return rows
 
 
@@ -140,7 +140,7 @@ def _read_grids(table: Table, layout: Layout, label: str, skipped: SkippedSheets
         return read_grids(Path(table).expanduser(), layout.rank_header, layout.is_data_sheet, skipped)
     except NoHeaderError as found:
         raise InputError(
-            f"{label} has no header with {layout.marks}: {found}. Give it the columns {layout.described}."
+            f"{label} has no header with {layout.header_columns}: {found}. Give it the columns {layout.required_columns}."
         ) from None
 
 
@@ -240,8 +240,10 @@ def _name_columns(place: str, headings: Sequence[str], layout: Layout) -> list[s
             found = list_headings([headings])
             raise InputError(f"{place} has more than one {column} column, among {found}. Keep one.")
         columns.append(f"{column}_{index}" if column and column in columns else column)
-    if layout.rank_header(headings) is None or not layout.is_whole(columns):
-        raise InputError(f"{place} has the columns {list_headings([headings])}. It needs {layout.described}.")
+    if layout.rank_header(headings) is None or not layout.is_complete(columns):
+        raise InputError(
+            f"{place} has the columns {list_headings([headings])}. It needs {layout.required_columns}."
+        )
     return columns
 
 

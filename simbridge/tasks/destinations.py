@@ -54,7 +54,7 @@ class Destination(ABC):
 
     def _moved(self, target: Target, pose: np.ndarray, turn: float, place: np.ndarray) -> np.ndarray:
         """`pose` turned about z, with the target standing on `place`."""
-        return rigid(about_z(turn), place) @ rigid(None, -target.foot_at(pose)) @ pose
+        return rigid(about_z(turn), place) @ rigid(None, -target.bottom_center_at(pose)) @ pose
 
 
 class Region(Destination):
@@ -73,7 +73,7 @@ class Region(Destination):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         place = first = target.center_at(pose)
         if self._center is None:
-            away = rng.uniform(*DISTANCES) * np.clip(world.robot.model.size, 0.5, 1)
+            away = rng.uniform(*DISTANCES) * np.clip(world.robot.model.reach_scale, 0.5, 1)
             place = first + about_z(rng.uniform(0, 2 * np.pi))[:, 0] * away
         goal = np.array([*(place[:2] if self._center is None else self._center), target.ground])
         too_near = np.linalg.norm((goal - first)[:2]) < self._radius + GROUNDED
@@ -101,7 +101,10 @@ class Host(Destination):
         ]  # Against the host's heading.
         world.rebuild()
         end = self._lowered(
-            world, target, target.scanned, self._aligned(world, target.scanned) + min(self.turns, default=0.0)
+            world,
+            target,
+            target.scanned_pose,
+            self._aligned(world, target.scanned_pose) + min(self.turns, default=0.0),
         )
         self.depth = 0.0 if stacked or end is None else max(0.0, self._top(world) - target.bottom_at(end))
         inside = self.depth > ON_TOP
@@ -119,16 +122,16 @@ class Host(Destination):
         turns = [self._aligned(world, pose) + turn + half for turn in self.turns for half in (0, np.pi)]
         for turn in sorted(turns, key=lambda turn: -np.cos(turn - swing)):
             if (end := self._lowered(world, target, pose, turn)) is not None:
-                yield end, target.foot_at(end)
+                yield end, target.bottom_center_at(end)
 
     def holds(self, world: World, target: Target, goal: np.ndarray) -> bool:
         host = self._body(world)
         pose = target.pose()
-        if not self._over_host(world, target.center_at(pose)) or not world.touch(target.body, host):
+        if not self._over_host(world, target.center_at(pose)) or not world.are_touching(target.body, host):
             return False
-        if any(world.touch(target.body, body) for body in world.statics if body != host):
+        if any(world.are_touching(target.body, body) for body in world.statics if body != host):
             return False
-        tilts = pose[2, :3] @ target.scanned[2, :3], self._pose(world)[2, :3] @ self._stored_up
+        tilts = pose[2, :3] @ target.scanned_pose[2, :3], self._pose(world)[2, :3] @ self._stored_up
         standing = min(tilts) > np.cos(MAX_TILT) and target.bottom_at(pose) > self._top(world) - ON_TOP
         return bool(standing or not self._stacked)
 
@@ -179,13 +182,17 @@ class Host(Destination):
             world.rebuild()
             if (
                 self._lowered(
-                    world, target, target.scanned, self._aligned(world, target.scanned) + turn, aside
+                    world,
+                    target,
+                    target.scanned_pose,
+                    self._aligned(world, target.scanned_pose) + turn,
+                    aside,
                 )
                 is None
             ):
                 return False
             world.move_base(raised(world.robot.scene_from_base, OUT_OF_THE_WAY))
-            for _ in range(world.control.steps(REHEARSAL_SECONDS)):
+            for _ in range(world.control.count_steps(REHEARSAL_SECONDS)):
                 world.advance(world.robot.make_targets(world.robot.joint_positions(), 0.0))
             if not self.holds(world, target, np.zeros(3)):
                 return False
@@ -195,7 +202,7 @@ class Host(Destination):
 def region_named(world: World, name: str | None) -> Region | None:
     """`name` is "X,Y" or "X,Y,RADIUS", in metres in the scene frame. None if it is no list of numbers."""
     if name is None:
-        return Region(None, RADIUS * float(np.clip(world.robot.model.size, 0.6, 1)))
+        return Region(None, RADIUS * float(np.clip(world.robot.model.reach_scale, 0.6, 1)))
     if not re.fullmatch(r"[-+.\de ]+(,[-+.\de ]+)+", name):
         return None
     try:

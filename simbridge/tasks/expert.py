@@ -48,7 +48,7 @@ class Expert(ABC):
 
     def __init__(self, world: World) -> None:
         arm, rate = world.robot, world.control.rate
-        self.gripper, self._slack = arm.model.gripper, arm.kinematics.slack
+        self.gripper, self._slack = arm.model.gripper, arm.kinematics.orientation_tolerance
         self.period, self.lead = 1 / rate, max(LEAD, 1 / rate)
         self._scale = step_scale(rate) * self.lead * rate
         self._scene_from_base = arm.scene_from_base

@@ -68,7 +68,7 @@ def is_at_rest(world: World, target: Target) -> bool:
 
 def read_foot(target: Target) -> np.ndarray:
     """Return the point under the target's centre, at the height of its lowest point."""
-    return target.foot_at(target.pose())
+    return target.bottom_center_at(target.pose())
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ MAX_RISE = 0.3
 
 
 def hover_of(world: World) -> float:
-    return HOVER * float(np.clip(world.robot.model.size, 0.65, 1))
+    return HOVER * float(np.clip(world.robot.model.reach_scale, 0.65, 1))
 
 
 class PickExpert(Expert):

@@ -63,7 +63,7 @@ class PickPlace(PickingTask):
     def success(self, now: Moment) -> bool:
         """The target has been carried to its destination, and rests there untouched by the robot."""
         world, target = now.context.world, now.context.require_target()
-        let_go = is_at_rest(world, target) and not world.links_touching(target.index)
+        let_go = is_at_rest(world, target) and not world.find_touching_links(target.index)
         return let_go and _has_arrived(now.context, now.goal) and not self._find_violation(now)
 
     def progress(self, now: Moment) -> float:
@@ -203,7 +203,7 @@ def _highest(world: World, target: Target, first: np.ndarray, last: np.ndarray) 
     radius = float(np.linalg.norm(target.entry.size[:2])) / 2 + OVERPASS / 2
     path = np.linspace(first[:2], last[:2], 12)
     around = (path[:, None] + radius * np.array([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)])).reshape(-1, 2)
-    ceiling = max(first[2], last[2]) + 0.3 * world.robot.model.size
+    ceiling = max(first[2], last[2]) + 0.3 * world.robot.model.reach_scale
     tops = [last[2], target.bottom_at(target.pose()), *clearance.static_heights(world, around, ceiling)]
     for body in world.objects + world.fixtures:
         low, high = np.array(world.client.get_bounds(body))

@@ -65,7 +65,7 @@ def plan_grasps(context: TaskContext) -> GraspPlan:
     if model.gripper.joint is None:
         raise refusal(verb, target, "the robot has no gripper")
     opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
-    grasps = find_grasps(target.surface(), model.gripper)
+    grasps = find_grasps(target.sample_surface(), model.gripper)
     if not grasps:
         raise refusal(verb, target, f"{opening}, and cannot span it, or a wall of it, from above")
     masses = masses_to_try(target, model.payload)
@@ -106,13 +106,13 @@ def approach_progress(now: Moment) -> float:
     """Return 0 where the tool began, and 1 at the grasp."""
     start = now.start
     grasp = now.target @ invert(start.scene_from_target) @ start.scene_from_approach
-    first_tool = now.context.world.robot.tool_at(start.joints)
+    first_tool = now.context.world.robot.compute_tool_pose(start.joints)
     at_first = np.linalg.norm((first_tool - start.scene_from_approach)[:3, 3])
     return float(1 - np.linalg.norm((now.tool - grasp)[:3, 3]) / at_first)
 
 
 def is_gripped(world: World, target: Target) -> bool:
-    touching = world.links_touching(target.index)
+    touching = world.find_touching_links(target.index)
     return all(touching & side for side in world.robot.fingers)
 
 
@@ -134,7 +134,7 @@ def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool
     """Whether a grasp holds the object alone on a bare table. Shape does not tell what friction will do."""
     table = make_test_table(scene.manifest.supports[0], side=4.0, thickness=0.1)
     pose = (
-        rigid(None, (REHEARSAL_DISTANCE * scene.robot.model.size, 0.0, DROP_HEIGHT))
+        rigid(None, (REHEARSAL_DISTANCE * scene.robot.model.reach_scale, 0.0, DROP_HEIGHT))
         @ original.level_from_object
     )
     entry = with_mass(original.entry, Physical[float](value=mass))

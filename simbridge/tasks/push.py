@@ -70,7 +70,7 @@ class Push(Task):
         pose, first = now.target, now.start.scene_from_target
         left = (_distance_to_goal(now, pose) - TOLERANCE) / (_distance_to_goal(now, first) - TOLERANCE)
         off = _distance_to_stance(now, now.tool, pose)
-        off /= _distance_to_stance(now, now.context.world.robot.tool_at(now.start.joints), first)
+        off /= _distance_to_stance(now, now.context.world.robot.compute_tool_pose(now.start.joints), first)
         if not _upright(pose, now.start) or self._find_violation(now):
             return (1 - off) / 3 + min(0.0, 2 * (1 - left) / 3)
         # Close to the spot there is no telling which side is behind.
@@ -107,7 +107,7 @@ class Push(Task):
         spread: float,
     ) -> Start | None:
         world, target = context.world, context.require_target()
-        size = world.robot.model.size
+        size = world.robot.model.reach_scale
         fan = FORWARD_FAN if 0 < spread < CROWDED_SPREAD * size else np.pi
         bearing = clearance.facing_yaw(world, target.center_at(pose)) + rng.uniform(-fan, fan)
         direction, distance = about_z(bearing)[:, 0], rng.uniform(*DISTANCES) * np.clip(size, 0.5, 1)
@@ -172,7 +172,7 @@ def _distance_to_stance(now: Moment, tool: np.ndarray, scene_from_object: np.nda
     stance = Stance(arm, target, now.goal[2]).behind(scene_from_object, way, run_up=0.0)
     # It pushes as well with the fingers exchanged.
     angle = min(np.linalg.norm(difference(tool, stance @ twin)[3:]) for twin in (np.eye(4), HALF_TURN))
-    askew = ASKEW * max(0.0, float(angle) - arm.kinematics.slack)
+    askew = ASKEW * max(0.0, float(angle) - arm.kinematics.orientation_tolerance)
     return float(np.log1p(np.linalg.norm((stance - tool)[:3, 3]) / CLOSE_BEHIND) + askew)
 
 
@@ -187,7 +187,9 @@ class Stance:
         self._gripper: Gripper = arm.model.gripper
         self._arm, self._target, self._ground = arm, target, ground
         tall = target.height > self._gripper.finger_length - GROUND_CLEARANCE
-        self._lean = LEAN if tall and self._gripper.joint and not arm.kinematics.slack else 0.0
+        self._lean = (
+            LEAN if tall and self._gripper.joint and not arm.kinematics.orientation_tolerance else 0.0
+        )
         self.opening = min(self._gripper.max_opening, 0.45 * min(target.entry.size[:2]))
 
     def behind(

@@ -36,7 +36,7 @@ class Reach(Task):
 
     def progress(self, now: Moment) -> float:
         """Return the share of the distance that has been covered."""
-        at_first = _distance_to_goal(now.context.world.robot.tool_at(now.start.joints), now.start)
+        at_first = _distance_to_goal(now.context.world.robot.compute_tool_pose(now.start.joints), now.start)
         return 1 - (_distance_to_goal(now.tool, now.start) - TOLERANCE) / (at_first - TOLERANCE)
 
     @classmethod
@@ -59,19 +59,23 @@ class Reach(Task):
     ) -> Start | None:
         world, arm, target = context.world, context.world.robot, context.target
         if target is None:
-            ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.size
+            ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.reach_scale
             goal = transform_points(arm.scene_from_base, ahead)
-            under = clearance.surface_height(world, goal[:2], ceiling=arm.tool_at(joints)[2, 3])
+            under = clearance.surface_height(world, goal[:2], ceiling=arm.compute_tool_pose(joints)[2, 3])
             goal[2] = max(goal[2], under + ahead[2])
             pose = rigid(translation=goal)
         else:
             goal = target.center_at(pose)
             goal[2] = (
-                target.bottom_at(pose) + target.height + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.size
+                target.bottom_at(pose)
+                + target.height
+                + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.reach_scale
             )
         approach = pointing_down(goal, clearance.resting_yaw(arm, goal))
         start = Start(joints, pose, goal, approach, arm.model.gripper.max_opening)
-        if _distance_to_goal(arm.tool_at(joints), start) < max(MIN_DISTANCE * arm.model.size, 2 * TOLERANCE):
+        if _distance_to_goal(arm.compute_tool_pose(joints), start) < max(
+            MIN_DISTANCE * arm.model.reach_scale, 2 * TOLERANCE
+        ):
             return None
         arrived = clearance.follow(world, joints, [approach], start.opening, clearance.obstacles(world))
         return None if arrived is None else start

@@ -131,9 +131,9 @@ def start_episode(
     start = episode.start
     layout.strew(world, [start.scene_from_approach[:3, 3], start.goal])
     if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
-        for _ in range(world.control.steps(SETTLE_SECONDS)):
+        for _ in range(world.control.count_steps(SETTLE_SECONDS)):
             world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))
-        world.let_sleep(but=target_index)
+        world.put_objects_to_sleep(but=target_index)
     world.start_motors()
     return episode
 
@@ -167,7 +167,7 @@ class _Sampler:
     def __init__(self, context: TaskContext, ready_joints: np.ndarray) -> None:
         self._context, self._ready_joints = context, ready_joints
         self._world, self._task, self._target = context.world, context.task, context.target
-        self._spreads = SPREADS * context.world.robot.model.size
+        self._spreads = SPREADS * context.world.robot.model.reach_scale
 
     def find_feasible_start(self) -> FeasibleStart:
         rng = np.random.default_rng(0)
@@ -240,7 +240,7 @@ class _Sampler:
         """Place the target at `pose`, or else at random, and let the task complete the start."""
         if self._target is not None:
             if pose is None:
-                pose = self._target.scatter(rng, spread)
+                pose = self._target.place_at_random(rng, spread)
             elif clearance.within_reach(self._world, self._target.center_at(pose)):
                 self._world.place_object(self._target.index, pose)
             else:
@@ -258,14 +258,14 @@ class _Sampler:
     def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
         arm = self._world.robot
         ready = arm.kinematics.forward(self._ready_joints)[0]
-        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.size)
+        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.reach_scale)
         return arm.kinematics.inverse(tool, self._ready_joints)[0]
 
     def _explain_no_start(self) -> InputError:
         arm, reason = self._world.robot, f"no start has {self._task.start_requirement}"
         if self._target is None:
             return InputError(f"Cannot {self._task.name} in {self._world.folder}: {reason}.")
-        center = self._target.center_at(self._target.scanned)
+        center = self._target.center_at(self._target.scanned_pose)
         if not clearance.within_reach(self._world, center):
             distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
             near, far = arm.model.reach

@@ -32,20 +32,20 @@ class Target:
         self.index = index
         entry = world.manifest.objects[index]
         self.name = entry.name
-        self.scanned = np.array(entry.scene_from_object)
+        self.scanned_pose = np.array(entry.scene_from_object)
         self._center = np.array(entry.center_of_mass.value)
         self._world = world
         self._pieces = read_convex_pieces(world.folder / entry.collision)
         corners = np.vstack(self._pieces)
         self._corners = corners[self._hull(corners).vertices]
-        standing = transform_points(self.scanned, self.corners)
+        standing = transform_points(self.scanned_pose, self.corners)
         self._height = float(np.ptp(standing[:, 2]))
         bottom = float(standing[:, 2].min())
         self._scene_from_level = rigid(
-            about_z(np.arctan2(self.scanned[1, 0], self.scanned[0, 0])),
-            (*self.center_at(self.scanned)[:2], bottom),
+            about_z(np.arctan2(self.scanned_pose[1, 0], self.scanned_pose[0, 0])),
+            (*self.center_at(self.scanned_pose)[:2], bottom),
         )
-        self.level_from_object = invert(self._scene_from_level) @ self.scanned
+        self.level_from_object = invert(self._scene_from_level) @ self.scanned_pose
         self._support = find_support_under(world.manifest, self._scene_from_level[:3, 3])
         self.ground = world.manifest.supports[self._support].scene_from_support[2][3]  # Its support's height.
         self._stays = entry.anchored or any(
@@ -86,14 +86,14 @@ class Target:
     def bottom_at(self, scene_from_object: np.ndarray) -> float:
         return float((self.corners @ scene_from_object[2, :3]).min() + scene_from_object[2, 3])
 
-    def foot_at(self, scene_from_object: np.ndarray) -> np.ndarray:
+    def bottom_center_at(self, scene_from_object: np.ndarray) -> np.ndarray:
         """Return the point under the object's center, at the height of its lowest point."""
         return np.array([*self.center_at(scene_from_object)[:2], self.bottom_at(scene_from_object)])
 
     def pose(self) -> np.ndarray:
         return self._world.scene_from_object(self.index)
 
-    def surface(self) -> np.ndarray:
+    def sample_surface(self) -> np.ndarray:
         """(N, 3) points all over the convex pieces, in the level frame."""
         triangles = np.vstack([piece[self._hull(piece).simplices] for piece in self._pieces])
         sides = triangles[:, 1:] - triangles[:, :1]
@@ -104,13 +104,13 @@ class Target:
         points = np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), count), chosen)
         return transform_points(self.level_from_object, np.vstack([points, *self._pieces]))
 
-    def scatter(self, rng: np.random.Generator, spread: float) -> np.ndarray | None:
+    def place_at_random(self, rng: np.random.Generator, spread: float) -> np.ndarray | None:
         """Put the object at a random free place within `spread` of where it was scanned, at any heading.
 
         Returns its pose, or None if the place drawn is not free. With no spread it stays as scanned, which
         also serves an object that lies in or on another.
         """
-        pose = self.scanned
+        pose = self.scanned_pose
         if spread > 0 and self._stays:
             return None
         if spread > 0:

@@ -70,7 +70,7 @@ class Moment:
 
     def touching(self, one: str, other: str) -> bool:
         """Return whether two bodies touch. Each is an object, a fixture, a support, "robot" or "target"."""
-        return self.context.world.touch(self._find_body(one), self._find_body(other))
+        return self.context.world.are_touching(self._find_body(one), self._find_body(other))
 
     def _find_body(self, name: str) -> int:
         world, target = self.context.world, self.context.target
@@ -190,7 +190,7 @@ class Task(ABC):
     def move_start(cls, context: TaskContext, start: Start, pose: np.ndarray) -> Start:
         """Return `start` with its target at `pose`, and its goal and approach shifted along, unchecked."""
         target = context.require_target()
-        shift = target.foot_at(pose) - target.foot_at(start.scene_from_target)
+        shift = target.bottom_center_at(pose) - target.bottom_center_at(start.scene_from_target)
         approach = rigid(translation=shift) @ start.scene_from_approach
         return replace(start, scene_from_target=pose, goal=start.goal + shift, scene_from_approach=approach)
 

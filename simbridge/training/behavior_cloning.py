@@ -43,7 +43,7 @@ class Cloning:
         for step in range(self.step, until):
             share = (step + 0.5) / self._steps
             self._optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(share / WARM_UP, 1 - share)
-            batch = self._batch(np.random.default_rng([self._seed, step]))
+            batch = self._sample_batch(np.random.default_rng([self._seed, step]))
             errors = ((network(batch) - batch[MOVES]) / network.move_scale).abs().mean(dim=2)
             loss = (errors * batch[VALID]).sum() / batch[VALID].sum()
             self._optimizer.zero_grad()
@@ -68,7 +68,7 @@ class Cloning:
         self._network.load_state_dict(state["network"])
         self._optimizer.load_state_dict(state["adam"])
 
-    def _batch(self, rng: np.random.Generator) -> Mapping[str, torch.Tensor]:
+    def _sample_batch(self, rng: np.random.Generator) -> Mapping[str, torch.Tensor]:
         counts = rng.multinomial(BATCH, [share for _, share in self.pools])
         picks = [
             (pool, rng.integers(len(pool[MOVES]), size=n))

@@ -62,11 +62,12 @@ def _ranges(rows: Sequence[Row], widening: Widening) -> Figure:
     figure.suptitle("Each range over the steps of training. The dashed lines are its limits.", fontsize=10)
     for axes, (name, (key, *_)) in zip(panels, widening.keys.items(), strict=False):
         low, high = (
-            [widening.end(key, side, row.get(f"{name}.{side}", 0.0)) for row in rows] for side in SIDES
+            [widening.compute_bound(key, side, row.get(f"{name}.{side}", 0.0)) for row in rows]
+            for side in SIDES
         )
         axes.fill_between([row["step"] for row in rows], low, high, step="post", alpha=0.5)
         for side in SIDES:
-            axes.axhline(widening.end(key, side, 1.0), color="0.5", linestyle="--", linewidth=0.8)
+            axes.axhline(widening.compute_bound(key, side, 1.0), color="0.5", linestyle="--", linewidth=0.8)
         axes.set_title(key.replace("$", r"\$"), fontsize=8)
         axes.tick_params(labelsize=7)
         axes.xaxis.set_major_locator(MaxNLocator(3))

@@ -49,7 +49,7 @@ class Distilling:
     def advance(self, until: int) -> dict[str, float]:
         figures: dict[str, float] = {}
         while self._rounds < len(self._due) and self._due[self._rounds] < until:
-            figures |= self._cloning.advance(self._due[self._rounds]) | self._play_round()
+            figures |= self._cloning.advance(self._due[self._rounds]) | self._collect_round()
         figures |= self._cloning.advance(until)
         self.step = self._cloning.step
         return figures
@@ -65,12 +65,12 @@ class Distilling:
         self.step, self._rounds, self._examples = self._cloning.step, state["rounds"], state["examples"]
         self._cloning.pools = [(self._examples, 1.0)]
 
-    def _play_round(self) -> dict[str, float]:
+    def _collect_round(self) -> dict[str, float]:
         total = max(self._plan.episode_count, len(TEACHER_SHARES))
         numbers = np.array_split(np.arange(total), len(TEACHER_SHARES))[self._rounds].tolist()
         seeds = [episode_seed(self._plan.seed, number, Purpose.TRAINING) for number in numbers]
         share = TEACHER_SHARES[self._rounds]
-        trials = [self._widening.trial(seed) if self._widening else ({}, []) for seed in seeds]
+        trials = [self._widening.sample_ranges(seed) if self._widening else ({}, []) for seed in seeds]
         # As arrays, because a CUDA tensor would start CUDA in every worker, on a device that it may not see.
         weights = {name: tensor.numpy(force=True) for name, tensor in self.network().state_dict().items()}
         jobs = [
@@ -88,7 +88,7 @@ class Distilling:
             return {}
         for (_, edges), (_, success) in zip(trials, lessons, strict=True):
             if self._widening:
-                self._widening.report(edges, success)
+                self._widening.record_outcome(edges, success)
         return {"training_success": float(np.mean([success for _, success in lessons]))}
 
 
@@ -110,12 +110,12 @@ def _lesson(
     env: Simulation,
 ) -> tuple[Examples, bool]:
     student = _build_student(spec, weights)
-    env.use(replace(teacher.interface, observations=(), image_size=spec.image_size))
+    env.set_interface(replace(teacher.interface, observations=(), image_size=spec.image_size))
     env.reset(seed=seed, options={"conditions": conditions})
-    ask, rng, seen, labels = teacher.begin(env, seed), np.random.default_rng([seed, 3]), [], []
+    ask, rng, seen, labels = teacher.start_episode(env, seed), np.random.default_rng([seed, 3]), [], []
     while True:
         teacher_drives = rng.random() < teacher_share
-        for _ in range(env.world.control.steps(TURN_SECONDS)):
+        for _ in range(env.world.control.count_steps(TURN_SECONDS)):
             seen.append(env.observe(spec.inputs))
             labels.append(ask()[0].clip(env.actions.low, env.actions.high))
             _, terminated, truncated, info = env.advance(

@@ -24,7 +24,7 @@ Examples = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Demonstration:
-    seen: Arrays
+    observations: Arrays
     actions: np.ndarray
     rewards: np.ndarray | None = None
     success: bool = False
@@ -32,8 +32,8 @@ class Demonstration:
 
 def examples_of(spec: Spec, episode: Demonstration) -> Examples:
     ahead = np.arange(len(episode.actions))[:, None] + np.arange(spec.chunk)
-    moves = as_moves(spec, episode.seen, episode.actions[ahead.clip(max=len(ahead) - 1)])
-    return prepared(spec, episode.seen) | {MOVES: moves, VALID: ahead < len(ahead)}
+    moves = as_moves(spec, episode.observations, episode.actions[ahead.clip(max=len(ahead) - 1)])
+    return prepared(spec, episode.observations) | {MOVES: moves, VALID: ahead < len(ahead)}
 
 
 def joined(parts: Sequence[Examples]) -> Examples:
@@ -57,7 +57,7 @@ def demonstrations(spec: Spec, sources: Sequence[Source], kinematics: Kinematics
         wanted = dict.fromkeys(
             [*map(column_of, spec.inputs), ACTION, *[REWARD, SUCCESS] * (not source.is_real)]
         )
-        keys = {column: source.own_key(column) for column in wanted if source.feature(column)}
+        keys = {column: source.find_key(column) for column in wanted if source.find_feature(column)}
         folder, episodes = source.dataset.folder, source.dataset.episodes(list(keys.values()))
         for number, own in enumerate(track(episodes, f"Reading {folder.name}", len(source.dataset.lengths))):
             columns = {column: own[key] for column, key in keys.items()}

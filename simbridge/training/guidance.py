@@ -40,7 +40,9 @@ def guide(
 
     def cloning_loss() -> torch.Tensor:
         rows = torch.randint(len(shown[0]), (BATCH,))
-        return (learner.choose(shown[0][rows]) - 0.98 * shown[1][rows]).abs().mean()  # tanh never gets to 1.
+        return (
+            (learner.predict_mean(shown[0][rows]) - 0.98 * shown[1][rows]).abs().mean()
+        )  # tanh never gets to 1.
 
     optimizer = torch.optim.Adam(actor, fused=True)
     for step in track(range(CLONING_STEPS), "Cloning the demonstrations") if clone else ():
@@ -75,8 +77,8 @@ def guide(
 def _transitions(learner: Reinforcing, spec: Spec, episode: Demonstration) -> tuple[np.ndarray, ...]:
     """The fields of `ReplayBufferSamples`. A failure's last step is left out: its sequel is unknown."""
     assert episode.rewards is not None
-    vectors, gamma = learner.env.vectors(episode.seen), learner.model.gamma
-    choices = learner.env.choices(as_moves(spec, episode.seen, episode.actions[:, None])[:, 0])
+    vectors, gamma = learner.env.encode_observations(episode.observations), learner.model.gamma
+    choices = learner.env.encode_moves(as_moves(spec, episode.observations, episode.actions[:, None])[:, 0])
     count = len(choices) - (not episode.success)
     first = np.arange(count)
     last = (first + RETURN_STEPS).clip(max=count)

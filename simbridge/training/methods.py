@@ -48,7 +48,7 @@ EXPLORING_PACE = 0.5  # At full speed a learner only knocks things about.
 
 @dataclass(frozen=True)
 class Job:
-    plan: Plan
+    config: Plan
     env: SceneEnv  # With the policy's own interface. It serves the evaluations.
     spec: Spec
     sources: Sequence[Source]
@@ -68,14 +68,14 @@ def prepare(plan: Plan, env: SceneEnv) -> Job:
     names = ("state",) if reinforcing else plan.observations or tuple(cameras)
     # It is to be shown pictures that are drawn as those of its data were, and shrinks them itself.
     drawn_at = (sources[0].dataset.about or {}).get("image_size") if plan.data else plan.image_size
-    env.use(Interface(names, control, drawn_at))
+    env.set_interface(Interface(names, control, drawn_at))
     with report_if_slow("Checking the data"):
         check_fit(sources, env, needs_rewards=reinforcing)
     stamps = {}
     if plan.method == "dagger":
         with closing(PolicyRunner("teacher", plan.teacher or "expert")) as teacher:
-            teacher.check(env)
-            stamps["teacher"] = teacher.stamp
+            teacher.check_observations(env)
+            stamps["teacher"] = teacher.fingerprint
     env.horizon = choose_horizon(plan, env.task, sources)
     return Job(plan, env, _spec(plan, env), sources, stamps)
 
@@ -89,7 +89,7 @@ def learner_for(
     fresh: bool,
     stack: ExitStack,
 ) -> Learner:
-    plan, spec, kinematics = job.plan, job.spec, job.env.world.robot.kinematics
+    plan, spec, kinematics = job.config, job.spec, job.env.world.robot.kinematics
     sources = list(job.sources)
     if plan.method != "dagger" and plan.episode_count:
         how = Collection(seed=plan.seed, noise=OWN_NOISE)
@@ -118,7 +118,7 @@ def learner_for(
         renders = bool(visual(job.env.observations))
         pool = RolloutPool(teachers, workers, job.env.interface.control, renders=renders, device=device.type)
         stack.callback(pool.close)
-        return Distilling(plan, spec, cloning, pool.add_env(Setting.of(job.env).config), pool, widening)
+        return Distilling(plan, spec, cloning, pool.add_env(Setting.from_env(job.env).config), pool, widening)
     shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}
     cloning.pools = [
         (read_examples(spec, [each for each in sources if each.is_real == is_real], kinematics), share)
@@ -142,7 +142,7 @@ def _reinforcing(
     from simbridge.training.reinforcement import ENVIRONMENTS, Reinforcing
     from simbridge.training.sb3_env import BaselinesEnv
 
-    plan, spec, env, network = job.plan, job.spec, job.env, Network(job.spec)
+    plan, spec, env, network = job.config, job.spec, job.env, Network(job.spec)
     first = {name: value[None] for name, value in _a_start(env).items()}
     scale, mean = env.actions.high.copy(), np.zeros(len(env.actions.high))
     if not sources:
@@ -161,7 +161,9 @@ def _reinforcing(
     adapter = BaselinesEnv(
         SceneVectorEnv(SceneEnv(env.config), count, pool), spec, network, plan.seed, widening
     )
-    learner = Reinforcing(plan, spec, network, adapter, env.interface.control.steps(env.horizon), device)
+    learner = Reinforcing(
+        plan, spec, network, adapter, env.interface.control.count_steps(env.horizon), device
+    )
     if sources:
         episodes = demonstrations(spec, sources, env.world.robot.kinematics)
         guide(learner, spec, episodes, plan.step_count, clone=fresh and plan.step_count > 0)
@@ -189,7 +191,7 @@ def _spec(plan: Plan, env: SceneEnv) -> Spec:
             crop = env.interface.image_size if isinstance(env.interface.image_size, tuple) else None
             small = resized(resized(env.rig.cameras[camera], crop), plan.image_size)
             inputs[name][:2] = small.height, small.width
-    chunk = (plan.chunk or control.steps(CHUNK_SECONDS)) if plan.method == "bc" else 1
+    chunk = (plan.chunk or control.count_steps(CHUNK_SECONDS)) if plan.method == "bc" else 1
     return Spec(
         inputs=inputs,
         image_size=env.interface.image_size,

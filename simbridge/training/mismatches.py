@@ -22,14 +22,14 @@ class Source:
     renames: Mapping[str, str]  # From its keys to ours.
     stated_action_space: str | None = None
 
-    def own_key(self, column: str) -> str:
+    def find_key(self, column: str) -> str:
         return next((own for own, ours in self.renames.items() if ours == column), column)
 
-    def feature(self, column: str) -> Feature | None:
+    def find_feature(self, column: str) -> Feature | None:
         renamed_away = (
-            self.own_key(column) == column and column in self.renames and self.renames[column] != column
+            self.find_key(column) == column and column in self.renames and self.renames[column] != column
         )
-        return None if renamed_away else self.dataset.features.get(self.own_key(column))
+        return None if renamed_away else self.dataset.features.get(self.find_key(column))
 
     @property
     def action_space(self) -> str | None:
@@ -56,20 +56,20 @@ def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[s
     if abs(dataset.fps / rate - 1) > 0.01:
         yield f"its rate is {dataset.fps:g} Hz, and the policy's is {rate:g}. Use one --control-rate for all."
     needed = [*(column_of(name) for name in env.observations), ACTION, *[REWARD] * needs_rewards]
-    used = {source.own_key(column) for column in needed}
+    used = {source.find_key(column) for column in needed}
     spare = ", ".join(key for key in dataset.features if key not in used and key.startswith("observation"))
     for column in dict.fromkeys(needed):
-        feature, wanted = source.feature(column), ours[column]
+        feature, wanted = source.find_feature(column), ours[column]
         if feature is None and column != TOOL_POSE:  # That follows from the joints.
             yield f"it has no {column} (unused: {spare or 'nothing'}). {_advise_on_missing(source, column)}"
         elif feature is not None and not _alike(column, feature, wanted):
-            yield f"{source.own_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
+            yield f"{source.find_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
         else:
             sound.add(column)
     if source.action_space not in (None, space):
         yield f"its actions are {source.action_space}, and the policy's are {space}. Use one --action-space."
         sound.discard(ACTION)
-    action = source.feature(ACTION)
+    action = source.find_feature(ACTION)
     if source.action_space is None and action is not None and action.names != env.actions.names:
         yield f"it does not say what its actions are. If they are {space}, give --real-action-space {space}."
     if dataset.about is None and any(dataset.lengths):
@@ -88,7 +88,7 @@ def _alike(column: str, feature: Feature, wanted: Feature) -> bool:
     """Pictures and clouds may be of any size."""
     free = 2 if ".images." in column or ".depth." in column else 1 if column.endswith(".points") else 0
     same_shape = len(feature.shape) == len(wanted.shape) and feature.shape[free:] == wanted.shape[free:]
-    return same_shape and feature.is_picture == wanted.is_picture
+    return same_shape and feature.is_image == wanted.is_image
 
 
 def _told(feature: Feature) -> str:
@@ -106,7 +106,7 @@ def _misfit_values(
     state_high = join_groups({ARM: kinematics.high, GRIPPER: [1.0]})
     bounds = {STATE: (state_low, state_high), ACTION: (env.actions.low, env.actions.high)}
     for column in (each for each in bounds if each in sound):
-        key, names, (low, high) = source.own_key(column), ours[column].names or (), bounds[column]
+        key, names, (low, high) = source.find_key(column), ours[column].names or (), bounds[column]
         own_names = source.dataset.features[key].names or ()
         if own_names != names and sorted(own_names) == sorted(names):
             yield f"{key} is in the order {', '.join(own_names)}. The policy's is {', '.join(names)}."

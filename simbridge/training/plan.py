@@ -109,7 +109,7 @@ class Plan:
         """That the run gathers by itself."""
         return 0 if self.data else self.episodes or USUAL_EPISODES[self.method]
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """As JSON. A run is resumed only by a plan that is described alike, its steps aside."""
         teacher = None if self.teacher is None else name_of(self.teacher)
         whole = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)

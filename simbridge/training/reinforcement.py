@@ -83,7 +83,7 @@ class Reinforcing:
                 SAC_RATE * float(np.clip(2 - 2 * self.step / max(steps, 1), LAST_RATE, 1))
             )
 
-    def choose(self, vectors: Tensor) -> Tensor:
+    def predict_mean(self, vectors: Tensor) -> Tensor:
         """The actor's mean, with its gradient."""
         output = self.head(self.trunk(vectors))
         return output.tanh() if isinstance(self.model, SAC) else output
@@ -99,8 +99,8 @@ class Reinforcing:
         network = self._network
         network.trunk.load_state_dict(self.trunk.state_dict())
         with torch.no_grad():
-            network.head.weight[self.env.free] = self.head.weight.cpu()
-            network.head.bias[self.env.free] = self.head.bias.cpu()
+            network.head.weight[self.env.learned_indices] = self.head.weight.cpu()
+            network.head.bias[self.env.learned_indices] = self.head.bias.cpu()
         return network
 
     def state(self) -> dict[str, Any]:

@@ -69,8 +69,8 @@ def train(
     began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1, at_most=MAX_WORKERS)
     with ExitStack() as stack:
         job = prepare(plan, stack.enter_context(closing(env)))
-        setting = Setting.of(env)
-        about = setting.described() | plan.described() | describe_versions(setting, job.stamps)
+        setting = Setting.from_env(env)
+        about = setting.describe() | plan.describe() | describe_versions(setting, job.stamps)
         about["data_digest"] = digest_of([source.dataset.compute_digest() for source in job.sources])
         has_earlier_work = stack.enter_context(claimed(folder, about))
         if has_earlier_work and not assume_unchanged:
@@ -88,7 +88,9 @@ def train(
         checks, last_saved = _spread(plan.step_count, plan.evaluations), time.perf_counter()
         for end in track(ends, f"Training by {plan.method}"):
             before = learner.step
-            row: Row = learner.advance(end) | (widening.shares() if widening else {}) | {"step": learner.step}
+            row: Row = (
+                learner.advance(end) | (widening.get_fractions() if widening else {}) | {"step": learner.step}
+            )
             if rows and learner.step == before:
                 continue
             is_last = learner.step >= plan.step_count
@@ -102,7 +104,7 @@ def train(
                     write_policy(folder, job.spec.model_copy(update={"training": facts}), learner.network())
                 write_curves(folder, rows, widening)
                 state: dict[str, Any] = {"learner": learner.state(), "rows": rows, "kept": kept}
-                write_checkpoint(folder / CHECKPOINT, state | {"widening": widening and widening.state()})
+                write_checkpoint(folder / CHECKPOINT, state | {"widening": widening and widening.get_state()})
                 last_saved = time.perf_counter()
     assert kept is not None
     return Outcome(
@@ -129,7 +131,9 @@ def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
 def _evaluate(job: Job, learner: Learner, is_last: bool) -> Row:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
     runner = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
-    seeds = [episode_seed(job.plan.seed, n, Purpose.VALIDATION) for n in range(job.plan.evaluation_episodes)]
+    seeds = [
+        episode_seed(job.config.seed, n, Purpose.VALIDATION) for n in range(job.config.evaluation_episodes)
+    ]
     trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
     with report_if_slow(f"Evaluating step {learner.step}") as activity:
         episodes = [run_rollout(trial, runner, job.env) for trial in activity.count(trials, len(trials))]

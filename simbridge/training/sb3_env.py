@@ -25,33 +25,36 @@ class BaselinesEnv(VecEnv):
     ) -> None:
         self._envs, self._spec, self._network = envs, spec, network
         self._seed, self._widening = seed, widening
-        self.free = np.flatnonzero(network.move_scale.numpy())
+        self.learned_indices = np.flatnonzero(network.move_scale.numpy())
         self.episodes = 0
         self._seen: Arrays = {}
         self.outcomes: list[bool] = []
         self._edges: list[list[Edge]] = [[]] * envs.num_envs
         vectors = Box(-np.inf, np.inf, network.vector_mean.shape, np.float32)
-        super().__init__(envs.num_envs, vectors, Box(-1, 1, self.free.shape, np.float32))
+        super().__init__(envs.num_envs, vectors, Box(-1, 1, self.learned_indices.shape, np.float32))
 
-    def vectors(self, seen: Arrays) -> np.ndarray:
+    def encode_observations(self, seen: Arrays) -> np.ndarray:
         return prepared(self._spec, seen)[VECTOR] - self._network.vector_mean.numpy()
 
-    def choices(self, moves: np.ndarray) -> np.ndarray:
+    def encode_moves(self, moves: np.ndarray) -> np.ndarray:
         """The learner's actions that come nearest to (N, values) moves."""
-        mean, scale = self._network.move_mean.numpy()[self.free], self._network.move_scale.numpy()[self.free]
-        return ((moves[:, self.free] - mean) / scale).clip(-1, 1)
+        mean, scale = (
+            self._network.move_mean.numpy()[self.learned_indices],
+            self._network.move_scale.numpy()[self.learned_indices],
+        )
+        return ((moves[:, self.learned_indices] - mean) / scale).clip(-1, 1)
 
     def reset(self) -> np.ndarray:
-        return self._begin(np.ones(self.num_envs, bool))
+        return self._reset_envs(np.ones(self.num_envs, bool))
 
     def step_async(self, actions: np.ndarray) -> None:
         moves = np.tile(self._network.move_mean.numpy(), (self.num_envs, 1))
-        moves[:, self.free] += actions * self._network.move_scale.numpy()[self.free]
+        moves[:, self.learned_indices] += actions * self._network.move_scale.numpy()[self.learned_indices]
         self._actions = as_actions(self._spec, self._seen, moves[:, None])
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._seen, rewards, terminated, truncated, info = self._envs.step(self._actions)
-        vectors, ended = self.vectors(self._seen), terminated | truncated
+        vectors, ended = self.encode_observations(self._seen), terminated | truncated
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for index in np.flatnonzero(ended):
             infos[index] = {
@@ -60,8 +63,8 @@ class BaselinesEnv(VecEnv):
             }
             self.outcomes.append(bool(info["is_success"][index]))
             if self._widening:
-                self._widening.report(self._edges[index], self.outcomes[-1])
-        vectors = self._begin(ended) if ended.any() else vectors
+                self._widening.record_outcome(self._edges[index], self.outcomes[-1])
+        vectors = self._reset_envs(ended) if ended.any() else vectors
         return vectors, (REWARD_SCALE * rewards).astype(np.float32), ended, infos
 
     def close(self) -> None:
@@ -79,13 +82,13 @@ class BaselinesEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
 
-    def _begin(self, which: np.ndarray) -> np.ndarray:
+    def _reset_envs(self, which: np.ndarray) -> np.ndarray:
         seeds: list[int | None] = [None] * self.num_envs
         conditions: list[dict[str, Any]] = [{} for _ in seeds]
         for index in np.flatnonzero(which):
             seeds[index] = seed = episode_seed(self._seed, self.episodes, Purpose.TRAINING)
             self.episodes += 1
             if self._widening:
-                conditions[index], self._edges[index] = self._widening.trial(seed)
+                conditions[index], self._edges[index] = self._widening.sample_ranges(seed)
         self._seen, _ = self._envs.reset(seed=seeds, options={"reset_mask": which, "conditions": conditions})
-        return self.vectors(self._seen)
+        return self.encode_observations(self._seen)

@@ -62,7 +62,7 @@ def serve(
         drawing = Drawing(server.scene, scene, world)
         drawing.goal.visible = replay is not None and env.context.marker() is not None
         _add_switches(server.gui, drawing)
-        focus = scene.manifest.workspace.middle()
+        focus = scene.manifest.workspace.center()
         eye = np.array((world.manifest.cameras or viewpoints(scene.manifest))[0].mount_from_camera)[:3, 3]
         server.initial_camera.position = focus + FIRST_VIEW @ (eye - focus)
         server.initial_camera.look_at = focus

@@ -65,9 +65,9 @@ class LivePhysics:
             world.place_object(
                 self._holding, from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
             )
-            world.wake()
+            world.wake_objects()
         self._status.content = f"Time: {self._steps / CONTROL_RATE:.1f} s"
-        return Snapshot.of(world, np.zeros(3))
+        return Snapshot.from_world(world, np.zeros(3))
 
     def _reset(self) -> None:
         self._world.rebuild()

@@ -29,7 +29,7 @@ def two_views_of_three_bodies(count):
     cameras = np.stack([look_at((0.9, 0.2, 0.4), (0, 0, 0)), look_at((-0.3, 0.4, -0.1), (0, 0, 0))])
     poses = [rigid(Rotation.random(rng=rng).as_matrix(), rng.normal(0, 0.05, 3)) for _ in range(6)]
     bodies = torch.tensor(rng.integers(0, 3, count) * (np.arange(count) > 40), dtype=torch.int32)
-    return Views.of(INTRINSICS, cameras, WIDTH, HEIGHT, np.reshape(poses, (2, 3, 4, 4))), bodies
+    return Views.from_poses(INTRINSICS, cameras, WIDTH, HEIGHT, np.reshape(poses, (2, 3, 4, 4))), bodies
 
 
 def render_twin(parameters, views, bodies):
@@ -69,7 +69,7 @@ def test_images_and_gradients_match_the_twin(device, count, degree):
             assert relative_error(found, parameter.grad) < 2e-3
     assert relative_error(gradients.weights, weights.sum(0)) < 1e-4
     through_opacity = gradients.parameters.opacity_logits.abs().cpu()
-    assert (gradients.pulls.cpu() >= through_opacity * 0.999).all()
+    assert (gradients.densification_scores.cpu() >= through_opacity * 0.999).all()
 
 
 def test_a_slanted_surface_two_centimetres_away_has_its_true_depth(device):
@@ -77,13 +77,15 @@ def test_a_slanted_surface_two_centimetres_away_has_its_true_depth(device):
     points = np.column_stack([grid, 0.02 + 0.4 * grid[:, 0]])
     normals = np.tile(np.array([-0.4, 0, 1]) / np.hypot(0.4, 1), (len(points), 1))
     surface = discs(points, normals, np.ones_like(points), 0.0007)
-    drawn = render(surface.to(device), Views.of(INTRINSICS, np.eye(4), WIDTH, HEIGHT))
+    drawn = render(surface.to(device), Views.from_poses(INTRINSICS, np.eye(4), WIDTH, HEIGHT))
     true_depth = 0.02 / (1 - 0.4 * (np.arange(WIDTH) - 15.3) / 50)
     assert np.abs(drawn.depth[0].cpu().numpy() - true_depth).max() < 2e-4
 
 
 def test_no_gaussians_give_the_background(device):
-    drawn = render(random_gaussians(0, 1).to(device), Views.of(INTRINSICS, np.eye(4), 5, 3), None, BACKGROUND)
+    drawn = render(
+        random_gaussians(0, 1).to(device), Views.from_poses(INTRINSICS, np.eye(4), 5, 3), None, BACKGROUND
+    )
     assert drawn.color[0, :, 2, 4].tolist() == pytest.approx(BACKGROUND)
     assert not drawn.depth.any()
     assert len(render_backward(drawn, drawn.color, drawn.opacity, drawn.depth).weights) == 0
@@ -93,7 +95,7 @@ def test_gaussians_that_hold_nan_or_infinity_are_left_out(device):
     good, bad = random_gaussians(50, 1), random_gaussians(20, 1, seed=3)
     bad.means[:4], bad.means[4:8], bad.wxyz[8:11] = torch.nan, torch.inf, 0.0
     bad.log_scales[11:14], bad.log_scales[14:17], bad.opacity_logits[17:] = torch.nan, 200.0, torch.nan
-    views = Views.of(INTRINSICS, look_at((0.9, 0.2, 0.4), (0, 0, 0)), WIDTH, HEIGHT)
+    views = Views.from_poses(INTRINSICS, look_at((0.9, 0.2, 0.4), (0, 0, 0)), WIDTH, HEIGHT)
     drawn = render(concatenate([good[:9], bad, good[9:]]).to(device), views)
     torch.testing.assert_close(drawn.color, render(good.to(device), views).color, atol=1e-4, rtol=0)
     gradients = render_backward(drawn, drawn.color, drawn.opacity, drawn.depth)
@@ -113,7 +115,7 @@ def test_lists_of_many_thousands_at_equal_depths_are_drawn_in_order(device):
     gaussians.means.mul_(torch.tensor([0.25, 0.25, 0.0])).add_(torch.tensor([-0.1, -0.28, 1.0]))
     gaussians.means[::2, 2] += torch.linspace(0.1, -0.1, 5000)
     gaussians.opacity_logits.clamp_(max=-2)
-    views = Views.of(INTRINSICS, np.eye(4), 19, 17)
+    views = Views.from_poses(INTRINSICS, np.eye(4), 19, 17)
     parameters = [tensor.double() for tensor in gaussians.tensors()]
     camera = (views.pinholes[0], views.camera_from_body[0], 19, 17)
     expected = twins.render(parameters, torch.zeros(10_000), *camera, BACKGROUND)[0]
@@ -125,7 +127,7 @@ def test_one_gaussian_that_fills_an_image_of_any_size_matches_the_twin(device, w
     one = replace(
         random_gaussians(1, 2, size=2), means=torch.tensor([[0.1, 0, 1]]), opacity_logits=torch.ones(1)
     )
-    views = Views.of(INTRINSICS, np.eye(4), width, height)
+    views = Views.from_poses(INTRINSICS, np.eye(4), width, height)
     parameters = [tensor.double().requires_grad_() for tensor in one.tensors()]
     camera = (views.pinholes[0], views.camera_from_body[0], width, height)
     color, opacity, *_ = twins.render(parameters, torch.zeros(1), *camera, BACKGROUND)
@@ -156,16 +158,19 @@ def test_a_broken_colour_pose_or_lens_spoils_nothing_else(device, value):
 
 
 def test_a_batch_too_large_for_memory_is_an_error_and_the_next_one_works(device):
-    gaussians, one = random_gaussians(1, 0).to(device), Views.of(INTRINSICS, np.eye(4), WIDTH, HEIGHT)
+    gaussians, one = random_gaussians(1, 0).to(device), Views.from_poses(INTRINSICS, np.eye(4), WIDTH, HEIGHT)
     with pytest.raises(ValueError, match="too many for one call"):
-        render(gaussians, Views.of(INTRINSICS, np.tile(np.eye(4), (9, 1, 1)), 16_000, 16_000))
+        render(gaussians, Views.from_poses(INTRINSICS, np.tile(np.eye(4), (9, 1, 1)), 16_000, 16_000))
     if device.type == "cuda":  # Each fills 262,144 tiles, which only a GPU counts in a moment.
         huge = replace(
             gaussians, means=gaussians.means.new_tensor([[0, 0, 1]]), log_scales=gaussians.log_scales + 12
         )
         huge = replace(huge, opacity_logits=torch.ones_like(huge.opacity_logits))
         with pytest.raises(MemoryError, match="GB"):
-            render(huge[torch.zeros(100_000, dtype=torch.int64)], Views.of(INTRINSICS, np.eye(4), 8192, 8192))
+            render(
+                huge[torch.zeros(100_000, dtype=torch.int64)],
+                Views.from_poses(INTRINSICS, np.eye(4), 8192, 8192),
+            )
     assert render(gaussians, one).color.isfinite().all()
 
 
@@ -177,7 +182,7 @@ def test_a_body_without_a_pose_is_an_error():
 
 def test_cpu_results_do_not_depend_on_threads_or_on_hidden_gaussians():
     gaussians = random_gaussians(40_000, 1, size=-5.5)
-    views = Views.of(INTRINSICS * [[4], [4], [1]], look_at((0.9, 0.2, 0.4), (0, 0, 0)), 200, 150)
+    views = Views.from_poses(INTRINSICS * [[4], [4], [1]], look_at((0.9, 0.2, 0.4), (0, 0, 0)), 200, 150)
     threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 3):

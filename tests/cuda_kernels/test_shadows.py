@@ -28,10 +28,12 @@ POSES = np.array(
 )
 
 
-@pytest.mark.parametrize("light", [LIGHT, LIGHT._replace(nearness=1.0)])
+@pytest.mark.parametrize("light", [LIGHT, LIGHT._replace(inverse_lamp_distance=1.0)])
 def test_hidden_light_matches_the_twin(device, light):
     points = np.random.default_rng(0).uniform((-0.25, -0.2, 0), (0.15, 0.3, 0.02), (1500, 3))
-    found = Shadows.of(CASTERS, light, device).hidden(points, np.zeros(len(points), np.int32), POSES)
+    found = Shadows.from_casters(CASTERS, light, device).compute_occlusion(
+        points, np.zeros(len(points), np.int32), POSES
+    )
     expected = twins.hidden_light(points, CASTERS, POSES, light)
     assert (expected[:, 0] > 0.99).any() and 0.1 < np.mean(expected[:, 0] > 0.01) < 0.6
     np.testing.assert_allclose(found, expected, atol=0.02)
@@ -40,21 +42,25 @@ def test_hidden_light_matches_the_twin(device, light):
 def test_a_shadow_falls_away_from_the_lamp_and_its_edge_is_half_lit(device):
     edge = -0.05 - 0.12 * 0.6 / 0.8  # Under the block's upper far corner, along the light.
     points = np.array([(-0.07, 0, 0), (edge, 0, 0), (-0.3, 0, 0), (0.07, 0, 0)])
-    lamp = Shadows.of(CASTERS[:2], LIGHT, device).hidden(points, np.zeros(4, np.int32), POSES[:2])[:, 0]
+    lamp = Shadows.from_casters(CASTERS[:2], LIGHT, device).compute_occlusion(
+        points, np.zeros(4, np.int32), POSES[:2]
+    )[:, 0]
     assert lamp == pytest.approx([1, 0.5, 0, 0], abs=0.03)
 
 
 def test_a_near_lamp_throws_a_longer_shadow(device):
     edge = -0.05 - 0.12 * (0.3 + 0.05) / (0.4 - 0.12)  # From the lamp at (0.3, 0, 0.4), past the same corner.
-    shadows = Shadows.of(CASTERS[:2], LIGHT._replace(nearness=2.0), device)
-    lamp = shadows.hidden(np.array([(edge, 0, 0)]), np.zeros(1, np.int32), POSES[:2])[0, 0]
+    shadows = Shadows.from_casters(CASTERS[:2], LIGHT._replace(inverse_lamp_distance=2.0), device)
+    lamp = shadows.compute_occlusion(np.array([(edge, 0, 0)]), np.zeros(1, np.int32), POSES[:2])[0, 0]
     assert lamp == pytest.approx(0.5, abs=0.03)
 
 
 def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
     poses = np.array([np.eye(4), POSES[1], rigid(None, (0.03, 0, 0.16))])
     top, far_side = (0, 0, 0.12), (-0.05, 0, 0.06)
-    hidden = Shadows.of(CASTERS, LIGHT, device).hidden(np.array([top, far_side]), np.ones(2, np.int32), poses)
+    hidden = Shadows.from_casters(CASTERS, LIGHT, device).compute_occlusion(
+        np.array([top, far_side]), np.ones(2, np.int32), poses
+    )
     assert hidden == pytest.approx(np.array([(1, 0), (0, 0)]), abs=0.01)
 
 
@@ -77,10 +83,10 @@ def test_pictures_are_darkened_as_their_points_are(device, size):
     )
     pictures, shadows = (
         Pictures(*(torch.tensor(each, device=device) for each in images)),
-        Shadows.of(CASTERS, LIGHT._replace(nearness=0.5), device),
+        Shadows.from_casters(CASTERS, LIGHT._replace(inverse_lamp_distance=0.5), device),
     )
-    shadows.cast_on(pictures, Views.of(intrinsics, cameras, width, height, POSES))
-    hidden = shadows.hidden(points.reshape(-1, 3), np.zeros(depth.size, np.int32), POSES)
-    errors = pictures.rgb.cpu().numpy().astype(int) - 200 * LIGHT.gains(hidden).reshape(points.shape)
+    shadows.cast_on(pictures, Views.from_poses(intrinsics, cameras, width, height, POSES))
+    hidden = shadows.compute_occlusion(points.reshape(-1, 3), np.zeros(depth.size, np.int32), POSES)
+    errors = pictures.rgb.cpu().numpy().astype(int) - 200 * LIGHT.compute_gains(hidden).reshape(points.shape)
     assert pictures.rgb.min() < 180
     assert np.abs(errors[:, ::4, ::4]).max() < 1 and np.median(np.abs(errors)) < 1

@@ -24,7 +24,7 @@ def views_of(shifts, width=45, height=37, camera=CAMERA, turn=True):
     rng, intrinsics = np.random.default_rng(0), [[50, 0, width / 2], [0, 46, height / 2], [0, 0, 1]]
     turns = [Rotation.random(rng=rng).as_matrix() if turn else None for _ in range(2)]
     poses = [[np.eye(4), rigid(turns[0], shift), rigid(turns[1], -np.array(shift))] for shift in shifts]
-    return Views.of(np.array(intrinsics), camera, width, height, np.array(poses))
+    return Views.from_poses(np.array(intrinsics), camera, width, height, np.array(poses))
 
 
 def stage_of(still, moving, device):

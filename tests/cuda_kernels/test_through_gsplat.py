@@ -23,7 +23,7 @@ def test_pixels_and_gradients_match_gsplats(count, degree, size):
     # gsplat lets alpha reach 0.999, and we stop at 0.99.
     gaussians = replace(gaussians, opacity_logits=gaussians.opacity_logits.clamp(max=4))
     cameras = np.stack([look_at((1.4, 0.2, 0.4), (0, 0, 0)), look_at((-0.3, 1.4, -0.1), (0, 0, 0))])
-    views = Views.of(INTRINSICS * [[5], [5], [1]], cameras, 227, 181)
+    views = Views.from_poses(INTRINSICS * [[5], [5], [1]], cameras, 227, 181)
     ours, theirs = (
         side.render(gaussians, views, background=BACKGROUND) for side in (rasterize, through_gsplat)
     )
@@ -41,4 +41,6 @@ def test_pixels_and_gradients_match_gsplats(count, degree, size):
         if a.numel():
             assert relative_error(a, b.cpu()) < 1e-2
     assert relative_error(found.weights, expected.weights.cpu()) < 2e-3
-    assert torch.corrcoef(torch.stack([found.pulls, expected.pulls]))[0, 1] > 0.7
+    assert (
+        torch.corrcoef(torch.stack([found.densification_scores, expected.densification_scores]))[0, 1] > 0.7
+    )

@@ -152,7 +152,7 @@ def hidden_light(points, casters, poses, light):
         return t * t * (3 - 2 * t)
 
     total, near = torch.zeros(len(points), 2, dtype=torch.float64), 1 / torch.logspace(-4.5, 1, 2000).double()
-    ways = torch.nn.functional.normalize(torch.tensor(light.to_lamp - light.nearness * points))
+    ways = torch.nn.functional.normalize(torch.tensor(light.to_lamp - light.inverse_lamp_distance * points))
     for own, pose in zip(casters, torch.tensor(poses), strict=True):
         for caster in own:
             normals, offsets = (

@@ -50,7 +50,7 @@ def find_objects(folder, segmenter="geometry", frames=slice(None), masks=None):
     scan = read_scan(folder)[frames]
     chosen = make_segmenter(scan, config, cpu)
     fusion = fuse_scan(scan, config, cpu, chosen.frames)
-    surface, views = fusion.analyze(), fusion.frames.training
+    surface, views = fusion.analyze_surface(), fusion.frames.training
     segmentation = segment_objects(surface, views, chosen, fusion.frames.requested)
     layout = build_rigid_bodies(segmentation, surface, views, fusion.region, cpu)
     return Found(layout, fusion.scene_from_scan, fusion.warnings + segmentation.warnings + layout.warnings)

@@ -19,8 +19,8 @@ THINGS = [*table(), block((0.1, 0.07, 0.06))]
 @pytest.fixture(scope="module", autouse=True)
 def short_recipes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(RECIPES, "short", Recipe(steps=300, most_splats=20_000, longest_side=240, degree=1))
-        patch.setitem(RECIPES, "token", Recipe(steps=10, most_splats=20_000, longest_side=240, degree=0))
+        patch.setitem(RECIPES, "short", Recipe(steps=300, max_splats=20_000, longest_side=240, sh_degree=1))
+        patch.setitem(RECIPES, "token", Recipe(steps=10, max_splats=20_000, longest_side=240, sh_degree=0))
         yield
 
 

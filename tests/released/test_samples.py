@@ -113,7 +113,7 @@ def test_the_data_set_gives_every_frame():
 @pytest.mark.parametrize(("name", "kind"), [("scene", "scene"), ("results", "evaluation")])
 def test_an_output_is_known_as_ours_and_as_unchanged(name, kind):
     receipt = read_receipt(SAMPLES / name, kind)
-    assert files_under(SAMPLES / name) <= receipt.files and not receipt.changed_in(SAMPLES / name)
+    assert files_under(SAMPLES / name) <= receipt.files and not receipt.list_changed_files(SAMPLES / name)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ class BagImage:
         return self.bag.path
 
     def pixels(self) -> np.ndarray:
-        message = self.bag.message_at(self.place)
+        message = self.bag.read_message(self.place)
         try:
             return (
                 _raw(message, self.path) if hasattr(message, "encoding") else _compressed(message, self.path)

@@ -28,7 +28,7 @@ class Place(NamedTuple):
     part: int
     topic: str
     nanoseconds: int
-    turn: int
+    repeat: int
 
 
 def is_bag(path: Path) -> bool:
@@ -63,9 +63,9 @@ class Bag:
                 self._types.register(get_types_from_msg("geometry_msgs/TransformStamped[] transforms", name))
         opened = ExitStack()
         weakref.finalize(self, opened.close)
-        with self._reading():
+        with self._translate_errors():
             kind = rosbag1.Reader if self._ros1 else rosbag2.Reader
-            self._parts: list[Any] = [opened.enter_context(kind(part)) for part in self._storage()]
+            self._parts: list[Any] = [opened.enter_context(kind(part)) for part in self._list_storage_files()]
         # The type of each topic that has messages, such as "Image".
         self.topics: dict[str, str] = {
             connection.topic: connection.msgtype.rpartition("/")[2]
@@ -79,27 +79,27 @@ class Bag:
         for number, part in enumerate(self._parts):
             last: dict[str, Place] = {}
             if connections := [connection for connection in part.connections if connection.topic in topics]:
-                with self._reading():
+                with self._translate_errors():
                     for connection, time, data in part.messages(connections):
                         place = Place(number, connection.topic, time, 0)
                         if (before := last.get(place.topic)) and before.nanoseconds == time:
-                            place = place._replace(turn=before.turn + 1)
+                            place = place._replace(repeat=before.repeat + 1)
                         last[place.topic] = place
-                        yield place, self._decoded(data, connection.msgtype)
+                        yield place, self._deserialize(data, connection.msgtype)
 
-    def first(self, topic: str) -> Any:
+    def read_first(self, topic: str) -> Any:
         return next((message for _, message in self.messages([topic]) if message is not None), None)
 
-    def message_at(self, place: Place) -> Any:
+    def read_message(self, place: Place) -> Any:
         part = self._parts[place.part]
         connections = [connection for connection in part.connections if connection.topic == place.topic]
-        with self._lock, self._reading():
+        with self._lock, self._translate_errors():
             found = part.messages(connections, place.nanoseconds, place.nanoseconds + 1)
-            connection, _, data = list(islice(found, place.turn + 1))[place.turn]
+            connection, _, data = list(islice(found, place.repeat + 1))[place.repeat]
             found.close()
-        return self._decoded(data, connection.msgtype)
+        return self._deserialize(data, connection.msgtype)
 
-    def _storage(self) -> list[Path]:
+    def _list_storage_files(self) -> list[Path]:
         """Links to the files, named as the library wants. Only the index says how a bag is compressed."""
         files = list(contents(self.path).values()) if self.path.is_dir() else [self.path]
         if any(file.suffix == ".zstd" for file in files) or self._is_compressed():
@@ -117,7 +117,7 @@ class Bag:
         index = contents(self.path).get("metadata.yaml")
         return index is not None and b"compression_format: zstd" in index.read_bytes().replace(b'"', b"")
 
-    def _decoded(self, data: bytes, kind: str) -> Any:
+    def _deserialize(self, data: bytes, kind: str) -> Any:
         decode = self._types.deserialize_ros1 if self._ros1 else self._types.deserialize_cdr
         if data[: len(ZSTD_MAGIC)] == ZSTD_MAGIC:  # RealSense's library compresses each message on its own.
             try:
@@ -132,7 +132,7 @@ class Bag:
         return None
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except InputError:

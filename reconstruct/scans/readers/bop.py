@@ -30,7 +30,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     color_folder = first_of(contents(folder), f"rgb{end}", f"gray{end}")
     colors = numbered(contents(color_folder), rf"(\d+){COLOR_TYPES}")
     depths = numbered(contents(required(folder, f"depth{end}")), rf"(\d+){DEPTH_TYPES}")
-    listing = Listing(reading=Reading(poses=INVERSE, pose_unit=MILLIMETRE, is_depth_unit_stated=True))
+    listing = Listing(convention=Reading(poses=INVERSE, pose_unit=MILLIMETRE, is_depth_unit_stated=True))
     for number, path in sorted((colors | depths).items()):
         record = records.get(number, {})
         camera = calibration_of(array_in(record, "cam_K", 3, 3), source) or stated(options)

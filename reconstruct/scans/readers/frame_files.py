@@ -45,7 +45,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             if number not in depths:
                 listing.skip(path, "has no depth image")
                 if number in colors:
-                    listing.spare_photos[start + number] = ImageFile(colors[number])
+                    listing.unpaired_photos[start + number] = ImageFile(colors[number])
                 continue
             if (calibrations := own.get(number, shared)) is None:
                 raise no_intrinsics(sequence, "camera-intrinsics.txt")

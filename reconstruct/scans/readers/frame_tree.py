@@ -37,24 +37,24 @@ class FrameTree:
             else:
                 self._moving[child] = Trajectory(table)
 
-    def lineage(self, frame: str) -> list[str]:
+    def list_ancestors(self, frame: str) -> list[str]:
         """From `frame` up to the root of its tree."""
         frames = [frame]
         while frames[-1] in self._parents and self._parents[frames[-1]] not in frames:
             frames.append(self._parents[frames[-1]])
         return frames
 
-    def frames(self) -> list[str]:
+    def list_frames(self) -> list[str]:
         return sorted({*self._parents, *self._parents.values()})
 
-    def moves(self, frame: str, other: str) -> bool:
+    def has_moving_link(self, frame: str, other: str) -> bool:
         """Whether the two are joined, by a path that changes."""
-        ours, theirs = self.lineage(frame), self.lineage(other)
+        ours, theirs = self.list_ancestors(frame), self.list_ancestors(other)
         return ours[-1] == theirs[-1] and bool((set(ours) ^ set(theirs)) & self._moving.keys())
 
     def find_rigid_root(self, frame: str) -> str:
         """Return the highest frame above `frame` that is fixed to it."""
-        lineage = self.lineage(frame)
+        lineage = self.list_ancestors(frame)
         return next((each for each in lineage if each in self._moving), lineage[-1])
 
     def list_moving_frames(self) -> list[str]:
@@ -62,31 +62,35 @@ class FrameTree:
 
     def measure_interval(self, a: str, b: str) -> float:
         """Return the seconds between the messages of the fastest link that moves between two frames."""
-        links = (set(self.lineage(a)) ^ set(self.lineage(b))) & self._moving.keys()
+        links = (set(self.list_ancestors(a)) ^ set(self.list_ancestors(b))) & self._moving.keys()
         return min((self._moving[frame].interval for frame in links), default=0.0)
 
-    def between(self, a: str, b: str, time: float) -> np.ndarray | None:
+    def lookup_transform(self, a: str, b: str, time: float) -> np.ndarray | None:
         """`a_from_b`, or None where the two are not joined at that time."""
-        above_a, above_b = self.lineage(a), self.lineage(b)
+        above_a, above_b = self.list_ancestors(a), self.list_ancestors(b)
         if above_a[-1] != above_b[-1]:
             return None
         ends, fastest = [], self.measure_interval(a, b)
         for own, other in ((above_a, above_b), (above_b, above_a)):
             shared_from_end = np.eye(4)
             for frame in (frame for frame in own if frame not in other):
-                link = self._follow(frame, time, fastest) if frame in self._moving else self._fixed[frame]
+                link = (
+                    self._interpolate_link(frame, time, fastest)
+                    if frame in self._moving
+                    else self._fixed[frame]
+                )
                 if link is None:
                     return None
                 shared_from_end = link @ shared_from_end
             ends.append(shared_from_end)
         return np.linalg.inv(ends[0]) @ ends[1]
 
-    def _follow(self, frame: str, time: float, fastest_interval: float) -> np.ndarray | None:
+    def _interpolate_link(self, frame: str, time: float, fastest_interval: float) -> np.ndarray | None:
         """Return a moving link at `time`. Not every link is published as often as the camera moves."""
         link = self._moving[frame]
         if link.interval > max(MIN_SLOW_INTERVAL_S, BRIDGED_INTERVALS * fastest_interval):
             # Beside a fast link, it is a correction such as map to odom, which holds until the next one.
-            return link.at(time, np.inf, np.inf)
+            return link.interpolate(time, np.inf, np.inf)
         if link.is_still_around(time):  # Some links are published only when they change.
-            return link.at(time, np.inf)
-        return link.at(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * link.interval))
+            return link.interpolate(time, np.inf)
+        return link.interpolate(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * link.interval))

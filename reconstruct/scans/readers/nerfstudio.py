@@ -45,7 +45,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     units = (array_in(whole, key) for key in DEPTH_UNIT_KEYS)
     unit = next((float(unit) for unit in units if unit is not None and 1e-7 < unit <= 1), None)
     reading = Reading(axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True)
-    listing = Listing(reading=reading)
+    listing = Listing(convention=reading)
 
     def find_image(name: str) -> Path:
         """Instant NGP allows a path without its suffix."""

@@ -43,7 +43,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     # They are in a world frame of their own, so a partial set cannot be filled up with raw ones.
     records, colors = found("cameras", r"\.json"), found("images", COLOR_TYPES)
     corrected, straight = found("corrected_cameras", r"\.json"), found("corrected_images", COLOR_TYPES)
-    listing = Listing(reading=Reading(axes="opengl", is_depth_unit_stated=True))
+    listing = Listing(convention=Reading(axes="opengl", is_depth_unit_stated=True))
     if len(corrected) < MIN_CORRECTED_SHARE * len(records) or 0 < len(straight) < MIN_CORRECTED_SHARE * len(
         colors
     ):

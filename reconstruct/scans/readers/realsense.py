@@ -47,7 +47,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
         stream, flag = (color, "--intrinsics") if color_camera is None else (depth, "--depth-intrinsics")
         raise InputError(f"{path} has no intrinsics for {stream}. Give them with {flag} FX,FY,CX,CY.")
     unit = _read_depth_unit(bag, sensor, depth)
-    listing = Listing(reading=Reading(is_depth_unit_stated=unit is not None))
+    listing = Listing(convention=Reading(is_depth_unit_stated=unit is not None))
     color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
@@ -77,8 +77,8 @@ def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
 def _read_camera(bag: Bag, stream: str) -> Calibration | None:
     for topic in (f"{stream}/{end}" for end in ("info/camera_info", "camera_info", "image/camera_info")):
         if bag.topics.get(topic) == "CameraInfo":
-            return calibration_in(bag.first(topic), bag.path)
-        if fields := _parse_fields(bag.first(topic)):
+            return calibration_in(bag.read_first(topic), bag.path)
+        if fields := _parse_fields(bag.read_first(topic)):
             lens = lens_of(str(fields.get("model")), array_in(fields, "coeffs", -1))
             matrix = pinhole_in(fields, "fx", "fy", "ppx", "ppy")
             return calibration_of(matrix, bag.path, numbers_in(fields, "width", "height"), lens)
@@ -109,4 +109,4 @@ def _parse_fields(message: Any) -> dict[str, Any]:
 
 
 def _read_first(bag: Bag, pattern: str) -> Any:
-    return next((bag.first(topic) for topic in bag.topics if re.fullmatch(pattern, topic)), None)
+    return next((bag.read_first(topic) for topic in bag.topics if re.fullmatch(pattern, topic)), None)

@@ -87,7 +87,7 @@ def _listing(
 ) -> Listing:
     size, by_columns = numbers_in(record, "w", "h"), array_in(record, "K", 3, 3)
     usual = calibration_of(None if by_columns is None else by_columns.T, source, size) or stated(options)
-    listing = Listing(reading=Reading(axes="opengl", is_depth_unit_stated=True))
+    listing = Listing(convention=Reading(axes="opengl", is_depth_unit_stated=True))
     for number, path in sorted((colors | depths).items()):
         if number not in depths:
             listing.skip(path, "has no depth image")

@@ -32,17 +32,20 @@ matches = is_bag
 
 
 def read(path: Path, options: ScanOptions) -> Listing:
-    bag, listing = Bag(path), Listing(reading=Reading(is_depth_unit_stated=True))  # ROS fixes it in REP 118.
+    bag, listing = (
+        Bag(path),
+        Listing(convention=Reading(is_depth_unit_stated=True)),
+    )  # ROS fixes it in REP 118.
     depth_topic, color_topic = _topics(bag, options)
     shots, tree = paired_shots(bag, depth_topic, color_topic, listing), FrameTree(bag)
     depth_frame, start = (shots[0][0].frame, shots[0][0].stamp) if shots else ("", 0.0)
     frame = next((color.frame for _, color in shots if color), depth_frame)
-    offset = tree.between(frame, depth_frame, start)
+    offset = tree.lookup_transform(frame, depth_frame, start)
     color_camera, depth_camera = _choose_cameras(bag, color_topic, depth_topic, offset, options, listing)
     pose_at = None if options.poses == TRACK else _choose_poses(bag, tree, frame, options, listing)
     apart = False
     for number, (depth, color) in enumerate(shots):
-        color_from_depth = tree.between(frame, depth.frame, depth.stamp)
+        color_from_depth = tree.lookup_transform(frame, depth.frame, depth.stamp)
         apart |= color_from_depth is None
         if color_from_depth is not None and _is_identity(color_from_depth):
             color_from_depth = None
@@ -108,12 +111,12 @@ def _choose_poses(
     bag: Bag, tree: FrameTree, frame: str, options: ScanOptions, listing: Listing
 ) -> Callable[[float], np.ndarray | None] | None:
     """Return the camera's pose by time, from TF or else from a topic. Poses that are not used are named."""
-    if options.world_frame is not None and options.world_frame.strip("/") not in tree.frames():
-        raise unknown_name("--world-frame", options.world_frame, tree.frames())
-    world = (options.world_frame or tree.lineage(frame)[-1]).strip("/")
+    if options.world_frame is not None and options.world_frame.strip("/") not in tree.list_frames():
+        raise unknown_name("--world-frame", options.world_frame, tree.list_frames())
+    world = (options.world_frame or tree.list_ancestors(frame)[-1]).strip("/")
     topics = read_pose_topics(bag, options.pose_topic)
     names = ", ".join(topic.name for topic in topics)
-    if options.pose_topic is None and tree.moves(frame, world):
+    if options.pose_topic is None and tree.has_moving_link(frame, world):
         if topics:
             listing.warnings.append(
                 BuildWarning(
@@ -128,9 +131,9 @@ def _choose_poses(
                     f"TF has a pose only every {interval:.1f} s. Those between are interpolated.",
                 )
             )
-        return partial(tree.between, world, frame)
+        return partial(tree.lookup_transform, world, frame)
 
-    topics = [topic for topic in topics if topic.child_frame in tree.lineage(frame)] or topics
+    topics = [topic for topic in topics if topic.child_frame in tree.list_ancestors(frame)] or topics
     if len(topics) != 1:
         if topics:
             listing.warnings.append(
@@ -157,12 +160,12 @@ def _choose_poses(
         )
 
     def at(time: float) -> np.ndarray | None:
-        return trajectory.at(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * trajectory.interval))
+        return trajectory.interpolate(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * trajectory.interval))
 
-    if tree.lineage(child)[-1] == tree.lineage(frame)[-1] and child:
+    if tree.list_ancestors(child)[-1] == tree.list_ancestors(frame)[-1] and child:
 
         def through_tree(time: float) -> np.ndarray | None:
-            world_from_child, child_from_camera = at(time), tree.between(child, frame, time)
+            world_from_child, child_from_camera = at(time), tree.lookup_transform(child, frame, time)
             return (
                 None
                 if world_from_child is None or child_from_camera is None
@@ -172,15 +175,17 @@ def _choose_poses(
         return through_tree
     # The pose is that of the body that carries the camera, or of the camera itself. The frames decide which.
     body = tree.find_rigid_root(frame)
-    if body != frame and (body_from_camera := tree.between(body, frame, 0.0)) is not None:
-        listing.reading = replace(listing.reading, hand_eye=body_from_camera, is_hand_eye_guessed=True)
+    if body != frame and (body_from_camera := tree.lookup_transform(body, frame, 0.0)) is not None:
+        listing.convention = replace(listing.convention, hand_eye=body_from_camera, is_hand_eye_guessed=True)
     return at
 
 
 def _topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:
     """Those of depth and of colour. Of one camera's, raw and aligned ones are preferred."""
     images = {
-        t: encoding_of(bag.first(t)) for t, kind in bag.topics.items() if kind in ("Image", "CompressedImage")
+        t: encoding_of(bag.read_first(t))
+        for t, kind in bag.topics.items()
+        if kind in ("Image", "CompressedImage")
     }
     depths = [
         topic
@@ -224,9 +229,9 @@ def _cameras(bag: Bag, topic: str) -> Cameras | None:
     """From the `CameraInfo` beside an image topic, or else from one that is in the image's frame."""
     infos = [name for name, kind in bag.topics.items() if kind == "CameraInfo"]
     folder = re.sub(r"/compressed\w*$", "", topic).rpartition("/")[0]
-    frame = getattr(getattr(bag.first(topic), "header", None), "frame_id", None)
+    frame = getattr(getattr(bag.read_first(topic), "header", None), "frame_id", None)
     beside = [name for name in infos if name.rpartition("/")[0] == folder]
-    in_frame = [name for name in infos if (info := bag.first(name)) and info.header.frame_id == frame]
+    in_frame = [name for name in infos if (info := bag.read_first(name)) and info.header.frame_id == frame]
     candidates = [name for name in beside if name in in_frame] or beside or in_frame
     candidates.sort(key=lambda name: -len(commonprefix([name, topic])))  # noqa: RUF071
     times: list[float] = []

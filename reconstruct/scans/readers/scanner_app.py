@@ -35,7 +35,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     records, colors, depths, confidences = (numbered(files, p) for p in (RECORD, COLOR, DEPTH, CONFIDENCE))
     if not depths:
         raise InputError(f"{folder} has no depth images (depth_N.png), which need LiDAR. {EXPORT_AGAIN}")
-    listing = Listing(reading=Reading(axes="opengl", is_depth_unit_stated=True))
+    listing = Listing(convention=Reading(axes="opengl", is_depth_unit_stated=True))
     for number, path in sorted((records | colors | depths).items()):
         if number not in depths or number not in records:
             listing.skip(path, "has no frame_N.json" if number in depths else "has no depth image")

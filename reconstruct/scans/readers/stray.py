@@ -33,7 +33,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     if not depths:
         raise InputError(f"{folder} has no depth images in depth/. Record on a device that has LiDAR.")
     rows, video, listing = _read_odometry(source), Video(required(folder, "rgb.mp4")), Listing()
-    listing.reading = Reading(is_depth_unit_stated=True)
+    listing.convention = Reading(is_depth_unit_stated=True)
     usual = find_calibrations(options, folder)
     listing.used_files.update(usual[0].files if usual else ())
     # The app stamps its first video frame at -1/60 s, so that frame is left out or hidden by an edit list.

@@ -44,7 +44,9 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     color_times = associate(sorted(depths), list(colors), listing.warnings)
     for number, (time, path) in enumerate(sorted(depths.items())):
         images = image_files(path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT)
-        listing.entries.append(Entry(images, *calibrations, trajectory.at(time), pose_file, number, time))
+        listing.entries.append(
+            Entry(images, *calibrations, trajectory.interpolate(time), pose_file, number, time)
+        )
     if lines and depths and options.poses != TRACK and all(entry.pose is None for entry in listing.entries):
         raise InputError(
             f"{pose_file} has no pose at the time of any image. Write rows of 'time x y z qx qy qz qw' "

@@ -61,7 +61,7 @@ def fit_camera(
                 eliminated.append(solved)
             step = np.zeros(len(prior))
             step[free] = -np.linalg.solve(hessian[np.ix_(free, free)], gradient[free])
-            camera = camera.stepped(step[own])
+            camera = camera.apply_step(step[own])
             fattening += step[-1]
             for pair, solved in zip(pairs, eliminated, strict=True):
                 pair.move(-solved @ np.append(step[own], 1))

@@ -22,7 +22,7 @@ class Motion(NamedTuple):
     velocity: np.ndarray = np.zeros(6)
     acceleration: np.ndarray = np.zeros(6)
 
-    def after(self, frames: float) -> np.ndarray:
+    def pose_after(self, frames: float) -> np.ndarray:
         """Return the camera's pose that many frames later, relative to its pose now."""
         return motions(frames * self.velocity + frames**2 / 2 * self.acceleration)
 
@@ -63,7 +63,7 @@ class ColorCamera:
 
     def extrinsics(self, motion: Motion) -> np.ndarray:
         """Return `color_from_depth` for one frame, including the camera's motion during the lag."""
-        return self.color_from_depth @ np.linalg.inv(motion.after(self.lag_frames))
+        return self.color_from_depth @ np.linalg.inv(motion.pose_after(self.lag_frames))
 
     def project(self, points: np.ndarray, intrinsics: np.ndarray, motion: Motion) -> "Projection":
         """Project (N, 3) points of the depth camera into a photo that has these stated intrinsics."""
@@ -84,7 +84,7 @@ class ColorCamera:
         offset = motions(twists_of(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)
 
-    def stepped(self, step: np.ndarray) -> "ColorCamera":
+    def apply_step(self, step: np.ndarray) -> "ColorCamera":
         """Apply a Gauss-Newton step."""
         return ColorCamera(
             self.focal_scale * float(np.exp(step[LOG_FOCAL])),

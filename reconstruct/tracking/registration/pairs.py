@@ -145,7 +145,7 @@ def _make_pair(source: Sample, target: Sample, given: np.ndarray, typical_depth:
         return None
     points = _sample_smooth_points(source, moving[0])
     carried = transform_points(pose, points).T.astype(np.float32)
-    _, _, pixels, depths = fixed[0].landing(carried)
+    _, _, pixels, depths = fixed[0].project(carried)
     shared = (np.abs(carried[2] - depths) < DEPTH_TOLERANCE * depths) & fixed[0].smooth.take(pixels)
     if shared.sum() < MIN_POINTS:
         return None
@@ -153,7 +153,7 @@ def _make_pair(source: Sample, target: Sample, given: np.ndarray, typical_depth:
 
 
 def _sample_smooth_points(sample: Sample, surface: Layer) -> np.ndarray:
-    depth, intrinsics = surface.glance.depth, surface.glance.intrinsics
+    depth, intrinsics = surface.thumbnail.depth, surface.thumbnail.intrinsics
     rows = np.flatnonzero(surface.smooth & (depth > 0))
     rows = np.random.default_rng(sample.index).permutation(rows)[:CANDIDATE_POINTS]
     y, x = np.unravel_index(rows, depth.shape)

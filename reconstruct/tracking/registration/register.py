@@ -73,7 +73,7 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
             return Registered(scan, None)
         if scan.trusts_pairs:
             warning = BuildWarning("color_registration", f"The outlines in the depth {NOT_REGISTERED}")
-            return Registered(scan.warned(warning), None)
+            return Registered(scan.with_warnings(warning), None)
         raise InputError(
             f"The outlines in the depth of {scan.path} {NOT_REGISTERED} "
             "If they are right, give --pairs stated."
@@ -88,7 +88,7 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
         text = correction.describe(_name_photos(frames, len(scan)))
         warnings.append(BuildWarning("color_registration", text))
     largest = max(corrections, key=lambda correction: correction.displacement_px)
-    return Registered(replace(scan, stored=stored).warned(*warnings), largest.summarize())
+    return Registered(replace(scan, stored=stored).with_warnings(*warnings), largest.summarize())
 
 
 def _group_by_sensor(scan: Scan) -> list[list[int]]:

@@ -29,7 +29,7 @@ def search_cameras(samples: Sequence[Sample]) -> list[ColorCamera]:
     Every focal length is tried with every shift of the image. Baselines and lags are tried at the best ones.
     """
     correlator = _Correlator(samples[:: -(-len(samples) // MAX_SAMPLES)])
-    scores = np.array([correlator.best_shift(ColorCamera(scale))[0] for scale in FOCAL_SCALES])
+    scores = np.array([correlator.find_best_shift(ColorCamera(scale))[0] for scale in FOCAL_SCALES])
     padded = np.pad(scores, 1, constant_values=-np.inf)
     peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
     offsets = [np.eye(4)] + [rigid(None, size * axis) for size in BASELINES_M for axis in np.eye(3)[:2]]
@@ -38,11 +38,11 @@ def search_cameras(samples: Sequence[Sample]) -> list[ColorCamera]:
     for peak in peaks[np.argsort(-scores[peaks])[:PEAKS_TRIED]]:
         camera = ColorCamera(float(FOCAL_SCALES[peak]))
         if is_moving:
-            camera = correlator.best_of([replace(camera, lag_frames=lag) for lag in (0.0, *LAGS_FRAMES)])
-        camera = correlator.best_of([replace(camera, color_from_depth=offset) for offset in offsets])
+            camera = correlator.choose_best([replace(camera, lag_frames=lag) for lag in (0.0, *LAGS_FRAMES)])
+        camera = correlator.choose_best([replace(camera, color_from_depth=offset) for offset in offsets])
         scales = camera.focal_scale * FOCAL_STEP ** np.arange(-2, 2.1, 0.5)
-        camera = correlator.best_of([replace(camera, focal_scale=float(scale)) for scale in scales])
-        found.append(replace(camera, principal_shift=correlator.best_shift(camera)[1]))
+        camera = correlator.choose_best([replace(camera, focal_scale=float(scale)) for scale in scales])
+        found.append(replace(camera, principal_shift=correlator.find_best_shift(camera)[1]))
     return found
 
 
@@ -58,10 +58,10 @@ class _Correlator:
         self._spectra = [fft.fft2(field.view(np.complex64)[..., 0], self._shape) for field in fields]
         self._angles = [double_angles(sample.contours.normals) @ (1, 1j) for sample in samples]
 
-    def best_of(self, cameras: Sequence[ColorCamera]) -> ColorCamera:
-        return max(cameras, key=lambda camera: self.best_shift(camera)[0])
+    def choose_best(self, cameras: Sequence[ColorCamera]) -> ColorCamera:
+        return max(cameras, key=lambda camera: self.find_best_shift(camera)[0])
 
-    def best_shift(self, camera: ColorCamera) -> tuple[float, np.ndarray]:
+    def find_best_shift(self, camera: ColorCamera) -> tuple[float, np.ndarray]:
         """Return the best score, and the shift of the principal point that has it."""
         total = np.zeros(self._shape, np.complex64)
         for sample, spectrum, angles in zip(self._samples, self._spectra, self._angles, strict=True):

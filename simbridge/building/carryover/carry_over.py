@@ -29,7 +29,7 @@ def carried(
     except InputError:
         return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
     draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
-    former = Former.before(draft, earlier.folder, old)
+    former = Former.align(draft, earlier.folder, old)
     lost += carry_objects(draft, former)
     lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
     lost += drop_again(draft, former)
@@ -39,5 +39,5 @@ def carried(
     if not former.same_shapes:
         draft.manifest = settled(folder, draft.manifest, may_fall=frozenset(draft.entries))
     elif same_arm:
-        return draft.manifest.warned(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
+        return draft.manifest.with_warnings(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
     return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost

@@ -57,10 +57,10 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
             yield f"the added {entry.name}, since its place is not known in this scan"
             continue
         _rename_all(draft, {}, freeing=entry.name)
-        moved = entry.model_copy(update={"scene_from_object": former.moved(entry.scene_from_object)})
+        moved = entry.model_copy(update={"scene_from_object": former.to_new_frame(entry.scene_from_object)})
         draft.put(rehomed(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed)
     present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
-    draft.note(
+    draft.record_edits(
         renamed={
             earlier: name
             for earlier, name in edits.renamed.items()
@@ -84,7 +84,7 @@ def drop_again(draft: Draft, former: Former) -> Iterator[str]:
             draft.manifest.edits.reshaped or not edits.reshaped
         ):
             draft.remove(name)
-    draft.note(gone=[name for name in edits.gone if name not in draft.entries])
+    draft.record_edits(gone=[name for name in edits.gone if name not in draft.entries])
 
 
 def carry_supports(draft: Draft, former: Former) -> Iterator[str]:
@@ -95,7 +95,7 @@ def carry_supports(draft: Draft, former: Former) -> Iterator[str]:
             supports[support.name] = supports[support.name].model_copy(update=_known(support))
         elif _known(support):
             yield f"the values of {support.name}, since it may be another surface in this scan"
-    draft.change(supports=list(supports.values()))
+    draft.update_manifest(supports=list(supports.values()))
 
 
 def _known(thing: Record) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def _matches(draft: Draft, former: Former, scanned: list[SceneObject]) -> dict[s
         return found
     candidates = []
     for old in scanned:
-        place = np.array(former.moved(old.scene_from_object))[:3, 3]
+        place = np.array(former.to_new_frame(old.scene_from_object))[:3, 3]
         for name, new in draft.entries.items():
             misfit = np.abs(np.subtract(old.size, new.size)).max()
             gap = np.linalg.norm(np.array(new.scene_from_object)[:3, 3] - place) / max(old.size)

@@ -32,12 +32,12 @@ def carry_robot(draft: Draft, former: Former, keeps_model: bool) -> Iterator[str
             yield "the robot's place, since it is not known in this scan"
         robot = robot.model_copy(update={"source": "assumed", "residual_m": None})
     else:
-        robot = robot.model_copy(update={"scene_from_base": former.moved(old.scene_from_base)})
+        robot = robot.model_copy(update={"scene_from_base": former.to_new_frame(old.scene_from_base)})
         if old.scanned_posture is not None:
             robot = take_out(draft, robot, old.scanned_posture)
         elif old.splats:
             yield "the robot's removal from the scan, since its posture was not stored"
-    draft.change(robot=robot)
+    draft.update_manifest(robot=robot)
 
 
 def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]:
@@ -50,7 +50,7 @@ def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]
             cameras.append(keep_on_hand(camera, old, new))
             continue
         if not on_hand and former.new_from_old is not None:
-            pose = former.moved(camera.mount_from_camera)
+            pose = former.to_new_frame(camera.mount_from_camera)
             cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
             continue
         if camera.calibrated or camera.color_map:
@@ -58,7 +58,7 @@ def carry_cameras(draft: Draft, former: Former, same_arm: bool) -> Iterator[str]
             yield f"the calibration of the camera {camera.name}, since {why}"
         if camera.name in ("fixed", "wrist"):
             cameras.append(camera.model_copy(update={"calibrated": False, "color_map": None}))
-    draft.change(cameras=cameras)
+    draft.update_manifest(cameras=cameras)
 
 
 def is_same_arm(draft: Draft, former: Former) -> bool:

@@ -26,7 +26,7 @@ class Former:
     same_shapes: bool  # Whether fusion gave the same, as it does at any quality.
 
     @classmethod
-    def before(cls, draft: Draft, folder: Path, manifest: Manifest) -> Self:
+    def align(cls, draft: Draft, folder: Path, manifest: Manifest) -> Self:
         voxel = draft.manifest.built_from.voxel_size_m
         moved = np.array(draft.manifest.scene_from_scan) @ invert(np.array(manifest.scene_from_scan))
         if np.allclose(moved, np.eye(4), 0, ROUNDING) and np.isclose(voxel, manifest.built_from.voxel_size_m):
@@ -42,6 +42,6 @@ class Former:
             folder, manifest, moved if level and np.median(gaps) < MOST_GAP_VOXELS * voxel else None, False
         )
 
-    def moved(self, pose: list[list[float]]) -> list[list[float]]:
+    def to_new_frame(self, pose: list[list[float]]) -> list[list[float]]:
         assert self.new_from_old is not None
         return (self.new_from_old @ pose).tolist()

@@ -39,7 +39,7 @@ def take_splats(draft: Draft, body: RigidBody, skin: Skin, on_objects: bool) -> 
     )
     separated = tidied(separate(read_ply(path), [skin], voxel, shading), [skin], voxel)
     # An object that carries this one has a lining of its own, and a patch there would hang in the air.
-    kept = (separated.owners == 0) & ~(separated.guessed & on_objects)
+    kept = (separated.owners == 0) & ~(separated.inpainted & on_objects)
     write_ply(path, rows_of(separated.splats, kept))
     return rows_of(separated.splats, separated.owners == 1)
 
@@ -54,14 +54,14 @@ def clear_collision(draft: Draft, body: RigidBody, skin: Skin) -> None:
     vertices, faces = clear_of(pieces, read_triangles(path), CLEARANCE_VOXELS * voxel)
     if len(faces):
         labels = pieces_of(faces, np.ones(len(vertices), bool))
-        distant = skin.distances(vertices, SCRAP_VOXELS * voxel) > SCRAP_VOXELS * voxel
+        distant = skin.signed_distances(vertices, SCRAP_VOXELS * voxel) > SCRAP_VOXELS * voxel
         faces = faces[np.isin(labels, labels[distant])[faces[:, 0]]]
     if len(faces):
         used, renumbered = np.unique(faces, return_inverse=True)
         write_obj(path, [Triangles(vertices[used], renumbered.reshape(-1, 3))])
     else:
         path.unlink()
-        draft.change(background=background.model_copy(update={"collision": None}))
+        draft.update_manifest(background=background.model_copy(update={"collision": None}))
 
 
 def drop_shelves_on(draft: Draft, skin: Skin) -> None:
@@ -72,10 +72,12 @@ def drop_shelves_on(draft: Draft, skin: Skin) -> None:
     def lies_on_object(shelf: Support) -> bool:
         corners = top_corners(shelf)
         within = shapely.contains_xy(footprint, corners[:, 0], corners[:, 1]).all()
-        return bool(within and skin.base + reach / 2 < corners[0, 2] < skin.points[:, 2].max() + reach / 2)
+        return bool(
+            within and skin.base_height + reach / 2 < corners[0, 2] < skin.points[:, 2].max() + reach / 2
+        )
 
     main, *shelves = draft.manifest.supports
-    draft.change(supports=[main, *(shelf for shelf in shelves if not lies_on_object(shelf))])
+    draft.update_manifest(supports=[main, *(shelf for shelf in shelves if not lies_on_object(shelf))])
 
 
 def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
@@ -86,7 +88,7 @@ def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
 
 def ensure_support(draft: Draft, skin: Skin) -> None:
     """Add a support under an object that stands where the scan, which could not see there, left a hole."""
-    foot, supports = skin.underside(), draft.manifest.supports
+    foot, supports = skin.project_underside(), draft.manifest.supports
     if not len(foot) or find_support(draft, foot.mean(axis=0)) is not None:
         return
     margin = 2 * CLEARANCE_VOXELS * draft.manifest.built_from.voxel_size_m
@@ -100,14 +102,14 @@ def ensure_support(draft: Draft, skin: Skin) -> None:
         friction=supports[0].friction.model_copy(update={"source": "assumed", "uncertainty": None}),
         restitution=supports[0].restitution.model_copy(update={"source": "assumed", "uncertainty": None}),
     )
-    draft.change(supports=[*supports, added])
+    draft.update_manifest(supports=[*supports, added])
 
 
 def widen_workspace(draft: Draft, skins: Sequence[Skin]) -> None:
     workspace = draft.manifest.workspace
     points = np.vstack([workspace.low, workspace.high, *(skin.points for skin in skins)])
     low = [*points.min(axis=0)[:2], workspace.low[2]]
-    draft.change(workspace=Workspace(low=low, high=points.max(axis=0).tolist()))
+    draft.update_manifest(workspace=Workspace(low=low, high=points.max(axis=0).tolist()))
 
 
 def find_support(draft: Draft, point: np.ndarray) -> Support | None:

@@ -91,7 +91,7 @@ def extract(
     """
     device = choose_device("auto")
     try:
-        draft.claim(order.name)
+        draft.require_unused_name(order.name)
         choice = _choose(draft, order, device)
         sources = _find_sources(draft, choice)
         if fixture := _find_whole_fixture(draft, order, choice, sources):
@@ -100,7 +100,7 @@ def extract(
             rename_and_record(draft, fixture.name, order.name)
             return bounds
         solids = _complete(draft, order.name, choice, sources, device)
-        bounds = _check_bounds(solids[order.name].in_scene().vertices, expected_bounds)
+        bounds = _check_bounds(solids[order.name].to_scene_mesh().vertices, expected_bounds)
     except InputError as error:
         raise InputError(f"Cannot extract {order.name}: {error}") from error
     _store(draft, solids, list(sources.values()), choice)
@@ -237,7 +237,7 @@ def _complete(
         solids[own_name] = _check_volume(own_name, solid)
     for own_name, (mesh, rows) in beside.items():
         floor = background.snap_to_support(draft, mesh.vertices[:, 2].min(), mesh.vertices.mean(axis=0))
-        solid = cut_away(mesh, solids[name].in_scene(), rows, rescan, floor, device)
+        solid = cut_away(mesh, solids[name].to_scene_mesh(), rows, rescan, floor, device)
         solids[own_name] = _mark_floor(draft, _check_volume(own_name, solid))
     return solids
 
@@ -267,7 +267,7 @@ def _check_bounds(points: np.ndarray, expected: Sequence[Sequence[float]] | None
 def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], choice: _Choice) -> None:
     """Replace the sources by the solids, of which the first is the new object."""
     surface, first = choice.rescan.surface, next(iter(solids.values()))
-    skins = [solid.skin() for solid in solids.values()]
+    skins = [solid.to_surface_points() for solid in solids.values()]
     neighbors = [
         entry
         for entry in draft.entries.values()
@@ -276,7 +276,7 @@ def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], c
     bodies = _trim_overlaps(draft, [rigid_body(solid) for solid in solids.values()], neighbors)
     splats = _share_splats(draft, sources, skins)
     if not sources or BACKGROUND in choice.rescan.owners[choice.selected]:
-        on_objects = first.floor is None and skins[0].base > surface.margin
+        on_objects = first.floor is None and skins[0].base_height > surface.margin
         splats[0].append(background.take_splats(draft, bodies[0], skins[0], on_objects))
     else:
         splats[0].append(lining_of(skins[0], concatenate(splats[0]), draft.manifest.built_from.voxel_size_m))
@@ -290,7 +290,7 @@ def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], c
     volumes = [abs(trimesh.Trimesh(*body.mesh, process=False).volume) for body in bodies]
     for name in earlier:
         draft.remove(name)
-    draft.note(gone=[name for name in draft.manifest.edits.gone if name not in solids])
+    draft.record_edits(gone=[name for name in draft.manifest.edits.gone if name not in solids])
     for (name, solid), body, skin, own, volume in zip(
         solids.items(), bodies, skins, splats, volumes, strict=True
     ):
@@ -337,7 +337,7 @@ def _share_splats(draft: Draft, sources: list[SceneObject], skins: list[Skin]) -
         splats = moved(read_ply(draft.folder / entry.splats), np.array(entry.scene_from_object))
         means = splats.means.numpy()
         before = Raycaster([read_scene_mesh(draft, entry)]).signed_distances(means)
-        distances = np.array([skin.distances(means, COLUMN * voxel) for skin in skins])
+        distances = np.array([skin.signed_distances(means, COLUMN * voxel) for skin in skins])
         kept = distances.min(axis=0) < before.clip(0) + SURFACE_SLACK_VOXELS * voxel
         for number, share in enumerate(shares):
             share.append(rows_of(splats, kept & (distances.argmin(axis=0) == number)))

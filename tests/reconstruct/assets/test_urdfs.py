@@ -24,10 +24,10 @@ def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
     with closing(Client.connect()) as client:
         body = client.load_urdf(tmp_path / "copy" / "arm.urdf", np.eye(4), fixed=True)
         joints, links = client.get_joint_indices(body), client.get_link_indices(body)
-        for name, position in tree.positions(given).items():
+        for name, position in tree.complete_positions(given).items():
             client.reset_joints(body, [joints[name]], [position])
         poses = client.get_link_poses(body, [links[name] for name in list(tree.links)[1:]])
-    assert tree.positions(given)["other_jaw"] == -given["jaw"]
+    assert tree.complete_positions(given)["other_jaw"] == -given["jaw"]
     assert poses == pytest.approx(np.array(list(tree.base_from_links(given).values())[1:]), abs=1e-6)
     assert colors_on(link_meshes(read_urdf(tmp_path / "copy" / "arm.urdf"), "base")[0])[0] == pytest.approx(
         (0.1, 0.8, 0.2), abs=0.01

@@ -38,7 +38,11 @@ def test_stacked_objects_know_their_carrier_and_do_not_overlap(tmp_path):
     ]
     found = find_on_table(tmp_path, things)
     order = found.assert_are(things)
-    assert [found.layout.skins[number].carrier for number in order] == [0, order[0] + 1, order[1] + 1]
+    assert [found.layout.surface_points[number].supporting_body for number in order] == [
+        0,
+        order[0] + 1,
+        order[1] + 1,
+    ]
     bodies = [found.layout.bodies[number] for number in order]
     heights = [
         np.concatenate([found.in_stage(body, piece.vertices)[:, 2] for piece in body.convex_pieces])

@@ -182,7 +182,9 @@ def test_a_log_of_poses_from_a_spreadsheet_reads_the_same(circled, respelled):
 def test_real_scans_with_poses_in_another_convention_are_read_right(real_data, name):
     true = read_scan(real_data / "scans" / name)
     for flags, fault in POSE_FAULTS.items():
-        scan = settled(true.posed(dict(enumerate(map(fault, true.poses)))), Reading(), ScanOptions())
+        scan = settled(
+            true.with_frame_poses(dict(enumerate(map(fault, true.poses)))), Reading(), ScanOptions()
+        )
         np.testing.assert_allclose(scan.poses, true.poses, atol=1e-6)
         assert flags in scan.warnings[0].text
 

@@ -28,4 +28,4 @@ def test_what_the_first_camera_did_not_see_is_unknown_and_images_follow_the_dept
     moved = reproject_depth(old, INTRINSICS, motions(np.array([0.05, 0, 0, 0, 0, 0])), INTRINSICS, SHAPE)
     expected = np.repeat([0, 2, 0, 0.5, 2], [7, 100, 21, 100, 92])  # The shifts are 7 and 28 pixels.
     np.testing.assert_allclose(moved.depth[120], expected, atol=1e-5)
-    np.testing.assert_allclose(moved.carry(old)[moved.depth > 0], moved.depth[moved.depth > 0], atol=1e-5)
+    np.testing.assert_allclose(moved.resample(old)[moved.depth > 0], moved.depth[moved.depth > 0], atol=1e-5)

@@ -139,7 +139,7 @@ def test_intrinsics_and_distortion_are_read_from_the_usual_files(tmp_path, name)
     shutil.copy(tmp_path / name, folder)
     for scan in (given, read_scan(folder)):
         optics = scan.stored[0].depth_optics
-        assert optics.focal_and_centre == (60, 61, 32.5, 22.5) and scan.warnings == []
+        assert optics.focal_and_center == (60, 61, 32.5, 22.5) and scan.warnings == []
         assert list(optics.lens.coefficients[:4]) == DISTORTION
 
 

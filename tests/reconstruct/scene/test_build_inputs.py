@@ -14,7 +14,7 @@ def scan(tmp_path):
 
 
 def inputs_of(scan, **settings):
-    return Inputs.of(
+    return Inputs.collect(
         scan, scan / "scene", {"quality": "draft", "intrinsics": scan.parent / "camera.txt"} | settings
     )
 
@@ -25,7 +25,7 @@ def test_a_copy_clutter_and_the_scene_itself_change_nothing(scan, tmp_path):
     (copy / "scene").mkdir()
     for name in (".DS_Store", "Thumbs.db", "scene/scene.json"):
         (copy / name).write_text("x")
-    assert inputs_of(copy, axes=None).changes_since(record) == []
+    assert inputs_of(copy, axes=None).describe_changes(record) == []
     assert str(tmp_path) not in str(record)
 
 
@@ -35,13 +35,13 @@ def test_a_change_that_keeps_a_files_size_and_time_is_seen(scan, name):
     before = path.stat()
     path.write_text(path.read_text().replace("0", "1", 1))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert inputs_of(scan).changes_since(record) == ["its files have changed"]
+    assert inputs_of(scan).describe_changes(record) == ["its files have changed"]
 
 
 def test_other_settings_another_version_and_a_lost_frame_are_seen(scan):
     record = inputs_of(scan).record()
-    assert inputs_of(scan, depth_unit="cm").changes_since(record) == ["its depth unit differs"]
+    assert inputs_of(scan, depth_unit="cm").describe_changes(record) == ["its depth unit differs"]
     older = record | {"settings": record["settings"] | {"version": "0.0.1"}}
-    assert inputs_of(scan).changes_since(older) == ["its version differs"]
+    assert inputs_of(scan).describe_changes(older) == ["its version differs"]
     (scan / "frame-000003.color.png").unlink()
-    assert inputs_of(scan).changes_since(record) == ["its files have changed"]
+    assert inputs_of(scan).describe_changes(record) == ["its files have changed"]

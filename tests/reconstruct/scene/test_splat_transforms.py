@@ -18,7 +18,7 @@ def test_moved_splats_look_the_same_to_a_camera_that_moved_with_them(degree):
     splats = Gaussians(means, scales - 3, *others)
     motion = rigid(Rotation.from_rotvec((0.5, -1.2, 2.0)).as_matrix(), (1, 2, 3))
     intrinsics, camera = np.array([[50, 0, 31.5], [0, 50, 31.5], [0, 0, 1]]), look_at((2, 1, 1), (0, 0, 0))
-    before = render(splats, Views.of(intrinsics, camera, 64, 64)).color
-    after = render(moved(splats, motion), Views.of(intrinsics, motion @ camera, 64, 64)).color
+    before = render(splats, Views.from_poses(intrinsics, camera, 64, 64)).color
+    after = render(moved(splats, motion), Views.from_poses(intrinsics, motion @ camera, 64, 64)).color
     assert before.max() > 0.5
     assert (after - before).abs().max() < 0.005

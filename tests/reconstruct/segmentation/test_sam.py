@@ -86,7 +86,9 @@ def test_the_real_carton_is_one_object_apart_from_its_contents(real_data, tmp_pa
     config, cpu = BuildConfig(real_data / "scans" / "box", tmp_path), torch.device("cpu")
     scan = reconstruct.read_scan(config.scan)
     fusion = fuse_scan(scan, config, cpu)
-    found = segment_objects(fusion.analyze(), fusion.frames.training, make_segmenter(scan, config, cpu))
+    found = segment_objects(
+        fusion.analyze_surface(), fusion.frames.training, make_segmenter(scan, config, cpu)
+    )
     carton, *contents = (instance.points[:, :2] for instance in found.instances)
     assert enclosing_rectangle(carton)[1] == pytest.approx([0.48, 0.29], abs=0.04)
     assert len(contents) >= 4

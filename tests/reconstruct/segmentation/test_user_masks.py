@@ -93,7 +93,7 @@ def test_a_mask_that_was_cut_short_is_named(masked, tmp_path):
 
 def test_changed_masks_make_a_scene_out_of_date(masked, tmp_path):
     masks = save(tmp_path / "masks", masked[1])
-    record = Inputs.of(masked[0], tmp_path / "scene", {"masks": masks}).record()
-    assert Inputs.of(masked[0], tmp_path / "scene", {"masks": masks}).changes_since(record) == []
+    record = Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).to_record()
+    assert Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record) == []
     shutil.copyfile(masks / "frame-000001.png", masks / "frame-000007.png")
-    assert Inputs.of(masked[0], tmp_path / "scene", {"masks": masks}).changes_since(record)
+    assert Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record)

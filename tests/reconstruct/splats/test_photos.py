@@ -15,8 +15,8 @@ def grey_view(level):
 
 def test_an_album_makes_only_the_photos_that_it_lacks_and_follows_the_scale():
     album, dark, light = Album(torch.device("cpu")), grey_view(0), grey_view(255)
-    (first,) = album.photos_of([dark, replace(light, color=None)], 1.0)
-    added, kept = album.photos_of([light, dark], 1.0)
+    (first,) = album.get_photos([dark, replace(light, color=None)], 1.0)
+    added, kept = album.get_photos([light, dark], 1.0)
     assert kept is first
     assert (kept.color.max(), added.color.min()) == (0, 1)
-    assert album.photos_of([dark], 0.5)[0].color.shape == (1, 3, 4, 6)
+    assert album.get_photos([dark], 0.5)[0].color.shape == (1, 3, 4, 6)

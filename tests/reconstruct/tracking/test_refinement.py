@@ -86,7 +86,7 @@ def refine_unregistered(folder, jolt):
         view_of(frame, frame.world_from_camera, 0.55, 320) for frame in read_scan(write_shots(folder, shots))
     ]
     refinement = Refinement(views[1:], 0.55)
-    refined = [refinement.aligned(views[0]), *refinement.views]
+    refined = [refinement.refine_view(views[0]), *refinement.views]
     return true, given, np.array([view.world_from_camera for view in refined])
 
 

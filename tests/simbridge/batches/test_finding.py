@@ -18,9 +18,7 @@ def found_in(tmp_path, scans, files=()):
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text("<html>")
     found = scans_among([top], tmp_path / "out")
-    return [
-        [path.relative_to(top).as_posix() for path in paths] for paths in (found.scans, found.passed_over)
-    ]
+    return [[path.relative_to(top).as_posix() for path in paths] for paths in (found.scans, found.skipped)]
 
 
 def test_whatever_was_meant_as_a_scan_is_accounted_for(tmp_path):

@@ -116,7 +116,7 @@ def test_a_wrong_table_of_joints_is_refused(arm, tmp_path, text, message):
 def test_a_scanned_robot_leaves_the_scene_and_its_splats_follow_its_links(
     arm, tmp_path, monkeypatch, open_env, source
 ):
-    monkeypatch.setitem(RECIPES, "short", Recipe(steps=40, most_splats=40_000, longest_side=240, degree=0))
+    monkeypatch.setitem(RECIPES, "short", Recipe(steps=40, max_splats=40_000, longest_side=240, sh_degree=0))
     cameras = stages.orbit(16, 0.95, (25, 55), target=(0, 0, 0.15))
     scan = stages.write_scan(tmp_path / "scan", things_with(arm, POSTURES[0]), cameras, reach=1.5)
     folder = reconstruct.build(scan, tmp_path / "scene", "short")

@@ -12,7 +12,7 @@ from importlib import import_module
 
 from reconstruct.splats.presets import RECIPES
 
-RECIPES["brief"] = replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
+RECIPES["brief"] = replace(RECIPES["draft"], steps=40, max_splats=8000, longest_side=160)
 
 LIBRARIES = "torch cv2 trimesh scipy.stats scipy.spatial.transform matplotlib.figure gymnasium pydantic typer"
 

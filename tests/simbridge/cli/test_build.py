@@ -60,7 +60,7 @@ def test_the_summary_is_on_stdout_and_the_device_and_each_warning_on_stderr(fold
 
 def test_the_function_builds_the_scene_that_the_command_builds(folder, built, tmp_path, monkeypatch):
     monkeypatch.setitem(
-        RECIPES, "brief", replace(RECIPES["draft"], steps=40, most_splats=8000, longest_side=160)
+        RECIPES, "brief", replace(RECIPES["draft"], steps=40, max_splats=8000, longest_side=160)
     )
     scene = simbridge.build(folder / "table ü", tmp_path / "scene", "brief", hold_out=True)
     for name in files_of(scene.folder, scene.manifest):

@@ -42,7 +42,7 @@ def episode(seed, features=FEATURES):
     length = [12, 1, 23, 7][seed % 4]
     return {
         key: pictures(rng, length, *feature.shape[:2])
-        if feature.is_picture
+        if feature.is_image
         else (rng.normal(size=(length, *feature.shape)) * 3).clip(0).astype(feature.dtype)
         for key, feature in features.items()
     }

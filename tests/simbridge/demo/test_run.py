@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
     """A small demo, moved after it was written, as the command's is."""
     staged = tmp_path_factory.mktemp("demo")
     with pytest.MonkeyPatch.context() as patch:
-        brief = replace(RECIPES["draft"], steps=60, most_splats=15_000, longest_side=240)
+        brief = replace(RECIPES["draft"], steps=60, max_splats=15_000, longest_side=240)
         patch.setitem(RECIPES, "brief", brief)
         run_demo(staged, SMALL)
     return staged.rename(staged.with_name("moved-demo"))

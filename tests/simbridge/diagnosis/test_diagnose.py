@@ -36,7 +36,9 @@ def lifting(scenes, tmp_path_factory):
 
 def real_rows(evaluator, conditions, count=8):
     trials = [
-        Trial("scene", "lift", "expert", n, episode_seed(7, n), tuple(conditions.items()), gauged=True)
+        Trial(
+            "scene", "lift", "expert", n, episode_seed(7, n), tuple(conditions.items()), record_metrics=True
+        )
         for n in range(count)
     ]
     return [{"success": int(e.success), "failure": e.failure, **e.gauges} for e in evaluator.run(trials)]
@@ -62,7 +64,7 @@ def test_a_planted_fault_is_named_from_the_log(lifting, planted, source, check):
 
 
 def test_a_policy_without_cameras_is_not_tried_on_their_faults(lifting):
-    found = Prober(lifting, 3, 0).sensitivity()
+    found = Prober(lifting, 3, 0).analyze()
     assert {response.source for response in found.sources + found.faults} == {
         "motors",
         "contact",

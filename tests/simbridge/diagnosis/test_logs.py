@@ -10,7 +10,7 @@ from simbridge.rollout.settings import Setting
 
 @pytest.fixture(scope="module")
 def read(table_scene):
-    ranges = Ranges.of(table_scene.manifest)
+    ranges = Ranges.from_manifest(table_scene.manifest)
     return lambda rows: read_log(rows, "mine", "lift", ranges, "kitchen")
 
 
@@ -63,7 +63,7 @@ def test_a_policys_error_and_a_failure_without_an_outcome_are_failed_trials(read
 
 
 def test_trials_on_another_target_are_not_compared_with_this_one(table_scene, open_env):
-    setting = Setting.of(open_env(table_scene, "reach", "box"))
+    setting = Setting.from_env(open_env(table_scene, "reach", "box"))
 
     def read_for_box(table):
         return read_log(table, "mine", "reach", setting.ranges, None, setting)

@@ -212,7 +212,7 @@ def test_a_urdf_is_scaled_with_its_joints(scene):
 
 def test_an_edit_during_another_is_refused_untouched_and_can_be_repeated(scene):
     with revised(scene) as first:
-        first.put(first.entry("object_1").model_copy(update={"friction_anchor": True}))
+        first.put(first.require_entry("object_1").model_copy(update={"friction_anchor": True}))
         (scene / RECEIPT).write_bytes(receipt := Receipt("scene", frozenset(["scene.json"])).to_bytes())
         with pytest.raises(simbridge.InputError, match="Another run is writing"):
             edit(scene, "objects.object_2.mass = 0.1")
@@ -243,7 +243,7 @@ def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
 
 
 def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
-    monkeypatch.setitem(RECIPES, "draft", Recipe(steps=10, most_splats=8000, longest_side=160, degree=0))
+    monkeypatch.setitem(RECIPES, "draft", Recipe(steps=10, max_splats=8000, longest_side=160, sh_degree=0))
     stages.write_scan(
         scene.parent / "own", [*stages.table(), stages.block((0.1, 0.07, 0.06))], stages.orbit(10), 0.9
     )

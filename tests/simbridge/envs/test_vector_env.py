@@ -73,7 +73,7 @@ def test_images_that_stay_tensors_give_the_same_observations(table_scene, monkey
             actions = np.full((2, 7), 0.5)
             return envs.step(torch.tensor(actions) if tensors else actions)[0]
 
-    expected, draw = observed(tensors=False), SplatBodies.draw
+    expected, draw = observed(tensors=False), SplatBodies.render
     # As on a GPU, where the marker and the points are made by PyTorch.
     monkeypatch.setattr(SplatBodies, "draw", lambda *arguments: draw(*arguments).to_tensors())
     torch.testing.assert_close(observed(tensors=True), {k: torch.tensor(v) for k, v in expected.items()})

@@ -112,7 +112,7 @@ def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
     ((path, episode),) = write_outputs(results, tmp_path).items()
     assert path == tmp_path / "videos/my_expert-000-success.webm"
     frames = frames_of(path)
-    assert len(frames) == len(episode.actions) + episode.control.steps(CLOSING_SECONDS)
+    assert len(frames) == len(episode.actions) + episode.control.count_steps(CLOSING_SECONDS)
 
     def middle_of(channel, frame):
         fixed = frame[:PANEL_SIZE, :PANEL_SIZE]

@@ -74,7 +74,7 @@ def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_sce
 
 
 def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
-    backdrops, draw = [], Stage.draw
+    backdrops, draw = [], Stage.render
     monkeypatch.setattr(Stage, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
     evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1, horizon=4)
     fixed, wrist = backdrops[::2], backdrops[1::2]
@@ -122,7 +122,7 @@ def test_a_slow_policy_has_time_by_default_and_a_short_horizon_is_named(bare_sce
 
     slow.observations = ("state",)
     (episode,) = evaluate(bare_scene, "reach", slow, 1).episodes
-    assert episode.success and len(episode.actions) > episode.control.steps(4)
+    assert episode.success and len(episode.actions) > episode.control.count_steps(4)
     hurried = evaluate(bare_scene, "reach", {"slow": slow, "idle": lambda _: np.zeros((30, 7))}, 2, horizon=2)
     assert [(row["steps"], row["still_progressing"]) for row in hurried.episode_rows()] == [
         (30, 1),

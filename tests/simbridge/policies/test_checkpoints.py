@@ -52,7 +52,7 @@ def first_action(env, source):
     driver = PolicyRunner("mine", str(source))
     env.use(driver.interface)
     observation, _ = env.reset(seed=0)
-    return observation, next(driver.actions(env, 0))
+    return observation, next(driver.iterate_actions(env, 0))
 
 
 def test_torchscript_and_exported_programs_find_their_inputs_and_succeed(bare_scene, tmp_path):
@@ -144,7 +144,7 @@ def test_a_checkpoints_pickles_run_only_with_consent(bare_scene, open_env, tmp_p
         rewrite(path, lambda name, old: json.dumps(json.loads(old) | entry) if name == "data" else old)
 
     save_with_payload_in("lr_schedule")
-    assert PolicyRunner("mine", path).stamp.is_complete
+    assert PolicyRunner("mine", path).fingerprint.is_complete
     (tmp_path / "scale.pkl").write_bytes(payload)
     with pytest.raises(InputError, match=r"would run os\.makedirs.*&trust_code=true"):
         PolicyRunner("mine", f"{path}?normalize={tmp_path}/scale.pkl")
@@ -152,7 +152,7 @@ def test_a_checkpoints_pickles_run_only_with_consent(bare_scene, open_env, tmp_p
     with pytest.raises(InputError, match=r"\?trust_code=true"):
         PolicyRunner("mine", path)
     assert not mark.exists()
-    assert not PolicyRunner("mine", f"{path}?trust_code=true").stamp.is_complete
+    assert not PolicyRunner("mine", f"{path}?trust_code=true").fingerprint.is_complete
     assert mark.exists()
 
 
@@ -202,7 +202,7 @@ def test_a_checkpoints_stamp_changes_with_its_weights(tmp_path):
     for seed in (0, 1):
         torch.manual_seed(seed)
         torch.jit.script(Weighted()).save(tmp_path / "model.pt")
-        stamps.append(PolicyRunner("mine", f"{tmp_path}/model.pt?trust_code=true").stamp)
+        stamps.append(PolicyRunner("mine", f"{tmp_path}/model.pt?trust_code=true").fingerprint)
     assert stamps[0].is_complete and stamps[0].digest != stamps[1].digest
 
 

@@ -52,7 +52,7 @@ def env(bare_scene, open_env):
 
 
 def first_actions(env, policy, count=1, seed=0):
-    return np.array(list(islice(PolicyRunner("mine", policy).actions(env, seed), count)))
+    return np.array(list(islice(PolicyRunner("mine", policy).iterate_actions(env, seed), count)))
 
 
 @pytest.mark.parametrize(
@@ -205,4 +205,4 @@ def test_a_policy_that_is_bundled_for_another_machine_keeps_its_fingerprint(own_
                 shutil.copy(bundle.folder / name, node)
             sent = f"{node}/{sent}"
         there = PolicyRunner("mine", sent)
-        assert (there.stamp, there.interface) == (here.stamp, here.interface)
+        assert (there.fingerprint, there.interface) == (here.fingerprint, here.interface)

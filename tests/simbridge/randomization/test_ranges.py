@@ -23,7 +23,7 @@ def manifest(table_scene):
 def test_ranges_are_centred_on_the_scene_and_narrow_where_a_value_is_known(manifest):
     box, can, *_ = manifest.objects
     weighed = box.model_copy(update={"mass": Physical(value=0.2, source="measured")})
-    ranges = Ranges.of(manifest.model_copy(update={"objects": [weighed, can]})).by_key
+    ranges = Ranges.from_manifest(manifest.model_copy(update={"objects": [weighed, can]})).by_key
     assert ranges["contact.box.mass_kg"] == pytest.approx((0.2, 0.194, 0.206))
     assert ranges["contact.can.mass_kg"] == pytest.approx(can.mass.value * np.array([1, 0.5, 1.5]))
     for key, (nominal, low, high) in ranges.items():
@@ -32,35 +32,38 @@ def test_ranges_are_centred_on_the_scene_and_narrow_where_a_value_is_known(manif
 
 def test_a_mass_from_the_prior_is_drawn_by_factors_over_its_own_range(manifest):
     guessed = manifest.objects[0].model_copy(update={"mass": Physical(value=0.2, range=[0.05, 0.8])})
-    ranges, key = Ranges.of(manifest.model_copy(update={"objects": [guessed]})), "contact.box.mass_kg"
+    ranges, key = (
+        Ranges.from_manifest(manifest.model_copy(update={"objects": [guessed]})),
+        "contact.box.mass_kg",
+    )
     assert ranges.by_key[key] == (0.2, 0.05, 0.8)
     rng = np.random.default_rng(0)
-    stored = ranges.exact().overridden(ranges.varied())
-    masses = [stored.draw(rng).values[key] for _ in range(400)]
+    stored = ranges.to_nominal().override(ranges.get_varied())
+    masses = [stored.sample(rng).values[key] for _ in range(400)]
     assert np.quantile(masses, [0, 0.5, 1]) == pytest.approx([0.05, 0.2, 0.8], rel=0.15)
 
 
 def test_a_file_overrides_for_all_or_for_one_and_is_written_back_the_same(manifest, tmp_path):
-    usual, file = Ranges.of(manifest), tmp_path / "ranges.toml"
+    usual, file = Ranges.from_manifest(manifest), tmp_path / "ranges.toml"
     file.write_text("[contact.cup]\nfriction = 0.1\n[contact]\nfriction = [0.2, 0.3]\n", encoding="utf-8-sig")
     ranges = ranges_for(usual, file)
-    assert [ranges.varied()[f"contact.{name}.friction"] for name in ("cup", "table")] == [
+    assert [ranges.get_varied()[f"contact.{name}.friction"] for name in ("cup", "table")] == [
         (0.1, 0.1),
         (0.2, 0.3),
     ]
     assert ranges.by_key["motors.delay_s"] == usual.by_key["motors.delay_s"]
     assert ranges_for(usual, tomllib.loads(as_toml(ranges))) == ranges
-    assert ranges_for(usual, {"others": "exact", "motors.lag_s": 0.1}).varied() == {
+    assert ranges_for(usual, {"others": "exact", "motors.lag_s": 0.1}).get_varied() == {
         "motors.lag_s": (0.1, 0.1)
     }
 
 
 def test_draws_fill_their_ranges_and_fixing_one_leaves_the_others(manifest):
-    usual = Ranges.of(manifest)
-    draws = [usual.draw(np.random.default_rng(seed)) for seed in range(200)]
+    usual = Ranges.from_manifest(manifest)
+    draws = [usual.sample(np.random.default_rng(seed)) for seed in range(200)]
     assert {draw.get("distractors") for draw in draws} == {0, 1, 2}
     assert np.quantile([draw.get("delay_s") for draw in draws], [0, 1]) == pytest.approx([0, 0.07], abs=0.003)
-    fixed = ranges_for(usual, {"motors.delay_s": 0.2}).draw(np.random.default_rng(0))
+    fixed = ranges_for(usual, {"motors.delay_s": 0.2}).sample(np.random.default_rng(0))
     assert fixed.values == draws[0].values | {"motors.delay_s": 0.2}
 
 
@@ -83,7 +86,7 @@ def test_draws_fill_their_ranges_and_fixing_one_leaves_the_others(manifest):
 )
 def test_wrong_ranges_are_refused_with_the_fix(manifest, given, message):
     with pytest.raises(InputError, match=message):
-        ranges_for(Ranges.of(manifest), given)
+        ranges_for(Ranges.from_manifest(manifest), given)
 
 
 def test_every_setting_is_in_the_manual(request):
@@ -110,13 +113,13 @@ def test_an_evaluation_stores_its_ranges_and_conditions_and_they_replay(table_sc
 
 def test_each_range_widens_until_the_policy_stops_coping(manifest):
     limits = {"others": "exact", "motors.delay_s": [0, 0.4], "contact.box.friction": [0.1, 2]}
-    limits = ranges_for(Ranges.of(manifest), limits | {"camera.exposure_ev": [-1, 1]})
+    limits = ranges_for(Ranges.from_manifest(manifest), limits | {"camera.exposure_ev": [-1, 1]})
     widening = Widening(limits, ["state"])
     assert list(widening.keys) == ["delay_s", "friction"]
     for seed in range(3000):
-        ranges, edges = widening.trial(seed)
+        ranges, edges = widening.sample_ranges(seed)
         conditions = limits.overridden(ranges).draw(np.random.default_rng(seed))
-        widening.report(edges, conditions.get("delay_s") < 0.11)
-    shares = Widening(limits, ["state"], widening.state()).shares()
-    assert 0.05 <= widening.end("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151
+        widening.record_outcome(edges, conditions.get("delay_s") < 0.11)
+    shares = Widening(limits, ["state"], widening.get_state()).get_fractions()
+    assert 0.05 <= widening.compute_bound("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151
     assert min(shares["friction.low"], shares["friction.high"]) > 0.7

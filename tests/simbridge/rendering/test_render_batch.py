@@ -40,7 +40,9 @@ def scene(request, tmp_path):
         SceneObject.model_construct(name=name, scene_from_object=rigid(translation=(-0.1, y, 0.02)).tolist())
         for name, y in [("tile", 0.0), ("lid", 0.1)]
     ]
-    splats = SplatBodies.of([plate(0.4, 3000), plate(0.03, 200), plate(0.05, 300)], (0.2, 0.3, 0.4), device)
+    splats = SplatBodies.from_parts(
+        [plate(0.4, 3000), plate(0.03, 200), plate(0.05, 300)], (0.2, 0.3, 0.4), device
+    )
     return Scene(tmp_path, Manifest.model_construct(objects=objects), device, splats)
 
 
@@ -61,7 +63,7 @@ def test_each_view_of_a_batch_equals_a_render_of_its_own(scene):
 
 
 def test_a_fixed_camera_has_its_background_drawn_once_and_equals_a_full_render(scene, monkeypatch):
-    made, backdrop = [], Stage.backdrop
+    made, backdrop = [], Stage.cache_static_layer
     monkeypatch.setattr(Stage, "backdrop", lambda stage, view: made.append(view) or backdrop(stage, view))
     for camera, poses in [(CAMERAS[0], POSES), (CAMERAS[1], POSES), (CAMERAS[0], POSES[::-1])]:
         views = scene.render_batch(INTRINSICS, camera, *SIZE, {"lid": poses})
@@ -96,7 +98,7 @@ def test_the_samples_of_a_pixel_are_centred_on_it(across):
     ramp = (60 + 24 * (columns - cx) / fx + 12 * (rows - cy) / fy)[None]
     samples = View(ramp[..., None].repeat(3, 3).round().astype(np.uint8), ramp, ramp.round().astype(np.int32))
     expected = 60 + 24 * np.arange(5) + 12 * np.arange(4)[:, None]
-    for view in (grid.gathered(samples)[0], grid.gathered(samples.to_tensors()).to_numpy()[0]):
+    for view in (grid.downsample(samples)[0], grid.downsample(samples.to_tensors()).to_numpy()[0]):
         for image in (view.rgb[..., 1], view.depth, view.ids):
             np.testing.assert_allclose(image, expected)
         assert view.rgb.dtype == np.uint8 and view.rgb.flags.c_contiguous and view.depth.flags.c_contiguous

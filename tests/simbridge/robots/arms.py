@@ -99,4 +99,4 @@ def write_robot(folder, arm, hand, more=""):
 def measure(*arguments):
     """Takes the arguments of `write_robot`."""
     description = describe_robot(str(write_robot(*arguments)))
-    return measured(description.tree, description.form)
+    return measured(description.tree, description.config)

@@ -153,11 +153,11 @@ def test_cameras_draw_the_stand_where_it_collides(tmp_path):
     write_manifest(folder, furnish(folder, read_manifest(folder)))
     with open_world(folder) as world:
         rig = CameraRig(load_scene(folder, "cpu").splats, world, marker=None)
-        snapshot, radius = Snapshot.of(world, np.zeros(3)), world.robot.model.base_radius
+        snapshot, radius = Snapshot.from_world(world, np.zeros(3)), world.robot.model.base_radius
         middle = world.robot.scene_from_base[:3, 3] - (0, 0, world.robot.entry.stand_height_m / 2)
         pose = look_at(middle + np.array([0.6, 0, 0]), middle)
         camera = rig.cameras["fixed"].model_copy(update={"mount_from_camera": pose.tolist()})
-        view = rig.draw(camera, [snapshot]).to_numpy()
+        view = rig.render(camera, [snapshot]).to_numpy()
     (_, _, x), (_, _, y), _ = np.round(camera.intrinsics).astype(int)
     assert view.depth[0, y - 20 : y + 20, x] == pytest.approx(0.6 - radius, abs=0.015)
 

@@ -45,7 +45,7 @@ def test_the_pandas_hand_is_measured_from_its_meshes_as_it_is_built_in(tmp_path)
         "[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
     )
     description = describe_robot(str(file))
-    model = measured(description.tree, description.form)
+    model = measured(description.tree, description.config)
     assert (model.gripper.max_opening, model.gripper.finger_length) == pytest.approx((0.08, 0.046), abs=0.002)
     assert model.reach == pytest.approx(PANDA.reach, abs=0.03)
     assert Kinematics(model).forward(PANDA.rest_joints)[0] == pytest.approx(

@@ -90,12 +90,12 @@ def test_an_arm_with_too_little_torque_sinks(response):
 def test_sag_lowers_the_tool_below_where_the_robot_thinks_it_is(response):
     response([0] * 5, sag_rad_per_nm=1e-3)
     arm = response.env.world.robot
-    assert arm.unsensed == pytest.approx(-1e-3 * arm.gravity_torques(), abs=1e-4)
+    assert arm.encoder_errors == pytest.approx(-1e-3 * arm.gravity_torques(), abs=1e-4)
     assert (arm.scene_from_base @ arm.base_from_tool() - arm.scene_from_tool())[2, 3] > 0.005
 
 
 def test_drift_grows_with_the_root_of_time_unseen(response):
     response([0] * 4 * RATE, drift_rad=0.005)
-    assert 0.005 < np.sqrt(np.mean(response.env.world.robot.unsensed**2)) < 0.02
+    assert 0.005 < np.sqrt(np.mean(response.env.world.robot.encoder_errors**2)) < 0.02
     true, sensed = response([0] * RATE, drift_rad=0.02)
     assert np.abs(sensed).max() < 0.3 * np.abs(true).max()

@@ -53,7 +53,7 @@ def write_log(scene, path, still=(), seconds=16, unit=1.0):
 
 
 def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path, open_env):
-    usual = Ranges.of(furnished(scene)).by_key["motors.delay_s"]
+    usual = Ranges.from_manifest(furnished(scene)).by_key["motors.delay_s"]
     done = cli.run(
         "calibrate", "actuators", scene, write_log(scene, tmp_path / "log.csv", still=[6]), "--json"
     )
@@ -71,7 +71,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
     stored = manifest.robot.motors.joints
     assert manifest.robot.motors.log_period_s == pytest.approx(1 / RATE)
     assert stored[JOINTS[-2]]["lag_s"].source == "identified" and stored[JOINTS[-1]] == {}
-    nominal, low, high = Ranges.of(manifest).by_key["motors.delay_s"]
+    nominal, low, high = Ranges.from_manifest(manifest).by_key["motors.delay_s"]
     assert low < nominal == delay["value"] < high and high - low < (usual.high - usual.low) / 2
     apart, here = (evaluate(scene, "reach", "expert", 1, isolate=way).episodes[0] for way in (True, False))
     assert np.array_equal(apart.actions, here.actions)

@@ -74,8 +74,8 @@ def test_slides_give_the_friction_and_say_that_they_cannot_give_the_restitution(
     assert np.ptp(friction_on_table(after, "box")) < np.ptp(friction_on_table(before, "box")) / 8
     assert friction_on_table(after, "can") == pytest.approx(friction_on_table(before, "can"))
     # As some stored scenes have it.
-    unit = table.model_copy(update={"friction": Estimate(table.friction.value, 0.0).stored()})
-    assert Ranges.of(after.model_copy(update={"supports": [unit]})) == Ranges.of(after)
+    unit = table.model_copy(update={"friction": Estimate(table.friction.value, 0.0).to_physical()})
+    assert Ranges.from_manifest(after.model_copy(update={"supports": [unit]})) == Ranges.from_manifest(after)
 
 
 def test_a_friction_that_was_fitted_on_a_slippery_table_does_not_loosen_the_grip(scenes, tmp_path):
@@ -86,7 +86,7 @@ def test_a_friction_that_was_fitted_on_a_slippery_table_does_not_loosen_the_grip
     draft = Draft(scene, read_manifest(scene))
     for fitted in (0.2, 0.08):
         fit = ContactFit(Estimate(fitted, 0.005), Estimate(0.0, None))
-        _store_contact(draft, draft.entry("box"), draft.manifest.supports[0], fit)
+        _store_contact(draft, draft.require_entry("box"), draft.manifest.supports[0], fit)
     write_manifest(scene, draft.manifest)
     friction = read_manifest(scene).objects[0].friction
     assert (friction.value, friction.grip) == pytest.approx((0.1, before))
@@ -95,7 +95,7 @@ def test_a_friction_that_was_fitted_on_a_slippery_table_does_not_loosen_the_grip
 
 
 def friction_on_table(manifest, name):
-    ranges = Ranges.of(manifest).by_key
+    ranges = Ranges.from_manifest(manifest).by_key
     return np.multiply(ranges[f"contact.{name}.friction"], ranges["contact.table.friction"])
 
 
@@ -113,7 +113,7 @@ def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(ta
         slow, fast = (planning.candidates(world, box, least, share) for share in (0.1, 0.2))
         tops = [max(each.speed for each in offered) for offered in (slow, fast)]
         assert tops[1] == pytest.approx(2 * tops[0], abs=0.015)
-        known = box.model_copy(update={"friction": Estimate(0.4, 0.005).stored()})
+        known = box.model_copy(update={"friction": Estimate(0.4, 0.005).to_physical()})
         assert all(each.height for each in planning.choose(fast, planning.possible_values(world, known), 6))
 
 
@@ -140,4 +140,4 @@ def test_velocities_found_from_real_poses_are_the_logged_ones(real_data, tmp_pat
     np.savetxt(tmp_path / "poses.csv", poses, delimiter=",", header="t,x,y,z,qx,qy,qz,qw", comments="")
     (found,) = read_runs(tmp_path / "poses.csv")
     assert found.velocity == pytest.approx(run.velocity, abs=0.06)
-    assert found.spin == pytest.approx(run.spin, abs=0.3)
+    assert found.angular_velocity == pytest.approx(run.angular_velocity, abs=0.3)

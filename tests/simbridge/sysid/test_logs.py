@@ -101,10 +101,10 @@ def test_a_wide_interval_in_a_stored_scene_does_not_widen_the_ranges(scene):
     robot = manifest.robot.model_copy(
         update={"motors": Motors(delay_s=Physical[float](value=0.03), joints=joints)}
     )
-    ranges = Ranges.of(manifest.model_copy(update={"robot": robot})).by_key
+    ranges = Ranges.from_manifest(manifest.model_copy(update={"robot": robot})).by_key
     assert ranges["motors.panda_joint1.lag_s"] == pytest.approx((0.08, 0.04, 0.12))
     assert ranges["motors.panda_joint1.friction_rad"] == (0, 0, 0)
-    assert ranges["motors.delay_s"].high == Ranges.of(manifest).by_key["motors.delay_s"].high
+    assert ranges["motors.delay_s"].high == Ranges.from_manifest(manifest).by_key["motors.delay_s"].high
 
 
 def edit_during(calibrate, scene, source, corrections):

@@ -16,7 +16,7 @@ def test_starts_vary_and_touch_nothing_but_the_table(table_scene, open_env, task
         assert {contact.other_body for contact in world.client.get_contacts(world.objects[0])} == {
             world.statics[0]
         }
-        assert not any(world.links_touching(index) for index in range(4))
+        assert not any(world.find_touching_links(index) for index in range(4))
         assert not env.episode.success()
     assert (np.ptp(starts, axis=0) > 0.01).all()
 
