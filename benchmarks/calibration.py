@@ -10,15 +10,15 @@ from PIL import Image
 from benchmarks.objects import INTRINSICS, SEEDS, SIZE, built, viewpoints
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
-from reconstruct.core.pinhole import rays
-from reconstruct.scans.intrinsics import given_calibration
+from reconstruct.core.pinhole import make_pixel_rays
+from reconstruct.scans.intrinsics import parse_calibration
 from reconstruct.scene.reader import read_manifest
-from simbridge.calibration.icp import figures_of
+from simbridge.calibration.icp import pose_robot_meshes
 from simbridge.calibration.joints import read_postures
-from simbridge.core.poses import difference
-from simbridge.demo.tabletop import studio_of
-from simbridge.rendering.colors import recolored
-from simbridge.robots.description import describe_robot
+from simbridge.core.poses import compute_pose_delta
+from simbridge.demo.tabletop import make_ray_caster
+from simbridge.rendering.colors import apply_color_map
+from simbridge.robots.description import read_robot_description
 from simbridge.scene import load_scene
 
 
@@ -27,13 +27,13 @@ def robot_base(data: Path, out: Path) -> Rows:
     views, urdf = data / "robot_views" / "xarm7", data / "robots" / "xarm7" / "xarm7.urdf"
     run = simbridge("calibrate", "robot", views, "--robot", urdf, "--joints", views / "joints.csv", "--json")
     figures, reference = json.loads(run.stdout), np.loadtxt(views / "reference_base_from_camera.txt")
-    found, tree = np.array(figures["base_from_camera"]), describe_robot(str(urdf)).tree
+    found, tree = np.array(figures["base_from_camera"]), read_robot_description(str(urdf)).tree
     postures, intrinsics = (
         read_postures(str(views / "joints.csv"), tree),
-        given_calibration(views / "camera_info.yaml").matrix,
+        parse_calibration(views / "camera_info.yaml").matrix,
     )
     overlaps = []
-    for frame, figure in zip(postures, figures_of(tree, list(postures.values())), strict=True):
+    for frame, figure in zip(postures, pose_robot_meshes(tree, list(postures.values())), strict=True):
         mask = np.array(Image.open(views / f"mask_{frame}.png").convert("L")) > 0
         drawn = (figure.render_depth(pose, intrinsics, mask.shape) > 0 for pose in (found, reference))
         overlaps.append([(each & mask).sum() / (each | mask).sum() for each in drawn])
@@ -57,8 +57,11 @@ def cameras(data: Path, out: Path) -> Rows:
     """Each has a gain, a white balance and a gamma of its own. Its colours are scored on the other views."""
     yield ["View", "Position", "Angle", "Error of the colours alone", "Against photos", "With no change"]
     (tabletop, scene), random, poses = built(out, SEEDS[0]), np.random.default_rng(0), viewpoints(0.7)
-    studio, copy, frame = studio_of(tabletop), out / "calibrated", out / "frame.png"
-    shots = [studio.cast(pose[:3, 3], rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0] for pose in poses]
+    studio, copy, frame = make_ray_caster(tabletop), out / "calibrated", out / "frame.png"
+    shots = [
+        studio.cast(pose[:3, 3], make_pixel_rays(INTRINSICS, SIZE[::-1]) @ pose[:3, :3].T)[0]
+        for pose in poses
+    ]
     photos = np.array(shots)
     opened = load_scene(scene, "cpu")
     truths = [opened.manifest.scene_from_scan @ tabletop.scan_from_table @ pose for pose in poses]
@@ -75,7 +78,7 @@ def cameras(data: Path, out: Path) -> Rows:
         simbridge("calibrate", "color", copy, frame)
         camera, others = read_manifest(copy).cameras[0], np.arange(len(poses)) != number
         assert camera.color_map is not None
-        errors, mapped = [], recolored(renders, camera.color_map)
+        errors, mapped = [], apply_color_map(renders, camera.color_map)
         for wanted in (ideal, seen):
             before, after = (np.abs(ours - wanted)[others].mean() for ours in (renders, mapped))
             errors.append(f"{before:.1f} to {after:.1f} ({1 - after / before:.0%})")
@@ -84,5 +87,5 @@ def cameras(data: Path, out: Path) -> Rows:
 
 
 def _apart(pose: np.ndarray, other: np.ndarray) -> tuple[str, str]:
-    distance, angle = np.linalg.norm(difference(pose, other).reshape(2, 3), axis=1)
+    distance, angle = np.linalg.norm(compute_pose_delta(pose, other).reshape(2, 3), axis=1)
     return f"{1000 * distance:.1f} mm", f"{np.degrees(angle):.2f}°"

@@ -23,13 +23,13 @@ from benchmarks.scenes import Splats
 from benchmarks.steps import OurStep
 from benchmarks.timing import Rows, Times, agreement, in_turns, now
 from cuda_kernels.backends.cpu import CPU, CpuBackend
-from cuda_kernels.morton import morton_order
-from cuda_kernels.stage import Stage
+from cuda_kernels.morton import compute_morton_order
+from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.tsdf import DepthView, TsdfVolume
-from reconstruct.scans.views import moved
-from reconstruct.splats.photos import photos_of
-from reconstruct.splats.rasterizers import OURS
-from reconstruct.splats.training import gradients_for
+from reconstruct.scans.views import transform_views
+from reconstruct.splats.photos import make_photos
+from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
+from reconstruct.splats.training import compute_gradients
 from simbridge.scene import load_scene
 
 SIZE = (480, 640)
@@ -41,7 +41,9 @@ STREAMED_FLOATS = 1 << 26  # In each of two arrays: far more than any cache hold
 def threads(data: Path, out: Path) -> Rows:
     yield ["Splats", "One thread", "Two threads", "Ratio", "Agreement"]
     for splats, _ in _scenes(data, out):
-        gradients = partial(gradients_for, splats.gaussians, splats.photos[0], (0, 0, 0), OURS)
+        gradients = partial(
+            compute_gradients, splats.gaussians, splats.photos[0], (0, 0, 0), DEFAULT_RASTERIZER
+        )
         pairs = zip(*(_on(count, gradients).parameters.tensors() for count in (1, 2)), strict=True)
         equal = all(torch.equal(*pair) for pair in pairs)
         finding = agreement(equal, "gradients equal bit for bit" if equal else "the gradients differ")
@@ -81,14 +83,14 @@ def _scenes(data: Path, out: Path) -> Iterator[tuple[Splats, list[DepthView]]]:
         if views[0].depth.shape == SIZE:
             scene = load_scene(built(data / "scans" / name, out), device="cpu")
             gaussians = scene.splats.gaussians[scene.splats.bodies == 0]
-            photos = photos_of(moved(views, np.array(scene.manifest.scene_from_scan)), CPU)
-            yield Splats(name, gaussians[morton_order(gaussians.means)], photos, 1.0), views
+            photos = make_photos(transform_views(views, np.array(scene.manifest.scene_from_scan)), CPU)
+            yield Splats(name, gaussians[compute_morton_order(gaussians.means)], photos, 1.0), views
 
 
 def _works(splats: Splats, view: DepthView) -> Iterator[tuple[str, Callable[[], object], dict[str, Work]]]:
     gaussians, photo = splats.gaussians, splats.photos[0]
     yield "a training step", OurStep(replace(splats, photos=[photo])), training_work(gaussians, photo)
-    stage = Stage(gaussians, torch.zeros(len(gaussians), dtype=torch.int32), 1, (0, 0, 0))
+    stage = BatchRenderer(gaussians, torch.zeros(len(gaussians), dtype=torch.int32), 1, (0, 0, 0))
     yield "a picture", partial(stage.render, photo.camera), drawing_work(gaussians, photo.camera)
     volume = TsdfVolume(VOXEL, TRUNCATION)
     volume.integrate(view)

@@ -16,8 +16,8 @@ from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView, TsdfVolume
 from cuda_kernels.views import Views
 from reconstruct.splats.photos import Photo
-from reconstruct.splats.rasterizers import OURS
-from reconstruct.splats.training import gradients_for
+from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
+from reconstruct.splats.training import compute_gradients
 
 SPLAT_BYTES = 64  # Also of a splat's moments.
 ENTRY_BYTES = 16  # With its mask.
@@ -66,7 +66,7 @@ def drawing_work(gaussians: Gaussians, view: Views) -> dict[str, Work]:
 def training_work(gaussians: Gaussians, photo: Photo) -> dict[str, Work]:
     drawing, count = _Drawing(gaussians, photo.camera), len(gaussians)
     floats, rest = sum(tensor[0].numel() for tensor in gaussians.tensors()), gaussians.sh_rest[0].numel()
-    seen = int(gradients_for(gaussians, photo, (0, 0, 0), OURS).weights.count_nonzero())
+    seen = int(compute_gradients(gaussians, photo, (0, 0, 0), DEFAULT_RASTERIZER).weights.count_nonzero())
     moment_bytes, gaussian_bytes = SPLAT_BYTES * drawing.drawn, 4 * floats + SPLAT_BYTES
     return {
         "project": Work(

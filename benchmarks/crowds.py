@@ -8,11 +8,11 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.scenes import Splats, directions
 from cuda_kernels.gaussians import Gaussians, concatenate
-from cuda_kernels.stage import Stage
+from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.views import Views
-from reconstruct.core.pinhole import centred
-from reconstruct.core.transforms import rigid
-from reconstruct.scene.discs import discs
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.core.transforms import make_pose
+from reconstruct.scene.discs import make_disc_splats
 
 SIDE = 224
 FIELD_OF_VIEW = np.radians(55)
@@ -27,12 +27,12 @@ BASE, BALLS_AROUND = (-0.3, 0.15, 0.75), (0.05, 0.1, 0.75)
 class Crowd:
     still: Gaussians
     moving: list[Gaussians]  # In the frames of their bodies.
-    stage: Stage
+    stage: BatchRenderer
     scene_from_body: np.ndarray  # (environments, 1 + bodies, 4, 4)
     scene_from_camera: np.ndarray  # (environments, 4, 4)
 
     def views(self) -> Views:
-        intrinsics = centred(SIDE / 2 / np.tan(FIELD_OF_VIEW / 2), SIDE, SIDE)
+        intrinsics = make_centered_intrinsics(SIDE / 2 / np.tan(FIELD_OF_VIEW / 2), SIDE, SIDE)
         return Views.from_poses(intrinsics, self.scene_from_camera, SIDE, SIDE, self.scene_from_body)
 
 
@@ -50,7 +50,7 @@ def crowd_in(splats: Splats, environments: int, fixed: bool) -> Crowd:
     ]
     parts = [splats.gaussians, *moving]
     bodies = torch.repeat_interleave(torch.tensor([len(part) for part in parts]))
-    stage = Stage(concatenate(parts), bodies, len(parts), (0, 0, 0))
+    stage = BatchRenderer(concatenate(parts), bodies, len(parts), (0, 0, 0))
     return Crowd(splats.gaussians, moving, stage, np.array(poses), np.array(cameras))
 
 
@@ -59,19 +59,23 @@ def _body(length: float, scale: float, random: np.random.Generator) -> Gaussians
     radii, sphere = np.array([length / 2, 0, 0]) + scale * RADIUS, directions(SPLATS_PER_BODY, random)
     normals = sphere / radii / np.linalg.norm(sphere / radii, axis=1, keepdims=True)
     sigma = 0.8 * np.sqrt(4 * np.pi * radii[0] * radii[1] / SPLATS_PER_BODY)
-    return discs(sphere * radii, normals, random.random(3) * (0.7 + 0.3 * normals[:, 1:2]), sigma, 0.98)
+    return make_disc_splats(
+        sphere * radii, normals, random.random(3) * (0.7 + 0.3 * normals[:, 1:2]), sigma, 0.98
+    )
 
 
 def _posture(scale: float, random: np.random.Generator) -> list[np.ndarray]:
     """The links rise from the base and arch over the balls."""
-    pose, poses = rigid(Rotation.from_rotvec((0, 0, -1.6)).as_matrix(), scale * np.array(BASE)), []
-    bend = rigid(Rotation.from_rotvec((0, 0, 0.3)).as_matrix(), (scale * LINK_LENGTH, 0, 0))
+    pose, poses = make_pose(Rotation.from_rotvec((0, 0, -1.6)).as_matrix(), scale * np.array(BASE)), []
+    bend = make_pose(Rotation.from_rotvec((0, 0, 0.3)).as_matrix(), (scale * LINK_LENGTH, 0, 0))
     for _ in range(LINKS):
         poses.append(pose)
         pose = pose @ bend @ _jolt(0.1, 0, random)
-    around = rigid(None, scale * np.array(BALLS_AROUND))
+    around = make_pose(None, scale * np.array(BALLS_AROUND))
     return poses + [around @ _jolt(1, 0.08 * scale, random) for _ in range(BALLS)]
 
 
 def _jolt(angle: float, distance: float, random: np.random.Generator) -> np.ndarray:
-    return rigid(Rotation.from_rotvec(random.normal(0, angle, 3)).as_matrix(), random.normal(0, distance, 3))
+    return make_pose(
+        Rotation.from_rotvec(random.normal(0, angle, 3)).as_matrix(), random.normal(0, distance, 3)
+    )

@@ -15,8 +15,8 @@ from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
-from simbridge.randomization.parameters import SOURCES
-from simbridge.rollout.episode import Episode, Trial, episode_seed
+from simbridge.randomization.parameters import GAP_SOURCES
+from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.tables.writing import write_csv
 
 CASES, TRIALS, SEED = 20, 20, 1
@@ -62,14 +62,14 @@ def planted_faults(data: Path, out: Path) -> Rows:
     with closing(Evaluator(config, journal=out / "planted.jsonl")) as evaluator:
         (place,) = evaluator.settings
         for case in range(CASES):
-            source = SOURCES[case % len(SOURCES)]
+            source = GAP_SOURCES[case % len(GAP_SOURCES)]
             for fault in _faults(source, np.random.default_rng([SEED, case])):
                 trials = [
                     Trial(
                         *place,
                         "plain",
                         n,
-                        episode_seed(1000 * SEED + case + 1, n),
+                        derive_episode_seed(1000 * SEED + case + 1, n),
                         (fault,),
                         record_metrics=True,
                     )

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import trimesh
 
-from reconstruct.bodies.convex_decomposition import lighter
-from reconstruct.bodies.rigid import MESH_TRIANGLES
+from reconstruct.bodies.convex_decomposition import decimate_closed_mesh
+from reconstruct.bodies.rigid import MAX_OBJECT_TRIANGLES
 from reconstruct.bodies.solids import complete_solids
 from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import invert
@@ -34,7 +34,9 @@ def reconstruct_bodies(scan: Path, geometry_only: bool = False) -> tuple[list[tr
     solids = complete_solids(segmentation.instances, surface, views, device)
     scan_from_scene = invert(fusion.scene_from_scan)
     meshes = [
-        lighter(solid.mesh, MESH_TRIANGLES).apply_transform(scan_from_scene @ solid.scene_from_object)
+        decimate_closed_mesh(solid.mesh, MAX_OBJECT_TRIANGLES).apply_transform(
+            scan_from_scene @ solid.scene_from_object
+        )
         for solid in solids
         if solid is not None
     ]

@@ -16,9 +16,9 @@ from benchmarks.gsplat_model import NAMES, GsplatModel
 from benchmarks.scenes import SeededScan, decibels_apart, seeded
 from benchmarks.timing import Rows, now
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.loss import color_loss
+from cuda_kernels.loss import compute_color_loss
 from cuda_kernels.rasterize import render
-from reconstruct.splats.photos import mean_color, photos_of
+from reconstruct.splats.photos import compute_mean_color, make_photos
 
 LEVEL = 0.1  # dB. A run has levelled off once it is this close to its best.
 PATIENCE = 2000  # Steps without a gain of LEVEL, after which gsplat is stopped.
@@ -75,8 +75,8 @@ def _levelled(checks: list[Check]) -> Check:
 
 def _judge(scan: SeededScan) -> Callable[[Gaussians], float]:
     """Held-out PSNR, over black or over the photos' mean colour, whichever suits the splats better."""
-    photos = photos_of(scan.frames.references, scan.seeds.device)
-    backgrounds = ([0.0, 0.0, 0.0], mean_color(scan.frames.training))
+    photos = make_photos(scan.frames.references, scan.seeds.device)
+    backgrounds = ([0.0, 0.0, 0.0], compute_mean_color(scan.frames.training))
 
     def over(splats: Gaussians, background: list[float]) -> float:
         drawn = (render(splats, photo.camera, background=background).color for photo in photos)
@@ -104,7 +104,7 @@ def _our_run(scan: SeededScan) -> Iterator[Gaussians]:
 
 def _gsplat_run(scan: SeededScan) -> Iterator[Gaussians]:
     """Its defaults, sped up with fused Adam and our fused loss."""
-    model = GsplatModel(_as_gsplat_starts(scan.seeds), photos_of(scan.frames.training, scan.seeds.device))
+    model = GsplatModel(_as_gsplat_starts(scan.seeds), make_photos(scan.frames.training, scan.seeds.device))
     eyes = np.array([photo.world_from_camera[:3, 3] for photo in model.photos])
     scene_scale = 1.1 * float(np.linalg.norm(eyes - eyes.mean(axis=0), axis=1).max())
     optimizers = {
@@ -119,7 +119,7 @@ def _gsplat_run(scan: SeededScan) -> Iterator[Gaussians]:
         image, _, seen = model.draw(number, min(step // STEPS_PER_DEGREE, 3), packed=False)
         strategy.step_pre_backward(model.parameters, optimizers, state, step, seen)
         planes = image.permute(0, 3, 1, 2)
-        planes.backward(color_loss(planes.detach(), model.photos[number].color)[1])
+        planes.backward(compute_color_loss(planes.detach(), model.photos[number].color)[1])
         for optimizer in optimizers.values():
             optimizer.step()
             optimizer.zero_grad()

@@ -13,7 +13,7 @@ from benchmarks.crowds import SIDE, Crowd, crowd_in
 from benchmarks.scenes import decibels_apart, on_the_gpu
 from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
 from cuda_kernels.gaussians import concatenate
-from cuda_kernels.through_gsplat import cameras_of
+from cuda_kernels.through_gsplat import to_gsplat_cameras
 
 ENVIRONMENTS = 64
 
@@ -38,7 +38,7 @@ class GsplatCrowd:
             )
         )
         self._first, self._degree = len(crowd.still), whole.degree
-        self._cameras = [tensor[:, None] for tensor in cameras_of(crowd.views(), whole.device)]
+        self._cameras = [tensor[:, None] for tensor in to_gsplat_cameras(crowd.views(), whole.device)]
         self._own_means = torch.stack([body.means for body in crowd.moving])
         self._own_wxyz = torch.stack([body.wxyz for body in crowd.moving])
         poses = crowd.scene_from_body[:, 1:]

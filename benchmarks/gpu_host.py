@@ -19,23 +19,23 @@ import torch
 
 from benchmarks.timing import Rows, in_turns, now
 from cuda_kernels.adam import VisibleAdam
-from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.backends.choice import get_backend
 from cuda_kernels.backends.cuda import CudaBackend
-from cuda_kernels.backends.interface import Argument
+from cuda_kernels.backends.interface import KernelArgument
 from cuda_kernels.checks import CHECKS
 from cuda_kernels.gpus.driver import query_driver
 from cuda_kernels.gpus.toolchain import read_toolchain
 from cuda_kernels.gpus.verification import verify_gpu
 from cuda_kernels.known_answers.fusion import TRUNCATION_VOXELS, generate_frames
 from cuda_kernels.known_answers.splats import BACKGROUND, BODY_COUNT, generate_scene
-from cuda_kernels.known_answers.workload import REALISTIC, Workload
-from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.known_answers.workload import REALISTIC_WORKLOAD, Workload
+from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
-from cuda_kernels.stage import Stage
+from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.tsdf import TsdfVolume
 
 ROOT = Path(__file__).parents[1]
-LARGE = replace(REALISTIC, width=1280, height=720, gaussians=1_000_000, environments=64)
+LARGE = replace(REALISTIC_WORKLOAD, width=1280, height=720, gaussians=1_000_000, environments=64)
 POLICY_IMAGE_PX = 224
 NEGLIGIBLE_RATE = 1e-8  # The Gaussians barely move, so every step does the same work.
 
@@ -53,13 +53,13 @@ PARTS = {
 
 def time_kernels(device: torch.device, workload: Workload) -> Rows:
     """Time every launch of the checks, waiting for the GPU before and after it. A first pass warms up."""
-    backend = backend_for(device)
+    backend = get_backend(device)
     assert isinstance(backend, CudaBackend)
     launch = backend.launcher
     seconds: defaultdict[str, float] = defaultdict(float)
     launches: Counter[str] = Counter()
 
-    def launch_timed(kernel: str, blocks: int, arguments: Sequence[Argument | None]) -> None:
+    def launch_timed(kernel: str, blocks: int, arguments: Sequence[KernelArgument | None]) -> None:
         started = now()
         launch(kernel, blocks, arguments)
         seconds[kernel] += now() - started
@@ -94,15 +94,15 @@ def _prepare_operations(
 
     def train() -> None:
         rendering = render(optimizer.gaussians, view, bodies)
-        _, d_color = color_loss(rendering.color, photo.color)
-        d_opacity, d_depth = depth_gradient(rendering, photo.depth, weight=1.0, knee=0.1)
+        _, d_color = compute_color_loss(rendering.color, photo.color)
+        d_opacity, d_depth = compute_depth_gradient(rendering, photo.depth, weight=1.0, knee=0.1)
         optimizer.step(render_backward(rendering, d_color, d_opacity, d_depth), [NEGLIGIBLE_RATE] * 6)
 
     yield f"A training step at {size}", train
 
     side = min(POLICY_IMAGE_PX, workload.height)
     scene = generate_scene(replace(workload, width=side, height=side), workload.environments)
-    stage = Stage(scene.gaussians.to(device), scene.bodies, BODY_COUNT, BACKGROUND)
+    stage = BatchRenderer(scene.gaussians.to(device), scene.bodies, BODY_COUNT, BACKGROUND)
     backdrop = stage.cache_static_layer(scene.views[:1])
     environments = f"{workload.environments} environments at {side}x{side}"
     yield environments, lambda: stage.render(scene.views)
@@ -180,8 +180,8 @@ def main() -> None:
     if verdict.obstacle is not None:
         sys.exit(f"{gpu} is not usable. {verdict.obstacle}")
     device = torch.device("cuda", gpu.index)
-    report("Kernels", time_kernels(device, REALISTIC))
-    report("Operations", time_operations(device, (REALISTIC, LARGE)))
+    report("Kernels", time_kernels(device, REALISTIC_WORKLOAD))
+    report("Operations", time_operations(device, (REALISTIC_WORKLOAD, LARGE)))
     torch.cuda.empty_cache()
     report("Further steps", run_commands(options.data and options.data.resolve(), out, deadline))
     sys.exit(any(outcome.startswith("failed") for _, outcome in tables["Further steps"]))

@@ -16,7 +16,7 @@ from benchmarks.crowds import crowd_in
 from benchmarks.scenes import MILLION, generated
 from benchmarks.steps import OurStep
 from benchmarks.timing import Rows
-from cuda_kernels.backends.cuda import SOURCES
+from cuda_kernels.backends.cuda import KERNEL_FILES
 
 NANOSECONDS = "gpu__time_duration.sum"
 SHARES = {
@@ -39,7 +39,7 @@ def gpu_limits(data: Path, out: Path) -> Rows:
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
     launches = defaultdict(list)
     for row in csv.DictReader(line for line in lines if line.startswith('"')):
-        if row["Kernel Name"] in SOURCES:
+        if row["Kernel Name"] in KERNEL_FILES:
             work = next(work for work in WORKS if any(work in cell for cell in row.values()))
             launches[work, row["Kernel Name"]].append([float(row[m].replace(",", "")) for m in metrics])
     for names, counters in launches.items():

@@ -11,8 +11,8 @@ from benchmarks.gsplat_model import GsplatModel
 from benchmarks.scenes import Splats, decibels_apart, on_the_gpu
 from benchmarks.steps import RATE, OurStep, peak_on_gpu
 from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
-from cuda_kernels.adam import BETAS, EPSILON
-from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.adam import ADAM_BETAS, ADAM_EPSILON
+from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Rendering
 from reconstruct.splats.training import DEPTH_KNEE, DEPTH_WEIGHT, SSIM_SHARE
@@ -26,7 +26,7 @@ class GsplatStep:
         self._numbers, self._packed, self._selective = cycle(range(len(splats.photos))), packed, selective
         groups = [{"params": [tensor], "lr": RATE} for tensor in self._model.parameters.values()]
         kind = gsplat.SelectiveAdam if selective else partial(torch.optim.Adam, fused=True)
-        self._adam = kind(groups, eps=EPSILON, betas=BETAS)
+        self._adam = kind(groups, eps=ADAM_EPSILON, betas=ADAM_BETAS)
 
     def __call__(self) -> None:
         number = next(self._numbers)
@@ -36,8 +36,8 @@ class GsplatStep:
         photo, planes = self._model.photos[number], image.detach().permute(0, 3, 1, 2).contiguous()
         color, depth = planes[:, :3], planes[:, 3]
         drawn = Rendering(color, opacity.detach()[..., 0], depth, depth, depth)
-        d_opacity, d_depth = depth_gradient(drawn, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
-        d_image = torch.cat([color_loss(color, photo.color, SSIM_SHARE)[1], d_depth[:, None]], dim=1)
+        d_opacity, d_depth = compute_depth_gradient(drawn, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
+        d_image = torch.cat([compute_color_loss(color, photo.color, SSIM_SHARE)[1], d_depth[:, None]], dim=1)
         torch.autograd.backward([image, opacity], [d_image.permute(0, 2, 3, 1), d_opacity[..., None]])
         if not self._selective:
             self._adam.step()
@@ -83,7 +83,7 @@ def _agreement(splats: Splats) -> str:
     """Of colour, and of the gradients of one colour loss. gsplat lets alpha reach 0.999, and we 0.99."""
     photo, model = splats.photos[0], GsplatModel(splats.gaussians, splats.photos)
     ours, theirs = render(splats.gaussians, photo.camera), model.draw(0, splats.gaussians.degree)[0]
-    d_color, nothing = color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
+    d_color, nothing = compute_color_loss(ours.color, photo.color)[1], torch.zeros_like(ours.opacity)
     gradients = render_backward(ours, d_color, nothing, nothing).parameters.tensors()
     expected = torch.autograd.grad(theirs, list(model.parameters.values()), d_color.permute(0, 2, 3, 1))
     error = max(float((a - b.view_as(a)).norm() / b.norm()) for a, b in zip(gradients, expected, strict=True))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.through_gsplat import cameras_of
+from cuda_kernels.through_gsplat import to_gsplat_cameras
 from reconstruct.splats.photos import Photo
 
 NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")
@@ -18,7 +18,7 @@ class GsplatModel:
         tensors = dict(zip(NAMES, gaussians.tensors(), strict=True)) | {"sh0": gaussians.sh_dc[:, None]}
         self.parameters = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in tensors.items()}
         self.photos = photos
-        self._cameras = [cameras_of(photo.camera, gaussians.device) for photo in photos]
+        self._cameras = [to_gsplat_cameras(photo.camera, gaussians.device) for photo in photos]
 
     def draw(self, number: int, degree: int, **options: Any) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The (1, H, W, channels) image from a photo's camera, its opacity, and what gsplat saw."""

@@ -10,15 +10,15 @@ from scipy.spatial.transform import Rotation
 from benchmarks.hidden_motors import SPEED
 from benchmarks.learning import BOX, table_scene
 from benchmarks.timing import Rows
-from reconstruct.physics.settling import GRAVITY
+from reconstruct.physics.settling import GRAVITY_M_S2
 from reconstruct.scene.manifest import Manifest, SceneObject
-from simbridge.randomization.ranges import support_under
+from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid.contact import Table, fit_contact
+from simbridge.sysid.contact import ContactTestbed, fit_contact
 from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import Run, from_poses
-from simbridge.sysid.validation import opened
+from simbridge.sysid.motion_logs import ObjectRun, make_object_run
+from simbridge.sysid.validation import read_complete_manifest
 
 SEEDS = range(10)
 RUNS, TRACKER_RATE = 8, 120
@@ -30,7 +30,7 @@ TRACKER_NOISE_M, TRACKER_NOISE_RAD, TILT = 0.0002, 0.002, 0.02  # The last is of
 def contact_exploration(data: Path, out: Path) -> Rows:
     """Random runs are drawn from the same slides and drops as the proposed ones are chosen from."""
     yield ["Seed", "Error of the values: proposed", "Random"]
-    scene, manifest = opened(table_scene(out, 0))
+    scene, manifest = read_complete_manifest(table_scene(out, 0))
     errors = []
     for seed in SEEDS:
         errors.append(contact_errors_after_each(scene, manifest, _box(manifest), seed))
@@ -44,15 +44,18 @@ def contact_errors_after_each(
     """The RMS error of friction and restitution, in their typical sizes. An open one stays as it was."""
     rng, (possible, offered) = np.random.default_rng([seed, 3]), on_offer(scene, manifest, entry)
     hidden, errors = rng.uniform(*HIDDEN_CONTACT), []
-    for plan in (planning.choose(offered, possible, runs), planning.at_random(offered, runs, rng)):
+    for plan in (
+        planning.choose_experiments(offered, possible, runs),
+        planning.sample_experiments(offered, runs, rng),
+    ):
         fit = contact_fitted(scene, manifest, entry, hidden, plan, rng)
         found = [
-            getattr(entry, name).value * getattr(support_under(manifest, entry), name).value
+            getattr(entry, name).value * getattr(find_object_support(manifest, entry), name).value
             if estimate.uncertainty is None
             else estimate.value
             for name, estimate in fit.items()
         ]
-        errors.append(float(np.sqrt(np.mean(((found - hidden) / planning.SIZES) ** 2))))
+        errors.append(float(np.sqrt(np.mean(((found - hidden) / planning.UNINFORMED_DEVIATIONS) ** 2))))
     return errors
 
 
@@ -67,13 +70,15 @@ def contact_fitted(
     """From the noisy poses alone of a simulated object whose friction and restitution are `hidden`."""
     center, stored = np.array(entry.center_of_mass.value), np.array(entry.scene_from_object)[:3, :3]
     runs, still = [], np.zeros(3)
-    resting = Run(np.zeros(1), (stored @ center)[None], stored[None], still, still, still)
-    with closing(Table(scene, manifest, entry, support_under(manifest, entry), center, [resting])) as table:
+    resting = ObjectRun(np.zeros(1), (stored @ center)[None], stored[None], still, still, still)
+    with closing(
+        ContactTestbed(scene, manifest, entry, find_object_support(manifest, entry), center, [resting])
+    ) as table:
         for each in plan:
             table.set_contact(*hidden * rng.normal(1, PATCHINESS, 2))
             turn = Rotation.from_rotvec(rng.normal(0, TILT * bool(each.height), 3)).as_matrix()
             velocity = each.speed * np.array([np.cos(each.heading), np.sin(each.heading), 0])
-            first = Run(
+            first = ObjectRun(
                 resting.times,
                 np.add(resting.positions, (0, 0, each.height)),
                 (turn @ stored)[None],
@@ -81,12 +86,14 @@ def contact_fitted(
                 still,
                 still,
             )
-            seconds = 0.1 + each.speed / (hidden[0] * GRAVITY) + 4 * np.sqrt(2 * each.height / GRAVITY)
+            seconds = (
+                0.1 + each.speed / (hidden[0] * GRAVITY_M_S2) + 4 * np.sqrt(2 * each.height / GRAVITY_M_S2)
+            )
             times = np.arange(0, seconds, 1 / TRACKER_RATE)
             positions, rotations = table.simulate_run(first, times)
             wobble = Rotation.from_rotvec(rng.normal(0, TRACKER_NOISE_RAD, positions.shape))
             positions += rng.normal(0, TRACKER_NOISE_M, positions.shape)
-            runs.append(from_poses(times, positions, wobble * Rotation.from_matrix(rotations)))
+            runs.append(make_object_run(times, positions, wobble * Rotation.from_matrix(rotations)))
         return vars(fit_contact(table, runs))
 
 
@@ -94,8 +101,8 @@ def on_offer(
     scene: Path, manifest: Manifest, entry: SceneObject
 ) -> tuple[np.ndarray, list[planning.Experiment]]:
     with closing(World(scene, manifest)) as world:
-        possible = planning.possible_values(world, entry)
-        return possible, planning.candidates(world, entry, possible[0, 0], SPEED)
+        possible = planning.sample_prior(world, entry)
+        return possible, planning.list_experiments(world, entry, possible[0, 0], SPEED)
 
 
 def _box(manifest: Manifest) -> SceneObject:

@@ -7,14 +7,20 @@ import numpy as np
 
 from benchmarks.learning import table_scene
 from benchmarks.timing import Rows
-from reconstruct.scene.manifest import Manifest, Motors, Physical
+from reconstruct.scene.manifest import Manifest, Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from simbridge.sim.world import World
-from simbridge.sysid.actuator_exploration import Room, commands_of, find_room, propose, random_legs
-from simbridge.sysid.actuator_response import LIMITS, NAMES, typical
+from simbridge.sysid.actuator_exploration import (
+    JointBox,
+    design_excitation,
+    find_free_joint_box,
+    sample_segments,
+    segments_to_commands,
+)
+from simbridge.sysid.actuator_response import LIMIT_INDICES, PARAMETER_NAMES, compute_parameter_scales
 from simbridge.sysid.actuators import fit_motors
 from simbridge.sysid.joint_logs import JointLog
-from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.robot_bench import RobotTestbed
 
 SEEDS, SECONDS, RATE, SPEED = range(10), 12.0, 50.0, 0.4
 ENCODER_NOISE = 0.001
@@ -34,15 +40,15 @@ def exploration(data: Path, out: Path) -> Rows:
 def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]:
     """The RMS error of the fitted values, in their typical sizes, after a proposed and a random motion."""
     rng = np.random.default_rng([seed, 1])
-    with closing(Rig(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
+    with closing(RobotTestbed(scene, manifest)) as rig, closing(World(scene, manifest)) as world:
         room, names = (
-            find_room(world, SPEED * rig.max_speeds, np.random.default_rng(seed)),
+            find_free_joint_box(world, SPEED * rig.max_speeds, np.random.default_rng(seed)),
             rig.kinematics.names,
         )
         hidden, sizes, counted = hidden_motors(rig, room, rng)
         motions = (
-            propose(scene, manifest, SECONDS, RATE, SPEED, seed).commands,
-            commands_of(random_legs(rng, 1, SECONDS, len(names)), room, RATE)[:, 0],
+            design_excitation(scene, manifest, SECONDS, RATE, SPEED, seed).commands,
+            segments_to_commands(sample_segments(rng, 1, SECONDS, len(names)), room, RATE)[:, 0],
         )
         errors = []
         for commands in motions:
@@ -53,16 +59,16 @@ def errors_after_each(scene: Path, manifest: Manifest, seed: int) -> list[float]
 
 
 def hidden_motors(
-    rig: Rig, room: Room, rng: np.random.Generator
+    rig: RobotTestbed, room: JointBox, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(joints, values): as drawn, their typical sizes, and which of them count."""
     loads = np.abs(rig.compute_gravity_torques(rng.uniform(room.low, room.high, (50, len(room.home))))).max(0)
-    sizes = typical(loads)
+    sizes = compute_parameter_scales(loads)
     # What is per newton metre means nothing in a joint that bears no load.
-    counted = np.array([(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in NAMES]).T
-    counted[:, LIMITS] = False
+    counted = np.array([(loads > 0.02 * loads.max()) | ("per_nm" not in name) for name in PARAMETER_NAMES]).T
+    counted[:, LIMIT_INDICES] = False
     hidden = sizes * rng.uniform(0.1, 1.3, sizes.shape)
-    hidden[:, 0], hidden[:, LIMITS] = hidden[0, 0], 0
+    hidden[:, 0], hidden[:, LIMIT_INDICES] = hidden[0, 0], 0
     return hidden, sizes, counted
 
 
@@ -77,7 +83,8 @@ def logged(
 ) -> JointLog:
     """What a simulated robot with these `hidden` values, (joints, values), and noisy encoders would log."""
     values = [
-        dict(zip(NAMES, (Physical[float](value=v) for v in row), strict=True)) for row in hidden.tolist()
+        dict(zip(PARAMETER_NAMES, (PhysicalValue[float](value=v) for v in row), strict=True))
+        for row in hidden.tolist()
     ]
     delay, *_ = [own.pop("delay_s") for own in values]
     motors = Motors(delay_s=delay, joints=dict(zip(joints, values, strict=True)))
@@ -85,6 +92,6 @@ def logged(
         update={"robot": manifest.require_robot().model_copy(update={"motors": motors})}
     )
     all_joints = np.ones(len(joints), bool)
-    with closing(Rig(scene, real)) as rig:
+    with closing(RobotTestbed(scene, real)) as rig:
         angles = rig.replay(JointLog(RATE, commands, commands, all_joints))
     return JointLog(RATE, commands, angles + rng.normal(0, noise, angles.shape), all_joints)

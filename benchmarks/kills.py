@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.data_folder import real_scans
 from benchmarks.timing import Rows
-from reconstruct.runtime.hashing import file_digest
-from reconstruct.runtime.receipts import files_under
+from reconstruct.runtime.hashing import hash_file
+from reconstruct.runtime.receipts import list_output_files
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
@@ -116,7 +116,7 @@ def _unlike(scenes: Path, unbroken: Path) -> int:
 
     def contents(folder: Path) -> dict[str, str]:
         load_scene(folder, "cpu")
-        return {name: file_digest(folder / name) for name in files_under(folder)}
+        return {name: hash_file(folder / name) for name in list_output_files(folder)}
 
     folders = (path for path in scenes.glob("[!.]*") if path.is_dir())
     return sum(contents(folder) != contents(unbroken / folder.name) for folder in folders)

@@ -29,7 +29,7 @@ import trimesh
 from scipy.optimize import least_squares
 
 from benchmarks.timing import Rows
-from reconstruct.bodies.booleans import union
+from reconstruct.bodies.booleans import unite_meshes
 from reconstruct.bodies.mass_prior import (
     HOUSEHOLD_PRIOR,
     MassPrior,
@@ -151,11 +151,13 @@ def make_solid(form: str, size: np.ndarray, wall: float = SCANNED_WALL_M) -> tri
     if form == "open_box":
         return _box((0, 0, 0), size).difference(_box((wall, wall, wall), (x - wall, y - wall, 2 * z)))
     if form == "tool":  # A head across the end of a thinner handle.
-        return union([_box((0, 0, 0), (x / 5, y, z)), _box((0, 0.35 * y, 0.2 * z), (x, 0.65 * y, 0.8 * z))])
+        return unite_meshes(
+            [_box((0, 0, 0), (x / 5, y, z)), _box((0, 0.35 * y, 0.2 * z), (x, 0.65 * y, 0.8 * z))]
+        )
     if form == "frame":  # A top on four legs.
         leg = 0.1 * min(x, y)
         legs = [_box((i, j, 0), (i + leg, j + leg, z)) for i, j in product((0, x - leg), (0, y - leg))]
-        return union([_box((0, 0, z - leg), size), *legs])
+        return unite_meshes([_box((0, 0, z - leg), size), *legs])
     raise ValueError(f"{TABLE.name} has the unknown form {form!r}.")
 
 

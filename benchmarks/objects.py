@@ -12,22 +12,22 @@ from benchmarks.plain_bullet import pybullet
 from benchmarks.product import simbridge
 from benchmarks.tabletops import crowded_tabletop, surface_error
 from benchmarks.timing import Rows
-from reconstruct.core.pinhole import centred, rays
-from reconstruct.core.transforms import about_z, look_at, rigid, transform_points
+from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z, transform_points
 from reconstruct.physics.bullet import Client
-from reconstruct.physics.settling import drifts
+from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest, read_triangles
-from simbridge.demo.ground_truth import compare
-from simbridge.demo.shapes import WALL_M
-from simbridge.demo.tabletop import Tabletop, studio_of, write_scan
+from simbridge.demo.ground_truth import compare_with_ground_truth
+from simbridge.demo.shapes import WALL_THICKNESS_M
+from simbridge.demo.tabletop import Tabletop, make_ray_caster, write_scan
 from simbridge.robots.model import PANDA
 from simbridge.scene import load_scene
 from simbridge.sim.world import World
 
 SEEDS = range(10)
 FRAMES, SIZE = 30, (640, 480)
-INTRINSICS = centred(600, *SIZE)
+INTRINSICS = make_centered_intrinsics(600, *SIZE)
 BEARINGS, ELEVATIONS = np.radians([20, 140, 260]), np.radians([38, 55, 65])  # None is a view of the scan.
 SHADOWED = 0.03  # The least darkening that counts, from 0 to 1.
 BALL_RADIUS_M = 0.012
@@ -45,7 +45,9 @@ def built(out: Path, seed: int) -> tuple[Tabletop, Path]:
 
 def viewpoints(distance: float = 0.6) -> list[np.ndarray]:
     """`table_from_camera`."""
-    ways = (about_z(a) @ (np.cos(e), 0, np.sin(e)) for a, e in zip(BEARINGS, ELEVATIONS, strict=True))
+    ways = (
+        rotation_about_z(a) @ (np.cos(e), 0, np.sin(e)) for a, e in zip(BEARINGS, ELEVATIONS, strict=True)
+    )
     return [look_at(distance * way, (0, 0, 0.02)) for way in ways]
 
 
@@ -65,7 +67,7 @@ def tabletops(data: Path, out: Path) -> Rows:
         manifest = read_manifest(scene)
         scene_from_table, comparison = (
             manifest.scene_from_scan @ tabletop.scan_from_table,
-            compare(tabletop, manifest),
+            compare_with_ground_truth(tabletop, manifest),
         )
         errors, cups = [], []
         for match in comparison.matches:
@@ -79,7 +81,7 @@ def tabletops(data: Path, out: Path) -> Rows:
             f"{len(errors)} of {len(tabletop.objects)}",
             str(len(comparison.extras)),
             f"{1000 * max(errors):.2f} mm",
-            f"{1000 * max(drifts(scene, manifest, 10)):.2f} mm",
+            f"{1000 * max(measure_drifts(scene, manifest, 10)):.2f} mm",
             f"{sum(cups)} of {len(cups)}",
             *_bare_table(tabletop, scene, scene_from_table),
         ]
@@ -120,12 +122,13 @@ def _catches_a_ball(scene: Path, bounds: np.ndarray) -> bool:
         load_scene(scene, "cpu").add_to(client.id)
         start = (*bounds.mean(axis=0)[:2], bounds[1, 2] + 0.05)
         sphere = pybullet.createCollisionShape(pybullet.GEOM_SPHERE, BALL_RADIUS_M, physicsClientId=client.id)
-        ball = client.add_body(0.02, sphere, pose=rigid(None, start))
+        ball = client.add_body(0.02, sphere, pose=make_pose(None, start))
         for _ in range(480):
             client.step()
         place = np.array(client.get_base_pose(ball).position)
     return bool(
-        np.linalg.norm(place[:2] - start[:2]) < 0.03 and abs(place[2] - BALL_RADIUS_M - WALL_M) < 0.01
+        np.linalg.norm(place[:2] - start[:2]) < 0.03
+        and abs(place[2] - BALL_RADIUS_M - WALL_THICKNESS_M) < 0.01
     )
 
 
@@ -133,11 +136,15 @@ def _bare_table(tabletop: Tabletop, folder: Path, scene_from_table: np.ndarray) 
     """Where an object hid or darkened the table: the worst view's PSNR and 99th percentile of depth."""
     scene, studios = (
         load_scene(folder, "cpu"),
-        [studio_of(each) for each in (tabletop, replace(tabletop, objects=[]))],
+        [make_ray_caster(each) for each in (tabletop, replace(tabletop, objects=[]))],
     )
-    away, ratios, gaps = {entry.name: rigid(None, (0, 0, -100)) for entry in scene.manifest.objects}, [], []
+    away, ratios, gaps = (
+        {entry.name: make_pose(None, (0, 0, -100)) for entry in scene.manifest.objects},
+        [],
+        [],
+    )
     for pose in viewpoints():
-        ways = rays(INTRINSICS, SIZE[::-1])
+        ways = make_pixel_rays(INTRINSICS, SIZE[::-1])
         (full, full_depth, _), (bare, depth, _) = (
             each.cast(pose[:3, 3], ways @ pose[:3, :3].T) for each in studios
         )

@@ -16,10 +16,10 @@ import numpy as np
 import open3d as o3d
 from PIL import Image
 
-from reconstruct.runtime.native_output import silenced
-from reconstruct.scans.depth import resampled
+from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.scans.depth import resample_nearest
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.views import resized
+from reconstruct.scans.views import resize_color
 
 WIDTH = 640
 
@@ -27,7 +27,7 @@ WIDTH = 640
 def open3d_poses(scan: Scan) -> np.ndarray:
     """Odometry, loop closures and a pose graph. Up to 100 frames, with colour, are one of its fragments."""
     sys.path.append(str(Path(o3d.__file__).parent / "examples" / "reconstruction_system"))
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), silenced():
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), silence_native_output():
         system, config = import_module("make_fragments"), {"path_dataset": folder}
         import_module("initialize_config").initialize_config(config)
         (Path(folder) / config["folder_fragment"]).mkdir()
@@ -36,8 +36,10 @@ def open3d_poses(scan: Scan) -> np.ndarray:
         )
         for frame, color_file, depth_file in zip(scan, colors, depths, strict=True):
             assert frame.color is not None
-            color, intrinsics = resized(frame.color, frame.color_intrinsics, WIDTH / frame.color.shape[1])
-            depth = resampled(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
+            color, intrinsics = resize_color(
+                frame.color, frame.color_intrinsics, WIDTH / frame.color.shape[1]
+            )
+            depth = resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
             Image.fromarray(color).save(color_file, compress_level=1)
             Image.fromarray(np.rint(1000 * depth).astype(np.uint16)).save(depth_file, compress_level=1)
         camera = o3d.camera.PinholeCameraIntrinsic(WIDTH, len(color), intrinsics)

@@ -1,8 +1,8 @@
 """PyBullet's own client, for the peers and data generators that do not go through simbridge."""
 
-from reconstruct.runtime.native_output import silenced
+from reconstruct.runtime.native_output import silence_native_output
 
-with silenced():  # PyBullet prints a banner.
+with silence_native_output():  # PyBullet prints a banner.
     import pybullet
     from pybullet_utils.bullet_client import BulletClient
 
@@ -11,7 +11,7 @@ __all__ = ["BulletClient", "connect", "pybullet"]
 
 def connect() -> BulletClient:
     """Start a simulation without a window, which reads every mesh file afresh."""
-    with silenced():
+    with silence_native_output():
         client = BulletClient(pybullet.DIRECT)
     client.setPhysicsEngineParameter(enableFileCaching=0)
     return client

@@ -12,7 +12,7 @@ from benchmarks.product import (
 )
 from benchmarks.records import update_record
 from benchmarks.timing import Rows
-from reconstruct.physics.settling import drifts
+from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_manifest
 
@@ -41,7 +41,7 @@ def real_objects(data: Path, out: Path) -> Rows:
             yield [scan.name, *[""] * (len(header) - 2), f"Refused: {refusal}"]
             continue
         manifest, cost = read_manifest(scene), build_cost(scan, out)
-        moves = drifts(scene, manifest, DRIFT_S)
+        moves = measure_drifts(scene, manifest, DRIFT_S)
         scans[scan.name] = cost | {
             "objects": [
                 _record_body(entry) | {"drift_m": move}

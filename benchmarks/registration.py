@@ -7,17 +7,17 @@ from pathlib import Path
 from benchmarks.product import simbridge
 from benchmarks.sensor_scans import Sensor, Shot, write_shots
 from benchmarks.timing import Rows
-from reconstruct.core.transforms import rigid
-from reconstruct.scans.formats import find_scans, read_scan, scan_name
-from reconstruct.scans.validation import depth_figures
+from reconstruct.core.transforms import make_pose
+from reconstruct.scans.formats import find_scans, get_scan_name, read_scan
+from reconstruct.scans.validation import measure_depth_stats
 from reconstruct.scene.manifest import Quality
 from reconstruct.scene.reader import read_manifest
 from reconstruct.tracking.registration.register import register_color
-from simbridge.demo.tabletop import orbit
+from simbridge.demo.tabletop import compute_orbit_pose
 
 FRAMES = 40
 REGISTERED = Sensor(640, 480)
-UNREGISTERED = Sensor(640, 480, color_focal_scale=0.9, color_from_depth=rigid(None, (-0.025, 0, 0)))
+UNREGISTERED = Sensor(640, 480, color_focal_scale=0.9, color_from_depth=make_pose(None, (-0.025, 0, 0)))
 MAX_PSNR_LOSS_DB, MAX_DEPTH_ERROR_RATIO = 1.5, 1.2
 MIN_WORKSPACE_PSNR_DB = {"mug": 24.0}
 
@@ -27,8 +27,8 @@ def registration(data: Path, out: Path) -> Rows:
     yield ["Scan", "Figure", "Measured", "Target", "Met"]
     yield from _compare_generated(out / "registration")
     for path in find_scans(data / "scans") if (data / "scans").is_dir() else []:
-        scan, name = read_scan(path), scan_name(path)
-        depth = depth_figures(scan).median
+        scan, name = read_scan(path), get_scan_name(path)
+        depth = measure_depth_stats(scan).median
         started = time.perf_counter()
         found = register_color(scan, depth).registration
         yield [name, "Time to register", f"{time.perf_counter() - started:.1f} s", "", ""]
@@ -46,7 +46,9 @@ def registration(data: Path, out: Path) -> Rows:
 def _compare_generated(out: Path) -> Iterator[list[str]]:
     figures = []
     for name, sensor in (("registered", REGISTERED), ("unregistered", UNREGISTERED)):
-        scan = write_shots(out / f"{name}-scan", (Shot(sensor, orbit(k / FRAMES)) for k in range(FRAMES)))
+        scan = write_shots(
+            out / f"{name}-scan", (Shot(sensor, compute_orbit_pose(k / FRAMES)) for k in range(FRAMES))
+        )
         quality = _build(scan, out / name, "--hold-out")
         assert quality.psnr_db is not None and quality.median_depth_error_m is not None
         figures.append((quality.psnr_db, 1000 * quality.median_depth_error_m))

@@ -12,12 +12,12 @@ from benchmarks.open3d_tracking import open3d_poses
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import rigid, transform_points
+from reconstruct.core.transforms import make_pose, transform_points
 from reconstruct.scans.formats import read_scan
-from reconstruct.scans.validation import depth_figures
+from reconstruct.scans.validation import measure_depth_stats
 from reconstruct.scene.reader import read_manifest
-from reconstruct.tracking.feature_matching import best_motion
-from reconstruct.tracking.tracker import tracked
+from reconstruct.tracking.feature_matching import fit_kabsch
+from reconstruct.tracking.tracker import track_scan
 from simbridge.demo.tabletop import make_tabletop, write_scan
 
 ORBIT, LONG_ORBIT = (96, 640, 480), (3000, 320, 240)  # Frames, width and height.
@@ -41,7 +41,7 @@ def tracking(data: Path, out: Path) -> Rows:
         truth = {frame.timestamp: frame.world_from_camera for frame in given.stored}
         scan = given.with_frame_poses(dict.fromkeys(range(len(given))))
         try:
-            ours = tracked(scan, depth_figures(scan).median)
+            ours = track_scan(scan, measure_depth_stats(scan).median)
         except InputError as refusal:
             yield [path.name, f"Refused: {refusal}", "", ""]
             continue
@@ -62,7 +62,9 @@ def disturbed(data: Path, out: Path) -> Rows:
         shutil.copytree(path, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
         for file in sorted(copy.rglob("*.pose.txt")):
             turn, shift = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
-            jolt = rigid(Rotation.from_rotvec(np.radians(JOLT_DEGREES) * turn).as_matrix(), JOLT_M * shift)
+            jolt = make_pose(
+                Rotation.from_rotvec(np.radians(JOLT_DEGREES) * turn).as_matrix(), JOLT_M * shift
+            )
             np.savetxt(file, np.loadtxt(file) @ jolt)
         scenes = [out / "held-out" / scan.name for scan in (path, copy)]
         for scan, scene in zip((path, copy), scenes, strict=True):
@@ -103,5 +105,5 @@ def _posed_scans(data: Path) -> list[Path]:
 def _error(poses: np.ndarray, true_poses: np.ndarray) -> str:
     """The RMS distance between the cameras after the best rigid motion."""
     ours, theirs = poses[:, :3, 3], true_poses[:, :3, 3]
-    gaps = transform_points(best_motion(ours, theirs), ours) - theirs
+    gaps = transform_points(fit_kabsch(ours, theirs), ours) - theirs
     return f"{1000 * np.sqrt(np.mean(np.sum(gaps**2, axis=1))):.1f} mm"

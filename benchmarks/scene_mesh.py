@@ -7,15 +7,15 @@ import open3d as o3d
 from PIL import Image
 from scipy.spatial import KDTree
 
-from reconstruct.core.transforms import invert, rigid, transform_points
+from reconstruct.core.transforms import invert, make_pose, transform_points
 from reconstruct.scene.manifest import Camera
-from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.camera_rig import resize_camera
 from simbridge.rendering.images import View
 from simbridge.scene import Scene
 
 TRIANGLES = 100_000  # Of the background and the objects together.
 SURVEY_SIZE = 480
-FAR_AWAY = rigid(translation=(0.0, 0.0, -1000.0))
+FAR_AWAY = make_pose(translation=(0.0, 0.0, -1000.0))
 
 # In multiples of the median depth. The voxel gives a few times more triangles than are kept.
 VOXEL, DEPTH_LIMIT = 1 / 150, 4.0
@@ -46,7 +46,7 @@ def write_meshes(scene: Scene, folder: Path) -> list[Path]:
 
 
 def _survey(scene: Scene, poses: dict[str, np.ndarray]) -> Survey:
-    cameras = [resized(camera, SURVEY_SIZE) for camera in scene.manifest.scan_cameras]
+    cameras = [resize_camera(camera, SURVEY_SIZE) for camera in scene.manifest.scan_cameras]
     return [(c, scene.render(c.intrinsics, c.mount_from_camera, c.width, c.height, poses)) for c in cameras]
 
 

@@ -10,33 +10,33 @@ import torch
 from benchmarks.data_folder import real_scans
 from benchmarks.timing import now
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
-from cuda_kernels.morton import morton_order
+from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.rasterize import render
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import look_at
-from reconstruct.fusion.tsdf import fuse
+from reconstruct.fusion.tsdf import fuse_tsdf
 from reconstruct.scans.formats import read_scan
-from reconstruct.scene.discs import discs
-from reconstruct.splats.photos import Photo, photos_of
-from reconstruct.splats.presets import RECIPES
-from reconstruct.splats.training import Trainer
+from reconstruct.scene.discs import make_disc_splats
+from reconstruct.splats.photos import Photo, make_photos
+from reconstruct.splats.presets import QUALITY_PRESETS
+from reconstruct.splats.training import SplatTrainer
 from reconstruct.stages.initial_splats import initialize_splats
-from reconstruct.tracking.preparation import Frames, prepare
+from reconstruct.tracking.preparation import FrameSet, prepare_frames
 
-RECIPE = RECIPES["standard"]
+RECIPE = QUALITY_PRESETS["standard"]
 MILLION = 1_000_000
 
 
 @dataclass(frozen=True)
 class SeededScan:
-    frames: Frames
+    frames: FrameSet
     typical_depth: float
     seeds: Gaussians
     seconds: float  # Of reading, fusing and seeding.
 
-    def trainer(self) -> Trainer:
+    def trainer(self) -> SplatTrainer:
         photo_count = sum(view.color is not None for view in self.frames.training)
-        return Trainer(self.seeds, RECIPE, photo_count, self.typical_depth)
+        return SplatTrainer(self.seeds, RECIPE, photo_count, self.typical_depth)
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Splats:
 @cache
 def seeded(path: Path, device: torch.device) -> SeededScan:
     """A scan as a build has it when training starts."""
-    started, prepared = now(), prepare(read_scan(path), RECIPE.longest_side, hold_out=True)
+    started, prepared = now(), prepare_frames(read_scan(path), RECIPE.longest_side, hold_out=True)
     views, depth = prepared.frames.training, prepared.typical_depth
     seeds = initialize_splats(
-        fuse(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, RECIPE, device
+        fuse_tsdf(views, depth, prepared.mismatch, device, prepared.streamed), views, depth, RECIPE, device
     )
     return SeededScan(prepared.frames, depth, seeds, now() - started)
 
@@ -66,7 +66,7 @@ def trained(path: Path, device: torch.device) -> Splats:
     scan = seeded(path, device)
     trainer = scan.trainer()
     trainer.train(scan.frames.training, 1.0)
-    return Splats(path.name, trainer.splats, photos_of(scan.frames.training, device), scan.typical_depth)
+    return Splats(path.name, trainer.splats, make_photos(scan.frames.training, device), scan.typical_depth)
 
 
 @cache
@@ -81,7 +81,7 @@ def generated(count: int, device: torch.device) -> Splats:
     balls = random.uniform((-0.7, -0.5, 0.03), (0.7, 0.5, 0.08), (40, 3))[random.integers(40, size=count)]
     points[on_ball] = (balls + balls[:, 2:] * normals)[on_ball]
     colors = 0.5 + 0.3 * np.sin(20 * points + 3 * normals) + random.normal(0, 0.05, (count, 3))
-    even = discs(points, normals, colors, np.sqrt(4.8 / count)).to(device)  # The area is 4.8 m2.
+    even = make_disc_splats(points, normals, colors, np.sqrt(4.8 / count)).to(device)  # The area is 4.8 m2.
 
     generator = torch.Generator(device).manual_seed(0)
     scales, logits, rest = (
@@ -97,7 +97,7 @@ def generated(count: int, device: torch.device) -> Splats:
         camera = Views.from_poses(intrinsics, pose, 1280, 720).to(device)
         truth = render(even, camera)
         photos.append(Photo(intrinsics, pose, camera, truth.color.clamp(0, 1), truth.depth))
-    return Splats("generated", uneven[morton_order(uneven.means)], photos, 1.3)
+    return Splats("generated", uneven[compute_morton_order(uneven.means)], photos, 1.3)
 
 
 def on_the_gpu(data: Path) -> list[Splats]:

@@ -9,10 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from reconstruct.core.pinhole import centred, rays
-from reconstruct.core.transforms import about_z, look_at
-from simbridge.demo.surfaces import Studio
-from simbridge.demo.tabletop import COLOR_NOISE, FOCAL_LENGTH, SUBPIXELS, make_tabletop, studio_of
+from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
+from reconstruct.core.transforms import look_at, rotation_about_z
+from simbridge.demo.surfaces import RayCaster
+from simbridge.demo.tabletop import (
+    COLOR_NOISE_LEVELS,
+    FOCAL_LENGTH_WIDTHS,
+    SUBPIXEL_OFFSETS,
+    make_ray_caster,
+    make_tabletop,
+)
 
 TARGET = np.array([0.0, 0.0, 0.03])
 MIN_FACING = 0.15  # The cosine of the most grazing angle that gives depth.
@@ -24,7 +30,7 @@ class Sensor:
 
     width: int = 320
     height: int = 240
-    focal_length: float = FOCAL_LENGTH  # In image widths.
+    focal_length: float = FOCAL_LENGTH_WIDTHS  # In image widths.
     color_focal_scale: float = 1.0
     color_shift_px: tuple[float, float] = (0.0, 0.0)
     depth_focal_scale: float = 1.0
@@ -34,7 +40,7 @@ class Sensor:
 
     @property
     def intrinsics(self) -> np.ndarray:
-        return centred(self.focal_length * self.width, self.width, self.height)
+        return make_centered_intrinsics(self.focal_length * self.width, self.width, self.height)
 
 
 class Shot(NamedTuple):
@@ -49,7 +55,7 @@ class Shot(NamedTuple):
 def look_from(azimuth_degrees: float, elevation_degrees: float, distance_m: float = 0.55) -> np.ndarray:
     """Return the pose of a camera that faces the middle of the table."""
     azimuth, elevation = np.radians([azimuth_degrees, elevation_degrees])
-    outward = about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
+    outward = rotation_about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
     return look_at(TARGET + distance_m * outward, TARGET)
 
 
@@ -69,18 +75,20 @@ def write_shots(folder: Path, shots: Iterable[Shot], seed: int = 0) -> Path:
 
 def render_true_depth(intrinsics: np.ndarray, shape: tuple[int, ...], pose: np.ndarray) -> np.ndarray:
     """Return the depth that a perfect camera would measure."""
-    return np.nan_to_num(_studio().cast(pose[:3, 3], rays(intrinsics, shape) @ pose[:3, :3].T)[1], posinf=0)
+    return np.nan_to_num(
+        _studio().cast(pose[:3, 3], make_pixel_rays(intrinsics, shape) @ pose[:3, :3].T)[1], posinf=0
+    )
 
 
 @cache
-def _studio() -> Studio:
-    return studio_of(make_tabletop())
+def _studio() -> RayCaster:
+    return make_ray_caster(make_tabletop())
 
 
 def _cast_subpixels(sensor: Sensor, intrinsics: np.ndarray, pose: np.ndarray) -> list[np.ndarray]:
     """Return the color, the depth and the cosine of incidence of several rays in each pixel."""
-    centers, hits = rays(intrinsics, (sensor.height, sensor.width)), []
-    for offset in SUBPIXELS:
+    centers, hits = make_pixel_rays(intrinsics, (sensor.height, sensor.width)), []
+    for offset in SUBPIXEL_OFFSETS:
         directions = (centers + np.append(offset, 0) / intrinsics[0, 0]) @ pose[:3, :3].T
         color, depth, normals = _studio().cast(pose[:3, 3], directions)
         facing = np.abs((normals * directions).sum(axis=2)) / np.linalg.norm(directions, axis=2)
@@ -94,7 +102,12 @@ def _take_photo(sensor: Sensor, pose: np.ndarray, random: np.random.Generator) -
     color = 255 * _cast_subpixels(sensor, intrinsics, pose @ np.linalg.inv(sensor.color_from_depth))[0].mean(
         0
     )
-    return (color + COLOR_NOISE * random.standard_normal(color.shape)).round().clip(0, 255).astype(np.uint8)
+    return (
+        (color + COLOR_NOISE_LEVELS * random.standard_normal(color.shape))
+        .round()
+        .clip(0, 255)
+        .astype(np.uint8)
+    )
 
 
 def _measure_depth(sensor: Sensor, pose: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -21,12 +21,12 @@ from benchmarks.scene_mesh import write_meshes
 from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
 from benchmarks.tiny_renderer import TinyCameras, TinyScene, metres
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import centred
-from simbridge.core.poses import displaced
+from reconstruct.core.pinhole import make_centered_intrinsics
+from simbridge.core.poses import apply_pose_delta
 from simbridge.envs.env import SceneEnv, make_env
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
-from simbridge.rollout.episode import Episode, Trial, episode_seed
+from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.rollout.rollout import run_rollout
 from simbridge.scene import Scene, load_scene
 
@@ -102,9 +102,9 @@ def _meshed(folder: Path) -> Iterator[tuple[Scene, list[Path]]]:
 def _race_views(scene: Scene, meshes: Sequence[Path]) -> list[str]:
     cameras, rng = scene.manifest.scan_cameras, np.random.default_rng(0)
     focal = cameras[0].intrinsics[0][0] * WIDTH / max(cameras[0].width, cameras[0].height)
-    intrinsics = centred(focal, WIDTH, HEIGHT)
+    intrinsics = make_centered_intrinsics(focal, WIDTH, HEIGHT)
     near = (cameras[index].mount_from_camera for index in rng.integers(len(cameras), size=VIEWS))
-    poses = [displaced(np.array(pose), rng.normal(0, WANDERING)) for pose in near]
+    poses = [apply_pose_delta(np.array(pose), rng.normal(0, WANDERING)) for pose in near]
     peer = TinyScene(
         meshes, np.array([np.eye(4), *(entry.scene_from_object for entry in scene.manifest.objects)])
     )
@@ -190,7 +190,9 @@ def _plain_loop(env: Simulation, played: list[Episode]) -> None:
     for number in range(len(played), len(played) + PEER_EPISODES):
         played.append(
             run_rollout(
-                Trial("", "", "peer", number, episode_seed(0, number)), PolicyRunner("peer", Wanderer()), env
+                Trial("", "", "peer", number, derive_episode_seed(0, number)),
+                PolicyRunner("peer", Wanderer()),
+                env,
             )
         )
 

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.scenes import Splats
 from cuda_kernels.adam import VisibleAdam
-from reconstruct.splats.rasterizers import OURS
-from reconstruct.splats.training import gradients_for
+from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
+from reconstruct.splats.training import compute_gradients
 
 RATE = 1e-8
 
@@ -18,7 +18,10 @@ class OurStep:
         self._adam, self._photos = VisibleAdam(splats.gaussians), cycle(splats.photos)
 
     def __call__(self) -> None:
-        self._adam.step(gradients_for(self._adam.gaussians, next(self._photos), (0, 0, 0), OURS), [RATE] * 6)
+        self._adam.step(
+            compute_gradients(self._adam.gaussians, next(self._photos), (0, 0, 0), DEFAULT_RASTERIZER),
+            [RATE] * 6,
+        )
 
 
 def peak_on_gpu(make: Callable[[], Callable[[], object]]) -> int:

@@ -15,10 +15,10 @@ from scipy.special import expit
 
 from benchmarks.timing import Rows
 from simbridge import correlate
-from simbridge.core.proportions import exact_interval
-from simbridge.correlation.metrics import FIGURES
-from simbridge.correlation.paired import powered
-from simbridge.correlation.rates import Rate, Trial
+from simbridge.core.proportions import clopper_pearson_interval
+from simbridge.correlation.metrics import METRICS
+from simbridge.correlation.paired import estimate_with_ppi
+from simbridge.correlation.rates import Rate, TrialResult
 
 STUDIES, RATE_STUDIES, SEED = 2000, 2000, 2
 SETS = 1000  # Of policies, over which a world's truth is taken.
@@ -63,11 +63,11 @@ def coverage(data: Path, out: Path) -> Rows:
     for number in range(STUDIES):
         for kind, hit in study(np.random.default_rng([SEED, number])):
             hits[kind].append(hit)
-    yield ["Interval", *(figure.label for figure in FIGURES.values())]
+    yield ["Interval", *(figure.label for figure in METRICS.values())]
     for scope in ("task", "mean over tasks", "pooled", "noise ceiling"):
         yield [
             f"{scope} ({len(hits[scope, 'bias']):,})",
-            *(f"{np.mean(hits[scope, name]):.1%}" for name in FIGURES),
+            *(f"{np.mean(hits[scope, name]):.1%}" for name in METRICS),
         ]
     yield [f"predicted rate ({len(hits['prediction', '']):,})", f"{np.mean(hits['prediction', '']):.1%}"]
 
@@ -104,7 +104,7 @@ def study(rng: np.random.Generator) -> Iterator[tuple[tuple[str, str], bool]]:
             )
         return
     many = world.rates(rng, SETS, policies)
-    for name, figure in FIGURES.items():
+    for name, figure in METRICS.items():
         truths = [_truth(figure, figure.grows_with_policies, many[..., task], rng) for task in range(tasks)]
         groups = list(found.tasks.values())
         defined = [truth for truth, group in zip(truths, groups, strict=True) if name in group.intervals]
@@ -125,10 +125,18 @@ def paired_study(rng: np.random.Generator, trials: int) -> tuple[bool, bool, flo
     real = sim[:trials] ^ (rng.random(trials) < misses[sim[:trials].astype(int)])
     truth = simulated * (1 - misses[1]) + (1 - simulated) * misses[0]
     sides = (
-        Rate(float(side.mean()), len(side), "", [Trial(won, "", "", str(n)) for n, won in enumerate(side)])
+        Rate(
+            float(side.mean()),
+            len(side),
+            "",
+            [TrialResult(won, "", "", str(n)) for n, won in enumerate(side)],
+        )
         for side in (sim, real)
     )
-    found, exact = powered("", "", next(sides), next(sides), rng), exact_interval(real.sum(), trials)
+    found, exact = (
+        estimate_with_ppi("", "", next(sides), next(sides), rng),
+        clopper_pearson_interval(real.sum(), trials),
+    )
     assert found is not None
     return _holds(exact, truth), _holds(found.interval, truth), np.ptp(found.interval) / np.ptp(exact)
 

@@ -10,12 +10,12 @@ import shapely
 import trimesh
 
 from benchmarks.timing import Rows
-from reconstruct.core.transforms import rigid
-from reconstruct.physics.bodies import COLLISION_MARGIN, add_support
+from reconstruct.core.transforms import make_pose
+from reconstruct.physics.bodies import COLLISION_MARGIN_M, add_support
 from reconstruct.physics.bullet import Client
-from reconstruct.physics.settling import GRAVITY, RATE
-from reconstruct.scene.manifest import Physical, Support
-from reconstruct.scene.support_solids import support_pieces
+from reconstruct.physics.settling import GRAVITY_M_S2, SETTLING_RATE_HZ
+from reconstruct.scene.manifest import PhysicalValue, Support
+from reconstruct.scene.support_solids import decompose_support
 
 OUTLINES: dict[str, list[list[float]] | None] = {
     "box": None,
@@ -36,14 +36,14 @@ def supports(data: Path, out: Path) -> Rows:
             scene_from_support=np.eye(4).tolist(),
             size=[1, 1, 0.05],
             outline=outline,
-            friction=Physical[float](value=0.8),
-            restitution=Physical[float](value=0.0),
+            friction=PhysicalValue[float](value=0.8),
+            restitution=PhysicalValue[float](value=0.0),
         )
         for name, outline in OUTLINES.items()
     ]
     rates, drifts = np.array([[_rest_cans(table) for table in tables] for _ in range(REPEATS)]).max(axis=0).T
     record = {
-        table.name: {"pieces": len(support_pieces(table)), "steps_per_s": rate, "drift_m": drift}
+        table.name: {"pieces": len(decompose_support(table)), "steps_per_s": rate, "drift_m": drift}
         for table, rate, drift in zip(tables, rates, drifts, strict=True)
     }
     out.mkdir(parents=True, exist_ok=True)
@@ -63,17 +63,17 @@ def supports(data: Path, out: Path) -> Rows:
 def _rest_cans(table: Support) -> tuple[float, float]:
     """Return the steps per second of processor time, and the farthest that a can moved."""
     corners = trimesh.creation.cylinder(CAN_RADIUS_M, CAN_HEIGHT_M, sections=24).vertices
-    starts = [(x, y, CAN_HEIGHT_M / 2 + COLLISION_MARGIN) for x, y in CAN_PLACES]
+    starts = [(x, y, CAN_HEIGHT_M / 2 + COLLISION_MARGIN_M) for x, y in CAN_PLACES]
     with closing(Client.connect()) as client:
-        client.set_gravity(GRAVITY)
+        client.set_gravity(GRAVITY_M_S2)
         add_support(client, table)
         shape = client.create_convex_hull(corners)
-        cans = [client.add_body(CAN_MASS_KG, shape, pose=rigid(None, start)) for start in starts]
+        cans = [client.add_body(CAN_MASS_KG, shape, pose=make_pose(None, start)) for start in starts]
         for can in cans:
-            client.set_dynamics(can, collision_margin=COLLISION_MARGIN)
+            client.set_dynamics(can, collision_margin=COLLISION_MARGIN_M)
         began = time.process_time()
-        for _ in range(SIMULATED_S * RATE):
+        for _ in range(SIMULATED_S * SETTLING_RATE_HZ):
             client.step()
-        rate = SIMULATED_S * RATE / (time.process_time() - began)
+        rate = SIMULATED_S * SETTLING_RATE_HZ / (time.process_time() - began)
         ends = [client.get_base_pose(can).position for can in cans]
     return rate, float(np.linalg.norm(np.subtract(ends, starts), axis=1).max())

@@ -5,10 +5,10 @@ import open3d
 import trimesh
 from scipy.spatial import ConvexHull, KDTree
 
-from reconstruct.core.transforms import about_z, rigid
+from reconstruct.core.transforms import make_pose, rotation_about_z
 from simbridge.demo import shapes
-from simbridge.demo.surfaces import Surface, solid
-from simbridge.demo.tabletop import Tabletop, TrueObject, any_frame
+from simbridge.demo.surfaces import TexturedSurface, merge_surfaces
+from simbridge.demo.tabletop import Tabletop, TrueObject, sample_tilted_frame
 
 GAPS_M = (0.01, 0.01, 0.015, 0.02, 0.04)  # Each object after the first stands so far from its nearest one.
 SAMPLES = 20_000
@@ -20,12 +20,12 @@ def crowded_tabletop(seed: int) -> Tabletop:
     kinds = ["box", "can", "cup", "bowl"]
     objects: list[TrueObject] = []
     for kind, gap in zip(random.permutation([*kinds, *random.choice(kinds, 2)]), (0, *GAPS_M), strict=True):
-        turn = rigid(about_z(random.uniform(0, 2 * np.pi)))
+        turn = make_pose(rotation_about_z(random.uniform(0, 2 * np.pi)))
         surfaces = [surface.transform(turn) for surface in _shape(kind, random)]
         place = _beside([_outline(entry.surfaces) for entry in objects], _outline(surfaces), gap, random)
-        surfaces = [surface.transform(rigid(None, (*place, 0))) for surface in surfaces]
-        objects.append(TrueObject(str(kind), solid(surfaces), kind in ("cup", "bowl"), surfaces))
-    return Tabletop(objects, any_frame(random), seed)
+        surfaces = [surface.transform(make_pose(None, (*place, 0))) for surface in surfaces]
+        objects.append(TrueObject(str(kind), merge_surfaces(surfaces), kind in ("cup", "bowl"), surfaces))
+    return Tabletop(objects, sample_tilted_frame(random), seed)
 
 
 def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
@@ -39,17 +39,17 @@ def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
     return float(np.mean(means))
 
 
-def _shape(kind: str, random: np.random.Generator) -> list[Surface]:
+def _shape(kind: str, random: np.random.Generator) -> list[TexturedSurface]:
     if kind == "box":
-        return shapes.box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
+        return shapes.make_box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
     if kind == "can":
-        return shapes.can(*random.uniform((0.022, 0.05), (0.04, 0.12)))
+        return shapes.make_can(*random.uniform((0.022, 0.05), (0.04, 0.12)))
     if kind == "cup":
-        return shapes.cup(*random.uniform((0.032, 0.06), (0.045, 0.1)))
-    return shapes.bowl(random.uniform(0.055, 0.075))
+        return shapes.make_cup(*random.uniform((0.032, 0.06), (0.045, 0.1)))
+    return shapes.make_bowl(random.uniform(0.055, 0.075))
 
 
-def _outline(surfaces: list[Surface]) -> np.ndarray:
+def _outline(surfaces: list[TexturedSurface]) -> np.ndarray:
     """Close points around a shape, as it is seen from above."""
     points = np.concatenate([surface.grid[..., :2].reshape(-1, 2) for surface in surfaces])
     corners = points[ConvexHull(points).vertices]
@@ -64,7 +64,7 @@ def _beside(
         return random.uniform(-0.03, 0.03, 2)
     tree, places = KDTree(np.concatenate(others)), []
     for angle in random.uniform(0, 2 * np.pi, 3):
-        direction, distance = about_z(angle)[:2, 0], 0.5
+        direction, distance = rotation_about_z(angle)[:2, 0], 0.5
         while (spare := tree.query(outline + distance * direction)[0].min() - gap) > 1e-4:
             distance -= spare
         places.append(distance * direction)

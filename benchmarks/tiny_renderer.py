@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.plain_bullet import connect, pybullet
-from reconstruct.core.transforms import invert, to_xyzw
+from reconstruct.core.transforms import invert, pose_to_xyzw
 from reconstruct.physics.bullet import NO_SHAPE
-from reconstruct.runtime.native_output import silenced
+from reconstruct.runtime.native_output import silence_native_output
 from simbridge.envs.simulation import Observation
-from simbridge.rendering.markers import GREEN, Ball
+from simbridge.rendering.markers import MARKER_RGB, BallMarker
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.tasks.task import TaskContext
 
@@ -33,13 +33,13 @@ class TinyScene:
 
     def __init__(self, meshes: Sequence[Path], scene_from_body: np.ndarray) -> None:
         self.client = client = connect()
-        with silenced():
+        with silence_native_output():
             shapes = [client.createVisualShape(pybullet.GEOM_MESH, fileName=str(path)) for path in meshes]
             self.bodies = [client.createMultiBody(0, NO_SHAPE, shape) for shape in shapes]
         self.place(scene_from_body)
 
     def place(self, scene_from_body: np.ndarray) -> None:
-        for body, *pose in zip(self.bodies, *to_xyzw(scene_from_body[: len(self.bodies)]), strict=True):
+        for body, *pose in zip(self.bodies, *pose_to_xyzw(scene_from_body[: len(self.bodies)]), strict=True):
             self.client.resetBasePositionAndOrientation(body, *pose)
 
     def draw(
@@ -72,16 +72,18 @@ class TinyCameras:
         self._scene = TinyScene(meshes, Snapshot.from_world(world, np.zeros(3)).scene_from_body)
         self._cameras = {camera.name: camera for camera in world.manifest.cameras}
         client, arm = self._scene.client, world.robot
-        with silenced():
+        with silence_native_output():
             self._robot = client.loadURDF(
-                str(arm.model.urdf), *to_xyzw(arm.scene_from_base), useFixedBase=True
+                str(arm.model.urdf), *pose_to_xyzw(arm.scene_from_base), useFixedBase=True
             )
         infos = (client.getJointInfo(self._robot, index) for index in range(client.getNumJoints(self._robot)))
         self._joints = [info[0] for info in infos if info[2] != pybullet.JOINT_FIXED]
         self._goal = None
         if (marker := context.marker()) is not None:
-            kind = pybullet.GEOM_SPHERE if isinstance(marker, Ball) else pybullet.GEOM_CYLINDER
-            shape = client.createVisualShape(kind, marker.radius, length=0.004, rgbaColor=[*GREEN / 255, 1])
+            kind = pybullet.GEOM_SPHERE if isinstance(marker, BallMarker) else pybullet.GEOM_CYLINDER
+            shape = client.createVisualShape(
+                kind, marker.radius, length=0.004, rgbaColor=[*MARKER_RGB / 255, 1]
+            )
             self._goal = client.createMultiBody(0, NO_SHAPE, shape)
 
     def observe_each(self, names: Sequence[str], snapshots: Sequence[Snapshot]) -> list[Observation]:

@@ -17,7 +17,7 @@ from benchmarks.camera_policy import Glancer, Wanderer
 from benchmarks.learning import BOX, table_scene
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows, in_turns
-from simbridge.evaluation.journal import journal_beside
+from simbridge.evaluation.journal import get_journal_path
 
 ROUNDS, LONG_RUN, MARKS = 2, 2000, (100, 500, 1000, 1500, 2000)
 BARE = ("--videos", 0, "--real-starts", 0)
@@ -56,7 +56,7 @@ def memory(data: Path, out: Path) -> Rows:
     """Resident memory through randomised episodes with cameras, as the median since the last mark."""
     yield ["After episodes", "The command", "Its two workers"]
     shutil.rmtree(folder := out / "long-run", ignore_errors=True)
-    (journal := journal_beside(folder)).unlink(missing_ok=True)
+    (journal := get_journal_path(folder)).unlink(missing_ok=True)
     policy = f"{Glancer.__module__}:{Glancer.__name__}"
     line = "eval", table_scene(out, 0), "--task", "reach", "--policy", policy, "--randomize", *BARE
     more = "--horizon", 4, "--episodes", LONG_RUN, "--workers", 2, "-o", folder

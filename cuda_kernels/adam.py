@@ -7,12 +7,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.backends.choice import get_backend
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import Gradients
 
-BETAS = (0.9, 0.999)
-EPSILON = 1e-15  # Gradients of a mean over pixels are tiny; the usual 1e-8 would damp them.
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-15  # Gradients of a mean over pixels are tiny; the usual 1e-8 would damp them.
 
 
 class VisibleAdam:
@@ -29,14 +29,14 @@ class VisibleAdam:
         if gradients.parameters.sh_rest.shape != self.gaussians.sh_rest.shape:
             raise ValueError("The gradients belong to another set of Gaussians.")
         self._steps += 1
-        first_bias, second_bias = (1.0 - beta**self._steps for beta in BETAS)
+        first_bias, second_bias = (1.0 - beta**self._steps for beta in ADAM_BETAS)
         root = math.sqrt(second_bias)
         sets = (self.gaussians, self._first, self._second, gradients.parameters)
         step_sizes = [rate * root / first_bias for rate in rates]
         arrays = chain(*zip(*(each.tensors() for each in sets), step_sizes, strict=True))
         count, rest_count, _ = self.gaussians.sh_rest.shape
-        backend = backend_for(self.gaussians.device)
-        backend.each("adam", count, rest_count, gradients.weights, *BETAS, EPSILON * root, *arrays)
+        backend = get_backend(self.gaussians.device)
+        backend.each("adam", count, rest_count, gradients.weights, *ADAM_BETAS, ADAM_EPSILON * root, *arrays)
 
     def rebuild(self, kept: Tensor, added: Gaussians, parents: Tensor) -> None:
         """Keep the rows `kept` and append `added`, which inherit their step sizes from the rows `parents`."""

@@ -8,35 +8,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import backend_for
-from cuda_kernels.backends.interface import MAX_ITEMS, Argument
-from cuda_kernels.memory import room_for
+from cuda_kernels.backends.choice import get_backend
+from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument
+from cuda_kernels.memory import guard_allocation
 
 # As in csrc/common/block_table.h.
 BLOCK_SIDE = 8
 BLOCK_VOXELS = BLOCK_SIDE**3
 KEY_BITS = 21
 KEY_OFFSET = 1 << (KEY_BITS - 1)
-STALLED_AT = 1
-COUNTERS = 4
+STALLED_COUNTER = 1
+COUNTER_COUNT = 4
 
 KEY_STEPS = np.array([1, 1 << KEY_BITS, 1 << 2 * KEY_BITS])
-MOST_BLOCKS = MAX_ITEMS // BLOCK_VOXELS
-PLACES_PER_BLOCK = 4  # At the least, so that probes are short.
-PLACE_BYTES = 16
-FRAMES_AHEAD = 16  # The host queues this many frames before it waits to hear whether they had room.
+MAX_BLOCKS = MAX_ITEMS // BLOCK_VOXELS
+MIN_BUCKETS_PER_BLOCK = 4  # At the least, so that probes are short.
+BUCKET_BYTES = 16
+MAX_QUEUED_SEARCHES = 16  # The host queues this many frames before it waits to hear whether they had room.
 
 Frame = TypeVar("Frame")
 
 
 @contextmanager
-def room_for_blocks(blocks: float, size: int, device: torch.device) -> Iterator[None]:
+def guard_block_allocation(blocks: float, size: int, device: torch.device) -> Iterator[None]:
     """Raise `MemoryError` if there are too many `blocks`, or the `size` bytes for them do not fit."""
     message = f"{blocks:,.0f} blocks of voxels are more than {device} can hold. Use larger voxels."
-    if blocks > MOST_BLOCKS:
+    if blocks > MAX_BLOCKS:
         raise MemoryError(message)
     try:
-        with room_for(size, device, "Voxels"):
+        with guard_allocation(size, device, "Voxels"):
             yield
     except MemoryError as error:
         raise MemoryError(message) from error
@@ -55,7 +55,7 @@ class BlockTable:
         self.stamp = 0
         self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)
 
-    def arguments(self) -> tuple[Argument, ...]:
+    def arguments(self) -> tuple[KernelArgument, ...]:
         """SB_TABLE_PARAMETERS, with a new stamp."""
         self.stamp += 1
         return *self._arguments, self.stamp
@@ -72,14 +72,14 @@ class BlockTable:
         while done < len(frames):
             first_stamp = self.stamp + 1
             try:
-                for frame in frames[done : done + FRAMES_AHEAD]:
+                for frame in frames[done : done + MAX_QUEUED_SEARCHES]:
                     search(frame)
             finally:  # A frame that is refused must leave the table usable.
                 wanted, stalled_at, *_ = self.counters.tolist()
                 self.count = min(wanted, self.capacity)
                 if stalled_at:
                     self._grow(wanted)
-            done += stalled_at - first_stamp if stalled_at else FRAMES_AHEAD
+            done += stalled_at - first_stamp if stalled_at else MAX_QUEUED_SEARCHES
 
     def _grow(self, wanted: int) -> None:
         try:
@@ -89,14 +89,14 @@ class BlockTable:
             raise
 
     def _rebuild(self, keys: Tensor, capacity: int) -> None:
-        size = 1 << (PLACES_PER_BLOCK * capacity - 1).bit_length()
-        with room_for_blocks(capacity, size * PLACE_BYTES, keys.device):
+        size = 1 << (MIN_BUCKETS_PER_BLOCK * capacity - 1).bit_length()
+        with guard_block_allocation(capacity, size * BUCKET_BYTES, keys.device):
             held, entries = keys.new_full((size,), -1), keys.new_full((size, 2), -1, dtype=torch.int32)
             self.keys, self.listed = keys.new_empty(capacity), entries.new_empty(capacity)
         self.count, self.capacity = len(keys), capacity
         self.keys[: self.count] = keys
-        self.counters = entries.new_tensor([self.count] + [0] * (COUNTERS - 1))
+        self.counters = entries.new_tensor([self.count] + [0] * (COUNTER_COUNT - 1))
         self._arguments = (held, entries, self.keys, self.listed, self.counters, size, capacity)
-        backend_for(keys.device).each("index_blocks", self.count, *self.arguments())
-        if self.count and self.counters[STALLED_AT]:
+        get_backend(keys.device).each("index_blocks", self.count, *self.arguments())
+        if self.count and self.counters[STALLED_COUNTER]:
             self._rebuild(keys, 2 * capacity)

@@ -4,6 +4,6 @@ import os
 from pathlib import Path
 
 
-def cache_home() -> Path:
+def get_cache_home() -> Path:
     """Raises `RuntimeError` for a user without a home folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simbridge"

@@ -10,11 +10,13 @@ from cuda_kernels.known_answers.fusion import check_carving, check_fusion
 from cuda_kernels.known_answers.shadows import check_shadows
 from cuda_kernels.known_answers.splats import check_drawing, check_gradients, check_rendering
 from cuda_kernels.known_answers.training import check_adam, check_color_loss, check_depth_loss
-from cuda_kernels.known_answers.workload import REALISTIC, Workload
+from cuda_kernels.known_answers.workload import REALISTIC_WORKLOAD, Workload
 
-TOLERANCE = 0.02
+MAX_CHECK_ERROR = 0.02
 # How PyTorch and the driver say that other programs hold the GPU or its memory.
-BUSY_GPU = re.compile("out.of.memory|busy or unavailable|DEVICE_UNAVAILABLE|ALLOC_FAILED", re.IGNORECASE)
+BUSY_GPU_PATTERN = re.compile(
+    "out.of.memory|busy or unavailable|DEVICE_UNAVAILABLE|ALLOC_FAILED", re.IGNORECASE
+)
 
 CHECKS: dict[str, Callable[[torch.device, Workload], float]] = {
     "rendering": check_rendering,
@@ -37,14 +39,16 @@ class CheckResult:
     is_transient: bool = False  # The failure came from the machine's load, and says nothing of the kernels.
 
 
-def run_check(name: str, device: torch.device, workload: Workload = REALISTIC) -> CheckResult:
+def run_check(name: str, device: torch.device, workload: Workload = REALISTIC_WORKLOAD) -> CheckResult:
     """Run one of `CHECKS` in this process. An exception is a failure."""
     try:
         error = CHECKS[name](device, workload)
     except Exception as exception:
         message = str(exception).strip().partition("\n")[0]
-        is_transient = isinstance(exception, MemoryError) or BUSY_GPU.search(str(exception)) is not None
+        is_transient = (
+            isinstance(exception, MemoryError) or BUSY_GPU_PATTERN.search(str(exception)) is not None
+        )
         return CheckResult(name, False, f"{type(exception).__name__}: {message}", is_transient)
-    if error < TOLERANCE:
+    if error < MAX_CHECK_ERROR:
         return CheckResult(name, True, f"right, within {error:.1e}")
-    return CheckResult(name, False, f"WRONG, with an error of {error:.1e} where {TOLERANCE} is allowed")
+    return CheckResult(name, False, f"WRONG, with an error of {error:.1e} where {MAX_CHECK_ERROR} is allowed")

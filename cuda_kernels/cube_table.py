@@ -8,7 +8,7 @@ import numpy as np
 CASE_WIDTH = 16  # As in csrc/common/meshing.h.
 
 
-def _faces() -> list[list[int]]:
+def _list_faces() -> list[list[int]]:
     """The corners of each face of the cube, counter-clockwise seen from outside."""
     faces = []
     for axis, side in product(range(3), range(2)):
@@ -18,16 +18,16 @@ def _faces() -> list[list[int]]:
     return faces
 
 
-def _edges(face: list[int]) -> list[int]:
+def _list_edges(face: list[int]) -> list[int]:
     """Edge k leads from corner k of the face to the next. Its number is 3 * its lower corner + its axis."""
     return [3 * min(a, b) + (a ^ b).bit_length() - 1 for a, b in zip(face, face[1:] + face[:1], strict=True)]
 
 
-def _loops(case: int) -> list[list[int]]:
+def _trace_loops(case: int) -> list[list[int]]:
     """The surface's outlines, as cycles of edges. On a face, each run of inside corners is cut off alone."""
     following = {}
-    for face in _faces():
-        inside, edges = [case >> corner & 1 for corner in face] * 2, _edges(face) * 2
+    for face in _list_faces():
+        inside, edges = [case >> corner & 1 for corner in face] * 2, _list_edges(face) * 2
         for entry in (k for k in range(4) if not inside[k] and inside[k + 1]):
             following[edges[entry]] = edges[inside.index(0, entry + 1) - 1]
     loops = []
@@ -39,19 +39,19 @@ def _loops(case: int) -> list[list[int]]:
     return loops
 
 
-def _fan(loop: list[int]) -> list[int]:
+def _triangulate_loop(loop: list[int]) -> list[int]:
     """Triangles over a loop, with no diagonal in a face of the cube, which a neighbour might repeat."""
-    faces = [set(_edges(face)) for face in _faces()]
+    faces = [set(_list_edges(face)) for face in _list_faces()]
     turns = (loop[k:] + loop[:k] for k in range(len(loop)))
     ring = next(r for r in turns if not any({r[0], edge} <= face for edge in r[2:-1] for face in faces))
     return [edge for k in range(1, len(ring) - 1) for edge in (ring[0], ring[k], ring[k + 1])]
 
 
 @cache
-def cube_table() -> np.ndarray:
+def make_case_table() -> np.ndarray:
     """For each set of inside corners, as bits: the number of triangles, then their edges."""
     table = np.zeros((256, CASE_WIDTH), np.int32)
     for case in range(256):
-        edges = [edge for loop in _loops(case) for edge in _fan(loop)]
+        edges = [edge for loop in _trace_loops(case) for edge in _triangulate_loop(loop)]
         table[case, : 1 + len(edges)] = [len(edges) // 3, *edges]
     return table

@@ -8,7 +8,7 @@ from cuda_kernels.backends.interface import MAX_ITEMS
 
 Image = np.ndarray | Tensor
 
-LARGEST_FLOAT = float(np.finfo(np.float32).max)
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _DTYPES = {torch.float32: np.float32, torch.uint8: np.uint8}
 
 
@@ -40,9 +40,15 @@ class DeviceView:
         (self.height, self.width), (color_height, color_width, _) = depth.shape, color.shape
         if not 0 < self.width * self.height <= MAX_ITEMS // 3 or color_width * color_height > MAX_ITEMS // 3:
             raise ValueError(f"A frame's images must have from 1 to {MAX_ITEMS // 3:,} pixels.")
-        matrices = _camera(intrinsics, color_intrinsics, world_from_camera)
-        self.depth, self.camera = _on(device, depth, torch.float32), _on(device, matrices, torch.float32)
-        self.confidence, self.color = _on(device, confidence, torch.float32), _on(device, color, torch.uint8)
+        matrices = _make_camera_matrices(intrinsics, color_intrinsics, world_from_camera)
+        self.depth, self.camera = (
+            _to_device(device, depth, torch.float32),
+            _to_device(device, matrices, torch.float32),
+        )
+        self.confidence, self.color = (
+            _to_device(device, confidence, torch.float32),
+            _to_device(device, color, torch.uint8),
+        )
         # The frame's part of SB_INTEGRATION_PARAMETERS (csrc/common/fusion.h).
         self.arguments = (
             *(self.depth, self.confidence, self.color, self.camera),
@@ -50,14 +56,14 @@ class DeviceView:
         )
 
 
-def _on(device: torch.device, image: Image, dtype: torch.dtype) -> Tensor:
+def _to_device(device: torch.device, image: Image, dtype: torch.dtype) -> Tensor:
     if isinstance(image, Tensor):
         return image.to(device, dtype).contiguous()
     # The driver has read ordinary host memory by the time this returns, so there is no need to wait.
     return torch.from_numpy(np.require(image, _DTYPES[dtype], ["C", "W"])).to(device, non_blocking=True)
 
 
-def _camera(
+def _make_camera_matrices(
     intrinsics: np.ndarray, color_intrinsics: np.ndarray | None, world_from_camera: np.ndarray
 ) -> np.ndarray:
     """The three matrices that csrc/common/fusion.h describes."""
@@ -75,6 +81,6 @@ def _camera(
         matrices[0] = np.linalg.inv(matrices[1])
     except np.linalg.LinAlgError as error:
         raise ValueError("A frame's intrinsics and pose must be invertible.") from error
-    if not np.abs(matrices).max() < LARGEST_FLOAT:
+    if not np.abs(matrices).max() < MAX_FLOAT32:
         raise ValueError("A frame's camera and its inverse must be finite in single precision.")
     return matrices[:, :3]

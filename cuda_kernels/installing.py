@@ -6,24 +6,24 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distribution, version
 
 
-def install_line(extra: str, keep_torch: bool = False) -> str:
+def format_install_command(extra: str, keep_torch: bool = False) -> str:
     """It names what the extra needs, since what simbridge was installed from may be gone.
 
     With `keep_torch`, the installed PyTorch takes the place of the one that the extra asks for.
     """
     wanted = []
     with suppress(PackageNotFoundError):
-        wanted = _requirements(extra)
+        wanted = _list_requirements(extra)
     if keep_torch:
         wanted = [f"torch=={version('torch')}" if need.startswith("torch") else need for need in wanted]
     return shlex.join([sys.executable, "-m", "pip", "install", *(wanted or [f".[{extra}]"])])
 
 
-def _requirements(extra: str) -> list[str]:
+def _list_requirements(extra: str) -> list[str]:
     found = []
     for line in distribution("simbridge").requires or []:
         needed, _, marker = (part.strip() for part in line.partition(";"))
         if marker.replace("'", '"') == f'extra == "{extra}"':
             inner = needed.removeprefix("simbridge[").removesuffix("]")
-            found += _requirements(inner) if needed.startswith("simbridge[") else [needed]
+            found += _list_requirements(inner) if needed.startswith("simbridge[") else [needed]
     return found

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import backend_for
+from cuda_kernels.backends.choice import get_backend
 from cuda_kernels.views import Rendering
 
 
-def color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -> tuple[Tensor, Tensor]:
+def compute_color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -> tuple[Tensor, Tensor]:
     """(1 - s) mean|image - target| + s (1 - mean SSIM) of (..., H, W) images, and its gradient by `image`."""
     if image.shape != target.shape or image.ndim < 2 or not image.numel():
         raise ValueError(
@@ -19,11 +19,13 @@ def color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -> tuple[
     )
     gradient = torch.empty_like(planes)
     gains = ((1.0 - ssim_share) / image.numel(), ssim_share / image.numel())
-    losses = backend_for(image.device).color_loss(planes, target_planes, *gains, gradient)
+    losses = get_backend(image.device).color_loss(planes, target_planes, *gains, gradient)
     return losses.sum(), gradient.reshape(image.shape)
 
 
-def depth_gradient(rendering: Rendering, target: Tensor, weight: float, knee: float) -> tuple[Tensor, Tensor]:
+def compute_depth_gradient(
+    rendering: Rendering, target: Tensor, weight: float, knee: float
+) -> tuple[Tensor, Tensor]:
     """The gradient, by opacity and blended depth, of weight * mean(huber(blended depth / target - opacity)).
 
     The Huber loss has slope 1 beyond a relative error of `knee`. Pixels where `target` is 0 add nothing.
@@ -34,7 +36,7 @@ def depth_gradient(rendering: Rendering, target: Tensor, weight: float, knee: fl
     d_opacity, d_depth = torch.empty_like(opacity), torch.empty_like(opacity)
     inputs = (rendering.blended_depth, opacity, target.to(opacity).contiguous())
     settings = (weight / opacity.numel(), float(knee))
-    backend_for(opacity.device).each(
+    get_backend(opacity.device).each(
         "depth_gradient", opacity.numel(), *inputs, *settings, d_depth, d_opacity
     )
     return d_opacity, d_depth

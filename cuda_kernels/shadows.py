@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import backend_for
-from cuda_kernels.backends.interface import MAX_ITEMS, Argument
-from cuda_kernels.views import Pictures, Views, checked_bodies
+from cuda_kernels.backends.choice import get_backend
+from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument
+from cuda_kernels.views import CameraImages, Views, check_body_indices
 
 # As in csrc/common/shadows.h.
 HULL_PLANES = 24
 CASTER_FLOATS = 6 + 4 * HULL_PLANES
-STEP = 4
+SHADOW_STRIDE_PX = 4
 
 
-class Caster(NamedTuple):
+class ShadowCaster(NamedTuple):
     """A convex shape, in its body's frame."""
 
     center: np.ndarray
@@ -51,7 +51,7 @@ class Shadows:
 
     @classmethod
     def from_casters(
-        cls, bodies: Sequence[Sequence[Caster]], lighting: Lighting, device: torch.device
+        cls, bodies: Sequence[Sequence[ShadowCaster]], lighting: Lighting, device: torch.device
     ) -> Self:
         """From the casters of each body."""
         rows = [
@@ -60,10 +60,10 @@ class Shadows:
             for each in casters
         ]
         table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
-        return cls(torch.from_numpy(table).to(device), _packed(lighting, device), len(bodies))
+        return cls(torch.from_numpy(table).to(device), _pack_lighting(lighting, device), len(bodies))
 
     def with_lighting(self, lighting: Lighting) -> Self:
-        return replace(self, light=_packed(lighting, self.light.device))
+        return replace(self, light=_pack_lighting(lighting, self.light.device))
 
     def compute_occlusion(
         self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray
@@ -74,19 +74,19 @@ class Shadows:
             torch.from_numpy(np.array(array, np.float32, order="C")).to(device)
             for array in (points, world_from_body[None, :, :3])
         )
-        owners = checked_bodies(torch.from_numpy(bodies), len(points), self.body_count, device)
+        owners = check_body_indices(torch.from_numpy(bodies), len(points), self.body_count, device)
         found = places.new_empty(len(points), 2)
-        backend_for(device).each("hidden_light", len(points), *self._arguments(poses), places, owners, found)
+        get_backend(device).each("hidden_light", len(points), *self._arguments(poses), places, owners, found)
         return found.cpu().numpy()
 
-    def cast_on(self, pictures: Pictures, views: Views) -> None:
+    def cast_on(self, pictures: CameraImages, views: Views) -> None:
         """Darken the pictures that were drawn from `views`, in place."""
         if pictures.depth.shape != (len(views), views.height, views.width):
             raise ValueError("The pictures were not drawn from these views.")
         if not len(self.casters):
             return
-        backend, views = backend_for(self.light.device), views.to(self.light.device)
-        nodes = ((views.width - 1) // STEP + 2) * ((views.height - 1) // STEP + 2)
+        backend, views = get_backend(self.light.device), views.to(self.light.device)
+        nodes = ((views.width - 1) // SHADOW_STRIDE_PX + 2) * ((views.height - 1) // SHADOW_STRIDE_PX + 2)
         at_once = max(MAX_ITEMS // (3 * nodes), 1)
         for part in (slice(first, first + at_once) for first in range(0, len(views), at_once)):
             poses = views.camera_from_body[part].contiguous()
@@ -98,11 +98,11 @@ class Shadows:
                 "shade_cells", len(gains), *shared, views.width, views.height, gains, pictures.rgb[part]
             )
 
-    def _arguments(self, poses: Tensor) -> tuple[Argument, ...]:
+    def _arguments(self, poses: Tensor) -> tuple[KernelArgument, ...]:
         if poses.shape[1] != self.body_count:
             raise ValueError(f"The shadows are of {self.body_count} bodies, and {poses.shape[1]} are posed.")
         return self.casters, len(self.casters), poses, self.light
 
 
-def _packed(lighting: Lighting, device: torch.device) -> Tensor:
+def _pack_lighting(lighting: Lighting, device: torch.device) -> Tensor:
     return torch.from_numpy(np.hstack(lighting, dtype=np.float32)).to(device)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import BackendUnavailableError, pieces
+from cuda_kernels.backends.interface import BackendUnavailableError, ceil_divide
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.installing import install_line
+from cuda_kernels.installing import format_install_command
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.views import Rendering, Views
 
@@ -20,15 +20,15 @@ try:
     import gsplat
 except ImportError as error:
     # Unlike the `gsplat` extra, this one leaves the installed CUDA libraries as they are.
-    _ADVICE = f"gsplat is not installed. Run: {install_line('export')}"
+    _ADVICE = f"gsplat is not installed. Run: {format_install_command('export')}"
     raise BackendUnavailableError(_ADVICE) from error
 
-TILE = 16
+TILE_PX = 16
 FRUSTUM_MARGIN = 0.15  # As in csrc/common/splat.h, and in gsplat.
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SavedForBackward:
     leaves: Gaussians
     images: tuple[Tensor, ...]  # Colour, opacity, blended depth and the zeros, with their graph.
     rows: Tensor  # The Gaussian of each splat.
@@ -45,7 +45,7 @@ def check_compiled() -> None:
         raise BackendUnavailableError("gsplat cannot compile its kernels. Install the CUDA toolkit.")
 
 
-def cameras_of(views: Views, device: torch.device) -> tuple[Tensor, Tensor]:
+def to_gsplat_cameras(views: Views, device: torch.device) -> tuple[Tensor, Tensor]:
     """The (V, 4, 4) poses of body 0 and the (V, 3, 3) intrinsics. gsplat has pixel centres at halves."""
     views = views.to(device)
     poses, intrinsics = (torch.eye(side, device=device).repeat(len(views), 1, 1) for side in (4, 3))
@@ -59,7 +59,7 @@ def cameras_of(views: Views, device: torch.device) -> tuple[Tensor, Tensor]:
 def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = (0.0, 0.0, 0.0)) -> Rendering:
     """gsplat cannot tell where a ray becomes half opaque, so `depth` is the mean over the ray."""
     leaves, device = gaussians.map(lambda tensor: tensor.detach().requires_grad_()), gaussians.device
-    poses, intrinsics = cameras_of(views, device)
+    poses, intrinsics = to_gsplat_cameras(views, device)
     opacities, size = leaves.opacity_logits.sigmoid(), (views.width, views.height)
     shape = (leaves.wxyz, leaves.log_scales.exp())
     _, cameras, rows, radii, centres, depths, conics, _ = gsplat.fully_fused_projection(
@@ -69,16 +69,16 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
     harmonics = torch.cat([leaves.sh_dc[:, None], leaves.sh_rest], dim=1)[rows]
     colors = gsplat.spherical_harmonics(leaves.degree, leaves.means[rows] - eyes, harmonics) + 0.5
     covariances = gsplat.quat_scale_to_covar_preci(*shape, compute_preci=False)[0][rows]
-    slopes = _depth_slopes(covariances, turns, intrinsics[cameras], centres, depths, conics, size)
+    slopes = _compute_depth_slopes(covariances, turns, intrinsics[cameras], centres, depths, conics, size)
     zeros = torch.zeros(len(rows), 2, device=device, requires_grad=True)  # gsplat takes 8 channels, not 7.
     channels = [colors.clamp(min=0), slopes, (depths - (slopes * centres).sum(1))[:, None], zeros]
 
-    grid = (pieces(views.width, TILE), pieces(views.height, TILE))
+    grid = (ceil_divide(views.width, TILE_PX), ceil_divide(views.height, TILE_PX))
     _, keys, order = gsplat.isect_tiles(
         centres,
         radii,
         depths,
-        TILE,
+        TILE_PX,
         *grid,
         packed=True,
         n_images=len(views),
@@ -92,7 +92,7 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
         torch.cat(channels, dim=1),
         opacities[rows],
         *size,
-        TILE,
+        TILE_PX,
         *lists,
         packed=True,
         absgrad=True,
@@ -103,7 +103,7 @@ def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = 
     images = (color, opacity[..., 0], blended_depth, blended[..., 6])
     color, opacity, blended_depth = (image.detach().contiguous() for image in images[:3])
     depth = torch.where(opacity >= 0.5, blended_depth / opacity, 0)
-    saved = _Saved(leaves, images, rows, centres, radii, zeros)
+    saved = _SavedForBackward(leaves, images, rows, centres, radii, zeros)
     return Rendering(color, opacity, blended_depth, depth, torch.zeros_like(depth, dtype=torch.int32), saved)
 
 
@@ -111,7 +111,7 @@ def render_backward(
     rendering: Rendering, d_color: Tensor, d_opacity: Tensor, d_blended_depth: Tensor
 ) -> Gradients:
     """`pulls` has another scale than ours: it is the sum of |dL / d centre| times the splat's radius."""
-    saved: _Saved = rendering.saved
+    saved: _SavedForBackward = rendering.saved
     d_images = [
         d.to(rendering.color) for d in (d_color, d_opacity, d_blended_depth, torch.ones_like(d_opacity))
     ]
@@ -123,7 +123,7 @@ def render_backward(
     return Gradients(Gaussians(*(tensor.contiguous() for tensor in parameters)), *sums)
 
 
-def _depth_slopes(
+def _compute_depth_slopes(
     covariances: Tensor,
     turns: Tensor,
     intrinsics: Tensor,

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import backend_for
-from cuda_kernels.backends.interface import Argument
+from cuda_kernels.backends.choice import get_backend
+from cuda_kernels.backends.interface import KernelArgument
 from cuda_kernels.block_table import (
     BLOCK_SIDE,
     BLOCK_VOXELS,
@@ -17,9 +17,9 @@ from cuda_kernels.block_table import (
     KEY_OFFSET,
     KEY_STEPS,
     BlockTable,
-    room_for_blocks,
+    guard_block_allocation,
 )
-from cuda_kernels.cube_table import cube_table
+from cuda_kernels.cube_table import make_case_table
 from cuda_kernels.device_view import DeviceView, check_images
 
 # As in csrc/common/fusion.h.
@@ -27,8 +27,8 @@ DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)
 PLANES = 6
 
 BLOCK_BYTES = 4 * PLANES * BLOCK_VOXELS
-MOST_TRUNCATION_VOXELS = 256  # The search takes a step for every four.
-BLOCKS_AT_ONCE = 2048  # A GPU is given threads for this many, a few times what the largest can run.
+MAX_TRUNCATION_VOXELS = 256  # The search takes a step for every four.
+MAX_CONCURRENT_BLOCKS = 2048  # A GPU is given threads for this many, a few times what the largest can run.
 
 _CORNERS = np.array(list(product(range(2), repeat=3)))[:, ::-1]
 
@@ -69,10 +69,10 @@ class TsdfVolume:
     def __init__(
         self, voxel_size: float, truncation: float, device: torch.device | str = "cpu", capacity: int = 256
     ) -> None:
-        if not 0 < voxel_size <= truncation <= MOST_TRUNCATION_VOXELS * voxel_size < math.inf:
+        if not 0 < voxel_size <= truncation <= MAX_TRUNCATION_VOXELS * voxel_size < math.inf:
             raise ValueError(
                 f"The voxel size {voxel_size} must be above 0, and the truncation {truncation} "
-                f"from 1 to {MOST_TRUNCATION_VOXELS} voxels."
+                f"from 1 to {MAX_TRUNCATION_VOXELS} voxels."
             )
         self.voxel_size, self.truncation = float(voxel_size), float(truncation)
         self._voxels = torch.zeros(0, PLANES, BLOCK_VOXELS, device=device)
@@ -105,7 +105,7 @@ class TsdfVolume:
             raise ValueError(f"The box from {low} to {high} is beyond the reach of the voxels.")
         first, last = corners.astype(np.int64)
         sides = (last - first + 1).clip(0).tolist()
-        with room_for_blocks(math.prod(sides), math.prod(sides) * BLOCK_BYTES, self.device):
+        with guard_block_allocation(math.prod(sides), math.prod(sides) * BLOCK_BYTES, self.device):
             blocks = np.indices(sides).reshape(3, -1).T + first
         self._table.add(self._tensor((blocks + KEY_OFFSET) @ KEY_STEPS))
 
@@ -129,8 +129,8 @@ class TsdfVolume:
         """The surface, through voxels whose confidence is above `min_confidence`."""
         keys = self.keys()
         order, count = np.argsort(keys), len(keys) * BLOCK_VOXELS
-        neighbours = self._tensor(_neighbours(keys, order))
-        table = self._tensor(cube_table().astype(np.int32))
+        neighbours = self._tensor(_find_neighbors(keys, order))
+        table = self._tensor(make_case_table().astype(np.int32))
         cubes = (count, self.voxels, neighbours, table, float(min_confidence))
         codes, *counts = self._voxels.new_empty(3, len(keys), BLOCK_VOXELS, dtype=torch.int32)
         self._run("count_cubes", *cubes, codes, *counts)
@@ -144,8 +144,8 @@ class TsdfVolume:
         metres = rows[:, :3].astype(np.float64) * self.voxel_size
         return Surface(metres, (np.cumsum(used) - 1)[corners], rows[:, 3:6], rows[:, 6])
 
-    def _run(self, kernel: str, count: int, *arguments: Argument) -> None:
-        backend_for(self.device).each(kernel, count, *arguments)
+    def _run(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
+        get_backend(self.device).each(kernel, count, *arguments)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
@@ -160,7 +160,7 @@ class TsdfVolume:
     def _storage(self, blocks: int) -> Tensor:
         """Voxels are allocated only once they are needed, so reserving many frames copies none."""
         if blocks > self._voxels.shape[0]:
-            with room_for_blocks(blocks, blocks * BLOCK_BYTES, self.device):
+            with guard_block_allocation(blocks, blocks * BLOCK_BYTES, self.device):
                 grown = self._voxels.new_zeros(blocks, PLANES, BLOCK_VOXELS)
             grown[: len(self._voxels)] = self._voxels
             self._voxels = grown
@@ -170,18 +170,18 @@ class TsdfVolume:
         search = (view.depth, view.camera, view.width, self.voxel_size, self.truncation, float(reach))
         self._run("find_blocks", view.width * view.height, *search, *self._table.arguments())
 
-    def _integration(self, view: DeviceView, blocks: int) -> tuple[Argument, ...]:
+    def _integration(self, view: DeviceView, blocks: int) -> tuple[KernelArgument, ...]:
         return self._table.keys, self._storage(blocks), *view.arguments, self.voxel_size, self.truncation
 
     def _integrate(self, given: DepthView | DeviceView) -> None:
         view, table = self._here(given), self._table
         integration = self._integration(view, table.capacity)
         self._search(view, math.inf)
-        threads = min(table.capacity, BLOCKS_AT_ONCE) * BLOCK_VOXELS
+        threads = min(table.capacity, MAX_CONCURRENT_BLOCKS) * BLOCK_VOXELS
         self._run("integrate", threads, *integration, table.listed, table.counters, table.stamp)
 
 
-def _neighbours(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _find_neighbors(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
     """(blocks, 8): the slot of the block at each corner's offset, or -1. `order` sorts the keys."""
     wanted = keys[:, None] + _CORNERS @ KEY_STEPS
     slots = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]

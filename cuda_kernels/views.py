@@ -90,7 +90,7 @@ class Rendering:
 
 
 @dataclass(frozen=True)
-class Pictures:
+class CameraImages:
     """What V cameras record, on the device of the Gaussians. Depth and ids are as in `Rendering`."""
 
     rgb: Tensor  # (V, H, W, 3) uint8
@@ -98,7 +98,7 @@ class Pictures:
     ids: Tensor  # (V, H, W) int32
 
 
-def checked_bodies(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
+def check_body_indices(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
     """The body of each of `count` Gaussians, as the kernels take it. By default it is 0."""
     # On the CPU these use NumPy, which leaves PyTorch's threads asleep.
     if bodies is None:
@@ -113,8 +113,8 @@ def checked_bodies(bodies: Tensor | None, count: int, body_count: int, device: t
     return bodies.to(device, torch.int32).contiguous()
 
 
-def projection_of(gaussians: Gaussians, bodies: Tensor, views: Views) -> Projection:
-    """`bodies` comes from `checked_bodies`."""
+def make_projection(gaussians: Gaussians, bodies: Tensor, views: Views) -> Projection:
+    """`bodies` comes from `check_body_indices`."""
     count, view_count, device = len(gaussians), len(views), gaussians.device
     if max(count, views.width * views.height) * view_count > MAX_ITEMS:
         raise ValueError(f"{view_count} views of this size are too many for one call. Draw them in parts.")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reconstruct.scans.options import Location, ScanKeywords
-from reconstruct.scene.build_inputs import Inputs
+from reconstruct.scene.build_inputs import BuildInputs
 
 # The fields that decide what the scene is. A change to any of them makes an existing scene out of date.
 HASHED_FIELDS = ("quality", "device", "hold_out", "rasterizer", "splats", "segmenter", "masks")
@@ -32,10 +32,10 @@ class BuildConfig:
     robot: str = "panda"
     force: bool = False
 
-    def hash_inputs(self, robot: object = None) -> Inputs:
+    def hash_inputs(self, robot: object = None) -> BuildInputs:
         """Return the settings and files that decide the scene. `robot` identifies its robot, if any."""
         settings = {name: getattr(self, name) for name in HASHED_FIELDS}
-        return Inputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
+        return BuildInputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
     def is_fallback(self, segmenter: str) -> bool:
         """Tell whether `segmenter` stood in for the requested one, as geometry does without SAM's weights."""

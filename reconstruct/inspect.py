@@ -6,44 +6,44 @@ from typing import NamedTuple, Unpack
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import rays
-from reconstruct.core.transforms import about_z, rigid, transform_points
+from reconstruct.core.pinhole import make_pixel_rays
+from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import sample_region_of_interest
-from reconstruct.fusion.up_direction import find_ground
-from reconstruct.runtime.prefetch import ahead
-from reconstruct.scans.blur import are_blurred
-from reconstruct.scans.depth import normals
+from reconstruct.fusion.up_direction import find_ground_plane
+from reconstruct.runtime.prefetch import prefetch_map
+from reconstruct.scans.blur import flag_blurred
+from reconstruct.scans.depth import estimate_depth_normals
 from reconstruct.scans.formats import read_scan, skim_scan
 from reconstruct.scans.images import BrokenFrameError
-from reconstruct.scans.keyframes import blur_in
+from reconstruct.scans.keyframes import measure_frame_blur
 from reconstruct.scans.options import Location, ScanKeywords
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import glance_at
+from reconstruct.scans.thumbnails import make_frame_thumbnail
 from reconstruct.scans.validation import (
     check_buildable,
-    depth_figures,
-    depth_mismatch,
-    doubts,
-    sampled,
-    travel,
+    list_quality_warnings,
+    measure_depth_mismatch,
+    measure_depth_stats,
+    measure_path_extent,
+    sample_indices,
 )
 from reconstruct.tracking.registration.register import register_color
-from reconstruct.tracking.tracker import tracked, with_poses
+from reconstruct.tracking.tracker import ensure_poses, track_scan
 
-TRACKED_FRAMES = 100  # Of a scan without poses. A longer one is thinned to this.
-SKETCH_SIDE = 96
-MOST_BLURRED, MOST_BLUR = 0.15, 5.0  # A share of the photos; and their median, in pixels.
+MAX_TRACKED_FRAMES = 100  # Of a scan without poses. A longer one is thinned to this.
+PREVIEW_SIDE_PX = 96
+MAX_BLURRED_SHARE, MAX_MEDIAN_BLUR_PX = 0.15, 5.0  # A share of the photos; and their median, in pixels.
 
 # Counter-clockwise from above. The front is where the first camera stood.
 SIDES = ("front", "front right", "right", "back right", "back", "back left", "left", "front left")
-SIDE_SEEN_BELOW, TOP_SEEN_ABOVE = np.radians(75), np.radians(50)  # Elevations of the camera.
-SIDE_SEEN_WITHIN = np.radians(30)
-STEEP = np.cos(np.radians(70))
+MAX_SIDE_ELEVATION_RAD, MIN_TOP_ELEVATION_RAD = np.radians(75), np.radians(50)  # Elevations of the camera.
+MAX_SIDE_AZIMUTH_RAD = np.radians(30)
+MIN_HORIZONTAL_GAZE = np.cos(np.radians(70))
 
 
 @dataclass(frozen=True)
-class Summary:
+class ScanSummary:
     format: str
     frames: int
     checked_frames: int  # Those whose images were opened. A long scan is sampled.
@@ -64,7 +64,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class ScanPreview:
     """With z up from the support, the origin at what was looked at, and the first camera facing +y."""
 
     points: np.ndarray  # (N, 3)
@@ -74,18 +74,23 @@ class Sketch:
     def unseen_sides(self) -> list[str]:
         x, y, z = self.cameras[:, :3, 3].T
         elevations, azimuths = np.arctan2(z, np.hypot(x, y)), np.arctan2(x, -y)
-        apart = azimuths[elevations < SIDE_SEEN_BELOW, None] - 2 * np.pi * np.arange(len(SIDES)) / len(SIDES)
-        seen = [*(np.cos(apart) > np.cos(SIDE_SEEN_WITHIN)).any(axis=0), (elevations > TOP_SEEN_ABOVE).any()]
+        apart = azimuths[elevations < MAX_SIDE_ELEVATION_RAD, None] - 2 * np.pi * np.arange(len(SIDES)) / len(
+            SIDES
+        )
+        seen = [
+            *(np.cos(apart) > np.cos(MAX_SIDE_AZIMUTH_RAD)).any(axis=0),
+            (elevations > MIN_TOP_ELEVATION_RAD).any(),
+        ]
         return [side for side, was_seen in zip((*SIDES, "top"), seen, strict=True) if not was_seen]
 
 
-class _View(NamedTuple):
+class _PosedDepth(NamedTuple):
     depth: np.ndarray
     intrinsics: np.ndarray
     world_from_camera: np.ndarray
 
 
-def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[Summary, Sketch | None]:
+def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[ScanSummary, ScanPreview | None]:
     """Refuses what a build would."""
     try:
         return _inspect(skim_scan(path, **options))
@@ -93,22 +98,26 @@ def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[Summa
         return _inspect(read_scan(path, **options))
 
 
-def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
+def _inspect(scan: Scan) -> tuple[ScanSummary, ScanPreview | None]:
     check_buildable(scan)
-    figures, color = depth_figures(scan), scan.color_frames
-    blurs = np.array(list(ahead(lambda row: blur_in(scan, color[row]), sampled(len(color)))))
-    blur, blurred = float(np.median(blurs)), float(are_blurred(blurs).mean())
+    figures, color = measure_depth_stats(scan), scan.color_frames
+    blurs = np.array(
+        list(prefetch_map(lambda row: measure_frame_blur(scan, color[row]), sample_indices(len(color))))
+    )
+    blur, blurred = float(np.median(blurs)), float(flag_blurred(blurs).mean())
     if scan.has_few_views:  # One camera of a rig may be softer than the others.
         blurred = 0.0
-    posed = _posed(register_color(scan, figures.median).scan, figures.median)
+    posed = _estimate_poses(register_color(scan, figures.median).scan, figures.median)
     poses, mismatch, sketch = posed.poses, None, None
     if poses is not None:
-        mismatch = depth_mismatch(lambda index: _depth_of(posed, index), poses, figures.median)
-        sketch = _sketch(posed, poses)
-    warnings = posed.warnings + doubts(figures, poses, mismatch) + _blur_warnings(blur, blurred)
+        mismatch = measure_depth_mismatch(lambda index: _load_depth(posed, index), poses, figures.median)
+        sketch = _make_preview(posed, poses)
+    warnings = (
+        posed.warnings + list_quality_warnings(figures, poses, mismatch) + _list_blur_warnings(blur, blurred)
+    )
     first = scan[color[0]]
     assert first.color is not None
-    summary = Summary(
+    summary = ScanSummary(
         format=scan.format,
         frames=len(scan),
         checked_frames=min(scan.sample or len(scan), len(scan)),
@@ -121,7 +130,7 @@ def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
         blur_px=blur,
         blurred_share=blurred,
         poses="tracked" if scan.poses is None else "given",
-        camera_travel_m=None if poses is None else travel(poses),
+        camera_travel_m=None if poses is None else measure_path_extent(poses),
         depth_mismatch=mismatch,
         unseen_sides=None if sketch is None else sketch.unseen_sides(),
         warnings=[warning.text for warning in warnings],
@@ -129,30 +138,30 @@ def _inspect(scan: Scan) -> tuple[Summary, Sketch | None]:
     return summary, sketch
 
 
-def _blur_warnings(blur: float, blurred_share: float) -> list[BuildWarning]:
+def _list_blur_warnings(blur: float, blurred_share: float) -> list[BuildWarning]:
     advice = "Move more slowly, and add light."
-    if blur > MOST_BLUR:
+    if blur > MAX_MEDIAN_BLUR_PX:
         return [BuildWarning("blur", f"The photos are blurred by {blur:.0f} pixels. {advice}")]
     return (
         [BuildWarning("blur", f"{blurred_share:.0%} of the photos are blurred. {advice}")]
-        if blurred_share > MOST_BLURRED
+        if blurred_share > MAX_BLURRED_SHARE
         else []
     )
 
 
-def _depth_of(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
+def _load_depth(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
     frame = scan.load_without_color(index)
     return frame.depth, frame.depth_intrinsics
 
 
-def _posed(scan: Scan, depth: float) -> Scan:
+def _estimate_poses(scan: Scan, depth: float) -> Scan:
     """A long scan without poses gets only a trial, which may fail where a build would not."""
-    step = -(-len(scan) // TRACKED_FRAMES)
+    step = -(-len(scan) // MAX_TRACKED_FRAMES)
     if step == 1 or scan.poses is not None:
-        return with_poses(scan, depth)
+        return ensure_poses(scan, depth)
     trial = f"A trial with one frame in {step}"
     try:
-        result = tracked(scan[::step], depth)
+        result = track_scan(scan[::step], depth)
     except BrokenFrameError:
         raise
     except InputError:
@@ -171,28 +180,34 @@ def _posed(scan: Scan, depth: float) -> Scan:
     return replace(result, warnings=[*scan.warnings, warning])
 
 
-def _sketch(scan: Scan, poses: np.ndarray) -> Sketch | None:
-    poses = rigid(None, -poses[0, :3, 3]) @ poses
+def _make_preview(scan: Scan, poses: np.ndarray) -> ScanPreview | None:
+    poses = make_pose(None, -poses[0, :3, 3]) @ poses
     colored = scan.color_frames or list(range(len(scan)))
-    indices = [colored[row] for row in sampled(len(colored))]
+    indices = [colored[row] for row in sample_indices(len(colored))]
     views, parts = [], []
     for index, glance in zip(
-        indices, ahead(lambda index: glance_at(scan[index], SKETCH_SIDE), indices), strict=True
+        indices,
+        prefetch_map(lambda index: make_frame_thumbnail(scan[index], PREVIEW_SIDE_PX), indices),
+        strict=True,
     ):
         depth, intrinsics, pose, known = glance.depth, glance.intrinsics, poses[index], glance.depth > 0
-        views.append(_View(depth, intrinsics, pose))
-        points = transform_points(pose, rays(intrinsics, depth.shape)[known] * depth[known, None])
+        views.append(_PosedDepth(depth, intrinsics, pose))
+        points = transform_points(pose, make_pixel_rays(intrinsics, depth.shape)[known] * depth[known, None])
         parts.append(
-            (points, normals(depth, intrinsics)[known] @ pose[:3, :3].T, glance.rgba[known, :3] / 255)
+            (
+                points,
+                estimate_depth_normals(depth, intrinsics)[known] @ pose[:3, :3].T,
+                glance.rgba[known, :3] / 255,
+            )
         )
     points, facings, colors = (np.concatenate(part) for part in zip(*parts, strict=True))
     if not len(points):
         return None
-    level = find_ground(
+    level = find_ground_plane(
         sample_region_of_interest(points, facings, np.ones(len(points)), views)
     ).scene_from_scan
     # A camera that looks straight down has its holder towards the bottom of its picture.
     _, down, ahead_of, _ = (level @ poses[0])[:2].T
-    x, y = -ahead_of if np.linalg.norm(ahead_of) > STEEP else down
-    frame = rigid(about_z(-np.arctan2(x, -y))) @ level
-    return Sketch(transform_points(frame, points), colors, frame @ poses)
+    x, y = -ahead_of if np.linalg.norm(ahead_of) > MIN_HORIZONTAL_GAZE else down
+    frame = make_pose(rotation_about_z(-np.arctan2(x, -y))) @ level
+    return ScanPreview(transform_points(frame, points), colors, frame @ poses)

@@ -7,8 +7,8 @@ import torch
 
 from reconstruct.bodies.layout import build_rigid_bodies
 from reconstruct.config import BuildConfig
-from reconstruct.physics.settling import settled
-from reconstruct.physics.stabilization import steady_objects
+from reconstruct.physics.settling import settle_objects
+from reconstruct.physics.stabilization import stabilize_objects
 from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest
@@ -45,5 +45,5 @@ def reconstruct_scene(
     else:
         splats = import_splats(Path(config.splats), fusion, bodies, device)
     manifest = write_scene(folder, fusion, instances, bodies, splats)
-    manifest = steady_objects(folder, manifest, bodies.balance_points)
-    return settled(folder, manifest)
+    manifest = stabilize_objects(folder, manifest, bodies.balance_points)
+    return settle_objects(folder, manifest)

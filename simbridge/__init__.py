@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from reconstruct.core.errors import InputError
-from simbridge.envs.registration import register as _register
+from simbridge.envs.registration import register_envs as _register
 
 if TYPE_CHECKING:
     from simbridge.building.build import build

@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.pinhole import scale_and_crop
 from reconstruct.runtime.devices import choose_device
-from reconstruct.runtime.hashing import digest_of
-from reconstruct.scene.entities import OUT_OF_SIGHT, EntityTable
+from reconstruct.runtime.hashing import hash_value
+from reconstruct.scene.entities import HIDDEN_POSE, EntityTable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from simbridge.core.arguments import pinhole_matrix, rigid_transform, whole_number
-from simbridge.rendering.images import View, beside
-from simbridge.rendering.scene_splats import scene_splats
+from simbridge.core.arguments import check_integer, check_intrinsics_matrix, check_rigid_transform
+from simbridge.rendering.images import View, as_array_like
+from simbridge.rendering.scene_splats import load_scene_splats
 from simbridge.rendering.splat_bodies import SplatBodies
 
 
@@ -75,7 +75,7 @@ class NamedList(Generic[Record]):
         if not isinstance(key, str):
             return self._records[key]
         if key not in self.names:
-            raise unknown_name(self._kind, key, self.names)
+            raise unknown_name_error(self._kind, key, self.names)
         return self._records[self.names.index(key)]
 
     def __contains__(self, item: object) -> bool:
@@ -211,21 +211,21 @@ class Scene:
     ) -> View[Any]:
         if not isinstance(poses, Mapping | None):
             raise InputError(f"poses is a {type(poses).__name__}. Give a dict from object name to 4x4 pose.")
-        intrinsics = pinhole_matrix("intrinsics", intrinsics, batched)
-        scene_from_camera = rigid_transform("scene_from_camera", scene_from_camera, batched)
-        width, height = whole_number("width", width, at_least=1), whole_number("height", height, at_least=1)
+        intrinsics = check_intrinsics_matrix("intrinsics", intrinsics, batched)
+        scene_from_camera = check_rigid_transform("scene_from_camera", scene_from_camera, batched)
+        width, height = check_integer("width", width, at_least=1), check_integer("height", height, at_least=1)
         given = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
         moved = {} if client is None else self._read_poses(client)
         for name, pose in (poses or {}).items():
             index, label = self.entities.find("object", name).index, f"poses[{name!r}]"
-            moved[index] = given[label] = rigid_transform(label, pose, batched)
-        count = _view_count(given)
+            moved[index] = given[label] = check_rigid_transform(label, pose, batched)
+        count = _count_views(given)
         scene_from_body = np.broadcast_to(self.entities.poses(moved), (count, len(self.entities), 4, 4))
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
         views = self.splats.render(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
         if not self.entities.of_kind("part"):
             return views
-        return replace(views, ids=beside(views.ids, self.entities.instance_ids())[views.ids])
+        return replace(views, ids=as_array_like(views.ids, self.entities.instance_ids())[views.ids])
 
     def add_to(self, client: Any) -> dict[str, int]:
         """Add the static geometry and the objects to a `BulletClient` or a client id.
@@ -246,7 +246,7 @@ class Scene:
     @property
     def _label_key(self) -> str:
         """The key of the labels by which this scene's bodies are told from a client's others."""
-        return f"simbridge/{digest_of(self.folder)}"
+        return f"simbridge/{hash_value(self.folder)}"
 
     def _read_poses(self, client: Any) -> dict[int, np.ndarray]:
         """Return the present poses of the objects and their parts in a client, by entity index."""
@@ -260,7 +260,7 @@ class Scene:
         object_poses = read_object_poses(bullet, bodies)
         poses = {}
         for base in self.entities.of_kind("object"):
-            poses[base.index] = object_poses.get(base.name, OUT_OF_SIGHT)
+            poses[base.index] = object_poses.get(base.name, HIDDEN_POSE)
         for part in self.entities.of_kind("part"):
             if part.root.name in bodies:
                 body = bodies[part.root.name]
@@ -274,8 +274,8 @@ class Scene:
         if not self.cameras:
             raise InputError(f"{self.folder} has no cameras. Give intrinsics, scene_from_camera and a size.")
         camera = choice if isinstance(choice, CameraInfo) else self.cameras[str(choice)]
-        width = None if width is None else whole_number("width", width, at_least=1)
-        height = None if height is None else whole_number("height", height, at_least=1)
+        width = None if width is None else check_integer("width", width, at_least=1)
+        height = None if height is None else check_integer("height", height, at_least=1)
         scale = width / camera.width if width else (height or camera.height) / camera.height
         width = width or max(1, round(scale * camera.width))
         height = height or max(1, round(scale * camera.height))
@@ -295,7 +295,7 @@ def _format_vector(vector: np.ndarray) -> str:
     return "(" + ", ".join(f"{value:.3f}" for value in vector) + ")"
 
 
-def _view_count(matrices: Mapping[str, np.ndarray]) -> int:
+def _count_views(matrices: Mapping[str, np.ndarray]) -> int:
     lengths = {name: len(stack) for name, stack in matrices.items() if stack.ndim == 3}
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
@@ -308,13 +308,13 @@ SceneLike = Scene | str | PathLike[str]
 
 def load_scene(path: str | PathLike[str], device: str = "auto") -> Scene:
     """Open a scene folder. `device` ("auto", "cpu" or "cuda") is where it is rendered."""
-    folder = scene_folder(path)
+    folder = resolve_scene_folder(path)
     manifest = read_manifest(folder)
     chosen = choose_device(device)
-    return Scene(folder, manifest, chosen, scene_splats(folder, manifest, chosen))
+    return Scene(folder, manifest, chosen, load_scene_splats(folder, manifest, chosen))
 
 
-def scene_folder(path: object) -> Path:
+def resolve_scene_folder(path: object) -> Path:
     if not isinstance(path, str | PathLike):
         raise InputError(f"A scene cannot be opened from {path!r:.60}. Give the path of its folder.")
     return Path(path).expanduser().resolve()

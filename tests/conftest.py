@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from reconstruct.runtime.garbage_collection import collect_seldom
+from reconstruct.runtime.garbage_collection import reduce_garbage_collection
 
-collect_seldom()
+reduce_garbage_collection()
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -15,14 +15,14 @@ import typer
 
 import reconstruct
 import simbridge
-from reconstruct.core.pinhole import centred
+from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at
 from reconstruct.runtime.config_files import read_toml
-from reconstruct.splats.presets import RECIPES
+from reconstruct.splats.presets import QUALITY_PRESETS
 from simbridge.batches.study_file import Study
 from simbridge.cli.main import app
 from simbridge.editing.corrections import Corrections
-from simbridge.robots.description import RobotForm
+from simbridge.robots.description import RobotConfig
 from tests.reconstruct import stages
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ NOT_RUN = {
     "minutes": r"^(demo|diagnose|doctor|run|build scans)|--method|--splats|motion\.csv",
 }
 # The files of these pages name things that the guide has not made, so they are only read.
-FORMS = {"batches.md": Study, "editing.md": Corrections, "robots.md": RobotForm}
+FORMS = {"batches.md": Study, "editing.md": Corrections, "robots.md": RobotConfig}
 
 
 def blocks(page):
@@ -84,7 +84,9 @@ def in_brief(folder):
         patch.chdir(folder)
         patch.setattr(sys, "path", list(sys.path))
         patch.setitem(
-            RECIPES, "standard", replace(RECIPES["draft"], steps=20, max_splats=6000, longest_side=120)
+            QUALITY_PRESETS,
+            "standard",
+            replace(QUALITY_PRESETS["draft"], steps=20, max_splats=6000, longest_side=120),
         )
         patch.setattr(
             simbridge,
@@ -129,7 +131,10 @@ def given(guided):
     scene = simbridge.load_scene(guided / "my_scene")
     with closing(simbridge.make_env(scene, "lift", observations=["rgb_fixed", "rgb_wrist"])) as env:
         names = {"simbridge": simbridge, "reconstruct": reconstruct, "observation": env.reset(seed=0)[0]}
-    names |= {"intrinsics": centred(200, 224, 224), "scene_from_camera": look_at((0.4, 0, 0.4), (0, 0, 0))}
+    names |= {
+        "intrinsics": make_centered_intrinsics(200, 224, 224),
+        "scene_from_camera": look_at((0.4, 0, 0.4), (0, 0, 0)),
+    }
     return names | {
         "scene": scene,
         "act": lambda _: np.zeros((50, 7)),

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from reconstruct.core.transforms import from_xyzw
-from simbridge.core.poses import difference, heading, pointing_down
-from simbridge.sim.actions import SCALE
+from reconstruct.core.transforms import pose_from_xyzw
+from simbridge.core.poses import compute_heading, compute_pose_delta, make_downward_pose
+from simbridge.sim.actions import MAX_TOOL_DELTA
 
 GRASP_HEIGHT, HOVER, RAISED = 0.09, 0.07, 0.12
 CLOSING_STEPS = 7
@@ -28,15 +28,17 @@ class Controller:
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         state, tool = (
             observation["state"],
-            from_xyzw(observation["tool_pose"][:3], observation["tool_pose"][3:]),
+            pose_from_xyzw(observation["tool_pose"][:3], observation["tool_pose"][3:]),
         )
-        facing = heading(tool[:3, 0])
+        facing = compute_heading(tool[:3, 0])
         if self._reaching:
-            return self._towards(tool, pointing_down(state[:3] + self._miss, facing), -1)
+            return self._towards(tool, make_downward_pose(state[:3] + self._miss, facing), -1)
         if self._grasp is None:
-            askew = (heading(from_xyzw(state[3:6], state[6:10])[:3, 0]) + np.pi / 2) % np.pi - np.pi / 2
-            self._grasp = pointing_down(state[3:6] + self._miss + (0, 0, GRASP_HEIGHT), askew)
-        error, aim = difference(tool, self._grasp), self._grasp.copy()
+            askew = (
+                compute_heading(pose_from_xyzw(state[3:6], state[6:10])[:3, 0]) + np.pi / 2
+            ) % np.pi - np.pi / 2
+            self._grasp = make_downward_pose(state[3:6] + self._miss + (0, 0, GRASP_HEIGHT), askew)
+        error, aim = compute_pose_delta(tool, self._grasp), self._grasp.copy()
         if self._closed_for or np.linalg.norm(error[:3]) < 0.008:
             self._closed_for += 1
             aim[2, 3] += RAISED * (self._closed_for > CLOSING_STEPS)
@@ -45,7 +47,7 @@ class Controller:
         return self._towards(tool, aim, 1 if self._closed_for else -1)
 
     def _towards(self, tool: np.ndarray, aim: np.ndarray, gripper: float) -> np.ndarray:
-        move = self._gain * difference(tool, aim) / SCALE
+        move = self._gain * compute_pose_delta(tool, aim) / MAX_TOOL_DELTA
         return np.append(move / max(1.0, np.abs(move).max()), gripper)
 
 

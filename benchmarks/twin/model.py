@@ -9,20 +9,20 @@ import open3d as o3d
 import trimesh
 from scipy.spatial.transform import Rotation
 
-from reconstruct.assets.mesh_files import colors_on, link_meshes
-from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from simbridge.demo import shapes
-from simbridge.demo.surfaces import Surface, solid
-from simbridge.demo.tabletop import TABLE_SIZE_M, room_surfaces, table_surfaces
+from simbridge.demo.surfaces import TexturedSurface, merge_surfaces
+from simbridge.demo.tabletop import TABLE_SIZE_M, make_room, make_table
 from simbridge.robots.model import PANDA
 
 TARGET, TARGET_SIZE = "box", np.array([0.08, 0.05, 0.11])
 # Each thing's surfaces, its pose as scanned, and its mass.
 THINGS = {
-    TARGET: (shapes.box(*TARGET_SIZE), rigid(about_z(0.5), (0.03, -0.05, 0)), 0.22),
-    "can": (shapes.can(), rigid(about_z(2.0), (0.06, 0.17, 0)), 0.3),
+    TARGET: (shapes.make_box(*TARGET_SIZE), make_pose(rotation_about_z(0.5), (0.03, -0.05, 0)), 0.22),
+    "can": (shapes.make_can(), make_pose(rotation_about_z(2.0), (0.06, 0.17, 0)), 0.3),
 }
-TABLE_FROM_BASE = rigid(about_z(0.06), (-0.47, -0.04, 0))
+TABLE_FROM_BASE = make_pose(rotation_about_z(0.06), (-0.47, -0.04, 0))
 TABLE_FRICTION, FINGER_FRICTION = 0.33, 0.7
 
 JOINTS = [f"panda_joint{number}" for number in range(1, 8)]
@@ -66,14 +66,14 @@ def build_model() -> mujoco.MjModel:
         cutoff=40,
         exponent=0,
     )
-    _paint(spec, world, table_surfaces(random) + room_surfaces(random))
+    _paint(spec, world, make_table(random) + make_room(random))
     half = [*np.divide(TABLE_SIZE_M, 2), 0.015]
     _solid(world, TABLE_FRICTION, type=mujoco.mjtGeom.mjGEOM_BOX, size=half, pos=[0, 0, -half[2]])
     for name, (surfaces, pose, mass) in THINGS.items():
         body = world.add_body(name=name, **placed(pose))
         body.add_freejoint(name=name)
         _paint(spec, body, surfaces)
-        _solid(body, TABLE_FRICTION, mass=mass, **_mesh(spec, solid(surfaces).vertices))
+        _solid(body, TABLE_FRICTION, mass=mass, **_mesh(spec, merge_surfaces(surfaces).vertices))
     marker = world.add_body(name="marker", mocap=True)
     _look(marker, MARKER, size=[0.012, 0, 0], rgba=[0.1, 0.9, 0.25, 1])
     mounts = {"fixed": world, "wrist": _add_robot(spec), "scanner": world}
@@ -119,11 +119,14 @@ def _add_robot(spec: mujoco.MjSpec) -> Any:
         solref=[0.005, 1],
     )
     for link, body in bodies.items():
-        for mesh in link_meshes(tree, link):
+        for mesh in read_link_meshes(tree, link):
             _look(
-                body, ROBOT, rgba=[*np.median(colors_on(mesh), axis=0), 1], **_mesh(spec, *_simplified(mesh))
+                body,
+                ROBOT,
+                rgba=[*np.median(get_vertex_colors(mesh), axis=0), 1],
+                **_mesh(spec, *_simplified(mesh)),
             )
-        if hulls := link_meshes(tree, link, "collision") if link != tree.base else []:
+        if hulls := read_link_meshes(tree, link, "collision") if link != tree.base else []:
             mass = float(tree.links[link].find("inertial/mass").get("value"))  # type: ignore[union-attr, arg-type]
             hull = _mesh(spec, np.vstack([mesh.vertices for mesh in hulls]))
             _solid(body, FINGER_FRICTION, mass=mass, contype=2, conaffinity=1, condim=4, **hull)
@@ -172,7 +175,7 @@ def _look(body: Any, group: int, **shape: Any) -> None:
     body.add_geom(group=group, contype=0, conaffinity=0, density=0, **shape)
 
 
-def _paint(spec: mujoco.MjSpec, body: Any, surfaces: Sequence[Surface]) -> None:
+def _paint(spec: mujoco.MjSpec, body: Any, surfaces: Sequence[TexturedSurface]) -> None:
     for surface in surfaces:
         name, (height, width) = f"picture{len(spec.textures)}", surface.picture.shape[:2]
         texture = spec.add_texture(

@@ -7,15 +7,15 @@ from PIL import Image
 
 from benchmarks.twin import model as truth
 from benchmarks.twin.stand_in import OPEN, StandIn, intrinsics_of
-from reconstruct.core.transforms import about_z, look_at, rigid, to_xyzw
-from simbridge.core.poses import displaced
-from simbridge.demo.tabletop import any_frame, orbit
+from reconstruct.core.transforms import look_at, make_pose, pose_to_xyzw, rotation_about_z
+from simbridge.core.poses import apply_pose_delta
+from simbridge.demo.tabletop import compute_orbit_pose, sample_tilted_frame
 from simbridge.tables.writing import write_csv
 
 SCAN_FRAMES, WIDE_FRAMES, WIDTH = 30, 16, 640
 POSE_NOISE = np.repeat([0.001, 0.001], 3)  # Metres and radians.
 ENCODER_NOISE, TRACKER_NOISE = 1e-4, 3e-4
-SCAN_FROM_TABLE = any_frame(np.random.default_rng(3))
+SCAN_FROM_TABLE = sample_tilted_frame(np.random.default_rng(3))
 POSTURES = np.array(
     [
         (0.0, 0.0, 0.0, -2.2, 0.0, 2.2, 0.8),
@@ -35,13 +35,13 @@ def write_scan(world: StandIn, folder: Path) -> None:
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics_of("scanner", WIDTH))
     bearings = np.linspace(0, 2 * np.pi, WIDE_FRAMES, endpoint=False)
     wide = [
-        look_at(about_z(bearing) @ (0.8, 0, 0.6), (0, 0, 0.1 + 0.15 * (n % 2)))
+        look_at(rotation_about_z(bearing) @ (0.8, 0, 0.6), (0, 0, 0.1 + 0.15 * (n % 2)))
         for n, bearing in enumerate(bearings)
     ]
-    for index, pose in enumerate([*(orbit(n / SCAN_FRAMES) for n in range(SCAN_FRAMES)), *wide]):
+    for index, pose in enumerate([*(compute_orbit_pose(n / SCAN_FRAMES) for n in range(SCAN_FRAMES)), *wide]):
         world.aim_scanner(pose)
         _write_frame(world, "scanner", folder / f"frame-{index:06d}", robot=False)
-        noisy = displaced(pose, world.random.normal(0, POSE_NOISE))
+        noisy = apply_pose_delta(pose, world.random.normal(0, POSE_NOISE))
         np.savetxt(folder / f"frame-{index:06d}.pose.txt", SCAN_FROM_TABLE @ noisy)
 
 
@@ -79,12 +79,12 @@ def write_slides(world: StandIn, target_from_object: np.ndarray, path: Path) -> 
     rows = []
     for run in range(SLIDES):
         random = np.random.default_rng(run)
-        turn = about_z(random.uniform(-0.4, 0.4))
-        world.reset(ASIDE, rigid(turn, (-0.1, -0.1, 0)), seed=run)
+        turn = rotation_about_z(random.uniform(-0.4, 0.4))
+        world.reset(ASIDE, make_pose(turn, (-0.1, -0.1, 0)), seed=run)
         world.data.joint(truth.TARGET).qvel[:3] = turn[:, 0] * random.uniform(0.6, 1.1)
         for step in range(SLIDE_RATE // 2):
             world.command(ASIDE, OPEN, 1 / SLIDE_RATE)
-            position, xyzw = to_xyzw(world.pose_of(truth.TARGET) @ target_from_object)
+            position, xyzw = pose_to_xyzw(world.pose_of(truth.TARGET) @ target_from_object)
             values = [*random.normal(position, TRACKER_NOISE).tolist(), *map(float, xyzw)]
             rows.append(
                 {"run": run, "t": step / SLIDE_RATE}

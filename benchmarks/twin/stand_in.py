@@ -12,13 +12,13 @@ import mujoco
 import numpy as np
 
 from benchmarks.twin import model as truth
-from reconstruct.core.pinhole import centred
-from reconstruct.core.transforms import invert, rigid, to_xyzw, transform_points
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.core.transforms import invert, make_pose, pose_to_xyzw, transform_points
 from simbridge.policies.protocol import Policy
-from simbridge.robots.control_modes import ARM, GRIPPER, Control
+from simbridge.robots.control_modes import ARM, GRIPPER, ControlMode
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
-from simbridge.sim.actions import make_actions
+from simbridge.sim.actions import make_action_space
 
 SECONDS = {"reach": 4, "lift": 8}
 HOLD_SECONDS, REACHED, LIFTED = 0.5, 0.02, 0.05
@@ -52,7 +52,7 @@ class StandIn:
         return np.array(self.data.qpos[self._arm])
 
     def pose_of(self, body: str) -> np.ndarray:
-        return rigid(self.data.body(body).xmat.reshape(3, 3), self.data.body(body).xpos)
+        return make_pose(self.data.body(body).xmat.reshape(3, 3), self.data.body(body).xpos)
 
     def command(self, angles: np.ndarray, opening: float, seconds: float) -> None:
         """Send goals, which arrive late and are then held, and let time pass."""
@@ -87,8 +87,8 @@ class StandIn:
     def trial(self, policy: Policy, task: str, instruction: str, goal: np.ndarray, seed: int) -> bool:
         """From the present state, with the `goal` in the base's frame."""
         spec = policy.spec
-        control = Control(spec.action_space or "tool_delta", spec.control_rate or 15)
-        actions, held, chunk = make_actions(PANDA, self.kinematics, control), 0, deque[np.ndarray]()
+        control = ControlMode(spec.action_space or "tool_delta", spec.control_rate or 15)
+        actions, held, chunk = make_action_space(PANDA, self.kinematics, control), 0, deque[np.ndarray]()
         if task == "reach":
             self.data.mocap_pos[0] = transform_points(truth.TABLE_FROM_BASE, goal)
         mujoco.mj_forward(self.model, self.data)
@@ -112,8 +112,8 @@ class StandIn:
         seen = {
             "joint_positions": self.angles(),
             "gripper": np.clip([1 - self.data.qpos[self._fingers].sum() / OPEN], 0, 1),
-            "tool_pose": np.concatenate(to_xyzw(self.kinematics.forward(self.angles())[0])),
-            "state": np.concatenate([goal, *to_xyzw(BASE_FROM_TABLE @ self.pose_of(truth.TARGET))]),
+            "tool_pose": np.concatenate(pose_to_xyzw(self.kinematics.forward(self.angles())[0])),
+            "state": np.concatenate([goal, *pose_to_xyzw(BASE_FROM_TABLE @ self.pose_of(truth.TARGET))]),
         }
         seen = {name: value.astype(np.float32) for name, value in seen.items()}
         for name in (name for name in names if name.startswith("rgb_")):
@@ -138,4 +138,6 @@ class StandIn:
 
 def intrinsics_of(camera: str, width: int) -> np.ndarray:
     height = width * 3 // 4
-    return centred(height / 2 / np.tan(np.radians(truth.FIELDS_OF_VIEW[camera]) / 2), width, height)
+    return make_centered_intrinsics(
+        height / 2 / np.tan(np.radians(truth.FIELDS_OF_VIEW[camera]) / 2), width, height
+    )

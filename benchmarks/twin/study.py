@@ -20,7 +20,7 @@ from benchmarks.timing import Rows
 from benchmarks.twin import controllers, recordings
 from benchmarks.twin import model as truth
 from benchmarks.twin.stand_in import SECONDS, StandIn
-from reconstruct.core.transforms import about_z, invert, rigid
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z
 from reconstruct.runtime.progress import track
 from reconstruct.scene.reader import read_manifest
 from simbridge.policies.loaders import open_policy
@@ -173,9 +173,11 @@ def _run_sheet(
             np.array(json.loads(row[key])) for key in ("joints_rad", "target_xyz_m", "goal_xyz_m")
         )
         pose = (
-            truth.TABLE_FROM_BASE @ rigid(about_z(float(row["target_yaw_rad"])), place) @ object_from_target
+            truth.TABLE_FROM_BASE
+            @ make_pose(rotation_about_z(float(row["target_yaw_rad"])), place)
+            @ object_from_target
         )
-        on_table = rigid(about_z(np.arctan2(pose[1, 0], pose[0, 0])), (*pose[:2, 3], 0))
+        on_table = make_pose(rotation_about_z(np.arctan2(pose[1, 0], pose[0, 0])), (*pose[:2, 3], 0))
         world.reset(joints, on_table, int(row["seed"]))
         row["success"] = int(
             world.trial(policies[row["policy"]], row["task"], row["instruction"], goal, int(row["seed"]))

@@ -13,8 +13,8 @@ from scipy.spatial.transform import Rotation
 from benchmarks.ycb.piles import Placement, drop_pile, load_models
 from benchmarks.ycb.rendering import PileRenderer
 from benchmarks.ycb.stereo import IMAGER_OFFSETS_M, SIZE, StereoCamera, measure_color
-from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
-from simbridge.demo.tabletop import any_frame
+from reconstruct.core.transforms import invert, look_at, make_pose, rotation_about_z, transform_points
+from simbridge.demo.tabletop import sample_tilted_frame
 
 CAPTURES = ("orbit", "arc", "fixed")
 ORBIT_FRAMES, ARC_FRAMES, FIXED_CAMERAS = 24, 10, 4
@@ -58,7 +58,7 @@ def generate_scans(
         renderer = PileRenderer(pile, seed)
         for capture in missing:
             random = np.random.default_rng([seed, 3, CAPTURES.index(capture)])
-            world_from_table = any_frame(random)
+            world_from_table = sample_tilted_frame(random)
             _write_truth(pile, world_from_table, scans[capture].with_suffix(".truth"))
             _write_scan(renderer, plan_shots(capture, random), world_from_table, scans[capture], random)
     return scans
@@ -94,7 +94,7 @@ def plan_shots(capture: str, random: np.random.Generator) -> list[Shot]:
 
 def _aim_camera(azimuth_degrees: float, elevation_degrees: float, distance_m: float) -> np.ndarray:
     azimuth, elevation = np.radians([azimuth_degrees, elevation_degrees])
-    outward = about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
+    outward = rotation_about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
     return look_at(TARGET_M + distance_m * outward, TARGET_M)
 
 
@@ -127,7 +127,7 @@ def _write_scan(
         Image.fromarray(measure_color(view, random)).save(draft / "rgb" / f"{index:06d}.jpg", quality=92)
 
         shift, turn = (random.normal(0, deviation, 3) for deviation in shot.pose_error)
-        error = rigid(Rotation.from_rotvec(turn, degrees=True).as_matrix(), shift)
+        error = make_pose(Rotation.from_rotvec(turn, degrees=True).as_matrix(), shift)
         camera_from_world = invert(world_from_table @ shot.table_from_camera @ error)
         records[str(index)] = {
             "cam_K": shot.camera.intrinsics.ravel().tolist(),

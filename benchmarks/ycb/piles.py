@@ -9,12 +9,18 @@ import numpy as np
 import trimesh
 
 from benchmarks.plain_bullet import connect, pybullet
-from reconstruct.bodies.coacd_process import decomposed
+from reconstruct.bodies.coacd_process import run_coacd_process
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import about_z, from_xyzw, rigid, to_xyzw, transform_points
+from reconstruct.core.transforms import (
+    make_pose,
+    pose_from_xyzw,
+    pose_to_xyzw,
+    rotation_about_z,
+    transform_points,
+)
 from reconstruct.runtime.atomic_output import replace_file
-from reconstruct.runtime.hashing import file_digest
-from reconstruct.runtime.native_output import silenced
+from reconstruct.runtime.hashing import hash_file
+from reconstruct.runtime.native_output import silence_native_output
 from reconstruct.scene.triangles import Triangles
 
 MESH_SUFFIXES = (".ply", ".obj", ".stl", ".glb", ".off")
@@ -91,11 +97,11 @@ def _load_model(path: Path, cache: Path) -> Model:
     mesh = trimesh.load_mesh(path)
     mesh.apply_transform(trimesh.bounds.oriented_bounds(mesh)[0])
     mesh.apply_translation(-(mesh if mesh.is_volume else mesh.convex_hull).center_mass)
-    collision = cache / f"{path.stem}-{file_digest(path)[:12]}.obj"
+    collision = cache / f"{path.stem}-{hash_file(path)[:12]}.obj"
     if not collision.exists():
         pieces: list[np.ndarray] | None = [mesh.vertices]
         if mesh.volume < MIN_CONVEXITY * mesh.convex_hull.volume:
-            pieces = decomposed(Triangles(mesh.vertices, mesh.faces), MAX_CONCAVITY, mesh.is_volume)
+            pieces = run_coacd_process(Triangles(mesh.vertices, mesh.faces), MAX_CONCAVITY, mesh.is_volume)
         if pieces is None:
             raise RuntimeError(f"The convex decomposition of {path} failed.")
         hulls = [trimesh.convex.convex_hull(UNITS_PER_M * piece) for piece in pieces]
@@ -107,7 +113,9 @@ def _draw_orientation(model: Model, random: np.random.Generator) -> np.ndarray:
     """Turn one side of the bounding box down, a large side more often than a small one, at any heading."""
     areas = 1 / model.mesh.extents
     up = np.eye(3)[random.choice(3, p=areas / areas.sum())] * random.choice([-1, 1])
-    return about_z(random.uniform(0, 2 * np.pi)) @ trimesh.geometry.align_vectors(up, (0, 0, 1))[:3, :3]
+    return (
+        rotation_about_z(random.uniform(0, 2 * np.pi)) @ trimesh.geometry.align_vectors(up, (0, 0, 1))[:3, :3]
+    )
 
 
 class _Simulation:
@@ -128,7 +136,7 @@ class _Simulation:
     def placements(self) -> list[Placement]:
         poses = (self._client.getBasePositionAndOrientation(body) for body in self._models)
         return [
-            Placement(model, from_xyzw(np.divide(position, UNITS_PER_M), xyzw))
+            Placement(model, pose_from_xyzw(np.divide(position, UNITS_PER_M), xyzw))
             for model, (position, xyzw) in zip(self._models.values(), poses, strict=True)
         ]
 
@@ -139,8 +147,12 @@ class _Simulation:
         for _ in range(MAX_DROPS):
             for other, placement in before.items():
                 self._move(other, placement.table_from_object)
-            place = DROP_RADIUS_M * np.sqrt(random.random()) * about_z(random.uniform(0, 2 * np.pi))[:, 0]
-            self._lower(body, rigid(_draw_orientation(model, random), place + np.array([0, 0, 0.6])))
+            place = (
+                DROP_RADIUS_M
+                * np.sqrt(random.random())
+                * rotation_about_z(random.uniform(0, 2 * np.pi))[:, 0]
+            )
+            self._lower(body, make_pose(_draw_orientation(model, random), place + np.array([0, 0, 0.6])))
             self._run(FALL_S)
             centers = np.array([each.table_from_object[:2, 3] for each in self.placements()])
             if np.linalg.norm(centers, axis=1).max() < MAX_PILE_RADIUS_M:
@@ -165,7 +177,7 @@ class _Simulation:
 
     def _add_body(self, model: Model) -> int:
         client = self._client
-        with silenced():
+        with silence_native_output():
             shape = client.createCollisionShape(pybullet.GEOM_MESH, fileName=str(model.collision))
         body = client.createMultiBody(DENSITY_KG_M3 * abs(model.mesh.volume), shape)
         rolling = ROLLING_FRICTION_M * UNITS_PER_M
@@ -187,7 +199,7 @@ class _Simulation:
             table_from_object[2, 3] -= gap - DROP_HEIGHT_M / 2
 
     def _move(self, body: int, table_from_object: np.ndarray) -> None:
-        position, xyzw = to_xyzw(table_from_object)
+        position, xyzw = pose_to_xyzw(table_from_object)
         self._client.resetBasePositionAndOrientation(body, np.multiply(position, UNITS_PER_M), xyzw)
 
     def _run(self, seconds: float) -> None:

@@ -9,10 +9,10 @@ import trimesh
 
 from benchmarks.ycb.piles import Placement
 from benchmarks.ycb.textures import make_texture
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
-from simbridge.demo.surfaces import GAMMA, LAMP_COLOR, LAMP_SPREAD, SKY_COLOR, TO_LAMP
-from simbridge.demo.tabletop import Tabletop, studio_of
+from simbridge.demo.surfaces import GAMMA, LAMP_COLOR, LAMP_SPREAD_RAD, SKY_COLOR, TO_LAMP
+from simbridge.demo.tabletop import Tabletop, make_ray_caster
 
 LAMP_RAYS, SKY_RAYS = 16, 48
 BOUNCE_SHARE = 0.35  # Whatever blocks the sky reflects this share of its light.
@@ -37,10 +37,10 @@ class PileRenderer:
 
     def __init__(self, pile: list[Placement], seed: int) -> None:
         random = np.random.default_rng([seed, 2])
-        self._room = studio_of(Tabletop([], np.eye(4), seed))
+        self._room = make_ray_caster(Tabletop([], np.eye(4), seed))
         self._pile = pile
         self._textures = [make_texture(each.model.mesh, random) for each in pile]
-        self._to_lamp = _normalize(TO_LAMP + LAMP_SPREAD * random.standard_normal((LAMP_RAYS, 3)))
+        self._to_lamp = _normalize(TO_LAMP + LAMP_SPREAD_RAD * random.standard_normal((LAMP_RAYS, 3)))
         self._meshes = [_subdivide(each.posed_mesh()) for each in pile]
         self._scene = open3d.t.geometry.RaycastingScene()
         for vertices, faces, _ in self._meshes:
@@ -53,7 +53,7 @@ class PileRenderer:
     ) -> IdealView:
         """Cast one ray through each pixel of an image of `size` (width, height)."""
         eye = table_from_camera[:3, 3].astype(np.float32)
-        directions = rays(intrinsics, size[::-1]) @ table_from_camera[:3, :3].T.astype(np.float32)
+        directions = make_pixel_rays(intrinsics, size[::-1]) @ table_from_camera[:3, :3].T.astype(np.float32)
         color, depth, normals = self._room.cast(eye, directions)
         depth = np.nan_to_num(depth, posinf=10)  # A ray can slip between two walls.
         color *= self._look_up_shadow(eye + depth[..., None] * directions)

@@ -4,9 +4,9 @@ import weakref
 
 import numpy as np
 
-ALIGNMENT = 64  # Bytes: the widest set of lanes, and a cache line.
-MOST_KEPT = 8  # Buffers of one size.
-LARGEST_KEPT = 1 << 27  # Bytes.
+ALIGNMENT_BYTES = 64  # Bytes: the widest set of lanes, and a cache line.
+MAX_IDLE_BUFFERS = 8  # Buffers of one size.
+MAX_POOLED_BYTES = 1 << 27  # Bytes.
 
 
 class ArrayPool:
@@ -17,26 +17,26 @@ class ArrayPool:
 
     def empty(self, count: int, dtype: type) -> np.ndarray:
         """A flat, aligned array. Its memory returns to the pool once it and all views of it are gone."""
-        size = max(count * np.dtype(dtype).itemsize, ALIGNMENT)
-        if size > LARGEST_KEPT:
-            return np.frombuffer(_aligned(size), dtype, count)
+        size = max(count * np.dtype(dtype).itemsize, ALIGNMENT_BYTES)
+        if size > MAX_POOLED_BYTES:
+            return np.frombuffer(_allocate_aligned(size), dtype, count)
         size = 1 << (size - 1).bit_length()
         idle = self._idle.setdefault(size, [])
         try:  # Threads may share a pool, and `pop` is atomic.
             buffer = idle.pop()
         except IndexError:
-            buffer = _aligned(size)
+            buffer = _allocate_aligned(size)
         # Through a memoryview, so that a view of the array holds the array itself.
         array: np.ndarray = np.frombuffer(buffer.data, dtype, count)
-        weakref.finalize(array, _keep, idle, buffer)
+        weakref.finalize(array, _return_to_pool, idle, buffer)
         return array
 
 
-def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+def _allocate_aligned(size: int) -> np.ndarray:
+    memory = np.empty(size + ALIGNMENT_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT_BYTES :][:size]
 
 
-def _keep(idle: list[np.ndarray], buffer: np.ndarray) -> None:
-    if len(idle) < MOST_KEPT:
+def _return_to_pool(idle: list[np.ndarray], buffer: np.ndarray) -> None:
+    if len(idle) < MAX_IDLE_BUFFERS:
         idle.append(buffer)

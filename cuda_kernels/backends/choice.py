@@ -8,7 +8,7 @@ from cuda_kernels.backends.interface import Backend, BackendUnavailableError
 
 
 @cache
-def _load(device: torch.device) -> Backend:
+def _load_backend(device: torch.device) -> Backend:
     if device.type == "cpu":
         from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
 
@@ -21,5 +21,5 @@ def _load(device: torch.device) -> Backend:
     raise BackendUnavailableError(f"The kernels run on 'cpu' and 'cuda', not on {device.type!r}.")
 
 
-def backend_for(device: torch.device) -> Backend:
-    return _load(device)
+def get_backend(device: torch.device) -> Backend:
+    return _load_backend(device)

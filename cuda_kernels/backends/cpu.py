@@ -14,19 +14,19 @@ from torch import Tensor
 from cuda_kernels.backends.array_pool import ArrayPool
 from cuda_kernels.backends.interface import (
     SPLAT_FLOATS,
-    Argument,
     BackendUnavailableError,
+    KernelArgument,
     Projection,
-    pieces,
+    ceil_divide,
 )
-from cuda_kernels.memory import room_for
+from cuda_kernels.memory import guard_allocation
 
 CPU = torch.device("cpu")
 SPAN_INTS = 4  # Of `Spans` in csrc/cpu/lists.h.
 ENTRY_BYTES = 16  # With its mask.
 
 
-def _compiled(instruction_set: str) -> ModuleType:
+def _import_extension(instruction_set: str) -> ModuleType:
     try:
         return import_module(f"cuda_kernels._{instruction_set}")
     except ImportError as error:
@@ -36,10 +36,10 @@ def _compiled(instruction_set: str) -> ModuleType:
 
 def instruction_sets() -> list[str]:
     """Those that this processor runs, widest first."""
-    return list(_compiled("baseline").instruction_sets())
+    return list(_import_extension("baseline").instruction_sets())
 
 
-class _Lists(NamedTuple):
+class _TileLists(NamedTuple):
     """SB_LIST_PARAMETERS (csrc/cpu/kernels.h), and then what else csrc/cpu/lists.h describes."""
 
     views: int
@@ -63,21 +63,21 @@ class CpuBackend:
     batch_splats = 1 << 19
 
     def __init__(self, instruction_set: str) -> None:
-        self._module = _compiled(instruction_set)
+        self._module = _import_extension(instruction_set)
         self._arrays = ArrayPool()
         self._most_entries = psutil.virtual_memory().total // ENTRY_BYTES
 
-    def call(self, kernel: str, *arguments: Argument | np.ndarray) -> None:
+    def call(self, kernel: str, *arguments: KernelArgument | np.ndarray) -> None:
         self._module.set_threads(torch.get_num_threads())
         getattr(self._module, kernel)(
             *[a.numpy(force=True) if isinstance(a, Tensor) else a for a in arguments]
         )
 
-    def each(self, kernel: str, count: int, *arguments: Argument) -> None:
+    def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         if count:
             self.call(kernel, count, *arguments)
 
-    def _list(self, projection: Projection) -> _Lists:
+    def _list(self, projection: Projection) -> _TileLists:
         """Project the Gaussians, and list the splats of each tile, not yet sorted."""
         views, count, module, empty = (
             projection.view_count,
@@ -86,18 +86,20 @@ class CpuBackend:
             self._arrays.empty,
         )
         layout = (views, count, projection.width, projection.height)
-        rows = views * pieces(count, module.WIDEST_LANES) * module.WIDEST_LANES
-        tiles = views * pieces(projection.width, module.TILE) * pieces(projection.height, module.TILE)
-        cell_count = tiles * pieces(count, module.RUN)
-        with room_for(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
+        rows = views * ceil_divide(count, module.WIDEST_LANES) * module.WIDEST_LANES
+        tiles = (
+            views * ceil_divide(projection.width, module.TILE) * ceil_divide(projection.height, module.TILE)
+        )
+        cell_count = tiles * ceil_divide(count, module.RUN)
+        with guard_allocation(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
             splats, spans = empty(rows * SPLAT_FLOATS, np.float32), empty(rows * SPAN_INTS, np.int32)
             cells, tile_starts = empty(cell_count, np.int64), np.empty(tiles + 1, np.int64)
         self.call("project", *projection, self._most_entries, splats, spans, cells, tile_starts)
         total = int(tile_starts[-1])
-        with room_for(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
+        with guard_allocation(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
             entries, masks = empty(total, np.uint64), empty(total, np.uint64)
         self.call("write_entries", *layout, spans, cells, entries)
-        return _Lists(*layout, splats, tile_starts, entries, masks, cells)
+        return _TileLists(*layout, splats, tile_starts, entries, masks, cells)
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         lists = self._list(projection)
@@ -108,7 +110,7 @@ class CpuBackend:
         self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         floats = len(saved.entries) * SPLAT_FLOATS
-        with room_for(4 * floats + saved.cells.nbytes + saved.splats.nbytes, CPU, "The gradients"):
+        with guard_allocation(4 * floats + saved.cells.nbytes + saved.splats.nbytes, CPU, "The gradients"):
             cells = (saved.cells, self._arrays.empty(len(saved.cells), np.int64))
             moments = self._arrays.empty(floats, np.float32)
         self.call("blend_backward", *saved.parameters, saved.masks, *images, *cells, moments)
@@ -116,7 +118,7 @@ class CpuBackend:
 
     def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
         size = (projection.height, projection.width)
-        with room_for(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a backdrop"):
+        with guard_allocation(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a backdrop"):
             picture = (np.empty((*size, 3), np.uint8), np.empty(size, np.float32), np.empty(size, np.int32))
         lists = self._list(projection)
         self.call("draw", *lists.parameters, lists.masks, *background, *picture)
@@ -135,6 +137,6 @@ class CpuBackend:
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
         planes, height, width = image.shape
-        losses = image.new_empty(planes * pieces(height, self._module.LOSS_STRIP))
+        losses = image.new_empty(planes * ceil_divide(height, self._module.LOSS_STRIP))
         self.call("color_loss", image, target, planes, width, height, l1_gain, ssim_gain, gradient, losses)
         return losses

@@ -8,14 +8,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.interface import SPLAT_FLOATS, Argument, KernelLaunchError, Projection, pieces
-from cuda_kernels.memory import room_for
+from cuda_kernels.backends.interface import (
+    SPLAT_FLOATS,
+    KernelArgument,
+    KernelLaunchError,
+    Projection,
+    ceil_divide,
+)
+from cuda_kernels.memory import guard_allocation
 
 # As in csrc/cuda.
-THREADS = 256
-WARP = 32
-TILE = 16
-LOSS_SIDE = 32
+THREADS_PER_BLOCK = 256
+WARP_SIZE = 32
+TILE_PX = 16
+LOSS_TILE_PX = 32
 FOOTPRINT_FLOATS = 12
 MAX_GAUSSIANS = 2**28
 
@@ -24,25 +30,25 @@ PROJECTION_BLOCKS = 8192
 
 CUDA_SOURCES = Path(__file__).parents[1] / "csrc" / "cuda"
 # The .cu file of each kernel.
-SOURCES = {
+KERNEL_FILES = {
     kernel: path.stem
     for path in sorted(CUDA_SOURCES.glob("*.cu"))
     for kernel in re.findall(r"^SB_KERNEL\S* (\w+)\(", path.read_text(), re.MULTILINE)
 }
 
 # Runs a named kernel on a number of blocks of THREADS threads. None stands for a null pointer.
-Launcher = Callable[[str, int, Sequence[Argument | None]], None]
+Launcher = Callable[[str, int, Sequence[KernelArgument | None]], None]
 
 
-class _Lists(NamedTuple):
+class _TileLists(NamedTuple):
     ends: Tensor
     lengths: Tensor
     entries: Tensor
     footprints: Tensor
 
 
-class _Backdrop(NamedTuple):
-    lists: _Lists
+class _StaticLayer(NamedTuple):
+    lists: _TileLists
     rgb: Tensor
     depth: Tensor
 
@@ -53,14 +59,16 @@ class CudaBackend:
     def __init__(self, launch: Launcher) -> None:
         self.launcher = launch
 
-    def each(self, kernel: str, count: int, *arguments: Argument) -> None:
+    def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         if count:
-            self._launch(kernel, pieces(count, THREADS), (count, *arguments))
+            self._launch(kernel, ceil_divide(count, THREADS_PER_BLOCK), (count, *arguments))
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         lists, _ = self._sorted_lists(projection)
         self._launch(
-            "blend", len(lists.ends), (*lists, projection.bodies, *_sizes(projection), *background, *images)
+            "blend",
+            len(lists.ends),
+            (*lists, projection.bodies, *_get_sizes(projection), *background, *images),
         )
         return lists
 
@@ -68,7 +76,7 @@ class CudaBackend:
         self, projection: Projection, saved: Any, images: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         moments = projection.means.new_zeros(projection.view_count, projection.gaussian_count, SPLAT_FLOATS)
-        self._launch("blend_backward", len(saved.ends), (*saved, *_sizes(projection), *images, moments))
+        self._launch("blend_backward", len(saved.ends), (*saved, *_get_sizes(projection), *images, moments))
         self.each("project_backward", *projection, saved.footprints, moments, *outputs)
 
     def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
@@ -76,7 +84,7 @@ class CudaBackend:
         pictures = empty(*size, 3, dtype=torch.uint8), empty(size), empty(size, dtype=torch.int32)
         lists, _ = self._sorted_lists(projection)
         self._draw_lists(projection, lists, background, pictures)
-        return _Backdrop(lists, *pictures[:2])
+        return _StaticLayer(lists, *pictures[:2])
 
     def draw(
         self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
@@ -100,14 +108,14 @@ class CudaBackend:
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
         planes, height, width = image.shape
-        blocks = planes * pieces(width, LOSS_SIDE) * pieces(height, LOSS_SIDE)
-        losses = image.new_empty(blocks * THREADS // WARP)
+        blocks = planes * ceil_divide(width, LOSS_TILE_PX) * ceil_divide(height, LOSS_TILE_PX)
+        losses = image.new_empty(blocks * THREADS_PER_BLOCK // WARP_SIZE)
         self._launch(
             "color_loss", blocks, (image, target, width, height, l1_gain, ssim_gain, gradient, losses)
         )
         return losses
 
-    def _launch(self, kernel: str, blocks: int, arguments: Sequence[Argument | None]) -> None:
+    def _launch(self, kernel: str, blocks: int, arguments: Sequence[KernelArgument | None]) -> None:
         try:
             self.launcher(kernel, blocks, arguments)
         except Exception as error:  # The errors of cuda-core share no public base class.
@@ -116,15 +124,17 @@ class CudaBackend:
     def _draw_lists(
         self,
         projection: Projection,
-        lists: _Lists,
+        lists: _TileLists,
         background: Sequence[float],
         pictures: Sequence[Tensor],
-        backdrop: Sequence[Argument | None] = (0, None, 0, None, None, None),
+        backdrop: Sequence[KernelArgument | None] = (0, None, 0, None, None, None),
     ) -> None:
-        arguments = (*lists, projection.bodies, *_sizes(projection), *background, *pictures, *backdrop)
+        arguments = (*lists, projection.bodies, *_get_sizes(projection), *background, *pictures, *backdrop)
         self._launch("draw", len(lists.ends), arguments)
 
-    def _sorted_lists(self, projection: Projection, still: _Lists | None = None) -> tuple[_Lists, Tensor]:
+    def _sorted_lists(
+        self, projection: Projection, still: _TileLists | None = None
+    ) -> tuple[_TileLists, Tensor]:
         """The lists, and a spare array of entries. Each that is not empty also has room for `still`."""
         views, count = projection.view_count, projection.gaussian_count
         first = 0 if still is None else still.footprints.shape[1]
@@ -132,7 +142,7 @@ class CudaBackend:
             raise ValueError(
                 f"{first + count:,} Gaussians are too many. A GPU draws up to {MAX_GAUSSIANS:,}."
             )
-        tiles = pieces(projection.width, TILE) * pieces(projection.height, TILE)
+        tiles = ceil_divide(projection.width, TILE_PX) * ceil_divide(projection.height, TILE_PX)
         room, lengths = projection.bodies.new_zeros(2, views * tiles)
         self._project(projection, first, 0, None, room, None, None)
         if still is not None:
@@ -140,18 +150,18 @@ class CudaBackend:
         ends = room.cumsum(0)
         total = int(ends[-1])  # The one time that a frame waits for the GPU.
         size = 4 * FOOTPRINT_FLOATS * views * count + 16 * total
-        with room_for(size, ends.device, f"The splats of {views} views"):
+        with guard_allocation(size, ends.device, f"The splats of {views} views"):
             footprints = projection.means.new_empty(views, count, FOOTPRINT_FLOATS)
             entries, spare = ends.new_empty(total), ends.new_empty(total)
         self._project(projection, first, 1, ends, lengths, entries, footprints)
         self._launch("sort_lists", len(ends), (ends, lengths, entries, spare))
-        return _Lists(ends, lengths, entries, footprints), spare
+        return _TileLists(ends, lengths, entries, footprints), spare
 
-    def _project(self, projection: Projection, *listing: Argument | None) -> None:
-        if blocks := pieces(projection.gaussian_count, THREADS):
-            groups = min(pieces(PROJECTION_BLOCKS, blocks), projection.view_count)
+    def _project(self, projection: Projection, *listing: KernelArgument | None) -> None:
+        if blocks := ceil_divide(projection.gaussian_count, THREADS_PER_BLOCK):
+            groups = min(ceil_divide(PROJECTION_BLOCKS, blocks), projection.view_count)
             self._launch("project", blocks * groups, (*projection, groups, *listing))
 
 
-def _sizes(projection: Projection) -> tuple[int, int, int]:
+def _get_sizes(projection: Projection) -> tuple[int, int, int]:
     return projection.gaussian_count, projection.width, projection.height

@@ -11,7 +11,7 @@ SPLAT_FLOATS = 16
 # Kernels count their work in 32-bit integers.
 MAX_ITEMS = 2**31 - 1
 
-Argument = Tensor | int | float
+KernelArgument = Tensor | int | float
 
 
 class BackendUnavailableError(RuntimeError):
@@ -46,7 +46,7 @@ class Backend(Protocol):
     # Gaussians times views that one call of `draw` should be given. A larger batch is drawn in parts.
     batch_splats: int
 
-    def each(self, kernel: str, count: int, *arguments: Argument) -> None:
+    def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         """Run one of the kernels that treat `count` items independently."""
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
@@ -74,6 +74,6 @@ class Backend(Protocol):
         """Fill `gradient` for (planes, H, W) images, and return parts that sum to the loss."""
 
 
-def pieces(length: int, piece: int) -> int:
+def ceil_divide(length: int, piece: int) -> int:
     """How many pieces cover `length`."""
     return -(-length // piece)

@@ -13,23 +13,23 @@ from cuda.core import Device, LaunchConfig, ObjectCode, Program, ProgramOptions,
 from cuda.core.utils import FileStreamProgramCache, make_program_cache_key
 from torch import Tensor
 
-from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES, THREADS
-from cuda_kernels.backends.interface import Argument
-from cuda_kernels.caches import cache_home
+from cuda_kernels.backends.cuda import CUDA_SOURCES, KERNEL_FILES, THREADS_PER_BLOCK
+from cuda_kernels.backends.interface import KernelArgument
+from cuda_kernels.caches import get_cache_home
 from cuda_kernels.gpus.toolchain import preload_nvrtc
 
-CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
+MAX_CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 logger = logging.getLogger(__name__)
 
 
-def cache_folder() -> Path:
-    return cache_home() / "kernels"
+def get_kernel_cache_folder() -> Path:
+    return get_cache_home() / "kernels"
 
 
 @cache
-def machine_code(name: str, architecture: str) -> bytes:
+def load_cubin(name: str, architecture: str) -> bytes:
     """That of `name`.cu, for an architecture such as "sm_90". This needs no GPU.
 
     Entries of the cache appear whole or not at all, so processes that start together at worst compile twice.
@@ -51,19 +51,19 @@ def machine_code(name: str, architecture: str) -> bytes:
     )
     code = b""
     try:
-        with FileStreamProgramCache(cache_folder(), max_size_bytes=CACHE_BYTES) as stored:
+        with FileStreamProgramCache(get_kernel_cache_folder(), max_size_bytes=MAX_CACHE_BYTES) as stored:
             entry = stored.get(key) or b""
             # The driver trusts machine code, and may crash on a damaged file.
             if entry[-DIGEST_BYTES:] == _digest(entry[:-DIGEST_BYTES]):
                 return entry[:-DIGEST_BYTES]
-            code = _compiled(source, options)
+            code = _compile_cubin(source, options)
             stored[key] = code + _digest(code)
     except (OSError, RuntimeError) as error:  # The second is raised for a user without a home folder.
         logger.warning("Compiled kernels are not kept: %s. Set XDG_CACHE_HOME to a writable folder.", error)
-    return code or _compiled(source, options)
+    return code or _compile_cubin(source, options)
 
 
-def _compiled(source: str, options: Any) -> bytes:
+def _compile_cubin(source: str, options: Any) -> bytes:
     return bytes(Program(source, "c++", options).compile("cubin").code)
 
 
@@ -91,7 +91,7 @@ class NvrtcLauncher:
         self._kernels: dict[str, Any] = {}
         self._streams: dict[int, Any] = {}
 
-    def __call__(self, kernel: str, blocks: int, arguments: Sequence[Argument | None]) -> None:
+    def __call__(self, kernel: str, blocks: int, arguments: Sequence[KernelArgument | None]) -> None:
         if torch.cuda.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(kernel, blocks, arguments)
@@ -100,17 +100,22 @@ class NvrtcLauncher:
         if handle not in self._streams:
             self._streams[handle] = self._device.create_stream(_TorchStream(handle))
         if kernel not in self._kernels:
-            code = machine_code(SOURCES[kernel], self._architecture)
+            code = load_cubin(KERNEL_FILES[kernel], self._architecture)
             self._kernels[kernel] = ObjectCode.from_cubin(code).get_kernel(kernel)
-        return launch(self._streams[handle], _shape(blocks), self._kernels[kernel], *map(_packed, arguments))
+        return launch(
+            self._streams[handle],
+            _make_launch_config(blocks),
+            self._kernels[kernel],
+            *map(_pack_argument, arguments),
+        )
 
 
 @lru_cache(maxsize=256)
-def _shape(blocks: int) -> Any:
-    return LaunchConfig(grid=blocks, block=THREADS)
+def _make_launch_config(blocks: int) -> Any:
+    return LaunchConfig(grid=blocks, block=THREADS_PER_BLOCK)
 
 
-def _packed(argument: Argument | None) -> int | np.float32:
+def _pack_argument(argument: KernelArgument | None) -> int | np.float32:
     """An int goes as 64 bits, of which a kernel that takes 32 reads the low half."""
     if isinstance(argument, int):
         return argument

@@ -16,7 +16,7 @@ OUTSIDE_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)
 
 # The child imports the copy of this package that its parent has, even if that is not installed. Its alarm
 # ends it if it hangs after its parent has been killed.
-PROGRAM = """
+CHILD_PROGRAM = """
 import importlib, json, os, signal, sys
 root, alarm_seconds, records_path, module, function, *arguments = sys.argv[1:]
 signal.alarm(int(alarm_seconds))
@@ -44,7 +44,7 @@ def run_in_child(module: str, function: str, *arguments: str, timeout_seconds: f
         alarm_seconds = round(timeout_seconds + 2 * MAX_EXIT_SECONDS)
         settings = (Path(__file__).parents[2], alarm_seconds, records_path, module, function, *arguments)
         with log_path.open("wb") as log:
-            command = [sys.executable, "-P", "-c", PROGRAM, *map(str, settings)]
+            command = [sys.executable, "-P", "-c", CHILD_PROGRAM, *map(str, settings)]
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         status = _wait_or_kill(child, timeout_seconds)
         *whole_lines, _ = records_path.read_text().split("\n")

@@ -11,7 +11,7 @@ from importlib.metadata import PackageNotFoundError, files
 import torch
 
 from cuda_kernels.gpus.driver import Driver, Gpu, Version, format_version
-from cuda_kernels.installing import install_line
+from cuda_kernels.installing import format_install_command
 
 MIN_DRIVER_CUDA = (12, 0)
 MIN_DRIVER_RELEASE = 525
@@ -93,7 +93,7 @@ def find_incompatibility(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str 
         max_major, limited_by = driver.cuda_version[0], str(driver)
     extra = "cuda12" if max_major == 12 else "cuda"
     remove_torch = shlex.join([sys.executable, "-m", "pip", "uninstall", "-y", "torch"])
-    replace_torch = f"Run: {remove_torch} && {install_line(extra)}"
+    replace_torch = f"Run: {remove_torch} && {format_install_command(extra)}"
     if toolchain.torch_cuda is None:
         return f"This PyTorch is built without CUDA. {replace_torch}"
     if toolchain.torch_cuda[0] > max_major:
@@ -104,7 +104,7 @@ def find_incompatibility(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str 
 
     if toolchain.torch_cuda[0] == 12:
         extra = "cuda12"
-    install_extra = f"Run: {install_line(extra, keep_torch=True)}"
+    install_extra = f"Run: {format_install_command(extra, keep_torch=True)}"
     if toolchain.failure is not None:
         return f"The kernels need the `{extra}` extra ({toolchain.failure}). {install_extra}"
     for name, version in (("cuda-bindings", toolchain.bindings_cuda), ("NVRTC", toolchain.nvrtc)):

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import torch
 
-from cuda_kernels.caches import cache_home
+from cuda_kernels.caches import get_cache_home
 from cuda_kernels.checks import CHECKS, CheckResult, run_check
 from cuda_kernels.gpus.child import run_in_child
 from cuda_kernels.gpus.driver import Driver, Gpu
@@ -24,14 +24,14 @@ SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GpuVerdict:
     obstacle: str | None  # Why the GPU must not be used. None means that it passed every check.
     results: tuple[CheckResult, ...] = ()
 
 
 def verify_gpu(
     driver: Driver, gpu: Gpu, *, recheck: bool = False, on_start: Callable[[], None] = lambda: None
-) -> Verdict:
+) -> GpuVerdict:
     """Decide whether the kernels may run on a GPU.
 
     Args:
@@ -42,7 +42,7 @@ def verify_gpu(
     """
     toolchain = read_toolchain()
     if (incompatibility := find_incompatibility(driver, gpu, toolchain)) is not None:
-        return Verdict(incompatibility)
+        return GpuVerdict(incompatibility)
     with ExitStack() as stack:
         record = _lock_record(compute_key(driver, gpu, toolchain), stack)
         results = None if recheck or record is None else _read_results(record)
@@ -53,8 +53,8 @@ def verify_gpu(
                 _write_results(record, results)
     failures = [result for result in results if not result.passed]
     if not failures:
-        return Verdict(None, results)
-    return Verdict(f"It failed the kernels' {failures[0].name} check ({failures[0].summary}).", results)
+        return GpuVerdict(None, results)
+    return GpuVerdict(f"It failed the kernels' {failures[0].name} check ({failures[0].summary}).", results)
 
 
 def compute_key(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str:
@@ -90,7 +90,7 @@ def _lock_record(key: str, stack: ExitStack) -> TextIO | None:
     Returns None if there is no writable cache. Each process then runs the checks itself.
     """
     try:
-        folder = cache_home() / "gpu-checks"
+        folder = get_cache_home() / "gpu-checks"
         folder.mkdir(parents=True, exist_ok=True)
         record = stack.enter_context((folder / f"{key}.json").open("a+"))
         fcntl.flock(record, fcntl.LOCK_EX)

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from cuda_kernels.known_answers.workload import Workload, measure_max_error
-from cuda_kernels.shadows import STEP, Caster, Lighting, Shadows
-from cuda_kernels.views import Pictures, Views
+from cuda_kernels.shadows import SHADOW_STRIDE_PX, Lighting, ShadowCaster, Shadows
+from cuda_kernels.views import CameraImages, Views
 
 BOX_HALF_SIDE_M = 0.25
 BOX_HEIGHT_M = 0.35  # Of its center.
@@ -18,7 +18,7 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
     """Each environment has the box in another place, and a camera that looks down at the bare floor."""
     count, height, width = workload.environments, workload.height, workload.width
     planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.full(6, BOX_HALF_SIDE_M)])
-    box = Caster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)
+    box = ShadowCaster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)
     shadows = Shadows.from_casters([[], [box]], LIGHTING, device)
     world_from_body = np.tile(np.eye(4), (count, 2, 1, 1))
     world_from_body[:, 1, :3, 3] = np.linspace((-0.2, 0.1, BOX_HEIGHT_M), (0.2, -0.1, BOX_HEIGHT_M), count)
@@ -30,7 +30,7 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
     floor = CAMERA_HEIGHT_M * rays @ world_from_camera[:3, :3].T + world_from_camera[:3, 3]
     offsets = np.abs(floor[:, :2] - world_from_body[:, 1, None, :2, 3])
     beyond_edge_m = torch.from_numpy(np.maximum(offsets[..., 0], offsets[..., 1]) - BOX_HALF_SIDE_M)
-    lattice_step_m = STEP * CAMERA_HEIGHT_M / workload.intrinsics[0, 0]
+    lattice_step_m = SHADOW_STRIDE_PX * CAMERA_HEIGHT_M / workload.intrinsics[0, 0]
     is_clear_of_edge = beyond_edge_m.abs() > MAX_PENUMBRA_M + lattice_step_m
     is_shaded = beyond_edge_m < 0
 
@@ -39,7 +39,7 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
 
     rgb = torch.randint(64, 256, (count, height, width, 3), generator=torch.Generator().manual_seed(0))
     depth = torch.full(rgb.shape[:3], CAMERA_HEIGHT_M, device=device)
-    pictures = Pictures(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
+    pictures = CameraImages(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
     shadows.cast_on(
         pictures, Views.from_poses(workload.intrinsics, world_from_camera, width, height, world_from_body)
     )

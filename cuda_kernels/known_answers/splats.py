@@ -16,7 +16,7 @@ from cuda_kernels.known_answers.workload import (
     measure_relative_error,
 )
 from cuda_kernels.rasterize import render, render_backward
-from cuda_kernels.stage import Stage
+from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.views import Views
 
 BACKGROUND = (0.2, 0.4, 0.6)
@@ -66,7 +66,7 @@ def check_drawing(device: torch.device, workload: Workload) -> float:
     """Draw a batch of environments at half size, whole and over a backdrop. The two must be equal."""
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
-    stage = Stage(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
+    stage = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
     found = stage.render(views)
     over_backdrop = stage.render(views, stage.cache_static_layer(views[:1]))
     expected = render_lattice(gaussians, bodies, views[-1:], torch.tensor(BACKGROUND))

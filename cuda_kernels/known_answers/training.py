@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cuda_kernels.adam import BETAS, EPSILON, VisibleAdam
+from cuda_kernels.adam import ADAM_BETAS, ADAM_EPSILON, VisibleAdam
 from cuda_kernels.known_answers.splats import generate_scene
 from cuda_kernels.known_answers.workload import Workload, measure_max_error, measure_relative_error
-from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.views import Rendering
 
@@ -21,10 +21,12 @@ LEARNING_RATES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 def check_color_loss(device: torch.device, workload: Workload) -> float:
     target, noise = _generate_noise(2, 3, workload.height, workload.width)
     image = 0.6 * target + 0.4 * noise
-    loss, gradient = color_loss(image.to(device), target, SSIM_SHARE)
+    loss, gradient = compute_color_loss(image.to(device), target, SSIM_SHARE)
 
     image = image.clone().requires_grad_()
-    expected = (1 - SSIM_SHARE) * (image - target).abs().mean() + SSIM_SHARE * (1 - _ssim(image, target))
+    expected = (1 - SSIM_SHARE) * (image - target).abs().mean() + SSIM_SHARE * (
+        1 - _compute_ssim(image, target)
+    )
     (expected_gradient,) = torch.autograd.grad(expected, image)
     return max(
         measure_relative_error(loss, expected.detach()),
@@ -37,7 +39,7 @@ def check_depth_loss(device: torch.device, workload: Workload) -> float:
     target = torch.where(noise < 0.1, 0, 1 + noise)
     unused = torch.empty(0)
     rendering = Rendering(unused, opacity.to(device), blended_depth.to(device), unused, unused)
-    d_opacity, d_depth = depth_gradient(rendering, target, target.numel(), HUBER_KNEE)
+    d_opacity, d_depth = compute_depth_gradient(rendering, target, target.numel(), HUBER_KNEE)
     slope = ((blended_depth / target - opacity) / HUBER_KNEE).clamp(-1, 1)
     return max(
         measure_max_error(d_opacity, torch.where(target > 0, -slope, 0)),
@@ -59,9 +61,13 @@ def check_adam(device: torch.device, workload: Workload) -> float:
         for values, gradient, (first, second), rate in zip(
             expected.tensors(), gradients.tensors(), moments, LEARNING_RATES, strict=True
         ):
-            first.lerp_(gradient, 1 - BETAS[0])
-            second.lerp_(gradient.square(), 1 - BETAS[1])
-            update = first / (1 - BETAS[0] ** step) / ((second / (1 - BETAS[1] ** step)).sqrt() + EPSILON)
+            first.lerp_(gradient, 1 - ADAM_BETAS[0])
+            second.lerp_(gradient.square(), 1 - ADAM_BETAS[1])
+            update = (
+                first
+                / (1 - ADAM_BETAS[0] ** step)
+                / ((second / (1 - ADAM_BETAS[1] ** step)).sqrt() + ADAM_EPSILON)
+            )
             values[is_seen] -= rate * update[is_seen]
     return max(map(measure_max_error, optimizer.gaussians.tensors(), expected.tensors()))
 
@@ -70,7 +76,7 @@ def _generate_noise(*shape: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
-def _ssim(image: Tensor, target: Tensor) -> Tensor:
+def _compute_ssim(image: Tensor, target: Tensor) -> Tensor:
     """Return the mean SSIM of (3, H, W) images that are padded with zeros."""
     line = torch.exp(-(torch.arange(-SSIM_RADIUS_PX, SSIM_RADIUS_PX + 1) ** 2) / (2 * SSIM_SIGMA_PX**2))
     window = (line / line.sum()).repeat(3, 1, 1, 1)

@@ -30,7 +30,7 @@ class Workload:
 
 # The sizes of a build and of a batch of environments. The image is no whole number of tiles, one tile's list
 # takes several rounds of merging to sort, and a frame has more blocks than `integrate` has threads for.
-REALISTIC = Workload(
+REALISTIC_WORKLOAD = Workload(
     width=648, height=486, gaussians=100_000, clustered_gaussians=6000, environments=8, voxel_size_m=0.004
 )
 

@@ -10,17 +10,19 @@ import numpy as np
 import trimesh
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.urdf import Tree, numbers_of, origin_of, text_of
+from reconstruct.scene.urdf import Urdf, read_attribute, read_float_attribute, read_origin
 
-PLAIN = np.array([0.95, 0.95, 0.95])
-TEXTURE_EDGES = 60  # Along its diagonal, a textured mesh is cut into so many before its colours are read.
+DEFAULT_MESH_COLOR = np.array([0.95, 0.95, 0.95])
+TEXTURE_SUBDIVISIONS = (
+    60  # Along its diagonal, a textured mesh is cut into so many before its colours are read.
+)
 MAX_MESH_BYTES = 500_000_000
 MAX_MESH_TRIANGLES = 10_000_000
 PLY_HEADER_BYTES = 10_000
 WORKSPACE_PATTERNS = ("*", "*/*")  # Where a repository in a ROS workspace may keep a package.
 
 
-def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
+def read_meshes(path: Path, plain: np.ndarray = DEFAULT_MESH_COLOR) -> list[trimesh.Trimesh]:
     """Those that have no colour of their own get the `plain` one."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give a mesh as OBJ, STL, PLY, GLB or DAE.")
@@ -32,7 +34,7 @@ def read_meshes(path: Path, plain: np.ndarray = PLAIN) -> list[trimesh.Trimesh]:
         if path.suffix.lower() == ".dae" and scene.units:
             scene = scene.convert_units("meters")
         meshes = [
-            _colored(each, plain)
+            _bake_vertex_colors(each, plain)
             for each in scene.dump()
             if isinstance(each, trimesh.Trimesh) and each.area > 0
         ]
@@ -68,30 +70,30 @@ def _check_triangles(path: Path, count: int) -> None:
         )
 
 
-def link_meshes(tree: Tree, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
+def read_link_meshes(tree: Urdf, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
     """In the link's frame. `role` is "visual" or "collision". A link with no look shows what collides."""
     elements = tree.links[link].findall(role) or tree.links[link].findall("collision")
     return [
-        mesh.apply_transform(origin_of(element, tree.path))
+        mesh.apply_transform(read_origin(element, tree.path))
         for element in elements
-        for mesh in _geometry(tree, element)
+        for mesh in _read_geometry(tree, element)
     ]
 
 
-def colors_on(mesh: trimesh.Trimesh) -> np.ndarray:
+def get_vertex_colors(mesh: trimesh.Trimesh) -> np.ndarray:
     """(V, 3), from 0 to 1."""
     return np.asarray(getattr(mesh.visual, "vertex_colors"))[:, :3] / 255  # noqa: B009  # Only this kind has it.
 
 
-def _geometry(tree: Tree, element: Element) -> list[trimesh.Trimesh]:
-    shape, color = element.find("geometry/*"), _material(tree, element)
+def _read_geometry(tree: Urdf, element: Element) -> list[trimesh.Trimesh]:
+    shape, color = element.find("geometry/*"), _read_material_color(tree, element)
     kind = "nothing" if shape is None else shape.tag
 
     def numbers(attribute: str, default: str = "0") -> np.ndarray:
-        return numbers_of(element, f"geometry/{kind}", attribute, default, tree.path)
+        return read_float_attribute(element, f"geometry/{kind}", attribute, default, tree.path)
 
     if kind == "mesh":
-        path = mesh_path(text_of(element, "geometry/mesh", "filename"), tree.path)
+        path = find_mesh_file(read_attribute(element, "geometry/mesh", "filename"), tree.path)
         return [mesh.apply_scale(numbers("scale", "1 1 1")) for mesh in read_meshes(path, color)]
     makers = {
         "box": lambda: trimesh.creation.box(numbers("size", "0 0 0")),
@@ -101,21 +103,21 @@ def _geometry(tree: Tree, element: Element) -> list[trimesh.Trimesh]:
     }
     if kind not in makers:
         raise InputError(f"{tree.path} has {kind} as a geometry. Use a mesh or one of: {', '.join(makers)}.")
-    return [_colored(mesh, color) for mesh in [makers[kind]()] if mesh.area > 0]
+    return [_bake_vertex_colors(mesh, color) for mesh in [makers[kind]()] if mesh.area > 0]
 
 
-def _material(tree: Tree, element: Element) -> np.ndarray:
-    name = text_of(element, "material", "name")
+def _read_material_color(tree: Urdf, element: Element) -> np.ndarray:
+    name = read_attribute(element, "material", "name")
     named = (each for each in tree.document.iter("material") if each.get("name") == name)
     for material in (*element.findall("material"), *named):
         if material.find("color") is not None:
-            return numbers_of(material, "color", "rgba", "1 1 1 1", tree.path)[:3].clip(0, 1)
-    return PLAIN
+            return read_float_attribute(material, "color", "rgba", "1 1 1 1", tree.path)[:3].clip(0, 1)
+    return DEFAULT_MESH_COLOR
 
 
-def mesh_path(name: str, urdf: Path) -> Path:
+def find_mesh_file(name: str, urdf: Path) -> Path:
     """Find the file that a URDF's `<mesh filename>` names."""
-    for place in _list_mesh_places(Path(name.replace("\\", "/").split("://")[-1]), urdf):
+    for place in _list_candidate_paths(Path(name.replace("\\", "/").split("://")[-1]), urdf):
         if os.access(place, os.F_OK) and place.is_file():  # Alone, the second raises in a locked folder.
             return place
     raise InputError(
@@ -124,7 +126,7 @@ def mesh_path(name: str, urdf: Path) -> Path:
     )
 
 
-def _list_mesh_places(relative: Path, urdf: Path) -> Iterator[Path]:
+def _list_candidate_paths(relative: Path, urdf: Path) -> Iterator[Path]:
     """Yield where a mesh may be, best first. The first part of `relative` may name a ROS package."""
     above = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
     sourced = _read_search_path("ROS_PACKAGE_PATH")
@@ -142,17 +144,17 @@ def _read_search_path(variable: str) -> list[Path]:
     return [Path(entry) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
 
 
-def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
+def _bake_vertex_colors(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
     vertices, faces, visual = np.array(mesh.vertices), np.array(mesh.faces), mesh.visual
     material, uv = getattr(visual, "material", None), getattr(visual, "uv", None)
     image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
     tint = getattr(material, "main_color", None)
     if image is not None and uv is not None and min(image.size) > 2:
         table = np.hstack([vertices, uv])
-        table, faces = subdivided(table, faces, mesh.scale / TEXTURE_EDGES)
+        table, faces = subdivide_long_edges(table, faces, mesh.scale / TEXTURE_SUBDIVISIONS)
         vertices, colors = table[:, :3], trimesh.visual.color.uv_to_color(table[:, 3:], image)[:, :3] / 255
     elif visual is not None and visual.kind in ("vertex", "face"):
-        colors = colors_on(mesh)
+        colors = get_vertex_colors(mesh)
     elif tint is not None and not np.array_equal(tint, trimesh.visual.DEFAULT_COLOR):
         colors = np.asarray(tint)[:3] / 255
     else:
@@ -161,7 +163,9 @@ def _colored(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
     return trimesh.Trimesh(vertices, faces, vertex_colors=levels, process=False)
 
 
-def subdivided(table: np.ndarray, faces: np.ndarray, longest: float) -> tuple[np.ndarray, np.ndarray]:
+def subdivide_long_edges(
+    table: np.ndarray, faces: np.ndarray, longest: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Halve the longest side of each face until none is over `longest`. Rows begin with x, y and z."""
     while True:
         corners = table[faces, :3]

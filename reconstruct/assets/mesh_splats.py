@@ -7,17 +7,17 @@ import numpy as np
 import trimesh
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.assets.mesh_files import colors_on
-from reconstruct.scene.discs import discs
+from reconstruct.assets.mesh_files import get_vertex_colors
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Light
 
 OVERSAMPLING = 12
 # Splats hold no normals to be lit by, so shading is painted on, for one pose.
-USUAL_LAMP = np.array([0.35, 0.25, 0.9])
+DEFAULT_LAMP_DIRECTION = np.array([0.35, 0.25, 0.9])
 AMBIENT, DIFFUSE = 0.66, 0.26
 
 
-class Dots(NamedTuple):
+class MeshSamples(NamedTuple):
     """Evenly spread over a surface."""
 
     points: np.ndarray
@@ -26,23 +26,25 @@ class Dots(NamedTuple):
     spacing: float
 
     def to_splats(self, scene_from_mesh: np.ndarray, light: Light | None) -> Gaussians:
-        lamp = USUAL_LAMP if light is None or light.source == "assumed" else np.array(light.to_lamp)
+        lamp = (
+            DEFAULT_LAMP_DIRECTION if light is None or light.source == "assumed" else np.array(light.to_lamp)
+        )
         shade = AMBIENT + DIFFUSE * self.normals @ (scene_from_mesh[:3, :3].T @ lamp)
-        return discs(
+        return make_disc_splats(
             self.points, self.normals, self.colors * shade[:, None], 0.62 * self.spacing, opacity=0.98
         )
 
 
-def dots_on(meshes: Sequence[trimesh.Trimesh], count: int) -> Dots:
+def sample_meshes(meshes: Sequence[trimesh.Trimesh], count: int) -> MeshSamples:
     """About `count` of them."""
     if not meshes:
-        return Dots(np.zeros((0, 3)), np.zeros((0, 3)), np.zeros((0, 3)), 1.0)
+        return MeshSamples(np.zeros((0, 3)), np.zeros((0, 3)), np.zeros((0, 3)), 1.0)
     area, random, samples = sum(mesh.area for mesh in meshes), np.random.default_rng(0), []
     for mesh in meshes:
         faces = random.choice(
             len(mesh.faces), int(OVERSAMPLING * count * mesh.area / area) + 1, p=mesh.area_faces / mesh.area
         )
-        corners = np.hstack([mesh.vertices, colors_on(mesh)])[mesh.faces[faces]]
+        corners = np.hstack([mesh.vertices, get_vertex_colors(mesh)])[mesh.faces[faces]]
         mixed = np.einsum("nc,ncd->nd", random.dirichlet(np.ones(3), len(faces)), corners)
         samples.append(np.hstack([mixed, mesh.face_normals[faces]]))
     points, colors, normals = np.hsplit(np.vstack(samples), 3)
@@ -54,4 +56,4 @@ def dots_on(meshes: Sequence[trimesh.Trimesh], count: int) -> Dots:
         (cells - cells.min(axis=0)).astype(int).T, (np.ptp(cells, axis=0) + 1).astype(int)
     )
     kept = order[np.unique(numbers[order], return_index=True)[1]]
-    return Dots(points[kept], normals[kept], colors[kept], spacing)
+    return MeshSamples(points[kept], normals[kept], colors[kept], spacing)

@@ -7,8 +7,8 @@ import trimesh
 from manifold3d import Manifold, Mesh
 from scipy.spatial import KDTree
 
-from reconstruct.assets.mesh_files import colors_on
-from reconstruct.fusion.meshes import simplified
+from reconstruct.assets.mesh_files import get_vertex_colors
+from reconstruct.fusion.meshes import decimate_mesh
 from reconstruct.scene.triangles import Triangles
 
 logger = logging.getLogger(__name__)
@@ -51,10 +51,10 @@ def _simplify(mesh: trimesh.Trimesh, triangles: int) -> trimesh.Trimesh:
     else:
         is_huge = len(mesh.faces) > 2 * CLUSTERED_TRIANGLES
         cell = float(np.sqrt(2.5 * mesh.area / CLUSTERED_TRIANGLES)) if is_huge else None
-        vertices, faces = simplified(welded, triangles, cell)
+        vertices, faces = decimate_mesh(welded, triangles, cell)
     vertices = vertices.clip(*mesh.bounds)
     nearest = KDTree(welded.vertices, balanced_tree=False).query(vertices)[1]
-    colors = np.rint(255 * colors_on(mesh)[kept[nearest]]).astype(np.uint8)
+    colors = np.rint(255 * get_vertex_colors(mesh)[kept[nearest]]).astype(np.uint8)
     return trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
 
 

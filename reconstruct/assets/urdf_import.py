@@ -9,19 +9,19 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 import trimesh
 
-from reconstruct.assets.mesh_files import colors_on, link_meshes
+from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
 from reconstruct.assets.simplification import simplify_large_model
-from reconstruct.bodies.booleans import union
-from reconstruct.bodies.convex_decomposition import coarse_warning, convex_pieces, hull_of
+from reconstruct.bodies.booleans import unite_meshes
+from reconstruct.bodies.convex_decomposition import decompose_convex, make_coarse_warning, make_collision_hull
 from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scene.inertials import Inertial, link_inertial
+from reconstruct.scene.inertials import Inertial, read_link_inertial
 from reconstruct.scene.triangles import Triangles, write_obj
-from reconstruct.scene.urdf import Tree, add_inertial, numbers_of, parse_urdf, write_document
+from reconstruct.scene.urdf import Urdf, add_inertial, parse_urdf, read_float_attribute, write_urdf_document
 
 logger = logging.getLogger(__name__)
 
-NO_MASS = 1e-6  # For a link that is only a frame. PyBullet would give it 1 kg.
+MIN_LINK_MASS_KG = 1e-6  # For a link that is only a frame. PyBullet would give it 1 kg.
 ROBOT_DENSITY_KG_M3 = 500.0  # For a robot's link that has no mass.
 MIN_NOTABLE_MASS_KG = 0.002  # A lighter link is only a frame, and its inertia is replaced without a warning.
 # No mass lies farther from the center of mass than the link's farthest corner. An inertia that needs it to
@@ -30,8 +30,8 @@ MAX_RADIUS_RATIO = 3.0
 SHAPELESS_RADIUS_M = 0.2
 
 
-def copy_model(
-    tree: Tree, path: Path, hollow_links: Collection[str], household: bool = False
+def import_urdf(
+    tree: Urdf, path: Path, hollow_links: Collection[str], household: bool = False
 ) -> list[BuildWarning]:
     """Write the URDF `path` and a folder `links` beside it, and return any warnings.
 
@@ -47,35 +47,35 @@ def copy_model(
         link.extend(deepcopy(tree.links[name].findall("contact")))
         pieces, is_coarse = _make_colliders(tree, name, name in hollow_links)
         if is_coarse:
-            warnings.append(coarse_warning(name))
-        given = link_inertial(tree, name)
-        if given is not None and _is_possible(given, pieces):
+            warnings.append(make_coarse_warning(name))
+        given = read_link_inertial(tree, name)
+        if given is not None and _is_plausible_inertia(given, pieces):
             link.extend(deepcopy(tree.links[name].findall("inertial")))
         else:
-            mass, center, inertia = _mass_of(pieces, given.mass if given else 0.0, household)
+            mass, center, inertia = _compute_mass_properties(pieces, given.mass if given else 0.0, household)
             if given is not None and given.mass > MIN_NOTABLE_MASS_KG and given.inertia.any():
                 impossible.append(name)
                 center = given.center_of_mass.tolist()
             add_inertial(link, mass, center, inertia)
-        _write_shapes(link, path.parent, f"links/{number}", link_meshes(tree, name), pieces)
+        _write_shapes(link, path.parent, f"links/{number}", read_link_meshes(tree, name), pieces)
     if impossible:
         logger.warning(
             "In %s, the inertia of %s is impossible for the mass and size, so it is computed from the shape.",
             tree.path.name,
             ", ".join(impossible),
         )
-    document.extend(_complete(element, tree) for element in tree.document.findall("joint"))
-    write_document(path, document)
+    document.extend(_complete_joint(element, tree) for element in tree.document.findall("joint"))
+    write_urdf_document(path, document)
     return warnings
 
 
-def _make_colliders(tree: Tree, link: str, hollow: bool) -> tuple[list[Triangles], bool]:
+def _make_colliders(tree: Urdf, link: str, hollow: bool) -> tuple[list[Triangles], bool]:
     """Return a link's convex pieces, and whether a decomposition failed and left coarse ones."""
-    meshes = link_meshes(tree, link, "collision")
+    meshes = read_link_meshes(tree, link, "collision")
     if not hollow:
-        return [hull_of(mesh.vertices) for mesh in meshes], False
+        return [make_collision_hull(mesh.vertices) for mesh in meshes], False
     found = [
-        convex_pieces(trimesh.Trimesh(mesh.vertices, mesh.faces))
+        decompose_convex(trimesh.Trimesh(mesh.vertices, mesh.faces))
         for mesh in simplify_large_model(meshes, f"the collision shape of {link}")
     ]
     return [hull for each in found for hull in each.hulls], any(each.coarse for each in found)
@@ -86,14 +86,17 @@ def _write_shapes(
 ) -> None:
     looks = simplify_large_model(looks, link.attrib["name"])
     shown = [Triangles(mesh.vertices, mesh.faces) for mesh in looks]
-    for role, shapes, colors in (("visual", shown, [*map(colors_on, looks)]), ("collision", pieces, None)):
+    for role, shapes, colors in (
+        ("visual", shown, [*map(get_vertex_colors, looks)]),
+        ("collision", pieces, None),
+    ):
         if shapes:
             file = f"{stem}_{role}.obj"
             write_obj(folder / file, shapes, colors)
             SubElement(SubElement(SubElement(link, role), "geometry"), "mesh", filename=file)
 
 
-def _is_possible(inertial: Inertial, pieces: list[Triangles]) -> bool:
+def _is_plausible_inertia(inertial: Inertial, pieces: list[Triangles]) -> bool:
     """Whether a body of about this size can have this inertia. Many URDFs hold placeholders, such as 1."""
     least, middle, most = np.linalg.eigvalsh(inertial.inertia)
     if inertial.mass <= 0 or least <= 0 or most > least + middle:  # PyBullet would set it to zero.
@@ -103,20 +106,24 @@ def _is_possible(inertial: Inertial, pieces: list[Triangles]) -> bool:
     return bool(rms_radius <= MAX_RADIUS_RATIO * max(radii, default=SHAPELESS_RADIUS_M))
 
 
-def _mass_of(
+def _compute_mass_properties(
     pieces: list[Triangles], mass: float, household: bool
 ) -> tuple[float, list[float], list[list[float]]]:
     """From its shape, with its `mass` if that is known."""
     if not pieces:
-        return max(mass, NO_MASS), [0.0] * 3, (1e-6 * max(mass, NO_MASS) * np.eye(3)).tolist()
+        return (
+            max(mass, MIN_LINK_MASS_KG),
+            [0.0] * 3,
+            (1e-6 * max(mass, MIN_LINK_MASS_KG) * np.eye(3)).tolist(),
+        )
     solid = trimesh.Trimesh(*trimesh.util.append_faces(*zip(*pieces, strict=True)), process=False)
     if mass <= 0 and household:
-        mass = estimate_mass(union([trimesh.Trimesh(*piece) for piece in pieces])).mass
+        mass = estimate_mass(unite_meshes([trimesh.Trimesh(*piece) for piece in pieces])).mass
     solid.density = mass / solid.volume if mass > 0 else ROBOT_DENSITY_KG_M3
     return float(solid.mass), solid.center_mass.tolist(), solid.moment_inertia.tolist()
 
 
-def _complete(source: Element, tree: Tree) -> Element:
+def _complete_joint(source: Element, tree: Urdf) -> Element:
     """With the axis and the limits that were assumed for it, and for a mimic joint all the range it needs."""
     element, joint = deepcopy(source), tree.joints[source.get("name", "")]
     if joint.kind != "fixed":
@@ -139,7 +146,7 @@ def _complete(source: Element, tree: Tree) -> Element:
 
 
 # The attributes that hold lengths, with their defaults, by the path of their element.
-LENGTHS = {
+LENGTH_ATTRIBUTES = {
     ".//origin": {"xyz": "0 0 0"},
     ".//geometry/mesh": {"scale": "1 1 1"},
     ".//geometry/box": {"size": "0 0 0"},
@@ -151,15 +158,15 @@ LENGTHS = {
 }
 
 
-def scale_urdf(tree: Tree, scale: float) -> Tree:
+def scale_urdf(tree: Urdf, scale: float) -> Urdf:
     """Multiply every length by `scale`. Masses stay as they are, so inertias follow its square."""
     document = deepcopy(tree.document)
 
     def multiply(element: Element, attribute: str, factor: float, default: str = "0") -> None:
-        values = factor * numbers_of(element, ".", attribute, default, tree.path)
+        values = factor * read_float_attribute(element, ".", attribute, default, tree.path)
         element.set(attribute, " ".join(map(repr, values.tolist())))
 
-    for path, defaults in LENGTHS.items():
+    for path, defaults in LENGTH_ATTRIBUTES.items():
         for element in document.iterfind(path):
             for attribute, default in defaults.items():
                 multiply(element, attribute, scale, default)

@@ -7,18 +7,18 @@ from scipy.spatial import ConvexHull
 from trimesh.remesh import subdivide_to_size
 
 from reconstruct.core.transforms import transform_points
-from reconstruct.fusion.meshes import part_of, pieces_of, simplified
+from reconstruct.fusion.meshes import decimate_mesh, extract_submesh, label_components
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.fusion.tsdf import COARSENING
+from reconstruct.fusion.tsdf import COARSE_VOXEL_RATIO
 from reconstruct.scene.manifest import Support
-from reconstruct.scene.supports import distance_outside
+from reconstruct.scene.supports import distance_outside_support
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 
 TRIANGLE_RANGE = (1000, 20_000)
 # At a tenth of this, the triangles beside a carton made each step nine times as slow.
 TRIANGLE_AREA_M2 = 2e-4
-SCRAP_VOXELS, CELL_VOXELS = 12, 3
+FRAGMENT_REACH_VOXELS, CELL_VOXELS = 12, 3
 
 
 def build_fixed_mesh(
@@ -33,38 +33,40 @@ def build_fixed_mesh(
     for support in supports:
         heights = vertices[:, 2] - support.scene_from_support[2][3]
         level = (heights <= surface.clearances) & (heights > -np.maximum(surface.clearances, support.size[2]))
-        in_support[level] |= distance_outside(support, vertices[level]) < 4 * voxel
+        in_support[level] |= distance_outside_support(support, vertices[level]) < 4 * voxel
     pieces = [
         transform_points(body.scene_from_object, piece.vertices)
         for body in bodies
         for piece in body.convex_pieces
     ]
-    fixed = fixed & ~in_support & ~_near(pieces, vertices, 2 * voxel)
+    fixed = fixed & ~in_support & ~_is_near_hulls(pieces, vertices, 2 * voxel)
     # A scrap that lies wholly in or beside a body is a part of it that was cut off, and would pin it there.
     wholes = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
-    labels = pieces_of(surface.mesh.faces, fixed)
-    beyond = fixed & ~_near(wholes, vertices, SCRAP_VOXELS * voxel)
+    labels = label_components(surface.mesh.faces, fixed)
+    beyond = fixed & ~_is_near_hulls(wholes, vertices, FRAGMENT_REACH_VOXELS * voxel)
     kept = np.isin(labels, labels[beyond])
     if not kept[surface.mesh.faces].all(axis=1).any():
         return None
     triangles = int(np.clip(surface.areas[kept].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE))
-    mesh = clear_of(pieces, simplified(_thinned(surface, labels, kept), triangles), voxel)
+    mesh = remove_faces_in_hulls(
+        pieces, decimate_mesh(_cluster_vertices(surface, labels, kept), triangles), voxel
+    )
     return mesh if len(mesh.faces) else None
 
 
-def _thinned(surface: SceneSurface, labels: np.ndarray, kept: np.ndarray) -> Triangles:
+def _cluster_vertices(surface: SceneSurface, labels: np.ndarray, kept: np.ndarray) -> Triangles:
     """With the vertices of each piece merged in cells, by the size of the voxels that it was fused in."""
     mean_areas = np.bincount(labels + 1, surface.areas) / np.maximum(np.bincount(labels + 1), 1)
-    is_far = mean_areas[labels + 1] > COARSENING * surface.voxel**2
+    is_far = mean_areas[labels + 1] > COARSE_VOXEL_RATIO * surface.voxel**2
     near, far = (
-        simplified(part_of(surface.mesh, kept & own), len(surface.mesh.faces), CELL_VOXELS * voxel)
-        for own, voxel in ((~is_far, surface.voxel), (is_far, COARSENING * surface.voxel))
+        decimate_mesh(extract_submesh(surface.mesh, kept & own), len(surface.mesh.faces), CELL_VOXELS * voxel)
+        for own, voxel in ((~is_far, surface.voxel), (is_far, COARSE_VOXEL_RATIO * surface.voxel))
     )
     faces = np.vstack([near.faces, far.faces + len(near.vertices)])
     return Triangles(np.vstack([near.vertices, far.vertices]), faces)
 
 
-def clear_of(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:
+def remove_faces_in_hulls(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:
     """Without the faces that cut the hull of any set of points. Simplifying may have moved them into one."""
     corners = mesh.vertices[mesh.faces]
     low, high = corners.min(axis=1) - margin, corners.max(axis=1) + margin
@@ -75,12 +77,12 @@ def clear_of(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Tr
             points, faces, parents = subdivide_to_size(
                 mesh.vertices, mesh.faces[rows], margin, max_iter=20, return_index=True
             )
-            kept[rows[parents[_near([piece], points, margin)[faces].any(axis=1)]]] = False
+            kept[rows[parents[_is_near_hulls([piece], points, margin)[faces].any(axis=1)]]] = False
     used, faces = np.unique(mesh.faces[kept], return_inverse=True)
     return Triangles(mesh.vertices[used], faces.reshape(-1, 3))
 
 
-def _near(pieces: Sequence[np.ndarray], points: np.ndarray, margin: float) -> np.ndarray:
+def _is_near_hulls(pieces: Sequence[np.ndarray], points: np.ndarray, margin: float) -> np.ndarray:
     near = np.zeros(len(points), bool)
     for piece in pieces:
         boxed = (points > piece.min(axis=0) - margin) & (points < piece.max(axis=0) + margin)

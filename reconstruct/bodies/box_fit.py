@@ -8,13 +8,13 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.bodies.evidence import Evidence
-from reconstruct.core.transforms import about_z, look_at
+from reconstruct.core.transforms import look_at, rotation_about_z
 from reconstruct.fusion.footprints import enclosing_rectangle
 
-MIN_ALIGNMENT = 0.85  # The cosine between a point's normal and that of the face that it is on.
+MIN_FACE_COSINE = 0.85  # The cosine between a point's normal and that of the face that it is on.
 MIN_FACE_POINTS, MIN_FACE_SHARE = 12, 0.02
 MIN_TILT_GAIN = 0.03  # A tilted box must explain this much more of the points than an upright one.
-MAX_RULED_OUT = 0.15  # An unseen face stops growing when this share of it was seen to be empty.
+MAX_EMPTY_FACE_SHARE = 0.15  # An unseen face stops growing when this share of it was seen to be empty.
 FACE_SAMPLES = 12
 LOAD_MARGIN_M = 0.015
 
@@ -49,8 +49,8 @@ def fit_box(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> Box:
     candidates = []
     for tilted, up in enumerate((np.eye(3), look_at((0, 0, 0), dominant)[:3, :3])):
         for yaw in _propose_yaws(points @ up, normals @ up):
-            axes = _refine_axes(points, normals, up @ about_z(yaw), evidence.tolerance, bool(tilted))
-            box = _enclose(points, normals, axes, evidence.tolerance)
+            axes = _refine_axes(points, normals, up @ rotation_about_z(yaw), evidence.tolerance, bool(tilted))
+            box = _enclose_points(points, normals, axes, evidence.tolerance)
             residuals = np.minimum(np.abs(box.signed_distances(points)) / evidence.tolerance, 1)
             cost = residuals.mean() + evidence.rules_out(box.sample_surface()).mean() + MIN_TILT_GAIN * tilted
             candidates.append((cost, box))
@@ -60,12 +60,12 @@ def fit_box(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> Box:
 def grow_under_loads(box: Box, loads: Sequence[np.ndarray], evidence: Evidence) -> Box:
     """Extend the hidden sides of an upright box until it is under the middle of each of its loads."""
     up = int(np.abs(box.axes[2]).argmax())
-    for load in loads if abs(box.axes[2, up]) > MIN_ALIGNMENT else ():
+    for load in loads if abs(box.axes[2, up]) > MIN_FACE_COSINE else ():
         middle = (load @ box.axes).min(axis=0) / 2 + (load @ box.axes).max(axis=0) / 2
         for side, axis in product(range(2), set(range(3)) - {up}):
             shortfall = (2 * side - 1) * (middle[axis] - box.bounds[side, axis]) + LOAD_MARGIN_M
             if shortfall > 0 and not box.observed[side, axis]:
-                box = _grow(box, side, axis, shortfall, evidence)
+                box = _grow_face(box, side, axis, shortfall, evidence)
     return box
 
 
@@ -94,11 +94,11 @@ def _refine_axes(
 
 def _select_face(coordinates: np.ndarray, alignments: np.ndarray, tolerance: float) -> np.ndarray:
     """Return a mask of the points on the outermost face in one direction, or of none if it is unseen."""
-    face = (alignments > MIN_ALIGNMENT) & (coordinates > np.quantile(coordinates, 0.99) - 4 * tolerance)
+    face = (alignments > MIN_FACE_COSINE) & (coordinates > np.quantile(coordinates, 0.99) - 4 * tolerance)
     return face & (face.sum() >= max(MIN_FACE_POINTS, MIN_FACE_SHARE * len(face)))
 
 
-def _enclose(points: np.ndarray, normals: np.ndarray, axes: np.ndarray, tolerance: float) -> Box:
+def _enclose_points(points: np.ndarray, normals: np.ndarray, axes: np.ndarray, tolerance: float) -> Box:
     bounds, observed = np.zeros((2, 3)), np.zeros((2, 3), bool)
     for side, sign in enumerate((-1, 1)):
         for axis in range(3):
@@ -117,15 +117,15 @@ def _grow_hidden_faces(box: Box, evidence: Evidence) -> Box:
     side = int(box.axes[2, axis] < 0)
     drop = box.sample_surface()[:, 2].min() - evidence.base
     if drop > 0 and not box.observed[side, axis]:
-        box = _grow(box, side, axis, drop / abs(box.axes[2, axis]), evidence)
+        box = _grow_face(box, side, axis, drop / abs(box.axes[2, axis]), evidence)
     sides = box.bounds[1] - box.bounds[0]
     axis = int(sides.argmin())
     if sides[axis] < 3 * evidence.tolerance and box.observed[:, axis].sum() == 1:
-        box = _grow(box, int(box.observed[0, axis]), axis, np.median(sides) / 2, evidence)
+        box = _grow_face(box, int(box.observed[0, axis]), axis, np.median(sides) / 2, evidence)
     return box
 
 
-def _grow(box: Box, side: int, axis: int, distance: float, evidence: Evidence) -> Box:
+def _grow_face(box: Box, side: int, axis: int, distance: float, evidence: Evidence) -> Box:
     """Move one face outward by up to `distance`, stopping before space that was seen to be empty."""
     steps = int(np.clip(distance / evidence.tolerance, 1, 20))
     for _ in range(steps):
@@ -133,7 +133,7 @@ def _grow(box: Box, side: int, axis: int, distance: float, evidence: Evidence) -
         bounds[side, axis] += (2 * side - 1) * distance / steps
         grown = replace(box, bounds=bounds)
         before, after = (evidence.rules_out(each.sample_face(side, axis)).mean() for each in (box, grown))
-        if after > MAX_RULED_OUT and after > before + 0.02:
+        if after > MAX_EMPTY_FACE_SHARE and after > before + 0.02:
             break
         box = grown
     return box

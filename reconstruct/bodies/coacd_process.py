@@ -15,10 +15,10 @@ COMMAND = (sys.executable, "-m", __name__)
 TIME_LIMIT_S = 180.0  # A mug takes about 10 s.
 
 # CoACD's search is cut to a fraction of its default, which takes 15 s for a mug.
-SEARCH = {"mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "resolution": 1000}
+SEARCH_OPTIONS = {"mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "resolution": 1000}
 
 
-def decomposed(mesh: Triangles, threshold: float, closed: bool = True) -> list[np.ndarray] | None:
+def run_coacd_process(mesh: Triangles, threshold: float, closed: bool = True) -> list[np.ndarray] | None:
     """Return the corners of each piece, or None if CoACD failed. `threshold` is its limit on concavity."""
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "mesh.npz"), Path(folder, "pieces.npz")
@@ -53,7 +53,9 @@ def _main(source: str, result: str) -> None:
         result,
         *(
             corners
-            for corners, _ in coacd.run_coacd(mesh, threshold, preprocess_mode=remeshing, seed=0, **SEARCH)
+            for corners, _ in coacd.run_coacd(
+                mesh, threshold, preprocess_mode=remeshing, seed=0, **SEARCH_OPTIONS
+            )
         ),
     )
 

@@ -7,10 +7,10 @@ import trimesh
 from scipy.cluster.vq import kmeans2
 from scipy.spatial import ConvexHull, KDTree
 
-from reconstruct.bodies.coacd_process import decomposed
+from reconstruct.bodies.coacd_process import run_coacd_process
 from reconstruct.core.warnings import COARSE_COLLISION, BuildWarning
-from reconstruct.fusion.footprints import outline, outside_by
-from reconstruct.fusion.meshes import simplified
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
+from reconstruct.fusion.meshes import decimate_mesh
 from reconstruct.scene.triangles import Triangles
 
 DECOMPOSED_TRIANGLES = 1200
@@ -18,21 +18,21 @@ HULL_TRIANGLES = 120
 CONCAVITY_RANGE = (0.08, 0.3)
 MAX_PIECES, MERGE_CANDIDATES = 64, 6
 MIN_DENTED_SOLIDITY = 0.62  # A shape that fills less of its hull has holes, however thin it is.
-NEARLY_CONVEX = 0.85  # The solid's share of its hull's volume.
-LEAST_PIECE = 1e-4  # Of the volume. CoACD can return flat pieces.
+MIN_CONVEX_SOLIDITY = 0.85  # The solid's share of its hull's volume.
+MIN_PIECE_VOLUME_SHARE = 1e-4  # Of the volume. CoACD can return flat pieces.
 COARSE_PIECES, COARSE_SAMPLES = 24, 6000
 DENT_SAMPLES = 1000
-FULL_FOOT = 0.85  # The underside's share of its outline.
+MIN_FULL_FOOT_SHARE = 0.85  # The underside's share of its outline.
 
 
-class Pieces(NamedTuple):
+class ConvexDecomposition(NamedTuple):
     hulls: list[Triangles]
     coarse: bool  # Whether the decomposition failed.
 
 
-def convex_pieces(
+def decompose_convex(
     mesh: trimesh.Trimesh, sole: float = 0.0, tolerance: float = 0.0, max_pieces: int = MAX_PIECES
-) -> Pieces:
+) -> ConvexDecomposition:
     """Decompose a mesh into convex pieces.
 
     Args:
@@ -43,31 +43,35 @@ def convex_pieces(
     """
     whole = mesh.convex_hull
     closed = mesh.is_volume
-    if closed and mesh.volume > NEARLY_CONVEX * whole.volume:
-        return Pieces([hull_of(mesh.vertices, sole)], coarse=False)
+    if closed and mesh.volume > MIN_CONVEX_SOLIDITY * whole.volume:
+        return ConvexDecomposition([make_collision_hull(mesh.vertices, sole)], coarse=False)
     if (
         closed
         and mesh.volume > MIN_DENTED_SOLIDITY * whole.volume
         and _measure_dents(mesh, whole) < tolerance
     ):
-        return Pieces([hull_of(mesh.vertices, sole)], coarse=False)
-    given = triangles_of(mesh)
+        return ConvexDecomposition([make_collision_hull(mesh.vertices, sole)], coarse=False)
+    given = to_triangles(mesh)
     if closed:
-        given = triangles_of(lighter(given, DECOMPOSED_TRIANGLES))
+        given = to_triangles(decimate_closed_mesh(given, DECOMPOSED_TRIANGLES))
     # CoACD scales the longest side to 2.
-    corners = decomposed(given, float(np.clip(2 * tolerance / mesh.extents.max(), *CONCAVITY_RANGE)), closed)
-    least = LEAST_PIECE * (mesh.volume if closed else whole.volume)
+    corners = run_coacd_process(
+        given, float(np.clip(2 * tolerance / mesh.extents.max(), *CONCAVITY_RANGE)), closed
+    )
+    least = MIN_PIECE_VOLUME_SHARE * (mesh.volume if closed else whole.volume)
     solid = [
         piece
-        for piece in corners or _patches(mesh)
+        for piece in corners or _cluster_surface(mesh)
         if len(piece) > 3 and ConvexHull(piece, qhull_options="QJ").volume > least
     ]
-    solid = _merge_down(solid, max_pieces)
-    hulls = [hull_of(piece, sole) for piece in solid or [mesh.vertices]]
-    return Pieces(_on_one_foot(hulls, mesh, sole) if sole and len(hulls) > 1 else hulls, coarse=not corners)
+    solid = _merge_smallest_pieces(solid, max_pieces)
+    hulls = [make_collision_hull(piece, sole) for piece in solid or [mesh.vertices]]
+    return ConvexDecomposition(
+        _add_shared_foot(hulls, mesh, sole) if sole and len(hulls) > 1 else hulls, coarse=not corners
+    )
 
 
-def _merge_down(pieces: list[np.ndarray], count: int) -> list[np.ndarray]:
+def _merge_smallest_pieces(pieces: list[np.ndarray], count: int) -> list[np.ndarray]:
     """Merge the smallest piece into the neighbor to whose hull it adds least, until `count` are left."""
 
     def volume(points: np.ndarray) -> float:
@@ -88,58 +92,58 @@ def _merge_down(pieces: list[np.ndarray], count: int) -> list[np.ndarray]:
 def _measure_dents(mesh: trimesh.Trimesh, hull: trimesh.Trimesh) -> float:
     """Return the depth under its convex hull that nine tenths of a surface stay within."""
     points = trimesh.sample.sample_surface(mesh, DENT_SAMPLES, seed=0)[0]
-    return float(np.quantile(-outside_by(ConvexHull(hull.vertices), points), 0.9))
+    return float(np.quantile(-distance_outside_hull(ConvexHull(hull.vertices), points), 0.9))
 
 
-def coarse_warning(name: str) -> BuildWarning:
+def make_coarse_warning(name: str) -> BuildWarning:
     text = f"The convex decomposition of {name} failed, so it collides as a coarser shape."
     return BuildWarning(COARSE_COLLISION, text, name)
 
 
-def hull_of(points: np.ndarray, sole: float = 0.0) -> Triangles:
+def make_collision_hull(points: np.ndarray, sole: float = 0.0) -> Triangles:
     """A hull with few corners, those near the underside set on it so that the object does not rock."""
     hull = trimesh.convex.convex_hull(points)
-    corners = simplified(triangles_of(hull), HULL_TRIANGLES).vertices
+    corners = decimate_mesh(to_triangles(hull), HULL_TRIANGLES).vertices
     corners = corners.clip(*hull.bounds)
     if sole and hull.bounds[1, 2] > sole:
         corners[corners[:, 2] < sole / 2, 2] = 0
-    return triangles_of(trimesh.convex.convex_hull(corners))
+    return to_triangles(trimesh.convex.convex_hull(corners))
 
 
-def triangles_of(mesh: trimesh.Trimesh) -> Triangles:
+def to_triangles(mesh: trimesh.Trimesh) -> Triangles:
     return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
 
 
-def _patches(mesh: trimesh.Trimesh) -> list[np.ndarray]:
+def _cluster_surface(mesh: trimesh.Trimesh) -> list[np.ndarray]:
     """Stretches of the surface. Their hulls make a shell, which keeps the wider openings."""
     points = trimesh.sample.sample_surface(mesh, COARSE_SAMPLES, seed=0)[0]
     labels = kmeans2(points, COARSE_PIECES, minit="++", rng=0)[1]
     return [points[labels == label] for label in np.unique(labels)]
 
 
-def _on_one_foot(hulls: list[Triangles], mesh: trimesh.Trimesh, sole: float) -> list[Triangles]:
+def _add_shared_foot(hulls: list[Triangles], mesh: trimesh.Trimesh, sole: float) -> list[Triangles]:
     """Let one piece carry the others. Each that touches the support costs the solver four contacts."""
     flat = (mesh.triangles[:, :, 2] < sole / 2).all(axis=1)
     if not flat.any() or mesh.bounds[1, 2] < 6 * sole:
         return hulls
-    rim = outline(mesh.triangles[flat].reshape(-1, 3)[:, :2])
-    if mesh.area_faces[flat].sum() < FULL_FOOT * rim.volume:
+    rim = convex_hull_2d(mesh.triangles[flat].reshape(-1, 3)[:, :2])
+    if mesh.area_faces[flat].sum() < MIN_FULL_FOOT_SHARE * rim.volume:
         return hulls
     ring = rim.points[rim.vertices]
     foot = np.concatenate([np.column_stack([ring, np.full(len(ring), z)]) for z in (0, 2 * sole)])
     raised = [
-        hull_of(np.maximum(hull.vertices, (-np.inf, -np.inf, 1.5 * sole)))
+        make_collision_hull(np.maximum(hull.vertices, (-np.inf, -np.inf, 1.5 * sole)))
         for hull in hulls
         if hull.vertices[:, 2].max() > 2 * sole
     ]
-    return [hull_of(foot, sole), *raised]
+    return [make_collision_hull(foot, sole), *raised]
 
 
-def lighter(closed: Triangles, triangles: int) -> trimesh.Trimesh:
+def decimate_closed_mesh(closed: Triangles, triangles: int) -> trimesh.Trimesh:
     """With `triangles` faces, or as many more as it takes to stay closed."""
     low, high = closed.vertices.min(axis=0), closed.vertices.max(axis=0)
     while triangles < len(closed.faces):
-        vertices, faces = simplified(closed, triangles)
+        vertices, faces = decimate_mesh(closed, triangles)
         mesh = trimesh.Trimesh(vertices.clip(low, high), faces)
         if mesh.is_volume:
             return mesh

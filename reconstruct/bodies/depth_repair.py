@@ -7,10 +7,10 @@ import numpy as np
 from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.tsdf import DepthView, Surface
-from reconstruct.fusion.meshes import normals_and_areas
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.meshes import compute_normals_and_areas
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.raycasting import Raycaster
-from reconstruct.scans.views import color_of
+from reconstruct.scans.views import get_view_color
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 
@@ -35,12 +35,12 @@ def color_surface(body: RigidBody, views: Sequence[DepthView]) -> Surface:
     """Return a body's surface in the scene frame, with the mean color that the photos show on it."""
     mesh = body.mesh.transform(body.scene_from_object)
     mesh = Triangles(*subdivide_to_size(*mesh, np.ptp(mesh.vertices, axis=0).max() / VERTICES_ALONG))
-    normals = normals_and_areas(mesh)[0]
+    normals = compute_normals_and_areas(mesh)[0]
     totals, weights = np.zeros((len(normals), 3)), np.zeros(len(normals))
     for view in (view for view in views if view.color is not None):
-        color, intrinsics = color_of(view)
+        color, intrinsics = get_view_color(view)
         photo = DepthView(color[..., 0], intrinsics, view.world_from_camera, color[..., 0])
-        x, y, depths, inside = project(mesh.vertices, photo)
+        x, y, depths, inside = project_to_pixels(mesh.vertices, photo)
         facing = np.einsum("ij,ij->i", view.world_from_camera[:3, 3] - mesh.vertices, normals) / depths
         weight = inside * facing.clip(0.01)
         totals += weight[:, None] * color[y, x] / 255

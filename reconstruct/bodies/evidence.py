@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reconstruct.fusion.free_space import FreeSpace
-from reconstruct.segmentation.silhouettes import Silhouette, distances_outside
+from reconstruct.segmentation.silhouettes import Silhouette, distance_outside_visual_hull
 
 
 @dataclass(frozen=True)
@@ -17,5 +17,5 @@ class Evidence:
 
     def rules_out(self, points: np.ndarray) -> np.ndarray:
         """Return a mask of the (N, 3) points that were seen to be empty, or that lie under the support."""
-        outside = distances_outside(self.silhouettes, points) > self.tolerance
+        outside = distance_outside_visual_hull(self.silhouettes, points) > self.tolerance
         return outside | self.free_space.contains(points) | (points[:, 2] < -2 * self.tolerance)

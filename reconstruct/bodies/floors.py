@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.fusion.footprints import outline, outside_by
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 
 Bottom = Literal["closed", "open", "unknown"]
@@ -37,8 +37,8 @@ def classify_bottom(
     """
     level = np.flatnonzero(surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
     places, heights = surface.vertices[level, :2], surface.vertices[:, 2] - base
-    inside = level[outside_by(outline(opening), places) < -surface.tolerance]
-    gaps = outside_by(outline(walls), places) / surface.tolerance
+    inside = level[distance_outside_hull(convex_hull_2d(opening), places) < -surface.tolerance]
+    gaps = distance_outside_hull(convex_hull_2d(walls), places) / surface.tolerance
     around = level[(gaps > SURROUNDINGS_TOLERANCES[0]) & (gaps < SURROUNDINGS_TOLERANCES[1])]
     around = around[np.abs(heights[around]) < surface.clearances[around]]
     if len(inside) < MIN_VERTICES:
@@ -52,15 +52,17 @@ def classify_bottom(
         np.median(surface.mesh.colors[rows], axis=0) + BLACK_LEVEL
         for rows in (inside, around, KDTree(surface.vertices).query(lower_walls)[1])
     )
-    is_like_walls = _are_alike(inside_color, wall_color)
-    if _are_alike(inside_color, support_color):
+    is_like_walls = _are_colors_alike(inside_color, wall_color)
+    if _are_colors_alike(inside_color, support_color):
         return "unknown" if is_like_walls else "open"
-    is_shaded_support = _are_alike(inside_color * support_color.sum() / inside_color.sum(), support_color)
+    is_shaded_support = _are_colors_alike(
+        inside_color * support_color.sum() / inside_color.sum(), support_color
+    )
     is_shaded_support &= bool(inside_color.sum() < support_color.sum())
     return "unknown" if is_shaded_support and not is_like_walls else "closed"
 
 
-def assumed_floor_warning(name: str) -> BuildWarning:
+def make_assumed_floor_warning(name: str) -> BuildWarning:
     text = (
         f"{name} was given a floor, but the scan does not show whether it has one. If it is an open ring, "
         "scan it from above on a surface of another colour."
@@ -68,7 +70,7 @@ def assumed_floor_warning(name: str) -> BuildWarning:
     return BuildWarning("assumed_floor", text, name)
 
 
-def _are_alike(first: np.ndarray, second: np.ndarray) -> bool:
+def _are_colors_alike(first: np.ndarray, second: np.ndarray) -> bool:
     darker, brighter = sorted([first.sum(), second.sum()])
     distance = np.linalg.norm(first / first.sum() - second / second.sum())
     return bool(distance < MAX_SAME_CHROMATICITY_DISTANCE and brighter < MAX_SAME_BRIGHTNESS_RATIO * darker)

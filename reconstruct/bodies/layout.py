@@ -9,15 +9,15 @@ import torch
 from cuda_kernels.tsdf import DepthView
 from reconstruct.bodies.background_collision import build_fixed_mesh
 from reconstruct.bodies.overlaps import remove_overlaps
-from reconstruct.bodies.rigid import rigid_body
+from reconstruct.bodies.rigid import build_body_from_solid
 from reconstruct.bodies.solids import Solid, complete_solids
-from reconstruct.bodies.unseen import unseen_part
-from reconstruct.core.surface_points import Skin
+from reconstruct.bodies.unseen import measure_unseen_part
+from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.supports import find_supports
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Support, Workspace
 from reconstruct.scene.triangles import Triangles
@@ -28,10 +28,10 @@ WORKSPACE_SHARE = 0.9  # The workspace spans this share of the region of interes
 
 
 @dataclass(frozen=True)
-class Layout:
+class RigidBodies:
     supports: list[Support]
     bodies: list[RigidBody]
-    surface_points: list[Skin]  # One for each body.
+    surface_points: list[SurfacePoints]  # One for each body.
     depthless: list[int]  # The indices of the bodies whose shapes come from silhouettes alone.
     balance_points: list[np.ndarray]  # For each body, the middle of the contacts that carry it.
     collision: Triangles | None
@@ -47,7 +47,7 @@ def build_rigid_bodies(
     views: Sequence[DepthView],
     region: RegionOfInterest,
     device: torch.device,
-) -> Layout:
+) -> RigidBodies:
     """Complete each instance to a rigid body, and make the rest of the surface static.
 
     Args:
@@ -63,10 +63,12 @@ def build_rigid_bodies(
     fixed = ~segmentation.noise
     for instance, _ in found:
         fixed[instance.rows] = False
-    skins = _make_skins(solids, surface.tolerance)
-    bodies = remove_overlaps(list(track(ahead(rigid_body, solids), "Convex pieces", len(solids))))
+    skins = _make_surface_points(solids, surface.tolerance)
+    bodies = remove_overlaps(
+        list(track(prefetch_map(build_body_from_solid, solids), "Convex pieces", len(solids)))
+    )
     bodies = [
-        replace(body, unseen=unseen_part(skin, views, surface.tolerance))
+        replace(body, unseen=measure_unseen_part(skin, views, surface.tolerance))
         for body, skin in zip(bodies, skins, strict=True)
     ]
     workspace = _find_workspace(region, [skin.points for skin in skins])
@@ -84,7 +86,7 @@ def build_rigid_bodies(
     balance_points = [solid.balance_point for solid in solids]
     ground = np.flatnonzero(surface.support)
     assumed_floors = [number for number, solid in enumerate(solids) if solid.has_assumed_floor]
-    return Layout(
+    return RigidBodies(
         supports,
         bodies,
         skins,
@@ -98,11 +100,11 @@ def build_rigid_bodies(
     )
 
 
-def _make_skins(solids: Sequence[Solid], tolerance: float) -> list[Skin]:
+def _make_surface_points(solids: Sequence[Solid], tolerance: float) -> list[SurfacePoints]:
     """Return the solids' skins, each with the number of the object that it stands on."""
     skins = [solid.to_surface_points() for solid in solids]
 
-    def find_carrier(skin: Skin) -> int:
+    def find_carrier(skin: SurfacePoints) -> int:
         foot = skin.project_underside()
         gaps = [
             other.signed_distances(foot, 2 * tolerance).min()

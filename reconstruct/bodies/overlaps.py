@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from trimesh.convex import convex_hull
 
-from reconstruct.bodies.convex_decomposition import triangles_of
+from reconstruct.bodies.convex_decomposition import to_triangles
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.writer import RigidBody
 
@@ -42,7 +42,7 @@ def remove_overlaps(bodies: Sequence[RigidBody]) -> list[RigidBody]:
     for number in changed:
         object_from_scene = invert(bodies[number].scene_from_object)
         hulls = [
-            triangles_of(convex_hull(transform_points(object_from_scene, each)))
+            to_triangles(convex_hull(transform_points(object_from_scene, each)))
             for each in pieces[number]
             if len(each)
         ]

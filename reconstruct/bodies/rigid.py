@@ -6,29 +6,29 @@ from dataclasses import replace
 import numpy as np
 import trimesh
 
-from reconstruct.bodies.convex_decomposition import convex_pieces, lighter, triangles_of
+from reconstruct.bodies.convex_decomposition import decimate_closed_mesh, decompose_convex, to_triangles
 from reconstruct.bodies.mass_prior import MassEstimate, estimate_mass
 from reconstruct.bodies.solids import Solid
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 
 # A scan shows only shape. These suit wood, plastic and cardboard alike to within a factor of a few.
-FRICTION = 0.6
-RESTITUTION = 0.0
+DEFAULT_OBJECT_FRICTION = 0.6
+DEFAULT_OBJECT_RESTITUTION = 0.0
 
-MESH_TRIANGLES = 3000
+MAX_OBJECT_TRIANGLES = 3000
 # How far the convex pieces may stray from the surface, in meters, and how many there may be.
 SOLID_LIMITS, CONTAINER_LIMITS = (0.008, 10), (0.004, 32)
 
 
-def rigid_body(solid: Solid) -> RigidBody:
-    mesh = lighter(solid.mesh, MESH_TRIANGLES)
+def build_body_from_solid(solid: Solid) -> RigidBody:
+    mesh = decimate_closed_mesh(solid.mesh, MAX_OBJECT_TRIANGLES)
     limits = CONTAINER_LIMITS if solid.is_container else SOLID_LIMITS
-    pieces = convex_pieces(mesh, solid.voxel, *limits)
-    return replace(body_of(mesh, pieces.hulls, solid.scene_from_object), coarse=pieces.coarse)
+    pieces = decompose_convex(mesh, solid.voxel, *limits)
+    return replace(make_rigid_body(mesh, pieces.hulls, solid.scene_from_object), coarse=pieces.coarse)
 
 
-def body_of(
+def make_rigid_body(
     mesh: trimesh.Trimesh,
     pieces: Sequence[Triangles],
     scene_from_object: np.ndarray,
@@ -46,12 +46,12 @@ def body_of(
     mesh.density = mass / abs(mesh.volume)
     return RigidBody(
         scene_from_object=scene_from_object,
-        mesh=triangles_of(mesh),
+        mesh=to_triangles(mesh),
         convex_pieces=pieces,
         mass=mass,
         mass_range=mass_range,
         center_of_mass=mesh.center_mass,
         inertia=mesh.moment_inertia,
-        friction=FRICTION,
-        restitution=RESTITUTION,
+        friction=DEFAULT_OBJECT_FRICTION,
+        restitution=DEFAULT_OBJECT_RESTITUTION,
     )

@@ -17,13 +17,13 @@ from reconstruct.bodies.box_fit import Box, fit_box, grow_under_loads
 from reconstruct.bodies.cavities import hollow_container
 from reconstruct.bodies.evidence import Evidence
 from reconstruct.bodies.silhouette_fit import fit_primitive
-from reconstruct.bodies.symmetry import Revolution, fit_revolution, reflect
+from reconstruct.bodies.symmetry import Revolution, fit_revolution, mirror_points
 from reconstruct.bodies.voxel_grid import VOXELS_ALONG, VoxelGrid
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.tsdf import Resolution
 from reconstruct.segmentation.containers import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.instances import Instance
-from reconstruct.segmentation.silhouettes import distances_outside
+from reconstruct.segmentation.silhouettes import distance_outside_visual_hull
 
 MAX_POINTS = 4000
 MAX_EXACT_BOX_MISFIT = (
@@ -99,7 +99,7 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
         inferred = np.zeros((0, 3))
     known = np.vstack([points, backs, feet, inferred])
     known = np.vstack(
-        [known, reflect(known[:: len(known) // MAX_POINTS + 1], evidence, may_flip=not is_open)]
+        [known, mirror_points(known[:: len(known) // MAX_POINTS + 1], evidence, may_flip=not is_open)]
     )
     known = _extend_down(known, evidence)
 
@@ -232,6 +232,6 @@ def _carve_silhouettes(
     field: np.ndarray, grid: VoxelGrid, instance: Instance, resolution: Resolution
 ) -> np.ndarray:
     near, field = field < 2 * grid.voxel, field.copy()
-    outside = distances_outside(instance.silhouettes, grid.positions[near])
+    outside = distance_outside_visual_hull(instance.silhouettes, grid.positions[near])
     field[near] = np.maximum(field[near], outside - SILHOUETTE_SLACK_PIXELS * resolution.pixel)
     return field

@@ -15,11 +15,11 @@ from scipy.spatial import KDTree
 from cuda_kernels.tsdf import DepthView
 from reconstruct.bodies.evidence import Evidence
 from reconstruct.bodies.shape_completion import Shape, ShapeContext, complete_shape
-from reconstruct.bodies.voxel_grid import hull_planes
-from reconstruct.core.surface_points import Skin
-from reconstruct.fusion.footprints import outline, outside_by
+from reconstruct.bodies.voxel_grid import compute_hull_planes
+from reconstruct.core.surface_points import SurfacePoints
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
 from reconstruct.fusion.free_space import FreeSpace
-from reconstruct.fusion.meshes import normals_and_areas
+from reconstruct.fusion.meshes import compute_normals_and_areas
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.runtime.progress import track
@@ -29,7 +29,7 @@ from reconstruct.segmentation.instances import Instance
 TOLERANCE_VOXELS, TOLERANCE_MARGINS = 0.8, 0.7
 MAX_HIDDEN_TOP = 0.5  # How far an object's top may lie below a load that hides it, relative to its width.
 MAX_PROP_M = 0.04  # An object on others may reach this far below its base, to rest on a lower one.
-MIN_TIPPING_ANGLE = np.radians(5)
+MIN_TIPPING_ANGLE_RAD = np.radians(5)
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class Solid:
     def to_scene_mesh(self) -> Triangles:
         return self.mesh.transform(self.scene_from_object)
 
-    def to_surface_points(self) -> Skin:
+    def to_surface_points(self) -> SurfacePoints:
         mesh, height = self.to_scene_mesh(), float(self.scene_from_object[2, 3])
         base = self.floor if self.floor is not None and height < self.floor + self.voxel else height
-        return Skin(mesh.vertices, normals_and_areas(mesh)[0], self.voxel, base)
+        return SurfacePoints(mesh.vertices, compute_normals_and_areas(mesh)[0], self.voxel, base)
 
 
 def complete_solids(
@@ -92,7 +92,7 @@ def complete_solids(
         context = ShapeContext(views, surface, device, floor, ceiling, loads)
         shape = complete_shape(instance, evidence, context)
         field = _yield_to_neighbors(shape, instance, later)
-        field, balance_point = _rest_on(
+        field, balance_point = _rest_on_contacts(
             shape, field, below, later, evidence, stands_on_floor=not on_objects or floor == 0
         )
         if extracted := shape.grid.extract(field):
@@ -122,7 +122,7 @@ def _find_carrier_top(instance: Instance, below: Raycaster | None, surface: Scen
     lowest = np.quantile(points[:, 2], 0.02)
     if below is None or instance.normals is None:
         return 0.0
-    inner = outside_by(outline(points[:, :2]), points[:, :2]) < -surface.voxel
+    inner = distance_outside_hull(convex_hull_2d(points[:, :2]), points[:, :2]) < -surface.voxel
     origins = points[inner] if inner.mean() > 0.2 else points
     heights = origins[:, 2] - below.cast(origins, np.array([0, 0, -1.0]))[0]
     heights = np.where(heights < lowest + 2 * surface.voxel, heights, 0).clip(0)
@@ -146,11 +146,11 @@ def _find_ceiling(instance: Instance, others: Sequence[Instance], evidence: Evid
     """Return the height of the underside of an object that stands on this one and hides its top."""
     if instance.normals is None or np.mean(instance.normals[:, 2] > 0.8) > 0.05:
         return None
-    top, footprint = instance.points[:, 2].max(), outline(instance.points[:, :2])
+    top, footprint = instance.points[:, 2].max(), convex_hull_2d(instance.points[:, :2])
     middle = footprint.points[footprint.vertices].mean(axis=0)
     for other in others:
         underside = float(other.points[:, 2].min())
-        covers = outside_by(outline(other.points[:, :2]), middle[None])[0] < 0
+        covers = distance_outside_hull(convex_hull_2d(other.points[:, :2]), middle[None])[0] < 0
         if covers and top < underside < top + MAX_HIDDEN_TOP * np.sqrt(footprint.volume):
             between = np.array([[*middle, (top + underside) / 2]])
             return None if evidence.free_space.contains(between)[0] else underside
@@ -165,7 +165,7 @@ def _yield_to_neighbors(shape: Shape, instance: Instance, others: Sequence[Insta
         contested = (field < grid.voxel) & ((grid.positions > low) & (grid.positions < high)).all(axis=-1)
         if not contested.any():
             continue
-        planes, positions = hull_planes(other.points), grid.positions[contested]
+        planes, positions = compute_hull_planes(other.points), grid.positions[contested]
         depths = -(positions @ planes[:, :3].T.astype(np.float32) + planes[:, 3].astype(np.float32)).max(
             axis=1
         )
@@ -179,7 +179,7 @@ def _yield_to_neighbors(shape: Shape, instance: Instance, others: Sequence[Insta
     return field
 
 
-def _rest_on(
+def _rest_on_contacts(
     shape: Shape,
     field: np.ndarray,
     below: Raycaster | None,
@@ -222,10 +222,10 @@ def _rest_on(
         touching.append(
             rim[np.isfinite(contact) & (other.points[:, 2].min() < rim[:, 2]) & (rim[:, 2] < center[2])]
         )
-    margin = np.tan(MIN_TIPPING_ANGLE) * (center[2] - rim[:, 2].min())
+    margin = np.tan(MIN_TIPPING_ANGLE_RAD) * (center[2] - rim[:, 2].min())
     for gap in np.unique(gaps[np.isfinite(gaps)]):
         feet = np.vstack([grid.positions[:, :, 0][gaps <= gap], *touching])[:, :2]
-        if outside_by(outline(feet), center[None, :2])[0] < -margin:
+        if distance_outside_hull(convex_hull_2d(feet), center[None, :2])[0] < -margin:
             break
     else:
         gap = gaps.min() if np.isfinite(gaps).any() else -1

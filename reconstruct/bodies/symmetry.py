@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.bodies.box_fit import Box
 from reconstruct.bodies.evidence import Evidence
-from reconstruct.core.transforms import about_z, look_at
-from reconstruct.fusion.footprints import enclosing_rectangle, outline
+from reconstruct.core.transforms import look_at, rotation_about_z
+from reconstruct.fusion.footprints import convex_hull_2d, enclosing_rectangle
 
 UP = np.array([0.0, 0.0, 1.0])
 MAX_FIT_POINTS = 800
@@ -61,7 +61,10 @@ def fit_revolution(
 
     middle = Axis(np.array([*enclosing_rectangle(points[:, :2])[0], 0]), UP)
     starts = [middle, _fit_normal_lines(few_points, few_normals, UP)]
-    axes = [middle, *(_refine(axis, few_points, few_normals, evidence.tolerance, False) for axis in starts)]
+    axes = [
+        middle,
+        *(_refine_axis(axis, few_points, few_normals, evidence.tolerance, False) for axis in starts),
+    ]
     scored = [(share(axis) + 0.01 * (axis is not middle), axis) for axis in axes]
     if max(score for score, _ in scored) < MIN_UPRIGHT_SHARE:
         starts = [_fit_normal_lines(few_points, few_normals, None)]
@@ -69,18 +72,18 @@ def fit_revolution(
         directions = np.linalg.eigh(few_normals.T @ few_normals)[1].T
         starts += [_fit_normal_lines(few_points, few_normals, direction) for direction in directions]
         starts += [Axis(box.axes @ box.bounds.mean(axis=0), direction) for direction in box.axes.T]
-        axes = [_refine(axis, few_points, few_normals, evidence.tolerance, True) for axis in starts]
+        axes = [_refine_axis(axis, few_points, few_normals, evidence.tolerance, True) for axis in starts]
         scored += [(share(axis) - MIN_TILT_GAIN, axis) for axis in axes]
     axis = max(scored, key=lambda each: each[0])[1]
     if share(axis) < MIN_SYMMETRIC_SHARE:
         return None
     section = points @ look_at((0, 0, 0), axis.direction)[:3, :2]
-    if outline(section).volume > MAX_RECTANGLE_FILL * enclosing_rectangle(section)[1].prod():
+    if convex_hull_2d(section).volume > MAX_RECTANGLE_FILL * enclosing_rectangle(section)[1].prod():
         return None  # Most of a square's top is symmetric too.
     return Revolution(axis, _find_symmetric(axis, points, normals, evidence))
 
 
-def reflect(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> np.ndarray:
+def mirror_points(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> np.ndarray:
     """Return the images of `points` under each reflection of their bounding box that the evidence allows.
 
     Args:
@@ -90,7 +93,7 @@ def reflect(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> np.nda
     """
     center_xy, _, yaw = enclosing_rectangle(points[:, :2])
     center = np.array([*center_xy, (evidence.base + points[:, 2].max()) / 2])
-    axes, images = about_z(yaw), [np.zeros((0, 3))]
+    axes, images = rotation_about_z(yaw), [np.zeros((0, 3))]
     flips = [(-1, 1, 1), (1, -1, 1), (-1, -1, 1)] + ([(1, 1, -1), (-1, -1, -1)] if may_flip else [])
     for signs in flips:
         image = (points - center) @ axes * signs @ axes.T + center
@@ -123,17 +126,19 @@ def _fit_normal_lines(points: np.ndarray, normals: np.ndarray, direction: np.nda
     return Axis(center + np.cross(found, offset_from_direction @ found), found)
 
 
-def _profile_normals(axis: Axis, points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _split_normals(axis: Axis, points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the radial and the axial component of each normal."""
     radii, along = axis.to_profile(points)
     outward = (points - axis.origin - np.outer(along, axis.direction)) / radii[:, None]
     return np.einsum("ij,ij->i", normals, outward), normals @ axis.direction
 
 
-def _refine(axis: Axis, points: np.ndarray, normals: np.ndarray, tolerance: float, may_tilt: bool) -> Axis:
+def _refine_axis(
+    axis: Axis, points: np.ndarray, normals: np.ndarray, tolerance: float, may_tilt: bool
+) -> Axis:
     """Move the axis so that each slice of the side wall becomes a circle about it."""
     for _ in range(2):
-        radial, axial = _profile_normals(axis, points, normals)
+        radial, axial = _split_normals(axis, points, normals)
         side = (np.abs(radial) > 0.5) & (radial**2 + axial**2 > 0.6)
         if side.sum() < MIN_SIDE_POINTS:
             return axis
@@ -169,7 +174,7 @@ def _fit_circles(
 
 def _find_symmetric(axis: Axis, points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> np.ndarray:
     """Return a mask of the points whose normals meet the axis, and whose circles are not seen to be empty."""
-    radial, axial = _profile_normals(axis, points, normals)
+    radial, axial = _split_normals(axis, points, normals)
     symmetric = radial**2 + axial**2 > 1 - MAX_TANGENTIAL_NORMAL**2
     circles = axis.sweep(points[symmetric], TEST_ANGLES).reshape(-1, 3)
     ruled_out = evidence.rules_out(circles).reshape(TEST_ANGLES, -1)

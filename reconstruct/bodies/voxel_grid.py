@@ -8,10 +8,10 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull
 
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
-from reconstruct.core.transforms import about_z, invert, rigid, transform_points
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.fusion.footprints import enclosing_rectangle
 from reconstruct.fusion.tsdf import Resolution
-from reconstruct.scans.views import moved
+from reconstruct.scans.views import transform_views
 from reconstruct.scene.triangles import Triangles
 
 VOXELS_ALONG = 72  # The object's longest side.
@@ -37,7 +37,7 @@ class VoxelGrid:
         size = np.array([*sides, points[:, 2].max() - floor])
         voxel = max(min(size.max() / VOXELS_ALONG, size[2] / MIN_VOXELS_UP), resolution.voxel / 2)
         self.voxel = max(voxel, resolution.pixel, float(np.cbrt(size.prod() / MAX_VOXELS)))
-        self._scene_from_grid = rigid(about_z(yaw), (*center, floor + self.voxel / 2))
+        self._scene_from_grid = make_pose(rotation_about_z(yaw), (*center, floor + self.voxel / 2))
         self._volume = TsdfVolume(self.voxel, resolution.truncation(self.voxel), device)
         margin = MARGIN_VOXELS * self.voxel
         self._volume.cover(size * (-0.5, -0.5, 0) - margin, size * (0.5, 0.5, 1) + margin)
@@ -54,7 +54,7 @@ class VoxelGrid:
 
     def fuse(self, views: Sequence[DepthView]) -> tuple[np.ndarray, np.ndarray]:
         """Return the truncated signed distances in meters, and their weights, 0 where unobserved."""
-        for view in moved(views, invert(self._scene_from_grid)):
+        for view in transform_views(views, invert(self._scene_from_grid)):
             self._volume.carve(view)
         distances, weights = np.empty((2, *self.positions.shape[:3]), np.float32)
         for dense, plane in ((distances, DISTANCE), (weights, CONFIDENCE)):
@@ -68,7 +68,7 @@ class VoxelGrid:
 
     def hull_distances(self, points: np.ndarray) -> np.ndarray:
         """Return the signed distance field of the convex hull of (N, 3) points."""
-        planes = hull_planes(points).astype(np.float32)
+        planes = compute_hull_planes(points).astype(np.float32)
         positions = self.positions.reshape(-1, 3)
         chunks = np.array_split(positions, len(positions) // 4096 + 1)
         distances = [(planes[:, :3] @ chunk.T + planes[:, 3:]).max(axis=0) for chunk in chunks]
@@ -97,12 +97,12 @@ class VoxelGrid:
         surface = self._volume.extract()
         low, high = surface.vertices.min(axis=0), surface.vertices.max(axis=0)
         origin = np.array([*(low + high)[:2] / 2, low[2]])
-        return Triangles(surface.vertices - origin, surface.faces), self._scene_from_grid @ rigid(
+        return Triangles(surface.vertices - origin, surface.faces), self._scene_from_grid @ make_pose(
             None, origin
         )
 
 
-def hull_planes(points: np.ndarray) -> np.ndarray:
+def compute_hull_planes(points: np.ndarray) -> np.ndarray:
     """Return the (M, 4) outward planes of the convex hull of (N, 3) points, slightly simplified."""
     directions = np.random.default_rng(0).normal(size=(HULL_DIRECTIONS, 3))
     directions = directions / np.maximum(np.std(points, axis=0), 1e-4)

@@ -10,25 +10,25 @@ import torch
 from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
 from reconstruct.pipeline import reconstruct_scene
-from reconstruct.runtime.atomic_output import claimed
-from reconstruct.runtime.devices import choose_device, describe
+from reconstruct.runtime.atomic_output import open_atomic_output
+from reconstruct.runtime.devices import choose_device, describe_device
 from reconstruct.runtime.progress import console
 from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.options import Location, ScanKeywords
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.previous import REVISED, Earlier, earlier_scene
+from reconstruct.scene.previous import REVISED_KEY, PreviousScene, read_previous_scene
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.importing import read_foreign
-from reconstruct.splats.presets import recipe_for
+from reconstruct.splats.importing import read_external_ply
+from reconstruct.splats.presets import get_quality_preset
 from reconstruct.splats.rasterizers import choose_rasterizer
 from reconstruct.stages.segmentation import check_segmenter
 
 logger = logging.getLogger(__name__)
 
 
-class Finished(NamedTuple):
+class FinishedScene(NamedTuple):
     """A scene that is ready to replace the earlier one."""
 
     manifest: Manifest
@@ -49,28 +49,30 @@ class Finisher:
     def prepare(self, folder: Path, config: BuildConfig) -> None:
         """Write what needs no reconstruction, so that a fault in it is found before the slow work."""
 
-    def finish(self, folder: Path, manifest: Manifest, earlier: Earlier | None, device: str) -> Finished:
+    def finish(
+        self, folder: Path, manifest: Manifest, earlier: PreviousScene | None, device: str
+    ) -> FinishedScene:
         """Write the manifest and whatever else the scene lacks. `earlier` is the scene that it replaces."""
         write_manifest(folder, manifest)
         if earlier is None or not (earlier.is_revised or earlier.changed_by_hand):
-            return Finished(manifest)
+            return FinishedScene(manifest)
         copy = earlier.choose_backup_name()
         logger.warning(
             "Only `simbridge build` carries corrections over. The scene that had them is kept in %s.",
             earlier.folder / copy,
         )
-        return Finished(manifest, copy)
+        return FinishedScene(manifest, copy)
 
 
 def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest:
     """Build the scene of `scan` in a draft folder, which then replaces `config.out` in one step."""
     device = check_config(config)
-    with claimed(config.out, "scene") as claim:
+    with open_atomic_output(config.out, "scene") as claim:
         inputs = config.hash_inputs(finisher.robot_identity)
         made_from = inputs.to_record()
-        earlier = earlier_scene(claim)
+        earlier = read_previous_scene(claim)
         finisher.prepare(claim.draft, config)
-        console.print(f"Device: {describe(device)}")
+        console.print(f"Device: {describe_device(device)}")
         console.print(f"Building {config.scan}: {len(scan)} frames, {config.quality} quality")
         try:
             manifest = reconstruct_scene(
@@ -80,17 +82,17 @@ def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest
             shutil.rmtree(claim.cache_folder, ignore_errors=True)
             raise
         finished = finisher.finish(claim.draft, manifest, earlier, device.type)
-        claim.commit(made_from | {REVISED: finished.has_corrections}, finished.earlier_copy)
+        claim.commit(made_from | {REVISED_KEY: finished.has_corrections}, finished.earlier_copy)
     return finished.manifest
 
 
 def check_config(config: BuildConfig) -> torch.device:
     """Refuse options that cannot be met, and return the device on which the build will run."""
-    recipe_for(config.quality)
+    get_quality_preset(config.quality)
     check_segmenter(config)
     device = choose_device(config.device)
     if config.splats is not None:
-        read_foreign(Path(config.splats).expanduser())
+        read_external_ply(Path(config.splats).expanduser())
     choose_rasterizer(config.rasterizer, device)
     return device
 

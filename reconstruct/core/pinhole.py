@@ -4,16 +4,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
+def make_intrinsics(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
     return np.array([[fx, 0.0, cx], [0.0, fy, cy], [0.0, 0.0, 1.0]])
 
 
-def centred(focal: float, width: int, height: int) -> np.ndarray:
+def make_centered_intrinsics(focal: float, width: int, height: int) -> np.ndarray:
     """A camera whose axis passes through the middle of its image."""
-    return pinhole(focal, focal, (width - 1) / 2, (height - 1) / 2)
+    return make_intrinsics(focal, focal, (width - 1) / 2, (height - 1) / 2)
 
 
-def rescaled(intrinsics: ArrayLike, x: float, y: float) -> np.ndarray:
+def scale_intrinsics(intrinsics: ArrayLike, x: float, y: float) -> np.ndarray:
     """The same view in an image that is `x` times as wide and `y` times as high."""
     return np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]]) @ np.asarray(intrinsics)
 
@@ -24,20 +24,20 @@ def scale_and_crop(intrinsics: ArrayLike, size: tuple[int, int], new_size: tuple
     Sizes are (width, height).
     """
     scale = max(new_size[0] / size[0], new_size[1] / size[1])
-    result = rescaled(intrinsics, scale, scale)
+    result = scale_intrinsics(intrinsics, scale, scale)
     result[:2, 2] -= (scale * np.array(size) - new_size) / 2
     return result
 
 
-def scaled(
+def scale_camera(
     shape: tuple[int, ...], intrinsics: np.ndarray, scale: float
 ) -> tuple[tuple[int, int], np.ndarray]:
     """The shape and intrinsics of an image about `scale` times the size."""
     height, width = (max(round(side * scale), 1) for side in shape[:2])
-    return (height, width), rescaled(intrinsics, width / shape[1], height / shape[0])
+    return (height, width), scale_intrinsics(intrinsics, width / shape[1], height / shape[0])
 
 
-def rays(intrinsics: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def make_pixel_rays(intrinsics: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """(H, W, 3) directions through the pixels, with z = 1."""
     directions = np.ones((*shape[:2], 3), np.float32)
     directions[..., 0] = (np.arange(shape[1]) - intrinsics[0, 2]) / intrinsics[0, 0]

@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 
 
 @dataclass(frozen=True)
-class Skin:
+class SurfacePoints:
     points: np.ndarray  # (N, 3), in the scene frame
     normals: np.ndarray  # (N, 3), outward
     spacing: float

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 # No frame lies this far away, and beyond it squared distances overflow single precision.
-FARTHEST = 1e8
+MAX_TRANSLATION = 1e8
 
 
-def rigid(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0, 0.0)) -> np.ndarray:
+def make_pose(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0, 0.0)) -> np.ndarray:
     """The transform x -> rotation @ x + translation."""
     matrix = np.eye(4)
     if rotation is not None:
@@ -19,7 +19,7 @@ def rigid(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0,
     return matrix
 
 
-def about_z(angle: float) -> np.ndarray:
+def rotation_about_z(angle: float) -> np.ndarray:
     """The 3x3 rotation by `angle` about the z axis."""
     cos, sin = np.cos(angle), np.sin(angle)
     return np.array([[cos, -sin, 0.0], [sin, cos, 0.0], [0.0, 0.0, 1.0]])
@@ -27,7 +27,7 @@ def about_z(angle: float) -> np.ndarray:
 
 def invert(a_from_b: np.ndarray) -> np.ndarray:
     rotation = a_from_b[:3, :3].T
-    return rigid(rotation, -rotation @ a_from_b[:3, 3])
+    return make_pose(rotation, -rotation @ a_from_b[:3, 3])
 
 
 def transform_points(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) 
     if np.linalg.norm(right) < 1e-6:
         right = np.cross(forward, np.eye(3)[np.argmin(np.abs(forward))])
     right /= np.linalg.norm(right)
-    return rigid(np.stack([right, np.cross(forward, right), forward], axis=1), eye)
+    return make_pose(np.stack([right, np.cross(forward, right), forward], axis=1), eye)
 
 
 def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
@@ -51,12 +51,12 @@ def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
     return matrix.shape == (4, 4) and bool(np.isfinite(matrix).all() and are_rigid(matrix, tolerance))
 
 
-def made_rigid(matrix: np.ndarray) -> np.ndarray | None:
+def orthonormalize_pose(matrix: np.ndarray) -> np.ndarray | None:
     """With its rotation exactly orthonormal, as `invert` needs. None if it is no rigid transform."""
-    if not np.abs(matrix).max() < FARTHEST or not is_rigid(matrix):
+    if not np.abs(matrix).max() < MAX_TRANSLATION or not is_rigid(matrix):
         return None
     left, _, right = np.linalg.svd(matrix[:3, :3])
-    return rigid(left @ right, matrix[:3, 3])
+    return make_pose(left @ right, matrix[:3, 3])
 
 
 def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
@@ -69,7 +69,7 @@ def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
     )
 
 
-def from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
+def pose_from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
     """One pose, or (N, 4, 4) from N positions and quaternions, which costs hardly more than one."""
     rotation = Rotation.from_quat(xyzw).as_matrix()
     pose = np.zeros((*rotation.shape[:-2], 4, 4))
@@ -77,7 +77,7 @@ def from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
     return pose
 
 
-def to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
+def pose_to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
     """The position and the quaternion, or N of each from (N, 4, 4).
 
     A quaternion's x is never negative, which is continuous for a downward tool.

@@ -5,12 +5,12 @@ import numpy as np
 from scipy.spatial import ConvexHull
 
 
-def outline(points: np.ndarray) -> ConvexHull:
+def convex_hull_2d(points: np.ndarray) -> ConvexHull:
     """The convex hull of (N, 2) points, which may be few or in a line. Its `volume` is its area."""
     return ConvexHull(np.concatenate([points + nudge for nudge in 1e-6 * np.array([(0, 0), (1, 0), (0, 1)])]))
 
 
-def outside_by(hull: ConvexHull, points: np.ndarray) -> np.ndarray:
+def distance_outside_hull(hull: ConvexHull, points: np.ndarray) -> np.ndarray:
     """How far points lie beyond a hull's farthest side; negative inside it."""
     distances = np.full(len(points), -np.inf)
     for sides in np.array_split(hull.linearize, len(hull.linearize) // 32 + 1):

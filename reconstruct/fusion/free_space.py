@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.fusion.projection import project
-from reconstruct.scans.validation import sampled
+from reconstruct.fusion.projection import project_to_pixels
+from reconstruct.scans.validation import sample_indices
 
-MAX_VIEWS = 16
+MAX_VOTING_VIEWS = 16
 MIN_VIEWS_FOR_TWO_VOTES = 6  # With this many views, one alone does not make a point free.
 
 
@@ -24,13 +24,13 @@ class FreeSpace:
 
     def __init__(self, views: Sequence[DepthView], margin: float) -> None:
         self.margin = margin
-        self._views = [_erode_depth(views[index]) for index in sampled(len(views), MAX_VIEWS)]
+        self._views = [_erode_depth(views[index]) for index in sample_indices(len(views), MAX_VOTING_VIEWS)]
 
     def count_votes(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Count the views that saw through each of (N, 3) points, and those that saw a surface there."""
         behind, at = np.zeros((2, len(points)), np.int16)
         for view in self._views:
-            x, y, depths, inside = project(points, view)
+            x, y, depths, inside = project_to_pixels(points, view)
             gaps = np.where(inside, view.depth[y, x] - depths, -np.inf)
             behind += gaps > self.margin
             at += np.abs(gaps) <= self.margin
@@ -40,7 +40,7 @@ class FreeSpace:
         """Return a mask of the (N, 3) points that no view saw, because another surface was in front."""
         hidden = np.zeros(len(points), bool)
         for view in self._views:
-            x, y, depths, inside = project(points, view)
+            x, y, depths, inside = project_to_pixels(points, view)
             hidden |= inside & (view.depth[y, x] > 0) & (view.depth[y, x] < depths - 2 * self.margin)
         return hidden & (np.sum(self.count_votes(points), axis=0) == 0)
 

@@ -12,7 +12,7 @@ from reconstruct.scene.triangles import Triangles
 SMOOTHING_STEPS = 6
 
 
-def pieces_of(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
+def label_components(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
     """A label for each vertex, shared by those that edges join within the mask `among`, and -1 outside it."""
     starts, ends = faces.ravel(), np.roll(faces, 1, axis=1).ravel()
     inside = among[starts] & among[ends]
@@ -22,7 +22,7 @@ def pieces_of(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
     return labels
 
 
-def part_of(surface: Surface, kept: np.ndarray) -> Surface:
+def extract_submesh(surface: Surface, kept: np.ndarray) -> Surface:
     """The faces whose corners are all in the mask `kept`."""
     faces = surface.faces[kept[surface.faces].all(axis=1)]
     used = np.bincount(faces.ravel(), minlength=len(kept)) > 0
@@ -30,7 +30,7 @@ def part_of(surface: Surface, kept: np.ndarray) -> Surface:
     return Surface(surface.vertices[used], renumbered, surface.colors[used], surface.confidence[used])
 
 
-def joined(surfaces: Sequence[Surface]) -> Surface:
+def concatenate_surfaces(surfaces: Sequence[Surface]) -> Surface:
     firsts = np.cumsum([0, *(len(surface.vertices) for surface in surfaces[:-1])])
     return Surface(
         np.concatenate([surface.vertices for surface in surfaces]),
@@ -40,7 +40,7 @@ def joined(surfaces: Sequence[Surface]) -> Surface:
     )
 
 
-def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray]:
+def compute_normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray]:
     """Each vertex's unit normal, and its share of the area."""
     a, b, c = (mesh.vertices[corner] for corner in mesh.faces.T)
     products = np.repeat(np.cross(b - a, c - a) / 6, 3, axis=0)
@@ -49,7 +49,7 @@ def normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray
     return np.where(areas[:, None] > 0, sums / np.maximum(areas, 1e-30)[:, None], (0.0, 0.0, 1.0)), areas
 
 
-def concavities(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> np.ndarray:
+def measure_concavity(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> np.ndarray:
     """How far smoothing lifts each vertex along its normal, in units of the distance between vertices."""
     starts, ends = mesh.faces.ravel(), np.roll(mesh.faces, 1, axis=1).ravel()
     edges = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(normals),) * 2).tocsr()
@@ -61,7 +61,7 @@ def concavities(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> np.nda
     return np.einsum("ij,ij->i", smooth[:, :3] - mesh.vertices, normals) / np.sqrt(smooth[:, 3] + 1e-20)
 
 
-def simplified(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
+def decimate_mesh(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
     """At most `triangles` faces. First merging vertices in cells of size `cell` speeds up a large mesh."""
     import open3d  # Here, so that a host without it can still fuse.
 

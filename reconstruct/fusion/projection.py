@@ -5,7 +5,9 @@ import numpy as np
 from reconstruct.scans.depth import PosedDepth
 
 
-def project(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def project_to_pixels(
+    points: np.ndarray, view: PosedDepth
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Return each point's column, row and depth, and whether it is in the image.
 
     Columns and rows are clipped to the image, so they can always be used as indices.

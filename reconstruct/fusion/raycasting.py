@@ -6,7 +6,7 @@ import numpy as np
 import open3d
 
 from cuda_kernels.tsdf import Surface
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.scene.triangles import Triangles
 
 
@@ -36,7 +36,7 @@ class Raycaster:
         self, intrinsics: np.ndarray, world_from_camera: np.ndarray, shape: tuple[int, ...]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return a depth image and an image of vertex indices, with 0 and -1 where nothing is hit."""
-        directions = rays(intrinsics, shape) @ world_from_camera[:3, :3].T
+        directions = make_pixel_rays(intrinsics, shape) @ world_from_camera[:3, :3].T
         depth, vertex_ids = self.cast(world_from_camera[:3, 3], directions)
         return np.nan_to_num(depth, posinf=0), vertex_ids
 

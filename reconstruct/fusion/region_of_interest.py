@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from reconstruct.core.transforms import transform_points
-from reconstruct.scans.depth import PosedDepth, in_image
+from reconstruct.scans.depth import PosedDepth, project_normalized
 
-SAMPLES = 30_000
-CENTRE_SPREAD = 0.25  # Of the image's size: people keep what matters near the middle.
+REGION_SAMPLES = 30_000
+CENTRALITY_SIGMA = 0.25  # Of the image's size: people keep what matters near the middle.
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ def sample_region_of_interest(
     points: np.ndarray, normals: np.ndarray, pixels: np.ndarray, views: Sequence[PosedDepth]
 ) -> RegionOfInterest:
     """`pixels` is in proportion to how many saw each point."""
-    drawn = np.random.default_rng(0).choice(len(pixels), SAMPLES, p=pixels / pixels.sum())
+    drawn = np.random.default_rng(0).choice(len(pixels), REGION_SAMPLES, p=pixels / pixels.sum())
     points = points[drawn]
-    sightings, depths, centrality = np.full((3, SAMPLES), 1e-9)
+    sightings, depths, centrality = np.full((3, REGION_SAMPLES), 1e-9)
     for view in views:
-        places, depth = in_image(points, view)
+        places, depth = project_normalized(points, view)
         inside = (np.abs(places) < 0.5).all(axis=1)
         sightings += inside
         depths += inside * depth
-        centrality += inside * np.exp(-0.5 * np.sum(places**2, axis=1) / CENTRE_SPREAD**2)
+        centrality += inside * np.exp(-0.5 * np.sum(places**2, axis=1) / CENTRALITY_SIGMA**2)
     cameras = np.stack([view.world_from_camera for view in views])
     return RegionOfInterest(points, normals[drawn], depths / sightings, centrality / sightings, cameras)

@@ -8,9 +8,9 @@ from scipy import ndimage
 from scipy.spatial import ConvexHull
 
 from cuda_kernels.tsdf import Surface
-from reconstruct.fusion.footprints import outline
-from reconstruct.fusion.meshes import concavities, normals_and_areas, pieces_of
-from reconstruct.fusion.tsdf import Fused, Resolution
+from reconstruct.fusion.footprints import convex_hull_2d
+from reconstruct.fusion.meshes import compute_normals_and_areas, label_components, measure_concavity
+from reconstruct.fusion.tsdf import FusedSurface, Resolution
 
 CLEARANCE_VOXELS = 1.5
 CLEARANCE_SIGMAS = 3.0
@@ -54,7 +54,7 @@ class SceneSurface:
     @cached_property
     def support_hull(self) -> ConvexHull:
         """The convex outline of the main support as seen, which always includes the origin."""
-        return outline(np.vstack([self.vertices[self.support, :2], (0, 0)]))
+        return convex_hull_2d(np.vstack([self.vertices[self.support, :2], (0, 0)]))
 
     @property
     def raised(self) -> np.ndarray:
@@ -62,7 +62,7 @@ class SceneSurface:
         return self.vertices[:, 2] > self.clearances
 
 
-def analyze_surface(fused: Fused, support_noise: float, camera_distance: float) -> SceneSurface:
+def analyze_surface(fused: FusedSurface, support_noise: float, camera_distance: float) -> SceneSurface:
     """Find the main support in a surface whose frame has that support at z = 0.
 
     Args:
@@ -74,10 +74,10 @@ def analyze_surface(fused: Fused, support_noise: float, camera_distance: float) 
     clearance = max(CLEARANCE_VOXELS * fused.resolution.voxel, CLEARANCE_SIGMAS * support_noise)
     growth = CLEARANCE_GROWTH * np.sum(mesh.vertices[:, :2] ** 2, axis=1) / camera_distance**2
     clearances = clearance * growth.clip(1, MAX_CLEARANCE_GROWTH)
-    normals, areas = normals_and_areas(mesh)
+    normals, areas = compute_normals_and_areas(mesh)
     level = (np.abs(mesh.vertices[:, 2]) <= clearances) & (normals[:, 2] > MIN_SUPPORT_NORMAL_Z)
     support = _find_main_support(mesh, level, MAX_SUPPORT_GAP * camera_distance)
-    concavity = concavities(mesh, normals, areas)
+    concavity = measure_concavity(mesh, normals, areas)
     return SceneSurface(
         mesh, normals, areas, concavity, clearances, support, fused.resolution, camera_distance
     )
@@ -93,7 +93,7 @@ def group_by_label(labels: np.ndarray, min_size: int = 1) -> list[np.ndarray]:
 
 def _find_main_support(mesh: Surface, level: np.ndarray, max_gap: float) -> np.ndarray:
     """Return the best-observed connected region of the vertices in the mask `level`."""
-    patches = pieces_of(mesh.faces, level)
+    patches = label_components(mesh.faces, level)
     level[level] = np.bincount(patches[level])[patches[level]] >= MIN_VERTICES
     if level.any():
         cells = np.floor(mesh.vertices[level, :2] / max_gap).astype(int)

@@ -14,17 +14,17 @@ import shapely
 from scipy import ndimage
 from scipy.optimize import least_squares
 
-from reconstruct.core.transforms import about_z, invert, rigid, transform_points
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.fusion.footprints import enclosing_rectangle
-from reconstruct.scans.depth import PosedDepth, depth_gaps, in_image
-from reconstruct.scene.manifest import Physical, Support
+from reconstruct.scans.depth import PosedDepth, measure_depth_gaps, project_normalized
+from reconstruct.scene.manifest import PhysicalValue, Support
 
-FRICTION = 0.8
+DEFAULT_SUPPORT_FRICTION = 0.8
 
 MAX_CELLS_ALONG = 300
 MIN_CELL_M = 0.002
 BORDER_CELLS = 4
-MAX_VIEWS = 40
+MAX_CARVING_VIEWS = 40
 
 # A ray hit the support if it ended within so many times the depth noise of its plane, or within this share
 # of its range. It passed through if it ended several times lower. Between the two it may be a sensor's bias.
@@ -100,29 +100,33 @@ def fit_supports(
     points = np.concatenate([points, *feet])
     center, sides, angle = enclosing_rectangle(points[:, :2])
     sides = np.maximum(sides, thickness)
-    grid = _Grid(rigid(about_z(angle), (*center, height)), sides, max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG))
+    grid = _Grid(
+        make_pose(rotation_about_z(angle), (*center, height)),
+        sides,
+        max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG),
+    )
     on_top = transform_points(invert(grid.scene_from_grid), points)[:, :2]
     edge_error = max(MIN_EDGE_ERROR_M, tolerance, 1.5 * grid.cell)
-    solid, void = _vote(grid, on_top, views, tolerance)
+    solid, void = _carve_grid(grid, on_top, views, tolerance)
     tops = _fit_tops(grid, on_top, is_foot, solid, void, edge_error)
     tops.sort(key=shapely.Point(invert(grid.scene_from_grid)[:2, 3]).distance)
     return [_make_support(grid.scene_from_grid, top, thickness, edge_error) for top in tops]
 
 
-def _vote(
+def _carve_grid(
     grid: _Grid, on_top: np.ndarray, views: Sequence[PosedDepth], tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return masks of the cells that were seen to be support, and of those that were seen not to be."""
     cells = transform_points(grid.scene_from_grid, np.pad(grid.centers().reshape(-1, 2), ((0, 0), (0, 1))))
     above = [view for view in views if view.world_from_camera[2, 3] > grid.scene_from_grid[2, 3] + tolerance]
-    above = above[:: len(above) // MAX_VIEWS + 1]
+    above = above[:: len(above) // MAX_CARVING_VIEWS + 1]
     counts = np.zeros((4, len(cells)), int)
     for view in above:
         elevation = view.world_from_camera[2, 3] - grid.scene_from_grid[2, 3]
-        gaps, depths = depth_gaps(cells, view)
+        gaps, depths = measure_depth_gaps(cells, view)
         drops = gaps / np.maximum(depths, 1e-6) * elevation
         band = np.maximum(MAX_HIT_TOLERANCES * tolerance, MAX_HIT_RANGE_SHARE * depths)
-        framed = (np.abs(in_image(cells, view)[0]) < 0.5).all(axis=1) & (depths < MAX_BLANK_RANGE_M)
+        framed = (np.abs(project_normalized(cells, view)[0]) < 0.5).all(axis=1) & (depths < MAX_BLANK_RANGE_M)
         counts += [np.abs(drops) <= band, drops > MIN_PASS_HIT_BANDS * band, np.isnan(gaps) & framed, framed]
     hits, passes, blanks, frames = counts.reshape(4, *grid.shape)
     void = passes > hits
@@ -164,12 +168,12 @@ def _fit_tops(
     nearest = ndimage.distance_transform_edt(~(solid | void), return_distances=False, return_indices=True)
     kept = ~void & (among | solid[tuple(nearest)]) & (inset > -grid.cell)
     rim = solid & ndimage.binary_dilation(void, iterations=2) & ndimage.binary_dilation(~solid)
-    parts, tops = _trace(grid, kept, on_top, is_foot), []
+    parts, tops = _trace_parts(grid, kept, on_top, is_foot), []
     rim_owners, point_owners = (_find_nearest(parts, each) for each in (grid.centers()[rim], on_top))
     for number, top in enumerate(parts):
         own_rim, own_points = grid.centers()[rim][rim_owners == number], on_top[point_owners == number]
         disc = None if top.interiors else _fit_disc(own_rim, own_points, grid.centers()[void], edge_error)
-        tops.append(_simplify(top, edge_error) if disc is None else disc)
+        tops.append(_simplify_outline(top, edge_error) if disc is None else disc)
     return tops or [rectangle]
 
 
@@ -196,7 +200,9 @@ def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: 
     return np.asarray(void)
 
 
-def _trace(grid: _Grid, kept: np.ndarray, on_top: np.ndarray, is_foot: np.ndarray) -> list[shapely.Polygon]:
+def _trace_parts(
+    grid: _Grid, kept: np.ndarray, on_top: np.ndarray, is_foot: np.ndarray
+) -> list[shapely.Polygon]:
     """Trace each separate part of a mask that holds enough of the points, or that carries an object."""
     labels, count = ndimage.label(ndimage.binary_opening(kept, np.ones((3, 3))))
     columns, rows = grid.to_pixels(on_top).T
@@ -243,25 +249,25 @@ def _fit_disc(
     return shapely.Point(center).buffer(radius, quad_segs=DISC_CORNERS // 4) if fits else None
 
 
-def _simplify(top: shapely.Polygon, edge_error: float) -> shapely.Polygon:
+def _simplify_outline(top: shapely.Polygon, edge_error: float) -> shapely.Polygon:
     """Drop the corners that are within the noise, and then fill dents until few convex pieces are left."""
     hull = top.convex_hull
     if hull.difference(top).buffer(-edge_error / 2).is_empty:
         return hull.simplify(edge_error / 2)
     top = top.simplify(edge_error)
-    shell, *holes = (_sharpen_inner_corners(ring, edge_error) for ring in _rings(top))
+    shell, *holes = (_sharpen_inner_corners(ring, edge_error) for ring in _list_rings(top))
     if (sharp := shapely.Polygon(shell, holes)).is_valid:
         top = sharp
-    while sum((_turns(ring) < 0).sum() for ring in _rings(top)) > MAX_INNER_CORNERS:
-        top = _fill_least_dent(top)
+    while sum((_measure_turns(ring) < 0).sum() for ring in _list_rings(top)) > MAX_INNER_CORNERS:
+        top = _fill_smallest_dent(top)
     return top
 
 
-def _fill_least_dent(top: shapely.Polygon) -> shapely.Polygon:
+def _fill_smallest_dent(top: shapely.Polygon) -> shapely.Polygon:
     """Remove the inner corner that adds the least area. Cutting instead could leave an object unsupported."""
-    rings, options = _rings(top), [top.convex_hull]
+    rings, options = _list_rings(top), [top.convex_hull]
     for number, ring in enumerate(rings):
-        for index in np.flatnonzero(_turns(ring) < 0):
+        for index in np.flatnonzero(_measure_turns(ring) < 0):
             fewer = [*rings[:number], np.delete(ring, index, axis=0), *rings[number + 1 :]]
             shell, *holes = (each for each in fewer if len(each) > 2)
             options.append(shapely.Polygon(shell, holes))
@@ -272,7 +278,7 @@ def _sharpen_inner_corners(ring: np.ndarray, edge_error: float) -> np.ndarray:
     """Drop the inner corners that are only kinks, and make one of two that are only a short bevel apart."""
     if len(ring) <= 4:
         return ring
-    is_inner = _turns(ring) < 0
+    is_inner = _measure_turns(ring) < 0
     for index in np.flatnonzero(is_inner):
         before, start, end, after, *others = np.roll(ring, 1 - index, axis=0)
         if shapely.LineString([before, end]).distance(shapely.Point(start)) < edge_error:
@@ -286,12 +292,12 @@ def _sharpen_inner_corners(ring: np.ndarray, edge_error: float) -> np.ndarray:
     return ring
 
 
-def _rings(top: shapely.Polygon) -> list[np.ndarray]:
+def _list_rings(top: shapely.Polygon) -> list[np.ndarray]:
     """Return the (N, 2) corners of the outline and of each hole, with the support to their left."""
     return [shapely.get_coordinates(ring)[:-1] for ring in shapely.get_rings(shapely.orient_polygons(top))]
 
 
-def _turns(ring: np.ndarray) -> np.ndarray:
+def _measure_turns(ring: np.ndarray) -> np.ndarray:
     """Return the change of heading at each corner, which is negative at an inner one."""
     corners = ring @ (1, 1j)
     return np.asarray(np.angle((np.roll(corners, -1) - corners) / (corners - np.roll(corners, 1))))
@@ -301,20 +307,20 @@ def _make_support(
     scene_from_grid: np.ndarray, top: shapely.Polygon, thickness: float, edge_error: float
 ) -> Support:
     center, sides, angle = enclosing_rectangle(shapely.get_coordinates(top))
-    turn = about_z(angle)
+    turn = rotation_about_z(angle)
     top = shapely.transform(top, lambda points: (points - center) @ turn[:2, :2])
     bounds = _fit_box(top, sides, max(BOX_EDGE_ERRORS * edge_error, BOX_EDGE_SHARE * sides[0]))
     if bounds is None:
-        outline, *holes = (ring.tolist() for ring in _rings(top))
+        outline, *holes = (ring.tolist() for ring in _list_rings(top))
     else:
         outline, holes = None, []
         center, sides = center + turn[:2, :2] @ bounds.mean(axis=0), np.ptp(bounds, axis=0)
     return Support(
         name="support",
-        scene_from_support=(scene_from_grid @ rigid(turn, (*center, 0))).tolist(),
+        scene_from_support=(scene_from_grid @ make_pose(turn, (*center, 0))).tolist(),
         size=[*sides, thickness],
-        friction=Physical(value=FRICTION),
-        restitution=Physical(value=0.0),
+        friction=PhysicalValue(value=DEFAULT_SUPPORT_FRICTION),
+        restitution=PhysicalValue(value=0.0),
         outline=outline,
         holes=holes,
     )

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
-from reconstruct.fusion.meshes import pieces_of
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
+from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
 from reconstruct.fusion.support_outline import fit_supports
 from reconstruct.scans.depth import PosedDepth
@@ -54,9 +54,9 @@ def _find_other_tables(
     level = fixed & ~surface.support & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
     level &= np.abs(surface.vertices[:, 2]) <= surface.clearances
     tables = []
-    for rows in group_by_label(pieces_of(surface.mesh.faces, level), MIN_VERTICES):
-        hull = outline(surface.vertices[rows, :2])
-        if any(outside_by(hull, foot[:, :2]).min() < surface.tolerance for foot in feet):
+    for rows in group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES):
+        hull = convex_hull_2d(surface.vertices[rows, :2])
+        if any(distance_outside_hull(hull, foot[:, :2]).min() < surface.tolerance for foot in feet):
             tables.append(surface.vertices[rows])
     return tables
 
@@ -68,7 +68,7 @@ def _find_shelves(
     vertices, tolerance = surface.vertices, surface.tolerance
     level = fixed & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
     level &= np.abs(vertices[:, 2]) > MIN_SHELF_CLEARANCES * surface.clearances
-    patches = group_by_label(pieces_of(surface.mesh.faces, level), MIN_VERTICES)
+    patches = group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES)
     shelves, waiting = list[tuple[np.ndarray, list[np.ndarray], float]](), dict(enumerate(feet))
     for rows in sorted(patches, key=len, reverse=True):
         points, height = vertices[rows], float(np.median(vertices[rows, 2]))
@@ -77,7 +77,7 @@ def _find_shelves(
             waiting.pop(number)
             for number, foot in list(waiting.items())
             if abs(foot[0, 2] - height) < tolerance
-            and outside_by(outline(points[:, :2]), foot[:, :2]).min() < tolerance
+            and distance_outside_hull(convex_hull_2d(points[:, :2]), foot[:, :2]).min() < tolerance
         ]
         is_flat = np.quantile(np.abs(points[:, 2] - height), 0.9) < tolerance
         is_large = sides[1] > MIN_SHELF_SIDE_M and surface.areas[rows].sum() > MIN_SHELF_FILL * sides.prod()

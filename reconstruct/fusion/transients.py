@@ -7,16 +7,18 @@ import cv2
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.free_space import FreeSpace
 
-CELLS_ACROSS = 80
-MARGIN, MAX_DEPTH = 0.05, 1.5  # In typical depths.
-MIN_VOTES = 2
-MIN_IMAGE_SHARE = 0.01
-MAX_DROPPED_PHOTOS = 0.5  # If a larger share of the photos show motion, the scene needs them all the same.
+MOTION_CELLS_ACROSS = 80
+MOTION_MARGIN_DEPTHS, MAX_MOTION_RANGE_DEPTHS = 0.05, 1.5  # In typical depths.
+MIN_MOTION_VOTES = 2
+MIN_MOVING_IMAGE_SHARE = 0.01
+MAX_DROPPED_PHOTO_SHARE = (
+    0.5  # If a larger share of the photos show motion, the scene needs them all the same.
+)
 
 
 def remove_transients(
@@ -27,10 +29,10 @@ def remove_transients(
     Returns:
         The views, and a warning if anything moved.
     """
-    free_space = FreeSpace(views, MARGIN * typical_depth)
+    free_space = FreeSpace(views, MOTION_MARGIN_DEPTHS * typical_depth)
     masks = [_find_moving_pixels(view, free_space, typical_depth) for view in views]
     photos = [mask is not None for view, mask in zip(views, masks, strict=True) if view.color is not None]
-    drops_photos = np.mean(photos) <= MAX_DROPPED_PHOTOS
+    drops_photos = np.mean(photos) <= MAX_DROPPED_PHOTO_SHARE
     cleaned = []
     for view, mask in zip(views, masks, strict=True):
         if mask is not None:
@@ -49,15 +51,15 @@ def remove_transients(
 
 
 def _find_moving_pixels(view: DepthView, free_space: FreeSpace, typical_depth: float) -> np.ndarray | None:
-    step = max(view.depth.shape[1] // CELLS_ACROSS, 1)
+    step = max(view.depth.shape[1] // MOTION_CELLS_ACROSS, 1)
     depth = view.depth[::step, ::step]
-    near = (depth > 0) & (depth < MAX_DEPTH * typical_depth)
-    points = (rays(view.intrinsics / [[step], [step], [1]], depth.shape) * depth[..., None])[near]
+    near = (depth > 0) & (depth < MAX_MOTION_RANGE_DEPTHS * typical_depth)
+    points = (make_pixel_rays(view.intrinsics / [[step], [step], [1]], depth.shape) * depth[..., None])[near]
     behind, at = free_space.count_votes(transform_points(view.world_from_camera, points))
     moving = np.zeros(depth.shape, np.uint8)
-    moving[near] = (behind >= MIN_VOTES) & (behind > at)
+    moving[near] = (behind >= MIN_MOTION_VOTES) & (behind > at)
     blobs = cv2.morphologyEx(moving, cv2.MORPH_OPEN, np.ones((3, 3)))  # Pose errors mark only thin edges.
-    if blobs.mean() < MIN_IMAGE_SHARE:
+    if blobs.mean() < MIN_MOVING_IMAGE_SHARE:
         return None
     grown = cv2.dilate(blobs, np.ones((5, 5)))
     return cv2.resize(grown, view.depth.shape[::-1], interpolation=cv2.INTER_NEAREST) > 0

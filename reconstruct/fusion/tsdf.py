@@ -12,26 +12,31 @@ from scipy.spatial import KDTree
 from cuda_kernels.block_table import BLOCK_SIDE, KEY_STEPS
 from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
-from reconstruct.fusion.meshes import joined, normals_and_areas, part_of, pieces_of
+from reconstruct.fusion.meshes import (
+    compute_normals_and_areas,
+    concatenate_surfaces,
+    extract_submesh,
+    label_components,
+)
 from reconstruct.fusion.region_of_interest import RegionOfInterest, sample_region_of_interest
 from reconstruct.runtime.progress import track
-from reconstruct.scans.depth import depth_gaps
+from reconstruct.scans.depth import measure_depth_gaps
 
 # In units of the typical depth.
-VOXEL = 1 / 200
-FINE_RANGE = 2.0
-COARSE_RANGE = 8.0
+VOXEL_DEPTH_SHARE = 1 / 200
+FINE_RANGE_DEPTHS = 2.0
+COARSE_RANGE_DEPTHS = 8.0
 
-COARSENING = 4
-TRUNCATION_VOXELS = 3.0
-MOST_TRUNCATION_VOXELS = 6.0
-MOST_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
-LEAST_CONFIDENCE = 0.15  # Fine. One frame gives 1 head-on at the typical depth, and 0.25 at twice that.
+COARSE_VOXEL_RATIO = 4
+MIN_TRUNCATION_VOXELS = 3.0
+MAX_TRUNCATION_VOXELS = 6.0
+MAX_FINE_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
+MIN_FINE_CONFIDENCE = 0.15  # Fine. One frame gives 1 head-on at the typical depth, and 0.25 at twice that.
 CONFIDENCE_PER_VIEW = 0.04  # With very few frames, edges and slanted faces would all fall under that limit.
-LEAST_TOLERANCE = 0.005
-LEAST_PIECE = 30  # Vertices. Smaller pieces are noise.
+MIN_DEPTH_TOLERANCE = 0.005
+MIN_COMPONENT_VERTICES = 30  # Vertices. Smaller pieces are noise.
 
 
 @dataclass(frozen=True)
@@ -41,58 +46,60 @@ class Resolution:
     scatter: float  # How far the frames disagree there.
 
     def truncation(self, voxel: float) -> float:
-        return float(np.clip(self.scatter, TRUNCATION_VOXELS * voxel, MOST_TRUNCATION_VOXELS * voxel))
+        return float(np.clip(self.scatter, MIN_TRUNCATION_VOXELS * voxel, MAX_TRUNCATION_VOXELS * voxel))
 
 
 @dataclass(frozen=True)
-class Fused:
+class FusedSurface:
     fine: Surface
     coarse: Surface  # Only where there is no fine surface.
     resolution: Resolution
 
-    def transform(self, new_from_old: np.ndarray) -> "Fused":
+    def transform(self, new_from_old: np.ndarray) -> "FusedSurface":
         fine, coarse = (
             replace(surface, vertices=transform_points(new_from_old, surface.vertices))
             for surface in (self.fine, self.coarse)
         )
-        return Fused(fine, coarse, self.resolution)
+        return FusedSurface(fine, coarse, self.resolution)
 
     @cached_property
     def whole(self) -> Surface:
-        return joined([self.fine, self.coarse])
+        return concatenate_surfaces([self.fine, self.coarse])
 
     def sample_region(self, views: Sequence[DepthView]) -> RegionOfInterest:
         surface = self.whole
-        normals, areas = normals_and_areas(surface)
+        normals, areas = compute_normals_and_areas(surface)
         return sample_region_of_interest(surface.vertices, normals, areas * surface.confidence, views)
 
 
-def fuse(
+def fuse_tsdf(
     views: Sequence[DepthView],
     typical_depth: float,
     mismatch: float,
     device: torch.device,
     further: Iterable[DepthView] = (),
-) -> Fused:
+) -> FusedSurface:
     """`mismatch` is how far the frames disagree, as a share of depth. The truncation has to span it.
 
     `further` frames refine the surfaces that the `views` saw, and are not kept.
     """
     pixel = typical_depth / float(np.median([view.intrinsics[0, 0] for view in views]))
-    voxel = max(VOXEL * typical_depth, pixel)
-    voxel *= max(np.sqrt(_blocks_needed(views, FINE_RANGE * typical_depth, voxel) / MOST_BLOCKS), 1.0)
+    voxel = max(VOXEL_DEPTH_SHARE * typical_depth, pixel)
+    voxel *= max(
+        np.sqrt(_estimate_block_count(views, FINE_RANGE_DEPTHS * typical_depth, voxel) / MAX_FINE_BLOCKS), 1.0
+    )
     resolution = Resolution(float(voxel), pixel, mismatch * typical_depth)
     near = TsdfVolume(voxel, resolution.truncation(voxel), device)
-    far = TsdfVolume(COARSENING * voxel, COARSENING * near.truncation, device)
+    far = TsdfVolume(COARSE_VOXEL_RATIO * voxel, COARSE_VOXEL_RATIO * near.truncation, device)
     # Every block exists before any frame is fused, so that each frame can clear the others' strays.
-    near.reserve(*views, reach=FINE_RANGE * typical_depth)
-    far.reserve(*views, reach=COARSE_RANGE * typical_depth)
+    near.reserve(*views, reach=FINE_RANGE_DEPTHS * typical_depth)
+    far.reserve(*views, reach=COARSE_RANGE_DEPTHS * typical_depth)
     for view in chain(track(views, "Fusing depth"), further):
         on_device = view.to(device)
         near.carve(on_device)
         far.carve(on_device)
     fine, coarse = (
-        _without_specks(near.extract(min(LEAST_CONFIDENCE, CONFIDENCE_PER_VIEW * len(views)))),
+        _drop_small_components(near.extract(min(MIN_FINE_CONFIDENCE, CONFIDENCE_PER_VIEW * len(views)))),
         far.extract(),
     )
     if not len(fine.faces):
@@ -101,34 +108,34 @@ def fuse(
             "direction of the poses."
         )
     gaps = KDTree(fine.vertices).query(coarse.vertices, distance_upper_bound=far.voxel_size)[0]
-    coarse = part_of(coarse, np.isinf(gaps))
+    coarse = extract_submesh(coarse, np.isinf(gaps))
     # Coarse voxels overshoot an edge by a fringe, where no frame measured anything.
-    coarse = part_of(coarse, _measured(coarse.vertices, views, LEAST_TOLERANCE + mismatch))
-    return Fused(fine, _without_specks(coarse), resolution)
+    coarse = extract_submesh(coarse, _is_measured(coarse.vertices, views, MIN_DEPTH_TOLERANCE + mismatch))
+    return FusedSurface(fine, _drop_small_components(coarse), resolution)
 
 
-def _measured(points: np.ndarray, views: Sequence[DepthView], tolerance: float) -> np.ndarray:
+def _is_measured(points: np.ndarray, views: Sequence[DepthView], tolerance: float) -> np.ndarray:
     """Whether some view's depth meets each point, to within a share `tolerance`."""
     measured = np.zeros(len(points), bool)
     for view in views:
         rows = np.flatnonzero(~measured)
-        gaps, depths = depth_gaps(points[rows], view)
+        gaps, depths = measure_depth_gaps(points[rows], view)
         measured[rows] = np.abs(gaps) < tolerance * depths
     return measured
 
 
-def _blocks_needed(views: Sequence[DepthView], reach: float, voxel: float) -> int:
+def _estimate_block_count(views: Sequence[DepthView], reach: float, voxel: float) -> int:
     """About how many: a surface's band takes two blocks for each that the surface passes through."""
     cells = []
     for view in views:
         step = max(int(4 * voxel * view.intrinsics[0, 0] / reach), 1)
         depth = view.depth[::step, ::step]
-        points = rays(view.intrinsics, view.depth.shape)[::step, ::step] * depth[..., None]
+        points = make_pixel_rays(view.intrinsics, view.depth.shape)[::step, ::step] * depth[..., None]
         world = transform_points(view.world_from_camera, points[(depth > 0) & (depth < reach)])
         cells.append(np.unique(np.floor(world / (BLOCK_SIDE * voxel)).astype(np.int64) @ KEY_STEPS))
     return 2 * len(np.unique(np.concatenate(cells)))
 
 
-def _without_specks(surface: Surface) -> Surface:
-    labels = pieces_of(surface.faces, np.ones(len(surface.vertices), bool))
-    return part_of(surface, np.bincount(labels)[labels] >= LEAST_PIECE)
+def _drop_small_components(surface: Surface) -> Surface:
+    labels = label_components(surface.faces, np.ones(len(surface.vertices), bool))
+    return extract_submesh(surface, np.bincount(labels)[labels] >= MIN_COMPONENT_VERTICES)

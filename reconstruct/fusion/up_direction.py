@@ -6,57 +6,63 @@ from itertools import pairwise
 import numpy as np
 from scipy.spatial import ConvexHull
 
-from reconstruct.core.transforms import invert, look_at, rigid, transform_points
+from reconstruct.core.transforms import invert, look_at, make_pose, transform_points
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.fusion.footprints import outline, outside_by
-from reconstruct.fusion.planes import TOLERANCE, Plane, find_planes
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
+from reconstruct.fusion.planes import INLIER_DEPTH_SHARE, Plane, find_planes
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 
-PARALLEL = np.cos(np.radians(8))
-USUAL_ROLL = 0.25  # Radians off level, in landscape or in portrait.
-RIVAL_SHARE = 0.25  # A level surface with less attention than this share of another's does not count.
+MIN_PARALLEL_COSINE = np.cos(np.radians(8))
+TYPICAL_ROLL_RAD = 0.25  # Radians off level, in landscape or in portrait.
+MIN_RIVAL_SHARE = 0.25  # A level surface with less attention than this share of another's does not count.
 
 # In units of the subject's distance.
-LOAD_HEIGHTS = (0.02, 0.25)  # What is this high above a plane stands on it.
-LEAST_DROP = 0.3  # A surface that is less high above another is the top of something that lies on it.
-WIDE = 0.9  # A bare surface is a table if it is this wide, and else the top of an object.
-NARROW = 0.3  # What is narrower than this may be a patch of something round.
-MOST_SPREAD = 0.65  # Half of the attention lies within this of the focus, unless the scan is a sweep.
+LOAD_HEIGHT_RANGE = (0.02, 0.25)  # What is this high above a plane stands on it.
+MIN_SUPPORT_DROP = 0.3  # A surface that is less high above another is the top of something that lies on it.
+MIN_BARE_TABLE_WIDTH = 0.9  # A bare surface is a table if it is this wide, and else the top of an object.
+MIN_SUPPORT_WIDTH = 0.3  # What is narrower than this may be a patch of something round.
+MAX_FOCUS_RADIUS = 0.65  # Half of the attention lies within this of the focus, unless the scan is a sweep.
 
-LOWEST_TABLE_M = 0.35
+MIN_TABLE_HEIGHT_M = 0.35
 
 # Shares of the attention.
-LEAST_LOAD = 0.03  # More than a knob on a lid.
-LEAST_TABLE_LOAD = 0.002
-LEAST_SHARE = 0.03
+MIN_LOAD_SHARE = 0.03  # More than a knob on a lid.
+MIN_TABLE_LOAD_SHARE = 0.002
+MIN_SUPPORT_SHARE = 0.03
 
 
 @dataclass(frozen=True)
-class Ground:
+class GroundPlane:
     scene_from_scan: np.ndarray
     noise: float  # How far the support's surface strays from z = 0.
     warnings: list[BuildWarning]
 
 
-def find_ground(seen: RegionOfInterest) -> Ground:
+def find_ground_plane(seen: RegionOfInterest) -> GroundPlane:
     planes = [plane for plane in find_planes(seen) if np.median(plane.heights(seen.cameras[:, :3, 3])) > 0]
     if not planes:
         up = -seen.cameras[:, :3, 1].sum(axis=0) + 1e-9
         up /= np.linalg.norm(up)
-        frame = _frame(seen, up, float(np.quantile(seen.points @ up, 0.01)))
+        frame = _make_scene_frame(seen, up, float(np.quantile(seen.points @ up, 0.01)))
         problem = "The scan shows no flat support. Up is taken from how the camera was held."
-        return Ground(
+        return GroundPlane(
             frame,
-            TOLERANCE * seen.distance,
+            INLIER_DEPTH_SHARE * seen.distance,
             [BuildWarning("unclear_support", f"{problem} Scan the table or floor too.")],
         )
-    up = max(planes, key=lambda plane: _likeness_to_a_support(plane, seen, planes)).normal
-    support = _main_level([plane for plane in planes if plane.normal @ up > PARALLEL], seen, planes)
-    frame = _frame(seen, support.normal, support.offset)
+    up = max(planes, key=lambda plane: _score_as_support(plane, seen, planes)).normal
+    support = _choose_main_support(
+        [plane for plane in planes if plane.normal @ up > MIN_PARALLEL_COSINE], seen, planes
+    )
+    frame = _make_scene_frame(seen, support.normal, support.offset)
     points = transform_points(frame, seen.points)
     spread = seen.quantile(np.linalg.norm(points[:, :2], axis=1), 0.5)
     warnings = []
-    if spread > MOST_SPREAD * seen.distance or support.share < LEAST_SHARE or _width(support, seen) < NARROW:
+    if (
+        spread > MAX_FOCUS_RADIUS * seen.distance
+        or support.share < MIN_SUPPORT_SHARE
+        or _measure_width(support, seen) < MIN_SUPPORT_WIDTH
+    ):
         height = np.median(support.heights(seen.cameras[:, :3, 3]))
         warnings.append(
             BuildWarning(
@@ -66,38 +72,42 @@ def find_ground(seen: RegionOfInterest) -> Ground:
                 "For a table or a bench, keep it in the middle of the view and circle it.",
             )
         )
-    return Ground(frame, float(np.sqrt(np.mean(points[support.inliers, 2] ** 2))), warnings)
+    return GroundPlane(frame, float(np.sqrt(np.mean(points[support.inliers, 2] ** 2))), warnings)
 
 
-def _likeness_to_a_support(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
+def _score_as_support(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
     """A support is well seen, has the cameras and the scene above it, and carries things.
 
     People also hold a camera level with it, and more often upright than not.
     """
     in_camera = plane.normal @ seen.cameras[:, :3, :3]
     roll = np.sqrt(np.mean(in_camera[:, :2] ** 2, axis=0)).min()
-    held_level = 0.1 + np.exp(-0.5 * (roll / USUAL_ROLL) ** 2)
+    held_level = 0.1 + np.exp(-0.5 * (roll / TYPICAL_ROLL_RAD) ** 2)
     held_upright = 1 - 0.7 * in_camera[:, 1].mean()
     cameras_above = np.mean(plane.heights(seen.cameras[:, :3, 3]) > 0)
-    scene_above = np.mean(plane.heights(seen.points) > -4 * TOLERANCE * seen.depths)
-    evidence = plane.share**0.5 * (0.01 + _load(plane, seen, planes)) ** 0.25
+    scene_above = np.mean(plane.heights(seen.points) > -4 * INLIER_DEPTH_SHARE * seen.depths)
+    evidence = plane.share**0.5 * (0.01 + _measure_load(plane, seen, planes)) ** 0.25
     return float(evidence * held_level * held_upright * cameras_above**4 * scene_above)
 
 
-def _main_level(levels: list[Plane], seen: RegionOfInterest, planes: list[Plane]) -> Plane:
+def _choose_main_support(levels: list[Plane], seen: RegionOfInterest, planes: list[Plane]) -> Plane:
     """Of parallel planes, the highest that is not merely the top of an object."""
     most = max(plane.share for plane in levels)
     rivals = [
         plane
         for plane in levels
         if not any(_is_bend_of(plane, other, seen) for other in levels)
-        and (plane.share >= RIVAL_SHARE * most or _load(plane, seen, planes) > 0.1)
+        and (plane.share >= MIN_RIVAL_SHARE * most or _measure_load(plane, seen, planes) > 0.1)
     ]
     rivals.sort(key=lambda plane: -np.median(seen.points[plane.inliers] @ levels[0].normal))
     for plane, lower in pairwise(rivals):
         drop = -np.median(plane.heights(seen.points[lower.inliers]))
-        loaded = _load(plane, seen, planes) > (LEAST_TABLE_LOAD if drop > LOWEST_TABLE_M else LEAST_LOAD)
-        if drop > LEAST_DROP * seen.distance and (loaded or _width(plane, seen) > WIDE):
+        loaded = _measure_load(plane, seen, planes) > (
+            MIN_TABLE_LOAD_SHARE if drop > MIN_TABLE_HEIGHT_M else MIN_LOAD_SHARE
+        )
+        if drop > MIN_SUPPORT_DROP * seen.distance and (
+            loaded or _measure_width(plane, seen) > MIN_BARE_TABLE_WIDTH
+        ):
             return plane
     return rivals[-1]
 
@@ -106,37 +116,38 @@ def _is_bend_of(plane: Plane, other: Plane, seen: RegionOfInterest) -> bool:
     """Whether a plane is only a part of a larger one that the sensor bent."""
     apart = abs(np.median(other.heights(seen.points[plane.inliers])))
     return bool(
-        other.share > 2 * plane.share and apart < 3 * TOLERANCE * np.median(seen.depths[plane.inliers])
+        other.share > 2 * plane.share
+        and apart < 3 * INLIER_DEPTH_SHARE * np.median(seen.depths[plane.inliers])
     )
 
 
-def _outline(plane: Plane, seen: RegionOfInterest) -> tuple[ConvexHull, np.ndarray]:
+def _outline_plane(plane: Plane, seen: RegionOfInterest) -> tuple[ConvexHull, np.ndarray]:
     """The plane's outline without its strays, and every point's place in the plane."""
     places = transform_points(invert(look_at((0, 0, 0), plane.normal)), seen.points)[:, :2]
     own = places[plane.inliers]
     distances = np.linalg.norm(own - np.median(own, axis=0), axis=1)
-    return outline(own[distances <= np.quantile(distances, 0.98)]), places
+    return convex_hull_2d(own[distances <= np.quantile(distances, 0.98)]), places
 
 
-def _width(plane: Plane, seen: RegionOfInterest) -> float:
-    return float(np.sqrt(_outline(plane, seen)[0].volume)) / seen.distance
+def _measure_width(plane: Plane, seen: RegionOfInterest) -> float:
+    return float(np.sqrt(_outline_plane(plane, seen)[0].volume)) / seen.distance
 
 
-def _load(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
+def _measure_load(plane: Plane, seen: RegionOfInterest, planes: list[Plane]) -> float:
     """The share of attention on what stands on the plane. A table does not count as standing on its wall."""
-    hull, places = _outline(plane, seen)
+    hull, places = _outline_plane(plane, seen)
     heights = plane.heights(seen.points) / seen.distance
-    standing = (heights > LOAD_HEIGHTS[0]) & (heights < LOAD_HEIGHTS[1])
+    standing = (heights > LOAD_HEIGHT_RANGE[0]) & (heights < LOAD_HEIGHT_RANGE[1])
     for other in planes:
-        if other.share > plane.share / 3 and other.normal @ plane.normal < PARALLEL:
+        if other.share > plane.share / 3 and other.normal @ plane.normal < MIN_PARALLEL_COSINE:
             standing &= ~other.inliers
-    return np.count_nonzero(outside_by(hull, places[standing]) < 0) / len(places)
+    return np.count_nonzero(distance_outside_hull(hull, places[standing]) < 0) / len(places)
 
 
-def _frame(seen: RegionOfInterest, up: np.ndarray, offset: float) -> np.ndarray:
+def _make_scene_frame(seen: RegionOfInterest, up: np.ndarray, offset: float) -> np.ndarray:
     """The origin is under the focus, and x is to the first camera's right."""
     right = next(axis for axis in seen.cameras[0, :3, :3].T if abs(axis @ up) < 0.7)
     y = np.cross(up, right) / np.linalg.norm(np.cross(up, right))
     rotation = np.stack([np.cross(y, up), y, up])
     focus = seen.quantile(seen.points @ rotation.T, 0.5)
-    return rigid(rotation, (-focus[0], -focus[1], -offset))
+    return make_pose(rotation, (-focus[0], -focus[1], -offset))

@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import invert, rigid
+from reconstruct.core.transforms import invert, make_pose
 from reconstruct.physics.bullet import BASE_LINK, NO_SHAPE, Client
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.support_solids import support_pieces
+from reconstruct.scene.support_solids import decompose_support
 from reconstruct.scene.triangles import write_obj
-from reconstruct.scene.urdf import Tree, read_urdf
+from reconstruct.scene.urdf import Urdf, read_urdf
 
 # With PyBullet's own margin of 1 mm, objects hover that far above their support.
-COLLISION_MARGIN = 1e-4
+COLLISION_MARGIN_M = 1e-4
 
 WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # Below and above the workspace.
 MAX_MESH_FACES = 40_000  # PyBullet takes no more than about 131,000 vertices as arrays.
@@ -37,7 +37,7 @@ def add_static_geometry(client: Client, folder: Path, manifest: Manifest, visibl
     for entry in manifest.fixtures:
         shapes = _load_shapes(client, folder, entry, visible)
         bodies.append(client.add_body(0, *shapes, pose=np.array(entry.scene_from_object)))
-        client.set_dynamics(bodies[-1], collision_margin=COLLISION_MARGIN)
+        client.set_dynamics(bodies[-1], collision_margin=COLLISION_MARGIN_M)
         _set_surface(client, bodies[-1], entry)
     return bodies
 
@@ -68,7 +68,7 @@ def read_object_poses(client: Client, bodies: Mapping[str, int]) -> dict[str, np
     }
 
 
-def couple_mimic_joints(client: Client, body: int, tree: Tree) -> None:
+def couple_mimic_joints(client: Client, body: int, tree: Urdf) -> None:
     """Constrain each mimic joint of a URDF to follow its leader, which PyBullet does not do by itself."""
     indices = client.get_joint_indices(body)
     for name, joint in tree.joints.items():
@@ -101,18 +101,18 @@ def _partition_background(
 
 def _add_box(client: Client, support: Support) -> int:
     half = np.array(support.size) / 2
-    pose = np.array(support.scene_from_support) @ rigid(translation=(0, 0, -half[2]))
+    pose = np.array(support.scene_from_support) @ make_pose(translation=(0, 0, -half[2]))
     return client.add_body(0, client.create_box(half), pose=pose)
 
 
 def _add_outlined_slab(client: Client, support: Support) -> int:
     # A hull's margin lies outside it, so the slab is lowered by that much to be level with a box.
-    pose = np.array(support.scene_from_support) @ rigid(translation=(0, 0, -COLLISION_MARGIN))
+    pose = np.array(support.scene_from_support) @ make_pose(translation=(0, 0, -COLLISION_MARGIN_M))
     with tempfile.TemporaryDirectory() as folder:  # PyBullet makes a compound of hulls only from a file.
         path = Path(folder, "support.obj")
-        write_obj(path, support_pieces(support))
+        write_obj(path, decompose_support(support))
         body = client.add_body(0, client.load_mesh(path), pose=pose)
-    client.set_dynamics(body, collision_margin=COLLISION_MARGIN)
+    client.set_dynamics(body, collision_margin=COLLISION_MARGIN_M)
     return body
 
 
@@ -126,7 +126,7 @@ def _add_rigid_object(client: Client, folder: Path, entry: SceneObject, visible:
         mass=entry.mass.value,
         inertia_diagonal=moments.tolist(),
         damping=0.0,
-        collision_margin=COLLISION_MARGIN,
+        collision_margin=COLLISION_MARGIN_M,
         friction_anchor=entry.friction_anchor,
     )
     _set_surface(client, body, entry)
@@ -137,7 +137,7 @@ def _add_articulated_object(client: Client, folder: Path, entry: SceneObject, vi
     path = folder / entry.urdf
     body = client.load_urdf(path, np.array(entry.scene_from_object), fixed=entry.anchored, visible=visible)
     for link in client.get_link_indices(body).values():
-        client.set_dynamics(body, link, damping=0.0, collision_margin=COLLISION_MARGIN)
+        client.set_dynamics(body, link, damping=0.0, collision_margin=COLLISION_MARGIN_M)
         _set_surface(client, body, entry, link)
     tree = read_urdf(path)
     joints = client.get_joint_indices(body)
@@ -158,7 +158,7 @@ def _compute_principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray
     order = np.array(max(permutations(range(3)), key=lambda order: np.abs(axes[range(3), order]).sum()))
     axes = axes[:, order] * np.where(axes[range(3), order] < 0, -1, 1)
     axes[:, 2] = np.cross(axes[:, 0], axes[:, 1])
-    return rigid(axes, entry.center_of_mass.value), moments[order]
+    return make_pose(axes, entry.center_of_mass.value), moments[order]
 
 
 def _load_shapes(

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import from_xyzw, to_xyzw
-from reconstruct.runtime.native_output import silenced
+from reconstruct.core.transforms import pose_from_xyzw, pose_to_xyzw
+from reconstruct.runtime.native_output import silence_native_output
 
-with silenced():  # PyBullet prints a banner.
+with silence_native_output():  # PyBullet prints a banner.
     import pybullet
 
 BASE_LINK = -1
@@ -169,7 +169,7 @@ class Client:
     ) -> int:
         """Add a rigid body whose shapes are at `pose`. With a mass of 0 it is static."""
         frames = [np.eye(4) if frame is None else frame for frame in (pose, inertial_frame)]
-        placement = (*to_xyzw(frames[0]), *to_xyzw(frames[1]))
+        placement = (*pose_to_xyzw(frames[0]), *pose_to_xyzw(frames[1]))
         return int(pybullet.createMultiBody(mass, shape, visual_shape, *placement, physicsClientId=self.id))
 
     def load_urdf(
@@ -181,7 +181,7 @@ class Client:
             flags |= pybullet.URDF_USE_INERTIA_FROM_FILE
         with self._reading(f"{path} or its meshes"):
             body: int = pybullet.loadURDF(
-                str(path), *to_xyzw(pose), useFixedBase=fixed, flags=flags, physicsClientId=self.id
+                str(path), *pose_to_xyzw(pose), useFixedBase=fixed, flags=flags, physicsClientId=self.id
             )
         return body
 
@@ -253,22 +253,22 @@ class Client:
         pybullet.resetBasePositionAndOrientation(body, *pose, physicsClientId=self.id)
 
     def get_pose(self, body: int) -> np.ndarray:
-        return from_xyzw(*self.get_base_pose(body))
+        return pose_from_xyzw(*self.get_base_pose(body))
 
     def set_pose(self, body: int, pose: np.ndarray) -> None:
-        self.set_base_pose(body, BasePose._make(to_xyzw(pose)))
+        self.set_base_pose(body, BasePose._make(pose_to_xyzw(pose)))
 
     def get_inertial_frame(self, body: int) -> np.ndarray:
         """Return the pose of a body's inertial frame in the frame of its shapes."""
         dynamics = self.get_dynamics(body)
-        return from_xyzw(dynamics.center_of_mass, dynamics.inertial_xyzw)
+        return pose_from_xyzw(dynamics.center_of_mass, dynamics.inertial_xyzw)
 
     def get_link_poses(self, body: int, links: Sequence[int]) -> np.ndarray:
         """Return the URDF frames of `links`, with shape (N, 4, 4). The base cannot be among them."""
         if not links:
             return np.zeros((0, 4, 4))
         states = pybullet.getLinkStates(body, links, computeForwardKinematics=True, physicsClientId=self.id)
-        return from_xyzw([state[4] for state in states], [state[5] for state in states])
+        return pose_from_xyzw([state[4] for state in states], [state[5] for state in states])
 
     def get_velocity(self, body: int) -> Velocity:
         return Velocity._make(pybullet.getBaseVelocity(body, physicsClientId=self.id))
@@ -395,7 +395,7 @@ class Client:
         """Load files quietly and afresh: PyBullet caches them by name, even if a file has changed."""
         pybullet.setPhysicsEngineParameter(enableFileCaching=0, physicsClientId=self.id)
         try:
-            with silenced():
+            with silence_native_output():
                 yield
         except pybullet.error as error:
             raise InputError(f"PyBullet cannot read {what}. Copy or build the scene again.") from error

@@ -13,19 +13,21 @@ from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Manifest, SceneObject
 from reconstruct.scene.urdf import write_urdf
 
-GRAVITY = 9.81
-RATE = 240  # PyBullet's own.
+GRAVITY_M_S2 = 9.81
+SETTLING_RATE_HZ = 240  # PyBullet's own.
 
-EASED_S = 0.25  # For so long bodies keep no speed, so that those that overlap part gently.
-ROUND_S, MOST_ROUNDS = 0.5, 12
+DEPENETRATION_S = 0.25  # For so long bodies keep no speed, so that those that overlap part gently.
+SETTLING_ROUND_S, MAX_SETTLING_ROUNDS = 0.5, 12
 MAX_RESTARTS = 3
-TOUCHING_M = 0.003
-STILL_M = 2e-5  # In a round.
-UNMOVED_M = 2.5e-4  # The scanned pose is kept.
-FALLEN = 0.25  # Of its diagonal: an object that moves farther was not standing as it was modelled.
+MAX_TOUCH_DISTANCE_M = 0.003
+MAX_REST_DRIFT_M = 2e-5  # In a round.
+MAX_UNMOVED_DRIFT_M = 2.5e-4  # The scanned pose is kept.
+MAX_STANDING_DRIFT_FRACTION = (
+    0.25  # Of its diagonal: an object that moves farther was not standing as it was modelled.
+)
 
 
-def settled(folder: Path, manifest: Manifest, may_fall: frozenset[str] = frozenset()) -> Manifest:
+def settle_objects(folder: Path, manifest: Manifest, may_fall: frozenset[str] = frozenset()) -> Manifest:
     """With each object where it comes to rest. One that topples becomes a fixture, unless it `may_fall`."""
     if not manifest.objects:
         return manifest
@@ -33,34 +35,40 @@ def settled(folder: Path, manifest: Manifest, may_fall: frozenset[str] = frozens
     poses = [np.array(entry.scene_from_object) for entry in manifest.objects]
     # A stored scene starts without contacts, so what rests in one simulation may still stir in the next.
     for _ in range(MAX_RESTARTS):
-        starts, poses = poses, _come_to_rest(folder, _with_poses(manifest, poses))
-        if not UNMOVED_M < max(map(moved_by, manifest.objects, starts, poses)) < 1.0:
+        starts, poses = poses, _simulate_until_rest(folder, _with_poses(manifest, poses))
+        if not MAX_UNMOVED_DRIFT_M < max(map(measure_corner_shift, manifest.objects, starts, poses)) < 1.0:
             break
     moves = [
-        moved_by(entry, np.array(entry.scene_from_object), pose)
+        measure_corner_shift(entry, np.array(entry.scene_from_object), pose)
         for entry, pose in zip(manifest.objects, poses, strict=True)
     ]
     fallen = [
         entry
         for entry, move in zip(manifest.objects, moves, strict=True)
-        if not move < (1.0 if entry.name in may_fall else FALLEN * np.linalg.norm(entry.size))
+        if not move
+        < (1.0 if entry.name in may_fall else MAX_STANDING_DRIFT_FRACTION * np.linalg.norm(entry.size))
     ]
     if fallen:  # The lowest may have brought down the others.
-        return settled(
-            folder, _fixed(manifest, min(fallen, key=lambda entry: entry.scene_from_object[2][3])), may_fall
+        return settle_objects(
+            folder,
+            _fix_in_place(manifest, min(fallen, key=lambda entry: entry.scene_from_object[2][3])),
+            may_fall,
         )
-    if max(moves) < UNMOVED_M:
+    if max(moves) < MAX_UNMOVED_DRIFT_M:
         return manifest
     return _with_poses(manifest, poses)
 
 
-def _come_to_rest(folder: Path, manifest: Manifest) -> list[np.ndarray]:
-    with closing(_Trial(folder, manifest)) as trial:
-        trial.run(EASED_S, eased=True)
-        for _ in range(MOST_ROUNDS):
+def _simulate_until_rest(folder: Path, manifest: Manifest) -> list[np.ndarray]:
+    with closing(_SettlingWorld(folder, manifest)) as trial:
+        trial.run(DEPENETRATION_S, eased=True)
+        for _ in range(MAX_SETTLING_ROUNDS):
             before = trial.read_poses()
-            trial.run(ROUND_S)
-            if max(map(moved_by, manifest.objects, before, trial.read_poses())) < STILL_M:
+            trial.run(SETTLING_ROUND_S)
+            if (
+                max(map(measure_corner_shift, manifest.objects, before, trial.read_poses()))
+                < MAX_REST_DRIFT_M
+            ):
                 break
         return trial.read_poses()
 
@@ -75,8 +83,8 @@ def _with_poses(manifest: Manifest, poses: list[np.ndarray]) -> Manifest:
 
 def anchor_piles(folder: Path, manifest: Manifest) -> Manifest:
     """Give friction anchors to the rigid objects that touch another, and rewrite their URDFs."""
-    with closing(_Trial(folder, manifest)) as trial:
-        pairs = [set(pair) for *pair, _ in trial.find_penetrations(TOUCHING_M)]
+    with closing(_SettlingWorld(folder, manifest)) as trial:
+        pairs = [set(pair) for *pair, _ in trial.find_penetrations(MAX_TOUCH_DISTANCE_M)]
     names = {entry.name for entry in manifest.objects}
     touching = {name for pair in pairs if pair <= names for name in pair}
     objects = []
@@ -88,31 +96,33 @@ def anchor_piles(folder: Path, manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"objects": objects})
 
 
-def drifts(folder: Path, manifest: Manifest, seconds: float) -> list[float]:
+def measure_drifts(folder: Path, manifest: Manifest, seconds: float) -> list[float]:
     """How far any corner of each object gets from where it is stored, when it is left alone."""
     stored = [np.array(entry.scene_from_object) for entry in manifest.objects]
     farthest = np.zeros(len(stored))
-    with closing(_Trial(folder, manifest)) as trial:
-        for _ in range(round(seconds / ROUND_S) if stored else 0):
-            trial.run(ROUND_S)
-            farthest = np.maximum(farthest, list(map(moved_by, manifest.objects, stored, trial.read_poses())))
+    with closing(_SettlingWorld(folder, manifest)) as trial:
+        for _ in range(round(seconds / SETTLING_ROUND_S) if stored else 0):
+            trial.run(SETTLING_ROUND_S)
+            farthest = np.maximum(
+                farthest, list(map(measure_corner_shift, manifest.objects, stored, trial.read_poses()))
+            )
     return farthest.tolist()
 
 
-def overlaps(folder: Path, manifest: Manifest) -> list[tuple[str, str, float]]:
+def find_penetrations(folder: Path, manifest: Manifest) -> list[tuple[str, str, float]]:
     """The names of each two solids that are in each other, and by how much."""
-    with closing(_Trial(folder, manifest)) as trial:
+    with closing(_SettlingWorld(folder, manifest)) as trial:
         return trial.find_penetrations()
 
 
-def moved_by(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float:
+def measure_corner_shift(entry: SceneObject, before: np.ndarray, after: np.ndarray) -> float:
     corners = np.array(list(product((-0.5, 0.5), (-0.5, 0.5), (0, 1)))) * entry.size
     return float(
         np.linalg.norm(transform_points(after, corners) - transform_points(before, corners), axis=1).max()
     )
 
 
-def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
+def _fix_in_place(manifest: Manifest, entry: SceneObject) -> Manifest:
     changes = {"objects": [other for other in manifest.objects if other is not entry]}
     if entry.kind == "rigid":
         changes["fixtures"] = [*manifest.fixtures, entry]
@@ -122,10 +132,10 @@ def _fixed(manifest: Manifest, entry: SceneObject) -> Manifest:
     return manifest.model_copy(update=changes).with_warnings(BuildWarning(UNSTABLE_OBJECT, text, entry.name))
 
 
-class _Trial:
+class _SettlingWorld:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._client = client = Client.connect()
-        client.reset(GRAVITY, 1 / RATE)
+        client.reset(GRAVITY_M_S2, 1 / SETTLING_RATE_HZ)
         statics = add_static_geometry(client, folder, manifest, visible=False)
         self._bodies = add_objects(client, folder, manifest, visible=False)
         fixtures = statics[len(statics) - len(manifest.fixtures) :]
@@ -135,7 +145,7 @@ class _Trial:
         self._names = dict(zip(solids, names, strict=True))
 
     def run(self, seconds: float, eased: bool = False) -> None:
-        for _ in range(round(seconds * RATE)):
+        for _ in range(round(seconds * SETTLING_RATE_HZ)):
             self._client.step()
             for body in self._bodies if eased else ():
                 self._client.set_velocity(body, (0, 0, 0), (0, 0, 0))

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError, is_disk_full
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.locks import lock_file
-from reconstruct.runtime.receipts import RECEIPT, Receipt, files_under, read_receipt
+from reconstruct.runtime.receipts import RECEIPT_NAME, Receipt, list_output_files, read_receipt
 
-PARTIAL = ".partial"
-LOCK_SECONDS = 1.0  # The workers of a run that was just killed may still hold its lock.
+PARTIAL_SUFFIX = ".partial"
+LOCK_TIMEOUT_S = 1.0  # The workers of a run that was just killed may still hold its lock.
 
 
 @dataclass(frozen=True)
-class Claim:
+class AtomicOutput:
     """The right to replace `out`. The hidden folder `scratch` is beside it."""
 
     out: Path
@@ -43,16 +43,16 @@ class Claim:
 
     def commit(self, made_from: Mapping[str, Any] | None = None, old_copy: str | None = None) -> None:
         """Put the draft in the place of `out`. What we wrote there before goes to `old_copy` within it."""
-        digests = {name: file_digest(self.draft / name) for name in sorted(files_under(self.draft))}
+        digests = {name: hash_file(self.draft / name) for name in sorted(list_output_files(self.draft))}
         receipt = Receipt(self.kind, frozenset(digests), digests, dict(made_from or {}))
-        (self.draft / RECEIPT).write_bytes(receipt.to_bytes())
-        present = files_under(self.out)
-        ours = present & _earlier_files(self.out, self.kind)
-        _carry_over(present - ours, self.out, self.draft)
+        (self.draft / RECEIPT_NAME).write_bytes(receipt.to_bytes())
+        present = list_output_files(self.out)
+        ours = present & _check_replaceable(self.out, self.kind)
+        _link_files(present - ours, self.out, self.draft)
         if old_copy is not None:
             (self.draft / old_copy).mkdir()
-            _carry_over(ours | {RECEIPT}, self.out, self.draft / old_copy)
-        if not (self.out.exists() and _exchanged(self.draft, self.out)):
+            _link_files(ours | {RECEIPT_NAME}, self.out, self.draft / old_copy)
+        if not (self.out.exists() and _swap_folders(self.draft, self.out)):
             if self.out.exists():
                 self.out.rename(self.scratch / "old")
             self.draft.rename(self.out)
@@ -60,40 +60,42 @@ class Claim:
 
 
 @contextmanager
-def claimed(out: Path, kind: str) -> Iterator[Claim]:
+def open_atomic_output(out: Path, kind: str) -> Iterator[AtomicOutput]:
     """`out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
 
     Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
     """
     out = out.expanduser().resolve()
-    with held(out, lambda: _earlier_files(out, kind)) as scratch:
-        claim = Claim(out, kind, scratch)
-        _tidy(claim)
+    with lock_output(out, lambda: _check_replaceable(out, kind)) as scratch:
+        claim = AtomicOutput(out, kind, scratch)
+        _clean_scratch(claim)
         try:
             claim.draft.mkdir()
             yield claim
         finally:
-            _tidy(claim)
+            _clean_scratch(claim)
 
 
 @contextmanager
-def staged_folder(out: Path, kind: str) -> Iterator[Path]:
+def open_draft_folder(out: Path, kind: str) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `out` if the block ends without an error."""
-    with claimed(out, kind) as claim:
+    with open_atomic_output(out, kind) as claim:
         yield claim.draft
         claim.commit()
 
 
 @contextmanager
-def held(out: Path, check: Callable[[], object] | None = None, called: Path | None = None) -> Iterator[Path]:
+def lock_output(
+    out: Path, check: Callable[[], object] | None = None, called: Path | None = None
+) -> Iterator[Path]:
     """Keep other runs from `out`, unless `check()` refuses it. Yields the hidden folder with the lock."""
-    scratch = scratch_of(out)
+    scratch = get_scratch_folder(out)
     name = called or out
     try:
         if check is not None:
             check()
         new_parents = [parent for parent in out.parents if not parent.exists()]
-        lock = lock_file(scratch / "lock", LOCK_SECONDS)
+        lock = lock_file(scratch / "lock", LOCK_TIMEOUT_S)
     except TimeoutError:
         raise InputError(f"Another run is writing to {name}. Wait for it, or give another folder.") from None
     except OSError as error:
@@ -112,13 +114,13 @@ def held(out: Path, check: Callable[[], object] | None = None, called: Path | No
         lock.release()
 
 
-def scratch_of(out: Path) -> Path:
-    return out.parent / f".{out.name}{PARTIAL}"
+def get_scratch_folder(out: Path) -> Path:
+    return out.parent / f".{out.name}{PARTIAL_SUFFIX}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """For outputs that grow as they are made. A kill leaves the old file whole, or the new one."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         partial.write_bytes(content)
         partial.replace(path)
@@ -126,28 +128,28 @@ def replace_file(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def adopt(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
+def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
     """The files in an output that are ours: those in its receipt, and the `known` ones.
 
     A copy may have lost the receipt, which is a hidden file. It gets a new one if it is `for_replacing`.
     """
     receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
-    ours = files_under(out) & receipt.files.union(known)
+    ours = list_output_files(out) & receipt.files.union(known)
     if for_replacing and ours != receipt.files:
         try:
-            replace_file(out / RECEIPT, replace(receipt, files=frozenset(ours)).to_bytes())
+            replace_file(out / RECEIPT_NAME, replace(receipt, files=frozenset(ours)).to_bytes())
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}. Check its permissions.") from error
     return ours
 
 
-def disown(out: Path, kind: str, names: set[str]) -> None:
+def disown_files(out: Path, kind: str, names: set[str]) -> None:
     """Files of an earlier output that the user has written in are theirs from now on, and are kept."""
     if names and (receipt := read_receipt(out, kind)) is not None:
-        replace_file(out / RECEIPT, replace(receipt, files=receipt.files - names).to_bytes())
+        replace_file(out / RECEIPT_NAME, replace(receipt, files=receipt.files - names).to_bytes())
 
 
-def _tidy(claim: Claim) -> None:
+def _clean_scratch(claim: AtomicOutput) -> None:
     aside = claim.scratch / "old"
     if aside.exists() and not claim.out.exists():  # A run was stopped between its two renamings.
         aside.rename(claim.out)
@@ -157,7 +159,7 @@ def _tidy(claim: Claim) -> None:
         claim.cache_folder.rmdir()
 
 
-def _earlier_files(out: Path, kind: str) -> frozenset[str]:
+def _check_replaceable(out: Path, kind: str) -> frozenset[str]:
     """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
@@ -172,7 +174,7 @@ def _earlier_files(out: Path, kind: str) -> frozenset[str]:
     raise InputError(f"{out} is not empty and is not an earlier {kind} output. Give a new or empty folder.")
 
 
-def _carry_over(names: Iterable[str], source: Path, target: Path) -> None:
+def _link_files(names: Iterable[str], source: Path, target: Path) -> None:
     """A name that `target` has taken gets the suffix `.kept`."""
     for name in sorted(names):
         *folders, file = Path(name).parts
@@ -190,7 +192,7 @@ def _carry_over(names: Iterable[str], source: Path, target: Path) -> None:
             shutil.copy2(source / name, home / file, follow_symlinks=False)
 
 
-def _exchanged(one: Path, other: Path) -> bool:
+def _swap_folders(one: Path, other: Path) -> bool:
     """Swap two folders in one step, where the system can. Python has no call for it."""
     libc, here, exchange = ctypes.CDLL(None), -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP.
     if sys.platform == "darwin":

@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from cuda_kernels.gpus.driver import Driver, Gpu, query_driver
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 
 if TYPE_CHECKING:
     import torch
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEVICES = ("auto", "cpu", "cuda")
 # What "auto" stands for. Worker processes inherit it.
 DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"
-NO_GPU = "No NVIDIA GPU is visible to PyTorch."
+NO_GPU_MESSAGE = "No NVIDIA GPU is visible to PyTorch."
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def resolve_device_name(name: str = "auto") -> str:
     if name == "auto":
         kind, name = DEVICE_VARIABLE, os.environ.get(DEVICE_VARIABLE) or "auto"
     if name not in DEVICES:
-        raise unknown_name(kind, name, DEVICES)
+        raise unknown_name_error(kind, name, DEVICES)
     return name
 
 
@@ -70,7 +70,7 @@ def list_usable_gpus(name: str = "auto") -> list[str]:
     return [visible.split(",")[index].strip() if visible else str(index) for index in indices]
 
 
-def describe(device: "torch.device") -> str:
+def describe_device(device: "torch.device") -> str:
     import torch
 
     if device.type == "cuda":
@@ -107,7 +107,7 @@ def _find_usable_gpus(name: str) -> Iterator[Gpu]:
         found_one = True
         yield gpu
     if name == "cuda" and not found_one:
-        causes = "\n".join(obstacles) or NO_GPU
+        causes = "\n".join(obstacles) or NO_GPU_MESSAGE
         separator = "\n" if obstacles else " "  # A cause may end with a command to paste.
         raise InputError(
             f"Device 'cuda' cannot be used. {causes}{separator}Use --device cpu or --device auto."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cuda_kernels.installing import install_line
+from cuda_kernels.installing import format_install_command
 from reconstruct.core.errors import InputError
 
 # The modules that each extra brings.
@@ -16,7 +16,7 @@ EXTRAS = {
 }
 
 # What Open3D links, with the packages of Debian and of Fedora.
-LIBRARIES = {
+SYSTEM_LIBRARIES = {
     "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
     "libEGL.so.1": ("libegl1", "libglvnd-egl"),
     "libGL.so.1": ("libgl1", "libglvnd-glx"),
@@ -28,22 +28,22 @@ LIBRARIES = {
 
 
 @contextmanager
-def needing(extra: str, use: str) -> Iterator[None]:
+def require_extra(extra: str, use: str) -> Iterator[None]:
     """For a block that imports the extra's modules."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EXTRAS[extra]:
             raise
-        raise InputError(f"{use} needs the `{extra}` extra. Run: {install_line(extra)}") from error
+        raise InputError(f"{use} needs the `{extra}` extra. Run: {format_install_command(extra)}") from error
 
 
-def library_advice(error: BaseException) -> str | None:
+def explain_missing_library(error: BaseException) -> str | None:
     """For a missing system library. The line installs them all, as the loader names only the first."""
     missing = re.search(r"(\S+\.so[.\d]*): cannot open shared object file", str(error))
-    if missing is None or missing[1] not in LIBRARIES:
+    if missing is None or missing[1] not in SYSTEM_LIBRARIES:
         return None
-    debian, fedora = (" ".join(packages) for packages in zip(*LIBRARIES.values(), strict=True))
+    debian, fedora = (" ".join(packages) for packages in zip(*SYSTEM_LIBRARIES.values(), strict=True))
     return (
         f"The system library {missing[1]} is missing.\n"
         f"On Debian or Ubuntu, run: sudo apt-get install -y {debian}\n"

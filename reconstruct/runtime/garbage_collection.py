@@ -4,9 +4,9 @@ import atexit
 import gc
 
 # New objects between searches. Python's 700 makes importing PyTorch and SciPy a quarter slower.
-THRESHOLD = 10_000
+GC_THRESHOLD = 10_000
 
 
-def collect_seldom() -> None:
-    gc.set_threshold(THRESHOLD)
+def reduce_garbage_collection() -> None:
+    gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # Nor is there any use in a search at the exit.

@@ -6,24 +6,24 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-LENGTH = 32
+DIGEST_LENGTH = 32
 
 
-def digest_of(value: object) -> str:
+def hash_value(value: object) -> str:
     """Of anything that JSON holds. Other things count as their text."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:LENGTH]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def file_digest(path: Path) -> str:
+def hash_file(path: Path) -> str:
     """Empty for a file that cannot be read."""
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:LENGTH]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
     except OSError:
         return ""
 
 
-def files_in(place: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
+def walk_files(place: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
     """A file itself, or those under a folder that are not hidden, in order. Links are followed, once."""
     if place.is_file():
         yield place
@@ -38,6 +38,6 @@ def files_in(place: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-def glance_at(files: Iterable[Path]) -> str:
+def hash_file_stats(files: Iterable[Path]) -> str:
     """Changes whenever the files do, and also when they are only copied or touched. It reads none of them."""
-    return digest_of([(path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in files])
+    return hash_value([(path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in files])

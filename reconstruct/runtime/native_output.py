@@ -11,9 +11,9 @@ STDOUT, STDERR = 1, 2
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
+def silence_native_output() -> Iterator[None]:
     """Discard all that the process writes to stdout and stderr within the block."""
-    _flush()
+    _flush_streams()
     with Path(os.devnull).open("wb") as sink, ExitStack() as restore:
         for descriptor in (STDOUT, STDERR):
             with suppress(OSError):  # The stream is closed, so it is silent already.
@@ -24,10 +24,10 @@ def silenced() -> Iterator[None]:
         try:
             yield
         finally:
-            _flush()
+            _flush_streams()
 
 
-def _flush() -> None:
+def _flush_streams() -> None:
     """C buffers its output apart from Python, and would print it once the streams are back."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()

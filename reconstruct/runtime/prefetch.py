@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from reconstruct.runtime.cores import usable_cores
+from reconstruct.runtime.cores import count_usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-THREADS = min(usable_cores(), 8)  # Decoders and OpenCV release the GIL.
+PREFETCH_THREADS = min(count_usable_cores(), 8)  # Decoders and OpenCV release the GIL.
 
 
-def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map(work, items)`."""
-    pool, pending = ThreadPoolExecutor(THREADS), deque[Future[Result]]()
+    pool, pending = ThreadPoolExecutor(PREFETCH_THREADS), deque[Future[Result]]()
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > 2 * THREADS:
+            if len(pending) > 2 * PREFETCH_THREADS:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.core.format_versions import check_version
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.hashing import hash_file
 
-RECEIPT = ".simbridge.json"
+RECEIPT_NAME = ".simbridge.json"
 FORMAT_VERSION = 1
 
 
@@ -24,12 +24,12 @@ class Receipt:
         """The files that are no longer as they were written."""
         return [
             name
-            for name in sorted(self.files & files_under(folder) & set(self.digests))
-            if file_digest(folder / name) != self.digests[name]
+            for name in sorted(self.files & list_output_files(folder) & set(self.digests))
+            if hash_file(folder / name) != self.digests[name]
         ]
 
     def is_complete_in(self, folder: Path) -> bool:
-        return self.files <= files_under(folder)
+        return self.files <= list_output_files(folder)
 
     def to_bytes(self) -> bytes:
         fields = vars(self) | {"files": sorted(self.files)}
@@ -40,16 +40,16 @@ def read_receipt(folder: Path, kind: str) -> Receipt | None:
     """None unless the folder is an output of that kind."""
     receipt, version = None, FORMAT_VERSION
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = json.loads((folder / RECEIPT).read_bytes())
+        stored = json.loads((folder / RECEIPT_NAME).read_bytes())
         version = stored.get("format_version", 1)
         if stored["kind"] == kind:
             more = (dict(stored.get(key, {})) for key in ("digests", "made_from"))
             receipt = Receipt(kind, frozenset(stored["files"]), *more)
-    check_version(folder / RECEIPT, version, FORMAT_VERSION)
+    check_version(folder / RECEIPT_NAME, version, FORMAT_VERSION)
     return receipt
 
 
-def files_under(folder: Path) -> set[str]:
+def list_output_files(folder: Path) -> set[str]:
     """As a receipt names them. A link counts as a file."""
     entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
-    return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT}
+    return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT_NAME}

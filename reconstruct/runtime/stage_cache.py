@@ -20,7 +20,7 @@ from reconstruct.runtime.progress import console
 
 Result = TypeVar("Result")
 
-OUR_PACKAGES = ("reconstruct", "cuda_kernels")
+TRUSTED_PACKAGES = ("reconstruct", "cuda_kernels")
 CONTAINERS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "dict": dict}
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class StageCache:
         if path.exists():
             try:
                 with np.load(path) as stored:
-                    kept: Result = _thawed(json.loads(stored["tree"].tobytes()), stored)
+                    kept: Result = _deserialize(json.loads(stored["tree"].tobytes()), stored)
             except Exception as error:  # Damage is met with errors of many kinds.
                 logger.warning("The %s of an earlier run cannot be read (%s).", name, error)
             else:
@@ -66,12 +66,12 @@ class StageCache:
         return result
 
 
-NOT_KEPT = StageCache()
+NO_CACHE = StageCache()
 
 
 def _store(path: Path, result: object) -> None:
     arrays: dict[str, Any] = {}
-    tree = np.frombuffer(json.dumps(_frozen(result, arrays)).encode(), np.uint8)
+    tree = np.frombuffer(json.dumps(_serialize(result, arrays)).encode(), np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name("draft.npz")
     try:
@@ -81,7 +81,7 @@ def _store(path: Path, result: object) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _frozen(value: Any, arrays: dict[str, Any]) -> Any:
+def _serialize(value: Any, arrays: dict[str, Any]) -> Any:
     """As JSON: a plain value, or a kind and its content."""
     kind = f"{type(value).__module__}:{type(value).__name__}"
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
@@ -91,14 +91,14 @@ def _frozen(value: Any, arrays: dict[str, Any]) -> Any:
     if hasattr(value, "model_dump_json"):  # A GPU host may have no pydantic to ask.
         return [kind, value.model_dump_json()]
     if is_dataclass(value):
-        return [kind, [_frozen(getattr(value, field.name), arrays) for field in fields(value)]]
+        return [kind, [_serialize(getattr(value, field.name), arrays) for field in fields(value)]]
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else value
-        return [kind.removeprefix("builtins:"), [_frozen(item, arrays) for item in items]]
+        return [kind.removeprefix("builtins:"), [_serialize(item, arrays) for item in items]]
     return value
 
 
-def _thawed(frozen: Any, arrays: Any) -> Any:
+def _deserialize(frozen: Any, arrays: Any) -> Any:
     if not isinstance(frozen, list):
         return frozen
     kind, content = frozen
@@ -106,12 +106,12 @@ def _thawed(frozen: Any, arrays: Any) -> Any:
         array = arrays[content]
         return torch.from_numpy(array) if kind == "tensor" else array if array.ndim else array[()]
     if kind in CONTAINERS:
-        return CONTAINERS[kind](_thawed(item, arrays) for item in content)
+        return CONTAINERS[kind](_deserialize(item, arrays) for item in content)
     module, _, name = kind.partition(":")
     made = getattr(sys.modules[module], name)
-    if made.__module__.partition(".")[0] in OUR_PACKAGES:
+    if made.__module__.partition(".")[0] in TRUSTED_PACKAGES:
         if hasattr(made, "model_validate_json"):
             return made.model_validate_json(content)
         if is_dataclass(made) or issubclass(made, tuple):
-            return made(*(_thawed(item, arrays) for item in content))
+            return made(*(_deserialize(item, arrays) for item in content))
     raise ValueError(f"{kind} is no part of a build")

@@ -8,17 +8,17 @@ import zipfile
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.files import is_clutter
-from reconstruct.scans.limits import MOST_FILES, MOST_UNPACKED_BYTES
+from reconstruct.scans.files import is_system_file
+from reconstruct.scans.limits import MAX_SCAN_FILES, MAX_UNPACKED_BYTES
 
 # Images that are stored raw shrink about tenfold. Small archives are spared the test.
-MOST_SHRINKING, SMALL_BYTES = 200, 1 << 28
+MAX_COMPRESSION_RATIO, SMALL_ARCHIVE_BYTES = 200, 1 << 28
 
 # Every format has a file whose path holds one of these.
-SIGNS_OF_A_SCAN = r"depth|intrinsic|transforms\.json|\.(bag|mcap|db3|r3d)$"
+SCAN_FILE_PATTERN = r"depth|intrinsic|transforms\.json|\.(bag|mcap|db3|r3d)$"
 
 
-class Scratch:
+class TemporaryFolder:
     """A temporary folder, removed when nothing refers to this any more."""
 
     def __init__(self) -> None:
@@ -30,18 +30,22 @@ def may_hold_a_scan(archive: Path) -> bool:
     """True of a damaged archive too, so that it is reported."""
     try:
         with zipfile.ZipFile(archive) as opened:
-            return any(re.search(SIGNS_OF_A_SCAN, name.lower()) for name in opened.namelist())
-    except Exception:  # As in `unpack`.
+            return any(re.search(SCAN_FILE_PATTERN, name.lower()) for name in opened.namelist())
+    except Exception:  # As in `unpack_archive`.
         return True
 
 
-def unpack(archive: Path, target: Path) -> None:
+def unpack_archive(archive: Path, target: Path) -> None:
     """Links become plain files, and no file is written outside `target`."""
     try:
         with zipfile.ZipFile(archive) as opened:
-            members = {parts: member for member in opened.infolist() if (parts := _parts(archive, member))}
+            members = {
+                parts: member
+                for member in opened.infolist()
+                if (parts := _split_member_path(archive, member))
+            }
             target.mkdir(parents=True)
-            _check_room(archive, list(members.values()), target)
+            _check_unpacked_size(archive, list(members.values()), target)
             for parts, member in members.items():
                 path = target.joinpath(*parts)
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +61,7 @@ def unpack(archive: Path, target: Path) -> None:
         ) from error
 
 
-def _parts(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...]:
+def _split_member_path(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...]:
     """Those of a file's path. There are none for a folder or for clutter."""
     name = member.filename.replace("\\", "/")
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
@@ -65,16 +69,16 @@ def _parts(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...]:
         if name.endswith("/"):
             return ()
         raise InputError(f"{archive} holds {member.filename!r}, which leads out of it. Pack the scan again.")
-    return () if name.endswith("/") or any(map(is_clutter, parts)) else parts
+    return () if name.endswith("/") or any(map(is_system_file, parts)) else parts
 
 
-def _check_room(archive: Path, members: list[zipfile.ZipInfo], target: Path) -> None:
+def _check_unpacked_size(archive: Path, members: list[zipfile.ZipInfo], target: Path) -> None:
     size = sum(member.file_size for member in members)
-    most = min(MOST_UNPACKED_BYTES, max(MOST_SHRINKING * archive.stat().st_size, SMALL_BYTES))
-    if size > most or len(members) > MOST_FILES:
+    most = min(MAX_UNPACKED_BYTES, max(MAX_COMPRESSION_RATIO * archive.stat().st_size, SMALL_ARCHIVE_BYTES))
+    if size > most or len(members) > MAX_SCAN_FILES:
         raise InputError(
             f"{archive} unpacks to {size / 1e9:.1f} GB in {len(members):,} files. The limit for it is "
-            f"{most / 1e9:.1f} GB and {MOST_FILES:,} files. If it is a scan, unpack it yourself."
+            f"{most / 1e9:.1f} GB and {MAX_SCAN_FILES:,} files. If it is a scan, unpack it yourself."
         )
     if size > shutil.disk_usage(target).free:
         raise InputError(

@@ -12,15 +12,21 @@ from xml.etree import ElementTree
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import pinhole
+from reconstruct.core.pinhole import make_intrinsics
 from reconstruct.runtime.text import read_text
-from reconstruct.scans.calibrations import Calibration, calibration_of, is_pinhole, lens_of, off_centre
-from reconstruct.scans.files import array_in, numbers_in, parse_json, read_numbers
+from reconstruct.scans.calibrations import (
+    Calibration,
+    is_pinhole,
+    make_calibration,
+    make_lens,
+    measure_principal_point_offset,
+)
+from reconstruct.scans.files import get_finite_array, get_finite_numbers, parse_json, read_numbers
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
-from reconstruct.scans.options import metres
+from reconstruct.scans.options import parse_length_unit
 from reconstruct.scans.undistortion import Lens
 
-LAYOUT = "three lines, 'fx 0 cx', '0 fy cy' and '0 0 1', in pixels"
+INTRINSICS_LAYOUT = "three lines, 'fx 0 cx', '0 fy cy' and '0 0 1', in pixels"
 COLOR, DEPTH, SHARED = "color", "depth", ""
 ROLES = {"color": COLOR, "colour": COLOR, "rgb": COLOR, "depth": DEPTH}
 MAX_NESTING = 6
@@ -80,7 +86,7 @@ class CalibrationFile:
     unused_keys: list[str] = field(default_factory=list)  # Those that look like calibration.
 
 
-class _Section:
+class _CameraSection:
     """The values of one camera by normalized key. Those that are understood are removed."""
 
     def __init__(self) -> None:
@@ -88,30 +94,34 @@ class _Section:
         self.spellings: dict[str, str] = {}
 
     def take_numbers(self, *keys: str) -> np.ndarray | None:
-        numbers = numbers_in(self.values, *keys)
+        numbers = get_finite_numbers(self.values, *keys)
         for key in () if numbers is None else keys:
             del self.values[key]
         return numbers
 
     def take_matrix(self) -> np.ndarray | None:
         for key in MATRIX_KEYS:
-            numbers = array_in(self.values, key, -1)
+            numbers = get_finite_array(self.values, key, -1)
             matrix = None if numbers is None else _make_matrix(numbers)
             for candidate in () if matrix is None else (matrix, matrix.T):  # Open3D stores it by columns.
                 if is_pinhole(candidate):
                     del self.values[key]
                     return candidate
         found = (self.take_numbers(*keys) for keys in PINHOLE_KEYS)
-        return next((pinhole(*numbers) for numbers in found if numbers is not None), None)
+        return next((make_intrinsics(*numbers) for numbers in found if numbers is not None), None)
 
     def take_size(self, matrix: np.ndarray) -> tuple[int, int] | None:
         for keys in SIZE_KEYS:
             if (size := self.take_numbers(*keys)) is not None:
                 return round(size[0]), round(size[1])
         for key in SIZE_PAIR_KEYS:
-            if (size := array_in(self.values, key, 2)) is not None and size.min() >= 1:
+            if (size := get_finite_array(self.values, key, 2)) is not None and size.min() >= 1:
                 first, second = round(size[0]), round(size[1])  # NumPy's shapes have the height first.
-                return min((first, second), (second, first), key=lambda each: off_centre(matrix, each))
+                return min(
+                    (first, second),
+                    (second, first),
+                    key=lambda each: measure_principal_point_offset(matrix, each),
+                )
         return None
 
     def take_lens(self, path: Path) -> Lens:
@@ -124,22 +134,22 @@ class _Section:
                 )
         model = " ".join(models)
         for key in [key for key in self.values if re.fullmatch(COEFFICIENTS_KEY, key)]:
-            coefficients = array_in(self.values, key, -1)
+            coefficients = get_finite_array(self.values, key, -1)
             if coefficients is not None and len(coefficients) in COEFFICIENT_COUNTS:
                 del self.values[key]
-                return lens_of(model, coefficients)
-        keys = FISHEYE_KEYS if lens_of(model, None).fisheye else BROWN_CONRADY_KEYS
+                return make_lens(model, coefficients)
+        keys = FISHEYE_KEYS if make_lens(model, None).fisheye else BROWN_CONRADY_KEYS
         named = [self.take_numbers(key) for key in keys]
         if all(number is None for number in named):
-            return lens_of(model, None)
-        return lens_of(model, [0.0 if number is None else number[0] for number in named])
+            return make_lens(model, None)
+        return make_lens(model, [0.0 if number is None else number[0] for number in named])
 
     def list_unused_keys(self) -> list[str]:
         """Return the remaining keys that look like calibration and that would change something."""
         return [
             self.spellings[key]
             for key in self.values
-            if re.search(CALIBRATION_KEY, key) and not _is_neutral(array_in(self.values, key, -1))
+            if re.search(CALIBRATION_KEY, key) and not _is_neutral(get_finite_array(self.values, key, -1))
         ]
 
 
@@ -149,9 +159,9 @@ def read_calibration_file(path: Path) -> CalibrationFile:
     Raises:
         InputError: If the file is damaged, has an unsupported model, or has cameras that have no roles.
     """
-    file, sections = CalibrationFile(path), defaultdict[tuple[str, ...], _Section](_Section)
+    file, sections = CalibrationFile(path), defaultdict[tuple[str, ...], _CameraSection](_CameraSection)
     role_of_file = _find_role(_split_words(path.stem))
-    for keys, value in _flatten(_load(path), ()):
+    for keys, value in _flatten(_load_record(path), ()):
         words = [_split_words(key) for key in keys]
         role = _find_role([word for part in words for word in part]) or role_of_file
         names = ["".join(word for word in part if word not in ROLES) for part in words]
@@ -171,7 +181,7 @@ def read_calibration_file(path: Path) -> CalibrationFile:
     for (role, *parents), section in sorted(sections.items(), key=lambda item: len(item[0])):
         role = role or _find_role(_split_words(str(section.values.get("rostopic", ""))))
         lens, matrix = section.take_lens(path), section.take_matrix()
-        camera = None if matrix is None else calibration_of(matrix, path, section.take_size(matrix), lens)
+        camera = None if matrix is None else make_calibration(matrix, path, section.take_size(matrix), lens)
         if camera is None:
             if lens.is_distorted and not parents:
                 file.lenses[role] = lens
@@ -199,11 +209,11 @@ def calibration_from_numbers(numbers: np.ndarray, source: Path, advice: str) -> 
 
 def _make_matrix(numbers: np.ndarray) -> np.ndarray | None:
     if len(numbers) == 4:
-        return pinhole(*numbers)
+        return make_intrinsics(*numbers)
     return numbers.reshape(round(len(numbers) ** 0.5), -1)[:3, :3] if len(numbers) in (9, 16) else None
 
 
-def _load(path: Path) -> Any:
+def _load_record(path: Path) -> Any:
     """Return the file's content as nested dictionaries."""
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
@@ -228,13 +238,13 @@ def _load(path: Path) -> Any:
             return {"cameras": record}
         if suffix != ".npy" and (settings := re.findall(r"([A-Za-z][\w.]*)[ \t]*[:=](.+)", read_text(path))):
             return {key: _split_values(text) for key, text in settings}
-        raise InputError(f"{path} does not hold intrinsics ({error}). Write {LAYOUT}.") from error
+        raise InputError(f"{path} does not hold intrinsics ({error}). Write {INTRINSICS_LAYOUT}.") from error
     name = path.stem.lower()
     if ("dist" in name or name == "d") and len(numbers) in COEFFICIENT_COUNTS:
         return {"distortion": numbers}
     if re.search("scale|unit", name) and len(numbers) == 1:
         return {"depth_scale": numbers[0]}
-    return {"camera_matrix": calibration_from_numbers(numbers, path, f"Write {LAYOUT}.").matrix}
+    return {"camera_matrix": calibration_from_numbers(numbers, path, f"Write {INTRINSICS_LAYOUT}.").matrix}
 
 
 def _load_yaml(path: Path) -> dict[str, Any]:
@@ -288,9 +298,11 @@ def _find_role(words: list[str]) -> str:
 
 def _parse_depth_unit(value: Any) -> float | None:
     """Open3D gives the steps in a meter, RealSense the meters in a step, and BOP the millimeters."""
-    if (scale := array_in([value], 0)) is None:
+    if (scale := get_finite_array([value], 0)) is None:
         with suppress(InputError):
-            return metres(re.sub(r"^(?:(m)illi|(c)enti)?met(?:er|re)s?$", r"\1\2m", str(value).lower()))
+            return parse_length_unit(
+                re.sub(r"^(?:(m)illi|(c)enti)?met(?:er|re)s?$", r"\1\2m", str(value).lower())
+            )
         return None
     if not 1e-6 < scale < 1e6 or scale == 1:  # 1 is millimeters to BOP, and meters to Open3D.
         return None

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import pinhole
-from reconstruct.scans.files import numbers_in
+from reconstruct.core.pinhole import make_intrinsics
+from reconstruct.scans.files import get_finite_numbers
 from reconstruct.scans.images import Size
-from reconstruct.scans.undistortion import Lens, Optics
+from reconstruct.scans.undistortion import CameraOptics, Lens
 
 # Wider than any depth camera's, so that only a wrong unit or a wrong file falls outside.
-FIELD_OF_VIEW_DEGREES = (5.0, 150.0)
+FIELD_OF_VIEW_RANGE_DEG = (5.0, 150.0)
 # How far the principal point may lie from the middle, as a share of the image's side.
-FARTHEST_OFF_CENTRE = 0.45
+MAX_PRINCIPAL_POINT_OFFSET = 0.45
 # Images that share a calibration must show the same view. This allows for sizes rounded to whole pixels.
 ASPECT_TOLERANCE = 0.02
-LARGEST_COEFFICIENT = 1e3
+MAX_DISTORTION_COEFFICIENT = 1e3
 
 
 def is_pinhole(matrix: np.ndarray) -> bool:
     (fx, _, cx), (_, fy, cy), _ = matrix
     if not (np.abs(matrix) < 1e9).all() or min(fx, fy) <= 1e-9:
         return False
-    return bool(np.abs(matrix - pinhole(fx, fy, cx, cy)).max() < 1e-3 and 0.5 < fx / fy < 2)
+    return bool(np.abs(matrix - make_intrinsics(fx, fy, cx, cy)).max() < 1e-3 and 0.5 < fx / fy < 2)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -42,13 +42,18 @@ class Calibration:
     files: tuple[Path, ...] = ()  # All that it was put together from, if there are more than `source`.
     unused_keys: tuple[str, ...] = ()  # Keys in those that look like calibration and were not understood.
 
-    def scale_to_image(self, size: Size, sizes: Sequence[Size]) -> Optics:
+    def scale_to_image(self, size: Size, sizes: Sequence[Size]) -> CameraOptics:
         """The camera at `size`, one of the `sizes` of the images that share this calibration."""
-        own = self.size or min(sizes, key=lambda candidate: off_centre(self.matrix, candidate))
+        own = self.size or min(
+            sizes, key=lambda candidate: measure_principal_point_offset(self.matrix, candidate)
+        )
         (fx, _, cx), (_, fy, cy), _ = self.matrix.tolist()
         degrees = np.degrees(2 * np.arctan(own[0] / (2 * fx)))
-        narrowest, widest = FIELD_OF_VIEW_DEGREES
-        if off_centre(self.matrix, own) > FARTHEST_OFF_CENTRE or not narrowest < degrees < widest:
+        narrowest, widest = FIELD_OF_VIEW_RANGE_DEG
+        if (
+            measure_principal_point_offset(self.matrix, own) > MAX_PRINCIPAL_POINT_OFFSET
+            or not narrowest < degrees < widest
+        ):
             raise InputError(
                 f"The intrinsics in {self.source} (fx {fx:g}, fy {fy:g}, cx {cx:g}, cy {cy:g}) do not fit "
                 f"images of {own[0]}x{own[1]}. Give them in pixels, for that size, with --intrinsics."
@@ -61,15 +66,15 @@ class Calibration:
             )
         # It is the image's corner, half a pixel outside the first centre, that stays put in a resize.
         numbers = (fx * across, fy * down, (cx + 0.5) * across - 0.5, (cy + 0.5) * down - 0.5)
-        return Optics(numbers, size, self.lens)
+        return CameraOptics(numbers, size, self.lens)
 
 
-def off_centre(matrix: np.ndarray, size: Size) -> float:
+def measure_principal_point_offset(matrix: np.ndarray, size: Size) -> float:
     """How far the principal point is from the middle of an image, as a share of its side."""
     return float(np.abs((matrix[:2, 2] + 0.5) / size - 0.5).max())
 
 
-def calibration_of(
+def make_calibration(
     matrix: np.ndarray | None, source: Path, size: Any = None, lens: Lens | None = None
 ) -> Calibration | None:
     """None unless `matrix` is a camera's. A `size` that is no image's is left out."""
@@ -77,20 +82,20 @@ def calibration_of(
     if (
         matrix is None
         or not is_pinhole(matrix)
-        or not (np.abs(lens.coefficients) < LARGEST_COEFFICIENT).all()
+        or not (np.abs(lens.coefficients) < MAX_DISTORTION_COEFFICIENT).all()
     ):
         return None
     sized = size is not None and 1 <= min(size) <= max(size) < 1e6
     return Calibration(matrix, source, (round(size[0]), round(size[1])) if sized else None, lens)
 
 
-def pinhole_in(record: Any, *keys: str) -> np.ndarray | None:
+def parse_pinhole(record: Any, *keys: str) -> np.ndarray | None:
     """From the keys of fx, fy, cx and cy in parsed JSON."""
-    numbers = numbers_in(record, *keys)
-    return None if numbers is None else pinhole(*numbers)
+    numbers = get_finite_numbers(record, *keys)
+    return None if numbers is None else make_intrinsics(*numbers)
 
 
-def lens_of(model: str, coefficients: Sequence[float] | np.ndarray | None) -> Lens:
+def make_lens(model: str, coefficients: Sequence[float] | np.ndarray | None) -> Lens:
     """From the name that ROS, RealSense or nerfstudio gives to a model of distortion."""
     fisheye = re.search("equidistant|fisheye|kannala", model.lower()) is not None
     return Lens(tuple(map(float, () if coefficients is None else coefficients)), fisheye)

@@ -6,89 +6,111 @@ from itertools import product
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import rescaled
+from reconstruct.core.pinhole import scale_intrinsics
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import off_centre
+from reconstruct.scans.calibrations import measure_principal_point_offset
 from reconstruct.scans.convention_scores import (
-    CLEARLY,
-    FEATURELESS,
-    FITS,
-    FITS_WELL,
-    LEAST,
-    MAY_FIT,
-    SLIGHTLY,
-    RigTrials,
-    Trials,
-    odds_ratio,
-    score_readings,
+    CLEAR_ODDS_RATIO,
+    FEATURELESS_SCORE,
+    FIT_SCORE,
+    GOOD_FIT_SCORE,
+    MIN_FIT_SCORE,
+    SLIGHT_ODDS_RATIO,
+    WEAK_FIT_SCORE,
+    ConventionScorer,
+    RigConventionScorer,
+    compute_odds_ratio,
+    score_conventions,
 )
-from reconstruct.scans.conventions import Reading
+from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.depth_scale import DEPTH_UNITS, check_depth_unit
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M, POSSIBLE_MEDIAN_DEPTH_M
-from reconstruct.scans.options import AXES, DIRECT, INVERSE, UNITS, ScanOptions, metres
-from reconstruct.scans.pose_outliers import without_repeats, without_strays
-from reconstruct.scans.pose_scale import MIN_BASELINE, check_scale_and_focus, is_within, settle_scale
+from reconstruct.scans.options import (
+    AXES,
+    CAMERA_FROM_WORLD,
+    LENGTH_UNITS_M,
+    WORLD_FROM_CAMERA,
+    ScanOptions,
+    parse_length_unit,
+)
+from reconstruct.scans.pose_outliers import drop_frozen_poses, drop_outlier_poses
+from reconstruct.scans.pose_scale import (
+    MIN_BASELINE_RATIO,
+    _check_scale_and_focal_length,
+    _is_within,
+    _resolve_scale,
+)
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.undistortion import Optics
-from reconstruct.scans.validation import depth_figures, travel
+from reconstruct.scans.undistortion import CameraOptics
+from reconstruct.scans.validation import measure_depth_stats, measure_path_extent
 
-OFF_CENTRE = 0.1
+MAX_CENTERED_OFFSET = 0.1
 POSE_OFFSETS = (-2, -1, 1, 2)  # In frames.
 
-UNFIT = (
+POOR_FIT_ADVICE = (
     "Give --poses track to ignore the poses. If you know how they are stored, say so with --poses, --axes, "
     "--pose-unit, --depth-unit and --intrinsics. A quaternion is read as qx qy qz qw unless a header names "
     "its columns."
 )
 
 
-def settled(scan: Scan, usual: Reading, options: ScanOptions) -> Scan:
+def resolve_convention(scan: Scan, usual: ScanConvention, options: ScanOptions) -> Scan:
     """`scan` has its poses as stored, and `usual` is what its format says of them."""
     if (stored := scan.poses) is not None:
-        scan = without_repeats(scan, stored)
-    if (unit := metres(options.depth_unit)) is not None:
+        scan = drop_frozen_poses(scan, stored)
+    if (unit := parse_length_unit(options.depth_unit)) is not None:
         scan = replace(scan, stored=[replace(frame, depth_unit=unit) for frame in scan.stored])
     usual = replace(
         usual,
-        poses=options.poses if options.poses in (DIRECT, INVERSE) else usual.poses,
+        poses=options.poses if options.poses in (WORLD_FROM_CAMERA, CAMERA_FROM_WORLD) else usual.poses,
         axes=options.axes or usual.axes,
-        pose_unit=metres(options.pose_unit) or usual.pose_unit,
+        pose_unit=parse_length_unit(options.pose_unit) or usual.pose_unit,
     )
-    median = depth_figures(scan, 5).median
+    median = measure_depth_stats(scan, 5).median
     if (stored := scan.poses) is not None and len(scan) > 1:
-        candidates = _candidates(scan, usual, options, median)
-        trials = _choose_trials(scan, stored, candidates)
+        candidates = _list_candidates(scan, usual, options, median)
+        trials = _choose_scorer(scan, stored, candidates)
         if not (scan.trusts_pairs or scan.has_few_views) and (
             offset := _find_pose_offset(trials, candidates)
         ):
             scan, stored = _shift_poses(scan, stored, offset)
-            trials = Trials(scan, stored)
-        reading, warnings = _judge(scan, trials, candidates, options, median)
+            trials = ConventionScorer(scan, stored)
+        reading, warnings = _choose_convention(scan, trials, candidates, options, median)
     else:
-        reading, warnings = _unchecked(scan, usual)
+        reading, warnings = _check_principal_point(scan, usual)
     scan = scan.with_warnings(*warnings)
     depth = median * reading.depth_scale
-    if not is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
+    if not _is_within(depth, POSSIBLE_MEDIAN_DEPTH_M) and options.depth_unit is None:
         raise InputError(
             f"The median depth in {scan.path} would be {depth:.3g} m, which no depth camera gives. Say what "
             "one step of its depth is with --depth-unit, and if the poses are not in metres give --pose-unit."
         )
     scan = reading.apply_to(scan)
-    has_baseline = scan.poses is not None and travel(scan.poses) > MIN_BASELINE * depth
+    has_baseline = scan.poses is not None and measure_path_extent(scan.poses) > MIN_BASELINE_RATIO * depth
     is_unit_stated = options.depth_unit is not None or usual.is_depth_unit_stated
-    are_poses_metric = reading.pose_unit in (usual.pose_unit, *UNITS.values())  # Else the depth scaled them.
+    are_poses_metric = reading.pose_unit in (
+        usual.pose_unit,
+        *LENGTH_UNITS_M.values(),
+    )  # Else the depth scaled them.
     if not ((has_baseline and are_poses_metric) or is_unit_stated or options.has_known_object):
         check_depth_unit(scan)
-    return without_strays(scan, depth)
+    return drop_outlier_poses(scan, depth)
 
 
-def _find_pose_offset(trials: Trials, readings: list[Reading]) -> int:
+def _find_pose_offset(trials: ConventionScorer, readings: list[ScanConvention]) -> int:
     """Return how many frames later each frame's pose is stored, if that clearly fits better. Or return 0."""
-    if trials.score(readings[:1])[0] >= FITS_WELL or (stated := trials.score(readings).max()) >= FITS_WELL:
+    if (
+        trials.score(readings[:1])[0] >= GOOD_FIT_SCORE
+        or (stated := trials.score(readings).max()) >= GOOD_FIT_SCORE
+    ):
         return 0
     shifted = {offset: trials.score(readings, offset).max() for offset in POSE_OFFSETS}
     best = max(shifted, key=shifted.__getitem__)
-    return best if shifted[best] >= FITS and odds_ratio(shifted[best], stated) > CLEARLY else 0
+    return (
+        best
+        if shifted[best] >= FIT_SCORE and compute_odds_ratio(shifted[best], stated) > CLEAR_ODDS_RATIO
+        else 0
+    )
 
 
 def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.ndarray]:
@@ -101,21 +123,24 @@ def _shift_poses(scan: Scan, stored: np.ndarray, offset: int) -> tuple[Scan, np.
     return scan.with_frame_poses(poses).with_warnings(warning), np.array(list(poses.values()))
 
 
-def _centring(optics: Optics) -> float:
+def _estimate_image_scale(optics: CameraOptics) -> float:
     """How much larger the images are than those that would have the principal point in their middle."""
-    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+    if measure_principal_point_offset(optics.intrinsics(), optics.size) < MAX_CENTERED_OFFSET:
         return 1.0
     ratio = float(np.mean(np.divide(optics.size, 2) / (optics.intrinsics()[:2, 2] + 0.5)))
     return max(round(ratio * 12), 1) / 12  # Halves, thirds and quarters.
 
 
-def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[BuildWarning]]:
+def _check_principal_point(scan: Scan, usual: ScanConvention) -> tuple[ScanConvention, list[BuildWarning]]:
     """Without poses to compare, only the principal point can tell of a fault."""
     optics = scan.stored[0].depth_optics
-    if off_centre(optics.intrinsics(), optics.size) < OFF_CENTRE:
+    if measure_principal_point_offset(optics.intrinsics(), optics.size) < MAX_CENTERED_OFFSET:
         return usual, []
-    scale, problem = _centring(optics), "The principal point is far from the middle of the images"
-    if off_centre(rescaled(optics.intrinsics(), scale, scale), optics.size) > OFF_CENTRE / 3:
+    scale, problem = _estimate_image_scale(optics), "The principal point is far from the middle of the images"
+    if (
+        measure_principal_point_offset(scale_intrinsics(optics.intrinsics(), scale, scale), optics.size)
+        > MAX_CENTERED_OFFSET / 3
+    ):
         return usual, [
             BuildWarning("calibration", f"{problem}. Unless they were cropped, check --intrinsics.")
         ]
@@ -125,31 +150,35 @@ def _unchecked(scan: Scan, usual: Reading) -> tuple[Reading, list[BuildWarning]]
     return replace(usual, image_scale=scale), [warning]
 
 
-def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float) -> list[Reading]:
+def _list_candidates(
+    scan: Scan, usual: ScanConvention, options: ScanOptions, median: float
+) -> list[ScanConvention]:
     """The usual reading comes first. What the user has stated is not varied."""
     frame, mounted = scan.stored[0], not np.array_equal(usual.hand_eye, np.eye(4))
     depth_scales = [u / frame.depth_unit for u in DEPTH_UNITS if options.depth_unit is None]
     depth_scales = [
-        s for s in depth_scales if not np.isclose(s, 1) and is_within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
+        s for s in depth_scales if not np.isclose(s, 1) and _is_within(s * median, PLAUSIBLE_MEDIAN_DEPTH_M)
     ]
-    if is_within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
+    if _is_within(usual.depth_scale * median, POSSIBLE_MEDIAN_DEPTH_M) or not depth_scales:
         depth_scales.insert(0, usual.depth_scale)
     # Frames show only the ratio of the two units. Of pairs with one ratio, the least unusual is kept.
     by_ratio: dict[float, tuple[float, float]] = {}
-    pairs = product(depth_scales, [usual.pose_unit, *(UNITS.values() if options.pose_unit is None else ())])
+    pairs = product(
+        depth_scales, [usual.pose_unit, *(LENGTH_UNITS_M.values() if options.pose_unit is None else ())]
+    )
 
     def oddness(pair: tuple[float, float]) -> tuple[bool, int]:
         changes = (pair[0] != usual.depth_scale) + (pair[1] != usual.pose_unit)
-        return not is_within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
+        return not _is_within(pair[0] * median, PLAUSIBLE_MEDIAN_DEPTH_M), changes
 
     for scale, pose_unit in sorted(pairs, key=oddness):
         by_ratio.setdefault(round(float(np.log(scale / pose_unit)), 3), (pose_unit, scale))
     choices = product(
-        [usual.poses] if options.poses else (DIRECT, INVERSE),
+        [usual.poses] if options.poses else (WORLD_FROM_CAMERA, CAMERA_FROM_WORLD),
         [usual.axes] if options.axes else AXES,
         by_ratio.values(),
         (False, True) if mounted else (False,),
-        dict.fromkeys((1.0, _centring(frame.depth_optics))),
+        dict.fromkeys((1.0, _estimate_image_scale(frame.depth_optics))),
     )
     others = [
         replace(usual, poses=p, axes=a, pose_unit=u, depth_scale=s, hand_eye_inverted=h, image_scale=i)
@@ -164,31 +193,33 @@ def _candidates(scan: Scan, usual: Reading, options: ScanOptions, median: float)
     return list(dict.fromkeys([usual, *others]))
 
 
-def _choose_trials(scan: Scan, stored: np.ndarray, readings: list[Reading]) -> Trials:
+def _choose_scorer(scan: Scan, stored: np.ndarray, readings: list[ScanConvention]) -> ConventionScorer:
     """A few views that agree under no reading may just be far apart, and see different sides of things."""
-    trials = Trials(scan, stored)
-    if scan.has_few_views and len(scan.viewpoints) > 1 and trials.score(readings).max() < FITS:
-        return RigTrials(scan, stored)
+    trials = ConventionScorer(scan, stored)
+    if scan.has_few_views and len(scan.viewpoints) > 1 and trials.score(readings).max() < FIT_SCORE:
+        return RigConventionScorer(scan, stored)
     return trials
 
 
-def _judge(
-    scan: Scan, trials: Trials, readings: list[Reading], options: ScanOptions, median: float
-) -> tuple[Reading, list[BuildWarning]]:
+def _choose_convention(
+    scan: Scan, trials: ConventionScorer, readings: list[ScanConvention], options: ScanOptions, median: float
+) -> tuple[ScanConvention, list[BuildWarning]]:
     """The reading to take, and warnings. Refuses a scan that no one reading clearly fits."""
-    usual, scores = readings[0], score_readings(trials, readings, readings[0])
-    blind = scores[0] > FITS and trials.score_identity() >= max(scores.max(), FEATURELESS)
-    best = _likeliest(readings, scores, blind=blind)
+    usual, scores = readings[0], score_conventions(trials, readings, readings[0])
+    blind = scores[0] > FIT_SCORE and trials.score_identity() >= max(scores.max(), FEATURELESS_SCORE)
+    best = _find_likeliest(readings, scores, blind=blind)
     reading, score, warnings = readings[best], scores[best], list[BuildWarning]()
-    changed = not _is_twin(reading, usual)
-    turned = np.array([_geometry(other) != _geometry(reading) for other in readings])
+    changed = not _is_equivalent(reading, usual)
+    turned = np.array([_get_geometry_key(other) != _get_geometry_key(reading) for other in readings])
     if changed:
-        _refuse_a_tie(scan, readings, scores, turned)
+        _refuse_tie(scan, readings, scores, turned)
     if not blind:
-        ratio, warnings = check_scale_and_focus(scan, trials, reading, options, median, changed=changed)
+        ratio, warnings = _check_scale_and_focal_length(
+            scan, trials, reading, options, median, changed=changed
+        )
         if ratio is not None or (changed and reading.depth_scale != usual.depth_scale):
-            reading = settle_scale(scan, trials, reading, usual, ratio, options, median)
-            changed = not _is_twin(reading, usual)
+            reading = _resolve_scale(scan, trials, reading, usual, ratio, options, median)
+            changed = not _is_equivalent(reading, usual)
         if ratio is not None:
             score = trials.score([reading])[0]
     if reading != usual:
@@ -199,24 +230,28 @@ def _judge(
         )
         flags = reading.format_flags(usual, scan.stored[0].depth_unit)
         warnings.insert(0, BuildWarning("convention", f"The scan is read with {flags}. {why}"))
-    stands_out = score > LEAST and odds_ratio(score, scores[turned].max(initial=0)) > CLEARLY
-    if score < MAY_FIT and not stands_out:
-        warnings.append(_poor_fit(scan, score, options))
+    stands_out = (
+        score > MIN_FIT_SCORE and compute_odds_ratio(score, scores[turned].max(initial=0)) > CLEAR_ODDS_RATIO
+    )
+    if score < WEAK_FIT_SCORE and not stands_out:
+        warnings.append(_report_poor_fit(scan, score, options))
     return reading, warnings
 
 
-def _likeliest(readings: list[Reading], scores: np.ndarray, *, blind: bool) -> int:
+def _find_likeliest(readings: list[ScanConvention], scores: np.ndarray, *, blind: bool) -> int:
     """The index of the best if that is clearly better than the usual one, which is first."""
     best = int(scores.argmax())
-    if blind or scores[best] < FITS or odds_ratio(scores[best], scores[0]) < CLEARLY:
+    if blind or scores[best] < FIT_SCORE or compute_odds_ratio(scores[best], scores[0]) < CLEAR_ODDS_RATIO:
         # The usual reading may have a twin in other units, which fits as well and has a likelier depth.
-        return max(index for index, reading in enumerate(readings) if _is_twin(reading, readings[0]))
+        return max(index for index, reading in enumerate(readings) if _is_equivalent(reading, readings[0]))
     return best
 
 
-def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turned: np.ndarray) -> None:
+def _refuse_tie(scan: Scan, readings: list[ScanConvention], scores: np.ndarray, turned: np.ndarray) -> None:
     """`turned` marks the readings that differ from the best in more than their units."""
-    rivals = np.where(turned, CLEARLY**0.5, SLIGHTLY) > odds_ratio(scores.max(), scores)
+    rivals = np.where(turned, CLEAR_ODDS_RATIO**0.5, SLIGHT_ODDS_RATIO) > compute_odds_ratio(
+        scores.max(), scores
+    )
     if rivals.sum() > 1:
         ranked = (readings[index] for index in np.argsort(-scores * rivals)[:2])
         ways = " and with ".join(
@@ -227,17 +262,17 @@ def _refuse_a_tie(scan: Scan, readings: list[Reading], scores: np.ndarray, turne
         )
 
 
-def _poor_fit(scan: Scan, score: float, options: ScanOptions) -> BuildWarning:
+def _report_poor_fit(scan: Scan, score: float, options: ScanOptions) -> BuildWarning:
     """A warning if the user has said how the poses are stored, and else a refusal."""
     problem = (
         f"agree at only {score:.0%} of the points tried, and no other reading of the poses clearly fits."
     )
     if options.poses is None and options.axes is None:
-        raise InputError(f"The frames of {scan.path} {problem} {UNFIT}")
+        raise InputError(f"The frames of {scan.path} {problem} {POOR_FIT_ADVICE}")
     return BuildWarning("frames_disagree", f"The frames {problem}")
 
 
-def _geometry(reading: Reading) -> tuple[object, ...]:
+def _get_geometry_key(reading: ScanConvention) -> tuple[object, ...]:
     return (
         reading.poses,
         reading.axes,
@@ -247,6 +282,6 @@ def _geometry(reading: Reading) -> tuple[object, ...]:
     )
 
 
-def _is_twin(reading: Reading, other: Reading) -> bool:
+def _is_equivalent(reading: ScanConvention, other: ScanConvention) -> bool:
     ours, theirs = (each.depth_scale / each.pose_unit for each in (reading, other))
-    return _geometry(reading) == _geometry(other) and abs(ours / theirs - 1) < 1e-3
+    return _get_geometry_key(reading) == _get_geometry_key(other) and abs(ours / theirs - 1) < 1e-3

@@ -7,37 +7,39 @@ from itertools import combinations
 
 import numpy as np
 
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.pyramid import Layer, mutual_agreement, visible_agreement
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.pyramid import PyramidLevel, measure_mutual_agreement, measure_visible_agreement
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Glance, glance_at
+from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
 
-PAIRS = 12
-SIDE, SAMPLES = 128, 400
+SCORED_PAIRS = 12
+SCORING_SIDE_PX, SCORING_POINTS = 128, 400
 # Consecutive video frames agree whatever the poses mean, so a pair is taken once the camera has turned by
 # this many radians, or once a tenth of the pixels have changed their depth by this share.
-LEAST_TURN, LEAST_CHANGE = 0.17, 0.15
-DEPTH_ONLY_SHARE = 0.1  # With fewer frames in colour than this, those without take part too.
+MIN_PAIR_ROTATION_RAD, MIN_PAIR_DEPTH_CHANGE = 0.17, 0.15
+MIN_COLOR_FRAME_SHARE = 0.1  # With fewer frames in colour than this, those without take part too.
 
-# Scores, as `Trials` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
+# Scores, as `ConventionScorer` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
 # direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
-FITS_WELL, FITS, MAY_FIT, LEAST = 0.55, 0.3, 0.2, 0.08
-FEATURELESS = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
+GOOD_FIT_SCORE, FIT_SCORE, WEAK_FIT_SCORE, MIN_FIT_SCORE = 0.55, 0.3, 0.2, 0.08
+FEATURELESS_SCORE = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
 # Ratios of two scores' odds.
-CLEARLY, LIKELY, SLIGHTLY = 2.0, 1.45, 1.2
+CLEAR_ODDS_RATIO, LIKELY_ODDS_RATIO, SLIGHT_ODDS_RATIO = 2.0, 1.45, 1.2
 
 
-class Trials:
+class ConventionScorer:
     """The scan has its poses as stored. The pairs do not depend on how those are read."""
 
     def __init__(self, scan: Scan, stored: np.ndarray) -> None:
-        colored = len(scan.color_frames) >= max(DEPTH_ONLY_SHARE * len(scan), 3)
+        colored = len(scan.color_frames) >= max(MIN_COLOR_FRAME_SHARE * len(scan), 3)
         usable = scan.color_frames if colored else list(range(len(scan)))
-        outline = cache(lambda index: glance_at(scan.load_without_color(index), SIDE // 4))
-        starts = np.unique(np.linspace(0, len(usable) - 2, PAIRS).astype(int))
+        outline = cache(
+            lambda index: make_frame_thumbnail(scan.load_without_color(index), SCORING_SIDE_PX // 4)
+        )
+        starts = np.unique(np.linspace(0, len(usable) - 2, SCORED_PAIRS).astype(int))
         # Every other pair is twice as far apart, which shows a small error of scale.
         pairs = {
-            (usable[start], _partner(usable, start, stored, outline, 1 + turn % 2))
+            (usable[start], _find_pair_partner(usable, start, stored, outline, 1 + turn % 2))
             for turn, start in enumerate(starts)
         }
         self._load(scan, stored, sorted({(min(pair), max(pair)) for pair in pairs}))
@@ -45,15 +47,21 @@ class Trials:
     def _load(self, scan: Scan, stored: np.ndarray, pairs: list[tuple[int, int]]) -> None:
         self._pairs = pairs
         self._frames = sorted({index for pair in self._pairs for index in pair})
-        self._layers = {index: Layer(glance_at(scan[index], SIDE), SAMPLES) for index in self._frames}
+        self._layers = {
+            index: PyramidLevel(make_frame_thumbnail(scan[index], SCORING_SIDE_PX), SCORING_POINTS)
+            for index in self._frames
+        }
         self._stored, self._intrinsics = stored, scan.stored[0].depth_optics.intrinsics()
 
     def score_identity(self) -> float:
         """That of the pairs laid straight on each other."""
-        each = [mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score for a, b in self._pairs]
+        each = [
+            measure_mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score
+            for a, b in self._pairs
+        ]
         return float(np.mean(each))
 
-    def score(self, readings: Sequence[Reading], offset: int = 0) -> np.ndarray:
+    def score(self, readings: Sequence[ScanConvention], offset: int = 0) -> np.ndarray:
         """For each, from 0 to 1: the share of carried points that agree in depth and brightness.
 
         With an `offset`, each frame takes the pose that is stored that many frames later.
@@ -74,51 +82,59 @@ class Trials:
             ]
         return self._combine(np.nan_to_num(each))
 
-    def _score_pair(self, source: Layer, target: Layer, target_from_source: np.ndarray) -> np.ndarray:
-        return mutual_agreement(source, target, target_from_source).score
+    def _score_pair(
+        self, source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
+    ) -> np.ndarray:
+        return measure_mutual_agreement(source, target, target_from_source).score
 
     def _combine(self, scores: np.ndarray) -> np.ndarray:
         """Reduce (pairs, readings) scores to one for each reading."""
         return scores.mean(axis=0)
 
 
-class RigTrials(Trials):
+class RigConventionScorer(ConventionScorer):
     """For a few cameras that are far apart, in any order: each is judged by the one that it meets best."""
 
     def __init__(self, scan: Scan, stored: np.ndarray) -> None:
         self._load(scan, stored, list(combinations([frames[0] for frames in scan.viewpoints], 2)))
 
-    def _score_pair(self, source: Layer, target: Layer, target_from_source: np.ndarray) -> np.ndarray:
-        return visible_agreement(source, target, target_from_source)
+    def _score_pair(
+        self, source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
+    ) -> np.ndarray:
+        return measure_visible_agreement(source, target, target_from_source)
 
     def _combine(self, scores: np.ndarray) -> np.ndarray:
         best = [scores[[frame in pair for pair in self._pairs]].max(axis=0) for frame in self._frames]
         return np.mean(best, axis=0)
 
 
-def score_readings(trials: Trials, readings: list[Reading], usual: Reading) -> np.ndarray:
+def score_conventions(
+    trials: ConventionScorer, readings: list[ScanConvention], usual: ScanConvention
+) -> np.ndarray:
     """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
     its path gets 0, unless it beats the one with no path at all."""
-    stills = list(dict.fromkeys(_standing_still(reading) for reading in readings))
+    stills = list(dict.fromkeys(_remove_translation(reading) for reading in readings))
     scores, floors = trials.score(readings), dict(zip(stills, trials.score(stills), strict=True))
     shorter = np.array(
         [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
     )
-    leads = odds_ratio(scores, np.array([floors[_standing_still(reading)] for reading in readings]))
-    return np.where(shorter & (leads < SLIGHTLY), 0, scores)
+    leads = compute_odds_ratio(
+        scores, np.array([floors[_remove_translation(reading)] for reading in readings])
+    )
+    return np.where(shorter & (leads < SLIGHT_ODDS_RATIO), 0, scores)
 
 
-def _standing_still(reading: Reading) -> Reading:
+def _remove_translation(reading: ScanConvention) -> ScanConvention:
     return replace(reading, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
 
 
-def odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
+def compute_odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
     """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
     return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)
 
 
-def _partner(
-    usable: list[int], start: int, stored: np.ndarray, outline: Callable[[int], Glance], times: int
+def _find_pair_partner(
+    usable: list[int], start: int, stored: np.ndarray, outline: Callable[[int], Thumbnail], times: int
 ) -> int:
     first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
     direction = 1 if start + farthest < len(usable) else -1
@@ -127,14 +143,14 @@ def _partner(
         cosine = (np.trace(stored[first, :3, :3].T @ stored[other, :3, :3]) - 1) / 2
         if (
             step == farthest
-            or cosine < np.cos(LEAST_TURN)
-            or measure_depth_change(outline(first), outline(other)) > LEAST_CHANGE
+            or cosine < np.cos(MIN_PAIR_ROTATION_RAD)
+            or measure_depth_change(outline(first), outline(other)) > MIN_PAIR_DEPTH_CHANGE
         ):
             return usable[start + direction * min(times * step, farthest)]
         step = min(2 * step, farthest)
 
 
-def measure_depth_change(first: Glance, second: Glance) -> float:
+def measure_depth_change(first: Thumbnail, second: Thumbnail) -> float:
     """Return the relative change of depth that a tenth of the pixels exceed."""
     if first.depth.shape != second.depth.shape:  # They are from different cameras.
         return np.inf

@@ -17,7 +17,7 @@ _TIME = r"(?P<hour>\d\d)\D?(?P<minute>\d\d)\D?(?P<second>\d\d)"
 _END = r"(?:(?P<point>\D?)(?P<fraction>\d{1,9}))?(?!\d)(?:\W?_?(?P<half>[ap])m(?![a-z]))?"
 # Of the layouts that all names fit, the one that gives the shortest recording is taken. Where the day and the
 # month could be exchanged, that decides only for a recording that runs past midnight.
-LAYOUTS = (
+DATE_LAYOUTS = (
     rf"{_YEAR}\D?{_MONTH}\D?{_DAY}\D{{0,4}}{_TIME}",
     rf"{_DAY}\D?{_MONTH}\D?{_SHORT_YEAR}\D{{1,4}}{_TIME}",
     rf"{_MONTH}\D?{_DAY}\D{{0,2}}{_SHORT_YEAR}\D{{1,4}}{_TIME}",
@@ -28,21 +28,21 @@ LAYOUTS = (
 TIME_OF_DAY = r"(?<!\d\D)(?P<hour>\d\d)(?P<mark>[-_:.])(?P<minute>\d\d)(?P=mark)(?P<second>\d\d)(?!\d)"
 
 
-class Dates(NamedTuple):
+class _Dates(NamedTuple):
     seconds: list[float]
     has_fractions: bool
 
 
-def parse_dates(names: list[str]) -> Dates | None:
+def _parse_dates_in_names(names: list[str]) -> _Dates | None:
     """Return the time in each name, or None unless all have one and the times span more than one second."""
-    readings = [dates for layout in LAYOUTS if (dates := _parse_layout(names, layout))]
+    readings = [dates for layout in DATE_LAYOUTS if (dates := _parse_date_layout(names, layout))]
     if readings:
         return min(readings, key=lambda dates: np.ptp(dates.seconds))
-    dates = _parse_layout(names, TIME_OF_DAY)
+    dates = _parse_date_layout(names, TIME_OF_DAY)
     return dates and dates._replace(seconds=_continue_past_midnight(dates.seconds))
 
 
-def _parse_layout(names: list[str], layout: str) -> Dates | None:
+def _parse_date_layout(names: list[str], layout: str) -> _Dates | None:
     pattern, fields, wholes = re.compile(rf"(?<!\d){layout}{_END}"), [], []
     for name in names:
         if (match := pattern.search(name.lower())) is None:
@@ -60,7 +60,7 @@ def _parse_layout(names: list[str], layout: str) -> Dates | None:
         int(own["fraction"] or 0) / 10 ** (len(own["fraction"]) if own["point"] in (".", ",") else digits)
         for own in fields
     ]
-    return Dates(np.add(wholes, fractions).tolist(), digits > 0)
+    return _Dates(np.add(wholes, fractions).tolist(), digits > 0)
 
 
 def _count_seconds(fields: dict[str, str]) -> float:

@@ -5,13 +5,13 @@ from typing import Protocol
 import cv2
 import numpy as np
 
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 
 # Neighbouring pixels are on different surfaces where depth steps by this many pixel widths (85 degrees).
-STEEPEST_SLOPE = 12.0
-NORMAL_WINDOW = 5
-LEAST_FACING = 0.1
+MAX_DEPTH_SLOPE = 12.0
+NORMAL_WINDOW_PX = 5
+MIN_INCIDENCE_COSINE = 0.1
 
 
 class PosedDepth(Protocol):
@@ -25,59 +25,59 @@ class PosedDepth(Protocol):
     def world_from_camera(self) -> np.ndarray: ...
 
 
-def in_image(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
+def project_normalized(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
     """Where world points fall in a view's depth image, from -0.5 to 0.5 inside it, and their depths."""
     local = transform_points(invert(view.world_from_camera), points)
     pixels = local / np.maximum(local[:, 2:], 1e-9) @ view.intrinsics[:2].T
     return np.where(local[:, 2:] > 0, (pixels + 0.5) / view.depth.shape[::-1] - 0.5, 1.0), local[:, 2]
 
 
-def depth_gaps(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
+def measure_depth_gaps(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
     """How far behind each world point the view measured a surface, or NaN; and the points' depths."""
-    places, depths = in_image(points, view)
+    places, depths = project_normalized(points, view)
     inside, measured = (np.abs(places) < 0.5).all(axis=1), np.zeros(len(points))
     x, y = ((places[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
     measured[inside] = view.depth[y, x]
     return np.where(measured > 0, measured - depths, np.nan), depths
 
 
-def cleaned(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
+def clean_depth(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     """Depth with its pinholes filled, and without the pixels that fly between two surfaces."""
     known = depth > 0
-    nearest = _around(np.where(known, depth, np.float32(np.inf)), np.minimum)
-    farthest = _around(depth, np.maximum)
-    step = np.float32(STEEPEST_SLOPE / intrinsics[0, 0]) * farthest
-    neighbours = _around(known.astype(np.float32), np.add)
+    nearest = _reduce_neighborhood(np.where(known, depth, np.float32(np.inf)), np.minimum)
+    farthest = _reduce_neighborhood(depth, np.maximum)
+    step = np.float32(MAX_DEPTH_SLOPE / intrinsics[0, 0]) * farthest
+    neighbours = _reduce_neighborhood(known.astype(np.float32), np.add)
     pinhole = ~known & (neighbours >= 4) & (farthest - nearest < step)
     flying = (depth - nearest > step) & (farthest - depth > step)
-    return np.where(pinhole, _around(depth, np.add) / np.maximum(neighbours, 1), depth * ~flying)
+    return np.where(pinhole, _reduce_neighborhood(depth, np.add) / np.maximum(neighbours, 1), depth * ~flying)
 
 
-def normals(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
+def estimate_depth_normals(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
     """(H, W, 3) unit normals in the camera's frame, facing it. They mean nothing where depth is unknown."""
     known = (depth > 0).astype(np.float32)
     total, count = (
-        cv2.blur(image, (NORMAL_WINDOW, NORMAL_WINDOW), borderType=cv2.BORDER_REFLECT)
+        cv2.blur(image, (NORMAL_WINDOW_PX, NORMAL_WINDOW_PX), borderType=cv2.BORDER_REFLECT)
         for image in (known / np.maximum(depth, 1e-6), known)
     )
     inverse = total / np.maximum(count, 1e-3)  # On a plane, inverse depth is linear in the pixel.
     down, across = np.gradient(inverse) if min(depth.shape) > 1 else (0 * inverse, 0 * inverse)
     x, y = across * np.float32(intrinsics[0, 0]), down * np.float32(intrinsics[1, 1])
-    directions = rays(intrinsics, depth.shape)
+    directions = make_pixel_rays(intrinsics, depth.shape)
     z = inverse - x * directions[..., 0] - y * directions[..., 1]
     return np.stack([x, y, z], axis=-1) / -np.sqrt(x * x + y * y + z * z + 1e-12)[..., None]
 
 
-def trust(depth: np.ndarray, intrinsics: np.ndarray, typical_depth: float) -> np.ndarray:
+def compute_fusion_weights(depth: np.ndarray, intrinsics: np.ndarray, typical_depth: float) -> np.ndarray:
     """Each pixel's weight in fusion: 1 for a surface seen head-on at the typical depth."""
-    directions = rays(intrinsics, depth.shape)
-    along = -np.einsum("ijk,ijk->ij", normals(depth, intrinsics), directions)
+    directions = make_pixel_rays(intrinsics, depth.shape)
+    along = -np.einsum("ijk,ijk->ij", estimate_depth_normals(depth, intrinsics), directions)
     facing = along / np.sqrt(np.einsum("ijk,ijk->ij", directions, directions))
     nearness = typical_depth / np.maximum(depth, typical_depth / 2)
-    return (depth > 0) * np.maximum(facing, LEAST_FACING) * nearness**2
+    return (depth > 0) * np.maximum(facing, MIN_INCIDENCE_COSINE) * nearness**2
 
 
-def resampled(
+def resample_nearest(
     image: np.ndarray, intrinsics: np.ndarray, new_intrinsics: np.ndarray, shape: tuple[int, ...]
 ) -> np.ndarray:
     """The nearest pixels of `image` for another pinhole at the same place, and 0 beyond its edge."""
@@ -90,7 +90,7 @@ def resampled(
     return image[np.ix_(*indices)] * np.outer(*inside)
 
 
-def _around(image: np.ndarray, combine: np.ufunc) -> np.ndarray:
+def _reduce_neighborhood(image: np.ndarray, combine: np.ufunc) -> np.ndarray:
     """`combine` over each pixel's 3x3 neighbourhood."""
     padded = np.pad(image, 1, mode="edge")
     rows = combine(combine(padded[:-2], padded[1:-1]), padded[2:])

@@ -8,19 +8,19 @@ from scipy.optimize import nnls
 from reconstruct.core.errors import InputError
 from reconstruct.scans.images import read_depth
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M
-from reconstruct.scans.options import unit_name
+from reconstruct.scans.options import format_length_unit
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.validation import sampled
+from reconstruct.scans.validation import sample_indices
 
 # What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
 DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)
-SAMPLED_FRAMES = 5
+EVIDENCE_FRAMES = 5
 
 # Sizes. The subject is what lies in the middle of the images.
-USUAL_DISTANCE_M = (0.25, 1.2)
+TYPICAL_DISTANCE_M = (0.25, 1.2)
 LIKELIEST_DISTANCE_M = 0.55
-RIVAL_DISTANCE_M = (0.15, 1.5)  # Another unit is a rival if it puts the subject here.
-MIN_RIVAL_RATIO = 3.0
+ALTERNATIVE_DISTANCE_M = (0.15, 1.5)  # Another unit is a rival if it puts the subject here.
+MIN_ALTERNATIVE_RATIO = 3.0
 MIN_SUSPECT_DISTANCE_M = 1.0  # From here on, the sensor's steps or noise are enough for doubt.
 
 # A stereo or structured-light camera's depths step by z^2 / Q, where Q is the focal length times the baseline
@@ -55,24 +55,26 @@ def check_depth_unit(scan: Scan) -> None:
     Raises:
         InputError: With the evidence, and the values of `--depth-unit` to choose between.
     """
-    frames = [scan.stored[index] for index in sampled(len(scan), SAMPLED_FRAMES)]
+    frames = [scan.stored[index] for index in sample_indices(len(scan), EVIDENCE_FRAMES)]
     unit = frames[0].depth_unit
     evidence = measure_evidence([read_depth(frame.images)[0] * frame.depth_unit for frame in frames], unit)
     distance = evidence.distance
     rivals = [
         other
         for other in DEPTH_UNITS
-        if max(other / unit, unit / other) >= MIN_RIVAL_RATIO
-        and RIVAL_DISTANCE_M[0] <= distance * other / unit <= RIVAL_DISTANCE_M[1]
+        if max(other / unit, unit / other) >= MIN_ALTERNATIVE_RATIO
+        and ALTERNATIVE_DISTANCE_M[0] <= distance * other / unit <= ALTERNATIVE_DISTANCE_M[1]
     ]
     if (reason := _find_doubt(evidence, has_rival=bool(rivals))) is None:
         return
     if evidence.conversion_factor is not None:
         rivals = [unit / evidence.conversion_factor]
     rivals.sort(key=lambda other: abs(np.log(distance * other / unit / LIKELIEST_DISTANCE_M)))
-    choices = ", ".join(f"{unit_name(other)} ({distance * other / unit:.2f} m)" for other in [*rivals, unit])
+    choices = ", ".join(
+        f"{format_length_unit(other)} ({distance * other / unit:.2f} m)" for other in [*rivals, unit]
+    )
     raise InputError(
-        f"The scale of {scan.path} is doubtful: read as {unit_name(unit)}, its subject is {distance:.2f} m "
+        f"The scale of {scan.path} is doubtful: read as {format_length_unit(unit)}, its subject is {distance:.2f} m "
         f"away, {reason}. Give the unit that matches the real distance: --depth-unit {choices}."
     )
 
@@ -105,7 +107,7 @@ def _find_doubt(evidence: DepthEvidence, *, has_rival: bool) -> str | None:
             return None
         if q > MAX_POSSIBLE_Q_M:
             return "and its disparity steps are finer than a depth camera's at that distance"
-    is_unusual = not USUAL_DISTANCE_M[0] <= distance <= USUAL_DISTANCE_M[1]
+    is_unusual = not TYPICAL_DISTANCE_M[0] <= distance <= TYPICAL_DISTANCE_M[1]
     is_plausible = PLAUSIBLE_MEDIAN_DEPTH_M[0] <= distance <= PLAUSIBLE_MEDIAN_DEPTH_M[1]
     if (is_unusual and has_rival) or not is_plausible:
         return f"which is {'far' if distance > LIKELIEST_DISTANCE_M else 'near'} for a workspace"

@@ -80,7 +80,7 @@ def compute_edge_field(color: np.ndarray) -> np.ndarray:
     return cv2.merge([(xx - yy) * scale, 2 * xy * scale])
 
 
-def double_angles(normals: np.ndarray) -> np.ndarray:
+def encode_double_angles(normals: np.ndarray) -> np.ndarray:
     """Return (N, 2) unit normals in the form that an edge field has."""
     x, y = normals.T
     return np.column_stack([x * x - y * y, 2 * x * y])

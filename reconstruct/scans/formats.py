@@ -7,11 +7,11 @@ from typing import NamedTuple, Unpack
 
 from reconstruct.core.errors import InputError
 from reconstruct.scans import archives
-from reconstruct.scans.convention_inference import settled
-from reconstruct.scans.files import contents, folded, starts_with
-from reconstruct.scans.hand_eye import with_tool_poses
+from reconstruct.scans.convention_inference import resolve_convention
+from reconstruct.scans.files import has_magic_bytes, list_folder, normalize_file_name
+from reconstruct.scans.hand_eye import apply_tool_poses
 from reconstruct.scans.intrinsics import apply_calibrations
-from reconstruct.scans.listing import Listing, usable_scan
+from reconstruct.scans.listing import Listing, assemble_scan
 from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
 from reconstruct.scans.pairing import verify_pairs, verify_pairs_by_texture
 from reconstruct.scans.readers import (
@@ -29,10 +29,10 @@ from reconstruct.scans.readers import (
     tum,
 )
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.sidecars import apply_pose_log, name_unused_files
+from reconstruct.scans.sidecars import apply_pose_log, warn_of_unused_files
 
 
-class Format(NamedTuple):
+class ScanFormat(NamedTuple):
     name: str
     matches: Callable[[Path], bool]  # True even for an incomplete scan, so its reader can say what it lacks.
     read: Callable[[Path, ScanOptions], Listing]
@@ -41,27 +41,27 @@ class Format(NamedTuple):
 
 # The first that matches is taken, so those that are known by little come last.
 FORMATS = (
-    Format("realsense-bag", realsense.matches, realsense.read, may_be_a_file=True),
-    Format("ros-bag", ros.matches, ros.read, may_be_a_file=True),
-    Format("frame-files", frame_files.matches, frame_files.read),
-    Format("tum", tum.matches, tum.read),
-    Format("3d-scanner-app", scanner_app.matches, scanner_app.read),
-    Format("record3d", record3d.matches_r3d, record3d.read_r3d),
-    Format("record3d-export", record3d.matches_export, record3d.read_export),
-    Format("stray-scanner", stray.matches, stray.read),
-    Format("polycam", polycam.matches, polycam.read),
-    Format("bop", bop.matches, bop.read),
-    Format("replica", replica.matches, replica.read),
-    Format("nerfstudio", nerfstudio.matches, nerfstudio.read),
-    Format("scannet", folders.matches_scannet, folders.read),
-    Format("open3d", folders.matches_open3d, folders.read),
-    Format("image-folders", folders.matches, folders.read),
+    ScanFormat("realsense-bag", realsense.matches, realsense.read, may_be_a_file=True),
+    ScanFormat("ros-bag", ros.matches, ros.read, may_be_a_file=True),
+    ScanFormat("frame-files", frame_files.matches, frame_files.read),
+    ScanFormat("tum", tum.matches, tum.read),
+    ScanFormat("3d-scanner-app", scanner_app.matches, scanner_app.read),
+    ScanFormat("record3d", record3d.matches_r3d, record3d.read_r3d),
+    ScanFormat("record3d-export", record3d.matches_export, record3d.read_export),
+    ScanFormat("stray-scanner", stray.matches, stray.read),
+    ScanFormat("polycam", polycam.matches, polycam.read),
+    ScanFormat("bop", bop.matches, bop.read),
+    ScanFormat("replica", replica.matches, replica.read),
+    ScanFormat("nerfstudio", nerfstudio.matches, nerfstudio.read),
+    ScanFormat("scannet", folders.matches_scannet, folders.read),
+    ScanFormat("open3d", folders.matches_open3d, folders.read),
+    ScanFormat("image-folders", folders.matches, folders.read),
 )
 ZIP_MAGIC = b"PK\x03\x04"
 
 # Unpacking an archive often adds a folder around a scan, and sometimes two.
-ENCLOSING_FOLDERS = 2
-NESTED_ARCHIVES = 2  # A Record3D file is a zip, and may be sent in one.
+MAX_ENCLOSING_FOLDERS = 2
+MAX_NESTED_ARCHIVES = 2  # A Record3D file is a zip, and may be sent in one.
 SKIMMED_FRAMES = 300
 
 
@@ -70,17 +70,17 @@ def read_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
 
     `path` is a folder, a zip or a bag. The options say what the files do not; docs/scans.md lists them.
     """
-    return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES)
+    return _read(Path(path).expanduser(), ScanOptions(**options), MAX_NESTED_ARCHIVES)
 
 
 def skim_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
     """`read_scan` that checks only some images of a long scan. Another may raise `BrokenFrameError` later."""
-    return _read(Path(path).expanduser(), ScanOptions(**options), NESTED_ARCHIVES, SKIMMED_FRAMES)
+    return _read(Path(path).expanduser(), ScanOptions(**options), MAX_NESTED_ARCHIVES, SKIMMED_FRAMES)
 
 
 def read_scan_of_known_object(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
     """`read_scan` that does not doubt the unit of depth, for a caller that fits a model of known size."""
-    return _read(Path(path).expanduser(), ScanOptions(**options, has_known_object=True), NESTED_ARCHIVES)
+    return _read(Path(path).expanduser(), ScanOptions(**options, has_known_object=True), MAX_NESTED_ARCHIVES)
 
 
 def find_scans(path: Location) -> list[Path]:
@@ -93,7 +93,7 @@ def find_scans(path: Location) -> list[Path]:
     return [top if outer.count(top) == 1 else place for top, place in zip(outer, places, strict=True)]
 
 
-def scan_name(path: Path) -> str:
+def get_scan_name(path: Path) -> str:
     """A link keeps its own name, and a file loses its suffix."""
     whole = Path(*path.absolute().parts) if path.name not in ("", "..") else path.resolve()
     return whole.stem if path.is_file() else whole.name
@@ -102,8 +102,10 @@ def scan_name(path: Path) -> str:
 def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | None = None) -> Scan:
     found = _require_scans(path)
     if len(found) > 1:
-        names = _some([place.relative_to(path) for place, _ in found])
-        advice = "Unpack it, and give the folder." if archives_left < NESTED_ARCHIVES else "Give one of them."
+        names = _format_paths([place.relative_to(path) for place, _ in found])
+        advice = (
+            "Unpack it, and give the folder." if archives_left < MAX_NESTED_ARCHIVES else "Give one of them."
+        )
         raise InputError(f"{path} holds {len(found)} scans ({names}). {advice}")
     place, format = found[0]
     if format is None:
@@ -113,21 +115,21 @@ def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | No
     if options.poses == TRACK:
         listing.entries = [replace(entry, pose=None) for entry in listing.entries]
     else:
-        listing = with_tool_poses(listing, place, options)
+        listing = apply_tool_poses(listing, place, options)
         apply_pose_log(listing, place)
-    listing.warnings += name_unused_files(listing, place, options)
-    scan = usable_scan(path, format.name, listing, sample)
+    listing.warnings += warn_of_unused_files(listing, place, options)
+    scan = assemble_scan(path, format.name, listing, sample)
     scan = replace(scan, trusts_pairs=True) if options.pairs == AS_STATED else verify_pairs(scan, listing)
-    scan = settled(scan, listing.convention, options)
+    scan = resolve_convention(scan, listing.convention, options)
     return (scan if scan.trusts_pairs else verify_pairs_by_texture(scan, listing)).with_held_out_frames()
 
 
 def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:
     if not archives_left:
-        raise InputError(f"{archive} is a zip inside {NESTED_ARCHIVES} others. Unpack it.")
-    scratch = archives.Scratch()
+        raise InputError(f"{archive} is a zip inside {MAX_NESTED_ARCHIVES} others. Unpack it.")
+    scratch = archives.TemporaryFolder()
     folder = scratch.folder / archive.stem  # The name of a TUM scan says which camera took it.
-    archives.unpack(archive, folder)
+    archives.unpack_archive(archive, folder)
     try:
         scan = _read(folder, options, archives_left - 1, sample)
     except InputError as error:
@@ -136,16 +138,16 @@ def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sampl
     return replace(scan, scratch=(scratch, scan.scratch))
 
 
-def _require_scans(path: Path) -> list[tuple[Path, Format | None]]:
+def _require_scans(path: Path) -> list[tuple[Path, ScanFormat | None]]:
     """The scans at or under `path`. That in a zip has no format yet."""
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the folder or the file of a scan.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if starts_with(path, ZIP_MAGIC):
+    if has_magic_bytes(path, ZIP_MAGIC):
         return [(path, None)]
-    if found := _search(path, ENCLOSING_FOLDERS):
+    if found := _search_for_scans(path, MAX_ENCLOSING_FOLDERS):
         return found
     known = ", ".join(format.name for format in FORMATS)
     if not path.is_dir():
@@ -153,25 +155,31 @@ def _require_scans(path: Path) -> list[tuple[Path, Format | None]]:
             f"{path} is not a zip, a ROS bag or an MCAP file. If it is one, it is damaged: copy it again. "
             "Otherwise give the folder of a scan; if this is another kind of archive, unpack it."
         )
-    inside = [Path(entry.name) for entry in contents(path).values()]
-    problem = f"is not a scan in a known format: it holds {_some(inside)}" if inside else "is empty"
+    inside = [Path(entry.name) for entry in list_folder(path).values()]
+    problem = f"is not a scan in a known format: it holds {_format_paths(inside)}" if inside else "is empty"
     raise InputError(f"{path} {problem}. Give colour and depth images in one of these formats: {known}.")
 
 
-def _search(path: Path, levels: int) -> list[tuple[Path, Format | None]]:
+def _search_for_scans(path: Path, levels: int) -> list[tuple[Path, ScanFormat | None]]:
     is_folder = path.is_dir()
     for format in FORMATS:
         if (is_folder or format.may_be_a_file) and format.matches(path):
             return [(path, format)]
-    inside = contents(path).values() if levels >= 0 else []
-    found = [scan for each in inside if levels or not each.is_dir() for scan in _search(each, levels - 1)]
+    inside = list_folder(path).values() if levels >= 0 else []
+    found = [
+        scan for each in inside if levels or not each.is_dir() for scan in _search_for_scans(each, levels - 1)
+    ]
     # An archive beside what was unpacked from it is not a second scan.
-    unpacked = {folded(place.relative_to(path).parts[0]) for place, _ in found}
-    packed = (each for each in inside if folded(each.stem) not in unpacked and each.suffix.lower() != ".npz")
-    zips = (each for each in packed if starts_with(each, ZIP_MAGIC))
+    unpacked = {normalize_file_name(place.relative_to(path).parts[0]) for place, _ in found}
+    packed = (
+        each
+        for each in inside
+        if normalize_file_name(each.stem) not in unpacked and each.suffix.lower() != ".npz"
+    )
+    zips = (each for each in packed if has_magic_bytes(each, ZIP_MAGIC))
     found += [(each, None) for each in zips if archives.may_hold_a_scan(each)]
     return sorted(found, key=lambda scan: scan[0])
 
 
-def _some(paths: list[Path]) -> str:
+def _format_paths(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else "")

@@ -9,11 +9,11 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.dates import parse_dates
-from reconstruct.scans.timeline import associate, pair_nearest
+from reconstruct.scans.dates import _parse_dates_in_names
+from reconstruct.scans.timeline import associate_timestamps, pair_nearest
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
-DUPLICATE = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
+COPY_SUFFIX = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
 MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
 COUNTER_LIMITS = (999, 9999, 65_535, 99_999, 235_959, 999_999)
 MAX_WRAP_STEPS = 3
@@ -21,7 +21,7 @@ MAX_WRAP_STEPS = 3
 SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[._-](\d{1,9})(?!\d)"
 # Numbers that are times, with their units. Redwood's names are an index and microseconds. The others count
 # from 1970.
-CLOCKS = {
+CLOCK_UNITS_S = {
     r"(?<=^\d{7}-)\d{12}": 1e-6,
     r"1\d{12}(?:\.\d+)?": 1e-3,
     r"1\d{15}(?:\.\d+)?": 1e-6,
@@ -47,20 +47,24 @@ def key_frames(*streams: Sequence[Path]) -> FrameKeys:
     """
     # Where every name looks like a copy's, as after renaming them all at once, none is one.
     kept = [
-        [path for path in paths if not re.search(DUPLICATE, path.stem.lower())] or list(paths)
+        [path for path in paths if not re.search(COPY_SUFFIX, path.stem.lower())] or list(paths)
         for paths in streams
     ]
     names = [path.stem for paths in kept for path in paths]
     times = parse_times(names, [len(paths) for paths in kept])
-    streams_by_key = [_index(*pair) for pair in zip(kept, times or _parse_counters(kept), strict=True)]
+    streams_by_key = [_index_by_key(*pair) for pair in zip(kept, times or _parse_counters(kept), strict=True)]
     # Dates in whole seconds are too coarse to interpolate poses at, so they serve as counters.
-    is_coarse = (dates := parse_dates(names)) is not None and not dates.has_fractions
+    is_coarse = (dates := _parse_dates_in_names(names)) is not None and not dates.has_fractions
     return FrameKeys(streams_by_key, times is not None and not is_coarse)
 
 
 def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None:
     """Return the seconds in the names, split into streams of `counts`, or None unless all hold a time."""
-    parsers: list[Callable[[list[str]], list[float] | None]] = [_parse_dates, _parse_stamps, _parse_clock]
+    parsers: list[Callable[[list[str]], list[float] | None]] = [
+        _parse_date_seconds,
+        _parse_ros_stamps,
+        _parse_clock,
+    ]
     for parse in [*parsers, _parse_decimals] if names else ():
         if (times := parse(names)) is None:
             continue
@@ -95,7 +99,7 @@ def pair_keys(
         return {}
     enough = min(len(depths), len(others))
     if are_times:
-        pairs = associate(depths, others, warnings, kind)
+        pairs = associate_timestamps(depths, others, warnings, kind)
         if 2 * len(pairs) < enough and len(depths) == len(others):
             warnings.append(
                 BuildWarning(
@@ -131,11 +135,11 @@ def _search_all(pattern: str, names: list[str]) -> list[re.Match[str]] | None:
     return matches if len(matches) == len(names) else None
 
 
-def _parse_dates(names: list[str]) -> list[float] | None:
-    return None if (dates := parse_dates(names)) is None else dates.seconds
+def _parse_date_seconds(names: list[str]) -> list[float] | None:
+    return None if (dates := _parse_dates_in_names(names)) is None else dates.seconds
 
 
-def _parse_stamps(names: list[str]) -> list[float] | None:
+def _parse_ros_stamps(names: list[str]) -> list[float] | None:
     """Parse ROS's seconds and nanoseconds, of which the second part is often not padded."""
     matches = _search_all(SECONDS_AND_NANOSECONDS, names)
     if matches is None or max(len(match[2]) for match in matches) < 9:
@@ -146,7 +150,7 @@ def _parse_stamps(names: list[str]) -> list[float] | None:
 
 
 def _parse_clock(names: list[str]) -> list[float] | None:
-    for pattern, unit in CLOCKS.items():
+    for pattern, unit in CLOCK_UNITS_S.items():
         if matches := _search_all(rf"(?<![\d.])(?:{pattern})(?!\d)", names):
             return [float(match[0]) * unit for match in matches]
     return None
@@ -168,7 +172,9 @@ def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
     """Use the one number that varies among a stream's names. Where several do, all of them give the order."""
     numbers = [_list_varying_numbers([path.stem for path in paths]) for paths in streams]
     if all(len(own) == 1 for stream in numbers for own in stream):
-        return _unwrap([[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers])
+        return _unwrap_counter(
+            [[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers]
+        )
     for place in (0, -1):
         columns = [[own[place] for own in stream] for stream in numbers]
         is_counter = all(map(_is_counter, columns, numbers))
@@ -184,7 +190,7 @@ def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
     return keys
 
 
-def _unwrap(streams: list[list[float]]) -> list[list[float]]:
+def _unwrap_counter(streams: list[list[float]]) -> list[list[float]]:
     """Continue a counter that overflowed, as from 9999 to 0000, or a time of day from 235959 to 000000."""
     numbers = np.unique([number for stream in streams for number in stream])
     if len(numbers) < 4:
@@ -216,10 +222,10 @@ def _list_varying_numbers(names: list[str]) -> list[tuple[int, ...]]:
     return [tuple(own[place] for place in varying or [-1]) for own in numbers]
 
 
-def _index(paths: list[Path], keys: list[float]) -> dict[float, Path]:
+def _index_by_key(paths: list[Path], keys: list[float]) -> dict[float, Path]:
     found: dict[float, Path] = {}
     # Beside an array, a picture of the same name is a preview.
-    for path, key in sorted(zip(paths, keys, strict=True), key=lambda pair: is_array(pair[0])):
+    for path, key in sorted(zip(paths, keys, strict=True), key=lambda pair: is_array_file(pair[0])):
         if key in found and found[key].stem != path.stem:
             raise InputError(
                 f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
@@ -228,5 +234,5 @@ def _index(paths: list[Path], keys: list[float]) -> dict[float, Path]:
     return dict(sorted(found.items()))
 
 
-def is_array(path: Path) -> bool:
+def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in ARRAY_SUFFIXES

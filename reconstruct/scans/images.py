@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.limits import MOST_PIXELS, POSSIBLE_MEDIAN_DEPTH_M
+from reconstruct.scans.limits import MAX_IMAGE_PIXELS, POSSIBLE_MEDIAN_DEPTH_M
 
 Size = tuple[int, int]  # width, height
 
@@ -24,9 +24,9 @@ DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|np[yz])"
 DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # Its name in an `.npz` file.
 
 # Kinect recordings mark a pixel without depth by the largest 16-bit value.
-SATURATED = 65535
-LARGEST_STORED = 1e9  # Some sensors write the largest float for the same.
-ARKIT_CONFIDENCE = 2.0  # The highest.
+SATURATED_DEPTH = 65535
+MAX_STORED_DEPTH = 1e9  # Some sensors write the largest float for the same.
+MAX_ARKIT_CONFIDENCE = 2.0  # The highest.
 
 DAMAGED = "is cut short, damaged or not an image"
 
@@ -42,7 +42,7 @@ class BrokenFrameError(InputError):
         self.problem = problem
 
 
-class Source(Protocol):
+class ImageSource(Protocol):
     """Where an image is stored. Its methods raise `BrokenFrameError`, and may be called from any thread."""
 
     @property
@@ -56,10 +56,10 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class Images:
-    depth: Source
-    color: Source | None = None
-    confidence: Source | None = None
+class FrameImages:
+    depth: ImageSource
+    color: ImageSource | None = None
+    confidence: ImageSource | None = None
     depth_unit: float | None = None  # In metres. By default whole numbers are millimetres, and floats metres.
     highest_confidence: float = 1.0
 
@@ -73,13 +73,13 @@ class ImageFile:
         if suffix == ".npz":
             return read_archived_array(self.path, _choose_depth_array(self.path))
         if suffix not in (".exr", ".npy"):
-            return decode(self.path, self.path)
-        with _decoding(self.path):
+            return decode_image(self.path, self.path)
+        with _translate_decode_errors(self.path):
             return _read_exr(self.path) if suffix == ".exr" else _read_array(self.path)
 
     def checked_size(self) -> Size:
         """Reads every byte without a full decode: a PNG has checksums, and a JPEG decodes at an eighth."""
-        with _decoding(self.path), Image.open(self.path) as image:
+        with _translate_decode_errors(self.path), Image.open(self.path) as image:
             size = check_size(image.size, self.path)
             if image.format == "PNG":
                 image.verify()
@@ -89,50 +89,50 @@ class ImageFile:
         return size
 
 
-def file_at(path: Path | None) -> ImageFile | None:
+def make_image_file(path: Path | None) -> ImageFile | None:
     return None if path is None else ImageFile(path)
 
 
-def image_files(depth: Path, color: Path | None = None, unit: float | None = None) -> Images:
-    return Images(ImageFile(depth), file_at(color), depth_unit=unit)
+def make_frame_images(depth: Path, color: Path | None = None, unit: float | None = None) -> FrameImages:
+    return FrameImages(ImageFile(depth), make_image_file(color), depth_unit=unit)
 
 
 def list_arrays(path: Path) -> list[str]:
     """Return the names of the arrays in an `.npz` file."""
-    with _decoding(path), zipfile.ZipFile(path) as archive:
+    with _translate_decode_errors(path), zipfile.ZipFile(path) as archive:
         return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
 def read_archived_array(path: Path, name: str) -> np.ndarray:
     """Read one array of an `.npz` file. Its size is checked before it is unpacked."""
-    with _decoding(path), zipfile.ZipFile(path) as archive:
+    with _translate_decode_errors(path), zipfile.ZipFile(path) as archive:
         check_size((math.ceil(archive.getinfo(f"{name}.npy").file_size / 8), 1), path)
         with archive.open(f"{name}.npy") as member:
             return _drop_single_channel(np.lib.format.read_array(member, allow_pickle=False))
 
 
-def phone_images(
-    depth: Path, color: Path | None, confidence: Path | None, highest: float = ARKIT_CONFIDENCE
-) -> Images:
-    return Images(ImageFile(depth), file_at(color), file_at(confidence), None, highest)
+def make_phone_images(
+    depth: Path, color: Path | None, confidence: Path | None, highest: float = MAX_ARKIT_CONFIDENCE
+) -> FrameImages:
+    return FrameImages(ImageFile(depth), make_image_file(color), make_image_file(confidence), None, highest)
 
 
 def check_size(size: Size, path: Path) -> Size:
-    if size[0] * size[1] > MOST_PIXELS:
-        raise _too_large(path)
+    if size[0] * size[1] > MAX_IMAGE_PIXELS:
+        raise _make_size_error(path)
     return size
 
 
-def decode(file: Path | IO[bytes], path: Path) -> np.ndarray:
+def decode_image(file: Path | IO[bytes], path: Path) -> np.ndarray:
     """The pixels as stored: an EXIF rotation is not applied, because the intrinsics do not follow it."""
-    with _decoding(path), Image.open(file) as image:
+    with _translate_decode_errors(path), Image.open(file) as image:
         check_size(image.size, path)
         return np.asarray(
             image if image.mode[0] in "IF" or image.mode in ("L", "RGB") else image.convert("RGB")
         )
 
 
-def read_color(source: Source) -> np.ndarray:
+def read_color(source: ImageSource) -> np.ndarray:
     stored = source.pixels()
     if stored.dtype.kind == "f":
         stored = (255 * np.nan_to_num(stored).clip(0, 1)).round()
@@ -143,7 +143,7 @@ def read_color(source: Source) -> np.ndarray:
     return np.array(channels[..., :3] if channels.shape[2] >= 3 else channels[..., [0, 0, 0]], order="C")
 
 
-def read_depth(images: Images) -> tuple[np.ndarray, float]:
+def read_depth(images: FrameImages) -> tuple[np.ndarray, float]:
     """The stored values as float32, with 0 for unknown, and the unit that the format gives them."""
     stored = images.depth.pixels()
     if stored.ndim != 2 or stored.itemsize < 2 or stored.dtype.kind not in "uif":
@@ -151,7 +151,7 @@ def read_depth(images: Images) -> tuple[np.ndarray, float]:
         raise BrokenFrameError(images.depth.path, f"is not a 16-bit or float depth image (it is {kind})")
     with np.errstate(all="ignore"):
         values = stored.astype(np.float32)
-        known = (values > 1 / LARGEST_STORED) & (values != SATURATED) & (values < LARGEST_STORED)
+        known = (values > 1 / MAX_STORED_DEPTH) & (values != SATURATED_DEPTH) & (values < MAX_STORED_DEPTH)
     depth, unit = np.where(known, values, 0), images.depth_unit
     if stored.dtype.kind != "f":
         return depth, unit or 0.001
@@ -160,7 +160,7 @@ def read_depth(images: Images) -> tuple[np.ndarray, float]:
     return depth, unit if unit and not is_converted else 1.0
 
 
-def read_confidence(images: Images) -> np.ndarray | None:
+def read_confidence(images: FrameImages) -> np.ndarray | None:
     if images.confidence is None:
         return None
     levels = np.atleast_3d(images.confidence.pixels())[..., 0].astype(np.float32)
@@ -168,21 +168,23 @@ def read_confidence(images: Images) -> np.ndarray | None:
 
 
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def _translate_decode_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except BrokenFrameError:
         raise
     except Image.DecompressionBombError as error:
-        raise _too_large(path) from error
+        raise _make_size_error(path) from error
     except FileNotFoundError as error:
         raise BrokenFrameError(path, "is listed but missing") from error
     except Exception as error:  # Decoders meet damage with errors of every kind.
         raise BrokenFrameError(path, DAMAGED) from error
 
 
-def _too_large(path: Path) -> BrokenFrameError:
-    return BrokenFrameError(path, f"has over {MOST_PIXELS // 1_000_000} million pixels, which is the limit")
+def _make_size_error(path: Path) -> BrokenFrameError:
+    return BrokenFrameError(
+        path, f"has over {MAX_IMAGE_PIXELS // 1_000_000} million pixels, which is the limit"
+    )
 
 
 def _read_array(path: Path) -> np.ndarray:

@@ -15,18 +15,20 @@ from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration_files import (
     COLOR,
     DEPTH,
-    LAYOUT,
+    INTRINSICS_LAYOUT,
     SHARED,
     CalibrationFile,
     calibration_from_numbers,
     read_calibration_file,
 )
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.files import contents, is_small_file, number_in
+from reconstruct.scans.files import is_small_file, list_folder, parse_float
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import Intrinsics, ScanOptions
 
-Cameras = tuple[Calibration, Calibration]  # Of color and of depth. They are one object if one serves both.
+CalibrationPair = tuple[
+    Calibration, Calibration
+]  # Of color and of depth. They are one object if one serves both.
 
 OVERRULED_UNIT = "the depth unit (the scan has its own, which --depth-unit replaces)"
 
@@ -34,43 +36,43 @@ OVERRULED_UNIT = "the depth unit (the scan has its own, which --depth-unit repla
 INTRINSICS_FILE = (
     r".*intrinsic.*\.(txt|json|ya?ml)|calibration\.txt|(cam_)?k\.txt|.*camera_(info\.ya?ml|matrix\.csv)"
 )
-SUFFIXES = r"\.(txt|csv|json|ya?ml|xml|np[yz]|ini|cfg)"
+CALIBRATION_SUFFIXES = r"\.(txt|csv|json|ya?ml|xml|np[yz]|ini|cfg)"
 # These are used as far as they can be read, and named otherwise.
 CALIBRATION_FILE = (
     r"(.*(intrinsic|calib|camchain|distortion|depth.?(scale|unit)|cam(era)?.?(matrix|param|info)).*"
-    rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?|d){SUFFIXES}"
+    rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?|d){CALIBRATION_SUFFIXES}"
 )
 # These may hold a calibration among other things.
 SETTINGS_FILE = (
-    rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){SUFFIXES}"
+    rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){CALIBRATION_SUFFIXES}"
     r"|[^.]*\.ya?ml|(capture|recording|session|dataset|scan|sensor|device)\.json"
 )
 
 
-def given_calibration(given: Intrinsics) -> Calibration:
+def parse_calibration(given: Intrinsics) -> Calibration:
     """Return the color camera in a file, a matrix, or fx, fy, cx and cy, which may be in a string."""
-    return _parse_given(given, "--intrinsics")[0]
+    return _parse_option(given, "--intrinsics")[0]
 
 
-def stated(options: ScanOptions) -> Calibration | None:
+def get_user_color_camera(options: ScanOptions) -> Calibration | None:
     """Return the color camera that the user gives, if any."""
-    return None if options.intrinsics is None else given_calibration(options.intrinsics)
+    return None if options.intrinsics is None else parse_calibration(options.intrinsics)
 
 
-def stated_depth(options: ScanOptions) -> Calibration | None:
+def get_user_depth_camera(options: ScanOptions) -> Calibration | None:
     """Return the depth camera that the user gives apart from the color camera, if any."""
     if options.depth_intrinsics is not None:
-        return _parse_given(options.depth_intrinsics, "--depth-intrinsics")[1]
+        return _parse_option(options.depth_intrinsics, "--depth-intrinsics")[1]
     if options.intrinsics is None:
         return None
-    color, depth = _parse_given(options.intrinsics, "--intrinsics")
+    color, depth = _parse_option(options.intrinsics, "--intrinsics")
     return None if depth is color else depth
 
 
 def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
     """Give the entries the user's intrinsics, and any depth unit that comes with their calibration."""
-    given, given_depth = stated(options), stated_depth(options)
-    override = cache(lambda color, depth: _override(color, depth, given, given_depth))
+    given, given_depth = get_user_color_camera(options), get_user_depth_camera(options)
+    override = cache(lambda color, depth: _override_cameras(color, depth, given, given_depth))
     has_own_unit = listing.convention.is_depth_unit_stated
     unused_keys: dict[str, None] = {}
     for number, entry in enumerate(listing.entries):
@@ -104,37 +106,37 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
 
 def find_calibrations(
     options: ScanOptions, *folders: Path | None, ignoring: str = "", default: Calibration | None = None
-) -> Cameras | None:
+) -> CalibrationPair | None:
     """Return the cameras of the first folder that has any, or else the user's, or else the `default`.
 
     Distortion and the depth unit may be in further files. Those whose names match `ignoring` are passed over.
     """
-    given = stated(options)
+    given = get_user_color_camera(options)
     try:
         files = _read_folders(folders, ignoring, required=(given or default) is None)
-        return _combine(files, given or default)
+        return _combine_files(files, given or default)
     except InputError:
         if given is None:
             raise
         return given, given
 
 
-def read_calibrations(paths: Iterable[Path]) -> Cameras:
+def read_calibrations(paths: Iterable[Path]) -> CalibrationPair:
     """Read the cameras from one or more files that must each hold one. Names say which is which."""
-    cameras = _combine([_read_with_camera(path) for path in paths], None)
+    cameras = _combine_files([_read_with_camera(path) for path in paths], None)
     assert cameras is not None
     return cameras
 
 
-def no_intrinsics(folder: Path, name: str = "intrinsics.txt") -> InputError:
+def make_no_intrinsics_error(folder: Path, name: str = "intrinsics.txt") -> InputError:
     return InputError(
-        f"{folder} has no intrinsics. Add {name} with {LAYOUT}, or give --intrinsics FX,FY,CX,CY."
+        f"{folder} has no intrinsics. Add {name} with {INTRINSICS_LAYOUT}, or give --intrinsics FX,FY,CX,CY."
     )
 
 
-def _parse_given(given: Intrinsics, flag: str) -> Cameras:
+def _parse_option(given: Intrinsics, flag: str) -> CalibrationPair:
     if isinstance(given, str | PathLike):
-        numbers = np.array([number_in(field) for field in str(given).replace(",", " ").split()])
+        numbers = np.array([parse_float(field) for field in str(given).replace(",", " ").split()])
         if len(numbers) < 2 or np.isnan(numbers).all() or Path(given).expanduser().exists():
             return read_calibrations([Path(given).expanduser()])
     else:
@@ -143,9 +145,9 @@ def _parse_given(given: Intrinsics, flag: str) -> Cameras:
     return camera, camera
 
 
-def _override(
+def _override_cameras(
     color: Calibration, depth: Calibration, given: Calibration | None, given_depth: Calibration | None
-) -> Cameras:
+) -> CalibrationPair:
     """`given` is the color camera, and the depth's too if they share a view. Each keeps its stored lens."""
 
     def with_lens_of(new: Calibration, old: Calibration) -> Calibration:
@@ -175,7 +177,7 @@ def _read_folders(folders: Sequence[Path | None], ignoring: str, *, required: bo
     optional: list[CalibrationFile] = []
     errors = []
     for folder in folders:
-        for name, path in contents(folder).items():
+        for name, path in list_folder(folder).items():
             if re.fullmatch(ignoring, name):
                 continue
             if re.fullmatch(INTRINSICS_FILE, name):
@@ -205,10 +207,10 @@ def _read_folders(folders: Sequence[Path | None], ignoring: str, *, required: bo
     return files + [file for file in optional if file not in files and is_consistent(file)]
 
 
-def _combine(files: list[CalibrationFile], default: Calibration | None) -> Cameras | None:
+def _combine_files(files: list[CalibrationFile], default: Calibration | None) -> CalibrationPair | None:
     """Join what several files say into one calibration for color and one for depth."""
     by_role = {
-        role: _choose_agreed([file.cameras[role] for file in files if role in file.cameras])
+        role: _choose_consistent([file.cameras[role] for file in files if role in file.cameras])
         for role in (COLOR, DEPTH, SHARED)
     }
     color = by_role[COLOR] or by_role[SHARED] or by_role[DEPTH] or default
@@ -234,7 +236,7 @@ def _combine(files: list[CalibrationFile], default: Calibration | None) -> Camer
     return completed, completed if depth is color and DEPTH not in lenses else complete(depth, DEPTH)
 
 
-def _choose_agreed(cameras: list[Calibration]) -> Calibration | None:
+def _choose_consistent(cameras: list[Calibration]) -> Calibration | None:
     """Of cameras that must be the same, return one that has distortion, if any has."""
     for other in cameras[1:]:
         if not np.allclose(cameras[0].matrix, other.matrix):

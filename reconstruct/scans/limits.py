@@ -4,17 +4,17 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError
 
-MOST_PIXELS = 64_000_000  # A phone's largest photo has 48 million.
-MOST_FRAMES = 200_000  # Nearly an hour at 60 Hz.
-MOST_FILES = 5 * MOST_FRAMES
-MOST_UNPACKED_BYTES = 200 << 30
-LONGEST_PATH_M = 500.0  # The diagonal of the box around the cameras.
+MAX_IMAGE_PIXELS = 64_000_000  # A phone's largest photo has 48 million.
+MAX_SCAN_FRAMES = 200_000  # Nearly an hour at 60 Hz.
+MAX_SCAN_FILES = 5 * MAX_SCAN_FRAMES
+MAX_UNPACKED_BYTES = 200 << 30
+MAX_PATH_EXTENT_M = 500.0  # The diagonal of the box around the cameras.
 POSSIBLE_MEDIAN_DEPTH_M = (0.03, 15.0)
 PLAUSIBLE_MEDIAN_DEPTH_M = (0.1, 4.5)  # Outside this there is a warning.
 
 
 def check_frame_count(count: int, source: Path) -> None:
-    if count > MOST_FRAMES:
+    if count > MAX_SCAN_FRAMES:
         raise InputError(
-            f"{source} has {count:,} frames, and the limit is {MOST_FRAMES:,}. Give a part of the scan."
+            f"{source} has {count:,} frames, and the limit is {MAX_SCAN_FRAMES:,}. Give a part of the scan."
         )

@@ -9,37 +9,37 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import made_rigid
+from reconstruct.core.transforms import orthonormalize_pose
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.conventions import Reading
+from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import read_json
 from reconstruct.scans.images import (
     BrokenFrameError,
+    FrameImages,
     ImageFile,
-    Images,
+    ImageSource,
     Size,
-    Source,
     read_confidence,
     read_depth,
 )
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan, StoredFrame
-from reconstruct.scans.validation import sampled
+from reconstruct.scans.validation import sample_indices
 
-SAMPLED_RUN = 10
+SAMPLED_RUN_FRAMES = 10
 MIN_FRAMES_FOR_PROGRESS = 400
 # For formats that have no clock. This is the rate of most depth cameras.
-FRAMES_PER_SECOND = 30.0
+DEFAULT_FRAME_RATE_HZ = 30.0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Entry:
+class FrameEntry:
     """A frame as its format describes it, with nothing checked yet."""
 
-    images: Images
+    images: FrameImages
     color_calibration: Calibration
     depth_calibration: Calibration  # The same object as the colour's, where one serves for both.
     pose: np.ndarray | None  # As stored. The listing's `reading` says what it means.
@@ -51,11 +51,13 @@ class Entry:
 
 @dataclass
 class Listing:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[FrameEntry] = field(default_factory=list)
     skipped: list[BrokenFrameError] = field(default_factory=list)
     warnings: list[BuildWarning] = field(default_factory=list)
-    convention: Reading = field(default_factory=Reading)
-    unpaired_photos: dict[int, Source] = field(default_factory=dict)  # Those without depth, by frame number.
+    convention: ScanConvention = field(default_factory=ScanConvention)
+    unpaired_photos: dict[int, ImageSource] = field(
+        default_factory=dict
+    )  # Those without depth, by frame number.
     used_files: set[Path] = field(default_factory=set)  # Files of poses or calibration that were read.
 
     def skip(self, path: Path, problem: str) -> None:
@@ -75,39 +77,39 @@ class Listing:
             return None
 
 
-class _Checked(NamedTuple):
+class _ImageInfo(NamedTuple):
     depth_size: Size
     color_size: Size | None
     depth_unit: float
 
 
-def usable_scan(path: Path, format: str, listing: Listing, sample: int | None = None) -> Scan:
+def assemble_scan(path: Path, format: str, listing: Listing, sample: int | None = None) -> Scan:
     """Check every image and pose, so that a frame which is counted can also be read. Poses stay as stored.
 
     With a `sample`, the images of that many frames speak for the others, if they are all sound and alike.
     """
     check_frame_count(len(listing.entries), path)
     skipped, warnings = list(listing.skipped), list(listing.warnings)
-    poses = _valid_poses(listing.entries, skipped, warnings)
+    poses = _select_valid_poses(listing.entries, skipped, warnings)
     entries = list(poses)
-    presumed = _presumed_sound(entries, sample) if sample and len(entries) > sample else {}
-    sound = presumed or _sound_images(entries, skipped)
+    presumed = _check_image_sample(entries, sample) if sample and len(entries) > sample else {}
+    sound = presumed or _check_all_images(entries, skipped)
     if not sound:
         example = f": {skipped[-1]}" if skipped else ""
         raise InputError(
             f"{path} has no usable frame with depth{example}. "
             "Copy or export the scan again, with its 16-bit depth images."
         )
-    frames = _frames_of_usual_size(path, sound, poses, skipped)
-    warnings = ([_skip_warning(skipped, len(frames))] if skipped else []) + warnings
+    frames = _make_frames(path, sound, poses, skipped)
+    warnings = ([_make_skip_warning(skipped, len(frames))] if skipped else []) + warnings
     return Scan(path, format, frames, warnings, sample=sample if presumed else None)
 
 
-def _valid_poses(
-    entries: list[Entry], skipped: list[BrokenFrameError], warnings: list[BuildWarning]
-) -> dict[Entry, np.ndarray | None]:
+def _select_valid_poses(
+    entries: list[FrameEntry], skipped: list[BrokenFrameError], warnings: list[BuildWarning]
+) -> dict[FrameEntry, np.ndarray | None]:
     """The entries that have a valid pose, with it. If none has, all of them, with None."""
-    poses = {entry: None if entry.pose is None else made_rigid(entry.pose) for entry in entries}
+    poses = {entry: None if entry.pose is None else orthonormalize_pose(entry.pose) for entry in entries}
     lost = [entry for entry, pose in poses.items() if pose is None]
     if len(lost) == len(poses):
         if any(entry.pose is not None for entry in entries):
@@ -126,7 +128,7 @@ def _valid_poses(
     return {entry: pose for entry, pose in poses.items() if pose is not None}
 
 
-def _find_usual_sizes(sound: dict[Entry, _Checked]) -> dict[Entry, tuple[Size, Size]]:
+def _find_common_sizes(sound: dict[FrameEntry, _ImageInfo]) -> dict[FrameEntry, tuple[Size, Size]]:
     """Return, for each entry, the commonest color and depth sizes of its camera.
 
     The cameras of a rig are told apart by their intrinsics. Where those take many values, as a phone's do,
@@ -145,14 +147,14 @@ def _find_usual_sizes(sound: dict[Entry, _Checked]) -> dict[Entry, tuple[Size, S
     return usual
 
 
-def _frames_of_usual_size(
+def _make_frames(
     path: Path,
-    sound: dict[Entry, _Checked],
-    poses: dict[Entry, np.ndarray | None],
+    sound: dict[FrameEntry, _ImageInfo],
+    poses: dict[FrameEntry, np.ndarray | None],
     skipped: list[BrokenFrameError],
 ) -> list[StoredFrame]:
     """Those whose images have their camera's commonest size, and whose intrinsics fit that."""
-    usual_sizes, frames = _find_usual_sizes(sound), []
+    usual_sizes, frames = _find_common_sizes(sound), []
     refusal = InputError(f"The images in {path} differ in size. Export the scan again at one size.")
     for entry, checked in sound.items():
         color_size, depth_size = usual_sizes[entry]
@@ -163,7 +165,7 @@ def _frames_of_usual_size(
             )
             continue
         try:
-            frames.append(_stored(entry, poses[entry], checked.depth_unit, color_size, depth_size))
+            frames.append(_make_stored_frame(entry, poses[entry], checked.depth_unit, color_size, depth_size))
         except InputError as error:
             refusal = error
             skipped.append(BrokenFrameError(entry.color_calibration.source, "has intrinsics that do not fit"))
@@ -172,11 +174,15 @@ def _frames_of_usual_size(
     return frames
 
 
-def _presumed_sound(entries: list[Entry], sample: int) -> dict[Entry, _Checked]:
+def _check_image_sample(entries: list[FrameEntry], sample: int) -> dict[FrameEntry, _ImageInfo]:
     """In short runs, since a video is slow to seek in."""
-    starts = sampled(len(entries) - SAMPLED_RUN + 1, sample // SAMPLED_RUN)
-    outcomes = set(ahead(_check, (entries[start + k] for start in starts for k in range(SAMPLED_RUN))))
-    sound = [each for each in outcomes if isinstance(each, _Checked)]
+    starts = sample_indices(len(entries) - SAMPLED_RUN_FRAMES + 1, sample // SAMPLED_RUN_FRAMES)
+    outcomes = set(
+        prefetch_map(
+            _check_images, (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
+        )
+    )
+    sound = [each for each in outcomes if isinstance(each, _ImageInfo)]
     usual = next((each for each in sound if each.color_size), None)
     if usual is None or outcomes - {usual, usual._replace(color_size=None)}:
         return {}
@@ -185,9 +191,11 @@ def _presumed_sound(entries: list[Entry], sample: int) -> dict[Entry, _Checked]:
     }
 
 
-def _sound_images(entries: list[Entry], skipped: list[BrokenFrameError]) -> dict[Entry, _Checked]:
+def _check_all_images(
+    entries: list[FrameEntry], skipped: list[BrokenFrameError]
+) -> dict[FrameEntry, _ImageInfo]:
     sound = {}
-    outcomes = ahead(_check, entries)
+    outcomes = prefetch_map(_check_images, entries)
     if len(entries) >= MIN_FRAMES_FOR_PROGRESS:
         outcomes = track(outcomes, "Checking images", len(entries))
     for entry, outcome in zip(entries, outcomes, strict=True):
@@ -198,7 +206,7 @@ def _sound_images(entries: list[Entry], skipped: list[BrokenFrameError]) -> dict
     return sound
 
 
-def _check(entry: Entry) -> _Checked | BrokenFrameError:
+def _check_images(entry: FrameEntry) -> _ImageInfo | BrokenFrameError:
     images = entry.images
     try:
         (depth, unit), confidence = read_depth(images), read_confidence(images)
@@ -206,7 +214,7 @@ def _check(entry: Entry) -> _Checked | BrokenFrameError:
             return BrokenFrameError(images.depth.path, "holds no depth (every pixel is unknown)")
         if confidence is not None and confidence.shape != depth.shape:
             return BrokenFrameError(images.depth.path, "is not the size of its confidence image")
-        return _Checked(
+        return _ImageInfo(
             (depth.shape[1], depth.shape[0]), images.color.checked_size() if images.color else None, unit
         )
     except BrokenFrameError as error:
@@ -214,26 +222,26 @@ def _check(entry: Entry) -> _Checked | BrokenFrameError:
         return BrokenFrameError(error.path, error.problem)
 
 
-_for_image = lru_cache(maxsize=8)(Calibration.scale_to_image)
+_scale_calibration = lru_cache(maxsize=8)(Calibration.scale_to_image)
 
 
-def _stored(
-    entry: Entry, pose: np.ndarray | None, unit: float, color_size: Size, depth_size: Size
+def _make_stored_frame(
+    entry: FrameEntry, pose: np.ndarray | None, unit: float, color_size: Size, depth_size: Size
 ) -> StoredFrame:
     color, depth = entry.color_calibration, entry.depth_calibration
     both = (color_size, depth_size)
     return StoredFrame(
         images=entry.images,
         depth_unit=unit,
-        color_optics=_for_image(color, color_size, both if color is depth else both[:1]),
-        depth_optics=_for_image(depth, depth_size, both if color is depth else both[1:]),
+        color_optics=_scale_calibration(color, color_size, both if color is depth else both[:1]),
+        depth_optics=_scale_calibration(depth, depth_size, both if color is depth else both[1:]),
         color_from_depth=entry.color_from_depth,
         world_from_camera=pose,
-        timestamp=entry.number / FRAMES_PER_SECOND if entry.time is None else entry.time,
+        timestamp=entry.number / DEFAULT_FRAME_RATE_HZ if entry.time is None else entry.time,
     )
 
 
-def _skip_warning(skipped: list[BrokenFrameError], kept: int) -> BuildWarning:
+def _make_skip_warning(skipped: list[BrokenFrameError], kept: int) -> BuildWarning:
     names = defaultdict(list)
     for error in skipped:
         names[error.problem].append(error.path.name)

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 
 # For each convention, the matrix whose columns are OpenCV's axes in it.
 AXES = {
@@ -15,9 +15,9 @@ AXES = {
     "opengl": np.diag([1.0, -1.0, -1.0, 1.0]),
     "ros": np.array([[0.0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1]]),
 }
-DIRECT, INVERSE, TRACK = "world-from-camera", "camera-from-world", "track"
+WORLD_FROM_CAMERA, CAMERA_FROM_WORLD, TRACK = "world-from-camera", "camera-from-world", "track"
 BY_CONTENT, AS_STATED = "content", "stated"
-UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+LENGTH_UNITS_M = {"m": 1.0, "cm": 0.01, "mm": 0.001}
 
 Location = str | PathLike[str]
 Intrinsics = Location | tuple[float, float, float, float] | list[float] | np.ndarray
@@ -62,21 +62,23 @@ class ScanOptions:
 
     def __post_init__(self) -> None:
         if self.axes not in (None, *AXES):
-            raise unknown_name("--axes", str(self.axes), AXES)
-        if self.poses not in (None, DIRECT, INVERSE, TRACK):
-            raise unknown_name("--poses", str(self.poses), (DIRECT, INVERSE, TRACK))
+            raise unknown_name_error("--axes", str(self.axes), AXES)
+        if self.poses not in (None, WORLD_FROM_CAMERA, CAMERA_FROM_WORLD, TRACK):
+            raise unknown_name_error(
+                "--poses", str(self.poses), (WORLD_FROM_CAMERA, CAMERA_FROM_WORLD, TRACK)
+            )
         if self.pairs not in (None, BY_CONTENT, AS_STATED):
-            raise unknown_name("--pairs", str(self.pairs), (BY_CONTENT, AS_STATED))
-        metres(self.depth_unit), metres(self.pose_unit)
+            raise unknown_name_error("--pairs", str(self.pairs), (BY_CONTENT, AS_STATED))
+        parse_length_unit(self.depth_unit), parse_length_unit(self.pose_unit)
 
 
-def metres(unit: str | float | None) -> float | None:
+def parse_length_unit(unit: str | float | None) -> float | None:
     """The length of a unit such as "mm", 0.0002 or "1/5000"."""
     if unit is None:
         return None
     above, _, below = str(unit).strip().lower().partition("/")
     try:
-        length = (UNITS.get(above) or float(above)) / float(below or 1)
+        length = (LENGTH_UNITS_M.get(above) or float(above)) / float(below or 1)
     except (ValueError, ZeroDivisionError):
         length = math.nan
     if not 1e-9 < length < 1e6:
@@ -84,6 +86,8 @@ def metres(unit: str | float | None) -> float | None:
     return length
 
 
-def unit_name(length: float) -> str:
-    """As `metres` reads it."""
-    return next((name for name, known in UNITS.items() if math.isclose(known, length)), f"{length:.4g}")
+def format_length_unit(length: float) -> str:
+    """As `parse_length_unit` reads it."""
+    return next(
+        (name for name, known in LENGTH_UNITS_M.items() if math.isclose(known, length)), f"{length:.4g}"
+    )

@@ -13,14 +13,14 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
 from reconstruct.scans.listing import Listing
-from reconstruct.scans.pair_scores import ContourScorer, Scorer, Slot, TextureScorer, list_slots
+from reconstruct.scans.pair_scores import ContourScorer, PairScorer, Slot, TextureScorer, list_slots
 from reconstruct.scans.photo_consistency import PhotoConsistency
-from reconstruct.scans.rigidity import Rigidity
+from reconstruct.scans.rigidity import FeatureRigidity
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.validation import sampled
+from reconstruct.scans.validation import sample_indices
 
 MIN_PHOTOS, SAMPLED_PHOTOS = 4, 10
 NEAR_OFFSETS = range(-2, 3)
@@ -33,7 +33,7 @@ MIN_GAIN = 1.7  # The ratio by which another frame must beat the stated one.
 MIN_COMMON_PHOTOS, MIN_COMMON_SCORE, MIN_COMMON_GAIN, MIN_SHARE_IMPROVED = 6, 0.1, 1.25, 0.75
 DENSELY_SAMPLED_PHOTOS = 48  # To find where a faint offset starts.
 SWITCH_COST = 0.2  # Of a change of offset from one photo to the next.
-MAX_SWITCH_SHARE, MIN_MENDED_SHARE = 0.25, 0.66
+MAX_SWITCH_SHARE, MIN_REPAIRED_SHARE = 0.25, 0.66
 
 # Agreements of neighbors. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
 MIN_AGREEMENT, MIN_AGREEMENT_GAIN = 0.75, 0.25
@@ -54,17 +54,17 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
         return scan
     scorer = ContourScorer(scan, slots)
     stated = [place for place in photos if slots[place].frame is not None]
-    anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
+    anchors = [stated[row] for row in sample_indices(len(stated), SAMPLED_PHOTOS)]
     displaced = _find_displaced(scorer, anchors)
     if len(displaced) < 2 or scorer.is_explained_by_registration(displaced):
         displaced = {}
     offsets = _align_streams(scorer, photos, displaced) if displaced else None
     if offsets is None and (common := _find_common_offset(scorer, anchors)):
         offsets = dict.fromkeys(photos, common)
-    if offsets is None and (stretch := _find_displaced_stretch(scorer, stated, anchors)):
+    if offsets is None and (stretch := _find_displaced_run(scorer, stated, anchors)):
         offsets = _align_streams(scorer, photos, stretch)
     if offsets is not None:
-        return _move_photos(scan, slots, offsets, scorer)
+        return _reassign_photos(scan, slots, offsets, scorer)
     if 2 * len(displaced) >= len(anchors):
         place, offset = next(iter(displaced.items()))
         photo, frame = slots[place].photo, slots[place + offset].frame
@@ -88,11 +88,11 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
     stated = [place for place in photos if slots[place].frame is not None]
     if (scan.poses is not None and scan.has_few_views) or len(stated) < MIN_PHOTOS:
         return scan
-    anchors = [stated[row] for row in sampled(len(stated), SAMPLED_PHOTOS)]
+    anchors = [stated[row] for row in sample_indices(len(stated), SAMPLED_PHOTOS)]
     contours = ContourScorer(scan, slots)
     if 2 * sum(contours.outline(place) is not None for place in anchors) >= len(anchors):
         return scan
-    searches: list[tuple[type[PhotoConsistency | Rigidity], range]] = [(Rigidity, WIDE_OFFSETS)]
+    searches: list[tuple[type[PhotoConsistency | FeatureRigidity], range]] = [(FeatureRigidity, WIDE_OFFSETS)]
     if scan.poses is not None:  # Photo-consistency tells more, but is too slow for a wide search.
         searches.insert(0, (PhotoConsistency, TEXTURE_OFFSETS))
     for comparison, searched in searches:
@@ -106,10 +106,10 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
             continue
         # A wrong calibration lets a few photos agree at other frames by chance. Right offsets suit most.
         scores = np.array(
-            [scorer.score(place, offsets[place]) for place in anchors if _lands(slots, place, offsets)]
+            [scorer.score(place, offsets[place]) for place in anchors if _is_in_range(slots, place, offsets)]
         )
         if len(scores) >= MIN_PHOTOS and np.mean(scores > MIN_AGREEMENT) >= MIN_SHARE_IMPROVED:
-            return _move_photos(scan, slots, offsets, scorer)
+            return _reassign_photos(scan, slots, offsets, scorer)
     matched = [score for place in anchors if (score := scorer.score(place, 0)) > 0]
     if len(matched) >= MIN_COMMON_PHOTOS and np.median(matched) < MAX_MISMATCHED_AGREEMENT:
         raise InputError(
@@ -120,7 +120,7 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
     return scan
 
 
-def _lands(slots: list[Slot], place: int, offsets: dict[int, int]) -> bool:
+def _is_in_range(slots: list[Slot], place: int, offsets: dict[int, int]) -> bool:
     """Tell whether a photo's offset keeps it within the scan."""
     return 0 <= place + offsets[place] < len(slots)
 
@@ -141,11 +141,13 @@ def _find_displaced_by_texture(scorer: TextureScorer, places: list[int], offsets
 
 def _find_displaced(scorer: ContourScorer, anchors: list[int]) -> dict[int, int]:
     """Return the offsets of those sampled photos that clearly fit another frame better than their own."""
-    stated = dict(zip(anchors, ahead(lambda place: scorer.score(place, 0), anchors), strict=True))
+    stated = dict(zip(anchors, prefetch_map(lambda place: scorer.score(place, 0), anchors), strict=True))
     doubtful = [place for place in anchors if stated[place] < SHARP_SCORE and scorer.outline(place)]
 
     def search(places: Sequence[int], offsets: Sequence[int]) -> dict[int, int]:
-        bests = ahead(lambda place: max(offsets, key=lambda offset: scorer.score(place, offset)), places)
+        bests = prefetch_map(
+            lambda place: max(offsets, key=lambda offset: scorer.score(place, offset)), places
+        )
         return {
             place: best
             for place, best in zip(places, bests, strict=True)
@@ -178,10 +180,10 @@ def _find_common_offset(scorer: ContourScorer, anchors: list[int]) -> int:
         few = _choose_for_wide_search(anchors)
         offsets += sorted(WIDE_OFFSETS, key=lambda offset: -score_all(few, offset).sum())[:3]
     best = max(offsets, key=lambda offset: score_all(anchors, offset).sum())
-    return best if best and _is_better_together(scorer, dict.fromkeys(anchors, best)) else 0
+    return best if best and _improves_most_photos(scorer, dict.fromkeys(anchors, best)) else 0
 
 
-def _find_displaced_stretch(scorer: ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
+def _find_displaced_run(scorer: ContourScorer, stated: list[int], anchors: list[int]) -> dict[int, int]:
     """Return the offsets of a stretch of photos that is faintly out of step, as after a dropped frame."""
 
     def score_near(places: list[int]) -> np.ndarray:
@@ -195,13 +197,13 @@ def _find_displaced_stretch(scorer: ContourScorer, stated: list[int], anchors: l
     sums = scores[1:] + scores[:-1]
     if not (sums.max(axis=1) > np.maximum(sums[:, unmoved], 2 * MIN_COMMON_SCORE)).any():
         return {}
-    places = [stated[row] for row in sampled(len(stated), DENSELY_SAMPLED_PHOTOS)]
-    path = _follow_best_path(score_near(places))
+    places = [stated[row] for row in sample_indices(len(stated), DENSELY_SAMPLED_PHOTOS)]
+    path = _find_viterbi_path(score_near(places))
     stretch = {place: NEAR_OFFSETS[step] for place, step in zip(places, path, strict=True) if step != unmoved}
-    return stretch if _is_better_together(scorer, stretch) else {}
+    return stretch if _improves_most_photos(scorer, stretch) else {}
 
 
-def _is_better_together(scorer: ContourScorer, offsets: dict[int, int]) -> bool:
+def _improves_most_photos(scorer: ContourScorer, offsets: dict[int, int]) -> bool:
     """Tell whether the offsets improve most of the photos, and by more than a registration would."""
     compared = {
         place: offset
@@ -223,32 +225,32 @@ def _is_better_together(scorer: ContourScorer, offsets: dict[int, int]) -> bool:
 def _choose_for_wide_search(places: list[int]) -> list[int]:
     """The first and the last photo may show a frame beyond the end of the scan."""
     inner = places[1:-1] if len(places) > WIDELY_SEARCHED_PHOTOS + 1 else places
-    return [inner[row] for row in sampled(len(inner), WIDELY_SEARCHED_PHOTOS)]
+    return [inner[row] for row in sample_indices(len(inner), WIDELY_SEARCHED_PHOTOS)]
 
 
-def _align_streams(scorer: Scorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
+def _align_streams(scorer: PairScorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
     """Return every photo's offset, or None unless a few runs of equal offsets account for the displaced."""
     candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
     rows = track(photos, "Pairing photos with depth")
     scores = np.array([[scorer.score(place, offset) for offset in candidates] for place in rows])
-    path = _follow_best_path(scores)
+    path = _find_viterbi_path(scores)
     offsets = dict(zip(photos, np.array(candidates)[path].tolist(), strict=True))
     moved = path != candidates.index(0)
     mended = [
-        scorer.score(place, offsets[place]) > MIN_MENDED_SHARE * scorer.score(place, best)
+        scorer.score(place, offsets[place]) > MIN_REPAIRED_SHARE * scorer.score(place, best)
         for place, best in displaced.items()
     ]
     if (
         not moved.any()
         or np.mean(np.diff(path) != 0) > MAX_SWITCH_SHARE
-        or np.mean(mended) < MIN_MENDED_SHARE
+        or np.mean(mended) < MIN_REPAIRED_SHARE
     ):
         return None
     before, after = scores[moved, candidates.index(0)], scores[moved, path[moved]]
     return offsets if after.mean() > MIN_COMMON_GAIN * max(before.mean(), 0) else None
 
 
-def _follow_best_path(scores: np.ndarray) -> np.ndarray:
+def _find_viterbi_path(scores: np.ndarray) -> np.ndarray:
     """Return a column for each row, with the highest total score after the cost of each change of column."""
     columns = np.arange(scores.shape[1])
     totals, sources = scores[0], []
@@ -262,12 +264,12 @@ def _follow_best_path(scores: np.ndarray) -> np.ndarray:
     return np.array(path[::-1])
 
 
-def _move_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: Scorer) -> Scan:
+def _reassign_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: PairScorer) -> Scan:
     """Of two photos that land on one frame, the better is kept. One that cannot be read is dropped."""
     landings = defaultdict(list)
     for place, offset in offsets.items():
         is_sound = slots[place].frame is not None or scorer.is_readable(place)
-        if is_sound and _lands(slots, place, offsets):
+        if is_sound and _is_in_range(slots, place, offsets):
             landings[slots[place + offset].frame].append(place)
     photos = {}
     for frame, places in landings.items():

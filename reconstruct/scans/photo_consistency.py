@@ -11,22 +11,22 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.images import BrokenFrameError, Source, read_color
-from reconstruct.scans.pyramid import DEPTH_TOLERANCE, shading_of
+from reconstruct.scans.images import BrokenFrameError, ImageSource, read_color
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, compute_shading
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Glance, glance_at
+from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
 
-SIDE_PX = 128
+TEXTURE_SIDE_PX = 128
 TEXTURE_WINDOW_PX = 15  # Brightness that varies more slowly is lighting.
 MIN_SHARED_PIXELS = 500
 CACHED_VIEWS = 256
 
 
-class _View(NamedTuple):
-    glance: Glance
+class _TexturedView(NamedTuple):
+    glance: Thumbnail
     texture: np.ndarray  # (H, W), NaN where there is no color
     pose: np.ndarray
 
@@ -34,7 +34,7 @@ class _View(NamedTuple):
 class PhotoConsistency:
     """Compares two photos, each laid on a depth frame of a scan with poses."""
 
-    def __init__(self, scan: Scan, photos: Mapping[int, Source]) -> None:
+    def __init__(self, scan: Scan, photos: Mapping[int, ImageSource]) -> None:
         self._scan = scan
         self._view = lru_cache(maxsize=CACHED_VIEWS)(self._make_view)
         self._photo = lru_cache(maxsize=4)(lambda key: read_color(photos[key]))
@@ -48,7 +48,7 @@ class PhotoConsistency:
         if source is None or target is None:
             return None
         depth = source.glance.depth
-        points = (rays(source.glance.intrinsics, depth.shape) * depth[..., None])[depth > 0]
+        points = (make_pixel_rays(source.glance.intrinsics, depth.shape) * depth[..., None])[depth > 0]
         points = transform_points(invert(target.pose) @ source.pose, points)
         pixels = points @ target.glance.intrinsics[:2].T / np.maximum(points[:, 2:], 1e-6)
         seen_depth, seen = sample_image(np.dstack([target.glance.depth, target.texture]), pixels).T
@@ -58,7 +58,7 @@ class PhotoConsistency:
             return None
         return float(np.corrcoef(own[shared], seen[shared])[0, 1])
 
-    def _make_view(self, photo: int, index: int) -> _View | None:
+    def _make_view(self, photo: int, index: int) -> _TexturedView | None:
         frame, optics = self._scan.load_without_color(index), self._scan.stored[index].color_optics
         try:
             color = self._photo(photo)
@@ -66,10 +66,14 @@ class PhotoConsistency:
             return None
         if color.shape[1::-1] != optics.size or frame.world_from_camera is None:
             return None
-        glance = glance_at(replace(frame, color=optics.undistort(color, smoothly=True)), SIDE_PX)
-        shade = shading_of(glance.rgba)[..., 0]
+        glance = make_frame_thumbnail(
+            replace(frame, color=optics.undistort(color, smoothly=True)), TEXTURE_SIDE_PX
+        )
+        shade = compute_shading(glance.rgba)[..., 0]
         total, share = (
             cv2.blur(image, (TEXTURE_WINDOW_PX, TEXTURE_WINDOW_PX))
             for image in (np.nan_to_num(shade), np.isfinite(shade).astype(np.float32))
         )
-        return _View(glance, shade - total / np.maximum(share, np.float32(1e-6)), frame.world_from_camera)
+        return _TexturedView(
+            glance, shade - total / np.maximum(share, np.float32(1e-6)), frame.world_from_camera
+        )

@@ -9,17 +9,17 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT, split_unit
 from reconstruct.runtime.text import read_text
-from reconstruct.scans.timeline import pose_of
+from reconstruct.scans.timeline import make_valid_pose
 
 MAX_TITLE_LINES = 10
-MAX_VALUE = 1e9
+MAX_POSE_VALUE = 1e9
 
 _POSITION = r"(t|p|p_[a-z]+_[a-z]|(.*_)?(pos|position|translation|trans)|tcp|tool|ee|cam|camera)?_?"
 _QUATERNION = r"(q|r|q_[a-z]+|(.*_)?(quat|quaternion|orientation|rotation|rot))_?"
-PATTERNS = {
+COLUMN_PATTERNS = {
     "time": r"t|time|stamp|time_?stamp|times",
     "frame": r"frame(_?(id|index|number))?|index",
     **{axis: _POSITION + axis for axis in "xyz"},
@@ -29,7 +29,12 @@ PATTERNS = {
     **{angle: angle for angle in ("roll", "pitch", "yaw")},
 }
 # The first that is complete is used. A quaternion is listed as x, y, z, w, and q0 is the scalar part.
-ROTATIONS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"), ("rx", "ry", "rz"), ("roll", "pitch", "yaw"))
+ROTATION_COLUMNS = (
+    ("qx", "qy", "qz", "qw"),
+    ("q1", "q2", "q3", "q0"),
+    ("rx", "ry", "rz"),
+    ("roll", "pitch", "yaw"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class PoseColumns:
 
     headings: Sequence[str]
     first_row: int  # Counts the lines that `read_lines` returns.
-    indices: Mapping[str, int]  # By the names in `PATTERNS`.
+    indices: Mapping[str, int]  # By the names in `COLUMN_PATTERNS`.
     rotation: Sequence[str]
 
     @property
@@ -84,13 +89,13 @@ def find_pose_columns(path: Path) -> PoseColumns | None:
         names = [split_unit(heading)[0] for heading in headings]
         indices = {
             name: index
-            for name, pattern in PATTERNS.items()
+            for name, pattern in COLUMN_PATTERNS.items()
             for index, heading in enumerate(names)
             if re.fullmatch(pattern, heading)
         }
         if not indices.keys() >= set("xyz"):
             continue
-        for rotation in ROTATIONS:
+        for rotation in ROTATION_COLUMNS:
             if indices.keys() >= set(rotation):
                 return PoseColumns(headings, rows_above, indices, rotation)
         if indices.keys() >= {"q1", "q2", "q3", "q4"}:
@@ -110,9 +115,9 @@ def _split_headings(line: str) -> list[str]:
 def _make_pose(position: np.ndarray, rotation: np.ndarray, is_euler: bool) -> np.ndarray:
     """Three angles are ROS's roll, pitch and yaw, or a rotation vector as Universal Robots' arms log it."""
     if len(rotation) == 4:
-        pose = pose_of(position, rotation)
+        pose = make_valid_pose(position, rotation)
         return np.zeros((4, 4)) if pose is None else pose
-    if not (np.abs([*position, *rotation]) < MAX_VALUE).all():
+    if not (np.abs([*position, *rotation]) < MAX_POSE_VALUE).all():
         return np.zeros((4, 4))
     turn = Rotation.from_euler("xyz", rotation) if is_euler else Rotation.from_rotvec(rotation)
-    return rigid(turn.as_matrix(), position)
+    return make_pose(turn.as_matrix(), position)

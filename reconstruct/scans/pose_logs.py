@@ -10,23 +10,23 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import made_rigid
+from reconstruct.core.transforms import orthonormalize_pose
 from reconstruct.runtime.text import read_text
 from reconstruct.scans.files import (
-    array_in,
-    number_in,
-    numbers_in,
+    get_finite_array,
+    get_finite_numbers,
+    parse_float,
     parse_json,
-    read_lines,
+    read_field_rows,
     read_numbers,
 )
 from reconstruct.scans.frame_names import MIN_MILLISECOND_STEP
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
-from reconstruct.scans.listing import Entry
+from reconstruct.scans.listing import FrameEntry
 from reconstruct.scans.pose_columns import find_pose_columns
-from reconstruct.scans.timeline import Trajectory, pose_of
+from reconstruct.scans.timeline import Trajectory, make_valid_pose
 
-ROWS = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
+POSE_LOG_LAYOUT = "rows of 'time x y z qx qy qz qw', or a 4x4 matrix for each frame"
 POSE_COLUMNS = ("x", "y", "z", "qx", "qy", "qz", "qw")
 # The keys under which JSON and `.npz` files hold a pose, or a list of them.
 POSE_KEY = (
@@ -43,52 +43,54 @@ MIN_TIMED_SHARE = 0.9
 TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-9)
 
 # A key for each pose, whether the keys are a "time" or a "frame", and the poses.
-Log = tuple[np.ndarray, str | None, list[np.ndarray]]
+PoseLog = tuple[np.ndarray, str | None, list[np.ndarray]]
 
 
-def matrix_of(numbers: np.ndarray) -> np.ndarray:
+def parse_pose_matrix(numbers: np.ndarray) -> np.ndarray:
     """From 16 or 12 numbers, or `x y z qx qy qz qw`. Anything else gives an invalid matrix."""
     if len(numbers) in (12, 16):
         matrix = np.append(numbers, (0, 0, 0, 1))[:16].reshape(4, 4)
         return matrix.T if matrix[3, :3].any() and not matrix[:3, 3].any() else matrix  # Stored by columns.
-    pose = pose_of(numbers[:3], numbers[3:]) if len(numbers) == 7 else None
+    pose = make_valid_pose(numbers[:3], numbers[3:]) if len(numbers) == 7 else None
     return np.zeros((4, 4)) if pose is None else pose
 
 
 def read_pose(path: Path | None) -> np.ndarray | None:
     try:
         if path is not None and path.suffix.lower() == ".npy":
-            return matrix_of(ImageFile(path).pixels().astype(float).ravel())
+            return parse_pose_matrix(ImageFile(path).pixels().astype(float).ravel())
         if path is not None and path.suffix.lower() == ".json":
             return _convert_record(parse_json(path))
-        return None if path is None else matrix_of(read_numbers(path))
+        return None if path is None else parse_pose_matrix(read_numbers(path))
     except (ValueError, TypeError):
         return np.zeros((4, 4))
 
 
-def posed_from_log(entries: list[Entry], path: Path, others: Collection[int] = ()) -> list[Entry]:
+def assign_logged_poses(
+    entries: list[FrameEntry], path: Path, others: Collection[int] = ()
+) -> list[FrameEntry]:
     """The entries with the poses of a log, matched by time, by frame number or else by order.
 
     `others` are further numbers that frames are known to have, though they lack depth.
     """
-    keys, kind, matrices = read_log(path)
+    keys, kind, matrices = read_pose_log(path)
     if not matrices:
         first_line = read_text(path).strip().partition("\n")[0].strip()
         raise InputError(
-            f"{path} holds no poses that can be read. It starts with {first_line!r:.200}. Write {ROWS}."
+            f"{path} holds no poses that can be read. It starts with {first_line!r:.200}. Write {POSE_LOG_LAYOUT}."
         )
     times = [entry.time for entry in entries if entry.time is not None]
     numbers = [entry.number for entry in entries]
     poses: list[np.ndarray | None] = []
     if kind == "time" and len(times) == len(entries):
-        poses = _at_times(keys, matrices, times)
+        poses = _interpolate_at_times(keys, matrices, times)
     elif kind == "frame" and len(keys) == len(numbers) and np.ptp(np.sort(keys) - numbers) == 0:
         poses = [matrices[row] for row in np.argsort(keys)]  # The two counters may start apart.
     elif kind == "frame" or (kind == "time" and np.isin(numbers, keys).all()):
         by_number = dict(zip(keys.tolist(), matrices, strict=True))
         poses = [by_number.get(number) for number in numbers]
     elif kind == "time" and len(matrices) != len(entries):
-        poses = _at_milliseconds(keys, matrices, numbers)
+        poses = _interpolate_at_milliseconds(keys, matrices, numbers)
     if not any(pose is not None for pose in poses):
         if kind == "time" and np.isfinite(keys).all():
             matrices = [matrices[row] for row in np.argsort(keys, kind="stable")]
@@ -110,7 +112,7 @@ def posed_from_log(entries: list[Entry], path: Path, others: Collection[int] = (
     return [replace(entry, pose=pose, pose_file=path) for entry, pose in zip(entries, poses, strict=True)]
 
 
-def _at_milliseconds(
+def _interpolate_at_milliseconds(
     keys: np.ndarray, matrices: list[np.ndarray], numbers: list[int]
 ) -> list[np.ndarray | None]:
     """Return poses if the frames' numbers are milliseconds that span most of the log, and else none."""
@@ -120,16 +122,18 @@ def _at_milliseconds(
         or np.diff(numbers).min(initial=1e9) < MIN_MILLISECOND_STEP
     ):
         return []
-    poses = _at_times(keys, matrices, [number / 1000 for number in numbers])
+    poses = _interpolate_at_times(keys, matrices, [number / 1000 for number in numbers])
     return poses if np.mean([pose is not None for pose in poses]) >= MIN_TIMED_SHARE else []
 
 
-def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) -> list[np.ndarray | None]:
+def _interpolate_at_times(
+    keys: np.ndarray, matrices: list[np.ndarray], times: list[float]
+) -> list[np.ndarray | None]:
     rows = np.array(
         [
             [key, *matrix[:3, 3], *Rotation.from_matrix(matrix[:3, :3]).as_quat()]
             for key, matrix in zip(keys, matrices, strict=True)
-            if np.isfinite(key) and made_rigid(matrix) is not None
+            if np.isfinite(key) and orthonormalize_pose(matrix) is not None
         ]
     ).reshape(-1, 8)
     if len(rows):
@@ -138,7 +142,7 @@ def _at_times(keys: np.ndarray, matrices: list[np.ndarray], times: list[float]) 
     return [trajectory.interpolate(time) for time in times]
 
 
-def read_log(path: Path) -> Log:
+def read_pose_log(path: Path) -> PoseLog:
     """Read all poses of a file. There are none if it is not laid out as a log of poses."""
     suffix = path.suffix.lower()
     if suffix == ".json":
@@ -152,7 +156,7 @@ def read_log(path: Path) -> Log:
     return _read_text_log(path)
 
 
-def _read_array_log(array: np.ndarray) -> Log:
+def _read_array_log(array: np.ndarray) -> PoseLog:
     if array.dtype.kind not in "fiu" or not array.size:
         return np.zeros(0), None, []
     is_one_pose = array.ndim < 2 or array.shape in ((4, 4), (3, 4))
@@ -160,7 +164,7 @@ def _read_array_log(array: np.ndarray) -> Log:
     return _split_rows(rows) if rows.shape[1] in ROW_WIDTHS else (np.zeros(0), None, [])
 
 
-def _read_json_log(record: Any) -> Log:
+def _read_json_log(record: Any) -> PoseLog:
     """Read a list of poses or a table of them by frame. Either may be under a key such as "poses"."""
     record = _find_value(record, POSE_KEY) or record
     if (single := _convert_record(record)).any():
@@ -171,13 +175,13 @@ def _read_json_log(record: Any) -> Log:
         return _key_by_frame(names, matrices)
     items = record if isinstance(record, list) else []
     matrices = [_convert_record(item) for item in items]
-    times = [array_in(item, "timestamp") if isinstance(item, dict) else None for item in items]
+    times = [get_finite_array(item, "timestamp") if isinstance(item, dict) else None for item in items]
     if items and all(time is not None for time in times):
         return np.array(times, float), "time", matrices
     return _key_by_frame([str(_find_value(item, FRAME_KEY)) for item in items], matrices)
 
 
-def _key_by_frame(names: list[str], matrices: list[np.ndarray]) -> Log:
+def _key_by_frame(names: list[str], matrices: list[np.ndarray]) -> PoseLog:
     """Key the poses by the frame numbers in their names. Unless each has its own, only their order counts."""
     numbers = [re.fullmatch(r"\D*(\d{1,9})\D*", name.rpartition("/")[2]) for name in names]
     keys = np.array([float(match[1]) for match in numbers if match])
@@ -197,16 +201,16 @@ def _convert_record(record: Any) -> np.ndarray:
     for _ in range(MAX_JSON_NESTING):
         if (inner := _find_value(record, POSE_KEY)) is not None:
             record = inner
-    numbers = _join_parts(record) if isinstance(record, dict) else array_in([record], 0, -1)
-    return matrix_of(np.zeros(0) if numbers is None else numbers)
+    numbers = _join_parts(record) if isinstance(record, dict) else get_finite_array([record], 0, -1)
+    return parse_pose_matrix(np.zeros(0) if numbers is None else numbers)
 
 
 def _join_parts(record: dict[str, Any]) -> np.ndarray | None:
     """Return the numbers of a pose that is given as named values, or as a position and a rotation."""
-    if (numbers := numbers_in(record, *POSE_COLUMNS)) is not None:
+    if (numbers := get_finite_numbers(record, *POSE_COLUMNS)) is not None:
         return numbers
     position, rotation = (
-        numbers_in(part, *axes) if isinstance(part, dict) else array_in([part], 0, -1)
+        get_finite_numbers(part, *axes) if isinstance(part, dict) else get_finite_array([part], 0, -1)
         for part, axes in (
             (_find_value(record, POSITION_KEY), "xyz"),
             (_find_value(record, ROTATION_KEY), "xyzw"),
@@ -219,36 +223,36 @@ def _join_parts(record: dict[str, Any]) -> np.ndarray | None:
     return np.concatenate([position, rotation]) if len(rotation) == 4 else None
 
 
-def _read_text_log(path: Path) -> Log:
-    lines = read_lines(path)
+def _read_text_log(path: Path) -> PoseLog:
+    lines = read_field_rows(path)
     columns = find_pose_columns(path)
     if columns is None:
-        return _untitled(_with_numbers(lines))
-    rows = _table(_with_numbers(lines[columns.first_row :]), len(columns.headings))
+        return _parse_headerless_log(_keep_numeric_lines(lines))
+    rows = _make_table(_keep_numeric_lines(lines[columns.first_row :]), len(columns.headings))
     return columns.read_keys(rows), columns.key_kind, columns.read_poses(rows)
 
 
-def _untitled(lines: list[list[str]]) -> Log:
+def _parse_headerless_log(lines: list[list[str]]) -> PoseLog:
     """Without a header, the width of the rows says what they hold."""
     width = int(np.median([len(line) for line in lines])) if lines else 0
     if width == 4:  # Matrices on four lines. Open3D puts a line of three numbers before each.
-        rows = _table([line for line in lines if len(line) != 3], 4)
+        rows = _make_table([line for line in lines if len(line) != 3], 4)
         rows = rows[: len(rows) // 4 * 4].reshape(-1, 16)
-        return rows[:, 0], None, [matrix_of(row) for row in rows]
-    return _split_rows(_table(lines, width)) if width in ROW_WIDTHS else (np.zeros(0), None, [])
+        return rows[:, 0], None, [parse_pose_matrix(row) for row in rows]
+    return _split_rows(_make_table(lines, width)) if width in ROW_WIDTHS else (np.zeros(0), None, [])
 
 
-def _split_rows(rows: np.ndarray) -> Log:
+def _split_rows(rows: np.ndarray) -> PoseLog:
     timed = rows.shape[1] in TIMED_ROW_WIDTHS
-    return rows[:, 0], "time" if timed else None, [matrix_of(row[int(timed) :]) for row in rows]
+    return rows[:, 0], "time" if timed else None, [parse_pose_matrix(row[int(timed) :]) for row in rows]
 
 
-def _with_numbers(lines: list[list[str]]) -> list[list[str]]:
+def _keep_numeric_lines(lines: list[list[str]]) -> list[list[str]]:
     """Without titles and rows of units. A row of NaN is a lost pose, and stays."""
-    return [line for line in lines if set(line) == {"nan"} or not np.isnan([*map(number_in, line)]).all()]
+    return [line for line in lines if set(line) == {"nan"} or not np.isnan([*map(parse_float, line)]).all()]
 
 
-def _table(lines: list[list[str]], width: int) -> np.ndarray:
+def _make_table(lines: list[list[str]], width: int) -> np.ndarray:
     """A line that is cut short keeps its place, so that those after it still meet their frames."""
-    rows = [[number_in(field) for field in [*line, *[""] * width][:width]] for line in lines]
+    rows = [[parse_float(field) for field in [*line, *[""] * width][:width]] for line in lines]
     return np.array(rows).reshape(-1, width)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert
-from reconstruct.scans.depth import STEEPEST_SLOPE
+from reconstruct.scans.depth import MAX_DEPTH_SLOPE
 
 MAX_PARALLAX_ERROR_PX = 0.75
 
 
-class Reprojected(NamedTuple):
+class ReprojectedDepth(NamedTuple):
     depth: np.ndarray  # (H, W) float32; 0 where the first camera did not see what the second does
     sources: np.ndarray  # (H, W, 2) float32: where each pixel lies in the first image
 
@@ -28,14 +28,14 @@ def reproject_depth(
     new_from_old: np.ndarray,
     new_intrinsics: np.ndarray,
     shape: tuple[int, ...],
-) -> Reprojected:
+) -> ReprojectedDepth:
     """Return the depth that a second camera would measure, in an image of `shape`.
 
     A z-buffer says which surfaces lie around each new pixel. The pixel is then looked up in the old image at
     the nearest and the farthest of them, which leaves no cracks and neither fattens nor blurs an outline.
     """
     inverse = _invert_known(depth)
-    z_buffer = _splat(depth, intrinsics, new_from_old, new_intrinsics, shape)
+    z_buffer = _render_z_buffer(depth, intrinsics, new_from_old, new_intrinsics, shape)
     window = np.ones(
         (2 * int(np.ceil(new_intrinsics[0, 0] / intrinsics[0, 0] / 2 + 0.01)) + 1,) * 2, np.uint8
     )
@@ -44,8 +44,10 @@ def reproject_depth(
 
     surface = cv2.merge([inverse, *_measure_slopes(inverse, intrinsics[0, 0])])
     projection = (intrinsics @ invert(new_from_old)[:3]).astype(np.float32)
-    directions = cv2.split(cv2.transform(rays(new_intrinsics, shape), projection[:, :3]))
-    near, far = (_look_up(surface, directions, projection[:, 3], guess) for guess in (nearest, farthest))
+    directions = cv2.split(cv2.transform(make_pixel_rays(new_intrinsics, shape), projection[:, :3]))
+    near, far = (
+        _look_up_depth(surface, directions, projection[:, 3], guess) for guess in (nearest, farthest)
+    )
     hidden = near.depth == 0
     np.copyto(near.depth, far.depth, where=hidden)
     np.copyto(near.sources, far.sources, where=hidden[..., None])
@@ -56,7 +58,7 @@ def _invert_known(image: np.ndarray) -> np.ndarray:
     return np.divide(1, image, out=np.zeros(image.shape, np.float32), where=image > 0)
 
 
-def _splat(
+def _render_z_buffer(
     depth: np.ndarray,
     intrinsics: np.ndarray,
     new_from_old: np.ndarray,
@@ -64,7 +66,7 @@ def _splat(
     shape: tuple[int, ...],
 ) -> np.ndarray:
     """Return the inverse depth of the nearest point that lands on each new pixel, or 0."""
-    points = rays(intrinsics, depth.shape) * depth[..., None].astype(np.float32)
+    points = make_pixel_rays(intrinsics, depth.shape) * depth[..., None].astype(np.float32)
     x, y, z = cv2.split(cv2.transform(points, new_intrinsics @ new_from_old[:3]))
     inverse = _invert_known(np.where((depth > 0) & (z > 1e-3), z, 0))
     u, v = np.rint(x * inverse), np.rint(y * inverse)
@@ -77,13 +79,13 @@ def _splat(
 def _measure_slopes(inverse: np.ndarray, focal_length: float) -> list[np.ndarray]:
     """Return the change of inverse depth per pixel, across and down. It is 0 at steps and beside holes."""
     slopes = (cv2.Sobel(inverse, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))
-    limit = np.float32(STEEPEST_SLOPE / 2 / focal_length) * inverse
+    limit = np.float32(MAX_DEPTH_SLOPE / 2 / focal_length) * inverse
     return [slope * (np.abs(slope) < limit) for slope in slopes]
 
 
-def _look_up(
+def _look_up_depth(
     surface: np.ndarray, directions: Sequence[np.ndarray], origin: np.ndarray, guess: np.ndarray
-) -> Reprojected:
+) -> ReprojectedDepth:
     """Follow each new pixel's ray to the inverse depth `guess`, and take what the old camera measured there.
 
     `directions` and `origin` are the new camera's rays and center in the old camera's homogeneous pixels.
@@ -99,4 +101,4 @@ def _look_up(
     parallax = np.abs(origin[0] - origin[2] * u) + np.abs(origin[1] - origin[2] * v)
     on_ray = np.abs(_invert_known(depth) - guess) * parallax < MAX_PARALLAX_ERROR_PX
     known = on_ray & (guess > 0) & (measured > 0) & (depth > 0) & (scale > 0)
-    return Reprojected(depth * known, cv2.merge([u, v]))
+    return ReprojectedDepth(depth * known, cv2.merge([u, v]))

@@ -13,21 +13,23 @@ import cv2
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
 
-from reconstruct.core.pinhole import scaled
+from reconstruct.core.pinhole import scale_camera
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.images import BrokenFrameError, Source, read_color
+from reconstruct.scans.images import BrokenFrameError, ImageSource, read_color
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Glance, glance_at
+from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
 
-PHOTO_SIDE_PX, DEPTH_SIDE_PX = 400, 64
-MAX_FEATURES, MIN_CONTRAST = 500, 0.015
+SIFT_SIDE_PX, DEPTH_SIDE_PX = 400, 64
+MAX_FEATURES, MIN_SIFT_CONTRAST = 500, 0.015
 MAX_MATCH_ERROR_PX = 1.5
 MIN_MATCHES = 20
-MIN_SPREAD = 0.1  # As a share of depth. Across a smaller patch, the noise of depth looks like distortion.
+MIN_FEATURE_SPREAD = (
+    0.1  # As a share of depth. Across a smaller patch, the noise of depth looks like distortion.
+)
 # The median error of the fit, as a share of the points' spread, that scores a half. A phone's right pairs
 # have 0.005 to 0.016.
 STRAIN_TOLERANCE = 0.03
-CACHED_PHOTOS, CACHED_DEPTHS = 96, 1024
+CACHED_FEATURE_SETS, CACHED_DEPTHS = 96, 1024
 
 
 class _Features(NamedTuple):
@@ -36,13 +38,13 @@ class _Features(NamedTuple):
     focal_px: float
 
 
-class Rigidity:
+class FeatureRigidity:
     """Compares two photos, each laid on a depth frame."""
 
-    def __init__(self, scan: Scan, photos: Mapping[int, Source]) -> None:
+    def __init__(self, scan: Scan, photos: Mapping[int, ImageSource]) -> None:
         self._scan, self._photos = scan, photos
-        self._features = lru_cache(maxsize=CACHED_PHOTOS)(self._detect_features)
-        self._matches = lru_cache(maxsize=CACHED_PHOTOS)(self._match_features)
+        self._features = lru_cache(maxsize=CACHED_FEATURE_SETS)(self._detect_features)
+        self._matches = lru_cache(maxsize=CACHED_FEATURE_SETS)(self._match_features)
         self._depth = lru_cache(maxsize=CACHED_DEPTHS)(self._shrink_depth)
 
     def compare(self, first: tuple[int, int], second: tuple[int, int]) -> float | None:
@@ -59,7 +61,7 @@ class Rigidity:
             return None
         source, target = points - points.mean(axis=1, keepdims=True)
         spread = np.linalg.norm(target, axis=1).mean()
-        if spread < MIN_SPREAD * points[1, :, 2].mean():
+        if spread < MIN_FEATURE_SPREAD * points[1, :, 2].mean():
             return None
         errors = np.linalg.norm(source @ orthogonal_procrustes(source, target)[0] - target, axis=1)
         strain = np.median(errors) / spread
@@ -71,8 +73,8 @@ class Rigidity:
         depth = np.where(glance.depth > 0, glance.depth, np.float32(np.nan))
         return rays * sample_image(depth[..., None], rays @ glance.intrinsics[:2].T, outside=np.nan)
 
-    def _shrink_depth(self, frame: int) -> Glance:
-        return glance_at(self._scan.load_without_color(frame), DEPTH_SIDE_PX)
+    def _shrink_depth(self, frame: int) -> Thumbnail:
+        return make_frame_thumbnail(self._scan.load_without_color(frame), DEPTH_SIDE_PX)
 
     def _match_features(self, first: int, second: int) -> np.ndarray | None:
         """Return (2, N, 3) rays of the matches that fit one homography."""
@@ -97,8 +99,10 @@ class Rigidity:
         if color.shape[1::-1] != optics.size:
             return None
         gray = cv2.cvtColor(optics.undistort(color, smoothly=True), cv2.COLOR_RGB2GRAY)
-        shape, intrinsics = scaled(gray.shape, optics.intrinsics(), min(PHOTO_SIDE_PX / max(gray.shape), 1.0))
-        sift = cv2.SIFT.create(MAX_FEATURES, contrastThreshold=MIN_CONTRAST)
+        shape, intrinsics = scale_camera(
+            gray.shape, optics.intrinsics(), min(SIFT_SIDE_PX / max(gray.shape), 1.0)
+        )
+        sift = cv2.SIFT.create(MAX_FEATURES, contrastThreshold=MIN_SIFT_CONTRAST)
         found, descriptors = sift.detectAndCompute(
             cv2.resize(gray, shape[::-1], interpolation=cv2.INTER_AREA), None
         )

@@ -9,13 +9,13 @@ from typing import overload
 
 import numpy as np
 
-from reconstruct.core.pinhole import scaled
+from reconstruct.core.pinhole import scale_camera
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.images import Images, read_color, read_confidence, read_depth
+from reconstruct.scans.images import FrameImages, read_color, read_confidence, read_depth
 from reconstruct.scans.reprojection import reproject_depth
-from reconstruct.scans.undistortion import Optics
+from reconstruct.scans.undistortion import CameraOptics
 
-HELD_OUT = slice(4, None, 8)  # Counted among the frames with colour.
+HELD_OUT_SLICE = slice(4, None, 8)  # Counted among the frames with colour.
 MAX_FEW_VIEWS = 8  # A scan with no more viewpoints may be a rig of different cameras, and needs every one.
 
 
@@ -45,10 +45,10 @@ class Recalibration:
 class StoredFrame:
     """A frame whose images are still on disk."""
 
-    images: Images
+    images: FrameImages
     depth_unit: float
-    color_optics: Optics
-    depth_optics: Optics
+    color_optics: CameraOptics
+    depth_optics: CameraOptics
     color_from_depth: np.ndarray | None  # Where they are separate cameras.
     world_from_camera: np.ndarray | None
     timestamp: float
@@ -84,7 +84,7 @@ class StoredFrame:
         )
         photo_shape = tuple(side - 2 * self.color_optics.lens.border for side in self.color_optics.size[::-1])
         scale = max(frame.depth.shape) / max(photo_shape)
-        shape, intrinsics = scaled(photo_shape, frame.color_intrinsics, scale)
+        shape, intrinsics = scale_camera(photo_shape, frame.color_intrinsics, scale)
         return _reproject(frame, found.color_from_depth, intrinsics, shape)
 
 
@@ -171,7 +171,7 @@ class Scan(Sequence[Frame]):
         )
 
     def with_held_out_frames(self) -> "Scan":
-        chosen = set(self.color_frames[HELD_OUT])
+        chosen = set(self.color_frames[HELD_OUT_SLICE])
         return replace(
             self, stored=[replace(frame, held_out=k in chosen) for k, frame in enumerate(self.stored)]
         )

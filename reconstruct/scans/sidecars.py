@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import made_rigid
+from reconstruct.core.transforms import orthonormalize_pose
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration_files import read_calibration_file
-from reconstruct.scans.files import contents, first_of, is_small_file
-from reconstruct.scans.intrinsics import CALIBRATION_FILE, SUFFIXES
+from reconstruct.scans.files import find_first_file, is_small_file, list_folder
+from reconstruct.scans.intrinsics import CALIBRATION_FILE, CALIBRATION_SUFFIXES
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import TRACK, ScanOptions
-from reconstruct.scans.pose_logs import posed_from_log, read_log, read_pose
+from reconstruct.scans.pose_logs import assign_logged_poses, read_pose, read_pose_log
 
 # A file with one of these names must hold the camera's poses.
 POSE_LOGS = (
@@ -40,7 +40,7 @@ LOOKS_LIKE_POSES = rf"(?<![a-z])(cam(era)?|(key)?frame)?({POSE_WORDS}|hand.?eye)
 COLMAP_FOLDERS = ("sparse", "colmap")
 NOT_DATA = r".*\.(png|jpe?g|pdf|md|py|sh|ply|obj|mp4|html|ipynb)"
 CALIBRATION_FOLDER = r"intrinsics?|calib(ration)?|distortion"
-MAX_SNIFFED_FILES, MAX_SEARCHED_FOLDERS = 20, 20
+MAX_PROBED_FILES, MAX_SEARCHED_FOLDERS = 20, 20
 MAX_NAMED_FILES = 5
 
 
@@ -49,9 +49,9 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
     entries = listing.entries
     if not entries or any(entry.pose is not None for entry in entries):
         return
-    files = contents(folder)
+    files = list_folder(folder)
     for name in LOG_FOLDERS:
-        inner = contents(files.get(name)).items()
+        inner = list_folder(files.get(name)).items()
         files = {own: path for own, path in inner if not re.search(r"\d", own)} | files
     files = {name: path for name, path in files.items() if path != entries[0].pose_file}
     others = (
@@ -62,11 +62,11 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
         and not re.search(f"{NOT_THE_CAMERA}|colou?r|depth", name)
         and _count_poses(path) >= min(len(entries), 2)
     )
-    if log := first_of(files, *POSE_LOGS) or next(others, None):
-        listing.entries = posed_from_log(entries, log, listing.unpaired_photos.keys())
+    if log := find_first_file(files, *POSE_LOGS) or next(others, None):
+        listing.entries = assign_logged_poses(entries, log, listing.unpaired_photos.keys())
 
 
-def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[BuildWarning]:
+def warn_of_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[BuildWarning]:
     """Return warnings about files and folders that look like poses or calibration, and that were not used."""
     used = listing.used_files | {entry.pose_file for entry in listing.entries if entry.pose is not None}
     used |= {Path(given).expanduser() for given in (options.tool_poses, options.hand_eye) if given}
@@ -77,12 +77,12 @@ def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> l
         if re.fullmatch(CALIBRATION_FOLDER if path.is_dir() else CALIBRATION_FILE, name):
             calibrations.append(path)
         elif re.search(LOOKS_LIKE_POSES, name) or (name in COLMAP_FOLDERS and not has_poses):
-            if contents(path) if path.is_dir() else not _is_identity(path):
+            if list_folder(path) if path.is_dir() else not _is_identity(path):
                 poses.append(path)
-        elif number < MAX_SNIFFED_FILES and is_small_file(path):
+        elif number < MAX_PROBED_FILES and is_small_file(path):
             if re.search(f"{LOG_SUFFIXES}$", name) and len(paths) * _count_poses(path) >= 2:
                 poses.append(path)
-            elif re.search(f"{SUFFIXES}$", name) and _holds_calibration(path):
+            elif re.search(f"{CALIBRATION_SUFFIXES}$", name) and _holds_calibration(path):
                 calibrations.append(path)
 
     warnings = []
@@ -96,14 +96,14 @@ def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> l
         warnings.append(
             BuildWarning(
                 "unused_input",
-                f"Not used, though it looks like poses: {_list_names(poses, folder)}. {advice}",
+                f"Not used, though it looks like poses: {_format_names(poses, folder)}. {advice}",
             )
         )
     if calibrations and options.intrinsics is None:
         warnings.append(
             BuildWarning(
                 "unused_input",
-                f"Not used, though it looks like calibration: {_list_names(calibrations, folder)}. "
+                f"Not used, though it looks like calibration: {_format_names(calibrations, folder)}. "
                 "If it is the camera's, give it with --intrinsics.",
             )
         )
@@ -113,12 +113,12 @@ def name_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> l
 def _group_unused_files(folder: Path, used: set[Path]) -> list[list[Path]]:
     """List what is unused here and one level down. Names that differ only in numbers form a group."""
     used_places = {place.absolute() for path in used for place in (path, path.parent)}
-    paths = list(contents(folder).values())
+    paths = list(list_folder(folder).values())
     for inner in [path for path in paths if path.is_dir()][:MAX_SEARCHED_FOLDERS]:
         is_named_whole = re.search(f"{LOOKS_LIKE_POSES}|^({CALIBRATION_FOLDER})$", inner.name.lower())
         if inner.absolute() in used_places or not is_named_whole:
             with suppress(InputError):  # The scan does not need a folder that cannot be read.
-                paths += contents(inner).values()
+                paths += list_folder(inner).values()
 
     def find_group(path: Path) -> tuple[Path, str]:
         return path.parent, re.sub(r"\d+", "0", path.name)
@@ -142,9 +142,9 @@ def _holds_calibration(path: Path) -> bool:
 def _count_poses(path: Path) -> int:
     """Return how many valid poses the file holds, or 0 if most of its rows are none."""
     with suppress(InputError):
-        matrices = read_log(path)[2]
+        matrices = read_pose_log(path)[2]
         sample = matrices[:: len(matrices) // 50 + 1]
-        if 2 * sum(made_rigid(matrix) is not None for matrix in sample) > len(sample):
+        if 2 * sum(orthonormalize_pose(matrix) is not None for matrix in sample) > len(sample):
             return len(matrices)
     return 0
 
@@ -154,7 +154,7 @@ def _is_identity(path: Path) -> bool:
     return pose is not None and np.allclose(pose, np.eye(4))
 
 
-def _list_names(paths: list[Path], folder: Path) -> str:
+def _format_names(paths: list[Path], folder: Path) -> str:
     names = [
         path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")
         for path in paths[:MAX_NAMED_FILES]

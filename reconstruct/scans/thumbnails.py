@@ -5,63 +5,67 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from reconstruct.core.pinhole import scaled
-from reconstruct.scans.depth import STEEPEST_SLOPE
+from reconstruct.core.pinhole import scale_camera
+from reconstruct.scans.depth import MAX_DEPTH_SLOPE
 from reconstruct.scans.scan import Frame
 
-LEAST_KNOWN = 0.45  # Of the pixels that are merged into one.
+MIN_KNOWN_PIXEL_SHARE = 0.45  # Of the pixels that are merged into one.
 
 
 @dataclass(frozen=True, eq=False)
-class Glance:
+class Thumbnail:
     depth: np.ndarray  # (H, W) float32; 0 where unknown
     rgba: np.ndarray  # (H, W, 4) uint8; alpha is 255 where there is colour
     intrinsics: np.ndarray
 
-    def downsample(self, longest_side: float) -> "Glance":
+    def downsample(self, longest_side: float) -> "Thumbnail":
         if longest_side >= max(self.depth.shape):
             return self
-        depth, intrinsics = _shrunk_depth(self.depth, self.intrinsics, longest_side)
-        return Glance(
+        depth, intrinsics = _downsample_depth(self.depth, self.intrinsics, longest_side)
+        return Thumbnail(
             depth, cv2.resize(self.rgba, depth.shape[::-1], interpolation=cv2.INTER_AREA), intrinsics
         )
 
 
-def glance_at(frame: Frame, longest_side: int) -> Glance:
+def make_frame_thumbnail(frame: Frame, longest_side: int) -> Thumbnail:
     images = (frame.depth, frame.depth_intrinsics, frame.color, frame.color_intrinsics)
-    return glance_of(*images, longest_side)
+    return make_thumbnail(*images, longest_side)
 
 
-def glance_of(
+def make_thumbnail(
     depth: np.ndarray,
     intrinsics: np.ndarray,
     color: np.ndarray | None,
     color_intrinsics: np.ndarray | None,
     longest_side: int,
-) -> Glance:
+) -> Thumbnail:
     """It is never larger than the depth image."""
     if color_intrinsics is None:
         color_intrinsics = intrinsics
-    depth, intrinsics = _shrunk_depth(depth.astype(np.float32, copy=False), intrinsics, longest_side)
+    depth, intrinsics = _downsample_depth(depth.astype(np.float32, copy=False), intrinsics, longest_side)
     if color is None:
-        return Glance(depth, np.zeros((*depth.shape, 4), np.uint8), intrinsics)
-    shape, own = scaled(color.shape, color_intrinsics, min(intrinsics[0, 0] / color_intrinsics[0, 0], 1))
+        return Thumbnail(depth, np.zeros((*depth.shape, 4), np.uint8), intrinsics)
+    shape, own = scale_camera(
+        color.shape, color_intrinsics, min(intrinsics[0, 0] / color_intrinsics[0, 0], 1)
+    )
     rgba = cv2.cvtColor(cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2RGBA)
-    return Glance(
+    return Thumbnail(
         depth, cv2.warpAffine(rgba, (intrinsics @ np.linalg.inv(own))[:2], depth.shape[::-1]), intrinsics
     )
 
 
-def _shrunk_depth(depth: np.ndarray, intrinsics: np.ndarray, side: float) -> tuple[np.ndarray, np.ndarray]:
+def _downsample_depth(
+    depth: np.ndarray, intrinsics: np.ndarray, side: float
+) -> tuple[np.ndarray, np.ndarray]:
     """Inverse depth is averaged, which keeps planes flat. A pixel that would span an edge is unknown."""
     if side >= max(depth.shape):
         return depth, intrinsics
-    shape, intrinsics = scaled(depth.shape, intrinsics, side / max(depth.shape))
+    shape, intrinsics = scale_camera(depth.shape, intrinsics, side / max(depth.shape))
     known = (depth > 0).astype(np.float32)
     inverse = known / np.maximum(depth, np.float32(1e-9))
     share, total, squares = (
         cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA) for image in (known, inverse, inverse**2)
     )
-    most_spread = np.float32(STEEPEST_SLOPE / 4 / intrinsics[0, 0])
-    kept = (share > LEAST_KNOWN) & (squares * share < total**2 * (1 + most_spread**2))
+    most_spread = np.float32(MAX_DEPTH_SLOPE / 4 / intrinsics[0, 0])
+    kept = (share > MIN_KNOWN_PIXEL_SHARE) & (squares * share < total**2 * (1 + most_spread**2))
     return kept * share / np.maximum(total, np.float32(1e-20)), intrinsics

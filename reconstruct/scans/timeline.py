@@ -6,18 +6,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.transforms import from_xyzw, rigid
+from reconstruct.core.transforms import make_pose, pose_from_xyzw
 from reconstruct.core.warnings import BuildWarning
 
-COLOR_WITHIN_S = 0.035  # One frame at 30 Hz.
-LONGEST_LAG_S = 0.11
-POSE_WITHIN_S = 0.02  # A sample this near will do, even at the edge of a gap.
-LONGEST_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
-STILL_WITHIN_M, STILL_WITHIN_RAD = 0.005, 0.01
-UNIT_WITHIN = 0.05  # How far a quaternion's length may be from 1.
+MAX_SYNCED_LAG_S = 0.035  # One frame at 30 Hz.
+MAX_COLOR_LAG_S = 0.11
+MAX_POSE_HOLD_S = 0.02  # A sample this near will do, even at the edge of a gap.
+MAX_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
+MAX_STILL_SHIFT_M, MAX_STILL_ROTATION_RAD = 0.005, 0.01
+QUATERNION_NORM_TOLERANCE = 0.05  # How far a quaternion's length may be from 1.
 
 
-def associate(
+def associate_timestamps(
     depth_times: Sequence[float],
     color_times: Sequence[float],
     warnings: list[BuildWarning],
@@ -25,7 +25,7 @@ def associate(
 ) -> dict[float, float]:
     """Each depth time's colour time. Slow cameras that are out of step are paired too, with a warning."""
     close, loose = (
-        pair_nearest(depth_times, color_times, within) for within in (COLOR_WITHIN_S, LONGEST_LAG_S)
+        pair_nearest(depth_times, color_times, within) for within in (MAX_SYNCED_LAG_S, MAX_COLOR_LAG_S)
     )
     if 2 * len(close) >= len(loose):
         return close
@@ -60,11 +60,11 @@ def pair_nearest(
     return chosen
 
 
-def pose_of(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray | None:
+def make_valid_pose(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray | None:
     """None where tracking was lost, which leaves a quaternion that is not of unit length."""
-    if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < UNIT_WITHIN):
+    if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < QUATERNION_NORM_TOLERANCE):
         return None
-    return from_xyzw(position, xyzw)
+    return pose_from_xyzw(position, xyzw)
 
 
 class Trajectory:
@@ -73,7 +73,7 @@ class Trajectory:
     def __init__(self, rows: ArrayLike) -> None:
         table = np.reshape(np.asarray(rows, float), (-1, 8))
         table = table[np.isfinite(table).all(axis=1)]
-        table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < UNIT_WITHIN]
+        table = table[np.abs(np.hypot.reduce(table[:, 4:], axis=1) - 1) < QUATERNION_NORM_TOLERANCE]
         self.times, first = np.unique(table[:, 0], return_index=True)
         self._rows = table[first]
         self.interval = float(np.median(np.diff(self.times))) if len(self.times) > 1 else 0.0
@@ -86,11 +86,12 @@ class Trajectory:
         before, after = self._rows[index - 1], self._rows[index]
         turn = Rotation.from_quat(before[4:]).inv() * Rotation.from_quat(after[4:])
         return bool(
-            np.linalg.norm(after[1:4] - before[1:4]) < STILL_WITHIN_M and turn.magnitude() < STILL_WITHIN_RAD
+            np.linalg.norm(after[1:4] - before[1:4]) < MAX_STILL_SHIFT_M
+            and turn.magnitude() < MAX_STILL_ROTATION_RAD
         )
 
     def interpolate(
-        self, time: float, max_gap: float = LONGEST_POSE_GAP_S, max_hold: float = POSE_WITHIN_S
+        self, time: float, max_gap: float = MAX_POSE_GAP_S, max_hold: float = MAX_POSE_HOLD_S
     ) -> np.ndarray | None:
         """Interpolate across a gap of up to `max_gap` seconds, or within `max_hold` of a sample."""
         if not len(self.times):
@@ -104,4 +105,4 @@ class Trajectory:
         share = (time - before[0]) / gap if gap else 0.0
         start, end = Rotation.from_quat(before[4:]), Rotation.from_quat(after[4:])
         rotation = start * (start.inv() * end) ** share
-        return rigid(rotation.as_matrix(), (1 - share) * before[1:4] + share * after[1:4])
+        return make_pose(rotation.as_matrix(), (1 - share) * before[1:4] + share * after[1:4])

@@ -6,33 +6,33 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.limits import PLAUSIBLE_MEDIAN_DEPTH_M
 from reconstruct.scans.scan import Scan
 
 SAMPLED_FRAMES = 24
-PIXELS_ACROSS = 160  # Depth is thinned to about this width.
+MISMATCH_WIDTH_PX = 160  # Depth is thinned to about this width.
 
-LEAST_COVERAGE = 0.15  # A close RealSense scan with a third of its pixels builds well.
-LEAST_TRAVEL = 0.1  # The camera path's extent, as a share of the median depth.
+MIN_DEPTH_COVERAGE = 0.15  # A close RealSense scan with a third of its pixels builds well.
+MIN_TRAVEL_RATIO = 0.1  # The camera path's extent, as a share of the median depth.
 
 # Frames are compared once the camera has moved by this share of the median depth, or turned by as many
 # radians. Consecutive video frames agree whatever the poses mean.
-BASELINE = 0.1
-LEAST_OVERLAP = 0.1
+MIN_MISMATCH_BASELINE = 0.1
+MIN_MISMATCH_OVERLAP = 0.1
 # The upper quartile of the mismatch, as a share of depth: the median is fooled by a table that a wrong
 # pose carries onto itself. Three real scans gave 0.006 to 0.024.
-MOST_MISMATCH = 0.05
+MAX_DEPTH_MISMATCH = 0.05
 # Between cameras that face this far apart, much of what one sees is only hidden from the other.
 WIDE_BASELINE_RAD = np.radians(35)
 MIN_VISIBLE_SHARE = 0.3
 
-Depth = tuple[np.ndarray, np.ndarray]  # An image and its intrinsics.
+DepthAndIntrinsics = tuple[np.ndarray, np.ndarray]  # An image and its intrinsics.
 
 
-class DepthFigures(NamedTuple):
+class DepthStats(NamedTuple):
     near: float  # The 5th percentile, in metres.
     median: float
     far: float  # The 95th.
@@ -47,36 +47,42 @@ def check_buildable(scan: Scan) -> None:
         )
 
 
-def sampled(count: int, most: int = SAMPLED_FRAMES) -> list[int]:
+def sample_indices(count: int, most: int = SAMPLED_FRAMES) -> list[int]:
     """Indices spread evenly from the first to the last."""
     return np.unique(np.linspace(0, count - 1, most).round().astype(int)).tolist()
 
 
-def depth_figures(scan: Scan, frames: int = SAMPLED_FRAMES) -> DepthFigures:
-    depths = [scan.load_without_color(index).depth for index in sampled(len(scan), frames)]
+def measure_depth_stats(scan: Scan, frames: int = SAMPLED_FRAMES) -> DepthStats:
+    depths = [scan.load_without_color(index).depth for index in sample_indices(len(scan), frames)]
     known = np.concatenate([depth[depth > 0] for depth in depths])
     if not len(known):
         raise InputError(f"No depth in {scan.path} falls in the colour camera's view. Check its calibration.")
     near, median, far = np.percentile(known[:: len(known) // 500_000 + 1], (5, 50, 95)).tolist()
-    return DepthFigures(near, median, far, len(known) / sum(depth.size for depth in depths))
+    return DepthStats(near, median, far, len(known) / sum(depth.size for depth in depths))
 
 
-def travel(poses: np.ndarray) -> float:
+def measure_path_extent(poses: np.ndarray) -> float:
     """The diagonal of the box around the camera's path."""
     return float(np.linalg.norm(np.ptp(poses[:, :3, 3], axis=0)))
 
 
-def depth_mismatch(depth_of: Callable[[int], Depth], poses: np.ndarray, median: float) -> float | None:
+def measure_depth_mismatch(
+    depth_of: Callable[[int], DepthAndIntrinsics], poses: np.ndarray, median: float
+) -> float | None:
     """Between neighbouring frames, as a share of depth. None if none overlap."""
-    pairs = ((index, _neighbour(poses, index, median)) for index in sampled(len(poses)))
+    pairs = ((index, _find_neighbor(poses, index, median)) for index in sample_indices(len(poses)))
     each = (
-        _mismatch(depth_of(a), depth_of(b), invert(poses[b]) @ poses[a]) for a, b in pairs if b is not None
+        _measure_pair_mismatch(depth_of(a), depth_of(b), invert(poses[b]) @ poses[a])
+        for a, b in pairs
+        if b is not None
     )
     overlapping = [value for value in each if value is not None]
     return float(np.median(overlapping)) if overlapping else None
 
 
-def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | None) -> list[BuildWarning]:
+def list_quality_warnings(
+    figures: DepthStats, poses: np.ndarray | None, mismatch: float | None
+) -> list[BuildWarning]:
     warnings, median = [], figures.median
     suspects = "Check the depth unit, the intrinsics, and the axes and direction of the poses."
     if not PLAUSIBLE_MEDIAN_DEPTH_M[0] <= median <= PLAUSIBLE_MEDIAN_DEPTH_M[1]:
@@ -86,7 +92,7 @@ def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | No
                 f"The median depth is {median:.3g} m, unlikely for a workspace. Check --depth-unit.",
             )
         )
-    if figures.coverage < LEAST_COVERAGE:
+    if figures.coverage < MIN_DEPTH_COVERAGE:
         warnings.append(
             BuildWarning(
                 "sparse_depth",
@@ -102,11 +108,11 @@ def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | No
                 "few_viewpoints", "The scan is a single frame, so objects are seen from one side only."
             )
         )
-    elif travel(poses) < LEAST_TRAVEL * median:
+    elif measure_path_extent(poses) < MIN_TRAVEL_RATIO * median:
         warnings.append(
             BuildWarning(
                 "few_viewpoints",
-                f"The camera hardly moved ({travel(poses):.2f} m, at a depth of {median:.2f} m), "
+                f"The camera hardly moved ({measure_path_extent(poses):.2f} m, at a depth of {median:.2f} m), "
                 "so objects are seen from one side only. Walk around them. "
                 "If you did, the poses do not show it.",
             )
@@ -117,7 +123,7 @@ def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | No
                 "frames_disagree", f"Neighbouring frames do not overlap under their poses. {suspects}"
             )
         )
-    if mismatch is not None and mismatch > MOST_MISMATCH:
+    if mismatch is not None and mismatch > MAX_DEPTH_MISMATCH:
         warnings.append(
             BuildWarning(
                 "frames_disagree",
@@ -127,29 +133,33 @@ def doubts(figures: DepthFigures, poses: np.ndarray | None, mismatch: float | No
     return warnings
 
 
-def _neighbour(poses: np.ndarray, index: int, median_depth: float) -> int | None:
+def _find_neighbor(poses: np.ndarray, index: int, median_depth: float) -> int | None:
     """The frame nearest in order whose view differs enough to test the poses."""
     moved = np.linalg.norm(poses[:, :3, 3] - poses[index, :3, 3], axis=1) / median_depth
     turned = np.linalg.norm(poses[:, :3, 2] - poses[index, :3, 2], axis=1)
-    apart = np.flatnonzero(np.maximum(moved, turned) > BASELINE)
+    apart = np.flatnonzero(np.maximum(moved, turned) > MIN_MISMATCH_BASELINE)
     return int(apart[np.argmin(np.abs(apart - index))]) if len(apart) else None
 
 
-def _mismatch(source: Depth, target: Depth, target_from_source: np.ndarray) -> float | None:
+def _measure_pair_mismatch(
+    source: DepthAndIntrinsics, target: DepthAndIntrinsics, target_from_source: np.ndarray
+) -> float | None:
     """Carry one frame's depth into another, and give the upper quartile of the relative difference."""
     (depth, intrinsics), (target_depth, target_intrinsics) = source, target
-    step = max(depth.shape[1] // PIXELS_ACROSS, 1)
+    step = max(depth.shape[1] // MISMATCH_WIDTH_PX, 1)
     thinned = depth[::step, ::step]
-    own = (rays(intrinsics / [[step], [step], [1]], thinned.shape) * thinned[..., None])[thinned > 0]
+    own = (make_pixel_rays(intrinsics / [[step], [step], [1]], thinned.shape) * thinned[..., None])[
+        thinned > 0
+    ]
     points = transform_points(target_from_source, own)
     points = points[points[:, 2] > 1e-3]
     pixels = np.rint((points / points[:, 2:]) @ target_intrinsics[:2].T).astype(int)
     inside = ((pixels >= 0) & (pixels < target_depth.shape[::-1])).all(axis=1)
     carried, seen = points[inside, 2], target_depth[pixels[inside, 1], pixels[inside, 0]]
-    if np.count_nonzero(seen) <= LEAST_OVERLAP * len(own):
+    if np.count_nonzero(seen) <= MIN_MISMATCH_OVERLAP * len(own):
         return None
     behind = carried[seen > 0] / seen[seen > 0] - 1
     if target_from_source[2, 2] < np.cos(WIDE_BASELINE_RAD):
-        visible = behind < MOST_MISMATCH
+        visible = behind < MAX_DEPTH_MISMATCH
         behind = behind[visible] if visible.mean() > MIN_VISIBLE_SHARE else behind
     return float(np.percentile(np.abs(behind), 75))

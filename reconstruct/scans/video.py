@@ -10,12 +10,12 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.scans.images import BrokenFrameError, Size, check_size
-from reconstruct.scans.limits import MOST_FRAMES, check_frame_count
+from reconstruct.scans.limits import MAX_SCAN_FRAMES, check_frame_count
 
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.
 
-DECODED_AHEAD = 60  # Frames. Beyond this, seeking is faster.
-SAME_TIME_MS = 0.5
+MAX_SEQUENTIAL_FRAMES = 60  # Frames. Beyond this, seeking is faster.
+TIME_TOLERANCE_MS = 0.5
 MAX_HIDDEN_FRAMES = 8
 
 
@@ -26,7 +26,7 @@ class Video:
         self.path, self._lock = path, Lock()
         packets = self._open(cv2.CAP_PROP_FORMAT, -1)  # These are listed without being decoded.
         times: list[float] = []
-        while len(times) <= MOST_FRAMES and packets.grab():
+        while len(times) <= MAX_SCAN_FRAMES and packets.grab():
             times.append(packets.get(cv2.CAP_PROP_POS_MSEC))
         check_frame_count(len(times), path)
         sides = (packets.get(cv2.CAP_PROP_FRAME_WIDTH), packets.get(cv2.CAP_PROP_FRAME_HEIGHT))
@@ -47,13 +47,13 @@ class Video:
         wanted = self._times[number]
         with self._lock:
             # A seek may overshoot. Then try from further back, and at last from the start.
-            starts = [max(number - back, 0) for back in (0, DECODED_AHEAD, number)]
-            for start in [None, *starts] if 0 <= number - self._next <= DECODED_AHEAD else starts:
+            starts = [max(number - back, 0) for back in (0, MAX_SEQUENTIAL_FRAMES, number)]
+            for start in [None, *starts] if 0 <= number - self._next <= MAX_SEQUENTIAL_FRAMES else starts:
                 if start == 0:
                     self._capture = self._open()
                 elif start is not None:
                     self._capture.set(cv2.CAP_PROP_POS_MSEC, self._times[start])
-                if abs(self._advance_to(wanted) - wanted) < SAME_TIME_MS:
+                if abs(self._advance_to(wanted) - wanted) < TIME_TOLERANCE_MS:
                     decoded, bgr = self._capture.retrieve()
                     if decoded and bgr.shape[1::-1] == self.size:
                         self._next = number + 1
@@ -64,16 +64,18 @@ class Video:
     def _count_hidden(self, times: list[float]) -> int:
         """Packets are timed from the first that is stored, and frames from the first that is shown."""
         capture, last = self._open(), -np.inf
-        if len(times) > DECODED_AHEAD:
-            capture.set(cv2.CAP_PROP_POS_MSEC, times[-DECODED_AHEAD])
+        if len(times) > MAX_SEQUENTIAL_FRAMES:
+            capture.set(cv2.CAP_PROP_POS_MSEC, times[-MAX_SEQUENTIAL_FRAMES])
         while capture.grab():
             last = capture.get(cv2.CAP_PROP_POS_MSEC)
         starts = enumerate(times[: MAX_HIDDEN_FRAMES + 1])
-        return next((n for n, start in starts if abs(times[-1] - start + times[0] - last) < SAME_TIME_MS), 0)
+        return next(
+            (n for n, start in starts if abs(times[-1] - start + times[0] - last) < TIME_TOLERANCE_MS), 0
+        )
 
     def _advance_to(self, wanted: float) -> float:
         while self._capture.grab():
-            if (time := self._capture.get(cv2.CAP_PROP_POS_MSEC)) > wanted - SAME_TIME_MS:
+            if (time := self._capture.get(cv2.CAP_PROP_POS_MSEC)) > wanted - TIME_TOLERANCE_MS:
                 return time
         return np.inf
 

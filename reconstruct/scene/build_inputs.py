@@ -11,16 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from reconstruct.runtime.hashing import digest_of, file_digest, files_in, glance_at
-from reconstruct.scans.files import is_clutter
-from reconstruct.scans.formats import scan_name
-from reconstruct.scans.readers.frame_files import folder_above
+from reconstruct.runtime.hashing import hash_file, hash_file_stats, hash_value, walk_files
+from reconstruct.scans.files import is_system_file
+from reconstruct.scans.formats import get_scan_name
+from reconstruct.scans.readers.frame_files import find_sequence_parent
 
 FILE_SETTINGS = ("splats", "intrinsics", "depth_intrinsics", "tool_poses", "hand_eye")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class BuildInputs:
     settings: dict[str, str]  # As digests, so that a scene holds no path of the user's.
     files: dict[str, Path]  # Under names that a move of the scan leaves alone.
 
@@ -28,21 +28,23 @@ class Inputs:
     def collect(cls, scan: Path, out: Path, settings: Mapping[str, Any]) -> Self:
         """`out` may lie inside the scan."""
         scan = scan.expanduser()
-        paths = {path.relative_to(scan): path for path in files_in(scan, [out.expanduser()])}
-        files = {f"scan/{name}": path for name, path in paths.items() if not any(map(is_clutter, name.parts))}
-        if (above := folder_above(scan)) is not None:
+        paths = {path.relative_to(scan): path for path in walk_files(scan, [out.expanduser()])}
+        files = {
+            f"scan/{name}": path for name, path in paths.items() if not any(map(is_system_file, name.parts))
+        }
+        if (above := find_sequence_parent(scan)) is not None:
             files |= {f"above/{path.name}": path for path in sorted(above.iterdir()) if isfile(path)}  # noqa: PTH113
-        plain = {"version": version("simbridge"), "name": digest_of(scan_name(scan))}
+        plain = {"version": version("simbridge"), "name": hash_value(get_scan_name(scan))}
         for name, value in settings.items():
             named = name in FILE_SETTINGS and isinstance(value, str | PathLike)
             if named and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # It never raises.
                 files[name] = path
             elif name == "masks" and value is not None:
                 folder = Path(value).expanduser()
-                files |= {f"masks/{path.relative_to(folder)}": path for path in files_in(folder, [])}
-                plain[name] = digest_of(True)
+                files |= {f"masks/{path.relative_to(folder)}": path for path in walk_files(folder, [])}
+                plain[name] = hash_value(True)
             elif value is not None:
-                plain[name] = digest_of(value.tolist() if isinstance(value, np.ndarray) else value)
+                plain[name] = hash_value(value.tolist() if isinstance(value, np.ndarray) else value)
         return cls(plain, files)
 
     def to_record(self) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class Inputs:
         return {"settings": self.settings, "glance": self._stats_digest, "contents": self._contents_digest}
 
     def cache_key(self) -> str:
-        return digest_of([self.settings, self._contents_digest])
+        return hash_value([self.settings, self._contents_digest])
 
     def describe_changes(self, record: Mapping[str, Any]) -> list[str]:
         """In words. Files are read only if their sizes or times differ."""
@@ -64,8 +66,8 @@ class Inputs:
 
     @cached_property
     def _stats_digest(self) -> str:
-        return glance_at(self.files.values())
+        return hash_file_stats(self.files.values())
 
     @cached_property
     def _contents_digest(self) -> str:
-        return digest_of({name: file_digest(path) for name, path in self.files.items()})
+        return hash_value({name: hash_file(path) for name, path in self.files.items()})

@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reconstruct.core.errors import unknown_name
-from reconstruct.core.transforms import rigid
+from reconstruct.core.errors import unknown_name_error
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject
-from reconstruct.scene.urdf import Joint, Tree, read_urdf
+from reconstruct.scene.urdf import Joint, Urdf, read_urdf
 
 # An "object" or a "robot" is the base link. Its other links are of kind "part" or "robot_link".
 EntityKind = Literal[
@@ -25,7 +25,7 @@ EntityKind = Literal[
 ROBOT_KINDS: tuple[EntityKind, ...] = ("robot", "robot_link")
 
 BACKGROUND_INDEX = 0
-OUT_OF_SIGHT = rigid(None, (0, 0, -1e3))
+HIDDEN_POSE = make_pose(None, (0, 0, -1e3))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Entity:
     entry: SceneObject | None = field(default=None, repr=False)  # Set for objects, parts and fixtures.
     robot: Robot | None = field(default=None, repr=False)  # Set for every link of a robot.
     splats: str = ""  # The file with its splats, relative to the scene folder, if it has one.
-    tree: Tree | None = field(default=None, repr=False)  # The URDF of an articulated object or a robot.
+    tree: Urdf | None = field(default=None, repr=False)  # The URDF of an articulated object or a robot.
     link: str = ""  # Its name in `tree`.
 
     @property
@@ -68,7 +68,7 @@ class EntityTable:
         self,
         folder: Path,
         manifest: Manifest,
-        robots: Mapping[str, tuple[Robot, Tree]] | None = None,
+        robots: Mapping[str, tuple[Robot, Urdf]] | None = None,
         distractor_count: int = 0,
     ) -> None:
         self.folder = folder
@@ -84,7 +84,7 @@ class EntityTable:
         for entry in manifest.fixtures:
             self._add_object("fixture", entry)
         for number in range(distractor_count):
-            self._add("distractor", f"distractor_{number}", OUT_OF_SIGHT)
+            self._add("distractor", f"distractor_{number}", HIDDEN_POSE)
         for support in manifest.supports:
             self._add("support", support.name, support.scene_from_support)
         self._stored_poses = np.array([entity.stored_pose for entity in self])
@@ -115,7 +115,7 @@ class EntityTable:
         """
         by_name = {entity.name: entity for entity in self.of_kind(kind)}
         if name not in by_name:
-            raise unknown_name(kind.replace("_", " "), str(name), by_name)
+            raise unknown_name_error(kind.replace("_", " "), str(name), by_name)
         return by_name[name]
 
     def links_of(self, base: Entity) -> list[Entity]:
@@ -167,11 +167,11 @@ class EntityTable:
         pose = entry.scene_from_object
         return self._add(kind, entry.name, pose, entry=entry, splats=entry.splats, tree=tree, link=link)
 
-    def _add_robot(self, name: str, robot: Robot, tree: Tree) -> None:
+    def _add_robot(self, name: str, robot: Robot, tree: Urdf) -> None:
         splats = robot.splats.get(tree.base, "")
-        base = self._add("robot", name, OUT_OF_SIGHT, robot=robot, splats=splats, tree=tree, link=tree.base)
+        base = self._add("robot", name, HIDDEN_POSE, robot=robot, splats=splats, tree=tree, link=tree.base)
         for joint in tree.joints.values():
-            self._add_link("robot_link", base, joint.child, OUT_OF_SIGHT, robot.splats.get(joint.child, ""))
+            self._add_link("robot_link", base, joint.child, HIDDEN_POSE, robot.splats.get(joint.child, ""))
 
     def _add_link(self, kind: EntityKind, base: Entity, link: str, stored_pose: Any, splats: str) -> None:
         shared = {"entry": base.entry, "robot": base.robot, "tree": base.tree}

@@ -7,7 +7,7 @@ import numpy as np
 
 from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import SceneObject
-from reconstruct.scene.urdf import Tree, numbers_of, origin_of
+from reconstruct.scene.urdf import Urdf, read_float_attribute, read_origin
 
 
 class Inertial(NamedTuple):
@@ -22,21 +22,23 @@ class Inertial(NamedTuple):
         )
 
 
-def object_inertial(entry: SceneObject) -> Inertial:
+def get_object_inertial(entry: SceneObject) -> Inertial:
     return Inertial(entry.mass.value, np.array(entry.center_of_mass.value), np.array(entry.inertia.value))
 
 
-def link_inertial(tree: Tree, link: str) -> Inertial | None:
+def read_link_inertial(tree: Urdf, link: str) -> Inertial | None:
     """In the link's frame. None if the URDF gives it none."""
     if (element := tree.links[link].find("inertial")) is None:
         return None
     names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
-    inertia = np.reshape([numbers_of(element, "inertia", name, "0", tree.path) for name in names], (3, 3))
-    mass = float(numbers_of(element, "mass", "value", "0", tree.path)[0])
-    return Inertial(mass, np.zeros(3), inertia).transform(origin_of(element, tree.path))
+    inertia = np.reshape(
+        [read_float_attribute(element, "inertia", name, "0", tree.path) for name in names], (3, 3)
+    )
+    mass = float(read_float_attribute(element, "mass", "value", "0", tree.path)[0])
+    return Inertial(mass, np.zeros(3), inertia).transform(read_origin(element, tree.path))
 
 
-def together(parts: Sequence[Inertial]) -> Inertial:
+def combine_inertials(parts: Sequence[Inertial]) -> Inertial:
     centre = np.average(
         [part.center_of_mass for part in parts], axis=0, weights=[part.mass for part in parts]
     )

@@ -30,13 +30,13 @@ def _as_list(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _rigid(rows: list[list[float]]) -> list[list[float]]:
+def _check_rigid(rows: list[list[float]]) -> list[list[float]]:
     if [len(row) for row in rows] != [4] * 4 or not is_rigid(np.array(rows)):
         raise ValueError("must be a 4x4 rigid transform")
     return rows
 
 
-def _inside_folder(path: str) -> str:
+def _check_inside_folder(path: str) -> str:
     if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts or set(path) & set("\\:"):
         raise ValueError(f"{path!r} must be a relative path inside the scene folder")
     return path
@@ -46,15 +46,15 @@ Vector = Annotated[list[float], BeforeValidator(_as_list), Field(min_length=3, m
 Pair = Annotated[list[float], BeforeValidator(_as_list), Field(min_length=2, max_length=2)]
 Ring = Annotated[list[Pair], BeforeValidator(_as_list), Field(min_length=3)]
 Matrix = Annotated[list[Vector], BeforeValidator(_as_list), Field(min_length=3, max_length=3)]
-Transform = Annotated[list[list[float]], BeforeValidator(_as_list), AfterValidator(_rigid)]
-RelativePath = Annotated[str, AfterValidator(_inside_folder)]
+Transform = Annotated[list[list[float]], BeforeValidator(_as_list), AfterValidator(_check_rigid)]
+RelativePath = Annotated[str, AfterValidator(_check_inside_folder)]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Physical(Record, Generic[Value]):
+class PhysicalValue(Record, Generic[Value]):
     """A physical value, and how far to trust it."""
 
     value: Value
@@ -72,7 +72,7 @@ class Physical(Record, Generic[Value]):
         return self
 
 
-class Unseen(Record):
+class UnseenSurface(Record):
     """The part of an object's surface, its underside aside, that no frame measured."""
 
     share: float
@@ -98,12 +98,12 @@ class SceneObject(Record):
     mesh: RelativePath
     collision: RelativePath  # An OBJ file with one `o` group for each convex piece.
     urdf: RelativePath
-    mass: Physical[float]
-    center_of_mass: Physical[Vector]
-    inertia: Physical[Matrix]  # About the centre of mass, in the object's axes.
-    friction: Physical[float]
-    restitution: Physical[float]
-    unseen: Unseen | None = None  # None for what was not scanned.
+    mass: PhysicalValue[float]
+    center_of_mass: PhysicalValue[Vector]
+    inertia: PhysicalValue[Matrix]  # About the centre of mass, in the object's axes.
+    friction: PhysicalValue[float]
+    restitution: PhysicalValue[float]
+    unseen: UnseenSurface | None = None  # None for what was not scanned.
     parts: list[Part] = []
     joints: dict[str, float] = {}  # Where each starts.
     anchored: bool = False  # Whether the base of an object with joints is fastened where it stands.
@@ -120,8 +120,8 @@ class Support(Record):
     name: str
     scene_from_support: Transform
     size: Vector  # Of its bounding box.
-    friction: Physical[float]
-    restitution: Physical[float]
+    friction: PhysicalValue[float]
+    restitution: PhysicalValue[float]
     # The (x, y) corners of its top, and of any openings in it. Without an outline it fills the box.
     outline: Ring | None = Field(default=None, exclude_if=lambda corners: corners is None)
     holes: list[Ring] = Field(default=[], exclude_if=lambda rings: not rings)
@@ -185,8 +185,8 @@ class Camera(Record):
 class Motors(Record):
     """What logs of the real robot have shown. The names are those of the settings under `[motors]`."""
 
-    delay_s: Physical[float]
-    joints: dict[str, dict[str, Physical[float]]]
+    delay_s: PhysicalValue[float]
+    joints: dict[str, dict[str, PhysicalValue[float]]]
     log_period_s: float | None = Field(default=None, gt=0)  # Between the commands that were logged.
 
 

@@ -4,34 +4,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reconstruct.scene.manifest import Physical, SceneObject
+from reconstruct.scene.manifest import PhysicalValue, SceneObject
 
 # An assumed mass that was stored without a range may be off by this share.
-DEFAULT_MASS_DOUBT = 0.5
+DEFAULT_MASS_UNCERTAINTY = 0.5
 
 
-def plausible_range(mass: Physical[float]) -> tuple[float, float]:
+def get_mass_range(mass: PhysicalValue[float]) -> tuple[float, float]:
     """Return the least and the most that an object may weigh. Only an assumed mass leaves any room."""
     if mass.source != "assumed":
         return mass.value, mass.value
     if mass.range is None:
-        return (1 - DEFAULT_MASS_DOUBT) * mass.value, (1 + DEFAULT_MASS_DOUBT) * mass.value
+        return (1 - DEFAULT_MASS_UNCERTAINTY) * mass.value, (1 + DEFAULT_MASS_UNCERTAINTY) * mass.value
     return min(mass.range[0], mass.value), max(mass.range[1], mass.value)
 
 
-def scale_range(ends: Sequence[float] | None, factor: float) -> tuple[float, float] | None:
+def scale_mass_range(ends: Sequence[float] | None, factor: float) -> tuple[float, float] | None:
     return None if ends is None else (factor * ends[0], factor * ends[1])
 
 
-def sum_ranges(masses: Sequence[Physical[float]]) -> tuple[float, float] | None:
+def sum_mass_ranges(masses: Sequence[PhysicalValue[float]]) -> tuple[float, float] | None:
     """Return the range of the total of some masses, or None if none of them has a range."""
     if all(mass.range is None for mass in masses):
         return None
-    low, high = np.sum([plausible_range(mass) for mass in masses], axis=0).tolist()
+    low, high = np.sum([get_mass_range(mass) for mass in masses], axis=0).tolist()
     return low, high
 
 
-def with_mass(entry: SceneObject, mass: Physical[float]) -> SceneObject:
+def with_mass(entry: SceneObject, mass: PhysicalValue[float]) -> SceneObject:
     """Return an object with another mass, and with its inertia scaled to match."""
     inertia = np.multiply(entry.inertia.value, mass.value / entry.mass.value).tolist()
     return entry.model_copy(
@@ -39,7 +39,7 @@ def with_mass(entry: SceneObject, mass: Physical[float]) -> SceneObject:
     )
 
 
-def describe_mass(mass: Physical[float]) -> str:
+def describe_mass(mass: PhysicalValue[float]) -> str:
     """Write a mass for a reader, as in "210 g (assumed, 70 to 500 g)"."""
     unit, per_kilogram = ("g", 1000) if mass.value < 1 else ("kg", 1)
 
@@ -48,5 +48,5 @@ def describe_mass(mass: Physical[float]) -> str:
 
     if mass.source != "assumed" or mass.range is None:
         return f"{rounded(mass.value, 3)} {unit} ({mass.source})"
-    low, high = plausible_range(mass)
+    low, high = get_mass_range(mass)
     return f"{rounded(mass.value, 2)} {unit} (assumed, {rounded(low, 2)} to {rounded(high, 2)} {unit})"

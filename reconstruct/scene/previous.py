@@ -8,18 +8,18 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import NewerFormatError
-from reconstruct.runtime.atomic_output import Claim
+from reconstruct.runtime.atomic_output import AtomicOutput
 from reconstruct.runtime.receipts import Receipt
 from reconstruct.scene.manifest import Edits, Manifest
 from reconstruct.scene.reader import read_manifest
 
-OLD_COPY = "before-rebuild"
-REVISED = "revised"  # In a receipt: whether `edit` or `calibrate` has changed the scene.
-BY_HAND = "by_hand"  # Likewise: the files that its user had changed before that.
+BACKUP_FOLDER = "before-rebuild"
+REVISED_KEY = "revised"  # In a receipt: whether `edit` or `calibrate` has changed the scene.
+HAND_EDITS_KEY = "by_hand"  # Likewise: the files that its user had changed before that.
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PreviousScene:
     folder: Path
     manifest: Manifest | None  # None if it is damaged.
     made_from: dict[str, Any]
@@ -28,18 +28,18 @@ class Earlier:
     @property
     def is_revised(self) -> bool:
         if self.manifest is None:
-            return bool(self.made_from.get(REVISED))
+            return bool(self.made_from.get(REVISED_KEY))
         stored = self.manifest.model_dump_json(exclude={"light"})
         signs = ('"source":"measured"', '"source":"identified"', '"calibrated":true', '"color_map":{')
         marked = self.manifest.edits != Edits() or any(sign in stored for sign in signs)
-        return marked or bool(self.made_from.get(REVISED))
+        return marked or bool(self.made_from.get(REVISED_KEY))
 
     def choose_backup_name(self) -> str:
-        names = chain([OLD_COPY], (f"{OLD_COPY}-{number}" for number in count(2)))
+        names = chain([BACKUP_FOLDER], (f"{BACKUP_FOLDER}-{number}" for number in count(2)))
         return next(name for name in names if not lexists(self.folder / name))
 
 
-def earlier_scene(claim: Claim) -> Earlier | None:
+def read_previous_scene(claim: AtomicOutput) -> PreviousScene | None:
     """One that a newer release wrote is refused."""
     if (receipt := claim.read_previous_receipt()) is None:
         return None
@@ -49,8 +49,8 @@ def earlier_scene(claim: Claim) -> Earlier | None:
         raise
     except InputError:
         manifest = None
-    return Earlier(claim.out, manifest, receipt.made_from, changed_by_hand(claim.out, receipt))
+    return PreviousScene(claim.out, manifest, receipt.made_from, list_hand_edits(claim.out, receipt))
 
 
-def changed_by_hand(folder: Path, receipt: Receipt) -> list[str]:
-    return sorted({*receipt.list_changed_files(folder), *receipt.made_from.get(BY_HAND, [])})
+def list_hand_edits(folder: Path, receipt: Receipt) -> list[str]:
+    return sorted({*receipt.list_changed_files(folder), *receipt.made_from.get(HAND_EDITS_KEY, [])})

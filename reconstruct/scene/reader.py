@@ -13,7 +13,7 @@ from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
 from reconstruct.scene.triangles import Triangles
 
 MANIFEST_NAME = "scene.json"
-ENDING_BYTES = 65_536
+OBJ_TAIL_BYTES = 65_536
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -52,23 +52,23 @@ def _check_file(folder: Path, path: Path) -> None:
         if path.suffix == ".urdf":
             ElementTree.parse(path)
         elif path.suffix == ".obj":
-            _check_ending(path)
+            _check_obj_ending(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except (ElementTree.ParseError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}. Copy or build the scene again.") from error
 
 
-def _check_ending(path: Path) -> None:
+def _check_obj_ending(path: Path) -> None:
     """PyBullet would take a mesh that was cut short for a smaller one, and say nothing."""
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - ENDING_BYTES))
+        file.seek(max(0, path.stat().st_size - OBJ_TAIL_BYTES))
         ending = file.read()
     if b"\nf " not in ending or not ending.endswith(b"\n"):
         raise ValueError("it does not end in whole faces")
 
 
-def files_of(folder: Path, manifest: Manifest) -> list[str]:
+def list_scene_files(folder: Path, manifest: Manifest) -> list[str]:
     """All that it takes to open a scene: the manifest, what it names, and what only a URDF names."""
     homes = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
     if manifest.robot is not None and manifest.robot.description is not None:

@@ -17,7 +17,7 @@ NUMPY_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int"
 NUMPY_TYPES |= {"float": "f4", "double": "f8"}
 
 
-def _property_names(rest_count: int) -> list[str]:
+def _list_property_names(rest_count: int) -> list[str]:
     counts = {"f_dc": 3, "f_rest": 3 * rest_count}
     color = [f"{name}_{index}" for name, count in counts.items() for index in range(count)]
     shape = [f"scale_{index}" for index in range(3)] + [f"rot_{index}" for index in range(4)]
@@ -35,7 +35,7 @@ def write_ply(path: Path, gaussians: Gaussians) -> None:
         splats.log_scales,
         torch.nn.functional.normalize(splats.wxyz, dim=1),
     ]
-    fields = [(name, "<f4") for name in _property_names(splats.sh_rest.shape[1])]
+    fields = [(name, "<f4") for name in _list_property_names(splats.sh_rest.shape[1])]
     write_vertices(path, torch.cat(columns, dim=1).numpy().astype("<f4").ravel().view(fields))
 
 
@@ -53,7 +53,7 @@ def read_ply(path: Path) -> Gaussians:
     vertices = read_vertices(path, advice)
     names = vertices.dtype.names or ()
     rest_count = sum(name.startswith("f_rest_") for name in names) // 3
-    fields = [(name, "<f4") for name in _property_names(rest_count)]
+    fields = [(name, "<f4") for name in _list_property_names(rest_count)]
     if rest_count not in SH_REST_COUNTS or vertices.dtype != np.dtype(fields):
         raise InputError(f"{path} does not have the properties of Gaussian splats. {advice}")
     table = torch.from_numpy(vertices.view("<f4").reshape(len(vertices), len(names)))

@@ -11,25 +11,25 @@ from cuda_kernels.gaussians import Gaussians
 from reconstruct.core.transforms import transform_points
 
 
-def axes_of(splats: Gaussians) -> Tensor:
+def compute_splat_axes(splats: Gaussians) -> Tensor:
     """(N, 3, 3): the columns are each splat's unit axes."""
-    return splats.means.new_tensor(_rotations(splats).as_matrix())
+    return splats.means.new_tensor(_get_rotations(splats).as_matrix())
 
 
-def scale_of(similarity: np.ndarray) -> float:
+def get_similarity_scale(similarity: np.ndarray) -> float:
     return float(np.cbrt(np.linalg.det(similarity[:3, :3])))
 
 
-def moved(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
+def transform_splats(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
     """The splats in another frame and unit, where they look the same from each side as before."""
-    scale, tensor = scale_of(new_from_old), splats.means.new_tensor
+    scale, tensor = get_similarity_scale(new_from_old), splats.means.new_tensor
     turn, sizes = new_from_old[:3, :3] / scale, splats.log_scales + float(np.log(scale))
     means = transform_points(new_from_old, splats.means.cpu().numpy())
-    wxyz = (Rotation.from_matrix(turn) * _rotations(splats)).as_quat(scalar_first=True)
+    wxyz = (Rotation.from_matrix(turn) * _get_rotations(splats)).as_quat(scalar_first=True)
     # Turned harmonics are a linear mix of the same harmonics, which enough directions determine exactly.
     directions = Rotation.random(32, rng=0).as_matrix()[:, 0]
     before, after = (
-        _harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
+        _evaluate_harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
     )
     mix = tensor(np.linalg.pinv(after) @ before)
     return replace(
@@ -37,11 +37,11 @@ def moved(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
     )
 
 
-def _rotations(splats: Gaussians) -> Rotation:
+def _get_rotations(splats: Gaussians) -> Rotation:
     return Rotation.from_quat(splats.wxyz.cpu().numpy(), scalar_first=True)
 
 
-def _harmonics(directions: np.ndarray) -> np.ndarray:
+def _evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
     """(N, 15): the real harmonics of degrees 1 to 3, in the order and with the signs of 3DGS."""
     polar, azimuth = np.arccos(directions[:, 2]), np.arctan2(directions[:, 1], directions[:, 0])
     columns = []

@@ -8,7 +8,7 @@ import shapely
 from scipy.spatial import ConvexHull
 
 from reconstruct.scene.manifest import Support
-from reconstruct.scene.supports import top_polygon
+from reconstruct.scene.supports import make_top_polygon
 from reconstruct.scene.triangles import Triangles
 
 MIN_AREA_M2 = 4e-6  # Of a piece, and of a dent that makes a polygon concave.
@@ -19,14 +19,14 @@ ROUNDING_M = 1e-6
 RAMP_PROFILE_M = ((0.03, 0.0002), (0.06, 0.0015), (0.08, 0.006))
 
 
-def support_mesh(support: Support) -> Triangles:
+def make_support_mesh(support: Support) -> Triangles:
     """Return the closed surface of a support, in its own frame."""
-    return _extrude(top_polygon(support), support.size[2])
+    return _extrude(make_top_polygon(support), support.size[2])
 
 
-def support_pieces(support: Support) -> tuple[Triangles, ...]:
+def decompose_support(support: Support) -> tuple[Triangles, ...]:
     """Return convex meshes, in a support's frame, whose union is its solid. A convex support is one."""
-    return _decompose(top_polygon(support), support.size[2])
+    return _decompose(make_top_polygon(support), support.size[2])
 
 
 @lru_cache(maxsize=64)  # A world is rebuilt for every episode.
@@ -43,7 +43,7 @@ def _decompose(polygon: shapely.Polygon, thickness: float) -> tuple[Triangles, .
             for level, depth in layers
             for x, y in shapely.get_coordinates(level.simplify(ROUNDING_M))
         ]
-        solids.append(_hull(np.round(corners, 6)))
+        solids.append(_make_hull_mesh(np.round(corners, 6)))
     return tuple(solids)
 
 
@@ -54,7 +54,7 @@ def _split_polygon(polygon: shapely.Polygon) -> list[shapely.Polygon]:
     """
     if _is_convex(polygon):
         return [polygon.convex_hull]
-    sides = [_left_side(edge, polygon.length) for edge in _edges(polygon)]
+    sides = [_make_left_half_plane(edge, polygon.length) for edge in _list_edges(polygon)]
     cuts = [side for side in sides if polygon.difference(side).area > MIN_AREA_M2]
     if not cuts:
         return [polygon.convex_hull]
@@ -76,7 +76,7 @@ def _join_convex(pieces: list[shapely.Polygon]) -> list[shapely.Polygon]:
     return pieces
 
 
-def _edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
+def _list_edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
     """Return the edges of a polygon, directed so that it lies to their left."""
     rings = map(shapely.get_coordinates, shapely.get_rings(shapely.orient_polygons(polygon)))
     edges = (shapely.LineString(ends) for ring in rings for ends in pairwise(ring))
@@ -85,11 +85,11 @@ def _edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
 
 def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shapely.Polygon, float]:
     """Grow a piece by the length of a ramp, or by the share of that which the polygon has room for."""
-    edges = sorted(_edges(polygon), key=piece.distance)
+    edges = sorted(_list_edges(polygon), key=piece.distance)
     for share in (1.0, 0.5, 0.25, 0.125):
         grown = piece.buffer(share * RAMP_PROFILE_M[-1][0], join_style="mitre")
         for edge in edges:
-            inner_side = _left_side(edge, polygon.length)
+            inner_side = _make_left_half_plane(edge, polygon.length)
             if edge.intersects(grown) and piece.difference(inner_side).area < MIN_AREA_M2:
                 grown = grown.intersection(inner_side)
         if grown.difference(polygon).area < 2 * MIN_AREA_M2:
@@ -97,14 +97,14 @@ def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shap
     return piece, 0.0
 
 
-def _left_side(edge: shapely.LineString, reach: float) -> shapely.Polygon:
+def _make_left_half_plane(edge: shapely.LineString, reach: float) -> shapely.Polygon:
     """Return the half-plane to the left of an edge, out to `reach` from it."""
     start, end = shapely.get_coordinates(edge)
     along = reach * (end - start) / edge.length
     return shapely.LineString([start - along, end + along]).buffer(reach, single_sided=True)
 
 
-def _hull(points: np.ndarray) -> Triangles:
+def _make_hull_mesh(points: np.ndarray) -> Triangles:
     hull = ConvexHull(points[ConvexHull(points).vertices])
     a, b, c = hull.points[hull.simplices].swapaxes(0, 1)
     inward = (np.cross(b - a, c - a) * hull.linearize[:, :3]).sum(axis=1) < 0

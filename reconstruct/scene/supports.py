@@ -10,7 +10,7 @@ from reconstruct.scene.manifest import Manifest, Support
 SAME_LEVEL_M = 0.01
 
 
-def top_polygon(support: Support) -> shapely.Polygon:
+def make_top_polygon(support: Support) -> shapely.Polygon:
     """Return the top face of a support, in its own frame."""
     if support.outline is None:
         half_x, half_y = support.size[0] / 2, support.size[1] / 2
@@ -18,13 +18,13 @@ def top_polygon(support: Support) -> shapely.Polygon:
     return shapely.Polygon(support.outline, support.holes)
 
 
-def top_corners(support: Support) -> np.ndarray:
+def get_top_corners(support: Support) -> np.ndarray:
     """Return the (N, 3) corners of a support's outline, in the scene frame."""
-    corners = shapely.get_coordinates(top_polygon(support).exterior)[:-1]
+    corners = shapely.get_coordinates(make_top_polygon(support).exterior)[:-1]
     return transform_points(np.array(support.scene_from_support), np.pad(corners, ((0, 0), (0, 1))))
 
 
-def distance_outside(support: Support, points: np.ndarray) -> np.ndarray:
+def distance_outside_support(support: Support, points: np.ndarray) -> np.ndarray:
     """Measure the signed horizontal distance of points from the edge of a support.
 
     Args:
@@ -35,7 +35,7 @@ def distance_outside(support: Support, points: np.ndarray) -> np.ndarray:
         (...,) distances in metres, which are negative above and below the support.
     """
     x, y = _to_top_plane(support, points)
-    polygon, squared = top_polygon(support), np.full(np.shape(x), np.inf)
+    polygon, squared = make_top_polygon(support), np.full(np.shape(x), np.inf)
     for ring in shapely.get_rings(polygon):
         corners = shapely.get_coordinates(ring)
         for (start_x, start_y), (edge_x, edge_y) in zip(corners, np.diff(corners, axis=0), strict=False):
@@ -45,22 +45,22 @@ def distance_outside(support: Support, points: np.ndarray) -> np.ndarray:
     return np.where(shapely.contains_xy(polygon, x, y), -1, 1) * np.sqrt(squared)
 
 
-def is_over(support: Support, points: np.ndarray) -> np.ndarray:
-    """Tell which of (..., 3) scene-frame points are within the outline, faster than `distance_outside`."""
+def is_over_support(support: Support, points: np.ndarray) -> np.ndarray:
+    """Tell which of (..., 3) scene-frame points are within the outline, faster than `distance_outside_support`."""
     x, y = _to_top_plane(support, points)
     if support.outline is None:
         return np.asarray((np.abs(x) < support.size[0] / 2) & (np.abs(y) < support.size[1] / 2))
-    return np.asarray(shapely.contains_xy(top_polygon(support), x, y))
+    return np.asarray(shapely.contains_xy(make_top_polygon(support), x, y))
 
 
-def overhangs(support: Support, points: np.ndarray) -> bool:
+def overhangs_support(support: Support, points: np.ndarray) -> bool:
     """Tell whether the convex hull of (N, 3) scene-frame points reaches beyond the edge of a support."""
-    if not is_over(support, points).all():
+    if not is_over_support(support, points).all():
         return True
     if support.outline is None:
         return False
     footprint = shapely.multipoints(np.column_stack(_to_top_plane(support, points))).convex_hull
-    return not top_polygon(support).covers(footprint)
+    return not make_top_polygon(support).covers(footprint)
 
 
 def find_support_under(manifest: Manifest, point: np.ndarray) -> int:
@@ -68,7 +68,10 @@ def find_support_under(manifest: Manifest, point: np.ndarray) -> int:
     gaps = np.abs([support.scene_from_support[2][3] - point[2] for support in manifest.supports])
     level = np.flatnonzero(gaps <= gaps.min() + SAME_LEVEL_M).tolist()
     return int(
-        min(level, key=lambda i: (max(0.0, float(distance_outside(manifest.supports[i], point))), gaps[i]))
+        min(
+            level,
+            key=lambda i: (max(0.0, float(distance_outside_support(manifest.supports[i], point))), gaps[i]),
+        )
     )
 
 

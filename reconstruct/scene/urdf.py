@@ -11,11 +11,11 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.core.transforms import rigid
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import SceneObject
 
-KINDS = ("fixed", "revolute", "continuous", "prismatic")
+JOINT_KINDS = ("fixed", "revolute", "continuous", "prismatic")
 # These limits apply where a URDF gives none, or gives 0.
 DEFAULT_MAX_SPEED = 2.0  # rad/s or m/s
 DEFAULT_MAX_EFFORT = 100.0  # N m or N
@@ -43,7 +43,7 @@ class Joint:
     mimic: Mimic | None
 
 
-def mimic_matrix(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+def make_mimic_matrix(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Return the matrix and the offsets that give the positions of `joints` from those of the `free` ones."""
     rules = [joint.mimic or Mimic(joint.name, 1.0, 0.0) for joint in joints]
     gains = [[rule.multiplier * (rule.leader == name) for name in free] for rule in rules]
@@ -95,7 +95,7 @@ class ForwardKinematics:
 
 
 @dataclass(frozen=True, eq=False)
-class Tree:
+class Urdf:
     path: Path
     document: Element
     links: dict[str, Element]  # The base is first, and each comes after its parent.
@@ -140,7 +140,7 @@ class Tree:
 
     def chain_to(self, link: str) -> list[Joint]:
         if link not in self.links:
-            raise unknown_name(f"link of {self.path.name}", link, self.links)
+            raise unknown_name_error(f"link of {self.path.name}", link, self.links)
         by_child, chain = {joint.child: joint for joint in self.joints.values()}, list[Joint]()
         while link in by_child:
             chain.insert(0, by_child[link])
@@ -148,7 +148,7 @@ class Tree:
         return chain
 
 
-def read_urdf(path: Path) -> Tree:
+def read_urdf(path: Path) -> Urdf:
     try:
         document = ElementTree.parse(path).getroot()
     except OSError as error:
@@ -158,13 +158,13 @@ def read_urdf(path: Path) -> Tree:
     return parse_urdf(document, path)
 
 
-def parse_urdf(document: Element, path: Path) -> Tree:
+def parse_urdf(document: Element, path: Path) -> Urdf:
     """Check a `<robot>` element. Its meshes are looked for around `path`, which messages also name."""
     if any("xacro" in element.tag for element in document.iter()):
         raise InputError(f"{path} is a xacro file. Expand it to a URDF with `xacro` first.")
     links = {link.get("name", ""): link for link in document.findall("link")}
     elements = {element.get("name", ""): element for element in document.findall("joint")}
-    joints = [_joint(name, elements, path) for name in elements]
+    joints = [_parse_joint(name, elements, path) for name in elements]
     order, ordered = [name for name in links if name not in {joint.child for joint in joints}][:1], {}
     for link in order:  # It grows.
         for joint in (joint for joint in joints if joint.parent == link and joint.child not in order):
@@ -172,12 +172,14 @@ def parse_urdf(document: Element, path: Path) -> Tree:
             order.append(joint.child)
     if not links or set(order) != set(links) or len(ordered) != len(document.findall("joint")):
         raise InputError(f"The links and joints of {path} do not form one tree. Check their names.")
-    return Tree(path, document, {name: links[name] for name in order}, ordered)
+    return Urdf(path, document, {name: links[name] for name in order}, ordered)
 
 
-def numbers_of(element: Element, child: str, attribute: str, default: str, path: Path) -> np.ndarray:
+def read_float_attribute(
+    element: Element, child: str, attribute: str, default: str, path: Path
+) -> np.ndarray:
     """As many as `default` holds."""
-    text = text_of(element, child, attribute, default)
+    text = read_attribute(element, child, attribute, default)
     try:
         return np.asarray_chkfinite(text.split(), float).reshape(len(default.split()))
     except ValueError as error:
@@ -186,26 +188,26 @@ def numbers_of(element: Element, child: str, attribute: str, default: str, path:
         ) from error
 
 
-def text_of(element: Element, child: str, attribute: str, default: str = "") -> str:
+def read_attribute(element: Element, child: str, attribute: str, default: str = "") -> str:
     found = element.find(child)
     return default if found is None else found.get(attribute, default)
 
 
-def origin_of(element: Element, path: Path) -> np.ndarray:
-    xyz, rpy = (numbers_of(element, "origin", name, "0 0 0", path) for name in ("xyz", "rpy"))
-    return rigid(Rotation.from_euler("xyz", rpy).as_matrix(), xyz)
+def read_origin(element: Element, path: Path) -> np.ndarray:
+    xyz, rpy = (read_float_attribute(element, "origin", name, "0 0 0", path) for name in ("xyz", "rpy"))
+    return make_pose(Rotation.from_euler("xyz", rpy).as_matrix(), xyz)
 
 
-def _joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
+def _parse_joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
     element = elements[name]
 
     def number(child: str, attribute: str, default: float = 0.0) -> float:
-        return float(numbers_of(element, child, attribute, repr(default), path)[0])
+        return float(read_float_attribute(element, child, attribute, repr(default), path)[0])
 
-    kind, axis = element.get("type"), numbers_of(element, "axis", "xyz", "1 0 0", path)
-    if kind not in KINDS or (kind != "fixed" and not axis.any()):
+    kind, axis = element.get("type"), read_float_attribute(element, "axis", "xyz", "1 0 0", path)
+    if kind not in JOINT_KINDS or (kind != "fixed" and not axis.any()):
         raise InputError(
-            f"The joint {name} in {path} is {kind}. It needs an axis and one of: {', '.join(KINDS)}."
+            f"The joint {name} in {path} is {kind}. It needs an axis and one of: {', '.join(JOINT_KINDS)}."
         )
     # The soft limits, where a URDF has them, are those that the real controller allows.
     low, high = (
@@ -220,29 +222,29 @@ def _joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
     return Joint(
         name,
         kind,
-        text_of(element, "parent", "link"),
-        text_of(element, "child", "link"),
-        origin_of(element, path),
+        read_attribute(element, "parent", "link"),
+        read_attribute(element, "child", "link"),
+        read_origin(element, path),
         axis / (np.linalg.norm(axis) or 1),
         low,
         high,
         number("limit", "velocity") or DEFAULT_MAX_SPEED,
         number("limit", "effort") or DEFAULT_MAX_EFFORT,
         number("dynamics", "friction"),
-        None if kind == "fixed" else _mimic(name, elements, path),
+        None if kind == "fixed" else _parse_mimic(name, elements, path),
     )
 
 
-def _mimic(name: str, elements: dict[str, Element], path: Path) -> Mimic | None:
+def _parse_mimic(name: str, elements: dict[str, Element], path: Path) -> Mimic | None:
     found = Mimic(name, 1.0, 0.0)
     for _ in elements:
         element = elements[found.leader]
-        if not (leader := text_of(element, "mimic", "joint")):
+        if not (leader := read_attribute(element, "mimic", "joint")):
             return None if found.leader == name else found
         if leader not in elements or elements[leader].get("type") == "fixed":
             break
         gain, offset = (
-            float(numbers_of(element, "mimic", *pair, path)[0])
+            float(read_float_attribute(element, "mimic", *pair, path)[0])
             for pair in (("multiplier", "1"), ("offset", "0"))
         )
         found = Mimic(leader, found.multiplier * gain, found.multiplier * offset + found.offset)
@@ -264,10 +266,10 @@ def write_urdf(path: Path, entry: SceneObject) -> None:
     for role, mesh in (("visual", entry.mesh), ("collision", entry.collision)):
         geometry = SubElement(SubElement(link, role), "geometry")
         SubElement(geometry, "mesh", filename=Path(mesh).name)
-    write_document(path, robot)
+    write_urdf_document(path, robot)
 
 
-def write_document(path: Path, document: Element) -> None:
+def write_urdf_document(path: Path, document: Element) -> None:
     """Write a `<robot>` element as an indented URDF file."""
     ElementTree.indent(document)
     ElementTree.ElementTree(document).write(path, encoding="utf-8", xml_declaration=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.scene.manifest import Background, Manifest, SceneObject, Unseen
+from reconstruct.scene.manifest import Background, Manifest, SceneObject, UnseenSurface
 from reconstruct.scene.reader import MANIFEST_NAME
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles, write_obj
@@ -27,7 +27,7 @@ class RigidBody:
     friction: float
     restitution: float
     coarse: bool = False  # Whether its pieces are a stand-in for a decomposition that failed.
-    unseen: Unseen | None = None
+    unseen: UnseenSurface | None = None
     mass_range: tuple[float, float] | None = None  # Where a prior says that the mass probably lies.
 
 

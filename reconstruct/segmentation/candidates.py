@@ -10,7 +10,9 @@ from reconstruct.segmentation.sheets import find_sheets
 from reconstruct.segmentation.watershed import split_at_saddles
 
 MAX_OBJECT_SIZE_M = 1.5
-MAX_RANGE = 1.5  # From the origin, in camera distances. Beyond this the surface is too coarse for objects.
+MAX_OBJECT_RANGE = (
+    1.5  # From the origin, in camera distances. Beyond this the surface is too coarse for objects.
+)
 RIPPLE_CLEARANCES = 1.5
 RIPPLE_TOLERANCES = 2.5
 
@@ -31,7 +33,7 @@ class Candidates:
 def find_candidates(surface: SceneSurface) -> Candidates:
     """Segment the geometry above the support by a watershed on height, and then along concave creases."""
     vertices = surface.vertices
-    in_range = np.linalg.norm(vertices[:, :2], axis=1) < (MAX_RANGE + 0.5) * surface.camera_distance
+    in_range = np.linalg.norm(vertices[:, :2], axis=1) < (MAX_OBJECT_RANGE + 0.5) * surface.camera_distance
     crests = np.maximum(RIPPLE_CLEARANCES * surface.clearances, RIPPLE_TOLERANCES * surface.tolerance)
     ripples, basins = np.zeros(len(vertices), bool), []
     for rows in split_at_saddles(surface, surface.raised & in_range):

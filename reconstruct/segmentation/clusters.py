@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 
 from reconstruct.fusion.scene_surface import SceneSurface, group_by_label
 
-MAX_SAMPLES = 1500
+MAX_CLUSTER_SAMPLES = 1500
 CONTACT_VOXELS = 2.5
-NEIGHBORS = 24
+CONTACT_NEIGHBORS = 24
 STRAY_GAP_VOXELS, MIN_PIECE_SHARE = 4.0, 0.08
 
 
@@ -29,7 +29,9 @@ class Clusters:
     def __init__(self, surface: SceneSurface, labels: np.ndarray) -> None:
         self.surface, self.labels = surface, labels
         self.members = {int(labels[rows[0]]): rows for rows in group_by_label(labels)}
-        self._bounds = {label: _bounds_of(surface.vertices[rows]) for label, rows in self.members.items()}
+        self._bounds = {
+            label: _compute_bounds(surface.vertices[rows]) for label, rows in self.members.items()
+        }
         self._rows = np.flatnonzero(labels >= 0)
         self._tree = KDTree(surface.vertices[self._rows])
         faces = surface.mesh.faces
@@ -39,24 +41,24 @@ class Clusters:
     def merge(self, label: int, host: int) -> None:
         self.labels[self.members[label]] = host
         self.members[host] = np.concatenate([self.members[host], self.members.pop(label)])
-        self._bounds[host] = _bounds_of(np.vstack([self._bounds[host], self._bounds.pop(label)]))
+        self._bounds[host] = _compute_bounds(np.vstack([self._bounds[host], self._bounds.pop(label)]))
 
     def sample(self, label: int) -> np.ndarray:
         """Return a bounded number of a cluster's points."""
         rows = self.members[label]
-        return self.surface.vertices[rows[:: len(rows) // MAX_SAMPLES + 1]]
+        return self.surface.vertices[rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1]]
 
     def find_neighbors(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N, NEIGHBORS) labeled vertices nearest to each of `rows`, padded with itself."""
         reach = CONTACT_VOXELS * self.surface.voxel
         distances, found = self._tree.query(
-            self.surface.vertices[rows], NEIGHBORS, distance_upper_bound=reach
+            self.surface.vertices[rows], CONTACT_NEIGHBORS, distance_upper_bound=reach
         )
         return np.where(np.isfinite(distances), self._rows.take(found, mode="clip"), rows[:, None])
 
     def find_contacts(self, label: int) -> Contacts:
         rows = self.members[label]
-        rows = rows[:: len(rows) // (4 * MAX_SAMPLES) + 1]
+        rows = rows[:: len(rows) // (4 * MAX_CLUSTER_SAMPLES) + 1]
         others = self.labels[self.find_neighbors(rows)]
         foreign = others != label
         touching = foreign.any(axis=1)
@@ -79,7 +81,7 @@ class Clusters:
             if is_larger and max((other_low - high).max(), (low - other_high).max()) < reach:
                 points = self.surface.vertices[self.members[other]]
                 points = points[((points > low - reach) & (points < high + reach)).all(axis=1)]
-                points = points[:: len(points) // MAX_SAMPLES + 1]
+                points = points[:: len(points) // MAX_CLUSTER_SAMPLES + 1]
                 gaps[other] = tree.query(points, distance_upper_bound=reach)[0].min(initial=np.inf)
         return sorted((other for other in gaps if gaps[other] < reach), key=gaps.__getitem__)
 
@@ -95,5 +97,5 @@ def drop_stray_pieces(surface: SceneSurface, rows: np.ndarray) -> np.ndarray:
     return rows[sizes[pieces] >= MIN_PIECE_SHARE * sizes.max()]
 
 
-def _bounds_of(points: np.ndarray) -> np.ndarray:
+def _compute_bounds(points: np.ndarray) -> np.ndarray:
     return np.array([points.min(axis=0), points.max(axis=0)])

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.segmentation.clusters import MAX_SAMPLES, Clusters, Contacts, drop_stray_pieces
+from reconstruct.segmentation.clusters import MAX_CLUSTER_SAMPLES, Clusters, Contacts, drop_stray_pieces
 from reconstruct.segmentation.votes import MaskVotes
 
 MIN_INWARD_COSINE = 0.4
@@ -45,12 +45,12 @@ def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
     is_level = np.mean(surface.normals[sides[0], 2] > 0.85) > 0.3
     if is_level or not any(is_concave(surface, rows) for rows in sides):
         return False
-    sides = [drop_stray_pieces(surface, rows)[:: len(rows) // MAX_SAMPLES + 1] for rows in sides]
+    sides = [drop_stray_pieces(surface, rows)[:: len(rows) // MAX_CLUSTER_SAMPLES + 1] for rows in sides]
     points, container = (surface.vertices[rows] for rows in sides)
     both = np.concatenate(sides)
-    footprint = outline(surface.vertices[both, :2])
+    footprint = convex_hull_2d(surface.vertices[both, :2])
     width = np.sqrt(footprint.volume)
-    depths = -outside_by(footprint, surface.vertices[both, :2])
+    depths = -distance_outside_hull(footprint, surface.vertices[both, :2])
     on_outline, host_on_outline = np.split(
         depths < 2 * surface.voxel + MAX_WALL_THICKNESS * width, [len(points)]
     )

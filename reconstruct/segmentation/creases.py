@@ -8,7 +8,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from reconstruct.fusion.footprints import enclosing_rectangle
-from reconstruct.fusion.meshes import pieces_of
+from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
 
 MIN_CREASE_CONCAVITY = 0.28  # A square corner has about 0.6, and the inside of a cup 0.15.
@@ -16,7 +16,7 @@ CREASE_DILATION = 2  # Noise leaves gaps in a crease, so it is widened by this m
 MIN_BRIDGE_VERTICES = 150  # A smaller patch cannot join two others.
 MAX_NARROW_CONTACT = 0.45  # The length of a narrow contact, as a share of the narrower patch's width.
 MIN_SEPARATE_SIZE_M = 0.035  # Smaller parts side by side may be a tool's head and handle.
-MAX_SEAM_GAP, SEAM_DEPTH = 9.0, 8.0  # In tolerances.
+MAX_SEAM_GAP_TOLERANCES, SEAM_DEPTH_TOLERANCES = 9.0, 8.0  # In tolerances.
 MIN_FACE_SHARE, MIN_FLAT_SHARE = 0.1, 0.72  # Shares of a surface: of one flat face, and of all together.
 LIGHTNESS_WEIGHT = 0.4  # A shadow changes mostly lightness.
 MIN_COLOR_DIFFERENCE = 13.0  # In CIELAB.
@@ -29,11 +29,11 @@ def find_convex_patches(surface: SceneSurface, basins: list[np.ndarray]) -> np.n
         basin_of[rows] = number
     corners = basin_of[surface.mesh.faces]
     faces = surface.mesh.faces[(corners[:, 0] >= 0) & (np.ptp(corners, axis=1) == 0)]
-    crease = pieces_of(faces, (basin_of >= 0) & (surface.concavity > MIN_CREASE_CONCAVITY))
+    crease = label_components(faces, (basin_of >= 0) & (surface.concavity > MIN_CREASE_CONCAVITY))
     crease = (crease >= 0) & (np.bincount(crease + 1)[crease + 1] > 1)
     for _ in range(CREASE_DILATION):
         crease[faces[crease[faces].any(axis=1)]] = True
-    patches = pieces_of(faces, (basin_of >= 0) & ~crease)
+    patches = label_components(faces, (basin_of >= 0) & ~crease)
     return np.where(np.bincount(patches + 1)[patches + 1] >= MIN_VERTICES, patches, -1)
 
 
@@ -83,13 +83,13 @@ def _are_one_object(
 ) -> bool:
     tolerance, colors = surface.tolerance, surface.mesh.colors
     first, second = first[::3], second[::3]
-    reach = (MAX_SEAM_GAP + SEAM_DEPTH) * tolerance
+    reach = (MAX_SEAM_GAP_TOLERANCES + SEAM_DEPTH_TOLERANCES) * tolerance
     first_gaps = second_tree.query(surface.vertices[first], distance_upper_bound=reach)[0]
     gap = first_gaps.min()
-    if gap > MAX_SEAM_GAP * tolerance:
+    if gap > MAX_SEAM_GAP_TOLERANCES * tolerance:
         return False
     second_gaps = first_tree.query(surface.vertices[second], distance_upper_bound=reach)[0]
-    depth = gap + SEAM_DEPTH * tolerance
+    depth = gap + SEAM_DEPTH_TOLERANCES * tolerance
     differ = colors_differ(colors[first[first_gaps < depth]], colors[second[second_gaps < depth]])
     points = [surface.vertices[first], surface.vertices[second]]
     if abs(points[0][:, 2].min() - points[1][:, 2].min()) > 4 * tolerance:  # One is on top of the other.

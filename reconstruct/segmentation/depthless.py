@@ -11,25 +11,25 @@ from itertools import combinations
 import cv2
 import numpy as np
 
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.segmentation.candidates import MAX_RANGE
+from reconstruct.segmentation.candidates import MAX_OBJECT_RANGE
 from reconstruct.segmentation.keyframes import Keyframe
 from reconstruct.segmentation.mask_selection import MaskedKeyframe
 from reconstruct.segmentation.silhouettes import Silhouette
 
 MAX_MASKS_PER_VIEW = 12
-MIN_PARALLAX = np.radians(12)
+MIN_PARALLAX_RAD = np.radians(12)
 MAX_CENTER_ERROR = 0.25  # Relative to the mask's size, which is the square root of its area.
 MAX_SIZE_RATIO = 1.35
 MIN_VIEW_SHARE = 0.4
 MIN_CENTER_HEIGHT_M = 0.008
-GRID_SIDE = 40
+HULL_GRID_CELLS = 40
 MIN_VOTE_SHARE = 0.75
 MIN_IOU = 0.65  # Between the masks and the projected visual hull.
 MIN_IOU_GAIN = 0.15  # Over a flat mark on the support.
 MAX_ENCLOSED_SHARE = 0.6  # The support that shows through a ring has parallax too.
-MAX_CHECKS = 24
+MAX_REJECTED_HYPOTHESES = 24
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,17 @@ def find_depthless_objects(
     """
     by_keyframe: dict[int, list[_Sighting]] = {}
     for view in views:
-        sightings = [_describe(view.keyframe, mask) for mask in view.depthless[:MAX_MASKS_PER_VIEW]]
+        sightings = [_make_sighting(view.keyframe, mask) for mask in view.depthless[:MAX_MASKS_PER_VIEW]]
         by_keyframe.setdefault(id(view.keyframe), []).extend(sightings)
     min_views = max(2, round(MIN_VIEW_SHARE * len(by_keyframe)))
     hypotheses = {}
     for first_view, second_view in combinations(by_keyframe.values(), 2):
         for pair in ((first, second) for first in first_view for second in second_view):
             center = _triangulate(pair)
-            if center is None or np.linalg.norm(center[:2]) > MAX_RANGE * surface.camera_distance:
+            if center is None or np.linalg.norm(center[:2]) > MAX_OBJECT_RANGE * surface.camera_distance:
                 continue
             size = np.mean([each.angular_size * np.linalg.norm(center - each.eye) for each in pair])
-            matches = (_best_match(sightings, center, size) for sightings in by_keyframe.values())
+            matches = (_find_best_match(sightings, center, size) for sightings in by_keyframe.values())
             inliers = [match for match in matches if match is not None]
             if len(inliers) >= min_views:
                 hypotheses[tuple(map(id, inliers))] = (size * len(inliers), center, size, inliers)
@@ -81,16 +81,16 @@ def find_depthless_objects(
         taken = any(np.linalg.norm(each.hull_points - center, axis=1).min() < size / 4 for each in found)
         if taken or sum(np.linalg.norm(center - other) < size / 4 for other in rejected) > 1:
             continue
-        if verified := _verify(center, size, inliers, occluders):
+        if verified := _carve_visual_hull(center, size, inliers, occluders):
             found.append(verified)
         else:
             rejected.append(center)
-        if len(rejected) >= MAX_CHECKS:
+        if len(rejected) >= MAX_REJECTED_HYPOTHESES:
             break
     return found
 
 
-def _describe(keyframe: Keyframe, mask: np.ndarray) -> _Sighting:
+def _make_sighting(keyframe: Keyframe, mask: np.ndarray) -> _Sighting:
     moments = cv2.moments(mask.astype(np.uint8), binaryImage=True)
     ray = np.linalg.solve(keyframe.intrinsics, (moments["m10"], moments["m01"], moments["m00"]))
     direction = keyframe.world_from_camera[:3, :3] @ ray / np.linalg.norm(ray)
@@ -101,7 +101,7 @@ def _triangulate(pair: tuple[_Sighting, _Sighting]) -> np.ndarray | None:
     """Return the point above the support that both centroids show, if there is one."""
     first, second = pair
     cosine, baseline = first.direction @ second.direction, second.eye - first.eye
-    if abs(cosine) > np.cos(MIN_PARALLAX):
+    if abs(cosine) > np.cos(MIN_PARALLAX_RAD):
         return None
     along = np.array([[1, -cosine], [cosine, -1]]) @ (baseline @ first.direction, baseline @ second.direction)
     along /= 1 - cosine**2
@@ -111,7 +111,7 @@ def _triangulate(pair: tuple[_Sighting, _Sighting]) -> np.ndarray | None:
     return center if meet and along.min() > 0 and center[2] > MIN_CENTER_HEIGHT_M else None
 
 
-def _best_match(sightings: list[_Sighting], center: np.ndarray, size: float) -> _Sighting | None:
+def _find_best_match(sightings: list[_Sighting], center: np.ndarray, size: float) -> _Sighting | None:
     """Return the mask of one view that best fits an object of `size` meters at `center`."""
     best, least = None, 1.0
     for sighting in sightings:
@@ -124,24 +124,26 @@ def _best_match(sightings: list[_Sighting], center: np.ndarray, size: float) -> 
     return best
 
 
-def _verify(
+def _carve_visual_hull(
     center: np.ndarray, size: float, sightings: list[_Sighting], occluders: np.ndarray
 ) -> DepthlessObject | None:
     """Carve the visual hull, and accept it if it stands on the support and explains the masks."""
-    if np.median([_enclosed_share(each, occluders) for each in sightings]) > MAX_ENCLOSED_SHARE:
+    if np.median([_measure_enclosure(each, occluders) for each in sightings]) > MAX_ENCLOSED_SHARE:
         return None
     reach = max(2 * size, 1.3 * center[2])
-    cell = 2 * reach / GRID_SIDE
-    points = (np.indices((GRID_SIDE,) * 3).reshape(3, -1).T + 0.5) * cell + (*(center[:2] - reach), 0)
+    cell = 2 * reach / HULL_GRID_CELLS
+    points = (np.indices((HULL_GRID_CELLS,) * 3).reshape(3, -1).T + 0.5) * cell + (*(center[:2] - reach), 0)
     votes = np.zeros(len(points))
     for sighting in sightings:
-        x, y, _, inside = project(points, sighting.keyframe)
+        x, y, _, inside = project_to_pixels(points, sighting.keyframe)
         votes += inside & sighting.mask[y, x]
     points = points[votes > MIN_VOTE_SHARE * len(sightings)]
-    if len(points) < GRID_SIDE or points[:, 2].min() > 2 * cell:
+    if len(points) < HULL_GRID_CELLS or points[:, 2].min() > 2 * cell:
         return None
     footprint = points[points[:, 2] < points[:, 2].min() + cell / 2] * (1, 1, 0)
-    ious = np.array([[_iou(each, cell, sighting) for each in (points, footprint)] for sighting in sightings])
+    ious = np.array(
+        [[_measure_iou(each, cell, sighting) for each in (points, footprint)] for sighting in sightings]
+    )
     solid, flat = np.median(ious, axis=0)
     if solid < MIN_IOU or solid - flat < MIN_IOU_GAIN:
         return None
@@ -152,14 +154,14 @@ def _verify(
     return DepthlessObject(silhouettes, points, cell)
 
 
-def _enclosed_share(sighting: _Sighting, occluders: np.ndarray) -> float:
+def _measure_enclosure(sighting: _Sighting, occluders: np.ndarray) -> float:
     """Return the share of a mask's surroundings that shows raised geometry."""
     around = (cv2.dilate(sighting.mask.astype(np.uint8), np.ones((9, 9))) > 0) & ~sighting.mask
     return float(sighting.keyframe.lookup(occluders, 0)[around].mean())
 
 
-def _iou(points: np.ndarray, cell: float, sighting: _Sighting) -> float:
-    x, y, depths, _ = project(points, sighting.keyframe)
+def _measure_iou(points: np.ndarray, cell: float, sighting: _Sighting) -> float:
+    x, y, depths, _ = project_to_pixels(points, sighting.keyframe)
     image = np.zeros(sighting.mask.shape, np.uint8)
     image[y, x] = 1
     side = int(np.ceil(cell * sighting.keyframe.intrinsics[0, 0] / depths.mean())) | 1

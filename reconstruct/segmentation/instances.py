@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.fusion.footprints import outline, outside_by
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import find_candidates
@@ -17,12 +17,12 @@ from reconstruct.segmentation.containers import is_concave
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY
 from reconstruct.segmentation.depthless import DepthlessObject, find_depthless_objects
 from reconstruct.segmentation.lifting import lift_masks
-from reconstruct.segmentation.movability import find_ledge, is_bounded, is_ghost, select_movable
-from reconstruct.segmentation.parts import is_scrap, join_parts
+from reconstruct.segmentation.movability import find_ledge, is_bounded, is_transient_cluster, select_movable
+from reconstruct.segmentation.parts import is_fragment, join_parts
 from reconstruct.segmentation.segmenters import Segmenter, SegmenterName
-from reconstruct.segmentation.silhouettes import Silhouette, distances_outside, extract_silhouettes
+from reconstruct.segmentation.silhouettes import Silhouette, distance_outside_visual_hull, extract_silhouettes
 from reconstruct.segmentation.votes import MaskVotes
-from reconstruct.segmentation.watershed import blur_height
+from reconstruct.segmentation.watershed import estimate_blur_height
 
 MAX_OBJECTS = 48
 SMOOTHING_NEIGHBORS = 16
@@ -77,7 +77,7 @@ def segment_objects(
     labels = lift_masks(surface, candidates, votes, free_space)
     instances = []
     for found in find_depthless_objects(surface, masks.views, candidates.mask):
-        if instance := _claim_surface(surface, labels, found):
+        if instance := _make_depthless_instance(surface, labels, found):
             instances.append(instance)
             labels[instance.rows] = -1
     trust_masks = masks.source == "masks"
@@ -85,7 +85,7 @@ def segment_objects(
 
     noise, silhouettes = candidates.ripples.copy(), {}
     for label, rows in clusters.members.items():
-        if is_scrap(surface, rows) or is_ghost(clusters, label, free_space):
+        if is_fragment(surface, rows) or is_transient_cluster(clusters, label, free_space):
             noise[rows] = not len(clusters.find_contacts(label).labels)
         elif is_bounded(clusters, label, views):
             silhouettes[label] = extract_silhouettes(surface, clusters.labels, rows, votes)
@@ -128,10 +128,10 @@ def make_instance(
     top = np.quantile(points[:, 2], 0.9)
     bulge = min(MAX_BULGE_HEIGHT * top, MAX_BULGE_SCATTERS * surface.resolution.scatter)
     # A blurred step passes half of its height where the true edge is.
-    kept = points[:, 2] >= max(min(top / 2, blur_height(surface)), bulge)
+    kept = points[:, 2] >= max(min(top / 2, estimate_blur_height(surface)), bulge)
     if is_container and kept.any():  # Its floor is as low as a skirt, but lies within its walls.
-        kept |= outside_by(outline(points[kept, :2]), points[:, :2]) < -3 * surface.voxel
-    kept &= distances_outside(silhouettes, points) < surface.voxel / 2
+        kept |= distance_outside_hull(convex_hull_2d(points[kept, :2]), points[:, :2]) < -3 * surface.voxel
+    kept &= distance_outside_visual_hull(silhouettes, points) < surface.voxel / 2
     kept &= surface.concavity[rows] < 1.5 * MIN_CREASE_CONCAVITY
     if np.count_nonzero(kept) < MIN_VERTICES:
         return None
@@ -154,7 +154,9 @@ def _smooth_normals(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
-def _claim_surface(surface: SceneSurface, labels: np.ndarray, found: DepthlessObject) -> Instance | None:
+def _make_depthless_instance(
+    surface: SceneSurface, labels: np.ndarray, found: DepthlessObject
+) -> Instance | None:
     """Give a visual hull the clusters within it. Return None if those show the object well enough."""
     rows = np.flatnonzero(labels >= 0)
     reach = found.cell + 2 * surface.tolerance

@@ -8,8 +8,8 @@ import numpy as np
 from cuda_kernels.tsdf import DepthView
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.scans.depth import in_image, resampled
-from reconstruct.scans.views import color_of, resized
+from reconstruct.scans.depth import project_normalized, resample_nearest
+from reconstruct.scans.views import get_view_color, resize_color
 
 MAX_IMAGE_SIDE = 640
 MAX_SAMPLES = 2000
@@ -35,10 +35,10 @@ def render_keyframes(surface: SceneSurface, views: Sequence[DepthView]) -> list[
     """Ray-cast the surface into each view's color image."""
     raycaster, keyframes = Raycaster([surface.mesh]), []
     for view in views:
-        color, intrinsics = color_of(view)
-        color, intrinsics = resized(color, intrinsics, min(MAX_IMAGE_SIDE / max(color.shape), 1.0))
+        color, intrinsics = get_view_color(view)
+        color, intrinsics = resize_color(color, intrinsics, min(MAX_IMAGE_SIDE / max(color.shape), 1.0))
         depth, vertex_ids = raycaster.render(intrinsics, view.world_from_camera, color.shape)
-        sensor_depth = resampled(view.depth, view.intrinsics, intrinsics, color.shape)
+        sensor_depth = resample_nearest(view.depth, view.intrinsics, intrinsics, color.shape)
         keyframes.append(Keyframe(color, intrinsics, view.world_from_camera, depth, vertex_ids, sensor_depth))
     return keyframes
 
@@ -49,7 +49,9 @@ def choose_views(views: Sequence[DepthView], points: np.ndarray, count: int) -> 
     if len(views) <= count:
         return views
     points = points[:: len(points) // MAX_SAMPLES + 1]
-    shown = np.array([(np.abs(in_image(points, view)[0]) < 0.48).all(axis=1).mean() for view in views])
+    shown = np.array(
+        [(np.abs(project_normalized(points, view)[0]) < 0.48).all(axis=1).mean() for view in views]
+    )
     directions = np.array([view.world_from_camera[:3, 3] for view in views]) - np.median(points, axis=0)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     distances, chosen = np.full(len(views), 2.0), list[int]()

@@ -14,7 +14,7 @@ from reconstruct.segmentation.votes import MaskVotes
 
 SUPERPOINT_VOXELS = 3.0
 MAX_SUPERPOINTS = 6000
-NEIGHBORS = 8
+SUPERPOINT_NEIGHBORS = 8
 MIN_AGREEMENT = 0.5
 UNMASKED_WEIGHT = 0.12  # The vote of a view that masks one cluster and leaves the other out.
 GEOMETRY_WEIGHT = 0.15  # The vote of the geometric segmentation, relative to that of a confident mask.
@@ -42,7 +42,7 @@ def lift_masks(
     count = superpoints.max() + 1
     sums = np.column_stack([np.bincount(superpoints, axis) for axis in surface.vertices[rows].T])
     centers = sums / np.bincount(superpoints)[:, None]
-    distances, neighbors = KDTree(centers).query(centers, [*range(1, min(NEIGHBORS, count) + 1)])
+    distances, neighbors = KDTree(centers).query(centers, [*range(1, min(SUPERPOINT_NEIGHBORS, count) + 1)])
     near = distances < 3 * np.median(distances[:, -1])
     clustering.merge_pairs(np.column_stack([np.nonzero(near)[0], neighbors[near]]))
 

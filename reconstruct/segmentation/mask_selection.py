@@ -94,7 +94,7 @@ def select_masks(
     edges = _Edges(keyframe, surface, candidates, crop)
     scored, depthless = [], []
     for proposal in _drop_duplicates(proposals):
-        mask = _clean(proposal.mask)
+        mask = _clean_mask(proposal.mask)
         if np.count_nonzero(mask) < MIN_MASK_PIXELS:
             continue
         if edges.raised[mask].mean() >= MIN_GEOMETRY_SHARE:
@@ -166,7 +166,7 @@ def _drop_duplicates(proposals: list[Proposal]) -> list[Proposal]:
     return [usable[index] for index in kept]
 
 
-def _clean(mask: np.ndarray) -> np.ndarray:
+def _clean_mask(mask: np.ndarray) -> np.ndarray:
     """Remove the small islands of a mask, and fill its small holes."""
     min_area = 0.03 * np.count_nonzero(mask)
     for _ in range(2):

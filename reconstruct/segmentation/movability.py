@@ -6,11 +6,11 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
-from reconstruct.scans.depth import in_image
-from reconstruct.segmentation.candidates import MAX_OBJECT_SIZE_M, MAX_RANGE
+from reconstruct.scans.depth import project_normalized
+from reconstruct.segmentation.candidates import MAX_OBJECT_RANGE, MAX_OBJECT_SIZE_M
 from reconstruct.segmentation.clusters import Clusters
 from reconstruct.segmentation.parts import can_stand
 from reconstruct.segmentation.silhouettes import Silhouette
@@ -18,7 +18,7 @@ from reconstruct.segmentation.votes import MaskVotes
 
 FRAME_HALF_WIDTH = 0.49  # A point is in view within this share of the image's size from its middle.
 MAX_CUT_OFF_SHARE = 0.005
-PERIPHERY = (
+MIN_PERIPHERY_RANGE = (
     0.5  # Beyond this many camera distances from the origin, a large thing may be a robot or furniture.
 )
 MIN_FRAMED_SHARE = 0.4  # Of the frames that show such a thing, this share must show all of it.
@@ -36,7 +36,7 @@ MIN_LEDGE_SHARE = 0.4  # The share of an object's foot that must have the ledge 
 MAX_ATTACHED_LENGTH = 0.5  # Relative to the side of a square with the cluster's area.
 
 
-def is_ghost(clusters: Clusters, label: int, free_space: FreeSpace) -> bool:
+def is_transient_cluster(clusters: Clusters, label: int, free_space: FreeSpace) -> bool:
     """Return whether most frames saw through a cluster, which was then there only for a while."""
     return bool(free_space.contains(clusters.sample(label)).mean() > MAX_GHOST_SHARE)
 
@@ -50,9 +50,11 @@ def is_bounded(clusters: Clusters, label: int, views: Sequence[DepthView]) -> bo
     center, sides, _ = enclosing_rectangle(points[:, :2])
     if max(sides[0], np.ptp(points[:, 2])) > MAX_OBJECT_SIZE_M or not surface.support.any():
         return False
-    if np.linalg.norm(center) > MAX_RANGE * surface.camera_distance:
+    if np.linalg.norm(center) > MAX_OBJECT_RANGE * surface.camera_distance:
         return False
-    outside = np.array([(np.abs(in_image(points, view)[0]) > FRAME_HALF_WIDTH).any(axis=1) for view in views])
+    outside = np.array(
+        [(np.abs(project_normalized(points, view)[0]) > FRAME_HALF_WIDTH).any(axis=1) for view in views]
+    )
     if outside.all(axis=0).mean() > MAX_CUT_OFF_SHARE:  # No frame shows where it ends.
         return False
     cut_off = outside.mean(axis=1)
@@ -61,7 +63,7 @@ def is_bounded(clusters: Clusters, label: int, views: Sequence[DepthView]) -> bo
         sum(share < 1 for share in cut_off),
     )
     if (
-        np.linalg.norm(center) > PERIPHERY * surface.camera_distance
+        np.linalg.norm(center) > MIN_PERIPHERY_RANGE * surface.camera_distance
         and framings < MIN_FRAMED_SHARE * sightings
     ):
         return False
@@ -101,7 +103,7 @@ def select_movable(
         ledge = find_ledge(surface, rows)
         needed = max(MIN_MASKED_SHARE * votes.count_showing(rows), MIN_OVERALL_SHARE * len(votes.views), 1)
         confirmed = len(own) >= needed
-        over_support = outside_by(surface.support_hull, center[None])[0] < 0
+        over_support = distance_outside_hull(surface.support_hull, center[None])[0] < 0
         over_support |= ledge is not None and abs(ledge) < surface.margin  # Another table at its height.
         over_support |= confirmed and _is_over_hidden_support(surface, center, free_space)
         if not confirmed:
@@ -123,10 +125,10 @@ def select_movable(
 
 def _is_subject(surface: SceneSurface, points: np.ndarray) -> bool:
     """Return whether a cluster stands where the cameras looked, and hides the support there."""
-    footprint = outline(points[:, :2])
-    if outside_by(footprint, np.zeros((1, 2)))[0] > 0 or points[:, 2].min() > 3 * surface.margin:
+    footprint = convex_hull_2d(points[:, :2])
+    if distance_outside_hull(footprint, np.zeros((1, 2)))[0] > 0 or points[:, 2].min() > 3 * surface.margin:
         return False
-    beneath = outside_by(footprint, surface.vertices[surface.support, :2]) < 0
+    beneath = distance_outside_hull(footprint, surface.vertices[surface.support, :2]) < 0
     return bool(surface.areas[surface.support][beneath].sum() < 0.5 * footprint.volume)
 
 

@@ -5,13 +5,13 @@ from scipy.spatial import KDTree
 
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
-from reconstruct.segmentation.clusters import MAX_SAMPLES, Clusters
+from reconstruct.segmentation.clusters import MAX_CLUSTER_SAMPLES, Clusters
 from reconstruct.segmentation.creases import colors_differ
 from reconstruct.segmentation.votes import MaskVotes
 
 MAX_PLANAR_GAP_M, MAX_CURVED_GAP_M = 0.15, 0.06
 MIN_GAP_VOXELS = 2.5  # Faces that are nearer touch, and the masks have already judged them.
-MIN_PARALLEL = np.cos(np.radians(15))
+MIN_COPLANAR_COSINE = np.cos(np.radians(15))
 MIN_FACE_SHARE = 0.3
 MIN_HIDDEN_SHARE = 0.8
 MAX_TANGENT_SLOPE = 0.4  # The cosine between a surface's normal and a line that continues that surface.
@@ -42,11 +42,12 @@ def _share_a_plane(
 ) -> bool:
     """Return whether the main face of `first` and a face of `second` are one plane with an occluded gap."""
     normals = surface.normals[first[:: len(first) // 200 + 1]]
-    alike = normals @ normals.T > MIN_PARALLEL
+    alike = normals @ normals.T > MIN_COPLANAR_COSINE
     normal = normals[alike[alike.sum(axis=1).argmax()]].mean(axis=0)
     normal /= np.linalg.norm(normal)
     face, rest = (
-        surface.vertices[rows[surface.normals[rows] @ normal > MIN_PARALLEL]] for rows in (first, second)
+        surface.vertices[rows[surface.normals[rows] @ normal > MIN_COPLANAR_COSINE]]
+        for rows in (first, second)
     )
     if len(face) < MIN_FACE_SHARE * len(first):
         return False
@@ -61,14 +62,16 @@ def _share_a_plane(
     if not MIN_GAP_VOXELS * surface.voxel < gaps.min() < MAX_PLANAR_GAP_M:
         return False
     edge = gaps < gaps.min() + 3 * surface.voxel
-    return bool(free_space.is_occluded(_bridge(face[edge], rest[nearest[edge]])).mean() > MIN_HIDDEN_SHARE)
+    return bool(
+        free_space.is_occluded(_sample_gaps(face[edge], rest[nearest[edge]])).mean() > MIN_HIDDEN_SHARE
+    )
 
 
 def _continue_smoothly(
     surface: SceneSurface, first: np.ndarray, second: np.ndarray, free_space: FreeSpace
 ) -> bool:
     """Return whether two surfaces of one color run toward each other, and neither is seen to end."""
-    first, second = (rows[:: len(rows) // MAX_SAMPLES + 1] for rows in (first, second))
+    first, second = (rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1] for rows in (first, second))
     if colors_differ(surface.mesh.colors[first], surface.mesh.colors[second]):
         return False
     gaps, nearest = KDTree(surface.vertices[second]).query(surface.vertices[first])
@@ -85,12 +88,12 @@ def _continue_smoothly(
     if np.mean(agreeing & (np.abs(slopes).max(axis=0) < MAX_TANGENT_SLOPE)) < MIN_TANGENT_SHARE:
         return False
     inward = surface.voxel * surface.normals[ends[0]]
-    bridge = _bridge(*(surface.vertices[end] - inward for end in ends))
+    bridge = _sample_gaps(*(surface.vertices[end] - inward for end in ends))
     return bool(
         free_space.is_occluded(bridge).mean() > MIN_HIDDEN_SHARE / 2 and not free_space.contains(bridge).any()
     )
 
 
-def _bridge(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _sample_gaps(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Return points on the middle third of each segment."""
     return np.linspace(starts, ends, 7)[2:-2].reshape(-1, 3)

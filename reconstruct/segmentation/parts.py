@@ -6,11 +6,11 @@ Masks often set a handle, a lid or the floor of a bowl apart. Statics and shape 
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.footprints import enclosing_rectangle, outline
+from reconstruct.fusion.footprints import convex_hull_2d, enclosing_rectangle
 from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import RIPPLE_TOLERANCES
-from reconstruct.segmentation.clusters import MAX_SAMPLES, Clusters, Contacts
+from reconstruct.segmentation.clusters import MAX_CLUSTER_SAMPLES, Clusters, Contacts
 from reconstruct.segmentation.containers import find_container, is_open_lid
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY, colors_differ, has_flat_faces
 from reconstruct.segmentation.occlusion import find_continuation
@@ -20,7 +20,7 @@ MIN_AREA_M2 = 4e-4  # Less surface than this is a scrap.
 MAX_FACET_AREA_M2 = 18e-4
 MIN_FLATNESS = 0.75  # The length of the mean normal.
 MIN_WIDTH_VOXELS = 3.0
-MAX_SCRAP_GAP = 0.04  # A loose scrap joins an object that is this near, in camera distances.
+MAX_FRAGMENT_GAP = 0.04  # A loose scrap joins an object that is this near, in camera distances.
 PROBE_VOXELS = (3.0, 5.0, 8.0)  # How far beneath a cluster free space is looked for.
 MIN_ENCLOSED_SHARE = 0.5  # The share of a flat cluster's border that one neighbor must hold.
 MAX_CAP_WIDTH = 0.8  # Relative to the width of what it is on.
@@ -33,7 +33,7 @@ MIN_JOINT_SHARE = 0.2
 MIN_CONVEX_SHARE = 0.6
 MAX_SIDE_GAP_VOXELS = 3.0
 MAX_FRINGE_VOXELS, MIN_FRINGE_SHARE = 7.0, 0.85
-DIRECTIONS = np.array([(np.cos(angle), np.sin(angle)) for angle in np.arange(16) * np.pi / 8])
+TIPPING_DIRECTIONS = np.array([(np.cos(angle), np.sin(angle)) for angle in np.arange(16) * np.pi / 8])
 
 
 def join_parts(
@@ -44,7 +44,7 @@ def join_parts(
     With `trust_masks`, clusters that the masks set apart stay apart, whatever their shapes.
     """
     clusters = Clusters(surface, labels.copy())
-    _share_out_fringes(clusters, votes)
+    _reassign_fringes(clusters, votes)
     clusters = Clusters(surface, clusters.labels)
     waiting = set(clusters.members)
     while waiting:
@@ -60,7 +60,7 @@ def join_parts(
     return clusters.labels
 
 
-def _share_out_fringes(clusters: Clusters, votes: MaskVotes) -> None:
+def _reassign_fringes(clusters: Clusters, votes: MaskVotes) -> None:
     """Relabel the depth that bleeds past the masks' outlines, giving each vertex to the nearest object."""
     surface = clusters.surface
     left_out = {label for label, rows in clusters.members.items() if votes.is_left_out(rows)}
@@ -84,14 +84,14 @@ def _find_host(
     labels, counts = np.unique(contacts.labels, return_counts=True)
     neighbors = labels[np.argsort(-counts)].tolist()
     # Holes in the depth cut pieces off an object, so a host need not touch.
-    nearby = neighbors or clusters.find_larger_nearby(label, MAX_SCRAP_GAP * surface.camera_distance)
+    nearby = neighbors or clusters.find_larger_nearby(label, MAX_FRAGMENT_GAP * surface.camera_distance)
     nearest = nearby[0] if nearby else None
     heights = surface.vertices[own, 2]
     # Frames that disagree leave a second layer over a top. Only masks tell that from a thin object.
     is_layer = not votes.views and np.ptp(heights) < min(
         RIPPLE_TOLERANCES * surface.resolution.scatter, heights.min()
     )
-    if is_scrap(surface, own) or is_layer:
+    if is_fragment(surface, own) or is_layer:
         return nearest
     if votes.is_left_out(own):  # Background that touches a masked object is no part of it.
         neighbors = [host for host in neighbors if votes.is_left_out(clusters.members[host])]
@@ -126,7 +126,7 @@ def _rate_host(clusters: Clusters, label: int, host: int, votes: MaskVotes) -> t
     return joint, int(np.sum(clusters.surface.concavity[seam] < MIN_CREASE_CONCAVITY))
 
 
-def is_scrap(surface: SceneSurface, own: np.ndarray) -> bool:
+def is_fragment(surface: SceneSurface, own: np.ndarray) -> bool:
     """Return whether a cluster is too small or too narrow to be an object."""
     if len(own) < MIN_VERTICES or surface.areas[own].sum() < MIN_AREA_M2:
         return True
@@ -141,7 +141,7 @@ def can_stand(surface: SceneSurface, own: np.ndarray, contacts: Contacts, free_s
 
     The polygon spans its contacts, and every place beneath which no camera saw free space.
     """
-    points = surface.vertices[own[:: len(own) // MAX_SAMPLES + 1]]
+    points = surface.vertices[own[:: len(own) // MAX_CLUSTER_SAMPLES + 1]]
     cells = np.unique(points[:, :2] // (2 * surface.voxel), axis=0, return_inverse=True)[1]
     order = np.argsort(points[:, 2])
     lowest = points[order[np.unique(cells[order], return_index=True)[1]]]
@@ -149,7 +149,7 @@ def can_stand(surface: SceneSurface, own: np.ndarray, contacts: Contacts, free_s
     free = free_space.contains(probes.reshape(-1, 3)).reshape(len(lowest), -1) & (probes[..., 2] > 0)
     middle = points[:, :2].mean(axis=0)
     hidden, touching = (
-        (feet[:, :2] - middle) @ DIRECTIONS.T for feet in (lowest[~free.any(axis=1)], contacts.points)
+        (feet[:, :2] - middle) @ TIPPING_DIRECTIONS.T for feet in (lowest[~free.any(axis=1)], contacts.points)
     )
     # A few places may escape every camera by chance, so it takes several on each side.
     enough = max(round(MIN_FOOT_SHARE * len(lowest)), 1)
@@ -230,6 +230,6 @@ def _is_cap(surface: SceneSurface, own: np.ndarray, host: np.ndarray) -> bool:
     lower = lower[lower[:, 2] > lower[:, 2].mean(), :2]
     center, sides, _ = enclosing_rectangle(lower)
     cap_center, cap_sides, _ = enclosing_rectangle(upper[:, :2])
-    is_round = outline(lower).volume < 0.85 * sides.prod() and sides[1] > 0.9 * sides[0]
+    is_round = convex_hull_2d(lower).volume < 0.85 * sides.prod() and sides[1] > 0.9 * sides[0]
     centered = np.linalg.norm(cap_center - center) < 1.5 * surface.voxel
     return bool(is_round and centered and cap_sides[0] < MAX_CAP_WIDTH * sides[1])

@@ -3,11 +3,11 @@
 import cv2
 import numpy as np
 
-from reconstruct.core.pinhole import rays
-from reconstruct.fusion.footprints import outside_by
-from reconstruct.fusion.projection import project
+from reconstruct.core.pinhole import make_pixel_rays
+from reconstruct.fusion.footprints import distance_outside_hull
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import SceneSurface, group_by_label
-from reconstruct.segmentation.candidates import MAX_RANGE, Candidates
+from reconstruct.segmentation.candidates import MAX_OBJECT_RANGE, Candidates
 from reconstruct.segmentation.keyframes import Keyframe
 
 MAX_PATCHES = 20
@@ -36,19 +36,19 @@ def choose_prompts(
     patches = keyframe.lookup(candidates.patches, -1)
     regions = [_to_mask(rows, patches.shape) for rows in group_by_label(patches.ravel(), MIN_REGION_PIXELS)]
     regions = [region for region in regions if _is_in_workspace(region, keyframe, surface)]
-    regions = sorted(regions, key=_priority, reverse=True)[:MAX_PATCHES]
-    prompts = [_spread_points(_interior(region), POINTS_PER_PATCH, 0, random) for region in regions]
+    regions = sorted(regions, key=_rank_region, reverse=True)[:MAX_PATCHES]
+    prompts = [_spread_points(_find_interior(region), POINTS_PER_PATCH, 0, random) for region in regions]
     if regions:
         spacing = (
             MIN_POINT_SPACING_VOXELS * surface.voxel * keyframe.intrinsics[0, 0] / surface.camera_distance
         )
-        interiors = np.any([_interior(region) for region in regions], axis=0)
+        interiors = np.any([_find_interior(region) for region in regions], axis=0)
         prompts += list(_spread_points(interiors, MAX_SINGLE_POINTS, spacing, random)[:, None])
-    columns = [_column_beneath(region, keyframe, surface) for region in regions]
+    columns = [_prompt_column_beneath(region, keyframe, surface) for region in regions]
     prompts += [column for column in columns if column is not None][:MAX_ANOMALIES]
     anomalies = _find_anomalies(keyframe, surface, candidates)
     prompts += [
-        _spread_points(_interior(region), count, 0, random) for region in anomalies for count in (1, 3)
+        _spread_points(_find_interior(region), count, 0, random) for region in anomalies for count in (1, 3)
     ]
     prompted = np.any([np.zeros(patches.shape, bool), *regions, *anomalies], axis=0)
     for prompt in prompts:
@@ -59,15 +59,17 @@ def choose_prompts(
 def _is_in_workspace(region: np.ndarray, keyframe: Keyframe, surface: SceneSurface) -> bool:
     """Return whether a region lies over or near the support, and is not a wall that leaves the image."""
     middle = np.median(surface.vertices[keyframe.vertex_ids[region], :2], axis=0)
-    overhang = outside_by(surface.support_hull, middle[None])[0] / surface.camera_distance
+    overhang = distance_outside_hull(surface.support_hull, middle[None])[0] / surface.camera_distance
     near_origin = np.linalg.norm(middle) < 0.5 * surface.camera_distance
-    return bool(near_origin or (overhang < MAX_OVERHANG and _border_share(region) < 0.25))
+    return bool(near_origin or (overhang < MAX_OVERHANG and _measure_border_share(region) < 0.25))
 
 
-def _column_beneath(region: np.ndarray, keyframe: Keyframe, surface: SceneSurface) -> np.ndarray | None:
+def _prompt_column_beneath(
+    region: np.ndarray, keyframe: Keyframe, surface: SceneSurface
+) -> np.ndarray | None:
     """Return pixels from a patch down to the support, if it floats, as the lid of a clear jar does."""
     top = np.median(surface.vertices[keyframe.vertex_ids[region]], axis=0)
-    x, y, _, inside = project(top * np.array([(1, 1, 0.9), (1, 1, 0.5), (1, 1, 0.1)]), keyframe)
+    x, y, _, inside = project_to_pixels(top * np.array([(1, 1, 0.9), (1, 1, 0.5), (1, 1, 0.1)]), keyframe)
     below = keyframe.vertex_ids[y[1], x[1]]
     floats = inside.all() and (below < 0 or surface.vertices[below, 2] < 0.2 * top[2])
     return np.column_stack([x, y]) if floats else None
@@ -80,14 +82,14 @@ def _find_anomalies(keyframe: Keyframe, surface: SceneSurface, candidates: Candi
     if on_support.sum() < MIN_REGION_PIXELS:
         return []
     eye = keyframe.world_from_camera[:3, 3]
-    directions = rays(keyframe.intrinsics, (height, width)) @ keyframe.world_from_camera[:3, :3].T
+    directions = make_pixel_rays(keyframe.intrinsics, (height, width)) @ keyframe.world_from_camera[:3, :3].T
     plane_depth = eye[2] / np.maximum(-directions[..., 2], 1e-3)
     ranges = np.linalg.norm(eye[:2] + plane_depth[..., None] * directions[..., :2], axis=2)
     table = np.zeros((height, width), np.uint8)
     cv2.fillConvexPoly(table, cv2.convexHull(cv2.findNonZero(on_support.astype(np.uint8))), 1)
     explained = cv2.dilate(keyframe.lookup(candidates.mask, False).astype(np.uint8), np.ones((9, 9)))
     searched = (cv2.erode(table, np.ones((21, 21))) > explained) & (
-        ranges < MAX_RANGE * surface.camera_distance
+        ranges < MAX_OBJECT_RANGE * surface.camera_distance
     )
 
     small = cv2.resize(keyframe.color, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
@@ -99,8 +101,8 @@ def _find_anomalies(keyframe: Keyframe, surface: SceneSurface, candidates: Candi
     odd = (searched & ((contrast > threshold) | wrong_depth)).astype(np.uint8)
     labels = cv2.connectedComponents(cv2.morphologyEx(odd, cv2.MORPH_CLOSE, np.ones((9, 9))))[1] - 1
     regions = [_to_mask(rows, labels.shape) for rows in group_by_label(labels.ravel(), 2 * MIN_REGION_PIXELS)]
-    regions = [region for region in regions if _border_share(region) == 0]
-    return sorted(regions, key=_priority, reverse=True)[:MAX_ANOMALIES]
+    regions = [region for region in regions if _measure_border_share(region) == 0]
+    return sorted(regions, key=_rank_region, reverse=True)[:MAX_ANOMALIES]
 
 
 def _to_mask(flat_indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -109,20 +111,20 @@ def _to_mask(flat_indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return mask
 
 
-def _priority(region: np.ndarray) -> float:
+def _rank_region(region: np.ndarray) -> float:
     """Rank a region by its size and its nearness to the middle of the image."""
     pixels = np.argwhere(region)
     offset = pixels.mean(axis=0) / region.shape - 0.5
     return float(np.sqrt(len(pixels)) * np.exp(-8 * offset @ offset))
 
 
-def _border_share(region: np.ndarray) -> float:
+def _measure_border_share(region: np.ndarray) -> float:
     """Return the share of a region's perimeter, taken as a square's, that lies on the image's border."""
     touching = region[[2, -3]].sum() + region[:, [2, -3]].sum()
     return float(touching / np.sqrt(region.sum()) / 4)
 
 
-def _interior(region: np.ndarray) -> np.ndarray:
+def _find_interior(region: np.ndarray) -> np.ndarray:
     distances = cv2.distanceTransform(region.astype(np.uint8), cv2.DIST_L2, 3)
     return distances >= min(0.5 * distances.max(), 7)
 

@@ -18,7 +18,7 @@ MODEL_FILES = ("config.json", "model.safetensors")
 WEIGHTS_VARIABLE = "SIMBRIDGE_SAM_WEIGHTS"
 # The model was trained at 1024 pixels. Crops of a 640-pixel frame hold no more detail than this size keeps,
 # and it takes a quarter of the time and memory.
-INPUT_SIZE = 512
+INPUT_SIDE_PIXELS = 512
 IMAGENET_MEAN, IMAGENET_STD = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], np.float32)
 PROMPTS_PER_BATCH = 8
 STABILITY_MARGIN = 1.0  # In logits.
@@ -43,8 +43,10 @@ class Sam:
         logging.set_verbosity_error()  # It remarks that the checkpoint also holds the layers for video.
         logging.disable_progress_bar()
         config: Any = Sam2Config.from_pretrained(folder)
-        config.vision_config.backbone_feature_sizes = [[INPUT_SIZE // stride] * 2 for stride in (4, 8, 16)]
-        config.prompt_encoder_config.image_size = INPUT_SIZE
+        config.vision_config.backbone_feature_sizes = [
+            [INPUT_SIDE_PIXELS // stride] * 2 for stride in (4, 8, 16)
+        ]
+        config.prompt_encoder_config.image_size = INPUT_SIDE_PIXELS
         loaded: Any = Sam2Model.from_pretrained(
             folder, config=config, use_safetensors=True, output_loading_info=True
         )
@@ -61,7 +63,7 @@ class Sam:
             InputError: If `folder` does not hold usable weights.
             WeightsUnavailableError: If the download fails, or the cached weights are damaged.
         """
-        source = folder or _download()
+        source = folder or _download_weights()
         try:
             return cls(source, device)
         except Exception as error:  # Damaged files raise errors of many kinds.
@@ -91,14 +93,14 @@ class Sam:
         if mirror:
             mirrored = self.predict(cv2.flip(image, 1), [each * (-1, 1) + (width - 1, 0) for each in prompts])
             return [replace(proposal, mask=proposal.mask[:, ::-1]) for proposal in mirrored]
-        method = cv2.INTER_AREA if min(height, width) > INPUT_SIZE else cv2.INTER_CUBIC
-        square = cv2.resize(image, (INPUT_SIZE, INPUT_SIZE), interpolation=method)
+        method = cv2.INTER_AREA if min(height, width) > INPUT_SIDE_PIXELS else cv2.INTER_CUBIC
+        square = cv2.resize(image, (INPUT_SIDE_PIXELS, INPUT_SIDE_PIXELS), interpolation=method)
         pixels = torch.from_numpy((square / np.float32(255) - IMAGENET_MEAN) / IMAGENET_STD)
         embeddings = self._model.get_image_embeddings(pixels.permute(2, 0, 1)[None].to(self._device))
         proposals = []
         for length in sorted({len(prompt) for prompt in prompts}):
             points = np.array([prompt for prompt in prompts if len(prompt) == length]) + 0.5
-            points = points * (INPUT_SIZE / width, INPUT_SIZE / height) - 0.5
+            points = points * (INPUT_SIDE_PIXELS / width, INPUT_SIDE_PIXELS / height) - 0.5
             for batch in torch.tensor(points, dtype=torch.float32).split(PROMPTS_PER_BATCH):
                 output = self._model(
                     image_embeddings=embeddings,
@@ -134,7 +136,7 @@ def can_load_weights(given: str | os.PathLike[str] | None) -> bool:
     return True
 
 
-def _download() -> Path:
+def _download_weights() -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     cached = [try_to_load_from_cache(MODEL_ID, name) for name in MODEL_FILES]

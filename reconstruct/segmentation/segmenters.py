@@ -12,7 +12,7 @@ from cuda_kernels.tsdf import DepthView
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.runtime.progress import track
-from reconstruct.scans.images import Images
+from reconstruct.scans.images import FrameImages
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, choose_views, render_keyframes
 from reconstruct.segmentation.mask_selection import MaskedKeyframe, select_masks
@@ -36,7 +36,7 @@ class ViewMasks:
 
 class Segmenter(Protocol):
     @property
-    def frames(self) -> Sequence[Images]:
+    def frames(self) -> Sequence[FrameImages]:
         """The frames that it needs. If there are none, it is given the build's keyframes."""
         ...
 
@@ -51,7 +51,7 @@ class Segmenter(Protocol):
 class GeometricSegmenter:
     """Provide no masks, which leaves the geometric segmentation as it is."""
 
-    frames: Sequence[Images] = ()
+    frames: Sequence[FrameImages] = ()
 
     def mask_views(
         self, surface: SceneSurface, candidates: Candidates, views: Sequence[DepthView | None]
@@ -65,7 +65,7 @@ class SamSegmenter:
 
     device: torch.device
     weights: Path | None = None  # By default they come from the Hugging Face Hub.
-    frames: Sequence[Images] = ()
+    frames: Sequence[FrameImages] = ()
 
     def mask_views(
         self, surface: SceneSurface, candidates: Candidates, views: Sequence[DepthView | None]

@@ -7,7 +7,7 @@ from typing import Self
 import cv2
 import numpy as np
 
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.segmentation.keyframes import Keyframe
 from reconstruct.segmentation.votes import MaskVotes
@@ -16,7 +16,7 @@ CROP_MARGIN = 0.6  # As a share of the mask's longer side.
 MIN_COVERAGE = 0.85  # A mask that covers less of the object's visible surface is only a part of it.
 MAX_BLEEDING_VOXELS = 2.0
 OCCLUSION_SLACK_M = 0.02  # Another object that lies this little behind a point may still hide it.
-NO_OCCLUDER = 1e3
+NO_OCCLUDER_DEPTH_M = 1e3
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Silhouette:
         margin = round(CROP_MARGIN * max(width, height))
         left, top = max(x - margin, 0), max(y - margin, 0)
         crop = np.s_[top : y + height + margin, left : x + width + margin]
-        distances = _signed_distances(mask[crop].astype(np.uint8))
-        depth = np.where(occluders, keyframe.depth, NO_OCCLUDER)[crop].astype(np.float32)
+        distances = _compute_signed_distances(mask[crop].astype(np.uint8))
+        depth = np.where(occluders, keyframe.depth, NO_OCCLUDER_DEPTH_M)[crop].astype(np.float32)
         intrinsics = keyframe.intrinsics - [[0, 0, left], [0, 0, top], [0, 0, 0]]
         return cls(intrinsics, keyframe.world_from_camera, distances, cv2.erode(depth, np.ones((5, 5))))
 
@@ -44,21 +44,21 @@ class Silhouette:
         """Return the silhouette of the mask's convex hull, for a container whose inside masks leave out."""
         inside = np.zeros(self.distances.shape, np.uint8)
         cv2.fillConvexPoly(inside, cv2.convexHull(cv2.findNonZero((self.distances < 0).astype(np.uint8))), 1)
-        return replace(self, distances=_signed_distances(inside))
+        return replace(self, distances=_compute_signed_distances(inside))
 
     def distances_outside(self, points: np.ndarray) -> np.ndarray:
         """Return how far (N, 3) points lie outside the silhouette's cone in meters, or -1 where unknown."""
-        x, y, depths, inside = project(points, self)
+        x, y, depths, inside = project_to_pixels(points, self)
         known = inside & (self.depth[y, x] > depths + OCCLUSION_SLACK_M)
         return np.where(known, self.distances[y, x] * depths / self.intrinsics[0, 0], -1.0)
 
 
-def _signed_distances(inside: np.ndarray) -> np.ndarray:
+def _compute_signed_distances(inside: np.ndarray) -> np.ndarray:
     outward, inward = (cv2.distanceTransform(each, cv2.DIST_L2, 5) for each in (1 - inside, inside))
     return np.where(inside, 0.5 - inward, outward - 0.5).astype(np.float32)
 
 
-def distances_outside(silhouettes: Sequence[Silhouette], points: np.ndarray) -> np.ndarray:
+def distance_outside_visual_hull(silhouettes: Sequence[Silhouette], points: np.ndarray) -> np.ndarray:
     """Return how far points lie outside the visual hull. Of three or more silhouettes, one may be wrong."""
     if not silhouettes:
         return np.full(len(points), -1.0)

@@ -14,10 +14,10 @@ from cuda_kernels.tsdf import DepthView
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.scene_surface import SceneSurface
-from reconstruct.scans.files import contents, folded
-from reconstruct.scans.images import ImageFile, Images
+from reconstruct.scans.files import list_folder, normalize_file_name
+from reconstruct.scans.images import FrameImages, ImageFile
 from reconstruct.scans.scan import Scan, StoredFrame
-from reconstruct.scans.validation import sampled
+from reconstruct.scans.validation import sample_indices
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, render_keyframes
 from reconstruct.segmentation.mask_selection import MIN_GEOMETRY_SHARE, MIN_MASK_PIXELS, MaskedKeyframe
@@ -46,7 +46,7 @@ class UserMaskSegmenter:
         folder = Path(folder).expanduser()
         if not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Give --masks a folder of PNG label images.")
-        paths = sorted(path for name, path in contents(folder).items() if name.endswith(".png"))
+        paths = sorted(path for name, path in list_folder(folder).items() if name.endswith(".png"))
         if not paths:
             raise InputError(
                 f"{folder} holds no PNG file. Give --masks one label image for each masked frame."
@@ -55,13 +55,13 @@ class UserMaskSegmenter:
         pairs = [(frame, path) for frame, path in pairs if not (hold_out and frame.held_out)]
         if not pairs:
             raise InputError(f"{folder} has masks of held-out frames only. Mask others, or drop --hold-out.")
-        masks = tuple(pairs[index] for index in sampled(len(pairs), MAX_FRAMES))
+        masks = tuple(pairs[index] for index in sample_indices(len(pairs), MAX_FRAMES))
         if not any([_read_labels(frame, path).any() for frame, path in masks]):  # noqa: C419  # Checks them all.
             raise InputError(f"The masks in {folder} are empty. Give each object a label above 0.")
         return cls(folder, masks)
 
     @property
-    def frames(self) -> list[Images]:
+    def frames(self) -> list[FrameImages]:
         return [frame.images for frame, _ in self.masks]
 
     def mask_views(
@@ -74,7 +74,7 @@ class UserMaskSegmenter:
             (keyframe,) = render_keyframes(surface, [view])
             labels = frame.color_optics.undistort(_read_labels(frame, path), smoothly=False)
             labels = cv2.resize(labels, keyframe.depth.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-            masked.append(_sort_masks(keyframe, labels, candidates))
+            masked.append(_split_off_depthless(keyframe, labels, candidates))
             on_geometry += int(np.count_nonzero(masked[-1].labels))
             on_support += sum(int(mask.sum()) for mask in masked[-1].depthless)
         if not masked:
@@ -97,10 +97,10 @@ def _pair_with_frames(paths: Sequence[Path], scan: Scan) -> list[tuple[StoredFra
     names = [frame.images.color.path.name for frame in frames if frame.images.color is not None]
     if len(set(names)) < len(names):
         names = [f"{position}.png" for position in range(len(frames))]
-    by_key = {_key_of(name): frame for name, frame in zip(names, frames, strict=True)}
+    by_key = {_make_pairing_key(name): frame for name, frame in zip(names, frames, strict=True)}
     pairs: dict[object, Path] = {}
     for path in paths:
-        key = _key_of(path.name)
+        key = _make_pairing_key(path.name)
         if key not in by_key:
             example = Path(names[0]).with_suffix(".png")
             raise InputError(
@@ -112,8 +112,8 @@ def _pair_with_frames(paths: Sequence[Path], scan: Scan) -> list[tuple[StoredFra
     return [(frame, pairs[key]) for key, frame in by_key.items() if key in pairs]
 
 
-def _key_of(name: str) -> tuple[int, ...] | str:
-    stem = folded(Path(name).stem)
+def _make_pairing_key(name: str) -> tuple[int, ...] | str:
+    stem = normalize_file_name(Path(name).stem)
     return tuple(map(int, re.findall(r"[0-9]+", stem))) or stem.partition(".")[0]
 
 
@@ -136,7 +136,7 @@ def _read_labels(frame: StoredFrame, path: Path) -> np.ndarray:
     return np.searchsorted(values, pixels).astype(np.uint8)
 
 
-def _sort_masks(keyframe: Keyframe, labels: np.ndarray, candidates: Candidates) -> MaskedKeyframe:
+def _split_off_depthless(keyframe: Keyframe, labels: np.ndarray, candidates: Candidates) -> MaskedKeyframe:
     """Set apart the masks that cover little raised geometry, which may be clear objects."""
     raised = keyframe.lookup(candidates.mask, False).astype(bool)
     kept, depthless = labels.astype(np.int32), []

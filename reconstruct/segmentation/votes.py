@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.segmentation.mask_selection import MaskedKeyframe
 
 HIDDEN, UNMASKED = -1, 0
 DEPTH_TOLERANCE_VOXELS = 2.0
-MIN_FACING = 0.1
+MIN_VISIBLE_COSINE = 0.1
 MIN_VISIBLE_SHARE = 0.15  # A view shows a cluster if it shows this share of its vertices.
 MIN_CONTAINED_SHARE = 0.8
 
@@ -28,9 +28,9 @@ class MaskVotes:
         points, normals = surface.vertices[rows], surface.normals[rows]
         for number, view in enumerate(views):
             keyframe = view.keyframe
-            x, y, depths, inside = project(points, keyframe)
+            x, y, depths, inside = project_to_pixels(points, keyframe)
             to_camera = keyframe.world_from_camera[:3, 3] - points
-            facing = np.einsum("ij,ij->i", to_camera, normals) > MIN_FACING * depths
+            facing = np.einsum("ij,ij->i", to_camera, normals) > MIN_VISIBLE_COSINE * depths
             visible = inside & facing & (np.abs(keyframe.depth[y, x] - depths) < tolerance)
             self.labels[number, rows] = np.where(visible, view.labels[y, x], HIDDEN)
             self._covering[number, rows] = np.where(inside, view.labels[y, x], HIDDEN)

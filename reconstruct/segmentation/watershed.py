@@ -3,15 +3,15 @@
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.meshes import pieces_of
+from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
 
 BLUR_PIXELS = 6.0  # A phone's LiDAR smears a step over about this many pixels.
-LEVELS = 8
+WATERSHED_LEVELS = 8
 MIN_PROMINENCE = 0.2  # A peak must rise above the saddle by this share of its height.
 
 
-def blur_height(surface: SceneSurface) -> float:
+def estimate_blur_height(surface: SceneSurface) -> float:
     """Return the height up to which a sensor's blur can join an object to its surroundings."""
     return max(BLUR_PIXELS * surface.resolution.pixel, surface.margin)
 
@@ -20,10 +20,10 @@ def split_at_saddles(surface: SceneSurface, candidates: np.ndarray) -> list[np.n
     """Return the vertex indices of each basin of the vertices in the mask `candidates`."""
     heights = surface.vertices[:, 2]
     faces = surface.mesh.faces[candidates[surface.mesh.faces].all(axis=1)]
-    levels = np.unique(np.linspace(surface.margin, blur_height(surface), LEVELS))[1:]
-    slices = [(level, pieces_of(faces, candidates & (heights > level))) for level in levels]
+    levels = np.unique(np.linspace(surface.margin, estimate_blur_height(surface), WATERSHED_LEVELS))[1:]
+    slices = [(level, label_components(faces, candidates & (heights > level))) for level in levels]
     basins = []
-    for rows in group_by_label(pieces_of(faces, candidates)):
+    for rows in group_by_label(label_components(faces, candidates)):
         peaks = _find_peaks(rows, heights, slices)
         if len(peaks) == 1:
             basins.append(rows)

@@ -14,65 +14,70 @@ from torch.nn.functional import grid_sample
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.runtime.progress import track
-from reconstruct.scans.views import color_of
-from reconstruct.scene.discs import discs
-from reconstruct.splats.photos import Photo, photos_of
+from reconstruct.scans.views import get_view_color
+from reconstruct.scene.discs import make_disc_splats
+from reconstruct.splats.photos import Photo, make_photos
 
-CELLS_ACROSS = 80  # One disc covers one cell of an image.
-DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In units of the typical depth.
-NEIGHBOURS = 10
-WINDOW = 7  # Cells over which the evidence is pooled.
+SWEEP_CELLS_ACROSS = 80  # One disc covers one cell of an image.
+SWEEP_DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In units of the typical depth.
+SWEEP_NEIGHBORS = 10
+COST_WINDOW_CELLS = 7  # Cells over which the evidence is pooled.
 
 # Costs, on the scale of a difference in colour from 0 to 1.
-MOST_DIFFERENCE = 0.2
-UNSEEN = 0.08  # Another photo cannot tell.
-FLOATING = 0.4  # Another photo saw a surface behind that place.
-STRAYING = 0.02  # For each factor of e away from the nearest known depth.
+MAX_COLOR_COST = 0.2
+UNSEEN_COST = 0.08  # Another photo cannot tell.
+FLOATING_COST = 0.4  # Another photo saw a surface behind that place.
+DEPTH_PRIOR_COST = 0.02  # For each factor of e away from the nearest known depth.
 
 
-def cover_gaps(splats: Gaussians, views: Sequence[DepthView], typical_depth: float) -> Gaussians:
+def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_depth: float) -> Gaussians:
     """`splats`, and discs wherever they leave a view's photo uncovered."""
     colored = [view for view in views if view.color is not None]
-    scale = CELLS_ACROSS / max(color_of(colored[0])[0].shape)
+    scale = SWEEP_CELLS_ACROSS / max(get_view_color(colored[0])[0].shape)
     photos = [
         replace(photo, depth=render(splats, photo.camera).depth.cpu())
-        for photo in photos_of(colored, torch.device("cpu"), scale)
+        for photo in make_photos(colored, torch.device("cpu"), scale)
     ]
     for index in track(np.random.default_rng(0).permutation(len(photos)), "Covering gaps in depth"):
         photo = photos[index]
         bare = render(splats, photo.camera).opacity[0].cpu().numpy() < 0.7
         if bare.any():
-            depth = _guess_depth(photo, _neighbours(photo, photos, typical_depth), typical_depth)
-            splats = concatenate([splats, _discs_at(photo, depth, bare).to(splats.device)])
+            depth = _sweep_planes(photo, _choose_neighbors(photo, photos, typical_depth), typical_depth)
+            splats = concatenate([splats, _make_gap_discs(photo, depth, bare).to(splats.device)])
     return splats
 
 
-def _neighbours(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> list[Photo]:
+def _choose_neighbors(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> list[Photo]:
     """The nearest photos, and some from farther around, which pin a depth down more closely."""
     poses = np.stack([other.world_from_camera for other in photos]) - photo.world_from_camera
     apart = np.linalg.norm(poses[:, :3, 3], axis=1) / typical_depth + np.linalg.norm(poses[:, :3, 2], axis=1)
     order = np.argsort(apart)[1:]
-    places = np.unique(np.geomspace(1, max(len(order) / 2, NEIGHBOURS), NEIGHBOURS).round().astype(int) - 1)
+    places = np.unique(
+        np.geomspace(1, max(len(order) / 2, SWEEP_NEIGHBORS), SWEEP_NEIGHBORS).round().astype(int) - 1
+    )
     return [photos[index] for index in order[places[places < len(order)]].tolist()]
 
 
-def _guess_depth(photo: Photo, others: Sequence[Photo], typical_depth: float) -> np.ndarray:
+def _sweep_planes(photo: Photo, others: Sequence[Photo], typical_depth: float) -> np.ndarray:
     known = photo.depth[0].numpy()
-    depths = (DEPTHS * np.float32(typical_depth))[:, None, None]
+    depths = (SWEEP_DEPTHS * np.float32(typical_depth))[:, None, None]
     nearest = np.full(known.shape, typical_depth)
     if known.any():
         nearest = known[tuple(ndimage.distance_transform_edt(known == 0, return_indices=True)[1])]
-    points = rays(photo.intrinsics, known.shape) * depths[..., None]
-    costs = sum((_cost(photo, points, other) for other in others), np.zeros(points.shape[:3], np.float32))
-    costs = ndimage.uniform_filter(costs / max(len(others), 1), (1, WINDOW, WINDOW))
-    costs += STRAYING * np.abs(np.log(depths / nearest))
+    points = make_pixel_rays(photo.intrinsics, known.shape) * depths[..., None]
+    costs = sum(
+        (_compute_matching_cost(photo, points, other) for other in others),
+        np.zeros(points.shape[:3], np.float32),
+    )
+    costs = ndimage.uniform_filter(costs / max(len(others), 1), (1, COST_WINDOW_CELLS, COST_WINDOW_CELLS))
+    costs += DEPTH_PRIOR_COST * np.abs(np.log(depths / nearest))
     return ndimage.median_filter(depths[costs.argmin(axis=0), 0, 0], 5)
 
 
-def _cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
+def _compute_matching_cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
     """How badly `other` disagrees with `photo` showing each of (D, H, W, 3) points in its frame."""
     other_from_photo = invert(other.world_from_camera) @ photo.world_from_camera
     local = transform_points(other_from_photo.astype(np.float32), points)
@@ -91,14 +96,14 @@ def _cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
     hidden = (surface > 0) & (depth > 1.1 * surface)
     floating = depth < 0.9 * surface
     return np.select(
-        [outside | hidden, floating], [UNSEEN, FLOATING], np.minimum(difference, MOST_DIFFERENCE)
+        [outside | hidden, floating], [UNSEEN_COST, FLOATING_COST], np.minimum(difference, MAX_COLOR_COST)
     )
 
 
-def _discs_at(photo: Photo, depth: np.ndarray, bare: np.ndarray) -> Gaussians:
-    directions = rays(photo.intrinsics, depth.shape)[bare]
+def _make_gap_discs(photo: Photo, depth: np.ndarray, bare: np.ndarray) -> Gaussians:
+    directions = make_pixel_rays(photo.intrinsics, depth.shape)[bare]
     points = transform_points(photo.world_from_camera, directions * depth[bare, None])
     normals = np.broadcast_to(photo.world_from_camera[:3, 2], points.shape)
-    return discs(
+    return make_disc_splats(
         points, normals, photo.color[0].numpy()[:, bare].T, 0.8 * depth[bare] / photo.intrinsics[0, 0], 0.8
     )

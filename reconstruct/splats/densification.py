@@ -8,18 +8,18 @@ from torch import Tensor
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import Gradients
-from reconstruct.scene.splat_transforms import axes_of
+from reconstruct.scene.splat_transforms import compute_splat_axes
 
-LEAST_WEIGHT = 0.5  # Pixels. A splat that never adds this much to an image is dropped.
-LEAST_WEIGHT_TO_SPLIT = 4.0  # Below this its halves would be smaller than the photos can show.
-MOST_SPLIT = 0.3  # The share of all splats, in one round.
+MIN_WEIGHT_PIXELS = 0.5  # Pixels. A splat that never adds this much to an image is dropped.
+MIN_SPLIT_WEIGHT_PIXELS = 4.0  # Below this its halves would be smaller than the photos can show.
+MAX_SPLIT_SHARE = 0.3  # The share of all splats, in one round.
 
 # Two Gaussians at plus and minus OFFSET, SHRINK times as long, have the spread of the one they replace.
-OFFSET = 0.7
-SHRINK = float(np.sqrt(1 - OFFSET**2))
+SPLIT_OFFSET_SIGMAS = 0.7
+SPLIT_SCALE_RATIO = float(np.sqrt(1 - SPLIT_OFFSET_SIGMAS**2))
 
 
-class Usage:
+class DensificationStats:
     """What each splat did for the images over some steps."""
 
     def __init__(self, splats: Gaussians) -> None:
@@ -37,25 +37,31 @@ class Usage:
             self.pulls += gradients.densification_scores
 
 
-def regrow(splats: Gaussians, usage: Usage, count: int) -> tuple[Tensor, Gaussians, Tensor]:
+def densify_and_prune(
+    splats: Gaussians, usage: DensificationStats, count: int
+) -> tuple[Tensor, Gaussians, Tensor]:
     """Drop the unused splats and split the most strained, towards `count` in all.
 
     Returns the rows to keep, the new splats and their parents' rows.
     """
-    useful = usage.peak_weights > LEAST_WEIGHT
-    strain = usage.pulls * (usage.peak_weights > LEAST_WEIGHT_TO_SPLIT)
-    room = min(count - int(useful.sum()), int(MOST_SPLIT * len(splats)), int(strain.count_nonzero()))
+    useful = usage.peak_weights > MIN_WEIGHT_PIXELS
+    strain = usage.pulls * (usage.peak_weights > MIN_SPLIT_WEIGHT_PIXELS)
+    room = min(count - int(useful.sum()), int(MAX_SPLIT_SHARE * len(splats)), int(strain.count_nonzero()))
     parents = strain.topk(max(room, 0)).indices.sort().values
     useful[parents] = False
-    return useful.nonzero()[:, 0], _halves(splats[parents]), parents.repeat(2)
+    return useful.nonzero()[:, 0], _split_in_two(splats[parents]), parents.repeat(2)
 
 
-def _halves(splats: Gaussians) -> Gaussians:
+def _split_in_two(splats: Gaussians) -> Gaussians:
     """Each splat cut across its longest axis."""
     rows, longest = torch.arange(len(splats), device=splats.device), splats.log_scales.argmax(dim=1)
-    offsets = OFFSET * axes_of(splats)[rows, :, longest] * splats.log_scales[rows, longest, None].exp()
+    offsets = (
+        SPLIT_OFFSET_SIGMAS
+        * compute_splat_axes(splats)[rows, :, longest]
+        * splats.log_scales[rows, longest, None].exp()
+    )
     log_scales = splats.log_scales.clone()
-    log_scales[rows, longest] += np.log(SHRINK)
+    log_scales[rows, longest] += np.log(SPLIT_SCALE_RATIO)
     return concatenate(
         [replace(splats, means=splats.means + side * offsets, log_scales=log_scales) for side in (-1, 1)]
     )

@@ -5,7 +5,7 @@ from scipy.sparse import coo_array
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.scene.discs import discs
+from reconstruct.scene.discs import make_disc_splats
 
 SIGMA_PER_SPACING = 0.65
 LEVELS_PER_OCTAVE = 2
@@ -26,13 +26,13 @@ def seed_surface(
     while True:
         octaves = np.log2(np.maximum(angle * ranges, least) / voxel)
         spacing = voxel * 2 ** (np.ceil(LEVELS_PER_OCTAVE * octaves - 0.25) / LEVELS_PER_OCTAVE)
-        centres, directions, spacings, tints = merged_cells(points, normals, spacing, colors)
+        centres, directions, spacings, tints = average_by_cell(points, normals, spacing, colors)
         if len(centres) <= most:
-            return discs(centres, directions, tints, SIGMA_PER_SPACING * spacings, SEED_OPACITY)
+            return make_disc_splats(centres, directions, tints, SIGMA_PER_SPACING * spacings, SEED_OPACITY)
         angle *= max(np.sqrt(len(centres) / most), 1.05)
 
 
-def merged_cells(
+def average_by_cell(
     points: np.ndarray, normals: np.ndarray, spacing: np.ndarray, *others: np.ndarray
 ) -> list[np.ndarray]:
     """The mean of each argument over each cell of a grid. `spacing`, a size for each point, has few values.

@@ -6,49 +6,56 @@ import numpy as np
 import torch
 from scipy.optimize import minimize, nnls
 
-from cuda_kernels.shadows import Caster, Lighting, Shadows
+from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
 from reconstruct.scene.manifest import Light
 
-SAMPLES, LEAST_SAMPLES = 5000, 200
-REACH = 3.0  # The support is looked at this many of an object's radii from it.
-GUESSES, FIRST_RADIUS = 120, 0.2
-LOWEST_LAMP = np.radians(25)
-RADIUS_RANGE = (0.03, 0.5)
-LEAST_EXPLAINED = 0.1  # Of the variance that the sky's shadows leave.
-WHITE, CLIPPED_SHARE = 1.02, 0.01
-LEAST_LAMP, MOST_SHADE = 0.08, 0.85  # Shares of the light.
+MAX_LIGHT_FIT_POINTS, MIN_LIGHT_FIT_POINTS = 5000, 200
+SHADOW_REACH_RADII = 3.0  # The support is looked at this many of an object's radii from it.
+LAMP_DIRECTIONS, INITIAL_LAMP_RADIUS = 120, 0.2
+MIN_LAMP_ELEVATION_RAD = np.radians(25)
+LAMP_RADIUS_RANGE = (0.03, 0.5)
+MIN_EXPLAINED_VARIANCE = 0.1  # Of the variance that the sky's shadows leave.
+MAX_UNSHADOWED_COLOR, MAX_CLIPPED_SHARE = 1.02, 0.01
+MIN_LAMP_SHARE, MAX_SHADOWED_SHARE = 0.08, 0.85  # Shares of the light.
 
 # Where no lamp shows. From overhead its shadows lie under the objects, so taking them out harms nothing.
-OVERHEAD = Light(to_lamp=[0, 0, 1], lamp_radius=0.2, lamp_share=[0.25] * 3, sky_share=[0.0] * 3)
+OVERHEAD_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=0.2, lamp_share=[0.25] * 3, sky_share=[0.0] * 3)
 
 
 def estimate_light(
-    points: np.ndarray, colors: np.ndarray, casters: Sequence[Sequence[Caster]], scene_from_body: np.ndarray
+    points: np.ndarray,
+    colors: np.ndarray,
+    casters: Sequence[Sequence[ShadowCaster]],
+    scene_from_body: np.ndarray,
 ) -> Light:
     """From (N, 3) points of the support and their colours. Body 0 is the background."""
     near = np.zeros(len(points), bool)
     for own, pose in zip(casters, scene_from_body, strict=True):
         for caster in own:
             centre = pose[:3, :3] @ caster.center + pose[:3, 3]
-            near |= np.linalg.norm(points - centre, axis=1) < REACH * caster.radius
-    if near.sum() < LEAST_SAMPLES:
-        return OVERHEAD
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(near))[:SAMPLES]
+            near |= np.linalg.norm(points - centre, axis=1) < SHADOW_REACH_RADII * caster.radius
+    if near.sum() < MIN_LIGHT_FIT_POINTS:
+        return OVERHEAD_LIGHT
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(near))[:MAX_LIGHT_FIT_POINTS]
     points, light = points[rows], colors[rows].astype(float) ** 2
     grey, places = light.mean(axis=1), points[:, :2] - points[:, :2].mean(axis=0)
 
     def hidden(lamp: np.ndarray) -> np.ndarray:
-        lighting = Lighting(*_lamp(lamp), [0] * 3, [0] * 3)
+        lighting = Lighting(*_unpack_lamp(lamp), [0] * 3, [0] * 3)
         shadows = Shadows.from_casters(casters, lighting, torch.device("cpu"))
         return shadows.compute_occlusion(points, np.zeros(len(points), np.int32), scene_from_body)
 
     def misfit(lamp: np.ndarray) -> float:
-        return fit_shade(grey, hidden(lamp), places)[1]
+        return fit_light_shares(grey, hidden(lamp), places)[1]
 
-    turns = np.arange(GUESSES) + 0.5  # A sunflower's spiral, over the slopes x / z and y / z.
-    slants = np.tan((np.pi / 2 - LOWEST_LAMP) * np.sqrt(turns / GUESSES))
+    turns = np.arange(LAMP_DIRECTIONS) + 0.5  # A sunflower's spiral, over the slopes x / z and y / z.
+    slants = np.tan((np.pi / 2 - MIN_LAMP_ELEVATION_RAD) * np.sqrt(turns / LAMP_DIRECTIONS))
     guesses = np.column_stack(
-        [slants * np.cos(2.4 * turns), slants * np.sin(2.4 * turns), np.full(GUESSES, FIRST_RADIUS)]
+        [
+            slants * np.cos(2.4 * turns),
+            slants * np.sin(2.4 * turns),
+            np.full(LAMP_DIRECTIONS, INITIAL_LAMP_RADIUS),
+        ]
     )
     first = min(guesses, key=misfit)
     options = {
@@ -58,15 +65,20 @@ def estimate_light(
     }
     lamp = minimize(misfit, first, method="Nelder-Mead", options=options).x
     best = hidden(lamp)
-    (shares, left), without = fit_shade(grey, best, places), fit_shade(grey, best * (0, 1), places)[1]
-    if left > (1 - LEAST_EXPLAINED) * without or shares[0] < LEAST_LAMP:
-        return OVERHEAD
-    each = np.array([fit_shade(channel, best, places)[0] for channel in light.T])
-    each *= MOST_SHADE / np.maximum(each.sum(axis=1, keepdims=True), MOST_SHADE)
+    (shares, left), without = (
+        fit_light_shares(grey, best, places),
+        fit_light_shares(grey, best * (0, 1), places)[1],
+    )
+    if left > (1 - MIN_EXPLAINED_VARIANCE) * without or shares[0] < MIN_LAMP_SHARE:
+        return OVERHEAD_LIGHT
+    each = np.array([fit_light_shares(channel, best, places)[0] for channel in light.T])
+    each *= MAX_SHADOWED_SHARE / np.maximum(each.sum(axis=1, keepdims=True), MAX_SHADOWED_SHARE)
     # A photo has no room above white, so where a shadow is put too deep it could not be taken out.
-    room = np.quantile((1 - light / WHITE**2) / np.maximum(best @ each.T, 1e-6), CLIPPED_SHARE)
+    room = np.quantile(
+        (1 - light / MAX_UNSHADOWED_COLOR**2) / np.maximum(best @ each.T, 1e-6), MAX_CLIPPED_SHARE
+    )
     each *= np.clip(room, 0, 1)
-    to_lamp, radius = _lamp(lamp)
+    to_lamp, radius = _unpack_lamp(lamp)
     return Light(
         to_lamp=to_lamp,
         lamp_radius=radius,
@@ -76,12 +88,12 @@ def estimate_light(
     )
 
 
-def _lamp(numbers: np.ndarray) -> tuple[list[float], float]:
+def _unpack_lamp(numbers: np.ndarray) -> tuple[list[float], float]:
     way = np.array([*numbers[:2], 1])
-    return (way / np.linalg.norm(way)).tolist(), float(np.clip(numbers[2], *RADIUS_RANGE))
+    return (way / np.linalg.norm(way)).tolist(), float(np.clip(numbers[2], *LAMP_RADIUS_RANGE))
 
 
-def fit_shade(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
+def fit_light_shares(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
     """The lamp's and the sky's shares, and the variance that is left. The open support may shade evenly."""
     smooth = np.column_stack([np.ones(len(light)), places])
     table = np.column_stack([-hidden, light])

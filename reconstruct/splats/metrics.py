@@ -10,18 +10,18 @@ from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
-from reconstruct.scans.thumbnails import Glance
-from reconstruct.scans.views import color_of, glance_of_view
+from reconstruct.scans.thumbnails import Thumbnail
+from reconstruct.scans.views import get_view_color, make_view_thumbnail
 from reconstruct.scene.manifest import Quality, Workspace
-from reconstruct.splats.photos import drawn
-from reconstruct.splats.separation import Separated
-from reconstruct.splats.shadow_removal import Shading
-from reconstruct.tracking.exposure import gain_between, without_gain
-from reconstruct.tracking.rgbd_odometry import align, pyramid_of
+from reconstruct.splats.photos import render_thumbnail
+from reconstruct.splats.separation import SeparatedSplats
+from reconstruct.splats.shadow_removal import StaticShadows
+from reconstruct.tracking.exposure import measure_relative_gain, remove_gain
+from reconstruct.tracking.rgbd_odometry import align_rgbd, build_pyramid
 
-ALIGNING_SIDE, ALIGNING_ROUNDS = 320, 2
+POSE_FIT_SIDE_PIXELS, POSE_FIT_ROUNDS = 320, 2
 WORKSPACE_MARGIN = 0.05  # Of its diagonal.
 
 
@@ -31,9 +31,9 @@ class _Errors(NamedTuple):
     inside: np.ndarray  # (H, W): whether the pixel shows the workspace
 
 
-def measure(
-    separated: Separated,
-    shading: Shading,
+def measure_quality(
+    separated: SeparatedSplats,
+    shading: StaticShadows,
     references: Sequence[DepthView],
     background: Sequence[float],
     workspace: Workspace,
@@ -48,7 +48,7 @@ def measure(
     shaded = shading.cast_on(splats, separated.owners)
 
     def errors_in(view: DepthView) -> _Errors:
-        color, intrinsics = color_of(view)
+        color, intrinsics = get_view_color(view)
         pose, (height, width, _) = view.world_from_camera, color.shape
         drawing = render(splats, Views.from_poses(intrinsics, pose, width, height), background=background)
         ours = drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
@@ -56,25 +56,25 @@ def measure(
         ours = ours * shading.render_gains(splats, separated.owners, intrinsics, pose, color.shape)
         known = view.depth > 0
         points = transform_points(
-            pose, rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
+            pose, make_pixel_rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
         )
         squared = np.square(ours - color / np.float32(255)).mean(axis=2)
         return _Errors(
-            squared, np.where(known, np.abs(depth - view.depth), np.nan), _within(workspace, points)
+            squared, np.where(known, np.abs(depth - view.depth), np.nan), _is_in_workspace(workspace, points)
         )
 
     for view in references:
         given.append(errors_in(view))
-        aligned = errors_in(_aligned(shaded, view, background))
+        aligned = errors_in(_align_view(shaded, view, background))
         best.append(min(given[-1], aligned, key=lambda errors: errors.squared.mean()))  # A fit may go astray.
         inside.append(min(given[-1], aligned, key=_mean_in_workspace))
     return Quality(
         held_out_frames=len(references),
-        psnr_db=_psnr([errors.squared for errors in given]),
-        aligned_psnr_db=_psnr([errors.squared for errors in best]),
-        median_depth_error_m=_median([errors.depth.ravel() for errors in given]),
-        workspace_psnr_db=_psnr([errors.squared[errors.inside] for errors in inside]),
-        workspace_depth_error_m=_median([errors.depth[errors.inside] for errors in given]),
+        psnr_db=_compute_psnr([errors.squared for errors in given]),
+        aligned_psnr_db=_compute_psnr([errors.squared for errors in best]),
+        median_depth_error_m=_compute_median([errors.depth.ravel() for errors in given]),
+        workspace_psnr_db=_compute_psnr([errors.squared[errors.inside] for errors in inside]),
+        workspace_depth_error_m=_compute_median([errors.depth[errors.inside] for errors in given]),
     )
 
 
@@ -82,33 +82,35 @@ def _mean_in_workspace(errors: _Errors) -> float:
     return float(errors.squared[errors.inside].mean()) if errors.inside.any() else np.inf
 
 
-def _within(workspace: Workspace, points: np.ndarray) -> np.ndarray:
+def _is_in_workspace(workspace: Workspace, points: np.ndarray) -> np.ndarray:
     low, high = np.array([workspace.low, workspace.high])
     margin = WORKSPACE_MARGIN * np.linalg.norm(high - low)
     return ((points > low - margin) & (points < high + margin)).all(axis=-1)
 
 
-def _psnr(images: list[np.ndarray]) -> float | None:
+def _compute_psnr(images: list[np.ndarray]) -> float | None:
     ratios = [-10 * np.log10(max(float(squared.mean()), 1e-10)) for squared in images if squared.size]
     return float(np.mean(ratios)) if ratios else None
 
 
-def _median(parts: list[np.ndarray]) -> float | None:
+def _compute_median(parts: list[np.ndarray]) -> float | None:
     errors = np.concatenate([part[np.isfinite(part)] for part in parts])
     return float(np.median(errors)) if len(errors) else None
 
 
-def _aligned(splats: Gaussians, view: DepthView, background: Sequence[float]) -> DepthView:
+def _align_view(splats: Gaussians, view: DepthView, background: Sequence[float]) -> DepthView:
     """The view at the pose, exposure and white balance that best match its photo to the splats."""
-    pose, seen, gain = view.world_from_camera, glance_of_view(view, ALIGNING_SIDE), None
-    for _ in range(ALIGNING_ROUNDS):
-        ours = drawn(splats, pose, view.intrinsics, view.depth.shape, background).downsample(ALIGNING_SIDE)
+    pose, seen, gain = view.world_from_camera, make_view_thumbnail(view, POSE_FIT_SIDE_PIXELS), None
+    for _ in range(POSE_FIT_ROUNDS):
+        ours = render_thumbnail(splats, pose, view.intrinsics, view.depth.shape, background).downsample(
+            POSE_FIT_SIDE_PIXELS
+        )
         if not ours.depth.any():
             return view
-        source, target = pyramid_of(ours), pyramid_of(Glance(ours.depth, seen.rgba, ours.intrinsics))
+        source, target = build_pyramid(ours), build_pyramid(Thumbnail(ours.depth, seen.rgba, ours.intrinsics))
         depth = float(np.median(ours.depth[ours.depth > 0]))
-        photo_from_drawing = align(source, target, np.eye(4), depth, by_depth=False).target_from_source
+        photo_from_drawing = align_rgbd(source, target, np.eye(4), depth, by_depth=False).target_from_source
         pose = pose @ np.linalg.inv(photo_from_drawing)
-        gain = gain_between(source[1], target[1], photo_from_drawing)
-    color = color_of(view)[0]
-    return replace(view, world_from_camera=pose, color=color if gain is None else without_gain(color, gain))
+        gain = measure_relative_gain(source[1], target[1], photo_from_drawing)
+    color = get_view_color(view)[0]
+    return replace(view, world_from_camera=pose, color=color if gain is None else remove_gain(color, gain))

@@ -12,9 +12,9 @@ from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
-from reconstruct.scans.depth import resampled
-from reconstruct.scans.thumbnails import Glance, glance_of
-from reconstruct.scans.views import color_of, resized
+from reconstruct.scans.depth import resample_nearest
+from reconstruct.scans.thumbnails import Thumbnail, make_thumbnail
+from reconstruct.scans.views import get_view_color, resize_color
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Photo:
     depth: Tensor  # (1, H, W), on the colour's pixels; 0 where unknown
 
 
-def photos_of(views: Sequence[DepthView], device: torch.device, scale: float = 1.0) -> list[Photo]:
+def make_photos(views: Sequence[DepthView], device: torch.device, scale: float = 1.0) -> list[Photo]:
     """Those of the views that have colour."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy and Pillow release the GIL.
-        return list(pool.map(lambda view: _photo(view, device, scale), _with_color(views)))
+        return list(pool.map(lambda view: _make_photo(view, device, scale), _select_color_views(views)))
 
 
-class Album:
-    """`photos_of` that keeps its last answer, since on a GPU a photo takes longer to make than ten steps."""
+class PhotoCache:
+    """`make_photos` that keeps its last answer, since on a GPU a photo takes longer to make than ten steps."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._scale = device, 0.0
@@ -43,37 +43,37 @@ class Album:
     def get_photos(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
         if scale != self._scale:
             self._scale, self._made = scale, {}
-        new = [view for view in _with_color(views) if id(view) not in self._made]
-        for view, photo in zip(new, photos_of(new, self._device, scale), strict=True):
+        new = [view for view in _select_color_views(views) if id(view) not in self._made]
+        for view, photo in zip(new, make_photos(new, self._device, scale), strict=True):
             self._made[id(view)] = view, photo
-        return [self._made[id(view)][1] for view in _with_color(views)]
+        return [self._made[id(view)][1] for view in _select_color_views(views)]
 
 
-def drawn(
+def render_thumbnail(
     splats: Gaussians,
     pose: np.ndarray,
     intrinsics: np.ndarray,
     shape: tuple[int, ...],
     background: Sequence[float] = (0, 0, 0),
-) -> Glance:
+) -> Thumbnail:
     """The splats as a frame that a scan's frames can be compared with."""
     image = render(splats, Views.from_poses(intrinsics, pose, shape[1], shape[0]), background=background)
     color = (255 * image.color[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous()
-    return glance_of(image.depth[0].cpu().numpy(), intrinsics, color.cpu().numpy(), None, max(shape))
+    return make_thumbnail(image.depth[0].cpu().numpy(), intrinsics, color.cpu().numpy(), None, max(shape))
 
 
-def mean_color(views: Sequence[DepthView]) -> list[float]:
+def compute_mean_color(views: Sequence[DepthView]) -> list[float]:
     means = [view.color[::4, ::4].mean(axis=(0, 1)) for view in views if view.color is not None]
     return [float(channel) / 255 for channel in np.mean(means, axis=0)]
 
 
-def _with_color(views: Sequence[DepthView]) -> list[DepthView]:
+def _select_color_views(views: Sequence[DepthView]) -> list[DepthView]:
     return [view for view in views if view.color is not None]
 
 
-def _photo(view: DepthView, device: torch.device, scale: float) -> Photo:
-    color, intrinsics = resized(*color_of(view), scale)
-    depth = resampled(view.depth, view.intrinsics, intrinsics, color.shape)
+def _make_photo(view: DepthView, device: torch.device, scale: float) -> Photo:
+    color, intrinsics = resize_color(*get_view_color(view), scale)
+    depth = resample_nearest(view.depth, view.intrinsics, intrinsics, color.shape)
     camera = Views.from_poses(intrinsics, view.world_from_camera, color.shape[1], color.shape[0]).to(device)
     images = (color.transpose(2, 0, 1) / np.float32(255), depth)
     tensors = (torch.from_numpy(np.ascontiguousarray(image, np.float32))[None].to(device) for image in images)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from reconstruct.core.errors import unknown_name
+from reconstruct.core.errors import unknown_name_error
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QualityPreset:
     steps: int  # One image each. The budget is in steps, not seconds, so that a build repeats exactly.
     max_splats: int
     longest_side: int  # Of the images, in pixels.
@@ -15,14 +15,14 @@ class Recipe:
     max_epochs: int = 110
 
 
-RECIPES = {
-    "draft": Recipe(steps=800, max_splats=80_000, longest_side=640, sh_degree=1),
-    "standard": Recipe(steps=3000, max_splats=120_000, longest_side=640, sh_degree=2),
-    "high": Recipe(steps=12_000, max_splats=400_000, longest_side=960, sh_degree=3, max_epochs=200),
+QUALITY_PRESETS = {
+    "draft": QualityPreset(steps=800, max_splats=80_000, longest_side=640, sh_degree=1),
+    "standard": QualityPreset(steps=3000, max_splats=120_000, longest_side=640, sh_degree=2),
+    "high": QualityPreset(steps=12_000, max_splats=400_000, longest_side=960, sh_degree=3, max_epochs=200),
 }
 
 
-def recipe_for(quality: str) -> Recipe:
-    if quality not in RECIPES:
-        raise unknown_name("quality", quality, RECIPES)
-    return RECIPES[quality]
+def get_quality_preset(quality: str) -> QualityPreset:
+    if quality not in QUALITY_PRESETS:
+        raise unknown_name_error("quality", quality, QUALITY_PRESETS)
+    return QUALITY_PRESETS[quality]

@@ -8,7 +8,7 @@ import torch
 from cuda_kernels import rasterize
 from cuda_kernels.backends.interface import BackendUnavailableError
 from cuda_kernels.views import Rendering
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,15 @@ class Rasterizer:
     render_backward: Callable[..., rasterize.Gradients]
 
 
-OURS = Rasterizer("simbridge", rasterize.render, rasterize.render_backward)
-NAMES = (OURS.name, "gsplat")
+DEFAULT_RASTERIZER = Rasterizer("simbridge", rasterize.render, rasterize.render_backward)
+RASTERIZER_NAMES = (DEFAULT_RASTERIZER.name, "gsplat")
 
 
 def choose_rasterizer(name: str, device: torch.device) -> Rasterizer:
-    if name not in NAMES:
-        raise unknown_name("rasterizer", name, NAMES)
-    if name == OURS.name:
-        return OURS
+    if name not in RASTERIZER_NAMES:
+        raise unknown_name_error("rasterizer", name, RASTERIZER_NAMES)
+    if name == DEFAULT_RASTERIZER.name:
+        return DEFAULT_RASTERIZER
     try:
         if device.type != "cuda":
             raise BackendUnavailableError("It needs an NVIDIA GPU, and this build is on the CPU.")

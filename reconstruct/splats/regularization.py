@@ -12,27 +12,27 @@ import torch
 from cuda_kernels.gaussians import SH_DC, Gaussians
 from cuda_kernels.tsdf import DepthView
 
-MOST_ELONGATION = 4.0  # The longest axis against the middle one.
-MOST_THICKNESS = 0.2  # The shortest axis against the middle one.
+MAX_ELONGATION = 4.0  # The longest axis against the middle one.
+MAX_THICKNESS_RATIO = 0.2  # The shortest axis against the middle one.
 
 # Adam moves a harmonic by about its rate in a step, so none can outgrow 1 / fading. An orbit pins harmonics
 # down by itself, and strong fading cost one 1.3 dB. Photos from one side do not.
-FADING_TIMES_SPREAD = 0.4
-FADING_RANGE = (1.0, 15.0)
+SH_DECAY_TIMES_SPREAD = 0.4
+SH_DECAY_RANGE = (1.0, 15.0)
 
 
-def fading_for(views: Sequence[DepthView]) -> float:
+def choose_sh_decay(views: Sequence[DepthView]) -> float:
     forward = np.mean([view.world_from_camera[:3, 2] for view in views], axis=0)
     spread = max(1 - np.linalg.norm(forward), 1e-6)
-    return float(np.clip(FADING_TIMES_SPREAD / spread, *FADING_RANGE))
+    return float(np.clip(SH_DECAY_TIMES_SPREAD / spread, *SH_DECAY_RANGE))
 
 
-def restrain(splats: Gaussians, faded: float) -> None:
+def regularize_splats(splats: Gaussians, faded: float) -> None:
     """Change `splats` in place. `faded` is the fading times the harmonics' rates since the last call."""
     scales, order = splats.log_scales.sort(dim=1)
     thin, middle, long = scales.unbind(dim=1)
-    excess = (long - middle - math.log(MOST_ELONGATION)).clamp(min=0) / 2
-    limited = (torch.minimum(thin, middle + math.log(MOST_THICKNESS)), middle + excess, long - excess)
+    excess = (long - middle - math.log(MAX_ELONGATION)).clamp(min=0) / 2
+    limited = (torch.minimum(thin, middle + math.log(MAX_THICKNESS_RATIO)), middle + excess, long - excess)
     splats.log_scales.scatter_(1, order, torch.stack(limited, dim=1))
     splats.sh_dc.clamp_(-0.5 / SH_DC, 0.5 / SH_DC)
     splats.sh_rest.mul_(math.exp(-faded))

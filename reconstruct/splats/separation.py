@@ -7,113 +7,131 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from reconstruct.core.surface_points import Skin
-from reconstruct.scene.splat_colors import colors_of, nearest_colors, rows_of
-from reconstruct.splats.inpainting import Patch
-from reconstruct.splats.interior import lining_of
-from reconstruct.splats.shadow_removal import Shading
+from reconstruct.core.surface_points import SurfacePoints
+from reconstruct.scene.splat_colors import find_nearest_colors, get_splat_colors, select_splats
+from reconstruct.splats.inpainting import SupportInpainting
+from reconstruct.splats.interior import make_lining
+from reconstruct.splats.shadow_removal import StaticShadows
 
 # In fusion's voxels.
-REACH = 4.0  # Training draws splats this far out of the fused surface,
-COLUMN = 12.0  # and this far along the line of sight, where all photos are from above.
-FOOT = 1.5  # Below this height a splat may be the support's, however near the object it is.
-RIM = 2.0  # The support this close to an object is replaced.
+SPLAT_REACH_VOXELS = 4.0  # Training draws splats this far out of the fused surface,
+COLUMN_REACH_VOXELS = 12.0  # and this far along the line of sight, where all photos are from above.
+FOOT_HEIGHT_VOXELS = 1.5  # Below this height a splat may be the support's, however near the object it is.
+RIM_WIDTH_VOXELS = 2.0  # The support this close to an object is replaced.
 
-DEEPEST_SHADE = 0.6  # What is left of a shadow once the light's has been taken out.
+MIN_RESIDUAL_SHADE = 0.6  # What is left of a shadow once the light's has been taken out.
 DROPPED = -1
 
 # A speck differs from the support around it by this (summed over colours), and by more than its pattern.
-LEAST_SPECK, SPECK_QUANTILE, NEIGHBOURS = 0.3, 0.95, 40
+MIN_SPECK_CONTRAST, SPECK_QUANTILE, SPECK_NEIGHBORS = 0.3, 0.95, 40
 
 
 @dataclass(frozen=True)
-class Separated:
+class SeparatedSplats:
     splats: Gaussians
     owners: np.ndarray  # (N,): 0 for the background, and i + 1 for object i.
     frozen: np.ndarray  # (N,): the support at the objects' feet, which training would paint in their colours.
     inpainted: np.ndarray  # (N,): the patches, which are among those.
 
-    def extend_background(self, splats: Gaussians) -> "Separated":
+    def extend_background(self, splats: Gaussians) -> "SeparatedSplats":
         """`splats` begin with the present rows. The rest join the background."""
         added = (0, len(splats) - len(self.owners))
-        return Separated(
+        return SeparatedSplats(
             splats, *(np.pad(each, added) for each in (self.owners, self.frozen, self.inpainted))
         )
 
 
-def separate(splats: Gaussians, skins: Sequence[Skin], voxel: float, shading: Shading) -> Separated:
+def separate_splats(
+    splats: Gaussians, skins: Sequence[SurfacePoints], voxel: float, shading: StaticShadows
+) -> SeparatedSplats:
     device, means = splats.device, splats.means.cpu().numpy()
-    owners, feet = _owners_by_place(means, skins, voxel)
+    owners, feet = _assign_by_position(means, skins, voxel)
     splats = shading.remove_from(splats, owners).to("cpu")
     frozen, added = np.zeros(len(owners), bool), []
     for owner, skin in enumerate(skins, start=1):
-        level = np.abs(means[:, 2] - skin.base_height) < REACH * voxel
-        own = rows_of(splats, owners == owner)
-        ground = rows_of(splats, (owners == skin.supporting_body) & level & (feet != owner))
-        patch = Patch(skin, ground, voxel, REACH * voxel)
+        level = np.abs(means[:, 2] - skin.base_height) < SPLAT_REACH_VOXELS * voxel
+        own = select_splats(splats, owners == owner)
+        ground = select_splats(splats, (owners == skin.supporting_body) & level & (feet != owner))
+        patch = SupportInpainting(skin, ground, voxel, SPLAT_REACH_VOXELS * voxel)
 
         # Shape cannot say where the object ends and the support begins, so colour does.
         doubtful = np.flatnonzero((feet == owner) & (owners == skin.supporting_body))
-        tints = colors_of(splats)[doubtful]
-        unlike_support = _unlike_in_any_shade(
+        tints = get_splat_colors(splats)[doubtful]
+        unlike_support = _measure_shaded_difference(
             tints, patch.colors[KDTree(patch.places).query(means[doubtful, :2])[1]]
         )
-        unlike_object = np.abs(tints[:, None] - nearest_colors(own, means[doubtful])[0]).sum(axis=2)
-        replaced = skin.footprint_distances(means[doubtful, :2], REACH * voxel) < RIM * voxel
+        unlike_object = np.abs(tints[:, None] - find_nearest_colors(own, means[doubtful])[0]).sum(axis=2)
+        replaced = (
+            skin.footprint_distances(means[doubtful, :2], SPLAT_REACH_VOXELS * voxel)
+            < RIM_WIDTH_VOXELS * voxel
+        )
         owners[doubtful[replaced & (level[doubtful] | (skin.supporting_body == 0))]] = DROPPED
         owners[doubtful[(np.median(unlike_object, axis=1) < unlike_support) & level[doubtful]]] = owner
         frozen[doubtful] = owners[doubtful] == skin.supporting_body
-        added.append((lining_of(skin, own, voxel), owner, False))
+        added.append((make_lining(skin, own, voxel), owner, False))
         if not skin.supporting_body:  # Another object has a lining there, and a patch could overhang it.
-            added.append((patch.splats(RIM * voxel), 0, True))
+            added.append((patch.splats(RIM_WIDTH_VOXELS * voxel), 0, True))
     kept = owners != DROPPED
     guessed = np.repeat(
         [False, *(is_patch for *_, is_patch in added)], [kept.sum(), *(len(part) for part, *_ in added)]
     )
-    return Separated(
-        concatenate([rows_of(splats, kept), *(part for part, _, _ in added)]).to(device),
+    return SeparatedSplats(
+        concatenate([select_splats(splats, kept), *(part for part, _, _ in added)]).to(device),
         np.concatenate([owners[kept], *(np.full(len(part), owner) for part, owner, _ in added)]),
         np.pad(frozen[kept], (0, len(guessed) - kept.sum())) | guessed,
         guessed,
     )
 
 
-def tidied(separated: Separated, skins: Sequence[Skin], voxel: float) -> Separated:
+def reassign_stray_splats(
+    separated: SeparatedSplats, skins: Sequence[SurfacePoints], voxel: float
+) -> SeparatedSplats:
     """Give the objects the splats that training drew onto them, and the specks at their feet."""
     splats = separated.splats.to("cpu")
-    means, colors = splats.means.numpy(), colors_of(splats)
-    by_place, feet = _owners_by_place(means, skins, voxel)
+    means, colors = splats.means.numpy(), get_splat_colors(splats)
+    by_place, feet = _assign_by_position(means, skins, voxel)
     owners = np.where((separated.owners == 0) & ~separated.frozen, by_place, separated.owners)
     for owner, skin in enumerate(skins, start=1):
-        level = (owners == skin.supporting_body) & (np.abs(means[:, 2] - skin.base_height) < REACH * voxel)
+        level = (owners == skin.supporting_body) & (
+            np.abs(means[:, 2] - skin.base_height) < SPLAT_REACH_VOXELS * voxel
+        )
         near = np.flatnonzero(level & (feet == owner) & ~separated.inpainted)
         ring = np.flatnonzero(
-            level & (feet == 0) & np.isfinite(skin.footprint_distances(means[:, :2], 4 * REACH * voxel))
+            level
+            & (feet == 0)
+            & np.isfinite(skin.footprint_distances(means[:, :2], 4 * SPLAT_REACH_VOXELS * voxel))
         )
-        if len(ring) > NEIGHBOURS and len(near):
+        if len(ring) > SPECK_NEIGHBORS and len(near):
             rows = np.concatenate([near, ring])
-            usual = np.median(colors[ring[KDTree(means[ring]).query(means[rows], NEIGHBOURS)[1]]], axis=1)
+            usual = np.median(
+                colors[ring[KDTree(means[ring]).query(means[rows], SPECK_NEIGHBORS)[1]]], axis=1
+            )
             odd, natural = np.split(np.abs(colors[rows] - usual).sum(axis=1), [len(near)])
-            owners[near[odd > max(LEAST_SPECK, np.quantile(natural, SPECK_QUANTILE))]] = owner
+            owners[near[odd > max(MIN_SPECK_CONTRAST, np.quantile(natural, SPECK_QUANTILE))]] = owner
     return replace(separated, owners=owners)
 
 
-def _owners_by_place(means: np.ndarray, skins: Sequence[Skin], voxel: float) -> tuple[np.ndarray, np.ndarray]:
+def _assign_by_position(
+    means: np.ndarray, skins: Sequence[SurfacePoints], voxel: float
+) -> tuple[np.ndarray, np.ndarray]:
     """For each splat, the object that it is clearly on, and the object at whose foot it lies. 0 is none."""
     owners, feet = np.zeros((2, len(means)), int)
     least, least_gaps = np.full((2, len(means)), np.inf)
     for owner, skin in enumerate(skins, start=1):
-        heights, distances = means[:, 2] - skin.base_height, skin.signed_distances(means, COLUMN * voxel)
-        gaps = skin.footprint_distances(means[:, :2], REACH * voxel)
-        near = distances < np.where(gaps < voxel, COLUMN, REACH) * voxel
-        own = near & (distances < least) & (heights > np.maximum(distances, FOOT * voxel))
+        heights, distances = (
+            means[:, 2] - skin.base_height,
+            skin.signed_distances(means, COLUMN_REACH_VOXELS * voxel),
+        )
+        gaps = skin.footprint_distances(means[:, :2], SPLAT_REACH_VOXELS * voxel)
+        near = distances < np.where(gaps < voxel, COLUMN_REACH_VOXELS, SPLAT_REACH_VOXELS) * voxel
+        own = near & (distances < least) & (heights > np.maximum(distances, FOOT_HEIGHT_VOXELS * voxel))
         owners[own], least[own] = owner, distances[own]
-        lowest = -(REACH if skin.base_height else COLUMN) * voxel
-        at_foot = (gaps < least_gaps) & (heights > lowest) & (heights < REACH * voxel)
+        lowest = -(SPLAT_REACH_VOXELS if skin.base_height else COLUMN_REACH_VOXELS) * voxel
+        at_foot = (gaps < least_gaps) & (heights > lowest) & (heights < SPLAT_REACH_VOXELS * voxel)
         feet[at_foot], least_gaps[at_foot] = owner, gaps[at_foot]
     return owners, feet
 
 
-def _unlike_in_any_shade(colors: np.ndarray, lit: np.ndarray) -> np.ndarray:
+def _measure_shaded_difference(colors: np.ndarray, lit: np.ndarray) -> np.ndarray:
     shade = np.einsum("ij,ij->i", colors, lit) / (np.einsum("ij,ij->i", lit, lit) + 1e-6)
-    return np.abs(colors - shade.clip(DEEPEST_SHADE, 1.2)[:, None] * lit).sum(axis=1)
+    return np.abs(colors - shade.clip(MIN_RESIDUAL_SHADE, 1.2)[:, None] * lit).sum(axis=1)

@@ -8,26 +8,26 @@ import torch
 
 from cuda_kernels.adam import VisibleAdam
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.loss import color_loss, depth_gradient
-from cuda_kernels.morton import morton_order
+from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
+from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.tsdf import DepthView
 from reconstruct.runtime.progress import track
-from reconstruct.splats.densification import Usage, regrow
-from reconstruct.splats.photos import Album, Photo
-from reconstruct.splats.presets import Recipe
-from reconstruct.splats.rasterizers import OURS, Rasterizer
-from reconstruct.splats.regularization import fading_for, restrain
+from reconstruct.splats.densification import DensificationStats, densify_and_prune
+from reconstruct.splats.photos import Photo, PhotoCache
+from reconstruct.splats.presets import QualityPreset
+from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER, Rasterizer
+from reconstruct.splats.regularization import choose_sh_decay, regularize_splats
 
 # Shares of the whole budget.
-HALF_SIZE_UNTIL = 0.5
-REGROW_AT = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
+HALF_RESOLUTION_SHARE = 0.5
+DENSIFY_AT_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6)
 
-RESTRAIN_EVERY = 20  # Steps.
+REGULARIZE_EVERY_STEPS = 20  # Steps.
 
 # Means (in units of the typical depth), scales, rotations, opacities, colours and higher harmonics.
-FIRST_RATES = np.array([1.5e-4, 1e-2, 1.5e-3, 5e-2, 1e-2, 3e-3])
-LAST_RATES = np.array([1e-5, 2e-3, 2e-4, 1e-2, 2e-3, 1e-3])
+INITIAL_LEARNING_RATES = np.array([1.5e-4, 1e-2, 1.5e-3, 5e-2, 1e-2, 3e-3])
+FINAL_LEARNING_RATES = np.array([1e-5, 2e-3, 2e-4, 1e-2, 2e-3, 1e-3])
 
 # From 1 to 10, the depth error of a phone's scan fell from 3.3 to 1.9 mm, at a cost of 0.6 dB.
 DEPTH_WEIGHT = 8.0
@@ -35,23 +35,23 @@ DEPTH_KNEE = 0.005
 SSIM_SHARE = 0.2
 
 
-class Trainer:
+class SplatTrainer:
     """Training that can stop part of the way, and go on with more views."""
 
     def __init__(
         self,
         seeds: Gaussians,
-        recipe: Recipe,
+        recipe: QualityPreset,
         photo_count: int,
         typical_depth: float,
-        rasterizer: Rasterizer = OURS,
+        rasterizer: Rasterizer = DEFAULT_RASTERIZER,
     ) -> None:
-        self._adam = VisibleAdam(seeds[morton_order(seeds.means)].with_degree(recipe.sh_degree))
+        self._adam = VisibleAdam(seeds[compute_morton_order(seeds.means)].with_degree(recipe.sh_degree))
         self._recipe, self._typical_depth, self._rasterizer = recipe, typical_depth, rasterizer
-        self._album = Album(seeds.device)
+        self._album = PhotoCache(seeds.device)
         self._total = min(recipe.steps, recipe.max_epochs * photo_count)
         self._random = np.random.default_rng(0)
-        self._usage = Usage(self.splats)
+        self._usage = DensificationStats(self.splats)
         self._frozen = torch.zeros(0, dtype=torch.int64, device=seeds.device)
         self._steps = 0
 
@@ -60,39 +60,43 @@ class Trainer:
         return self._adam.gaussians
 
     def replace_splats(self, splats: Gaussians, frozen: np.ndarray) -> None:
-        """Train these, but for the mask `frozen`. Call it after the last of `REGROW_AT`: rows must stay."""
+        """Train these, but for the mask `frozen`. Call it after the last of `DENSIFY_AT_SHARES`: rows must stay."""
         self._frozen = torch.from_numpy(np.flatnonzero(frozen)).to(splats.device)
         self._adam = VisibleAdam(splats)
 
     def train(self, views: Sequence[DepthView], until: float, description: str = "Training splats") -> None:
         """Go on to the share `until` of the budget."""
-        total, fading = self._total, fading_for(views)
+        total, fading = self._total, choose_sh_decay(views)
         steps = range(self._steps, round(until * total))
-        regrow_at = {round(share * total) for share in REGROW_AT}
+        regrow_at = {round(share * total) for share in DENSIFY_AT_SHARES}
         for photo in track(self._shuffled(views, steps), description, len(steps)):
             # Against a changing background, only an opaque surface matches the photo.
-            gradients = gradients_for(self.splats, photo, self._random.random(3).tolist(), self._rasterizer)
-            rates = FIRST_RATES * (LAST_RATES / FIRST_RATES) ** (self._steps / total)
+            gradients = compute_gradients(
+                self.splats, photo, self._random.random(3).tolist(), self._rasterizer
+            )
+            rates = INITIAL_LEARNING_RATES * (FINAL_LEARNING_RATES / INITIAL_LEARNING_RATES) ** (
+                self._steps / total
+            )
             rates[0] *= self._typical_depth
             if len(self._frozen):
                 gradients.weights.index_fill_(0, self._frozen, 0)  # Adam passes over what was not seen.
             self._adam.step(gradients, rates.tolist())
             if self._steps < max(regrow_at):
                 self._usage.add(gradients)
-            if self._steps % RESTRAIN_EVERY == 0:
-                restrain(self.splats, fading * RESTRAIN_EVERY * rates[-1])
+            if self._steps % REGULARIZE_EVERY_STEPS == 0:
+                regularize_splats(self.splats, fading * REGULARIZE_EVERY_STEPS * rates[-1])
             self._steps += 1
             # A splat can be judged only once every photo has been tried.
             if self._steps in regrow_at and self._usage.steps >= 2 * len(views):
                 rounds_left = sum(step >= self._steps for step in regrow_at)
                 count = len(self.splats) + (self._recipe.max_splats - len(self.splats)) // rounds_left
-                self._adam.rebuild(*regrow(self.splats, self._usage, count))
-                self._adam.reorder(morton_order(self.splats.means))
-                self._usage = Usage(self.splats)
+                self._adam.rebuild(*densify_and_prune(self.splats, self._usage, count))
+                self._adam.reorder(compute_morton_order(self.splats.means))
+                self._usage = DensificationStats(self.splats)
 
     def _shuffled(self, views: Sequence[DepthView], steps: range) -> Iterator[Photo]:
         """A photo for each step, each as often as the others."""
-        for early, run in groupby(steps, lambda step: step < HALF_SIZE_UNTIL * self._total):
+        for early, run in groupby(steps, lambda step: step < HALF_RESOLUTION_SHARE * self._total):
             photos = self._album.get_photos(views, 0.5 if early else 1.0)
             order: list[int] = []
             for _ in run:
@@ -100,10 +104,10 @@ class Trainer:
                 yield photos[order.pop()]
 
 
-def gradients_for(
+def compute_gradients(
     splats: Gaussians, photo: Photo, background: Sequence[float], rasterizer: Rasterizer
 ) -> Gradients:
     rendering = rasterizer.render(splats, photo.camera, background=background)
-    _, d_color = color_loss(rendering.color, photo.color, SSIM_SHARE)
-    d_opacity, d_depth = depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
+    _, d_color = compute_color_loss(rendering.color, photo.color, SSIM_SHARE)
+    d_opacity, d_depth = compute_depth_gradient(rendering, photo.depth, DEPTH_WEIGHT, DEPTH_KNEE)
     return rasterizer.render_backward(rendering, d_color, d_opacity, d_depth)

@@ -14,23 +14,23 @@ from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
 from reconstruct.fusion.transients import remove_transients
-from reconstruct.fusion.tsdf import Fused, fuse
-from reconstruct.fusion.up_direction import find_ground
-from reconstruct.runtime.stage_cache import NOT_KEPT, StageCache
-from reconstruct.scans.formats import scan_name
-from reconstruct.scans.images import Images
+from reconstruct.fusion.tsdf import FusedSurface, fuse_tsdf
+from reconstruct.fusion.up_direction import find_ground_plane
+from reconstruct.runtime.stage_cache import NO_CACHE, StageCache
+from reconstruct.scans.formats import get_scan_name
+from reconstruct.scans.images import FrameImages
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import ColorRegistration, Provenance
-from reconstruct.splats.presets import recipe_for
-from reconstruct.tracking.preparation import Frames, Prepared, prepare
+from reconstruct.splats.presets import get_quality_preset
+from reconstruct.tracking.preparation import FrameSet, PreparedScan, prepare_frames
 
 
 @dataclass(frozen=True)
 class FusedScan:
     scene_from_scan: np.ndarray
-    frames: Frames
+    frames: FrameSet
     typical_depth: float
-    fused: Fused
+    fused: FusedSurface
     region: RegionOfInterest
     support_noise: float  # The RMS distance of the main support's surface from z = 0.
     warnings: list[BuildWarning]
@@ -44,20 +44,20 @@ def fuse_scan(
     scan: Scan,
     config: BuildConfig,
     device: torch.device,
-    requested: Sequence[Images] = (),
-    cache: StageCache = NOT_KEPT,
+    requested: Sequence[FrameImages] = (),
+    cache: StageCache = NO_CACHE,
 ) -> FusedScan:
     """Pose and register the frames, fuse their depth, and move both into the frame of the main support.
 
     The `requested` frames are loaded whether or not they become keyframes.
     """
-    side = recipe_for(config.quality).longest_side
-    prepared = prepare(scan, side, hold_out=config.hold_out, stages=cache, requested=requested)
+    side = get_quality_preset(config.quality).longest_side
+    prepared = prepare_frames(scan, side, hold_out=config.hold_out, stages=cache, requested=requested)
     depth = prepared.typical_depth
     training, motion_warnings = remove_transients(prepared.frames.training, depth)
-    fused = fuse(training, depth, prepared.mismatch, device, prepared.streamed)
+    fused = fuse_tsdf(training, depth, prepared.mismatch, device, prepared.streamed)
     region = fused.sample_region(training)
-    ground = find_ground(region)
+    ground = find_ground_plane(region)
     scene_from_local = ground.scene_from_scan
     return FusedScan(
         scene_from_scan=scene_from_local @ prepared.local_from_scan,
@@ -67,16 +67,16 @@ def fuse_scan(
         region=region.transform(scene_from_local),
         support_noise=ground.noise,
         warnings=prepared.scan.warnings + motion_warnings + ground.warnings,
-        built_from=_describe_origin(prepared, config, device, fused.resolution.voxel),
+        built_from=_make_provenance(prepared, config, device, fused.resolution.voxel),
     )
 
 
-def _describe_origin(
-    prepared: Prepared, config: BuildConfig, device: torch.device, voxel: float
+def _make_provenance(
+    prepared: PreparedScan, config: BuildConfig, device: torch.device, voxel: float
 ) -> Provenance:
     scan, registration = prepared.scan, prepared.registration
     return Provenance(
-        scan_name=_printable(scan_name(scan.path)),
+        scan_name=_make_printable(get_scan_name(scan.path)),
         scan_format=scan.format,
         frames=len(scan),
         simbridge_version=version("simbridge"),
@@ -86,10 +86,10 @@ def _describe_origin(
         voxel_size_m=voxel,
         rasterizer=config.rasterizer,
         poses="tracked" if scan.tracked else "given",
-        splats=None if config.splats is None else _printable(Path(config.splats).name),
+        splats=None if config.splats is None else _make_printable(Path(config.splats).name),
         color_registration=None if registration is None else ColorRegistration(**asdict(registration)),
     )
 
 
-def _printable(name: str) -> str:
+def _make_printable(name: str) -> str:
     return fsencode(name).decode(errors="replace")

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from reconstruct.config import BuildConfig
-from reconstruct.core.errors import unknown_name
+from reconstruct.core.errors import unknown_name_error
 from reconstruct.scans.scan import Scan
 from reconstruct.segmentation.sam import check_weights_folder
 from reconstruct.segmentation.segmenters import GeometricSegmenter, SamSegmenter, Segmenter
@@ -17,7 +17,7 @@ SEGMENTERS = ("sam2", "geometry")
 def check_segmenter(config: BuildConfig) -> None:
     """Refuse an unknown segmenter, and a folder of weights that SAM could not load."""
     if config.segmenter not in SEGMENTERS:
-        raise unknown_name("segmenter", config.segmenter, SEGMENTERS)
+        raise unknown_name_error("segmenter", config.segmenter, SEGMENTERS)
     if config.segmenter == "sam2" and config.masks is None:
         check_weights_folder(config.sam_weights)
 

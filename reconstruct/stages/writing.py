@@ -6,18 +6,18 @@ from pathlib import Path
 from PIL import Image
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.convex_decomposition import coarse_warning
-from reconstruct.bodies.floors import assumed_floor_warning
-from reconstruct.bodies.layout import Layout
+from reconstruct.bodies.convex_decomposition import make_coarse_warning
+from reconstruct.bodies.floors import make_assumed_floor_warning
+from reconstruct.bodies.layout import RigidBodies
 from reconstruct.core.transforms import invert
-from reconstruct.scans.validation import sampled
-from reconstruct.scans.views import color_of
+from reconstruct.scans.validation import sample_indices
+from reconstruct.scans.views import get_view_color
 from reconstruct.scene.manifest import Background, Camera, Manifest, SceneObject
-from reconstruct.scene.splat_colors import rows_of
-from reconstruct.scene.splat_transforms import moved
+from reconstruct.scene.splat_colors import select_splats
+from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.scene.writer import write_background, write_object
 from reconstruct.segmentation.instances import Segmentation
-from reconstruct.stages.appearance import Appearance
+from reconstruct.stages.appearance import SplatResult
 from reconstruct.stages.fusion import FusedScan
 
 MAX_SCAN_CAMERAS = 12
@@ -25,7 +25,7 @@ MAX_HELD_OUT_PHOTOS = 3
 
 
 def write_scene(
-    folder: Path, fusion: FusedScan, segmentation: Segmentation, layout: Layout, appearance: Appearance
+    folder: Path, fusion: FusedScan, segmentation: Segmentation, layout: RigidBodies, appearance: SplatResult
 ) -> Manifest:
     """Write the background, the objects and the held-out photos, and return the manifest that names them."""
     background, objects = _write_bodies(folder, layout, appearance)
@@ -46,24 +46,26 @@ def write_scene(
         *segmentation.warnings,
         *layout.warnings,
         *(
-            coarse_warning(entry.name)
+            make_coarse_warning(entry.name)
             for entry, body in zip(objects, layout.bodies, strict=True)
             if body.coarse
         ),
-        *(assumed_floor_warning(objects[number].name) for number in layout.assumed_floors),
+        *(make_assumed_floor_warning(objects[number].name) for number in layout.assumed_floors),
         *appearance.warnings,
     )
 
 
 def _write_bodies(
-    folder: Path, layout: Layout, appearance: Appearance
+    folder: Path, layout: RigidBodies, appearance: SplatResult
 ) -> tuple[Background, list[SceneObject]]:
     """Write the background and the objects."""
     separated = appearance.separated
     splats = separated.splats.to("cpu")
-    parts = [rows_of(splats, separated.owners == owner) for owner in range(len(layout.bodies) + 1)]
+    parts = [select_splats(splats, separated.owners == owner) for owner in range(len(layout.bodies) + 1)]
     objects = [
-        write_object(folder, f"object_{owner}", body, moved(parts[owner], invert(body.scene_from_object)))
+        write_object(
+            folder, f"object_{owner}", body, transform_splats(parts[owner], invert(body.scene_from_object))
+        )
         for owner, body in enumerate(layout.bodies, start=1)
     ]
     return write_background(folder, parts[0], appearance.background_color, layout.collision), objects
@@ -81,17 +83,17 @@ def _write_photos(folder: Path, references: Sequence[DepthView]) -> list[Camera]
     for number, view in enumerate(_sample_evenly(references, MAX_HELD_OUT_PHOTOS), start=1):
         photo = f"photos/held_out_{number}.jpg"
         (folder / photo).parent.mkdir(exist_ok=True)
-        Image.fromarray(color_of(view)[0]).save(folder / photo, quality=90)
+        Image.fromarray(get_view_color(view)[0]).save(folder / photo, quality=90)
         cameras.append(_make_camera(view, Path(photo).stem, photo))
     return cameras
 
 
 def _sample_evenly(views: Sequence[DepthView], max_count: int) -> list[DepthView]:
-    return [views[index] for index in sampled(len(views), max_count)] if views else []
+    return [views[index] for index in sample_indices(len(views), max_count)] if views else []
 
 
 def _make_camera(view: DepthView, name: str, photo: str | None = None) -> Camera:
-    color, intrinsics = color_of(view)
+    color, intrinsics = get_view_color(view)
     return Camera(
         name=name,
         mount="scene",

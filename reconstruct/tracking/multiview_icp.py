@@ -12,16 +12,16 @@ import numpy as np
 
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console
-from reconstruct.scans.pyramid import Layer, carried, depth_disagreement
+from reconstruct.scans.pyramid import PyramidLevel, measure_depth_disagreement, transform_level_points
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Glance, glance_at
-from reconstruct.tracking.twists import motions
+from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
+from reconstruct.tracking.twists import twist_to_pose
 
 SIDE_PX, SAMPLED_POINTS = 240, 3000
 # A camera's unknowns are a twist in its own frame, then the scale and the offset that correct its depth.
-UNKNOWNS, SCALE, OFFSET = 8, 6, 7
+UNKNOWN_COUNT, SCALE, OFFSET = 8, 6, 7
 # Standard deviations of their prior. Lengths are shares of the typical depth.
-PRIOR = np.array([0.005, 0.005, 0.005, 0.005, 0.005, 0.005, 0.015, 0.005])
+PRIOR_SIGMAS = np.array([0.005, 0.005, 0.005, 0.005, 0.005, 0.005, 0.015, 0.005])
 GAUGE_TOLERANCE = 1e-6
 # For each step, the distance from a surface, as a share of depth, at which a point counts half.
 ROBUST_SCALES = (0.03, 0.03, 0.02, 0.01, 0.01, 0.005, 0.005, 0.003, 0.003, 0.003)
@@ -29,24 +29,24 @@ MAX_MATCH_DISTANCE = 4.0  # In robust scales, along the ray.
 MIN_NORMAL_COSINE = 0.8  # Below this, two cameras see different sides of a thing.
 INDEPENDENT_POINTS = 300  # Neighboring points share their errors, so a view counts as this many.
 MAX_DISAGREEMENT_RATIO = 0.9  # The adjustment is made only if it lowers the disagreement to this share.
-STRAY_DISAGREEMENT, SOUND_DISAGREEMENT = 0.75, 0.5  # As `depth_disagreement` measures it.
+MIN_OUTLIER_DISAGREEMENT, MAX_INLIER_DISAGREEMENT = 0.75, 0.5  # As `measure_depth_disagreement` measures it.
 
 
 @dataclass(frozen=True, eq=False)
 class _Camera:
-    glance: Glance  # As measured.
+    glance: Thumbnail  # As measured.
     given_pose: np.ndarray
     unknowns: np.ndarray
 
     @property
     def pose(self) -> np.ndarray:
-        pose: np.ndarray = self.given_pose @ motions(self.unknowns[:6])
+        pose: np.ndarray = self.given_pose @ twist_to_pose(self.unknowns[:6])
         return pose
 
-    def make_surface(self) -> Layer:
+    def make_surface(self) -> PyramidLevel:
         depth = self.glance.depth
         corrected = (depth > 0) * (depth * (1 + self.unknowns[SCALE]) + self.unknowns[OFFSET])
-        return Layer(replace(self.glance, depth=corrected.astype(np.float32)), SAMPLED_POINTS)
+        return PyramidLevel(replace(self.glance, depth=corrected.astype(np.float32)), SAMPLED_POINTS)
 
 
 def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
@@ -62,14 +62,18 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
     for frames in viewpoints:
         index = min(set(frames) - held_out)
         pose = np.linalg.solve(poses[0], poses[index])
-        cameras.append(_Camera(glance_at(scan.load_without_color(index), SIDE_PX), pose, np.zeros(UNKNOWNS)))
+        cameras.append(
+            _Camera(
+                make_frame_thumbnail(scan.load_without_color(index), SIDE_PX), pose, np.zeros(UNKNOWN_COUNT)
+            )
+        )
     before = _measure_disagreements(cameras)
     if not np.isfinite(before).any():
         return scan
-    adjusted = _fit(cameras, typical_depth)
+    adjusted = _run_icp(cameras, typical_depth)
     after = _measure_disagreements(adjusted)
-    if strays := [viewpoints[number] for number in _find_strays(after)]:
-        return _leave_out(scan, strays, typical_depth)
+    if strays := [viewpoints[number] for number in _find_outliers(after)]:
+        return _drop_cameras(scan, strays, typical_depth)
     overlapping = np.isfinite(before)
     if np.nan_to_num(after[overlapping], nan=1).mean() > MAX_DISAGREEMENT_RATIO * before[overlapping].mean():
         return scan
@@ -81,7 +85,7 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
                 stored[index],
                 depth_unit=stored[index].depth_unit * (1 + camera.unknowns[SCALE]),
                 depth_offset=float(camera.unknowns[OFFSET]),
-                world_from_camera=poses[index] @ motions(camera.unknowns[:6]),
+                world_from_camera=poses[index] @ twist_to_pose(camera.unknowns[:6]),
             )
     biases = (-1000 * (each.unknowns[SCALE] * typical_depth + each.unknowns[OFFSET]) for each in adjusted)
     listed = ", ".join(f"{bias:+.1f}" for bias in biases)
@@ -89,7 +93,7 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
     return replace(scan, stored=stored)
 
 
-def _leave_out(scan: Scan, strays: Sequence[list[int]], typical_depth: float) -> Scan:
+def _drop_cameras(scan: Scan, strays: Sequence[list[int]], typical_depth: float) -> Scan:
     names = ", ".join(str(frames[0]) for frames in strays)
     warning = BuildWarning(
         "frames_skipped",
@@ -106,26 +110,26 @@ def _measure_disagreements(cameras: Sequence[_Camera]) -> np.ndarray:
     table = np.full((len(cameras), len(cameras)), np.nan)
     for first, second in combinations(range(len(cameras)), 2):
         pose = np.linalg.solve(cameras[second].pose, cameras[first].pose)
-        table[first, second] = table[second, first] = depth_disagreement(
+        table[first, second] = table[second, first] = measure_depth_disagreement(
             surfaces[first], surfaces[second], pose
         )
     return table
 
 
-def _find_strays(disagreements: np.ndarray) -> list[int]:
+def _find_outliers(disagreements: np.ndarray) -> list[int]:
     """Return the cameras that agree with no other that they overlap, if most cameras do agree with one."""
     best = np.nan_to_num(disagreements, nan=np.inf).min(axis=1)
-    if np.mean(best < SOUND_DISAGREEMENT) <= 0.5:
+    if np.mean(best < MAX_INLIER_DISAGREEMENT) <= 0.5:
         return []
-    return [int(number) for number in np.flatnonzero(np.isfinite(best) & (best > STRAY_DISAGREEMENT))]
+    return [int(number) for number in np.flatnonzero(np.isfinite(best) & (best > MIN_OUTLIER_DISAGREEMENT))]
 
 
-def _fit(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
+def _run_icp(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
     count = len(cameras)
     lengths = np.array([typical_depth] * 3 + [1.0] * 4 + [typical_depth])
-    prior = np.diag(np.tile(PRIOR * lengths, count) ** -2.0)
+    prior = np.diag(np.tile(PRIOR_SIGMAS * lengths, count) ** -2.0)
     for bias in (SCALE, OFFSET):
-        mean = np.tile(np.eye(UNKNOWNS)[bias], count) / count
+        mean = np.tile(np.eye(UNKNOWN_COUNT)[bias], count) / count
         prior += np.outer(mean, mean) / GAUGE_TOLERANCE**2
     for robust_scale in ROBUST_SCALES:
         unknowns = np.concatenate([camera.unknowns for camera in cameras])
@@ -135,19 +139,21 @@ def _fit(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
             pose = np.linalg.solve(cameras[target].pose, cameras[source].pose)
             residuals, jacobian = _match_surfaces(surfaces[source], surfaces[target], pose, robust_scale)
             weights = INDEPENDENT_POINTS / SAMPLED_POINTS / (robust_scale**2 + residuals**2)
-            columns = np.concatenate([np.arange(UNKNOWNS) + UNKNOWNS * end for end in (source, target)])
+            columns = np.concatenate(
+                [np.arange(UNKNOWN_COUNT) + UNKNOWN_COUNT * end for end in (source, target)]
+            )
             hessian[np.ix_(columns, columns)] += (jacobian.T * weights) @ jacobian
             gradient[columns] += (jacobian.T * weights) @ residuals
-        rows = (unknowns - np.linalg.solve(hessian, gradient)).reshape(count, UNKNOWNS)
+        rows = (unknowns - np.linalg.solve(hessian, gradient)).reshape(count, UNKNOWN_COUNT)
         cameras = [replace(camera, unknowns=row) for camera, row in zip(cameras, rows, strict=True)]
     return list(cameras)
 
 
 def _match_surfaces(
-    source: Layer, target: Layer, target_from_source: np.ndarray, robust_scale: float
+    source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray, robust_scale: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return point-to-plane distances as shares of depth, and their (N, 16) derivatives by both cameras."""
-    points = carried(source, target_from_source)
+    points = transform_level_points(source, target_from_source)
     _, _, pixels, depths = target.project(points)
     own_pixels = source.project(source.points)[2]
     normals = target.planes[pixels, :3]

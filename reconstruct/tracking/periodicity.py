@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy import ndimage, signal
 
-from reconstruct.scans.pyramid import Layer
+from reconstruct.scans.pyramid import PyramidLevel
 
 MAX_RELIEF_SHARE = 0.05  # With more of its points off the main plane, a frame's shapes fix its place.
 GRID_SIDE = 128
@@ -16,7 +16,7 @@ MIN_OVERLAP = 0.3
 MIN_CONTRAST = 0.03  # The standard deviation of the logarithm of brightness.
 
 
-def measure_period(layer: Layer) -> float | None:
+def measure_period(layer: PyramidLevel) -> float | None:
     """Return the shortest shift in meters under which a flat view repeats, or None if it does not."""
     points = layer.points[:, ~layer.is_off_plane].T
     if len(points) < GRID_SIDE or layer.is_off_plane.mean() > MAX_RELIEF_SHARE:
@@ -37,7 +37,7 @@ def measure_period(layer: Layer) -> float | None:
     return float(spacing * np.linalg.norm(shifts, axis=1).min()) if len(shifts) else None
 
 
-def _rectify(layer: Layer, points: np.ndarray) -> tuple[np.ndarray, float]:
+def _rectify(layer: PyramidLevel, points: np.ndarray) -> tuple[np.ndarray, float]:
     """Resample brightness on a square grid in the plane of `points`. Also return its spacing."""
     center = points.mean(axis=0)
     axes = np.linalg.svd(points - center, full_matrices=False)[2][:2]

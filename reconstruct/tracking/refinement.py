@@ -14,30 +14,38 @@ import numpy as np
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console, track
-from reconstruct.scans.pyramid import depth_disagreement
-from reconstruct.scans.views import glance_of_view
-from reconstruct.tracking.correction_filter import Sieve
-from reconstruct.tracking.depth_check import DepthCheck, agrees_less, make_surface
-from reconstruct.tracking.exposure import fitted_gains, gain_between, without_gain
-from reconstruct.tracking.pose_graph import Link, errors_of, optimised
-from reconstruct.tracking.rgbd_odometry import Pyramid, align, pyramid_of
-from reconstruct.tracking.twists import adjoints, motions, twists_of, units_for, view_gaps
+from reconstruct.scans.pyramid import measure_depth_disagreement
+from reconstruct.scans.views import make_view_thumbnail
+from reconstruct.tracking.correction_filter import CorrectionFilter
+from reconstruct.tracking.depth_check import DepthCheck, is_depth_worse, make_depth_level
+from reconstruct.tracking.exposure import fit_gains, measure_relative_gain, remove_gain
+from reconstruct.tracking.pose_graph import PoseEdge, compute_edge_errors, optimize_pose_graph
+from reconstruct.tracking.rgbd_odometry import Pyramid, align_rgbd, build_pyramid
+from reconstruct.tracking.twists import (
+    compute_adjoint,
+    make_twist_units,
+    pose_to_twist,
+    twist_to_pose,
+    view_distances,
+)
 
-SIDE = 320
-PYRAMIDS_KEPT = 24
-POSE_ERROR = 0.01  # What given poses are taken to be off by, in radians and as a share of depth.
-MOST_POSE_TREND, MOST_GAIN_TREND = 0.03, 0.3
-OFF_AXIS = 0.4  # How much a turn about the point that a camera looks at changes its picture, against a shift.
+REFINEMENT_SIDE_PX = 320
+MAX_CACHED_PYRAMIDS = 24
+POSE_PRIOR_SIGMA = 0.01  # What given poses are taken to be off by, in radians and as a share of depth.
+MAX_POSE_TREND, MAX_GAIN_TREND = 0.03, 0.3
+ORBIT_WEIGHT = (
+    0.4  # How much a turn about the point that a camera looks at changes its picture, against a shift.
+)
 
-# Gaps are as `view_gaps` measures them. A frame is linked to its nearest others, and to the nearest beyond
+# Gaps are as `view_distances` measures them. A frame is linked to its nearest others, and to the nearest beyond
 # each wider gap, which stiffens the whole.
-NEAREST, WIDER_GAPS, FARTHEST = 3, (0.25, 0.5), 1.2
-MOST_CORRECTION = 0.25
+NEIGHBOR_EDGES, WIDE_EDGE_DISTANCES, MAX_EDGE_VIEW_DISTANCE = 3, (0.25, 0.5), 1.2
+MAX_CORRECTION_DISTANCE = 0.25
 # A frame that fits none of its close neighbours is dropped, if at least this share of the frames do fit.
-MOSTLY, CLOSE = 0.8, 0.5
+MIN_LINKED_FRACTION, CLOSE_VIEW_DISTANCE = 0.8, 0.5
 
 
-class Refinement:
+class ViewRefiner:
     """`views` are the given ones, refined. Further views can then be made to agree with them.
 
     A view that fits none of its close neighbors is left out, unless `keep_all` is set.
@@ -45,17 +53,17 @@ class Refinement:
 
     def __init__(self, views: Sequence[DepthView], depth: float, *, keep_all: bool = False) -> None:
         self._depth, self._given = depth, np.array([view.world_from_camera for view in views])
-        self._trust = (POSE_ERROR * units_for(depth)) ** -2
+        self._trust = (POSE_PRIOR_SIGMA * make_twist_units(depth)) ** -2
         self._colored = np.array([view.color is not None for view in views])
         # Carries a camera's twist to six numbers whose length says how far its picture moves.
-        about_focus = adjoints(motions(np.array([0, 0, -depth, 0, 0, 0])))
-        self._seen = np.repeat([1 / depth, OFF_AXIS], 3)[:, None] * about_focus
-        glances = [glance_of_view(view, SIDE) for view in views]
-        self._pyramid = lru_cache(PYRAMIDS_KEPT)(lambda number: pyramid_of(glances[number]))
+        about_focus = compute_adjoint(twist_to_pose(np.array([0, 0, -depth, 0, 0, 0])))
+        self._seen = np.repeat([1 / depth, ORBIT_WEIGHT], 3)[:, None] * about_focus
+        glances = [make_view_thumbnail(view, REFINEMENT_SIDE_PX) for view in views]
+        self._pyramid = lru_cache(MAX_CACHED_PYRAMIDS)(lambda number: build_pyramid(glances[number]))
 
-        self._surface = lru_cache(PYRAMIDS_KEPT)(lambda number: make_surface(glances[number]))
+        self._surface = lru_cache(MAX_CACHED_PYRAMIDS)(lambda number: make_depth_level(glances[number]))
 
-        gaps = view_gaps(self._given[:, None], self._given, depth)
+        gaps = view_distances(self._given[:, None], self._given, depth)
         check = DepthCheck(glances, gaps)
         before = check.measure(self._given)
         self._refined: np.ndarray = self._given
@@ -63,7 +71,7 @@ class Refinement:
         for by_color in (True, False):
             self._by_color = by_color
             linked |= self._fit(gaps)
-            self._moves_poses = not agrees_less(before, check.measure(self._refined))
+            self._moves_poses = not is_depth_worse(before, check.measure(self._refined))
             if self._moves_poses:
                 break
         else:
@@ -71,7 +79,11 @@ class Refinement:
             self._refined = self._given
 
         # A lone view from afar has nothing to be checked against, and stays.
-        self._kept = linked | (linked.mean() < MOSTLY) | (gaps[:, linked].min(axis=1, initial=np.inf) > CLOSE)
+        self._kept = (
+            linked
+            | (linked.mean() < MIN_LINKED_FRACTION)
+            | (gaps[:, linked].min(axis=1, initial=np.inf) > CLOSE_VIEW_DISTANCE)
+        )
         self._kept |= keep_all
         self.views = [
             self._apply_correction(
@@ -90,26 +102,28 @@ class Refinement:
                 )
             )
 
-    def refine_view(self, view: DepthView, links: int = NEAREST) -> DepthView | None:
+    def refine_view(self, view: DepthView, links: int = NEIGHBOR_EDGES) -> DepthView | None:
         """Another view of the scan, refined likewise. None if it has close neighbours and fits none."""
-        given, pyramid = view.world_from_camera, pyramid_of(glance_of_view(view, SIDE))
-        gaps = view_gaps(given, self._given, self._depth)
-        unlike = FARTHEST * ~self._kept + CLOSE * (~self._colored & (view.color is not None))
+        given, pyramid = view.world_from_camera, build_pyramid(make_view_thumbnail(view, REFINEMENT_SIDE_PX))
+        gaps = view_distances(given, self._given, self._depth)
+        unlike = MAX_EDGE_VIEW_DISTANCE * ~self._kept + CLOSE_VIEW_DISTANCE * (
+            ~self._colored & (view.color is not None)
+        )
         hessian, gradient, gains = np.diag(self._trust), np.zeros(6), []
         targets = np.argsort(gaps + unlike)[:links]
         for target in targets:
             link, gain = self._measure_edge(-1, pyramid, given, target)
             if link:
-                slopes = adjoints(link.fit.target_from_source)
+                slopes = compute_adjoint(link.fit.target_from_source)
                 information = slopes.T @ link.fit.information @ slopes
-                measured = twists_of(
+                measured = pose_to_twist(
                     np.linalg.solve(given, self._poses[target] @ link.fit.target_from_source)
                 )
                 hessian, gradient = hessian + information, gradient + information @ measured
             gains += [] if gain is None else [self._gains[target] - gain]
         if not gradient.any():
-            return None if gaps.min() < CLOSE else view
-        pose = self._filter_pose(given, given @ motions(np.linalg.solve(hessian, gradient)), gaps)
+            return None if gaps.min() < CLOSE_VIEW_DISTANCE else view
+        pose = self._filter_pose(given, given @ twist_to_pose(np.linalg.solve(hessian, gradient)), gaps)
         if not self._moves_poses or self._harms_depth(pyramid, given, pose, targets):
             pose = given
         return self._apply_correction(view, pose, np.mean(gains, axis=0) if gains else None, gaps)
@@ -122,14 +136,17 @@ class Refinement:
             link, gain = self._measure_edge(source, self._pyramid(source), self._given[source], target)
             links += [link] if link else []
             steps += [] if gain is None else [(source, target, gain)]
-        self._poses, self._gains = optimised(self._given, links, self._trust), fitted_gains(len(gaps), steps)
+        self._poses, self._gains = (
+            optimize_pose_graph(self._given, links, self._trust),
+            fit_gains(len(gaps), steps),
+        )
 
-        corrections = twists_of(np.linalg.solve(self._given, self._poses)) @ self._seen.T
-        self._pose_sieve = Sieve(
-            corrections, gaps, errors_of(self._poses, links) @ self._seen.T, MOST_POSE_TREND
+        corrections = pose_to_twist(np.linalg.solve(self._given, self._poses)) @ self._seen.T
+        self._pose_sieve = CorrectionFilter(
+            corrections, gaps, compute_edge_errors(self._poses, links) @ self._seen.T, MAX_POSE_TREND
         )
         left = np.array([self._gains[target] - self._gains[source] - gain for source, target, gain in steps])
-        self._gain_sieve = Sieve(self._gains, gaps, left, MOST_GAIN_TREND)
+        self._gain_sieve = CorrectionFilter(self._gains, gaps, left, MAX_GAIN_TREND)
 
         linked = np.isin(np.arange(len(gaps)), [link[:2] for link in links])
         self._refined = self._given.copy()
@@ -139,44 +156,57 @@ class Refinement:
 
     def _filter_pose(self, given: np.ndarray, fitted: np.ndarray, gaps: np.ndarray) -> np.ndarray:
         """Return the pose that has only that part of a fitted correction which is the frame's own fault."""
-        correction = self._seen @ twists_of(np.linalg.solve(given, fitted))
-        return given @ motions(np.linalg.solve(self._seen, self._pose_sieve(correction, gaps)))
+        correction = self._seen @ pose_to_twist(np.linalg.solve(given, fitted))
+        return given @ twist_to_pose(np.linalg.solve(self._seen, self._pose_sieve(correction, gaps)))
 
     def _harms_depth(
         self, pyramid: Pyramid, given: np.ndarray, pose: np.ndarray, targets: np.ndarray
     ) -> bool:
         """Tell whether a further view agrees less well with the refined targets at `pose` than at `given`."""
-        surface = make_surface(pyramid[0].thumbnail)
+        surface = make_depth_level(pyramid[0].thumbnail)
         before, after = (
             [
-                depth_disagreement(surface, self._surface(k), np.linalg.solve(self._refined[k], own))
+                measure_depth_disagreement(surface, self._surface(k), np.linalg.solve(self._refined[k], own))
                 for k in targets
             ]
             for own in (given, pose)
         )
-        return agrees_less(before, after)
+        return is_depth_worse(before, after)
 
     def _apply_correction(
         self, view: DepthView, pose: np.ndarray, gain: np.ndarray | None, gaps: np.ndarray
     ) -> DepthView:
         if view.color is not None and gain is not None:
-            view = replace(view, color=without_gain(view.color, self._gain_sieve(gain, gaps)))
+            view = replace(view, color=remove_gain(view.color, self._gain_sieve(gain, gaps)))
         return replace(view, world_from_camera=pose)
 
     def _choose_pairs(self, every_gap: np.ndarray) -> list[tuple[int, int]]:
         pairs = set()
         for number, gaps in enumerate(every_gap):
-            order = [int(other) for other in np.argsort(gaps) if other != number and gaps[other] < FARTHEST]
+            order = [
+                int(other)
+                for other in np.argsort(gaps)
+                if other != number and gaps[other] < MAX_EDGE_VIEW_DISTANCE
+            ]
             order = [other for other in order if self._colored[other] >= self._colored[number]] or order
-            wider = [next((other for other in order if gaps[other] > gap), None) for gap in WIDER_GAPS]
-            pairs |= {(min(number, o), max(number, o)) for o in order[:NEAREST] + wider if o is not None}
+            wider = [
+                next((other for other in order if gaps[other] > gap), None) for gap in WIDE_EDGE_DISTANCES
+            ]
+            pairs |= {
+                (min(number, o), max(number, o)) for o in order[:NEIGHBOR_EDGES] + wider if o is not None
+            }
         return sorted(pairs)
 
     def _measure_edge(
         self, source: int, pyramid: Pyramid, given: np.ndarray, target: int
-    ) -> tuple[Link | None, np.ndarray | None]:
+    ) -> tuple[PoseEdge | None, np.ndarray | None]:
         guess, fixed = np.linalg.solve(self._given[target], given), self._pyramid(target)
-        fit = align(pyramid, fixed, guess, self._depth, self._trust, by_color=self._by_color)
-        if not fit.is_valid or view_gaps(guess, fit.target_from_source, self._depth) > MOST_CORRECTION:
+        fit = align_rgbd(pyramid, fixed, guess, self._depth, self._trust, by_color=self._by_color)
+        if (
+            not fit.is_valid
+            or view_distances(guess, fit.target_from_source, self._depth) > MAX_CORRECTION_DISTANCE
+        ):
             return None, None
-        return Link(source, target, fit), gain_between(pyramid[1], fixed[1], fit.target_from_source)
+        return PoseEdge(source, target, fit), measure_relative_gain(
+            pyramid[1], fixed[1], fit.target_from_source
+        )

@@ -10,62 +10,64 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import glance_at
-from reconstruct.tracking.keyframe_map import SIDE, Model
+from reconstruct.scans.thumbnails import make_frame_thumbnail
+from reconstruct.tracking.keyframe_map import TRACKING_SIDE_PX, KeyframeMap
 from reconstruct.tracking.multiview_icp import adjust_rig
 from reconstruct.tracking.periodicity import measure_period
-from reconstruct.tracking.pose_jumps import mended
-from reconstruct.tracking.rgbd_odometry import Fit, Pyramid, pyramid_of
-from reconstruct.tracking.twists import view_gaps
+from reconstruct.tracking.pose_jumps import repair_pose_jumps
+from reconstruct.tracking.rgbd_odometry import IcpResult, Pyramid, build_pyramid
+from reconstruct.tracking.twists import view_distances
 
 # A frame becomes a key frame when the nearest one is this far away, or shares less than this with it.
-KEY_GAP, KEY_OVERLAP = 0.14, 0.6
-MOST_KEYS = 1500  # 230 MB.
-KEYS_TRIED = 2
-GOOD_ENOUGH = 0.7  # With this agreement no other guess is tried.
-LEAST_TRACKED = 0.25  # A share of the frames.
-RANGES_NAMED = 5
-MAX_SURPRISE_PERIODS = 0.15  # How far from its predicted place a view of a repeating pattern may be.
+KEYFRAME_VIEW_DISTANCE, MIN_KEYFRAME_OVERLAP = 0.14, 0.6
+MAX_KEYFRAMES = 1500  # 230 MB.
+MAX_TESTED_KEYFRAMES = 2
+SUFFICIENT_AGREEMENT = 0.7  # With this agreement no other guess is tried.
+MIN_TRACKED_FRACTION = 0.25  # A share of the frames.
+MAX_LISTED_RANGES = 5
+MAX_PREDICTION_ERROR_PERIODS = 0.15  # How far from its predicted place a view of a repeating pattern may be.
 
 # A key frame, and a camera's pose in it.
-Place = tuple[int, np.ndarray]
+RelativePose = tuple[int, np.ndarray]
 
 # The poses of the frames that could be placed, and any warnings.
-Track = tuple[dict[int, np.ndarray], list[BuildWarning]]
+TrackingResult = tuple[dict[int, np.ndarray], list[BuildWarning]]
 
 
-def with_poses(scan: Scan, depth: float) -> Scan:
+def ensure_poses(scan: Scan, depth: float) -> Scan:
     """Return the scan with tracked poses, or its own: adjusted for a rig, or mended where they jump.
 
     `depth` is its typical depth.
     """
     poses = scan.poses
     if poses is None:
-        return tracked(scan, depth)
-    return adjust_rig(scan, depth) if scan.has_few_views else mended(scan, poses, depth)
+        return track_scan(scan, depth)
+    return adjust_rig(scan, depth) if scan.has_few_views else repair_pose_jumps(scan, poses, depth)
 
 
-def tracked(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
-    return on_track(scan, follow(scan, depth, passive))
+def track_scan(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
+    return apply_tracking(scan, track_camera(scan, depth, passive))
 
 
-def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
+def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> TrackingResult:
     """The frames in `passive` never place others."""
-    model, places, warnings = Model(scan, depth), dict[int, Place](), []
-    recent: list[Place] = []
+    model, places, warnings = KeyframeMap(scan, depth), dict[int, RelativePose](), []
+    recent: list[RelativePose] = []
 
     def pyramid_at(index: int) -> Pyramid:
-        return pyramid_of(glance_at(scan[index], SIDE))
+        return build_pyramid(make_frame_thumbnail(scan[index], TRACKING_SIDE_PX))
 
     active = sorted(set(range(len(scan))) - set(passive))
     for index, pyramid in zip(
-        active, track(ahead(pyramid_at, active), "Tracking the camera", len(active)), strict=True
+        active, track(prefetch_map(pyramid_at, active), "Tracking the camera", len(active)), strict=True
     ):
         anchor = _locate(model, index, pyramid, recent)
-        if len(model.keys) < MOST_KEYS and (anchor is None or _is_new(anchor, model, scan, index, depth)):
+        if len(model.keys) < MAX_KEYFRAMES and (
+            anchor is None or _needs_keyframe(anchor, model, scan, index, depth)
+        ):
             places[index] = model.add(index, pyramid, anchor), np.eye(4)
         elif anchor is not None:
             places[index] = anchor[0], anchor[1].target_from_source
@@ -96,16 +98,16 @@ def follow(scan: Scan, depth: float, passive: Collection[int] = ()) -> Track:
 
 
 def _locate(
-    model: Model, index: int, pyramid: Pyramid, recent: list[Place], piece: int | None = None
-) -> tuple[int, Fit] | None:
+    model: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], piece: int | None = None
+) -> tuple[int, IcpResult] | None:
     """The key frame that a frame fits best. `recent` are the places of the frames before it."""
     if (period := measure_period(pyramid[0])) is not None:
         return _locate_on_pattern(model, pyramid, recent, period)
     found = []
-    for key, guess in _guesses(model, recent):
+    for key, guess in _predict_poses(model, recent):
         if fit := model.align_to_keyframe(pyramid, key, guess):
             found.append((key, fit))
-            if fit.agreement.in_both > GOOD_ENOUGH:
+            if fit.agreement.in_both > SUFFICIENT_AGREEMENT:
                 return key, fit
     if not found:
         keys = [number for number, key in enumerate(model.keys) if piece in (None, key.submap)]
@@ -114,21 +116,21 @@ def _locate(
 
 
 def _locate_on_pattern(
-    model: Model, pyramid: Pyramid, recent: list[Place], period: float
-) -> tuple[int, Fit] | None:
+    model: KeyframeMap, pyramid: Pyramid, recent: list[RelativePose], period: float
+) -> tuple[int, IcpResult] | None:
     """Place a view of a repeating pattern only where the camera's steady motion predicts it."""
     if len(recent) < 2 or len({model.keys[key].submap for key, _ in recent}) > 1:
         return None
-    key, guess = next(_guesses(model, recent))
+    key, guess = next(_predict_poses(model, recent))
     fit = model.align_to_keyframe(pyramid, key, guess)
     if fit is None:
         return None
     middle = pyramid[0].points.mean(axis=1)
     surprise = transform_points(fit.target_from_source, middle) - transform_points(guess, middle)
-    return (key, fit) if np.linalg.norm(surprise) < MAX_SURPRISE_PERIODS * period else None
+    return (key, fit) if np.linalg.norm(surprise) < MAX_PREDICTION_ERROR_PERIODS * period else None
 
 
-def _guesses(model: Model, recent: list[Place]) -> Iterator[Place]:
+def _predict_poses(model: KeyframeMap, recent: list[RelativePose]) -> Iterator[RelativePose]:
     """That the camera moved on as before, then that it stood still."""
     poses = [(model.keys[key].submap, model.keys[key].pose @ pose) for key, pose in recent]
     guesses = poses[-1:]
@@ -136,25 +138,31 @@ def _guesses(model: Model, recent: list[Place]) -> Iterator[Place]:
         guesses.insert(0, (poses[1][0], poses[1][1] @ np.linalg.solve(poses[0][1], poses[1][1])))
     elif len(poses) == 2:
         guesses = poses
-    for rank in range(KEYS_TRIED):
+    for rank in range(MAX_TESTED_KEYFRAMES):
         for piece, pose in guesses:
             for key in model.find_nearest(pose, piece)[rank : rank + 1]:
                 yield key, np.linalg.solve(model.keys[key].pose, pose)
 
 
-def _is_new(anchor: tuple[int, Fit], model: Model, scan: Scan, index: int, depth: float) -> bool:
+def _needs_keyframe(
+    anchor: tuple[int, IcpResult], model: KeyframeMap, scan: Scan, index: int, depth: float
+) -> bool:
     key, fit = anchor
     adds_color = scan.stored[index].images.color and not scan.stored[model.keys[key].index].images.color
-    gap = view_gaps(np.eye(4), fit.target_from_source, depth)
-    return bool(adds_color or gap > KEY_GAP or (fit.agreement.overlap < KEY_OVERLAP and gap > KEY_GAP / 3))
+    gap = view_distances(np.eye(4), fit.target_from_source, depth)
+    return bool(
+        adds_color
+        or gap > KEYFRAME_VIEW_DISTANCE
+        or (fit.agreement.overlap < MIN_KEYFRAME_OVERLAP and gap > KEYFRAME_VIEW_DISTANCE / 3)
+    )
 
 
-def on_track(scan: Scan, found: Track) -> Scan:
+def apply_tracking(scan: Scan, found: TrackingResult) -> Scan:
     """The frames that were placed, in the world of the first."""
     poses, scan = found[0], scan.with_warnings(*found[1])
     lost = [index for index in range(len(scan)) if index not in poses]
     advice = "Move the camera slowly, with some texture or shape always in view."
-    if len(poses) < max(LEAST_TRACKED * len(scan), min(len(scan), 2)):
+    if len(poses) < max(MIN_TRACKED_FRACTION * len(scan), min(len(scan), 2)):
         raise InputError(
             f"{scan.path} has no poses, and only {len(poses)} of its {len(scan)} frames could be tracked. "
             f"{advice} If you did, check --intrinsics."
@@ -169,7 +177,7 @@ def on_track(scan: Scan, found: Track) -> Scan:
         [index for _, index in run] for _, run in groupby(enumerate(lost), lambda pair: pair[1] - pair[0])
     ]
     names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    listed = ", ".join(names[:RANGES_NAMED]) + (", ..." if len(names) > RANGES_NAMED else "")
+    listed = ", ".join(names[:MAX_LISTED_RANGES]) + (", ..." if len(names) > MAX_LISTED_RANGES else "")
     return result.with_warnings(
         BuildWarning(
             "tracking_lost",

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 
-def motions(twists: np.ndarray) -> np.ndarray:
+def twist_to_pose(twists: np.ndarray) -> np.ndarray:
     """(..., 4, 4) from (..., 6)."""
     matrices = np.zeros((*twists.shape[:-1], 4, 4))
     matrices[..., :3, :3] = Rotation.from_rotvec(twists[..., 3:]).as_matrix()
@@ -12,11 +12,11 @@ def motions(twists: np.ndarray) -> np.ndarray:
     return matrices
 
 
-def twists_of(matrices: np.ndarray) -> np.ndarray:
+def pose_to_twist(matrices: np.ndarray) -> np.ndarray:
     return np.concatenate([matrices[..., :3, 3], Rotation.from_matrix(matrices[..., :3, :3]).as_rotvec()], -1)
 
 
-def adjoints(a_from_b: np.ndarray) -> np.ndarray:
+def compute_adjoint(a_from_b: np.ndarray) -> np.ndarray:
     """(..., 6, 6): carries a small twist from frame b to frame a."""
     turns, matrices = a_from_b[..., :3, :3], np.zeros((*a_from_b.shape[:-2], 6, 6))
     matrices[..., :3, :3] = matrices[..., 3:, 3:] = turns
@@ -24,12 +24,12 @@ def adjoints(a_from_b: np.ndarray) -> np.ndarray:
     return matrices
 
 
-def units_for(depth: float) -> np.ndarray:
+def make_twist_units(depth: float) -> np.ndarray:
     """Those of a twist in which a shift and a turn weigh alike."""
     return np.array([depth, depth, depth, 1, 1, 1])
 
 
-def view_gaps(pose: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
+def view_distances(pose: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
     """How unlike a camera's view those of (..., 4, 4) others are: about radians, or shares of `depth`."""
     apart = others - pose
     eyes = apart[..., :3, 3] / depth

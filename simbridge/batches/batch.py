@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from reconstruct.config import BuildConfig
-from reconstruct.runtime.atomic_output import held
-from simbridge.batches.builds import build_all
-from simbridge.batches.discovery import Found, destinations
-from simbridge.batches.outcomes import Outcome
+from reconstruct.runtime.atomic_output import lock_output
+from simbridge.batches.builds import _build_outdated
+from simbridge.batches.discovery import DiscoveredScans, choose_scene_folders
+from simbridge.batches.outcomes import StepOutcome
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def holding(out: Path, part: str = "") -> Iterator[Path]:
+def lock_batch_folder(out: Path, part: str = "") -> Iterator[Path]:
     """Keep other batches from the folder, or from a `part` of it. Yields a file that only this folder has."""
-    with held(out.resolve() / f"{part}-batch", called=out / part) as scratch:
+    with lock_output(out.resolve() / f"{part}-batch", called=out / part) as scratch:
         for stale in scratch.glob("run-*"):
             stale.unlink()
         (token := scratch / f"run-{uuid.uuid4().hex}").touch()
@@ -29,9 +29,9 @@ def holding(out: Path, part: str = "") -> Iterator[Path]:
             token.unlink(missing_ok=True)
 
 
-def make_configs(found: Found, like: BuildConfig) -> list[BuildConfig]:
+def make_build_configs(found: DiscoveredScans, like: BuildConfig) -> list[BuildConfig]:
     """Return one config for each scan. `like` has the options, and its `out` is to hold the scenes."""
-    places = destinations(found.scans, like.out)
+    places = choose_scene_folders(found.scans, like.out)
     return [replace(like, scan=scan, out=place) for scan, place in zip(found.scans, places, strict=True)]
 
 
@@ -43,14 +43,16 @@ def build_batch(
     token: Path,
     within: str = "",
     when_built: Callable[[BuildConfig], None] = lambda config: None,
-) -> list[Outcome]:
+) -> list[StepOutcome]:
     """In the order of `configs`. The scenes are in the folder `within` the output."""
-    ended: dict[Path, Outcome] = {}
+    ended: dict[Path, StepOutcome] = {}
     try:
-        for config, outcome in build_all(configs, workers, ray, token):
+        for config, outcome in _build_outdated(configs, workers, ray, token):
             folder = None if outcome.is_bad else f"{within}{config.out.name}"
             ended[config.out] = replace(outcome, source=str(config.scan), folder=folder)
-            logger.info("%d of %d: %s is %s", len(ended), len(configs), outcome.name, _in_words(outcome))
+            logger.info(
+                "%d of %d: %s is %s", len(ended), len(configs), outcome.name, _describe_outcome(outcome)
+            )
             if outcome.status == "built":
                 when_built(config)
                 for warning in outcome.warnings:
@@ -59,10 +61,10 @@ def build_batch(
         logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(configs))
         raise
     others = (
-        Outcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
+        StepOutcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
     )
     return [*(ended[config.out] for config in configs), *others]
 
 
-def _in_words(outcome: Outcome) -> str:
+def _describe_outcome(outcome: StepOutcome) -> str:
     return f"not built. {outcome.reason}" if outcome.is_bad else f"{outcome.status}."

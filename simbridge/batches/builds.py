@@ -13,50 +13,50 @@ from typing import Any
 
 from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import claimed, scratch_of
+from reconstruct.runtime.atomic_output import get_scratch_folder, open_atomic_output
 from reconstruct.runtime.progress import console, log_to_console
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scene.reader import read_manifest
-from simbridge.batches.outcomes import Outcome
+from simbridge.batches.outcomes import StepOutcome
 from simbridge.building.build import build_with_robot, is_up_to_date
-from simbridge.core.arguments import whole_number
+from simbridge.core.arguments import check_integer
 from simbridge.parallel.backends import open_pool
 from simbridge.parallel.pool import WorkerPool
 from simbridge.parallel.resources import BUILD_RESOURCES
 from simbridge.parallel.scheduler import JobGroup, Scheduler
 from simbridge.parallel.worker_process import WorkerDiedError
-from simbridge.robots.description import describe_robot
+from simbridge.robots.description import read_robot_description
 
 logger = logging.getLogger(__name__)
 
-OUT_OF_MEMORY = " That is how the system ends a process when memory runs out. Try a lower quality."
+OUT_OF_MEMORY_HINT = " That is how the system ends a process when memory runs out. Try a lower quality."
 
 
-def check_settings(config: BuildConfig, workers: int | None, ray: bool) -> None:
+def check_batch_config(config: BuildConfig, workers: int | None, ray: bool) -> None:
     """Refuse options that would make every build of a batch fail in the same way."""
     from reconstruct.building.build import check_config
 
-    whole_number("workers", 1 if workers is None else workers, at_least=1)
+    check_integer("workers", 1 if workers is None else workers, at_least=1)
     ScanOptions(**config.scan_options)
-    describe_robot(config.robot)
+    read_robot_description(config.robot)
     if ray and config.device in ("auto", "cuda"):  # The cluster may have GPUs that this machine lacks.
         config = replace(config, device="cpu", rasterizer="simbridge")
     check_config(config)
 
 
-def build_all(
+def _build_outdated(
     configs: Sequence[BuildConfig], workers: int | None, ray: bool, token: Path
-) -> Iterator[tuple[BuildConfig, Outcome]]:
+) -> Iterator[tuple[BuildConfig, StepOutcome]]:
     """As they end. A cluster's node must see the file `token`, which is in the output folder."""
     waiting = []
     for config in configs:
         try:
             if is_up_to_date(config):
-                yield config, _of_scene(config, Outcome(config.out.name, "up to date"))
+                yield config, _add_scene_metrics(config, StepOutcome(config.out.name, "up to date"))
             else:
                 waiting.append(config)
         except Exception as error:
-            yield config, Outcome.from_error(config.out.name, error)
+            yield config, StepOutcome.from_error(config.out.name, error)
     if not waiting:
         return
     pool, crowded_out = _open_build_pool(waiting, workers, ray, token), []
@@ -64,13 +64,13 @@ def build_all(
         if isinstance(outcome, WorkerDiedError) and outcome.code == -signal.SIGKILL and len(pool) > 1:
             crowded_out.append(config)
         else:
-            yield config, _settled(config, outcome)
+            yield config, _resolve_outcome(config, outcome)
     if crowded_out:
         logger.info(
             "%d builds were killed, perhaps for memory. They are tried one at a time.", len(crowded_out)
         )
         for config, outcome in _run_builds(crowded_out, _open_build_pool(crowded_out, 1, ray, token), ray):
-            yield config, _settled(config, outcome)
+            yield config, _resolve_outcome(config, outcome)
 
 
 def _open_build_pool(
@@ -93,56 +93,56 @@ def _run_builds(
     configs: Sequence[BuildConfig], pool: WorkerPool[object], side_by_side: bool
 ) -> Iterator[tuple[BuildConfig, Any]]:
     sent = (replace(config, scan=config.scan.absolute(), out=config.out.absolute()) for config in configs)
-    jobs = zip(configs, (partial(_attempt, config, side_by_side) for config in sent), strict=True)
+    jobs = zip(configs, (partial(_build_in_worker, config, side_by_side) for config in sent), strict=True)
     try:
         with closing(pool):
             yield from Scheduler(pool).run([JobGroup((), jobs)])
     finally:  # A worker that was killed has left its draft.
-        for config in (config for config in configs if scratch_of(config.out.resolve()).exists()):
-            _clear_draft(config)
+        for config in (config for config in configs if get_scratch_folder(config.out.resolve()).exists()):
+            _remove_partial_output(config)
 
 
-def _clear_draft(config: BuildConfig) -> None:
-    with suppress(InputError, OSError), claimed(config.out, "scene"):
+def _remove_partial_output(config: BuildConfig) -> None:
+    with suppress(InputError, OSError), open_atomic_output(config.out, "scene"):
         pass
 
 
-def _attempt(config: BuildConfig, side_by_side: bool, _: object) -> Outcome:
+def _build_in_worker(config: BuildConfig, side_by_side: bool, _: object) -> StepOutcome:
     """In a worker."""
     log_to_console()
     if side_by_side:
-        console.file = _Labelled(config.out.name)  # type: ignore[assignment]
+        console.file = _PrefixedStderr(config.out.name)  # type: ignore[assignment]
     began = time.monotonic()
     try:
         build_with_robot(config)
-        outcome = _of_scene(config, Outcome(config.out.name, "built"))
+        outcome = _add_scene_metrics(config, StepOutcome(config.out.name, "built"))
     except Exception as error:
-        outcome = Outcome.from_error(config.out.name, error)
+        outcome = StepOutcome.from_error(config.out.name, error)
     return replace(outcome, seconds=round(time.monotonic() - began, 1))
 
 
-def _settled(config: BuildConfig, outcome: Outcome | WorkerDiedError) -> Outcome:
-    if isinstance(outcome, Outcome):
+def _resolve_outcome(config: BuildConfig, outcome: StepOutcome | WorkerDiedError) -> StepOutcome:
+    if isinstance(outcome, StepOutcome):
         return outcome
-    _clear_draft(config)  # Now, as the next builds may need its room.
-    hint = OUT_OF_MEMORY * (outcome.code == -signal.SIGKILL)
-    return Outcome(config.out.name, "failed", f"Its process {outcome.description}.{hint}")
+    _remove_partial_output(config)  # Now, as the next builds may need its room.
+    hint = OUT_OF_MEMORY_HINT * (outcome.code == -signal.SIGKILL)
+    return StepOutcome(config.out.name, "failed", f"Its process {outcome.description}.{hint}")
 
 
-def _of_scene(config: BuildConfig, outcome: Outcome) -> Outcome:
-    from simbridge.evaluation.grading import grade
+def _add_scene_metrics(config: BuildConfig, outcome: StepOutcome) -> StepOutcome:
+    from simbridge.evaluation.grading import grade_scene
 
     manifest = read_manifest(config.out)
     return replace(
         outcome,
         objects=len(manifest.objects),
         psnr_db=manifest.quality.psnr_db,
-        grade=str(grade(config.out, manifest).level),
+        grade=str(grade_scene(config.out, manifest).level),
         warnings=manifest.quality.warnings,
     )
 
 
-class _Labelled:
+class _PrefixedStderr:
     """Standard error, with a name before each line. It is no terminal, so no bars are drawn on it."""
 
     def __init__(self, name: str) -> None:

@@ -7,17 +7,17 @@ from typing import Literal, Self
 
 from reconstruct.core.errors import InputError
 from simbridge.core.credentials import redact
-from simbridge.core.system_errors import explained
+from simbridge.core.system_errors import explain_system_error
 
-Status = Literal["built", "up to date", "done", "passed over", "refused", "failed"]
+StepStatus = Literal["built", "up to date", "done", "passed over", "refused", "failed"]
 
-REFUSED, FAILED = 2, 1
+EXIT_REFUSED, EXIT_FAILED = 2, 1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     name: str
-    status: Status
+    status: StepStatus
     reason: str = ""
     details: str = ""  # A traceback, where the fault is ours.
     source: str | None = None
@@ -32,7 +32,7 @@ class Outcome:
     def from_error(cls, name: str, error: Exception) -> Self:
         if isinstance(error, InputError):
             return cls(name, "refused", redact(str(error)))
-        if (advice := explained(error)) is not None:
+        if (advice := explain_system_error(error)) is not None:
             return cls(name, "failed", advice)
         words = redact(traceback.format_exception_only(error)[-1]).strip().partition("\n")[0][:300]
         return cls(name, "failed", words, redact("".join(traceback.format_exception(error))))
@@ -42,6 +42,6 @@ class Outcome:
         return self.status in ("refused", "failed")
 
 
-def exit_status(outcomes: Iterable[Outcome]) -> int:
+def choose_exit_status(outcomes: Iterable[StepOutcome]) -> int:
     statuses = {outcome.status for outcome in outcomes}
-    return FAILED if "failed" in statuses else REFUSED if "refused" in statuses else 0
+    return EXIT_FAILED if "failed" in statuses else EXIT_REFUSED if "refused" in statuses else 0

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.config_files import Form, beside
+from reconstruct.runtime.config_files import ConfigModel, resolve_config_path
 
-Several = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+StringList = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Building(Form):
+class BuildSection(ConfigModel):
     quality: str = "standard"
     device: str = "auto"
     hold_out: bool = False
@@ -40,7 +40,7 @@ class Building(Form):
     pairs: str | None = None
 
 
-class Evaluating(Form):
+class EvalSection(ConfigModel):
     episodes: PositiveInt = 50
     seed: NonNegativeInt = 0
     target: str | None = None
@@ -54,7 +54,7 @@ class Evaluating(Form):
     workers: PositiveInt | None = None
 
 
-def _by_name(value: Any) -> Any:
+def _flatten_policy_table(value: Any) -> Any:
     """A table of policies is a list of NAME=P."""
     if not isinstance(value, dict):
         return value
@@ -64,55 +64,57 @@ def _by_name(value: Any) -> Any:
     return [f"{name}={source}" for name, source in value.items()]
 
 
-class Study(Form):
+class Study(ConfigModel):
     out: str | None = None
-    scans: Several = Field(default_factory=list)
-    scenes: Several = Field(default_factory=list)
-    tasks: Several = Field(default_factory=list)
-    policies: Annotated[Several, BeforeValidator(_by_name)] = Field(default_factory=list)
-    real: Several = Field(default_factory=list)
+    scans: StringList = Field(default_factory=list)
+    scenes: StringList = Field(default_factory=list)
+    tasks: StringList = Field(default_factory=list)
+    policies: Annotated[StringList, BeforeValidator(_flatten_policy_table)] = Field(default_factory=list)
+    real: StringList = Field(default_factory=list)
     ray: bool = False
-    build: Building = Building()
-    eval: Evaluating = Evaluating()
+    build: BuildSection = BuildSection()
+    eval: EvalSection = EvalSection()
 
 
-def paths_of(file: Path, names: list[str]) -> list[Path]:
+def expand_paths(file: Path, names: list[str]) -> list[Path]:
     """Those written in `file`. A pattern that matches nothing stays as it is, to be refused by name."""
     found = []
     for name in names:
-        path = beside(file, name)
+        path = resolve_config_path(file, name)
         pattern = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
         matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=file.parent, recursive=True))  # noqa: PTH207
         found += [file.parent / match for match in matches] or [path]
     return found
 
 
-def if_beside(file: Path, given: str) -> str:
+def resolve_if_path(file: Path, given: str) -> str:
     """For what may be a name or a path, perhaps with `?options` or `:name` after it."""
     for place in (given, given.partition("?")[0], given.rpartition(":")[0]):
         is_module = given.startswith(f"{place}:") and not place.endswith(".py")
-        if place and not is_module and os.path.exists(beside(file, place)):  # noqa: PTH110  # It never raises.
-            return str(beside(file, place).absolute()) + given.removeprefix(place)
+        if place and not is_module and os.path.exists(resolve_config_path(file, place)):  # noqa: PTH110  # It never raises.
+            return str(resolve_config_path(file, place).absolute()) + given.removeprefix(place)
     return given
 
 
-def policies_of(file: Path, entries: list[str]) -> dict[str, str]:
+def expand_policies(file: Path, entries: list[str]) -> dict[str, str]:
     """Each by its name. Files that have none go by as much of their paths as tells them apart."""
-    from simbridge.policies.names import name_of, named
-    from simbridge.policies.scripted import BUILT_IN
+    from simbridge.policies.names import get_policy_name, parse_policy_arguments
+    from simbridge.policies.scripted import BUILT_IN_POLICIES
 
     pairs: list[tuple[str, str]] = []
-    for name, source in named(entries).items():
+    for name, source in parse_policy_arguments(entries).items():
         place, mark, query = source.partition("?")
-        matches = paths_of(file, [place]) if "://" not in place and glob.has_magic(place) else []
-        if source in BUILT_IN or not any(path.exists() for path in matches):
-            pairs.append((name, source if source in BUILT_IN else if_beside(file, source)))
+        matches = expand_paths(file, [place]) if "://" not in place and glob.has_magic(place) else []
+        if source in BUILT_IN_POLICIES or not any(path.exists() for path in matches):
+            pairs.append((name, source if source in BUILT_IN_POLICIES else resolve_if_path(file, source)))
             continue
-        fixed = beside(file, place).absolute().parts
+        fixed = resolve_config_path(file, place).absolute().parts
         root = Path(*fixed[: next(i for i, part in enumerate(fixed) if glob.has_magic(part))])
         for path in map(Path.absolute, matches):
             own = path.relative_to(commonpath([root, path])).as_posix()
-            pairs.append((own if name == name_of(source) else f"{name}/{own}", f"{path}{mark}{query}"))
+            pairs.append(
+                (own if name == get_policy_name(source) else f"{name}/{own}", f"{path}{mark}{query}")
+            )
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise InputError(

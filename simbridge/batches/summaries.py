@@ -12,19 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.runtime.atomic_output import replace_file
-from simbridge.batches.outcomes import Outcome, exit_status
-from simbridge.pages.html import filled
+from simbridge.batches.outcomes import StepOutcome, choose_exit_status
+from simbridge.pages.html import render_template
 
-PAGE, SUMMARY = "index.html", "summary.json"
+PAGE_FILE, SUMMARY_FILE = "index.html", "summary.json"
 FORMAT_VERSION = 1
-MARK = re.compile(rb'\{\s*"simbridge": "summary"|<meta name="generator" content="simbridge summary">')
-MARK_WITHIN = 1000  # Bytes.
+SIGNATURE_PATTERN = re.compile(
+    rb'\{\s*"simbridge": "summary"|<meta name="generator" content="simbridge summary">'
+)
+SIGNATURE_SEARCH_BYTES = 1000  # Bytes.
 
 
 def write_summaries(
     out: Path,
     command: str,
-    parts: Mapping[str, Sequence[Outcome]],
+    parts: Mapping[str, Sequence[StepOutcome]],
     facts: Mapping[str, Any] | None = None,
     **shown: Any,
 ) -> tuple[Path, Path]:
@@ -37,27 +39,31 @@ def write_summaries(
         "simbridge": "summary",
         "format_version": FORMAT_VERSION,
         "simbridge_version": version("simbridge"),
-        "exit_status": exit_status(everything),
+        "exit_status": choose_exit_status(everything),
         **{name: [asdict(outcome) for outcome in outcomes] for name, outcomes in parts.items()},
         **(facts or {}),
     }
     bad = [outcome for outcome in everything if outcome.is_bad]
-    page = filled(
-        "batch.html", command=command, tally=tally(parts["scenes"]), bad=bad, **{**shown, "parts": parts}
+    page = render_template(
+        "batch.html",
+        command=command,
+        tally=format_status_counts(parts["scenes"]),
+        bad=bad,
+        **{**shown, "parts": parts},
     )
-    paths = _ours_or_free(out, PAGE), _ours_or_free(out, SUMMARY)
+    paths = _choose_summary_path(out, PAGE_FILE), _choose_summary_path(out, SUMMARY_FILE)
     for path, text in zip(paths, (page, json.dumps(summary, indent=1) + "\n"), strict=True):
         replace_file(path, text.encode(errors="replace"))
     return paths
 
 
-def is_our_summary(path: Path) -> bool:
+def is_summary_file(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return bool(MARK.search(file.read(MARK_WITHIN)))
+        return bool(SIGNATURE_PATTERN.search(file.read(SIGNATURE_SEARCH_BYTES)))
     return False
 
 
-def table(outcomes: Sequence[Outcome]) -> str:
+def format_outcome_table(outcomes: Sequence[StepOutcome]) -> str:
     width = max(len("scan"), *(len(outcome.name) for outcome in outcomes))
     lines = [f"{'scan':<{width}}  {'status':<11}  {'time':>7}  objects  {'PSNR':>7}  grade"]
     for each in outcomes:
@@ -68,19 +74,19 @@ def table(outcomes: Sequence[Outcome]) -> str:
         )
         line = f"{each.name:<{width}}  {each.status:<11}  {seconds:>7}  {objects:>7}  {psnr:>7}"
         lines.append(f"{line}  {each.grade or ''}".rstrip())
-    return "\n".join([*lines, tally(outcomes)])
+    return "\n".join([*lines, format_status_counts(outcomes)])
 
 
-def reasons(outcomes: Sequence[Outcome]) -> list[str]:
+def list_failure_reasons(outcomes: Sequence[StepOutcome]) -> list[str]:
     return [f"{each.name} ({each.status}): {each.reason}" for each in outcomes if each.is_bad]
 
 
-def tally(outcomes: Sequence[Outcome]) -> str:
+def format_status_counts(outcomes: Sequence[StepOutcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
     return ", ".join(f"{count} {status}" for status, count in counts.most_common()) + "." * bool(counts)
 
 
-def _ours_or_free(out: Path, name: str) -> Path:
-    while lexists(out / name) and not is_our_summary(out / name):
+def _choose_summary_path(out: Path, name: str) -> Path:
+    while lexists(out / name) and not is_summary_file(out / name):
         name = f"simbridge-{name}"
     return out / name

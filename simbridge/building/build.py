@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Unpack
 from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import NewerFormatError
-from reconstruct.runtime.atomic_output import claimed, scratch_of
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.atomic_output import get_scratch_folder, open_atomic_output
+from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.receipts import Receipt, read_receipt
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.options import Location, ScanKeywords
 from reconstruct.scans.validation import check_buildable
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from simbridge.robots.description import files_of_robot
+from simbridge.robots.description import list_robot_files
 
 if TYPE_CHECKING:
     from simbridge.scene import Scene
@@ -120,15 +120,17 @@ def is_up_to_date(config: BuildConfig) -> bool:
     if reason:
         logger.info("%s is built again, since %s.", config.out, reason)
         return False
-    if scratch_of(config.out.resolve()).exists():  # A run was killed before it could delete its stage cache.
-        with suppress(InputError), claimed(config.out, "scene") as claim:
+    if get_scratch_folder(
+        config.out.resolve()
+    ).exists():  # A run was killed before it could delete its stage cache.
+        with suppress(InputError), open_atomic_output(config.out, "scene") as claim:
             shutil.rmtree(claim.cache_folder / inputs.cache_key(), ignore_errors=True)
     return True
 
 
 def _identify_robot(robot: str) -> object:
     """Return the digests of a robot's files, or the name of a built-in robot."""
-    return [file_digest(path) for path in files_of_robot(robot)] or robot
+    return [hash_file(path) for path in list_robot_files(robot)] or robot
 
 
 def _find_defect(config: BuildConfig, receipt: Receipt) -> str | None:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.building.build import Finished, Finisher
+from reconstruct.building.build import FinishedScene, Finisher
 from reconstruct.config import BuildConfig
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.hashing import digest_of
+from reconstruct.runtime.hashing import hash_value
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.previous import Earlier
-from simbridge.building.carryover.carry_over import carried
-from simbridge.editing.finalize import finish
-from simbridge.robots.description import describe_robot
-from simbridge.robots.importing import install
+from reconstruct.scene.previous import PreviousScene
+from simbridge.building.carryover.carry_over import carry_over_edits
+from simbridge.editing.finalize import finalize_scene
+from simbridge.robots.description import read_robot_description
+from simbridge.robots.importing import install_robot
 from simbridge.robots.model import DEFAULT_ROBOT
 
 logger = logging.getLogger(__name__)
@@ -27,13 +27,15 @@ class RobotFinisher(Finisher):
         self.robot_identity = robot_identity
 
     def prepare(self, folder: Path, config: BuildConfig) -> None:
-        self._robot, self._warnings = install(describe_robot(config.robot), folder, np.eye(4))
+        self._robot, self._warnings = install_robot(read_robot_description(config.robot), folder, np.eye(4))
 
-    def finish(self, folder: Path, manifest: Manifest, earlier: Earlier | None, device: str) -> Finished:
+    def finish(
+        self, folder: Path, manifest: Manifest, earlier: PreviousScene | None, device: str
+    ) -> FinishedScene:
         manifest = manifest.with_warnings(*self._warnings)
         if earlier is None:
-            return Finished(finish(folder, manifest, device, self._robot))
-        manifest, unplaced_robot, lost = carried(
+            return FinishedScene(finalize_scene(folder, manifest, device, self._robot))
+        manifest, unplaced_robot, lost = carry_over_edits(
             folder, manifest, self._robot, earlier, self._keeps_robot(earlier)
         )
         copy = None
@@ -43,10 +45,12 @@ class RobotFinisher(Finisher):
             manifest = manifest.with_warnings(BuildWarning("corrections_lost", text))
         elif earlier.is_revised:
             logger.info("The earlier scene's corrections and calibrations are kept.")
-        return Finished(finish(folder, manifest, device, unplaced_robot), copy, earlier.is_revised)
+        return FinishedScene(
+            finalize_scene(folder, manifest, device, unplaced_robot), copy, earlier.is_revised
+        )
 
-    def _keeps_robot(self, earlier: Earlier) -> bool:
+    def _keeps_robot(self, earlier: PreviousScene) -> bool:
         """Tell whether the same robot is requested as before. A robot that an edit chose then stays."""
         if requested_before := earlier.made_from.get("settings", {}).get("robot"):
-            return bool(requested_before == digest_of(self.robot_identity))
+            return bool(requested_before == hash_value(self.robot_identity))
         return self.robot_identity == DEFAULT_ROBOT

@@ -10,42 +10,49 @@ from typing import Any
 import cv2
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import invert
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scans.formats import read_scan_of_known_object, scan_name
+from reconstruct.scans.formats import get_scan_name, read_scan_of_known_object
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
-from simbridge.calibration.camera import find_camera
-from simbridge.calibration.color import fit_colors
-from simbridge.calibration.frames import LEAST_LIKENESS, SIDE, Shot, likeness, read_photo, read_shot
-from simbridge.calibration.icp import RobotFit, judged
+from simbridge.calibration.camera import localize_camera
+from simbridge.calibration.color import fit_color_map
+from simbridge.calibration.frames import (
+    MIN_SIMILARITY,
+    WORKING_SIDE_PX,
+    CameraImage,
+    measure_similarity,
+    read_camera_image,
+    read_photo,
+)
+from simbridge.calibration.icp import RobotFit, score_pose
 from simbridge.calibration.joints import Posture, read_postures
-from simbridge.calibration.lamp import placed_lamp
-from simbridge.calibration.robot import find_robot
-from simbridge.calibration.robot_extraction import take_out
-from simbridge.calibration.sources import Source, from_scan, from_scene
-from simbridge.editing.concurrent_update import Baseline, select_robot_model, select_scan
-from simbridge.editing.robot import installed
-from simbridge.placement import furnish, standing_at
-from simbridge.rendering.camera_rig import resized
-from simbridge.robots.description import Description, describe_robot
-from simbridge.robots.importing import measured
+from simbridge.calibration.lamp import fit_lamp
+from simbridge.calibration.robot import localize_robot
+from simbridge.calibration.robot_extraction import extract_scanned_robot
+from simbridge.calibration.sources import RobotViews, read_robot_views, render_robot_views
+from simbridge.editing.concurrent_update import FitDependencies, select_robot_model, select_scan
+from simbridge.editing.robot import install_robot_in_draft
+from simbridge.placement import move_robot_entry, place_robot_and_cameras
+from simbridge.rendering.camera_rig import resize_camera
+from simbridge.robots.description import RobotDescription, read_robot_description
+from simbridge.robots.importing import measure_robot
 from simbridge.robots.kinematics import Kinematics
-from simbridge.robots.model import robot_model
+from simbridge.robots.model import load_robot_model
 from simbridge.scene import Scene, load_scene
-from simbridge.sysid.validation import Figures
+from simbridge.sysid.validation import CalibrationResult
 
 logger = logging.getLogger(__name__)
 
-SAME_SHAPE = 0.02
+MAX_ASPECT_RATIO_ERROR = 0.02
 
 
 @report_if_slow("Calibrating the robot")
 def calibrate_robot(
     depth: Path, robot: str, joints: str, scene: Path | None, degrees: bool = False, **options: Any
-) -> Figures:
-    description = describe_robot(robot)
+) -> CalibrationResult:
+    description = read_robot_description(robot)
     postures = read_postures(joints, description.tree, degrees)
     is_scene = (depth / MANIFEST_NAME).is_file()
     if is_scene and scene is not None and scene.resolve() != depth.resolve():
@@ -53,18 +60,20 @@ def calibrate_robot(
     opened = load_scene(depth) if is_scene else None if scene is None else load_scene(scene)
     baseline = None
     if opened is not None:
-        baseline = Baseline.record(opened.folder, furnish(opened.folder, opened.manifest), _select_layout)
+        baseline = FitDependencies.record(
+            opened.folder, place_robot_and_cameras(opened.folder, opened.manifest), _select_layout
+        )
     if opened is not None and description.config is not None:
-        measured(description.tree, description.config)  # Refuses now what the scene could not take.
+        measure_robot(description.tree, description.config)  # Refuses now what the scene could not take.
     if is_scene and opened is not None:
-        source = from_scene(opened, _only(postures, "A scene"))
+        source = render_robot_views(opened, _require_one_posture(postures, "A scene"))
     else:
         scan = read_scan_of_known_object(depth, **options)
         for warning in scan.warnings:
             logger.warning(warning)
-        source = from_scan(scan, postures)
-    fit = find_robot(source.group_by_posture(description.tree))
-    figures: Figures = {
+        source = read_robot_views(scan, postures)
+    fit = localize_robot(source.group_by_posture(description.tree))
+    figures: CalibrationResult = {
         f"{source.world}_from_base": fit.world_from_base.tolist(),
         f"base_from_{source.world}": invert(fit.world_from_base).tolist(),
         "residual_m": fit.residual,
@@ -85,20 +94,22 @@ def calibrate_camera(
     size: int | None,
     joints: str | None,
     degrees: bool = False,
-) -> Figures:
-    shot, opened = read_shot(frame, intrinsics), load_scene(scene)
-    manifest, mount_from_scene = furnish(opened.folder, opened.manifest), np.eye(4)
+) -> CalibrationResult:
+    shot, opened = read_camera_image(frame, intrinsics), load_scene(scene)
+    manifest, mount_from_scene = place_robot_and_cameras(opened.folder, opened.manifest), np.eye(4)
     select = partial(_select_camera, name=name, is_on_hand=joints is not None)
-    baseline = Baseline.record(opened.folder, manifest, select)
+    baseline = FitDependencies.record(opened.folder, manifest, select)
     if joints is not None:
         if manifest.robot is None or manifest.robot.source == "assumed":
             raise InputError(
                 "A camera on the hand needs the robot's true place. Run `simbridge calibrate robot` first."
             )
-        model = robot_model(opened.folder, manifest.robot)
+        model = load_robot_model(opened.folder, manifest.robot)
         kinematics, positions = (
             Kinematics(model),
-            model.tree.complete_positions(_only(read_postures(joints, model.tree, degrees), "One frame")),
+            model.tree.complete_positions(
+                _require_one_posture(read_postures(joints, model.tree, degrees), "One frame")
+            ),
         )
         base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
         mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
@@ -109,7 +120,7 @@ def calibrate_camera(
     if name in cameras and cameras[name].mount != mount:
         advice = "on the hand. Give --joints" if joints is None else "fixed. Leave out --joints"
         raise InputError(f"The camera {name} is {advice}, or name another with --camera.")
-    fit = find_camera(opened, shot)
+    fit = localize_camera(opened, shot)
     camera = Camera(
         name=name,
         mount="scene" if joints is None else "tool",
@@ -120,30 +131,34 @@ def calibrate_camera(
         calibrated=True,
         color_map=cameras[name].color_map if name in cameras else None,
     )
-    camera = camera if size is None else resized(camera, size)
+    camera = camera if size is None else resize_camera(camera, size)
     _store_camera(baseline, camera)
     return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.similarity}
 
 
 @report_if_slow("Calibrating the colours")
-def calibrate_color(scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None) -> Figures:
+def calibrate_color(
+    scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None
+) -> CalibrationResult:
     """With `intrinsics` each frame is placed by itself. Without, all are from where the camera stands."""
     opened = load_scene(scene)
-    manifest = furnish(opened.folder, opened.manifest)
+    manifest = place_robot_and_cameras(opened.folder, opened.manifest)
     cameras = {camera.name: camera for camera in manifest.cameras}
     if name not in cameras:
-        raise unknown_name("camera", name, cameras)
-    baseline = Baseline.record(opened.folder, manifest, partial(_select_camera, name=name, is_on_hand=False))
+        raise unknown_name_error("camera", name, cameras)
+    baseline = FitDependencies.record(
+        opened.folder, manifest, partial(_select_camera, name=name, is_on_hand=False)
+    )
     if intrinsics is None:
         renders, photos = zip(
-            *(_from_its_place(opened, cameras[name], frame) for frame in frames), strict=True
+            *(_render_matching_view(opened, cameras[name], frame) for frame in frames), strict=True
         )
     else:
-        shots = [read_shot(frame, intrinsics).downscale() for frame in frames]
+        shots = [read_camera_image(frame, intrinsics).downscale() for frame in frames]
         renders, photos = zip(
-            *((find_camera(opened, shot).render, shot.color) for shot in shots), strict=True
+            *((localize_camera(opened, shot).render, shot.color) for shot in shots), strict=True
         )
-    fit = fit_colors(renders, photos)
+    fit = fit_color_map(renders, photos)
     _store_camera(baseline, cameras[name].model_copy(update={"color_map": fit.color_map}))
     return {"error_before": fit.error_before, "error_after": fit.error_after, **fit.color_map.model_dump()}
 
@@ -169,30 +184,30 @@ def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
     return select_scan(manifest) | select_robot_model(folder, manifest) | parts
 
 
-def _store_camera(baseline: Baseline, camera: Camera) -> None:
+def _store_camera(baseline: FitDependencies, camera: Camera) -> None:
     with baseline.revise() as draft:
         cameras = {each.name: each for each in draft.manifest.cameras} | {camera.name: camera}
         draft.update_manifest(cameras=list(cameras.values()))
 
 
-def _only(postures: dict[int | None, Posture], what: str) -> Posture:
+def _require_one_posture(postures: dict[int | None, Posture], what: str) -> Posture:
     if len(postures) > 1:
         raise InputError(f"{what} shows one posture, and --joints has {len(postures)}. Give that row alone.")
     return next(iter(postures.values()))
 
 
-def _scene_from_world(scene: Scene, source: Source) -> np.ndarray:
+def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
     origin, scan = scene.manifest.built_from, source.scan
     if scan is None:
         return np.eye(4)
-    same = (origin.scan_name, origin.frames, origin.poses) == (scan_name(scan.path), len(scan), "given")
+    same = (origin.scan_name, origin.frames, origin.poses) == (get_scan_name(scan.path), len(scan), "given")
     if same and source.world == "scan" and not scan.tracked:
         return np.array(scene.manifest.scene_from_scan)
     refusal = InputError(f"{scan.path} has no colour image by which to place it in the scene. Add one.")
     for view, frame in zip(source.views, map(scan.__getitem__, source.frames), strict=True):
         try:
             if frame.color is not None:
-                fit = find_camera(scene, Shot(scan.path, frame.color, frame.color_intrinsics))
+                fit = localize_camera(scene, CameraImage(scan.path, frame.color, frame.color_intrinsics))
                 return fit.scene_from_camera @ invert(view.world_from_camera)
         except InputError as error:
             refusal = error
@@ -200,23 +215,23 @@ def _scene_from_world(scene: Scene, source: Source) -> np.ndarray:
 
 
 def _store_robot(
-    scene: Scene, baseline: Baseline, description: Description, source: Source, fit: RobotFit
-) -> Figures:
+    scene: Scene, baseline: FitDependencies, description: RobotDescription, source: RobotViews, fit: RobotFit
+) -> CalibrationResult:
     baseline.check()
-    scene_from_world, posture, light = _scene_from_world(scene, source), source.postures[0], None
+    scene_from_world, posture, light = _register_views_to_scene(scene, source), source.postures[0], None
     scene_from_base = scene_from_world @ fit.world_from_base
-    scanned = judged(
-        scene_from_base, from_scene(scene, posture).group_by_posture(description.tree)
+    scanned = score_pose(
+        scene_from_base, render_robot_views(scene, posture).group_by_posture(description.tree)
     ).is_acceptable
     with baseline.revise() as draft:
-        robot = standing_at(installed(draft, description), scene_from_base, "identified")
+        robot = move_robot_entry(install_robot_in_draft(draft, description), scene_from_base, "identified")
         robot = robot.model_copy(update={"residual_m": fit.residual})
         if scanned:
-            robot = take_out(draft, robot, posture)
-        draft.manifest = furnish(draft.folder, draft.manifest, newcomer=robot)
+            robot = extract_scanned_robot(draft, robot, posture)
+        draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, newcomer=robot)
         if not scanned:  # Or its shadow was scanned too, and the photos show nothing new.
             stood = scene.manifest.model_copy(update={"robot": robot})
-            light = placed_lamp(replace(scene, folder=draft.folder, manifest=stood), source, scene_from_world)
+            light = fit_lamp(replace(scene, folder=draft.folder, manifest=stood), source, scene_from_world)
             if light is not None:
                 draft.update_manifest(light=light)
     return {
@@ -227,20 +242,20 @@ def _store_robot(
     }
 
 
-def _from_its_place(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
+def _render_matching_view(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
     if camera.mount != "scene" or not camera.calibrated:
         raise InputError(
             f"It is not known where {camera.name} took its frames. Give --intrinsics, or first run "
             "`simbridge calibrate camera` for a fixed one."
         )
-    photo, camera = read_photo(frame), resized(camera, SIDE)
-    if abs(photo.shape[1] / photo.shape[0] * camera.height / camera.width - 1) > SAME_SHAPE:
+    photo, camera = read_photo(frame), resize_camera(camera, WORKING_SIDE_PX)
+    if abs(photo.shape[1] / photo.shape[0] * camera.height / camera.width - 1) > MAX_ASPECT_RATIO_ERROR:
         raise InputError(
             f"{frame} has another shape than the images of {camera.name}. Give its frames uncropped."
         )
     photo = cv2.resize(photo, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
     render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
-    if likeness(photo, render) < LEAST_LIKENESS:
+    if measure_similarity(photo, render) < MIN_SIMILARITY:
         raise InputError(
             f"{frame} does not show what {camera.name} sees in the scene. Put the objects where they were "
             "scanned. If the camera has moved, or its lens bends lines, give --intrinsics."

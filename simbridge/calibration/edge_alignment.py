@@ -4,27 +4,31 @@ import cv2
 import numpy as np
 
 from reconstruct.core.transforms import invert, transform_points
-from simbridge.calibration.point_clouds import Figure
+from simbridge.calibration.point_clouds import PosedRobot
 
-POINTS = 500
-STRONG_EDGE = 6.0  # Levels of 255 a pixel. Stronger ones count no more, or clutter would win.
-MARGIN_PX = 3
+MAX_OUTLINE_POINTS = 500
+STRONG_EDGE_LEVELS_PER_PX = 6.0  # Levels of 255 a pixel. Stronger ones count no more, or clutter would win.
+IMAGE_MARGIN_PX = 3
 
 
-class Photo:
+class EdgeImage:
     def __init__(self, color: np.ndarray, intrinsics: np.ndarray, world_from_camera: np.ndarray) -> None:
         self.intrinsics, self.world_from_camera, self.shape = intrinsics, world_from_camera, color.shape[:2]
-        self.color, self._slopes = color, _slopes(color.astype(np.float32), 0.8)
+        self.color, self._slopes = color, _compute_gradients(color.astype(np.float32), 0.8)
 
-    def sample_outline(self, figure: Figure, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def sample_outline(
+        self, figure: PosedRobot, world_from_base: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """(N, 3) points on the outline, in the base's frame, and their (N, 2) normals in the image."""
         base_from_camera = invert(world_from_base) @ self.world_from_camera
         depth = figure.render_depth(base_from_camera, self.intrinsics, self.shape)
         inside = (depth > 0).astype(np.uint8)
         rim = inside > cv2.erode(inside, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
-        y, x = np.nonzero(rim[MARGIN_PX:-MARGIN_PX, MARGIN_PX:-MARGIN_PX])
-        y, x = (each[:: len(each) // POINTS + 1] + MARGIN_PX for each in (y, x))
-        normals = -np.column_stack([slope[y, x] for slope in _slopes(inside.astype(np.float32), 1.5)])
+        y, x = np.nonzero(rim[IMAGE_MARGIN_PX:-IMAGE_MARGIN_PX, IMAGE_MARGIN_PX:-IMAGE_MARGIN_PX])
+        y, x = (each[:: len(each) // MAX_OUTLINE_POINTS + 1] + IMAGE_MARGIN_PX for each in (y, x))
+        normals = -np.column_stack(
+            [slope[y, x] for slope in _compute_gradients(inside.astype(np.float32), 1.5)]
+        )
         normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9
         pixels = np.column_stack([np.column_stack([x, y]) + normals / 2, np.ones(len(x))])
         return transform_points(
@@ -49,7 +53,9 @@ class Photo:
         )
         strengths = np.abs(across * normals[:, :1, None] + down * normals[:, 1:, None]).max(axis=2)
         peaks = (strengths >= np.roll(strengths, 1, axis=1)) & (strengths >= np.roll(strengths, -1, axis=1))
-        votes = peaks * np.tanh(strengths / STRONG_EDGE) ** 2 * np.exp(-0.5 * (steps / spread) ** 2)
+        votes = (
+            peaks * np.tanh(strengths / STRONG_EDGE_LEVELS_PER_PX) ** 2 * np.exp(-0.5 * (steps / spread) ** 2)
+        )
         misses = votes @ steps / (votes.sum(axis=1) + 1e-9)
         focal = normals * self.intrinsics.diagonal()[:2]
         pulls = (
@@ -60,6 +66,6 @@ class Photo:
         return np.column_stack([pulls, np.cross(points, pulls), misses]) * np.sqrt(votes.max(axis=1))[:, None]
 
 
-def _slopes(image: np.ndarray, sigma: float) -> list[np.ndarray]:
+def _compute_gradients(image: np.ndarray, sigma: float) -> list[np.ndarray]:
     smooth = cv2.GaussianBlur(image, (0, 0), sigma)
     return [cv2.Sobel(smooth, -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1))]

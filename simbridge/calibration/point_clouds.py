@@ -7,72 +7,82 @@ import numpy as np
 import open3d
 import trimesh
 
-from reconstruct.assets.mesh_splats import dots_on
-from reconstruct.core.pinhole import rays
+from reconstruct.assets.mesh_splats import sample_meshes
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
-from reconstruct.scans.depth import normals
+from reconstruct.scans.depth import estimate_depth_normals
 
 MODEL_POINTS = 12_000
-LIFT_M = 1e-3
-PROBES = np.array([(1, 0, 0), (-1, 0, 0), (0, 1, 0), (0, -1, 0), (0, 0, 1), (0, 0, -1), (0, 0, 0)])
+RAY_OFFSET_M = 1e-3
+PROBE_DIRECTIONS = np.array([(1, 0, 0), (-1, 0, 0), (0, 1, 0), (0, -1, 0), (0, 0, 1), (0, 0, -1), (0, 0, 0)])
 
 
-class Depth(NamedTuple):
+class DepthImage(NamedTuple):
     depth: np.ndarray
     intrinsics: np.ndarray
     world_from_camera: np.ndarray
 
 
-class Cloud(NamedTuple):
+class OrientedPoints(NamedTuple):
     points: np.ndarray
     normals: np.ndarray
 
-    def select(self, rows: np.ndarray | slice) -> "Cloud":
-        return Cloud(self.points[rows], self.normals[rows])
+    def select(self, rows: np.ndarray | slice) -> "OrientedPoints":
+        return OrientedPoints(self.points[rows], self.normals[rows])
 
-    def transform(self, new_from_old: np.ndarray) -> "Cloud":
-        return Cloud(transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T)
+    def transform(self, new_from_old: np.ndarray) -> "OrientedPoints":
+        return OrientedPoints(
+            transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T
+        )
 
-    def voxel_downsample(self, spacing: float) -> "Cloud":
+    def voxel_downsample(self, spacing: float) -> "OrientedPoints":
         """The mean of each cell of a grid."""
         keys = np.floor(self.points / spacing).astype(np.int64) @ (1, 1 << 20, 1 << 40)
         cells = np.unique(keys, return_inverse=True)[1]
         sums = np.column_stack([np.bincount(cells, column) for column in np.hstack(self).T])
         points, directions = np.hsplit(sums / np.bincount(cells)[:, None], 2)
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
-        return Cloud(points, directions / np.maximum(lengths, 1e-9)).select(lengths[:, 0] > 0.5)
+        return OrientedPoints(points, directions / np.maximum(lengths, 1e-9)).select(lengths[:, 0] > 0.5)
 
 
-def cloud_of(views: Sequence[Depth], masks: Sequence[np.ndarray] | None = None) -> Cloud:
+def backproject_views(
+    views: Sequence[DepthImage], masks: Sequence[np.ndarray] | None = None
+) -> OrientedPoints:
     parts = []
     for view, mask in zip(views, masks or [view.depth > 0 for view in views], strict=True):
-        points = rays(view.intrinsics, view.depth.shape)[mask] * view.depth[mask, None]
+        points = make_pixel_rays(view.intrinsics, view.depth.shape)[mask] * view.depth[mask, None]
         parts.append(
-            Cloud(points, normals(view.depth, view.intrinsics)[mask]).transform(view.world_from_camera)
+            OrientedPoints(points, estimate_depth_normals(view.depth, view.intrinsics)[mask]).transform(
+                view.world_from_camera
+            )
         )
-    return Cloud(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    return OrientedPoints(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-class Figure:
+class PosedRobot:
     """A robot in one posture, in the frame of its base."""
 
     def __init__(self, meshes: Sequence[trimesh.Trimesh]) -> None:
         self._caster = open3d.t.geometry.RaycastingScene()
         for mesh in meshes:
             self._caster.add_triangles(np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32))
-        dots = dots_on(meshes, MODEL_POINTS)
-        whole = Cloud(dots.points, dots.normals).select(
+        dots = sample_meshes(meshes, MODEL_POINTS)
+        whole = OrientedPoints(dots.points, dots.normals).select(
             np.random.default_rng(0).permutation(len(dots.points))
         )
         self.size = float(np.linalg.norm(np.ptp(whole.points, axis=0)))
         # Without the faces that lie inside it.
         self.cloud = whole.select(
             np.any(
-                [self._is_unoccluded(whole, self.size * (2 * whole.normals + way)) for way in PROBES], axis=0
+                [
+                    self._is_unoccluded(whole, self.size * (2 * whole.normals + way))
+                    for way in PROBE_DIRECTIONS
+                ],
+                axis=0,
             )
         )
 
-    def measure_facing(self, eye: np.ndarray, cloud: Cloud) -> np.ndarray:
+    def measure_facing(self, eye: np.ndarray, cloud: OrientedPoints) -> np.ndarray:
         """For each of some of its points, the cosine at which it faces `eye`; 0 where it is hidden."""
         to_eye = eye - cloud.points
         facing = np.einsum("ij,ij->i", to_eye, cloud.normals) / np.linalg.norm(to_eye, axis=1)
@@ -82,10 +92,10 @@ class Figure:
         self, base_from_camera: np.ndarray, intrinsics: np.ndarray, shape: tuple[int, ...]
     ) -> np.ndarray:
         """Its depth image, which is 0 beside it."""
-        ways = rays(intrinsics, shape) @ base_from_camera[:3, :3].T
+        ways = make_pixel_rays(intrinsics, shape) @ base_from_camera[:3, :3].T
         lines = np.dstack([np.broadcast_to(base_from_camera[:3, 3], ways.shape), ways]).astype(np.float32)
         return np.nan_to_num(self._caster.cast_rays(lines)["t_hit"].numpy(), posinf=0)
 
-    def _is_unoccluded(self, cloud: Cloud, ways: np.ndarray) -> np.ndarray:
-        lines = np.hstack([cloud.points + LIFT_M * cloud.normals, ways]).astype(np.float32)
+    def _is_unoccluded(self, cloud: OrientedPoints, ways: np.ndarray) -> np.ndarray:
+        lines = np.hstack([cloud.points + RAY_OFFSET_M * cloud.normals, ways]).astype(np.float32)
         return ~np.array(self._caster.test_occlusions(lines, tfar=1.0).numpy(), bool)

@@ -8,31 +8,31 @@ from scipy import ndimage
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import transform_points
 from reconstruct.runtime.progress import track
-from reconstruct.scans.depth import depth_gaps
+from reconstruct.scans.depth import measure_depth_gaps
 from simbridge.calibration.icp import (
+    FINE_MATCH_RADII,
     FINE_POINTS,
-    FINE_REACHES,
+    PostureViews,
     RobotFit,
-    Sighting,
-    judged,
-    refined,
-    sharpened,
+    refine_with_edges,
+    refine_with_icp,
+    score_pose,
 )
-from simbridge.calibration.point_clouds import cloud_of
-from simbridge.calibration.point_pair_features import guesses
+from simbridge.calibration.point_clouds import backproject_views
+from simbridge.calibration.point_pair_features import match_point_pair_features
 
 # In units of the robot's size.
-VOTING_SPACING = 1 / 30
-COARSE_REACHES = (0.08, 0.06, 0.04, 0.04, 0.03, 0.02, 0.02, 0.015)
-SAME_POSE = 0.04
-MOVED, FARTHEST = 0.06, 4.0
+VOTING_VOXEL_SIZE = 1 / 30
+COARSE_MATCH_RADII = (0.08, 0.06, 0.04, 0.04, 0.03, 0.02, 0.02, 0.015)
+MIN_POSE_SEPARATION = 0.04
+MIN_DEPTH_CHANGE, MAX_ROBOT_DEPTH = 0.06, 4.0
 
-VOTING_POSTURES, TRIED, FINALISTS = 5, 60, 4
-PROMISE_POINTS, COARSE_POINTS = 200, 1200
-CLOSE_RIVAL = 0.95  # Of the best score.
+MAX_VOTING_POSTURES, MAX_COARSE_POSES, MAX_FINE_POSES = 5, 60, 4
+ROUGH_SCORE_POINTS, COARSE_POINTS = 200, 1200
+AMBIGUOUS_SCORE_RATIO = 0.95  # Of the best score.
 
 
-def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
+def localize_robot(sightings: Sequence[PostureViews]) -> RobotFit:
     """Raises `InputError` unless one pose fits well."""
     size, probe = sightings[0].figure.size, sightings[0].figure.cloud.points[:200]
 
@@ -40,25 +40,28 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
         kept: list[np.ndarray] = []
         for pose in poses:
             gaps = (np.linalg.norm(transform_points(pose - other, probe), axis=1).mean() for other in kept)
-            if len(kept) < most and min(gaps, default=np.inf) > SAME_POSE * size:
+            if len(kept) < most and min(gaps, default=np.inf) > MIN_POSE_SEPARATION * size:
                 kept.append(pose)
         return kept
 
     voted = [
         pose
-        for each in sightings[:: -(-len(sightings) // VOTING_POSTURES)]
-        for pose in _guesses(each, sightings)
+        for each in sightings[:: -(-len(sightings) // MAX_VOTING_POSTURES)]
+        for pose in _propose_poses(each, sightings)
     ]
-    starts = distinct(sorted(voted, key=lambda pose: -_promise(pose, sightings)), TRIED)
+    starts = distinct(sorted(voted, key=lambda pose: -_score_roughly(pose, sightings)), MAX_COARSE_POSES)
     rough = [
-        judged(refined(pose, sightings, COARSE_REACHES, COARSE_POINTS), sightings, COARSE_POINTS)
+        score_pose(
+            refine_with_icp(pose, sightings, COARSE_MATCH_RADII, COARSE_POINTS), sightings, COARSE_POINTS
+        )
         for pose in track(starts, "Looking for the robot")
     ]
     finalists = distinct(
-        [fit.world_from_base for fit in sorted(rough, key=lambda fit: -fit.score)], FINALISTS
+        [fit.world_from_base for fit in sorted(rough, key=lambda fit: -fit.score)], MAX_FINE_POSES
     )
     fits = [
-        judged(refined(pose, sightings, FINE_REACHES, FINE_POINTS, True), sightings) for pose in finalists
+        score_pose(refine_with_icp(pose, sightings, FINE_MATCH_RADII, FINE_POINTS, True), sightings)
+        for pose in finalists
     ]
     fits.sort(key=lambda fit: -fit.score)
     advice = "Check the URDF and the joint angles, and that most of the arm is in view."
@@ -73,7 +76,11 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
     if (
         len(
             distinct(
-                [fit.world_from_base for fit in fits if fit.score > CLOSE_RIVAL * best.score or fit is best],
+                [
+                    fit.world_from_base
+                    for fit in fits
+                    if fit.score > AMBIGUOUS_SCORE_RATIO * best.score or fit is best
+                ],
                 2,
             )
         )
@@ -82,31 +89,35 @@ def find_robot(sightings: Sequence[Sighting]) -> RobotFit:
         raise InputError(
             "The robot fits in two ways about equally well. Bend its arm, or add views of other postures."
         )
-    return judged(sharpened(best, sightings), sightings)
+    return score_pose(refine_with_edges(best, sightings), sightings)
 
 
-def _guesses(sighting: Sighting, sightings: Sequence[Sighting]) -> list[np.ndarray]:
+def _propose_poses(sighting: PostureViews, sightings: Sequence[PostureViews]) -> list[np.ndarray]:
     """From a fixed camera, only what is missing in another posture can be the arm."""
     size, (view, *_), cloud = sighting.figure.size, sighting.views, sighting.cloud
     others = [each.views[0] for each in sightings if each is not sighting]
     depths = [
         other.depth for other in others if np.array_equal(other.world_from_camera, view.world_from_camera)
     ]
-    gone = np.any([(depth == 0) | (depth > view.depth + MOVED * size) for depth in depths], axis=0)
-    moved = ndimage.binary_opening(gone & (view.depth > 0) & (view.depth < FARTHEST * size), iterations=2)
+    gone = np.any([(depth == 0) | (depth > view.depth + MIN_DEPTH_CHANGE * size) for depth in depths], axis=0)
+    moved = ndimage.binary_opening(
+        gone & (view.depth > 0) & (view.depth < MAX_ROBOT_DEPTH * size), iterations=2
+    )
     if moved.mean() > 1e-3:
-        cloud = cloud_of([view], [moved])
-    spacing = VOTING_SPACING * size
-    return guesses(sighting.figure.cloud.voxel_downsample(spacing), cloud.voxel_downsample(spacing), spacing)
+        cloud = backproject_views([view], [moved])
+    spacing = VOTING_VOXEL_SIZE * size
+    return match_point_pair_features(
+        sighting.figure.cloud.voxel_downsample(spacing), cloud.voxel_downsample(spacing), spacing
+    )
 
 
-def _promise(pose: np.ndarray, sightings: Sequence[Sighting]) -> float:
+def _score_roughly(pose: np.ndarray, sightings: Sequence[PostureViews]) -> float:
     """A quick and lenient score, for guesses that are still rough."""
     total = 0.0
-    for sighting in sightings[:VOTING_POSTURES]:
-        points, normals = sighting.figure.cloud.select(slice(PROMISE_POINTS)).transform(pose)
+    for sighting in sightings[:MAX_VOTING_POSTURES]:
+        points, normals = sighting.figure.cloud.select(slice(ROUGH_SCORE_POINTS)).transform(pose)
         for view in sighting.views[:: len(sighting.views) // 3 + 1]:
             front = np.einsum("ij,ij->i", view.world_from_camera[:3, 3] - points, normals) > 0
-            gaps = depth_gaps(points[front], view)[0] / (COARSE_REACHES[1] * sighting.figure.size)
+            gaps = measure_depth_gaps(points[front], view)[0] / (COARSE_MATCH_RADII[1] * sighting.figure.size)
             total += np.sum(np.abs(gaps) < 1) - np.sum(gaps > 1) / 2
     return float(total)

@@ -66,15 +66,15 @@ def build(
 ) -> None:
     """Turn scans into scenes, with a robot, cameras and a report. Run it again to resume."""
     from reconstruct.config import BuildConfig
-    from simbridge.batches.batch import build_batch, holding, make_configs
-    from simbridge.batches.builds import check_settings
-    from simbridge.batches.discovery import scans_among
-    from simbridge.batches.outcomes import exit_status
-    from simbridge.batches.summaries import reasons, table, write_summaries
+    from simbridge.batches.batch import build_batch, lock_batch_folder, make_build_configs
+    from simbridge.batches.builds import check_batch_config
+    from simbridge.batches.discovery import discover_scans
+    from simbridge.batches.outcomes import choose_exit_status
+    from simbridge.batches.summaries import format_outcome_table, list_failure_reasons, write_summaries
     from simbridge.building.build import build_if_outdated
 
     out = out.expanduser()
-    found = scans_among(paths, out)
+    found = discover_scans(paths, out)
     config = BuildConfig(
         found.scans[0],
         out,
@@ -92,26 +92,28 @@ def build(
     )
     if len(found.scans) == 1 and not ray:
         build_if_outdated(config)
-        return _show(config)
+        return _print_scene_summary(config)
     for flag, value in (("--splats", splats), ("--masks", masks)):
         if value is not None and len(found.scans) > 1:
             raise InputError(
                 f"{flag} goes with one scan, and there are {len(found.scans)}. Build them one by one."
             )
-    configs = make_configs(found, config) if len(found.scans) > 1 else [config]
-    check_settings(config, workers, ray)
-    with holding(out if len(configs) > 1 else out.absolute().parent, out.name * (len(configs) == 1)) as token:
-        outcomes = build_batch(configs, found.skipped, workers, ray, token, when_built=_show)
-        lines = [table(outcomes), *reasons(outcomes)]
+    configs = make_build_configs(found, config) if len(found.scans) > 1 else [config]
+    check_batch_config(config, workers, ray)
+    with lock_batch_folder(
+        out if len(configs) > 1 else out.absolute().parent, out.name * (len(configs) == 1)
+    ) as token:
+        outcomes = build_batch(configs, found.skipped, workers, ray, token, when_built=_print_scene_summary)
+        lines = [format_outcome_table(outcomes), *list_failure_reasons(outcomes)]
         if len(configs) > 1:
             page, summary = write_summaries(out, "build", {"scenes": outcomes}, results=None)
             lines.append(f"See {page} and {summary}.")
     print("", *lines, sep="\n")
-    raise typer.Exit(exit_status(outcomes))
+    raise typer.Exit(choose_exit_status(outcomes))
 
 
-def _show(config: "BuildConfig") -> None:
+def _print_scene_summary(config: "BuildConfig") -> None:
     from reconstruct.scene.reader import read_manifest
-    from simbridge.cli.summary import summary
+    from simbridge.cli.summary import summarize_scene
 
-    print(summary(config.out, read_manifest(config.out)), flush=True)
+    print(summarize_scene(config.out, read_manifest(config.out)), flush=True)

@@ -64,7 +64,7 @@ def robot(
         finding += f" Its shadow puts the lamp {figures['lamp_distance_m']:.1f} m away."
     elif figures.get("lamp_refitted"):
         finding += " Its shadow corrects the lamp's direction and width."
-    _show(figures, finding, as_json)
+    _print_calibration(figures, finding, as_json)
 
 
 @calibrate.command()
@@ -95,7 +95,7 @@ def camera(
     if not re.fullmatch(r"\w+", name):
         raise InputError(f"--camera is {name!r}. Give a name of letters, digits and underscores.")
     figures = calibrate_camera(scene, frame.expanduser(), intrinsics, name, size, joints, degrees)
-    _show(
+    _print_calibration(
         figures,
         f"The frame and the render from there have a likeness of {figures['likeness']:.2f}, of 1.",
         as_json,
@@ -118,7 +118,7 @@ def color(
 
     figures = calibrate_color(scene, [frame.expanduser() for frame in frames], name, intrinsics)
     change = f"from {figures['error_before']:.1f} to {figures['error_after']:.1f} levels of 255"
-    _show(figures, f"On pixels that the fit did not use, the mean error goes {change}.", as_json)
+    _print_calibration(figures, f"On pixels that the fit did not use, the mean error goes {change}.", as_json)
 
 
 @calibrate.command()
@@ -132,10 +132,10 @@ def actuators(
     as_json: AsJson = False,
 ) -> None:
     """Fit the motor model to logged commands and joint angles."""
-    from simbridge.sysid.actuator_commands import calibrate_actuators, of_actuators
+    from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuator_fit
 
     figures = calibrate_actuators(scene, logs, hold_out or [], degrees)
-    _show(figures, of_actuators(figures), as_json)
+    _print_calibration(figures, format_actuator_fit(figures), as_json)
 
 
 @calibrate.command()
@@ -152,10 +152,10 @@ def contact(
     as_json: AsJson = False,
 ) -> None:
     """Fit friction and restitution to logs of an object that slides, drops or tumbles."""
-    from simbridge.sysid.contact_commands import calibrate_contact, of_contact
+    from simbridge.sysid.contact_commands import calibrate_contact, format_contact_fit
 
     figures = calibrate_contact(scene, logs, hold_out or [], name, origin)
-    _show(figures, of_contact(figures), as_json)
+    _print_calibration(figures, format_contact_fit(figures), as_json)
 
 
 @calibrate.command()
@@ -186,22 +186,24 @@ def explore(
 ) -> None:
     """Propose the motion whose log would tell the most about the motors, or about an object's contact."""
     if name is not None:
-        from simbridge.sysid.contact_commands import explore_contact, of_contact_exploration
+        from simbridge.sysid.contact_commands import explore_contact, format_contact_exploration
 
         if seconds or rate:
             raise InputError("--seconds and --rate are for the motors. With --object, give --runs.")
         figures = explore_contact(scene, out and out.expanduser(), name, runs or 10, speed, seed)
-        _show(figures, of_contact_exploration(figures), as_json)
+        _print_calibration(figures, format_contact_exploration(figures), as_json)
         return
     from simbridge.sysid import actuator_commands as motor_commands
 
     if runs or out is None:
         raise InputError("Give -o FILE.csv for a motion of the joints, or --object NAME for its --runs.")
-    figures = motor_commands.explore(scene, out.expanduser(), seconds or 20.0, rate or 50.0, speed, seed)
-    _show(figures, motor_commands.of_exploration(figures, out), as_json)
+    figures = motor_commands.explore_actuators(
+        scene, out.expanduser(), seconds or 20.0, rate or 50.0, speed, seed
+    )
+    _print_calibration(figures, motor_commands.format_actuator_exploration(figures, out), as_json)
 
 
-def _show(figures: dict[str, Any], finding: str, as_json: bool) -> None:
+def _print_calibration(figures: dict[str, Any], finding: str, as_json: bool) -> None:
     if as_json:
         print(json.dumps(figures, indent=2))
         return

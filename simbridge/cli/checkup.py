@@ -12,18 +12,18 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from cuda_kernels.gpus.driver import query_driver
-from cuda_kernels.installing import install_line
-from reconstruct.runtime.cores import usable_cores
-from reconstruct.runtime.devices import NO_GPU, find_driver_failure, resolve_device_name
+from cuda_kernels.installing import format_install_command
+from reconstruct.runtime.cores import count_usable_cores
+from reconstruct.runtime.devices import NO_GPU_MESSAGE, find_driver_failure, resolve_device_name
 from reconstruct.runtime.extras import EXTRAS
-from simbridge.core.system_errors import explained
+from simbridge.core.system_errors import explain_system_error
 from simbridge.parallel.pool import ProcessPool, run_on_each
 
 if TYPE_CHECKING:
     from cuda_kernels.checks import CheckResult
 
 # Those with compiled parts, which can be installed and still not load.
-LOADED = ("torch", "cv2", "open3d", "pybullet", "coacd", "manifold3d", "pyarrow")
+NATIVE_MODULES = ("torch", "cv2", "open3d", "pybullet", "coacd", "manifold3d", "pyarrow")
 
 
 @dataclass(frozen=True)
@@ -34,30 +34,30 @@ class Finding:
     is_fault: bool = False
 
 
-def findings(device: str = "auto") -> Iterator[Finding]:
+def run_health_checks(device: str = "auto") -> Iterator[Finding]:
     """Compiled code runs in a process of its own, so that a crash is a finding too."""
     device = resolve_device_name(device)
     yield Finding("Versions", "simbridge", version("simbridge"))
     yield Finding(
         "Versions", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     )
-    yield from _packages()
+    yield from _check_packages()
     with closing(ProcessPool(object, [{}], runs_user_code=False)) as pool:
 
         def tried(topic: str, name: str, call: Callable[[object], list[Finding]]) -> list[Finding]:
             try:
                 return run_on_each(pool, [call])[0]
             except Exception as error:
-                return [Finding(topic, name, explained(error) or str(error), True)]
+                return [Finding(topic, name, explain_system_error(error) or str(error), True)]
 
-        for module in LOADED:
-            yield from tried("Libraries", module, partial(_load, module))
-        yield from tried("Machine", "processor", _machine)
+        for module in NATIVE_MODULES:
+            yield from tried("Libraries", module, partial(_check_import, module))
+        yield from tried("Machine", "processor", _describe_machine)
         yield from tried("Kernels on cpu", "all", _check_cpu)
         yield from tried("GPUs", "GPU", partial(_check_gpus, device))
 
 
-def _packages() -> Iterator[Finding]:
+def _check_packages() -> Iterator[Finding]:
     needed = (line for line in requires("simbridge") or [] if "extra ==" not in line)
     found = []
     for line in needed:
@@ -74,7 +74,7 @@ def _packages() -> Iterator[Finding]:
         elif "cuda.core" in modules:  # The line to run depends on the driver, so it is given with the GPU.
             yield Finding("Extras", extra, "not installed")
         else:
-            yield Finding("Extras", extra, f"not installed: {install_line(extra)}")
+            yield Finding("Extras", extra, f"not installed: {format_install_command(extra)}")
 
 
 def _is_installed(module: str) -> bool:
@@ -84,15 +84,15 @@ def _is_installed(module: str) -> bool:
         return False
 
 
-def _load(module: str, _: object) -> list[Finding]:
-    from reconstruct.runtime.native_output import silenced
+def _check_import(module: str, _: object) -> list[Finding]:
+    from reconstruct.runtime.native_output import silence_native_output
 
-    with silenced():  # PyBullet says when it was built.
+    with silence_native_output():  # PyBullet says when it was built.
         import_module(module)
     return [Finding("Libraries", module, "loads")]
 
 
-def _machine(_: object) -> list[Finding]:
+def _describe_machine(_: object) -> list[Finding]:
     import psutil
 
     from cuda_kernels.backends.cpu import instruction_sets
@@ -100,7 +100,7 @@ def _machine(_: object) -> list[Finding]:
     widest, *others = instruction_sets()
     memory_gb = psutil.virtual_memory().total / 1e9
     return [
-        Finding("Machine", "cores", f"{usable_cores()} usable, and {memory_gb:.0f} GB of memory"),
+        Finding("Machine", "cores", f"{count_usable_cores()} usable, and {memory_gb:.0f} GB of memory"),
         Finding("Machine", "SIMD", f"{widest} (also {', '.join(others)})" if others else widest),
     ]
 
@@ -121,7 +121,7 @@ def _check_gpus(device: str, _: object) -> list[Finding]:
     if (failure := find_driver_failure(driver)) is not None:
         return [Finding("GPUs", "driver", failure, True)]
     if not driver.gpus:
-        return [Finding("GPUs", "GPU", f"none is used. {NO_GPU}", device == "cuda")]
+        return [Finding("GPUs", "GPU", f"none is used. {NO_GPU_MESSAGE}", device == "cuda")]
 
     from cuda_kernels.gpus.toolchain import read_toolchain
     from cuda_kernels.gpus.verification import verify_gpu

@@ -46,19 +46,19 @@ def collect(
 ) -> None:
     """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
     from reconstruct.runtime.progress import report_if_slow
-    from simbridge.core.arguments import check_image_size, episode_count
+    from simbridge.core.arguments import check_episode_count, check_image_size
     from simbridge.datasets import collecting
-    from simbridge.envs.config import Interface
+    from simbridge.envs.config import PolicyInterface
     from simbridge.envs.env import make_env
-    from simbridge.policies.runner import shared_control
+    from simbridge.policies.runner import resolve_policy_control
     from simbridge.rollout.scene_snapshot import SceneSnapshot
-    from simbridge.tasks.catalog import task_class
+    from simbridge.tasks.catalog import resolve_task
 
-    episode_count("--episodes", episodes)
-    task_class(task)
+    check_episode_count("--episodes", episodes)
+    resolve_task(task)
     size = None if image_size is None else check_image_size(image_size, "--image-size")
-    how = collecting.Collection(policy, seed, noise, keep_failures, lossless)
-    control = shared_control(policy, action_space, control_rate)
+    how = collecting.CollectionConfig(policy, seed, noise, keep_failures, lossless)
+    control = resolve_policy_control(policy, action_space, control_rate)
     with SceneSnapshot(scene) as snapshot:
         with report_if_slow("Preparing the task"):
             env = make_env(
@@ -70,6 +70,6 @@ def collect(
                 randomize=ranges or randomize,
             )
         names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
-        env.set_interface(Interface(tuple(names), control, size))
+        env.set_interface(PolicyInterface(tuple(names), control, size))
         harvest = collecting.collect(env, out.expanduser(), episodes, how, workers, ray, assume_unchanged)
     print(f"{out}: {harvest}")

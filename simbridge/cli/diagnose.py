@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from reconstruct.runtime.atomic_output import staged_folder
+from reconstruct.runtime.atomic_output import open_draft_folder
 from simbridge.cli import task_options as options
 from simbridge.cli.reuse_option import AssumeUnchanged
 
@@ -33,24 +33,24 @@ def diagnose(
         int, typer.Option(metavar="N", min=2, max=MAX_VARIATION_EPISODES, help="For each variation.")
     ] = 20,
     seed: Annotated[int, typer.Option(metavar="S", min=0, help="Decides the episodes' starts.")] = 0,
-    workers: options.Players = None,
+    workers: options.EvalWorkers = None,
     ray: options.Ray = False,
     timeout: options.Timeout = 60.0,
     assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Rank what a policy is sensitive to, and name the likely source of its real failures."""
     from simbridge.diagnosis import run
-    from simbridge.diagnosis.logs import read_log
+    from simbridge.diagnosis.logs import read_real_log
     from simbridge.diagnosis.report import write_report
-    from simbridge.diagnosis.sensitivity import Prober
+    from simbridge.diagnosis.sensitivity import SensitivityAnalyzer
     from simbridge.evaluation.config import EvaluationConfig
     from simbridge.evaluation.evaluator import Evaluator
-    from simbridge.evaluation.journal import journal_beside
+    from simbridge.evaluation.journal import get_journal_path
     from simbridge.policies.loaders import needs_isolation
-    from simbridge.policies.names import named
+    from simbridge.policies.names import parse_policy_arguments
 
     out = out.expanduser().resolve()
-    ((name, source),) = named([policy]).items()
+    ((name, source),) = parse_policy_arguments([policy]).items()
     config = EvaluationConfig(
         [scene],
         [task],
@@ -65,19 +65,19 @@ def diagnose(
         horizon=horizon,
         assume_unchanged=assume_unchanged,
     )
-    journal = journal_beside(out)
+    journal = get_journal_path(out)
     with (
-        staged_folder(out, "diagnosis") as folder,
+        open_draft_folder(out, "diagnosis") as folder,
         closing(
             Evaluator(config, isolate=needs_isolation(source), journal=journal, cap_workers=False)
         ) as evaluator,
     ):
-        prober = Prober(evaluator, episodes, seed)
+        prober = SensitivityAnalyzer(evaluator, episodes, seed)
         place = prober.place
         log = (
             None
             if real is None
-            else read_log(real, name, place.task, prober.ranges, place.scene, prober.setting)
+            else read_real_log(real, name, place.task, prober.ranges, place.scene, prober.setting)
         )
         diagnosis = run.diagnose(prober, f"{name} on {place.task} in {place.scene}", log)
         (folder / "diagnosis.json").write_text(json.dumps(diagnosis.to_dict(), indent=2) + "\n")

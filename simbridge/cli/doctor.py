@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-WIDTH, INDENT = 110, 16
+LINE_COLUMNS, INDENT_COLUMNS = 110, 16
 
 
 def doctor(
@@ -18,9 +18,9 @@ def doctor(
     ] = "auto",
 ) -> None:
     """Show versions, the SIMD level and the GPU, and check each kernel on this machine."""
-    from simbridge.cli.checkup import findings
+    from simbridge.cli.checkup import run_health_checks
 
-    found = list(findings(device))
+    found = list(run_health_checks(device))
     faults = [finding.name for finding in found if finding.is_fault]
     if as_json:
         print(json.dumps({"ok": not faults, "findings": [*map(asdict, found)]}, indent=2))
@@ -30,11 +30,11 @@ def doctor(
             for finding in own:
                 # A line to be pasted into a shell must stay whole.
                 text = (
-                    textwrap.fill(finding.text, WIDTH - INDENT)
+                    textwrap.fill(finding.text, LINE_COLUMNS - INDENT_COLUMNS)
                     if finding.name == "packages"
                     else finding.text
                 )
                 label = f"{'!' if finding.is_fault else ' '} {finding.name}"
-                print(f"{label:<{INDENT}}{textwrap.indent(text, ' ' * INDENT).lstrip()}")
+                print(f"{label:<{INDENT_COLUMNS}}{textwrap.indent(text, ' ' * INDENT_COLUMNS).lstrip()}")
         print(f"\nAt fault: {', '.join(faults)}." if faults else "\nAll is well.")
     raise typer.Exit(1 if faults else 0)

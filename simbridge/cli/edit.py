@@ -17,8 +17,8 @@ def edit(
 ) -> None:
     """Name, merge, split, extract, drop, fix, weigh or add objects, or change the robot."""
     from reconstruct.scene.reader import read_manifest
-    from simbridge.cli.summary import summary
+    from simbridge.cli.summary import summarize_scene
 
     read_manifest(scene.expanduser())  # What is not a scene is refused before the slow imports.
     edited = simbridge.edit(scene, corrections, out)
-    print(summary((out or scene).expanduser(), edited.manifest))
+    print(summarize_scene((out or scene).expanduser(), edited.manifest))

@@ -27,7 +27,7 @@ def evaluate(
     ranges: options.RangesFile = None,
     episodes: Annotated[int, typer.Option(metavar="N", help="For each policy, scene and task.")] = 50,
     seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes' starts.")] = 0,
-    workers: options.Players = None,
+    workers: options.EvalWorkers = None,
     ray: options.Ray = False,
     timeout: options.Timeout = 60.0,
     videos: Annotated[int, typer.Option(metavar="N", help="For each policy, scene and task.")] = 1,
@@ -38,17 +38,17 @@ def evaluate(
     assume_unchanged: AssumeUnchanged = False,
 ) -> None:
     """Rank policies on the same seeded episodes. Run it again to resume."""
-    from simbridge.batches.discovery import scenes_among
+    from simbridge.batches.discovery import discover_scenes
     from simbridge.evaluation.config import EvaluationConfig
     from simbridge.evaluation.folder import evaluate_into
-    from simbridge.evaluation.journal import journal_beside
-    from simbridge.policies.names import named
+    from simbridge.evaluation.journal import get_journal_path
+    from simbridge.policies.names import parse_policy_arguments
 
     out, varied = out.expanduser().resolve(), ranges or randomize
     plan = EvaluationConfig(
-        scenes_among(scenes),
+        discover_scenes(scenes),
         task,
-        named(policy),
+        parse_policy_arguments(policy),
         episodes,
         target=target,
         destination=destination,
@@ -71,4 +71,4 @@ def evaluate(
     if results.faults():
         logger.warning("The results are incomplete. The same command plays the episodes that were left out.")
         raise typer.Exit(1)
-    journal_beside(out).unlink(missing_ok=True)
+    get_journal_path(out).unlink(missing_ok=True)

@@ -22,17 +22,17 @@ def grade(
     from reconstruct.runtime.progress import report_if_slow
     from simbridge.evaluation import grading
     from simbridge.scene import load_scene
-    from simbridge.tasks.catalog import task_class
+    from simbridge.tasks.catalog import resolve_task
 
     if target is not None and task is None:
         raise InputError("--target goes with a task. Give --task too.")
     opened = load_scene(scene, "cpu")
     kind, index = (
-        None if task is None else task_class(task),
+        None if task is None else resolve_task(task),
         None if target is None else opened.object_index(target),
     )
     with report_if_slow("Grading the scene"):
-        result = grading.grade(opened.folder, opened.manifest, kind, index)
+        result = grading.grade_scene(opened.folder, opened.manifest, kind, index)
     if as_json:
         print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
         return

@@ -11,7 +11,7 @@ import typer
 from simbridge.cli.scan_options import with_scan_options
 
 if TYPE_CHECKING:
-    from reconstruct.inspect import Summary
+    from reconstruct.inspect import ScanSummary
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +36,18 @@ def inspect(
     if picture is not None and sketch is None:
         logger.warning("No picture is written, since the camera's path is not known.")
     elif picture is not None and sketch is not None:
-        camera_path.write_picture(sketch, picture.expanduser())
+        camera_path.write_path_plot(sketch, picture.expanduser())
     if as_json:
         print(json.dumps(asdict(summary), indent=2))
         return
-    for label, text in _lines(summary).items():
+    for label, text in _describe_scan(summary).items():
         print(f"{label:<11}{text}")
     if sketch is not None:
         print("\nThe camera's path from above (S start, E end, + what it looked at):\n")
-        print("\n".join(f"{'':<11}{line}".rstrip() for line in camera_path.as_text(sketch)))
+        print("\n".join(f"{'':<11}{line}".rstrip() for line in camera_path.draw_as_text(sketch)))
 
 
-def _lines(summary: "Summary") -> dict[str, str]:
+def _describe_scan(summary: "ScanSummary") -> dict[str, str]:
     (near, far), mismatch, unseen = summary.depth_range_m, summary.depth_mismatch, summary.unseen_sides
     span = "" if summary.camera_travel_m is None else f"; the path spans {summary.camera_travel_m:.2f} m"
     sample = f" ({summary.checked_frames} were checked)" if summary.checked_frames < summary.frames else ""

@@ -12,9 +12,9 @@ from typing import Any
 import typer
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.garbage_collection import collect_seldom
+from reconstruct.runtime.garbage_collection import reduce_garbage_collection
 from reconstruct.runtime.progress import console, log_to_console
-from simbridge.batches.outcomes import FAILED, REFUSED
+from simbridge.batches.outcomes import EXIT_FAILED, EXIT_REFUSED
 from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
 from simbridge.cli.collect import collect
@@ -32,7 +32,7 @@ from simbridge.cli.run import run
 from simbridge.cli.train import train
 from simbridge.cli.view import view
 from simbridge.core.credentials import redact
-from simbridge.core.system_errors import explained
+from simbridge.core.system_errors import explain_system_error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(with_device_option(demo))
@@ -67,7 +67,7 @@ def _hide_flag_types(command: Any) -> None:
 
 
 def main() -> None:
-    collect_seldom()
+    reduce_garbage_collection()
     log_to_console()
     if isinstance(sys.stdout, TextIOWrapper):  # A file's name may hold what no encoding has.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -79,10 +79,10 @@ def main() -> None:
         command(prog_name="simbridge")
     except InputError as error:
         console.print(f"error: {redact(str(error))}")
-        sys.exit(REFUSED)
+        sys.exit(EXIT_REFUSED)
     except Exception as error:
-        if (advice := explained(error)) is None:
+        if (advice := explain_system_error(error)) is None:
             console.print(redact(traceback.format_exc()), end="")
         else:
             console.print(f"error: {redact(advice)}")
-        sys.exit(FAILED)
+        sys.exit(EXIT_FAILED)

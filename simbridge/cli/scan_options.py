@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 # For each keyword of `read_scan`: what its flag takes, and its help.
-FLAGS = {
+SCAN_FLAGS = {
     "intrinsics": ("FILE|FX,FY,CX,CY", "The camera, in pixels."),
     "depth_intrinsics": ("FILE|FX,FY,CX,CY", "The depth camera, if it has another view than the colour's."),
     "depth_unit": ("UNIT", "One step of depth: m, cm, mm, or metres such as 0.0002."),
@@ -23,7 +23,7 @@ FLAGS = {
     "sensor": ("NAME", "In a BOP scene with several sensors."),
     "pairs": ("content|stated", "stated pairs photos, depth and poses by their names or times alone."),
 }
-PANEL = "Reading the scan (only where its files do not say)"
+SCAN_PANEL_TITLE = "Reading the scan (only where its files do not say)"
 
 
 def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -36,10 +36,12 @@ def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             annotation=Annotated[
                 str | None,
-                typer.Option(f"--{name.replace('_', '-')}", metavar=takes, help=text, rich_help_panel=PANEL),
+                typer.Option(
+                    f"--{name.replace('_', '-')}", metavar=takes, help=text, rich_help_panel=SCAN_PANEL_TITLE
+                ),
             ],
         )
-        for name, (takes, text) in FLAGS.items()
+        for name, (takes, text) in SCAN_FLAGS.items()
     ]
     command.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *flags)}

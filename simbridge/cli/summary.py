@@ -4,22 +4,22 @@ from pathlib import Path
 
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.masses import describe_mass
-from simbridge.evaluation.grading import grade
+from simbridge.evaluation.grading import grade_scene
 from simbridge.reports.scene_report import REPORT_NAME
 
-OBJECTS_LISTED = 12
-FIXES_LISTED = 3
+MAX_LISTED_OBJECTS = 12
+MAX_LISTED_FIXES = 3
 
 
-def summary(folder: Path, manifest: Manifest) -> str:
+def summarize_scene(folder: Path, manifest: Manifest) -> str:
     quality, objects = manifest.quality, manifest.objects
     listed = [
         f"{entry.name}: {' x '.join(f'{100 * side:.1f}' for side in entry.size)} cm, "
         f"{describe_mass(entry.mass)}"
-        for entry in objects[:OBJECTS_LISTED]
+        for entry in objects[:MAX_LISTED_OBJECTS]
     ]
-    if len(objects) > OBJECTS_LISTED:
-        listed.append(f"and {len(objects) - OBJECTS_LISTED} more")
+    if len(objects) > MAX_LISTED_OBJECTS:
+        listed.append(f"and {len(objects) - MAX_LISTED_OBJECTS} more")
     figures = []
     if quality.psnr_db is not None:
         figures.append(f"PSNR {quality.psnr_db:.1f} dB")
@@ -31,14 +31,14 @@ def summary(folder: Path, manifest: Manifest) -> str:
     if manifest.built_from.splats is not None:
         fate = "which the splats' own training may have used"
     frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
-    result = grade(folder, manifest)
+    result = grade_scene(folder, manifest)
     fixes = [check.fix for check in result.list_worst_first() if check.fix and check.topic != "build"]
     sections = {
         "Scene": [str(folder)],
         "Objects": listed or ["none"],
         "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
         "Fixed": [entry.name for entry in manifest.fixtures],
-        "Grade": [f"{result.level}; `simbridge grade` lists every check", *fixes[:FIXES_LISTED]],
+        "Grade": [f"{result.level}; `simbridge grade` lists every check", *fixes[:MAX_LISTED_FIXES]],
         "Report": [str(folder / REPORT_NAME)],
     }
     return "\n".join(

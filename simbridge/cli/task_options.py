@@ -49,7 +49,7 @@ ControlRate = Annotated[float | None, typer.Option(metavar="HZ", help="Actions a
 Workers = Annotated[
     int | None, typer.Option(metavar="N", help="Processes that run episodes. By default one for each core.")
 ]
-Players = Annotated[
+EvalWorkers = Annotated[
     int | None,
     typer.Option(
         "--workers",

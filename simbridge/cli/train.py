@@ -85,13 +85,13 @@ def train(
     from simbridge.rollout.scene_snapshot import SceneSnapshot
     from simbridge.scene import load_scene
     from simbridge.training import run
-    from simbridge.training.plan import Plan
+    from simbridge.training.plan import TrainingConfig
 
     if bad := [pair for pair in rename or [] if not all(pair.partition("="))]:
         raise InputError(
             f"--rename is {bad[0]!r}. Give THEIRS=OURS: the data's key, and the one that it stands for."
         )
-    plan = Plan(
+    plan = TrainingConfig(
         method=method,
         observations=tuple(observation or ()),
         action_space=action_space,

@@ -23,10 +23,10 @@ def view(
     ] = 8080,
 ) -> None:
     """Show a scene in the browser, with live physics or a stored episode."""
-    from simbridge.viewer.page import serve
+    from simbridge.viewer.page import serve_viewer
 
     with suppress(KeyboardInterrupt):
-        serve(
+        serve_viewer(
             scene,
             replay and replay.expanduser(),
             host,

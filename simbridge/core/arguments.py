@@ -9,7 +9,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import are_rigid
 
-OR_A_STACK = ", or one for each view."
+BATCH_ADVICE = ", or one for each view."
 MAX_EPISODES = 1_000_000  # In one command, which holds them all in memory.
 MAX_WORKERS = 1024
 MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
@@ -17,7 +17,7 @@ MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
 ImageSize = int | tuple[int, int]  # The longer side, or the width and the height, in pixels.
 
 
-def whole_number(name: str, value: Any, at_least: int, at_most: int | None = None) -> int:
+def check_integer(name: str, value: Any, at_least: int, at_most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
         raise InputError(f"{name} is {value!r}. Give a whole number, {at_least} or more.")
     if at_most is not None and int(value) > at_most:
@@ -25,12 +25,12 @@ def whole_number(name: str, value: Any, at_least: int, at_most: int | None = Non
     return int(value)
 
 
-def episode_count(name: str, value: Any, at_least: int = 1) -> int:
+def check_episode_count(name: str, value: Any, at_least: int = 1) -> int:
     """Validate a number of episodes against `MAX_EPISODES`."""
-    return whole_number(name, value, at_least, MAX_EPISODES)
+    return check_integer(name, value, at_least, MAX_EPISODES)
 
 
-def finite_array(name: str, value: Any) -> np.ndarray:
+def check_finite_array(name: str, value: Any) -> np.ndarray:
     """`value` as float64. It may be a list, an array, or a tensor on any device."""
     if hasattr(value, "detach"):
         value = value.detach().cpu().double()
@@ -45,30 +45,30 @@ def finite_array(name: str, value: Any) -> np.ndarray:
     return array.astype(float)
 
 
-def rigid_transform(name: str, value: Any, batched: bool = False) -> np.ndarray:
+def check_rigid_transform(name: str, value: Any, batched: bool = False) -> np.ndarray:
     """A 4x4 matrix. If `batched`, it may also be a stack of them."""
-    matrices = finite_array(name, value)
-    advice = "Give a 4x4 rotation and translation, ending in 0, 0, 0, 1" + (OR_A_STACK if batched else ".")
+    matrices = check_finite_array(name, value)
+    advice = "Give a 4x4 rotation and translation, ending in 0, 0, 0, 1" + (BATCH_ADVICE if batched else ".")
     if not _has_shape(matrices, (4, 4), batched):
         raise InputError(f"{name} has shape {matrices.shape}. {advice}")
     if not (good := are_rigid(matrices)).all():
-        raise InputError(f"{_first_bad(name, good)} has scale, shear or a mirror. {advice}")
+        raise InputError(f"{_name_first_invalid(name, good)} has scale, shear or a mirror. {advice}")
     return matrices
 
 
-def pinhole_matrix(name: str, value: Any, batched: bool = False) -> np.ndarray:
+def check_intrinsics_matrix(name: str, value: Any, batched: bool = False) -> np.ndarray:
     """A 3x3 matrix. If `batched`, it may also be a stack of them."""
-    matrices = finite_array(name, value)
+    matrices = check_finite_array(name, value)
     if _has_shape(matrices, (3, 3), batched):
         rows = matrices.reshape(*matrices.shape[:-2], 9)
         good = (rows[..., [0, 4]] > 0).all(axis=-1)
         good &= np.isclose(rows[..., [1, 3, 6, 7, 8]], [0, 0, 0, 0, 1], atol=1e-6).all(axis=-1)
         if good.all():
             return matrices
-        name, matrices = _first_bad(name, good), matrices[~good][0]
+        name, matrices = _name_first_invalid(name, good), matrices[~good][0]
     raise InputError(
         f"{name} is {matrices.tolist()!r:.90}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0"
-        + (OR_A_STACK if batched else ".")
+        + (BATCH_ADVICE if batched else ".")
     )
 
 
@@ -76,7 +76,7 @@ def _has_shape(matrices: np.ndarray, shape: tuple[int, int], batched: bool) -> b
     return matrices.shape == shape or (batched and matrices.shape[1:] == shape and len(matrices) > 0)
 
 
-def _first_bad(name: str, good: np.ndarray | np.bool_) -> str:
+def _name_first_invalid(name: str, good: np.ndarray | np.bool_) -> str:
     return f"{name}[{good.argmin()}]" if good.ndim else name
 
 
@@ -86,14 +86,14 @@ def check_image_size(size: object, name: str = "image_size", min_side: int = MIN
         sides = [int(side) for side in size.split("x")]
         size = sides if len(sides) == 2 else sides[0]
     if isinstance(size, tuple | list) and len(size) == 2:
-        width = whole_number(f"The width in {name}", size[0], min_side, MAX_IMAGE_SIDE_PX)
-        height = whole_number(f"The height in {name}", size[1], min_side, MAX_IMAGE_SIDE_PX)
+        width = check_integer(f"The width in {name}", size[0], min_side, MAX_IMAGE_SIDE_PX)
+        height = check_integer(f"The height in {name}", size[1], min_side, MAX_IMAGE_SIDE_PX)
         return width, height
     if isinstance(size, tuple | list | str):
         raise InputError(
             f"{name} is {size!r:.60}. Give the longer side, or a width and a height such as 320x180."
         )
-    return whole_number(name, size, min_side, MAX_IMAGE_SIDE_PX)
+    return check_integer(name, size, min_side, MAX_IMAGE_SIDE_PX)
 
 
 def image_size_as_json(size: ImageSize | None) -> int | list[int] | None:

@@ -2,15 +2,15 @@
 
 from scipy.special import betaincinv
 
-CONFIDENCE = 0.95
-TAIL = (1 - CONFIDENCE) / 2
+CONFIDENCE_LEVEL = 0.95
+TAIL_PROBABILITY = (1 - CONFIDENCE_LEVEL) / 2
 
 Interval = tuple[float, float]
 
 
-def exact_interval(successes: float, trials: float) -> Interval:
+def clopper_pearson_interval(successes: float, trials: float) -> Interval:
     """Clopper and Pearson's, which holds the true rate at least as often as it says, whatever that is."""
     failures = trials - successes
-    low = betaincinv(successes, failures + 1, TAIL) if successes > 0 else 0.0
-    high = betaincinv(successes + 1, failures, 1 - TAIL) if failures > 0 else 1.0
+    low = betaincinv(successes, failures + 1, TAIL_PROBABILITY) if successes > 0 else 0.0
+    high = betaincinv(successes + 1, failures, 1 - TAIL_PROBABILITY) if failures > 0 else 1.0
     return float(low), float(high)

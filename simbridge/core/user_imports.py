@@ -10,25 +10,27 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 
 
-def find_named(kind: str, given: str, could_be: Callable[[Any], bool]) -> Any:
+def import_user_object(kind: str, given: str, could_be: Callable[[Any], bool]) -> Any:
     """A `kind` ("policy", "task") of thing. If the name is wrong, those that `could_be` one are listed."""
     module_name, _, attribute = given.rpartition(":")
-    module = import_named(kind, module_name, given)
+    module = import_user_module(kind, module_name, given)
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
-        own = (key for key, value in vars(module).items() if could_be(value) and not _imported(value, module))
-        raise unknown_name(kind, given, [f"{module_name}:{key}" for key in own]) from None
+        own = (
+            key for key, value in vars(module).items() if could_be(value) and not _is_imported(value, module)
+        )
+        raise unknown_name_error(kind, given, [f"{module_name}:{key}" for key in own]) from None
 
 
-def _imported(value: object, module: ModuleType) -> bool:
+def _is_imported(value: object, module: ModuleType) -> bool:
     return hasattr(value, "__name__") and getattr(value, "__module__", None) != module.__name__
 
 
-def import_named(kind: str, name: str, given: str) -> ModuleType:
+def import_user_module(kind: str, name: str, given: str) -> ModuleType:
     """An installed module, one in the current folder, or a `.py` file."""
     folder = Path.cwd()
     file = Path(name).expanduser().resolve() if name.endswith(".py") else None
@@ -53,13 +55,13 @@ def import_named(kind: str, name: str, given: str) -> ModuleType:
             raise
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise missing from error
-        raise InputError(f"The {kind} {given!r} cannot be imported. {summary_of(error)}") from error
+        raise InputError(f"The {kind} {given!r} cannot be imported. {summarize_exception(error)}") from error
     if file is not None and Path(getattr(module, "__file__", None) or "").resolve() != file:
         raise InputError(f"The {kind} {given!r} is hidden by another module called {name!r}. Rename {file}.")
     return module
 
 
-def summary_of(error: BaseException) -> str:
+def summarize_exception(error: BaseException) -> str:
     last = traceback.extract_tb(error.__traceback__)[-1]
     place = "" if isinstance(error, SyntaxError) else f" ({last.filename}, line {last.lineno})"
     return f"{type(error).__name__}: {error}{place}"

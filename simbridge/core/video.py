@@ -13,7 +13,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from reconstruct.runtime.native_output import silenced
+from reconstruct.runtime.native_output import silence_native_output
 
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.
 
@@ -21,7 +21,7 @@ MAX_QUEUED_FRAMES = 64
 FRAME_RATE_TOLERANCE_HZ = 0.001
 
 
-def stored_frame_rate(fps: float) -> Fraction:
+def round_frame_rate(fps: float) -> Fraction:
     """Return the rate that a video written at `fps` has. OpenCV keeps the fewest decimals that come close."""
     rates = (Fraction(int(fps * scale + 0.5), scale) for scale in (1, 10, 100, 1000))
     return next(rate for rate in rates if abs(float(rate) - fps) <= FRAME_RATE_TOLERANCE_HZ)
@@ -34,7 +34,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray] | Iterable[bytes], fps:
         path: A `.webm` file for RGB frames, or an `.mp4` file for JPEG frames.
         frames: At least one frame. (H, W, 3) uint8 RGB arrays with even sides are encoded as VP8, which
             browsers play. JPEG files of any size are stored unchanged, as Motion JPEG.
-        fps: Frames per second. See `stored_frame_rate`.
+        fps: Frames per second. See `round_frame_rate`.
 
     Raises:
         OSError: The file could not be written whole.
@@ -47,7 +47,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray] | Iterable[bytes], fps:
     options = [cv2.VIDEOWRITER_PROP_RAW_VIDEO, int(is_jpeg)]
     name: Any = os.fsencode(path.absolute())  # As text, a name that is not UTF-8 crashes OpenCV.
     path.write_bytes(b"")  # OpenCV would not say why it cannot create the file.
-    with silenced():  # FFmpeg complains of the codec's tag, and then picks the right one.
+    with silence_native_output():  # FFmpeg complains of the codec's tag, and then picks the right one.
         writer = cv2.VideoWriter(
             name, cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*codec), fps, image.shape[1::-1], options
         )
@@ -86,6 +86,6 @@ def _write_frames(writer: cv2.VideoWriter, frames: Iterable[np.ndarray | bytes])
 
 def _count_frames(name: Any) -> int:
     """Count the frames in a video file without decoding them."""
-    with silenced():
+    with silence_native_output():
         packets = cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
     return sum(iter(packets.grab, False))

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.rates import Key, Rate, pool_results
-from simbridge.correlation.setups import SETUP_FIELDS, Setup
+from simbridge.correlation.rates import Rate, RateKey, pool_results
+from simbridge.correlation.setups import SETUP_FIELDS, TrialSetup
 from simbridge.tables.result_columns import OTHER_SIDE
-from simbridge.tables.rows import some
+from simbridge.tables.rows import join_first
 
-ADVICE = (
+SETUP_ADVICE = (
     "Evaluate the policies on what the real trials used. If only a name differs, correct it in the table."
 )
 
 
-def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[Key, Rate]:
+def keep_shared_setups(rates: Mapping[RateKey, Rate], warnings: list[str]) -> dict[RateKey, Rate]:
     """Leave out results on a scene, target, destination or task version that the other side lacks.
 
     A policy with one side only is held to the setups that the others share, since it is judged by them.
@@ -23,8 +23,8 @@ def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[K
         InputError: No policy is left with both results.
     """
     setups = {key: rate.list_setups() for key, rate in rates.items()}
-    wanted: dict[Key, set[Setup]] = {}
-    shared_in_task: dict[tuple[str, str], set[Setup]] = defaultdict(set)
+    wanted: dict[RateKey, set[TrialSetup]] = {}
+    shared_in_task: dict[tuple[str, str], set[TrialSetup]] = defaultdict(set)
     conflicts: dict[str, list[str]] = defaultdict(list)
     fields: Sequence[str] = SETUP_FIELDS
     if names := _find_two_names_of_one_scene(setups):
@@ -39,17 +39,17 @@ def keep_shared_setups(rates: Mapping[Key, Rate], warnings: list[str]) -> dict[K
             wanted[sim], wanted[real] = set(), set()
         for key in (sim, real):
             shared_in_task[key.domain, key.task] |= wanted[key]
-    sentences = [f"{some(names)}, since {conflict}" for conflict, names in conflicts.items()]
+    sentences = [f"{join_first(names)}, since {conflict}" for conflict, names in conflicts.items()]
     if not any(wanted.values()):
-        raise InputError(f"The two sides cannot be compared for {some(sentences, 3)}. {ADVICE}")
-    warnings += [f"Left out of the figures: {sentence}. {ADVICE}" for sentence in sentences]
+        raise InputError(f"The two sides cannot be compared for {join_first(sentences, 3)}. {SETUP_ADVICE}")
+    warnings += [f"Left out of the figures: {sentence}. {SETUP_ADVICE}" for sentence in sentences]
     for key in rates.keys() - wanted.keys():
         others = shared_in_task[key.domain, key.task]
         wanted[key] = _find_compatible(setups[key], others, SETUP_FIELDS) or setups[key]
     return _keep_wanted(rates, wanted, warnings)
 
 
-def _find_two_names_of_one_scene(setups: Mapping[Key, set[Setup]]) -> str | None:
+def _find_two_names_of_one_scene(setups: Mapping[RateKey, set[TrialSetup]]) -> str | None:
     """Where all results of each side name one scene, a folder's name may stand against a room's.
 
     A sheet that `eval` wrote has the name of its own scene's folder, so that name must match.
@@ -66,8 +66,8 @@ def _find_two_names_of_one_scene(setups: Mapping[Key, set[Setup]]) -> str | None
 
 
 def _keep_wanted(
-    rates: Mapping[Key, Rate], wanted: Mapping[Key, set[Setup]], warnings: list[str]
-) -> dict[Key, Rate]:
+    rates: Mapping[RateKey, Rate], wanted: Mapping[RateKey, set[TrialSetup]], warnings: list[str]
+) -> dict[RateKey, Rate]:
     kept, left_out = {}, defaultdict(list)
     for key, rate in rates.items():
         if not wanted[key]:
@@ -80,19 +80,21 @@ def _keep_wanted(
             left_out[key.domain, key.task, _describe_others(others, wanted[key])].append(repr(key.policy))
     warnings += [
         f"Only what both sides have is compared. Left out of {task!r}: the {side} trials {which}, "
-        f"of {some(policies)}."
+        f"of {join_first(policies)}."
         for (side, task, which), policies in left_out.items()
     ]
     return kept
 
 
 def _find_compatible(
-    setups: Collection[Setup], others: Collection[Setup], fields: Sequence[str]
-) -> set[Setup]:
+    setups: Collection[TrialSetup], others: Collection[TrialSetup], fields: Sequence[str]
+) -> set[TrialSetup]:
     return {setup for setup in setups if any(not setup.find_conflicts(other, fields) for other in others)}
 
 
-def _describe_conflict(sim: Collection[Setup], real: Collection[Setup], fields: Sequence[str]) -> str | None:
+def _describe_conflict(
+    sim: Collection[TrialSetup], real: Collection[TrialSetup], fields: Sequence[str]
+) -> str | None:
     """Why a policy's two sides cannot be compared, or None if they can."""
     shared = _find_compatible(sim, real, fields), _find_compatible(real, sim, fields)
     if not shared[0]:
@@ -108,12 +110,12 @@ def _describe_conflict(sim: Collection[Setup], real: Collection[Setup], fields: 
     return None
 
 
-def _describe_field(sim: Collection[Setup], real: Collection[Setup], field: str) -> str:
+def _describe_field(sim: Collection[TrialSetup], real: Collection[TrialSetup], field: str) -> str:
     simulated, measured = _quote_names(sim, field), _quote_names(real, field)
     return f"the {field} is {simulated} in simulation and {measured} in the real trials"
 
 
-def _describe_others(others: Collection[Setup], kept: Collection[Setup]) -> str:
+def _describe_others(others: Collection[TrialSetup], kept: Collection[TrialSetup]) -> str:
     differing = (
         field for field in SETUP_FIELDS if _collect_names(others, field) - _collect_names(kept, field)
     )
@@ -121,9 +123,9 @@ def _describe_others(others: Collection[Setup], kept: Collection[Setup]) -> str:
     return f"{'in' if field == 'scene' else f'with the {field}'} {_quote_names(others, field)}"
 
 
-def _collect_names(setups: Collection[Setup], field: str) -> set[str]:
+def _collect_names(setups: Collection[TrialSetup], field: str) -> set[str]:
     return {name for setup in setups for name in setup.list_names(field)}
 
 
-def _quote_names(setups: Collection[Setup], field: str) -> str:
+def _quote_names(setups: Collection[TrialSetup], field: str) -> str:
     return ", ".join(map(repr, sorted({name for setup in setups for name in getattr(setup, field)})))

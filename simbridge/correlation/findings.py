@@ -6,20 +6,20 @@ from typing import Any
 
 from simbridge.core.proportions import Interval
 from simbridge.correlation.agreement import Agreement
-from simbridge.correlation.metrics import FIGURES
-from simbridge.correlation.paired import Powered
-from simbridge.correlation.planning import Plan
-from simbridge.correlation.prediction import LeftOut, Prediction
+from simbridge.correlation.metrics import METRICS
+from simbridge.correlation.paired import PpiEstimate
+from simbridge.correlation.planning import TrialPlan
+from simbridge.correlation.prediction import CrossValidation, Prediction
 from simbridge.correlation.rates import Measure
 
 FORMAT_VERSION = 1
 
-PRINTED = {"pearson": "pearson", "spearman": "spearman", "kendall": "kendall", "mmrv": "mmrv"}
-PRINTED |= {"pairwise_agreement": "in order", "bias": "bias", "regret": "regret"}
+METRIC_HEADINGS = {"pearson": "pearson", "spearman": "spearman", "kendall": "kendall", "mmrv": "mmrv"}
+METRIC_HEADINGS |= {"pairwise_agreement": "in order", "bias": "bias", "regret": "regret"}
 
 
 @dataclass(frozen=True)
-class Pair:
+class PairedRates:
     """One policy's success rates on one task. Counts and intervals are None where a table gave no count."""
 
     task: str
@@ -39,12 +39,12 @@ class Correlation:
     tasks: dict[str, Agreement]
     mean_over_tasks: Agreement
     pooled: Agreement
-    pairs: list[Pair]
+    pairs: list[PairedRates]
     warnings: list[str]
     predictions: list[Prediction]
-    leave_one_out: dict[str, LeftOut | None]
-    prediction_powered: list[Powered]
-    next_trials: dict[str, Plan | None]
+    leave_one_out: dict[str, CrossValidation | None]
+    prediction_powered: list[PpiEstimate]
+    next_trials: dict[str, TrialPlan | None]
     limits: list[str]  # What these tables cannot tell.
     measure: Measure = "success"  # What the rates are of. With "progress", each is a mean progress score.
 
@@ -69,18 +69,18 @@ class Correlation:
         def line(label: str, count: object, cells: list[str]) -> str:
             return f"{label:<{width}}{count:>4}" + "".join(f"{cell:>13}" for cell in cells)
 
-        lines = [line("task", "n", list(PRINTED.values()))]
+        lines = [line("task", "n", list(METRIC_HEADINGS.values()))]
         for name, group in self.groups():
             values = ["-" if value is None else f"{value:.3f}" for value in group.metrics.values()]
             note = "; ".join(group.notes())
             lines.append(line(name, group.count, values) + (f"  ({note})" if note else ""))
             if group.intervals:
-                ends = [group.intervals.get(key) for key in FIGURES]
+                ends = [group.intervals.get(key) for key in METRICS]
                 lines.append(
                     line("  95% interval", "", ["{:.2f}..{:.2f}".format(*e) if e else "-" for e in ends])
                 )
             if group.ceiling:
-                medians = [f"{c.median:z.2f}" if (c := group.ceiling.get(key)) else "-" for key in FIGURES]
+                medians = [f"{c.median:z.2f}" if (c := group.ceiling.get(key)) else "-" for key in METRICS]
                 lines.append(line("  noise ceiling", "", medians))
         notes = [*self._estimates(), *self.advice(), *self.limits]
         return "\n".join(lines + [""] * bool(notes) + notes)

@@ -12,26 +12,26 @@ from simbridge.correlation.totals import is_total_label
 from simbridge.tables.result_columns import (
     ALIASES,
     DOMAINS,
-    LAYOUT,
     NAMING_COLUMNS,
     PROGRESS_COLUMNS,
-    REMARKS,
+    REMARK_COLUMN,
     RESULT_COLUMNS,
-    canonical_name,
+    RESULTS_LAYOUT,
     is_measure,
+    resolve_alias,
     split_domain,
 )
-from simbridge.tables.rows import BLANKS, OUTCOMES, Row, column_name, some
+from simbridge.tables.rows import BLANK_WORDS, OUTCOMES, Row, join_first, to_column_name
 
 # The column of a result whose heading does not say whether it is an outcome, a count or a rate.
 BARE_VALUE = "value"
 UNNAMED_TASK = "task"
 NUMBER_COLUMNS = (*RESULT_COLUMNS, *PROGRESS_COLUMNS, "trials", "failures", BARE_VALUE)
 # In a table with a column for each policy or task, these are neither.
-NOT_RESULTS = re.compile(
+NON_RESULT_COLUMN = re.compile(
     r"rank|id|no\.?|index|unnamed_[0-9]+|date|day|time|year|operator|(.*_)?(std|sd|sem|ci)"
 )
-SAYS_PROGRESS = re.compile(r"(?<!in[ _-])progress", re.IGNORECASE)
+PROGRESS_WORD = re.compile(r"(?<!in[ _-])progress", re.IGNORECASE)
 MEASURE_SUFFIX = re.compile(
     r"(.+?)[\s_(\[:/-]+(success(?:es|[ _]rate)?|sr|progress|trials|failures|n|(?=%))[\s_(\[]*(%?)[)\]]?", re.I
 )
@@ -46,7 +46,7 @@ COUNT_SUFFIX = re.compile(
 )
 
 # For the names that a group of columns stands for, such as (("domain", "sim"),): its columns, by our names.
-Series = dict[tuple[tuple[str, str], ...], dict[str, str]]
+ColumnGroups = dict[tuple[tuple[str, str], ...], dict[str, str]]
 
 
 def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
@@ -65,7 +65,7 @@ def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
     marked = [_apply_metric(row, file) if BARE_VALUE in row.cells else row for row in long_rows]
     results = [row for row in marked if row is not None]
     if long_rows and not results:
-        metrics = some(list(dict.fromkeys(repr(_read_metric(row)) for row in long_rows)))
+        metrics = join_first(list(dict.fromkeys(repr(_read_metric(row)) for row in long_rows)))
         raise InputError(f"{file} has the metrics {metrics}. It needs a success rate or progress.")
     return results
 
@@ -85,7 +85,7 @@ def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], wa
             for row in lacking:
                 row.cells[column] = names[row.sheet]
             if names and known:
-                taken = some([repr(name) for name in dict.fromkeys(names.values())])
+                taken = join_first([repr(name) for name in dict.fromkeys(names.values())])
                 warnings.append(f"{file} has no {column} column, so its results are taken for {taken}.")
 
 
@@ -100,7 +100,7 @@ def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str
         return dict.fromkeys(sheets, known[stem.casefold()])
     if len(known) == 1 or (column == "task" and not known):
         return dict.fromkeys(sheets, next(iter(known.values()), UNNAMED_TASK))
-    others = f" The other results are for {some(list(map(repr, known.values())))}." if known else ""
+    others = f" The other results are for {join_first(list(map(repr, known.values())))}." if known else ""
     raise InputError(
         f"{_describe_columns(rows[0])}, and none names the {column}.{others} Add a {column} column."
     )
@@ -114,15 +114,15 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
     _fill_group_labels(rows, renamed)
     has_counts = {"trials", "failures"} <= {*renamed.values()}
     has_metrics = BARE_VALUE in renamed and any(map(_read_metric, rows))
-    series: Series = {}
+    series: ColumnGroups = {}
     if not has_counts and not has_metrics and not any(map(is_measure, renamed.values())):
         series = (
             _find_side_by_side(first, renamed)
             or _find_trial_columns(rows, renamed)
-            or _find_wide(rows, renamed)
+            or _find_wide_columns(rows, renamed)
         )
         if not series:
-            raise InputError(f"{_describe_columns(first)}. It needs {LAYOUT.required_columns}.")
+            raise InputError(f"{_describe_columns(first)}. It needs {RESULTS_LAYOUT.required_columns}.")
     taken = {column for fields in series.values() for column in fields.values()}
     unread = taken if has_metrics else {*taken, BARE_VALUE}
     shared = {name: column for column, name in renamed.items() if column not in unread}
@@ -133,14 +133,14 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
     ):
         del shared["trials"]  # Beside a column for each policy, task or trial, it is their sum.
     if not series:
-        yield from (_apply_counts(_select(row, shared, {}), shared, suffixes) for row in rows)
+        yield from (_apply_counts(_select_columns(row, shared, {}), shared, suffixes) for row in rows)
         return
     listed = shared.get("task") or shared["policy"]
     counts = next(
         (
             row
             for row in rows
-            if canonical_name(column_name(row[listed])) == "trials" and not is_total_label(row[listed])
+            if resolve_alias(to_column_name(row[listed])) == "trials" and not is_total_label(row[listed])
         ),
         None,
     )
@@ -148,7 +148,7 @@ def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
         if row is counts:
             continue
         for names, fields in series.items():
-            own = _apply_counts(_select(row, shared | fields, dict(names)), fields, suffixes)
+            own = _apply_counts(_select_columns(row, shared | fields, dict(names)), fields, suffixes)
             column = next(iter(fields.values()))
             if counts is not None:
                 own.cells["trials"] = counts[column]
@@ -160,7 +160,7 @@ def _strip_count_suffixes(rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str,
     """Return the rows with "(n=20)" and its like taken off their headings, and those suffixes by column."""
     old = rows[0].headings
     matches = {column: match for column in old if (match := COUNT_SUFFIX.fullmatch(old[column]))}
-    names = {column: column_name(matches[column][1]) if column in matches else column for column in old}
+    names = {column: to_column_name(matches[column][1]) if column in matches else column for column in old}
     if not matches or len(set(names.values())) < len(names):
         return rows, {}
     headings = {names[column]: matches[column][1] if column in matches else old[column] for column in old}
@@ -210,18 +210,18 @@ def _read_metric(row: Row) -> str:
 def _apply_metric(row: Row, file: str) -> Row | None:
     """Mark a bare value as progress where a label says so. Return None if it is of another metric."""
     metric = _read_metric(row)
-    name = canonical_name(column_name(metric))
-    if name not in PROGRESS_COLUMNS and not SAYS_PROGRESS.search(metric or f"{Path(file).name} {row.sheet}"):
+    name = resolve_alias(to_column_name(metric))
+    if name not in PROGRESS_COLUMNS and not PROGRESS_WORD.search(metric or f"{Path(file).name} {row.sheet}"):
         return row if not metric or is_measure(name) else None
     row.cells["progress"] = row.cells.pop(BARE_VALUE)
     return replace(row, percentages=("progress",)) if BARE_VALUE in row.percentages else row
 
 
-def _select(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:
+def _select_columns(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:
     """A row with the given columns under our names for them. The ways to write "no result" become empty."""
     cells = {name: row[column] for name, column in columns.items()}
     for name in NUMBER_COLUMNS:
-        if name in cells and cells[name].lower() in BLANKS:
+        if name in cells and cells[name].lower() in BLANK_WORDS:
             cells[name] = ""
     percentages = tuple(name for name, column in columns.items() if column in row.percentages)
     return Row(row.place, cells | dict(names), row.sheet, row.separator, percentages, row.headings)
@@ -232,7 +232,7 @@ def _choose_names(row: Row, columns: Sequence[str]) -> dict[str, str]:
     renamed = {column: column for column in columns}
     has_result = any(column in RESULT_COLUMNS for column in columns)
     for name, aliases in ALIASES.items():
-        found = [column for column in columns if canonical_name(column) == name]
+        found = [column for column in columns if resolve_alias(column) == name]
         if not found or name in columns or (has_result and name in RESULT_COLUMNS):
             continue
         if name in ("policy", "task") and len(found) > 1:
@@ -243,20 +243,20 @@ def _choose_names(row: Row, columns: Sequence[str]) -> dict[str, str]:
     return renamed
 
 
-def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> Series:
+def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> ColumnGroups:
     """Columns such as `sim` and `real`, or `sim_successes` and `real_successes`."""
-    series: Series = defaultdict(dict)
+    series: ColumnGroups = defaultdict(dict)
     for column in renamed if "domain" not in renamed else ():
         domain, rest = split_domain(row.headings[column])
         name = {"": BARE_VALUE, "%": "success_rate_%"}.get(
-            column_name(rest), canonical_name(column_name(rest))
+            to_column_name(rest), resolve_alias(to_column_name(rest))
         )
         if domain and name in NUMBER_COLUMNS:
             _add_column(series, (("domain", domain),), name, column, row)
-    return _with_results(series)
+    return _keep_result_groups(series)
 
 
-def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
+def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
     """A column for each trial. Bare numbers count only if they cannot be the names of policies or tasks."""
     is_named = {"policy", "task"} <= {*renamed.values()}
     numbers = {
@@ -266,13 +266,13 @@ def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Seri
     }
     if not any(row[column].lower() in OUTCOMES for row in rows for column in numbers):
         return {}
-    series: Series = defaultdict(dict)
+    series: ColumnGroups = defaultdict(dict)
     for column, number in numbers.items():
         _add_column(series, (("trial", number),), "success", column, rows[0])
     return series
 
 
-def _find_wide(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
+def _find_wide_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
     """A column for each policy, or for each task. Its heading may also name a domain or a measure."""
     first = rows[0]
     missing = [name for name in ("policy", "task") if name not in renamed.values()]
@@ -283,8 +283,8 @@ def _find_wide(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
         for column, name in renamed.items()
         if column
         and name not in (*NAMING_COLUMNS, "trials", "instruction")
-        and not NOT_RESULTS.fullmatch(column)
-        if not REMARKS.search(column) or column.endswith("_failures")
+        and not NON_RESULT_COLUMN.fullmatch(column)
+        if not REMARK_COLUMN.search(column) or column.endswith("_failures")
         if any(_looks_like_result(row[column]) for row in rows)
     }
     sides = {column: split_domain(heading) for column, heading in headings.items()}
@@ -293,26 +293,28 @@ def _find_wide(rows: Sequence[Row], renamed: Mapping[str, str]) -> Series:
     has_domains = "domain" not in renamed and any(rest.lower() != "only" for rest in rests[0] & rests[1])
     parts = {column: sides[column] if has_domains else ("", heading) for column, heading in headings.items()}
     stems = [match[1] if (match := MEASURE_SUFFIX.fullmatch(rest)) else rest for _, rest in parts.values()]
-    series: Series = defaultdict(dict)
+    series: ColumnGroups = defaultdict(dict)
     for column, (domain, rest) in parts.items():
         label, name = rest, BARE_VALUE
         if match := MEASURE_SUFFIX.fullmatch(rest):
-            measure = canonical_name(column_name(f"{match[2] or 'success'} {match[3]}"))
+            measure = resolve_alias(to_column_name(f"{match[2] or 'success'} {match[3]}"))
             if is_measure(measure) or stems.count(match[1]) > 1:
                 label, name = match[1], measure
         names = ((missing[0], label), ("domain", domain)) if domain else ((missing[0], label),)
         _add_column(series, names, name, column, first)
-    return _with_results(series)
+    return _keep_result_groups(series)
 
 
-def _add_column(series: Series, names: tuple[tuple[str, str], ...], name: str, column: str, row: Row) -> None:
+def _add_column(
+    series: ColumnGroups, names: tuple[tuple[str, str], ...], name: str, column: str, row: Row
+) -> None:
     if name in series[names]:
         both = f"{row.headings[series[names][name]]!r} and {row.headings[column]!r}"
         raise InputError(f"{_describe_columns(row)}, of which {both} hold the same. Keep one, or rename one.")
     series[names][name] = column
 
 
-def _with_results(series: Series) -> Series:
+def _keep_result_groups(series: ColumnGroups) -> ColumnGroups:
     return {
         names: fields
         for names, fields in series.items()

@@ -11,22 +11,30 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.correlation.comparable import keep_shared_setups
 from simbridge.correlation.layouts import fill_missing_names, to_long_rows
-from simbridge.correlation.rates import Key, Measure, Rate, has_result, joined, read_rates, read_value
+from simbridge.correlation.rates import (
+    Measure,
+    Rate,
+    RateKey,
+    has_result,
+    merge_rates,
+    read_rates,
+    read_value,
+)
 from simbridge.correlation.scales import resolve_scales
 from simbridge.correlation.totals import drop_totals, find_total_labels
-from simbridge.tables.result_columns import LAYOUT, OTHER_SIDE, domain_of
-from simbridge.tables.rows import Row, Table, read_rows, some
+from simbridge.tables.result_columns import OTHER_SIDE, RESULTS_LAYOUT, read_domain
+from simbridge.tables.rows import Row, Table, join_first, read_rows
 
 MAX_RESULTS = 10_000  # Of all tables together. A result is one policy on one task, on one side.
 MAX_TASKS = 500
 MAX_HINTED_NAMES = 200  # Finding the nearest name takes the square of their number.
 
-Listed = list[tuple[Key, Rate]]
+KeyedRates = list[tuple[RateKey, Rate]]
 
 
-def gather(
+def load_rates(
     tables: Sequence[tuple[Table, str | None]], warnings: list[str]
-) -> tuple[dict[Key, Rate], Measure]:
+) -> tuple[dict[RateKey, Rate], Measure]:
     """Read the tables, each with its side or None.
 
     Returns:
@@ -40,7 +48,7 @@ def gather(
     sides = [side for _, side in tables]
     labels = [_label_table(number, *each) for number, each in enumerate(tables, start=1)]
     read = [
-        read_rows(table, LAYOUT, label, warnings.append)
+        read_rows(table, RESULTS_LAYOUT, label, warnings.append)
         for (table, _), label in zip(tables, labels, strict=True)
     ]
     with report_if_slow("Matching the results"):
@@ -49,16 +57,16 @@ def gather(
         _check_limits(read, sides)
         headings = _describe_headings(read, labels)
         measure = _choose_measure(read, sides, headings)
-        listed: Listed = []
+        listed: KeyedRates = []
         for rows, side in zip(read, sides, strict=True):
             results = drop_totals(rows, partial(read_value, measure=measure), warnings)
             listed += read_rates(results, side, measure, warnings).items()
-        rates: dict[Key, Rate] = {}
-        for key, rate in _spelled_alike(_spelled_alike(listed, "task", warnings), "policy", warnings):
-            rates[key] = joined(key, rates[key], rate) if key in rates else rate
+        rates: dict[RateKey, Rate] = {}
+        for key, rate in _unify_spellings(_unify_spellings(listed, "task", warnings), "policy", warnings):
+            rates[key] = merge_rates(key, rates[key], rate) if key in rates else rate
         if not any(key._replace(domain=OTHER_SIDE[key.domain]) in rates for key in rates):
-            raise InputError(f"{_nothing_matches(rates)} {headings}")
-        warnings += _unmatched(rates)
+            raise InputError(f"{_describe_no_match(rates)} {headings}")
+        warnings += _describe_unmatched(rates)
         return keep_shared_setups(dict(sorted(rates.items())), warnings), measure
 
 
@@ -74,7 +82,7 @@ def _describe_headings(tables: Sequence[Sequence[Row]], labels: Sequence[str]) -
         for rows, label in zip(tables, labels, strict=True)
         if rows
     ]
-    return f"The columns: {some(found)}."
+    return f"The columns: {join_first(found)}."
 
 
 def _check_limits(tables: Sequence[Sequence[Row]], sides: Sequence[str | None]) -> None:
@@ -98,7 +106,7 @@ def _choose_measure(tables: Sequence[Sequence[Row]], sides: Sequence[str | None]
     for rows, side in zip(tables, sides, strict=True):
         totals = find_total_labels(rows)
         for index, row in enumerate(rows):
-            domain = side if index in totals else domain_of(row, side)
+            domain = side if index in totals else read_domain(row, side)
             for measure, found in domains.items():
                 if domain and domain not in found and side in (None, domain) and has_result(row, measure):
                     found.add(domain)
@@ -121,7 +129,7 @@ def _fold_name(name: str) -> str:
     return f"{float(name):.8e}" if is_scientific else name.casefold()
 
 
-def _spelled_alike(listed: Listed, part: str, warnings: list[str]) -> Listed:
+def _unify_spellings(listed: KeyedRates, part: str, warnings: list[str]) -> KeyedRates:
     """Names that differ only in letter case become one, unless the tables themselves tell them apart."""
     groups = defaultdict(list)
     for key, rate in sorted(listed, key=lambda pair: pair[0].domain != "sim"):
@@ -129,12 +137,12 @@ def _spelled_alike(listed: Listed, part: str, warnings: list[str]) -> Listed:
     chosen, merged = dict[str, str](), []
     for members in groups.values():
         spellings = list(dict.fromkeys(getattr(key, part) for key, _ in members))
-        if len(spellings) > 1 and not _told_apart(members, part):
+        if len(spellings) > 1 and not _are_distinct(members, part):
             chosen |= dict.fromkeys(spellings, spellings[0])
             merged.append(" and ".join(map(repr, spellings)))
     if merged:
         warnings.append(
-            f"Taken as the same {part}, since only their letter case or notation differs: {some(merged)}."
+            f"Taken as the same {part}, since only their letter case or notation differs: {join_first(merged)}."
         )
     return [
         (key._replace(**{part: chosen.get(getattr(key, part), getattr(key, part))}), rate)
@@ -142,19 +150,19 @@ def _spelled_alike(listed: Listed, part: str, warnings: list[str]) -> Listed:
     ]
 
 
-def _told_apart(members: Listed, part: str) -> bool:
+def _are_distinct(members: KeyedRates, part: str) -> bool:
     """Whether two spellings have results side by side that could not be added up."""
-    together: dict[Key, Rate] = {}
+    together: dict[RateKey, Rate] = {}
     for key, rate in members:
         same = key._replace(**{part: ""})
         try:
-            together[same] = joined(key, together[same], rate) if same in together else rate
+            together[same] = merge_rates(key, together[same], rate) if same in together else rate
         except InputError:
             return True
     return False
 
 
-def _unmatched(rates: Mapping[Key, Rate]) -> list[str]:
+def _describe_unmatched(rates: Mapping[RateKey, Rate]) -> list[str]:
     """A warning for each side and task that has policies which the other side lacks."""
     alone = defaultdict(list)
     for key in sorted(rates):
@@ -165,13 +173,13 @@ def _unmatched(rates: Mapping[Key, Rate]) -> list[str]:
     for (side, task), policies in alone.items():
         other = OTHER_SIDE[side]
         tasks = tasks_by_side[other]
-        names = ", ".join(_hinted(policy, alone.get((other, task), [])) for policy in policies)
-        where = _hinted(task, [] if task in tasks else sorted(tasks))
+        names = ", ".join(_quote_with_hint(policy, alone.get((other, task), [])) for policy in policies)
+        where = _quote_with_hint(task, [] if task in tasks else sorted(tasks))
         warnings.append(f"Left out of the figures for {where}, for having no {other} result: {names}.")
     return warnings
 
 
-def _hinted(name: str, others: Sequence[str]) -> str:
+def _quote_with_hint(name: str, others: Sequence[str]) -> str:
     """A spreadsheet may also have made 7 of 007."""
     if len(others) > MAX_HINTED_NAMES:
         return repr(name)
@@ -180,11 +188,11 @@ def _hinted(name: str, others: Sequence[str]) -> str:
     return f"{name!r} (is it {by_folded[nearest[0]]!r}?)" if nearest else repr(name)
 
 
-def _nothing_matches(rates: Mapping[Key, Rate]) -> str:
+def _describe_no_match(rates: Mapping[RateKey, Rate]) -> str:
     sides = []
     for side in OTHER_SIDE:
         keys = [key for key in rates if key.domain == side]
-        names = some([f"{key.policy!r} on {key.task!r}" for key in keys], most=3)
+        names = join_first([f"{key.policy!r} on {key.task!r}" for key in keys], most=3)
         sides.append(
             f"{side} has {names} (from {rates[keys[0]].place})" if keys else f"{side} has no results"
         )

@@ -9,35 +9,35 @@ from dataclasses import dataclass
 import numpy as np
 
 # Rates are compared at this many decimals, so that 0.1 + 0.2 ties with 0.3.
-DECIMALS = 9
+RATE_DECIMALS = 9
 RATE_BITS = 30  # They hold a rate in units of its last decimal.
 
 # Counting pairs takes the square of the policies' number. For a batch of sets in random order, each policy
 # is compared with this many others only.
-NEIGHBOURS = 8
+MAX_COMPARED_NEIGHBORS = 8
 
 
 def pearson(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     x, y = (rates - rates.mean(-1, keepdims=True) for rates in (sim, real))
     varies = (np.ptp(sim, axis=-1) > 0) & (np.ptp(real, axis=-1) > 0)
-    return np.clip(_ratio(_dot(x, y), np.sqrt(_dot(x, x) * _dot(y, y)) * varies), -1, 1)
+    return np.clip(_divide_or_nan(_dot(x, y), np.sqrt(_dot(x, x) * _dot(y, y)) * varies), -1, 1)
 
 
 def spearman(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Pearson's r between the ranks. Tied rates share the mean of their ranks."""
-    return pearson(_ranks(sim), _ranks(real))
+    return pearson(_compute_ranks(sim), _compute_ranks(real))
 
 
 def kendall(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Tau-b."""
-    net, sim_differs, real_differs = _pair_counts(sim, real)
-    return _ratio(net, np.sqrt(sim_differs * real_differs))
+    net, sim_differs, real_differs = _count_pairs(sim, real)
+    return _divide_or_nan(net, np.sqrt(sim_differs * real_differs))
 
 
 def pairwise_agreement(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Of the pairs whose real rates differ, the share in the same order. A simulated tie counts half."""
-    net, _, real_differs = _pair_counts(sim, real)
-    return (1 + _ratio(net, real_differs)) / 2
+    net, _, real_differs = _count_pairs(sim, real)
+    return (1 + _divide_or_nan(net, real_differs)) / 2
 
 
 def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -46,12 +46,12 @@ def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     The worst j is the best real policy of those with less simulated success, or the worst of the others.
     """
     # One sort of both rates in one number takes a fraction of the time of a sort by two keys.
-    both = np.sort(_whole(sim).astype(np.int64) << RATE_BITS | _whole(real))
+    both = np.sort(_to_fixed_point(sim).astype(np.int64) << RATE_BITS | _to_fixed_point(real))
     sim, real = both >> RATE_BITS, both & (1 << RATE_BITS) - 1
     best_below = np.maximum.accumulate(real, -1)
     worst_onwards = np.minimum.accumulate(real[..., ::-1], -1)[..., ::-1]
-    worst_above = np.take_along_axis(worst_onwards, _first_of_ties(sim), -1)
-    return np.asarray(np.maximum(best_below - real, real - worst_above).mean(-1) / 10**DECIMALS)
+    worst_above = np.take_along_axis(worst_onwards, _find_tie_starts(sim), -1)
+    return np.asarray(np.maximum(best_below - real, real - worst_above).mean(-1) / 10**RATE_DECIMALS)
 
 
 def bias(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def regret(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Figure:
+class AgreementMetric:
     label: str
     of: Callable[[np.ndarray, np.ndarray], np.ndarray]
     bounds: tuple[float, float]
@@ -74,46 +74,48 @@ class Figure:
     is_signed_error: bool = False  # If not, it depends on how large the errors are, whichever their sign.
 
     def __call__(self, sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-        return self.of(sim.round(DECIMALS), real.round(DECIMALS))
+        return self.of(sim.round(RATE_DECIMALS), real.round(RATE_DECIMALS))
 
 
-FIGURES = {
-    "pearson": Figure("Pearson r", pearson, (-1, 1)),
-    "spearman": Figure("Spearman rho", spearman, (-1, 1)),
-    "kendall": Figure("Kendall tau", kendall, (-1, 1)),
-    "mmrv": Figure("MMRV", mmrv, (0, 1), grows_with_policies=True),
-    "pairwise_agreement": Figure("Pairs in order", pairwise_agreement, (0, 1)),
-    "bias": Figure("Bias", bias, (-1, 1), is_signed_error=True),
-    "regret": Figure("Regret", regret, (0, 1), grows_with_policies=True),
+METRICS = {
+    "pearson": AgreementMetric("Pearson r", pearson, (-1, 1)),
+    "spearman": AgreementMetric("Spearman rho", spearman, (-1, 1)),
+    "kendall": AgreementMetric("Kendall tau", kendall, (-1, 1)),
+    "mmrv": AgreementMetric("MMRV", mmrv, (0, 1), grows_with_policies=True),
+    "pairwise_agreement": AgreementMetric("Pairs in order", pairwise_agreement, (0, 1)),
+    "bias": AgreementMetric("Bias", bias, (-1, 1), is_signed_error=True),
+    "regret": AgreementMetric("Regret", regret, (0, 1), grows_with_policies=True),
 }
 
 
-def _whole(rates: np.ndarray) -> np.ndarray:
-    return np.asarray(np.rint(rates * 10**DECIMALS), np.int32)
+def _to_fixed_point(rates: np.ndarray) -> np.ndarray:
+    return np.asarray(np.rint(rates * 10**RATE_DECIMALS), np.int32)
 
 
-def _first_of_ties(ordered: np.ndarray) -> np.ndarray:
+def _find_tie_starts(ordered: np.ndarray) -> np.ndarray:
     """For each of the sorted values, the index of the first that equals it."""
     firsts = np.zeros(ordered.shape, np.int32)
     firsts[..., 1:] = (ordered[..., 1:] != ordered[..., :-1]) * np.arange(1, ordered.shape[-1])
     return np.maximum.accumulate(firsts, -1)
 
 
-def _ranks(rates: np.ndarray) -> np.ndarray:
+def _compute_ranks(rates: np.ndarray) -> np.ndarray:
     """About their mean."""
-    both = np.sort(_whole(rates).astype(np.int64) << RATE_BITS | np.arange(rates.shape[-1]))
+    both = np.sort(_to_fixed_point(rates).astype(np.int64) << RATE_BITS | np.arange(rates.shape[-1]))
     ordered, order = both >> RATE_BITS, both & (1 << RATE_BITS) - 1
-    below, above = _first_of_ties(ordered), _first_of_ties(ordered[..., ::-1])[..., ::-1]
+    below, above = _find_tie_starts(ordered), _find_tie_starts(ordered[..., ::-1])[..., ::-1]
     ranks = np.empty(rates.shape)
     np.put_along_axis(ranks, order, (below - above) / 2, -1)
     return ranks
 
 
-def _pair_counts(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
+def _count_pairs(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Pairs in the same order less those in the opposite one; those that differ in sim; and in real."""
     count = sim.shape[-1]
-    sim, real, counts = _whole(sim), _whole(real), np.zeros((3, *sim.shape[:-1]))
-    for shift in range(1, count if sim.ndim == 1 or count <= 8 * NEIGHBOURS else NEIGHBOURS + 1):
+    sim, real, counts = _to_fixed_point(sim), _to_fixed_point(real), np.zeros((3, *sim.shape[:-1]))
+    for shift in range(
+        1, count if sim.ndim == 1 or count <= 8 * MAX_COMPARED_NEIGHBORS else MAX_COMPARED_NEIGHBORS + 1
+    ):
         x, y = (np.sign(rates[..., shift:] - rates[..., :-shift]) for rates in (sim, real))
         counts += [_dot(x, y), _dot(x, x), _dot(y, y)]
     return counts
@@ -123,5 +125,5 @@ def _dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.asarray(np.einsum("...i,...i", x, y))
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+def _divide_or_nan(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.asarray(above / np.where(below > 0, below, np.nan))

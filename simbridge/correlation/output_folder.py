@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from reconstruct.runtime.atomic_output import Claim, claimed, disown
+from reconstruct.runtime.atomic_output import AtomicOutput, disown_files, open_atomic_output
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.runtime.receipts import files_under, read_receipt
+from reconstruct.runtime.receipts import list_output_files, read_receipt
 from simbridge.correlation.findings import Correlation
 from simbridge.correlation.report import write_report
 from simbridge.correlation.study import correlate_sides
@@ -16,7 +16,7 @@ from simbridge.tables.rows import Table
 
 logger = logging.getLogger(__name__)
 
-KIND = "correlation"
+OUTPUT_KIND = "correlation"
 OUTDATED_FOLDER, NOTICE_NAME = "outdated", "NO_REPORT.txt"
 
 
@@ -26,7 +26,7 @@ def correlate_into(tables: Sequence[tuple[Table, str | None]], out: Path) -> Cor
     Raises:
         InputError: The tables or the folder are refused. An earlier report is then moved to `outdated/`.
     """
-    with claimed(out, KIND) as claim:
+    with open_atomic_output(out, OUTPUT_KIND) as claim:
         try:
             correlation = correlate_sides(tables)
         except Exception as error:
@@ -36,19 +36,19 @@ def correlate_into(tables: Sequence[tuple[Table, str | None]], out: Path) -> Cor
             (claim.draft / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
             write_report(correlation, claim.draft)
         if (earlier := claim.read_previous_receipt()) is not None:
-            disown(claim.out, KIND, set(earlier.list_changed_files(claim.out)))
+            disown_files(claim.out, OUTPUT_KIND, set(earlier.list_changed_files(claim.out)))
         claim.commit()
     return correlation
 
 
 def withdraw_report(out: Path, reason: str) -> None:
     """Move the report in `out`, if there is one, to `outdated/`, and leave a notice that gives the reason."""
-    if read_receipt(out, KIND) is not None:
-        with claimed(out, KIND) as claim:
+    if read_receipt(out, OUTPUT_KIND) is not None:
+        with open_atomic_output(out, OUTPUT_KIND) as claim:
             _move_report_aside(claim, reason)
 
 
-def _move_report_aside(claim: Claim, reason: str) -> None:
+def _move_report_aside(claim: AtomicOutput, reason: str) -> None:
     """The next report deletes the outdated files, except those that the user has written in."""
     earlier = claim.read_previous_receipt()
     if earlier is None:
@@ -56,7 +56,7 @@ def _move_report_aside(claim: Claim, reason: str) -> None:
     edited = set(earlier.list_changed_files(claim.out))
     moved = {
         name: f"{OUTDATED_FOLDER}/{Path(name).name}"
-        for name in (earlier.files & files_under(claim.out)) - {NOTICE_NAME}
+        for name in (earlier.files & list_output_files(claim.out)) - {NOTICE_NAME}
     }
     (claim.draft / OUTDATED_FOLDER).mkdir()
     for name, destination in moved.items():
@@ -65,7 +65,7 @@ def _move_report_aside(claim: Claim, reason: str) -> None:
         f"There is no report of the latest tables. {reason}\nThe earlier report is in {OUTDATED_FOLDER}/.\n"
     )
     (claim.draft / NOTICE_NAME).write_text(notice, encoding="utf-8", errors="replace")
-    disown(claim.out, KIND, edited & {NOTICE_NAME})
+    disown_files(claim.out, OUTPUT_KIND, edited & {NOTICE_NAME})
     claim.commit()
-    disown(claim.out, KIND, {moved[name] for name in edited & moved.keys()})
+    disown_files(claim.out, OUTPUT_KIND, {moved[name] for name in edited & moved.keys()})
     logger.warning("The earlier report no longer holds, and is now in %s.", claim.out / OUTDATED_FOLDER)

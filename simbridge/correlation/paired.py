@@ -13,16 +13,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.core.proportions import TAIL, Interval, exact_interval
-from simbridge.correlation.rates import Rate, Trial
+from simbridge.core.proportions import TAIL_PROBABILITY, Interval, clopper_pearson_interval
+from simbridge.correlation.rates import Rate, TrialResult
 from simbridge.correlation.setups import SETUP_FIELDS
-from simbridge.tables.rows import some
+from simbridge.tables.rows import join_first
 
-DRAWS = 20_000
-FEWEST_PAIRS = 5
-NEARLY_NONE = 1e-9
+BETA_DRAWS = 20_000
+MIN_PAIRED_TRIALS = 5
+MIN_PSEUDOCOUNT = 1e-9
 MAX_START_DIFFERENCE = 0.0025  # In metres, radians or seconds. Starts are written with three decimals.
-OTHER_START = (
+START_MISMATCH_MESSAGE = (
     "Some real trials had another initial state or time limit than the simulated episode with their seed "
     "({}). They count in the rates, but are not paired. The scene or the horizon has changed since the "
     "sheet was written."
@@ -30,7 +30,7 @@ OTHER_START = (
 
 
 @dataclass(frozen=True)
-class Powered:
+class PpiEstimate:
     task: str
     policy: str
     paired_trials: int
@@ -41,51 +41,56 @@ class Powered:
     paired_by: str = "seed"  # Or "episode", which is only a number.
 
 
-def powered(task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Generator) -> Powered | None:
+def estimate_with_ppi(
+    task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Generator
+) -> PpiEstimate | None:
     """None unless enough trials on the two sides had the same start."""
-    by, outcomes = _paired(sim.outcomes, real.outcomes)
-    if len(outcomes) < FEWEST_PAIRS or not sim.trials or not real.trials:
+    by, outcomes = _pair_outcomes(sim.outcomes, real.outcomes)
+    if len(outcomes) < MIN_PAIRED_TRIALS or not sim.trials or not real.trials:
         return None
     counts = np.zeros((2, 2))  # By the simulated outcome, then the real one.
     np.add.at(counts, tuple(np.array(outcomes, int).T), 1)
-    share = rng.beta(sim.successes + 0.5, sim.trials - sim.successes + 0.5, DRAWS)
+    share = rng.beta(sim.successes + 0.5, sim.trials - sim.successes + 0.5, BETA_DRAWS)
     weights = np.array([1 - share, share])
 
     def end(imagined: int, quantile: float) -> float:
-        padded = counts[..., None] + weights[:, None] * (np.arange(2) == imagined)[:, None] + NEARLY_NONE
+        padded = counts[..., None] + weights[:, None] * (np.arange(2) == imagined)[:, None] + MIN_PSEUDOCOUNT
         return float(np.quantile((weights * rng.beta(padded[:, 1], padded[:, 0])).sum(0), quantile))
 
-    low = end(0, TAIL) if counts[:, 1].any() else 0.0
-    high = end(1, 1 - TAIL) if counts[:, 0].any() else 1.0
+    low = end(0, TAIL_PROBABILITY) if counts[:, 1].any() else 0.0
+    high = end(1, 1 - TAIL_PROBABILITY) if counts[:, 0].any() else 1.0
     given = np.where(counts.any(1), counts[:, 1] / np.maximum(counts.sum(1), 1), real.value)
-    estimate, alone = float(given @ (1 - sim.value, sim.value)), exact_interval(real.successes, real.trials)
+    estimate, alone = (
+        float(given @ (1 - sim.value, sim.value)),
+        clopper_pearson_interval(real.successes, real.trials),
+    )
     if high - low >= alone[1] - alone[0] or not low <= estimate <= high:
         estimate, (low, high) = real.value, alone
-    return Powered(task, policy, len(outcomes), int(counts.trace()), estimate, (low, high), alone, by)
+    return PpiEstimate(task, policy, len(outcomes), int(counts.trace()), estimate, (low, high), alone, by)
 
 
-def pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
+def list_pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
     """Where trials could not be paired although a side has starts, and where the pairing is on trust."""
     names = defaultdict(list)
     for task, pairs in tasks.items():
         for policy, (sim, real) in pairs.items():
-            if limit := _limit(sim.outcomes, real.outcomes):
+            if limit := _describe_limit(sim.outcomes, real.outcomes):
                 names[limit].append(f"{policy} on {task}")
             if not all(_has_same_start(*pair) for pair in _match_trials(sim.outcomes, real.outcomes)[1]):
-                names[OTHER_START].append(f"{policy} on {task}")
-    return (limit.format(some(listed, 3)) for limit, listed in names.items())
+                names[START_MISMATCH_MESSAGE].append(f"{policy} on {task}")
+    return (limit.format(join_first(listed, 3)) for limit, listed in names.items())
 
 
-def _limit(sim: Sequence[Trial], real: Sequence[Trial]) -> str | None:
+def _describe_limit(sim: Sequence[TrialResult], real: Sequence[TrialResult]) -> str | None:
     sides = {"simulated": sim, "real": real}
-    lacking = [side for side, trials in sides.items() if not any(t.seed or _episode(t) for t in trials)]
+    lacking = [side for side, trials in sides.items() if not any(t.seed or _get_episode(t) for t in trials)]
     if len(lacking) == len(sides):
         return None
     none = "There is no prediction-powered estimate ({}): "
     if lacking:
         return none + f"the {lacking[0]} results have no row for each trial with its seed or episode."
-    by, outcomes = _paired(sim, real)
-    if len(outcomes) < FEWEST_PAIRS:
+    by, outcomes = _pair_outcomes(sim, real)
+    if len(outcomes) < MIN_PAIRED_TRIALS:
         return (
             none
             + "fewer than five real trials match one simulated episode in seed, or episode, scene and start."
@@ -98,25 +103,29 @@ def _limit(sim: Sequence[Trial], real: Sequence[Trial]) -> str | None:
     return None
 
 
-def _episode(trial: Trial) -> str:
+def _get_episode(trial: TrialResult) -> str:
     return trial.number if trial.is_episode else ""
 
 
-def _paired(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[float, float]]]:
+def _pair_outcomes(
+    sim: Sequence[TrialResult], real: Sequence[TrialResult]
+) -> tuple[str, list[tuple[float, float]]]:
     """What the trials are paired by, and the outcomes of those that had the same start."""
     by, pairs = _match_trials(sim, real)
     return by, [(one.success, other.success) for one, other in pairs if _has_same_start(one, other)]
 
 
-def _match_trials(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, list[tuple[Trial, Trial]]]:
+def _match_trials(
+    sim: Sequence[TrialResult], real: Sequence[TrialResult]
+) -> tuple[str, list[tuple[TrialResult, TrialResult]]]:
     """By seed, or by episode where only that is always given; and by the setup, where all state it."""
     both = [*sim, *real]
-    by_episode = all(map(_episode, both)) and not all(trial.seed for trial in both)
+    by_episode = all(map(_get_episode, both)) and not all(trial.seed for trial in both)
     setups = {trial.setup for trial in both}
     stated = [field for field in SETUP_FIELDS if all(setup.list_names(field) for setup in setups)]
     names = {setup: tuple(setup.list_names(field) for field in stated) for setup in setups}
 
-    def start(trial: Trial) -> tuple[str, object]:
+    def start(trial: TrialResult) -> tuple[str, object]:
         return trial.number if by_episode else trial.seed, names[trial.setup]
 
     times = Counter(map(start, sim))
@@ -126,7 +135,7 @@ def _match_trials(sim: Sequence[Trial], real: Sequence[Trial]) -> tuple[str, lis
     return "episode" if by_episode else "seed", alike
 
 
-def _has_same_start(one: Trial, other: Trial) -> bool:
+def _has_same_start(one: TrialResult, other: TrialResult) -> bool:
     """Whether the time limits and initial states agree, as far as both tables give them."""
     for cells in zip(one.start, other.start, strict=False):
         if all(cells) and cells[0] != cells[1]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.core.proportions import TAIL, Interval
-from simbridge.correlation.agreement import FEWEST_POLICIES, TOO_FEW, Pairs
-from simbridge.correlation.model import Evidence, Population, fit_apart, rate_of
+from simbridge.core.proportions import TAIL_PROBABILITY, Interval
+from simbridge.correlation.agreement import MIN_POLICIES, TOO_FEW_POLICIES, RatePairs
+from simbridge.correlation.model import MeasuredAngles, Population, angle_to_rate, fit_separately
 from simbridge.correlation.rates import Rate
 
-MOST_FOLDS, FOLD_DRAWS = 20, 300
+MAX_FOLDS, FOLD_DRAWS = 20, 300
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class CrossValidation:
     """Mean absolute errors against the measured real rates, whose own noise they include."""
 
     error: float
@@ -34,44 +34,48 @@ class LeftOut:
     predicted: dict[str, float]
 
 
-def predict(
+def predict_real_rates(
     task: str,
-    pairs: Pairs,
+    pairs: RatePairs,
     population: Population | None,
     alone: Mapping[str, Rate],
     rng: np.random.Generator,
 ) -> list[Prediction]:
     """For the policies that have a simulated rate `alone`."""
-    if population is None or len(pairs) < FEWEST_POLICIES or not alone:
-        why = f"{TOO_FEW} have both results"
+    if population is None or len(pairs) < MIN_POLICIES or not alone:
+        why = f"{TOO_FEW_POLICIES} have both results"
         return [Prediction(task, policy, rate.value, reason=why) for policy, rate in alone.items()]
     known = [sim.value for sim, _ in pairs.values()]
     return [
         Prediction(task, policy, rate.value, middle, (low, high), not min(known) <= rate.value <= max(known))
         for (policy, rate), (low, middle, high) in zip(
-            alone.items(), _quantiles(population, list(alone.values()), rng).tolist(), strict=True
+            alone.items(), _predict_quantiles(population, list(alone.values()), rng).tolist(), strict=True
         )
     ]
 
 
-def leave_one_out(pairs: Pairs, rng: np.random.Generator) -> LeftOut | None:
+def cross_validate(pairs: RatePairs, rng: np.random.Generator) -> CrossValidation | None:
     """Each policy is predicted by a fit to the others. With very many, a few are left out at a time."""
-    if len(pairs) <= FEWEST_POLICIES:
+    if len(pairs) <= MIN_POLICIES:
         return None
     listed = list(pairs.values())
     sim, real = np.array([[rate.value for rate in pair] for pair in listed]).T
-    folds = np.arange(len(listed)) % MOST_FOLDS
+    folds = np.arange(len(listed)) % MAX_FOLDS
     predicted, others = np.zeros((2, len(listed)))
     left_out = [folds == fold for fold in np.unique(folds)]
-    kept = [Evidence.of([listed[i] for i in np.flatnonzero(~out)]) for out in left_out]
-    for out, population in zip(left_out, fit_apart(kept, rng, FOLD_DRAWS), strict=True):
-        predicted[out] = _quantiles(population, [listed[i][0] for i in np.flatnonzero(out)], rng)[:, 1]
+    kept = [MeasuredAngles.of([listed[i] for i in np.flatnonzero(~out)]) for out in left_out]
+    for out, population in zip(left_out, fit_separately(kept, rng, FOLD_DRAWS), strict=True):
+        predicted[out] = _predict_quantiles(population, [listed[i][0] for i in np.flatnonzero(out)], rng)[
+            :, 1
+        ]
         others[out] = real[~out].mean()
     error, of_sim, without = (float(np.abs(guess - real).mean()) for guess in (predicted, sim, others))
-    return LeftOut(error, of_sim, without, dict(zip(pairs, predicted.tolist(), strict=True)))
+    return CrossValidation(error, of_sim, without, dict(zip(pairs, predicted.tolist(), strict=True)))
 
 
-def _quantiles(population: Population, rates: list[Rate], rng: np.random.Generator) -> np.ndarray:
+def _predict_quantiles(population: Population, rates: list[Rate], rng: np.random.Generator) -> np.ndarray:
     """(policies, 3): the interval's ends, with the median between them."""
-    angles = population.sample_posterior(Evidence.of([(rate, None) for rate in rates]), rng)
-    return np.asarray(np.quantile(rate_of(angles[..., 1]), (TAIL, 0.5, 1 - TAIL), axis=0).T)
+    angles = population.sample_posterior(MeasuredAngles.of([(rate, None) for rate in rates]), rng)
+    return np.asarray(
+        np.quantile(angle_to_rate(angles[..., 1]), (TAIL_PROBABILITY, 0.5, 1 - TAIL_PROBABILITY), axis=0).T
+    )

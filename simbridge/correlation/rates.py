@@ -7,30 +7,36 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from reconstruct.core.errors import InputError
-from simbridge.correlation.setups import Setup, read_setup
-from simbridge.correlation.summaries import THREE_DECIMALS, doubts, is_summary, read_progress, summary
+from simbridge.correlation.setups import TrialSetup, read_setup
+from simbridge.correlation.summaries import (
+    RATE_TOLERANCE,
+    check_written_rates,
+    is_summary,
+    read_progress,
+    read_success_rate,
+)
 from simbridge.tables.result_columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,
     PROGRESS_COLUMNS,
-    REMARKS,
+    REMARK_COLUMN,
     RESULT_COLUMNS,
     START_COLUMNS,
-    domain_of,
+    read_domain,
 )
-from simbridge.tables.rows import OUTCOMES, Row, some
+from simbridge.tables.rows import OUTCOMES, Row, join_first
 
 Measure = Literal["success", "progress"]
 MEASURE_COLUMNS = {"success": RESULT_COLUMNS, "progress": PROGRESS_COLUMNS}
 
 # Episodes without a `left_out` column list these faults of the infrastructure as a `policy_error`.
 INFRASTRUCTURE_ERRORS = ("disconnected", "skipped")
-NOT_RUN = ("not run", "not done", "not tried", "skip", "skipped", "pending", "todo", "to do", "tbd")
+NOT_RUN_WORDS = ("not run", "not done", "not tried", "skip", "skipped", "pending", "todo", "to do", "tbd")
 COPY_NAME = re.compile(r"\bcopy\b|\([0-9]+\)$", re.IGNORECASE)  # As spreadsheets name a copied sheet.
-MAX_ALIKE_BY_CHANCE = 8  # Trials.
+MAX_TRIALS_ALIKE_BY_CHANCE = 8  # Trials.
 
 
-class Key(NamedTuple):
+class RateKey(NamedTuple):
     domain: str
     task: str
     policy: str
@@ -39,7 +45,7 @@ class Key(NamedTuple):
         return f"{self.domain} result for {self.policy!r} on {self.task!r}"
 
 
-class Trial(NamedTuple):
+class TrialResult(NamedTuple):
     """The cells that say which start it had are empty where the table does not."""
 
     success: float  # 0 or 1, or the trial's progress where that is what is compared.
@@ -47,7 +53,7 @@ class Trial(NamedTuple):
     seed: str
     number: str
     is_episode: bool = True  # Whether the number names a start. One under `trial` only counts the trials.
-    setup: Setup = Setup()
+    setup: TrialSetup = TrialSetup()
     start: tuple[str, ...] = ()  # The cells of `START_COLUMNS`, where `eval` wrote them.
 
     @property
@@ -62,12 +68,12 @@ class Trial(NamedTuple):
         )
 
 
-class Summary(NamedTuple):
+class SummaryResult(NamedTuple):
     """A row that sums up many trials."""
 
     value: float
     trials: int | None
-    setup: Setup
+    setup: TrialSetup
 
 
 @dataclass(frozen=True)
@@ -75,10 +81,10 @@ class Rate:
     value: float
     trials: int | None
     place: str = ""
-    outcomes: Sequence[Trial] = field(default=(), repr=False)  # Where the table has a row for each.
-    summaries: Sequence[Summary] = field(default=(), repr=False)  # Where it has a row for each setup.
+    outcomes: Sequence[TrialResult] = field(default=(), repr=False)  # Where the table has a row for each.
+    summaries: Sequence[SummaryResult] = field(default=(), repr=False)  # Where it has a row for each setup.
 
-    def list_setups(self) -> set[Setup]:
+    def list_setups(self) -> set[TrialSetup]:
         return {trial.setup for trial in self.outcomes} | {part.setup for part in self.summaries}
 
     @property
@@ -86,21 +92,21 @@ class Rate:
         """Whole, unless the rate and the count do not fit each other."""
         assert self.trials is not None
         exact = self.value * self.trials
-        return float(round(exact)) if abs(exact - round(exact)) <= THREE_DECIMALS * self.trials else exact
+        return float(round(exact)) if abs(exact - round(exact)) <= RATE_TOLERANCE * self.trials else exact
 
 
 def read_rates(
     rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
-) -> dict[Key, Rate]:
+) -> dict[RateKey, Rate]:
     """One table's rates. `side` is "sim" or "real" where the caller has said which the table holds."""
     groups = _group_results(rows, side, measure, warnings)
     rates, summary_rows, renumbered, unweighted = {}, [], list[str](), []
-    errors: Counter[Key] = Counter()
+    errors: Counter[RateKey] = Counter()
     for key, group in groups.items():
         if _holds_summaries(group, measure):
             rates[key] = pool_results((), [_read_summary(group[0], measure)], group[0].place)
             for row in group[1:]:
-                rates[key] = joined(
+                rates[key] = merge_rates(
                     key, rates[key], pool_results((), [_read_summary(row, measure)], row.place)
                 )
             summary_rows += group if measure == "success" else []
@@ -110,15 +116,19 @@ def read_rates(
         else:
             rates[key] = pool_results([_read_trial(row, measure) for row in group], (), group[0].place)
             errors[key] = sum(row.is_affirmative("policy_error") for row in group)
-            renumbered += _repeats(group)
+            renumbered += _check_repeated_trials(group)
     if measure == "success" and (errors := +errors):
-        names = some([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
+        names = join_first([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
         warnings.append(f"Episodes in which the policy itself broke down count as failures: {names}.")
     if unweighted:
-        warnings.append(f"Its rows have no trial counts, so each has the same weight: {some(unweighted)}.")
+        warnings.append(
+            f"Its rows have no trial counts, so each has the same weight: {join_first(unweighted)}."
+        )
     if renumbered:
-        warnings.append(f"Counted as different trials, though their numbers repeat: {some(renumbered, 3)}.")
-    warnings += [*doubts(summary_rows), *_copies(groups)]
+        warnings.append(
+            f"Counted as different trials, though their numbers repeat: {join_first(renumbered, 3)}."
+        )
+    warnings += [*check_written_rates(summary_rows), *_check_copied_sheets(groups)]
     return rates
 
 
@@ -128,7 +138,7 @@ def has_result(row: Row, measure: Measure) -> bool:
         return True
     if measure == "progress":
         return "progress" in row.cells and row.is_affirmative("policy_error")
-    names_failure = row.is_affirmative("failure") and row["failure"].lower() not in NOT_RUN
+    names_failure = row.is_affirmative("failure") and row["failure"].lower() not in NOT_RUN_WORDS
     is_failed_trial = "success" in row.cells and (names_failure or row.is_affirmative("policy_error"))
     return is_failed_trial or (row["trials"] == "0" and _count_policy_errors(row) > 0)
 
@@ -142,7 +152,7 @@ def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
     return _read_trial(row, measure).success, 1
 
 
-def joined(key: Key, first: Rate, second: Rate) -> Rate:
+def merge_rates(key: RateKey, first: Rate, second: Rate) -> Rate:
     """Different trials add up, and so do summaries of different setups. Anything else is a duplicate."""
     if first.outcomes and second.outcomes:
         same_table = (
@@ -165,7 +175,7 @@ def joined(key: Key, first: Rate, second: Rate) -> Rate:
     )
 
 
-def pool_results(trials: Sequence[Trial], summaries: Sequence[Summary], place: str) -> Rate:
+def pool_results(trials: Sequence[TrialResult], summaries: Sequence[SummaryResult], place: str) -> Rate:
     """The rate over all trials. If a summary has no count, it is the plain mean of the parts."""
     parts = [(part.value, part.trials) for part in summaries]
     if trials:
@@ -180,11 +190,11 @@ def pool_results(trials: Sequence[Trial], summaries: Sequence[Summary], place: s
 
 def _group_results(
     rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
-) -> dict[Key, list[Row]]:
-    groups: dict[Key, list[Row]] = defaultdict(list)
+) -> dict[RateKey, list[Row]]:
+    groups: dict[RateKey, list[Row]] = defaultdict(list)
     left_out = defaultdict(list)
     for row in rows:
-        key = _key(row, side)
+        key = _read_key(row, side)
         if side and key.domain != side:
             left_out[f"of a table given as {side}, because its domain says otherwise"].append(row.place)
         elif _is_infrastructure_fault(row):
@@ -195,7 +205,7 @@ def _group_results(
             left_out["for giving only progress, where success is compared"].append(row.place)
         else:
             left_out["for having no result"].append(row.place)
-    warnings += [f"Left out {reason}: {some(places)}." for reason, places in left_out.items()]
+    warnings += [f"Left out {reason}: {join_first(places)}." for reason, places in left_out.items()]
     return groups
 
 
@@ -214,7 +224,7 @@ def _count_policy_errors(row: Row) -> int:
 def _holds_summaries(rows: Sequence[Row], measure: Measure) -> bool:
     """For the rows of one policy, task and side."""
     is_one_per_setup = len({read_setup(row) for row in rows}) == len(rows) and not any(
-        any(_start(row)) for row in rows
+        any(_read_seed_and_number(row)) for row in rows
     )
     if measure == "progress":
         return is_one_per_setup and not any(row["policy_error"] for row in rows)
@@ -223,22 +233,22 @@ def _holds_summaries(rows: Sequence[Row], measure: Measure) -> bool:
     return shows_rate or any(map(is_summary, rows))
 
 
-def _read_summary(row: Row, measure: Measure) -> Summary:
+def _read_summary(row: Row, measure: Measure) -> SummaryResult:
     """A `results.csv` without a `left_out` column does not count the policy's errors among its trials."""
     uncounted = 0 if "left_out" in row.cells else _count_policy_errors(row)
     if uncounted and row["trials"] == "0":
-        return Summary(0.0, uncounted, read_setup(row))
-    value, trials = summary(row) if measure == "success" else read_progress(row)
+        return SummaryResult(0.0, uncounted, read_setup(row))
+    value, trials = read_success_rate(row) if measure == "success" else read_progress(row)
     if uncounted and trials:
         total = value * trials
         value, trials = (
             (round(total) if measure == "success" else total) / (trials + uncounted),
             trials + uncounted,
         )
-    return Summary(value, trials, read_setup(row))
+    return SummaryResult(value, trials, read_setup(row))
 
 
-def _read_trial(row: Row, measure: Measure) -> Trial:
+def _read_trial(row: Row, measure: Measure) -> TrialResult:
     if measure == "progress":
         value = read_progress(row)[0] if row["progress"] or row["progress_%"] else 0.0
     elif row["success"] and (row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1")):
@@ -252,34 +262,34 @@ def _read_trial(row: Row, measure: Measure) -> Trial:
         value = float(OUTCOMES.get(row["success"].lower(), False) and not row.is_affirmative("policy_error"))
     setup = read_setup(row)
     start = tuple(row[column] for column in START_COLUMNS) if setup.is_from_eval else ()
-    return Trial(value, row["scene"], *_start(row), bool(row["episode"]), setup, start)
+    return TrialResult(value, row["scene"], *_read_seed_and_number(row), bool(row["episode"]), setup, start)
 
 
-def _key(row: Row, side: str | None) -> Key:
+def _read_key(row: Row, side: str | None) -> RateKey:
     for column in ("policy", "task"):
         if not row[column]:
             raise row.make_error(column, "Name it on every row.")
-    return Key(domain_of(row, side), row["task"], row["policy"])
+    return RateKey(read_domain(row, side), row["task"], row["policy"])
 
 
-def _start(row: Row) -> tuple[str, str]:
+def _read_seed_and_number(row: Row) -> tuple[str, str]:
     """The seed and the number, without the decimals that a spreadsheet may add."""
     seed, number = (re.sub(r"[.,]0+$", "", cell) for cell in (row["seed"], row["episode"] or row["trial"]))
     return seed, number
 
 
-def _repeats(rows: Sequence[Row]) -> Iterator[str]:
+def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
     """Refuses a trial that comes twice, and names those that only a column such as `day` tells apart."""
     known = {"", *NAMING_COLUMNS, *OUTCOME_COLUMNS}
     seen: dict[tuple[str, ...], dict[frozenset[tuple[str, str]], Row]] = defaultdict(dict)
     for row in rows:
-        seed, number = _start(row)
+        seed, number = _read_seed_and_number(row)
         if not number:  # Trials without a number are bound to look alike.
             continue
         setup = row["scene"].casefold(), row["target"], row["destination"], row["task_version"]
         same = seen[number, seed, *setup, row["episode"] and row["trial"]]
         rest = frozenset(
-            (c, v) for c, v in row.cells.items() if v and c not in known and not REMARKS.search(c)
+            (c, v) for c, v in row.cells.items() if v and c not in known and not REMARK_COLUMN.search(c)
         )
         if rest in same:
             raise InputError(f"{row.place} is the same trial as {same[rest].place}. Remove or renumber one.")
@@ -290,7 +300,7 @@ def _repeats(rows: Sequence[Row]) -> Iterator[str]:
         same[rest] = row
 
 
-def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
+def _check_copied_sheets(groups: Mapping[RateKey, Sequence[Row]]) -> Iterator[str]:
     """Refuse a copied sheet. A few trials without numbers may have gone the same way twice, and are named."""
     if len({row.sheet for rows in groups.values() for row in rows}) < 2:
         return
@@ -302,7 +312,7 @@ def _copies(groups: Mapping[Key, Sequence[Row]]) -> Iterator[str]:
         if (original := next(other for other in sheets if sheets[other] == held)) != name:
             own = [row for rows in groups.values() for row in rows if row.sheet == name]
             is_varied = len({row["success"] for row in own}) > 1
-            if COPY_NAME.search(name) or (is_varied and len(own) > MAX_ALIKE_BY_CHANCE):
+            if COPY_NAME.search(name) or (is_varied and len(own) > MAX_TRIALS_ALIKE_BY_CHANCE):
                 raise InputError(
                     f"{own[0].place}: the sheet is an exact copy of {original!r}. Delete or hide it."
                 )

@@ -11,31 +11,33 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from simbridge.correlation.findings import Correlation, Pair
-from simbridge.correlation.metrics import FIGURES
+from simbridge.correlation.findings import Correlation, PairedRates
+from simbridge.correlation.metrics import METRICS
 from simbridge.pages.html import write_page
-from simbridge.pages.images import Picture
-from simbridge.pages.plots import literal, tidy
+from simbridge.pages.images import EmbeddedImage
+from simbridge.pages.plots import escape_label, style_axes
 
 # Seven markers against ten colours, so that 70 tasks pass before a look repeats.
 MARKERS = "os^DvPX"
-MOST_NAMED_POINTS, MOST_POINTS_WITH_BARS = 12, 30
-MOST_TASKS_SHOWN = 20
-PLOTTED = ("pearson", "mmrv", "bias")
-SCATTER, INTERVALS = "scatter.png", "intervals.png"
+MAX_NAMED_POINTS, MAX_POINTS_WITH_BARS = 12, 30
+MAX_TASKS_SHOWN = 20
+PLOTTED_METRICS = ("pearson", "mmrv", "bias")
+SCATTER_NAME, INTERVALS_NAME = "scatter.png", "intervals.png"
 
 
 def write_report(correlation: Correlation, folder: Path) -> None:
-    values = {"study": correlation, "figures": FIGURES}
+    values = {"study": correlation, "figures": METRICS}
     plots = {
-        "scatter": Picture.from_figure(_scatter(correlation), folder / SCATTER),
-        "intervals": Picture.from_figure(_intervals(correlation), folder / INTERVALS),
+        "scatter": EmbeddedImage.from_figure(_plot_scatter(correlation), folder / SCATTER_NAME),
+        "intervals": EmbeddedImage.from_figure(_plot_intervals(correlation), folder / INTERVALS_NAME),
     }
     write_page(folder / "report.html", "correlation.html", **values, **plots)
-    write_page(folder / "report.md", "correlation.md", **values, scatter=SCATTER, intervals=INTERVALS)
+    write_page(
+        folder / "report.md", "correlation.md", **values, scatter=SCATTER_NAME, intervals=INTERVALS_NAME
+    )
 
 
-def _scatter(correlation: Correlation) -> Figure:
+def _plot_scatter(correlation: Correlation) -> Figure:
     """A point for each policy on each task."""
     figure = Figure(figsize=(5.5, 5.5), dpi=130)
     axes = figure.subplots()
@@ -44,42 +46,42 @@ def _scatter(correlation: Correlation) -> Figure:
     handles = []
     for task, (color, marker) in zip(correlation.tasks, looks, strict=False):
         pairs = [pair for pair in correlation.pairs if pair.task == task]
-        for pair in pairs if len(correlation.pairs) <= MOST_POINTS_WITH_BARS else []:
+        for pair in pairs if len(correlation.pairs) <= MAX_POINTS_WITH_BARS else []:
             bar: dict[str, Any] = {"color": color, "alpha": 0.3, "linewidth": 1}
             axes.plot(pair.sim_interval or (), [pair.real] * len(pair.sim_interval or ()), **bar)
             axes.plot([pair.sim] * len(pair.real_interval or ()), pair.real_interval or (), **bar)
         sim, real = zip(*((pair.sim, pair.real) for pair in pairs), strict=True)
         handles.append(axes.scatter(sim, real, 48, color=color, marker=marker, edgecolors="white", zorder=3))
-    if len(correlation.pairs) <= MOST_NAMED_POINTS:
+    if len(correlation.pairs) <= MAX_NAMED_POINTS:
         _name_points(axes, correlation.pairs)
     axes.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), aspect="equal")
     axes.set(xlabel=f"{correlation.measure.capitalize()} in simulation", ylabel=f"Real {correlation.measure}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    tidy(axes)
-    labels = [literal(task) for task in correlation.tasks][:MOST_TASKS_SHOWN]
-    title = f"The first {MOST_TASKS_SHOWN} tasks" if len(handles) > len(labels) else None
+    style_axes(axes)
+    labels = [escape_label(task) for task in correlation.tasks][:MAX_TASKS_SHOWN]
+    title = f"The first {MAX_TASKS_SHOWN} tasks" if len(handles) > len(labels) else None
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
     axes.legend(handles[: len(labels)], labels, title=title, fontsize=9, frameon=False, **place)
     return figure
 
 
-def _name_points(axes: Axes, pairs: Sequence[Pair]) -> None:
+def _name_points(axes: Axes, pairs: Sequence[PairedRates]) -> None:
     names: dict[tuple[float, float], list[str]] = {}
     for pair in pairs:
-        names.setdefault((pair.sim, pair.real), []).append(literal(pair.policy))
+        names.setdefault((pair.sim, pair.real), []).append(escape_label(pair.policy))
     for point, policies in names.items():
         offset, side = (-6, "right") if point[0] > 0.7 else (6, "left")
         axes.annotate(", ".join(policies), point, (offset, 3), textcoords="offset points", size=8, ha=side)
 
 
-def _intervals(correlation: Correlation) -> Figure:
+def _plot_intervals(correlation: Correlation) -> Figure:
     """Each figure with its interval, over the range that a perfect simulator would show."""
     groups = correlation.groups()
-    groups = groups[: min(MOST_TASKS_SHOWN, len(correlation.tasks))] + groups[len(correlation.tasks) :]
+    groups = groups[: min(MAX_TASKS_SHOWN, len(correlation.tasks))] + groups[len(correlation.tasks) :]
     figure = Figure(figsize=(10, 1.2 + 0.36 * len(groups)), dpi=130, layout="constrained")
-    panels = figure.subplots(1, len(PLOTTED), sharey=True)
-    for axes, name in zip(panels, PLOTTED, strict=True):
+    panels = figure.subplots(1, len(PLOTTED_METRICS), sharey=True)
+    for axes, name in zip(panels, PLOTTED_METRICS, strict=True):
         for row, (_, group) in enumerate(groups):
             if ceiling := group.ceiling.get(name):
                 axes.barh(row, ceiling.high - ceiling.low, 0.7, ceiling.low, color="0.87")
@@ -87,8 +89,8 @@ def _intervals(correlation: Correlation) -> Figure:
                 axes.plot(group.intervals[name], (row, row), color="tab:blue", linewidth=2)
                 axes.plot(group.metrics[name], row, "o", color="tab:blue")
         axes.use_sticky_edges = False
-        axes.set_title(FIGURES[name].label, fontsize=10)
-        tidy(axes)
-    panels[0].set_yticks(np.arange(len(groups)), [literal(name) for name, _ in groups], fontsize=9)
+        axes.set_title(METRICS[name].label, fontsize=10)
+        style_axes(axes)
+    panels[0].set_yticks(np.arange(len(groups)), [escape_label(name) for name, _ in groups], fontsize=9)
     panels[0].set_ylim(len(groups) - 0.4, -0.6)
     return figure

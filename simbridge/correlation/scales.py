@@ -10,7 +10,7 @@ from simbridge.correlation.setups import read_setup
 from simbridge.correlation.summaries import FRACTION, is_summary, refuse_split_decimals
 from simbridge.correlation.totals import find_total_labels
 from simbridge.tables.result_columns import RATE_COLUMNS, RESULT_COLUMNS
-from simbridge.tables.rows import OUTCOMES, Row, some
+from simbridge.tables.rows import OUTCOMES, Row, join_first
 
 # A column of numbers without a % sign is read as percentages only if its largest is above this. Smaller ones
 # could be marks out of ten or, where the heading does not say that they are rates, counts.
@@ -25,7 +25,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
 
     What stays ambiguous is left as it is, to be refused when the row is read.
     """
-    rows = [_simplify(row) for row in rows]
+    rows = [_simplify_cells(row) for row in rows]
     by_part, totals = defaultdict(list), set(find_total_labels(rows))
     for index, row in enumerate(rows):
         by_part[row.sheet, row["domain"].lower()].append((row, index not in totals))
@@ -40,17 +40,17 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
             ("success", MAX_AMBIGUOUS_VALUE),
             ("progress", MAX_AMBIGUOUS_VALUE),
         ):
-            if _holds_percentages(_with_plain_number(evidence or part, column), column, limit):
-                unsigned = _with_plain_number(part, column)
+            if _holds_percentages(_select_numeric(evidence or part, column), column, limit):
+                unsigned = _select_numeric(part, column)
                 as_percent.append(f"{unsigned[0].place} and on")
                 for row in unsigned:
                     row.cells[column] += "%"
     if as_percent:
-        warnings.append(f"Read as percentages, though they have no % sign: {some(as_percent)}.")
+        warnings.append(f"Read as percentages, though they have no % sign: {join_first(as_percent)}.")
     return rows
 
 
-def _simplify(row: Row) -> Row:
+def _simplify_cells(row: Row) -> Row:
     """Take 9/10 from "90% (9/10)" and 0.9 from "0.9 ± 0.1", and treat a bare value as `success`."""
     for column in (*RESULT_COLUMNS, "progress", "progress_%", BARE_VALUE):
         cell = row[column]
@@ -73,8 +73,8 @@ def _resolve_successes(rows: Sequence[Row], evidence: Sequence[Row]) -> None:
         for row in rows:
             if row["success"].lower() in OUTCOMES or not any(row[column] for column in RESULT_COLUMNS):
                 row.cells.pop("trials", None)
-    elif column := _choose_column(_with_plain_number(only_success, "success")):
-        for row in _with_plain_number(rows, "success"):
+    elif column := _choose_column(_select_numeric(only_success, "success")):
+        for row in _select_numeric(rows, "success"):
             if not any(row[other] for other in RESULT_COLUMNS[:-1]):
                 row.cells[column] = row.cells.pop("success")
     for row in rows:
@@ -184,7 +184,7 @@ def _fits_as_percentage(row: Row, column: str) -> bool:
 def _complete_counts(row: Row) -> None:
     """Work out the trials from successes and failures, or the successes from trials and failures."""
     if row["successes"] and not row["trials"]:
-        successes, failures = _read_whole(row["successes"]), _read_failures(row)
+        successes, failures = _parse_count(row["successes"]), _read_failures(row)
         if successes is not None and failures is not None:
             row.cells["trials"] = str(successes + failures)
     elif row["failures"] and row["trials"] and not any(column in row.cells for column in RESULT_COLUMNS):
@@ -194,18 +194,18 @@ def _complete_counts(row: Row) -> None:
         row.cells["successes"] = str(trials - failures)
 
 
-def _with_plain_number(rows: Sequence[Row], column: str) -> list[Row]:
+def _select_numeric(rows: Sequence[Row], column: str) -> list[Row]:
     return [row for row in rows if PLAIN_NUMBER.fullmatch(row[column]) and column not in row.percentages]
 
 
 def _read_failures(row: Row) -> int | None:
-    return _read_whole(row["failures"] or row["failure"])
+    return _parse_count(row["failures"] or row["failure"])
 
 
 def _read_trials(row: Row) -> int | None:
-    return _read_whole(row["trials"])
+    return _parse_count(row["trials"])
 
 
-def _read_whole(cell: str) -> int | None:
+def _parse_count(cell: str) -> int | None:
     match = re.fullmatch(r"([0-9]{1,12})([.,]00?)?", cell) if cell else None
     return int(match[1]) if match else None

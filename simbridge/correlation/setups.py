@@ -15,7 +15,7 @@ TARGET_IN_INSTRUCTION = re.compile(
 )
 
 
-class Setup(NamedTuple):
+class TrialSetup(NamedTuple):
     """A field is empty where the table does not say. A row of `results.csv` may sum up several of each."""
 
     scene: frozenset[str] = frozenset()
@@ -31,13 +31,13 @@ class Setup(NamedTuple):
         """The names in one of `SETUP_FIELDS`, in one letter case."""
         return frozenset(name.casefold() for name in getattr(self, field))
 
-    def find_conflicts(self, other: "Setup", fields: Iterable[str]) -> list[str]:
+    def find_conflicts(self, other: "TrialSetup", fields: Iterable[str]) -> list[str]:
         """The fields that both setups state, with no name in common."""
         both = ((field, self.list_names(field), other.list_names(field)) for field in fields)
         return [field for field, own, others in both if own and others and not own & others]
 
 
-def read_setup(row: Row) -> Setup:
+def read_setup(row: Row) -> TrialSetup:
     is_from_eval = bool(row["seed"] and row["joints_rad"])
     instruction, target = row["instruction"] if is_from_eval else "", row["target"]
     if instruction and "target" not in row.cells and (match := TARGET_IN_INSTRUCTION.fullmatch(instruction)):
@@ -50,10 +50,12 @@ def read_setup(row: Row) -> Setup:
 @lru_cache(maxsize=1024)
 def _make_setup(
     scene: str, target: str, destination: str, version: str, instruction: str, is_from_eval: bool
-) -> Setup:
+) -> TrialSetup:
     def split(cell: str) -> frozenset[str]:
         return frozenset(filter(None, cell.split("; ")))
 
     version = re.sub(r"[.,]0+$", "", version)
     instructions = frozenset([instruction] if instruction else [])
-    return Setup(split(scene), split(target), split(destination), split(version), instructions, is_from_eval)
+    return TrialSetup(
+        split(scene), split(target), split(destination), split(version), instructions, is_from_eval
+    )

@@ -7,16 +7,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from reconstruct.runtime.progress import Activity, report_if_slow
-from simbridge.core.proportions import exact_interval
-from simbridge.correlation.agreement import FEWEST_POLICIES, Pairs, of_task, over_tasks
-from simbridge.correlation.findings import Correlation, Pair
-from simbridge.correlation.matching import gather
-from simbridge.correlation.model import Evidence, fit
-from simbridge.correlation.paired import pairing_limits, powered
-from simbridge.correlation.planning import plan
-from simbridge.correlation.prediction import leave_one_out, predict
-from simbridge.correlation.rates import Key, Measure, Rate
-from simbridge.tables.rows import Table, some
+from simbridge.core.proportions import clopper_pearson_interval
+from simbridge.correlation.agreement import (
+    MIN_POLICIES,
+    RatePairs,
+    estimate_overall_agreement,
+    estimate_task_agreement,
+)
+from simbridge.correlation.findings import Correlation, PairedRates
+from simbridge.correlation.matching import load_rates
+from simbridge.correlation.model import MeasuredAngles, fit_jointly
+from simbridge.correlation.paired import estimate_with_ppi, list_pairing_limits
+from simbridge.correlation.planning import plan_next_trials
+from simbridge.correlation.prediction import cross_validate, predict_real_rates
+from simbridge.correlation.rates import Measure, Rate, RateKey
+from simbridge.tables.rows import Table, join_first
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +31,7 @@ PROGRESS_LIMIT = (
     "next trials."
 )
 
-Sides = dict[str, tuple[Rate | None, Rate | None]]  # Of one task, by policy.
+RatesByPolicy = dict[str, tuple[Rate | None, Rate | None]]  # Of one task, by policy.
 
 
 def correlate(*tables: Table, sim: Table | None = None, real: Table | None = None) -> Correlation:
@@ -45,59 +50,71 @@ def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
     """As `correlate`, for any number of tables, each with its side or None."""
     warnings: list[str] = []
     try:
-        rates, measure = gather(tables, warnings)
+        rates, measure = load_rates(tables, warnings)
     finally:  # They may explain a refusal.
         for warning in warnings:
             logger.warning("%s", warning)
     if measure == "progress":  # The model's noise is that of counting successes, which a score does not have.
         rates = {key: Rate(rate.value, None, rate.place) for key, rate in rates.items()}
     with report_if_slow("Estimating the agreement") as activity:
-        return _estimate_agreement(_by_task(rates), measure, warnings, activity)
+        return _analyze_tasks(_group_by_task(rates), measure, warnings, activity)
 
 
-def _estimate_agreement(
-    by_task: Mapping[str, Sides], measure: Measure, warnings: list[str], activity: Activity
+def _analyze_tasks(
+    by_task: Mapping[str, RatesByPolicy], measure: Measure, warnings: list[str], activity: Activity
 ) -> Correlation:
-    paired: dict[str, Pairs] = {}
+    paired: dict[str, RatePairs] = {}
     tasks, plans, left_out, predictions, narrowed = {}, {}, {}, [], []
     for task, sides in activity.count(by_task.items(), len(by_task)):
         population = None
         if pairs := {policy: (sim, real) for policy, (sim, real) in sides.items() if sim and real}:
-            (population,) = fit([Evidence.of(list(pairs.values()))], _seeded())
-            paired[task], tasks[task] = pairs, of_task(pairs, population, _seeded())
-            plans[task], left_out[task] = plan(sides, population, _seeded()), leave_one_out(pairs, _seeded())
+            (population,) = fit_jointly([MeasuredAngles.of(list(pairs.values()))], _make_rng())
+            paired[task], tasks[task] = pairs, estimate_task_agreement(pairs, population, _make_rng())
+            plans[task], left_out[task] = (
+                plan_next_trials(sides, population, _make_rng()),
+                cross_validate(pairs, _make_rng()),
+            )
             narrowed += [
-                found for name, both in pairs.items() if (found := powered(task, name, *both, _seeded()))
+                found
+                for name, both in pairs.items()
+                if (found := estimate_with_ppi(task, name, *both, _make_rng()))
             ]
         alone = {policy: sim for policy, (sim, real) in sides.items() if sim and not real}
-        predictions += predict(task, pairs, population, alone, _seeded())
+        predictions += predict_real_rates(task, pairs, population, alone, _make_rng())
     activity.description = "Estimating the agreement over all tasks"
-    mean, pooled = over_tasks(paired, tasks, _seeded())
-    listed = [_pair(task, policy, *both) for task, pairs in paired.items() for policy, both in pairs.items()]
-    limits = _limits(paired, measure)
+    mean, pooled = estimate_overall_agreement(paired, tasks, _make_rng())
+    listed = [
+        _pair_rates(task, policy, *both) for task, pairs in paired.items() for policy, both in pairs.items()
+    ]
+    limits = _list_limits(paired, measure)
     return Correlation(
         tasks, mean, pooled, listed, warnings, predictions, left_out, narrowed, plans, limits, measure
     )
 
 
-def _seeded() -> np.random.Generator:
+def _make_rng() -> np.random.Generator:
     """Afresh for each use, so that the same tables give the same report, and no task changes another's."""
     return np.random.default_rng(0)
 
 
-def _by_task(rates: Mapping[Key, Rate]) -> dict[str, Sides]:
-    tasks: dict[str, Sides] = defaultdict(dict)
+def _group_by_task(rates: Mapping[RateKey, Rate]) -> dict[str, RatesByPolicy]:
+    tasks: dict[str, RatesByPolicy] = defaultdict(dict)
     for task, policy in sorted({key[1:] for key in rates}):
-        tasks[task][policy] = rates.get(Key("sim", task, policy)), rates.get(Key("real", task, policy))
+        tasks[task][policy] = (
+            rates.get(RateKey("sim", task, policy)),
+            rates.get(RateKey("real", task, policy)),
+        )
     return tasks
 
 
-def _pair(task: str, policy: str, sim: Rate, real: Rate) -> Pair:
-    ends = (exact_interval(rate.successes, rate.trials) if rate.trials else None for rate in (sim, real))
-    return Pair(task, policy, sim.value, real.value, sim.trials, real.trials, *ends)
+def _pair_rates(task: str, policy: str, sim: Rate, real: Rate) -> PairedRates:
+    ends = (
+        clopper_pearson_interval(rate.successes, rate.trials) if rate.trials else None for rate in (sim, real)
+    )
+    return PairedRates(task, policy, sim.value, real.value, sim.trials, real.trials, *ends)
 
 
-def _limits(tasks: Mapping[str, Pairs], measure: Measure) -> list[str]:
+def _list_limits(tasks: Mapping[str, RatePairs], measure: Measure) -> list[str]:
     if measure == "progress":
         return [PROGRESS_LIMIT]
     limits = []
@@ -106,15 +123,17 @@ def _limits(tasks: Mapping[str, Pairs], measure: Measure) -> list[str]:
             task for task, pairs in tasks.items() if not all(p[index].trials for p in pairs.values())
         ]:
             limits.append(
-                f"Some {side} rates have no trial count ({some(names, 3)}). They are taken as exact, so the "
+                f"Some {side} rates have no trial count ({join_first(names, 3)}). They are taken as exact, so the "
                 f"intervals cannot tell their noise from the simulator's errors. "
                 f"There is no noise ceiling{also}."
             )
-    if names := [task for task, pairs in tasks.items() if len(pairs) <= FEWEST_POLICIES]:
-        limits.append(f"The leave-one-out error needs four policies with both results ({some(names, 3)}).")
-    if names := [task for task, pairs in tasks.items() if len(pairs) < FEWEST_POLICIES]:
+    if names := [task for task, pairs in tasks.items() if len(pairs) <= MIN_POLICIES]:
+        limits.append(
+            f"The leave-one-out error needs four policies with both results ({join_first(names, 3)})."
+        )
+    if names := [task for task, pairs in tasks.items() if len(pairs) < MIN_POLICIES]:
         limits.append(
             "Naming the likeliest best policy, and the next trials, needs three policies with both results "
-            f"({some(names, 3)})."
+            f"({join_first(names, 3)})."
         )
-    return [*limits, *pairing_limits(tasks)]
+    return [*limits, *list_pairing_limits(tasks)]

@@ -9,38 +9,38 @@ from simbridge.tables.result_columns import (
     NAMING_COLUMNS,
     OUTCOME_COLUMNS,
     RATE_COLUMNS,
-    REMARKS,
+    REMARK_COLUMN,
     RESULT_COLUMNS,
 )
-from simbridge.tables.rows import Row, some
+from simbridge.tables.rows import Row, join_first
 
 FRACTION = re.compile(r"([0-9]{1,12}) ?(?:/|of|out of) ?([0-9]{1,12})", re.IGNORECASE)
 
 # A written rate this near to its counts is used as it stands, since published figures are computed from
 # the rates as printed. A coarser one would make false ties, so the counts replace it.
-THREE_DECIMALS = 0.0005
+RATE_TOLERANCE = 0.0005
 
 
 def is_summary(row: Row) -> bool:
     return any(row[column] for column in RESULT_COLUMNS[:-1]) or bool(re.search("[%/]| of ", row["success"]))
 
 
-def summary(row: Row) -> tuple[float, int | None]:
+def read_success_rate(row: Row) -> tuple[float, int | None]:
     """The rate, and the number of trials."""
-    successes, trials = _counts(row)
-    column = next(iter(_rate_columns(row)), None)
+    successes, trials = _read_counts(row)
+    column = next(iter(_list_rate_columns(row)), None)
     if successes is None or (column and trials is None):
         if column is None:
             raise row.make_error("success", "Write a count such as 7/10, or a percentage.")
-        return float(_written_rate(row, column)), trials
+        return float(_read_rate(row, column)), trials
     if trials is None:
         raise row.make_error("trials", "Give the number of trials beside the successes.")
     if column:
-        written = _written_rate(row, column)
+        written = _read_rate(row, column)
         error = abs(float(written) - successes / trials)
-        if error <= THREE_DECIMALS:
+        if error <= RATE_TOLERANCE:
             return float(written), trials
-        if error > float(_last_digit(written)):
+        if error > float(_get_precision(written)):
             raise row.make_error(column, f"That is not {successes} of {trials}. Correct one of them.")
     return successes / trials, trials
 
@@ -48,28 +48,28 @@ def summary(row: Row) -> tuple[float, int | None]:
 def read_progress(row: Row) -> tuple[float, int | None]:
     """The progress as a share, and the number of trials behind it. 3/5 means three stages of five."""
     column = "progress" if row["progress"] else "progress_%"
-    trials = _count(row, "trials", at_least=1) if row["trials"] else None
+    trials = _read_count(row, "trials", at_least=1) if row["trials"] else None
     if match := FRACTION.fullmatch(row[column]):
         if not int(match[1]) <= int(match[2]) > 0:
             raise row.make_error(
                 column, "Write the stages that were reached, out of all stages, such as 3/5."
             )
         return int(match[1]) / int(match[2]), trials
-    return float(_written_rate(row, column)), trials
+    return float(_read_rate(row, column)), trials
 
 
-def doubts(rows: Sequence[Row]) -> Iterator[str]:
-    """Warnings about one table's rows, each of which `summary` has read.
+def check_written_rates(rows: Sequence[Row]) -> Iterator[str]:
+    """Warnings about one table's rows, each of which `read_success_rate` has read.
 
     Raises:
         InputError: A rate could mean two things.
     """
-    rows = [row for row in rows if _rate_columns(row)]
+    rows = [row for row in rows if _list_rate_columns(row)]
     _refuse_bare_ones(rows)
     for row in rows:
         _refuse_disagreement(row)
-    if places := [*filter(None, map(_unfit, rows))]:
-        yield f"Read as written, though no number of successes gives the rate: {some(places)}."
+    if places := [*filter(None, map(_describe_impossible_rate, rows))]:
+        yield f"Read as written, though no number of successes gives the rate: {join_first(places)}."
 
 
 def refuse_split_decimals(rows: Sequence[Row]) -> None:
@@ -77,16 +77,16 @@ def refuse_split_decimals(rows: Sequence[Row]) -> None:
 
     Digits are out of place among remarks. Elsewhere they are suspect only if no share has any decimals.
     """
-    rows = [row for row in rows if row.separator == "," and not row["successes"] and _rate_columns(row)]
+    rows = [row for row in rows if row.separator == "," and not row["successes"] and _list_rate_columns(row)]
     all_whole = all(row["success_rate"] in ("", "0", "1") for row in rows)
     for row in rows:
-        column, columns = _rate_columns(row)[0], [*row.cells, ""]
+        column, columns = _list_rate_columns(row)[0], [*row.cells, ""]
         after = columns[columns.index(column) + 1]
         if not row[column].isdecimal() or (all_whole and row["success_rate"] == "1"):
             continue
         if after in (*NAMING_COLUMNS, *OUTCOME_COLUMNS, "failures"):
             continue
-        is_suspect = REMARKS.search(after) or (all_whole and row["success_rate"] == "0")
+        is_suspect = REMARK_COLUMN.search(after) or (all_whole and row["success_rate"] == "0")
         if is_suspect and re.fullmatch("0*[1-9][0-9]* ?%?", row[after]):
             raise row.make_error(
                 column,
@@ -95,7 +95,7 @@ def refuse_split_decimals(rows: Sequence[Row]) -> None:
             )
 
 
-def _rate_columns(row: Row) -> list[str]:
+def _list_rate_columns(row: Row) -> list[str]:
     """Those that hold a rate, the one to use first."""
     is_rate = row["success"].endswith("%") or "success" in row.percentages
     return [c for c in (*RATE_COLUMNS, *["success"] * is_rate) if row[c] and not FRACTION.fullmatch(row[c])]
@@ -112,44 +112,44 @@ def _refuse_bare_ones(rows: Sequence[Row]) -> None:
                 )
 
 
-def _unfit(row: Row) -> str | None:
-    (successes, trials), column = _counts(row), _rate_columns(row)[0]
+def _describe_impossible_rate(row: Row) -> str | None:
+    (successes, trials), column = _read_counts(row), _list_rate_columns(row)[0]
     if successes is not None or trials is None:
         return None
-    written = _written_rate(row, column)
-    if _alike(written, Decimal(round(written * trials)) / trials, _last_digit(written)):
+    written = _read_rate(row, column)
+    if _is_same_rate(written, Decimal(round(written * trials)) / trials, _get_precision(written)):
         return None
     return f"{row.place} ({row[column]} of {trials} trials)"
 
 
 def _refuse_disagreement(row: Row) -> None:
-    first, *others = _rate_columns(row)
+    first, *others = _list_rate_columns(row)
     if re.fullmatch("0?[.,][0-9]+", row["success"]) and "success" not in (first, *others):
         others.append("success")
     for other in others:
         try:
-            rates = [_written_rate(row, column) for column in (first, other)]
+            rates = [_read_rate(row, column) for column in (first, other)]
         except InputError:
             rates = []
-        if not rates or not _alike(rates[0], rates[1], max(map(_last_digit, rates))):
+        if not rates or not _is_same_rate(rates[0], rates[1], max(map(_get_precision, rates))):
             raise row.make_error(first, f"But {other} is {row[other]:.60}. Correct one of them.")
 
 
-def _alike(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:
+def _is_same_rate(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:
     """A rate may have been rounded, or cut short."""
-    return abs(one - other) < last_digit or abs(one - other) <= THREE_DECIMALS
+    return abs(one - other) < last_digit or abs(one - other) <= RATE_TOLERANCE
 
 
-def _last_digit(rate: Decimal) -> Decimal:
+def _get_precision(rate: Decimal) -> Decimal:
     return Decimal(1).scaleb(min(int(rate.as_tuple().exponent), -1))
 
 
-def _counts(row: Row) -> tuple[int | None, int | None]:
+def _read_counts(row: Row) -> tuple[int | None, int | None]:
     """Successes and trials, from their own columns or from a cell such as 7/10."""
-    trials = _count(row, "trials", at_least=1) if row["trials"] else None
+    trials = _read_count(row, "trials", at_least=1) if row["trials"] else None
     source, successes = "successes", None
     if row["successes"] and not FRACTION.fullmatch(row["successes"]):
-        successes = _count(row, "successes", at_least=0)
+        successes = _read_count(row, "successes", at_least=0)
     for column in RESULT_COLUMNS:
         if match := FRACTION.fullmatch(row[column]):
             if successes not in (None, int(match[1])) or trials not in (None, int(match[2])):
@@ -164,16 +164,16 @@ def _counts(row: Row) -> tuple[int | None, int | None]:
     return successes, trials
 
 
-def _count(row: Row, column: str, at_least: int) -> int:
+def _read_count(row: Row, column: str, at_least: int) -> int:
     # Three zeros after a mark could be decimals or thousands.
     match = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]00?)?", row[column])
     if not match or int(match[1]) < at_least:
         fix = f"Write a whole number, {at_least} or more, with no separators."
-        raise row.make_error(column, fix + _date_hint(row[column]))
+        raise row.make_error(column, fix + _hint_at_date(row[column]))
     return int(match[1])
 
 
-def _written_rate(row: Row, column: str) -> Decimal:
+def _read_rate(row: Row, column: str) -> Decimal:
     number = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
     match = re.fullmatch(f"(?P<number>{number}) ?(?P<percent>%?)", row[column].lower().replace(",", "."))
     if match and column in row.percentages and float(match["number"]) <= 1:
@@ -184,10 +184,10 @@ def _written_rate(row: Row, column: str) -> Decimal:
     rate = Decimal(match["number"]).scaleb(-2 if in_percent else 0) if match else None
     if rate is None or rate > 1:
         fix = "Write a share from 0 to 1, or a percentage with its % sign."
-        raise row.make_error(column, fix + _date_hint(row[column]))
+        raise row.make_error(column, fix + _hint_at_date(row[column]))
     return rate
 
 
-def _date_hint(cell: str) -> str:
+def _hint_at_date(cell: str) -> str:
     dated = re.match(r"[0-9]{4}-[0-9]{2}-|[0-9]{1,2}[-. ]+[A-Za-z]{3}|[A-Za-z]{3}[-. ][0-9]{1,2}$", cell)
     return " A spreadsheet turns 7/10 into a date, unless the column is formatted as text." if dated else ""

@@ -7,39 +7,39 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.tables.rows import OUTCOMES, Row, column_name, some
+from simbridge.tables.rows import OUTCOMES, Row, join_first, to_column_name
 
 LABEL_COLUMNS = ("policy", "task", "scene", "target", "episode", "trial", "seed")
-PLACE_COLUMNS = ("policy", "task", "scene", "domain")
+GROUP_COLUMNS = ("policy", "task", "scene", "domain")
 
 _SCOPE = (
     r"(_(of|over|across|for|per))?(_all|_[0-9]+(?=_[a-z]))?"
     r"(_(tasks?|polic(y|ies)|scenes?|models?|methods?|sim|real))?"
 )
 _SPREAD = r"(_?(±|\+/?)_?(sd|std|sem?))?(_(success|rate|success_rate|sr))?(_%)?"
-TOTAL = re.compile(
+TOTAL_LABEL = re.compile(
     r"((grand|sub)_?)?(totals?|sum|overall|std|stdev|sd|σ|gesamt|gesamtergebnis|summe|totale|合計|合计|总计|итого)"  # noqa: RUF001
     + _SCOPE
     + _SPREAD
 )
 # A policy may well have one of these names, so its numbers decide.
-AVERAGE = re.compile(
+AVERAGE_LABEL = re.compile(
     r"((overall|total|weighted|task|policy)_)?(all|combined|pooled|mean|average|avg\.?|median|mittelwert|moyenne|平均)"
     + _SCOPE
     + _SPREAD
 )
-SUBTOTAL = re.compile(
+SUBTOTAL_LABEL = re.compile(
     r"(?:sub_?)?total_(.+)|(.+?)_(?:sub_?)?total"
 )  # As pivot tables write it: "lift Total".
-MAX_ROUNDING = 0.011
+MAX_ROUNDING_ERROR = 0.011
 
 # Gives a row's value and its number of trials, if it has one.
 ReadValue = Callable[[Row], tuple[float, int | None]]
 
 
 def is_total_label(label: str) -> bool:
-    name = column_name(label)
-    return bool(TOTAL.fullmatch(name) or AVERAGE.fullmatch(name))
+    name = to_column_name(label)
+    return bool(TOTAL_LABEL.fullmatch(name) or AVERAGE_LABEL.fullmatch(name))
 
 
 def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
@@ -47,18 +47,18 @@ def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
     found = defaultdict(list)
     for column in LABEL_COLUMNS:
         names = {
-            label: column_name(label) for label in {row[column] for row in rows} if not label.isdecimal()
+            label: to_column_name(label) for label in {row[column] for row in rows} if not label.isdecimal()
         }
         known = set(names.values())
         if column in ("policy", "task"):
             known |= {
-                column_name(name) for name in {row[other] for row in rows for other in ("policy", "task")}
+                to_column_name(name) for name in {row[other] for row in rows for other in ("policy", "task")}
             }
         labels = {
             label
             for label, name in names.items()
             if is_total_label(label)
-            or ((match := SUBTOTAL.fullmatch(name)) and (match[1] or match[2]) in known)
+            or ((match := SUBTOTAL_LABEL.fullmatch(name)) and (match[1] or match[2]) in known)
         }
         for index, row in enumerate(rows if labels else ()):
             if row[column] in labels and not _is_recorded_trial(row):
@@ -74,13 +74,13 @@ def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str])
     dropped, kept = {}, []
     for index, columns in labelled.items():
         row = rows[index]
-        fixed = tuple(column for column in PLACE_COLUMNS if row[column] and column not in columns)
+        fixed = tuple(column for column in GROUP_COLUMNS if row[column] and column not in columns)
         if fixed not in indexes:
             indexes[fixed] = defaultdict(list)
             for other in others:
                 indexes[fixed][tuple(other[column].casefold() for column in fixed)].append(other)
         peers = indexes[fixed].get(tuple(row[column].casefold() for column in fixed), [])
-        may_be_name = len(columns) == 1 and AVERAGE.fullmatch(column_name(row[columns[0]]))
+        may_be_name = len(columns) == 1 and AVERAGE_LABEL.fullmatch(to_column_name(row[columns[0]]))
         is_whole = all(row[column] for column in ("policy", "task") if column in row.cells)
         if not peers and is_whole and len(columns) == 1:
             continue
@@ -95,9 +95,11 @@ def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str])
         else:
             dropped[index] = f"{row[columns[0]]!r} ({row.place})"
     if dropped:
-        warnings.append(f"Left out as totals or averages of other rows: {some(list(dropped.values()))}.")
+        warnings.append(
+            f"Left out as totals or averages of other rows: {join_first(list(dropped.values()))}."
+        )
     if kept:
-        warnings.append(f"Read as a policy, since it is not the average of the others: {some(kept)}.")
+        warnings.append(f"Read as a policy, since it is not the average of the others: {join_first(kept)}.")
     return [row for index, row in enumerate(rows) if index not in dropped]
 
 
@@ -124,4 +126,4 @@ def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
     values, weights = [value for value, _ in results], [trials or 1 for _, trials in results]
     averages = np.array([np.mean(values), np.average(values, weights=weights), np.median(values)])
     is_coarse = abs(value * 10 - round(value * 10)) < 1e-9
-    return bool(np.abs(averages - value).min() <= (0.05 if is_coarse else MAX_ROUNDING))
+    return bool(np.abs(averages - value).min() <= (0.05 if is_coarse else MAX_ROUNDING_ERROR))

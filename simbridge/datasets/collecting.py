@@ -14,30 +14,36 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import track
-from simbridge.core.arguments import episode_count, image_size_as_json, whole_number
-from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_columns, features_of
+from simbridge.core.arguments import check_episode_count, check_integer, image_size_as_json
+from simbridge.datasets.columns import (
+    ACTION_COLUMN,
+    REWARD_COLUMN,
+    SUCCESS_COLUMN,
+    make_features,
+    observations_to_columns,
+)
 from simbridge.datasets.provenance import check_verifiable, describe_versions
-from simbridge.datasets.recording import Take, record
+from simbridge.datasets.recording import RecordedEpisode, record_episode
 from simbridge.datasets.writer import DatasetWriter
 from simbridge.envs.env import SceneEnv
-from simbridge.envs.observations import visual
+from simbridge.envs.observations import select_visual_names
 from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
-from simbridge.policies.names import PolicyLike, name_of
-from simbridge.rollout.episode import Purpose, episode_seed
+from simbridge.policies.names import PolicyLike, get_policy_name
+from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 from simbridge.rollout.pool import RolloutPool
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.settings import EnvSpec
 
 logger = logging.getLogger(__name__)
 
-EPISODES_AT_ONCE = 8  # For each worker.
-MOST_AT_ONCE = 64  # Their pictures may all have to wait in memory.
-MOST_FAILURES = 50  # In a row.
-FAILURES_BETWEEN_LINES = 10
+QUEUED_EPISODES_PER_WORKER = 8  # For each worker.
+MAX_QUEUED_EPISODES = 64  # Their pictures may all have to wait in memory.
+MAX_CONSECUTIVE_FAILURES = 50  # In a row.
+FAILURES_PER_LOG_LINE = 10
 MIN_SLOW_EPISODES = 3  # Fewer do not show that the horizon is too short.
 
 
 @dataclass(frozen=True)
-class Collection:
+class CollectionConfig:
     policy: PolicyLike = "expert"
     seed: int = 0
     noise: float = 0.0
@@ -45,13 +51,13 @@ class Collection:
     lossless: bool = False
 
     def __post_init__(self) -> None:
-        whole_number("seed", self.seed, at_least=0)
+        check_integer("seed", self.seed, at_least=0)
         if not 0 <= self.noise <= 10:
             raise InputError(f"noise is {self.noise!r}. Give 0 to 10, where 1 is the tool's full speed.")
 
 
 @dataclass(frozen=True)
-class Harvest:
+class CollectionResult:
     episodes: int  # In the data set.
     added: int
     tried: int
@@ -70,19 +76,19 @@ def collect(
     env: SceneEnv,
     folder: Path,
     episodes: int,
-    how: Collection,
+    how: CollectionConfig,
     workers: int | None,
     ray: bool = False,
     assume_unchanged: bool = False,
-) -> Harvest:
+) -> CollectionResult:
     """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed.
 
     Raises:
         InputError: The folder holds episodes of another version of the scene, the task or the policy. Unless
             `assume_unchanged`, that includes a task or a policy whose version cannot be checked.
     """
-    episodes, began = episode_count("episodes", episodes), time.perf_counter()
-    policies, renders = {name_of(how.policy): how.policy}, bool(visual(env.observations))
+    episodes, began = check_episode_count("episodes", episodes), time.perf_counter()
+    policies, renders = {get_policy_name(how.policy): how.policy}, bool(select_visual_names(env.observations))
     with (
         closing(env),
         closing(
@@ -94,13 +100,13 @@ def collect(
         (runner,) = pool.runners.values()
         runner.check_observations(env)
         env.set_interface(replace(env.interface, control=runner.interface.control))
-        setting, stamps = Setting.from_env(env), {"policy": runner.fingerprint}
+        setting, stamps = EnvSpec.from_env(env), {"policy": runner.fingerprint}
         about = setting.describe() | describe_versions(setting, stamps) | vars(how) | {"policy": runner.name}
         about |= {
             "action_space": env.interface.control.space,
             "image_size": image_size_as_json(env.interface.image_size),
         }
-        features = features_of(env, env.observations, how.lossless)
+        features = make_features(env, env.observations, how.lossless)
         with DatasetWriter(
             folder, env.interface.control.rate, features, env.world.robot.entry.model, about
         ) as writer:
@@ -108,28 +114,39 @@ def collect(
             if before and not assume_unchanged:
                 check_verifiable(folder, setting, stamps)
             if before >= episodes:
-                return Harvest(before, 0, 0, 0.0)
-            takes = _warn_of_causes(_takes(env, pool, how, first, episodes - before), env.horizon)
-            kept = islice(_kept(takes, how), episodes - before)
+                return CollectionResult(before, 0, 0, 0.0)
+            takes = _warn_of_failure_causes(
+                _record_episodes(env, pool, how, first, episodes - before), env.horizon
+            )
+            kept = islice(_filter_failures(takes, how), episodes - before)
             for attempt, take in track(kept, "Collecting episodes", episodes - before):
                 facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
-                writer.add(_frames(take), env.instruction, facts | {"conditions": take.conditions})
-    return Harvest(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
+                writer.add(
+                    _make_frame_columns(take), env.instruction, facts | {"conditions": take.conditions}
+                )
+    return CollectionResult(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
 
 
-def _takes(
-    env: SceneEnv, pool: RolloutPool, how: Collection, first: int, wanted: int
-) -> Iterator[tuple[int, Take]]:
+def _record_episodes(
+    env: SceneEnv, pool: RolloutPool, how: CollectionConfig, first: int, wanted: int
+) -> Iterator[tuple[int, RecordedEpisode]]:
     """Without end, in the order of their attempts."""
-    env_setup = pool.add_env(Setting.from_env(env).config)
-    at_once = min(wanted, max(2 * pool.worker_count, min(EPISODES_AT_ONCE * pool.worker_count, MOST_AT_ONCE)))
+    env_setup = pool.add_env(EnvSpec.from_env(env).config)
+    at_once = min(
+        wanted,
+        max(2 * pool.worker_count, min(QUEUED_EPISODES_PER_WORKER * pool.worker_count, MAX_QUEUED_EPISODES)),
+    )
     for start in count(first, at_once):
-        seeds = (episode_seed(how.seed, start + i, Purpose.COLLECTING) for i in range(at_once))
-        rollouts = (partial(record, seed, how.noise, env.interface, how.keep_failures) for seed in seeds)
+        seeds = (derive_episode_seed(how.seed, start + i, SeedPurpose.COLLECTING) for i in range(at_once))
+        rollouts = (
+            partial(record_episode, seed, how.noise, env.interface, how.keep_failures) for seed in seeds
+        )
         yield from enumerate(pool.run_in_order(env_setup, rollouts), start)
 
 
-def _warn_of_causes(takes: Iterator[tuple[int, Take]], horizon: float) -> Iterator[tuple[int, Take]]:
+def _warn_of_failure_causes(
+    takes: Iterator[tuple[int, RecordedEpisode]], horizon: float
+) -> Iterator[tuple[int, RecordedEpisode]]:
     """Pass `takes` on, and warn once each of clipped actions and of a horizon that is too short."""
     slow, has_warned_of_excess, has_warned_of_horizon = 0, False, False
     for played, (attempt, take) in enumerate(takes, start=1):
@@ -148,22 +165,28 @@ def _warn_of_causes(takes: Iterator[tuple[int, Take]], horizon: float) -> Iterat
         yield attempt, take
 
 
-def _kept(takes: Iterator[tuple[int, Take]], how: Collection) -> Iterator[tuple[int, Take]]:
+def _filter_failures(
+    takes: Iterator[tuple[int, RecordedEpisode]], how: CollectionConfig
+) -> Iterator[tuple[int, RecordedEpisode]]:
     failures = 0
     for attempt, take in takes:
         if take.success or how.keep_failures:
             failures = 0
             yield attempt, take
-        elif (failures := failures + 1) == MOST_FAILURES:
+        elif (failures := failures + 1) == MAX_CONSECUTIVE_FAILURES:
             raise InputError(
-                f"The policy {name_of(how.policy)} failed {failures} episodes in a row. "
+                f"The policy {get_policy_name(how.policy)} failed {failures} episodes in a row. "
                 "Choose another policy or target, narrow the ranges, or give --keep-failures."
             )
-        elif failures % FAILURES_BETWEEN_LINES == 0:
+        elif failures % FAILURES_PER_LOG_LINE == 0:
             logger.info("The last %d episodes have failed, and are not kept.", failures)
 
 
-def _frames(take: Take) -> dict[str, Any]:
+def _make_frame_columns(take: RecordedEpisode) -> dict[str, Any]:
     success = (np.arange(len(take.actions)) == len(take.actions) - 1) & take.success
-    outcomes = {ACTION: take.actions, REWARD: take.rewards[:, None], SUCCESS: success[:, None]}
-    return as_columns(take.observations) | outcomes
+    outcomes = {
+        ACTION_COLUMN: take.actions,
+        REWARD_COLUMN: take.rewards[:, None],
+        SUCCESS_COLUMN: success[:, None],
+    }
+    return observations_to_columns(take.observations) | outcomes

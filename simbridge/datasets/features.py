@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from reconstruct.core.errors import InputError
 
-PICTURES = ("video", "image")
-NUMBERS = ("float32", "int64", "bool")
+IMAGE_DTYPES = ("video", "image")
+NUMERIC_DTYPES = ("float32", "int64", "bool")
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Feature:
 
     @property
     def is_image(self) -> bool:
-        return self.dtype in PICTURES
+        return self.dtype in IMAGE_DTYPES
 
 
 # Every data set has these beside its own features.
@@ -33,7 +33,7 @@ INDEX_FEATURES = {
 }
 
 
-def check_writable(features: Mapping[str, Feature]) -> None:
+def check_features(features: Mapping[str, Feature]) -> None:
     if not features:
         raise InputError("A data set needs at least one feature.")
     for key, feature in features.items():
@@ -45,8 +45,10 @@ def check_writable(features: Mapping[str, Feature]) -> None:
                 f"{key!r} cannot name a feature, because it may become a folder's name. "
                 "Use letters, digits, '_', '-' and '.'."
             )
-        if dtype not in PICTURES + NUMBERS:
-            raise InputError(f"{key} has the dtype {dtype!r}. Choose from: {', '.join(PICTURES + NUMBERS)}.")
+        if dtype not in IMAGE_DTYPES + NUMERIC_DTYPES:
+            raise InputError(
+                f"{key} has the dtype {dtype!r}. Choose from: {', '.join(IMAGE_DTYPES + NUMERIC_DTYPES)}."
+            )
         if feature.is_image and (len(shape) != 3 or shape[2] != 3 or min(shape) < 1):
             raise InputError(f"{key} has the shape {shape}, but a picture needs (height, width, 3).")
         if not feature.is_image and (len(shape) not in (1, 2) or min(shape) < 1):

@@ -11,47 +11,47 @@ import pyarrow as pa
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
 
-VERSION = "v3.0"
-FILES_IN_A_CHUNK = 1000
+LEROBOT_VERSION = "v3.0"
+FILES_PER_CHUNK = 1000
 
-INFO = "meta/info.json"
-STATS = "meta/stats.json"
-TASKS = "meta/tasks.parquet"
-EPISODES = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+INFO_PATH = "meta/info.json"
+STATS_PATH = "meta/stats.json"
+TASKS_PATH = "meta/tasks.parquet"
+EPISODES_PATH = "meta/episodes/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 
 # These are ours, and LeRobot does not look at them.
 FORMAT_VERSION = 1
-DESCRIPTION = "meta/simbridge.json"
-JOURNAL = "meta/simbridge_episodes.jsonl"
-UNPACKED = "unpacked"
+DESCRIPTION_PATH = "meta/simbridge.json"
+JOURNAL_PATH = "meta/simbridge_episodes.jsonl"
+UNPACKED_FOLDER = "unpacked"
 DIGEST_SUFFIX = "_digest"  # Ends the keys of a description that identify a version.
 
 
-def episode_tables(folder: Path) -> list[Path]:
+def list_episode_tables(folder: Path) -> list[Path]:
     # The numbers outgrow their three digits, so a shorter name comes first.
     return sorted(folder.glob("meta/episodes/*/*.parquet"), key=lambda path: (len(str(path)), path))
 
 
-def draft_of(path: Path) -> Path:
+def make_draft_path(path: Path) -> Path:
     return path.with_name(path.name + ".draft")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def write_atomically(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` in one step once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    yield draft_of(path)
-    draft_of(path).replace(path)
+    yield make_draft_path(path)
+    make_draft_path(path).replace(path)
 
 
 def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as draft:
+    with write_atomically(path) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def damaged(path: Path, reason: object) -> InputError:
+def make_damage_error(path: Path, reason: object) -> InputError:
     return InputError(f"{path} is damaged: {str(reason).rstrip('.')}. Copy or collect the data set again.")
 
 
@@ -72,7 +72,7 @@ def check_present(path: Path) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def report_damage(path: Path) -> Iterator[None]:
     """Turns whatever goes wrong while `path` is parsed into a refusal that names it."""
     check_present(path)
     try:
@@ -80,14 +80,14 @@ def reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except KeyError as error:
-        raise damaged(path, f"it lacks {error}") from error
+        raise make_damage_error(path, f"it lacks {error}") from error
     except (OSError, ValueError, TypeError, AttributeError, IndexError, pa.ArrowException) as error:
-        raise damaged(path, str(error).partition("\n")[0]) from error
+        raise make_damage_error(path, str(error).partition("\n")[0]) from error
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    path = folder / DESCRIPTION
-    with reading(path):
+    path = folder / DESCRIPTION_PATH
+    with report_damage(path):
         content = json.loads(path.read_bytes())
         check_version(path, content["format_version"], FORMAT_VERSION)
         return {
@@ -100,6 +100,6 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def read_records(folder: Path) -> list[dict[str, Any]]:
     """One record for each whole line of the journal. A last line with no end was cut off by a kill."""
-    path = folder / JOURNAL
-    with reading(path):
+    path = folder / JOURNAL_PATH
+    with report_damage(path):
         return [dict(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]

@@ -16,13 +16,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from simbridge.core.video import stored_frame_rate
+from simbridge.core.video import round_frame_rate
 from simbridge.datasets import layout, stats, tables, video
 from simbridge.datasets.features import INDEX_FEATURES, Feature
 
-MEGABYTES_IN_A_PACK = 100
+MAX_PACK_MB = 100
 # LeRobot finds a frame by its time in the file, as a float32 and to 0.1 ms. That fails in a long file.
-SECONDS_IN_A_PACK = 500
+MAX_PACK_DURATION_S = 500
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Packer:
         return [key for key, feature in self.features.items() if feature.dtype == "video"]
 
     def get_episode_folder(self, episode: int) -> Path:
-        return self.folder / layout.UNPACKED / f"episode-{episode:06d}"
+        return self.folder / layout.UNPACKED_FOLDER / f"episode-{episode:06d}"
 
     def write_episode(self, episode: int, frames: Mapping[str, np.ndarray], task: str) -> None:
         """Stores an episode unpacked. `frames` includes the index columns."""
         place = self.get_episode_folder(episode)
         place.mkdir(parents=True)
         for key in self.videos:
-            video.encode(place / f"{key}.clip", frames[key])
+            video.encode_clip(place / f"{key}.clip", frames[key])
         table = tables.to_table(frames, self.columns)
         with pa.ipc.new_file(str(place / "frames.arrow"), table.schema) as file:
             file.write_table(table)
@@ -60,105 +60,117 @@ class Packer:
             "dataset_to_index": frames["index"][-1].item() + 1,
         }
         for key, feature in self.columns.items():
-            row |= {f"stats/{key}/{name}": it for name, it in stats.statistics(frames[key], feature).items()}
+            row |= {
+                f"stats/{key}/{name}": it
+                for name, it in stats.compute_statistics(frames[key], feature).items()
+            }
         (place / "row.json").write_text(json.dumps(row))
 
     def read_episode_row(self, episode: int) -> dict[str, Any]:
         path = self.get_episode_folder(episode) / "row.json"
-        with layout.reading(path):
+        with layout.report_damage(path):
             return json.loads(path.read_bytes())
 
     def measure_episode_bytes(self, episode: int) -> int:
         return sum(path.stat().st_size for path in self.get_episode_folder(episode).iterdir())
 
     def pack(self, number: int, episodes: Sequence[int]) -> None:
-        where = _position(number)
-        with layout.replacing(self.folder / layout.DATA.format(**where)) as draft:
+        where = _locate_pack(number)
+        with layout.write_atomically(self.folder / layout.DATA_PATH.format(**where)) as draft:
             tables.write_data(draft, map(self._read_frames, episodes), self.columns)
         for key in self.videos:
-            joined = self.folder / layout.UNPACKED / "joined.mp4"  # OpenCV needs this suffix.
-            video.join(
+            joined = self.folder / layout.UNPACKED_FOLDER / "joined.mp4"  # OpenCV needs this suffix.
+            video.join_clips(
                 joined, [self.get_episode_folder(episode) / f"{key}.clip" for episode in episodes], self.fps
             )
-            with layout.replacing(self.folder / layout.VIDEO.format(video_key=key, **where)) as draft:
+            with layout.write_atomically(
+                self.folder / layout.VIDEO_PATH.format(video_key=key, **where)
+            ) as draft:
                 shutil.move(joined, draft)
         rows = [self.read_episode_row(episode) for episode in episodes]
-        first, rate = rows[0]["dataset_from_index"], stored_frame_rate(self.fps)
+        first, rate = rows[0]["dataset_from_index"], round_frame_rate(self.fps)
         for row in rows:
             for part in ["data", "meta/episodes", *(f"videos/{key}" for key in self.videos)]:
                 row |= {f"{part}/{name}": index for name, index in where.items()}
             for key in self.videos:
                 row[f"videos/{key}/from_timestamp"] = float((row["dataset_from_index"] - first) / rate)
                 row[f"videos/{key}/to_timestamp"] = float((row["dataset_to_index"] - first) / rate)
-        with layout.replacing(self.folder / layout.EPISODES.format(**where)) as draft:
+        with layout.write_atomically(self.folder / layout.EPISODES_PATH.format(**where)) as draft:
             pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd", write_page_checksum=True)
-        shutil.rmtree(self.folder / layout.UNPACKED)
+        shutil.rmtree(self.folder / layout.UNPACKED_FOLDER)
 
     def _read_frames(self, episode: int) -> pa.Table:
         path = self.get_episode_folder(episode) / "frames.arrow"
-        with layout.reading(path):
+        with layout.report_damage(path):
             return pa.ipc.open_file(path.read_bytes()).read_all()
 
     def finish(self, packs: int, episodes: int, frames: int, tasks: Sequence[str]) -> None:
         """Writes what describes the whole data set. info.json comes last, and so marks it as finished."""
-        with layout.replacing(self.folder / layout.TASKS) as draft:
+        with layout.write_atomically(self.folder / layout.TASKS_PATH) as draft:
             tables.write_tasks(draft, tasks)
-        layout.write_json(self.folder / layout.STATS, self._compute_dataset_statistics(packs))
+        layout.write_json(self.folder / layout.STATS_PATH, self._compute_dataset_statistics(packs))
         info = {
-            "codebase_version": layout.VERSION,
+            "codebase_version": layout.LEROBOT_VERSION,
             "robot_type": self.robot_type,
             "total_episodes": episodes,
             "total_frames": frames,
             "total_tasks": len(tasks),
-            "chunks_size": layout.FILES_IN_A_CHUNK,
-            "data_files_size_in_mb": MEGABYTES_IN_A_PACK,
-            "video_files_size_in_mb": MEGABYTES_IN_A_PACK,
+            "chunks_size": layout.FILES_PER_CHUNK,
+            "data_files_size_in_mb": MAX_PACK_MB,
+            "video_files_size_in_mb": MAX_PACK_MB,
             "fps": self.fps,
             "splits": {"train": f"0:{episodes}"},
-            "data_path": layout.DATA,
-            "video_path": layout.VIDEO if self.videos else None,
+            "data_path": layout.DATA_PATH,
+            "video_path": layout.VIDEO_PATH if self.videos else None,
             "features": {key: self._describe_feature(feature) for key, feature in self.columns.items()},
         }
-        layout.write_json(self.folder / layout.INFO, info)
+        layout.write_json(self.folder / layout.INFO_PATH, info)
 
     def _describe_feature(self, feature: Feature) -> dict[str, Any]:
         # LeRobot learns the order of a picture's axes from their names.
         names = ("height", "width", "channels") if feature.is_image else feature.names
         entry: dict[str, Any] = {"dtype": feature.dtype, "shape": feature.shape, "names": names}
         if feature.dtype == "video":
-            entry["info"] = video.video_info(feature.shape, self.fps)
+            entry["info"] = video.describe_video(feature.shape, self.fps)
         return entry
 
     def _compute_dataset_statistics(self, packs: int) -> dict[str, Any]:
         # Vectors are small enough to read again for true quantiles, by which some policies scale actions.
         vectors = [key for key, feature in self.columns.items() if len(feature.shape) == 1]
-        others = [f"stats/{key}/{name}" for key in self.columns if key not in vectors for name in stats.NAMES]
+        others = [
+            f"stats/{key}/{name}"
+            for key in self.columns
+            if key not in vectors
+            for name in stats.STATISTIC_NAMES
+        ]
         frames, rows = (
-            self._read_packs(layout.DATA, packs, vectors),
-            self._read_packs(layout.EPISODES, packs, others),
+            self._read_packs(layout.DATA_PATH, packs, vectors),
+            self._read_packs(layout.EPISODES_PATH, packs, others),
         )
         return {
-            key: stats.statistics(tables.to_array(frames[key], feature), feature)
+            key: stats.compute_statistics(tables.to_array(frames[key], feature), feature)
             if key in vectors
-            else stats.pooled({name: rows[f"stats/{key}/{name}"].to_pylist() for name in stats.NAMES})
+            else stats.pool_statistics(
+                {name: rows[f"stats/{key}/{name}"].to_pylist() for name in stats.STATISTIC_NAMES}
+            )
             for key, feature in self.columns.items()
         }
 
     def _read_packs(self, template: str, packs: int, columns: list[str]) -> pa.Table:
         parts = []
         for number in range(packs):
-            path = self.folder / template.format(**_position(number))
-            with layout.reading(path), tables.open_parquet(path) as file:
+            path = self.folder / template.format(**_locate_pack(number))
+            with layout.report_damage(path), tables.open_parquet(path) as file:
                 parts.append(file.read(columns, use_threads=False).select(columns))
         return pa.concat_tables(parts)
 
     def check_packs(self, packs: int) -> None:
-        for where in map(_position, range(packs)):
-            videos = [layout.VIDEO.format(video_key=key, **where) for key in self.videos]
-            for name in [layout.EPISODES.format(**where), layout.DATA.format(**where), *videos]:
+        for where in map(_locate_pack, range(packs)):
+            videos = [layout.VIDEO_PATH.format(video_key=key, **where) for key in self.videos]
+            for name in [layout.EPISODES_PATH.format(**where), layout.DATA_PATH.format(**where), *videos]:
                 layout.check_present(self.folder / name)
 
 
-def _position(pack: int) -> dict[str, int]:
-    chunk, file = divmod(pack, layout.FILES_IN_A_CHUNK)
+def _locate_pack(pack: int) -> dict[str, int]:
+    chunk, file = divmod(pack, layout.FILES_PER_CHUNK)
     return {"chunk_index": chunk, "file_index": file}

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import digest_of, file_digest
-from reconstruct.scene.reader import MANIFEST_NAME, files_of
-from simbridge.policies.protocol import Stamp
-from simbridge.rollout.settings import Setting
+from reconstruct.runtime.hashing import hash_file, hash_value
+from reconstruct.scene.reader import MANIFEST_NAME, list_scene_files
+from simbridge.policies.protocol import Fingerprint
+from simbridge.rollout.settings import EnvSpec
 
 
-def describe_versions(setting: Setting, policies: Mapping[str, Stamp]) -> dict[str, str]:
+def describe_versions(setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> dict[str, str]:
     """Return digests of the scene with all of its files, of the task, and of each policy.
 
     Args:
@@ -18,14 +18,14 @@ def describe_versions(setting: Setting, policies: Mapping[str, Stamp]) -> dict[s
         policies: The stamp of each policy, by its role, such as "policy" or "teacher".
     """
     config = setting.config
-    names = files_of(config.folder, config.manifest)
-    files = [file_digest(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
+    names = list_scene_files(config.folder, config.manifest)
+    files = [hash_file(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
     stamps = {"task": setting.task_fingerprint, **policies}
     digests = {f"{role}_digest": stamp.digest for role, stamp in stamps.items()}
-    return {"scene_digest": digest_of([config.manifest_json, files]), **digests}
+    return {"scene_digest": hash_value([config.manifest_json, files]), **digests}
 
 
-def check_verifiable(folder: Path, setting: Setting, policies: Mapping[str, Stamp]) -> None:
+def check_verifiable(folder: Path, setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> None:
     """Refuse to add to earlier work in `folder` if equal digests do not prove that nothing has changed.
 
     Raises:

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.runtime.hashing import digest_of, file_digest
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets import layout, tables, video
-from simbridge.datasets.features import INDEX_FEATURES, PICTURES, Feature
+from simbridge.datasets.features import IMAGE_DTYPES, INDEX_FEATURES, Feature
 
-PLACEHOLDER = re.compile(r"\{(video_key|(chunk_index|file_index)(:0?\dd)?)\}")
+PLACEHOLDER_PATTERN = re.compile(r"\{(video_key|(chunk_index|file_index)(:0?\dd)?)\}")
 
 
 @dataclass(frozen=True)
-class _Episode:
+class _EpisodeLocation:
     index: int
     length: int
     data: Path
@@ -39,7 +39,7 @@ class Dataset:
     features: dict[str, Feature]
     about: dict[str, Any] | None
     records: list[dict[str, Any]] = field(repr=False)
-    _episodes: list[_Episode] = field(repr=False)
+    _episodes: list[_EpisodeLocation] = field(repr=False)
 
     @property
     def lengths(self) -> list[int]:
@@ -49,15 +49,15 @@ class Dataset:
         """Hash every episode's contents. Copying or moving the data set does not change the result."""
         files = list(dict.fromkeys(path for e in self._episodes for path in (e.data, *e.videos.values())))
         with report_if_slow(f"Hashing {self.folder.name}") as activity:
-            contents = [file_digest(path) for path in activity.count(files, len(files))]
+            contents = [hash_file(path) for path in activity.count(files, len(files))]
         spans = [(episode.index, episode.length, episode.starts) for episode in self._episodes]
-        return digest_of([self.fps, spans, contents])
+        return hash_value([self.fps, spans, contents])
 
     def episodes(self, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
         """Each episode in order, with (T, *shape) for each of `keys`."""
         for key in keys:
             if key not in self.features:
-                raise unknown_name(f"feature of {self.folder}", key, self.features)
+                raise unknown_name_error(f"feature of {self.folder}", key, self.features)
             if self.features[key].is_image and self.features[key].shape[2] != 3:
                 raise InputError(f"{key} in {self.folder} is not in colour. Only RGB pictures can be read.")
         videos = [key for key in keys if self.features[key].dtype == "video"]
@@ -77,29 +77,31 @@ class Dataset:
     def _read_video(self, key: str) -> Iterator[Any]:
         for path, run in groupby(self._episodes, key=lambda episode: episode.videos[key]):
             spans = [(episode.starts[key], episode.length) for episode in run]
-            yield from video.decode(path, spans, self.features[key].shape, self.fps)
+            yield from video.decode_spans(path, spans, self.features[key].shape, self.fps)
 
 
 def read_dataset(folder: Path) -> Dataset:
-    path = folder / layout.INFO
-    about = layout.read_description(folder)["about"] if (folder / layout.DESCRIPTION).exists() else None
+    path = folder / layout.INFO_PATH
+    about = layout.read_description(folder)["about"] if (folder / layout.DESCRIPTION_PATH).exists() else None
     if not path.exists():
         if about is not None:
             raise InputError(
-                f"{folder} is not finished: it has no {layout.INFO}. "
+                f"{folder} is not finished: it has no {layout.INFO_PATH}. "
                 "If nothing is writing to it, run the same `simbridge collect` again."
             )
-        raise InputError(f"{folder} is not a LeRobot data set: it has no {layout.INFO}.")
-    with layout.reading(path):
+        raise InputError(f"{folder} is not a LeRobot data set: it has no {layout.INFO_PATH}.")
+    with layout.report_damage(path):
         info = json.loads(path.read_bytes())
         _check_format(path, info)
         fps, total = float(info["fps"]), int(info["total_episodes"])
         if not (math.isfinite(fps) and fps > 0):
-            raise layout.damaged(path, f"fps is {fps}")
-        features = {key: _feature(it) for key, it in info["features"].items() if key not in INDEX_FEATURES}
+            raise layout.make_damage_error(path, f"fps is {fps}")
+        features = {
+            key: _parse_feature(it) for key, it in info["features"].items() if key not in INDEX_FEATURES
+        }
         videos = [key for key, feature in features.items() if feature.dtype == "video"]
-        templates = {"data": _template(path, info["data_path"])}
-        templates |= {f"videos/{key}": _template(path, info["video_path"], key) for key in videos}
+        templates = {"data": _parse_path_template(path, info["data_path"])}
+        templates |= {f"videos/{key}": _parse_path_template(path, info["video_path"], key) for key in videos}
     episodes = _read_episodes(folder, templates, videos)
     if len(episodes) != total:
         raise InputError(
@@ -108,7 +110,9 @@ def read_dataset(folder: Path) -> Dataset:
         )
     records = [] if about is None else layout.read_records(folder)
     if about is not None and len(records) != total:
-        raise layout.damaged(folder / layout.JOURNAL, f"it lists {len(records)} of {total} episodes")
+        raise layout.make_damage_error(
+            folder / layout.JOURNAL_PATH, f"it lists {len(records)} of {total} episodes"
+        )
     return Dataset(folder, fps, info.get("robot_type"), features, about, records, episodes)
 
 
@@ -117,17 +121,23 @@ def _check_format(path: Path, info: Mapping[str, Any]) -> None:
     if version.startswith("v2."):
         raise InputError(
             f"{path} is of LeRobot's format {version}. "
-            f"Convert it to {layout.VERSION} with LeRobot's script convert_dataset_v21_to_v30."
+            f"Convert it to {layout.LEROBOT_VERSION} with LeRobot's script convert_dataset_v21_to_v30."
         )
     if not version.startswith("v3."):
-        raise InputError(f"{path} is of LeRobot's format {version}, and simbridge reads {layout.VERSION}.")
+        raise InputError(
+            f"{path} is of LeRobot's format {version}, and simbridge reads {layout.LEROBOT_VERSION}."
+        )
     if (storage := info.get("storage_format")) not in (None, "lerobot", "parquet"):
         raise InputError(f"{path} has the storage_format {storage!r}. simbridge reads Parquet with MP4.")
 
 
-def _feature(entry: Mapping[str, Any]) -> Feature:
-    dtype, shape, names = str(entry["dtype"]), tuple(map(int, entry["shape"])), _flat(entry.get("names"))
-    if dtype not in PICTURES:
+def _parse_feature(entry: Mapping[str, Any]) -> Feature:
+    dtype, shape, names = (
+        str(entry["dtype"]),
+        tuple(map(int, entry["shape"])),
+        _flatten_names(entry.get("names")),
+    )
+    if dtype not in IMAGE_DTYPES:
         return Feature(dtype, shape, names or None)
     if len(shape) != 3:
         raise ValueError(f"a picture has the shape {shape}")
@@ -138,42 +148,44 @@ def _feature(entry: Mapping[str, Any]) -> Feature:
     return Feature(dtype, shape)
 
 
-def _flat(names: Any) -> tuple[str, ...]:
+def _flatten_names(names: Any) -> tuple[str, ...]:
     if isinstance(names, dict):
         # Either groups of names, or each name with its position.
         by_position = all(isinstance(value, int) for value in names.values())
         names = sorted(names, key=names.__getitem__) if by_position else list(names.values())
     if isinstance(names, list):
-        return tuple(name for part in names for name in _flat(part))
+        return tuple(name for part in names for name in _flatten_names(part))
     return () if names is None else (str(names),)
 
 
-def _template(info: Path, template: str, video_key: str = "") -> str:
+def _parse_path_template(info: Path, template: str, video_key: str = "") -> str:
     """A path that lacks only its chunk_index and file_index, and stays inside the data set."""
     filled = template.replace("{video_key}", video_key)
-    plain = PLACEHOLDER.sub("0", filled)
+    plain = PLACEHOLDER_PATTERN.sub("0", filled)
     if "{" in plain or "}" in plain or "{video_key}" in filled or "\0" in plain:
-        raise layout.damaged(info, f"{filled!r} is not a pattern for paths")
+        raise layout.make_damage_error(info, f"{filled!r} is not a pattern for paths")
     # Links are not followed for this, because Hugging Face's cache is made of links that lead outside.
     if Path(plain).is_absolute() or ".." in Path(plain).parts:
         raise InputError(f"{info} names the path {filled!r}, which leaves the data set. Make it relative.")
     return filled
 
 
-def _read_episodes(folder: Path, templates: Mapping[str, str], videos: Sequence[str]) -> list[_Episode]:
+def _read_episodes(
+    folder: Path, templates: Mapping[str, str], videos: Sequence[str]
+) -> list[_EpisodeLocation]:
     def path_of(row: Mapping[str, Any], part: str) -> Path:
         where = {name: int(row[f"{part}/{name}"]) for name in ("chunk_index", "file_index")}
         return folder / templates[part].format(**where)
 
     episodes = []
-    for path in layout.episode_tables(folder):
-        with layout.reading(path), tables.open_parquet(path) as file:
+    for path in layout.list_episode_tables(folder):
+        with layout.report_damage(path), tables.open_parquet(path) as file:
             columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             for row in file.read(columns, use_threads=False).to_pylist():
                 if row["length"] < 1:
-                    raise layout.damaged(path, f"episode {row['episode_index']} has no frames")
+                    raise layout.make_damage_error(path, f"episode {row['episode_index']} has no frames")
                 files = {key: path_of(row, f"videos/{key}") for key in videos}
                 starts = {key: float(row[f"videos/{key}/from_timestamp"]) for key in videos}
                 index, length = int(row["episode_index"]), int(row["length"])
-                episodes.append(_Episode(index, length, path_of(row, "data"), files, starts))
+                episodes.append(_EpisodeLocation(index, length, path_of(row, "data"), files, starts))
     return sorted(episodes, key=lambda episode: episode.index)

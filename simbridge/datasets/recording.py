@@ -5,21 +5,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from simbridge.envs.config import Interface
-from simbridge.envs.observations import visual
+from simbridge.envs.config import PolicyInterface
+from simbridge.envs.observations import select_visual_names
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.runner import PolicyRunner
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 
-FRAMES_AT_ONCE = 16
-NUDGE_SECONDS = 0.2
-CALM = 0.7  # The time without nudges, against that with them, in which a policy gets its fine work done.
-ROOM, LEAST_SHARE = 0.08, 0.2  # Nudges shrink within this distance of the target, which they would topple.
-NUDGE_AXES = join_groups({ARM: [1, 1, 0.7, 0.3, 0.3, 1.5], GRIPPER: [0]})
+RENDER_BATCH_FRAMES = 16
+NOISE_HOLD_S = 0.2
+NOISE_FREE_RATIO = (
+    0.7  # The time without nudges, against that with them, in which a policy gets its fine work done.
+)
+NOISE_FADE_DISTANCE_M, MIN_NOISE_SCALE = (
+    0.08,
+    0.2,
+)  # Nudges shrink within this distance of the target, which they would topple.
+NOISE_AXIS_WEIGHTS = join_groups({ARM: [1, 1, 0.7, 0.3, 0.3, 1.5], GRIPPER: [0]})
 
 
 @dataclass(frozen=True)
-class Take:
+class RecordedEpisode:
     """Row i is what was seen before action i, and what came of that action."""
 
     seed: int
@@ -32,15 +37,22 @@ class Take:
     still_progressing: bool  # Whether the horizon ended it while it was getting closer to success.
 
 
-def record(
-    seed: int, noise: float, wanted: Interface, keep_failure: bool, runner: PolicyRunner, env: Simulation
-) -> Take:
+def record_episode(
+    seed: int,
+    noise: float,
+    wanted: PolicyInterface,
+    keep_failure: bool,
+    runner: PolicyRunner,
+    env: Simulation,
+) -> RecordedEpisode:
     """With `noise` the arm is nudged off its way. The actions kept are those that the policy meant."""
     env.set_interface(replace(runner.interface, observations=()))
     env.reset(seed=seed)
-    names = visual(wanted.observations)
+    names = select_visual_names(wanted.observations)
     seen, snapshots, unclipped, actions, rewards = [], [], [], [], []
-    for action, nudge in zip(runner.iterate_actions(env, seed), _nudges(env, seed, noise), strict=False):
+    for action, nudge in zip(
+        runner.iterate_actions(env, seed), _sample_action_noise(env, seed, noise), strict=False
+    ):
         seen.append(env.observe([name for name in wanted.observations if name not in names]))
         snapshots.append(replace(env.snapshot(), image_size=wanted.image_size))
         unclipped.append(action)
@@ -52,10 +64,12 @@ def record(
             break
     stacked = {name: np.array([each[name] for each in seen]) for name in seen[0]}
     if names and (info["is_success"] or keep_failure):
-        groups = (snapshots[i : i + FRAMES_AT_ONCE] for i in range(0, len(snapshots), FRAMES_AT_ONCE))
+        groups = (
+            snapshots[i : i + RENDER_BATCH_FRAMES] for i in range(0, len(snapshots), RENDER_BATCH_FRAMES)
+        )
         frames = [frame for group in groups for frame in env.rig.observe_each(names, group)]
         stacked |= {name: np.array([frame[name] for frame in frames]) for name in names}
-    return Take(
+    return RecordedEpisode(
         seed,
         info["is_success"],
         env.conditions,
@@ -67,19 +81,28 @@ def record(
     )
 
 
-def _nudges(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
+def _sample_action_noise(env: Simulation, seed: int, noise: float) -> Iterator[np.ndarray | float]:
     rng, world, target = np.random.default_rng([seed, 2]), env.world, env.context.target
     while True:
-        delta = noise * max(0.0, rng.uniform(-CALM, 1)) * rng.standard_normal(len(NUDGE_AXES)) * NUDGE_AXES
-        for _ in range(world.control.count_steps(NUDGE_SECONDS)):
+        delta = (
+            noise
+            * max(0.0, rng.uniform(-NOISE_FREE_RATIO, 1))
+            * rng.standard_normal(len(NOISE_AXIS_WEIGHTS))
+            * NOISE_AXIS_WEIGHTS
+        )
+        for _ in range(world.control.count_steps(NOISE_HOLD_S)):
             if not delta.any():
                 yield 0.0
                 continue
             near = (
                 []
                 if target is None
-                else world.client.find_closest_points(world.robot.body, target.body, ROOM)
+                else world.client.find_closest_points(world.robot.body, target.body, NOISE_FADE_DISTANCE_M)
             )
-            share = max(LEAST_SHARE, min((point.distance for point in near), default=ROOM) / ROOM)
+            share = max(
+                MIN_NOISE_SCALE,
+                min((point.distance for point in near), default=NOISE_FADE_DISTANCE_M)
+                / NOISE_FADE_DISTANCE_M,
+            )
             joints = world.robot.read_encoders()
             yield env.actions.from_delta(share * delta, joints) - env.actions.from_delta(0 * delta, joints)

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from simbridge.datasets.features import Feature
-from simbridge.datasets.layout import damaged, reading
+from simbridge.datasets.layout import make_damage_error, report_damage
 
 # LeRobot's files may have one row group for many episodes, so they are read in small steps.
-ROWS_AT_ONCE = 64
+READ_BATCH_ROWS = 64
 READ_BUFFER_BYTES = 1 << 20
 
 
@@ -29,7 +29,7 @@ def to_table(frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]) 
 
 def _to_column(values: np.ndarray, feature: Feature) -> pa.Array:
     if feature.dtype == "image":
-        cells = [{"bytes": _to_png(pixels), "path": None} for pixels in values]
+        cells = [{"bytes": _encode_png(pixels), "path": None} for pixels in values]
         return pa.array(cells, pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
     column = pa.array(values.ravel())
     if len(feature.shape) == 1:
@@ -41,7 +41,7 @@ def _to_column(values: np.ndarray, feature: Feature) -> pa.Array:
     return column
 
 
-def _to_png(pixels: np.ndarray) -> bytes:
+def _encode_png(pixels: np.ndarray) -> bytes:
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, "PNG", compress_level=1)
     return file.getvalue()
@@ -50,7 +50,7 @@ def _to_png(pixels: np.ndarray) -> bytes:
 def to_array(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     """(T, *shape). Raises ValueError if the column is not what `feature` says."""
     if feature.dtype == "image":
-        values = np.stack([_from_picture_file(cell["bytes"]) for cell in column.to_pylist()])
+        values = np.stack([_decode_image(cell["bytes"]) for cell in column.to_pylist()])
         if values.shape[1:] != feature.shape:
             raise ValueError(f"its pictures are {values.shape[1:]}, not {feature.shape}")
         return values
@@ -65,7 +65,7 @@ def to_array(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
     return flat.to_numpy(zero_copy_only=False).astype(dtype).reshape(len(column), *feature.shape)
 
 
-def _from_picture_file(content: bytes | None) -> np.ndarray:
+def _decode_image(content: bytes | None) -> np.ndarray:
     if not content:
         raise ValueError("a picture is not stored in it")
     return np.asarray(Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]).convert("RGB"))
@@ -113,18 +113,18 @@ def read_data(
     path: Path, lengths: Mapping[int, int], features: Mapping[str, Feature]
 ) -> Generator[dict[str, np.ndarray], None, None]:
     """The frames of each episode in `lengths`, which is keyed by episode_index, in one pass."""
-    with reading(path), open_parquet(path) as file:
+    with report_damage(path), open_parquet(path) as file:
         columns = ["episode_index", *features]
         if missing := [key for key in columns if key not in file.schema_arrow.names]:
             raise KeyError(missing[0])
-        batches = file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+        batches = file.iter_batches(READ_BATCH_ROWS, columns=columns, use_threads=False)
         episodes = groupby(
             _cut_between_episodes(batches), key=lambda piece: piece["episode_index"][0].as_py()
         )
         for index, length in lengths.items():
             pieces = next((list(pieces) for found, pieces in episodes if found == index), [])
             if (count := sum(map(len, pieces))) != length:
-                raise damaged(path, f"it has {count} frames of episode {index}, not {length}")
+                raise make_damage_error(path, f"it has {count} frames of episode {index}, not {length}")
             table = pa.Table.from_batches(pieces)
             yield {key: to_array(table[key], feature) for key, feature in features.items()}
 

@@ -14,9 +14,9 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from reconstruct.runtime.native_output import silenced
+from reconstruct.runtime.native_output import silence_native_output
 from simbridge.core.video import write_video
-from simbridge.datasets.layout import damaged, reading
+from simbridge.datasets.layout import make_damage_error, report_damage
 
 # Colour is kept at full resolution, because a small object is a few pixels wide. On a panned photograph this
 # gives 39 dB at 64x64 and 43 dB at 224x224.
@@ -27,7 +27,7 @@ JPEG_OPTIONS = (
 )
 
 
-def video_info(shape: Sequence[int], fps: float) -> dict[str, Any]:
+def describe_video(shape: Sequence[int], fps: float) -> dict[str, Any]:
     """What info.json says of a video.
 
     The codec and the pixel format are left to the file itself. LeRobot's editing tools take those named here
@@ -43,8 +43,8 @@ def video_info(shape: Sequence[int], fps: float) -> dict[str, Any]:
     }
 
 
-def encode(path: Path, frames: np.ndarray) -> None:
-    """Writes (T, H, W, 3) uint8 as a clip for `join`: an Arrow file with one JPEG a row."""
+def encode_clip(path: Path, frames: np.ndarray) -> None:
+    """Writes (T, H, W, 3) uint8 as a clip for `join_clips`: an Arrow file with one JPEG a row."""
     pictures = []
     for pixels in frames:
         encoded, picture = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), JPEG_OPTIONS)
@@ -56,23 +56,23 @@ def encode(path: Path, frames: np.ndarray) -> None:
         file.write_table(table)
 
 
-def join(path: Path, clips: Sequence[Path], fps: float) -> None:
-    """Write the clips from `encode` end to end as an MP4 file, without encoding them again."""
+def join_clips(path: Path, clips: Sequence[Path], fps: float) -> None:
+    """Write the clips from `encode_clip` end to end as an MP4 file, without encoding them again."""
     write_video(path, (jpeg for clip in clips for jpeg in _read_clip(clip)), fps)
 
 
 def _read_clip(path: Path) -> list[bytes]:
-    with reading(path):
+    with report_damage(path):
         return list(pa.ipc.open_file(path.read_bytes()).read_all()["jpeg"].to_pylist())
 
 
-def decode(
+def decode_spans(
     path: Path, spans: Sequence[tuple[float, int]], shape: tuple[int, ...], fps: float
 ) -> Generator[np.ndarray, None, None]:
     """(T, H, W, 3) uint8 for each span of (start in seconds, T), in one pass. Spans come in order."""
     half_a_frame = 0.5 / fps
-    with reading(path), _opened(path) as movie:
-        times = _advancing(movie)
+    with report_damage(path), _open_video(path) as movie:
+        times = _iterate_frame_times(movie)
         for start, length in spans:
             pictures = []
             due = start
@@ -80,33 +80,33 @@ def decode(
                 time = next((time for time in times if time > due - half_a_frame), None)
                 bgr = None if time is None or time > due + half_a_frame else movie.retrieve()[1]
                 if time is None or bgr is None:
-                    raise damaged(path, f"it has no frame at {due:.3f} s")
+                    raise make_damage_error(path, f"it has no frame at {due:.3f} s")
                 if bgr.shape[:2] != shape[:2]:
-                    raise damaged(path, f"its frames are {bgr.shape[:2]}, not {shape[:2]}")
+                    raise make_damage_error(path, f"its frames are {bgr.shape[:2]}, not {shape[:2]}")
                 pictures.append(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB))
                 due = time + 1 / fps
             yield np.stack(pictures)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
+def _open_video(path: Path) -> Iterator[cv2.VideoCapture]:
     # FFmpeg goes by a file's content, and would follow a playlist out of the data set.
     with path.open("rb") as file:
         if file.read(8)[4:] != b"ftyp":
-            raise damaged(path, "it is not an MP4 file")
+            raise make_damage_error(path, "it is not an MP4 file")
     name: Any = os.fsencode(path.absolute())  # As text, a name that is not UTF-8 crashes OpenCV.
-    with silenced():
+    with silence_native_output():
         movie = cv2.VideoCapture(name, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
     try:
         if not movie.isOpened():
-            raise damaged(path, "it is cut short, or holds no video that OpenCV decodes")
+            raise make_damage_error(path, "it is cut short, or holds no video that OpenCV decodes")
         movie.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # LeRobot does not turn frames either.
         yield movie
     finally:
         movie.release()
 
 
-def _advancing(movie: cv2.VideoCapture) -> Iterator[float]:
+def _iterate_frame_times(movie: cv2.VideoCapture) -> Iterator[float]:
     """Steps through the frames, and gives the time of each in seconds."""
     while movie.grab():
         yield movie.get(cv2.CAP_PROP_POS_MSEC) / 1000

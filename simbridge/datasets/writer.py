@@ -16,10 +16,10 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.locks import lock_folder
-from simbridge.core.video import stored_frame_rate
+from simbridge.core.video import round_frame_rate
 from simbridge.datasets import layout, tables
-from simbridge.datasets.features import Feature, check_writable
-from simbridge.datasets.packing import MEGABYTES_IN_A_PACK, SECONDS_IN_A_PACK, Packer
+from simbridge.datasets.features import Feature, check_features
+from simbridge.datasets.packing import MAX_PACK_DURATION_S, MAX_PACK_MB, Packer
 
 
 class DatasetWriter:
@@ -44,7 +44,7 @@ class DatasetWriter:
         robot_type: str,
         about: Mapping[str, Any],
     ) -> None:
-        check_writable(features)
+        check_features(features)
         if not (math.isfinite(fps) and 0.01 <= fps <= 1000):
             raise InputError(f"A data set cannot have {fps} frames a second. Give 0.01 to 1000.")
         fps = round(fps) if math.isclose(fps, round(fps)) else float(fps)
@@ -54,9 +54,9 @@ class DatasetWriter:
         self.folder = folder
         self.records: list[dict[str, Any]] = []
         self._packer = Packer(folder, fps, robot_type, dict(features))
-        self._lock: int | None = _lock(folder)
+        self._lock: int | None = _lock_dataset(folder)
         try:
-            _start_or_match(folder, description)
+            _write_or_check_description(folder, description)
             self._recover()
         except BaseException:
             os.close(self._lock)
@@ -72,25 +72,25 @@ class DatasetWriter:
         """Adds one episode. `frames[key]` is (T, *shape) for every feature."""
         if self._lock is None:
             raise ValueError(f"The writer of {self.folder} is closed.")
-        arrays = _checked(frames, self._packer.features)
+        arrays = _validate_frames(frames, self._packer.features)
         line = json.dumps(dict(record)) + "\n"
         if not self._is_synced:
             self._recover()
         self._is_synced = False
-        (self.folder / layout.INFO).unlink(missing_ok=True)
+        (self.folder / layout.INFO_PATH).unlink(missing_ok=True)
         if self._pack_is_full():
             self._pack()
         episode, length = len(self.records), len(next(iter(arrays.values())))
         steps = np.arange(length, dtype=np.int64)[:, None]
         arrays |= {
-            "timestamp": (steps / float(stored_frame_rate(self._packer.fps))).astype(np.float32),
+            "timestamp": (steps / float(round_frame_rate(self._packer.fps))).astype(np.float32),
             "frame_index": steps,
             "episode_index": np.full_like(steps, episode),
             "index": steps + self._frames,
             "task_index": np.full_like(steps, self._tasks.get(task, len(self._tasks))),
         }
         self._packer.write_episode(episode, arrays, task)
-        with (self.folder / layout.JOURNAL).open("a") as journal:
+        with (self.folder / layout.JOURNAL_PATH).open("a") as journal:
             journal.write(line)
         self.records.append(json.loads(line))
         self._count(task, length)
@@ -106,7 +106,7 @@ class DatasetWriter:
                 self._recover()
             if not self.records:
                 self._remove_metadata()
-            elif not (self.folder / layout.INFO).exists():
+            elif not (self.folder / layout.INFO_PATH).exists():
                 self._pack()
                 self._packer.finish(self._packs, len(self.records), self._frames, list(self._tasks))
         finally:
@@ -119,7 +119,7 @@ class DatasetWriter:
 
     def _pack_is_full(self) -> bool:
         seconds = (self._frames - self._packed_frames) / self._packer.fps
-        return seconds >= SECONDS_IN_A_PACK or self._unpacked_bytes >= MEGABYTES_IN_A_PACK * 1e6
+        return seconds >= MAX_PACK_DURATION_S or self._unpacked_bytes >= MAX_PACK_MB * 1e6
 
     def _pack(self) -> None:
         if episodes := range(self._packed_episodes, len(self.records)):
@@ -129,20 +129,22 @@ class DatasetWriter:
 
     def _recover(self) -> None:
         """Takes every count from the disk, and removes what an interrupted step left there."""
-        journal, unpacked = self.folder / layout.JOURNAL, self.folder / layout.UNPACKED
-        paths = layout.episode_tables(self.folder)
+        journal, unpacked = self.folder / layout.JOURNAL_PATH, self.folder / layout.UNPACKED_FOLDER
+        paths = layout.list_episode_tables(self.folder)
         self._packer.check_packs(len(paths))
         self._tasks = {}
         self._packs, self._packed_episodes, self._frames = len(paths), 0, 0
         for path in paths:
-            with layout.reading(path), tables.open_parquet(path) as file:
+            with layout.report_damage(path), tables.open_parquet(path) as file:
                 for row in file.read(["tasks", "length"], use_threads=False).to_pylist():
                     self._count(row["tasks"][0], row["length"])
                     self._packed_episodes += 1
         self._packed_frames = self._frames
         self.records[:] = layout.read_records(self.folder) if paths or journal.exists() else []
         if len(self.records) < self._packed_episodes:
-            raise layout.damaged(journal, f"it lists {len(self.records)} of {self._packed_episodes} episodes")
+            raise layout.make_damage_error(
+                journal, f"it lists {len(self.records)} of {self._packed_episodes} episodes"
+            )
         waiting = range(self._packed_episodes, len(self.records))
         for row in map(self._packer.read_episode_row, waiting):
             self._count(row["tasks"][0], row["length"])
@@ -158,14 +160,14 @@ class DatasetWriter:
 
     def _remove_metadata(self) -> None:
         # LeRobot cannot open a data set of no episodes, and the next attempt may well have other settings.
-        (self.folder / layout.JOURNAL).unlink(missing_ok=True)
-        description = self.folder / layout.DESCRIPTION
+        (self.folder / layout.JOURNAL_PATH).unlink(missing_ok=True)
+        description = self.folder / layout.DESCRIPTION_PATH
         description.unlink()
         if not any(description.parent.iterdir()):
             description.parent.rmdir()
 
 
-def _lock(folder: Path) -> int:
+def _lock_dataset(folder: Path) -> int:
     """Locks the folder itself, so that nothing is written into one that turns out to be somebody else's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
@@ -179,17 +181,17 @@ def _lock(folder: Path) -> int:
     return handle
 
 
-def _start_or_match(folder: Path, description: dict[str, Any]) -> None:
-    path = folder / layout.DESCRIPTION
+def _write_or_check_description(folder: Path, description: dict[str, Any]) -> None:
+    path = folder / layout.DESCRIPTION_PATH
     if path.exists():
-        if differences := list(_differences(layout.read_description(folder), description)):
+        if differences := list(_list_differences(layout.read_description(folder), description)):
             raise InputError(
                 f"{folder} holds a data set with other settings: {'; '.join(differences)}. "
                 "Resume it with its own settings, or give another folder."
             )
         return
     # A kill during the first write leaves these two.
-    if any(found not in (path.parent, layout.draft_of(path)) for found in folder.rglob("*")):
+    if any(found not in (path.parent, layout.make_draft_path(path)) for found in folder.rglob("*")):
         raise InputError(f"{folder} is neither empty nor a data set from simbridge. Give another folder.")
     try:
         layout.write_json(path, {"format_version": layout.FORMAT_VERSION, **description})
@@ -197,12 +199,12 @@ def _start_or_match(folder: Path, description: dict[str, Any]) -> None:
         raise InputError(f"Cannot write a data set to {folder}: {error.strerror}.") from error
 
 
-def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:
+def _list_differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in stored | given:
         if isinstance(stored.get(key), dict) and isinstance(given.get(key), dict):
             # The keys of `about` are the user's own settings, and read best by themselves.
             name = f"{prefix}{key}."
-            yield from _differences(stored[key], given[key], "" if name == "about." else name)
+            yield from _list_differences(stored[key], given[key], "" if name == "about." else name)
             continue
         there, here = (json.dumps(side[key]) if key in side else "absent" for side in (stored, given))
         # As text NaN equals itself, and as values 1 equals 1.0.
@@ -214,7 +216,9 @@ def _differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = ""
             yield f"{prefix}{key} is {there} there and {here} here"
 
 
-def _checked(frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]) -> dict[str, np.ndarray]:
+def _validate_frames(
+    frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]
+) -> dict[str, np.ndarray]:
     if set(frames) != set(features):
         raise InputError(f"The episode has {sorted(frames)}, but the data set has {sorted(features)}.")
     arrays = {key: np.asarray(frames[key]) for key in features}

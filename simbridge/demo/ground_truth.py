@@ -11,11 +11,11 @@ from reconstruct.scene.manifest import Manifest, SceneObject
 from simbridge.demo.tabletop import Tabletop, TrueObject
 
 # Farther than this from a true object, what the build found is something else.
-MOST_OFFSET_M = 0.04
+MAX_MATCH_OFFSET_M = 0.04
 
 
 @dataclass(frozen=True)
-class Match:
+class ObjectMatch:
     true: TrueObject
     true_size: np.ndarray  # The longer level side, the shorter one and the height, as in a manifest.
     found: SceneObject | None
@@ -28,8 +28,8 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    matches: list[Match]  # One for each true object.
+class GroundTruthComparison:
+    matches: list[ObjectMatch]  # One for each true object.
     extras: list[SceneObject]  # Found, and not on the table.
     tilt: float  # Between the scene's z axis and the true vertical.
     height_error: float  # Of the middle of the table top, which should be at z = 0.
@@ -39,22 +39,22 @@ class Comparison:
         return next((m.found.name for m in self.matches if m.true.name == true_name and m.found), None)
 
 
-def compare(tabletop: Tabletop, manifest: Manifest) -> Comparison:
+def compare_with_ground_truth(tabletop: Tabletop, manifest: Manifest) -> GroundTruthComparison:
     """Objects are matched by where they stand, since the build does not know their names."""
     scene_from_table = manifest.scene_from_scan @ tabletop.scan_from_table
-    feet, sizes = zip(*map(_foot_and_size, tabletop.objects), strict=True)
+    feet, sizes = zip(*map(_measure_base_and_size, tabletop.objects), strict=True)
     found_feet = np.reshape([entry.scene_from_object for entry in manifest.objects], (-1, 4, 4))[:, :3, 3]
     offsets = np.linalg.norm(transform_points(scene_from_table, np.array(feet))[:, None] - found_feet, axis=2)
-    pairs = zip(*linear_sum_assignment(np.minimum(offsets, MOST_OFFSET_M)), strict=True)
-    partners = {int(true): int(found) for true, found in pairs if offsets[true, found] < MOST_OFFSET_M}
+    pairs = zip(*linear_sum_assignment(np.minimum(offsets, MAX_MATCH_OFFSET_M)), strict=True)
+    partners = {int(true): int(found) for true, found in pairs if offsets[true, found] < MAX_MATCH_OFFSET_M}
     matches = [
-        Match(true, size, manifest.objects[partners[index]], float(offsets[index, partners[index]]))
+        ObjectMatch(true, size, manifest.objects[partners[index]], float(offsets[index, partners[index]]))
         if index in partners
-        else Match(true, size, None, None)
+        else ObjectMatch(true, size, None, None)
         for index, (true, size) in enumerate(zip(tabletop.objects, sizes, strict=True))
     ]
     up = scene_from_table[:3, 2]
-    return Comparison(
+    return GroundTruthComparison(
         matches,
         extras=[entry for index, entry in enumerate(manifest.objects) if index not in partners.values()],
         tilt=float(np.arctan2(np.linalg.norm(up[:2]), up[2])),
@@ -62,7 +62,7 @@ def compare(tabletop: Tabletop, manifest: Manifest) -> Comparison:
     )
 
 
-def _foot_and_size(true: TrueObject) -> tuple[np.ndarray, np.ndarray]:
+def _measure_base_and_size(true: TrueObject) -> tuple[np.ndarray, np.ndarray]:
     box_from_table, sides = oriented_bounds_2D(true.mesh.vertices[:, :2])
     middle = np.linalg.inv(box_from_table)[:2, 2]
     return np.array([*middle, 0.0]), np.array([*sorted(sides, reverse=True), true.mesh.extents[2]])

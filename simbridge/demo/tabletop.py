@@ -9,26 +9,26 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.pinhole import centred
-from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from reconstruct.runtime.progress import track
 from simbridge.demo import shapes
 from simbridge.demo import textures as pictures
-from simbridge.demo.surfaces import Studio, Surface, block, solid
-from simbridge.demo.textures import CREAM, plain
+from simbridge.demo.surfaces import RayCaster, TexturedSurface, make_cuboid, merge_surfaces
+from simbridge.demo.textures import CREAM, paint_solid
 
 TABLE_SIZE_M = (1.0, 0.7)
 TABLE_HEIGHT_M = 0.74
 ROOM_WIDTH_M = 3.6
-PATCH_RADIUS_M = 0.19  # Every object stands wholly within this distance of the table's middle.
-LEAST_GAP_M = 0.07
+PLACEMENT_RADIUS_M = 0.19  # Every object stands wholly within this distance of the table's middle.
+MIN_OBJECT_GAP_M = 0.07
 
 CAMERA_DISTANCE_M = 0.55
 ELEVATIONS_DEGREES = (28, 48, 72)  # From the last, a camera sees the bottom of the cup.
-FOCAL_LENGTH = 0.88  # In image widths.
+FOCAL_LENGTH_WIDTHS = 0.88  # In image widths.
 # Colour is the mean of rays at these offsets from a pixel's centre. Depth comes from the first.
-SUBPIXELS = ((0.0, 0.0), (0.39, 0.1), (-0.28, 0.29), (-0.11, -0.39))
-COLOR_NOISE = 1.2  # In levels out of 255.
+SUBPIXEL_OFFSETS = ((0.0, 0.0), (0.39, 0.1), (-0.28, 0.29), (-0.11, -0.39))
+COLOR_NOISE_LEVELS = 1.2  # In levels out of 255.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TrueObject:
     name: str
     mesh: trimesh.Trimesh  # Closed, in the table's frame: z is up, and 0 on the table top.
     hollow: bool
-    surfaces: list[Surface]
+    surfaces: list[TexturedSurface]
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,24 @@ class Tabletop:
 def make_tabletop(seed: int = 0) -> Tabletop:
     """A box, a can, a cup and a bowl, at places drawn from `seed`."""
     random = np.random.default_rng(seed)
-    things = {"box": shapes.box(), "can": shapes.can(), "cup": shapes.cup(), "bowl": shapes.bowl()}
+    things = {
+        "box": shapes.make_box(),
+        "can": shapes.make_can(),
+        "cup": shapes.make_cup(),
+        "bowl": shapes.make_bowl(),
+    }
     radii = [max(np.linalg.norm(s.grid[..., :2], axis=2).max() for s in shape) for shape in things.values()]
     objects = []
-    for (name, shape), place in zip(things.items(), _places(np.array(radii), random), strict=True):
-        table_from_object = rigid(about_z(random.uniform(0, 2 * np.pi)), (*place, 0))
+    for (name, shape), place in zip(things.items(), _sample_positions(np.array(radii), random), strict=True):
+        table_from_object = make_pose(rotation_about_z(random.uniform(0, 2 * np.pi)), (*place, 0))
         surfaces = [surface.transform(table_from_object) for surface in shape]
-        objects.append(TrueObject(name, solid(surfaces), name in ("cup", "bowl"), surfaces))
-    return Tabletop(objects, any_frame(random), seed)
+        objects.append(TrueObject(name, merge_surfaces(surfaces), name in ("cup", "bowl"), surfaces))
+    return Tabletop(objects, sample_tilted_frame(random), seed)
 
 
-def any_frame(random: np.random.Generator) -> np.ndarray:
+def sample_tilted_frame(random: np.random.Generator) -> np.ndarray:
     angles = random.uniform((0, 25, 0), (360, 65, 360))
-    return rigid(Rotation.from_euler("zxz", angles, degrees=True).as_matrix(), random.uniform(-1, 1, 3))
+    return make_pose(Rotation.from_euler("zxz", angles, degrees=True).as_matrix(), random.uniform(-1, 1, 3))
 
 
 def write_scan(
@@ -69,38 +74,38 @@ def write_scan(
 ) -> None:
     """Photograph the table from an orbit, with a depth camera's faults, in the frame-files format."""
     random = np.random.default_rng([tabletop.seed, 1])
-    studio = studio_of(tabletop, random)
-    intrinsics = centred(FOCAL_LENGTH * width, width, height)
+    studio = make_ray_caster(tabletop, random)
+    intrinsics = make_centered_intrinsics(FOCAL_LENGTH_WIDTHS * width, width, height)
     folder.mkdir(parents=True, exist_ok=True)
     np.savetxt(folder / "camera-intrinsics.txt", intrinsics, fmt="%.6f")
     pixels = np.dstack([*np.meshgrid(np.arange(width), np.arange(height)), np.ones((height, width))])
     for index in track(range(frames), "Generating the scan"):
-        table_from_camera = orbit(index / frames)
-        color, depth = _photograph(studio, pixels.astype(np.float32), intrinsics, table_from_camera, random)
+        table_from_camera = compute_orbit_pose(index / frames)
+        color, depth = _render_rgbd(studio, pixels.astype(np.float32), intrinsics, table_from_camera, random)
         stem = f"frame-{index:06d}"
         Image.fromarray(color).save(folder / f"{stem}.color.jpg", quality=95, subsampling=0)
         Image.fromarray(depth).save(folder / f"{stem}.depth.png", compress_level=1)
         np.savetxt(folder / f"{stem}.pose.txt", tabletop.scan_from_table @ table_from_camera, fmt="%.9f")
 
 
-def studio_of(tabletop: Tabletop, random: np.random.Generator | None = None) -> Studio:
+def make_ray_caster(tabletop: Tabletop, random: np.random.Generator | None = None) -> RayCaster:
     """The table and the room are drawn from the seed alone, so they are the same without the objects."""
     random = random or np.random.default_rng([tabletop.seed, 1])
-    furniture = table_surfaces(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
-    return Studio(furniture, room_surfaces(random), random)
+    furniture = make_table(random) + [surface for entry in tabletop.objects for surface in entry.surfaces]
+    return RayCaster(furniture, make_room(random), random)
 
 
-def orbit(share: float) -> np.ndarray:
+def compute_orbit_pose(share: float) -> np.ndarray:
     """`table_from_camera`, `share` of the way through one turn at each elevation."""
     turns = share * len(ELEVATIONS_DEGREES)
     azimuth, elevation = 2 * np.pi * turns - np.pi / 2, np.radians(ELEVATIONS_DEGREES[int(turns)])
     target = np.array([0.0, 0.0, 0.03])
-    outward = about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
+    outward = rotation_about_z(azimuth) @ (np.cos(elevation), 0, np.sin(elevation))
     return look_at(target + CAMERA_DISTANCE_M * outward, target)
 
 
-def _photograph(
-    studio: Studio,
+def _render_rgbd(
+    studio: RayCaster,
     pixels: np.ndarray,
     intrinsics: np.ndarray,
     table_from_camera: np.ndarray,
@@ -109,11 +114,13 @@ def _photograph(
     """uint8 colour, and uint16 depth in millimetres."""
     ray_from_pixel = (table_from_camera[:3, :3] @ np.linalg.inv(intrinsics)).astype(np.float32)
     rays = (pixels.reshape(-1, 3) @ ray_from_pixel.T).reshape(pixels.shape)
-    offsets = np.array(SUBPIXELS, np.float32) @ ray_from_pixel[:, :2].T
+    offsets = np.array(SUBPIXEL_OFFSETS, np.float32) @ ray_from_pixel[:, :2].T
     colors, depths, normals = zip(
         *(studio.cast(table_from_camera[:3, 3], rays + offset) for offset in offsets), strict=True
     )
-    color = 255 / len(colors) * sum(colors) + COLOR_NOISE * random.standard_normal(pixels.shape, np.float32)
+    color = 255 / len(colors) * sum(colors) + COLOR_NOISE_LEVELS * random.standard_normal(
+        pixels.shape, np.float32
+    )
     samples = np.nan_to_num(depths, posinf=0)  # A ray can slip between two walls.
     depth = samples[0]
     facing = np.abs(np.einsum("ijk,ijk->ij", normals[0], rays)) / np.linalg.norm(rays, axis=2)
@@ -124,28 +131,30 @@ def _photograph(
     return color.round().clip(0, 255).astype(np.uint8), millimetres.round().astype(np.uint16)
 
 
-def _places(radii: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _sample_positions(radii: np.ndarray, random: np.random.Generator) -> np.ndarray:
     while True:
         angles = random.uniform(0, 2 * np.pi, len(radii))
-        distances = (PATCH_RADIUS_M - radii) * np.sqrt(random.random(len(radii)))
+        distances = (PLACEMENT_RADIUS_M - radii) * np.sqrt(random.random(len(radii)))
         places = distances[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1)
         pairs = combinations(range(len(radii)), 2)
-        if all(np.linalg.norm(places[a] - places[b]) > radii[a] + radii[b] + LEAST_GAP_M for a, b in pairs):
+        if all(
+            np.linalg.norm(places[a] - places[b]) > radii[a] + radii[b] + MIN_OBJECT_GAP_M for a, b in pairs
+        ):
             return places
 
 
-def table_surfaces(random: np.random.Generator) -> list[Surface]:
+def make_table(random: np.random.Generator) -> list[TexturedSurface]:
     x, y = np.divide(TABLE_SIZE_M, 2)
-    top, edge = pictures.wood(random, 700, 1000, planks=5), pictures.wood(random, 30, 700)
-    surfaces = block((-x, -y, -0.03), (x, y, 0), [edge] * 4 + [top, edge])
+    top, edge = pictures.paint_wood(random, 700, 1000, planks=5), pictures.paint_wood(random, 30, 700)
+    surfaces = make_cuboid((-x, -y, -0.03), (x, y, 0), [edge] * 4 + [top, edge])
     leg = edge[:, ::8].transpose(1, 0, 2)
     for foot in np.array([(1, 1), (1, -1), (-1, 1), (-1, -1)]) * (x - 0.06, y - 0.06):
-        surfaces += block((*(foot - 0.025), -TABLE_HEIGHT_M), (*(foot + 0.025), -0.03), [leg] * 6)[:4]
+        surfaces += make_cuboid((*(foot - 0.025), -TABLE_HEIGHT_M), (*(foot + 0.025), -0.03), [leg] * 6)[:4]
     return surfaces
 
 
-def room_surfaces(random: np.random.Generator) -> list[Surface]:
-    half, wall = ROOM_WIDTH_M / 2, pictures.wall(random)
-    faces = [wall] * 4 + [plain(CREAM), pictures.tiles(random)]
-    outside = block((-half, -half, -TABLE_HEIGHT_M), (half, half, 1.7), faces)
-    return [Surface(surface.grid[:, ::-1], surface.picture) for surface in outside]
+def make_room(random: np.random.Generator) -> list[TexturedSurface]:
+    half, wall = ROOM_WIDTH_M / 2, pictures.paint_wall(random)
+    faces = [wall] * 4 + [paint_solid(CREAM), pictures.paint_tiles(random)]
+    outside = make_cuboid((-half, -half, -TABLE_HEIGHT_M), (half, half, 1.7), faces)
+    return [TexturedSurface(surface.grid[:, ::-1], surface.picture) for surface in outside]

@@ -15,13 +15,13 @@ ORANGE = (236, 128, 48)
 STEEL = (190, 194, 200)
 
 # Labels are drawn this many times too large and then shrunk, which smooths their edges.
-OVERSIZE = 4
+SUPERSAMPLING = 4
 
 
-class _Label:
+class _Canvas:
     """A drawing measured in millimetres, kept at 1.5 pixels to the millimetre."""
 
-    SCALE = 1.5 * OVERSIZE
+    SCALE = 1.5 * SUPERSAMPLING
 
     def __init__(self, width: float, height: float, color: Color) -> None:
         self._image = Image.new("RGB", (round(width * self.SCALE), round(height * self.SCALE)), color)
@@ -39,51 +39,57 @@ class _Label:
         self._draw.text(place, words, color, font, "mm", stroke_width=round(size * self.SCALE / 36))
 
     def picture(self) -> np.ndarray:
-        return np.asarray(self._image.reduce(OVERSIZE)) / 255
+        return np.asarray(self._image.reduce(SUPERSAMPLING)) / 255
 
 
-def plain(color: Color) -> np.ndarray:
+def paint_solid(color: Color) -> np.ndarray:
     return np.full((2, 2, 3), color) / 255
 
 
-def _noise(random: np.random.Generator, shape: tuple[int, int], grain: tuple[float, float]) -> np.ndarray:
+def _make_noise(
+    random: np.random.Generator, shape: tuple[int, int], grain: tuple[float, float]
+) -> np.ndarray:
     """Smooth noise of unit spread, with features `grain` pixels tall and wide."""
     coarse = random.standard_normal([int(size / step) + 2 for size, step in zip(shape, grain, strict=True)])
     noise = ndimage.zoom(coarse, np.divide(shape, coarse.shape), order=2, mode="nearest")
     return noise / noise.std()
 
 
-def wood(random: np.random.Generator, height: int, width: int, planks: int = 1) -> np.ndarray:
+def paint_wood(random: np.random.Generator, height: int, width: int, planks: int = 1) -> np.ndarray:
     """Oak planks, with the grain along the width."""
     shape = (height // planks, width)
     shades = []
     for _ in range(planks):
-        rings = np.arange(shape[0])[:, None] / 13 + 1.1 * _noise(random, shape, (60, 380))
+        rings = np.arange(shape[0])[:, None] / 13 + 1.1 * _make_noise(random, shape, (60, 380))
         late_wood = (0.5 + 0.5 * np.sin(2 * np.pi * rings)) ** 3
-        shade = 0.22 * late_wood + 0.07 * (_noise(random, shape, (2, 40)) + _noise(random, shape, (35, 300)))
+        shade = 0.22 * late_wood + 0.07 * (
+            _make_noise(random, shape, (2, 40)) + _make_noise(random, shape, (35, 300))
+        )
         shade[0] += 0.3
         shades.append(shade + random.uniform(0.1, 0.3))
     light, dark = np.array([[222, 184, 136], [142, 94, 54]]) / 255
     return light + np.concatenate(shades)[..., None] * (dark - light)
 
 
-def tiles(random: np.random.Generator) -> np.ndarray:
+def paint_tiles(random: np.random.Generator) -> np.ndarray:
     count, side = 9, 50
     shade = np.kron(random.normal(1, 0.035, (count, count)), np.ones((side, side)))
-    shade += 0.015 * _noise(random, (count * side, count * side), (8, 8))
+    shade += 0.015 * _make_noise(random, (count * side, count * side), (8, 8))
     shade[::side] = shade[:, ::side] = 0.8
     return ndimage.gaussian_filter(shade, 0.7)[..., None] * np.array([150, 158, 166]) / 255
 
 
-def wall(random: np.random.Generator) -> np.ndarray:
+def paint_wall(random: np.random.Generator) -> np.ndarray:
     """Plaster over a white skirting board."""
-    picture = (1 + 0.01 * _noise(random, (120, 120), (6, 6)))[..., None] * np.array([206, 216, 212]) / 255
+    picture = (
+        (1 + 0.01 * _make_noise(random, (120, 120), (6, 6)))[..., None] * np.array([206, 216, 212]) / 255
+    )
     picture[-5:] = 0.97
     return picture
 
 
-def carton_front() -> np.ndarray:
-    label = _Label(80, 110, YELLOW)
+def paint_carton_front() -> np.ndarray:
+    label = _Canvas(80, 110, YELLOW)
     label.band(0, 32, RED)
     label.text(40, 17, "OATS", 23, CREAM)
     label.dot(40, 64, 23, CREAM)
@@ -94,8 +100,8 @@ def carton_front() -> np.ndarray:
     return label.picture()
 
 
-def carton_side() -> np.ndarray:
-    label = _Label(50, 110, YELLOW)
+def paint_carton_side() -> np.ndarray:
+    label = _Canvas(50, 110, YELLOW)
     label.band(0, 32, RED)
     label.text(25, 17, "250 g", 13, CREAM)
     for top in range(44, 100, 12):
@@ -103,15 +109,15 @@ def carton_side() -> np.ndarray:
     return label.picture()
 
 
-def carton_top() -> np.ndarray:
-    label = _Label(80, 50, RED)
+def paint_carton_top() -> np.ndarray:
+    label = _Canvas(80, 50, RED)
     label.band(36, 40, YELLOW)
     label.text(40, 19, "OATS", 19, CREAM)
     return label.picture()
 
 
-def can_label() -> np.ndarray:
-    label = _Label(173, 85, GREEN)
+def paint_can_label() -> np.ndarray:
+    label = _Canvas(173, 85, GREEN)
     label.band(18, 46, CREAM)
     for middle in (43, 130):
         label.text(middle, 32, "PEAS", 20, (24, 92, 60))
@@ -122,24 +128,24 @@ def can_label() -> np.ndarray:
     return label.picture()
 
 
-def can_lid() -> np.ndarray:
+def paint_can_lid() -> np.ndarray:
     """Rows run from the middle to the rim, so bands become rings."""
-    label = _Label(40, 28, STEEL)
+    label = _Canvas(40, 28, STEEL)
     for top in (9, 16, 23):
         label.band(top, top + 1.5, (136, 140, 148))
     return label.picture()
 
 
-def cup_outside() -> np.ndarray:
-    label = _Label(204, 90, BLUE)
+def paint_cup_outside() -> np.ndarray:
+    label = _Canvas(204, 90, BLUE)
     for row, y in enumerate((20, 38, 56, 74)):
         for x in np.arange(row % 2 / 2, 10.5) * 20.4:
             label.dot(x, y, 4.2, CREAM)
     return label.picture()
 
 
-def bowl_side(ground: Color, ink: Color, rim_first: bool) -> np.ndarray:
-    label = _Label(400, 80, ground)
+def paint_bowl_side(ground: Color, ink: Color, rim_first: bool) -> np.ndarray:
+    label = _Canvas(400, 80, ground)
     label.band(7, 11, ink)
     label.band(35, 37, ink)
     for x in np.arange(0.5, 20) * 20:

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.randomization.parameters import SETTINGS, Range, parts_of
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS, Range, parse_parameter_key
 from simbridge.randomization.ranges import Ranges
 
-Values = dict[str, float]
+ParameterValues = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Check:
+class RobotCheck:
     minutes: int  # A rough guess.
     what: str
 
 
 @dataclass(frozen=True)
-class Suspect:
+class Fault:
     """A size is added to the scene's value of its `settings`, or with the unit x multiplies that.
 
     One that is `aimless` has a new direction in each episode, since the real one is not known.
@@ -28,19 +28,19 @@ class Suspect:
     settings: tuple[str, ...]
     sizes: tuple[float, float]
     unit: str
-    check: Check
+    check: RobotCheck
     random_direction: bool = False
 
     @property
     def source(self) -> str:
-        return SETTINGS[self.settings[0]].source
+        return DOMAIN_PARAMETERS[self.settings[0]].source
 
     def describe_size(self, level: int) -> str:
         return f"{self.sizes[level]:g}{' ' * (self.unit != 'x')}{self.unit}".strip()
 
     def list_keys(self, ranges: Ranges, target: str | None) -> list[str]:
         """Of contacts, only the target's."""
-        parts = {key: parts_of(key) for key in ranges.by_key}
+        parts = {key: parse_parameter_key(key) for key in ranges.by_key}
         return [
             key
             for key, (setting, subject) in parts.items()
@@ -49,105 +49,115 @@ class Suspect:
 
     def sample_values(
         self, ranges: Ranges, target: str | None, size: float, rng: np.random.Generator
-    ) -> Values:
+    ) -> ParameterValues:
         direction = rng.standard_normal(len(self.settings)) if self.random_direction else np.ones(1)
         shares = dict(zip(self.settings, direction / np.linalg.norm(direction), strict=False))
         found = {}
         for key in self.list_keys(ranges, target):
-            nominal, change = ranges.by_key[key].nominal, size * shares.get(parts_of(key)[0].name, 1.0)
-            found[key] = _bounded(key, nominal * change if self.unit == "x" else nominal + change)
+            nominal, change = (
+                ranges.by_key[key].nominal,
+                size * shares.get(parse_parameter_key(key)[0].name, 1.0),
+            )
+            found[key] = _clip_to_bounds(key, nominal * change if self.unit == "x" else nominal + change)
         return found
 
 
-def widened(ranges: Ranges, source: str, times: float, rng: np.random.Generator) -> Values:
+def sample_widened_ranges(
+    ranges: Ranges, source: str, times: float, rng: np.random.Generator
+) -> ParameterValues:
     """A draw from one source's ranges, made `times` as wide about the scene's values."""
 
     def wider(key: str, own: Range) -> Range:
-        factor = times * (parts_of(key)[0].source == source)
+        factor = times * (parse_parameter_key(key)[0].source == source)
         if key in ranges.log_uniform:
             ends = (own.nominal * (end / own.nominal) ** factor for end in own[1:])
-            return Range(own.nominal, *(_bounded(key, end) for end in ends))
+            return Range(own.nominal, *(_clip_to_bounds(key, end) for end in ends))
         return Range(
-            own.nominal, *(_bounded(key, own.nominal + factor * (end - own.nominal)) for end in own[1:])
+            own.nominal,
+            *(_clip_to_bounds(key, own.nominal + factor * (end - own.nominal)) for end in own[1:]),
         )
 
     by_key = {key: wider(key, own) for key, own in ranges.by_key.items()}
     return dict(Ranges(by_key, ranges.log_uniform).sample(rng).values)
 
 
-def _bounded(key: str, value: float) -> float:
-    setting = parts_of(key)[0]
+def _clip_to_bounds(key: str, value: float) -> float:
+    setting = parse_parameter_key(key)[0]
     value = float(np.clip(value, *setting.bounds))
     return float(round(value)) if setting.is_integer else value
 
 
-def _each(pattern: str, parts: Sequence[str]) -> tuple[str, ...]:
+def _expand(pattern: str, parts: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(pattern.format, parts))
 
 
-_COLORS = Check(
+_COLORS = RobotCheck(
     2, "Take one frame from the camera and run `simbridge calibrate color`. See how far the map is from none."
 )
-_GRAIN = Check(2, "Record a second of the still scene, and see how much its pixels vary from frame to frame.")
-_LATENCY = Check(
+_NOISE = RobotCheck(
+    2, "Record a second of the still scene, and see how much its pixels vary from frame to frame."
+)
+_LATENCY = RobotCheck(
     5, "Film a running stopwatch on the screen that shows the camera's image, and read off the gap."
 )
-_MOTORS = Check(
+_MOTORS = RobotCheck(
     5, "Log the motion of `simbridge calibrate explore`, and give it to `simbridge calibrate actuators`."
 )
-_PLAY = Check(
+_BACKLASH = RobotCheck(
     10, "Bring the tool to one point from opposite sides and with the arm stretched. Measure how it differs."
 )
-_SLIP = Check(
+_SLIP = RobotCheck(
     3, "Lift the object with the gripper closed on it by hand, or tilt the table's surface until it slides."
 )
-_WEIGH = Check(1, "Weigh the object, and compare that with its mass in the scene's report.")
-_MEASURE = Check(1, "Measure the object, and compare that with its size in the scene's report.")
-_OVERLAY = Check(
+_WEIGH = RobotCheck(1, "Weigh the object, and compare that with its mass in the scene's report.")
+_MEASURE = RobotCheck(1, "Measure the object, and compare that with its size in the scene's report.")
+_OVERLAY = RobotCheck(
     2, "Lay a start's picture, from `eval`'s real-trials folder, over the live image. Edges should meet."
 )
-_BASE = Check(
+_BASE = RobotCheck(
     10, "Run `simbridge calibrate robot` on one depth frame, and compare the base with the scene's."
 )
-_TIDY = Check(10, "Restore the table to how it was scanned, and repeat five of the starts that failed.")
-_LAMP = Check(
+_RESTORE_TABLE = RobotCheck(
+    10, "Restore the table to how it was scanned, and repeat five of the starts that failed."
+)
+_LAMP = RobotCheck(
     5, "Compare the shadows in a live frame with those in a start's picture. Close the blinds, and repeat."
 )
 
-SUSPECTS = (
-    Suspect("darker images", ("exposure_ev",), (-1.2, -2.8), "EV", _COLORS),
-    Suspect("brighter images", ("exposure_ev",), (0.9, 2.0), "EV", _COLORS),
-    Suspect("warmer light", ("white_balance_mired",), (90, 220), "mired", _COLORS),
-    Suspect("cooler light", ("white_balance_mired",), (-90, -220), "mired", _COLORS),
-    Suspect("a moved lamp", _each("light_{}_rad", "xy"), (0.6, 1.3), "rad", _LAMP, random_direction=True),
-    Suspect("image noise", ("noise_levels",), (15, 45), "levels", _GRAIN),
-    Suspect("depth noise", ("depth_noise_m",), (0.01, 0.04), "m", _GRAIN),
-    Suspect("holes in depth", ("depth_holes",), (0.2, 0.5), "of pixels", _GRAIN),
-    Suspect("late images", ("latency_s",), (0.2, 0.5), "s", _LATENCY),
-    Suspect("late commands", ("delay_s",), (0.12, 0.3), "s", _MOTORS),
-    Suspect("sluggish joints", ("lag_s",), (0.1, 0.3), "s", _MOTORS),
-    Suspect("sticking joints", ("friction_rad",), (0.008, 0.025), "rad", _MOTORS),
-    Suspect("backlash", ("backlash_rad",), (0.03, 0.1), "rad", _PLAY),
-    Suspect("a slippery object", ("friction",), (0.2, 0.02), "x", _SLIP),
-    Suspect("a heavy object", ("mass_kg",), (6, 40), "x", _WEIGH),
-    Suspect("a larger object", ("scale",), (1.2, 1.6), "x", _MEASURE),
-    Suspect("a smaller object", ("scale",), (0.8, 0.55), "x", _MEASURE),
-    Suspect(
-        "a shifted camera", _each("camera_{}_m", "xyz"), (0.025, 0.06), "m", _OVERLAY, random_direction=True
+CANDIDATE_FAULTS = (
+    Fault("darker images", ("exposure_ev",), (-1.2, -2.8), "EV", _COLORS),
+    Fault("brighter images", ("exposure_ev",), (0.9, 2.0), "EV", _COLORS),
+    Fault("warmer light", ("white_balance_mired",), (90, 220), "mired", _COLORS),
+    Fault("cooler light", ("white_balance_mired",), (-90, -220), "mired", _COLORS),
+    Fault("a moved lamp", _expand("light_{}_rad", "xy"), (0.6, 1.3), "rad", _LAMP, random_direction=True),
+    Fault("image noise", ("noise_levels",), (15, 45), "levels", _NOISE),
+    Fault("depth noise", ("depth_noise_m",), (0.01, 0.04), "m", _NOISE),
+    Fault("holes in depth", ("depth_holes",), (0.2, 0.5), "of pixels", _NOISE),
+    Fault("late images", ("latency_s",), (0.2, 0.5), "s", _LATENCY),
+    Fault("late commands", ("delay_s",), (0.12, 0.3), "s", _MOTORS),
+    Fault("sluggish joints", ("lag_s",), (0.1, 0.3), "s", _MOTORS),
+    Fault("sticking joints", ("friction_rad",), (0.008, 0.025), "rad", _MOTORS),
+    Fault("backlash", ("backlash_rad",), (0.03, 0.1), "rad", _BACKLASH),
+    Fault("a slippery object", ("friction",), (0.2, 0.02), "x", _SLIP),
+    Fault("a heavy object", ("mass_kg",), (6, 40), "x", _WEIGH),
+    Fault("a larger object", ("scale",), (1.2, 1.6), "x", _MEASURE),
+    Fault("a smaller object", ("scale",), (0.8, 0.55), "x", _MEASURE),
+    Fault(
+        "a shifted camera", _expand("camera_{}_m", "xyz"), (0.025, 0.06), "m", _OVERLAY, random_direction=True
     ),
-    Suspect(
+    Fault(
         "a turned camera",
-        _each("camera_{}_rad", ("pitch", "yaw")),
+        _expand("camera_{}_rad", ("pitch", "yaw")),
         (0.1, 0.25),
         "rad",
         _OVERLAY,
         random_direction=True,
     ),
-    Suspect("a moved base", _each("base_{}_m", "xy"), (0.03, 0.08), "m", _BASE, random_direction=True),
-    Suspect("clutter", ("distractors",), (3, 6), "things", _TIDY),
-    Suspect("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _TIDY, random_direction=True),
+    Fault("a moved base", _expand("base_{}_m", "xy"), (0.03, 0.08), "m", _BASE, random_direction=True),
+    Fault("clutter", ("distractors",), (3, 6), "things", _RESTORE_TABLE),
+    Fault("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _RESTORE_TABLE, random_direction=True),
 )
 
-REPEAT = Check(
+REPEAT_TRIALS = RobotCheck(
     10, "Put the logged conditions back to those of the scene, and repeat five of the starts that failed."
 )

@@ -8,37 +8,46 @@ from os import PathLike
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.diagnosis.faults import Values
-from simbridge.diagnosis.words import failure_named, source_named
-from simbridge.randomization.overrides import ends_in
-from simbridge.randomization.parameters import parts_of
+from simbridge.diagnosis.faults import ParameterValues
+from simbridge.diagnosis.words import guess_source, parse_failure
+from simbridge.randomization.overrides import parse_range_overrides
+from simbridge.randomization.parameters import parse_parameter_key
 from simbridge.randomization.ranges import Ranges
-from simbridge.rollout.failures import FAILURES
-from simbridge.rollout.initial_state import START_COLUMNS
-from simbridge.rollout.metrics import GAUGES
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.failures import PHYSICAL_FAILURES
+from simbridge.rollout.initial_state import INITIAL_STATE_COLUMNS
+from simbridge.rollout.metrics import EPISODE_METRICS
+from simbridge.rollout.settings import EnvSpec
 from simbridge.tables.result_columns import DOMAINS
-from simbridge.tables.rows import BLANKS, OUTCOMES, Layout, Row, Table, column_name, read_rows, some
+from simbridge.tables.rows import (
+    BLANK_WORDS,
+    OUTCOMES,
+    Row,
+    Table,
+    TableLayout,
+    join_first,
+    read_rows,
+    to_column_name,
+)
 from simbridge.tasks.catalog import TASKS
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = Layout(
+LOG_LAYOUT = TableLayout(
     "success, in a row for each trial, and best also failure", "success", lambda columns: "success" in columns
 )
-FEWEST_TRIALS = 5
-MEASURES = (*GAUGES, "duration_s")
-WHITE = 255
-BOUNDS = {"brightness": (0, WHITE), "warmth": (-WHITE, WHITE)}
-MOST_LISTED = 20
+MIN_REAL_TRIALS = 5
+LOGGED_MEASURES = (*EPISODE_METRICS, "duration_s")
+WHITE_LEVEL = 255
+LEVEL_BOUNDS = {"brightness": (0, WHITE_LEVEL), "warmth": (-WHITE_LEVEL, WHITE_LEVEL)}
+MAX_NAMES_LISTED = 20
 
 # Those of the sheet for real trials and of `episodes.csv`.
-NO_CONDITIONS = {
+NON_CONDITION_COLUMNS = {
     *("policy", "task", "task_version", "scene", "scene_grade", "target", "destination", "domain"),
     *("episode", "trial", "seed", "picture", "notes", "format_version"),
     *("success", "failure", "progress", "steps", "policy_error", "left_out", "reason", "still_progressing"),
-    *START_COLUMNS,
-    *MEASURES,
+    *INITIAL_STATE_COLUMNS,
+    *LOGGED_MEASURES,
 }
 
 
@@ -55,48 +64,50 @@ class RealLog:
     failures: list[str]  # Empty for a success, and where it is not known.
     measures: dict[str, np.ndarray]  # NaN where it was not logged.
     conditions: list[Condition]
-    settings: list[Values]  # For each trial, its conditions that are settings of ours, by key.
+    settings: list[ParameterValues]  # For each trial, its conditions that are settings of ours, by key.
     notes: list[str]  # What was left out, and how what was doubtful was read.
 
 
-def read_log(
+def read_real_log(
     table: Table,
     policy: str,
     task: str,
     ranges: Ranges,
     scene: str | None = None,
-    setting: Setting | None = None,
+    setting: EnvSpec | None = None,
 ) -> RealLog:
     """Read the real trials of one policy, task and scene, and of the target and destination of `setting`."""
     notes: list[str] = []
     try:
-        rows = _trials(table, {"scene": scene, "task": task, "policy": policy}, setting, notes)
-        return _log_of(rows, ranges, notes)
+        rows = _select_trials(table, {"scene": scene, "task": task, "policy": policy}, setting, notes)
+        return _make_log(rows, ranges, notes)
     finally:  # They may explain a refusal.
         for note in notes:
             logger.warning("%s", note)
 
 
-def _trials(
-    table: Table, wanted: Mapping[str, str | None], setting: Setting | None, notes: list[str]
+def _select_trials(
+    table: Table, wanted: Mapping[str, str | None], setting: EnvSpec | None, notes: list[str]
 ) -> list[Row]:
-    rows = [_without_blanks(row, ("success", "failure")) for row in read_rows(table, LAYOUT)]
-    rows = _but(
+    rows = [_clear_blanks(row, ("success", "failure")) for row in read_rows(table, LOG_LAYOUT)]
+    rows = _drop_rows(
         rows, lambda row: DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim", "being simulated", notes
     )
     for column, name in wanted.items():
-        rows = _own(rows, column, name, notes)
+        rows = _select_by_name(rows, column, name, notes)
     if setting is not None:
         rows = _select_objects(rows, setting, notes)
     rows = [_mark_failure(row) for row in rows]
-    rows = _but(rows, lambda row: not row["success"], "having no result", notes)
-    if len(rows) < FEWEST_TRIALS:
+    rows = _drop_rows(rows, lambda row: not row["success"], "having no result", notes)
+    if len(rows) < MIN_REAL_TRIALS:
         label = table if isinstance(table, str | PathLike) else "The log"
-        raise InputError(f"{label} has {len(rows)} real trials with a result. Give at least {FEWEST_TRIALS}.")
+        raise InputError(
+            f"{label} has {len(rows)} real trials with a result. Give at least {MIN_REAL_TRIALS}."
+        )
     return rows
 
 
-def _select_objects(rows: list[Row], setting: Setting, notes: list[str]) -> list[Row]:
+def _select_objects(rows: list[Row], setting: EnvSpec, notes: list[str]) -> list[Row]:
     """Keep the trials with the diagnosed target and destination, and refuse a log of other objects."""
     manifest = setting.config.manifest
     objects = {entry.name.casefold() for entry in manifest.objects + manifest.fixtures}
@@ -104,10 +115,10 @@ def _select_objects(rows: list[Row], setting: Setting, notes: list[str]) -> list
         logged = {row[column].casefold(): row[column] for row in rows if row[column]}
         if (own or "").casefold() not in logged and logged.keys() & objects:
             raise InputError(
-                f"{rows[0].place}: the log's {column} is {some(list(logged.values()))}, and the simulated "
+                f"{rows[0].place}: the log's {column} is {join_first(list(logged.values()))}, and the simulated "
                 f"one is {own or 'none'}. Give the log's as --{column}."
             )
-        rows = _own(rows, column, own, notes)
+        rows = _select_by_name(rows, column, own, notes)
     return rows
 
 
@@ -117,51 +128,55 @@ def _mark_failure(row: Row) -> Row:
     return replace(row, cells=row.cells | {"success": "0"}) if failed else row
 
 
-def _log_of(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
+def _make_log(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
     for row in rows:
         if row["success"].lower() not in OUTCOMES:
             raise row.make_error("success", "Write 0 or 1, in a row for each trial.")
     successes = np.array([OUTCOMES[row["success"].lower()] for row in rows])
-    failures = _failures(
+    failures = _classify_failures(
         ["" if won else row["failure"] for row, won in zip(rows, successes, strict=True)], notes
     )
     columns = list(dict.fromkeys(column for row in rows for column in row.cells if column and row[column]))
-    named = [column for column in columns if column not in NO_CONDITIONS]
-    keys = {column: key for column in named if (key := _key(column, ranges))}
-    rows = [_without_blanks(row, [*MEASURES, *keys]) for row in rows]
-    sources = {name: keys[name].partition(".")[0] if name in keys else source_named(name) for name in named}
+    named = [column for column in columns if column not in NON_CONDITION_COLUMNS]
+    keys = {column: key for column in named if (key := _find_parameter_key(column, ranges))}
+    rows = [_clear_blanks(row, [*LOGGED_MEASURES, *keys]) for row in rows]
+    sources = {name: keys[name].partition(".")[0] if name in keys else guess_source(name) for name in named}
     if guessed := [f"{name} ({sources[name] or 'no source'})" for name in named if name not in keys]:
         notes.append(
-            f"Columns read as conditions, with the source that each suggests: {some(guessed, MOST_LISTED)}."
+            f"Columns read as conditions, with the source that each suggests: {join_first(guessed, MAX_NAMES_LISTED)}."
         )
     conditions = [Condition(name, sources[name], [row[name] for row in rows]) for name in named]
     ends = [
-        ends_in(
+        parse_range_overrides(
             {key: row.read_number(column) for column, key in keys.items() if row[column]}, ranges, row.place
         )
         for row in rows
     ]
     settings = [{key: value for key, (value, _) in own.items()} for own in ends]
-    return RealLog(successes, failures, _measures(rows, notes), conditions, settings, notes)
+    return RealLog(successes, failures, _read_measures(rows, notes), conditions, settings, notes)
 
 
-def _without_blanks(row: Row, columns: Iterable[str]) -> Row:
-    return replace(row, cells=row.cells | {name: "" for name in columns if row[name].lower() in BLANKS})
+def _clear_blanks(row: Row, columns: Iterable[str]) -> Row:
+    return replace(row, cells=row.cells | {name: "" for name in columns if row[name].lower() in BLANK_WORDS})
 
 
-def _but(rows: Sequence[Row], unwanted: Callable[[Row], bool], reason: str, notes: list[str]) -> list[Row]:
+def _drop_rows(
+    rows: Sequence[Row], unwanted: Callable[[Row], bool], reason: str, notes: list[str]
+) -> list[Row]:
     if places := [row.place for row in rows if unwanted(row)]:
-        notes.append(f"Left out for {reason}: {some(places, 3)}.")
+        notes.append(f"Left out for {reason}: {join_first(places, 3)}.")
     return [row for row in rows if not unwanted(row)]
 
 
-def _own(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
+def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
     """Those of the scene, task or policy that is diagnosed. A log may well have its own name for it."""
     names = {row[column].casefold(): row[column] for row in rows if row[column]}
-    listed = some(list(map(repr, names.values())))
+    listed = join_first(list(map(repr, names.values())))
     if name is not None and name.casefold() in names and len(names) > 1:
-        rows = _but(rows, lambda row: not row[column], f"naming no {column}, in a log of several", notes)
-        return _but(
+        rows = _drop_rows(
+            rows, lambda row: not row[column], f"naming no {column}, in a log of several", notes
+        )
+        return _drop_rows(
             rows,
             lambda row: row[column].casefold() != name.casefold(),
             f"another {column} than {name!r}",
@@ -179,42 +194,48 @@ def _own(rows: list[Row], column: str, name: str | None, notes: list[str]) -> li
     elif len(names) > 1:
         notes.append(f"The log has more than one {column}, and all are judged as one: {listed}.")
     if names and (blank := [row.place for row in rows if not row[column]]):
-        notes.append(f"Rows that name no {column} are taken to have the same as the rest: {some(blank, 3)}.")
+        notes.append(
+            f"Rows that name no {column} are taken to have the same as the rest: {join_first(blank, 3)}."
+        )
     return rows
 
 
-def _failures(texts: Sequence[str], notes: list[str]) -> list[str]:
-    kinds = {text: failure_named(text) for text in texts}
-    if read := [f"{text!r} as {kind}" for text, kind in kinds.items() if kind and kind != column_name(text)]:
-        notes.append(f"Failures were read from their words: {some(read, MOST_LISTED)}.")
+def _classify_failures(texts: Sequence[str], notes: list[str]) -> list[str]:
+    kinds = {text: parse_failure(text) for text in texts}
+    if read := [
+        f"{text!r} as {kind}" for text, kind in kinds.items() if kind and kind != to_column_name(text)
+    ]:
+        notes.append(f"Failures were read from their words: {join_first(read, MAX_NAMES_LISTED)}.")
     if strange := [repr(text) for text, kind in kinds.items() if text and not kind]:
         notes.append(
-            f"Counted as failures of no known kind: {some(strange, MOST_LISTED)}. "
-            f"The kinds are {', '.join(FAILURES)}."
+            f"Counted as failures of no known kind: {join_first(strange, MAX_NAMES_LISTED)}. "
+            f"The kinds are {', '.join(PHYSICAL_FAILURES)}."
         )
     return [kinds[text] for text in texts]
 
 
-def _measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarray]:
+def _read_measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarray]:
     found = {}
-    for name in (name for name in MEASURES if any(row[name] for row in rows)):
+    for name in (name for name in LOGGED_MEASURES if any(row[name] for row in rows)):
         found[name] = values = np.array([row.read_number(name) if row[name] else np.nan for row in rows])
-        low, high = BOUNDS.get(name, (0, np.inf))
+        low, high = LEVEL_BOUNDS.get(name, (0, np.inf))
         if (outside := (values < low) | (values > high)).any():
-            fix = f"Give levels from {low} to {high}." if name in BOUNDS else "It cannot be negative."
+            fix = f"Give levels from {low} to {high}." if name in LEVEL_BOUNDS else "It cannot be negative."
             raise rows[int(outside.argmax())].make_error(name, fix)
     if "brightness" in found and 0 < np.nanmax(found["brightness"]) <= 1:
-        shares = [name for name in BOUNDS if name in found and np.nanmax(np.abs(found[name])) <= 1]
-        found |= {name: WHITE * found[name] for name in shares}
-        notes.append(f"Read as shares of {WHITE} levels, since no value is above 1: {' and '.join(shares)}.")
+        shares = [name for name in LEVEL_BOUNDS if name in found and np.nanmax(np.abs(found[name])) <= 1]
+        found |= {name: WHITE_LEVEL * found[name] for name in shares}
+        notes.append(
+            f"Read as shares of {WHITE_LEVEL} levels, since no value is above 1: {' and '.join(shares)}."
+        )
     return found
 
 
-def _key(column: str, ranges: Ranges) -> str | None:
+def _find_parameter_key(column: str, ranges: Ranges) -> str | None:
     """A setting's whole key, its key without a subject, or its bare name."""
     for key in ranges.by_key:
-        setting = parts_of(key)[0]
-        if column == column_name(key):
+        setting = parse_parameter_key(key)[0]
+        if column == to_column_name(key):
             return key
         if column in (setting.name, setting.key("")):
             return setting.key("")

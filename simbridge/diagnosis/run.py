@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from simbridge.diagnosis.attribution import NONE, Verdict, judge, lacking_samples
-from simbridge.diagnosis.faults import Values
+from simbridge.diagnosis.attribution import NO_SOURCE, Verdict, attribute_gap, list_missing_samples
+from simbridge.diagnosis.faults import ParameterValues
 from simbridge.diagnosis.logs import RealLog
-from simbridge.diagnosis.sensitivity import Prober, Response, Sample, Sensitivity
-from simbridge.evaluation.comparisons import LEVEL
+from simbridge.diagnosis.sensitivity import Response, Sample, Sensitivity, SensitivityAnalyzer
+from simbridge.evaluation.comparisons import SIGNIFICANCE_LEVEL
 from simbridge.evaluation.grades import describe_grades, find_worst_level, grade_scenes
 from simbridge.evaluation.grading import Grade
 from simbridge.evaluation.notices import explain_scores
-from simbridge.randomization.parameters import SOURCES
-from simbridge.tables.rows import some
+from simbridge.randomization.parameters import GAP_SOURCES
+from simbridge.tables.rows import join_first
 
 FORMAT_VERSION = 1
-POOR_BASELINE = 0.3
+MIN_BASELINE_RATE = 0.3
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,11 +66,11 @@ class Diagnosis:
                 f"The first ({faults[0].kind}): {faults[0]}"
             )
         if found.unranked:
-            names = some([each.name for each in found.unranked])
+            names = join_first([each.name for each in found.unranked])
             warnings.append(
                 f"Neither ranked nor ruled out, since most of their episodes could not be played: {names}."
             )
-        if found.baseline.rate < POOR_BASELINE:
+        if found.baseline.rate < MIN_BASELINE_RATE:
             warnings.append(
                 "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
             )
@@ -86,15 +86,15 @@ class Diagnosis:
     def finding(self) -> list[str]:
         """The verdict in words, without its evidence."""
         if (verdict := self.verdict) is None:
-            lacking = " and ".join(lacking_samples(self.sensitivity))
+            lacking = " and ".join(list_missing_samples(self.sensitivity))
             words = f"No source is named: most episodes of {lacking} could not be played. Run it again."
             return [words] if self.log else []
         odds = ", ".join(f"{name} {min(chance, 0.99):.0%}" for name, chance in verdict.chances.items())
-        if verdict.source == NONE and not verdict.explains:
+        if verdict.source == NO_SOURCE and not verdict.explains:
             return [
                 "The real log differs from the simulation, and no fault that was tried explains it better."
             ]
-        if verdict.source == NONE or verdict.check is None:
+        if verdict.source == NO_SOURCE or verdict.check is None:
             return [f"The real log is much like the simulation as it stands ({odds})."]
         return [
             f"The likely source is: {verdict.source}, such as {verdict.fault} ({odds}).",
@@ -105,7 +105,9 @@ class Diagnosis:
         found = self.sensitivity
         lines = [f"{self.title}: {found.baseline.successes}/{len(found.baseline.episodes)} as stored"]
         lines.append(self.describe_grade())
-        lines += _table("source", found.sources) + _table("fault", [f for f in found.faults if f.loss > 0])
+        lines += _format_table("source", found.sources) + _format_table(
+            "fault", [f for f in found.faults if f.loss > 0]
+        )
         if broken := self.with_errors():
             lines += [
                 "",
@@ -119,22 +121,22 @@ class Diagnosis:
         return "\n".join(lines + self.warnings())
 
 
-def diagnose(prober: Prober, title: str, log: RealLog | None) -> Diagnosis:
+def diagnose(prober: SensitivityAnalyzer, title: str, log: RealLog | None) -> Diagnosis:
     grades = grade_scenes({prober.place: prober.setting})
     sensitivity = prober.analyze()
-    if log is None or lacking_samples(sensitivity):
+    if log is None or list_missing_samples(sensitivity):
         return Diagnosis(title, grades, sensitivity, None, log)
-    as_logged = _as_logged(prober, log)
-    return Diagnosis(title, grades, sensitivity, judge(log, sensitivity, as_logged), log, as_logged)
+    as_logged = _run_logged_conditions(prober, log)
+    return Diagnosis(title, grades, sensitivity, attribute_gap(log, sensitivity, as_logged), log, as_logged)
 
 
-def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:
+def _run_logged_conditions(prober: SensitivityAnalyzer, log: RealLog) -> dict[str, Sample]:
     """For each source of which the log has settings that are not the scene's: episodes with those."""
     by_source = {
         source: [
             {key: value for key, value in row.items() if key.startswith(f"{source}.")} for row in log.settings
         ]
-        for source in SOURCES
+        for source in GAP_SOURCES
     }
     tried = {
         source: rows
@@ -142,17 +144,17 @@ def _as_logged(prober: Prober, log: RealLog) -> dict[str, Sample]:
         if any(value != prober.ranges.by_key[key].nominal for row in rows for key, value in row.items())
     }
 
-    def in_turn(rows: "cycle[Values]", _: np.random.Generator) -> Values:
+    def in_turn(rows: "cycle[ParameterValues]", _: np.random.Generator) -> ParameterValues:
         return next(rows)
 
     samples = prober.run_variations([("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()])
     return dict(zip(tried, samples, strict=True))
 
 
-def _table(heading: str, responses: Sequence[Response]) -> list[str]:
+def _format_table(heading: str, responses: Sequence[Response]) -> list[str]:
     lines = ["", f"{heading:<24}{'points lost':>12}  successes"] * bool(responses)
     for response in responses:
         counts = ", ".join(f"{s.successes}/{len(s.episodes)} at {s.amount}" for s in response.samples if s)
-        unsure = " (may be chance)" * (response.loss > 0 and response.p_value >= LEVEL)
+        unsure = " (may be chance)" * (response.loss > 0 and response.p_value >= SIGNIFICANCE_LEVEL)
         lines.append(f"{response.name:<24}{100 * response.loss:>z12.0f}  {counts}{unsure}")
     return lines

@@ -9,19 +9,19 @@ from typing import Any, Self
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.core.proportions import exact_interval
-from simbridge.diagnosis.faults import SUSPECTS, Suspect, Values, widened
-from simbridge.evaluation.comparisons import compare
+from simbridge.core.proportions import clopper_pearson_interval
+from simbridge.diagnosis.faults import CANDIDATE_FAULTS, Fault, ParameterValues, sample_widened_ranges
+from simbridge.evaluation.comparisons import compare_policies
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.randomization.parameters import SETTINGS, SOURCES, shown_by
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS, GAP_SOURCES, find_visibilities
 from simbridge.randomization.ranges import Ranges
-from simbridge.rollout.episode import Episode, Trial, episode_seed
+from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.rollout.failures import ALL_FAILURES
 
-WIDTHS = (1, 3)  # Of a source's own ranges.
+RANGE_FACTORS = (1, 3)  # Of a source's own ranges.
 
-Variation = tuple[str, Callable[[np.random.Generator], Values]]  # In words, and an episode's values.
+Variation = tuple[str, Callable[[np.random.Generator], ParameterValues]]  # In words, and an episode's values.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class Sample:
             "amount": self.amount,
             "successes": self.successes,
             "trials": len(self.episodes),
-            "interval": exact_interval(self.successes, len(self.episodes)) if self.episodes else None,
+            "interval": clopper_pearson_interval(self.successes, len(self.episodes))
+            if self.episodes
+            else None,
             "failures": {name: count for name, count in counts.items() if count},
             "policy_errors": dict(Counter(error.kind for error in self.errors)),
             "left_out": dict(Counter(fault.kind for fault in self.faults)),
@@ -104,7 +106,7 @@ class Sensitivity:
         return [("the scene", self.baseline)] + [(r.name, s) for r in responses for s in r.samples if s]
 
 
-class Prober:
+class SensitivityAnalyzer:
     """For an evaluator with one scene, task and policy."""
 
     def __init__(self, evaluator: Evaluator, episodes: int, seed: int) -> None:
@@ -112,9 +114,10 @@ class Prober:
             evaluator.settings.items(),
             evaluator.runners.items(),
         )
-        self._evaluator, self._shown = evaluator, shown_by(runner.interface.observations)
+        self._evaluator, self._shown = evaluator, find_visibilities(runner.interface.observations)
         self._trials = [
-            Trial(*self.place, policy, n, episode_seed(seed, n), record_metrics=True) for n in range(episodes)
+            Trial(*self.place, policy, n, derive_episode_seed(seed, n), record_metrics=True)
+            for n in range(episodes)
         ]
         self.ranges = Ranges.from_manifest(self.setting.config.manifest)
 
@@ -133,15 +136,18 @@ class Prober:
         (baseline,) = self.run_variations([("as stored", lambda _: {})])
         if not any(episode.is_complete for episode in baseline.episodes):
             raise InputError("The policy played no episode to its end. Mend the error above.")
-        sources = [source for source in SOURCES if source != "camera" or "views" in self._shown]
+        sources = [source for source in GAP_SOURCES if source != "camera" or "views" in self._shown]
         suspects = [
             suspect
-            for suspect in SUSPECTS
-            if SETTINGS[suspect.settings[0]].visibility in self._shown
+            for suspect in CANDIDATE_FAULTS
+            if DOMAIN_PARAMETERS[suspect.settings[0]].visibility in self._shown
             and suspect.list_keys(self.ranges, self.setting.target)
         ]
         tried: dict[tuple[str, str], list[Variation]] = {
-            (source, source): [(f"{n}x its ranges", partial(widened, self.ranges, source, n)) for n in WIDTHS]
+            (source, source): [
+                (f"{n}x its ranges", partial(sample_widened_ranges, self.ranges, source, n))
+                for n in RANGE_FACTORS
+            ]
             for source in sources
         }
         tried |= {
@@ -156,7 +162,7 @@ class Prober:
                 *key,
                 (mild.get(key), severe[key]),
                 baseline.rate - (mild_rates.get(key, baseline.rate) + severe[key].rate) / 2,
-                min(1.0, len(tried) * _p_value(baseline, severe[key])),
+                min(1.0, len(tried) * _compute_p_value(baseline, severe[key])),
             )
             for key in tried
             if severe[key].is_usable
@@ -164,8 +170,8 @@ class Prober:
         responses.sort(key=lambda response: -response.loss)
         return Sensitivity(
             baseline,
-            [response for response in responses if response.name in SOURCES],
-            [response for response in responses if response.name not in SOURCES],
+            [response for response in responses if response.name in GAP_SOURCES],
+            [response for response in responses if response.name not in GAP_SOURCES],
             [
                 Response(*key, (None, sample), 0.0, 1.0)
                 for key, sample in severe.items()
@@ -173,15 +179,15 @@ class Prober:
             ],
         )
 
-    def _variation(self, suspect: Suspect, level: int) -> Variation:
+    def _variation(self, suspect: Fault, level: int) -> Variation:
         return suspect.describe_size(level), partial(
             suspect.sample_values, self.ranges, self.setting.target, suspect.sizes[level]
         )
 
 
-def _p_value(one: Sample, other: Sample) -> float:
+def _compute_p_value(one: Sample, other: Sample) -> float:
     outcomes: Mapping[str, Any] = {
         name: {episode.trial.number: episode.success for episode in sample.episodes}
         for name, sample in (("one", one), ("other", other))
     }
-    return compare(outcomes)[0].p_value
+    return compare_policies(outcomes)[0].p_value

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Self
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.reader import files_of, read_manifest
-from simbridge.editing.draft import Draft, revised
-from simbridge.placement import furnish
+from reconstruct.scene.reader import list_scene_files, read_manifest
+from simbridge.editing.draft import Draft, revise_scene
+from simbridge.placement import place_robot_and_cameras
 
 # Gives the parts of a scene that a fit reads or replaces, each under the words that a refusal calls it by.
 SelectParts = Callable[[Path, Manifest], Mapping[str, object]]
 
 
 @dataclass(frozen=True)
-class Baseline:
+class FitDependencies:
     """The parts of a scene on which a fit depends, as they were when it began."""
 
     folder: Path
@@ -28,12 +28,12 @@ class Baseline:
 
     @classmethod
     def record(cls, folder: Path, manifest: Manifest, select: SelectParts) -> Self:
-        """`manifest` has its robot and cameras, as `furnish` gives them."""
+        """`manifest` has its robot and cameras, as `place_robot_and_cameras` gives them."""
         return cls(folder, select, select(folder, manifest))
 
     def check(self) -> None:
         """Refuse to go on if the stored scene no longer has these parts."""
-        self._compare(self.folder, furnish(self.folder, read_manifest(self.folder)))
+        self._compare(self.folder, place_robot_and_cameras(self.folder, read_manifest(self.folder)))
 
     @contextmanager
     def revise(self) -> Iterator[Draft]:
@@ -42,8 +42,8 @@ class Baseline:
         Raises:
             InputError: A part on which the fit depends has changed.
         """
-        with report_if_slow("Storing and grading the scene"), revised(self.folder) as draft:
-            draft.manifest = furnish(draft.folder, draft.manifest)
+        with report_if_slow("Storing and grading the scene"), revise_scene(self.folder) as draft:
+            draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
             self._compare(draft.folder, draft.manifest)
             yield draft
 
@@ -63,8 +63,8 @@ def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
     files = []
     if robot.description is not None:
         home = Path(robot.description).parent
-        files = [name for name in files_of(folder, manifest) if Path(name).is_relative_to(home)]
-    return {"the robot": (robot.model, [file_digest(folder / name) for name in files])}
+        files = [name for name in list_scene_files(folder, manifest) if Path(name).is_relative_to(home)]
+    return {"the robot": (robot.model, [hash_file(folder / name) for name in files])}
 
 
 def select_scan(manifest: Manifest) -> dict[str, object]:

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import UNSTABLE_OBJECT
-from reconstruct.physics.settling import moved_by, overlaps, settled
+from reconstruct.physics.settling import find_penetrations, measure_corner_shift, settle_objects
 from reconstruct.runtime.config_files import check_nesting, read_toml, validate_table
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.options import Location
-from simbridge.editing.additions import added
-from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft, revised
-from simbridge.editing.extraction.extract import extract
-from simbridge.editing.reshaping import merge, split
+from simbridge.editing.additions import import_object
+from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft, revise_scene
+from simbridge.editing.extraction.extract import extract_object
+from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.robot import change_robot
 from simbridge.editing.schema import Corrections, Extract, Merge, Split
 from simbridge.editing.values import (
     apply_values,
     check_density,
-    measured_surface,
     rename_and_record,
+    to_measured_values,
 )
-from simbridge.scene import Scene, SceneLike, load_scene, scene_folder
+from simbridge.scene import Scene, SceneLike, load_scene, resolve_scene_folder
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,13 @@ def edit(scene: SceneLike, corrections: Mapping[str, Any] | Location, out: Locat
     Raises:
         InputError: A correction is invalid or cannot be applied, or another run is writing to the scene.
     """
-    folder = scene.folder if isinstance(scene, Scene) else scene_folder(scene)
-    destination = None if out is None else scene_folder(out)
+    folder = scene.folder if isinstance(scene, Scene) else resolve_scene_folder(scene)
+    destination = None if out is None else resolve_scene_folder(out)
     changes, source = _read_corrections(corrections)
-    with revised(folder, destination) as draft:
+    with revise_scene(folder, destination) as draft:
         earlier_warnings = draft.manifest.quality.warning_records
         try:
-            _apply(draft, changes, source)
+            _apply_corrections(draft, changes, source)
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
     for warning in draft.manifest.quality.warning_records:
@@ -88,8 +88,8 @@ def _to_toml_types(value: Any) -> Any:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
-    _reshape(draft, [*corrections.merge, *corrections.split, *corrections.extract])
+def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> None:
+    _apply_reshapings(draft, [*corrections.merge, *corrections.split, *corrections.extract])
     for old, change in corrections.objects.items():
         if change.name != old and change.name in corrections.objects:
             raise InputError(
@@ -107,7 +107,7 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
     for order in corrections.add:
         if order.name in draft.manifest.edits.added:
             draft.remove(order.name)
-        apply_values(draft, added(draft, order, file), order)
+        apply_values(draft, import_object(draft, order, file), order)
         if order.urdf is not None and order.mass is None:  # The file's own masses may be in grams.
             check_density(draft.folder, draft.require_entry(order.name))
         draft.record_edits(added=sorted({*draft.manifest.edits.added, order.name}))
@@ -116,8 +116,8 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
     supports = {support.name: support for support in draft.manifest.supports}
     for name, surface in corrections.supports.items():
         if name not in supports:
-            raise unknown_name("support", name, supports)
-        supports[name] = supports[name].model_copy(update=measured_surface(surface))
+            raise unknown_name_error("support", name, supports)
+        supports[name] = supports[name].model_copy(update=to_measured_values(surface))
     draft.update_manifest(supports=list(supports.values()))
     moved = [
         name
@@ -126,12 +126,12 @@ def _apply(draft: Draft, corrections: Corrections, file: Path) -> None:
     ]
     draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
-        _settle(draft, moved + [order.name for order in corrections.add])
+        _settle_and_check(draft, moved + [order.name for order in corrections.add])
     if corrections.robot is not None:
         change_robot(draft, corrections.robot, file)
 
 
-def _reshape(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
+def _apply_reshapings(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
     """Carry out the orders that are new. One that names an object yet to be extracted waits for it."""
     pending = {order.model_dump_json(): order for order in orders}
     pending = {text: order for text, order in pending.items() if text not in draft.manifest.edits.reshaped}
@@ -148,25 +148,25 @@ def _reshape(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
         order = pending[text]
         if isinstance(order, Merge):
             with report_if_slow(f"Merging {order.name}"):
-                merge(draft, order)
+                merge_objects(draft, order)
         elif isinstance(order, Split):
             with report_if_slow(f"Splitting {order.object}"):
-                split(draft, order)
+                split_object(draft, order)
         else:
             with report_if_slow(f"Extracting {order.name}"):
-                low, high = extract(draft, order).tolist()
+                low, high = extract_object(draft, order).tolist()
             draft.record_edits(extracted=draft.manifest.edits.extracted | {text: (low, high)})
         draft.record_edits(reshaped=[*draft.manifest.edits.reshaped, text])
 
 
-def _settle(draft: Draft, placed_names: list[str]) -> None:
-    for name, other, depth in overlaps(draft.folder, draft.manifest):
-        if depth > DEEPEST_OVERLAP_M and {name, other} & set(placed_names):
+def _settle_and_check(draft: Draft, placed_names: list[str]) -> None:
+    for name, other, depth in find_penetrations(draft.folder, draft.manifest):
+        if depth > MAX_PLACED_OVERLAP_M and {name, other} & set(placed_names):
             raise InputError(
                 f"{name} would be {1000 * depth:.0f} mm inside {other}. Give another `position`."
             )
     before, unsettled = draft.entries, draft.manifest
-    draft.manifest = settled(draft.folder, draft.manifest, may_fall=frozenset(before))
+    draft.manifest = settle_objects(draft.folder, draft.manifest, may_fall=frozenset(before))
     for name in placed_names:
         has_fallen = draft.manifest.find_warnings(UNSTABLE_OBJECT, name)
         if has_fallen and not unsettled.find_warnings(UNSTABLE_OBJECT, name):
@@ -174,7 +174,7 @@ def _settle(draft: Draft, placed_names: list[str]) -> None:
                 f"{name} would fall, with nothing beneath it. Give another `position`, or fix it."
             )
     for entry in draft.manifest.objects:
-        move = moved_by(
+        move = measure_corner_shift(
             entry, np.array(before[entry.name].scene_from_object), np.array(entry.scene_from_object)
         )
         if move > NOTABLE_MOVE_M:

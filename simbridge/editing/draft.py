@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import COARSE_COLLISION, UNSTABLE_OBJECT, BuildWarning
-from reconstruct.runtime.atomic_output import adopt, claimed, held
+from reconstruct.runtime.atomic_output import adopt_files, lock_output, open_atomic_output
 from reconstruct.runtime.receipts import read_receipt
 from reconstruct.scene.manifest import Manifest, SceneObject
-from reconstruct.scene.previous import BY_HAND, REVISED, changed_by_hand
-from reconstruct.scene.reader import files_of, read_manifest
+from reconstruct.scene.previous import HAND_EDITS_KEY, REVISED_KEY, list_hand_edits
+from reconstruct.scene.reader import list_scene_files, read_manifest
 from reconstruct.scene.urdf import write_urdf
-from simbridge.editing.finalize import finish
+from simbridge.editing.finalize import finalize_scene
 from simbridge.reports.scene_report import REPORT_NAME
 
-DEEPEST_OVERLAP_M = 0.005  # Of what a user places.
+MAX_PLACED_OVERLAP_M = 0.005  # Of what a user places.
 MAX_COPY_ATTEMPTS = 3
 
 
@@ -37,7 +37,7 @@ class Draft:
                 f"{name} was dropped, merged or split by an earlier edit. Take it out of the file."
             )
         if name not in self.entries:
-            raise unknown_name("object", name, self.entries)
+            raise unknown_name_error("object", name, self.entries)
         return self.entries[name]
 
     def resolve_name(self, name: str) -> str:
@@ -82,7 +82,7 @@ class Draft:
             write_urdf(self.folder / entry.urdf, entry)
 
     def remove(self, name: str) -> None:
-        shutil.rmtree(home_of(self.folder, self.require_entry(name)))
+        shutil.rmtree(find_object_folder(self.folder, self.require_entry(name)))
         self.update_manifest(
             objects=[each for each in self.manifest.objects if each.name != name],
             fixtures=[each for each in self.manifest.fixtures if each.name != name],
@@ -102,7 +102,7 @@ class Draft:
         self.manifest = self.manifest.with_warnings(*warnings)
 
 
-def home_of(folder: Path, entry: SceneObject) -> Path:
+def find_object_folder(folder: Path, entry: SceneObject) -> Path:
     """The folder that holds an object's files, and no other's."""
     home = Path(entry.urdf).parent
     if (
@@ -117,19 +117,19 @@ def home_of(folder: Path, entry: SceneObject) -> Path:
 
 
 @contextmanager
-def revised(scene: Path, out: Path | None = None) -> Iterator[Draft]:
+def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
     """Yield a draft of `scene`, which then gets a new report and replaces it, or becomes `out`."""
     scene = scene.expanduser().resolve()
     read_manifest(scene)  # What is not a scene is refused before anything is locked.
     if out is None:
-        with held(scene):  # A copy that has lost its receipt is ours too, and gets a new one.
-            _our_files(scene, read_manifest(scene), for_replacing=True)
-    with claimed(out or scene, "scene") as claim:
+        with lock_output(scene):  # A copy that has lost its receipt is ours too, and gets a new one.
+            _list_scene_files(scene, read_manifest(scene), for_replacing=True)
+    with open_atomic_output(out or scene, "scene") as claim:
         manifest, made_from = _copy_one_version(scene, claim.draft)
         draft = Draft(claim.draft, manifest)
         yield draft
-        draft.manifest = finish(draft.folder, draft.manifest)
-        claim.commit(made_from | {REVISED: True})
+        draft.manifest = finalize_scene(draft.folder, draft.manifest)
+        claim.commit(made_from | {REVISED_KEY: True})
 
 
 def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
@@ -153,13 +153,13 @@ def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, An
 
 def _copy_scene(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
     manifest, receipt = read_manifest(scene), read_receipt(scene, "scene")
-    for name in _our_files(scene, manifest, for_replacing=False):
+    for name in _list_scene_files(scene, manifest, for_replacing=False):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(scene / name, folder / name)
-    return manifest, receipt.made_from | {BY_HAND: changed_by_hand(scene, receipt)} if receipt else {}
+    return manifest, receipt.made_from | {HAND_EDITS_KEY: list_hand_edits(scene, receipt)} if receipt else {}
 
 
-def _our_files(scene: Path, manifest: Manifest, for_replacing: bool) -> set[str]:
+def _list_scene_files(scene: Path, manifest: Manifest, for_replacing: bool) -> set[str]:
     if for_replacing and Path.cwd().resolve().is_relative_to(scene):
         raise InputError(f"{scene} is the current folder, and cannot be replaced. Run this from outside it.")
-    return adopt(scene, "scene", [REPORT_NAME, *files_of(scene, manifest)], for_replacing)
+    return adopt_files(scene, "scene", [REPORT_NAME, *list_scene_files(scene, manifest)], for_replacing)

@@ -10,7 +10,9 @@ from simbridge.reports.scene_report import write_scene_report
 from simbridge.scene import load_scene
 
 
-def finish(folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None) -> Manifest:
+def finalize_scene(
+    folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None
+) -> Manifest:
     """Place the robot and cameras, and write the manifest and report. Warnings are stored, not logged."""
     with report_if_slow("Placing the robot"):
         manifest, warnings = plan_placement(folder, manifest, newcomer)

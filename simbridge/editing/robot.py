@@ -7,15 +7,15 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import ROBOT_PLACEMENT
-from reconstruct.runtime.config_files import beside
+from reconstruct.runtime.config_files import resolve_config_path
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
-from simbridge.editing.draft import DEEPEST_OVERLAP_M, Draft
+from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft
 from simbridge.editing.schema import RobotChange
-from simbridge.editing.values import placed
-from simbridge.placement import furnish, measure_stand, standing_at
-from simbridge.robots.description import Description, describe_robot
-from simbridge.robots.model import ROBOTS, robot_model
+from simbridge.editing.values import apply_pose_change
+from simbridge.placement import measure_stand, move_robot_entry, place_robot_and_cameras
+from simbridge.robots.description import RobotDescription, read_robot_description
+from simbridge.robots.model import BUILT_IN_ROBOTS, load_robot_model
 from simbridge.robots.replacement import replace_robot
 from simbridge.sim.world import ROBOT_NAME, World
 
@@ -23,36 +23,42 @@ from simbridge.sim.world import ROBOT_NAME, World
 def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
     """Its place counts as measured once both its position and its heading are known."""
     if change.description is not None:
-        given = change.description if change.description in ROBOTS else str(beside(file, change.description))
-        newcomer = installed(draft, describe_robot(given))
+        given = (
+            change.description
+            if change.description in BUILT_IN_ROBOTS
+            else str(resolve_config_path(file, change.description))
+        )
+        newcomer = install_robot_in_draft(draft, read_robot_description(given))
         with report_if_slow("Placing the robot"):
-            draft.manifest = furnish(draft.folder, draft.manifest, newcomer)
+            draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, newcomer)
     if change.position is None and change.yaw_degrees is None:
         return
-    draft.manifest = furnish(draft.folder, draft.manifest)
+    draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
     robot = draft.manifest.require_robot()
     known = robot.source != "assumed" or (change.position is not None and change.yaw_degrees is not None)
     # With x and y alone the robot stands on the main support. A third number is the z of its base's frame.
     on_support = change.position is not None and len(change.position) == 2
-    above_underside = -robot_model(draft.folder, robot).foot_height if on_support else 0.0
-    scene_from_base = placed(np.array(robot.scene_from_base), change, above_underside)
+    above_underside = -load_robot_model(draft.folder, robot).foot_height if on_support else 0.0
+    scene_from_base = apply_pose_change(np.array(robot.scene_from_base), change, above_underside)
     may_need_stand = on_support or (change.position is None and robot.stand_height_m is not None)
-    robot = standing_at(robot, scene_from_base, "measured" if known else "assumed")
+    robot = move_robot_entry(robot, scene_from_base, "measured" if known else "assumed")
     with closing(World(draft.folder, draft.manifest, {ROBOT_NAME: robot})) as world:
         for body, entry in zip(world.objects, draft.manifest.objects, strict=True):
             points = world.client.find_closest_points(world.robot.body, body, 0.0)
             if any(
-                point.link in world.robot.base_links and point.distance < -DEEPEST_OVERLAP_M
+                point.link in world.robot.base_links and point.distance < -MAX_PLACED_OVERLAP_M
                 for point in points
             ):
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
         if may_need_stand:
-            robot = standing_at(robot, scene_from_base, robot.source, measure_stand(world, scene_from_base))
+            robot = move_robot_entry(
+                robot, scene_from_base, robot.source, measure_stand(world, scene_from_base)
+            )
     draft.remove_warnings(ROBOT_PLACEMENT)
     draft.update_manifest(robot=robot)
 
 
-def installed(draft: Draft, description: Description) -> Robot:
+def install_robot_in_draft(draft: Draft, description: RobotDescription) -> Robot:
     """Store a robot's files in the draft, and return its manifest entry."""
     robot, cameras, warnings = replace_robot(draft.folder, draft.manifest, description)
     draft.remove_warnings(ROBOT_PLACEMENT)

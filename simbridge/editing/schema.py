@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from reconstruct.runtime.config_files import Form
+from reconstruct.runtime.config_files import ConfigModel
 
 BOX_SIDE_RANGE_M = (0.003, 1.5)
 
 
-def _usable_name(name: str) -> str:
+def _check_name(name: str) -> str:
     if not re.fullmatch(r"\w([\w .-]{0,58}\w)?", name):
         raise ValueError(
             "a name is up to 60 letters, digits and underscores, with spaces, dots or dashes between"
@@ -18,46 +18,46 @@ def _usable_name(name: str) -> str:
     return name
 
 
-Name = Annotated[str, AfterValidator(_usable_name)]
+Name = Annotated[str, AfterValidator(_check_name)]
 Coordinate = Annotated[float, Field(gt=-100, lt=100)]
 Point = Annotated[list[Coordinate], Field(min_length=3, max_length=3)]
-Place = Annotated[list[Coordinate], Field(min_length=2, max_length=3)]
+Position = Annotated[list[Coordinate], Field(min_length=2, max_length=3)]
 
 
-class Surface(Form):
+class ContactValues(ConfigModel):
     friction: Annotated[NonNegativeFloat, Field(le=10)] | None = None
     restitution: Annotated[NonNegativeFloat, Field(le=1)] | None = None
 
 
-class Placed(Form):
-    position: Place | None = None
+class PoseChange(ConfigModel):
+    position: Position | None = None
     yaw_degrees: float | None = None
 
 
-class Values(Surface, Placed):
+class ObjectValues(ContactValues, PoseChange):
     mass: Annotated[float, Field(ge=1e-4, le=1e4)] | None = None
     fixed: bool | None = None
     joints: dict[str, float] = Field(default_factory=dict)
 
 
-class ObjectChange(Values):
+class ObjectChange(ObjectValues):
     name: Name | None = None
     drop: bool = False
 
 
-class Merge(Form):
+class Merge(ConfigModel):
     objects: list[str] = Field(min_length=2)
     name: Name
 
 
-class Split(Form):
+class Split(ConfigModel):
     object: str
     names: list[Name] = Field(min_length=2, max_length=2)
     axis: Literal["x", "y", "z"] = "z"
     at: float | None = None
 
 
-class Extract(Form):
+class Extract(ConfigModel):
     name: Name
     picture: int | None = None
     pixel: Annotated[list[int], Field(min_length=2, max_length=2)] | None = None
@@ -80,9 +80,9 @@ class Extract(Form):
         return self
 
 
-class Addition(Values):
+class Addition(ObjectValues):
     name: Name
-    position: Place
+    position: Position
     mesh: str | None = None
     urdf: str | None = None
     scan: str | None = None
@@ -101,15 +101,15 @@ class Addition(Values):
         return self
 
 
-class RobotChange(Placed):
+class RobotChange(PoseChange):
     description: str | None = None
 
 
-class Corrections(Form):
+class Corrections(ConfigModel):
     objects: dict[str, ObjectChange] = Field(default_factory=dict)
     merge: list[Merge] = Field(default_factory=list)
     split: list[Split] = Field(default_factory=list)
     extract: list[Extract] = Field(default_factory=list)
     add: list[Addition] = Field(default_factory=list)
-    supports: dict[str, Surface] = Field(default_factory=dict)
+    supports: dict[str, ContactValues] = Field(default_factory=dict)
     robot: RobotChange | None = None

@@ -9,43 +9,43 @@ from typing import Any
 import numpy as np
 import trimesh
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.core.transforms import about_z, rigid, transform_points
-from reconstruct.scene.manifest import Physical, SceneObject
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
+from reconstruct.scene.manifest import PhysicalValue, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.urdf import Tree, read_urdf, write_document
-from simbridge.core.poses import heading
-from simbridge.editing.draft import Draft, home_of
-from simbridge.editing.schema import Placed, Surface, Values
+from reconstruct.scene.urdf import Urdf, read_urdf, write_urdf_document
+from simbridge.core.poses import compute_heading
+from simbridge.editing.draft import Draft, find_object_folder
+from simbridge.editing.schema import ContactValues, ObjectValues, PoseChange
 
 logger = logging.getLogger(__name__)
 
-INTERIM = "-renamed"  # No user's name begins with a dash.
+TEMPORARY_NAME = "-renamed"  # No user's name begins with a dash.
 AIR_DENSITY_KG_M3 = 1.2
 LEAD_DENSITY_KG_M3 = 11_340.0
 MAX_DENSITY_KG_M3 = 45_000.0  # Twice that of osmium, since a scan may find too small a volume.
 
 
-def apply_values(draft: Draft, entry: SceneObject, given: Values) -> None:
-    changes, jointed = measured_surface(given), entry.kind == "articulated"
+def apply_values(draft: Draft, entry: SceneObject, given: ObjectValues) -> None:
+    changes, jointed = to_measured_values(given), entry.kind == "articulated"
     if given.mass is not None:
         if jointed:
             _scale_masses(draft.folder / entry.urdf, given.mass / entry.mass.value)
-        entry = with_mass(entry, Physical[float](value=given.mass, source="measured"))
+        entry = with_mass(entry, PhysicalValue[float](value=given.mass, source="measured"))
         check_density(draft.folder, entry)
     if given.joints and not jointed:
         raise InputError(f"{entry.name} has no joints. Leave out `joints`.")
     if given.joints:
         tree = read_urdf(draft.folder / entry.urdf)
-        changes["joints"] = checked_joints(tree, entry.name, entry.joints | given.joints)
+        changes["joints"] = check_joint_positions(tree, entry.name, entry.joints | given.joints)
         poses = tree.base_from_links(changes["joints"])
         changes["parts"] = [
             p.model_copy(update={"object_from_part": poses[p.link].tolist()}) for p in entry.parts
         ]
     pose = np.array(entry.scene_from_object)
     lowest = transform_points(pose, read_triangles(draft.folder / entry.mesh).vertices)[:, 2].min()
-    changes["scene_from_object"] = placed(pose, given, pose[2, 3] - lowest).tolist()
+    changes["scene_from_object"] = apply_pose_change(pose, given, pose[2, 3] - lowest).tolist()
     if jointed and given.fixed is not None:
         changes["anchored"] = given.fixed
     draft.put(entry.model_copy(update=changes), fixed=False if jointed else given.fixed)
@@ -72,25 +72,27 @@ def check_density(folder: Path, entry: SceneObject) -> None:
     )
 
 
-def measured_surface(given: Surface) -> dict[str, Any]:
+def to_measured_values(given: ContactValues) -> dict[str, Any]:
     values = {"friction": given.friction, "restitution": given.restitution}
-    return {name: Physical[float](value=v, source="measured") for name, v in values.items() if v is not None}
+    return {
+        name: PhysicalValue[float](value=v, source="measured") for name, v in values.items() if v is not None
+    }
 
 
-def placed(pose: np.ndarray, given: Placed, above_underside: float = 0.0) -> np.ndarray:
+def apply_pose_change(pose: np.ndarray, given: PoseChange, above_underside: float = 0.0) -> np.ndarray:
     """A position is that of the underside, which with two numbers is on the main support."""
-    turn = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - heading(pose[:3, 0])
+    turn = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
     place = (
         pose[:3, 3] if given.position is None else np.add([*given.position, 0][:3], (0, 0, above_underside))
     )
-    return rigid(about_z(turn) @ pose[:3, :3], place)
+    return make_pose(rotation_about_z(turn) @ pose[:3, :3], place)
 
 
-def checked_joints(tree: Tree, name: str, given: Mapping[str, float]) -> dict[str, float]:
+def check_joint_positions(tree: Urdf, name: str, given: Mapping[str, float]) -> dict[str, float]:
     """A position for each free joint."""
     for joint, position in given.items():
         if joint not in tree.free_joints:
-            raise unknown_name(f"joint of {name}", joint, tree.free_joints)
+            raise unknown_name_error(f"joint of {name}", joint, tree.free_joints)
         low, high = tree.joints[joint].low, tree.joints[joint].high
         if not low <= position <= high:
             raise InputError(
@@ -103,9 +105,9 @@ def checked_joints(tree: Tree, name: str, given: Mapping[str, float]) -> dict[st
     }
 
 
-def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
+def copy_object_files(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
     """Copy an object's files from one scene folder to another, or the same, under `name`."""
-    old = home_of(source, entry)
+    old = find_object_folder(source, entry)
     if name in ("", ".", "..") or set(name) & set("/\\"):
         raise InputError(f"An object is called {name!r}, which leads out of its folder. Mend scene.json.")
     shutil.copytree(old, target / "objects" / name)
@@ -118,19 +120,19 @@ def rehomed(entry: SceneObject, source: Path, target: Path, name: str) -> SceneO
     return entry.model_copy(update={"name": name, "parts": parts, **files})
 
 
-def rename(draft: Draft, old: str, new: str) -> None:
+def rename_object(draft: Draft, old: str, new: str) -> None:
     entry = draft.entries[old]
-    draft.put(rehomed(entry, draft.folder, draft.folder, new), replacing=old)
-    shutil.rmtree(home_of(draft.folder, entry))
+    draft.put(copy_object_files(entry, draft.folder, draft.folder, new), replacing=old)
+    shutil.rmtree(find_object_folder(draft.folder, entry))
 
 
 def rename_and_record(draft: Draft, old: str, new: str | None) -> str:
     """Rename an object so that its earlier names still count, and return its name."""
     if new is None or new == old:
         return old
-    rename(draft, old, INTERIM)  # The two may differ only in case.
+    rename_object(draft, old, TEMPORARY_NAME)  # The two may differ only in case.
     draft.require_unused_name(new)
-    rename(draft, INTERIM, new)
+    rename_object(draft, TEMPORARY_NAME, new)
     edits = draft.manifest.edits
     renamed = {earlier: new if name == old else name for earlier, name in edits.renamed.items()} | {old: new}
     draft.record_edits(renamed=renamed, added=[new if name == old else name for name in edits.added])
@@ -141,4 +143,4 @@ def _scale_masses(urdf: Path, ratio: float) -> None:
     document = read_urdf(urdf).document
     for element in (*document.iterfind("link/inertial/mass"), *document.iterfind("link/inertial/inertia")):
         element.attrib = {name: repr(ratio * float(value)) for name, value in element.attrib.items()}
-    write_document(urdf, document)
+    write_urdf_document(urdf, document)

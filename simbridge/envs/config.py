@@ -6,16 +6,16 @@ from pathlib import Path
 from reconstruct.scene.manifest import Manifest
 from simbridge.core.arguments import ImageSize, check_image_size
 from simbridge.randomization.ranges import Ranges
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ControlMode
 from simbridge.tasks.setup import TaskSetup
 
 
 @dataclass(frozen=True)
-class Interface:
+class PolicyInterface:
     """What a policy observes, and how it acts."""
 
     observations: tuple[str, ...] = ()
-    control: Control = field(default_factory=Control)
+    control: ControlMode = field(default_factory=ControlMode)
     image_size: ImageSize | None = None  # With None, each camera keeps its own size.
 
     def __post_init__(self) -> None:
@@ -42,7 +42,7 @@ class EnvConfig:
     task: TaskSetup
     horizon: float
     ranges: Ranges = field(repr=False)
-    interface: Interface = field(default_factory=Interface)
+    interface: PolicyInterface = field(default_factory=PolicyInterface)
     device: str = "cpu"
 
     @property

@@ -12,37 +12,37 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.reader import files_of
+from reconstruct.scene.reader import list_scene_files
 from simbridge.core.arguments import ImageSize
-from simbridge.envs.config import EnvConfig, Interface
-from simbridge.envs.observations import names_in
+from simbridge.envs.config import EnvConfig, PolicyInterface
+from simbridge.envs.observations import parse_observation_names
 from simbridge.envs.simulation import Simulation
-from simbridge.placement import furnish
-from simbridge.randomization.overrides import Randomize, ranges_for
+from simbridge.placement import place_robot_and_cameras
+from simbridge.randomization.overrides import Randomize, resolve_ranges
 from simbridge.randomization.ranges import Ranges
-from simbridge.rendering.camera_rig import resized
+from simbridge.rendering.camera_rig import resize_camera
 from simbridge.rendering.images import to_numpy
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.robots.control_modes import CONTROL_RATE, Control
-from simbridge.robots.description import describe_robot
+from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ, ControlMode
+from simbridge.robots.description import read_robot_description
 from simbridge.scene import Scene, SceneLike, as_scene
 from simbridge.sim.world import World
-from simbridge.tasks.catalog import NoTask, TaskLike, task_class
+from simbridge.tasks.catalog import NoTask, TaskLike, resolve_task
 from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import check_horizon
 
 logger = logging.getLogger(__name__)
 
 RENDER_MODES = ["rgb_array"]
-RENDER_SIZE = 480
+RENDER_SIDE_PX = 480
 
 
 class SceneEnv(Simulation):
     """`docs/simulation.md` describes the observations, the actions and the tasks."""
 
-    metadata = {"render_modes": RENDER_MODES, "render_fps": CONTROL_RATE}  # noqa: RUF012
+    metadata = {"render_modes": RENDER_MODES, "render_fps": DEFAULT_CONTROL_RATE_HZ}  # noqa: RUF012
 
     def __init__(self, config: EnvConfig, scene: Scene | None = None, render_mode: str | None = None) -> None:
         super().__init__(config, scene)
@@ -61,7 +61,9 @@ class SceneEnv(Simulation):
 
     def render_snapshots(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
         """What `render` shows, for each of a batch of moments."""
-        return to_numpy(self.rig.render(resized(self.world.manifest.cameras[0], RENDER_SIZE), snapshots).rgb)
+        return to_numpy(
+            self.rig.render(resize_camera(self.world.manifest.cameras[0], RENDER_SIDE_PX), snapshots).rgb
+        )
 
 
 def make_env(
@@ -74,7 +76,7 @@ def make_env(
     horizon: float | None = None,
     observations: Iterable[str] = (),
     action_space: str = "tool_delta",
-    control_rate: float = CONTROL_RATE,
+    control_rate: float = DEFAULT_CONTROL_RATE_HZ,
     image_size: ImageSize | None = None,
     randomize: Randomize = False,
     render_mode: str | None = None,
@@ -101,30 +103,32 @@ def make_env(
     """
     if task is None and (target is not None or destination is not None):
         raise InputError("A target or a destination needs a task. Give one, or leave them out.")
-    kind = NoTask if task is None else task_class(task)
+    kind = NoTask if task is None else resolve_task(task)
     horizon = float(kind.seconds) if horizon is None else check_horizon("horizon", horizon)
-    interface = Interface(names_in(observations), Control(action_space, control_rate), image_size)
+    interface = PolicyInterface(
+        parse_observation_names(observations), ControlMode(action_space, control_rate), image_size
+    )
     scene = as_scene(scene)
     index = None if target is None else scene.object_index(target)
     if not isinstance(destination, str | None):
         raise InputError(f"destination is {destination!r:.60}. Give an object's name, or a region as 'X,Y'.")
     if render_mode not in (None, *RENDER_MODES):
-        raise unknown_name("render mode", str(render_mode), RENDER_MODES)
+        raise unknown_name_error("render mode", str(render_mode), RENDER_MODES)
     with ExitStack() as cleanup:
         if robot is None:
-            folder, manifest = scene.folder, furnish(scene.folder, scene.manifest)
+            folder, manifest = scene.folder, place_robot_and_cameras(scene.folder, scene.manifest)
         else:
             scratch = Path(mkdtemp(prefix="simbridge-"))
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             folder = scratch / scene.folder.name
             manifest = _copy_with_robot(scene, robot, folder)
-        ranges_for(
+        resolve_ranges(
             Ranges.from_manifest(manifest), randomize
         )  # A bad range is refused before the slow search for grasps.
         with closing(World(folder, manifest)) as world:
             setup = set_up_task(kind, world, index, destination)
             manifest = world.manifest  # The task may have limited a mass.
-        ranges = ranges_for(Ranges.from_manifest(manifest), randomize)
+        ranges = resolve_ranges(Ranges.from_manifest(manifest), randomize)
         config = EnvConfig(
             folder, manifest.model_dump_json(), setup, horizon, ranges, interface, scene.device.type
         )
@@ -139,14 +143,14 @@ def _copy_with_robot(scene: Scene, robot: object, folder: Path) -> Manifest:
 
     if not isinstance(robot, str | PathLike):
         raise InputError(f"robot is {robot!r:.60}. Give a built-in name, a URDF or a TOML description.")
-    description = describe_robot(fspath(robot))
-    for name in files_of(scene.folder, scene.manifest):
+    description = read_robot_description(fspath(robot))
+    for name in list_scene_files(scene.folder, scene.manifest):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(scene.folder / name, folder / name)
     entry, cameras, warnings = replace_robot(folder, scene.manifest, description)
     for warning in warnings:
         logger.warning(warning.text)
-    return furnish(folder, scene.manifest.model_copy(update={"cameras": cameras}), entry)
+    return place_robot_and_cameras(folder, scene.manifest.model_copy(update={"cameras": cameras}), entry)
 
 
 make_env.metadata = SceneEnv.metadata  # type: ignore[attr-defined]  # `gymnasium.make` looks for render modes here.

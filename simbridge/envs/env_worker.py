@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from simbridge.envs.config import EnvConfig
-from simbridge.envs.observations import visual
+from simbridge.envs.observations import select_visual_names
 from simbridge.envs.simulation import Observation, Simulation
 from simbridge.rendering.snapshots import Snapshot
 
 
 @dataclass(frozen=True)
-class Reset:
+class ResetCommand:
     seed: int | None = None
     options: dict[str, Any] | None = None
 
 
 # What one environment is to do: begin an episode, take an action, or stay as it is.
-Command = Reset | np.ndarray | None
+EnvCommand = ResetCommand | np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ class EnvWorker:
     def open(self, config: EnvConfig, count: int) -> None:
         """Build `count` environments, in place of any from before."""
         self.close()
-        rendered = visual(config.interface.observations)
+        rendered = select_visual_names(config.interface.observations)
         others = tuple(name for name in config.interface.observations if name not in rendered)
         config = replace(config, interface=replace(config.interface, observations=others))
         self._needs_snapshots = bool(rendered)
         self._simulations = [Simulation(config) for _ in range(count)]
 
-    def step(self, commands: Sequence[Command]) -> list[StepResult]:
+    def step(self, commands: Sequence[EnvCommand]) -> list[StepResult]:
         """Run one command in each environment."""
         return [self._run(*pair) for pair in zip(self._simulations, commands, strict=True)]
 
@@ -61,12 +61,12 @@ class EnvWorker:
         while self._simulations:
             self._simulations.pop().close()
 
-    def _run(self, simulation: Simulation, command: Command) -> StepResult:
+    def _run(self, simulation: Simulation, command: EnvCommand) -> StepResult:
         info: dict[str, Any] = {}
         outcome: list[Any] = []
         if command is None:
             observation = simulation.observe(simulation.observations)
-        elif isinstance(command, Reset):
+        elif isinstance(command, ResetCommand):
             observation, info = simulation.reset(seed=command.seed, options=command.options)
         else:
             observation, *outcome, info = simulation.step(command)

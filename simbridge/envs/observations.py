@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from simbridge.core.arguments import ImageSize
-from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, resized
+from simbridge.rendering.camera_rig import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
 from simbridge.robots.control_modes import POSE_SIZE
-from simbridge.sim.state import privileged_state, proprioception, state_size
+from simbridge.sim.state import compute_state_size, read_privileged_state, read_proprioception
 from simbridge.sim.world import World
 from simbridge.tasks.episode import TaskEpisode
 
-ALWAYS = ("joint_positions", "gripper", "tool_pose")
-NON_VISUAL = (*ALWAYS, "joint_velocities", "state")
+PROPRIOCEPTION_NAMES = ("joint_positions", "gripper", "tool_pose")
+NON_VISUAL_NAMES = (*PROPRIOCEPTION_NAMES, "joint_velocities", "state")
 
 # Bounds of the observation spaces. Values beyond them are clipped.
 MAX_COORDINATE_M = 100.0
@@ -34,10 +34,10 @@ class Observer:
             ),
             "gripper": Box(0, 1, (1,), np.float32),
             "tool_pose": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (POSE_SIZE,), np.float32),
-            "state": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (state_size(self._world),), np.float32),
-            "points": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (POINT_COUNT, 3), np.float32),
+            "state": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (compute_state_size(self._world),), np.float32),
+            "points": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (OBSERVED_POINT_COUNT, 3), np.float32),
         }
-        for camera in (resized(each, image_size) for each in self._world.manifest.cameras):
+        for camera in (resize_camera(each, image_size) for each in self._world.manifest.cameras):
             self.spaces[f"rgb_{camera.name}"] = Box(0, 255, (camera.height, camera.width, 3), np.uint8)
             self.spaces[f"depth_{camera.name}"] = Box(
                 0, MAX_DEPTH_M, (camera.height, camera.width), np.float32
@@ -50,28 +50,28 @@ class Observer:
         """The keys of an observation for which `names` were asked."""
         for name in names:
             if name not in self.spaces:
-                raise unknown_name("observation", name, self.spaces)
-        return tuple(dict.fromkeys([*ALWAYS, *names]))
+                raise unknown_name_error("observation", name, self.spaces)
+        return tuple(dict.fromkeys([*PROPRIOCEPTION_NAMES, *names]))
 
     def read(self, names: Iterable[str], episode: TaskEpisode) -> dict[str, np.ndarray]:
         """Return the observations that are always there, and the other non-visual ones among `names`."""
-        found = proprioception(self._world.robot)
+        found = read_proprioception(self._world.robot)
         if "joint_velocities" in names:
             speeds = self._world.robot.joint_velocities().astype(np.float32)
             found["joint_velocities"] = np.clip(speeds, -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S)
         if "state" in names:
-            state = privileged_state(self._world, episode.scene_from_target(), episode.start.goal)
+            state = read_privileged_state(self._world, episode.scene_from_target(), episode.start.goal)
             found["state"] = np.clip(state, -MAX_COORDINATE_M, MAX_COORDINATE_M)
         return found
 
 
-def names_in(given: object) -> tuple[str, ...]:
+def parse_observation_names(given: object) -> tuple[str, ...]:
     """Those of the observations that a user asks for."""
     if not isinstance(given, Iterable):
         raise InputError(f"observations is {given!r:.60}. Give a list of names, such as ['rgb_fixed'].")
     return (given,) if isinstance(given, str) else tuple(map(str, given))
 
 
-def visual(names: Iterable[str]) -> tuple[str, ...]:
+def select_visual_names(names: Iterable[str]) -> tuple[str, ...]:
     """Those of `names` that take a camera."""
-    return tuple(name for name in names if name not in NON_VISUAL)
+    return tuple(name for name in names if name not in NON_VISUAL_NAMES)

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 
 # The arguments of `make_env` that each id stands for. Those of version 1 keep their short horizons.
-IDS: dict[str, dict[str, Any]] = {
+ENV_IDS: dict[str, dict[str, Any]] = {
     "Reach-v1": {"task": "reach", "horizon": 4},
     "Reach-v2": {"task": "reach"},
     "Push-v1": {"task": "push", "horizon": 10},
@@ -19,8 +19,8 @@ IDS: dict[str, dict[str, Any]] = {
 }
 
 
-def register() -> None:
-    for name, arguments in IDS.items():
+def register_envs() -> None:
+    for name, arguments in ENV_IDS.items():
         gymnasium.register(
             f"simbridge/{name}",
             entry_point="simbridge.envs.env:make_env",

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
-from simbridge.core.arguments import finite_array, rigid_transform
-from simbridge.randomization.overrides import ends_in
+from reconstruct.core.errors import InputError, unknown_name_error
+from simbridge.core.arguments import check_finite_array, check_rigid_transform
+from simbridge.randomization.overrides import parse_range_overrides
 from simbridge.randomization.ranges import Ranges
 from simbridge.sim.world import World
 from simbridge.tasks.setup import GivenState
@@ -23,17 +23,17 @@ def parse_reset_options(options: object, world: World, ranges: Ranges) -> tuple[
     Raises:
         InputError: If an option is unknown or its value is invalid.
     """
-    options = as_options(options)
+    options = copy_reset_options(options)
     for name in options:
         if name not in RESET_OPTIONS:
-            raise unknown_name("reset option", str(name), RESET_OPTIONS)
+            raise unknown_name_error("reset option", str(name), RESET_OPTIONS)
     if "conditions" in options:
-        ranges = ranges.override(ends_in(options["conditions"], ranges, "conditions"))
+        ranges = ranges.override(parse_range_overrides(options["conditions"], ranges, "conditions"))
     joints = _parse_joints(options["joint_positions"], world) if "joint_positions" in options else None
     return ranges, GivenState(joints, _parse_poses(options.get("object_poses", {}), world))
 
 
-def as_options(options: object) -> dict[str, object]:
+def copy_reset_options(options: object) -> dict[str, object]:
     """Return the options as a new dict, which is empty for None."""
     if not isinstance(options, Mapping | None):
         raise InputError(f"options is {options!r:.60}. Give a dict with any of {', '.join(RESET_OPTIONS)}.")
@@ -41,7 +41,7 @@ def as_options(options: object) -> dict[str, object]:
 
 
 def _parse_joints(given: object, world: World) -> np.ndarray:
-    joints, kinematics = finite_array("joint_positions", given), world.robot.kinematics
+    joints, kinematics = check_finite_array("joint_positions", given), world.robot.kinematics
     low, high = kinematics.low, kinematics.high
     if joints.shape != low.shape:
         raise InputError(
@@ -65,6 +65,6 @@ def _parse_poses(given: object, world: World) -> dict[int, np.ndarray]:
     poses = {}
     for name, pose in given.items():
         if name not in names:
-            raise unknown_name("object", str(name), names)
-        poses[names.index(name)] = rigid_transform(f"The pose of {name}", pose)
+            raise unknown_name_error("object", str(name), names)
+        poses[names.index(name)] = check_rigid_transform(f"The pose of {name}", pose)
     return dict(sorted(poses.items()))

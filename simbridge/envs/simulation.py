@@ -12,15 +12,15 @@ import gymnasium
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.core.arguments import finite_array
-from simbridge.envs.config import EnvConfig, Interface
-from simbridge.envs.observations import Observer, visual
+from simbridge.core.arguments import check_finite_array
+from simbridge.envs.config import EnvConfig, PolicyInterface
+from simbridge.envs.observations import Observer, select_visual_names
 from simbridge.envs.reset_options import parse_reset_options
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.sim.world import World
 from simbridge.tasks.episode import TaskEpisode
 from simbridge.tasks.setup import start_episode
-from simbridge.tasks.task import Start
+from simbridge.tasks.task import InitialState
 
 if TYPE_CHECKING:
     from simbridge.rendering.cameras import CameraRig
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Observation = dict[str, np.ndarray]
-Act = Callable[[Mapping[str, np.ndarray]], Any]
+ActionFunction = Callable[[Mapping[str, np.ndarray]], Any]
 
 HOLD_SECONDS = 0.5  # The success rule must be met for this long.
 MIN_HOLD_STEPS = 2  # At a low control rate, one step would accept a rule that is met for an instant.
-WORST_PROGRESS = -1.0  # That rewards still tell apart.
+MIN_PROGRESS = -1.0  # That rewards still tell apart.
 
 # An episode is still making progress if its last third beat the best progress before it by this much.
 MIN_RECENT_PROGRESS = 0.02
@@ -84,7 +84,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         entities = self.world.entities
         return {index: entities[index].name for index in np.unique(entities.instance_ids()).tolist()}
 
-    def set_interface(self, interface: Interface) -> None:
+    def set_interface(self, interface: PolicyInterface) -> None:
         """Change the observations and the action space. It ends any episode."""
         self.observer = Observer(self.world, interface.image_size)
         self.observations = self.observer.check_names(interface.observations)
@@ -104,7 +104,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         return self._episode
 
     @property
-    def start(self) -> Start:
+    def start(self) -> InitialState:
         return self.episode.start
 
     @property
@@ -163,7 +163,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
 
     def check_action(self, what: str, action: object) -> np.ndarray:
         """Validate an action, and return it with shape (horizon, action_dim)."""
-        actions, names = finite_array(what, action), self.actions.names
+        actions, names = check_finite_array(what, action), self.actions.names
         if actions.ndim not in (1, 2) or actions.shape[-1] != len(names) or actions.size == 0:
             raise InputError(
                 f"{what} has shape {actions.shape}. {self.interface.control.space} takes {len(names)} values "
@@ -179,7 +179,7 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         self.world.act(action, episode.on_physics_step)
         self._steps += 1
         self._held = self._held + 1 if episode.success() else 0
-        self._progresses.append(float(np.clip(episode.progress(), WORST_PROGRESS, 1)))
+        self._progresses.append(float(np.clip(episode.progress(), MIN_PROGRESS, 1)))
         info = self._info()
         reward = self._progresses[-1] - self._progresses[-2] + info["is_success"]
         terminated = info["is_success"] or episode.is_target_lost()
@@ -191,18 +191,18 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         """Any observations of this moment, whether or not the environment was made with them."""
         names = tuple(names)
         found = self.observer.read(names, self.episode)
-        if drawn := visual(names):
+        if drawn := select_visual_names(names):
             found |= self.rig.observe_each(drawn, [self.snapshot()])[0]
         return {name: found[name] for name in names}
 
     def snapshot(self) -> Snapshot:
         return replace(self._moment(), history=tuple(self._earlier))
 
-    def expert(self) -> Act:
+    def expert(self) -> ActionFunction:
         """The task's scripted policy for the episode that has just been reset. It reads `state`."""
         return self.adapt_delta_policy(self.episode.make_expert())
 
-    def adapt_delta_policy(self, policy: Act) -> Act:
+    def adapt_delta_policy(self, policy: ActionFunction) -> ActionFunction:
         """A policy that gives tool deltas, as one for this environment's action space."""
         if self.interface.control.space == "tool_delta":
             return policy

@@ -12,15 +12,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from reconstruct.core.errors import InputError
-from simbridge.core.arguments import MAX_WORKERS, finite_array, whole_number
+from simbridge.core.arguments import MAX_WORKERS, check_finite_array, check_integer
 from simbridge.envs.env import SceneEnv, make_env
-from simbridge.envs.env_worker import Command, EnvWorker, Reset, StepResult
-from simbridge.envs.observations import visual
-from simbridge.envs.reset_options import RESET_OPTIONS, as_options, parse_reset_options
+from simbridge.envs.env_worker import EnvCommand, EnvWorker, ResetCommand, StepResult
+from simbridge.envs.observations import select_visual_names
+from simbridge.envs.reset_options import RESET_OPTIONS, copy_reset_options, parse_reset_options
 from simbridge.parallel.pool import InProcessPool, ProcessPool, WorkerPool, run_on_each
 from simbridge.rendering.images import to_numpy
 from simbridge.scene import SceneLike
-from simbridge.tasks.catalog import TaskLike, task_class
+from simbridge.tasks.catalog import TaskLike, resolve_task
 
 Batch = dict[str, Any]
 
@@ -54,9 +54,9 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         The other options are those of a single environment, and apply to all. For one value each, give
         `joint_positions` a row for each environment, and `conditions` or `object_poses` a list of dicts.
         """
-        options = as_options(options)
+        options = copy_reset_options(options)
         seeds, chosen = self._seeds(seed), self._reset_mask(options.pop("reset_mask", None))
-        commands = [Reset(*pair) for pair in zip(seeds, self._split_options(options), strict=True)]
+        commands = [ResetCommand(*pair) for pair in zip(seeds, self._split_options(options), strict=True)]
         ended = np.zeros(self.num_envs, bool) if chosen.all() else self._running()
         results = self._run([command if on else None for command, on in zip(commands, chosen, strict=True)])
         super().reset(seed=seeds[0])
@@ -65,7 +65,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
 
     def step(self, actions: Any) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         """An environment whose episode has ended ignores its next action, and begins another."""
-        ended, actions = self._running(), finite_array("actions", actions)
+        ended, actions = self._running(), check_finite_array("actions", actions)
         count, size = self.num_envs, len(self._model.actions.names)
         if (
             actions.ndim not in (2, 3)
@@ -75,7 +75,9 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             raise InputError(
                 f"actions has shape {actions.shape}. Give ({count}, {size}), or ({count}, horizon, {size})."
             )
-        results = self._run([Reset() if over else row for row, over in zip(actions, ended, strict=True)])
+        results = self._run(
+            [ResetCommand() if over else row for row, over in zip(actions, ended, strict=True)]
+        )
         rewards = np.array([result.reward for result in results])
         terminated = np.array([result.terminated for result in results])
         truncated = np.array([result.truncated for result in results])
@@ -110,9 +112,9 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         if seed is None:
             return [None] * self.num_envs
         if not isinstance(seed, Iterable):
-            first = whole_number("seed", seed, at_least=0)
+            first = check_integer("seed", seed, at_least=0)
             return list(range(first, first + self.num_envs))
-        seeds = [None if own is None else whole_number("A seed", own, at_least=0) for own in seed]
+        seeds = [None if own is None else check_integer("A seed", own, at_least=0) for own in seed]
         if len(seeds) != self.num_envs:
             raise InputError(f"There are {len(seeds)} seeds. Give one, or a list of {self.num_envs}.")
         return seeds
@@ -122,7 +124,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         each: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for name, given in options.items():
             if name == "joint_positions":
-                given = finite_array(name, given)
+                given = check_finite_array(name, given)
                 is_one_each = given.ndim == 2
             else:
                 is_one_each = name in RESET_OPTIONS and isinstance(given, list)
@@ -137,7 +139,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         return each
 
     def _reset_mask(self, given: Any) -> np.ndarray:
-        mask = np.ones(self.num_envs) if given is None else finite_array("reset_mask", given)
+        mask = np.ones(self.num_envs) if given is None else check_finite_array("reset_mask", given)
         if mask.shape != (self.num_envs,) or not np.isin(mask, (0, 1)).all():
             raise InputError(f"reset_mask is {given!r:.60}. Give {self.num_envs} booleans.")
         return mask == 1
@@ -153,7 +155,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             self.close()
             raise
 
-    def _run(self, commands: Sequence[Command]) -> list[StepResult]:
+    def _run(self, commands: Sequence[EnvCommand]) -> list[StepResult]:
         with self._working():
             shares = run_on_each(
                 self._pool,
@@ -165,7 +167,7 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         model = self._model
         found = {name: np.array([r.observation[name] for r in results]) for name in results[0].observation}
         snapshots = [result.snapshot for result in results if result.snapshot is not None]
-        found |= model.rig.observe(visual(model.observations), snapshots)
+        found |= model.rig.observe(select_visual_names(model.observations), snapshots)
         if self._tensors:
             return {
                 name: torch.as_tensor(found[name], device=model.config.device) for name in model.observations
@@ -201,11 +203,11 @@ def make_vector_env(
     Their physics is shared among `workers` processes: by default as many as PyTorch has threads, and with 0
     it runs in this one. With `tensors`, observations are tensors on the scene's device.
     """
-    num_envs = whole_number("num_envs", num_envs, at_least=1, at_most=MAX_ENVIRONMENTS)
+    num_envs = check_integer("num_envs", num_envs, at_least=1, at_most=MAX_ENVIRONMENTS)
     workers = torch.get_num_threads() if workers is None else workers
-    workers = whole_number("workers", workers, at_least=0, at_most=MAX_WORKERS)
+    workers = check_integer("workers", workers, at_least=0, at_most=MAX_WORKERS)
     if task is not None:
-        task_class(task)  # Workers inherit the path on which a user's task was found.
+        resolve_task(task)  # Workers inherit the path on which a user's task was found.
     with ExitStack() as on_failure:
         pool = open_env_pool(min(workers, num_envs))  # They start while the scene is being read.
         on_failure.callback(pool.close)

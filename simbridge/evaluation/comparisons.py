@@ -8,10 +8,10 @@ from itertools import combinations
 import numpy as np
 from scipy.special import bdtr, ndtri
 
-from simbridge.core.proportions import CONFIDENCE
+from simbridge.core.proportions import CONFIDENCE_LEVEL
 
-LEVEL = 1 - CONFIDENCE
-POWER = 0.8
+SIGNIFICANCE_LEVEL = 1 - CONFIDENCE_LEVEL
+TEST_POWER = 0.8
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class Comparison:
 
     @property
     def tied(self) -> bool:
-        return self.p_corrected >= LEVEL
+        return self.p_corrected >= SIGNIFICANCE_LEVEL
 
 
-def compare(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Comparison]:
+def compare_policies(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Comparison]:
     """From each policy's success by start."""
     counts = []
     for pair in combinations(outcomes, 2):
@@ -45,20 +45,25 @@ def compare(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Comparison]
     order, corrected = np.argsort(p_values), np.zeros(len(counts))
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(counts), 0, -1)).clip(max=1)
     return [
-        Comparison(*count, raw, holm, _episodes_to_split(*count[2:], len(counts)) if holm >= LEVEL else None)
+        Comparison(
+            *count,
+            raw,
+            holm,
+            _estimate_sample_size(*count[2:], len(counts)) if holm >= SIGNIFICANCE_LEVEL else None,
+        )
         for count, raw, holm in zip(counts, p_values.tolist(), corrected.tolist(), strict=True)
     ]
 
 
-def _episodes_to_split(starts: int, won: int, lost: int, comparisons: int) -> int | None:
-    """For a test with this `POWER`, if the difference is as large as it now looks (Connor 1987).
+def _estimate_sample_size(starts: int, won: int, lost: int, comparisons: int) -> int | None:
+    """For a test with this `TEST_POWER`, if the difference is as large as it now looks (Connor 1987).
 
     Its last term is the correction for continuity, which an exact test needs.
     """
     if won == lost:
         return None
     gap, discord = (won - lost) / starts, (won + lost) / starts
-    sure, likely = ndtri(1 - LEVEL / comparisons / 2), ndtri(POWER)
+    sure, likely = ndtri(1 - SIGNIFICANCE_LEVEL / comparisons / 2), ndtri(TEST_POWER)
     needed = (sure * math.sqrt(discord) + likely * math.sqrt(discord - gap**2)) ** 2 / gap**2 + 1 / gap
-    fewest_wins = math.log2(2 * comparisons / LEVEL)  # Even with no loss at all.
+    fewest_wins = math.log2(2 * comparisons / SIGNIFICANCE_LEVEL)  # Even with no loss at all.
     return max(starts + 1, math.ceil(needed), math.ceil(fewest_wins / gap))

@@ -6,11 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from os.path import commonpath
 
 from reconstruct.core.errors import InputError
-from simbridge.core.arguments import episode_count, whole_number
+from simbridge.core.arguments import check_episode_count, check_integer
 from simbridge.policies.names import PolicyLike
 from simbridge.randomization.overrides import Randomize
-from simbridge.scene import Scene, SceneLike, scene_folder
-from simbridge.tasks.catalog import TaskLike, task_class
+from simbridge.scene import Scene, SceneLike, resolve_scene_folder
+from simbridge.tasks.catalog import TaskLike, resolve_task
 from simbridge.tasks.task import check_horizon
 
 MAX_TIMEOUT_S = 1e6
@@ -37,12 +37,12 @@ class EvaluationConfig:
 
     def validate(self) -> None:
         """Raise an `InputError` if a number is out of range."""
-        episode_count(
+        check_episode_count(
             "episodes times the number of policies, scenes and tasks", self.count_episodes(), at_least=0
         )
         if self.horizon is not None:
             check_horizon("horizon", self.horizon)
-        whole_number("seed", self.seed, at_least=0)
+        check_integer("seed", self.seed, at_least=0)
         if not isinstance(self.timeout, int | float) or not 0 < self.timeout <= MAX_TIMEOUT_S:
             raise InputError(
                 f"timeout is {self.timeout!r:.60}. Give seconds, above 0 and up to {MAX_TIMEOUT_S:,.0f}."
@@ -51,13 +51,13 @@ class EvaluationConfig:
     def count_episodes(self) -> int:
         """Return the number of episodes of all policies, in all scenes and tasks."""
         combinations = len(self.policies) * len(self.scenes) * len(self.tasks)
-        return episode_count("episodes", self.episodes) * combinations
+        return check_episode_count("episodes", self.episodes) * combinations
 
     def name_tasks(self) -> dict[str, TaskLike]:
         """Return the tasks by name."""
         tasks: dict[str, TaskLike] = {}
         for task in self.tasks:
-            name = task_class(task).name
+            name = resolve_task(task).name
             if name in tasks:
                 raise InputError(f"The task {name!r} is given twice. Give it once.")
             tasks[name] = task
@@ -67,7 +67,9 @@ class EvaluationConfig:
 
     def name_scenes(self) -> dict[str, SceneLike]:
         """Return the scenes by their folders' names, or by as much of their paths as tells them apart."""
-        folders = [scene.folder if isinstance(scene, Scene) else scene_folder(scene) for scene in self.scenes]
+        folders = [
+            scene.folder if isinstance(scene, Scene) else resolve_scene_folder(scene) for scene in self.scenes
+        ]
         if not folders:
             raise InputError("There is no scene to evaluate in. Give at least one scene folder.")
         for folder, count in Counter(folders).items():

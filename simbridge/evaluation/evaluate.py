@@ -8,7 +8,7 @@ from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.evaluation.grades import grade_scenes
 from simbridge.evaluation.results import Results
-from simbridge.policies.names import Policies, by_name
+from simbridge.policies.names import Policies, name_policies
 from simbridge.randomization.overrides import Randomize
 from simbridge.scene import SceneLike
 from simbridge.tasks.catalog import TaskLike
@@ -48,7 +48,7 @@ def evaluate(
     config = EvaluationConfig(
         [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene),
         [task] if isinstance(task, str) or not isinstance(task, Iterable) else list(task),
-        by_name(policies),
+        name_policies(policies),
         episodes,
         target=target,
         destination=destination,

@@ -11,26 +11,26 @@ from os import PathLike
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import digest_of
+from reconstruct.runtime.hashing import hash_value
 from reconstruct.runtime.progress import report_if_slow, track
 from simbridge.envs.env import SceneEnv, make_env
 from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.journal import Journal
 from simbridge.parallel.worker_process import WorkerDiedError
-from simbridge.policies.guard import EpisodeError, Guard, InfrastructureError, PolicyError
-from simbridge.rollout.episode import Episode, Place, Trial, episode_seed, unplayed
+from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError, PolicyGuard
+from simbridge.rollout.episode import Episode, SceneTask, Trial, derive_episode_seed, make_aborted_episode
 from simbridge.rollout.pool import RefusalHandler, RolloutJob, RolloutPool, raise_refusal
 from simbridge.rollout.rollout import run_rollout
 from simbridge.rollout.scene_snapshot import SceneSnapshot
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.settings import EnvSpec
 from simbridge.scene import Scene, load_scene
-from simbridge.tasks.catalog import task_class
+from simbridge.tasks.catalog import resolve_task
 
 logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 3  # At an episode that an infrastructure fault ends.
 # A policy that cannot be reached or loaded so many times in a row is given up, since each attempt is slow.
-ABSENCES, MAX_ABSENCES_IN_A_ROW = ("unreachable", "not_loaded"), 5
+UNAVAILABLE_KINDS, MAX_UNAVAILABLE_IN_A_ROW = ("unreachable", "not_loaded"), 5
 
 
 class Evaluator:
@@ -65,7 +65,7 @@ class Evaluator:
         self._tasks = config.name_tasks()
         config.validate()
         scenes = config.name_scenes()
-        self._places = [Place(scene, task) for scene in scenes for task in self._tasks]
+        self._places = [SceneTask(scene, task) for scene in scenes for task in self._tasks]
         on_cpu = all(isinstance(scene, Scene) and scene.device.type == "cpu" for scene in scenes.values())
         with ExitStack() as stack:
             with report_if_slow("Copying scenes") as activity:
@@ -96,7 +96,7 @@ class Evaluator:
                 self._journal = Journal(path, self.settings, stamps, config.timeout, config.assume_unchanged)
             self._resources = stack.pop_all()
         self.new_episode_count = 0
-        self._guard = Guard(config.timeout, self._pool.is_isolated)
+        self._guard = PolicyGuard(config.timeout, self._pool.is_isolated)
         self._absences: Counter[str] = Counter()
         self._given_up: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
@@ -104,7 +104,9 @@ class Evaluator:
     def list_trials(self) -> list[Trial]:
         """Return the configured trials. Policies alternate, so that a faulty one shows at once."""
         with report_if_slow("Seeding episodes"):
-            seeds = [episode_seed(int(self._config.seed), n) for n in range(int(self._config.episodes))]
+            seeds = [
+                derive_episode_seed(int(self._config.seed), n) for n in range(int(self._config.episodes))
+            ]
             return [
                 Trial(*place, policy, number, seed)
                 for place in self.settings
@@ -141,7 +143,7 @@ class Evaluator:
 
     def digest(self, trials: Sequence[Trial]) -> str:
         """Return a digest of everything that the trials' episodes depend on."""
-        return digest_of([self._journal.key(trial) for trial in trials])
+        return hash_value([self._journal.key(trial) for trial in trials])
 
     def stop_workers(self) -> None:
         """Free the workers and the policies, but keep the scenes' snapshots."""
@@ -150,7 +152,7 @@ class Evaluator:
     def close(self) -> None:
         self._resources.close()
 
-    def unpin_settings(self) -> dict[Place, Setting]:
+    def unpin_settings(self) -> dict[SceneTask, EnvSpec]:
         """Return the settings with the user's scene folders, for use after `close`."""
         folders = {place: self._snapshots[place.scene].original for place in self.settings}
         return {
@@ -158,13 +160,15 @@ class Evaluator:
             for place, setting in self.settings.items()
         }
 
-    def _prepare_envs(self, places: Iterable[Place], on_refusal: RefusalHandler) -> dict[Place, Setting]:
+    def _prepare_envs(
+        self, places: Iterable[SceneTask], on_refusal: RefusalHandler
+    ) -> dict[SceneTask, EnvSpec]:
         """Choose the robots and the targets, and meet every refusal before any episode is run.
 
         All policies must meet the same initial states. A policy that suits no place is dropped, and then so
         is each place that does not suit all the others.
         """
-        settings, unsuited = {}, defaultdict[str, dict[Place, InputError]](dict)
+        settings, unsuited = {}, defaultdict[str, dict[SceneTask, InputError]](dict)
         for place in places:
             try:
                 env = self._open_env(place)
@@ -172,7 +176,7 @@ class Evaluator:
                 on_refusal(f"{place.task} in {place.scene}", error)
                 continue
             with closing(env):
-                settings[place] = Setting.from_env(env)
+                settings[place] = EnvSpec.from_env(env)
                 for name, runner in self.runners.items():
                     try:
                         runner.check_observations(env)
@@ -188,10 +192,10 @@ class Evaluator:
             del settings[place]
         return settings
 
-    def _open_env(self, place: Place) -> SceneEnv:
+    def _open_env(self, place: SceneTask) -> SceneEnv:
         config, snapshot = self._config, self._snapshots[place.scene]
         # If no task takes the destination, each is given it, and so refuses it.
-        takers = [name for name, task in self._tasks.items() if task_class(task).takes_destination]
+        takers = [name for name, task in self._tasks.items() if resolve_task(task).takes_destination]
         try:
             scene = snapshot.scene
             if config.ray and not isinstance(
@@ -234,12 +238,12 @@ class Evaluator:
             trials = again
 
     def _run_once(self, trials: Sequence[Trial]) -> Iterator[Episode]:
-        by_place: dict[Place, list[Trial]] = defaultdict(list)
+        by_place: dict[SceneTask, list[Trial]] = defaultdict(list)
         for trial in trials:
             by_place[trial.scene_task].append(trial)
         skipped: list[Trial] = []
 
-        def make_jobs(place: Place) -> Iterator[RolloutJob[Trial, Episode]]:
+        def make_jobs(place: SceneTask) -> Iterator[RolloutJob[Trial, Episode]]:
             for trial in by_place[place]:
                 if trial.policy in self._given_up:
                     skipped.append(trial)
@@ -248,11 +252,11 @@ class Evaluator:
 
         for trial, result in self._pool.run({self._envs[place]: make_jobs(place) for place in by_place}):
             outcome = self._explain_death(result) if isinstance(result, WorkerDiedError) else result
-            episode = unplayed(trial, outcome) if isinstance(outcome, EpisodeError) else outcome
+            episode = make_aborted_episode(trial, outcome) if isinstance(outcome, EpisodeError) else outcome
             self._track_errors(episode)
             yield episode
-        reason = f"It could not be reached or loaded {MAX_ABSENCES_IN_A_ROW} times in a row."
-        yield from (unplayed(trial, InfrastructureError("skipped", reason)) for trial in skipped)
+        reason = f"It could not be reached or loaded {MAX_UNAVAILABLE_IN_A_ROW} times in a row."
+        yield from (make_aborted_episode(trial, InfrastructureError("skipped", reason)) for trial in skipped)
 
     def _explain_death(self, death: WorkerDiedError) -> EpisodeError:
         """A worker that was killed from outside has been replaced already, and this episode played again."""
@@ -265,8 +269,10 @@ class Evaluator:
     def _track_errors(self, episode: Episode) -> None:
         """Warn once of each kind of error, and give up a policy that is absent too often in a row."""
         policy, error = episode.trial.policy, episode.error or episode.fault
-        self._absences[policy] = self._absences[policy] + 1 if error and error.kind in ABSENCES else 0
-        if self._absences[policy] >= MAX_ABSENCES_IN_A_ROW:
+        self._absences[policy] = (
+            self._absences[policy] + 1 if error and error.kind in UNAVAILABLE_KINDS else 0
+        )
+        if self._absences[policy] >= MAX_UNAVAILABLE_IN_A_ROW:
             self._given_up.add(policy)
         if error and (policy, error.kind) not in self._warned:
             self._warned.add((policy, error.kind))

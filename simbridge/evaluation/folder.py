@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import Claim, claimed
+from reconstruct.runtime.atomic_output import AtomicOutput, open_atomic_output
 from reconstruct.runtime.progress import report_if_slow
-from simbridge.core.arguments import whole_number
+from simbridge.core.arguments import check_integer
 from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.evaluation.grades import grade_scenes
-from simbridge.evaluation.journal import journal_beside
+from simbridge.evaluation.journal import get_journal_path
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.evaluation.real_trials import spare_filled_sheets
+from simbridge.evaluation.real_trials import keep_filled_sheets
 from simbridge.evaluation.results import Results
 from simbridge.policies.loaders import needs_isolation
 from simbridge.rollout.pool import RefusalHandler, raise_refusal
@@ -41,13 +41,13 @@ def evaluate_into(
     Returns:
         The results, and whether `out` shows them.
     """
-    whole_number("videos", videos, at_least=0)
-    whole_number("real-starts", real_starts, at_least=0)
+    check_integer("videos", videos, at_least=0)
+    check_integer("real-starts", real_starts, at_least=0)
     isolate = any(map(needs_isolation, config.policies.values()))
     with (
-        claimed(out, "evaluation") as claim,
+        open_atomic_output(out, "evaluation") as claim,
         closing(
-            Evaluator(config, isolate=isolate, journal=journal_beside(claim.out), on_refusal=on_refusal)
+            Evaluator(config, isolate=isolate, journal=get_journal_path(claim.out), on_refusal=on_refusal)
         ) as evaluator,
     ):
         if not (trials := evaluator.list_trials()):
@@ -67,12 +67,12 @@ def evaluate_into(
         is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
         if is_shown and (evaluator.new_episode_count or not is_current):
             write_outputs(results, claim.draft, videos, real_starts)
-            spare_filled_sheets(claim)
+            keep_filled_sheets(claim)
             _commit(claim, made_from)
         return replace(results, settings=evaluator.unpin_settings()), is_shown
 
 
-def _commit(claim: Claim, made_from: dict[str, Any]) -> None:
+def _commit(claim: AtomicOutput, made_from: dict[str, Any]) -> None:
     """Keep the earlier results if these have a new gap, such as a server that was down."""
     earlier, copy = claim.read_previous_receipt(), None
     if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):

@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Mapping
 
 from reconstruct.runtime.progress import report_if_slow
-from simbridge.evaluation.grading import LEVELS, POOR, Grade, grade
-from simbridge.rollout.episode import Place
-from simbridge.rollout.settings import Setting
+from simbridge.evaluation.grading import GRADE_LEVELS, POOR, Grade, grade_scene
+from simbridge.rollout.episode import SceneTask
+from simbridge.rollout.settings import EnvSpec
 
 logger = logging.getLogger(__name__)
 
 MAX_SCENES_NAMED = 3
 
 
-def grade_scenes(settings: Mapping[Place, Setting]) -> dict[str, Grade]:
+def grade_scenes(settings: Mapping[SceneTask, EnvSpec]) -> dict[str, Grade]:
     """Grade each scene as `simbridge grade` does, and warn of those that are poor."""
     configs = {place.scene: setting.config for place, setting in settings.items()}
     with report_if_slow("Grading scenes") as activity:
         grades = {
-            name: grade(config.folder, config.manifest)
+            name: grade_scene(config.folder, config.manifest)
             for name, config in activity.count(configs.items(), len(configs))
         }
     if poor := [name for name, found in grades.items() if found.level == POOR]:
@@ -28,7 +28,7 @@ def grade_scenes(settings: Mapping[Place, Setting]) -> dict[str, Grade]:
 
 
 def find_worst_level(grades: Mapping[str, Grade]) -> str:
-    return max((found.level for found in grades.values()), key=LEVELS.index, default="")
+    return max((found.level for found in grades.values()), key=GRADE_LEVELS.index, default="")
 
 
 def describe_grades(grades: Mapping[str, Grade]) -> str:
@@ -42,7 +42,7 @@ def describe_grades(grades: Mapping[str, Grade]) -> str:
     if len(grades) == 1:
         sentences = [f"Scene grade: {find_worst_level(grades)}.", *(finding for _, finding in poor)]
     else:
-        tally = ", ".join(f"{counts[level]} {level}" for level in reversed(LEVELS) if counts[level])
+        tally = ", ".join(f"{counts[level]} {level}" for level in reversed(GRADE_LEVELS) if counts[level])
         named = [f"{name}: {finding}" for name, finding in poor[:MAX_SCENES_NAMED]]
         sentences = [f"Scene grades: {tally}.", *named]
     if poor:

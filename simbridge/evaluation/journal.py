@@ -15,13 +15,13 @@ from reconstruct.core.errors import InputError, is_disk_full
 from reconstruct.core.format_versions import check_version
 from reconstruct.runtime.atomic_output import replace_file
 from simbridge.policies.guard import PolicyError
-from simbridge.policies.protocol import Stamp
-from simbridge.robots.control_modes import Control
-from simbridge.rollout.episode import Episode, Place, Trial
-from simbridge.rollout.settings import Setting
+from simbridge.policies.protocol import Fingerprint
+from simbridge.robots.control_modes import ControlMode
+from simbridge.rollout.episode import Episode, SceneTask, Trial
+from simbridge.rollout.settings import EnvSpec
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
-PLAIN_FIELDS = (
+JSON_FIELDS = (
     "success",
     "progress",
     "conditions",
@@ -34,7 +34,7 @@ PLAIN_FIELDS = (
 )
 
 
-def journal_beside(out: Path) -> Path:
+def get_journal_path(out: Path) -> Path:
     """That of a command whose output folder is written only at the end."""
     return out.parent / f".{out.name}.episodes.jsonl"
 
@@ -55,8 +55,8 @@ class Journal:
     def __init__(
         self,
         path: Path | None,
-        settings: Mapping[Place, Setting],
-        stamps: Mapping[str, Stamp],
+        settings: Mapping[SceneTask, EnvSpec],
+        stamps: Mapping[str, Fingerprint],
         timeout: float,
         assume_unchanged: bool = False,
     ) -> None:
@@ -88,11 +88,11 @@ class Journal:
             return None
         if error and error.kind == "hung" and entry["timeout"] != self._timeout:
             return None
-        plain = {name: entry[name] for name in PLAIN_FIELDS}
+        plain = {name: entry[name] for name in JSON_FIELDS}
         return Episode(
             trial,
             actions=np.array(entry["actions"]),
-            control=Control(*entry["control"]),
+            control=ControlMode(*entry["control"]),
             error=error,
             **plain,
         )
@@ -105,7 +105,7 @@ class Journal:
         if self._path is None or not episode.is_counted:
             return
         trial, error = episode.trial, episode.error
-        entry: dict[str, Any] = {name: getattr(episode, name) for name in PLAIN_FIELDS} | {
+        entry: dict[str, Any] = {name: getattr(episode, name) for name in JSON_FIELDS} | {
             "key": self.key(trial),
             "policy": trial.policy,
             "is_verifiable": self._is_verifiable(trial),
@@ -120,7 +120,7 @@ class Journal:
         self._played.add(entry["key"])
         if earlier == entry:
             return
-        with _refusing_unwritable(self._path):
+        with _explain_write_errors(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("wb" if self._is_new else "ab") as file:
                 file.write((HEADER if self._is_new else b"") + b"\n" + json.dumps(entry).encode())
@@ -146,7 +146,7 @@ class Journal:
             return entry.get("policy") != policy or entry["is_verifiable"] or entry["key"] in self._played
 
         self._earlier = {key: entry for key, entry in self._earlier.items() if is_current(entry)}
-        with _refusing_unwritable(path):
+        with _explain_write_errors(path):
             kept = filter(is_current, _parse_entries(path.read_bytes()))
             replace_file(path, HEADER + b"".join(b"\n" + json.dumps(entry).encode() for entry in kept))
 
@@ -160,7 +160,7 @@ def _parse_entries(content: bytes) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def _refusing_unwritable(path: Path) -> Iterator[None]:
+def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

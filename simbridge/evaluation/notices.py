@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from simbridge.policies.guard import EpisodeError
 from simbridge.rollout.episode import Episode
 
-MAX_REASONS = 3  # For each policy.
+MAX_REASONS_PER_POLICY = 3  # For each policy.
 
 # A policy may need more time if this share of its episodes ends at the horizon while making progress.
 MIN_PROGRESSING_SHARE = 0.25
@@ -18,9 +18,9 @@ def summarize_errors(errors: Iterable[tuple[str, EpisodeError]]) -> list[str]:
     for policy, error in errors:
         counts[policy][error.kind, error.reason] += 1
     return [
-        f"{policy}, {_count_episodes(count)} ({kind}): {reason}"
+        f"{policy}, {_format_episode_count(count)} ({kind}): {reason}"
         for policy, own in counts.items()
-        for (kind, reason), count in own.most_common(MAX_REASONS)
+        for (kind, reason), count in own.most_common(MAX_REASONS_PER_POLICY)
     ]
 
 
@@ -31,7 +31,7 @@ def explain_scores(episodes: Sequence[Episode]) -> Iterator[str]:
         if episode.is_counted:
             groups[episode.trial.policy, episode.trial.task].append(episode)
     for (policy, task), own in groups.items():
-        subject, total = f"{policy} on {task}", _count_episodes(len(own))
+        subject, total = f"{policy} on {task}", _format_episode_count(len(own))
         if excesses := [episode.excess for episode in own if episode.excess]:
             share = f"{len(excesses)} of {total}"
             yield f"{subject} gives actions far outside their bounds in {share}: {excesses[0]}"
@@ -45,5 +45,5 @@ def explain_scores(episodes: Sequence[Episode]) -> Iterator[str]:
             yield f"{subject} takes a shortcut in {len(shortcuts)} of {total}: {shortcuts[0].rstrip('.')}."
 
 
-def _count_episodes(count: int) -> str:
+def _format_episode_count(count: int) -> str:
     return "1 episode" if count == 1 else f"{count} episodes"

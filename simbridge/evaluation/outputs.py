@@ -8,13 +8,13 @@ from pathlib import Path
 
 from reconstruct.runtime.progress import report_if_slow, track
 from simbridge.evaluation.real_trials import write_sheet
-from simbridge.evaluation.results import Results, list_failures, rank_range
+from simbridge.evaluation.results import Results, format_rank_range, list_failures
 from simbridge.pages.html import write_page
-from simbridge.randomization.overrides import as_toml
-from simbridge.rollout.episode import Episode, Place, Trial
+from simbridge.randomization.overrides import format_ranges_toml
+from simbridge.rollout.episode import Episode, SceneTask, Trial
 from simbridge.rollout.replays import Replay
-from simbridge.rollout.settings import Setting
-from simbridge.rollout.videos import film_episode
+from simbridge.rollout.settings import EnvSpec
+from simbridge.rollout.videos import write_episode_video
 from simbridge.tables.writing import write_csv
 
 FORMAT_VERSION = 1
@@ -34,18 +34,18 @@ def write_outputs(
         if comparisons := results.comparison_rows():
             write_csv(folder / "comparisons.csv", comparisons)
         _write_conditions(results, folder)
-    prefixes = _prefixes(list(results.settings))
+    prefixes = _make_prefixes(list(results.settings))
     (folder / "replays").mkdir(exist_ok=True)
     begun = [episode for episode in results.episodes if len(episode.actions) and episode.is_counted]
-    replays = _by_path(begun, folder / "replays", ".json", prefixes)
+    replays = _assign_paths(begun, folder / "replays", ".json", prefixes)
     with report_if_slow("Writing replays") as activity:
         for path, episode in activity.count(replays.items(), len(replays)):
-            replay = _replay(episode, results.settings[episode.trial.scene_task])
+            replay = _make_replay(episode, results.settings[episode.trial.scene_task])
             path.write_text(replay.model_dump_json(), encoding="utf-8")
-    filmed = _by_path(_worth_watching(begun, videos), folder / "videos", ".webm", prefixes)
+    filmed = _assign_paths(_choose_for_video(begun, videos), folder / "videos", ".webm", prefixes)
     if filmed:
         (folder / "videos").mkdir(exist_ok=True)
-        list(track(_film(results, filmed), "Filming episodes", len(filmed)))
+        list(track(_write_videos(results, filmed), "Filming episodes", len(filmed)))
     if real_starts:
         with report_if_slow("Drawing the starts for real trials"):
             write_sheet(results, folder, real_starts, prefixes)
@@ -54,19 +54,19 @@ def write_outputs(
         "evaluation.html",
         results=results,
         list_failures=list_failures,
-        rank_range=rank_range,
+        rank_range=format_rank_range,
         videos={path.relative_to(folder).as_posix(): episode for path, episode in filmed.items()},
         has_sheet=bool(real_starts),
     )
     return filmed
 
 
-def _prefixes(places: Sequence[Place]) -> dict[Place, str]:
+def _make_prefixes(places: Sequence[SceneTask]) -> dict[SceneTask, str]:
     """For the names of files: the scene where there are several, and likewise the task."""
     differing = [index for index, names in enumerate(zip(*places, strict=True)) if len(set(names)) > 1]
-    found: dict[Place, str] = {}
+    found: dict[SceneTask, str] = {}
     for place in places:
-        prefix = "".join(f"{_safe(place[index])}-" for index in differing)
+        prefix = "".join(f"{_sanitize_name(place[index])}-" for index in differing)
         while prefix in found.values():
             prefix += "_"
         found[place] = prefix
@@ -80,8 +80,8 @@ def _write_conditions(results: Results, folder: Path) -> None:
     if not keys:
         return
     for number, (name, own) in enumerate(ranges.items(), start=1):
-        path = folder / (f"ranges-{number}-{_safe(name)}.toml" if len(ranges) > 1 else "ranges.toml")
-        path.write_text(as_toml(own), encoding="utf-8")
+        path = folder / (f"ranges-{number}-{_sanitize_name(name)}.toml" if len(ranges) > 1 else "ranges.toml")
+        path.write_text(format_ranges_toml(own), encoding="utf-8")
     rows = {}
     for episode in results.episodes:
         trial, by_key = episode.trial, ranges[episode.trial.scene].by_key
@@ -95,12 +95,12 @@ def _write_conditions(results: Results, folder: Path) -> None:
         write_csv(folder / "conditions.csv", list(rows.values()))
 
 
-def _safe(name: str) -> str:
+def _sanitize_name(name: str) -> str:
     return re.sub(r"\W+", "_", name, flags=re.ASCII).lower()[-MAX_NAME_LENGTH:]
 
 
-def _by_path(
-    episodes: Iterable[Episode], folder: Path, suffix: str, prefixes: Mapping[Place, str]
+def _assign_paths(
+    episodes: Iterable[Episode], folder: Path, suffix: str, prefixes: Mapping[SceneTask, str]
 ) -> dict[Path, Episode]:
     found: dict[Path, Episode] = {}
     for episode in episodes:
@@ -111,7 +111,7 @@ def _by_path(
     return found
 
 
-def _replay(episode: Episode, setting: Setting) -> Replay:
+def _make_replay(episode: Episode, setting: EnvSpec) -> Replay:
     return Replay(
         policy=episode.trial.policy,
         task=setting.task,
@@ -128,10 +128,10 @@ def _replay(episode: Episode, setting: Setting) -> Replay:
     )
 
 
-def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
+def _choose_for_video(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
     """Each policy's first episode, then its first with the other outcome, then the rest in order."""
 
-    def group(trial: Trial) -> tuple[Place, str]:
+    def group(trial: Trial) -> tuple[SceneTask, str]:
         return trial.scene_task, trial.policy
 
     ordered = sorted(episodes, key=lambda episode: group(episode.trial))
@@ -142,12 +142,12 @@ def _worth_watching(episodes: Sequence[Episode], count: int) -> Iterator[Episode
 
 
 def _file_name(episode: Episode) -> str:
-    return f"{_safe(episode.trial.policy)}-{episode.trial.number:03d}-{episode.outcome}"
+    return f"{_sanitize_name(episode.trial.policy)}-{episode.trial.number:03d}-{episode.outcome}"
 
 
-def _film(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
+def _write_videos(results: Results, filmed: Mapping[Path, Episode]) -> Iterator[Path]:
     for place, paths in groupby(filmed, key=lambda path: filmed[path].trial.scene_task):
         with closing(results.settings[place].open()) as env:
             for path in paths:
-                film_episode(env, filmed[path], path)
+                write_episode_video(env, filmed[path], path)
                 yield path

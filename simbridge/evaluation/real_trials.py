@@ -10,22 +10,22 @@ import numpy as np
 from PIL import Image
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import Claim, disown
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.atomic_output import AtomicOutput, disown_files
+from reconstruct.runtime.hashing import hash_file
 from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.results import Results
 from simbridge.pages.html import write_page
-from simbridge.rendering.camera_rig import resized
-from simbridge.rollout.episode import Place
-from simbridge.rollout.initial_state import START_COLUMNS, describe_start
-from simbridge.tables.result_columns import LAYOUT
+from simbridge.rendering.camera_rig import resize_camera
+from simbridge.rollout.episode import SceneTask
+from simbridge.rollout.initial_state import INITIAL_STATE_COLUMNS, describe_initial_state
+from simbridge.tables.result_columns import RESULTS_LAYOUT
 from simbridge.tables.rows import Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx
 
 logger = logging.getLogger(__name__)
 
-FOLDER = "real-trials"
-SHEETS = (f"{FOLDER}/sheet.xlsx", f"{FOLDER}/sheet.csv")
+SHEET_FOLDER_NAME = "real-trials"
+SHEET_PATHS = (f"{SHEET_FOLDER_NAME}/sheet.xlsx", f"{SHEET_FOLDER_NAME}/sheet.csv")
 
 # A filled sheet belongs to an evaluation only while all of these are the same.
 IDENTITY_COLUMNS = (
@@ -36,17 +36,17 @@ IDENTITY_COLUMNS = (
     "target",
     "destination",
     "task_version",
-    *START_COLUMNS,
+    *INITIAL_STATE_COLUMNS,
 )
 
-PICTURE_SIZE = 960
-OUTLINE, OUTLINE_WIDTH = (255, 0, 200, 255), 2
+OVERLAY_SIZE_PX = 960
+OUTLINE_RGBA, OUTLINE_WIDTH_PX = (255, 0, 200, 255), 2
 OTHERS_OPACITY, TARGET_OPACITY = 110, 170
 
 
-def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, str]) -> None:
+def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTask, str]) -> None:
     """For the first `starts` of each scene and task. `names` begin the names of their pictures."""
-    (folder / FOLDER).mkdir()
+    (folder / SHEET_FOLDER_NAME).mkdir()
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
     for place, setting in results.settings.items():
@@ -56,8 +56,10 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
         with closing(setting.open()) as env:
             for trial in own[:starts]:
                 env.reset(seed=trial.seed)
-                pictures = list(_pictures(env, folder / FOLDER, f"{names[place]}{trial.number:03d}"))
-                facts = describe_start(env) | {
+                pictures = list(
+                    _write_overlays(env, folder / SHEET_FOLDER_NAME, f"{names[place]}{trial.number:03d}")
+                )
+                facts = describe_initial_state(env) | {
                     "scene": trial.scene,
                     "seed": trial.seed,
                     "target": setting.target or "",
@@ -70,24 +72,24 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[Place, 
                     blank = {"policy": policies[index], "task": trial.task, "episode": trial.number}
                     blank |= dict.fromkeys(("success", "failure", "notes"))
                     rows.append(blank | {"picture": pictures[0], **facts, "domain": "real"})
-    write_xlsx(folder / SHEETS[0], rows, "Real trials")
-    write_csv(folder / SHEETS[1], rows)
-    write_page(folder / FOLDER / "overlay.html", "overlay.html", starts=shown)
+    write_xlsx(folder / SHEET_PATHS[0], rows, "Real trials")
+    write_csv(folder / SHEET_PATHS[1], rows)
+    write_page(folder / SHEET_FOLDER_NAME / "overlay.html", "overlay.html", starts=shown)
 
 
-def spare_filled_sheets(claim: Claim) -> None:
+def keep_filled_sheets(claim: AtomicOutput) -> None:
     """A sheet that someone has written in is theirs. It keeps its name while the trials stay the same."""
     if (receipt := claim.read_previous_receipt()) is None:
         return
-    for name in (name for name in SHEETS if (claim.out / name).exists()):
-        old = _read(claim.out / name)
+    for name in (name for name in SHEET_PATHS if (claim.out / name).exists()):
+        old = _read_sheet(claim.out / name)
         filled = old is None or any(row["success"] or row["failure"] or row["notes"] for row in old)
-        changed = receipt.digests.get(name) not in (None, file_digest(claim.out / name))
+        changed = receipt.digests.get(name) not in (None, hash_file(claim.out / name))
         if filled or changed or name not in receipt.files:
-            disown(claim.out, claim.kind, {name})
+            disown_files(claim.out, claim.kind, {name})
             if not (claim.draft / name).exists():
                 continue
-            if old and _has_same_trials(old, _read(claim.draft / name) or []):
+            if old and _has_same_trials(old, _read_sheet(claim.draft / name) or []):
                 (claim.draft / name).unlink()
             else:
                 logger.warning(
@@ -95,9 +97,9 @@ def spare_filled_sheets(claim: Claim) -> None:
                 )
 
 
-def _read(path: Path) -> list[Row] | None:
+def _read_sheet(path: Path) -> list[Row] | None:
     try:
-        return list(read_rows(path, LAYOUT))
+        return list(read_rows(path, RESULTS_LAYOUT))
     except InputError:
         return None
 
@@ -112,19 +114,19 @@ def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
     return identify(old) == identify(new)
 
 
-def _pictures(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
+def _write_overlays(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
     """Through each fixed camera, half transparent, with the target outlined."""
     cameras = list(env.rig.cameras.values())
     target_ids = []
     if env.context.target is not None:
         target_ids.append(env.world.entities.indices("object")[env.context.target.index])
     for camera in [camera for camera in cameras if camera.mount == "scene"] or cameras:
-        view = env.rig.render(resized(camera, PICTURE_SIZE), [env.snapshot()]).to_numpy()
+        view = env.rig.render(resize_camera(camera, OVERLAY_SIZE_PX), [env.snapshot()]).to_numpy()
         target = np.isin(view.ids[0], target_ids)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
         contours, _ = cv2.findContours(
             cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE
         )
-        cv2.drawContours(picture, contours, -1, OUTLINE, OUTLINE_WIDTH)
+        cv2.drawContours(picture, contours, -1, OUTLINE_RGBA, OUTLINE_WIDTH_PX)
         Image.fromarray(picture).save(folder / f"{stem}-{camera.name}.png", compress_level=3)
         yield f"{stem}-{camera.name}.png"

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from simbridge.core.proportions import CONFIDENCE, exact_interval
-from simbridge.evaluation.comparisons import Comparison, compare
+from simbridge.core.proportions import CONFIDENCE_LEVEL, clopper_pearson_interval
+from simbridge.evaluation.comparisons import Comparison, compare_policies
 from simbridge.evaluation.grades import describe_grades, find_worst_level
 from simbridge.evaluation.grading import Grade
 from simbridge.evaluation.notices import explain_scores, summarize_errors
-from simbridge.rollout.episode import Episode, Place
+from simbridge.rollout.episode import Episode, SceneTask
 from simbridge.rollout.failures import ALL_FAILURES
-from simbridge.rollout.initial_state import START_COLUMNS
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.initial_state import INITIAL_STATE_COLUMNS
+from simbridge.rollout.settings import EnvSpec
 
 DECIMALS = 4
 ALL_TASKS = "all tasks"
 
 
 @dataclass(frozen=True)
-class Board:
+class Leaderboard:
     """One task over all scenes, or all tasks together. The best policy comes first."""
 
     task: str
@@ -59,7 +59,7 @@ class Board:
 class Results:
     """Printed, it is the leaderboard of each task."""
 
-    settings: Mapping[Place, Setting]
+    settings: Mapping[SceneTask, EnvSpec]
     episodes: Sequence[Episode]
     grades: Mapping[str, Grade] = field(default_factory=dict)  # By the scene's name.
 
@@ -79,11 +79,11 @@ class Results:
             for pair in board.comparisons
         ]
 
-    def boards(self, overall: bool = True) -> list[Board]:
+    def boards(self, overall: bool = True) -> list[Leaderboard]:
         return [board for board in self._boards if overall or board.task != ALL_TASKS]
 
     @cached_property
-    def _boards(self) -> list[Board]:
+    def _boards(self) -> list[Leaderboard]:
         by_task = defaultdict(list)
         for episode in self.episodes:
             by_task[episode.trial.task].append(episode)
@@ -114,11 +114,11 @@ class Results:
         return list(dict.fromkeys(e.trial.policy for e in self.episodes if e.trial.policy not in working))
 
     def __repr__(self) -> str:
-        parts = ["\n".join(_printed(board)) for board in self.boards()]
+        parts = ["\n".join(_format_leaderboard(board)) for board in self.boards()]
         parts += ["\n".join([f"{heading}:", *sentences]) for _, heading, sentences in self.notices()]
         return "\n\n".join(parts)
 
-    def _board(self, task: str, episodes: Sequence[Episode]) -> Board:
+    def _board(self, task: str, episodes: Sequence[Episode]) -> Leaderboard:
         settings = {place.scene: self.settings[place] for place in self.settings if place.task == task}
         places = [name if s.target is None else f"{s.target} in {name}" for name, s in settings.items()]
         version = next((setting.task_version for setting in settings.values()), None)
@@ -128,17 +128,18 @@ class Results:
         scenes = {episode.trial.scene for episode in episodes}
         grades = {name: found for name, found in self.grades.items() if name in scenes}
         about = {
-            "target": _join(setting.target for setting in settings.values()),
-            "destination": _join(setting.destination for setting in settings.values()),
-            "scenes": _join(settings),
+            "target": _join_unique(setting.target for setting in settings.values()),
+            "destination": _join_unique(setting.destination for setting in settings.values()),
+            "scenes": _join_unique(settings),
             "seconds": next((setting.horizon for setting in settings.values()), None),
             "scene_grade": find_worst_level(grades),
         }
         rows: list[dict[str, Any]] = [
-            {"policy": name, "task": task} | _summary(own, version) | about for name, own in by_policy.items()
+            {"policy": name, "task": task} | _summarize_episodes(own, version) | about
+            for name, own in by_policy.items()
         ]
-        rows.sort(key=_exact_rate, reverse=True)
-        pairs = compare(
+        rows.sort(key=_compute_success_rate, reverse=True)
+        pairs = compare_policies(
             {
                 row["policy"]: {
                     (episode.trial.scene_task, episode.trial.number): episode.success
@@ -149,10 +150,10 @@ class Results:
                 if row["trials"]
             }
         )
-        rates = [_exact_rate(row) for row in rows]
+        rates = [_compute_success_rate(row) for row in rows]
         for row in rows:
-            row |= {"rank": rates.index(_exact_rate(row)) + 1} | _standing(row, pairs)
-        return Board(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
+            row |= {"rank": rates.index(_compute_success_rate(row)) + 1} | _find_rank_range(row, pairs)
+        return Leaderboard(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
 
     def _record(self, episode: Episode) -> dict[str, Any]:
         trial, setting = episode.trial, self.settings[episode.trial.scene_task]
@@ -174,31 +175,31 @@ class Results:
             "still_progressing": int(episode.still_progressing),
             "scene_grade": self.grades[trial.scene].level if trial.scene in self.grades else "",
             "destination": setting.destination or "",
-            **{column: episode.start.get(column, "") for column in START_COLUMNS},
+            **{column: episode.start.get(column, "") for column in INITIAL_STATE_COLUMNS},
         }
 
 
-def rank_range(row: Mapping[str, Any]) -> str:
+def format_rank_range(row: Mapping[str, Any]) -> str:
     best, worst = row["best_rank"], row["worst_rank"]
     return "-" if best is None else str(best) if best == worst else f"{best}-{worst}"
 
 
-def _join(names: Iterable[str | None]) -> str:
+def _join_unique(names: Iterable[str | None]) -> str:
     return "; ".join(dict.fromkeys(filter(None, names)))
 
 
-def _exact_rate(row: Mapping[str, Any]) -> float:
+def _compute_success_rate(row: Mapping[str, Any]) -> float:
     """The unrounded success rate. A policy with no trials comes last."""
     return float(row["successes"] / row["trials"]) if row["trials"] else -1.0
 
 
-def _summary(episodes: Sequence[Episode], task_version: int | None) -> dict[str, Any]:
+def _summarize_episodes(episodes: Sequence[Episode], task_version: int | None) -> dict[str, Any]:
     played = [episode for episode in episodes if episode.is_counted]
     successes, failures = sum(e.success for e in played), Counter(e.failure for e in played)
     shares: dict[str, Any] = dict.fromkeys(("success_rate", "ci_low", "ci_high", "mean_progress"))
     if played:
         progress = float(np.mean([episode.progress for episode in played]))
-        values = (successes / len(played), *exact_interval(successes, len(played)), progress)
+        values = (successes / len(played), *clopper_pearson_interval(successes, len(played)), progress)
         shares = {name: round(value, DECIMALS) for name, value in zip(shares, values, strict=True)}
     counts = {"successes": successes, "trials": len(played), **shares, "task_version": task_version}
     counts |= dict.fromkeys(("rank", "best_rank", "worst_rank", "tied_with"))
@@ -215,7 +216,7 @@ def list_failures(row: Mapping[str, Any]) -> list[str]:
     return [f"{row[name]} {words}" for name, words in names.items() if row[name]]
 
 
-def _standing(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, Any]:
+def _find_rank_range(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, Any]:
     """The ranks that the tests leave open."""
     if not row["trials"]:
         return {}
@@ -225,9 +226,11 @@ def _standing(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, 
     return {"best_rank": best, "worst_rank": best + len(tied), "tied_with": "; ".join(tied)}
 
 
-def _printed(board: Board) -> list[str]:
+def _format_leaderboard(board: Leaderboard) -> list[str]:
     width = max(len("policy"), *(len(row["policy"]) for row in board.rows))
-    heading = f" rank  {'policy':<{width}}  successes  rate  {CONFIDENCE:.0%} interval  progress  failures"
+    heading = (
+        f" rank  {'policy':<{width}}  successes  rate  {CONFIDENCE_LEVEL:.0%} interval  progress  failures"
+    )
     lines = [board.title, *filter(None, [board.describe_grades()]), heading]
     for row in board.rows:
         count, figures = f"{row['successes']}/{row['trials']}", f"{'-':>4}  {'-':>12}  {'-':>8}"
@@ -235,5 +238,7 @@ def _printed(board: Board) -> list[str]:
             interval = f"{row['ci_low']:.0%} to {row['ci_high']:.0%}"
             figures = f"{row['success_rate']:>4.0%}  {interval:>12}  {row['mean_progress']:>8.2f}"
         how = ", ".join(list_failures(row))
-        lines.append(f"{rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how}".rstrip())
+        lines.append(
+            f"{format_rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how}".rstrip()
+        )
     return lines + board.describe_ties()

@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.assets.mesh_files import read_link_meshes
 from reconstruct.core.transforms import invert
 from reconstruct.scene.entities import Entity, EntityTable
-from reconstruct.scene.inertials import Inertial, link_inertial, object_inertial
+from reconstruct.scene.inertials import Inertial, get_object_inertial, read_link_inertial
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.splat_transforms import moved
-from reconstruct.scene.support_solids import support_mesh, support_pieces
+from reconstruct.scene.splat_transforms import transform_splats
+from reconstruct.scene.support_solids import decompose_support, make_support_mesh
 from reconstruct.scene.triangles import Triangles
-from reconstruct.scene.urdf import Joint, Tree
-from simbridge.exports.textures import Painted, painted
-from simbridge.robots.model import make_stand, robot_model
+from reconstruct.scene.urdf import Joint, Urdf
+from simbridge.exports.textures import TexturedMesh, bake_texture
+from simbridge.robots.model import load_robot_model, make_stand
 from simbridge.sim.robot import MIN_FRICTION
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
@@ -26,15 +26,15 @@ ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class ExportBody:
     name: str
     scene_from_body: np.ndarray
     surface: Support | SceneObject  # Has its friction and restitution.
-    visual: Painted | None
+    visual: TexturedMesh | None
     pieces: list[Triangles]  # Convex.
     shell: Triangles | None = None  # What collides as a mesh, in place of pieces.
     inertial: Inertial | None = None  # None for what never moves.
-    parent: "Body | None" = None
+    parent: "ExportBody | None" = None
     joint: Joint | None = None  # From its parent.
     position: float = 0.0  # Of the joint.
     anchored: bool = False
@@ -55,18 +55,20 @@ class Body:
         return max(friction.grip, MIN_FRICTION)
 
 
-def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
+def list_export_bodies(folder: Path, manifest: Manifest) -> list[ExportBody]:
     """Each comes after its parent, and no two have one name."""
     splats, found = read_ply(folder / manifest.background.splats), []
     robot = manifest.robot
-    stand = None if robot is None else make_stand(robot, robot_model(folder, robot))
+    stand = None if robot is None else make_stand(robot, load_robot_model(folder, robot))
     for support in filter(None, [*manifest.supports, stand]):
         pose = np.array(support.scene_from_support)
-        look = painted(support_mesh(support), moved(splats, invert(pose)))
-        found.append(Body(support.name, pose, support, look, list(support_pieces(support))))
+        look = bake_texture(make_support_mesh(support), transform_splats(splats, invert(pose)))
+        found.append(ExportBody(support.name, pose, support, look, list(decompose_support(support))))
     if manifest.background.collision is not None:
         shell = read_triangles(folder / manifest.background.collision)
-        found.append(Body("background", np.eye(4), manifest.supports[0], painted(shell, splats), [], shell))
+        found.append(
+            ExportBody("background", np.eye(4), manifest.supports[0], bake_texture(shell, splats), [], shell)
+        )
     taken = {ROOT_NAME, *(entry.name for entry in manifest.objects + manifest.fixtures)}
     for number, body in enumerate(found):
         name = body.name
@@ -74,61 +76,61 @@ def bodies_of(folder: Path, manifest: Manifest) -> list[Body]:
             name += " (fixed)"
         taken.add(name)
         found[number] = replace(body, name=name)
-    found += [replace(_rigid(folder, entry), inertial=None) for entry in manifest.fixtures]
+    found += [replace(_make_rigid_body(folder, entry), inertial=None) for entry in manifest.fixtures]
     entities = EntityTable(folder, manifest)
     for base, entry in zip(entities.of_kind("object"), manifest.objects, strict=True):
         if base.tree is None:
-            found.append(_rigid(folder, entry))
+            found.append(_make_rigid_body(folder, entry))
         else:
-            found += _link_bodies(folder, entry, base.tree, entities.links_of(base))
+            found += _make_link_bodies(folder, entry, base.tree, entities.links_of(base))
     return found
 
 
-def _name_of(entry: SceneObject) -> str:
+def _choose_body_name(entry: SceneObject) -> str:
     return f"{entry.name} (object)" if entry.name == ROOT_NAME else entry.name
 
 
-def _hulls_in(path: Path) -> list[Triangles]:
-    return [_plain(trimesh.convex.convex_hull(corners)) for corners in read_convex_pieces(path)]
+def _read_hulls(path: Path) -> list[Triangles]:
+    return [_to_triangles(trimesh.convex.convex_hull(corners)) for corners in read_convex_pieces(path)]
 
 
-def _plain(mesh: trimesh.Trimesh) -> Triangles:
+def _to_triangles(mesh: trimesh.Trimesh) -> Triangles:
     return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
 
 
-def _joined(meshes: list[trimesh.Trimesh]) -> Triangles:
+def _concatenate_meshes(meshes: list[trimesh.Trimesh]) -> Triangles:
     return Triangles(*trimesh.util.append_faces([m.vertices for m in meshes], [m.faces for m in meshes]))
 
 
-def _rigid(folder: Path, entry: SceneObject) -> Body:
-    look = painted(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
+def _make_rigid_body(folder: Path, entry: SceneObject) -> ExportBody:
+    look = bake_texture(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
     pose = np.array(entry.scene_from_object)
-    return Body(
-        _name_of(entry),
+    return ExportBody(
+        _choose_body_name(entry),
         pose,
         entry,
         look,
-        _hulls_in(folder / entry.collision),
-        inertial=object_inertial(entry),
+        _read_hulls(folder / entry.collision),
+        inertial=get_object_inertial(entry),
     )
 
 
-def _link_bodies(folder: Path, entry: SceneObject, tree: Tree, links: list[Entity]) -> list[Body]:
+def _make_link_bodies(folder: Path, entry: SceneObject, tree: Urdf, links: list[Entity]) -> list[ExportBody]:
     """Return a body for each link of an articulated object, with its joints as stored."""
-    bodies: dict[str, Body] = {}
+    bodies: dict[str, ExportBody] = {}
     positions = tree.complete_positions(entry.joints)
     object_from_links = tree.base_from_links(entry.joints)
     for entity in links:
         link, joint = entity.link, entity.joint
-        meshes = link_meshes(tree, link)
+        meshes = read_link_meshes(tree, link)
         shapes = tree.links[link].findall("collision/geometry/mesh")
-        bodies[link] = Body(
-            _name_of(entry) if joint is None else entity.name,
+        bodies[link] = ExportBody(
+            _choose_body_name(entry) if joint is None else entity.name,
             entry.scene_from_object @ object_from_links[link],
             entry,
-            painted(_joined(meshes), read_ply(folder / entity.splats)) if meshes else None,
-            [hull for shape in shapes for hull in _hulls_in(tree.path.parent / shape.attrib["filename"])],
-            inertial=link_inertial(tree, link),
+            bake_texture(_concatenate_meshes(meshes), read_ply(folder / entity.splats)) if meshes else None,
+            [hull for shape in shapes for hull in _read_hulls(tree.path.parent / shape.attrib["filename"])],
+            inertial=read_link_inertial(tree, link),
             parent=None if joint is None else bodies[joint.parent],
             joint=joint,
             position=0.0 if joint is None else positions.get(joint.name, 0.0),

@@ -7,16 +7,16 @@ import trimesh
 from trimesh.visual import TextureVisuals
 from trimesh.visual.material import PBRMaterial
 
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Manifest
-from simbridge.exports.bodies import bodies_of
+from simbridge.exports.bodies import list_export_bodies
 
-Y_FROM_Z = rigid([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
+Y_FROM_Z = make_pose([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
 def write_glb(scene: Path, manifest: Manifest, out: Path) -> Path:
     whole = trimesh.Scene(base_frame="scene root.")  # No object's name ends in a dot.
-    for body in bodies_of(scene, manifest):
+    for body in list_export_bodies(scene, manifest):
         if body.visual is not None:
             paint = PBRMaterial(
                 baseColorTexture=body.visual.image, metallicFactor=0.0, roughnessFactor=1.0, doubleSided=True

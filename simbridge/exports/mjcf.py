@@ -12,18 +12,18 @@ from numpy.typing import ArrayLike
 from scipy.spatial import ConvexHull
 from scipy.spatial.transform import Rotation
 
-from reconstruct.assets.mesh_files import subdivided
+from reconstruct.assets.mesh_files import subdivide_long_edges
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
-from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
-from simbridge.exports.textures import Painted
-from simbridge.robots.model import PANDA, RobotModel, robot_model
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, list_export_bodies
+from simbridge.exports.textures import TexturedMesh
+from simbridge.robots.model import PANDA, RobotModel, load_robot_model
 from simbridge.sim.robot import MAX_SPINNING_FRICTION_M
 
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
-LEAST_INERTIA = 1e-10
+MIN_INERTIA_KG_M2 = 1e-10
 TORSIONAL_FRICTION_M, ROLLING_FRICTION_M = 0.005, 0.0001  # MuJoCo's defaults.
 MAX_FRICTION_PAIRS = 10_000  # MuJoCo tests each explicit pair in every step.
 PYBULLET_DEFAULT_FRICTION = 0.5
@@ -42,7 +42,7 @@ class Collider(NamedTuple):
     """A convex geom, and a sphere around it in the scene frame."""
 
     name: str
-    body: Body
+    body: ExportBody
     center: np.ndarray
     radius: float
 
@@ -61,8 +61,10 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
     )
     assets, world, equalities = (SubElement(root, tag) for tag in ("asset", "worldbody", "equality"))
     colliders: list[Collider] = []
-    bodies, elements = bodies_of(scene, manifest), dict[Body, Element]()
-    finger = _read_finger_frictions(PANDA if manifest.robot is None else robot_model(scene, manifest.robot))
+    bodies, elements = list_export_bodies(scene, manifest), dict[ExportBody, Element]()
+    finger = _read_finger_frictions(
+        PANDA if manifest.robot is None else load_robot_model(scene, manifest.robot)
+    )
     for number, body in enumerate(bodies):
         pose = (
             body.scene_from_body
@@ -70,15 +72,18 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
             else invert(body.parent.scene_from_body) @ body.scene_from_body
         )
         element = SubElement(
-            world if body.parent is None else elements[body.parent], "body", _at(pose), name=body.name
+            world if body.parent is None else elements[body.parent],
+            "body",
+            _format_pose(pose),
+            name=body.name,
         )
         elements[body] = element
-        _add_motion(element, body, equalities)
+        _add_inertia_and_joint(element, body, equalities)
         if body.visual is not None:
-            _add_look(element, assets, body.visual, f"look_{number}", out / "assets")
+            _add_visual(element, assets, body.visual, f"look_{number}", out / "assets")
         pieces = [piece.vertices for piece in body.pieces]
         if body.shell is not None:
-            pieces = _patches(body.shell, manifest, bodies)
+            pieces = _split_into_patches(body.shell, manifest, bodies)
         colliders += _add_colliders(element, assets, body, f"piece_{number}", pieces, finger)
     contacts = SubElement(root, "contact")
     _add_friction_pairs(contacts, colliders)
@@ -88,58 +93,68 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
         world,
         "light",
         directional="true",
-        pos=_text(3 * to_lamp),
-        dir=_text(-to_lamp),
+        pos=_format_numbers(3 * to_lamp),
+        dir=_format_numbers(-to_lamp),
         diffuse="0.3 0.3 0.3",
         specular="0 0 0",
     )
-    world.extend(_camera(camera) for camera in manifest.cameras if camera.mount == "scene")
+    world.extend(_make_camera_element(camera) for camera in manifest.cameras if camera.mount == "scene")
     if manifest.robot is not None:
-        SubElement(world, "site", _at(np.array(manifest.robot.scene_from_base)), name="robot_base", group="4")
+        SubElement(
+            world,
+            "site",
+            _format_pose(np.array(manifest.robot.scene_from_base)),
+            name="robot_base",
+            group="4",
+        )
     ElementTree.indent(root)
     ElementTree.ElementTree(root).write(out / "scene.xml", encoding="utf-8")
     return out / "scene.xml"
 
 
-def _text(numbers: ArrayLike) -> str:
+def _format_numbers(numbers: ArrayLike) -> str:
     return " ".join(f"{number:.8g}" for number in np.ravel(numbers))
 
 
-def _at(pose: np.ndarray) -> dict[str, str]:
+def _format_pose(pose: np.ndarray) -> dict[str, str]:
     return {
-        "pos": _text(pose[:3, 3]),
-        "quat": _text(Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)),
+        "pos": _format_numbers(pose[:3, 3]),
+        "quat": _format_numbers(Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)),
     }
 
 
-def _add_motion(element: Element, body: Body, equalities: Element) -> None:
+def _add_inertia_and_joint(element: Element, body: ExportBody, equalities: Element) -> None:
     if body.inertial is None:
         return
-    inertia = (body.inertial.inertia + LEAST_INERTIA * np.eye(3))[(0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)]
+    inertia = (body.inertial.inertia + MIN_INERTIA_KG_M2 * np.eye(3))[(0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)]
     SubElement(
         element,
         "inertial",
-        pos=_text(body.inertial.center_of_mass),
-        mass=_text(body.inertial.mass),
-        fullinertia=_text(inertia),
+        pos=_format_numbers(body.inertial.center_of_mass),
+        mass=_format_numbers(body.inertial.mass),
+        fullinertia=_format_numbers(inertia),
     )
     joint, prefix = body.joint, f"{body.surface.name}/"
     if joint is None and not body.anchored:
         SubElement(element, "freejoint", name=body.name)
     if joint is None or joint.kind == "fixed":
         return
-    limits = {} if joint.kind == "continuous" else {"range": _text([joint.low, joint.high])}
+    limits = {} if joint.kind == "continuous" else {"range": _format_numbers([joint.low, joint.high])}
     kind = "slide" if joint.kind == "prismatic" else "hinge"
-    motion = {"axis": _text(joint.axis), "ref": _text(body.position), "frictionloss": _text(joint.friction)}
+    motion = {
+        "axis": _format_numbers(joint.axis),
+        "ref": _format_numbers(body.position),
+        "frictionloss": _format_numbers(joint.friction),
+    }
     SubElement(element, "joint", motion | limits, name=prefix + joint.name, type=kind)
     if joint.mimic is not None:  # MuJoCo counts both from where they start, so the offset drops out.
-        rule = _text([0, joint.mimic.multiplier, 0, 0, 0])
+        rule = _format_numbers([0, joint.mimic.multiplier, 0, 0, 0])
         SubElement(
             equalities, "joint", joint1=prefix + joint.name, joint2=prefix + joint.mimic.leader, polycoef=rule
         )
 
 
-def _add_look(element: Element, assets: Element, look: Painted, name: str, folder: Path) -> None:
+def _add_visual(element: Element, assets: Element, look: TexturedMesh, name: str, folder: Path) -> None:
     look.image.save(folder / f"{name}.png")
     with (folder / f"{name}.obj").open("w") as file:
         np.savetxt(file, look.corners, fmt="v %.5f %.5f %.5f")
@@ -170,18 +185,18 @@ def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
 def _add_colliders(
     element: Element,
     assets: Element,
-    body: Body,
+    body: ExportBody,
     prefix: str,
     pieces: Sequence[np.ndarray],
     finger: FingerFrictions,
 ) -> list[Collider]:
     """Each geom has its product with the fingers, since the pairs give the contacts within the scene."""
     grip = body.grip_friction
-    friction = _text([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
+    friction = _format_numbers([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
     colliders = []
     for count, corners in enumerate(pieces):
         name = f"{prefix}_{count}"
-        SubElement(assets, "mesh", name=name, vertex=_text(corners), inertia="convex")
+        SubElement(assets, "mesh", name=name, vertex=_format_numbers(corners), inertia="convex")
         SubElement(
             element, "geom", ROBOT_CONTACT, name=name, type="mesh", mesh=name, group="3", friction=friction
         )
@@ -209,24 +224,28 @@ def _add_friction_pairs(contacts: Element, colliders: Sequence[Collider]) -> Non
     for index in order[: max(MAX_FRICTION_PAIRS, int(is_support[seconds].sum()))]:
         first, second = colliders[firsts[index]], colliders[seconds[index]]
         sliding = first.body.surface.friction.value * second.body.surface.friction.value
-        friction = _text([sliding, sliding, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M, ROLLING_FRICTION_M])
+        friction = _format_numbers(
+            [sliding, sliding, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M, ROLLING_FRICTION_M]
+        )
         SubElement(contacts, "pair", geom1=first.name, geom2=second.name, friction=friction)
 
 
-def _exclude_self_collisions(contacts: Element, bodies: Sequence[Body]) -> None:
+def _exclude_self_collisions(contacts: Element, bodies: Sequence[ExportBody]) -> None:
     """The links of one object pass through each other in PyBullet. In MuJoCo a close fit would jam."""
     for first, second in combinations([body for body in bodies if body.pieces], 2):
         if first.surface is second.surface:
             SubElement(contacts, "exclude", body1=first.name, body2=second.name)
 
 
-def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> list[np.ndarray]:
+def _split_into_patches(
+    shell: Triangles, manifest: Manifest, bodies: Sequence[ExportBody]
+) -> list[np.ndarray]:
     """The corners of each. One that would cut into an object is left out."""
     low = np.array(manifest.workspace.low) - PATCH_REACH_M
     high = np.array(manifest.workspace.high) + PATCH_REACH_M
     side, corners = max(PATCH_SIDE_M, float((high - low).max()) / 25), shell.vertices[shell.faces]
     near = ((corners.max(axis=1) > low) & (corners.min(axis=1) < high)).all(axis=1)
-    vertices, faces = subdivided(shell.vertices, shell.faces[near], side)
+    vertices, faces = subdivide_long_edges(shell.vertices, shell.faces[near], side)
     corners = vertices[faces]
     normals = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
     kept = ((corners.mean(axis=1) > low) & (corners.mean(axis=1) < high)).all(axis=1)
@@ -248,13 +267,15 @@ def _patches(shell: Triangles, manifest: Manifest, bodies: Sequence[Body]) -> li
     return found
 
 
-def _camera(camera: Camera) -> Element:
+def _make_camera_element(camera: Camera) -> Element:
     """The size of its pixels is arbitrary. Its principal point is counted from the middle, the other way."""
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
     lens = {
         "resolution": f"{camera.width} {camera.height}",
-        "sensorsize": _text([camera.width / 1e5, camera.height / 1e5]),
-        "focalpixel": _text([fx, fy]),
-        "principalpixel": _text([(camera.width - 1) / 2 - cx, (camera.height - 1) / 2 - cy]),
+        "sensorsize": _format_numbers([camera.width / 1e5, camera.height / 1e5]),
+        "focalpixel": _format_numbers([fx, fy]),
+        "principalpixel": _format_numbers([(camera.width - 1) / 2 - cx, (camera.height - 1) / 2 - cy]),
     }
-    return Element("camera", _at(camera.mount_from_camera @ OPENCV_FROM_OPENGL) | lens, name=camera.name)
+    return Element(
+        "camera", _format_pose(camera.mount_from_camera @ OPENCV_FROM_OPENGL) | lens, name=camera.name
+    )

@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from reconstruct.core.pinhole import rays, scaled
+from reconstruct.core.pinhole import make_pixel_rays, scale_camera
 from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
-from reconstruct.scans.depth import resampled
-from reconstruct.scans.images import SATURATED
+from reconstruct.scans.depth import resample_nearest
+from reconstruct.scans.images import SATURATED_DEPTH
 from reconstruct.scans.options import AXES
-from reconstruct.scans.readers.nerfstudio import INDEX, PIXEL_CENTRE
+from reconstruct.scans.readers.nerfstudio import PIXEL_CENTER_PX, TRANSFORMS_FILE
 from reconstruct.scans.scan import Frame, Scan
-from reconstruct.scans.thumbnails import glance_at
-from reconstruct.scans.validation import check_buildable, depth_figures
+from reconstruct.scans.thumbnails import make_frame_thumbnail
+from reconstruct.scans.validation import check_buildable, measure_depth_stats
 from reconstruct.scene.splat_ply import write_vertices
 from reconstruct.tracking.registration.register import register_color
-from reconstruct.tracking.tracker import with_poses
+from reconstruct.tracking.tracker import ensure_poses
 
-SEEDS, SEED_SIDE, SEED_FILE = 200_000, 256, "sparse_pc.ply"
+SEED_POINT_COUNT, SEED_IMAGE_SIDE_PX, SEED_FILE = 200_000, 256, "sparse_pc.ply"
 CAMERA_KEYS = ("fl_x", "fl_y", "cx", "cy", "w", "h")
 SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel in ("red", "green", "blue"))]
 
@@ -31,8 +31,8 @@ SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel
 def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
     """Fill an empty folder, and return what was written: the frames with colour, registered and posed."""
     check_buildable(scan)
-    depth = depth_figures(scan).median
-    scan = with_poses(register_color(scan, depth).scan, depth)
+    depth = measure_depth_stats(scan).median
+    scan = ensure_poses(register_color(scan, depth).scan, depth)
     check_buildable(scan)
     if colorless := set(range(len(scan))) - set(scan.color_frames):
         scan = scan.drop_frames(colorless).with_warnings(
@@ -44,14 +44,16 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
     def write(index: int) -> tuple[dict[str, Any], np.ndarray]:
         frame = scan[index]
         record = _write_frame(frame, folder, f"frame_{index + 1:06d}.png")
-        return record, _seeds(frame, SEEDS // len(scan) + 1)
+        return record, _sample_seed_points(frame, SEED_POINT_COUNT // len(scan) + 1)
 
-    records, seeds = zip(*track(ahead(write, range(len(scan))), "Writing frames", len(scan)), strict=True)
+    records, seeds = zip(
+        *track(prefetch_map(write, range(len(scan))), "Writing frames", len(scan)), strict=True
+    )
     write_vertices(folder / SEED_FILE, np.concatenate(seeds))
     shared = {key: records[0][key] for key in CAMERA_KEYS if all(r[key] == records[0][key] for r in records)}
     frames = [{key: value for key, value in record.items() if key not in shared} for record in records]
     index = {"camera_model": "OPENCV", **shared, "ply_file_path": SEED_FILE, "frames": frames}
-    (folder / INDEX).write_text(json.dumps(index, indent=1))
+    (folder / TRANSFORMS_FILE).write_text(json.dumps(index, indent=1))
     return scan
 
 
@@ -60,26 +62,32 @@ def _write_frame(frame: Frame, folder: Path, name: str) -> dict[str, Any]:
     assert frame.color is not None and frame.world_from_camera is not None
     (fx, _, cx), (_, fy, cy), _ = frame.color_intrinsics.tolist()
     height, width = frame.color.shape[:2]
-    shape, intrinsics = scaled(
+    shape, intrinsics = scale_camera(
         (height, width), frame.color_intrinsics, min(frame.depth_intrinsics[0, 0] / fx, 1)
     )
-    millimetres = np.rint(1000 * resampled(frame.depth, frame.depth_intrinsics, intrinsics, shape))
-    Image.fromarray((millimetres * (millimetres < SATURATED)).astype(np.uint16)).save(folder / "depth" / name)
+    millimetres = np.rint(1000 * resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape))
+    Image.fromarray((millimetres * (millimetres < SATURATED_DEPTH)).astype(np.uint16)).save(
+        folder / "depth" / name
+    )
     Image.fromarray(frame.color).save(folder / "images" / name, compress_level=1)
     return {
         "file_path": f"images/{name}",
         "depth_file_path": f"depth/{name}",
         "transform_matrix": (frame.world_from_camera @ AXES["opengl"]).tolist(),
         "timestamp": frame.timestamp,
-        **dict(zip(CAMERA_KEYS, (fx, fy, cx + PIXEL_CENTRE, cy + PIXEL_CENTRE, width, height), strict=True)),
+        **dict(
+            zip(CAMERA_KEYS, (fx, fy, cx + PIXEL_CENTER_PX, cy + PIXEL_CENTER_PX, width, height), strict=True)
+        ),
     }
 
 
-def _seeds(frame: Frame, count: int) -> np.ndarray:
+def _sample_seed_points(frame: Frame, count: int) -> np.ndarray:
     assert frame.world_from_camera is not None
-    glance = glance_at(frame, SEED_SIDE)
+    glance = make_frame_thumbnail(frame, SEED_IMAGE_SIDE_PX)
     known = np.flatnonzero((glance.depth > 0) & (glance.rgba[..., 3] == 255))
     rows = np.random.default_rng(0).permutation(known)[:count]
-    points = (rays(glance.intrinsics, glance.depth.shape) * glance.depth[..., None]).reshape(-1, 3)[rows]
+    points = (make_pixel_rays(glance.intrinsics, glance.depth.shape) * glance.depth[..., None]).reshape(
+        -1, 3
+    )[rows]
     columns = [*transform_points(frame.world_from_camera, points).T, *glance.rgba.reshape(-1, 4)[rows, :3].T]
     return np.rec.fromarrays(columns, SEED_FIELDS)

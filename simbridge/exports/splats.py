@@ -5,14 +5,14 @@ from pathlib import Path
 from gsplat import export_splats
 
 from cuda_kernels.gaussians import concatenate
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.splat_colors import rows_of
-from reconstruct.scene.splat_transforms import moved
-from reconstruct.splats.shadow_removal import Shading
+from reconstruct.scene.splat_colors import select_splats
+from reconstruct.scene.splat_transforms import transform_splats
+from reconstruct.splats.shadow_removal import StaticShadows
 from simbridge.scene import load_scene
 
-DOWN_FROM_UP = rigid([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
+DOWN_FROM_UP = make_pose([[1, 0, 0], [0, 0, -1], [0, 1, 0]])
 
 
 def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
@@ -21,12 +21,15 @@ def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
     poses = opened.entities.poses()[: bodies.body_count]
     owners = bodies.bodies.numpy()  # In rising order.
     splats = concatenate(
-        [moved(rows_of(bodies.gaussians, owners == body), pose) for body, pose in enumerate(poses)]
+        [
+            transform_splats(select_splats(bodies.gaussians, owners == body), pose)
+            for body, pose in enumerate(poses)
+        ]
     )
     if manifest.light is not None:
-        splats = Shading(manifest.light, bodies.casters, poses).cast_on(splats, owners)
+        splats = StaticShadows(manifest.light, bodies.casters, poses).cast_on(splats, owners)
     means, log_scales, wxyz, opacities, dc, rest = (
-        moved(splats, DOWN_FROM_UP).with_degree(max(splats.degree, 1)).tensors()
+        transform_splats(splats, DOWN_FROM_UP).with_degree(max(splats.degree, 1)).tensors()
     )
     path = out / "scene.compressed.ply"
     path.write_bytes(export_splats(means, log_scales, wxyz, opacities, dc[:, None], rest, "ply_compressed"))

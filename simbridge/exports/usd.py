@@ -12,11 +12,11 @@ from reconstruct.scene.inertials import Inertial
 from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint
-from simbridge.exports.bodies import OPENCV_FROM_OPENGL, Body, bodies_of
-from simbridge.exports.textures import Painted
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, list_export_bodies
+from simbridge.exports.textures import TexturedMesh
 
-ROOT = "/Scene"
-PIXEL = 1e-3  # Its size on the sensor is arbitrary.
+ROOT_PATH = "/Scene"
+PIXEL_PITCH = 1e-3  # Its size on the sensor is arbitrary.
 FULL_FRICTION_SPEED = 1e-4  # In m/s or rad/s. A joint that moves this fast meets all of its friction.
 
 
@@ -25,19 +25,19 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
     stage = Usd.Stage.CreateInMemory()
     UsdGeom.SetStageUpAxis(stage, UsdGeom.Tokens.z)
     UsdGeom.SetStageMetersPerUnit(stage, 1.0)
-    stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, ROOT).GetPrim())
-    UsdPhysics.Scene.Define(stage, f"{ROOT}/Physics")
-    paths: dict[Body, str] = {}
-    colliders: dict[Body, list[str]] = {}
-    bodies = bodies_of(scene, manifest)
+    stage.SetDefaultPrim(UsdGeom.Xform.Define(stage, ROOT_PATH).GetPrim())
+    UsdPhysics.Scene.Define(stage, f"{ROOT_PATH}/Physics")
+    paths: dict[ExportBody, str] = {}
+    colliders: dict[ExportBody, list[str]] = {}
+    bodies = list_export_bodies(scene, manifest)
     for number, body in enumerate(bodies):
-        path = paths[body] = _free_path(stage, body.name)
-        prim = _place(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
+        path = paths[body] = _find_free_path(stage, body.name)
+        prim = _set_pose(UsdGeom.Xform.Define(stage, path), body.scene_from_body)
         prim.SetDisplayName(body.name)
         colliders[body] = _add_colliders(stage, path, body, body.grip_friction)
         if body.visual is not None:
             body.visual.image.save(out / (texture := f"textures/{number}.png"))
-            _add_look(stage, path, body.visual, texture)
+            _add_visual(stage, path, body.visual, texture)
         if body.inertial is not None:
             _add_mass(prim, body.inertial)
         if body.parent is not None or body.anchored:
@@ -47,37 +47,37 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
     for camera in (camera for camera in manifest.cameras if camera.mount == "scene"):
         _add_camera(stage, camera)
     if manifest.robot is not None:
-        _place(
-            UsdGeom.Xform.Define(stage, _free_path(stage, "robot_base")),
+        _set_pose(
+            UsdGeom.Xform.Define(stage, _find_free_path(stage, "robot_base")),
             np.array(manifest.robot.scene_from_base),
         )
     to_lamp = (0, 0, 1) if manifest.light is None else manifest.light.to_lamp
-    _place(
-        UsdLux.DistantLight.Define(stage, _free_path(stage, "lamp")),
+    _set_pose(
+        UsdLux.DistantLight.Define(stage, _find_free_path(stage, "lamp")),
         look_at(to_lamp, (0, 0, 0)) @ OPENCV_FROM_OPENGL,
     )
     stage.GetRootLayer().Export(str(out / "scene.usd"))
     return out / "scene.usd"
 
 
-def _free_path(stage: Any, name: str) -> str:
-    path = f"{ROOT}/{Tf.MakeValidIdentifier(name)}"
+def _find_free_path(stage: Any, name: str) -> str:
+    path = f"{ROOT_PATH}/{Tf.MakeValidIdentifier(name)}"
     while stage.GetPrimAtPath(path):
         path += "_"
     return path
 
 
-def _place(schema: Any, pose: np.ndarray) -> Any:
+def _set_pose(schema: Any, pose: np.ndarray) -> Any:
     schema.AddTranslateOp().Set(Gf.Vec3d(*pose[:3, 3]))
-    schema.AddOrientOp().Set(_quaternion(pose[:3, :3]))
+    schema.AddOrientOp().Set(_to_quaternion(pose[:3, :3]))
     return schema.GetPrim()
 
 
-def _quaternion(rotation: np.ndarray) -> Any:
+def _to_quaternion(rotation: np.ndarray) -> Any:
     return Gf.Quatf(*Rotation.from_matrix(rotation).as_quat(scalar_first=True))
 
 
-def _mesh(stage: Any, path: str, shape: Triangles) -> Any:
+def _add_mesh(stage: Any, path: str, shape: Triangles) -> Any:
     mesh = UsdGeom.Mesh.Define(stage, path)
     mesh.CreatePointsAttr(shape.vertices.astype(np.float32))
     mesh.CreateFaceVertexIndicesAttr(shape.faces.ravel().astype(np.int32))
@@ -87,7 +87,7 @@ def _mesh(stage: Any, path: str, shape: Triangles) -> Any:
     return mesh
 
 
-def _add_colliders(stage: Any, path: str, body: Body, friction: float) -> list[str]:
+def _add_colliders(stage: Any, path: str, body: ExportBody, friction: float) -> list[str]:
     """Add a body's colliders and their material under `path`, and return the colliders' paths."""
     material = UsdShade.Material.Define(stage, f"{path}/contact")
     contact = UsdPhysics.MaterialAPI.Apply(material.GetPrim())
@@ -100,7 +100,7 @@ def _add_colliders(stage: Any, path: str, body: Body, friction: float) -> list[s
     shapes = body.pieces if body.shell is None else [body.shell]
     colliders = [f"{path}/collider_{number}" for number in range(len(shapes))]
     for collider, shape in zip(colliders, shapes, strict=True):
-        mesh = _mesh(stage, collider, shape)
+        mesh = _add_mesh(stage, collider, shape)
         mesh.CreatePurposeAttr(UsdGeom.Tokens.guide)
         UsdPhysics.CollisionAPI.Apply(mesh.GetPrim())
         UsdPhysics.MeshCollisionAPI.Apply(mesh.GetPrim()).CreateApproximationAttr(
@@ -110,7 +110,9 @@ def _add_colliders(stage: Any, path: str, body: Body, friction: float) -> list[s
     return colliders
 
 
-def _add_fitted_supports(stage: Any, paths: dict[Body, str], colliders: dict[Body, list[str]]) -> None:
+def _add_fitted_supports(
+    stage: Any, paths: dict[ExportBody, str], colliders: dict[ExportBody, list[str]]
+) -> None:
     """Give each object whose friction was fitted on a support its own copy of the supports' colliders.
 
     USD has no friction for a pair. The object's material is the one that fingers meet, so the copy's material
@@ -137,9 +139,11 @@ def _add_fitted_supports(stage: Any, paths: dict[Body, str], colliders: dict[Bod
             pairs.CreateFilteredPairsRel().SetTargets(others)
 
 
-def _add_look(stage: Any, path: str, look: Painted, texture: str) -> None:
+def _add_visual(stage: Any, path: str, look: TexturedMesh, texture: str) -> None:
     kinds = Sdf.ValueTypeNames
-    mesh = _mesh(stage, f"{path}/look", Triangles(look.corners, np.arange(len(look.corners)).reshape(-1, 3)))
+    mesh = _add_mesh(
+        stage, f"{path}/look", Triangles(look.corners, np.arange(len(look.corners)).reshape(-1, 3))
+    )
     UsdGeom.PrimvarsAPI(mesh).CreatePrimvar("st", kinds.TexCoord2fArray, "vertex").Set(
         look.uv.astype(np.float32)
     )
@@ -168,10 +172,10 @@ def _add_mass(prim: Any, inertial: Inertial) -> None:
     mass.CreateMassAttr(inertial.mass)
     mass.CreateCenterOfMassAttr(Gf.Vec3f(*inertial.center_of_mass))
     mass.CreateDiagonalInertiaAttr(Gf.Vec3f(*moments))
-    mass.CreatePrincipalAxesAttr(_quaternion(axes * np.linalg.det(axes)))
+    mass.CreatePrincipalAxesAttr(_to_quaternion(axes * np.linalg.det(axes)))
 
 
-def _add_joint(stage: Any, body: Body, paths: dict[Body, str]) -> None:
+def _add_joint(stage: Any, body: ExportBody, paths: dict[ExportBody, str]) -> None:
     """To its parent, or to the world. A joint of USD's moves about its own z."""
     joint, path, in_child = body.joint, f"{paths[body]}/joint", np.eye(4)
     if joint is None or joint.kind == "fixed":
@@ -183,18 +187,18 @@ def _add_joint(stage: Any, body: Body, paths: dict[Body, str]) -> None:
         if joint.friction > 0:
             _add_joint_friction(made.GetPrim(), joint)
         if joint.kind != "continuous":
-            made.CreateLowerLimitAttr(joint.low * _usd_unit(joint))
-            made.CreateUpperLimitAttr(joint.high * _usd_unit(joint))
+            made.CreateLowerLimitAttr(joint.low * _get_unit_factor(joint))
+            made.CreateUpperLimitAttr(joint.high * _get_unit_factor(joint))
     in_parent = body.scene_from_body if joint is None else joint.parent_from_joint @ in_child
     if body.parent is not None:
         made.CreateBody0Rel().SetTargets([paths[body.parent]])
     made.CreateBody1Rel().SetTargets([paths[body]])
     made.CreateLocalPos0Attr(Gf.Vec3f(*in_parent[:3, 3]))
-    made.CreateLocalRot0Attr(_quaternion(in_parent[:3, :3]))
-    made.CreateLocalRot1Attr(_quaternion(in_child[:3, :3]))
+    made.CreateLocalRot0Attr(_to_quaternion(in_parent[:3, :3]))
+    made.CreateLocalRot1Attr(_to_quaternion(in_child[:3, :3]))
 
 
-def _usd_unit(joint: Joint) -> float:
+def _get_unit_factor(joint: Joint) -> float:
     """The factor from a joint's position in a URDF to that in USD, whose angles are in degrees."""
     return 1.0 if joint.kind == "prismatic" else float(np.degrees(1.0))
 
@@ -203,12 +207,12 @@ def _add_joint_friction(prim: Any, joint: Joint) -> None:
     """As in PyBullet, it is a motor that holds the joint still with at most the force of friction."""
     drive = UsdPhysics.DriveAPI.Apply(prim, "linear" if joint.kind == "prismatic" else "angular")
     drive.CreateStiffnessAttr(0.0)
-    drive.CreateDampingAttr(joint.friction / (FULL_FRICTION_SPEED * _usd_unit(joint)))
+    drive.CreateDampingAttr(joint.friction / (FULL_FRICTION_SPEED * _get_unit_factor(joint)))
     drive.CreateTargetVelocityAttr(0.0)
     drive.CreateMaxForceAttr(joint.friction)
 
 
-def _add_articulations(stage: Any, bodies: list[Body], paths: dict[Body, str]) -> None:
+def _add_articulations(stage: Any, bodies: list[ExportBody], paths: dict[ExportBody, str]) -> None:
     """Mark the root of each object with joints: its base, or the joint that fastens the base to the world."""
     parents = {body.parent for body in bodies}
     for base in (body for body in bodies if body.parent is None and body in parents):
@@ -230,8 +234,8 @@ def _add_mimic(prim: Any, joint: Joint, leader: Joint, leader_prim: Any) -> None
     """PhysX holds `position + gearing * leader's position + offset` at zero."""
     assert joint.mimic is not None
     rule = {
-        "gearing": -joint.mimic.multiplier * _usd_unit(joint) / _usd_unit(leader),
-        "offset": -joint.mimic.offset * _usd_unit(joint),
+        "gearing": -joint.mimic.multiplier * _get_unit_factor(joint) / _get_unit_factor(leader),
+        "offset": -joint.mimic.offset * _get_unit_factor(joint),
     }
     _apply_physx(prim, "PhysxMimicJointAPI:rotZ", "physxMimicJoint:rotZ", Sdf.ValueTypeNames.Float, rule)
     reference = prim.CreateRelationship("physxMimicJoint:rotZ:referenceJoint", custom=False)
@@ -247,11 +251,11 @@ def _apply_physx(prim: Any, schema: str, namespace: str, kind: Any, values: dict
 
 def _add_camera(stage: Any, camera: Camera) -> None:
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
-    made = UsdGeom.Camera.Define(stage, _free_path(stage, f"camera_{camera.name}"))
-    _place(made, camera.mount_from_camera @ OPENCV_FROM_OPENGL)
-    made.CreateFocalLengthAttr(PIXEL * fx)
-    made.CreateHorizontalApertureAttr(PIXEL * camera.width)
-    made.CreateVerticalApertureAttr(PIXEL * camera.height * fx / fy)
-    made.CreateHorizontalApertureOffsetAttr(PIXEL * ((camera.width - 1) / 2 - cx))
-    made.CreateVerticalApertureOffsetAttr(PIXEL * (cy - (camera.height - 1) / 2) * fx / fy)
+    made = UsdGeom.Camera.Define(stage, _find_free_path(stage, f"camera_{camera.name}"))
+    _set_pose(made, camera.mount_from_camera @ OPENCV_FROM_OPENGL)
+    made.CreateFocalLengthAttr(PIXEL_PITCH * fx)
+    made.CreateHorizontalApertureAttr(PIXEL_PITCH * camera.width)
+    made.CreateVerticalApertureAttr(PIXEL_PITCH * camera.height * fx / fy)
+    made.CreateHorizontalApertureOffsetAttr(PIXEL_PITCH * ((camera.width - 1) / 2 - cx))
+    made.CreateVerticalApertureOffsetAttr(PIXEL_PITCH * (cy - (camera.height - 1) / 2) * fx / fy)
     made.CreateClippingRangeAttr(Gf.Vec2f(0.01, 100))

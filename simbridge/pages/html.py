@@ -8,38 +8,42 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 
-def centimetres(size: Iterable[float]) -> str:
+def format_centimeters(size: Iterable[float]) -> str:
     return " \N{MULTIPLICATION SIGN} ".join(f"{100 * side:.1f}" for side in size)
 
 
-def _significant(value: float, digits: int = 3) -> str:
+def _format_significant(value: float, digits: int = 3) -> str:
     """Round to significant digits, and never write an exponent."""
     return np.format_float_positional(value, precision=digits, fractional=False, trim="-")
 
 
-def _counted(count: int, noun: str) -> str:
+def _format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _as_markdown(value: object) -> str:
+def _escape_markdown(value: object) -> str:
     """Text that no Markdown reader takes for markup."""
     return re.sub(r"([\\`*_\[\]<>|&#~$!])", r"\\\1", str(value))
 
 
 def write_page(path: Path, template: str, **values: object) -> None:
-    path.write_text(filled(template, **values), encoding="utf-8")
+    path.write_text(render_template(template, **values), encoding="utf-8")
 
 
-def filled(template: str, **values: object) -> str:
+def render_template(template: str, **values: object) -> str:
     """Every value is escaped, for HTML or for Markdown as the template's name says."""
     is_markdown = template.endswith(".md")
     environment = Environment(
         loader=PackageLoader("simbridge.pages"),
         autoescape=not is_markdown,
-        finalize=_as_markdown if is_markdown else None,
+        finalize=_escape_markdown if is_markdown else None,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"centimetres": centimetres, "significant": _significant, "counted": _counted}
+    environment.filters |= {
+        "centimetres": format_centimeters,
+        "significant": _format_significant,
+        "counted": _format_count,
+    }
     return environment.get_template(template).render(values)

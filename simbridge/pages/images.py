@@ -15,12 +15,12 @@ from PIL import Image
 
 JPEG_QUALITY = 88
 
-DEPTH_COLORS = colormaps["viridis_r"]
-LEAST_DEPTH_SPAN_M = 0.02
+DEPTH_COLORMAP = colormaps["viridis_r"]
+MIN_DEPTH_SPAN_M = 0.02
 
 
 @dataclass(frozen=True)
-class Picture:
+class EmbeddedImage:
     uri: str
     width: int
     height: int
@@ -45,20 +45,20 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class DepthPicture:
+class EmbeddedDepth:
     """Depth in colour, with what its legend needs. Unknown depth is black."""
 
-    picture: Picture
+    picture: EmbeddedImage
     near: float
     far: float
 
-    legend = tuple(to_hex(DEPTH_COLORS(share)) for share in np.linspace(0, 1, 9))
+    legend = tuple(to_hex(DEPTH_COLORMAP(share)) for share in np.linspace(0, 1, 9))
 
     @classmethod
     def from_depth(cls, depth: np.ndarray) -> Self:
         known = depth > 0
         near, median, far = np.percentile(depth[known], (1, 50, 99)) if known.any() else (0.0, 0.0, 0.0)
         # The room behind the workspace must not take up most of the colours.
-        far = max(min(far, near + 3 * (median - near)), near + LEAST_DEPTH_SPAN_M)
-        colors = DEPTH_COLORS((depth - near) / (far - near), bytes=True)[..., :3]
-        return cls(Picture.from_rgb(colors * known[..., None]), float(near), float(far))
+        far = max(min(far, near + 3 * (median - near)), near + MIN_DEPTH_SPAN_M)
+        colors = DEPTH_COLORMAP((depth - near) / (far - near), bytes=True)[..., :3]
+        return cls(EmbeddedImage.from_rgb(colors * known[..., None]), float(near), float(far))

@@ -2,15 +2,15 @@
 
 from matplotlib.axes import Axes
 
-LONGEST_NAME = 40
+MAX_LABEL_CHARS = 40
 
 
-def literal(name: str) -> str:
+def escape_label(name: str) -> str:
     """Matplotlib reads text between dollar signs as a formula."""
-    return (name if len(name) <= LONGEST_NAME else name[:LONGEST_NAME] + "...").replace("$", r"\$")
+    return (name if len(name) <= MAX_LABEL_CHARS else name[:MAX_LABEL_CHARS] + "...").replace("$", r"\$")
 
 
-def tidy(axes: Axes) -> None:
+def style_axes(axes: Axes) -> None:
     axes.grid(color="0.92")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reconstruct.runtime.hashing import files_in
+from reconstruct.runtime.hashing import walk_files
 
 # In a worker on a cluster, this names the folder that bundles are unpacked in.
 STAGING_VARIABLE = "SIMBRIDGE_STAGING"
@@ -49,7 +49,7 @@ def bundle_user_code() -> list[FileBundle]:
             packages[path.parents[depth]].add(path.parents[depth] / top)
     bundles = []
     for root, folders in packages.items():
-        files = [*root.glob("*.py"), *(path for folder in folders for path in files_in(folder))]
+        files = [*root.glob("*.py"), *(path for folder in folders for path in walk_files(folder))]
         names = sorted(path.relative_to(root).as_posix() for path in files if path.suffix == ".py")
         bundles.append(FileBundle(root, tuple(names)))
     return bundles

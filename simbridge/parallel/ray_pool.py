@@ -23,22 +23,22 @@ from filelock import FileLock
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.devices import DEVICE_VARIABLE, resolve_device_name
-from reconstruct.runtime.extras import needing
+from reconstruct.runtime.extras import require_extra
 from reconstruct.runtime.locks import remove_abandoned_folders
 from simbridge.parallel.file_transfer import STAGING_VARIABLE, FileBundle
 from simbridge.parallel.pool import ProcessPool, W
 from simbridge.parallel.resources import WorkerResources, make_worker_environment
 from simbridge.parallel.worker_process import WorkerDiedError
 
-with needing("ray", "--ray"):
+with require_extra("ray", "--ray"):
     import ray
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 logger = logging.getLogger(__name__)
 
-ADVICE = "Start one with `ray start --head`, or set RAY_ADDRESS to its head."
-CONNECT_SECONDS, CLOSING_SECONDS, QUIET_SECONDS = 5.0, 10.0, 60.0
+START_CLUSTER_ADVICE = "Start one with `ray start --head`, or set RAY_ADDRESS to its head."
+CONNECT_TIMEOUT_S, CLOSE_TIMEOUT_S, WAIT_WARNING_DELAY_S = 5.0, 10.0, 60.0
 MAX_FAILED_STARTS = 3
 STAGING_PREFIX = f"simbridge-staging-{os.getuid()}-"
 
@@ -120,7 +120,7 @@ class RayPool(Generic[W]):
         since, ready = time.monotonic(), list[Any]()
         while not ready:
             ready, _ = ray.wait([*self._busy, *self._starting], timeout=1.0)
-            if not self._busy and time.monotonic() - since > QUIET_SECONDS:
+            if not self._busy and time.monotonic() - since > WAIT_WARNING_DELAY_S:
                 logger.warning("Waiting for the Ray cluster to have room. `ray status` shows what holds it.")
                 since = math.inf
         if ready[0] in self._starting:
@@ -139,7 +139,7 @@ class RayPool(Generic[W]):
     def close(self) -> None:
         try:
             if closing := [self._actors[index].close.remote() for index in self.list_idle()]:
-                ray.wait(closing, num_returns=len(closing), timeout=CLOSING_SECONDS)
+                ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
             while self._actors:
                 ray.kill(self._actors.popitem()[1])
         finally:
@@ -188,11 +188,11 @@ def _connect() -> bool:
         return False
     address = os.environ.get("RAY_ADDRESS") or "auto"
     if address == "local":
-        raise InputError(f"RAY_ADDRESS is 'local', which is no running cluster. {ADVICE}")
+        raise InputError(f"RAY_ADDRESS is 'local', which is no running cluster. {START_CLUSTER_ADVICE}")
     try:
         # Ray would try for many minutes.
         if given := re.fullmatch(r"(?:ray://)?\[?([^/]+?)\]?:(\d+)", address):
-            socket.create_connection((given[1], int(given[2])), CONNECT_SECONDS).close()
+            socket.create_connection((given[1], int(given[2])), CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR)
     except (RuntimeError, RayError) as error:  # Another version of Ray or Python, or the wrong token.
         raise InputError(f"The Ray cluster cannot be joined: {' '.join(str(error).split()):.300}") from error
@@ -201,7 +201,7 @@ def _connect() -> bool:
             ray.shutdown()
         where = "" if address == "auto" else f" at {address}"
         token = "If it runs, this machine may lack its token."
-        raise InputError(f"No Ray cluster answers{where}. {ADVICE} {token}") from error
+        raise InputError(f"No Ray cluster answers{where}. {START_CLUSTER_ADVICE} {token}") from error
     return True
 
 

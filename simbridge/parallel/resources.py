@@ -6,12 +6,17 @@ from dataclasses import dataclass
 
 import psutil
 
-from reconstruct.runtime.cores import usable_cores
+from reconstruct.runtime.cores import count_usable_cores
 from reconstruct.runtime.devices import list_usable_gpus
 
 logger = logging.getLogger(__name__)
 
-THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+THREAD_COUNT_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ ROLLOUT_RESOURCES = WorkerResources(cores=1, gigabytes=1.0, max_per_gpu=8)
 
 
 def make_worker_environment(threads: int, gpu: str | None) -> dict[str, str]:
-    counts = dict.fromkeys(THREAD_COUNTS, str(threads))
+    counts = dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))
     return counts if gpu is None else counts | {"CUDA_VISIBLE_DEVICES": gpu}
 
 
@@ -41,7 +46,7 @@ def plan_local_workers(
     workers: int | None, resources: WorkerResources, device: str = "auto"
 ) -> list[dict[str, str]]:
     """Return each worker's environment variables. By default there are as many workers as fit here."""
-    cores, gpus = usable_cores(), list_usable_gpus(device)
+    cores, gpus = count_usable_cores(), list_usable_gpus(device)
     count = len(gpus)
     workers = workers or resources.count_fitting(cores, psutil.virtual_memory().available, count)
     if workers > resources.max_per_gpu * count > 0:

@@ -22,7 +22,7 @@ MAX_JOB_ATTEMPTS = {None: 4, -signal.SIGKILL: 2, -signal.SIGTERM: 2}
 
 
 @dataclass(frozen=True, eq=False)
-class Setup(Generic[W]):
+class WorkerSetup(Generic[W]):
     """A call that prepares a worker for jobs. A worker that is already prepared does not repeat it."""
 
     call: Callable[[W], object]
@@ -33,7 +33,7 @@ class Setup(Generic[W]):
 class JobGroup(Generic[W, Key]):
     """Jobs that need the same setups. Each is a key and a call, and is drawn only when a worker is idle."""
 
-    setups: tuple[Setup[W], ...]
+    setups: tuple[WorkerSetup[W], ...]
     jobs: Iterator[tuple[Key, Callable[[W], object]]]
 
 
@@ -50,7 +50,7 @@ class Scheduler(Generic[W]):
 
     def __init__(self, pool: WorkerPool[W]) -> None:
         self._pool = pool
-        self._setups: dict[int, tuple[Setup[W], ...]] = {}
+        self._setups: dict[int, tuple[WorkerSetup[W], ...]] = {}
 
     def run(self, groups: Iterable[JobGroup[W, Key]]) -> Iterator[tuple[Key, Any]]:
         """Yield each job's key and result as it finishes. An abandoned job yields its `WorkerDiedError`."""

@@ -16,13 +16,13 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
-from reconstruct.runtime.garbage_collection import collect_seldom
+from reconstruct.runtime.garbage_collection import reduce_garbage_collection
 
 # A death shows at once as a closed pipe, unless a child of the worker holds that open. So it is also polled.
-POLL_SECONDS = 1.0
+POLL_INTERVAL_S = 1.0
 
 # An idle worker gets this long to flush what a policy has written, and is then killed.
-EXIT_SECONDS = 5.0
+EXIT_TIMEOUT_S = 5.0
 
 PR_SET_PDEATHSIG = 1
 
@@ -58,8 +58,8 @@ class WorkerProcess:
         arguments = theirs, make, threading.current_thread() is threading.main_thread()
         self._process = context.Process(target=_serve, args=arguments, name="simbridge-worker")
         self._idle, self._importing_main = False, runs_user_code
-        hidden = nullcontext() if runs_user_code else _main_script_hidden()
-        with theirs, _interrupts_held(), hidden, _added_to_environment(environment or {}):
+        hidden = nullcontext() if runs_user_code else _hide_main_script()
+        with theirs, _block_interrupts(), hidden, _extend_environment(environment or {}):
             self._process.start()
             # It also runs when this is collected, and at exit before multiprocessing waits for its children.
             self._kill = util.Finalize(self, _kill, (self._process, self.connection), exitpriority=0)
@@ -95,12 +95,12 @@ class WorkerProcess:
     def stop(self) -> None:
         try:
             if self._idle:
-                self._process.join(EXIT_SECONDS)
+                self._process.join(EXIT_TIMEOUT_S)
         finally:
             self._kill()
 
     def _death(self) -> WorkerDiedError:
-        self._process.join(EXIT_SECONDS)
+        self._process.join(EXIT_TIMEOUT_S)
         code = self._process.exitcode or 0
         hint = ""
         if code == -signal.SIGKILL:
@@ -112,7 +112,7 @@ class WorkerProcess:
 
 def wait_for_any(workers: Collection[WorkerProcess]) -> list[WorkerProcess]:
     """Wait until at least one worker has a result or has died, and return all such workers."""
-    while not (ready := wait([worker.connection for worker in workers], POLL_SECONDS)):
+    while not (ready := wait([worker.connection for worker in workers], POLL_INTERVAL_S)):
         if dead := [worker for worker in workers if not worker.is_alive()]:
             return dead
     return [worker for worker in workers if worker.connection in ready]
@@ -125,7 +125,7 @@ def _kill(process: BaseProcess, connection: Connection) -> None:
 
 
 @contextmanager
-def _interrupts_held() -> Iterator[None]:
+def _block_interrupts() -> Iterator[None]:
     """Ctrl-C reaches the whole process group. A child inherits this mask, so only the parent acts on it."""
     resource_tracker.ensure_running()  # Starting it would lift the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
@@ -136,7 +136,7 @@ def _interrupts_held() -> Iterator[None]:
 
 
 @contextmanager
-def _main_script_hidden() -> Iterator[None]:
+def _hide_main_script() -> Iterator[None]:
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -145,7 +145,7 @@ def _main_script_hidden() -> Iterator[None]:
 
 
 @contextmanager
-def _added_to_environment(values: Mapping[str, str]) -> Iterator[None]:
+def _extend_environment(values: Mapping[str, str]) -> Iterator[None]:
     """Libraries count their threads and GPUs as they load, before any call of ours could tell them."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
@@ -165,14 +165,14 @@ def _serve(parent: Connection, make: Callable[[], Any], from_main_thread: bool) 
     # Compiled code may keep the GIL from that thread. Linux needs none, but goes by the parent's thread.
     if sys.platform == "linux" and from_main_thread:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    collect_seldom()
+    reduce_garbage_collection()
     held = make()
     with suppress(EOFError, OSError):  # The parent has gone.
         while (call := parent.recv()) is not None:
             try:
                 parent.send((call(held), ""))
             except Exception as error:
-                parent.send((_portable(error), traceback.format_exc()))
+                parent.send((_make_picklable(error), traceback.format_exc()))
 
 
 def _exit_with_parent() -> None:
@@ -182,7 +182,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _portable(error: Exception) -> Exception:
+def _make_picklable(error: Exception) -> Exception:
     """Return `error`, or a plain error with its text if it cannot be pickled."""
     try:
         pickle.loads(pickle.dumps(error))

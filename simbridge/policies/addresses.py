@@ -23,7 +23,7 @@ _SCHEME_LEFT_OUT = re.compile(r"[^/:]+:.+@[\w.-]+(:\d+)?(\?.*)?")
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     """`scheme://userinfo@location?query`, where `location` is the host with any port and path."""
 
     scheme: str
@@ -72,7 +72,7 @@ def withhold_default_key(policies: Mapping[str, Source]) -> dict[str, Source | s
     Returns:
         The same policies. If they are on several servers, each address states which key it takes, if any.
     """
-    addresses = {name: found for name, source in policies.items() if (found := Address.parse(source))}
+    addresses = {name: found for name, source in policies.items() if (found := ServerAddress.parse(source))}
     changed: dict[str, Source | str] = dict(policies)
     if len({address.url.rstrip("/") for address in addresses.values()}) < 2:
         return changed

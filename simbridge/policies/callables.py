@@ -8,11 +8,18 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from simbridge.core.credentials import redact
-from simbridge.core.user_imports import find_named, summary_of
+from simbridge.core.user_imports import import_user_object, summarize_exception
 from simbridge.policies.checkpoint_files import find_checkpoint
-from simbridge.policies.fingerprints import stamp_code, stamp_of
-from simbridge.policies.names import name_of
-from simbridge.policies.protocol import Observation, Policy, PolicyFunction, PolicyLoader, Stamp, read_spec
+from simbridge.policies.fingerprints import fingerprint_module, fingerprint_object
+from simbridge.policies.names import get_policy_name
+from simbridge.policies.protocol import (
+    Fingerprint,
+    Observation,
+    Policy,
+    PolicyFunction,
+    PolicyLoader,
+    read_spec,
+)
 from simbridge.policies.scripted import ExpertPolicy, ScriptedExpert
 
 
@@ -39,7 +46,9 @@ def _load_object(policy: Any, name: str) -> Policy:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"The policy {name!r} cannot be made. {redact(summary_of(error))}") from error
+            raise InputError(
+                f"The policy {name!r} cannot be made. {redact(summarize_exception(error))}"
+            ) from error
     if isinstance(policy, ScriptedExpert):
         return ExpertPolicy(policy)
     if not callable(policy) or inspect.isclass(policy) or not _accepts(policy, 1):
@@ -53,8 +62,10 @@ def _load_object(policy: Any, name: str) -> Policy:
 
 
 def _import_policy(source: str) -> Policy:
-    found = find_named("policy", source, lambda value: callable(value) or isinstance(value, ScriptedExpert))
-    return _load_object(found, name_of(source))
+    found = import_user_object(
+        "policy", source, lambda value: callable(value) or isinstance(value, ScriptedExpert)
+    )
+    return _load_object(found, get_policy_name(source))
 
 
 def _split_import(source: str) -> tuple[str, str]:
@@ -63,9 +74,9 @@ def _split_import(source: str) -> tuple[str, str]:
     return Path(module).expanduser().resolve().stem if module.endswith(".py") else module, attribute
 
 
-def _fingerprint_import(source: str) -> Stamp:
+def _fingerprint_import(source: str) -> Fingerprint:
     module, attribute = _split_import(source)
-    return stamp_code(sys.modules.get(module), attribute, is_top_level=True)
+    return fingerprint_module(sys.modules.get(module), attribute, is_top_level=True)
 
 
 def _is_factory(candidate: Callable[..., Any]) -> bool:
@@ -86,8 +97,8 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 OBJECT_LOADER = PolicyLoader(
     forms=(),
     matches=lambda source: not isinstance(source, str),
-    load=lambda policy: _load_object(policy, name_of(policy)),
-    fingerprint=stamp_of,
+    load=lambda policy: _load_object(policy, get_policy_name(policy)),
+    fingerprint=fingerprint_object,
 )
 IMPORT_LOADER = PolicyLoader(
     forms=("module:function",),

@@ -6,10 +6,10 @@ from pathlib import Path
 from urllib.parse import parse_qsl
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import digest_of, file_digest
+from reconstruct.runtime.hashing import hash_file, hash_value
 from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.options import TRUST_OPTION
-from simbridge.policies.protocol import Policy, PolicyLoader, Stamp
+from simbridge.policies.protocol import Fingerprint, Policy, PolicyLoader
 
 
 def make_checkpoint_loader(
@@ -28,7 +28,7 @@ def make_checkpoint_loader(
         return path is not None and bool(members & _list_members(path))
 
     def load(source: str) -> Policy:
-        path, query = _split(source)
+        path, query = _split_options(source)
         try:
             return open_checkpoint(path, query)
         except InputError:
@@ -39,17 +39,17 @@ def make_checkpoint_loader(
                 "Check that it is whole, and that the code and versions which saved it are installed."
             ) from error
 
-    def fingerprint(source: str) -> Stamp:
-        path, query = _split(source)
+    def fingerprint(source: str) -> Fingerprint:
+        path, query = _split_options(source)
         options = dict(parse_qsl(query))
         is_trusted = options.pop(TRUST_OPTION, "") == "true"
         if "normalize" in options:
-            options["normalize"] = file_digest(Path(options["normalize"]).expanduser())
-        files = file_digest(path)
-        return Stamp(digest_of([files, options]), is_self_contained or not is_trusted, files)
+            options["normalize"] = hash_file(Path(options["normalize"]).expanduser())
+        files = hash_file(path)
+        return Fingerprint(hash_value([files, options]), is_self_contained or not is_trusted, files)
 
     def bundle(source: str) -> tuple[str, FileBundle]:
-        path, query = _split(source)
+        path, query = _split_options(source)
         return f"{path.name}?{query}", FileBundle(path.absolute().parent, (path.name,))
 
     return PolicyLoader(("a checkpoint file",), matches, load, fingerprint, bundle)
@@ -57,11 +57,11 @@ def make_checkpoint_loader(
 
 def find_checkpoint(source: str) -> Path | None:
     """Return the file that `source` names, unless there is none or it is Python code."""
-    path, _ = _split(source)
+    path, _ = _split_options(source)
     return path if path.is_file() and path.suffix != ".py" else None
 
 
-def _split(source: str) -> tuple[Path, str]:
+def _split_options(source: str) -> tuple[Path, str]:
     place, _, query = source.partition("?")
     return Path(place).expanduser(), query
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.runtime.hashing import digest_of, file_digest
-from simbridge.policies.protocol import Stamp
+from reconstruct.runtime.hashing import hash_file, hash_value
+from simbridge.policies.protocol import Fingerprint
 from simbridge.policies.scripted import ScriptedExpert
 
-MAX_DEPTH = 4  # Of values within values.
+MAX_NESTING_DEPTH = 4  # Of values within values.
 _SCALARS = str | bytes | int | float | np.generic | PathLike | None
 
 # A module is self-contained if it imports only these, and uses none of the names that read from outside.
@@ -33,7 +33,7 @@ _STATELESS_PACKAGES = {
     "numpy",
     "typing",
 }  # Their objects, arrays aside, hold no weights.
-READING_NAMES = {
+IMPURE_NAMES = {
     *(
         "open",
         "input",
@@ -52,32 +52,32 @@ READING_NAMES = {
 }
 
 
-def stamp_of(source: Any) -> Stamp:
+def fingerprint_object(source: Any) -> Fingerprint:
     """Fingerprint a policy object, or the class of a user's task. None is a built-in task."""
     if source is None:
-        return Stamp(digest_of(repr(source)), True)
+        return Fingerprint(hash_value(repr(source)), True)
     function = source
     while isinstance(function, partial):
         function = function.func
     module = sys.modules.get(getattr(function, "__module__", ""))
     # An instance, a closure or a partial holds values that may have come from anywhere.
     is_top_level = getattr(module, getattr(source, "__qualname__", ""), None) is source
-    return stamp_code(module, _describe(source, MAX_DEPTH), is_top_level)
+    return fingerprint_module(module, _describe(source, MAX_NESTING_DEPTH), is_top_level)
 
 
-def stamp_code(module: ModuleType | None, description: str, is_top_level: bool) -> Stamp:
+def fingerprint_module(module: ModuleType | None, description: str, is_top_level: bool) -> Fingerprint:
     """Fingerprint an imported module together with the `description` of a value that it defines."""
     path = Path(getattr(module, "__file__", None) or "")
-    files = file_digest(path)
+    files = hash_file(path)
     if not (is_top_level and files and _is_self_contained(path)):
-        return Stamp(digest_of([files, description]), False, files)
+        return Fingerprint(hash_value([files, description]), False, files)
     # The module in memory may differ from its file: a program can set its values, or outlive an edit.
     values = {name: value for name, value in vars(module).items() if not name.startswith("__")}
-    described = {name: _describe(value, MAX_DEPTH) for name, value in values.items()}
+    described = {name: _describe(value, MAX_NESTING_DEPTH) for name, value in values.items()}
     is_complete = all(
-        _is_describable(value, vars(module)["__name__"], MAX_DEPTH) for value in values.values()
+        _is_describable(value, vars(module)["__name__"], MAX_NESTING_DEPTH) for value in values.values()
     )
-    return Stamp(digest_of([files, description, described]), is_complete, files)
+    return Fingerprint(hash_value([files, description, described]), is_complete, files)
 
 
 def _is_describable(value: Any, home: str, depth: int) -> bool:
@@ -119,7 +119,7 @@ def _is_self_contained(path: Path) -> bool:
             names.add(node.id)
         elif isinstance(node, ast.Attribute):
             names.add(node.attr)
-    return modules <= PURE_MODULES and not names & READING_NAMES
+    return modules <= PURE_MODULES and not names & IMPURE_NAMES
 
 
 def _describe(value: Any, depth: int) -> str:

@@ -14,15 +14,15 @@ from simbridge.core.credentials import redact
 ErrorKind = Literal["raised", "bad_action", "hung", "crashed"]
 FaultKind = Literal["unreachable", "disconnected", "node_lost", "not_loaded", "skipped"]
 
-LONGEST_REASON = 300
-MAX_CAUSES = 10  # That are followed in a chain of exceptions.
+MAX_REASON_CHARS = 300
+MAX_CHAINED_EXCEPTIONS = 10  # That are followed in a chain of exceptions.
 
 
 class EpisodeError(Exception):
     """Why an episode ended early. `reason` is one line without credentials."""
 
     def __init__(self, kind: str, reason: str) -> None:
-        self.kind, self.reason = kind, " ".join(redact(reason).split())[:LONGEST_REASON]
+        self.kind, self.reason = kind, " ".join(redact(reason).split())[:MAX_REASON_CHARS]
         super().__init__(kind, self.reason)
 
     def __str__(self) -> str:
@@ -37,12 +37,12 @@ class InfrastructureError(EpisodeError):
     """A `FaultKind` that says nothing of the policy. The episode is played again, or else left out."""
 
 
-class _Overdue(BaseException):
+class _PolicyTimeout(BaseException):
     """No `except Exception` in a policy catches it."""
 
 
 @dataclass(frozen=True)
-class Guard:
+class PolicyGuard:
     """In a process that is `expendable`, the timer kills it, which also ends a hang in compiled code.
 
     Otherwise it interrupts the policy, which only the main thread can do.
@@ -57,15 +57,15 @@ class Guard:
         try:
             with self._timer():
                 yield
-        except _Overdue:
+        except _PolicyTimeout:
             raise self.make_timeout_error() from None
         except EpisodeError:
             raise
         except Exception as error:
             if lost := _find_connection_error(error):  # The policy is a client of the user's own server.
                 fault = "unreachable" if isinstance(lost, ConnectionRefusedError) else "disconnected"
-                raise InfrastructureError(fault, _described(error)) from error
-            raise PolicyError(kind, _described(error)) from error
+                raise InfrastructureError(fault, _describe_exception(error)) from error
+            raise PolicyError(kind, _describe_exception(error)) from error
         except SystemExit as error:
             if error.code == 128 + signal.SIGTERM:  # How the command stops when it is told to.
                 raise
@@ -91,19 +91,19 @@ class Guard:
 
 
 def _interrupt(*_: object) -> NoReturn:
-    raise _Overdue
+    raise _PolicyTimeout
 
 
 def _find_connection_error(error: BaseException | None) -> ConnectionError | None:
     """Return the socket's error that led to `error`. HTTP clients wrap it in errors of their own."""
-    for _ in range(MAX_CAUSES):
+    for _ in range(MAX_CHAINED_EXCEPTIONS):
         if error is None or isinstance(error, ConnectionError):
             return error
         error = error.__cause__ or error.__context__
     return None
 
 
-def _described(error: Exception) -> str:
+def _describe_exception(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
     last = traceback.extract_tb(error.__traceback__)[-1]

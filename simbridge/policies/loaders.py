@@ -7,7 +7,7 @@ to `LOADERS`. Rollout workers import every source, so import PyTorch only inside
 from os import PathLike, fspath
 from typing import Any
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from simbridge.policies import callables, openpi, sb3, scripted, torch_programs, trained
 from simbridge.policies.checkpoint_files import find_checkpoint
 from simbridge.policies.names import PolicyLike
@@ -41,7 +41,7 @@ def find_loader(policy: PolicyLike) -> tuple[PolicyLoader, Any]:
             "Weights alone need their code: give module:function, which loads them."
         )
     forms = dict.fromkeys(form for loader in LOADERS for form in loader.forms)
-    raise unknown_name("policy", str(source), list(forms))
+    raise unknown_name_error("policy", str(source), list(forms))
 
 
 def open_policy(policy: PolicyLike) -> Policy:

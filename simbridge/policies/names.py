@@ -9,7 +9,7 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from simbridge.core.credentials import redact
-from simbridge.policies.addresses import KEY_OPTION, Address
+from simbridge.policies.addresses import KEY_OPTION, ServerAddress
 from simbridge.policies.options import TRUST_OPTION
 from simbridge.policies.protocol import PolicyFunction
 from simbridge.policies.scripted import ScriptedExpert
@@ -18,20 +18,20 @@ PolicyLike = str | PathLike[str] | PolicyFunction | ScriptedExpert
 Policies = PolicyLike | Iterable[PolicyLike] | Mapping[str, PolicyLike]
 
 
-def by_name(policies: Policies) -> dict[str, PolicyLike]:
+def name_policies(policies: Policies) -> dict[str, PolicyLike]:
     """Return one policy, a list of policies or a dict of them, keyed by their names in the results."""
     if isinstance(policies, Mapping):
         pairs = [(_hide_credentials(str(name).strip()), policy) for name, policy in policies.items()]
     elif isinstance(policies, str) or callable(policies) or not isinstance(policies, Iterable):
-        pairs = [(name_of(policies), policies)]
+        pairs = [(get_policy_name(policies), policies)]
     else:
-        pairs = [(name_of(policy), policy) for policy in policies]
+        pairs = [(get_policy_name(policy), policy) for policy in policies]
     if not pairs:
         raise InputError("There is no policy to evaluate. Give at least one, such as 'expert'.")
-    return _unique(pairs)
+    return _check_unique_names(pairs)
 
 
-def named(arguments: Iterable[str]) -> dict[str, str]:
+def parse_policy_arguments(arguments: Iterable[str]) -> dict[str, str]:
     """Return the policies of the command line by name. `NAME=P` gives a policy its name."""
     pairs = []
     for argument in arguments:
@@ -40,11 +40,11 @@ def named(arguments: Iterable[str]) -> dict[str, str]:
         if match and "://" not in match[1] and not os.path.exists(argument.partition("?")[0]):  # noqa: PTH110
             pairs.append((match[1].strip(), match[2]))
         else:
-            pairs.append((name_of(argument), argument))
-    return _unique(pairs)
+            pairs.append((get_policy_name(argument), argument))
+    return _check_unique_names(pairs)
 
 
-def name_of(policy: object) -> str:
+def get_policy_name(policy: object) -> str:
     """Return a policy's default name, which is safe to print and store.
 
     It has no credentials, and none of the options that only say how the policy may be loaded.
@@ -54,7 +54,7 @@ def name_of(policy: object) -> str:
     return _hide_credentials(str(policy))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _check_unique_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for name, count in Counter(name for name, _ in pairs).items():
         if not name:
             raise InputError("A policy's name is empty. Give each a name.")
@@ -66,7 +66,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _hide_credentials(source: str) -> str:
-    address = Address.parse(source)
+    address = ServerAddress.parse(source)
     place, query = (address.url, address.query) if address else source.partition("?")[::2]
     if not address and not query:
         return source

@@ -16,24 +16,24 @@ from websockets.headers import build_authorization_basic
 from websockets.sync.client import ClientConnection, connect
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import digest_of
-from simbridge.core.arguments import finite_array
+from reconstruct.runtime.hashing import hash_value
+from simbridge.core.arguments import check_finite_array
 from simbridge.core.credentials import redact
-from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, SCHEMES, Address
+from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, SCHEMES, ServerAddress
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.policies.names import name_of
-from simbridge.policies.options import Options
-from simbridge.policies.protocol import Policy, PolicyLoader, Stamp, Units
+from simbridge.policies.names import get_policy_name
+from simbridge.policies.options import PolicyOptions
+from simbridge.policies.protocol import ActionUnits, Fingerprint, Policy, PolicyLoader
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups
 
-USUAL_PORT = 8000
-THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
-RESTART_SECONDS = 10.0  # For which a server that has answered before is waited for.
-MAX_GREETING_SECONDS = 60.0  # For the handshake, and again for the metadata. A busy server answers late.
+DEFAULT_PORT = 8000
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+MAX_RESTART_WAIT_S = 10.0  # For which a server that has answered before is waited for.
+MAX_HANDSHAKE_S = 60.0  # For the handshake, and again for the metadata. A busy server answers late.
 
-DROID_SIZE, DROID_JOINTS, DROID_HORIZON = 224, 7, 8
-DROID_SPACES = ("joint_velocity", "joint_position")
-DROID_SPEED = 0.2 * 15  # A velocity of 1 asks for 0.2 rad in a step, at 15 Hz.
+DROID_IMAGE_SIZE_PX, DROID_JOINTS, DROID_HORIZON = 224, 7, 8
+DROID_ACTION_SPACES = ("joint_velocity", "joint_position")
+DROID_MAX_SPEED_RAD_S = 0.2 * 15  # A velocity of 1 asks for 0.2 rad in a step, at 15 Hz.
 
 
 class OpenpiPolicy(Policy):
@@ -42,8 +42,8 @@ class OpenpiPolicy(Policy):
     The protocol has no reset, so each episode has a connection of its own.
     """
 
-    def __init__(self, address: Address, options: Options, cameras: tuple[str, ...] = ()) -> None:
-        self.spec = options.make_spec(cameras, DROID_SIZE if cameras else None)
+    def __init__(self, address: ServerAddress, options: PolicyOptions, cameras: tuple[str, ...] = ()) -> None:
+        self.spec = options.make_spec(cameras, DROID_IMAGE_SIZE_PX if cameras else None)
         try:
             parts = urlsplit(address.url)
             lacks_port = parts.port is None and parts.scheme == "ws"
@@ -53,9 +53,9 @@ class OpenpiPolicy(Policy):
             ) from None
         if not parts.hostname:
             raise InputError(f"{address.url} names no host. Give one like ws://host:8000.")
-        self._address = parts._replace(netloc=parts.netloc + f":{USUAL_PORT}" * lacks_port).geturl()
+        self._address = parts._replace(netloc=parts.netloc + f":{DEFAULT_PORT}" * lacks_port).geturl()
         self._headers, self._secrets = _authorize(address, options)
-        self._is_local, self._horizon = parts.hostname in THIS_MACHINE, options.number("horizon", int)
+        self._is_local, self._horizon = parts.hostname in LOOPBACK_HOSTS, options.number("horizon", int)
         self._socket: ClientConnection | None = None
         self._prompt, self._has_answered = options.given.get("prompt"), False
 
@@ -65,7 +65,7 @@ class OpenpiPolicy(Policy):
     def prepare(self, env: object) -> None:
         """Open the episode's connection. Waiting for the server has limits of its own."""
         self.close()
-        deadline = time.monotonic() + RESTART_SECONDS * self._has_answered
+        deadline = time.monotonic() + MAX_RESTART_WAIT_S * self._has_answered
         while True:
             try:
                 self._connect()
@@ -93,11 +93,11 @@ class OpenpiPolicy(Policy):
             proxy=None if self._is_local else True,
             compression=None,
             max_size=None,
-            open_timeout=MAX_GREETING_SECONDS,
+            open_timeout=MAX_HANDSHAKE_S,
             ping_interval=None,  # A server that is busy compiling answers no ping.
             close_timeout=0.2,
         )
-        self._socket.recv(MAX_GREETING_SECONDS)  # Its metadata.
+        self._socket.recv(MAX_HANDSHAKE_S)  # Its metadata.
 
     def _redact(self, text: str) -> str:
         """A server may quote the request's headers in an error."""
@@ -110,7 +110,7 @@ class OpenpiPolicy(Policy):
                 "bad_action", f"The server's reply has no actions: {self._redact(repr(reply)):.100}"
             )
         try:
-            return np.atleast_2d(finite_array("The server's reply", reply["actions"]))[: self._horizon]
+            return np.atleast_2d(check_finite_array("The server's reply", reply["actions"]))[: self._horizon]
         except InputError as error:
             raise PolicyError("bad_action", self._redact(str(error))) from None
 
@@ -131,7 +131,7 @@ class OpenpiPolicy(Policy):
         return unpack(reply)
 
 
-class DroidUnits(Units):
+class DroidUnits(ActionUnits):
     """DROID's gripper closes above 0.5, and its joint velocities range from -1 to 1."""
 
     def __init__(self, action_space: str) -> None:
@@ -140,7 +140,7 @@ class DroidUnits(Units):
     def convert_actions(self, actions: np.ndarray) -> np.ndarray:
         terms = split_groups(actions)
         if self._action_space == "joint_velocity":
-            terms[ARM] = DROID_SPEED * np.clip(terms[ARM], -1, 1)
+            terms[ARM] = DROID_MAX_SPEED_RAD_S * np.clip(terms[ARM], -1, 1)
         terms[GRIPPER] = np.where(terms[GRIPPER] > 0.5, 1.0, -1.0)
         return join_groups(terms)
 
@@ -148,8 +148,8 @@ class DroidUnits(Units):
 class DroidPolicy(OpenpiPolicy):
     """A client with the keys, images and units of checkpoints that were trained on DROID."""
 
-    def __init__(self, address: Address, options: Options) -> None:
-        if options.given.get("action_space") not in DROID_SPACES:
+    def __init__(self, address: ServerAddress, options: PolicyOptions) -> None:
+        if options.given.get("action_space") not in DROID_ACTION_SPACES:
             raise InputError(
                 f"{address.url}: DROID checkpoints give velocities or positions, and do not say which. "
                 "Add &action_space=joint_velocity or &action_space=joint_position."
@@ -163,7 +163,7 @@ class DroidPolicy(OpenpiPolicy):
     def __call__(self, observation: Mapping[str, np.ndarray]) -> np.ndarray:
         if (joints := len(observation["joint_positions"])) != DROID_JOINTS:
             raise InputError(f"A DROID policy drives {DROID_JOINTS} joints, and this robot has {joints}.")
-        exterior, wrist = (_padded(observation[name]) for name in self._cameras)
+        exterior, wrist = (_resize_with_pad(observation[name]) for name in self._cameras)
         return self._request_chunk(
             {
                 "observation/exterior_image_1_left": exterior,
@@ -175,19 +175,19 @@ class DroidPolicy(OpenpiPolicy):
 
 
 def _load(source: str) -> Policy:
-    address = Address.parse(source)
+    address = ServerAddress.parse(source)
     if address is None or address.scheme not in SCHEMES:
         raise InputError(
-            f"The policy {name_of(source)!r} is no WebSocket. Give its address as ws://host:port."
+            f"The policy {get_policy_name(source)!r} is no WebSocket. Give its address as ws://host:port."
         )
     own = ("preset", "horizon", "prompt", KEY_OPTION)
-    options = Options(address.url, address.query, (*own, "exterior", "wrist"))
+    options = PolicyOptions(address.url, address.query, (*own, "exterior", "wrist"))
     if options.choice("preset", ("", "droid")):
         return DroidPolicy(address, options)
-    return OpenpiPolicy(address, Options(address.url, address.query, own))
+    return OpenpiPolicy(address, PolicyOptions(address.url, address.query, own))
 
 
-def _authorize(address: Address, options: Options) -> tuple[dict[str, str], list[str]]:
+def _authorize(address: ServerAddress, options: PolicyOptions) -> tuple[dict[str, str], list[str]]:
     """Return the headers that authorize a connection, and the secrets in them."""
     named = options.given.get(KEY_OPTION)
     if address.userinfo:
@@ -213,38 +213,38 @@ def _is_handler_error(error: Exception) -> bool:
 
 
 def pack(message: Any) -> bytes:
-    return bytes(msgpack.packb(message, default=_as_map))
+    return bytes(msgpack.packb(message, default=_encode_numpy))
 
 
 def unpack(data: bytes) -> Any:
-    return msgpack.unpackb(data, object_hook=_from_map)
+    return msgpack.unpackb(data, object_hook=_decode_numpy)
 
 
-def _as_map(value: np.ndarray | np.generic) -> dict[bytes, Any]:
+def _encode_numpy(value: np.ndarray | np.generic) -> dict[bytes, Any]:
     if isinstance(value, np.generic):
         return {b"__npgeneric__": True, b"data": value.item(), b"dtype": value.dtype.str}
     return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
 
 
-def _from_map(entries: dict[Any, Any]) -> Any:
+def _decode_numpy(entries: dict[Any, Any]) -> Any:
     if b"__ndarray__" in entries:
         return np.frombuffer(entries[b"data"], entries[b"dtype"]).reshape(entries[b"shape"])
     return np.array(entries[b"data"], entries[b"dtype"])[()] if b"__npgeneric__" in entries else entries
 
 
-def _padded(image: np.ndarray) -> np.ndarray:
+def _resize_with_pad(image: np.ndarray) -> np.ndarray:
     """Square, between black bars."""
-    scale = max(image.shape[:2]) / DROID_SIZE
+    scale = max(image.shape[:2]) / DROID_IMAGE_SIZE_PX
     height, width = (int(side / scale) for side in image.shape[:2])
-    top, left = (DROID_SIZE - height) // 2, (DROID_SIZE - width) // 2
-    square = Image.new("RGB", (DROID_SIZE, DROID_SIZE))
+    top, left = (DROID_IMAGE_SIZE_PX - height) // 2, (DROID_IMAGE_SIZE_PX - width) // 2
+    square = Image.new("RGB", (DROID_IMAGE_SIZE_PX, DROID_IMAGE_SIZE_PX))
     square.paste(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR), (left, top))
     return np.asarray(square)
 
 
 LOADER = PolicyLoader(
     forms=("ws://host:port",),
-    matches=lambda source: Address.parse(source) is not None,
+    matches=lambda source: ServerAddress.parse(source) is not None,
     load=_load,
-    fingerprint=lambda source: Stamp(digest_of(name_of(source)), is_complete=False),
+    fingerprint=lambda source: Fingerprint(hash_value(get_policy_name(source)), is_complete=False),
 )

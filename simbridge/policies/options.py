@@ -6,28 +6,28 @@ from urllib.parse import parse_qsl
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from simbridge.core.arguments import ImageSize, check_image_size
-from simbridge.envs.observations import ALWAYS
+from simbridge.envs.observations import PROPRIOCEPTION_NAMES
 from simbridge.policies.protocol import PolicySpec
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ControlMode
 
-DECLARATIONS = ("observations", "action_space", "control_rate", "image_size")
+SPEC_OPTIONS = ("observations", "action_space", "control_rate", "image_size")
 TRUST_OPTION = "trust_code"
 
 
-class Options:
+class PolicyOptions:
     def __init__(self, place: str, query: str, own: Collection[str]) -> None:
-        """`own` are those that this kind of policy takes beside the `DECLARATIONS`."""
+        """`own` are those that this kind of policy takes beside the `SPEC_OPTIONS`."""
         self.place, self.given = place, dict(parse_qsl(query, keep_blank_values=True))
         for name in self.given:
-            if name not in (*DECLARATIONS, *own):
-                raise InputError(f"{place}: {unknown_name('option', name, [*DECLARATIONS, *own])}")
+            if name not in (*SPEC_OPTIONS, *own):
+                raise InputError(f"{place}: {unknown_name_error('option', name, [*SPEC_OPTIONS, *own])}")
 
     def choice(self, name: str, choices: tuple[str, ...]) -> str:
         """The first is the default."""
         if (value := self.given.get(name, choices[0])) not in choices:
-            raise InputError(f"{self.place}: {unknown_name(name, value, filter(None, choices))}")
+            raise InputError(f"{self.place}: {unknown_name_error(name, value, filter(None, choices))}")
         return value
 
     def number(self, name: str, kind: type[int | float]) -> Any:
@@ -57,7 +57,7 @@ class Options:
 
     def make_spec(self, observations: tuple[str, ...], image_size: ImageSize | None) -> PolicySpec:
         """Combine these options with the observations and the image size that the policy's file shows."""
-        default = Control()
+        default = ControlMode()
         if "image_size" in self.given:
             image_size = check_image_size(self.given["image_size"], f"{self.place}: image_size")
         return PolicySpec(
@@ -79,12 +79,18 @@ def infer_image_size(shapes: Mapping[str, tuple[int, ...]]) -> ImageSize | None:
     return sizes.pop() if len(sizes) == 1 else max(map(max, sizes), default=None)
 
 
-def flattened(observation: Mapping[str, np.ndarray], named: tuple[str, ...], size: int | None) -> np.ndarray:
+def flatten_observation(
+    observation: Mapping[str, np.ndarray], named: tuple[str, ...], size: int | None
+) -> np.ndarray:
     """One vector, for a network with one input: the `named` observations in their order.
 
     Without any it is `state`, or what Gymnasium's FlattenObservation gives, whichever has the right `size`.
     """
-    guesses = [named] if named else [("state",), sorted(ALWAYS), sorted((*ALWAYS, "state"))]
+    guesses = (
+        [named]
+        if named
+        else [("state",), sorted(PROPRIOCEPTION_NAMES), sorted((*PROPRIOCEPTION_NAMES, "state"))]
+    )
     vectors = [np.concatenate([observation[name].ravel() for name in names]) for names in guesses]
     for vector in vectors:
         if size in (None, len(vector)):

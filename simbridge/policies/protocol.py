@@ -16,7 +16,7 @@ Observation = Mapping[str, np.ndarray]
 PolicyFunction = Callable[[Observation], Any]
 
 
-class Units:
+class ActionUnits:
     """The units of a policy's actions. These are the action space's own, and a subclass converts others."""
 
     def convert_actions(self, actions: Any) -> Any:
@@ -40,7 +40,7 @@ class PolicySpec:
     action_space: str | None = None
     control_rate: float | None = None
     image_size: ImageSize | None = None
-    units: Units = Units()  # noqa: RUF009  # It has no state.
+    units: ActionUnits = ActionUnits()  # noqa: RUF009  # It has no state.
 
 
 class Policy(Protocol):
@@ -64,7 +64,7 @@ class Policy(Protocol):
         return
 
 
-class Stamp(NamedTuple):
+class Fingerprint(NamedTuple):
     """The fingerprint of a policy or a task.
 
     Attributes:
@@ -96,7 +96,7 @@ class PolicyLoader:
     forms: tuple[str, ...]
     matches: Callable[[Any], bool]
     load: Callable[[Any], Policy]
-    fingerprint: Callable[[Any], Stamp]
+    fingerprint: Callable[[Any], Fingerprint]
     bundle: Callable[[Any], tuple[Any, FileBundle | None]] = lambda source: (source, None)
     needs_isolation: bool = True
 

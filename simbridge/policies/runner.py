@@ -7,19 +7,19 @@ from functools import cached_property
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.envs.config import Interface
-from simbridge.envs.observations import names_in
+from simbridge.envs.config import PolicyInterface
+from simbridge.envs.observations import parse_observation_names
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import ErrorKind
 from simbridge.policies.loaders import find_loader
-from simbridge.policies.names import PolicyLike, name_of
-from simbridge.policies.protocol import Policy, Stamp
-from simbridge.robots.control_modes import Control
+from simbridge.policies.names import PolicyLike, get_policy_name
+from simbridge.policies.protocol import Fingerprint, Policy
+from simbridge.robots.control_modes import ControlMode
 
-DEFAULT_CONTROL = Control()
+DEFAULT_CONTROL = ControlMode()
 
 # Surrounds each call into the policy, and is told which kind of error an exception would be.
-Guarding = Callable[[ErrorKind], AbstractContextManager[object]]
+GuardFactory = Callable[[ErrorKind], AbstractContextManager[object]]
 
 
 class PolicyRunner:
@@ -38,23 +38,25 @@ class PolicyRunner:
         InputError: The policy cannot be loaded, or its declarations are invalid.
     """
 
-    def __init__(self, name: str, policy: PolicyLike, default_control: Control = DEFAULT_CONTROL) -> None:
+    def __init__(self, name: str, policy: PolicyLike, default_control: ControlMode = DEFAULT_CONTROL) -> None:
         self.name = name
         self.loader, self.source = find_loader(policy)
         self._policy: Policy | None = self.loader.load(self.source)
         self.loaded_files = self.fingerprint.files if isinstance(self.source, str) else ""
         spec = self._policy.spec
         try:
-            control = Control(
+            control = ControlMode(
                 default_control.space if spec.action_space is None else spec.action_space,
                 default_control.rate if spec.control_rate is None else spec.control_rate,
             )
-            self.interface = Interface(names_in(spec.observations), control, spec.image_size)
+            self.interface = PolicyInterface(
+                parse_observation_names(spec.observations), control, spec.image_size
+            )
         except InputError as error:
             raise InputError(f"Policy {name!r}: {error}") from error
 
     @cached_property
-    def fingerprint(self) -> Stamp:
+    def fingerprint(self) -> Fingerprint:
         """The policy's fingerprint. For an object it is computed on demand, since it reads every tensor."""
         return self.loader.fingerprint(self.source)
 
@@ -66,7 +68,7 @@ class PolicyRunner:
             raise InputError(f"Policy {self.name!r}: {error}") from error
 
     def iterate_actions(
-        self, env: Simulation, seed: int, guard: Guarding = nullcontext
+        self, env: Simulation, seed: int, guard: GuardFactory = nullcontext
     ) -> Iterator[np.ndarray]:
         """Yield the actions for the episode that `env` has just begun. Step `env` with each before the next.
 
@@ -77,7 +79,7 @@ class PolicyRunner:
             yield from query()
 
     def start_episode(
-        self, env: Simulation, seed: int, guard: Guarding = nullcontext
+        self, env: Simulation, seed: int, guard: GuardFactory = nullcontext
     ) -> Callable[[], np.ndarray]:
         """Start an episode, and return a function that queries the policy for its current action chunk."""
         policy = self._policy
@@ -112,14 +114,14 @@ class PolicyRunner:
             self._policy = None
 
 
-def shared_control(source: PolicyLike, space: str | None, rate: float | None) -> Control:
+def resolve_policy_control(source: PolicyLike, space: str | None, rate: float | None) -> ControlMode:
     """Return the control with which to record or imitate a policy. Refuse one that contradicts the policy."""
-    asked = Control(space or DEFAULT_CONTROL.space, DEFAULT_CONTROL.rate if rate is None else rate)
-    with closing(PolicyRunner(name_of(source), source, asked)) as runner:
+    asked = ControlMode(space or DEFAULT_CONTROL.space, DEFAULT_CONTROL.rate if rate is None else rate)
+    with closing(PolicyRunner(get_policy_name(source), source, asked)) as runner:
         own = runner.interface.control
     if space not in (None, own.space) or rate not in (None, own.rate):
         raise InputError(
-            f"The policy {name_of(source)} acts in {own.space} at {own.rate:g} Hz. "
+            f"The policy {get_policy_name(source)} acts in {own.space} at {own.rate:g} Hz. "
             "Leave out --action-space and --control-rate."
         )
     return own

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from reconstruct.core.errors import InputError
 from simbridge.policies.checkpoint_files import make_checkpoint_loader
-from simbridge.policies.options import TRUST_OPTION, Options, flattened, infer_image_size
+from simbridge.policies.options import TRUST_OPTION, PolicyOptions, flatten_observation, infer_image_size
 from simbridge.policies.protocol import Policy
 
 # The other entries, such as the learning rate's schedule, are pickled functions that acting does not need.
@@ -25,7 +25,7 @@ class SB3Policy(Policy):
     def __init__(self, path: Path, query: str) -> None:
         import torch
 
-        options = Options(str(path), query, ("normalize", TRUST_OPTION))
+        options = PolicyOptions(str(path), query, ("normalize", TRUST_OPTION))
         with zipfile.ZipFile(path) as archive, archive.open("policy.pth") as file:
             entries = json.loads(archive.read("data"))
             stored = {name: _decode(entries.get(name), name, options) for name in NEEDED_ENTRIES}
@@ -57,7 +57,7 @@ class SB3Policy(Policy):
         if isinstance(self._space, spaces.Dict):
             seen = {name: observation[name] for name in self._space}
         elif len(self._space.shape) == 1:
-            seen = flattened(observation, self._named, self._space.shape[0])
+            seen = flatten_observation(observation, self._named, self._space.shape[0])
         else:
             seen = observation[self._named[0]]
         if self._scaler is not None:
@@ -66,14 +66,14 @@ class SB3Policy(Policy):
         return np.asarray(action)
 
 
-def _decode(entry: Any, name: str, options: Options) -> Any:
+def _decode(entry: Any, name: str, options: PolicyOptions) -> Any:
     """Decode one entry of a checkpoint's `data`, which is plain JSON or a pickle in base64."""
     if isinstance(entry, dict) and ":serialized:" in entry:
         return _unpickle(base64.b64decode(entry[":serialized:"]), f"its {name}", options)
     return entry
 
 
-def _unpickle(content: bytes, what: str, options: Options) -> Any:
+def _unpickle(content: bytes, what: str, options: PolicyOptions) -> Any:
     from simbridge.policies.sb3_pickles import UntrustedCodeError, load_pickle  # It loads PyTorch.
 
     try:

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.hashing import digest_of
+from reconstruct.runtime.hashing import hash_value
 from simbridge.policies.protocol import (
+    Fingerprint,
     Observation,
     Policy,
     PolicyFunction,
     PolicyLoader,
     PolicySpec,
-    Stamp,
     read_spec,
 )
-from simbridge.robots.control_modes import ARM, GOAL, GRIPPER, TARGET_POSITION, join_groups
+from simbridge.robots.control_modes import ARM, GOAL_POSITION, GRIPPER, TARGET_POSITION, join_groups
 
 if TYPE_CHECKING:
     from simbridge.envs.simulation import Simulation
@@ -45,13 +45,13 @@ class ScriptedExpert:
 
     def impair(self, expert: PolicyFunction, seed: int) -> PolicyFunction:
         """Return one episode's expert with these faults added."""
-        rng = _generator(seed)
+        rng = _make_rng(seed)
         target_error, goal_error = rng.normal(0, self.aim_error, (2, 3)) * (1, 1, 0)
 
         def act(observation: Observation) -> np.ndarray:
             state = observation["state"].copy()
             state[TARGET_POSITION] += target_error
-            state[GOAL] += goal_error
+            state[GOAL_POSITION] += goal_error
             noise = join_groups({ARM: rng.normal(0, self.action_noise, 6), GRIPPER: [0.0]})
             return expert({**observation, "state": state}) + noise
 
@@ -88,22 +88,24 @@ class RandomPolicy(Policy):
         self._bounds = env.actions.low, env.actions.high
 
     def reset(self, seed: int, instruction: str) -> None:
-        self._rng = _generator(seed)
+        self._rng = _make_rng(seed)
 
 
-def _generator(seed: int) -> np.random.Generator:
+def _make_rng(seed: int) -> np.random.Generator:
     """Return a random stream that is independent of the one that draws this seed's initial state."""
     return np.random.default_rng([seed, 1])
 
 
-BUILT_IN: dict[str, Callable[[], Policy]] = {
+BUILT_IN_POLICIES: dict[str, Callable[[], Policy]] = {
     "expert": lambda: ExpertPolicy(ScriptedExpert()),
     "random": RandomPolicy,
 }
 LOADER = PolicyLoader(
-    forms=tuple(BUILT_IN),
-    matches=lambda source: source in BUILT_IN if isinstance(source, str) else type(source) is ScriptedExpert,
-    load=lambda source: BUILT_IN[source]() if isinstance(source, str) else ExpertPolicy(source),
-    fingerprint=lambda source: Stamp(digest_of(str(source)), True),
+    forms=tuple(BUILT_IN_POLICIES),
+    matches=lambda source: (
+        source in BUILT_IN_POLICIES if isinstance(source, str) else type(source) is ScriptedExpert
+    ),
+    load=lambda source: BUILT_IN_POLICIES[source]() if isinstance(source, str) else ExpertPolicy(source),
+    fingerprint=lambda source: Fingerprint(hash_value(str(source)), True),
     needs_isolation=False,
 )

@@ -13,16 +13,16 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from simbridge.policies.checkpoint_files import make_checkpoint_loader
-from simbridge.policies.options import TRUST_OPTION, Options, flattened, infer_image_size
+from simbridge.policies.options import TRUST_OPTION, PolicyOptions, flatten_observation, infer_image_size
 from simbridge.policies.protocol import Policy
 
 if TYPE_CHECKING:
     import torch
 
-OBSERVATION = re.compile(
+OBSERVATION_NAME = re.compile(
     r"joint_positions|joint_velocities|gripper|tool_pose|state|points|(rgb|depth|segmentation)_\w+"
 )
-VECTOR = ""  # Stands for the one input of a network that names no observation.
+FLAT_INPUT = ""  # Stands for the one input of a network that names no observation.
 
 
 class TorchProgramPolicy(Policy):
@@ -31,7 +31,7 @@ class TorchProgramPolicy(Policy):
     def __init__(self, path: Path, query: str) -> None:
         from torch.utils import _pytree as pytree
 
-        options = Options(str(path), query, ("batch", "images", TRUST_OPTION))
+        options = PolicyOptions(str(path), query, ("batch", "images", TRUST_OPTION))
         if not options.trusts_code():
             raise options.refuse_code("a PyTorch program holds pickles and code, which loading it would run")
         self._named = options.observations()
@@ -45,7 +45,9 @@ class TorchProgramPolicy(Policy):
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and still in wide use.
             self._module = self._scripted(path) if scripted else self._exported(path)
         names = pytree.tree_leaves(self._arguments)
-        if names != [VECTOR] and (strange := [name for name in names if not OBSERVATION.fullmatch(name)]):
+        if names != [FLAT_INPUT] and (
+            strange := [name for name in names if not OBSERVATION_NAME.fullmatch(name)]
+        ):
             raise InputError(
                 f"{path} has the inputs {', '.join(strange)}, which are no observations. "
                 "Name them as the observations are, or list those in order: ?observations=state,gripper"
@@ -60,7 +62,7 @@ class TorchProgramPolicy(Policy):
                 )
                 raise InputError(f"{path} takes {name} in the shape {tuple(example.shape)}. {fix}")
         self.spec = options.make_spec(
-            ("state",) * (not self._named) if names == [VECTOR] else tuple(names), size
+            ("state",) * (not self._named) if names == [FLAT_INPUT] else tuple(names), size
         )
 
     def __call__(self, observation: Mapping[str, np.ndarray]) -> Any:
@@ -85,7 +87,7 @@ class TorchProgramPolicy(Policy):
         if len(needed) == 1 and str(needed[0].type).startswith("Dict"):
             keys = re.findall(r'value="(\w+)"', str(module.inlined_graph))
             self._arguments = (
-                ({key: key for key in (*filter(OBSERVATION.fullmatch, keys), *self._named)},),
+                ({key: key for key in (*filter(OBSERVATION_NAME.fullmatch, keys), *self._named)},),
                 {},
             )
         else:
@@ -110,18 +112,20 @@ class TorchProgramPolicy(Policy):
 
     def _renamed(self, names: list[str]) -> list[str]:
         """Inputs that are not named after observations take those of the options, in order."""
-        if all(map(OBSERVATION.fullmatch, names)):
+        if all(map(OBSERVATION_NAME.fullmatch, names)):
             return names
         if len(names) == len(self._named):
             return list(self._named)
-        return [VECTOR] if len(names) == 1 else names
+        return [FLAT_INPUT] if len(names) == 1 else names
 
     def _input(self, name: str, observation: Mapping[str, np.ndarray]) -> "torch.Tensor":
         import torch
 
         example = self._examples.get(name)
         size = None if example is None else int(example.shape[-1])
-        tensor = torch.tensor(observation[name] if name else flattened(observation, self._named, size))
+        tensor = torch.tensor(
+            observation[name] if name else flatten_observation(observation, self._named, size)
+        )
         if self._as_floats and name.startswith("rgb_"):
             tensor = tensor.permute(2, 0, 1) / 255
         if example is None:

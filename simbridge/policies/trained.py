@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from reconstruct.runtime.hashing import digest_of, file_digest
+from reconstruct.runtime.hashing import hash_file, hash_value
 from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.callables import CallablePolicy
 from simbridge.policies.learned.spec import SPEC_FILE, WEIGHTS_FILE
-from simbridge.policies.protocol import Policy, PolicyLoader, Stamp
+from simbridge.policies.protocol import Fingerprint, Policy, PolicyLoader
 
-FILES = (SPEC_FILE, WEIGHTS_FILE)
+POLICY_FILES = (SPEC_FILE, WEIGHTS_FILE)
 
 
 def _load(folder: str) -> Policy:
@@ -17,9 +17,9 @@ def _load(folder: str) -> Policy:
     return CallablePolicy(load_policy(folder))
 
 
-def _fingerprint(folder: str) -> Stamp:
-    files = digest_of([file_digest(Path(folder).expanduser() / name) for name in FILES])
-    return Stamp(files, True, files)
+def _fingerprint(folder: str) -> Fingerprint:
+    files = hash_value([hash_file(Path(folder).expanduser() / name) for name in POLICY_FILES])
+    return Fingerprint(files, True, files)
 
 
 LOADER = PolicyLoader(
@@ -27,6 +27,6 @@ LOADER = PolicyLoader(
     matches=lambda source: Path(source).expanduser().is_dir(),
     load=_load,
     fingerprint=_fingerprint,
-    bundle=lambda folder: ("", FileBundle(Path(folder).expanduser().absolute(), FILES)),
+    bundle=lambda folder: ("", FileBundle(Path(folder).expanduser().absolute(), POLICY_FILES)),
     needs_isolation=False,
 )

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from simbridge.randomization.parameters import MOST_DISTRACTORS
+from simbridge.randomization.parameters import MAX_DISTRACTORS
 
-DENSITY = 500.0
+DISTRACTOR_DENSITY_KG_M3 = 500.0
 
 
-def _prism(sides: int, radii: tuple[float, float], height: float, taper: float = 1.0) -> np.ndarray:
+def _make_prism(sides: int, radii: tuple[float, float], height: float, taper: float = 1.0) -> np.ndarray:
     """Its corners, about its middle."""
     angles = (np.arange(sides) + 0.5) * 2 * np.pi / sides
     ring = np.column_stack([np.cos(angles), np.sin(angles)]) * radii
@@ -15,12 +15,12 @@ def _prism(sides: int, radii: tuple[float, float], height: float, taper: float =
     return np.vstack([np.column_stack([points, np.full(sides, z)]) for points, z in ends])
 
 
-SHAPES = (
-    _prism(4, (0.03, 0.03), 0.04),
-    _prism(20, (0.024, 0.024), 0.06),
-    _prism(4, (0.055, 0.025), 0.025),
-    _prism(20, (0.03, 0.03), 0.055, taper=0.2),
-    _prism(3, (0.035, 0.035), 0.035),
-    _prism(6, (0.035, 0.035), 0.018),
+DISTRACTOR_SHAPES = (
+    _make_prism(4, (0.03, 0.03), 0.04),
+    _make_prism(20, (0.024, 0.024), 0.06),
+    _make_prism(4, (0.055, 0.025), 0.025),
+    _make_prism(20, (0.03, 0.03), 0.055, taper=0.2),
+    _make_prism(3, (0.035, 0.035), 0.035),
+    _make_prism(6, (0.035, 0.035), 0.018),
 )
-assert len(SHAPES) == MOST_DISTRACTORS
+assert len(DISTRACTOR_SHAPES) == MAX_DISTRACTORS

@@ -7,11 +7,11 @@ from zlib import crc32
 
 import numpy as np
 
-from simbridge.randomization.parameters import SETTINGS, parts_of
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_parameter_key
 
 
 @dataclass(frozen=True)
-class Conditions:
+class DomainParams:
     """`values` holds, by key, only what differs from the scene as stored. With none, this is false."""
 
     values: Mapping[str, float] = field(default_factory=dict)
@@ -21,7 +21,7 @@ class Conditions:
         return bool(self.values)
 
     def get(self, name: str, subject: str = "", otherwise: float = 0.0) -> float:
-        return self.values.get(SETTINGS[name].key(subject), otherwise)
+        return self.values.get(DOMAIN_PARAMETERS[name].key(subject), otherwise)
 
     def get_vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
         """The settings whose names are `pattern` filled with each of `parts`."""
@@ -41,7 +41,7 @@ class Conditions:
     @cached_property
     def _largest(self) -> dict[str, float]:
         ascending = sorted(self.values.items(), key=lambda item: item[1])
-        return {parts_of(key)[0].name: value for key, value in ascending}
+        return {parse_parameter_key(key)[0].name: value for key, value in ascending}
 
 
-AS_STORED = Conditions()
+NOMINAL_PARAMS = DomainParams()

@@ -8,51 +8,58 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.runtime.config_files import check_nesting, read_table
-from simbridge.randomization.parameters import SETTINGS, SOURCES, Setting, parts_of
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.runtime.config_files import check_nesting, read_toml_table
+from simbridge.randomization.parameters import (
+    DOMAIN_PARAMETERS,
+    GAP_SOURCES,
+    DomainParameter,
+    parse_parameter_key,
+)
 from simbridge.randomization.ranges import Ranges
 
 Randomize = bool | str | PathLike[str] | Mapping[str, Any] | None
 
-OTHERS = ("randomized", "exact")
+OTHERS_CHOICES = ("randomized", "exact")
 
 
-def ranges_for(usual: Ranges, randomize: Randomize) -> Ranges:
+def resolve_ranges(usual: Ranges, randomize: Randomize) -> Ranges:
     """What the argument `randomize` asks for, in a scene whose own ranges are `usual`."""
     if randomize is None or isinstance(randomize, bool):
         return usual if randomize else usual.to_nominal()
     if isinstance(randomize, Mapping):
         where, table = "randomize", dict(randomize)
     elif isinstance(randomize, str | PathLike):
-        where, table = str(randomize), read_table(Path(randomize).expanduser())
+        where, table = str(randomize), read_toml_table(Path(randomize).expanduser())
     else:
         raise InputError(f"randomize is {randomize!r:.60}. Give True, False, a TOML file or a dict.")
-    others = table.pop("others", OTHERS[0])
-    if others not in OTHERS:
+    others = table.pop("others", OTHERS_CHOICES[0])
+    if others not in OTHERS_CHOICES:
         raise InputError(f"{where}: others is {others!r:.60}. Give 'randomized' or 'exact'.")
-    return (usual if others == OTHERS[0] else usual.to_nominal()).override(ends_in(table, usual, where))
+    return (usual if others == OTHERS_CHOICES[0] else usual.to_nominal()).override(
+        parse_range_overrides(table, usual, where)
+    )
 
 
-def ends_in(table: Any, usual: Ranges, where: str) -> dict[str, tuple[float, float]]:
+def parse_range_overrides(table: Any, usual: Ranges, where: str) -> dict[str, tuple[float, float]]:
     """By key. What is said of one subject wins over what is said of all."""
     if not isinstance(table, Mapping):
         raise InputError(f"{where} is {table!r:.60}. Give a dict, such as {{'motors.delay_s': 0.05}}.")
     check_nesting(table, where)
     for_all, for_one = dict[str, tuple[float, float]](), {}
     try:
-        for key, value in _flattened(table):
+        for key, value in _flatten_table(table):
             if key in usual.by_key:
-                for_one[key] = _ends(parts_of(key)[0], key, value)
+                for_one[key] = _parse_bounds(parse_parameter_key(key)[0], key, value)
             else:
-                setting, keys = _all_subjects(key, usual)
-                for_all |= dict.fromkeys(keys, _ends(setting, key, value))
+                setting, keys = _expand_key(key, usual)
+                for_all |= dict.fromkeys(keys, _parse_bounds(setting, key, value))
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return for_all | for_one
 
 
-def as_toml(ranges: Ranges) -> str:
+def format_ranges_toml(ranges: Ranges) -> str:
     """A file that gives these ranges again."""
     lines = [
         f"{json.dumps(key, ensure_ascii=False)} = {low if low == high else [low, high]}"
@@ -61,34 +68,37 @@ def as_toml(ranges: Ranges) -> str:
     return "\n".join(['others = "exact"', *lines, ""])
 
 
-def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_table(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from _flatten_table(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _all_subjects(key: str, usual: Ranges) -> tuple[Setting, list[str]]:
+def _expand_key(key: str, usual: Ranges) -> tuple[DomainParameter, list[str]]:
     """What a key without a subject stands for. Any other key that the scene lacks is refused."""
     source, _, rest = key.partition(".")
     subject, _, name = rest.rpartition(".")
-    if (setting := SETTINGS.get(name or source)) is not None and setting.source != source:
+    if (setting := DOMAIN_PARAMETERS.get(name or source)) is not None and setting.source != source:
         raise InputError(f"{setting.name} belongs under [{setting.source}].")
-    if source not in SOURCES:
-        raise unknown_name("source", source, SOURCES)
+    if source not in GAP_SOURCES:
+        raise unknown_name_error("source", source, GAP_SOURCES)
     if setting is None:
-        raise unknown_name(
-            "setting", name, [each.name for each in SETTINGS.values() if each.source == source]
+        raise unknown_name_error(
+            "setting", name, [each.name for each in DOMAIN_PARAMETERS.values() if each.source == source]
         )
-    keys = [own for own in usual.by_key if parts_of(own)[0] is setting]
+    keys = [own for own in usual.by_key if parse_parameter_key(own)[0] is setting]
     if subject:
-        subjects = ", ".join(parts_of(own)[1] or "the whole scene" for own in keys) or "nothing in this scene"
+        subjects = (
+            ", ".join(parse_parameter_key(own)[1] or "the whole scene" for own in keys)
+            or "nothing in this scene"
+        )
         raise InputError(f"{subject!r} has no setting {name}. It can be set for: {subjects}.")
     return setting, keys
 
 
-def _ends(setting: Setting, key: str, value: Any) -> tuple[float, float]:
+def _parse_bounds(setting: DomainParameter, key: str, value: Any) -> tuple[float, float]:
     ends = list(value) if isinstance(value, list | tuple) else [value, value]
     least, most = setting.bounds
     numbers = all(isinstance(end, Real) and not isinstance(end, bool) and math.isfinite(end) for end in ends)

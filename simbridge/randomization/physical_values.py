@@ -4,40 +4,45 @@ from typing import TypeVar
 
 import numpy as np
 
-from reconstruct.core.transforms import about_z, rigid
-from reconstruct.scene.manifest import Manifest, Physical, SceneObject, Support
-from simbridge.randomization.domain_params import Conditions
+from reconstruct.core.transforms import make_pose, rotation_about_z
+from reconstruct.scene.manifest import Manifest, PhysicalValue, SceneObject, Support
+from simbridge.randomization.domain_params import DomainParams
 from simbridge.randomization.parameters import AXES
 
-Surface = TypeVar("Surface", SceneObject, Support)
+SurfaceEntry = TypeVar("Surface", SceneObject, Support)
 
 
-def with_materials(manifest: Manifest, conditions: Conditions) -> Manifest:
+def apply_physical_params(manifest: Manifest, conditions: DomainParams) -> Manifest:
     if not conditions:
         return manifest
     return manifest.model_copy(
         update={
-            "supports": [_surface(entry, conditions) for entry in manifest.supports],
-            "fixtures": [_surface(entry, conditions) for entry in manifest.fixtures],
-            "objects": [_body(_surface(entry, conditions), conditions) for entry in manifest.objects],
+            "supports": [_apply_contact_params(entry, conditions) for entry in manifest.supports],
+            "fixtures": [_apply_contact_params(entry, conditions) for entry in manifest.fixtures],
+            "objects": [
+                _apply_inertial_params(_apply_contact_params(entry, conditions), conditions)
+                for entry in manifest.objects
+            ],
         }
     )
 
 
-def base_offset(conditions: Conditions) -> np.ndarray:
+def compute_base_offset(conditions: DomainParams) -> np.ndarray:
     """Where the base really stands, in the frame in which it is thought to."""
-    return rigid(about_z(conditions.get("base_yaw_rad")), conditions.get_vector("base_{}_m", AXES))
+    return make_pose(
+        rotation_about_z(conditions.get("base_yaw_rad")), conditions.get_vector("base_{}_m", AXES)
+    )
 
 
-def _surface(entry: Surface, conditions: Conditions) -> Surface:
+def _apply_contact_params(entry: SurfaceEntry, conditions: DomainParams) -> SurfaceEntry:
     values = {
-        name: Physical(value=conditions.get(name, entry.name, getattr(entry, name).value))
+        name: PhysicalValue(value=conditions.get(name, entry.name, getattr(entry, name).value))
         for name in ("friction", "restitution")
     }
     return entry.model_copy(update=values)
 
 
-def _body(entry: SceneObject, conditions: Conditions) -> SceneObject:
+def _apply_inertial_params(entry: SceneObject, conditions: DomainParams) -> SceneObject:
     scale = conditions.get("scale", entry.name, 1.0)
     mass = conditions.get("mass_kg", entry.name, entry.mass.value)
     center = scale * np.array(entry.center_of_mass.value) + conditions.get_vector(
@@ -45,4 +50,4 @@ def _body(entry: SceneObject, conditions: Conditions) -> SceneObject:
     )
     inertia = np.array(entry.inertia.value) * scale**2 * mass / entry.mass.value
     values = {"mass": mass, "center_of_mass": center.tolist(), "inertia": inertia.tolist()}
-    return entry.model_copy(update={name: Physical(value=value) for name, value in values.items()})
+    return entry.model_copy(update={name: PhysicalValue(value=value) for name, value in values.items()})

@@ -2,50 +2,58 @@
 
 import numpy as np
 
-from reconstruct.core.pinhole import centred, rescaled, scale_and_crop
-from reconstruct.core.transforms import about_z, invert, look_at, transform_points
+from reconstruct.core.pinhole import make_centered_intrinsics, scale_and_crop, scale_intrinsics
+from reconstruct.core.transforms import invert, look_at, rotation_about_z, transform_points
 from reconstruct.scene.manifest import Camera, Manifest
 from simbridge.core.arguments import ImageSize
-from simbridge.core.poses import heading
+from simbridge.core.poses import compute_heading
 from simbridge.robots.model import RobotModel
 from simbridge.sim.world import World
 
-IMAGE_SIZE = 224
+DEFAULT_IMAGE_SIDE_PX = 224
 MAX_DEPTH_M = 100.0  # Depth observations are clipped to this.
-POINT_COUNT = 1024  # The size of the `points` observation.
+OBSERVED_POINT_COUNT = 1024  # The size of the `points` observation.
 
-WRIST_FIELD_OF_VIEW = np.radians(80)
-WRIST_AIM = (0.0, 0.0, 0.07)  # In the tool frame. The fingertips then show in the lower half of the image.
+WRIST_FIELD_OF_VIEW_RAD = np.radians(80)
+WRIST_AIM_POINT_M = (
+    0.0,
+    0.0,
+    0.07,
+)  # In the tool frame. The fingertips then show in the lower half of the image.
 
 # From higher up the hand hides what it works on, and from lower down objects hide each other.
-BEST_ELEVATION = np.radians(42)
-FIELD_OF_VIEW_RANGE = np.radians([35, 75])
+PREFERRED_ELEVATION_RAD = np.radians(42)
+FIELD_OF_VIEW_RANGE_RAD = np.radians([35, 75])
 
 # A scan is often made from closer and from more nearly overhead than an arm could work under. The camera
 # backs off, and comes down by no more than splats bear being seen from a new side.
-MIN_DISTANCE = 0.75
-MAX_LOWERING = np.radians(20)
+MIN_CAMERA_DISTANCE_M = 0.75
+MAX_LOWERING_RAD = np.radians(20)
 
 
-def wrist_camera(model: RobotModel) -> Camera:
-    tool_from_camera = look_at(model.wrist_camera_position, WRIST_AIM, up=(1.0, 0.0, 0.0))
-    return _camera("wrist", "tool", tool_from_camera, WRIST_FIELD_OF_VIEW)
+def make_wrist_camera(model: RobotModel) -> Camera:
+    tool_from_camera = look_at(model.wrist_camera_position, WRIST_AIM_POINT_M, up=(1.0, 0.0, 0.0))
+    return _make_camera("wrist", "tool", tool_from_camera, WRIST_FIELD_OF_VIEW_RAD)
 
 
-def fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
+def place_fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
     """A camera that shows `radius` around `focus` from where the scan saw it, as splats look best there."""
-    eyes = _scanned_eyes(world.manifest, focus)
+    eyes = _list_scan_viewpoints(world.manifest, focus)
     if not eyes:
-        eyes = [focus + _direction(0.0, BEST_ELEVATION) * max(MIN_DISTANCE, 2.5 * radius)]
-    eye = min(eyes, key=lambda eye: _awkwardness(world, eye, focus, radius))
-    aside = _out_of_the_arms_way(eye, focus)
-    if not _blocked(world, eye, aside) and not _hidden(world, aside, focus):
+        eyes = [
+            focus + _make_direction(0.0, PREFERRED_ELEVATION_RAD) * max(MIN_CAMERA_DISTANCE_M, 2.5 * radius)
+        ]
+    eye = min(eyes, key=lambda eye: _compute_viewpoint_cost(world, eye, focus, radius))
+    aside = _move_clear_of_arm(eye, focus)
+    if not _is_blocked(world, eye, aside) and not _is_occluded(world, aside, focus):
         eye = aside
-    field_of_view = float(np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE))
-    return _camera("fixed", "scene", look_at(eye, focus), field_of_view)
+    field_of_view = float(
+        np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE_RAD)
+    )
+    return _make_camera("fixed", "scene", look_at(eye, focus), field_of_view)
 
 
-def resized(camera: Camera, size: ImageSize | None) -> Camera:
+def resize_camera(camera: Camera, size: ImageSize | None) -> Camera:
     """Return the camera with another image size, or unchanged for None.
 
     One number is the longer side, and keeps the view, with even sides as video codecs need. For a width and
@@ -59,58 +67,60 @@ def resized(camera: Camera, size: ImageSize | None) -> Camera:
     else:
         scale = size / max(camera.width, camera.height)
         width, height = (max(2, 2 * round(side * scale / 2)) for side in (camera.width, camera.height))
-        intrinsics = rescaled(camera.intrinsics, width / camera.width, height / camera.height)
+        intrinsics = scale_intrinsics(camera.intrinsics, width / camera.width, height / camera.height)
     return camera.model_copy(update={"intrinsics": intrinsics.tolist(), "width": width, "height": height})
 
 
-def _scanned_eyes(manifest: Manifest, focus: np.ndarray) -> list[np.ndarray]:
+def _list_scan_viewpoints(manifest: Manifest, focus: np.ndarray) -> list[np.ndarray]:
     """The positions of the scan's cameras that had `focus` in view, or of all of them if none had."""
     cameras = [camera for camera in manifest.scan_cameras if camera.mount == "scene"]
     eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras]
-    seeing = [eye for eye, camera in zip(eyes, cameras, strict=True) if _sees(camera, focus)]
+    seeing = [eye for eye, camera in zip(eyes, cameras, strict=True) if _is_in_view(camera, focus)]
     return [eye for eye in seeing or eyes if np.linalg.norm(eye - focus) > 0.05]
 
 
-def _sees(camera: Camera, point: np.ndarray) -> bool:
+def _is_in_view(camera: Camera, point: np.ndarray) -> bool:
     x, y, z = camera.intrinsics @ transform_points(invert(np.array(camera.mount_from_camera)), point)
     return bool(0 < x < camera.width * z and 0 < y < camera.height * z)
 
 
-def _awkwardness(world: World, eye: np.ndarray, focus: np.ndarray, radius: float) -> float:
+def _compute_viewpoint_cost(world: World, eye: np.ndarray, focus: np.ndarray, radius: float) -> float:
     distance = np.linalg.norm(eye - focus)
     elevation = np.arcsin((eye - focus)[2] / distance)
-    misfit = abs(np.log(distance / max(MIN_DISTANCE, 2 * radius)))
-    return float(abs(elevation - BEST_ELEVATION) + 0.3 * misfit + _hidden(world, eye, focus))
+    misfit = abs(np.log(distance / max(MIN_CAMERA_DISTANCE_M, 2 * radius)))
+    return float(abs(elevation - PREFERRED_ELEVATION_RAD) + 0.3 * misfit + _is_occluded(world, eye, focus))
 
 
-def _out_of_the_arms_way(eye: np.ndarray, focus: np.ndarray) -> np.ndarray:
+def _move_clear_of_arm(eye: np.ndarray, focus: np.ndarray) -> np.ndarray:
     distance = float(np.linalg.norm(eye - focus))
     elevation = np.arcsin((eye - focus)[2] / distance)
-    elevation -= np.clip(elevation - BEST_ELEVATION, 0, MAX_LOWERING)
-    return focus + _direction(heading(eye - focus), elevation) * max(MIN_DISTANCE, distance)
+    elevation -= np.clip(elevation - PREFERRED_ELEVATION_RAD, 0, MAX_LOWERING_RAD)
+    return focus + _make_direction(compute_heading(eye - focus), elevation) * max(
+        MIN_CAMERA_DISTANCE_M, distance
+    )
 
 
-def _direction(bearing: float, elevation: float) -> np.ndarray:
-    return about_z(bearing) @ (np.cos(elevation), 0.0, np.sin(elevation))
+def _make_direction(bearing: float, elevation: float) -> np.ndarray:
+    return rotation_about_z(bearing) @ (np.cos(elevation), 0.0, np.sin(elevation))
 
 
-def _hidden(world: World, eye: np.ndarray, focus: np.ndarray) -> bool:
-    return _blocked(world, eye, (eye + 3 * focus) / 4)
+def _is_occluded(world: World, eye: np.ndarray, focus: np.ndarray) -> bool:
+    return _is_blocked(world, eye, (eye + 3 * focus) / 4)
 
 
-def _blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:
+def _is_blocked(world: World, start: np.ndarray, end: np.ndarray) -> bool:
     return world.client.cast_rays(start[None], end[None])[0].body in world.statics
 
 
-def _camera(name: str, mount: str, mount_from_camera: np.ndarray, field_of_view: float) -> Camera:
-    focal = IMAGE_SIZE / 2 / np.tan(field_of_view / 2)
+def _make_camera(name: str, mount: str, mount_from_camera: np.ndarray, field_of_view: float) -> Camera:
+    focal = DEFAULT_IMAGE_SIDE_PX / 2 / np.tan(field_of_view / 2)
     return Camera.model_validate(
         {
             "name": name,
             "mount": mount,
             "mount_from_camera": mount_from_camera,
-            "intrinsics": centred(focal, IMAGE_SIZE, IMAGE_SIZE),
-            "width": IMAGE_SIZE,
-            "height": IMAGE_SIZE,
+            "intrinsics": make_centered_intrinsics(focal, DEFAULT_IMAGE_SIDE_PX, DEFAULT_IMAGE_SIDE_PX),
+            "width": DEFAULT_IMAGE_SIDE_PX,
+            "height": DEFAULT_IMAGE_SIDE_PX,
         }
     )

@@ -11,18 +11,18 @@ import numpy as np
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.core.transforms import invert
 from reconstruct.scene.manifest import Camera
-from simbridge.rendering.camera_rig import MAX_DEPTH_M, POINT_COUNT, resized
-from simbridge.rendering.colors import recolored
-from simbridge.rendering.images import View, beside, to_numpy
+from simbridge.rendering.camera_rig import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
+from simbridge.rendering.colors import apply_color_map
+from simbridge.rendering.images import View, as_array_like, to_numpy
 from simbridge.rendering.markers import Marker, paint_goals
-from simbridge.rendering.point_clouds import back_project, even_selection
+from simbridge.rendering.point_clouds import back_project_batch, subsample_points
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.rendering.splat_bodies import BACKDROPS_KEPT, SplatBodies
-from simbridge.rendering.visual_randomization import Realism
+from simbridge.rendering.splat_bodies import MAX_STATIC_LAYERS, SplatBodies
+from simbridge.rendering.visual_randomization import RandomizedRenderer
 from simbridge.sim.world import World
 
 # `points` lie within this many times the arm's reach of its base.
-POINT_RANGE = 1.3
+MAX_POINT_DISTANCE_REACHES = 1.3
 
 
 class CameraRig:
@@ -42,7 +42,7 @@ class CameraRig:
 
         @cache
         def look(name: str) -> tuple[Camera, View[Any]]:
-            camera = resized(self.cameras[name], snapshots[0].image_size)
+            camera = resize_camera(self.cameras[name], snapshots[0].image_size)
             kinds = [kind for kind in ("rgb", "depth") if f"{kind}_{name}" in names]
             return camera, self.render(camera, snapshots, kinds + ["depth"] * ("points" in names))
 
@@ -51,14 +51,16 @@ class CameraRig:
             kind, _, camera = name.partition("_")
             if kind == "points":
                 clouds = [self._cloud(*look(each), snapshots) for each in self.cameras]
-                found[name] = even_selection(clouds, POINT_RANGE * self._model.reach[1], POINT_COUNT)
+                found[name] = subsample_points(
+                    clouds, MAX_POINT_DISTANCE_REACHES * self._model.reach[1], OBSERVED_POINT_COUNT
+                )
             elif kind == "rgb":
                 found[name] = look(camera)[1].rgb
             elif kind == "depth":
                 found[name] = look(camera)[1].depth.clip(max=MAX_DEPTH_M)
             else:
                 ids = look(camera)[1].ids
-                found[name] = beside(ids, self._instance_ids)[ids]
+                found[name] = as_array_like(ids, self._instance_ids)[ids]
         return found
 
     def observe_each(
@@ -79,7 +81,7 @@ class CameraRig:
             return self._draw_as_stored(camera, snapshots)
         episodes = [list(group) for _, group in groupby(snapshots, key=lambda snapshot: snapshot.conditions)]
         # Each episode may have its cameras elsewhere, and too many backdrops would only push each other out.
-        fixed = camera.mount == "scene" and len(episodes) * len(self.cameras) <= 2 * BACKDROPS_KEPT
+        fixed = camera.mount == "scene" and len(episodes) * len(self.cameras) <= 2 * MAX_STATIC_LAYERS
         parts = [
             self._realism.render(camera, moments, kinds, fixed)
             if moments[0].conditions
@@ -96,7 +98,9 @@ class CameraRig:
         views = self._splats.render(intrinsics, poses, camera.width, camera.height, scene_from_body, fixed)
         paint_goals(self._marker, views, intrinsics, poses, [snapshot.goal for snapshot in snapshots])
         return (
-            views if camera.color_map is None else replace(views, rgb=recolored(views.rgb, camera.color_map))
+            views
+            if camera.color_map is None
+            else replace(views, rgb=apply_color_map(views.rgb, camera.color_map))
         )
 
     @cached_property
@@ -111,17 +115,17 @@ class CameraRig:
         return self._scene_splats.add_entities(self._links)
 
     @cached_property
-    def _realism(self) -> Realism:
+    def _realism(self) -> RandomizedRenderer:
         from simbridge.rendering.distractor_splats import make_randomizable_splats
 
         splats = make_randomizable_splats(self._scene_splats, self._links, self._entities)
-        return Realism(splats, self._entities, self._marker)
+        return RandomizedRenderer(splats, self._entities, self._marker)
 
     def _cloud(self, camera: Camera, view: View[Any], snapshots: Sequence[Snapshot]) -> Any:
         """Placed as the robot would place it: from its encoders, and the camera's pose as it was stored."""
         mounts = [
             each.base_from_tool if camera.mount == "tool" else self._base_from_scene for each in snapshots
         ]
-        return back_project(
+        return back_project_batch(
             view.depth, np.array(camera.intrinsics), np.array(mounts) @ camera.mount_from_camera
         )

@@ -7,9 +7,9 @@ import trimesh
 
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.scene.entities import EntityTable
-from simbridge.randomization.distractors import SHAPES
+from simbridge.randomization.distractors import DISTRACTOR_SHAPES
 from simbridge.rendering.robot_splats import paint_mesh
-from simbridge.rendering.scene_splats import add_stored_splats, scene_splats
+from simbridge.rendering.scene_splats import add_stored_splats, load_scene_splats
 from simbridge.rendering.splat_bodies import SplatBodies
 
 SPLATS_PER_DISTRACTOR = 700
@@ -22,10 +22,12 @@ def make_randomizable_splats(
     """Return the splats of the scene and the robots' links, with each fixture and distractor as a body."""
     folder, manifest = entities.folder, entities.manifest
     if manifest.fixtures:  # `scene` has them merged into its background.
-        scene = scene_splats(folder, manifest.model_copy(update={"fixtures": []}), scene.gaussians.device)
+        scene = load_scene_splats(
+            folder, manifest.model_copy(update={"fixtures": []}), scene.gaussians.device
+        )
     splats = add_stored_splats(scene.add_entities(links), folder, entities.of_kind("fixture"))
     distractors = {}
-    for index, corners in zip(entities.indices("distractor"), SHAPES, strict=True):
+    for index, corners in zip(entities.indices("distractor"), DISTRACTOR_SHAPES, strict=True):
         hull = trimesh.convex.convex_hull(corners)
         distractors[index] = paint_mesh(hull, DISTRACTOR_COLOR, SPLATS_PER_DISTRACTOR).to_splats(
             np.eye(4), manifest.light

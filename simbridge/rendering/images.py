@@ -40,11 +40,11 @@ def to_numpy(array: Any) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else array.numpy(force=True)
 
 
-def library_of(array: Any) -> ModuleType:
+def get_array_module(array: Any) -> ModuleType:
     """PyTorch is looked up only for a tensor, so that a process that draws nothing need not load it."""
     return np if isinstance(array, np.ndarray) else import_module("torch")
 
 
-def beside(images: Any, values: np.ndarray) -> Any:
+def as_array_like(images: Any, values: np.ndarray) -> Any:
     """`values` as an array of the same kind as `images`, on the same device."""
-    return library_of(images).asarray(values, device=images.device)
+    return get_array_module(images).asarray(values, device=images.device)

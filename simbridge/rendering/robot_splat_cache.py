@@ -8,28 +8,29 @@ from pathlib import Path
 
 import numpy as np
 
-from cuda_kernels.caches import cache_home
+from cuda_kernels.caches import get_cache_home
 from reconstruct.assets import mesh_splats as painting
-from reconstruct.assets.mesh_splats import Dots
+from reconstruct.assets.mesh_splats import MeshSamples
 from reconstruct.runtime.atomic_output import replace_file
-from reconstruct.runtime.hashing import digest_of, file_digest
+from reconstruct.runtime.hashing import hash_file, hash_value
 
-PAINTED_WITH = ("simbridge", "pybullet", "trimesh", "numpy", "pillow")
-SOURCES = (
+CACHE_KEY_PACKAGES = ("simbridge", "pybullet", "trimesh", "numpy", "pillow")
+CACHE_KEY_FILES = (
     *(Path(painting.__file__).with_name(name) for name in ("mesh_splats.py", "mesh_files.py")),
     Path(__file__).with_name("robot_splats.py"),
 )
 
 
-def kept(paint: Callable[[], dict[str, Dots]]) -> dict[str, Dots]:
+def cache_panda_samples(paint: Callable[[], dict[str, MeshSamples]]) -> dict[str, MeshSamples]:
     """A file that is damaged, or from other versions, is replaced. Without a cache, each process paints."""
-    key = digest_of([*map(version, PAINTED_WITH), *map(file_digest, SOURCES)])
+    key = hash_value([*map(version, CACHE_KEY_PACKAGES), *map(hash_file, CACHE_KEY_FILES)])
     # Damage is met with errors of many kinds, and the archive's checksums find all of it.
-    with suppress(Exception), np.load(cache_home() / "panda.npz") as stored:
+    with suppress(Exception), np.load(get_cache_home() / "panda.npz") as stored:
         if stored["key"] == key:
-            rows = ([stored[f"{link}.{field}"] for field in Dots._fields] for link in stored["links"])
+            rows = ([stored[f"{link}.{field}"] for field in MeshSamples._fields] for link in stored["links"])
             dots = (
-                Dots(points, normals, colors, float(spacing)) for points, normals, colors, spacing in rows
+                MeshSamples(points, normals, colors, float(spacing))
+                for points, normals, colors, spacing in rows
             )
             return dict(zip(stored["links"].tolist(), dots, strict=True))
     painted, content = paint(), io.BytesIO()
@@ -38,6 +39,6 @@ def kept(paint: Callable[[], dict[str, Dots]]) -> dict[str, Dots]:
     }
     np.savez(content, key=key, links=list(painted), **arrays)
     with suppress(OSError, RuntimeError):
-        cache_home().mkdir(parents=True, exist_ok=True)
-        replace_file(cache_home() / "panda.npz", content.getvalue())
+        get_cache_home().mkdir(parents=True, exist_ok=True)
+        replace_file(get_cache_home() / "panda.npz", content.getvalue())
     return painted

@@ -7,19 +7,19 @@ import numpy as np
 import trimesh
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from reconstruct.assets.mesh_files import link_meshes
-from reconstruct.assets.mesh_splats import Dots, dots_on
+from reconstruct.assets.mesh_files import read_link_meshes
+from reconstruct.assets.mesh_splats import MeshSamples, sample_meshes
 from reconstruct.core.transforms import invert
 from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Light, Support
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.support_solids import support_mesh
-from simbridge.rendering.robot_splat_cache import kept
-from simbridge.robots.model import PANDA, RobotModel, make_stand, robot_model
+from reconstruct.scene.support_solids import make_support_mesh
+from simbridge.rendering.robot_splat_cache import cache_panda_samples
+from simbridge.robots.model import PANDA, RobotModel, load_robot_model, make_stand
 
 # The distance between splats grows with the size of the link: the wrist camera sees the small ones close up.
 SPLATS_PER_LINK = 2400
-SPLATS_PER_ROBOT = 26_000  # At least, however few its links.
+MIN_SPLATS_PER_ROBOT = 26_000  # At least, however few its links.
 SPLATS_PER_STAND = 4000
 STAND_COLOR = (0.45, 0.46, 0.48)
 
@@ -37,37 +37,39 @@ def make_link_splats(
     splats = {}
     for base in entities.of_kind("robot"):
         assert base.robot is not None
-        model, posture = robot_model(folder, base.robot), postures[base.name]
+        model, posture = load_robot_model(folder, base.robot), postures[base.name]
         for entity in entities.links_of(base):
             if entity.splats:
                 splats[entity.index] = read_ply(folder / entity.splats)
             else:
-                splats[entity.index] = link_dots(model)[entity.link].to_splats(posture[entity.link], light)
+                splats[entity.index] = get_link_samples(model)[entity.link].to_splats(
+                    posture[entity.link], light
+                )
         if (stand := make_stand(base.robot, model)) is not None:
             stand_splats = _paint_stand(stand, posture[base.link], light)
             splats[base.index] = concatenate([splats[base.index], stand_splats])
     return splats
 
 
-def paint_mesh(mesh: trimesh.Trimesh, color: Sequence[float], count: int) -> Dots:
+def paint_mesh(mesh: trimesh.Trimesh, color: Sequence[float], count: int) -> MeshSamples:
     """Sample about `count` surface points of one color on a mesh."""
-    dots = dots_on([mesh], count)
+    dots = sample_meshes([mesh], count)
     return dots._replace(colors=np.broadcast_to(color, dots.colors.shape))
 
 
 def _paint_stand(stand: Support, scene_from_link: np.ndarray, light: Light | None) -> Gaussians:
     """Return the stand's splats in the frame of the link that stands on it."""
-    mesh = trimesh.Trimesh(*support_mesh(stand))
+    mesh = trimesh.Trimesh(*make_support_mesh(stand))
     mesh.apply_transform(invert(scene_from_link) @ stand.scene_from_support)
     return paint_mesh(mesh, STAND_COLOR, SPLATS_PER_STAND).to_splats(scene_from_link, light)
 
 
 @cache
-def link_dots(model: RobotModel) -> dict[str, Dots]:
-    return kept(lambda: _painted(model)) if model == PANDA else _painted(model)
+def get_link_samples(model: RobotModel) -> dict[str, MeshSamples]:
+    return cache_panda_samples(lambda: _sample_links(model)) if model == PANDA else _sample_links(model)
 
 
-def _painted(model: RobotModel) -> dict[str, Dots]:
-    meshes = {link: link_meshes(model.tree, link) for link in model.tree.links}
-    count = max(SPLATS_PER_LINK, SPLATS_PER_ROBOT // max(sum(map(bool, meshes.values())), 1))
-    return {link: dots_on(own, count) for link, own in meshes.items()}
+def _sample_links(model: RobotModel) -> dict[str, MeshSamples]:
+    meshes = {link: read_link_meshes(model.tree, link) for link in model.tree.links}
+    count = max(SPLATS_PER_LINK, MIN_SPLATS_PER_ROBOT // max(sum(map(bool, meshes.values())), 1))
+    return {link: sample_meshes(own, count) for link, own in meshes.items()}

@@ -7,9 +7,9 @@ import numpy as np
 
 from reconstruct.scene.manifest import Camera
 from simbridge.core.arguments import ImageSize
-from simbridge.core.poses import displaced
-from simbridge.randomization.domain_params import AS_STORED, Conditions
-from simbridge.randomization.parameters import AXES, TURNS
+from simbridge.core.poses import apply_pose_delta
+from simbridge.randomization.domain_params import NOMINAL_PARAMS, DomainParams
+from simbridge.randomization.parameters import AXES, CAMERA_ROTATIONS
 
 if TYPE_CHECKING:
     from simbridge.sim.world import World
@@ -21,7 +21,7 @@ class Snapshot:
     scene_from_tool: np.ndarray
     base_from_tool: np.ndarray  # As the robot believes it to be.
     goal: np.ndarray  # (3,), in the scene frame
-    conditions: Conditions = AS_STORED
+    conditions: DomainParams = NOMINAL_PARAMS
     step: int = 0
     time: float = 0.0
     image_size: ImageSize | None = None  # With None, each camera keeps its own size.
@@ -39,8 +39,8 @@ class Snapshot:
         pose = np.array(camera.mount_from_camera)
         if self.conditions:
             shift = self.conditions.get_vector("camera_{}_m", AXES, camera.name)
-            turn = self.conditions.get_vector("camera_{}_rad", TURNS, camera.name)
-            pose = pose @ displaced(np.eye(4), np.concatenate([shift, turn]))
+            turn = self.conditions.get_vector("camera_{}_rad", CAMERA_ROTATIONS, camera.name)
+            pose = pose @ apply_pose_delta(np.eye(4), np.concatenate([shift, turn]))
         return self.scene_from_tool @ pose if camera.mount == "tool" else pose
 
     def rewind(self, seconds: float) -> "Snapshot":
@@ -53,13 +53,13 @@ class Snapshot:
         old, new, share = moments[first], moments[first + 1], place - first
         return replace(
             self,
-            scene_from_body=_between(old.scene_from_body, new.scene_from_body, share),
-            scene_from_tool=_between(old.scene_from_tool, new.scene_from_tool, share),
-            base_from_tool=_between(old.base_from_tool, new.base_from_tool, share),
+            scene_from_body=_interpolate_poses(old.scene_from_body, new.scene_from_body, share),
+            scene_from_tool=_interpolate_poses(old.scene_from_tool, new.scene_from_tool, share),
+            base_from_tool=_interpolate_poses(old.base_from_tool, new.base_from_tool, share),
         )
 
 
-def _between(old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
+def _interpolate_poses(old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
     """The mean of two rotations is no rotation, so the nearest one is taken. What stood still stays exact."""
     poses = old + share * (new - old)
     left, _, right = np.linalg.svd(poses[..., :3, :3])

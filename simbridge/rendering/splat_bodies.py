@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from cuda_kernels.gaussians import Gaussians, concatenate
-from cuda_kernels.shadows import Caster, Lighting, Shadows
-from cuda_kernels.stage import Backdrop, Stage
+from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
+from cuda_kernels.stage import BatchRenderer, StaticLayerCache
 from cuda_kernels.views import Views
-from reconstruct.scene.shadow_casters import casters_of
+from reconstruct.scene.shadow_casters import fit_shadow_casters
 from simbridge.rendering.images import View
-from simbridge.rendering.supersampling import Subpixels
+from simbridge.rendering.supersampling import Supersampler
 
 # More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
-BACKDROPS_KEPT = 12
+MAX_STATIC_LAYERS = 12
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,17 @@ class SplatBodies:
     body_count: int
     background: Sequence[float]
     lighting: Lighting | None = None  # Without it nothing casts a shadow.
-    casters: Sequence[Sequence[Caster]] = ()  # For each body.
-    _backdrops: dict[Hashable, Backdrop] = field(default_factory=dict, init=False, repr=False)
+    casters: Sequence[Sequence[ShadowCaster]] = ()  # For each body.
+    _backdrops: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def from_parts(
         cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device
     ) -> Self:
         """One body for each of `parts`, which are in their bodies' frames."""
-        return cls(concatenate(parts).to(device), _numbered(parts).to(device), len(parts), background)
+        return cls(
+            concatenate(parts).to(device), _make_body_indices(parts).to(device), len(parts), background
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy leaves behind what the back end has prepared, which belongs to this process."""
@@ -51,7 +53,7 @@ class SplatBodies:
         )
 
     def add_entities(
-        self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[Caster]] | None = None
+        self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[ShadowCaster]] | None = None
     ) -> Self:
         """Return a copy that also holds the next entities of the table.
 
@@ -64,12 +66,12 @@ class SplatBodies:
         indices = range(self.body_count, self.body_count + len(splats))
         added = [splats[index] for index in indices]
         if casters is None and self.lighting:
-            casters = {index: casters_of(splats[index].means.numpy(), cuts=0) for index in indices}
+            casters = {index: fit_shadow_casters(splats[index].means.numpy(), cuts=0) for index in indices}
         device = self.gaussians.device
         return replace(
             self,
             gaussians=concatenate([self.gaussians, *(each.to(device) for each in added)]),
-            bodies=torch.cat([self.bodies, _numbered(added).to(device) + self.body_count]),
+            bodies=torch.cat([self.bodies, _make_body_indices(added).to(device) + self.body_count]),
             body_count=indices.stop,
             casters=[*self.casters, *(casters[index] for index in indices if casters)],
         )
@@ -91,7 +93,7 @@ class SplatBodies:
         and in later calls, so the background is rendered only once. `scales` has a factor for each entity,
         which resizes it but not its shadow. `lighting` replaces the scene's for the shadows.
         """
-        grid = Subpixels.for_image(width, height)
+        grid = Supersampler.for_image(width, height)
         poses = scene_from_body[..., : self.body_count, :, :]
         views = Views.from_poses(
             grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), poses
@@ -106,8 +108,8 @@ class SplatBodies:
         return grid.downsample(images.to_numpy() if drawn.rgb.is_cpu else images)
 
     @cached_property
-    def _stage(self) -> Stage:
-        return Stage(self.gaussians, self.bodies, self.body_count, self.background)
+    def _stage(self) -> BatchRenderer:
+        return BatchRenderer(self.gaussians, self.bodies, self.body_count, self.background)
 
     @cached_property
     def _shadows(self) -> Shadows | None:
@@ -117,15 +119,15 @@ class SplatBodies:
             else Shadows.from_casters(self.casters, self.lighting, self.gaussians.device)
         )
 
-    def _backdrop(self, view: Views) -> Backdrop:
+    def _backdrop(self, view: Views) -> StaticLayerCache:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
         key = (view.width, view.height, pinhole.tobytes(), pose.tobytes())
         kept = self._backdrops  # The last used is the last in order.
         kept[key] = backdrop = kept.pop(key, None) or self._stage.cache_static_layer(view)
-        if len(kept) > BACKDROPS_KEPT:
+        if len(kept) > MAX_STATIC_LAYERS:
             del kept[next(iter(kept))]
         return backdrop
 
 
-def _numbered(parts: Sequence[Gaussians]) -> torch.Tensor:
+def _make_body_indices(parts: Sequence[Gaussians]) -> torch.Tensor:
     return torch.cat([torch.full((len(part),), i, dtype=torch.int32) for i, part in enumerate(parts)])

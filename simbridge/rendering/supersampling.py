@@ -9,21 +9,21 @@ from typing import Any, Self
 
 import numpy as np
 
-from simbridge.rendering.images import View, library_of
+from simbridge.rendering.images import View, get_array_module
 
-SAMPLES_ACROSS = 200  # Along the longer side. More take longer, and change little.
-MOST_ACROSS_A_PIXEL = 4
+TARGET_SAMPLES_PER_SIDE = 200  # Along the longer side. More take longer, and change little.
+MAX_SUPERSAMPLING_FACTOR = 4
 
 
 @dataclass(frozen=True)
-class Subpixels:
+class Supersampler:
     """A grid with a sample at each pixel's centre. If `across` is even, pixels share those on their edges."""
 
     factor: int
 
     @classmethod
     def for_image(cls, width: int, height: int) -> Self:
-        return cls(min(max(round(SAMPLES_ACROSS / max(width, height)), 1), MOST_ACROSS_A_PIXEL))
+        return cls(min(max(round(TARGET_SAMPLES_PER_SIDE / max(width, height)), 1), MAX_SUPERSAMPLING_FACTOR))
 
     def intrinsics(self, intrinsics: np.ndarray) -> np.ndarray:
         across, center = self.factor, self.factor // 2
@@ -36,7 +36,7 @@ class Subpixels:
         """A batch of views. Colour is a pixel's mean, and depth and ids are those of its centre."""
         if self.factor == 1:
             return samples
-        xp, centers = library_of(samples.depth), slice(self.factor // 2, None, self.factor)
+        xp, centers = get_array_module(samples.depth), slice(self.factor // 2, None, self.factor)
         sums = xp.asarray(samples.rgb, dtype=xp.int16)
         for _ in range(2):
             sums = self._summed_rows(sums).swapaxes(1, 2)

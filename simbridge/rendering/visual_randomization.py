@@ -7,23 +7,29 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert
 from reconstruct.scene.entities import BACKGROUND_INDEX, EntityTable
 from reconstruct.scene.manifest import Camera
-from simbridge.randomization.domain_params import Conditions
+from simbridge.randomization.domain_params import DomainParams
 from simbridge.rendering import sensor_noise as flaws
-from simbridge.rendering.colors import recolored
+from simbridge.rendering.colors import apply_color_map
 from simbridge.rendering.images import View
 from simbridge.rendering.markers import Marker, paint_goals
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.rendering.splat_bodies import SplatBodies
-from simbridge.rendering.surfaces import USUAL_LIGHT, moved_lamp, on_support, relighting, repainting
+from simbridge.rendering.surfaces import (
+    DEFAULT_LIGHTING,
+    compute_relighting_gains,
+    is_on_support_top,
+    make_color_matrix,
+    tilt_lamp,
+)
 
-UNSEEN_DEPTH = 10.0  # Where nothing was drawn, for the motion of the picture there.
+EMPTY_PIXEL_DEPTH_M = 10.0  # Where nothing was drawn, for the motion of the picture there.
 
 
-class Realism:
+class RandomizedRenderer:
     """Renders views with visual domain randomization. `splats` has every entity but the supports."""
 
     def __init__(self, splats: SplatBodies, entities: EntityTable, marker: Marker | None) -> None:
@@ -38,59 +44,63 @@ class Realism:
         conditions, intrinsics = snapshots[0].conditions, np.array(camera.intrinsics)
         seen = [snapshot.rewind(conditions.get("latency_s", camera.name)) for snapshot in snapshots]
         cameras = np.array([moment.scene_from_camera(camera) for moment in seen])
-        lighting = moved_lamp(self._splats.lighting or USUAL_LIGHT, conditions)
+        lighting = tilt_lamp(self._splats.lighting or DEFAULT_LIGHTING, conditions)
         scales = np.ones(len(self._entities))
         for entity in self._entities.of_kind("object", "part", "fixture"):
             scales[entity.index] = conditions.get("scale", entity.root.name, 1.0)
         size, bodies = (camera.width, camera.height), np.array([moment.scene_from_body for moment in seen])
         views = self._splats.render(intrinsics, cameras, *size, bodies, fixed, scales, lighting).to_numpy()
-        directions = rays(intrinsics, size[::-1])
-        points = [directions * np.where(depth > 0, depth, UNSEEN_DEPTH)[..., None] for depth in views.depth]
+        directions = make_pixel_rays(intrinsics, size[::-1])
+        points = [
+            directions * np.where(depth > 0, depth, EMPTY_PIXEL_DEPTH_M)[..., None] for depth in views.depth
+        ]
         if "rgb" in kinds:
             paints = self._paints(conditions)
             for index, pose in enumerate(cameras.astype(np.float32)):
                 in_scene = points[index] @ pose[:3, :3].T + pose[:3, 3]
                 rgb = self._repainted(views[index], in_scene, paints)
                 if conditions.changes("light_x_rad", "light_y_rad"):
-                    gain = relighting(in_scene, pose[:3, 3], self._splats.lighting or USUAL_LIGHT, lighting)
+                    gain = compute_relighting_gains(
+                        in_scene, pose[:3, 3], self._splats.lighting or DEFAULT_LIGHTING, lighting
+                    )
                     rgb *= np.where(views.depth[index] > 0, gain, 1)[..., None]
-                views.rgb[index] = flaws.as_levels(rgb)
+                views.rgb[index] = flaws.round_to_uint8(rgb)
         paint_goals(self._marker, views, intrinsics, cameras, [moment.goal for moment in seen])
         for index, snapshot in enumerate(snapshots):
             if "rgb" in kinds:
                 views.rgb[index] = self._photographed(camera, views[index], points[index], snapshot)
             if "depth" in kinds:
-                views.depth[index] = flaws.measured(
+                views.depth[index] = flaws.add_depth_noise(
                     views.depth[index], conditions, camera.name, snapshot.step
                 )
         return views
 
-    def _paints(self, conditions: Conditions) -> np.ndarray:
+    def _paints(self, conditions: DomainParams) -> np.ndarray:
         """Return a 3x3 color matrix for each entity."""
         paints = np.tile(np.eye(3, dtype=np.float32), (len(self._entities), 1, 1))
         for entity in self._entities.of_kind("object", "part", "fixture", "support"):
             name = entity.root.name
-            paints[entity.index] = repainting(
+            paints[entity.index] = make_color_matrix(
                 conditions.get("hue_rad", name), conditions.get("brightness_ev", name)
             )
         distractors = self._entities.indices("distractor")
         looks = conditions.make_rng("colours").uniform((-np.pi, -1.5), (np.pi, 0.5), (len(distractors), 2))
-        paints[distractors] = [repainting(*look) for look in looks]
+        paints[distractors] = [make_color_matrix(*look) for look in looks]
         return paints
 
     def _repainted(self, view: View[np.ndarray], points: np.ndarray, paints: np.ndarray) -> np.ndarray:
         labels = view.ids.copy()
         supports = zip(self._entities.indices("support"), self._entities.manifest.supports, strict=True)
         for index, support in supports:
-            labels[(view.ids == BACKGROUND_INDEX) & on_support(points, support)] = index
+            labels[(view.ids == BACKGROUND_INDEX) & is_on_support_top(points, support)] = index
         return np.einsum("hwij,hwj->hwi", paints[labels], view.rgb.astype(np.float32))
 
     def _photographed(
         self, camera: Camera, view: View[np.ndarray], points: np.ndarray, now: Snapshot
     ) -> np.ndarray:
         conditions = now.conditions
-        rgb = view.rgb if camera.color_map is None else recolored(view.rgb, camera.color_map)
-        rgb = flaws.exposed(rgb, conditions, camera.name, now.time)
+        rgb = view.rgb if camera.color_map is None else apply_color_map(view.rgb, camera.color_map)
+        rgb = flaws.apply_exposure(rgb, conditions, camera.name, now.time)
         if shutter := conditions.get("shutter_s", camera.name):
             latency = conditions.get("latency_s", camera.name)
             closed, opened = (
@@ -100,5 +110,5 @@ class Realism:
             motions = (opened @ np.linalg.inv(closed))[:, :3].astype(np.float32)[view.ids]
             earlier = np.einsum("hwij,hwj->hwi", motions[..., :3], points) + motions[..., 3]
             slopes = points[..., :2] / points[..., 2:] - earlier[..., :2] / earlier[..., 2:].clip(min=1e-3)
-            rgb = flaws.blurred(rgb, slopes * np.diag(camera.intrinsics)[:2])
-        return flaws.noisy(rgb, conditions, camera.name, now.step)
+            rgb = flaws.apply_motion_blur(rgb, slopes * np.diag(camera.intrinsics)[:2])
+        return flaws.add_pixel_noise(rgb, conditions, camera.name, now.step)

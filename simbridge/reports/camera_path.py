@@ -5,18 +5,18 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.inspect import SIDES, Sketch
+from reconstruct.inspect import SIDES, ScanPreview
 
-COLUMNS, ROWS = 45, 17  # A character is about twice as high as it is wide.
-MOST_ARROWS = 60
+TEXT_COLUMNS, TEXT_ROWS = 45, 17  # A character is about twice as high as it is wide.
+MAX_ARROWS = 60
 PATH_COLOR, UNSEEN_COLOR = "#1f6feb", "#d1242f"
 
 
-def as_text(sketch: Sketch) -> list[str]:
+def draw_as_text(sketch: ScanPreview) -> list[str]:
     """From above, with the front at the bottom."""
     eyes = sketch.cameras[:, :2, 3]
     low, high = np.minimum(eyes.min(axis=0), 0), np.maximum(eyes.max(axis=0), 0)
-    width = max(float(((high - low) / (COLUMNS - 1, 2 * (ROWS - 1))).max()), 1e-3)
+    width = max(float(((high - low) / (TEXT_COLUMNS - 1, 2 * (TEXT_ROWS - 1))).max()), 1e-3)
 
     def cell(place: np.ndarray) -> tuple[int, int]:
         return round((high[1] - place[1]) / (2 * width)), round((place[0] - low[0]) / width)
@@ -27,10 +27,10 @@ def as_text(sketch: Sketch) -> list[str]:
         cell(eyes[0]): "S",
     }
     rows = range(max(row for row, _ in marks) + 1)
-    return ["".join(marks.get((row, column), " ") for column in range(COLUMNS)).rstrip() for row in rows]
+    return ["".join(marks.get((row, column), " ") for column in range(TEXT_COLUMNS)).rstrip() for row in rows]
 
 
-def write_picture(sketch: Sketch, path: Path) -> None:
+def write_path_plot(sketch: ScanPreview, path: Path) -> None:
     """From above and from the front, over the scan's own points."""
     from matplotlib.figure import Figure
     from matplotlib.patches import Wedge
@@ -38,7 +38,7 @@ def write_picture(sketch: Sketch, path: Path) -> None:
     eyes, looks = sketch.cameras[:, :3, 3], sketch.cameras[:, :3, 2]
     reach = 1.3 * max(float(np.linalg.norm(eyes, axis=1).max()), 0.05)
     near = np.flatnonzero((np.abs(sketch.points) < reach).all(axis=1))
-    figure, step = Figure((12, 6), dpi=110, layout="constrained"), -(-len(eyes) // MOST_ARROWS)
+    figure, step = Figure((12, 6), dpi=110, layout="constrained"), -(-len(eyes) // MAX_ARROWS)
     above, front = figure.subplots(1, 2)
     for axes, title, up, nearness in (
         (above, "From above", 1, (0, 0, 1)),

@@ -11,16 +11,16 @@ import numpy as np
 from reconstruct.scene.entities import BACKGROUND_INDEX
 
 # Light enough for black text.
-COLORS = ("#ffd23f", "#4cd7f6", "#ff8fb1", "#8be66b", "#ffa45c", "#c3a6ff", "#5ff0c8", "#f4f4f4")
+OBJECT_COLORS = ("#ffd23f", "#4cd7f6", "#ff8fb1", "#8be66b", "#ffa45c", "#c3a6ff", "#5ff0c8", "#f4f4f4")
 
 # In pixels of the render.
-LEAST_AREA = 24
-SMOOTHING = 1.2
-LABEL_HEIGHT = 20
-CHARACTER_WIDTH = 7.9  # Of the page's 13-pixel monospace type.
-LABEL_PADDING = 10
+MIN_CONTOUR_AREA_PX = 24
+BLUR_SIGMA_PX = 1.2
+LABEL_HEIGHT_PX = 20
+CHARACTER_WIDTH_PX = 7.9  # Of the page's 13-pixel monospace type.
+LABEL_PADDING_PX = 10
 
-LONGEST_LABEL = 24
+MAX_NAME_CHARS = 24
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Label:
     left: float
     top: float
     width: float
-    height: float = LABEL_HEIGHT
+    height: float = LABEL_HEIGHT_PX
 
     def overlaps(self, other: "Label") -> bool:
         return (
@@ -45,57 +45,63 @@ class Outline:
     label: Label
 
 
-def object_color(index: int) -> str:
-    return COLORS[index % len(COLORS)]
+def get_object_color(index: int) -> str:
+    return OBJECT_COLORS[index % len(OBJECT_COLORS)]
 
 
 def outline_objects(ids: np.ndarray, names: Mapping[int, str]) -> list[Outline]:
     """Outline each object that shows in `ids`. `names` has the objects' names by their ids."""
     outlines: list[Outline] = []
     for index, (own_id, name) in enumerate(names.items()):
-        contours = _contours(ids == own_id)
+        contours = _find_contours(ids == own_id)
         if contours:
             on_others = (ids != BACKGROUND_INDEX) & (ids != own_id)
-            label = _label(name, max(contours, key=cv2.contourArea), on_others)
-            label = _moved_clear(label, [outline.label for outline in outlines], ids.shape)
+            label = _place_label(name, max(contours, key=cv2.contourArea), on_others)
+            label = _avoid_overlaps(label, [outline.label for outline in outlines], ids.shape)
             path = "".join("M" + " ".join(f"{x},{y}" for x, y in contour) + "Z" for contour in contours)
-            outlines.append(Outline(object_color(index), path, label))
+            outlines.append(Outline(get_object_color(index), path, label))
     return outlines
 
 
-def _contours(mask: np.ndarray) -> list[np.ndarray]:
+def _find_contours(mask: np.ndarray) -> list[np.ndarray]:
     """The (N, 2) corners around each patch of `mask`. The blur takes the fringe off the splats' edges."""
-    smooth = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), SMOOTHING) > 0.5
+    smooth = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), BLUR_SIGMA_PX) > 0.5
     found, _ = cv2.findContours(smooth.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
-    return [cv2.approxPolyDP(c, 0.8, closed=True)[:, 0] for c in found if cv2.contourArea(c) >= LEAST_AREA]
+    return [
+        cv2.approxPolyDP(c, 0.8, closed=True)[:, 0]
+        for c in found
+        if cv2.contourArea(c) >= MIN_CONTOUR_AREA_PX
+    ]
 
 
-def _label(name: str, contour: np.ndarray, on_others: np.ndarray) -> Label:
+def _place_label(name: str, contour: np.ndarray, on_others: np.ndarray) -> Label:
     """Above the outline, or below it, or in its middle: the first place that covers no other object."""
-    text = name if len(name) <= LONGEST_LABEL else name[: LONGEST_LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
+    text = name if len(name) <= MAX_NAME_CHARS else name[: MAX_NAME_CHARS - 1] + "\N{HORIZONTAL ELLIPSIS}"
     cells = sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
-    width = cells * CHARACTER_WIDTH + LABEL_PADDING
+    width = cells * CHARACTER_WIDTH_PX + LABEL_PADDING_PX
     low, high = contour.min(axis=0), contour.max(axis=0)
     x, y = (low + high) / 2
-    tops = (low[1] - LABEL_HEIGHT, high[1], y - LABEL_HEIGHT / 2)
-    *beside, middle = (_inside(Label(text, x - width / 2, top, width), on_others.shape) for top in tops)
+    tops = (low[1] - LABEL_HEIGHT_PX, high[1], y - LABEL_HEIGHT_PX / 2)
+    *beside, middle = (
+        _clamp_to_image(Label(text, x - width / 2, top, width), on_others.shape) for top in tops
+    )
     for label in beside:
         left, top = int(label.left), int(label.top)
-        if not on_others[top : top + LABEL_HEIGHT, left : left + int(width)].any():
+        if not on_others[top : top + LABEL_HEIGHT_PX, left : left + int(width)].any():
             return label
     return middle
 
 
-def _moved_clear(label: Label, others: Sequence[Label], shape: tuple[int, ...]) -> Label:
+def _avoid_overlaps(label: Label, others: Sequence[Label], shape: tuple[int, ...]) -> Label:
     """At the nearest place that covers none of `others`. In a crowd that has none, it stays."""
-    steps = np.arange(-6, 7) * (LABEL_HEIGHT / 2 + 1)
+    steps = np.arange(-6, 7) * (LABEL_HEIGHT_PX / 2 + 1)
     for right, down in sorted(product(steps, steps), key=lambda shift: np.hypot(*shift)):
-        moved = _inside(replace(label, left=label.left + right, top=label.top + down), shape)
+        moved = _clamp_to_image(replace(label, left=label.left + right, top=label.top + down), shape)
         if not any(map(moved.overlaps, others)):
             return moved
     return label
 
 
-def _inside(label: Label, shape: tuple[int, ...]) -> Label:
+def _clamp_to_image(label: Label, shape: tuple[int, ...]) -> Label:
     left, top = min(label.left, shape[1] - label.width), min(label.top, shape[0] - label.height)
     return replace(label, left=max(0.0, float(left)), top=max(0.0, float(top)))

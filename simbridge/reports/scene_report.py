@@ -5,11 +5,16 @@ from pathlib import Path
 import shapely
 
 from reconstruct.scene.manifest import Support
-from reconstruct.scene.supports import top_polygon
-from simbridge.evaluation.grading import grade
+from reconstruct.scene.supports import make_top_polygon
+from simbridge.evaluation.grading import grade_scene
 from simbridge.pages.html import write_page
-from simbridge.reports.portraits import portraits
-from simbridge.reports.renders import comparisons, numbered_pictures, robot_views, surveys
+from simbridge.reports.portraits import render_closeups
+from simbridge.reports.renders import (
+    render_held_out_pairs,
+    render_numbered_pictures,
+    render_overviews,
+    render_robot_views,
+)
 from simbridge.scene import Scene
 
 REPORT_NAME = "report.html"
@@ -22,12 +27,12 @@ def write_scene_report(scene: Scene) -> Path:
         path,
         "scene.html",
         manifest=scene.manifest,
-        grade=grade(scene.folder, scene.manifest),
-        comparisons=comparisons(scene),
-        gallery=numbered_pictures(scene),
-        surveys=surveys(scene),
-        portraits=portraits(scene),
-        robot_views=robot_views(scene),
+        grade=grade_scene(scene.folder, scene.manifest),
+        comparisons=render_held_out_pairs(scene),
+        gallery=render_numbered_pictures(scene),
+        surveys=render_overviews(scene),
+        portraits=render_closeups(scene),
+        robot_views=render_robot_views(scene),
         support_paths=[_trace_outline(support) for support in scene.manifest.supports],
     )
     return path
@@ -35,5 +40,5 @@ def write_scene_report(scene: Scene) -> Path:
 
 def _trace_outline(support: Support) -> str:
     """Return the top of a support as an SVG path in metres. SVG's y axis points down."""
-    rings = map(shapely.get_coordinates, shapely.get_rings(top_polygon(support)))
+    rings = map(shapely.get_coordinates, shapely.get_rings(make_top_polygon(support)))
     return " ".join("M" + " ".join(f"{x:.4f},{-y:.4f}" for x, y in ring) + "Z" for ring in rings)

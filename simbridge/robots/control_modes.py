@@ -8,11 +8,11 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 
 ACTION_SPACES = ("tool_delta", "tool_pose", "joint_position", "joint_velocity")
-CONTROL_RATE = 15.0
-RATE_RANGE = (0.5, 1000.0)
+DEFAULT_CONTROL_RATE_HZ = 15.0
+CONTROL_RATE_RANGE_HZ = (0.5, 1000.0)
 
 # The joint groups of a robot. An action has one term for each, in this order.
 ARM, GRIPPER = "arm", "gripper"
@@ -21,7 +21,7 @@ ARM_DELTA_NAMES = ("dx", "dy", "dz", "drx", "dry", "drz")
 TOOL_DELTA_NAMES = (*ARM_DELTA_NAMES, *GRIPPER_NAMES)
 
 # The layout of the observation `state`. The pose of every object follows these, in the manifest's order.
-GOAL = slice(0, 3)
+GOAL_POSITION = slice(0, 3)
 TARGET_POSITION = slice(3, 6)
 TARGET_XYZW = slice(6, 10)
 POSE_SIZE = 7
@@ -44,14 +44,14 @@ def join_groups(parts: Mapping[str, ArrayLike]) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Control:
+class ControlMode:
     space: str = ACTION_SPACES[0]
-    rate: float = CONTROL_RATE  # Actions a second.
+    rate: float = DEFAULT_CONTROL_RATE_HZ  # Actions a second.
 
     def __post_init__(self) -> None:
         if not isinstance(self.space, str) or self.space not in ACTION_SPACES:
-            raise unknown_name("action space", f"{self.space!s:.60}", ACTION_SPACES)
-        low, high = RATE_RANGE
+            raise unknown_name_error("action space", f"{self.space!s:.60}", ACTION_SPACES)
+        low, high = CONTROL_RATE_RANGE_HZ
         if isinstance(self.rate, bool) or not isinstance(self.rate, Real) or not low <= self.rate <= high:
             raise InputError(f"The control rate is {self.rate!r:.60}. Give {low:g} to {high:g}, in hertz.")
         object.__setattr__(self, "rate", float(self.rate))

@@ -7,15 +7,15 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.runtime.config_files import Form, beside, read_toml
-from reconstruct.scene.urdf import Tree, read_urdf
-from simbridge.robots.model import ROBOTS
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.runtime.config_files import ConfigModel, read_toml, resolve_config_path
+from reconstruct.scene.urdf import Urdf, read_urdf
+from simbridge.robots.model import BUILT_IN_ROBOTS
 
 Triple = Annotated[list[float], Field(min_length=3, max_length=3)]
 
 
-class GripperForm(Form):
+class GripperConfig(ConfigModel):
     joint: str
     open: float
     closed: float
@@ -23,49 +23,51 @@ class GripperForm(Form):
     speed: PositiveFloat = 0.1
 
 
-class RobotForm(Form):
+class RobotConfig(ConfigModel):
     urdf: str
     name: str | None = None
     tool_link: str | None = None
     tool_rpy: Triple = Field(default=[0.0, 0.0, 0.0])  # Turns the link so that z points out of the hand.
     rest: list[float] | None = None
     payload: PositiveFloat | None = None
-    gripper: GripperForm | None = None
+    gripper: GripperConfig | None = None
 
 
 @dataclass(frozen=True)
-class Description:
+class RobotDescription:
     name: str
-    tree: Tree
-    config: RobotForm | None  # None for a robot that is built in.
+    tree: Urdf
+    config: RobotConfig | None  # None for a robot that is built in.
 
 
-def describe_robot(given: str) -> Description:
-    if given in ROBOTS:
-        return Description(given, ROBOTS[given].tree, None)
+def read_robot_description(given: str) -> RobotDescription:
+    if given in BUILT_IN_ROBOTS:
+        return RobotDescription(given, BUILT_IN_ROBOTS[given].tree, None)
     path = Path(given).expanduser()
     if not path.suffix and not path.exists():
         raise InputError(
-            f"{unknown_name('robot', given, ROBOTS)} Or give a URDF, or a TOML file that describes one."
+            f"{unknown_name_error('robot', given, BUILT_IN_ROBOTS)} Or give a URDF, or a TOML file that describes one."
         )
-    form = read_toml(path, RobotForm) if path.suffix.lower() == ".toml" else RobotForm(urdf=path.name)
-    tree = read_urdf(beside(path, form.urdf))
+    form = read_toml(path, RobotConfig) if path.suffix.lower() == ".toml" else RobotConfig(urdf=path.name)
+    tree = read_urdf(resolve_config_path(path, form.urdf))
     if not tree.free_joints:
         raise InputError(f"{tree.path} has no joint that moves. Give the URDF of an arm.")
     if form.gripper is not None and form.gripper.joint not in tree.free_joints:
-        raise InputError(f"{path}: {unknown_name('gripper joint', form.gripper.joint, tree.free_joints)}")
-    return Description(form.name or path.stem, tree, form)
+        raise InputError(
+            f"{path}: {unknown_name_error('gripper joint', form.gripper.joint, tree.free_joints)}"
+        )
+    return RobotDescription(form.name or path.stem, tree, form)
 
 
-def files_of_robot(given: str) -> list[Path]:
+def list_robot_files(given: str) -> list[Path]:
     """All that its description names. There are none for one that is built in."""
-    if (robot := describe_robot(given)).config is None:
+    if (robot := read_robot_description(given)).config is None:
         return []
-    from reconstruct.assets.mesh_files import mesh_path  # It loads trimesh.
+    from reconstruct.assets.mesh_files import find_mesh_file  # It loads trimesh.
 
     names = sorted({mesh.get("filename", "") for mesh in robot.tree.document.iter("mesh")})
     paths = [Path(given).expanduser(), robot.tree.path]
     for name in names:
         with suppress(InputError):  # Installing the robot refuses it, if it needs that mesh.
-            paths.append(mesh_path(name, robot.tree.path))
+            paths.append(find_mesh_file(name, robot.tree.path))
     return paths

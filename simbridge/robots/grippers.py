@@ -2,68 +2,76 @@
 
 import numpy as np
 
-from reconstruct.assets.mesh_files import link_meshes
-from reconstruct.assets.mesh_splats import dots_on
+from reconstruct.assets.mesh_files import read_link_meshes
+from reconstruct.assets.mesh_splats import sample_meshes
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import about_z, invert, rigid, transform_points
-from reconstruct.scene.urdf import Tree
-from simbridge.robots.description import GripperForm
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
+from reconstruct.scene.urdf import Urdf
+from simbridge.robots.description import GripperConfig
 from simbridge.robots.model import Gripper
 
-DOTS = 20_000
-STEPS = 9
-PAD_M = 0.01  # The gap is measured over this much of the fingertips.
+SURFACE_SAMPLES_PER_LINK = 20_000
+OPENING_SAMPLES = 9
+PAD_LENGTH_M = 0.01  # The gap is measured over this much of the fingertips.
 TOOL_DEPTH_M = 0.007  # Behind the tips.
 PALM_DEPTH_M = 0.03
-LEAST_OPENING_M = 0.005
+MIN_OPENING_M = 0.005
 MAX_OVERLAP_M = 0.01  # Of the fingertips, when closed.
-MEETING_STEPS = 25
-TIP_LEVEL_M = 0.002  # Links that end within this of the hand's front are fingertips.
-RANGE_SLACK = 0.25  # How far `closed` and `open` may lie beyond the joint's limits, as a share of its range.
-BARE_M = 0.02  # The size of a tool that has no shape.
+CONTACT_SEARCH_SAMPLES = 25
+FINGERTIP_TOLERANCE_M = 0.002  # Links that end within this of the hand's front are fingertips.
+MAX_RANGE_EXCESS_FRACTION = (
+    0.25  # How far `closed` and `open` may lie beyond the joint's limits, as a share of its range.
+)
+MIN_FLANGE_SIZE_M = 0.02  # The size of a tool that has no shape.
 
 
-class Hand:
+class HandGeometry:
     """The links beyond the arm's last joint. Points are in a frame on `link`, with z out of the hand."""
 
-    def __init__(self, tree: Tree, link: str, link_from_hand: np.ndarray) -> None:
+    def __init__(self, tree: Urdf, link: str, link_from_hand: np.ndarray) -> None:
         self._tree, self._link, self.link_from_tool = tree, link, link_from_hand
         wrist = [joint for joint in tree.chain_to(link) if joint.kind != "fixed"][-1]
         names = [name for name in tree.links if wrist in tree.chain_to(name)]
-        dots = {name: dots_on(link_meshes(tree, name, "collision"), DOTS).points for name in names}
+        dots = {
+            name: sample_meshes(read_link_meshes(tree, name, "collision"), SURFACE_SAMPLES_PER_LINK).points
+            for name in names
+        }
         self._dots = {name: points for name, points in dots.items() if len(points)}
 
     def measure_flange(self) -> Gripper:
         """Moves the tool frame to its front."""
         points = np.concatenate(
-            [*self._points({}).values(), BARE_M / 2 * np.array([(1, 1, 0), (-1, -1, -1)])]
+            [*self._points({}).values(), MIN_FLANGE_SIZE_M / 2 * np.array([(1, 1, 0), (-1, -1, -1)])]
         )
         front = points[:, 2].max()
-        self.link_from_tool = self.link_from_tool @ rigid(None, (0, 0, front))
+        self.link_from_tool = self.link_from_tool @ make_pose(None, (0, 0, front))
         width, depth = (2 * np.abs(points[points[:, 2] > front - PALM_DEPTH_M, :2]).max(axis=0)).tolist()
         return Gripper(width, depth / 2, float(np.ptp(points[:, 2])), 0.0, (width, depth))
 
-    def measure_gripper(self, form: GripperForm) -> Gripper:
+    def measure_gripper(self, form: GripperConfig) -> Gripper:
         """Moves the tool frame to between the closed fingertips, with y the way they open."""
         self._check_range(form)
-        positions = np.linspace(form.closed, form.open, STEPS)
+        positions = np.linspace(form.closed, form.open, OPENING_SAMPLES)
         sides = self._fingers(form.joint, positions[0], positions[1])
-        positions = np.linspace(self._find_meeting(sides, form), form.open, STEPS)
+        positions = np.linspace(self._find_meeting(sides, form), form.open, OPENING_SAMPLES)
         _, middle, tip, centre = self._gap(sides, {form.joint: positions[0]})
-        self.link_from_tool = self.link_from_tool @ rigid(None, (centre, middle, tip - TOOL_DEPTH_M))
+        self.link_from_tool = self.link_from_tool @ make_pose(None, (centre, middle, tip - TOOL_DEPTH_M))
         openings, middles, _, _ = np.array([self._gap(sides, {form.joint: each}) for each in positions]).T
-        openings = np.maximum.accumulate(openings.clip(0)) + 1e-6 * np.arange(STEPS)
-        if openings[-1] - openings[0] < LEAST_OPENING_M:
+        openings = np.maximum.accumulate(openings.clip(0)) + 1e-6 * np.arange(OPENING_SAMPLES)
+        if openings[-1] - openings[0] < MIN_OPENING_M:
             raise self._no_fingers(form.joint)
         openings[0] = 0
 
-        opened = np.concatenate(list(self._points({form.joint: positions[STEPS // 2]}).values()))
-        between = np.hypot(opened[:, 0], opened[:, 1] - middles[STEPS // 2]) < openings[STEPS // 2] / 5
+        opened = np.concatenate(list(self._points({form.joint: positions[OPENING_SAMPLES // 2]}).values()))
+        between = (
+            np.hypot(opened[:, 0], opened[:, 1] - middles[OPENING_SAMPLES // 2])
+            < openings[OPENING_SAMPLES // 2] / 5
+        )
         palm = opened[between, 2].max(initial=opened[:, 2].min())
         closed = self._points({form.joint: positions[0]})
         fronts = [
             points[points[:, 2] > (palm + TOOL_DEPTH_M) / 2]
-            for points in (_of(closed, side) for side in sides)
+            for points in (_gather_points(closed, side) for side in sides)
         ]
         if not all(map(len, fronts)):
             raise InputError(
@@ -86,9 +94,9 @@ class Hand:
             speed=form.speed,
         )
 
-    def _check_range(self, form: GripperForm) -> None:
+    def _check_range(self, form: GripperConfig) -> None:
         joint = self._tree.joints[form.joint]
-        slack = RANGE_SLACK * (joint.high - joint.low)
+        slack = MAX_RANGE_EXCESS_FRACTION * (joint.high - joint.low)
         for key, position in (("closed", form.closed), ("open", form.open)):
             if not joint.low - slack <= position <= joint.high + slack:
                 raise InputError(
@@ -96,11 +104,11 @@ class Hand:
                     f"{joint.low:g} to {joint.high:g}. Give a position within that, in radians or metres."
                 )
 
-    def _find_meeting(self, sides: tuple[tuple[str, ...], ...], form: GripperForm) -> float:
+    def _find_meeting(self, sides: tuple[tuple[str, ...], ...], form: GripperConfig) -> float:
         """Return `closed`, or where the fingertips meet if they have passed each other by then."""
         if self._gap(sides, {form.joint: form.closed})[0] > -MAX_OVERLAP_M:
             return form.closed
-        positions = np.linspace(form.closed, form.open, MEETING_STEPS)
+        positions = np.linspace(form.closed, form.open, CONTACT_SEARCH_SAMPLES)
         gaps = np.array([self._gap(sides, {form.joint: each})[0] for each in positions])
         if gaps[-1] <= 0:
             raise self._no_fingers(form.joint)
@@ -125,7 +133,7 @@ class Hand:
             raise self._no_fingers(joint)
         way = _find_opening_direction(before, {name: moves[name] for name in moving})
         turns = round(np.arctan2(-way[0], way[1]) / (np.pi / 36))  # Hands are built square, to 5 degrees.
-        self.link_from_tool = self.link_from_tool @ rigid(about_z(turns * np.pi / 36))
+        self.link_from_tool = self.link_from_tool @ make_pose(rotation_about_z(turns * np.pi / 36))
         ours = [name for name in moving if moves[name] @ way > 0]
         theirs = [name for name in moving if name not in ours] or [
             name for name in fronts if name not in moving
@@ -152,9 +160,9 @@ class Hand:
     ) -> tuple[float, float, float, float]:
         """Its width and the y of its middle, the z of the tips, and their x."""
         points = self._points(joints)
-        upper, lower = (_of(points, side) for side in sides)
+        upper, lower = (_gather_points(points, side) for side in sides)
         tips = upper[:, 2].max(), lower[:, 2].max()
-        upper, lower = (each[each[:, 2] > min(tips) - PAD_M] for each in (upper, lower))
+        upper, lower = (each[each[:, 2] > min(tips) - PAD_LENGTH_M] for each in (upper, lower))
         high, low = upper[:, 1].min(), lower[:, 1].max()
         shared = max(upper[:, 0].min(), lower[:, 0].min()), min(upper[:, 0].max(), lower[:, 0].max())
         return high - low, (high + low) / 2, max(tips), sum(shared) / 2
@@ -169,12 +177,12 @@ class Hand:
 def _find_opening_direction(points: dict[str, np.ndarray], moves: dict[str, np.ndarray]) -> np.ndarray:
     """Return the move of the fingertip that best opposes the others, such as the thumb of three fingers."""
     front = max(points[name][:, 2].max() for name in moves)
-    tips = [move for name, move in moves.items() if points[name][:, 2].max() > front - TIP_LEVEL_M]
+    tips = [move for name, move in moves.items() if points[name][:, 2].max() > front - FINGERTIP_TOLERANCE_M]
     directions = np.array([move / np.linalg.norm(move) for move in tips])
     opposition = directions @ directions.sum(axis=0)
     # Ties are broken by direction, and not by the order of the links.
     return np.asarray(directions[np.lexsort(np.round([*directions.T, opposition], 2))[0]])
 
 
-def _of(points: dict[str, np.ndarray], names: tuple[str, ...]) -> np.ndarray:
+def _gather_points(points: dict[str, np.ndarray], names: tuple[str, ...]) -> np.ndarray:
     return np.concatenate([points[name] for name in names])

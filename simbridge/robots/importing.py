@@ -9,43 +9,43 @@ from xml.etree import ElementTree
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from reconstruct.assets.mesh_files import link_meshes
-from reconstruct.assets.urdf_import import copy_model
+from reconstruct.assets.mesh_files import read_link_meshes
+from reconstruct.assets.urdf_import import import_urdf
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import rigid, transform_points
+from reconstruct.core.transforms import make_pose, transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
-from reconstruct.scene.urdf import Tree, parse_urdf
-from simbridge.robots.description import Description, RobotForm
-from simbridge.robots.grippers import Hand
-from simbridge.robots.model import PANDA, RobotModel, write_model
+from reconstruct.scene.urdf import Urdf, parse_urdf
+from simbridge.robots.description import RobotConfig, RobotDescription
+from simbridge.robots.grippers import HandGeometry
+from simbridge.robots.model import PANDA, RobotModel, write_robot_model
 from simbridge.robots.postures import add_rest_posture, measure_reach, measure_span
 
-FOLDER, SPLATS_FOLDER = "robot", "robot_splats"
+ROBOT_FOLDER, ROBOT_SPLATS_FOLDER = "robot", "robot_splats"
 
 FOOT_THICKNESS_M = 0.03  # The base's radius is measured over this much of its height.
 MIN_BASE_RADIUS_M = 0.05
 MIN_FOOT_OFFSET_M = 0.005  # An underside nearer than this to the base's origin is level with it.
 # Shapes that reach farther below the origin, as a fraction of the arm's span, are a pedestal that stands
 # beside the table. The origin is then level with the table.
-MAX_FOOT_DEPTH = 0.15
+MAX_FOOT_DEPTH_FRACTION = 0.15
 
 # What the Panda's rubber pads have, for a finger whose URDF says nothing about its surface.
-PAD_CONTACT = """
+PAD_CONTACT_XML = """
 <contact><lateral_friction value="1.0"/><spinning_friction value="0.003"/><friction_anchor/></contact>
 """
 
 
-def measured(tree: Tree, form: RobotForm) -> RobotModel:
+def measure_robot(tree: Urdf, form: RobotConfig) -> RobotModel:
     """Refuses an arm that the simulator cannot use."""
-    link = form.tool_link or _only_end(tree)
+    link = form.tool_link or _find_end_link(tree)
     chain = [joint for joint in tree.chain_to(link) if joint.kind != "fixed"]
     if not chain or (form.gripper and form.gripper.joint in [joint.name for joint in chain]):
         raise InputError(
             f"{link} in {tree.path} is not on the hand. Give a `tool_link` between arm and fingers."
         )
-    hand = Hand(tree, link, rigid(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
+    hand = HandGeometry(tree, link, make_pose(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
     gripper = hand.measure_flange() if form.gripper is None else hand.measure_gripper(form.gripper)
     placement = tuple(hand.link_from_tool.ravel().tolist())
     model = RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, (0.0, 0.0, 0.0), placement)
@@ -70,26 +70,26 @@ def measured(tree: Tree, form: RobotForm) -> RobotModel:
     )
 
 
-def install(
-    description: Description, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
+def install_robot(
+    description: RobotDescription, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
 ) -> tuple[Robot, list[BuildWarning]]:
     """Store the robot in the scene `folder`, in place of any other. Returns its entry, and any warnings."""
-    for name in (FOLDER,) if keep_splats else (FOLDER, SPLATS_FOLDER):
+    for name in (ROBOT_FOLDER,) if keep_splats else (ROBOT_FOLDER, ROBOT_SPLATS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
     if description.config is None:
         return robot, []
     with report_if_slow(f"Measuring {description.name}"):
-        model = measured(description.tree, description.config)
-    urdf, fingers = folder / FOLDER / "robot.urdf", model.gripper.fingers
+        model = measure_robot(description.tree, description.config)
+    urdf, fingers = folder / ROBOT_FOLDER / "robot.urdf", model.gripper.fingers
     tree = _add_pad_contacts(description.tree, [link for side in fingers for link in side])
     with report_if_slow(f"Copying the meshes of {description.name}"):
-        warnings = copy_model(tree, urdf, [side[0] for side in fingers])
-    write_model(urdf.with_suffix(".json"), replace(model, urdf=urdf))
-    return robot.model_copy(update={"description": f"{FOLDER}/robot.json"}), warnings
+        warnings = import_urdf(tree, urdf, [side[0] for side in fingers])
+    write_robot_model(urdf.with_suffix(".json"), replace(model, urdf=urdf))
+    return robot.model_copy(update={"description": f"{ROBOT_FOLDER}/robot.json"}), warnings
 
 
-def _only_end(tree: Tree) -> str:
+def _find_end_link(tree: Urdf) -> str:
     parents = {joint.parent for joint in tree.joints.values()}
     chains = {link: tree.chain_to(link) for link in tree.links if link not in parents}
     ends = [link for link, chain in chains.items() if any(joint.kind != "fixed" for joint in chain)]
@@ -101,28 +101,28 @@ def _only_end(tree: Tree) -> str:
     return ends[0]
 
 
-def _add_pad_contacts(tree: Tree, fingers: list[str]) -> Tree:
+def _add_pad_contacts(tree: Urdf, fingers: list[str]) -> Urdf:
     """Return a copy in which each of `fingers` that has no `<contact>` has that of a rubber pad."""
     tree = parse_urdf(deepcopy(tree.document), tree.path)
     for name in fingers:
         if tree.links[name].find("contact") is None:
-            tree.links[name].append(ElementTree.fromstring(PAD_CONTACT))
+            tree.links[name].append(ElementTree.fromstring(PAD_CONTACT_XML))
     return tree
 
 
-def _measure_foot(tree: Tree, span: float) -> tuple[float, float]:
+def _measure_foot(tree: Urdf, span: float) -> tuple[float, float]:
     """Return the z of the base's underside, and the radius of the base there."""
     poses = tree.base_from_links({})
     shapes = [
         transform_points(poses[link], mesh.vertices)
         for link in tree.base_links
-        for mesh in link_meshes(tree, link, "collision")
+        for mesh in read_link_meshes(tree, link, "collision")
     ]
     if not shapes:
         return 0.0, MIN_BASE_RADIUS_M
     points = np.concatenate(shapes)
     height = float(points[:, 2].min())
-    if abs(height) < MIN_FOOT_OFFSET_M or height < -MAX_FOOT_DEPTH * span:
+    if abs(height) < MIN_FOOT_OFFSET_M or height < -MAX_FOOT_DEPTH_FRACTION * span:
         height = 0.0
     radii = np.linalg.norm(points[points[:, 2] < height + FOOT_THICKNESS_M, :2], axis=1)
     return height, float(radii.max(initial=MIN_BASE_RADIUS_M))

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.core.transforms import rigid
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.core.transforms import make_pose
 from reconstruct.physics.bundled_models import PANDA_URDF
-from reconstruct.scene.manifest import Physical, Robot, Support
-from reconstruct.scene.urdf import Tree, read_urdf
+from reconstruct.scene.manifest import PhysicalValue, Robot, Support
+from reconstruct.scene.urdf import Urdf, read_urdf
 
 Numbers = tuple[float, ...]
-PANDA_REACH = 0.75  # Distances in tasks are given for this, and follow an arm's own.
+PANDA_REACH_M = 0.75  # Distances in tasks are given for this, and follow an arm's own.
 
 # The stand under a robot that was placed beside the scanned table.
 STAND_NAME = "robot_stand"
@@ -84,14 +84,14 @@ class RobotModel:
     @property
     def reach_scale(self) -> float:
         """The reach as a fraction of a Franka Panda's."""
-        return self.reach[1] / PANDA_REACH
+        return self.reach[1] / PANDA_REACH_M
 
     def base_from_tool_at_zero(self) -> np.ndarray:
         """Return the tool's pose with the joints at zero, by which two models of one arm can be compared."""
         return self.tree.base_from_links({})[self.tool_link] @ np.reshape(self.link_from_tool, (4, 4))
 
     @cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> Urdf:
         return read_urdf(self.urdf)
 
 
@@ -114,34 +114,34 @@ PANDA = RobotModel(
     ),
     rest_joints=(0.0, -0.3, 0.0, -2.3, 0.0, 2.0, 0.785),
     base_radius=0.16,
-    reach=(0.3, PANDA_REACH),
+    reach=(0.3, PANDA_REACH_M),
     payload=3.0,
     wrist_camera_position=(0.072, 0.0, -0.064),
 )
 
-ROBOTS = {"panda": PANDA}
+BUILT_IN_ROBOTS = {"panda": PANDA}
 DEFAULT_ROBOT = "panda"
 
-_STORED = TypeAdapter(RobotModel)
+_MODEL_ADAPTER = TypeAdapter(RobotModel)
 
 
-def robot_model(folder: Path, robot: Robot) -> RobotModel:
+def load_robot_model(folder: Path, robot: Robot) -> RobotModel:
     """That of the robot in the scene `folder`."""
     if robot.description is None:
-        if robot.model not in ROBOTS:
-            raise unknown_name("robot", robot.model, ROBOTS)
-        return ROBOTS[robot.model]
+        if robot.model not in BUILT_IN_ROBOTS:
+            raise unknown_name_error("robot", robot.model, BUILT_IN_ROBOTS)
+        return BUILT_IN_ROBOTS[robot.model]
     path = folder / robot.description
     try:
-        model = _STORED.validate_json(path.read_bytes())
+        model = _MODEL_ADAPTER.validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         raise InputError(f"{path} is damaged. Copy the scene again, or give it its robot again.") from error
     return replace(model, urdf=path.with_name(model.urdf.name))
 
 
-def write_model(path: Path, model: RobotModel) -> None:
+def write_robot_model(path: Path, model: RobotModel) -> None:
     """Its URDF must be beside `path`."""
-    path.write_bytes(_STORED.dump_json(replace(model, urdf=Path(model.urdf.name)), indent=1))
+    path.write_bytes(_MODEL_ADAPTER.dump_json(replace(model, urdf=Path(model.urdf.name)), indent=1))
 
 
 def make_stand(robot: Robot, model: RobotModel) -> Support | None:
@@ -149,12 +149,12 @@ def make_stand(robot: Robot, model: RobotModel) -> Support | None:
     if robot.stand_height_m is None:
         return None
     angles = np.linspace(0, 2 * np.pi, STAND_CORNERS, endpoint=False)
-    top = np.array(robot.scene_from_base) @ rigid(translation=(0, 0, model.foot_height))
+    top = np.array(robot.scene_from_base) @ make_pose(translation=(0, 0, model.foot_height))
     return Support(
         name=STAND_NAME,
         scene_from_support=top.tolist(),
         size=[2 * model.base_radius, 2 * model.base_radius, robot.stand_height_m],
         outline=(model.base_radius * np.column_stack([np.cos(angles), np.sin(angles)])).tolist(),
-        friction=Physical[float](value=STAND_FRICTION),
-        restitution=Physical[float](value=STAND_RESTITUTION),
+        friction=PhysicalValue[float](value=STAND_FRICTION),
+        restitution=PhysicalValue[float](value=STAND_RESTITUTION),
     )

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import about_z, rigid
-from simbridge.core.poses import difference, pointing_down
+from reconstruct.core.transforms import make_pose, rotation_about_z
+from simbridge.core.poses import compute_pose_delta, make_downward_pose
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA, RobotModel
 
 SPAN_SAMPLES = 500
 IK_STARTS, IK_ITERATIONS = 24, 60
 CENTERING_STEPS, CENTERING_GAIN = 30, 0.4
-SAME_POSTURE_RAD = 0.05
+POSTURE_TOLERANCE_RAD = 0.05
 MAX_TILT_RAD = 0.05
-REACH_MARGIN = 0.06
+REACH_MARGIN_FRACTION = 0.06
 
 # The tool's headings that are tried, in degrees, and the cost of each. Tasks are easiest with its x axis
 # pointing away from the base, so another heading is taken only for a wrist that would be near a limit.
@@ -25,8 +25,8 @@ MAX_SYMMETRIC_OFFSET_M = 0.005  # Of the middle of the open gripper from the too
 AMPLE_JOINT_MARGIN_RAD = 0.9
 
 # As fractions of the arm's span, which is the farthest that the tool gets from the base's axis.
-REST_DISTANCE, REST_HEIGHT = 0.48, 0.24
-WORK_HEIGHT = 0.06
+REST_DISTANCE_FRACTION, REST_HEIGHT_FRACTION = 0.48, 0.24
+WORK_HEIGHT_FRACTION = 0.06
 
 
 def measure_span(model: RobotModel) -> float:
@@ -55,18 +55,20 @@ def add_rest_posture(model: RobotModel, span: float, given: list[float] | None) 
         _check_rest(model, kinematics, given)
         kinematics = Kinematics(replace(model, rest_joints=tuple(given)))
     starts = _sample_postures(kinematics, IK_STARTS, share=0.7) if given is None else np.array([given])
-    place = (REST_DISTANCE * span, 0.0, REST_HEIGHT * span + model.foot_height)
+    place = (REST_DISTANCE_FRACTION * span, 0.0, REST_HEIGHT_FRACTION * span + model.foot_height)
     is_symmetric = bool(model.gripper.joint) and abs(model.gripper.middles[-1]) < MAX_SYMMETRIC_OFFSET_M
     candidates = []
     for degrees, heading_cost in HEADING_COSTS.items():
         for half_turns in (0, 1):
-            wanted = pointing_down(place, np.radians(degrees + 180 * half_turns))
+            wanted = make_downward_pose(place, np.radians(degrees + 180 * half_turns))
             turn_cost = HALF_TURN_COST if half_turns and not is_symmetric else 0.0
             for angles in _solve_postures(kinematics, wanted, starts):
-                cost = _posture_cost(model, kinematics, angles, wanted, span) + heading_cost + turn_cost
+                cost = (
+                    _compute_posture_cost(model, kinematics, angles, wanted, span) + heading_cost + turn_cost
+                )
                 candidates.append((cost, degrees, half_turns, angles))
     if not candidates:
-        raise _cannot_point_down(model)
+        raise _make_pointing_error(model)
     _, degrees, half_turns, angles = min(candidates, key=lambda candidate: candidate[0])
     if half_turns and model.gripper.joint is None:
         degrees += 180  # The frame of a flange stays as the user gave it.
@@ -80,13 +82,15 @@ def measure_reach(model: RobotModel, span: float) -> tuple[float, float]:
     """Find the least and the greatest distance from the base at which the tool works pointing down."""
     kinematics, reached = Kinematics(model), []
     for distance in span * np.arange(0.15, 1, 0.01):
-        wanted = pointing_down((distance, 0.0, WORK_HEIGHT * span + model.foot_height), model.rest_yaw)
+        wanted = make_downward_pose(
+            (distance, 0.0, WORK_HEIGHT_FRACTION * span + model.foot_height), model.rest_yaw
+        )
         angles, arrived = kinematics.inverse(wanted, kinematics.rest)
         if arrived and _measure_tilt(kinematics, angles) < MAX_TILT_RAD:
             reached.append(float(distance))
     if len(reached) < 2:
-        raise _cannot_point_down(model)
-    near, far = (1 + REACH_MARGIN) * reached[0], (1 - REACH_MARGIN) * reached[-1]
+        raise _make_pointing_error(model)
+    near, far = (1 + REACH_MARGIN_FRACTION) * reached[0], (1 - REACH_MARGIN_FRACTION) * reached[-1]
     return max(near, PANDA.reach[0] / PANDA.reach[1] * far), far
 
 
@@ -96,7 +100,7 @@ def _check_rest(model: RobotModel, kinematics: Kinematics, rest: list[float]) ->
             f"`rest` has {len(rest)} values, and the arm in {model.urdf} has {len(kinematics.joints)} joints."
         )
     for joint, angle in zip(kinematics.joints, rest, strict=True):
-        if not joint.low - SAME_POSTURE_RAD <= angle <= joint.high + SAME_POSTURE_RAD:
+        if not joint.low - POSTURE_TOLERANCE_RAD <= angle <= joint.high + POSTURE_TOLERANCE_RAD:
             raise InputError(
                 f"`rest` puts {joint.name} at {angle:g}. Give {joint.low:g} to {joint.high:g}, "
                 "in radians or metres."
@@ -118,7 +122,7 @@ def _solve_postures(kinematics: Kinematics, wanted: np.ndarray, starts: np.ndarr
         if not arrived:
             continue
         angles = _center_joints(kinematics, wanted, _unwind(kinematics, angles))
-        if all(np.abs(angles - other).max() > SAME_POSTURE_RAD for other in found):
+        if all(np.abs(angles - other).max() > POSTURE_TOLERANCE_RAD for other in found):
             found.append(angles)
     return found
 
@@ -151,7 +155,7 @@ def _center_joints(kinematics: Kinematics, wanted: np.ndarray, angles: np.ndarra
     return angles
 
 
-def _posture_cost(
+def _compute_posture_cost(
     model: RobotModel, kinematics: Kinematics, angles: np.ndarray, wanted: np.ndarray, span: float
 ) -> float:
     """Rate a posture. The best has its elbow up, its wrist unflipped and its joints far from their limits."""
@@ -160,13 +164,13 @@ def _posture_cost(
     height = origins[:, 2].mean()
     sideways = np.abs(origins[:, 1]).mean()
     # A flipped wrist lies beyond the tool and bends back to it, which costs twice that distance in reach.
-    overshoot = max(0.0, origins[:, 0].max() - REST_DISTANCE)
+    overshoot = max(0.0, origins[:, 0].max() - REST_DISTANCE_FRACTION)
     margins = np.minimum(angles - kinematics.low, kinematics.high - angles)[kinematics.is_revolute]
     cramped = np.clip(AMPLE_JOINT_MARGIN_RAD - margins, 0, None).sum()
     *arm, wrist = angles - kinematics.rest
     # The last term decides between two turns of the wrist that are equally far from its middle.
     off_center = 0.02 * np.square(arm).sum() + 0.005 * wrist**2 + 0.002 * wrist
-    missed_turn = np.linalg.norm(difference(kinematics.forward(angles)[0], wanted)[3:])
+    missed_turn = np.linalg.norm(compute_pose_delta(kinematics.forward(angles)[0], wanted)[3:])
     return float(-4 * height + 2 * sideways + 4 * overshoot + 0.5 * cramped + off_center + missed_turn)
 
 
@@ -177,12 +181,12 @@ def _measure_tilt(kinematics: Kinematics, angles: np.ndarray) -> float:
 def _exchange_fingers(model: RobotModel) -> RobotModel:
     """Turn the tool frame by half a turn about its z axis."""
     gripper = model.gripper
-    link_from_tool = np.reshape(model.link_from_tool, (4, 4)) @ rigid(about_z(np.pi))
+    link_from_tool = np.reshape(model.link_from_tool, (4, 4)) @ make_pose(rotation_about_z(np.pi))
     gripper = replace(gripper, fingers=gripper.fingers[::-1], middles=tuple(-y for y in gripper.middles))
     return replace(model, gripper=gripper, link_from_tool=tuple(link_from_tool.ravel().tolist()))
 
 
-def _cannot_point_down(model: RobotModel) -> InputError:
+def _make_pointing_error(model: RobotModel) -> InputError:
     return InputError(
         f"The arm in {model.urdf} cannot point {model.tool_link} down in front of its base, along +x. "
         "Check that the link's z axis points out of the hand, or turn it with `tool_rpy`."

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ControlMode
 from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT
 
 
-class Place(NamedTuple):
+class SceneTask(NamedTuple):
     scene: str
     task: str
 
@@ -30,8 +30,8 @@ class Trial:
     record_metrics: bool = False
 
     @property
-    def scene_task(self) -> Place:
-        return Place(self.scene, self.task)
+    def scene_task(self) -> SceneTask:
+        return SceneTask(self.scene, self.task)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Episode:
     success: bool
     progress: float  # At the end.
     actions: np.ndarray = field(repr=False)  # A row for each step. With the seed, they repeat the episode.
-    control: Control
+    control: ControlMode
     conditions: Mapping[str, float] = field(repr=False)
     physical_failure: str = ""  # What the arm was seen to do, if it failed: one of `FAILURES`.
     error: PolicyError | None = None  # The policy's own, which makes the episode a failure.
@@ -82,18 +82,18 @@ class Episode:
         return replace(self, error=own, fault=fault)
 
 
-class Purpose(IntEnum):
+class SeedPurpose(IntEnum):
     EVALUATION = 0
     COLLECTING = 1
     TRAINING = 2
     VALIDATION = 3
 
 
-def episode_seed(seed: int, number: int, purpose: Purpose = Purpose.EVALUATION) -> int:
+def derive_episode_seed(seed: int, number: int, purpose: SeedPurpose = SeedPurpose.EVALUATION) -> int:
     """Hashed, so that neighbouring seeds share no episodes. Those of different purposes never coincide."""
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0]) + (purpose << 32)
 
 
-def unplayed(trial: Trial, error: EpisodeError) -> Episode:
+def make_aborted_episode(trial: Trial, error: EpisodeError) -> Episode:
     """Return the record of an episode of which nothing is known but its error."""
-    return Episode(trial, False, 0.0, np.zeros(0), Control(), {}, "never_reached").end_with(error)
+    return Episode(trial, False, 0.0, np.zeros(0), ControlMode(), {}, "never_reached").end_with(error)

@@ -4,7 +4,7 @@ import numpy as np
 
 from simbridge.envs.simulation import Simulation
 
-GAUGES = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
+EPISODE_METRICS = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
 
 
 class EpisodeMetrics:
@@ -26,4 +26,4 @@ class EpisodeMetrics:
     def compute(self) -> dict[str, float]:
         red, _, blue = self._color
         tracking = np.sqrt(np.mean(np.square(self._errors or [np.zeros(1)])))
-        return dict(zip(GAUGES, map(float, (tracking, self._color.mean(), red - blue)), strict=True))
+        return dict(zip(EPISODE_METRICS, map(float, (tracking, self._color.mean(), red - blue)), strict=True))

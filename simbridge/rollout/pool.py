@@ -12,25 +12,25 @@ import cloudpickle
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.reader import files_of
-from simbridge.core.arguments import MAX_WORKERS, whole_number
+from reconstruct.scene.reader import list_scene_files
+from simbridge.core.arguments import MAX_WORKERS, check_integer
 from simbridge.envs.config import EnvConfig
-from simbridge.envs.observations import visual
+from simbridge.envs.observations import select_visual_names
 from simbridge.parallel.backends import open_pool
 from simbridge.parallel.file_transfer import FileBundle, bundle_user_code
 from simbridge.parallel.pool import InProcessPool, WorkerPool
 from simbridge.parallel.resources import ROLLOUT_RESOURCES, plan_local_workers
-from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
+from simbridge.parallel.scheduler import JobGroup, Scheduler, WorkerSetup
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.policies.addresses import withhold_default_key
 from simbridge.policies.guard import EpisodeError, InfrastructureError
 from simbridge.policies.names import PolicyLike
 from simbridge.policies.runner import DEFAULT_CONTROL, PolicyRunner
-from simbridge.robots.control_modes import Control
-from simbridge.rollout.worker import SEND_BY_NAME, PackedPolicy, R, Rollout, RolloutWorker
+from simbridge.robots.control_modes import ControlMode
+from simbridge.rollout.worker import PICKLING_ADVICE, PackedPolicy, R, Rollout, RolloutWorker
 
 Key = TypeVar("Key")
-EnvSetup = Setup[RolloutWorker]
+EnvSetup = WorkerSetup[RolloutWorker]
 
 # Is told what cannot take part, and why. If it returns, the work goes on without that part.
 RefusalHandler = Callable[[str, InputError], None]
@@ -72,7 +72,7 @@ class RolloutPool:
         self,
         policies: Mapping[str, PolicyLike],
         workers: int | None,
-        default_control: Control = DEFAULT_CONTROL,
+        default_control: ControlMode = DEFAULT_CONTROL,
         *,
         isolate: bool = False,
         ray: bool = False,
@@ -82,7 +82,7 @@ class RolloutPool:
         device: str = "auto",
     ) -> None:
         if workers is not None:
-            workers = whole_number("workers", workers, 1, MAX_WORKERS)
+            workers = check_integer("workers", workers, 1, MAX_WORKERS)
         if not ray:
             workers = len(plan_local_workers(workers, ROLLOUT_RESOURCES, "cpu")[:max_workers])
         self.is_isolated = ray or isolate or (workers or 0) > 1
@@ -108,12 +108,12 @@ class RolloutPool:
     def add_env(self, config: EnvConfig) -> EnvSetup:
         """Return the setup that opens this environment. A worker keeps it open until it needs another."""
         if config.folder not in self._scenes:
-            names = tuple(files_of(config.folder, config.manifest))
+            names = tuple(list_scene_files(config.folder, config.manifest))
             self._scenes[config.folder] = FileBundle(config.folder, names)
         scene = self._scenes[config.folder]
         if self._ray:
             config = replace(config, device="auto")
-        return Setup(partial(RolloutWorker.open_env, config=config, scene=scene), (scene,))
+        return WorkerSetup(partial(RolloutWorker.open_env, config=config, scene=scene), (scene,))
 
     def run(
         self, jobs: Mapping[EnvSetup, Iterable[RolloutJob[Key, R]]]
@@ -157,19 +157,21 @@ class RolloutPool:
             runner.close()
         self._pool.close()
 
-    def _add_policy(self, name: str, policy: PolicyLike, default_control: Control) -> bool:
+    def _add_policy(self, name: str, policy: PolicyLike, default_control: ControlMode) -> bool:
         """Load a policy, and return whether it needs a GPU for its weights or its cameras."""
         gpu_bytes = _measure_gpu_memory()
         with report_if_slow(f"Loading policy {name}"):
             runner = PolicyRunner(name, policy, default_control)
-        uses_gpu = bool(visual(runner.interface.observations)) or _measure_gpu_memory() > gpu_bytes
+        uses_gpu = (
+            bool(select_visual_names(runner.interface.observations)) or _measure_gpu_memory() > gpu_bytes
+        )
         if self.is_isolated:
             source, bundle = runner.loader.bundle(runner.source) if self._ray else (runner.source, None)
             try:
                 pickled = (cloudpickle if self._ray else pickle).dumps(source)
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise InputError(
-                    f"Policy {name!r} cannot be sent to a worker: {error}. {SEND_BY_NAME}"
+                    f"Policy {name!r} cannot be sent to a worker: {error}. {PICKLING_ADVICE}"
                 ) from error
             self._packed[name] = PackedPolicy(pickled, default_control, runner.loaded_files, bundle)
             runner.close()  # It may hold much memory, or a port that a worker needs.
@@ -177,13 +179,15 @@ class RolloutPool:
         return uses_gpu
 
     @cached_property
-    def _policy_setups(self) -> tuple[Setup[RolloutWorker], ...]:
+    def _policy_setups(self) -> tuple[WorkerSetup[RolloutWorker], ...]:
         """The setup that sends the policies. It is made late, when the tasks' code has been imported too."""
         if not self.is_isolated:
             return ()
         code = bundle_user_code() if self._ray else []
         files = (*code, *(packed.bundle for packed in self._packed.values() if packed.bundle))
-        return (Setup(partial(RolloutWorker.receive_policies, policies=self._packed, code=code), files),)
+        return (
+            WorkerSetup(partial(RolloutWorker.receive_policies, policies=self._packed, code=code), files),
+        )
 
 
 def _measure_gpu_memory() -> int:

@@ -9,10 +9,10 @@ from pydantic import Field, ValidationError
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
 from reconstruct.scene.manifest import Record
-from simbridge.envs.config import Interface
+from simbridge.envs.config import PolicyInterface
 from simbridge.envs.simulation import Simulation
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.robots.control_modes import CONTROL_RATE, Control
+from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ, ControlMode
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Replay(Record):
     actions: list[list[float]] = Field(min_length=1)
     destination: str | None = None
     action_space: str = "tool_delta"
-    control_rate: float = CONTROL_RATE
+    control_rate: float = DEFAULT_CONTROL_RATE_HZ
     conditions: dict[str, float] = Field(default_factory=dict)
     horizon: float | None = None  # In seconds.
 
@@ -45,8 +45,8 @@ def read_replay(path: Path) -> Replay:
         raise InputError(f"{path} is not an episode. {advice}") from error
 
 
-def moments_of(replay: Replay, env: Simulation) -> list[Snapshot]:
-    env.set_interface(Interface(control=Control(replay.action_space, replay.control_rate)))
+def replay_snapshots(replay: Replay, env: Simulation) -> list[Snapshot]:
+    env.set_interface(PolicyInterface(control=ControlMode(replay.action_space, replay.control_rate)))
     env.reset(seed=replay.seed, options={"conditions": replay.conditions})
     moments = [env.snapshot()]
     for action in env.check_action("The episode's actions", replay.actions):

@@ -7,10 +7,10 @@ import numpy as np
 
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import EpisodeError
-from simbridge.policies.runner import Guarding, PolicyRunner
+from simbridge.policies.runner import GuardFactory, PolicyRunner
 from simbridge.rollout.episode import Episode, Trial
 from simbridge.rollout.failures import FailureClassifier
-from simbridge.rollout.initial_state import describe_start
+from simbridge.rollout.initial_state import describe_initial_state
 from simbridge.rollout.metrics import EpisodeMetrics
 
 # With this share of its actions far outside their bounds, an episode is not what the policy meant.
@@ -18,7 +18,7 @@ MIN_EXCESS_SHARE = 0.25
 
 
 def run_rollout(
-    trial: Trial, runner: PolicyRunner, env: Simulation, guard: Guarding = nullcontext
+    trial: Trial, runner: PolicyRunner, env: Simulation, guard: GuardFactory = nullcontext
 ) -> Episode:
     """Run one episode and return its record. Under a `guard`, a policy's error ends only this episode."""
     env.set_interface(
@@ -26,7 +26,7 @@ def run_rollout(
     )  # The runner observes only when it needs a chunk.
     options = {"conditions": dict(trial.conditions)} if trial.conditions else None
     _, info = env.reset(seed=trial.seed, options=options)
-    initial_state = describe_start(env)
+    initial_state = describe_initial_state(env)
     metrics = EpisodeMetrics(env) if trial.record_metrics else None
     classifier = FailureClassifier(env.episode)
     actions, error = [], None

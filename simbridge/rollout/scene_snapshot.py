@@ -14,11 +14,11 @@ from typing import Self
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.locks import lock_folder, remove_abandoned_folders
-from reconstruct.scene.reader import MANIFEST_NAME, files_of, read_manifest
-from simbridge.scene import Scene, SceneLike, scene_folder
+from reconstruct.scene.reader import MANIFEST_NAME, list_scene_files, read_manifest
+from simbridge.scene import Scene, SceneLike, resolve_scene_folder
 
-PREFIX = f"simbridge-scenes-{os.getuid()}-"
-MAX_ATTEMPTS = 5
+SNAPSHOT_PREFIX = f"simbridge-scenes-{os.getuid()}-"
+MAX_COPY_ATTEMPTS = 5
 MIN_LINKED_BYTES = 1 << 20  # Smaller files are copied, since a text editor may write into them.
 
 
@@ -36,8 +36,8 @@ class SceneSnapshot:
     """
 
     def __init__(self, scene: SceneLike) -> None:
-        self.original = scene.folder if isinstance(scene, Scene) else scene_folder(scene)
-        self._root = _process_folder(os.getpid()) / uuid.uuid4().hex[:8]
+        self.original = scene.folder if isinstance(scene, Scene) else resolve_scene_folder(scene)
+        self._root = _make_process_folder(os.getpid()) / uuid.uuid4().hex[:8]
         self.folder = self._root / (self.original.name or "scene")
         self.scene: SceneLike = (
             replace(scene, folder=self.folder) if isinstance(scene, Scene) else self.folder
@@ -66,21 +66,21 @@ class SceneSnapshot:
 
     def _copy_one_version(self, opened: Scene | None) -> None:
         """Start again if the folder is replaced meanwhile, which would mix the files of two versions."""
-        for _ in range(MAX_ATTEMPTS):
-            before = _identify(self.original)
+        for _ in range(MAX_COPY_ATTEMPTS):
+            before = _identify_version(self.original)
             try:
                 self._copy_files(opened)
             except (InputError, OSError):
-                if _identify(self.original) == before:
+                if _identify_version(self.original) == before:
                     raise
-            if _identify(self.original) == before:
+            if _identify_version(self.original) == before:
                 return
             self.close()
         raise InputError(f"{self.original} keeps changing. Wait until nothing writes to it.")
 
     def _copy_files(self, opened: Scene | None) -> None:
         manifests = [read_manifest(self.original), *([opened.manifest] if opened else [])]
-        for name in {name for manifest in manifests for name in files_of(self.original, manifest)}:
+        for name in {name for manifest in manifests for name in list_scene_files(self.original, manifest)}:
             source, target = (self.original / name).resolve(), self.folder / name
             if not source.is_file():
                 raise InputError(f"{self.original} has changed since it was opened. Load it again.")
@@ -92,7 +92,7 @@ class SceneSnapshot:
                 shutil.copyfile(source, target)
 
 
-def _identify(folder: Path) -> tuple[int, int] | None:
+def _identify_version(folder: Path) -> tuple[int, int] | None:
     """Return a value that changes when the folder is replaced."""
     try:
         status = (folder / MANIFEST_NAME).stat()
@@ -102,14 +102,14 @@ def _identify(folder: Path) -> tuple[int, int] | None:
 
 
 @cache
-def _process_folder(pid: int) -> Path:
+def _make_process_folder(pid: int) -> Path:
     """Create the folder for this process's snapshots, and delete those that killed processes have left.
 
     A folder is locked for as long as its process lives, and gets its name only once it is locked.
     """
     temporary = Path(tempfile.gettempdir()).resolve()
-    remove_abandoned_folders(PREFIX)
-    draft = Path(tempfile.mkdtemp(prefix=f".{PREFIX}", dir=temporary))
+    remove_abandoned_folders(SNAPSHOT_PREFIX)
+    draft = Path(tempfile.mkdtemp(prefix=f".{SNAPSHOT_PREFIX}", dir=temporary))
     lock_folder(draft)
     folder = draft.rename(temporary / draft.name.removeprefix("."))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

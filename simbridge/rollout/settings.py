@@ -5,18 +5,18 @@ from hashlib import sha256
 from importlib.metadata import version
 from typing import Any, Self
 
-from reconstruct.runtime.hashing import digest_of, file_digest
-from reconstruct.scene.reader import files_of
-from simbridge.envs.config import EnvConfig, Interface
+from reconstruct.runtime.hashing import hash_file, hash_value
+from reconstruct.scene.reader import list_scene_files
+from simbridge.envs.config import EnvConfig, PolicyInterface
 from simbridge.envs.env import SceneEnv
-from simbridge.policies.fingerprints import stamp_of
-from simbridge.policies.protocol import Stamp
+from simbridge.policies.fingerprints import fingerprint_object
+from simbridge.policies.protocol import Fingerprint
 from simbridge.randomization.ranges import Ranges
 from simbridge.tasks.catalog import TASKS
 
 
 @dataclass(frozen=True)
-class Setting:
+class EnvSpec:
     """All that it takes to make the same environment again. It holds no splats, so many can be kept."""
 
     config: EnvConfig = field(repr=False)
@@ -25,20 +25,20 @@ class Setting:
     target: str | None
     destination: str | None
     ranges: Ranges = field(repr=False)
-    task_fingerprint: Stamp = field(repr=False)
+    task_fingerprint: Fingerprint = field(repr=False)
     horizon: float
 
     @classmethod
     def from_env(cls, env: SceneEnv) -> Self:
         task = env.task
         return cls(
-            replace(env.config, interface=Interface()),
+            replace(env.config, interface=PolicyInterface()),
             task.name,
             task.version,
             env.target,
             env.destination,
             env.ranges,
-            stamp_of(None if task in TASKS.values() else task),
+            fingerprint_object(None if task in TASKS.values() else task),
             env.horizon,
         )
 
@@ -57,8 +57,8 @@ class Setting:
     def compute_digest(self) -> str:
         """Changes with what is `described`, the scene's files, a user's task's file, and our version."""
         folder, manifest = self.config.folder, self.config.manifest
-        files = [file_digest(folder / name) for name in files_of(folder, manifest)]
-        return digest_of([self.describe(), files, self.task_fingerprint.digest, version("simbridge")])
+        files = [hash_file(folder / name) for name in list_scene_files(folder, manifest)]
+        return hash_value([self.describe(), files, self.task_fingerprint.digest, version("simbridge")])
 
     def open(self) -> SceneEnv:
         return SceneEnv(self.config)

@@ -14,9 +14,9 @@ from simbridge.parallel.file_transfer import FileBundle
 from simbridge.policies.guard import InfrastructureError
 from simbridge.policies.names import PolicyLike
 from simbridge.policies.runner import PolicyRunner
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ControlMode
 
-SEND_BY_NAME = "Put it in a module and give it as 'module:function', or use one worker."
+PICKLING_ADVICE = "Put it in a module and give it as 'module:function', or use one worker."
 
 R = TypeVar("R")
 
@@ -28,7 +28,7 @@ class PackedPolicy(NamedTuple):
     """A policy in the form in which it is sent to a worker."""
 
     pickled: bytes
-    default_control: Control
+    default_control: ControlMode
     loaded_files: str  # The digest of its files when the run began.
     bundle: FileBundle | None  # If there is one, the policy is a path inside it.
 
@@ -61,7 +61,7 @@ class RolloutWorker:
         assert self._env is not None, "open_env comes first."
         if policy not in self._runners:
             packed = self._packed[policy]
-            source = _unpack(policy, packed)
+            source = _unpack_policy(policy, packed)
             try:
                 runner = PolicyRunner(policy, source, packed.default_control)
             except InputError as error:
@@ -78,9 +78,11 @@ class RolloutWorker:
             self._env = None
 
 
-def _unpack(name: str, packed: PackedPolicy) -> PolicyLike:
+def _unpack_policy(name: str, packed: PackedPolicy) -> PolicyLike:
     try:
         policy: PolicyLike = pickle.loads(packed.pickled)
     except (AttributeError, ImportError) as error:  # It was defined in a notebook, for example.
-        raise InputError(f"Policy {name!r} cannot be found by a worker: {error}. {SEND_BY_NAME}") from error
+        raise InputError(
+            f"Policy {name!r} cannot be found by a worker: {error}. {PICKLING_ADVICE}"
+        ) from error
     return policy if packed.bundle is None else f"{packed.bundle.locate()}/{policy}"

@@ -9,16 +9,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from reconstruct.core.transforms import from_xyzw, to_xyzw
-from simbridge.core.poses import difference, displaced
+from reconstruct.core.transforms import pose_from_xyzw, pose_to_xyzw
+from simbridge.core.poses import apply_pose_delta, compute_pose_delta
 from simbridge.robots.control_modes import (
     ARM,
     ARM_DELTA_NAMES,
-    CONTROL_RATE,
+    DEFAULT_CONTROL_RATE_HZ,
     GRIPPER,
     GRIPPER_NAMES,
     TOOL_DELTA_NAMES,
-    Control,
+    ControlMode,
     split_groups,
 )
 from simbridge.robots.kinematics import Kinematics
@@ -26,20 +26,20 @@ from simbridge.robots.model import Gripper, RobotModel
 
 # What a tool delta of 1 asks for in one step at the default rate, in meters and radians. At another rate it
 # asks for the same speed.
-SCALE = np.repeat([0.03, 0.15], 3)
+MAX_TOOL_DELTA = np.repeat([0.03, 0.15], 3)
 
 # One step's move is small, and a few IK iterations settle it. More would only chase a pose out of reach.
-IK_ITERATIONS = 4
+IK_ITERATIONS_PER_STEP = 4
 
 POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
 MAX_TOOL_OFFSET_REACHES = 2.0  # How far a tool pose may lie from the base along an axis.
-MAX_JOINT_SPEED_RAD_S = 20.0  # For a joint whose URDF states no speed.
+DEFAULT_JOINT_SPEED_LIMIT_RAD_S = 20.0  # For a joint whose URDF states no speed.
 
 # A value is far outside its bounds once it passes one by this share of the range between them.
-MAX_OVERSHOOT = 0.5
+MAX_OVERSHOOT_FRACTION = 0.5
 
-Targets = Mapping[str, np.ndarray]  # By joint group: where it should be after one control step.
-Layout = tuple[tuple[str, ...], np.ndarray, np.ndarray]  # Names, lower bounds and upper bounds.
+JointTargets = Mapping[str, np.ndarray]  # By joint group: where it should be after one control step.
+TermLayout = tuple[tuple[str, ...], np.ndarray, np.ndarray]  # Names, lower bounds and upper bounds.
 
 
 class ActionTerm(ABC):
@@ -73,7 +73,7 @@ class ActionTerm(ABC):
         return values
 
     @abstractmethod
-    def _make_layout(self) -> Layout: ...
+    def _make_layout(self) -> TermLayout: ...
 
 
 class GripperPosition(ActionTerm):
@@ -81,7 +81,7 @@ class GripperPosition(ActionTerm):
     subject = "gripper"
     units = "-1 (open) to 1 (closed)"
 
-    def _make_layout(self) -> Layout:
+    def _make_layout(self) -> TermLayout:
         return GRIPPER_NAMES, -np.ones(1), np.ones(1)
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -103,21 +103,23 @@ class ArmTerm(ActionTerm):
 
 
 class ToolDelta(ArmTerm):
-    """A change of the end effector's position and a rotation vector, as fractions of `SCALE`."""
+    """A change of the end effector's position and a rotation vector, as fractions of `MAX_TOOL_DELTA`."""
 
     units = "shares of the tool's full speed, from -1 to 1. Declare `action_space` if the policy has another"
 
-    def _make_layout(self) -> Layout:
+    def _make_layout(self) -> TermLayout:
         return ARM_DELTA_NAMES, -np.ones(6), np.ones(6)
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        wanted = displaced(self._kinematics.forward(joints)[0], values * step_scale(self._rate))
-        iterations = IK_ITERATIONS * int(np.ceil(np.sqrt(CONTROL_RATE / self._rate)))
+        wanted = apply_pose_delta(
+            self._kinematics.forward(joints)[0], values * compute_delta_scale(self._rate)
+        )
+        iterations = IK_ITERATIONS_PER_STEP * int(np.ceil(np.sqrt(DEFAULT_CONTROL_RATE_HZ / self._rate)))
         return self._kinematics.inverse(wanted, joints, iterations)[0]
 
     def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
         forward = self._kinematics.forward
-        return difference(forward(joints)[0], forward(target)[0]) / step_scale(self._rate)
+        return compute_pose_delta(forward(joints)[0], forward(target)[0]) / compute_delta_scale(self._rate)
 
 
 class ToolPose(ArmTerm):
@@ -126,24 +128,24 @@ class ToolPose(ArmTerm):
     units = "metres and an xyzw quaternion"
     mistaken_unit = "millimetres or centimetres", 0.001
 
-    def _make_layout(self) -> Layout:
+    def _make_layout(self) -> TermLayout:
         high = np.repeat([MAX_TOOL_OFFSET_REACHES * self._model.reach[1], 1.0], [3, 4])
         return POSE_NAMES, -high, high
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
         turned = np.linalg.norm(values[3:]) > 1e-6  # A quaternion of zeros leaves the rotation as it is.
-        xyzw = values[3:] if turned else to_xyzw(self._kinematics.forward(joints)[0])[1]
-        return self._kinematics.inverse(from_xyzw(values[:3], xyzw), joints)[0]
+        xyzw = values[3:] if turned else pose_to_xyzw(self._kinematics.forward(joints)[0])[1]
+        return self._kinematics.inverse(pose_from_xyzw(values[:3], xyzw), joints)[0]
 
     def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        return np.concatenate(to_xyzw(self._kinematics.forward(target)[0]))
+        return np.concatenate(pose_to_xyzw(self._kinematics.forward(target)[0]))
 
 
 class JointPosition(ArmTerm):
     units = "radians"
     mistaken_unit = "degrees", np.pi / 180
 
-    def _make_layout(self) -> Layout:
+    def _make_layout(self) -> TermLayout:
         return tuple(self._kinematics.names), self._kinematics.low, self._kinematics.high
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -157,8 +159,10 @@ class JointVelocity(ArmTerm):
     units = "radians a second"
     mistaken_unit = "degrees a second", np.pi / 180
 
-    def _make_layout(self) -> Layout:
-        high = np.minimum([joint.max_speed for joint in self._kinematics.joints], MAX_JOINT_SPEED_RAD_S)
+    def _make_layout(self) -> TermLayout:
+        high = np.minimum(
+            [joint.max_speed for joint in self._kinematics.joints], DEFAULT_JOINT_SPEED_LIMIT_RAD_S
+        )
         return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -177,7 +181,7 @@ ACTION_TERMS: dict[str, tuple[type[ActionTerm], ...]] = {
 }
 
 
-class Actions:
+class ActionSpace:
     """One robot's action space. `names`, `low` and `high` are those of its `terms`, concatenated."""
 
     def __init__(self, terms: Sequence[ActionTerm]) -> None:
@@ -187,7 +191,7 @@ class Actions:
         self.low = np.concatenate([term.low for term in terms])
         self.high = np.concatenate([term.high for term in terms])
 
-    def decode(self, action: np.ndarray, joints: np.ndarray) -> Targets:
+    def decode(self, action: np.ndarray, joints: np.ndarray) -> JointTargets:
         """Clip an action to its bounds, and return each group's target. `joints` are the arm's encoders."""
         action = np.clip(action, self.low, self.high)
         return {term.group: term.decode(action[term.slice], joints) for term in self.terms}
@@ -202,7 +206,7 @@ class Actions:
 
     def find_excess(self, actions: np.ndarray) -> np.ndarray:
         """Return a mask, shaped like `actions`, of the values that lie far outside their bounds."""
-        margin = MAX_OVERSHOOT * (self.high - self.low)
+        margin = MAX_OVERSHOOT_FRACTION * (self.high - self.low)
         return np.asarray((actions < self.low - margin) | (actions > self.high + margin))
 
     def explain_excess(self, actions: np.ndarray) -> str:
@@ -233,12 +237,12 @@ class Actions:
         return f"{finding} The {term.subject} takes {term.units}."
 
 
-def make_actions(model: RobotModel, kinematics: Kinematics, control: Control) -> Actions:
+def make_action_space(model: RobotModel, kinematics: Kinematics, control: ControlMode) -> ActionSpace:
     """Build a robot's action space for a control mode."""
     terms: list[ActionTerm] = []
     for kind in ACTION_TERMS[control.space]:
         terms.append(kind(model, kinematics, control.rate, start=sum(len(term.names) for term in terms)))
-    return Actions(terms)
+    return ActionSpace(terms)
 
 
 def encode_opening(gripper: Gripper, opening: float) -> np.ndarray:
@@ -246,6 +250,6 @@ def encode_opening(gripper: Gripper, opening: float) -> np.ndarray:
     return np.array([2 * gripper.closure(opening) - 1])
 
 
-def step_scale(rate: float) -> np.ndarray:
+def compute_delta_scale(rate: float) -> np.ndarray:
     """Return what a tool delta of 1 asks for in one step at `rate`, in meters and radians."""
-    return SCALE * (CONTROL_RATE / rate)
+    return MAX_TOOL_DELTA * (DEFAULT_CONTROL_RATE_HZ / rate)

@@ -7,74 +7,74 @@ import numpy as np
 from reconstruct.core.transforms import transform_points
 from reconstruct.scene import supports
 from reconstruct.scene.manifest import Support
-from simbridge.core.poses import difference, displaced, heading, pointing_down
-from simbridge.sim.actions import SCALE
+from simbridge.core.poses import apply_pose_delta, compute_heading, compute_pose_delta, make_downward_pose
+from simbridge.sim.actions import MAX_TOOL_DELTA
 from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 
 # Scanned ground is rough. What is lower than this above the foot of the robot is not in its way.
-FOOT_ROOM = 0.02
+GROUND_TOLERANCE_M = 0.02
 
-ARM_CLEARANCE = 0.002
+ARM_CLEARANCE_M = 0.002
 
 # Where the tool waits: ahead of the base, at the first of these heights that is free. In the arm's sizes.
-READY_DISTANCE = 0.42
-READY_HEIGHTS = (0.28, 0.38, 0.48, 0.58)
-READY_CLEARANCE = 0.05
+READY_DISTANCE_M = 0.42
+READY_HEIGHTS_M = (0.28, 0.38, 0.48, 0.58)
+READY_CLEARANCE_M = 0.05
 
 
-def static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarray:
+def measure_static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarray:
     """The height of the highest fixed surface below `ceiling` at (N, 2) `points`; -inf over a void."""
     starts, ends = (np.column_stack([points, np.full(len(points), z)]) for z in (ceiling, ceiling - 3.0))
     hits = world.client.cast_rays(starts, ends, static_only=True)
     return np.array([hit.position[2] if hit.body in world.statics else -np.inf for hit in hits])
 
 
-def surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
+def measure_surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
     """The height of what lies under the (2,) `point`: fixed geometry, or the bounding box of an object."""
     boxes = [np.array(world.client.get_bounds(body)) for body in world.objects]
     tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
-    return float(max([static_heights(world, point[None], ceiling)[0], *tops]))
+    return float(max([measure_static_heights(world, point[None], ceiling)[0], *tops]))
 
 
-def obstacles(world: World, but: int | None = None) -> list[int]:
+def list_obstacles(world: World, but: int | None = None) -> list[int]:
     """Every body of the scene except the object with index `but`."""
     return world.statics + [body for index, body in enumerate(world.objects) if index != but]
 
 
-def arm_is_clear(world: World, bodies: Iterable[int]) -> bool:
+def is_arm_clear(world: World, bodies: Iterable[int]) -> bool:
     """Whether the robot, as it stands, keeps clear of `bodies`, the ground under its base aside."""
-    ground = world.robot.ground_height + FOOT_ROOM
+    ground = world.robot.ground_height + GROUND_TOLERANCE_M
     return not any(
         point.link not in world.robot.base_links or point.other_position[2] > ground or body in world.objects
         for body in bodies
-        for point in world.client.find_closest_points(world.robot.body, body, ARM_CLEARANCE)
+        for point in world.client.find_closest_points(world.robot.body, body, ARM_CLEARANCE_M)
     )
 
 
-def object_is_clear(world: World, index: int, bodies: Iterable[int], margin: float) -> bool:
+def is_object_clear(world: World, index: int, bodies: Iterable[int], margin: float) -> bool:
     return not any(world.client.find_closest_points(world.objects[index], body, margin) for body in bodies)
 
 
-def overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray) -> bool:
+def body_overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray) -> bool:
     """Whether any part of the hull of a body's (N, 3) `corners` lies beyond the support's edge."""
-    return supports.overhangs(support, transform_points(scene_from_body, corners))
+    return supports.overhangs_support(support, transform_points(scene_from_body, corners))
 
 
-def within_reach(world: World, point: np.ndarray) -> bool:
+def is_within_reach(world: World, point: np.ndarray) -> bool:
     """A quick test by distance alone, to spare the solver the hopeless cases."""
     near, far = world.robot.model.reach
     return bool(near <= np.linalg.norm(transform_points(world.robot.base_from_scene, point)[:2]) <= far)
 
 
-def facing_yaw(world: World, point: np.ndarray) -> float:
+def compute_facing_yaw(world: World, point: np.ndarray) -> float:
     """The heading from the base to `point`."""
-    return heading(point - world.robot.scene_from_base[:3, 3])
+    return compute_heading(point - world.robot.scene_from_base[:3, 3])
 
 
-def resting_yaw(arm: SimulatedRobot, point: np.ndarray) -> float:
+def compute_resting_yaw(arm: SimulatedRobot, point: np.ndarray) -> float:
     """The heading of the tool above `point` when the wrist is as it is at rest."""
-    return heading(point - arm.scene_from_base[:3, 3]) + arm.model.rest_yaw
+    return compute_heading(point - arm.scene_from_base[:3, 3]) + arm.model.rest_yaw
 
 
 def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> float:
@@ -82,7 +82,7 @@ def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> floa
 
     The one that turns the wrist less is taken, unless only the other is within the wrist's limits.
     """
-    resting = resting_yaw(arm, point)
+    resting = compute_resting_yaw(arm, point)
     low, high = arm.kinematics.yaw_range
 
     def cost(candidate: float) -> tuple[bool, float]:
@@ -92,7 +92,7 @@ def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> floa
     return min(yaw, yaw + np.pi, key=cost)
 
 
-def stand(
+def try_tool_pose(
     world: World, scene_from_tool: np.ndarray, near: np.ndarray, opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
     """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
@@ -102,10 +102,10 @@ def stand(
     if not arrived or (margins < kinematics.clearance).any():
         return None
     world.robot.teleport(angles, opening)
-    return angles if arm_is_clear(world, bodies) else None
+    return angles if is_arm_clear(world, bodies) else None
 
 
-def follow(
+def try_tool_path(
     world: World, angles: np.ndarray, waypoints: Sequence[np.ndarray], opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
     """The joint angles after the tool has gone straight to each of `waypoints` in turn.
@@ -114,10 +114,12 @@ def follow(
     """
     pose = world.robot.compute_tool_pose(angles)
     for waypoint in waypoints:
-        change = difference(pose, waypoint)
-        steps = max(1, int(np.ceil(np.abs(change / SCALE).max())))
+        change = compute_pose_delta(pose, waypoint)
+        steps = max(1, int(np.ceil(np.abs(change / MAX_TOOL_DELTA).max())))
         for step in range(1, steps + 1):
-            solved = stand(world, displaced(pose, change * step / steps), angles, opening, bodies)
+            solved = try_tool_pose(
+                world, apply_pose_delta(pose, change * step / steps), angles, opening, bodies
+            )
             if solved is None:
                 return None
             angles = solved
@@ -125,14 +127,16 @@ def follow(
     return angles
 
 
-def ready_joints(world: World) -> np.ndarray | None:
+def find_ready_joints(world: World) -> np.ndarray | None:
     """A posture with the tool pointing down over the work, well clear of everything, or None."""
     arm, model = world.robot, world.robot.model
-    for height in READY_HEIGHTS:
-        place = (model.reach_scale * READY_DISTANCE, 0.0, model.reach_scale * height + model.foot_height)
-        angles, arrived = arm.kinematics.inverse(pointing_down(place, model.rest_yaw), arm.kinematics.rest)
+    for height in READY_HEIGHTS_M:
+        place = (model.reach_scale * READY_DISTANCE_M, 0.0, model.reach_scale * height + model.foot_height)
+        angles, arrived = arm.kinematics.inverse(
+            make_downward_pose(place, model.rest_yaw), arm.kinematics.rest
+        )
         arm.teleport(angles, model.gripper.max_opening)
-        if arrived and _has_room_to_move(world) and arm_is_clear(world, obstacles(world)):
+        if arrived and _has_room_to_move(world) and is_arm_clear(world, list_obstacles(world)):
             return angles
     return None
 
@@ -140,9 +144,11 @@ def ready_joints(world: World) -> np.ndarray | None:
 def _has_room_to_move(world: World) -> bool:
     """Whether the moving links are well clear of all but the ground, which a low shoulder is always near."""
     arm = world.robot
-    ground = arm.ground_height + FOOT_ROOM
+    ground = arm.ground_height + GROUND_TOLERANCE_M
     return all(
         point.link in arm.base_links or (point.other_position[2] < ground and body in world.statics)
-        for body in obstacles(world)
-        for point in world.client.find_closest_points(arm.body, body, READY_CLEARANCE * arm.model.reach_scale)
+        for body in list_obstacles(world)
+        for point in world.client.find_closest_points(
+            arm.body, body, READY_CLEARANCE_M * arm.model.reach_scale
+        )
     )

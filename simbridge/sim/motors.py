@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from reconstruct.scene import manifest
-from simbridge.randomization.domain_params import Conditions
+from simbridge.randomization.domain_params import DomainParams
 from simbridge.robots.control_modes import ARM, GRIPPER
-from simbridge.sim.actions import Targets
+from simbridge.sim.actions import JointTargets
 from simbridge.sim.robot import SimulatedRobot
 
 
-def _within(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
+def _clip_magnitude(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(values, -limit), limit)
 
 
-class Servo(NamedTuple):
+class ServoParams(NamedTuple):
     """A servo's parameters, named as in `[motors]`. A limit of 0 is none, so all zeros is an ideal servo."""
 
     lag_s: np.ndarray
@@ -32,7 +32,7 @@ class Servo(NamedTuple):
     top_acceleration_rad_s2: np.ndarray
 
 
-class Follower:
+class ServoModel:
     """Integrates a joint's position loop, with inertia, gravity and friction, along a path.
 
     Everything is divided by the loop's stiffness, so torques appear as radians of error:
@@ -43,7 +43,7 @@ class Follower:
     Values may be arrays of any shapes that broadcast, so that a fit can try many at once.
     """
 
-    def __init__(self, servo: Servo, time_step: float, angles: np.ndarray, speeds: np.ndarray) -> None:
+    def __init__(self, servo: ServoParams, time_step: float, angles: np.ndarray, speeds: np.ndarray) -> None:
         self._servo, self._time_step, self.angles, self.speeds = servo, time_step, angles, speeds
         self._momentum = servo.lag_s * servo.settle_s / time_step
         self._give = 1 / (self._momentum + servo.lag_s + time_step)
@@ -59,18 +59,20 @@ class Follower:
     def step(self, path: np.ndarray) -> None:
         """Take an implicit Euler step, which is stable however stiff the loop is."""
         push = self._momentum * self.speeds + path + self._shift - self.angles
-        speeds = (push - _within(push, self._hold)) * self._give
-        self.speeds = _within(self.speeds + _within(speeds - self.speeds, self._change), self._fastest)
+        speeds = (push - _clip_magnitude(push, self._hold)) * self._give
+        self.speeds = _clip_magnitude(
+            self.speeds + _clip_magnitude(speeds - self.speeds, self._change), self._fastest
+        )
         self.angles = self.angles + self.speeds * self._time_step
 
 
-class Motors:
+class ActuatorModel:
     """The actuator model of one robot. The delay applies to all its groups, and the rest to its arm."""
 
     def __init__(
         self,
         robot: SimulatedRobot,
-        conditions: Conditions,
+        conditions: DomainParams,
         rate: float,
         substeps: int,
         rng: np.random.Generator,
@@ -90,19 +92,19 @@ class Motors:
         self._torque = conditions.get("torque_share", otherwise=1.0)
         fastest = np.array([joint.max_speed for joint in robot.kinematics.joints])
         self._fastest = fastest * conditions.get("speed_share", otherwise=1.0)
-        self._on_the_way: deque[tuple[int, Targets]] = deque()
+        self._on_the_way: deque[tuple[int, JointTargets]] = deque()
         self._tick = self._began = 0
         self._span = float(substeps)  # The steps of physics that the present move takes.
         self._speeds = self._drifted = self._play = np.zeros(len(fastest))
         robot.encoder_errors = self._bent = self._bending()
         self._start = self._geared = self._path = robot.read_encoders()
-        servo = _servo(robot.kinematics.names, conditions, stored)
+        servo = _make_servo_params(robot.kinematics.names, conditions, stored)
         self._follower = (
-            Follower(servo, self._time_step, self._start, self._speeds) if np.any(servo) else None
+            ServoModel(servo, self._time_step, self._start, self._speeds) if np.any(servo) else None
         )
         self._feels_load = servo.droop_rad_per_nm.any() or servo.friction_rad_per_nm.any()
 
-    def send(self, targets: Targets) -> None:
+    def send(self, targets: JointTargets) -> None:
         """Send one control step's targets. Commands arrive in the order in which they were sent."""
         late = self._delay + (self._rng.normal(0, self._jitter) if self._jitter else 0.0)
         self._on_the_way.append((self._tick + round(late / self._time_step), targets))
@@ -131,7 +133,7 @@ class Motors:
         self._robot.encoder_errors = self._bent + self._play
         self._robot.arm.track(angles + self._robot.encoder_errors, speeds, self._torque)
 
-    def _begin(self, targets: Targets) -> None:
+    def _begin(self, targets: JointTargets) -> None:
         """Move evenly towards the targets for at most one control step, within the speed limits."""
         self._start, self._began = self._robot.read_encoders(), self._tick
         if self._follower:  # The path goes on from where it is, which is ahead of the joints.
@@ -149,7 +151,9 @@ class Motors:
         return self._drifted - self._sag * self._robot.gravity_torques() if self._sag else self._drifted
 
 
-def _servo(joints: list[str], conditions: Conditions, stored: manifest.Motors | None) -> Servo:
+def _make_servo_params(
+    joints: list[str], conditions: DomainParams, stored: manifest.Motors | None
+) -> ServoParams:
     """Return the joints' servos. Joints that were never identified share the episode's values."""
 
     def value(name: str, joint: str) -> float:
@@ -158,4 +162,4 @@ def _servo(joints: list[str], conditions: Conditions, stored: manifest.Motors | 
         held = stored.joints[joint].get(name)
         return conditions.get(name, joint, held.value if held else 0.0)
 
-    return Servo(*(np.array([value(name, joint) for joint in joints]) for name in Servo._fields))
+    return ServoParams(*(np.array([value(name, joint) for joint in joints]) for name in ServoParams._fields))

@@ -9,11 +9,11 @@ from reconstruct.core.transforms import invert
 from reconstruct.physics.bodies import couple_mimic_joints
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.manifest import Robot, SceneObject
-from reconstruct.scene.urdf import mimic_matrix
+from reconstruct.scene.urdf import make_mimic_matrix
 from simbridge.robots.control_modes import ARM, GRIPPER
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import RobotModel, make_stand
-from simbridge.sim.actions import Targets, make_actions
+from simbridge.sim.actions import JointTargets, make_action_space
 
 # The fraction of a joint's error that its motor removes in one physics step.
 MOTOR_GAIN = 0.3
@@ -45,7 +45,7 @@ class JointGroup:
         self.joints += [joint for joint in joints.values() if joint.mimic and joint.mimic.leader in names]
         indices = client.get_joint_indices(body)
         self.indices = [indices[joint.name] for joint in self.joints]
-        self._gains, self._shifts = mimic_matrix(self.joints, names)
+        self._gains, self._shifts = make_mimic_matrix(self.joints, names)
 
     def get_positions(self) -> np.ndarray:
         """Return the positions of the actuated joints."""
@@ -144,7 +144,7 @@ class SimulatedRobot:
         self._client, self.name, self.entry, self.model = client, name, entry, model
         self.kinematics = Kinematics(model)
         self.stand = make_stand(entry, model)
-        self.get_actions = cache(partial(make_actions, model, self.kinematics))
+        self.get_actions = cache(partial(make_action_space, model, self.kinematics))
         self.rest_posture: dict[str, np.ndarray] = {}
 
     def mount(self, scene_from_base: np.ndarray) -> None:
@@ -221,7 +221,7 @@ class SimulatedRobot:
         self.arm.teleport(angles)
         self.gripper.teleport(np.array([opening]))
 
-    def make_targets(self, angles: np.ndarray, opening: float) -> dict[str, Targets]:
+    def make_targets(self, angles: np.ndarray, opening: float) -> dict[str, JointTargets]:
         """Return this robot's part of the argument of `World.advance`."""
         return {self.name: {ARM: angles, GRIPPER: np.array([opening])}}
 

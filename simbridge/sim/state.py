@@ -2,27 +2,27 @@
 
 import numpy as np
 
-from reconstruct.core.transforms import to_xyzw, transform_points
+from reconstruct.core.transforms import pose_to_xyzw, transform_points
 from simbridge.robots.control_modes import POSE_SIZE, TARGET_XYZW
 from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 
 
-def proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
+def read_proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
     closed = arm.model.gripper.closure(arm.opening())
     return {
         "joint_positions": arm.read_encoders().astype(np.float32),
         "gripper": np.clip([closed], 0, 1).astype(np.float32),
-        "tool_pose": np.concatenate(to_xyzw(arm.base_from_tool()), dtype=np.float32),
+        "tool_pose": np.concatenate(pose_to_xyzw(arm.base_from_tool()), dtype=np.float32),
     }
 
 
-def privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
+def read_privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
     base_from_scene = world.robot.base_from_scene
     poses = base_from_scene @ np.concatenate([scene_from_target[None], world.scene_from_objects()])
-    rows = np.hstack(to_xyzw(poses))
+    rows = np.hstack(pose_to_xyzw(poses))
     return np.concatenate([transform_points(base_from_scene, goal), rows.ravel()], dtype=np.float32)
 
 
-def state_size(world: World) -> int:
+def compute_state_size(world: World) -> int:
     return TARGET_XYZW.stop + POSE_SIZE * len(world.objects)

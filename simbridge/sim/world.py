@@ -7,32 +7,32 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import from_xyzw, invert
+from reconstruct.core.transforms import invert, pose_from_xyzw
 from reconstruct.physics.bodies import add_objects, add_static_geometry, add_support
 from reconstruct.physics.bullet import Client
-from reconstruct.physics.settling import GRAVITY
+from reconstruct.physics.settling import GRAVITY_M_S2
 from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Manifest, Robot
-from simbridge.randomization.distractors import SHAPES
-from simbridge.randomization.domain_params import AS_STORED, Conditions
-from simbridge.randomization.physical_values import base_offset, with_materials
-from simbridge.robots.control_modes import Control
-from simbridge.robots.model import robot_model
-from simbridge.sim.actions import Actions, Targets
-from simbridge.sim.motors import Motors
+from simbridge.randomization.distractors import DISTRACTOR_SHAPES
+from simbridge.randomization.domain_params import NOMINAL_PARAMS, DomainParams
+from simbridge.randomization.physical_values import apply_physical_params, compute_base_offset
+from simbridge.robots.control_modes import ControlMode
+from simbridge.robots.model import load_robot_model
+from simbridge.sim.actions import ActionSpace, JointTargets
+from simbridge.sim.motors import ActuatorModel
 from simbridge.sim.robot import FingerFriction, SimulatedRobot
 
 ROBOT_NAME = "robot"  # The name of the robot that a scene stores.
 
-PHYSICS_RATE = 240  # Or the next higher one that is a multiple of the control rate.
+MIN_PHYSICS_RATE_HZ = 240  # Or the next higher one that is a multiple of the control rate.
 
 # Contact points live on for a while after bodies part. Those wider than this do not count as touching.
-TOUCHING = 1e-3
+MAX_CONTACT_DISTANCE_M = 1e-3
 
 # Bullet builds up a grip's force anew in every step, and the lighter the object the more iterations that
 # takes. With its default of 50, the fingers sank 9 mm into a pen of 10 g; with 200, 0.5 mm.
-ITERATION_KILOGRAMS = 3.0
-ITERATION_RANGE = (50, 2000)
+SOLVER_ITERATIONS_KG = 3.0
+SOLVER_ITERATION_RANGE = (50, 2000)
 
 # The solver's iterations and the fingers' friction are set at this interval, for the objects that a robot
 # can reach before the next time.
@@ -40,11 +40,11 @@ PROXIMITY_INTERVAL_STEPS = 16
 PROXIMITY_M = 0.04
 
 
-def substeps_at(control_rate: float) -> int:
-    return math.ceil(PHYSICS_RATE / control_rate - 1e-9)
+def count_substeps(control_rate: float) -> int:
+    return math.ceil(MIN_PHYSICS_RATE_HZ / control_rate - 1e-9)
 
 
-def bare(manifest: Manifest, **contents: object) -> Manifest:
+def strip_geometry(manifest: Manifest, **contents: object) -> Manifest:
     """Return the manifest with no geometry in it but `contents`."""
     background = manifest.background.model_copy(update={"collision": None})
     return manifest.model_copy(
@@ -67,15 +67,15 @@ class World:
         self.folder = folder
         self.manifest = manifest
         self.client = Client.connect()
-        self.control = Control()
+        self.control = ControlMode()
         self.robots = {
-            name: SimulatedRobot(self.client, name, entry, robot_model(folder, entry))
+            name: SimulatedRobot(self.client, name, entry, load_robot_model(folder, entry))
             for name, entry in robots.items()
         }
         self.stands = [robot.stand for robot in self.robots.values() if robot.stand]
         trees = {name: (robot.entry, robot.model.tree) for name, robot in self.robots.items()}
-        self.entities = EntityTable(folder, manifest, trees, len(SHAPES))
-        self._motors: dict[str, Motors] = {}
+        self.entities = EntityTable(folder, manifest, trees, len(DISTRACTOR_SHAPES))
+        self._motors: dict[str, ActuatorModel] = {}
         self._finger_frictions: dict[str, FingerFriction] = {}
         self.rebuild()
         self._stored_poses = self.entities.poses()
@@ -101,15 +101,15 @@ class World:
         return next(iter(self.robots.values()))
 
     @property
-    def actions(self) -> Actions:
+    def actions(self) -> ActionSpace:
         """The action space of the only robot, under `control`."""
         return self.robot.get_actions(self.control)
 
-    def rebuild(self, conditions: Conditions = AS_STORED) -> None:
+    def rebuild(self, conditions: DomainParams = NOMINAL_PARAMS) -> None:
         """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
-        client, manifest = self.client, with_materials(self.manifest, conditions)
-        self.conditions, self._substeps = conditions, substeps_at(self.control.rate)
-        client.reset(GRAVITY, time_step=1 / (self.control.rate * self._substeps))
+        client, manifest = self.client, apply_physical_params(self.manifest, conditions)
+        self.conditions, self._substeps = conditions, count_substeps(self.control.rate)
+        client.reset(GRAVITY_M_S2, time_step=1 / (self.control.rate * self._substeps))
         self.scales = [conditions.get("scale", entry.name, 1.0) for entry in manifest.objects]
         self.statics = add_static_geometry(client, self.folder, manifest, visible=False)
         self.fixtures = self.statics[len(self.statics) - len(manifest.fixtures) :]
@@ -123,7 +123,7 @@ class World:
             if entry.kind == "rigid":
                 client.allow_sleep(body)
         for robot in self.robots.values():
-            self._mount(robot, np.array(robot.entry.scene_from_base) @ base_offset(conditions))
+            self._mount(robot, np.array(robot.entry.scene_from_base) @ compute_base_offset(conditions))
 
     def close(self) -> None:
         self.client.close()
@@ -137,7 +137,9 @@ class World:
         """Give the motors the episode's flaws, from the present postures on. Until now they had none."""
         rng = self.conditions.make_rng("motors")
         self._motors = {
-            name: Motors(robot, self.conditions, self.control.rate, self._substeps, rng, robot.entry.motors)
+            name: ActuatorModel(
+                robot, self.conditions, self.control.rate, self._substeps, rng, robot.entry.motors
+            )
             for name, robot in self.robots.items()
         }
 
@@ -160,7 +162,7 @@ class World:
         if not self.objects:
             return np.zeros((0, 4, 4))
         positions, xyzws = zip(*map(self.client.get_base_pose, self.objects), strict=True)
-        return from_xyzw(positions, xyzws) @ self._principal_from_object
+        return pose_from_xyzw(positions, xyzws) @ self._principal_from_object
 
     def scene_from_entities(self) -> np.ndarray:
         """Return the pose of every row of `entities`, with shape (entities, 4, 4)."""
@@ -196,11 +198,11 @@ class World:
     def find_touching_links(self, index: int) -> set[int]:
         """Return the links of the only robot that are in contact with an object."""
         contacts = self.client.get_contacts(self.robot.body, self.objects[index])
-        return {contact.link for contact in contacts if contact.distance < TOUCHING}
+        return {contact.link for contact in contacts if contact.distance < MAX_CONTACT_DISTANCE_M}
 
     def are_touching(self, one: int, other: int) -> bool:
         """Return whether two bodies are in contact, asleep or not."""
-        return bool(self.client.find_closest_points(one, other, TOUCHING))
+        return bool(self.client.find_closest_points(one, other, MAX_CONTACT_DISTANCE_M))
 
     def act(self, action: np.ndarray, watch: Callable[[], None] | None = None) -> None:
         """Run one control step. `action` joins every robot's action under `control`, in their order."""
@@ -215,7 +217,7 @@ class World:
             start = stop
         self.advance(targets, watch)
 
-    def advance(self, targets: Mapping[str, Targets], watch: Callable[[], None] | None = None) -> None:
+    def advance(self, targets: Mapping[str, JointTargets], watch: Callable[[], None] | None = None) -> None:
         """Run one control step, moving the joints evenly towards their targets within their speed limits.
 
         Args:
@@ -239,14 +241,16 @@ class World:
         robot.mount(scene_from_base)
         entries = dict(zip(self.objects, self.manifest.objects, strict=True))
         self._finger_frictions[robot.name] = FingerFriction(self.client, robot, entries)
-        rng = AS_STORED.make_rng("motors")
-        self._motors[robot.name] = Motors(robot, AS_STORED, self.control.rate, self._substeps, rng)
+        rng = NOMINAL_PARAMS.make_rng("motors")
+        self._motors[robot.name] = ActuatorModel(
+            robot, NOMINAL_PARAMS, self.control.rate, self._substeps, rng
+        )
 
     def _choose_solver_iterations(self) -> int:
         """Return enough iterations for the lightest object that is near any robot."""
-        needed, most = ITERATION_RANGE
+        needed, most = SOLVER_ITERATION_RANGE
         for body, mass in zip(self.objects, self._masses, strict=True):
-            wanted = min(most, int(ITERATION_KILOGRAMS / mass))
+            wanted = min(most, int(SOLVER_ITERATIONS_KG / mass))
             if wanted > needed and any(
                 self.client.find_closest_points(robot.body, body, PROXIMITY_M)
                 for robot in self.robots.values()

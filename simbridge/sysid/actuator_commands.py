@@ -11,32 +11,32 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest, Motors, Physical
-from simbridge.editing.concurrent_update import Baseline, select_robot_model
-from simbridge.randomization.parameters import SETTINGS, parts_of
+from reconstruct.scene.manifest import Manifest, Motors, PhysicalValue
+from simbridge.editing.concurrent_update import FitDependencies, select_robot_model
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_parameter_key
 from simbridge.robots.kinematics import Kinematics
-from simbridge.robots.model import robot_model
-from simbridge.sysid.actuator_exploration import propose
-from simbridge.sysid.actuator_response import LIMITS, NAMES
+from simbridge.robots.model import load_robot_model
+from simbridge.sysid.actuator_exploration import design_excitation
+from simbridge.sysid.actuator_response import LIMIT_INDICES, PARAMETER_NAMES
 from simbridge.sysid.actuators import MotorFit, fit_motors
 from simbridge.sysid.estimates import Estimate
 from simbridge.sysid.joint_logs import JointLog, read_joint_logs
-from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.robot_bench import RobotTestbed
 from simbridge.sysid.validation import (
-    HELD_SHARE,
-    Figures,
-    is_better,
-    of_uncertainty_left,
-    opened,
-    planning_in,
+    HELD_OUT_SHARE,
+    CalibrationResult,
+    accept_fit,
+    format_uncertainty_left,
+    prepare_exploration,
+    read_complete_manifest,
     refuse_overlap,
 )
 from simbridge.tables.writing import write_csv
 
 logger = logging.getLogger(__name__)
 
-SHORTEST_LOG = 5.0  # Seconds, of all logs together.
-UNSENSED = (
+MIN_TOTAL_LOG_S = 5.0  # Seconds, of all logs together.
+UNOBSERVABLE_EFFECTS = (
     "backlash, sag and drift beyond the encoders, which do not see them; jitter; torque limits; the gripper"
 )
 
@@ -44,24 +44,27 @@ UNSENSED = (
 @report_if_slow("Calibrating the motors")
 def calibrate_actuators(
     scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], degrees: bool
-) -> Figures:
-    folder, manifest = opened(scene)
+) -> CalibrationResult:
+    folder, manifest = read_complete_manifest(scene)
     refuse_overlap(logs, hold_out)
-    baseline, earlier = Baseline.record(folder, manifest, _select_motors), manifest.require_robot().motors
-    with closing(Rig(folder, manifest)) as rig:
+    baseline, earlier = (
+        FitDependencies.record(folder, manifest, _select_motors),
+        manifest.require_robot().motors,
+    )
+    with closing(RobotTestbed(folder, manifest)) as rig:
         fitted, held = (
             [log for path in paths for log in read_joint_logs(path, rig.kinematics, degrees)]
             for paths in (logs, hold_out)
         )
-        if (seconds := sum(len(log.angles) / log.rate for log in fitted)) < SHORTEST_LOG:
-            raise InputError(f"The logs last {seconds:.1f} s. Give at least {SHORTEST_LOG:g} s of motion.")
-        unscored = 0.0 if held else 1 - HELD_SHARE
+        if (seconds := sum(len(log.angles) / log.rate for log in fitted)) < MIN_TOTAL_LOG_S:
+            raise InputError(f"The logs last {seconds:.1f} s. Give at least {MIN_TOTAL_LOG_S:g} s of motion.")
+        unscored = 0.0 if held else 1 - HELD_OUT_SHARE
         if not held:
             held, fitted = fitted, [log.crop(slice(round(unscored * len(log.angles)))) for log in fitted]
         with report_if_slow("Fitting the motors"):
             fit = fit_motors(rig, fitted, earlier)
         baseline.check()
-        before = after = _joint_errors(rig, held, unscored)
+        before = after = _measure_joint_errors(rig, held, unscored)
     moved = [joint for joint in fit.joints if joint not in fit.idle]
     if not moved:
         raise InputError(
@@ -80,23 +83,23 @@ def calibrate_actuators(
     if usable:
         motors = _make_motors(fit, usable, rig.kinematics.names, earlier, fitted)
         robot = manifest.require_robot().model_copy(update={"motors": motors})
-        with closing(Rig(folder, manifest.model_copy(update={"robot": robot}))) as rig:
-            after = _joint_errors(rig, held, unscored)
-        stored = is_better({"before": _overall(before), "after": _overall(after)}, "rad")
+        with closing(RobotTestbed(folder, manifest.model_copy(update={"robot": robot}))) as rig:
+            after = _measure_joint_errors(rig, held, unscored)
+        stored = accept_fit({"before": _combine_errors(before), "after": _combine_errors(after)}, "rad")
     if stored:
         with baseline.revise() as draft:
             draft.update_manifest(robot=draft.manifest.require_robot().model_copy(update={"motors": motors}))
-    combined = [key for key in fit.combined if usable and parts_of(key)[1] in ("", *usable)]
+    combined = [key for key in fit.combined if usable and parse_parameter_key(key)[1] in ("", *usable)]
     open_values = [key for key, estimate in fit.by_key().items() if estimate.uncertainty is None]
     return {
-        "held_out_error_rad": {"before": _overall(before), "after": _overall(after)},
+        "held_out_error_rad": {"before": _combine_errors(before), "after": _combine_errors(after)},
         "held_out_error_by_joint_rad": after,
         "values": {key: asdict(estimate) for key, estimate in fit.by_key().items()},
         "undetermined": [key for key in open_values if key not in combined],
         "determined_together": combined,
         "kept": fit.kept,
         "idle_joints": fit.idle,
-        "never_determined": UNSENSED,
+        "never_determined": UNOBSERVABLE_EFFECTS,
         "stored": stored,
     }
 
@@ -113,9 +116,9 @@ def _make_motors(
     logs: Sequence[JointLog],
 ) -> Motors:
     """The scene's motors, with what the logs determine of the `usable` joints."""
-    unknown = Physical[float](value=0.0)
+    unknown = PhysicalValue[float](value=0.0)
 
-    def choose(key: str, estimate: Estimate, old: Physical[float] | None) -> Physical[float] | None:
+    def choose(key: str, estimate: Estimate, old: PhysicalValue[float] | None) -> PhysicalValue[float] | None:
         if estimate.uncertainty is not None or key in fit.combined:
             return estimate.to_physical()
         # The fit keeps an identified value unless the logs contradict it, so this one no longer holds.
@@ -124,17 +127,19 @@ def _make_motors(
     joints = {name: dict(earlier.joints.get(name, {})) if earlier else {} for name in names}
     for joint in usable:
         for name, estimate in fit.joints[joint].items():
-            if (value := choose(SETTINGS[name].key(joint), estimate, joints[joint].get(name))) is not None:
+            if (
+                value := choose(DOMAIN_PARAMETERS[name].key(joint), estimate, joints[joint].get(name))
+            ) is not None:
                 joints[joint][name] = value
-    delay = choose(SETTINGS["delay_s"].key(""), fit.delay, earlier.delay_s if earlier else None)
+    delay = choose(DOMAIN_PARAMETERS["delay_s"].key(""), fit.delay, earlier.delay_s if earlier else None)
     period = np.average([1 / log.rate for log in logs], weights=[len(log.angles) / log.rate for log in logs])
     return Motors(delay_s=delay or unknown, joints=joints, log_period_s=float(period))
 
 
-def of_actuators(figures: Figures) -> str:
+def format_actuator_fit(figures: CalibrationResult) -> str:
     table: dict[str, dict[str, str]] = defaultdict(dict)
     for key, estimate in figures["values"].items():
-        setting, joint = parts_of(key)
+        setting, joint = parse_parameter_key(key)
         unmet = estimate == {"value": 0, "uncertainty": None}
         if joint not in figures["idle_joints"]:
             words = "not reached" if unmet else str(Estimate(**estimate))
@@ -168,10 +173,12 @@ def of_actuators(figures: Figures) -> str:
 
 
 @report_if_slow("Proposing a motion")
-def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int) -> Figures:
-    folder, manifest = planning_in(scene, out)
-    proposal = propose(folder, manifest, seconds, rate, speed, seed)
-    joints = Kinematics(robot_model(folder, manifest.require_robot())).names
+def explore_actuators(
+    scene: Path, out: Path, seconds: float, rate: float, speed: float, seed: int
+) -> CalibrationResult:
+    folder, manifest = prepare_exploration(scene, out)
+    proposal = design_excitation(folder, manifest, seconds, rate, speed, seed)
+    joints = Kinematics(load_robot_model(folder, manifest.require_robot())).names
     columns = ["t", *(f"cmd_{joint}" for joint in joints)]
     rows = np.column_stack([np.arange(len(proposal.commands)) / rate, proposal.commands]).round(6)
     write_csv(out, [dict(zip(columns, row, strict=True)) for row in rows.tolist()])
@@ -183,25 +190,25 @@ def explore(scene: Path, out: Path, seconds: float, rate: float, speed: float, s
                 "proposed": float(proposal.uncertainty_ratios[:, column].mean()),
                 "random": float(proposal.random_uncertainty_ratios[:, column].mean()),
             }
-            for column, name in enumerate(NAMES)
-            if column not in LIMITS
+            for column, name in enumerate(PARAMETER_NAMES)
+            if column not in LIMIT_INDICES
         },
     }
 
 
-def of_exploration(figures: Figures, out: Path) -> str:
+def format_actuator_exploration(figures: CalibrationResult, out: Path) -> str:
     posture = ", ".join(f"{angle:z.3f}" for angle in figures["first_posture"].values())
     return "\n".join(
         [
             f"{out} has {figures['seconds']:.1f} s of joint commands. Bring the arm to {posture} first.",
             "The arm's collisions with itself, its cables and whatever was not scanned are not checked.",
             "Log the commands and the angles, and give that to `simbridge calibrate actuators`.",
-            *of_uncertainty_left(figures, "a random motion"),
+            *format_uncertainty_left(figures, "a random motion"),
         ]
     )
 
 
-def _joint_errors(rig: Rig, logs: Sequence[JointLog], unscored: float) -> dict[str, float]:
+def _measure_joint_errors(rig: RobotTestbed, logs: Sequence[JointLog], unscored: float) -> dict[str, float]:
     """The root mean square, for each joint that is logged. The first share of each log only leads up."""
     with report_if_slow("Replaying the held-out motion"):
         each = [np.where(log.logged, (rig.replay(log) - log.angles) ** 2, np.nan) for log in logs]
@@ -213,5 +220,5 @@ def _joint_errors(rig: Rig, logs: Sequence[JointLog], unscored: float) -> dict[s
     }
 
 
-def _overall(errors: dict[str, float]) -> float:
+def _combine_errors(errors: dict[str, float]) -> float:
     return float(np.sqrt(np.mean(np.square(list(errors.values())))))

@@ -17,32 +17,35 @@ from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Manifest, Motors
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.sysid.actuator_least_squares import MEMORY_SECONDS
+from simbridge.sysid.actuator_least_squares import CORRELATION_TIME_S
 from simbridge.sysid.actuator_response import (
-    DELAY,
-    LIMITS,
-    NAMES,
-    Stretches,
-    lead_at,
-    path_of,
-    sensitivities,
-    typical,
+    DELAY_INDEX,
+    LIMIT_INDICES,
+    PARAMETER_NAMES,
+    MotionWindows,
+    compute_parameter_scales,
+    compute_sensitivities,
+    count_lead_steps,
+    limit_command_speed,
 )
-from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.robot_bench import RobotTestbed
 
-LEG_SECONDS = 0.8
-WIDEST, NARROWEST = 0.7, 0.04  # Radians from the first posture, or that share of a sliding joint's range.
-LIMIT_ROOM = 0.1  # Kept from each joint's limits, likewise.
-ROOM = 0.05  # Metres that the arm keeps from the scene, for an arm of the Panda's size.
-CORNERS = 200
-BROOD, GENERATIONS, MOTORS = 24, 50, 3
-CHANGED_LEGS = 2.5  # In a child, on average.
-NOISE = 0.003  # Radians that the model is expected to leave unexplained.
-PLANNING_RATE, PLANNING_SUBSTEPS = 20.0, 3  # Coarser than a fit, since motions are only compared.
+SEGMENT_S = 0.8
+MAX_EXCURSION_RAD, MIN_TRAVEL_RAD = (
+    0.7,
+    0.04,
+)  # Radians from the first posture, or that share of a sliding joint's range.
+LIMIT_MARGIN_RAD = 0.1  # Kept from each joint's limits, likewise.
+SCENE_CLEARANCE_M = 0.05  # Metres that the arm keeps from the scene, for an arm of the Panda's size.
+CORNER_SAMPLES = 200
+POPULATION_SIZE, GENERATIONS, PRIOR_SAMPLES = 24, 50, 3
+MUTATIONS_PER_CHILD = 2.5  # In a child, on average.
+MODEL_NOISE_RAD = 0.003  # Radians that the model is expected to leave unexplained.
+PLANNING_RATE_HZ, PLANNING_SUBSTEPS = 20.0, 3  # Coarser than a fit, since motions are only compared.
 
 
 @dataclass(frozen=True)
-class Room:
+class JointBox:
     """Where and how fast the joints may move."""
 
     home: np.ndarray
@@ -52,7 +55,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Proposal:
+class ExcitationTrajectory:
     rate: float
     commands: np.ndarray  # (steps, joints), from and back to the first posture.
     # (joints, values): the expected uncertainty as a share of the present one, and that after random motions.
@@ -60,48 +63,54 @@ class Proposal:
     random_uncertainty_ratios: np.ndarray
 
 
-def propose(
+def design_excitation(
     folder: Path, manifest: Manifest, seconds: float, rate: float, speed: float, seed: int
-) -> Proposal:
+) -> ExcitationTrajectory:
     """`speed` is a share of the joints' rated ones."""
     rng = np.random.default_rng(seed)
-    with closing(Rig(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
-        room = find_room(world, speed * rig.max_speeds, rng)
-        doubts = _Doubts(rig, room, world.robot.entry.motors, rng)
-        brood = random_legs(rng, BROOD, seconds, len(room.home))
+    with closing(RobotTestbed(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
+        room = find_free_joint_box(world, speed * rig.max_speeds, rng)
+        doubts = _DesignObjective(rig, room, world.robot.entry.motors, rng)
+        brood = sample_segments(rng, POPULATION_SIZE, seconds, len(room.home))
         by_chance = doubts.predict_uncertainty_ratios(brood)
         for _ in track(range(GENERATIONS), "Improving the motion"):
             # Joints are nearly independent, so each takes the legs of the child that served it best.
             winners = doubts.compute_costs(doubts.predict_uncertainty_ratios(brood)).argmin(0)
             best = brood[winners, :, np.arange(len(winners))].swapaxes(0, 1)
-            changed = rng.random(brood.shape[:-1]) < CHANGED_LEGS / len(best)
+            changed = rng.random(brood.shape[:-1]) < MUTATIONS_PER_CHILD / len(best)
             changed[0] = False
             brood = np.where(
-                changed[..., None], _bold(random_legs(rng, BROOD, seconds, len(room.home))), best
+                changed[..., None],
+                _push_to_extremes(sample_segments(rng, POPULATION_SIZE, seconds, len(room.home))),
+                best,
             )
         left, commands = (
             doubts.predict_uncertainty_ratios(best[None])[0],
-            commands_of(best[None], room, rate)[:, 0],
+            segments_to_commands(best[None], room, rate)[:, 0],
         )
-        if not all(map(_clear_in(world), commands[:: max(1, round(rate / PLANNING_RATE))])):
+        if not all(map(_make_clearance_check(world), commands[:: max(1, round(rate / PLANNING_RATE_HZ))])):
             raise InputError(f"The motion would come too near the scene in {folder}. Try another --seed.")
-    return Proposal(rate, commands, left, by_chance.mean(0))
+    return ExcitationTrajectory(rate, commands, left, by_chance.mean(0))
 
 
-def find_room(world: World, fastest: np.ndarray, rng: np.random.Generator) -> Room:
+def find_free_joint_box(world: World, fastest: np.ndarray, rng: np.random.Generator) -> JointBox:
     """The widest box of angles about the ready posture whose corners all keep clear of the scene."""
-    kinematics, first, is_clear = world.robot.kinematics, clearance.ready_joints(world), _clear_in(world)
+    kinematics, first, is_clear = (
+        world.robot.kinematics,
+        clearance.find_ready_joints(world),
+        _make_clearance_check(world),
+    )
     sliding = np.array([joint.kind == "prismatic" for joint in kinematics.joints])
     unit = np.where(sliding, kinematics.high - kinematics.low, 1.0)
     if first is not None:
-        limits = np.array([first - kinematics.low, kinematics.high - first]) - LIMIT_ROOM * unit
-        reach = np.minimum(WIDEST * unit, limits.clip(min=0))  # Downwards and upwards.
-        sides = rng.integers(2, size=(CORNERS, len(first)))
-        while (reach.sum(0) > NARROWEST * unit).all():
+        limits = np.array([first - kinematics.low, kinematics.high - first]) - LIMIT_MARGIN_RAD * unit
+        reach = np.minimum(MAX_EXCURSION_RAD * unit, limits.clip(min=0))  # Downwards and upwards.
+        sides = rng.integers(2, size=(CORNER_SAMPLES, len(first)))
+        while (reach.sum(0) > MIN_TRAVEL_RAD * unit).all():
             corners = first + np.where(sides, reach[1], -reach[0])
             blocked = np.array([not is_clear(corner, 1.2) for corner in corners])
             if not blocked.any():
-                return Room(first, first - reach[0], first + reach[1], fastest)
+                return JointBox(first, first - reach[0], first + reach[1], fastest)
             # Those ends give way that the blocked corners have most in common.
             blame = (
                 np.array([(sides[blocked] == side).mean(0) for side in (0, 1)]) * (reach / unit + 0.1) ** 0.2
@@ -111,14 +120,14 @@ def find_room(world: World, fastest: np.ndarray, rng: np.random.Generator) -> Ro
     raise InputError(f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`.")
 
 
-def random_legs(rng: np.random.Generator, count: int, seconds: float, joints: int) -> np.ndarray:
+def sample_segments(rng: np.random.Generator, count: int, seconds: float, joints: int) -> np.ndarray:
     """(motions, legs, joints, 2): each goal as a share of the room, and the share of the leg it takes."""
-    return rng.random((count, max(2, round(seconds / LEG_SECONDS)), joints, 2))
+    return rng.random((count, max(2, round(seconds / SEGMENT_S)), joints, 2))
 
 
-def commands_of(legs: np.ndarray, room: Room, rate: float) -> np.ndarray:
+def segments_to_commands(legs: np.ndarray, room: JointBox, rate: float) -> np.ndarray:
     """(steps, motions, joints). The last leg returns to the first posture, and no goal is out of reach."""
-    count, steps = legs.shape[1], round(LEG_SECONDS * rate)
+    count, steps = legs.shape[1], round(SEGMENT_S * rate)
     stride = room.max_speeds * steps / rate
     here, pieces = np.broadcast_to(room.home, legs[:, 0, :, 0].shape), []
     for number in range(count):
@@ -135,18 +144,18 @@ def commands_of(legs: np.ndarray, room: Room, rate: float) -> np.ndarray:
     return np.concatenate([np.broadcast_to(room.home, here.shape)[None], *pieces])
 
 
-def _bold(legs: np.ndarray) -> np.ndarray:
+def _push_to_extremes(legs: np.ndarray) -> np.ndarray:
     """Good designs favour the extremes."""
     return np.asarray(np.clip(1.6 * legs - 0.3, 0, 1))
 
 
-def _clear_in(world: World) -> Callable[..., bool]:
-    arm, bodies = world.robot, clearance.obstacles(world)
+def _make_clearance_check(world: World) -> Callable[..., bool]:
+    arm, bodies = world.robot, clearance.list_obstacles(world)
     fixed = arm.base_links | {arm.links[arm.kinematics.joints[0].child]}  # These come no nearer.
 
     def is_clear(angles: np.ndarray, caution: float = 1.0) -> bool:
         arm.teleport(angles, arm.model.gripper.max_opening)
-        margin = caution * ROOM * arm.model.reach_scale
+        margin = caution * SCENE_CLEARANCE_M * arm.model.reach_scale
         points = (
             point for body in bodies for point in world.client.find_closest_points(arm.body, body, margin)
         )
@@ -155,42 +164,48 @@ def _clear_in(world: World) -> Callable[..., bool]:
     return is_clear
 
 
-class _Doubts:
+class _DesignObjective:
     """What is not known of the motors, and how much of that a motion would leave."""
 
-    def __init__(self, rig: Rig, room: Room, known: Motors | None, rng: np.random.Generator) -> None:
+    def __init__(
+        self, rig: RobotTestbed, room: JointBox, known: Motors | None, rng: np.random.Generator
+    ) -> None:
         self._rig, self._room = rig, room
         postures = rng.uniform(room.low, room.high, (50, len(room.home)))
-        self._sizes = typical(np.abs(rig.compute_gravity_torques(postures)).max(0))
+        self._sizes = compute_parameter_scales(np.abs(rig.compute_gravity_torques(postures)).max(0))
         centre, self._deviations = 0.7 * self._sizes, self._sizes.copy()
-        centre[:, LIMITS] = self._deviations[:, LIMITS] = 0  # Seeking them would strain the robot.
+        centre[:, LIMIT_INDICES] = self._deviations[:, LIMIT_INDICES] = (
+            0  # Seeking them would strain the robot.
+        )
         for row, joint in enumerate(rig.kinematics.names if known else ()):
             assert known is not None
             for name, held in ({"delay_s": known.delay_s} | known.joints.get(joint, {})).items():
-                if name in NAMES and held.uncertainty is not None:
-                    column = NAMES.index(name)
+                if name in PARAMETER_NAMES and held.uncertainty is not None:
+                    column = PARAMETER_NAMES.index(name)
                     centre[row, column] = held.value
-                    self._deviations[row, column] = held.uncertainty / 2 * (column not in LIMITS)
-        self._motors = centre + self._deviations * rng.uniform(-0.5, 0.5, (MOTORS, *centre.shape))
-        self._motors[..., DELAY] = self._motors[:, :1, DELAY]
+                    self._deviations[row, column] = held.uncertainty / 2 * (column not in LIMIT_INDICES)
+        self._motors = centre + self._deviations * rng.uniform(-0.5, 0.5, (PRIOR_SAMPLES, *centre.shape))
+        self._motors[..., DELAY_INDEX] = self._motors[:, :1, DELAY_INDEX]
         self._motors = np.abs(self._motors)
 
     def predict_uncertainty_ratios(self, legs: np.ndarray) -> np.ndarray:
         """(motions, joints, values): deviations afterwards, as shares of the present ones."""
-        commands = commands_of(legs, self._room, PLANNING_RATE)
-        path = path_of(commands, commands[0], self._rig.max_speeds, PLANNING_RATE)
-        stride = round(LEG_SECONDS * PLANNING_RATE) // 2
+        commands = segments_to_commands(legs, self._room, PLANNING_RATE_HZ)
+        path = limit_command_speed(commands, commands[0], self._rig.max_speeds, PLANNING_RATE_HZ)
+        stride = round(SEGMENT_S * PLANNING_RATE_HZ) // 2
         loads = np.repeat(self._rig.compute_gravity_torques(path[::stride]), stride, axis=0)[: len(path)]
-        padded = np.pad(path, ((lead_at(PLANNING_RATE), 0), (0, 0), (0, 0)), "edge")
-        stretches = Stretches(
-            PLANNING_RATE, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
+        padded = np.pad(path, ((count_lead_steps(PLANNING_RATE_HZ), 0), (0, 0), (0, 0)), "edge")
+        stretches = MotionWindows(
+            PLANNING_RATE_HZ, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
         )
         variances = []
         for values in self._motors:
-            slopes = sensitivities(stretches, values, self._deviations, 0.02) / NOISE
+            slopes = compute_sensitivities(stretches, values, self._deviations, 0.02) / MODEL_NOISE_RAD
             slopes = np.ascontiguousarray(slopes.transpose(2, 3, 1, 0))
-            information = slopes @ slopes.swapaxes(-1, -2) / (MEMORY_SECONDS * PLANNING_RATE)
-            variances.append(np.einsum("mjaa->mja", np.linalg.inv(information + np.eye(len(NAMES)))))
+            information = slopes @ slopes.swapaxes(-1, -2) / (CORRELATION_TIME_S * PLANNING_RATE_HZ)
+            variances.append(
+                np.einsum("mjaa->mja", np.linalg.inv(information + np.eye(len(PARAMETER_NAMES))))
+            )
         return np.asarray(np.sqrt(np.mean(variances, axis=0)))
 
     def compute_costs(self, left: np.ndarray) -> np.ndarray:

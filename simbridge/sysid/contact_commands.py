@@ -9,38 +9,38 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.bodies.rigid import FRICTION as DEFAULT_FRICTION
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.bodies.rigid import DEFAULT_OBJECT_FRICTION as DEFAULT_FRICTION
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import transform_points
-from reconstruct.runtime.hashing import file_digest
+from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.manifest import Manifest, Physical, SceneObject, Support
-from simbridge.editing.concurrent_update import Baseline
+from reconstruct.scene.manifest import Manifest, PhysicalValue, SceneObject, Support
+from simbridge.editing.concurrent_update import FitDependencies
 from simbridge.editing.draft import Draft
-from simbridge.randomization.ranges import support_under
+from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid.contact import ContactFit, Table, fit_contact
+from simbridge.sysid.contact import ContactFit, ContactTestbed, fit_contact
 from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import Run, read_runs
+from simbridge.sysid.motion_logs import ObjectRun, read_object_runs
 from simbridge.sysid.validation import (
-    HELD_SHARE,
-    Figures,
-    is_better,
-    of_uncertainty_left,
-    opened,
-    planning_in,
+    HELD_OUT_SHARE,
+    CalibrationResult,
+    accept_fit,
+    format_uncertainty_left,
+    prepare_exploration,
+    read_complete_manifest,
     refuse_overlap,
 )
 from simbridge.tables.writing import write_csv
 
-FEWEST_RUNS = 4
+MIN_RUNS = 4
 RANDOM_PLANS = 20
-OF_THE_PAIR = (
+UNOBSERVABLE_QUANTITIES = (
     "the mass, which does not change how a free object moves; "
     "the object's and the support's own shares, since only their product acts"
 )
-REMEDIES = {
+REQUIRED_RUNS = {
     "friction": "friction, which needs runs in which the object slides",
     "restitution": "restitution, which needs two or more runs in which it is dropped from 10 cm or more",
 }
@@ -49,42 +49,42 @@ REMEDIES = {
 @report_if_slow("Calibrating the contact")
 def calibrate_contact(
     scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], name: str | None, origin: str
-) -> Figures:
-    folder, manifest = opened(scene)
-    entry = _rigid_object(manifest, name)
+) -> CalibrationResult:
+    folder, manifest = read_complete_manifest(scene)
+    entry = _find_rigid_object(manifest, name)
     if origin not in ("center", "base"):
-        raise unknown_name("origin", origin, ("center", "base"))
+        raise unknown_name_error("origin", origin, ("center", "base"))
     refuse_overlap(logs, hold_out)
-    baseline = Baseline.record(folder, manifest, partial(_select_pair, name=entry.name))
-    fitted, held = ([run for path in paths for run in read_runs(path)] for paths in (logs, hold_out))
-    if len(fitted) < FEWEST_RUNS:
+    baseline = FitDependencies.record(folder, manifest, partial(_select_pair, name=entry.name))
+    fitted, held = ([run for path in paths for run in read_object_runs(path)] for paths in (logs, hold_out))
+    if len(fitted) < MIN_RUNS:
         raise InputError(
-            f"The logs hold {len(fitted)} runs. Give at least {FEWEST_RUNS}, named in a `run` column."
+            f"The logs hold {len(fitted)} runs. Give at least {MIN_RUNS}, named in a `run` column."
         )
     if not held:
-        count = max(1, round(HELD_SHARE * len(fitted)))
+        count = max(1, round(HELD_OUT_SHARE * len(fitted)))
         fitted, held = fitted[:-count], fitted[-count:]
-    support = support_under(manifest, entry)
+    support = find_object_support(manifest, entry)
     tracked = np.array(entry.center_of_mass.value) * (origin == "center")
 
     def misses(entry: SceneObject, support: Support) -> np.ndarray:
-        with closing(Table(folder, manifest, entry, support, tracked, fitted)) as table:
-            return _final_misses(table, held)
+        with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as table:
+            return _measure_final_errors(table, held)
 
-    with closing(Table(folder, manifest, entry, support, tracked, fitted)) as table:
+    with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as table:
         fit = fit_contact(table, fitted)
     baseline.check()
     values: dict[str, Estimate] = vars(fit)
     undetermined = [key for key, estimate in values.items() if estimate.uncertainty is None]
     if len(undetermined) == len(values):
-        raise InputError(f"The logs determine neither {', nor '.join(REMEDIES.values())}.")
+        raise InputError(f"The logs determine neither {', nor '.join(REQUIRED_RUNS.values())}.")
     with report_if_slow("Replaying the held-out runs"):
-        before, after = misses(entry, support), misses(*_with_values(entry, support, fit))
+        before, after = misses(entry, support), misses(*_apply_contact_fit(entry, support, fit))
     errors = {"before": float(before[0]), "after": float(after[0])}
-    if stored := is_better(errors, "m"):
+    if stored := accept_fit(errors, "m"):
         with baseline.revise() as draft:
             present = draft.require_entry(entry.name)
-            _store_contact(draft, present, support_under(draft.manifest, present), fit)
+            _store_contact(draft, present, find_object_support(draft.manifest, present), fit)
     return {
         "object": entry.name,
         "support": support.name,
@@ -94,7 +94,7 @@ def calibrate_contact(
         "held_out_turn_rad": {"before": float(before[1]), "after": float(after[1])},
         "values": {key: asdict(estimate) for key, estimate in values.items()},
         "undetermined": undetermined,
-        "never_determined": OF_THE_PAIR,
+        "never_determined": UNOBSERVABLE_QUANTITIES,
         "stored": stored,
     }
 
@@ -104,15 +104,15 @@ def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, objec
     entry = next((entry for entry in manifest.objects if entry.name == name), None)
     if entry is None:
         return {}
-    support = support_under(manifest, entry)
+    support = find_object_support(manifest, entry)
     return {
-        f"the shape of {name}": (file_digest(folder / entry.collision), entry.center_of_mass.value),
+        f"the shape of {name}": (hash_file(folder / entry.collision), entry.center_of_mass.value),
         f"the contact of {name}": (entry.friction, entry.restitution),
         f"the support of {name}": (support.name, support.friction, support.restitution),
     }
 
 
-def of_contact(figures: Figures) -> str:
+def format_contact_fit(figures: CalibrationResult) -> str:
     miss = {when: 1000 * metres for when, metres in figures["held_out_miss_m"].items()}
     known = [
         f"{name} is {Estimate(**estimate)}"
@@ -125,31 +125,42 @@ def of_contact(figures: Figures) -> str:
             + "(for a drop, of its bounce's height) " * bool(figures["held_out_drops"])
             + f"goes from {miss['before']:.1f} to {miss['after']:.1f} mm.",
             f"Between {figures['object']} and {figures['support']}, {' and '.join(known)} (at 95%).",
-            *(f"These logs do not determine {REMEDIES[name]}." for name in figures["undetermined"]),
+            *(f"These logs do not determine {REQUIRED_RUNS[name]}." for name in figures["undetermined"]),
             f"No such log can determine: {figures['never_determined']}.",
         ]
     )
 
 
 @report_if_slow("Proposing runs")
-def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int) -> Figures:
-    folder, manifest = planning_in(scene, out)
-    entry, rng = _rigid_object(manifest, name), np.random.default_rng(seed)
+def explore_contact(
+    scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int
+) -> CalibrationResult:
+    folder, manifest = prepare_exploration(scene, out)
+    entry, rng = _find_rigid_object(manifest, name), np.random.default_rng(seed)
     with closing(World(folder, manifest)) as world:
-        possible = planning.possible_values(world, entry)
-        offered, run_up = planning.candidates(world, entry, possible[0, 0], speed), planning.run_up(world)
+        possible = planning.sample_prior(world, entry)
+        offered, run_up = (
+            planning.list_experiments(world, entry, possible[0, 0], speed),
+            planning.scale_run_up(world),
+        )
         start = transform_points(world.robot.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
-    chosen = planning.choose(offered, possible, runs)
-    rows = [_described(number, each) for number, each in enumerate(chosen, start=1)]
+    chosen = planning.choose_experiments(offered, possible, runs)
+    rows = [_experiment_to_row(number, each) for number, each in enumerate(chosen, start=1)]
     if out is not None:
         write_csv(out, rows)
     by_chance = [
-        planning.left_after(planning.at_random(offered, runs, rng), possible) for _ in range(RANDOM_PLANS)
+        planning.predict_uncertainty_ratios(planning.sample_experiments(offered, runs, rng), possible)
+        for _ in range(RANDOM_PLANS)
     ]
-    left = zip(REMEDIES, planning.left_after(chosen, possible), np.mean(by_chance, axis=0), strict=True)
+    left = zip(
+        REQUIRED_RUNS,
+        planning.predict_uncertainty_ratios(chosen, possible),
+        np.mean(by_chance, axis=0),
+        strict=True,
+    )
     return {
         "object": entry.name,
-        "support": support_under(manifest, entry).name,
+        "support": find_object_support(manifest, entry).name,
         "start_xyz_m": start.round(3).tolist(),
         "run_up_m": run_up,
         "runs": rows,
@@ -159,7 +170,7 @@ def explore_contact(scene: Path, out: Path | None, name: str, runs: int, speed: 
     }
 
 
-def of_contact_exploration(figures: Figures) -> str:
+def format_contact_exploration(figures: CalibrationResult) -> str:
     orders = {
         "slide": "Push it low down, at {heading_rad:z.2f} rad from the base's x, to {speed_m_s:.2f} m/s "
         "within {run_up:.2f} m. Stop the tool at once. It has {room_m:.2f} m to slide.",
@@ -175,12 +186,12 @@ def of_contact_exploration(figures: Figures) -> str:
             "The arm's way there, its grip and its acceleration are not checked. A hand will do as well.",
             "Log run, t, x, y, z, qw, qx, qy and qz, at 100 Hz if you can, from its release until it rests.",
             f"Give that to `simbridge calibrate contact SCENE LOG --object {name}`.",
-            *of_uncertainty_left(figures, "random runs"),
+            *format_uncertainty_left(figures, "random runs"),
         ]
     )
 
 
-def _described(number: int, experiment: planning.Experiment) -> Figures:
+def _experiment_to_row(number: int, experiment: planning.Experiment) -> CalibrationResult:
     slide = {"speed_m_s": experiment.speed, "heading_rad": experiment.heading, "room_m": experiment.room}
     return (
         {"run": number, "kind": "slide" if experiment.speed else "drop"}
@@ -189,7 +200,7 @@ def _described(number: int, experiment: planning.Experiment) -> Figures:
     )
 
 
-def _final_misses(table: Table, runs: Sequence[Run]) -> np.ndarray:
+def _measure_final_errors(table: ContactTestbed, runs: Sequence[ObjectRun]) -> np.ndarray:
     """The medians, of position and of rotation. Where a drop ends is chance, so its bounce stands in."""
     each = [
         table.measure_pose_errors(run).mean(0) if run.kind == "drop" else table.measure_pose_errors(run)[-1]
@@ -198,25 +209,25 @@ def _final_misses(table: Table, runs: Sequence[Run]) -> np.ndarray:
     return np.asarray(np.median(each, axis=0))
 
 
-def _rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
+def _find_rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
     entries = {entry.name: entry for entry in manifest.objects if entry.kind == "rigid"}
     if name is None and len(entries) != 1:
         raise InputError(
             f"Say with --object which of these was logged: {', '.join(entries) or 'there is none'}."
         )
     if name is not None and name not in entries:
-        raise unknown_name("rigid object", name, entries)
+        raise unknown_name_error("rigid object", name, entries)
     return entries[name or next(iter(entries))]
 
 
-def _with_values(entry: SceneObject, support: Support, fit: ContactFit) -> tuple[SceneObject, Support]:
+def _apply_contact_fit(entry: SceneObject, support: Support, fit: ContactFit) -> tuple[SceneObject, Support]:
     """The support keeps its value, as the unit, unless that is too small for the product."""
     for name, pair in vars(fit).items():
         if pair.uncertainty is not None:
             held = getattr(support, name)
             too_small = held.value < (pair.value + pair.uncertainty if name == "restitution" else 0.1)
             if too_small:
-                held = Physical[float](value=1.0)
+                held = PhysicalValue[float](value=1.0)
             own = Estimate(pair.value / held.value, pair.uncertainty / held.value).to_physical()
             if name == "friction":
                 own = own.model_copy(update={"grip": _choose_grip(entry)})
@@ -233,7 +244,7 @@ def _choose_grip(entry: SceneObject) -> float:
 
 def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactFit) -> None:
     """If the support's value changes, the other objects' follow, so that they behave on it as before."""
-    entry, support = _with_values(entry, old, fit)
+    entry, support = _apply_contact_fit(entry, old, fit)
     draft.update_manifest(
         supports=[support if each.name == old.name else each for each in draft.manifest.supports]
     )

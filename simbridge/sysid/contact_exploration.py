@@ -12,30 +12,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import rigid, transform_points
-from reconstruct.physics.settling import GRAVITY
+from reconstruct.core.transforms import make_pose, transform_points
+from reconstruct.physics.settling import GRAVITY_M_S2
 from reconstruct.scene.manifest import SceneObject, Support
 from reconstruct.scene.reader import read_convex_pieces
-from reconstruct.scene.supports import distance_outside
-from simbridge.core.poses import pointing_down
-from simbridge.randomization.parameters import SETTINGS
-from simbridge.randomization.ranges import Ranges, support_under
+from reconstruct.scene.supports import distance_outside_support
+from simbridge.core.poses import make_downward_pose
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS
+from simbridge.randomization.ranges import Ranges, find_object_support
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.sysid.motion_logs import LEAST_FALL
+from simbridge.sysid.motion_logs import MIN_FALL_M
 
-HEADINGS, STRIDE, LONGEST_LANE = 16, 0.01, 0.6
-RUN_UP = 0.05  # Metres in which the tool gets the object up to speed, for an arm of the Panda's size.
-MARGIN = 0.01  # That the object keeps from other things.
-LOWEST_DROP, HIGHEST_DROP = 1.5 * LEAST_FALL, 0.2
-SLOWEST_PUSH = 0.05
-LEVELS, POSSIBLE_VALUES = 8, 15
+HEADING_COUNT, LANE_STEP_M, MAX_LANE_M = 16, 0.01, 0.6
+RUN_UP_M = 0.05  # Metres in which the tool gets the object up to speed, for an arm of the Panda's size.
+OBJECT_CLEARANCE_M = 0.01  # That the object keeps from other things.
+MIN_DROP_M, MAX_DROP_M = 1.5 * MIN_FALL_M, 0.2
+MIN_PUSH_SPEED_M_S = 0.05
+CANDIDATE_LEVELS, PRIOR_SAMPLES = 8, 15
 
 # What a run is expected to leave unexplained: in metres, in its first speed, and as a share of its travel.
-TRACKING, SPEED_ERROR, SCATTER = 0.002, 0.03, np.array([0.05, 0.2])
+TRACKING_NOISE_M, SPEED_NOISE_M_S, RELATIVE_TRAVEL_NOISE = 0.002, 0.03, np.array([0.05, 0.2])
 # A scene's usual restitution of 0 has no range, yet nothing is known of it.
-ANY_RESTITUTION = (0.0, 0.7)
-SIZES = np.array([0.3, 0.2])  # The deviations of a friction and a restitution of which nothing is known.
+UNKNOWN_RESTITUTION_RANGE = (0.0, 0.7)
+UNINFORMED_DEVIATIONS = np.array(
+    [0.3, 0.2]
+)  # The deviations of a friction and a restitution of which nothing is known.
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,10 @@ class Experiment:
     height: float = 0.0
 
 
-def possible_values(world: World, entry: SceneObject) -> np.ndarray:
+def sample_prior(world: World, entry: SceneObject) -> np.ndarray:
     """(values, 2): frictions and restitutions of the pair, spread evenly over what is not ruled out."""
     support, ranges, ends = (
-        support_under(world.manifest, entry),
+        find_object_support(world.manifest, entry),
         Ranges.from_manifest(world.manifest).by_key,
         [],
     )
@@ -60,102 +62,124 @@ def possible_values(world: World, entry: SceneObject) -> np.ndarray:
         if own.source == "identified" and own.uncertainty:
             ends.append(np.maximum(its.value * (own.value + np.array([-1, 1]) * own.uncertainty), 0))
         elif name == "restitution" and "assumed" in (own.source, its.source):
-            ends.append(np.array(ANY_RESTITUTION))
+            ends.append(np.array(UNKNOWN_RESTITUTION_RANGE))
         else:
-            ends.append(np.prod([ranges[SETTINGS[name].key(body.name)][1:] for body in (entry, support)], 0))
+            ends.append(
+                np.prod([ranges[DOMAIN_PARAMETERS[name].key(body.name)][1:] for body in (entry, support)], 0)
+            )
     least, most = np.transpose(ends)
-    return np.linspace(least, most, POSSIBLE_VALUES).clip(min=(0.01, 0))
+    return np.linspace(least, most, PRIOR_SAMPLES).clip(min=(0.01, 0))
 
 
-def candidates(world: World, entry: SceneObject, least_friction: float, speed: float) -> list[Experiment]:
+def list_experiments(
+    world: World, entry: SceneObject, least_friction: float, speed: float
+) -> list[Experiment]:
     """All that the robot can do, at `speed` of its joints' rated ones, keeping the object on its support."""
-    support, near = support_under(world.manifest, entry), clearance.ready_joints(world)
+    support, near = find_object_support(world.manifest, entry), clearance.find_ready_joints(world)
     center = transform_points(np.array(entry.scene_from_object), np.array(entry.center_of_mass.value))
     index, arm = world.manifest.objects.index(entry), world.robot
 
     def posture_over(rise: float) -> np.ndarray | None:
         place = np.add(center, (0, 0, entry.size[2] / 2 + rise))
         tool, others = (
-            pointing_down(place, clearance.resting_yaw(arm, place)),
-            clearance.obstacles(world, index),
+            make_downward_pose(place, clearance.compute_resting_yaw(arm, place)),
+            clearance.list_obstacles(world, index),
         )
-        return clearance.stand(world, tool, arm.kinematics.rest if near is None else near, 0.0, others)
+        return clearance.try_tool_pose(
+            world, tool, arm.kinematics.rest if near is None else near, 0.0, others
+        )
 
     if (posture := posture_over(0.0)) is None:
         raise InputError(f"The robot cannot get at {entry.name}. Move one of them with `simbridge edit`.")
     # A bouncing object is taken to stray as far as it fell.
-    to_edge = -float(distance_outside(support, center))
-    heights = np.linspace(LOWEST_DROP, min(HIGHEST_DROP, to_edge), LEVELS).round(3)
+    to_edge = -float(distance_outside_support(support, center))
+    heights = np.linspace(MIN_DROP_M, min(MAX_DROP_M, to_edge), CANDIDATE_LEVELS).round(3)
     found = [
-        Experiment(height=h) for h in heights.tolist() if h >= LOWEST_DROP and posture_over(h) is not None
+        Experiment(height=h) for h in heights.tolist() if h >= MIN_DROP_M and posture_over(h) is not None
     ]
     fastest = speed * np.array([joint.max_speed for joint in arm.kinematics.joints])
     jacobian = arm.kinematics.forward(posture)[1][: 3 if arm.kinematics.orientation_tolerance else 6]
-    headings = np.linspace(-np.pi, np.pi, HEADINGS, endpoint=False)
-    ways = np.column_stack([np.cos(headings), np.sin(headings), np.zeros(HEADINGS)])
-    lanes = _lanes(world, entry, support, ways @ arm.scene_from_base[:3, :3].T)
-    for heading, way, lane, behind in zip(headings, ways, lanes, np.roll(lanes, HEADINGS // 2), strict=True):
-        room = lane - run_up(world)
+    headings = np.linspace(-np.pi, np.pi, HEADING_COUNT, endpoint=False)
+    ways = np.column_stack([np.cos(headings), np.sin(headings), np.zeros(HEADING_COUNT)])
+    lanes = _measure_free_lanes(world, entry, support, ways @ arm.scene_from_base[:3, :3].T)
+    for heading, way, lane, behind in zip(
+        headings, ways, lanes, np.roll(lanes, HEADING_COUNT // 2), strict=True
+    ):
+        room = lane - scale_run_up(world)
         top = min(
             1 / np.abs(np.linalg.pinv(jacobian)[:, :3] @ way / fastest).max(),
-            np.sqrt(2 * least_friction * GRAVITY * max(room, 0)),
+            np.sqrt(2 * least_friction * GRAVITY_M_S2 * max(room, 0)),
         )
-        if top >= SLOWEST_PUSH and behind >= run_up(world):  # The tool needs room too.
-            speeds = np.floor(100 * np.linspace(SLOWEST_PUSH, top, LEVELS) + 1e-9) / 100
+        if top >= MIN_PUSH_SPEED_M_S and behind >= scale_run_up(world):  # The tool needs room too.
+            speeds = np.floor(100 * np.linspace(MIN_PUSH_SPEED_M_S, top, CANDIDATE_LEVELS) + 1e-9) / 100
             found += [Experiment(each, float(heading), float(room)) for each in speeds.tolist()]
     if not found:
         raise InputError(f"{entry.name} has no room to slide or to fall. Move it with `simbridge edit`.")
     return found
 
 
-def run_up(world: World) -> float:
-    return RUN_UP * world.robot.model.reach_scale
+def scale_run_up(world: World) -> float:
+    return RUN_UP_M * world.robot.model.reach_scale
 
 
-def choose(offered: Sequence[Experiment], possible: np.ndarray, count: int) -> list[Experiment]:
+def choose_experiments(offered: Sequence[Experiment], possible: np.ndarray, count: int) -> list[Experiment]:
     """The most telling come first."""
-    gains, chosen = np.array([_information(each, possible) for each in offered]), []
+    gains, chosen = np.array([_compute_information(each, possible) for each in offered]), []
     total = np.zeros_like(possible)
     for _ in range(count):
-        best = int((_variances(total + gains, possible) / SIZES**2).sum(-1).argmin())
+        best = int(
+            (_compute_posterior_variances(total + gains, possible) / UNINFORMED_DEVIATIONS**2)
+            .sum(-1)
+            .argmin()
+        )
         total += gains[best]
         chosen.append(offered[best])
     return chosen
 
 
-def at_random(offered: Sequence[Experiment], count: int, rng: np.random.Generator) -> list[Experiment]:
+def sample_experiments(
+    offered: Sequence[Experiment], count: int, rng: np.random.Generator
+) -> list[Experiment]:
     """Slides and drops are equally likely, however many of each there are."""
     slides = np.array([each.speed > 0 for each in offered])
     chances = 1 / np.where(slides, slides.sum(), (~slides).sum())
     return [offered[index] for index in rng.choice(len(offered), count, p=chances / chances.sum())]
 
 
-def left_after(experiments: Sequence[Experiment], possible: np.ndarray) -> np.ndarray:
+def predict_uncertainty_ratios(experiments: Sequence[Experiment], possible: np.ndarray) -> np.ndarray:
     """The expected deviations of the friction and the restitution, as shares of the present ones."""
-    total = np.sum([_information(each, possible) for each in experiments], axis=0)
-    return np.asarray(np.sqrt(_variances(total, possible) / _variances(0 * total, possible)))
+    total = np.sum([_compute_information(each, possible) for each in experiments], axis=0)
+    return np.asarray(
+        np.sqrt(
+            _compute_posterior_variances(total, possible) / _compute_posterior_variances(0 * total, possible)
+        )
+    )
 
 
-def _information(experiment: Experiment, possible: np.ndarray) -> np.ndarray:
+def _compute_information(experiment: Experiment, possible: np.ndarray) -> np.ndarray:
     """(values, 2): the squared slopes of a slide's length and a bounce's height, over their variances."""
     friction, restitution = possible.T
-    stopping = experiment.speed / (friction * GRAVITY)
+    stopping = experiment.speed / (friction * GRAVITY_M_S2)
     travel = np.column_stack([experiment.speed * stopping / 2, restitution**2 * experiment.height])
     slopes = np.column_stack([travel[:, 0] / friction, 2 * restitution * experiment.height])
-    variances = TRACKING**2 + (SCATTER * travel) ** 2 + np.outer((SPEED_ERROR * stopping) ** 2, (1, 0))
+    variances = (
+        TRACKING_NOISE_M**2
+        + (RELATIVE_TRAVEL_NOISE * travel) ** 2
+        + np.outer((SPEED_NOISE_M_S * stopping) ** 2, (1, 0))
+    )
     return np.asarray(slopes**2 / variances)
 
 
-def _variances(information: np.ndarray, possible: np.ndarray) -> np.ndarray:
+def _compute_posterior_variances(information: np.ndarray, possible: np.ndarray) -> np.ndarray:
     return np.asarray((1 / (information + 1 / (possible.var(0) + 1e-12))).mean(-2))
 
 
-def _lanes(world: World, entry: SceneObject, support: Support, ways: np.ndarray) -> np.ndarray:
+def _measure_free_lanes(world: World, entry: SceneObject, support: Support, ways: np.ndarray) -> np.ndarray:
     """How far it can go along each, before it meets the edge, another thing or the robot's base."""
     index, stored = world.manifest.objects.index(entry), np.array(entry.scene_from_object)
     corners, others = (
         np.vstack(read_convex_pieces(world.folder / entry.collision)),
-        clearance.obstacles(world, index),
+        clearance.list_obstacles(world, index),
     )
     base, apart = (
         world.robot.scene_from_base[:2, 3],
@@ -163,15 +187,17 @@ def _lanes(world: World, entry: SceneObject, support: Support, ways: np.ndarray)
     )
 
     def is_free(shift: np.ndarray) -> bool:
-        pose = rigid(np.eye(3), np.add(shift, (0, 0, clearance.FOOT_ROOM))) @ stored  # The ground is rough.
+        pose = (
+            make_pose(np.eye(3), np.add(shift, (0, 0, clearance.GROUND_TOLERANCE_M))) @ stored
+        )  # The ground is rough.
         world.place_object(index, pose)
         return (
             bool(np.linalg.norm(pose[:2, 3] - base) > apart)
-            and not clearance.overhangs(support, pose, corners)
-            and clearance.object_is_clear(world, index, others, MARGIN)
+            and not clearance.body_overhangs(support, pose, corners)
+            and clearance.is_object_clear(world, index, others, OBJECT_CLEARANCE_M)
         )
 
-    steps = np.arange(0, LONGEST_LANE, STRIDE)
-    lanes = [next((s for s in steps if not is_free((s + STRIDE) * way)), LONGEST_LANE) for way in ways]
+    steps = np.arange(0, MAX_LANE_M, LANE_STEP_M)
+    lanes = [next((s for s in steps if not is_free((s + LANE_STEP_M) * way)), MAX_LANE_M) for way in ways]
     world.place_object(index, stored)
     return np.array(lanes)

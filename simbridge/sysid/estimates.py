@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reconstruct.scene.manifest import Physical
+from reconstruct.scene.manifest import PhysicalValue
 
 
 @dataclass(frozen=True)
@@ -10,9 +10,9 @@ class Estimate:
     value: float
     uncertainty: float | None  # Half the width of its 95% interval. None if the data cannot determine it.
 
-    def to_physical(self) -> Physical[float]:
+    def to_physical(self) -> PhysicalValue[float]:
         source = "assumed" if self.uncertainty is None else "identified"
-        return Physical[float].model_validate(vars(self) | {"source": source})
+        return PhysicalValue[float].model_validate(vars(self) | {"source": source})
 
     def __str__(self) -> str:
         return (

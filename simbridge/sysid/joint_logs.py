@@ -13,22 +13,22 @@ from reconstruct.core.errors import InputError
 from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.robots.kinematics import MAX_LIMIT_EXCESS_RAD, Kinematics
-from simbridge.sysid.log_samples import MAX_OUTLIER_SHARE, Samples, find_column, find_time_column
+from simbridge.sysid.log_samples import MAX_OUTLIER_SHARE, LogSamples, find_column, find_time_column
 from simbridge.tables.grids import list_headings
-from simbridge.tables.rows import Layout, column_name, read_rows, some
+from simbridge.tables.rows import TableLayout, join_first, read_rows, to_column_name
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = Layout(
+JOINT_LOG_LAYOUT = TableLayout(
     "t in seconds, and for each joint cmd_<joint>, its goal, and q_<joint>, its measured angle",
     "t and cmd_<joint>",
     lambda columns: bool(find_time_column(columns)) and any(c.startswith("cmd_") for c in columns),
     keeps_overfull_rows=True,
 )
 
-FASTEST_RATE = 240.0  # A faster log is thinned to this.
-LONGEST_GAP = 0.5  # After a longer pause, a log is taken to begin again.
-SHORTEST = 1.0
+MAX_LOG_RATE_HZ = 240.0  # A faster log is thinned to this.
+MAX_PAUSE_S = 0.5  # After a longer pause, a log is taken to begin again.
+MIN_JOINT_LOG_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class JointLog:
 
 def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -> list[JointLog]:
     """One for each stretch without a pause. Bad rows are skipped, and counted in a warning."""
-    rows, names = read_rows(path, LAYOUT), list(map(column_name, kinematics.names))
+    rows, names = read_rows(path, JOINT_LOG_LAYOUT), list(map(to_column_name, kinematics.names))
     columns = {
         f"{prefix}_{name}": match
         for name, joint in zip(names, kinematics.joints, strict=True)
         for prefix in ("cmd", "q")
-        if (match := find_column(rows[0].cells, f"{prefix}_{name}", _units_of(joint.kind)))
+        if (match := find_column(rows[0].cells, f"{prefix}_{name}", _get_joint_units(joint.kind)))
     }
     logged = np.array([f"cmd_{name}" in columns and f"q_{name}" in columns for name in names])
     if not logged.any():
@@ -61,8 +61,8 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
             f"{', '.join(kinematics.names)}. Its columns are {found}. "
             "Rename them, or give the scene its robot with `simbridge edit`."
         )
-    _name_strays(path, columns, names)
-    samples, both = Samples(rows), np.tile(kinematics.rest, (2, len(rows), 1))
+    _warn_of_missing_joints(path, columns, names)
+    samples, both = LogSamples(rows), np.tile(kinematics.rest, (2, len(rows), 1))
     with report_if_slow(f"Checking {path}"):
         for (side, prefix), index in product(enumerate(("cmd", "q")), np.flatnonzero(logged)):
             joint, (column, unit) = kinematics.joints[index], columns[f"{prefix}_{names[index]}"]
@@ -79,25 +79,29 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
     good = np.flatnonzero(samples.is_good)
     logs, short = [], []
     for stretch in (
-        np.split(good, np.flatnonzero(np.diff(times[good]) > LONGEST_GAP) + 1) if len(good) else []
+        np.split(good, np.flatnonzero(np.diff(times[good]) > MAX_PAUSE_S) + 1) if len(good) else []
     ):
-        if np.ptp(times[stretch]) >= SHORTEST:
+        if np.ptp(times[stretch]) >= MIN_JOINT_LOG_S:
             since_start = times[stretch] - times[stretch[0]]
-            logs.append(JointLog(*_evened(since_start, *both[:, stretch]), logged))
+            logs.append(JointLog(*_resample_evenly(since_start, *both[:, stretch]), logged))
         else:
             short.append(f"{np.ptp(times[stretch]):.2f} s from {rows[stretch[0]].place}")
     if not logs:
-        raise InputError(f"{path} has no stretch of {SHORTEST:g} s without a pause. Give t in seconds.")
+        raise InputError(
+            f"{path} has no stretch of {MIN_JOINT_LOG_S:g} s without a pause. Give t in seconds."
+        )
     if short:
-        logger.warning("Left out for lasting under %g s between pauses: %s.", SHORTEST, some(short))
+        logger.warning(
+            "Left out for lasting under %g s between pauses: %s.", MIN_JOINT_LOG_S, join_first(short)
+        )
     return logs
 
 
-def _units_of(joint_kind: str) -> dict[str, float]:
+def _get_joint_units(joint_kind: str) -> dict[str, float]:
     return METERS_PER_UNIT if joint_kind == "prismatic" else RADIANS_PER_UNIT
 
 
-def _name_strays(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:
+def _warn_of_missing_joints(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:
     """A joint that is left out is taken to be at rest, which also changes the loads on the others."""
     pairs = [(f"cmd_{joint}", f"q_{joint}") for joint in joints]
     halves = [
@@ -110,20 +114,22 @@ def _name_strays(path: Path, columns: Collection[str], joints: Sequence[str]) ->
         logger.warning(
             "%s has %s. Such a joint is not fitted, and is taken to be at rest. Check the columns' names.",
             path,
-            some(halves),
+            join_first(halves),
         )
     absent = [joint for joint, pair in zip(joints, pairs, strict=True) if not {*pair} & {*columns}]
     if absent:
         logger.warning(
-            "%s has no columns for these joints, so they are taken to be at rest: %s.", path, some(absent)
+            "%s has no columns for these joints, so they are taken to be at rest: %s.",
+            path,
+            join_first(absent),
         )
 
 
-def _evened(
+def _resample_evenly(
     times: np.ndarray, commands: np.ndarray, angles: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
     steps = np.diff(times)
-    rate = min(FASTEST_RATE, 1 / float(steps[steps < 1.5 * np.median(steps)].mean()))
+    rate = min(MAX_LOG_RATE_HZ, 1 / float(steps[steps < 1.5 * np.median(steps)].mean()))
     even = times[0] + np.arange(int(np.ptp(times) * rate + 1e-6) + 1) / rate
     # A command holds until the next. The allowance keeps a clock's jitter from making it a step late.
     held = np.searchsorted(times, even + 0.5 * min(1 / rate, np.median(steps)), side="right") - 1

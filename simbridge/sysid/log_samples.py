@@ -8,7 +8,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.units import SECONDS_PER_UNIT
-from simbridge.tables.rows import Row, some
+from simbridge.tables.rows import Row, join_first
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def find_time_column(columns: Collection[str]) -> tuple[str, float | None] | Non
     return next(filter(None, (find_column(columns, name, SECONDS_PER_UNIT) for name in TIME_COLUMNS)), None)
 
 
-class Samples:
+class LogSamples:
     """The rows of one log. Rows that are found to be bad are marked, and `report` then counts them."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
@@ -60,7 +60,7 @@ class Samples:
             good = run[self.is_good[run]]
             repeats[good[1:]] = np.diff(times[good]) == 0
             good = good[~repeats[good]]
-            out_of_order[np.delete(good, _find_longest_rise(times[good]))] = True
+            out_of_order[np.delete(good, _find_longest_increasing_subsequence(times[good]))] = True
         self.skip(repeats, "with a repeated time", column, "", max_share=1.0)
         self.skip(out_of_order, "out of order", column, "Time must rise. Sort the rows, or split the runs.")
         return times
@@ -85,7 +85,7 @@ class Samples:
         for reason, indices in self._skipped.items():
             if indices:
                 places = [self.rows[index].place.rpartition(", ")[2] for index in sorted(indices)]
-                counts.append(f"{len(indices)} {reason} ({some(places, 3)})")
+                counts.append(f"{len(indices)} {reason} ({join_first(places, 3)})")
         if counts:
             bad = int((~self.is_good).sum())
             logger.warning(
@@ -93,7 +93,7 @@ class Samples:
             )
 
 
-def _find_longest_rise(times: np.ndarray) -> np.ndarray:
+def _find_longest_increasing_subsequence(times: np.ndarray) -> np.ndarray:
     """The indices of the longest subsequence that rises, so that one wild time costs only its own row."""
     if (np.diff(times) > 0).all():
         return np.arange(len(times))

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.scene.manifest import Manifest
-from simbridge.robots.control_modes import ARM, GRIPPER, Control, join_groups
-from simbridge.sim.world import World, bare
+from simbridge.robots.control_modes import ARM, GRIPPER, ControlMode, join_groups
+from simbridge.sim.world import World, strip_geometry
 from simbridge.sysid.joint_logs import JointLog
 
 
-class Rig:
+class RobotTestbed:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._world = World(folder, bare(manifest))
+        self._world = World(folder, strip_geometry(manifest))
         self.kinematics = self._world.robot.kinematics
         self.max_speeds = np.array([joint.max_speed for joint in self.kinematics.joints])
 
@@ -27,7 +27,7 @@ class Rig:
     def replay(self, log: JointLog) -> np.ndarray:
         """The angles that the encoders give, open loop from the log's first posture and its commands."""
         world = self._world
-        world.control = Control("joint_position", log.rate)
+        world.control = ControlMode("joint_position", log.rate)
         world.rebuild()
         world.robot.teleport(log.angles[0], world.robot.model.gripper.max_opening)
         world.start_motors()

@@ -8,22 +8,22 @@ from typing import Any
 from reconstruct.core.errors import InputError
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
-from simbridge.placement import furnish
-from simbridge.scene import scene_folder
+from simbridge.placement import place_robot_and_cameras
+from simbridge.scene import resolve_scene_folder
 
 logger = logging.getLogger(__name__)
-Figures = dict[str, Any]
-HELD_SHARE = 0.2
+CalibrationResult = dict[str, Any]
+HELD_OUT_SHARE = 0.2
 
 
-def opened(scene: Path) -> tuple[Path, Manifest]:
-    folder = scene_folder(scene)
-    return folder, furnish(folder, read_manifest(folder))
+def read_complete_manifest(scene: Path) -> tuple[Path, Manifest]:
+    folder = resolve_scene_folder(scene)
+    return folder, place_robot_and_cameras(folder, read_manifest(folder))
 
 
-def planning_in(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
+def prepare_exploration(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
     """The scene in which a motion is proposed, which is then written to `out`."""
-    folder, manifest = opened(scene)
+    folder, manifest = read_complete_manifest(scene)
     if out is not None and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
     if manifest.require_robot().source == "assumed":
@@ -31,7 +31,7 @@ def planning_in(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
     return folder, manifest
 
 
-def of_uncertainty_left(figures: Figures, otherwise: str) -> list[str]:
+def format_uncertainty_left(figures: CalibrationResult, otherwise: str) -> list[str]:
     return [
         f"Expected share of the uncertainty that is left (after {otherwise}):",
         *(
@@ -47,7 +47,7 @@ def refuse_overlap(logs: Sequence[Path], hold_out: Sequence[Path]) -> None:
             raise InputError(f"{path} is both fitted and held out. Give it once.")
 
 
-def is_better(errors: dict[str, float], unit: str) -> bool:
+def accept_fit(errors: dict[str, float], unit: str) -> bool:
     """Or no worse than chance would make it."""
     if errors["after"] <= 1.1 * errors["before"] + 1e-4:
         return True

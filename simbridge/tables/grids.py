@@ -58,5 +58,5 @@ def list_headings(candidates: Iterable[Sequence[str]]) -> str:
     return text if len(text) <= MAX_SHOWN_CHARACTERS else f"{text[:MAX_SHOWN_CHARACTERS]}..."
 
 
-def text_of(value: Any) -> str:
+def format_cell(value: Any) -> str:
     return "" if value is None else str(value)

@@ -18,7 +18,7 @@ def check_column_count(label: object, count: int) -> None:
         raise InputError(f"{label} has over {MAX_COLUMNS:,} columns, which is the limit. Keep those needed.")
 
 
-def check_size(label: object, size_bytes: int) -> None:
+def check_table_size(label: object, size_bytes: int) -> None:
     if size_bytes > MAX_TABLE_BYTES:
         raise InputError(
             f"{label} holds over {MAX_TABLE_BYTES >> 20} MiB, which is the limit for a table. "

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from simbridge.tables.rows import NAME_COLUMNS, Layout, Row
+from simbridge.tables.rows import NAME_COLUMNS, Row, TableLayout
 
 DOMAINS = {
     **dict.fromkeys(("sim", "simulation", "simulated", "simulator"), "sim"),
@@ -14,7 +14,9 @@ OTHER_SIDE = {"sim": "real", "real": "sim"}
 RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
 RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
 PROGRESS_COLUMNS = ("progress", "progress_%")
-REMARKS = re.compile("note|comment|remark|observation|description|reason|failure")  # In a column's name.
+REMARK_COLUMN = re.compile(
+    "note|comment|remark|observation|description|reason|failure"
+)  # In a column's name.
 
 # The time limit and the initial state of a trial, as `eval` writes them in its sheet and its episodes.
 START_COLUMNS = ("seconds", "target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad")
@@ -26,12 +28,12 @@ OUTCOME_COLUMNS = (
 )
 
 
-def _count_names(*nouns: str) -> list[str]:
+def _spell_counts(*nouns: str) -> list[str]:
     forms = ("n_{}", "num_{}", "no_of_{}", "no._of_{}", "number_of_{}", "total_{}", "{}_count", "{}_n")
     return [form.format(noun) for noun in nouns for form in forms]
 
 
-def _percent_names(*nouns: str) -> list[str]:
+def _spell_percentages(*nouns: str) -> list[str]:
     forms = ("{}_%", "%_{}", "{}_pct", "pct_{}", "pc_{}", "{}_percent", "percent_{}", "{}_percentage")
     return [form.format(noun) for noun in nouns for form in forms]
 
@@ -64,32 +66,38 @@ ALIASES: Mapping[str, Sequence[str]] = {
     "task": ("task_name", "task_id", "tasks", "skill"),
     "scene": ("scenes",),
     "successes": (
-        *_count_names("successes", "success", "successful"),
+        *_spell_counts("successes", "success", "successful"),
         *(f"successful_{noun}" for noun in _TRIAL_NOUNS),
         *("wins", "passes"),
     ),
     "success_rate": (*_RATE_NOUNS, "mean_success_rate", "average_success_rate", "task_success_rate"),
-    "success_rate_%": tuple(_percent_names("success", "success_rate", *_RATE_NOUNS)),
+    "success_rate_%": tuple(_spell_percentages("success", "success_rate", *_RATE_NOUNS)),
     "success": (
         *("is_success", "task_success", "succeeded", "successful", "success?", "succ", "passed"),
         *("outcome", "result"),
     ),
-    "trials": (*_count_names(*_TRIAL_NOUNS), *_TRIAL_NOUNS[1:], "n", "n_total", "out_of", "total", "count"),
-    "failures": (*_count_names("failures", "failure", "fail", "failed"), "fails", "failed", "fail", "losses"),
+    "trials": (*_spell_counts(*_TRIAL_NOUNS), *_TRIAL_NOUNS[1:], "n", "n_total", "out_of", "total", "count"),
+    "failures": (
+        *_spell_counts("failures", "failure", "fail", "failed"),
+        "fails",
+        "failed",
+        "fail",
+        "losses",
+    ),
     "failure": tuple(
         f"{noun}_{kind}" for noun in ("failure", "fail") for kind in ("mode", "reason", "type", "cause")
     ),
     "progress": _PROGRESS_NOUNS,
-    "progress_%": tuple(_percent_names("progress", *_PROGRESS_NOUNS)),
+    "progress_%": tuple(_spell_percentages("progress", *_PROGRESS_NOUNS)),
 }
 _CANONICAL = {alias: name for name, aliases in ALIASES.items() for alias in aliases}
 _CANONICAL |= {name: name for name in (*ALIASES, *RESULT_COLUMNS)}
 
 _DOMAIN_WORDS = "|".join(sorted(DOMAINS, key=len, reverse=True))
-_GAP = r"[\s_()\[\]:/-]"
+_WORD_SEPARATOR = r"[\s_()\[\]:/-]"
 
 
-def canonical_name(column: str) -> str:
+def resolve_alias(column: str) -> str:
     """Our name for a column. A corner cell such as "Policy / Task" names what is listed below it."""
     corner = re.fullmatch(r"([a-z]+)_?[/\\]_?([a-z]+)", column)
     if corner and {_CANONICAL.get(word) for word in corner.groups()} == {"policy", "task"}:
@@ -99,10 +107,14 @@ def canonical_name(column: str) -> str:
 
 def split_domain(heading: str) -> tuple[str, str]:
     """Split a heading such as "Sim success" or "lift (real)" into its domain, if any, and the rest."""
-    match = re.fullmatch(rf"(?P<domain>{_DOMAIN_WORDS})({_GAP}+(?P<rest>.*)|(?P<sign>%))?", heading, re.I)
+    match = re.fullmatch(
+        rf"(?P<domain>{_DOMAIN_WORDS})({_WORD_SEPARATOR}+(?P<rest>.*)|(?P<sign>%))?", heading, re.I
+    )
     if match is not None:
         return DOMAINS[match["domain"].lower()], match["rest"] or match["sign"] or ""
-    match = re.fullmatch(rf"(.*?){_GAP}+({_DOMAIN_WORDS})[)\]]?({_GAP}.*)?", heading, re.I)
+    match = re.fullmatch(
+        rf"(.*?){_WORD_SEPARATOR}+({_DOMAIN_WORDS})[)\]]?({_WORD_SEPARATOR}.*)?", heading, re.I
+    )
     return (DOMAINS[match[2].lower()], match[1] + (match[3] or "")) if match else ("", heading)
 
 
@@ -111,7 +123,7 @@ def is_measure(column: str) -> bool:
     return column in RESULT_COLUMNS or column in PROGRESS_COLUMNS
 
 
-def domain_of(row: Row, side: str | None) -> str:
+def read_domain(row: Row, side: str | None) -> str:
     """Whether a row is "sim" or "real". `side` is what the caller has said of its table."""
     unsaid = DOMAINS.get(row.sheet.strip().lower(), side)
     domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else unsaid
@@ -125,34 +137,34 @@ def domain_of(row: Row, side: str | None) -> str:
     return domain
 
 
-def _has(columns: Collection[str], name: str) -> bool:
-    return name in map(canonical_name, columns)
+def _has_column(columns: Collection[str], name: str) -> bool:
+    return name in map(resolve_alias, columns)
 
 
 def _has_name_and_measure(columns: Collection[str]) -> bool:
-    is_named = _has(columns, "policy") or _has(columns, "task")
+    is_named = _has_column(columns, "policy") or _has_column(columns, "task")
     return is_named and any(
-        is_measure(canonical_name(split_domain(column)[1] or "success")) for column in columns if column
+        is_measure(resolve_alias(split_domain(column)[1] or "success")) for column in columns if column
     )
 
 
 def _has_name_and_others(columns: Collection[str], name: str, others: int) -> bool:
-    return _has(columns, name) and sum(map(bool, columns)) > others
+    return _has_column(columns, name) and sum(map(bool, columns)) > others
 
 
 def _is_subheading(column: str) -> bool:
-    return column in DOMAINS or is_measure(canonical_name(column)) or canonical_name(column) == "trials"
+    return column in DOMAINS or is_measure(resolve_alias(column)) or resolve_alias(column) == "trials"
 
 
-LAYOUT = Layout(
+RESULTS_LAYOUT = TableLayout(
     "policy, task, and one of: successes and trials, success_rate, success (a row per trial), progress",
     "policy and task",
-    lambda columns: _has(columns, "policy") and _has(columns, "task"),
+    lambda columns: _has_column(columns, "policy") and _has_column(columns, "task"),
     is_read=lambda column: column in _CANONICAL or column == "domain",
     may_be_merged=lambda column: (
-        canonical_name(column) in (*NAMING_COLUMNS, *START_COLUMNS, "trials", "instruction")
+        resolve_alias(column) in (*NAMING_COLUMNS, *START_COLUMNS, "trials", "instruction")
     ),
-    is_name=lambda column: canonical_name(column) in NAME_COLUMNS,
+    is_name=lambda column: resolve_alias(column) in NAME_COLUMNS,
     # A line of two cells, such as "Task, lift", is more likely part of a title than a header.
     other_headers=(
         _has_name_and_measure,

@@ -16,19 +16,19 @@ from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.tables.files import read_grids
-from simbridge.tables.grids import Grid, NoHeaderError, SkippedSheets, list_headings, text_of
+from simbridge.tables.grids import Grid, NoHeaderError, SkippedSheets, format_cell, list_headings
 from simbridge.tables.limits import MAX_ROWS, check_column_count, check_row_count
-from simbridge.tables.writing import unguarded
+from simbridge.tables.writing import unescape_formula
 
 logger = logging.getLogger(__name__)
 
-YES = ("1", "1.0", "1,0", "true", "yes", "y", "success", "pass", "wahr", "vrai")
-NO = ("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux")
-SUCCEEDED = ("s", "succeeded", "successful", "passed", "✓", "✔", "✅")
-FAILED = ("f", "failure", "fail", "failed", "unsuccessful", "✗", "✘", "❌")
-OUTCOMES = dict.fromkeys(YES + SUCCEEDED, True) | dict.fromkeys(NO + FAILED, False)
-BLANKS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
-DENIALS = {*BLANKS, *NO, "nan", "ok"}
+YES_WORDS = ("1", "1.0", "1,0", "true", "yes", "y", "success", "pass", "wahr", "vrai")
+NO_WORDS = ("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux")
+SUCCESS_WORDS = ("s", "succeeded", "successful", "passed", "✓", "✔", "✅")
+FAILURE_WORDS = ("f", "failure", "fail", "failed", "unsuccessful", "✗", "✘", "❌")
+OUTCOMES = dict.fromkeys(YES_WORDS + SUCCESS_WORDS, True) | dict.fromkeys(NO_WORDS + FAILURE_WORDS, False)
+BLANK_WORDS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
+NEGATIVE_WORDS = {*BLANK_WORDS, *NO_WORDS, "nan", "ok"}
 
 VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # Of the tables that `eval` writes.
 NAME_COLUMNS = ("policy", "task", "scene", "target", "destination")
@@ -42,8 +42,8 @@ Table = str | PathLike[str] | HasRows | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a kind of table must have. Columns are named as `column_name` gives them."""
+class TableLayout:
+    """What a kind of table must have. Columns are named as `to_column_name` gives them."""
 
     required_columns: str  # Completes "It needs ...".
     header_columns: str  # Completes "has no header with ...".
@@ -59,7 +59,7 @@ class Layout:
     keeps_overfull_rows: bool = False  # If so, a row with too many values is marked, and not refused.
 
     def rank_header(self, cells: Sequence[str]) -> int | None:
-        columns = list(map(column_name, cells))
+        columns = list(map(to_column_name, cells))
         tests = (self.is_header, *self.other_headers)
         return next((rank for rank, is_header in enumerate(tests) if is_header(columns)), None)
 
@@ -79,7 +79,7 @@ class Row:
 
     def is_affirmative(self, column: str) -> bool:
         """Whether it holds anything but a way to say no or nothing."""
-        return self[column].lower() not in DENIALS
+        return self[column].lower() not in NEGATIVE_WORDS
 
     def make_error(self, column: str, fix: str) -> InputError:
         value = f"{self[column]!r:.60}" if self[column] else "empty"
@@ -101,7 +101,7 @@ class Row:
 
 
 def read_rows(
-    table: Table, layout: Layout, label: str = "the table", warn: Callable[[str], None] = logger.warning
+    table: Table, layout: TableLayout, label: str = "the table", warn: Callable[[str], None] = logger.warning
 ) -> list[Row]:
     """The rows that are not empty. `label` names a table that has no file name."""
     skipped = SkippedSheets()
@@ -110,7 +110,7 @@ def read_rows(
         grids = _read_grids(table, layout, label, skipped)
         total = sum(len(grid.lines) - 1 for grid in grids)
         check_row_count(label, total)
-        rows = list(activity.count((row for grid in grids for row in _rows(grid, layout)), total))
+        rows = list(activity.count((row for grid in grids for row in _make_rows(grid, layout)), total))
     if skipped.hidden:
         warn(f"Sheets of {label} left out for being hidden: {', '.join(map(repr, skipped.hidden))}.")
     if not rows:
@@ -123,19 +123,19 @@ def read_rows(
 
 
 @lru_cache(maxsize=4096)
-def column_name(heading: str) -> str:
+def to_column_name(heading: str) -> str:
     """Spelled as ours are: "Success Rate (%)" and "successRate %" are both `success_rate_%`."""
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", _clean(heading)).lower().replace("%", " %")
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", _clean_cell(heading)).lower().replace("%", " %")
     return re.sub(r"[\s_()\[\]#*:-]+", "_", words).strip("_")
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
+def join_first(names: Sequence[str], most: int = 5) -> str:
     return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if len(names) > most else "")
 
 
-def _read_grids(table: Table, layout: Layout, label: str, skipped: SkippedSheets) -> list[Grid]:
+def _read_grids(table: Table, layout: TableLayout, label: str, skipped: SkippedSheets) -> list[Grid]:
     if not isinstance(table, str | PathLike):
-        return list(_from_memory(table, label))
+        return list(_read_from_memory(table, label))
     try:
         return read_grids(Path(table).expanduser(), layout.rank_header, layout.is_data_sheet, skipped)
     except NoHeaderError as found:
@@ -144,7 +144,7 @@ def _read_grids(table: Table, layout: Layout, label: str, skipped: SkippedSheets
         ) from None
 
 
-def _from_memory(table: Any, label: str) -> Iterator[Grid]:
+def _read_from_memory(table: Any, label: str) -> Iterator[Grid]:
     # An evaluation's episodes say all that its rows do, and which start each had.
     methods = (getattr(table, name, None) for name in ("episode_rows", "rows"))
     records = next((method() for method in methods if callable(method)), table)
@@ -157,10 +157,10 @@ def _from_memory(table: Any, label: str) -> Iterator[Grid]:
                 "Give a file's path, the result of evaluate, or a list of dicts."
             )
         place = f"{label}, row {number}"
-        yield Grid([(place, list(map(str, record))), (place, list(map(text_of, record.values())))])
+        yield Grid([(place, list(map(str, record))), (place, list(map(format_cell, record.values())))])
 
 
-def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
+def _make_rows(grid: Grid, layout: TableLayout) -> Iterator[Row]:
     (place, first_line), *lines = grid.lines
     header = _clean_line(first_line, grid.displayed.get(place, {}))
     below = _clean_line(lines[0][1], {}) if lines else []
@@ -168,8 +168,8 @@ def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
     while len(headings) > 1 and not headings[-1]:
         headings.pop()
     check_column_count(place, len(headings))
-    if {"policy", "task", VERSION_COLUMN} <= {*map(column_name, headings)}:
-        _check_versions(lines, [*map(column_name, headings)].index(VERSION_COLUMN))
+    if {"policy", "task", VERSION_COLUMN} <= {*map(to_column_name, headings)}:
+        _check_versions(lines, [*map(to_column_name, headings)].index(VERSION_COLUMN))
     columns = _name_columns(place, headings, layout)
     spelled = dict(zip(columns, headings, strict=True))
     names = {index for index, column in enumerate(columns) if layout.is_name(column)}
@@ -189,7 +189,7 @@ def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
             cells += [""] * (len(columns) - len(cells))
             for index, text in grid.merged.get(place, {}).items():
                 if index < len(columns) and layout.may_be_merged(columns[index]):
-                    cells[index] = _clean(text)
+                    cells[index] = _clean_cell(text)
             named = dict(zip(columns, cells, strict=False))
             named.pop(VERSION_COLUMN, None)
             percentages = tuple(columns[i] for i in grid.percentages.get(place, ()) if i < len(columns))
@@ -198,7 +198,7 @@ def _rows(grid: Grid, layout: Layout) -> Iterator[Row]:
 
 
 def _join_header_lines(
-    above: Sequence[str], header: list[str], below: list[str], layout: Layout
+    above: Sequence[str], header: list[str], below: list[str], layout: TableLayout
 ) -> tuple[list[str], bool]:
     """Join a header of two lines, such as tasks above `sim` and `real`, into one heading for each column.
 
@@ -207,20 +207,20 @@ def _join_header_lines(
     """
 
     def has_subheadings(cells: Sequence[str]) -> bool:
-        return sum(layout.is_subheading(column_name(cell)) for cell in cells) > 1
+        return sum(layout.is_subheading(to_column_name(cell)) for cell in cells) > 1
 
     def join(upper: Sequence[str], lower: Sequence[str]) -> list[str]:
         joined, group = [], ""
         for top, bottom in zip_longest(upper, lower, fillvalue=""):
             group = top or group
-            is_alone = not bottom or layout.is_name(column_name(bottom))
+            is_alone = not bottom or layout.is_name(to_column_name(bottom))
             joined.append((bottom or top) if is_alone else f"{group} {bottom}".strip())
         return joined
 
-    if has_subheadings(below) and all(layout.is_subheading(column_name(cell)) for cell in below if cell):
+    if has_subheadings(below) and all(layout.is_subheading(to_column_name(cell)) for cell in below if cell):
         return join(header, below), True
     has_name = any(
-        cell and layout.is_name(column_name(top)) for top, cell in zip(header, below, strict=False)
+        cell and layout.is_name(to_column_name(top)) for top, cell in zip(header, below, strict=False)
     )
     words = [cell for cell in below if cell[:1].isalpha()]
     if has_subheadings(header) and "" in header and not has_name and len(set(words)) < len(words):
@@ -232,10 +232,10 @@ def _join_header_lines(
     return list(header), False
 
 
-def _name_columns(place: str, headings: Sequence[str], layout: Layout) -> list[str]:
+def _name_columns(place: str, headings: Sequence[str], layout: TableLayout) -> list[str]:
     """A column that is not read may come again, and is then numbered."""
     columns: list[str] = []
-    for index, column in enumerate(map(column_name, headings)):
+    for index, column in enumerate(map(to_column_name, headings)):
         if column in columns and layout.is_read(column):
             found = list_headings([headings])
             raise InputError(f"{place} has more than one {column} column, among {found}. Keep one.")
@@ -249,21 +249,23 @@ def _name_columns(place: str, headings: Sequence[str], layout: Layout) -> list[s
 
 def _check_versions(lines: Sequence[tuple[str, list[str]]], index: int) -> None:
     for place, cells in lines:
-        whole = re.fullmatch(r"([0-9]{1,99})([.,]0*)?", _clean(cells[index])) if index < len(cells) else None
+        whole = (
+            re.fullmatch(r"([0-9]{1,99})([.,]0*)?", _clean_cell(cells[index])) if index < len(cells) else None
+        )
         if whole and int(whole[1]) > FORMAT_VERSION:
             check_version(place, int(whole[1]), FORMAT_VERSION)
 
 
 def _clean_line(cells: Sequence[str], displayed: Mapping[int, str]) -> list[str]:
-    cleaned = list(map(_clean, cells))
+    cleaned = list(map(_clean_cell, cells))
     for index, text in displayed.items():
         cleaned[index] = text
     return cleaned
 
 
-def _clean(cell: str) -> str:
+def _clean_cell(cell: str) -> str:
     """Without differences that cannot be seen: kinds of space, zero-width marks, ways to write an accent."""
     if cell.isascii() and cell.isprintable() and " " not in cell and "'" not in cell:
         return cell
     visible = re.sub("[\ufeff\u200b\ufe0f]", "", unicodedata.normalize("NFC", cell))
-    return unguarded(" ".join(visible.split()))
+    return unescape_formula(" ".join(visible.split()))

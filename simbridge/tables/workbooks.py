@@ -21,10 +21,10 @@ from simbridge.tables.grids import (
     RankHeader,
     SkippedSheets,
     find_header,
+    format_cell,
     list_headings,
-    text_of,
 )
-from simbridge.tables.limits import MAX_COLUMNS, MAX_TITLE_LINES, check_row_count, check_size
+from simbridge.tables.limits import MAX_COLUMNS, MAX_TITLE_LINES, check_row_count, check_table_size
 
 SHEET_FOLDER = "xl/worksheets/"
 MAX_SHEET_ROWS = 1 << 20  # The format's own limit.
@@ -33,7 +33,7 @@ EMPTY_CELL = re.compile(rb'<c r="[A-Z]+[0-9]+"[^<>]*/>')
 EMPTY_ROW = re.compile(rb'<row r="[0-9]+"[^<>]*(?:/>|>\s*</row>)')
 MERGED_RANGE = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 FORMULA = re.compile(rb"<(?:\w+:)?f[ >]")
-LITERAL = r'"[^"]*"|\\.'  # In a number format.
+FORMAT_LITERAL = r'"[^"]*"|\\.'  # In a number format.
 
 
 def read_workbook(
@@ -93,7 +93,7 @@ def _read_visible_sheets(path: Path, data: bytes, skipped: SkippedSheets) -> Ite
 
 def _unpack_without_empty_cells(path: Path, data: bytes) -> dict[str, bytes]:
     with ZipFile(BytesIO(data)) as archive:
-        check_size(path, sum(part.file_size for part in archive.infolist()))
+        check_table_size(path, sum(part.file_size for part in archive.infolist()))
         parts = {name: archive.read(name) for name in archive.namelist()}
     sheets = [name for name in parts if name.startswith(SHEET_FOLDER)]
     for name in sheets:
@@ -111,11 +111,11 @@ def _read_sheet(path: Path, sheet: Any, formula_sheet: Any, xml: bytes) -> Grid:
         if not row:
             continue
         row = row[: MAX_COLUMNS + 1]
-        cells = [text_of(cell.value) for cell in row]
+        cells = [format_cell(cell.value) for cell in row]
         for index, (cell, formula) in enumerate(zip(row, formulas, strict=False)):
             # A formula that was never worked out stays as written, to be refused where a number is needed.
             if cell.value is None and cell.data_type == "n":
-                cells[index] = text_of(formula.value)
+                cells[index] = format_cell(formula.value)
         if not any(map(str.strip, cells)):
             continue
         place = f"{path}, sheet {sheet.title!r}, row {number}"
@@ -123,7 +123,7 @@ def _read_sheet(path: Path, sheet: Any, formula_sheet: Any, xml: bytes) -> Grid:
         by_number[number] = place, cells
         for index, cell in enumerate(row):
             if type(cell.value) in (int, float) and cell.number_format != "General":
-                _note_format(grid, place, index, cell.value, cell.number_format)
+                _record_format(grid, place, index, cell.value, cell.number_format)
     for reference in MERGED_RANGE.findall(xml):
         left, top, _, bottom = range_boundaries(reference.decode())
         place, cells = by_number.get(top, ("", []))
@@ -141,24 +141,24 @@ def _iterate_rows(sheet: Any) -> Iterator[Any]:
     return iter(sheet.iter_rows())
 
 
-def _note_format(grid: Grid, place: str, index: int, value: float, number_format: str) -> None:
+def _record_format(grid: Grid, place: str, index: int, value: float, number_format: str) -> None:
     # A % sign that is quoted or escaped is mere text, and does not multiply by 100.
-    if "%" in re.sub(rf"{LITERAL}|[_*].", "", number_format):
+    if "%" in re.sub(rf"{FORMAT_LITERAL}|[_*].", "", number_format):
         grid.percentages.setdefault(place, []).append(index)
-    text = display_number(value, number_format)
+    text = format_number(value, number_format)
     if text != str(value):
         grid.displayed.setdefault(place, {})[index] = text
 
 
-def display_number(value: float, number_format: str) -> str:
+def format_number(value: float, number_format: str) -> str:
     """Write a number as its format shows it, such as 007, 1.10, v2 or 1.00E-04.
 
     Thousands separators are left out, since they depend on the reader's locale. A format of any other
     kind gives the plain number.
     """
     match = re.fullmatch(
-        rf"(?P<before>({LITERAL})*)(?P<whole>[#,0]*[#0])(\.(?P<decimals>0*#*))?(?P<exponent>E\+0+)?"
-        rf"(?P<percent>%?)(?P<after>({LITERAL})*)",
+        rf"(?P<before>({FORMAT_LITERAL})*)(?P<whole>[#,0]*[#0])(\.(?P<decimals>0*#*))?(?P<exponent>E\+0+)?"
+        rf"(?P<percent>%?)(?P<after>({FORMAT_LITERAL})*)",
         re.sub(r"_.", "", number_format.partition(";")[0]),
     )
     if match is None or not abs(value) < 1e15:

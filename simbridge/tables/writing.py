@@ -11,12 +11,12 @@ from reconstruct.runtime.atomic_output import replace_file
 
 Records = Sequence[Mapping[str, Any]]
 
-WIDEST_COLUMN = 48
+MAX_COLUMN_CHARACTERS = 48
 
 
 def write_csv(path: Path, rows: Records) -> None:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerows([_guarded(cell) for cell in line] for line in _lines(rows))
+    writer.writerows([_escape_formula(cell) for cell in line] for line in _to_lines(rows))
     replace_file(path, text.getvalue().encode())
 
 
@@ -29,7 +29,7 @@ def write_xlsx(path: Path, rows: Records, title: str) -> None:
     book = Workbook()
     sheet = book.worksheets[0]
     sheet.title, sheet.freeze_panes = title, "A2"
-    for row, line in enumerate(_lines(rows), start=1):
+    for row, line in enumerate(_to_lines(rows), start=1):
         for column, value in enumerate(line, start=1):
             if value is None or value == "":
                 continue
@@ -39,19 +39,19 @@ def write_xlsx(path: Path, rows: Records, title: str) -> None:
                 cell.data_type, cell.number_format = "s", "@"
             cell.font = Font(bold=row == 1)
             shape = sheet.column_dimensions[cell.column_letter]
-            shape.width = min(WIDEST_COLUMN, max(shape.width, len(str(value)) + 2))
+            shape.width = min(MAX_COLUMN_CHARACTERS, max(shape.width, len(str(value)) + 2))
     book.save(path)
 
 
-def unguarded(cell: str) -> str:
+def unescape_formula(cell: str) -> str:
     """A cell of one of our own files, as it was before it was written."""
     return re.sub(r"^'(?='*[=+@-])", "", cell)
 
 
-def _guarded(cell: Any) -> Any:
+def _escape_formula(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and re.match(r"'*[=+@-]", cell) else cell
 
 
-def _lines(rows: Records) -> list[list[Any]]:
+def _to_lines(rows: Records) -> list[list[Any]]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     return [columns, *([row.get(column) for column in columns] for row in rows)]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import rigid
-from simbridge.core.arguments import finite_array, rigid_transform
-from simbridge.tasks.expert import Expert, Move, Situation
+from reconstruct.core.transforms import make_pose
+from simbridge.core.arguments import check_finite_array, check_rigid_transform
+from simbridge.tasks.expert import Expert, ExpertObservation, ToolCommand
 from simbridge.tasks.isolation import IsolatedInstance
-from simbridge.tasks.task import Moment, Start, TaskContext
+from simbridge.tasks.task import InitialState, TaskContext, TaskState
 
 MAX_FALL_M = 0.15  # A target that has fallen farther is off its support.
 
@@ -26,7 +26,7 @@ class TaskEpisode:
         rng: Seeds the task's own random generators, and is not advanced.
     """
 
-    def __init__(self, context: TaskContext, start: Start, rng: np.random.Generator) -> None:
+    def __init__(self, context: TaskContext, start: InitialState, rng: np.random.Generator) -> None:
         self.context, self.start = context, start
         self._task = IsolatedInstance(context.task, seed=int(deepcopy(rng).integers(2**63)))
         self._task.instance.on_episode_start(context)
@@ -38,10 +38,10 @@ class TaskEpisode:
         if drawn is None:
             return False
         what = f"The goal of {self.context.task.name}"
-        goal = finite_array(what, drawn)
+        goal = check_finite_array(what, drawn)
         if goal.shape != (3,):
             raise InputError(f"{what} has shape {goal.shape}. Return x, y and z.")
-        pose = rigid(translation=goal) if self.context.target is None else self.start.scene_from_target
+        pose = make_pose(translation=goal) if self.context.target is None else self.start.scene_from_target
         self.start = replace(self.start, goal=goal, scene_from_target=pose)
         return True
 
@@ -57,7 +57,7 @@ class TaskEpisode:
         """Return 0 at the start and 1 at the goal, or a negative value where things have got worse."""
         with self._task.use() as task:
             progress = task.progress(self._read_moment())
-        return float(finite_array(f"The progress of {self.context.task.name}", progress))
+        return float(check_finite_array(f"The progress of {self.context.task.name}", progress))
 
     def find_shortcut(self) -> str:
         """Say why the goal state does not count, or return an empty string."""
@@ -70,13 +70,13 @@ class TaskEpisode:
     def scene_from_target(self) -> np.ndarray:
         """Return the target's present pose, or the goal's if there is no target."""
         target = self.context.target
-        return rigid(translation=self.start.goal) if target is None else target.pose()
+        return make_pose(translation=self.start.goal) if target is None else target.pose()
 
     def make_expert(self) -> Expert:
         """Return the task's scripted policy for this episode."""
         return self._task.instance.make_scripted_expert(self.context, self.start) or _WaypointExpert(self)
 
-    def ask_expert(self, seen: Situation, gripper: float) -> Any:
+    def ask_expert(self, seen: ExpertObservation, gripper: float) -> Any:
         """Return what the task's `expert` method answers to a perceived state, without checking it."""
         now = replace(
             self._read_moment(), tool=seen.tool, target=seen.target, goal=seen.goal, gripper=gripper
@@ -84,9 +84,9 @@ class TaskEpisode:
         with self._task.use() as task:
             return task.expert(now)
 
-    def _read_moment(self) -> Moment:
+    def _read_moment(self) -> TaskState:
         arm = self.context.world.robot
-        return Moment(
+        return TaskState(
             tool=arm.scene_from_tool(),
             target=self.scene_from_target(),
             target_at_start=self.start.scene_from_target.copy(),
@@ -105,13 +105,13 @@ class _WaypointExpert(Expert):
         self._episode = episode
         self._rotation = episode.context.world.robot.scene_from_tool()[:3, :3]
 
-    def decide(self, now: Situation) -> Move:
+    def decide(self, now: ExpertObservation) -> ToolCommand:
         answer = self._episode.ask_expert(now, self.gripper.closure(now.opening))
         what = f"What the expert of {self._episode.context.task.name} returns"
         if not isinstance(answer, tuple | list) or len(answer) != 2 or not isinstance(answer[1], Real):
             raise InputError(
                 f"{what} is {answer!r:.60}. Return a point or a pose, and a closure from 0 to 1."
             )
-        place = finite_array(what, answer[0])
-        pose = rigid(self._rotation, place) if place.shape == (3,) else rigid_transform(what, place)
-        return Move(pose, (1 - float(np.clip(float(answer[1]), 0, 1))) * self.gripper.max_opening)
+        place = check_finite_array(what, answer[0])
+        pose = make_pose(self._rotation, place) if place.shape == (3,) else check_rigid_transform(what, place)
+        return ToolCommand(pose, (1 - float(np.clip(float(answer[1]), 0, 1))) * self.gripper.max_opening)

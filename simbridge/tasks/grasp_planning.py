@@ -11,26 +11,26 @@ from itertools import combinations_with_replacement, product
 
 import numpy as np
 
-from reconstruct.core.transforms import about_z
-from simbridge.core.poses import pointing_down
+from reconstruct.core.transforms import rotation_about_z
+from simbridge.core.poses import make_downward_pose
 from simbridge.robots.model import Gripper
 
-YAWS = np.radians(np.arange(0, 180, 10))
-OFFSETS = np.linspace(-0.04, 0.04, 9)  # Of the fingers' path from the centre of mass.
-DEPTHS = (0.038, 0.026, 0.016, 0.009)  # Of the fingertips below the highest point in their path.
+GRASP_YAWS_RAD = np.radians(np.arange(0, 180, 10))
+GRASP_OFFSETS_M = np.linspace(-0.04, 0.04, 9)  # Of the fingers' path from the centre of mass.
+GRASP_DEPTHS_M = (0.038, 0.026, 0.016, 0.009)  # Of the fingertips below the highest point in their path.
 
-GROUND_CLEARANCE = 0.004
-PALM_CLEARANCE = 0.004
-MIN_FINGER_CLEARANCE = 0.0025
-AMPLE_FINGER_CLEARANCE = 0.014
+GROUND_CLEARANCE_M = 0.004
+PALM_CLEARANCE_M = 0.004
+MIN_FINGER_CLEARANCE_M = 0.0025
+AMPLE_FINGER_CLEARANCE_M = 0.014
 
 # Surfaces steeper than this to the fingers squeeze out of them.
-MAX_SLOPE = 0.9
-MIN_POINTS = 12
+MAX_SURFACE_SLOPE = 0.9
+MIN_GRASPED_POINTS = 12
 
 # Grasps nearer to each other than both of these are the same one.
-SAME_PLACE, SAME_YAW = 0.012, np.radians(15)
-GRASP_COUNT = 30
+DUPLICATE_DISTANCE_M, DUPLICATE_YAW_RAD = 0.012, np.radians(15)
+MAX_GRASPS = 30
 
 
 @dataclass(frozen=True)
@@ -41,65 +41,67 @@ class Grasp:
     cost: float
 
     def pose(self) -> np.ndarray:
-        return pointing_down(self.position, self.yaw)
+        return make_downward_pose(self.position, self.yaw)
 
 
 def find_grasps(points: np.ndarray, gripper: Gripper) -> list[Grasp]:
     """Distinct grasps, the most promising first."""
     found: list[Grasp] = []
-    for yaw in YAWS:
-        turned = points @ about_z(yaw)
+    for yaw in GRASP_YAWS_RAD:
+        turned = points @ rotation_about_z(yaw)
         turned = turned[np.argsort(turned[:, 1], kind="stable")]
-        for offset in OFFSETS:
-            found += _pinches(turned, gripper, float(yaw), float(offset))
+        for offset in GRASP_OFFSETS_M:
+            found += _find_grasps_along_line(turned, gripper, float(yaw), float(offset))
     kept: list[Grasp] = []
     for grasp in sorted(found, key=lambda grasp: grasp.cost):
-        if not any(_same(grasp, other) for other in kept):
+        if not any(_is_duplicate(grasp, other) for other in kept):
             kept.append(grasp)
-        if len(kept) == GRASP_COUNT:
+        if len(kept) == MAX_GRASPS:
             break
     return kept
 
 
-def _pinches(points: np.ndarray, gripper: Gripper, yaw: float, offset: float) -> Iterator[Grasp]:
+def _find_grasps_along_line(
+    points: np.ndarray, gripper: Gripper, yaw: float, offset: float
+) -> Iterator[Grasp]:
     """Grasps along the line x = `offset`, of `points` that are in the gripper's axes and sorted by y."""
     sideways = np.abs(points[:, 0] - offset)
     path = points[sideways < gripper.finger_width / 2] - (offset, 0, 0)
-    if len(path) < MIN_POINTS:
+    if len(path) < MIN_GRASPED_POINTS:
         return
     under_palm = points[sideways < gripper.palm_size[0] / 2]
-    for tip in sorted({max(GROUND_CLEARANCE, path[:, 2].max() - depth) for depth in DEPTHS}):
-        too_high = under_palm[under_palm[:, 2] > tip + gripper.finger_length - PALM_CLEARANCE, 1]
-        for held, room in _runs(path[path[:, 2] > tip], gripper):
+    for tip in sorted({max(GROUND_CLEARANCE_M, path[:, 2].max() - depth) for depth in GRASP_DEPTHS_M}):
+        too_high = under_palm[under_palm[:, 2] > tip + gripper.finger_length - PALM_CLEARANCE_M, 1]
+        for held, room in _find_graspable_spans(path[path[:, 2] > tip], gripper):
             middle, width = (held[0, 1] + held[-1, 1]) / 2, held[-1, 1] - held[0, 1]
             if (np.abs(too_high - middle) < gripper.palm_size[1] / 2).any():
                 continue
-            slope = _slope(held)
-            if slope > MAX_SLOPE:
+            slope = _measure_slope(held)
+            if slope > MAX_SURFACE_SLOPE:
                 continue
             # Each term is near 1 where it alone would make a grasp doubtful.
             lever = abs(offset) / 0.03 + abs(middle) / 0.06
             shallow = max(0.0, 1 - np.ptp(held[:, 2]) / 0.025)
-            tight = 1 - room / AMPLE_FINGER_CLEARANCE
-            x, y, z = about_z(yaw) @ (offset, middle, tip + gripper.tip)
+            tight = 1 - room / AMPLE_FINGER_CLEARANCE_M
+            x, y, z = rotation_about_z(yaw) @ (offset, middle, tip + gripper.tip)
             yield Grasp((x, y, z), yaw, width + 2 * room, 2 * slope + lever + shallow + 0.5 * tight)
 
 
-def _runs(path: np.ndarray, gripper: Gripper) -> Iterator[tuple[np.ndarray, float]]:
+def _find_graspable_spans(path: np.ndarray, gripper: Gripper) -> Iterator[tuple[np.ndarray, float]]:
     """Each stretch of `path` that fits between the fingers, with the room that they have on either side."""
-    if len(path) < MIN_POINTS:
+    if len(path) < MIN_GRASPED_POINTS:
         return
     gaps = np.diff(path[:, 1], prepend=-np.inf, append=np.inf) - gripper.finger_thickness
-    edges = np.flatnonzero(gaps > 2 * MIN_FINGER_CLEARANCE)
+    edges = np.flatnonzero(gaps > 2 * MIN_FINGER_CLEARANCE_M)
     for first, last in combinations_with_replacement(range(len(edges) - 1), 2):
         begin, end = edges[first], edges[last + 1]
         spare = gripper.max_opening - (path[end - 1, 1] - path[begin, 1])
-        room = min(spare / 2, gaps[begin] / 2, gaps[end] / 2, AMPLE_FINGER_CLEARANCE)
-        if room >= MIN_FINGER_CLEARANCE and end - begin >= MIN_POINTS:
+        room = min(spare / 2, gaps[begin] / 2, gaps[end] / 2, AMPLE_FINGER_CLEARANCE_M)
+        if room >= MIN_FINGER_CLEARANCE_M and end - begin >= MIN_GRASPED_POINTS:
             yield path[begin:end], float(room)
 
 
-def _slope(held: np.ndarray) -> float:
+def _measure_slope(held: np.ndarray) -> float:
     """How far the two pinched surfaces are from flat against the fingers, sideways and upwards."""
     slopes = []
     for axis, side in product((0, 2), (0, -1)):
@@ -111,6 +113,6 @@ def _slope(held: np.ndarray) -> float:
     return float(np.hypot(np.mean(slopes[:2]), np.mean(slopes[2:])))
 
 
-def _same(one: Grasp, other: Grasp) -> bool:
-    near = np.linalg.norm(np.subtract(one.position, other.position)) < SAME_PLACE
-    return bool(near and abs(np.sin(one.yaw - other.yaw)) < np.sin(SAME_YAW))
+def _is_duplicate(one: Grasp, other: Grasp) -> bool:
+    near = np.linalg.norm(np.subtract(one.position, other.position)) < DUPLICATE_DISTANCE_M
+    return bool(near and abs(np.sin(one.yaw - other.yaw)) < np.sin(DUPLICATE_YAW_RAD))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from simbridge.sim.world import TOUCHING, World, substeps_at
+from simbridge.sim.world import MAX_CONTACT_DISTANCE_M, World, count_substeps
 from simbridge.tasks.target import Target
 
 SAMPLE_RATE_HZ = 60  # Whatever the control rate, so that a throw cannot fall between two samples.
@@ -44,7 +44,7 @@ def read_contacts(world: World, target: Target) -> TargetContacts:
     finger_forces = np.zeros((len(arm.fingers), 3))
     for contact in world.client.get_contacts(target.body):
         body = contact.other_body
-        if contact.distance >= TOUCHING or body == target.body:
+        if contact.distance >= MAX_CONTACT_DISTANCE_M or body == target.body:
             continue
         if body == arm.body:
             robot = True
@@ -66,7 +66,7 @@ def is_at_rest(world: World, target: Target) -> bool:
     return bool(np.linalg.norm(read_velocity(world, target)) < MAX_REST_SPEED_M_S)
 
 
-def read_foot(target: Target) -> np.ndarray:
+def read_bottom_center(target: Target) -> np.ndarray:
     """Return the point under the target's centre, at the height of its lowest point."""
     return target.bottom_center_at(target.pose())
 
@@ -92,7 +92,7 @@ class HandlingRecord:
 
     def __init__(self, world: World, target: Target) -> None:
         self._world, self._target = world, target
-        physics_rate = world.control.rate * substeps_at(world.control.rate)
+        physics_rate = world.control.rate * count_substeps(world.control.rate)
         self._stride = round(physics_rate / SAMPLE_RATE_HZ)
         self._period = self._stride / physics_rate
         self._ticks = 0
@@ -120,7 +120,9 @@ class HandlingRecord:
         else:
             self._pickup, self._is_carry = None, False
         if not contacts.robot and self.carry_end is not None and self.release is None:
-            self.release = Release(float(read_foot(self._target)[2]), float(np.linalg.norm(velocity[:2])))
+            self.release = Release(
+                float(read_bottom_center(self._target)[2]), float(np.linalg.norm(velocity[:2]))
+            )
         if contacts.pinched or self._is_carry:
             self.dragged += velocity[:2] * self._period
         elif not self._is_pushed(contacts):
@@ -128,7 +130,7 @@ class HandlingRecord:
         return True
 
     def _follow_hold(self) -> None:
-        foot = read_foot(self._target)
+        foot = read_bottom_center(self._target)
         if self._pickup is None:
             self._pickup, self._carried_before = foot, self.carried
         self._is_carry = self._is_carry or abs(foot[2] - self._pickup[2]) >= MIN_LIFT_M

@@ -35,7 +35,7 @@ DATA_PACKAGES = frozenset(
     {"builtins", "argparse", "array", "collections", "functools", "itertools", "numpy", "types"}
 )
 
-GENERATORS: dict[type, Callable[[int], object]] = {
+RNG_FACTORIES: dict[type, Callable[[int], object]] = {
     np.random.Generator: np.random.default_rng,
     np.random.RandomState: np.random.RandomState,
     random.Random: random.Random,
@@ -183,7 +183,7 @@ class _Copier(pickle.Pickler):
     def __init__(self, kind: type, seed: int) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
-        self._package = _package_of(kind.__module__)
+        self._package = _get_package(kind.__module__)
         self._seeds = np.random.default_rng(seed)
         self._shared: dict[int, Any] = {}  # What stands for each object that is not pickled, by its id.
         self._known: set[tuple[int, str]] = set()
@@ -207,7 +207,7 @@ class _Copier(pickle.Pickler):
         return {index: unpickler.load() for index in indices}
 
     def persistent_id(self, value: Any) -> int | None:
-        if seed_generator := GENERATORS.get(type(value)):
+        if seed_generator := RNG_FACTORIES.get(type(value)):
             self._shared.setdefault(id(value), seed_generator(int(self._seeds.integers(2**32))))
             return id(value)
         if (torch := sys.modules.get("torch")) and type(value) is torch.Tensor:  # But no `Parameter`.
@@ -225,13 +225,13 @@ class _Copier(pickle.Pickler):
         if hasattr(type(value), "__getattr__") and not isinstance(value, dict):
             return False  # A proxy. Its empty copy would look for its own attributes without end.
         module = type(value).__module__
-        if _package_of(module) in DATA_PACKAGES or self._is_users(module):
+        if _get_package(module) in DATA_PACKAGES or self._is_users(module):
             with suppress(Exception):  # Whatever it raises, it cannot be pickled. A generator is one such.
                 return not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
         return False
 
     def _is_users(self, module: str | None) -> bool:
-        package = _package_of(module)
+        package = _get_package(module)
         return package not in OUR_PACKAGES and (package == self._package or not _is_installed(package))
 
     def _share(self, value: Any) -> int:
@@ -296,7 +296,7 @@ def _list_names(code: CodeType) -> tuple[list[str], list[str]]:
     return names, global_names
 
 
-def _package_of(module: str | None) -> str:
+def _get_package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 

@@ -4,21 +4,21 @@ import logging
 
 import numpy as np
 
-from reconstruct.scene.manifest import Physical
-from reconstruct.scene.masses import plausible_range, with_mass
+from reconstruct.scene.manifest import PhysicalValue
+from reconstruct.scene.masses import get_mass_range, with_mass
 from simbridge.sim.world import World
 from simbridge.tasks.target import Target
 
 logger = logging.getLogger(__name__)
 
-MASSES_TRIED = 3
+TRIAL_MASS_COUNT = 3
 # As shares of the robot's limit: the mass of a target that was assumed to exceed it, and a mass so light
 # that a grasp which still slips does so because of the shape.
 LIGHTENED_SHARE = 0.5
 LIGHT_SHARE = 0.1
 
 
-def masses_to_try(target: Target, limit: float) -> list[float]:
+def list_trial_masses(target: Target, limit: float) -> list[float]:
     """List the masses at which to try a task, heaviest first.
 
     Args:
@@ -31,10 +31,10 @@ def masses_to_try(target: Target, limit: float) -> list[float]:
     mass = target.entry.mass
     if mass.source != "assumed":
         return [mass.value] if mass.value <= limit else []
-    low = plausible_range(mass)[0]
+    low = get_mass_range(mass)[0]
     heaviest = mass.value if mass.value <= limit else min(max(LIGHTENED_SHARE * limit, low), limit)
     lightest = min(low, LIGHT_SHARE * limit)
-    masses = {heaviest, min(low, heaviest), *np.geomspace(heaviest, lightest, MASSES_TRIED)[1:].tolist()}
+    masses = {heaviest, min(low, heaviest), *np.geomspace(heaviest, lightest, TRIAL_MASS_COUNT)[1:].tolist()}
     return sorted(masses, reverse=True)
 
 
@@ -48,11 +48,11 @@ def limit_assumed_mass(world: World, target: Target, feasible: float, limit: flo
         limit: The most that randomization may then draw.
     """
     entry = target.entry
-    low, high = plausible_range(entry.mass)
+    low, high = get_mass_range(entry.mass)
     if entry.mass.source != "assumed" or (high <= limit and entry.mass.value <= feasible):
         return
     value = max(min(entry.mass.value, feasible), low)
-    mass = Physical[float](value=value, range=[low, max(min(high, limit), value)])
+    mass = PhysicalValue[float](value=value, range=[low, max(min(high, limit), value)])
     objects = [with_mass(each, mass) if each is entry else each for each in world.manifest.objects]
     world.manifest = world.manifest.model_copy(update={"objects": objects})
     if value < entry.mass.value or value > feasible:

@@ -6,28 +6,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from reconstruct.core.transforms import invert, rigid
-from reconstruct.scene.manifest import Physical, SceneObject
+from reconstruct.core.transforms import invert, make_pose
+from reconstruct.scene.manifest import PhysicalValue, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.supports import make_test_table
-from simbridge.core.poses import heading, pointing_down, raised
+from simbridge.core.poses import compute_heading, make_downward_pose, raise_pose
 from simbridge.sim import clearance
-from simbridge.sim.state import privileged_state, proprioception
-from simbridge.sim.world import World, bare
+from simbridge.sim.state import read_privileged_state, read_proprioception
+from simbridge.sim.world import World, strip_geometry
 from simbridge.tasks.grasp_planning import Grasp, find_grasps
 from simbridge.tasks.handling import read_contacts
-from simbridge.tasks.payload import limit_assumed_mass, masses_to_try
-from simbridge.tasks.pick_expert import PickExpert, hover_of
-from simbridge.tasks.target import DROP_HEIGHT, Target
-from simbridge.tasks.task import Moment, Start, Task, TaskContext, refusal
+from simbridge.tasks.payload import limit_assumed_mass, list_trial_masses
+from simbridge.tasks.pick_expert import PickExpert, compute_hover_height
+from simbridge.tasks.target import DROP_HEIGHT_M, Target
+from simbridge.tasks.task import InitialState, Task, TaskContext, TaskState, make_infeasible_error
 
 LIFT_HEIGHT_M = 0.05
 
 # A start is given up after this many grasps that looked free turned out not to be.
-PATHS_TRIED = 3
+MAX_GRASP_PATHS = 3
 
-REHEARSAL_STEPS, REHEARSAL_HOLD = 70, 16
-REHEARSAL_DISTANCE = 0.5  # In the arm's sizes.
+MAX_GRASP_TEST_STEPS, GRASP_TEST_HOLD_STEPS = 70, 16
+GRASP_TEST_DISTANCE_M = 0.5  # In the arm's sizes.
 
 
 class PickingTask(Task):
@@ -50,7 +50,7 @@ class GraspPlan:
     def holds(self, world: World, target: Target, grasp: Grasp) -> bool:
         """Return whether a grasp holds. Each one is simulated once, when it is first needed."""
         if grasp not in self.trials:
-            self.trials[grasp] = _rehearse(world, target, grasp, self.mass)
+            self.trials[grasp] = _simulate_grasp(world, target, grasp, self.mass)
         return self.trials[grasp]
 
 
@@ -63,20 +63,22 @@ def plan_grasps(context: TaskContext) -> GraspPlan:
     world, target, verb = context.world, context.require_target(), context.task.name
     model = world.robot.model
     if model.gripper.joint is None:
-        raise refusal(verb, target, "the robot has no gripper")
+        raise make_infeasible_error(verb, target, "the robot has no gripper")
     opening = f"the gripper opens {100 * model.gripper.max_opening:.0f} cm"
     grasps = find_grasps(target.sample_surface(), model.gripper)
     if not grasps:
-        raise refusal(verb, target, f"{opening}, and cannot span it, or a wall of it, from above")
-    masses = masses_to_try(target, model.payload)
+        raise make_infeasible_error(
+            verb, target, f"{opening}, and cannot span it, or a wall of it, from above"
+        )
+    masses = list_trial_masses(target, model.payload)
     if not masses:
-        raise refusal(verb, target, f"the robot carries at most {model.payload:g} kg")
+        raise make_infeasible_error(verb, target, f"the robot carries at most {model.payload:g} kg")
     for mass in masses:
         plan = GraspPlan(grasps, mass)
         if any(plan.holds(world, target, grasp) for grasp in grasps):
             limit_assumed_mass(world, target, mass, model.payload if mass == masses[0] else mass)
             return plan
-    raise refusal(verb, target, f"{opening}, and it slips from every part that fits in that")
+    raise make_infeasible_error(verb, target, f"{opening}, and it slips from every part that fits in that")
 
 
 def find_free_grasps(
@@ -84,25 +86,27 @@ def find_free_grasps(
 ) -> Iterator[tuple[np.ndarray, float, np.ndarray]]:
     """Yield the tool pose, opening and joints of each grasp of the target at `pose` that has a free path."""
     world, target = context.world, context.require_target()
-    others, everything = clearance.obstacles(world, target.index), clearance.obstacles(world)
+    others, everything = clearance.list_obstacles(world, target.index), clearance.list_obstacles(world)
     tried = 0
     for grasp in plan.grasps:
         opening = min(grasp.opening * max(1.0, target.scale), world.robot.model.gripper.max_opening)
-        tool = _tool_for(world, target, pose, grasp)
-        if clearance.stand(world, tool, joints, opening, others) is None or not plan.holds(
+        tool = _compute_tool_pose(world, target, pose, grasp)
+        if clearance.try_tool_pose(world, tool, joints, opening, others) is None or not plan.holds(
             world, target, grasp
         ):
             continue
-        above = clearance.follow(world, joints, [raised(tool, hover_of(world))], opening, everything)
-        down = None if above is None else clearance.follow(world, above, [tool], opening, others)
+        above = clearance.try_tool_path(
+            world, joints, [raise_pose(tool, compute_hover_height(world))], opening, everything
+        )
+        down = None if above is None else clearance.try_tool_path(world, above, [tool], opening, others)
         if down is not None:
             yield tool, opening, down
         tried += 1
-        if tried == PATHS_TRIED:
+        if tried == MAX_GRASP_PATHS:
             return
 
 
-def approach_progress(now: Moment) -> float:
+def measure_approach_progress(now: TaskState) -> float:
     """Return 0 where the tool began, and 1 at the grasp."""
     start = now.start
     grasp = now.target @ invert(start.scene_from_target) @ start.scene_from_approach
@@ -116,49 +120,55 @@ def is_gripped(world: World, target: Target) -> bool:
     return all(touching & side for side in world.robot.fingers)
 
 
-def rise(target: Target, start: Start) -> float:
+def measure_lift_height(target: Target, start: InitialState) -> float:
     return target.bottom_at(target.pose()) - target.bottom_at(start.scene_from_target)
 
 
-def _tool_for(world: World, target: Target, scene_from_object: np.ndarray, grasp: Grasp) -> np.ndarray:
+def _compute_tool_pose(
+    world: World, target: Target, scene_from_object: np.ndarray, grasp: Grasp
+) -> np.ndarray:
     """Of a grasp and its twin with the fingers exchanged, the one that turns the wrist less."""
     object_from_tool = invert(target.level_from_object) @ grasp.pose()
     object_from_tool[:3, 3] *= target.scale
     tool = scene_from_object @ object_from_tool
-    yaw = clearance.choose_grasp_yaw(world.robot, tool[:3, 3], heading(tool[:3, 0]))
-    middle_from_tool = rigid(None, (0, -world.robot.model.gripper.middle_at(grasp.opening), 0))
-    return pointing_down(tool[:3, 3], yaw) @ middle_from_tool
+    yaw = clearance.choose_grasp_yaw(world.robot, tool[:3, 3], compute_heading(tool[:3, 0]))
+    middle_from_tool = make_pose(None, (0, -world.robot.model.gripper.middle_at(grasp.opening), 0))
+    return make_downward_pose(tool[:3, 3], yaw) @ middle_from_tool
 
 
-def _rehearse(scene: World, original: Target, grasp: Grasp, mass: float) -> bool:
+def _simulate_grasp(scene: World, original: Target, grasp: Grasp, mass: float) -> bool:
     """Whether a grasp holds the object alone on a bare table. Shape does not tell what friction will do."""
     table = make_test_table(scene.manifest.supports[0], side=4.0, thickness=0.1)
     pose = (
-        rigid(None, (REHEARSAL_DISTANCE * scene.robot.model.reach_scale, 0.0, DROP_HEIGHT))
+        make_pose(None, (GRASP_TEST_DISTANCE_M * scene.robot.model.reach_scale, 0.0, DROP_HEIGHT_M))
         @ original.level_from_object
     )
-    entry = with_mass(original.entry, Physical[float](value=mass))
+    entry = with_mass(original.entry, PhysicalValue[float](value=mass))
     entry = entry.model_copy(update={"scene_from_object": pose.tolist()})
-    alone = bare(scene.manifest, supports=[table], objects=[entry])
-    on_table = rigid(None, (0, 0, -scene.robot.model.foot_height))
+    alone = strip_geometry(scene.manifest, supports=[table], objects=[entry])
+    on_table = make_pose(None, (0, 0, -scene.robot.model.foot_height))
     robot = scene.robot.entry.model_copy(
         update={"scene_from_base": on_table.tolist(), "stand_height_m": None}
     )
     with closing(World(scene.folder, alone, {scene.robot.name: robot})) as world:
         target = Target(world, 0)
-        tool = _tool_for(world, target, pose, grasp)
-        joints = clearance.stand(
-            world, raised(tool, hover_of(world)), world.robot.kinematics.rest, grasp.opening, []
+        tool = _compute_tool_pose(world, target, pose, grasp)
+        joints = clearance.try_tool_pose(
+            world,
+            raise_pose(tool, compute_hover_height(world)),
+            world.robot.kinematics.rest,
+            grasp.opening,
+            [],
         )
         if joints is None:
             return False
-        start = Start(joints, pose, pose[:3, 3], tool, grasp.opening)
+        start = InitialState(joints, pose, pose[:3, 3], tool, grasp.opening)
         expert, held = PickExpert(world, target, start), 0
-        for _ in range(REHEARSAL_STEPS):
-            state = privileged_state(world, target.pose(), start.goal)
-            world.act(expert(proprioception(world.robot) | {"state": state}))
-            is_up = rise(target, start) >= LIFT_HEIGHT_M and is_gripped(world, target)
+        for _ in range(MAX_GRASP_TEST_STEPS):
+            state = read_privileged_state(world, target.pose(), start.goal)
+            world.act(expert(read_proprioception(world.robot) | {"state": state}))
+            is_up = measure_lift_height(target, start) >= LIFT_HEIGHT_M and is_gripped(world, target)
             held = held + 1 if is_up and read_contacts(world, target).held else 0
-            if held == REHEARSAL_HOLD or expert.misses:
+            if held == GRASP_TEST_HOLD_STEPS or expert.misses:
                 break
-        return held == REHEARSAL_HOLD
+        return held == GRASP_TEST_HOLD_STEPS

@@ -5,22 +5,22 @@ The ball floats over the target. With no target it is anywhere in the free space
 
 import numpy as np
 
-from reconstruct.core.transforms import rigid, transform_points
-from simbridge.core.poses import pointing_down
-from simbridge.rendering.markers import BALL_RADIUS, Ball
+from reconstruct.core.transforms import make_pose, transform_points
+from simbridge.core.poses import make_downward_pose
+from simbridge.rendering.markers import BALL_RADIUS_M, BallMarker
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.tasks.expert import Expert, Move, Situation
-from simbridge.tasks.task import Moment, Start, Task, TaskContext
+from simbridge.tasks.expert import Expert, ExpertObservation, ToolCommand
+from simbridge.tasks.task import InitialState, Task, TaskContext, TaskState
 
-TOLERANCE = 0.02
-MIN_DISTANCE = 0.1
+GOAL_TOLERANCE_M = 0.02
+MIN_GOAL_DISTANCE_M = 0.1
 
-HEIGHTS_OVER_TARGET = (0.04, 0.08)
+GOAL_HEIGHT_RANGE_M = (0.04, 0.08)
 
 # Where a goal without a target lies: in the base's frame, but with heights taken from whatever is under it.
 # It rises with the spread, to get above clutter.
-GOAL_LOW, GOAL_HIGH = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14])
+MIN_GOAL_XYZ_M, MAX_GOAL_XYZ_M = np.array([0.36, -0.15, 0.05]), np.array([0.64, 0.15, 0.14])
 
 
 class Reach(Task):
@@ -31,13 +31,17 @@ class Reach(Task):
     needs_target = needs_grasp = needs_rotation = False
     start_requirement = "a goal that the arm gets to without a collision"
 
-    def success(self, now: Moment) -> bool:
-        return _distance_to_goal(now.tool, now.start) < TOLERANCE
+    def success(self, now: TaskState) -> bool:
+        return _measure_goal_distance(now.tool, now.start) < GOAL_TOLERANCE_M
 
-    def progress(self, now: Moment) -> float:
+    def progress(self, now: TaskState) -> float:
         """Return the share of the distance that has been covered."""
-        at_first = _distance_to_goal(now.context.world.robot.compute_tool_pose(now.start.joints), now.start)
-        return 1 - (_distance_to_goal(now.tool, now.start) - TOLERANCE) / (at_first - TOLERANCE)
+        at_first = _measure_goal_distance(
+            now.context.world.robot.compute_tool_pose(now.start.joints), now.start
+        )
+        return 1 - (_measure_goal_distance(now.tool, now.start) - GOAL_TOLERANCE_M) / (
+            at_first - GOAL_TOLERANCE_M
+        )
 
     @classmethod
     def format_instruction(cls, context: TaskContext) -> str:
@@ -45,8 +49,8 @@ class Reach(Task):
         return f"move the gripper to the green ball{place}"
 
     @classmethod
-    def make_goal_marker(cls, context: TaskContext) -> Ball:
-        return Ball(BALL_RADIUS)
+    def make_goal_marker(cls, context: TaskContext) -> BallMarker:
+        return BallMarker(BALL_RADIUS_M)
 
     @classmethod
     def propose_start(
@@ -56,42 +60,49 @@ class Reach(Task):
         joints: np.ndarray,
         pose: np.ndarray,
         spread: float,
-    ) -> Start | None:
+    ) -> InitialState | None:
         world, arm, target = context.world, context.world.robot, context.target
         if target is None:
-            ahead = rng.uniform(GOAL_LOW, GOAL_HIGH + np.array([0.0, 0.0, spread])) * arm.model.reach_scale
+            ahead = (
+                rng.uniform(MIN_GOAL_XYZ_M, MAX_GOAL_XYZ_M + np.array([0.0, 0.0, spread]))
+                * arm.model.reach_scale
+            )
             goal = transform_points(arm.scene_from_base, ahead)
-            under = clearance.surface_height(world, goal[:2], ceiling=arm.compute_tool_pose(joints)[2, 3])
+            under = clearance.measure_surface_height(
+                world, goal[:2], ceiling=arm.compute_tool_pose(joints)[2, 3]
+            )
             goal[2] = max(goal[2], under + ahead[2])
-            pose = rigid(translation=goal)
+            pose = make_pose(translation=goal)
         else:
             goal = target.center_at(pose)
             goal[2] = (
                 target.bottom_at(pose)
                 + target.height
-                + rng.uniform(*HEIGHTS_OVER_TARGET) * arm.model.reach_scale
+                + rng.uniform(*GOAL_HEIGHT_RANGE_M) * arm.model.reach_scale
             )
-        approach = pointing_down(goal, clearance.resting_yaw(arm, goal))
-        start = Start(joints, pose, goal, approach, arm.model.gripper.max_opening)
-        if _distance_to_goal(arm.compute_tool_pose(joints), start) < max(
-            MIN_DISTANCE * arm.model.reach_scale, 2 * TOLERANCE
+        approach = make_downward_pose(goal, clearance.compute_resting_yaw(arm, goal))
+        start = InitialState(joints, pose, goal, approach, arm.model.gripper.max_opening)
+        if _measure_goal_distance(arm.compute_tool_pose(joints), start) < max(
+            MIN_GOAL_DISTANCE_M * arm.model.reach_scale, 2 * GOAL_TOLERANCE_M
         ):
             return None
-        arrived = clearance.follow(world, joints, [approach], start.opening, clearance.obstacles(world))
+        arrived = clearance.try_tool_path(
+            world, joints, [approach], start.opening, clearance.list_obstacles(world)
+        )
         return None if arrived is None else start
 
-    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert:
+    def make_scripted_expert(self, context: TaskContext, start: InitialState) -> Expert:
         return ReachExpert(context.world, start)
 
 
-def _distance_to_goal(tool: np.ndarray, start: Start) -> float:
+def _measure_goal_distance(tool: np.ndarray, start: InitialState) -> float:
     return float(np.linalg.norm(tool[:3, 3] - start.goal))
 
 
 class ReachExpert(Expert):
-    def __init__(self, world: World, start: Start) -> None:
+    def __init__(self, world: World, start: InitialState) -> None:
         super().__init__(world)
         self._start = start
 
-    def decide(self, now: Situation) -> Move:
-        return Move(rigid(self._start.scene_from_approach[:3, :3], now.goal), self._start.opening)
+    def decide(self, now: ExpertObservation) -> ToolCommand:
+        return ToolCommand(make_pose(self._start.scene_from_approach[:3, :3], now.goal), self._start.opening)

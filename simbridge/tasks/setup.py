@@ -10,28 +10,28 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.masses import plausible_range
-from simbridge.core.poses import displaced
-from simbridge.randomization.domain_params import Conditions
+from reconstruct.scene.masses import get_mass_range
+from simbridge.core.poses import apply_pose_delta
+from simbridge.randomization.domain_params import DomainParams
 from simbridge.sim import clearance
 from simbridge.sim import layout_randomization as layout
 from simbridge.sim.world import World
 from simbridge.tasks.episode import TaskEpisode
 from simbridge.tasks.isolation import pickle_class
 from simbridge.tasks.target import Target
-from simbridge.tasks.task import Start, Task, TaskContext, refusal
+from simbridge.tasks.task import InitialState, Task, TaskContext, make_infeasible_error
 
 logger = logging.getLogger(__name__)
 
 # How far from where it was scanned the target may start, for each attempt in turn. The range grows until a
 # start is found, so objects in clutter move farther. The last attempts leave the target where it is.
-SPREADS = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
+TARGET_SPREADS_M = np.concatenate([np.full(20, 0.06), np.linspace(0.06, 0.4, 580), np.zeros(40)])
 MAX_SEARCHES = 4  # Passes through all the spreads, for one episode.
 MAX_ARM_POSES = 100  # Attempts with a layout that is known to be free.
 GIVEN_STATE_STRIDE = 20  # A given state leaves less to vary, so only one in this many spreads is tried.
 
 # How far the tool's start varies about its ready pose: x, y, z, and the rotation vector.
-TOOL_SCATTER = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
+TOOL_POSE_NOISE = np.array([0.04, 0.04, 0.02, 0.0, 0.0, 0.2])
 
 SETTLE_SECONDS = 0.25
 MAX_REASONS_SHOWN = 3
@@ -49,10 +49,10 @@ class GivenState:
 
 
 @dataclass(frozen=True)
-class FeasibleStart:
+class FeasibleState:
     """A start that was found in the scene as stored, and what it takes to draw its layout again."""
 
-    start: Start
+    start: InitialState
     rng: np.random.Generator  # As it was before the layout was drawn.
     spread: float
 
@@ -66,7 +66,7 @@ class TaskSetup:
     destination: str | None
     plan: Any = field(repr=False)
     ready_joints: np.ndarray = field(repr=False)
-    feasible: FeasibleStart = field(repr=False)
+    feasible: FeasibleState = field(repr=False)
 
     def bind(self, world: World) -> TaskContext:
         """Return the task in a newly built world of the same scene."""
@@ -102,12 +102,12 @@ def set_up_task(
         return _choose_target(task, world, destination)
     context = TaskContext(task, world, None if target is None else Target(world, target))
     if context.target is not None and task.needs_target and context.target.entry.anchored:
-        raise refusal(task.name, context.target, "it is anchored")
-    ready = clearance.ready_joints(world)
+        raise make_infeasible_error(task.name, context.target, "it is anchored")
+    ready = clearance.find_ready_joints(world)
     if ready is None:
         raise InputError(f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`.")
     context = replace(context, plan=task.plan_for_scene(context, destination))
-    feasible = _Sampler(context, ready).find_feasible_start()
+    feasible = _InitialStateSampler(context, ready).find_feasible_start()
     name = None if context.target is None else context.target.name
     return TaskSetup(task, name, task.name_destination(context), context.plan, ready, feasible)
 
@@ -116,20 +116,20 @@ def start_episode(
     setup: TaskSetup,
     context: TaskContext,
     rng: np.random.Generator,
-    conditions: Conditions,
+    conditions: DomainParams,
     given: GivenState,
 ) -> TaskEpisode:
     """Put the world in an initial state that depends only on `rng`, `conditions` and `given`."""
     world = context.world
     target_index = None if context.target is None else context.target.index
     world.rebuild(conditions)
-    layout.bump(world, but=target_index)
+    layout.perturb_layout(world, but=target_index)
     for index, pose in given.object_poses.items():
         world.place_object(index, pose)
-    sampler = _Sampler(context, setup.ready_joints)
+    sampler = _InitialStateSampler(context, setup.ready_joints)
     episode = sampler.complete(given, rng, setup.feasible) if given else sampler.sample(rng, setup.feasible)
     start = episode.start
-    layout.strew(world, [start.scene_from_approach[:3, 3], start.goal])
+    layout.add_distractors(world, [start.scene_from_approach[:3, 3], start.goal])
     if not given:  # A given state is kept exactly, and its objects stay awake so that they can fall.
         for _ in range(world.control.count_steps(SETTLE_SECONDS)):
             world.advance(world.robot.make_targets(start.joints, world.robot.model.gripper.max_opening))
@@ -144,7 +144,7 @@ def _choose_target(task: type[Task], world: World, destination: str | None) -> T
         raise InputError(f"{world.folder} has no movable object to {task.name}. The task `reach` needs none.")
     # What is too heavy throughout its range comes last, since an assumed mass does not refuse it.
     payload = world.robot.model.payload
-    ranks = [(plausible_range(entry.mass)[0] > payload, task.rank_target(entry)) for entry in stored.objects]
+    ranks = [(get_mass_range(entry.mass)[0] > payload, task.rank_target(entry)) for entry in stored.objects]
     reasons = []
     for index in sorted(range(len(ranks)), key=ranks.__getitem__):
         try:
@@ -161,24 +161,24 @@ def _choose_target(task: type[Task], world: World, destination: str | None) -> T
     raise InputError(f"No object in {world.folder} suits the task {task.name!r}.\n  {shown}")
 
 
-class _Sampler:
+class _InitialStateSampler:
     """Rejection sampling of initial states. It leaves the world in the state that it returns."""
 
     def __init__(self, context: TaskContext, ready_joints: np.ndarray) -> None:
         self._context, self._ready_joints = context, ready_joints
         self._world, self._task, self._target = context.world, context.task, context.target
-        self._spreads = SPREADS * context.world.robot.model.reach_scale
+        self._spreads = TARGET_SPREADS_M * context.world.robot.model.reach_scale
 
-    def find_feasible_start(self) -> FeasibleStart:
+    def find_feasible_start(self) -> FeasibleState:
         rng = np.random.default_rng(0)
         for spread in self._spreads.tolist():
             joints = self._draw_joints(rng)
             layout_rng = deepcopy(rng)
             if episode := self._try_start(rng, joints, spread):
-                return FeasibleStart(episode.start, layout_rng, spread)
+                return FeasibleState(episode.start, layout_rng, spread)
         raise self._explain_no_start()
 
-    def sample(self, rng: np.random.Generator, feasible: FeasibleStart) -> TaskEpisode:
+    def sample(self, rng: np.random.Generator, feasible: FeasibleState) -> TaskEpisode:
         """Draw an episode. Seeds must not share a start, which a rate would count as independent evidence."""
         for spread in self._spreads.tolist() * MAX_SEARCHES:
             if episode := self._try_start(rng, self._draw_joints(rng), spread):
@@ -196,7 +196,7 @@ class _Sampler:
         episode.start = feasible.start
         return episode
 
-    def complete(self, given: GivenState, rng: np.random.Generator, feasible: FeasibleStart) -> TaskEpisode:
+    def complete(self, given: GivenState, rng: np.random.Generator, feasible: FeasibleState) -> TaskEpisode:
         """Draw an episode that begins in a given state, even if no way to succeed is found from there."""
         pose = None if self._target is None else given.object_poses.get(self._target.index)
         for start in self._propose_starts_from(given.joints, pose, rng, feasible):
@@ -213,8 +213,8 @@ class _Sampler:
         joints: np.ndarray | None,
         pose: np.ndarray | None,
         rng: np.random.Generator,
-        feasible: FeasibleStart,
-    ) -> Iterator[Start]:
+        feasible: FeasibleState,
+    ) -> Iterator[InitialState]:
         """Yield the checked starts that have these joints and this pose, and then one that is unchecked."""
         for spread in self._spreads[::GIVEN_STATE_STRIDE].tolist():
             if start := self._propose(
@@ -236,12 +236,12 @@ class _Sampler:
 
     def _propose(
         self, rng: np.random.Generator, joints: np.ndarray, spread: float, pose: np.ndarray | None = None
-    ) -> Start | None:
+    ) -> InitialState | None:
         """Place the target at `pose`, or else at random, and let the task complete the start."""
         if self._target is not None:
             if pose is None:
                 pose = self._target.place_at_random(rng, spread)
-            elif clearance.within_reach(self._world, self._target.center_at(pose)):
+            elif clearance.is_within_reach(self._world, self._target.center_at(pose)):
                 self._world.place_object(self._target.index, pose)
             else:
                 return None
@@ -249,7 +249,7 @@ class _Sampler:
                 return None
         return self._task.propose_start(self._context, rng, joints, pose, spread)
 
-    def _enter(self, start: Start, rng: np.random.Generator) -> TaskEpisode:
+    def _enter(self, start: InitialState, rng: np.random.Generator) -> TaskEpisode:
         if self._target is not None:
             self._world.place_object(self._target.index, start.scene_from_target)
         self._world.robot.teleport(start.joints, self._world.robot.model.gripper.max_opening)
@@ -258,7 +258,7 @@ class _Sampler:
     def _draw_joints(self, rng: np.random.Generator) -> np.ndarray:
         arm = self._world.robot
         ready = arm.kinematics.forward(self._ready_joints)[0]
-        tool = displaced(ready, rng.uniform(-TOOL_SCATTER, TOOL_SCATTER) * arm.model.reach_scale)
+        tool = apply_pose_delta(ready, rng.uniform(-TOOL_POSE_NOISE, TOOL_POSE_NOISE) * arm.model.reach_scale)
         return arm.kinematics.inverse(tool, self._ready_joints)[0]
 
     def _explain_no_start(self) -> InputError:
@@ -266,8 +266,8 @@ class _Sampler:
         if self._target is None:
             return InputError(f"Cannot {self._task.name} in {self._world.folder}: {reason}.")
         center = self._target.center_at(self._target.scanned_pose)
-        if not clearance.within_reach(self._world, center):
+        if not clearance.is_within_reach(self._world, center):
             distance = np.linalg.norm((center - arm.scene_from_base[:3, 3])[:2])
             near, far = arm.model.reach
             reason = f"it is {distance:.2f} m from the robot, which works between {near:.2g} and {far:.2g} m"
-        return refusal(self._task.name, self._target, reason)
+        return make_infeasible_error(self._task.name, self._target, reason)

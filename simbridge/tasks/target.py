@@ -4,25 +4,25 @@ import numpy as np
 from scipy.spatial import ConvexHull, QhullError
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import about_z, invert, rigid, transform_points
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.reader import read_convex_pieces
 from reconstruct.scene.supports import find_support_under
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 
-SURFACE_SPACING = 0.0015
+SURFACE_SPACING_M = 0.0015
 MAX_SURFACE_POINTS = 40_000
 
 # Free space around an object at its start, so that it touches nothing but its support.
-START_CLEARANCE = 0.005
-DROP_HEIGHT = 0.0003
+START_CLEARANCE_M = 0.005
+DROP_HEIGHT_M = 0.0003
 
 # An object stays where it is if another rests on it: one this near, with a normal this steep.
-RESTING, LEAST_LOAD_NORMAL = 0.002, 0.9
+MAX_LOAD_GAP_M, MIN_LOAD_NORMAL_Z = 0.002, 0.9
 
 # A hand and forearm need this much free height over the object.
-HEADROOM = 0.3
+HEADROOM_M = 0.3
 
 
 class Target:
@@ -41,18 +41,18 @@ class Target:
         standing = transform_points(self.scanned_pose, self.corners)
         self._height = float(np.ptp(standing[:, 2]))
         bottom = float(standing[:, 2].min())
-        self._scene_from_level = rigid(
-            about_z(np.arctan2(self.scanned_pose[1, 0], self.scanned_pose[0, 0])),
+        self._scene_from_level = make_pose(
+            rotation_about_z(np.arctan2(self.scanned_pose[1, 0], self.scanned_pose[0, 0])),
             (*self.center_at(self.scanned_pose)[:2], bottom),
         )
         self.level_from_object = invert(self._scene_from_level) @ self.scanned_pose
         self._support = find_support_under(world.manifest, self._scene_from_level[:3, 3])
         self.ground = world.manifest.supports[self._support].scene_from_support[2][3]  # Its support's height.
         self._stays = entry.anchored or any(
-            contact.normal[2] < -LEAST_LOAD_NORMAL
+            contact.normal[2] < -MIN_LOAD_NORMAL_Z
             for body in world.objects
             if body != world.objects[index]
-            for contact in world.client.find_closest_points(world.objects[index], body, RESTING)
+            for contact in world.client.find_closest_points(world.objects[index], body, MAX_LOAD_GAP_M)
         )
 
     @property
@@ -98,7 +98,7 @@ class Target:
         triangles = np.vstack([piece[self._hull(piece).simplices] for piece in self._pieces])
         sides = triangles[:, 1:] - triangles[:, :1]
         areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
-        count = min(MAX_SURFACE_POINTS, int(areas.sum() / SURFACE_SPACING**2) + 1)
+        count = min(MAX_SURFACE_POINTS, int(areas.sum() / SURFACE_SPACING_M**2) + 1)
         rng = np.random.default_rng(0)
         chosen = triangles[rng.choice(len(areas), count, p=areas / areas.sum())]
         points = np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), count), chosen)
@@ -114,30 +114,34 @@ class Target:
         if spread > 0 and self._stays:
             return None
         if spread > 0:
-            shift = about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
-            position = (*(self._scene_from_level[:2, 3] + shift), self.ground + DROP_HEIGHT)
-            pose = rigid(about_z(rng.uniform(0, 2 * np.pi)), position) @ self.level_from_object
-        if not clearance.within_reach(self._world, self.center_at(pose)):
+            shift = rotation_about_z(rng.uniform(0, 2 * np.pi))[:2, 0] * spread * np.sqrt(rng.uniform())
+            position = (*(self._scene_from_level[:2, 3] + shift), self.ground + DROP_HEIGHT_M)
+            pose = make_pose(rotation_about_z(rng.uniform(0, 2 * np.pi)), position) @ self.level_from_object
+        if not clearance.is_within_reach(self._world, self.center_at(pose)):
             return None
         if spread > 0 and not self.fits(pose):
             return None
         self._world.place_object(self.index, pose)
         return pose
 
-    def fits(self, scene_from_object: np.ndarray, margin: float = START_CLEARANCE) -> bool:
+    def fits(self, scene_from_object: np.ndarray, margin: float = START_CLEARANCE_M) -> bool:
         """Whether the object would stand wholly on its support there, with nothing near it or above it."""
         world = self._world
-        if clearance.overhangs(world.manifest.supports[self._support], scene_from_object, self.corners):
+        if clearance.body_overhangs(world.manifest.supports[self._support], scene_from_object, self.corners):
             return False
         center = self.center_at(scene_from_object)
-        ground = clearance.static_heights(world, center[None, :2], self.ground + self.height + HEADROOM)
+        ground = clearance.measure_static_heights(
+            world, center[None, :2], self.ground + self.height + HEADROOM_M
+        )
         if ground[0] > self.ground + margin:
             return False
         world.place_object(self.index, scene_from_object)
         others = [
-            body for body in clearance.obstacles(world, self.index) if body != world.statics[self._support]
+            body
+            for body in clearance.list_obstacles(world, self.index)
+            if body != world.statics[self._support]
         ]
-        return clearance.object_is_clear(world, self.index, others, margin)
+        return clearance.is_object_clear(world, self.index, others, margin)
 
     def _hull(self, points: np.ndarray) -> ConvexHull:
         try:

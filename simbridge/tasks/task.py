@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.core.transforms import rigid
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import SceneObject
-from simbridge.rendering.markers import BALL_RADIUS, Ball, Marker
+from simbridge.rendering.markers import BALL_RADIUS_M, BallMarker, Marker
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 from simbridge.tasks.expert import Expert
@@ -24,7 +24,7 @@ DEFAULT_TRAINING_HORIZON_S = 10.0
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialState:
     """The initial state of an episode, with the first step of one way to succeed."""
 
     joints: np.ndarray
@@ -53,7 +53,7 @@ class TaskContext:
 
 
 @dataclass(frozen=True)
-class Moment:
+class TaskState:
     """The state that a task's rules judge. Poses are 4x4 and points are (3,), all in the scene frame."""
 
     tool: np.ndarray
@@ -62,7 +62,7 @@ class Moment:
     goal: np.ndarray
     gripper: float  # From 0 when open to 1 when closed.
     context: TaskContext = field(repr=False)
-    start: Start = field(repr=False)
+    start: InitialState = field(repr=False)
 
     def pose(self, name: str) -> np.ndarray:
         """Return the pose of an object or a fixture."""
@@ -80,7 +80,7 @@ class Moment:
         bodies |= zip((support.name for support in world.manifest.supports), world.statics, strict=False)
         bodies |= world.bodies_by_name()
         if name not in bodies:
-            raise unknown_name("body", str(name), bodies)
+            raise unknown_name_error("body", str(name), bodies)
         return bodies[name]
 
 
@@ -108,18 +108,18 @@ class Task(ABC):
     needs_target: ClassVar[bool] = True
 
     @abstractmethod
-    def success(self, now: Moment) -> bool:
+    def success(self, now: TaskState) -> bool:
         """Return whether the goal is met. The episode succeeds once that has held for half a second."""
 
-    def progress(self, now: Moment) -> float:
+    def progress(self, now: TaskState) -> float:
         """Return a measure that rises from 0 at the start to 1 at the goal. The reward is its gain."""
         return float(bool(self.success(now)))
 
-    def goal(self, now: Moment, rng: np.random.Generator) -> ArrayLike | None:
+    def goal(self, now: TaskState, rng: np.random.Generator) -> ArrayLike | None:
         """Draw this episode's goal, which cameras see as a green ball. None asks for another start."""
         return now.goal
 
-    def expert(self, now: Moment) -> tuple[ArrayLike, float]:
+    def expert(self, now: TaskState) -> tuple[ArrayLike, float]:
         """Return where the tool should go, as a point or a pose, and how far the gripper should close."""
         raise InputError(f"The task {type(self).__name__} has no expert. Give it a method `expert`.")
 
@@ -164,12 +164,12 @@ class Task(ABC):
     @classmethod
     def make_goal_marker(cls, context: TaskContext) -> Marker | None:
         """Return the shape that shows the goal to cameras, if there is one."""
-        return None if cls.goal is Task.goal else Ball(BALL_RADIUS)
+        return None if cls.goal is Task.goal else BallMarker(BALL_RADIUS_M)
 
     @classmethod
     def propose_start(
         cls, context: TaskContext, rng: np.random.Generator, joints: np.ndarray, pose: Any, spread: float
-    ) -> Start | None:
+    ) -> InitialState | None:
         """Complete an initial state, or return None if the task cannot be done from it.
 
         Args:
@@ -181,30 +181,30 @@ class Task(ABC):
         """
         world, opening = context.world, context.world.robot.model.gripper.max_opening
         world.robot.teleport(joints, opening)
-        if not clearance.arm_is_clear(world, clearance.obstacles(world)):
+        if not clearance.is_arm_clear(world, clearance.list_obstacles(world)):
             return None
         pose = world.robot.scene_from_tool() if pose is None else pose
-        return Start(joints, pose, pose[:3, 3], pose, opening)
+        return InitialState(joints, pose, pose[:3, 3], pose, opening)
 
     @classmethod
-    def move_start(cls, context: TaskContext, start: Start, pose: np.ndarray) -> Start:
+    def move_start(cls, context: TaskContext, start: InitialState, pose: np.ndarray) -> InitialState:
         """Return `start` with its target at `pose`, and its goal and approach shifted along, unchecked."""
         target = context.require_target()
         shift = target.bottom_center_at(pose) - target.bottom_center_at(start.scene_from_target)
-        approach = rigid(translation=shift) @ start.scene_from_approach
+        approach = make_pose(translation=shift) @ start.scene_from_approach
         return replace(start, scene_from_target=pose, goal=start.goal + shift, scene_from_approach=approach)
 
     def on_episode_start(self, context: TaskContext) -> None:  # noqa: B027
         """Create the records that the episode keeps."""
 
-    def on_physics_step(self, start: Start) -> None:  # noqa: B027
+    def on_physics_step(self, start: InitialState) -> None:  # noqa: B027
         """Record what the success rule needs to know of the past."""
 
-    def explain_shortcut(self, now: Moment) -> str:
+    def explain_shortcut(self, now: TaskState) -> str:
         """Say why the goal state does not count, if it was reached in a way that the task rules out."""
         return ""
 
-    def make_scripted_expert(self, context: TaskContext, start: Start) -> Expert | None:
+    def make_scripted_expert(self, context: TaskContext, start: InitialState) -> Expert | None:
         """Return a policy for this episode, or None to follow the waypoints of `expert`."""
         return None
 
@@ -219,5 +219,5 @@ def check_horizon(name: str, seconds: object) -> float:
     return float(seconds)
 
 
-def refusal(verb: str, target: Target, reason: str) -> InputError:
+def make_infeasible_error(verb: str, target: Target, reason: str) -> InputError:
     return InputError(f"Cannot {verb} {target}: {reason}. Choose another target or task.")

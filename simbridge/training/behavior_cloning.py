@@ -6,35 +6,37 @@ from typing import Any
 import numpy as np
 import torch
 
-from simbridge.policies.learned.inputs import VECTOR
-from simbridge.policies.learned.network import Network
-from simbridge.policies.learned.spec import Spec
+from simbridge.policies.learned.inputs import VECTOR_KEY
+from simbridge.policies.learned.network import PolicyNetwork
+from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups
-from simbridge.training.examples import MOVES, VALID, Examples
+from simbridge.training.examples import MOVES_KEY, VALID_KEY, Examples
 
-BATCH = 64
-LEARNING_RATE, WEIGHT_DECAY, WARM_UP = 2e-3, 0.05, 0.03
-LEAST_SCALE = 0.3  # Of the widest move's. A value that hardly varies is not worth the network's effort.
+BATCH_SIZE = 64
+LEARNING_RATE, WEIGHT_DECAY, WARMUP_SHARE = 2e-3, 0.05, 0.03
+MIN_RELATIVE_SCALE = (
+    0.3  # Of the widest move's. A value that hardly varies is not worth the network's effort.
+)
 
 # Pictures slide by up to this share of their side. It keeps a network from learning episodes by heart.
-SLIDE = 0.03
+MAX_SHIFT_SHARE = 0.03
 
 
-class Cloning:
+class BehaviorCloning:
     keeps_best = False  # The learning rate ends at zero, and a few episodes would pick by luck.
 
-    def __init__(self, spec: Spec, steps: int, seed: int, device: torch.device) -> None:
+    def __init__(self, spec: TrainedPolicySpec, steps: int, seed: int, device: torch.device) -> None:
         self.step, self._steps, self._seed, self._device = 0, steps, seed, device
         self.pools: Sequence[tuple[Examples, float]] = []
-        self._network = Network(spec).to(device)
+        self._network = PolicyNetwork(spec).to(device)
         self._optimizer = torch.optim.AdamW(self._network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
 
     def fit_scales(self, examples: Examples) -> None:
-        moves = examples[MOVES][examples[VALID]]
+        moves = examples[MOVES_KEY][examples[VALID_KEY]]
         spread = split_groups(moves.std(axis=0))[ARM]
-        scale = join_groups({ARM: spread.clip(min=LEAST_SCALE * spread.max() + 1e-6), GRIPPER: [1.0]})
+        scale = join_groups({ARM: spread.clip(min=MIN_RELATIVE_SCALE * spread.max() + 1e-6), GRIPPER: [1.0]})
         network = self._network
-        network.vector_mean.copy_(torch.from_numpy(examples[VECTOR].mean(axis=0)))
+        network.vector_mean.copy_(torch.from_numpy(examples[VECTOR_KEY].mean(axis=0)))
         network.move_mean.copy_(torch.from_numpy(moves.mean(axis=0)))
         network.move_scale.copy_(torch.from_numpy(scale))
 
@@ -42,10 +44,10 @@ class Cloning:
         network, losses = self._network.train(), []
         for step in range(self.step, until):
             share = (step + 0.5) / self._steps
-            self._optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(share / WARM_UP, 1 - share)
+            self._optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(share / WARMUP_SHARE, 1 - share)
             batch = self._sample_batch(np.random.default_rng([self._seed, step]))
-            errors = ((network(batch) - batch[MOVES]) / network.move_scale).abs().mean(dim=2)
-            loss = (errors * batch[VALID]).sum() / batch[VALID].sum()
+            errors = ((network(batch) - batch[MOVES_KEY]) / network.move_scale).abs().mean(dim=2)
+            loss = (errors * batch[VALID_KEY]).sum() / batch[VALID_KEY].sum()
             self._optimizer.zero_grad()
             loss.backward()
             self._optimizer.step()
@@ -53,7 +55,7 @@ class Cloning:
         self.step = max(self.step, until)
         return {"loss": torch.stack(losses).mean().item()} if losses else {}
 
-    def network(self) -> Network:
+    def network(self) -> PolicyNetwork:
         return self._network
 
     def state(self) -> dict[str, Any]:
@@ -69,23 +71,23 @@ class Cloning:
         self._optimizer.load_state_dict(state["adam"])
 
     def _sample_batch(self, rng: np.random.Generator) -> Mapping[str, torch.Tensor]:
-        counts = rng.multinomial(BATCH, [share for _, share in self.pools])
+        counts = rng.multinomial(BATCH_SIZE, [share for _, share in self.pools])
         picks = [
-            (pool, rng.integers(len(pool[MOVES]), size=n))
+            (pool, rng.integers(len(pool[MOVES_KEY]), size=n))
             for (pool, _), n in zip(self.pools, counts, strict=True)
         ]
         batch = {name: np.concatenate([pool[name][rows] for pool, rows in picks]) for name in picks[0][0]}
         return {
-            name: torch.from_numpy(_slid(rows, rng) if name.startswith(("rgb_", "depth_")) else rows).to(
-                self._device
-            )
+            name: torch.from_numpy(
+                _shift_randomly(rows, rng) if name.startswith(("rgb_", "depth_")) else rows
+            ).to(self._device)
             for name, rows in batch.items()
         }
 
 
-def _slid(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _shift_randomly(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     height, width = pictures.shape[1:3]
-    most = round(SLIDE * max(height, width))
+    most = round(MAX_SHIFT_SHARE * max(height, width))
     padded = np.pad(pictures, [(0, 0), (most, most), (most, most), (0, 0)][: pictures.ndim], mode="edge")
     corners = rng.integers(2 * most + 1, size=(len(pictures), 2))
     return np.array(

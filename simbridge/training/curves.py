@@ -8,57 +8,57 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from reconstruct.runtime.atomic_output import replace_file
-from simbridge.pages.plots import tidy
-from simbridge.randomization.adr import SIDES, Widening
+from simbridge.pages.plots import style_axes
+from simbridge.randomization.adr import ADR, SIDES
 from simbridge.tables.writing import write_csv
 
-Row = dict[str, float]
+CurveRow = dict[str, float]
 
-RATES = {
+RATE_STYLES = {
     "training_success": ("Success in training", {"color": "0.65"}),
     "progress": ("Progress in evaluation", {"color": "tab:orange", "marker": "."}),
     "success": ("Success in evaluation", {"color": "tab:blue", "marker": "o"}),
 }
-PANELS_ACROSS = 5
+PANEL_COLUMNS = 5
 
 
-def write_curves(folder: Path, rows: Sequence[Row], widening: Widening | None) -> None:
+def write_curves(folder: Path, rows: Sequence[CurveRow], widening: ADR | None) -> None:
     first = dict.fromkeys(["step", "seconds"])
     write_csv(folder / "curves.csv", [first | {name: round(row[name], 5) for name in row} for row in rows])
-    _save(_learning(rows), folder / "curves.png")
+    _save_figure(_plot_learning_curves(rows), folder / "curves.png")
     if widening is not None:
-        _save(_ranges(rows, widening), folder / "ranges.png")
+        _save_figure(_plot_adr_ranges(rows, widening), folder / "ranges.png")
 
 
-def _series(rows: Sequence[Row], name: str) -> tuple[list[float], list[float]]:
+def _extract_series(rows: Sequence[CurveRow], name: str) -> tuple[list[float], list[float]]:
     return [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
 
 
-def _learning(rows: Sequence[Row]) -> Figure:
+def _plot_learning_curves(rows: Sequence[CurveRow]) -> Figure:
     has_loss = any("loss" in row for row in rows)
     figure = Figure(figsize=(5.5 * (1 + has_loss), 3.6), dpi=120, layout="constrained")
     panels = figure.subplots(1, 1 + has_loss, squeeze=False, sharex=True)[0]
-    for name, (label, look) in RATES.items():
-        if (series := _series(rows, name))[0]:
+    for name, (label, look) in RATE_STYLES.items():
+        if (series := _extract_series(rows, name))[0]:
             panels[0].plot(*series, label=label, **look)
     panels[0].set(ylim=(-0.03, 1.03), xlim=(0, 1.03 * rows[-1]["step"] + 1))
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     if panels[0].lines:
         panels[0].legend(frameon=False, fontsize=9)
     if has_loss:
-        panels[1].plot(*_series(rows, "loss"))
+        panels[1].plot(*_extract_series(rows, "loss"))
         panels[1].set(ylabel="Cloning loss", ylim=(0, None))
     for axes in panels:
         axes.set_xlabel("Step")
-        tidy(axes)
+        style_axes(axes)
     return figure
 
 
-def _ranges(rows: Sequence[Row], widening: Widening) -> Figure:
+def _plot_adr_ranges(rows: Sequence[CurveRow], widening: ADR) -> Figure:
     """A panel for each setting, in its own unit. Where it has several subjects, the first is shown."""
-    down = -(-len(widening.keys) // PANELS_ACROSS)
-    figure = Figure(figsize=(2.6 * PANELS_ACROSS, 1.7 * down + 0.5), dpi=110, layout="constrained")
-    panels = figure.subplots(down, PANELS_ACROSS, squeeze=False).ravel()
+    down = -(-len(widening.keys) // PANEL_COLUMNS)
+    figure = Figure(figsize=(2.6 * PANEL_COLUMNS, 1.7 * down + 0.5), dpi=110, layout="constrained")
+    panels = figure.subplots(down, PANEL_COLUMNS, squeeze=False).ravel()
     figure.suptitle("Each range over the steps of training. The dashed lines are its limits.", fontsize=10)
     for axes, (name, (key, *_)) in zip(panels, widening.keys.items(), strict=False):
         low, high = (
@@ -77,7 +77,7 @@ def _ranges(rows: Sequence[Row], widening: Widening) -> Figure:
     return figure
 
 
-def _save(figure: Figure, path: Path) -> None:
+def _save_figure(figure: Figure, path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     replace_file(path, picture.getvalue())

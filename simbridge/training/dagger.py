@@ -10,38 +10,40 @@ import torch
 
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.envs.simulation import Simulation
-from simbridge.policies.learned.network import Network
+from simbridge.policies.learned.network import PolicyNetwork
 from simbridge.policies.learned.policy import TrainedPolicy
-from simbridge.policies.learned.spec import Spec
+from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.policies.runner import PolicyRunner
-from simbridge.randomization.adr import Widening
-from simbridge.rollout.episode import Purpose, episode_seed
+from simbridge.randomization.adr import ADR
+from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 from simbridge.rollout.pool import EnvSetup, RolloutPool
-from simbridge.training.behavior_cloning import Cloning
-from simbridge.training.examples import Demonstration, Examples, examples_of, joined
-from simbridge.training.plan import Plan
+from simbridge.training.behavior_cloning import BehaviorCloning
+from simbridge.training.examples import Demonstration, Examples, concatenate_examples, make_examples
+from simbridge.training.plan import TrainingConfig
 
 # The share of the time in which the teacher drives, in each round. Turns last a third of a second.
 TEACHER_SHARES = (1.0, 0.7, 0.5, 0.3, 0.15, 0.0, 0.0, 0.0)
-TURN_SECONDS = 0.33
-LAST_ROUND = 0.75  # The share of the steps after which it is played. The rest go to learning from it.
+TURN_DURATION_S = 0.33
+LAST_ROUND_SHARE = 0.75  # The share of the steps after which it is played. The rest go to learning from it.
 
 
-class Distilling:
+class DAgger:
     keeps_best = False
 
     def __init__(
         self,
-        plan: Plan,
-        spec: Spec,
-        cloning: Cloning,
+        plan: TrainingConfig,
+        spec: TrainedPolicySpec,
+        cloning: BehaviorCloning,
         env_setup: EnvSetup,
         pool: RolloutPool,
-        widening: Widening | None,
+        widening: ADR | None,
     ) -> None:
         self._plan, self._spec, self._cloning = plan, spec, cloning
         self._env_setup, self._pool, self._widening = env_setup, pool, widening
-        self._due = np.linspace(0, LAST_ROUND * plan.step_count, len(TEACHER_SHARES)).astype(int).tolist()
+        self._due = (
+            np.linspace(0, LAST_ROUND_SHARE * plan.step_count, len(TEACHER_SHARES)).astype(int).tolist()
+        )
         self._rounds = 0
         self._examples: Examples = {}
         self.step = 0
@@ -54,7 +56,7 @@ class Distilling:
         self.step = self._cloning.step
         return figures
 
-    def network(self) -> Network:
+    def network(self) -> PolicyNetwork:
         return self._cloning.network()
 
     def state(self) -> dict[str, Any]:
@@ -68,18 +70,20 @@ class Distilling:
     def _collect_round(self) -> dict[str, float]:
         total = max(self._plan.episode_count, len(TEACHER_SHARES))
         numbers = np.array_split(np.arange(total), len(TEACHER_SHARES))[self._rounds].tolist()
-        seeds = [episode_seed(self._plan.seed, number, Purpose.TRAINING) for number in numbers]
+        seeds = [derive_episode_seed(self._plan.seed, number, SeedPurpose.TRAINING) for number in numbers]
         share = TEACHER_SHARES[self._rounds]
         trials = [self._widening.sample_ranges(seed) if self._widening else ({}, []) for seed in seeds]
         # As arrays, because a CUDA tensor would start CUDA in every worker, on a device that it may not see.
         weights = {name: tensor.numpy(force=True) for name, tensor in self.network().state_dict().items()}
         jobs = [
-            partial(_lesson, self._spec, weights, share, seed, conditions)
+            partial(_run_labeled_rollout, self._spec, weights, share, seed, conditions)
             for seed, (conditions, _) in zip(seeds, trials, strict=True)
         ]
         with report_if_slow(f"Playing round {self._rounds + 1} of {len(TEACHER_SHARES)}") as activity:
             lessons = list(activity.count(self._pool.run_in_order(self._env_setup, jobs), len(jobs)))
-        self._examples = joined([*filter(None, [self._examples]), *(examples for examples, _ in lessons)])
+        self._examples = concatenate_examples(
+            [*filter(None, [self._examples]), *(examples for examples, _ in lessons)]
+        )
         self._cloning.pools = [(self._examples, 1.0)]
         if not self._rounds:
             self._cloning.fit_scales(self._examples)
@@ -92,16 +96,16 @@ class Distilling:
         return {"training_success": float(np.mean([success for _, success in lessons]))}
 
 
-def _build_student(spec: Spec, weights: Mapping[str, np.ndarray]) -> TrainedPolicy:
+def _build_student(spec: TrainedPolicySpec, weights: Mapping[str, np.ndarray]) -> TrainedPolicy:
     """Build the student on the CPU."""
     with torch.random.fork_rng([]):  # In the training process, its random numbers must stay as they are.
-        network = Network(spec)
+        network = PolicyNetwork(spec)
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return TrainedPolicy(spec, network)
 
 
-def _lesson(
-    spec: Spec,
+def _run_labeled_rollout(
+    spec: TrainedPolicySpec,
     weights: Mapping[str, np.ndarray],
     teacher_share: float,
     seed: int,
@@ -115,7 +119,7 @@ def _lesson(
     ask, rng, seen, labels = teacher.start_episode(env, seed), np.random.default_rng([seed, 3]), [], []
     while True:
         teacher_drives = rng.random() < teacher_share
-        for _ in range(env.world.control.count_steps(TURN_SECONDS)):
+        for _ in range(env.world.control.count_steps(TURN_DURATION_S)):
             seen.append(env.observe(spec.inputs))
             labels.append(ask()[0].clip(env.actions.low, env.actions.high))
             _, terminated, truncated, info = env.advance(
@@ -123,4 +127,4 @@ def _lesson(
             )
             if terminated or truncated:
                 stacked = {name: np.array([each[name] for each in seen]) for name in spec.inputs}
-                return examples_of(spec, Demonstration(stacked, np.array(labels))), info["is_success"]
+                return make_examples(spec, Demonstration(stacked, np.array(labels))), info["is_success"]

@@ -7,17 +7,23 @@ import numpy as np
 import psutil
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import to_xyzw
+from reconstruct.core.transforms import pose_to_xyzw
 from reconstruct.runtime.progress import track
-from simbridge.datasets.columns import ACTION, REWARD, SUCCESS, as_observations, column_of
-from simbridge.policies.learned.inputs import Arrays, prepared
-from simbridge.policies.learned.outputs import as_moves
-from simbridge.policies.learned.spec import Spec
+from simbridge.datasets.columns import (
+    ACTION_COLUMN,
+    REWARD_COLUMN,
+    SUCCESS_COLUMN,
+    columns_to_observations,
+    get_dataset_column,
+)
+from simbridge.policies.learned.inputs import Arrays, encode_observations
+from simbridge.policies.learned.outputs import encode_actions
+from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.robots.kinematics import Kinematics
-from simbridge.training.mismatches import Source
+from simbridge.training.mismatches import DataSource
 
 # Beside the inputs: the chunk to predict, and which of it is within the episode.
-MOVES, VALID = "moves", "valid"
+MOVES_KEY, VALID_KEY = "moves", "valid"
 
 Examples = dict[str, np.ndarray]
 
@@ -30,32 +36,38 @@ class Demonstration:
     success: bool = False
 
 
-def examples_of(spec: Spec, episode: Demonstration) -> Examples:
+def make_examples(spec: TrainedPolicySpec, episode: Demonstration) -> Examples:
     ahead = np.arange(len(episode.actions))[:, None] + np.arange(spec.chunk)
-    moves = as_moves(spec, episode.observations, episode.actions[ahead.clip(max=len(ahead) - 1)])
-    return prepared(spec, episode.observations) | {MOVES: moves, VALID: ahead < len(ahead)}
+    moves = encode_actions(spec, episode.observations, episode.actions[ahead.clip(max=len(ahead) - 1)])
+    return encode_observations(spec, episode.observations) | {MOVES_KEY: moves, VALID_KEY: ahead < len(ahead)}
 
 
-def joined(parts: Sequence[Examples]) -> Examples:
+def concatenate_examples(parts: Sequence[Examples]) -> Examples:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def read_examples(spec: Spec, sources: Sequence[Source], kinematics: Kinematics) -> Examples:
+def read_examples(spec: TrainedPolicySpec, sources: Sequence[DataSource], kinematics: Kinematics) -> Examples:
     total, filled = sum(sum(source.dataset.lengths) for source in sources), 0
     found: Examples = {}
-    for episode in demonstrations(spec, sources, kinematics):
-        part = examples_of(spec, episode)
-        found = found or _room_for(total, part)
+    for episode in read_demonstrations(spec, sources, kinematics):
+        part = make_examples(spec, episode)
+        found = found or _allocate_examples(total, part)
         for name, rows in part.items():
             found[name][filled : filled + len(rows)] = rows
         filled += len(episode.actions)
     return found
 
 
-def demonstrations(spec: Spec, sources: Sequence[Source], kinematics: Kinematics) -> Iterator[Demonstration]:
+def read_demonstrations(
+    spec: TrainedPolicySpec, sources: Sequence[DataSource], kinematics: Kinematics
+) -> Iterator[Demonstration]:
     for source in sources:
         wanted = dict.fromkeys(
-            [*map(column_of, spec.inputs), ACTION, *[REWARD, SUCCESS] * (not source.is_real)]
+            [
+                *map(get_dataset_column, spec.inputs),
+                ACTION_COLUMN,
+                *[REWARD_COLUMN, SUCCESS_COLUMN] * (not source.is_real),
+            ]
         )
         keys = {column: source.find_key(column) for column in wanted if source.find_feature(column)}
         folder, episodes = source.dataset.folder, source.dataset.episodes(list(keys.values()))
@@ -67,17 +79,19 @@ def demonstrations(spec: Spec, sources: Sequence[Source], kinematics: Kinematics
                 raise InputError(
                     f"{folder}: {bad[0]} holds NaN or infinity in episode {number}. Mend or drop it."
                 )
-            if not len(columns[ACTION]):
+            if not len(columns[ACTION_COLUMN]):
                 continue
-            seen = as_observations(columns, list(spec.inputs))
+            seen = columns_to_observations(columns, list(spec.inputs))
             if "tool_pose" not in seen:
                 poses = np.array([kinematics.forward(joints)[0] for joints in seen["joint_positions"]])
-                seen["tool_pose"] = np.hstack(to_xyzw(poses))
-            rewards = columns[REWARD][:, 0] if REWARD in columns else None
-            yield Demonstration(seen, columns[ACTION], rewards, bool(np.any(columns.get(SUCCESS, False))))
+                seen["tool_pose"] = np.hstack(pose_to_xyzw(poses))
+            rewards = columns[REWARD_COLUMN][:, 0] if REWARD_COLUMN in columns else None
+            yield Demonstration(
+                seen, columns[ACTION_COLUMN], rewards, bool(np.any(columns.get(SUCCESS_COLUMN, False)))
+            )
 
 
-def _room_for(total: int, like: Examples) -> Examples:
+def _allocate_examples(total: int, like: Examples) -> Examples:
     needed, free = total * sum(rows[0].nbytes for rows in like.values()), psutil.virtual_memory().available
     if needed > 0.8 * free:
         raise InputError(

@@ -9,17 +9,17 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.format_versions import check_version
-from reconstruct.runtime.atomic_output import PARTIAL, replace_file
+from reconstruct.runtime.atomic_output import PARTIAL_SUFFIX, replace_file
 from reconstruct.runtime.locks import lock_folder
 from simbridge.datasets.layout import DIGEST_SUFFIX, explain_digest_change
 
-RUN_FILE, CHECKPOINT = "run.json", "checkpoint.safetensors"
+RUN_FILE, CHECKPOINT_FILE = "run.json", "checkpoint.safetensors"
 FORMAT_VERSION = 1
-MAY_CHANGE = ("steps", "evaluations")
+CHANGEABLE_OPTIONS = ("steps", "evaluations")
 
 
 @contextmanager
-def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
+def lock_run_folder(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
     """Lock `folder`, and yield whether it holds earlier work.
 
     It may be missing, empty, or that of a run which `about` describes too.
@@ -35,17 +35,17 @@ def claimed(folder: Path, about: Mapping[str, Any]) -> Iterator[bool]:
         raise InputError(f"Another run is training into {folder}. Wait for it, or give another folder.")
     try:
         wanted = json.loads(json.dumps({"format_version": FORMAT_VERSION, **about}))
-        held = {path.name for path in folder.iterdir() if not path.name.endswith(PARTIAL)}
+        held = {path.name for path in folder.iterdir() if not path.name.endswith(PARTIAL_SUFFIX)}
         started = bool(held - {RUN_FILE})
         if held:
-            _compare(folder, wanted, started)
+            _check_same_run(folder, wanted, started)
         replace_file(folder / RUN_FILE, json.dumps(wanted, indent=1).encode())
         yield started
     finally:
         os.close(handle)
 
 
-def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
+def _check_same_run(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
     try:
         earlier = json.loads((folder / RUN_FILE).read_bytes())
         earlier["format_version"], earlier["method"]
@@ -54,7 +54,7 @@ def _compare(folder: Path, wanted: Mapping[str, Any], started: bool) -> None:
             f"{folder} is not empty and is not an earlier run. Give a new or empty folder."
         ) from None
     check_version(folder / RUN_FILE, earlier["format_version"], FORMAT_VERSION)
-    differing = [key for key in wanted if key not in MAY_CHANGE and earlier.get(key) != wanted[key]]
+    differing = [key for key in wanted if key not in CHANGEABLE_OPTIONS and earlier.get(key) != wanted[key]]
     if started and differing:
         told = "; ".join(_explain_difference(key, earlier, wanted) for key in differing)
         raise InputError(

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from simbridge.policies.learned.spec import SPEC_FILE, Spec
+from simbridge.policies.learned.spec import SPEC_FILE, TrainedPolicySpec
 from simbridge.tasks.task import MAX_HORIZON_S, Task
-from simbridge.training.mismatches import Source
-from simbridge.training.plan import Plan
+from simbridge.training.mismatches import DataSource
+from simbridge.training.plan import TrainingConfig
 
 DEMONSTRATION_MARGIN = 1.5  # A policy gets this multiple of the duration of a typical demonstration.
 
 
-def choose_horizon(plan: Plan, task: type[Task], sources: Sequence[Source]) -> float:
+def choose_horizon(plan: TrainingConfig, task: type[Task], sources: Sequence[DataSource]) -> float:
     """Return the plan's horizon, or else one in which the expert, the teacher and the data all finish."""
     if plan.horizon is not None:
         return plan.horizon
@@ -30,6 +30,6 @@ def _find_teacher_horizon(teacher: str | None, task: type[Task]) -> float:
         return task.training_horizon()
     spec_file = Path(str(teacher)).expanduser() / SPEC_FILE
     if spec_file.is_file():
-        spec = Spec.model_validate_json(spec_file.read_bytes())
+        spec = TrainedPolicySpec.model_validate_json(spec_file.read_bytes())
         return float(spec.training.get("horizon", task.training_horizon()))
     return task.seconds

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from simbridge.policies.learned.network import Network
+from simbridge.policies.learned.network import PolicyNetwork
 
 
 class Learner(Protocol):
@@ -12,7 +12,7 @@ class Learner(Protocol):
     def advance(self, until: int) -> dict[str, float]:
         """Train up to a step, or a little past it, and give figures for the curves."""
 
-    def network(self) -> Network:
+    def network(self) -> PolicyNetwork:
         """As it stands."""
 
     def state(self) -> dict[str, Any]:

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.datasets.columns import ACTION, REWARD, STATE, TOOL_POSE, column_of, features_of
+from simbridge.datasets.columns import (
+    ACTION_COLUMN,
+    REWARD_COLUMN,
+    STATE_COLUMN,
+    TOOL_POSE_COLUMN,
+    get_dataset_column,
+    make_features,
+)
 from simbridge.datasets.features import Feature
 from simbridge.datasets.reader import Dataset
 from simbridge.envs.simulation import Simulation
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups
 
-OVERSHOOT = 0.05  # The share of a range by which real values may pass its ends.
+MAX_OVERSHOOT_SHARE = 0.05  # The share of a range by which real values may pass its ends.
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     dataset: Dataset
     is_real: bool
     renames: Mapping[str, str]  # From its keys to ours.
@@ -36,10 +43,12 @@ class Source:
         return (self.dataset.about or {}).get("action_space") or self.stated_action_space
 
 
-def check_fit(sources: Sequence[Source], env: Simulation, needs_rewards: bool) -> None:
+def check_compatible(sources: Sequence[DataSource], env: Simulation, needs_rewards: bool) -> None:
     """With the observations, the action space and the rate of `env`."""
     found = [
-        f"{each.dataset.folder}: {line}" for each in sources for line in _misfits(each, env, needs_rewards)
+        f"{each.dataset.folder}: {line}"
+        for each in sources
+        for line in _list_mismatches(each, env, needs_rewards)
     ]
     own_keys = {key for source in sources if source.is_real for key in source.dataset.features}
     renamed = {key for source in sources for key in source.renames}
@@ -48,70 +57,74 @@ def check_fit(sources: Sequence[Source], env: Simulation, needs_rewards: bool) -
         raise InputError("\n  ".join(["The data does not fit the policy that is to be trained.", *found]))
 
 
-def _misfits(source: Source, env: Simulation, needs_rewards: bool) -> Iterator[str]:
+def _list_mismatches(source: DataSource, env: Simulation, needs_rewards: bool) -> Iterator[str]:
     dataset, rate, space = source.dataset, env.interface.control.rate, env.interface.control.space
-    ours, sound = features_of(env, env.observations, lossless=False), set()
+    ours, sound = make_features(env, env.observations, lossless=False), set()
     if not any(dataset.lengths):
         yield "it has no frames."
     if abs(dataset.fps / rate - 1) > 0.01:
         yield f"its rate is {dataset.fps:g} Hz, and the policy's is {rate:g}. Use one --control-rate for all."
-    needed = [*(column_of(name) for name in env.observations), ACTION, *[REWARD] * needs_rewards]
+    needed = [
+        *(get_dataset_column(name) for name in env.observations),
+        ACTION_COLUMN,
+        *[REWARD_COLUMN] * needs_rewards,
+    ]
     used = {source.find_key(column) for column in needed}
     spare = ", ".join(key for key in dataset.features if key not in used and key.startswith("observation"))
     for column in dict.fromkeys(needed):
         feature, wanted = source.find_feature(column), ours[column]
-        if feature is None and column != TOOL_POSE:  # That follows from the joints.
+        if feature is None and column != TOOL_POSE_COLUMN:  # That follows from the joints.
             yield f"it has no {column} (unused: {spare or 'nothing'}). {_advise_on_missing(source, column)}"
-        elif feature is not None and not _alike(column, feature, wanted):
-            yield f"{source.find_key(column)} is {_told(feature)}, and the policy's is {_told(wanted)}."
+        elif feature is not None and not _is_compatible(column, feature, wanted):
+            yield f"{source.find_key(column)} is {_describe_feature(feature)}, and the policy's is {_describe_feature(wanted)}."
         else:
             sound.add(column)
     if source.action_space not in (None, space):
         yield f"its actions are {source.action_space}, and the policy's are {space}. Use one --action-space."
-        sound.discard(ACTION)
-    action = source.find_feature(ACTION)
+        sound.discard(ACTION_COLUMN)
+    action = source.find_feature(ACTION_COLUMN)
     if source.action_space is None and action is not None and action.names != env.actions.names:
         yield f"it does not say what its actions are. If they are {space}, give --real-action-space {space}."
     if dataset.about is None and any(dataset.lengths):
-        yield from _misfit_values(source, env, ours, sound)
+        yield from _list_value_mismatches(source, env, ours, sound)
 
 
-def _advise_on_missing(source: Source, column: str) -> str:
+def _advise_on_missing(source: DataSource, column: str) -> str:
     if source.is_real:
         return f"Give --rename ITS_KEY={column}, or change --observation."
-    if column == column_of("state"):
+    if column == get_dataset_column("state"):
         return "That is privileged, so collect it again with --observation state."
     return "Collect it again with that, or change --observation."
 
 
-def _alike(column: str, feature: Feature, wanted: Feature) -> bool:
+def _is_compatible(column: str, feature: Feature, wanted: Feature) -> bool:
     """Pictures and clouds may be of any size."""
     free = 2 if ".images." in column or ".depth." in column else 1 if column.endswith(".points") else 0
     same_shape = len(feature.shape) == len(wanted.shape) and feature.shape[free:] == wanted.shape[free:]
     return same_shape and feature.is_image == wanted.is_image
 
 
-def _told(feature: Feature) -> str:
+def _describe_feature(feature: Feature) -> str:
     names = f" ({', '.join(feature.names)})" if feature.names and len(feature.shape) == 1 else ""
     return f"{' x '.join(map(str, feature.shape))} {feature.dtype}{names}"
 
 
-def _misfit_values(
-    source: Source, env: Simulation, ours: Mapping[str, Feature], sound: set[str]
+def _list_value_mismatches(
+    source: DataSource, env: Simulation, ours: Mapping[str, Feature], sound: set[str]
 ) -> Iterator[str]:
     """Other units and another order show here."""
     kinematics = env.world.robot.kinematics
     gripper = env.actions.slices[GRIPPER]
     state_low = join_groups({ARM: kinematics.low, GRIPPER: [0.0]})
     state_high = join_groups({ARM: kinematics.high, GRIPPER: [1.0]})
-    bounds = {STATE: (state_low, state_high), ACTION: (env.actions.low, env.actions.high)}
+    bounds = {STATE_COLUMN: (state_low, state_high), ACTION_COLUMN: (env.actions.low, env.actions.high)}
     for column in (each for each in bounds if each in sound):
         key, names, (low, high) = source.find_key(column), ours[column].names or (), bounds[column]
         own_names = source.dataset.features[key].names or ()
         if own_names != names and sorted(own_names) == sorted(names):
             yield f"{key} is in the order {', '.join(own_names)}. The policy's is {', '.join(names)}."
         values = np.concatenate([episode[key] for episode in source.dataset.episodes([key])])
-        least, most, slack = values.min(axis=0), values.max(axis=0), OVERSHOOT * (high - low)
+        least, most, slack = values.min(axis=0), values.max(axis=0), MAX_OVERSHOOT_SHARE * (high - low)
         if len(outside := np.flatnonzero(~((least >= low - slack) & (most <= high + slack)))):
             i = outside[0]
             yield (
@@ -119,5 +132,5 @@ def _misfit_values(
                 f"{low[i]:.3g} to {high[i]:.3g}. {len(outside)} of its values are out of range. "
                 "Convert them to the units in docs/simulation.md."
             )
-        elif column == ACTION and least[gripper].min() == 0 and (top := most[gripper].max()) > 0:
+        elif column == ACTION_COLUMN and least[gripper].min() == 0 and (top := most[gripper].max()) > 0:
             yield f"in {key}, the gripper runs from 0 to {top:.3g}. Make it -1 for open, +1 for closed."

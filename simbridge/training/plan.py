@@ -4,25 +4,25 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from simbridge.core.arguments import (
     MAX_EPISODES,
     ImageSize,
     check_image_size,
+    check_integer,
     image_size_as_json,
-    whole_number,
 )
-from simbridge.policies.names import name_of
+from simbridge.policies.names import get_policy_name
 from simbridge.tasks.task import check_horizon
 
 # Of gradient steps for those that clone, and of environment steps for the others.
-USUAL_STEPS = {"bc": 4000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
-METHODS = tuple(USUAL_STEPS)
-REINFORCING = ("ppo", "sac")
-USUAL_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
+DEFAULT_STEPS = {"bc": 4000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
+METHODS = tuple(DEFAULT_STEPS)
+RL_METHODS = ("ppo", "sac")
+DEFAULT_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
 
 # Few decisions an episode make exploring, and each episode's cost, far smaller.
-EXPLORING_RATE = 5.0
+EXPLORATION_RATE_HZ = 5.0
 
 MIN_NETWORK_IMAGE_SIDE_PX = 32
 
@@ -36,7 +36,7 @@ _COUNT_BOUNDS = {
 }
 
 # The methods for which an option means something, where that is not all.
-_ONLY_FOR = {
+_OPTION_METHODS = {
     "data": ("bc", "ppo", "sac"),
     "real": ("bc",),
     "chunk": ("bc",),
@@ -46,7 +46,7 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingConfig:
     """None stands for what suits the method, or what the data sets have."""
 
     method: str = "bc"
@@ -71,13 +71,13 @@ class Plan:
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
-            raise unknown_name("method", self.method, METHODS)
-        for name, methods in _ONLY_FOR.items():
+            raise unknown_name_error("method", self.method, METHODS)
+        for name, methods in _OPTION_METHODS.items():
             if getattr(self, name) and self.method not in methods:
                 raise InputError(f"--{name} does not go with {self.method}. It is for {', '.join(methods)}.")
         for name, (at_least, at_most) in _COUNT_BOUNDS.items():
             if getattr(self, name) is not None:
-                whole_number(f"--{name.replace('_', '-')}", getattr(self, name), at_least, at_most)
+                check_integer(f"--{name.replace('_', '-')}", getattr(self, name), at_least, at_most)
         check_image_size(self.image_size, "--image-size", MIN_NETWORK_IMAGE_SIDE_PX)
         for name in self.observations:
             if name.startswith("segmentation_"):
@@ -94,7 +94,7 @@ class Plan:
             )
         if self.episodes and self.data:
             raise InputError("--episodes are collected only where there is no --data. Give one of the two.")
-        if self.method in REINFORCING and set(self.observations) - {"state"}:
+        if self.method in RL_METHODS and set(self.observations) - {"state"}:
             raise InputError(
                 f"{self.method} learns from `state` alone. For a camera policy, distil its result: "
                 "--method dagger --teacher FOLDER."
@@ -102,16 +102,16 @@ class Plan:
 
     @property
     def step_count(self) -> int:
-        return USUAL_STEPS[self.method] if self.steps is None else self.steps
+        return DEFAULT_STEPS[self.method] if self.steps is None else self.steps
 
     @property
     def episode_count(self) -> int:
         """That the run gathers by itself."""
-        return 0 if self.data else self.episodes or USUAL_EPISODES[self.method]
+        return 0 if self.data else self.episodes or DEFAULT_EPISODES[self.method]
 
     def describe(self) -> dict[str, Any]:
         """As JSON. A run is resumed only by a plan that is described alike, its steps aside."""
-        teacher = None if self.teacher is None else name_of(self.teacher)
+        teacher = None if self.teacher is None else get_policy_name(self.teacher)
         whole = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)
         # The run describes the horizon that it has chosen.
         values = {each.name: getattr(whole, each.name) for each in fields(self) if each.name != "horizon"}

@@ -8,34 +8,40 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.logger import Logger
 from torch import Tensor, nn
 
-from simbridge.policies.learned.network import Network
-from simbridge.policies.learned.spec import Spec
-from simbridge.training.plan import Plan
-from simbridge.training.sb3_env import BaselinesEnv
+from simbridge.policies.learned.network import PolicyNetwork
+from simbridge.policies.learned.spec import TrainedPolicySpec
+from simbridge.training.plan import TrainingConfig
+from simbridge.training.sb3_env import SB3VecEnv
 
-ENVIRONMENTS = {"ppo": 8, "sac": 4}
-LOOKAHEAD = 0.5  # The discount's horizon, as a share of the task's.
+ENV_COUNTS = {"ppo": 8, "sac": 4}
+DISCOUNT_HORIZON_SHARE = 0.5  # The discount's horizon, as a share of the task's.
 RETURN_STEPS = 3
 # SAC from scratch follows the shaped reward, a step at a time. With the values above it had pushed 5% of
 # objects home after 8,000 steps, and with these 50% after 5,000.
-SHORT_LOOKAHEAD = 0.1
-SAC_RATE = 1e-3
+SHORT_DISCOUNT_HORIZON_SHARE = 0.1
+SAC_LEARNING_RATE = 1e-3
 # From scratch, that falls to this share over the second half of a run, so that the last policy is steady.
-LAST_RATE = 0.1
-UPDATES_A_STEP = 2  # A step of physics in contact costs several updates.
+FINAL_LEARNING_RATE_SHARE = 0.1
+UPDATES_PER_STEP = 2  # A step of physics in contact costs several updates.
 BUFFER_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 BUFFER_SIZE = 300_000
 
 
-class Reinforcing:
+class SB3Learner:
     keeps_best = True
 
     def __init__(
-        self, plan: Plan, spec: Spec, network: Network, env: BaselinesEnv, horizon: int, device: torch.device
+        self,
+        plan: TrainingConfig,
+        spec: TrainedPolicySpec,
+        network: PolicyNetwork,
+        env: SB3VecEnv,
+        horizon: int,
+        device: torch.device,
     ) -> None:
         self._network, self.env, self._seed, self.step = network, env, plan.seed, 0
         guided = bool(plan.data or plan.episodes)
-        lookahead = LOOKAHEAD if guided or plan.method == "ppo" else SHORT_LOOKAHEAD
+        lookahead = DISCOUNT_HORIZON_SHARE if guided or plan.method == "ppo" else SHORT_DISCOUNT_HORIZON_SHARE
         shared: dict[str, Any] = {
             "gamma": 1 - 1 / max(lookahead * horizon, 5),
             "seed": plan.seed,
@@ -63,11 +69,11 @@ class Reinforcing:
         self.model = SAC(
             "MlpPolicy",
             self.env,
-            SAC_RATE,
+            SAC_LEARNING_RATE,
             BUFFER_SIZE,
             learning_starts=0 if guided else 500,
             tau=0.02,
-            gradient_steps=UPDATES_A_STEP * self.env.num_envs,
+            gradient_steps=UPDATES_PER_STEP * self.env.num_envs,
             n_steps=RETURN_STEPS if guided else 1,
             ent_coef="auto_0.01" if guided else "auto_0.1",
             policy_kwargs=layout,
@@ -80,7 +86,8 @@ class Reinforcing:
             nn.init.constant_(actor.log_std.bias, -2.5)
         else:
             self.model.lr_schedule = lambda _: (
-                SAC_RATE * float(np.clip(2 - 2 * self.step / max(steps, 1), LAST_RATE, 1))
+                SAC_LEARNING_RATE
+                * float(np.clip(2 - 2 * self.step / max(steps, 1), FINAL_LEARNING_RATE_SHARE, 1))
             )
 
     def predict_mean(self, vectors: Tensor) -> Tensor:
@@ -95,7 +102,7 @@ class Reinforcing:
         self.env.outcomes = []
         return {"training_success": float(np.mean(outcomes))} if outcomes else {}
 
-    def network(self) -> Network:
+    def network(self) -> PolicyNetwork:
         network = self._network
         network.trunk.load_state_dict(self.trunk.state_dict())
         with torch.no_grad():

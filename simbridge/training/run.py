@@ -11,33 +11,33 @@ from typing import Any
 import numpy as np
 import torch
 
-from reconstruct.runtime.hashing import digest_of
+from reconstruct.runtime.hashing import hash_value
 from reconstruct.runtime.progress import report_if_slow, track
-from simbridge.core.arguments import MAX_WORKERS, whole_number
+from simbridge.core.arguments import MAX_WORKERS, check_integer
 from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.notices import explain_scores
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
 from simbridge.policies.runner import PolicyRunner
-from simbridge.randomization.adr import Widening
-from simbridge.rollout.episode import Purpose, Trial, episode_seed
+from simbridge.randomization.adr import ADR
+from simbridge.rollout.episode import SeedPurpose, Trial, derive_episode_seed
 from simbridge.rollout.rollout import run_rollout
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.settings import EnvSpec
 from simbridge.training.checkpoints import read_checkpoint, write_checkpoint
-from simbridge.training.curves import Row, write_curves
-from simbridge.training.folder import CHECKPOINT, claimed
+from simbridge.training.curves import CurveRow, write_curves
+from simbridge.training.folder import CHECKPOINT_FILE, lock_run_folder
 from simbridge.training.learner import Learner
-from simbridge.training.methods import Job, learner_for, prepare
-from simbridge.training.plan import Plan
+from simbridge.training.methods import TrainingSetup, make_learner, prepare_training
+from simbridge.training.plan import TrainingConfig
 
 logger = logging.getLogger(__name__)
 
-SLICES = 60  # Each gives a row of the curves.
-CHECKPOINT_SECONDS = 60.0
+CURVE_POINTS = 60  # Each gives a row of the curves.
+CHECKPOINT_INTERVAL_S = 60.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingResult:
     step: int  # At which the stored policy was taken.
     success: float | None
     episodes: int
@@ -55,68 +55,72 @@ class Outcome:
 def train(
     env: SceneEnv,
     folder: Path,
-    plan: Plan,
+    plan: TrainingConfig,
     workers: int,
     device: torch.device,
     assume_unchanged: bool = False,
-) -> Outcome:
+) -> TrainingResult:
     """Train into `folder`, or go on from its checkpoint. `env` gives the task, and is closed.
 
     Raises:
         InputError: The folder holds a run with other options, or another version of the data, the scene, the
             task or the teacher. Unless `assume_unchanged`, that includes a version that cannot be checked.
     """
-    began, workers = time.perf_counter(), whole_number("workers", workers, at_least=1, at_most=MAX_WORKERS)
+    began, workers = time.perf_counter(), check_integer("workers", workers, at_least=1, at_most=MAX_WORKERS)
     with ExitStack() as stack:
-        job = prepare(plan, stack.enter_context(closing(env)))
-        setting = Setting.from_env(env)
+        job = prepare_training(plan, stack.enter_context(closing(env)))
+        setting = EnvSpec.from_env(env)
         about = setting.describe() | plan.describe() | describe_versions(setting, job.stamps)
-        about["data_digest"] = digest_of([source.dataset.compute_digest() for source in job.sources])
-        has_earlier_work = stack.enter_context(claimed(folder, about))
+        about["data_digest"] = hash_value([source.dataset.compute_digest() for source in job.sources])
+        has_earlier_work = stack.enter_context(lock_run_folder(folder, about))
         if has_earlier_work and not assume_unchanged:
             check_verifiable(folder, setting, job.stamps)
-        saved = read_checkpoint(folder / CHECKPOINT) if (folder / CHECKPOINT).exists() else {}
-        rows: list[Row] = saved.get("rows", [])
+        saved = read_checkpoint(folder / CHECKPOINT_FILE) if (folder / CHECKPOINT_FILE).exists() else {}
+        rows: list[CurveRow] = saved.get("rows", [])
         began -= rows[-1]["seconds"] if rows else 0.0
-        widening = Widening(env.ranges, env.observations, saved.get("widening")) if plan.adr else None
-        learner = learner_for(job, folder, workers, device, widening, not saved, stack)
+        widening = ADR(env.ranges, env.observations, saved.get("widening")) if plan.adr else None
+        learner = make_learner(job, folder, workers, device, widening, not saved, stack)
         if saved:
             learner.restore(saved["learner"])
             logger.info("Going on from step %d of %d.", learner.step, plan.step_count)
-        kept: Row | None = saved.get("kept")
-        ends = [end for end in _spread(plan.step_count, SLICES) if end > learner.step or not saved]
-        checks, last_saved = _spread(plan.step_count, plan.evaluations), time.perf_counter()
+        kept: CurveRow | None = saved.get("kept")
+        ends = [
+            end for end in _divide_steps(plan.step_count, CURVE_POINTS) if end > learner.step or not saved
+        ]
+        checks, last_saved = _divide_steps(plan.step_count, plan.evaluations), time.perf_counter()
         for end in track(ends, f"Training by {plan.method}"):
             before = learner.step
-            row: Row = (
+            row: CurveRow = (
                 learner.advance(end) | (widening.get_fractions() if widening else {}) | {"step": learner.step}
             )
             if rows and learner.step == before:
                 continue
             is_last = learner.step >= plan.step_count
             if plan.evaluations and (is_last or any(before < check <= learner.step for check in checks)):
-                row |= _evaluate(job, learner, is_last)
+                row |= _evaluate_learner(job, learner, is_last)
             rows.append(row | {"seconds": round(time.perf_counter() - began, 1)})
-            if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_SECONDS:
-                if not (learner.keeps_best and kept and _has_slipped(row, rows, plan.evaluation_episodes)):
+            if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_INTERVAL_S:
+                if not (learner.keeps_best and kept and _has_regressed(row, rows, plan.evaluation_episodes)):
                     kept = row
                     facts = about | {"step": learner.step, "success": row.get("success")}
                     write_policy(folder, job.spec.model_copy(update={"training": facts}), learner.network())
                 write_curves(folder, rows, widening)
                 state: dict[str, Any] = {"learner": learner.state(), "rows": rows, "kept": kept}
-                write_checkpoint(folder / CHECKPOINT, state | {"widening": widening and widening.get_state()})
+                write_checkpoint(
+                    folder / CHECKPOINT_FILE, state | {"widening": widening and widening.get_state()}
+                )
                 last_saved = time.perf_counter()
     assert kept is not None
-    return Outcome(
+    return TrainingResult(
         int(kept["step"]), kept.get("success"), plan.evaluation_episodes, env.horizon, rows[-1]["seconds"]
     )
 
 
-def _spread(steps: int, count: int) -> list[int]:
+def _divide_steps(steps: int, count: int) -> list[int]:
     return sorted({-(-steps * part // count) for part in range(1, count + 1)})
 
 
-def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
+def _has_regressed(row: CurveRow, rows: Sequence[CurveRow], episodes: int) -> bool:
     """Whether it does worse than an earlier one by more than chance, which is two deviations of a difference.
 
     The best of a few short evaluations is mostly the luckiest, and a later policy has learned for longer.
@@ -128,11 +132,12 @@ def _has_slipped(row: Row, rows: Sequence[Row], episodes: int) -> bool:
     return bool(best - row["success"] > 2 * np.sqrt(2 * mean * (1 - mean) / episodes))
 
 
-def _evaluate(job: Job, learner: Learner, is_last: bool) -> Row:
+def _evaluate_learner(job: TrainingSetup, learner: Learner, is_last: bool) -> CurveRow:
     """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
     runner = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
     seeds = [
-        episode_seed(job.config.seed, n, Purpose.VALIDATION) for n in range(job.config.evaluation_episodes)
+        derive_episode_seed(job.config.seed, n, SeedPurpose.VALIDATION)
+        for n in range(job.config.evaluation_episodes)
     ]
     trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
     with report_if_slow(f"Evaluating step {learner.step}") as activity:

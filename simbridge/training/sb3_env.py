@@ -7,21 +7,26 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.vec_env import VecEnv
 
 from simbridge.envs.vector_env import SceneVectorEnv
-from simbridge.policies.learned.inputs import VECTOR, Arrays, prepared
-from simbridge.policies.learned.network import Network
-from simbridge.policies.learned.outputs import as_actions
-from simbridge.policies.learned.spec import Spec
-from simbridge.randomization.adr import Edge, Widening
-from simbridge.rollout.episode import Purpose, episode_seed
+from simbridge.policies.learned.inputs import VECTOR_KEY, Arrays, encode_observations
+from simbridge.policies.learned.network import PolicyNetwork
+from simbridge.policies.learned.outputs import decode_actions
+from simbridge.policies.learned.spec import TrainedPolicySpec
+from simbridge.randomization.adr import ADR, Boundary
+from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 
 REWARD_SCALE = 10.0  # So that a step's reward stands out from the critics' first errors.
 
 
-class BaselinesEnv(VecEnv):
+class SB3VecEnv(VecEnv):
     """Moves whose scale in `network` is 0 are not the learner's to choose."""
 
     def __init__(
-        self, envs: SceneVectorEnv, spec: Spec, network: Network, seed: int, widening: Widening | None
+        self,
+        envs: SceneVectorEnv,
+        spec: TrainedPolicySpec,
+        network: PolicyNetwork,
+        seed: int,
+        widening: ADR | None,
     ) -> None:
         self._envs, self._spec, self._network = envs, spec, network
         self._seed, self._widening = seed, widening
@@ -29,12 +34,12 @@ class BaselinesEnv(VecEnv):
         self.episodes = 0
         self._seen: Arrays = {}
         self.outcomes: list[bool] = []
-        self._edges: list[list[Edge]] = [[]] * envs.num_envs
+        self._edges: list[list[Boundary]] = [[]] * envs.num_envs
         vectors = Box(-np.inf, np.inf, network.vector_mean.shape, np.float32)
         super().__init__(envs.num_envs, vectors, Box(-1, 1, self.learned_indices.shape, np.float32))
 
     def encode_observations(self, seen: Arrays) -> np.ndarray:
-        return prepared(self._spec, seen)[VECTOR] - self._network.vector_mean.numpy()
+        return encode_observations(self._spec, seen)[VECTOR_KEY] - self._network.vector_mean.numpy()
 
     def encode_moves(self, moves: np.ndarray) -> np.ndarray:
         """The learner's actions that come nearest to (N, values) moves."""
@@ -50,7 +55,7 @@ class BaselinesEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         moves = np.tile(self._network.move_mean.numpy(), (self.num_envs, 1))
         moves[:, self.learned_indices] += actions * self._network.move_scale.numpy()[self.learned_indices]
-        self._actions = as_actions(self._spec, self._seen, moves[:, None])
+        self._actions = decode_actions(self._spec, self._seen, moves[:, None])
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         self._seen, rewards, terminated, truncated, info = self._envs.step(self._actions)
@@ -86,7 +91,7 @@ class BaselinesEnv(VecEnv):
         seeds: list[int | None] = [None] * self.num_envs
         conditions: list[dict[str, Any]] = [{} for _ in seeds]
         for index in np.flatnonzero(which):
-            seeds[index] = seed = episode_seed(self._seed, self.episodes, Purpose.TRAINING)
+            seeds[index] = seed = derive_episode_seed(self._seed, self.episodes, SeedPurpose.TRAINING)
             self.episodes += 1
             if self._widening:
                 conditions[index], self._edges[index] = self._widening.sample_ranges(seed)

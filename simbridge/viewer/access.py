@@ -20,7 +20,7 @@ from reconstruct.core.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 MAX_PORTS_TRIED = 1000
-MAX_REQUEST_SECONDS = 10.0  # For a client to send its headers.
+REQUEST_TIMEOUT_S = 10.0  # For a client to send its headers.
 MAX_LINE_BYTES = 8192
 CHUNK_BYTES = 1 << 16
 
@@ -32,7 +32,7 @@ def needs_token(host: str) -> bool:
         InputError: `host` is no address of this machine.
     """
     try:
-        with socket.socket(_family_of(host)) as trial:
+        with socket.socket(_find_address_family(host)) as trial:
             trial.bind((host, 0))
         addresses = {entry[4][0] for entry in socket.getaddrinfo(host or "0.0.0.0", 0)}
     except OSError as error:
@@ -56,11 +56,11 @@ class TokenRelay(ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
 
     def __init__(self, host: str, port: int, upstream_port: int) -> None:
-        self.address_family, self.upstream_port = _family_of(host), upstream_port
+        self.address_family, self.upstream_port = _find_address_family(host), upstream_port
         self.token = secrets.token_urlsafe(24)
         for candidate in range(port, min(port + MAX_PORTS_TRIED, 1 << 16)):
             try:
-                super().__init__((host, candidate), _Connection)
+                super().__init__((host, candidate), _RelayHandler)
                 break
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
@@ -82,8 +82,8 @@ class TokenRelay(ThreadingTCPServer):
         self.server_close()
 
 
-class _Connection(StreamRequestHandler):
-    timeout = MAX_REQUEST_SECONDS
+class _RelayHandler(StreamRequestHandler):
+    timeout = REQUEST_TIMEOUT_S
 
     def handle(self) -> None:
         relay = cast(TokenRelay, self.server)
@@ -93,12 +93,12 @@ class _Connection(StreamRequestHandler):
             query = request_line.decode("latin-1").partition("?")[2].partition(" ")[0]
             cookies = [cookie.strip() for cookie in headers.get("Cookie", "").split(";")]
             cookie = f"{relay.cookie_name}={relay.token}"
-            if _holds(parse_qs(query).get("token", []), relay.token):
+            if _contains_secret(parse_qs(query).get("token", []), relay.token):
                 # The redirect takes the token out of the address bar.
                 self._answer(
                     "303 See Other", "", "Location: /", f"Set-Cookie: {cookie}; HttpOnly; SameSite=Lax"
                 )
-            elif _holds(cookies, cookie):
+            elif _contains_secret(cookies, cookie):
                 lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
                 self._relay(request_line + lines.encode("latin-1") + b"\r\n", relay.upstream_port)
             else:
@@ -135,9 +135,9 @@ def _copy_stream(source: BufferedReader, target: socket.socket) -> None:
         target.shutdown(socket.SHUT_WR)
 
 
-def _holds(candidates: list[str], secret: str) -> bool:
+def _contains_secret(candidates: list[str], secret: str) -> bool:
     return any(secrets.compare_digest(candidate.encode(), secret.encode()) for candidate in candidates)
 
 
-def _family_of(host: str) -> socket.AddressFamily:
+def _find_address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET

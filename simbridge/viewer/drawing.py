@@ -10,25 +10,25 @@ import viser
 from scipy.spatial.transform import Rotation
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.assets.mesh_files import link_meshes
+from reconstruct.assets.mesh_files import read_link_meshes
 from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, Entity
 from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.splat_colors import colors_of, rows_of
-from reconstruct.scene.splat_transforms import axes_of
-from reconstruct.scene.support_solids import support_mesh
-from simbridge.rendering.markers import BALL_RADIUS
+from reconstruct.scene.splat_colors import get_splat_colors, select_splats
+from reconstruct.scene.splat_transforms import compute_splat_axes
+from reconstruct.scene.support_solids import make_support_mesh
+from simbridge.rendering.markers import BALL_RADIUS_M
 from simbridge.rendering.robot_splats import make_link_splats
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.reports.outlines import object_color
+from simbridge.reports.outlines import get_object_color
 from simbridge.scene import Scene
 from simbridge.sim.world import World
 
 LAYERS = {"Splats": True, "Robot": True, "Collision shapes": False, "Cameras": True, "Scan's views": False}
-GREY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)
+GRAY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25, 230, 65)
 
 
-def pose_of(matrix: Any) -> dict[str, Any]:
+def to_viser_pose(matrix: Any) -> dict[str, Any]:
     matrix = np.asarray(matrix)
     return {
         "position": matrix[:3, 3],
@@ -39,12 +39,12 @@ def pose_of(matrix: Any) -> dict[str, Any]:
 def _read_collision_meshes(folder: Path, entity: Entity) -> list[trimesh.Trimesh]:
     """Return the collision shapes of a link or a rigid object, in its own frame."""
     if entity.tree is not None:
-        return link_meshes(entity.tree, entity.link, "collision")
+        return read_link_meshes(entity.tree, entity.link, "collision")
     assert entity.entry is not None
     return [trimesh.Trimesh(*read_triangles(folder / entity.entry.collision))]
 
 
-class Drawing:
+class ViserScene:
     def __init__(self, api: viser.SceneApi, scene: Scene, world: World) -> None:
         self._api, manifest, bodies = api, world.manifest, scene.splats
         self.layers: dict[str, list[Any]] = {name: [] for name in LAYERS}
@@ -54,7 +54,7 @@ class Drawing:
         api.add_light_ambient("/light", intensity=1.5)
         self._frames = [api.add_frame(f"/{entity.index}", show_axes=False) for entity in world.entities]
         for body in range(bodies.body_count):
-            self._add_splats("Splats", body, rows_of(bodies.gaussians, bodies.bodies.numpy() == body))
+            self._add_splats("Splats", body, select_splats(bodies.gaussians, bodies.bodies.numpy() == body))
         postures = {name: robot.rest_posture for name, robot in world.robots.items()}
         for body, splats in make_link_splats(world.entities, postures).items():
             self._add_splats("Robot", body, splats)
@@ -62,37 +62,37 @@ class Drawing:
         self._cameras = [(camera, self._add_camera("Cameras", camera, ORANGE)) for camera in manifest.cameras]
         for camera in manifest.scan_cameras:
             self._add_camera("Scan's views", camera, BLUE)
-        self.goal = api.add_icosphere("/goal", BALL_RADIUS, GREEN, visible=False)
+        self.goal = api.add_icosphere("/goal", BALL_RADIUS_M, GREEN, visible=False)
 
     def show(self, moment: Snapshot) -> None:
         poses = [*moment.scene_from_body, *(moment.scene_from_camera(camera) for camera, _ in self._cameras)]
         for handle, pose in zip(
             [*self._frames, *(handle for _, handle in self._cameras)], poses, strict=True
         ):
-            handle.position, handle.wxyz = pose_of(pose).values()
+            handle.position, handle.wxyz = to_viser_pose(pose).values()
         self.goal.position = moment.goal
 
     def _add_splats(self, layer: str, body: int, splats: Gaussians) -> None:
         if len(splats):
-            axes = (axes_of(splats) * splats.log_scales.exp()[:, None]).numpy()
+            axes = (compute_splat_axes(splats) * splats.log_scales.exp()[:, None]).numpy()
             opacities = splats.opacity_logits.sigmoid().numpy()[:, None]
             handle = self._api.add_gaussian_splats(
-                f"/{body}/splats", splats.means.numpy(), axes @ axes.mT, colors_of(splats), opacities
+                f"/{body}/splats", splats.means.numpy(), axes @ axes.mT, get_splat_colors(splats), opacities
             )
             self.layers[layer].append(handle)
 
     def _add_collision_shapes(self, world: World) -> None:
         manifest, folder, entities = world.manifest, world.folder, world.entities
         for support in [*manifest.supports, *world.stands]:
-            slab = trimesh.Trimesh(*support_mesh(support))
-            self._add_shape(BACKGROUND_INDEX, [slab.apply_transform(support.scene_from_support)], GREY)
+            slab = trimesh.Trimesh(*make_support_mesh(support))
+            self._add_shape(BACKGROUND_INDEX, [slab.apply_transform(support.scene_from_support)], GRAY)
         if manifest.background.collision is not None:
             shell = trimesh.Trimesh(*read_triangles(folder / manifest.background.collision))
-            self._add_shape(BACKGROUND_INDEX, [shell], GREY)
+            self._add_shape(BACKGROUND_INDEX, [shell], GRAY)
         for fixture in entities.of_kind("fixture"):
-            self._add_shape(fixture.index, _read_collision_meshes(folder, fixture), GREY)
+            self._add_shape(fixture.index, _read_collision_meshes(folder, fixture), GRAY)
         for number, base in enumerate(entities.of_kind("object")):
-            color = tuple(bytes.fromhex(object_color(number)[1:]))
+            color = tuple(bytes.fromhex(get_object_color(number)[1:]))
             for link in entities.links_of(base):
                 self._add_shape(link.index, _read_collision_meshes(folder, link), color)
         for link in entities.of_kind(*ROBOT_KINDS):
@@ -110,7 +110,13 @@ class Drawing:
         fov, aspect = 2 * np.arctan(camera.height / 2 / camera.intrinsics[1][1]), camera.width / camera.height
         name = f"/cameras/{layer}_{len(self.layers[layer])}"
         handle = self._api.add_camera_frustum(
-            name, fov, aspect, scale=0.04, thickness=0.002, color=color, **pose_of(camera.mount_from_camera)
+            name,
+            fov,
+            aspect,
+            scale=0.04,
+            thickness=0.002,
+            color=color,
+            **to_viser_pose(camera.mount_from_camera),
         )
         self.layers[layer].append(handle)
         return handle

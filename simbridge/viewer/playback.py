@@ -6,18 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from reconstruct.core.transforms import from_xyzw
+from reconstruct.core.transforms import pose_from_xyzw
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.robots.control_modes import CONTROL_RATE
+from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ
 from simbridge.rollout.replays import Replay
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.viewer.drawing import pose_of
+from simbridge.viewer.drawing import to_viser_pose
 
-NOTHING = "(nothing)"
+NO_OBJECT = "(nothing)"
 
 
-class Show(Protocol):
+class SnapshotSource(Protocol):
     def tick(self) -> Snapshot:
         """Called once for each control step of real time."""
 
@@ -28,14 +28,14 @@ class LivePhysics:
     def __init__(self, server: Any, world: World) -> None:
         self._world, self._steps, gui, arm = world, 0, server.gui, world.robot
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        ready = clearance.ready_joints(world)
+        ready = clearance.find_ready_joints(world)
         self._home = (arm.kinematics.rest if ready is None else ready).clip(
             arm.kinematics.low, arm.kinematics.high
         )
         self._names = [entry.name for entry in world.manifest.objects if not entry.anchored]
         with gui.add_folder("Physics"):
             self._running, self._status = gui.add_checkbox("Run", False), gui.add_markdown("")
-            self._held = gui.add_dropdown("Hold and drag", [NOTHING, *self._names])
+            self._held = gui.add_dropdown("Hold and drag", [NO_OBJECT, *self._names])
             gui.add_button("Reset").on_click(lambda _: self._jobs.put(self._reset))
         with gui.add_folder("Robot's joints", expand_by_default=False):
             self._sliders = [
@@ -63,10 +63,10 @@ class LivePhysics:
             world.robot.teleport(angles, opening)
         if self._holding is not None:
             world.place_object(
-                self._holding, from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
+                self._holding, pose_from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
             )
             world.wake_objects()
-        self._status.content = f"Time: {self._steps / CONTROL_RATE:.1f} s"
+        self._status.content = f"Time: {self._steps / DEFAULT_CONTROL_RATE_HZ:.1f} s"
         return Snapshot.from_world(world, np.zeros(3))
 
     def _reset(self) -> None:
@@ -74,14 +74,14 @@ class LivePhysics:
         self._world.robot.teleport(self._home, self._world.robot.model.gripper.max_opening)
         for slider, angle in zip(self._sliders, self._home.tolist(), strict=True):
             slider.value = angle
-        self._steps, self._closure.value, self._held.value, self._holding = 0, 0.0, NOTHING, None
+        self._steps, self._closure.value, self._held.value, self._holding = 0, 0.0, NO_OBJECT, None
 
     def _take_hold(self) -> None:
         names = [entry.name for entry in self._world.manifest.objects]
         self._holding = names.index(self._held.value) if self._held.value in names else None
         self._handle.visible = self._holding is not None
         if self._holding is not None:
-            self._handle.position, self._handle.wxyz = pose_of(
+            self._handle.position, self._handle.wxyz = to_viser_pose(
                 self._world.scene_from_object(self._holding)
             ).values()
 

@@ -10,7 +10,7 @@ from benchmarks.ycb.piles import drop_pile, load_models
 from benchmarks.ycb.rendering import IdealView
 from benchmarks.ycb.stereo import SIZE, StereoCamera
 from benchmarks.ycb.textures import make_texture
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
 from reconstruct.scans.formats import read_scan
 
@@ -62,7 +62,9 @@ def test_four_fixed_cameras_are_read_with_their_own_intrinsics_and_agree_with_th
     assert len({frame.depth_intrinsics[0, 0] for frame in scan}) == 4
     assert not scan.warnings
     for frame in scan:
-        points = (rays(frame.depth_intrinsics, frame.depth.shape) * frame.depth[..., None])[frame.depth > 0]
+        points = (make_pixel_rays(frame.depth_intrinsics, frame.depth.shape) * frame.depth[..., None])[
+            frame.depth > 0
+        ]
         distances = np.abs(signed_distances(truth, transform_points(frame.world_from_camera, points[::40])))
         assert (distances < 0.01).mean() > 0.05
         assert 0.0005 < np.median(distances[distances < 0.01]) < 0.005

@@ -25,7 +25,7 @@ def device(request, monkeypatch):
         backend = CpuBackend(request.param)
     else:
         pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(choice, "_load", lambda _: backend)
+    monkeypatch.setattr(choice, "_load_backend", lambda _: backend)
     return torch.device("cpu")
 
 

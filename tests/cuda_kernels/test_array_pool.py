@@ -1,13 +1,13 @@
 import numpy as np
 
-from cuda_kernels.backends.array_pool import ALIGNMENT, ArrayPool
+from cuda_kernels.backends.array_pool import ALIGNMENT_BYTES, ArrayPool
 
 
 def test_memory_is_used_again_only_once_every_view_of_it_is_gone():
     pool = ArrayPool()
     array = pool.empty(1000, np.float32)
     address, view = array.ctypes.data, array[10:20]
-    assert address % ALIGNMENT == 0
+    assert address % ALIGNMENT_BYTES == 0
     del array
     other = pool.empty(1000, np.float32)
     assert other.ctypes.data != address

@@ -1,17 +1,17 @@
 import pytest
 import torch
 
-from cuda_kernels.backends.cuda import SOURCES
+from cuda_kernels.backends.cuda import KERNEL_FILES
 from tests.cuda_kernels.shim.launcher import CUDA_SOURCES, HostLauncher
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
 @pytest.mark.parametrize("name", sorted(path.stem for path in CUDA_SOURCES.glob("*.cu")))
 def test_every_file_compiles_through_nvrtc_and_holds_its_kernels(name, architecture):
-    from cuda_kernels.backends.nvrtc import machine_code
+    from cuda_kernels.backends.nvrtc import load_cubin
 
-    code = machine_code(name, architecture)
-    kernels = [kernel for kernel, source in SOURCES.items() if source == name]
+    code = load_cubin(name, architecture)
+    kernels = [kernel for kernel, source in KERNEL_FILES.items() if source == name]
     assert kernels
     assert all(f".text.{kernel}\0".encode() in code for kernel in kernels)
 

@@ -13,19 +13,19 @@ from cuda_kernels.backends import nvrtc
 def compiled(tmp_path, monkeypatch):
     """The sources that were compiled in this process, which starts with an empty cache."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    sources, compile_ = [], nvrtc._compiled
+    sources, compile_ = [], nvrtc._compile_cubin
     monkeypatch.setattr(
-        nvrtc, "_compiled", lambda source, options: sources.append(source) or compile_(source, options)
+        nvrtc, "_compile_cubin", lambda source, options: sources.append(source) or compile_(source, options)
     )
     return sources
 
 
 def as_a_new_process(architecture="sm_90"):
-    return nvrtc.machine_code.__wrapped__("adam", architecture)
+    return nvrtc.load_cubin.__wrapped__("adam", architecture)
 
 
 def stored_files():
-    return [path for path in nvrtc.cache_folder().rglob("*") if path.is_file()]
+    return [path for path in nvrtc.get_kernel_cache_folder().rglob("*") if path.is_file()]
 
 
 def test_processes_that_start_together_leave_one_whole_entry(compiled):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cuda_kernels.loss import color_loss, depth_gradient
+from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.views import Rendering
 from tests.cuda_kernels import twins
 
@@ -15,14 +15,14 @@ def test_color_loss_and_gradient_match_the_twin(device, shape, ssim_share):
     exact = image.double().requires_grad_()
     expected = twins.color_loss(exact, target.double(), ssim_share)
     expected.backward()
-    loss, gradient = color_loss(image.to(device), target.to(device), ssim_share)
+    loss, gradient = compute_color_loss(image.to(device), target.to(device), ssim_share)
     assert float(loss) == pytest.approx(expected.item(), rel=1e-4)
     assert (gradient.cpu() - exact.grad).abs().max() < 1e-4 * exact.grad.abs().max()
 
 
 def test_images_of_different_shapes_are_an_error():
     with pytest.raises(ValueError, match="cannot be compared"):
-        color_loss(torch.zeros(3, 4, 5), torch.zeros(3, 5, 4))
+        compute_color_loss(torch.zeros(3, 4, 5), torch.zeros(3, 5, 4))
 
 
 def test_depth_gradient_matches_the_twin_and_ignores_unknown_depth(device):
@@ -32,5 +32,5 @@ def test_depth_gradient_matches_the_twin_and_ignores_unknown_depth(device):
     exact = [tensor.double().requires_grad_() for tensor in (opacity, blended_depth)]
     twins.depth_loss(*exact, target.double(), 0.7, 0.2).backward()
     drawn = Rendering(None, opacity.to(device), blended_depth.to(device), None, None)
-    for found, expected in zip(depth_gradient(drawn, target, 0.7, 0.2), exact, strict=True):
+    for found, expected in zip(compute_depth_gradient(drawn, target, 0.7, 0.2), exact, strict=True):
         torch.testing.assert_close(found.cpu(), expected.grad.float(), rtol=1e-4, atol=1e-8)

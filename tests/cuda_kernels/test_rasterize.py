@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians, concatenate
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
-from reconstruct.core.transforms import look_at, rigid
-from reconstruct.scene.discs import discs
+from reconstruct.core.transforms import look_at, make_pose
+from reconstruct.scene.discs import make_disc_splats
 from tests.cuda_kernels import twins
 
 WIDTH, HEIGHT = 45, 37
@@ -27,7 +27,7 @@ def random_gaussians(count, degree, seed=0, size=-3.2):
 def two_views_of_three_bodies(count):
     rng = np.random.default_rng(1)
     cameras = np.stack([look_at((0.9, 0.2, 0.4), (0, 0, 0)), look_at((-0.3, 0.4, -0.1), (0, 0, 0))])
-    poses = [rigid(Rotation.random(rng=rng).as_matrix(), rng.normal(0, 0.05, 3)) for _ in range(6)]
+    poses = [make_pose(Rotation.random(rng=rng).as_matrix(), rng.normal(0, 0.05, 3)) for _ in range(6)]
     bodies = torch.tensor(rng.integers(0, 3, count) * (np.arange(count) > 40), dtype=torch.int32)
     return Views.from_poses(INTRINSICS, cameras, WIDTH, HEIGHT, np.reshape(poses, (2, 3, 4, 4))), bodies
 
@@ -76,7 +76,7 @@ def test_a_slanted_surface_two_centimetres_away_has_its_true_depth(device):
     grid = np.mgrid[-0.03:0.03:0.001, -0.03:0.03:0.001].reshape(2, -1).T
     points = np.column_stack([grid, 0.02 + 0.4 * grid[:, 0]])
     normals = np.tile(np.array([-0.4, 0, 1]) / np.hypot(0.4, 1), (len(points), 1))
-    surface = discs(points, normals, np.ones_like(points), 0.0007)
+    surface = make_disc_splats(points, normals, np.ones_like(points), 0.0007)
     drawn = render(surface.to(device), Views.from_poses(INTRINSICS, np.eye(4), WIDTH, HEIGHT))
     true_depth = 0.02 / (1 - 0.4 * (np.arange(WIDTH) - 15.3) / 50)
     assert np.abs(drawn.depth[0].cpu().numpy() - true_depth).max() < 2e-4

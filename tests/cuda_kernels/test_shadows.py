@@ -3,10 +3,10 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from cuda_kernels.shadows import Caster, Lighting, Shadows
-from cuda_kernels.views import Pictures, Views
-from reconstruct.core.pinhole import centred, rays
-from reconstruct.core.transforms import look_at, rigid, transform_points
+from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
+from cuda_kernels.views import CameraImages, Views
+from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
+from reconstruct.core.transforms import look_at, make_pose, transform_points
 from tests.cuda_kernels import twins
 
 LIGHT = Lighting((0.6, 0.0, 0.8), 0.15, (0.5, 0.4, 0.3), (0.3, 0.3, 0.3))
@@ -14,17 +14,21 @@ LIGHT = Lighting((0.6, 0.0, 0.8), 0.15, (0.5, 0.4, 0.3), (0.3, 0.3, 0.3))
 
 def block(*half):
     planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.tile(half, 2)])
-    return Caster(np.zeros(3), float(np.linalg.norm(half)), min(half), planes)
+    return ShadowCaster(np.zeros(3), float(np.linalg.norm(half)), min(half), planes)
 
 
 def ball(radius):
     normals = np.vstack([np.eye(3), -np.eye(3), Rotation.random(18, rng=0).as_matrix()[:, 0]])
-    return Caster(np.zeros(3), 1.8 * radius, radius, np.column_stack([normals, np.full(24, radius)]))
+    return ShadowCaster(np.zeros(3), 1.8 * radius, radius, np.column_stack([normals, np.full(24, radius)]))
 
 
 CASTERS = [[], [block(0.05, 0.03, 0.06)], [ball(0.03)]]
 POSES = np.array(
-    [np.eye(4), rigid(None, (0, 0, 0.06)), rigid(Rotation.random(rng=1).as_matrix(), (0.1, 0.15, 0.2))]
+    [
+        np.eye(4),
+        make_pose(None, (0, 0, 0.06)),
+        make_pose(Rotation.random(rng=1).as_matrix(), (0.1, 0.15, 0.2)),
+    ]
 )
 
 
@@ -56,7 +60,7 @@ def test_a_near_lamp_throws_a_longer_shadow(device):
 
 
 def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
-    poses = np.array([np.eye(4), POSES[1], rigid(None, (0.03, 0, 0.16))])
+    poses = np.array([np.eye(4), POSES[1], make_pose(None, (0.03, 0, 0.16))])
     top, far_side = (0, 0, 0.12), (-0.05, 0, 0.06)
     hidden = Shadows.from_casters(CASTERS, LIGHT, device).compute_occlusion(
         np.array([top, far_side]), np.ones(2, np.int32), poses
@@ -67,12 +71,12 @@ def test_a_body_is_shaded_by_others_on_its_lit_side_and_never_by_itself(device):
 @pytest.mark.parametrize("size", [(101, 75), (1, 1), (4, 9)])
 def test_pictures_are_darkened_as_their_points_are(device, size):
     (width, height), cameras = size, np.array([look_at((0, y, 0.5), (-0.08, 0, 0)) for y in (-0.2, 0.1)])
-    intrinsics = centred(250, width, height)
-    ways = np.array([rays(intrinsics, (height, width)) @ camera[:3, :3].T for camera in cameras])
+    intrinsics = make_centered_intrinsics(250, width, height)
+    ways = np.array([make_pixel_rays(intrinsics, (height, width)) @ camera[:3, :3].T for camera in cameras])
     depth = -cameras[:, 2, 3, None, None] / ways[..., 2]
     points = np.array(
         [
-            transform_points(c, rays(intrinsics, d.shape) * d[..., None])
+            transform_points(c, make_pixel_rays(intrinsics, d.shape) * d[..., None])
             for c, d in zip(cameras, depth, strict=True)
         ]
     )
@@ -82,7 +86,7 @@ def test_pictures_are_darkened_as_their_points_are(device, size):
         np.zeros(depth.shape, np.int32),
     )
     pictures, shadows = (
-        Pictures(*(torch.tensor(each, device=device) for each in images)),
+        CameraImages(*(torch.tensor(each, device=device) for each in images)),
         Shadows.from_casters(CASTERS, LIGHT._replace(inverse_lamp_distance=0.5), device),
     )
     shadows.cast_on(pictures, Views.from_poses(intrinsics, cameras, width, height, POSES))

@@ -10,9 +10,9 @@ from cuda_kernels.backends import choice
 from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
 from cuda_kernels.gaussians import concatenate
 from cuda_kernels.rasterize import render
-from cuda_kernels.stage import Stage
+from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.views import Views
-from reconstruct.core.transforms import look_at, rigid
+from reconstruct.core.transforms import look_at, make_pose
 from tests.cuda_kernels import twins
 from tests.cuda_kernels.test_rasterize import BACKGROUND, random_gaussians
 
@@ -23,14 +23,16 @@ def views_of(shifts, width=45, height=37, camera=CAMERA, turn=True):
     """A view for each shift, with body 0 still, and bodies 1 and 2 moved to either side of it."""
     rng, intrinsics = np.random.default_rng(0), [[50, 0, width / 2], [0, 46, height / 2], [0, 0, 1]]
     turns = [Rotation.random(rng=rng).as_matrix() if turn else None for _ in range(2)]
-    poses = [[np.eye(4), rigid(turns[0], shift), rigid(turns[1], -np.array(shift))] for shift in shifts]
+    poses = [
+        [np.eye(4), make_pose(turns[0], shift), make_pose(turns[1], -np.array(shift))] for shift in shifts
+    ]
     return Views.from_poses(np.array(intrinsics), camera, width, height, np.array(poses))
 
 
 def stage_of(still, moving, device):
     """The moving Gaussians alternate between bodies 1 and 2."""
     bodies = torch.cat([torch.zeros(len(still)), 1 + torch.arange(len(moving)) % 2]).int()
-    return Stage(concatenate([still, moving]).to(device), bodies.to(device), 3, BACKGROUND)
+    return BatchRenderer(concatenate([still, moving]).to(device), bodies.to(device), 3, BACKGROUND)
 
 
 def small_things(count, degree=1):
@@ -119,7 +121,7 @@ def test_at_equal_depths_a_backdrop_lies_in_front(device):
 def test_a_batch_drawn_in_parts_is_the_same(device, monkeypatch):
     stage, views = stage_of(random_gaussians(100, 1), small_things(30), device), views_of(SHIFTS + SHIFTS[:2])
     at_once = stage.draw(views)
-    monkeypatch.setattr(choice.backend_for(device), "batch_splats", 2 * len(stage.gaussians))
+    monkeypatch.setattr(choice.get_backend(device), "batch_splats", 2 * len(stage.gaussians))
     assert_same(drawn_both_ways(stage, views), at_once)
     assert not torch.equal(at_once.rgb[0], at_once.rgb[1])
 
@@ -165,7 +167,7 @@ def little_memory(monkeypatch):
     scarce = psutil.virtual_memory()._replace(total=1 << 29, available=1 << 29)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: scarce)
     backend = CpuBackend(instruction_sets()[0])
-    monkeypatch.setattr(choice, "_load", lambda _: backend)
+    monkeypatch.setattr(choice, "_load_backend", lambda _: backend)
 
 
 def test_lists_too_large_for_memory_are_refused_before_they_are_made(little_memory):

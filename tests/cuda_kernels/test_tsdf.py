@@ -127,7 +127,7 @@ def test_reserving_leaves_out_depth_beyond_its_reach(device):
 
 
 def test_frames_queued_past_an_overflow_are_each_fused_once(device, monkeypatch):
-    monkeypatch.setattr(block_table, "FRAMES_AHEAD", 3)
+    monkeypatch.setattr(block_table, "MAX_QUEUED_SEARCHES", 3)
     views = [view_of_ball(direction, noise(1)) for direction in [(1, 0, 0), (1, 0.1, 0), *-np.eye(3)]]
     roomy = TsdfVolume(0.008, 0.024, device)
     roomy.integrate(views[0])
@@ -223,6 +223,6 @@ def test_volumes_that_cannot_be_held_are_refused(monkeypatch):
         volume.cover(np.zeros(3), np.full(3, np.nan))
     with pytest.raises(MemoryError, match="larger voxels"):
         volume.cover(np.zeros(3), np.full(3, 100.0))
-    monkeypatch.setattr(block_table, "MOST_BLOCKS", 300)
+    monkeypatch.setattr(block_table, "MAX_BLOCKS", 300)
     with pytest.raises(MemoryError, match="larger voxels"):
         volume.integrate(view_of_ball((1, 0, 0)))

@@ -5,7 +5,7 @@ import pytest
 
 import reconstruct
 import simbridge
-from reconstruct.physics.settling import drifts, overlaps
+from reconstruct.physics.settling import find_penetrations, measure_drifts
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +19,8 @@ def test_the_box_and_both_tape_rolls_are_bodies_at_rest(stool):
     assert (manifest.built_from.segmenter, manifest.fixtures) == ("sam2", [])
     widths = np.array([entry.size[:2] for entry in manifest.objects])
     assert widths == pytest.approx(np.array([(0.15, 0.15), (0.067, 0.067), (0.067, 0.067)]), abs=0.01)
-    assert max(drifts(stool.folder, manifest, 10)) < 0.002
-    assert max((depth for *_, depth in overlaps(stool.folder, manifest)), default=0) < 0.001
+    assert max(measure_drifts(stool.folder, manifest, 10)) < 0.002
+    assert max((depth for *_, depth in find_penetrations(stool.folder, manifest)), default=0) < 0.001
     assert manifest.supports[0].outline is not None
 
 

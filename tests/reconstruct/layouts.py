@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import trimesh
 
-from reconstruct.bodies.layout import Layout, build_rigid_bodies
+from reconstruct.bodies.layout import RigidBodies, build_rigid_bodies
 from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import transform_points
 from reconstruct.scans.formats import read_scan
@@ -18,7 +18,7 @@ from tests.reconstruct.stages import BLUE, SCAN_FROM_STAGE, orbit, table, write_
 
 @dataclass
 class Found:
-    layout: Layout
+    layout: RigidBodies
     scene_from_scan: np.ndarray
     warnings: list[str]
 

@@ -6,12 +6,12 @@ import trimesh
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 
 WIDTH, HEIGHT = 240, 180
 INTRINSICS = np.array([[210.0, 0, 119.5], [0, 210.0, 89.5], [0, 0, 1]])
 # Far from level, so that nothing can be taken from the scan's axes.
-SCAN_FROM_STAGE = rigid(Rotation.from_rotvec((1.9, -0.7, 0.4)).as_matrix(), (3.0, -1.0, 0.5))
+SCAN_FROM_STAGE = make_pose(Rotation.from_rotvec((1.9, -0.7, 0.4)).as_matrix(), (3.0, -1.0, 0.5))
 TAN, GREY, RED, BLUE = (0.7, 0.55, 0.35), (0.5, 0.5, 0.55), (0.9, 0.1, 0.1), (0.1, 0.2, 0.9)
 GREEN = (0.2, 0.7, 0.3)
 
@@ -36,8 +36,8 @@ def orbit(count=16, distance=0.5, elevations=(35, 70), roll=0.0, target=(0, 0, 0
     poses = []
     for index in range(count):
         elevation = np.radians(elevations[index % len(elevations)])
-        outward = about_z(2 * np.pi * index / count) @ (np.cos(elevation), 0, np.sin(elevation))
-        poses.append(look_at(target + distance * outward, target) @ rigid(about_z(roll)))
+        outward = rotation_about_z(2 * np.pi * index / count) @ (np.cos(elevation), 0, np.sin(elevation))
+        poses.append(look_at(target + distance * outward, target) @ make_pose(rotation_about_z(roll)))
     return poses
 
 
@@ -56,7 +56,7 @@ def disturb(folder, metres=0.005, degrees=0.5):
     random = np.random.default_rng(0)
     for path in sorted(folder.glob("*.pose.txt")):
         turn, shift = (vector / np.linalg.norm(vector) for vector in random.normal(size=(2, 3)))
-        jolt = rigid(Rotation.from_rotvec(np.radians(degrees) * turn).as_matrix(), metres * shift)
+        jolt = make_pose(Rotation.from_rotvec(np.radians(degrees) * turn).as_matrix(), metres * shift)
         np.savetxt(path, np.loadtxt(path) @ jolt)
     return folder
 

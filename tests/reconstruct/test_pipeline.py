@@ -8,8 +8,8 @@ from PIL import Image
 
 import reconstruct
 import simbridge
-from reconstruct.core.transforms import look_at, rigid
-from reconstruct.splats.presets import RECIPES, Recipe
+from reconstruct.core.transforms import look_at, make_pose
+from reconstruct.splats.presets import QUALITY_PRESETS, QualityPreset
 from tests.reconstruct import stages
 from tests.reconstruct.stages import INTRINSICS, SCAN_FROM_STAGE, block, orbit, table, write_scan
 
@@ -19,8 +19,16 @@ THINGS = [*table(), block((0.1, 0.07, 0.06))]
 @pytest.fixture(scope="module", autouse=True)
 def short_recipes():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(RECIPES, "short", Recipe(steps=300, max_splats=20_000, longest_side=240, sh_degree=1))
-        patch.setitem(RECIPES, "token", Recipe(steps=10, max_splats=20_000, longest_side=240, sh_degree=0))
+        patch.setitem(
+            QUALITY_PRESETS,
+            "short",
+            QualityPreset(steps=300, max_splats=20_000, longest_side=240, sh_degree=1),
+        )
+        patch.setitem(
+            QUALITY_PRESETS,
+            "token",
+            QualityPreset(steps=10, max_splats=20_000, longest_side=240, sh_degree=0),
+        )
         yield
 
 
@@ -89,7 +97,7 @@ def test_what_has_no_depth_is_drawn_in_its_colour(scan, scene):
 
 def test_a_lifted_object_leaves_whole_support_and_has_an_underside(scene):
     (entry,), camera = scene.manifest.objects, orbit()[1]
-    away = {entry.name: rigid(None, (0, 0, 2)) @ np.array(entry.scene_from_object)}
+    away = {entry.name: make_pose(None, (0, 0, 2)) @ np.array(entry.scene_from_object)}
     before, after = drawn(scene, camera), drawn(scene, camera, away)
     hidden = before.ids == 1
     assert np.mean(hidden == is_red(before.rgb)) > 0.99
@@ -130,7 +138,7 @@ def test_a_poor_scan_builds_with_a_warning(tmp_path, caplog, things, poses, warn
 
 def test_poses_in_map_coordinates_give_the_same_object(scan, scene, tmp_path):
     for path in shutil.copytree(scan, tmp_path / "scan").glob("*.pose.txt"):
-        np.savetxt(path, rigid(None, (4e5, 5e6, 100)) @ np.loadtxt(path))
+        np.savetxt(path, make_pose(None, (4e5, 5e6, 100)) @ np.loadtxt(path))
     far = simbridge.load_scene(reconstruct.build(tmp_path / "scan", tmp_path / "scene", "token"))
     assert far.manifest.objects[0].size == pytest.approx(scene.manifest.objects[0].size, abs=0.001)
 

@@ -8,12 +8,12 @@ import pytest
 from pybullet_utils.bullet_client import BulletClient
 
 import simbridge
-from reconstruct.core.pinhole import centred
-from reconstruct.core.transforms import look_at, rigid
-from reconstruct.runtime.receipts import RECEIPT, files_under, read_receipt
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.core.transforms import look_at, make_pose
+from reconstruct.runtime.receipts import RECEIPT_NAME, list_output_files, read_receipt
 from simbridge import InputError
 from simbridge.datasets.reader import read_dataset
-from simbridge.rollout.replays import moments_of, read_replay
+from simbridge.rollout.replays import read_replay, replay_snapshots
 from tests.released.samples import SAMPLES
 
 REAL = [{"policy": name, "task": "reach", "success_rate": 0.5} for name in ("expert", "slow", "random")]
@@ -21,8 +21,8 @@ REAL = [{"policy": name, "task": "reach", "success_rate": 0.5} for name in ("exp
 
 def use_scene(folder):
     scene = simbridge.load_scene(folder, "cpu")
-    camera = centred(80, 64, 64), look_at((0.3, 0.1, 0.3), (0, 0, 0)), 64, 64
-    views = scene.render_batch(*camera, {"mug": [np.eye(4), rigid(np.eye(3), (0, 0, 9))]}).rgb
+    camera = make_centered_intrinsics(80, 64, 64), look_at((0.3, 0.1, 0.3), (0, 0, 0)), 64, 64
+    views = scene.render_batch(*camera, {"mug": [np.eye(4), make_pose(np.eye(3), (0, 0, 9))]}).rgb
     client = BulletClient(pybullet.DIRECT)
     masses = {name: client.getDynamicsInfo(body, -1)[0] for name, body in scene.add_to(client).items()}
     simbridge.make_env(scene, "reach").close()
@@ -98,7 +98,7 @@ def test_the_results_give_their_rates(table):
 def test_the_replay_ends_as_it_did(caplog):
     replay = read_replay(SAMPLES / "results/replays/expert-000-success.json")
     with closing(simbridge.make_env(SAMPLES / "scene", replay.task)) as env:
-        assert len(moments_of(replay, env)) == 18
+        assert len(replay_snapshots(replay, env)) == 18
     assert replay.success and "does not end as it did" not in caplog.text
 
 
@@ -113,7 +113,9 @@ def test_the_data_set_gives_every_frame():
 @pytest.mark.parametrize(("name", "kind"), [("scene", "scene"), ("results", "evaluation")])
 def test_an_output_is_known_as_ours_and_as_unchanged(name, kind):
     receipt = read_receipt(SAMPLES / name, kind)
-    assert files_under(SAMPLES / name) <= receipt.files and not receipt.list_changed_files(SAMPLES / name)
+    assert list_output_files(SAMPLES / name) <= receipt.files and not receipt.list_changed_files(
+        SAMPLES / name
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,8 +139,8 @@ def test_a_newer_format_is_refused_with_the_remedy(tmp_path, path):
 
 
 # A scene opens without its receipt, and only LeRobot reads the other two.
-UNREAD = (RECEIPT, "stats.json", "tasks.parquet")
-FILES = sorted(name for name in files_under(SAMPLES) if not name.endswith((*UNREAD, ".csv")))
+UNREAD = (RECEIPT_NAME, "stats.json", "tasks.parquet")
+FILES = sorted(name for name in list_output_files(SAMPLES) if not name.endswith((*UNREAD, ".csv")))
 
 
 @pytest.mark.parametrize("path", FILES)

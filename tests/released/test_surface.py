@@ -10,7 +10,7 @@ import reconstruct
 import simbridge
 import simbridge.policies
 from reconstruct.scans.options import ScanKeywords
-from simbridge.batches.study_file import Building, Evaluating, Study
+from simbridge.batches.study_file import BuildSection, EvalSection, Study
 from simbridge.cli.main import app
 from simbridge.correlation.findings import Correlation
 from simbridge.evaluation.results import Results
@@ -58,7 +58,7 @@ def surface():
         for name in names:
             yield from of_callable(getattr(kind, name), f"{kind.__name__}.{name}")
     yield from (f"scan keyword {name}" for name in ScanKeywords.__annotations__)
-    for table, form in {"": Study, "build.": Building, "eval.": Evaluating}.items():
+    for table, form in {"": Study, "build.": BuildSection, "eval.": EvalSection}.items():
         yield from (f"study key {table}{name}" for name in form.model_fields)
     yield from (f"Gymnasium id {name}" for name in gymnasium.registry if name.startswith("simbridge/"))
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 import trimesh
 
-from reconstruct.core.transforms import about_z, look_at, rigid
-from reconstruct.scene.discs import discs
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Camera, Manifest, Provenance, Support, Workspace
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
@@ -126,7 +126,7 @@ def _write_thing(folder, name, thing):
     mesh = trimesh.util.concatenate(thing.pieces)
     mesh.density = thing.density
     body = RigidBody(
-        scene_from_object=rigid(about_z(thing.yaw), (*thing.position, 0)),
+        scene_from_object=make_pose(rotation_about_z(thing.yaw), (*thing.position, 0)),
         mesh=_triangles(mesh),
         convex_pieces=[_triangles(piece) for piece in thing.pieces],
         mass=float(mesh.mass),
@@ -148,4 +148,4 @@ def _splats(meshes, color, spacing):
     mesh = trimesh.util.concatenate(meshes)
     spacing = max(spacing, np.sqrt(mesh.area / 10_000))
     points, faces = trimesh.sample.sample_surface(mesh, int(2 * mesh.area / spacing**2), seed=0)
-    return discs(points, mesh.face_normals[faces], np.tile(color, (len(points), 1)), 0.7 * spacing)
+    return make_disc_splats(points, mesh.face_normals[faces], np.tile(color, (len(points), 1)), 0.7 * spacing)

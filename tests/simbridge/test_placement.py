@@ -3,16 +3,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.core.transforms import invert, look_at, make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import Manifest, Robot
 from simbridge import InputError
-from simbridge.placement import furnish
+from simbridge.placement import place_robot_and_cameras
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.scenes import Thing, block
 
 
 def furnished(scene):
-    return furnish(scene.folder, scene.manifest)
+    return place_robot_and_cameras(scene.folder, scene.manifest)
 
 
 def changed(scene, **fields):
@@ -20,7 +20,7 @@ def changed(scene, **fields):
 
 
 def test_the_robot_faces_every_object_from_within_reach(table_scene):
-    manifest = furnish(table_scene.folder, table_scene.manifest)
+    manifest = place_robot_and_cameras(table_scene.folder, table_scene.manifest)
     base_from_scene = invert(np.array(manifest.robot.scene_from_base))
     for entry in manifest.objects:
         x, y, z = transform_points(base_from_scene, np.array(entry.scene_from_object)[:3, 3])
@@ -30,7 +30,7 @@ def test_the_robot_faces_every_object_from_within_reach(table_scene):
 
 
 def test_the_fixed_camera_shows_every_object(table_scene):
-    cameras = furnish(table_scene.folder, table_scene.manifest).cameras
+    cameras = place_robot_and_cameras(table_scene.folder, table_scene.manifest).cameras
     assert [(camera.name, camera.mount) for camera in cameras] == [("fixed", "scene"), ("wrist", "tool")]
     fixed = cameras[0]
     ids = table_scene.render(fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height).ids
@@ -49,14 +49,14 @@ def test_the_fixed_camera_backs_off_and_comes_down_from_a_close_overhead_scan(ta
 
 
 def test_a_furnished_manifest_is_stored_and_kept_as_it_is(table_scene):
-    manifest = furnish(table_scene.folder, table_scene.manifest)
+    manifest = place_robot_and_cameras(table_scene.folder, table_scene.manifest)
     stored = Manifest.model_validate_json(manifest.model_dump_json())
-    assert stored == manifest == furnish(table_scene.folder, table_scene.manifest)
+    assert stored == manifest == place_robot_and_cameras(table_scene.folder, table_scene.manifest)
     assert furnished(replace(table_scene, manifest=stored)) is stored
 
 
 def test_the_users_own_robot_or_cameras_are_kept(table_scene):
-    robot = Robot(model="panda", scene_from_base=rigid(about_z(np.pi / 2), (0, -0.5, 0)))
+    robot = Robot(model="panda", scene_from_base=make_pose(rotation_about_z(np.pi / 2), (0, -0.5, 0)))
     manifest = furnished(changed(table_scene, robot=robot))
     assert (manifest.robot, len(manifest.cameras)) == (robot, 2)
     cameras = table_scene.manifest.scan_cameras[:1]

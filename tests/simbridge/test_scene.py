@@ -8,7 +8,7 @@ import pytest
 from pybullet_utils.bullet_client import BulletClient
 
 import simbridge
-from reconstruct.core.transforms import about_z, look_at, rigid
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from simbridge import InputError, load_scene
 from tests.simbridge.models import write_chest
 from tests.simbridge.scenes import INTRINSICS, RED, Thing, block
@@ -47,7 +47,7 @@ def test_the_sky_has_the_background_colour_and_no_depth(table_scene):
 
 def test_splats_follow_the_pose_of_their_object_alone(table_scene):
     before = table_scene.render(**VIEW)
-    after = table_scene.render(**VIEW, poses={"box": rigid(about_z(np.pi / 2), (0, 0, 0.1))})
+    after = table_scene.render(**VIEW, poses={"box": make_pose(rotation_about_z(np.pi / 2), (0, 0, 0.1))})
     rows, columns = np.nonzero(after.ids == 1)
     assert (rows.mean(), columns.mean()) == pytest.approx((59.5, 79.5), abs=1)
     assert np.ptp(rows) > 1.3 * np.ptp(columns)
@@ -152,7 +152,7 @@ def test_objects_are_listed_and_looked_up_by_name(table_scene):
     assert [each.name for each in objects] == objects.names == ["box", "can", "cup", "slab"]
     assert (len(objects), objects[-1].name, "cup" in objects, "mug" in objects) == (4, "slab", True, False)
     box = objects["box"]
-    assert box.pose == pytest.approx(rigid(about_z(0.4), (0.09, -0.1, 0)))
+    assert box.pose == pytest.approx(make_pose(rotation_about_z(0.4), (0.09, -0.1, 0)))
     assert (*box.size, box.mass, box.friction) == pytest.approx((0.07, 0.045, 0.05, 0.07875, 0.6))
     assert "'can', position=(-0.080, -0.100, 0.000), size=(0.056, 0.056, 0.100)" in repr(objects)
     box.pose[2, 3] = 1
@@ -163,7 +163,7 @@ def test_objects_are_listed_and_looked_up_by_name(table_scene):
 
 def test_a_named_camera_renders_as_its_matrices_do(edited_scene):
     assert edited_scene.cameras.names == ["fixed", "wrist"]
-    fixed, poses = edited_scene.cameras["fixed"], {"box": rigid(None, (0, 0, 0.1))}
+    fixed, poses = edited_scene.cameras["fixed"], {"box": make_pose(None, (0, 0, 0.1))}
     explicit = edited_scene.render(
         fixed.intrinsics, fixed.mount_from_camera, fixed.width, fixed.height, poses
     )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from reconstruct.core.errors import is_disk_full
-from simbridge.core.video import stored_frame_rate, write_video
+from simbridge.core.video import round_frame_rate, write_video
 
 
 def make_jpegs(count, height, width):
@@ -23,7 +23,7 @@ def test_jpeg_frames_of_an_odd_size_are_stored_unchanged_at_the_stated_times(tmp
     for index in range(len(jpegs)):
         assert video.read()[1].shape == (9, 13, 3)
         seconds = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
-        assert seconds == pytest.approx(float(index / stored_frame_rate(fps)), abs=1e-6)
+        assert seconds == pytest.approx(float(index / round_frame_rate(fps)), abs=1e-6)
 
 
 def test_rgb_frames_keep_their_color(tmp_path):

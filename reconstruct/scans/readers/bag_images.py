@@ -13,12 +13,12 @@ import cv2
 import numpy as np
 
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of
-from reconstruct.scans.images import DAMAGED, BrokenFrameError, Images, Size, check_size, decode
+from reconstruct.scans.calibrations import Calibration, make_calibration, make_lens
+from reconstruct.scans.images import DAMAGED, BrokenFrameError, FrameImages, Size, check_size, decode_image
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import Listing
-from reconstruct.scans.readers.bags import Bag, Place, decompress_zstd
-from reconstruct.scans.timeline import associate, pose_of
+from reconstruct.scans.readers.bags import Bag, MessageAddress, decompress_zstd
+from reconstruct.scans.timeline import associate_timestamps, make_valid_pose
 
 # For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
 ENCODINGS: dict[str, tuple[str, int, int | None]] = {
@@ -44,7 +44,7 @@ DEPTH_HEADER_BYTES = 12  # Before the PNG of compressed depth.
 @dataclass(frozen=True, slots=True)
 class BagImage:
     bag: Bag
-    place: Place
+    place: MessageAddress
 
     @property
     def path(self) -> Path:
@@ -54,7 +54,9 @@ class BagImage:
         message = self.bag.read_message(self.place)
         try:
             return (
-                _raw(message, self.path) if hasattr(message, "encoding") else _compressed(message, self.path)
+                _decode_raw_image(message, self.path)
+                if hasattr(message, "encoding")
+                else _decode_compressed_image(message, self.path)
             )
         except BrokenFrameError:
             raise
@@ -68,60 +70,60 @@ class BagImage:
         return width, height
 
 
-class Shot(NamedTuple):
-    place: Place
+class StampedImage(NamedTuple):
+    place: MessageAddress
     stamp: float  # From its header, or else the time of recording.
     frame: str
 
 
-def seconds(message: Any, place: Place) -> float:
+def get_stamp_seconds(message: Any, place: MessageAddress) -> float:
     stamp = message.header.stamp
     return float(stamp.sec + stamp.nanosec / 1e9 or place.nanoseconds / 1e9)
 
 
-def encoding_of(message: Any) -> str:
+def get_encoding(message: Any) -> str:
     return str(getattr(message, "encoding", None) or getattr(message, "format", "")).lower()
 
 
-def transform_of(message: Any) -> np.ndarray | None:
-    return None if message is None else pose_of(*np.split(row_of(message), [3]))
+def parse_transform(message: Any) -> np.ndarray | None:
+    return None if message is None else make_valid_pose(*np.split(flatten_transform(message), [3]))
 
 
-def row_of(transform: Any) -> np.ndarray:
+def flatten_transform(transform: Any) -> np.ndarray:
     shift, turn = transform.translation, transform.rotation
     return np.array([shift.x, shift.y, shift.z, turn.x, turn.y, turn.z, turn.w])
 
 
-def calibration_in(info: Any, source: Path, *, rectified: bool = False) -> Calibration | None:
+def parse_camera_info(info: Any, source: Path, *, rectified: bool = False) -> Calibration | None:
     """From a `CameraInfo`, whose fields have capitals in ROS 1."""
     if info is None:
         return None
     matrix, projection, bending = (np.array(getattr(info, n, getattr(info, n.upper(), ()))) for n in "kpd")
     size = (info.width, info.height)
-    if rectified and (straight := calibration_of(projection.reshape(3, 4)[:, :3], source, size)):
+    if rectified and (straight := make_calibration(projection.reshape(3, 4)[:, :3], source, size)):
         return straight
-    lens = None if rectified else lens_of(info.distortion_model, bending)
-    return calibration_of(matrix.reshape(3, 3), source, size, lens)
+    lens = None if rectified else make_lens(info.distortion_model, bending)
+    return make_calibration(matrix.reshape(3, 3), source, size, lens)
 
 
-def paired_shots(
+def pair_image_streams(
     bag: Bag, depth_topic: str, color_topic: str, listing: Listing
-) -> list[tuple[Shot, Shot | None]]:
+) -> list[tuple[StampedImage, StampedImage | None]]:
     """Each depth image in order, with the colour image of its moment."""
-    streams: dict[str, list[Shot]] = {depth_topic: [], color_topic: []}
+    streams: dict[str, list[StampedImage]] = {depth_topic: [], color_topic: []}
     for place, message in bag.messages(streams):
         if message is None:
             listing.skip(bag.path, f"has a message on {place.topic} that is damaged")
         else:
             streams[place.topic].append(
-                Shot(place, seconds(message, place), message.header.frame_id.strip("/"))
+                StampedImage(place, get_stamp_seconds(message, place), message.header.frame_id.strip("/"))
             )
             check_frame_count(len(streams[place.topic]), bag.path)
     depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
 
-    def by(clock: Callable[[Shot], float]) -> tuple[list[Shot | None], list[BuildWarning]]:
+    def by(clock: Callable[[StampedImage], float]) -> tuple[list[StampedImage | None], list[BuildWarning]]:
         shots, warnings = {clock(shot): shot for shot in colors}, list[BuildWarning]()
-        partners = associate([clock(shot) for shot in depths], list(shots), warnings)
+        partners = associate_timestamps([clock(shot) for shot in depths], list(shots), warnings)
         return [shots.get(partners.get(clock(shot), np.nan)) for shot in depths], warnings
 
     # Two cameras may stamp their images from clocks that have nothing in common.
@@ -132,14 +134,18 @@ def paired_shots(
     return list(zip(depths, partners, strict=True))
 
 
-def images_of(bag: Bag, depth: Shot, color: Shot | None, depth_unit: float | None = None) -> Images:
-    return Images(BagImage(bag, depth.place), color and BagImage(bag, color.place), depth_unit=depth_unit)
+def make_bag_images(
+    bag: Bag, depth: StampedImage, color: StampedImage | None, depth_unit: float | None = None
+) -> FrameImages:
+    return FrameImages(
+        BagImage(bag, depth.place), color and BagImage(bag, color.place), depth_unit=depth_unit
+    )
 
 
-def _raw(message: Any, path: Path) -> np.ndarray:
-    if encoding_of(message) not in ENCODINGS:
+def _decode_raw_image(message: Any, path: Path) -> np.ndarray:
+    if get_encoding(message) not in ENCODINGS:
         raise BrokenFrameError(path, f"has images in the encoding {message.encoding!r}, which cannot be read")
-    kind, channels, conversion = ENCODINGS[encoding_of(message)]
+    kind, channels, conversion = ENCODINGS[get_encoding(message)]
     width, height = check_size((message.width, message.height), path)
     dtype = np.dtype(kind).newbyteorder(">" if message.is_bigendian else "<")
     rows = message.data.reshape(height, -1)[:, : width * channels * dtype.itemsize]
@@ -149,19 +155,19 @@ def _raw(message: Any, path: Path) -> np.ndarray:
     return values.squeeze(2) if channels == 1 else values
 
 
-def _compressed(message: Any, path: Path) -> np.ndarray:
-    data, encoding = message.data.tobytes(), encoding_of(message)
+def _decode_compressed_image(message: Any, path: Path) -> np.ndarray:
+    data, encoding = message.data.tobytes(), get_encoding(message)
     if match := re.match(r"(\w+); zstd; (\d+)x(\d+)", encoding):  # RealSense's, for what PNG cannot hold.
         pixels = np.frombuffer(decompress_zstd(data), np.uint8)
         width, height = int(match[2]), int(match[3])
-        return _raw(
+        return _decode_raw_image(
             SimpleNamespace(encoding=match[1], width=width, height=height, is_bigendian=0, data=pixels), path
         )
     if "compresseddepth" not in encoding:
-        return decode(io.BytesIO(data), path)
+        return decode_image(io.BytesIO(data), path)
     if "rvl" in encoding:
         raise BrokenFrameError(path, "has depth compressed as RVL, which cannot be read (record it as PNG)")
-    values = decode(io.BytesIO(data[DEPTH_HEADER_BYTES:]), path)
+    values = decode_image(io.BytesIO(data[DEPTH_HEADER_BYTES:]), path)
     if not encoding.startswith("32fc1"):
         return values
     gain, offset = struct.unpack_from("<ff", data, 4)  # Floats are stored as whole steps of inverse depth.

@@ -9,20 +9,20 @@ from threading import RLock
 from typing import Any, NamedTuple
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.archives import Scratch
-from reconstruct.scans.files import contents, starts_with
-from reconstruct.scans.limits import MOST_PIXELS
+from reconstruct.scans.archives import TemporaryFolder
+from reconstruct.scans.files import has_magic_bytes, list_folder
+from reconstruct.scans.limits import MAX_IMAGE_PIXELS
 
 ROS1_MAGIC = b"#ROSBAG V2"
 # The library knows a file by its suffix.
-SUFFIXES = {ROS1_MAGIC: ".bag", b"\x89MCAP": ".mcap", b"SQLite format 3": ".db3"}
+SUFFIX_BY_MAGIC = {ROS1_MAGIC: ".bag", b"\x89MCAP": ".mcap", b"SQLite format 3": ".db3"}
 # RealSense's library ends each image with its depth unit, which the definition in the file leaves out.
 UNDECLARED_BYTES = 4
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-MAX_MESSAGE_BYTES = 4 * MOST_PIXELS
+MAX_MESSAGE_BYTES = 4 * MAX_IMAGE_PIXELS
 
 
-class Place(NamedTuple):
+class MessageAddress(NamedTuple):
     """Where a message is. `turn` counts earlier ones that have the same topic and time."""
 
     part: int
@@ -33,8 +33,8 @@ class Place(NamedTuple):
 
 def is_bag(path: Path) -> bool:
     if not path.is_dir():
-        return path.suffix.lower() != ".db" and starts_with(path, *SUFFIXES)
-    files = contents(path)
+        return path.suffix.lower() != ".db" and has_magic_bytes(path, *SUFFIX_BY_MAGIC)
+    files = list_folder(path)
     return "metadata.yaml" in files and any(".db3" in name or ".mcap" in name for name in files)
 
 
@@ -55,8 +55,8 @@ class Bag:
         from rosbags import rosbag1, rosbag2
         from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-        self.path, self._lock, self._scratch = path, RLock(), Scratch()
-        self._ros1 = starts_with(path, ROS1_MAGIC)
+        self.path, self._lock, self._scratch = path, RLock(), TemporaryFolder()
+        self._ros1 = has_magic_bytes(path, ROS1_MAGIC)
         self._types = get_typestore(Stores.ROS1_NOETIC if self._ros1 else Stores.LATEST)
         for name in ("tf/msg/tfMessage", "tf2_msgs/msg/TFMessage"):
             if name not in self._types.types:
@@ -74,14 +74,14 @@ class Bag:
             if connection.msgcount
         }
 
-    def messages(self, topics: Collection[str]) -> Iterator[tuple[Place, Any]]:
+    def messages(self, topics: Collection[str]) -> Iterator[tuple[MessageAddress, Any]]:
         """A message that cannot be decoded is None."""
         for number, part in enumerate(self._parts):
-            last: dict[str, Place] = {}
+            last: dict[str, MessageAddress] = {}
             if connections := [connection for connection in part.connections if connection.topic in topics]:
                 with self._translate_errors():
                     for connection, time, data in part.messages(connections):
-                        place = Place(number, connection.topic, time, 0)
+                        place = MessageAddress(number, connection.topic, time, 0)
                         if (before := last.get(place.topic)) and before.nanoseconds == time:
                             place = place._replace(repeat=before.repeat + 1)
                         last[place.topic] = place
@@ -90,7 +90,7 @@ class Bag:
     def read_first(self, topic: str) -> Any:
         return next((message for _, message in self.messages([topic]) if message is not None), None)
 
-    def read_message(self, place: Place) -> Any:
+    def read_message(self, place: MessageAddress) -> Any:
         part = self._parts[place.part]
         connections = [connection for connection in part.connections if connection.topic == place.topic]
         with self._lock, self._translate_errors():
@@ -101,12 +101,14 @@ class Bag:
 
     def _list_storage_files(self) -> list[Path]:
         """Links to the files, named as the library wants. Only the index says how a bag is compressed."""
-        files = list(contents(self.path).values()) if self.path.is_dir() else [self.path]
+        files = list(list_folder(self.path).values()) if self.path.is_dir() else [self.path]
         if any(file.suffix == ".zstd" for file in files) or self._is_compressed():
             return [self.path]
         links: list[Path] = []
         for file in files:
-            for suffix in (suffix for magic, suffix in SUFFIXES.items() if starts_with(file, magic)):
+            for suffix in (
+                suffix for magic, suffix in SUFFIX_BY_MAGIC.items() if has_magic_bytes(file, magic)
+            ):
                 links.append(self._scratch.folder / f"{len(links)}{suffix}")
                 links[-1].symlink_to(file.resolve())
         if not links:
@@ -114,7 +116,7 @@ class Bag:
         return links
 
     def _is_compressed(self) -> bool:
-        index = contents(self.path).get("metadata.yaml")
+        index = list_folder(self.path).get("metadata.yaml")
         return index is not None and b"compression_format: zstd" in index.read_bytes().replace(b'"', b"")
 
     def _deserialize(self, data: bytes, kind: str) -> Any:

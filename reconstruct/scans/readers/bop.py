@@ -6,54 +6,68 @@ With several sensors, each name ends in that of its sensor, as in `depth_photone
 import re
 from pathlib import Path
 
-from reconstruct.core.errors import InputError, unknown_name
-from reconstruct.core.transforms import rigid
-from reconstruct.scans.calibrations import calibration_of
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import array_in, contents, first_of, numbered, read_json, required
-from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, image_files
-from reconstruct.scans.intrinsics import stated
-from reconstruct.scans.listing import Entry, Listing
-from reconstruct.scans.options import INVERSE, ScanOptions
+from reconstruct.core.errors import InputError, unknown_name_error
+from reconstruct.core.transforms import make_pose
+from reconstruct.scans.calibrations import make_calibration
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import (
+    find_first_file,
+    get_finite_array,
+    index_by_number,
+    list_folder,
+    read_json,
+    require_file,
+)
+from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, make_frame_images
+from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.listing import FrameEntry, Listing
+from reconstruct.scans.options import CAMERA_FROM_WORLD, ScanOptions
 
-MILLIMETRE = 0.001
+MILLIMETER_M = 0.001
 
 
 def matches(folder: Path) -> bool:
-    return any(re.fullmatch(r"scene_(camera|gt)(_\w+)?\.json", name) for name in contents(folder))
+    return any(re.fullmatch(r"scene_(camera|gt)(_\w+)?\.json", name) for name in list_folder(folder))
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
     end = _choose_sensor(folder, options.sensor)
-    source = required(folder, f"scene_camera{end}.json")
+    source = require_file(folder, f"scene_camera{end}.json")
     records = {int(key): record for key, record in read_json(source).items() if key.isdecimal()}
-    color_folder = first_of(contents(folder), f"rgb{end}", f"gray{end}")
-    colors = numbered(contents(color_folder), rf"(\d+){COLOR_TYPES}")
-    depths = numbered(contents(required(folder, f"depth{end}")), rf"(\d+){DEPTH_TYPES}")
-    listing = Listing(convention=Reading(poses=INVERSE, pose_unit=MILLIMETRE, is_depth_unit_stated=True))
+    color_folder = find_first_file(list_folder(folder), f"rgb{end}", f"gray{end}")
+    colors = index_by_number(list_folder(color_folder), rf"(\d+){COLOR_TYPES}")
+    depths = index_by_number(list_folder(require_file(folder, f"depth{end}")), rf"(\d+){DEPTH_TYPES}")
+    listing = Listing(
+        convention=ScanConvention(poses=CAMERA_FROM_WORLD, pose_unit=MILLIMETER_M, is_depth_unit_stated=True)
+    )
     for number, path in sorted((colors | depths).items()):
         record = records.get(number, {})
-        camera = calibration_of(array_in(record, "cam_K", 3, 3), source) or stated(options)
-        scale = array_in(record, "depth_scale") if camera and "depth_scale" in record else 1.0
+        camera = make_calibration(get_finite_array(record, "cam_K", 3, 3), source) or get_user_color_camera(
+            options
+        )
+        scale = get_finite_array(record, "depth_scale") if camera and "depth_scale" in record else 1.0
         if number not in depths:
             listing.skip_photo(path, number)
         elif camera is None or scale is None or not 1e-6 < scale < 1e6:
             listing.skip(source, 'has no valid "cam_K" and "depth_scale"')
         else:
-            turn, shift = array_in(record, "cam_R_w2c", 3, 3), array_in(record, "cam_t_w2c", 3)
-            pose = None if turn is None or shift is None else rigid(turn, shift)
-            images = image_files(path, colors.get(number), float(scale) * MILLIMETRE)
-            listing.entries.append(Entry(images, camera, camera, pose, source, number))
+            turn, shift = (
+                get_finite_array(record, "cam_R_w2c", 3, 3),
+                get_finite_array(record, "cam_t_w2c", 3),
+            )
+            pose = None if turn is None or shift is None else make_pose(turn, shift)
+            images = make_frame_images(path, colors.get(number), float(scale) * MILLIMETER_M)
+            listing.entries.append(FrameEntry(images, camera, camera, pose, source, number))
     return listing
 
 
 def _choose_sensor(folder: Path, given: str | None) -> str:
     """Return the end of the names of the sensor's files, which is empty in the layout for one sensor."""
-    files = contents(folder)
+    files = list_folder(folder)
     sensors = [match[1] for name in files if (match := re.fullmatch(r"scene_camera_(\w+)\.json", name))]
     if given is not None:
         if given.lower() not in sensors:
-            raise unknown_name("--sensor", given, sensors)
+            raise unknown_name_error("--sensor", given, sensors)
         return f"_{given.lower()}"
     if not sensors or "scene_camera.json" in files:
         return ""

@@ -7,27 +7,27 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.files import contents, first_of
-from reconstruct.scans.frame_names import is_array, key_frames, pair_keys
+from reconstruct.scans.files import find_first_file, list_folder
+from reconstruct.scans.frame_names import is_array_file, key_frames, pair_keys
 from reconstruct.scans.images import (
     COLOR_TYPES,
     DEPTH_TYPES,
     BrokenFrameError,
-    image_files,
     list_arrays,
+    make_frame_images,
     read_depth,
 )
-from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.pose_logs import read_pose
 from reconstruct.scans.sidecars import POSE_WORDS
 
 COLOR_FOLDERS = ("color", "colour", "rgb", "image", "images", "colors", "rgbs")
 DEPTH_FOLDERS = ("depth", "depths", "depth_images")
-FOLDER_ENDS = r"([_ -]?(images?|imgs?|frames?|maps?|raw|png|jpg|np[yz]))?"
-OTHER_COLOR_FOLDER = rf"(colou?r|rgb|imgs?|photos?){FOLDER_ENDS}"
-OTHER_DEPTH_FOLDER = rf"((aligned|raw)[_ -]?)?depth([_ -]?aligned|_to_color)?{FOLDER_ENDS}"
+FOLDER_NAME_SUFFIX = r"([_ -]?(images?|imgs?|frames?|maps?|raw|png|jpg|np[yz]))?"
+OTHER_COLOR_FOLDER = rf"(colou?r|rgb|imgs?|photos?){FOLDER_NAME_SUFFIX}"
+OTHER_DEPTH_FOLDER = rf"((aligned|raw)[_ -]?)?depth([_ -]?aligned|_to_color)?{FOLDER_NAME_SUFFIX}"
 POSE_FOLDER = rf"((cam|camera)[_ -]?)?({POSE_WORDS})"
 POSE_FILE = r".*\d.*\.(txt|csv|npy|json)"
 CAMERA_ARRAY = rf"{POSE_WORDS}|intrinsic|^k$|dist|scale|unit|colou?r|rgb"
@@ -37,41 +37,43 @@ NOT_COLOR_WORDS = r"depth|mask|label|seg|conf|normal|(?<![a-z])ir(?![a-z])|infra
 
 def matches(folder: Path) -> bool:
     colors, depths = _find_images(folder)
-    return bool(depths and (colors or first_of(contents(folder), *DEPTH_FOLDERS)))
+    return bool(depths and (colors or find_first_file(list_folder(folder), *DEPTH_FOLDERS)))
 
 
 def matches_scannet(folder: Path) -> bool:
-    files = contents(folder)
-    return "intrinsic_depth.txt" in files | contents(files.get("intrinsic")) and "color" in files
+    files = list_folder(folder)
+    return "intrinsic_depth.txt" in files | list_folder(files.get("intrinsic")) and "color" in files
 
 
 def matches_open3d(folder: Path) -> bool:
-    files = contents(folder)
-    signs = {"camera_intrinsic.json", "trajectory.log"} & (files | contents(files.get("scene"))).keys()
-    return bool(signs and first_of(files, *DEPTH_FOLDERS, *COLOR_FOLDERS))
+    files = list_folder(folder)
+    signs = {"camera_intrinsic.json", "trajectory.log"} & (files | list_folder(files.get("scene"))).keys()
+    return bool(signs and find_first_file(files, *DEPTH_FOLDERS, *COLOR_FOLDERS))
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, listing = contents(folder), Listing()
+    files, listing = list_folder(folder), Listing()
     color_files, depth_files = _find_images(folder)
     if not depth_files:
         raise InputError(
             f"{folder} has no depth images. Add a folder depth/ with a 16-bit PNG for each frame."
         )
-    subfolder = first_of(files, "intrinsic", "intrinsics", "calibration", "calib")
+    subfolder = find_first_file(files, "intrinsic", "intrinsics", "calibration", "calib")
     calibrations = find_calibrations(options, folder, subfolder)
     if calibrations is None:
-        raise no_intrinsics(folder)
+        raise make_no_intrinsics_error(folder)
     pose_files = [] if options.poses == TRACK else _find_pose_files(folder, depth_files + color_files)
     (colors, depths), timed = key_frames(color_files, depth_files)
     partners = pair_keys(list(depths), list(colors), "colour", listing.warnings, are_times=timed)
     poses = _pair_pose_files(pose_files, depths, colors, partners, listing.warnings)
     pose_folder = pose_files[0].parent if pose_files else folder
     for index, (key, path) in enumerate(depths.items()):
-        images = image_files(path, colors[partners[key]] if key in partners else None)
+        images = make_frame_images(path, colors[partners[key]] if key in partners else None)
         source = poses.get(key, pose_folder / f"{path.stem}.txt")
         number, time = (index, key) if timed else (int(key), None)
-        listing.entries.append(Entry(images, *calibrations, read_pose(poses.get(key)), source, number, time))
+        listing.entries.append(
+            FrameEntry(images, *calibrations, read_pose(poses.get(key)), source, number, time)
+        )
     # A photo without depth is numbered as the depth images are, so that it keeps its place among them.
     start = min(partners.values()) - min(partners) if partners else 0
     for key in [] if timed else sorted(colors.keys() - partners.values()):
@@ -79,11 +81,11 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     if poses:
         listing.used_files.update(pose_files)
     if depth_files[0].suffix.lower() == ".npz":
-        listing.warnings += _name_unused_arrays(depth_files[0])
+        listing.warnings += _warn_of_unused_arrays(depth_files[0])
     return listing
 
 
-def _name_unused_arrays(path: Path) -> list[BuildWarning]:
+def _warn_of_unused_arrays(path: Path) -> list[BuildWarning]:
     with suppress(BrokenFrameError):
         if names := [name for name in list_arrays(path) if re.search(CAMERA_ARRAY, name.lower())]:
             return [
@@ -98,27 +100,29 @@ def _name_unused_arrays(path: Path) -> list[BuildWarning]:
 
 def _find_folder(files: dict[str, Path], names: tuple[str, ...], pattern: str) -> Path | None:
     others = (path for name, path in files.items() if re.fullmatch(pattern, name) and path.is_dir())
-    return first_of(files, *names) or next(others, None)
+    return find_first_file(files, *names) or next(others, None)
 
 
-def _select(files: dict[str, Path], types: str) -> dict[str, Path]:
+def _select_numbered(files: dict[str, Path], types: str) -> dict[str, Path]:
     return {name: path for name, path in files.items() if re.fullmatch(rf".*\d.*{types}", name)}
 
 
 def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return those of colour and those of depth, if they have a number in their names."""
-    files = contents(folder)
-    pictures = {name: path for name, path in _select(files, COLOR_TYPES).items() if "depth" not in name}
+    files = list_folder(folder)
+    pictures = {
+        name: path for name, path in _select_numbered(files, COLOR_TYPES).items() if "depth" not in name
+    }
     named = [name for name in pictures if re.search(COLOR_WORDS, name)]
     likely = [name for name in named or pictures if not re.search(NOT_COLOR_WORDS, name)]
     colors = [pictures[name] for name in likely or named]
     if depth_folder := _find_folder(files, DEPTH_FOLDERS, OTHER_DEPTH_FOLDER):
         if color_folder := _find_folder(files, COLOR_FOLDERS, OTHER_COLOR_FOLDER):
-            colors = list(_select(contents(color_folder), COLOR_TYPES).values())
-        return colors, list(_select(contents(depth_folder), DEPTH_TYPES).values())
-    if depths := [path for name, path in _select(files, DEPTH_TYPES).items() if "depth" in name]:
+            colors = list(_select_numbered(list_folder(color_folder), COLOR_TYPES).values())
+        return colors, list(_select_numbered(list_folder(depth_folder), DEPTH_TYPES).values())
+    if depths := [path for name, path in _select_numbered(files, DEPTH_TYPES).items() if "depth" in name]:
         return colors, depths
-    return _split_by_suffix(_select(files, f"({COLOR_TYPES}|{DEPTH_TYPES})"))
+    return _split_by_suffix(_select_numbered(files, f"({COLOR_TYPES}|{DEPTH_TYPES})"))
 
 
 def _split_by_suffix(files: dict[str, Path]) -> tuple[list[Path], list[Path]]:
@@ -131,24 +135,24 @@ def _split_by_suffix(files: dict[str, Path]) -> tuple[list[Path], list[Path]]:
         return [], []
     deep = [paths for paths in by_suffix.values() if any(map(_is_depth_image, paths[:3]))]
     depths = max(deep, key=len, default=[])
-    photos = [paths for paths in by_suffix.values() if paths not in deep and not is_array(paths[0])]
+    photos = [paths for paths in by_suffix.values() if paths not in deep and not is_array_file(paths[0])]
     return max(photos, key=len, default=[]), depths
 
 
 def _is_depth_image(path: Path) -> bool:
     with suppress(BrokenFrameError):
         if re.fullmatch(DEPTH_TYPES, path.suffix.lower()):
-            return min(read_depth(image_files(path))[0].shape) > 4  # A pose is an array too.
+            return min(read_depth(make_frame_images(path))[0].shape) > 4  # A pose is an array too.
     return False
 
 
 def _find_pose_files(folder: Path, images: list[Path]) -> list[Path]:
     """Return the files that hold one pose each: in a folder of their own, or beside the images."""
-    files = contents(folder)
+    files = list_folder(folder)
     if pose_folder := _find_folder(files, ("pose", "poses"), POSE_FOLDER):
-        return [path for name, path in contents(pose_folder).items() if re.fullmatch(POSE_FILE, name)]
+        return [path for name, path in list_folder(pose_folder).items() if re.fullmatch(POSE_FILE, name)]
     for image_folder in {path.parent for path in images}:
-        files = contents(image_folder) | files
+        files = list_folder(image_folder) | files
     taken, stems = set(images), {path.stem for path in images}
     beside = [
         path

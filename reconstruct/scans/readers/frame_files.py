@@ -6,10 +6,10 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.files import contents, numbered
-from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, ImageFile, image_files
-from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics, read_calibrations
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.files import index_by_number, list_folder
+from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, ImageFile, make_frame_images
+from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error, read_calibrations
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import read_pose
 
@@ -21,26 +21,26 @@ SEQUENCE = r"seq[-_]?(\d+)"
 
 
 def matches(folder: Path) -> bool:
-    return bool(_sequences(folder))
+    return bool(_list_sequences(folder))
 
 
-def folder_above(scan: Path) -> Path | None:
+def find_sequence_parent(scan: Path) -> Path | None:
     """Only a sequence looks above itself: beside any other scan, a file may belong to another camera."""
     return scan.resolve().parent if re.fullmatch(SEQUENCE, scan.resolve().name.lower()) else None
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
     listing, start = Listing(), 0
-    for sequence in _sequences(folder):
-        files = contents(sequence)
-        colors, depths, poses = (numbered(files, pattern) for pattern in (COLOR, DEPTH, POSE))
+    for sequence in _list_sequences(folder):
+        files = list_folder(sequence)
+        colors, depths, poses = (index_by_number(files, pattern) for pattern in (COLOR, DEPTH, POSE))
         if not depths:
             raise InputError(f"{sequence} has no depth images. Add a 16-bit frame-N.depth.png per frame.")
         own = _find_frame_calibrations(files)
         listing.used_files.update(poses.values())
         shared = None
         if not own.keys() >= depths.keys():
-            shared = find_calibrations(options, sequence, folder_above(sequence), ignoring=INTRINSICS)
+            shared = find_calibrations(options, sequence, find_sequence_parent(sequence), ignoring=INTRINSICS)
         for number, path in sorted((poses | colors | depths).items()):
             if number not in depths:
                 listing.skip(path, "has no depth image")
@@ -48,10 +48,10 @@ def read(folder: Path, options: ScanOptions) -> Listing:
                     listing.unpaired_photos[start + number] = ImageFile(colors[number])
                 continue
             if (calibrations := own.get(number, shared)) is None:
-                raise no_intrinsics(sequence, "camera-intrinsics.txt")
+                raise make_no_intrinsics_error(sequence, "camera-intrinsics.txt")
             pose_file = poses.get(number, path.with_name(f"{path.name.partition('.')[0]}.pose.txt"))
-            images, pose = image_files(path, colors.get(number)), read_pose(poses.get(number))
-            listing.entries.append(Entry(images, *calibrations, pose, pose_file, start + number))
+            images, pose = make_frame_images(path, colors.get(number)), read_pose(poses.get(number))
+            listing.entries.append(FrameEntry(images, *calibrations, pose, pose_file, start + number))
         start += max(poses | colors | depths) + 1
     return listing
 
@@ -65,12 +65,16 @@ def _find_frame_calibrations(files: dict[str, Path]) -> dict[int, tuple[Calibrat
     return {number: read_calibrations(own.values()) for number, own in by_frame.items()}
 
 
-def _sequences(folder: Path) -> list[Path]:
+def _list_sequences(folder: Path) -> list[Path]:
     """The folder itself, or its `seq-NN` folders, which are passes over one place in one world frame."""
     if _holds_frames(folder):
         return [folder]
-    return [path for _, path in sorted(numbered(contents(folder), SEQUENCE).items()) if _holds_frames(path)]
+    return [
+        path
+        for _, path in sorted(index_by_number(list_folder(folder), SEQUENCE).items())
+        if _holds_frames(path)
+    ]
 
 
 def _holds_frames(folder: Path) -> bool:
-    return any(re.fullmatch(f"{COLOR}|{DEPTH}|{POSE}", name) for name in contents(folder))
+    return any(re.fullmatch(f"{COLOR}|{DEPTH}|{POSE}", name) for name in list_folder(folder))

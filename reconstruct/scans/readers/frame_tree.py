@@ -5,15 +5,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from reconstruct.scans.readers.bag_images import row_of, seconds
+from reconstruct.scans.readers.bag_images import flatten_transform, get_stamp_seconds
 from reconstruct.scans.readers.bags import Bag
-from reconstruct.scans.timeline import LONGEST_POSE_GAP_S, Trajectory, pose_of
+from reconstruct.scans.timeline import MAX_POSE_GAP_S, Trajectory, make_valid_pose
 
 MIN_SLOW_INTERVAL_S = 0.15
-BRIDGED_INTERVALS = 3.0  # A slow link is followed across this many of its own intervals.
+MAX_BRIDGED_INTERVALS = 3.0  # A slow link is followed across this many of its own intervals.
 
 
-class FrameTree:
+class TfTree:
     def __init__(self, bag: Bag) -> None:
         self._parents: dict[str, str] = {}
         static = set()
@@ -26,14 +26,14 @@ class FrameTree:
                 self._parents[child] = link.header.frame_id.strip("/")
                 if "static" in place.topic:
                     static.add(child)
-                rows[child].extend((seconds(link, place), *row_of(link.transform)))
+                rows[child].extend((get_stamp_seconds(link, place), *flatten_transform(link.transform)))
         self._fixed: dict[str, np.ndarray | None] = {}
         self._moving: dict[str, Trajectory] = {}
         for child, numbers in rows.items():
             table = np.reshape(numbers, (-1, 8))
             # Older drivers repeat fixed links on /tf. On /tf_static, the last message holds for all time.
             if child in static or (table[:, 1:] == table[0, 1:]).all():
-                self._fixed[child] = pose_of(table[-1, 1:4], table[-1, 4:])
+                self._fixed[child] = make_valid_pose(table[-1, 1:4], table[-1, 4:])
             else:
                 self._moving[child] = Trajectory(table)
 
@@ -88,9 +88,9 @@ class FrameTree:
     def _interpolate_link(self, frame: str, time: float, fastest_interval: float) -> np.ndarray | None:
         """Return a moving link at `time`. Not every link is published as often as the camera moves."""
         link = self._moving[frame]
-        if link.interval > max(MIN_SLOW_INTERVAL_S, BRIDGED_INTERVALS * fastest_interval):
+        if link.interval > max(MIN_SLOW_INTERVAL_S, MAX_BRIDGED_INTERVALS * fastest_interval):
             # Beside a fast link, it is a correction such as map to odom, which holds until the next one.
             return link.interpolate(time, np.inf, np.inf)
         if link.is_still_around(time):  # Some links are published only when they change.
             return link.interpolate(time, np.inf)
-        return link.interpolate(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * link.interval))
+        return link.interpolate(time, max(MAX_POSE_GAP_S, MAX_BRIDGED_INTERVALS * link.interval))

@@ -6,19 +6,25 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import array_in, contents, finder, numbers_in, read_json
+from reconstruct.scans.calibrations import Calibration, make_calibration, make_lens, parse_pinhole
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import (
+    get_finite_array,
+    get_finite_numbers,
+    list_folder,
+    make_path_resolver,
+    read_json,
+)
 from reconstruct.scans.frame_names import parse_times
-from reconstruct.scans.images import image_files
-from reconstruct.scans.intrinsics import stated
+from reconstruct.scans.images import make_frame_images
+from reconstruct.scans.intrinsics import get_user_color_camera
 from reconstruct.scans.limits import check_frame_count
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.pose_logs import matrix_of
+from reconstruct.scans.pose_logs import parse_pose_matrix
 
-INDEX = "transforms.json"
-PIXEL_CENTRE = 0.5  # Where nerfstudio has that of the first pixel.
+TRANSFORMS_FILE = "transforms.json"
+PIXEL_CENTER_PX = 0.5  # Where nerfstudio has that of the first pixel.
 MODELS = ("OPENCV", "OPENCV_FISHEYE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
 DEPTH_KEYS = ("depth_file_path", "depth_path")
@@ -28,11 +34,11 @@ IMPLIED_SUFFIXES = ("", ".png", ".jpg", ".jpeg")
 
 
 def matches(folder: Path) -> bool:
-    return INDEX in contents(folder)
+    return TRANSFORMS_FILE in list_folder(folder)
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    source, find = contents(folder)[INDEX], finder(folder)
+    source, find = list_folder(folder)[TRANSFORMS_FILE], make_path_resolver(folder)
     whole = read_json(source)
     listed = whole.pop("frames", None)
     frames = [frame for frame in listed if isinstance(frame, dict)] if isinstance(listed, list) else []
@@ -42,9 +48,9 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             "so give the capture that it was made from."
         )
     check_frame_count(len(frames), source)
-    units = (array_in(whole, key) for key in DEPTH_UNIT_KEYS)
+    units = (get_finite_array(whole, key) for key in DEPTH_UNIT_KEYS)
     unit = next((float(unit) for unit in units if unit is not None and 1e-7 < unit <= 1), None)
-    reading = Reading(axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True)
+    reading = ScanConvention(axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True)
     listing = Listing(convention=reading)
 
     def find_image(name: str) -> Path:
@@ -56,14 +62,17 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         depth = next((find_image(str(frame[key])) for key in DEPTH_KEYS if key in frame), None)
         if depth is None:
             listing.skip(color, "has no depth image")
-        elif (camera := _calibration(whole | frame, source) or stated(options)) is None:
+        elif (camera := _parse_camera(whole | frame, source) or get_user_color_camera(options)) is None:
             listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy" (give --intrinsics)')
         else:
-            numbers, time = array_in(frame, "transform_matrix", -1), array_in(frame, "timestamp")
-            pose = None if numbers is None else matrix_of(numbers)
+            numbers, time = (
+                get_finite_array(frame, "transform_matrix", -1),
+                get_finite_array(frame, "timestamp"),
+            )
+            pose = None if numbers is None else parse_pose_matrix(numbers)
             stamp = None if time is None else float(time)
             listing.entries.append(
-                Entry(image_files(depth, color, unit), camera, camera, pose, source, number, stamp)
+                FrameEntry(make_frame_images(depth, color, unit), camera, camera, pose, source, number, stamp)
             )
     if unused := _list_unused_keys(whole, has_unit=unit is not None):
         listing.warnings.append(
@@ -91,16 +100,16 @@ def _sort_frames(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [frames[row] for row in sorted(range(len(frames)), key=keys.__getitem__)]
 
 
-def _calibration(record: dict[str, Any], source: Path) -> Calibration | None:
+def _parse_camera(record: dict[str, Any], source: Path) -> Calibration | None:
     model = str(record.get("camera_model", "OPENCV_FISHEYE" if record.get("is_fisheye") else "OPENCV"))
     if model not in MODELS:
         raise InputError(f"{source} has the camera model {model!r}. These can be read: {', '.join(MODELS)}.")
-    matrix = pinhole_in(record, "fl_x", "fl_y", "cx", "cy")
-    bending = array_in(record, "distortion_params", len(COEFFICIENTS))
+    matrix = parse_pinhole(record, "fl_x", "fl_y", "cx", "cy")
+    bending = get_finite_array(record, "distortion_params", len(COEFFICIENTS))
     if bending is None:
-        bending = numbers_in(dict.fromkeys(COEFFICIENTS, 0) | record, *COEFFICIENTS)
+        bending = get_finite_numbers(dict.fromkeys(COEFFICIENTS, 0) | record, *COEFFICIENTS)
     if matrix is None or bending is None:
         return None
-    matrix[:2, 2] -= PIXEL_CENTRE
-    lens = lens_of(model, bending[:4] if "FISHEYE" in model else bending[[0, 1, 4, 5, 2]])
-    return calibration_of(matrix, source, numbers_in(record, "w", "h"), lens)
+    matrix[:2, 2] -= PIXEL_CENTER_PX
+    lens = make_lens(model, bending[:4] if "FISHEYE" in model else bending[[0, 1, 4, 5, 2]])
+    return make_calibration(matrix, source, get_finite_numbers(record, "w", "h"), lens)

@@ -7,43 +7,43 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, calibration_of, pinhole_in
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import contents, numbered, numbers_in, required
-from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, phone_images, read_color
-from reconstruct.scans.intrinsics import stated
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.calibrations import Calibration, make_calibration, parse_pinhole
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import get_finite_numbers, index_by_number, list_folder, require_file
+from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, make_phone_images, read_color
+from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.pose_logs import matrix_of
+from reconstruct.scans.pose_logs import parse_pose_matrix
 from reconstruct.scans.undistortion import Lens
 
 POSE_KEYS = [f"t_{row}{column}" for row in range(3) for column in range(4)]
-HIGHEST_CONFIDENCE = 255.0
+MAX_CONFIDENCE = 255.0
 MIN_CORRECTED_SHARE = 0.98
 
 SAMPLED_IMAGES = 6
-BLACK = 12  # Out of 255, with room for JPEG's ringing.
-WIDEST_BORDER = 0.08  # Of the shorter side.
+MAX_BLACK_LEVEL = 12  # Out of 255, with room for JPEG's ringing.
+MAX_BORDER_SHARE = 0.08  # Of the shorter side.
 
 
 def matches(folder: Path) -> bool:
-    files = contents(folder)
+    files = list_folder(folder)
     return "keyframes" in files or (
         bool({"cameras", "corrected_cameras"} & files.keys()) and "depth" in files
     )
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    keyframes = contents(folder).get("keyframes", folder)
+    keyframes = list_folder(folder).get("keyframes", folder)
 
     def found(name: str, types: str) -> dict[int, Path]:
-        return numbered(contents(contents(keyframes).get(name)), rf"(\d+){types}")
+        return index_by_number(list_folder(list_folder(keyframes).get(name)), rf"(\d+){types}")
 
     # The corrected cameras have had their drift removed, and go with the corrected images.
     # They are in a world frame of their own, so a partial set cannot be filled up with raw ones.
     records, colors = found("cameras", r"\.json"), found("images", COLOR_TYPES)
     corrected, straight = found("corrected_cameras", r"\.json"), found("corrected_images", COLOR_TYPES)
-    listing = Listing(convention=Reading(axes="opengl", is_depth_unit_stated=True))
+    listing = Listing(convention=ScanConvention(axes="opengl", is_depth_unit_stated=True))
     if len(corrected) < MIN_CORRECTED_SHARE * len(records) or 0 < len(straight) < MIN_CORRECTED_SHARE * len(
         colors
     ):
@@ -58,39 +58,42 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         corrected, straight = corrected if not records else {}, {}
     records, colors = corrected or records, straight or colors
     advice = 'Turn on developer mode in Polycam, and export a LiDAR capture as "raw data".'
-    required(keyframes, "depth", advice)
+    require_file(keyframes, "depth", advice)
     if not records:
         raise InputError(f"{keyframes} has no cameras/ with a JSON file for each frame. {advice}")
     depths, confidences = found("depth", r"\.png"), found("confidence", r"\.png")
-    lens = Lens(border=_black_border(list(straight.values())))
+    lens = Lens(border=_measure_black_border(list(straight.values())))
     for number, (stamp, path) in enumerate(sorted((records | depths).items())):
         if stamp not in depths or stamp not in records:
             listing.skip(path, "has no camera" if stamp in depths else "has no depth image")
             continue
         if (record := listing.read_or_skip(source := records[stamp])) is None:
             continue
-        matrix, size = pinhole_in(record, "fx", "fy", "cx", "cy"), numbers_in(record, "width", "height")
-        if (camera := calibration_of(matrix, source, size) or stated(options)) is None:
+        matrix, size = (
+            parse_pinhole(record, "fx", "fy", "cx", "cy"),
+            get_finite_numbers(record, "width", "height"),
+        )
+        if (camera := make_calibration(matrix, source, size) or get_user_color_camera(options)) is None:
             listing.skip(source, "has no valid intrinsics")
             continue
-        images = phone_images(path, colors.get(stamp), confidences.get(stamp), HIGHEST_CONFIDENCE)
-        numbers = numbers_in(record, *POSE_KEYS)
+        images = make_phone_images(path, colors.get(stamp), confidences.get(stamp), MAX_CONFIDENCE)
+        numbers = get_finite_numbers(record, *POSE_KEYS)
         cropped = Calibration(camera.matrix, source, camera.size, lens)
-        pose = None if numbers is None else matrix_of(numbers)
-        listing.entries.append(Entry(images, cropped, camera, pose, source, number, stamp / 1e6))
+        pose = None if numbers is None else parse_pose_matrix(numbers)
+        listing.entries.append(FrameEntry(images, cropped, camera, pose, source, number, stamp / 1e6))
     return listing
 
 
-def _black_border(paths: list[Path]) -> int:
+def _measure_black_border(paths: list[Path]) -> int:
     """How many pixels to cut from each edge, so that none is left which is black in all of several images."""
     lit = []
     for path in paths[:: max(len(paths) // SAMPLED_IMAGES, 1)]:
         with suppress(BrokenFrameError):
-            lit.append(read_color(ImageFile(path)).max(axis=2) > BLACK)
+            lit.append(read_color(ImageFile(path)).max(axis=2) > MAX_BLACK_LEVEL)
     if not lit:
         return 0
     ever = np.any([image for image in lit if image.shape == lit[0].shape], axis=0)
-    widest = int(WIDEST_BORDER * min(ever.shape))
+    widest = int(MAX_BORDER_SHARE * min(ever.shape))
     for border in range(widest + 1):
         inner = ever[border : len(ever) - border, border : ever.shape[1] - border]
         if min(edge.mean() for edge in (inner[0], inner[-1], inner[:, 0], inner[:, -1])) > 0.98:

@@ -10,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import invert, made_rigid, rigid
+from reconstruct.core.transforms import invert, make_pose, orthonormalize_pose
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, calibration_of, lens_of, pinhole_in
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import array_in, number_in, numbers_in, starts_with
-from reconstruct.scans.intrinsics import stated, stated_depth
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.calibrations import Calibration, make_calibration, make_lens, parse_pinhole
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import get_finite_array, get_finite_numbers, has_magic_bytes, parse_float
+from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.readers.bag_images import calibration_in, images_of, paired_shots, transform_of
+from reconstruct.scans.readers.bag_images import (
+    make_bag_images,
+    pair_image_streams,
+    parse_camera_info,
+    parse_transform,
+)
 from reconstruct.scans.readers.bags import ROS1_MAGIC, Bag, is_bag
 
 # Its groups are the stream and the sensor.
@@ -27,7 +32,7 @@ INDEX_BYTES = 1 << 22  # The list of a ROS 1 bag's topics is near its end.
 
 
 def matches(path: Path) -> bool:
-    if starts_with(path, ROS1_MAGIC):
+    if has_magic_bytes(path, ROS1_MAGIC):
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - INDEX_BYTES, 0))
             return re.search(rb"topic=/device_\d+/sensor_\d+/\w+/image/data", file.read()) is not None
@@ -41,13 +46,13 @@ def read(path: Path, options: ScanOptions) -> Listing:
     bag = Bag(path)
     depth_topic, depth, sensor = _find_stream(bag, "Depth")
     color_topic, color, _ = _find_stream(bag, "Color", "Infrared")
-    color_camera = _read_camera(bag, color) or stated(options)
-    depth_camera = _read_camera(bag, depth) or stated_depth(options)
+    color_camera = _read_camera(bag, color) or get_user_color_camera(options)
+    depth_camera = _read_camera(bag, depth) or get_user_depth_camera(options)
     if color_camera is None or depth_camera is None:
         stream, flag = (color, "--intrinsics") if color_camera is None else (depth, "--depth-intrinsics")
         raise InputError(f"{path} has no intrinsics for {stream}. Give them with {flag} FX,FY,CX,CY.")
     unit = _read_depth_unit(bag, sensor, depth)
-    listing = Listing(convention=Reading(is_depth_unit_stated=unit is not None))
+    listing = Listing(convention=ScanConvention(is_depth_unit_stated=unit is not None))
     color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
@@ -58,9 +63,11 @@ def read(path: Path, options: ScanOptions) -> Listing:
         )
     elif not np.allclose(color_from_shared, depth_from_shared, atol=1e-6):
         color_from_depth = color_from_shared @ invert(depth_from_shared)
-    for number, (shot, partner) in enumerate(paired_shots(bag, depth_topic, color_topic, listing)):
-        images = images_of(bag, shot, partner, unit)
-        entry = Entry(images, color_camera, depth_camera, None, path, number, shot.stamp, color_from_depth)
+    for number, (shot, partner) in enumerate(pair_image_streams(bag, depth_topic, color_topic, listing)):
+        images = make_bag_images(bag, shot, partner, unit)
+        entry = FrameEntry(
+            images, color_camera, depth_camera, None, path, number, shot.stamp, color_from_depth
+        )
         listing.entries.append(entry)
     return listing
 
@@ -77,11 +84,11 @@ def _find_stream(bag: Bag, *kinds: str) -> tuple[str, str, str]:
 def _read_camera(bag: Bag, stream: str) -> Calibration | None:
     for topic in (f"{stream}/{end}" for end in ("info/camera_info", "camera_info", "image/camera_info")):
         if bag.topics.get(topic) == "CameraInfo":
-            return calibration_in(bag.read_first(topic), bag.path)
+            return parse_camera_info(bag.read_first(topic), bag.path)
         if fields := _parse_fields(bag.read_first(topic)):
-            lens = lens_of(str(fields.get("model")), array_in(fields, "coeffs", -1))
-            matrix = pinhole_in(fields, "fx", "fy", "ppx", "ppy")
-            return calibration_of(matrix, bag.path, numbers_in(fields, "width", "height"), lens)
+            lens = make_lens(str(fields.get("model")), get_finite_array(fields, "coeffs", -1))
+            matrix = parse_pinhole(fields, "fx", "fy", "ppx", "ppy")
+            return make_calibration(matrix, bag.path, get_finite_numbers(fields, "width", "height"), lens)
     return None
 
 
@@ -89,16 +96,23 @@ def _read_extrinsics(bag: Bag, stream: str) -> np.ndarray | None:
     """Return the stream's frame from a frame that all streams share."""
     message = _read_first(bag, rf"{stream}/tf/(ref_)?\d+")
     if not hasattr(message, "data"):
-        return transform_of(message)
+        return parse_transform(message)
     fields = _parse_fields(message)
-    by_columns, translation = array_in(fields, "rotation", 3, 3), array_in(fields, "translation", 3)
-    return None if by_columns is None or translation is None else made_rigid(rigid(by_columns.T, translation))
+    by_columns, translation = (
+        get_finite_array(fields, "rotation", 3, 3),
+        get_finite_array(fields, "translation", 3),
+    )
+    return (
+        None
+        if by_columns is None or translation is None
+        else orthonormalize_pose(make_pose(by_columns.T, translation))
+    )
 
 
 def _read_depth_unit(bag: Bag, sensor: str, stream: str) -> float | None:
     option = _read_first(bag, rf"{sensor}/option/Depth[ _]Units/value")
     metadata = {} if option else _parse_fields(_read_first(bag, f"{stream}/image/metadata"))
-    unit = number_in(str(option.data if option else metadata.get("depth_units")))
+    unit = parse_float(str(option.data if option else metadata.get("depth_units")))
     return float(f"{unit:.7g}") if 1e-7 < unit < 1 else None
 
 

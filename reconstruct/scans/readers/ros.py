@@ -10,23 +10,29 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.intrinsics import stated, stated_depth
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
-from reconstruct.scans.readers.bag_images import calibration_in, encoding_of, images_of, paired_shots, seconds
+from reconstruct.scans.readers.bag_images import (
+    get_encoding,
+    get_stamp_seconds,
+    make_bag_images,
+    pair_image_streams,
+    parse_camera_info,
+)
 from reconstruct.scans.readers.bags import Bag, is_bag
-from reconstruct.scans.readers.frame_tree import BRIDGED_INTERVALS, FrameTree
+from reconstruct.scans.readers.frame_tree import MAX_BRIDGED_INTERVALS, TfTree
 from reconstruct.scans.readers.pose_topics import read_pose_topics
-from reconstruct.scans.timeline import LONGEST_POSE_GAP_S
+from reconstruct.scans.timeline import MAX_POSE_GAP_S
 
 ALIGNED = "aligned|registered|depth_to_"
 NOT_COLOR = r"infra|/ir\d*/|confidence|disparity|mask"
 
-Cameras = Callable[[float], Calibration]  # From a time.
+CalibrationByTime = Callable[[float], Calibration]  # From a time.
 
 matches = is_bag
 
@@ -34,10 +40,10 @@ matches = is_bag
 def read(path: Path, options: ScanOptions) -> Listing:
     bag, listing = (
         Bag(path),
-        Listing(convention=Reading(is_depth_unit_stated=True)),
+        Listing(convention=ScanConvention(is_depth_unit_stated=True)),
     )  # ROS fixes it in REP 118.
-    depth_topic, color_topic = _topics(bag, options)
-    shots, tree = paired_shots(bag, depth_topic, color_topic, listing), FrameTree(bag)
+    depth_topic, color_topic = _choose_image_topics(bag, options)
+    shots, tree = pair_image_streams(bag, depth_topic, color_topic, listing), TfTree(bag)
     depth_frame, start = (shots[0][0].frame, shots[0][0].stamp) if shots else ("", 0.0)
     frame = next((color.frame for _, color in shots if color), depth_frame)
     offset = tree.lookup_transform(frame, depth_frame, start)
@@ -51,8 +57,8 @@ def read(path: Path, options: ScanOptions) -> Listing:
             color_from_depth = None
         pose = None if pose_at is None else pose_at(depth.stamp)
         cameras = (color_camera((color or depth).stamp), depth_camera(depth.stamp))
-        entry = Entry(
-            images_of(bag, depth, color), *cameras, pose, path, number, depth.stamp, color_from_depth
+        entry = FrameEntry(
+            make_bag_images(bag, depth, color), *cameras, pose, path, number, depth.stamp, color_from_depth
         )
         listing.entries.append(entry)
     if apart:
@@ -80,11 +86,11 @@ def _choose_cameras(
     color_from_depth: np.ndarray | None,
     options: ScanOptions,
     listing: Listing,
-) -> tuple[Cameras, Cameras]:
+) -> tuple[CalibrationByTime, CalibrationByTime]:
     """One camera's intrinsics stand in for the other's only where the two may have the same view."""
-    given, given_depth = stated(options), stated_depth(options)
-    color = _cameras(bag, color_topic) or (None if given is None else lambda _: given)
-    depth = _cameras(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)
+    given, given_depth = get_user_color_camera(options), get_user_depth_camera(options)
+    color = _read_camera_info(bag, color_topic) or (None if given is None else lambda _: given)
+    depth = _read_camera_info(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)
     if color is not None and depth is not None:
         return color, depth
     topic, flag = (color_topic, "--intrinsics") if color is None else (depth_topic, "--depth-intrinsics")
@@ -108,11 +114,11 @@ def _choose_cameras(
 
 
 def _choose_poses(
-    bag: Bag, tree: FrameTree, frame: str, options: ScanOptions, listing: Listing
+    bag: Bag, tree: TfTree, frame: str, options: ScanOptions, listing: Listing
 ) -> Callable[[float], np.ndarray | None] | None:
     """Return the camera's pose by time, from TF or else from a topic. Poses that are not used are named."""
     if options.world_frame is not None and options.world_frame.strip("/") not in tree.list_frames():
-        raise unknown_name("--world-frame", options.world_frame, tree.list_frames())
+        raise unknown_name_error("--world-frame", options.world_frame, tree.list_frames())
     world = (options.world_frame or tree.list_ancestors(frame)[-1]).strip("/")
     topics = read_pose_topics(bag, options.pose_topic)
     names = ", ".join(topic.name for topic in topics)
@@ -124,7 +130,7 @@ def _choose_poses(
                     f"The poses come from TF. Not used: {names}. To use one, give --pose-topic.",
                 )
             )
-        if (interval := tree.measure_interval(frame, world)) > LONGEST_POSE_GAP_S:
+        if (interval := tree.measure_interval(frame, world)) > MAX_POSE_GAP_S:
             listing.warnings.append(
                 BuildWarning(
                     "pose_source",
@@ -160,7 +166,7 @@ def _choose_poses(
         )
 
     def at(time: float) -> np.ndarray | None:
-        return trajectory.interpolate(time, max(LONGEST_POSE_GAP_S, BRIDGED_INTERVALS * trajectory.interval))
+        return trajectory.interpolate(time, max(MAX_POSE_GAP_S, MAX_BRIDGED_INTERVALS * trajectory.interval))
 
     if tree.list_ancestors(child)[-1] == tree.list_ancestors(frame)[-1] and child:
 
@@ -180,10 +186,10 @@ def _choose_poses(
     return at
 
 
-def _topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:
+def _choose_image_topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:
     """Those of depth and of colour. Of one camera's, raw and aligned ones are preferred."""
     images = {
-        t: encoding_of(bag.read_first(t))
+        t: get_encoding(bag.read_first(t))
         for t, kind in bag.topics.items()
         if kind in ("Image", "CompressedImage")
     }
@@ -192,28 +198,30 @@ def _topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:
         for topic, encoding in images.items()
         if re.match("16uc1|32fc1|mono16", encoding) and not re.search(NOT_COLOR, topic.lower())
     ]
-    depth = _chosen(bag, "depth", options.depth_topic, images, _preferred(bag, depths, "depth", ALIGNED))
+    depth = _choose_topic(
+        bag, "depth", options.depth_topic, images, _filter_preferred(bag, depths, "depth", ALIGNED)
+    )
     colors = [topic for topic in images if topic != depth and (topic not in depths or "depth" not in depth)]
     colors = [topic for topic in colors if not re.search(NOT_COLOR, topic.lower())] or colors
     colors = [topic for topic in colors if "depth" not in topic.lower()] or colors
     colors = colors or [topic for topic in depths if "depth" not in topic.lower() and topic != depth]
     kinship = {topic: len(commonprefix([topic.split("/"), depth.split("/")])) for topic in colors}  # noqa: RUF071
     colors = [topic for topic in colors if kinship[topic] == max(kinship.values())]
-    return depth, _chosen(
-        bag, "color", options.color_topic, images, _preferred(bag, colors, "colou?r|rgb", "rect")
+    return depth, _choose_topic(
+        bag, "color", options.color_topic, images, _filter_preferred(bag, colors, "colou?r|rgb", "rect")
     )
 
 
-def _preferred(bag: Bag, topics: list[str], *patterns: str) -> list[str]:
+def _filter_preferred(bag: Bag, topics: list[str], *patterns: str) -> list[str]:
     for pattern in patterns:
         topics = [topic for topic in topics if re.search(pattern, topic.lower())] or topics
     return [topic for topic in topics if bag.topics[topic] == "Image"] or topics
 
 
-def _chosen(bag: Bag, kind: str, given: str | None, images: dict[str, str], likely: list[str]) -> str:
+def _choose_topic(bag: Bag, kind: str, given: str | None, images: dict[str, str], likely: list[str]) -> str:
     if given is not None:
         if given not in images:
-            raise unknown_name(f"--{kind}-topic", given, images)
+            raise unknown_name_error(f"--{kind}-topic", given, images)
         return given
     if len(likely) > 1:
         raise InputError(f"{bag.path} has several {kind} topics: {', '.join(likely)}. Give --{kind}-topic.")
@@ -225,7 +233,7 @@ def _chosen(bag: Bag, kind: str, given: str | None, images: dict[str, str], like
     return likely[0]
 
 
-def _cameras(bag: Bag, topic: str) -> Cameras | None:
+def _read_camera_info(bag: Bag, topic: str) -> CalibrationByTime | None:
     """From the `CameraInfo` beside an image topic, or else from one that is in the image's frame."""
     infos = [name for name, kind in bag.topics.items() if kind == "CameraInfo"]
     folder = re.sub(r"/compressed\w*$", "", topic).rpartition("/")[0]
@@ -237,10 +245,10 @@ def _cameras(bag: Bag, topic: str) -> Cameras | None:
     times: list[float] = []
     cameras: list[Calibration] = []
     for place, info in bag.messages(candidates[:1]):
-        camera = calibration_in(info, bag.path, rectified="rect" in topic.lower())
+        camera = parse_camera_info(info, bag.path, rectified="rect" in topic.lower())
         if camera and (
             not cameras or camera.lens != cameras[-1].lens or (camera.matrix != cameras[-1].matrix).any()
         ):
-            times.append(seconds(info, place))
+            times.append(get_stamp_seconds(info, place))
             cameras.append(camera)
     return (lambda time: cameras[max(bisect_right(times, time) - 1, 0)]) if cameras else None

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.calibrations import calibration_of
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import array_in, contents, numbered
-from reconstruct.scans.images import COLOR_TYPES, phone_images
-from reconstruct.scans.intrinsics import stated
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.calibrations import make_calibration
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import get_finite_array, index_by_number, list_folder
+from reconstruct.scans.images import COLOR_TYPES, make_phone_images
+from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 
 RECORD = r"frame_(\d+)\.json"
@@ -26,45 +26,52 @@ EXPORT_AGAIN = 'Export the scan again from the app as "All Data".'
 
 
 def matches(folder: Path) -> bool:
-    files = contents(folder)
-    return bool(numbered(files, RECORD) or (numbered(files, CONFIDENCE) and numbered(files, DEPTH)))
+    files = list_folder(folder)
+    return bool(
+        index_by_number(files, RECORD)
+        or (index_by_number(files, CONFIDENCE) and index_by_number(files, DEPTH))
+    )
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files = contents(folder)
-    records, colors, depths, confidences = (numbered(files, p) for p in (RECORD, COLOR, DEPTH, CONFIDENCE))
+    files = list_folder(folder)
+    records, colors, depths, confidences = (
+        index_by_number(files, p) for p in (RECORD, COLOR, DEPTH, CONFIDENCE)
+    )
     if not depths:
         raise InputError(f"{folder} has no depth images (depth_N.png), which need LiDAR. {EXPORT_AGAIN}")
-    listing = Listing(convention=Reading(axes="opengl", is_depth_unit_stated=True))
+    listing = Listing(convention=ScanConvention(axes="opengl", is_depth_unit_stated=True))
     for number, path in sorted((records | colors | depths).items()):
         if number not in depths or number not in records:
             listing.skip(path, "has no frame_N.json" if number in depths else "has no depth image")
             continue
         if (record := listing.read_or_skip(source := records[number])) is None:
             continue
-        matrix = array_in(record, "intrinsics", 3, 3)
-        camera = calibration_of(matrix, source, _calibrated_size(record, matrix)) or stated(options)
+        matrix = get_finite_array(record, "intrinsics", 3, 3)
+        camera = make_calibration(
+            matrix, source, _infer_calibrated_size(record, matrix)
+        ) or get_user_color_camera(options)
         if camera is None:
             listing.skip(source, 'has no valid "intrinsics"')
             continue
-        images = phone_images(path, colors.get(number), confidences.get(number))
-        pose, time = array_in(record, "cameraPoseARFrame", 4, 4), array_in(record, "time")
+        images = make_phone_images(path, colors.get(number), confidences.get(number))
+        pose, time = get_finite_array(record, "cameraPoseARFrame", 4, 4), get_finite_array(record, "time")
         listing.entries.append(
-            Entry(images, camera, camera, pose, source, number, None if time is None else float(time))
+            FrameEntry(images, camera, camera, pose, source, number, None if time is None else float(time))
         )
     if not listing.entries:
         raise InputError(f"{folder} has no frame with intrinsics: {listing.skipped[-1]}. {EXPORT_AGAIN}")
     return listing
 
 
-def _calibrated_size(record: Any, intrinsics: np.ndarray | None) -> np.ndarray | None:
+def _infer_calibrated_size(record: Any, intrinsics: np.ndarray | None) -> np.ndarray | None:
     """The camera's own image size, which holds even where the JPEGs were shrunk or left out.
 
     ARKit's projection has 2 fx / width and 2 fy / height on its diagonal. Its other terms put the middle
     of the image at (width - 1) / 2, so ARKit's pixel centres are at whole numbers, like ours. A projection
     that does not agree with the intrinsics in those terms was made for some other viewport.
     """
-    projection = array_in(record, "projectionMatrix", 4, 4)
+    projection = get_finite_array(record, "projectionMatrix", 4, 4)
     if intrinsics is None or projection is None or projection.diagonal()[:2].min() < 1e-3:
         return None
     size = 2 * intrinsics.diagonal()[:2] / projection.diagonal()[:2]

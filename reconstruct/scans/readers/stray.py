@@ -8,15 +8,21 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.text import read_text
-from reconstruct.scans.calibrations import calibration_of, pinhole_in
-from reconstruct.scans.conventions import Reading
-from reconstruct.scans.files import contents, number_in, numbered, numbers_in, required
-from reconstruct.scans.images import DEPTH_TYPES, phone_images
-from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
-from reconstruct.scans.limits import MOST_FRAMES
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.calibrations import make_calibration, parse_pinhole
+from reconstruct.scans.conventions import ScanConvention
+from reconstruct.scans.files import (
+    get_finite_numbers,
+    index_by_number,
+    list_folder,
+    parse_float,
+    require_file,
+)
+from reconstruct.scans.images import DEPTH_TYPES, make_phone_images
+from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error
+from reconstruct.scans.limits import MAX_SCAN_FRAMES
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.pose_logs import POSE_COLUMNS, matrix_of
+from reconstruct.scans.pose_logs import POSE_COLUMNS, parse_pose_matrix
 from reconstruct.scans.video import Video, VideoFrame
 
 CAMERA_SIZE = (1920, 1440)
@@ -24,34 +30,36 @@ IMAGE = rf"(\d+){DEPTH_TYPES}"
 
 
 def matches(folder: Path) -> bool:
-    return len({"odometry.csv", "camera_matrix.csv", "rgb.mp4"} & contents(folder).keys()) >= 2
+    return len({"odometry.csv", "camera_matrix.csv", "rgb.mp4"} & list_folder(folder).keys()) >= 2
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, source = contents(folder), required(folder, "odometry.csv")
-    depths, confidences = (numbered(contents(files.get(name)), IMAGE) for name in ("depth", "confidence"))
+    files, source = list_folder(folder), require_file(folder, "odometry.csv")
+    depths, confidences = (
+        index_by_number(list_folder(files.get(name)), IMAGE) for name in ("depth", "confidence")
+    )
     if not depths:
         raise InputError(f"{folder} has no depth images in depth/. Record on a device that has LiDAR.")
-    rows, video, listing = _read_odometry(source), Video(required(folder, "rgb.mp4")), Listing()
-    listing.convention = Reading(is_depth_unit_stated=True)
+    rows, video, listing = _read_odometry(source), Video(require_file(folder, "rgb.mp4")), Listing()
+    listing.convention = ScanConvention(is_depth_unit_stated=True)
     usual = find_calibrations(options, folder)
     listing.used_files.update(usual[0].files if usual else ())
     # The app stamps its first video frame at -1/60 s, so that frame is left out or hidden by an edit list.
-    count = int(max(*depths, *(number for number in rows if 0 <= number <= MOST_FRAMES), 0)) + 1
+    count = int(max(*depths, *(number for number in rows if 0 <= number <= MAX_SCAN_FRAMES), 0)) + 1
     first = 1 if count - len(video) == 1 else video.hidden
     for number, path in sorted(depths.items()):
         row = rows.get(number, {})
-        camera = calibration_of(pinhole_in(row, "fx", "fy", "cx", "cy"), source) or (usual and usual[0])
+        camera = make_calibration(parse_pinhole(row, "fx", "fy", "cx", "cy"), source) or (usual and usual[0])
         if not camera:
-            raise no_intrinsics(folder, "camera_matrix.csv")
+            raise make_no_intrinsics_error(folder, "camera_matrix.csv")
         if camera.size is None and np.allclose(camera.matrix[:2, 2], np.divide(CAMERA_SIZE, 2), rtol=0.05):
             camera = replace(camera, size=CAMERA_SIZE)  # Which holds even if the video was shrunk.
         color = VideoFrame(video, number - first) if 0 <= number - first < len(video) else None
-        images = replace(phone_images(path, None, confidences.get(number)), color=color)
-        numbers, time = numbers_in(row, *POSE_COLUMNS), numbers_in(row, "timestamp")
-        pose = None if numbers is None else matrix_of(numbers)
+        images = replace(make_phone_images(path, None, confidences.get(number)), color=color)
+        numbers, time = get_finite_numbers(row, *POSE_COLUMNS), get_finite_numbers(row, "timestamp")
+        pose = None if numbers is None else parse_pose_matrix(numbers)
         stamp = None if time is None else float(time[0])
-        listing.entries.append(Entry(images, camera, camera, pose, source, number, stamp))
+        listing.entries.append(FrameEntry(images, camera, camera, pose, source, number, stamp))
     if (short := max(depths) + 1 - first - len(video)) > 0:
         listing.warnings.append(
             BuildWarning(
@@ -68,5 +76,5 @@ def _read_odometry(path: Path) -> dict[float, dict[str, float]]:
     ]
     if not {"frame", *POSE_COLUMNS} <= set(header):
         raise InputError(f"{path} is cut short, or lacks the header 'timestamp, frame, x, y, z, qx, ...'.")
-    rows = [dict(zip(header, map(number_in, line), strict=False)) for line in lines]
+    rows = [dict(zip(header, map(parse_float, line), strict=False)) for line in lines]
     return {row["frame"]: row for row in rows if "frame" in row}

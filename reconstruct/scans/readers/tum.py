@@ -6,17 +6,23 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import pinhole
+from reconstruct.core.pinhole import make_intrinsics
 from reconstruct.scans.calibrations import Calibration
-from reconstruct.scans.files import contents, finder, number_in, read_lines, required
-from reconstruct.scans.images import image_files
-from reconstruct.scans.intrinsics import find_calibrations, no_intrinsics
+from reconstruct.scans.files import (
+    list_folder,
+    make_path_resolver,
+    parse_float,
+    read_field_rows,
+    require_file,
+)
+from reconstruct.scans.images import make_frame_images
+from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error
 from reconstruct.scans.limits import check_frame_count
-from reconstruct.scans.listing import Entry, Listing
+from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
-from reconstruct.scans.timeline import Trajectory, associate
+from reconstruct.scans.timeline import Trajectory, associate_timestamps
 
-DEPTH_UNIT = 1 / 5000
+DEPTH_UNIT_M = 1 / 5000
 
 # The data set's three Kinects, as fx, fy, cx, cy at 640x480.
 FREIBURG = {
@@ -27,25 +33,27 @@ FREIBURG = {
 
 
 def matches(folder: Path) -> bool:
-    return bool({"rgb.txt", "depth.txt"} & contents(folder).keys())
+    return bool({"rgb.txt", "depth.txt"} & list_folder(folder).keys())
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, listing = contents(folder), Listing()
-    index = required(folder, "depth.txt", "Add it, with a line 'timestamp path' per depth image.")
+    files, listing = list_folder(folder), Listing()
+    index = require_file(folder, "depth.txt", "Add it, with a line 'timestamp path' per depth image.")
     depths = _read_index(index, listing)
     colors = _read_index(files["rgb.txt"], Listing()) if "rgb.txt" in files else {}
     pose_file = files.get("groundtruth.txt", folder / "groundtruth.txt")
-    lines = read_lines(pose_file) if pose_file.is_file() else []
-    trajectory = Trajectory([[number_in(field) for field in line] for line in lines if len(line) == 8])
-    calibrations = find_calibrations(options, folder, default=_by_name(folder))
+    lines = read_field_rows(pose_file) if pose_file.is_file() else []
+    trajectory = Trajectory([[parse_float(field) for field in line] for line in lines if len(line) == 8])
+    calibrations = find_calibrations(options, folder, default=_find_freiburg_camera(folder))
     if calibrations is None:
-        raise InputError(f"{no_intrinsics(folder)} Its name does not say freiburg1, 2 or 3.")
-    color_times = associate(sorted(depths), list(colors), listing.warnings)
+        raise InputError(f"{make_no_intrinsics_error(folder)} Its name does not say freiburg1, 2 or 3.")
+    color_times = associate_timestamps(sorted(depths), list(colors), listing.warnings)
     for number, (time, path) in enumerate(sorted(depths.items())):
-        images = image_files(path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT)
+        images = make_frame_images(
+            path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT_M
+        )
         listing.entries.append(
-            Entry(images, *calibrations, trajectory.interpolate(time), pose_file, number, time)
+            FrameEntry(images, *calibrations, trajectory.interpolate(time), pose_file, number, time)
         )
     if lines and depths and options.poses != TRACK and all(entry.pose is None for entry in listing.entries):
         raise InputError(
@@ -55,20 +63,20 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     return listing
 
 
-def _by_name(folder: Path) -> Calibration | None:
+def _find_freiburg_camera(folder: Path) -> Calibration | None:
     for name in (folder.absolute().name, folder.resolve().name, folder.absolute().parent.name):
         if match := re.search(r"(?:freiburg|(?<![a-z])fr)[-_ ]?([123])(?!\d)", name.lower()):
-            return Calibration(pinhole(*FREIBURG[match[1]]), folder, (640, 480))
+            return Calibration(make_intrinsics(*FREIBURG[match[1]]), folder, (640, 480))
     return None
 
 
 def _read_index(index: Path, listing: Listing) -> dict[float, Path]:
     """The listed images that exist, by time."""
-    images, find = {}, finder(index.parent)
-    check_frame_count(len(lines := read_lines(index)), index)
+    images, find = {}, make_path_resolver(index.parent)
+    check_frame_count(len(lines := read_field_rows(index)), index)
     for stamp, *words in lines:
         path = find(" ".join(words))
-        if not words or not np.isfinite(number_in(stamp)):
+        if not words or not np.isfinite(parse_float(stamp)):
             listing.skip(index, "has a line that is not 'timestamp path'")
         elif not path.is_file():
             listing.skip(path, "is listed but missing")

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.scans.pyramid import depth_disagreement
+from reconstruct.scans.pyramid import measure_depth_disagreement
 from reconstruct.scans.scan import Recalibration, Scan
-from reconstruct.scans.thumbnails import glance_at
+from reconstruct.scans.thumbnails import make_frame_thumbnail
 from reconstruct.tracking import feature_matching as features
-from reconstruct.tracking.registration.model import ColorCamera, Motion
+from reconstruct.tracking.registration.model import CameraMotion, ColorCamera
 from reconstruct.tracking.registration.pairs import make_depth_pyramid
-from reconstruct.tracking.registration.samples import Sample
-from reconstruct.tracking.rgbd_odometry import align
+from reconstruct.tracking.registration.samples import FrameSample
+from reconstruct.tracking.rgbd_odometry import align_rgbd
 
-MIN_GAIN = 1.1  # Each choice of the color camera must divide the disagreement in depth by this.
+MIN_IMPROVEMENT_RATIO = 1.1  # Each choice of the color camera must divide the disagreement in depth by this.
 MAX_MATCHED_FRAMES = 12
 
 
@@ -35,7 +35,7 @@ class Convention(NamedTuple):
         """Return the zoom of the stated depth intrinsics, and the color camera relative to the result."""
         return camera.split_zoom() if self.color_intrinsics else (np.eye(3), camera)
 
-    def stated_from_depth(self, camera: ColorCamera, motion: Motion) -> np.ndarray:
+    def stated_from_depth(self, camera: ColorCamera, motion: CameraMotion) -> np.ndarray:
         """Return the depth camera's pose in the frame that a stated pose describes."""
         offset = camera.color_from_depth if self.color_poses else np.eye(4)
         lag = camera.lag_frames if self.color_clock else 0.0
@@ -43,7 +43,7 @@ class Convention(NamedTuple):
 
 
 def choose_convention(
-    samples: Mapping[int, Sample],
+    samples: Mapping[int, FrameSample],
     cameras: Mapping[int, ColorCamera],
     pairs: Sequence[tuple[int, int]],
     poses: np.ndarray,
@@ -61,7 +61,7 @@ def choose_convention(
                 surfaces[index, convention.color_intrinsics] = pyramid[0]
         costs.append(
             [
-                depth_disagreement(
+                measure_depth_disagreement(
                     surfaces[source, convention.color_intrinsics],
                     surfaces[target, convention.color_intrinsics],
                     np.linalg.solve(depth_poses[target], depth_poses[source]),
@@ -73,7 +73,7 @@ def choose_convention(
 
 
 def choose_convention_without_poses(
-    scan: Scan, samples: Mapping[int, Sample], cameras: Mapping[int, ColorCamera], typical_depth: float
+    scan: Scan, samples: Mapping[int, FrameSample], cameras: Mapping[int, ColorCamera], typical_depth: float
 ) -> Convention:
     """Decide whose the intrinsics are. Under wrong ones, no rigid motion lays two frames on each other."""
     conventions = [Convention(), Convention(color_intrinsics=True)]
@@ -85,18 +85,18 @@ def choose_convention_without_poses(
             zoom, camera = convention.split(cameras[index])
             found = Recalibration(camera.zoom, zoom, camera.color_from_depth)
             frame = replace(scan.stored[index], recalibration=found).load()
-            keypoints = features.features_of(glance_at(frame, features.SIDE))
+            keypoints = features.detect_features(make_frame_thumbnail(frame, features.FEATURE_SIDE_PX))
             views.append((keypoints, make_depth_pyramid(samples[index].with_depth_zoom(zoom)), camera))
         row = []
         for (ours, source, first), (theirs, target, second) in pairwise(views):
-            if (match := features.match(ours, theirs)) is None:
+            if (match := features.match_features(ours, theirs)) is None:
                 row.append(np.nan)
                 continue
             guess = np.linalg.solve(
                 second.color_from_depth, match.target_from_source @ first.color_from_depth
             )
-            pose = align(source, target, guess, typical_depth).target_from_source
-            row.append(depth_disagreement(source[0], target[0], pose))
+            pose = align_rgbd(source, target, guess, typical_depth).target_from_source
+            row.append(measure_depth_disagreement(source[0], target[0], pose))
         costs.append(row)
     return _choose_cheapest(conventions, np.array(costs))
 
@@ -107,4 +107,4 @@ def _choose_cheapest(conventions: Sequence[Convention], costs: np.ndarray) -> Co
     if not judged.any():
         return conventions[0]
     means = np.nan_to_num(costs[:, judged], nan=1.0).mean(axis=1)
-    return conventions[int((means * MIN_GAIN ** np.sum(conventions, axis=1)).argmin())]
+    return conventions[int((means * MIN_IMPROVEMENT_RATIO ** np.sum(conventions, axis=1)).argmin())]

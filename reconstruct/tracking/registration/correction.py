@@ -6,8 +6,8 @@ import numpy as np
 
 from reconstruct.scans.scan import Recalibration, StoredFrame
 from reconstruct.tracking.registration.conventions import Convention
-from reconstruct.tracking.registration.model import ColorCamera, Motion
-from reconstruct.tracking.twists import twists_of
+from reconstruct.tracking.registration.model import CameraMotion, ColorCamera
+from reconstruct.tracking.twists import pose_to_twist
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Correction:
     stated_intrinsics: np.ndarray  # Of the stored photos.
     displacement_px: float  # How far the stored photos were from their depth.
 
-    def apply(self, frame: StoredFrame, motion: Motion) -> StoredFrame:
+    def apply(self, frame: StoredFrame, motion: CameraMotion) -> StoredFrame:
         """Return the frame as its color camera saw it, at the moment of the photo."""
         color_from_depth = self.camera.extrinsics(motion)
         pose = frame.world_from_camera
@@ -52,7 +52,7 @@ class Correction:
     def describe(self, subject: str) -> str:
         """Return a warning about the photos that `subject` names."""
         found = self.summarize()
-        twist = twists_of(self.camera.color_from_depth)
+        twist = pose_to_twist(self.camera.color_from_depth)
         x, y = (round(pixels) for pixels in found.principal_shift_px)
         if self.convention.color_intrinsics:
             lens = f"the depth camera's focal length is {1 / found.focal_scale:.3f} times the stated one"

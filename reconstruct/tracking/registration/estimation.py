@@ -14,22 +14,22 @@ from reconstruct.tracking.registration.fitting import (
     measure_photo_mismatch,
 )
 from reconstruct.tracking.registration.model import ColorCamera
-from reconstruct.tracking.registration.pairs import Pair
+from reconstruct.tracking.registration.pairs import FramePair
 from reconstruct.tracking.registration.photo_search import search_by_photos
-from reconstruct.tracking.registration.samples import Sample
-from reconstruct.tracking.registration.search import search_cameras
+from reconstruct.tracking.registration.samples import FrameSample
+from reconstruct.tracking.registration.search import search_by_contours
 
-# Scores are those of `Sample.score_contours`. A camera that is far off has up to 0.1, and a right one 0.12
+# Scores are those of `FrameSample.score_contours`. A camera that is far off has up to 0.1, and a right one 0.12
 # to 0.45, depending on the sensor.
 SHARP_SCORE = 0.3  # With this, the right camera is near, and no global search is needed.
 MIN_CONTOUR_POINTS = 60
 MIN_DISPLACEMENT = 1 / 640  # As a share of the photo's longest side. A smaller correction is not made.
-MIN_SHARE_IMPROVED = 0.75  # Of the frames, or of the pairs, that took no part in the fit.
+MIN_IMPROVED_FRACTION = 0.75  # Of the frames, or of the pairs, that took no part in the fit.
 MAX_MISMATCH_RATIO = 0.8
 MIN_PAIRS = 3
 TILES_ACROSS = 6
 # Color is unrelated to depth if this many contour points score no better than chance, on photos with edges.
-CHANCE_SCORE, MIN_POINTS_FOR_DOUBT, MIN_MEAN_EDGE_STRENGTH = 0.05, 2000, 0.05
+CHANCE_SCORE, MIN_POINTS_FOR_REFUSAL, MIN_MEAN_EDGE_STRENGTH = 0.05, 2000, 0.05
 
 
 class Margin(NamedTuple):
@@ -42,28 +42,28 @@ class Margin(NamedTuple):
         return after > max(self.ratio * before, max(before, 0) + self.difference)
 
 
-ACROSS_FRAMES = Margin(1.3, 0.05)  # Fits to registered real scans gain up to 1.17 times, and 0.02.
-WITHIN_A_FRAME = Margin(1.6, 0.1)  # Tiles of one image share long edges, so they are weaker witnesses.
+ACROSS_FRAMES_MARGIN = Margin(1.3, 0.05)  # Fits to registered real scans gain up to 1.17 times, and 0.02.
+WITHIN_FRAME_MARGIN = Margin(1.6, 0.1)  # Tiles of one image share long edges, so they are weaker witnesses.
 
 
 class Fold(NamedTuple):
-    samples: list[Sample]
-    make_pairs: Callable[[], list[Pair]]  # Pairs are slow to make, and often not needed.
+    samples: list[FrameSample]
+    make_pairs: Callable[[], list[FramePair]]  # Pairs are slow to make, and often not needed.
 
 
 def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
     """Return the camera of the `fitted` frames, or None unless it is clearly better on the `unseen` ones."""
     stated = ColorCamera()
     camera = _fit_to_contours(fitted.samples, stated)
-    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES):
+    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
         return camera
-    if score(stated, fitted.samples) > SHARP_SCORE and not _differs(camera, stated, fitted.samples):
+    if score_camera(stated, fitted.samples) > SHARP_SCORE and not _differs(camera, stated, fitted.samples):
         return None
     # A scene with few contours, such as flat things on a table, shows its error only between frames.
     pairs = fitted.make_pairs()
     if not pairs:
         return None
-    has_contours = score(camera, unseen.samples) > score(stated, unseen.samples)
+    has_contours = score_camera(camera, unseen.samples) > score_camera(stated, unseen.samples)
     distant = None if has_contours else search_by_photos(pairs)
     found = _fit_to_photos(camera if has_contours else stated, fitted.samples, pairs, unseen)
     if found is None and distant is not None:
@@ -72,19 +72,19 @@ def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
 
 
 def _fit_to_photos(
-    start: ColorCamera, samples: Sequence[Sample], pairs: Sequence[Pair], unseen: Fold
+    start: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair], unseen: Fold
 ) -> ColorCamera | None:
     """Refine a camera by photo-consistency. Return None unless it beats the stated one on `unseen` frames."""
     stated, camera = ColorCamera(), fit_camera(start, samples, pairs, PHOTOMETRIC_ROUNDS)
-    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES):
+    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
         return camera
-    if score(camera, unseen.samples) < score(stated, unseen.samples):
+    if score_camera(camera, unseen.samples) < score_camera(stated, unseen.samples):
         return None
     is_better = _differs(camera, stated, unseen.samples) and _improves_photos(camera, unseen.make_pairs())
     return camera if is_better else None
 
 
-def estimate_within_frame(sample: Sample, current: ColorCamera) -> ColorCamera | None:
+def estimate_within_frame(sample: FrameSample, current: ColorCamera) -> ColorCamera | None:
     """Return one frame's own camera, or None unless it is clearly better than the `current` one.
 
     The contours are divided like a chessboard. The fit to each color of square is tested on the other.
@@ -93,12 +93,14 @@ def estimate_within_frame(sample: Sample, current: ColorCamera) -> ColorCamera |
     halves = [sample.with_contours(tiles % 2 == parity) for parity in (0, 1)]
     for fitted, unseen in (halves, halves[::-1]):
         camera = _fit_to_contours([fitted], current)
-        if not improves_contours(camera, current, [unseen], WITHIN_A_FRAME):
+        if not improves_contours(camera, current, [unseen], WITHIN_FRAME_MARGIN):
             return None
     return fit_camera(camera, [sample], [], COARSE_ROUNDS)
 
 
-def polish_camera(camera: ColorCamera, samples: Sequence[Sample], pairs: Sequence[Pair]) -> ColorCamera:
+def polish_camera(
+    camera: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair]
+) -> ColorCamera:
     """Fit an accepted camera to all the evidence. A lag that moves nothing by a pixel is left out."""
     camera = fit_camera(camera, samples, pairs, FINE_ROUNDS)
     if camera.lag_frames and not _differs(camera, replace(camera, lag_frames=0.0), samples):
@@ -106,46 +108,48 @@ def polish_camera(camera: ColorCamera, samples: Sequence[Sample], pairs: Sequenc
     return camera
 
 
-def score(camera: ColorCamera, samples: Sequence[Sample]) -> float:
+def score_camera(camera: ColorCamera, samples: Sequence[FrameSample]) -> float:
     """Return the mean edge strength under the samples' contours, or 0 if they have too few to tell."""
     scores = np.concatenate([sample.score_contours(camera) for sample in samples])
     return float(scores.mean()) if len(scores) >= MIN_CONTOUR_POINTS else 0.0
 
 
-def is_unregistered(samples: Sequence[Sample]) -> bool:
+def is_unregistered(samples: Sequence[FrameSample]) -> bool:
     """Tell whether the photos, as stated, plainly have no edges where the depth has contours."""
-    if sum(len(sample.contours.depths) for sample in samples) < MIN_POINTS_FOR_DOUBT:
+    if sum(len(sample.contours.depths) for sample in samples) < MIN_POINTS_FOR_REFUSAL:
         return False
     strength = np.mean([np.linalg.norm(sample.levels[0].edges, axis=2).mean() for sample in samples])
-    return bool(strength > MIN_MEAN_EDGE_STRENGTH) and score(ColorCamera(), samples) < CHANCE_SCORE
+    return bool(strength > MIN_MEAN_EDGE_STRENGTH) and score_camera(ColorCamera(), samples) < CHANCE_SCORE
 
 
 def improves_contours(
-    camera: ColorCamera, current: ColorCamera, samples: Sequence[Sample], margin: Margin
+    camera: ColorCamera, current: ColorCamera, samples: Sequence[FrameSample], margin: Margin
 ) -> bool:
     """Tell whether the camera raises the score by the margin, and raises it in most of the frames."""
-    if not margin.is_met(score(current, samples), score(camera, samples)):
+    if not margin.is_met(score_camera(current, samples), score_camera(camera, samples)):
         return False
-    gains = np.array([score(camera, [sample]) - score(current, [sample]) for sample in samples])
-    is_general = (gains > 0).sum() >= MIN_SHARE_IMPROVED * np.count_nonzero(gains)
+    gains = np.array([score_camera(camera, [sample]) - score_camera(current, [sample]) for sample in samples])
+    is_general = (gains > 0).sum() >= MIN_IMPROVED_FRACTION * np.count_nonzero(gains)
     return bool(is_general) and _differs(camera, current, samples)
 
 
-def _fit_to_contours(samples: Sequence[Sample], current: ColorCamera) -> ColorCamera:
+def _fit_to_contours(samples: Sequence[FrameSample], current: ColorCamera) -> ColorCamera:
     if sum(len(sample.contours.depths) for sample in samples) < MIN_CONTOUR_POINTS:
         return current
-    starts = [current] if score(current, samples) > SHARP_SCORE else [current, *search_cameras(samples)]
+    starts = (
+        [current] if score_camera(current, samples) > SHARP_SCORE else [current, *search_by_contours(samples)]
+    )
     cameras = [fit_camera(start, samples, [], COARSE_ROUNDS) for start in starts]
-    return max(cameras, key=lambda camera: score(camera, samples))
+    return max(cameras, key=lambda camera: score_camera(camera, samples))
 
 
-def _differs(camera: ColorCamera, other: ColorCamera, samples: Sequence[Sample]) -> bool:
+def _differs(camera: ColorCamera, other: ColorCamera, samples: Sequence[FrameSample]) -> bool:
     return bool(
         np.mean([sample.measure_displacement(camera, other) for sample in samples]) > MIN_DISPLACEMENT
     )
 
 
-def _improves_photos(camera: ColorCamera, pairs: Sequence[Pair]) -> bool:
+def _improves_photos(camera: ColorCamera, pairs: Sequence[FramePair]) -> bool:
     ratios = np.array(
         [
             measure_photo_mismatch(camera, pair) / (measure_photo_mismatch(ColorCamera(), pair) + 1e-3)
@@ -155,4 +159,4 @@ def _improves_photos(camera: ColorCamera, pairs: Sequence[Pair]) -> bool:
     ratios = ratios[np.isfinite(ratios)]
     if len(ratios) < MIN_PAIRS:
         return False
-    return bool(np.median(ratios) < MAX_MISMATCH_RATIO and (ratios < 1).mean() >= MIN_SHARE_IMPROVED)
+    return bool(np.median(ratios) < MAX_MISMATCH_RATIO and (ratios < 1).mean() >= MIN_IMPROVED_FRACTION)

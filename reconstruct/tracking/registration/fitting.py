@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from reconstruct.tracking.registration.model import LAG, PARAMETER_COUNT, ColorCamera
-from reconstruct.tracking.registration.pairs import Pair
-from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.registration.pairs import FramePair
+from reconstruct.tracking.registration.samples import FrameSample
 
 # A round is a level of the photo pyramid, the radius in pixels of the search for edges, and a count of steps.
 COARSE_ROUNDS = ((0, 3, 3), (1, 5, 3), (1, 3, 3))
@@ -15,8 +15,8 @@ FINE_ROUNDS = ((1, 3, 3), (2, 4, 3), (2, 3, 3))
 PHOTOMETRIC_ROUNDS = ((0, 2, 5), (1, 3, 4), (2, 3, 3))
 # Standard deviations of a Gaussian prior. It settles what the frames cannot tell apart, such as a small
 # rotation and a shift of the principal point. The cameras of a sensor lie in one plane, and face one way.
-PRIOR = np.array([0.04, 0.04, 0.004, 0.01, 0.01, 0.01, 0.5, 0.04, 0.04, 1.0])
-FATTENING_PRIOR = 0.01  # In focal lengths.
+PRIOR_SIGMAS = np.array([0.04, 0.04, 0.004, 0.01, 0.01, 0.01, 0.5, 0.04, 0.04, 1.0])
+FATTENING_PRIOR_SIGMA = 0.01  # In focal lengths.
 MIN_EDGE_STRENGTH = 0.1
 MIN_EDGE_SCATTER_PX = 0.3
 POINTS_PER_INDEPENDENT_ERROR = 25  # Neighbors along a contour share their errors.
@@ -26,8 +26,8 @@ MOTION_STEPS = 4
 
 def fit_camera(
     camera: ColorCamera,
-    samples: Sequence[Sample],
-    pairs: Sequence[Pair],
+    samples: Sequence[FrameSample],
+    pairs: Sequence[FramePair],
     rounds: Sequence[tuple[int, int, int]],
     *,
     with_lag: bool = True,
@@ -37,7 +37,7 @@ def fit_camera(
     One more unknown is how far the depth sensor fattens objects, which would otherwise pull the camera
     towards the side on which most contours lie.
     """
-    prior = np.append(PRIOR, FATTENING_PRIOR) ** -2.0
+    prior = np.append(PRIOR_SIGMAS, FATTENING_PRIOR_SIGMA) ** -2.0
     free = np.ones(len(prior), bool)
     if not with_lag:
         free[LAG] = False
@@ -68,7 +68,7 @@ def fit_camera(
     return camera
 
 
-def measure_photo_mismatch(camera: ColorCamera, pair: Pair) -> float:
+def measure_photo_mismatch(camera: ColorCamera, pair: FramePair) -> float:
     """Return the pair's mismatch under this camera, at the motion that suits the camera best."""
     pair, rest = replace(pair), slice(PARAMETER_COUNT, None)
     for level in (0, 1):
@@ -80,7 +80,7 @@ def measure_photo_mismatch(camera: ColorCamera, pair: Pair) -> float:
 
 
 def _build_edge_equations(
-    sample: Sample, camera: ColorCamera, fattening: float, level: int, radius: int
+    sample: FrameSample, camera: ColorCamera, fattening: float, level: int, radius: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Match each contour point to the strongest parallel edge along its normal, nearer ones preferred."""
     projection, normals = sample.project_contours(camera, level), sample.contours.normals

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reconstruct.core.pinhole import pinhole
-from reconstruct.tracking.twists import motions, twists_of, view_gaps
+from reconstruct.core.pinhole import make_intrinsics
+from reconstruct.tracking.twists import pose_to_twist, twist_to_pose, view_distances
 
 # The parameters, in the order of a Gauss-Newton step.
 TWIST, LOG_FOCAL, PRINCIPAL_SHIFT, LAG = slice(0, 6), 6, slice(7, 9), 9
@@ -16,7 +16,7 @@ MAX_SPEED_RATIO = (
 )
 
 
-class Motion(NamedTuple):
+class CameraMotion(NamedTuple):
     """The camera's path around one frame, as a quadratic in time. Twists are per frame, in its own axes."""
 
     velocity: np.ndarray = np.zeros(6)
@@ -24,26 +24,26 @@ class Motion(NamedTuple):
 
     def pose_after(self, frames: float) -> np.ndarray:
         """Return the camera's pose that many frames later, relative to its pose now."""
-        return motions(frames * self.velocity + frames**2 / 2 * self.acceleration)
+        return twist_to_pose(frames * self.velocity + frames**2 / 2 * self.acceleration)
 
 
-def estimate_motions(poses: np.ndarray, timestamps: np.ndarray, typical_depth: float) -> list[Motion]:
+def estimate_motions(poses: np.ndarray, timestamps: np.ndarray, typical_depth: float) -> list[CameraMotion]:
     """Interpolate the path around each of the (N, 4, 4) poses. A frame is the median time between them."""
     intervals = np.diff(timestamps)
     if not len(intervals) or intervals.min() <= 0:
-        return [Motion()] * len(poses)
+        return [CameraMotion()] * len(poses)
     intervals = intervals / np.median(intervals)
-    velocities = twists_of(np.linalg.solve(poses[:-1], poses[1:])) / intervals[:, None]
-    speeds = view_gaps(poses[:-1], poses[1:], typical_depth) / intervals
+    velocities = pose_to_twist(np.linalg.solve(poses[:-1], poses[1:])) / intervals[:, None]
+    speeds = view_distances(poses[:-1], poses[1:], typical_depth) / intervals
     found = []
     for index in range(len(poses)):
         steps = [max(index - 1, 0), min(index, len(intervals) - 1)]
         if speeds[steps].max() > MAX_SPEED_RATIO * speeds[steps].min():
-            found.append(Motion(velocities[steps[speeds[steps].argmin()]]))
+            found.append(CameraMotion(velocities[steps[speeds[steps].argmin()]]))
             continue
         before, after = velocities[steps]
         acceleration = 2 * (after - before) / intervals[steps].sum()
-        found.append(Motion(before + acceleration * intervals[steps[0]] / 2, acceleration))
+        found.append(CameraMotion(before + acceleration * intervals[steps[0]] / 2, acceleration))
     return found
 
 
@@ -59,13 +59,13 @@ class ColorCamera:
     @property
     def zoom(self) -> np.ndarray:
         """The 3x3 matrix that turns stated intrinsics into the estimated ones, from the right."""
-        return pinhole(self.focal_scale, self.focal_scale, *self.principal_shift)
+        return make_intrinsics(self.focal_scale, self.focal_scale, *self.principal_shift)
 
-    def extrinsics(self, motion: Motion) -> np.ndarray:
+    def extrinsics(self, motion: CameraMotion) -> np.ndarray:
         """Return `color_from_depth` for one frame, including the camera's motion during the lag."""
         return self.color_from_depth @ np.linalg.inv(motion.pose_after(self.lag_frames))
 
-    def project(self, points: np.ndarray, intrinsics: np.ndarray, motion: Motion) -> "Projection":
+    def project(self, points: np.ndarray, intrinsics: np.ndarray, motion: CameraMotion) -> "Projection":
         """Project (N, 3) points of the depth camera into a photo that has these stated intrinsics."""
         matrix = self.extrinsics(motion)
         local = points @ matrix[:3, :3].T + matrix[:3, 3]
@@ -81,7 +81,7 @@ class ColorCamera:
             The zoom of the depth camera's intrinsics, and the color camera relative to that camera.
         """
         sideways = np.array([self.focal_scale, self.focal_scale, 1] * 2)
-        offset = motions(twists_of(self.color_from_depth) * sideways)
+        offset = twist_to_pose(pose_to_twist(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)
 
     def apply_step(self, step: np.ndarray) -> "ColorCamera":
@@ -89,13 +89,13 @@ class ColorCamera:
         return ColorCamera(
             self.focal_scale * float(np.exp(step[LOG_FOCAL])),
             self.principal_shift + step[PRINCIPAL_SHIFT],
-            motions(step[TWIST]) @ self.color_from_depth,
+            twist_to_pose(step[TWIST]) @ self.color_from_depth,
             self.lag_frames + float(step[LAG]),
         )
 
     def parameters(self) -> np.ndarray:
         """Return the step that leads from the stated camera to this one."""
-        twist = twists_of(self.color_from_depth)
+        twist = pose_to_twist(self.color_from_depth)
         return np.array([*twist, np.log(self.focal_scale), *self.principal_shift, self.lag_frames])
 
 

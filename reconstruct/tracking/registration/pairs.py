@@ -8,33 +8,37 @@ import numpy as np
 
 from reconstruct.core.transforms import transform_points
 from reconstruct.scans.edges import sample_image
-from reconstruct.scans.pyramid import DEPTH_TOLERANCE, Layer, agreement
-from reconstruct.scans.thumbnails import glance_of
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, PyramidLevel, measure_agreement
+from reconstruct.scans.thumbnails import make_thumbnail
 from reconstruct.tracking.registration.model import PARAMETER_COUNT, TWIST, ColorCamera
-from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.registration.samples import FrameSample
 from reconstruct.tracking.rgbd_odometry import (
     INDEPENDENT_POINTS,
-    LEAST_IN_DEPTH,
-    LEAST_OVERLAP,
+    MIN_DEPTH_INLIERS,
+    MIN_FIT_OVERLAP,
     ROBUST_SCALE,
     SHADE_NOISE,
     Pyramid,
-    align,
-    normal_equations,
-    pyramid_of,
+    align_rgbd,
+    build_normal_equations,
+    build_pyramid,
 )
-from reconstruct.tracking.twists import motions, twists_of, units_for, view_gaps
+from reconstruct.tracking.twists import make_twist_units, pose_to_twist, twist_to_pose, view_distances
 
 DEPTH_SIDE_PX = 240
 CANDIDATE_POINTS, TEXTURED_POINTS = 8000, 1500
 MIN_POINTS = 100
-PAIR_GAP = 0.3  # As `view_gaps` measures it: enough parallax to show an error, and still much overlap.
-POSE_ERROR = 0.01  # What a pair's given motion is taken to be off by, in radians and as a share of depth.
+PAIR_VIEW_DISTANCE = (
+    0.3  # As `view_distances` measures it: enough parallax to show an error, and still much overlap.
+)
+POSE_PRIOR_SIGMA = (
+    0.01  # What a pair's given motion is taken to be off by, in radians and as a share of depth.
+)
 SHADE_TOLERANCE = 0.05  # The difference in log brightness that counts as half a mismatch.
 
 
-def make_depth_pyramid(sample: Sample) -> Pyramid:
-    return pyramid_of(glance_of(sample.depth, sample.depth_intrinsics, None, None, DEPTH_SIDE_PX))
+def make_depth_pyramid(sample: FrameSample) -> Pyramid:
+    return build_pyramid(make_thumbnail(sample.depth, sample.depth_intrinsics, None, None, DEPTH_SIDE_PX))
 
 
 class Residuals(NamedTuple):
@@ -43,12 +47,12 @@ class Residuals(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pair:
+class FramePair:
     """Two overlapping frames. Their motion is fitted with the color camera, since poses have errors."""
 
-    source: Sample
-    target: Sample
-    surfaces: tuple[Layer, Layer]
+    source: FrameSample
+    target: FrameSample
+    surfaces: tuple[PyramidLevel, PyramidLevel]
     given: np.ndarray  # `target_from_source` of the depth cameras, from the scan's poses
     trust: np.ndarray  # (6,): the information in `given`
     target_from_source: np.ndarray
@@ -88,14 +92,14 @@ class Pair:
             jacobian = jacobian - weights @ jacobian / weights.sum()
             weighted = jacobian.T * (weights * INDEPENDENT_POINTS / len(points) / scatter**2)
             hessian, gradient = weighted @ jacobian, weighted @ values
-        by_depth = normal_equations(*self.surfaces, self.target_from_source, lenience=1.0)
-        drift = twists_of(self.target_from_source @ np.linalg.inv(self.given))
+        by_depth = build_normal_equations(*self.surfaces, self.target_from_source, lenience=1.0)
+        drift = pose_to_twist(self.target_from_source @ np.linalg.inv(self.given))
         hessian[PARAMETER_COUNT:, PARAMETER_COUNT:] += by_depth[0][:6, :6] + np.diag(self.trust)
         gradient[PARAMETER_COUNT:] += by_depth[1][:6] + self.trust * drift
         return hessian, gradient
 
     def move(self, twist: np.ndarray) -> None:
-        self.target_from_source = motions(twist) @ self.target_from_source
+        self.target_from_source = twist_to_pose(twist) @ self.target_from_source
 
     def measure_mismatch(self, camera: ColorCamera, level: int) -> float:
         """Return the share of textured points whose brightness differs, or NaN if too few are seen."""
@@ -112,18 +116,18 @@ def choose_pairs(
     pairs = set()
     for anchor in anchors:
         if others := [index for index in frames if index != anchor]:
-            gaps = view_gaps(poses[anchor], poses[others], typical_depth)
-            partner = others[int(np.abs(np.log((gaps + 1e-6) / PAIR_GAP)).argmin())]
+            gaps = view_distances(poses[anchor], poses[others], typical_depth)
+            partner = others[int(np.abs(np.log((gaps + 1e-6) / PAIR_VIEW_DISTANCE)).argmin())]
             pairs.add((min(anchor, partner), max(anchor, partner)))
     return sorted(pairs)
 
 
 def make_pairs(
-    samples: Mapping[int, Sample],
+    samples: Mapping[int, FrameSample],
     indices: Iterable[tuple[int, int]],
     poses: Mapping[int, np.ndarray],
     typical_depth: float,
-) -> list[Pair]:
+) -> list[FramePair]:
     """Return those of the pairs that are among the samples and whose depths fit. `poses` are the depth's."""
     pairs = (
         _make_pair(
@@ -135,13 +139,15 @@ def make_pairs(
     return [pair for pair in pairs if pair is not None]
 
 
-def _make_pair(source: Sample, target: Sample, given: np.ndarray, typical_depth: float) -> Pair | None:
+def _make_pair(
+    source: FrameSample, target: FrameSample, given: np.ndarray, typical_depth: float
+) -> FramePair | None:
     """Align two frames by ICP on depth alone, from their `given` motion. Return None if they do not fit."""
     moving, fixed = make_depth_pyramid(source), make_depth_pyramid(target)
-    trust = (POSE_ERROR * units_for(typical_depth)) ** -2
-    pose = align(moving, fixed, given, typical_depth, trust).target_from_source
-    found = agreement(moving[1], fixed[1], pose)
-    if found.overlap < LEAST_OVERLAP or found.in_depth < LEAST_IN_DEPTH:
+    trust = (POSE_PRIOR_SIGMA * make_twist_units(typical_depth)) ** -2
+    pose = align_rgbd(moving, fixed, given, typical_depth, trust).target_from_source
+    found = measure_agreement(moving[1], fixed[1], pose)
+    if found.overlap < MIN_FIT_OVERLAP or found.in_depth < MIN_DEPTH_INLIERS:
         return None
     points = _sample_smooth_points(source, moving[0])
     carried = transform_points(pose, points).T.astype(np.float32)
@@ -149,10 +155,10 @@ def _make_pair(source: Sample, target: Sample, given: np.ndarray, typical_depth:
     shared = (np.abs(carried[2] - depths) < DEPTH_TOLERANCE * depths) & fixed[0].smooth.take(pixels)
     if shared.sum() < MIN_POINTS:
         return None
-    return Pair(source, target, (moving[0], fixed[0]), given, trust, pose, points[shared])
+    return FramePair(source, target, (moving[0], fixed[0]), given, trust, pose, points[shared])
 
 
-def _sample_smooth_points(sample: Sample, surface: Layer) -> np.ndarray:
+def _sample_smooth_points(sample: FrameSample, surface: PyramidLevel) -> np.ndarray:
     depth, intrinsics = surface.thumbnail.depth, surface.thumbnail.intrinsics
     rows = np.flatnonzero(surface.smooth & (depth > 0))
     rows = np.random.default_rng(sample.index).permutation(rows)[:CANDIDATE_POINTS]

@@ -8,8 +8,8 @@ import numpy as np
 
 from reconstruct.core.transforms import transform_points
 from reconstruct.tracking.registration.model import ColorCamera
-from reconstruct.tracking.registration.pairs import Pair
-from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.registration.pairs import FramePair
+from reconstruct.tracking.registration.samples import FrameSample
 from reconstruct.tracking.registration.search import FOCAL_SCALES, MAX_SHIFT
 
 SCALE_STRIDE = 2
@@ -21,7 +21,7 @@ SCALE_PENALTY = 0.2
 MAX_MISMATCH_RATIO = 0.6  # Against the stated camera. A smaller gain is left to Gauss-Newton.
 
 
-def search_by_photos(pairs: Sequence[Pair]) -> ColorCamera | None:
+def search_by_photos(pairs: Sequence[FramePair]) -> ColorCamera | None:
     """Return the focal length and shift under which the photos agree best, if that is clearly not as stated.
 
     The pairs' motions are taken as they are, and the two cameras as being in one place.
@@ -37,7 +37,7 @@ def search_by_photos(pairs: Sequence[Pair]) -> ColorCamera | None:
     return ColorCamera(scale, np.array(shift))
 
 
-def _measure_mismatches(pair: Pair, zooms: np.ndarray) -> np.ndarray:
+def _measure_mismatches(pair: FramePair, zooms: np.ndarray) -> np.ndarray:
     """Return one minus the normalized cross-correlation of the photos, for each (scale, x shift, y shift)."""
     points = pair.points[:POINTS_PER_PAIR]
     carried = transform_points(pair.target_from_source, points)
@@ -51,7 +51,7 @@ def _measure_mismatches(pair: Pair, zooms: np.ndarray) -> np.ndarray:
     return np.where(seen.mean(axis=1) > MIN_SEEN_SHARE, 1 - correlations, 1.0)
 
 
-def _sample_shades(sample: Sample, points: np.ndarray, zooms: np.ndarray) -> np.ndarray:
+def _sample_shades(sample: FrameSample, points: np.ndarray, zooms: np.ndarray) -> np.ndarray:
     """Return the (zooms, points) brightness of the smallest photo, and NaN outside it."""
     level = sample.levels[0]
     rays = zooms[:, None, :1] * (points[:, :2] / points[:, 2:]) + zooms[:, None, 1:]

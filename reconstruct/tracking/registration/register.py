@@ -10,10 +10,10 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import ahead
+from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan
-from reconstruct.scans.validation import sampled
+from reconstruct.scans.validation import sample_indices
 from reconstruct.tracking.registration.conventions import (
     Convention,
     choose_convention,
@@ -26,20 +26,20 @@ from reconstruct.tracking.registration.estimation import (
     estimate_within_frame,
     is_unregistered,
     polish_camera,
-    score,
+    score_camera,
 )
-from reconstruct.tracking.registration.model import ColorCamera, Motion, estimate_motions
-from reconstruct.tracking.registration.pairs import Pair, choose_pairs, make_pairs
-from reconstruct.tracking.registration.samples import Sample, make_sample
+from reconstruct.tracking.registration.model import CameraMotion, ColorCamera, estimate_motions
+from reconstruct.tracking.registration.pairs import FramePair, choose_pairs, make_pairs
+from reconstruct.tracking.registration.samples import FrameSample, make_sample
 
 ANCHORS_PER_FOLD = 6
-NOT_REGISTERED = (
+MISMATCH_MESSAGE = (
     "do not match the photos under any calibration of the colour camera. "
     "Check that each photo belongs to its depth image, and that neither is mirrored or turned."
 )
 
 
-class Registered(NamedTuple):
+class RegisteredScan(NamedTuple):
     scan: Scan  # Its frames' depth and color share one camera, and its warnings say what was corrected.
     registration: Registration | None  # The largest correction. None if the stated calibration was kept.
 
@@ -49,7 +49,7 @@ class _Estimate(NamedTuple):
     camera: ColorCamera
 
 
-def register_color(scan: Scan, typical_depth: float) -> Registered:
+def register_color(scan: Scan, typical_depth: float) -> RegisteredScan:
     """Correct the scan's color calibration where the frames clearly show that it is wrong.
 
     Held-out frames are corrected, but give no evidence. Without poses, no time lag is estimated.
@@ -70,12 +70,12 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
     ]
     if not estimates:
         if not is_unregistered(evidence.samples):
-            return Registered(scan, None)
+            return RegisteredScan(scan, None)
         if scan.trusts_pairs:
-            warning = BuildWarning("color_registration", f"The outlines in the depth {NOT_REGISTERED}")
-            return Registered(scan.with_warnings(warning), None)
+            warning = BuildWarning("color_registration", f"The outlines in the depth {MISMATCH_MESSAGE}")
+            return RegisteredScan(scan.with_warnings(warning), None)
         raise InputError(
-            f"The outlines in the depth of {scan.path} {NOT_REGISTERED} "
+            f"The outlines in the depth of {scan.path} {MISMATCH_MESSAGE} "
             "If they are right, give --pairs stated."
         )
     convention = evidence.choose_convention(estimates)
@@ -88,7 +88,7 @@ def register_color(scan: Scan, typical_depth: float) -> Registered:
         text = correction.describe(_name_photos(frames, len(scan)))
         warnings.append(BuildWarning("color_registration", text))
     largest = max(corrections, key=lambda correction: correction.displacement_px)
-    return Registered(replace(scan, stored=stored).with_warnings(*warnings), largest.summarize())
+    return RegisteredScan(replace(scan, stored=stored).with_warnings(*warnings), largest.summarize())
 
 
 def _group_by_sensor(scan: Scan) -> list[list[int]]:
@@ -114,15 +114,15 @@ class _Evidence:
     def __init__(self, scan: Scan, typical_depth: float) -> None:
         self._scan, self._typical_depth, self._poses = scan, typical_depth, scan.poses
         self._usable = set(scan.color_frames) - set(scan.held_out)
-        self._samples: dict[int, Sample] = {}
+        self._samples: dict[int, FrameSample] = {}
         self._pairs: list[tuple[int, int]] = []
-        self.motions = [Motion()] * len(scan)
+        self.motions = [CameraMotion()] * len(scan)
         if self._poses is not None and not scan.has_few_views:
             timestamps = np.array([frame.timestamp for frame in scan.stored])
             self.motions = estimate_motions(self._poses, timestamps, typical_depth)
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[FrameSample]:
         return list(self._samples.values())
 
     def estimate(self, frames: list[int]) -> list[_Estimate]:
@@ -142,7 +142,9 @@ class _Evidence:
         for index, group in viewpoints.items():
             sample, stated = self._samples[index], ColorCamera()
             current = (
-                stated if shared is None or score(shared, [sample]) < score(stated, [sample]) else shared
+                stated
+                if shared is None or score_camera(shared, [sample]) < score_camera(stated, [sample])
+                else shared
             )
             own = estimate_within_frame(sample, current)
             if own is not None:
@@ -183,18 +185,18 @@ class _Evidence:
         )
 
     def _sample_fold(self, frames: list[int]) -> Fold:
-        anchors = [frames[row] for row in sampled(len(frames), ANCHORS_PER_FOLD)] if frames else []
+        anchors = [frames[row] for row in sample_indices(len(frames), ANCHORS_PER_FOLD)] if frames else []
         pairs = [] if self._poses is None else choose_pairs(anchors, frames, self._poses, self._typical_depth)
         indices = sorted({*anchors, *(index for pair in pairs for index in pair)})
-        made = ahead(lambda index: make_sample(index, self._scan[index], self.motions[index]), indices)
+        made = prefetch_map(lambda index: make_sample(index, self._scan[index], self.motions[index]), indices)
         samples = dict(zip(indices, made, strict=True))
         self._samples.update(samples)
         self._pairs += pairs
         return Fold(list(samples.values()), partial(self._make_pairs, samples, Convention(), ColorCamera()))
 
     def _make_pairs(
-        self, samples: Mapping[int, Sample], convention: Convention, camera: ColorCamera
-    ) -> list[Pair]:
+        self, samples: Mapping[int, FrameSample], convention: Convention, camera: ColorCamera
+    ) -> list[FramePair]:
         if self._poses is None:
             return []
         poses = {

@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from scipy import fft
 
-from reconstruct.core.transforms import rigid
-from reconstruct.scans.edges import double_angles
+from reconstruct.core.transforms import make_pose
+from reconstruct.scans.edges import encode_double_angles
 from reconstruct.tracking.registration.model import ColorCamera
-from reconstruct.tracking.registration.samples import Sample
+from reconstruct.tracking.registration.samples import FrameSample
 
 FOCAL_STEP = 1.035
 FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # From a half to double.
@@ -19,11 +19,11 @@ MAX_SHIFT = 0.16  # As a share of the photo's longest side.
 BASELINES_M = (-0.075, -0.05, -0.025, 0.025, 0.05, 0.075)
 LAGS_FRAMES = (-2.0, -1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
 BLUR_PX = 1.0
-PEAKS_TRIED = 2
+MAX_TESTED_PEAKS = 2
 MAX_SAMPLES = 8
 
 
-def search_cameras(samples: Sequence[Sample]) -> list[ColorCamera]:
+def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
     """Return the likeliest color cameras, each good to a few pixels.
 
     Every focal length is tried with every shift of the image. Baselines and lags are tried at the best ones.
@@ -32,10 +32,10 @@ def search_cameras(samples: Sequence[Sample]) -> list[ColorCamera]:
     scores = np.array([correlator.find_best_shift(ColorCamera(scale))[0] for scale in FOCAL_SCALES])
     padded = np.pad(scores, 1, constant_values=-np.inf)
     peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
-    offsets = [np.eye(4)] + [rigid(None, size * axis) for size in BASELINES_M for axis in np.eye(3)[:2]]
+    offsets = [np.eye(4)] + [make_pose(None, size * axis) for size in BASELINES_M for axis in np.eye(3)[:2]]
     is_moving = any(sample.motion.velocity.any() for sample in samples)
     found = []
-    for peak in peaks[np.argsort(-scores[peaks])[:PEAKS_TRIED]]:
+    for peak in peaks[np.argsort(-scores[peaks])[:MAX_TESTED_PEAKS]]:
         camera = ColorCamera(float(FOCAL_SCALES[peak]))
         if is_moving:
             camera = correlator.choose_best([replace(camera, lag_frames=lag) for lag in (0.0, *LAGS_FRAMES)])
@@ -49,14 +49,14 @@ def search_cameras(samples: Sequence[Sample]) -> list[ColorCamera]:
 class _Correlator:
     """Scores all shifts of the image at once, by FFT. The samples' photos are all of one size."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[FrameSample]) -> None:
         self._samples = samples
         height, width, _ = samples[0].levels[0].edges.shape
         self._reach = int(MAX_SHIFT * max(height, width))
         self._shape = tuple(fft.next_fast_len(side + 2 * self._reach) for side in (height, width))
         fields = (cv2.GaussianBlur(sample.levels[0].edges, (0, 0), BLUR_PX) for sample in samples)
         self._spectra = [fft.fft2(field.view(np.complex64)[..., 0], self._shape) for field in fields]
-        self._angles = [double_angles(sample.contours.normals) @ (1, 1j) for sample in samples]
+        self._angles = [encode_double_angles(sample.contours.normals) @ (1, 1j) for sample in samples]
 
     def choose_best(self, cameras: Sequence[ColorCamera]) -> ColorCamera:
         return max(cameras, key=lambda camera: self.find_best_shift(camera)[0])

@@ -4,18 +4,18 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import ROBOT_PLACEMENT
-from reconstruct.physics.settling import anchor_piles, settled
+from reconstruct.physics.settling import anchor_piles, settle_objects
 from reconstruct.scene.manifest import Manifest, Robot
-from reconstruct.scene.previous import Earlier
-from simbridge.building.carryover.objects import carry_objects, carry_supports, drop_again
+from reconstruct.scene.previous import PreviousScene
+from simbridge.building.carryover.objects import carry_objects, carry_supports, repeat_drops
 from simbridge.building.carryover.robot_and_cameras import carry_cameras, carry_robot, is_same_arm
-from simbridge.building.carryover.scene_match import Former
+from simbridge.building.carryover.scene_match import AlignedScene
 from simbridge.editing.draft import Draft
 from simbridge.scene import load_scene
 
 
-def carried(
-    folder: Path, manifest: Manifest, robot: Robot, earlier: Earlier, keeps_robot: bool
+def carry_over_edits(
+    folder: Path, manifest: Manifest, robot: Robot, earlier: PreviousScene, keeps_robot: bool
 ) -> tuple[Manifest, Robot | None, list[str]]:
     """The new scene in `folder` with the work that went into the `earlier` one.
 
@@ -29,15 +29,15 @@ def carried(
     except InputError:
         return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
     draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
-    former = Former.align(draft, earlier.folder, old)
+    former = AlignedScene.align(draft, earlier.folder, old)
     lost += carry_objects(draft, former)
     lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
-    lost += drop_again(draft, former)
+    lost += repeat_drops(draft, former)
     lost += carry_supports(draft, former)
     lost += carry_cameras(draft, former, same_arm := is_same_arm(draft, former))
     draft.manifest = anchor_piles(folder, draft.manifest)  # Repeated splits make objects that touch.
     if not former.same_shapes:
-        draft.manifest = settled(folder, draft.manifest, may_fall=frozenset(draft.entries))
+        draft.manifest = settle_objects(folder, draft.manifest, may_fall=frozenset(draft.entries))
     elif same_arm:
         return draft.manifest.with_warnings(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
     return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost

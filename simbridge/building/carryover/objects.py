@@ -11,20 +11,20 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import UNSTABLE_OBJECT
 from reconstruct.scene.manifest import Edits, Record, SceneObject
-from simbridge.building.carryover.scene_match import Former
+from simbridge.building.carryover.scene_match import AlignedScene
 from simbridge.editing.draft import Draft
-from simbridge.editing.extraction.extract import extract
-from simbridge.editing.reshaping import merge, split
+from simbridge.editing.extraction.extract import extract_object
+from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.schema import Extract, Merge, Split
-from simbridge.editing.values import rehomed, rename
+from simbridge.editing.values import copy_object_files, rename_object
 
-INERTIAL = ("mass", "center_of_mass", "inertia")
-PHYSICAL = (*INERTIAL, "friction", "restitution")
-SAME_SIZE_M = 0.002
-LIKE_SIZE, LIKE_PLACE = 0.2, 0.25  # As shares of the longest side.
+INERTIAL_FIELDS = ("mass", "center_of_mass", "inertia")
+PHYSICAL_FIELDS = (*INERTIAL_FIELDS, "friction", "restitution")
+SAME_SIZE_TOLERANCE_M = 0.002
+MAX_SIZE_DIFFERENCE_SHARE, MAX_OFFSET_SHARE = 0.2, 0.25  # As shares of the longest side.
 
 
-def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
+def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
     """Yields what is lost, and why."""
     old, edits = former.manifest, former.manifest.edits
     fixed = {entry.name for entry in old.fixtures}
@@ -34,8 +34,8 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
     if not reshaped and set(edits.reshaped) - set(edits.extracted):
         yield "the merges and splits, since the objects are not the same"
     for text in (text for text in edits.extracted if text not in repeated):
-        yield f"the extraction of {_name_in(text)}, since it does not give the same object in this build"
-    matches = _matches(draft, former, scanned)
+        yield f"the extraction of {_read_extraction_name(text)}, since it does not give the same object in this build"
+    matches = _match_objects(draft, former, scanned)
     _rename_all(draft, {new: entry.name for new, entry in matches.items()})
     placed = {edits.renamed.get(name, name) for name in edits.placed} | set(edits.placed)
     for entry in scanned:
@@ -50,7 +50,7 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
                 entry.name in fixed if former.same_shapes else by_user,
                 reshaped,
             )
-        elif by_user or _known(entry) or entry.name in edits.renamed.values():
+        elif by_user or _select_known_values(entry) or entry.name in edits.renamed.values():
             yield f"the name and values of {entry.name}, since no object like it is at its place"
     for entry in (each for each in old.objects + old.fixtures if each.name in edits.added):
         if former.new_from_old is None:
@@ -58,7 +58,9 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
             continue
         _rename_all(draft, {}, freeing=entry.name)
         moved = entry.model_copy(update={"scene_from_object": former.to_new_frame(entry.scene_from_object)})
-        draft.put(rehomed(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed)
+        draft.put(
+            copy_object_files(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed
+        )
     present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
     draft.record_edits(
         renamed={
@@ -73,7 +75,7 @@ def carry_objects(draft: Draft, former: Former) -> Iterator[str]:
     )
 
 
-def drop_again(draft: Draft, former: Former) -> Iterator[str]:
+def repeat_drops(draft: Draft, former: AlignedScene) -> Iterator[str]:
     edits, old = former.manifest.edits, former.manifest.objects + former.manifest.fixtures
     if not former.same_shapes:
         if edits.gone and not edits.reshaped and not (former.manifest.robot and former.manifest.robot.splats):
@@ -87,23 +89,23 @@ def drop_again(draft: Draft, former: Former) -> Iterator[str]:
     draft.record_edits(gone=[name for name in edits.gone if name not in draft.entries])
 
 
-def carry_supports(draft: Draft, former: Former) -> Iterator[str]:
+def carry_supports(draft: Draft, former: AlignedScene) -> Iterator[str]:
     supports = {support.name: support for support in draft.manifest.supports}
     for number, support in enumerate(former.manifest.supports):
         same = former.same_shapes or (number == 0 and former.new_from_old is not None)
         if same and support.name in supports:
-            supports[support.name] = supports[support.name].model_copy(update=_known(support))
-        elif _known(support):
+            supports[support.name] = supports[support.name].model_copy(update=_select_known_values(support))
+        elif _select_known_values(support):
             yield f"the values of {support.name}, since it may be another surface in this scan"
     draft.update_manifest(supports=list(supports.values()))
 
 
-def _known(thing: Record) -> dict[str, Any]:
-    values = {name: getattr(thing, name, None) for name in PHYSICAL}
+def _select_known_values(thing: Record) -> dict[str, Any]:
+    values = {name: getattr(thing, name, None) for name in PHYSICAL_FIELDS}
     return {name: value for name, value in values.items() if value and value.source != "assumed"}
 
 
-def _name_in(extraction: str) -> str:
+def _read_extraction_name(extraction: str) -> str:
     try:
         return Extract.model_validate_json(extraction).name
     except ValueError:  # It was spoiled in the manifest.
@@ -133,10 +135,10 @@ def _repeat_reshapings(draft: Draft, edits: Edits) -> list[str]:
                 if not _repeat_extraction(draft, text, edits):
                     continue
             elif "objects" in order:
-                merge(draft, Merge(objects=[*map(last, order["objects"])], name=last(order["name"])))
+                merge_objects(draft, Merge(objects=[*map(last, order["objects"])], name=last(order["name"])))
             else:
                 names = {"object": last(order["object"]), "names": [*map(last, order["names"])]}
-                split(draft, Split.model_validate(order | names))
+                split_object(draft, Split.model_validate(order | names))
             repeated.append(text)
     except ValueError:  # A refusal, or an order that was spoiled in the manifest.
         repeated = []
@@ -156,13 +158,13 @@ def _repeat_extraction(draft: Draft, text: str, edits: Edits) -> bool:
         draft.put(draft.entries[name], fixed=False)
         return True
     try:
-        extract(draft, order.model_copy(update={"name": name}), edits.extracted[text])
+        extract_object(draft, order.model_copy(update={"name": name}), edits.extracted[text])
     except InputError:
         return False
     return True
 
 
-def _matches(draft: Draft, former: Former, scanned: list[SceneObject]) -> dict[str, SceneObject]:
+def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject]) -> dict[str, SceneObject]:
     """The old object that each new one is: by its name, or else by its place and size."""
     renamed, found = former.manifest.edits.renamed, dict[str, SceneObject]()
     if former.new_from_old is None:
@@ -173,9 +175,13 @@ def _matches(draft: Draft, former: Former, scanned: list[SceneObject]) -> dict[s
         for name, new in draft.entries.items():
             misfit = np.abs(np.subtract(old.size, new.size)).max()
             gap = np.linalg.norm(np.array(new.scene_from_object)[:3, 3] - place) / max(old.size)
-            if former.same_shapes and old.name in (name, renamed.get(name)) and misfit < SAME_SIZE_M:
+            if (
+                former.same_shapes
+                and old.name in (name, renamed.get(name))
+                and misfit < SAME_SIZE_TOLERANCE_M
+            ):
                 candidates.append((0, gap, name, old))
-            elif gap < LIKE_PLACE and misfit < LIKE_SIZE * max(old.size):
+            elif gap < MAX_OFFSET_SHARE and misfit < MAX_SIZE_DIFFERENCE_SHARE * max(old.size):
                 candidates.append((1, gap, name, old))
     for *_, name, old in sorted(candidates, key=lambda candidate: candidate[:2]):
         if name not in found and old not in found.values():
@@ -190,18 +196,18 @@ def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> No
     clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]
     moves = [(old, new) for old, new in names.items() if old != new] + [*zip(clashing, spare, strict=False)]
     for number, (old, _) in enumerate(moves):
-        rename(draft, old, f"-{number}")  # No user's name begins with a dash.
+        rename_object(draft, old, f"-{number}")  # No user's name begins with a dash.
     for number, (_, new) in enumerate(moves):
-        rename(draft, f"-{number}", new)
+        rename_object(draft, f"-{number}", new)
 
 
 def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool, reshaped: bool) -> None:
-    new, values = draft.entries[old.name], _known(old)
-    if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_M):
+    new, values = draft.entries[old.name], _select_known_values(old)
+    if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_TOLERANCE_M):
         values["scene_from_object"] = old.scene_from_object
         # A guess is made afresh, unless a merge or a split may have derived it from a measured mass.
         if "mass" in values or reshaped:
-            values |= {name: getattr(old, name) for name in INERTIAL}
+            values |= {name: getattr(old, name) for name in INERTIAL_FIELDS}
         values |= {"friction": old.friction, "restitution": old.restitution}
     elif "mass" in values:
         inertia = np.multiply(new.inertia.value, old.mass.value / new.mass.value).tolist()

@@ -6,55 +6,59 @@ import numpy as np
 import shapely
 
 from cuda_kernels.gaussians import Gaussians
-from reconstruct.bodies.background_collision import clear_of
-from reconstruct.core.surface_points import Skin
-from reconstruct.core.transforms import rigid, transform_points
-from reconstruct.fusion.meshes import pieces_of
+from reconstruct.bodies.background_collision import remove_faces_in_hulls
+from reconstruct.core.surface_points import SurfacePoints
+from reconstruct.core.transforms import make_pose, transform_points
+from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.supports import SHELF_THICKNESS_M
 from reconstruct.scene.manifest import Light, Support, Workspace
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.shadow_casters import casters_of
-from reconstruct.scene.splat_colors import rows_of
+from reconstruct.scene.shadow_casters import fit_shadow_casters
+from reconstruct.scene.splat_colors import select_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
-from reconstruct.scene.supports import distance_outside, top_corners
+from reconstruct.scene.supports import distance_outside_support, get_top_corners
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
-from reconstruct.splats.separation import separate, tidied
-from reconstruct.splats.shadow_removal import Shading
+from reconstruct.splats.separation import reassign_stray_splats, separate_splats
+from reconstruct.splats.shadow_removal import StaticShadows
 from simbridge.editing.draft import Draft
 
 CLEARANCE_VOXELS = 2.0
-SCRAP_VOXELS = 6.0  # What lies wholly this near to the object is a part of it, and would pin it there.
-LEVEL_VOXELS = 3.0  # A support this near to a measured height is the surface that was measured.
-NO_SHADOWS = Light(to_lamp=[0, 0, 1], lamp_radius=1, lamp_share=[0, 0, 0], sky_share=[1, 1, 1])
+FRAGMENT_RADIUS_VOXELS = (
+    6.0  # What lies wholly this near to the object is a part of it, and would pin it there.
+)
+SUPPORT_SNAP_VOXELS = 3.0  # A support this near to a measured height is the surface that was measured.
+SHADOWLESS_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=1, lamp_share=[0, 0, 0], sky_share=[1, 1, 1])
 
 
-def take_splats(draft: Draft, body: RigidBody, skin: Skin, on_objects: bool) -> Gaussians:
+def take_splats(draft: Draft, body: RigidBody, skin: SurfacePoints, on_objects: bool) -> Gaussians:
     """Return an object's splats and lining in the scene frame. The background is inpainted and unshadowed."""
     manifest, voxel = draft.manifest, draft.manifest.built_from.voxel_size_m
     path = draft.folder / manifest.background.splats
-    casters = casters_of(body.mesh.vertices) if manifest.light else []
-    shading = Shading(
-        manifest.light or NO_SHADOWS, [[], casters], np.array([np.eye(4), body.scene_from_object])
+    casters = fit_shadow_casters(body.mesh.vertices) if manifest.light else []
+    shading = StaticShadows(
+        manifest.light or SHADOWLESS_LIGHT, [[], casters], np.array([np.eye(4), body.scene_from_object])
     )
-    separated = tidied(separate(read_ply(path), [skin], voxel, shading), [skin], voxel)
+    separated = reassign_stray_splats(separate_splats(read_ply(path), [skin], voxel, shading), [skin], voxel)
     # An object that carries this one has a lining of its own, and a patch there would hang in the air.
     kept = (separated.owners == 0) & ~(separated.inpainted & on_objects)
-    write_ply(path, rows_of(separated.splats, kept))
-    return rows_of(separated.splats, separated.owners == 1)
+    write_ply(path, select_splats(separated.splats, kept))
+    return select_splats(separated.splats, separated.owners == 1)
 
 
-def clear_collision(draft: Draft, body: RigidBody, skin: Skin) -> None:
+def clear_collision(draft: Draft, body: RigidBody, skin: SurfacePoints) -> None:
     """Remove the faces of the background's collision mesh that stood for an object, or would touch it."""
     background, voxel = draft.manifest.background, draft.manifest.built_from.voxel_size_m
     if background.collision is None:
         return
     path = draft.folder / background.collision
     pieces = [transform_points(body.scene_from_object, piece.vertices) for piece in body.convex_pieces]
-    vertices, faces = clear_of(pieces, read_triangles(path), CLEARANCE_VOXELS * voxel)
+    vertices, faces = remove_faces_in_hulls(pieces, read_triangles(path), CLEARANCE_VOXELS * voxel)
     if len(faces):
-        labels = pieces_of(faces, np.ones(len(vertices), bool))
-        distant = skin.signed_distances(vertices, SCRAP_VOXELS * voxel) > SCRAP_VOXELS * voxel
+        labels = label_components(faces, np.ones(len(vertices), bool))
+        distant = (
+            skin.signed_distances(vertices, FRAGMENT_RADIUS_VOXELS * voxel) > FRAGMENT_RADIUS_VOXELS * voxel
+        )
         faces = faces[np.isin(labels, labels[distant])[faces[:, 0]]]
     if len(faces):
         used, renumbered = np.unique(faces, return_inverse=True)
@@ -64,13 +68,13 @@ def clear_collision(draft: Draft, body: RigidBody, skin: Skin) -> None:
         draft.update_manifest(background=background.model_copy(update={"collision": None}))
 
 
-def drop_shelves_on(draft: Draft, skin: Skin) -> None:
+def drop_shelves_on(draft: Draft, skin: SurfacePoints) -> None:
     """Remove the further supports that stood for an object's level faces."""
-    reach = SCRAP_VOXELS * draft.manifest.built_from.voxel_size_m
+    reach = FRAGMENT_RADIUS_VOXELS * draft.manifest.built_from.voxel_size_m
     footprint = shapely.multipoints(skin.points[:, :2]).convex_hull.buffer(reach)
 
     def lies_on_object(shelf: Support) -> bool:
-        corners = top_corners(shelf)
+        corners = get_top_corners(shelf)
         within = shapely.contains_xy(footprint, corners[:, 0], corners[:, 1]).all()
         return bool(
             within and skin.base_height + reach / 2 < corners[0, 2] < skin.points[:, 2].max() + reach / 2
@@ -86,7 +90,7 @@ def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
     return height if support is None else support.scene_from_support[2][3]
 
 
-def ensure_support(draft: Draft, skin: Skin) -> None:
+def ensure_support(draft: Draft, skin: SurfacePoints) -> None:
     """Add a support under an object that stands where the scan, which could not see there, left a hole."""
     foot, supports = skin.project_underside(), draft.manifest.supports
     if not len(foot) or find_support(draft, foot.mean(axis=0)) is not None:
@@ -97,7 +101,7 @@ def ensure_support(draft: Draft, skin: Skin) -> None:
     name = next(name for n in range(2, len(supports) + 3) if (name := f"support_{n}") not in names)
     added = Support(
         name=name,
-        scene_from_support=rigid(None, (low + high) / 2).tolist(),
+        scene_from_support=make_pose(None, (low + high) / 2).tolist(),
         size=[*(high - low)[:2], SHELF_THICKNESS_M],
         friction=supports[0].friction.model_copy(update={"source": "assumed", "uncertainty": None}),
         restitution=supports[0].restitution.model_copy(update={"source": "assumed", "uncertainty": None}),
@@ -105,7 +109,7 @@ def ensure_support(draft: Draft, skin: Skin) -> None:
     draft.update_manifest(supports=[*supports, added])
 
 
-def widen_workspace(draft: Draft, skins: Sequence[Skin]) -> None:
+def widen_workspace(draft: Draft, skins: Sequence[SurfacePoints]) -> None:
     workspace = draft.manifest.workspace
     points = np.vstack([workspace.low, workspace.high, *(skin.points for skin in skins)])
     low = [*points.min(axis=0)[:2], workspace.low[2]]
@@ -113,11 +117,11 @@ def widen_workspace(draft: Draft, skins: Sequence[Skin]) -> None:
 
 
 def find_support(draft: Draft, point: np.ndarray) -> Support | None:
-    tolerance = LEVEL_VOXELS * draft.manifest.built_from.voxel_size_m
+    tolerance = SUPPORT_SNAP_VOXELS * draft.manifest.built_from.voxel_size_m
     for support in draft.manifest.supports:
         if (
             abs(support.scene_from_support[2][3] - point[2]) < tolerance
-            and distance_outside(support, point) < 0
+            and distance_outside_support(support, point) < 0
         ):
             return support
     return None

@@ -10,28 +10,28 @@ from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.convex_decomposition import hull_of
+from reconstruct.bodies.convex_decomposition import make_collision_hull
 from reconstruct.bodies.mass_prior import MassEstimate
 from reconstruct.bodies.overlaps import remove_overlaps
-from reconstruct.bodies.rigid import body_of, rigid_body
+from reconstruct.bodies.rigid import build_body_from_solid, make_rigid_body
 from reconstruct.bodies.solids import Solid, complete_solids
-from reconstruct.bodies.unseen import unseen_part
+from reconstruct.bodies.unseen import measure_unseen_part
 from reconstruct.core.errors import InputError
-from reconstruct.core.surface_points import Skin
-from reconstruct.core.transforms import about_z, invert, rigid, transform_points
+from reconstruct.core.surface_points import SurfacePoints
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.runtime.devices import choose_device
-from reconstruct.scene.manifest import Camera, Physical, SceneObject
+from reconstruct.scene.manifest import Camera, PhysicalValue, SceneObject
 from reconstruct.scene.masses import with_mass
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
-from reconstruct.scene.splat_colors import rows_of
+from reconstruct.scene.splat_colors import select_splats
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.splat_transforms import moved
+from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Instance, make_instance
-from reconstruct.splats.interior import lining_of
-from reconstruct.splats.separation import COLUMN
+from reconstruct.splats.interior import make_lining
+from reconstruct.splats.separation import COLUMN_REACH_VOXELS
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction import background
 from simbridge.editing.extraction.remainders import (
@@ -41,7 +41,7 @@ from simbridge.editing.extraction.remainders import (
     find_remainder,
 )
 from simbridge.editing.extraction.rescan import (
-    BACKGROUND,
+    BACKGROUND_OWNER,
     MAX_DEPTH_BELOW_SUPPORT_M,
     Rescan,
     read_scene_mesh,
@@ -55,10 +55,10 @@ from simbridge.editing.extraction.selection import (
     select_at_point,
     select_in_box,
 )
-from simbridge.editing.reshaping import store
+from simbridge.editing.reshaping import write_new_object
 from simbridge.editing.schema import Extract
 from simbridge.editing.values import rename_and_record
-from simbridge.reports.viewpoints import numbered_cameras, picture_cameras
+from simbridge.reports.viewpoints import list_numbered_cameras, list_picture_cameras
 
 NEIGHBOR_GAP_M = 0.02
 MAX_REPEAT_ERROR = 0.3  # Of the bounds of a repeated extraction, as a share of the object's longest side.
@@ -67,13 +67,13 @@ MIN_FILLED_HEIGHT_M = 0.003
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Target:
     rescan: Rescan
     selected: np.ndarray  # A (V,) mask of the vertices that the new object takes.
     shape: Instance | Solid  # It is a solid already if the user stated it.
 
 
-def extract(
+def extract_object(
     draft: Draft, order: Extract, expected_bounds: Sequence[Sequence[float]] | None = None
 ) -> np.ndarray:
     """Make an object of what `order` points at. A refusal leaves the draft as it was.
@@ -92,23 +92,23 @@ def extract(
     device = choose_device("auto")
     try:
         draft.require_unused_name(order.name)
-        choice = _choose(draft, order, device)
+        choice = _select_target(draft, order, device)
         sources = _find_sources(draft, choice)
         if fixture := _find_whole_fixture(draft, order, choice, sources):
             bounds = _check_bounds(read_scene_mesh(draft, fixture).vertices, expected_bounds)
             draft.put(fixture, fixed=False)
             rename_and_record(draft, fixture.name, order.name)
             return bounds
-        solids = _complete(draft, order.name, choice, sources, device)
+        solids = _complete_shapes(draft, order.name, choice, sources, device)
         bounds = _check_bounds(solids[order.name].to_scene_mesh().vertices, expected_bounds)
     except InputError as error:
         raise InputError(f"Cannot extract {order.name}: {error}") from error
-    _store(draft, solids, list(sources.values()), choice)
+    _store_solids(draft, solids, list(sources.values()), choice)
     return bounds
 
 
-def _choose(draft: Draft, order: Extract, device: torch.device) -> _Choice:
-    cameras = picture_cameras(draft.manifest)
+def _select_target(draft: Draft, order: Extract, device: torch.device) -> _Target:
+    cameras = list_picture_cameras(draft.manifest)
     if order.picture is not None and order.pixel is not None:
         number = cameras.index(_find_camera(draft, order.picture, order.pixel))
         views = render_views(draft, cameras, device)
@@ -121,7 +121,7 @@ def _choose(draft: Draft, order: Extract, device: torch.device) -> _Choice:
         rescan = rescan_around(draft, render_views(draft, cameras, device), box.mean(axis=0), radius, device)
         if order.shape is not None:
             selected, corners = fill_box(rescan, box, order.shape)
-            return _Choice(
+            return _Target(
                 rescan, selected, _mark_floor(draft, _make_primitive(draft, corners, rescan.surface.voxel))
             )
         selection = select_in_box(rescan, box, device)
@@ -129,11 +129,11 @@ def _choose(draft: Draft, order: Extract, device: torch.device) -> _Choice:
         point = np.array(order.point)
         rescan = rescan_around(draft, render_views(draft, cameras, device), point, 0.0, device)
         selection = select_at_point(rescan, point, device)
-    return _Choice(rescan, selection.selected, selection.instance)
+    return _Target(rescan, selection.selected, selection.instance)
 
 
 def _find_camera(draft: Draft, picture: int, pixel: list[int]) -> Camera:
-    cameras = numbered_cameras(draft.manifest)
+    cameras = list_numbered_cameras(draft.manifest)
     if not 1 <= picture <= len(cameras):
         raise InputError(f"there is no picture {picture}. The report has 1 to {len(cameras)}.")
     camera = cameras[picture - 1]
@@ -168,17 +168,17 @@ def _make_primitive(draft: Draft, corners: np.ndarray, voxel: float) -> Solid:
     if corners[:, 2].max() < floor + MIN_FILLED_HEIGHT_M:
         raise InputError("the box does not rise above the support. Give its corners in the scene frame.")
     corners = np.column_stack([corners[:, :2], np.where(corners[:, 2] < middle[2], floor, corners[:, 2])])
-    pose = rigid(about_z(0.0 if sides[0] >= sides[1] else np.pi / 2), (*middle[:2], floor))
+    pose = make_pose(rotation_about_z(0.0 if sides[0] >= sides[1] else np.pi / 2), (*middle[:2], floor))
     hull = trimesh.convex.convex_hull(transform_points(invert(pose), corners))
     spacing = max(voxel, sides.max() / 60)
     dense = trimesh.Trimesh(*subdivide_to_size(hull.vertices, hull.faces, 1.5 * spacing, max_iter=20))
     return Solid(pose, Triangles(np.array(dense.vertices), np.array(dense.faces)), spacing, None)
 
 
-def _find_sources(draft: Draft, choice: _Choice) -> dict[int, SceneObject]:
+def _find_sources(draft: Draft, choice: _Target) -> dict[int, SceneObject]:
     """Return the existing objects that the selection takes from, by their number as owners."""
     owners = np.unique(choice.rescan.owners[choice.selected]).tolist()
-    sources = {owner: choice.rescan.entries[owner] for owner in owners if owner != BACKGROUND}
+    sources = {owner: choice.rescan.entries[owner] for owner in owners if owner != BACKGROUND_OWNER}
     for entry in sources.values():
         if entry.kind != "rigid" or entry.name in draft.manifest.edits.added:
             raise InputError(
@@ -188,10 +188,14 @@ def _find_sources(draft: Draft, choice: _Choice) -> dict[int, SceneObject]:
 
 
 def _find_whole_fixture(
-    draft: Draft, order: Extract, choice: _Choice, sources: dict[int, SceneObject]
+    draft: Draft, order: Extract, choice: _Target, sources: dict[int, SceneObject]
 ) -> SceneObject | None:
     """Return the fixture that the selection is the whole of, if any. A whole movable object is refused."""
-    if order.shape is not None or len(sources) != 1 or BACKGROUND in choice.rescan.owners[choice.selected]:
+    if (
+        order.shape is not None
+        or len(sources) != 1
+        or BACKGROUND_OWNER in choice.rescan.owners[choice.selected]
+    ):
         return None
     ((owner, entry),) = sources.items()
     if not covers_whole(choice.rescan, choice.selected, owner):
@@ -204,8 +208,8 @@ def _find_whole_fixture(
     )
 
 
-def _complete(
-    draft: Draft, name: str, choice: _Choice, sources: dict[int, SceneObject], device: torch.device
+def _complete_shapes(
+    draft: Draft, name: str, choice: _Target, sources: dict[int, SceneObject], device: torch.device
 ) -> dict[str, Solid]:
     """Return the new object's solid, and then that of what is left of each source."""
     rescan, shape, surface = choice.rescan, choice.shape, choice.rescan.surface
@@ -264,7 +268,9 @@ def _check_bounds(points: np.ndarray, expected: Sequence[Sequence[float]] | None
     return bounds
 
 
-def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], choice: _Choice) -> None:
+def _store_solids(
+    draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], choice: _Target
+) -> None:
     """Replace the sources by the solids, of which the first is the new object."""
     surface, first = choice.rescan.surface, next(iter(solids.values()))
     skins = [solid.to_surface_points() for solid in solids.values()]
@@ -273,15 +279,17 @@ def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], c
         for entry in draft.entries.values()
         if entry not in sources and entry.kind == "rigid" and _is_near(read_scene_mesh(draft, entry), skins)
     ]
-    bodies = _trim_overlaps(draft, [rigid_body(solid) for solid in solids.values()], neighbors)
-    splats = _share_splats(draft, sources, skins)
-    if not sources or BACKGROUND in choice.rescan.owners[choice.selected]:
+    bodies = _trim_overlaps(draft, [build_body_from_solid(solid) for solid in solids.values()], neighbors)
+    splats = _distribute_splats(draft, sources, skins)
+    if not sources or BACKGROUND_OWNER in choice.rescan.owners[choice.selected]:
         on_objects = first.floor is None and skins[0].base_height > surface.margin
         splats[0].append(background.take_splats(draft, bodies[0], skins[0], on_objects))
     else:
-        splats[0].append(lining_of(skins[0], concatenate(splats[0]), draft.manifest.built_from.voxel_size_m))
+        splats[0].append(
+            make_lining(skins[0], concatenate(splats[0]), draft.manifest.built_from.voxel_size_m)
+        )
     for own, skin in zip(splats[1:], skins[1:], strict=True):
-        own.append(lining_of(skin, concatenate(own), draft.manifest.built_from.voxel_size_m))
+        own.append(make_lining(skin, concatenate(own), draft.manifest.built_from.voxel_size_m))
     background.drop_shelves_on(draft, skins[0])
     background.widen_workspace(draft, skins)
 
@@ -298,25 +306,30 @@ def _store(draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], c
         if solid.floor is not None:
             background.ensure_support(draft, skin)
         # The renders show the guessed sides of a source as if they had been measured.
-        seen = [unseen_part(skin, choice.rescan.views, surface.tolerance), *(each.unseen for each in sources)]
+        seen = [
+            measure_unseen_part(skin, choice.rescan.views, surface.tolerance),
+            *(each.unseen for each in sources),
+        ]
         unseen = max(filter(None, seen), key=lambda each: each.share)
-        local = moved(concatenate(own), invert(body.scene_from_object))
-        entry = store(draft, name, replace(body, unseen=unseen), local)
+        local = transform_splats(concatenate(own), invert(body.scene_from_object))
+        entry = write_new_object(draft, name, replace(body, unseen=unseen), local)
         if name in earlier:
             entry = entry.model_copy(
                 update={"friction": earlier[name].friction, "restitution": earlier[name].restitution}
             )
         if len(sources) == 1 and sources[0].mass.source != "assumed":
-            entry = with_mass(entry, Physical[float](value=sources[0].mass.value * volume / sum(volumes)))
+            entry = with_mass(
+                entry, PhysicalValue[float](value=sources[0].mass.value * volume / sum(volumes))
+            )
         draft.put(entry, fixed=name in fixed)
 
 
 def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneObject]) -> list[RigidBody]:
     """Cut the convex pieces of the new bodies and of their neighbors apart, and rewrite the neighbors'."""
     standing = [
-        body_of(
+        make_rigid_body(
             trimesh.Trimesh(*read_triangles(draft.folder / entry.mesh), process=False),
-            [hull_of(piece) for piece in read_convex_pieces(draft.folder / entry.collision)],
+            [make_collision_hull(piece) for piece in read_convex_pieces(draft.folder / entry.collision)],
             np.array(entry.scene_from_object),
             MassEstimate(entry.mass.value, None),
         )
@@ -329,21 +342,23 @@ def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneO
     return trimmed[: len(bodies)]
 
 
-def _share_splats(draft: Draft, sources: list[SceneObject], skins: list[Skin]) -> list[list[Gaussians]]:
+def _distribute_splats(
+    draft: Draft, sources: list[SceneObject], skins: list[SurfacePoints]
+) -> list[list[Gaussians]]:
     """Give each splat of the sources to the nearest skin, unless it lined a space that is now empty."""
     voxel = draft.manifest.built_from.voxel_size_m
     shares: list[list[Gaussians]] = [[] for _ in skins]
     for entry in sources:
-        splats = moved(read_ply(draft.folder / entry.splats), np.array(entry.scene_from_object))
+        splats = transform_splats(read_ply(draft.folder / entry.splats), np.array(entry.scene_from_object))
         means = splats.means.numpy()
         before = Raycaster([read_scene_mesh(draft, entry)]).signed_distances(means)
-        distances = np.array([skin.signed_distances(means, COLUMN * voxel) for skin in skins])
+        distances = np.array([skin.signed_distances(means, COLUMN_REACH_VOXELS * voxel) for skin in skins])
         kept = distances.min(axis=0) < before.clip(0) + SURFACE_SLACK_VOXELS * voxel
         for number, share in enumerate(shares):
-            share.append(rows_of(splats, kept & (distances.argmin(axis=0) == number)))
+            share.append(select_splats(splats, kept & (distances.argmin(axis=0) == number)))
     return shares
 
 
-def _is_near(mesh: Triangles, skins: list[Skin]) -> bool:
+def _is_near(mesh: Triangles, skins: list[SurfacePoints]) -> bool:
     low, high = mesh.vertices.min(axis=0) - NEIGHBOR_GAP_M, mesh.vertices.max(axis=0) + NEIGHBOR_GAP_M
     return any(((skin.points > low) & (skin.points < high)).all(axis=1).any() for skin in skins)

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.depthless import DepthlessObject, find_depthless_objects
 from reconstruct.segmentation.keyframes import Keyframe
@@ -17,15 +17,17 @@ from reconstruct.segmentation.sam import Proposal, Sam
 from reconstruct.segmentation.silhouettes import Silhouette
 
 MIN_CROP_PIXELS = 192
-CROP_SIZES = 3.0  # The side of the crop that SAM sees, in units of the object's longer side in the image.
+CROP_SIZE_RATIO = (
+    3.0  # The side of the crop that SAM sees, in units of the object's longer side in the image.
+)
 PROMPT_POINTS = 3
-VISIBLE_VOXELS = 2.0
+VISIBILITY_TOLERANCE_VOXELS = 2.0
 MIN_VIEW_IOU = 0.5  # A mask that agrees less with the pointed view's shows something else.
 MIN_SILHOUETTE_COVERAGE = 0.9
 MAX_DEPTHLESS_IMAGE_SHARE = 0.25
-MAX_CLEAR_PATCH_IOU = 0.45
+MAX_TRANSPARENT_PATCH_IOU = 0.45
 RAY_SAMPLES = 6
-MAX_CLEAR_HEIGHT = 0.35  # As a share of the camera's height.
+MAX_TRANSPARENT_HEIGHT_SHARE = 0.35  # As a share of the camera's height.
 
 
 @dataclass(frozen=True)
@@ -59,22 +61,22 @@ def propose_objects(
         surface: The fused surface.
         eligible: A (V,) mask of the vertices that may be selected.
     """
-    sights = [_Sight(keyframe, surface, eligible) for keyframe in keyframes]
+    sights = [_VisibleVertices(keyframe, surface, eligible) for keyframe in keyframes]
     tracks = []
-    for proposal in _predict(sam, keyframes[0], [pixel[None]], keyframes[0].lookup(eligible, 0) > 0):
+    for proposal in _predict_in_crop(sam, keyframes[0], [pixel[None]], keyframes[0].lookup(eligible, 0) > 0):
         inside = sights[0].lift(proposal.mask)
         if proposal.mask[pixel[1], pixel[0]] and inside.sum() >= MIN_VERTICES:
-            tracks.append(_Track(sights[0], proposal))
+            tracks.append(_MaskTrack(sights[0], proposal))
     for sight in sights[1:] if tracks else []:
         shown = [sight.keyframe.lookup(track.inside > track.outside, 0) > 0 for track in tracks]
         prompts = [prompt for image in shown if image.any() for prompt in _choose_prompts(image)]
-        proposals = _predict(sam, sight.keyframe, prompts, np.any(shown, axis=0)) if prompts else []
+        proposals = _predict_in_crop(sam, sight.keyframe, prompts, np.any(shown, axis=0)) if prompts else []
         for track in tracks:
             track.extend(sight, proposals)
     return [track.to_hypothesis(surface.vertices, eligible) for track in tracks]
 
 
-def find_clear_object(
+def find_transparent_object(
     sam: Sam, keyframes: Sequence[Keyframe], pixel: np.ndarray, surface: SceneSurface
 ) -> DepthlessObject | None:
     """Triangulate an object that has no depth, and is somewhere along a pixel's ray in the first keyframe."""
@@ -83,21 +85,21 @@ def find_clear_object(
     direction = first.world_from_camera[:3, :3] @ np.linalg.solve(first.intrinsics, (*pixel, 1))
     if direction[2] >= 0:
         return None
-    heights = MAX_CLEAR_HEIGHT * eye[2] * np.linspace(0.2, 1, RAY_SAMPLES) ** 2
+    heights = MAX_TRANSPARENT_HEIGHT_SHARE * eye[2] * np.linspace(0.2, 1, RAY_SAMPLES) ** 2
     along_ray = eye + np.outer((heights - eye[2]) / direction[2], direction)
     views = []
     for keyframe in keyframes:
-        x, y, _, inside = project(along_ray, keyframe)
+        x, y, _, inside = project_to_pixels(along_ray, keyframe)
         prompts = list(np.unique(np.column_stack([x, y])[inside], axis=0)[:, None])
-        proposals = _predict(sam, keyframe, prompts, np.ones(keyframe.depth.shape, bool))
+        proposals = _predict_in_crop(sam, keyframe, prompts, np.ones(keyframe.depth.shape, bool))
         masks: list[np.ndarray] = []
         for proposal in sorted(proposals, key=lambda each: -each.predicted_iou):
-            is_new = all(_iou(proposal.mask, mask) < 0.9 for mask in masks)
+            is_new = all(_compute_iou(proposal.mask, mask) < 0.9 for mask in masks)
             if is_new and 0 < proposal.mask.mean() < MAX_DEPTHLESS_IMAGE_SHARE:
                 masks.append(proposal.mask)
         views.append(MaskedKeyframe(keyframe, np.zeros(keyframe.depth.shape, int), np.zeros(1), masks))
     for found in find_depthless_objects(surface, views, surface.raised):
-        x, y, depths, _ = project(found.hull_points, first)
+        x, y, depths, _ = project_to_pixels(found.hull_points, first)
         gaps = np.hypot(x - pixel[0], y - pixel[1]) * depths / first.intrinsics[0, 0]
         if gaps.min() < found.cell and not _show_same_surface(found.silhouettes, surface):
             return found
@@ -111,41 +113,43 @@ def _show_same_surface(silhouettes: Sequence[Silhouette], surface: SceneSurface)
     """
     patches = []
     for silhouette in silhouettes:
-        x, y, _, inside = project(surface.vertices, silhouette)
+        x, y, _, inside = project_to_pixels(surface.vertices, silhouette)
         patches.append(inside & (silhouette.distances[y, x] < 0))
-    return bool(np.median([_iou(*pair) for pair in combinations(patches, 2)]) > MAX_CLEAR_PATCH_IOU)
+    return bool(
+        np.median([_compute_iou(*pair) for pair in combinations(patches, 2)]) > MAX_TRANSPARENT_PATCH_IOU
+    )
 
 
-class _Sight:
+class _VisibleVertices:
     """The eligible vertices that one keyframe sees."""
 
     def __init__(self, keyframe: Keyframe, surface: SceneSurface, eligible: np.ndarray) -> None:
         self.keyframe = keyframe
-        self._x, self._y, depths, inside = project(surface.vertices, keyframe)
+        self._x, self._y, depths, inside = project_to_pixels(surface.vertices, keyframe)
         gaps = np.abs(keyframe.depth[self._y, self._x] - depths)
-        self.visible = eligible & inside & (gaps < VISIBLE_VOXELS * surface.voxel)
+        self.visible = eligible & inside & (gaps < VISIBILITY_TOLERANCE_VOXELS * surface.voxel)
 
     def lift(self, mask: np.ndarray) -> np.ndarray:
         return self.visible & mask[self._y, self._x]
 
 
-class _Track:
+class _MaskTrack:
     """The votes for one of SAM's masks, gathered view by view."""
 
-    def __init__(self, sight: _Sight, proposal: Proposal) -> None:
+    def __init__(self, sight: _VisibleVertices, proposal: Proposal) -> None:
         self.inside, self.outside = np.zeros((2, len(sight.visible)))
         self._score = proposal.predicted_iou
         self._agreements: list[float] = []
         self._masks: list[tuple[Keyframe, np.ndarray]] = []
         self._vote(sight, proposal.mask, 1.5)  # The user's own view breaks ties.
 
-    def extend(self, sight: _Sight, proposals: Sequence[Proposal]) -> None:
+    def extend(self, sight: _VisibleVertices, proposals: Sequence[Proposal]) -> None:
         """Add the proposal that agrees best with the votes so far, on the vertices that both have seen."""
         expected = sight.visible & (self.inside > self.outside)
         if not proposals or expected.sum() < MIN_VERTICES:
             return
         known = self.inside + self.outside > 0
-        ious = [_iou(sight.lift(proposal.mask) & known, expected) for proposal in proposals]
+        ious = [_compute_iou(sight.lift(proposal.mask) & known, expected) for proposal in proposals]
         best = int(
             np.argmax([iou + 0.2 * each.predicted_iou for iou, each in zip(ious, proposals, strict=True)])
         )
@@ -160,7 +164,7 @@ class _Track:
         selected[eligible] = (self.inside > self.outside)[voted][nearest]
         return Hypothesis(selected, self._score * float(np.mean(self._agreements or [1.0])), self._masks)
 
-    def _vote(self, sight: _Sight, mask: np.ndarray, weight: float) -> None:
+    def _vote(self, sight: _VisibleVertices, mask: np.ndarray, weight: float) -> None:
         lifted = sight.lift(mask)
         self.inside[lifted] += weight
         self.outside[sight.visible & ~lifted] += weight
@@ -179,7 +183,7 @@ def _choose_prompts(shown: np.ndarray) -> list[np.ndarray]:
     return [points[:1], points]
 
 
-def _predict(
+def _predict_in_crop(
     sam: Sam, keyframe: Keyframe, prompts: Sequence[np.ndarray], subject: np.ndarray
 ) -> list[Proposal]:
     """Run SAM on a crop around the prompts and the mask `subject`, and return masks of the whole image."""
@@ -187,7 +191,7 @@ def _predict(
     for prompt in prompts:
         marked[prompt[:, 1], prompt[:, 0]] = 1
     x, y, width, height = cv2.boundingRect(marked)
-    half = round(max(CROP_SIZES * max(width, height), MIN_CROP_PIXELS) / 2)
+    half = round(max(CROP_SIZE_RATIO * max(width, height), MIN_CROP_PIXELS) / 2)
     middle_x, middle_y = x + width // 2, y + height // 2
     left, top = max(middle_x - half, 0), max(middle_y - half, 0)
     crop = np.s_[top : middle_y + half, left : middle_x + half]
@@ -199,5 +203,5 @@ def _predict(
     return proposals
 
 
-def _iou(first: np.ndarray, second: np.ndarray) -> float:
+def _compute_iou(first: np.ndarray, second: np.ndarray) -> float:
     return int(np.count_nonzero(first & second)) / max(int(np.count_nonzero(first | second)), 1)

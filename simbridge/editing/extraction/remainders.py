@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from reconstruct.bodies.solids import Solid
 from reconstruct.bodies.voxel_grid import VoxelGrid
 from reconstruct.fusion.free_space import FreeSpace
-from reconstruct.fusion.meshes import pieces_of
+from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
 from reconstruct.scene.triangles import Triangles
@@ -18,7 +18,7 @@ from simbridge.editing.extraction.selection import RIM_VOXELS
 
 SURFACE_SLACK_VOXELS = 1.5
 MIN_PIECE_SHARE = 0.03
-MIN_TIPPING_ANGLE = np.radians(15)
+MIN_TIPPING_ANGLE_RAD = np.radians(15)
 LEDGE_WIDTH_M = 0.025  # How far around an object's foot its carrier is looked for.
 
 
@@ -42,7 +42,9 @@ def find_remainder(
     clear = rest.copy()
     clear[rest] = KDTree(vertices[selected]).query(vertices[rest])[0] > rim
     min_size = max(MIN_VERTICES, round(MIN_PIECE_SHARE * clear.sum()))
-    core = np.concatenate([np.zeros(0, int), *group_by_label(pieces_of(surface.mesh.faces, clear), min_size)])
+    core = np.concatenate(
+        [np.zeros(0, int), *group_by_label(label_components(surface.mesh.faces, clear), min_size)]
+    )
     rest[rest] = KDTree(vertices[core]).query(vertices[rest])[0] < rim
     return core, np.flatnonzero(rest)
 
@@ -107,5 +109,5 @@ def _would_tip(solid: np.ndarray, grid: VoxelGrid) -> bool:
     center = grid.positions[solid].mean(axis=0)
     bottom = grid.positions[:, :, grid.floor_layer]
     foot = shapely.multipoints(bottom[solid[:, :, grid.floor_layer], :2]).convex_hull
-    margin = np.tan(MIN_TIPPING_ANGLE) * (center[2] - bottom[0, 0, 2]) + grid.voxel
+    margin = np.tan(MIN_TIPPING_ANGLE_RAD) * (center[2] - bottom[0, 0, 2]) + grid.voxel
     return not foot.contains(shapely.Point(center[:2]).buffer(margin))

@@ -9,23 +9,23 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.errors import InputError
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
-from reconstruct.fusion.tsdf import VOXEL, fuse
+from reconstruct.fusion.tsdf import VOXEL_DEPTH_SHARE, fuse_tsdf
 from reconstruct.scene.manifest import Camera, SceneObject
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.triangles import Triangles
 from simbridge.editing.draft import Draft
-from simbridge.rendering.scene_splats import scene_splats
+from simbridge.rendering.scene_splats import load_scene_splats
 from simbridge.scene import Scene
 
-BACKGROUND = -1
-FUSED_RADIUS = 0.6  # In camera distances.
+BACKGROUND_OWNER = -1
+FUSED_RADIUS_SHARE = 0.6  # In camera distances.
 MAX_DEPTH_BELOW_SUPPORT_M = 0.03
-DEPTH_MISMATCH = 0.005  # How far renders from different cameras disagree, as a share of depth.
+RELATIVE_DEPTH_NOISE = 0.005  # How far renders from different cameras disagree, as a share of depth.
 MESH_SLACK_VOXELS = 2.5
 SUPPORT_BAND_VOXELS = 3.0
 SIGMAS_PER_MEDIAN = 1.48  # Of a normal distribution's absolute values.
@@ -38,7 +38,7 @@ class Rescan:
     views: list[DepthView]
     surface: SceneSurface
     entries: list[SceneObject]  # The objects and the fixtures.
-    owners: np.ndarray  # (V,): the index in `entries` of what each vertex belongs to, or `BACKGROUND`.
+    owners: np.ndarray  # (V,): the index in `entries` of what each vertex belongs to, or `BACKGROUND_OWNER`.
     cut_off: np.ndarray  # A (V,) mask of the vertices at the edge of the fused region.
 
 
@@ -49,7 +49,7 @@ def render_views(draft: Draft, cameras: list[Camera], device: torch.device) -> l
     its mesh, the mesh therefore gives the depth, and their fringe around its outline has none.
     """
     folder, manifest = draft.folder, draft.manifest
-    scene = Scene(folder, manifest, device, scene_splats(folder, manifest, device))
+    scene = Scene(folder, manifest, device, load_scene_splats(folder, manifest, device))
     meshes = [read_scene_mesh(draft, entry) for entry in draft.entries.values()]
     raycaster, views = Raycaster(meshes) if meshes else None, []
     slack = MESH_SLACK_VOXELS * manifest.built_from.voxel_size_m
@@ -86,7 +86,7 @@ def rescan_around(
     """
     entries = list(draft.entries.values())
     distance = float(np.median([np.linalg.norm(view.world_from_camera[:3, 3] - center) for view in views]))
-    reaches = [FUSED_RADIUS * distance, 1.2 * radius]
+    reaches = [FUSED_RADIUS_SHARE * distance, 1.2 * radius]
     for entry in entries:
         gap = np.linalg.norm((np.array(entry.scene_from_object)[:3, 3] - center)[:2])
         half_diagonal = np.linalg.norm(entry.size) / 2
@@ -94,10 +94,10 @@ def rescan_around(
             reaches.append(1.2 * float(gap + half_diagonal))
     reach = max(reaches)
     # The splats hold no detail that the build's voxels did not.
-    typical_depth = max(distance, draft.manifest.built_from.voxel_size_m / VOXEL)
+    typical_depth = max(distance, draft.manifest.built_from.voxel_size_m / VOXEL_DEPTH_SHARE)
     try:
-        fused = fuse(
-            [_crop_depth(view, center, reach) for view in views], typical_depth, DEPTH_MISMATCH, device
+        fused = fuse_tsdf(
+            [_crop_depth(view, center, reach) for view in views], typical_depth, RELATIVE_DEPTH_NOISE, device
         )
     except InputError as error:
         raise InputError("the scene has no surface there. Point at the object itself.") from error
@@ -111,7 +111,7 @@ def rescan_around(
 
 
 def _crop_depth(view: DepthView, center: np.ndarray, reach: float) -> DepthView:
-    local = rays(view.intrinsics, view.depth.shape) * view.depth[..., None]
+    local = make_pixel_rays(view.intrinsics, view.depth.shape) * view.depth[..., None]
     points = transform_points(view.world_from_camera, local)
     near = np.linalg.norm((points - center)[..., :2], axis=-1) < reach
     return replace(view, depth=view.depth * (near & (points[..., 2] > -MAX_DEPTH_BELOW_SUPPORT_M)))
@@ -120,7 +120,7 @@ def _crop_depth(view: DepthView, center: np.ndarray, reach: float) -> DepthView:
 def _find_owners(draft: Draft, entries: list[SceneObject], points: np.ndarray) -> np.ndarray:
     """Give each point the owner of the nearest splat."""
     means = [read_ply(draft.folder / draft.manifest.background.splats).means.numpy()]
-    owners = [BACKGROUND]
+    owners = [BACKGROUND_OWNER]
     for number, entry in enumerate(entries):
         pose = np.array(entry.scene_from_object)
         files = [(entry.splats, pose), *((part.splats, pose @ part.object_from_part) for part in entry.parts)]

@@ -11,27 +11,27 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.errors import InputError
-from reconstruct.fusion.meshes import pieces_of
-from reconstruct.fusion.projection import project
+from reconstruct.fusion.meshes import label_components
+from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
 from reconstruct.segmentation.candidates import find_candidates
 from reconstruct.segmentation.instances import Instance, make_instance
 from reconstruct.segmentation.keyframes import Keyframe, choose_views, render_keyframes
 from reconstruct.segmentation.sam import Sam, WeightsUnavailableError, check_weights_folder
-from simbridge.editing.extraction.masking import Hypothesis, find_clear_object, propose_objects
-from simbridge.editing.extraction.rescan import BACKGROUND, Rescan
+from simbridge.editing.extraction.masking import Hypothesis, find_transparent_object, propose_objects
+from simbridge.editing.extraction.rescan import BACKGROUND_OWNER, Rescan
 
 logger = logging.getLogger(__name__)
 
 MASKED_VIEWS = 6
 MAX_POINT_GAP_M = 0.03  # From a 3D point to the surface that it stands for.
 MAX_PIXEL_GAP_VOXELS = 3.0
-WHOLE_SHARE = 0.9  # A selection with this share of an object's surface is that whole object.
+MIN_WHOLE_SHARE = 0.9  # A selection with this share of an object's surface is that whole object.
 MAX_SLIVER_SHARE = 0.1
 MIN_HEIGHT_CLEARANCES = 1.5  # Anything lower is a ripple of the support.
 RIM_VOXELS = 3.5
 MIN_CONFIDENCE = 0.3
-MIN_CONCAVITY, CREASE_REACH_VOXELS = 0.2, 2.0
+MIN_CONCAVITY, CREASE_RADIUS_VOXELS = 0.2, 2.0
 MIN_CREASE_SHARE = 0.6
 MIN_THICKNESS_VOXELS = 1.0  # The standard deviation of a selection across its best plane.
 MIN_LEVEL_NORMAL_Z = 0.8
@@ -48,11 +48,13 @@ class Selection:
 def select_in_box(rescan: Rescan, box: np.ndarray, device: torch.device) -> Selection:
     """Select what stands within a (2, 3) box, or else the clear object whose silhouettes meet there."""
     selected = _find_contents(rescan, box)
-    if _rises(rescan.surface, selected) and (selection := _to_selection(rescan.surface, selected)):
+    if _rises_above_support(rescan.surface, selected) and (
+        selection := _to_selection(rescan.surface, selected)
+    ):
         return selection
-    aim = _aim_at(rescan, box.mean(axis=0))
+    aim = _find_best_view(rescan, box.mean(axis=0))
     if aim is not None and (sam := _load_sam(device)):
-        selection = _select_clear_object(rescan, sam, _render_keyframes(rescan, aim[0], box), aim[1])
+        selection = _select_transparent_object(rescan, sam, _render_keyframes(rescan, aim[0], box), aim[1])
         if selection and _is_inside(selection.instance.points, box).mean() > 0.5:
             return selection
     raise InputError(f"nothing stands above the support in that box. {BOX_ADVICE}")
@@ -76,11 +78,11 @@ def select_at_point(rescan: Rescan, point: np.ndarray, device: torch.device) -> 
     gaps = np.linalg.norm(surface.vertices - point, axis=1)
     if point[2] > surface.margin:  # It may be in the middle of an object, and nearer to the support.
         gaps[~surface.raised] = np.inf
-    seed = int(gaps.argmin()) if gaps.min() < MAX_POINT_GAP_M or _is_covered(surface, point) else None
-    aim = _aim_at(rescan, point if seed is None else surface.vertices[seed])
+    seed = int(gaps.argmin()) if gaps.min() < MAX_POINT_GAP_M or _is_behind_surface(surface, point) else None
+    aim = _find_best_view(rescan, point if seed is None else surface.vertices[seed])
     if aim is None:
         raise InputError("no camera of the scan looked at that point. Point at the object itself.")
-    return _select(rescan, seed, *aim, point, device)
+    return _select_from_seed(rescan, seed, *aim, point, device)
 
 
 def select_at_pixel(
@@ -89,16 +91,16 @@ def select_at_pixel(
     """Select the object that a pixel of `view` shows. `point` is where the pixel's depth puts it."""
     gaps = np.linalg.norm(rescan.surface.vertices - point, axis=1)
     seed = int(gaps.argmin()) if gaps.min() < MAX_PIXEL_GAP_VOXELS * rescan.surface.voxel else None
-    return _select(rescan, seed, view, pixel, point, device)
+    return _select_from_seed(rescan, seed, view, pixel, point, device)
 
 
 def covers_whole(rescan: Rescan, selected: np.ndarray, owner: int) -> bool:
     """Tell whether a selection leaves too little of an existing object to be one."""
     own = (rescan.owners == owner) & rescan.surface.raised
-    return bool(np.count_nonzero(own & ~selected) < max((1 - WHOLE_SHARE) * own.sum(), MIN_VERTICES))
+    return bool(np.count_nonzero(own & ~selected) < max((1 - MIN_WHOLE_SHARE) * own.sum(), MIN_VERTICES))
 
 
-def _select(
+def _select_from_seed(
     rescan: Rescan,
     seed: int | None,
     view: DepthView,
@@ -113,14 +115,14 @@ def _select(
         owner = int(rescan.owners[seed])
         eligible = surface.raised & (rescan.owners == owner)
         hypotheses = propose_objects(sam, keyframes, pixel, surface, eligible) if sam else []
-        for hypothesis in _rank(rescan, hypotheses, eligible, seed):
-            if owner != BACKGROUND and covers_whole(rescan, hypothesis.selected, owner):
+        for hypothesis in _rank_hypotheses(rescan, hypotheses, eligible, seed):
+            if owner != BACKGROUND_OWNER and covers_whole(rescan, hypothesis.selected, owner):
                 continue
             if selection := _to_selection(surface, hypothesis.selected, hypothesis):
                 return selection
-        if owner != BACKGROUND and (selection := _to_selection(surface, eligible)):
+        if owner != BACKGROUND_OWNER and (selection := _to_selection(surface, eligible)):
             return selection
-    if sam and (selection := _select_clear_object(rescan, sam, keyframes, pixel)):
+    if sam and (selection := _select_transparent_object(rescan, sam, keyframes, pixel)):
         return selection
     if is_raised:
         raise InputError(
@@ -130,13 +132,13 @@ def _select(
     raise InputError(f"{cause}. Point at the object itself. {BOX_ADVICE}")
 
 
-def _rank(
+def _rank_hypotheses(
     rescan: Rescan, hypotheses: list[Hypothesis], eligible: np.ndarray, seed: int
 ) -> Iterator[Hypothesis]:
     """Yield the readings that could be objects: SAM's, the best first, and then those of geometry alone."""
     surface, scored = rescan.surface, []
     for hypothesis in hypotheses:
-        selected = _tidy(surface, hypothesis.selected, eligible, seed)
+        selected = _clean_selection(surface, hypothesis.selected, eligible, seed)
         if hypothesis.confidence > MIN_CONFIDENCE and _could_be_object(rescan, selected):
             score = hypothesis.confidence * (0.5 + _measure_crease_share(surface, selected))
             scored.append(Hypothesis(selected, score, hypothesis.masks))
@@ -149,18 +151,22 @@ def _rank(
         if labeled.any() and candidates.mask[seed]:
             nearest = KDTree(surface.vertices[labeled]).query(surface.vertices)[1]
             filled = labels[labeled][nearest]
-            selected = _tidy(surface, eligible & candidates.mask & (filled == filled[seed]), eligible, seed)
+            selected = _clean_selection(
+                surface, eligible & candidates.mask & (filled == filled[seed]), eligible, seed
+            )
             if _could_be_object(rescan, selected):
                 yield Hypothesis(selected, 0.0, [])
     yield from scored
 
 
-def _tidy(surface: SceneSurface, selected: np.ndarray, eligible: np.ndarray, seed: int) -> np.ndarray:
+def _clean_selection(
+    surface: SceneSurface, selected: np.ndarray, eligible: np.ndarray, seed: int
+) -> np.ndarray:
     """Drop the selection's distant specks, and take in the thin rim and the small islands that it leaves."""
     faces = surface.mesh.faces
     if not selected.any():
         return selected
-    pieces = pieces_of(faces, selected)
+    pieces = label_components(faces, selected)
     sizes = np.bincount(pieces + 1)[pieces + 1]
     selected = selected & ((sizes > MAX_SLIVER_SHARE * selected.sum()) | (pieces == pieces[seed]))
     if not selected.any():
@@ -171,14 +177,14 @@ def _tidy(surface: SceneSurface, selected: np.ndarray, eligible: np.ndarray, see
     in_rim = KDTree(vertices[selected]).query(vertices[rest])[0] < reach
     rim = rest[in_rim]
     selected[rim[KDTree(vertices[rest[~in_rim]]).query(vertices[rim])[0] > reach]] = True
-    islands = pieces_of(faces, eligible & ~selected)
+    islands = label_components(faces, eligible & ~selected)
     touching = np.isin(islands, islands[faces[selected[faces].any(axis=1)]]) & (islands >= 0)
     return selected | (touching & (np.bincount(islands + 1)[islands + 1] < MAX_SLIVER_SHARE * selected.sum()))
 
 
 def _could_be_object(rescan: Rescan, selected: np.ndarray) -> bool:
     surface = rescan.surface
-    if not _rises(surface, selected) or (selected & rescan.cut_off).any():
+    if not _rises_above_support(surface, selected) or (selected & rescan.cut_off).any():
         return False
     variances, axes = np.linalg.eigh(np.cov(surface.vertices[selected].T))
     if variances[0] > (MIN_THICKNESS_VOXELS * surface.voxel) ** 2:
@@ -186,11 +192,11 @@ def _could_be_object(rescan: Rescan, selected: np.ndarray) -> bool:
     if abs(axes[2, 0]) > MIN_LEVEL_NORMAL_Z:  # It may be the top of a low object.
         return _measure_crease_share(surface, selected) > MIN_CREASE_SHARE
     # An upright sheet that is a small part of something larger is a label on it.
-    pieces = pieces_of(surface.mesh.faces, surface.raised)
+    pieces = label_components(surface.mesh.faces, surface.raised)
     return bool(selected[np.isin(pieces, pieces[selected])].mean() > 0.5)
 
 
-def _rises(surface: SceneSurface, selected: np.ndarray) -> bool:
+def _rises_above_support(surface: SceneSurface, selected: np.ndarray) -> bool:
     high = surface.vertices[selected, 2] > MIN_HEIGHT_CLEARANCES * surface.clearances[selected]
     return bool(np.count_nonzero(high) >= MIN_VERTICES)
 
@@ -205,7 +211,7 @@ def _measure_crease_share(surface: SceneSurface, selected: np.ndarray) -> float:
         return 1.0
     continues = np.isin(border, faces[(surface.raised & ~selected)[faces].any(axis=1)])
     creases = KDTree(surface.vertices[surface.concavity > MIN_CONCAVITY])
-    is_smooth = creases.query(surface.vertices[border])[0] > CREASE_REACH_VOXELS * surface.voxel
+    is_smooth = creases.query(surface.vertices[border])[0] > CREASE_RADIUS_VOXELS * surface.voxel
     return float(1 - np.mean(continues & is_smooth))
 
 
@@ -217,17 +223,17 @@ def _to_selection(
     return None if instance is None else Selection(selected, instance)
 
 
-def _select_clear_object(
+def _select_transparent_object(
     rescan: Rescan, sam: Sam, keyframes: list[Keyframe], pixel: np.ndarray
 ) -> Selection | None:
-    found = find_clear_object(sam, keyframes, pixel, rescan.surface)
+    found = find_transparent_object(sam, keyframes, pixel, rescan.surface)
     if found is None:
         return None
     selected = _find_contents(
         rescan, np.array([found.hull_points.min(axis=0), found.hull_points.max(axis=0)])
     )
     if (
-        rescan.owners[selected] != BACKGROUND
+        rescan.owners[selected] != BACKGROUND_OWNER
     ).any():  # The masks found a neighbor, which is an object already.
         return None
     return Selection(selected, Instance(np.flatnonzero(selected), found.hull_points, None, found.silhouettes))
@@ -249,7 +255,7 @@ def _is_inside(points: np.ndarray, box: np.ndarray) -> np.ndarray:
     return np.asarray(((points >= box[0]) & (points <= box[1])).all(axis=1))
 
 
-def _is_covered(surface: SceneSurface, point: np.ndarray) -> bool:
+def _is_behind_surface(surface: SceneSurface, point: np.ndarray) -> bool:
     """Tell whether a point lies behind the nearest raised surface, and so within something."""
     rows = np.flatnonzero(surface.raised)
     if not len(rows) or point[2] <= surface.margin:
@@ -259,11 +265,11 @@ def _is_covered(surface: SceneSurface, point: np.ndarray) -> bool:
     return bool(offsets[nearest] @ surface.normals[rows[nearest]] > 0.7 * np.linalg.norm(offsets[nearest]))
 
 
-def _aim_at(rescan: Rescan, point: np.ndarray) -> tuple[DepthView, np.ndarray] | None:
+def _find_best_view(rescan: Rescan, point: np.ndarray) -> tuple[DepthView, np.ndarray] | None:
     """Return the view in which a point is least hidden and most central, and its pixel there."""
     best, least = None, np.inf
     for view in rescan.views:
-        (x,), (y,), (depth,), (inside,) = project(point[None], view)
+        (x,), (y,), (depth,), (inside,) = project_to_pixels(point[None], view)
         is_hidden = 0 < view.depth[y, x] < depth - MAX_PIXEL_GAP_VOXELS * rescan.surface.voxel
         cost = float(is_hidden + np.linalg.norm(np.divide((y, x), view.depth.shape) - 0.5))
         if inside and cost < least:

@@ -6,71 +6,83 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from simbridge.policies.learned.spec import Spec
-from simbridge.robots.control_modes import GOAL, POSE_SIZE, TARGET_POSITION, TARGET_XYZW
+from simbridge.policies.learned.spec import TrainedPolicySpec
+from simbridge.robots.control_modes import GOAL_POSITION, POSE_SIZE, TARGET_POSITION, TARGET_XYZW
 
 Arrays = Mapping[str, np.ndarray]
 
-VECTOR = "vector"
-POINTS_KEPT = 384  # Those nearest to the tool.
+VECTOR_KEY = "vector"
+MAX_CLOUD_POINTS = 384  # Those nearest to the tool.
 
 # Lengths are divided by the first. A second, saturating copy resolves the last millimetres of a grasp.
-NEAR, VERY_NEAR = 0.1, 0.02
+LENGTH_SCALE_M, FINE_LENGTH_SCALE_M = 0.1, 0.02
 
 
-def prepared(spec: Spec, seen: Arrays) -> dict[str, np.ndarray]:
-    tool, axes = Rotation.from_quat(seen["tool_pose"][:, 3:]).as_matrix(), base_from_axes(spec, seen)
-    found = {VECTOR: _vector(spec, seen, tool, axes)}
+def encode_observations(spec: TrainedPolicySpec, seen: Arrays) -> dict[str, np.ndarray]:
+    tool, axes = Rotation.from_quat(seen["tool_pose"][:, 3:]).as_matrix(), compute_base_from_axes(spec, seen)
+    found = {VECTOR_KEY: _encode_vector(spec, seen, tool, axes)}
     for name, shape in spec.inputs.items():
         if name.startswith("rgb_"):
-            found[name] = np.array([_fitted(image, shape, cv2.INTER_AREA) for image in seen[name]])
+            found[name] = np.array([_crop_and_resize(image, shape, cv2.INTER_AREA) for image in seen[name]])
         elif name.startswith("depth_"):
             depth = [
-                _fitted(image.astype(np.float32), shape, cv2.INTER_NEAREST_EXACT) for image in seen[name]
+                _crop_and_resize(image.astype(np.float32), shape, cv2.INTER_NEAREST_EXACT)
+                for image in seen[name]
             ]
             found[name] = (
                 np.nan_to_num(np.array(depth), nan=0, posinf=0, neginf=0).clip(0, 1e3).astype(np.float16)
             )
         elif name == "points":
-            found[name] = _nearest_points(seen[name] - seen["tool_pose"][:, None, :3], shape[0]) @ axes
+            found[name] = _select_nearest_points(seen[name] - seen["tool_pose"][:, None, :3], shape[0]) @ axes
             found[name] = found[name].astype(np.float16)
     return found
 
 
-def base_from_axes(spec: Spec, seen: Arrays) -> np.ndarray:
+def compute_base_from_axes(spec: TrainedPolicySpec, seen: Arrays) -> np.ndarray:
     """(N, 3, 3)."""
     if spec.axes == "tool":
         return Rotation.from_quat(seen["tool_pose"][:, 3:]).as_matrix()
     turns = np.zeros((len(seen["tool_pose"]), 3))
     if spec.axes == "goal":
-        way = seen["state"][:, GOAL] - seen["state"][:, TARGET_POSITION]
+        way = seen["state"][:, GOAL_POSITION] - seen["state"][:, TARGET_POSITION]
         turns[:, 2] = np.arctan2(way[:, 1], way[:, 0])
     return Rotation.from_rotvec(turns).as_matrix()
 
 
-def _vector(spec: Spec, seen: Arrays, tool: np.ndarray, axes: np.ndarray) -> np.ndarray:
+def _encode_vector(spec: TrainedPolicySpec, seen: Arrays, tool: np.ndarray, axes: np.ndarray) -> np.ndarray:
     position = seen["tool_pose"][:, :3]
-    parts = [position / (3 * NEAR), position[:, 2:] / NEAR, tool[..., :2], 2 * seen["gripper"]]
+    parts = [
+        position / (3 * LENGTH_SCALE_M),
+        position[:, 2:] / LENGTH_SCALE_M,
+        tool[..., :2],
+        2 * seen["gripper"],
+    ]
     if spec.action_space.startswith("joint"):
         parts.append(seen["joint_positions"])
     if "joint_velocities" in spec.inputs:
         parts.append(seen["joint_velocities"])
     if "state" in spec.inputs:
         state = seen["state"]
-        goal, target = state[:, GOAL], state[:, TARGET_POSITION]
+        goal, target = state[:, GOAL_POSITION], state[:, TARGET_POSITION]
         ways = np.stack([goal - position, target - position, goal - target], axis=1) @ axes
         turn = tool.swapaxes(1, 2) @ Rotation.from_quat(state[:, TARGET_XYZW]).as_matrix()
         # A gripper and most objects look the same after half a turn.
         doubled = 2 * np.arctan2(turn[:, 1, :1], turn[:, 0, :1])
         others = state[:, TARGET_XYZW.stop :].reshape(len(state), -1, POSE_SIZE)[..., :3]
-        parts += [ways / NEAR, np.tanh(ways / VERY_NEAR), turn[..., :2], np.sin(doubled), np.cos(doubled)]
-        others = (others - position[:, None]) @ axes / NEAR
+        parts += [
+            ways / LENGTH_SCALE_M,
+            np.tanh(ways / FINE_LENGTH_SCALE_M),
+            turn[..., :2],
+            np.sin(doubled),
+            np.cos(doubled),
+        ]
+        others = (others - position[:, None]) @ axes / LENGTH_SCALE_M
         parts += [axes[:, :2, 0], others * np.exp(-np.linalg.norm(others, axis=2, keepdims=True))]
         parts.append(2 * (axes.swapaxes(1, 2) @ tool))
     return np.concatenate([part.reshape(len(position), -1) for part in parts], axis=1).astype(np.float32)
 
 
-def _fitted(image: np.ndarray, shape: list[int], interpolation: int) -> np.ndarray:
+def _crop_and_resize(image: np.ndarray, shape: list[int], interpolation: int) -> np.ndarray:
     """The middle of `image` that has the proportions of `shape`, at that size."""
     scale = min(image.shape[0] / shape[0], image.shape[1] / shape[1])
     top, left = (round((image.shape[axis] - scale * shape[axis]) / 2) for axis in (0, 1))
@@ -78,8 +90,8 @@ def _fitted(image: np.ndarray, shape: list[int], interpolation: int) -> np.ndarr
     return cv2.resize(middle, (shape[1], shape[0]), interpolation=interpolation)
 
 
-def _nearest_points(offsets: np.ndarray, count: int) -> np.ndarray:
+def _select_nearest_points(offsets: np.ndarray, count: int) -> np.ndarray:
     """A cloud of another size is first thinned or repeated to `count`, which gives the usual density."""
     offsets = offsets[:, np.linspace(0, offsets.shape[1] - 1, count).astype(int)]
-    order = np.argsort((offsets**2).sum(axis=2), axis=1, kind="stable")[:, :POINTS_KEPT]
+    order = np.argsort((offsets**2).sum(axis=2), axis=1, kind="stable")[:, :MAX_CLOUD_POINTS]
     return np.take_along_axis(offsets, order[..., None], axis=1)

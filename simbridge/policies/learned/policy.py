@@ -12,20 +12,20 @@ import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from reconstruct.core.errors import InputError, unknown_name
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.format_versions import check_version
 from reconstruct.runtime.atomic_output import replace_file
-from simbridge.core.arguments import finite_array
-from simbridge.policies.learned.inputs import prepared
-from simbridge.policies.learned.network import Network
-from simbridge.policies.learned.outputs import as_actions
-from simbridge.policies.learned.spec import FORMAT_VERSION, SPEC_FILE, WEIGHTS_FILE, Spec
+from simbridge.core.arguments import check_finite_array
+from simbridge.policies.learned.inputs import encode_observations
+from simbridge.policies.learned.network import PolicyNetwork
+from simbridge.policies.learned.outputs import decode_actions
+from simbridge.policies.learned.spec import FORMAT_VERSION, SPEC_FILE, WEIGHTS_FILE, TrainedPolicySpec
 
 
 class TrainedPolicy:
     """Call it with an observation. It returns a chunk of actions, (horizon, values), to be played in turn."""
 
-    def __init__(self, spec: Spec, network: Network) -> None:
+    def __init__(self, spec: TrainedPolicySpec, network: PolicyNetwork) -> None:
         self._spec, self._network = spec, network
         self.observations, self.image_size = tuple(spec.inputs), spec.image_size
         self.action_space, self.control_rate = spec.action_space, spec.control_rate
@@ -34,11 +34,12 @@ class TrainedPolicy:
         seen = {name: self._checked(name, observation)[None] for name in self._spec.inputs}
         device = self._network.move_mean.device
         inputs = {
-            name: torch.from_numpy(rows).to(device) for name, rows in prepared(self._spec, seen).items()
+            name: torch.from_numpy(rows).to(device)
+            for name, rows in encode_observations(self._spec, seen).items()
         }
         with torch.inference_mode():
             moves = self._network.eval()(inputs).numpy(force=True)
-        return as_actions(self._spec, seen, moves[:, : self._spec.played])[0]
+        return decode_actions(self._spec, seen, moves[:, : self._spec.played])[0]
 
     def _checked(self, name: str, observation: Mapping[str, Any]) -> np.ndarray:
         """Pictures and clouds may be of any size."""
@@ -50,7 +51,7 @@ class TrainedPolicy:
         value = (
             np.asarray(observation[name])
             if kind in ("rgb", "depth")
-            else finite_array(name, observation[name])
+            else check_finite_array(name, observation[name])
         )
         free = {"rgb": 2, "depth": 2, "points": 1}.get(kind, 0)
         if value.ndim != len(shape) or value.shape[free:] != shape[free:] or not value.size:
@@ -72,12 +73,12 @@ def load_policy(path: str | PathLike[str], device: str = "cpu") -> TrainedPolicy
     if not isinstance(path, str | PathLike):
         raise InputError(f"A policy cannot be opened from {path!r:.60}. Give the path of its folder.")
     if device not in (usable := ["cpu", *["cuda"] * torch.cuda.is_available()]):
-        raise unknown_name("device", str(device), usable)
+        raise unknown_name_error("device", str(device), usable)
     folder = Path(path).expanduser()
     spec = _read_spec(folder / SPEC_FILE)
     try:
         with torch.random.fork_rng([]):  # The caller's random numbers stay as they are.
-            network = Network(spec)
+            network = PolicyNetwork(spec)
         network.load_state_dict(safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes()))
     except (OSError, SafetensorError, RuntimeError, ValueError, IndexError, KeyError) as error:
         raise InputError(
@@ -86,13 +87,13 @@ def load_policy(path: str | PathLike[str], device: str = "cpu") -> TrainedPolicy
     return TrainedPolicy(spec, network.to(device))
 
 
-def write_policy(folder: Path, spec: Spec, network: Network) -> None:
+def write_policy(folder: Path, spec: TrainedPolicySpec, network: PolicyNetwork) -> None:
     weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
     replace_file(folder / WEIGHTS_FILE, safetensors.torch.save(weights))
     replace_file(folder / SPEC_FILE, spec.model_dump_json(indent=1).encode())
 
 
-def _read_spec(path: Path) -> Spec:
+def _read_spec(path: Path) -> TrainedPolicySpec:
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
@@ -104,7 +105,7 @@ def _read_spec(path: Path) -> Spec:
         raise InputError(f"{path} is damaged. Copy the folder again.") from error
     check_version(path, version, FORMAT_VERSION)
     try:
-        return Spec.model_validate(stored)
+        return TrainedPolicySpec.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}.") from error

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from reconstruct.scene.manifest import Record
-from simbridge.robots.control_modes import Control
+from simbridge.robots.control_modes import ControlMode
 
 FORMAT_VERSION = 1
 SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
@@ -14,7 +14,7 @@ SPEC_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
 Axes = Literal["base", "tool", "goal"]
 
 
-class Spec(Record):
+class TrainedPolicySpec(Record):
     format_version: int = FORMAT_VERSION
     inputs: dict[str, list[PositiveInt]]  # The shape of each observation as the network takes it.
     # The size at which its simulated images were rendered: the longer side, or the width and the height.
@@ -33,7 +33,7 @@ class Spec(Record):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        Control(self.action_space, self.control_rate)
+        ControlMode(self.action_space, self.control_rate)
         if not len(self.action_names) == len(self.action_low) == len(self.action_high):
             raise ValueError("the action's names and bounds differ in number")
         if self.played > self.chunk:

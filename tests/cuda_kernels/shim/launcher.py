@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cuda_kernels.backends.cuda import CUDA_SOURCES, SOURCES
+from cuda_kernels.backends.cuda import CUDA_SOURCES, KERNEL_FILES
 
 POINTER_LETTERS = {torch.float32: "f", torch.int64: "l", torch.int32: "i", torch.uint8: "B"}
 FAILURES = {1: "its threads wait at different barriers", 2: "its arguments have the wrong types"}
@@ -29,7 +29,7 @@ def typed(argument):
 
 
 class HostLauncher:
-    def __init__(self, folder, files=None, kernels=SOURCES):
+    def __init__(self, folder, files=None, kernels=KERNEL_FILES):
         lines = [f'#include "{Path(__file__).with_name("cuda_on_host.h")}"']
         lines += [f'#include "{path}"' for path in files or sorted(CUDA_SOURCES.glob("*.cu"))]
         lines += [f"EXPORT_KERNEL({kernel})" for kernel in kernels]

@@ -7,9 +7,9 @@ from PIL import Image
 
 from reconstruct import InputError
 from reconstruct.assets.hole_filling import close_scan_holes
-from reconstruct.assets.mesh_files import colors_on, link_meshes, read_meshes
+from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes, read_meshes
 from reconstruct.assets.simplification import simplify_large_model
-from reconstruct.assets.urdf_import import copy_model
+from reconstruct.assets.urdf_import import import_urdf
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.urdf import read_urdf
 from tests.simbridge.models import joint, link, write_arm, write_urdf
@@ -19,7 +19,7 @@ CUBE = (0.1, 0.1, 0.1)
 
 def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
     tree = read_urdf(write_arm(tmp_path).with_suffix(".urdf"))
-    copy_model(tree, tmp_path / "copy" / "arm.urdf", ())
+    import_urdf(tree, tmp_path / "copy" / "arm.urdf", ())
     given = dict(zip(tree.free_joints, np.random.default_rng(0).uniform(-0.15, 0.15, 7), strict=True))
     with closing(Client.connect()) as client:
         body = client.load_urdf(tmp_path / "copy" / "arm.urdf", np.eye(4), fixed=True)
@@ -29,9 +29,9 @@ def test_a_copy_moves_in_pybullet_as_the_tree_says(tmp_path):
         poses = client.get_link_poses(body, [links[name] for name in list(tree.links)[1:]])
     assert tree.complete_positions(given)["other_jaw"] == -given["jaw"]
     assert poses == pytest.approx(np.array(list(tree.base_from_links(given).values())[1:]), abs=1e-6)
-    assert colors_on(link_meshes(read_urdf(tmp_path / "copy" / "arm.urdf"), "base")[0])[0] == pytest.approx(
-        (0.1, 0.8, 0.2), abs=0.01
-    )
+    assert get_vertex_colors(read_link_meshes(read_urdf(tmp_path / "copy" / "arm.urdf"), "base")[0])[
+        0
+    ] == pytest.approx((0.1, 0.8, 0.2), abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_meshes_are_found_and_scaled_however_they_are_named(tmp_path, name):
     trimesh.creation.box((10, 20, 30)).export(tmp_path / "meshes" / "a b.stl")
     file = f'<mesh filename="{name}" scale="0.001 0.001 0.001"/>'
     shape = f'<link name="a"><visual><geometry>{file}</geometry></visual></link>'
-    (mesh,) = link_meshes(read_urdf(write_urdf(tmp_path / "urdf" / "a.urdf", shape)), "a")
+    (mesh,) = read_link_meshes(read_urdf(write_urdf(tmp_path / "urdf" / "a.urdf", shape)), "a")
     assert mesh.extents == pytest.approx((0.01, 0.02, 0.03))
 
 
@@ -52,7 +52,7 @@ def test_a_package_is_found_far_above_the_urdf_or_elsewhere_in_its_workspace(tmp
     trimesh.creation.box(CUBE).export(tmp_path / package / "gen" / "meshes" / "a.stl")
     shape = '<visual><geometry><mesh filename="package://arms/gen/meshes/a.stl"/></geometry></visual>'
     home = tmp_path / package.replace("vendor/ros/arms", "mine") / "a" / "b" / "c" / "d" / "urdf"
-    (mesh,) = link_meshes(read_urdf(write_urdf(home / "a.urdf", f'<link name="a">{shape}</link>')), "a")
+    (mesh,) = read_link_meshes(read_urdf(write_urdf(home / "a.urdf", f'<link name="a">{shape}</link>')), "a")
     assert mesh.extents == pytest.approx(CUBE)
 
 
@@ -92,7 +92,7 @@ def test_a_texture_becomes_colours_even_on_large_faces(tmp_path, suffix):
     clear = np.abs(mesh.vertices[:, 0]) > 0.01
     assert (
         clear.sum() > 100
-        and (colors_on(mesh)[clear].argmax(axis=1) == 2 * (mesh.vertices[clear, 0] > 0)).all()
+        and (get_vertex_colors(mesh)[clear].argmax(axis=1) == 2 * (mesh.vertices[clear, 0] > 0)).all()
     )
 
 
@@ -117,4 +117,4 @@ def test_a_texture_becomes_colours_even_on_large_faces(tmp_path, suffix):
 )
 def test_a_broken_urdf_is_refused_by_its_fault(tmp_path, elements, message):
     with pytest.raises(InputError, match=message):
-        link_meshes(read_urdf(write_urdf(tmp_path / "a.urdf", *elements)), "a")
+        read_link_meshes(read_urdf(write_urdf(tmp_path / "a.urdf", *elements)), "a")

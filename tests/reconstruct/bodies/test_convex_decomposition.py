@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial import Delaunay
 
 from reconstruct.bodies import coacd_process as decomposition
-from reconstruct.bodies.convex_decomposition import convex_pieces
+from reconstruct.bodies.convex_decomposition import decompose_convex
 from tests.reconstruct.stages import cup
 
 CUP = cup((0, 0, 0))[0]
@@ -16,7 +16,7 @@ def holds(pieces, point):
 
 
 def test_a_cup_stays_open_and_stands_on_one_piece():
-    pieces = convex_pieces(CUP, sole=0.0015)
+    pieces = decompose_convex(CUP, sole=0.0015)
     assert not pieces.coarse and holds(pieces, (0, 0, 0.004))
     assert not any(holds(pieces, (0.02, 0, z)) for z in np.arange(0.025, 0.09, 0.005))
     assert sum(hull.vertices[:, 2].min() < 0.001 for hull in pieces.hulls) == 1
@@ -26,7 +26,7 @@ def test_a_cup_stays_open_and_stands_on_one_piece():
 def test_a_decomposition_that_crashes_or_hangs_costs_only_detail(monkeypatch, fault):
     monkeypatch.setattr(decomposition, "COMMAND", (sys.executable, "-c", fault))
     monkeypatch.setattr(decomposition, "TIME_LIMIT_S", 1.0)
-    pieces = convex_pieces(CUP, sole=0.0015)
+    pieces = decompose_convex(CUP, sole=0.0015)
     corners = np.concatenate([hull.vertices for hull in pieces.hulls])
     assert pieces.coarse and not holds(pieces, (0, 0, 0.05))
     assert np.ptp(corners, axis=0) == pytest.approx(CUP.extents, abs=0.003)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import trimesh
 
-from reconstruct.bodies.background_collision import clear_of
+from reconstruct.bodies.background_collision import remove_faces_in_hulls
 from reconstruct.core.transforms import transform_points
-from reconstruct.scene.supports import is_over
+from reconstruct.scene.supports import is_over_support
 from reconstruct.scene.triangles import Triangles
 from tests.reconstruct.layouts import can, find_objects, find_on_table
 from tests.reconstruct.stages import BLUE, GREEN, GREY, TAN, block, cup, orbit, write_scan
@@ -79,7 +79,10 @@ def test_two_tables_carry_their_own_objects_and_nothing_collides_between_them(tm
     places = np.array([(-0.06, 0, 0), (0.09 + gap, 0, 0), (0.03 + gap / 2, 0, 0)])
     places = transform_points(np.linalg.inv(found.stage_from_scene), places)
     level = [each for each in found.layout.supports if abs(each.scene_from_support[2][3]) < 0.1]
-    assert [is_over(each, places).tolist() for each in level] == [[True, False, False], [False, True, False]]
+    assert [is_over_support(each, places).tolist() for each in level] == [
+        [True, False, False],
+        [False, True, False],
+    ]
     assert [each.name for each in level] == ["support", "support_2"]
     fixed = transform_points(found.stage_from_scene, found.layout.collision.vertices)
     assert not (np.abs(fixed - (0.03 + gap / 2, 0, 0)) < (gap / 2 - 0.015, 0.15, 0.1)).all(axis=1).any()
@@ -107,5 +110,7 @@ def test_a_face_that_cuts_a_body_is_dropped_though_its_corners_are_outside():
     cube = trimesh.creation.box((0.02, 0.02, 0.02)).vertices
     through = np.array([(-0.2, -0.1, 0), (0.2, -0.1, 0), (0, 0.2, 0)])
     beside = np.array([(0, 0.1, 0), (0.1, 0, 0), (0.1, 0.1, 0)])
-    kept = clear_of([cube], Triangles(np.concatenate([through, beside]), np.arange(6).reshape(2, 3)), 0.003)
+    kept = remove_faces_in_hulls(
+        [cube], Triangles(np.concatenate([through, beside]), np.arange(6).reshape(2, 3)), 0.003
+    )
     np.testing.assert_array_equal(kept.vertices[kept.faces], [beside])

@@ -3,10 +3,10 @@ import pytest
 import trimesh
 
 from benchmarks.masses import fit_prior, make_solid, read_specimens, score_prior
-from reconstruct.bodies.convex_decomposition import triangles_of
+from reconstruct.bodies.convex_decomposition import to_triangles
 from reconstruct.bodies.mass_prior import HOUSEHOLD_PRIOR, estimate_mass, measure_shape
-from reconstruct.bodies.rigid import body_of
-from reconstruct.core.transforms import about_z, rigid
+from reconstruct.bodies.rigid import make_rigid_body
+from reconstruct.core.transforms import make_pose, rotation_about_z
 
 
 def test_the_shipped_prior_is_the_fit_to_the_published_masses():
@@ -40,7 +40,7 @@ def test_neither_thick_walls_nor_roughness_nor_the_pose_matter(form, size):
     exact = make_solid(form, np.array(size), wall=0.002)
     scanned = make_solid(form, np.array(size), wall=0.01).subdivide().subdivide()
     scanned.vertices += np.random.default_rng(0).normal(0, 0.0003, scanned.vertices.shape)
-    scanned.apply_transform(rigid(about_z(0.6), (1, 2, 3)))
+    scanned.apply_transform(make_pose(rotation_about_z(0.6), (1, 2, 3)))
     assert estimate_mass(scanned).mass == pytest.approx(estimate_mass(exact).mass, rel=0.15)
 
 
@@ -59,6 +59,6 @@ def test_nothing_is_denser_than_steel():
 
 def test_a_body_has_the_prior_s_mass_and_the_inertia_that_goes_with_it():
     cube = trimesh.creation.box((0.1, 0.1, 0.1))
-    body = body_of(cube, [triangles_of(cube)], np.eye(4))
+    body = make_rigid_body(cube, [to_triangles(cube)], np.eye(4))
     assert (body.mass, body.mass_range) == estimate_mass(cube)
     assert body.inertia == pytest.approx(body.mass * 0.01 / 6 * np.eye(3))

@@ -5,14 +5,21 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.transforms import about_z, invert, is_rigid, look_at, rigid, transform_points
+from reconstruct.core.transforms import (
+    invert,
+    is_rigid,
+    look_at,
+    make_pose,
+    rotation_about_z,
+    transform_points,
+)
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 
 numbers = st.floats(-10, 10)
 vectors = st.tuples(numbers, numbers, numbers).map(np.array)
 transforms = st.builds(
-    lambda turn, shift: rigid(Rotation.from_rotvec(turn).as_matrix(), shift), vectors, vectors
+    lambda turn, shift: make_pose(Rotation.from_rotvec(turn).as_matrix(), shift), vectors, vectors
 )
 
 
@@ -34,7 +41,7 @@ def test_names_chain_as_matrices_multiply(a_from_b, b_from_c, point):
 @repeatable
 @given(numbers)
 def test_about_z_turns_counter_clockwise(angle):
-    assert_allclose(about_z(angle), Rotation.from_euler("z", angle).as_matrix(), atol=1e-12)
+    assert_allclose(rotation_about_z(angle), Rotation.from_euler("z", angle).as_matrix(), atol=1e-12)
 
 
 @repeatable

@@ -5,11 +5,11 @@ import pytest
 import shapely
 import shapely.affinity
 
-from reconstruct.core.pinhole import rays
+from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import look_at
 from reconstruct.fusion.support_outline import fit_supports
-from reconstruct.scene.support_solids import support_pieces
-from reconstruct.scene.supports import distance_outside, top_corners
+from reconstruct.scene.support_solids import decompose_support
+from reconstruct.scene.supports import distance_outside_support, get_top_corners
 
 INTRINSICS = np.array([[260.0, 0, 159.5], [0, 260.0, 119.5], [0, 0, 1]])
 NOISE_M = 0.002
@@ -42,7 +42,7 @@ def scan(table, eyes, floor=True, blind=None, covered=None):
     rng, views, points = np.random.default_rng(0), [], []
     for eye in eyes:
         pose = look_at(eye, (0, 0, 0))
-        directions = rays(INTRINSICS, (240, 320)) @ pose[:3, :3].T
+        directions = make_pixel_rays(INTRINSICS, (240, 320)) @ pose[:3, :3].T
 
         def meet(height, shape, eye=eye, directions=directions):
             depth = (height - eye[2]) / directions[..., 2]
@@ -67,8 +67,10 @@ def fitted(table, eyes=None, feet=(), **options):
 
 def edge_error(support, table):
     edge = shapely.get_coordinates(table.boundary.segmentize(0.01))
-    from_truth = np.abs(distance_outside(support, np.pad(edge, ((0, 0), (0, 1)))))
-    return max(from_truth.max(), table.boundary.distance(shapely.points(top_corners(support)[:, :2])).max())
+    from_truth = np.abs(distance_outside_support(support, np.pad(edge, ((0, 0), (0, 1)))))
+    return max(
+        from_truth.max(), table.boundary.distance(shapely.points(get_top_corners(support)[:, :2])).max()
+    )
 
 
 @pytest.mark.parametrize("floor", [True, False])
@@ -78,7 +80,7 @@ def edge_error(support, table):
 def test_the_outline_follows_the_table_in_few_pieces(table, pieces, floor):
     support = fitted(table, floor=floor)
     assert edge_error(support, table) < 0.008
-    assert len(support_pieces(support)) == pieces
+    assert len(decompose_support(support)) == pieces
 
 
 @pytest.mark.parametrize("eyes", [orbit(), orbit(1)], ids=["orbit", "one frame"])
@@ -99,7 +101,7 @@ def test_the_hidden_edge_of_a_round_table_is_completed_from_one_frame():
 def test_an_opening_is_cut_unless_an_object_stands_over_it_as_on_glass():
     middle = np.array([*placed(shapely.Point(0.125, 0)).coords[0], 0])
     support = fitted(SINK)
-    assert distance_outside(support, middle) == pytest.approx(0.1, abs=0.008)
+    assert distance_outside_support(support, middle) == pytest.approx(0.1, abs=0.008)
     assert edge_error(support, SINK) < 0.008
     assert fitted(SINK, feet=[middle + np.array([(0.02, 0.02, 0), (-0.02, -0.02, 0)])]).outline is None
 
@@ -127,6 +129,6 @@ def test_a_ragged_edge_is_filled_rather_than_cut():
     table = placed(shapely.box(-0.4, -0.3, 0.4, 0.3).difference(shapely.union_all(bites)))
     support = fitted(table)
     assert support.outline is not None
-    assert len(support_pieces(support)) <= 10
+    assert len(decompose_support(support)) <= 10
     corners = np.pad(shapely.get_coordinates(table), ((0, 0), (0, 1)))
-    assert distance_outside(support, corners).max() < 0.01
+    assert distance_outside_support(support, corners).max() < 0.01

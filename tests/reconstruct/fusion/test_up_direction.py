@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from reconstruct.config import BuildConfig
-from reconstruct.core.transforms import about_z, look_at
+from reconstruct.core.transforms import look_at, rotation_about_z
 from reconstruct.scans.formats import read_scan
 from reconstruct.stages.fusion import fuse_scan
 from tests.reconstruct.stages import GREY, SCAN_FROM_STAGE, block, orbit, table, write_scan
@@ -25,7 +25,8 @@ def test_a_sweep_of_a_room_finds_the_floor_and_warns(tmp_path):
     room = [block((4, 4, 2.5), color=GREY), block((0.5, 0.5, 0.9), (1.5, 1, 0))]
     eye = np.array([0, 0, 1.3])
     poses = [
-        look_at(eye + 0.3 * about_z(a)[0], eye + about_z(a)[0] - (0, 0, 0.4)) for a in np.arange(0, 6.2, 0.4)
+        look_at(eye + 0.3 * rotation_about_z(a)[0], eye + rotation_about_z(a)[0] - (0, 0, 0.4))
+        for a in np.arange(0, 6.2, 0.4)
     ]
     ground = fuse_folder(write_scan(tmp_path / "scan", room, poses))
     assert (ground.scene_from_scan @ SCAN_FROM_STAGE)[2] == pytest.approx((0, 0, 1, 0), abs=0.01)

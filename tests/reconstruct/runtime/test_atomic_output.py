@@ -5,8 +5,8 @@ from itertools import count
 import pytest
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import staged_folder
-from reconstruct.runtime.receipts import RECEIPT
+from reconstruct.runtime.atomic_output import open_draft_folder
+from reconstruct.runtime.receipts import RECEIPT_NAME
 
 
 def put(folder, files):
@@ -16,18 +16,18 @@ def put(folder, files):
 
 
 def run(out, files, kind="scene"):
-    with staged_folder(out, kind) as folder:
+    with open_draft_folder(out, kind) as folder:
         put(folder, files)
 
 
 def contents(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / RECEIPT)
+    paths = (path for path in folder.rglob("*") if path.is_file() and path != folder / RECEIPT_NAME)
     return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
 
 
 def test_the_output_appears_only_when_the_block_ends(tmp_path):
     out = tmp_path / "new" / "out"
-    with staged_folder(out, "scene") as folder:
+    with open_draft_folder(out, "scene") as folder:
         assert list(folder.iterdir()) == []
         put(folder, {"a/b": "1"})
         assert not out.exists()
@@ -37,7 +37,7 @@ def test_the_output_appears_only_when_the_block_ends(tmp_path):
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_failure_leaves_neither_files_nor_new_parents(tmp_path, error):
-    with pytest.raises(error), staged_folder(tmp_path / "a" / "b" / "out", "scene") as folder:
+    with pytest.raises(error), open_draft_folder(tmp_path / "a" / "b" / "out", "scene") as folder:
         put(folder, {"half": "1"})
         raise error
     assert list(tmp_path.iterdir()) == []
@@ -45,7 +45,7 @@ def test_a_failure_leaves_neither_files_nor_new_parents(tmp_path, error):
 
 def test_a_failure_leaves_the_earlier_output_as_it_was(tmp_path):
     run(tmp_path / "out", {"a": "old"})
-    with pytest.raises(RuntimeError), staged_folder(tmp_path / "out", "scene") as folder:
+    with pytest.raises(RuntimeError), open_draft_folder(tmp_path / "out", "scene") as folder:
         put(folder, {"a": "new"})
         raise RuntimeError
     assert contents(tmp_path / "out") == {"a": "old"}
@@ -59,7 +59,7 @@ def test_reruns_replace_our_files_and_keep_those_of_the_user(tmp_path):
     for _ in range(2):
         run(tmp_path, {"a": "new"})
     kept = contents(tmp_path)
-    assert kept.pop(f"trial/{RECEIPT}")
+    assert kept.pop(f"trial/{RECEIPT_NAME}")
     assert kept == {"a": "new", "notes/day": "mine", "trial/results": "mine"}
     assert (tmp_path / "link").is_symlink()
 
@@ -96,12 +96,12 @@ def test_a_link_to_a_folder_stays_a_link(tmp_path):
     ],
 )
 def test_a_place_that_is_not_ours_is_refused_before_any_work(tmp_path, monkeypatch, out, message):
-    put(tmp_path, {"photos/cat": "mine", f"damaged/{RECEIPT}": "[]"})
+    put(tmp_path, {"photos/cat": "mine", f"damaged/{RECEIPT_NAME}": "[]"})
     run(tmp_path / "trial", {"results": "1"}, kind="evaluation")
     run(tmp_path / "scene", {"objects/mug": "1"})
     monkeypatch.chdir(tmp_path / "scene" / "objects")
     before = contents(tmp_path)
-    with pytest.raises(InputError, match=message), staged_folder(tmp_path / out, "scene"):
+    with pytest.raises(InputError, match=message), open_draft_folder(tmp_path / out, "scene"):
         pytest.fail("the block ran")
     assert contents(tmp_path) == before
 
@@ -132,7 +132,7 @@ def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new_one(tmp_path, swa
         put(out, {"notes": "mine"} if not moment else {})
         code = subprocess.run([sys.executable, "-c", DYING, out, str(moment), swapping]).returncode
         if swapping == "in two steps":  # The next run mends that, even if it gets no further.
-            with pytest.raises(RuntimeError), staged_folder(out, "scene"):
+            with pytest.raises(RuntimeError), open_draft_folder(out, "scene"):
                 raise RuntimeError
         found = contents(out)
         assert found == {"a": found["a"], "b": found["a"], "notes": "mine"}
@@ -143,7 +143,7 @@ def test_a_kill_at_any_moment_leaves_the_old_output_or_the_new_one(tmp_path, swa
 
 
 def test_a_second_run_on_the_same_folder_is_refused_and_spoils_nothing(tmp_path):
-    with staged_folder(tmp_path / "out", "scene") as folder:
+    with open_draft_folder(tmp_path / "out", "scene") as folder:
         put(folder, {"a": "first"})
         with pytest.raises(InputError, match="Another run is writing"):
             run(tmp_path / "out", {"a": "second"})

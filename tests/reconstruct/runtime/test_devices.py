@@ -11,7 +11,13 @@ from cuda_kernels.gpus.driver import Driver, Gpu
 from cuda_kernels.gpus.toolchain import Toolchain
 from reconstruct.core.errors import InputError
 from reconstruct.runtime import devices
-from reconstruct.runtime.devices import DEVICE_VARIABLE, choose_device, describe, list_usable_gpus, use_device
+from reconstruct.runtime.devices import (
+    DEVICE_VARIABLE,
+    choose_device,
+    describe_device,
+    list_usable_gpus,
+    use_device,
+)
 
 A100 = Gpu(0, "A100", "00", (8, 0), 40_000_000_000)
 
@@ -67,7 +73,9 @@ def test_a_wrong_value_of_the_variable_is_named(monkeypatch):
 def test_the_cpu_is_described_with_its_threads():
     device = choose_device("cpu")
     assert device == torch.device("cpu")
-    assert describe(device).startswith("cpu (") and f"{torch.get_num_threads()} threads" in describe(device)
+    assert describe_device(device).startswith(
+        "cpu ("
+    ) and f"{torch.get_num_threads()} threads" in describe_device(device)
 
 
 def test_an_unknown_device_is_refused_with_the_known_ones():
@@ -86,4 +94,4 @@ def test_without_a_gpu_auto_is_the_cpu_and_cuda_is_refused():
 def test_with_a_gpu_auto_chooses_it():
     device = choose_device("auto")
     assert device == choose_device("cuda")
-    assert torch.cuda.get_device_name(device) in describe(device)
+    assert torch.cuda.get_device_name(device) in describe_device(device)

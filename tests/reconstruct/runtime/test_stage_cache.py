@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from reconstruct.core.surface_points import Skin
+from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scene.manifest import Workspace
 from reconstruct.scene.triangles import Triangles
 
 RESULT = {
     3: (torch.arange(3.0), np.float32(0.1), None, ["a warning"]),
-    4: [Skin(np.eye(3), -np.eye(3), 0.1), Triangles(np.eye(3), np.zeros((1, 3), int))],
+    4: [SurfacePoints(np.eye(3), -np.eye(3), 0.1), Triangles(np.eye(3), np.zeros((1, 3), int))],
     5: Workspace(low=[0, 0, 0], high=[0.1, 1 / 3, 1]),
 }
 

@@ -1,7 +1,7 @@
 import pytest
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.config_files import read_table
+from reconstruct.runtime.config_files import read_toml_table
 from reconstruct.runtime.text import read_text
 from reconstruct.scans.files import read_numbers
 
@@ -11,7 +11,7 @@ from reconstruct.scans.files import read_numbers
 def test_toml_and_a_scans_numbers_read_the_same_however_they_were_saved(tmp_path, encoding, newline):
     path = tmp_path / "saved"
     path.write_text('[objects."théière"]\nyaw = 90  # In °\n', encoding, newline=newline)
-    assert read_table(path) == {"objects": {"théière": {"yaw": 90}}}
+    assert read_toml_table(path) == {"objects": {"théière": {"yaw": 90}}}
     path.write_text("# Caméra à 30°\n525 0 319.5\n0 525 239.5\n", encoding, newline=newline)
     assert read_numbers(path).tolist() == [525, 0, 319.5, 0, 525, 239.5]
 

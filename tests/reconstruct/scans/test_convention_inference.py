@@ -7,8 +7,8 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct import InputError, read_scan
 from reconstruct.core.transforms import look_at
-from reconstruct.scans.convention_inference import settled
-from reconstruct.scans.conventions import Reading
+from reconstruct.scans.convention_inference import resolve_convention
+from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.options import ScanOptions
 from tests.reconstruct.scans.writers import TO_OPENGL, matrix, save_depth, xyz_and_xyzw
 from tests.reconstruct.stages import INTRINSICS, clutter, disturb, write_scan
@@ -182,8 +182,8 @@ def test_a_log_of_poses_from_a_spreadsheet_reads_the_same(circled, respelled):
 def test_real_scans_with_poses_in_another_convention_are_read_right(real_data, name):
     true = read_scan(real_data / "scans" / name)
     for flags, fault in POSE_FAULTS.items():
-        scan = settled(
-            true.with_frame_poses(dict(enumerate(map(fault, true.poses)))), Reading(), ScanOptions()
+        scan = resolve_convention(
+            true.with_frame_poses(dict(enumerate(map(fault, true.poses)))), ScanConvention(), ScanOptions()
         )
         np.testing.assert_allclose(scan.poses, true.poses, atol=1e-6)
         assert flags in scan.warnings[0].text
@@ -195,7 +195,7 @@ def test_real_scans_with_another_depth_unit_are_read_right_or_refused(real_data,
     for factor in (0.001, 0.1, 0.2, 0.5, 0.8, 1.25, 2, 4, 5, 10, 1000):
         wrong = replace(true, stored=[replace(f, depth_unit=factor * f.depth_unit) for f in true.stored])
         try:
-            scan = settled(wrong, Reading(), ScanOptions())
+            scan = resolve_convention(wrong, ScanConvention(), ScanOptions())
         except InputError as error:
             assert "--depth-unit" in str(error)
         else:

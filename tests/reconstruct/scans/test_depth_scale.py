@@ -10,7 +10,7 @@ from PIL import Image
 from reconstruct import InputError, read_scan
 from reconstruct.scans.depth_scale import check_depth_unit
 from reconstruct.scans.formats import read_scan_of_known_object
-from reconstruct.scans.validation import depth_figures
+from reconstruct.scans.validation import measure_depth_stats
 from tests.reconstruct.scans import writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.writers import Capture
@@ -119,7 +119,7 @@ def test_poses_from_structure_from_motion_are_scaled_to_the_depth(circled, scale
 
 
 def test_poses_that_were_scaled_to_the_depth_do_not_vouch_for_its_unit(circled):
-    factor = 1.4 / depth_figures(read_scan(circled), 5).median
+    factor = 1.4 / measure_depth_stats(read_scan(circled), 5).median
     for path in circled.glob("*.depth.png"):
         writers.save_depth(path, factor * np.asarray(Image.open(path)))
     with pytest.raises(InputError, match=r"scale of .* is doubtful.*--depth-unit"):

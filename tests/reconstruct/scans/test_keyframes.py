@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from reconstruct import read_scan
 from reconstruct.scans import keyframes
-from reconstruct.scans.blur import blur_of
+from reconstruct.scans.blur import measure_blur
 
 
 def smear(folder, indices):
@@ -15,7 +15,7 @@ def smear(folder, indices):
 
 def choice_in(folder):
     scan = read_scan(folder)
-    return keyframes.choose_frames(scan, scan.poses, 0.5)
+    return keyframes.select_keyframes(scan, scan.poses, 0.5)
 
 
 @pytest.mark.parametrize("contrast", [80, 220])
@@ -27,7 +27,9 @@ def test_blur_is_the_width_of_edges_in_their_worst_direction(sigmas, contrast):
         + contrast * ndimage.gaussian_filter(squares, sigmas)
         + np.random.default_rng(0).normal(0, 1, squares.shape)
     )
-    assert blur_of(np.dstack([noisy.round().astype(np.uint8)] * 3)) == pytest.approx(max(sigmas), rel=0.15)
+    assert measure_blur(np.dstack([noisy.round().astype(np.uint8)] * 3)) == pytest.approx(
+        max(sigmas), rel=0.15
+    )
 
 
 def test_a_short_scan_keeps_every_frame_but_not_its_blurred_photos(circled):
@@ -38,7 +40,7 @@ def test_a_short_scan_keeps_every_frame_but_not_its_blurred_photos(circled):
 
 
 def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(circled, monkeypatch):
-    monkeypatch.setattr(keyframes, "MOST_COLOR_FRAMES", 8)
+    monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 8)
     smear(circled, range(0, 30, 3))
     choice = choice_in(circled)
     assert len(choice.training) == 8 and all(index % 3 for index in choice.training)
@@ -47,9 +49,9 @@ def test_a_long_scan_keeps_sharp_frames_from_all_around_and_streams_the_rest(cir
 
 
 def test_frames_from_a_resting_camera_are_not_streamed(circled, monkeypatch):
-    monkeypatch.setattr(keyframes, "MOST_COLOR_FRAMES", 4)
+    monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 4)
     scan = read_scan(circled)
     poses = scan.poses
     poses[10:20] = poses[10]
-    streamed = keyframes.choose_frames(scan, poses, 0.5).streamed
+    streamed = keyframes.select_keyframes(scan, poses, 0.5).streamed
     assert len(set(streamed) & set(range(10, 20))) == 1 and len(streamed) > 12

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from reconstruct import InputError, read_scan
-from reconstruct.core.transforms import about_z, look_at
+from reconstruct.core.transforms import look_at, rotation_about_z
 from tests.reconstruct.scans import phone_writers, writers
 from tests.reconstruct.scans.every_format import assert_holds
 from tests.reconstruct.scans.test_plain_folders import POSES, plain
@@ -24,7 +24,7 @@ def unsteady_path():
     """No frame's pose suits its neighbor."""
     random, poses = np.random.default_rng(0), []
     for angle in np.cumsum(random.uniform(0.1, 0.4, FRAMES)):
-        eye = about_z(angle) @ (random.uniform(0.35, 0.45), 0, random.uniform(0.28, 0.4))
+        eye = rotation_about_z(angle) @ (random.uniform(0.35, 0.45), 0, random.uniform(0.28, 0.4))
         poses.append(look_at(eye, random.uniform(-0.04, 0.04, 3)))
     return poses
 

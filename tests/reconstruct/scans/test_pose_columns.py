@@ -5,8 +5,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.listing import Entry
-from reconstruct.scans.pose_logs import posed_from_log
+from reconstruct.scans.listing import FrameEntry
+from reconstruct.scans.pose_logs import assign_logged_poses
 
 POSITIONS = np.random.default_rng(0).uniform(-1, 1, (6, 3))
 TURNS = Rotation.random(6, rng=0)
@@ -17,8 +17,8 @@ def read_poses(tmp_path, header, scale, rotations):
     separator = "," if "," in header else " "
     rows = np.column_stack([np.arange(6), scale * POSITIONS, rotations])
     np.savetxt(tmp_path / "poses.csv", rows, delimiter=separator, header=header, comments="")
-    entries = [Entry(None, None, None, None, tmp_path, number) for number in range(6)]
-    return np.array([entry.pose for entry in posed_from_log(entries, tmp_path / "poses.csv")])
+    entries = [FrameEntry(None, None, None, None, tmp_path, number) for number in range(6)]
+    return np.array([entry.pose for entry in assign_logged_poses(entries, tmp_path / "poses.csv")])
 
 
 @pytest.mark.parametrize(

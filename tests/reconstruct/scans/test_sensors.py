@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from reconstruct import InputError, read_scan
-from reconstruct.scans.depth import cleaned
+from reconstruct.scans.depth import clean_depth
 from tests.reconstruct.scans import bag_writers, phone_writers, writers
 from tests.reconstruct.scans.every_format import WRITERS, assert_holds
 from tests.reconstruct.scans.writers import Capture, matrix
@@ -57,7 +57,7 @@ def test_float_depth_that_is_not_finite_is_unknown(tmp_path):
 
 def test_pixels_that_fly_between_two_surfaces_are_removed():
     depth = np.tile(np.float32([0.5] * 4 + [0.8] + [1.1] * 4), (5, 1))
-    np.testing.assert_array_equal(cleaned(depth, FINE.intrinsics()), depth * (np.arange(9) != 4))
+    np.testing.assert_array_equal(clean_depth(depth, FINE.intrinsics()), depth * (np.arange(9) != 4))
 
 
 def test_plain_folders_take_their_intrinsics_from_a_flag(tmp_path):

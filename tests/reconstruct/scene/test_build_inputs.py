@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from reconstruct.scene.build_inputs import Inputs
+from reconstruct.scene.build_inputs import BuildInputs
 from tests.reconstruct.scans.writers import frame_files
 
 
@@ -14,7 +14,7 @@ def scan(tmp_path):
 
 
 def inputs_of(scan, **settings):
-    return Inputs.collect(
+    return BuildInputs.collect(
         scan, scan / "scene", {"quality": "draft", "intrinsics": scan.parent / "camera.txt"} | settings
     )
 

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 from pybullet_utils.bullet_client import BulletClient
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import about_z, rigid
-from reconstruct.scene.discs import discs
+from reconstruct.core.transforms import make_pose, rotation_about_z
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Manifest, Provenance, Support, Workspace
 from reconstruct.scene.reader import read_convex_pieces, read_manifest
 from reconstruct.scene.triangles import Triangles
@@ -30,9 +30,9 @@ def triangles(mesh):
 @pytest.fixture
 def manifest(tmp_path):
     """That of a scene written to `tmp_path`."""
-    splats = discs(np.eye(3), np.eye(3), np.eye(3), 0.01)
+    splats = make_disc_splats(np.eye(3), np.eye(3), np.eye(3), 0.01)
     body = RigidBody(
-        scene_from_object=rigid(about_z(0.3), (0.1, 0.2, 0)),
+        scene_from_object=make_pose(rotation_about_z(0.3), (0.1, 0.2, 0)),
         mesh=triangles(trimesh.util.concatenate(POSTS)),
         convex_pieces=[triangles(post) for post in POSTS],
         mass=np.float64(0.25),

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 import reconstruct
 from reconstruct.config import BuildConfig
-from reconstruct.fusion.footprints import enclosing_rectangle, outline, outside_by
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
 from reconstruct.scene.reader import read_manifest
 from reconstruct.segmentation.instances import segment_objects
 from reconstruct.segmentation.sam import MODEL_FILES, MODEL_ID, Sam, check_weights_folder
@@ -94,7 +94,7 @@ def test_the_real_carton_is_one_object_apart_from_its_contents(real_data, tmp_pa
     assert len(contents) >= 4
     for points in contents:  # None is a wall of the carton, or takes in the papers beside it.
         assert enclosing_rectangle(points)[1][0] < 0.26
-        assert outside_by(outline(carton), points).max() < 0.03
+        assert distance_outside_hull(convex_hull_2d(carton), points).max() < 0.03
 
 
 def test_weights_come_from_a_folder_and_damaged_ones_are_refused(weights):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import reconstruct
-from reconstruct.scene.build_inputs import Inputs
+from reconstruct.scene.build_inputs import BuildInputs
 from reconstruct.segmentation.user_masks import UserMaskSegmenter
 from tests.reconstruct.layouts import find_objects
 from tests.reconstruct.stages import BLUE, GREEN, HEIGHT, RED, WIDTH, block, orbit, table, write_scan
@@ -93,7 +93,7 @@ def test_a_mask_that_was_cut_short_is_named(masked, tmp_path):
 
 def test_changed_masks_make_a_scene_out_of_date(masked, tmp_path):
     masks = save(tmp_path / "masks", masked[1])
-    record = Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).to_record()
-    assert Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record) == []
+    record = BuildInputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).to_record()
+    assert BuildInputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record) == []
     shutil.copyfile(masks / "frame-000001.png", masks / "frame-000007.png")
-    assert Inputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record)
+    assert BuildInputs.collect(masked[0], tmp_path / "scene", {"masks": masks}).describe_changes(record)

@@ -2,18 +2,20 @@ import numpy as np
 import pytest
 import torch
 
-from reconstruct.scene.discs import discs
-from reconstruct.splats.densification import Usage, regrow
+from reconstruct.scene.discs import make_disc_splats
+from reconstruct.splats.densification import DensificationStats, densify_and_prune
 from reconstruct.splats.initialization import seed_surface
 
 
 def test_unused_splats_go_and_the_most_strained_is_split_along_its_length():
-    splats = discs(np.arange(30.0).reshape(10, 3), np.tile((0, 0, 1.0), (10, 1)), np.ones((10, 3)), 0.1)
+    splats = make_disc_splats(
+        np.arange(30.0).reshape(10, 3), np.tile((0, 0, 1.0), (10, 1)), np.ones((10, 3)), 0.1
+    )
     splats.log_scales[:, 1] = 0.0
-    usage = Usage(splats)
+    usage = DensificationStats(splats)
     usage.peak_weights[1:] = 10
     usage.pulls[:] = torch.tensor([9.0, 1, 1, 1, 5, 1, 1, 1, 1, 1])
-    kept, added, parents = regrow(splats, usage, 10)
+    kept, added, parents = densify_and_prune(splats, usage, 10)
     assert kept.tolist() == [1, 2, 3, 5, 6, 7, 8, 9]
     assert parents.tolist() == [4, 4]
     assert added.means.mean(dim=0).tolist() == pytest.approx([12, 13, 14])

@@ -6,15 +6,15 @@ from scipy.spatial.transform import Rotation
 import reconstruct
 import simbridge
 from reconstruct import InputError
-from reconstruct.core.transforms import rigid
-from reconstruct.fusion.tsdf import fuse
+from reconstruct.core.transforms import make_pose
+from reconstruct.fusion.tsdf import fuse_tsdf
 from reconstruct.scene.splat_ply import write_ply
-from reconstruct.scene.splat_transforms import moved
-from reconstruct.splats.importing import read_foreign
-from reconstruct.splats.presets import Recipe
-from reconstruct.splats.training import Trainer
+from reconstruct.scene.splat_transforms import transform_splats
+from reconstruct.splats.importing import read_external_ply
+from reconstruct.splats.presets import QualityPreset
+from reconstruct.splats.training import SplatTrainer
 from reconstruct.stages.initial_splats import initialize_splats
-from reconstruct.tracking.preparation import prepare
+from reconstruct.tracking.preparation import prepare_frames
 from tests.reconstruct.stages import HEIGHT, INTRINSICS, WIDTH
 
 SHAPE = ["opacity", "rot_0", "rot_1", "rot_2", "rot_3", "scale_0", "scale_1"]
@@ -43,7 +43,7 @@ def write(path, names, encoding="binary_little_endian", kind="float"):
 )
 def test_any_degree_order_and_encoding_is_read(tmp_path, rest, encoding, kind):
     columns = write(tmp_path / "a.ply", names_of(rest), encoding, kind)
-    splats, warnings = read_foreign(tmp_path / "a.ply")
+    splats, warnings = read_external_ply(tmp_path / "a.ply")
     assert (splats.sh_rest.shape[1], len(warnings)) == (min(rest, 15), rest > 15)
     np.testing.assert_array_equal(splats.means[:, 1], columns["y"])
     np.testing.assert_array_equal(splats.log_scales[:, 2], columns["scale_2"])
@@ -53,14 +53,14 @@ def test_any_degree_order_and_encoding_is_read(tmp_path, rest, encoding, kind):
 
 def test_flat_gaussians_get_a_thin_third_side(tmp_path):
     write(tmp_path / "a.ply", names_of(15, flat=True))
-    sides = read_foreign(tmp_path / "a.ply")[0].log_scales.exp()
+    sides = read_external_ply(tmp_path / "a.ply")[0].log_scales.exp()
     assert (sides[:, 2] < 0.01 * sides[:, :2].amin(1)).all()
 
 
 def test_cloudcompares_prefix_on_the_fields_makes_no_difference(tmp_path):
     write(tmp_path / "a.ply", names_of(3))
     write(tmp_path / "b.ply", [name if name in "xyz" else f"scalar_{name}" for name in names_of(3)])
-    plain, prefixed = (read_foreign(tmp_path / name)[0] for name in ("a.ply", "b.ply"))
+    plain, prefixed = (read_external_ply(tmp_path / name)[0] for name in ("a.ply", "b.ply"))
     np.testing.assert_array_equal(prefixed.log_scales, plain.log_scales)
     np.testing.assert_array_equal(prefixed.sh_rest, plain.sh_rest)
 
@@ -68,7 +68,7 @@ def test_cloudcompares_prefix_on_the_fields_makes_no_difference(tmp_path):
 def test_a_point_cloud_is_called_one(tmp_path):
     write(tmp_path / "a.ply", ["x", "y", "z", "red", "green", "blue"])
     with pytest.raises(InputError, match="plain point cloud"):
-        read_foreign(tmp_path / "a.ply")
+        read_external_ply(tmp_path / "a.ply")
 
 
 def test_a_damaged_file_gives_finite_splats_or_a_refusal(tmp_path):
@@ -79,7 +79,7 @@ def test_a_damaged_file_gives_finite_splats_or_a_refusal(tmp_path):
         data[random.integers(len(data), size=2)] = random.integers(256, size=2)
         path.write_bytes(data.tobytes())
         try:
-            assert all(tensor.isfinite().all() for tensor in read_foreign(path)[0].tensors())
+            assert all(tensor.isfinite().all() for tensor in read_external_ply(path)[0].tensors())
         except InputError as error:
             assert str(path) in str(error)
 
@@ -88,25 +88,28 @@ def test_a_damaged_file_gives_finite_splats_or_a_refusal(tmp_path):
 def trained(circled_once):
     """Splats of the orbit, trained with no thought of objects, in the scan's frame."""
     prepared, recipe, cpu = (
-        prepare(reconstruct.read_scan(circled_once), 240),
-        Recipe(300, 30_000, 240, 1),
+        prepare_frames(reconstruct.read_scan(circled_once), 240),
+        QualityPreset(300, 30_000, 240, 1),
         torch.device("cpu"),
     )
     views, depth = prepared.frames.training, prepared.typical_depth
-    trainer = Trainer(
-        initialize_splats(fuse(views, depth, 0, cpu), views, depth, recipe, cpu), recipe, len(views), depth
+    trainer = SplatTrainer(
+        initialize_splats(fuse_tsdf(views, depth, 0, cpu), views, depth, recipe, cpu),
+        recipe,
+        len(views),
+        depth,
     )
     trainer.train(views, 1.0)
-    return moved(trainer.splats, np.linalg.inv(prepared.local_from_scan))
+    return transform_splats(trainer.splats, np.linalg.inv(prepared.local_from_scan))
 
 
 @pytest.mark.parametrize(
-    "file_from_scan", [np.eye(4), rigid(7.3 * Rotation.from_rotvec((2, -1, 0.5)).as_matrix(), (4, 0, -9))]
+    "file_from_scan", [np.eye(4), make_pose(7.3 * Rotation.from_rotvec((2, -1, 0.5)).as_matrix(), (4, 0, -9))]
 )
 def test_splats_from_elsewhere_are_laid_onto_the_scan_and_shared_out(
     circled, tmp_path, trained, file_from_scan
 ):
-    write_ply(tmp_path / "theirs.ply", moved(trained, file_from_scan))
+    write_ply(tmp_path / "theirs.ply", transform_splats(trained, file_from_scan))
     scene = simbridge.load_scene(
         reconstruct.build(circled, tmp_path / "scene", splats=tmp_path / "theirs.ply")
     )

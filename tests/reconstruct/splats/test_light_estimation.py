@@ -3,7 +3,7 @@ import open3d
 import pytest
 import trimesh
 
-from reconstruct.scene.shadow_casters import casters_of
+from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.splats.light_estimation import estimate_light
 
 BOX = trimesh.creation.box((0.08, 0.05, 0.1)).apply_translation((0, 0, 0.05))
@@ -21,7 +21,7 @@ def estimated(to_lamp, share):
         caster.test_occlusions(np.float32(np.dstack(np.broadcast_arrays(points, ways)))).numpy().mean(axis=0)
     )
     colors = np.sqrt(1 - share * shade)[:, None] * (0.7, 0.6, 0.4) * random.normal(1, 0.04, (len(points), 1))
-    return estimate_light(points, colors, [[], casters_of(BOX.vertices)], np.array([np.eye(4)] * 2))
+    return estimate_light(points, colors, [[], fit_shadow_casters(BOX.vertices)], np.array([np.eye(4)] * 2))
 
 
 @pytest.mark.parametrize("to_lamp", [(0.6, 0, 0.8), (-0.48, 0.64, 0.6)])
@@ -40,4 +40,8 @@ def test_a_cup_casts_as_one_shape_and_a_bent_arm_as_several():
     arm = trimesh.util.concatenate(
         [trimesh.creation.box(bounds=[(0, 0, 0), high]) for high in ((0.05, 0.05, 0.4), (0.4, 0.05, 0.05))]
     )
-    assert len(casters_of(tube)) == 1 < len(casters_of(trimesh.sample.sample_surface(arm, 2000, seed=0)[0]))
+    assert (
+        len(fit_shadow_casters(tube))
+        == 1
+        < len(fit_shadow_casters(trimesh.sample.sample_surface(arm, 2000, seed=0)[0]))
+    )

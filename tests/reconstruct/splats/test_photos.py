@@ -4,17 +4,19 @@ import numpy as np
 import torch
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.core.pinhole import centred
-from reconstruct.splats.photos import Album
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.splats.photos import PhotoCache
 
 
 def grey_view(level):
     depth = np.ones((8, 12), np.float32)
-    return DepthView(depth, centred(10, 12, 8), np.eye(4), depth, np.full((8, 12, 3), level, np.uint8))
+    return DepthView(
+        depth, make_centered_intrinsics(10, 12, 8), np.eye(4), depth, np.full((8, 12, 3), level, np.uint8)
+    )
 
 
 def test_an_album_makes_only_the_photos_that_it_lacks_and_follows_the_scale():
-    album, dark, light = Album(torch.device("cpu")), grey_view(0), grey_view(255)
+    album, dark, light = PhotoCache(torch.device("cpu")), grey_view(0), grey_view(255)
     (first,) = album.get_photos([dark, replace(light, color=None)], 1.0)
     added, kept = album.get_photos([light, dark], 1.0)
     assert kept is first

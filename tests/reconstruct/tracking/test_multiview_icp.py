@@ -9,8 +9,8 @@ from reconstruct import read_scan
 from reconstruct.core.transforms import invert
 from reconstruct.inspect import inspect_scan
 from reconstruct.scans.options import AXES
-from reconstruct.tracking.preparation import prepare
-from reconstruct.tracking.twists import motions
+from reconstruct.tracking.preparation import prepare_frames
+from reconstruct.tracking.twists import twist_to_pose
 
 SIZES = ((320, 240), (424, 240), (256, 144))
 
@@ -26,7 +26,7 @@ def make_rig(count, biased=True):
             depth_offset_m=0.002 * bias,
         )
         pose = look_from(360 * number / max(count, 3), random.uniform(25, 55), random.uniform(0.5, 0.8))
-        jolt = motions(biased * random.normal(size=6) * np.repeat([0.001, 0.002], 3))
+        jolt = twist_to_pose(biased * random.normal(size=6) * np.repeat([0.001, 0.002], 3))
         shots.append(Shot(sensor, pose, stated_pose=pose @ jolt))
     return [shots[number] for number in random.permutation(count)]
 
@@ -45,7 +45,7 @@ def four_cameras(tmp_path_factory):
 def test_every_camera_is_used_and_their_biases_are_removed(tmp_path, count):
     shots = make_rig(count)
     scan = read_scan(write_shots(tmp_path, shots))
-    prepared = prepare(scan, 320)
+    prepared = prepare_frames(scan, 320)
     frames = prepared.frames
     assert (len(frames.training), frames.references, prepared.scan.warnings) == (count, [], [])
     assert all(view.color is not None for view in frames.training)
@@ -60,27 +60,27 @@ def test_every_camera_is_used_and_their_biases_are_removed(tmp_path, count):
 
 def test_a_sound_rig_is_left_alone(tmp_path):
     scan = read_scan(write_shots(tmp_path, make_rig(4, biased=False)))
-    kept = prepare(scan, 320).scan
+    kept = prepare_frames(scan, 320).scan
     np.testing.assert_array_equal(kept.poses, scan.poses)
     assert all(np.array_equal(ours.depth, theirs.depth) for ours, theirs in zip(kept, scan, strict=True))
 
 
 def test_a_frame_of_a_rig_is_held_out_only_on_request(tmp_path):
-    frames = prepare(read_scan(write_shots(tmp_path, make_rig(6))), 320, hold_out=True).frames
+    frames = prepare_frames(read_scan(write_shots(tmp_path, make_rig(6))), 320, hold_out=True).frames
     assert (len(frames.training), len(frames.references)) == (5, 1)
 
 
 def test_all_frames_of_a_fixed_camera_lose_its_bias(tmp_path):
     shots = make_rig(4) * 3
-    scan = prepare(read_scan(write_shots(tmp_path, shots)), 320).scan
+    scan = prepare_frames(read_scan(write_shots(tmp_path, shots)), 320).scan
     biases = [depth_bias(f.depth, f.depth_intrinsics, shot.pose) for f, shot in zip(scan, shots, strict=True)]
     assert np.abs(biases).max() < 0.003 and scan.warnings == []
 
 
 def test_a_camera_with_a_wrong_pose_is_left_out_and_named(four_cameras, tmp_path):
     path = shutil.copytree(four_cameras, tmp_path / "scan") / "frame-000002.pose.txt"
-    np.savetxt(path, np.loadtxt(path) @ motions(np.array([0, 0.1, 0.15, 0.3, 0, 0.3])))
-    prepared = prepare(read_scan(path.parent), 320)
+    np.savetxt(path, np.loadtxt(path) @ twist_to_pose(np.array([0, 0.1, 0.15, 0.3, 0, 0.3])))
+    prepared = prepare_frames(read_scan(path.parent), 320)
     assert len(prepared.frames.training) == 3
     assert "Left out the camera of frame 2" in prepared.scan.warnings[0].text
 
@@ -93,7 +93,7 @@ def test_inspect_finds_no_fault_in_a_rig(four_cameras):
 def test_a_single_frame_needs_no_pose(tmp_path):
     folder = write_shots(tmp_path, [Shot(Sensor(), look_from(0, 45))])
     (folder / "frame-000000.pose.txt").unlink()
-    prepared = prepare(read_scan(folder), 320)
+    prepared = prepare_frames(read_scan(folder), 320)
     assert len(prepared.frames.training) == 1
     assert [warning.code for warning in prepared.scan.warnings] == ["few_viewpoints"]
 

@@ -4,10 +4,10 @@ from PIL import Image
 from benchmarks.sensor_scans import Sensor, Shot, look_from, write_shots
 from reconstruct import read_scan
 from reconstruct.scans import keyframes
-from reconstruct.scans.views import view_of
-from reconstruct.tracking.preparation import prepare
-from reconstruct.tracking.refinement import Refinement
-from reconstruct.tracking.twists import motions
+from reconstruct.scans.views import make_depth_view
+from reconstruct.tracking.preparation import prepare_frames
+from reconstruct.tracking.refinement import ViewRefiner
+from reconstruct.tracking.twists import twist_to_pose
 from tests.reconstruct.scans.writers import matrix, save_depth
 from tests.reconstruct.stages import disturb, trajectory_error
 
@@ -20,7 +20,7 @@ def poses_of(views, prepared):
 
 def test_good_poses_and_photos_stay_as_they_are(circled):
     scan = read_scan(circled)
-    prepared = prepare(scan, 240)
+    prepared = prepare_frames(scan, 240)
     np.testing.assert_allclose(poses_of(prepared.frames.training, prepared), scan.poses[TRAINING], atol=3e-4)
     assert np.abs(prepared.frames.training[1].color - scan[1].color.astype(int)).max() <= 1
 
@@ -28,7 +28,7 @@ def test_good_poses_and_photos_stay_as_they_are(circled):
 def test_disturbed_poses_are_mended_at_the_same_scale_and_in_the_same_world(circled):
     true = read_scan(circled).poses[TRAINING + HELD_OUT]
     scan = read_scan(disturb(circled))
-    prepared = prepare(scan, 240)
+    prepared = prepare_frames(scan, 240)
     poses = poses_of(prepared.frames.training + prepared.frames.held_out, prepared)
     assert trajectory_error(poses, true) < 0.0012
     assert np.linalg.norm((poses - true)[:, :3, 3], axis=1).mean() < 0.003
@@ -46,7 +46,7 @@ def test_flicker_in_exposure_and_white_balance_is_evened_out(circled):
         Image.fromarray((true[index] * gain).round().clip(0, 255).astype("u1")).save(
             circled / f"frame-{index:06d}.color.png"
         )
-    frames = prepare(read_scan(circled), 240).frames
+    frames = prepare_frames(read_scan(circled), 240).frames
     pairs = zip(frames.training + frames.held_out, TRAINING + HELD_OUT, strict=True)
     left = [view.color.mean(axis=(0, 1)) / true[index].mean(axis=(0, 1)) for view, index in pairs]
     assert np.log(left).std(axis=0).max() < 0.3 * np.log(gains).std(axis=0).min()
@@ -56,7 +56,7 @@ def test_a_frame_that_fits_no_other_is_left_out(circled):
     true, path = read_scan(circled).poses, circled / "frame-000009.pose.txt"
     np.savetxt(path, np.loadtxt(path) @ matrix((0.25, 0, 0.3), (0, 0.06, 0.1)))
     save_depth(circled / "frame-000009.depth.png", np.full((180, 240), 400))
-    prepared = prepare(read_scan(circled), 240)
+    prepared = prepare_frames(read_scan(circled), 240)
     assert "Left out 1 of 26" in prepared.scan.warnings[0].text
     assert (
         trajectory_error(poses_of(prepared.frames.training, prepared), true[[k for k in TRAINING if k != 9]])
@@ -65,9 +65,9 @@ def test_a_frame_that_fits_no_other_is_left_out(circled):
 
 
 def test_streamed_frames_are_refined_too(circled, monkeypatch):
-    monkeypatch.setattr(keyframes, "MOST_COLOR_FRAMES", 16)
+    monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 16)
     true = read_scan(circled).poses
-    prepared = prepare(read_scan(disturb(circled)), 240)
+    prepared = prepare_frames(read_scan(disturb(circled)), 240)
     poses = poses_of([*prepared.frames.training, *prepared.streamed], prepared)
     nearest = np.linalg.norm(poses[:, None, :3, 3] - true[:, :3, 3], axis=2).argmin(axis=1)
     assert sorted(nearest) == TRAINING and trajectory_error(poses, true[nearest]) < 0.002
@@ -75,17 +75,20 @@ def test_streamed_frames_are_refined_too(circled, monkeypatch):
 
 def refine_unregistered(folder, jolt):
     """Return the true, given and refined poses of a scan whose color is a little off, and is left so."""
-    sensor = Sensor(color_focal_scale=0.96, color_from_depth=motions(np.array([0.006, 0, 0, 0, 0, 0])))
+    sensor = Sensor(color_focal_scale=0.96, color_from_depth=twist_to_pose(np.array([0.006, 0, 0, 0, 0, 0])))
     true, random = np.array([look_from(10 * step, 70) for step in range(16)]), np.random.default_rng(0)
-    given = true @ motions(jolt * random.normal(size=(len(true), 6)))
+    given = true @ twist_to_pose(jolt * random.normal(size=(len(true), 6)))
     shots = [
-        Shot(sensor, pose, pose @ motions(np.append(0.004 * random.normal(size=2), np.zeros(4))), stated)
+        Shot(
+            sensor, pose, pose @ twist_to_pose(np.append(0.004 * random.normal(size=2), np.zeros(4))), stated
+        )
         for pose, stated in zip(true, given, strict=True)
     ]
     views = [
-        view_of(frame, frame.world_from_camera, 0.55, 320) for frame in read_scan(write_shots(folder, shots))
+        make_depth_view(frame, frame.world_from_camera, 0.55, 320)
+        for frame in read_scan(write_shots(folder, shots))
     ]
-    refinement = Refinement(views[1:], 0.55)
+    refinement = ViewRefiner(views[1:], 0.55)
     refined = [refinement.refine_view(views[0]), *refinement.views]
     return true, given, np.array([view.world_from_camera for view in refined])
 

@@ -9,12 +9,12 @@ from reconstruct import InputError, read_scan
 from reconstruct.core.transforms import invert, look_at, transform_points
 from reconstruct.inspect import inspect_scan
 from reconstruct.scans import keyframes
-from reconstruct.tracking.preparation import prepare
+from reconstruct.tracking.preparation import prepare_frames
 from reconstruct.tracking.registration.register import register_color
-from reconstruct.tracking.twists import motions
+from reconstruct.tracking.twists import twist_to_pose
 
 DEPTH_M = 0.6
-OFFSET = motions(np.array([-0.025, 0.002, 0, 0.004, -0.006, 0.01]))
+OFFSET = twist_to_pose(np.array([-0.025, 0.002, 0, 0.004, -0.006, 0.01]))
 KINECT = Sensor(color_focal_scale=0.9, color_shift_px=(4, -6), color_from_depth=OFFSET)
 POSES = [look_from(12 * step, 40 + 10 * np.sin(step / 2)) for step in range(14)]
 OBJECTS = np.random.default_rng(0).uniform((-0.15, -0.15, 0), (0.15, 0.15, 0.1), (200, 3))
@@ -47,10 +47,10 @@ def depth_error(depth, intrinsics, pose):
 
 
 def test_every_frame_of_a_build_is_registered(unregistered, monkeypatch):
-    monkeypatch.setattr(keyframes, "MOST_COLOR_FRAMES", 9)
+    monkeypatch.setattr(keyframes, "MAX_COLOR_FRAMES", 9)
     scan = read_scan(unregistered)
     assert frame_error(scan[0], KINECT, POSES[0]) > 8
-    prepared = prepare(scan, 320)
+    prepared = prepare_frames(scan, 320)
     frames, streamed = prepared.frames, list(prepared.streamed)
     assert (len(frames.training), len(frames.held_out), len(frames.references), len(streamed)) == (9, 2, 2, 3)
     for view in (*frames.training, *frames.held_out, *frames.references, *streamed):
@@ -97,7 +97,7 @@ def test_held_out_frames_give_no_evidence(unregistered, tmp_path):
 
 
 def test_a_scan_without_poses_is_registered_and_tracked(unregistered):
-    prepared = prepare(read_scan(unregistered, poses="track"), 320)
+    prepared = prepare_frames(read_scan(unregistered, poses="track"), 320)
     assert prepared.registration.focal_scale == pytest.approx(0.9, abs=0.005)
     assert prepared.scan.tracked and len(prepared.scan) == len(POSES) and len(prepared.scan.warnings) == 1
     poses = prepared.scan.poses
@@ -136,7 +136,7 @@ def test_poses_that_are_the_color_cameras_stay_so(tmp_path):
 @pytest.mark.parametrize("poses_are_the_photos", [False, True])
 def test_a_time_lag_is_found(tmp_path, poses_are_the_photos):
     def pose_at(time):
-        return look_from(6 * time, 40) @ motions(
+        return look_from(6 * time, 40) @ twist_to_pose(
             np.array([0, 0, 0, 0.1 * np.sin(time / 2), 0.1 * np.cos(time / 3), 0])
         )
 
@@ -167,7 +167,7 @@ def test_a_flat_scene_is_registered_by_photo_consistency(tmp_path, shift):
 
 
 def test_each_camera_of_a_rig_gets_its_own_registration(tmp_path):
-    other = Sensor(color_focal_scale=1.08, color_from_depth=motions(np.array([0.03, 0, 0, 0, 0, 0])))
+    other = Sensor(color_focal_scale=1.08, color_from_depth=twist_to_pose(np.array([0.03, 0, 0, 0, 0, 0])))
     sensors, poses = [KINECT, Sensor(), other, KINECT], [look_from(90 * k + 20, 35) for k in range(4)]
     scan, _ = register_color(read_scan(write_shots(tmp_path, map(Shot, sensors, poses))), DEPTH_M)
     assert scan.stored[1].recalibration is None
@@ -191,7 +191,7 @@ def test_a_hand_in_a_few_frames_derails_neither_registration_nor_refinement(tmp_
             for finger in range(-2, 3):
                 cv2.line(image, palm, (palm[0] + 22 * finger, 75), value, 11)
             cv2.imwrite(path, image)
-    prepared = prepare(read_scan(folder), 320)
+    prepared = prepare_frames(read_scan(folder), 320)
     assert (prepared.registration is None) == (sensor is not KINECT)
     assert len(prepared.frames.training) >= 8
     for view in prepared.frames.training:

@@ -4,10 +4,10 @@ from PIL import Image
 
 from reconstruct import InputError, read_scan
 from reconstruct.core.transforms import look_at
-from reconstruct.tracking.pose_graph import Link, errors_of, optimised
-from reconstruct.tracking.rgbd_odometry import Fit
-from reconstruct.tracking.tracker import tracked
-from reconstruct.tracking.twists import motions
+from reconstruct.tracking.pose_graph import PoseEdge, compute_edge_errors, optimize_pose_graph
+from reconstruct.tracking.rgbd_odometry import IcpResult
+from reconstruct.tracking.tracker import track_scan
+from reconstruct.tracking.twists import twist_to_pose
 from tests.reconstruct.scans import writers
 from tests.reconstruct.stages import block, clutter, orbit, trajectory_error, write_scan
 
@@ -16,7 +16,7 @@ def track(folder, depth=0.5, passive=()):
     """The tracked scan, the numbers of its frames, and its error against the poses in the files."""
     given = read_scan(folder, poses="world-from-camera")
     scan, times = (
-        tracked(read_scan(folder, poses="track"), depth, passive),
+        track_scan(read_scan(folder, poses="track"), depth, passive),
         [f.timestamp for f in given.stored],
     )
     kept = [times.index(frame.timestamp) for frame in scan.stored]
@@ -59,18 +59,18 @@ def test_a_bare_wall_is_refused_and_not_guessed(tmp_path):
             folder / f"frame-{index:06d}.color.png", random.normal(128, 2, (48, 64, 3)).astype("u1")
         )
     with pytest.raises(InputError, match="only 1 of its 8 frames"):
-        tracked(read_scan(folder, poses="track"), 0.8)
+        track_scan(read_scan(folder, poses="track"), 0.8)
 
 
 def test_closing_a_loop_spreads_the_drift_and_a_false_link_is_ignored():
-    true, drift = np.array(orbit(24, elevations=(45,))), motions(np.array([0.002, 0, 0, 0, 0.004, 0]))
+    true, drift = np.array(orbit(24, elevations=(45,))), twist_to_pose(np.array([0.002, 0, 0, 0, 0.004, 0]))
     steps = [np.linalg.solve(true[k - 1], true[k]) @ drift for k in range(24)]
     chained = np.array([np.linalg.multi_dot([np.eye(4), true[0], *steps[1 : k + 1]]) for k in range(24)])
-    links = [Link(k, (k - 1) % 24, Fit(steps[k], 1e5 * np.eye(6), None)) for k in range(24)]
-    links.append(Link(6, 5, Fit(motions(np.full(6, 0.3)), 1e4 * np.eye(6), None)))
+    links = [PoseEdge(k, (k - 1) % 24, IcpResult(steps[k], 1e5 * np.eye(6), None)) for k in range(24)]
+    links.append(PoseEdge(6, 5, IcpResult(twist_to_pose(np.full(6, 0.3)), 1e4 * np.eye(6), None)))
     before, after = (
-        np.abs(errors_of(poses, links[:-1])).max()
-        for poses in (chained, optimised(chained, links, np.full(6, 1e-3)))
+        np.abs(compute_edge_errors(poses, links[:-1])).max()
+        for poses in (chained, optimize_pose_graph(chained, links, np.full(6, 1e-3)))
     )
     assert before > 0.04 and after < 0.006
 
@@ -93,7 +93,7 @@ def test_frames_with_depth_alone_are_placed_by_what_stands_on_the_table(circled)
 
 
 def test_a_wrong_focal_length_draws_a_warning(circled):
-    scan = tracked(read_scan(circled, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
+    scan = track_scan(read_scan(circled, poses="track", intrinsics=(300, 300, 119.5, 89.5)), 0.5)
     assert "shorter focal length" in scan.warnings[0].text
 
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from reconstruct.config import BuildConfig
-from reconstruct.runtime.receipts import files_under
+from reconstruct.runtime.receipts import list_output_files
 from reconstruct.scene.reader import read_manifest
-from simbridge.batches.discovery import scenes_among
+from simbridge.batches.discovery import discover_scenes
 from simbridge.building.build import is_up_to_date
 from tests.reconstruct.scans import phone_writers, writers
 from tests.simbridge.cli.commands import COMMAND, refusal, run, start
@@ -90,13 +90,13 @@ def test_a_second_run_skips_what_is_done_and_goes_on_from_the_last_stage(night, 
     }
     assert "[crashing] Going on with the bodies" in result.stderr and "[crashing] Fusing" not in result.stderr
     assert (scenes / ODD / "scene.json").stat().st_ino == stamp and not list(scenes.glob(".*"))
-    for name in files_under(scenes / ODD) - {"scene.json", "report.html"}:
+    for name in list_output_files(scenes / ODD) - {"scene.json", "report.html"}:
         assert (scenes / ODD / name).read_bytes() == (scenes / "crashing" / name).read_bytes()
     phone = read_manifest(scenes / "greedy")
     assert phone.built_from.scan_format == "3d-scanner-app" and "too few frames" in result.stdout
     assert all(warning in result.stderr for warning in phone.quality.warnings)
     wanted = [scenes / name for name in (ODD, "crashing", "greedy")]
-    assert scenes_among([scenes]) == wanted == scenes_among([*wanted, *scenes.glob("s*.*")])
+    assert discover_scenes([scenes]) == wanted == discover_scenes([*wanted, *scenes.glob("s*.*")])
 
 
 def test_a_damaged_scene_is_built_again_and_one_changed_by_hand_is_not(night, tmp_path, caplog):

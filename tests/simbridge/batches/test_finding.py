@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from reconstruct.core.errors import InputError
-from simbridge.batches.discovery import destinations, scans_among, scenes_among
+from simbridge.batches.discovery import choose_scene_folders, discover_scans, discover_scenes
 from tests.reconstruct.scans.writers import Capture, frame_files
 from tests.released.samples import SAMPLES
 
@@ -17,7 +17,7 @@ def found_in(tmp_path, scans, files=()):
     for name in files:
         (top / name).parent.mkdir(parents=True, exist_ok=True)
         (top / name).write_text("<html>")
-    found = scans_among([top], tmp_path / "out")
+    found = discover_scans([top], tmp_path / "out")
     return [[path.relative_to(top).as_posix() for path in paths] for paths in (found.scans, found.skipped)]
 
 
@@ -40,14 +40,14 @@ def test_one_scan_beside_its_archive_and_some_photos_is_one_scan(tmp_path):
 def test_names_that_differ_only_in_case_are_refused_and_not_dropped(tmp_path):
     scans, _ = found_in(tmp_path, ["Desk", "desk", "shelf"])
     with pytest.raises(InputError, match="would both be built"):
-        destinations([tmp_path / name for name in scans], tmp_path / "out")
+        choose_scene_folders([tmp_path / name for name in scans], tmp_path / "out")
 
 
 def test_a_name_that_is_not_utf8_gives_a_scene_whose_name_is(tmp_path):
-    assert destinations([tmp_path / os.fsdecode(b"caf\xe9")], tmp_path) == [tmp_path / "caf_xe9"]
+    assert choose_scene_folders([tmp_path / os.fsdecode(b"caf\xe9")], tmp_path) == [tmp_path / "caf_xe9"]
 
 
 def test_a_scene_without_its_manifest_is_not_passed_over(tmp_path):
     scenes = [shutil.copytree(SAMPLES / "scene", tmp_path / name) for name in "ab"]
     (scenes[1] / "scene.json").unlink()
-    assert scenes_among([tmp_path]) == scenes
+    assert discover_scenes([tmp_path]) == scenes

@@ -6,7 +6,7 @@ import pytest
 
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.config_files import read_toml
-from simbridge.batches.study_file import Study, policies_of
+from simbridge.batches.study_file import Study, expand_policies
 from tests.released.samples import SAMPLES
 from tests.simbridge.cli.commands import refusal, run
 
@@ -100,7 +100,7 @@ def test_policies_are_found_beside_the_file_and_named_by_what_tells_them_apart(t
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     entries = ["runs/*/last.pt?control_rate=5", "x=one.pt", "act.py:f", "expert", "ws://box:1?preset=droid"]
-    assert policies_of(tmp_path / "study.toml", entries) == {
+    assert expand_policies(tmp_path / "study.toml", entries) == {
         "a/last.pt": f"{tmp_path}/runs/a/last.pt?control_rate=5",
         "b/last.pt": f"{tmp_path}/runs/b/last.pt?control_rate=5",
         "x": f"{tmp_path}/one.pt",

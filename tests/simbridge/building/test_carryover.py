@@ -6,15 +6,15 @@ import pytest
 import trimesh
 
 import simbridge
-from reconstruct.core.transforms import rigid
-from reconstruct.runtime.atomic_output import claimed, staged_folder
+from reconstruct.core.transforms import make_pose
+from reconstruct.runtime.atomic_output import open_atomic_output, open_draft_folder
 from reconstruct.scene.manifest import ColorMap, Robot
-from reconstruct.scene.previous import Earlier, earlier_scene
+from reconstruct.scene.previous import PreviousScene, read_previous_scene
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
-from simbridge.building.carryover.carry_over import carried
-from simbridge.placement import furnish
+from simbridge.building.carryover.carry_over import carry_over_edits
+from simbridge.placement import place_robot_and_cameras
 from tests.simbridge.models import write_arm
 from tests.simbridge.scenes import Thing, block, write_scene
 
@@ -48,7 +48,9 @@ def built(folder, things=THINGS, shift=0.0, wall=0.3):
         f"object_{n}": replace(t, position=np.add(t.position, (shift, 0))) for n, t in enumerate(things, 1)
     }
     write_scene(folder, moved, fixtures=block(0.02, 0.6, 0.4, (wall + shift, 0, 0)))
-    return read_manifest(folder).model_copy(update={"scene_from_scan": rigid(None, (shift, 0, 0)).tolist()})
+    return read_manifest(folder).model_copy(
+        update={"scene_from_scan": make_pose(None, (shift, 0, 0)).tolist()}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +65,12 @@ def earlier(tmp_path_factory):
     colors = ColorMap(matrix=0.9 * np.eye(3), offset=[0, 0, 0], power=1.1)
     cameras = [each.model_copy(update={"calibrated": True, "color_map": colors}) for each in manifest.cameras]
     write_manifest(scene, manifest.model_copy(update={"cameras": cameras}))
-    return Earlier(scene, read_manifest(scene), {}, [])
+    return PreviousScene(scene, read_manifest(scene), {}, [])
 
 
 def rebuilt(folder, manifest, earlier, keeps_robot=True):
-    manifest, newcomer, lost = carried(folder, manifest, PANDA, earlier, keeps_robot)
-    write_manifest(folder, furnish(folder, manifest, newcomer))
+    manifest, newcomer, lost = carry_over_edits(folder, manifest, PANDA, earlier, keeps_robot)
+    write_manifest(folder, place_robot_and_cameras(folder, manifest, newcomer))
     return load_scene(folder).manifest, "; ".join(lost)
 
 
@@ -109,12 +111,12 @@ def test_another_robot_takes_neither_the_old_ones_place_nor_its_camera(earlier, 
 
 
 def test_a_given_place_and_a_change_by_hand_before_an_edit_are_not_lost_in_silence(tmp_path):
-    with staged_folder(scene := tmp_path / "scene", "scene") as draft:
+    with open_draft_folder(scene := tmp_path / "scene", "scene") as draft:
         built(draft, THINGS[:1])
     with (scene / "objects/object_1/collision.obj").open("a") as file:
         file.write("# mine\n")
     (tmp_path / "edits.toml").write_text("objects.object_1 = {name = 'mug', yaw_degrees = 40}")
     simbridge.edit(scene, tmp_path / "edits.toml")
-    with claimed(scene, "scene") as claim:
-        _, lost = rebuilt(claim.draft, built(claim.draft, THINGS[:1], shift=0.05), earlier_scene(claim))
+    with open_atomic_output(scene, "scene") as claim:
+        _, lost = rebuilt(claim.draft, built(claim.draft, THINGS[:1], shift=0.05), read_previous_scene(claim))
     assert "by hand to objects/object_1/collision.obj" in lost and "the place that mug was given" in lost

@@ -6,22 +6,22 @@ import pytest
 from PIL import Image
 
 import simbridge
-from reconstruct.core.pinhole import pinhole, rays
+from reconstruct.core.pinhole import make_intrinsics, make_pixel_rays
 from reconstruct.core.transforms import look_at
-from reconstruct.scene.discs import discs
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
 from simbridge.calibration.commands import calibrate_camera, calibrate_color
-from simbridge.core.poses import difference
-from simbridge.placement import furnish, standing_at
-from simbridge.rendering.colors import recolored
+from simbridge.core.poses import compute_pose_delta
+from simbridge.placement import move_robot_entry, place_robot_and_cameras
+from simbridge.rendering.colors import apply_color_map
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
 from tests.simbridge.cli.commands import run
 from tests.simbridge.scenes import write_scene
 
-INTRINSICS, FLAG, SHAPE = pinhole(420, 425, 243, 178), "420,425,243,178", (360, 480)
+INTRINSICS, FLAG, SHAPE = make_intrinsics(420, 425, 243, 178), "420,425,243,178", (360, 480)
 CAMERA = look_at((0.15, -0.4, 0.5), (0.02, 0, 0))
 
 
@@ -36,7 +36,7 @@ def print_at(points):
 
 def photograph(path, pose, gains=(1, 1, 1), gamma=1.0):
     """Traced through the pattern itself, and not drawn from the splats."""
-    ways = rays(INTRINSICS, SHAPE) @ pose[:3, :3].T
+    ways = make_pixel_rays(INTRINSICS, SHAPE) @ pose[:3, :3].T
     colors = print_at(pose[:3, 3] - ways * pose[2, 3] / ways[..., 2:])
     levels = 255 * (colors * gains).clip(0, 1) ** gamma + np.random.default_rng(0).normal(0, 1, colors.shape)
     Image.fromarray(levels.round().clip(0, 255).astype(np.uint8)).save(path)
@@ -49,7 +49,7 @@ def cloth(tmp_path_factory):
     points = np.pad(np.mgrid[-0.7:0.7:0.004, -0.7:0.7:0.004].reshape(2, -1).T, ((0, 0), (0, 1)))
     write_ply(
         folder / "background/splats.ply",
-        discs(points, np.tile((0.0, 0, 1), (len(points), 1)), print_at(points), 0.0024),
+        make_disc_splats(points, np.tile((0.0, 0, 1), (len(points), 1)), print_at(points), 0.0024),
     )
     return folder
 
@@ -63,7 +63,7 @@ def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_pa
     look = {"gains": (1.15, 0.95, 0.75), "gamma": 1.3}
     frame = photograph(tmp_path / "frame.png", CAMERA, **look)
     result = run("calibrate", "camera", scene, frame, "--intrinsics", FLAG, "--size", "240", "--json")
-    error = difference(np.array(json.loads(result.stdout)["scene_from_camera"]), CAMERA)
+    error = compute_pose_delta(np.array(json.loads(result.stdout)["scene_from_camera"]), CAMERA)
     assert np.linalg.norm(error[:3]) < 0.005 and np.linalg.norm(error[3:]) < np.radians(0.5)
 
     def observed():
@@ -72,12 +72,12 @@ def test_a_camera_is_placed_and_its_colours_reach_its_observations(scene, tmp_pa
     plain = observed()
     figures = calibrate_color(scene, [frame], "fixed", None)
     color_map = read_manifest(scene).cameras[0].color_map
-    assert plain.shape == (180, 240, 3) and np.array_equal(observed(), recolored(plain, color_map))
+    assert plain.shape == (180, 240, 3) and np.array_equal(observed(), apply_color_map(plain, color_map))
     assert figures["error_after"] < 0.2 * figures["error_before"]
     other = look_at((-0.3, 0.2, 0.6), (0, 0.1, 0))
     true, seen = (np.array(Image.open(photograph(frame, other, **each))) for each in ({}, look))
     assert (
-        np.abs(recolored(true, color_map) - seen.astype(int)).mean()
+        np.abs(apply_color_map(true, color_map) - seen.astype(int)).mean()
         < 0.2 * np.abs(true - seen.astype(int)).mean()
     )
 
@@ -86,10 +86,10 @@ def test_a_camera_on_the_hand_is_stored_against_the_tool(scene, tmp_path):
     frame, joints = photograph(tmp_path / "frame.png", CAMERA), ",".join(map(str, PANDA.rest_joints))
     with pytest.raises(simbridge.InputError, match="calibrate robot"):
         calibrate_camera(scene, frame, FLAG, "wrist", None, joints)
-    manifest = furnish(scene, read_manifest(scene))
+    manifest = place_robot_and_cameras(scene, read_manifest(scene))
     base = np.array(manifest.robot.scene_from_base)
     write_manifest(
-        scene, manifest.model_copy(update={"robot": standing_at(manifest.robot, base, "measured")})
+        scene, manifest.model_copy(update={"robot": move_robot_entry(manifest.robot, base, "measured")})
     )
     calibrate_camera(scene, frame, FLAG, "wrist", None, joints)
     wrist = read_manifest(scene).cameras[1]

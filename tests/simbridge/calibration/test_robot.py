@@ -8,22 +8,22 @@ from scipy.linalg import null_space
 
 import reconstruct
 import simbridge
-from reconstruct.assets.mesh_files import link_meshes
-from reconstruct.core.transforms import about_z, invert, look_at, rigid, transform_points
+from reconstruct.assets.mesh_files import read_link_meshes
+from reconstruct.core.transforms import invert, look_at, make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import Light
 from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.urdf import read_urdf
 from reconstruct.scene.writer import write_manifest
-from reconstruct.splats.presets import RECIPES, Recipe
+from reconstruct.splats.presets import QUALITY_PRESETS, QualityPreset
 from simbridge.calibration.commands import calibrate_robot
 from simbridge.calibration.joints import read_postures
-from simbridge.core.poses import difference
+from simbridge.core.poses import compute_pose_delta
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import run
 from tests.simbridge.models import write_arm
 from tests.simbridge.scenes import Thing, block, write_scene
 
-BASE = rigid(about_z(0.7), (-0.2, -0.12, 0))
+BASE = make_pose(rotation_about_z(0.7), (-0.2, -0.12, 0))
 POSTURES = np.array(
     [(0, 0.3, 1.5, 0, 1, 0, 0), (0.8, 0.1, 1.1, 0.5, 0.6, 0, 0), (-0.7, 0.6, 1.2, 0, 1.2, 1, 0)]
 )
@@ -39,13 +39,15 @@ def things_with(arm, angles):
     tree = read_urdf(arm.with_suffix(".urdf"))
     poses = tree.base_from_links(dict(zip(tree.free_joints, angles, strict=True)))
     meshes = [
-        mesh.apply_transform(BASE @ pose) for name, pose in poses.items() for mesh in link_meshes(tree, name)
+        mesh.apply_transform(BASE @ pose)
+        for name, pose in poses.items()
+        for mesh in read_link_meshes(tree, name)
     ]
     return [*CLUTTER, (trimesh.util.concatenate(meshes), stages.BLUE)]
 
 
 def errors(found, true):
-    change = difference(np.array(found), true)
+    change = compute_pose_delta(np.array(found), true)
     return np.linalg.norm(change[:3]), np.degrees(np.linalg.norm(change[3:]))
 
 
@@ -116,7 +118,9 @@ def test_a_wrong_table_of_joints_is_refused(arm, tmp_path, text, message):
 def test_a_scanned_robot_leaves_the_scene_and_its_splats_follow_its_links(
     arm, tmp_path, monkeypatch, open_env, source
 ):
-    monkeypatch.setitem(RECIPES, "short", Recipe(steps=40, max_splats=40_000, longest_side=240, sh_degree=0))
+    monkeypatch.setitem(
+        QUALITY_PRESETS, "short", QualityPreset(steps=40, max_splats=40_000, longest_side=240, sh_degree=0)
+    )
     cameras = stages.orbit(16, 0.95, (25, 55), target=(0, 0, 0.15))
     scan = stages.write_scan(tmp_path / "scan", things_with(arm, POSTURES[0]), cameras, reach=1.5)
     folder = reconstruct.build(scan, tmp_path / "scene", "short")

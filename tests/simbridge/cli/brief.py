@@ -10,9 +10,9 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 
-from reconstruct.splats.presets import RECIPES
+from reconstruct.splats.presets import QUALITY_PRESETS
 
-RECIPES["brief"] = replace(RECIPES["draft"], steps=40, max_splats=8000, longest_side=160)
+QUALITY_PRESETS["brief"] = replace(QUALITY_PRESETS["draft"], steps=40, max_splats=8000, longest_side=160)
 
 LIBRARIES = "torch cv2 trimesh scipy.stats scipy.spatial.transform matplotlib.figure gymnasium pydantic typer"
 

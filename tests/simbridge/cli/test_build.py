@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import simbridge
-from reconstruct.scene.reader import files_of, read_manifest
-from reconstruct.splats.presets import RECIPES
+from reconstruct.scene.reader import list_scene_files, read_manifest
+from reconstruct.splats.presets import QUALITY_PRESETS
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 from tests.reconstruct.scans import phone_writers, writers
@@ -60,10 +60,12 @@ def test_the_summary_is_on_stdout_and_the_device_and_each_warning_on_stderr(fold
 
 def test_the_function_builds_the_scene_that_the_command_builds(folder, built, tmp_path, monkeypatch):
     monkeypatch.setitem(
-        RECIPES, "brief", replace(RECIPES["draft"], steps=40, max_splats=8000, longest_side=160)
+        QUALITY_PRESETS,
+        "brief",
+        replace(QUALITY_PRESETS["draft"], steps=40, max_splats=8000, longest_side=160),
     )
     scene = simbridge.build(folder / "table ü", tmp_path / "scene", "brief", hold_out=True)
-    for name in files_of(scene.folder, scene.manifest):
+    for name in list_scene_files(scene.folder, scene.manifest):
         assert (scene.folder / name).read_bytes() == (folder / "scene" / name).read_bytes(), name
     assert (scene.folder / "report.html").exists()
     assert "frames_skipped" in [record.code for record in scene.manifest.quality.warning_records]

@@ -12,7 +12,7 @@ from cuda_kernels.backends.interface import KernelLaunchError
 from reconstruct.runtime.devices import resolve_device_name
 from simbridge.cli import main
 from simbridge.cli.device_option import with_device_option
-from simbridge.core.system_errors import explained
+from simbridge.core.system_errors import explain_system_error
 from simbridge.parallel.pool import ProcessPool
 from tests.simbridge.cli.commands import refusal
 
@@ -80,5 +80,5 @@ def test_a_failed_launch_is_a_message_without_a_traceback(monkeypatch, capsys):
     ],
 )
 def test_a_gpu_fault_from_a_worker_is_explained_in_one_line(error):
-    (message,) = explained(pickle.loads(pickle.dumps(error))).splitlines()
+    (message,) = explain_system_error(pickle.loads(pickle.dumps(error))).splitlines()
     assert str(error).splitlines()[0] in message and "--device cpu" in message

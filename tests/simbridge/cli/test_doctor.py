@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from reconstruct.runtime.extras import LIBRARIES
+from reconstruct.runtime.extras import SYSTEM_LIBRARIES
 from tests.cuda_kernels.stand_ins import build_driver
 from tests.simbridge.cli.commands import COMMAND, run
 
@@ -39,7 +39,7 @@ def test_a_missing_system_library_gives_the_line_that_installs_it(bare_scene, tm
     line = ["unshare", "-rm", "sh", "-c", script, path, *COMMAND, "doctor"]
     result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1 and "At fault: open3d." in result.stdout, result.stderr
-    assert f"sudo apt-get install -y {LIBRARIES['libusb-1.0.so.0'][0]}" in result.stdout
+    assert f"sudo apt-get install -y {SYSTEM_LIBRARIES['libusb-1.0.so.0'][0]}" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import stats
 
 from simbridge import InputError, correlate
-from simbridge.correlation.metrics import FIGURES
+from simbridge.correlation.metrics import METRICS
 from tests.simbridge.reports.pages import read_page
 
 SIM = {"007": 0.9, "act": 0.5, "dp": 0.6, "π0": 0.1}
@@ -45,7 +45,7 @@ def test_figures_match_scipy_and_a_worked_mmrv():
 
 def test_figures_match_their_definitions_whatever_the_ties():
     sims, reals = np.random.default_rng(0).integers(0, 5, (2, 100, 9)) / 4
-    found = {name: figure(sims, reals) for name, figure in FIGURES.items()}
+    found = {name: figure(sims, reals) for name, figure in METRICS.items()}
     for index, (sim, real) in enumerate(zip(sims, reals, strict=True)):
         swapped = (sim[:, None] > sim) != (real[:, None] > real)
         assert found["mmrv"][index] == pytest.approx((np.abs(real[:, None] - real) * swapped).max(1).mean())

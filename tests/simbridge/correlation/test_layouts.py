@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from simbridge import InputError, correlate
-from simbridge.correlation.matching import MAX_RESULTS, gather
+from simbridge.correlation.matching import MAX_RESULTS, load_rates
 
 SIM = "policy,task,successes,trials\nACT,lift,45,50\nb-1,lift,30,50\nc,lift,10,50\n"
 REAL = {"ACT": 0.9, "b-1": 0.5, "c": 0.1}
@@ -33,7 +33,7 @@ def save_workbook(path, **sheets):
 
 def read(*tables):
     warnings = []
-    rates, _ = gather(tables, warnings)
+    rates, _ = load_rates(tables, warnings)
     return {key: (round(rate.value, 9), rate.trials) for key, rate in rates.items()}, " ".join(warnings)
 
 

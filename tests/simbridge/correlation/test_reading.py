@@ -7,14 +7,14 @@ import pytest
 
 from reconstruct.core.format_versions import NewerFormatError
 from simbridge import InputError
-from simbridge.correlation.matching import gather
-from simbridge.tables.result_columns import LAYOUT
+from simbridge.correlation.matching import load_rates
+from simbridge.tables.result_columns import RESULTS_LAYOUT
 from simbridge.tables.rows import read_rows
 
 
 def read(sim, real):
     warnings = []
-    rates, _ = gather([(sim, "sim"), (real, "real")], warnings)
+    rates, _ = load_rates([(sim, "sim"), (real, "real")], warnings)
     return {(key.domain, key.policy): (rate.value, rate.trials) for key, rate in rates.items()}, warnings
 
 
@@ -171,7 +171,7 @@ def test_a_policy_error_of_no_is_no_error(text):
 
 
 def test_the_format_version_is_no_data_and_a_newer_one_is_refused(text):
-    (row,) = read_rows(text("success,format_version", "1,1"), LAYOUT)
+    (row,) = read_rows(text("success,format_version", "1,1"), RESULTS_LAYOUT)
     assert list(row.cells) == ["policy", "task", "success"]
     with pytest.raises(NewerFormatError, match="line 2 has format_version 2"):
         read_real(text("renamed,format_version", "1,2"))
@@ -179,4 +179,4 @@ def test_the_format_version_is_no_data_and_a_newer_one_is_refused(text):
 
 def test_an_evaluation_is_read_by_its_episodes():
     results = SimpleNamespace(rows=list, episode_rows=lambda: trials("a", desk="10"))
-    assert [row["episode"] for row in read_rows(results, LAYOUT)] == ["0", "1"]
+    assert [row["episode"] for row in read_rows(results, RESULTS_LAYOUT)] == ["0", "1"]

@@ -3,7 +3,7 @@
 import pytest
 
 from simbridge import InputError, correlate
-from simbridge.correlation.matching import gather
+from simbridge.correlation.matching import load_rates
 from simbridge.correlation.output_folder import correlate_into
 
 SETUP = {"scene": "desk", "target": "mug", "destination": "bowl", "task_version": 2, "seconds": 40}
@@ -77,7 +77,7 @@ def test_trials_from_another_start_count_but_are_not_paired(change):
 def test_a_policys_errors_are_failures_in_stored_results_of_any_age(rows):
     names = {"policy": "a", "task": "lift"}
     sim = [names | {"task_version": 1} | row for row in rows]
-    rates, _ = gather([(sim, "sim"), ([names | {"success": 1}], "real")], [])
+    rates, _ = load_rates([(sim, "sim"), ([names | {"success": 1}], "real")], [])
     assert (rates["sim", "lift", "a"].value, rates["sim", "lift", "a"].trials) == (0.25, 4)
 
 

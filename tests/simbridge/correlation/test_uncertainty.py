@@ -4,8 +4,8 @@ from scipy import stats
 
 from benchmarks import studies
 from simbridge import correlate
-from simbridge.core.proportions import exact_interval
-from simbridge.correlation.agreement import Echo, _echo, _interval
+from simbridge.core.proportions import clopper_pearson_interval
+from simbridge.correlation.agreement import DesignEffect, _compute_interval, _estimate_design_effect
 from simbridge.correlation.rates import Rate
 
 
@@ -28,7 +28,9 @@ def width(group, figure="pearson"):
 
 def test_the_interval_on_a_rate_is_clopper_and_pearsons():
     for successes in range(11):
-        assert exact_interval(successes, 10) == pytest.approx(stats.binomtest(successes, 10).proportion_ci())
+        assert clopper_pearson_interval(successes, 10) == pytest.approx(
+            stats.binomtest(successes, 10).proportion_ci()
+        )
 
 
 def test_more_policies_and_more_trials_each_narrow_the_interval():
@@ -60,7 +62,7 @@ def test_intervals_hold_the_truth_in_simulated_studies():
 @pytest.mark.parametrize("measured", [0.0, 0.21, 0.3, 0.39, 0.9])
 def test_an_interval_holds_the_measured_value_and_no_more_draws_for_that(measured):
     draws = np.linspace(0.2, 0.4, 1000)
-    low, high = _interval(draws, measured, "mmrv", Echo())
+    low, high = _compute_interval(draws, measured, "mmrv", DesignEffect())
     assert low <= measured <= high
     assert np.mean((low <= draws) & (draws <= high)) == pytest.approx(0.95, abs=0.003)
 
@@ -69,7 +71,9 @@ def test_an_interval_holds_the_measured_value_and_no_more_draws_for_that(measure
 def test_the_sizes_of_errors_repeat_across_tasks_less_than_the_errors_do(shared):
     common, *own = np.random.default_rng(0).normal(0, 0.05, (4, 2000))
     errors = np.sqrt(shared) * common + np.sqrt(1 - shared) * np.array(own)
-    echo = _echo([{n: (Rate(0.5 + e, None), Rate(0.5, None)) for n, e in enumerate(task)} for task in errors])
+    echo = _estimate_design_effect(
+        [{n: (Rate(0.5 + e, None), Rate(0.5, None)) for n, e in enumerate(task)} for task in errors]
+    )
     assert echo == pytest.approx([np.corrcoef(each)[0, 1:].sum() for each in (errors, errors**2)], abs=0.1)
 
 

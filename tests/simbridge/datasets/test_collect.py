@@ -7,7 +7,7 @@ import pytest
 
 import simbridge
 from reconstruct.scene.reader import read_manifest
-from simbridge.datasets.collecting import Collection, collect
+from simbridge.datasets.collecting import CollectionConfig, collect
 from simbridge.datasets.reader import read_dataset
 from tests.simbridge.cli.commands import refusal, run, start
 from tests.simbridge.datasets.lerobot_itself import load_with_lerobot
@@ -78,7 +78,7 @@ def test_a_killed_collection_goes_on_to_the_same_data_set_with_any_workers(bare_
 
 def test_failures_are_left_out_unless_they_are_asked_for(bare_scene, tmp_path):
     def outcomes(name, **options):
-        how = Collection(simbridge.policies.ScriptedExpert(aim_error=0.02), **options)
+        how = CollectionConfig(simbridge.policies.ScriptedExpert(aim_error=0.02), **options)
         harvest = collect(
             simbridge.make_env(bare_scene, "reach", horizon=4), tmp_path / name, 5, how, workers=1
         )
@@ -92,7 +92,9 @@ def test_failures_are_left_out_unless_they_are_asked_for(bare_scene, tmp_path):
 def test_a_policy_that_never_succeeds_is_given_up_on(bare_scene, tmp_path):
     env = simbridge.make_env(bare_scene, "reach", control_rate=0.5, horizon=4)
     with pytest.raises(simbridge.InputError, match=r"failed 50 episodes in a row.*--keep-failures"):
-        collect(env, tmp_path / "d", 5, Collection(lambda _: np.array([0, 0, 0, 0, 0, 0, 1.0])), workers=1)
+        collect(
+            env, tmp_path / "d", 5, CollectionConfig(lambda _: np.array([0, 0, 0, 0, 0, 0, 1.0])), workers=1
+        )
 
 
 QUICK = ["--task=reach", "--horizon=0.2", "--keep-failures", "--image-size=16", "--workers=1", "-o", "data"]
@@ -137,7 +139,7 @@ def test_a_scene_whose_splats_were_replaced_is_not_mixed_with_its_earlier_self(t
 
     def collect_up_to(count):
         env = simbridge.make_env(scene, "reach", horizon=0.2)
-        collect(env, tmp_path / "data", count, Collection(keep_failures=True), workers=1)
+        collect(env, tmp_path / "data", count, CollectionConfig(keep_failures=True), workers=1)
 
     collect_up_to(1)
     box, can, *_ = read_manifest(scene).objects
@@ -149,7 +151,7 @@ def test_a_scene_whose_splats_were_replaced_is_not_mixed_with_its_earlier_self(t
 def test_a_short_horizon_and_clipped_actions_are_named(bare_scene, tmp_path, caplog):
     for name, policy in (("slow", "expert"), ("wild", lambda _: np.array([90.0, 0, 0, 0, 0, 0, 1]))):
         env = simbridge.make_env(bare_scene, "reach", horizon=0.2)
-        collect(env, tmp_path / name, 3, Collection(policy, keep_failures=True), workers=1)
+        collect(env, tmp_path / name, 3, CollectionConfig(policy, keep_failures=True), workers=1)
     assert "3 of 3 episodes timed out at 0.2 s while still making progress" in caplog.text
     assert caplog.text.count("far outside their bounds: dx is 90") == 1
 

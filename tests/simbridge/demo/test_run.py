@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reconstruct.splats.presets import RECIPES
-from simbridge.demo.policies import CONTESTANTS
-from simbridge.demo.run import Effort, run_demo
+from reconstruct.splats.presets import QUALITY_PRESETS
+from simbridge.demo.policies import DEMO_POLICIES
+from simbridge.demo.run import DemoConfig, run_demo
 from tests.simbridge.reports.pages import read_page
 
-SMALL = Effort(frames=24, image_size=(240, 180), quality="brief", episodes=2, videos=1)
+SMALL = DemoConfig(frames=24, image_size=(240, 180), quality="brief", episodes=2, videos=1)
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +17,8 @@ def folder(tmp_path_factory):
     """A small demo, moved after it was written, as the command's is."""
     staged = tmp_path_factory.mktemp("demo")
     with pytest.MonkeyPatch.context() as patch:
-        brief = replace(RECIPES["draft"], steps=60, max_splats=15_000, longest_side=240)
-        patch.setitem(RECIPES, "brief", brief)
+        brief = replace(QUALITY_PRESETS["draft"], steps=60, max_splats=15_000, longest_side=240)
+        patch.setitem(QUALITY_PRESETS, "brief", brief)
         run_demo(staged, SMALL)
     return staged.rename(staged.with_name("moved-demo"))
 
@@ -44,7 +44,7 @@ def test_the_ranking_shows_the_scenes_grade(page):
 def test_the_page_links_to_the_report_the_tables_and_a_video_of_each_policy(folder, page):
     addresses = page.addresses()
     assert {"scene/report.html", "evaluation/results.csv", "evaluation/episodes.csv"} < addresses
-    assert len([address for address in addresses if address.endswith(".webm")]) == len(CONTESTANTS) >= 4
+    assert len([address for address in addresses if address.endswith(".webm")]) == len(DEMO_POLICIES) >= 4
     assert all((folder / address).is_file() for address in addresses)
 
 

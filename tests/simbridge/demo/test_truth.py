@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.transforms import about_z, invert, rigid
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z
 from reconstruct.scene.reader import read_manifest
-from simbridge.demo.ground_truth import compare
+from simbridge.demo.ground_truth import compare_with_ground_truth
 from simbridge.demo.tabletop import make_tabletop
 from tests.simbridge.scenes import Thing, block, write_scene
 
@@ -14,7 +14,7 @@ SIZES = {
     "cup": (0.068, 0.068, 0.09),
     "bowl": (0.14, 0.14, 0.058),
 }
-SCENE_FROM_TABLE = rigid(about_z(2.0), (0.3, -0.1, 0))
+SCENE_FROM_TABLE = make_pose(rotation_about_z(2.0), (0.3, -0.1, 0))
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,9 @@ def places(tabletop):
 def compared(tabletop, folder, things, scene_from_table=SCENE_FROM_TABLE):
     manifest = read_manifest(write_scene(folder, things))
     scene_from_scan = scene_from_table @ invert(tabletop.scan_from_table)
-    return compare(tabletop, manifest.model_copy(update={"scene_from_scan": scene_from_scan.tolist()}))
+    return compare_with_ground_truth(
+        tabletop, manifest.model_copy(update={"scene_from_scan": scene_from_scan.tolist()})
+    )
 
 
 def test_objects_are_matched_by_place_and_the_rest_are_owned_up_to(tabletop, places, tmp_path):
@@ -49,7 +51,7 @@ def test_objects_are_matched_by_place_and_the_rest_are_owned_up_to(tabletop, pla
 
 
 def test_true_sizes_and_the_table_are_measured_even_with_nothing_found(tabletop, tmp_path):
-    askew = rigid(Rotation.from_euler("x", 0.02).as_matrix(), (0, 0, -0.004))
+    askew = make_pose(Rotation.from_euler("x", 0.02).as_matrix(), (0, 0, -0.004))
     comparison = compared(tabletop, tmp_path, {}, askew)
     sizes = np.array([match.true_size for match in comparison.matches])
     assert sizes == pytest.approx(np.array(list(SIZES.values())), abs=6e-4)

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from simbridge.diagnosis.logs import read_log
+from simbridge.diagnosis.logs import read_real_log
 from simbridge.diagnosis.report import write_report
 from simbridge.diagnosis.run import diagnose
-from simbridge.diagnosis.sensitivity import Prober
+from simbridge.diagnosis.sensitivity import SensitivityAnalyzer
 from simbridge.evaluation.config import EvaluationConfig
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.rollout.episode import Trial, episode_seed, unplayed
+from simbridge.rollout.episode import Trial, derive_episode_seed, make_aborted_episode
 from tests.simbridge.cli import commands
 from tests.simbridge.reports.pages import read_page
 
@@ -37,7 +37,13 @@ def lifting(scenes, tmp_path_factory):
 def real_rows(evaluator, conditions, count=8):
     trials = [
         Trial(
-            "scene", "lift", "expert", n, episode_seed(7, n), tuple(conditions.items()), record_metrics=True
+            "scene",
+            "lift",
+            "expert",
+            n,
+            derive_episode_seed(7, n),
+            tuple(conditions.items()),
+            record_metrics=True,
         )
         for n in range(count)
     ]
@@ -45,8 +51,8 @@ def real_rows(evaluator, conditions, count=8):
 
 
 def diagnosed(evaluator, rows):
-    prober = Prober(evaluator, 3, 0)
-    return diagnose(prober, "lifting", read_log(rows, "expert", "lift", prober.ranges))
+    prober = SensitivityAnalyzer(evaluator, 3, 0)
+    return diagnose(prober, "lifting", read_real_log(rows, "expert", "lift", prober.ranges))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +70,7 @@ def test_a_planted_fault_is_named_from_the_log(lifting, planted, source, check):
 
 
 def test_a_policy_without_cameras_is_not_tried_on_their_faults(lifting):
-    found = Prober(lifting, 3, 0).analyze()
+    found = SensitivityAnalyzer(lifting, 3, 0).analyze()
     assert {response.source for response in found.sources + found.faults} == {
         "motors",
         "contact",
@@ -93,7 +99,7 @@ def breaking(evaluator, breaks, error):
 
     def run(trials):
         whole = iter(evaluator.run([trial for trial in trials if not breaks(trial)]))
-        return [unplayed(trial, error) if breaks(trial) else next(whole) for trial in trials]
+        return [make_aborted_episode(trial, error) if breaks(trial) else next(whole) for trial in trials]
 
     return SimpleNamespace(settings=evaluator.settings, runners=evaluator.runners, run=run)
 
@@ -113,7 +119,7 @@ def test_no_source_is_named_where_its_samples_could_not_be_played(lifting, tmp_p
 
 
 def test_policy_errors_are_reported_and_are_a_loss_of_success(lifting, tmp_path):
-    nominal = Prober(lifting, 3, 0).ranges.by_key["contact.can.mass_kg"].nominal
+    nominal = SensitivityAnalyzer(lifting, 3, 0).ranges.by_key["contact.can.mass_kg"].nominal
 
     def breaks(trial):
         return trial.conditions in ((("motors.backlash_rad", 0.1),), (("contact.can.mass_kg", 6 * nominal),))

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from simbridge import InputError
-from simbridge.diagnosis.logs import read_log
-from simbridge.diagnosis.words import failure_named, source_named
+from simbridge.diagnosis.logs import read_real_log
+from simbridge.diagnosis.words import guess_source, parse_failure
 from simbridge.randomization.ranges import Ranges
-from simbridge.rollout.settings import Setting
+from simbridge.rollout.settings import EnvSpec
 
 
 @pytest.fixture(scope="module")
 def read(table_scene):
     ranges = Ranges.from_manifest(table_scene.manifest)
-    return lambda rows: read_log(rows, "mine", "lift", ranges, "kitchen")
+    return lambda rows: read_real_log(rows, "mine", "lift", ranges, "kitchen")
 
 
 def rows(count, success=0, **cells):
@@ -63,10 +63,10 @@ def test_a_policys_error_and_a_failure_without_an_outcome_are_failed_trials(read
 
 
 def test_trials_on_another_target_are_not_compared_with_this_one(table_scene, open_env):
-    setting = Setting.from_env(open_env(table_scene, "reach", "box"))
+    setting = EnvSpec.from_env(open_env(table_scene, "reach", "box"))
 
     def read_for_box(table):
-        return read_log(table, "mine", "reach", setting.ranges, None, setting)
+        return read_real_log(table, "mine", "reach", setting.ranges, None, setting)
 
     assert read_for_box(rows(5, target="Box") + rows(6, 1, target="can")).successes.tolist() == [False] * 5
     with pytest.raises(InputError, match=r"target is can, and the simulated one is box.*--target"):
@@ -87,7 +87,7 @@ def test_only_whole_words_name_a_source():
         "motors": "motor_temp battery_volts joint3_temperature",
         "contact": "surface payload_g",
     }.items():
-        assert {column: source_named(column) for column in columns.split()} == dict.fromkeys(
+        assert {column: guess_source(column) for column in columns.split()} == dict.fromkeys(
             columns.split(), source
         )
 
@@ -112,4 +112,4 @@ def test_only_whole_words_that_are_not_denied_name_a_failure():
         "collided": ["hit the table", "Collision"],
         "timed_out": ["timeout", "ran out of time", "too slow"],
     }.items():
-        assert {text: failure_named(text) for text in texts} == dict.fromkeys(texts, kind)
+        assert {text: parse_failure(text) for text in texts} == dict.fromkeys(texts, kind)

@@ -10,13 +10,13 @@ import simbridge
 from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.core.transforms import look_at
 from reconstruct.physics.bullet import Client
-from reconstruct.runtime.receipts import RECEIPT, Receipt, files_under
+from reconstruct.runtime.receipts import RECEIPT_NAME, Receipt, list_output_files
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.urdf import read_urdf
-from reconstruct.splats.presets import RECIPES, Recipe
-from simbridge.cli.summary import summary
-from simbridge.editing.draft import revised
+from reconstruct.splats.presets import QUALITY_PRESETS, QualityPreset
+from simbridge.cli.summary import summarize_scene
+from simbridge.editing.draft import revise_scene
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import refusal, run
 from tests.simbridge.models import link, write_arm, write_chest, write_urdf
@@ -118,7 +118,7 @@ def test_the_summary_gives_each_mass_with_its_source(tmp_path):
     things = THINGS | {"object_1": replace(THINGS["object_1"], mass_range=(0.036, 0.26))}
     scene = write_scene(tmp_path / "scene", things)
     (file := tmp_path / "corrections.toml").write_text("[objects.object_2]\nmass = 0.125")
-    printed = summary(scene, simbridge.edit(scene, file).manifest)
+    printed = summarize_scene(scene, simbridge.edit(scene, file).manifest)
     assert "8.0 cm, 96 g (assumed, 36 to 260 g)" in printed
     assert "4.0 cm, 125 g (measured)" in printed
 
@@ -211,13 +211,13 @@ def test_a_urdf_is_scaled_with_its_joints(scene):
 
 
 def test_an_edit_during_another_is_refused_untouched_and_can_be_repeated(scene):
-    with revised(scene) as first:
+    with revise_scene(scene) as first:
         first.put(first.require_entry("object_1").model_copy(update={"friction_anchor": True}))
-        (scene / RECEIPT).write_bytes(receipt := Receipt("scene", frozenset(["scene.json"])).to_bytes())
+        (scene / RECEIPT_NAME).write_bytes(receipt := Receipt("scene", frozenset(["scene.json"])).to_bytes())
         with pytest.raises(simbridge.InputError, match="Another run is writing"):
             edit(scene, "objects.object_2.mass = 0.1")
-        assert (scene / RECEIPT).read_bytes() == receipt
-        (scene / RECEIPT).write_bytes(Receipt("scene", frozenset(files_under(scene))).to_bytes())
+        assert (scene / RECEIPT_NAME).read_bytes() == receipt
+        (scene / RECEIPT_NAME).write_bytes(Receipt("scene", frozenset(list_output_files(scene))).to_bytes())
     objects = edit(scene, "objects.object_2.mass = 0.1")
     assert objects["object_1"].friction_anchor and objects["object_2"].mass.value == 0.1
 
@@ -243,7 +243,9 @@ def test_an_object_with_joints_is_drawn_where_its_joints_are(scene, open_env):
 
 
 def test_an_object_is_added_from_a_scan_of_its_own(scene, monkeypatch):
-    monkeypatch.setitem(RECIPES, "draft", Recipe(steps=10, max_splats=8000, longest_side=160, sh_degree=0))
+    monkeypatch.setitem(
+        QUALITY_PRESETS, "draft", QualityPreset(steps=10, max_splats=8000, longest_side=160, sh_degree=0)
+    )
     stages.write_scan(
         scene.parent / "own", [*stages.table(), stages.block((0.1, 0.07, 0.06))], stages.orbit(10), 0.9
     )

@@ -7,7 +7,7 @@ import trimesh
 
 import simbridge
 from reconstruct.scene.reader import read_manifest
-from simbridge.evaluation.grading import grade
+from simbridge.evaluation.grading import grade_scene
 from tests.simbridge.scenes import Thing, block, write_scene
 
 THINGS = {"box": Thing(block(0.06, 0.04, 0.08), (-0.15, 0)), "cube": Thing(block(0.04, 0.04, 0.04), (0, 0))}
@@ -78,7 +78,7 @@ def test_an_edit_removes_the_warnings_that_it_makes_obsolete(folder, stored):
     fields = json.loads((folder / "scene.json").read_text())
     fields["quality"] |= stored
     (folder / "scene.json").write_text(json.dumps(fields))
-    checks = grade(folder, read_manifest(folder)).checks
+    checks = grade_scene(folder, read_manifest(folder)).checks
     assert [check.fix for check in checks if check.topic == "build"] == stored["warnings"]
     simbridge.edit(folder, {"objects": {"cube": {"drop": True}}, "robot": {"position": [-0.6, 0]}})
     assert json.loads((folder / "scene.json").read_text())["quality"]["warnings"] == stored["warnings"][2:]

@@ -10,16 +10,16 @@ import trimesh
 import simbridge
 from cuda_kernels.gaussians import concatenate
 from reconstruct.core.errors import InputError
-from reconstruct.core.transforms import invert, look_at, rigid, transform_points
-from reconstruct.physics.settling import drifts
+from reconstruct.core.transforms import invert, look_at, make_pose, transform_points
+from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.manifest import Camera, Robot, Support
-from reconstruct.scene.previous import Earlier
+from reconstruct.scene.previous import PreviousScene
 from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.writer import write_manifest
 from reconstruct.segmentation import sam
-from simbridge.building.carryover.carry_over import carried
-from simbridge.reports.viewpoints import numbered_cameras
+from simbridge.building.carryover.carry_over import carry_over_edits
+from simbridge.reports.viewpoints import list_numbered_cameras
 from tests.simbridge import scenes
 from tests.simbridge.scenes import BLUE, GREY, INTRINSICS, RED, YELLOW, Thing, block, can
 
@@ -44,7 +44,7 @@ def write_scene(folder, things=TOUCHING, with_missed=True):
     splats = [table[torch.from_numpy(~hidden)], scenes._splats([missed], YELLOW, 0.004)]
     write_ply(folder / manifest.background.splats, concatenate(splats) if with_missed else table)
     assumed = {"friction": {"value": 0.8}, "restitution": {"value": 0.1}}
-    top = rigid(None, (*MISSED_AT[:2], MISSED_SIZE[2]))
+    top = make_pose(None, (*MISSED_AT[:2], MISSED_SIZE[2]))
     shelf = Support(name="shelf", scene_from_support=top, size=[*MISSED_SIZE[:2], 0.012], **assumed)
     lens = {"mount": "scene", "intrinsics": INTRINSICS, "width": 160, "height": 120}
     cameras = [Camera(name="scan", mount_from_camera=look_at(eye, (0, 0, 0)), **lens) for eye in EYES]
@@ -78,7 +78,7 @@ def edit(scene, text):
 
 
 def pixel_of(scene, picture, point):
-    camera = numbered_cameras(read_manifest(scene))[picture - 1]
+    camera = list_numbered_cameras(read_manifest(scene))[picture - 1]
     x, y, depth = camera.intrinsics @ transform_points(
         invert(np.array(camera.mount_from_camera)), np.array(point)
     )
@@ -106,8 +106,8 @@ def test_a_click_in_the_report_splits_an_object_from_its_neighbor(scene, tab):
     assert objects["pile"].size == pytest.approx([0.1, 0.07, 0.07], abs=0.008)
     assert objects["my_object"].mass.value + objects["pile"].mass.value == pytest.approx(0.6)
     assert all(trimesh.Trimesh(*read_triangles(scene / each.mesh)).is_volume for each in objects.values())
-    assert max(drifts(scene, read_manifest(scene), 2)) < 0.002
-    away = rigid(None, (0.2, -0.2, 0))
+    assert max(measure_drifts(scene, read_manifest(scene), 2)) < 0.002
+    away = make_pose(None, (0.2, -0.2, 0))
     assert color_from_above(scene, (0.02, -0.05), my_object=away) == pytest.approx(GREY, abs=0.1)
     assert color_from_above(scene, (0.2, -0.2), my_object=away) == pytest.approx(BLUE, abs=0.1)
 
@@ -120,7 +120,7 @@ def test_without_weights_a_point_takes_a_missed_object_out_of_the_background_onc
     assert (found.size, found.mass.value) == (pytest.approx(MISSED_SIZE, abs=0.008), 0.2)
     assert manifest.background.collision is None
     assert [support.name for support in manifest.supports] == ["table"]
-    away = rigid(None, (0.2, -0.2, 0))
+    away = make_pose(None, (0.2, -0.2, 0))
     assert color_from_above(scene, MISSED_AT[:2], block=away) == pytest.approx(GREY, abs=0.1)
     assert color_from_above(scene, (0.2, -0.2), block=away) == pytest.approx(YELLOW, abs=0.1)
     edit(scene, text)
@@ -194,12 +194,12 @@ def test_a_rebuild_repeats_an_extraction_or_names_it_as_lost(scene, offline, tmp
     text += f'extract = [{{name = "block", {AROUND_MISSED}}}]'
     edit(scene, text + '\nobjects.block = {name = "sponge", mass = 0.02}')
     earlier, robot = (
-        Earlier(scene, read_manifest(scene), {}, []),
+        PreviousScene(scene, read_manifest(scene), {}, []),
         Robot(model="panda", scene_from_base=np.eye(4)),
     )
 
     def rebuild(folder):
-        manifest, _, lost = carried(folder, read_manifest(folder), robot, earlier, True)
+        manifest, _, lost = carry_over_edits(folder, read_manifest(folder), robot, earlier, True)
         return {entry.name: entry.mass.value for entry in manifest.objects}, "; ".join(lost), manifest
 
     masses, lost, manifest = rebuild(write_scene(tmp_path / "again"))

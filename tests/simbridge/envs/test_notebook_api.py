@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import simbridge
-from reconstruct.core.transforms import about_z, rigid
+from reconstruct.core.transforms import make_pose, rotation_about_z
 from simbridge import InputError
 from simbridge.envs.simulation import Simulation
 from simbridge.tasks.catalog import TASKS
@@ -56,7 +56,7 @@ def test_a_config_builds_the_same_environment_without_searching(lift, monkeypatc
 
 def test_reset_starts_exactly_in_the_given_state(free, table_scene):
     joints = free.reset(seed=1)[0]["joint_positions"] + 0.1
-    in_the_air = rigid(about_z(0.4), (0, 0, 0.05)) @ stored_pose(table_scene, "can")
+    in_the_air = make_pose(rotation_about_z(0.4), (0, 0, 0.05)) @ stored_pose(table_scene, "can")
     options = {"joint_positions": joints, "object_poses": {"can": in_the_air}}
     assert free.reset(seed=0, options=options)[0]["joint_positions"] == pytest.approx(joints, abs=1e-6)
     can = table_scene.object_index("can")
@@ -68,7 +68,7 @@ def test_reset_starts_exactly_in_the_given_state(free, table_scene):
 
 
 def test_the_expert_lifts_a_target_from_its_given_pose(lift, table_scene):
-    pose = rigid(None, (0.02, -0.01, 0)) @ stored_pose(table_scene, "box")
+    pose = make_pose(None, (0.02, -0.01, 0)) @ stored_pose(table_scene, "box")
     observation, info = lift.reset(seed=0, options={"object_poses": {"box": pose}})
     expert, is_over = lift.expert(), False
     assert lift.start.goal[:2] == pytest.approx(pose[:2, 3], abs=2e-3)
@@ -81,7 +81,7 @@ def test_the_expert_lifts_a_target_from_its_given_pose(lift, table_scene):
 @pytest.mark.parametrize("task", ["reach", "push", "lift"])
 def test_the_goal_follows_a_target_that_is_out_of_reach(table_scene, open_env, caplog, task):
     env = open_env(table_scene, task, "box")
-    pose = rigid(None, (3, 0, 0.2)) @ stored_pose(table_scene, "box")
+    pose = make_pose(None, (3, 0, 0.2)) @ stored_pose(table_scene, "box")
     env.reset(seed=0, options={"object_poses": {"box": pose}})
     assert env.start.scene_from_target == pytest.approx(pose)
     assert np.linalg.norm(env.start.goal - pose[:3, 3]) < 0.16
@@ -98,7 +98,7 @@ def test_a_users_task_sees_the_given_state(table_scene, open_env):
 
     env, pose = (
         open_env(table_scene, Raise, "box"),
-        rigid(None, (0.03, 0, 0)) @ stored_pose(table_scene, "box"),
+        make_pose(None, (0.03, 0, 0)) @ stored_pose(table_scene, "box"),
     )
     env.reset(seed=0, options={"object_poses": {"box": pose}})
     assert env.start.goal == pytest.approx(pose[:3, 3] + (0, 0, 0.1))
@@ -154,7 +154,7 @@ def test_joint_velocities_are_in_radians_a_second(bare_scene, open_env):
 
 def test_a_vector_environment_takes_the_same_options(free, table_scene):
     joints = free.reset(seed=0)[0]["joint_positions"] + np.array([[0.0], [0.1]])
-    poses = {"can": rigid(None, (0.03, 0, 0)) @ stored_pose(table_scene, "can")}
+    poses = {"can": make_pose(None, (0.03, 0, 0)) @ stored_pose(table_scene, "can")}
     arguments = {"observations": free.observations, "image_size": (97, 54), "num_envs": 2, "workers": 1}
     with simbridge.make_vector_env(table_scene, **arguments) as envs:
         with pytest.raises(InputError, match="Unknown reset option"):

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import from_xyzw, invert, look_at, transform_points
-from simbridge.rendering.camera_rig import resized
+from reconstruct.core.transforms import invert, look_at, pose_from_xyzw, transform_points
+from simbridge.rendering.camera_rig import resize_camera
 from tests.simbridge.playing import STAY_CLOSED, expert_episode, repeat
 
 
@@ -90,7 +90,9 @@ def test_state_and_points_are_in_the_frame_of_the_base(table_scene, open_env):
     env = open_env(table_scene, "push", "can", observations=["state", "points"])
     observation = env.reset(seed=0)[0]
     state, scene_from_base = observation["state"], env.world.robot.scene_from_base
-    target, *objects = (scene_from_base @ from_xyzw(row[:3], row[3:]) for row in state[3:].reshape(-1, 7))
+    target, *objects = (
+        scene_from_base @ pose_from_xyzw(row[:3], row[3:]) for row in state[3:].reshape(-1, 7)
+    )
     assert transform_points(scene_from_base, state[:3]) == pytest.approx(env.start.goal, abs=1e-5)
     assert np.array_equal(target, objects[1])
     assert objects[3] == pytest.approx(np.array(table_scene.manifest.objects[3].scene_from_object), abs=2e-3)
@@ -101,7 +103,7 @@ def test_state_and_points_are_in_the_frame_of_the_base(table_scene, open_env):
 
 def test_a_resized_camera_keeps_the_edges_of_its_view(table_scene):
     camera = table_scene.manifest.scan_cameras[0]
-    larger = resized(camera, 400)
+    larger = resize_camera(camera, 400)
     corners = [np.linalg.solve(c.intrinsics, (c.width - 0.5, c.height - 0.5, 1)) for c in (camera, larger)]
     assert (larger.width, larger.height) == (400, 300)
     assert corners[0] == pytest.approx(corners[1])

@@ -16,7 +16,7 @@ from PIL import Image
 from simbridge import correlate, evaluate
 from simbridge.cli.main import main
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.rollout.videos import CLOSING_SECONDS, PANEL_SIZE
+from simbridge.rollout.videos import LAST_FRAME_S, PANEL_SIZE_PX
 from tests.simbridge.cli import commands
 
 POLICIES = """
@@ -112,10 +112,10 @@ def test_the_video_shows_the_target_moving_onto_the_goal(table_scene, tmp_path):
     ((path, episode),) = write_outputs(results, tmp_path).items()
     assert path == tmp_path / "videos/my_expert-000-success.webm"
     frames = frames_of(path)
-    assert len(frames) == len(episode.actions) + episode.control.count_steps(CLOSING_SECONDS)
+    assert len(frames) == len(episode.actions) + episode.control.count_steps(LAST_FRAME_S)
 
     def middle_of(channel, frame):
-        fixed = frame[:PANEL_SIZE, :PANEL_SIZE]
+        fixed = frame[:PANEL_SIZE_PX, :PANEL_SIZE_PX]
         return np.argwhere(fixed[..., channel] > np.delete(fixed, channel, 2).max(axis=2) + 80).mean(axis=0)
 
     goal = middle_of(1, frames[0])

@@ -5,11 +5,11 @@ import shutil
 import numpy as np
 import pytest
 
-from cuda_kernels.stage import Stage
+from cuda_kernels.stage import BatchRenderer
 from simbridge import InputError, evaluate
 from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Trial
-from simbridge.rollout.failures import FAILURES
+from simbridge.rollout.failures import PHYSICAL_FAILURES
 from simbridge.rollout.rollout import run_rollout
 from tests.simbridge.evaluation import watchers
 
@@ -74,8 +74,8 @@ def test_an_episode_is_the_one_that_the_environment_gives_for_its_seed(table_sce
 
 
 def test_cameras_are_drawn_only_when_a_policy_looks(bare_scene, monkeypatch):
-    backdrops, draw = [], Stage.render
-    monkeypatch.setattr(Stage, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
+    backdrops, draw = [], BatchRenderer.render
+    monkeypatch.setattr(BatchRenderer, "draw", lambda *given: backdrops.append(given[2]) or draw(*given))
     evaluate(bare_scene, "reach", ["expert", watchers.remembering], episodes=1, horizon=4)
     fixed, wrist = backdrops[::2], backdrops[1::2]
     assert fixed[0] is not None and (fixed, wrist) == ([fixed[0]] * 3, [None] * 3)
@@ -187,7 +187,7 @@ def spoiled(env, how):
         yield action
 
 
-@pytest.mark.parametrize("how", FAILURES)
+@pytest.mark.parametrize("how", PHYSICAL_FAILURES)
 def test_an_episode_says_how_it_failed(scene_of, scenes, open_env, how):
     env = open_env(scene_of({"can": scenes.tabletop()["can"]}), "lift", "can", horizon=8)
     actions = []

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from reconstruct.scene.manifest import Quality, Unseen
-from simbridge.evaluation.grading import grade
-from simbridge.placement import furnish
+from reconstruct.scene.manifest import Quality, UnseenSurface
+from simbridge.evaluation.grading import grade_scene
+from simbridge.placement import place_robot_and_cameras
 from simbridge.tasks.lift import Lift
 from tests.simbridge.cli.commands import run
 
@@ -15,7 +15,9 @@ GOOD = Quality(workspace_psnr_db=30, workspace_depth_error_m=0.001)
 def known(table_scene):
     """A manifest in which everything is well scanned, measured and calibrated."""
     fields = (
-        furnish(table_scene.folder, table_scene.manifest).model_dump_json().replace('"assumed"', '"measured"')
+        place_robot_and_cameras(table_scene.folder, table_scene.manifest)
+        .model_dump_json()
+        .replace('"assumed"', '"measured"')
     )
     plain = '{"matrix":[[1,0,0],[0,1,0],[0,0,1]],"offset":[0,0,0],"power":1}'
     fields = fields.replace('"calibrated":false', '"calibrated":true').replace(
@@ -30,7 +32,7 @@ def with_box(manifest, **changes):
 
 
 def outcome(scene, manifest, *task):
-    result = grade(scene.folder, manifest, *task)
+    result = grade_scene(scene.folder, manifest, *task)
     return result.level, [check.fix for check in result.checks if check.level != "ready"]
 
 
@@ -43,7 +45,7 @@ def test_a_scene_is_ready_only_once_nothing_is_assumed(table_scene, known):
 def test_each_shortfall_of_the_scan_makes_it_poor_and_names_its_fix(table_scene, known):
     hovering = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0.02], [0, 0, 0, 1]]
     faults = {
-        "Scan the left side of box.": with_box(known, unseen=Unseen(share=0.5, side="left")),
+        "Scan the left side of box.": with_box(known, unseen=UnseenSurface(share=0.5, side="left")),
         "Scan the foot of box": with_box(known, scene_from_object=hovering),
         "Scan again more slowly": known.model_copy(
             update={"quality": GOOD.model_copy(update={"workspace_psnr_db": 17})}
@@ -60,7 +62,7 @@ def test_each_shortfall_of_the_scan_makes_it_poor_and_names_its_fix(table_scene,
 
 
 def test_a_task_is_judged_by_its_target_and_by_whether_it_can_be_done(table_scene, known):
-    manifest = with_box(known, unseen=Unseen(share=0.5, side="left"))
+    manifest = with_box(known, unseen=UnseenSurface(share=0.5, side="left"))
     box, can, _, slab = range(4)
     assert [outcome(table_scene, manifest, Lift, k)[0] for k in (box, can, slab)] == ["poor", "ready", "poor"]
 

@@ -3,12 +3,12 @@ import pytest
 from scipy import stats
 
 from simbridge import correlate
-from simbridge.evaluation.comparisons import compare
+from simbridge.evaluation.comparisons import compare_policies
 from simbridge.evaluation.results import Results
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.robots.control_modes import Control
-from simbridge.rollout.episode import Episode, Place, Trial, unplayed
-from simbridge.rollout.settings import Setting
+from simbridge.robots.control_modes import ControlMode
+from simbridge.rollout.episode import Episode, SceneTask, Trial, make_aborted_episode
+from simbridge.rollout.settings import EnvSpec
 
 
 def results_of(outcomes, progress=None):
@@ -17,12 +17,14 @@ def results_of(outcomes, progress=None):
     for policy, marks in outcomes.items():
         for number, mark in enumerate(marks):
             trial, reached = Trial("room", "lift", policy, number, number), (progress or {}).get(policy, 0.5)
-            played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), Control(), {})
+            played = Episode(trial, mark == "1", reached, np.zeros((1, 7)), ControlMode(), {})
             error = {"x": PolicyError("raised", "Oh"), "-": InfrastructureError("unreachable", "Oh")}.get(
                 mark
             )
-            episodes.append(unplayed(trial, error) if error else played)
-    return Results({Place("room", "lift"): Setting(None, "lift", 1, "mug", None, None, None, 30.0)}, episodes)
+            episodes.append(make_aborted_episode(trial, error) if error else played)
+    return Results(
+        {SceneTask("room", "lift"): EnvSpec(None, "lift", 1, "mug", None, None, None, 30.0)}, episodes
+    )
 
 
 def test_intervals_are_exact():
@@ -53,7 +55,9 @@ def test_tests_are_paired_and_corrected_for_their_number():
 
 
 def test_the_episodes_that_it_asks_for_do_split_them():
-    (pair,) = compare({"a": dict(enumerate([1] * 6 + [0] * 34)), "b": dict(enumerate([0] * 38 + [1] * 2))})
+    (pair,) = compare_policies(
+        {"a": dict(enumerate([1] * 6 + [0] * 34)), "b": dict(enumerate([0] * 38 + [1] * 2))}
+    )
     counts = np.random.default_rng(0).multinomial(pair.episodes_to_split, [0.15, 0.05, 0.8], 300)
     split = [stats.binomtest(won, won + lost).pvalue < 0.05 for won, lost, _ in counts]
     assert 0.72 < np.mean(split) < 0.9

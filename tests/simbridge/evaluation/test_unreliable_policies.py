@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from simbridge import InputError, evaluate
-from simbridge.rollout.episode import episode_seed
+from simbridge.rollout.episode import derive_episode_seed
 from tests.simbridge.evaluation.watchers import MISHAPS, Exclusive, Unreliable, approach
 
 EXPECTED = {
@@ -23,7 +23,7 @@ FATAL = {"hangs in C": ("hung", "within 2 s"), "crashes": ("crashed", "exited wi
 
 @pytest.mark.parametrize(("workers", "expected"), [(1, EXPECTED), (2, EXPECTED | FATAL)])
 def test_a_policy_loses_only_the_episode_in_which_it_goes_wrong(bare_scene, workers, expected):
-    policies = {how: Unreliable(how, episode_seed(0, 0)) for how in expected} | {"expert": "expert"}
+    policies = {how: Unreliable(how, derive_episode_seed(0, 0)) for how in expected} | {"expert": "expert"}
     results = evaluate(bare_scene, "reach", policies, 2, workers=workers, timeout=2, horizon=4)
     rows = {(row["policy"], row["episode"]): row for row in results.episode_rows()}
     for how, (kind, reason) in expected.items():
@@ -41,7 +41,7 @@ def test_a_policy_that_breaks_on_most_starts_scores_only_those_that_it_wins(bare
         observations = ("state",)
 
         def reset(self, seed, instruction):
-            self.works = seed == episode_seed(0, 6)
+            self.works = seed == derive_episode_seed(0, 6)
 
         def __call__(self, observation):
             return approach(observation) if self.works else MISHAPS[how]()

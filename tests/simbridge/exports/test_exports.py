@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 
 import simbridge
 from reconstruct.core.transforms import transform_points
-from reconstruct.scene.manifest import Physical
+from reconstruct.scene.manifest import PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
@@ -77,7 +77,7 @@ def fitted(tmp_path_factory):
     folder = write_scene(tmp_path_factory.mktemp("fitted") / "scene", things)
     manifest = read_manifest(folder)
     objects = [
-        entry.model_copy(update={"friction": Physical[float](value=value, grip=grip)})
+        entry.model_copy(update={"friction": PhysicalValue[float](value=value, grip=grip)})
         for entry, (value, grip) in zip(manifest.objects, FITTED.values(), strict=True)
     ]
     write_manifest(folder, manifest.model_copy(update={"objects": objects}))

@@ -6,7 +6,7 @@ import pytest
 
 from simbridge.parallel.pool import ProcessPool
 from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES, plan_local_workers
-from simbridge.parallel.scheduler import JobGroup, Scheduler, Setup
+from simbridge.parallel.scheduler import JobGroup, Scheduler, WorkerSetup
 from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.rollout.pool import RolloutPool
 from tests.simbridge.evaluation.watchers import Glancing
@@ -51,7 +51,7 @@ def test_a_killed_workers_job_is_run_again_by_one_that_is_set_up_again(tmp_path)
     }
     with closing(ProcessPool(dict, [{"SHARE": "mine"}], runs_user_code=False)) as pool:
         results = dict(
-            Scheduler(pool).run([JobGroup((Setup(partial(exec, "word = 7")),), iter(calls.items()))])
+            Scheduler(pool).run([JobGroup((WorkerSetup(partial(exec, "word = 7")),), iter(calls.items()))])
         )
     assert (results["once"], results["briefed"]) == (None, (7, "mine")) and "SHARE" not in os.environ
     assert isinstance(results["always"], WorkerDiedError)

@@ -13,7 +13,7 @@ from gymnasium.wrappers import FlattenObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from simbridge import InputError, evaluate
-from simbridge.policies.names import named
+from simbridge.policies.names import parse_policy_arguments
 from simbridge.policies.runner import PolicyRunner
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -166,7 +166,7 @@ def test_a_program_is_loaded_only_with_consent_which_is_no_part_of_its_name(tmp_
         with pytest.raises(InputError, match="trust_code=true"):
             PolicyRunner("mine", path)
     assert not mark.exists()
-    assert list(named(["model.pt?trust_code=true"])) == ["model.pt"]
+    assert list(parse_policy_arguments(["model.pt?trust_code=true"])) == ["model.pt"]
 
 
 class Weighted(torch.nn.Module):

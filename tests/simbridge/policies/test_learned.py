@@ -8,10 +8,10 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import simbridge
-from simbridge.policies.learned.network import Network
-from simbridge.policies.learned.outputs import as_actions, as_moves
+from simbridge.policies.learned.network import PolicyNetwork
+from simbridge.policies.learned.outputs import decode_actions, encode_actions
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
-from simbridge.policies.learned.spec import Spec
+from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.robots.control_modes import ACTION_SPACES
 
 OWN_STATE = {"joint_positions": [7], "gripper": [1], "tool_pose": [7]}
@@ -30,7 +30,9 @@ def spec_of(space="tool_delta", inputs=CAMERAS, axes="tool"):
     size = 7 if space == "tool_delta" else 8
     bounds = {"action_names": ["a"] * size, "action_low": [-9] * size, "action_high": [9] * size}
     control = {"action_space": space, "control_rate": 10}
-    return Spec(inputs=OWN_STATE | inputs, chunk=4, played=2, axes=axes, widths=[16], **control, **bounds)
+    return TrainedPolicySpec(
+        inputs=OWN_STATE | inputs, chunk=4, played=2, axes=axes, widths=[16], **control, **bounds
+    )
 
 
 def observation(side=32):
@@ -44,7 +46,7 @@ def observation(side=32):
 @pytest.fixture
 def stored(tmp_path):
     torch.manual_seed(0)
-    write_policy(tmp_path, spec := spec_of(), network := Network(spec))
+    write_policy(tmp_path, spec := spec_of(), network := PolicyNetwork(spec))
     return TrainedPolicy(spec, network)
 
 
@@ -73,7 +75,7 @@ def test_moves_give_the_actions_back(space, axes):
     actions = np.random.default_rng(1).uniform(0.1, 1, (1, 4, len(spec.action_names)))
     if space == "tool_pose":
         actions[0, :, 3:7] = Rotation.from_quat(actions[0, :, 3:7]).as_quat()
-    assert as_actions(spec, seen, as_moves(spec, seen, actions)) == pytest.approx(actions, abs=1e-5)
+    assert decode_actions(spec, seen, encode_actions(spec, seen, actions)) == pytest.approx(actions, abs=1e-5)
 
 
 @pytest.mark.parametrize(

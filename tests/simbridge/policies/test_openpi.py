@@ -14,7 +14,7 @@ from websockets.sync.server import serve
 
 from simbridge import InputError, evaluate
 from simbridge.policies.loaders import open_policy
-from simbridge.policies.names import named
+from simbridge.policies.names import parse_policy_arguments
 from simbridge.policies.openpi import pack, unpack
 from tests.simbridge.cli import commands
 
@@ -183,7 +183,7 @@ def test_a_password_reaches_its_server_and_no_output(server, bare_scene, tmp_pat
     ],
 )
 def test_a_default_name_has_no_credentials(source, name):
-    assert named([source]) == {name: source}
+    assert parse_policy_arguments([source]) == {name: source}
 
 
 def test_an_api_key_goes_only_to_the_server_that_it_is_for(server, bare_scene, monkeypatch):

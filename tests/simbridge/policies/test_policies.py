@@ -9,8 +9,8 @@ import torch
 from simbridge import InputError, evaluate
 from simbridge.policies import ScriptedExpert, loaders
 from simbridge.policies.loaders import open_policy
-from simbridge.policies.names import by_name
-from simbridge.policies.protocol import Policy, PolicyLoader, PolicySpec, Stamp, Units
+from simbridge.policies.names import name_policies
+from simbridge.policies.protocol import ActionUnits, Fingerprint, Policy, PolicyLoader, PolicySpec
 from simbridge.policies.runner import PolicyRunner
 from tests.released.samples import SAMPLES
 
@@ -82,11 +82,11 @@ def test_a_name_that_finds_no_policy_is_refused(own_folder, name, message):
 
 
 def test_policies_are_named_after_their_source_and_names_must_differ():
-    assert list(by_name(["expert", first_actions])) == ["expert", "first_actions"]
-    assert by_name("random") == {"random": "random"}
+    assert list(name_policies(["expert", first_actions])) == ["expert", "first_actions"]
+    assert name_policies("random") == {"random": "random"}
     for policies, message in [([], "no policy"), (["random"] * 2, "2 policies"), ({" ": "random"}, "empty")]:
         with pytest.raises(InputError, match=message):
-            by_name(policies)
+            name_policies(policies)
 
 
 def test_a_chunk_is_played_to_its_end_before_the_policy_looks_again(bare_scene):
@@ -164,7 +164,7 @@ def test_an_experts_faults_show_in_its_results(bare_scene):
 
 
 def test_a_new_source_needs_only_a_row_in_the_table(bare_scene, monkeypatch):
-    class Percent(Units):
+    class Percent(ActionUnits):
         def convert_actions(self, actions):
             return actions / 100
 
@@ -178,7 +178,10 @@ def test_a_new_source_needs_only_a_row_in_the_table(bare_scene, monkeypatch):
             return np.full(7, self.value)
 
     row = PolicyLoader(
-        ("constant:N",), lambda source: source.startswith("constant:"), Constant, lambda s: Stamp(s, True)
+        ("constant:N",),
+        lambda source: source.startswith("constant:"),
+        Constant,
+        lambda s: Fingerprint(s, True),
     )
     monkeypatch.setattr(loaders, "LOADERS", (*loaders.LOADERS[:-1], row, loaders.LOADERS[-1]))
     (episode,) = evaluate(bare_scene, "reach", "constant:25", episodes=1, horizon=1).episodes

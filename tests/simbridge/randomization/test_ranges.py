@@ -4,34 +4,40 @@ import tomllib
 import numpy as np
 import pytest
 
-from reconstruct.scene.manifest import Physical
+from reconstruct.scene.manifest import PhysicalValue
 from simbridge import InputError, evaluate
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.placement import furnish
-from simbridge.randomization.adr import Widening
-from simbridge.randomization.overrides import as_toml, ranges_for
-from simbridge.randomization.parameters import SETTINGS, parts_of
+from simbridge.placement import place_robot_and_cameras
+from simbridge.randomization.adr import ADR
+from simbridge.randomization.overrides import format_ranges_toml, resolve_ranges
+from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_parameter_key
 from simbridge.randomization.ranges import Ranges
-from simbridge.rollout.replays import moments_of, read_replay
+from simbridge.rollout.replays import read_replay, replay_snapshots
 
 
 @pytest.fixture(scope="module")
 def manifest(table_scene):
-    return furnish(table_scene.folder, table_scene.manifest)
+    return place_robot_and_cameras(table_scene.folder, table_scene.manifest)
 
 
 def test_ranges_are_centred_on_the_scene_and_narrow_where_a_value_is_known(manifest):
     box, can, *_ = manifest.objects
-    weighed = box.model_copy(update={"mass": Physical(value=0.2, source="measured")})
+    weighed = box.model_copy(update={"mass": PhysicalValue(value=0.2, source="measured")})
     ranges = Ranges.from_manifest(manifest.model_copy(update={"objects": [weighed, can]})).by_key
     assert ranges["contact.box.mass_kg"] == pytest.approx((0.2, 0.194, 0.206))
     assert ranges["contact.can.mass_kg"] == pytest.approx(can.mass.value * np.array([1, 0.5, 1.5]))
     for key, (nominal, low, high) in ranges.items():
-        assert parts_of(key)[0].bounds[0] <= low <= nominal <= high <= parts_of(key)[0].bounds[1]
+        assert (
+            parse_parameter_key(key)[0].bounds[0]
+            <= low
+            <= nominal
+            <= high
+            <= parse_parameter_key(key)[0].bounds[1]
+        )
 
 
 def test_a_mass_from_the_prior_is_drawn_by_factors_over_its_own_range(manifest):
-    guessed = manifest.objects[0].model_copy(update={"mass": Physical(value=0.2, range=[0.05, 0.8])})
+    guessed = manifest.objects[0].model_copy(update={"mass": PhysicalValue(value=0.2, range=[0.05, 0.8])})
     ranges, key = (
         Ranges.from_manifest(manifest.model_copy(update={"objects": [guessed]})),
         "contact.box.mass_kg",
@@ -46,14 +52,14 @@ def test_a_mass_from_the_prior_is_drawn_by_factors_over_its_own_range(manifest):
 def test_a_file_overrides_for_all_or_for_one_and_is_written_back_the_same(manifest, tmp_path):
     usual, file = Ranges.from_manifest(manifest), tmp_path / "ranges.toml"
     file.write_text("[contact.cup]\nfriction = 0.1\n[contact]\nfriction = [0.2, 0.3]\n", encoding="utf-8-sig")
-    ranges = ranges_for(usual, file)
+    ranges = resolve_ranges(usual, file)
     assert [ranges.get_varied()[f"contact.{name}.friction"] for name in ("cup", "table")] == [
         (0.1, 0.1),
         (0.2, 0.3),
     ]
     assert ranges.by_key["motors.delay_s"] == usual.by_key["motors.delay_s"]
-    assert ranges_for(usual, tomllib.loads(as_toml(ranges))) == ranges
-    assert ranges_for(usual, {"others": "exact", "motors.lag_s": 0.1}).get_varied() == {
+    assert resolve_ranges(usual, tomllib.loads(format_ranges_toml(ranges))) == ranges
+    assert resolve_ranges(usual, {"others": "exact", "motors.lag_s": 0.1}).get_varied() == {
         "motors.lag_s": (0.1, 0.1)
     }
 
@@ -63,7 +69,7 @@ def test_draws_fill_their_ranges_and_fixing_one_leaves_the_others(manifest):
     draws = [usual.sample(np.random.default_rng(seed)) for seed in range(200)]
     assert {draw.get("distractors") for draw in draws} == {0, 1, 2}
     assert np.quantile([draw.get("delay_s") for draw in draws], [0, 1]) == pytest.approx([0, 0.07], abs=0.003)
-    fixed = ranges_for(usual, {"motors.delay_s": 0.2}).sample(np.random.default_rng(0))
+    fixed = resolve_ranges(usual, {"motors.delay_s": 0.2}).sample(np.random.default_rng(0))
     assert fixed.values == draws[0].values | {"motors.delay_s": 0.2}
 
 
@@ -86,12 +92,12 @@ def test_draws_fill_their_ranges_and_fixing_one_leaves_the_others(manifest):
 )
 def test_wrong_ranges_are_refused_with_the_fix(manifest, given, message):
     with pytest.raises(InputError, match=message):
-        ranges_for(Ranges.from_manifest(manifest), given)
+        resolve_ranges(Ranges.from_manifest(manifest), given)
 
 
 def test_every_setting_is_in_the_manual(request):
     manual = (request.config.rootpath / "docs" / "randomisation.md").read_text()
-    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
+    assert [name for name in DOMAIN_PARAMETERS if f"`{name}`" not in manual] == []
 
 
 def test_an_evaluation_stores_its_ranges_and_conditions_and_they_replay(table_scene, open_env, tmp_path):
@@ -107,19 +113,19 @@ def test_an_evaluation_stores_its_ranges_and_conditions_and_they_replay(table_sc
     )
     replay = read_replay(max((tmp_path / "replays").iterdir()))
     again.step(replay.actions)
-    last = moments_of(replay, open_env(table_scene, "lift", "box"))[-1]
+    last = replay_snapshots(replay, open_env(table_scene, "lift", "box"))[-1]
     assert np.array_equal(last.scene_from_body, again.snapshot().scene_from_body)
 
 
 def test_each_range_widens_until_the_policy_stops_coping(manifest):
     limits = {"others": "exact", "motors.delay_s": [0, 0.4], "contact.box.friction": [0.1, 2]}
-    limits = ranges_for(Ranges.from_manifest(manifest), limits | {"camera.exposure_ev": [-1, 1]})
-    widening = Widening(limits, ["state"])
+    limits = resolve_ranges(Ranges.from_manifest(manifest), limits | {"camera.exposure_ev": [-1, 1]})
+    widening = ADR(limits, ["state"])
     assert list(widening.keys) == ["delay_s", "friction"]
     for seed in range(3000):
         ranges, edges = widening.sample_ranges(seed)
         conditions = limits.overridden(ranges).draw(np.random.default_rng(seed))
         widening.record_outcome(edges, conditions.get("delay_s") < 0.11)
-    shares = Widening(limits, ["state"], widening.get_state()).get_fractions()
+    shares = ADR(limits, ["state"], widening.get_state()).get_fractions()
     assert 0.05 <= widening.compute_bound("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151
     assert min(shares["friction.low"], shares["friction.high"]) > 0.7

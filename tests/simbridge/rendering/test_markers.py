@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from reconstruct.core.pinhole import centred
+from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import invert, look_at
 from simbridge.rendering.images import View
-from simbridge.rendering.markers import Ball, Marker, Spot
+from simbridge.rendering.markers import BallMarker, DiskMarker, Marker
 
-INTRINSICS = centred(200, 160, 120)
+INTRINSICS = make_centered_intrinsics(200, 160, 120)
 
 FROM_ABOVE = invert(look_at((0, 0, 0.5), (0, 0, 0)))
-MARKERS = [Spot(0.025), Ball(0.025)]
+MARKERS = [DiskMarker(0.025), BallMarker(0.025)]
 
 
 def walls(depth, body=0, count=1):
@@ -29,7 +29,7 @@ def glances(count=40):
     return np.array([invert(look_at(eye, rng.normal(0, 0.3, 3) * np.linalg.norm(eye))) for eye in eyes])
 
 
-@pytest.mark.parametrize(("marker", "depth"), [(Spot(0.025), 0.5), (Ball(0.025), 0.475)])
+@pytest.mark.parametrize(("marker", "depth"), [(DiskMarker(0.025), 0.5), (BallMarker(0.025), 0.475)])
 def test_a_mark_has_its_true_size_and_depth(marker, depth):
     view = painted(marker, walls(0), FROM_ABOVE)[0]
     assert np.count_nonzero(view.depth) == pytest.approx(np.pi * 10**2, rel=0.05)
@@ -41,7 +41,7 @@ def test_a_mark_has_its_true_size_and_depth(marker, depth):
     ("depth", "body", "shows"), [(0.49, 0, True), (0.4, 0, False), (0.49, 1, False), (0.51, 1, True)]
 )
 def test_objects_and_walls_hide_a_spot_and_the_roughness_of_its_surface_does_not(depth, body, shows):
-    assert painted(Spot(0.025), walls(depth, body), FROM_ABOVE).rgb.any() == shows
+    assert painted(DiskMarker(0.025), walls(depth, body), FROM_ABOVE).rgb.any() == shows
 
 
 @pytest.mark.parametrize("marker", MARKERS)

@@ -6,30 +6,32 @@ import numpy as np
 import pytest
 import torch
 
-from cuda_kernels.stage import Stage
-from reconstruct.core.pinhole import centred
-from reconstruct.core.transforms import about_z, look_at, rigid, transform_points
-from reconstruct.scene.discs import discs
+from cuda_kernels.stage import BatchRenderer
+from reconstruct.core.pinhole import make_centered_intrinsics
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z, transform_points
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Manifest, SceneObject
 from simbridge import InputError
 from simbridge.rendering.images import View
-from simbridge.rendering.markers import Ball, Spot
-from simbridge.rendering.point_clouds import back_project, even_selection
-from simbridge.rendering.splat_bodies import BACKDROPS_KEPT, SplatBodies
-from simbridge.rendering.supersampling import Subpixels
+from simbridge.rendering.markers import BallMarker, DiskMarker
+from simbridge.rendering.point_clouds import back_project_batch, subsample_points
+from simbridge.rendering.splat_bodies import MAX_STATIC_LAYERS, SplatBodies
+from simbridge.rendering.supersampling import Supersampler
 from simbridge.scene import Scene
 
 SIZE = (75, 53)
-INTRINSICS = centred(70, *SIZE)
+INTRINSICS = make_centered_intrinsics(70, *SIZE)
 CAMERAS = np.array([look_at(eye, (0, 0, 0)) for eye in [(0.4, 0, 0.4), (0, 0.3, 0.5), (-0.2, -0.2, 0.3)]])
-POSES = np.array([rigid(about_z(step), (0.05 * step, 0, 0.03 + 0.02 * step)) for step in range(3)])
+POSES = np.array(
+    [make_pose(rotation_about_z(step), (0.05 * step, 0, 0.03 + 0.02 * step)) for step in range(3)]
+)
 
 
 def plate(half_side, count):
     rng = np.random.default_rng(count)
     points = rng.uniform(-half_side, half_side, (count, 3)) * (1, 1, 0)
     normals = np.tile([0.0, 0, 1], (count, 1))
-    return discs(points, normals, rng.uniform(0, 1, (count, 3)), 2 * half_side / count**0.5)
+    return make_disc_splats(points, normals, rng.uniform(0, 1, (count, 3)), 2 * half_side / count**0.5)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,7 +39,9 @@ def scene(request, tmp_path):
     """A floor, a tile that stays where it is and a lid that is moved."""
     device = torch.device(request.param)
     objects = [
-        SceneObject.model_construct(name=name, scene_from_object=rigid(translation=(-0.1, y, 0.02)).tolist())
+        SceneObject.model_construct(
+            name=name, scene_from_object=make_pose(translation=(-0.1, y, 0.02)).tolist()
+        )
         for name, y in [("tile", 0.0), ("lid", 0.1)]
     ]
     splats = SplatBodies.from_parts(
@@ -52,7 +56,7 @@ def assert_same(view, other):
 
 
 def test_each_view_of_a_batch_equals_a_render_of_its_own(scene):
-    lenses = np.array([centred(focal, *SIZE) for focal in (50, 70, 90)])
+    lenses = np.array([make_centered_intrinsics(focal, *SIZE) for focal in (50, 70, 90)])
     views = scene.render_batch(lenses, CAMERAS, *SIZE, {"lid": POSES, "tile": POSES[0] @ POSES[0]})
     assert set(np.unique(views.ids)) == {0, 1, 2}
     for index, (lens, camera, pose) in enumerate(zip(lenses, CAMERAS, POSES, strict=True)):
@@ -63,24 +67,28 @@ def test_each_view_of_a_batch_equals_a_render_of_its_own(scene):
 
 
 def test_a_fixed_camera_has_its_background_drawn_once_and_equals_a_full_render(scene, monkeypatch):
-    made, backdrop = [], Stage.cache_static_layer
-    monkeypatch.setattr(Stage, "backdrop", lambda stage, view: made.append(view) or backdrop(stage, view))
+    made, backdrop = [], BatchRenderer.cache_static_layer
+    monkeypatch.setattr(
+        BatchRenderer, "backdrop", lambda stage, view: made.append(view) or backdrop(stage, view)
+    )
     for camera, poses in [(CAMERAS[0], POSES), (CAMERAS[1], POSES), (CAMERAS[0], POSES[::-1])]:
         views = scene.render_batch(INTRINSICS, camera, *SIZE, {"lid": poses})
         for index, pose in enumerate(poses):
             assert_same(views[index], scene.render(INTRINSICS, camera, *SIZE, {"lid": pose}))
     assert len(made) == 2
-    for focal in range(1, BACKDROPS_KEPT + 1):
-        scene.render_batch(centred(focal, *SIZE), CAMERAS[0], *SIZE, {"lid": POSES})
+    for focal in range(1, MAX_STATIC_LAYERS + 1):
+        scene.render_batch(make_centered_intrinsics(focal, *SIZE), CAMERAS[0], *SIZE, {"lid": POSES})
     scene.render_batch(INTRINSICS, CAMERAS[0], *SIZE, {"lid": POSES})
-    assert len(made) == 2 + BACKDROPS_KEPT + 1
+    assert len(made) == 2 + MAX_STATIC_LAYERS + 1
 
 
 @pytest.mark.parametrize("side", [48, 64, 96])
 def test_a_small_picture_is_a_large_one_scaled_down(scene, side):
     times, poses = 9, {"lid": POSES[2]}
     small, large = (
-        scene.render(centred(size, size, size // 4 * 3), CAMERAS[0], size, size // 4 * 3, poses)
+        scene.render(
+            make_centered_intrinsics(size, size, size // 4 * 3), CAMERAS[0], size, size // 4 * 3, poses
+        )
         for size in (side, times * side)
     )
     ids, depth = (image[times // 2 :: times, times // 2 :: times] for image in (large.ids, large.depth))
@@ -92,7 +100,7 @@ def test_a_small_picture_is_a_large_one_scaled_down(scene, side):
 
 @pytest.mark.parametrize("across", [2, 3, 4])
 def test_the_samples_of_a_pixel_are_centred_on_it(across):
-    grid = Subpixels(across)
+    grid = Supersampler(across)
     (fx, _, cx), (_, fy, cy), _ = grid.intrinsics(np.eye(3))
     columns, rows = np.meshgrid(*map(np.arange, grid.size(5, 4)))
     ramp = (60 + 24 * (columns - cx) / fx + 12 * (rows - cy) / fy)[None]
@@ -117,14 +125,14 @@ def test_a_scene_that_has_drawn_can_be_pickled(scene):
     assert_same(pickle.loads(pickle.dumps(scene)).render_batch(*arguments), views)
 
 
-@pytest.mark.parametrize("marker", [Spot(0.04), Ball(0.04)])
+@pytest.mark.parametrize("marker", [DiskMarker(0.04), BallMarker(0.04)])
 def test_a_marker_is_painted_on_tensors_as_on_arrays(scene, marker):
     plain, arrays, tensors = (
         scene.render_batch(INTRINSICS, CAMERAS, *SIZE, {"lid": POSES}, tensors=kind)
         for kind in (False, False, True)
     )
     for views in (arrays, tensors):
-        marker.paint(views, INTRINSICS, np.linalg.inv(CAMERAS) @ rigid(translation=(0.05, 0.05, 0)))
+        marker.paint(views, INTRINSICS, np.linalg.inv(CAMERAS) @ make_pose(translation=(0.05, 0.05, 0)))
     assert (arrays.rgb != plain.rgb).any(axis=(1, 2, 3)).all()
     np.testing.assert_array_equal(tensors.to_numpy().rgb, arrays.rgb)
     np.testing.assert_allclose(tensors.to_numpy().depth, arrays.depth, rtol=1e-6)
@@ -134,7 +142,7 @@ def test_a_marker_is_painted_on_tensors_as_on_arrays(scene, marker):
 def test_points_are_an_even_selection_of_what_is_in_range(scene, tensors):
     cameras = np.array([CAMERAS[0], look_at((0, 0, 0.5), (0, 0, 1)), CAMERAS[2]])  # The second sees nothing.
     views = scene.render_batch(INTRINSICS, cameras, *SIZE, tensors=tensors)
-    points = even_selection([back_project(views.depth, INTRINSICS, cameras)], 0.25, 50)
+    points = subsample_points([back_project_batch(views.depth, INTRINSICS, cameras)], 0.25, 50)
     assert type(points) is type(views.depth) and points.device == views.depth.device
     points = torch.as_tensor(points).cpu().numpy()
     assert not points[1].any()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import look_at, rigid
+from reconstruct.core.transforms import look_at, make_pose
 from reconstruct.scene.manifest import Light
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
@@ -20,7 +20,7 @@ def scenes_without_and_with_light(scene_of):
 
 def test_a_shadow_follows_its_object_in_single_and_batched_views(scenes_without_and_with_light):
     plain, lit = scenes_without_and_with_light
-    poses = np.array([rigid(None, (0.1, y, 0.17)) for y in (-0.1, 0.1)])
+    poses = np.array([make_pose(None, (0.1, y, 0.17)) for y in (-0.1, 0.1)])
     batch = lit.render_batch(INTRINSICS, ABOVE, 160, 120, {"box": poses})
     for view, pose, row in zip(batch.rgb, poses, (80, 40), strict=True):
         ratio = view[..., 1] / plain.render(INTRINSICS, ABOVE, 160, 120, {"box": pose}).rgb[..., 1]
@@ -34,7 +34,7 @@ def test_the_robot_casts_a_shadow(scenes_without_and_with_light, open_env):
     for scene in scenes_without_and_with_light:
         env = open_env(scene, "reach")
         env.reset(seed=0)
-        env.world.place_object(0, rigid(None, (0, 0, -5)))
+        env.world.place_object(0, make_pose(None, (0, 0, -5)))
         camera = env.world.manifest.scan_cameras[1]
         images.append(env.rig.draw(camera, [env.snapshot()]).rgb[0].astype(int))
     assert np.mean((images[0] - images[1]).min(axis=2) > 10) > 0.02

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 
-from simbridge.pages.images import DepthPicture
+from simbridge.pages.images import EmbeddedDepth
 from simbridge.reports.outlines import outline_objects
 from tests.simbridge.reports.pages import Element
 
@@ -34,7 +34,7 @@ def test_stray_pixels_get_no_outline_and_a_long_name_is_cut():
 
 
 def test_depth_colours_follow_the_legend_and_unknown_depth_is_black():
-    depth = DepthPicture.from_depth(np.kron([[0.0, 0.5, 1.0, 1.5]], np.ones((32, 32))))
+    depth = EmbeddedDepth.from_depth(np.kron([[0.0, 0.5, 1.0, 1.5]], np.ones((32, 32))))
     assert (depth.near, depth.far) == (0.5, 1.5)
     expected = [(0, 0, 0), *(to_rgb(depth.legend[index]) for index in (0, 4, 8))]
     assert pixels(depth)[16, 16::32] / 255 == pytest.approx(np.array(expected), abs=0.03)
@@ -43,13 +43,13 @@ def test_depth_colours_follow_the_legend_and_unknown_depth_is_black():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("value", [0.0, 0.7])
 def test_depth_that_is_absent_or_flat_still_makes_a_picture(value):
-    depth = DepthPicture.from_depth(np.full((16, 16), value))
+    depth = EmbeddedDepth.from_depth(np.full((16, 16), value))
     assert depth.near < depth.far and pixels(depth).any() == bool(value)
 
 
 def test_a_far_wall_leaves_the_colours_to_the_workspace():
     table = np.linspace(0.5, 0.8, 80)
-    assert 0.8 < DepthPicture.from_depth(np.tile([*table, *[4.0] * 20], (8, 1))).far < 1.2
+    assert 0.8 < EmbeddedDepth.from_depth(np.tile([*table, *[4.0] * 20], (8, 1))).far < 1.2
 
 
 def test_a_label_does_not_stand_on_a_neighbouring_object():

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reconstruct.core.transforms import about_z, look_at, rigid
-from reconstruct.scene.manifest import Camera, Physical, Quality
+from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
+from reconstruct.scene.manifest import Camera, PhysicalValue, Quality
 from simbridge import load_scene
-from simbridge.placement import furnish
+from simbridge.placement import place_robot_and_cameras
 from simbridge.reports.scene_report import write_scene_report
 from tests.simbridge import scenes
 from tests.simbridge.reports.pages import read_page
@@ -32,7 +32,7 @@ def empty(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(scene):
-    return report(replace(scene, manifest=furnish(scene.folder, scene.manifest)))
+    return report(replace(scene, manifest=place_robot_and_cameras(scene.folder, scene.manifest)))
 
 
 def report(scene, **changes):
@@ -79,7 +79,7 @@ def surveys_in(page):
 
 def test_an_assumed_mass_has_its_range_and_a_support_its_outline(scene):
     box, cup = scene.manifest.objects
-    guessed = box.model_copy(update={"mass": Physical[float](value=0.2, range=[0.0761, 0.553])})
+    guessed = box.model_copy(update={"mass": PhysicalValue[float](value=0.2, range=[0.0761, 0.553])})
     table = scene.manifest.supports[0].model_copy(update={"outline": [[-0.5, -0.5], [0.5, -0.5], [0, 0.5]]})
     page = report(scene, objects=[guessed, cup], supports=[table])
     assert page.section("objects").rows()[0][4] == "0.2 assumed 0.076 to 0.55"
@@ -89,7 +89,7 @@ def test_an_assumed_mass_has_its_range_and_a_support_its_outline(scene):
 
 def test_a_measured_value_is_not_marked_assumed(scene):
     box, cup = scene.manifest.objects
-    weighed = box.model_copy(update={"mass": Physical[float](value=1234.5, source="measured")})
+    weighed = box.model_copy(update={"mass": PhysicalValue[float](value=1234.5, source="measured")})
     row = report(scene, objects=[weighed, cup]).section("objects").rows()[0]
     assert row[4:6] == ["1230 measured", "0.6 assumed"]
 
@@ -158,7 +158,7 @@ def test_a_portrait_camera_is_shown_upright_however_its_frames_are_stored(scene,
     for _ in range(turns):  # Clockwise.
         focal, middle, size = focal[::-1], [size[1] - 1 - middle[1], middle[0]], size[::-1]
     intrinsics = [[focal[0], 0, middle[0]], [0, focal[1], middle[1]], [0, 0, 1]]
-    stored = camera(upright @ rigid(about_z(-turns * np.pi / 2)), intrinsics, *size)
+    stored = camera(upright @ make_pose(rotation_about_z(-turns * np.pi / 2)), intrinsics, *size)
     (image,) = report(scene, scan_cameras=[stored]).section("gallery").all("img")
     assert np.abs(image.pixels - expected).mean() < 1
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from simbridge.robots.description import describe_robot
-from simbridge.robots.importing import measured
+from simbridge.robots.description import read_robot_description
+from simbridge.robots.importing import measure_robot
 from tests.simbridge.models import joint, link, write_urdf
 
 X, Y, Z = (1, 0, 0), (0, 1, 0), (0, 0, 1)
@@ -98,5 +98,5 @@ def write_robot(folder, arm, hand, more=""):
 
 def measure(*arguments):
     """Takes the arguments of `write_robot`."""
-    description = describe_robot(str(write_robot(*arguments)))
-    return measured(description.tree, description.config)
+    description = read_robot_description(str(write_robot(*arguments)))
+    return measure_robot(description.tree, description.config)

@@ -10,20 +10,20 @@ import pytest
 from reconstruct.core.transforms import look_at
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.reader import read_manifest
-from reconstruct.scene.supports import is_over
+from reconstruct.scene.supports import is_over_support
 from reconstruct.scene.writer import write_manifest
 from simbridge import load_scene
 from simbridge.editing.draft import Draft
-from simbridge.editing.robot import change_robot, installed
+from simbridge.editing.robot import change_robot, install_robot_in_draft
 from simbridge.editing.schema import RobotChange
-from simbridge.exports.bodies import bodies_of
-from simbridge.placement import OUT_OF_THE_WAY, furnish, out_of_reach
+from simbridge.exports.bodies import list_export_bodies
+from simbridge.placement import PARKED_POSE, find_unreachable_objects, place_robot_and_cameras
 from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.robots.description import describe_robot
-from simbridge.robots.importing import install
-from simbridge.robots.model import PANDA, robot_model
-from simbridge.sim.clearance import static_heights
+from simbridge.robots.description import read_robot_description
+from simbridge.robots.importing import install_robot
+from simbridge.robots.model import PANDA, load_robot_model
+from simbridge.sim.clearance import measure_static_heights
 from simbridge.sim.world import World
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.robots.arms import inline_arm, linkage_hand, parallel_hand, write_robot
@@ -40,8 +40,8 @@ def inertial(mass, *moments):
 def scene_with(folder, description, mass=0.05, size=(0.035, 0.06, 0.035)):
     box = Thing(block(*size), density=mass / np.prod(size), mass_source="measured")
     write_scene(folder, {"box": box})
-    newcomer, _ = install(describe_robot(str(description)), folder, np.eye(4))
-    write_manifest(folder, furnish(folder, read_manifest(folder), newcomer))
+    newcomer, _ = install_robot(read_robot_description(str(description)), folder, np.eye(4))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), newcomer))
     return folder
 
 
@@ -73,7 +73,7 @@ def test_a_link_keeps_its_contact_and_its_inertia_unless_that_is_a_placeholder(t
         del stored[key]
     (scene / "robot" / "robot.json").write_text(json.dumps(stored))
     with open_world(scene) as world:
-        assert out_of_reach(world) == []
+        assert find_unreachable_objects(world) == []
 
 
 def test_an_imported_panda_lifts_what_the_built_in_one_does(tmp_path, open_env):
@@ -99,7 +99,7 @@ def test_a_short_wrist_with_its_gripper_across_is_graded_within_reach_and_lifts(
     description = write_robot(tmp_path, inline_arm(wrist=1.4, forearm_roll=1.0), parallel_hand(90))
     scene = scene_with(tmp_path / "scene", description)
     with open_world(scene) as world:
-        assert out_of_reach(world) == []
+        assert find_unreachable_objects(world) == []
     assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
 
 
@@ -111,7 +111,7 @@ def test_an_object_between_two_walls_is_within_reach_with_the_hand_turned(tmp_pa
     with closing(
         World(folder, read_manifest(folder), {"panda": Robot(model="panda", scene_from_base=base)})
     ) as world:
-        assert out_of_reach(world) == []
+        assert find_unreachable_objects(world) == []
 
 
 @pytest.mark.parametrize("foot", [0.0, -0.03])
@@ -120,37 +120,41 @@ def test_a_small_arm_with_a_low_shoulder_stands_on_the_table_and_lifts(tmp_path,
     scene = scene_with(tmp_path / "scene", description)
     manifest = read_manifest(scene)
     position = np.array(manifest.robot.scene_from_base)[:3, 3]
-    assert position[2] + foot == pytest.approx(0, abs=1e-6) and is_over(manifest.supports[0], position)
+    assert position[2] + foot == pytest.approx(0, abs=1e-6) and is_over_support(
+        manifest.supports[0], position
+    )
     assert expert_succeeds(open_env(scene, "lift", observations=["state"]), seed=0)
 
 
 def test_the_robot_stands_on_the_table_where_part_of_it_has_room(tmp_path):
     outline = [[-0.2, -0.2], [0.2, -0.2], [0.2, 0.75], [-0.2, 0.75]]
     folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (0.4, 1.5), outline=outline)
-    manifest = furnish(folder, read_manifest(folder))
+    manifest = place_robot_and_cameras(folder, read_manifest(folder))
     position = np.array(manifest.robot.scene_from_base)[:3, 3]
-    assert position[2] == 0 and is_over(manifest.supports[0], position)
+    assert position[2] == 0 and is_over_support(manifest.supports[0], position)
     assert manifest.robot.stand_height_m is None
 
 
 def test_beside_a_small_table_the_robot_has_a_stand_that_follows_it(tmp_path):
     folder = write_scene(tmp_path / "scene", {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
-    write_manifest(folder, furnish(folder, read_manifest(folder)))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder)))
     for change in ("", "yaw_degrees = 30", "position = [-0.5, 0.1]"):
         draft = Draft(folder, read_manifest(folder))
         change_robot(draft, RobotChange(**tomllib.loads(change)), tmp_path / "edit.toml")
         write_manifest(folder, draft.manifest)
         with open_world(folder) as world:
             base = world.robot.scene_from_base[:3, 3]
-            world.move_base(OUT_OF_THE_WAY)
-            assert static_heights(world, base[None, :2], 0.1) == pytest.approx([base[2]], abs=0.001)
-        stand = next(body for body in bodies_of(folder, draft.manifest) if body.name == "robot_stand")
+            world.move_base(PARKED_POSE)
+            assert measure_static_heights(world, base[None, :2], 0.1) == pytest.approx([base[2]], abs=0.001)
+        stand = next(
+            body for body in list_export_bodies(folder, draft.manifest) if body.name == "robot_stand"
+        )
         assert stand.scene_from_body[:3, 3] == pytest.approx(base)
 
 
 def test_cameras_draw_the_stand_where_it_collides(tmp_path):
     folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (0.3, 0.3))
-    write_manifest(folder, furnish(folder, read_manifest(folder)))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder)))
     with open_world(folder) as world:
         rig = CameraRig(load_scene(folder, "cpu").splats, world, marker=None)
         snapshot, radius = Snapshot.from_world(world, np.zeros(3)), world.robot.model.base_radius
@@ -169,7 +173,9 @@ def test_the_robot_stands_on_a_platform_and_not_in_the_air_above_it(tmp_path):
         for part in block(1.5, 3.4, 0.1, (0.95 * side, 0, 0)) + block(0.4, 1.5, 0.1, (0, 0.95 * side, 0))
     ]
     folder = write_scene(tmp_path, {"box": Thing(block(0.04, 0.04, 0.04))}, (4, 4), platform)
-    assert furnish(folder, read_manifest(folder)).robot.scene_from_base[2][3] == pytest.approx(0.1, abs=0.002)
+    assert place_robot_and_cameras(folder, read_manifest(folder)).robot.scene_from_base[2][
+        3
+    ] == pytest.approx(0.1, abs=0.002)
 
 
 def test_a_calibrated_camera_stays_on_the_hand_when_the_tool_frame_changes(tmp_path):
@@ -179,16 +185,17 @@ def test_a_calibrated_camera_stays_on_the_hand_when_the_tool_frame_changes(tmp_p
 
     def base_from_camera(robot):
         return (
-            robot_model(scene, robot).base_from_tool_at_zero() @ draft.manifest.cameras[1].mount_from_camera
+            load_robot_model(scene, robot).base_from_tool_at_zero()
+            @ draft.manifest.cameras[1].mount_from_camera
         )
 
     before, tool = (
         base_from_camera(draft.manifest.robot),
-        robot_model(scene, draft.manifest.robot).link_from_tool,
+        load_robot_model(scene, draft.manifest.robot).link_from_tool,
     )
     turned = write_robot(
         tmp_path, inline_arm(wrist=6.2), parallel_hand(), "rest = [0, 0.2, 1.6, 0, 1.3, 3.1]"
     )
-    robot = installed(draft, describe_robot(str(turned)))
-    assert robot_model(scene, robot).link_from_tool != pytest.approx(tool)
+    robot = install_robot_in_draft(draft, read_robot_description(str(turned)))
+    assert load_robot_model(scene, robot).link_from_tool != pytest.approx(tool)
     assert base_from_camera(robot) == pytest.approx(before)

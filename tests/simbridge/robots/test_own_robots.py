@@ -6,10 +6,10 @@ import pytest
 import simbridge
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
-from simbridge.core.poses import difference
-from simbridge.placement import furnish
-from simbridge.robots.description import describe_robot
-from simbridge.robots.importing import install, measured
+from simbridge.core.poses import compute_pose_delta
+from simbridge.placement import place_robot_and_cameras
+from simbridge.robots.description import read_robot_description
+from simbridge.robots.importing import install_robot, measure_robot
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA, Gripper, RobotModel
 from tests.simbridge.models import joint, link, write_arm, write_urdf
@@ -18,9 +18,9 @@ from tests.simbridge.scenes import Thing, block, write_scene
 
 def scene_with(folder, robot):
     write_scene(folder, {"cube": Thing(block(0.025, 0.025, 0.025))})
-    newcomer, warnings = install(describe_robot(str(robot)), folder, np.eye(4))
+    newcomer, warnings = install_robot(read_robot_description(str(robot)), folder, np.eye(4))
     assert warnings == []
-    write_manifest(folder, furnish(folder, read_manifest(folder), newcomer))
+    write_manifest(folder, place_robot_and_cameras(folder, read_manifest(folder), newcomer))
     return folder
 
 
@@ -44,8 +44,8 @@ def test_the_pandas_hand_is_measured_from_its_meshes_as_it_is_built_in(tmp_path)
         f"urdf = '{PANDA.urdf}'\ntool_link = 'panda_hand'\n"
         "[gripper]\njoint = 'panda_finger_joint1'\nclosed = 0\nopen = 0.04"
     )
-    description = describe_robot(str(file))
-    model = measured(description.tree, description.config)
+    description = read_robot_description(str(file))
+    model = measure_robot(description.tree, description.config)
     assert (model.gripper.max_opening, model.gripper.finger_length) == pytest.approx((0.08, 0.046), abs=0.002)
     assert model.reach == pytest.approx(PANDA.reach, abs=0.03)
     assert Kinematics(model).forward(PANDA.rest_joints)[0] == pytest.approx(
@@ -72,7 +72,7 @@ def test_the_jacobian_holds_with_a_slide_and_a_mimic_in_the_chain(tmp_path):
     model = RobotModel(urdf, "e", Gripper(0, 0, 0, 0, (0, 0)), (), 0.1, (0.1, 0.4), 1, (0, 0, 0))
     kinematics, angles = Kinematics(model), np.array([0.1, 0.7])
     tool, jacobian = kinematics.forward(angles)
-    columns = [difference(tool, kinematics.forward(angles + step)[0]) for step in 1e-6 * np.eye(2)]
+    columns = [compute_pose_delta(tool, kinematics.forward(angles + step)[0]) for step in 1e-6 * np.eye(2)]
     assert tool == pytest.approx(model.tree.base_from_links({"rail": 0.1, "lift": 0.7})["e"])
     assert jacobian == pytest.approx(np.transpose(columns) / 1e-6, abs=1e-4)
 
@@ -93,7 +93,7 @@ def test_a_wrong_description_is_refused_with_its_fix(tmp_path, old, new, message
     file = write_arm(tmp_path)
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(simbridge.InputError, match=message):
-        install(describe_robot(str(file)), tmp_path, np.eye(4))
+        install_robot(read_robot_description(str(file)), tmp_path, np.eye(4))
 
 
 def test_the_so101_lifts_a_cube_with_its_five_joints_and_one_jaw(real_data, tmp_path):

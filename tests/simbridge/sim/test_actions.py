@@ -3,8 +3,8 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import simbridge
-from reconstruct.core.transforms import rigid
-from simbridge.core.poses import difference
+from reconstruct.core.transforms import make_pose
+from simbridge.core.poses import compute_pose_delta
 from simbridge.robots.control_modes import ACTION_SPACES
 from tests.simbridge.playing import STAY_OPEN, expert_episode, repeat
 
@@ -77,6 +77,6 @@ def test_policies_with_different_spaces_and_rates_meet_in_one_evaluation(bare_sc
 @pytest.mark.parametrize("angle", [0, 1e-9, 0.3, 2.8, np.pi - 1e-6])
 def test_the_difference_of_two_poses_is_scipys_rotation_vector(angle):
     turn = angle * np.array([0.6, 0.0, -0.8])
-    assert difference(np.eye(4), rigid(Rotation.from_rotvec(turn).as_matrix()))[3:] == pytest.approx(
-        turn, abs=1e-12
-    )
+    assert compute_pose_delta(np.eye(4), make_pose(Rotation.from_rotvec(turn).as_matrix()))[
+        3:
+    ] == pytest.approx(turn, abs=1e-12)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import about_z
-from simbridge.core.poses import pointing_down
+from reconstruct.core.transforms import rotation_about_z
+from simbridge.core.poses import make_downward_pose
 from simbridge.sim import clearance
 from tests.simbridge.scenes import Thing, can
 
@@ -13,14 +13,14 @@ def test_a_posture_needs_room_before_each_joints_limit(bare_scene, open_env, spa
     kinematics = world.robot.kinematics
     angles = np.append(kinematics.rest[:-1], kinematics.high[-1] - spare)
     tool = world.robot.scene_from_base @ kinematics.forward(angles)[0]
-    assert (clearance.stand(world, tool, angles, 0.0, []) is not None) == accepted
+    assert (clearance.try_tool_pose(world, tool, angles, 0.0, []) is not None) == accepted
 
 
 @pytest.mark.parametrize(("height", "free"), [(0.15, True), (0.06, False)])
 def test_a_path_between_two_free_poses_is_blocked_by_what_stands_between(scene_of, open_env, height, free):
     world = open_env(scene_of({"can": Thing(can(0.02, 0.1))}), "reach").world
-    bodies, yaw = clearance.obstacles(world), clearance.facing_yaw(world, np.zeros(3))
-    first, last = (pointing_down(about_z(yaw) @ (0, y, height), yaw) for y in (-0.16, 0.16))
-    angles = clearance.stand(world, first, world.robot.kinematics.rest, 0.0, bodies)
-    assert clearance.stand(world, last, angles, 0.0, bodies) is not None
-    assert (clearance.follow(world, angles, [last], 0.0, bodies) is not None) == free
+    bodies, yaw = clearance.list_obstacles(world), clearance.compute_facing_yaw(world, np.zeros(3))
+    first, last = (make_downward_pose(rotation_about_z(yaw) @ (0, y, height), yaw) for y in (-0.16, 0.16))
+    angles = clearance.try_tool_pose(world, first, world.robot.kinematics.rest, 0.0, bodies)
+    assert clearance.try_tool_pose(world, last, angles, 0.0, bodies) is not None
+    assert (clearance.try_tool_path(world, angles, [last], 0.0, bodies) is not None) == free

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import about_z, rigid
-from reconstruct.scene.entities import OUT_OF_SIGHT, EntityTable
+from reconstruct.core.transforms import make_pose, rotation_about_z
+from reconstruct.scene.entities import HIDDEN_POSE, EntityTable
 from reconstruct.scene.manifest import Part, Robot
 from simbridge import InputError
 from simbridge.rendering.robot_splats import make_link_splats
@@ -14,9 +14,9 @@ from simbridge.robots.model import PANDA
 from simbridge.sim.world import World
 from tests.simbridge.models import write_chest
 
-LID_POSE = rigid(None, (0.05, 0, 0.06))
+LID_POSE = make_pose(None, (0.05, 0, 0.06))
 ROBOTS = {
-    name: Robot(model="panda", scene_from_base=rigid(about_z(y), (-0.6, y, 0)))
+    name: Robot(model="panda", scene_from_base=make_pose(rotation_about_z(y), (-0.6, y, 0)))
     for name, y in (("left", 0.4), ("right", -0.4))
 }
 
@@ -49,7 +49,7 @@ def test_links_are_named_after_their_owner_and_share_its_label(scene):
 def test_a_part_follows_its_object_unless_it_is_moved_itself(scene):
     table = EntityTable(*scene)
     chest, lid = table.find("object", "chest").index, table.find("part", "chest/lid").index
-    moves = np.array([rigid(about_z(angle), (angle, 0, 0)) for angle in (0.3, 0.6)])
+    moves = np.array([make_pose(rotation_about_z(angle), (angle, 0, 0)) for angle in (0.3, 0.6)])
     assert table.poses({chest: moves})[:, lid] == pytest.approx(moves @ LID_POSE)
     assert table.poses({chest: moves, lid: np.eye(4)})[1, lid] == pytest.approx(np.eye(4))
 
@@ -61,7 +61,7 @@ def test_a_world_reports_poses_and_gets_splats_for_each_of_its_robots(scene, cou
         postures = {name: robot.rest_posture for name, robot in world.robots.items()}
     stored = table.indices("background", "object", "part", "fixture", "support")
     assert poses[stored] == pytest.approx(table.poses()[stored], abs=1e-6)
-    assert (poses[table.indices("distractor")] == OUT_OF_SIGHT).all()
+    assert (poses[table.indices("distractor")] == HIDDEN_POSE).all()
     in_base = PANDA.tree.base_from_links(dict(zip(PANDA.tree.free_joints, PANDA.rest_joints, strict=False)))
     for name in postures:
         expected = ROBOTS[name].scene_from_base @ in_base["panda_hand"]

@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Robot
 from reconstruct.scene.reader import read_manifest
-from simbridge.core.poses import pointing_down
+from simbridge.core.poses import make_downward_pose
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 from tests.simbridge.scenes import Thing, block, write_scene
@@ -20,10 +20,10 @@ SIZE, MASS = (0.36, 0.03, 0.04), 0.6
 def test_a_bar_swings_in_a_grip_far_from_its_middle(tmp_path, off_centre, swings):
     """Two pads at 35 N, a friction of 0.6 and a lever of about 1 cm bear 0.4 N m. These are 0.1 and 0.9."""
     folder = write_scene(tmp_path, {"bar": Thing(block(*SIZE), density=MASS / np.prod(SIZE))}, table=(2, 2))
-    robot = Robot(model="panda", scene_from_base=rigid(None, (-0.5, 0, 0)).tolist())
+    robot = Robot(model="panda", scene_from_base=make_pose(None, (-0.5, 0, 0)).tolist())
     with closing(World(folder, read_manifest(folder), {"panda": robot})) as world:
-        tool = pointing_down((-off_centre, 0, 0.015), 0)
-        joints = clearance.stand(world, tool, world.robot.kinematics.rest, 0.08, [])
+        tool = make_downward_pose((-off_centre, 0, 0.015), 0)
+        joints = clearance.try_tool_pose(world, tool, world.robot.kinematics.rest, 0.08, [])
         for _ in range(10):
             world.advance(world.robot.make_targets(joints, 0))
         for step in range(60):

@@ -12,10 +12,10 @@ from pxr import Usd, UsdGeom, UsdPhysics
 from reconstruct.core.transforms import transform_points
 from reconstruct.physics.bodies import add_objects, add_static_geometry
 from reconstruct.physics.bullet import BasePose, Client
-from reconstruct.physics.settling import drifts
-from reconstruct.scene.supports import distance_outside
+from reconstruct.physics.settling import measure_drifts
+from reconstruct.scene.supports import distance_outside_support
 from simbridge.exports.formats import export_scene
-from simbridge.rendering.surfaces import on_support
+from simbridge.rendering.surfaces import is_on_support_top
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.scenes import Thing, block, can
 
@@ -35,7 +35,7 @@ def test_a_can_two_centimeters_past_the_edge_falls_and_one_inside_it_stays(scene
     for shift, falls in ((0.02, True), (-0.02, False)):
         things = {"can": Thing(can(0.033, 0.12), tuple(np.add(edge, shift * np.array(outward))))}
         scene = scene_of(things, outline=outline)
-        (drift,) = drifts(scene.folder, scene.manifest, 2)
+        (drift,) = measure_drifts(scene.folder, scene.manifest, 2)
         assert drift > 0.5 if falls else drift < 0.001
         scene.folder.rename(scene.folder.with_name(f"used{shift}"))
 
@@ -43,7 +43,7 @@ def test_a_can_two_centimeters_past_the_edge_falls_and_one_inside_it_stays(scene
 def test_objects_rest_on_a_seam_and_slide_across_it_as_on_a_box(scene_of):
     things = {"a": Thing(block(0.07, 0.045, 0.05), (0, -0.2), 0.4), "b": Thing(can(0.03, 0.1), (-0.2, 0))}
     scene = scene_of(things, outline=L_SHAPE)
-    assert max(drifts(scene.folder, scene.manifest, 10)) < 0.0005
+    assert max(measure_drifts(scene.folder, scene.manifest, 10)) < 0.0005
 
     def slide(outline, start, velocity):
         table = scene.manifest.supports[0].model_copy(update={"outline": outline})
@@ -71,9 +71,9 @@ def test_starts_and_distractors_keep_to_a_small_round_table(scene_of, open_env):
     for seed in range(8):
         env.reset(seed=seed)
         target = env.context.target
-        assert distance_outside(table, transform_points(target.pose(), target.corners)).max() < 0
+        assert distance_outside_support(table, transform_points(target.pose(), target.corners)).max() < 0
         for body in env.world.distractors.values():
-            assert distance_outside(table, env.world.scene_from_body(body)[:3, 3]) < 0
+            assert distance_outside_support(table, env.world.scene_from_body(body)[:3, 3]) < 0
             distractors += 1
     assert distractors
     assert expert_succeeds(env, seed=1000)
@@ -82,7 +82,7 @@ def test_starts_and_distractors_keep_to_a_small_round_table(scene_of, open_env):
 def test_only_the_top_within_the_outline_is_repainted(scene_of):
     table = scene_of({}, outline=L_SHAPE).manifest.supports[0]
     points = np.array([[(0.2, -0.2, 0), (0.2, 0.2, 0)], [(0.2, -0.2, 0.1), (-0.2, 0.2, 0.005)]])
-    assert on_support(points, table).tolist() == [[True, False], [False, True]]
+    assert is_on_support_top(points, table).tolist() == [[True, False], [False, True]]
 
 
 def test_exports_leave_the_corner_of_an_l_empty(scene_of, tmp_path):

@@ -3,15 +3,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from reconstruct.core.transforms import about_z, rigid
+from reconstruct.core.transforms import make_pose, rotation_about_z
 from reconstruct.scene.manifest import Robot
 from simbridge import InputError
-from simbridge.robots.control_modes import ACTION_SPACES, Control, join_groups, split_groups
+from simbridge.robots.control_modes import ACTION_SPACES, ControlMode, join_groups, split_groups
 from simbridge.sim.world import World
 
 PAIR = {
-    "left": Robot(model="panda", scene_from_base=rigid(None, (-0.8, 0, 0))),
-    "right": Robot(model="panda", scene_from_base=rigid(about_z(np.pi), (0.8, 0, 0))),
+    "left": Robot(model="panda", scene_from_base=make_pose(None, (-0.8, 0, 0))),
+    "right": Robot(model="panda", scene_from_base=make_pose(rotation_about_z(np.pi), (0.8, 0, 0))),
 }
 
 
@@ -25,7 +25,7 @@ def test_objects_fall_in_a_world_without_a_robot(table_scene):
     with closing(World(table_scene.folder, table_scene.manifest)) as world:
         assert world.robots == {}
         stored = world.scene_from_object(0)
-        world.place_object(0, rigid(None, (0, 0, 0.02)) @ stored)
+        world.place_object(0, make_pose(None, (0, 0, 0.02)) @ stored)
         world.start_motors()
         for _ in range(8):
             world.act(np.zeros(0))
@@ -35,7 +35,7 @@ def test_objects_fall_in_a_world_without_a_robot(table_scene):
 
 
 def test_two_robots_each_follow_their_own_part_of_an_action(pair):
-    pair.control = Control()
+    pair.control = ControlMode()
     pair.rebuild()
     pair.start_motors()
     left, right = pair.robots["left"], pair.robots["right"]
@@ -53,7 +53,7 @@ def test_two_robots_each_follow_their_own_part_of_an_action(pair):
 @pytest.mark.parametrize("space", ACTION_SPACES)
 def test_an_action_has_one_term_for_each_joint_group(pair, space):
     robot = pair.robots["left"]
-    actions = robot.get_actions(Control(space))
+    actions = robot.get_actions(ControlMode(space))
     assert [term.group for term in actions.terms] == list(robot.groups) == ["arm", "gripper"]
     for term in actions.terms:
         assert actions.names[term.slice] == term.names

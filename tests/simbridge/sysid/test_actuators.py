@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 
 from benchmarks.hidden_motors import RATE, errors_after_each, logged
-from reconstruct.scene.manifest import Motors, Physical
+from reconstruct.scene.manifest import Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from simbridge import InputError, evaluate
-from simbridge.placement import furnish
+from simbridge.placement import place_robot_and_cameras
 from simbridge.randomization.ranges import Ranges
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.sysid.actuator_commands import calibrate_actuators, of_actuators
-from simbridge.sysid.actuator_exploration import commands_of, find_room, random_legs
-from simbridge.sysid.actuator_response import NAMES
+from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuator_fit
+from simbridge.sysid.actuator_exploration import find_free_joint_box, sample_segments, segments_to_commands
+from simbridge.sysid.actuator_response import PARAMETER_NAMES
 from simbridge.sysid.actuators import fit_motors
 from simbridge.sysid.joint_logs import read_joint_logs
-from simbridge.sysid.robot_bench import Rig
+from simbridge.sysid.robot_bench import RobotTestbed
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands as cli
 
@@ -34,17 +34,17 @@ def scene(bare_scene, tmp_path):
 
 
 def furnished(scene):
-    return furnish(scene, read_manifest(scene))
+    return place_robot_and_cameras(scene, read_manifest(scene))
 
 
 def write_log(scene, path, still=(), seconds=16, unit=1.0):
     """Of a Panda with the hidden motors. The joints in `still` are told to stay where they are."""
     manifest, rng = furnished(scene), np.random.default_rng(0)
     with closing(World(scene, manifest)) as world:
-        room = find_room(world, np.full(7, 0.8), rng)
-    commands = commands_of(random_legs(rng, 1, seconds, 7), room, RATE)[:, 0]
+        room = find_free_joint_box(world, np.full(7, 0.8), rng)
+    commands = segments_to_commands(sample_segments(rng, 1, seconds, 7), room, RATE)[:, 0]
     commands[:, still] = commands[0, still]
-    hidden = np.tile([HIDDEN.get(name, 0.0) for name in NAMES], (7, 1))
+    hidden = np.tile([HIDDEN.get(name, 0.0) for name in PARAMETER_NAMES], (7, 1))
     log = logged(scene, manifest, JOINTS, hidden, commands, rng)
     columns = ["t", *(f"{kind}_{joint}" for kind in ("cmd", "q") for joint in JOINTS)]
     table = np.column_stack([np.arange(len(commands)) / RATE, unit * log.commands, unit * log.angles])
@@ -83,7 +83,7 @@ def test_hidden_motors_are_found_stored_and_then_met_by_policies(scene, tmp_path
 
 def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_path):
     def known(value, uncertainty):
-        return Physical[float](value=value, source="identified", uncertainty=uncertainty)
+        return PhysicalValue[float](value=value, source="identified", uncertainty=uncertainty)
 
     own = {name: known(value, value / 100) for name, value in HIDDEN.items()}
     delay, own["top_speed_rad_s"] = own.pop("delay_s"), known(2.0, 0.1)
@@ -101,21 +101,25 @@ def test_a_log_of_one_joint_leaves_what_was_identified_of_the_others(scene, tmp_
     assert first["lag_s"].value == pytest.approx(HIDDEN["lag_s"], abs=0.005)
     assert first["top_speed_rad_s"].value == 0 and first["droop_rad_per_nm"] == own["droop_rad_per_nm"]
     assert figures["idle_joints"] == JOINTS[1:] and "motors.panda_joint1.droop_rad_per_nm" in figures["kept"]
-    assert "(kept)" in of_actuators(figures) and "too little motion of panda_joint2" in of_actuators(figures)
+    assert "(kept)" in format_actuator_fit(
+        figures
+    ) and "too little motion of panda_joint2" in format_actuator_fit(figures)
 
 
 def test_a_top_speed_is_found_where_it_holds_a_joint_back_and_not_where_it_trims_overshoot(scene):
     manifest, rng, asked = furnished(scene), np.random.default_rng(0), 0.8
     with closing(World(scene, manifest)) as world:
-        room = find_room(world, np.full(7, asked), rng)
-    legs = random_legs(rng, 1, 8, 7)
+        room = find_free_joint_box(world, np.full(7, asked), rng)
+    legs = sample_segments(rng, 1, 8, 7)
     legs[..., 1] = 0  # Every leg is at full speed.
-    hidden = np.tile([HIDDEN.get(name, 0.0) for name in NAMES], (7, 1))
-    hidden[:, NAMES.index("top_speed_rad_s")] = 0.6, *[1.01 * asked] * 6
-    hidden[:, NAMES.index("settle_s")] = 0.03  # They would overshoot the goals' speed by a few percent.
-    commands = commands_of(legs, room, RATE)[:, 0]
+    hidden = np.tile([HIDDEN.get(name, 0.0) for name in PARAMETER_NAMES], (7, 1))
+    hidden[:, PARAMETER_NAMES.index("top_speed_rad_s")] = 0.6, *[1.01 * asked] * 6
+    hidden[:, PARAMETER_NAMES.index("settle_s")] = (
+        0.03  # They would overshoot the goals' speed by a few percent.
+    )
+    commands = segments_to_commands(legs, room, RATE)[:, 0]
     log = logged(scene, manifest, JOINTS, hidden, commands, rng, noise=1e-4)
-    with closing(Rig(scene, manifest)) as rig:
+    with closing(RobotTestbed(scene, manifest)) as rig:
         first, *others = (own["top_speed_rad_s"] for own in fit_motors(rig, [log]).joints.values())
     assert first.value == pytest.approx(0.6, abs=0.02)
     assert [(each.value, each.uncertainty) for each in others] == [(0, None)] * 6
@@ -146,7 +150,7 @@ def test_a_log_with_lost_rows_and_a_pause_is_evened_and_split(scene, tmp_path):
     header, *lines = write_log(scene, tmp_path / "log.csv", seconds=6).read_text().splitlines()
     kept = [line for number, line in enumerate(lines) if number % 17 != 5 and not 150 <= number < 200]
     (tmp_path / "gaps.csv").write_text("\n".join([header, *kept]))
-    with closing(Rig(scene, furnished(scene))) as rig:
+    with closing(RobotTestbed(scene, furnished(scene))) as rig:
         (whole,), (first, second) = (
             read_joint_logs(tmp_path / n, rig.kinematics) for n in ("log.csv", "gaps.csv")
         )
@@ -177,7 +181,7 @@ def test_a_proposed_motion_keeps_within_the_limits_and_clear_of_the_scene(table_
         assert np.array_equal(commands[0], commands[-1])
         for posture in commands[::3]:
             world.robot.teleport(posture, 0.08)
-            assert clearance.arm_is_clear(world, clearance.obstacles(world))
+            assert clearance.is_arm_clear(world, clearance.list_obstacles(world))
     assert "exists already" in cli.refusal(tmp_path, "calibrate", "explore", table_scene.folder, "-o", out)
 
 

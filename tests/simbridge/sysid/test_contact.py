@@ -18,8 +18,8 @@ from simbridge.sysid import contact_exploration as planning
 from simbridge.sysid.contact import ContactFit
 from simbridge.sysid.contact_commands import _store_contact, calibrate_contact
 from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import read_runs
-from simbridge.sysid.validation import opened
+from simbridge.sysid.motion_logs import read_object_runs
+from simbridge.sysid.validation import read_complete_manifest
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands
 from tests.simbridge.playing import expert_succeeds
@@ -105,20 +105,22 @@ def test_proposed_runs_keep_the_object_on_its_support_and_aim_at_what_is_open(ta
     assert done.returncode == 0 and "calibrate contact SCENE LOG --object box" in done.stdout
     runs = list(csv.DictReader(out.read_text(encoding="utf-8-sig").splitlines()))
     assert len(runs) == 8 and {run["kind"] for run in runs} == {"slide", "drop"}
-    folder, manifest = opened(table_scene.folder)
+    folder, manifest = read_complete_manifest(table_scene.folder)
     box, least = manifest.objects[0], friction_on_table(manifest, "box")[1]
     for run in (run for run in runs if run["kind"] == "slide"):
         assert float(run["speed_m_s"]) ** 2 / (2 * least * 9.81) <= float(run["room_m"]) + 0.001
     with closing(World(folder, manifest)) as world:
-        slow, fast = (planning.candidates(world, box, least, share) for share in (0.1, 0.2))
+        slow, fast = (planning.list_experiments(world, box, least, share) for share in (0.1, 0.2))
         tops = [max(each.speed for each in offered) for offered in (slow, fast)]
         assert tops[1] == pytest.approx(2 * tops[0], abs=0.015)
         known = box.model_copy(update={"friction": Estimate(0.4, 0.005).to_physical()})
-        assert all(each.height for each in planning.choose(fast, planning.possible_values(world, known), 6))
+        assert all(
+            each.height for each in planning.choose_experiments(fast, planning.sample_prior(world, known), 6)
+        )
 
 
 def test_proposed_runs_identify_a_hidden_contact_better_than_random_ones(table_scene):
-    folder, manifest = opened(table_scene.folder)
+    folder, manifest = read_complete_manifest(table_scene.folder)
     errors = [contact_errors_after_each(folder, manifest, manifest.objects[0], seed) for seed in (20, 21, 22)]
     proposed, random = np.mean(errors, axis=0)
     assert proposed < min(random, 0.2)
@@ -135,9 +137,9 @@ def test_logs_that_show_nothing_are_refused(scene, tmp_path):
 
 
 def test_velocities_found_from_real_poses_are_the_logged_ones(real_data, tmp_path):
-    run = read_runs(real_data / "logs/cube_tosses/tosses.csv.gz")[0]
+    run = read_object_runs(real_data / "logs/cube_tosses/tosses.csv.gz")[0]
     poses = np.column_stack([run.times, run.positions, Rotation.from_matrix(run.rotations).as_quat()])
     np.savetxt(tmp_path / "poses.csv", poses, delimiter=",", header="t,x,y,z,qx,qy,qz,qw", comments="")
-    (found,) = read_runs(tmp_path / "poses.csv")
+    (found,) = read_object_runs(tmp_path / "poses.csv")
     assert found.velocity == pytest.approx(run.velocity, abs=0.06)
     assert found.angular_velocity == pytest.approx(run.angular_velocity, abs=0.3)

@@ -9,18 +9,18 @@ import pytest
 from scipy.signal import lfilter
 
 import simbridge
-from reconstruct.scene.manifest import Motors, Physical
+from reconstruct.scene.manifest import Motors, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.writer import write_manifest
 from simbridge import InputError
 from simbridge.randomization.ranges import Ranges
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
-from simbridge.sysid.actuator_commands import calibrate_actuators, of_actuators
+from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuator_fit
 from simbridge.sysid.contact_commands import calibrate_contact
 from simbridge.sysid.joint_logs import read_joint_logs
-from simbridge.sysid.motion_logs import read_runs
-from simbridge.sysid.validation import opened
+from simbridge.sysid.motion_logs import read_object_runs
+from simbridge.sysid.validation import read_complete_manifest
 from tests.simbridge.sysid.test_actuators import write_log
 from tests.simbridge.sysid.test_contact import slides
 
@@ -31,7 +31,7 @@ LINES = [f"{step / 20},{step / 100},{step / 200}" for step in range(40)]
 @pytest.fixture(scope="module")
 def furnished_scene(scenes, tmp_path_factory):
     folder = scenes.write_scene(tmp_path_factory.mktemp("logs") / "scene", {"box": scenes.tabletop()["box"]})
-    write_manifest(*opened(folder))
+    write_manifest(*read_complete_manifest(folder))
     return folder
 
 
@@ -76,7 +76,7 @@ def test_a_motion_log_may_have_units_lost_frames_and_a_cut_end(tmp_path, caplog)
     lines[3], lines[7] = "1,30,nan,nan,nan,nan,nan,nan,nan", "1,70,0,0,0,0,0,0,0"
     header = "run,t (ms),x (mm),y (mm),z (mm),q0,q1,q2,q3"
     (tmp_path / "log.csv").write_text("\n".join([header, *lines, "2,0,0,0,700,1,0,0,0", "2,10,5,0"]))
-    (run,) = read_runs(tmp_path / "log.csv")
+    (run,) = read_object_runs(tmp_path / "log.csv")
     assert run.velocity == pytest.approx([0.5, 0, 0], abs=1e-6) and run.rotations[0, 2, 2] == pytest.approx(1)
     assert len(run.times) == 18 and "Skipped 3 of the 22 rows" in caplog.text and "'2'" in caplog.text
 
@@ -91,15 +91,17 @@ def test_a_log_too_short_to_determine_the_lag_changes_nothing(scene, tmp_path, c
     np.savetxt(tmp_path / "short.csv", table, "%.4f", ",", header=header, comments="")
     figures = calibrate_actuators(scene, [tmp_path / "short.csv"], [], degrees=False)
     assert "motors.panda_joint1.lag_s" in figures["undetermined"] and "too short" in caplog.text
-    assert (scene / "scene.json").read_bytes() == before and "left as it was" in of_actuators(figures)
+    assert (scene / "scene.json").read_bytes() == before and "left as it was" in format_actuator_fit(figures)
 
 
 def test_a_wide_interval_in_a_stored_scene_does_not_widen_the_ranges(scene):
     manifest = read_manifest(scene)
-    lag, friction = (Physical[float](value=v, source="identified", uncertainty=0.278) for v in (0.08, 0.0))
+    lag, friction = (
+        PhysicalValue[float](value=v, source="identified", uncertainty=0.278) for v in (0.08, 0.0)
+    )
     joints = {"panda_joint1": {"lag_s": lag, "friction_rad": friction}}
     robot = manifest.robot.model_copy(
-        update={"motors": Motors(delay_s=Physical[float](value=0.03), joints=joints)}
+        update={"motors": Motors(delay_s=PhysicalValue[float](value=0.03), joints=joints)}
     )
     ranges = Ranges.from_manifest(manifest.model_copy(update={"robot": robot})).by_key
     assert ranges["motors.panda_joint1.lag_s"] == pytest.approx((0.08, 0.04, 0.12))

@@ -9,7 +9,7 @@ from openpyxl.styles import Font
 
 from simbridge import InputError, correlate
 from simbridge.tables.limits import MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
-from simbridge.tables.result_columns import LAYOUT
+from simbridge.tables.result_columns import RESULTS_LAYOUT
 from simbridge.tables.rows import read_rows
 
 
@@ -26,7 +26,7 @@ def test_a_hidden_sheet_is_skipped_and_named(tmp_path, state):
     pilot = book.copy_worksheet(book.active)
     pilot.title, pilot.sheet_state = "old pilot", state
     book.save(tmp_path / "real.xlsx")
-    assert len(read_rows(tmp_path / "real.xlsx", LAYOUT, warn=warnings.append)) == 1
+    assert len(read_rows(tmp_path / "real.xlsx", RESULTS_LAYOUT, warn=warnings.append)) == 1
     assert "hidden: 'old pilot'" in warnings[0]
 
 
@@ -49,7 +49,7 @@ def test_far_cells_and_vast_merged_ranges_cost_no_memory(tmp_path):
     book.save(tmp_path / "real.xlsx")
     tracemalloc.start()
     try:
-        (row,) = read_rows(tmp_path / "real.xlsx", LAYOUT)
+        (row,) = read_rows(tmp_path / "real.xlsx", RESULTS_LAYOUT)
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -68,4 +68,4 @@ def test_far_cells_and_vast_merged_ranges_cost_no_memory(tmp_path):
 def test_a_table_past_a_limit_is_refused(tmp_path, make_content, message):
     (tmp_path / "real.csv").write_bytes(make_content())
     with pytest.raises(InputError, match=message):
-        read_rows(tmp_path / "real.csv", LAYOUT)
+        read_rows(tmp_path / "real.csv", RESULTS_LAYOUT)

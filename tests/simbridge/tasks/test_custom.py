@@ -325,7 +325,7 @@ def test_an_instance_is_refused_with_its_fix(bare_scene):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    monkeypatch.setattr("simbridge.tasks.setup.SPREADS", np.full(10, 0.06))
+    monkeypatch.setattr("simbridge.tasks.setup.TARGET_SPREADS_M", np.full(10, 0.06))
 
 
 def test_seeds_that_find_no_free_layout_still_get_starts_of_their_own(bare_scene, open_env, short_search):

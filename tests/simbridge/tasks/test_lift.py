@@ -1,7 +1,7 @@
 import pybullet
 import pytest
 
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from simbridge import InputError
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block, vessel
@@ -60,7 +60,7 @@ def test_an_object_in_the_air_but_not_in_the_hand_is_not_lifted(table_scene, ope
     env = open_env(table_scene, "lift", "box")
     env.reset(seed=1000)
     env.world.client.set_gravity(0)
-    env.world.place_object(0, rigid(translation=(0, 0, 0.12)) @ env.start.scene_from_target)
+    env.world.place_object(0, make_pose(translation=(0, 0, 0.12)) @ env.start.scene_from_target)
     assert not repeat(env, STAY_CLOSED, 10)[4]["is_success"]
     assert height_of_target(env) > 0.1
 
@@ -70,7 +70,7 @@ def test_the_expert_tries_again_when_the_object_slips_away(table_scene, open_env
     observation, expert = env.reset(seed=1000)[0], env.expert()
     while height_of_target(env) < 0.02:
         observation = env.step(expert(observation))[0]
-    env.world.place_object(0, rigid(translation=(0.1, 0, 0)) @ env.start.scene_from_target)
+    env.world.place_object(0, make_pose(translation=(0.1, 0, 0)) @ env.start.scene_from_target)
     ended = False
     while not ended:
         observation, _, terminated, truncated, info = env.step(expert(observation))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import simbridge
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from simbridge import InputError
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, expert_episode, repeat
 from tests.simbridge.scenes import Thing, block, vessel, write_scene
@@ -56,7 +56,7 @@ def test_a_stack_is_upright_and_on_top(kitchen, open_env, offset, upside_down, s
     env = open_env(kitchen, "stack", "cube", destination="brick")
     env.reset(seed=1000)
     turn = np.diag([1, -1, -1]) if upside_down else None
-    env.world.place_object(0, rigid(turn, np.add((-0.08, -0.1, 0), offset)))
+    env.world.place_object(0, make_pose(turn, np.add((-0.08, -0.1, 0), offset)))
     assert not repeat(env, STAY_OPEN, 12)[4]["is_success"]  # The robot did not put it there.
     assert env.episode.find_shortcut() == ("the target was never picked up" if stacked else "")
 

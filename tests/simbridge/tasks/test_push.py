@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from simbridge import InputError
 from tests.simbridge.playing import STAY_OPEN, expert_succeeds, repeat
 from tests.simbridge.scenes import Thing, block
@@ -41,14 +41,14 @@ def test_the_target_must_stand_on_the_spot(table_scene, open_env, offset, roll, 
     env = open_env(table_scene, "push", "box")
     env.reset(seed=1000)
     env.world.client.set_gravity(0)
-    env.world.place_object(0, rigid(Rotation.from_euler("x", roll).as_matrix(), env.start.goal + offset))
+    env.world.place_object(0, make_pose(Rotation.from_euler("x", roll).as_matrix(), env.start.goal + offset))
     assert repeat(env, STAY_OPEN, 8)[4]["is_success"] == succeeds
 
 
 def test_success_must_hold_for_half_a_second_on_end(table_scene, open_env):
     env = open_env(table_scene, "push", "box")
     env.reset(seed=1000)
-    on_goal = rigid(translation=env.start.goal)
+    on_goal = make_pose(translation=env.start.goal)
     for pose, steps in [(on_goal, 7), (env.start.scene_from_target, 1), (on_goal, 7)]:
         env.world.place_object(0, pose)
         assert not repeat(env, STAY_OPEN, steps)[4]["is_success"]
@@ -58,7 +58,7 @@ def test_success_must_hold_for_half_a_second_on_end(table_scene, open_env):
 def test_a_target_that_falls_off_the_table_ends_the_episode(table_scene, open_env):
     env = open_env(table_scene, "push", "box")
     env.reset(seed=1000)
-    env.world.place_object(0, rigid(translation=(0.7, 0, 0)))
+    env.world.place_object(0, make_pose(translation=(0.7, 0, 0)))
     *_, terminated, truncated, info = repeat(env, STAY_OPEN, 4)
     assert (terminated, truncated, info["is_success"]) == (True, False, False)
 

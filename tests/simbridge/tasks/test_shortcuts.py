@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import simbridge
-from reconstruct.core.transforms import rigid
+from reconstruct.core.transforms import make_pose
 from simbridge.policies import ScriptedExpert
-from simbridge.sim.actions import step_scale
-from simbridge.tasks.handling import read_foot
-from simbridge.tasks.picking import is_gripped, rise
+from simbridge.sim.actions import compute_delta_scale
+from simbridge.tasks.handling import read_bottom_center
+from simbridge.tasks.picking import is_gripped, measure_lift_height
 from tests.simbridge.playing import STAY_CLOSED, STAY_OPEN, repeat
 from tests.simbridge.scenes import Thing, block, vessel, write_scene
 
@@ -32,17 +32,17 @@ class Hand:
     def __init__(self, env, seed=1000):
         env.reset(seed=seed)
         self.env, self.succeeded, self.progress = env, False, 0.0
-        self.goal, self.first = env.start.goal, read_foot(env.context.target)
+        self.goal, self.first = env.start.goal, read_bottom_center(env.context.target)
         self.way = (self.goal - self.first) * (1, 1, 0)
         self.ahead = self.way / np.linalg.norm(self.way)
         # The cube is squared up with the fingers, which then close across the way to the goal.
         rotation = np.column_stack([self.ahead, np.cross(UP, self.ahead), UP])
-        env.world.place_object(0, rigid(rotation, self.first))
+        env.world.place_object(0, make_pose(rotation, self.first))
         tool = env.world.robot.scene_from_tool()[:3, :3]
         turn = np.arctan(np.cross(tool[:, 0], self.ahead)[2] / (tool[:, 0] @ self.ahead))
-        steps = int(abs(turn) / step_scale(env.world.control.rate)[5]) + 1
+        steps = int(abs(turn) / compute_delta_scale(env.world.control.rate)[5]) + 1
         for _ in range(steps):
-            self.step([0, 0, 0, 0, 0, turn / steps / step_scale(env.world.control.rate)[5], OPEN])
+            self.step([0, 0, 0, 0, 0, turn / steps / compute_delta_scale(env.world.control.rate)[5], OPEN])
 
     @property
     def position(self):
@@ -57,7 +57,7 @@ class Hand:
         steps = world.control.steps(np.linalg.norm(position - self.position) / speed)
         for left in range(steps, 0, -1):
             delta = world.robot.base_from_scene[:3, :3] @ (position - self.position) / left
-            self.step([*delta / step_scale(world.control.rate)[:3], 0, 0, 0, grip])
+            self.step([*delta / compute_delta_scale(world.control.rate)[:3], 0, 0, 0, grip])
 
     def shift(self, offset, grip, speed=0.25):
         self.move(self.position + offset, grip, speed)
@@ -67,7 +67,7 @@ class Hand:
             self.step([0, 0, 0, 0, 0, 0, grip])
 
     def grasp(self):
-        foot = read_foot(self.env.context.target)
+        foot = read_bottom_center(self.env.context.target)
         self.move(foot + 0.1 * UP, OPEN)
         self.move(foot + 0.02 * UP, OPEN)
         self.wait(CLOSED, 0.6)
@@ -82,7 +82,10 @@ class Hand:
 
     def get_behind(self, gap=0.01):
         """Come down behind the cube, with the fingers a little apart. Return the tool's offset at contact."""
-        foot, offset = read_foot(self.env.context.target), 0.015 * UP - (SIDE / 2 + 0.01) * self.ahead
+        foot, offset = (
+            read_bottom_center(self.env.context.target),
+            0.015 * UP - (SIDE / 2 + 0.01) * self.ahead,
+        )
         self.move(foot + offset - gap * self.ahead + 0.08 * UP, 0.6)
         self.move(foot + offset - gap * self.ahead, 0.6)
         return offset
@@ -208,12 +211,15 @@ def test_a_gripped_object_that_stands_on_something_is_not_lifted(scene, open_env
     env.reset(seed=1000)
     tool = env.world.robot.scene_from_tool()
     client, half = env.world.client, 0.01
-    env.world.place_object(0, rigid(tool[:3, :3] @ np.diag([1, -1, -1]), tool[:3, 3] - 0.03 * UP))
+    env.world.place_object(0, make_pose(tool[:3, :3] @ np.diag([1, -1, -1]), tool[:3, 3] - 0.03 * UP))
     client.add_body(
-        0, client.create_box(np.full(3, half)), pose=rigid(None, tool[:3, 3] - (0.03 + half) * UP)
+        0, client.create_box(np.full(3, half)), pose=make_pose(None, tool[:3, 3] - (0.03 + half) * UP)
     )
     info = repeat(env, STAY_CLOSED, 20)[4]
-    assert is_gripped(env.world, env.context.target) and rise(env.context.target, env.start) > 0.05
+    assert (
+        is_gripped(env.world, env.context.target)
+        and measure_lift_height(env.context.target, env.start) > 0.05
+    )
     assert not info["is_success"] and env.episode.find_shortcut() == "the target rests on something else"
     assert repeat(env, STAY_CLOSED + 0.1 * np.eye(7)[2], 12)[4]["is_success"]
 

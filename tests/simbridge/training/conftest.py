@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import simbridge
-from simbridge.datasets.collecting import Collection, collect
+from simbridge.datasets.collecting import CollectionConfig, collect
 
 
 @pytest.fixture(autouse=True)
@@ -21,5 +21,11 @@ def reaching(bare_scene, tmp_path_factory):
     env = simbridge.make_env(
         bare_scene, "reach", observations=observations, image_size=32, control_rate=5, horizon=4
     )
-    collect(env, folder := tmp_path_factory.mktemp("data") / "reaching", 60, Collection(noise=0.4), workers=1)
+    collect(
+        env,
+        folder := tmp_path_factory.mktemp("data") / "reaching",
+        60,
+        CollectionConfig(noise=0.4),
+        workers=1,
+    )
     return folder

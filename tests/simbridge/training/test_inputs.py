@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import simbridge
-from simbridge.datasets.collecting import Collection, collect
+from simbridge.datasets.collecting import CollectionConfig, collect
 from simbridge.rollout.pool import RolloutPool
 from tests.simbridge.training.runs import trained
 
@@ -17,7 +17,7 @@ DISTILLING = FROM_STATE | {"method": "dagger", "episodes": 8, "horizon": 0.2, "s
 
 def collect_up_to(scene, folder, count, seconds=0.4, observations=("state",), seed=0):
     env = simbridge.make_env(scene, "reach", observations=observations, control_rate=5, horizon=seconds)
-    collect(env, folder, count, Collection("random", seed, keep_failures=True), workers=1)
+    collect(env, folder, count, CollectionConfig("random", seed, keep_failures=True), workers=1)
     return folder
 
 

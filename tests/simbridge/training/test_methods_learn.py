@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import simbridge
-from simbridge.datasets.collecting import Collection, collect
+from simbridge.datasets.collecting import CollectionConfig, collect
 from simbridge.tasks.catalog import TASKS
 from tests.simbridge.training.runs import trained
 
@@ -40,7 +40,7 @@ def lifting(scenes, tmp_path_factory):
     env = simbridge.make_env(
         scene, "lift", "can", observations=["depth_wrist", "points"], image_size=32, control_rate=5, horizon=8
     )
-    collect(env, folder / "data", 40, Collection(noise=0.4), workers=1)
+    collect(env, folder / "data", 40, CollectionConfig(noise=0.4), workers=1)
     return scene, folder / "data"
 
 

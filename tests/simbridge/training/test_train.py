@@ -6,7 +6,7 @@ from PIL import Image
 
 import simbridge
 from simbridge.training import run as runs
-from simbridge.training.plan import Plan
+from simbridge.training.plan import TrainingConfig
 from tests.simbridge.cli.commands import refusal, run
 from tests.simbridge.training.runs import trained
 
@@ -77,7 +77,7 @@ def test_reinforcement_goes_on_with_its_experience_and_its_widened_ranges(
     }
     plan["randomize"] = {"others": "exact", "motors.delay_s": [0, 0.05]}
     monkeypatch.setattr(
-        "simbridge.randomization.adr.TRIALS", 2
+        "simbridge.randomization.adr.TRIALS_PER_UPDATE", 2
     )  # So short a run has too few episodes for eight.
     interrupted(monkeypatch, bare_scene, tmp_path, **plan)
     first = curves(tmp_path)
@@ -111,4 +111,4 @@ def test_reinforcement_goes_on_with_its_experience_and_its_widened_ranges(
 )
 def test_a_plan_that_makes_no_sense_is_refused(plan, message):
     with pytest.raises(simbridge.InputError, match=message):
-        Plan(**plan)
+        TrainingConfig(**plan)

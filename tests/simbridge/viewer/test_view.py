@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 
 import simbridge
-from reconstruct.scene.discs import discs
+from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.placement import furnish
+from simbridge.placement import place_robot_and_cameras
 from simbridge.robots.model import PANDA
 from tests.simbridge.cli.commands import refusal, start
 from tests.simbridge.scenes import Thing, block
@@ -26,8 +26,10 @@ BOX = {"box": Thing(block(0.06, 0.06, 0.1))}
 def scene(scene_of):
     """Without a GPU, the robot's own splats would take seconds to draw in each frame, so it has few."""
     scene = scene_of(BOX, table=(0.5, 0.5))
-    manifest = furnish(scene.folder, scene.manifest)
-    write_ply(scene.folder / "link.ply", discs(np.zeros((1, 3)), np.eye(3)[:1], np.zeros((1, 3)), 0.01))
+    manifest = place_robot_and_cameras(scene.folder, scene.manifest)
+    write_ply(
+        scene.folder / "link.ply", make_disc_splats(np.zeros((1, 3)), np.eye(3)[:1], np.zeros((1, 3)), 0.01)
+    )
     robot = manifest.robot.model_copy(update={"splats": dict.fromkeys(PANDA.tree.links, "link.ply")})
     write_manifest(scene.folder, manifest.model_copy(update={"robot": robot}))
     return simbridge.load_scene(scene.folder)
