@@ -14,10 +14,10 @@ from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.scans.intrinsics import parse_calibration
 from reconstruct.scene.reader import read_manifest
 from simbridge.calibration.icp import pose_robot_meshes
-from simbridge.calibration.joints import read_postures
+from simbridge.calibration.joint_angles import read_postures
 from simbridge.core.poses import compute_pose_delta
 from simbridge.demo.tabletop import make_ray_caster
-from simbridge.rendering.colors import apply_color_map
+from simbridge.rendering.images import apply_color_map
 from simbridge.robots.description import read_robot_description
 from simbridge.scene import load_scene
 

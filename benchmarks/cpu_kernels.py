@@ -23,13 +23,12 @@ from benchmarks.scenes import Splats
 from benchmarks.steps import OurStep
 from benchmarks.timing import Rows, Times, agreement, in_turns, now
 from cuda_kernels.backends.cpu import CPU, CpuBackend
+from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.morton import compute_morton_order
-from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.tsdf import DepthView, TsdfVolume
 from reconstruct.scans.views import transform_views
 from reconstruct.splats.photos import make_photos
-from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
-from reconstruct.splats.training import compute_gradients
+from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 from simbridge.scene import load_scene
 
 SIZE = (480, 640)

@@ -10,14 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.fusion_frames import voxel_bytes_moved
-from cuda_kernels.block_table import BLOCK_VOXELS
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.rasterize import render
-from cuda_kernels.tsdf import DepthView, TsdfVolume
+from cuda_kernels.tsdf import BLOCK_VOXELS, DepthView, TsdfVolume
 from cuda_kernels.views import Views
 from reconstruct.splats.photos import Photo
-from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
-from reconstruct.splats.training import compute_gradients
+from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 
 SPLAT_BYTES = 64  # Also of a splat's moments.
 ENTRY_BYTES = 16  # With its mask.

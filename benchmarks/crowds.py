@@ -7,12 +7,12 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from benchmarks.scenes import Splats, directions
+from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.gaussians import Gaussians, concatenate
-from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.views import Views
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import make_pose
-from reconstruct.scene.discs import make_disc_splats
+from reconstruct.scene.splat_operations import make_disc_splats
 
 SIDE = 224
 FIELD_OF_VIEW = np.radians(55)

@@ -13,8 +13,7 @@ import numpy as np
 from benchmarks.learning import BOX, plain_policy, table_scene
 from benchmarks.product import simbridge
 from benchmarks.timing import Rows
-from simbridge.evaluation.config import EvaluationConfig
-from simbridge.evaluation.evaluator import Evaluator
+from simbridge.evaluation.evaluator import EvaluationConfig, Evaluator
 from simbridge.randomization.parameters import GAP_SOURCES
 from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.tables.writing import write_csv

@@ -18,8 +18,7 @@ from benchmarks.fusion_frames import (
     scans_to_fuse,
 )
 from benchmarks.timing import RACE_COLUMNS, Rows, agreement, in_turns, race_cells
-from cuda_kernels.block_table import BLOCK_SIDE
-from cuda_kernels.tsdf import DepthView, TsdfVolume
+from cuda_kernels.tsdf import BLOCK_SIDE, DepthView, TsdfVolume
 
 SIZE = (480, 640)
 FRAMES = 48

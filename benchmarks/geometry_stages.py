@@ -8,7 +8,7 @@ import torch
 import trimesh
 
 from reconstruct.bodies.convex_decomposition import decimate_closed_mesh
-from reconstruct.bodies.rigid import MAX_OBJECT_TRIANGLES
+from reconstruct.bodies.rigid_bodies import MAX_OBJECT_TRIANGLES
 from reconstruct.bodies.solids import complete_solids
 from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import invert

@@ -13,7 +13,7 @@ from benchmarks.crowds import SIDE, Crowd, crowd_in
 from benchmarks.scenes import decibels_apart, on_the_gpu
 from benchmarks.timing import RACE_COLUMNS, Rows, agreement, fastest, in_turns, race_cells
 from cuda_kernels.gaussians import concatenate
-from cuda_kernels.through_gsplat import to_gsplat_cameras
+from cuda_kernels.gsplat_rasterizer import to_gsplat_cameras
 
 ENVIRONMENTS = 64
 

@@ -10,9 +10,18 @@ from torch import Tensor
 
 from benchmarks.fusion_frames import TRUNCATION, VOXEL, room_needed, scans_to_fuse, voxel_bytes_moved
 from benchmarks.timing import RACE_COLUMNS, Rows, Times, agreement, in_turns, race_cells
-from cuda_kernels.block_table import BLOCK_SIDE, BLOCK_VOXELS, KEY_BITS, KEY_OFFSET, KEY_STEPS
-from cuda_kernels.device_view import DeviceView
-from cuda_kernels.tsdf import CONFIDENCE, PLANES, DepthView, TsdfVolume
+from cuda_kernels.tsdf import (
+    BLOCK_SIDE,
+    BLOCK_VOXELS,
+    CONFIDENCE,
+    KEY_BITS,
+    KEY_OFFSET,
+    KEY_STEPS,
+    PLANES,
+    DepthView,
+    DeviceView,
+    TsdfVolume,
+)
 
 FRAMES = 32
 # A voxel that projects between two pixels may round to either, and so may a ray's sample between two blocks.

@@ -19,9 +19,9 @@ import torch
 
 from benchmarks.timing import Rows, in_turns, now
 from cuda_kernels.adam import VisibleAdam
-from cuda_kernels.backends.choice import get_backend
 from cuda_kernels.backends.cuda import CudaBackend
-from cuda_kernels.backends.interface import KernelArgument
+from cuda_kernels.backends.interface import KernelArgument, get_backend
+from cuda_kernels.batch_renderer import BatchRenderer
 from cuda_kernels.checks import CHECKS
 from cuda_kernels.gpus.driver import query_driver
 from cuda_kernels.gpus.toolchain import read_toolchain
@@ -31,7 +31,6 @@ from cuda_kernels.known_answers.splats import BACKGROUND, BODY_COUNT, generate_s
 from cuda_kernels.known_answers.workload import REALISTIC_WORKLOAD, Workload
 from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.rasterize import render, render_backward
-from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.tsdf import TsdfVolume
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cuda_kernels.gaussians import Gaussians
-from cuda_kernels.through_gsplat import to_gsplat_cameras
+from cuda_kernels.gsplat_rasterizer import to_gsplat_cameras
 from reconstruct.splats.photos import Photo
 
 NAMES = ("means", "scales", "quats", "opacities", "sh0", "shN")

@@ -15,10 +15,9 @@ from reconstruct.scene.manifest import Manifest, SceneObject
 from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid.contact import ContactTestbed, fit_contact
-from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import ObjectRun, make_object_run
-from simbridge.sysid.validation import read_complete_manifest
+from simbridge.sysid.contact_fit import ContactTestbed, fit_contact
+from simbridge.sysid.logs import ObjectRun, make_object_run
+from simbridge.sysid.validation import Estimate, read_complete_manifest
 
 SEEDS = range(10)
 RUNS, TRACKER_RATE = 8, 120

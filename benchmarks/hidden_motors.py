@@ -17,10 +17,14 @@ from simbridge.sysid.actuator_exploration import (
     sample_segments,
     segments_to_commands,
 )
-from simbridge.sysid.actuator_response import LIMIT_INDICES, PARAMETER_NAMES, compute_parameter_scales
-from simbridge.sysid.actuators import fit_motors
-from simbridge.sysid.joint_logs import JointLog
-from simbridge.sysid.robot_bench import RobotTestbed
+from simbridge.sysid.actuator_fit import fit_motors
+from simbridge.sysid.actuator_model import (
+    LIMIT_INDICES,
+    PARAMETER_NAMES,
+    RobotTestbed,
+    compute_parameter_scales,
+)
+from simbridge.sysid.logs import JointLog
 
 SEEDS, SECONDS, RATE, SPEED = range(10), 12.0, 50.0, 0.4
 ENCODER_NOISE = 0.001

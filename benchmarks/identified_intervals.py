@@ -16,11 +16,9 @@ from reconstruct.scene.manifest import Manifest
 from simbridge.sim.world import World, count_substeps
 from simbridge.sysid import contact_exploration as planning
 from simbridge.sysid.actuator_exploration import find_free_joint_box, sample_segments, segments_to_commands
-from simbridge.sysid.actuator_response import DELAY_INDEX, PARAMETER_NAMES
-from simbridge.sysid.actuators import fit_motors
-from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.robot_bench import RobotTestbed
-from simbridge.sysid.validation import read_complete_manifest
+from simbridge.sysid.actuator_fit import fit_motors
+from simbridge.sysid.actuator_model import DELAY_INDEX, PARAMETER_NAMES, RobotTestbed
+from simbridge.sysid.validation import Estimate, read_complete_manifest
 
 MOTOR_STUDIES, CONTACT_STUDIES, STUDY_SECONDS = range(30), range(100), 16.0
 WANDER, WANDER_SECONDS = 0.001, 0.1

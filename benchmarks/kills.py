@@ -16,8 +16,8 @@ import psutil
 
 from benchmarks.data_folder import real_scans
 from benchmarks.timing import Rows
+from reconstruct.runtime.atomic_output import list_output_files
 from reconstruct.runtime.hashing import hash_file
-from reconstruct.runtime.receipts import list_output_files
 from simbridge import load_scene
 from simbridge.demo.tabletop import make_tabletop, write_scan
 

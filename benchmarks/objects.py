@@ -18,8 +18,8 @@ from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest, read_triangles
+from simbridge.demo.assets import WALL_THICKNESS_M
 from simbridge.demo.ground_truth import compare_with_ground_truth
-from simbridge.demo.shapes import WALL_THICKNESS_M
 from simbridge.demo.tabletop import Tabletop, make_ray_caster, write_scan
 from simbridge.robots.model import PANDA
 from simbridge.scene import load_scene

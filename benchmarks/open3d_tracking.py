@@ -16,7 +16,7 @@ import numpy as np
 import open3d as o3d
 from PIL import Image
 
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 from reconstruct.scans.depth import resample_nearest
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.views import resize_color

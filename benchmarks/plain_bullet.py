@@ -1,6 +1,6 @@
 """PyBullet's own client, for the peers and data generators that do not go through simbridge."""
 
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 
 with silence_native_output():  # PyBullet prints a banner.
     import pybullet

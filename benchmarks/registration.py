@@ -12,7 +12,7 @@ from reconstruct.scans.formats import find_scans, get_scan_name, read_scan
 from reconstruct.scans.validation import measure_depth_stats
 from reconstruct.scene.manifest import Quality
 from reconstruct.scene.reader import read_manifest
-from reconstruct.tracking.registration.register import register_color
+from reconstruct.tracking.color_registration.register import register_color
 from simbridge.demo.tabletop import compute_orbit_pose
 
 FRAMES = 40

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 
 from reconstruct.core.transforms import invert, make_pose, transform_points
 from reconstruct.scene.manifest import Camera
-from simbridge.rendering.camera_rig import resize_camera
+from simbridge.rendering.camera_placement import resize_camera
 from simbridge.rendering.images import View
 from simbridge.scene import Scene
 

@@ -16,7 +16,7 @@ from cuda_kernels.views import Views
 from reconstruct.core.transforms import look_at
 from reconstruct.fusion.tsdf import fuse_tsdf
 from reconstruct.scans.formats import read_scan
-from reconstruct.scene.discs import make_disc_splats
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.splats.photos import Photo, make_photos
 from reconstruct.splats.presets import QUALITY_PRESETS
 from reconstruct.splats.training import SplatTrainer

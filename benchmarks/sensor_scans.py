@@ -11,7 +11,7 @@ from PIL import Image
 
 from reconstruct.core.pinhole import make_centered_intrinsics, make_pixel_rays
 from reconstruct.core.transforms import look_at, rotation_about_z
-from simbridge.demo.surfaces import RayCaster
+from simbridge.demo.ray_casting import RayCaster
 from simbridge.demo.tabletop import (
     COLOR_NOISE_LEVELS,
     FOCAL_LENGTH_WIDTHS,

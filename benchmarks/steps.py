@@ -7,8 +7,7 @@ import torch
 
 from benchmarks.scenes import Splats
 from cuda_kernels.adam import VisibleAdam
-from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER
-from reconstruct.splats.training import compute_gradients
+from reconstruct.splats.training import DEFAULT_RASTERIZER, compute_gradients
 
 RATE = 1e-8
 

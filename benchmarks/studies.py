@@ -17,7 +17,7 @@ from benchmarks.timing import Rows
 from simbridge import correlate
 from simbridge.core.proportions import clopper_pearson_interval
 from simbridge.correlation.metrics import METRICS
-from simbridge.correlation.paired import estimate_with_ppi
+from simbridge.correlation.prediction_powered import estimate_with_ppi
 from simbridge.correlation.rates import Rate, TrialResult
 
 STUDIES, RATE_STUDIES, SEED = 2000, 2000, 2

@@ -15,7 +15,7 @@ from reconstruct.physics.bodies import COLLISION_MARGIN_M, add_support
 from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import GRAVITY_M_S2, SETTLING_RATE_HZ
 from reconstruct.scene.manifest import PhysicalValue, Support
-from reconstruct.scene.support_solids import decompose_support
+from reconstruct.scene.supports import decompose_support
 
 OUTLINES: dict[str, list[list[float]] | None] = {
     "box": None,

@@ -6,8 +6,8 @@ import trimesh
 from scipy.spatial import ConvexHull, KDTree
 
 from reconstruct.core.transforms import make_pose, rotation_about_z
-from simbridge.demo import shapes
-from simbridge.demo.surfaces import TexturedSurface, merge_surfaces
+from simbridge.demo import assets as shapes
+from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
 from simbridge.demo.tabletop import Tabletop, TrueObject, sample_tilted_frame
 
 GAPS_M = (0.01, 0.01, 0.015, 0.02, 0.04)  # Each object after the first stands so far from its nearest one.

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.plain_bullet import connect, pybullet
 from reconstruct.core.transforms import invert, pose_to_xyzw
 from reconstruct.physics.bullet import NO_SHAPE
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 from simbridge.envs.simulation import Observation
 from simbridge.rendering.markers import MARKER_RGB, BallMarker
 from simbridge.rendering.snapshots import Snapshot

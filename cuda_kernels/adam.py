@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import get_backend
+from cuda_kernels.backends.interface import get_backend
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import Gradients
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import get_backend
+from cuda_kernels.backends.interface import get_backend
 from cuda_kernels.views import Rendering
 
 

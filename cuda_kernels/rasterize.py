@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import get_backend
-from cuda_kernels.backends.interface import Projection
+from cuda_kernels.backends.interface import Projection, get_backend
 from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.memory import guard_allocation
 from cuda_kernels.views import Rendering, Views, check_body_indices, make_projection

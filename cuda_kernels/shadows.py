@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import get_backend
-from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument
+from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument, get_backend
 from cuda_kernels.views import CameraImages, Views, check_body_indices
 
 # As in csrc/common/shadows.h.

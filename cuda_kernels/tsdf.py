@@ -1,26 +1,189 @@
 """Sparse fusion of depth into a truncated signed distance field, and the mesh of its surface."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cuda_kernels.backends.choice import get_backend
-from cuda_kernels.backends.interface import KernelArgument
-from cuda_kernels.block_table import (
-    BLOCK_SIDE,
-    BLOCK_VOXELS,
-    KEY_BITS,
-    KEY_OFFSET,
-    KEY_STEPS,
-    BlockTable,
-    guard_block_allocation,
-)
-from cuda_kernels.cube_table import make_case_table
-from cuda_kernels.device_view import DeviceView, check_images
+from cuda_kernels.backends.interface import MAX_ITEMS, KernelArgument, get_backend
+from cuda_kernels.marching_cubes import make_case_table
+from cuda_kernels.memory import guard_allocation
+
+# As in csrc/common/block_table.h.
+BLOCK_SIDE = 8
+BLOCK_VOXELS = BLOCK_SIDE**3
+KEY_BITS = 21
+KEY_OFFSET = 1 << (KEY_BITS - 1)
+STALLED_COUNTER = 1
+COUNTER_COUNT = 4
+
+KEY_STEPS = np.array([1, 1 << KEY_BITS, 1 << 2 * KEY_BITS])
+MAX_BLOCKS = MAX_ITEMS // BLOCK_VOXELS
+MIN_BUCKETS_PER_BLOCK = 4  # At the least, so that probes are short.
+BUCKET_BYTES = 16
+MAX_QUEUED_SEARCHES = 16  # The host queues this many frames before it waits to hear whether they had room.
+
+Frame = TypeVar("Frame")
+
+
+@contextmanager
+def guard_block_allocation(blocks: float, size: int, device: torch.device) -> Iterator[None]:
+    """Raise `MemoryError` if there are too many `blocks`, or the `size` bytes for them do not fit."""
+    message = f"{blocks:,.0f} blocks of voxels are more than {device} can hold. Use larger voxels."
+    if blocks > MAX_BLOCKS:
+        raise MemoryError(message)
+    try:
+        with guard_allocation(size, device, "Voxels"):
+            yield
+    except MemoryError as error:
+        raise MemoryError(message) from error
+
+
+class BlockTable:
+    """A block keeps its slot for good. On a GPU, the order in which slots are given out varies."""
+
+    count: int
+    capacity: int
+    keys: Tensor  # (capacity,), of which the first `count` are in use.
+    listed: Tensor
+    counters: Tensor
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.stamp = 0
+        self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)
+
+    def arguments(self) -> tuple[KernelArgument, ...]:
+        """SB_TABLE_PARAMETERS, with a new stamp."""
+        self.stamp += 1
+        return *self._arguments, self.stamp
+
+    def add(self, keys: Tensor) -> None:
+        """Make those of some distinct blocks that are missing."""
+        present = self.keys[: self.count]
+        wanted = torch.cat([present, keys[~torch.isin(keys, present)]])
+        self._rebuild(wanted, max(self.capacity, len(wanted)))
+
+    def search_each(self, frames: Sequence[Frame], search: Callable[[Frame], None]) -> None:
+        """`search` queues one kernel with `arguments()`. It is called again for frames that had no room."""
+        done = 0
+        while done < len(frames):
+            first_stamp = self.stamp + 1
+            try:
+                for frame in frames[done : done + MAX_QUEUED_SEARCHES]:
+                    search(frame)
+            finally:  # A frame that is refused must leave the table usable.
+                wanted, stalled_at, *_ = self.counters.tolist()
+                self.count = min(wanted, self.capacity)
+                if stalled_at:
+                    self._grow(wanted)
+            done += stalled_at - first_stamp if stalled_at else MAX_QUEUED_SEARCHES
+
+    def _grow(self, wanted: int) -> None:
+        try:
+            self._rebuild(self.keys[: self.count], max(wanted, self.capacity) * 3 // 2 + 1)
+        except MemoryError:
+            self._rebuild(self.keys[: self.count], self.capacity)
+            raise
+
+    def _rebuild(self, keys: Tensor, capacity: int) -> None:
+        size = 1 << (MIN_BUCKETS_PER_BLOCK * capacity - 1).bit_length()
+        with guard_block_allocation(capacity, size * BUCKET_BYTES, keys.device):
+            held, entries = keys.new_full((size,), -1), keys.new_full((size, 2), -1, dtype=torch.int32)
+            self.keys, self.listed = keys.new_empty(capacity), entries.new_empty(capacity)
+        self.count, self.capacity = len(keys), capacity
+        self.keys[: self.count] = keys
+        self.counters = entries.new_tensor([self.count] + [0] * (COUNTER_COUNT - 1))
+        self._arguments = (held, entries, self.keys, self.listed, self.counters, size, capacity)
+        get_backend(keys.device).each("index_blocks", self.count, *self.arguments())
+        if self.count and self.counters[STALLED_COUNTER]:
+            self._rebuild(keys, 2 * capacity)
+
+
+Image = np.ndarray | Tensor
+
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_DTYPES = {torch.float32: np.float32, torch.uint8: np.uint8}
+
+
+def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
+    if depth.ndim != 2 or tuple(confidence.shape) != tuple(depth.shape):
+        raise ValueError("Depth and confidence must be images of one size.")
+    if color is not None and (color.shape[2:] != (3,) or color.dtype not in (np.uint8, torch.uint8)):
+        raise ValueError("Colour must be (height, width, 3) uint8.")
+
+
+class DeviceView:
+    """Takes the fields of a `DepthView`. Images that are contiguous tensors on `device` are not copied."""
+
+    height: int
+    width: int
+
+    def __init__(
+        self,
+        device: torch.device,
+        depth: Image,
+        intrinsics: np.ndarray,
+        world_from_camera: np.ndarray,
+        confidence: Image,
+        color: Image | None = None,
+        color_intrinsics: np.ndarray | None = None,
+    ) -> None:
+        check_images(depth, confidence, color)
+        color = np.zeros((0, 0, 3), np.uint8) if color is None else color
+        (self.height, self.width), (color_height, color_width, _) = depth.shape, color.shape
+        if not 0 < self.width * self.height <= MAX_ITEMS // 3 or color_width * color_height > MAX_ITEMS // 3:
+            raise ValueError(f"A frame's images must have from 1 to {MAX_ITEMS // 3:,} pixels.")
+        matrices = _make_camera_matrices(intrinsics, color_intrinsics, world_from_camera)
+        self.depth, self.camera = (
+            _to_device(device, depth, torch.float32),
+            _to_device(device, matrices, torch.float32),
+        )
+        self.confidence, self.color = (
+            _to_device(device, confidence, torch.float32),
+            _to_device(device, color, torch.uint8),
+        )
+        # The frame's part of SB_INTEGRATION_PARAMETERS (csrc/common/fusion.h).
+        self.arguments = (
+            *(self.depth, self.confidence, self.color, self.camera),
+            *(self.width, self.height, color_width, color_height),
+        )
+
+
+def _to_device(device: torch.device, image: Image, dtype: torch.dtype) -> Tensor:
+    if isinstance(image, Tensor):
+        return image.to(device, dtype).contiguous()
+    # The driver has read ordinary host memory by the time this returns, so there is no need to wait.
+    return torch.from_numpy(np.require(image, _DTYPES[dtype], ["C", "W"])).to(device, non_blocking=True)
+
+
+def _make_camera_matrices(
+    intrinsics: np.ndarray, color_intrinsics: np.ndarray | None, world_from_camera: np.ndarray
+) -> np.ndarray:
+    """The three matrices that csrc/common/fusion.h describes."""
+    pinholes = np.array([intrinsics, intrinsics if color_intrinsics is None else color_intrinsics], float)
+    if pinholes.shape != (2, 3, 3) or np.shape(world_from_camera) != (4, 4):
+        raise ValueError("Intrinsics must be 3x3, and a pose 4x4.")
+    if not (np.isfinite(pinholes).all() and np.isfinite(world_from_camera).all()):
+        raise ValueError("A frame's intrinsics and pose must be finite.")
+    pinholes[:, :2, 2] += 0.5
+    pinholes[:, 2] = 0, 0, 1
+    matrices = np.zeros((3, 4, 4))
+    matrices[:, 3, 3] = 1
+    try:
+        matrices[1:, :3] = pinholes @ np.linalg.inv(world_from_camera)[:3]
+        matrices[0] = np.linalg.inv(matrices[1])
+    except np.linalg.LinAlgError as error:
+        raise ValueError("A frame's intrinsics and pose must be invertible.") from error
+    if not np.abs(matrices).max() < MAX_FLOAT32:
+        raise ValueError("A frame's camera and its inverse must be finite in single precision.")
+    return matrices[:, :3]
+
 
 # As in csrc/common/fusion.h.
 DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)

@@ -11,15 +11,14 @@ from reconstruct.core.transforms import make_pose, rotation_about_z, transform_p
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import sample_region_of_interest
 from reconstruct.fusion.up_direction import find_ground_plane
-from reconstruct.runtime.prefetch import prefetch_map
-from reconstruct.scans.blur import flag_blurred
+from reconstruct.runtime.threads import prefetch_map
 from reconstruct.scans.depth import estimate_depth_normals
 from reconstruct.scans.formats import read_scan, skim_scan
 from reconstruct.scans.images import BrokenFrameError
-from reconstruct.scans.keyframes import measure_frame_blur
+from reconstruct.scans.keyframes import flag_blurred, measure_frame_blur
 from reconstruct.scans.options import Location, ScanKeywords
+from reconstruct.scans.pyramid import make_frame_thumbnail
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import make_frame_thumbnail
 from reconstruct.scans.validation import (
     check_buildable,
     list_quality_warnings,
@@ -28,7 +27,7 @@ from reconstruct.scans.validation import (
     measure_path_extent,
     sample_indices,
 )
-from reconstruct.tracking.registration.register import register_color
+from reconstruct.tracking.color_registration.register import register_color
 from reconstruct.tracking.tracker import ensure_poses, track_scan
 
 MAX_TRACKED_FRAMES = 100  # Of a scan without poses. A longer one is thinned to this.

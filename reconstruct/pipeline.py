@@ -5,17 +5,16 @@ from pathlib import Path
 
 import torch
 
-from reconstruct.bodies.layout import build_rigid_bodies
+from reconstruct.bodies.rigid_bodies import build_rigid_bodies
 from reconstruct.config import BuildConfig
-from reconstruct.physics.settling import settle_objects
-from reconstruct.physics.stabilization import stabilize_objects
+from reconstruct.physics.settling import settle_objects, stabilize_objects
 from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scans.scan import Scan
 from reconstruct.scene.manifest import Manifest
 from reconstruct.segmentation.instances import Segmentation, segment_objects
-from reconstruct.stages.appearance import import_splats, train_splats
 from reconstruct.stages.fusion import fuse_scan
 from reconstruct.stages.segmentation import make_segmenter
+from reconstruct.stages.splats import import_splats, train_splats
 from reconstruct.stages.writing import write_scene
 
 

@@ -8,7 +8,7 @@ from simbridge.envs.registration import register_envs as _register
 
 if TYPE_CHECKING:
     from simbridge.building.build import build
-    from simbridge.correlation.study import correlate
+    from simbridge.correlation.correlate import correlate
     from simbridge.editing.corrections import edit
     from simbridge.envs.env import make_env
     from simbridge.envs.vector_env import make_vector_env
@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     "Task": "simbridge.tasks.task",
     "build": "simbridge.building.build",
-    "correlate": "simbridge.correlation.study",
+    "correlate": "simbridge.correlation.correlate",
     "edit": "simbridge.editing.corrections",
     "evaluate": "simbridge.evaluation.evaluate",
     "load_policy": "simbridge.policies.learned.policy",

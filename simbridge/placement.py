@@ -12,7 +12,7 @@ from reconstruct.core.transforms import make_pose, rotation_about_z, transform_p
 from reconstruct.core.warnings import ROBOT_PLACEMENT, BuildWarning
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject, Source
 from simbridge.core.poses import make_downward_pose, raise_pose
-from simbridge.rendering.camera_rig import make_wrist_camera, place_fixed_camera
+from simbridge.rendering.camera_placement import make_wrist_camera, place_fixed_camera
 from simbridge.robots.model import DEFAULT_ROBOT, RobotModel, load_robot_model
 from simbridge.sim import clearance
 from simbridge.sim.world import ROBOT_NAME, World

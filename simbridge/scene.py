@@ -24,8 +24,7 @@ from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.reader import read_manifest
 from simbridge.core.arguments import check_integer, check_intrinsics_matrix, check_rigid_transform
 from simbridge.rendering.images import View, as_array_like
-from simbridge.rendering.scene_splats import load_scene_splats
-from simbridge.rendering.splat_bodies import SplatBodies
+from simbridge.rendering.scene_splats import SplatBodies, load_scene_splats
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from reconstruct.runtime.garbage_collection import reduce_garbage_collection
+from reconstruct.runtime.process import reduce_garbage_collection
 
 reduce_garbage_collection()
 

@@ -11,8 +11,8 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
-from simbridge.demo import shapes
-from simbridge.demo.surfaces import TexturedSurface, merge_surfaces
+from simbridge.demo import assets as shapes
+from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
 from simbridge.demo.tabletop import TABLE_SIZE_M, make_room, make_table
 from simbridge.robots.model import PANDA
 

@@ -20,7 +20,7 @@ from reconstruct.core.transforms import (
 )
 from reconstruct.runtime.atomic_output import replace_file
 from reconstruct.runtime.hashing import hash_file
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 from reconstruct.scene.triangles import Triangles
 
 MESH_SUFFIXES = (".ply", ".obj", ".stl", ".glb", ".off")

@@ -11,7 +11,7 @@ from benchmarks.ycb.piles import Placement
 from benchmarks.ycb.textures import make_texture
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
-from simbridge.demo.surfaces import GAMMA, LAMP_COLOR, LAMP_SPREAD_RAD, SKY_COLOR, TO_LAMP
+from simbridge.demo.ray_casting import GAMMA, LAMP_COLOR, LAMP_SPREAD_RAD, SKY_COLOR, TO_LAMP
 from simbridge.demo.tabletop import Tabletop, make_ray_caster
 
 LAMP_RAYS, SKY_RAYS = 16, 48

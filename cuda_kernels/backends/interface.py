@@ -1,8 +1,10 @@
 """What a back end offers. Tensors are contiguous and on its device."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 # The floats of a splat's moments (csrc/common/splat.h).
@@ -77,3 +79,21 @@ class Backend(Protocol):
 def ceil_divide(length: int, piece: int) -> int:
     """How many pieces cover `length`."""
     return -(-length // piece)
+
+
+@cache
+def _load_backend(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
+
+        return CpuBackend(instruction_sets()[0])
+    if device.type == "cuda":
+        from cuda_kernels.backends.cuda import CudaBackend
+        from cuda_kernels.backends.nvrtc import NvrtcLauncher
+
+        return CudaBackend(NvrtcLauncher(device))
+    raise BackendUnavailableError(f"The kernels run on 'cpu' and 'cuda', not on {device.type!r}.")
+
+
+def get_backend(device: torch.device) -> Backend:
+    return _load_backend(device)

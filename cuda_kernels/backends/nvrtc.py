@@ -15,8 +15,8 @@ from torch import Tensor
 
 from cuda_kernels.backends.cuda import CUDA_SOURCES, KERNEL_FILES, THREADS_PER_BLOCK
 from cuda_kernels.backends.interface import KernelArgument
-from cuda_kernels.caches import get_cache_home
 from cuda_kernels.gpus.toolchain import preload_nvrtc
+from cuda_kernels.installation import get_cache_home
 
 MAX_CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
 DIGEST_BYTES = hashlib.sha256().digest_size

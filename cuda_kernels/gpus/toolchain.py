@@ -11,7 +11,7 @@ from importlib.metadata import PackageNotFoundError, files
 import torch
 
 from cuda_kernels.gpus.driver import Driver, Gpu, Version, format_version
-from cuda_kernels.installing import format_install_command
+from cuda_kernels.installation import format_install_command
 
 MIN_DRIVER_CUDA = (12, 0)
 MIN_DRIVER_RELEASE = 525

@@ -12,11 +12,11 @@ from typing import Any, TextIO
 
 import torch
 
-from cuda_kernels.caches import get_cache_home
 from cuda_kernels.checks import CHECKS, CheckResult, run_check
 from cuda_kernels.gpus.child import run_in_child
 from cuda_kernels.gpus.driver import Driver, Gpu
 from cuda_kernels.gpus.toolchain import Toolchain, find_incompatibility, read_toolchain
+from cuda_kernels.installation import get_cache_home
 
 MAX_CHECK_SECONDS = 300.0  # For all checks together, with loading PyTorch and compiling the kernels.
 PACKAGE_FOLDER = Path(__file__).parents[1]

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians
-from cuda_kernels.known_answers.sparse_rasterizer import render_lattice, sample_lattice
+from cuda_kernels.batch_renderer import BatchRenderer
+from cuda_kernels.gaussians import SH_DC, SH_REST_COUNTS, Gaussians
 from cuda_kernels.known_answers.workload import (
     Workload,
     measure_error_without_outliers,
@@ -16,8 +17,131 @@ from cuda_kernels.known_answers.workload import (
     measure_relative_error,
 )
 from cuda_kernels.rasterize import render, render_backward
-from cuda_kernels.stage import BatchRenderer
 from cuda_kernels.views import Views
+
+# It shares no factor with a tile's side, so the lattice meets every tile and every position within a tile.
+STRIDE_PX = 5
+
+# As in csrc/common/splat.h.
+DILATION_PX2 = 0.3
+MIN_ALPHA = 1 / 255
+MAX_ALPHA = 0.99
+MIN_TRANSMITTANCE = 1e-3
+MAX_RADIUS_SIGMAS = 3.33  # Beyond this, alpha is below MIN_ALPHA.
+
+
+class LatticeImages(NamedTuple):
+    """The images of a `Rendering` of one view, at every STRIDE_PX-th row and column."""
+
+    color: Tensor
+    opacity: Tensor
+    blended_depth: Tensor
+    depth: Tensor
+    ids: Tensor
+
+
+def sample_lattice(images: Tensor) -> Tensor:
+    """Return a view of the lattice's pixels in (..., H, W) images."""
+    return images[..., ::STRIDE_PX, ::STRIDE_PX]
+
+
+def render_lattice(gaussians: Gaussians, bodies: Tensor, view: Views, background: Tensor) -> LatticeImages:
+    """Draw Gaussians of degree 3 from one view. The tensors are on the CPU."""
+    centers_px, depths, covariances, colors = _project(gaussians, bodies, view)
+    shape = sample_lattice(torch.empty(view.height, view.width)).shape
+    splats, cells = _list_overlaps(centers_px.detach(), covariances.detach(), depths.detach(), shape)
+    pixels = cells[:, 1] * shape[1] + cells[:, 0]
+
+    offsets = STRIDE_PX * cells - centers_px[splats]
+    conics = torch.linalg.inv(covariances[:, :2, :2] + DILATION_PX2 * torch.eye(2))
+    whitened = (conics[splats] * offsets[:, None]).sum(2)
+    alphas = gaussians.opacity_logits.sigmoid()[splats] * torch.exp(-0.5 * (whitened * offsets).sum(1))
+    alphas = torch.where(alphas >= MIN_ALPHA, alphas.clamp(max=MAX_ALPHA), 0)
+    plane_depths = depths[splats] + (whitened * covariances[:, :2, 2][splats]).sum(1)
+
+    # One running sum serves all pixels. Each subtracts the sum at its own first splat.
+    log_passed = torch.log1p(-alphas).double()
+    log_before = log_passed.cumsum(0) - log_passed
+    transmittances = (log_before - log_before[torch.searchsorted(pixels, pixels)]).exp().float()
+    weights = torch.where(transmittances > MIN_TRANSMITTANCE, alphas * transmittances, 0)
+    is_median = (transmittances > 0.5) & (transmittances * (1 - alphas) <= 0.5)
+
+    def accumulate(values: Tensor) -> Tensor:
+        return values.new_zeros(shape.numel()).index_add(0, pixels, values).reshape(shape)
+
+    opacity = accumulate(weights)
+    color = torch.stack([accumulate(weights * channel[splats]) for channel in colors.T])
+    return LatticeImages(
+        color + background[:, None, None] * (1 - opacity),
+        opacity,
+        accumulate(weights * plane_depths),
+        accumulate(is_median * plane_depths),
+        accumulate(is_median * bodies[splats]),
+    )
+
+
+def _project(gaussians: Gaussians, bodies: Tensor, view: Views) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return each splat's center in pixels, its depth, its covariance in (u, v, depth) and its color."""
+    fx, fy, cx, cy = view.pinholes[0].tolist()
+    poses = view.camera_from_body[0, bodies.long()]
+    rotations = poses[:, :, :3]
+    centers = (rotations * gaussians.means[:, None]).sum(2) + poses[:, :, 3]
+    x, y, z = centers.unbind(1)
+    axes = rotations @ _to_rotation_matrices(gaussians.wxyz) * gaussians.log_scales.exp()[:, None]
+    zero = torch.zeros_like(z)
+    jacobians = [fx / z, zero, -fx * x / z**2, zero, fy / z, -fy * y / z**2, zero, zero, zero + 1]
+    projected = torch.stack(jacobians, dim=1).reshape(-1, 3, 3) @ axes
+    directions = functional.normalize((rotations * centers[:, :, None]).sum(1), dim=1)
+    view_dependent = (_evaluate_harmonics(directions)[:, :, None] * gaussians.sh_rest).sum(1)
+    colors = (0.5 + SH_DC * gaussians.sh_dc + view_dependent).clamp(min=0)
+    return torch.stack([fx * x / z + cx, fy * y / z + cy], dim=1), z, projected @ projected.mT, colors
+
+
+def _list_overlaps(
+    centers_px: Tensor, covariances: Tensor, depths: Tensor, shape: torch.Size
+) -> tuple[Tensor, Tensor]:
+    """Pair each splat with the lattice's (column, row) cells in its bounding box, by pixel and then depth."""
+    radii_px = MAX_RADIUS_SIGMAS * (covariances.diagonal(dim1=1, dim2=2)[:, :2] + DILATION_PX2).sqrt()
+    first = ((centers_px - radii_px) / STRIDE_PX).ceil().long().clamp(min=0)
+    last = ((centers_px + radii_px) / STRIDE_PX).floor().long().minimum(torch.tensor(shape[::-1]) - 1)
+    sides = (last - first + 1).clamp(min=0)
+    by_depth = depths.argsort()
+    counts = sides.prod(1)[by_depth]
+    splats = by_depth.repeat_interleave(counts)
+    within = torch.arange(len(splats)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    cells = first[splats] + torch.stack([within % sides[splats, 0], within // sides[splats, 0]], dim=1)
+    by_pixel = (cells[:, 1] * shape[1] + cells[:, 0]).argsort(stable=True)
+    return splats[by_pixel], cells[by_pixel]
+
+
+def _to_rotation_matrices(wxyz: Tensor) -> Tensor:
+    unit = functional.normalize(wxyz, dim=1)
+    skew = torch.linalg.cross(torch.eye(3)[None], unit[:, None, 1:])
+    return torch.eye(3) + 2 * unit[:, 0, None, None] * skew + 2 * skew @ skew
+
+
+def _evaluate_harmonics(directions: Tensor) -> Tensor:
+    """Return the 15 real spherical harmonics of degrees 1 to 3, in the order and with the signs of 3DGS."""
+    x, y, z = directions.unbind(1)
+    basis = [
+        -0.48860251 * y,
+        0.48860251 * z,
+        -0.48860251 * x,
+        1.09254843 * x * y,
+        -1.09254843 * y * z,
+        0.31539157 * (3 * z * z - 1),
+        -1.09254843 * x * z,
+        0.54627422 * (x * x - y * y),
+        -0.59004359 * y * (3 * x * x - y * y),
+        2.89061144 * x * y * z,
+        -0.45704580 * y * (5 * z * z - 1),
+        0.37317633 * z * (5 * z * z - 3),
+        -0.45704580 * x * (5 * z * z - 1),
+        1.44530572 * z * (x * x - y * y),
+        -0.59004359 * x * (x * x - 3 * y * y),
+    ]
+    return torch.stack(basis, dim=1)
+
 
 BACKGROUND = (0.2, 0.4, 0.6)
 # Where the moving bodies are, as fractions of the image. The first overlaps the cluster.

@@ -8,8 +8,8 @@ import trimesh
 
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.assets.mesh_files import get_vertex_colors
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Light
+from reconstruct.scene.splat_operations import make_disc_splats
 
 OVERSAMPLING = 12
 # Splats hold no normals to be lit by, so shading is painted on, for one pose.

@@ -10,12 +10,12 @@ import numpy as np
 import trimesh
 
 from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
-from reconstruct.assets.simplification import simplify_large_model
+from reconstruct.assets.mesh_repair import simplify_large_model
 from reconstruct.bodies.booleans import unite_meshes
 from reconstruct.bodies.convex_decomposition import decompose_convex, make_coarse_warning, make_collision_hull
 from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scene.inertials import Inertial, read_link_inertial
+from reconstruct.scene.mass_properties import Inertial, read_link_inertial
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import Urdf, add_inertial, parse_urdf, read_float_attribute, write_urdf_document
 

@@ -8,8 +8,8 @@ from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.tsdf import DepthView, Surface
 from reconstruct.fusion.meshes import compute_normals_and_areas
-from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.raycasting import Raycaster
+from reconstruct.fusion.visibility import project_to_pixels
 from reconstruct.scans.views import get_view_color
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody

@@ -13,16 +13,15 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.box_fit import Box, fit_box, grow_under_loads
 from reconstruct.bodies.cavities import hollow_container
 from reconstruct.bodies.evidence import Evidence
-from reconstruct.bodies.silhouette_fit import fit_primitive
+from reconstruct.bodies.primitive_fitting import Box, fit_box, fit_primitive, grow_under_loads
 from reconstruct.bodies.symmetry import Revolution, fit_revolution, mirror_points
 from reconstruct.bodies.voxel_grid import VOXELS_ALONG, VoxelGrid
 from reconstruct.fusion.scene_surface import SceneSurface
 from reconstruct.fusion.tsdf import Resolution
-from reconstruct.segmentation.containers import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.instances import Instance
+from reconstruct.segmentation.parts import MIN_CONTAINER_SHARE, find_inward_points
 from reconstruct.segmentation.silhouettes import distance_outside_visual_hull
 
 MAX_POINTS = 4000

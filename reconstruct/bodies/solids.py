@@ -18,10 +18,10 @@ from reconstruct.bodies.shape_completion import Shape, ShapeContext, complete_sh
 from reconstruct.bodies.voxel_grid import compute_hull_planes
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
-from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.meshes import compute_normals_and_areas
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import SceneSurface
+from reconstruct.fusion.visibility import FreeSpace
 from reconstruct.runtime.progress import track
 from reconstruct.scene.triangles import Triangles
 from reconstruct.segmentation.instances import Instance

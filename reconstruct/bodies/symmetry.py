@@ -6,8 +6,8 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.spatial.transform import Rotation
 
-from reconstruct.bodies.box_fit import Box
 from reconstruct.bodies.evidence import Evidence
+from reconstruct.bodies.primitive_fitting import Box
 from reconstruct.core.transforms import look_at, rotation_about_z
 from reconstruct.fusion.footprints import convex_hull_2d, enclosing_rectangle
 

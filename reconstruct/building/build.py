@@ -22,7 +22,7 @@ from reconstruct.scene.previous import REVISED_KEY, PreviousScene, read_previous
 from reconstruct.scene.writer import write_manifest
 from reconstruct.splats.importing import read_external_ply
 from reconstruct.splats.presets import get_quality_preset
-from reconstruct.splats.rasterizers import choose_rasterizer
+from reconstruct.splats.training import choose_rasterizer
 from reconstruct.stages.segmentation import check_segmenter
 
 logger = logging.getLogger(__name__)

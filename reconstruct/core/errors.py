@@ -21,3 +21,15 @@ def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> InputError
     nearest = get_close_matches(name, choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+class NewerFormatError(InputError):
+    pass
+
+
+def check_version(where: object, found: object, known: int) -> None:
+    if isinstance(found, bool) or found != known:
+        raise NewerFormatError(
+            f"{where} has format_version {found!r:.20}, and this simbridge reads {known}. "
+            "If a newer simbridge wrote it, upgrade."
+        )

@@ -1,15 +1,344 @@
 """Find what objects rest on: the main support, and further level surfaces such as a shelf."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import cv2
 import numpy as np
+import shapely
+from scipy import ndimage
+from scipy.optimize import least_squares
 
+from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
 from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
-from reconstruct.fusion.support_outline import fit_supports
-from reconstruct.scans.depth import PosedDepth
-from reconstruct.scene.manifest import Support, Workspace
+from reconstruct.scans.depth import PosedDepth, measure_depth_gaps, project_normalized
+from reconstruct.scene.manifest import PhysicalValue, Support, Workspace
+
+DEFAULT_SUPPORT_FRICTION = 0.8
+
+MAX_CELLS_ALONG = 300
+MIN_CELL_M = 0.002
+BORDER_CELLS = 4
+MAX_CARVING_VIEWS = 40
+
+# A ray hit the support if it ended within so many times the depth noise of its plane, or within this share
+# of its range. It passed through if it ended several times lower. Between the two it may be a sensor's bias.
+MAX_HIT_TOLERANCES = 2.0
+MAX_HIT_RANGE_SHARE = 0.015
+MIN_PASS_HIT_BANDS = 3.0
+# Where the floor is out of range, the void gives no depth. Glare does not either, but it moves with the view.
+MIN_BLANK_SHARE = 0.7  # Of the views that have a cell in their image.
+MAX_SUPPORT_BLANK_SHARE = 0.2  # In depth with more holes than this, a blank means nothing.
+MAX_BLANK_RANGE_M = 2.0  # Farther away, the support itself may be out of range.
+MIN_BLANK_VIEWS = 3
+MIN_BLANK_BASELINE = 0.5  # Between the cameras, as a share of their height.
+
+MIN_EDGE_ERROR_M = 0.004  # An outline is not followed more closely than this, or than the depth noise.
+# An outline is a rectangle if it stays within so many of those of one, or within this share of its length.
+BOX_EDGE_ERRORS = 2.0
+BOX_EDGE_SHARE = 0.02
+MAX_BEVEL_EDGE_ERRORS = 4.0  # A shorter bevel of an inner corner comes from blur.
+MIN_HOLE_WIDTH_M = 0.06
+MIN_ISLAND_SHARE = 0.02  # Of the points. An empty part with fewer is no support.
+MIN_DISC_ARC_RAD = np.radians(120)
+DISC_CORNERS = 48
+MAX_INNER_CORNERS = 8  # Each inner corner costs physics one more convex piece.
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Square cells over the rectangle around a support's points, and a border of cells beyond it."""
+
+    scene_from_grid: np.ndarray  # The middle of the rectangle.
+    sides: np.ndarray
+    cell: float
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        columns, rows = np.ceil(self.sides / self.cell).astype(int) + 2 * BORDER_CELLS
+        return int(rows), int(columns)
+
+    def to_plane(self, pixels: np.ndarray) -> np.ndarray:
+        return np.asarray((pixels - (np.array(self.shape[::-1]) - 1) / 2) * self.cell)
+
+    def to_pixels(self, points: np.ndarray) -> np.ndarray:
+        return np.rint(points / self.cell + (np.array(self.shape[::-1]) - 1) / 2).astype(np.int32)
+
+    def centers(self) -> np.ndarray:
+        """Return the (rows, columns, 2) middles of the cells."""
+        return self.to_plane(np.indices(self.shape)[::-1].transpose(1, 2, 0))
+
+
+def fit_supports(
+    points: np.ndarray,
+    feet: Sequence[np.ndarray],
+    height: float,
+    thickness: float,
+    views: Sequence[PosedDepth],
+    tolerance: float,
+) -> list[Support]:
+    """Fit a level slab to the outline of each table at one height. What no camera saw stays part of them.
+
+    Args:
+        points: (N, 3) scene-frame points seen on the tops.
+        feet: The (N, 3) underside of each object that stands on them.
+        height: The height of the tops.
+        thickness: How far the slabs extend below that.
+        views: Depth frames, posed in the scene frame.
+        tolerance: The depth noise in metres.
+
+    Returns:
+        Supports with assumed physical values, the nearest to the origin first. All are named "support". A
+        rectangular one has no outline.
+    """
+    is_foot = np.arange(len(points) + sum(map(len, feet))) >= len(points)
+    points = np.concatenate([points, *feet])
+    center, sides, angle = enclosing_rectangle(points[:, :2])
+    sides = np.maximum(sides, thickness)
+    grid = _Grid(
+        make_pose(rotation_about_z(angle), (*center, height)),
+        sides,
+        max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG),
+    )
+    on_top = transform_points(invert(grid.scene_from_grid), points)[:, :2]
+    edge_error = max(MIN_EDGE_ERROR_M, tolerance, 1.5 * grid.cell)
+    solid, void = _carve_grid(grid, on_top, views, tolerance)
+    tops = _fit_tops(grid, on_top, is_foot, solid, void, edge_error)
+    tops.sort(key=shapely.Point(invert(grid.scene_from_grid)[:2, 3]).distance)
+    return [_make_support(grid.scene_from_grid, top, thickness, edge_error) for top in tops]
+
+
+def _carve_grid(
+    grid: _Grid, on_top: np.ndarray, views: Sequence[PosedDepth], tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return masks of the cells that were seen to be support, and of those that were seen not to be."""
+    cells = transform_points(grid.scene_from_grid, np.pad(grid.centers().reshape(-1, 2), ((0, 0), (0, 1))))
+    above = [view for view in views if view.world_from_camera[2, 3] > grid.scene_from_grid[2, 3] + tolerance]
+    above = above[:: len(above) // MAX_CARVING_VIEWS + 1]
+    counts = np.zeros((4, len(cells)), int)
+    for view in above:
+        elevation = view.world_from_camera[2, 3] - grid.scene_from_grid[2, 3]
+        gaps, depths = measure_depth_gaps(cells, view)
+        drops = gaps / np.maximum(depths, 1e-6) * elevation
+        band = np.maximum(MAX_HIT_TOLERANCES * tolerance, MAX_HIT_RANGE_SHARE * depths)
+        framed = (np.abs(project_normalized(cells, view)[0]) < 0.5).all(axis=1) & (depths < MAX_BLANK_RANGE_M)
+        counts += [np.abs(drops) <= band, drops > MIN_PASS_HIT_BANDS * band, np.isnan(gaps) & framed, framed]
+    hits, passes, blanks, frames = counts.reshape(4, *grid.shape)
+    void = passes > hits
+    is_dense = blanks[hits > 0].sum() < MAX_SUPPORT_BLANK_SHARE * frames[hits > 0].sum()
+    if is_dense and _has_wide_baseline(above, grid):
+        blank = (blanks >= np.maximum(MIN_BLANK_VIEWS, MIN_BLANK_SHARE * frames)) & (hits == 0)
+        border = np.pad(np.zeros(np.subtract(grid.shape, 2), bool), 1, constant_values=True)
+        if (blank & ~void)[border].sum() > void[border].sum():  # The void around the table is blank.
+            void |= ndimage.binary_propagation(blank & border, mask=blank)
+    solid = (hits > 0) & ~void
+    columns, rows = grid.to_pixels(on_top).T
+    solid[rows, columns] |= ~void[rows, columns]
+    return solid, void
+
+
+def _has_wide_baseline(views: Sequence[PosedDepth], grid: _Grid) -> bool:
+    if len(views) < MIN_BLANK_VIEWS:
+        return False
+    eyes = np.array([view.world_from_camera[:3, 3] for view in views]) - grid.scene_from_grid[:3, 3]
+    return bool(np.linalg.norm(np.ptp(eyes, axis=0)) > MIN_BLANK_BASELINE * np.median(eyes[:, 2]))
+
+
+def _fit_tops(
+    grid: _Grid,
+    on_top: np.ndarray,
+    is_foot: np.ndarray,
+    solid: np.ndarray,
+    void: np.ndarray,
+    edge_error: float,
+) -> list[shapely.Polygon]:
+    """Return the top face of each table in the grid's frame."""
+    rectangle = shapely.box(*(-grid.sides / 2), *(grid.sides / 2))
+    inset = (grid.sides / 2 - np.abs(grid.centers())).min(axis=2)
+    void = _drop_specks(grid, void, on_top, edge_error)
+    if not (void & (inset > BOX_EDGE_ERRORS * edge_error)).any():
+        return [rectangle]
+    # Among the points all that is not void is support. Beyond them, the nearest evidence decides.
+    among = cv2.fillConvexPoly(np.zeros(grid.shape, np.uint8), cv2.convexHull(grid.to_pixels(on_top)), 1) > 0
+    nearest = ndimage.distance_transform_edt(~(solid | void), return_distances=False, return_indices=True)
+    kept = ~void & (among | solid[tuple(nearest)]) & (inset > -grid.cell)
+    rim = solid & ndimage.binary_dilation(void, iterations=2) & ndimage.binary_dilation(~solid)
+    parts, tops = _trace_parts(grid, kept, on_top, is_foot), []
+    rim_owners, point_owners = (_find_nearest(parts, each) for each in (grid.centers()[rim], on_top))
+    for number, top in enumerate(parts):
+        own_rim, own_points = grid.centers()[rim][rim_owners == number], on_top[point_owners == number]
+        disc = None if top.interiors else _fit_disc(own_rim, own_points, grid.centers()[void], edge_error)
+        tops.append(_simplify_outline(top, edge_error) if disc is None else disc)
+    return tops or [rectangle]
+
+
+def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.ndarray:
+    """Return the index of the part that is nearest to each of (N, 2) points."""
+    if len(parts) < 2:
+        return np.zeros(len(points), int)
+    return shapely.STRtree(parts).find_nearest(shapely.points(points))
+
+
+def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:
+    """Remove from the void what is too narrow to be trusted, and holes that have an object over them."""
+    void = ndimage.binary_opening(void, iterations=max(1, round(edge_error / grid.cell / 2)))
+    labels, count = ndimage.label(void)
+    widths = 2 * grid.cell * ndimage.distance_transform_edt(void)
+    beyond = (np.abs(grid.centers()) > grid.sides / 2 - edge_error).any(axis=2)
+    columns, rows = grid.to_pixels(on_top).T
+    for label in range(1, count + 1):
+        own = labels == label
+        if not (own & beyond).any():
+            inner = ndimage.binary_erosion(ndimage.binary_fill_holes(own), iterations=BORDER_CELLS)
+            if widths[own].max() < MIN_HOLE_WIDTH_M or inner[rows, columns].any():
+                void[own] = False
+    return np.asarray(void)
+
+
+def _trace_parts(
+    grid: _Grid, kept: np.ndarray, on_top: np.ndarray, is_foot: np.ndarray
+) -> list[shapely.Polygon]:
+    """Trace each separate part of a mask that holds enough of the points, or that carries an object."""
+    labels, count = ndimage.label(ndimage.binary_opening(kept, np.ones((3, 3))))
+    columns, rows = grid.to_pixels(on_top).T
+    shares = np.bincount(labels[rows, columns], minlength=count + 1)[1:] / len(on_top)
+    is_loaded = np.isin(np.arange(1, count + 1), labels[rows, columns][is_foot])
+    parts = []
+    for label in 1 + np.flatnonzero((shares >= MIN_ISLAND_SHARE) | is_loaded):
+        contours, _ = cv2.findContours(
+            (labels == label).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
+        )
+        shell, *holes = (
+            grid.to_plane(each[:, 0]) for each in sorted(contours, key=cv2.contourArea, reverse=True)
+        )
+        part = shapely.Polygon(shell).buffer(grid.cell / 2, join_style="mitre")
+        for hole in holes:
+            part = part.difference(shapely.make_valid(shapely.Polygon(hole)).buffer(-grid.cell / 2))
+        parts.append(max(shapely.get_parts(part), key=shapely.area))
+    return parts
+
+
+def _fit_disc(
+    rim: np.ndarray, on_top: np.ndarray, void: np.ndarray, edge_error: float
+) -> shapely.Polygon | None:
+    """Return the disc that the seen edge lies on, if any. It completes the edge that was not seen."""
+    if len(rim) < DISC_CORNERS:
+        return None
+    a, b, c = np.linalg.lstsq(np.column_stack([2 * rim, np.ones(len(rim))]), (rim**2).sum(axis=1))[0]
+    fit = least_squares(
+        lambda circle: np.linalg.norm(rim - circle[:2], axis=1) - circle[2],
+        (a, b, np.sqrt(c + a * a + b * b)),
+        loss="soft_l1",
+        f_scale=edge_error / 2,
+    )
+    center, radius = fit.x[:2], fit.x[2]
+    bearings = np.sort(np.arctan2(*(rim - center).T))
+    arc = 2 * np.pi - np.diff(bearings, append=bearings[0] + 2 * np.pi).max()
+    slack = BOX_EDGE_ERRORS * edge_error
+    fits = (
+        arc > MIN_DISC_ARC_RAD
+        and np.quantile(np.abs(fit.fun), 0.9) < edge_error
+        and np.quantile(np.linalg.norm(on_top - center, axis=1), 0.995) < radius + slack
+        and np.linalg.norm(void - center, axis=1).min() > radius - 2 * slack
+    )
+    return shapely.Point(center).buffer(radius, quad_segs=DISC_CORNERS // 4) if fits else None
+
+
+def _simplify_outline(top: shapely.Polygon, edge_error: float) -> shapely.Polygon:
+    """Drop the corners that are within the noise, and then fill dents until few convex pieces are left."""
+    hull = top.convex_hull
+    if hull.difference(top).buffer(-edge_error / 2).is_empty:
+        return hull.simplify(edge_error / 2)
+    top = top.simplify(edge_error)
+    shell, *holes = (_sharpen_inner_corners(ring, edge_error) for ring in _list_rings(top))
+    if (sharp := shapely.Polygon(shell, holes)).is_valid:
+        top = sharp
+    while sum((_measure_turns(ring) < 0).sum() for ring in _list_rings(top)) > MAX_INNER_CORNERS:
+        top = _fill_smallest_dent(top)
+    return top
+
+
+def _fill_smallest_dent(top: shapely.Polygon) -> shapely.Polygon:
+    """Remove the inner corner that adds the least area. Cutting instead could leave an object unsupported."""
+    rings, options = _list_rings(top), [top.convex_hull]
+    for number, ring in enumerate(rings):
+        for index in np.flatnonzero(_measure_turns(ring) < 0):
+            fewer = [*rings[:number], np.delete(ring, index, axis=0), *rings[number + 1 :]]
+            shell, *holes = (each for each in fewer if len(each) > 2)
+            options.append(shapely.Polygon(shell, holes))
+    return min((each for each in options if each.is_valid), key=shapely.area)
+
+
+def _sharpen_inner_corners(ring: np.ndarray, edge_error: float) -> np.ndarray:
+    """Drop the inner corners that are only kinks, and make one of two that are only a short bevel apart."""
+    if len(ring) <= 4:
+        return ring
+    is_inner = _measure_turns(ring) < 0
+    for index in np.flatnonzero(is_inner):
+        before, start, end, after, *others = np.roll(ring, 1 - index, axis=0)
+        if shapely.LineString([before, end]).distance(shapely.Point(start)) < edge_error:
+            return _sharpen_inner_corners(np.delete(ring, index, axis=0), edge_error)
+        if not is_inner[(index + 1) % len(ring)]:
+            continue
+        along = np.linalg.lstsq(np.column_stack([start - before, end - after]), end - start)[0][0]
+        corner = start + along * (start - before)
+        if np.linalg.norm(corner - (start, end), axis=1).max() < MAX_BEVEL_EDGE_ERRORS * edge_error:
+            return _sharpen_inner_corners(np.array([before, corner, after, *others]), edge_error)
+    return ring
+
+
+def _list_rings(top: shapely.Polygon) -> list[np.ndarray]:
+    """Return the (N, 2) corners of the outline and of each hole, with the support to their left."""
+    return [shapely.get_coordinates(ring)[:-1] for ring in shapely.get_rings(shapely.orient_polygons(top))]
+
+
+def _measure_turns(ring: np.ndarray) -> np.ndarray:
+    """Return the change of heading at each corner, which is negative at an inner one."""
+    corners = ring @ (1, 1j)
+    return np.asarray(np.angle((np.roll(corners, -1) - corners) / (corners - np.roll(corners, 1))))
+
+
+def _make_support(
+    scene_from_grid: np.ndarray, top: shapely.Polygon, thickness: float, edge_error: float
+) -> Support:
+    center, sides, angle = enclosing_rectangle(shapely.get_coordinates(top))
+    turn = rotation_about_z(angle)
+    top = shapely.transform(top, lambda points: (points - center) @ turn[:2, :2])
+    bounds = _fit_box(top, sides, max(BOX_EDGE_ERRORS * edge_error, BOX_EDGE_SHARE * sides[0]))
+    if bounds is None:
+        outline, *holes = (ring.tolist() for ring in _list_rings(top))
+    else:
+        outline, holes = None, []
+        center, sides = center + turn[:2, :2] @ bounds.mean(axis=0), np.ptp(bounds, axis=0)
+    return Support(
+        name="support",
+        scene_from_support=(scene_from_grid @ make_pose(turn, (*center, 0))).tolist(),
+        size=[*sides, thickness],
+        friction=PhysicalValue(value=DEFAULT_SUPPORT_FRICTION),
+        restitution=PhysicalValue(value=0.0),
+        outline=outline,
+        holes=holes,
+    )
+
+
+def _fit_box(top: shapely.Polygon, sides: np.ndarray, slack: float) -> np.ndarray | None:
+    """Return the low and high corners of the box that a centered top is, to within `slack`, or None."""
+    bounds = np.array([-sides / 2, sides / 2])
+    if sides.min() <= 2 * slack:
+        return bounds
+    core = bounds - slack * np.sign(bounds)
+    if not top.covers(shapely.box(*core.ravel())):
+        return None
+    fitted = bounds.copy()
+    for end, axis in np.ndindex(2, 2):  # Each side moves to the mean place of the edge along it.
+        strip = core.copy()
+        strip[:, axis] = core[end, axis], bounds[end, axis]
+        band = shapely.box(*strip.ravel())
+        fitted[end, axis] -= np.sign(bounds[end, axis]) * slack * band.difference(top).area / band.area
+    return fitted
+
 
 MAIN_THICKNESS_M = 0.05
 SHELF_THICKNESS_M = 0.012  # A shelf may have objects beneath it.

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from cuda_kernels.block_table import BLOCK_SIDE, KEY_STEPS
-from cuda_kernels.tsdf import DepthView, Surface, TsdfVolume
+from cuda_kernels.tsdf import BLOCK_SIDE, KEY_STEPS, DepthView, Surface, TsdfVolume
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points

@@ -13,7 +13,7 @@ from reconstruct.core.transforms import invert, make_pose
 from reconstruct.physics.bullet import BASE_LINK, NO_SHAPE, Client
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.support_solids import decompose_support
+from reconstruct.scene.supports import decompose_support
 from reconstruct.scene.triangles import write_obj
 from reconstruct.scene.urdf import Urdf, read_urdf
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import pose_from_xyzw, pose_to_xyzw
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 
 with silence_native_output():  # PyBullet prints a banner.
     import pybullet

@@ -1,20 +1,66 @@
 """Output folders that appear whole or not at all, and that only one run writes at a time."""
 
 import ctypes
+import json
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os.path import lexists
 from pathlib import Path
 from typing import Any
 
-from reconstruct.core.errors import InputError, is_disk_full
+from reconstruct.core.errors import InputError, check_version, is_disk_full
 from reconstruct.runtime.hashing import hash_file
 from reconstruct.runtime.locks import lock_file
-from reconstruct.runtime.receipts import RECEIPT_NAME, Receipt, list_output_files, read_receipt
+
+RECEIPT_NAME = ".simbridge.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Receipt:
+    kind: str
+    files: frozenset[str]
+    digests: dict[str, str] = field(default_factory=dict)
+    made_from: dict[str, Any] = field(default_factory=dict)
+
+    def list_changed_files(self, folder: Path) -> list[str]:
+        """The files that are no longer as they were written."""
+        return [
+            name
+            for name in sorted(self.files & list_output_files(folder) & set(self.digests))
+            if hash_file(folder / name) != self.digests[name]
+        ]
+
+    def is_complete_in(self, folder: Path) -> bool:
+        return self.files <= list_output_files(folder)
+
+    def to_bytes(self) -> bytes:
+        fields = vars(self) | {"files": sorted(self.files)}
+        return json.dumps({"format_version": FORMAT_VERSION} | fields).encode()
+
+
+def read_receipt(folder: Path, kind: str) -> Receipt | None:
+    """None unless the folder is an output of that kind."""
+    receipt, version = None, FORMAT_VERSION
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = json.loads((folder / RECEIPT_NAME).read_bytes())
+        version = stored.get("format_version", 1)
+        if stored["kind"] == kind:
+            more = (dict(stored.get(key, {})) for key in ("digests", "made_from"))
+            receipt = Receipt(kind, frozenset(stored["files"]), *more)
+    check_version(folder / RECEIPT_NAME, version, FORMAT_VERSION)
+    return receipt
+
+
+def list_output_files(folder: Path) -> set[str]:
+    """As a receipt names them. A link counts as a file."""
+    entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT_NAME}
+
 
 PARTIAL_SUFFIX = ".partial"
 LOCK_TIMEOUT_S = 1.0  # The workers of a run that was just killed may still hold its lock.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cuda_kernels.installing import format_install_command
+from cuda_kernels.installation import format_install_command
 from reconstruct.core.errors import InputError
 
 # The modules that each extra brings.

@@ -14,8 +14,9 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_intrinsics
 from reconstruct.runtime.text import read_text
-from reconstruct.scans.calibrations import (
+from reconstruct.scans.calibration import (
     Calibration,
+    Lens,
     is_pinhole,
     make_calibration,
     make_lens,
@@ -24,7 +25,6 @@ from reconstruct.scans.calibrations import (
 from reconstruct.scans.files import get_finite_array, get_finite_numbers, parse_json, read_numbers
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.options import parse_length_unit
-from reconstruct.scans.undistortion import Lens
 
 INTRINSICS_LAYOUT = "three lines, 'fx 0 cx', '0 fy cy' and '0 0 1', in pixels"
 COLOR, DEPTH, SHARED = "color", "depth", ""

@@ -1,6 +1,7 @@
 """What follows from one depth image: points, normals, and which pixels to believe."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -95,3 +96,97 @@ def _reduce_neighborhood(image: np.ndarray, combine: np.ufunc) -> np.ndarray:
     padded = np.pad(image, 1, mode="edge")
     rows = combine(combine(padded[:-2], padded[1:-1]), padded[2:])
     return combine(combine(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:])
+
+
+MAX_PARALLAX_ERROR_PX = 0.75
+
+
+class ReprojectedDepth(NamedTuple):
+    depth: np.ndarray  # (H, W) float32; 0 where the first camera did not see what the second does
+    sources: np.ndarray  # (H, W, 2) float32: where each pixel lies in the first image
+
+    def resample(self, image: np.ndarray) -> np.ndarray:
+        """Resample another image that has the first camera's pixels, such as a confidence image."""
+        return cv2.remap(image, self.sources[..., 0], self.sources[..., 1], cv2.INTER_NEAREST)
+
+
+def reproject_depth(
+    depth: np.ndarray,
+    intrinsics: np.ndarray,
+    new_from_old: np.ndarray,
+    new_intrinsics: np.ndarray,
+    shape: tuple[int, ...],
+) -> ReprojectedDepth:
+    """Return the depth that a second camera would measure, in an image of `shape`.
+
+    A z-buffer says which surfaces lie around each new pixel. The pixel is then looked up in the old image at
+    the nearest and the farthest of them, which leaves no cracks and neither fattens nor blurs an outline.
+    """
+    inverse = _invert_known(depth)
+    z_buffer = _render_z_buffer(depth, intrinsics, new_from_old, new_intrinsics, shape)
+    window = np.ones(
+        (2 * int(np.ceil(new_intrinsics[0, 0] / intrinsics[0, 0] / 2 + 0.01)) + 1,) * 2, np.uint8
+    )
+    nearest = cv2.dilate(z_buffer, window)
+    farthest = np.minimum(cv2.erode(np.where(z_buffer > 0, z_buffer, np.float32(np.inf)), window), nearest)
+
+    surface = cv2.merge([inverse, *_measure_slopes(inverse, intrinsics[0, 0])])
+    projection = (intrinsics @ invert(new_from_old)[:3]).astype(np.float32)
+    directions = cv2.split(cv2.transform(make_pixel_rays(new_intrinsics, shape), projection[:, :3]))
+    near, far = (
+        _look_up_depth(surface, directions, projection[:, 3], guess) for guess in (nearest, farthest)
+    )
+    hidden = near.depth == 0
+    np.copyto(near.depth, far.depth, where=hidden)
+    np.copyto(near.sources, far.sources, where=hidden[..., None])
+    return near
+
+
+def _invert_known(image: np.ndarray) -> np.ndarray:
+    return np.divide(1, image, out=np.zeros(image.shape, np.float32), where=image > 0)
+
+
+def _render_z_buffer(
+    depth: np.ndarray,
+    intrinsics: np.ndarray,
+    new_from_old: np.ndarray,
+    new_intrinsics: np.ndarray,
+    shape: tuple[int, ...],
+) -> np.ndarray:
+    """Return the inverse depth of the nearest point that lands on each new pixel, or 0."""
+    points = make_pixel_rays(intrinsics, depth.shape) * depth[..., None].astype(np.float32)
+    x, y, z = cv2.split(cv2.transform(points, new_intrinsics @ new_from_old[:3]))
+    inverse = _invert_known(np.where((depth > 0) & (z > 1e-3), z, 0))
+    u, v = np.rint(x * inverse), np.rint(y * inverse)
+    inside = (inverse > 0) & (u >= 0) & (u < shape[1]) & (v >= 0) & (v < shape[0])
+    z_buffer = np.zeros(shape[0] * shape[1], np.float32)
+    np.maximum.at(z_buffer, v[inside].astype(np.intp) * shape[1] + u[inside].astype(np.intp), inverse[inside])
+    return z_buffer.reshape(shape[:2])
+
+
+def _measure_slopes(inverse: np.ndarray, focal_length: float) -> list[np.ndarray]:
+    """Return the change of inverse depth per pixel, across and down. It is 0 at steps and beside holes."""
+    slopes = (cv2.Sobel(inverse, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))
+    limit = np.float32(MAX_DEPTH_SLOPE / 2 / focal_length) * inverse
+    return [slope * (np.abs(slope) < limit) for slope in slopes]
+
+
+def _look_up_depth(
+    surface: np.ndarray, directions: Sequence[np.ndarray], origin: np.ndarray, guess: np.ndarray
+) -> ReprojectedDepth:
+    """Follow each new pixel's ray to the inverse depth `guess`, and take what the old camera measured there.
+
+    `directions` and `origin` are the new camera's rays and center in the old camera's homogeneous pixels.
+    """
+    x, y, z = (direction + offset * guess for direction, offset in zip(directions, origin, strict=True))
+    scale = _invert_known(z)
+    u, v = x * scale, y * scale
+    columns, rows = np.rint(u), np.rint(v)
+    value, across, down = cv2.split(cv2.remap(surface, columns, rows, cv2.INTER_NEAREST))
+    measured = _invert_known(value + across * (u - columns) + down * (v - rows))
+    depth = (measured - origin[2]) * _invert_known(directions[2])
+    # If the measured depth leads to another pixel, the ray passes in front of or behind that surface.
+    parallax = np.abs(origin[0] - origin[2] * u) + np.abs(origin[1] - origin[2] * v)
+    on_ray = np.abs(_invert_known(depth) - guess) * parallax < MAX_PARALLAX_ERROR_PX
+    known = on_ray & (guess > 0) & (measured > 0) & (depth > 0) & (scale > 0)
+    return ReprojectedDepth(depth * known, cv2.merge([u, v]))

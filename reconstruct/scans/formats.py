@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans import archives
+from reconstruct.scans import files as archives
 from reconstruct.scans.convention_inference import resolve_convention
 from reconstruct.scans.files import has_magic_bytes, list_folder, normalize_file_name
-from reconstruct.scans.hand_eye import apply_tool_poses
 from reconstruct.scans.intrinsics import apply_calibrations
 from reconstruct.scans.listing import Listing, assemble_scan
 from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
@@ -29,7 +28,7 @@ from reconstruct.scans.readers import (
     tum,
 )
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.sidecars import apply_pose_log, warn_of_unused_files
+from reconstruct.scans.sidecars import apply_pose_log, apply_tool_poses, warn_of_unused_files
 
 
 class ScanFormat(NamedTuple):

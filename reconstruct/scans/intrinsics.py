@@ -12,6 +12,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.calibration_files import (
     COLOR,
     DEPTH,
@@ -21,7 +22,6 @@ from reconstruct.scans.calibration_files import (
     calibration_from_numbers,
     read_calibration_file,
 )
-from reconstruct.scans.calibrations import Calibration
 from reconstruct.scans.files import is_small_file, list_folder, parse_float
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import Intrinsics, ScanOptions

@@ -11,9 +11,9 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import orthonormalize_pose
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
-from reconstruct.scans.calibrations import Calibration
+from reconstruct.runtime.threads import prefetch_map
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import read_json
 from reconstruct.scans.images import (

@@ -1,25 +1,180 @@
 """Score how well a photo fits a depth image: by the depth's contours, or by the neighboring photos."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
+from scipy.linalg import orthogonal_procrustes
 from scipy.spatial.transform import Rotation
 
-from reconstruct.core.pinhole import scale_camera
-from reconstruct.scans.convention_scores import measure_depth_change
+from reconstruct.core.pinhole import make_pixel_rays, scale_camera
+from reconstruct.core.transforms import invert, transform_points
+from reconstruct.scans.conventions import measure_depth_change
 from reconstruct.scans.depth import clean_depth, resample_nearest
 from reconstruct.scans.edges import compute_edge_field, encode_double_angles, find_contours, sample_image
 from reconstruct.scans.images import BrokenFrameError, ImageSource, read_color
 from reconstruct.scans.listing import Listing
-from reconstruct.scans.photo_consistency import PhotoConsistency
-from reconstruct.scans.rigidity import FeatureRigidity
+from reconstruct.scans.pyramid import DEPTH_TOLERANCE, Thumbnail, compute_shading, make_frame_thumbnail
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import make_frame_thumbnail
 from reconstruct.scans.validation import sample_indices
+
+TEXTURE_SIDE_PX = 128
+TEXTURE_WINDOW_PX = 15  # Brightness that varies more slowly is lighting.
+MIN_SHARED_PIXELS = 500
+CACHED_VIEWS = 256
+
+
+class _TexturedView(NamedTuple):
+    glance: Thumbnail
+    texture: np.ndarray  # (H, W), NaN where there is no color
+    pose: np.ndarray
+
+
+class PhotoConsistency:
+    """Compares two photos, each laid on a depth frame of a scan with poses."""
+
+    def __init__(self, scan: Scan, photos: Mapping[int, ImageSource]) -> None:
+        self._scan = scan
+        self._view = lru_cache(maxsize=CACHED_VIEWS)(self._make_view)
+        self._photo = lru_cache(maxsize=4)(lambda key: read_color(photos[key]))
+
+    def compare(self, first: tuple[int, int], second: tuple[int, int]) -> float | None:
+        """Return the correlation of two photos' textures on the surface that both of their frames see.
+
+        Each argument is a photo's key and a frame's index. The result is None if they share too little.
+        """
+        source, target = self._view(*first), self._view(*second)
+        if source is None or target is None:
+            return None
+        depth = source.glance.depth
+        points = (make_pixel_rays(source.glance.intrinsics, depth.shape) * depth[..., None])[depth > 0]
+        points = transform_points(invert(target.pose) @ source.pose, points)
+        pixels = points @ target.glance.intrinsics[:2].T / np.maximum(points[:, 2:], 1e-6)
+        seen_depth, seen = sample_image(np.dstack([target.glance.depth, target.texture]), pixels).T
+        own = source.texture[depth > 0]
+        shared = (np.abs(seen_depth - points[:, 2]) < DEPTH_TOLERANCE * seen_depth) & np.isfinite(own + seen)
+        if shared.sum() < MIN_SHARED_PIXELS or not own[shared].std() * seen[shared].std():
+            return None
+        return float(np.corrcoef(own[shared], seen[shared])[0, 1])
+
+    def _make_view(self, photo: int, index: int) -> _TexturedView | None:
+        frame, optics = self._scan.load_without_color(index), self._scan.stored[index].color_optics
+        try:
+            color = self._photo(photo)
+        except BrokenFrameError:
+            return None
+        if color.shape[1::-1] != optics.size or frame.world_from_camera is None:
+            return None
+        glance = make_frame_thumbnail(
+            replace(frame, color=optics.undistort(color, smoothly=True)), TEXTURE_SIDE_PX
+        )
+        shade = compute_shading(glance.rgba)[..., 0]
+        total, share = (
+            cv2.blur(image, (TEXTURE_WINDOW_PX, TEXTURE_WINDOW_PX))
+            for image in (np.nan_to_num(shade), np.isfinite(shade).astype(np.float32))
+        )
+        return _TexturedView(
+            glance, shade - total / np.maximum(share, np.float32(1e-6)), frame.world_from_camera
+        )
+
+
+SIFT_SIDE_PX, DEPTH_SIDE_PX = 400, 64
+MAX_FEATURES, MIN_SIFT_CONTRAST = 500, 0.015
+MAX_MATCH_ERROR_PX = 1.5
+MIN_MATCHES = 20
+MIN_FEATURE_SPREAD = (
+    0.1  # As a share of depth. Across a smaller patch, the noise of depth looks like distortion.
+)
+# The median error of the fit, as a share of the points' spread, that scores a half. A phone's right pairs
+# have 0.005 to 0.016.
+STRAIN_TOLERANCE = 0.03
+CACHED_FEATURE_SETS, CACHED_DEPTHS = 96, 1024
+
+
+class _Features(NamedTuple):
+    rays: np.ndarray  # (N, 3), with z = 1
+    descriptors: np.ndarray
+    focal_px: float
+
+
+class FeatureRigidity:
+    """Compares two photos, each laid on a depth frame."""
+
+    def __init__(self, scan: Scan, photos: Mapping[int, ImageSource]) -> None:
+        self._scan, self._photos = scan, photos
+        self._features = lru_cache(maxsize=CACHED_FEATURE_SETS)(self._detect_features)
+        self._matches = lru_cache(maxsize=CACHED_FEATURE_SETS)(self._match_features)
+        self._depth = lru_cache(maxsize=CACHED_DEPTHS)(self._shrink_depth)
+
+    def compare(self, first: tuple[int, int], second: tuple[int, int]) -> float | None:
+        """Return how nearly congruent the matched points are, from 0 to 1, by Procrustes analysis.
+
+        Each argument is a photo's key and a frame's index. The result is None if too few features match.
+        """
+        (photo, frame), (other_photo, other_frame) = sorted([first, second])
+        if (rays := self._matches(photo, other_photo)) is None:
+            return None
+        points = np.stack([self._back_project(rays[0], frame), self._back_project(rays[1], other_frame)])
+        points = points[:, np.isfinite(points).all(axis=(0, 2))]
+        if points.shape[1] < MIN_MATCHES:
+            return None
+        source, target = points - points.mean(axis=1, keepdims=True)
+        spread = np.linalg.norm(target, axis=1).mean()
+        if spread < MIN_FEATURE_SPREAD * points[1, :, 2].mean():
+            return None
+        errors = np.linalg.norm(source @ orthogonal_procrustes(source, target)[0] - target, axis=1)
+        strain = np.median(errors) / spread
+        return float(1 / (1 + (strain / STRAIN_TOLERANCE) ** 2))
+
+    def _back_project(self, rays: np.ndarray, frame: int) -> np.ndarray:
+        """Return the (N, 3) points on the rays, with NaN where the frame has no depth."""
+        glance = self._depth(frame)
+        depth = np.where(glance.depth > 0, glance.depth, np.float32(np.nan))
+        return rays * sample_image(depth[..., None], rays @ glance.intrinsics[:2].T, outside=np.nan)
+
+    def _shrink_depth(self, frame: int) -> Thumbnail:
+        return make_frame_thumbnail(self._scan.load_without_color(frame), DEPTH_SIDE_PX)
+
+    def _match_features(self, first: int, second: int) -> np.ndarray | None:
+        """Return (2, N, 3) rays of the matches that fit one homography."""
+        source, target = self._features(first), self._features(second)
+        if source is None or target is None:
+            return None
+        matches = cv2.BFMatcher(crossCheck=True).match(source.descriptors, target.descriptors)
+        if len(matches) < MIN_MATCHES:
+            return None
+        rows = np.array([(match.queryIdx, match.trainIdx) for match in matches])
+        rays = np.stack([source.rays[rows[:, 0]], target.rays[rows[:, 1]]])
+        pixels = rays[..., :2] * source.focal_px
+        _, inliers = cv2.findHomography(pixels[0], pixels[1], cv2.RANSAC, MAX_MATCH_ERROR_PX)
+        return rays[:, inliers.ravel() > 0] if inliers.sum() >= MIN_MATCHES else None
+
+    def _detect_features(self, photo: int) -> _Features | None:
+        optics = self._scan.stored[self._scan.color_frames[0]].color_optics
+        try:
+            color = read_color(self._photos[photo])
+        except BrokenFrameError:
+            return None
+        if color.shape[1::-1] != optics.size:
+            return None
+        gray = cv2.cvtColor(optics.undistort(color, smoothly=True), cv2.COLOR_RGB2GRAY)
+        shape, intrinsics = scale_camera(
+            gray.shape, optics.intrinsics(), min(SIFT_SIDE_PX / max(gray.shape), 1.0)
+        )
+        sift = cv2.SIFT.create(MAX_FEATURES, contrastThreshold=MIN_SIFT_CONTRAST)
+        found, descriptors = sift.detectAndCompute(
+            cv2.resize(gray, shape[::-1], interpolation=cv2.INTER_AREA), None
+        )
+        if len(found) < MIN_MATCHES:
+            return None
+        rays = np.array([(*point.pt, 1) for point in found]) @ np.linalg.inv(intrinsics).T
+        return _Features(rays, descriptors, intrinsics[0, 0])
+
 
 CONTOUR_SIDE_PX = 320
 MIN_CONTOUR_POINTS = 40

@@ -13,12 +13,18 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
+from reconstruct.runtime.threads import prefetch_map
 from reconstruct.scans.listing import Listing
-from reconstruct.scans.pair_scores import ContourScorer, PairScorer, Slot, TextureScorer, list_slots
-from reconstruct.scans.photo_consistency import PhotoConsistency
-from reconstruct.scans.rigidity import FeatureRigidity
+from reconstruct.scans.pair_scores import (
+    ContourScorer,
+    FeatureRigidity,
+    PairScorer,
+    PhotoConsistency,
+    Slot,
+    TextureScorer,
+    list_slots,
+)
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.validation import sample_indices
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from reconstruct.core.pinhole import scale_camera
 from reconstruct.core.warnings import BuildWarning
+from reconstruct.scans.calibration import CameraOptics
+from reconstruct.scans.depth import reproject_depth
 from reconstruct.scans.images import FrameImages, read_color, read_confidence, read_depth
-from reconstruct.scans.reprojection import reproject_depth
-from reconstruct.scans.undistortion import CameraOptics
 
 HELD_OUT_SLICE = slice(4, None, 8)  # Counted among the frames with colour.
 MAX_FEW_VIEWS = 8  # A scan with no more viewpoints may be a rig of different cameras, and needs every one.

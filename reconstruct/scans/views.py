@@ -9,8 +9,8 @@ from PIL import Image
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.pinhole import scale_camera
 from reconstruct.scans import depth as depths
+from reconstruct.scans.pyramid import Thumbnail, make_thumbnail
 from reconstruct.scans.scan import Frame
-from reconstruct.scans.thumbnails import Thumbnail, make_thumbnail
 
 MAX_DEPTH_SIDE_PX = 848
 REFERENCE_WIDTH_PX = 640

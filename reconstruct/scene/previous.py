@@ -6,10 +6,8 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any
 
-from reconstruct.core.errors import InputError
-from reconstruct.core.format_versions import NewerFormatError
-from reconstruct.runtime.atomic_output import AtomicOutput
-from reconstruct.runtime.receipts import Receipt
+from reconstruct.core.errors import InputError, NewerFormatError
+from reconstruct.runtime.atomic_output import AtomicOutput, Receipt
 from reconstruct.scene.manifest import Edits, Manifest
 from reconstruct.scene.reader import read_manifest
 

@@ -7,8 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 from pydantic import ValidationError
 
-from reconstruct.core.errors import InputError
-from reconstruct.core.format_versions import check_version
+from reconstruct.core.errors import InputError, check_version
 from reconstruct.scene.manifest import FORMAT_VERSION, Manifest
 from reconstruct.scene.triangles import Triangles
 

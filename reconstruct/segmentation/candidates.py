@@ -3,11 +3,85 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial import KDTree
 
-from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
-from reconstruct.segmentation.creases import find_convex_patches, split_touching_objects
-from reconstruct.segmentation.sheets import find_sheets
-from reconstruct.segmentation.watershed import split_at_saddles
+from reconstruct.fusion.footprints import enclosing_rectangle
+from reconstruct.fusion.meshes import label_components
+from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
+from reconstruct.segmentation.creases import colors_differ, find_convex_patches, split_touching_objects
+
+MIN_SHEET_CLEARANCES = 0.2
+MAX_SHEET_ROUGHNESS = 0.25  # As a share of the thickness.
+MIN_SHEET_WIDTH_TOLERANCES, RING_RADII_TOLERANCES = 5.0, (2.0, 5.0)  # In tolerances.
+
+
+def find_sheets(surface: SceneSurface, taken: np.ndarray) -> list[np.ndarray]:
+    """Return the vertex indices of each flat, slightly raised region whose color differs from the support's.
+
+    `taken` masks the vertices of the taller geometry, which a sheet may not touch.
+    """
+    vertices, colors, tolerance = surface.vertices, surface.mesh.colors, surface.tolerance
+    heights = vertices[:, 2]
+    min_heights = np.maximum(MIN_SHEET_CLEARANCES * surface.clearances, surface.resolution.scatter / 2)
+    labels = label_components(surface.mesh.faces, heights > min_heights)
+    labels[np.isin(labels, labels[taken])] = -1
+    ground, sheets = np.flatnonzero(surface.support), []
+    for rows in group_by_label(labels, MIN_VERTICES):
+        thickness = np.median(heights[rows])
+        top = rows[heights[rows] > thickness / 2]
+        if thickness < 2 * min_heights[rows].max() or len(top) < MIN_VERTICES:
+            continue
+        if enclosing_rectangle(vertices[top, :2])[1][1] < MIN_SHEET_WIDTH_TOLERANCES * tolerance:
+            continue
+        inner, outer = np.multiply(RING_RADII_TOLERANCES, tolerance)
+        gaps = KDTree(vertices[top, :2]).query(vertices[ground, :2], distance_upper_bound=outer)[0]
+        ring = ground[np.isfinite(gaps) & (gaps > inner)]
+        if len(ring) < MIN_VERTICES:
+            continue
+        roughness = max(np.median(np.abs(heights[top] - thickness)), np.quantile(np.abs(heights[ring]), 0.8))
+        if roughness < MAX_SHEET_ROUGHNESS * thickness and colors_differ(colors[top], colors[ring]):
+            sheets.append(top)
+    return sheets
+
+
+BLUR_PIXELS = 6.0  # A phone's LiDAR smears a step over about this many pixels.
+WATERSHED_LEVELS = 8
+MIN_PROMINENCE = 0.2  # A peak must rise above the saddle by this share of its height.
+
+
+def estimate_blur_height(surface: SceneSurface) -> float:
+    """Return the height up to which a sensor's blur can join an object to its surroundings."""
+    return max(BLUR_PIXELS * surface.resolution.pixel, surface.margin)
+
+
+def split_at_saddles(surface: SceneSurface, candidates: np.ndarray) -> list[np.ndarray]:
+    """Return the vertex indices of each basin of the vertices in the mask `candidates`."""
+    heights = surface.vertices[:, 2]
+    faces = surface.mesh.faces[candidates[surface.mesh.faces].all(axis=1)]
+    levels = np.unique(np.linspace(surface.margin, estimate_blur_height(surface), WATERSHED_LEVELS))[1:]
+    slices = [(level, label_components(faces, candidates & (heights > level))) for level in levels]
+    basins = []
+    for rows in group_by_label(label_components(faces, candidates)):
+        peaks = _find_peaks(rows, heights, slices)
+        if len(peaks) == 1:
+            basins.append(rows)
+            continue
+        distances = [KDTree(surface.vertices[peak]).query(surface.vertices[rows])[0] for peak in peaks]
+        basins += [rows[group] for group in group_by_label(np.argmin(distances, axis=0))]
+    return basins
+
+
+def _find_peaks(
+    rows: np.ndarray, heights: np.ndarray, slices: list[tuple[float, np.ndarray]]
+) -> list[np.ndarray]:
+    """Return the parts of `rows` that only low saddles join. Each slice labels the pieces above a level."""
+    for index, (level, labels) in enumerate(slices if len(rows) >= 2 * MIN_VERTICES else []):
+        parts = [rows[group] for group in group_by_label(labels[rows], MIN_VERTICES)]
+        parts = [part for part in parts if (1 - MIN_PROMINENCE) * heights[part].max() > level]
+        if len(parts) > 1:
+            return [peak for part in parts for peak in _find_peaks(part, heights, slices[index + 1 :])]
+    return [rows]
+
 
 MAX_OBJECT_SIZE_M = 1.5
 MAX_OBJECT_RANGE = (

@@ -9,20 +9,22 @@ from scipy.spatial import KDTree
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull
-from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
-from reconstruct.segmentation.candidates import find_candidates
+from reconstruct.fusion.visibility import FreeSpace
+from reconstruct.segmentation.candidates import estimate_blur_height, find_candidates
 from reconstruct.segmentation.clusters import Clusters, drop_stray_pieces
-from reconstruct.segmentation.containers import is_concave
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY
-from reconstruct.segmentation.depthless import DepthlessObject, find_depthless_objects
-from reconstruct.segmentation.lifting import lift_masks
+from reconstruct.segmentation.lifting import MaskVotes, lift_masks
 from reconstruct.segmentation.movability import find_ledge, is_bounded, is_transient_cluster, select_movable
-from reconstruct.segmentation.parts import is_fragment, join_parts
+from reconstruct.segmentation.parts import is_concave, is_fragment, join_parts
 from reconstruct.segmentation.segmenters import Segmenter, SegmenterName
-from reconstruct.segmentation.silhouettes import Silhouette, distance_outside_visual_hull, extract_silhouettes
-from reconstruct.segmentation.votes import MaskVotes
-from reconstruct.segmentation.watershed import estimate_blur_height
+from reconstruct.segmentation.silhouettes import (
+    DepthlessObject,
+    Silhouette,
+    distance_outside_visual_hull,
+    extract_silhouettes,
+    find_depthless_objects,
+)
 
 MAX_OBJECTS = 48
 SMOOTHING_NEIGHBORS = 16

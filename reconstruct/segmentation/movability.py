@@ -7,14 +7,14 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
-from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
+from reconstruct.fusion.visibility import FreeSpace
 from reconstruct.scans.depth import project_normalized
 from reconstruct.segmentation.candidates import MAX_OBJECT_RANGE, MAX_OBJECT_SIZE_M
 from reconstruct.segmentation.clusters import Clusters
+from reconstruct.segmentation.lifting import MaskVotes
 from reconstruct.segmentation.parts import can_stand
 from reconstruct.segmentation.silhouettes import Silhouette
-from reconstruct.segmentation.votes import MaskVotes
 
 FRAME_HALF_WIDTH = 0.49  # A point is in view within this share of the image's size from its middle.
 MAX_CUT_OFF_SHARE = 0.005

@@ -6,15 +6,185 @@ Masks often set a handle, a lid or the floor of a bowl apart. Statics and shape 
 import numpy as np
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.footprints import convex_hull_2d, enclosing_rectangle
-from reconstruct.fusion.free_space import FreeSpace
+from reconstruct.fusion.footprints import convex_hull_2d, distance_outside_hull, enclosing_rectangle
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
+from reconstruct.fusion.visibility import FreeSpace
 from reconstruct.segmentation.candidates import RIPPLE_TOLERANCES
-from reconstruct.segmentation.clusters import MAX_CLUSTER_SAMPLES, Clusters, Contacts
-from reconstruct.segmentation.containers import find_container, is_open_lid
+from reconstruct.segmentation.clusters import MAX_CLUSTER_SAMPLES, Clusters, Contacts, drop_stray_pieces
 from reconstruct.segmentation.creases import MIN_CREASE_CONCAVITY, colors_differ, has_flat_faces
-from reconstruct.segmentation.occlusion import find_continuation
-from reconstruct.segmentation.votes import MaskVotes
+from reconstruct.segmentation.lifting import MaskVotes
+
+MIN_INWARD_COSINE = 0.4
+MIN_CONTAINER_SHARE = 0.15  # The share of a container's surface that faces inward.
+MIN_FACING_SHARE = 0.3  # The share of each of two groups of walls that must face the other.
+MIN_SHEET_SHARE = 0.7
+MIN_JOINED_SPAN, MIN_HINGE_SPAN = 0.7, 0.85
+MAX_WALL_GAP_M = 0.07
+MAX_WALL_GAP, MIN_WALL_LENGTH = 0.45, 0.6  # Relative to the width of the container.
+MAX_WALL_THICKNESS = 0.05  # Relative to the width of the container.
+
+
+def find_inward_points(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    """Return a mask of the surface points that face their object's middle, as a container's inside does."""
+    to_middle = (points.min(axis=0) + points.max(axis=0)) / 2 - points
+    return np.einsum("ij,ij->i", normals, to_middle) > MIN_INWARD_COSINE * np.linalg.norm(to_middle, axis=1)
+
+
+def is_concave(surface: SceneSurface, rows: np.ndarray) -> bool:
+    """Return whether enough of a cluster faces its own middle for it to be a container."""
+    return bool(
+        find_inward_points(surface.vertices[rows], surface.normals[rows]).mean() > MIN_CONTAINER_SHARE
+    )
+
+
+def find_container(clusters: Clusters, label: int, votes: MaskVotes) -> int | None:
+    """Return the label of the container that `label` is a wall of, if it is one."""
+    if votes.is_left_out(clusters.members[label]):
+        return None
+    hosts = clusters.find_larger_nearby(label, MAX_WALL_GAP_M)
+    return next((host for host in hosts if _is_wall_of(clusters, label, host)), None)
+
+
+def _is_wall_of(clusters: Clusters, label: int, host: int) -> bool:
+    """Return whether a cluster is a wall of a container, which follows and closes its outline."""
+    surface, sides = clusters.surface, [clusters.members[label], clusters.members[host]]
+    is_level = np.mean(surface.normals[sides[0], 2] > 0.85) > 0.3
+    if is_level or not any(is_concave(surface, rows) for rows in sides):
+        return False
+    sides = [drop_stray_pieces(surface, rows)[:: len(rows) // MAX_CLUSTER_SAMPLES + 1] for rows in sides]
+    points, container = (surface.vertices[rows] for rows in sides)
+    both = np.concatenate(sides)
+    footprint = convex_hull_2d(surface.vertices[both, :2])
+    width = np.sqrt(footprint.volume)
+    depths = -distance_outside_hull(footprint, surface.vertices[both, :2])
+    on_outline, host_on_outline = np.split(
+        depths < 2 * surface.voxel + MAX_WALL_THICKNESS * width, [len(points)]
+    )
+    if on_outline.mean() < MIN_SHEET_SHARE or points[:, 2].max() > 1.2 * container[:, 2].max():
+        return False
+    faces_inward = np.split(find_inward_points(surface.vertices[both], surface.normals[both]), [len(points)])
+    if host_on_outline.mean() > MIN_SHEET_SHARE and min(map(np.mean, faces_inward)) > MIN_FACING_SHARE:
+        return True  # Two groups of walls face each other across one cavity.
+    gaps = KDTree(container[:, :2]).query(points[:, :2])[0]
+    if gaps.max() < 4 * surface.voxel:  # It is the other side of one of the container's walls.
+        return True
+    is_inner_wall = find_inward_points(points, surface.normals[sides[0]]).mean() > MIN_SHEET_SHARE
+    if not is_inner_wall and not is_concave(surface, clusters.members[host]):
+        return False  # The cluster is a whole container, and the other stands beside it.
+    is_long = enclosing_rectangle(points[:, :2])[1][0] > MIN_WALL_LENGTH * width
+    return is_long and _measure_span(points[gaps < MAX_WALL_GAP * width], points) > MIN_JOINED_SPAN
+
+
+def is_open_lid(clusters: Clusters, label: int, host: int, contacts: Contacts) -> bool:
+    """Return whether a cluster is a sloping sheet whose lower edge runs along the whole of its host."""
+    normals, points = clusters.surface.normals[clusters.members[label]], clusters.sample(label)
+    facing = np.linalg.eigh(normals.T @ normals)[1][:, -1]
+    if np.mean(np.abs(normals @ facing) > 0.85) < MIN_SHEET_SHARE or not 0.15 < abs(facing[2]) < 0.95:
+        return False
+    hinge = contacts.points[contacts.labels == host]
+    if np.quantile(contacts.points[:, 2], 0.95) > np.median(points[:, 2]):  # It leans on something.
+        return False
+    return min(_measure_span(hinge, points), _measure_span(hinge, clusters.sample(host))) > MIN_HINGE_SPAN
+
+
+def _measure_span(seam: np.ndarray, points: np.ndarray) -> float:
+    """Return the horizontal length of a seam, as a share of the extent of `points` in the same direction."""
+    if len(seam) < 3:
+        return 0.0
+    _, sides, yaw = enclosing_rectangle(seam[:, :2])
+    longest = max(np.ptp(points[:, :2] @ (np.cos(yaw), np.sin(yaw))), 0.3 * np.ptp(points, axis=0).max())
+    return float(sides[0] / longest)
+
+
+MAX_PLANAR_GAP_M, MAX_CURVED_GAP_M = 0.15, 0.06
+MIN_GAP_VOXELS = 2.5  # Faces that are nearer touch, and the masks have already judged them.
+MIN_COPLANAR_COSINE = np.cos(np.radians(15))
+MIN_FACE_SHARE = 0.3
+MIN_HIDDEN_SHARE = 0.8
+MAX_TANGENT_SLOPE = 0.4  # The cosine between a surface's normal and a line that continues that surface.
+MAX_SEAM_CONCAVITY = 0.1
+MAX_SEPARATE_SHARE = 0.8  # Clusters that more of the views mask apart are two objects, however they curve.
+MIN_DISTINCT_VIEWS = 3  # So are clusters that touch, if this many views mask them apart and none together.
+MIN_TANGENT_SHARE = 0.6
+
+
+def find_continuation(clusters: Clusters, label: int, votes: MaskVotes, free_space: FreeSpace) -> int | None:
+    """Return a larger cluster whose surface continues this one's across a gap that no camera saw into."""
+    surface, own = clusters.surface, clusters.members[label]
+    for other in clusters.find_larger_nearby(label, MAX_PLANAR_GAP_M):
+        rows = clusters.members[other]
+        if _share_a_plane(surface, own, rows, free_space):
+            return other
+        joint, separate = votes.count_joint_views(own, rows)
+        is_distinct = separate > MAX_SEPARATE_SHARE * len(votes.views)
+        if not joint and separate >= MIN_DISTINCT_VIEWS:
+            is_distinct |= bool(len(clusters.find_seam(label, other)))
+        if not is_distinct and _continue_smoothly(surface, own, rows, free_space):
+            return other
+    return None
+
+
+def _share_a_plane(
+    surface: SceneSurface, first: np.ndarray, second: np.ndarray, free_space: FreeSpace
+) -> bool:
+    """Return whether the main face of `first` and a face of `second` are one plane with an occluded gap."""
+    normals = surface.normals[first[:: len(first) // 200 + 1]]
+    alike = normals @ normals.T > MIN_COPLANAR_COSINE
+    normal = normals[alike[alike.sum(axis=1).argmax()]].mean(axis=0)
+    normal /= np.linalg.norm(normal)
+    face, rest = (
+        surface.vertices[rows[surface.normals[rows] @ normal > MIN_COPLANAR_COSINE]]
+        for rows in (first, second)
+    )
+    if len(face) < MIN_FACE_SHARE * len(first):
+        return False
+    rest = rest[np.abs((rest - face.mean(axis=0)) @ normal) < 4 * surface.voxel]
+    if len(rest) < 2 * MIN_VERTICES:
+        return False
+    both = np.vstack([face, rest])
+    heights = (both - both.mean(axis=0)) @ np.linalg.eigh(np.cov(both.T))[1][:, 0]
+    if max(np.median(np.abs(part)) for part in np.split(heights, [len(face)])) > surface.voxel / 3:
+        return False
+    gaps, nearest = KDTree(rest).query(face)
+    if not MIN_GAP_VOXELS * surface.voxel < gaps.min() < MAX_PLANAR_GAP_M:
+        return False
+    edge = gaps < gaps.min() + 3 * surface.voxel
+    return bool(
+        free_space.is_occluded(_sample_gaps(face[edge], rest[nearest[edge]])).mean() > MIN_HIDDEN_SHARE
+    )
+
+
+def _continue_smoothly(
+    surface: SceneSurface, first: np.ndarray, second: np.ndarray, free_space: FreeSpace
+) -> bool:
+    """Return whether two surfaces of one color run toward each other, and neither is seen to end."""
+    first, second = (rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1] for rows in (first, second))
+    if colors_differ(surface.mesh.colors[first], surface.mesh.colors[second]):
+        return False
+    gaps, nearest = KDTree(surface.vertices[second]).query(surface.vertices[first])
+    gap = np.quantile(gaps, 0.03)
+    if gap > MAX_CURVED_GAP_M:
+        return False
+    edge = (gaps < gap + 3 * surface.voxel) & (gaps > 0)
+    ends = first[edge], second[nearest[edge]]
+    if surface.concavity[np.concatenate(ends)].mean() > MAX_SEAM_CONCAVITY:
+        return False
+    directions = (surface.vertices[ends[1]] - surface.vertices[ends[0]]) / gaps[edge, None]
+    slopes = np.array([np.einsum("ij,ij->i", surface.normals[end], directions) for end in ends])
+    agreeing = np.einsum("ij,ij->i", *(surface.normals[end] for end in ends)) > 0.5
+    if np.mean(agreeing & (np.abs(slopes).max(axis=0) < MAX_TANGENT_SLOPE)) < MIN_TANGENT_SHARE:
+        return False
+    inward = surface.voxel * surface.normals[ends[0]]
+    bridge = _sample_gaps(*(surface.vertices[end] - inward for end in ends))
+    return bool(
+        free_space.is_occluded(bridge).mean() > MIN_HIDDEN_SHARE / 2 and not free_space.contains(bridge).any()
+    )
+
+
+def _sample_gaps(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Return points on the middle third of each segment."""
+    return np.linspace(starts, ends, 7)[2:-2].reshape(-1, 3)
+
 
 MIN_AREA_M2 = 4e-4  # Less surface than this is a scrap.
 MAX_FACET_AREA_M2 = 18e-4

@@ -15,9 +15,8 @@ from reconstruct.runtime.progress import track
 from reconstruct.scans.images import FrameImages
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, choose_views, render_keyframes
-from reconstruct.segmentation.mask_selection import MaskedKeyframe, select_masks
-from reconstruct.segmentation.prompts import choose_prompts
 from reconstruct.segmentation.sam import Sam, WeightsUnavailableError
+from reconstruct.segmentation.sam_masks import MaskedKeyframe, choose_prompts, select_masks
 
 MAX_PASSES = 8  # Each pass encodes one image.
 # The share of the surface normals' image that is blended into the photo, in each further pass over a

@@ -20,7 +20,7 @@ from reconstruct.scans.scan import Scan, StoredFrame
 from reconstruct.scans.validation import sample_indices
 from reconstruct.segmentation.candidates import Candidates
 from reconstruct.segmentation.keyframes import Keyframe, render_keyframes
-from reconstruct.segmentation.mask_selection import MIN_GEOMETRY_SHARE, MIN_MASK_PIXELS, MaskedKeyframe
+from reconstruct.segmentation.sam_masks import MIN_GEOMETRY_SHARE, MIN_MASK_PIXELS, MaskedKeyframe
 from reconstruct.segmentation.segmenters import ViewMasks
 
 MAX_FRAMES = 16

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.rasterize import Gradients
-from reconstruct.scene.splat_transforms import compute_splat_axes
+from reconstruct.scene.splat_operations import compute_splat_axes
 
 MIN_WEIGHT_PIXELS = 0.5  # Pixels. A splat that never adds this much to an image is dropped.
 MIN_SPLIT_WEIGHT_PIXELS = 4.0  # Below this its halves would be smaller than the photos can show.

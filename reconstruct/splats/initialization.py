@@ -1,11 +1,24 @@
 """The first splats: discs that tile the fused surface."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
+import torch
+from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.spatial import KDTree
+from torch.nn.functional import grid_sample
 
-from cuda_kernels.gaussians import Gaussians
-from reconstruct.scene.discs import make_disc_splats
+from cuda_kernels.gaussians import Gaussians, concatenate
+from cuda_kernels.rasterize import render
+from cuda_kernels.tsdf import DepthView
+from reconstruct.core.pinhole import make_pixel_rays
+from reconstruct.core.transforms import invert, transform_points
+from reconstruct.runtime.progress import track
+from reconstruct.scans.views import get_view_color
+from reconstruct.scene.splat_operations import make_disc_splats
+from reconstruct.splats.photos import Photo, make_photos
 
 SIGMA_PER_SPACING = 0.65
 LEVELS_PER_OCTAVE = 2
@@ -47,3 +60,91 @@ def average_by_cell(
     means = [members @ values for values in (points, normals, spacing, *others)]
     means[1] /= np.maximum(np.linalg.norm(means[1], axis=1, keepdims=True), 1e-9)
     return means
+
+
+SWEEP_CELLS_ACROSS = 80  # One disc covers one cell of an image.
+SWEEP_DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In units of the typical depth.
+SWEEP_NEIGHBORS = 10
+COST_WINDOW_CELLS = 7  # Cells over which the evidence is pooled.
+
+# Costs, on the scale of a difference in colour from 0 to 1.
+MAX_COLOR_COST = 0.2
+UNSEEN_COST = 0.08  # Another photo cannot tell.
+FLOATING_COST = 0.4  # Another photo saw a surface behind that place.
+DEPTH_PRIOR_COST = 0.02  # For each factor of e away from the nearest known depth.
+
+
+def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_depth: float) -> Gaussians:
+    """`splats`, and discs wherever they leave a view's photo uncovered."""
+    colored = [view for view in views if view.color is not None]
+    scale = SWEEP_CELLS_ACROSS / max(get_view_color(colored[0])[0].shape)
+    photos = [
+        replace(photo, depth=render(splats, photo.camera).depth.cpu())
+        for photo in make_photos(colored, torch.device("cpu"), scale)
+    ]
+    for index in track(np.random.default_rng(0).permutation(len(photos)), "Covering gaps in depth"):
+        photo = photos[index]
+        bare = render(splats, photo.camera).opacity[0].cpu().numpy() < 0.7
+        if bare.any():
+            depth = _sweep_planes(photo, _choose_neighbors(photo, photos, typical_depth), typical_depth)
+            splats = concatenate([splats, _make_gap_discs(photo, depth, bare).to(splats.device)])
+    return splats
+
+
+def _choose_neighbors(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> list[Photo]:
+    """The nearest photos, and some from farther around, which pin a depth down more closely."""
+    poses = np.stack([other.world_from_camera for other in photos]) - photo.world_from_camera
+    apart = np.linalg.norm(poses[:, :3, 3], axis=1) / typical_depth + np.linalg.norm(poses[:, :3, 2], axis=1)
+    order = np.argsort(apart)[1:]
+    places = np.unique(
+        np.geomspace(1, max(len(order) / 2, SWEEP_NEIGHBORS), SWEEP_NEIGHBORS).round().astype(int) - 1
+    )
+    return [photos[index] for index in order[places[places < len(order)]].tolist()]
+
+
+def _sweep_planes(photo: Photo, others: Sequence[Photo], typical_depth: float) -> np.ndarray:
+    known = photo.depth[0].numpy()
+    depths = (SWEEP_DEPTHS * np.float32(typical_depth))[:, None, None]
+    nearest = np.full(known.shape, typical_depth)
+    if known.any():
+        nearest = known[tuple(ndimage.distance_transform_edt(known == 0, return_indices=True)[1])]
+    points = make_pixel_rays(photo.intrinsics, known.shape) * depths[..., None]
+    costs = sum(
+        (_compute_matching_cost(photo, points, other) for other in others),
+        np.zeros(points.shape[:3], np.float32),
+    )
+    costs = ndimage.uniform_filter(costs / max(len(others), 1), (1, COST_WINDOW_CELLS, COST_WINDOW_CELLS))
+    costs += DEPTH_PRIOR_COST * np.abs(np.log(depths / nearest))
+    return ndimage.median_filter(depths[costs.argmin(axis=0), 0, 0], 5)
+
+
+def _compute_matching_cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
+    """How badly `other` disagrees with `photo` showing each of (D, H, W, 3) points in its frame."""
+    other_from_photo = invert(other.world_from_camera) @ photo.world_from_camera
+    local = transform_points(other_from_photo.astype(np.float32), points)
+    depth = local[..., 2]
+    pixels = (local / np.maximum(depth, 1e-6)[..., None]) @ other.intrinsics[:2].T.astype(np.float32)
+    grid = (2 * pixels + 1) / np.array(other.depth.shape[:0:-1], np.float32) - 1
+    places = torch.from_numpy(grid).flatten(0, 1)[None]
+    colors = grid_sample(other.color, places, padding_mode="border", align_corners=False)
+    surface = (
+        grid_sample(other.depth[None], places, "nearest", align_corners=False).numpy().reshape(depth.shape)
+    )
+    difference = np.abs(colors.numpy().reshape(3, *depth.shape) - photo.color[0, :, None].numpy()).mean(
+        axis=0
+    )
+    outside = (np.abs(grid) > 1).any(axis=-1) | (depth <= 0)
+    hidden = (surface > 0) & (depth > 1.1 * surface)
+    floating = depth < 0.9 * surface
+    return np.select(
+        [outside | hidden, floating], [UNSEEN_COST, FLOATING_COST], np.minimum(difference, MAX_COLOR_COST)
+    )
+
+
+def _make_gap_discs(photo: Photo, depth: np.ndarray, bare: np.ndarray) -> Gaussians:
+    directions = make_pixel_rays(photo.intrinsics, depth.shape)[bare]
+    points = transform_points(photo.world_from_camera, directions * depth[bare, None])
+    normals = np.broadcast_to(photo.world_from_camera[:3, 2], points.shape)
+    return make_disc_splats(
+        points, normals, photo.color[0].numpy()[:, bare].T, 0.8 * depth[bare] / photo.intrinsics[0, 0], 0.8
+    )

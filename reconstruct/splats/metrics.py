@@ -12,14 +12,14 @@ from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import transform_points
-from reconstruct.scans.thumbnails import Thumbnail
+from reconstruct.scans.pyramid import Thumbnail
 from reconstruct.scans.views import get_view_color, make_view_thumbnail
 from reconstruct.scene.manifest import Quality, Workspace
+from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.photos import render_thumbnail
 from reconstruct.splats.separation import SeparatedSplats
-from reconstruct.splats.shadow_removal import StaticShadows
 from reconstruct.tracking.exposure import measure_relative_gain, remove_gain
-from reconstruct.tracking.rgbd_odometry import align_rgbd, build_pyramid
+from reconstruct.tracking.icp_odometry import align_rgbd, build_pyramid
 
 POSE_FIT_SIDE_PIXELS, POSE_FIT_ROUNDS = 320, 2
 WORKSPACE_MARGIN = 0.05  # Of its diagonal.

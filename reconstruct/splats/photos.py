@@ -13,7 +13,7 @@ from cuda_kernels.rasterize import render
 from cuda_kernels.tsdf import DepthView
 from cuda_kernels.views import Views
 from reconstruct.scans.depth import resample_nearest
-from reconstruct.scans.thumbnails import Thumbnail, make_thumbnail
+from reconstruct.scans.pyramid import Thumbnail, make_thumbnail
 from reconstruct.scans.views import get_view_color, resize_color
 
 

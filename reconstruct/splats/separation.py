@@ -8,10 +8,9 @@ from scipy.spatial import KDTree
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from reconstruct.core.surface_points import SurfacePoints
-from reconstruct.scene.splat_colors import find_nearest_colors, get_splat_colors, select_splats
-from reconstruct.splats.inpainting import SupportInpainting
-from reconstruct.splats.interior import make_lining
-from reconstruct.splats.shadow_removal import StaticShadows
+from reconstruct.scene.splat_operations import find_nearest_colors, get_splat_colors, select_splats
+from reconstruct.splats.inpainting import SupportInpainting, make_lining
+from reconstruct.splats.lighting import StaticShadows
 
 # In fusion's voxels.
 SPLAT_REACH_VOXELS = 4.0  # Training draws splats this far out of the fused surface,

@@ -1,23 +1,81 @@
 """Fit splats to the photos' colour and depth, in a fixed number of steps."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 import torch
 
+from cuda_kernels import rasterize
 from cuda_kernels.adam import VisibleAdam
-from cuda_kernels.gaussians import Gaussians
+from cuda_kernels.backends.interface import BackendUnavailableError
+from cuda_kernels.gaussians import SH_DC, Gaussians
 from cuda_kernels.loss import compute_color_loss, compute_depth_gradient
 from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.rasterize import Gradients
 from cuda_kernels.tsdf import DepthView
+from cuda_kernels.views import Rendering
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.runtime.progress import track
 from reconstruct.splats.densification import DensificationStats, densify_and_prune
 from reconstruct.splats.photos import Photo, PhotoCache
 from reconstruct.splats.presets import QualityPreset
-from reconstruct.splats.rasterizers import DEFAULT_RASTERIZER, Rasterizer
-from reconstruct.splats.regularization import choose_sh_decay, regularize_splats
+
+
+@dataclass(frozen=True)
+class Rasterizer:
+    name: str
+    render: Callable[..., Rendering]
+    render_backward: Callable[..., rasterize.Gradients]
+
+
+DEFAULT_RASTERIZER = Rasterizer("simbridge", rasterize.render, rasterize.render_backward)
+RASTERIZER_NAMES = (DEFAULT_RASTERIZER.name, "gsplat")
+
+
+def choose_rasterizer(name: str, device: torch.device) -> Rasterizer:
+    if name not in RASTERIZER_NAMES:
+        raise unknown_name_error("rasterizer", name, RASTERIZER_NAMES)
+    if name == DEFAULT_RASTERIZER.name:
+        return DEFAULT_RASTERIZER
+    try:
+        if device.type != "cuda":
+            raise BackendUnavailableError("It needs an NVIDIA GPU, and this build is on the CPU.")
+        from cuda_kernels import gsplat_rasterizer as through_gsplat
+
+        through_gsplat.check_compiled()
+    except BackendUnavailableError as error:
+        raise InputError(f"Rasterizer 'gsplat' cannot be used. {error} Or leave --rasterizer out.") from error
+    return Rasterizer(name, through_gsplat.render, through_gsplat.render_backward)
+
+
+MAX_ELONGATION = 4.0  # The longest axis against the middle one.
+MAX_THICKNESS_RATIO = 0.2  # The shortest axis against the middle one.
+
+# Adam moves a harmonic by about its rate in a step, so none can outgrow 1 / fading. An orbit pins harmonics
+# down by itself, and strong fading cost one 1.3 dB. Photos from one side do not.
+SH_DECAY_TIMES_SPREAD = 0.4
+SH_DECAY_RANGE = (1.0, 15.0)
+
+
+def choose_sh_decay(views: Sequence[DepthView]) -> float:
+    forward = np.mean([view.world_from_camera[:3, 2] for view in views], axis=0)
+    spread = max(1 - np.linalg.norm(forward), 1e-6)
+    return float(np.clip(SH_DECAY_TIMES_SPREAD / spread, *SH_DECAY_RANGE))
+
+
+def regularize_splats(splats: Gaussians, faded: float) -> None:
+    """Change `splats` in place. `faded` is the fading times the harmonics' rates since the last call."""
+    scales, order = splats.log_scales.sort(dim=1)
+    thin, middle, long = scales.unbind(dim=1)
+    excess = (long - middle - math.log(MAX_ELONGATION)).clamp(min=0) / 2
+    limited = (torch.minimum(thin, middle + math.log(MAX_THICKNESS_RATIO)), middle + excess, long - excess)
+    splats.log_scales.scatter_(1, order, torch.stack(limited, dim=1))
+    splats.sh_dc.clamp_(-0.5 / SH_DC, 0.5 / SH_DC)
+    splats.sh_rest.mul_(math.exp(-faded))
+
 
 # Shares of the whole budget.
 HALF_RESOLUTION_SHARE = 0.5

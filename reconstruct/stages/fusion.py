@@ -13,9 +13,9 @@ from reconstruct.config import BuildConfig
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.fusion.region_of_interest import RegionOfInterest
 from reconstruct.fusion.scene_surface import SceneSurface, analyze_surface
-from reconstruct.fusion.transients import remove_transients
 from reconstruct.fusion.tsdf import FusedSurface, fuse_tsdf
 from reconstruct.fusion.up_direction import find_ground_plane
+from reconstruct.fusion.visibility import remove_transients
 from reconstruct.runtime.stage_cache import NO_CACHE, StageCache
 from reconstruct.scans.formats import get_scan_name
 from reconstruct.scans.images import FrameImages

@@ -7,8 +7,7 @@ from cuda_kernels.gaussians import Gaussians
 from cuda_kernels.tsdf import DepthView
 from reconstruct.fusion.meshes import compute_normals_and_areas
 from reconstruct.fusion.tsdf import FusedSurface
-from reconstruct.splats.coverage import cover_depth_gaps
-from reconstruct.splats.initialization import seed_surface
+from reconstruct.splats.initialization import cover_depth_gaps, seed_surface
 from reconstruct.splats.presets import QualityPreset
 
 

@@ -6,19 +6,18 @@ from pathlib import Path
 from PIL import Image
 
 from cuda_kernels.tsdf import DepthView
+from reconstruct.bodies.cavities import make_assumed_floor_warning
 from reconstruct.bodies.convex_decomposition import make_coarse_warning
-from reconstruct.bodies.floors import make_assumed_floor_warning
-from reconstruct.bodies.layout import RigidBodies
+from reconstruct.bodies.rigid_bodies import RigidBodies
 from reconstruct.core.transforms import invert
 from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import get_view_color
 from reconstruct.scene.manifest import Background, Camera, Manifest, SceneObject
-from reconstruct.scene.splat_colors import select_splats
-from reconstruct.scene.splat_transforms import transform_splats
+from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.writer import write_background, write_object
 from reconstruct.segmentation.instances import Segmentation
-from reconstruct.stages.appearance import SplatResult
 from reconstruct.stages.fusion import FusedScan
+from reconstruct.stages.splats import SplatResult
 
 MAX_SCAN_CAMERAS = 12
 MAX_HELD_OUT_PHOTOS = 3

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from reconstruct.scans.thumbnails import Thumbnail
+from reconstruct.scans.pyramid import Thumbnail
 
 FEATURE_SIDE_PX = 480  # Of the glances that features are found in.
 MAX_FEATURES = 700

@@ -7,18 +7,18 @@ from itertools import islice
 
 import numpy as np
 
+from reconstruct.scans.pyramid import Thumbnail, make_frame_thumbnail
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
 from reconstruct.tracking import feature_matching as features
-from reconstruct.tracking.periodicity import measure_period
-from reconstruct.tracking.pose_graph import PoseEdge, optimize_pose_graph
-from reconstruct.tracking.rgbd_odometry import (
+from reconstruct.tracking.icp_odometry import (
     IcpResult,
     Pyramid,
     align_rgbd,
     build_pyramid,
     is_well_constrained,
 )
+from reconstruct.tracking.periodicity import measure_period
+from reconstruct.tracking.pose_graph import PoseEdge, optimize_pose_graph
 from reconstruct.tracking.twists import view_distances
 
 TRACKING_SIDE_PX = 160

@@ -12,9 +12,14 @@ import numpy as np
 
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console
-from reconstruct.scans.pyramid import PyramidLevel, measure_depth_disagreement, transform_level_points
+from reconstruct.scans.pyramid import (
+    PyramidLevel,
+    Thumbnail,
+    make_frame_thumbnail,
+    measure_depth_disagreement,
+    transform_level_points,
+)
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import Thumbnail, make_frame_thumbnail
 from reconstruct.tracking.twists import twist_to_pose
 
 SIDE_PX, SAMPLED_POINTS = 240, 3000

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.linalg import spsolve
 
-from reconstruct.tracking.rgbd_odometry import IcpResult
+from reconstruct.tracking.icp_odometry import IcpResult
 from reconstruct.tracking.twists import compute_adjoint, pose_to_twist, twist_to_pose
 
 # For each step, the squared error at which a link counts half. It starts wide so that a loop can close.

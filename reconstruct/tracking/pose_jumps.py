@@ -3,11 +3,10 @@
 import numpy as np
 
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.pyramid import measure_mutual_agreement
+from reconstruct.scans.pyramid import make_frame_thumbnail, measure_mutual_agreement
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import make_frame_thumbnail
+from reconstruct.tracking.icp_odometry import align_rgbd, build_pyramid, is_well_constrained
 from reconstruct.tracking.keyframe_map import TRACKING_SIDE_PX
-from reconstruct.tracking.rgbd_odometry import align_rgbd, build_pyramid, is_well_constrained
 from reconstruct.tracking.twists import view_distances
 
 # Steps are as `view_distances` measures them. The longest are tried, if they are this many times the median.

@@ -8,9 +8,9 @@ import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.transforms import make_pose
-from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import console, track
 from reconstruct.runtime.stage_cache import NO_CACHE, StageCache
+from reconstruct.runtime.threads import prefetch_map
 from reconstruct.scans.images import FrameImages
 from reconstruct.scans.keyframes import select_keyframes
 from reconstruct.scans.scan import MAX_FEW_VIEWS, Scan
@@ -21,9 +21,9 @@ from reconstruct.scans.validation import (
     measure_depth_stats,
 )
 from reconstruct.scans.views import make_depth_view, make_reference_view, transform_views
+from reconstruct.tracking.color_registration.correction import Registration
+from reconstruct.tracking.color_registration.register import RegisteredScan, register_color
 from reconstruct.tracking.refinement import ViewRefiner
-from reconstruct.tracking.registration.correction import Registration
-from reconstruct.tracking.registration.register import RegisteredScan, register_color
 from reconstruct.tracking.tracker import apply_tracking, ensure_poses, track_camera
 
 

@@ -8,19 +8,19 @@ depth, or that shines, would otherwise bend good poses.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.progress import console, track
-from reconstruct.scans.pyramid import measure_depth_disagreement
+from reconstruct.scans.pyramid import PyramidLevel, Thumbnail, measure_depth_disagreement
+from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import make_view_thumbnail
-from reconstruct.tracking.correction_filter import CorrectionFilter
-from reconstruct.tracking.depth_check import DepthCheck, is_depth_worse, make_depth_level
 from reconstruct.tracking.exposure import fit_gains, measure_relative_gain, remove_gain
+from reconstruct.tracking.icp_odometry import Pyramid, align_rgbd, build_pyramid
 from reconstruct.tracking.pose_graph import PoseEdge, compute_edge_errors, optimize_pose_graph
-from reconstruct.tracking.rgbd_odometry import Pyramid, align_rgbd, build_pyramid
 from reconstruct.tracking.twists import (
     compute_adjoint,
     make_twist_units,
@@ -28,6 +28,104 @@ from reconstruct.tracking.twists import (
     twist_to_pose,
     view_distances,
 )
+
+GP_LENGTH_SCALES = (0.25, 0.5, 1.0, 2.0, 4.0)  # As `view_gaps` measures them.
+GP_NOISE_RATIOS = (
+    0.01,
+    0.03,
+    0.1,
+    0.3,
+    1.0,
+    3.0,
+    10.0,
+    1e6,
+)  # The variance of a frame's own part, over the trend's.
+MIN_CORRECTION_RATIO = (
+    2.5  # A correction under this many times the measurements' own disagreement is not made.
+)
+# Where the frames' own faults are many times that, they would leak into the trend, so between these two
+# multiples all caution is given up. Three real scans have 0.5 to 1.5.
+ROUGHNESS_RANGE = (1.8, 2.2)
+
+
+class CorrectionFilter:
+    """From the (N, D) corrections of N views, their (N, N) gaps, and what the fit left of each measurement.
+
+    The trend is the mean of the Gaussian process that best predicts each view from the others. Only up to a
+    length of `most` is it put down to the sensor.
+    """
+
+    def __init__(self, corrections: np.ndarray, gaps: np.ndarray, left: np.ndarray, most: float) -> None:
+        fits = []
+        for length, noise in product(GP_LENGTH_SCALES, GP_NOISE_RATIOS):
+            inverse = np.linalg.inv(_matern_kernel(gaps / length) + noise * np.eye(len(gaps)))
+            weights = inverse @ corrections
+            fits.append((np.square(weights / inverse.diagonal()[:, None]).sum(), length, weights))
+        _, self._length, self._weights = min(fits, key=lambda fit: fit[0])
+        self._most, self._caution = most, 1.0
+        self._doubt = MIN_CORRECTION_RATIO * np.median(np.linalg.norm(left, axis=1)) if len(left) else 0.0
+        roughness = np.median(_row_norms(self._remove_trend(corrections, gaps))) / (self._doubt + 1e-12)
+        self._caution = float(np.interp(roughness, ROUGHNESS_RANGE, (1, 0)))
+
+    def __call__(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """What to apply of (..., D) corrections, for views with these (..., N) gaps to the first ones."""
+        own = self._remove_trend(corrections, gaps)
+        return own * (1 - (self._caution * self._doubt / (_row_norms(own) + 1e-12)) ** 2).clip(0)
+
+    def _remove_trend(self, corrections: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        trend = _matern_kernel(gaps / self._length) @ self._weights
+        return corrections - self._caution * trend * self._most / np.maximum(_row_norms(trend), self._most)
+
+
+def _matern_kernel(gaps: np.ndarray) -> np.ndarray:
+    return (1 + gaps) * np.exp(-gaps)
+
+
+def _row_norms(vectors: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+CHECK_SIDE_PX, CHECK_POINTS = 160, 2000
+MAX_CHECKED_VIEWS = 24
+# Each source is compared with the views nearest to these gaps, as `view_gaps` measures them. Bent poses keep
+# neighbors in agreement, and show only across the wider ones.
+CHECK_VIEW_DISTANCES = (0.1, 0.3, 0.6, 1.0)
+
+
+def make_depth_level(glance: Thumbnail) -> PyramidLevel:
+    """Return a small copy of a frame's depth. Its color is dropped, so that it cannot guide the sampling."""
+    small = glance.downsample(CHECK_SIDE_PX)
+    return PyramidLevel(Thumbnail(small.depth, np.zeros_like(small.rgba), small.intrinsics), CHECK_POINTS)
+
+
+def is_depth_worse(before: Sequence[float], after: Sequence[float]) -> bool:
+    """Compare the pairs' depth disagreements under two sets of poses. NaN is a pair without overlap."""
+    judged = np.isfinite(before)
+    return bool(np.nan_to_num(after, nan=1.0)[judged].sum() > np.asarray(before)[judged].sum())
+
+
+class DepthCheck:
+    """A sample of pairs of views, near and far apart. `gaps` are the (N, N) gaps between the views."""
+
+    def __init__(self, glances: Sequence[Thumbnail], gaps: np.ndarray) -> None:
+        pairs = set()
+        for source in sample_indices(len(glances), MAX_CHECKED_VIEWS):
+            others = np.flatnonzero(np.arange(len(glances)) != source)
+            for gap in CHECK_VIEW_DISTANCES if len(others) else ():
+                target = int(others[np.abs(gaps[source, others] - gap).argmin()])
+                pairs.add((min(source, target), max(source, target)))
+        self._pairs = sorted(pairs)
+        self._surfaces = {number: make_depth_level(glances[number]) for number in set().union(*pairs)}
+
+    def measure(self, poses: np.ndarray) -> list[float]:
+        """Return each pair's depth disagreement under the views' (N, 4, 4) poses."""
+        return [
+            measure_depth_disagreement(
+                self._surfaces[a], self._surfaces[b], np.linalg.solve(poses[b], poses[a])
+            )
+            for a, b in self._pairs
+        ]
+
 
 REFINEMENT_SIDE_PX = 320
 MAX_CACHED_PYRAMIDS = 24

@@ -10,15 +10,15 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
+from reconstruct.runtime.threads import prefetch_map
+from reconstruct.scans.pyramid import make_frame_thumbnail
 from reconstruct.scans.scan import Scan
-from reconstruct.scans.thumbnails import make_frame_thumbnail
+from reconstruct.tracking.icp_odometry import IcpResult, Pyramid, build_pyramid
 from reconstruct.tracking.keyframe_map import TRACKING_SIDE_PX, KeyframeMap
 from reconstruct.tracking.multiview_icp import adjust_rig
 from reconstruct.tracking.periodicity import measure_period
 from reconstruct.tracking.pose_jumps import repair_pose_jumps
-from reconstruct.tracking.rgbd_odometry import IcpResult, Pyramid, build_pyramid
 from reconstruct.tracking.twists import view_distances
 
 # A frame becomes a key frame when the nearest one is this far away, or shares less than this with it.

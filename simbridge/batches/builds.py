@@ -4,8 +4,9 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,18 +14,17 @@ from typing import Any
 
 from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import get_scratch_folder, open_atomic_output
+from reconstruct.runtime.atomic_output import get_scratch_folder, lock_output, open_atomic_output
 from reconstruct.runtime.progress import console, log_to_console
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scene.reader import read_manifest
+from simbridge.batches.discovery import DiscoveredScans, choose_scene_folders
 from simbridge.batches.outcomes import StepOutcome
 from simbridge.building.build import build_with_robot, is_up_to_date
 from simbridge.core.arguments import check_integer
-from simbridge.parallel.backends import open_pool
-from simbridge.parallel.pool import WorkerPool
+from simbridge.parallel.pool import WorkerDiedError, WorkerPool
 from simbridge.parallel.resources import BUILD_RESOURCES
-from simbridge.parallel.scheduler import JobGroup, Scheduler
-from simbridge.parallel.worker_process import WorkerDiedError
+from simbridge.parallel.scheduler import JobGroup, Scheduler, open_pool
 from simbridge.robots.description import read_robot_description
 
 logger = logging.getLogger(__name__)
@@ -153,3 +153,57 @@ class _PrefixedStderr:
 
     def flush(self) -> None:
         sys.stderr.flush()
+
+
+@contextmanager
+def lock_batch_folder(out: Path, part: str = "") -> Iterator[Path]:
+    """Keep other batches from the folder, or from a `part` of it. Yields a file that only this folder has."""
+    with lock_output(out.resolve() / f"{part}-batch", called=out / part) as scratch:
+        for stale in scratch.glob("run-*"):
+            stale.unlink()
+        (token := scratch / f"run-{uuid.uuid4().hex}").touch()
+        try:
+            yield token
+        finally:
+            token.unlink(missing_ok=True)
+
+
+def make_build_configs(found: DiscoveredScans, like: BuildConfig) -> list[BuildConfig]:
+    """Return one config for each scan. `like` has the options, and its `out` is to hold the scenes."""
+    places = choose_scene_folders(found.scans, like.out)
+    return [replace(like, scan=scan, out=place) for scan, place in zip(found.scans, places, strict=True)]
+
+
+def build_batch(
+    configs: Sequence[BuildConfig],
+    passed_over: Sequence[Path],
+    workers: int | None,
+    ray: bool,
+    token: Path,
+    within: str = "",
+    when_built: Callable[[BuildConfig], None] = lambda config: None,
+) -> list[StepOutcome]:
+    """In the order of `configs`. The scenes are in the folder `within` the output."""
+    ended: dict[Path, StepOutcome] = {}
+    try:
+        for config, outcome in _build_outdated(configs, workers, ray, token):
+            folder = None if outcome.is_bad else f"{within}{config.out.name}"
+            ended[config.out] = replace(outcome, source=str(config.scan), folder=folder)
+            logger.info(
+                "%d of %d: %s is %s", len(ended), len(configs), outcome.name, _describe_outcome(outcome)
+            )
+            if outcome.status == "built":
+                when_built(config)
+                for warning in outcome.warnings:
+                    logger.warning(warning)
+    except (KeyboardInterrupt, SystemExit):
+        logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(configs))
+        raise
+    others = (
+        StepOutcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
+    )
+    return [*(ended[config.out] for config in configs), *others]
+
+
+def _describe_outcome(outcome: StepOutcome) -> str:
+    return f"not built. {outcome.reason}" if outcome.is_bad else f"{outcome.status}."

@@ -10,8 +10,8 @@ from pathlib import Path
 from zipfile import is_zipfile
 
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.atomic_output import RECEIPT_NAME
 from reconstruct.runtime.hashing import walk_files
-from reconstruct.runtime.receipts import RECEIPT_NAME
 from reconstruct.scans.files import is_system_file, list_folder
 from reconstruct.scans.formats import FORMATS, find_scans, get_scan_name
 from reconstruct.scene.reader import MANIFEST_NAME

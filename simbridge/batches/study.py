@@ -12,20 +12,18 @@ from reconstruct.config import BuildConfig
 from reconstruct.core.errors import InputError
 from reconstruct.runtime.config_files import read_toml_table, resolve_config_path
 from reconstruct.scans.options import ScanKeywords
-from simbridge.batches.batch import build_batch, lock_batch_folder, make_build_configs
-from simbridge.batches.builds import check_batch_config
+from simbridge.batches.builds import build_batch, check_batch_config, lock_batch_folder, make_build_configs
 from simbridge.batches.discovery import discover_scans, discover_scenes
 from simbridge.batches.outcomes import StepOutcome
 from simbridge.batches.study_file import Study, expand_paths, resolve_if_path
 from simbridge.batches.summaries import write_summaries
 from simbridge.core.arguments import check_episode_count
-from simbridge.correlation.findings import Correlation
-from simbridge.correlation.output_folder import correlate_into, withdraw_report
-from simbridge.evaluation.config import EvaluationConfig
-from simbridge.evaluation.folder import evaluate_into
+from simbridge.correlation.correlate import Correlation
+from simbridge.correlation.report import correlate_into, withdraw_report
+from simbridge.evaluation.evaluate import evaluate_into
+from simbridge.evaluation.evaluator import EvaluationConfig
 from simbridge.evaluation.journal import get_journal_path
-from simbridge.evaluation.notices import summarize_errors
-from simbridge.evaluation.results import Results, format_rank_range
+from simbridge.evaluation.results import Results, format_rank_range, summarize_errors
 from simbridge.robots.model import BUILT_IN_ROBOTS
 from simbridge.tasks.catalog import TASKS, resolve_task
 from simbridge.tasks.task import check_horizon

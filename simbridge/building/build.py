@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from reconstruct.config import BuildConfig
-from reconstruct.core.errors import InputError
-from reconstruct.core.format_versions import NewerFormatError
-from reconstruct.runtime.atomic_output import get_scratch_folder, open_atomic_output
+from reconstruct.core.errors import InputError, NewerFormatError
+from reconstruct.runtime.atomic_output import Receipt, get_scratch_folder, open_atomic_output, read_receipt
 from reconstruct.runtime.hashing import hash_file
-from reconstruct.runtime.receipts import Receipt, read_receipt
 from reconstruct.scans.formats import read_scan
 from reconstruct.scans.options import Location, ScanKeywords
 from reconstruct.scans.validation import check_buildable

@@ -11,8 +11,8 @@ from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.hashing import hash_value
 from reconstruct.scene.manifest import Manifest
 from reconstruct.scene.previous import PreviousScene
-from simbridge.building.carryover.carry_over import carry_over_edits
-from simbridge.editing.finalize import finalize_scene
+from simbridge.building.carry_over import carry_over_edits
+from simbridge.editing.draft import finalize_scene
 from simbridge.robots.description import read_robot_description
 from simbridge.robots.importing import install_robot
 from simbridge.robots.model import DEFAULT_ROBOT

@@ -16,26 +16,25 @@ from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.formats import get_scan_name, read_scan_of_known_object
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
-from simbridge.calibration.camera import localize_camera
-from simbridge.calibration.color import fit_color_map
-from simbridge.calibration.frames import (
+from simbridge.calibration.camera_pose import (
     MIN_SIMILARITY,
     WORKING_SIDE_PX,
     CameraImage,
+    localize_camera,
     measure_similarity,
     read_camera_image,
     read_photo,
 )
+from simbridge.calibration.color_map import fit_color_map
 from simbridge.calibration.icp import RobotFit, score_pose
-from simbridge.calibration.joints import Posture, read_postures
+from simbridge.calibration.joint_angles import Posture, read_postures
 from simbridge.calibration.lamp import fit_lamp
-from simbridge.calibration.robot import localize_robot
 from simbridge.calibration.robot_extraction import extract_scanned_robot
-from simbridge.calibration.sources import RobotViews, read_robot_views, render_robot_views
+from simbridge.calibration.robot_pose import RobotViews, localize_robot, read_robot_views, render_robot_views
 from simbridge.editing.concurrent_update import FitDependencies, select_robot_model, select_scan
 from simbridge.editing.robot import install_robot_in_draft
 from simbridge.placement import move_robot_entry, place_robot_and_cameras
-from simbridge.rendering.camera_rig import resize_camera
+from simbridge.rendering.camera_placement import resize_camera
 from simbridge.robots.description import RobotDescription, read_robot_description
 from simbridge.robots.importing import measure_robot
 from simbridge.robots.kinematics import Kinematics

@@ -20,15 +20,15 @@ from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, EntityTabl
 from reconstruct.scene.manifest import Light
 from reconstruct.scene.shadow_casters import fit_shadow_casters, make_lighting
 from reconstruct.scene.urdf import Urdf
-from reconstruct.splats.light_estimation import (
+from reconstruct.splats.lighting import (
     LAMP_RADIUS_RANGE,
     MIN_EXPLAINED_VARIANCE,
     MIN_LIGHT_FIT_POINTS,
     fit_light_shares,
 )
-from simbridge.calibration.sources import RobotViews
+from simbridge.calibration.robot_pose import RobotViews
 from simbridge.rendering.robot_splats import get_link_samples
-from simbridge.rendering.surfaces import is_on_support_top
+from simbridge.rendering.visual_randomization import is_on_support_top
 from simbridge.robots.model import load_robot_model
 from simbridge.scene import Scene
 

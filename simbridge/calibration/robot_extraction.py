@@ -10,20 +10,22 @@ from reconstruct.assets.mesh_splats import MeshSamples
 from reconstruct.bodies.background_collision import remove_faces_in_hulls
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.transforms import invert, transform_points
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Robot, Support
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.shadow_casters import fit_shadow_casters
-from reconstruct.scene.splat_colors import interpolate_colors, select_splats
+from reconstruct.scene.splat_operations import (
+    interpolate_colors,
+    make_disc_splats,
+    select_splats,
+    transform_splats,
+)
 from reconstruct.scene.splat_ply import read_ply, write_ply
-from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.scene.supports import get_top_corners
 from reconstruct.scene.triangles import write_obj
-from reconstruct.splats.inpainting import SupportInpainting
-from reconstruct.splats.interior import LINING_DEPTH_VOXELS
+from reconstruct.splats.inpainting import LINING_DEPTH_VOXELS, SupportInpainting
+from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.separation import FOOT_HEIGHT_VOXELS, RIM_WIDTH_VOXELS, SPLAT_REACH_VOXELS
-from reconstruct.splats.shadow_removal import StaticShadows
-from simbridge.calibration.joints import Posture
+from simbridge.calibration.joint_angles import Posture
 from simbridge.editing.draft import Draft
 from simbridge.rendering.robot_splats import get_link_samples
 from simbridge.robots.importing import ROBOT_SPLATS_FOLDER

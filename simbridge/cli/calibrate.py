@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from reconstruct.core.errors import InputError
-from simbridge.cli.scan_options import with_scan_options
+from simbridge.cli.options import with_scan_options
 
 calibrate = typer.Typer(
     no_args_is_help=True, help="Match a scene to the real robot, its cameras and its objects."

@@ -18,7 +18,7 @@ def doctor(
     ] = "auto",
 ) -> None:
     """Show versions, the SIMD level and the GPU, and check each kernel on this machine."""
-    from simbridge.cli.checkup import run_health_checks
+    from simbridge.cli.health_checks import run_health_checks
 
     found = list(run_health_checks(device))
     faults = [finding.name for finding in found if finding.is_fault]

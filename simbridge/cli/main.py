@@ -12,25 +12,15 @@ from typing import Any
 import typer
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.garbage_collection import reduce_garbage_collection
+from reconstruct.runtime.process import reduce_garbage_collection
 from reconstruct.runtime.progress import console, log_to_console
 from simbridge.batches.outcomes import EXIT_FAILED, EXIT_REFUSED
-from simbridge.cli.build import build
 from simbridge.cli.calibrate import calibrate
-from simbridge.cli.collect import collect
-from simbridge.cli.correlate import correlate
-from simbridge.cli.demo import demo
-from simbridge.cli.device_option import add_device_option, with_device_option
-from simbridge.cli.diagnose import diagnose
 from simbridge.cli.doctor import doctor
-from simbridge.cli.edit import edit
-from simbridge.cli.eval import evaluate
-from simbridge.cli.export import export
-from simbridge.cli.grade import grade
-from simbridge.cli.inspect import inspect
-from simbridge.cli.run import run
-from simbridge.cli.train import train
-from simbridge.cli.view import view
+from simbridge.cli.evaluation_commands import correlate, diagnose, evaluate, run
+from simbridge.cli.options import add_device_option, with_device_option
+from simbridge.cli.scene_commands import build, demo, edit, export, grade, inspect, view
+from simbridge.cli.training_commands import collect, train
 from simbridge.core.credentials import redact
 from simbridge.core.system_errors import explain_system_error
 

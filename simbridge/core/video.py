@@ -13,7 +13,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from simbridge.core.proportions import CONFIDENCE_LEVEL, TAIL_PROBABILITY, Interval
+from simbridge.correlation.hierarchical_model import MeasuredAngles, Population, angle_to_rate, fit_jointly
 from simbridge.correlation.metrics import METRICS
-from simbridge.correlation.model import MeasuredAngles, Population, angle_to_rate, fit_jointly
 from simbridge.correlation.rates import Rate
 
 MIN_POLICIES = 3  # Two points always lie on a line.

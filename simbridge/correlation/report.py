@@ -1,5 +1,8 @@
 """The report of `correlate`: a page with its plots, and the same in Markdown."""
 
+import json
+import logging
+import shutil
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -11,11 +14,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from simbridge.correlation.findings import Correlation, PairedRates
+from reconstruct.runtime.atomic_output import (
+    AtomicOutput,
+    disown_files,
+    list_output_files,
+    open_atomic_output,
+    read_receipt,
+)
+from reconstruct.runtime.progress import report_if_slow
+from simbridge.correlation.correlate import Correlation, PairedRates, correlate_sides
 from simbridge.correlation.metrics import METRICS
 from simbridge.pages.html import write_page
-from simbridge.pages.images import EmbeddedImage
-from simbridge.pages.plots import escape_label, style_axes
+from simbridge.pages.images import EmbeddedImage, escape_label, style_axes
+from simbridge.tables.rows import Table
 
 # Seven markers against ten colours, so that 70 tasks pass before a look repeats.
 MARKERS = "os^DvPX"
@@ -94,3 +105,60 @@ def _plot_intervals(correlation: Correlation) -> Figure:
     panels[0].set_yticks(np.arange(len(groups)), [escape_label(name) for name, _ in groups], fontsize=9)
     panels[0].set_ylim(len(groups) - 0.4, -0.6)
     return figure
+
+
+logger = logging.getLogger(__name__)
+
+OUTPUT_KIND = "correlation"
+OUTDATED_FOLDER, NOTICE_NAME = "outdated", "NO_REPORT.txt"
+
+
+def correlate_into(tables: Sequence[tuple[Table, str | None]], out: Path) -> Correlation:
+    """Correlate the tables, each with its side or None, and write the report to `out`.
+
+    Raises:
+        InputError: The tables or the folder are refused. An earlier report is then moved to `outdated/`.
+    """
+    with open_atomic_output(out, OUTPUT_KIND) as claim:
+        try:
+            correlation = correlate_sides(tables)
+        except Exception as error:
+            _move_report_aside(claim, str(error))
+            raise
+        with report_if_slow("Writing the report"):
+            (claim.draft / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
+            write_report(correlation, claim.draft)
+        if (earlier := claim.read_previous_receipt()) is not None:
+            disown_files(claim.out, OUTPUT_KIND, set(earlier.list_changed_files(claim.out)))
+        claim.commit()
+    return correlation
+
+
+def withdraw_report(out: Path, reason: str) -> None:
+    """Move the report in `out`, if there is one, to `outdated/`, and leave a notice that gives the reason."""
+    if read_receipt(out, OUTPUT_KIND) is not None:
+        with open_atomic_output(out, OUTPUT_KIND) as claim:
+            _move_report_aside(claim, reason)
+
+
+def _move_report_aside(claim: AtomicOutput, reason: str) -> None:
+    """The next report deletes the outdated files, except those that the user has written in."""
+    earlier = claim.read_previous_receipt()
+    if earlier is None:
+        return
+    edited = set(earlier.list_changed_files(claim.out))
+    moved = {
+        name: f"{OUTDATED_FOLDER}/{Path(name).name}"
+        for name in (earlier.files & list_output_files(claim.out)) - {NOTICE_NAME}
+    }
+    (claim.draft / OUTDATED_FOLDER).mkdir()
+    for name, destination in moved.items():
+        shutil.copy2(claim.out / name, claim.draft / destination)
+    notice = (
+        f"There is no report of the latest tables. {reason}\nThe earlier report is in {OUTDATED_FOLDER}/.\n"
+    )
+    (claim.draft / NOTICE_NAME).write_text(notice, encoding="utf-8", errors="replace")
+    disown_files(claim.out, OUTPUT_KIND, edited & {NOTICE_NAME})
+    claim.commit()
+    disown_files(claim.out, OUTPUT_KIND, {moved[name] for name in edited & moved.keys()})
+    logger.warning("The earlier report no longer holds, and is now in %s.", claim.out / OUTDATED_FOLDER)

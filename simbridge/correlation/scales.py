@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from simbridge.correlation.layouts import BARE_VALUE
-from simbridge.correlation.setups import read_setup
+from simbridge.correlation.rates import read_setup
 from simbridge.correlation.summaries import FRACTION, is_summary, refuse_split_decimals
 from simbridge.correlation.totals import find_total_labels
 from simbridge.tables.result_columns import RATE_COLUMNS, RESULT_COLUMNS

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
+from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import track
+from reconstruct.scene.reader import MANIFEST_NAME, list_scene_files
 from simbridge.core.arguments import check_episode_count, check_integer, image_size_as_json
 from simbridge.datasets.columns import (
     ACTION_COLUMN,
@@ -22,16 +24,46 @@ from simbridge.datasets.columns import (
     make_features,
     observations_to_columns,
 )
-from simbridge.datasets.provenance import check_verifiable, describe_versions
 from simbridge.datasets.recording import RecordedEpisode, record_episode
 from simbridge.datasets.writer import DatasetWriter
 from simbridge.envs.env import SceneEnv
 from simbridge.envs.observations import select_visual_names
-from simbridge.evaluation.notices import MIN_PROGRESSING_SHARE
+from simbridge.evaluation.results import MIN_PROGRESSING_SHARE
 from simbridge.policies.names import PolicyLike, get_policy_name
+from simbridge.policies.protocol import Fingerprint
+from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 from simbridge.rollout.pool import RolloutPool
-from simbridge.rollout.settings import EnvSpec
+
+
+def describe_versions(setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> dict[str, str]:
+    """Return digests of the scene with all of its files, of the task, and of each policy.
+
+    Args:
+        setting: The scene and the task.
+        policies: The stamp of each policy, by its role, such as "policy" or "teacher".
+    """
+    config = setting.config
+    names = list_scene_files(config.folder, config.manifest)
+    files = [hash_file(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
+    stamps = {"task": setting.task_fingerprint, **policies}
+    digests = {f"{role}_digest": stamp.digest for role, stamp in stamps.items()}
+    return {"scene_digest": hash_value([config.manifest_json, files]), **digests}
+
+
+def check_verifiable(folder: Path, setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> None:
+    """Refuse to add to earlier work in `folder` if equal digests do not prove that nothing has changed.
+
+    Raises:
+        InputError: The task or a policy is a server, or Python code that may load other files.
+    """
+    stamps = {"task": setting.task_fingerprint, **policies}
+    if unknown := [f"the {role}" for role, stamp in stamps.items() if not stamp.is_complete]:
+        raise InputError(
+            f"{folder} holds earlier work, and {' and '.join(unknown)} may have changed since: what a server "
+            "or Python code loads cannot be checked. Give --assume-unchanged to go on, or a new folder."
+        )
+
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from simbridge.datasets.features import Feature
+from simbridge.datasets.layout import Feature
 from simbridge.envs.simulation import Simulation
 from simbridge.robots.control_modes import ARM, GRIPPER, GRIPPER_NAMES, join_groups, split_groups
 from simbridge.sim.actions import POSE_NAMES

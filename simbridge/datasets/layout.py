@@ -1,15 +1,16 @@
 """The files of a data set: where they lie, and how a bad one is refused."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from reconstruct.core.errors import InputError
-from reconstruct.core.format_versions import check_version
+from reconstruct.core.errors import InputError, check_version
 
 LEROBOT_VERSION = "v3.0"
 FILES_PER_CHUNK = 1000
@@ -103,3 +104,52 @@ def read_records(folder: Path) -> list[dict[str, Any]]:
     path = folder / JOURNAL_PATH
     with report_damage(path):
         return [dict(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]
+
+
+IMAGE_DTYPES = ("video", "image")
+NUMERIC_DTYPES = ("float32", "int64", "bool")
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A "video" or an "image" has frames of (H, W, 3) uint8. Any other dtype is NumPy's."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.dtype in IMAGE_DTYPES
+
+
+# Every data set has these beside its own features.
+INDEX_FEATURES = {
+    "timestamp": Feature("float32", (1,)),
+    "frame_index": Feature("int64", (1,)),
+    "episode_index": Feature("int64", (1,)),
+    "index": Feature("int64", (1,)),
+    "task_index": Feature("int64", (1,)),
+}
+
+
+def check_features(features: Mapping[str, Feature]) -> None:
+    if not features:
+        raise InputError("A data set needs at least one feature.")
+    for key, feature in features.items():
+        dtype, shape = feature.dtype, feature.shape
+        if key in INDEX_FEATURES or key == "task":
+            raise InputError(f"LeRobot keeps the name {key!r} for itself. Give the feature another.")
+        if not re.fullmatch(r"\w[\w. -]*", key):
+            raise InputError(
+                f"{key!r} cannot name a feature, because it may become a folder's name. "
+                "Use letters, digits, '_', '-' and '.'."
+            )
+        if dtype not in IMAGE_DTYPES + NUMERIC_DTYPES:
+            raise InputError(
+                f"{key} has the dtype {dtype!r}. Choose from: {', '.join(IMAGE_DTYPES + NUMERIC_DTYPES)}."
+            )
+        if feature.is_image and (len(shape) != 3 or shape[2] != 3 or min(shape) < 1):
+            raise InputError(f"{key} has the shape {shape}, but a picture needs (height, width, 3).")
+        if not feature.is_image and (len(shape) not in (1, 2) or min(shape) < 1):
+            raise InputError(f"{key} has the shape {shape}, but numbers need one or two sizes above 0.")

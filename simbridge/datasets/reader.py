@@ -15,7 +15,7 @@ from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets import layout, tables, video
-from simbridge.datasets.features import IMAGE_DTYPES, INDEX_FEATURES, Feature
+from simbridge.datasets.layout import IMAGE_DTYPES, INDEX_FEATURES, Feature
 
 PLACEHOLDER_PATTERN = re.compile(r"\{(video_key|(chunk_index|file_index)(:0?\dd)?)\}")
 

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from simbridge.datasets.features import Feature
-from simbridge.datasets.layout import make_damage_error, report_damage
+from simbridge.datasets.layout import Feature, make_damage_error, report_damage
 
 # LeRobot's files may have one row group for many episodes, so they are read in small steps.
 READ_BATCH_ROWS = 64

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from reconstruct.runtime.native_output import silence_native_output
+from reconstruct.runtime.process import silence_native_output
 from simbridge.core.video import write_video
 from simbridge.datasets.layout import make_damage_error, report_damage
 

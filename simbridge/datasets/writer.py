@@ -18,7 +18,7 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.locks import lock_folder
 from simbridge.core.video import round_frame_rate
 from simbridge.datasets import layout, tables
-from simbridge.datasets.features import Feature, check_features
+from simbridge.datasets.layout import Feature, check_features
 from simbridge.datasets.packing import MAX_PACK_DURATION_S, MAX_PACK_MB, Packer
 
 

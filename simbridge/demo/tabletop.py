@@ -12,10 +12,10 @@ from scipy.spatial.transform import Rotation
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from reconstruct.runtime.progress import track
-from simbridge.demo import shapes
-from simbridge.demo import textures as pictures
-from simbridge.demo.surfaces import RayCaster, TexturedSurface, make_cuboid, merge_surfaces
-from simbridge.demo.textures import CREAM, paint_solid
+from simbridge.demo import assets as pictures
+from simbridge.demo import assets as shapes
+from simbridge.demo.assets import CREAM, paint_solid
+from simbridge.demo.ray_casting import RayCaster, TexturedSurface, make_cuboid, merge_surfaces
 
 TABLE_SIZE_M = (1.0, 0.7)
 TABLE_HEIGHT_M = 0.74

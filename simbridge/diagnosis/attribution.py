@@ -15,8 +15,8 @@ from scipy.special import betaln, gammaln, logsumexp
 from simbridge.diagnosis.faults import CANDIDATE_FAULTS, REPEAT_TRIALS, RobotCheck
 from simbridge.diagnosis.logs import Condition, RealLog
 from simbridge.diagnosis.sensitivity import Sample, Sensitivity
+from simbridge.rollout.episode import EPISODE_METRICS
 from simbridge.rollout.failures import PHYSICAL_FAILURES
-from simbridge.rollout.metrics import EPISODE_METRICS
 
 NO_SOURCE = "none"
 FAULT_STRENGTHS = np.linspace(0.5, 2, 7)  # 1 is a fault's mild form, and 2 its severe one.

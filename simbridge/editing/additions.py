@@ -8,22 +8,20 @@ from pathlib import Path
 import numpy as np
 import trimesh
 
-from reconstruct.assets.hole_filling import close_scan_holes
 from reconstruct.assets.mesh_files import read_link_meshes, read_meshes
+from reconstruct.assets.mesh_repair import close_scan_holes, simplify_large_model
 from reconstruct.assets.mesh_splats import sample_meshes
-from reconstruct.assets.simplification import simplify_large_model
 from reconstruct.assets.urdf_import import import_urdf, scale_urdf
 from reconstruct.bodies.booleans import unite_meshes
 from reconstruct.bodies.convex_decomposition import decompose_convex
-from reconstruct.bodies.rigid import make_rigid_body
+from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.building.build import build
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, transform_points
 from reconstruct.runtime.config_files import resolve_config_path
 from reconstruct.runtime.progress import report_if_slow
-from reconstruct.scene.inertials import combine_inertials, read_link_inertial
 from reconstruct.scene.manifest import Part, SceneObject
-from reconstruct.scene.masses import scale_mass_range
+from reconstruct.scene.mass_properties import combine_inertials, read_link_inertial, scale_mass_range
 from reconstruct.scene.reader import MANIFEST_NAME, read_convex_pieces, read_manifest
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.triangles import Triangles

@@ -9,14 +9,30 @@ from typing import Any
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import COARSE_COLLISION, UNSTABLE_OBJECT, BuildWarning
-from reconstruct.runtime.atomic_output import adopt_files, lock_output, open_atomic_output
-from reconstruct.runtime.receipts import read_receipt
-from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.runtime.atomic_output import adopt_files, lock_output, open_atomic_output, read_receipt
+from reconstruct.runtime.progress import report_if_slow
+from reconstruct.scene.manifest import Manifest, Robot, SceneObject
 from reconstruct.scene.previous import HAND_EDITS_KEY, REVISED_KEY, list_hand_edits
 from reconstruct.scene.reader import list_scene_files, read_manifest
 from reconstruct.scene.urdf import write_urdf
-from simbridge.editing.finalize import finalize_scene
-from simbridge.reports.scene_report import REPORT_NAME
+from reconstruct.scene.writer import write_manifest
+from simbridge.placement import plan_placement
+from simbridge.reports.scene_report import REPORT_NAME, write_scene_report
+from simbridge.scene import load_scene
+
+
+def finalize_scene(
+    folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None
+) -> Manifest:
+    """Place the robot and cameras, and write the manifest and report. Warnings are stored, not logged."""
+    with report_if_slow("Placing the robot"):
+        manifest, warnings = plan_placement(folder, manifest, newcomer)
+    manifest = manifest.with_warnings(*warnings)
+    write_manifest(folder, manifest)
+    with report_if_slow("Writing the report"):
+        write_scene_report(load_scene(folder, device))
+    return manifest
+
 
 MAX_PLACED_OVERLAP_M = 0.005  # Of what a user places.
 MAX_COPY_ATTEMPTS = 3

@@ -11,17 +11,24 @@ from reconstruct.assets.mesh_splats import sample_meshes
 from reconstruct.bodies.booleans import split_mesh, unite_meshes
 from reconstruct.bodies.convex_decomposition import decompose_convex, make_coarse_warning, make_collision_hull
 from reconstruct.bodies.mass_prior import MassEstimate
-from reconstruct.bodies.rigid import make_rigid_body
+from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, make_pose, transform_points
-from reconstruct.scene.discs import make_disc_splats
-from reconstruct.scene.inertials import combine_inertials, get_object_inertial
 from reconstruct.scene.manifest import SceneObject, Source
-from reconstruct.scene.masses import scale_mass_range, sum_mass_ranges
+from reconstruct.scene.mass_properties import (
+    combine_inertials,
+    get_object_inertial,
+    scale_mass_range,
+    sum_mass_ranges,
+)
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
-from reconstruct.scene.splat_colors import interpolate_colors, select_splats
+from reconstruct.scene.splat_operations import (
+    interpolate_colors,
+    make_disc_splats,
+    select_splats,
+    transform_splats,
+)
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.scene.writer import RigidBody, write_object
 from simbridge.editing.draft import Draft
 from simbridge.editing.schema import Merge, Split

@@ -15,8 +15,8 @@ from simbridge.editing.schema import RobotChange
 from simbridge.editing.values import apply_pose_change
 from simbridge.placement import measure_stand, move_robot_entry, place_robot_and_cameras
 from simbridge.robots.description import RobotDescription, read_robot_description
+from simbridge.robots.importing import replace_robot
 from simbridge.robots.model import BUILT_IN_ROBOTS, load_robot_model
-from simbridge.robots.replacement import replace_robot
 from simbridge.sim.world import ROBOT_NAME, World
 
 

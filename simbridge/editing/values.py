@@ -12,7 +12,7 @@ import trimesh
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import PhysicalValue, SceneObject
-from reconstruct.scene.masses import with_mass
+from reconstruct.scene.mass_properties import with_mass
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.urdf import Urdf, read_urdf, write_urdf_document
 from simbridge.core.poses import compute_heading

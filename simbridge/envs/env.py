@@ -20,9 +20,8 @@ from simbridge.envs.config import EnvConfig, PolicyInterface
 from simbridge.envs.observations import parse_observation_names
 from simbridge.envs.simulation import Simulation
 from simbridge.placement import place_robot_and_cameras
-from simbridge.randomization.overrides import Randomize, resolve_ranges
-from simbridge.randomization.ranges import Ranges
-from simbridge.rendering.camera_rig import resize_camera
+from simbridge.randomization.ranges import Randomize, Ranges, resolve_ranges
+from simbridge.rendering.camera_placement import resize_camera
 from simbridge.rendering.images import to_numpy
 from simbridge.rendering.snapshots import Snapshot
 from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ, ControlMode
@@ -139,7 +138,7 @@ def make_env(
 
 def _copy_with_robot(scene: Scene, robot: object, folder: Path) -> Manifest:
     """Copy a scene's files to `folder`, install a robot there, and return the manifest that places it."""
-    from simbridge.robots.replacement import replace_robot  # It loads trimesh, which is slow.
+    from simbridge.robots.importing import replace_robot  # It loads trimesh, which is slow.
 
     if not isinstance(robot, str | PathLike):
         raise InputError(f"robot is {robot!r:.60}. Give a built-in name, a URDF or a TOML description.")

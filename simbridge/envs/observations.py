@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from simbridge.core.arguments import ImageSize
-from simbridge.rendering.camera_rig import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
+from simbridge.rendering.camera_placement import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
 from simbridge.robots.control_modes import POSE_SIZE
 from simbridge.sim.state import compute_state_size, read_privileged_state, read_proprioception
 from simbridge.sim.world import World

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from reconstruct.core.errors import InputError, is_disk_full
-from reconstruct.core.format_versions import check_version
+from reconstruct.core.errors import InputError, check_version, is_disk_full
 from reconstruct.runtime.atomic_output import replace_file
 from simbridge.policies.guard import PolicyError
 from simbridge.policies.protocol import Fingerprint
 from simbridge.robots.control_modes import ControlMode
+from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import Episode, SceneTask, Trial
-from simbridge.rollout.settings import EnvSpec
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
 JSON_FIELDS = (

@@ -10,11 +10,10 @@ from reconstruct.runtime.progress import report_if_slow, track
 from simbridge.evaluation.real_trials import write_sheet
 from simbridge.evaluation.results import Results, format_rank_range, list_failures
 from simbridge.pages.html import write_page
-from simbridge.randomization.overrides import format_ranges_toml
+from simbridge.randomization.ranges import format_ranges_toml
+from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import Episode, SceneTask, Trial
-from simbridge.rollout.replays import Replay
-from simbridge.rollout.settings import EnvSpec
-from simbridge.rollout.videos import write_episode_video
+from simbridge.rollout.replays import Replay, write_episode_video
 from simbridge.tables.writing import write_csv
 
 FORMAT_VERSION = 1

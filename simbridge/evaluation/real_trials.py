@@ -15,9 +15,8 @@ from reconstruct.runtime.hashing import hash_file
 from simbridge.envs.env import SceneEnv
 from simbridge.evaluation.results import Results
 from simbridge.pages.html import write_page
-from simbridge.rendering.camera_rig import resize_camera
-from simbridge.rollout.episode import SceneTask
-from simbridge.rollout.initial_state import INITIAL_STATE_COLUMNS, describe_initial_state
+from simbridge.rendering.camera_placement import resize_camera
+from simbridge.rollout.episode import INITIAL_STATE_COLUMNS, SceneTask, describe_initial_state
 from simbridge.tables.result_columns import RESULTS_LAYOUT
 from simbridge.tables.rows import Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx

@@ -2,24 +2,61 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import trimesh
+from PIL import Image
 
-from reconstruct.assets.mesh_files import read_link_meshes
+from cuda_kernels.gaussians import Gaussians
+from reconstruct.assets.mesh_files import read_link_meshes, subdivide_long_edges
 from reconstruct.core.transforms import invert
 from reconstruct.scene.entities import Entity, EntityTable
-from reconstruct.scene.inertials import Inertial, get_object_inertial, read_link_inertial
 from reconstruct.scene.manifest import Manifest, SceneObject, Support
+from reconstruct.scene.mass_properties import Inertial, get_object_inertial, read_link_inertial
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
+from reconstruct.scene.splat_operations import interpolate_colors, transform_splats
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.splat_transforms import transform_splats
-from reconstruct.scene.support_solids import decompose_support, make_support_mesh
+from reconstruct.scene.supports import decompose_support, make_support_mesh
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint, Urdf
-from simbridge.exports.textures import TexturedMesh, bake_texture
 from simbridge.robots.model import load_robot_model, make_stand
 from simbridge.sim.robot import MIN_FRICTION
+
+CELL_SIDE_TEXELS = 6  # Each face has a square of so many texels to itself, and lies one texel inside it.
+MIN_FACES_ON_DIAGONAL = 40  # At least, along the mesh's diagonal.
+COLOR_NEIGHBORS = 3
+
+
+class TexturedMesh(NamedTuple):
+    corners: np.ndarray  # (3 F, 3): each three are a face
+    uv: np.ndarray  # (3 F, 2), with v up
+    image: Image.Image
+
+
+def bake_texture(mesh: Triangles, splats: Gaussians) -> TexturedMesh:
+    """Both are in one frame."""
+    vertices, faces = subdivide_long_edges(
+        *mesh, float(np.linalg.norm(np.ptp(mesh.vertices, axis=0))) / MIN_FACES_ON_DIAGONAL
+    )
+    corners, across = vertices[faces], int(np.ceil(np.sqrt(len(faces))))
+    down, right = (np.indices((CELL_SIDE_TEXELS, CELL_SIDE_TEXELS)) - 1).clip(0) / (CELL_SIDE_TEXELS - 3)
+    weights = np.dstack([(1 - right - down).clip(0), right, down])
+    points = np.einsum("yxc,fcd->fyxd", weights / weights.sum(axis=2, keepdims=True), corners)
+    cells = np.zeros((across**2, CELL_SIDE_TEXELS, CELL_SIDE_TEXELS, 3), np.uint8)
+    cells[: len(faces)] = np.rint(
+        255 * interpolate_colors(splats, points.reshape(-1, 3), COLOR_NEIGHBORS)
+    ).reshape(points.shape)
+    image = (
+        cells.reshape(across, across, CELL_SIDE_TEXELS, CELL_SIDE_TEXELS, 3)
+        .swapaxes(1, 2)
+        .reshape(across * CELL_SIDE_TEXELS, across * CELL_SIDE_TEXELS, 3)
+    )
+    origins = CELL_SIDE_TEXELS * np.column_stack(np.divmod(np.arange(len(faces)), across)[::-1])
+    texels = origins[:, None] + 1.5 + (CELL_SIDE_TEXELS - 3) * np.array([(0, 0), (1, 0), (0, 1)])
+    uv = texels.reshape(-1, 2) / len(image) * (1, -1) + (0, 1)
+    return TexturedMesh(corners.reshape(-1, 3), uv, Image.fromarray(image))
+
 
 OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
 ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.

@@ -16,8 +16,7 @@ from reconstruct.assets.mesh_files import subdivide_long_edges
 from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Camera, Manifest, Support
 from reconstruct.scene.triangles import Triangles
-from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, list_export_bodies
-from simbridge.exports.textures import TexturedMesh
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, TexturedMesh, list_export_bodies
 from simbridge.robots.model import PANDA, RobotModel, load_robot_model
 from simbridge.sim.robot import MAX_SPINNING_FRICTION_M
 

@@ -10,17 +10,17 @@ from PIL import Image
 from reconstruct.core.pinhole import make_pixel_rays, scale_camera
 from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.runtime.prefetch import prefetch_map
 from reconstruct.runtime.progress import track
+from reconstruct.runtime.threads import prefetch_map
 from reconstruct.scans.depth import resample_nearest
 from reconstruct.scans.images import SATURATED_DEPTH
 from reconstruct.scans.options import AXES
+from reconstruct.scans.pyramid import make_frame_thumbnail
 from reconstruct.scans.readers.nerfstudio import PIXEL_CENTER_PX, TRANSFORMS_FILE
 from reconstruct.scans.scan import Frame, Scan
-from reconstruct.scans.thumbnails import make_frame_thumbnail
 from reconstruct.scans.validation import check_buildable, measure_depth_stats
 from reconstruct.scene.splat_ply import write_vertices
-from reconstruct.tracking.registration.register import register_color
+from reconstruct.tracking.color_registration.register import register_color
 from reconstruct.tracking.tracker import ensure_poses
 
 SEED_POINT_COUNT, SEED_IMAGE_SIDE_PX, SEED_FILE = 200_000, 256, "sparse_pc.ply"

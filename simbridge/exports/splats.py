@@ -7,9 +7,8 @@ from gsplat import export_splats
 from cuda_kernels.gaussians import concatenate
 from reconstruct.core.transforms import make_pose
 from reconstruct.scene.manifest import Manifest
-from reconstruct.scene.splat_colors import select_splats
-from reconstruct.scene.splat_transforms import transform_splats
-from reconstruct.splats.shadow_removal import StaticShadows
+from reconstruct.scene.splat_operations import select_splats, transform_splats
+from reconstruct.splats.lighting import StaticShadows
 from simbridge.scene import load_scene
 
 DOWN_FROM_UP = make_pose([[1, 0, 0], [0, 0, -1], [0, 1, 0]])

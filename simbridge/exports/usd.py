@@ -8,12 +8,11 @@ from pxr import Gf, Sdf, Tf, Usd, UsdGeom, UsdLux, UsdPhysics, UsdShade
 from scipy.spatial.transform import Rotation
 
 from reconstruct.core.transforms import look_at
-from reconstruct.scene.inertials import Inertial
 from reconstruct.scene.manifest import Camera, Manifest, Support
+from reconstruct.scene.mass_properties import Inertial
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.urdf import Joint
-from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, list_export_bodies
-from simbridge.exports.textures import TexturedMesh
+from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, TexturedMesh, list_export_bodies
 
 ROOT_PATH = "/Scene"
 PIXEL_PITCH = 1e-3  # Its size on the sensor is arbitrary.

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from PIL import Image
@@ -62,3 +63,17 @@ class EmbeddedDepth:
         far = max(min(far, near + 3 * (median - near)), near + MIN_DEPTH_SPAN_M)
         colors = DEPTH_COLORMAP((depth - near) / (far - near), bytes=True)[..., :3]
         return cls(EmbeddedImage.from_rgb(colors * known[..., None]), float(near), float(far))
+
+
+MAX_LABEL_CHARS = 40
+
+
+def escape_label(name: str) -> str:
+    """Matplotlib reads text between dollar signs as a formula."""
+    return (name if len(name) <= MAX_LABEL_CHARS else name[:MAX_LABEL_CHARS] + "...").replace("$", r"\$")
+
+
+def style_axes(axes: Axes) -> None:
+    axes.grid(color="0.92")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)

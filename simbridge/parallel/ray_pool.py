@@ -26,9 +26,8 @@ from reconstruct.runtime.devices import DEVICE_VARIABLE, resolve_device_name
 from reconstruct.runtime.extras import require_extra
 from reconstruct.runtime.locks import remove_abandoned_folders
 from simbridge.parallel.file_transfer import STAGING_VARIABLE, FileBundle
-from simbridge.parallel.pool import ProcessPool, W
+from simbridge.parallel.pool import ProcessPool, W, WorkerDiedError
 from simbridge.parallel.resources import WorkerResources, make_worker_environment
-from simbridge.parallel.worker_process import WorkerDiedError
 
 with require_extra("ray", "--ray"):
     import ray

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from reconstruct.runtime.cores import count_usable_cores
 from reconstruct.runtime.devices import list_usable_gpus
+from reconstruct.runtime.threads import count_usable_cores
 
 logger = logging.getLogger(__name__)
 

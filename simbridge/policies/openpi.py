@@ -19,9 +19,8 @@ from reconstruct.core.errors import InputError
 from reconstruct.runtime.hashing import hash_value
 from simbridge.core.arguments import check_finite_array
 from simbridge.core.credentials import redact
-from simbridge.policies.addresses import DEFAULT_KEY_VARIABLE, KEY_OPTION, SCHEMES, ServerAddress
 from simbridge.policies.guard import InfrastructureError, PolicyError
-from simbridge.policies.names import get_policy_name
+from simbridge.policies.names import DEFAULT_KEY_VARIABLE, KEY_OPTION, SCHEMES, ServerAddress, get_policy_name
 from simbridge.policies.options import PolicyOptions
 from simbridge.policies.protocol import ActionUnits, Fingerprint, Policy, PolicyLoader
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from reconstruct.scene.manifest import Camera, Manifest, PhysicalValue, SceneObject
-from reconstruct.scene.masses import DEFAULT_MASS_UNCERTAINTY, get_mass_range
+from reconstruct.scene.mass_properties import DEFAULT_MASS_UNCERTAINTY, get_mass_range
 
 GAP_SOURCES = ("camera", "motors", "contact", "environment")
 
@@ -325,3 +325,25 @@ def parse_parameter_key(key: str) -> tuple[DomainParameter, str]:
     """The setting that a key names, and its subject, whose own name may hold dots."""
     subject, _, name = key.partition(".")[2].rpartition(".")
     return DOMAIN_PARAMETERS[name], subject
+
+
+DISTRACTOR_DENSITY_KG_M3 = 500.0
+
+
+def _make_prism(sides: int, radii: tuple[float, float], height: float, taper: float = 1.0) -> np.ndarray:
+    """Its corners, about its middle."""
+    angles = (np.arange(sides) + 0.5) * 2 * np.pi / sides
+    ring = np.column_stack([np.cos(angles), np.sin(angles)]) * radii
+    ends = [(ring, -height / 2), (taper * ring, height / 2)]
+    return np.vstack([np.column_stack([points, np.full(sides, z)]) for points, z in ends])
+
+
+DISTRACTOR_SHAPES = (
+    _make_prism(4, (0.03, 0.03), 0.04),
+    _make_prism(20, (0.024, 0.024), 0.06),
+    _make_prism(4, (0.055, 0.025), 0.025),
+    _make_prism(20, (0.03, 0.03), 0.055, taper=0.2),
+    _make_prism(3, (0.035, 0.035), 0.035),
+    _make_prism(6, (0.035, 0.035), 0.018),
+)
+assert len(DISTRACTOR_SHAPES) == MAX_DISTRACTORS

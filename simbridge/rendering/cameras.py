@@ -11,13 +11,18 @@ import numpy as np
 from cuda_kernels.gaussians import Gaussians
 from reconstruct.core.transforms import invert
 from reconstruct.scene.manifest import Camera
-from simbridge.rendering.camera_rig import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
-from simbridge.rendering.colors import apply_color_map
-from simbridge.rendering.images import View, as_array_like, to_numpy
+from simbridge.rendering.camera_placement import MAX_DEPTH_M, OBSERVED_POINT_COUNT, resize_camera
+from simbridge.rendering.images import (
+    View,
+    apply_color_map,
+    as_array_like,
+    back_project_batch,
+    subsample_points,
+    to_numpy,
+)
 from simbridge.rendering.markers import Marker, paint_goals
-from simbridge.rendering.point_clouds import back_project_batch, subsample_points
+from simbridge.rendering.scene_splats import MAX_STATIC_LAYERS, SplatBodies
 from simbridge.rendering.snapshots import Snapshot
-from simbridge.rendering.splat_bodies import MAX_STATIC_LAYERS, SplatBodies
 from simbridge.rendering.visual_randomization import RandomizedRenderer
 from simbridge.sim.world import World
 
@@ -116,7 +121,7 @@ class CameraRig:
 
     @cached_property
     def _realism(self) -> RandomizedRenderer:
-        from simbridge.rendering.distractor_splats import make_randomizable_splats
+        from simbridge.rendering.visual_randomization import make_randomizable_splats
 
         splats = make_randomizable_splats(self._scene_splats, self._links, self._entities)
         return RandomizedRenderer(splats, self._entities, self._marker)

@@ -5,7 +5,7 @@ import numpy as np
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from reconstruct.scene.manifest import Camera, Manifest
-from simbridge.rendering.camera_rig import resize_camera
+from simbridge.rendering.camera_placement import resize_camera
 
 PICTURE_SIZE_PX = 640  # The longer side, in pixels. Files of corrections name pixels, so it must not change.
 MAX_NUMBERED_PICTURES = 6

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reconstruct.core.transforms import transform_points
+from simbridge.core.poses import compute_heading
+from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import EpisodeError, InfrastructureError, PolicyError
 from simbridge.robots.control_modes import ControlMode
 from simbridge.rollout.failures import OUT_OF_BOUNDS, SHORTCUT
@@ -97,3 +100,54 @@ def derive_episode_seed(seed: int, number: int, purpose: SeedPurpose = SeedPurpo
 def make_aborted_episode(trial: Trial, error: EpisodeError) -> Episode:
     """Return the record of an episode of which nothing is known but its error."""
     return Episode(trial, False, 0.0, np.zeros(0), ControlMode(), {}, "never_reached").end_with(error)
+
+
+INITIAL_STATE_COLUMNS = (
+    "instruction",
+    "seconds",
+    "target_xyz_m",
+    "target_yaw_rad",
+    "goal_xyz_m",
+    "joints_rad",
+)
+
+
+def describe_initial_state(env: Simulation) -> dict[str, Any]:
+    """Return the `INITIAL_STATE_COLUMNS` of an environment just reset. Positions are in the robot's base frame."""
+    base_from_scene, start = env.world.robot.base_from_scene, env.start
+    facts: dict[str, Any] = {"instruction": env.instruction, "seconds": env.horizon}
+    if env.context.target is not None:
+        pose = base_from_scene @ env.context.target.pose()
+        facts["target_xyz_m"] = _format_vector(pose[:3, 3])
+        facts["target_yaw_rad"] = round(float(compute_heading(pose[:3, 0])), 3)
+    facts["goal_xyz_m"] = _format_vector(transform_points(base_from_scene, start.goal))
+    return facts | {"joints_rad": _format_vector(start.joints)}
+
+
+def _format_vector(values: np.ndarray) -> str:
+    return "[" + ", ".join(f"{value:.3f}" for value in values) + "]"
+
+
+EPISODE_METRICS = ("tracking_error_rad", "brightness", "warmth")  # docs/diagnosis.md defines them.
+
+
+class EpisodeMetrics:
+    """Measures the joints' tracking error, and the brightness and warmth of the first camera image."""
+
+    def __init__(self, env: Simulation) -> None:
+        self._env, self._errors = env, list[np.ndarray]()
+        self._goal: np.ndarray | None = None
+        camera = f"rgb_{env.world.manifest.cameras[0].name}"
+        self._color = env.observe([camera])[camera].mean(axis=(0, 1))
+
+    def update(self, action: np.ndarray) -> None:
+        """Record the tracking error of the previous action. Call this before `action` is applied."""
+        angles = self._env.world.robot.read_encoders()
+        if self._goal is not None:
+            self._errors.append(self._goal - angles)
+        self._goal = self._env.actions.decode(action, angles)["arm"]
+
+    def compute(self) -> dict[str, float]:
+        red, _, blue = self._color
+        tracking = np.sqrt(np.mean(np.square(self._errors or [np.zeros(1)])))
+        return dict(zip(EPISODE_METRICS, map(float, (tracking, self._color.mean(), red - blue)), strict=True))

@@ -1,12 +1,13 @@
 """A pool of rollout workers. Each has its own copy of the policies, and runs one episode at a time."""
 
+import logging
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import cloudpickle
 
@@ -16,18 +17,87 @@ from reconstruct.scene.reader import list_scene_files
 from simbridge.core.arguments import MAX_WORKERS, check_integer
 from simbridge.envs.config import EnvConfig
 from simbridge.envs.observations import select_visual_names
-from simbridge.parallel.backends import open_pool
+from simbridge.envs.simulation import Simulation
 from simbridge.parallel.file_transfer import FileBundle, bundle_user_code
-from simbridge.parallel.pool import InProcessPool, WorkerPool
+from simbridge.parallel.pool import InProcessPool, WorkerDiedError, WorkerPool
 from simbridge.parallel.resources import ROLLOUT_RESOURCES, plan_local_workers
-from simbridge.parallel.scheduler import JobGroup, Scheduler, WorkerSetup
-from simbridge.parallel.worker_process import WorkerDiedError
-from simbridge.policies.addresses import withhold_default_key
+from simbridge.parallel.scheduler import JobGroup, Scheduler, WorkerSetup, open_pool
 from simbridge.policies.guard import EpisodeError, InfrastructureError
-from simbridge.policies.names import PolicyLike
+from simbridge.policies.names import PolicyLike, withhold_default_key
 from simbridge.policies.runner import DEFAULT_CONTROL, PolicyRunner
 from simbridge.robots.control_modes import ControlMode
-from simbridge.rollout.worker import PICKLING_ADVICE, PackedPolicy, R, Rollout, RolloutWorker
+
+PICKLING_ADVICE = "Put it in a module and give it as 'module:function', or use one worker."
+
+R = TypeVar("R")
+
+# Runs one episode and returns its record, as `run_rollout` does for an evaluation.
+Rollout = Callable[[PolicyRunner, Simulation], R]
+
+
+class PackedPolicy(NamedTuple):
+    """A policy in the form in which it is sent to a worker."""
+
+    pickled: bytes
+    default_control: ControlMode
+    loaded_files: str  # The digest of its files when the run began.
+    bundle: FileBundle | None  # If there is one, the policy is a path inside it.
+
+
+class RolloutWorker:
+    """Keeps one environment and its policies between episodes. A policy is loaded when it is first needed.
+
+    Args:
+        runners: The policies that are already loaded, for a worker in the calling process.
+    """
+
+    def __init__(self, runners: Mapping[str, PolicyRunner] | None = None) -> None:
+        self._runners = dict(runners or {})
+        self._packed: Mapping[str, PackedPolicy] = {}
+        self._env: Simulation | None = None
+
+    def receive_policies(self, policies: Mapping[str, PackedPolicy], code: Sequence[FileBundle]) -> None:
+        """Store the policies, and put the user's `code` on the import path."""
+        self._packed = policies
+        sys.path[:0] = [str(bundle.locate()) for bundle in code]
+        logging.getLogger("simbridge").setLevel(logging.ERROR)  # The parent has already logged any warnings.
+
+    def open_env(self, config: EnvConfig, scene: FileBundle) -> None:
+        """Replace the current environment."""
+        self.close()
+        self._env = Simulation(replace(config, folder=scene.locate()))
+
+    def run(self, policy: str, rollout: Rollout[R]) -> R | InfrastructureError:
+        """Run one episode. Return an `InfrastructureError` if the policy cannot be loaded here."""
+        assert self._env is not None, "open_env comes first."
+        if policy not in self._runners:
+            packed = self._packed[policy]
+            source = _unpack_policy(policy, packed)
+            try:
+                runner = PolicyRunner(policy, source, packed.default_control)
+            except InputError as error:
+                return InfrastructureError("not_loaded", str(error))
+            if runner.loaded_files != packed.loaded_files:
+                runner.close()
+                return InfrastructureError("not_loaded", f"The files of {policy!r} changed during the run.")
+            self._runners[policy] = runner
+        return rollout(self._runners[policy], self._env)
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
+            self._env = None
+
+
+def _unpack_policy(name: str, packed: PackedPolicy) -> PolicyLike:
+    try:
+        policy: PolicyLike = pickle.loads(packed.pickled)
+    except (AttributeError, ImportError) as error:  # It was defined in a notebook, for example.
+        raise InputError(
+            f"Policy {name!r} cannot be found by a worker: {error}. {PICKLING_ADVICE}"
+        ) from error
+    return policy if packed.bundle is None else f"{packed.bundle.locate()}/{policy}"
+
 
 Key = TypeVar("Key")
 EnvSetup = WorkerSetup[RolloutWorker]

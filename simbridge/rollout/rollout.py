@@ -8,10 +8,8 @@ import numpy as np
 from simbridge.envs.simulation import Simulation
 from simbridge.policies.guard import EpisodeError
 from simbridge.policies.runner import GuardFactory, PolicyRunner
-from simbridge.rollout.episode import Episode, Trial
+from simbridge.rollout.episode import Episode, EpisodeMetrics, Trial, describe_initial_state
 from simbridge.rollout.failures import FailureClassifier
-from simbridge.rollout.initial_state import describe_initial_state
-from simbridge.rollout.metrics import EpisodeMetrics
 
 # With this share of its actions far outside their bounds, an episode is not what the policy meant.
 MIN_EXCESS_SHARE = 0.25

@@ -10,7 +10,7 @@ from reconstruct.physics.bodies import COLLISION_MARGIN_M
 from reconstruct.physics.bullet import Contact
 from reconstruct.scene.manifest import SceneObject
 from reconstruct.scene.supports import find_support_under
-from simbridge.randomization.distractors import DISTRACTOR_DENSITY_KG_M3, DISTRACTOR_SHAPES
+from simbridge.randomization.parameters import DISTRACTOR_DENSITY_KG_M3, DISTRACTOR_SHAPES
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 

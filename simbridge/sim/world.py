@@ -13,13 +13,17 @@ from reconstruct.physics.bullet import Client
 from reconstruct.physics.settling import GRAVITY_M_S2
 from reconstruct.scene.entities import EntityTable
 from reconstruct.scene.manifest import Manifest, Robot
-from simbridge.randomization.distractors import DISTRACTOR_SHAPES
-from simbridge.randomization.domain_params import NOMINAL_PARAMS, DomainParams
-from simbridge.randomization.physical_values import apply_physical_params, compute_base_offset
+from simbridge.randomization.domain_params import (
+    NOMINAL_PARAMS,
+    DomainParams,
+    apply_physical_params,
+    compute_base_offset,
+)
+from simbridge.randomization.parameters import DISTRACTOR_SHAPES
 from simbridge.robots.control_modes import ControlMode
 from simbridge.robots.model import load_robot_model
 from simbridge.sim.actions import ActionSpace, JointTargets
-from simbridge.sim.motors import ActuatorModel
+from simbridge.sim.actuators import ActuatorModel
 from simbridge.sim.robot import FingerFriction, SimulatedRobot
 
 ROBOT_NAME = "robot"  # The name of the robot that a scene stores.

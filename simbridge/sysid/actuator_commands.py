@@ -17,14 +17,13 @@ from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_paramete
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import load_robot_model
 from simbridge.sysid.actuator_exploration import design_excitation
-from simbridge.sysid.actuator_response import LIMIT_INDICES, PARAMETER_NAMES
-from simbridge.sysid.actuators import MotorFit, fit_motors
-from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.joint_logs import JointLog, read_joint_logs
-from simbridge.sysid.robot_bench import RobotTestbed
+from simbridge.sysid.actuator_fit import MotorFit, fit_motors
+from simbridge.sysid.actuator_model import LIMIT_INDICES, PARAMETER_NAMES, RobotTestbed
+from simbridge.sysid.logs import JointLog, read_joint_logs
 from simbridge.sysid.validation import (
     HELD_OUT_SHARE,
     CalibrationResult,
+    Estimate,
     accept_fit,
     format_uncertainty_left,
     prepare_exploration,

@@ -17,18 +17,18 @@ from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Manifest, Motors
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.sysid.actuator_least_squares import CORRELATION_TIME_S
-from simbridge.sysid.actuator_response import (
+from simbridge.sysid.actuator_fit import CORRELATION_TIME_S
+from simbridge.sysid.actuator_model import (
     DELAY_INDEX,
     LIMIT_INDICES,
     PARAMETER_NAMES,
     MotionWindows,
+    RobotTestbed,
     compute_parameter_scales,
     compute_sensitivities,
     count_lead_steps,
     limit_command_speed,
 )
-from simbridge.sysid.robot_bench import RobotTestbed
 
 SEGMENT_S = 0.8
 MAX_EXCURSION_RAD, MIN_TRAVEL_RAD = (

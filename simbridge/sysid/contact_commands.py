@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.bodies.rigid import DEFAULT_OBJECT_FRICTION as DEFAULT_FRICTION
+from reconstruct.bodies.rigid_bodies import DEFAULT_OBJECT_FRICTION as DEFAULT_FRICTION
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import transform_points
 from reconstruct.runtime.hashing import hash_file
@@ -20,12 +20,12 @@ from simbridge.editing.draft import Draft
 from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid.contact import ContactFit, ContactTestbed, fit_contact
-from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import ObjectRun, read_object_runs
+from simbridge.sysid.contact_fit import ContactFit, ContactTestbed, fit_contact
+from simbridge.sysid.logs import ObjectRun, read_object_runs
 from simbridge.sysid.validation import (
     HELD_OUT_SHARE,
     CalibrationResult,
+    Estimate,
     accept_fit,
     format_uncertainty_left,
     prepare_exploration,

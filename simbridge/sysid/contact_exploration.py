@@ -22,7 +22,7 @@ from simbridge.randomization.parameters import DOMAIN_PARAMETERS
 from simbridge.randomization.ranges import Ranges, find_object_support
 from simbridge.sim import clearance
 from simbridge.sim.world import World
-from simbridge.sysid.motion_logs import MIN_FALL_M
+from simbridge.sysid.logs import MIN_FALL_M
 
 HEADING_COUNT, LANE_STEP_M, MAX_LANE_M = 16, 0.01, 0.6
 RUN_UP_M = 0.05  # Metres in which the tool gets the object up to speed, for an arm of the Panda's size.

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.manifest import Manifest, PhysicalValue
 from reconstruct.scene.reader import read_manifest
 from simbridge.placement import place_robot_and_cameras
 from simbridge.scene import resolve_scene_folder
@@ -58,3 +59,20 @@ def accept_fit(errors: dict[str, float], unit: str) -> bool:
         errors["after"],
     )
     return False
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    uncertainty: float | None  # Half the width of its 95% interval. None if the data cannot determine it.
+
+    def to_physical(self) -> PhysicalValue[float]:
+        source = "assumed" if self.uncertainty is None else "identified"
+        return PhysicalValue[float].model_validate(vars(self) | {"source": source})
+
+    def __str__(self) -> str:
+        return (
+            f"{self.value:z.4f} ?"
+            if self.uncertainty is None
+            else f"{self.value:z.4f} ±{self.uncertainty:.4f}"
+        )

@@ -12,12 +12,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
 
-from reconstruct.core.errors import InputError
-from reconstruct.core.format_versions import check_version
+from reconstruct.core.errors import InputError, check_version
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.tables.files import read_grids
-from simbridge.tables.grids import Grid, NoHeaderError, SkippedSheets, format_cell, list_headings
-from simbridge.tables.limits import MAX_ROWS, check_column_count, check_row_count
+from simbridge.tables.grids import (
+    MAX_ROWS,
+    Grid,
+    NoHeaderError,
+    SkippedSheets,
+    check_column_count,
+    check_row_count,
+    format_cell,
+    list_headings,
+)
 from simbridge.tables.writing import unescape_formula
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ import numpy as np
 from simbridge.core.poses import raise_pose
 from simbridge.tasks.expert import Expert
 from simbridge.tasks.handling import read_contacts
-from simbridge.tasks.pick_expert import PickExpert
 from simbridge.tasks.picking import (
     LIFT_HEIGHT_M,
     GraspPlan,
+    PickExpert,
     PickingTask,
     find_free_grasps,
     is_gripped,

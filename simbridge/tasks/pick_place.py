@@ -16,9 +16,9 @@ from simbridge.sim.world import World
 from simbridge.tasks.destinations import Destination, ObjectDestination, list_receptacles, parse_region
 from simbridge.tasks.expert import Expert, ExpertObservation, ToolCommand
 from simbridge.tasks.handling import HandlingRecord, is_at_rest, read_bottom_center, read_contacts
-from simbridge.tasks.pick_expert import PickExpert
 from simbridge.tasks.picking import (
     GraspPlan,
+    PickExpert,
     PickingTask,
     find_free_grasps,
     is_gripped,

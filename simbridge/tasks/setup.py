@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scene.masses import get_mass_range
+from reconstruct.scene.mass_properties import get_mass_range
 from simbridge.core.poses import apply_pose_delta
 from simbridge.randomization.domain_params import DomainParams
 from simbridge.sim import clearance

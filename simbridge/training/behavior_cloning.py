@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from simbridge.policies.learned.inputs import VECTOR_KEY
+from simbridge.policies.learned.features import VECTOR_KEY
 from simbridge.policies.learned.network import PolicyNetwork
 from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_groups
-from simbridge.training.examples import MOVES_KEY, VALID_KEY, Examples
+from simbridge.training.data import MOVES_KEY, VALID_KEY, Examples
 
 BATCH_SIZE = 64
 LEARNING_RATE, WEIGHT_DECAY, WARMUP_SHARE = 2e-3, 0.05, 0.03

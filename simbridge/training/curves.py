@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from reconstruct.runtime.atomic_output import replace_file
-from simbridge.pages.plots import style_axes
+from simbridge.pages.images import style_axes
 from simbridge.randomization.adr import ADR, SIDES
 from simbridge.tables.writing import write_csv
 

@@ -18,8 +18,8 @@ from simbridge.randomization.adr import ADR
 from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 from simbridge.rollout.pool import EnvSetup, RolloutPool
 from simbridge.training.behavior_cloning import BehaviorCloning
-from simbridge.training.examples import Demonstration, Examples, concatenate_examples, make_examples
-from simbridge.training.plan import TrainingConfig
+from simbridge.training.config import TrainingConfig
+from simbridge.training.data import Demonstration, Examples, concatenate_examples, make_examples
 
 # The share of the time in which the teacher drives, in each round. Turns last a third of a second.
 TEACHER_SHARES = (1.0, 0.7, 0.5, 0.3, 0.15, 0.0, 0.0, 0.0)

@@ -14,21 +14,19 @@ import torch
 from reconstruct.runtime.hashing import hash_value
 from reconstruct.runtime.progress import report_if_slow, track
 from simbridge.core.arguments import MAX_WORKERS, check_integer
-from simbridge.datasets.provenance import check_verifiable, describe_versions
+from simbridge.datasets.collecting import check_verifiable, describe_versions
 from simbridge.envs.env import SceneEnv
-from simbridge.evaluation.notices import explain_scores
+from simbridge.evaluation.results import explain_scores
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
 from simbridge.policies.runner import PolicyRunner
 from simbridge.randomization.adr import ADR
+from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import SeedPurpose, Trial, derive_episode_seed
 from simbridge.rollout.rollout import run_rollout
-from simbridge.rollout.settings import EnvSpec
-from simbridge.training.checkpoints import read_checkpoint, write_checkpoint
+from simbridge.training.checkpoints import CHECKPOINT_FILE, lock_run_folder, read_checkpoint, write_checkpoint
+from simbridge.training.config import TrainingConfig
 from simbridge.training.curves import CurveRow, write_curves
-from simbridge.training.folder import CHECKPOINT_FILE, lock_run_folder
-from simbridge.training.learner import Learner
-from simbridge.training.methods import TrainingSetup, make_learner, prepare_training
-from simbridge.training.plan import TrainingConfig
+from simbridge.training.setup import Learner, TrainingSetup, make_learner, prepare_training
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,8 @@ from reconstruct.assets.mesh_files import read_link_meshes
 from reconstruct.scene.entities import BACKGROUND_INDEX, ROBOT_KINDS, Entity
 from reconstruct.scene.manifest import Camera
 from reconstruct.scene.reader import read_triangles
-from reconstruct.scene.splat_colors import get_splat_colors, select_splats
-from reconstruct.scene.splat_transforms import compute_splat_axes
-from reconstruct.scene.support_solids import make_support_mesh
+from reconstruct.scene.splat_operations import compute_splat_axes, get_splat_colors, select_splats
+from reconstruct.scene.supports import make_support_mesh
 from simbridge.rendering.markers import BALL_RADIUS_M
 from simbridge.rendering.robot_splats import make_link_splats
 from simbridge.rendering.snapshots import Snapshot

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cuda_kernels.backends import choice
+from cuda_kernels.backends import interface as choice
 from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
 from cuda_kernels.backends.cuda import CudaBackend
 from tests.cuda_kernels.shim.launcher import HostLauncher

@@ -1,6 +1,6 @@
 import numpy as np
 
-from cuda_kernels.backends.array_pool import ALIGNMENT_BYTES, ArrayPool
+from cuda_kernels.backends.cpu import ALIGNMENT_BYTES, ArrayPool
 
 
 def test_memory_is_used_again_only_once_every_view_of_it_is_gone():

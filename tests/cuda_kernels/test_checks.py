@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cuda_kernels.backends import choice
+from cuda_kernels.backends import interface as choice
 from cuda_kernels.backends.cpu import CpuBackend
 from cuda_kernels.backends.cuda import CUDA_SOURCES, KERNEL_FILES, CudaBackend
 from cuda_kernels.checks import CHECKS, MAX_CHECK_ERROR, run_check

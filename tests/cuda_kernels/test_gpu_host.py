@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.__main__ import GROUPS
 from benchmarks.gpu_host import PARTS, ROOT, time_kernels, time_operations
-from cuda_kernels.backends import choice
+from cuda_kernels.backends import interface as choice
 from cuda_kernels.backends.cuda import KERNEL_FILES, CudaBackend
 from tests.cuda_kernels.stand_ins import SMALL, build_driver
 

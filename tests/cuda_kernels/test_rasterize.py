@@ -9,7 +9,7 @@ from cuda_kernels.gaussians import SH_REST_COUNTS, Gaussians, concatenate
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
 from reconstruct.core.transforms import look_at, make_pose
-from reconstruct.scene.discs import make_disc_splats
+from reconstruct.scene.splat_operations import make_disc_splats
 from tests.cuda_kernels import twins
 
 WIDTH, HEIGHT = 45, 37

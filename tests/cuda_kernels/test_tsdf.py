@@ -6,9 +6,8 @@ import pytest
 import torch
 from scipy.spatial import KDTree
 
-from cuda_kernels import block_table
-from cuda_kernels.device_view import DeviceView
-from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, TsdfVolume
+from cuda_kernels import tsdf as block_table
+from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, DeviceView, TsdfVolume
 from reconstruct.core.transforms import look_at
 from tests.cuda_kernels import twins
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import trimesh
 
-from reconstruct.bodies.layout import RigidBodies, build_rigid_bodies
+from reconstruct.bodies.rigid_bodies import RigidBodies, build_rigid_bodies
 from reconstruct.config import BuildConfig
 from reconstruct.core.transforms import transform_points
 from reconstruct.scans.formats import read_scan

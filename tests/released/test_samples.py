@@ -10,7 +10,7 @@ from pybullet_utils.bullet_client import BulletClient
 import simbridge
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at, make_pose
-from reconstruct.runtime.receipts import RECEIPT_NAME, list_output_files, read_receipt
+from reconstruct.runtime.atomic_output import RECEIPT_NAME, list_output_files, read_receipt
 from simbridge import InputError
 from simbridge.datasets.reader import read_dataset
 from simbridge.rollout.replays import read_replay, replay_snapshots

@@ -12,7 +12,7 @@ import simbridge.policies
 from reconstruct.scans.options import ScanKeywords
 from simbridge.batches.study_file import BuildSection, EvalSection, Study
 from simbridge.cli.main import app
-from simbridge.correlation.findings import Correlation
+from simbridge.correlation.correlate import Correlation
 from simbridge.evaluation.results import Results
 from simbridge.scene import Scene
 

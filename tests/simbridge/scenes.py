@@ -7,8 +7,8 @@ import numpy as np
 import trimesh
 
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Camera, Manifest, Provenance, Support, Workspace
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
 

@@ -1,17 +1,29 @@
 """The messages of a ROS 1 bag, a ROS 2 bag or an MCAP file, read without ROS."""
 
+import io
+import re
+import struct
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from threading import RLock
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import cv2
+import numpy as np
+
 from reconstruct.core.errors import InputError
-from reconstruct.scans.archives import TemporaryFolder
-from reconstruct.scans.files import has_magic_bytes, list_folder
-from reconstruct.scans.limits import MAX_IMAGE_PIXELS
+from reconstruct.core.warnings import BuildWarning
+from reconstruct.scans.calibration import Calibration, make_calibration, make_lens
+from reconstruct.scans.files import TemporaryFolder, has_magic_bytes, list_folder
+from reconstruct.scans.images import DAMAGED, BrokenFrameError, FrameImages, Size, check_size, decode_image
+from reconstruct.scans.limits import MAX_IMAGE_PIXELS, check_frame_count
+from reconstruct.scans.listing import Listing
+from reconstruct.scans.timeline import associate_timestamps, make_valid_pose
 
 ROS1_MAGIC = b"#ROSBAG V2"
 # The library knows a file by its suffix.
@@ -145,3 +157,158 @@ class Bag:
             raise InputError(
                 f"{self.path} is cut short or damaged ({detail}). Copy it again, or mend it with `{repair}`."
             ) from error
+
+
+# For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
+ENCODINGS: dict[str, tuple[str, int, int | None]] = {
+    **dict.fromkeys(("16uc1", "mono16", "z16", "y16"), ("u2", 1, None)),
+    **dict.fromkeys(("mono8", "8uc1", "y8"), ("u1", 1, None)),
+    **dict.fromkeys(("bgr8", "8uc3"), ("u1", 3, cv2.COLOR_BGR2RGB)),
+    **dict.fromkeys(("bgra8", "8uc4"), ("u1", 4, cv2.COLOR_BGRA2RGB)),
+    **dict.fromkeys(("yuv422", "uyvy"), ("u1", 2, cv2.COLOR_YUV2RGB_UYVY)),
+    **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("u1", 2, cv2.COLOR_YUV2RGB_YUY2)),
+    "32fc1": ("f4", 1, None),
+    "rgb8": ("u1", 3, None),
+    "rgba8": ("u1", 4, None),
+    "rgb16": ("u2", 3, None),
+    "bgr16": ("u2", 3, cv2.COLOR_BGR2RGB),
+    "bayer_rggb8": ("u1", 1, cv2.COLOR_BayerRGGB2RGB),
+    "bayer_bggr8": ("u1", 1, cv2.COLOR_BayerBGGR2RGB),
+    "bayer_gbrg8": ("u1", 1, cv2.COLOR_BayerGBRG2RGB),
+    "bayer_grbg8": ("u1", 1, cv2.COLOR_BayerGRBG2RGB),
+}
+DEPTH_HEADER_BYTES = 12  # Before the PNG of compressed depth.
+
+
+@dataclass(frozen=True, slots=True)
+class BagImage:
+    bag: Bag
+    place: MessageAddress
+
+    @property
+    def path(self) -> Path:
+        return self.bag.path
+
+    def pixels(self) -> np.ndarray:
+        message = self.bag.read_message(self.place)
+        try:
+            return (
+                _decode_raw_image(message, self.path)
+                if hasattr(message, "encoding")
+                else _decode_compressed_image(message, self.path)
+            )
+        except BrokenFrameError:
+            raise
+        except (AttributeError, ValueError, struct.error, cv2.error) as error:
+            raise BrokenFrameError(
+                self.path, f"has a message on {self.place.topic} that {DAMAGED}"
+            ) from error
+
+    def checked_size(self) -> Size:
+        height, width = self.pixels().shape[:2]
+        return width, height
+
+
+class StampedImage(NamedTuple):
+    place: MessageAddress
+    stamp: float  # From its header, or else the time of recording.
+    frame: str
+
+
+def get_stamp_seconds(message: Any, place: MessageAddress) -> float:
+    stamp = message.header.stamp
+    return float(stamp.sec + stamp.nanosec / 1e9 or place.nanoseconds / 1e9)
+
+
+def get_encoding(message: Any) -> str:
+    return str(getattr(message, "encoding", None) or getattr(message, "format", "")).lower()
+
+
+def parse_transform(message: Any) -> np.ndarray | None:
+    return None if message is None else make_valid_pose(*np.split(flatten_transform(message), [3]))
+
+
+def flatten_transform(transform: Any) -> np.ndarray:
+    shift, turn = transform.translation, transform.rotation
+    return np.array([shift.x, shift.y, shift.z, turn.x, turn.y, turn.z, turn.w])
+
+
+def parse_camera_info(info: Any, source: Path, *, rectified: bool = False) -> Calibration | None:
+    """From a `CameraInfo`, whose fields have capitals in ROS 1."""
+    if info is None:
+        return None
+    matrix, projection, bending = (np.array(getattr(info, n, getattr(info, n.upper(), ()))) for n in "kpd")
+    size = (info.width, info.height)
+    if rectified and (straight := make_calibration(projection.reshape(3, 4)[:, :3], source, size)):
+        return straight
+    lens = None if rectified else make_lens(info.distortion_model, bending)
+    return make_calibration(matrix.reshape(3, 3), source, size, lens)
+
+
+def pair_image_streams(
+    bag: Bag, depth_topic: str, color_topic: str, listing: Listing
+) -> list[tuple[StampedImage, StampedImage | None]]:
+    """Each depth image in order, with the colour image of its moment."""
+    streams: dict[str, list[StampedImage]] = {depth_topic: [], color_topic: []}
+    for place, message in bag.messages(streams):
+        if message is None:
+            listing.skip(bag.path, f"has a message on {place.topic} that is damaged")
+        else:
+            streams[place.topic].append(
+                StampedImage(place, get_stamp_seconds(message, place), message.header.frame_id.strip("/"))
+            )
+            check_frame_count(len(streams[place.topic]), bag.path)
+    depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
+
+    def by(clock: Callable[[StampedImage], float]) -> tuple[list[StampedImage | None], list[BuildWarning]]:
+        shots, warnings = {clock(shot): shot for shot in colors}, list[BuildWarning]()
+        partners = associate_timestamps([clock(shot) for shot in depths], list(shots), warnings)
+        return [shots.get(partners.get(clock(shot), np.nan)) for shot in depths], warnings
+
+    # Two cameras may stamp their images from clocks that have nothing in common.
+    stamped, recorded = by(lambda shot: shot.stamp), by(lambda shot: shot.place.nanoseconds / 1e9)
+    counts = [len(depths) - partners.count(None) for partners, _ in (stamped, recorded)]
+    partners, warnings = stamped if 2 * counts[0] >= counts[1] else recorded
+    listing.warnings += warnings
+    return list(zip(depths, partners, strict=True))
+
+
+def make_bag_images(
+    bag: Bag, depth: StampedImage, color: StampedImage | None, depth_unit: float | None = None
+) -> FrameImages:
+    return FrameImages(
+        BagImage(bag, depth.place), color and BagImage(bag, color.place), depth_unit=depth_unit
+    )
+
+
+def _decode_raw_image(message: Any, path: Path) -> np.ndarray:
+    if get_encoding(message) not in ENCODINGS:
+        raise BrokenFrameError(path, f"has images in the encoding {message.encoding!r}, which cannot be read")
+    kind, channels, conversion = ENCODINGS[get_encoding(message)]
+    width, height = check_size((message.width, message.height), path)
+    dtype = np.dtype(kind).newbyteorder(">" if message.is_bigendian else "<")
+    rows = message.data.reshape(height, -1)[:, : width * channels * dtype.itemsize]
+    values = np.ascontiguousarray(rows).view(dtype).astype(kind).reshape(height, width, channels)
+    if conversion is not None:
+        return cv2.cvtColor(values, conversion)
+    return values.squeeze(2) if channels == 1 else values
+
+
+def _decode_compressed_image(message: Any, path: Path) -> np.ndarray:
+    data, encoding = message.data.tobytes(), get_encoding(message)
+    if match := re.match(r"(\w+); zstd; (\d+)x(\d+)", encoding):  # RealSense's, for what PNG cannot hold.
+        pixels = np.frombuffer(decompress_zstd(data), np.uint8)
+        width, height = int(match[2]), int(match[3])
+        return _decode_raw_image(
+            SimpleNamespace(encoding=match[1], width=width, height=height, is_bigendian=0, data=pixels), path
+        )
+    if "compresseddepth" not in encoding:
+        return decode_image(io.BytesIO(data), path)
+    if "rvl" in encoding:
+        raise BrokenFrameError(path, "has depth compressed as RVL, which cannot be read (record it as PNG)")
+    values = decode_image(io.BytesIO(data[DEPTH_HEADER_BYTES:]), path)
+    if not encoding.startswith("32fc1"):
+        return values
+    gain, offset = struct.unpack_from("<ff", data, 4)  # Floats are stored as whole steps of inverse depth.
+    with np.errstate(all="ignore"):
+        return np.where(values > 0, gain / (values - np.float32(offset)), 0).astype(np.float32)

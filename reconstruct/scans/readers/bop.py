@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import make_pose
-from reconstruct.scans.calibrations import make_calibration
+from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
     find_first_file,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.files import index_by_number, list_folder
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, ImageFile, make_frame_images
 from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error, read_calibrations

@@ -6,7 +6,7 @@ from typing import Any
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, make_calibration, make_lens, parse_pinhole
+from reconstruct.scans.calibration import Calibration, make_calibration, make_lens, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
     get_finite_array,

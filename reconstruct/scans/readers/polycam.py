@@ -7,7 +7,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, make_calibration, parse_pinhole
+from reconstruct.scans.calibration import Calibration, Lens, make_calibration, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import get_finite_numbers, index_by_number, list_folder, require_file
 from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, make_phone_images, read_color
@@ -15,7 +15,6 @@ from reconstruct.scans.intrinsics import get_user_color_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import parse_pose_matrix
-from reconstruct.scans.undistortion import Lens
 
 POSE_KEYS = [f"t_{row}{column}" for row in range(3) for column in range(4)]
 MAX_CONFIDENCE = 255.0

@@ -12,19 +12,21 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, make_pose, orthonormalize_pose
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration, make_calibration, make_lens, parse_pinhole
+from reconstruct.scans.calibration import Calibration, make_calibration, make_lens, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import get_finite_array, get_finite_numbers, has_magic_bytes, parse_float
 from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
-from reconstruct.scans.readers.bag_images import (
+from reconstruct.scans.readers.bags import (
+    ROS1_MAGIC,
+    Bag,
+    is_bag,
     make_bag_images,
     pair_image_streams,
     parse_camera_info,
     parse_transform,
 )
-from reconstruct.scans.readers.bags import ROS1_MAGIC, Bag, is_bag
 
 # Its groups are the stream and the sensor.
 IMAGE_TOPIC = r"((/device_\d+/sensor_\d+)/{}_\d+)/image/data(/compressed\w*)?"

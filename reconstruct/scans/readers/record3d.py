@@ -12,7 +12,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_intrinsics
 from reconstruct.runtime.text import read_bytes
-from reconstruct.scans.calibrations import make_calibration
+from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
     get_finite_array,

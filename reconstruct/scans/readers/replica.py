@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from reconstruct.core.pinhole import make_intrinsics
-from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.files import index_by_number, list_folder
 from reconstruct.scans.images import COLOR_TYPES, make_frame_images
 from reconstruct.scans.intrinsics import find_calibrations

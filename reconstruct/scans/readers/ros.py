@@ -12,21 +12,21 @@ import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.warnings import BuildWarning
-from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
-from reconstruct.scans.readers.bag_images import (
+from reconstruct.scans.readers.bag_poses import MAX_BRIDGED_INTERVALS, TfTree, read_pose_topics
+from reconstruct.scans.readers.bags import (
+    Bag,
     get_encoding,
     get_stamp_seconds,
+    is_bag,
     make_bag_images,
     pair_image_streams,
     parse_camera_info,
 )
-from reconstruct.scans.readers.bags import Bag, is_bag
-from reconstruct.scans.readers.frame_tree import MAX_BRIDGED_INTERVALS, TfTree
-from reconstruct.scans.readers.pose_topics import read_pose_topics
 from reconstruct.scans.timeline import MAX_POSE_GAP_S
 
 ALIGNED = "aligned|registered|depth_to_"

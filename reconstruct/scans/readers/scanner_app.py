@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans.calibrations import make_calibration
+from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import get_finite_array, index_by_number, list_folder
 from reconstruct.scans.images import COLOR_TYPES, make_phone_images

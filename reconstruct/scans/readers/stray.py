@@ -8,7 +8,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.text import read_text
-from reconstruct.scans.calibrations import make_calibration, parse_pinhole
+from reconstruct.scans.calibration import make_calibration, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
     get_finite_numbers,

@@ -7,7 +7,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_intrinsics
-from reconstruct.scans.calibrations import Calibration
+from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.files import (
     list_folder,
     make_path_resolver,

@@ -14,13 +14,13 @@ from reconstruct.fusion.supports import SHELF_THICKNESS_M
 from reconstruct.scene.manifest import Light, Support, Workspace
 from reconstruct.scene.reader import read_triangles
 from reconstruct.scene.shadow_casters import fit_shadow_casters
-from reconstruct.scene.splat_colors import select_splats
+from reconstruct.scene.splat_operations import select_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import distance_outside_support, get_top_corners
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
+from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.separation import reassign_stray_splats, separate_splats
-from reconstruct.splats.shadow_removal import StaticShadows
 from simbridge.editing.draft import Draft
 
 CLEARANCE_VOXELS = 2.0

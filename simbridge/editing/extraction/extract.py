@@ -10,27 +10,25 @@ from trimesh.remesh import subdivide_to_size
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.tsdf import DepthView
-from reconstruct.bodies.convex_decomposition import make_collision_hull
+from reconstruct.bodies.convex_decomposition import make_collision_hull, remove_overlaps
+from reconstruct.bodies.evidence import measure_unseen_part
 from reconstruct.bodies.mass_prior import MassEstimate
-from reconstruct.bodies.overlaps import remove_overlaps
-from reconstruct.bodies.rigid import build_body_from_solid, make_rigid_body
+from reconstruct.bodies.rigid_bodies import build_body_from_solid, make_rigid_body
 from reconstruct.bodies.solids import Solid, complete_solids
-from reconstruct.bodies.unseen import measure_unseen_part
 from reconstruct.core.errors import InputError
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.runtime.devices import choose_device
 from reconstruct.scene.manifest import Camera, PhysicalValue, SceneObject
-from reconstruct.scene.masses import with_mass
+from reconstruct.scene.mass_properties import with_mass
 from reconstruct.scene.reader import read_convex_pieces, read_triangles
-from reconstruct.scene.splat_colors import select_splats
+from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.splat_ply import read_ply
-from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.writer import RigidBody
 from reconstruct.segmentation.instances import Instance, make_instance
-from reconstruct.splats.interior import make_lining
+from reconstruct.splats.inpainting import make_lining
 from reconstruct.splats.separation import COLUMN_REACH_VOXELS
 from simbridge.editing.draft import Draft
 from simbridge.editing.extraction import background

@@ -7,10 +7,10 @@ from scipy.spatial import KDTree
 
 from reconstruct.bodies.solids import Solid
 from reconstruct.bodies.voxel_grid import VoxelGrid
-from reconstruct.fusion.free_space import FreeSpace
 from reconstruct.fusion.meshes import label_components
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface, group_by_label
+from reconstruct.fusion.visibility import FreeSpace
 from reconstruct.scene.triangles import Triangles
 from reconstruct.segmentation.instances import Instance
 from simbridge.editing.extraction.rescan import Rescan

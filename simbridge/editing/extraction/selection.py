@@ -12,13 +12,13 @@ from scipy.spatial import KDTree
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.errors import InputError
 from reconstruct.fusion.meshes import label_components
-from reconstruct.fusion.projection import project_to_pixels
 from reconstruct.fusion.scene_surface import MIN_VERTICES, SceneSurface
+from reconstruct.fusion.visibility import project_to_pixels
 from reconstruct.segmentation.candidates import find_candidates
 from reconstruct.segmentation.instances import Instance, make_instance
 from reconstruct.segmentation.keyframes import Keyframe, choose_views, render_keyframes
 from reconstruct.segmentation.sam import Sam, WeightsUnavailableError, check_weights_folder
-from simbridge.editing.extraction.masking import Hypothesis, find_transparent_object, propose_objects
+from simbridge.editing.extraction.mask_tracking import Hypothesis, find_transparent_object, propose_objects
 from simbridge.editing.extraction.rescan import BACKGROUND_OWNER, Rescan
 
 logger = logging.getLogger(__name__)

@@ -10,8 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from simbridge.policies.learned.inputs import LENGTH_SCALE_M, VECTOR_KEY, encode_observations
-from simbridge.policies.learned.outputs import count_output_values
+from simbridge.policies.learned.features import (
+    LENGTH_SCALE_M,
+    VECTOR_KEY,
+    count_output_values,
+    encode_observations,
+)
 from simbridge.policies.learned.spec import TrainedPolicySpec
 
 CONV_CHANNELS = (16, 32, 48, 64)

@@ -12,13 +12,11 @@ import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from reconstruct.core.errors import InputError, unknown_name_error
-from reconstruct.core.format_versions import check_version
+from reconstruct.core.errors import InputError, check_version, unknown_name_error
 from reconstruct.runtime.atomic_output import replace_file
 from simbridge.core.arguments import check_finite_array
-from simbridge.policies.learned.inputs import encode_observations
+from simbridge.policies.learned.features import decode_actions, encode_observations
 from simbridge.policies.learned.network import PolicyNetwork
-from simbridge.policies.learned.outputs import decode_actions
 from simbridge.policies.learned.spec import FORMAT_VERSION, SPEC_FILE, WEIGHTS_FILE, TrainedPolicySpec
 
 

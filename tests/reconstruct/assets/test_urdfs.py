@@ -6,9 +6,8 @@ import trimesh
 from PIL import Image
 
 from reconstruct import InputError
-from reconstruct.assets.hole_filling import close_scan_holes
 from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes, read_meshes
-from reconstruct.assets.simplification import simplify_large_model
+from reconstruct.assets.mesh_repair import close_scan_holes, simplify_large_model
 from reconstruct.assets.urdf_import import import_urdf
 from reconstruct.physics.bullet import Client
 from reconstruct.scene.urdf import read_urdf

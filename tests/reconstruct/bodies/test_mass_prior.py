@@ -5,7 +5,7 @@ import trimesh
 from benchmarks.masses import fit_prior, make_solid, read_specimens, score_prior
 from reconstruct.bodies.convex_decomposition import to_triangles
 from reconstruct.bodies.mass_prior import HOUSEHOLD_PRIOR, estimate_mass, measure_shape
-from reconstruct.bodies.rigid import make_rigid_body
+from reconstruct.bodies.rigid_bodies import make_rigid_body
 from reconstruct.core.transforms import make_pose, rotation_about_z
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from reconstruct.physics.settling import measure_drifts, settle_objects
-from reconstruct.physics.stabilization import stabilize_objects
+from reconstruct.physics.settling import measure_drifts, settle_objects, stabilize_objects
 from reconstruct.scene.reader import read_manifest
 from tests.simbridge.scenes import Thing, block, write_scene
 

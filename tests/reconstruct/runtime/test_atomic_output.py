@@ -5,8 +5,7 @@ from itertools import count
 import pytest
 
 from reconstruct.core.errors import InputError
-from reconstruct.runtime.atomic_output import open_draft_folder
-from reconstruct.runtime.receipts import RECEIPT_NAME
+from reconstruct.runtime.atomic_output import RECEIPT_NAME, open_draft_folder
 
 
 def put(folder, files):

@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from reconstruct import read_scan
 from reconstruct.scans import keyframes
-from reconstruct.scans.blur import measure_blur
+from reconstruct.scans.keyframes import measure_blur
 
 
 def smear(folder, indices):

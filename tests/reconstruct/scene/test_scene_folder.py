@@ -13,9 +13,9 @@ from pybullet_utils.bullet_client import BulletClient
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import make_pose, rotation_about_z
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Manifest, Provenance, Support, Workspace
 from reconstruct.scene.reader import read_convex_pieces, read_manifest
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody, write_background, write_manifest, write_object
 

@@ -6,9 +6,10 @@ from pydantic import ValidationError
 
 from reconstruct.core.transforms import make_pose, rotation_about_z, transform_points
 from reconstruct.scene.manifest import PhysicalValue, Support
-from reconstruct.scene.support_solids import decompose_support, make_support_mesh
 from reconstruct.scene.supports import (
+    decompose_support,
     distance_outside_support,
+    make_support_mesh,
     make_test_table,
     make_top_polygon,
     overhangs_support,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from reconstruct.scene.discs import make_disc_splats
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.splats.densification import DensificationStats, densify_and_prune
 from reconstruct.splats.initialization import seed_surface
 

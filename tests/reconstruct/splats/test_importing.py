@@ -8,8 +8,8 @@ import simbridge
 from reconstruct import InputError
 from reconstruct.core.transforms import make_pose
 from reconstruct.fusion.tsdf import fuse_tsdf
+from reconstruct.scene.splat_operations import transform_splats
 from reconstruct.scene.splat_ply import write_ply
-from reconstruct.scene.splat_transforms import transform_splats
 from reconstruct.splats.importing import read_external_ply
 from reconstruct.splats.presets import QualityPreset
 from reconstruct.splats.training import SplatTrainer

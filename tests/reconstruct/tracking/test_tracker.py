@@ -4,8 +4,8 @@ from PIL import Image
 
 from reconstruct import InputError, read_scan
 from reconstruct.core.transforms import look_at
+from reconstruct.tracking.icp_odometry import IcpResult
 from reconstruct.tracking.pose_graph import PoseEdge, compute_edge_errors, optimize_pose_graph
-from reconstruct.tracking.rgbd_odometry import IcpResult
 from reconstruct.tracking.tracker import track_scan
 from reconstruct.tracking.twists import twist_to_pose
 from tests.reconstruct.scans import writers

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from reconstruct.config import BuildConfig
-from reconstruct.runtime.receipts import list_output_files
+from reconstruct.runtime.atomic_output import list_output_files
 from reconstruct.scene.reader import read_manifest
 from simbridge.batches.discovery import discover_scenes
 from simbridge.building.build import is_up_to_date

@@ -8,14 +8,14 @@ from PIL import Image
 import simbridge
 from reconstruct.core.pinhole import make_intrinsics, make_pixel_rays
 from reconstruct.core.transforms import look_at
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
 from simbridge.calibration.commands import calibrate_camera, calibrate_color
 from simbridge.core.poses import compute_pose_delta
 from simbridge.placement import move_robot_entry, place_robot_and_cameras
-from simbridge.rendering.colors import apply_color_map
+from simbridge.rendering.images import apply_color_map
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
 from tests.simbridge.cli.commands import run

@@ -11,7 +11,7 @@ from cuda_kernels.backends.cuda import CudaBackend
 from cuda_kernels.backends.interface import KernelLaunchError
 from reconstruct.runtime.devices import resolve_device_name
 from simbridge.cli import main
-from simbridge.cli.device_option import with_device_option
+from simbridge.cli.options import with_device_option
 from simbridge.core.system_errors import explain_system_error
 from simbridge.parallel.pool import ProcessPool
 from tests.simbridge.cli.commands import refusal

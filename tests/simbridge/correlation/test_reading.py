@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import openpyxl
 import pytest
 
-from reconstruct.core.format_versions import NewerFormatError
+from reconstruct.core.errors import NewerFormatError
 from simbridge import InputError
 from simbridge.correlation.matching import load_rates
 from simbridge.tables.result_columns import RESULTS_LAYOUT

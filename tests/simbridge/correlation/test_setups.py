@@ -4,7 +4,7 @@ import pytest
 
 from simbridge import InputError, correlate
 from simbridge.correlation.matching import load_rates
-from simbridge.correlation.output_folder import correlate_into
+from simbridge.correlation.report import correlate_into
 
 SETUP = {"scene": "desk", "target": "mug", "destination": "bowl", "task_version": 2, "seconds": 40}
 SETUP |= {

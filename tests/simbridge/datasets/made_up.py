@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from simbridge.datasets.features import Feature
+from simbridge.datasets.layout import Feature
 from simbridge.datasets.writer import DatasetWriter
 
 FRONT, WRIST, SIDE = (f"observation.images.{camera}" for camera in ("front", "wrist", "side"))

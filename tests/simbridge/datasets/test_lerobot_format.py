@@ -14,7 +14,7 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 
 from reconstruct.core.errors import InputError
-from simbridge.datasets.features import Feature
+from simbridge.datasets.layout import Feature
 from simbridge.datasets.reader import read_dataset
 from tests.simbridge.datasets import made_up
 from tests.simbridge.datasets.lerobot_itself import load_with_lerobot, write_with_lerobot

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from reconstruct.splats.presets import QUALITY_PRESETS
-from simbridge.demo.policies import DEMO_POLICIES
-from simbridge.demo.run import DemoConfig, run_demo
+from simbridge.demo.run import DEMO_POLICIES, DemoConfig, run_demo
 from tests.simbridge.reports.pages import read_page
 
 SMALL = DemoConfig(frames=24, image_size=(240, 180), quality="brief", episodes=2, videos=1)

@@ -5,12 +5,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from simbridge.diagnosis.diagnose import diagnose, write_report
 from simbridge.diagnosis.logs import read_real_log
-from simbridge.diagnosis.report import write_report
-from simbridge.diagnosis.run import diagnose
 from simbridge.diagnosis.sensitivity import SensitivityAnalyzer
-from simbridge.evaluation.config import EvaluationConfig
-from simbridge.evaluation.evaluator import Evaluator
+from simbridge.evaluation.evaluator import EvaluationConfig, Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.rollout.episode import Trial, derive_episode_seed, make_aborted_episode
 from tests.simbridge.cli import commands

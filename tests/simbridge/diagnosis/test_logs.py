@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 from simbridge import InputError
-from simbridge.diagnosis.logs import read_real_log
-from simbridge.diagnosis.words import guess_source, parse_failure
+from simbridge.diagnosis.logs import guess_source, parse_failure, read_real_log
 from simbridge.randomization.ranges import Ranges
-from simbridge.rollout.settings import EnvSpec
+from simbridge.rollout.env_spec import EnvSpec
 
 
 @pytest.fixture(scope="module")

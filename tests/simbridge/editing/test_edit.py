@@ -10,12 +10,12 @@ import simbridge
 from reconstruct.bodies.mass_prior import estimate_mass
 from reconstruct.core.transforms import look_at
 from reconstruct.physics.bullet import Client
-from reconstruct.runtime.receipts import RECEIPT_NAME, Receipt, list_output_files
+from reconstruct.runtime.atomic_output import RECEIPT_NAME, Receipt, list_output_files
 from reconstruct.scene.reader import read_manifest
 from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.urdf import read_urdf
 from reconstruct.splats.presets import QUALITY_PRESETS, QualityPreset
-from simbridge.cli.summary import summarize_scene
+from simbridge.cli.scene_summary import summarize_scene
 from simbridge.editing.draft import revise_scene
 from tests.reconstruct import stages
 from tests.simbridge.cli.commands import refusal, run

@@ -18,7 +18,7 @@ from reconstruct.scene.reader import read_manifest, read_triangles
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.writer import write_manifest
 from reconstruct.segmentation import sam
-from simbridge.building.carryover.carry_over import carry_over_edits
+from simbridge.building.carry_over import carry_over_edits
 from simbridge.reports.viewpoints import list_numbered_cameras
 from tests.simbridge import scenes
 from tests.simbridge.scenes import BLUE, GREY, INTRINSICS, RED, YELLOW, Thing, block, can

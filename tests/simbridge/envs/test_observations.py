@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from reconstruct.core.transforms import invert, look_at, pose_from_xyzw, transform_points
-from simbridge.rendering.camera_rig import resize_camera
+from simbridge.rendering.camera_placement import resize_camera
 from tests.simbridge.playing import STAY_CLOSED, expert_episode, repeat
 
 

@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import (
 )
 
 from simbridge import InputError, make_env, make_vector_env
-from simbridge.rendering.splat_bodies import SplatBodies
+from simbridge.rendering.scene_splats import SplatBodies
 from tests.simbridge.playing import STAY_OPEN
 
 EVERYTHING = ["state", "points", "rgb_fixed", "rgb_wrist", "depth_fixed", "depth_wrist"]

@@ -16,7 +16,7 @@ from PIL import Image
 from simbridge import correlate, evaluate
 from simbridge.cli.main import main
 from simbridge.evaluation.outputs import write_outputs
-from simbridge.rollout.videos import LAST_FRAME_S, PANEL_SIZE_PX
+from simbridge.rollout.replays import LAST_FRAME_S, PANEL_SIZE_PX
 from tests.simbridge.cli import commands
 
 POLICIES = """

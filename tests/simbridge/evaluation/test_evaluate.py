@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cuda_kernels.stage import BatchRenderer
+from cuda_kernels.batch_renderer import BatchRenderer
 from simbridge import InputError, evaluate
 from simbridge.policies.runner import PolicyRunner
 from simbridge.rollout.episode import Trial

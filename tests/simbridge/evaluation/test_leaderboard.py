@@ -7,8 +7,8 @@ from simbridge.evaluation.comparisons import compare_policies
 from simbridge.evaluation.results import Results
 from simbridge.policies.guard import InfrastructureError, PolicyError
 from simbridge.robots.control_modes import ControlMode
+from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import Episode, SceneTask, Trial, make_aborted_episode
-from simbridge.rollout.settings import EnvSpec
 
 
 def results_of(outcomes, progress=None):

@@ -4,10 +4,9 @@ from functools import partial
 
 import pytest
 
-from simbridge.parallel.pool import ProcessPool
+from simbridge.parallel.pool import ProcessPool, WorkerDiedError
 from simbridge.parallel.resources import BUILD_RESOURCES, ROLLOUT_RESOURCES, plan_local_workers
 from simbridge.parallel.scheduler import JobGroup, Scheduler, WorkerSetup
-from simbridge.parallel.worker_process import WorkerDiedError
 from simbridge.rollout.pool import RolloutPool
 from tests.simbridge.evaluation.watchers import Glancing
 

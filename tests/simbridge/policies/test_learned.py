@@ -8,8 +8,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import simbridge
+from simbridge.policies.learned.features import decode_actions, encode_actions
 from simbridge.policies.learned.network import PolicyNetwork
-from simbridge.policies.learned.outputs import decode_actions, encode_actions
 from simbridge.policies.learned.policy import TrainedPolicy, write_policy
 from simbridge.policies.learned.spec import TrainedPolicySpec
 from simbridge.robots.control_modes import ACTION_SPACES

@@ -9,9 +9,8 @@ from simbridge import InputError, evaluate
 from simbridge.evaluation.outputs import write_outputs
 from simbridge.placement import place_robot_and_cameras
 from simbridge.randomization.adr import ADR
-from simbridge.randomization.overrides import format_ranges_toml, resolve_ranges
 from simbridge.randomization.parameters import DOMAIN_PARAMETERS, parse_parameter_key
-from simbridge.randomization.ranges import Ranges
+from simbridge.randomization.ranges import Ranges, format_ranges_toml, resolve_ranges
 from simbridge.rollout.replays import read_replay, replay_snapshots
 
 

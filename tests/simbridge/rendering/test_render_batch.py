@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from cuda_kernels.stage import BatchRenderer
+from cuda_kernels.batch_renderer import BatchRenderer
 from reconstruct.core.pinhole import make_centered_intrinsics
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z, transform_points
-from reconstruct.scene.discs import make_disc_splats
 from reconstruct.scene.manifest import Manifest, SceneObject
+from reconstruct.scene.splat_operations import make_disc_splats
 from simbridge import InputError
-from simbridge.rendering.images import View
+from simbridge.rendering.images import Supersampler, View, back_project_batch, subsample_points
 from simbridge.rendering.markers import BallMarker, DiskMarker
-from simbridge.rendering.point_clouds import back_project_batch, subsample_points
-from simbridge.rendering.splat_bodies import MAX_STATIC_LAYERS, SplatBodies
-from simbridge.rendering.supersampling import Supersampler
+from simbridge.rendering.scene_splats import MAX_STATIC_LAYERS, SplatBodies
 from simbridge.scene import Scene
 
 SIZE = (75, 53)

@@ -15,7 +15,7 @@ from reconstruct.physics.bullet import BasePose, Client
 from reconstruct.physics.settling import measure_drifts
 from reconstruct.scene.supports import distance_outside_support
 from simbridge.exports.formats import export_scene
-from simbridge.rendering.surfaces import is_on_support_top
+from simbridge.rendering.visual_randomization import is_on_support_top
 from tests.simbridge.playing import expert_succeeds
 from tests.simbridge.scenes import Thing, block, can
 

@@ -17,10 +17,9 @@ from simbridge.sim import clearance
 from simbridge.sim.world import World
 from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuator_fit
 from simbridge.sysid.actuator_exploration import find_free_joint_box, sample_segments, segments_to_commands
-from simbridge.sysid.actuator_response import PARAMETER_NAMES
-from simbridge.sysid.actuators import fit_motors
-from simbridge.sysid.joint_logs import read_joint_logs
-from simbridge.sysid.robot_bench import RobotTestbed
+from simbridge.sysid.actuator_fit import fit_motors
+from simbridge.sysid.actuator_model import PARAMETER_NAMES, RobotTestbed
+from simbridge.sysid.logs import read_joint_logs
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands as cli
 

@@ -15,11 +15,10 @@ from simbridge.editing.draft import Draft
 from simbridge.randomization.ranges import Ranges
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
-from simbridge.sysid.contact import ContactFit
 from simbridge.sysid.contact_commands import _store_contact, calibrate_contact
-from simbridge.sysid.estimates import Estimate
-from simbridge.sysid.motion_logs import read_object_runs
-from simbridge.sysid.validation import read_complete_manifest
+from simbridge.sysid.contact_fit import ContactFit
+from simbridge.sysid.logs import read_object_runs
+from simbridge.sysid.validation import Estimate, read_complete_manifest
 from simbridge.tables.writing import write_csv
 from tests.simbridge.cli import commands
 from tests.simbridge.playing import expert_succeeds

@@ -18,8 +18,7 @@ from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import PANDA
 from simbridge.sysid.actuator_commands import calibrate_actuators, format_actuator_fit
 from simbridge.sysid.contact_commands import calibrate_contact
-from simbridge.sysid.joint_logs import read_joint_logs
-from simbridge.sysid.motion_logs import read_object_runs
+from simbridge.sysid.logs import read_joint_logs, read_object_runs
 from simbridge.sysid.validation import read_complete_manifest
 from tests.simbridge.sysid.test_actuators import write_log
 from tests.simbridge.sysid.test_contact import slides

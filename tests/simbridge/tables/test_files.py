@@ -8,7 +8,7 @@ import pytest
 from openpyxl.styles import Font
 
 from simbridge import InputError, correlate
-from simbridge.tables.limits import MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
+from simbridge.tables.grids import MAX_COLUMNS, MAX_ROWS, MAX_TABLE_BYTES
 from simbridge.tables.result_columns import RESULTS_LAYOUT
 from simbridge.tables.rows import read_rows
 

@@ -3,7 +3,7 @@
 import torch
 
 import simbridge
-from simbridge.training.plan import TrainingConfig
+from simbridge.training.config import TrainingConfig
 from simbridge.training.run import train
 
 

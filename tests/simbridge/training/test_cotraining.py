@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import simbridge
-from simbridge.datasets.features import Feature
+from simbridge.datasets.layout import Feature
 from simbridge.datasets.reader import read_dataset
 from simbridge.datasets.writer import DatasetWriter
 from tests.simbridge.datasets.lerobot_itself import write_with_lerobot

@@ -6,7 +6,7 @@ from PIL import Image
 
 import simbridge
 from simbridge.training import run as runs
-from simbridge.training.plan import TrainingConfig
+from simbridge.training.config import TrainingConfig
 from tests.simbridge.cli.commands import refusal, run
 from tests.simbridge.training.runs import trained
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import simbridge
-from reconstruct.scene.discs import make_disc_splats
+from reconstruct.scene.splat_operations import make_disc_splats
 from reconstruct.scene.splat_ply import write_ply
 from reconstruct.scene.writer import write_manifest
 from simbridge.evaluation.outputs import write_outputs

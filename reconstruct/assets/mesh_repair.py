@@ -1,0 +1,106 @@
+"""Close the holes that a scanner leaves in a mesh, so that it counts as a solid and not as a thin shell."""
+
+import logging
+
+import numpy as np
+import trimesh
+from manifold3d import Manifold, Mesh
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from reconstruct.assets.mesh_files import get_vertex_colors
+from reconstruct.fusion.meshes import decimate_mesh
+from reconstruct.scene.triangles import Triangles
+
+MAX_HOLE_FRACTION = 0.15  # As a fraction of the mesh's diagonal. A wider opening may be real, as a cup's is.
+UNDERSIDE_HEIGHT_FRACTION = (
+    0.1  # As a fraction of the mesh's height. A hole of any size below this was not scanned.
+)
+MIN_VOLUME_FRACTION = 0.01  # Of the bounding box. A closed mesh with less volume is a flat sheet.
+
+
+def close_scan_holes(mesh: trimesh.Trimesh) -> trimesh.Trimesh:
+    """Cap small holes and an open underside with fans of triangles.
+
+    Args:
+        mesh: A mesh with z up, whose repeated vertices are merged.
+
+    Returns:
+        The closed mesh, or `mesh` itself if it has another opening or cannot be closed.
+    """
+    rim = mesh.edges[trimesh.grouping.group_rows(mesh.edges_sorted, require_count=1)]
+    if not len(rim):
+        return mesh
+    graph = coo_array((np.ones(len(rim), bool), tuple(rim.T)), shape=(len(mesh.vertices),) * 2)
+    holes = np.unique(connected_components(graph, directed=False)[1][rim[:, 0]], return_inverse=True)[1]
+    corners = mesh.vertices[rim[:, 0]]
+    centers = np.column_stack([np.bincount(holes, axis) for axis in corners.T]) / np.bincount(holes)[:, None]
+    is_wide = 2 * np.linalg.norm(corners - centers[holes], axis=1) > MAX_HOLE_FRACTION * mesh.scale
+    is_high = corners[:, 2] > mesh.bounds[0, 2] + UNDERSIDE_HEIGHT_FRACTION * mesh.extents[2]
+    if np.intersect1d(holes[is_wide], holes[is_high]).size:
+        return mesh
+    caps = np.column_stack([rim[:, ::-1], len(mesh.vertices) + holes])
+    closed = trimesh.Trimesh(
+        np.vstack([mesh.vertices, centers]), np.vstack([mesh.faces, caps]), process=False
+    )
+    is_solid = closed.is_watertight and abs(closed.volume) > MIN_VOLUME_FRACTION * mesh.extents.prod()
+    return closed if is_solid else mesh
+
+
+logger = logging.getLogger(__name__)
+
+MAX_KEPT_TRIANGLES = 100_000  # A model with more is simplified.
+SIMPLIFIED_TRIANGLES = 30_000
+MIN_PART_TRIANGLES = 100
+# Quadric decimation is slow, so vertex clustering first brings a large open mesh down to about this size.
+CLUSTERED_TRIANGLES = 200_000
+SOLID_TOLERANCES = (0.0005, 0.001, 0.002, 0.004)  # Tried in turn, as fractions of the mesh's diagonal.
+
+
+def simplify_large_model(meshes: list[trimesh.Trimesh], name: str) -> list[trimesh.Trimesh]:
+    """Simplify the parts of a model that has too many triangles, keeping their vertex colors.
+
+    Args:
+        meshes: The parts, as `read_meshes` gives them.
+        name: What the model is called in the message to the user.
+    """
+    total = sum(len(mesh.faces) for mesh in meshes)
+    if total <= MAX_KEPT_TRIANGLES:
+        return meshes
+    logger.info("Simplifying %s, which has %s triangles.", name, f"{total:,}")
+    return [
+        _simplify(mesh, max(MIN_PART_TRIANGLES, SIMPLIFIED_TRIANGLES * len(mesh.faces) // total))
+        for mesh in meshes
+    ]
+
+
+def _simplify(mesh: trimesh.Trimesh, triangles: int) -> trimesh.Trimesh:
+    if len(mesh.faces) <= triangles:
+        return mesh
+    # STL files and texture seams repeat vertices, and decimation would tear the surface open there.
+    kept, renumbered = trimesh.grouping.unique_rows(mesh.vertices / mesh.scale, digits=8)
+    faces = renumbered[mesh.faces]
+    welded = Triangles(np.array(mesh.vertices[kept]), faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)])
+    surface = trimesh.Trimesh(*welded, process=False)
+    if surface.is_watertight and surface.is_winding_consistent:
+        vertices, faces = _simplify_solid(welded, triangles, float(mesh.scale))
+    else:
+        is_huge = len(mesh.faces) > 2 * CLUSTERED_TRIANGLES
+        cell = float(np.sqrt(2.5 * mesh.area / CLUSTERED_TRIANGLES)) if is_huge else None
+        vertices, faces = decimate_mesh(welded, triangles, cell)
+    vertices = vertices.clip(*mesh.bounds)
+    nearest = KDTree(welded.vertices, balanced_tree=False).query(vertices)[1]
+    colors = np.rint(255 * get_vertex_colors(mesh)[kept[nearest]]).astype(np.uint8)
+    return trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
+
+
+def _simplify_solid(closed: Triangles, triangles: int, diagonal: float) -> Triangles:
+    """Simplify a closed surface so that it stays closed, which its volume and its hollows depend on."""
+    solid = Manifold(Mesh(closed.vertices.astype(np.float32), closed.faces.astype(np.uint32)))
+    for tolerance in SOLID_TOLERANCES:
+        solid = solid.simplify(tolerance * diagonal)
+        if solid.num_tri() <= triangles:
+            break
+    result = solid.to_mesh()
+    return Triangles(np.array(result.vert_properties, float), np.array(result.tri_verts, np.int64))

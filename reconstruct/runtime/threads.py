@@ -1,0 +1,43 @@
+"""How many cores this process may keep busy."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+CPU_QUOTA_PATH = Path("/sys/fs/cgroup/cpu.max")
+
+
+def count_usable_cores() -> int:
+    """The least that its affinity, a container's quota and OMP_NUM_THREADS allow."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with suppress(OSError, ValueError):
+        quota, period = map(int, CPU_QUOTA_PATH.read_text().split())
+        limits.append(math.ceil(quota / period))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+    return max(1, min(limits))
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PREFETCH_THREADS = min(count_usable_cores(), 8)  # Decoders and OpenCV release the GIL.
+
+
+def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map(work, items)`."""
+    pool, pending = ThreadPoolExecutor(PREFETCH_THREADS), deque[Future[Result]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2 * PREFETCH_THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

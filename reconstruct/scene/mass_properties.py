@@ -1,0 +1,95 @@
+"""A body's mass and how it is spread."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reconstruct.core.transforms import transform_points
+from reconstruct.scene.manifest import PhysicalValue, SceneObject
+from reconstruct.scene.urdf import Urdf, read_float_attribute, read_origin
+
+
+class Inertial(NamedTuple):
+    mass: float
+    center_of_mass: np.ndarray
+    inertia: np.ndarray  # (3, 3), about that
+
+    def transform(self, new_from_old: np.ndarray) -> "Inertial":
+        turn = new_from_old[:3, :3]
+        return Inertial(
+            self.mass, transform_points(new_from_old, self.center_of_mass), turn @ self.inertia @ turn.T
+        )
+
+
+def get_object_inertial(entry: SceneObject) -> Inertial:
+    return Inertial(entry.mass.value, np.array(entry.center_of_mass.value), np.array(entry.inertia.value))
+
+
+def read_link_inertial(tree: Urdf, link: str) -> Inertial | None:
+    """In the link's frame. None if the URDF gives it none."""
+    if (element := tree.links[link].find("inertial")) is None:
+        return None
+    names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
+    inertia = np.reshape(
+        [read_float_attribute(element, "inertia", name, "0", tree.path) for name in names], (3, 3)
+    )
+    mass = float(read_float_attribute(element, "mass", "value", "0", tree.path)[0])
+    return Inertial(mass, np.zeros(3), inertia).transform(read_origin(element, tree.path))
+
+
+def combine_inertials(parts: Sequence[Inertial]) -> Inertial:
+    centre = np.average(
+        [part.center_of_mass for part in parts], axis=0, weights=[part.mass for part in parts]
+    )
+    inertia = np.zeros((3, 3))
+    for mass, own_centre, own_inertia in parts:
+        arm = own_centre - centre
+        inertia += own_inertia + mass * (arm @ arm * np.eye(3) - np.outer(arm, arm))
+    return Inertial(sum(part.mass for part in parts), centre, inertia)
+
+
+# An assumed mass that was stored without a range may be off by this share.
+DEFAULT_MASS_UNCERTAINTY = 0.5
+
+
+def get_mass_range(mass: PhysicalValue[float]) -> tuple[float, float]:
+    """Return the least and the most that an object may weigh. Only an assumed mass leaves any room."""
+    if mass.source != "assumed":
+        return mass.value, mass.value
+    if mass.range is None:
+        return (1 - DEFAULT_MASS_UNCERTAINTY) * mass.value, (1 + DEFAULT_MASS_UNCERTAINTY) * mass.value
+    return min(mass.range[0], mass.value), max(mass.range[1], mass.value)
+
+
+def scale_mass_range(ends: Sequence[float] | None, factor: float) -> tuple[float, float] | None:
+    return None if ends is None else (factor * ends[0], factor * ends[1])
+
+
+def sum_mass_ranges(masses: Sequence[PhysicalValue[float]]) -> tuple[float, float] | None:
+    """Return the range of the total of some masses, or None if none of them has a range."""
+    if all(mass.range is None for mass in masses):
+        return None
+    low, high = np.sum([get_mass_range(mass) for mass in masses], axis=0).tolist()
+    return low, high
+
+
+def with_mass(entry: SceneObject, mass: PhysicalValue[float]) -> SceneObject:
+    """Return an object with another mass, and with its inertia scaled to match."""
+    inertia = np.multiply(entry.inertia.value, mass.value / entry.mass.value).tolist()
+    return entry.model_copy(
+        update={"mass": mass, "inertia": entry.inertia.model_copy(update={"value": inertia})}
+    )
+
+
+def describe_mass(mass: PhysicalValue[float]) -> str:
+    """Write a mass for a reader, as in "210 g (assumed, 70 to 500 g)"."""
+    unit, per_kilogram = ("g", 1000) if mass.value < 1 else ("kg", 1)
+
+    def rounded(kilograms: float, digits: int) -> str:
+        return np.format_float_positional(per_kilogram * kilograms, digits, fractional=False, trim="-")
+
+    if mass.source != "assumed" or mass.range is None:
+        return f"{rounded(mass.value, 3)} {unit} ({mass.source})"
+    low, high = get_mass_range(mass)
+    return f"{rounded(mass.value, 2)} {unit} (assumed, {rounded(low, 2)} to {rounded(high, 2)} {unit})"

@@ -1,0 +1,105 @@
+"""Flat, round Gaussians that lie on a surface."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.spatial import KDTree
+from scipy.spatial.transform import Rotation
+from scipy.special import sph_harm_y
+from torch import Tensor
+
+from cuda_kernels.gaussians import SH_DC, Gaussians
+from reconstruct.core.transforms import transform_points
+
+# A disc's thickness as a share of its radius.
+DISC_THICKNESS_RATIO = 0.1
+
+
+def make_disc_splats(
+    points: np.ndarray, normals: np.ndarray, colors: np.ndarray, sigma: ArrayLike, opacity: float = 0.95
+) -> Gaussians:
+    """Discs at (N, 3) `points`, facing unit `normals`, with `colors` in [0, 1].
+
+    `sigma`, one value or N, is the standard deviation in the plane. About 0.7 of the distance between
+    neighbouring points closes a surface.
+    """
+    upward = np.where(normals[:, 2:] < 0, -normals, normals)  # A disc has no front, and -z is singular below.
+    wxyz = np.stack([1 + upward[:, 2], -upward[:, 1], upward[:, 0], np.zeros(len(points))], axis=1)
+    columns = (
+        points,
+        np.log(np.broadcast_to(sigma, len(points))[:, None] * np.array([1.0, 1.0, DISC_THICKNESS_RATIO])),
+        wxyz / np.linalg.norm(wxyz, axis=1, keepdims=True),
+        np.full(len(points), np.log(opacity / (1 - opacity))),
+        (colors - 0.5) / SH_DC,
+        np.zeros((len(points), 0, 3)),
+    )
+    return Gaussians(*(torch.tensor(np.ascontiguousarray(column, dtype=np.float32)) for column in columns))
+
+
+COLOR_NEIGHBORS = 12
+
+
+def select_splats(splats: Gaussians, mask: np.ndarray) -> Gaussians:
+    return splats[torch.from_numpy(mask)]
+
+
+def get_splat_colors(splats: Gaussians) -> np.ndarray:
+    return (0.5 + SH_DC * splats.sh_dc.numpy()).clip(0, 1)
+
+
+def find_nearest_colors(
+    splats: Gaussians, points: np.ndarray, count: int = COLOR_NEIGHBORS
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (N, K, 3) colours and (N, K) opacities of the splats nearest to each point. Grey without any."""
+    if not len(splats):
+        return np.full((len(points), 1, 3), 0.5), np.ones((len(points), 1))
+    nearest = KDTree(splats.means.numpy()).query(points, k=range(1, min(count, len(splats)) + 1))[1]
+    return get_splat_colors(splats)[nearest], splats.opacity_logits.sigmoid().numpy()[nearest] + 1e-6
+
+
+def interpolate_colors(splats: Gaussians, points: np.ndarray, count: int = COLOR_NEIGHBORS) -> np.ndarray:
+    colors, weights = find_nearest_colors(splats, points, count)
+    return np.einsum("ijk,ij->ik", colors, weights / weights.sum(axis=1, keepdims=True))
+
+
+def compute_splat_axes(splats: Gaussians) -> Tensor:
+    """(N, 3, 3): the columns are each splat's unit axes."""
+    return splats.means.new_tensor(_get_rotations(splats).as_matrix())
+
+
+def get_similarity_scale(similarity: np.ndarray) -> float:
+    return float(np.cbrt(np.linalg.det(similarity[:3, :3])))
+
+
+def transform_splats(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
+    """The splats in another frame and unit, where they look the same from each side as before."""
+    scale, tensor = get_similarity_scale(new_from_old), splats.means.new_tensor
+    turn, sizes = new_from_old[:3, :3] / scale, splats.log_scales + float(np.log(scale))
+    means = transform_points(new_from_old, splats.means.cpu().numpy())
+    wxyz = (Rotation.from_matrix(turn) * _get_rotations(splats)).as_quat(scalar_first=True)
+    # Turned harmonics are a linear mix of the same harmonics, which enough directions determine exactly.
+    directions = Rotation.random(32, rng=0).as_matrix()[:, 0]
+    before, after = (
+        _evaluate_harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
+    )
+    mix = tensor(np.linalg.pinv(after) @ before)
+    return replace(
+        splats, means=tensor(means), log_scales=sizes, wxyz=tensor(wxyz), sh_rest=mix @ splats.sh_rest
+    )
+
+
+def _get_rotations(splats: Gaussians) -> Rotation:
+    return Rotation.from_quat(splats.wxyz.cpu().numpy(), scalar_first=True)
+
+
+def _evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
+    """(N, 15): the real harmonics of degrees 1 to 3, in the order and with the signs of 3DGS."""
+    polar, azimuth = np.arccos(directions[:, 2]), np.arctan2(directions[:, 1], directions[:, 0])
+    columns = []
+    for degree in (1, 2, 3):
+        for order in range(-degree, degree + 1):
+            value = sph_harm_y(degree, abs(order), polar, azimuth) * (np.sqrt(2) if order else 1)
+            columns.append(value.imag if order < 0 else value.real)
+    return np.stack(columns, axis=1)

@@ -1,0 +1,159 @@
+"""Estimate the light from the shadows that the objects cast on the support."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize, nnls
+
+from cuda_kernels.gaussians import SH_DC, Gaussians
+from cuda_kernels.rasterize import render
+from cuda_kernels.shadows import Lighting, ShadowCaster, Shadows
+from cuda_kernels.views import CameraImages, Views
+from reconstruct.scene.manifest import Light
+from reconstruct.scene.shadow_casters import make_lighting
+
+MAX_LIGHT_FIT_POINTS, MIN_LIGHT_FIT_POINTS = 5000, 200
+SHADOW_REACH_RADII = 3.0  # The support is looked at this many of an object's radii from it.
+LAMP_DIRECTIONS, INITIAL_LAMP_RADIUS = 120, 0.2
+MIN_LAMP_ELEVATION_RAD = np.radians(25)
+LAMP_RADIUS_RANGE = (0.03, 0.5)
+MIN_EXPLAINED_VARIANCE = 0.1  # Of the variance that the sky's shadows leave.
+MAX_UNSHADOWED_COLOR, MAX_CLIPPED_SHARE = 1.02, 0.01
+MIN_LAMP_SHARE, MAX_SHADOWED_SHARE = 0.08, 0.85  # Shares of the light.
+
+# Where no lamp shows. From overhead its shadows lie under the objects, so taking them out harms nothing.
+OVERHEAD_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=0.2, lamp_share=[0.25] * 3, sky_share=[0.0] * 3)
+
+
+def estimate_light(
+    points: np.ndarray,
+    colors: np.ndarray,
+    casters: Sequence[Sequence[ShadowCaster]],
+    scene_from_body: np.ndarray,
+) -> Light:
+    """From (N, 3) points of the support and their colours. Body 0 is the background."""
+    near = np.zeros(len(points), bool)
+    for own, pose in zip(casters, scene_from_body, strict=True):
+        for caster in own:
+            centre = pose[:3, :3] @ caster.center + pose[:3, 3]
+            near |= np.linalg.norm(points - centre, axis=1) < SHADOW_REACH_RADII * caster.radius
+    if near.sum() < MIN_LIGHT_FIT_POINTS:
+        return OVERHEAD_LIGHT
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(near))[:MAX_LIGHT_FIT_POINTS]
+    points, light = points[rows], colors[rows].astype(float) ** 2
+    grey, places = light.mean(axis=1), points[:, :2] - points[:, :2].mean(axis=0)
+
+    def hidden(lamp: np.ndarray) -> np.ndarray:
+        lighting = Lighting(*_unpack_lamp(lamp), [0] * 3, [0] * 3)
+        shadows = Shadows.from_casters(casters, lighting, torch.device("cpu"))
+        return shadows.compute_occlusion(points, np.zeros(len(points), np.int32), scene_from_body)
+
+    def misfit(lamp: np.ndarray) -> float:
+        return fit_light_shares(grey, hidden(lamp), places)[1]
+
+    turns = np.arange(LAMP_DIRECTIONS) + 0.5  # A sunflower's spiral, over the slopes x / z and y / z.
+    slants = np.tan((np.pi / 2 - MIN_LAMP_ELEVATION_RAD) * np.sqrt(turns / LAMP_DIRECTIONS))
+    guesses = np.column_stack(
+        [
+            slants * np.cos(2.4 * turns),
+            slants * np.sin(2.4 * turns),
+            np.full(LAMP_DIRECTIONS, INITIAL_LAMP_RADIUS),
+        ]
+    )
+    first = min(guesses, key=misfit)
+    options = {
+        "initial_simplex": [first, *(first + np.diag([0.15, 0.15, -0.08]))],
+        "maxfev": 100,
+        "xatol": 0.005,
+    }
+    lamp = minimize(misfit, first, method="Nelder-Mead", options=options).x
+    best = hidden(lamp)
+    (shares, left), without = (
+        fit_light_shares(grey, best, places),
+        fit_light_shares(grey, best * (0, 1), places)[1],
+    )
+    if left > (1 - MIN_EXPLAINED_VARIANCE) * without or shares[0] < MIN_LAMP_SHARE:
+        return OVERHEAD_LIGHT
+    each = np.array([fit_light_shares(channel, best, places)[0] for channel in light.T])
+    each *= MAX_SHADOWED_SHARE / np.maximum(each.sum(axis=1, keepdims=True), MAX_SHADOWED_SHARE)
+    # A photo has no room above white, so where a shadow is put too deep it could not be taken out.
+    room = np.quantile(
+        (1 - light / MAX_UNSHADOWED_COLOR**2) / np.maximum(best @ each.T, 1e-6), MAX_CLIPPED_SHARE
+    )
+    each *= np.clip(room, 0, 1)
+    to_lamp, radius = _unpack_lamp(lamp)
+    return Light(
+        to_lamp=to_lamp,
+        lamp_radius=radius,
+        lamp_share=each[:, 0].tolist(),
+        sky_share=each[:, 1].tolist(),
+        source="identified",
+    )
+
+
+def _unpack_lamp(numbers: np.ndarray) -> tuple[list[float], float]:
+    way = np.array([*numbers[:2], 1])
+    return (way / np.linalg.norm(way)).tolist(), float(np.clip(numbers[2], *LAMP_RADIUS_RANGE))
+
+
+def fit_light_shares(light: np.ndarray, hidden: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, float]:
+    """The lamp's and the sky's shares, and the variance that is left. The open support may shade evenly."""
+    smooth = np.column_stack([np.ones(len(light)), places])
+    table = np.column_stack([-hidden, light])
+    trends = np.linalg.solve(smooth.T @ smooth + 1e-9 * np.eye(3), smooth.T @ table)
+    table = table - smooth @ trends
+    losses, left = nnls(table[:, :2], table[:, 2])
+    return losses / max(trends[0, 2] - trends[0, :2] @ losses, 1e-6), float(left**2)
+
+
+MIN_SHADOW_GAIN = 0.3
+
+
+@dataclass(frozen=True)
+class StaticShadows:
+    """Splats are in the scene frame. An owner is the number of a body, and body 0 is the background."""
+
+    light: Light
+    casters: Sequence[Sequence[ShadowCaster]]
+    scene_from_body: np.ndarray
+
+    def remove_from(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
+        return _scale_colors(splats, 1 / self._gains_at(splats, owners))
+
+    def cast_on(self, splats: Gaussians, owners: np.ndarray) -> Gaussians:
+        return _scale_colors(splats, self._gains_at(splats, owners))
+
+    def render_gains(
+        self,
+        splats: Gaussians,
+        owners: np.ndarray,
+        intrinsics: np.ndarray,
+        pose: np.ndarray,
+        shape: Sequence[int],
+    ) -> np.ndarray:
+        """(H, W, 3): what the shadows multiply a view's colours by."""
+        camera, device = (intrinsics, pose, shape[1], shape[0]), splats.device
+        unmoved = Views.from_poses(*camera, np.tile(np.eye(4), (len(self.casters), 1, 1)))
+        drawn = render(splats, unmoved, torch.from_numpy(owners))
+        white = CameraImages(
+            torch.full((1, *shape[:2], 3), 255, dtype=torch.uint8, device=device), drawn.depth, drawn.ids
+        )
+        self._shadows(device).cast_on(white, Views.from_poses(*camera, self.scene_from_body))
+        return np.maximum(white.rgb[0].cpu().numpy() / np.float32(255), np.float32(MIN_SHADOW_GAIN))
+
+    def _gains_at(self, splats: Gaussians, owners: np.ndarray) -> np.ndarray:
+        hidden = self._shadows(splats.device).compute_occlusion(
+            splats.means.cpu().numpy(), owners, self.scene_from_body
+        )
+        return np.maximum(make_lighting(self.light).compute_gains(hidden), MIN_SHADOW_GAIN)
+
+    def _shadows(self, device: torch.device) -> Shadows:
+        return Shadows.from_casters(self.casters, make_lighting(self.light), device)
+
+
+def _scale_colors(splats: Gaussians, gains: np.ndarray) -> Gaussians:
+    factors, middle = splats.means.new_tensor(gains), 0.5 / SH_DC
+    sh_dc = torch.minimum((splats.sh_dc + middle) * factors - middle, splats.sh_dc.clamp(min=middle))
+    return replace(splats, sh_dc=sh_dc, sh_rest=splats.sh_rest * factors[:, None])

@@ -1,0 +1,264 @@
+"""Photo-consistency: a point that two frames' depths share must have one brightness in both photos."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from reconstruct.core.pinhole import make_pixel_rays, scale_camera
+from reconstruct.core.transforms import transform_points
+from reconstruct.scans.depth import clean_depth, resample_nearest
+from reconstruct.scans.edges import (
+    Contours,
+    compute_edge_field,
+    encode_double_angles,
+    find_contours,
+    sample_image,
+)
+from reconstruct.scans.pyramid import (
+    DEPTH_TOLERANCE,
+    PyramidLevel,
+    compute_shading,
+    make_thumbnail,
+    measure_agreement,
+)
+from reconstruct.scans.scan import Frame
+from reconstruct.tracking.color_registration.camera_model import (
+    PARAMETER_COUNT,
+    TWIST,
+    CameraMotion,
+    ColorCamera,
+    Projection,
+)
+from reconstruct.tracking.icp_odometry import (
+    INDEPENDENT_POINTS,
+    MIN_DEPTH_INLIERS,
+    MIN_FIT_OVERLAP,
+    ROBUST_SCALE,
+    SHADE_NOISE,
+    Pyramid,
+    align_rgbd,
+    build_normal_equations,
+    build_pyramid,
+)
+from reconstruct.tracking.twists import make_twist_units, pose_to_twist, twist_to_pose, view_distances
+
+PYRAMID_SIDES_PX = (128, 320, 640)  # The longest side of each level. Photos are never enlarged.
+# A depth sensor's contours are ragged, so an edge within this many pixels of one counts for it.
+CONTOUR_TOLERANCE_PX = np.array([-1.0, 0.0, 1.0])
+DISPLACEMENT_GRID = 32
+
+
+@dataclass(frozen=True, eq=False)
+class PhotoLevel:
+    intrinsics: np.ndarray  # As stated.
+    edges: np.ndarray  # (H, W, 2), from `compute_edge_field`
+    shading: np.ndarray  # (H, W, 3): log brightness and its gradient
+
+
+@dataclass(frozen=True, eq=False)
+class FrameSample:
+    index: int  # In the scan.
+    depth: np.ndarray
+    depth_intrinsics: np.ndarray
+    contours: Contours
+    levels: list[PhotoLevel]  # From the smallest.
+    motion: CameraMotion
+
+    def project_contours(self, camera: ColorCamera, level: int) -> Projection:
+        points = self.contours.points(self.depth_intrinsics)
+        return camera.project(points, self.levels[level].intrinsics, self.motion)
+
+    def edge_responses(self, pixels: np.ndarray, level: int, offsets: np.ndarray) -> np.ndarray:
+        """Return (N, M) strengths of edges parallel to each contour point, at offsets along its normal."""
+        normals = self.contours.normals
+        field = sample_image(self.levels[level].edges, pixels[:, None] + offsets[:, None] * normals[:, None])
+        return np.einsum("nmc,nc->nm", field, encode_double_angles(normals))
+
+    def score_contours(self, camera: ColorCamera) -> np.ndarray:
+        """Return, for each contour point, the strength of the photo's edge under it. Chance gives about 0."""
+        pixels = self.project_contours(camera, 1).pixels
+        return self.edge_responses(pixels, 1, CONTOUR_TOLERANCE_PX).mean(axis=1)
+
+    def measure_displacement(self, camera: ColorCamera, other: ColorCamera) -> float:
+        """Return the median distance between a point's pixels under two cameras, as a share of the photo."""
+        step = max(max(self.depth.shape) // DISPLACEMENT_GRID, 1)
+        points = (make_pixel_rays(self.depth_intrinsics, self.depth.shape) * self.depth[..., None])[
+            ::step, ::step
+        ]
+        points = points[points[..., 2] > 0]
+        if not len(points):
+            return 0.0
+        photo = self.levels[0]
+        ours, theirs = (
+            each.project(points, photo.intrinsics, self.motion).pixels for each in (camera, other)
+        )
+        return float(np.median(np.linalg.norm(ours - theirs, axis=1))) / max(photo.edges.shape)
+
+    def with_depth_zoom(self, zoom: np.ndarray) -> "FrameSample":
+        return replace(self, depth_intrinsics=self.depth_intrinsics @ zoom)
+
+    def with_contours(self, rows: np.ndarray) -> "FrameSample":
+        return replace(self, contours=self.contours.select(rows))
+
+
+def make_sample(index: int, frame: Frame, motion: CameraMotion) -> FrameSample:
+    """Reduce a frame that has color to what registration needs."""
+    assert frame.color is not None
+    scale = min(PYRAMID_SIDES_PX[-1] / max(frame.depth.shape), 1.0)
+    shape, intrinsics = scale_camera(frame.depth.shape, frame.depth_intrinsics, scale)
+    depth = clean_depth(resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
+    sides = [min(side, max(frame.color.shape)) for side in PYRAMID_SIDES_PX]
+    levels = {side: _make_level(frame.color, frame.color_intrinsics, side) for side in set(sides)}
+    contours = find_contours(depth, intrinsics)
+    return FrameSample(index, depth, intrinsics, contours, [levels[side] for side in sides], motion)
+
+
+def _make_level(color: np.ndarray, intrinsics: np.ndarray, side: int) -> PhotoLevel:
+    shape, intrinsics = scale_camera(color.shape, intrinsics, side / max(color.shape))
+    color = cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA)
+    shading = compute_shading(cv2.cvtColor(color, cv2.COLOR_RGB2RGBA))
+    return PhotoLevel(intrinsics, compute_edge_field(color), shading)
+
+
+DEPTH_SIDE_PX = 240
+CANDIDATE_POINTS, TEXTURED_POINTS = 8000, 1500
+MIN_POINTS = 100
+PAIR_VIEW_DISTANCE = (
+    0.3  # As `view_distances` measures it: enough parallax to show an error, and still much overlap.
+)
+POSE_PRIOR_SIGMA = (
+    0.01  # What a pair's given motion is taken to be off by, in radians and as a share of depth.
+)
+SHADE_TOLERANCE = 0.05  # The difference in log brightness that counts as half a mismatch.
+
+
+def make_depth_pyramid(sample: FrameSample) -> Pyramid:
+    return build_pyramid(make_thumbnail(sample.depth, sample.depth_intrinsics, None, None, DEPTH_SIDE_PX))
+
+
+class Residuals(NamedTuple):
+    values: np.ndarray  # (N,)
+    jacobian: np.ndarray  # (N, 16): by the color camera's parameters, then by a twist of the pair's motion
+
+
+@dataclass(eq=False)
+class FramePair:
+    """Two overlapping frames. Their motion is fitted with the color camera, since poses have errors."""
+
+    source: FrameSample
+    target: FrameSample
+    surfaces: tuple[PyramidLevel, PyramidLevel]
+    given: np.ndarray  # `target_from_source` of the depth cameras, from the scan's poses
+    trust: np.ndarray  # (6,): the information in `given`
+    target_from_source: np.ndarray
+    points: np.ndarray  # (N, 3): of the source, on smooth surfaces that the target sees too
+
+    def select_textured(self, camera: ColorCamera, level: int) -> np.ndarray:
+        """Return those of the points where the source's photo has the steepest gradient."""
+        photo = self.source.levels[level]
+        pixels = camera.project(self.points, photo.intrinsics, self.source.motion).pixels
+        slopes = np.linalg.norm(sample_image(photo.shading, pixels)[:, 1:], axis=1)
+        return self.points[np.argsort(-slopes)[:TEXTURED_POINTS]]
+
+    def compare_photos(self, camera: ColorCamera, points: np.ndarray, level: int) -> Residuals:
+        """Return the differences in log brightness at the points, less the change of exposure."""
+        shades, jacobians = [], []
+        carried = transform_points(self.target_from_source, points)
+        for sample, own in ((self.source, points), (self.target, carried)):
+            photo = sample.levels[level]
+            projection = camera.project(own, photo.intrinsics, sample.motion)
+            shading = sample_image(photo.shading, projection.pixels, np.nan)
+            shades.append(shading[:, 0])
+            jacobians.append(projection.jacobian(shading[:, 1:]))
+        values = shades[1] - shades[0]
+        seen = np.isfinite(values)
+        jacobian = np.hstack([jacobians[1] - jacobians[0], jacobians[1][:, TWIST]])[seen]
+        return Residuals(values[seen] - (np.median(values[seen]) if seen.any() else 0), jacobian)
+
+    def build_equations(
+        self, camera: ColorCamera, points: np.ndarray, level: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the (16, 16) and (16,) normal equations of brightness, depth and the given motion."""
+        hessian, gradient = np.zeros((PARAMETER_COUNT + 6,) * 2), np.zeros(PARAMETER_COUNT + 6)
+        values, jacobian = self.compare_photos(camera, points, level)
+        if len(values) >= MIN_POINTS:
+            scatter = max(1.48 * float(np.median(np.abs(values))), SHADE_NOISE)
+            weights = 1 / (1 + (values / (ROBUST_SCALE * scatter)) ** 2)
+            jacobian = jacobian - weights @ jacobian / weights.sum()
+            weighted = jacobian.T * (weights * INDEPENDENT_POINTS / len(points) / scatter**2)
+            hessian, gradient = weighted @ jacobian, weighted @ values
+        by_depth = build_normal_equations(*self.surfaces, self.target_from_source, lenience=1.0)
+        drift = pose_to_twist(self.target_from_source @ np.linalg.inv(self.given))
+        hessian[PARAMETER_COUNT:, PARAMETER_COUNT:] += by_depth[0][:6, :6] + np.diag(self.trust)
+        gradient[PARAMETER_COUNT:] += by_depth[1][:6] + self.trust * drift
+        return hessian, gradient
+
+    def move(self, twist: np.ndarray) -> None:
+        self.target_from_source = twist_to_pose(twist) @ self.target_from_source
+
+    def measure_mismatch(self, camera: ColorCamera, level: int) -> float:
+        """Return the share of textured points whose brightness differs, or NaN if too few are seen."""
+        values = self.compare_photos(camera, self.select_textured(camera, level), level).values
+        if len(values) < MIN_POINTS:
+            return np.nan
+        return float(np.mean(values**2 / (values**2 + SHADE_TOLERANCE**2)))
+
+
+def choose_pairs(
+    anchors: Iterable[int], frames: Sequence[int], poses: np.ndarray, typical_depth: float
+) -> list[tuple[int, int]]:
+    """Pair each anchor with the one of the other `frames` whose view differs from it by a useful amount."""
+    pairs = set()
+    for anchor in anchors:
+        if others := [index for index in frames if index != anchor]:
+            gaps = view_distances(poses[anchor], poses[others], typical_depth)
+            partner = others[int(np.abs(np.log((gaps + 1e-6) / PAIR_VIEW_DISTANCE)).argmin())]
+            pairs.add((min(anchor, partner), max(anchor, partner)))
+    return sorted(pairs)
+
+
+def make_pairs(
+    samples: Mapping[int, FrameSample],
+    indices: Iterable[tuple[int, int]],
+    poses: Mapping[int, np.ndarray],
+    typical_depth: float,
+) -> list[FramePair]:
+    """Return those of the pairs that are among the samples and whose depths fit. `poses` are the depth's."""
+    pairs = (
+        _make_pair(
+            samples[first], samples[second], np.linalg.solve(poses[second], poses[first]), typical_depth
+        )
+        for first, second in indices
+        if first in samples and second in samples
+    )
+    return [pair for pair in pairs if pair is not None]
+
+
+def _make_pair(
+    source: FrameSample, target: FrameSample, given: np.ndarray, typical_depth: float
+) -> FramePair | None:
+    """Align two frames by ICP on depth alone, from their `given` motion. Return None if they do not fit."""
+    moving, fixed = make_depth_pyramid(source), make_depth_pyramid(target)
+    trust = (POSE_PRIOR_SIGMA * make_twist_units(typical_depth)) ** -2
+    pose = align_rgbd(moving, fixed, given, typical_depth, trust).target_from_source
+    found = measure_agreement(moving[1], fixed[1], pose)
+    if found.overlap < MIN_FIT_OVERLAP or found.in_depth < MIN_DEPTH_INLIERS:
+        return None
+    points = _sample_smooth_points(source, moving[0])
+    carried = transform_points(pose, points).T.astype(np.float32)
+    _, _, pixels, depths = fixed[0].project(carried)
+    shared = (np.abs(carried[2] - depths) < DEPTH_TOLERANCE * depths) & fixed[0].smooth.take(pixels)
+    if shared.sum() < MIN_POINTS:
+        return None
+    return FramePair(source, target, (moving[0], fixed[0]), given, trust, pose, points[shared])
+
+
+def _sample_smooth_points(sample: FrameSample, surface: PyramidLevel) -> np.ndarray:
+    depth, intrinsics = surface.thumbnail.depth, surface.thumbnail.intrinsics
+    rows = np.flatnonzero(surface.smooth & (depth > 0))
+    rows = np.random.default_rng(sample.index).permutation(rows)[:CANDIDATE_POINTS]
+    y, x = np.unravel_index(rows, depth.shape)
+    return np.column_stack([x, y, np.ones(len(rows))]) @ np.linalg.inv(intrinsics).T * depth[y, x, None]

@@ -1,0 +1,355 @@
+"""The whole of it: what is carried over, in which order, and what is said of the rest."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import invert, transform_points
+from reconstruct.core.warnings import ROBOT_PLACEMENT, UNSTABLE_OBJECT
+from reconstruct.physics.settling import anchor_piles, settle_objects
+from reconstruct.scene.manifest import Edits, Manifest, Record, Robot, SceneObject
+from reconstruct.scene.previous import PreviousScene
+from reconstruct.scene.splat_ply import read_ply
+from simbridge.calibration.robot_extraction import extract_scanned_robot
+from simbridge.editing.draft import Draft
+from simbridge.editing.extraction.extract import extract_object
+from simbridge.editing.reshaping import merge_objects, split_object
+from simbridge.editing.schema import Extract, Merge, Split
+from simbridge.editing.values import copy_object_files, rename_object
+from simbridge.robots.importing import ROBOT_FOLDER, remount_wrist_camera
+from simbridge.robots.model import load_robot_model
+from simbridge.scene import load_scene
+
+TRANSFORM_TOLERANCE = 1e-4  # Of a transform. Fusion on a GPU sums in no fixed order.
+MAX_MEDIAN_GAP_VOXELS = 3.0  # The median between the two backgrounds.
+MAX_TILT_RAD, MAX_HEIGHT_CHANGE_M = np.radians(2), 0.01
+MAX_COMPARED_POINTS = 5000
+
+
+@dataclass(frozen=True)
+class AlignedScene:
+    folder: Path
+    manifest: Manifest
+    new_from_old: np.ndarray | None  # None if the new scan is of another place, or in another frame.
+    same_shapes: bool  # Whether fusion gave the same, as it does at any quality.
+
+    @classmethod
+    def align(cls, draft: Draft, folder: Path, manifest: Manifest) -> Self:
+        voxel = draft.manifest.built_from.voxel_size_m
+        moved = np.array(draft.manifest.scene_from_scan) @ invert(np.array(manifest.scene_from_scan))
+        if np.allclose(moved, np.eye(4), 0, TRANSFORM_TOLERANCE) and np.isclose(
+            voxel, manifest.built_from.voxel_size_m
+        ):
+            return cls(folder, manifest, np.eye(4), True)
+        old = read_ply(folder / manifest.background.splats).means.numpy()
+        new = read_ply(draft.folder / draft.manifest.background.splats).means.numpy()
+        # Any two tables coincide, and most floors, so it is first of all the things above them that must.
+        telling = (old[heights > MAX_MEDIAN_GAP_VOXELS * voxel] for heights in (old[:, 2], np.abs(old[:, 2])))
+        sample = next((points for points in telling if len(points) >= MAX_COMPARED_POINTS // 10), old)
+        gaps = KDTree(new).query(transform_points(moved, sample[:: len(sample) // MAX_COMPARED_POINTS + 1]))[
+            0
+        ]
+        level = moved[2, 2] > np.cos(MAX_TILT_RAD) and abs(moved[2, 3]) < MAX_HEIGHT_CHANGE_M
+        return cls(
+            folder,
+            manifest,
+            moved if level and np.median(gaps) < MAX_MEDIAN_GAP_VOXELS * voxel else None,
+            False,
+        )
+
+    def to_new_frame(self, pose: list[list[float]]) -> list[list[float]]:
+        assert self.new_from_old is not None
+        return (self.new_from_old @ pose).tolist()
+
+
+INERTIAL_FIELDS = ("mass", "center_of_mass", "inertia")
+PHYSICAL_FIELDS = (*INERTIAL_FIELDS, "friction", "restitution")
+SAME_SIZE_TOLERANCE_M = 0.002
+MAX_SIZE_DIFFERENCE_SHARE, MAX_OFFSET_SHARE = 0.2, 0.25  # As shares of the longest side.
+
+
+def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
+    """Yields what is lost, and why."""
+    old, edits = former.manifest, former.manifest.edits
+    fixed = {entry.name for entry in old.fixtures}
+    scanned = [entry for entry in old.objects + old.fixtures if entry.name not in edits.added]
+    repeated = _repeat_reshapings(draft, edits) if former.same_shapes else []
+    reshaped = bool(repeated)
+    if not reshaped and set(edits.reshaped) - set(edits.extracted):
+        yield "the merges and splits, since the objects are not the same"
+    for text in (text for text in edits.extracted if text not in repeated):
+        yield f"the extraction of {_read_extraction_name(text)}, since it does not give the same object in this build"
+    matches = _match_objects(draft, former, scanned)
+    _rename_all(draft, {new: entry.name for new, entry in matches.items()})
+    placed = {edits.renamed.get(name, name) for name in edits.placed} | set(edits.placed)
+    for entry in scanned:
+        if entry.name in placed and not (former.same_shapes and entry in matches.values()):
+            yield f"the place that {entry.name} was given, since it now stands as it was scanned"
+        by_user = entry.name in fixed and not old.find_warnings(UNSTABLE_OBJECT, entry.name)
+        if entry in matches.values():
+            _copy_values(
+                draft,
+                entry,
+                former.same_shapes,
+                entry.name in fixed if former.same_shapes else by_user,
+                reshaped,
+            )
+        elif by_user or _select_known_values(entry) or entry.name in edits.renamed.values():
+            yield f"the name and values of {entry.name}, since no object like it is at its place"
+    for entry in (each for each in old.objects + old.fixtures if each.name in edits.added):
+        if former.new_from_old is None:
+            yield f"the added {entry.name}, since its place is not known in this scan"
+            continue
+        _rename_all(draft, {}, freeing=entry.name)
+        moved = entry.model_copy(update={"scene_from_object": former.to_new_frame(entry.scene_from_object)})
+        draft.put(
+            copy_object_files(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed
+        )
+    present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
+    draft.record_edits(
+        renamed={
+            earlier: name
+            for earlier, name in edits.renamed.items()
+            if former.same_shapes or (name in present and earlier not in draft.entries)
+        },
+        added=[name for name in edits.added if name in present],
+        placed=edits.placed * former.same_shapes,
+        reshaped=repeated,
+        extracted={text: bounds for text, bounds in edits.extracted.items() if text in repeated},
+    )
+
+
+def repeat_drops(draft: Draft, former: AlignedScene) -> Iterator[str]:
+    edits, old = former.manifest.edits, former.manifest.objects + former.manifest.fixtures
+    if not former.same_shapes:
+        if edits.gone and not edits.reshaped and not (former.manifest.robot and former.manifest.robot.splats):
+            yield f"the dropping of {', '.join(edits.gone)}, since the objects are not the same"
+        return
+    for name in set(draft.entries) - {entry.name for entry in old}:
+        if edits.renamed.get(name, name) in edits.gone and (
+            draft.manifest.edits.reshaped or not edits.reshaped
+        ):
+            draft.remove(name)
+    draft.record_edits(gone=[name for name in edits.gone if name not in draft.entries])
+
+
+def carry_supports(draft: Draft, former: AlignedScene) -> Iterator[str]:
+    supports = {support.name: support for support in draft.manifest.supports}
+    for number, support in enumerate(former.manifest.supports):
+        same = former.same_shapes or (number == 0 and former.new_from_old is not None)
+        if same and support.name in supports:
+            supports[support.name] = supports[support.name].model_copy(update=_select_known_values(support))
+        elif _select_known_values(support):
+            yield f"the values of {support.name}, since it may be another surface in this scan"
+    draft.update_manifest(supports=list(supports.values()))
+
+
+def _select_known_values(thing: Record) -> dict[str, Any]:
+    values = {name: getattr(thing, name, None) for name in PHYSICAL_FIELDS}
+    return {name: value for name, value in values.items() if value and value.source != "assumed"}
+
+
+def _read_extraction_name(extraction: str) -> str:
+    try:
+        return Extract.model_validate_json(extraction).name
+    except ValueError:  # It was spoiled in the manifest.
+        return "an object"
+
+
+def _repeat_reshapings(draft: Draft, edits: Edits) -> list[str]:
+    """Repeat all merges and splits, or none, and each extraction that finds its object again.
+
+    Every thing goes by the last name that it had. Returns those of `edits.reshaped` that were repeated.
+    """
+
+    def last(name: str) -> str:
+        return edits.renamed.get(name, name)
+
+    if not edits.reshaped or len({*map(last, draft.entries)}) < len(draft.entries):
+        return []
+    before, repeated = draft.manifest, []
+    homes = [draft.folder / "objects", (draft.folder / draft.manifest.background.splats).parent]
+    homes[0].mkdir(exist_ok=True)
+    spares = [shutil.copytree(home, home.with_name(f".{home.name}")) for home in homes]
+    try:
+        _rename_all(draft, {name: last(name) for name in draft.entries})
+        for text in edits.reshaped:
+            order = json.loads(text)
+            if text in edits.extracted:
+                if not _repeat_extraction(draft, text, edits):
+                    continue
+            elif "objects" in order:
+                merge_objects(draft, Merge(objects=[*map(last, order["objects"])], name=last(order["name"])))
+            else:
+                names = {"object": last(order["object"]), "names": [*map(last, order["names"])]}
+                split_object(draft, Split.model_validate(order | names))
+            repeated.append(text)
+    except ValueError:  # A refusal, or an order that was spoiled in the manifest.
+        repeated = []
+    for home, spare in zip(homes, spares, strict=True):
+        shutil.rmtree(spare if repeated else home)
+        if not repeated:
+            spare.rename(home)
+    if not repeated:
+        draft.manifest = before
+    return repeated
+
+
+def _repeat_extraction(draft: Draft, text: str, edits: Edits) -> bool:
+    order = Extract.model_validate_json(text)
+    name = edits.renamed.get(order.name, order.name)
+    if name in draft.entries and name in edits.renamed.values():  # A whole fixture was freed and renamed.
+        draft.put(draft.entries[name], fixed=False)
+        return True
+    try:
+        extract_object(draft, order.model_copy(update={"name": name}), edits.extracted[text])
+    except InputError:
+        return False
+    return True
+
+
+def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject]) -> dict[str, SceneObject]:
+    """The old object that each new one is: by its name, or else by its place and size."""
+    renamed, found = former.manifest.edits.renamed, dict[str, SceneObject]()
+    if former.new_from_old is None:
+        return found
+    candidates = []
+    for old in scanned:
+        place = np.array(former.to_new_frame(old.scene_from_object))[:3, 3]
+        for name, new in draft.entries.items():
+            misfit = np.abs(np.subtract(old.size, new.size)).max()
+            gap = np.linalg.norm(np.array(new.scene_from_object)[:3, 3] - place) / max(old.size)
+            if (
+                former.same_shapes
+                and old.name in (name, renamed.get(name))
+                and misfit < SAME_SIZE_TOLERANCE_M
+            ):
+                candidates.append((0, gap, name, old))
+            elif gap < MAX_OFFSET_SHARE and misfit < MAX_SIZE_DIFFERENCE_SHARE * max(old.size):
+                candidates.append((1, gap, name, old))
+    for *_, name, old in sorted(candidates, key=lambda candidate: candidate[:2]):
+        if name not in found and old not in found.values():
+            found[name] = old
+    return found
+
+
+def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
+    """Others that have one of the new names, or the name to be freed, get a number that is not in use."""
+    wanted = {name.casefold() for name in (*names.values(), freeing)}
+    spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
+    clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]
+    moves = [(old, new) for old, new in names.items() if old != new] + [*zip(clashing, spare, strict=False)]
+    for number, (old, _) in enumerate(moves):
+        rename_object(draft, old, f"-{number}")  # No user's name begins with a dash.
+    for number, (_, new) in enumerate(moves):
+        rename_object(draft, f"-{number}", new)
+
+
+def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool, reshaped: bool) -> None:
+    new, values = draft.entries[old.name], _select_known_values(old)
+    if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_TOLERANCE_M):
+        values["scene_from_object"] = old.scene_from_object
+        # A guess is made afresh, unless a merge or a split may have derived it from a measured mass.
+        if "mass" in values or reshaped:
+            values |= {name: getattr(old, name) for name in INERTIAL_FIELDS}
+        values |= {"friction": old.friction, "restitution": old.restitution}
+    elif "mass" in values:
+        inertia = np.multiply(new.inertia.value, old.mass.value / new.mass.value).tolist()
+        values["inertia"] = new.inertia.model_copy(update={"value": inertia})
+    draft.put(new.model_copy(update=values), fixed=fixed if same_shapes or fixed else None)
+
+
+def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterator[str]:
+    """The draft has the robot that the build was given, not yet placed. Yields what is lost, and why."""
+    old, given = former.manifest.robot, draft.manifest.robot
+    assert given is not None
+    if old is None:
+        return
+    if keeps_model:
+        shutil.rmtree(draft.folder / ROBOT_FOLDER, ignore_errors=True)
+        if old.description is not None:
+            shutil.copytree(former.folder / ROBOT_FOLDER, draft.folder / ROBOT_FOLDER)
+    elif not is_same_arm(draft, former):
+        if old.source != "assumed" or old.motors:
+            yield f"the place and motors of {old.model}, since the robot is now {given.model}"
+        return
+    model = {} if keeps_model else {"model": given.model, "description": given.description}
+    robot = old.model_copy(update={"splats": {}, "scanned_posture": None, **model})
+    if former.new_from_old is None:
+        if old.source != "assumed":
+            yield "the robot's place, since it is not known in this scan"
+        robot = robot.model_copy(update={"source": "assumed", "residual_m": None})
+    else:
+        robot = robot.model_copy(update={"scene_from_base": former.to_new_frame(old.scene_from_base)})
+        if old.scanned_posture is not None:
+            robot = extract_scanned_robot(draft, robot, old.scanned_posture)
+        elif old.splats:
+            yield "the robot's removal from the scan, since its posture was not stored"
+    draft.update_manifest(robot=robot)
+
+
+def carry_cameras(draft: Draft, former: AlignedScene, same_arm: bool) -> Iterator[str]:
+    cameras = []
+    for camera in former.manifest.cameras:
+        on_hand = camera.mount == "tool"
+        if on_hand and same_arm:
+            old = load_robot_model(former.folder, former.manifest.require_robot())
+            new = load_robot_model(draft.folder, draft.manifest.require_robot())
+            cameras.append(remount_wrist_camera(camera, old, new))
+            continue
+        if not on_hand and former.new_from_old is not None:
+            pose = former.to_new_frame(camera.mount_from_camera)
+            cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
+            continue
+        if camera.calibrated or camera.color_map:
+            why = "the robot is another" if on_hand else "its place is not known in this scan"
+            yield f"the calibration of the camera {camera.name}, since {why}"
+        if camera.name in ("fixed", "wrist"):
+            cameras.append(camera.model_copy(update={"calibrated": False, "color_map": None}))
+    draft.update_manifest(cameras=cameras)
+
+
+def is_same_arm(draft: Draft, former: AlignedScene) -> bool:
+    new, old = draft.manifest.robot, former.manifest.robot
+    if new is None or old is None:
+        return False
+    return set(load_robot_model(draft.folder, new).tree.links) == set(
+        load_robot_model(former.folder, old).tree.links
+    )
+
+
+def carry_over_edits(
+    folder: Path, manifest: Manifest, robot: Robot, earlier: PreviousScene, keeps_robot: bool
+) -> tuple[Manifest, Robot | None, list[str]]:
+    """The new scene in `folder` with the work that went into the `earlier` one.
+
+    Also gives the robot, if it is yet to be placed, and what could not be kept.
+    """
+    lost = [f"the changes that were made by hand to {name}" for name in earlier.changed_by_hand[:3]]
+    if not earlier.is_revised:
+        return manifest, robot, lost
+    try:
+        old = load_scene(earlier.folder, "cpu").manifest
+    except InputError:
+        return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
+    draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
+    former = AlignedScene.align(draft, earlier.folder, old)
+    lost += carry_objects(draft, former)
+    lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
+    lost += repeat_drops(draft, former)
+    lost += carry_supports(draft, former)
+    lost += carry_cameras(draft, former, same_arm := is_same_arm(draft, former))
+    draft.manifest = anchor_piles(folder, draft.manifest)  # Repeated splits make objects that touch.
+    if not former.same_shapes:
+        draft.manifest = settle_objects(folder, draft.manifest, may_fall=frozenset(draft.entries))
+    elif same_arm:
+        return draft.manifest.with_warnings(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
+    return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost

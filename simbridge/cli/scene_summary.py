@@ -1,0 +1,48 @@
+"""What `build` and `edit` print of a scene."""
+
+from pathlib import Path
+
+from reconstruct.scene.manifest import Manifest
+from reconstruct.scene.mass_properties import describe_mass
+from simbridge.evaluation.grading import grade_scene
+from simbridge.reports.scene_report import REPORT_NAME
+
+MAX_LISTED_OBJECTS = 12
+MAX_LISTED_FIXES = 3
+
+
+def summarize_scene(folder: Path, manifest: Manifest) -> str:
+    quality, objects = manifest.quality, manifest.objects
+    listed = [
+        f"{entry.name}: {' x '.join(f'{100 * side:.1f}' for side in entry.size)} cm, "
+        f"{describe_mass(entry.mass)}"
+        for entry in objects[:MAX_LISTED_OBJECTS]
+    ]
+    if len(objects) > MAX_LISTED_OBJECTS:
+        listed.append(f"and {len(objects) - MAX_LISTED_OBJECTS} more")
+    figures = []
+    if quality.psnr_db is not None:
+        figures.append(f"PSNR {quality.psnr_db:.1f} dB")
+    if quality.aligned_psnr_db is not None:
+        figures.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
+    if quality.median_depth_error_m is not None:
+        figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
+    fate = "never used" if manifest.built_from.hold_out else "used after measuring"
+    if manifest.built_from.splats is not None:
+        fate = "which the splats' own training may have used"
+    frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
+    result = grade_scene(folder, manifest)
+    fixes = [check.fix for check in result.list_worst_first() if check.fix and check.topic != "build"]
+    sections = {
+        "Scene": [str(folder)],
+        "Objects": listed or ["none"],
+        "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
+        "Fixed": [entry.name for entry in manifest.fixtures],
+        "Grade": [f"{result.level}; `simbridge grade` lists every check", *fixes[:MAX_LISTED_FIXES]],
+        "Report": [str(folder / REPORT_NAME)],
+    }
+    return "\n".join(
+        f"{'' if index else label:<10}{line}"
+        for label, lines in sections.items()
+        for index, line in enumerate(lines)
+    )

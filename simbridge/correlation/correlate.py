@@ -1,0 +1,247 @@
+"""All that a study of simulated against real results finds, as JSON and as text."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from reconstruct.runtime.progress import Activity, report_if_slow
+from simbridge.core.proportions import Interval, clopper_pearson_interval
+from simbridge.correlation.agreement import (
+    MIN_POLICIES,
+    Agreement,
+    RatePairs,
+    estimate_overall_agreement,
+    estimate_task_agreement,
+)
+from simbridge.correlation.hierarchical_model import MeasuredAngles, fit_jointly
+from simbridge.correlation.matching import load_rates
+from simbridge.correlation.metrics import METRICS
+from simbridge.correlation.prediction import (
+    CrossValidation,
+    Prediction,
+    TrialPlan,
+    cross_validate,
+    plan_next_trials,
+    predict_real_rates,
+)
+from simbridge.correlation.prediction_powered import PpiEstimate, estimate_with_ppi, list_pairing_limits
+from simbridge.correlation.rates import Measure, Rate, RateKey
+from simbridge.tables.rows import Table, join_first
+
+FORMAT_VERSION = 1
+
+METRIC_HEADINGS = {"pearson": "pearson", "spearman": "spearman", "kendall": "kendall", "mmrv": "mmrv"}
+METRIC_HEADINGS |= {"pairwise_agreement": "in order", "bias": "bias", "regret": "regret"}
+
+
+@dataclass(frozen=True)
+class PairedRates:
+    """One policy's success rates on one task. Counts and intervals are None where a table gave no count."""
+
+    task: str
+    policy: str
+    sim: float
+    real: float
+    sim_trials: int | None
+    real_trials: int | None
+    sim_interval: Interval | None = None
+    real_interval: Interval | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Correlation:
+    """Prints as a table."""
+
+    tasks: dict[str, Agreement]
+    mean_over_tasks: Agreement
+    pooled: Agreement
+    pairs: list[PairedRates]
+    warnings: list[str]
+    predictions: list[Prediction]
+    leave_one_out: dict[str, CrossValidation | None]
+    prediction_powered: list[PpiEstimate]
+    next_trials: dict[str, TrialPlan | None]
+    limits: list[str]  # What these tables cannot tell.
+    measure: Measure = "success"  # What the rates are of. With "progress", each is a mean progress score.
+
+    def groups(self) -> list[tuple[str, Agreement]]:
+        """With one task, the mean and the pooled figures are that task's."""
+        overall = [("mean over tasks", self.mean_over_tasks), ("pooled", self.pooled)]
+        return [*self.tasks.items(), *overall * (len(self.tasks) > 1)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `simbridge correlate --json` prints."""
+        figures = {
+            "tasks": {name: agreement.to_dict() for name, agreement in self.tasks.items()},
+            "mean_over_tasks": self.mean_over_tasks.to_dict(),
+            "pooled": self.pooled.to_dict(),
+        }
+        whole = {"format_version": FORMAT_VERSION} | vars(self) | figures
+        return dict(json.loads(json.dumps(whole, default=asdict, allow_nan=False)))
+
+    def __repr__(self) -> str:
+        width = max(len("  noise ceiling"), *(len(name) for name, _ in self.groups()))
+
+        def line(label: str, count: object, cells: list[str]) -> str:
+            return f"{label:<{width}}{count:>4}" + "".join(f"{cell:>13}" for cell in cells)
+
+        lines = [line("task", "n", list(METRIC_HEADINGS.values()))]
+        for name, group in self.groups():
+            values = ["-" if value is None else f"{value:.3f}" for value in group.metrics.values()]
+            note = "; ".join(group.notes())
+            lines.append(line(name, group.count, values) + (f"  ({note})" if note else ""))
+            if group.intervals:
+                ends = [group.intervals.get(key) for key in METRICS]
+                lines.append(
+                    line("  95% interval", "", ["{:.2f}..{:.2f}".format(*e) if e else "-" for e in ends])
+                )
+            if group.ceiling:
+                medians = [f"{c.median:z.2f}" if (c := group.ceiling.get(key)) else "-" for key in METRICS]
+                lines.append(line("  noise ceiling", "", medians))
+        notes = [*self._estimates(), *self.advice(), *self.limits]
+        return "\n".join(lines + [""] * bool(notes) + notes)
+
+    def advice(self) -> list[str]:
+        """A sentence on the next trials for each task that has a plan."""
+        sentences = []
+        for task, plan in self.next_trials.items():
+            if plan is not None:
+                leader, chance = next(iter(plan.chance_best.items()))
+                runs = ", ".join(f"{count} of {policy}" for policy, count in plan.trials.items())
+                sequel = "No more trials are needed for that." if plan.settled else f"Run next: {runs}."
+                odds = "over 99%" if chance > 0.99 else f"{chance:.0%}"
+                sentences.append(f"On {task}, {leader} is the likeliest best on the robot ({odds}). {sequel}")
+        return sentences
+
+    def _estimates(self) -> list[str]:
+        noun = "rate" if self.measure == "success" else "progress"
+        found = [(p, "predicted") for p in self.predictions]
+        paired = [(p, "from paired trials") for p in self.prediction_powered if p.interval != p.real_only]
+        return [
+            f"Real {noun} of {p.policy} on {p.task}, {how}: {p.real:.0%} "
+            f"({p.interval[0]:.0%} to {p.interval[1]:.0%})."
+            for listed in (found, paired)
+            for p, how in listed
+            if p.interval
+        ]
+
+
+logger = logging.getLogger(__name__)
+
+PROGRESS_LIMIT = (
+    "These figures compare mean progress, and not success. The means are taken as exact, so the intervals "
+    "cannot tell their noise from the simulator's errors. There is no noise ceiling, and no advice on the "
+    "next trials."
+)
+
+RatesByPolicy = dict[str, tuple[Rate | None, Rate | None]]  # Of one task, by policy.
+
+
+def correlate(*tables: Table, sim: Table | None = None, real: Table | None = None) -> Correlation:
+    """How well simulated success rates predict real ones, with intervals, predictions and the next trials.
+
+    A table is the path of a CSV, XLSX or JSON file, the result of `evaluate`, or a list of dicts. Those in
+    `tables` need a `domain` column; `sim` and `real` do not. `docs/correlation.md` gives the columns.
+    """
+    given: list[tuple[Table, str | None]] = [(table, None) for table in tables]
+    given += [(table, side) for table, side in ((sim, "sim"), (real, "real")) if table is not None]
+    return correlate_sides(given)
+
+
+@report_if_slow("Correlating")
+def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
+    """As `correlate`, for any number of tables, each with its side or None."""
+    warnings: list[str] = []
+    try:
+        rates, measure = load_rates(tables, warnings)
+    finally:  # They may explain a refusal.
+        for warning in warnings:
+            logger.warning("%s", warning)
+    if measure == "progress":  # The model's noise is that of counting successes, which a score does not have.
+        rates = {key: Rate(rate.value, None, rate.place) for key, rate in rates.items()}
+    with report_if_slow("Estimating the agreement") as activity:
+        return _analyze_tasks(_group_by_task(rates), measure, warnings, activity)
+
+
+def _analyze_tasks(
+    by_task: Mapping[str, RatesByPolicy], measure: Measure, warnings: list[str], activity: Activity
+) -> Correlation:
+    paired: dict[str, RatePairs] = {}
+    tasks, plans, left_out, predictions, narrowed = {}, {}, {}, [], []
+    for task, sides in activity.count(by_task.items(), len(by_task)):
+        population = None
+        if pairs := {policy: (sim, real) for policy, (sim, real) in sides.items() if sim and real}:
+            (population,) = fit_jointly([MeasuredAngles.of(list(pairs.values()))], _make_rng())
+            paired[task], tasks[task] = pairs, estimate_task_agreement(pairs, population, _make_rng())
+            plans[task], left_out[task] = (
+                plan_next_trials(sides, population, _make_rng()),
+                cross_validate(pairs, _make_rng()),
+            )
+            narrowed += [
+                found
+                for name, both in pairs.items()
+                if (found := estimate_with_ppi(task, name, *both, _make_rng()))
+            ]
+        alone = {policy: sim for policy, (sim, real) in sides.items() if sim and not real}
+        predictions += predict_real_rates(task, pairs, population, alone, _make_rng())
+    activity.description = "Estimating the agreement over all tasks"
+    mean, pooled = estimate_overall_agreement(paired, tasks, _make_rng())
+    listed = [
+        _pair_rates(task, policy, *both) for task, pairs in paired.items() for policy, both in pairs.items()
+    ]
+    limits = _list_limits(paired, measure)
+    return Correlation(
+        tasks, mean, pooled, listed, warnings, predictions, left_out, narrowed, plans, limits, measure
+    )
+
+
+def _make_rng() -> np.random.Generator:
+    """Afresh for each use, so that the same tables give the same report, and no task changes another's."""
+    return np.random.default_rng(0)
+
+
+def _group_by_task(rates: Mapping[RateKey, Rate]) -> dict[str, RatesByPolicy]:
+    tasks: dict[str, RatesByPolicy] = defaultdict(dict)
+    for task, policy in sorted({key[1:] for key in rates}):
+        tasks[task][policy] = (
+            rates.get(RateKey("sim", task, policy)),
+            rates.get(RateKey("real", task, policy)),
+        )
+    return tasks
+
+
+def _pair_rates(task: str, policy: str, sim: Rate, real: Rate) -> PairedRates:
+    ends = (
+        clopper_pearson_interval(rate.successes, rate.trials) if rate.trials else None for rate in (sim, real)
+    )
+    return PairedRates(task, policy, sim.value, real.value, sim.trials, real.trials, *ends)
+
+
+def _list_limits(tasks: Mapping[str, RatePairs], measure: Measure) -> list[str]:
+    if measure == "progress":
+        return [PROGRESS_LIMIT]
+    limits = []
+    for index, (side, also) in enumerate((("simulated", ""), ("real", ", and no advice on the next trials"))):
+        if names := [
+            task for task, pairs in tasks.items() if not all(p[index].trials for p in pairs.values())
+        ]:
+            limits.append(
+                f"Some {side} rates have no trial count ({join_first(names, 3)}). They are taken as exact, so the "
+                f"intervals cannot tell their noise from the simulator's errors. "
+                f"There is no noise ceiling{also}."
+            )
+    if names := [task for task, pairs in tasks.items() if len(pairs) <= MIN_POLICIES]:
+        limits.append(
+            f"The leave-one-out error needs four policies with both results ({join_first(names, 3)})."
+        )
+    if names := [task for task, pairs in tasks.items() if len(pairs) < MIN_POLICIES]:
+        limits.append(
+            "Naming the likeliest best policy, and the next trials, needs three policies with both results "
+            f"({join_first(names, 3)})."
+        )
+    return [*limits, *list_pairing_limits(tasks)]

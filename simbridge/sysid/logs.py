@@ -1,0 +1,358 @@
+"""Logs of what a robot's joints were told and what they did."""
+
+import logging
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.units import METERS_PER_UNIT, RADIANS_PER_UNIT, SECONDS_PER_UNIT
+from reconstruct.physics.settling import GRAVITY_M_S2
+from reconstruct.runtime.progress import report_if_slow
+from simbridge.robots.kinematics import MAX_LIMIT_EXCESS_RAD, Kinematics
+from simbridge.tables.grids import list_headings
+from simbridge.tables.rows import Row, TableLayout, join_first, read_rows, to_column_name
+
+logger = logging.getLogger(__name__)
+
+TIME_COLUMNS = ("t", "time", "timestamp", "stamp")
+MAX_BAD_SHARE = 1 / 3  # With more bad rows than this, the fault is the log's and not a row's.
+MAX_OUTLIER_SHARE = 0.02  # Of the rows with a value that cannot be true. More suggest a wrong unit.
+
+
+def find_column(
+    columns: Collection[str], name: str, units: Mapping[str, float]
+) -> tuple[str, float | None] | None:
+    """The column with this name, alone or followed by one of the units, and that unit's size in SI units."""
+    if name in columns:
+        return name, None
+    return next(
+        ((f"{name}_{unit}", size) for unit, size in units.items() if f"{name}_{unit}" in columns), None
+    )
+
+
+def find_time_column(columns: Collection[str]) -> tuple[str, float | None] | None:
+    return next(filter(None, (find_column(columns, name, SECONDS_PER_UNIT) for name in TIME_COLUMNS)), None)
+
+
+class LogSamples:
+    """The rows of one log. Rows that are found to be bad are marked, and `report` then counts them."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self.is_good = np.array([not row.damage for row in rows])
+        self._skipped = {"with too many values": np.flatnonzero(~self.is_good).tolist()}
+        if (~self.is_good).mean() > MAX_BAD_SHARE:
+            raise InputError(rows[int(self.is_good.argmin())].damage)
+
+    def read_numbers(self, column: str) -> np.ndarray:
+        """A value for each row. Where there is none it is NaN, and the row is skipped."""
+        values = np.array([row.read_number_or_nan(column) for row in self.rows])
+        self.skip(np.isnan(values), "without a number", column, "Write a number.")
+        return values
+
+    def read_times(self, runs: Sequence[np.ndarray]) -> np.ndarray:
+        """In seconds. Within each run, given by its rows' indices, the times of the good rows then rise.
+
+        Call this last, so that of two rows with one time a good one is kept.
+        """
+        column, seconds = find_time_column(self.rows[0].cells) or (TIME_COLUMNS[0], None)
+        times = self.read_numbers(column) * (seconds or 1.0)
+        repeats, out_of_order = np.zeros((2, len(times)), bool)
+        for run in runs:
+            good = run[self.is_good[run]]
+            repeats[good[1:]] = np.diff(times[good]) == 0
+            good = good[~repeats[good]]
+            out_of_order[np.delete(good, _find_longest_increasing_subsequence(times[good]))] = True
+        self.skip(repeats, "with a repeated time", column, "", max_share=1.0)
+        self.skip(out_of_order, "out of order", column, "Time must rise. Sort the rows, or split the runs.")
+        return times
+
+    def skip(
+        self, is_bad: np.ndarray, reason: str, column: str, fix: str, max_share: float = MAX_BAD_SHARE
+    ) -> None:
+        """Mark rows as bad.
+
+        Raises:
+            InputError: They are several, and over `max_share` of the rows.
+        """
+        new = np.flatnonzero(is_bad & self.is_good)
+        self.is_good[new] = False
+        share = is_bad.mean()
+        if len(new) > 1 and share > max_share:
+            raise self.rows[new[0]].make_error(column, f"{fix} {share:.0%} of the rows are like this.")
+        self._skipped.setdefault(reason, []).extend(new.tolist())
+
+    def report(self, log: object) -> None:
+        counts = []
+        for reason, indices in self._skipped.items():
+            if indices:
+                places = [self.rows[index].place.rpartition(", ")[2] for index in sorted(indices)]
+                counts.append(f"{len(indices)} {reason} ({join_first(places, 3)})")
+        if counts:
+            bad = int((~self.is_good).sum())
+            logger.warning(
+                "Skipped %d of the %d rows of %s: %s.", bad, len(self.rows), log, ", ".join(counts)
+            )
+
+
+def _find_longest_increasing_subsequence(times: np.ndarray) -> np.ndarray:
+    """The indices of the longest subsequence that rises, so that one wild time costs only its own row."""
+    if (np.diff(times) > 0).all():
+        return np.arange(len(times))
+    values = (-times[::-1]).tolist()  # From the end, so that of two choices the earlier rows are kept.
+    ends: list[float] = []
+    end_indices: list[int] = []
+    previous = []
+    for index, value in enumerate(values):
+        length = bisect_left(ends, value)
+        previous.append(end_indices[length - 1] if length else -1)
+        ends[length : length + 1] = [value]
+        end_indices[length : length + 1] = [index]
+    chain = [end_indices[-1]]
+    while previous[chain[-1]] >= 0:
+        chain.append(previous[chain[-1]])
+    return len(times) - 1 - np.array(chain)
+
+
+JOINT_LOG_LAYOUT = TableLayout(
+    "t in seconds, and for each joint cmd_<joint>, its goal, and q_<joint>, its measured angle",
+    "t and cmd_<joint>",
+    lambda columns: bool(find_time_column(columns)) and any(c.startswith("cmd_") for c in columns),
+    keeps_overfull_rows=True,
+)
+
+MAX_LOG_RATE_HZ = 240.0  # A faster log is thinned to this.
+MAX_PAUSE_S = 0.5  # After a longer pause, a log is taken to begin again.
+MIN_JOINT_LOG_S = 1.0
+
+
+@dataclass(frozen=True)
+class JointLog:
+    """At an even rate, as (steps, joints). A row's command was sent when its angles were read."""
+
+    rate: float
+    commands: np.ndarray
+    angles: np.ndarray
+    logged: np.ndarray  # Which joints the file has. The others are taken to be at rest.
+
+    def crop(self, steps: slice) -> Self:
+        return type(self)(self.rate, self.commands[steps], self.angles[steps], self.logged)
+
+
+def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -> list[JointLog]:
+    """One for each stretch without a pause. Bad rows are skipped, and counted in a warning."""
+    rows, names = read_rows(path, JOINT_LOG_LAYOUT), list(map(to_column_name, kinematics.names))
+    columns = {
+        f"{prefix}_{name}": match
+        for name, joint in zip(names, kinematics.joints, strict=True)
+        for prefix in ("cmd", "q")
+        if (match := find_column(rows[0].cells, f"{prefix}_{name}", _get_joint_units(joint.kind)))
+    }
+    logged = np.array([f"cmd_{name}" in columns and f"q_{name}" in columns for name in names])
+    if not logged.any():
+        found = list_headings([list(rows[0].headings.values())])
+        raise InputError(
+            f"{path} has cmd_ and q_ columns for none of the robot's joints, which are "
+            f"{', '.join(kinematics.names)}. Its columns are {found}. "
+            "Rename them, or give the scene its robot with `simbridge edit`."
+        )
+    _warn_of_missing_joints(path, columns, names)
+    samples, both = LogSamples(rows), np.tile(kinematics.rest, (2, len(rows), 1))
+    with report_if_slow(f"Checking {path}"):
+        for (side, prefix), index in product(enumerate(("cmd", "q")), np.flatnonzero(logged)):
+            joint, (column, unit) = kinematics.joints[index], columns[f"{prefix}_{names[index]}"]
+            default_unit = np.pi / 180 if degrees and joint.kind != "prismatic" else 1.0
+            values = samples.read_numbers(column) * (unit or default_unit)
+            outside = (values < joint.low - MAX_LIMIT_EXCESS_RAD) | (
+                values > joint.high + MAX_LIMIT_EXCESS_RAD
+            )
+            fix = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}. Give radians, or add --degrees."
+            samples.skip(outside, "beyond a joint's range", column, fix, MAX_OUTLIER_SHARE)
+            both[side, :, index] = values
+        times = samples.read_times([np.arange(len(rows))])
+    samples.report(path)
+    good = np.flatnonzero(samples.is_good)
+    logs, short = [], []
+    for stretch in (
+        np.split(good, np.flatnonzero(np.diff(times[good]) > MAX_PAUSE_S) + 1) if len(good) else []
+    ):
+        if np.ptp(times[stretch]) >= MIN_JOINT_LOG_S:
+            since_start = times[stretch] - times[stretch[0]]
+            logs.append(JointLog(*_resample_evenly(since_start, *both[:, stretch]), logged))
+        else:
+            short.append(f"{np.ptp(times[stretch]):.2f} s from {rows[stretch[0]].place}")
+    if not logs:
+        raise InputError(
+            f"{path} has no stretch of {MIN_JOINT_LOG_S:g} s without a pause. Give t in seconds."
+        )
+    if short:
+        logger.warning(
+            "Left out for lasting under %g s between pauses: %s.", MIN_JOINT_LOG_S, join_first(short)
+        )
+    return logs
+
+
+def _get_joint_units(joint_kind: str) -> dict[str, float]:
+    return METERS_PER_UNIT if joint_kind == "prismatic" else RADIANS_PER_UNIT
+
+
+def _warn_of_missing_joints(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:
+    """A joint that is left out is taken to be at rest, which also changes the loads on the others."""
+    pairs = [(f"cmd_{joint}", f"q_{joint}") for joint in joints]
+    halves = [
+        f"{one} but no {other}"
+        for pair in pairs
+        for one, other in (pair, pair[::-1])
+        if one in columns and other not in columns
+    ]
+    if halves:
+        logger.warning(
+            "%s has %s. Such a joint is not fitted, and is taken to be at rest. Check the columns' names.",
+            path,
+            join_first(halves),
+        )
+    absent = [joint for joint, pair in zip(joints, pairs, strict=True) if not {*pair} & {*columns}]
+    if absent:
+        logger.warning(
+            "%s has no columns for these joints, so they are taken to be at rest: %s.",
+            path,
+            join_first(absent),
+        )
+
+
+def _resample_evenly(
+    times: np.ndarray, commands: np.ndarray, angles: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    steps = np.diff(times)
+    rate = min(MAX_LOG_RATE_HZ, 1 / float(steps[steps < 1.5 * np.median(steps)].mean()))
+    even = times[0] + np.arange(int(np.ptp(times) * rate + 1e-6) + 1) / rate
+    # A command holds until the next. The allowance keeps a clock's jitter from making it a step late.
+    held = np.searchsorted(times, even + 0.5 * min(1 / rate, np.median(steps)), side="right") - 1
+    return rate, commands[held], np.column_stack([np.interp(even, times, column) for column in angles.T])
+
+
+RUN_COLUMNS = ("run", "toss", "trial", "episode")
+QUATERNION_COLUMNS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"))  # Each with its scalar part last.
+SPEED_UNITS = {f"{unit}/s": size for unit, size in METERS_PER_UNIT.items()}
+SPIN_UNITS = {f"{unit}/s": size for unit, size in RADIANS_PER_UNIT.items()}
+
+
+def _find_quaternion(columns: Collection[str]) -> tuple[str, ...] | None:
+    return next((names for names in QUATERNION_COLUMNS if {*names} <= {*columns}), None)
+
+
+def _is_motion_header(columns: Collection[str]) -> bool:
+    return bool(find_time_column(columns)) and all(find_column(columns, x, METERS_PER_UNIT) for x in "xyz")
+
+
+MOTION_LOG_LAYOUT = TableLayout(
+    "run, t in seconds, x, y and z in metres, and qw, qx, qy and qz (or q0 to q3, with qw as q0)",
+    "t, x, y and z",
+    _is_motion_header,
+    lambda columns: _find_quaternion(columns) is not None,
+    keeps_overfull_rows=True,
+)
+
+MIN_RUN_ROWS = 5
+INITIAL_VELOCITY_WINDOW_S = 0.03  # Over which the first velocity is found, where it is not logged.
+MAX_OBJECT_SPEED_M_S = 20.0  # Metres a second.
+MIN_FALL_M, MIN_TOSS_SPEED_M_S = 0.02, 0.15  # Metres, and metres a second sideways.
+
+
+@dataclass(frozen=True)
+class ObjectRun:
+    """Velocities are the first ones, in the axes of the log's world, whose z is up."""
+
+    times: np.ndarray
+    positions: np.ndarray
+    rotations: np.ndarray  # (N, 3, 3)
+    velocity: np.ndarray
+    angular_velocity: np.ndarray
+    acceleration: np.ndarray
+
+    @cached_property
+    def fall_height(self) -> float:
+        return float((np.maximum.accumulate(self.positions[:, 2]) - self.positions[:, 2]).max())
+
+    @cached_property
+    def kind(self) -> Literal["slide", "drop", "toss"]:
+        if self.fall_height <= MIN_FALL_M:
+            return "slide"
+        return "drop" if np.hypot(*self.velocity[:2]) < MIN_TOSS_SPEED_M_S else "toss"
+
+
+def read_object_runs(path: Path) -> list[ObjectRun]:
+    """Bad rows, and runs that are left with too few, are skipped and counted in a warning."""
+    rows = read_rows(path, MOTION_LOG_LAYOUT)
+    by_name = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_name[next((row[column] for column in RUN_COLUMNS if row[column]), path.name)].append(index)
+    samples, quaternion = LogSamples(rows), _find_quaternion(rows[0].cells) or QUATERNION_COLUMNS[0]
+    axes = [find_column(rows[0].cells, axis, METERS_PER_UNIT) or (axis, None) for axis in "xyz"]
+    positions = np.column_stack([samples.read_numbers(column) * (unit or 1.0) for column, unit in axes])
+    xyzws = np.column_stack([samples.read_numbers(column) for column in quaternion])
+    is_skewed = np.abs(np.linalg.norm(xyzws, axis=1) - 1) > 0.05
+    fix = f"With {', '.join(quaternion[:3])} it must make a unit quaternion."
+    samples.skip(is_skewed, "without a unit quaternion", quaternion[3], fix)
+    times = samples.read_times([np.array(indices) for indices in by_name.values()])
+    samples.report(path)
+    runs, short = [], []
+    for name, indices in by_name.items():
+        good = [index for index in indices if samples.is_good[index]]
+        if len(good) >= MIN_RUN_ROWS:
+            runs.append(_parse_run(rows[good[0]], times[good] - times[good[0]], positions[good], xyzws[good]))
+        else:
+            short.append(f"{name!r} ({rows[indices[0]].place})")
+    if not runs:
+        raise InputError(
+            f"Every run has under {MIN_RUN_ROWS} rows: {join_first(short)}. Name each in a `run` column."
+        )
+    if short:
+        logger.warning("Runs left out for having under %d good rows: %s.", MIN_RUN_ROWS, join_first(short))
+    return runs
+
+
+def _parse_run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: np.ndarray) -> ObjectRun:
+    def read_vector(pattern: str, units: dict[str, float]) -> np.ndarray | None:
+        found = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
+        vector = np.array([first_row.read_number_or_nan(column) * (unit or 1.0) for column, unit in found])
+        return None if np.isnan(vector).any() or not all(column for column, _ in found) else vector
+
+    speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
+    if speed > MAX_OBJECT_SPEED_M_S:
+        raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
+    if np.median(np.diff(times)) > 0.2:
+        raise InputError(
+            f"{first_row.place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
+        )
+    turns, own_spin = Rotation.from_quat(xyzws), read_vector("w{}_body", SPIN_UNITS)
+    spin = read_vector("w{}", SPIN_UNITS) if own_spin is None else turns[0].apply(own_spin)
+    return make_object_run(times, positions, turns, read_vector("v{}", SPEED_UNITS), spin)
+
+
+def make_object_run(
+    times: np.ndarray,
+    positions: np.ndarray,
+    turns: Rotation,
+    velocity: np.ndarray | None = None,
+    spin: np.ndarray | None = None,
+) -> ObjectRun:
+    """Velocities that are not given come from the first poses. An early impact is no acceleration."""
+    early = slice(max(3, np.searchsorted(times, INITIAL_VELOCITY_WINDOW_S) + 1))
+    bend, slope, _ = np.polyfit(times[early], positions[early], 2)
+    if velocity is None:
+        velocity = slope
+    if spin is None:
+        spin = np.polyfit(times[early], (turns[early] * turns[0].inv()).as_rotvec(), 1)[0]
+    return ObjectRun(
+        times, positions, turns.as_matrix(), velocity, spin, (2 * bend).clip(-GRAVITY_M_S2, GRAVITY_M_S2)
+    )

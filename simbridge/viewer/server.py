@@ -1,0 +1,195 @@
+"""Serve the page, and keep it moving."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+import viser
+
+from reconstruct.core.errors import InputError
+from reconstruct.core.transforms import pose_from_xyzw, rotation_about_z
+from reconstruct.runtime.process import silence_native_output
+from simbridge.envs.env import make_env
+from simbridge.placement import place_robot_and_cameras
+from simbridge.rendering.snapshots import Snapshot
+from simbridge.reports.viewpoints import list_viewpoints
+from simbridge.robots.control_modes import DEFAULT_CONTROL_RATE_HZ
+from simbridge.rollout.replays import Replay, read_replay, replay_snapshots
+from simbridge.scene import load_scene
+from simbridge.sim import clearance
+from simbridge.sim.world import World
+from simbridge.tasks.catalog import TASKS
+from simbridge.viewer.access import LOOPBACK, TokenRelay, format_url, needs_token
+from simbridge.viewer.drawing import LAYERS, ViserScene, to_viser_pose
+
+NO_OBJECT = "(nothing)"
+
+
+class SnapshotSource(Protocol):
+    def tick(self) -> Snapshot:
+        """Called once for each control step of real time."""
+
+
+class LivePhysics:
+    """The page's events come on other threads, so they only leave work for the next tick."""
+
+    def __init__(self, server: Any, world: World) -> None:
+        self._world, self._steps, gui, arm = world, 0, server.gui, world.robot
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        ready = clearance.find_ready_joints(world)
+        self._home = (arm.kinematics.rest if ready is None else ready).clip(
+            arm.kinematics.low, arm.kinematics.high
+        )
+        self._names = [entry.name for entry in world.manifest.objects if not entry.anchored]
+        with gui.add_folder("Physics"):
+            self._running, self._status = gui.add_checkbox("Run", False), gui.add_markdown("")
+            self._held = gui.add_dropdown("Hold and drag", [NO_OBJECT, *self._names])
+            gui.add_button("Reset").on_click(lambda _: self._jobs.put(self._reset))
+        with gui.add_folder("Robot's joints", expand_by_default=False):
+            self._sliders = [
+                gui.add_slider(joint.name, joint.low, joint.high, 0.001, float(angle))
+                for joint, angle in zip(arm.kinematics.joints, self._home, strict=True)
+            ]
+            self._closure = gui.add_slider("gripper", 0.0, 1.0, 0.01, 0.0, visible=bool(arm.fingers))
+        self._handle = server.scene.add_transform_controls(
+            "/handle", scale=0.12, depth_test=False, visible=False
+        )
+        self._holding: int | None = None
+        self._held.on_update(lambda _: self._jobs.put(self._take_hold))
+        self._reset()
+
+    def tick(self) -> Snapshot:
+        world = self._world
+        while not self._jobs.empty():
+            self._jobs.get()()
+        angles = np.array([slider.value for slider in self._sliders])
+        opening = (1 - self._closure.value) * world.robot.model.gripper.max_opening
+        if self._running.value:
+            world.advance(world.robot.make_targets(angles, opening))
+            self._steps += 1
+        else:
+            world.robot.teleport(angles, opening)
+        if self._holding is not None:
+            world.place_object(
+                self._holding, pose_from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
+            )
+            world.wake_objects()
+        self._status.content = f"Time: {self._steps / DEFAULT_CONTROL_RATE_HZ:.1f} s"
+        return Snapshot.from_world(world, np.zeros(3))
+
+    def _reset(self) -> None:
+        self._world.rebuild()
+        self._world.robot.teleport(self._home, self._world.robot.model.gripper.max_opening)
+        for slider, angle in zip(self._sliders, self._home.tolist(), strict=True):
+            slider.value = angle
+        self._steps, self._closure.value, self._held.value, self._holding = 0, 0.0, NO_OBJECT, None
+
+    def _take_hold(self) -> None:
+        names = [entry.name for entry in self._world.manifest.objects]
+        self._holding = names.index(self._held.value) if self._held.value in names else None
+        self._handle.visible = self._holding is not None
+        if self._holding is not None:
+            self._handle.position, self._handle.wxyz = to_viser_pose(
+                self._world.scene_from_object(self._holding)
+            ).values()
+
+
+class Playback:
+    def __init__(self, gui: Any, replay: Replay, moments: list[Snapshot]) -> None:
+        self._moments = moments
+        with gui.add_folder("Episode"):
+            outcome = "success" if replay.success else "failure"
+            gui.add_text("Policy", replay.policy, disabled=True)
+            gui.add_markdown(f"{replay.task}, seed {replay.seed}: {outcome}")
+            self._playing = gui.add_checkbox("Play", True)
+            self._step = gui.add_slider("Step", 0, len(moments) - 1, 1, 0)
+
+    def tick(self) -> Snapshot:
+        if self._playing.value:
+            self._step.value = (self._step.value + 1) % len(self._moments)
+        return self._moments[int(self._step.value)]
+
+
+INITIAL_VIEW_TRANSFORM = 1.1 * rotation_about_z(
+    0.6
+)  # Beside the first camera, which would otherwise be in the way.
+
+
+def serve_viewer(
+    folder: Path,
+    episode: Path | None,
+    host: str,
+    port: int,
+    announce: Callable[[str], None],
+    own_task: str | None = None,
+) -> NoReturn:
+    """Runs until it is interrupted. `announce` gets the page's address once it is ready."""
+    is_public = needs_token(host)
+    scene, replay = load_scene(folder, "cpu"), None if episode is None else read_replay(episode)
+    with ExitStack() as stack:
+        if replay is None:
+            manifest = place_robot_and_cameras(scene.folder, scene.manifest)
+            world, moments = stack.enter_context(closing(World(scene.folder, manifest))), []
+        else:
+            if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.
+                raise InputError(f"{episode} is of the task {replay.task!r}. Give its file with --task.")
+            env = make_env(
+                scene,
+                own_task or replay.task,
+                replay.target,
+                destination=replay.destination,
+                horizon=replay.horizon,
+            )
+            stack.callback(env.close)
+            world, moments = env.world, replay_snapshots(replay, env)
+        server = _start_server(LOOPBACK, 0) if is_public else _start_server(host, port)
+        stack.callback(server.stop)
+        url = format_url(host, server.get_port())
+        if is_public:
+            url = stack.enter_context(closing(TokenRelay(host, port, server.get_port()))).url
+        drawing = ViserScene(server.scene, scene, world)
+        drawing.goal.visible = replay is not None and env.context.marker() is not None
+        _add_layer_checkboxes(server.gui, drawing)
+        focus = scene.manifest.workspace.center()
+        eye = np.array((world.manifest.cameras or list_viewpoints(scene.manifest))[0].mount_from_camera)[
+            :3, 3
+        ]
+        server.initial_camera.position = focus + INITIAL_VIEW_TRANSFORM @ (eye - focus)
+        server.initial_camera.look_at = focus
+        show: SnapshotSource = (
+            LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
+        )
+        announce(url)
+        while True:
+            due = time.monotonic() + 1 / (DEFAULT_CONTROL_RATE_HZ if replay is None else replay.control_rate)
+            moment = show.tick()
+            with server.atomic():
+                drawing.show(moment)
+            time.sleep(max(due - time.monotonic(), 0.005))
+
+
+def _start_server(host: str, port: int) -> viser.ViserServer:
+    with silence_native_output():  # It prints a banner.
+        server = viser.ViserServer(host, port, label="simbridge", verbose=False)
+    server.gui.configure_theme(show_share_button=False, show_logo=False)
+    return server
+
+
+def _add_layer_checkboxes(gui: Any, drawing: ViserScene) -> None:
+    switches: dict[str, Any] = {}
+
+    def apply(_: object = None) -> None:
+        for name, switch in switches.items():
+            for handle in drawing.layers[name]:
+                handle.visible = switch.value
+
+    with gui.add_folder("Show"):
+        for name, shown in LAYERS.items():
+            switches[name] = gui.add_checkbox(name, shown)
+    for switch in switches.values():
+        switch.on_update(apply)
+    apply()
