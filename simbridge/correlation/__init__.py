@@ -1,1 +1,1 @@
-"""How well success in simulation predicts success on the real robot."""
+"""Sim-to-real correlation: read results tables, compute agreement metrics, and predict real success."""

@@ -1,4 +1,4 @@
-"""All that a study of simulated against real results finds, as JSON and as text."""
+"""`correlate` measures how well simulated results predict real ones, and returns a `Correlation`."""
 
 import json
 import logging
@@ -33,15 +33,25 @@ from simbridge.correlation.prediction_powered import PpiEstimate, estimate_with_
 from simbridge.correlation.rates import Measure, Rate, RateKey
 from simbridge.tables.rows import Table, join_first
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 
 METRIC_HEADINGS = {"pearson": "pearson", "spearman": "spearman", "kendall": "kendall", "mmrv": "mmrv"}
 METRIC_HEADINGS |= {"pairwise_agreement": "in order", "bias": "bias", "regret": "regret"}
 
+PROGRESS_LIMIT = (
+    "These figures compare mean progress, and not success. The means are taken as exact, so the intervals "
+    "cannot tell their noise from the simulator's errors. There is no noise ceiling, and no advice on the "
+    "next trials."
+)
+
+RatesByPolicy = dict[str, tuple[Rate | None, Rate | None]]  # Simulated and real, for one task.
+
 
 @dataclass(frozen=True)
 class PairedRates:
-    """One policy's success rates on one task. Counts and intervals are None where a table gave no count."""
+    """One policy's simulated and real rate on one task. Without a trial count, there is no interval."""
 
     task: str
     policy: str
@@ -55,7 +65,7 @@ class PairedRates:
 
 @dataclass(frozen=True, repr=False)
 class Correlation:
-    """Prints as a table."""
+    """The result of `correlate`: agreement metrics, predictions and advice. It prints as a table."""
 
     tasks: dict[str, Agreement]
     mean_over_tasks: Agreement
@@ -67,22 +77,22 @@ class Correlation:
     prediction_powered: list[PpiEstimate]
     next_trials: dict[str, TrialPlan | None]
     limits: list[str]  # What these tables cannot tell.
-    measure: Measure = "success"  # What the rates are of. With "progress", each is a mean progress score.
+    measure: Measure = "success"  # With "progress", each rate is a mean progress score.
 
     def groups(self) -> list[tuple[str, Agreement]]:
-        """With one task, the mean and the pooled figures are that task's."""
+        """Return the metrics table's named rows: each task and, if there are several, the overall rows."""
         overall = [("mean over tasks", self.mean_over_tasks), ("pooled", self.pooled)]
-        return [*self.tasks.items(), *overall * (len(self.tasks) > 1)]
+        return [*self.tasks.items(), *(overall if len(self.tasks) > 1 else [])]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `simbridge correlate --json` prints."""
-        figures = {
+        """Return the data that `simbridge correlate --json` prints."""
+        agreements = {
             "tasks": {name: agreement.to_dict() for name, agreement in self.tasks.items()},
             "mean_over_tasks": self.mean_over_tasks.to_dict(),
             "pooled": self.pooled.to_dict(),
         }
-        whole = {"format_version": FORMAT_VERSION} | vars(self) | figures
-        return dict(json.loads(json.dumps(whole, default=asdict, allow_nan=False)))
+        data = {"format_version": FORMAT_VERSION} | vars(self) | agreements
+        return dict(json.loads(json.dumps(data, default=asdict, allow_nan=False)))
 
     def __repr__(self) -> str:
         width = max(len("  noise ceiling"), *(len(name) for name, _ in self.groups()))
@@ -97,17 +107,16 @@ class Correlation:
             lines.append(line(name, group.count, values) + (f"  ({note})" if note else ""))
             if group.intervals:
                 ends = [group.intervals.get(key) for key in METRICS]
-                lines.append(
-                    line("  95% interval", "", ["{:.2f}..{:.2f}".format(*e) if e else "-" for e in ends])
-                )
+                cells = ["{:.2f}..{:.2f}".format(*interval) if interval else "-" for interval in ends]
+                lines.append(line("  95% interval", "", cells))
             if group.ceiling:
                 medians = [f"{c.median:z.2f}" if (c := group.ceiling.get(key)) else "-" for key in METRICS]
                 lines.append(line("  noise ceiling", "", medians))
         notes = [*self._estimates(), *self.advice(), *self.limits]
-        return "\n".join(lines + [""] * bool(notes) + notes)
+        return "\n".join([*lines, "", *notes] if notes else lines)
 
     def advice(self) -> list[str]:
-        """A sentence on the next trials for each task that has a plan."""
+        """Return a sentence per task that names the likeliest best policy and the real trials to run next."""
         sentences = []
         for task, plan in self.next_trials.items():
             if plan is not None:
@@ -120,33 +129,33 @@ class Correlation:
 
     def _estimates(self) -> list[str]:
         noun = "rate" if self.measure == "success" else "progress"
-        found = [(p, "predicted") for p in self.predictions]
+        predicted = [(p, "predicted") for p in self.predictions]
         paired = [(p, "from paired trials") for p in self.prediction_powered if p.interval != p.real_only]
         return [
             f"Real {noun} of {p.policy} on {p.task}, {how}: {p.real:.0%} "
             f"({p.interval[0]:.0%} to {p.interval[1]:.0%})."
-            for listed in (found, paired)
+            for listed in (predicted, paired)
             for p, how in listed
             if p.interval
         ]
 
 
-logger = logging.getLogger(__name__)
-
-PROGRESS_LIMIT = (
-    "These figures compare mean progress, and not success. The means are taken as exact, so the intervals "
-    "cannot tell their noise from the simulator's errors. There is no noise ceiling, and no advice on the "
-    "next trials."
-)
-
-RatesByPolicy = dict[str, tuple[Rate | None, Rate | None]]  # Of one task, by policy.
-
-
 def correlate(*tables: Table, sim: Table | None = None, real: Table | None = None) -> Correlation:
-    """How well simulated success rates predict real ones, with intervals, predictions and the next trials.
+    """Measure how well simulated success rates predict real ones.
 
-    A table is the path of a CSV, XLSX or JSON file, the result of `evaluate`, or a list of dicts. Those in
-    `tables` need a `domain` column; `sim` and `real` do not. `docs/correlation.md` gives the columns.
+    A table is the path of a CSV, XLSX or JSON file, the result of `evaluate`, or a list of dicts.
+    `docs/correlation.md` gives the columns.
+
+    Args:
+        tables: Tables whose `domain` column says whether each row is simulated or real.
+        sim: A table of simulated results.
+        real: A table of real results.
+
+    Returns:
+        The agreement metrics with their intervals, predicted real rates, and the trials to run next.
+
+    Raises:
+        InputError: A table cannot be read, or no policy has both results on one task.
     """
     given: list[tuple[Table, str | None]] = [(table, None) for table in tables]
     given += [(table, side) for table, side in ((sim, "sim"), (real, "real")) if table is not None]
@@ -155,14 +164,14 @@ def correlate(*tables: Table, sim: Table | None = None, real: Table | None = Non
 
 @report_if_slow("Correlating")
 def correlate_sides(tables: Sequence[tuple[Table, str | None]]) -> Correlation:
-    """As `correlate`, for any number of tables, each with its side or None."""
+    """Correlate any number of tables, each given with its domain: "sim", "real" or None."""
     warnings: list[str] = []
     try:
         rates, measure = load_rates(tables, warnings)
-    finally:  # They may explain a refusal.
+    finally:  # The warnings may explain an error.
         for warning in warnings:
             logger.warning("%s", warning)
-    if measure == "progress":  # The model's noise is that of counting successes, which a score does not have.
+    if measure == "progress":  # The model's binomial noise does not apply to a progress score.
         rates = {key: Rate(rate.value, None, rate.place) for key, rate in rates.items()}
     with report_if_slow("Estimating the agreement") as activity:
         return _analyze_tasks(_group_by_task(rates), measure, warnings, activity)
@@ -172,53 +181,43 @@ def _analyze_tasks(
     by_task: Mapping[str, RatesByPolicy], measure: Measure, warnings: list[str], activity: Activity
 ) -> Correlation:
     paired: dict[str, RatePairs] = {}
-    tasks, plans, left_out, predictions, narrowed = {}, {}, {}, [], []
+    ppi: list[PpiEstimate] = []
+    tasks, plans, validations, predictions = {}, {}, {}, []
     for task, sides in activity.count(by_task.items(), len(by_task)):
         population = None
         if pairs := {policy: (sim, real) for policy, (sim, real) in sides.items() if sim and real}:
-            (population,) = fit_jointly([MeasuredAngles.of(list(pairs.values()))], _make_rng())
+            (population,) = fit_jointly([MeasuredAngles.from_rates(list(pairs.values()))], _make_rng())
             paired[task], tasks[task] = pairs, estimate_task_agreement(pairs, population, _make_rng())
-            plans[task], left_out[task] = (
-                plan_next_trials(sides, population, _make_rng()),
-                cross_validate(pairs, _make_rng()),
-            )
-            narrowed += [
-                found
-                for name, both in pairs.items()
-                if (found := estimate_with_ppi(task, name, *both, _make_rng()))
-            ]
-        alone = {policy: sim for policy, (sim, real) in sides.items() if sim and not real}
-        predictions += predict_real_rates(task, pairs, population, alone, _make_rng())
+            plans[task] = plan_next_trials(sides, population, _make_rng())
+            validations[task] = cross_validate(pairs, _make_rng())
+            estimates = (estimate_with_ppi(task, name, *rates, _make_rng()) for name, rates in pairs.items())
+            ppi += filter(None, estimates)
+        sim_only = {policy: sim for policy, (sim, real) in sides.items() if sim and not real}
+        predictions += predict_real_rates(task, pairs, population, sim_only, _make_rng())
     activity.description = "Estimating the agreement over all tasks"
     mean, pooled = estimate_overall_agreement(paired, tasks, _make_rng())
-    listed = [
-        _pair_rates(task, policy, *both) for task, pairs in paired.items() for policy, both in pairs.items()
-    ]
+    listed = [_pair_rates(task, name, *both) for task in paired for name, both in paired[task].items()]
     limits = _list_limits(paired, measure)
     return Correlation(
-        tasks, mean, pooled, listed, warnings, predictions, left_out, narrowed, plans, limits, measure
+        tasks, mean, pooled, listed, warnings, predictions, validations, ppi, plans, limits, measure
     )
 
 
 def _make_rng() -> np.random.Generator:
-    """Afresh for each use, so that the same tables give the same report, and no task changes another's."""
+    """Return a freshly seeded generator, so that reports repeat and no task changes another's numbers."""
     return np.random.default_rng(0)
 
 
 def _group_by_task(rates: Mapping[RateKey, Rate]) -> dict[str, RatesByPolicy]:
     tasks: dict[str, RatesByPolicy] = defaultdict(dict)
     for task, policy in sorted({key[1:] for key in rates}):
-        tasks[task][policy] = (
-            rates.get(RateKey("sim", task, policy)),
-            rates.get(RateKey("real", task, policy)),
-        )
+        sim, real = (rates.get(RateKey(domain, task, policy)) for domain in ("sim", "real"))
+        tasks[task][policy] = sim, real
     return tasks
 
 
 def _pair_rates(task: str, policy: str, sim: Rate, real: Rate) -> PairedRates:
-    ends = (
-        clopper_pearson_interval(rate.successes, rate.trials) if rate.trials else None for rate in (sim, real)
-    )
+    ends = (clopper_pearson_interval(r.successes, r.trials) if r.trials else None for r in (sim, real))
     return PairedRates(task, policy, sim.value, real.value, sim.trials, real.trials, *ends)
 
 
@@ -227,12 +226,10 @@ def _list_limits(tasks: Mapping[str, RatePairs], measure: Measure) -> list[str]:
         return [PROGRESS_LIMIT]
     limits = []
     for index, (side, also) in enumerate((("simulated", ""), ("real", ", and no advice on the next trials"))):
-        if names := [
-            task for task, pairs in tasks.items() if not all(p[index].trials for p in pairs.values())
-        ]:
+        if names := [task for task in tasks if not all(pair[index].trials for pair in tasks[task].values())]:
             limits.append(
-                f"Some {side} rates have no trial count ({join_first(names, 3)}). They are taken as exact, so the "
-                f"intervals cannot tell their noise from the simulator's errors. "
+                f"Some {side} rates have no trial count ({join_first(names, 3)}). They are taken as exact, "
+                "so the intervals cannot tell their noise from the simulator's errors. "
                 f"There is no noise ceiling{also}."
             )
     if names := [task for task, pairs in tasks.items() if len(pairs) <= MIN_POLICIES]:

@@ -1,4 +1,4 @@
-"""Bring the usual layouts of results tables into one: a row for each result, under our column names."""
+"""Reshape a results table of any common layout into long format: one result per row, in standard columns."""
 
 import re
 from collections import defaultdict
@@ -45,23 +45,20 @@ COUNT_SUFFIX = re.compile(
     re.I,
 )
 
-# For the names that a group of columns stands for, such as (("domain", "sim"),): its columns, by our names.
+# Maps what a group of columns stands for, such as (("domain", "sim"),), to its columns by standard name.
 ColumnGroups = dict[tuple[tuple[str, str], ...], dict[str, str]]
 
 
 def to_long_rows(rows: Sequence[Row], file: str) -> list[Row]:
-    """Rename the columns to ours, and give a row of its own to each result in a row that holds several.
+    """Rename the columns to the standard names, and split each row that holds several results.
 
-    Results under the names of policies, tasks or domains are of success, unless the name of the `file` or
-    the sheet, or a `metric` column, says progress.
-
-    Raises:
-        InputError: No column holds results. The message lists the headings.
+    Results under the names of policies, tasks or domains are read as success, unless the name of the `file`
+    or the sheet, or a `metric` column, says progress. A table without results raises `InputError`.
     """
     by_header = defaultdict(list)
     for row in rows:
         by_header[row.sheet, tuple(row.cells)].append(row)
-    long_rows = [each for group in by_header.values() for each in _reshape(group)]
+    long_rows = [long_row for group in by_header.values() for long_row in _reshape(group)]
     marked = [_apply_metric(row, file) if BARE_VALUE in row.cells else row for row in long_rows]
     results = [row for row in marked if row is not None]
     if long_rows and not results:
@@ -90,7 +87,7 @@ def fill_missing_names(tables: Sequence[Sequence[Row]], files: Sequence[str], wa
 
 
 def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str, str]) -> dict[str, str]:
-    """By sheet."""
+    """Guess the task or policy of each sheet that has no `column`, and return the names by sheet."""
     sheets = list(dict.fromkeys(row.sheet for row in rows))
     is_named_by_sheet = any(sheet.strip().casefold() in known for sheet in sheets)
     several = len([sheet for sheet in sheets if sheet.strip().lower() not in DOMAINS]) > 1
@@ -107,53 +104,41 @@ def _guess_names(rows: Sequence[Row], column: str, stem: str, known: Mapping[str
 
 
 def _reshape(rows: Sequence[Row]) -> Iterator[Row]:
-    """For rows that have the same columns."""
+    """Yield one long-format row for each result in rows that share a header."""
     rows, suffixes = _strip_count_suffixes(rows)
     first = rows[0]
     renamed = _choose_names(first, list(first.cells))
     _fill_group_labels(rows, renamed)
     has_counts = {"trials", "failures"} <= {*renamed.values()}
     has_metrics = BARE_VALUE in renamed and any(map(_read_metric, rows))
-    series: ColumnGroups = {}
+    groups: ColumnGroups = {}
     if not has_counts and not has_metrics and not any(map(is_measure, renamed.values())):
-        series = (
-            _find_side_by_side(first, renamed)
-            or _find_trial_columns(rows, renamed)
-            or _find_wide_columns(rows, renamed)
-        )
-        if not series:
+        groups = _find_side_by_side(first, renamed) or _find_trial_columns(rows, renamed)
+        groups = groups or _find_wide_columns(rows, renamed)
+        if not groups:
             raise InputError(f"{_describe_columns(first)}. It needs {RESULTS_LAYOUT.required_columns}.")
-    taken = {column for fields in series.values() for column in fields.values()}
+    taken = {column for fields in groups.values() for column in fields.values()}
     unread = taken if has_metrics else {*taken, BARE_VALUE}
     shared = {name: column for column, name in renamed.items() if column not in unread}
-    if (
-        series
-        and shared.get("trials") == "total"
-        and any(name != "domain" for key in series for name, _ in key)
-    ):
+    is_wide = any(name != "domain" for key in groups for name, _ in key)
+    if is_wide and shared.get("trials") == "total":
         del shared["trials"]  # Beside a column for each policy, task or trial, it is their sum.
-    if not series:
+    if not groups:
         yield from (_apply_counts(_select_columns(row, shared, {}), shared, suffixes) for row in rows)
         return
-    listed = shared.get("task") or shared["policy"]
-    counts = next(
-        (
-            row
-            for row in rows
-            if resolve_alias(to_column_name(row[listed])) == "trials" and not is_total_label(row[listed])
-        ),
-        None,
-    )
+    label_column = shared.get("task") or shared["policy"]
+    count_rows = (row for row in rows if resolve_alias(to_column_name(row[label_column])) == "trials")
+    counts = next((row for row in count_rows if not is_total_label(row[label_column])), None)
     for row in rows:
         if row is counts:
             continue
-        for names, fields in series.items():
-            own = _apply_counts(_select_columns(row, shared | fields, dict(names)), fields, suffixes)
+        for names, fields in groups.items():
+            result = _apply_counts(_select_columns(row, shared | fields, dict(names)), fields, suffixes)
             column = next(iter(fields.values()))
             if counts is not None:
-                own.cells["trials"] = counts[column]
-            if any(own[name] for name in fields) or own["trial"]:
-                yield replace(own, place=f"{row.place} (under {row.headings[column]!r})", separator="")
+                result.cells["trials"] = counts[column]
+            if any(result[name] for name in fields) or result["trial"]:
+                yield replace(result, place=f"{row.place} (under {row.headings[column]!r})", separator="")
 
 
 def _strip_count_suffixes(rows: Sequence[Row]) -> tuple[Sequence[Row], dict[str, re.Match[str]]]:
@@ -218,7 +203,7 @@ def _apply_metric(row: Row, file: str) -> Row | None:
 
 
 def _select_columns(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> Row:
-    """A row with the given columns under our names for them. The ways to write "no result" become empty."""
+    """Return a row with only `columns`, renamed to their keys, plus `names`. "n/a" cells become empty."""
     cells = {name: row[column] for name, column in columns.items()}
     for name in NUMBER_COLUMNS:
         if name in cells and cells[name].lower() in BLANK_WORDS:
@@ -228,36 +213,35 @@ def _select_columns(row: Row, columns: Mapping[str, str], names: Mapping[str, st
 
 
 def _choose_names(row: Row, columns: Sequence[str]) -> dict[str, str]:
-    """Our name for each column. Another name counts only where the table has no column of ours for it."""
+    """Map each column to its standard name. An alias counts only if the table lacks the standard column."""
     renamed = {column: column for column in columns}
     has_result = any(column in RESULT_COLUMNS for column in columns)
     for name, aliases in ALIASES.items():
-        found = [column for column in columns if resolve_alias(column) == name]
-        if not found or name in columns or (has_result and name in RESULT_COLUMNS):
+        matches = [column for column in columns if resolve_alias(column) == name]
+        if not matches or name in columns or (has_result and name in RESULT_COLUMNS):
             continue
-        if name in ("policy", "task") and len(found) > 1:
+        if name in ("policy", "task") and len(matches) > 1:
             raise InputError(
                 f"{_describe_columns(row)}. Several could name the {name}. Call one of them {name}."
             )
-        renamed[min(found, key=[*aliases, *found].index)] = name
+        renamed[min(matches, key=[*aliases, *matches].index)] = name
     return renamed
 
 
 def _find_side_by_side(row: Row, renamed: Mapping[str, str]) -> ColumnGroups:
-    """Columns such as `sim` and `real`, or `sim_successes` and `real_successes`."""
-    series: ColumnGroups = defaultdict(dict)
+    """Group columns by domain, for headings like `sim` and `real`, or `sim_trials` and `real_trials`."""
+    groups: ColumnGroups = defaultdict(dict)
     for column in renamed if "domain" not in renamed else ():
         domain, rest = split_domain(row.headings[column])
-        name = {"": BARE_VALUE, "%": "success_rate_%"}.get(
-            to_column_name(rest), resolve_alias(to_column_name(rest))
-        )
+        column_name = to_column_name(rest)
+        name = {"": BARE_VALUE, "%": "success_rate_%"}.get(column_name, resolve_alias(column_name))
         if domain and name in NUMBER_COLUMNS:
-            _add_column(series, (("domain", domain),), name, column, row)
-    return _keep_result_groups(series)
+            _add_column(groups, (("domain", domain),), name, column, row)
+    return _keep_result_groups(groups)
 
 
 def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
-    """A column for each trial. Bare numbers count only if they cannot be the names of policies or tasks."""
+    """Find a column per trial. A bare number counts as a trial only if it cannot name a policy or task."""
     is_named = {"policy", "task"} <= {*renamed.values()}
     numbers = {
         column: match[2]
@@ -266,14 +250,14 @@ def _find_trial_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Colu
     }
     if not any(row[column].lower() in OUTCOMES for row in rows for column in numbers):
         return {}
-    series: ColumnGroups = defaultdict(dict)
+    groups: ColumnGroups = defaultdict(dict)
     for column, number in numbers.items():
-        _add_column(series, (("trial", number),), "success", column, rows[0])
-    return series
+        _add_column(groups, (("trial", number),), "success", column, rows[0])
+    return groups
 
 
 def _find_wide_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> ColumnGroups:
-    """A column for each policy, or for each task. Its heading may also name a domain or a measure."""
+    """Find a column per policy or per task. Its heading may also name a domain or a measure."""
     first = rows[0]
     missing = [name for name in ("policy", "task") if name not in renamed.values()]
     if not missing:
@@ -293,7 +277,7 @@ def _find_wide_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Colum
     has_domains = "domain" not in renamed and any(rest.lower() != "only" for rest in rests[0] & rests[1])
     parts = {column: sides[column] if has_domains else ("", heading) for column, heading in headings.items()}
     stems = [match[1] if (match := MEASURE_SUFFIX.fullmatch(rest)) else rest for _, rest in parts.values()]
-    series: ColumnGroups = defaultdict(dict)
+    groups: ColumnGroups = defaultdict(dict)
     for column, (domain, rest) in parts.items():
         label, name = rest, BARE_VALUE
         if match := MEASURE_SUFFIX.fullmatch(rest):
@@ -301,23 +285,23 @@ def _find_wide_columns(rows: Sequence[Row], renamed: Mapping[str, str]) -> Colum
             if is_measure(measure) or stems.count(match[1]) > 1:
                 label, name = match[1], measure
         names = ((missing[0], label), ("domain", domain)) if domain else ((missing[0], label),)
-        _add_column(series, names, name, column, first)
-    return _keep_result_groups(series)
+        _add_column(groups, names, name, column, first)
+    return _keep_result_groups(groups)
 
 
 def _add_column(
-    series: ColumnGroups, names: tuple[tuple[str, str], ...], name: str, column: str, row: Row
+    groups: ColumnGroups, names: tuple[tuple[str, str], ...], name: str, column: str, row: Row
 ) -> None:
-    if name in series[names]:
-        both = f"{row.headings[series[names][name]]!r} and {row.headings[column]!r}"
+    if name in groups[names]:
+        both = f"{row.headings[groups[names][name]]!r} and {row.headings[column]!r}"
         raise InputError(f"{_describe_columns(row)}, of which {both} hold the same. Keep one, or rename one.")
-    series[names][name] = column
+    groups[names][name] = column
 
 
-def _keep_result_groups(series: ColumnGroups) -> ColumnGroups:
+def _keep_result_groups(groups: ColumnGroups) -> ColumnGroups:
     return {
         names: fields
-        for names, fields in series.items()
+        for names, fields in groups.items()
         if any(is_measure(name) or name == BARE_VALUE for name in fields)
     }
 
@@ -327,4 +311,4 @@ def _looks_like_result(cell: str) -> bool:
 
 
 def _describe_columns(row: Row) -> str:
-    return f"{row.place} is under the columns {', '.join(filter(None, row.headings.values()))}"
+    return f"{row.place} is under the columns {row.list_headings()}"

@@ -1,6 +1,6 @@
-"""Figures for how well simulated success rates agree with real ones.
+"""Metrics of how well simulated success rates agree with real ones, such as Pearson's r and MMRV.
 
-Each takes the two arrays of rates, with policies along the last axis, and gives NaN where it has no value.
+Each takes two arrays of rates, with policies along the last axis, and returns NaN where it is undefined.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 
 # Rates are compared at this many decimals, so that 0.1 + 0.2 ties with 0.3.
 RATE_DECIMALS = 9
-RATE_BITS = 30  # They hold a rate in units of its last decimal.
+RATE_BITS = 30  # Enough bits for a rate in fixed point.
 
 # Counting pairs takes the square of the policies' number. For a batch of sets in random order, each policy
 # is compared with this many others only.
@@ -24,24 +24,24 @@ def pearson(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 
 
 def spearman(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Pearson's r between the ranks. Tied rates share the mean of their ranks."""
+    """Return Spearman's rho, which is Pearson's r between the ranks. Tied rates share their mean rank."""
     return pearson(_compute_ranks(sim), _compute_ranks(real))
 
 
 def kendall(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Tau-b."""
+    """Return Kendall's tau-b."""
     net, sim_differs, real_differs = _count_pairs(sim, real)
     return _divide_or_nan(net, np.sqrt(sim_differs * real_differs))
 
 
 def pairwise_agreement(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Of the pairs whose real rates differ, the share in the same order. A simulated tie counts half."""
+    """Return the share of policy pairs with different real rates that are ordered alike. Ties count half."""
     net, _, real_differs = _count_pairs(sim, real)
     return (1 + _divide_or_nan(net, real_differs)) / 2
 
 
 def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Mean maximum rank violation: mean_i max_j |R_i - R_j| * [(S_i > S_j) != (R_i > R_j)].
+    """Return the mean maximum rank violation: mean_i max_j |R_i - R_j| * [(S_i > S_j) != (R_i > R_j)].
 
     The worst j is the best real policy of those with less simulated success, or the worst of the others.
     """
@@ -55,12 +55,12 @@ def mmrv(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 
 
 def bias(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Above 0, the simulator flatters."""
+    """Return the mean of the simulated success rate minus the real one."""
     return np.asarray((sim - real).mean(-1))
 
 
 def regret(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """The real success lost by taking the simulator's best, or on average one of those that tie for it."""
+    """Return the real success lost by choosing the best policy in simulation, averaged over any ties."""
     best = sim == sim.max(-1, keepdims=True)
     return np.asarray(((real.max(-1, keepdims=True) - real) * best).sum(-1) / best.sum(-1))
 
@@ -68,13 +68,13 @@ def regret(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class AgreementMetric:
     label: str
-    of: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    function: Callable[[np.ndarray, np.ndarray], np.ndarray]
     bounds: tuple[float, float]
-    grows_with_policies: bool = False  # If so, it is a figure of sets of a given size.
+    grows_with_policies: bool = False  # If so, it is estimated on sets of the study's own size.
     is_signed_error: bool = False  # If not, it depends on how large the errors are, whichever their sign.
 
     def __call__(self, sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-        return self.of(sim.round(RATE_DECIMALS), real.round(RATE_DECIMALS))
+        return self.function(sim.round(RATE_DECIMALS), real.round(RATE_DECIMALS))
 
 
 METRICS = {
@@ -93,14 +93,14 @@ def _to_fixed_point(rates: np.ndarray) -> np.ndarray:
 
 
 def _find_tie_starts(ordered: np.ndarray) -> np.ndarray:
-    """For each of the sorted values, the index of the first that equals it."""
+    """Return, for each of the sorted values, the index of the first value that equals it."""
     firsts = np.zeros(ordered.shape, np.int32)
     firsts[..., 1:] = (ordered[..., 1:] != ordered[..., :-1]) * np.arange(1, ordered.shape[-1])
     return np.maximum.accumulate(firsts, -1)
 
 
 def _compute_ranks(rates: np.ndarray) -> np.ndarray:
-    """About their mean."""
+    """Return the ranks along the last axis, centered on zero. Ties share their mean rank."""
     both = np.sort(_to_fixed_point(rates).astype(np.int64) << RATE_BITS | np.arange(rates.shape[-1]))
     ordered, order = both >> RATE_BITS, both & (1 << RATE_BITS) - 1
     below, above = _find_tie_starts(ordered), _find_tie_starts(ordered[..., ::-1])[..., ::-1]
@@ -110,7 +110,7 @@ def _compute_ranks(rates: np.ndarray) -> np.ndarray:
 
 
 def _count_pairs(sim: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Pairs in the same order less those in the opposite one; those that differ in sim; and in real."""
+    """Count the pairs that are concordant minus discordant, that differ in `sim`, and in `real`."""
     count = sim.shape[-1]
     sim, real, counts = _to_fixed_point(sim), _to_fixed_point(real), np.zeros((3, *sim.shape[:-1]))
     for shift in range(
@@ -125,5 +125,5 @@ def _dot(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.asarray(np.einsum("...i,...i", x, y))
 
 
-def _divide_or_nan(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return np.asarray(above / np.where(below > 0, below, np.nan))
+def _divide_or_nan(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return np.asarray(numerator / np.where(denominator > 0, denominator, np.nan))

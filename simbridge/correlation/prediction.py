@@ -1,4 +1,4 @@
-"""The real rate of a policy that was only simulated, and how well such predictions have done."""
+"""Predict real success rates from simulated ones, cross-validate that, and plan the next real trials."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +12,9 @@ from simbridge.correlation.rates import Rate
 
 MAX_FOLDS, FOLD_DRAWS = 20, 300
 
+TRIALS_PER_PLAN = 20  # Trials to run before asking again.
+SAMPLING_ROUNDS = 4  # Each round samples the posterior once per draw.
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -21,12 +24,12 @@ class Prediction:
     real: float | None = None
     interval: Interval | None = None
     extrapolated: bool = False  # Whether its simulated rate is outside those of the policies tried on both.
-    reason: str | None = None  # Why there is none.
+    reason: str | None = None  # Why there is no prediction.
 
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """Mean absolute errors against the measured real rates, whose own noise they include."""
+    """Mean absolute leave-one-out errors against the measured real rates, including those rates' noise."""
 
     error: float
     error_of_sim_rate: float  # From taking the simulated rate as it stands.
@@ -38,24 +41,23 @@ def predict_real_rates(
     task: str,
     pairs: RatePairs,
     population: Population | None,
-    alone: Mapping[str, Rate],
+    sim_only: Mapping[str, Rate],
     rng: np.random.Generator,
 ) -> list[Prediction]:
-    """For the policies that have a simulated rate `alone`."""
-    if population is None or len(pairs) < MIN_POLICIES or not alone:
-        why = f"{TOO_FEW_POLICIES} have both results"
-        return [Prediction(task, policy, rate.value, reason=why) for policy, rate in alone.items()]
+    """Predict the real success rate of each policy in `sim_only`, which has only a simulated rate."""
+    if population is None or len(pairs) < MIN_POLICIES or not sim_only:
+        reason = f"{TOO_FEW_POLICIES} have both results"
+        return [Prediction(task, policy, rate.value, reason=reason) for policy, rate in sim_only.items()]
     known = [sim.value for sim, _ in pairs.values()]
+    quantiles = _predict_quantiles(population, list(sim_only.values()), rng).tolist()
     return [
-        Prediction(task, policy, rate.value, middle, (low, high), not min(known) <= rate.value <= max(known))
-        for (policy, rate), (low, middle, high) in zip(
-            alone.items(), _predict_quantiles(population, list(alone.values()), rng).tolist(), strict=True
-        )
+        Prediction(task, policy, rate.value, median, (low, high), not min(known) <= rate.value <= max(known))
+        for (policy, rate), (low, median, high) in zip(sim_only.items(), quantiles, strict=True)
     ]
 
 
 def cross_validate(pairs: RatePairs, rng: np.random.Generator) -> CrossValidation | None:
-    """Each policy is predicted by a fit to the others. With very many, a few are left out at a time."""
+    """Predict each policy's real rate from a fit to the others, in at most `MAX_FOLDS` folds."""
     if len(pairs) <= MIN_POLICIES:
         return None
     listed = list(pairs.values())
@@ -63,31 +65,27 @@ def cross_validate(pairs: RatePairs, rng: np.random.Generator) -> CrossValidatio
     folds = np.arange(len(listed)) % MAX_FOLDS
     predicted, others = np.zeros((2, len(listed)))
     left_out = [folds == fold for fold in np.unique(folds)]
-    kept = [MeasuredAngles.of([listed[i] for i in np.flatnonzero(~out)]) for out in left_out]
-    for out, population in zip(left_out, fit_separately(kept, rng, FOLD_DRAWS), strict=True):
-        predicted[out] = _predict_quantiles(population, [listed[i][0] for i in np.flatnonzero(out)], rng)[
-            :, 1
-        ]
-        others[out] = real[~out].mean()
+    training = [
+        MeasuredAngles.from_rates([listed[i] for i in np.flatnonzero(~held_out)]) for held_out in left_out
+    ]
+    for held_out, population in zip(left_out, fit_separately(training, rng, FOLD_DRAWS), strict=True):
+        sim_rates = [listed[i][0] for i in np.flatnonzero(held_out)]
+        predicted[held_out] = _predict_quantiles(population, sim_rates, rng)[:, 1]
+        others[held_out] = real[~held_out].mean()
     error, of_sim, without = (float(np.abs(guess - real).mean()) for guess in (predicted, sim, others))
     return CrossValidation(error, of_sim, without, dict(zip(pairs, predicted.tolist(), strict=True)))
 
 
 def _predict_quantiles(population: Population, rates: list[Rate], rng: np.random.Generator) -> np.ndarray:
-    """(policies, 3): the interval's ends, with the median between them."""
-    angles = population.sample_posterior(MeasuredAngles.of([(rate, None) for rate in rates]), rng)
-    return np.asarray(
-        np.quantile(angle_to_rate(angles[..., 1]), (TAIL_PROBABILITY, 0.5, 1 - TAIL_PROBABILITY), axis=0).T
-    )
-
-
-TRIALS_PER_PLAN = 20  # Trials to run before asking again.
-SAMPLING_ROUNDS = 4  # Of draws.
+    """Return the lower end, median and upper end of each predicted real rate, with shape (policies, 3)."""
+    angles = population.sample_posterior(MeasuredAngles.from_rates([(rate, None) for rate in rates]), rng)
+    levels = (TAIL_PROBABILITY, 0.5, 1 - TAIL_PROBABILITY)
+    return np.asarray(np.quantile(angle_to_rate(angles[..., 1]), levels, axis=0).T)
 
 
 @dataclass(frozen=True)
 class TrialPlan:
-    chance_best: dict[str, float]  # That each policy is the best on the robot, the likeliest first.
+    chance_best: dict[str, float]  # Each policy's probability of being the best on the robot, highest first.
     settled: bool
     trials: dict[str, int]  # Empty once it is settled.
 
@@ -95,17 +93,16 @@ class TrialPlan:
 def plan_next_trials(
     policies: Mapping[str, tuple[Rate | None, Rate | None]], population: Population, rng: np.random.Generator
 ) -> TrialPlan | None:
-    """Top-two Thompson sampling (Russo 2016): half of the trials for a likely best, half for its rival.
+    """Allocate the next real trials by top-two Thompson sampling (Russo 2016), to find the best policy.
 
-    None where so few policies have both results that the prior would choose, or a real rate has no count.
+    There is no plan if too few policies have both results, or if a real rate has no trial count.
     """
     matched = sum(bool(sim and real) for sim, real in policies.values())
     if matched < MIN_POLICIES or any(real and real.trials is None for _, real in policies.values()):
         return None
-    evidence = MeasuredAngles.of(list(policies.values()))
-    best = np.concatenate(
-        [population.sample_posterior(evidence, rng)[..., 1].argmax(1) for _ in range(SAMPLING_ROUNDS)]
-    )
+    evidence = MeasuredAngles.from_rates(list(policies.values()))
+    rounds = [population.sample_posterior(evidence, rng) for _ in range(SAMPLING_ROUNDS)]
+    best = np.concatenate(rounds)[..., 1].argmax(1)
     chances = np.bincount(best, minlength=len(policies)) / len(best)
     names, order = list(policies), np.argsort(-chances, kind="stable")
     by_name = {names[index]: float(chances[index]) for index in order}

@@ -1,8 +1,8 @@
-"""Prediction-powered inference: a policy's real rate from a few paired trials and many simulated ones.
+"""Prediction-powered inference (PPI): estimate a real rate from few paired trials and many simulated ones.
 
 With outcomes of 0 and 1, the estimator with the best weight on the simulator (PPI++, Angelopoulos, Duchi and
 Zrnic 2023) is P(sim succeeds) P(real | it did) + P(sim fails) P(real | it did not). Its usual interval
-needs far more trials than robots get. This one is built as Clopper-Pearson's is: each end is a quantile of
+needs far more trials than robots get. This interval follows Clopper-Pearson: each end is a quantile of
 beta distributions, with one more trial imagined to have gone the other way.
 """
 
@@ -20,7 +20,7 @@ from simbridge.tables.rows import join_first
 BETA_DRAWS = 20_000
 MIN_PAIRED_TRIALS = 5
 MIN_PSEUDOCOUNT = 1e-9
-MAX_START_DIFFERENCE = 0.0025  # In metres, radians or seconds. Starts are written with three decimals.
+MAX_START_DIFFERENCE = 0.0025  # In meters, radians or seconds. Sheets hold three decimals.
 START_MISMATCH_MESSAGE = (
     "Some real trials had another initial state or time limit than the simulated episode with their seed "
     "({}). They count in the rates, but are not paired. The scene or the horizon has changed since the "
@@ -33,18 +33,18 @@ class PpiEstimate:
     task: str
     policy: str
     paired_trials: int
-    same_outcome: int  # In how many of them both sides agree.
+    same_outcome: int  # The number of pairs whose simulated and real outcomes agree.
     real: float
     interval: Interval
     real_only: Interval  # From the real trials alone. Where pairing gains nothing, `interval` is this one.
-    paired_by: str = "seed"  # Or "episode", which is only a number.
+    paired_by: str = "seed"  # Or "episode", if the tables have no seeds.
 
 
 def estimate_with_ppi(
     task: str, policy: str, sim: Rate, real: Rate, rng: np.random.Generator
 ) -> PpiEstimate | None:
-    """None unless enough trials on the two sides had the same start."""
-    by, outcomes = _pair_outcomes(sim.outcomes, real.outcomes)
+    """Estimate a policy's real success rate, or return None if too few trials share an initial state."""
+    paired_by, outcomes = _pair_outcomes(sim.outcomes, real.outcomes)
     if len(outcomes) < MIN_PAIRED_TRIALS or not sim.trials or not real.trials:
         return None
     counts = np.zeros((2, 2))  # By the simulated outcome, then the real one.
@@ -58,18 +58,17 @@ def estimate_with_ppi(
 
     low = end(0, TAIL_PROBABILITY) if counts[:, 1].any() else 0.0
     high = end(1, 1 - TAIL_PROBABILITY) if counts[:, 0].any() else 1.0
-    given = np.where(counts.any(1), counts[:, 1] / np.maximum(counts.sum(1), 1), real.value)
-    estimate, alone = (
-        float(given @ (1 - sim.value, sim.value)),
-        clopper_pearson_interval(real.successes, real.trials),
-    )
-    if high - low >= alone[1] - alone[0] or not low <= estimate <= high:
-        estimate, (low, high) = real.value, alone
-    return PpiEstimate(task, policy, len(outcomes), int(counts.trace()), estimate, (low, high), alone, by)
+    conditional = np.where(counts.any(1), counts[:, 1] / np.maximum(counts.sum(1), 1), real.value)
+    estimate = float(conditional @ (1 - sim.value, sim.value))
+    real_only = clopper_pearson_interval(real.successes, real.trials)
+    if high - low >= real_only[1] - real_only[0] or not low <= estimate <= high:
+        estimate, (low, high) = real.value, real_only
+    agreeing = int(counts.trace())
+    return PpiEstimate(task, policy, len(outcomes), agreeing, estimate, (low, high), real_only, paired_by)
 
 
 def list_pairing_limits(tasks: Mapping[str, Mapping[str, tuple[Rate, Rate]]]) -> Iterator[str]:
-    """Where trials could not be paired although a side has starts, and where the pairing is on trust."""
+    """Explain where trials could not be paired, and where only their episode numbers pair them."""
     names = defaultdict(list)
     for task, pairs in tasks.items():
         for policy, (sim, real) in pairs.items():
@@ -85,16 +84,13 @@ def _describe_limit(sim: Sequence[TrialResult], real: Sequence[TrialResult]) -> 
     lacking = [side for side, trials in sides.items() if not any(t.seed or _get_episode(t) for t in trials)]
     if len(lacking) == len(sides):
         return None
-    none = "There is no prediction-powered estimate ({}): "
+    prefix = "There is no prediction-powered estimate ({}): "
     if lacking:
-        return none + f"the {lacking[0]} results have no row for each trial with its seed or episode."
-    by, outcomes = _pair_outcomes(sim, real)
+        return prefix + f"the {lacking[0]} results have no row for each trial with its seed or episode."
+    paired_by, outcomes = _pair_outcomes(sim, real)
     if len(outcomes) < MIN_PAIRED_TRIALS:
-        return (
-            none
-            + "fewer than five real trials match one simulated episode in seed, or episode, scene and start."
-        )
-    if by == "episode":
+        return prefix + "fewer than five real trials match one simulated episode in scene and initial state."
+    if paired_by == "episode":
         return (
             "Trials are paired by their episode numbers alone, for lack of seeds ({}). "
             "The prediction-powered estimate needs the same number to mean the same start."
@@ -109,7 +105,7 @@ def _get_episode(trial: TrialResult) -> str:
 def _pair_outcomes(
     sim: Sequence[TrialResult], real: Sequence[TrialResult]
 ) -> tuple[str, list[tuple[float, float]]]:
-    """What the trials are paired by, and the outcomes of those that had the same start."""
+    """Return the column that pairs the trials, and the outcomes of the pairs with the same initial state."""
     by, pairs = _match_trials(sim, real)
     return by, [(one.success, other.success) for one, other in pairs if _has_same_start(one, other)]
 
@@ -117,7 +113,7 @@ def _pair_outcomes(
 def _match_trials(
     sim: Sequence[TrialResult], real: Sequence[TrialResult]
 ) -> tuple[str, list[tuple[TrialResult, TrialResult]]]:
-    """By seed, or by episode where only that is always given; and by the setup, where all state it."""
+    """Pair trials by seed, or by episode if only that is always given, and by the setup that all state."""
     both = [*sim, *real]
     by_episode = all(map(_get_episode, both)) and not all(trial.seed for trial in both)
     setups = {trial.setup for trial in both}
@@ -135,7 +131,7 @@ def _match_trials(
 
 
 def _has_same_start(one: TrialResult, other: TrialResult) -> bool:
-    """Whether the time limits and initial states agree, as far as both tables give them."""
+    """Return whether the time limits and initial states agree, as far as both tables give them."""
     for cells in zip(one.start, other.start, strict=False):
         if all(cells) and cells[0] != cells[1]:
             first, second = map(_read_numbers, cells)
@@ -145,6 +141,6 @@ def _has_same_start(one: TrialResult, other: TrialResult) -> bool:
 
 
 def _read_numbers(cell: str) -> list[float]:
-    """Of a list such as [0.1, 0.2], or of one number, which a spreadsheet may give a decimal comma."""
+    """Parse a list such as [0.1, 0.2], or a single number, which may have a decimal comma."""
     text = cell if cell.startswith("[") else cell.replace(",", ".")
     return [float(number) for number in re.findall(r"-?[0-9]+(?:\.[0-9]+)?", text)]

@@ -1,4 +1,4 @@
-"""Success rates, or mean progress, from the rows of results tables, with every doubtful value named."""
+"""Read success rates, or mean progress, from long-format rows, along with the setup they were measured in."""
 
 import re
 from collections import Counter, defaultdict
@@ -33,53 +33,6 @@ TARGET_IN_INSTRUCTION = re.compile(
     r"|move the gripper .* above (.+)"
 )
 
-
-class TrialSetup(NamedTuple):
-    """A field is empty where the table does not say. A row of `results.csv` may sum up several of each."""
-
-    scene: frozenset[str] = frozenset()
-    target: frozenset[str] = frozenset()
-    destination: frozenset[str] = frozenset()
-    task_version: frozenset[str] = frozenset()
-    instruction: frozenset[str] = frozenset()
-    is_from_eval: bool = (
-        False  # Whether `eval` wrote the row. Its scene's name is then that of a scene folder.
-    )
-
-    def list_names(self, field: str) -> frozenset[str]:
-        """The names in one of `SETUP_FIELDS`, in one letter case."""
-        return frozenset(name.casefold() for name in getattr(self, field))
-
-    def find_conflicts(self, other: "TrialSetup", fields: Iterable[str]) -> list[str]:
-        """The fields that both setups state, with no name in common."""
-        both = ((field, self.list_names(field), other.list_names(field)) for field in fields)
-        return [field for field, own, others in both if own and others and not own & others]
-
-
-def read_setup(row: Row) -> TrialSetup:
-    is_from_eval = bool(row["seed"] and row["joints_rad"])
-    instruction, target = row["instruction"] if is_from_eval else "", row["target"]
-    if instruction and "target" not in row.cells and (match := TARGET_IN_INSTRUCTION.fullmatch(instruction)):
-        target = next(name for name in match.groups() if name)
-    return _make_setup(
-        row["scene"], target, row["destination"], row["task_version"], instruction, is_from_eval
-    )
-
-
-@lru_cache(maxsize=1024)
-def _make_setup(
-    scene: str, target: str, destination: str, version: str, instruction: str, is_from_eval: bool
-) -> TrialSetup:
-    def split(cell: str) -> frozenset[str]:
-        return frozenset(filter(None, cell.split("; ")))
-
-    version = re.sub(r"[.,]0+$", "", version)
-    instructions = frozenset([instruction] if instruction else [])
-    return TrialSetup(
-        split(scene), split(target), split(destination), split(version), instructions, is_from_eval
-    )
-
-
 Measure = Literal["success", "progress"]
 MEASURE_COLUMNS = {"success": RESULT_COLUMNS, "progress": PROGRESS_COLUMNS}
 
@@ -87,7 +40,49 @@ MEASURE_COLUMNS = {"success": RESULT_COLUMNS, "progress": PROGRESS_COLUMNS}
 INFRASTRUCTURE_ERRORS = ("disconnected", "skipped")
 NOT_RUN_WORDS = ("not run", "not done", "not tried", "skip", "skipped", "pending", "todo", "to do", "tbd")
 COPY_NAME = re.compile(r"\bcopy\b|\([0-9]+\)$", re.IGNORECASE)  # As spreadsheets name a copied sheet.
-MAX_TRIALS_ALIKE_BY_CHANCE = 8  # Trials.
+MAX_TRIALS_ALIKE_BY_CHANCE = 8
+
+
+class TrialSetup(NamedTuple):
+    """What a result was measured on. A field is empty if unstated, and a summary may list several names."""
+
+    scene: frozenset[str] = frozenset()
+    target: frozenset[str] = frozenset()
+    destination: frozenset[str] = frozenset()
+    task_version: frozenset[str] = frozenset()
+    instruction: frozenset[str] = frozenset()
+    is_from_eval: bool = False  # If `eval` wrote the row, `scene` names a scene folder.
+
+    def list_names(self, field: str) -> frozenset[str]:
+        """Return the case-folded names in one of `SETUP_FIELDS`."""
+        return frozenset(name.casefold() for name in getattr(self, field))
+
+    def find_conflicts(self, other: "TrialSetup", fields: Iterable[str]) -> list[str]:
+        """Return the fields that both setups state, with no name in common."""
+        both = ((field, self.list_names(field), other.list_names(field)) for field in fields)
+        return [field for field, own, others in both if own and others and not own & others]
+
+
+def read_setup(row: Row) -> TrialSetup:
+    from_eval = bool(row["seed"] and row["joints_rad"])
+    instruction, target = row["instruction"] if from_eval else "", row["target"]
+    if instruction and "target" not in row.cells and (match := TARGET_IN_INSTRUCTION.fullmatch(instruction)):
+        target = next(name for name in match.groups() if name)
+    return _make_setup(row["scene"], target, row["destination"], row["task_version"], instruction, from_eval)
+
+
+@lru_cache(maxsize=1024)
+def _make_setup(
+    scene: str, target: str, destination: str, version: str, instruction: str, from_eval: bool
+) -> TrialSetup:
+    def split(cell: str) -> frozenset[str]:
+        return frozenset(filter(None, cell.split("; ")))
+
+    version = re.sub(r"[.,]0+$", "", version)
+    instructions = frozenset([instruction] if instruction else [])
+    return TrialSetup(
+        split(scene), split(target), split(destination), split(version), instructions, from_eval
+    )
 
 
 class RateKey(NamedTuple):
@@ -100,30 +95,24 @@ class RateKey(NamedTuple):
 
 
 class TrialResult(NamedTuple):
-    """The cells that say which start it had are empty where the table does not."""
+    """One trial's outcome. The fields that identify its initial state are empty if the table omits them."""
 
     success: float  # 0 or 1, or the trial's progress where that is what is compared.
     scene: str
     seed: str
     number: str
-    is_episode: bool = True  # Whether the number names a start. One under `trial` only counts the trials.
+    is_episode: bool = True  # Whether `number` identifies an initial state, or only counts trials.
     setup: TrialSetup = TrialSetup()
     start: tuple[str, ...] = ()  # The cells of `START_COLUMNS`, where `eval` wrote them.
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return (
-            self.scene,
-            self.seed,
-            self.number,
-            self.setup.target,
-            self.setup.destination,
-            self.setup.task_version,
-        )
+        setup = self.setup
+        return self.scene, self.seed, self.number, setup.target, setup.destination, setup.task_version
 
 
 class SummaryResult(NamedTuple):
-    """A row that sums up many trials."""
+    """The rate in a row that summarizes many trials."""
 
     value: float
     trials: int | None
@@ -132,18 +121,20 @@ class SummaryResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Rate:
+    """One policy's success rate or mean progress on one task in one domain. `place` names its first row."""
+
     value: float
     trials: int | None
     place: str = ""
-    outcomes: Sequence[TrialResult] = field(default=(), repr=False)  # Where the table has a row for each.
-    summaries: Sequence[SummaryResult] = field(default=(), repr=False)  # Where it has a row for each setup.
+    outcomes: Sequence[TrialResult] = field(default=(), repr=False)  # Given a row per trial.
+    summaries: Sequence[SummaryResult] = field(default=(), repr=False)  # Given a row per setup.
 
     def list_setups(self) -> set[TrialSetup]:
         return {trial.setup for trial in self.outcomes} | {part.setup for part in self.summaries}
 
     @property
     def successes(self) -> float:
-        """Whole, unless the rate and the count do not fit each other."""
+        """The number of successes, which is fractional only if the rate and the trial count do not fit."""
         assert self.trials is not None
         exact = self.value * self.trials
         return float(round(exact)) if abs(exact - round(exact)) <= RATE_TOLERANCE * self.trials else exact
@@ -152,7 +143,7 @@ class Rate:
 def read_rates(
     rows: Sequence[Row], side: str | None, measure: Measure, warnings: list[str]
 ) -> dict[RateKey, Rate]:
-    """One table's rates. `side` is "sim" or "real" where the caller has said which the table holds."""
+    """Read one table's rates. `side` is "sim" or "real" if the user has said which the table holds."""
     groups = _group_results(rows, side, measure, warnings)
     rates, summary_rows, renumbered, unweighted = {}, [], list[str](), []
     errors: Counter[RateKey] = Counter()
@@ -160,9 +151,8 @@ def read_rates(
         if _holds_summaries(group, measure):
             rates[key] = pool_results((), [_read_summary(group[0], measure)], group[0].place)
             for row in group[1:]:
-                rates[key] = merge_rates(
-                    key, rates[key], pool_results((), [_read_summary(row, measure)], row.place)
-                )
+                rate = pool_results((), [_read_summary(row, measure)], row.place)
+                rates[key] = merge_rates(key, rates[key], rate)
             summary_rows += group if measure == "success" else []
             errors[key] = sum(map(_count_policy_errors, group))
             if len(group) > 1 and rates[key].trials is None and measure == "success":
@@ -175,9 +165,7 @@ def read_rates(
         names = join_first([f"{count} of {key.policy!r} on {key.task!r}" for key, count in errors.items()])
         warnings.append(f"Episodes in which the policy itself broke down count as failures: {names}.")
     if unweighted:
-        warnings.append(
-            f"Its rows have no trial counts, so each has the same weight: {join_first(unweighted)}."
-        )
+        warnings.append(f"Rows without trial counts get the same weight: {join_first(unweighted)}.")
     if renumbered:
         warnings.append(
             f"Counted as different trials, though their numbers repeat: {join_first(renumbered, 3)}."
@@ -187,7 +175,7 @@ def read_rates(
 
 
 def has_result(row: Row, measure: Measure) -> bool:
-    """A trial whose `success` is empty has a result if it says how it failed."""
+    """Return whether a row has a value for `measure`. A named failure or policy error counts as one."""
     if any(row[column] for column in MEASURE_COLUMNS[measure]):
         return True
     if measure == "progress":
@@ -198,7 +186,7 @@ def has_result(row: Row, measure: Measure) -> bool:
 
 
 def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
-    """The success rate or progress of one row, be it a trial or a summary, and its number of trials."""
+    """Return the success rate or progress of a trial or summary row, and its number of trials."""
     if not has_result(row, measure):
         raise row.make_error(measure, "Give a result.")
     if _holds_summaries([row], measure):
@@ -207,11 +195,10 @@ def read_value(row: Row, measure: Measure) -> tuple[float, int | None]:
 
 
 def merge_rates(key: RateKey, first: Rate, second: Rate) -> Rate:
-    """Different trials add up, and so do summaries of different setups. Anything else is a duplicate."""
+    """Pool different trials, or summaries of different setups. Raise `InputError` for a duplicate."""
     if first.outcomes and second.outcomes:
-        same_table = (
-            first.place.rpartition(",")[0] == second.place.rpartition(",")[0] and first.place != second.place
-        )
+        tables = {rate.place.rpartition(",")[0] for rate in (first, second)}
+        same_table = len(tables) == 1 and first.place != second.place
         starts = {trial.identity for trial in first.outcomes if trial.seed or trial.number or not same_table}
         is_duplicate = any(trial.identity in starts for trial in second.outcomes)
     else:
@@ -224,13 +211,12 @@ def merge_rates(key: RateKey, first: Rate, second: Rate) -> Rate:
         raise InputError(
             f"{second.place} repeats the {key} ({first.place}). Remove one, add them up, or rename one."
         )
-    return pool_results(
-        [*first.outcomes, *second.outcomes], [*first.summaries, *second.summaries], first.place
-    )
+    outcomes = [*first.outcomes, *second.outcomes]
+    return pool_results(outcomes, [*first.summaries, *second.summaries], first.place)
 
 
 def pool_results(trials: Sequence[TrialResult], summaries: Sequence[SummaryResult], place: str) -> Rate:
-    """The rate over all trials. If a summary has no count, it is the plain mean of the parts."""
+    """Return the rate over all trials, or the unweighted mean of the parts if one has no trial count."""
     parts = [(part.value, part.trials) for part in summaries]
     if trials:
         parts.append((sum(trial.success for trial in trials) / len(trials), len(trials)))
@@ -266,9 +252,8 @@ def _group_results(
 def _is_infrastructure_fault(row: Row) -> bool:
     if "left_out" not in row.cells:
         return bool(row["task_version"]) and row["policy_error"] in INFRASTRUCTURE_ERRORS
-    return row.is_affirmative("left_out") and (
-        row["trials"] == "0" if "trials" in row.cells else not row["success"]
-    )
+    has_no_result = row["trials"] == "0" if "trials" in row.cells else not row["success"]
+    return has_no_result and row.is_affirmative("left_out")
 
 
 def _count_policy_errors(row: Row) -> int:
@@ -276,29 +261,26 @@ def _count_policy_errors(row: Row) -> int:
 
 
 def _holds_summaries(rows: Sequence[Row], measure: Measure) -> bool:
-    """For the rows of one policy, task and side."""
-    is_one_per_setup = len({read_setup(row) for row in rows}) == len(rows) and not any(
-        any(_read_seed_and_number(row)) for row in rows
-    )
+    """Return whether the rows of one policy, task and domain are summaries rather than single trials."""
+    is_numbered = any(any(_read_seed_and_number(row)) for row in rows)
+    is_one_per_setup = not is_numbered and len({read_setup(row) for row in rows}) == len(rows)
     if measure == "progress":
         return is_one_per_setup and not any(row["policy_error"] for row in rows)
-    # Trials of 0 and 1 may have a percentage's format. Only a row on its own is a rate for that.
+    # Outcomes of 0 and 1 may be formatted as percentages, so that format marks a rate only in a lone row.
     shows_rate = is_one_per_setup and all("success" in row.percentages for row in rows)
     return shows_rate or any(map(is_summary, rows))
 
 
 def _read_summary(row: Row, measure: Measure) -> SummaryResult:
-    """A `results.csv` without a `left_out` column does not count the policy's errors among its trials."""
+    """Read a summary row. A `results.csv` without `left_out` omits policy errors, so add them as failures."""
     uncounted = 0 if "left_out" in row.cells else _count_policy_errors(row)
     if uncounted and row["trials"] == "0":
         return SummaryResult(0.0, uncounted, read_setup(row))
     value, trials = read_success_rate(row) if measure == "success" else read_progress(row)
     if uncounted and trials:
-        total = value * trials
-        value, trials = (
-            (round(total) if measure == "success" else total) / (trials + uncounted),
-            trials + uncounted,
-        )
+        total = round(value * trials) if measure == "success" else value * trials
+        trials += uncounted
+        value = total / trials
     return SummaryResult(value, trials, read_setup(row))
 
 
@@ -306,12 +288,10 @@ def _read_trial(row: Row, measure: Measure) -> TrialResult:
     if measure == "progress":
         value = read_progress(row)[0] if row["progress"] or row["progress_%"] else 0.0
     elif row["success"] and (row["success"].lower() not in OUTCOMES or row["trials"] not in ("", "1")):
-        found = ", ".join(filter(None, row.headings.values()))
-        raise row.make_error(
-            "success",
-            "Write 0 or 1 for one trial, a count beside a column of trials, or a percentage with its % sign. "
-            f"The columns are {found}.",
+        fix = (
+            "Write 0 or 1 for one trial, a count beside a column of trials, or a percentage with its % sign."
         )
+        raise row.make_error("success", f"{fix} The columns are {row.list_headings()}.")
     else:
         value = float(OUTCOMES.get(row["success"].lower(), False) and not row.is_affirmative("policy_error"))
     setup = read_setup(row)
@@ -327,13 +307,13 @@ def _read_key(row: Row, side: str | None) -> RateKey:
 
 
 def _read_seed_and_number(row: Row) -> tuple[str, str]:
-    """The seed and the number, without the decimals that a spreadsheet may add."""
+    """Return a trial's seed and number, without the decimals that a spreadsheet may add."""
     seed, number = (re.sub(r"[.,]0+$", "", cell) for cell in (row["seed"], row["episode"] or row["trial"]))
     return seed, number
 
 
 def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
-    """Refuses a trial that comes twice, and names those that only a column such as `day` tells apart."""
+    """Refuse a duplicate trial, and yield the rows that only an extra column such as `day` tells apart."""
     known = {"", *NAMING_COLUMNS, *OUTCOME_COLUMNS}
     seen: dict[tuple[str, ...], dict[frozenset[tuple[str, str]], Row]] = defaultdict(dict)
     for row in rows:
@@ -355,19 +335,19 @@ def _check_repeated_trials(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _check_copied_sheets(groups: Mapping[RateKey, Sequence[Row]]) -> Iterator[str]:
-    """Refuse a copied sheet. A few trials without numbers may have gone the same way twice, and are named."""
+    """Refuse a sheet that copies another. Yield a warning instead if the two may be equal by chance."""
     if len({row.sheet for rows in groups.values() for row in rows}) < 2:
         return
     sheets: dict[str, list[object]] = defaultdict(list)
     for key, rows in groups.items():
         for row in rows:
             sheets[row.sheet].append((key, {column: cell for column, cell in row.cells.items() if cell}))
-    for name, held in sheets.items():
-        if (original := next(other for other in sheets if sheets[other] == held)) != name:
-            own = [row for rows in groups.values() for row in rows if row.sheet == name]
-            is_varied = len({row["success"] for row in own}) > 1
-            if COPY_NAME.search(name) or (is_varied and len(own) > MAX_TRIALS_ALIKE_BY_CHANCE):
+    for name, content in sheets.items():
+        if (original := next(other for other in sheets if sheets[other] == content)) != name:
+            sheet_rows = [row for rows in groups.values() for row in rows if row.sheet == name]
+            is_varied = len({row["success"] for row in sheet_rows}) > 1
+            if COPY_NAME.search(name) or (is_varied and len(sheet_rows) > MAX_TRIALS_ALIKE_BY_CHANCE):
                 raise InputError(
-                    f"{own[0].place}: the sheet is an exact copy of {original!r}. Delete or hide it."
+                    f"{sheet_rows[0].place}: the sheet is an exact copy of {original!r}. Delete or hide it."
                 )
             yield f"The sheet {name!r} is an exact copy of {original!r}, and both are counted."

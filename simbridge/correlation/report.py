@@ -1,4 +1,4 @@
-"""The report of `correlate`: a page with its plots, and the same in Markdown."""
+"""Write the output folder of `correlate`: JSON, plots, and the report as HTML and Markdown."""
 
 import json
 import logging
@@ -28,16 +28,21 @@ from simbridge.pages.html import write_page
 from simbridge.pages.images import EmbeddedImage, escape_label, style_axes
 from simbridge.tables.rows import Table
 
-# Seven markers against ten colours, so that 70 tasks pass before a look repeats.
+logger = logging.getLogger(__name__)
+
+# Seven markers and ten colors give 70 tasks a distinct style.
 MARKERS = "os^DvPX"
 MAX_NAMED_POINTS, MAX_POINTS_WITH_BARS = 12, 30
 MAX_TASKS_SHOWN = 20
 PLOTTED_METRICS = ("pearson", "mmrv", "bias")
 SCATTER_NAME, INTERVALS_NAME = "scatter.png", "intervals.png"
 
+OUTPUT_KIND = "correlation"
+OUTDATED_FOLDER, NOTICE_NAME = "outdated", "NO_REPORT.txt"
+
 
 def write_report(correlation: Correlation, folder: Path) -> None:
-    values = {"study": correlation, "figures": METRICS}
+    values = {"study": correlation, "metrics": METRICS}
     plots = {
         "scatter": EmbeddedImage.from_figure(_plot_scatter(correlation), folder / SCATTER_NAME),
         "intervals": EmbeddedImage.from_figure(_plot_intervals(correlation), folder / INTERVALS_NAME),
@@ -49,13 +54,13 @@ def write_report(correlation: Correlation, folder: Path) -> None:
 
 
 def _plot_scatter(correlation: Correlation) -> Figure:
-    """A point for each policy on each task."""
+    """Plot real against simulated rates, with a point for each policy on each task."""
     figure = Figure(figsize=(5.5, 5.5), dpi=130)
     axes = figure.subplots()
     axes.plot((0, 1), (0, 1), color="0.6", linestyle="--", linewidth=1, zorder=1)
-    looks = zip(cycle(map(colormaps["tab10"], range(10))), cycle(MARKERS))
+    styles = zip(cycle(map(colormaps["tab10"], range(10))), cycle(MARKERS))
     handles = []
-    for task, (color, marker) in zip(correlation.tasks, looks, strict=False):
+    for task, (color, marker) in zip(correlation.tasks, styles, strict=False):
         pairs = [pair for pair in correlation.pairs if pair.task == task]
         for pair in pairs if len(correlation.pairs) <= MAX_POINTS_WITH_BARS else []:
             bar: dict[str, Any] = {"color": color, "alpha": 0.3, "linewidth": 1}
@@ -72,8 +77,8 @@ def _plot_scatter(correlation: Correlation) -> Figure:
     style_axes(axes)
     labels = [escape_label(task) for task in correlation.tasks][:MAX_TASKS_SHOWN]
     title = f"The first {MAX_TASKS_SHOWN} tasks" if len(handles) > len(labels) else None
-    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
-    axes.legend(handles[: len(labels)], labels, title=title, fontsize=9, frameon=False, **place)
+    position: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.02, 1)}
+    axes.legend(handles[: len(labels)], labels, title=title, fontsize=9, frameon=False, **position)
     return figure
 
 
@@ -87,7 +92,7 @@ def _name_points(axes: Axes, pairs: Sequence[PairedRates]) -> None:
 
 
 def _plot_intervals(correlation: Correlation) -> Figure:
-    """Each figure with its interval, over the range that a perfect simulator would show."""
+    """Plot each metric with its interval, over the range that a perfect simulator would show."""
     groups = correlation.groups()
     groups = groups[: min(MAX_TASKS_SHOWN, len(correlation.tasks))] + groups[len(correlation.tasks) :]
     figure = Figure(figsize=(10, 1.2 + 0.36 * len(groups)), dpi=130, layout="constrained")
@@ -107,58 +112,51 @@ def _plot_intervals(correlation: Correlation) -> Figure:
     return figure
 
 
-logger = logging.getLogger(__name__)
-
-OUTPUT_KIND = "correlation"
-OUTDATED_FOLDER, NOTICE_NAME = "outdated", "NO_REPORT.txt"
-
-
 def correlate_into(tables: Sequence[tuple[Table, str | None]], out: Path) -> Correlation:
-    """Correlate the tables, each with its side or None, and write the report to `out`.
+    """Correlate the tables, each given with its domain or None, and write the report to `out`.
 
-    Raises:
-        InputError: The tables or the folder are refused. An earlier report is then moved to `outdated/`.
+    If the tables are refused, an earlier report moves to `outdated/`, so that it is not taken as current.
     """
-    with open_atomic_output(out, OUTPUT_KIND) as claim:
+    with open_atomic_output(out, OUTPUT_KIND) as output:
         try:
             correlation = correlate_sides(tables)
         except Exception as error:
-            _move_report_aside(claim, str(error))
+            _move_report_aside(output, str(error))
             raise
         with report_if_slow("Writing the report"):
-            (claim.draft / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
-            write_report(correlation, claim.draft)
-        if (earlier := claim.read_previous_receipt()) is not None:
-            disown_files(claim.out, OUTPUT_KIND, set(earlier.list_changed_files(claim.out)))
-        claim.commit()
+            (output.draft / "correlation.json").write_text(json.dumps(correlation.to_dict(), indent=2) + "\n")
+            write_report(correlation, output.draft)
+        if (earlier := output.read_previous_receipt()) is not None:
+            disown_files(output.out, OUTPUT_KIND, set(earlier.list_changed_files(output.out)))
+        output.commit()
     return correlation
 
 
 def withdraw_report(out: Path, reason: str) -> None:
     """Move the report in `out`, if there is one, to `outdated/`, and leave a notice that gives the reason."""
     if read_receipt(out, OUTPUT_KIND) is not None:
-        with open_atomic_output(out, OUTPUT_KIND) as claim:
-            _move_report_aside(claim, reason)
+        with open_atomic_output(out, OUTPUT_KIND) as output:
+            _move_report_aside(output, reason)
 
 
-def _move_report_aside(claim: AtomicOutput, reason: str) -> None:
-    """The next report deletes the outdated files, except those that the user has written in."""
-    earlier = claim.read_previous_receipt()
+def _move_report_aside(output: AtomicOutput, reason: str) -> None:
+    """Move the report to `outdated/`. The next report deletes it, except files that the user edited."""
+    earlier = output.read_previous_receipt()
     if earlier is None:
         return
-    edited = set(earlier.list_changed_files(claim.out))
+    edited = set(earlier.list_changed_files(output.out))
     moved = {
         name: f"{OUTDATED_FOLDER}/{Path(name).name}"
-        for name in (earlier.files & list_output_files(claim.out)) - {NOTICE_NAME}
+        for name in (earlier.files & list_output_files(output.out)) - {NOTICE_NAME}
     }
-    (claim.draft / OUTDATED_FOLDER).mkdir()
+    (output.draft / OUTDATED_FOLDER).mkdir()
     for name, destination in moved.items():
-        shutil.copy2(claim.out / name, claim.draft / destination)
+        shutil.copy2(output.out / name, output.draft / destination)
     notice = (
         f"There is no report of the latest tables. {reason}\nThe earlier report is in {OUTDATED_FOLDER}/.\n"
     )
-    (claim.draft / NOTICE_NAME).write_text(notice, encoding="utf-8", errors="replace")
-    disown_files(claim.out, OUTPUT_KIND, edited & {NOTICE_NAME})
-    claim.commit()
-    disown_files(claim.out, OUTPUT_KIND, {moved[name] for name in edited & moved.keys()})
-    logger.warning("The earlier report no longer holds, and is now in %s.", claim.out / OUTDATED_FOLDER)
+    (output.draft / NOTICE_NAME).write_text(notice, encoding="utf-8", errors="replace")
+    disown_files(output.out, OUTPUT_KIND, edited & {NOTICE_NAME})
+    output.commit()
+    disown_files(output.out, OUTPUT_KIND, {moved[name] for name in edited & moved.keys()})
+    logger.warning("The earlier report no longer holds, and is now in %s.", output.out / OUTDATED_FOLDER)

@@ -14,16 +14,16 @@ from simbridge.tables.rows import OUTCOMES, Row, join_first
 
 # A column of numbers without a % sign is read as percentages only if its largest is above this. Smaller ones
 # could be marks out of ten or, where the heading does not say that they are rates, counts.
-MAX_AMBIGUOUS_RATE, MAX_AMBIGUOUS_VALUE = 10, 50
+MAX_AMBIGUOUS_VALUES = {"success_rate": 10, "success": 50, "progress": 50}
 PLAIN_NUMBER = re.compile(r"([0-9]{1,12}([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]{1,2})?")
 FRACTION_AND_RATE = re.compile(r"(?:.*\()?([0-9]+ ?/ ?[0-9]+)(?:\)| ?\(.*\))")
 RATE_AND_ERROR = re.compile(r"([0-9.,]+ ?%?) ?(?:±|\+/?-) ?[0-9.,]+ ?(%?)")
 
 
 def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
-    """Put each number of one table under the column that says what it is, with a % sign where it lacks one.
+    """Move each number to the column that says what it is, and add the % sign to percentages without one.
 
-    What stays ambiguous is left as it is, to be refused when the row is read.
+    Ambiguous values are left as they are, to be refused when the row is read.
     """
     rows = [_simplify_cells(row) for row in rows]
     by_part, totals = defaultdict(list), set(find_total_labels(rows))
@@ -35,11 +35,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
         _resolve_successes(part, evidence or part)
         _resolve_empty_outcomes(evidence)
         refuse_split_decimals(part)
-        for column, limit in (
-            ("success_rate", MAX_AMBIGUOUS_RATE),
-            ("success", MAX_AMBIGUOUS_VALUE),
-            ("progress", MAX_AMBIGUOUS_VALUE),
-        ):
+        for column, limit in MAX_AMBIGUOUS_VALUES.items():
             if _holds_percentages(_select_numeric(evidence or part, column), column, limit):
                 unsigned = _select_numeric(part, column)
                 as_percent.append(f"{unsigned[0].place} and on")
@@ -51,7 +47,7 @@ def resolve_scales(rows: Sequence[Row], warnings: list[str]) -> list[Row]:
 
 
 def _simplify_cells(row: Row) -> Row:
-    """Take 9/10 from "90% (9/10)" and 0.9 from "0.9 ± 0.1", and treat a bare value as `success`."""
+    """Reduce "90% (9/10)" to 9/10 and "0.9 ± 0.1" to 0.9, and move a bare value to `success`."""
     for column in (*RESULT_COLUMNS, "progress", "progress_%", BARE_VALUE):
         cell = row[column]
         if len(cell) > 3 and (match := FRACTION_AND_RATE.fullmatch(cell)):
@@ -83,13 +79,11 @@ def _resolve_successes(rows: Sequence[Row], evidence: Sequence[Row]) -> None:
 
 
 def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
-    """Some people mark only the trials that succeeded. Leaving the others out would give rates of 100%.
-
-    A trial with an empty `success` has failed if it has some progress, short of the whole.
+    """Mark a trial with an empty `success` as failed if its progress is incomplete.
 
     Raises:
-        InputError: No trial is marked as failed, and an empty one comes before a success of its policy.
-            On a sheet that `eval` wrote, that is how a trial is skipped.
+        InputError: Only successes are marked, so that skipping the empty rows would give rates of 100%. A
+            sheet that `eval` wrote is exempt, because an empty row there is a skipped trial.
     """
     tasks = {row["task"] for row in rows if row["success"].lower() in OUTCOMES}
     trials = [row for row in rows if row["task"] in tasks and "success" in row.cells and not is_summary(row)]
@@ -116,7 +110,7 @@ def _resolve_empty_outcomes(rows: Sequence[Row]) -> None:
 
 
 def _read_progress_number(row: Row) -> float:
-    """The progress on the table's own scale, or -1 if the row has none."""
+    """Return the progress on the table's own scale, or -1 if the row has none."""
     cell = row["progress"] or row["progress_%"]
     if match := FRACTION.fullmatch(cell):
         return int(match[1]) / max(int(match[2]), 1)
@@ -130,7 +124,7 @@ def _is_failed_trial(row: Row) -> bool:
 
 
 def _lists_trials(rows: Sequence[Row]) -> bool:
-    """Whether these rows are single trials. A column such as `n` then numbers them, or gives their total."""
+    """Return whether the rows are single trials. A column such as `n` then holds their index or total."""
     groups = defaultdict(list)
     for row in rows:
         groups[row["policy"], row["task"], row["scene"], row["target"], row["destination"]].append(row)
@@ -139,15 +133,14 @@ def _lists_trials(rows: Sequence[Row]) -> bool:
     if all(len(group) == 1 for group in groups.values()):
         return any(row["episode"] or row["trial"] for row in rows) and not any(row["trials"] for row in rows)
     counts = [[row["trials"] for row in group] for group in groups.values()]
-    is_total = all(set(own) <= {"", "1", str(len(own))} for own in counts)
-    is_index = all(len(set(own)) == len(own) for own in counts) and any(
-        {"0", "1"} & set(own) for own in counts
-    )
+    is_total = all(set(cells) <= {"", "1", str(len(cells))} for cells in counts)
+    is_distinct = all(len(set(cells)) == len(cells) for cells in counts)
+    is_index = is_distinct and any({"0", "1"} & set(cells) for cells in counts)
     return is_total or is_index or all(row["episode"] or row["trial"] for row in rows)
 
 
 def _choose_column(rows: Sequence[Row]) -> str | None:
-    """Where the plain numbers under `success` belong, in rows that are not trials. None leaves them there."""
+    """Choose `successes` or `success_rate` for summary rows' numbers under `success`, or None if unclear."""
     values = [row.read_number("success") for row in rows]
     if not values:
         return None
@@ -176,7 +169,7 @@ def _holds_percentages(rows: Sequence[Row], column: str, max_ambiguous: float) -
 
 
 def _fits_as_percentage(row: Row, column: str) -> bool:
-    """Whether some number of successes in the row's trials rounds to this percentage."""
+    """Return whether some number of successes in the row's trials rounds to this percentage."""
     percent, trials = row.read_number(column), _read_trials(row)
     return percent <= 100 and (not trials or abs(100 * round(percent * trials / 100) / trials - percent) < 1)
 

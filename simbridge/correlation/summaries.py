@@ -1,4 +1,4 @@
-"""A row that sums up many trials, as counts or as a rate, and what is doubtful in it."""
+"""Read and validate summary rows, which give many trials' result as counts or as a rate."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def is_summary(row: Row) -> bool:
 
 
 def read_success_rate(row: Row) -> tuple[float, int | None]:
-    """The rate, and the number of trials."""
+    """Return a summary row's success rate, and its number of trials if it gives one."""
     successes, trials = _read_counts(row)
     column = next(iter(_list_rate_columns(row)), None)
     if successes is None or (column and trials is None):
@@ -46,7 +46,7 @@ def read_success_rate(row: Row) -> tuple[float, int | None]:
 
 
 def read_progress(row: Row) -> tuple[float, int | None]:
-    """The progress as a share, and the number of trials behind it. 3/5 means three stages of five."""
+    """Return a row's progress from 0 to 1, and its number of trials. 3/5 means three stages of five."""
     column = "progress" if row["progress"] else "progress_%"
     trials = _read_count(row, "trials", at_least=1) if row["trials"] else None
     if match := FRACTION.fullmatch(row[column]):
@@ -59,11 +59,7 @@ def read_progress(row: Row) -> tuple[float, int | None]:
 
 
 def check_written_rates(rows: Sequence[Row]) -> Iterator[str]:
-    """Warnings about one table's rows, each of which `read_success_rate` has read.
-
-    Raises:
-        InputError: A rate could mean two things.
-    """
+    """Refuse ambiguous or contradictory rates, and yield a warning for rates that no count could give."""
     rows = [row for row in rows if _list_rate_columns(row)]
     _refuse_bare_ones(rows)
     for row in rows:
@@ -96,13 +92,14 @@ def refuse_split_decimals(rows: Sequence[Row]) -> None:
 
 
 def _list_rate_columns(row: Row) -> list[str]:
-    """Those that hold a rate, the one to use first."""
+    """Return the row's columns that hold a rate, in order of preference."""
     is_rate = row["success"].endswith("%") or "success" in row.percentages
-    return [c for c in (*RATE_COLUMNS, *["success"] * is_rate) if row[c] and not FRACTION.fullmatch(row[c])]
+    columns = (*RATE_COLUMNS, "success") if is_rate else RATE_COLUMNS
+    return [column for column in columns if row[column] and not FRACTION.fullmatch(row[column])]
 
 
 def _refuse_bare_ones(rows: Sequence[Row]) -> None:
-    """Among percentages, a rate of 1 may have lost its sign."""
+    """Refuse a rate of 1 among percentages, because it could mean 1% or 100%."""
     if any(row["success_rate"].endswith("%") for row in rows):
         for row in rows:
             is_bare = not row["successes"] and "success_rate" not in row.percentages
@@ -136,7 +133,7 @@ def _refuse_disagreement(row: Row) -> None:
 
 
 def _is_same_rate(one: Decimal, other: Decimal, last_digit: Decimal) -> bool:
-    """A rate may have been rounded, or cut short."""
+    """Return whether two rates are equal apart from rounding or truncation at `last_digit`."""
     return abs(one - other) < last_digit or abs(one - other) <= RATE_TOLERANCE
 
 
@@ -145,7 +142,7 @@ def _get_precision(rate: Decimal) -> Decimal:
 
 
 def _read_counts(row: Row) -> tuple[int | None, int | None]:
-    """Successes and trials, from their own columns or from a cell such as 7/10."""
+    """Return the successes and trials, from their own columns or from a cell such as 7/10."""
     trials = _read_count(row, "trials", at_least=1) if row["trials"] else None
     source, successes = "successes", None
     if row["successes"] and not FRACTION.fullmatch(row["successes"]):
@@ -165,7 +162,7 @@ def _read_counts(row: Row) -> tuple[int | None, int | None]:
 
 
 def _read_count(row: Row, column: str, at_least: int) -> int:
-    # Three zeros after a mark could be decimals or thousands.
+    # Three zeros after a point or comma are refused, because they could be decimals or thousands.
     match = re.fullmatch(r"\+?([0-9]{1,12})(?:[.,]00?)?", row[column])
     if not match or int(match[1]) < at_least:
         fix = f"Write a whole number, {at_least} or more, with no separators."

@@ -1,4 +1,4 @@
-"""Rows and columns that add up or average the others, and so are no results of their own."""
+"""Find and drop the rows of a results table that only total or average other rows."""
 
 import re
 from collections import defaultdict
@@ -28,9 +28,7 @@ AVERAGE_LABEL = re.compile(
     + _SCOPE
     + _SPREAD
 )
-SUBTOTAL_LABEL = re.compile(
-    r"(?:sub_?)?total_(.+)|(.+?)_(?:sub_?)?total"
-)  # As pivot tables write it: "lift Total".
+SUBTOTAL_LABEL = re.compile(r"(?:sub_?)?total_(.+)|(.+?)_(?:sub_?)?total")  # Pivot tables write "lift Total".
 MAX_ROUNDING_ERROR = 0.011
 
 # Gives a row's value and its number of trials, if it has one.
@@ -43,17 +41,15 @@ def is_total_label(label: str) -> bool:
 
 
 def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
-    """By the index of each row that is labelled like a total or an average: the columns with such a label."""
-    found = defaultdict(list)
+    """Return the columns whose label suggests a total or an average, by the index of each such row."""
+    columns_by_row = defaultdict(list)
     for column in LABEL_COLUMNS:
-        names = {
-            label: to_column_name(label) for label in {row[column] for row in rows} if not label.isdecimal()
-        }
+        labels = {row[column] for row in rows}
+        names = {label: to_column_name(label) for label in labels if not label.isdecimal()}
         known = set(names.values())
         if column in ("policy", "task"):
-            known |= {
-                to_column_name(name) for name in {row[other] for row in rows for other in ("policy", "task")}
-            }
+            labels = {row[other] for row in rows for other in ("policy", "task")}
+            known.update(map(to_column_name, labels))
         labels = {
             label
             for label, name in names.items()
@@ -62,12 +58,12 @@ def find_total_labels(rows: Sequence[Row]) -> dict[int, list[str]]:
         }
         for index, row in enumerate(rows if labels else ()):
             if row[column] in labels and not _is_recorded_trial(row):
-                found[index].append(column)
-    return found
+                columns_by_row[index].append(column)
+    return columns_by_row
 
 
 def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str]) -> list[Row]:
-    """The rows of one table without those that sum up others. A total that stands alone is a result."""
+    """Return one table's rows without totals and averages. A total with no rows to sum up is kept."""
     labelled = find_total_labels(rows)
     others = [row for index, row in enumerate(rows) if index not in labelled]
     indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[Row]]] = {}
@@ -85,12 +81,8 @@ def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str])
         if not peers and is_whole and len(columns) == 1:
             continue
         own_sheet = [peer for peer in peers if peer.sheet == row.sheet] or peers
-        if (
-            may_be_name
-            and is_whole
-            and columns[0] == "policy"
-            and not _is_average(row, own_sheet, read_value)
-        ):
+        may_be_policy = may_be_name and is_whole and columns[0] == "policy"
+        if may_be_policy and not _is_average(row, own_sheet, read_value):
             kept.append(f"{row[columns[0]]!r} ({row.place})")
         else:
             dropped[index] = f"{row[columns[0]]!r} ({row.place})"
@@ -104,13 +96,13 @@ def drop_totals(rows: Sequence[Row], read_value: ReadValue, warnings: list[str])
 
 
 def _is_recorded_trial(row: Row) -> bool:
-    """Rows that `eval` wrote, and numbered trials, are results whatever their policy is called."""
+    """Return whether `eval` wrote the row or it is a numbered trial, so that it cannot be a total."""
     is_numbered = any(row[column].isdecimal() for column in ("episode", "trial", "seed"))
     return bool(row["task_version"]) or (is_numbered and row["success"].lower() in OUTCOMES)
 
 
 def _is_average(row: Row, peers: Sequence[Row], read_value: ReadValue) -> bool:
-    """A mean of counts, such as 5.33 of 10, cannot be read as a result, which also marks it as an average."""
+    """Return whether a row is the mean or median of `peers`. An unreadable count, such as 5.33, is one."""
     try:
         value, _ = read_value(row)
     except InputError:

@@ -1,1 +1,1 @@
-"""Which source of the gap a policy is sensitive to, and which one a real log points at."""
+"""Diagnose the sim-to-real gap: which sources a policy is sensitive to, and which one a real log shows."""

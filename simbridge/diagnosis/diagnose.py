@@ -1,4 +1,4 @@
-"""The report of `diagnose`."""
+"""Run `diagnose`, and present its result as text, JSON and an HTML report."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -28,27 +28,29 @@ from simbridge.tables.rows import join_first
 FORMAT_VERSION = 1
 MIN_BASELINE_RATE = 0.3
 
+SOURCE_COLORS = dict(zip(GAP_SOURCES, ("tab:blue", "tab:orange", "tab:green", "tab:purple"), strict=True))
+
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
     title: str
-    grades: Mapping[str, Grade]  # Of its scene, by name.
+    grades: Mapping[str, Grade]  # By the scene's name.
     sensitivity: Sensitivity
     verdict: Verdict | None  # None without a log, and where too few episodes were played to judge one.
     log: RealLog | None = None
     as_logged: Mapping[str, Sample] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        found = self.sensitivity
+        sensitivity = self.sensitivity
         return {
             "format_version": FORMAT_VERSION,
             "scene_grade": find_worst_level(self.grades),
-            "baseline": found.baseline.to_dict(),
-            "sources": [response.to_dict() for response in found.sources],
-            "faults": [response.to_dict() for response in found.faults],
+            "baseline": sensitivity.baseline.to_dict(),
+            "sources": [response.to_dict() for response in sensitivity.sources],
+            "faults": [response.to_dict() for response in sensitivity.faults],
             "unranked": [
-                {"name": each.name, "source": each.source, "samples": [each.samples[1].to_dict()]}
-                for each in found.unranked
+                {"name": entry.name, "source": entry.source, "samples": [entry.samples[1].to_dict()]}
+                for entry in sensitivity.unranked
             ],
             "as_logged": {source: sample.to_dict() for source, sample in self.as_logged.items()},
             "finding": self.finding(),
@@ -60,7 +62,7 @@ class Diagnosis:
         return describe_grades(self.grades)
 
     def warnings(self) -> list[str]:
-        found, warnings = self.sensitivity, list(self.log.notes if self.log else ())
+        sensitivity, warnings = self.sensitivity, list(self.log.notes if self.log else ())
         if errors := [error for _, sample in self.with_errors() for error in sample.errors]:
             warnings.append(
                 f"The policy itself broke down in {len(errors)} episodes, which count as failures. "
@@ -71,26 +73,26 @@ class Diagnosis:
                 f"{len(faults)} episodes could not be played, and count in no rate. "
                 f"The first ({faults[0].kind}): {faults[0]}"
             )
-        if found.unranked:
-            names = join_first([each.name for each in found.unranked])
+        if sensitivity.unranked:
+            names = join_first([response.name for response in sensitivity.unranked])
             warnings.append(
                 f"Neither ranked nor ruled out, since most of their episodes could not be played: {names}."
             )
-        if found.baseline.rate < MIN_BASELINE_RATE:
+        if sensitivity.baseline.rate < MIN_BASELINE_RATE:
             warnings.append(
                 "The policy mostly fails in the scene as stored, so it has little to lose to any fault."
             )
-        return [*warnings, *explain_scores(found.baseline.episodes)]
+        return [*warnings, *explain_scores(sensitivity.baseline.episodes)]
 
     def with_errors(self) -> list[tuple[str, Sample]]:
-        """The variations in which the policy itself broke down."""
+        """Return the variations in which the policy itself failed with an error, by name."""
         return [(name, sample) for name, sample in self._samples() if sample.errors]
 
     def _samples(self) -> list[tuple[str, Sample]]:
         return [*self.sensitivity.list_samples(), *self.as_logged.items()]
 
     def finding(self) -> list[str]:
-        """The verdict in words, without its evidence."""
+        """Return the verdict as sentences, without its evidence."""
         if (verdict := self.verdict) is None:
             lacking = " and ".join(list_missing_samples(self.sensitivity))
             words = f"No source is named: most episodes of {lacking} could not be played. Run it again."
@@ -108,18 +110,14 @@ class Diagnosis:
         ]
 
     def __repr__(self) -> str:
-        found = self.sensitivity
-        lines = [f"{self.title}: {found.baseline.successes}/{len(found.baseline.episodes)} as stored"]
+        baseline = self.sensitivity.baseline
+        lines = [f"{self.title}: {baseline.successes}/{len(baseline.episodes)} as stored"]
         lines.append(self.describe_grade())
-        lines += _format_table("source", found.sources) + _format_table(
-            "fault", [f for f in found.faults if f.loss > 0]
-        )
+        lines += _format_table("source", self.sensitivity.sources)
+        lines += _format_table("fault", [fault for fault in self.sensitivity.faults if fault.loss > 0])
         if broken := self.with_errors():
-            lines += [
-                "",
-                "policy errors",
-                *(f"{name:<24}  {s.errors_in_words} ({s.amount})" for name, s in broken),
-            ]
+            lines += ["", "policy errors"]
+            lines += [f"{name:<24}  {sample.errors_in_words} ({sample.amount})" for name, sample in broken]
         if self.log:
             lines += ["", *self.finding()]
         if self.verdict:
@@ -127,69 +125,59 @@ class Diagnosis:
         return "\n".join(lines + self.warnings())
 
 
-def diagnose(prober: SensitivityAnalyzer, title: str, log: RealLog | None) -> Diagnosis:
-    grades = grade_scenes({prober.place: prober.setting})
-    sensitivity = prober.analyze()
+def diagnose(analyzer: SensitivityAnalyzer, title: str, log: RealLog | None) -> Diagnosis:
+    grades = grade_scenes({analyzer.place: analyzer.setting})
+    sensitivity = analyzer.analyze()
     if log is None or list_missing_samples(sensitivity):
         return Diagnosis(title, grades, sensitivity, None, log)
-    as_logged = _run_logged_conditions(prober, log)
+    as_logged = _run_logged_conditions(analyzer, log)
     return Diagnosis(title, grades, sensitivity, attribute_gap(log, sensitivity, as_logged), log, as_logged)
 
 
-def _run_logged_conditions(prober: SensitivityAnalyzer, log: RealLog) -> dict[str, Sample]:
-    """For each source of which the log has settings that are not the scene's: episodes with those."""
-    by_source = {
-        source: [
-            {key: value for key, value in row.items() if key.startswith(f"{source}.")} for row in log.settings
-        ]
-        for source in GAP_SOURCES
-    }
-    tried = {
-        source: rows
-        for source, rows in by_source.items()
-        if any(value != prober.ranges.by_key[key].nominal for row in rows for key, value in row.items())
-    }
+def _run_logged_conditions(analyzer: SensitivityAnalyzer, log: RealLog) -> dict[str, Sample]:
+    """Run episodes with the log's parameter values, for each source whose values differ from the scene's."""
+    tried, ranges = {}, analyzer.ranges.by_key
+    for source in GAP_SOURCES:
+        prefix = f"{source}."
+        rows = [{key: value for key, value in row.items() if key.startswith(prefix)} for row in log.settings]
+        if any(value != ranges[key].nominal for row in rows for key, value in row.items()):
+            tried[source] = rows
 
     def in_turn(rows: "cycle[ParameterValues]", _: np.random.Generator) -> ParameterValues:
         return next(rows)
 
-    samples = prober.run_variations([("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()])
-    return dict(zip(tried, samples, strict=True))
+    variations = [("as logged", partial(in_turn, cycle(rows))) for rows in tried.values()]
+    return dict(zip(tried, analyzer.run_variations(variations), strict=True))
 
 
 def _format_table(heading: str, responses: Sequence[Response]) -> list[str]:
-    lines = ["", f"{heading:<24}{'points lost':>12}  successes"] * bool(responses)
+    lines = ["", f"{heading:<24}{'points lost':>12}  successes"] if responses else []
     for response in responses:
         counts = ", ".join(f"{s.successes}/{len(s.episodes)} at {s.amount}" for s in response.samples if s)
-        unsure = " (may be chance)" * (response.loss > 0 and response.p_value >= SIGNIFICANCE_LEVEL)
+        unsure = " (may be chance)" if response.loss > 0 and response.p_value >= SIGNIFICANCE_LEVEL else ""
         lines.append(f"{response.name:<24}{100 * response.loss:>z12.0f}  {counts}{unsure}")
     return lines
 
 
-SOURCE_COLORS = dict(zip(GAP_SOURCES, ("tab:blue", "tab:orange", "tab:green", "tab:purple"), strict=True))
-
-
 def write_report(diagnosis: Diagnosis, folder: Path) -> None:
-    found = diagnosis.sensitivity
-    plots = {
-        name: EmbeddedImage.from_figure(_plot_responses(found.baseline, responses), folder / f"{name}.png")
-        for name, responses in (("sources", found.sources), ("faults", found.faults))
-    }
+    sensitivity, plots = diagnosis.sensitivity, {}
+    for name, responses in (("sources", sensitivity.sources), ("faults", sensitivity.faults)):
+        figure = _plot_responses(sensitivity.baseline, responses)
+        plots[name] = EmbeddedImage.from_figure(figure, folder / f"{name}.png")
     write_page(
         folder / "report.html", "diagnosis.html", diagnosis=diagnosis, plots=plots, level=SIGNIFICANCE_LEVEL
     )
 
 
 def _plot_responses(baseline: Sample, responses: Sequence[Response]) -> Figure:
-    """Success under each, with exact intervals: hollow for the mild form, and full for the severe one."""
+    """Plot each variation's success rate and exact interval: hollow for mild, and filled for severe."""
     figure = Figure(figsize=(9, 1.3 + 0.36 * len(responses)), dpi=120, layout="constrained")
     axes = figure.subplots()
     axes.axvline(baseline.rate, color="0.4", linestyle="--", linewidth=1)
     for row, response in enumerate(responses):
         color = SOURCE_COLORS[response.source]
-        for sample, height, face in zip(
-            response.samples, (row - 0.17, row + 0.17), ("white", color), strict=True
-        ):
+        styles = ((row - 0.17, "white"), (row + 0.17, color))
+        for sample, (height, face) in zip(response.samples, styles, strict=True):
             if sample and sample.is_usable:
                 ends = clopper_pearson_interval(sample.successes, len(sample.episodes))
                 axes.plot(ends, (height, height), color=color, alpha=0.4)

@@ -1,6 +1,5 @@
-"""The faults that are tried, each in a mild and a severe form, and how to check for each on the robot."""
+"""The faults that `diagnose` injects, in a mild and a severe size, and how to check for each on a robot."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,9 +18,10 @@ class RobotCheck:
 
 @dataclass(frozen=True)
 class Fault:
-    """A size is added to the scene's value of its `settings`, or with the unit x multiplies that.
+    """A change to some randomization parameters, in a mild and a severe size.
 
-    One that is `aimless` has a new direction in each episode, since the real one is not known.
+    The size is added to the scene's value, or multiplies it if the unit is "x". With `random_direction`, each
+    episode samples a new direction, since the real one is unknown.
     """
 
     name: str
@@ -36,10 +36,10 @@ class Fault:
         return DOMAIN_PARAMETERS[self.settings[0]].source
 
     def describe_size(self, level: int) -> str:
-        return f"{self.sizes[level]:g}{' ' * (self.unit != 'x')}{self.unit}".strip()
+        return f"{self.sizes[level]:g}" + ("x" if self.unit == "x" else f" {self.unit}")
 
     def list_keys(self, ranges: Ranges, target: str | None) -> list[str]:
-        """Of contacts, only the target's."""
+        """Return the keys of the parameters that the fault changes. Contact faults affect only `target`."""
         parts = {key: parse_parameter_key(key) for key in ranges.by_key}
         return [
             key
@@ -52,32 +52,29 @@ class Fault:
     ) -> ParameterValues:
         direction = rng.standard_normal(len(self.settings)) if self.random_direction else np.ones(1)
         shares = dict(zip(self.settings, direction / np.linalg.norm(direction), strict=False))
-        found = {}
+        values = {}
         for key in self.list_keys(ranges, target):
-            nominal, change = (
-                ranges.by_key[key].nominal,
-                size * shares.get(parse_parameter_key(key)[0].name, 1.0),
-            )
-            found[key] = _clip_to_bounds(key, nominal * change if self.unit == "x" else nominal + change)
-        return found
+            nominal = ranges.by_key[key].nominal
+            change = size * shares.get(parse_parameter_key(key)[0].name, 1.0)
+            values[key] = _clip_to_bounds(key, nominal * change if self.unit == "x" else nominal + change)
+        return values
 
 
 def sample_widened_ranges(
     ranges: Ranges, source: str, times: float, rng: np.random.Generator
 ) -> ParameterValues:
-    """A draw from one source's ranges, made `times` as wide about the scene's values."""
+    """Sample one source's parameters from ranges that are widened `times` about the scene's values."""
 
-    def wider(key: str, own: Range) -> Range:
-        factor = times * (parse_parameter_key(key)[0].source == source)
+    def widen(key: str, original: Range) -> Range:
+        nominal, *ends = original
+        factor = times if parse_parameter_key(key)[0].source == source else 0
         if key in ranges.log_uniform:
-            ends = (own.nominal * (end / own.nominal) ** factor for end in own[1:])
-            return Range(own.nominal, *(_clip_to_bounds(key, end) for end in ends))
-        return Range(
-            own.nominal,
-            *(_clip_to_bounds(key, own.nominal + factor * (end - own.nominal)) for end in own[1:]),
-        )
+            ends = [nominal * (end / nominal) ** factor for end in ends]
+        else:
+            ends = [nominal + factor * (end - nominal) for end in ends]
+        return Range(nominal, *(_clip_to_bounds(key, end) for end in ends))
 
-    by_key = {key: wider(key, own) for key, own in ranges.by_key.items()}
+    by_key = {key: widen(key, original) for key, original in ranges.by_key.items()}
     return dict(Ranges(by_key, ranges.log_uniform).sample(rng).values)
 
 
@@ -87,8 +84,9 @@ def _clip_to_bounds(key: str, value: float) -> float:
     return float(round(value)) if setting.is_integer else value
 
 
-def _expand(pattern: str, parts: Sequence[str]) -> tuple[str, ...]:
-    return tuple(map(pattern.format, parts))
+_LIGHT_ANGLES = ("light_x_rad", "light_y_rad")
+_CAMERA_POSITION = ("camera_x_m", "camera_y_m", "camera_z_m")
+_CAMERA_ANGLES = ("camera_pitch_rad", "camera_yaw_rad")
 
 
 _COLORS = RobotCheck(
@@ -129,7 +127,7 @@ CANDIDATE_FAULTS = (
     Fault("brighter images", ("exposure_ev",), (0.9, 2.0), "EV", _COLORS),
     Fault("warmer light", ("white_balance_mired",), (90, 220), "mired", _COLORS),
     Fault("cooler light", ("white_balance_mired",), (-90, -220), "mired", _COLORS),
-    Fault("a moved lamp", _expand("light_{}_rad", "xy"), (0.6, 1.3), "rad", _LAMP, random_direction=True),
+    Fault("a moved lamp", _LIGHT_ANGLES, (0.6, 1.3), "rad", _LAMP, random_direction=True),
     Fault("image noise", ("noise_levels",), (15, 45), "levels", _NOISE),
     Fault("depth noise", ("depth_noise_m",), (0.01, 0.04), "m", _NOISE),
     Fault("holes in depth", ("depth_holes",), (0.2, 0.5), "of pixels", _NOISE),
@@ -142,18 +140,9 @@ CANDIDATE_FAULTS = (
     Fault("a heavy object", ("mass_kg",), (6, 40), "x", _WEIGH),
     Fault("a larger object", ("scale",), (1.2, 1.6), "x", _MEASURE),
     Fault("a smaller object", ("scale",), (0.8, 0.55), "x", _MEASURE),
-    Fault(
-        "a shifted camera", _expand("camera_{}_m", "xyz"), (0.025, 0.06), "m", _OVERLAY, random_direction=True
-    ),
-    Fault(
-        "a turned camera",
-        _expand("camera_{}_rad", ("pitch", "yaw")),
-        (0.1, 0.25),
-        "rad",
-        _OVERLAY,
-        random_direction=True,
-    ),
-    Fault("a moved base", _expand("base_{}_m", "xy"), (0.03, 0.08), "m", _BASE, random_direction=True),
+    Fault("a shifted camera", _CAMERA_POSITION, (0.025, 0.06), "m", _OVERLAY, random_direction=True),
+    Fault("a turned camera", _CAMERA_ANGLES, (0.1, 0.25), "rad", _OVERLAY, random_direction=True),
+    Fault("a moved base", ("base_x_m", "base_y_m"), (0.03, 0.08), "m", _BASE, random_direction=True),
     Fault("clutter", ("distractors",), (3, 6), "things", _RESTORE_TABLE),
     Fault("other colours of things", ("hue_rad",), (0.8, 2.0), "rad", _RESTORE_TABLE, random_direction=True),
 )

@@ -1,9 +1,10 @@
-"""A log of real trials: how each ended, what was measured in it, and under which conditions it ran."""
+"""Read a log of real trials: each trial's outcome, its measurements, and the conditions that it ran under."""
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from os import PathLike
 
 import numpy as np
@@ -28,11 +29,13 @@ from simbridge.tables.rows import (
 )
 from simbridge.tasks.catalog import TASKS
 
+logger = logging.getLogger(__name__)
+
 _MOVED = (
     r"move[ds]?|movement|pos|pose|position|offset|shift(ed)?|angle|turned|rotation|tilt(ed)?|yaw|pitch|roll"
 )
 
-# What a condition's name says of its source, where it is not one of our settings. The first match counts.
+# Words that suggest the source of a column that is not a randomization parameter. The first match counts.
 SOURCE_PATTERNS = {
     "environment": r"clutter(ed)?|distract(or|ion)s?|backgrounds?|base|fixtures?|bump(s|ed)?|mount(s|ed|ing)?"
     rf"|(table)?cloth|cam(era)?( \w+)? ({_MOVED}|[xyz]|height)|({_MOVED}) cam(era)?",
@@ -55,45 +58,12 @@ NEGATED_FAILURE_PATTERNS = {
     "missed_grasp": rf"({_NOT}|miss(e[ds])?( the)?|bad|empty|failed) ({_GRASP})|{_NOT} close[ds]?"
     rf"|({_GRASP}) (miss(ed)?|fail(ed|ure)?)|^(grasp(ing)?|miss(e[ds])?( it|( the)? (object|target))?)$",
 }
-# These count unless they are denied.
+# These name a failure unless they are negated.
 FAILURE_PATTERNS = {
     "dropped": r"(drop|slip)(s|ped|ping|page)?|fell|falls?",
     "collided": r"collid(e[ds]?|ing)|collisions?|crash(e[ds])?|hit(s|ting)?",
     "timed_out": r"time[ds]? ?out|out of time|time limit|slow(ly)?|^time$",
 }
-
-
-def guess_source(column: str) -> str | None:
-    return next(
-        (
-            source
-            for source, pattern in SOURCE_PATTERNS.items()
-            if _contains_words(pattern, _normalize_words(column))
-        ),
-        None,
-    )
-
-
-def parse_failure(text: str) -> str:
-    """Empty, unless the text names one kind of failure and no other."""
-    if to_column_name(text) in PHYSICAL_FAILURES:
-        return to_column_name(text)
-    words = _normalize_words(text)
-    affirmed = re.sub(rf"\b{_NOT} \w+( out)?", "", words)
-    kinds = [kind for kind, pattern in NEGATED_FAILURE_PATTERNS.items() if _contains_words(pattern, words)]
-    kinds += [kind for kind, pattern in FAILURE_PATTERNS.items() if _contains_words(pattern, affirmed)]
-    return kinds[0] if len(kinds) == 1 else ""
-
-
-def _normalize_words(text: str) -> str:
-    return " ".join(re.findall(r"[^\W\d_]+", re.sub("['\u2019]", "", text.lower())))
-
-
-def _contains_words(pattern: str, words: str) -> bool:
-    return bool(re.search(rf"\b({pattern})\b", words))
-
-
-logger = logging.getLogger(__name__)
 
 LOG_LAYOUT = TableLayout(
     "success, in a row for each trial, and best also failure", "success", lambda columns: "success" in columns
@@ -104,7 +74,7 @@ WHITE_LEVEL = 255
 LEVEL_BOUNDS = {"brightness": (0, WHITE_LEVEL), "warmth": (-WHITE_LEVEL, WHITE_LEVEL)}
 MAX_NAMES_LISTED = 20
 
-# Those of the sheet for real trials and of `episodes.csv`.
+# The columns of the real-trials sheet and of `episodes.csv`, which describe no condition.
 NON_CONDITION_COLUMNS = {
     *("policy", "task", "task_version", "scene", "scene_grade", "target", "destination", "domain"),
     *("episode", "trial", "seed", "picture", "notes", "format_version"),
@@ -127,8 +97,8 @@ class RealLog:
     failures: list[str]  # Empty for a success, and where it is not known.
     measures: dict[str, np.ndarray]  # NaN where it was not logged.
     conditions: list[Condition]
-    settings: list[ParameterValues]  # For each trial, its conditions that are settings of ours, by key.
-    notes: list[str]  # What was left out, and how what was doubtful was read.
+    settings: list[ParameterValues]  # The randomization parameters that each trial logged.
+    notes: list[str]  # Warnings about skipped rows and ambiguous values.
 
 
 def read_real_log(
@@ -144,7 +114,7 @@ def read_real_log(
     try:
         rows = _select_trials(table, {"scene": scene, "task": task, "policy": policy}, setting, notes)
         return _make_log(rows, ranges, notes)
-    finally:  # They may explain a refusal.
+    finally:  # The notes may explain an error.
         for note in notes:
             logger.warning("%s", note)
 
@@ -153,15 +123,14 @@ def _select_trials(
     table: Table, wanted: Mapping[str, str | None], setting: EnvSpec | None, notes: list[str]
 ) -> list[Row]:
     rows = [_clear_blanks(row, ("success", "failure")) for row in read_rows(table, LOG_LAYOUT)]
-    rows = _drop_rows(
-        rows, lambda row: DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim", "being simulated", notes
-    )
+    simulated = [DOMAINS.get((row["domain"] or row.sheet).lower()) == "sim" for row in rows]
+    rows = _drop_rows(rows, simulated, "being simulated", notes)
     for column, name in wanted.items():
         rows = _select_by_name(rows, column, name, notes)
     if setting is not None:
         rows = _select_objects(rows, setting, notes)
     rows = [_mark_failure(row) for row in rows]
-    rows = _drop_rows(rows, lambda row: not row["success"], "having no result", notes)
+    rows = _drop_rows(rows, [not row["success"] for row in rows], "having no result", notes)
     if len(rows) < MIN_REAL_TRIALS:
         label = table if isinstance(table, str | PathLike) else "The log"
         raise InputError(
@@ -174,19 +143,19 @@ def _select_objects(rows: list[Row], setting: EnvSpec, notes: list[str]) -> list
     """Keep the trials with the diagnosed target and destination, and refuse a log of other objects."""
     manifest = setting.config.manifest
     objects = {entry.name.casefold() for entry in manifest.objects + manifest.fixtures}
-    for column, own in (("target", setting.target), ("destination", setting.destination)):
+    for column, name in (("target", setting.target), ("destination", setting.destination)):
         logged = {row[column].casefold(): row[column] for row in rows if row[column]}
-        if (own or "").casefold() not in logged and logged.keys() & objects:
+        if (name or "").casefold() not in logged and logged.keys() & objects:
             raise InputError(
-                f"{rows[0].place}: the log's {column} is {join_first(list(logged.values()))}, and the simulated "
-                f"one is {own or 'none'}. Give the log's as --{column}."
+                f"{rows[0].place}: the log's {column} is {join_first(list(logged.values()))}, and the "
+                f"simulated one is {name or 'none'}. Give the log's as --{column}."
             )
-        rows = _select_by_name(rows, column, own, notes)
+        rows = _select_by_name(rows, column, name, notes)
     return rows
 
 
 def _mark_failure(row: Row) -> Row:
-    """A trial has failed if the policy broke down in it, or if it names a failure and no outcome."""
+    """Mark a trial as failed if it has a policy error, or names a failure but no outcome."""
     failed = row.is_affirmative("policy_error") or (row.is_affirmative("failure") and not row["success"])
     return replace(row, cells=row.cells | {"success": "0"}) if failed else row
 
@@ -196,26 +165,22 @@ def _make_log(rows: Sequence[Row], ranges: Ranges, notes: list[str]) -> RealLog:
         if row["success"].lower() not in OUTCOMES:
             raise row.make_error("success", "Write 0 or 1, in a row for each trial.")
     successes = np.array([OUTCOMES[row["success"].lower()] for row in rows])
-    failures = _classify_failures(
-        ["" if won else row["failure"] for row, won in zip(rows, successes, strict=True)], notes
-    )
+    texts = ["" if won else row["failure"] for row, won in zip(rows, successes, strict=True)]
+    failures = _classify_failures(texts, notes)
     columns = list(dict.fromkeys(column for row in rows for column in row.cells if column and row[column]))
     named = [column for column in columns if column not in NON_CONDITION_COLUMNS]
     keys = {column: key for column in named if (key := _find_parameter_key(column, ranges))}
     rows = [_clear_blanks(row, [*LOGGED_MEASURES, *keys]) for row in rows]
     sources = {name: keys[name].partition(".")[0] if name in keys else guess_source(name) for name in named}
     if guessed := [f"{name} ({sources[name] or 'no source'})" for name in named if name not in keys]:
-        notes.append(
-            f"Columns read as conditions, with the source that each suggests: {join_first(guessed, MAX_NAMES_LISTED)}."
-        )
+        listed = join_first(guessed, MAX_NAMES_LISTED)
+        notes.append(f"Columns read as conditions, with the source that each suggests: {listed}.")
     conditions = [Condition(name, sources[name], [row[name] for row in rows]) for name in named]
-    ends = [
-        parse_range_overrides(
-            {key: row.read_number(column) for column, key in keys.items() if row[column]}, ranges, row.place
-        )
-        for row in rows
-    ]
-    settings = [{key: value for key, (value, _) in own.items()} for own in ends]
+    settings = []
+    for row in rows:
+        values = {key: row.read_number(column) for column, key in keys.items() if row[column]}
+        overrides = parse_range_overrides(values, ranges, row.place)
+        settings.append({key: value for key, (value, _) in overrides.items()})
     return RealLog(successes, failures, _read_measures(rows, notes), conditions, settings, notes)
 
 
@@ -223,35 +188,26 @@ def _clear_blanks(row: Row, columns: Iterable[str]) -> Row:
     return replace(row, cells=row.cells | {name: "" for name in columns if row[name].lower() in BLANK_WORDS})
 
 
-def _drop_rows(
-    rows: Sequence[Row], unwanted: Callable[[Row], bool], reason: str, notes: list[str]
-) -> list[Row]:
-    if places := [row.place for row in rows if unwanted(row)]:
+def _drop_rows(rows: Sequence[Row], unwanted: Sequence[bool], reason: str, notes: list[str]) -> list[Row]:
+    if places := [row.place for row in compress(rows, unwanted)]:
         notes.append(f"Left out for {reason}: {join_first(places, 3)}.")
-    return [row for row in rows if not unwanted(row)]
+    return [row for row, is_unwanted in zip(rows, unwanted, strict=True) if not is_unwanted]
 
 
 def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[str]) -> list[Row]:
-    """Those of the scene, task or policy that is diagnosed. A log may well have its own name for it."""
+    """Keep the rows whose `column` is `name`. A log with a single other name is assumed to mean the same."""
     names = {row[column].casefold(): row[column] for row in rows if row[column]}
     listed = join_first(list(map(repr, names.values())))
     if name is not None and name.casefold() in names and len(names) > 1:
-        rows = _drop_rows(
-            rows, lambda row: not row[column], f"naming no {column}, in a log of several", notes
-        )
-        return _drop_rows(
-            rows,
-            lambda row: row[column].casefold() != name.casefold(),
-            f"another {column} than {name!r}",
-            notes,
-        )
+        unnamed = [not row[column] for row in rows]
+        rows = _drop_rows(rows, unnamed, f"naming no {column}, in a log of several", notes)
+        others = [row[column].casefold() != name.casefold() for row in rows]
+        return _drop_rows(rows, others, f"another {column} than {name!r}", notes)
     if name is not None and names and name.casefold() not in names:
         if column != "scene" and (len(names) > 1 or (column == "task" and names.keys() <= TASKS.keys())):
-            fix = (
-                "Name yours with --policy NAME=P."
-                if column == "policy"
-                else f"Give one of them as --{column}."
-            )
+            fix = f"Give one of them as --{column}."
+            if column == "policy":
+                fix = "Name yours with --policy NAME=P."
             raise InputError(f"{rows[0].place}: the log's {column} is never {name!r}. It has {listed}. {fix}")
         notes.append(f"The log's {column} is {listed}, which is taken to mean {name!r}. Check that it does.")
     elif len(names) > 1:
@@ -265,37 +221,35 @@ def _select_by_name(rows: list[Row], column: str, name: str | None, notes: list[
 
 def _classify_failures(texts: Sequence[str], notes: list[str]) -> list[str]:
     kinds = {text: parse_failure(text) for text in texts}
-    if read := [
-        f"{text!r} as {kind}" for text, kind in kinds.items() if kind and kind != to_column_name(text)
-    ]:
+    if read := [f"{t!r} as {kind}" for t, kind in kinds.items() if kind and kind != to_column_name(t)]:
         notes.append(f"Failures were read from their words: {join_first(read, MAX_NAMES_LISTED)}.")
-    if strange := [repr(text) for text, kind in kinds.items() if text and not kind]:
+    if unknown := [repr(text) for text, kind in kinds.items() if text and not kind]:
         notes.append(
-            f"Counted as failures of no known kind: {join_first(strange, MAX_NAMES_LISTED)}. "
+            f"Counted as failures of no known kind: {join_first(unknown, MAX_NAMES_LISTED)}. "
             f"The kinds are {', '.join(PHYSICAL_FAILURES)}."
         )
     return [kinds[text] for text in texts]
 
 
 def _read_measures(rows: Sequence[Row], notes: list[str]) -> dict[str, np.ndarray]:
-    found = {}
+    arrays = {}
     for name in (name for name in LOGGED_MEASURES if any(row[name] for row in rows)):
-        found[name] = values = np.array([row.read_number(name) if row[name] else np.nan for row in rows])
+        arrays[name] = values = np.array([row.read_number(name) if row[name] else np.nan for row in rows])
         low, high = LEVEL_BOUNDS.get(name, (0, np.inf))
         if (outside := (values < low) | (values > high)).any():
             fix = f"Give levels from {low} to {high}." if name in LEVEL_BOUNDS else "It cannot be negative."
             raise rows[int(outside.argmax())].make_error(name, fix)
-    if "brightness" in found and 0 < np.nanmax(found["brightness"]) <= 1:
-        shares = [name for name in LEVEL_BOUNDS if name in found and np.nanmax(np.abs(found[name])) <= 1]
-        found |= {name: WHITE_LEVEL * found[name] for name in shares}
+    if "brightness" in arrays and 0 < np.nanmax(arrays["brightness"]) <= 1:
+        shares = [name for name in LEVEL_BOUNDS if name in arrays and np.nanmax(np.abs(arrays[name])) <= 1]
+        arrays |= {name: WHITE_LEVEL * arrays[name] for name in shares}
         notes.append(
             f"Read as shares of {WHITE_LEVEL} levels, since no value is above 1: {' and '.join(shares)}."
         )
-    return found
+    return arrays
 
 
 def _find_parameter_key(column: str, ranges: Ranges) -> str | None:
-    """A setting's whole key, its key without a subject, or its bare name."""
+    """Return the randomization parameter that a column names by its full key, short key or bare name."""
     for key in ranges.by_key:
         setting = parse_parameter_key(key)[0]
         if column == to_column_name(key):
@@ -303,3 +257,28 @@ def _find_parameter_key(column: str, ranges: Ranges) -> str | None:
         if column in (setting.name, setting.key("")):
             return setting.key("")
     return None
+
+
+def guess_source(column: str) -> str | None:
+    """Guess a column's gap source from whole words in its name, so that `attempt` does not match `temp`."""
+    words = _normalize_words(column)
+    return next((name for name, pattern in SOURCE_PATTERNS.items() if _contains_words(pattern, words)), None)
+
+
+def parse_failure(text: str) -> str:
+    """Return the kind of failure that free text describes, or "" if it matches none or several."""
+    if to_column_name(text) in PHYSICAL_FAILURES:
+        return to_column_name(text)
+    words = _normalize_words(text)
+    affirmed = re.sub(rf"\b{_NOT} \w+( out)?", "", words)
+    kinds = [kind for kind, pattern in NEGATED_FAILURE_PATTERNS.items() if _contains_words(pattern, words)]
+    kinds += [kind for kind, pattern in FAILURE_PATTERNS.items() if _contains_words(pattern, affirmed)]
+    return kinds[0] if len(kinds) == 1 else ""
+
+
+def _normalize_words(text: str) -> str:
+    return " ".join(re.findall(r"[^\W\d_]+", re.sub("['\u2019]", "", text.lower())))
+
+
+def _contains_words(pattern: str, words: str) -> bool:
+    return bool(re.search(rf"\b({pattern})\b", words))

@@ -1,4 +1,4 @@
-"""Vary one source of the gap at a time, and then one fault at a time, on the same starts."""
+"""One-at-a-time sensitivity analysis: vary each source of the gap, and each fault, on the same episodes."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from simbridge.core.proportions import clopper_pearson_interval
-from simbridge.diagnosis.faults import CANDIDATE_FAULTS, Fault, ParameterValues, sample_widened_ranges
+from simbridge.diagnosis.faults import CANDIDATE_FAULTS, ParameterValues, sample_widened_ranges
 from simbridge.evaluation.comparisons import compare_policies
 from simbridge.evaluation.evaluator import Evaluator
 from simbridge.policies.guard import InfrastructureError, PolicyError
@@ -19,25 +19,21 @@ from simbridge.randomization.ranges import Ranges
 from simbridge.rollout.episode import Episode, Trial, derive_episode_seed
 from simbridge.rollout.failures import ALL_FAILURES
 
-RANGE_FACTORS = (1, 3)  # Of a source's own ranges.
+RANGE_FACTORS = (1, 3)  # How much a source's ranges are widened, in the mild and the severe form.
 
-Variation = tuple[str, Callable[[np.random.Generator], ParameterValues]]  # In words, and an episode's values.
+Variation = tuple[str, Callable[[np.random.Generator], ParameterValues]]  # A label and a sampler.
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The episodes under one variation.
-
-    One that the policy's own error ended is a failure. Those lost to `faults` of the infrastructure count in
-    no rate.
-    """
+    """The episodes of one variation. Policy errors count as failures; infrastructure faults are excluded."""
 
     amount: str
     episodes: Sequence[Episode]
     faults: Sequence[InfrastructureError] = ()
 
     @classmethod
-    def of(cls, amount: str, played: Sequence[Episode]) -> Self:
+    def from_episodes(cls, amount: str, played: Sequence[Episode]) -> Self:
         return cls(amount, [e for e in played if e.is_counted], [e.fault for e in played if e.fault])
 
     @property
@@ -46,7 +42,7 @@ class Sample:
 
     @property
     def is_usable(self) -> bool:
-        """Where most episodes were lost, those that are left may be the easy ones."""
+        """Whether at least half of the episodes ran. If fewer did, those may be only the easy ones."""
         return len(self.episodes) >= max(len(self.faults), 1)
 
     @property
@@ -64,13 +60,12 @@ class Sample:
 
     def to_dict(self) -> dict[str, Any]:
         counts = {name: sum(episode.failure == name for episode in self.episodes) for name in ALL_FAILURES}
+        trials = len(self.episodes)
         return {
             "amount": self.amount,
             "successes": self.successes,
-            "trials": len(self.episodes),
-            "interval": clopper_pearson_interval(self.successes, len(self.episodes))
-            if self.episodes
-            else None,
+            "trials": trials,
+            "interval": clopper_pearson_interval(self.successes, trials) if trials else None,
             "failures": {name: count for name, count in counts.items() if count},
             "policy_errors": dict(Counter(error.kind for error in self.errors)),
             "left_out": dict(Counter(fault.kind for fault in self.faults)),
@@ -79,13 +74,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Response:
-    """To a source or a fault, mild and severe. The mild one is None if the severe one did no harm."""
+    """A policy's results under a source or fault. The mild form is run only if the severe one did harm."""
 
     name: str
     source: str
     samples: tuple[Sample | None, Sample]
-    loss: float  # Of success, as the mean over both.
-    p_value: float  # That the severe one differs from the scene as stored, corrected for the number tried.
+    loss: float  # The drop in success rate, averaged over the mild and the severe form.
+    p_value: float  # McNemar's test of the severe form against the baseline, Bonferroni-corrected.
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"samples": [sample.to_dict() for sample in self.samples if sample]}
@@ -93,7 +88,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The most harmful come first."""
+    """The baseline, and the responses to each source and fault, with the most harmful first."""
 
     baseline: Sample
     sources: list[Response]
@@ -101,19 +96,17 @@ class Sensitivity:
     unranked: list[Response]  # Most episodes of their severe form were lost to the infrastructure.
 
     def list_samples(self) -> list[tuple[str, Sample]]:
-        """Every one that was run, with the name of what it varies."""
+        """Return every sample that was run, with the name of what it varies."""
         responses = self.sources + self.faults + self.unranked
         return [("the scene", self.baseline)] + [(r.name, s) for r in responses for s in r.samples if s]
 
 
 class SensitivityAnalyzer:
-    """For an evaluator with one scene, task and policy."""
+    """Runs variations of the same episodes, on an evaluator that has one scene, task and policy."""
 
     def __init__(self, evaluator: Evaluator, episodes: int, seed: int) -> None:
-        ((self.place, self.setting),), ((policy, runner),) = (
-            evaluator.settings.items(),
-            evaluator.runners.items(),
-        )
+        [(self.place, self.setting)] = evaluator.settings.items()
+        [(policy, runner)] = evaluator.runners.items()
         self._evaluator, self._shown = evaluator, find_visibilities(runner.interface.observations)
         self._trials = [
             Trial(*self.place, policy, n, derive_episode_seed(seed, n), record_metrics=True)
@@ -128,31 +121,14 @@ class SensitivityAnalyzer:
             for trial in self._trials
         ]
         played, count = self._evaluator.run(trials), len(self._trials)
-        return [
-            Sample.of(amount, played[count * n : count * (n + 1)]) for n, (amount, _) in enumerate(variations)
-        ]
+        chunks = [played[count * n : count * (n + 1)] for n in range(len(variations))]
+        return list(map(Sample.from_episodes, [label for label, _ in variations], chunks))
 
     def analyze(self) -> Sensitivity:
         (baseline,) = self.run_variations([("as stored", lambda _: {})])
         if not any(episode.is_complete for episode in baseline.episodes):
-            raise InputError("The policy played no episode to its end. Mend the error above.")
-        sources = [source for source in GAP_SOURCES if source != "camera" or "views" in self._shown]
-        suspects = [
-            suspect
-            for suspect in CANDIDATE_FAULTS
-            if DOMAIN_PARAMETERS[suspect.settings[0]].visibility in self._shown
-            and suspect.list_keys(self.ranges, self.setting.target)
-        ]
-        tried: dict[tuple[str, str], list[Variation]] = {
-            (source, source): [
-                (f"{n}x its ranges", partial(sample_widened_ranges, self.ranges, source, n))
-                for n in RANGE_FACTORS
-            ]
-            for source in sources
-        }
-        tried |= {
-            (each.name, each.source): [self._variation(each, level) for level in (0, 1)] for each in suspects
-        }
+            raise InputError("The policy completed no episode. Fix the error above.")
+        tried = self._list_variations()
         severe = dict(zip(tried, self.run_variations([both[1] for both in tried.values()]), strict=True))
         harmful = [key for key in tried if severe[key].is_usable and severe[key].rate < baseline.rate]
         mild = dict(zip(harmful, self.run_variations([tried[key][0] for key in harmful]), strict=True))
@@ -168,21 +144,27 @@ class SensitivityAnalyzer:
             if severe[key].is_usable
         ]
         responses.sort(key=lambda response: -response.loss)
-        return Sensitivity(
-            baseline,
-            [response for response in responses if response.name in GAP_SOURCES],
-            [response for response in responses if response.name not in GAP_SOURCES],
-            [
-                Response(*key, (None, sample), 0.0, 1.0)
-                for key, sample in severe.items()
-                if not sample.is_usable
-            ],
-        )
+        by_source = [response for response in responses if response.name in GAP_SOURCES]
+        by_fault = [response for response in responses if response.name not in GAP_SOURCES]
+        unranked = [Response(*key, (None, s), 0.0, 1.0) for key, s in severe.items() if not s.is_usable]
+        return Sensitivity(baseline, by_source, by_fault, unranked)
 
-    def _variation(self, suspect: Fault, level: int) -> Variation:
-        return suspect.describe_size(level), partial(
-            suspect.sample_values, self.ranges, self.setting.target, suspect.sizes[level]
-        )
+    def _list_variations(self) -> dict[tuple[str, str], list[Variation]]:
+        """Return the mild and the severe form of all that can affect the policy, by name and source."""
+        ranges, target = self.ranges, self.setting.target
+        variations: dict[tuple[str, str], list[Variation]] = {}
+        for source in GAP_SOURCES:
+            if source != "camera" or "views" in self._shown:
+                sample = partial(sample_widened_ranges, ranges, source)
+                variations[source, source] = [(f"{n}x its ranges", partial(sample, n)) for n in RANGE_FACTORS]
+        for fault in CANDIDATE_FAULTS:
+            is_visible = DOMAIN_PARAMETERS[fault.settings[0]].visibility in self._shown
+            if is_visible and fault.list_keys(ranges, target):
+                variations[fault.name, fault.source] = [
+                    (fault.describe_size(level), partial(fault.sample_values, ranges, target, size))
+                    for level, size in enumerate(fault.sizes)
+                ]
+        return variations
 
 
 def _compute_p_value(one: Sample, other: Sample) -> float:

@@ -1,1 +1,1 @@
-"""Run policies on the same episodes, and rank them."""
+"""Policy evaluation: seeded rollouts, leaderboards with paired tests, scene grades, and the output files."""

@@ -1,4 +1,4 @@
-"""Which policies the episodes really tell apart. All met the same starts, so the tests are paired."""
+"""Paired significance tests between policies that ran from the same initial states."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ TEST_POWER = 0.8
 
 @dataclass(frozen=True)
 class Comparison:
-    """Over the starts that both played to the end. The `leader` won at least as many as the `other`."""
+    """Two policies' results on shared initial states. `leader` succeeded at least as often as `other`."""
 
     leader: str
     other: str
@@ -25,7 +25,7 @@ class Comparison:
     other_only: int
     p_value: float  # McNemar's exact test, two-sided.
     p_corrected: float  # By Holm's method, for all the pairs of its leaderboard.
-    episodes_to_split: int | None  # Of each. None if they are split, or show no difference to go by.
+    episodes_to_split: int | None  # Per policy. None if already significant, or if the wins are equal.
 
     @property
     def tied(self) -> bool:
@@ -33,7 +33,7 @@ class Comparison:
 
 
 def compare_policies(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Comparison]:
-    """From each policy's success by start."""
+    """Test each pair of policies, given every policy's success by initial state."""
     counts = []
     for pair in combinations(outcomes, 2):
         one, other = (outcomes[name] for name in pair)
@@ -44,26 +44,20 @@ def compare_policies(outcomes: Mapping[str, Mapping[Hashable, bool]]) -> list[Co
     p_values = np.array([min(1.0, 2 * bdtr(lost, won + lost, 0.5)) for *_, won, lost in counts])
     order, corrected = np.argsort(p_values), np.zeros(len(counts))
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(counts), 0, -1)).clip(max=1)
-    return [
-        Comparison(
-            *count,
-            raw,
-            holm,
-            _estimate_sample_size(*count[2:], len(counts)) if holm >= SIGNIFICANCE_LEVEL else None,
-        )
-        for count, raw, holm in zip(counts, p_values.tolist(), corrected.tolist(), strict=True)
-    ]
+    comparisons = []
+    for count, raw, holm in zip(counts, p_values.tolist(), corrected.tolist(), strict=True):
+        needed = _estimate_sample_size(*count[2:], len(counts)) if holm >= SIGNIFICANCE_LEVEL else None
+        comparisons.append(Comparison(*count, raw, holm, needed))
+    return comparisons
 
 
 def _estimate_sample_size(starts: int, won: int, lost: int, comparisons: int) -> int | None:
-    """For a test with this `TEST_POWER`, if the difference is as large as it now looks (Connor 1987).
-
-    Its last term is the correction for continuity, which an exact test needs.
-    """
+    """Estimate the episodes that McNemar's test needs to detect the observed difference (Connor 1987)."""
     if won == lost:
         return None
     gap, discord = (won - lost) / starts, (won + lost) / starts
-    sure, likely = ndtri(1 - SIGNIFICANCE_LEVEL / comparisons / 2), ndtri(TEST_POWER)
-    needed = (sure * math.sqrt(discord) + likely * math.sqrt(discord - gap**2)) ** 2 / gap**2 + 1 / gap
-    fewest_wins = math.log2(2 * comparisons / SIGNIFICANCE_LEVEL)  # Even with no loss at all.
-    return max(starts + 1, math.ceil(needed), math.ceil(fewest_wins / gap))
+    z_level, z_power = ndtri(1 - SIGNIFICANCE_LEVEL / comparisons / 2), ndtri(TEST_POWER)
+    needed = (z_level * math.sqrt(discord) + z_power * math.sqrt(discord - gap**2)) ** 2 / gap**2
+    needed += 1 / gap  # The continuity correction, which an exact test needs.
+    min_wins = math.log2(2 * comparisons / SIGNIFICANCE_LEVEL)  # Even with no loss at all.
+    return max(starts + 1, math.ceil(needed), math.ceil(min_wins / gap))

@@ -1,4 +1,4 @@
-"""Run every policy on the same seeded episodes."""
+"""The entry points of evaluation: `evaluate` returns results, and `evaluate_into` also writes a folder."""
 
 import logging
 from collections.abc import Iterable
@@ -28,6 +28,8 @@ from simbridge.rollout.pool import RefusalHandler, raise_refusal
 from simbridge.scene import SceneLike
 from simbridge.tasks.catalog import TaskLike
 
+logger = logging.getLogger(__name__)
+
 
 def evaluate(
     scene: SceneLike | Iterable[SceneLike],
@@ -47,18 +49,30 @@ def evaluate(
     horizon: float | None = None,
     assume_unchanged: bool = False,
 ) -> Results:
-    """Rank `policies` on `episodes` episodes of each task in each scene.
+    """Rank policies by running each on the same seeded episodes.
 
-    `policies` is a list, or a dict by name, of callables or of what docs/policies.md lists. The episodes
-    depend on `seed` alone, whatever the policies and the number of `workers`. They last up to `horizon`
-    simulated seconds, by default the task's own limit.
+    Args:
+        scene: One or more scenes, opened or as folders.
+        task: One or more tasks, by name or as subclasses of `Task`.
+        policies: A list, or a dict by name, of callables or of the sources in docs/policies.md.
+        episodes: The number of episodes per policy, task and scene.
+        target: The object to manipulate. By default the task chooses.
+        destination: The object to put the target into or onto, for tasks that take one.
+        randomize: Whether to apply domain randomization, or the ranges for it.
+        seed: Determines the episodes, whatever the policies and the number of workers.
+        workers: The number of processes. The default is one, or as many as fit on a Ray cluster.
+        ray: Run the workers on a Ray cluster.
+        timeout: Seconds to wait for an action. A late or invalid action, or an error, fails the episode.
+        isolate: Use a separate process even for one worker, so that a crash fails only one episode.
+        journal: A file that stores the episodes. A later call reuses those known to be unchanged.
+        horizon: The time limit in simulated seconds. The default is the task's own.
+        assume_unchanged: Also reuse the episodes of servers, and of Python code that may load weights.
 
-    A policy that raises, gives a bad action or none within `timeout` seconds fails that episode. With several
-    workers, or to `isolate` it in one, so does one that crashes. There is one worker by default, and on a
-    `ray` cluster as many as it has room for.
+    Returns:
+        The episodes and leaderboards.
 
-    A `journal` file keeps the episodes, and a later call reuses those that are known to be unchanged. With
-    `assume_unchanged` it also reuses those of servers, and of Python code that may load weights.
+    Raises:
+        InputError: An option is invalid, or a scene, task or policy cannot be used.
     """
     config = EvaluationConfig(
         [scene] if isinstance(scene, str) or not isinstance(scene, Iterable) else list(scene),
@@ -76,12 +90,9 @@ def evaluate(
         assume_unchanged=assume_unchanged,
     )
     with closing(Evaluator(config, isolate=isolate, journal=journal)) as evaluator:
-        grades = grade_scenes(evaluator.settings)  # First, so that a poor scene is known before a long run.
+        grades = grade_scenes(evaluator.settings)  # Warn of a poor scene before the long run.
         finished = evaluator.run(evaluator.list_trials())
         return Results(evaluator.unpin_settings(), finished, grades)
-
-
-logger = logging.getLogger(__name__)
 
 
 def evaluate_into(
@@ -91,21 +102,18 @@ def evaluate_into(
     real_starts: int,
     on_refusal: RefusalHandler = raise_refusal,
 ) -> tuple[Results, bool]:
-    """Run an evaluation and write its folder. The journal beside `out` stays.
+    """Run an evaluation and write it to `out`. Return the results, and whether `out` now shows them.
 
-    A folder that already shows these episodes is left alone. So is an earlier evaluation, if no episode of
-    this one completes.
-
-    Returns:
-        The results, and whether `out` shows them.
+    The folder is left unchanged if it already shows these episodes, or if no new episode completes. The
+    journal beside it is kept, so that an interrupted run can resume.
     """
     check_integer("videos", videos, at_least=0)
     check_integer("real-starts", real_starts, at_least=0)
     isolate = any(map(needs_isolation, config.policies.values()))
     with (
-        open_atomic_output(out, "evaluation") as claim,
+        open_atomic_output(out, "evaluation") as output,
         closing(
-            Evaluator(config, isolate=isolate, journal=get_journal_path(claim.out), on_refusal=on_refusal)
+            Evaluator(config, isolate=isolate, journal=get_journal_path(output.out), on_refusal=on_refusal)
         ) as evaluator,
     ):
         if not (trials := evaluator.list_trials()):
@@ -120,22 +128,22 @@ def evaluate_into(
             }
         faulty = [episode.trial.policy for episode in results.episodes if episode.fault]
         made_from["gaps"] = sorted({*faulty, *results.list_broken_policies(), *evaluator.list_refused()})
-        earlier = claim.read_previous_receipt()
+        earlier = output.read_previous_receipt()
         is_shown = earlier is None or any(episode.is_complete for episode in results.episodes)
-        is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(claim.out)
+        is_current = earlier and earlier.made_from == made_from and earlier.is_complete_in(output.out)
         if is_shown and (evaluator.new_episode_count or not is_current):
-            write_outputs(results, claim.draft, videos, real_starts)
-            keep_filled_sheets(claim)
-            _commit(claim, made_from)
+            write_outputs(results, output.draft, videos, real_starts)
+            keep_filled_sheets(output)
+            _commit(output, made_from)
         return replace(results, settings=evaluator.unpin_settings()), is_shown
 
 
-def _commit(claim: AtomicOutput, made_from: dict[str, Any]) -> None:
-    """Keep the earlier results if these have a new gap, such as a server that was down."""
-    earlier, copy = claim.read_previous_receipt(), None
+def _commit(output: AtomicOutput, made_from: dict[str, Any]) -> None:
+    """Publish the results, and keep the earlier ones too if a policy or task is newly missing episodes."""
+    earlier, copy = output.read_previous_receipt(), None
     if earlier is not None and set(made_from["gaps"]) - set(earlier.made_from.get("gaps", ())):
         names = (f"earlier-{number}" for number in count(1))
-        copy = next(name for name in names if not lexists(claim.out / name))
-    claim.commit(made_from, copy)
+        copy = next(name for name in names if not lexists(output.out / name))
+    output.commit(made_from, copy)
     if copy is not None:
-        logger.warning("These results have gaps, so the earlier ones are kept in %s.", claim.out / copy)
+        logger.warning("These results have gaps, so the earlier ones are kept in %s.", output.out / copy)

@@ -1,4 +1,4 @@
-"""Run the trials of an evaluation, with retries after infrastructure faults and a journal to resume from."""
+"""Configure and run an evaluation, with retries after infrastructure faults and a journal to resume from."""
 
 import logging
 import signal
@@ -30,12 +30,19 @@ from simbridge.scene import Scene, SceneLike, load_scene, resolve_scene_folder
 from simbridge.tasks.catalog import TaskLike, resolve_task
 from simbridge.tasks.task import check_horizon
 
+logger = logging.getLogger(__name__)
+
 MAX_TIMEOUT_S = 1e6
+
+MAX_ATTEMPTS = 3  # Per episode, if infrastructure faults interrupt it.
+# A policy that cannot be reached or loaded so many times in a row is given up, since each attempt is slow.
+MAX_UNAVAILABLE_IN_A_ROW = 5
+UNAVAILABLE_KINDS = ("unreachable", "not_loaded")
 
 
 @dataclass(frozen=True)
 class EvaluationConfig:
-    """The arguments of `evaluate`, which documents them. `workers=None` starts as many as fit."""
+    """The arguments of `evaluate`, which documents them. `workers=None` starts as many workers as fit."""
 
     scenes: Sequence[SceneLike]
     tasks: Sequence[TaskLike]
@@ -84,9 +91,7 @@ class EvaluationConfig:
 
     def name_scenes(self) -> dict[str, SceneLike]:
         """Return the scenes by their folders' names, or by as much of their paths as tells them apart."""
-        folders = [
-            scene.folder if isinstance(scene, Scene) else resolve_scene_folder(scene) for scene in self.scenes
-        ]
+        folders = [s.folder if isinstance(s, Scene) else resolve_scene_folder(s) for s in self.scenes]
         if not folders:
             raise InputError("There is no scene to evaluate in. Give at least one scene folder.")
         for folder, count in Counter(folders).items():
@@ -99,13 +104,6 @@ class EvaluationConfig:
             root = commonpath([folder.parent for folder in folders])
             names = [folder.relative_to(root).as_posix() for folder in folders]
         return dict(zip(names, self.scenes, strict=True))
-
-
-logger = logging.getLogger(__name__)
-
-MAX_ATTEMPTS = 3  # At an episode that an infrastructure fault ends.
-# A policy that cannot be reached or loaded so many times in a row is given up, since each attempt is slow.
-UNAVAILABLE_KINDS, MAX_UNAVAILABLE_IN_A_ROW = ("unreachable", "not_loaded"), 5
 
 
 class Evaluator:
@@ -161,14 +159,15 @@ class Evaluator:
             self._workers.callback(self._pool.close)
             self.runners = self._pool.runners
             with report_if_slow("Preparing scenes and tasks") as activity:
-                self.settings = self._prepare_envs(
-                    activity.count(self._places, len(self._places)), on_refusal
-                )
-                self._envs = {place: self._pool.add_env(each.config) for place, each in self.settings.items()}
-            stamps = {name: runner.fingerprint for name, runner in self.runners.items()}
+                places = activity.count(self._places, len(self._places))
+                self.settings = self._prepare_envs(places, on_refusal)
+                self._envs = {place: self._pool.add_env(spec.config) for place, spec in self.settings.items()}
+            fingerprints = {name: runner.fingerprint for name, runner in self.runners.items()}
             path = None if journal is None else Path(journal).expanduser()
             with report_if_slow("Reading the episodes that were kept"):
-                self._journal = Journal(path, self.settings, stamps, config.timeout, config.assume_unchanged)
+                self._journal = Journal(
+                    path, self.settings, fingerprints, config.timeout, config.assume_unchanged
+                )
             self._resources = stack.pop_all()
         self.new_episode_count = 0
         self._guard = PolicyGuard(config.timeout, self._pool.is_isolated)
@@ -179,9 +178,8 @@ class Evaluator:
     def list_trials(self) -> list[Trial]:
         """Return the configured trials. Policies alternate, so that a faulty one shows at once."""
         with report_if_slow("Seeding episodes"):
-            seeds = [
-                derive_episode_seed(int(self._config.seed), n) for n in range(int(self._config.episodes))
-            ]
+            base_seed = int(self._config.seed)
+            seeds = [derive_episode_seed(base_seed, n) for n in range(int(self._config.episodes))]
             return [
                 Trial(*place, policy, number, seed)
                 for place in self.settings
@@ -197,12 +195,14 @@ class Evaluator:
     def run(self, trials: Sequence[Trial]) -> list[Episode]:
         """Return each trial's episode, from the journal or from a rollout."""
         with report_if_slow("Looking up kept episodes") as activity:
-            found = ((trial, self._journal.find(trial)) for trial in activity.count(trials, len(trials)))
-            ended = {trial: episode for trial, episode in found if episode}
-            waiting = [trial for trial in dict.fromkeys(trials) if trial not in ended]
+            lookups = ((trial, self._journal.find(trial)) for trial in activity.count(trials, len(trials)))
+            finished = {trial: episode for trial, episode in lookups if episode}
+            waiting = [trial for trial in dict.fromkeys(trials) if trial not in finished]
             unverified = Counter(trial.policy for trial in waiting if self._journal.holds_unverified(trial))
-        if ended:
-            logger.info("Going on from %d of %d episodes that were played before.", len(ended), len(trials))
+        if finished:
+            logger.info(
+                "Going on from %d of %d episodes that were played before.", len(finished), len(trials)
+            )
         for policy, count in unverified.items():
             logger.warning(
                 "%d kept episodes of %r are played again, because its weights or its task may have changed. "
@@ -213,11 +213,11 @@ class Evaluator:
         for episode in track(self._run_with_retries(waiting), "Running episodes", len(waiting)):
             self._journal.add(episode)
             self.new_episode_count += 1
-            ended[episode.trial] = episode
-        return [ended[trial] for trial in trials]
+            finished[episode.trial] = episode
+        return [finished[trial] for trial in trials]
 
     def digest(self, trials: Sequence[Trial]) -> str:
-        """Return a digest of everything that the trials' episodes depend on."""
+        """Return a hash of everything that the trials' episodes depend on."""
         return hash_value([self._journal.key(trial) for trial in trials])
 
     def stop_workers(self) -> None:
@@ -238,10 +238,10 @@ class Evaluator:
     def _prepare_envs(
         self, places: Iterable[SceneTask], on_refusal: RefusalHandler
     ) -> dict[SceneTask, EnvSpec]:
-        """Choose the robots and the targets, and meet every refusal before any episode is run.
+        """Build each scene and task's environment, and check every policy against it before any rollout.
 
-        All policies must meet the same initial states. A policy that suits no place is dropped, and then so
-        is each place that does not suit all the others.
+        All policies must run from the same initial states. A policy that suits no environment is dropped, and
+        then so is each environment that does not suit all remaining policies.
         """
         settings, unsuited = {}, defaultdict[str, dict[SceneTask, InputError]](dict)
         for place in places:
@@ -260,22 +260,19 @@ class Evaluator:
         for name in [name for name, errors in unsuited.items() if len(errors) == len(settings)]:
             on_refusal(f"policy {name}", next(iter(unsuited.pop(name).values())))
             self.runners.pop(name).close()
-        for place, reason in {
-            place: e for errors in unsuited.values() for place, e in errors.items()
-        }.items():
+        reasons = {place: error for errors in unsuited.values() for place, error in errors.items()}
+        for place, reason in reasons.items():
             on_refusal(f"{place.task} in {place.scene}", reason)
             del settings[place]
         return settings
 
     def _open_env(self, place: SceneTask) -> SceneEnv:
         config, snapshot = self._config, self._snapshots[place.scene]
-        # If no task takes the destination, each is given it, and so refuses it.
+        # If no task takes a destination, all tasks receive it, so that they report the error.
         takers = [name for name, task in self._tasks.items() if resolve_task(task).takes_destination]
         try:
             scene = snapshot.scene
-            if config.ray and not isinstance(
-                scene, Scene
-            ):  # This machine renders nothing, and may lack a GPU.
+            if config.ray and not isinstance(scene, Scene):  # The driver renders nothing and may lack a GPU.
                 scene = load_scene(scene, "cpu")
             return make_env(
                 scene,
@@ -290,10 +287,10 @@ class Evaluator:
             raise
 
     def _run_with_retries(self, trials: Sequence[Trial]) -> Iterator[Episode]:
-        """Yield each trial's episode once. One that a fault has ended is played again after the others."""
+        """Yield each trial's episode once. Trials that hit an infrastructure fault are retried at the end."""
         faults = defaultdict[Trial, list[InfrastructureError]](list)
         while trials:
-            again = []
+            retries = []
             for episode in self._run_once(trials):
                 if episode.fault is None:
                     yield episode
@@ -303,14 +300,14 @@ class Evaluator:
                 if episode.fault.kind == "skipped":
                     yield episode.end_with(earlier[0])
                 elif len(earlier) < MAX_ATTEMPTS:
-                    again.append(episode.trial)
+                    retries.append(episode.trial)
                 elif all(fault.kind == "disconnected" for fault in earlier):
-                    # Its server can be reached each time, and this very episode takes it down.
+                    # The server is reachable each time, so this episode itself must be crashing it.
                     reason = f"It broke off in each of {MAX_ATTEMPTS} attempts. {episode.fault}"
                     yield episode.end_with(PolicyError("crashed", reason))
                 else:
                     yield episode
-            trials = again
+            trials = retries
 
     def _run_once(self, trials: Sequence[Trial]) -> Iterator[Episode]:
         by_place: dict[SceneTask, list[Trial]] = defaultdict(list)
@@ -334,7 +331,7 @@ class Evaluator:
         yield from (make_aborted_episode(trial, InfrastructureError("skipped", reason)) for trial in skipped)
 
     def _explain_death(self, death: WorkerDiedError) -> EpisodeError:
-        """A worker that was killed from outside has been replaced already, and this episode played again."""
+        """Convert a worker's death to an episode error. The pool has already retried any external kill."""
         if death.code is None:
             return InfrastructureError("node_lost", f"Its process {death.description}.")
         if death.code == -signal.SIGALRM:
@@ -342,11 +339,10 @@ class Evaluator:
         return PolicyError("crashed", f"Its process {death.description}.")
 
     def _track_errors(self, episode: Episode) -> None:
-        """Warn once of each kind of error, and give up a policy that is absent too often in a row."""
+        """Warn once about each kind of error, and give up on a policy that is repeatedly unavailable."""
         policy, error = episode.trial.policy, episode.error or episode.fault
-        self._absences[policy] = (
-            self._absences[policy] + 1 if error and error.kind in UNAVAILABLE_KINDS else 0
-        )
+        is_unavailable = error and error.kind in UNAVAILABLE_KINDS
+        self._absences[policy] = self._absences[policy] + 1 if is_unavailable else 0
         if self._absences[policy] >= MAX_UNAVAILABLE_IN_A_ROW:
             self._given_up.add(policy)
         if error and (policy, error.kind) not in self._warned:

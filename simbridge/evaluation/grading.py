@@ -1,4 +1,4 @@
-"""Whether a scene, or a task in it, is ready to be trusted, and what would make it so."""
+"""Grade how far a scene, or a task in it, can be trusted for evaluation, and say how to improve it."""
 
 import logging
 from collections import Counter
@@ -20,9 +20,11 @@ from simbridge.sim.world import World
 from simbridge.tasks.setup import set_up_task
 from simbridge.tasks.task import Task
 
+logger = logging.getLogger(__name__)
+
 GRADE_LEVELS = READY, USABLE, POOR = ("ready", "usable", "poor")
 
-# The worst that is ready, and the worst that is usable. They are judgements, not fitted to robots.
+# Each pair is the worst value that is still ready, and still usable. They are not fitted to robot data.
 PSNR_LIMITS_DB = (25.0, 20.0)
 DEPTH_ERROR_LIMITS_M = (0.004, 0.01)
 UNSEEN_SHARE_LIMITS = (0.15, 0.4)
@@ -32,13 +34,15 @@ REST_TEST_S = 10.0
 
 SIDE_NAMES = {"inside": "the inside", "lower": "the lower sides", "top": "the top"}
 
+MAX_SCENES_NAMED = 3
+
 
 @dataclass(frozen=True)
 class GradeCheck:
     topic: str
     level: str
     finding: str
-    fix: str | None = None  # None where it is ready.
+    fix: str | None = None  # None if the level is ready.
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Grade:
 
     @property
     def level(self) -> str:
-        """That of its worst check."""
+        """The level of the worst check."""
         return max((check.level for check in self.checks), key=GRADE_LEVELS.index)
 
     def list_worst_first(self) -> list[GradeCheck]:
@@ -58,7 +62,7 @@ class Grade:
 def grade_scene(
     folder: Path, manifest: Manifest, kind: type[Task] | None = None, target: int | None = None
 ) -> Grade:
-    """For a task, only its target is judged among the objects, though all must stay at rest."""
+    """Grade a scene or, given `kind`, a task in it. For a task, only the target object's scan is rated."""
     manifest, subject = place_robot_and_cameras(folder, manifest), "scene"
     with closing(World(folder, manifest)) as world:
         entries, reach = manifest.objects, [_check_reach(world)]
@@ -73,64 +77,48 @@ def grade_scene(
         *reach,
         *_check_assumptions(manifest, entries),
     ]
-    checks += [
-        GradeCheck("build", USABLE, "The build had a doubt.", warning)
-        for warning in manifest.quality.warnings
-    ]
+    checks += [GradeCheck("build", USABLE, "The build gave a warning.", w) for w in manifest.quality.warnings]
     return Grade(subject, checks)
 
 
 def _rate_value(topic: str, value: float, bounds: tuple[float, float], finding: str, fix: str) -> GradeCheck:
-    way = np.sign(bounds[1] - bounds[0])
-    level = GRADE_LEVELS[sum(not way * value <= way * bound for bound in bounds)]
+    direction = np.sign(bounds[1] - bounds[0])
+    level = GRADE_LEVELS[sum(not direction * value <= direction * bound for bound in bounds)]
     return GradeCheck(topic, level, finding, None if level == READY else fix)
 
 
 def _check_fidelity(manifest: Manifest) -> Iterator[GradeCheck]:
     psnr, error = manifest.quality.workspace_psnr_db, manifest.quality.workspace_depth_error_m
     if psnr is None or error is None:
-        yield GradeCheck(
-            "images", POOR, "No held-out frame shows the workspace.", "Scan it again, with 40 frames or more."
-        )
+        fix = "Scan it again, with 40 frames or more."
+        yield GradeCheck("images", POOR, "No held-out frame shows the workspace.", fix)
     else:
         longer = ", or build with --quality standard" if manifest.built_from.quality == "draft" else ""
         fix = f"Scan again more slowly, in steady light and with the exposure locked{longer}."
-        yield _rate_value(
-            "images", psnr, PSNR_LIMITS_DB, f"Held-out frames match at {psnr:.1f} dB in the workspace.", fix
-        )
+        finding = f"Held-out views render at {psnr:.1f} dB PSNR in the workspace."
+        yield _rate_value("images", psnr, PSNR_LIMITS_DB, finding, fix)
         fix = "Scan from nearer. If the poses came with the scan, try --poses track."
-        yield _rate_value(
-            "depth",
-            error,
-            DEPTH_ERROR_LIMITS_M,
-            f"Their median depth error there is {1000 * error:.1f} mm.",
-            fix,
-        )
+        finding = f"Their median depth error there is {1000 * error:.1f} mm."
+        yield _rate_value("depth", error, DEPTH_ERROR_LIMITS_M, finding, fix)
 
 
 def _check_view_spread(manifest: Manifest) -> GradeCheck:
-    middle = manifest.workspace.center()
+    center = manifest.workspace.center()
     poses = np.reshape([camera.mount_from_camera for camera in manifest.scan_cameras], (-1, 4, 4))
-    ways = poses[:, :3, 3] - middle
-    ways /= np.linalg.norm(ways, axis=1, keepdims=True) + 1e-12
-    spread = float(np.degrees(np.arccos(np.clip((ways @ ways.T).min(initial=1), -1, 1))))
+    directions = poses[:, :3, 3] - center
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-12
+    spread = float(np.degrees(np.arccos(np.clip((directions @ directions.T).min(initial=1), -1, 1))))
     finding = f"The scan's views span {spread:.0f}°."
-    return _rate_value(
-        "views", spread, VIEW_SPREAD_LIMITS_DEG, finding, "Walk around the workspace as you scan."
-    )
+    fix = "Walk around the workspace as you scan."
+    return _rate_value("views", spread, VIEW_SPREAD_LIMITS_DEG, finding, fix)
 
 
 def _check_coverage(entry: SceneObject) -> GradeCheck:
     if entry.unseen is None:
         return GradeCheck("unseen", READY, f"{entry.name} comes from a model, not from a scan.")
     share, side = entry.unseen.share, SIDE_NAMES.get(str(entry.unseen.side), f"the {entry.unseen.side} side")
-    return _rate_value(
-        "unseen",
-        share,
-        UNSEEN_SHARE_LIMITS,
-        f"{share:.0%} of {entry.name} was not seen.",
-        f"Scan {side} of {entry.name}.",
-    )
+    finding = f"{share:.0%} of {entry.name} was not seen."
+    return _rate_value("unseen", share, UNSEEN_SHARE_LIMITS, finding, f"Scan {side} of {entry.name}.")
 
 
 def _check_stability(folder: Path, manifest: Manifest) -> GradeCheck:
@@ -139,29 +127,19 @@ def _check_stability(folder: Path, manifest: Manifest) -> GradeCheck:
         return GradeCheck("rest", READY, "Nothing can move.")
     name = manifest.objects[int(np.argmax(moves))].name
     finding = f"Left alone for {REST_TEST_S:.0f} s, {name} moves the most, by {1000 * max(moves):.2f} mm."
-    return _rate_value(
-        "rest",
-        max(moves),
-        DRIFT_LIMITS_M,
-        finding,
-        f"Scan the foot of {name} from lower down, or fix or merge it.",
-    )
+    fix = f"Scan the foot of {name} from lower down, or fix or merge it."
+    return _rate_value("rest", max(moves), DRIFT_LIMITS_M, finding, fix)
 
 
 def _check_reach(world: World) -> GradeCheck:
     if not world.objects:
-        return GradeCheck(
-            "reach", POOR, "There is no movable object.", "Scan objects that stand clear, or add one."
-        )
+        fix = "Scan objects that stand clear, or add one."
+        return GradeCheck("reach", POOR, "There is no movable object.", fix)
     if not (names := find_unreachable_objects(world)):
-        return GradeCheck("reach", READY, "The robot gets above every object.")
+        return GradeCheck("reach", READY, "The robot can reach above every object.")
     level = POOR if len(names) == len(world.objects) else USABLE
-    return GradeCheck(
-        "reach",
-        level,
-        f"The robot cannot get above {_join_with_and(names)}.",
-        "Move the robot, or the objects.",
-    )
+    finding = f"The robot cannot get above {_join_with_and(names)}."
+    return GradeCheck("reach", level, finding, "Move the robot, or the objects.")
 
 
 def _check_task(
@@ -172,26 +150,19 @@ def _check_task(
         setup = set_up_task(kind, world, target)
     except InputError as error:
         entries = [] if target is None else [world.manifest.objects[target]]
-        return entries, [
-            GradeCheck(
-                "reach", POOR, " ".join(str(error).split()), "Move the robot, or choose another target."
-            )
-        ]
-    found = GradeCheck("reach", READY, "There are starts from which the arm has a free path to success.")
-    return [entry for entry in world.manifest.objects if entry.name == setup.target], [found]
+        finding = " ".join(str(error).split())
+        return entries, [GradeCheck("reach", POOR, finding, "Move the robot, or choose another target.")]
+    check = GradeCheck("reach", READY, "The arm has a free path to success from some initial states.")
+    return [entry for entry in world.manifest.objects if entry.name == setup.target], [check]
 
 
 def _check_assumptions(manifest: Manifest, entries: Sequence[SceneObject]) -> Iterator[GradeCheck]:
     if names := [entry.name for entry in entries if entry.mass.source == "assumed"]:
-        yield GradeCheck(
-            "assumed",
-            USABLE,
-            "Mass is guessed from size and shape.",
-            f"Weigh {_join_with_and(names)}, and give `mass` to `simbridge edit`.",
-        )
-    surfaces: list[SceneObject | Support] = [*entries, *manifest.supports[: bool(entries)]]
-    if names := [each.name for each in surfaces if each.friction.source == "assumed"]:
-        fix = f"Measure that of {_join_with_and(names)}, and give `friction` to `simbridge edit`."
+        fix = f"Weigh {_join_with_and(names)}, and give `mass` to `simbridge edit`."
+        yield GradeCheck("assumed", USABLE, "Mass is guessed from size and shape.", fix)
+    surfaces: list[SceneObject | Support] = [*entries, *manifest.supports[:1]] if entries else []
+    if names := [surface.name for surface in surfaces if surface.friction.source == "assumed"]:
+        fix = f"Measure the friction of {_join_with_and(names)}, and give `friction` to `simbridge edit`."
         yield GradeCheck("assumed", USABLE, "Friction is a guess.", fix)
     if manifest.robot is not None and manifest.robot.source == "assumed":
         finding = "The robot stands where there was room."
@@ -200,49 +171,40 @@ def _check_assumptions(manifest: Manifest, entries: Sequence[SceneObject]) -> It
         yield GradeCheck("assumed", USABLE, finding, "Run `simbridge calibrate robot`.")
     real = [camera for camera in manifest.cameras if camera.calibrated]
     if not real:
-        yield GradeCheck("assumed", USABLE, "No camera is a real one.", "Run `simbridge calibrate camera`.")
+        yield GradeCheck("assumed", USABLE, "No camera is calibrated.", "Run `simbridge calibrate camera`.")
     if names := [camera.name for camera in real if camera.color_map is None]:
-        yield GradeCheck(
-            "assumed",
-            USABLE,
-            f"The colours of {_join_with_and(names)} are the scanner's.",
-            "Run `simbridge calibrate color`.",
-        )
+        finding = f"The colours of {_join_with_and(names)} are the scanner's."
+        yield GradeCheck("assumed", USABLE, finding, "Run `simbridge calibrate color`.")
 
 
 def _join_with_and(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-logger = logging.getLogger(__name__)
-
-MAX_SCENES_NAMED = 3
-
-
 def grade_scenes(settings: Mapping[SceneTask, EnvSpec]) -> dict[str, Grade]:
-    """Grade each scene as `simbridge grade` does, and warn of those that are poor."""
+    """Grade each scene as `simbridge grade` does, and warn about the poor ones."""
     configs = {place.scene: setting.config for place, setting in settings.items()}
     with report_if_slow("Grading scenes") as activity:
         grades = {
             name: grade_scene(config.folder, config.manifest)
             for name, config in activity.count(configs.items(), len(configs))
         }
-    if poor := [name for name, found in grades.items() if found.level == POOR]:
-        logger.warning("Graded poor: %s. `simbridge grade` says how to mend a scene.", ", ".join(poor))
+    if poor := [name for name, grade in grades.items() if grade.level == POOR]:
+        logger.warning("Graded poor: %s. `simbridge grade` says how to improve a scene.", ", ".join(poor))
     return grades
 
 
 def find_worst_level(grades: Mapping[str, Grade]) -> str:
-    return max((found.level for found in grades.values()), key=GRADE_LEVELS.index, default="")
+    return max((grade.level for grade in grades.values()), key=GRADE_LEVELS.index, default="")
 
 
 def describe_grades(grades: Mapping[str, Grade]) -> str:
     """Return one line with the grades and the worst finding of each poor scene, or "" without any."""
     if not grades:
         return ""
-    counts = Counter(found.level for found in grades.values())
+    counts = Counter(grade.level for grade in grades.values())
     poor = [
-        (name, found.list_worst_first()[0].finding) for name, found in grades.items() if found.level == POOR
+        (name, grade.list_worst_first()[0].finding) for name, grade in grades.items() if grade.level == POOR
     ]
     if len(grades) == 1:
         sentences = [f"Scene grade: {find_worst_level(grades)}.", *(finding for _, finding in poor)]

@@ -1,4 +1,4 @@
-"""A file of the episodes that have ended, a line of JSON each, from which an interrupted run goes on."""
+"""The journal: a JSON Lines file of finished episodes, from which an interrupted evaluation resumes."""
 
 import json
 import re
@@ -21,45 +21,38 @@ from simbridge.rollout.episode import Episode, SceneTask, Trial
 
 HEADER = b'{"simbridge": "episodes", "format_version": 1}\n'
 JSON_FIELDS = (
-    "success",
-    "progress",
-    "conditions",
-    "physical_failure",
-    "gauges",
-    "shortcut",
-    "excess",
-    "still_progressing",
-    "start",
+    *("success", "progress", "conditions", "physical_failure", "gauges"),
+    *("shortcut", "excess", "still_progressing", "start"),
 )
 
 
 def get_journal_path(out: Path) -> Path:
-    """That of a command whose output folder is written only at the end."""
+    """Return the journal's path. It is beside the output folder, which is written only at the end."""
     return out.parent / f".{out.name}.episodes.jsonl"
 
 
 class Journal:
-    """Reuses an episode only if its scene, task, ranges, seed and policy are known to be unchanged.
+    """Stores episodes, and reuses one only if its scene, task, ranges, seed and policy are unchanged.
 
     A policy's errors are kept like any other failure. Episodes with infrastructure faults are not.
 
     Args:
         path: The file. Without one, nothing is kept.
-        settings: Each scene and task.
-        stamps: Each policy's, by name.
+        settings: The environment of each scene and task.
+        fingerprints: The fingerprint of each policy, by name.
         timeout: The seconds after which a policy counts as hung.
-        assume_unchanged: Also reuse the episodes of policies and tasks whose stamps are incomplete.
+        assume_unchanged: Also reuse the episodes of policies and tasks whose fingerprints are incomplete.
     """
 
     def __init__(
         self,
         path: Path | None,
         settings: Mapping[SceneTask, EnvSpec],
-        stamps: Mapping[str, Fingerprint],
+        fingerprints: Mapping[str, Fingerprint],
         timeout: float,
         assume_unchanged: bool = False,
     ) -> None:
-        self._path, self._settings, self._stamps = path, settings, stamps
+        self._path, self._settings, self._fingerprints = path, settings, fingerprints
         self._timeout, self._assume_unchanged = timeout, assume_unchanged
         self._places = {place: setting.compute_digest() for place, setting in settings.items()}
         try:
@@ -88,16 +81,11 @@ class Journal:
         if error and error.kind == "hung" and entry["timeout"] != self._timeout:
             return None
         plain = {name: entry[name] for name in JSON_FIELDS}
-        return Episode(
-            trial,
-            actions=np.array(entry["actions"]),
-            control=ControlMode(*entry["control"]),
-            error=error,
-            **plain,
-        )
+        control = ControlMode(*entry["control"])
+        return Episode(trial, actions=np.array(entry["actions"]), control=control, error=error, **plain)
 
     def holds_unverified(self, trial: Trial) -> bool:
-        """Whether the trial is stored, but its policy or task may have changed since."""
+        """Return whether the trial is stored, but its policy or task may have changed since."""
         return bool(self._earlier) and not self._may_reuse(trial) and self.key(trial) in self._earlier
 
     def add(self, episode: Episode) -> None:
@@ -126,20 +114,18 @@ class Journal:
         self._is_new = False
 
     def key(self, trial: Trial) -> str:
-        facts = (self._places[trial.scene_task], self._stamps[trial.policy].digest, astuple(trial))
+        facts = (self._places[trial.scene_task], self._fingerprints[trial.policy].digest, astuple(trial))
         return sha256(json.dumps(facts).encode()).hexdigest()[:24]
 
     def _is_verifiable(self, trial: Trial) -> bool:
-        return (
-            self._stamps[trial.policy].is_complete
-            and self._settings[trial.scene_task].task_fingerprint.is_complete
-        )
+        task = self._settings[trial.scene_task].task_fingerprint
+        return self._fingerprints[trial.policy].is_complete and task.is_complete
 
     def _may_reuse(self, trial: Trial) -> bool:
         return self._assume_unchanged or self._is_verifiable(trial)
 
     def _discard_unverified(self, path: Path, policy: str) -> None:
-        """Forget the earlier episodes of a policy that now acts otherwise, lest a later run mix both."""
+        """Delete the earlier episodes of a policy whose behavior has changed, so that no run mixes both."""
 
         def is_current(entry: Mapping[str, Any]) -> bool:
             return entry.get("policy") != policy or entry["is_verifiable"] or entry["key"] in self._played
@@ -152,7 +138,7 @@ class Journal:
 
 def _parse_entries(content: bytes) -> Iterator[dict[str, Any]]:
     for line in content.splitlines()[1:]:
-        with suppress(ValueError):  # A kill may have cut it short.
+        with suppress(ValueError):  # A killed process may have left a partial line.
             entry = json.loads(line)
             if isinstance(entry, dict) and "key" in entry:
                 yield entry

@@ -1,4 +1,4 @@
-"""The files of an evaluation: tables, a page, a replay of each episode, and videos of a few."""
+"""Write an evaluation's files: tables, an HTML report, a replay of each episode, and videos of a few."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from simbridge.evaluation.results import Results, format_rank_range, list_failur
 from simbridge.pages.html import write_page
 from simbridge.randomization.ranges import format_ranges_toml
 from simbridge.rollout.env_spec import EnvSpec
-from simbridge.rollout.episode import Episode, SceneTask, Trial
+from simbridge.rollout.episode import Episode, SceneTask
 from simbridge.rollout.replays import Replay, write_episode_video
 from simbridge.tables.writing import write_csv
 
@@ -23,10 +23,7 @@ MAX_NAME_LENGTH = 60
 def write_outputs(
     results: Results, folder: Path, videos: int = 1, real_starts: int = 0
 ) -> dict[Path, Episode]:
-    """Write all the files into an existing folder.
-
-    Each policy gets up to `videos` videos in each scene and task. Returns the path of each, with its episode.
-    """
+    """Write all files, with up to `videos` videos per policy, scene and task. Return the episodes filmed."""
     with report_if_slow("Writing tables"):
         for name, rows in (("episodes.csv", results.episode_rows()), ("results.csv", results.rows())):
             write_csv(folder / name, [row | {"format_version": FORMAT_VERSION} for row in rows])
@@ -61,35 +58,33 @@ def write_outputs(
 
 
 def _make_prefixes(places: Sequence[SceneTask]) -> dict[SceneTask, str]:
-    """For the names of files: the scene where there are several, and likewise the task."""
+    """Return a unique file name prefix for each scene and task, naming only whichever of the two varies."""
     differing = [index for index, names in enumerate(zip(*places, strict=True)) if len(set(names)) > 1]
-    found: dict[SceneTask, str] = {}
+    prefixes: dict[SceneTask, str] = {}
     for place in places:
         prefix = "".join(f"{_sanitize_name(place[index])}-" for index in differing)
-        while prefix in found.values():
+        while prefix in prefixes.values():
             prefix += "_"
-        found[place] = prefix
-    return found
+        prefixes[place] = prefix
+    return prefixes
 
 
 def _write_conditions(results: Results, folder: Path) -> None:
-    """The ranges of each scene that has any, and what was drawn from them. All tasks have the same."""
+    """Write each scene's domain randomization ranges, and the values that each episode sampled from them."""
     ranges = {place.scene: setting.ranges for place, setting in results.settings.items()}
-    keys = list(dict.fromkeys(key for own in ranges.values() for key in own.get_varied()))
+    keys = list(dict.fromkeys(key for scene_ranges in ranges.values() for key in scene_ranges.get_varied()))
     if not keys:
         return
-    for number, (name, own) in enumerate(ranges.items(), start=1):
+    for number, (name, scene_ranges) in enumerate(ranges.items(), start=1):
         path = folder / (f"ranges-{number}-{_sanitize_name(name)}.toml" if len(ranges) > 1 else "ranges.toml")
-        path.write_text(format_ranges_toml(own), encoding="utf-8")
+        path.write_text(format_ranges_toml(scene_ranges), encoding="utf-8")
     rows = {}
     for episode in results.episodes:
         trial, by_key = episode.trial, ranges[episode.trial.scene].by_key
         if episode.is_complete or len(episode.actions):
-            rows[trial.scene, trial.number] = {
-                "scene": trial.scene,
-                "episode": trial.number,
-                "seed": trial.seed,
-            } | {key: episode.conditions.get(key, by_key[key].nominal) for key in keys if key in by_key}
+            row = {"scene": trial.scene, "episode": trial.number, "seed": trial.seed}
+            values = {key: episode.conditions.get(key, by_key[key].nominal) for key in keys if key in by_key}
+            rows[trial.scene, trial.number] = row | values
     if rows:
         write_csv(folder / "conditions.csv", list(rows.values()))
 
@@ -101,13 +96,13 @@ def _sanitize_name(name: str) -> str:
 def _assign_paths(
     episodes: Iterable[Episode], folder: Path, suffix: str, prefixes: Mapping[SceneTask, str]
 ) -> dict[Path, Episode]:
-    found: dict[Path, Episode] = {}
+    by_path: dict[Path, Episode] = {}
     for episode in episodes:
         path = folder / (prefixes[episode.trial.scene_task] + _file_name(episode) + suffix)
-        while path in found:  # Names may differ only in characters that a file name cannot have.
+        while path in by_path:  # Names may differ only in characters that a file name cannot have.
             path = path.with_stem(f"{path.stem}_")
-        found[path] = episode
-    return found
+        by_path[path] = episode
+    return by_path
 
 
 def _make_replay(episode: Episode, setting: EnvSpec) -> Replay:
@@ -128,13 +123,12 @@ def _make_replay(episode: Episode, setting: EnvSpec) -> Replay:
 
 
 def _choose_for_video(episodes: Sequence[Episode], count: int) -> Iterator[Episode]:
-    """Each policy's first episode, then its first with the other outcome, then the rest in order."""
+    """Yield `count` episodes per policy: its first, its first with the opposite outcome, then the rest."""
 
-    def group(trial: Trial) -> tuple[SceneTask, str]:
-        return trial.scene_task, trial.policy
+    def group(episode: Episode) -> tuple[SceneTask, str]:
+        return episode.trial.scene_task, episode.trial.policy
 
-    ordered = sorted(episodes, key=lambda episode: group(episode.trial))
-    for _, members in groupby(ordered, key=lambda episode: group(episode.trial)):
+    for _, members in groupby(sorted(episodes, key=group), key=group):
         first, *rest = members
         contrast = [episode for episode in rest if episode.success != first.success][:1]
         yield from list(dict.fromkeys([first, *contrast, *rest]))[:count]

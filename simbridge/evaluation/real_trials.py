@@ -1,4 +1,4 @@
-"""What it takes to run the same starts on the real robot: a picture of each, and a sheet to fill in."""
+"""Write overlay images and a score sheet for repeating the simulated initial states on the real robot."""
 
 import logging
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from simbridge.pages.html import write_page
 from simbridge.rendering.camera_placement import resize_camera
 from simbridge.rollout.episode import INITIAL_STATE_COLUMNS, SceneTask, describe_initial_state
 from simbridge.tables.result_columns import RESULTS_LAYOUT
-from simbridge.tables.rows import Row, read_rows
+from simbridge.tables.rows import NAME_COLUMNS, Row, read_rows
 from simbridge.tables.writing import write_csv, write_xlsx
 
 logger = logging.getLogger(__name__)
@@ -27,16 +27,7 @@ SHEET_FOLDER_NAME = "real-trials"
 SHEET_PATHS = (f"{SHEET_FOLDER_NAME}/sheet.xlsx", f"{SHEET_FOLDER_NAME}/sheet.csv")
 
 # A filled sheet belongs to an evaluation only while all of these are the same.
-IDENTITY_COLUMNS = (
-    "policy",
-    "task",
-    "scene",
-    "seed",
-    "target",
-    "destination",
-    "task_version",
-    *INITIAL_STATE_COLUMNS,
-)
+IDENTITY_COLUMNS = (*NAME_COLUMNS, "seed", "task_version", *INITIAL_STATE_COLUMNS)
 
 OVERLAY_SIZE_PX = 960
 OUTLINE_RGBA, OUTLINE_WIDTH_PX = (255, 0, 200, 255), 2
@@ -44,20 +35,18 @@ OTHERS_OPACITY, TARGET_OPACITY = 110, 170
 
 
 def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTask, str]) -> None:
-    """For the first `starts` of each scene and task. `names` begin the names of their pictures."""
+    """Write the sheet and overlays for each scene and task's first `starts` episodes, prefixed by `names`."""
     (folder / SHEET_FOLDER_NAME).mkdir()
     policies = list(dict.fromkeys(episode.trial.policy for episode in results.episodes))
     rows, shown = [], []
     for place, setting in results.settings.items():
-        own = [
-            e.trial for e in results.episodes if e.trial.scene_task == place and e.trial.policy == policies[0]
-        ]
+        trials = [e.trial for e in results.episodes if e.trial.scene_task == place]
+        trials = [trial for trial in trials if trial.policy == policies[0]]
         with closing(setting.open()) as env:
-            for trial in own[:starts]:
+            for trial in trials[:starts]:
                 env.reset(seed=trial.seed)
-                pictures = list(
-                    _write_overlays(env, folder / SHEET_FOLDER_NAME, f"{names[place]}{trial.number:03d}")
-                )
+                stem = f"{names[place]}{trial.number:03d}"
+                pictures = list(_write_overlays(env, folder / SHEET_FOLDER_NAME, stem))
                 facts = describe_initial_state(env) | {
                     "scene": trial.scene,
                     "seed": trial.seed,
@@ -66,7 +55,7 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
                     "task_version": setting.task_version,
                 }
                 shown.append({"trial": trial, "pictures": pictures, **facts})
-                # In a new order each time, so that a warming motor or fading daylight favours none.
+                # Shuffle the policies, so that a warming motor or fading daylight favors none of them.
                 for index in np.random.default_rng(trial.seed).permutation(len(policies)):
                     blank = {"policy": policies[index], "task": trial.task, "episode": trial.number}
                     blank |= dict.fromkeys(("success", "failure", "notes"))
@@ -76,20 +65,20 @@ def write_sheet(results: Results, folder: Path, starts: int, names: dict[SceneTa
     write_page(folder / SHEET_FOLDER_NAME / "overlay.html", "overlay.html", starts=shown)
 
 
-def keep_filled_sheets(claim: AtomicOutput) -> None:
-    """A sheet that someone has written in is theirs. It keeps its name while the trials stay the same."""
-    if (receipt := claim.read_previous_receipt()) is None:
+def keep_filled_sheets(output: AtomicOutput) -> None:
+    """Protect sheets that the user has filled in. A sheet keeps its name only if the trials are unchanged."""
+    if (receipt := output.read_previous_receipt()) is None:
         return
-    for name in (name for name in SHEET_PATHS if (claim.out / name).exists()):
-        old = _read_sheet(claim.out / name)
+    for name in (name for name in SHEET_PATHS if (output.out / name).exists()):
+        old = _read_sheet(output.out / name)
         filled = old is None or any(row["success"] or row["failure"] or row["notes"] for row in old)
-        changed = receipt.digests.get(name) not in (None, hash_file(claim.out / name))
+        changed = receipt.digests.get(name) not in (None, hash_file(output.out / name))
         if filled or changed or name not in receipt.files:
-            disown_files(claim.out, claim.kind, {name})
-            if not (claim.draft / name).exists():
+            disown_files(output.out, output.kind, {name})
+            if not (output.draft / name).exists():
                 continue
-            if old and _has_same_trials(old, _read_sheet(claim.draft / name) or []):
-                (claim.draft / name).unlink()
+            if old and _has_same_trials(old, _read_sheet(output.draft / name) or []):
+                (output.draft / name).unlink()
             else:
                 logger.warning(
                     "The trials have changed. Your %s now ends in .kept, beside a blank one.", name
@@ -114,7 +103,7 @@ def _has_same_trials(old: list[Row], new: list[Row]) -> bool:
 
 
 def _write_overlays(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
-    """Through each fixed camera, half transparent, with the target outlined."""
+    """Write a translucent image with the target outlined for each fixed camera, and yield the file names."""
     cameras = list(env.rig.cameras.values())
     target_ids = []
     if env.context.target is not None:
@@ -123,9 +112,8 @@ def _write_overlays(env: SceneEnv, folder: Path, stem: str) -> Iterator[str]:
         view = env.rig.render(resize_camera(camera, OVERLAY_SIZE_PX), [env.snapshot()]).to_numpy()
         target = np.isin(view.ids[0], target_ids)
         picture = np.dstack([view.rgb[0], np.where(target, TARGET_OPACITY, OTHERS_OPACITY).astype(np.uint8)])
-        contours, _ = cv2.findContours(
-            cv2.medianBlur(target.astype(np.uint8), 5), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE
-        )
+        smoothed = cv2.medianBlur(target.astype(np.uint8), 5)
+        contours, _ = cv2.findContours(smoothed, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
         cv2.drawContours(picture, contours, -1, OUTLINE_RGBA, OUTLINE_WIDTH_PX)
         Image.fromarray(picture).save(folder / f"{stem}-{camera.name}.png", compress_level=3)
         yield f"{stem}-{camera.name}.png"

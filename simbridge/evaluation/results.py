@@ -1,7 +1,7 @@
-"""The outcome of an evaluation: its episodes, and the leaderboards that follow from them."""
+"""The results of an evaluation: its episodes, its leaderboards, and notices that explain the scores."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,48 +16,10 @@ from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import INITIAL_STATE_COLUMNS, Episode, SceneTask
 from simbridge.rollout.failures import ALL_FAILURES
 
-MAX_REASONS_PER_POLICY = 3  # For each policy.
+MAX_REASONS_PER_POLICY = 3
 
 # A policy may need more time if this share of its episodes ends at the horizon while making progress.
 MIN_PROGRESSING_SHARE = 0.25
-
-
-def summarize_errors(errors: Iterable[tuple[str, EpisodeError]]) -> list[str]:
-    """Return each policy's commonest errors, from pairs of a policy's name and an error."""
-    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-    for policy, error in errors:
-        counts[policy][error.kind, error.reason] += 1
-    return [
-        f"{policy}, {_format_episode_count(count)} ({kind}): {reason}"
-        for policy, own in counts.items()
-        for (kind, reason), count in own.most_common(MAX_REASONS_PER_POLICY)
-    ]
-
-
-def explain_scores(episodes: Sequence[Episode]) -> Iterator[str]:
-    """Yield the causes of low scores that are not a lack of skill: units, the horizon, and shortcuts."""
-    groups = defaultdict(list)
-    for episode in episodes:
-        if episode.is_counted:
-            groups[episode.trial.policy, episode.trial.task].append(episode)
-    for (policy, task), own in groups.items():
-        subject, total = f"{policy} on {task}", _format_episode_count(len(own))
-        if excesses := [episode.excess for episode in own if episode.excess]:
-            share = f"{len(excesses)} of {total}"
-            yield f"{subject} gives actions far outside their bounds in {share}: {excesses[0]}"
-        slow = [episode for episode in own if episode.still_progressing and not episode.excess]
-        if len(slow) >= MIN_PROGRESSING_SHARE * len(own):
-            yield (
-                f"{subject} was still making progress when {len(slow)} of {total} timed out at "
-                f"{slow[0].start['seconds']:g} s. If your real trials allow longer, raise --horizon."
-            )
-        if shortcuts := [episode.shortcut for episode in own if episode.shortcut]:
-            yield f"{subject} takes a shortcut in {len(shortcuts)} of {total}: {shortcuts[0].rstrip('.')}."
-
-
-def _format_episode_count(count: int) -> str:
-    return "1 episode" if count == 1 else f"{count} episodes"
-
 
 DECIMALS = 4
 ALL_TASKS = "all tasks"
@@ -65,55 +27,54 @@ ALL_TASKS = "all tasks"
 
 @dataclass(frozen=True)
 class Leaderboard:
-    """One task over all scenes, or all tasks together. The best policy comes first."""
+    """The ranking of policies on one task over all scenes, or on all tasks together, best first."""
 
     task: str
     title: str
     rows: list[dict[str, Any]]
     comparisons: list[Comparison]
-    grades: Mapping[str, Grade]  # Of its scenes, by name.
+    grades: Mapping[str, Grade]  # By the scene's name.
 
     @property
     def grade(self) -> str:
-        """That of its worst scene."""
+        """The grade of the worst scene."""
         return find_worst_level(self.grades)
 
     def describe_grades(self) -> str:
         return describe_grades(self.grades)
 
     def describe_ties(self) -> list[str]:
-        """A sentence for each two neighbours that are tied."""
+        """Return a sentence for each two adjacent policies whose difference is not significant."""
         order = [row["policy"] for row in self.rows]
-        return [
-            f"{pair.leader} and {pair.other} are tied (corrected p = {pair.p_corrected:.2f}). "
-            + (
-                f"About {pair.episodes_to_split:,} episodes of each would split them."
-                if pair.episodes_to_split
-                else "They show no difference to go by."
-            )
-            for pair in self.comparisons
-            if pair.tied and pair.starts and abs(order.index(pair.leader) - order.index(pair.other)) == 1
-        ]
+        sentences = []
+        for pair in self.comparisons:
+            if pair.tied and pair.starts and abs(order.index(pair.leader) - order.index(pair.other)) == 1:
+                tie = f"{pair.leader} and {pair.other} are tied (corrected p = {pair.p_corrected:.2f})."
+                advice = "They succeeded equally often."
+                if pair.episodes_to_split:
+                    advice = f"About {pair.episodes_to_split:,} episodes of each would split them."
+                sentences.append(f"{tie} {advice}")
+        return sentences
 
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """Printed, it is the leaderboard of each task."""
+    """The episodes of an evaluation. It prints as a leaderboard for each task."""
 
     settings: Mapping[SceneTask, EnvSpec]
     episodes: Sequence[Episode]
     grades: Mapping[str, Grade] = field(default_factory=dict)  # By the scene's name.
 
     def rows(self) -> list[dict[str, Any]]:
-        """A row for each task and policy over all scenes, the best first: the contents of `results.csv`."""
+        """Return the rows of `results.csv`: one for each task and policy over all scenes, best first."""
         return [dict(row) for board in self.boards(overall=False) for row in board.rows]
 
     def episode_rows(self) -> list[dict[str, Any]]:
-        """A row for each episode: the contents of `episodes.csv`."""
-        return [self._record(episode) for episode in self.episodes]
+        """Return the rows of `episodes.csv`: one for each episode."""
+        return [self._make_episode_row(episode) for episode in self.episodes]
 
     def comparison_rows(self) -> list[dict[str, Any]]:
-        """A row for each task and pair of policies: the contents of `comparisons.csv`."""
+        """Return the rows of `comparisons.csv`: one for each task and pair of policies."""
         return [
             {"task": board.task} | asdict(pair) | {"tied": int(pair.tied), "scene_grade": board.grade}
             for board in self.boards()
@@ -130,18 +91,18 @@ class Results:
             by_task[episode.trial.task].append(episode)
         if len(by_task) > 1:
             by_task[ALL_TASKS] = list(self.episodes)
-        return [self._board(task, episodes) for task, episodes in by_task.items()]
+        return [self._make_leaderboard(task, episodes) for task, episodes in by_task.items()]
 
     def errors(self) -> list[str]:
-        """Each policy's commonest errors, in words."""
+        """Describe each policy's most common errors."""
         return summarize_errors((e.trial.policy, e.error) for e in self.episodes if e.error)
 
     def faults(self) -> list[str]:
-        """The infrastructure faults for which episodes are left out, in words."""
+        """Describe the infrastructure faults for which episodes were left out."""
         return summarize_errors((e.trial.policy, e.fault) for e in self.episodes if e.fault)
 
     def notices(self) -> list[tuple[str, str, list[str]]]:
-        """What belongs beside the leaderboards: each kind's name, its heading and its sentences."""
+        """Return the name, heading and sentences of each notice to show beside the leaderboards."""
         kinds = [
             ("errors", "Errors of the policies, which count as failures", self.errors()),
             ("faults", "Episodes left out for faults of the infrastructure", self.faults()),
@@ -150,7 +111,7 @@ class Results:
         return [kind for kind in kinds if kind[2]]
 
     def list_broken_policies(self) -> list[str]:
-        """The policies that played no episode to its end."""
+        """Return the policies that completed no episode."""
         working = {episode.trial.policy for episode in self.episodes if episode.is_complete}
         return list(dict.fromkeys(e.trial.policy for e in self.episodes if e.trial.policy not in working))
 
@@ -159,7 +120,7 @@ class Results:
         parts += ["\n".join([f"{heading}:", *sentences]) for _, heading, sentences in self.notices()]
         return "\n\n".join(parts)
 
-    def _board(self, task: str, episodes: Sequence[Episode]) -> Leaderboard:
+    def _make_leaderboard(self, task: str, episodes: Sequence[Episode]) -> Leaderboard:
         settings = {place.scene: self.settings[place] for place in self.settings if place.task == task}
         places = [name if s.target is None else f"{s.target} in {name}" for name, s in settings.items()]
         version = next((setting.task_version for setting in settings.values()), None)
@@ -167,7 +128,7 @@ class Results:
         for episode in episodes:
             by_policy[episode.trial.policy].append(episode)
         scenes = {episode.trial.scene for episode in episodes}
-        grades = {name: found for name, found in self.grades.items() if name in scenes}
+        grades = {name: grade for name, grade in self.grades.items() if name in scenes}
         about = {
             "target": _join_unique(setting.target for setting in settings.values()),
             "destination": _join_unique(setting.destination for setting in settings.values()),
@@ -176,27 +137,18 @@ class Results:
             "scene_grade": find_worst_level(grades),
         }
         rows: list[dict[str, Any]] = [
-            {"policy": name, "task": task} | _summarize_episodes(own, version) | about
-            for name, own in by_policy.items()
+            {"policy": name, "task": task} | _summarize_episodes(policy_episodes, version) | about
+            for name, policy_episodes in by_policy.items()
         ]
         rows.sort(key=_compute_success_rate, reverse=True)
-        pairs = compare_policies(
-            {
-                row["policy"]: {
-                    (episode.trial.scene_task, episode.trial.number): episode.success
-                    for episode in by_policy[row["policy"]]
-                    if episode.is_counted
-                }
-                for row in rows
-                if row["trials"]
-            }
-        )
+        outcomes = {row["policy"]: _index_outcomes(by_policy[row["policy"]]) for row in rows if row["trials"]}
+        pairs = compare_policies(outcomes)
         rates = [_compute_success_rate(row) for row in rows]
         for row in rows:
             row |= {"rank": rates.index(_compute_success_rate(row)) + 1} | _find_rank_range(row, pairs)
         return Leaderboard(task, f"{task}: {', '.join(places)}" if places else task, rows, pairs, grades)
 
-    def _record(self, episode: Episode) -> dict[str, Any]:
+    def _make_episode_row(self, episode: Episode) -> dict[str, Any]:
         trial, setting = episode.trial, self.settings[episode.trial.scene_task]
         return {
             "policy": trial.policy,
@@ -229,8 +181,12 @@ def _join_unique(names: Iterable[str | None]) -> str:
     return "; ".join(dict.fromkeys(filter(None, names)))
 
 
+def _index_outcomes(episodes: Sequence[Episode]) -> dict[Hashable, bool]:
+    return {(e.trial.scene_task, e.trial.number): e.success for e in episodes if e.is_counted}
+
+
 def _compute_success_rate(row: Mapping[str, Any]) -> float:
-    """The unrounded success rate. A policy with no trials comes last."""
+    """Return the unrounded success rate, or -1 without trials, so that such a policy ranks last."""
     return float(row["successes"] / row["trials"]) if row["trials"] else -1.0
 
 
@@ -258,28 +214,63 @@ def list_failures(row: Mapping[str, Any]) -> list[str]:
 
 
 def _find_rank_range(row: Mapping[str, Any], pairs: Sequence[Comparison]) -> dict[str, Any]:
-    """The ranks that the tests leave open."""
+    """Return the best and worst rank that the paired tests allow a policy, and the policies it ties with."""
     if not row["trials"]:
         return {}
-    own = [pair for pair in pairs if row["policy"] in (pair.leader, pair.other)]
-    tied = [pair.other if pair.leader == row["policy"] else pair.leader for pair in own if pair.tied]
-    best = 1 + sum(pair.other == row["policy"] and not pair.tied for pair in own)
+    involved = [pair for pair in pairs if row["policy"] in (pair.leader, pair.other)]
+    tied = [pair.other if pair.leader == row["policy"] else pair.leader for pair in involved if pair.tied]
+    best = 1 + sum(pair.other == row["policy"] and not pair.tied for pair in involved)
     return {"best_rank": best, "worst_rank": best + len(tied), "tied_with": "; ".join(tied)}
 
 
 def _format_leaderboard(board: Leaderboard) -> list[str]:
     width = max(len("policy"), *(len(row["policy"]) for row in board.rows))
-    heading = (
-        f" rank  {'policy':<{width}}  successes  rate  {CONFIDENCE_LEVEL:.0%} interval  progress  failures"
-    )
+    level = f"{CONFIDENCE_LEVEL:.0%}"
+    heading = f" rank  {'policy':<{width}}  successes  rate  {level} interval  progress  failures"
     lines = [board.title, *filter(None, [board.describe_grades()]), heading]
     for row in board.rows:
-        count, figures = f"{row['successes']}/{row['trials']}", f"{'-':>4}  {'-':>12}  {'-':>8}"
+        count, scores = f"{row['successes']}/{row['trials']}", f"{'-':>4}  {'-':>12}  {'-':>8}"
         if row["trials"]:
             interval = f"{row['ci_low']:.0%} to {row['ci_high']:.0%}"
-            figures = f"{row['success_rate']:>4.0%}  {interval:>12}  {row['mean_progress']:>8.2f}"
-        how = ", ".join(list_failures(row))
-        lines.append(
-            f"{format_rank_range(row):>5}  {row['policy']:<{width}}  {count:>9}  {figures}  {how}".rstrip()
-        )
+            scores = f"{row['success_rate']:>4.0%}  {interval:>12}  {row['mean_progress']:>8.2f}"
+        failures = ", ".join(list_failures(row))
+        rank = format_rank_range(row)
+        lines.append(f"{rank:>5}  {row['policy']:<{width}}  {count:>9}  {scores}  {failures}".rstrip())
     return lines + board.describe_ties()
+
+
+def summarize_errors(errors: Iterable[tuple[str, EpisodeError]]) -> list[str]:
+    """Describe each policy's most common errors, given pairs of a policy's name and an error."""
+    counts: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for policy, error in errors:
+        counts[policy][error.kind, error.reason] += 1
+    return [
+        f"{policy}, {_format_episode_count(count)} ({kind}): {reason}"
+        for policy, reasons in counts.items()
+        for (kind, reason), count in reasons.most_common(MAX_REASONS_PER_POLICY)
+    ]
+
+
+def explain_scores(episodes: Sequence[Episode]) -> Iterator[str]:
+    """Yield the causes of low scores that are not a lack of skill: units, the horizon, and shortcuts."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        if episode.is_counted:
+            groups[episode.trial.policy, episode.trial.task].append(episode)
+    for (policy, task), group in groups.items():
+        subject, total = f"{policy} on {task}", _format_episode_count(len(group))
+        if excesses := [episode.excess for episode in group if episode.excess]:
+            share = f"{len(excesses)} of {total}"
+            yield f"{subject} gives actions far outside their bounds in {share}: {excesses[0]}"
+        slow = [episode for episode in group if episode.still_progressing and not episode.excess]
+        if len(slow) >= MIN_PROGRESSING_SHARE * len(group):
+            yield (
+                f"{subject} was still making progress when {len(slow)} of {total} timed out at "
+                f"{slow[0].start['seconds']:g} s. If your real trials allow longer, raise --horizon."
+            )
+        if shortcuts := [episode.shortcut for episode in group if episode.shortcut]:
+            yield f"{subject} takes a shortcut in {len(shortcuts)} of {total}: {shortcuts[0].rstrip('.')}."
+
+
+def _format_episode_count(count: int) -> str:
+    return "1 episode" if count == 1 else f"{count} episodes"

@@ -1,1 +1,1 @@
-"""Tables as people save them, and as spreadsheets can safely open them."""
+"""Read CSV, XLSX and JSON tables as people save them, and write tables that spreadsheets open safely."""

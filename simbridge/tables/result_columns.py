@@ -1,4 +1,4 @@
-"""The columns of results tables, and the other names that people give them."""
+"""The standard columns of results tables, and the aliases that are accepted for them."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,14 +14,12 @@ OTHER_SIDE = {"sim": "real", "real": "sim"}
 RATE_COLUMNS = ("success_rate", "success_rate_%", "success_%")
 RESULT_COLUMNS = ("successes", *RATE_COLUMNS, "success")
 PROGRESS_COLUMNS = ("progress", "progress_%")
-REMARK_COLUMN = re.compile(
-    "note|comment|remark|observation|description|reason|failure"
-)  # In a column's name.
+REMARK_COLUMN = re.compile("note|comment|remark|observation|description|reason|failure")
 
 # The time limit and the initial state of a trial, as `eval` writes them in its sheet and its episodes.
 START_COLUMNS = ("seconds", "target_xyz_m", "target_yaw_rad", "goal_xyz_m", "joints_rad")
 NAMING_COLUMNS = (*NAME_COLUMNS, "domain", "seed", "episode", "trial", "task_version")
-# Like remarks, these say how a trial went, and not which one it was.
+# These columns describe a trial's outcome, and do not identify the trial.
 OUTCOME_COLUMNS = (
     *("success", *PROGRESS_COLUMNS, "steps", "duration", "duration_s", "policy_error", "trials"),
     *("left_out", "scene_grade", "still_progressing"),
@@ -38,31 +36,17 @@ def _spell_percentages(*nouns: str) -> list[str]:
     return [form.format(noun) for noun in nouns for form in forms]
 
 
+_POLICY_NOUNS = ("policy_name", "policy_id", "policies")
 _TRIAL_NOUNS = ("trials", "episodes", "rollouts", "attempts", "tries", "runs")
 _RATE_NOUNS = ("sr", "succ_rate", "success_ratio", "mean_success", "avg_success", "avg_success_rate", "rate")
 _PROGRESS_NOUNS = (
-    *(
-        "mean_progress",
-        "avg_progress",
-        "average_progress",
-        "task_progress",
-        "progress_score",
-        "progress_rate",
-    ),
-    *("task_progression", "partial_success", "partial_credit", "completion", "task_completion"),
+    *("mean_progress", "avg_progress", "average_progress", "task_progress", "progress_score"),
+    *("progress_rate", "task_progression", "partial_success", "partial_credit", "completion"),
+    "task_completion",
 )
-# Of several names for one column, the first that a table has is used.
+# If a table has several aliases of one column, the first in this order is used.
 ALIASES: Mapping[str, Sequence[str]] = {
-    "policy": (
-        "policy_name",
-        "policy_id",
-        "policies",
-        "model",
-        "model_name",
-        "method",
-        "checkpoint",
-        "agent",
-    ),
+    "policy": (*_POLICY_NOUNS, "model", "model_name", "method", "checkpoint", "agent"),
     "task": ("task_name", "task_id", "tasks", "skill"),
     "scene": ("scenes",),
     "successes": (
@@ -94,11 +78,11 @@ _CANONICAL = {alias: name for name, aliases in ALIASES.items() for alias in alia
 _CANONICAL |= {name: name for name in (*ALIASES, *RESULT_COLUMNS)}
 
 _DOMAIN_WORDS = "|".join(sorted(DOMAINS, key=len, reverse=True))
-_WORD_SEPARATOR = r"[\s_()\[\]:/-]"
+_SEPARATOR = r"[\s_()\[\]:/-]"
 
 
 def resolve_alias(column: str) -> str:
-    """Our name for a column. A corner cell such as "Policy / Task" names what is listed below it."""
+    """Return a column's standard name. A corner cell such as "Policy / Task" takes its first word."""
     corner = re.fullmatch(r"([a-z]+)_?[/\\]_?([a-z]+)", column)
     if corner and {_CANONICAL.get(word) for word in corner.groups()} == {"policy", "task"}:
         return _CANONICAL[corner[1]]
@@ -108,32 +92,28 @@ def resolve_alias(column: str) -> str:
 def split_domain(heading: str) -> tuple[str, str]:
     """Split a heading such as "Sim success" or "lift (real)" into its domain, if any, and the rest."""
     match = re.fullmatch(
-        rf"(?P<domain>{_DOMAIN_WORDS})({_WORD_SEPARATOR}+(?P<rest>.*)|(?P<sign>%))?", heading, re.I
+        rf"(?P<domain>{_DOMAIN_WORDS})({_SEPARATOR}+(?P<rest>.*)|(?P<sign>%))?", heading, re.I
     )
     if match is not None:
         return DOMAINS[match["domain"].lower()], match["rest"] or match["sign"] or ""
-    match = re.fullmatch(
-        rf"(.*?){_WORD_SEPARATOR}+({_DOMAIN_WORDS})[)\]]?({_WORD_SEPARATOR}.*)?", heading, re.I
-    )
+    match = re.fullmatch(rf"(.*?){_SEPARATOR}+({_DOMAIN_WORDS})[)\]]?({_SEPARATOR}.*)?", heading, re.I)
     return (DOMAINS[match[2].lower()], match[1] + (match[3] or "")) if match else ("", heading)
 
 
 def is_measure(column: str) -> bool:
-    """Whether a column holds success or progress, by our name for it."""
+    """Return whether a standard column holds success or progress."""
     return column in RESULT_COLUMNS or column in PROGRESS_COLUMNS
 
 
 def read_domain(row: Row, side: str | None) -> str:
-    """Whether a row is "sim" or "real". `side` is what the caller has said of its table."""
-    unsaid = DOMAINS.get(row.sheet.strip().lower(), side)
-    domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else unsaid
+    """Return a row's domain, "sim" or "real", from its `domain` cell, its sheet's name, or else `side`."""
+    default = DOMAINS.get(row.sheet.strip().lower(), side)
+    domain = DOMAINS.get(row["domain"].lower()) if row["domain"] else default
     if domain is None:
         if row["domain"]:
             raise row.make_error("domain", "Write sim or real.")
-        found = ", ".join(filter(None, row.headings.values()))
-        raise row.make_error(
-            "domain", f"Write sim or real in it, or use --sim and --real. The columns are {found}."
-        )
+        fix = f"Write sim or real in it, or use --sim and --real. The columns are {row.list_headings()}."
+        raise row.make_error("domain", fix)
     return domain
 
 
@@ -141,15 +121,18 @@ def _has_column(columns: Collection[str], name: str) -> bool:
     return name in map(resolve_alias, columns)
 
 
+def _has_name(columns: Collection[str]) -> bool:
+    return _has_column(columns, "policy") or _has_column(columns, "task")
+
+
 def _has_name_and_measure(columns: Collection[str]) -> bool:
-    is_named = _has_column(columns, "policy") or _has_column(columns, "task")
-    return is_named and any(
+    return _has_name(columns) and any(
         is_measure(resolve_alias(split_domain(column)[1] or "success")) for column in columns if column
     )
 
 
-def _has_name_and_others(columns: Collection[str], name: str, others: int) -> bool:
-    return _has_column(columns, name) and sum(map(bool, columns)) > others
+def _has_name_and_others(columns: Collection[str], others: int) -> bool:
+    return _has_name(columns) and sum(map(bool, columns)) > others
 
 
 def _is_subheading(column: str) -> bool:
@@ -168,12 +151,8 @@ RESULTS_LAYOUT = TableLayout(
     # A line of two cells, such as "Task, lift", is more likely part of a title than a header.
     other_headers=(
         _has_name_and_measure,
-        lambda columns: (
-            _has_name_and_others(columns, "policy", 2) or _has_name_and_others(columns, "task", 2)
-        ),
-        lambda columns: (
-            _has_name_and_others(columns, "policy", 1) or _has_name_and_others(columns, "task", 1)
-        ),
+        lambda columns: _has_name_and_others(columns, 2),
+        lambda columns: _has_name_and_others(columns, 1),
     ),
     is_data_sheet=lambda name: name.strip().lower() in DOMAINS,
     is_subheading=_is_subheading,

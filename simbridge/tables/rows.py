@@ -1,4 +1,4 @@
-"""Tables, from files or from memory, as rows of text that know where they came from."""
+"""Read a table from a file or from memory, as rows of text that know their location for error messages."""
 
 import logging
 import math
@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 from reconstruct.core.errors import InputError, check_version
 from reconstruct.runtime.progress import report_if_slow
-from simbridge.tables.files import read_grids
 from simbridge.tables.grids import (
     MAX_ROWS,
     Grid,
@@ -24,6 +23,7 @@ from simbridge.tables.grids import (
     check_row_count,
     format_cell,
     list_headings,
+    read_grids,
 )
 from simbridge.tables.writing import unescape_formula
 
@@ -37,7 +37,7 @@ OUTCOMES = dict.fromkeys(YES_WORDS + SUCCESS_WORDS, True) | dict.fromkeys(NO_WOR
 BLANK_WORDS = ("", "-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "#n/a", "null", "none")
 NEGATIVE_WORDS = {*BLANK_WORDS, *NO_WORDS, "nan", "ok"}
 
-VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # Of the tables that `eval` writes.
+VERSION_COLUMN, FORMAT_VERSION = "format_version", 1  # For the tables that `eval` writes.
 NAME_COLUMNS = ("policy", "task", "scene", "target", "destination")
 
 
@@ -50,18 +50,18 @@ Table = str | PathLike[str] | HasRows | Iterable[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class TableLayout:
-    """What a kind of table must have. Columns are named as `to_column_name` gives them."""
+    """The columns that one kind of table must have. Column names are normalized by `to_column_name`."""
 
     required_columns: str  # Completes "It needs ...".
     header_columns: str  # Completes "has no header with ...".
     is_header: Callable[[Collection[str]], bool]
     is_complete: Callable[[Collection[str]], bool] = lambda _: True
-    is_read: Callable[[str], bool] = bool  # Such a column may not come twice.
-    may_be_merged: Callable[[str], bool] = lambda _: False  # Such a cell holds for every row that it spans.
+    is_read: Callable[[str], bool] = bool  # A column that is read must be unique.
+    may_be_merged: Callable[[str], bool] = lambda _: False  # A merged cell applies to all its rows.
     is_name: Callable[[str], bool] = NAME_COLUMNS.__contains__  # A number in it is read as it is displayed.
-    # Each is tried, in this order, only if no line of the file is a header by an earlier test.
+    # Fallback tests for a header. Each is tried only if no line passes an earlier one.
     other_headers: Sequence[Callable[[Collection[str]], bool]] = ()
-    is_data_sheet: Callable[[str], bool] = lambda _: False  # By its name. Any of the headers will do for it.
+    is_data_sheet: Callable[[str], bool] = lambda _: False  # Such a sheet may have a fallback header.
     is_subheading: Callable[[str], bool] = lambda _: False  # Such words may form a header's second line.
     keeps_overfull_rows: bool = False  # If so, a row with too many values is marked, and not refused.
 
@@ -79,13 +79,16 @@ class Row:
     separator: str = ""
     percentages: Collection[str] = ()  # The columns in which a workbook shows 0.7 as 70%.
     headings: Mapping[str, str] = field(default_factory=dict)  # By column, as the table spells them.
-    damage: str = ""  # Why its cells cannot be trusted, as the text of a refusal.
+    damage: str = ""  # The error message, if the row's cells cannot be trusted.
 
     def __getitem__(self, column: str) -> str:
         return self.cells.get(column, "")
 
+    def list_headings(self) -> str:
+        return ", ".join(filter(None, self.headings.values()))
+
     def is_affirmative(self, column: str) -> bool:
-        """Whether it holds anything but a way to say no or nothing."""
+        """Return whether a cell holds anything other than a word for "no" or "nothing"."""
         return self[column].lower() not in NEGATIVE_WORDS
 
     def make_error(self, column: str, fix: str) -> InputError:
@@ -93,7 +96,7 @@ class Row:
         return InputError(f"{self.place}: {column} is {value}. {fix}")
 
     def read_number(self, column: str) -> float:
-        """With a decimal point or comma."""
+        """Parse a cell as a finite number, with a decimal point or comma, or raise `InputError`."""
         value = self.read_number_or_nan(column)
         if math.isnan(value):
             raise self.make_error(column, "Write a number.")
@@ -110,7 +113,7 @@ class Row:
 def read_rows(
     table: Table, layout: TableLayout, label: str = "the table", warn: Callable[[str], None] = logger.warning
 ) -> list[Row]:
-    """The rows that are not empty. `label` names a table that has no file name."""
+    """Read the rows that are not empty. `label` names a table in messages if it has no file name."""
     skipped = SkippedSheets()
     label = str(table) if isinstance(table, str | PathLike) else label
     with report_if_slow(f"Reading {label}") as activity:
@@ -121,8 +124,8 @@ def read_rows(
     if skipped.hidden:
         warn(f"Sheets of {label} left out for being hidden: {', '.join(map(repr, skipped.hidden))}.")
     if not rows:
-        found = f" under its headings {list_headings([grids[0].lines[0][1]])}" if grids else ""
-        raise InputError(f"{label} has no rows{found}. Give rows with {layout.required_columns}.")
+        under = f" under its headings {list_headings([grids[0].lines[0][1]])}" if grids else ""
+        raise InputError(f"{label} has no rows{under}. Give rows with {layout.required_columns}.")
     if skipped.without_header:
         sheets = ", ".join(map(repr, skipped.without_header))
         warn(f"Sheets of {label} left out for having no header with {layout.header_columns}: {sheets}.")
@@ -131,7 +134,7 @@ def read_rows(
 
 @lru_cache(maxsize=4096)
 def to_column_name(heading: str) -> str:
-    """Spelled as ours are: "Success Rate (%)" and "successRate %" are both `success_rate_%`."""
+    """Normalize a heading: "Success Rate (%)" and "successRate %" both become `success_rate_%`."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})", " ", _clean_cell(heading)).lower().replace("%", " %")
     return re.sub(r"[\s_()\[\]#*:-]+", "_", words).strip("_")
 
@@ -145,16 +148,17 @@ def _read_grids(table: Table, layout: TableLayout, label: str, skipped: SkippedS
         return list(_read_from_memory(table, label))
     try:
         return read_grids(Path(table).expanduser(), layout.rank_header, layout.is_data_sheet, skipped)
-    except NoHeaderError as found:
-        raise InputError(
-            f"{label} has no header with {layout.header_columns}: {found}. Give it the columns {layout.required_columns}."
-        ) from None
+    except NoHeaderError as error:
+        fix = f"Give it the columns {layout.required_columns}."
+        raise InputError(f"{label} has no header with {layout.header_columns}: {error}. {fix}") from None
 
 
 def _read_from_memory(table: Any, label: str) -> Iterator[Grid]:
-    # An evaluation's episodes say all that its rows do, and which start each had.
-    methods = (getattr(table, name, None) for name in ("episode_rows", "rows"))
-    records = next((method() for method in methods if callable(method)), table)
+    # An evaluation's episodes are preferred to its summary rows, because they identify the initial states.
+    list_records = getattr(table, "episode_rows", None)
+    if not callable(list_records):
+        list_records = getattr(table, "rows", None)
+    records = list_records() if callable(list_records) else table
     listed = list(islice(records, MAX_ROWS + 1)) if isinstance(records, Iterable) else [records]
     check_row_count(label, len(listed))
     for number, record in enumerate(listed, start=1):
@@ -184,7 +188,7 @@ def _make_rows(grid: Grid, layout: TableLayout) -> Iterator[Row]:
         displayed = {index: text for index, text in grid.displayed.get(place, {}).items() if index in names}
         cells = _clean_line(raw, displayed)
         damage = ""
-        # In a workbook, cells cannot have slipped, so those under no heading are notes.
+        # A workbook's cells cannot shift as CSV cells can, so those under no heading are only notes.
         if any(cells[len(columns) :]) and not grid.sheet:
             damage = (
                 f"{place} has {len(cells)} values under {len(columns)} headings. "
@@ -207,11 +211,7 @@ def _make_rows(grid: Grid, layout: TableLayout) -> Iterator[Row]:
 def _join_header_lines(
     above: Sequence[str], header: list[str], below: list[str], layout: TableLayout
 ) -> tuple[list[str], bool]:
-    """Join a header of two lines, such as tasks above `sim` and `real`, into one heading for each column.
-
-    Returns:
-        The headings, and whether the line below the header is part of them.
-    """
+    """Merge a two-line header, such as tasks above `sim` and `real`. Also return whether `below` was used."""
 
     def has_subheadings(cells: Sequence[str]) -> bool:
         return sum(layout.is_subheading(to_column_name(cell)) for cell in cells) > 1
@@ -240,12 +240,12 @@ def _join_header_lines(
 
 
 def _name_columns(place: str, headings: Sequence[str], layout: TableLayout) -> list[str]:
-    """A column that is not read may come again, and is then numbered."""
+    """Return the column names. A repeated column is refused if it is read, and otherwise numbered."""
     columns: list[str] = []
     for index, column in enumerate(map(to_column_name, headings)):
         if column in columns and layout.is_read(column):
-            found = list_headings([headings])
-            raise InputError(f"{place} has more than one {column} column, among {found}. Keep one.")
+            listed = list_headings([headings])
+            raise InputError(f"{place} has more than one {column} column, among {listed}. Keep one.")
         columns.append(f"{column}_{index}" if column and column in columns else column)
     if layout.rank_header(headings) is None or not layout.is_complete(columns):
         raise InputError(
@@ -256,9 +256,8 @@ def _name_columns(place: str, headings: Sequence[str], layout: TableLayout) -> l
 
 def _check_versions(lines: Sequence[tuple[str, list[str]]], index: int) -> None:
     for place, cells in lines:
-        whole = (
-            re.fullmatch(r"([0-9]{1,99})([.,]0*)?", _clean_cell(cells[index])) if index < len(cells) else None
-        )
+        cell = _clean_cell(cells[index]) if index < len(cells) else ""
+        whole = re.fullmatch(r"([0-9]{1,99})([.,]0*)?", cell)
         if whole and int(whole[1]) > FORMAT_VERSION:
             check_version(place, int(whole[1]), FORMAT_VERSION)
 
@@ -271,7 +270,7 @@ def _clean_line(cells: Sequence[str], displayed: Mapping[int, str]) -> list[str]
 
 
 def _clean_cell(cell: str) -> str:
-    """Without differences that cannot be seen: kinds of space, zero-width marks, ways to write an accent."""
+    """Normalize whitespace and Unicode, and remove zero-width characters and formula escapes."""
     if cell.isascii() and cell.isprintable() and " " not in cell and "'" not in cell:
         return cell
     visible = re.sub("[\ufeff\u200b\ufe0f]", "", unicodedata.normalize("NFC", cell))

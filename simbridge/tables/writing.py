@@ -1,4 +1,4 @@
-"""Write tables whose text stays text. A spreadsheet would run a CSV cell that starts like a formula."""
+"""Write CSV and XLSX tables, escaping any text that a spreadsheet would run as a formula."""
 
 import csv
 import io
@@ -15,13 +15,14 @@ MAX_COLUMN_CHARACTERS = 48
 
 
 def write_csv(path: Path, rows: Records) -> None:
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
     writer.writerows([_escape_formula(cell) for cell in line] for line in _to_lines(rows))
     replace_file(path, text.getvalue().encode())
 
 
 def write_xlsx(path: Path, rows: Records, title: str) -> None:
-    """Unlike CSV, this also keeps a name such as 007 from becoming a number."""
+    """Write a workbook. Unlike CSV, it keeps a name such as 007 from being read as a number."""
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
     from openpyxl.styles import Font
@@ -44,7 +45,7 @@ def write_xlsx(path: Path, rows: Records, title: str) -> None:
 
 
 def unescape_formula(cell: str) -> str:
-    """A cell of one of our own files, as it was before it was written."""
+    """Remove the apostrophe that `write_csv` puts before text that starts like a formula."""
     return re.sub(r"^'(?='*[=+@-])", "", cell)
 
 
