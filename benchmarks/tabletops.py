@@ -6,7 +6,7 @@ import trimesh
 from scipy.spatial import ConvexHull, KDTree
 
 from reconstruct.core.transforms import make_pose, rotation_about_z
-from simbridge.demo import assets as shapes
+from simbridge.demo import assets
 from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
 from simbridge.demo.tabletop import Tabletop, TrueObject, sample_tilted_frame
 
@@ -41,12 +41,12 @@ def surface_error(ours: trimesh.Trimesh, true: trimesh.Trimesh) -> float:
 
 def _shape(kind: str, random: np.random.Generator) -> list[TexturedSurface]:
     if kind == "box":
-        return shapes.make_box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
+        return assets.make_box(*random.uniform((0.06, 0.03, 0.03), (0.12, 0.06, 0.12)))
     if kind == "can":
-        return shapes.make_can(*random.uniform((0.022, 0.05), (0.04, 0.12)))
+        return assets.make_can(*random.uniform((0.022, 0.05), (0.04, 0.12)))
     if kind == "cup":
-        return shapes.make_cup(*random.uniform((0.032, 0.06), (0.045, 0.1)))
-    return shapes.make_bowl(random.uniform(0.055, 0.075))
+        return assets.make_cup(*random.uniform((0.032, 0.06), (0.045, 0.1)))
+    return assets.make_bowl(random.uniform(0.055, 0.075))
 
 
 def _outline(surfaces: list[TexturedSurface]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scene in, scores out."""
+"""Turn RGB-D scans into simulated scenes, evaluate robot policies there, and compare with real results."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -30,8 +30,8 @@ __all__ = [
     "make_vector_env",
 ]
 
-# Loaded on first use, so that `--help` and `correlate` cost neither PyTorch nor PyBullet.
-_HOMES = {
+# These are imported on first use, so that `--help` and `correlate` load neither PyTorch nor PyBullet.
+_MODULES = {
     "Task": "simbridge.tasks.task",
     "build": "simbridge.building.build",
     "correlate": "simbridge.correlation.correlate",
@@ -47,6 +47,6 @@ _register()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)

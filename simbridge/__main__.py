@@ -1,4 +1,4 @@
-"""`python -m simbridge` is the `simbridge` command."""
+"""Run the `simbridge` command as `python -m simbridge`."""
 
 from simbridge.cli.main import main
 

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from reconstruct.assets.mesh_files import get_vertex_colors, read_link_meshes
 from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
-from simbridge.demo import assets as shapes
+from simbridge.demo import assets
 from simbridge.demo.ray_casting import TexturedSurface, merge_surfaces
 from simbridge.demo.tabletop import TABLE_SIZE_M, make_room, make_table
 from simbridge.robots.model import PANDA
@@ -19,8 +19,8 @@ from simbridge.robots.model import PANDA
 TARGET, TARGET_SIZE = "box", np.array([0.08, 0.05, 0.11])
 # Each thing's surfaces, its pose as scanned, and its mass.
 THINGS = {
-    TARGET: (shapes.make_box(*TARGET_SIZE), make_pose(rotation_about_z(0.5), (0.03, -0.05, 0)), 0.22),
-    "can": (shapes.make_can(), make_pose(rotation_about_z(2.0), (0.06, 0.17, 0)), 0.3),
+    TARGET: (assets.make_box(*TARGET_SIZE), make_pose(rotation_about_z(0.5), (0.03, -0.05, 0)), 0.22),
+    "can": (assets.make_can(), make_pose(rotation_about_z(2.0), (0.06, 0.17, 0)), 0.3),
 }
 TABLE_FROM_BASE = make_pose(rotation_about_z(0.06), (-0.47, -0.04, 0))
 TABLE_FRICTION, FINGER_FRICTION = 0.33, 0.7
@@ -177,11 +177,11 @@ def _look(body: Any, group: int, **shape: Any) -> None:
 
 def _paint(spec: mujoco.MjSpec, body: Any, surfaces: Sequence[TexturedSurface]) -> None:
     for surface in surfaces:
-        name, (height, width) = f"picture{len(spec.textures)}", surface.picture.shape[:2]
+        name, (height, width) = f"picture{len(spec.textures)}", surface.texture.shape[:2]
         texture = spec.add_texture(
             name=name, type=mujoco.mjtTexture.mjTEXTURE_2D, width=width, height=height, nchannel=3
         )
-        texture.data = (255 * surface.picture.clip(0, 1)).astype(np.uint8).tobytes()
+        texture.data = (255 * surface.texture.clip(0, 1)).astype(np.uint8).tobytes()
         spec.add_material(name=name, specular=0.1).textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = name
         rows, columns = surface.grid.shape[:2]
         texels = np.dstack(np.meshgrid(np.linspace(0, 1, columns), np.linspace(0, 1, rows)))

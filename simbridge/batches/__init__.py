@@ -1,1 +1,1 @@
-"""Work that runs unattended: many builds, and whole studies."""
+"""Unattended work: batches of builds, and studies that build, evaluate and correlate from one TOML file."""

@@ -1,4 +1,4 @@
-"""Build many scans, each in a process of its own, so that none can stop the others."""
+"""Build many scans, each in its own process, so that one failure does not stop the others."""
 
 import logging
 import signal
@@ -18,7 +18,7 @@ from reconstruct.runtime.atomic_output import get_scratch_folder, lock_output, o
 from reconstruct.runtime.progress import console, log_to_console
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scene.reader import read_manifest
-from simbridge.batches.discovery import DiscoveredScans, choose_scene_folders
+from simbridge.batches.discovery import choose_scene_folders
 from simbridge.batches.outcomes import StepOutcome
 from simbridge.building.build import build_with_robot, is_up_to_date
 from simbridge.core.arguments import check_integer
@@ -44,32 +44,85 @@ def check_batch_config(config: BuildConfig, workers: int | None, ray: bool) -> N
     check_config(config)
 
 
+@contextmanager
+def lock_batch_folder(out: Path, part: str = "") -> Iterator[Path]:
+    """Lock `out`, or its subfolder `part`, against other batches, and yield a uniquely named token file.
+
+    A Ray node that can see the token shares this folder.
+    """
+    with lock_output(out.resolve() / f"{part}-batch", called=out / part) as scratch:
+        for stale in scratch.glob("run-*"):
+            stale.unlink()
+        token = scratch / f"run-{uuid.uuid4().hex}"
+        token.touch()
+        try:
+            yield token
+        finally:
+            token.unlink(missing_ok=True)
+
+
+def make_build_configs(scans: Sequence[Path], template: BuildConfig) -> list[BuildConfig]:
+    """Return a copy of `template` for each scan, with an output folder inside `template.out`."""
+    folders = choose_scene_folders(scans, template.out)
+    return [replace(template, scan=scan, out=folder) for scan, folder in zip(scans, folders, strict=True)]
+
+
+def build_batch(
+    configs: Sequence[BuildConfig],
+    skipped: Sequence[Path],
+    workers: int | None,
+    ray: bool,
+    token: Path,
+    folder_prefix: str = "",
+    when_built: Callable[[BuildConfig], None] = lambda config: None,
+) -> list[StepOutcome]:
+    """Build the scans and return their outcomes in order, followed by those of the `skipped` folders.
+
+    `folder_prefix` is the path from the batch's output folder to its scenes.
+    """
+    outcomes: dict[Path, StepOutcome] = {}
+    try:
+        for config, outcome in _build_outdated(configs, workers, ray, token):
+            folder = None if outcome.is_bad else f"{folder_prefix}{config.out.name}"
+            outcomes[config.out] = replace(outcome, source=str(config.scan), folder=folder)
+            status = f"not built. {outcome.reason}" if outcome.is_bad else f"{outcome.status}."
+            logger.info("%d of %d: %s is %s", len(outcomes), len(configs), outcome.name, status)
+            if outcome.status == "built":
+                when_built(config)
+                for warning in outcome.warnings:
+                    logger.warning(warning)
+    except (KeyboardInterrupt, SystemExit):
+        logger.warning("Stopped after %d of %d scans. Run it again to resume.", len(outcomes), len(configs))
+        raise
+    others = [StepOutcome(p.name, "passed over", "It holds no images.", source=str(p)) for p in skipped]
+    return [outcomes[config.out] for config in configs] + others
+
+
 def _build_outdated(
     configs: Sequence[BuildConfig], workers: int | None, ray: bool, token: Path
 ) -> Iterator[tuple[BuildConfig, StepOutcome]]:
-    """As they end. A cluster's node must see the file `token`, which is in the output folder."""
-    waiting = []
+    """Build the scenes that are not up to date, and yield every scan's outcome as soon as it is known."""
+    outdated = []
     for config in configs:
         try:
             if is_up_to_date(config):
                 yield config, _add_scene_metrics(config, StepOutcome(config.out.name, "up to date"))
             else:
-                waiting.append(config)
+                outdated.append(config)
         except Exception as error:
             yield config, StepOutcome.from_error(config.out.name, error)
-    if not waiting:
+    if not outdated:
         return
-    pool, crowded_out = _open_build_pool(waiting, workers, ray, token), []
-    for config, outcome in _run_builds(waiting, pool, ray or len(pool) > 1):
+    pool = _open_build_pool(outdated, workers, ray, token)
+    killed = []
+    for config, outcome in _run_builds(outdated, pool, ray or len(pool) > 1):
         if isinstance(outcome, WorkerDiedError) and outcome.code == -signal.SIGKILL and len(pool) > 1:
-            crowded_out.append(config)
+            killed.append(config)
         else:
             yield config, _resolve_outcome(config, outcome)
-    if crowded_out:
-        logger.info(
-            "%d builds were killed, perhaps for memory. They are tried one at a time.", len(crowded_out)
-        )
-        for config, outcome in _run_builds(crowded_out, _open_build_pool(crowded_out, 1, ray, token), ray):
+    if killed:
+        logger.info("%d builds were killed, perhaps for memory. They are tried one at a time.", len(killed))
+        for config, outcome in _run_builds(killed, _open_build_pool(killed, 1, ray, token), ray):
             yield config, _resolve_outcome(config, outcome)
 
 
@@ -90,42 +143,42 @@ def _open_build_pool(
 
 
 def _run_builds(
-    configs: Sequence[BuildConfig], pool: WorkerPool[object], side_by_side: bool
+    configs: Sequence[BuildConfig], pool: WorkerPool[object], is_parallel: bool
 ) -> Iterator[tuple[BuildConfig, Any]]:
-    sent = (replace(config, scan=config.scan.absolute(), out=config.out.absolute()) for config in configs)
-    jobs = zip(configs, (partial(_build_in_worker, config, side_by_side) for config in sent), strict=True)
+    absolute = (replace(config, scan=config.scan.absolute(), out=config.out.absolute()) for config in configs)
+    jobs = zip(configs, (partial(_build_in_worker, config, is_parallel) for config in absolute), strict=True)
     try:
         with closing(pool):
             yield from Scheduler(pool).run([JobGroup((), jobs)])
-    finally:  # A worker that was killed has left its draft.
+    finally:  # A worker that was killed leaves its partial output behind.
         for config in (config for config in configs if get_scratch_folder(config.out.resolve()).exists()):
             _remove_partial_output(config)
 
 
 def _remove_partial_output(config: BuildConfig) -> None:
+    """Delete what a killed build left behind. Opening the atomic output does this as a side effect."""
     with suppress(InputError, OSError), open_atomic_output(config.out, "scene"):
         pass
 
 
-def _build_in_worker(config: BuildConfig, side_by_side: bool, _: object) -> StepOutcome:
-    """In a worker."""
+def _build_in_worker(config: BuildConfig, is_parallel: bool, _: object) -> StepOutcome:
     log_to_console()
-    if side_by_side:
+    if is_parallel:
         console.file = _PrefixedStderr(config.out.name)  # type: ignore[assignment]
-    began = time.monotonic()
+    start_time = time.monotonic()
     try:
         build_with_robot(config)
         outcome = _add_scene_metrics(config, StepOutcome(config.out.name, "built"))
     except Exception as error:
         outcome = StepOutcome.from_error(config.out.name, error)
-    return replace(outcome, seconds=round(time.monotonic() - began, 1))
+    return replace(outcome, seconds=round(time.monotonic() - start_time, 1))
 
 
 def _resolve_outcome(config: BuildConfig, outcome: StepOutcome | WorkerDiedError) -> StepOutcome:
     if isinstance(outcome, StepOutcome):
         return outcome
-    _remove_partial_output(config)  # Now, as the next builds may need its room.
-    hint = OUT_OF_MEMORY_HINT * (outcome.code == -signal.SIGKILL)
+    _remove_partial_output(config)  # The next builds may need the disk space.
+    hint = OUT_OF_MEMORY_HINT if outcome.code == -signal.SIGKILL else ""
     return StepOutcome(config.out.name, "failed", f"Its process {outcome.description}.{hint}")
 
 
@@ -143,7 +196,7 @@ def _add_scene_metrics(config: BuildConfig, outcome: StepOutcome) -> StepOutcome
 
 
 class _PrefixedStderr:
-    """Standard error, with a name before each line. It is no terminal, so no bars are drawn on it."""
+    """Writes to standard error with a name before each line. It is not a terminal, so it shows no bars."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -153,57 +206,3 @@ class _PrefixedStderr:
 
     def flush(self) -> None:
         sys.stderr.flush()
-
-
-@contextmanager
-def lock_batch_folder(out: Path, part: str = "") -> Iterator[Path]:
-    """Keep other batches from the folder, or from a `part` of it. Yields a file that only this folder has."""
-    with lock_output(out.resolve() / f"{part}-batch", called=out / part) as scratch:
-        for stale in scratch.glob("run-*"):
-            stale.unlink()
-        (token := scratch / f"run-{uuid.uuid4().hex}").touch()
-        try:
-            yield token
-        finally:
-            token.unlink(missing_ok=True)
-
-
-def make_build_configs(found: DiscoveredScans, like: BuildConfig) -> list[BuildConfig]:
-    """Return one config for each scan. `like` has the options, and its `out` is to hold the scenes."""
-    places = choose_scene_folders(found.scans, like.out)
-    return [replace(like, scan=scan, out=place) for scan, place in zip(found.scans, places, strict=True)]
-
-
-def build_batch(
-    configs: Sequence[BuildConfig],
-    passed_over: Sequence[Path],
-    workers: int | None,
-    ray: bool,
-    token: Path,
-    within: str = "",
-    when_built: Callable[[BuildConfig], None] = lambda config: None,
-) -> list[StepOutcome]:
-    """In the order of `configs`. The scenes are in the folder `within` the output."""
-    ended: dict[Path, StepOutcome] = {}
-    try:
-        for config, outcome in _build_outdated(configs, workers, ray, token):
-            folder = None if outcome.is_bad else f"{within}{config.out.name}"
-            ended[config.out] = replace(outcome, source=str(config.scan), folder=folder)
-            logger.info(
-                "%d of %d: %s is %s", len(ended), len(configs), outcome.name, _describe_outcome(outcome)
-            )
-            if outcome.status == "built":
-                when_built(config)
-                for warning in outcome.warnings:
-                    logger.warning(warning)
-    except (KeyboardInterrupt, SystemExit):
-        logger.warning("Stopped after %d of %d scans. The same command goes on.", len(ended), len(configs))
-        raise
-    others = (
-        StepOutcome(path.name, "passed over", "It holds no images.", source=str(path)) for path in passed_over
-    )
-    return [*(ended[config.out] for config in configs), *others]
-
-
-def _describe_outcome(outcome: StepOutcome) -> str:
-    return f"not built. {outcome.reason}" if outcome.is_bad else f"{outcome.status}."

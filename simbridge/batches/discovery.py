@@ -1,9 +1,10 @@
-"""From the paths that a user gives to the scans and the scenes that are meant."""
+"""Expand the paths that a user gives into the scans or scenes that they contain."""
 
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from os import fsencode
 from os.path import exists, expanduser, isdir, isfile
 from pathlib import Path
@@ -18,43 +19,43 @@ from reconstruct.scene.reader import MANIFEST_NAME
 from simbridge.batches.summaries import is_summary_file
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".exr", ".npy", ".mp4")
-ARCHIVE_SUFFIX_PATTERN = re.compile(r"\.(bag|mcap|db3|r3d|zip|7z|rar|tgz|tar(\.\w+)?)$", re.IGNORECASE)
+ARCHIVE_PATTERN = re.compile(r"\.(bag|mcap|db3|r3d|zip|7z|rar|tgz|tar(\.\w+)?)$", re.IGNORECASE)
 
 
 @dataclass
 class DiscoveredScans:
-    scans: list[Path] = field(default_factory=list)  # With those that are too broken to be known as one.
+    scans: list[Path] = field(default_factory=list)  # Includes broken scans, so that they get reported.
     skipped: list[Path] = field(default_factory=list)
 
 
-def discover_scans(paths: Sequence[Path], out: Path, one_is_a_batch: bool = False) -> DiscoveredScans:
-    """A single path that leads to no scan is refused, unless `one_is_a_batch`."""
-    found = DiscoveredScans()
-    for path in (Path(expanduser(path)) for path in paths):  # noqa: PTH111  # It never raises.
+def discover_scans(paths: Sequence[Path], out: Path, always_batch: bool = False) -> DiscoveredScans:
+    """Find the scans in `paths`. A single path without a scan is an error, unless `always_batch`."""
+    discovered = DiscoveredScans()
+    for path in (Path(expanduser(path)) for path in paths):  # noqa: PTH111  # Unlike pathlib, it never raises.
         try:
             scans = find_scans(path)
         except InputError:
-            if len(paths) == 1 and not one_is_a_batch:
+            if len(paths) == 1 and not always_batch:
                 raise
             scans = [path]
         if scans == [path] and (inner := _find_wrapped_scan(path)):
-            # It is the folder that unpacking put around a scan, unless another scan is in it too.
-            rivals = (each for each in _list_siblings([inner], path) if _looks_like_scan(each, out))
-            scans = [inner] if one_is_a_batch or not all(map(_holds_only_photos, rivals)) else scans
-        found.scans += scans
+            # Treat `path` as an archive's wrapper folder around one scan, unless it holds another scan too.
+            others = (sibling for sibling in _list_siblings([inner], path) if _looks_like_scan(sibling, out))
+            scans = [inner] if always_batch or not all(map(_holds_only_photos, others)) else scans
+        discovered.scans += scans
         for other in _list_siblings(scans, path):
             if _looks_like_scan(other, out):
-                found.scans.append(other)
+                discovered.scans.append(other)
             elif isdir(other) and not out.resolve().is_relative_to(other.resolve()):  # noqa: PTH112
-                found.skipped.append(other)
-    return found
+                discovered.skipped.append(other)
+    return discovered
 
 
 def choose_scene_folders(scans: Sequence[Path], out: Path) -> list[Path]:
-    """The folder that each of several scenes goes to."""
-    if isfile(out) or isfile(out / MANIFEST_NAME):  # noqa: PTH113  # It never raises.
+    """Return a folder inside `out` for each scan, named after it. Two scans must not share a name."""
+    if isfile(out) or isfile(out / MANIFEST_NAME):  # noqa: PTH113  # Unlike pathlib, it never raises.
         kind = "a file" if out.is_file() else "a scene"
-        advice = " To keep its corrections, move it there under its scan's name." * (kind == "a scene")
+        advice = "" if out.is_file() else " To keep its corrections, move it there under its scan's name."
         raise InputError(
             f"{out} is {kind}, so it cannot hold {len(scans)} scenes. Give a new folder.{advice}"
         )
@@ -67,29 +68,27 @@ def choose_scene_folders(scans: Sequence[Path], out: Path) -> list[Path]:
                 "Rename one, or build them with separate commands."
             )
         taken[name] = scan
-    # PyBullet opens no path that is not UTF-8.
-    return [
-        out / fsencode(get_scan_name(scan)).decode(errors="backslashreplace").replace("\\", "_")
-        for scan in scans
-    ]
+    # PyBullet cannot open a path that is not valid UTF-8.
+    names = (fsencode(get_scan_name(scan)).decode(errors="backslashreplace") for scan in scans)
+    return [out / name.replace("\\", "_") for name in names]
 
 
 def discover_scenes(paths: Iterable[Path]) -> list[Path]:
-    """A folder of scenes stands for them all. The summaries that `scenes/*` takes in are left out."""
-    found = []
+    """Expand folders of scenes, and drop the batch summaries that a pattern like `scenes/*` matches."""
+    scenes = []
     for path in (path.expanduser() for path in paths if not is_summary_file(path)):
-        inside = [] if isfile(path / MANIFEST_NAME) else list_folder(path).values()  # noqa: PTH113
-        found += [each for each in inside if _looks_like_scene(each)] or [path]
-    return found
+        children = [] if isfile(path / MANIFEST_NAME) else list_folder(path).values()  # noqa: PTH113
+        scenes += [child for child in children if _looks_like_scene(child)] or [path]
+    return scenes
 
 
 def _looks_like_scene(path: Path) -> bool:
-    """One that has lost its manifest is to be refused, and not passed over."""
+    """Accept a scene without a manifest too, so that it is reported as damaged instead of skipped."""
     return any(isfile(path / name) for name in (MANIFEST_NAME, "background/splats.ply"))  # noqa: PTH113
 
 
 def _find_wrapped_scan(path: Path) -> Path | None:
-    """So that a folder's first scan keeps its name when a second joins it."""
+    """Return a scan directly inside the folder `path`, so its name stays the same when others are added."""
     if not path.is_dir() or any(format.matches(path) for format in FORMATS):
         return None
     for inner in list_folder(path).values():
@@ -100,30 +99,23 @@ def _find_wrapped_scan(path: Path) -> Path | None:
 
 
 def _list_siblings(scans: Sequence[Path], top: Path) -> list[Path]:
-    """All else in the folders that lead from `top` to the scans, but for the archives that those came in."""
+    """List the other entries of the folders between `top` and the scans, except the scans' own archives."""
     folders = {folder for scan in scans for folder in scan.parents if folder.is_relative_to(top)}
     taken = {*folders, *scans}
     others = (path for folder in folders for path in folder.iterdir() if not is_system_file(path.name))
-    return sorted(
-        path
-        for path in others
-        if path not in taken
-        and path.with_name(ARCHIVE_SUFFIX_PATTERN.sub("", path.name) or path.name) not in taken
-    )
+    unpacked = {path: path.with_name(ARCHIVE_PATTERN.sub("", path.name) or path.name) for path in others}
+    return sorted(path for path in unpacked if path not in taken and unpacked[path] not in taken)
 
 
 def _looks_like_scan(path: Path, out: Path) -> bool:
-    """An archive that cannot be read; or a folder that is empty or holds images, unless we wrote it."""
+    """Return whether `path` is an unreadable archive, or an empty or image folder that we did not write."""
     if not isdir(path):  # noqa: PTH112
-        return not exists(path) or bool(ARCHIVE_SUFFIX_PATTERN.search(path.name) and not is_zipfile(path))  # noqa: PTH110
-    if out.resolve().is_relative_to(path.resolve()) or any(
-        [*path.glob(RECEIPT_NAME), *path.glob(f"*/{RECEIPT_NAME}")]
-    ):
+        return not exists(path) or bool(ARCHIVE_PATTERN.search(path.name) and not is_zipfile(path))  # noqa: PTH110
+    receipts = chain(path.glob(RECEIPT_NAME), path.glob(f"*/{RECEIPT_NAME}"))
+    if out.resolve().is_relative_to(path.resolve()) or any(receipts):
         return False
     names = [file.name.lower() for file in walk_files(path)]
-    return not names or any(
-        name.endswith(IMAGE_SUFFIXES) or ARCHIVE_SUFFIX_PATTERN.search(name) for name in names
-    )
+    return not names or any(name.endswith(IMAGE_SUFFIXES) or ARCHIVE_PATTERN.search(name) for name in names)
 
 
 def _holds_only_photos(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""How each part of a batch or a study ended."""
+"""The outcome of each build or step in a batch or a study, and the exit status that follows from them."""
 
 import traceback
 from collections.abc import Iterable
@@ -19,9 +19,9 @@ class StepOutcome:
     name: str
     status: StepStatus
     reason: str = ""
-    details: str = ""  # A traceback, where the fault is ours.
+    details: str = ""  # The traceback of an unexpected error.
     source: str | None = None
-    folder: str | None = None  # Within the output.
+    folder: str | None = None  # Relative to the output folder.
     seconds: float = 0.0
     objects: int | None = None
     psnr_db: float | None = None
@@ -34,8 +34,8 @@ class StepOutcome:
             return cls(name, "refused", redact(str(error)))
         if (advice := explain_system_error(error)) is not None:
             return cls(name, "failed", advice)
-        words = redact(traceback.format_exception_only(error)[-1]).strip().partition("\n")[0][:300]
-        return cls(name, "failed", words, redact("".join(traceback.format_exception(error))))
+        message = redact(traceback.format_exception_only(error)[-1]).strip().partition("\n")[0][:300]
+        return cls(name, "failed", message, redact("".join(traceback.format_exception(error))))
 
     @property
     def is_bad(self) -> bool:

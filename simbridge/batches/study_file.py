@@ -1,4 +1,4 @@
-"""What a study's TOML file may say. docs/batches.md describes each key."""
+"""The schema of a study's TOML file, and the expansion of its paths. docs/batches.md describes each key."""
 
 import glob
 import os
@@ -55,7 +55,7 @@ class EvalSection(ConfigModel):
 
 
 def _flatten_policy_table(value: Any) -> Any:
-    """A table of policies is a list of NAME=P."""
+    """Convert a TOML table of policies into a list of "NAME=POLICY" strings."""
     if not isinstance(value, dict):
         return value
     for name, source in value.items():
@@ -77,44 +77,44 @@ class Study(ConfigModel):
 
 
 def expand_paths(file: Path, names: list[str]) -> list[Path]:
-    """Those written in `file`. A pattern that matches nothing stays as it is, to be refused by name."""
-    found = []
+    """Expand glob patterns relative to `file`. A pattern without matches is kept, so errors can name it."""
+    paths = []
     for name in names:
         path = resolve_config_path(file, name)
         pattern = os.path.expanduser(name.replace("\\", "/"))  # noqa: PTH111
         matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=file.parent, recursive=True))  # noqa: PTH207
-        found += [file.parent / match for match in matches] or [path]
-    return found
+        paths += [file.parent / match for match in matches] or [path]
+    return paths
 
 
 def resolve_if_path(file: Path, given: str) -> str:
-    """For what may be a name or a path, perhaps with `?options` or `:name` after it."""
-    for place in (given, given.partition("?")[0], given.rpartition(":")[0]):
-        is_module = given.startswith(f"{place}:") and not place.endswith(".py")
-        if place and not is_module and os.path.exists(resolve_config_path(file, place)):  # noqa: PTH110  # It never raises.
-            return str(resolve_config_path(file, place).absolute()) + given.removeprefix(place)
+    """Make `given` absolute if it is a path relative to `file`, keeping any `?options` or `:name` suffix."""
+    for prefix in (given, given.partition("?")[0], given.rpartition(":")[0]):
+        path = resolve_config_path(file, prefix)
+        is_module = given.startswith(f"{prefix}:") and not prefix.endswith(".py")
+        if prefix and not is_module and os.path.exists(path):  # noqa: PTH110  # Path.exists can raise.
+            return str(path.absolute()) + given.removeprefix(prefix)
     return given
 
 
 def expand_policies(file: Path, entries: list[str]) -> dict[str, str]:
-    """Each by its name. Files that have none go by as much of their paths as tells them apart."""
+    """Return the policy sources by name. A glob's matches are named by their paths below its fixed part."""
     from simbridge.policies.names import get_policy_name, parse_policy_arguments
     from simbridge.policies.scripted import BUILT_IN_POLICIES
 
     pairs: list[tuple[str, str]] = []
     for name, source in parse_policy_arguments(entries).items():
-        place, mark, query = source.partition("?")
-        matches = expand_paths(file, [place]) if "://" not in place and glob.has_magic(place) else []
+        pattern, separator, query = source.partition("?")
+        matches = expand_paths(file, [pattern]) if "://" not in pattern and glob.has_magic(pattern) else []
         if source in BUILT_IN_POLICIES or not any(path.exists() for path in matches):
             pairs.append((name, source if source in BUILT_IN_POLICIES else resolve_if_path(file, source)))
             continue
-        fixed = resolve_config_path(file, place).absolute().parts
-        root = Path(*fixed[: next(i for i, part in enumerate(fixed) if glob.has_magic(part))])
+        parts = resolve_config_path(file, pattern).absolute().parts
+        root = Path(*parts[: next(i for i, part in enumerate(parts) if glob.has_magic(part))])
         for path in map(Path.absolute, matches):
-            own = path.relative_to(commonpath([root, path])).as_posix()
-            pairs.append(
-                (own if name == get_policy_name(source) else f"{name}/{own}", f"{path}{mark}{query}")
-            )
+            relative = path.relative_to(commonpath([root, path])).as_posix()
+            label = relative if name == get_policy_name(source) else f"{name}/{relative}"
+            pairs.append((label, f"{path}{separator}{query}"))
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise InputError(

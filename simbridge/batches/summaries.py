@@ -1,4 +1,4 @@
-"""What is left to read after a batch or a study: a table, a page and a JSON file."""
+"""Summarize a batch or a study as a text table, an HTML page and a JSON file."""
 
 import json
 import re
@@ -17,40 +17,33 @@ from simbridge.pages.html import render_template
 
 PAGE_FILE, SUMMARY_FILE = "index.html", "summary.json"
 FORMAT_VERSION = 1
-SIGNATURE_PATTERN = re.compile(
-    rb'\{\s*"simbridge": "summary"|<meta name="generator" content="simbridge summary">'
-)
-SIGNATURE_SEARCH_BYTES = 1000  # Bytes.
+SIGNATURE = re.compile(rb'\{\s*"simbridge": "summary"|<meta name="generator" content="simbridge summary">')
+SIGNATURE_SEARCH_BYTES = 1000
 
 
 def write_summaries(
     out: Path,
     command: str,
     parts: Mapping[str, Sequence[StepOutcome]],
-    facts: Mapping[str, Any] | None = None,
-    **shown: Any,
+    extra_json: Mapping[str, Any] | None = None,
+    **page_values: Any,
 ) -> tuple[Path, Path]:
-    """Gives the page and the JSON file. `parts` are the scenes, and any other work.
+    """Write the HTML page and the JSON file, and return their paths.
 
-    `facts` are added to the JSON file, and what is `shown` is given to the page.
+    `parts` holds the outcomes under "scenes", and those of any other steps under their own keys.
     """
-    everything = [outcome for outcomes in parts.values() for outcome in outcomes]
+    all_outcomes = [outcome for outcomes in parts.values() for outcome in outcomes]
     summary = {
         "simbridge": "summary",
         "format_version": FORMAT_VERSION,
         "simbridge_version": version("simbridge"),
-        "exit_status": choose_exit_status(everything),
+        "exit_status": choose_exit_status(all_outcomes),
         **{name: [asdict(outcome) for outcome in outcomes] for name, outcomes in parts.items()},
-        **(facts or {}),
+        **(extra_json or {}),
     }
-    bad = [outcome for outcome in everything if outcome.is_bad]
-    page = render_template(
-        "batch.html",
-        command=command,
-        tally=format_status_counts(parts["scenes"]),
-        bad=bad,
-        **{**shown, "parts": parts},
-    )
+    bad = [outcome for outcome in all_outcomes if outcome.is_bad]
+    tally = format_status_counts(parts["scenes"])
+    page = render_template("batch.html", command=command, tally=tally, bad=bad, parts=parts, **page_values)
     paths = _choose_summary_path(out, PAGE_FILE), _choose_summary_path(out, SUMMARY_FILE)
     for path, text in zip(paths, (page, json.dumps(summary, indent=1) + "\n"), strict=True):
         replace_file(path, text.encode(errors="replace"))
@@ -59,34 +52,33 @@ def write_summaries(
 
 def is_summary_file(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        return bool(SIGNATURE_PATTERN.search(file.read(SIGNATURE_SEARCH_BYTES)))
+        return bool(SIGNATURE.search(file.read(SIGNATURE_SEARCH_BYTES)))
     return False
 
 
 def format_outcome_table(outcomes: Sequence[StepOutcome]) -> str:
     width = max(len("scan"), *(len(outcome.name) for outcome in outcomes))
     lines = [f"{'scan':<{width}}  {'status':<11}  {'time':>7}  objects  {'PSNR':>7}  grade"]
-    for each in outcomes:
-        seconds = f"{each.seconds:.0f} s" if each.seconds else ""
-        objects, psnr = (
-            "" if each.objects is None else each.objects,
-            f"{each.psnr_db:.1f} dB" if each.psnr_db else "",
-        )
-        line = f"{each.name:<{width}}  {each.status:<11}  {seconds:>7}  {objects:>7}  {psnr:>7}"
-        lines.append(f"{line}  {each.grade or ''}".rstrip())
+    for outcome in outcomes:
+        seconds = f"{outcome.seconds:.0f} s" if outcome.seconds else ""
+        objects = "" if outcome.objects is None else outcome.objects
+        psnr = f"{outcome.psnr_db:.1f} dB" if outcome.psnr_db else ""
+        line = f"{outcome.name:<{width}}  {outcome.status:<11}  {seconds:>7}  {objects:>7}  {psnr:>7}"
+        lines.append(f"{line}  {outcome.grade or ''}".rstrip())
     return "\n".join([*lines, format_status_counts(outcomes)])
 
 
 def list_failure_reasons(outcomes: Sequence[StepOutcome]) -> list[str]:
-    return [f"{each.name} ({each.status}): {each.reason}" for each in outcomes if each.is_bad]
+    return [f"{outcome.name} ({outcome.status}): {outcome.reason}" for outcome in outcomes if outcome.is_bad]
 
 
 def format_status_counts(outcomes: Sequence[StepOutcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes)
-    return ", ".join(f"{count} {status}" for status, count in counts.most_common()) + "." * bool(counts)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common()) + ("." if counts else "")
 
 
 def _choose_summary_path(out: Path, name: str) -> Path:
+    """Return a path for a summary that does not overwrite a file of the user's."""
     while lexists(out / name) and not is_summary_file(out / name):
         name = f"simbridge-{name}"
     return out / name

@@ -1,1 +1,1 @@
-"""The `simbridge` command: one module for each subcommand."""
+"""The `simbridge` command line: its entry point, its subcommands and their shared options."""

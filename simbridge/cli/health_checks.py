@@ -1,4 +1,4 @@
-"""What is installed, what this machine has, and whether the kernels work on it."""
+"""Check what is installed, what hardware this machine has, and whether the kernels work on it."""
 
 import platform
 import re
@@ -22,7 +22,7 @@ from simbridge.parallel.pool import ProcessPool, run_on_each
 if TYPE_CHECKING:
     from cuda_kernels.checks import CheckResult
 
-# Those with compiled parts, which can be installed and still not load.
+# These have compiled parts, so they can be installed and still fail to load.
 NATIVE_MODULES = ("torch", "cv2", "open3d", "pybullet", "coacd", "manifold3d", "pyarrow")
 
 
@@ -35,43 +35,42 @@ class Finding:
 
 
 def run_health_checks(device: str = "auto") -> Iterator[Finding]:
-    """Compiled code runs in a process of its own, so that a crash is a finding too."""
+    """Yield the findings of all checks. Native code runs in a child process, so a crash is reported too."""
     device = resolve_device_name(device)
     yield Finding("Versions", "simbridge", version("simbridge"))
-    yield Finding(
-        "Versions", "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    )
+    system = f"{platform.system()} {platform.machine()}"
+    yield Finding("Versions", "Python", f"{platform.python_version()} on {system}")
     yield from _check_packages()
     with closing(ProcessPool(object, [{}], runs_user_code=False)) as pool:
 
-        def tried(topic: str, name: str, call: Callable[[object], list[Finding]]) -> list[Finding]:
+        def run_isolated(topic: str, name: str, call: Callable[[object], list[Finding]]) -> list[Finding]:
             try:
                 return run_on_each(pool, [call])[0]
             except Exception as error:
                 return [Finding(topic, name, explain_system_error(error) or str(error), True)]
 
         for module in NATIVE_MODULES:
-            yield from tried("Libraries", module, partial(_check_import, module))
-        yield from tried("Machine", "processor", _describe_machine)
-        yield from tried("Kernels on cpu", "all", _check_cpu)
-        yield from tried("GPUs", "GPU", partial(_check_gpus, device))
+            yield from run_isolated("Libraries", module, partial(_check_import, module))
+        yield from run_isolated("Machine", "processor", _describe_machine)
+        yield from run_isolated("Kernels on cpu", "all", _check_cpu)
+        yield from run_isolated("GPUs", "GPU", partial(_check_gpus, device))
 
 
 def _check_packages() -> Iterator[Finding]:
     needed = (line for line in requires("simbridge") or [] if "extra ==" not in line)
-    found = []
+    versions = []
     for line in needed:
         name = re.split(r"[^\w.-]", line)[0]
         try:
-            found.append(f"{name} {version(name)}")
+            versions.append(f"{name} {version(name)}")
         except PackageNotFoundError:
-            if ";" not in line:  # Or else it may be for another platform.
+            if ";" not in line:  # A requirement with a marker may be for another platform.
                 yield Finding("Versions", name, "It is missing. Install simbridge again.", True)
-    yield Finding("Versions", "packages", ", ".join(found))
+    yield Finding("Versions", "packages", ", ".join(versions))
     for extra, modules in EXTRAS.items():
         if all(map(_is_installed, modules)):
             yield Finding("Extras", extra, "installed")
-        elif "cuda.core" in modules:  # The line to run depends on the driver, so it is given with the GPU.
+        elif "cuda.core" in modules:  # Its install command depends on the driver, so the GPU check gives it.
             yield Finding("Extras", extra, "not installed")
         else:
             yield Finding("Extras", extra, f"not installed: {format_install_command(extra)}")
@@ -87,7 +86,7 @@ def _is_installed(module: str) -> bool:
 def _check_import(module: str, _: object) -> list[Finding]:
     from reconstruct.runtime.process import silence_native_output
 
-    with silence_native_output():  # PyBullet says when it was built.
+    with silence_native_output():  # PyBullet prints its build time.
         import_module(module)
     return [Finding("Libraries", module, "loads")]
 
@@ -114,7 +113,7 @@ def _check_cpu(_: object) -> list[Finding]:
 
 
 def _check_gpus(device: str, _: object) -> list[Finding]:
-    """Check each GPU anew. One that is there and cannot be used is a fault, unless the CPU was asked for."""
+    """Check each GPU without cached results. An unusable GPU is a fault unless the CPU was requested."""
     if device == "cpu":
         return [Finding("GPUs", "GPU", "not checked, since the device is cpu")]
     driver = query_driver()
@@ -126,17 +125,17 @@ def _check_gpus(device: str, _: object) -> list[Finding]:
     from cuda_kernels.gpus.toolchain import read_toolchain
     from cuda_kernels.gpus.verification import verify_gpu
 
-    found = [Finding("GPUs", "driver", str(driver)), Finding("GPUs", "libraries", str(read_toolchain()))]
+    findings = [Finding("GPUs", "driver", str(driver)), Finding("GPUs", "libraries", str(read_toolchain()))]
     results = []
     for gpu in driver.gpus:
         name, verdict = f"cuda:{gpu.index}", verify_gpu(driver, gpu, recheck=True)
         text = f"{gpu}, {gpu.memory_bytes / 1e9:.0f} GB"
         if verdict.obstacle is not None:
             text += f", is not usable.\n{verdict.obstacle}"
-        found.append(Finding("GPUs", name, text, verdict.obstacle is not None))
+        findings.append(Finding("GPUs", name, text, verdict.obstacle is not None))
         results += _list_results(name, verdict.results)
-    return found + results
+    return findings + results
 
 
 def _list_results(device: str, results: Iterable["CheckResult"]) -> list[Finding]:
-    return [Finding(f"Kernels on {device}", each.name, each.summary, not each.passed) for each in results]
+    return [Finding(f"Kernels on {device}", check.name, check.summary, not check.passed) for check in results]

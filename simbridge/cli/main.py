@@ -1,6 +1,6 @@
-"""The entry point: the table of subcommands, and how a refusal becomes exit status 2.
+"""The entry point, which registers the subcommands and turns errors into exit statuses.
 
-A subcommand's module imports what is slow to load inside its function, so that `--help` stays quick.
+Each subcommand imports slow modules inside its function, so that `--help` stays fast.
 """
 
 import signal
@@ -59,9 +59,9 @@ def _hide_flag_types(command: Any) -> None:
 def main() -> None:
     reduce_garbage_collection()
     log_to_console()
-    if isinstance(sys.stdout, TextIOWrapper):  # A file's name may hold what no encoding has.
+    if isinstance(sys.stdout, TextIOWrapper):  # A file name may have characters that cannot be encoded.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # An exit unwinds, which removes unfinished output. The signal's default action would leave it.
+    # sys.exit unwinds the stack, which removes unfinished output. The default SIGTERM action would not.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     command = typer.main.get_command(app)
     _hide_flag_types(command)

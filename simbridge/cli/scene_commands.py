@@ -1,100 +1,146 @@
-"""`simbridge build`."""
+"""The commands that make, change and show scenes: demo, inspect, build, edit, grade, view and export."""
 
+import json
 import logging
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
-
-from reconstruct.core.errors import InputError
-from simbridge.cli.options import Ray, with_scan_options
-
-if TYPE_CHECKING:
-    from reconstruct.config import BuildConfig
-    from reconstruct.scans.options import ScanKeywords
-
-
-import json
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typer import Argument, Option
 
 import simbridge
-from reconstruct.core.errors import unknown_name_error
+from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.runtime.atomic_output import open_draft_folder
+from simbridge.cli.options import AsJson, Ray, Scene, with_scan_options
 from simbridge.exports.formats import SCENE_FORMATS, export_scene
 
 if TYPE_CHECKING:
+    from reconstruct.config import BuildConfig
     from reconstruct.inspect import ScanSummary
-
-from contextlib import suppress
+    from reconstruct.scans.options import ScanKeywords
 
 logger = logging.getLogger(__name__)
+
+EXPORT_FORMATS = (*SCENE_FORMATS, "nerfstudio")
+
+
+def demo(
+    out: Annotated[
+        Path, Option("-o", "--out", metavar="DIR", help="A folder for the scan, the scene and the page.")
+    ] = Path("simbridge-demo"),
+) -> None:
+    """Generate a scan of a table, build it, and rank policies in it. Takes a few minutes."""
+    with open_draft_folder(out, "demo") as folder:
+        from simbridge.demo.run import DEFAULT_DEMO_CONFIG, PAGE_NAME, run_demo
+
+        results = run_demo(folder, DEFAULT_DEMO_CONFIG)
+    print(results)
+    print("\nThe scan is generated, and every result is simulated.")
+    print(f"Open {(out.expanduser().resolve() / PAGE_NAME).as_uri()}")
+
+
+@with_scan_options
+def inspect(
+    scan: Annotated[Path, Argument(metavar="SCAN", help="An RGB-D scan: a folder, a zip or a bag.")],
+    as_json: AsJson = False,
+    picture: Annotated[
+        Path | None,
+        Option("-o", "--picture", metavar="FILE.png", help="Draw the camera's path over the scan."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Say what a scan holds, and whether it is worth building."""
+    from reconstruct.inspect import inspect_scan
+    from simbridge.reports import camera_path
+
+    summary, preview = inspect_scan(scan, **options)
+    for warning in summary.warnings:
+        logger.warning(warning)
+    if picture is not None and preview is None:
+        logger.warning("No picture is written, since the camera's path is not known.")
+    elif picture is not None and preview is not None:
+        camera_path.write_path_plot(preview, picture.expanduser())
+    if as_json:
+        print(json.dumps(asdict(summary), indent=2))
+        return
+    for label, text in _describe_scan(summary).items():
+        print(f"{label:<11}{text}")
+    if preview is not None:
+        print("\nThe camera's path from above (S start, E end, + what it looked at):\n")
+        print("\n".join(f"{'':<11}{line}".rstrip() for line in camera_path.draw_as_text(preview)))
+
+
+def _describe_scan(summary: "ScanSummary") -> dict[str, str]:
+    near, far = summary.depth_range_m
+    mismatch, unseen = summary.depth_mismatch, summary.unseen_sides
+    span = "" if summary.camera_travel_m is None else f"; the path spans {summary.camera_travel_m:.2f} m"
+    sample = f" ({summary.checked_frames} were checked)" if summary.checked_frames < summary.frames else ""
+    return {
+        "Format": summary.format,
+        "Frames": f"{summary.frames} usable, {summary.color_frames} with colour{sample}",
+        "Images": "colour {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
+        "Depth": f"median {summary.median_depth_m:.2f} m, mostly {near:.2f} to {far:.2f} m",
+        "Coverage": f"{summary.depth_coverage:.0%} of pixels have depth",
+        "Blur": f"median {summary.blur_px:.1f} pixels; {summary.blurred_share:.0%} of photos are much worse",
+        "Poses": ("given" if summary.poses == "given" else "none given, so the camera is tracked") + span,
+        "Agreement": "not measured" if mismatch is None else f"neighbours' depths differ by {mismatch:.1%}",
+        "Not seen": "not measured" if unseen is None else ", ".join(unseen) or "nothing: every side was seen",
+    }
 
 
 @with_scan_options
 def build(
-    paths: Annotated[list[Path], typer.Argument(metavar="SCAN...", help="RGB-D scans, or a folder of them.")],
+    paths: Annotated[list[Path], Argument(metavar="SCAN...", help="RGB-D scans, or a folder of them.")],
     out: Annotated[
-        Path,
-        typer.Option(
-            "-o", "--out", metavar="OUT", help="The scene folder. With several scans, it holds one each."
-        ),
+        Path, Option("-o", "--out", metavar="OUT", help="The scene folder, or the folder for several scenes.")
     ],
     quality: Annotated[
-        str, typer.Option(metavar="draft|standard|high", help="How long the splats are trained.")
+        str, Option(metavar="draft|standard|high", help="How long the splats are trained.")
     ] = "standard",
-    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the kernels run.")] = "auto",
+    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="Where the kernels run.")] = "auto",
     hold_out: Annotated[
-        bool, typer.Option("--hold-out", help="Never use the frames on which the figures are measured.")
+        bool, Option("--hold-out", help="Never use the frames that the metrics are measured on.")
     ] = False,
     rasterizer: Annotated[
-        str,
-        typer.Option(
-            metavar="simbridge|gsplat", help="What draws the splats in training. gsplat needs a GPU."
-        ),
+        str, Option(metavar="simbridge|gsplat", help="For splat training. gsplat needs a GPU.")
     ] = "simbridge",
     splats: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.ply", help="Splats trained elsewhere, to take in place of training."),
+        Path | None, Option(metavar="FILE.ply", help="Import these splats instead of training.")
     ] = None,
     segmenter: Annotated[
-        str, typer.Option(metavar="sam2|geometry", help="What separates the objects.")
+        str, Option(metavar="sam2|geometry", help="The object segmentation method.")
     ] = "sam2",
     masks: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Your own instance masks, in place of the segmenter.")
+        Path | None, Option(metavar="DIR", help="Your own instance masks, in place of the segmenter.")
     ] = None,
     sam_weights: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A folder with SAM 2.1's files, in place of a download."),
+        Path | None, Option(metavar="DIR", help="A folder with SAM 2.1's files, in place of a download.")
     ] = None,
     robot: Annotated[
-        str, typer.Option("--robot", metavar="ROBOT", help="panda, a URDF, or a TOML description of one.")
+        str, Option("--robot", metavar="ROBOT", help="panda, a URDF, or a TOML description of one.")
     ] = "panda",
-    force: Annotated[bool, typer.Option("--force", help="Build even what is up to date.")] = False,
+    force: Annotated[bool, Option("--force", help="Rebuild scenes that are up to date.")] = False,
     workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Scans built at once. By default as many as there is room for."),
+        int | None, Option(metavar="N", help="Parallel builds. By default as many as fit.")
     ] = None,
     ray: Ray = False,
     **options: Any,
 ) -> None:
     """Turn scans into scenes, with a robot, cameras and a report. Run it again to resume."""
     from reconstruct.config import BuildConfig
-    from simbridge.batches.builds import (
-        build_batch,
-        check_batch_config,
-        lock_batch_folder,
-        make_build_configs,
-    )
+    from simbridge.batches import builds
     from simbridge.batches.discovery import discover_scans
     from simbridge.batches.outcomes import choose_exit_status
     from simbridge.batches.summaries import format_outcome_table, list_failure_reasons, write_summaries
     from simbridge.building.build import build_if_outdated
 
     out = out.expanduser()
-    found = discover_scans(paths, out)
+    discovered = discover_scans(paths, out)
+    scans = discovered.scans
     config = BuildConfig(
-        found.scans[0],
+        scans[0],
         out,
         quality=quality,
         device=device,
@@ -108,20 +154,19 @@ def build(
         robot=robot,
         force=force,
     )
-    if len(found.scans) == 1 and not ray:
+    if len(scans) == 1 and not ray:
         build_if_outdated(config)
         return _print_scene_summary(config)
     for flag, value in (("--splats", splats), ("--masks", masks)):
-        if value is not None and len(found.scans) > 1:
-            raise InputError(
-                f"{flag} goes with one scan, and there are {len(found.scans)}. Build them one by one."
-            )
-    configs = make_build_configs(found, config) if len(found.scans) > 1 else [config]
-    check_batch_config(config, workers, ray)
-    with lock_batch_folder(
-        out if len(configs) > 1 else out.absolute().parent, out.name * (len(configs) == 1)
-    ) as token:
-        outcomes = build_batch(configs, found.skipped, workers, ray, token, when_built=_print_scene_summary)
+        if value is not None and len(scans) > 1:
+            raise InputError(f"{flag} goes with one scan, and there are {len(scans)}. Build them one by one.")
+    configs = builds.make_build_configs(scans, config) if len(scans) > 1 else [config]
+    builds.check_batch_config(config, workers, ray)
+    folder, part = (out, "") if len(configs) > 1 else (out.absolute().parent, out.name)
+    with builds.lock_batch_folder(folder, part) as token:
+        outcomes = builds.build_batch(
+            configs, discovered.skipped, workers, ray, token, when_built=_print_scene_summary
+        )
         lines = [format_outcome_table(outcomes), *list_failure_reasons(outcomes)]
         if len(configs) > 1:
             page, summary = write_summaries(out, "build", {"scenes": outcomes}, results=None)
@@ -137,48 +182,81 @@ def _print_scene_summary(config: "BuildConfig") -> None:
     print(summarize_scene(config.out, read_manifest(config.out)), flush=True)
 
 
-def demo(
-    out: Annotated[
-        Path,
-        typer.Option("-o", "--out", metavar="DIR", help="A folder for the scan, the scene and the page."),
-    ] = Path("simbridge-demo"),
-) -> None:
-    """Generate a scan of a table, build it, and rank policies in it. Takes a few minutes."""
-    with open_draft_folder(out, "demo") as folder:
-        from simbridge.demo.run import DEFAULT_DEMO_CONFIG, PAGE_NAME, run_demo
-
-        results = run_demo(folder, DEFAULT_DEMO_CONFIG)
-    print(results)
-    print("\nThe scan is generated, and every result is simulated.")
-    print(f"Open {(out.expanduser().resolve() / PAGE_NAME).as_uri()}")
-
-
 def edit(
-    scene: Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")],
-    corrections: Annotated[Path, typer.Argument(metavar="CORRECTIONS.toml", help="What to change.")],
+    scene: Scene,
+    corrections: Annotated[Path, Argument(metavar="CORRECTIONS.toml", help="What to change.")],
     out: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="DIR", help="Write here, and leave SCENE as it is.")
+        Path | None, Option("-o", "--out", metavar="DIR", help="Write here, and leave SCENE as it is.")
     ] = None,
 ) -> None:
     """Name, merge, split, extract, drop, fix, weigh or add objects, or change the robot."""
     from reconstruct.scene.reader import read_manifest
     from simbridge.cli.scene_summary import summarize_scene
 
-    read_manifest(scene.expanduser())  # What is not a scene is refused before the slow imports.
+    read_manifest(scene.expanduser())  # This refuses a bad folder before the slow imports.
     edited = simbridge.edit(scene, corrections, out)
     print(summarize_scene((out or scene).expanduser(), edited.manifest))
 
 
-EXPORT_FORMATS = (*SCENE_FORMATS, "nerfstudio")
+def grade(
+    scene: Scene,
+    task: Annotated[str | None, Option("--task", metavar="TASK", help="Grade this task.")] = None,
+    target: Annotated[str | None, Option(metavar="OBJECT", help="The task's object.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check whether a scene is ready for evaluation, and say how to fix each problem."""
+    from reconstruct.runtime.progress import report_if_slow
+    from simbridge.evaluation import grading
+    from simbridge.scene import load_scene
+    from simbridge.tasks.catalog import resolve_task
+
+    if target is not None and task is None:
+        raise InputError("--target goes with a task. Give --task too.")
+    opened = load_scene(scene, "cpu")
+    task_type = None if task is None else resolve_task(task)
+    target_index = None if target is None else opened.object_index(target)
+    with report_if_slow("Grading the scene"):
+        result = grading.grade_scene(opened.folder, opened.manifest, task_type, target_index)
+    if as_json:
+        print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
+        return
+    print(f"{result.subject}: {result.level}\n")
+    for check in result.list_worst_first():
+        print(f"{check.level:<8}{check.topic:<9}{check.finding}")
+        if check.fix:
+            print(f"{'':<17}{check.fix}")
+
+
+def view(
+    scene: Scene,
+    replay: Annotated[
+        Path | None, Option(metavar="EPISODE", help="A file from the replays/ of an evaluation.")
+    ] = None,
+    task: Annotated[
+        str | None, Option("--task", metavar="FILE", help="The file of the replay's task, if it is your own.")
+    ] = None,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any address but loopback requires a token.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, Option(metavar="N", min=1, max=65535, help="If it is busy, the next free port is used.")
+    ] = 8080,
+) -> None:
+    """Show a scene in the browser, with live physics or a stored episode."""
+    from simbridge.viewer.server import serve_viewer
+
+    def announce(url: str) -> None:
+        print(f"Open {url} (Ctrl-C stops it)", flush=True)
+
+    with suppress(KeyboardInterrupt):
+        serve_viewer(scene, replay and replay.expanduser(), host, port, announce, task)
 
 
 @with_scan_options
 def export(
-    path: Annotated[
-        Path, typer.Argument(metavar="SCENE|SCAN", help="A scene folder, or for nerfstudio a scan.")
-    ],
-    to: Annotated[str, typer.Option(metavar="|".join(EXPORT_FORMATS), help="The format to write.")],
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write.")],
+    path: Annotated[Path, Argument(metavar="SCENE|SCAN", help="A scene folder, or for nerfstudio a scan.")],
+    to: Annotated[str, Option(metavar="|".join(EXPORT_FORMATS), help="The format to write.")],
+    out: Annotated[Path, Option("-o", "--out", metavar="DIR", help="The folder to write.")],
     **options: Any,
 ) -> None:
     """Write a scene for another simulator or viewer, or a scan as nerfstudio's data set."""
@@ -197,114 +275,3 @@ def export(
     for warning in written.warnings:
         logger.warning(warning)
     print(f"Wrote {len(written)} frames to {out}")
-
-
-def grade(
-    scene: Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")],
-    task: Annotated[
-        str | None, typer.Option("--task", metavar="TASK", help="Grade this task in the scene.")
-    ] = None,
-    target: Annotated[str | None, typer.Option(metavar="OBJECT", help="The task's object.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
-) -> None:
-    """Say whether a scene is ready, and how to mend what is not."""
-    from reconstruct.runtime.progress import report_if_slow
-    from simbridge.evaluation import grading
-    from simbridge.scene import load_scene
-    from simbridge.tasks.catalog import resolve_task
-
-    if target is not None and task is None:
-        raise InputError("--target goes with a task. Give --task too.")
-    opened = load_scene(scene, "cpu")
-    kind, index = (
-        None if task is None else resolve_task(task),
-        None if target is None else opened.object_index(target),
-    )
-    with report_if_slow("Grading the scene"):
-        result = grading.grade_scene(opened.folder, opened.manifest, kind, index)
-    if as_json:
-        print(json.dumps({"grade": result.level, **asdict(result)}, indent=2))
-        return
-    print(f"{result.subject}: {result.level}\n")
-    for check in result.list_worst_first():
-        print(
-            f"{check.level:<8}{check.topic:<9}{check.finding}"
-            + (f"\n{'':<17}{check.fix}" if check.fix else "")
-        )
-
-
-@with_scan_options
-def inspect(
-    scan: Annotated[Path, typer.Argument(metavar="SCAN", help="An RGB-D scan: a folder, a zip or a bag.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
-    picture: Annotated[
-        Path | None,
-        typer.Option("-o", "--picture", metavar="FILE.png", help="Draw the camera's path over the scan."),
-    ] = None,
-    **options: Any,
-) -> None:
-    """Say what a scan holds, and whether it is worth building."""
-    from reconstruct.inspect import inspect_scan
-    from simbridge.reports import camera_path
-
-    summary, sketch = inspect_scan(scan, **options)
-    for warning in summary.warnings:
-        logger.warning(warning)
-    if picture is not None and sketch is None:
-        logger.warning("No picture is written, since the camera's path is not known.")
-    elif picture is not None and sketch is not None:
-        camera_path.write_path_plot(sketch, picture.expanduser())
-    if as_json:
-        print(json.dumps(asdict(summary), indent=2))
-        return
-    for label, text in _describe_scan(summary).items():
-        print(f"{label:<11}{text}")
-    if sketch is not None:
-        print("\nThe camera's path from above (S start, E end, + what it looked at):\n")
-        print("\n".join(f"{'':<11}{line}".rstrip() for line in camera_path.draw_as_text(sketch)))
-
-
-def _describe_scan(summary: "ScanSummary") -> dict[str, str]:
-    (near, far), mismatch, unseen = summary.depth_range_m, summary.depth_mismatch, summary.unseen_sides
-    span = "" if summary.camera_travel_m is None else f"; the path spans {summary.camera_travel_m:.2f} m"
-    sample = f" ({summary.checked_frames} were checked)" if summary.checked_frames < summary.frames else ""
-    return {
-        "Format": summary.format,
-        "Frames": f"{summary.frames} usable, {summary.color_frames} with colour{sample}",
-        "Images": "colour {}x{}, depth {}x{}".format(*summary.color_size, *summary.depth_size),
-        "Depth": f"median {summary.median_depth_m:.2f} m, mostly {near:.2f} to {far:.2f} m",
-        "Coverage": f"{summary.depth_coverage:.0%} of pixels have depth",
-        "Blur": f"median {summary.blur_px:.1f} pixels; {summary.blurred_share:.0%} of photos are much worse",
-        "Poses": ("given" if summary.poses == "given" else "none given, so the camera is tracked") + span,
-        "Agreement": "not measured" if mismatch is None else f"neighbours' depths differ by {mismatch:.1%}",
-        "Not seen": "not measured" if unseen is None else ", ".join(unseen) or "nothing: every side was seen",
-    }
-
-
-def view(
-    scene: Annotated[Path, typer.Argument(metavar="SCENE", help="A scene folder.")],
-    replay: Annotated[
-        Path | None, typer.Option(metavar="EPISODE", help="A file from the replays/ of an evaluation.")
-    ] = None,
-    task: Annotated[
-        str | None, typer.Option("--task", metavar="FILE", help="For the replay of a task of your own.")
-    ] = None,
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Off loopback, the page needs the token that is printed.")
-    ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(metavar="N", min=1, max=65535, help="The next free one is taken.")
-    ] = 8080,
-) -> None:
-    """Show a scene in the browser, with live physics or a stored episode."""
-    from simbridge.viewer.server import serve_viewer
-
-    with suppress(KeyboardInterrupt):
-        serve_viewer(
-            scene,
-            replay and replay.expanduser(),
-            host,
-            port,
-            lambda url: print(f"Open {url} (Ctrl-C stops it)", flush=True),
-            task,
-        )

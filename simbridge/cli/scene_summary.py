@@ -1,4 +1,4 @@
-"""What `build` and `edit` print of a scene."""
+"""Format the summary of a scene that `build` and `edit` print."""
 
 from pathlib import Path
 
@@ -20,23 +20,23 @@ def summarize_scene(folder: Path, manifest: Manifest) -> str:
     ]
     if len(objects) > MAX_LISTED_OBJECTS:
         listed.append(f"and {len(objects) - MAX_LISTED_OBJECTS} more")
-    figures = []
+    metrics = []
     if quality.psnr_db is not None:
-        figures.append(f"PSNR {quality.psnr_db:.1f} dB")
+        metrics.append(f"PSNR {quality.psnr_db:.1f} dB")
     if quality.aligned_psnr_db is not None:
-        figures.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
+        metrics.append(f"{quality.aligned_psnr_db:.1f} dB once aligned")
     if quality.median_depth_error_m is not None:
-        figures.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
-    fate = "never used" if manifest.built_from.hold_out else "used after measuring"
+        metrics.append(f"median depth error {1000 * quality.median_depth_error_m:.1f} mm")
+    usage = "never used" if manifest.built_from.hold_out else "used after measuring"
     if manifest.built_from.splats is not None:
-        fate = "which the splats' own training may have used"
+        usage = "which the splats' own training may have used"
     frames = f"{quality.held_out_frames} frame{'' if quality.held_out_frames == 1 else 's'}"
     result = grade_scene(folder, manifest)
     fixes = [check.fix for check in result.list_worst_first() if check.fix and check.topic != "build"]
     sections = {
         "Scene": [str(folder)],
         "Objects": listed or ["none"],
-        "Held out": [f"{', '.join(figures)} ({frames}, {fate})" if figures else "too few frames to measure"],
+        "Held out": [f"{', '.join(metrics)} ({frames}, {usage})" if metrics else "too few frames to measure"],
         "Fixed": [entry.name for entry in manifest.fixtures],
         "Grade": [f"{result.level}; `simbridge grade` lists every check", *fixes[:MAX_LISTED_FIXES]],
         "Report": [str(folder / REPORT_NAME)],

@@ -1,51 +1,45 @@
-"""`simbridge collect`."""
+"""The commands that collect demonstrations and train policies: collect and train."""
 
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from reconstruct.core.errors import InputError
-from simbridge.cli import options as options
-from simbridge.cli.options import AssumeUnchanged
+from simbridge.cli import options
 
 
 def collect(
     scene: options.Scene,
     task: options.Task,
-    episodes: Annotated[int, typer.Option(metavar="N", help="How many the data set is to hold.")],
-    out: Annotated[
-        Path, typer.Option("-o", "--out", metavar="DATASET", help="A new folder, or one to go on in.")
-    ],
+    episodes: Annotated[int, Option(metavar="N", help="The total number of episodes to reach.")],
+    out: Annotated[Path, Option("-o", "--out", metavar="DATASET", help="A new folder, or one to resume.")],
     target: options.Target = None,
     destination: options.Destination = None,
     horizon: options.Horizon = None,
     policy: Annotated[
-        str, typer.Option(metavar="P", help="expert, random, a trained folder or module:function.")
+        str, Option(metavar="P", help="expert, random, a trained folder or module:function.")
     ] = "expert",
     observation: options.Observations = None,
     action_space: options.ActionSpace = None,
     control_rate: options.ControlRate = None,
     image_size: Annotated[
         str | None,
-        typer.Option(metavar="PIXELS", help="The longer side, or WIDTHxHEIGHT. By default the cameras' own."),
+        Option(metavar="PIXELS", help="The longer side, or WIDTHxHEIGHT. By default the cameras' own."),
     ] = None,
     randomize: options.Randomize = False,
     ranges: options.RangesFile = None,
     noise: Annotated[
-        float,
-        typer.Option(metavar="SHARE", help="Nudge the arm, so that the data shows recoveries. Try 0.8."),
+        float, Option(metavar="SHARE", help="Action noise, so the data shows recoveries. Try 0.8.")
     ] = 0.0,
-    keep_failures: Annotated[bool, typer.Option("--keep-failures", help="Keep every episode.")] = False,
-    lossless: Annotated[
-        bool, typer.Option("--lossless", help="Store colour as PNG images, not video.")
-    ] = False,
-    seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes.")] = 0,
+    keep_failures: Annotated[bool, Option("--keep-failures", help="Keep every episode.")] = False,
+    lossless: Annotated[bool, Option("--lossless", help="Store colour as PNG images, not video.")] = False,
+    seed: Annotated[int, Option(metavar="S", help="The random seed of the episodes.")] = 0,
     workers: options.Workers = None,
     ray: options.Ray = False,
-    assume_unchanged: AssumeUnchanged = False,
+    assume_unchanged: options.AssumeUnchanged = False,
 ) -> None:
-    """Record demonstrations as a LeRobot data set. The same command goes on after an interruption."""
+    """Record demonstrations as a LeRobot data set. Run it again to resume."""
     from reconstruct.runtime.progress import report_if_slow
     from simbridge.core.arguments import check_episode_count, check_image_size
     from simbridge.datasets import collecting
@@ -58,8 +52,9 @@ def collect(
     check_episode_count("--episodes", episodes)
     resolve_task(task)
     size = None if image_size is None else check_image_size(image_size, "--image-size")
-    how = collecting.CollectionConfig(policy, seed, noise, keep_failures, lossless)
+    config = collecting.CollectionConfig(policy, seed, noise, keep_failures, lossless)
     control = resolve_policy_control(policy, action_space, control_rate)
+    randomization = ranges or randomize
     with SceneSnapshot(scene) as snapshot:
         with report_if_slow("Preparing the task"):
             env = make_env(
@@ -68,81 +63,69 @@ def collect(
                 target,
                 destination=destination,
                 horizon=horizon,
-                randomize=ranges or randomize,
+                randomize=randomization,
             )
         names = observation or [f"rgb_{camera}" for camera in env.rig.cameras]
         env.set_interface(PolicyInterface(tuple(names), control, size))
-        harvest = collecting.collect(env, out.expanduser(), episodes, how, workers, ray, assume_unchanged)
-    print(f"{out}: {harvest}")
+        result = collecting.collect(env, out.expanduser(), episodes, config, workers, ray, assume_unchanged)
+    print(f"{out}: {result}")
 
 
 def train(
     scene: options.Scene,
     task: options.Task,
-    out: Annotated[
-        Path, typer.Option("-o", "--out", metavar="POLICY", help="A new folder, or one to go on in.")
-    ],
-    method: Annotated[
-        str, typer.Option(metavar="NAME", help="bc (behaviour cloning), ppo, sac or dagger.")
-    ] = "bc",
+    out: Annotated[Path, Option("-o", "--out", metavar="POLICY", help="A new folder, or one to resume.")],
+    method: Annotated[str, Option(metavar="NAME", help="bc (behavior cloning), ppo, sac or dagger.")] = "bc",
     target: options.Target = None,
     destination: options.Destination = None,
     horizon: Annotated[
         float | None,
-        typer.Option(
-            metavar="SECONDS",
-            help="An episode's time limit, in simulated time. By default a short one that suits the data.",
-        ),
+        Option(metavar="SECONDS", help="The episode limit in simulated time. By default it suits the data."),
     ] = None,
     observation: options.Observations = None,
     action_space: options.ActionSpace = None,
     control_rate: options.ControlRate = None,
     image_size: Annotated[
-        str, typer.Option(metavar="PIXELS", help="The network's images: the longer side, or WIDTHxHEIGHT.")
+        str, Option(metavar="PIXELS", help="The network's images: the longer side, or WIDTHxHEIGHT.")
     ] = "64",
     steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Of gradients for bc and dagger, else of the environment.")
+        int | None, Option(metavar="N", help="Gradient steps (bc, dagger) or environment steps.")
     ] = None,
     data: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="DATASET", help="Demonstrations from `collect`. May be repeated."),
+        list[Path] | None, Option(metavar="DATASET", help="Demonstrations from `collect`. May be repeated.")
     ] = None,
     episodes: Annotated[
-        int | None, typer.Option(metavar="N", help="Without --data: how many demonstrations to collect.")
+        int | None, Option(metavar="N", help="Without --data: how many demonstrations to collect.")
     ] = None,
     real: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="DATASET", help="A real LeRobot data set to mix in. May be repeated."),
+        list[Path] | None, Option(metavar="DATASET", help="A real LeRobot data set to mix in. Repeatable.")
     ] = None,
-    real_share: Annotated[
-        float, typer.Option(metavar="SHARE", help="Of each batch, for the real data.")
-    ] = 0.3,
+    real_share: Annotated[float, Option(metavar="SHARE", help="The real share of each batch.")] = 0.3,
     real_action_space: Annotated[
-        str | None, typer.Option(metavar="SPACE", help="What the real data's actions are.")
+        str | None, Option(metavar="SPACE", help="The action space of the real data.")
     ] = None,
     rename: Annotated[
-        list[str] | None, typer.Option(metavar="THEIRS=OURS", help="A key of the real data. May be repeated.")
+        list[str] | None, Option(metavar="THEIRS=OURS", help="Rename a key of the real data. Repeatable.")
     ] = None,
     chunk: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Actions that bc predicts at once. By default half a second's."),
+        int | None, Option(metavar="N", help="The action chunk of bc. By default 0.5 s of actions.")
     ] = None,
     teacher: Annotated[
-        str | None, typer.Option(metavar="P", help="For dagger: any policy. By default the expert.")
+        str | None, Option(metavar="P", help="For dagger: any policy. By default the expert.")
     ] = None,
     randomize: options.Randomize = False,
     ranges: options.RangesFile = None,
     adr: Annotated[
-        bool, typer.Option("--adr", help="Widen the ranges from nothing, as the policy copes.")
+        bool, Option("--adr", help="Automatic domain randomization: widen the ranges gradually.")
     ] = False,
-    evaluations: Annotated[int, typer.Option(metavar="N", help="How often the policy is evaluated.")] = 4,
-    evaluation_episodes: Annotated[int, typer.Option(metavar="N", help="Episodes in each evaluation.")] = 20,
-    seed: Annotated[int, typer.Option(metavar="S", help="Decides the episodes and the first weights.")] = 0,
+    evaluations: Annotated[int, Option(metavar="N", help="How often the policy is evaluated.")] = 4,
+    evaluation_episodes: Annotated[int, Option(metavar="N", help="Episodes in each evaluation.")] = 20,
+    seed: Annotated[int, Option(metavar="S", help="Seeds the episodes and the initial weights.")] = 0,
     workers: options.Workers = None,
-    assume_unchanged: AssumeUnchanged = False,
-    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where it draws and learns.")] = "auto",
+    assume_unchanged: options.AssumeUnchanged = False,
+    device: Annotated[str, Option(metavar="auto|cpu|cuda", help="For rendering and training.")] = "auto",
 ) -> None:
-    """Train a policy in a scene. The same command goes on from the last checkpoint."""
+    """Train a policy in a scene. Run it again to resume from the last checkpoint."""
     import torch
 
     from reconstruct.runtime.progress import report_if_slow
@@ -157,7 +140,7 @@ def train(
         raise InputError(
             f"--rename is {bad[0]!r}. Give THEIRS=OURS: the data's key, and the one that it stands for."
         )
-    plan = TrainingConfig(
+    config = TrainingConfig(
         method=method,
         observations=tuple(observation or ()),
         action_space=action_space,
@@ -181,7 +164,8 @@ def train(
     workers = torch.get_num_threads() if workers is None else workers
     with SceneSnapshot(scene) as snapshot:
         with report_if_slow("Preparing the task"):
-            opened, varied = load_scene(snapshot.folder, device), ranges or randomize or adr
-            env = make_env(opened, task, target, destination=destination, randomize=varied)
-        outcome = run.train(env, out.expanduser(), plan, workers, opened.device, assume_unchanged)
-    print(f"{out}: {outcome}")
+            opened = load_scene(snapshot.folder, device)
+            randomization = ranges or randomize or adr
+            env = make_env(opened, task, target, destination=destination, randomize=randomization)
+        result = run.train(env, out.expanduser(), config, workers, opened.device, assume_unchanged)
+    print(f"{out}: {result}")

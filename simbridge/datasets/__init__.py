@@ -1,1 +1,1 @@
-"""Demonstrations on disk, as LeRobot data sets of version 3.0."""
+"""Collect demonstrations, and read and write them as LeRobot data sets of version 3.0."""

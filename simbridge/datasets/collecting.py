@@ -1,9 +1,9 @@
-"""`collect`: demonstrations into a LeRobot data set, the same whatever the workers and interruptions."""
+"""Collect demonstrations. The data set does not depend on the number of workers or on interruptions."""
 
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -17,13 +17,7 @@ from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import track
 from reconstruct.scene.reader import MANIFEST_NAME, list_scene_files
 from simbridge.core.arguments import check_episode_count, check_integer, image_size_as_json
-from simbridge.datasets.columns import (
-    ACTION_COLUMN,
-    REWARD_COLUMN,
-    SUCCESS_COLUMN,
-    make_features,
-    observations_to_columns,
-)
+from simbridge.datasets import columns
 from simbridge.datasets.recording import RecordedEpisode, record_episode
 from simbridge.datasets.writer import DatasetWriter
 from simbridge.envs.env import SceneEnv
@@ -35,43 +29,15 @@ from simbridge.rollout.env_spec import EnvSpec
 from simbridge.rollout.episode import SeedPurpose, derive_episode_seed
 from simbridge.rollout.pool import RolloutPool
 
-
-def describe_versions(setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> dict[str, str]:
-    """Return digests of the scene with all of its files, of the task, and of each policy.
-
-    Args:
-        setting: The scene and the task.
-        policies: The stamp of each policy, by its role, such as "policy" or "teacher".
-    """
-    config = setting.config
-    names = list_scene_files(config.folder, config.manifest)
-    files = [hash_file(config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
-    stamps = {"task": setting.task_fingerprint, **policies}
-    digests = {f"{role}_digest": stamp.digest for role, stamp in stamps.items()}
-    return {"scene_digest": hash_value([config.manifest_json, files]), **digests}
-
-
-def check_verifiable(folder: Path, setting: EnvSpec, policies: Mapping[str, Fingerprint]) -> None:
-    """Refuse to add to earlier work in `folder` if equal digests do not prove that nothing has changed.
-
-    Raises:
-        InputError: The task or a policy is a server, or Python code that may load other files.
-    """
-    stamps = {"task": setting.task_fingerprint, **policies}
-    if unknown := [f"the {role}" for role, stamp in stamps.items() if not stamp.is_complete]:
-        raise InputError(
-            f"{folder} holds earlier work, and {' and '.join(unknown)} may have changed since: what a server "
-            "or Python code loads cannot be checked. Give --assume-unchanged to go on, or a new folder."
-        )
-
-
 logger = logging.getLogger(__name__)
 
-QUEUED_EPISODES_PER_WORKER = 8  # For each worker.
-MAX_QUEUED_EPISODES = 64  # Their pictures may all have to wait in memory.
-MAX_CONSECUTIVE_FAILURES = 50  # In a row.
+QUEUED_EPISODES_PER_WORKER = 8
+MAX_QUEUED_EPISODES = 64  # The images of all queued episodes may be in memory at once.
+MAX_CONSECUTIVE_FAILURES = 50
 FAILURES_PER_LOG_LINE = 10
-MIN_SLOW_EPISODES = 3  # Fewer do not show that the horizon is too short.
+MIN_SLOW_EPISODES = 3  # Fewer timeouts than this do not show that the horizon is too short.
+
+Attempts = Iterator[tuple[int, RecordedEpisode]]  # Each episode comes with its attempt number.
 
 
 @dataclass(frozen=True)
@@ -85,12 +51,12 @@ class CollectionConfig:
     def __post_init__(self) -> None:
         check_integer("seed", self.seed, at_least=0)
         if not 0 <= self.noise <= 10:
-            raise InputError(f"noise is {self.noise!r}. Give 0 to 10, where 1 is the tool's full speed.")
+            raise InputError(f"noise is {self.noise!r}. Give 0 to 10, where 1 is the arm's full speed.")
 
 
 @dataclass(frozen=True)
 class CollectionResult:
-    episodes: int  # In the data set.
+    episodes: int  # The total in the data set, with those of earlier runs.
     added: int
     tried: int
     seconds: float
@@ -99,7 +65,7 @@ class CollectionResult:
         if not self.added:
             return f"It already has {self.episodes} episodes."
         return (
-            f"It has {self.episodes} episodes. {self.added} were added, of {self.tried} played, in "
+            f"It has {self.episodes} episodes. {self.added} were added, of {self.tried} attempted, in "
             f"{self.seconds:.0f} s: {3600 * self.added / self.seconds:,.0f} episodes an hour."
         )
 
@@ -108,117 +74,136 @@ def collect(
     env: SceneEnv,
     folder: Path,
     episodes: int,
-    how: CollectionConfig,
+    config: CollectionConfig,
     workers: int | None,
     ray: bool = False,
     assume_unchanged: bool = False,
 ) -> CollectionResult:
-    """Bring the data set in `folder` up to `episodes`, with the observations of `env`, which is closed.
+    """Add episodes to the data set in `folder` until it has `episodes` of them, and close `env`.
 
     Raises:
         InputError: The folder holds episodes of another version of the scene, the task or the policy. Unless
             `assume_unchanged`, that includes a task or a policy whose version cannot be checked.
     """
-    episodes, began = check_episode_count("episodes", episodes), time.perf_counter()
-    policies, renders = {get_policy_name(how.policy): how.policy}, bool(select_visual_names(env.observations))
-    with (
-        closing(env),
-        closing(
-            RolloutPool(
-                policies, workers, env.interface.control, ray=ray, max_workers=episodes, renders=renders
-            )
-        ) as pool,
-    ):
+    episodes = check_episode_count("episodes", episodes)
+    start_time = time.perf_counter()
+    policies = {get_policy_name(config.policy): config.policy}
+    renders = bool(select_visual_names(env.observations))
+    with ExitStack() as stack:
+        stack.callback(env.close)
+        pool = RolloutPool(
+            policies, workers, env.interface.control, ray=ray, max_workers=episodes, renders=renders
+        )
+        stack.callback(pool.close)
         (runner,) = pool.runners.values()
         runner.check_observations(env)
-        env.set_interface(replace(env.interface, control=runner.interface.control))
-        setting, stamps = EnvSpec.from_env(env), {"policy": runner.fingerprint}
-        about = setting.describe() | describe_versions(setting, stamps) | vars(how) | {"policy": runner.name}
-        about |= {
-            "action_space": env.interface.control.space,
-            "image_size": image_size_as_json(env.interface.image_size),
-        }
-        features = make_features(env, env.observations, how.lossless)
-        with DatasetWriter(
-            folder, env.interface.control.rate, features, env.world.robot.entry.model, about
-        ) as writer:
-            before, first = len(writer.records), writer.records[-1]["attempt"] + 1 if writer.records else 0
-            if before and not assume_unchanged:
-                check_verifiable(folder, setting, stamps)
-            if before >= episodes:
-                return CollectionResult(before, 0, 0, 0.0)
-            takes = _warn_of_failure_causes(
-                _record_episodes(env, pool, how, first, episodes - before), env.horizon
-            )
-            kept = islice(_filter_failures(takes, how), episodes - before)
-            for attempt, take in track(kept, "Collecting episodes", episodes - before):
-                facts = {"attempt": attempt, "seed": take.seed, "success": take.success}
-                writer.add(
-                    _make_frame_columns(take), env.instruction, facts | {"conditions": take.conditions}
-                )
-    return CollectionResult(episodes, episodes - before, attempt + 1 - first, time.perf_counter() - began)
+        control = runner.interface.control
+        env.set_interface(replace(env.interface, control=control))
+        env_spec, fingerprints = EnvSpec.from_env(env), {"policy": runner.fingerprint}
+        about = env_spec.describe() | describe_versions(env_spec, fingerprints) | vars(config)
+        image_size = image_size_as_json(env.interface.image_size)
+        about |= {"policy": runner.name, "action_space": control.space, "image_size": image_size}
+        features = columns.make_features(env, env.observations, config.lossless)
+        with DatasetWriter(folder, control.rate, features, env.world.robot.entry.model, about) as writer:
+            missing = episodes - len(writer.records)
+            first = writer.records[-1]["attempt"] + 1 if writer.records else 0
+            if writer.records and not assume_unchanged:
+                check_verifiable(folder, env_spec, fingerprints)
+            if missing <= 0:
+                return CollectionResult(len(writer.records), 0, 0, 0.0)
+            attempts = _record_episodes(env, pool, config, first, missing)
+            accepted = _filter_failures(_warn_of_failure_causes(attempts, env.horizon), config)
+            for attempt, episode in track(islice(accepted, missing), "Collecting episodes", missing):
+                record: dict[str, Any] = {
+                    "attempt": attempt,
+                    "seed": episode.seed,
+                    "success": episode.success,
+                }
+                record["conditions"] = episode.conditions
+                writer.add(_make_frame_columns(episode), env.instruction, record)
+    return CollectionResult(episodes, missing, attempt + 1 - first, time.perf_counter() - start_time)
+
+
+def describe_versions(env_spec: EnvSpec, policies: Mapping[str, Fingerprint]) -> dict[str, str]:
+    """Return digests of the scene's files, the task and the policies, so that no run mixes two versions.
+
+    `policies` has the fingerprint of each policy by its role, such as "policy" or "teacher".
+    """
+    env_config = env_spec.config
+    names = list_scene_files(env_config.folder, env_config.manifest)
+    files = [hash_file(env_config.folder / name) for name in sorted(names) if name != MANIFEST_NAME]
+    fingerprints = {"task": env_spec.task_fingerprint, **policies}
+    digests = {f"{role}_digest": fingerprint.digest for role, fingerprint in fingerprints.items()}
+    return {"scene_digest": hash_value([env_config.manifest_json, files]), **digests}
+
+
+def check_verifiable(folder: Path, env_spec: EnvSpec, policies: Mapping[str, Fingerprint]) -> None:
+    """Refuse to add to earlier work in `folder` if equal digests do not prove that nothing has changed.
+
+    Raises:
+        InputError: The task or a policy is a server, or Python code that may load other files.
+    """
+    fingerprints = {"task": env_spec.task_fingerprint, **policies}
+    if unknown := [
+        f"the {role}" for role, fingerprint in fingerprints.items() if not fingerprint.is_complete
+    ]:
+        raise InputError(
+            f"{folder} holds earlier work, and {' and '.join(unknown)} may have changed since: what a server "
+            "or Python code loads cannot be checked. Give --assume-unchanged to resume, or a new folder."
+        )
 
 
 def _record_episodes(
-    env: SceneEnv, pool: RolloutPool, how: CollectionConfig, first: int, wanted: int
-) -> Iterator[tuple[int, RecordedEpisode]]:
-    """Without end, in the order of their attempts."""
+    env: SceneEnv, pool: RolloutPool, config: CollectionConfig, first: int, wanted: int
+) -> Attempts:
+    """Yield (attempt number, episode) in order and without end, starting at attempt `first`."""
     env_setup = pool.add_env(EnvSpec.from_env(env).config)
-    at_once = min(
-        wanted,
-        max(2 * pool.worker_count, min(QUEUED_EPISODES_PER_WORKER * pool.worker_count, MAX_QUEUED_EPISODES)),
-    )
-    for start in count(first, at_once):
-        seeds = (derive_episode_seed(how.seed, start + i, SeedPurpose.COLLECTING) for i in range(at_once))
+    queued = min(QUEUED_EPISODES_PER_WORKER * pool.worker_count, MAX_QUEUED_EPISODES)
+    batch_size = min(wanted, max(2 * pool.worker_count, queued))
+    for start in count(first, batch_size):
+        numbers = range(start, start + batch_size)
+        seeds = (derive_episode_seed(config.seed, number, SeedPurpose.COLLECTING) for number in numbers)
         rollouts = (
-            partial(record_episode, seed, how.noise, env.interface, how.keep_failures) for seed in seeds
+            partial(record_episode, seed, config.noise, env.interface, config.keep_failures) for seed in seeds
         )
         yield from enumerate(pool.run_in_order(env_setup, rollouts), start)
 
 
-def _warn_of_failure_causes(
-    takes: Iterator[tuple[int, RecordedEpisode]], horizon: float
-) -> Iterator[tuple[int, RecordedEpisode]]:
-    """Pass `takes` on, and warn once each of clipped actions and of a horizon that is too short."""
-    slow, has_warned_of_excess, has_warned_of_horizon = 0, False, False
-    for played, (attempt, take) in enumerate(takes, start=1):
-        if take.excess and not has_warned_of_excess:
+def _warn_of_failure_causes(attempts: Attempts, horizon: float) -> Attempts:
+    """Pass the attempts on, and warn once each about clipped actions and a horizon that is too short."""
+    timeouts = 0
+    has_warned_of_excess = has_warned_of_horizon = False
+    for total, (attempt, episode) in enumerate(attempts, start=1):
+        if episode.excess and not has_warned_of_excess:
             has_warned_of_excess = True
-            logger.warning("The policy's actions are far outside their bounds: %s", take.excess)
-        slow += take.still_progressing
-        if slow >= max(MIN_SLOW_EPISODES, MIN_PROGRESSING_SHARE * played) and not has_warned_of_horizon:
+            logger.warning("The policy's actions are far outside their bounds: %s", episode.excess)
+        timeouts += episode.still_progressing
+        if timeouts >= max(MIN_SLOW_EPISODES, MIN_PROGRESSING_SHARE * total) and not has_warned_of_horizon:
             has_warned_of_horizon = True
-            logger.warning(
-                "%d of %d episodes timed out at %g s while still making progress. Raise --horizon.",
-                slow,
-                played,
-                horizon,
-            )
-        yield attempt, take
+            message = "%d of %d episodes timed out at %g s while still making progress. Raise --horizon."
+            logger.warning(message, timeouts, total, horizon)
+        yield attempt, episode
 
 
-def _filter_failures(
-    takes: Iterator[tuple[int, RecordedEpisode]], how: CollectionConfig
-) -> Iterator[tuple[int, RecordedEpisode]]:
+def _filter_failures(attempts: Attempts, config: CollectionConfig) -> Attempts:
     failures = 0
-    for attempt, take in takes:
-        if take.success or how.keep_failures:
+    for attempt, episode in attempts:
+        if episode.success or config.keep_failures:
             failures = 0
-            yield attempt, take
+            yield attempt, episode
         elif (failures := failures + 1) == MAX_CONSECUTIVE_FAILURES:
             raise InputError(
-                f"The policy {get_policy_name(how.policy)} failed {failures} episodes in a row. "
+                f"The policy {get_policy_name(config.policy)} failed {failures} episodes in a row. "
                 "Choose another policy or target, narrow the ranges, or give --keep-failures."
             )
         elif failures % FAILURES_PER_LOG_LINE == 0:
             logger.info("The last %d episodes have failed, and are not kept.", failures)
 
 
-def _make_frame_columns(take: RecordedEpisode) -> dict[str, Any]:
-    success = (np.arange(len(take.actions)) == len(take.actions) - 1) & take.success
-    outcomes = {
-        ACTION_COLUMN: take.actions,
-        REWARD_COLUMN: take.rewards[:, None],
-        SUCCESS_COLUMN: success[:, None],
+def _make_frame_columns(episode: RecordedEpisode) -> dict[str, Any]:
+    success = (np.arange(len(episode.actions)) == len(episode.actions) - 1) & episode.success
+    return columns.observations_to_columns(episode.observations) | {
+        columns.ACTION_COLUMN: episode.actions,
+        columns.REWARD_COLUMN: episode.rewards[:, None],
+        columns.SUCCESS_COLUMN: success[:, None],
     }
-    return observations_to_columns(take.observations) | outcomes

@@ -1,4 +1,4 @@
-"""Our observations as the columns of a LeRobot data set."""
+"""Map the environment's observations to the columns of a LeRobot data set, and back."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,16 +10,14 @@ from simbridge.envs.simulation import Simulation
 from simbridge.robots.control_modes import ARM, GRIPPER, GRIPPER_NAMES, join_groups, split_groups
 from simbridge.sim.actions import POSE_NAMES
 
-STATE_COLUMN, ACTION_COLUMN, REWARD_COLUMN, SUCCESS_COLUMN = (
-    "observation.state",
-    "action",
-    "next.reward",
-    "next.success",
-)
+STATE_COLUMN = "observation.state"
+ACTION_COLUMN = "action"
+REWARD_COLUMN = "next.reward"
+SUCCESS_COLUMN = "next.success"
 TOOL_POSE_COLUMN = "observation.tool_pose"
 JOINT_VELOCITIES_COLUMN = "observation.joint_velocities"
 
-# The joints and the gripper share `STATE_COLUMN`, as they do on LeRobot's own robots.
+# The joints and the gripper share the state column, as they do on LeRobot's own robots.
 _COLUMNS = {
     "joint_positions": STATE_COLUMN,
     "gripper": STATE_COLUMN,
@@ -42,6 +40,7 @@ def get_dataset_column(observation: str) -> str:
 
 
 def make_features(env: Simulation, observations: Sequence[str], lossless: bool) -> dict[str, Feature]:
+    """Return the LeRobot feature of each column in a data set of these observations."""
     joints, actions = (*env.world.robot.kinematics.names, *GRIPPER_NAMES), env.actions.names
     features = {
         STATE_COLUMN: Feature("float32", (len(joints),), joints),
@@ -58,13 +57,14 @@ def make_features(env: Simulation, observations: Sequence[str], lossless: bool) 
     }
 
 
-def observations_to_columns(seen: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    state = join_groups({ARM: seen["joint_positions"], GRIPPER: seen["gripper"]})
-    return {get_dataset_column(name): rows for name, rows in seen.items()} | {STATE_COLUMN: state}
+def observations_to_columns(observations: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    state = join_groups({ARM: observations["joint_positions"], GRIPPER: observations["gripper"]})
+    return {get_dataset_column(name): rows for name, rows in observations.items()} | {STATE_COLUMN: state}
 
 
 def columns_to_observations(columns: Mapping[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Those of `names` that `columns` has."""
-    seen = {name: columns[get_dataset_column(name)] for name in names if get_dataset_column(name) in columns}
+    """Return the joint positions, the gripper state, and each observation in `names` that has a column."""
+    keys = {name: get_dataset_column(name) for name in names}
+    observations = {name: columns[key] for name, key in keys.items() if key in columns}
     state = split_groups(columns[STATE_COLUMN])
-    return seen | {"joint_positions": state[ARM], "gripper": state[GRIPPER]}
+    return observations | {"joint_positions": state[ARM], "gripper": state[GRIPPER]}

@@ -1,8 +1,8 @@
-"""From single episodes to LeRobot's files, each of which holds many.
+"""Pack single episodes into LeRobot's multi-episode files, and compute their normalization statistics.
 
-Neither Parquet nor MP4 can be read until it is closed. So each episode first gets a folder of its own under
-unpacked/, and a run of those is then packed into one data file, one video a camera and one episode table.
-The table is written last: a pack without one does not count, and is made again.
+Neither Parquet nor MP4 can be read until it is closed, so each episode is first written to its own folder
+under unpacked/. Consecutive episodes then become a pack: one data file, one video per camera and one episode
+table. The table is written last, so a pack without one is incomplete and is written again.
 """
 
 import json
@@ -18,16 +18,24 @@ import pyarrow.parquet as pq
 
 from simbridge.core.video import round_frame_rate
 from simbridge.datasets import layout, tables, video
-from simbridge.datasets import packing as stats
 from simbridge.datasets.layout import INDEX_FEATURES, Feature
 
 MAX_PACK_MB = 100
-# LeRobot finds a frame by its time in the file, as a float32 and to 0.1 ms. That fails in a long file.
+# LeRobot looks a frame up by a float32 timestamp with a tolerance of 0.1 ms, which fails in a long file.
 MAX_PACK_DURATION_S = 500
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+STATISTICS = ("min", "max", "mean", "std", *QUANTILES, "count")
+# Images and 2D arrays are subsampled. The error of the mean is then about 1% of the standard deviation.
+MAX_STATISTIC_SAMPLES = 8192
+# A 2D array up to this wide is a point cloud, with statistics per column. A wider one is a map, like depth.
+MAX_POINT_COORDINATES = 9
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Writes episodes to temporary folders, and combines them into LeRobot's files."""
+
     folder: Path
     fps: float
     robot_type: str
@@ -45,13 +53,13 @@ class Packer:
         return self.folder / layout.UNPACKED_FOLDER / f"episode-{episode:06d}"
 
     def write_episode(self, episode: int, frames: Mapping[str, np.ndarray], task: str) -> None:
-        """Stores an episode unpacked. `frames` includes the index columns."""
-        place = self.get_episode_folder(episode)
-        place.mkdir(parents=True)
+        """Write an episode to its own folder. `frames` must include the index columns."""
+        folder = self.get_episode_folder(episode)
+        folder.mkdir(parents=True)
         for key in self.videos:
-            video.encode_clip(place / f"{key}.clip", frames[key])
+            video.encode_clip(folder / f"{key}.clip", frames[key])
         table = tables.to_table(frames, self.columns)
-        with pa.ipc.new_file(str(place / "frames.arrow"), table.schema) as file:
+        with pa.ipc.new_file(str(folder / "frames.arrow"), table.schema) as file:
             file.write_table(table)
         row = {
             "episode_index": episode,
@@ -61,11 +69,9 @@ class Packer:
             "dataset_to_index": frames["index"][-1].item() + 1,
         }
         for key, feature in self.columns.items():
-            row |= {
-                f"stats/{key}/{name}": it
-                for name, it in stats.compute_statistics(frames[key], feature).items()
-            }
-        (place / "row.json").write_text(json.dumps(row))
+            statistics = compute_statistics(frames[key], feature)
+            row |= {f"stats/{key}/{name}": value for name, value in statistics.items()}
+        (folder / "row.json").write_text(json.dumps(row))
 
     def read_episode_row(self, episode: int) -> dict[str, Any]:
         path = self.get_episode_folder(episode) / "row.json"
@@ -76,27 +82,26 @@ class Packer:
         return sum(path.stat().st_size for path in self.get_episode_folder(episode).iterdir())
 
     def pack(self, number: int, episodes: Sequence[int]) -> None:
-        where = _locate_pack(number)
-        with layout.write_atomically(self.folder / layout.DATA_PATH.format(**where)) as draft:
+        location = _locate_pack(number)
+        with layout.write_atomically(self.folder / layout.DATA_PATH.format(**location)) as draft:
             tables.write_data(draft, map(self._read_frames, episodes), self.columns)
         for key in self.videos:
-            joined = self.folder / layout.UNPACKED_FOLDER / "joined.mp4"  # OpenCV needs this suffix.
-            video.join_clips(
-                joined, [self.get_episode_folder(episode) / f"{key}.clip" for episode in episodes], self.fps
-            )
-            with layout.write_atomically(
-                self.folder / layout.VIDEO_PATH.format(video_key=key, **where)
-            ) as draft:
-                shutil.move(joined, draft)
+            movie = self.folder / layout.UNPACKED_FOLDER / "joined.mp4"  # OpenCV needs this suffix.
+            clips = [self.get_episode_folder(episode) / f"{key}.clip" for episode in episodes]
+            video.join_clips(movie, clips, self.fps)
+            path = self.folder / layout.VIDEO_PATH.format(video_key=key, **location)
+            with layout.write_atomically(path) as draft:
+                shutil.move(movie, draft)
         rows = [self.read_episode_row(episode) for episode in episodes]
-        first, rate = rows[0]["dataset_from_index"], round_frame_rate(self.fps)
+        first = rows[0]["dataset_from_index"]
+        rate = round_frame_rate(self.fps)
         for row in rows:
             for part in ["data", "meta/episodes", *(f"videos/{key}" for key in self.videos)]:
-                row |= {f"{part}/{name}": index for name, index in where.items()}
+                row |= {f"{part}/{name}": index for name, index in location.items()}
             for key in self.videos:
                 row[f"videos/{key}/from_timestamp"] = float((row["dataset_from_index"] - first) / rate)
                 row[f"videos/{key}/to_timestamp"] = float((row["dataset_to_index"] - first) / rate)
-        with layout.write_atomically(self.folder / layout.EPISODES_PATH.format(**where)) as draft:
+        with layout.write_atomically(self.folder / layout.EPISODES_PATH.format(**location)) as draft:
             pq.write_table(pa.Table.from_pylist(rows), draft, compression="zstd", write_page_checksum=True)
         shutil.rmtree(self.folder / layout.UNPACKED_FOLDER)
 
@@ -106,7 +111,7 @@ class Packer:
             return pa.ipc.open_file(path.read_bytes()).read_all()
 
     def finish(self, packs: int, episodes: int, frames: int, tasks: Sequence[str]) -> None:
-        """Writes what describes the whole data set. info.json comes last, and so marks it as finished."""
+        """Write the metadata of the data set. info.json is written last, and marks it as complete."""
         with layout.write_atomically(self.folder / layout.TASKS_PATH) as draft:
             tables.write_tasks(draft, tasks)
         layout.write_json(self.folder / layout.STATS_PATH, self._compute_dataset_statistics(packs))
@@ -128,7 +133,7 @@ class Packer:
         layout.write_json(self.folder / layout.INFO_PATH, info)
 
     def _describe_feature(self, feature: Feature) -> dict[str, Any]:
-        # LeRobot learns the order of a picture's axes from their names.
+        # LeRobot learns the order of an image's axes from their names.
         names = ("height", "width", "channels") if feature.is_image else feature.names
         entry: dict[str, Any] = {"dtype": feature.dtype, "shape": feature.shape, "names": names}
         if feature.dtype == "video":
@@ -136,24 +141,15 @@ class Packer:
         return entry
 
     def _compute_dataset_statistics(self, packs: int) -> dict[str, Any]:
-        # Vectors are small enough to read again for true quantiles, by which some policies scale actions.
+        # Vectors are small, so they are read again for exact quantiles. Some policies scale actions by them.
         vectors = [key for key, feature in self.columns.items() if len(feature.shape) == 1]
-        others = [
-            f"stats/{key}/{name}"
-            for key in self.columns
-            if key not in vectors
-            for name in stats.STATISTIC_NAMES
-        ]
-        frames, rows = (
-            self._read_packs(layout.DATA_PATH, packs, vectors),
-            self._read_packs(layout.EPISODES_PATH, packs, others),
-        )
+        others = [f"stats/{key}/{name}" for key in self.columns if key not in vectors for name in STATISTICS]
+        frames = self._read_packs(layout.DATA_PATH, packs, vectors)
+        rows = self._read_packs(layout.EPISODES_PATH, packs, others)
         return {
-            key: stats.compute_statistics(tables.to_array(frames[key], feature), feature)
+            key: compute_statistics(tables.to_array(frames[key], feature), feature)
             if key in vectors
-            else stats.pool_statistics(
-                {name: rows[f"stats/{key}/{name}"].to_pylist() for name in stats.STATISTIC_NAMES}
-            )
+            else pool_statistics({name: rows[f"stats/{key}/{name}"].to_pylist() for name in STATISTICS})
             for key, feature in self.columns.items()
         }
 
@@ -166,10 +162,11 @@ class Packer:
         return pa.concat_tables(parts)
 
     def check_packs(self, packs: int) -> None:
-        for where in map(_locate_pack, range(packs)):
-            videos = [layout.VIDEO_PATH.format(video_key=key, **where) for key in self.videos]
-            for name in [layout.EPISODES_PATH.format(**where), layout.DATA_PATH.format(**where), *videos]:
-                layout.check_present(self.folder / name)
+        for location in map(_locate_pack, range(packs)):
+            for template in (layout.EPISODES_PATH, layout.DATA_PATH):
+                layout.check_present(self.folder / template.format(**location))
+            for key in self.videos:
+                layout.check_present(self.folder / layout.VIDEO_PATH.format(video_key=key, **location))
 
 
 def _locate_pack(pack: int) -> dict[str, int]:
@@ -177,16 +174,8 @@ def _locate_pack(pack: int) -> dict[str, int]:
     return {"chunk_index": chunk, "file_index": file}
 
 
-QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-STATISTIC_NAMES = ("min", "max", "mean", "std", *QUANTILES, "count")
-# Pictures and grids are sampled. With this many values, a mean is off by about 1% of their deviation.
-MAX_STATISTIC_SAMPLES = 8192
-# A grid this narrow is a list of points, whose coordinates differ in kind. A wider one maps one quantity.
-MAX_POINT_COORDINATES = 9
-
-
 def compute_statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
-    """Of (T, *shape): for each entry of a vector, each coordinate of points, each colour, or a whole map."""
+    """Return statistics of (T, *shape) values per vector entry, coordinate or color channel, or per map."""
     is_map = len(feature.shape) == 2 and feature.shape[1] > MAX_POINT_COORDINATES
     rows = values.reshape(-1, 1 if is_map else feature.shape[-1])
     if len(feature.shape) > 1 and len(rows) > MAX_STATISTIC_SAMPLES:
@@ -194,34 +183,33 @@ def compute_statistics(values: np.ndarray, feature: Feature) -> dict[str, Any]:
     table = _summarize_columns(rows.astype(np.float64))
     if feature.is_image:
         table = table[..., None, None] / 255
-    return dict(zip(STATISTIC_NAMES, [*table.tolist(), [len(values)]], strict=True))
+    return dict(zip(STATISTICS, [*table.tolist(), [len(values)]], strict=True))
 
 
 def _summarize_columns(rows: np.ndarray) -> np.ndarray:
-    """(statistic, column) of the finite values. A depth map may mark its holes with NaN or infinity."""
+    """Return a (statistic, column) array over the finite values. Depth may mark holes with NaN or inf."""
     if np.isfinite(rows).all():
         quantiles = np.quantile(rows, list(QUANTILES.values()), axis=0)
         return np.vstack([rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0), rows.std(axis=0), quantiles])
     columns = [column[np.isfinite(column)] for column in rows.T]
-    return np.hstack(
-        [_summarize_columns(column[:, None] if column.size else np.zeros((1, 1))) for column in columns]
-    )
+    columns = [column[:, None] if column.size else np.zeros((1, 1)) for column in columns]
+    return np.hstack([_summarize_columns(column) for column in columns])
 
 
 def pool_statistics(episodes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """The statistics of all episodes from those of each. Quantiles are averaged, as LeRobot averages them."""
-    each = {name: np.array(episodes[name]) for name in STATISTIC_NAMES}
+    """Combine the statistics of single episodes. Quantiles are averaged, as in LeRobot."""
+    per_episode = {name: np.array(episodes[name]) for name in STATISTICS}
 
     def average(values: np.ndarray) -> np.ndarray:
-        return np.average(values, axis=0, weights=each["count"][:, 0])
+        return np.average(values, axis=0, weights=per_episode["count"][:, 0])
 
-    mean = average(each["mean"])
-    whole = {
-        "min": each["min"].min(axis=0),
-        "max": each["max"].max(axis=0),
+    mean = average(per_episode["mean"])
+    pooled = {
+        "min": per_episode["min"].min(axis=0),
+        "max": per_episode["max"].max(axis=0),
         "mean": mean,
-        "std": np.sqrt(average(each["std"] ** 2 + (each["mean"] - mean) ** 2)),
-        **{name: average(each[name]) for name in QUANTILES},
-        "count": each["count"].sum(axis=0),
+        "std": np.sqrt(average(per_episode["std"] ** 2 + (per_episode["mean"] - mean) ** 2)),
+        **{name: average(per_episode[name]) for name in QUANTILES},
+        "count": per_episode["count"].sum(axis=0),
     }
-    return {name: value.tolist() for name, value in whole.items()}
+    return {name: value.tolist() for name, value in pooled.items()}

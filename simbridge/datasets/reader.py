@@ -1,4 +1,4 @@
-"""Reads a LeRobot data set of version 3.0, whoever wrote it."""
+"""Read a LeRobot data set of version 3.0, whether simbridge or another tool wrote it."""
 
 import json
 import math
@@ -15,23 +15,29 @@ from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.runtime.hashing import hash_file, hash_value
 from reconstruct.runtime.progress import report_if_slow
 from simbridge.datasets import layout, tables, video
-from simbridge.datasets.layout import IMAGE_DTYPES, INDEX_FEATURES, Feature
+from simbridge.datasets.layout import (
+    IMAGE_DTYPES,
+    INDEX_FEATURES,
+    LEROBOT_VERSION,
+    Feature,
+    make_damage_error,
+)
 
 PLACEHOLDER_PATTERN = re.compile(r"\{(video_key|(chunk_index|file_index)(:0?\dd)?)\}")
 
 
 @dataclass(frozen=True)
-class _EpisodeLocation:
+class _EpisodeFiles:
     index: int
     length: int
     data: Path
     videos: dict[str, Path]
-    starts: dict[str, float]  # Seconds into each video.
+    starts: dict[str, float]  # The episode's start time in each video, in seconds.
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`about` is None and `records` is empty, unless simbridge wrote the data set."""
+    """An opened LeRobot data set. `about` is None and `records` is empty unless simbridge wrote it."""
 
     folder: Path
     fps: float
@@ -39,7 +45,7 @@ class Dataset:
     features: dict[str, Feature]
     about: dict[str, Any] | None
     records: list[dict[str, Any]] = field(repr=False)
-    _episodes: list[_EpisodeLocation] = field(repr=False)
+    _episodes: list[_EpisodeFiles] = field(repr=False)
 
     @property
     def lengths(self) -> list[int]:
@@ -54,15 +60,15 @@ class Dataset:
         return hash_value([self.fps, spans, contents])
 
     def episodes(self, keys: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
-        """Each episode in order, with (T, *shape) for each of `keys`."""
+        """Return an iterator over the episodes, each with a (T, *shape) array for every key in `keys`."""
         for key in keys:
             if key not in self.features:
                 raise unknown_name_error(f"feature of {self.folder}", key, self.features)
             if self.features[key].is_image and self.features[key].shape[2] != 3:
-                raise InputError(f"{key} in {self.folder} is not in colour. Only RGB pictures can be read.")
+                raise InputError(f"{key} in {self.folder} is not in colour. Only RGB images can be read.")
         videos = [key for key in keys if self.features[key].dtype == "video"]
         columns = {key: self.features[key] for key in keys if key not in videos}
-        # A file that was never copied is reported now, and not after the others have been decoded.
+        # Report a missing file now, before time is spent on decoding the others.
         files = {episode.data for episode in self._episodes}
         for path in sorted(files | {episode.videos[key] for episode in self._episodes for key in videos}):
             layout.check_present(path)
@@ -93,11 +99,12 @@ def read_dataset(folder: Path) -> Dataset:
     with layout.report_damage(path):
         info = json.loads(path.read_bytes())
         _check_format(path, info)
-        fps, total = float(info["fps"]), int(info["total_episodes"])
+        fps = float(info["fps"])
+        total = int(info["total_episodes"])
         if not (math.isfinite(fps) and fps > 0):
-            raise layout.make_damage_error(path, f"fps is {fps}")
+            raise make_damage_error(path, f"fps is {fps}")
         features = {
-            key: _parse_feature(it) for key, it in info["features"].items() if key not in INDEX_FEATURES
+            key: _parse_feature(entry) for key, entry in info["features"].items() if key not in INDEX_FEATURES
         }
         videos = [key for key, feature in features.items() if feature.dtype == "video"]
         templates = {"data": _parse_path_template(path, info["data_path"])}
@@ -110,9 +117,7 @@ def read_dataset(folder: Path) -> Dataset:
         )
     records = [] if about is None else layout.read_records(folder)
     if about is not None and len(records) != total:
-        raise layout.make_damage_error(
-            folder / layout.JOURNAL_PATH, f"it lists {len(records)} of {total} episodes"
-        )
+        raise make_damage_error(folder / layout.JOURNAL_PATH, f"it lists {len(records)} of {total} episodes")
     return Dataset(folder, fps, info.get("robot_type"), features, about, records, episodes)
 
 
@@ -121,27 +126,23 @@ def _check_format(path: Path, info: Mapping[str, Any]) -> None:
     if version.startswith("v2."):
         raise InputError(
             f"{path} is of LeRobot's format {version}. "
-            f"Convert it to {layout.LEROBOT_VERSION} with LeRobot's script convert_dataset_v21_to_v30."
+            f"Convert it to {LEROBOT_VERSION} with LeRobot's script convert_dataset_v21_to_v30."
         )
     if not version.startswith("v3."):
-        raise InputError(
-            f"{path} is of LeRobot's format {version}, and simbridge reads {layout.LEROBOT_VERSION}."
-        )
+        raise InputError(f"{path} is of LeRobot's format {version}, and simbridge reads {LEROBOT_VERSION}.")
     if (storage := info.get("storage_format")) not in (None, "lerobot", "parquet"):
         raise InputError(f"{path} has the storage_format {storage!r}. simbridge reads Parquet with MP4.")
 
 
 def _parse_feature(entry: Mapping[str, Any]) -> Feature:
-    dtype, shape, names = (
-        str(entry["dtype"]),
-        tuple(map(int, entry["shape"])),
-        _flatten_names(entry.get("names")),
-    )
+    dtype = str(entry["dtype"])
+    shape = tuple(map(int, entry["shape"]))
+    names = _flatten_names(entry.get("names"))
     if dtype not in IMAGE_DTYPES:
         return Feature(dtype, shape, names or None)
     if len(shape) != 3:
-        raise ValueError(f"a picture has the shape {shape}")
-    # The axes' names are sometimes missing or wrong, so they only settle what the sizes leave open.
+        raise ValueError(f"an image has the shape {shape}")
+    # Axis names can be missing or wrong, so they decide the channel order only if the sizes are ambiguous.
     named_first = bool(names) and names[0].startswith("channel")
     if shape[0] in (1, 3) and (shape[2] not in (1, 3) or named_first):
         shape = (*shape[1:], shape[0])
@@ -150,7 +151,7 @@ def _parse_feature(entry: Mapping[str, Any]) -> Feature:
 
 def _flatten_names(names: Any) -> tuple[str, ...]:
     if isinstance(names, dict):
-        # Either groups of names, or each name with its position.
+        # The dict holds either groups of names, or each name with its position.
         by_position = all(isinstance(value, int) for value in names.values())
         names = sorted(names, key=names.__getitem__) if by_position else list(names.values())
     if isinstance(names, list):
@@ -159,23 +160,21 @@ def _flatten_names(names: Any) -> tuple[str, ...]:
 
 
 def _parse_path_template(info: Path, template: str, video_key: str = "") -> str:
-    """A path that lacks only its chunk_index and file_index, and stays inside the data set."""
+    """Fill in the video key of a path template, and check that its paths stay inside the data set."""
     filled = template.replace("{video_key}", video_key)
     plain = PLACEHOLDER_PATTERN.sub("0", filled)
     if "{" in plain or "}" in plain or "{video_key}" in filled or "\0" in plain:
-        raise layout.make_damage_error(info, f"{filled!r} is not a pattern for paths")
-    # Links are not followed for this, because Hugging Face's cache is made of links that lead outside.
+        raise make_damage_error(info, f"{filled!r} is not a pattern for paths")
+    # Symbolic links are not resolved, because Hugging Face's cache consists of links that lead outside.
     if Path(plain).is_absolute() or ".." in Path(plain).parts:
         raise InputError(f"{info} names the path {filled!r}, which leaves the data set. Make it relative.")
     return filled
 
 
-def _read_episodes(
-    folder: Path, templates: Mapping[str, str], videos: Sequence[str]
-) -> list[_EpisodeLocation]:
-    def path_of(row: Mapping[str, Any], part: str) -> Path:
-        where = {name: int(row[f"{part}/{name}"]) for name in ("chunk_index", "file_index")}
-        return folder / templates[part].format(**where)
+def _read_episodes(folder: Path, templates: Mapping[str, str], videos: Sequence[str]) -> list[_EpisodeFiles]:
+    def find_file(row: Mapping[str, Any], part: str) -> Path:
+        location = {name: int(row[f"{part}/{name}"]) for name in ("chunk_index", "file_index")}
+        return folder / templates[part].format(**location)
 
     episodes = []
     for path in layout.list_episode_tables(folder):
@@ -183,9 +182,9 @@ def _read_episodes(
             columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             for row in file.read(columns, use_threads=False).to_pylist():
                 if row["length"] < 1:
-                    raise layout.make_damage_error(path, f"episode {row['episode_index']} has no frames")
-                files = {key: path_of(row, f"videos/{key}") for key in videos}
+                    raise make_damage_error(path, f"episode {row['episode_index']} has no frames")
+                files = {key: find_file(row, f"videos/{key}") for key in videos}
                 starts = {key: float(row[f"videos/{key}/from_timestamp"]) for key in videos}
                 index, length = int(row["episode_index"]), int(row["length"])
-                episodes.append(_EpisodeLocation(index, length, path_of(row, "data"), files, starts))
+                episodes.append(_EpisodeFiles(index, length, find_file(row, "data"), files, starts))
     return sorted(episodes, key=lambda episode: episode.index)

@@ -1,4 +1,4 @@
-"""Arrays as the Parquet columns that LeRobot expects, and back."""
+"""Convert between NumPy arrays and the Parquet columns that LeRobot expects."""
 
 import io
 import json
@@ -13,15 +13,15 @@ from PIL import Image
 
 from simbridge.datasets.layout import Feature, make_damage_error, report_damage
 
-# LeRobot's files may have one row group for many episodes, so they are read in small steps.
+# LeRobot's files may have one row group for many episodes, so they are read in small batches.
 READ_BATCH_ROWS = 64
 READ_BUFFER_BYTES = 1 << 20
 
 
 def to_table(frames: Mapping[str, np.ndarray], features: Mapping[str, Feature]) -> pa.Table:
-    """One row a frame, with every feature but the videos."""
+    """Return a table with one row per frame, and a column for every feature except the videos."""
     columns = {key: _to_column(frames[key], kind) for key, kind in features.items() if kind.dtype != "video"}
-    # This is how Hugging Face's tools tell a picture from other bytes.
+    # This metadata tells Hugging Face's tools which columns hold images.
     images = {key: {"_type": "Image"} for key, kind in features.items() if kind.dtype == "image"}
     return pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": images}})})
 
@@ -32,9 +32,8 @@ def _to_column(values: np.ndarray, feature: Feature) -> pa.Array:
         return pa.array(cells, pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
     column = pa.array(values.ravel())
     if len(feature.shape) == 1:
-        return (
-            column if feature.shape[0] == 1 else pa.FixedSizeListArray.from_arrays(column, feature.shape[0])
-        )
+        (size,) = feature.shape
+        return column if size == 1 else pa.FixedSizeListArray.from_arrays(column, size)
     for size in reversed(feature.shape):
         column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, size, dtype=np.int32), column)
     return column
@@ -47,11 +46,11 @@ def _encode_png(pixels: np.ndarray) -> bytes:
 
 
 def to_array(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
-    """(T, *shape). Raises ValueError if the column is not what `feature` says."""
+    """Return a column as a (T, *shape) array. Raise `ValueError` if it does not match `feature`."""
     if feature.dtype == "image":
         values = np.stack([_decode_image(cell["bytes"]) for cell in column.to_pylist()])
         if values.shape[1:] != feature.shape:
-            raise ValueError(f"its pictures are {values.shape[1:]}, not {feature.shape}")
+            raise ValueError(f"its images are {values.shape[1:]}, not {feature.shape}")
         return values
     flat = column.combine_chunks()
     if isinstance(flat, pa.ExtensionArray):
@@ -66,13 +65,13 @@ def to_array(column: pa.ChunkedArray, feature: Feature) -> np.ndarray:
 
 def _decode_image(content: bytes | None) -> np.ndarray:
     if not content:
-        raise ValueError("a picture is not stored in it")
+        raise ValueError("an image is not stored in it")
     return np.asarray(Image.open(io.BytesIO(content), formats=["PNG", "JPEG"]).convert("RGB"))
 
 
 def write_data(path: Path, episodes: Iterator[pa.Table], features: Mapping[str, Feature]) -> None:
-    """One row group an episode."""
-    # Neighbouring depths share their high bytes, which compress once they are stored side by side.
+    """Write a data file with one row group per episode."""
+    # Neighboring depths share their high bytes, so byte stream splitting makes them compress well.
     grids = [key for key, kind in features.items() if kind.dtype == "float32" and len(kind.shape) == 2]
     first = next(episodes)
     with pq.ParquetWriter(
@@ -90,16 +89,14 @@ def write_data(path: Path, episodes: Iterator[pa.Table], features: Mapping[str, 
 
 
 def write_tasks(path: Path, tasks: Sequence[str]) -> None:
-    """LeRobot reads this with pandas, and takes each task's sentence from the frame's index."""
+    """Write the task table. LeRobot reads it with pandas, and expects the instructions as the index."""
     columns = [
         {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": dtype, "metadata": None}
         for name, kind, dtype in [("task_index", "int64", "int64"), ("task", "unicode", "object")]
     ]
     pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
-    table = pa.table(
-        {"task_index": range(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(pandas)}
-    )
-    pq.write_table(table, path)
+    table = pa.table({"task_index": range(len(tasks)), "task": tasks})
+    pq.write_table(table.replace_schema_metadata({"pandas": json.dumps(pandas)}), path)
 
 
 def open_parquet(path: Path) -> pq.ParquetFile:
@@ -111,17 +108,16 @@ def open_parquet(path: Path) -> pq.ParquetFile:
 def read_data(
     path: Path, lengths: Mapping[int, int], features: Mapping[str, Feature]
 ) -> Generator[dict[str, np.ndarray], None, None]:
-    """The frames of each episode in `lengths`, which is keyed by episode_index, in one pass."""
+    """Read episodes from a data file in one pass. `lengths` maps each episode_index to its frame count."""
     with report_damage(path), open_parquet(path) as file:
         columns = ["episode_index", *features]
         if missing := [key for key in columns if key not in file.schema_arrow.names]:
             raise KeyError(missing[0])
         batches = file.iter_batches(READ_BATCH_ROWS, columns=columns, use_threads=False)
-        episodes = groupby(
-            _cut_between_episodes(batches), key=lambda piece: piece["episode_index"][0].as_py()
-        )
+        slices = _cut_between_episodes(batches)
+        episodes = groupby(slices, key=lambda piece: piece["episode_index"][0].as_py())
         for index, length in lengths.items():
-            pieces = next((list(pieces) for found, pieces in episodes if found == index), [])
+            pieces = next((list(pieces) for stored_index, pieces in episodes if stored_index == index), [])
             if (count := sum(map(len, pieces))) != length:
                 raise make_damage_error(path, f"it has {count} frames of episode {index}, not {length}")
             table = pa.Table.from_batches(pieces)

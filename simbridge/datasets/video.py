@@ -18,8 +18,8 @@ from reconstruct.runtime.process import silence_native_output
 from simbridge.core.video import write_video
 from simbridge.datasets.layout import make_damage_error, report_damage
 
-# Colour is kept at full resolution, because a small object is a few pixels wide. On a panned photograph this
-# gives 39 dB at 64x64 and 43 dB at 224x224.
+# Chroma is not subsampled, because a small object is only a few pixels wide. On a panned photograph this
+# gives a PSNR of 39 dB at 64x64 and 43 dB at 224x224.
 JPEG_OPTIONS = (
     *(cv2.IMWRITE_JPEG_QUALITY, 96),
     *(cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444),
@@ -28,10 +28,10 @@ JPEG_OPTIONS = (
 
 
 def describe_video(shape: Sequence[int], fps: float) -> dict[str, Any]:
-    """What info.json says of a video.
+    """Return a video's entry for info.json.
 
-    The codec and the pixel format are left to the file itself. LeRobot's editing tools take those named here
-    as orders for their own encoder, and refuse JPEG.
+    The codec and the pixel format are omitted, because LeRobot's editing tools would pass them to their own
+    encoder, which does not accept JPEG.
     """
     return {
         "video.height": shape[0],
@@ -44,14 +44,14 @@ def describe_video(shape: Sequence[int], fps: float) -> dict[str, Any]:
 
 
 def encode_clip(path: Path, frames: np.ndarray) -> None:
-    """Writes (T, H, W, 3) uint8 as a clip for `join_clips`: an Arrow file with one JPEG a row."""
-    pictures = []
+    """Write (T, H, W, 3) uint8 frames as a clip, which is an Arrow file with one JPEG per row."""
+    jpegs = []
     for pixels in frames:
-        encoded, picture = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), JPEG_OPTIONS)
+        encoded, jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), JPEG_OPTIONS)
         if not encoded:
             raise OSError(f"OpenCV cannot encode a frame of {pixels.shape} for {path}.")
-        pictures.append(picture.tobytes())
-    table = pa.table({"jpeg": pa.array(pictures, pa.large_binary())})
+        jpegs.append(jpeg.tobytes())
+    table = pa.table({"jpeg": pa.array(jpegs, pa.large_binary())})
     with pa.ipc.new_file(str(path), table.schema) as file:
         file.write_table(table)
 
@@ -69,28 +69,28 @@ def _read_clip(path: Path) -> list[bytes]:
 def decode_spans(
     path: Path, spans: Sequence[tuple[float, int]], shape: tuple[int, ...], fps: float
 ) -> Generator[np.ndarray, None, None]:
-    """(T, H, W, 3) uint8 for each span of (start in seconds, T), in one pass. Spans come in order."""
+    """Yield (T, H, W, 3) uint8 frames for each (start in seconds, T) span. The spans must be in order."""
     half_a_frame = 0.5 / fps
     with report_damage(path), _open_video(path) as movie:
         times = _iterate_frame_times(movie)
         for start, length in spans:
-            pictures = []
-            due = start
+            frames = []
+            expected_time = start
             for _ in range(length):
-                time = next((time for time in times if time > due - half_a_frame), None)
-                bgr = None if time is None or time > due + half_a_frame else movie.retrieve()[1]
+                time = next((time for time in times if time > expected_time - half_a_frame), None)
+                bgr = None if time is None or time > expected_time + half_a_frame else movie.retrieve()[1]
                 if time is None or bgr is None:
-                    raise make_damage_error(path, f"it has no frame at {due:.3f} s")
+                    raise make_damage_error(path, f"it has no frame at {expected_time:.3f} s")
                 if bgr.shape[:2] != shape[:2]:
                     raise make_damage_error(path, f"its frames are {bgr.shape[:2]}, not {shape[:2]}")
-                pictures.append(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB))
-                due = time + 1 / fps
-            yield np.stack(pictures)
+                frames.append(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB))
+                expected_time = time + 1 / fps
+            yield np.stack(frames)
 
 
 @contextmanager
 def _open_video(path: Path) -> Iterator[cv2.VideoCapture]:
-    # FFmpeg goes by a file's content, and would follow a playlist out of the data set.
+    # FFmpeg detects the format from the content, and would follow a playlist to files outside the data set.
     with path.open("rb") as file:
         if file.read(8)[4:] != b"ftyp":
             raise make_damage_error(path, "it is not an MP4 file")
@@ -100,13 +100,13 @@ def _open_video(path: Path) -> Iterator[cv2.VideoCapture]:
     try:
         if not movie.isOpened():
             raise make_damage_error(path, "it is cut short, or holds no video that OpenCV decodes")
-        movie.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # LeRobot does not turn frames either.
+        movie.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # LeRobot does not rotate frames either.
         yield movie
     finally:
         movie.release()
 
 
 def _iterate_frame_times(movie: cv2.VideoCapture) -> Iterator[float]:
-    """Steps through the frames, and gives the time of each in seconds."""
+    """Grab each frame in turn, and yield its timestamp in seconds."""
     while movie.grab():
         yield movie.get(cv2.CAP_PROP_POS_MSEC) / 1000

@@ -1,6 +1,6 @@
-"""Writes a LeRobot data set one episode at a time, so that a kill at any moment can be resumed.
+"""Write a LeRobot data set one episode at a time, so that it can be resumed after a crash at any moment.
 
-An episode exists once its line in the journal is whole. Whatever is on disk beyond that is thrown away.
+An episode counts once its line in the journal is complete. Recovery deletes any data written after that.
 """
 
 import json
@@ -25,7 +25,7 @@ from simbridge.datasets.packing import MAX_PACK_DURATION_S, MAX_PACK_MB, Packer
 class DatasetWriter:
     """Starts a data set in a missing or empty folder, or resumes one that was made with equal arguments.
 
-    `about` says how the data was made. `records` has one entry for each whole episode so far.
+    `about` describes how the data was made. `records` has one entry for each complete episode so far.
     """
 
     _tasks: dict[str, int]
@@ -69,7 +69,7 @@ class DatasetWriter:
         self.close()
 
     def add(self, frames: Mapping[str, np.ndarray], task: str, record: Mapping[str, Any]) -> None:
-        """Adds one episode. `frames[key]` is (T, *shape) for every feature."""
+        """Add one episode. `frames` has a (T, *shape) array for every feature."""
         if self._lock is None:
             raise ValueError(f"The writer of {self.folder} is closed.")
         arrays = _validate_frames(frames, self._packer.features)
@@ -80,7 +80,8 @@ class DatasetWriter:
         (self.folder / layout.INFO_PATH).unlink(missing_ok=True)
         if self._pack_is_full():
             self._pack()
-        episode, length = len(self.records), len(next(iter(arrays.values())))
+        episode = len(self.records)
+        length = len(next(iter(arrays.values())))
         steps = np.arange(length, dtype=np.int64)[:, None]
         arrays |= {
             "timestamp": (steps / float(round_frame_rate(self._packer.fps))).astype(np.float32),
@@ -98,7 +99,7 @@ class DatasetWriter:
         self._is_synced = True
 
     def close(self) -> None:
-        """Leaves a data set that LeRobot opens, or an empty folder if there is no episode."""
+        """Finish the data set so that LeRobot can open it. Without episodes, leave the folder empty."""
         if self._lock is None:
             return
         try:
@@ -125,15 +126,18 @@ class DatasetWriter:
         if episodes := range(self._packed_episodes, len(self.records)):
             self._packer.pack(self._packs, episodes)
             self._packs += 1
-        self._packed_episodes, self._packed_frames, self._unpacked_bytes = len(self.records), self._frames, 0
+        self._packed_episodes = len(self.records)
+        self._packed_frames = self._frames
+        self._unpacked_bytes = 0
 
     def _recover(self) -> None:
-        """Takes every count from the disk, and removes what an interrupted step left there."""
+        """Recount the episodes on disk, and delete what an interrupted write left behind."""
         journal, unpacked = self.folder / layout.JOURNAL_PATH, self.folder / layout.UNPACKED_FOLDER
         paths = layout.list_episode_tables(self.folder)
         self._packer.check_packs(len(paths))
         self._tasks = {}
-        self._packs, self._packed_episodes, self._frames = len(paths), 0, 0
+        self._packs = len(paths)
+        self._packed_episodes = self._frames = 0
         for path in paths:
             with layout.report_damage(path), tables.open_parquet(path) as file:
                 for row in file.read(["tasks", "length"], use_threads=False).to_pylist():
@@ -142,24 +146,23 @@ class DatasetWriter:
         self._packed_frames = self._frames
         self.records[:] = layout.read_records(self.folder) if paths or journal.exists() else []
         if len(self.records) < self._packed_episodes:
-            raise layout.make_damage_error(
-                journal, f"it lists {len(self.records)} of {self._packed_episodes} episodes"
-            )
-        waiting = range(self._packed_episodes, len(self.records))
-        for row in map(self._packer.read_episode_row, waiting):
+            reason = f"it lists {len(self.records)} of {self._packed_episodes} episodes"
+            raise layout.make_damage_error(journal, reason)
+        pending = range(self._packed_episodes, len(self.records))
+        for row in map(self._packer.read_episode_row, pending):
             self._count(row["tasks"][0], row["length"])
-        self._unpacked_bytes = sum(map(self._packer.measure_episode_bytes, waiting))
+        self._unpacked_bytes = sum(map(self._packer.measure_episode_bytes, pending))
 
         if journal.exists() and not (lines := journal.read_bytes()).endswith(b"\n"):
             os.truncate(journal, lines.rfind(b"\n") + 1)
-        for leftover in set(unpacked.glob("episode-*")) - set(map(self._packer.get_episode_folder, waiting)):
+        for leftover in set(unpacked.glob("episode-*")) - set(map(self._packer.get_episode_folder, pending)):
             shutil.rmtree(leftover)
-        if unpacked.exists() and not waiting:
+        if unpacked.exists() and not pending:
             shutil.rmtree(unpacked)
         self._is_synced = True
 
     def _remove_metadata(self) -> None:
-        # LeRobot cannot open a data set of no episodes, and the next attempt may well have other settings.
+        # LeRobot cannot open a data set of no episodes, and the next attempt may have other settings.
         (self.folder / layout.JOURNAL_PATH).unlink(missing_ok=True)
         description = self.folder / layout.DESCRIPTION_PATH
         description.unlink()
@@ -168,7 +171,7 @@ class DatasetWriter:
 
 
 def _lock_dataset(folder: Path) -> int:
-    """Locks the folder itself, so that nothing is written into one that turns out to be somebody else's."""
+    """Lock the folder without a lock file, so that nothing is written into a folder that is refused."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a new or empty folder for the data set.")
     try:
@@ -190,8 +193,8 @@ def _write_or_check_description(folder: Path, description: dict[str, Any]) -> No
                 "Resume it with its own settings, or give another folder."
             )
         return
-    # A kill during the first write leaves these two.
-    if any(found not in (path.parent, layout.make_draft_path(path)) for found in folder.rglob("*")):
+    # A crash during the first write can leave the metadata folder and the temporary file.
+    if any(entry not in (path.parent, layout.make_draft_path(path)) for entry in folder.rglob("*")):
         raise InputError(f"{folder} is neither empty nor a data set from simbridge. Give another folder.")
     try:
         layout.write_json(path, {"format_version": layout.FORMAT_VERSION, **description})
@@ -202,12 +205,12 @@ def _write_or_check_description(folder: Path, description: dict[str, Any]) -> No
 def _list_differences(stored: dict[str, Any], given: dict[str, Any], prefix: str = "") -> Iterator[str]:
     for key in stored | given:
         if isinstance(stored.get(key), dict) and isinstance(given.get(key), dict):
-            # The keys of `about` are the user's own settings, and read best by themselves.
+            # The keys of `about` are the user's own options, so they are shown without a prefix.
             name = f"{prefix}{key}."
             yield from _list_differences(stored[key], given[key], "" if name == "about." else name)
             continue
         there, here = (json.dumps(side[key]) if key in side else "absent" for side in (stored, given))
-        # As text NaN equals itself, and as values 1 equals 1.0.
+        # Compare both ways: NaN equals itself only as text, and 1 equals 1.0 only as a value.
         if there == here or (key in stored and key in given and stored[key] == given[key]):
             continue
         if key.endswith(layout.DIGEST_SUFFIX):
@@ -226,7 +229,8 @@ def _validate_frames(
     if length == 0:
         raise InputError("An episode needs at least one frame.")
     for key, feature in features.items():
-        values, dtype = arrays[key], "uint8" if feature.is_image else feature.dtype
+        values = arrays[key]
+        dtype = "uint8" if feature.is_image else feature.dtype
         if values.shape != (length, *feature.shape):
             raise InputError(f"{key} has the shape {values.shape}, not {(length, *feature.shape)}.")
         if not np.can_cast(values.dtype, dtype, "no" if feature.is_image else "same_kind"):

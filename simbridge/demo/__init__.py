@@ -1,1 +1,1 @@
-"""The demo: a generated scan with known shapes, built and used to rank policies."""
+"""The demo, which generates a scan of known shapes, builds its scene and ranks policies in it."""

@@ -1,4 +1,4 @@
-"""Set a built scene beside the tabletop that its scan was generated from."""
+"""Compare a built scene with the ground truth from which its scan was generated."""
 
 from dataclasses import dataclass
 
@@ -10,41 +10,43 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import Manifest, SceneObject
 from simbridge.demo.tabletop import Tabletop, TrueObject
 
-# Farther than this from a true object, what the build found is something else.
+# A reconstructed object that is farther than this from a true object does not match it.
 MAX_MATCH_OFFSET_M = 0.04
 
 
 @dataclass(frozen=True)
 class ObjectMatch:
     true: TrueObject
-    true_size: np.ndarray  # The longer level side, the shorter one and the height, as in a manifest.
+    true_size: np.ndarray  # The length, width and height in meters, as in a manifest.
     found: SceneObject | None
-    offset: float | None  # Between the middles of their undersides.
+    offset: float | None  # The distance between the centers of the two undersides, in meters.
 
     @property
     def size_error(self) -> float | None:
-        """The largest over the three sides."""
+        """The largest error among length, width and height, in meters."""
         return None if self.found is None else float(np.abs(self.found.size - self.true_size).max())
 
 
 @dataclass(frozen=True)
 class GroundTruthComparison:
     matches: list[ObjectMatch]  # One for each true object.
-    extras: list[SceneObject]  # Found, and not on the table.
-    tilt: float  # Between the scene's z axis and the true vertical.
-    height_error: float  # Of the middle of the table top, which should be at z = 0.
+    extras: list[SceneObject]  # Reconstructed objects that match no true object.
+    tilt: float  # The angle between the scene's z axis and the true vertical, in radians.
+    height_error: float  # The distance of the table top's center from z = 0, in meters.
 
     def found_name(self, true_name: str) -> str | None:
-        """What the build called a true object, if it found it."""
+        """Return the name that the build gave to a true object, or None if it missed it."""
         return next((m.found.name for m in self.matches if m.true.name == true_name and m.found), None)
 
 
 def compare_with_ground_truth(tabletop: Tabletop, manifest: Manifest) -> GroundTruthComparison:
-    """Objects are matched by where they stand, since the build does not know their names."""
+    """Match objects by position with the Hungarian algorithm, and measure the errors of the build."""
     scene_from_table = manifest.scene_from_scan @ tabletop.scan_from_table
-    feet, sizes = zip(*map(_measure_base_and_size, tabletop.objects), strict=True)
-    found_feet = np.reshape([entry.scene_from_object for entry in manifest.objects], (-1, 4, 4))[:, :3, 3]
-    offsets = np.linalg.norm(transform_points(scene_from_table, np.array(feet))[:, None] - found_feet, axis=2)
+    bases, sizes = zip(*map(_measure_base_and_size, tabletop.objects), strict=True)
+    found_bases = np.reshape([entry.scene_from_object for entry in manifest.objects], (-1, 4, 4))[:, :3, 3]
+    offsets = np.linalg.norm(
+        transform_points(scene_from_table, np.array(bases))[:, None] - found_bases, axis=2
+    )
     pairs = zip(*linear_sum_assignment(np.minimum(offsets, MAX_MATCH_OFFSET_M)), strict=True)
     partners = {int(true): int(found) for true, found in pairs if offsets[true, found] < MAX_MATCH_OFFSET_M}
     matches = [

@@ -1,4 +1,4 @@
-"""Painted surfaces, and a ray caster that photographs them with their light baked in."""
+"""Textured surfaces, and a ray caster that renders them with baked lighting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,24 +11,24 @@ from scipy import ndimage
 
 from reconstruct.core.transforms import transform_points
 
-REVOLUTION_SECTIONS = 72  # Around a turned shape: within 0.07 mm of a circle, on a bowl 14 cm wide.
+REVOLUTION_SECTIONS = 72  # This keeps a bowl 14 cm wide within 0.07 mm of a circle.
 
 TO_LAMP = np.array([-0.42, -0.36, 0.83])
-LAMP_SPREAD_RAD = 0.11  # Radians; sets how soft the shadows are.
+LAMP_SPREAD_RAD = 0.11  # This sets how soft the shadows are.
 LAMP_COLOR = np.array([0.62, 0.59, 0.53])
 SKY_COLOR = np.array([0.52, 0.54, 0.58])
 LAMP_RAYS, SKY_RAYS = 12, 20
 LIGHT_SPACING_M = 0.003
-MAX_LIGHT_SAMPLES = 260  # Along one side of a surface.
+MAX_LIGHT_SAMPLES = 260  # The limit applies along each side of a surface.
 GAMMA = 2.2
 
 
 @dataclass(frozen=True, eq=False)
 class TexturedSurface:
-    """A grid of points with a picture stretched over it. From outside, rows run down and columns right."""
+    """A grid of points with a texture stretched over it. From outside, rows run down and columns right."""
 
     grid: np.ndarray  # (R, C, 3)
-    picture: np.ndarray  # (H, W, 3) sRGB in [0, 1]
+    texture: np.ndarray  # (H, W, 3) sRGB in [0, 1]
 
     def transform(self, new_from_old: np.ndarray) -> "TexturedSurface":
         return replace(self, grid=transform_points(new_from_old, self.grid))
@@ -40,29 +40,29 @@ class TexturedSurface:
 
 
 def make_cuboid(
-    low: Sequence[float], high: Sequence[float], pictures: Sequence[np.ndarray]
+    low: Sequence[float], high: Sequence[float], textures: Sequence[np.ndarray]
 ) -> list[TexturedSurface]:
-    """A box's faces, with pictures for -y, +x, +y, -x, the top and the bottom."""
+    """Return a box's faces, with textures in the order -y, +x, +y, -x, top and bottom."""
     corners = ("001 101 000 100", "101 111 100 110", "111 011 110 010", "011 001 010 000")
     corners_of_ends = ("011 111 001 101", "000 100 010 110")
     surfaces = []
-    for face, picture in zip(corners + corners_of_ends, pictures, strict=True):
+    for face, texture in zip(corners + corners_of_ends, textures, strict=True):
         is_high = np.array([[digit == "1" for digit in corner] for corner in face.split()])
-        surfaces.append(TexturedSurface(np.where(is_high, high, low).reshape(2, 2, 3), picture))
+        surfaces.append(TexturedSurface(np.where(is_high, high, low).reshape(2, 2, 3), texture))
     return surfaces
 
 
-def revolve_profile(profile: Sequence[tuple[float, float]], picture: np.ndarray) -> TexturedSurface:
-    """(radius, height) points swept about z. A profile that runs downward faces outward."""
+def revolve_profile(profile: Sequence[tuple[float, float]], texture: np.ndarray) -> TexturedSurface:
+    """Revolve (radius, height) points about the z axis. A profile that runs downward faces outward."""
     radius, height = np.array(profile).T[..., None]
     angles = np.linspace(0, 2 * np.pi, REVOLUTION_SECTIONS + 1)
     return TexturedSurface(
-        np.dstack(np.broadcast_arrays(radius * np.cos(angles), radius * np.sin(angles), height)), picture
+        np.dstack(np.broadcast_arrays(radius * np.cos(angles), radius * np.sin(angles), height)), texture
     )
 
 
 def merge_surfaces(surfaces: Sequence[TexturedSurface]) -> trimesh.Trimesh:
-    """One mesh, closed if the surfaces meet at their edges."""
+    """Merge surfaces into one mesh, which is watertight if they meet at their edges."""
     parts = [trimesh.Trimesh(surface.grid.reshape(-1, 3), surface.triangulate()) for surface in surfaces]
     mesh = trimesh.Trimesh(*trimesh.util.append_faces([p.vertices for p in parts], [p.faces for p in parts]))
     mesh.update_faces(mesh.nondegenerate_faces())
@@ -70,24 +70,24 @@ def merge_surfaces(surfaces: Sequence[TexturedSurface]) -> trimesh.Trimesh:
 
 
 class RayCaster:
-    """Casts rays at matt surfaces. Their colour is the same from every side, so it is worked out once."""
+    """Renders diffuse surfaces. Their color does not depend on the view, so lighting is baked once."""
 
     def __init__(
         self,
         furniture: Sequence[TexturedSurface],
         room: Sequence[TexturedSurface],
-        random: np.random.Generator,
+        rng: np.random.Generator,
     ):
         surfaces = [*furniture, *room]
         self._scene = _make_raycasting_scene(surfaces)
         shadow_casters = _make_raycasting_scene(furniture)  # The light comes from beyond the room's walls.
-        pictures = [_bake_lighting(surface, shadow_casters, random) for surface in surfaces]
-        # All pictures go in one column, and each triangle records where its corners lie in it.
-        self._atlas = np.zeros((sum(map(len, pictures)), max(p.shape[1] for p in pictures), 3), np.float32)
+        textures = [_bake_lighting(surface, shadow_casters, rng) for surface in surfaces]
+        # The textures are stacked into one atlas, and each triangle records its corners' texels.
+        self._atlas = np.zeros((sum(map(len, textures)), max(p.shape[1] for p in textures), 3), np.float32)
         corners, top = [], 0
-        for surface, picture in zip(surfaces, pictures, strict=True):
-            height, width = picture.shape[:2]
-            self._atlas[top : top + height, :width] = picture
+        for surface, texture in zip(surfaces, textures, strict=True):
+            height, width = texture.shape[:2]
+            self._atlas[top : top + height, :width] = texture
             texels = _make_lattice(surface.grid.shape[:2], (height, width)).reshape(2, -1).T + np.array(
                 [top, 0]
             )
@@ -97,7 +97,7 @@ class RayCaster:
         self._texel_maps = np.stack([first, second - first, third - first], axis=1)  # (2, 3, triangles)
 
     def cast(self, origin: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For (H, W, 3) directions: colour, distance in lengths of the direction, and the normal hit."""
+        """Cast rays along (H, W, 3) directions, and return each hit's color, ray parameter and normal."""
         rays = np.empty((*directions.shape[:2], 6), np.float32)
         rays[..., :3], rays[..., 3:] = origin, directions
         hits = {name: value.numpy() for name, value in self._scene.cast_rays(o3d.core.Tensor(rays)).items()}
@@ -113,7 +113,7 @@ class RayCaster:
 
 
 def _make_raycasting_scene(surfaces: Sequence[TexturedSurface]) -> o3d.t.geometry.RaycastingScene:
-    """One mesh, with its triangles in the order of the surfaces."""
+    """Return an Open3D scene of one mesh, whose triangles are in the order of the surfaces."""
     vertices = [surface.grid.reshape(-1, 3) for surface in surfaces]
     starts = np.cumsum([0, *map(len, vertices)])[:-1]
     faces = [surface.triangulate() + start for surface, start in zip(surfaces, starts, strict=True)]
@@ -123,7 +123,7 @@ def _make_raycasting_scene(surfaces: Sequence[TexturedSurface]) -> o3d.t.geometr
 
 
 def _make_lattice(counts: Sequence[int], over: Sequence[int]) -> np.ndarray:
-    """(2, *counts) rows and columns, spread from corner to corner over an array of shape `over`."""
+    """Return (2, *counts) row and column coordinates, spread evenly over an array of shape `over`."""
     axes = (np.linspace(0, size - 1, count) for count, size in zip(counts, over, strict=True))
     return np.array(np.meshgrid(*axes, indexing="ij"))
 
@@ -139,14 +139,14 @@ def _normalize(vectors: np.ndarray) -> np.ndarray:
 
 
 def _bake_lighting(
-    surface: TexturedSurface, casters: o3d.t.geometry.RaycastingScene, random: np.random.Generator
+    surface: TexturedSurface, casters: o3d.t.geometry.RaycastingScene, rng: np.random.Generator
 ) -> np.ndarray:
-    """The surface's picture under a lamp and an even sky, with the shadows of both."""
+    """Return the surface's texture lit by a lamp and a uniform sky, with soft shadows from both."""
     sides = [np.linalg.norm(np.diff(surface.grid, axis=a), axis=2).sum(axis=a).max() for a in (0, 1)]
-    most = np.minimum(np.maximum(surface.picture.shape[:2], 32), MAX_LIGHT_SAMPLES)
-    counts = np.clip(np.divide(sides, LIGHT_SPACING_M), 4, most).astype(int)
+    max_counts = np.minimum(np.maximum(surface.texture.shape[:2], 32), MAX_LIGHT_SAMPLES)
+    counts = np.clip(np.divide(sides, LIGHT_SPACING_M), 4, max_counts).astype(int)
     points = _resize_array(surface.grid, counts)
-    # Drawn in from the border, where a turned shape's axis has no normal and a corner is in two faces.
+    # Move samples in from the border, since normals are undefined on an axis of revolution and at corners.
     points[0], points[-1] = 0.9 * points[0] + 0.1 * points[1], 0.9 * points[-1] + 0.1 * points[-2]
     normals = _normalize(np.cross(*np.gradient(points, axis=(0, 1))))
 
@@ -155,10 +155,10 @@ def _bake_lighting(
         blocked = casters.test_occlusions(o3d.core.Tensor(rays.astype(np.float32))).numpy()
         return ndimage.gaussian_filter(1 - blocked.mean(axis=0), 1.3)
 
-    lamp = unblocked(TO_LAMP + LAMP_SPREAD_RAD * random.standard_normal((LAMP_RAYS, *points.shape)))
-    sky = unblocked(normals + _normalize(random.standard_normal((SKY_RAYS, *points.shape))))
+    lamp = unblocked(TO_LAMP + LAMP_SPREAD_RAD * rng.standard_normal((LAMP_RAYS, *points.shape)))
+    sky = unblocked(normals + _normalize(rng.standard_normal((SKY_RAYS, *points.shape))))
     lamp *= np.maximum(normals @ TO_LAMP, 0)
     sky = 0.35 + 0.65 * sky  # What blocks the sky also reflects some light.
     light = (lamp[..., None] * LAMP_COLOR + sky[..., None] * SKY_COLOR) ** (1 / GAMMA)
-    shape = np.maximum(surface.picture.shape[:2], counts)
-    return _resize_array(surface.picture, shape) * _resize_array(light, shape)
+    shape = np.maximum(surface.texture.shape[:2], counts)
+    return _resize_array(surface.texture, shape) * _resize_array(light, shape)

@@ -1,4 +1,4 @@
-"""The demo from end to end: a scan, its scene, a ranking, and the page that shows them."""
+"""Run the demo: generate a scan, build its scene, rank scripted policies, and write a page of the results."""
 
 import logging
 from collections.abc import Mapping
@@ -29,6 +29,24 @@ from simbridge.reports.scene_report import REPORT_NAME, render_overviews
 from simbridge.rollout.episode import Episode
 from simbridge.scene import Scene
 
+logger = logging.getLogger(__name__)
+
+PAGE_NAME = "index.html"
+SCAN_FOLDER = "generated-scan"
+SCENE_FOLDER = "scene"
+EVALUATION_FOLDER = "evaluation"
+
+# The page shows the frames at these fractions of the scan, one from each of its three orbits.
+FRAME_SHARES = (0.1, 0.5, 0.9)
+
+
+TASK = "lift"
+TARGET = "cup"
+HORIZON_S = 8.0  # Scripted policies are quick, and the default would only make their failures slow.
+
+# With so few episodes, more workers would take longer to start than they save.
+MAX_DEMO_WORKERS = 4
+
 
 class DemoPolicy(NamedTuple):
     policy: PolicyLike
@@ -50,20 +68,52 @@ DEMO_POLICIES = {
 }
 
 
-PAGE_NAME = "index.html"
-SCAN_FOLDER = "generated-scan"
-SCENE_FOLDER = "scene"
-EVALUATION_FOLDER = "evaluation"
-
-# How far through the scan the frames on show are: one from each of its three circles.
-FRAME_SHARES = (0.1, 0.5, 0.9)
+@dataclass(frozen=True)
+class RolloutVideo:
+    url: str
+    poster: EmbeddedImage
+    episode: Episode
 
 
 @dataclass(frozen=True)
-class RolloutVideo:
-    address: str
-    poster: EmbeddedImage
-    episode: Episode
+class DemoConfig:
+    frames: int
+    image_size: tuple[int, int]
+    quality: str
+    episodes: int  # For each policy.
+    videos: int  # For each policy.
+
+
+DEFAULT_DEMO_CONFIG = DemoConfig(frames=40, image_size=(640, 480), quality="draft", episodes=25, videos=1)
+
+
+def run_demo(folder: Path, config: DemoConfig) -> Results:
+    """Run the demo in an empty folder. `build` and `eval` can later replace the scene and the evaluation."""
+    logger.info("Step 1 of 3: generate a scan of a table")
+    tabletop = make_tabletop()
+    write_scan(tabletop, folder / SCAN_FOLDER, config.frames, *config.image_size)
+    scan = read_scan(folder / SCAN_FOLDER)
+
+    logger.info("Step 2 of 3: build its scene")
+    scene = build(folder / SCAN_FOLDER, folder / SCENE_FOLDER, config.quality)
+    comparison = compare_with_ground_truth(tabletop, scene.manifest)
+
+    logger.info("Step 3 of 3: rank %d policies on %s", len(DEMO_POLICIES), TASK)
+    results = evaluate(
+        scene,
+        TASK,
+        {name: entry.policy for name, entry in DEMO_POLICIES.items()},
+        config.episodes,
+        target=comparison.found_name(TARGET),
+        horizon=HORIZON_S,
+        workers=min(count_usable_cores(), MAX_DEMO_WORKERS, config.episodes),
+    )
+    with open_draft_folder(folder / EVALUATION_FOLDER, "evaluation") as staged:
+        recorded = write_outputs(results, staged, config.videos)
+    videos = {path.relative_to(staged): episode for path, episode in recorded.items()}
+
+    write_demo_page(folder, scan, scene, comparison, results, videos)
+    return results
 
 
 def write_demo_page(
@@ -74,19 +124,15 @@ def write_demo_page(
     results: Results,
     videos: Mapping[Path, Episode],
 ) -> None:
-    """The paths of `videos` start from the evaluation's folder."""
+    """Write the demo's page. The paths in `videos` are relative to the evaluation's folder."""
     frames = [scan[int(share * len(scan))] for share in FRAME_SHARES]
     rows = results.rows()
     ranked = [row["policy"] for row in rows]
-    films = [
-        RolloutVideo(
-            f"{EVALUATION_FOLDER}/{path.as_posix()}",
-            _read_last_frame(folder / EVALUATION_FOLDER / path),
-            episode,
-        )
-        for path, episode in videos.items()
-    ]
-    (setting,) = results.settings.values()
+    clips = []
+    for path, episode in videos.items():
+        poster = _read_last_frame(folder / EVALUATION_FOLDER / path)
+        clips.append(RolloutVideo(f"{EVALUATION_FOLDER}/{path.as_posix()}", poster, episode))
+    (env_spec,) = results.settings.values()
     write_page(
         folder / PAGE_NAME,
         "demo.html",
@@ -95,19 +141,19 @@ def write_demo_page(
         photographs=[EmbeddedImage.from_rgb(np.asarray(frame.color)) for frame in frames],
         depths=[EmbeddedDepth.from_depth(frame.depth) for frame in frames],
         renders=[_render_from_frame(scene, frame) for frame in frames],
-        survey=render_overviews(scene)[0],
+        overview=render_overviews(scene)[0],
         manifest=scene.manifest,
         colors={entry.name: get_object_color(index) for index, entry in enumerate(scene.manifest.objects)},
         comparison=comparison,
         tilt_degrees=np.degrees(comparison.tilt),
-        setting=setting,
+        setting=env_spec,
         true_names={match.found.name: match.true.name for match in comparison.matches if match.found},
         rows=rows,
         board=results.boards()[0],
         rank_range=format_rank_range,
         confidence=CONFIDENCE_LEVEL,
-        contestants=DEMO_POLICIES,
-        videos=sorted(films, key=lambda video: ranked.index(video.episode.trial.policy)),
+        policies=DEMO_POLICIES,
+        videos=sorted(clips, key=lambda video: ranked.index(video.episode.trial.policy)),
     )
 
 
@@ -118,7 +164,8 @@ def _render_from_frame(scene: Scene, frame: Frame) -> EmbeddedImage:
 
 
 def _read_last_frame(path: Path) -> EmbeddedImage:
-    video, last = cv2.VideoCapture(str(path)), None
+    video = cv2.VideoCapture(str(path))
+    last = None
     try:
         while (read := video.read())[0]:
             last = read[1]
@@ -127,54 +174,3 @@ def _read_last_frame(path: Path) -> EmbeddedImage:
     if last is None:
         raise OSError(f"OpenCV cannot read {path}, which it has just written.")
     return EmbeddedImage.from_rgb(cv2.cvtColor(last, cv2.COLOR_BGR2RGB))
-
-
-logger = logging.getLogger(__name__)
-
-TASK = "lift"
-TARGET = "cup"
-HORIZON_S = 8.0  # Scripted policies are quick, and the default would only make their failures slow.
-
-# More workers would not earn back their start on so few episodes.
-MAX_DEMO_WORKERS = 4
-
-
-@dataclass(frozen=True)
-class DemoConfig:
-    frames: int
-    image_size: tuple[int, int]
-    quality: str
-    episodes: int  # For each policy.
-    videos: int  # Likewise.
-
-
-DEFAULT_DEMO_CONFIG = DemoConfig(frames=40, image_size=(640, 480), quality="draft", episodes=25, videos=1)
-
-
-def run_demo(folder: Path, effort: DemoConfig) -> Results:
-    """Fill an empty folder. The scene and the evaluation in it can be replaced by `build` and `eval`."""
-    logger.info("Step 1 of 3: generate a scan of a table")
-    tabletop = make_tabletop()
-    write_scan(tabletop, folder / SCAN_FOLDER, effort.frames, *effort.image_size)
-    scan = read_scan(folder / SCAN_FOLDER)
-
-    logger.info("Step 2 of 3: build its scene")
-    scene = build(folder / SCAN_FOLDER, folder / SCENE_FOLDER, effort.quality)
-    comparison = compare_with_ground_truth(tabletop, scene.manifest)
-
-    logger.info("Step 3 of 3: rank %d policies on %s", len(DEMO_POLICIES), TASK)
-    results = evaluate(
-        scene,
-        TASK,
-        {name: contestant.policy for name, contestant in DEMO_POLICIES.items()},
-        effort.episodes,
-        target=comparison.found_name(TARGET),
-        horizon=HORIZON_S,
-        workers=min(count_usable_cores(), MAX_DEMO_WORKERS, effort.episodes),
-    )
-    with open_draft_folder(folder / EVALUATION_FOLDER, "evaluation") as staged:
-        filmed = write_outputs(results, staged, effort.videos)
-    videos = {path.relative_to(staged): episode for path, episode in filmed.items()}
-
-    write_demo_page(folder, scan, scene, comparison, results, videos)
-    return results

@@ -1,1 +1,1 @@
-"""A scene in the formats of other simulators and viewers."""
+"""Export a scene to the formats of other simulators and viewers, or a scan to nerfstudio's."""

@@ -1,4 +1,4 @@
-"""A scene as the list of painted bodies that every mesh format is written from."""
+"""Convert a scene into the textured bodies from which every mesh format is written."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,69 +23,64 @@ from reconstruct.scene.urdf import Joint, Urdf
 from simbridge.robots.model import load_robot_model, make_stand
 from simbridge.sim.robot import MIN_FRICTION
 
-CELL_SIDE_TEXELS = 6  # Each face has a square of so many texels to itself, and lies one texel inside it.
-MIN_FACES_ON_DIAGONAL = 40  # At least, along the mesh's diagonal.
+CELL_TEXELS = 6  # Each face gets its own square cell of the texture, with a one-texel margin.
+MIN_FACES_ON_DIAGONAL = 40  # Faces are subdivided until this many fit along the bounding box's diagonal.
 COLOR_NEIGHBORS = 3
+
+OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
+ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.
 
 
 class TexturedMesh(NamedTuple):
-    corners: np.ndarray  # (3 F, 3): each three are a face
+    corners: np.ndarray  # (3 F, 3): three consecutive corners form a face
     uv: np.ndarray  # (3 F, 2), with v up
     image: Image.Image
 
 
 def bake_texture(mesh: Triangles, splats: Gaussians) -> TexturedMesh:
-    """Both are in one frame."""
-    vertices, faces = subdivide_long_edges(
-        *mesh, float(np.linalg.norm(np.ptp(mesh.vertices, axis=0))) / MIN_FACES_ON_DIAGONAL
-    )
-    corners, across = vertices[faces], int(np.ceil(np.sqrt(len(faces))))
-    down, right = (np.indices((CELL_SIDE_TEXELS, CELL_SIDE_TEXELS)) - 1).clip(0) / (CELL_SIDE_TEXELS - 3)
+    """Bake the colors of the nearest splats into a texture. The mesh and the splats share one frame."""
+    diagonal = float(np.linalg.norm(np.ptp(mesh.vertices, axis=0)))
+    vertices, faces = subdivide_long_edges(*mesh, diagonal / MIN_FACES_ON_DIAGONAL)
+    corners = vertices[faces]
+    across = int(np.ceil(np.sqrt(len(faces))))
+    down, right = (np.indices((CELL_TEXELS, CELL_TEXELS)) - 1).clip(0) / (CELL_TEXELS - 3)
     weights = np.dstack([(1 - right - down).clip(0), right, down])
     points = np.einsum("yxc,fcd->fyxd", weights / weights.sum(axis=2, keepdims=True), corners)
-    cells = np.zeros((across**2, CELL_SIDE_TEXELS, CELL_SIDE_TEXELS, 3), np.uint8)
-    cells[: len(faces)] = np.rint(
-        255 * interpolate_colors(splats, points.reshape(-1, 3), COLOR_NEIGHBORS)
-    ).reshape(points.shape)
-    image = (
-        cells.reshape(across, across, CELL_SIDE_TEXELS, CELL_SIDE_TEXELS, 3)
-        .swapaxes(1, 2)
-        .reshape(across * CELL_SIDE_TEXELS, across * CELL_SIDE_TEXELS, 3)
-    )
-    origins = CELL_SIDE_TEXELS * np.column_stack(np.divmod(np.arange(len(faces)), across)[::-1])
-    texels = origins[:, None] + 1.5 + (CELL_SIDE_TEXELS - 3) * np.array([(0, 0), (1, 0), (0, 1)])
+    cells = np.zeros((across**2, CELL_TEXELS, CELL_TEXELS, 3), np.uint8)
+    colors = interpolate_colors(splats, points.reshape(-1, 3), COLOR_NEIGHBORS)
+    cells[: len(faces)] = np.rint(255 * colors).reshape(points.shape)
+    side = across * CELL_TEXELS
+    image = cells.reshape(across, across, CELL_TEXELS, CELL_TEXELS, 3).swapaxes(1, 2).reshape(side, side, 3)
+    origins = CELL_TEXELS * np.column_stack(np.divmod(np.arange(len(faces)), across)[::-1])
+    texels = origins[:, None] + 1.5 + (CELL_TEXELS - 3) * np.array([(0, 0), (1, 0), (0, 1)])
     uv = texels.reshape(-1, 2) / len(image) * (1, -1) + (0, 1)
     return TexturedMesh(corners.reshape(-1, 3), uv, Image.fromarray(image))
-
-
-OPENCV_FROM_OPENGL = np.diag([1.0, -1.0, -1.0, 1.0])  # Cameras look along -z in all of these formats.
-ROOT_NAME = "world"  # MuJoCo and trimesh give this name to the frame that holds every body.
 
 
 @dataclass(frozen=True, eq=False)
 class ExportBody:
     name: str
     scene_from_body: np.ndarray
-    surface: Support | SceneObject  # Has its friction and restitution.
+    surface: Support | SceneObject  # It supplies the friction and the restitution.
     visual: TexturedMesh | None
-    pieces: list[Triangles]  # Convex.
-    shell: Triangles | None = None  # What collides as a mesh, in place of pieces.
-    inertial: Inertial | None = None  # None for what never moves.
+    pieces: list[Triangles]  # The convex collision pieces.
+    shell: Triangles | None = None  # A concave collision mesh, used in place of pieces.
+    inertial: Inertial | None = None  # A static body has None.
     parent: "ExportBody | None" = None
-    joint: Joint | None = None  # From its parent.
-    position: float = 0.0  # Of the joint.
+    joint: Joint | None = None  # The joint that connects it to its parent.
+    position: float = 0.0  # The joint's position.
     anchored: bool = False
 
     @property
     def can_move(self) -> bool:
-        """False for a static body, an anchored base, and a link that is fixed to one."""
+        """Whether the body moves. Static bodies, anchored bases and links fixed to those do not."""
         if self.parent is None:
             return self.inertial is not None and not self.anchored
         return self.parent.can_move or (self.joint is not None and self.joint.kind != "fixed")
 
     @property
     def grip_friction(self) -> float:
-        """The friction that fingers meet. It differs from the surface's if that was fitted on a support."""
+        """The friction against fingers. It differs from the surface's if that was identified on a support."""
         friction = self.surface.friction
         if friction.grip is None or self.inertial is None:
             return friction.value
@@ -93,34 +88,34 @@ class ExportBody:
 
 
 def list_export_bodies(folder: Path, manifest: Manifest) -> list[ExportBody]:
-    """Each comes after its parent, and no two have one name."""
-    splats, found = read_ply(folder / manifest.background.splats), []
+    """Return the scene's bodies with unique names, each after its parent."""
+    splats = read_ply(folder / manifest.background.splats)
+    bodies = []
     robot = manifest.robot
     stand = None if robot is None else make_stand(robot, load_robot_model(folder, robot))
     for support in filter(None, [*manifest.supports, stand]):
         pose = np.array(support.scene_from_support)
-        look = bake_texture(make_support_mesh(support), transform_splats(splats, invert(pose)))
-        found.append(ExportBody(support.name, pose, support, look, list(decompose_support(support))))
+        visual = bake_texture(make_support_mesh(support), transform_splats(splats, invert(pose)))
+        bodies.append(ExportBody(support.name, pose, support, visual, list(decompose_support(support))))
     if manifest.background.collision is not None:
         shell = read_triangles(folder / manifest.background.collision)
-        found.append(
-            ExportBody("background", np.eye(4), manifest.supports[0], bake_texture(shell, splats), [], shell)
-        )
+        visual = bake_texture(shell, splats)
+        bodies.append(ExportBody("background", np.eye(4), manifest.supports[0], visual, [], shell))
     taken = {ROOT_NAME, *(entry.name for entry in manifest.objects + manifest.fixtures)}
-    for number, body in enumerate(found):
+    for number, body in enumerate(bodies):
         name = body.name
         while name in taken:
             name += " (fixed)"
         taken.add(name)
-        found[number] = replace(body, name=name)
-    found += [replace(_make_rigid_body(folder, entry), inertial=None) for entry in manifest.fixtures]
+        bodies[number] = replace(body, name=name)
+    bodies += [replace(_make_rigid_body(folder, entry), inertial=None) for entry in manifest.fixtures]
     entities = EntityTable(folder, manifest)
     for base, entry in zip(entities.of_kind("object"), manifest.objects, strict=True):
         if base.tree is None:
-            found.append(_make_rigid_body(folder, entry))
+            bodies.append(_make_rigid_body(folder, entry))
         else:
-            found += _make_link_bodies(folder, entry, base.tree, entities.links_of(base))
-    return found
+            bodies += _make_link_bodies(folder, entry, base.tree, entities.links_of(base))
+    return bodies
 
 
 def _choose_body_name(entry: SceneObject) -> str:
@@ -128,11 +123,8 @@ def _choose_body_name(entry: SceneObject) -> str:
 
 
 def _read_hulls(path: Path) -> list[Triangles]:
-    return [_to_triangles(trimesh.convex.convex_hull(corners)) for corners in read_convex_pieces(path)]
-
-
-def _to_triangles(mesh: trimesh.Trimesh) -> Triangles:
-    return Triangles(np.array(mesh.vertices), np.array(mesh.faces))
+    hulls = map(trimesh.convex.convex_hull, read_convex_pieces(path))
+    return [Triangles(np.array(hull.vertices), np.array(hull.faces)) for hull in hulls]
 
 
 def _concatenate_meshes(meshes: list[trimesh.Trimesh]) -> Triangles:
@@ -140,16 +132,11 @@ def _concatenate_meshes(meshes: list[trimesh.Trimesh]) -> Triangles:
 
 
 def _make_rigid_body(folder: Path, entry: SceneObject) -> ExportBody:
-    look = bake_texture(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
+    visual = bake_texture(read_triangles(folder / entry.mesh), read_ply(folder / entry.splats))
     pose = np.array(entry.scene_from_object)
-    return ExportBody(
-        _choose_body_name(entry),
-        pose,
-        entry,
-        look,
-        _read_hulls(folder / entry.collision),
-        inertial=get_object_inertial(entry),
-    )
+    hulls = _read_hulls(folder / entry.collision)
+    inertial = get_object_inertial(entry)
+    return ExportBody(_choose_body_name(entry), pose, entry, visual, hulls, inertial=inertial)
 
 
 def _make_link_bodies(folder: Path, entry: SceneObject, tree: Urdf, links: list[Entity]) -> list[ExportBody]:

@@ -1,4 +1,4 @@
-"""The table of formats that a scene can be written in."""
+"""List the scene export formats, and dispatch to their writers."""
 
 from importlib import import_module
 from pathlib import Path
@@ -6,13 +6,13 @@ from pathlib import Path
 from reconstruct.runtime.atomic_output import open_draft_folder
 from reconstruct.runtime.extras import require_extra
 
-# Each has a module of its name, with a function `write_<name>`.
+# Each format has a module of the same name, with a function `write_<name>`.
 SCENE_FORMATS = ("mjcf", "usd", "glb", "splats")
 
 
 def export_scene(scene: Path, to: str, out: Path) -> Path:
-    """Returns the main file."""
-    # The command line reads this table for its help, and should not load these for that.
+    """Export a scene in the format `to` into the folder `out`, and return the path of the main file."""
+    # These are imported late, because `--help` imports this module for the list of formats.
     from reconstruct.runtime.progress import report_if_slow
     from reconstruct.scene.reader import read_manifest
 

@@ -1,4 +1,4 @@
-"""Binary glTF: a textured mesh for each body, with y up."""
+"""Export a scene as binary glTF, with a textured mesh for each body and the y axis up."""
 
 from pathlib import Path
 
@@ -15,16 +15,16 @@ Y_FROM_Z = make_pose([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
 def write_glb(scene: Path, manifest: Manifest, out: Path) -> Path:
-    whole = trimesh.Scene(base_frame="scene root.")  # No object's name ends in a dot.
+    gltf = trimesh.Scene(base_frame="scene root.")  # No object's name ends in a dot.
     for body in list_export_bodies(scene, manifest):
         if body.visual is not None:
-            paint = PBRMaterial(
+            material = PBRMaterial(
                 baseColorTexture=body.visual.image, metallicFactor=0.0, roughnessFactor=1.0, doubleSided=True
             )
             faces = np.arange(len(body.visual.corners)).reshape(-1, 3)
             mesh = trimesh.Trimesh(
-                body.visual.corners, faces, visual=TextureVisuals(body.visual.uv, paint), process=False
+                body.visual.corners, faces, visual=TextureVisuals(body.visual.uv, material), process=False
             )
-            whole.add_geometry(mesh, body.name, body.name, transform=Y_FROM_Z @ body.scene_from_body)
-    (out / "scene.glb").write_bytes(trimesh.exchange.gltf.export_glb(whole))
+            gltf.add_geometry(mesh, body.name, body.name, transform=Y_FROM_Z @ body.scene_from_body)
+    (out / "scene.glb").write_bytes(trimesh.exchange.gltf.export_glb(gltf))
     return out / "scene.glb"

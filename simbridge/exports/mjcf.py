@@ -1,4 +1,4 @@
-"""MuJoCo's MJCF."""
+"""Export a scene as MJCF for MuJoCo."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -23,7 +23,7 @@ from simbridge.sim.robot import MAX_SPINNING_FRICTION_M
 # MuJoCo collides only convex shapes, so the background's mesh becomes small patches, near the workspace only.
 PATCH_REACH_M, PATCH_SIDE_M, PATCH_THICKNESS_M = 0.5, 0.08, 0.004
 MIN_INERTIA_KG_M2 = 1e-10
-TORSIONAL_FRICTION_M, ROLLING_FRICTION_M = 0.005, 0.0001  # MuJoCo's defaults.
+TORSIONAL_FRICTION_M, ROLLING_FRICTION_M = 0.005, 0.0001  # These are MuJoCo's defaults.
 MAX_FRICTION_PAIRS = 10_000  # MuJoCo tests each explicit pair in every step.
 PYBULLET_DEFAULT_FRICTION = 0.5
 
@@ -51,31 +51,19 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
     root = Element("mujoco", model=manifest.built_from.scan_name)
     SubElement(root, "compiler", angle="radian", assetdir="assets", balanceinertia="true")
     SubElement(SubElement(root, "option", cone="elliptic"), "flag", multiccd="enable")
-    SubElement(
-        SubElement(root, "visual"),
-        "headlight",
-        ambient="0.7 0.7 0.7",
-        diffuse="0.15 0.15 0.15",
-        specular="0 0 0",
-    )
+    headlight = {"ambient": "0.7 0.7 0.7", "diffuse": "0.15 0.15 0.15", "specular": "0 0 0"}
+    SubElement(SubElement(root, "visual"), "headlight", headlight)
     assets, world, equalities = (SubElement(root, tag) for tag in ("asset", "worldbody", "equality"))
     colliders: list[Collider] = []
-    bodies, elements = list_export_bodies(scene, manifest), dict[ExportBody, Element]()
-    finger = _read_finger_frictions(
-        PANDA if manifest.robot is None else load_robot_model(scene, manifest.robot)
-    )
+    bodies = list_export_bodies(scene, manifest)
+    elements = dict[ExportBody, Element]()
+    robot = PANDA if manifest.robot is None else load_robot_model(scene, manifest.robot)
+    finger = _read_finger_frictions(robot)
     for number, body in enumerate(bodies):
-        pose = (
-            body.scene_from_body
-            if body.parent is None
-            else invert(body.parent.scene_from_body) @ body.scene_from_body
-        )
-        element = SubElement(
-            world if body.parent is None else elements[body.parent],
-            "body",
-            _format_pose(pose),
-            name=body.name,
-        )
+        parent, pose = world, body.scene_from_body
+        if body.parent is not None:
+            parent, pose = elements[body.parent], invert(body.parent.scene_from_body) @ pose
+        element = SubElement(parent, "body", _format_pose(pose), name=body.name)
         elements[body] = element
         _add_inertia_and_joint(element, body, equalities)
         if body.visual is not None:
@@ -88,77 +76,56 @@ def write_mjcf(scene: Path, manifest: Manifest, out: Path) -> Path:
     _add_friction_pairs(contacts, colliders)
     _exclude_self_collisions(contacts, bodies)
     to_lamp = np.array([0, 0, 1] if manifest.light is None else manifest.light.to_lamp)
-    SubElement(
-        world,
-        "light",
-        directional="true",
-        pos=_format_numbers(3 * to_lamp),
-        dir=_format_numbers(-to_lamp),
-        diffuse="0.3 0.3 0.3",
-        specular="0 0 0",
-    )
+    light = {"directional": "true", "pos": _to_text(3 * to_lamp), "dir": _to_text(-to_lamp)}
+    SubElement(world, "light", light, diffuse="0.3 0.3 0.3", specular="0 0 0")
     world.extend(_make_camera_element(camera) for camera in manifest.cameras if camera.mount == "scene")
     if manifest.robot is not None:
-        SubElement(
-            world,
-            "site",
-            _format_pose(np.array(manifest.robot.scene_from_base)),
-            name="robot_base",
-            group="4",
-        )
+        base_pose = _format_pose(np.array(manifest.robot.scene_from_base))
+        SubElement(world, "site", base_pose, name="robot_base", group="4")
     ElementTree.indent(root)
     ElementTree.ElementTree(root).write(out / "scene.xml", encoding="utf-8")
     return out / "scene.xml"
 
 
-def _format_numbers(numbers: ArrayLike) -> str:
+def _to_text(numbers: ArrayLike) -> str:
     return " ".join(f"{number:.8g}" for number in np.ravel(numbers))
 
 
 def _format_pose(pose: np.ndarray) -> dict[str, str]:
-    return {
-        "pos": _format_numbers(pose[:3, 3]),
-        "quat": _format_numbers(Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)),
-    }
+    wxyz = Rotation.from_matrix(pose[:3, :3]).as_quat(scalar_first=True)
+    return {"pos": _to_text(pose[:3, 3]), "quat": _to_text(wxyz)}
 
 
 def _add_inertia_and_joint(element: Element, body: ExportBody, equalities: Element) -> None:
     if body.inertial is None:
         return
     inertia = (body.inertial.inertia + MIN_INERTIA_KG_M2 * np.eye(3))[(0, 1, 2, 0, 0, 1), (0, 1, 2, 1, 2, 2)]
-    SubElement(
-        element,
-        "inertial",
-        pos=_format_numbers(body.inertial.center_of_mass),
-        mass=_format_numbers(body.inertial.mass),
-        fullinertia=_format_numbers(inertia),
-    )
-    joint, prefix = body.joint, f"{body.surface.name}/"
+    mass = {"pos": _to_text(body.inertial.center_of_mass), "mass": _to_text(body.inertial.mass)}
+    SubElement(element, "inertial", mass, fullinertia=_to_text(inertia))
+    joint = body.joint
+    prefix = f"{body.surface.name}/"
     if joint is None and not body.anchored:
         SubElement(element, "freejoint", name=body.name)
     if joint is None or joint.kind == "fixed":
         return
-    limits = {} if joint.kind == "continuous" else {"range": _format_numbers([joint.low, joint.high])}
+    limits = {} if joint.kind == "continuous" else {"range": _to_text([joint.low, joint.high])}
     kind = "slide" if joint.kind == "prismatic" else "hinge"
-    motion = {
-        "axis": _format_numbers(joint.axis),
-        "ref": _format_numbers(body.position),
-        "frictionloss": _format_numbers(joint.friction),
-    }
+    motion = {"axis": _to_text(joint.axis), "ref": _to_text(body.position)}
+    motion["frictionloss"] = _to_text(joint.friction)
     SubElement(element, "joint", motion | limits, name=prefix + joint.name, type=kind)
-    if joint.mimic is not None:  # MuJoCo counts both from where they start, so the offset drops out.
-        rule = _format_numbers([0, joint.mimic.multiplier, 0, 0, 0])
+    if joint.mimic is not None:  # MuJoCo measures from the initial positions, so the offset drops out.
+        rule = _to_text([0, joint.mimic.multiplier, 0, 0, 0])
         SubElement(
             equalities, "joint", joint1=prefix + joint.name, joint2=prefix + joint.mimic.leader, polycoef=rule
         )
 
 
-def _add_visual(element: Element, assets: Element, look: TexturedMesh, name: str, folder: Path) -> None:
-    look.image.save(folder / f"{name}.png")
+def _add_visual(element: Element, assets: Element, visual: TexturedMesh, name: str, folder: Path) -> None:
+    visual.image.save(folder / f"{name}.png")
     with (folder / f"{name}.obj").open("w") as file:
-        np.savetxt(file, look.corners, fmt="v %.5f %.5f %.5f")
-        np.savetxt(file, look.uv, fmt="vt %.6f %.6f")
-        np.savetxt(file, np.arange(1, len(look.uv) + 1).repeat(2).reshape(-1, 6), fmt="f %d/%d %d/%d %d/%d")
+        np.savetxt(file, visual.corners, fmt="v %.5f %.5f %.5f")
+        np.savetxt(file, visual.uv, fmt="vt %.6f %.6f")
+        np.savetxt(file, np.arange(1, len(visual.uv) + 1).repeat(2).reshape(-1, 6), fmt="f %d/%d %d/%d %d/%d")
     SubElement(assets, "texture", name=name, type="2d", file=f"{name}.png")
     SubElement(assets, "material", name=name, texture=name, specular="0")
     SubElement(assets, "mesh", name=name, file=f"{name}.obj", inertia="shell")
@@ -172,7 +139,7 @@ def _read_finger_frictions(model: RobotModel) -> FingerFrictions:
     names = [name for side in model.gripper.fingers for name in side] or list(model.tree.links)
 
     def read_largest(tag: str, default: float) -> float:
-        elements = (each for name in names for each in model.tree.links[name].findall(f"contact/{tag}"))
+        elements = (node for name in names for node in model.tree.links[name].findall(f"contact/{tag}"))
         return max((float(element.attrib["value"]) for element in elements), default=default)
 
     return FingerFrictions(
@@ -189,13 +156,13 @@ def _add_colliders(
     pieces: Sequence[np.ndarray],
     finger: FingerFrictions,
 ) -> list[Collider]:
-    """Each geom has its product with the fingers, since the pairs give the contacts within the scene."""
+    """Add a geom per convex piece, with the friction against fingers. Explicit pairs set other contacts."""
     grip = body.grip_friction
-    friction = _format_numbers([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
+    friction = _to_text([grip * finger.sliding, grip * finger.torsional_m, ROLLING_FRICTION_M])
     colliders = []
     for count, corners in enumerate(pieces):
         name = f"{prefix}_{count}"
-        SubElement(assets, "mesh", name=name, vertex=_format_numbers(corners), inertia="convex")
+        SubElement(assets, "mesh", name=name, vertex=_to_text(corners), inertia="convex")
         SubElement(
             element, "geom", ROBOT_CONTACT, name=name, type="mesh", mesh=name, group="3", friction=friction
         )
@@ -206,7 +173,7 @@ def _add_colliders(
 
 
 def _add_friction_pairs(contacts: Element, colliders: Sequence[Collider]) -> None:
-    """Give contacts within the scene the product of their frictions. MuJoCo would take the larger.
+    """Give contacts within the scene the product of the two frictions, where MuJoCo would use the larger.
 
     If there are too many pairs, those with a support come first, and then those that are nearest.
     """
@@ -223,14 +190,12 @@ def _add_friction_pairs(contacts: Element, colliders: Sequence[Collider]) -> Non
     for index in order[: max(MAX_FRICTION_PAIRS, int(is_support[seconds].sum()))]:
         first, second = colliders[firsts[index]], colliders[seconds[index]]
         sliding = first.body.surface.friction.value * second.body.surface.friction.value
-        friction = _format_numbers(
-            [sliding, sliding, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M, ROLLING_FRICTION_M]
-        )
+        friction = _to_text([sliding, sliding, TORSIONAL_FRICTION_M, ROLLING_FRICTION_M, ROLLING_FRICTION_M])
         SubElement(contacts, "pair", geom1=first.name, geom2=second.name, friction=friction)
 
 
 def _exclude_self_collisions(contacts: Element, bodies: Sequence[ExportBody]) -> None:
-    """The links of one object pass through each other in PyBullet. In MuJoCo a close fit would jam."""
+    """Disable collisions between links of one object, as in PyBullet. A close fit would jam in MuJoCo."""
     for first, second in combinations([body for body in bodies if body.pieces], 2):
         if first.surface is second.surface:
             SubElement(contacts, "exclude", body1=first.name, body2=second.name)
@@ -239,42 +204,40 @@ def _exclude_self_collisions(contacts: Element, bodies: Sequence[ExportBody]) ->
 def _split_into_patches(
     shell: Triangles, manifest: Manifest, bodies: Sequence[ExportBody]
 ) -> list[np.ndarray]:
-    """The corners of each. One that would cut into an object is left out."""
+    """Split the background mesh into thin convex patches, and omit those that intersect an object."""
     low = np.array(manifest.workspace.low) - PATCH_REACH_M
     high = np.array(manifest.workspace.high) + PATCH_REACH_M
-    side, corners = max(PATCH_SIDE_M, float((high - low).max()) / 25), shell.vertices[shell.faces]
+    side = max(PATCH_SIDE_M, float((high - low).max()) / 25)
+    corners = shell.vertices[shell.faces]
     near = ((corners.max(axis=1) > low) & (corners.min(axis=1) < high)).all(axis=1)
     vertices, faces = subdivide_long_edges(shell.vertices, shell.faces[near], side)
     corners = vertices[faces]
     normals = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
-    kept = ((corners.mean(axis=1) > low) & (corners.mean(axis=1) < high)).all(axis=1)
-    kept &= np.linalg.norm(normals, axis=1) > 1e-6
-    corners, normals = corners[kept], normals[kept] / np.linalg.norm(normals[kept], axis=1, keepdims=True)
+    is_used = ((corners.mean(axis=1) > low) & (corners.mean(axis=1) < high)).all(axis=1)
+    is_used &= np.linalg.norm(normals, axis=1) > 1e-6
+    corners = corners[is_used]
+    normals = normals[is_used] / np.linalg.norm(normals[is_used], axis=1, keepdims=True)
     slabs = np.concatenate([corners, corners - PATCH_THICKNESS_M * normals[:, None]], axis=1)
     cells = np.floor(corners.mean(axis=1) / side) @ (1, 1e3, 1e6)
-    moving = [
-        transform_points(b.scene_from_body, piece.vertices)
-        for b in bodies
-        if b.inertial
-        for piece in b.pieces
-    ]
-    objects, found = np.concatenate([np.zeros((0, 3)), *moving]), []
+    pieces = [(body.scene_from_body, piece) for body in bodies if body.inertial for piece in body.pieces]
+    moving = [transform_points(pose, piece.vertices) for pose, piece in pieces]
+    objects = np.concatenate([np.zeros((0, 3)), *moving])
+    patches = []
     for cell in np.unique(cells):
         hull = ConvexHull(slabs[cells == cell].reshape(-1, 3), qhull_options="QJ")
-        if not (objects @ hull.linearize[:, :3].T + hull.linearize[:, 3] < 0).all(axis=1).any():
-            found.append(hull.points[hull.vertices])
-    return found
+        if not (objects @ hull.equations[:, :3].T + hull.equations[:, 3] < 0).all(axis=1).any():
+            patches.append(hull.points[hull.vertices])
+    return patches
 
 
 def _make_camera_element(camera: Camera) -> Element:
-    """The size of its pixels is arbitrary. Its principal point is counted from the middle, the other way."""
+    """Return an MJCF camera. Its principal point is a negated offset from the image center."""
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
     lens = {
         "resolution": f"{camera.width} {camera.height}",
-        "sensorsize": _format_numbers([camera.width / 1e5, camera.height / 1e5]),
-        "focalpixel": _format_numbers([fx, fy]),
-        "principalpixel": _format_numbers([(camera.width - 1) / 2 - cx, (camera.height - 1) / 2 - cy]),
+        "sensorsize": _to_text([camera.width / 1e5, camera.height / 1e5]),  # The scale is arbitrary.
+        "focalpixel": _to_text([fx, fy]),
+        "principalpixel": _to_text([(camera.width - 1) / 2 - cx, (camera.height - 1) / 2 - cy]),
     }
-    return Element(
-        "camera", _format_pose(camera.mount_from_camera @ OPENCV_FROM_OPENGL) | lens, name=camera.name
-    )
+    pose = _format_pose(camera.mount_from_camera @ OPENCV_FROM_OPENGL)
+    return Element("camera", pose | lens, name=camera.name)

@@ -1,4 +1,4 @@
-"""Write any scan as a nerfstudio data set, in metres, with depth and seed points."""
+"""Export a scan as a nerfstudio data set, in meters, with depth images and seed points."""
 
 import json
 from pathlib import Path
@@ -23,13 +23,15 @@ from reconstruct.scene.splat_ply import write_vertices
 from reconstruct.tracking.color_registration.register import register_color
 from reconstruct.tracking.tracker import ensure_poses
 
-SEED_POINT_COUNT, SEED_IMAGE_SIDE_PX, SEED_FILE = 200_000, 256, "sparse_pc.ply"
+SEED_POINT_COUNT = 200_000
+SEED_IMAGE_SIDE_PX = 256
+SEED_FILE = "sparse_pc.ply"
 CAMERA_KEYS = ("fl_x", "fl_y", "cx", "cy", "w", "h")
 SEED_FIELDS = [*((axis, "<f4") for axis in "xyz"), *((channel, "u1") for channel in ("red", "green", "blue"))]
 
 
 def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
-    """Fill an empty folder, and return what was written: the frames with colour, registered and posed."""
+    """Write the scan's color frames into an empty folder, and return them as a registered, posed scan."""
     check_buildable(scan)
     depth = measure_depth_stats(scan).median
     scan = ensure_poses(register_color(scan, depth).scan, depth)
@@ -46,9 +48,8 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
         record = _write_frame(frame, folder, f"frame_{index + 1:06d}.png")
         return record, _sample_seed_points(frame, SEED_POINT_COUNT // len(scan) + 1)
 
-    records, seeds = zip(
-        *track(prefetch_map(write, range(len(scan))), "Writing frames", len(scan)), strict=True
-    )
+    written = track(prefetch_map(write, range(len(scan))), "Writing frames", len(scan))
+    records, seeds = zip(*written, strict=True)
     write_vertices(folder / SEED_FILE, np.concatenate(seeds))
     shared = {key: records[0][key] for key in CAMERA_KEYS if all(r[key] == records[0][key] for r in records)}
     frames = [{key: value for key, value in record.items() if key not in shared} for record in records]
@@ -58,36 +59,32 @@ def write_nerfstudio(scan: Scan, folder: Path) -> Scan:
 
 
 def _write_frame(frame: Frame, folder: Path, name: str) -> dict[str, Any]:
-    """Depth is cut to the colour's view, and keeps its own resolution. nerfstudio resizes it."""
+    """Write a frame and return its record. Depth is resampled to the color camera at its own resolution."""
     assert frame.color is not None and frame.world_from_camera is not None
     (fx, _, cx), (_, fy, cy), _ = frame.color_intrinsics.tolist()
     height, width = frame.color.shape[:2]
-    shape, intrinsics = scale_camera(
-        (height, width), frame.color_intrinsics, min(frame.depth_intrinsics[0, 0] / fx, 1)
-    )
-    millimetres = np.rint(1000 * resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape))
-    Image.fromarray((millimetres * (millimetres < SATURATED_DEPTH)).astype(np.uint16)).save(
-        folder / "depth" / name
-    )
+    scale = min(frame.depth_intrinsics[0, 0] / fx, 1)
+    shape, intrinsics = scale_camera((height, width), frame.color_intrinsics, scale)
+    millimeters = np.rint(1000 * resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape))
+    millimeters *= millimeters < SATURATED_DEPTH
+    Image.fromarray(millimeters.astype(np.uint16)).save(folder / "depth" / name)
     Image.fromarray(frame.color).save(folder / "images" / name, compress_level=1)
+    camera = (fx, fy, cx + PIXEL_CENTER_PX, cy + PIXEL_CENTER_PX, width, height)
     return {
         "file_path": f"images/{name}",
         "depth_file_path": f"depth/{name}",
         "transform_matrix": (frame.world_from_camera @ AXES["opengl"]).tolist(),
         "timestamp": frame.timestamp,
-        **dict(
-            zip(CAMERA_KEYS, (fx, fy, cx + PIXEL_CENTER_PX, cy + PIXEL_CENTER_PX, width, height), strict=True)
-        ),
+        **dict(zip(CAMERA_KEYS, camera, strict=True)),
     }
 
 
 def _sample_seed_points(frame: Frame, count: int) -> np.ndarray:
     assert frame.world_from_camera is not None
-    glance = make_frame_thumbnail(frame, SEED_IMAGE_SIDE_PX)
-    known = np.flatnonzero((glance.depth > 0) & (glance.rgba[..., 3] == 255))
+    thumbnail = make_frame_thumbnail(frame, SEED_IMAGE_SIDE_PX)
+    known = np.flatnonzero((thumbnail.depth > 0) & (thumbnail.rgba[..., 3] == 255))
     rows = np.random.default_rng(0).permutation(known)[:count]
-    points = (make_pixel_rays(glance.intrinsics, glance.depth.shape) * glance.depth[..., None]).reshape(
-        -1, 3
-    )[rows]
-    columns = [*transform_points(frame.world_from_camera, points).T, *glance.rgba.reshape(-1, 4)[rows, :3].T]
-    return np.rec.fromarrays(columns, SEED_FIELDS)
+    rays = make_pixel_rays(thumbnail.intrinsics, thumbnail.depth.shape)
+    points = (rays * thumbnail.depth[..., None]).reshape(-1, 3)[rows]
+    colors = thumbnail.rgba.reshape(-1, 4)[rows, :3]
+    return np.rec.fromarrays([*transform_points(frame.world_from_camera, points).T, *colors.T], SEED_FIELDS)

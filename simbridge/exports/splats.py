@@ -1,4 +1,4 @@
-"""The whole scene's splats for web viewers, as PlayCanvas's compressed PLY, with y down as those expect."""
+"""Export a scene's splats as PlayCanvas's compressed PLY, with the y axis down as web viewers expect."""
 
 from pathlib import Path
 
@@ -18,18 +18,13 @@ def write_splats(scene: Path, manifest: Manifest, out: Path) -> Path:
     opened = load_scene(scene, "cpu")
     bodies = opened.splats
     poses = opened.entities.poses()[: bodies.body_count]
-    owners = bodies.bodies.numpy()  # In rising order.
-    splats = concatenate(
-        [
-            transform_splats(select_splats(bodies.gaussians, owners == body), pose)
-            for body, pose in enumerate(poses)
-        ]
-    )
+    owners = bodies.bodies.numpy()  # The body indices are in ascending order.
+    parts = (select_splats(bodies.gaussians, owners == body) for body in range(len(poses)))
+    splats = concatenate([transform_splats(part, pose) for part, pose in zip(parts, poses, strict=True)])
     if manifest.light is not None:
         splats = StaticShadows(manifest.light, bodies.casters, poses).cast_on(splats, owners)
-    means, log_scales, wxyz, opacities, dc, rest = (
-        transform_splats(splats, DOWN_FROM_UP).with_degree(max(splats.degree, 1)).tensors()
-    )
+    splats = transform_splats(splats, DOWN_FROM_UP).with_degree(max(splats.degree, 1))
+    means, log_scales, wxyz, opacities, dc, rest = splats.tensors()
     path = out / "scene.compressed.ply"
     path.write_bytes(export_splats(means, log_scales, wxyz, opacities, dc[:, None], rest, "ply_compressed"))
     return path

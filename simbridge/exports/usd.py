@@ -1,4 +1,4 @@
-"""USD, with the colliders, masses and joints of UsdPhysics."""
+"""Export a scene as USD, with UsdPhysics colliders, masses and joints."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from reconstruct.scene.urdf import Joint
 from simbridge.exports.bodies import OPENCV_FROM_OPENGL, ExportBody, TexturedMesh, list_export_bodies
 
 ROOT_PATH = "/Scene"
-PIXEL_PITCH = 1e-3  # Its size on the sensor is arbitrary.
+PIXEL_PITCH = 1e-3  # The size of a pixel on the sensor is arbitrary.
 FULL_FRICTION_SPEED = 1e-4  # In m/s or rad/s. A joint that moves this fast meets all of its friction.
 
 
@@ -35,7 +35,8 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
         prim.SetDisplayName(body.name)
         colliders[body] = _add_colliders(stage, path, body, body.grip_friction)
         if body.visual is not None:
-            body.visual.image.save(out / (texture := f"textures/{number}.png"))
+            texture = f"textures/{number}.png"
+            body.visual.image.save(out / texture)
             _add_visual(stage, path, body.visual, texture)
         if body.inertial is not None:
             _add_mass(prim, body.inertial)
@@ -46,15 +47,11 @@ def write_usd(scene: Path, manifest: Manifest, out: Path) -> Path:
     for camera in (camera for camera in manifest.cameras if camera.mount == "scene"):
         _add_camera(stage, camera)
     if manifest.robot is not None:
-        _set_pose(
-            UsdGeom.Xform.Define(stage, _find_free_path(stage, "robot_base")),
-            np.array(manifest.robot.scene_from_base),
-        )
+        base = UsdGeom.Xform.Define(stage, _find_free_path(stage, "robot_base"))
+        _set_pose(base, np.array(manifest.robot.scene_from_base))
     to_lamp = (0, 0, 1) if manifest.light is None else manifest.light.to_lamp
-    _set_pose(
-        UsdLux.DistantLight.Define(stage, _find_free_path(stage, "lamp")),
-        look_at(to_lamp, (0, 0, 0)) @ OPENCV_FROM_OPENGL,
-    )
+    lamp = UsdLux.DistantLight.Define(stage, _find_free_path(stage, "lamp"))
+    _set_pose(lamp, look_at(to_lamp, (0, 0, 0)) @ OPENCV_FROM_OPENGL)
     stage.GetRootLayer().Export(str(out / "scene.usd"))
     return out / "scene.usd"
 
@@ -102,9 +99,8 @@ def _add_colliders(stage: Any, path: str, body: ExportBody, friction: float) -> 
         mesh = _add_mesh(stage, collider, shape)
         mesh.CreatePurposeAttr(UsdGeom.Tokens.guide)
         UsdPhysics.CollisionAPI.Apply(mesh.GetPrim())
-        UsdPhysics.MeshCollisionAPI.Apply(mesh.GetPrim()).CreateApproximationAttr(
-            "convexHull" if body.shell is None else "none"
-        )
+        approximation = "convexHull" if body.shell is None else "none"
+        UsdPhysics.MeshCollisionAPI.Apply(mesh.GetPrim()).CreateApproximationAttr(approximation)
         UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim()).Bind(material, materialPurpose="physics")
     return colliders
 
@@ -112,10 +108,11 @@ def _add_colliders(stage: Any, path: str, body: ExportBody, friction: float) -> 
 def _add_fitted_supports(
     stage: Any, paths: dict[ExportBody, str], colliders: dict[ExportBody, list[str]]
 ) -> None:
-    """Give each object whose friction was fitted on a support its own copy of the supports' colliders.
+    """Give each object whose friction was identified on a support its own copy of the supports' colliders.
 
-    USD has no friction for a pair. The object's material is the one that fingers meet, so the copy's material
-    makes up the fitted product. Filtered pairs leave each object exactly one set of the supports' colliders.
+    USD has no per-pair friction. The object's material has its friction against fingers, so the copy's
+    material is scaled to give the identified product. Filtered pairs leave each object exactly one set of
+    colliders.
     """
     supports = [body for body in paths if isinstance(body.surface, Support)]
     factors = {
@@ -138,27 +135,23 @@ def _add_fitted_supports(
             pairs.CreateFilteredPairsRel().SetTargets(others)
 
 
-def _add_visual(stage: Any, path: str, look: TexturedMesh, texture: str) -> None:
+def _add_visual(stage: Any, path: str, visual: TexturedMesh, texture: str) -> None:
     kinds = Sdf.ValueTypeNames
-    mesh = _add_mesh(
-        stage, f"{path}/look", Triangles(look.corners, np.arange(len(look.corners)).reshape(-1, 3))
-    )
-    UsdGeom.PrimvarsAPI(mesh).CreatePrimvar("st", kinds.TexCoord2fArray, "vertex").Set(
-        look.uv.astype(np.float32)
-    )
+    faces = np.arange(len(visual.corners)).reshape(-1, 3)
+    mesh = _add_mesh(stage, f"{path}/look", Triangles(visual.corners, faces))
+    uv = UsdGeom.PrimvarsAPI(mesh).CreatePrimvar("st", kinds.TexCoord2fArray, "vertex")
+    uv.Set(visual.uv.astype(np.float32))
     material = UsdShade.Material.Define(stage, f"{path}/paint")
     names = {"reader": "UsdPrimvarReader_float2", "image": "UsdUVTexture", "surface": "UsdPreviewSurface"}
-    reader, image, surface = shaders = [
-        UsdShade.Shader.Define(stage, f"{path}/paint/{name}") for name in names
-    ]
+    shaders = [UsdShade.Shader.Define(stage, f"{path}/paint/{name}") for name in names]
+    reader, image, surface = shaders
     for shader, kind in zip(shaders, names.values(), strict=True):
         shader.CreateIdAttr(kind)
     reader.CreateInput("varname", kinds.String).Set("st")
     image.CreateInput("file", kinds.Asset).Set(f"./{texture}")
     image.CreateInput("st", kinds.Float2).ConnectToSource(reader.CreateOutput("result", kinds.Float2))
-    surface.CreateInput("diffuseColor", kinds.Color3f).ConnectToSource(
-        image.CreateOutput("rgb", kinds.Float3)
-    )
+    color = image.CreateOutput("rgb", kinds.Float3)
+    surface.CreateInput("diffuseColor", kinds.Color3f).ConnectToSource(color)
     surface.CreateInput("roughness", kinds.Float).Set(1.0)
     material.CreateSurfaceOutput().ConnectToSource(surface.CreateOutput("surface", kinds.Token))
     UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim()).Bind(material)
@@ -175,35 +168,38 @@ def _add_mass(prim: Any, inertial: Inertial) -> None:
 
 
 def _add_joint(stage: Any, body: ExportBody, paths: dict[ExportBody, str]) -> None:
-    """To its parent, or to the world. A joint of USD's moves about its own z."""
-    joint, path, in_child = body.joint, f"{paths[body]}/joint", np.eye(4)
+    """Connect a body to its parent or to the world, with the joint's axis along its local z."""
+    joint = body.joint
+    path = f"{paths[body]}/joint"
+    in_child = np.eye(4)
     if joint is None or joint.kind == "fixed":
-        made = UsdPhysics.FixedJoint.Define(stage, path)
+        usd_joint = UsdPhysics.FixedJoint.Define(stage, path)
     else:
-        slides, in_child = joint.kind == "prismatic", look_at((0, 0, 0), joint.axis)
-        made = (UsdPhysics.PrismaticJoint if slides else UsdPhysics.RevoluteJoint).Define(stage, path)
-        made.CreateAxisAttr("Z")
+        slides = joint.kind == "prismatic"
+        in_child = look_at((0, 0, 0), joint.axis)
+        usd_joint = (UsdPhysics.PrismaticJoint if slides else UsdPhysics.RevoluteJoint).Define(stage, path)
+        usd_joint.CreateAxisAttr("Z")
         if joint.friction > 0:
-            _add_joint_friction(made.GetPrim(), joint)
+            _add_joint_friction(usd_joint.GetPrim(), joint)
         if joint.kind != "continuous":
-            made.CreateLowerLimitAttr(joint.low * _get_unit_factor(joint))
-            made.CreateUpperLimitAttr(joint.high * _get_unit_factor(joint))
+            usd_joint.CreateLowerLimitAttr(joint.low * _get_unit_factor(joint))
+            usd_joint.CreateUpperLimitAttr(joint.high * _get_unit_factor(joint))
     in_parent = body.scene_from_body if joint is None else joint.parent_from_joint @ in_child
     if body.parent is not None:
-        made.CreateBody0Rel().SetTargets([paths[body.parent]])
-    made.CreateBody1Rel().SetTargets([paths[body]])
-    made.CreateLocalPos0Attr(Gf.Vec3f(*in_parent[:3, 3]))
-    made.CreateLocalRot0Attr(_to_quaternion(in_parent[:3, :3]))
-    made.CreateLocalRot1Attr(_to_quaternion(in_child[:3, :3]))
+        usd_joint.CreateBody0Rel().SetTargets([paths[body.parent]])
+    usd_joint.CreateBody1Rel().SetTargets([paths[body]])
+    usd_joint.CreateLocalPos0Attr(Gf.Vec3f(*in_parent[:3, 3]))
+    usd_joint.CreateLocalRot0Attr(_to_quaternion(in_parent[:3, :3]))
+    usd_joint.CreateLocalRot1Attr(_to_quaternion(in_child[:3, :3]))
 
 
 def _get_unit_factor(joint: Joint) -> float:
-    """The factor from a joint's position in a URDF to that in USD, whose angles are in degrees."""
+    """Return the factor from a URDF joint position to a USD one, whose angles are in degrees."""
     return 1.0 if joint.kind == "prismatic" else float(np.degrees(1.0))
 
 
 def _add_joint_friction(prim: Any, joint: Joint) -> None:
-    """As in PyBullet, it is a motor that holds the joint still with at most the force of friction."""
+    """Model joint friction as PyBullet does: as a zero-velocity drive whose force is limited."""
     drive = UsdPhysics.DriveAPI.Apply(prim, "linear" if joint.kind == "prismatic" else "angular")
     drive.CreateStiffnessAttr(0.0)
     drive.CreateDampingAttr(joint.friction / (FULL_FRICTION_SPEED * _get_unit_factor(joint)))
@@ -230,7 +226,7 @@ def _add_articulations(stage: Any, bodies: list[ExportBody], paths: dict[ExportB
 
 
 def _add_mimic(prim: Any, joint: Joint, leader: Joint, leader_prim: Any) -> None:
-    """PhysX holds `position + gearing * leader's position + offset` at zero."""
+    """Add a mimic joint. PhysX holds `position + gearing * leader_position + offset` at zero."""
     assert joint.mimic is not None
     rule = {
         "gearing": -joint.mimic.multiplier * _get_unit_factor(joint) / _get_unit_factor(leader),
@@ -250,11 +246,11 @@ def _apply_physx(prim: Any, schema: str, namespace: str, kind: Any, values: dict
 
 def _add_camera(stage: Any, camera: Camera) -> None:
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
-    made = UsdGeom.Camera.Define(stage, _find_free_path(stage, f"camera_{camera.name}"))
-    _set_pose(made, camera.mount_from_camera @ OPENCV_FROM_OPENGL)
-    made.CreateFocalLengthAttr(PIXEL_PITCH * fx)
-    made.CreateHorizontalApertureAttr(PIXEL_PITCH * camera.width)
-    made.CreateVerticalApertureAttr(PIXEL_PITCH * camera.height * fx / fy)
-    made.CreateHorizontalApertureOffsetAttr(PIXEL_PITCH * ((camera.width - 1) / 2 - cx))
-    made.CreateVerticalApertureOffsetAttr(PIXEL_PITCH * (cy - (camera.height - 1) / 2) * fx / fy)
-    made.CreateClippingRangeAttr(Gf.Vec2f(0.01, 100))
+    usd_camera = UsdGeom.Camera.Define(stage, _find_free_path(stage, f"camera_{camera.name}"))
+    _set_pose(usd_camera, camera.mount_from_camera @ OPENCV_FROM_OPENGL)
+    usd_camera.CreateFocalLengthAttr(PIXEL_PITCH * fx)
+    usd_camera.CreateHorizontalApertureAttr(PIXEL_PITCH * camera.width)
+    usd_camera.CreateVerticalApertureAttr(PIXEL_PITCH * camera.height * fx / fy)
+    usd_camera.CreateHorizontalApertureOffsetAttr(PIXEL_PITCH * ((camera.width - 1) / 2 - cx))
+    usd_camera.CreateVerticalApertureOffsetAttr(PIXEL_PITCH * (cy - (camera.height - 1) / 2) * fx / fy)
+    usd_camera.CreateClippingRangeAttr(Gf.Vec2f(0.01, 100))

@@ -1,1 +1,1 @@
-"""HTML templates, embedded images and the plot style, which all reports share."""
+"""The HTML templates, embedded images and plot style that all reports share."""

@@ -1,4 +1,4 @@
-"""Fill a template. A page holds its own styles and pictures, so it needs no network."""
+"""Render Jinja templates. A page embeds its styles and images, so it needs no network."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ def format_centimeters(size: Iterable[float]) -> str:
 
 
 def _format_significant(value: float, digits: int = 3) -> str:
-    """Round to significant digits, and never write an exponent."""
+    """Round to significant digits, without scientific notation."""
     return np.format_float_positional(value, precision=digits, fractional=False, trim="-")
 
 
@@ -22,7 +22,6 @@ def _format_count(count: int, noun: str) -> str:
 
 
 def _escape_markdown(value: object) -> str:
-    """Text that no Markdown reader takes for markup."""
     return re.sub(r"([\\`*_\[\]<>|&#~$!])", r"\\\1", str(value))
 
 
@@ -31,7 +30,7 @@ def write_page(path: Path, template: str, **values: object) -> None:
 
 
 def render_template(template: str, **values: object) -> str:
-    """Every value is escaped, for HTML or for Markdown as the template's name says."""
+    """Render a template, escaping every value for HTML or Markdown according to its file suffix."""
     is_markdown = template.endswith(".md")
     environment = Environment(
         loader=PackageLoader("simbridge.pages"),
@@ -42,7 +41,7 @@ def render_template(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "centimetres": format_centimeters,
+        "centimeters": format_centimeters,
         "significant": _format_significant,
         "counted": _format_count,
     }

@@ -1,4 +1,4 @@
-"""Images in the form that a page embeds."""
+"""Encode images and plots as data URIs for a page, and give all plots one style."""
 
 import warnings
 from base64 import b64encode
@@ -19,6 +19,8 @@ JPEG_QUALITY = 88
 DEPTH_COLORMAP = colormaps["viridis_r"]
 MIN_DEPTH_SPAN_M = 0.02
 
+MAX_LABEL_CHARS = 40
+
 
 @dataclass(frozen=True)
 class EmbeddedImage:
@@ -28,14 +30,14 @@ class EmbeddedImage:
 
     @classmethod
     def from_rgb(cls, rgb: np.ndarray) -> Self:
-        """From an (H, W, 3) uint8 image."""
+        """Encode an (H, W, 3) uint8 image as JPEG."""
         file = BytesIO()
         Image.fromarray(rgb).save(file, "JPEG", quality=JPEG_QUALITY)
         return cls(f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}", *rgb.shape[1::-1])
 
     @classmethod
     def from_figure(cls, figure: Figure, copy: Path | None = None) -> Self:
-        """A bare `Figure` draws through Agg, and needs no display. The `copy` is a PNG file."""
+        """Encode a Matplotlib figure as PNG, without a display. If `copy` is given, also save it there."""
         file = BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # The page's tables have the name in full.
@@ -47,7 +49,7 @@ class EmbeddedImage:
 
 @dataclass(frozen=True)
 class EmbeddedDepth:
-    """Depth in colour, with what its legend needs. Unknown depth is black."""
+    """A color-mapped depth image, with its legend's range in meters. Missing depth is black."""
 
     picture: EmbeddedImage
     near: float
@@ -59,17 +61,14 @@ class EmbeddedDepth:
     def from_depth(cls, depth: np.ndarray) -> Self:
         known = depth > 0
         near, median, far = np.percentile(depth[known], (1, 50, 99)) if known.any() else (0.0, 0.0, 0.0)
-        # The room behind the workspace must not take up most of the colours.
+        # Limit the range, so that the room behind the workspace does not take up most of the colors.
         far = max(min(far, near + 3 * (median - near)), near + MIN_DEPTH_SPAN_M)
         colors = DEPTH_COLORMAP((depth - near) / (far - near), bytes=True)[..., :3]
         return cls(EmbeddedImage.from_rgb(colors * known[..., None]), float(near), float(far))
 
 
-MAX_LABEL_CHARS = 40
-
-
 def escape_label(name: str) -> str:
-    """Matplotlib reads text between dollar signs as a formula."""
+    """Shorten a label and escape its dollar signs, between which Matplotlib would expect a formula."""
     return (name if len(name) <= MAX_LABEL_CHARS else name[:MAX_LABEL_CHARS] + "...").replace("$", r"\$")
 
 

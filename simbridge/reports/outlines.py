@@ -1,4 +1,4 @@
-"""Outline and name the objects in a render. The page draws them as SVG, so any name has its glyphs."""
+"""Outline and label the objects in a render. The page draws them as SVG, so names can use any script."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,14 +10,13 @@ import numpy as np
 
 from reconstruct.scene.entities import BACKGROUND_INDEX
 
-# Light enough for black text.
+# These colors are light enough for black text.
 OBJECT_COLORS = ("#ffd23f", "#4cd7f6", "#ff8fb1", "#8be66b", "#ffa45c", "#c3a6ff", "#5ff0c8", "#f4f4f4")
 
-# In pixels of the render.
 MIN_CONTOUR_AREA_PX = 24
 BLUR_SIGMA_PX = 1.2
 LABEL_HEIGHT_PX = 20
-CHARACTER_WIDTH_PX = 7.9  # Of the page's 13-pixel monospace type.
+CHARACTER_WIDTH_PX = 7.9  # The page's labels use a 13-pixel monospace font.
 LABEL_PADDING_PX = 10
 
 MAX_NAME_CHARS = 24
@@ -64,27 +63,23 @@ def outline_objects(ids: np.ndarray, names: Mapping[int, str]) -> list[Outline]:
 
 
 def _find_contours(mask: np.ndarray) -> list[np.ndarray]:
-    """The (N, 2) corners around each patch of `mask`. The blur takes the fringe off the splats' edges."""
+    """Return an (N, 2) polygon around each region of `mask`, after blurring away its ragged edges."""
     smooth = cv2.GaussianBlur(mask.astype(np.float32), (0, 0), BLUR_SIGMA_PX) > 0.5
-    found, _ = cv2.findContours(smooth.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
-    return [
-        cv2.approxPolyDP(c, 0.8, closed=True)[:, 0]
-        for c in found
-        if cv2.contourArea(c) >= MIN_CONTOUR_AREA_PX
-    ]
+    contours, _ = cv2.findContours(smooth.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
+    large = [contour for contour in contours if cv2.contourArea(contour) >= MIN_CONTOUR_AREA_PX]
+    return [cv2.approxPolyDP(contour, 0.8, closed=True)[:, 0] for contour in large]
 
 
 def _place_label(name: str, contour: np.ndarray, on_others: np.ndarray) -> Label:
-    """Above the outline, or below it, or in its middle: the first place that covers no other object."""
+    """Place a label above the outline, else below it, else in its middle, so it covers no other object."""
     text = name if len(name) <= MAX_NAME_CHARS else name[: MAX_NAME_CHARS - 1] + "\N{HORIZONTAL ELLIPSIS}"
     cells = sum(2 if east_asian_width(character) in "WF" else 1 for character in text)
     width = cells * CHARACTER_WIDTH_PX + LABEL_PADDING_PX
     low, high = contour.min(axis=0), contour.max(axis=0)
     x, y = (low + high) / 2
     tops = (low[1] - LABEL_HEIGHT_PX, high[1], y - LABEL_HEIGHT_PX / 2)
-    *beside, middle = (
-        _clamp_to_image(Label(text, x - width / 2, top, width), on_others.shape) for top in tops
-    )
+    shape = on_others.shape
+    *beside, middle = (_clamp_to_image(Label(text, x - width / 2, top, width), shape) for top in tops)
     for label in beside:
         left, top = int(label.left), int(label.top)
         if not on_others[top : top + LABEL_HEIGHT_PX, left : left + int(width)].any():
@@ -93,7 +88,7 @@ def _place_label(name: str, contour: np.ndarray, on_others: np.ndarray) -> Label
 
 
 def _avoid_overlaps(label: Label, others: Sequence[Label], shape: tuple[int, ...]) -> Label:
-    """At the nearest place that covers none of `others`. In a crowd that has none, it stays."""
+    """Move a label to the nearest place where it overlaps none of `others`, if there is one."""
     steps = np.arange(-6, 7) * (LABEL_HEIGHT_PX / 2 + 1)
     for right, down in sorted(product(steps, steps), key=lambda shift: np.hypot(*shift)):
         moved = _clamp_to_image(replace(label, left=label.left + right, top=label.top + down), shape)

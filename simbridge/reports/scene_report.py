@@ -1,4 +1,4 @@
-"""`report.html`: what a scene looks like, what is in it, and how far to trust it."""
+"""Write a scene's `report.html`: renders of the scene and of each object, its physics and its grade."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -27,98 +27,20 @@ from simbridge.rendering.cameras import CameraRig
 from simbridge.rendering.images import View
 from simbridge.rendering.scene_splats import SplatBodies
 from simbridge.rendering.snapshots import Snapshot
+from simbridge.reports import viewpoints
 from simbridge.reports.outlines import Outline, get_object_color, outline_objects
-from simbridge.reports.viewpoints import (
-    PICTURE_SIZE_PX,
-    count_upright_turns,
-    frame_sphere,
-    list_numbered_cameras,
-    list_viewpoints,
-)
 from simbridge.scene import Scene
 from simbridge.sim import clearance
 from simbridge.sim.world import World
 
 CLOSEUP_SIZE_PX = 192
 CLOSEUP_BACKGROUND = (0.91, 0.92, 0.93)
-CLOSEUP_ELEVATION_RAD = np.radians(40)  # Shows both the sides and the inside of a vessel.
+CLOSEUP_ELEVATION_RAD = np.radians(40)  # This shows both the sides and the inside of a vessel.
 
 PIECE_COLORS = colormaps["tab10"]
 PIECE_SPLAT_COUNT = 60_000
 
-
-@dataclass(frozen=True)
-class ObjectCloseup:
-    entry: SceneObject
-    color: str  # Of its outline in the scene's pictures.
-    splats: EmbeddedImage
-    collision: EmbeddedImage
-    piece_count: int
-
-
-def render_closeups(scene: Scene) -> list[ObjectCloseup]:
-    eyes = np.array([camera.mount_from_camera for camera in list_viewpoints(scene.manifest)])[:, :3, 3]
-    made = []
-    for index, entry in enumerate(scene.manifest.objects + scene.manifest.fixtures):
-        camera = _make_closeup_camera(entry, eyes)
-        pieces = read_convex_pieces(scene.folder / entry.collision)
-        # From over the camera's left shoulder, in the object's frame.
-        light = np.array(entry.scene_from_object)[:3, :3].T @ np.array(camera.mount_from_camera)[:3, :3]
-        shapes = _read_object_splats(scene, entry), _make_piece_splats(pieces, light @ (-0.36, -0.6, -0.71))
-        splats, collision = (_render_object(scene, entry, shape, camera) for shape in shapes)
-        made.append(ObjectCloseup(entry, get_object_color(index), splats, collision, len(pieces)))
-    return made
-
-
-def _read_object_splats(scene: Scene, entry: SceneObject) -> Gaussians:
-    parts = (
-        transform_splats(read_ply(scene.folder / part.splats), np.array(part.object_from_part))
-        for part in entry.parts
-    )
-    return concatenate([read_ply(scene.folder / entry.splats), *parts])
-
-
-def _make_closeup_camera(entry: SceneObject, eyes: np.ndarray) -> Camera:
-    """A close-up from a side that the scan saw."""
-    center = transform_points(np.array(entry.scene_from_object), np.array([0, 0, entry.size[2] / 2]))
-    directions = eyes - center
-    elevations = np.arctan2(directions[:, 2], np.linalg.norm(directions[:, :2], axis=1))
-    direction = directions[np.argmin(np.abs(elevations - CLOSEUP_ELEVATION_RAD))]
-    return frame_sphere(
-        center, float(np.linalg.norm(entry.size)) / 2, direction, CLOSEUP_SIZE_PX, CLOSEUP_SIZE_PX
-    )
-
-
-def _make_piece_splats(pieces: list[np.ndarray], light: np.ndarray) -> Gaussians:
-    """Shaded discs all over the pieces, in a colour for each."""
-    hulls = [ConvexHull(piece, qhull_options="QJ") for piece in pieces]  # Joggled, as a piece may be flat.
-    triangles = np.vstack([hull.points[hull.simplices] for hull in hulls])
-    normals = np.vstack([hull.linearize[:, :3] for hull in hulls])
-    owners = np.repeat(np.arange(len(hulls)), [len(hull.simplices) for hull in hulls])
-    colors = PIECE_COLORS(owners % PIECE_COLORS.N)[:, :3] * 0.7 + 0.3
-    colors *= 0.65 + 0.35 * (normals @ light)[:, None]
-    sides = triangles[:, 1:] - triangles[:, :1]
-    areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
-    random = np.random.default_rng(0)
-    faces = random.choice(len(areas), PIECE_SPLAT_COUNT, p=areas / areas.sum())
-    points = np.einsum("nc,ncd->nd", random.dirichlet(np.ones(3), PIECE_SPLAT_COUNT), triangles[faces])
-    return make_disc_splats(
-        points, normals[faces], colors[faces], float(np.sqrt(areas.sum() / PIECE_SPLAT_COUNT))
-    )
-
-
-def _render_object(scene: Scene, entry: SceneObject, splats: Gaussians, camera: Camera) -> EmbeddedImage:
-    view = SplatBodies.from_parts([splats], CLOSEUP_BACKGROUND, scene.device).render(
-        np.array(camera.intrinsics),
-        np.array(camera.mount_from_camera),
-        camera.width,
-        camera.height,
-        np.array([[entry.scene_from_object]]),
-    )
-    return EmbeddedImage.from_rgb(view.to_numpy().rgb[0])
-
-
-# The longer side of each kind of image, in pixels.
+# Each size is the longer side of the image.
 ROBOT_VIEW_SIZE_PX = 480
 PREVIEW_SIZE_PX = 160
 
@@ -126,10 +48,23 @@ DEPTH_STEP_PX = 8
 MAX_OVERVIEWS = 3
 MIN_PREVIEW_AREA_PX = 4
 
+REPORT_NAME = "report.html"
+
+
+@dataclass(frozen=True)
+class ObjectCloseup:
+    """Renders of one object alone: its splats, and its convex collision pieces."""
+
+    entry: SceneObject
+    color: str  # The color of the object's outline in the overviews.
+    splats: EmbeddedImage
+    collision: EmbeddedImage
+    piece_count: int
+
 
 @dataclass(frozen=True)
 class Overview:
-    """One view, in colour with the objects outlined, and in depth."""
+    """A render of the scene with its objects outlined, and the depth image of the same view."""
 
     color: EmbeddedImage
     outlines: list[Outline]
@@ -138,116 +73,10 @@ class Overview:
 
 @dataclass(frozen=True)
 class NumberedPicture:
-    """A render in which a user can point, with what the page needs to tell the 3D point under a pixel."""
+    """A render that a user can click in, with the camera and depth that turn a pixel into a 3D point."""
 
     picture: EmbeddedImage
     geometry: dict[str, object]
-
-
-def render_numbered_pictures(scene: Scene) -> list[NumberedPicture]:
-    """Render the pictures that `[[extract]]` refers to by number."""
-    pictures = []
-    for camera in list_numbered_cameras(scene.manifest):
-        view = _render_view(scene, camera, PICTURE_SIZE_PX)
-        geometry: dict[str, object] = {
-            "intrinsics": camera.intrinsics,
-            "pose": camera.mount_from_camera,
-            "step": DEPTH_STEP_PX,
-            "millimeters": np.rint(1000 * view.depth[::DEPTH_STEP_PX, ::DEPTH_STEP_PX]).astype(int).tolist(),
-        }
-        pictures.append(NumberedPicture(EmbeddedImage.from_rgb(view.rgb), geometry))
-    return pictures
-
-
-def render_held_out_pairs(scene: Scene) -> list[tuple[EmbeddedImage, EmbeddedImage]]:
-    """Each stored held-out photo and the render from its camera, both turned upright."""
-    pairs, turns = [], count_upright_turns(scene.manifest.held_out_cameras)
-    for camera in (camera for camera in scene.manifest.held_out_cameras if camera.photo):
-        try:
-            with Image.open(scene.folder / str(camera.photo)) as image:
-                photo = np.array(image.convert("RGB"))
-        except OSError as error:
-            raise InputError(
-                f"{scene.folder / str(camera.photo)} is damaged. Copy or build the scene again."
-            ) from error
-        render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
-        pairs.append(
-            (EmbeddedImage.from_rgb(np.rot90(photo, turns)), EmbeddedImage.from_rgb(np.rot90(render, turns)))
-        )
-    return pairs
-
-
-def render_overviews(scene: Scene) -> list[Overview]:
-    """The view that shows the objects best, then any that it takes to show those hidden in it."""
-    names = {entity.index: entity.name for entity in scene.entities.of_kind("object")}
-    views = [_render_view(scene, camera, PICTURE_SIZE_PX) for camera in _choose_overview_cameras(scene)]
-    return [
-        Overview(
-            EmbeddedImage.from_rgb(view.rgb),
-            outline_objects(view.ids, names),
-            EmbeddedDepth.from_depth(view.depth),
-        )
-        for view in views
-    ]
-
-
-def render_robot_views(scene: Scene) -> list[tuple[Camera, EmbeddedImage]]:
-    """What each of the policy's cameras sees while the robot waits for an episode, if there is a robot."""
-    manifest = scene.manifest
-    if manifest.robot is None:
-        return []
-    with closing(World(scene.folder, manifest)) as world:
-        ready = clearance.find_ready_joints(world)
-        arm = world.robot
-        arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
-        rig, snapshot = (
-            CameraRig(scene.splats, world, marker=None),
-            Snapshot.from_world(world, goal=np.zeros(3)),
-        )
-    return [
-        (
-            camera,
-            EmbeddedImage.from_rgb(
-                rig.render(resize_camera(camera, ROBOT_VIEW_SIZE_PX), [snapshot]).to_numpy().rgb[0]
-            ),
-        )
-        for camera in manifest.cameras
-    ]
-
-
-def _choose_overview_cameras(scene: Scene) -> list[Camera]:
-    cameras = list_viewpoints(scene.manifest)
-    if not scene.manifest.objects:
-        return [cameras[len(cameras) // 2]]
-    areas = np.array(
-        [
-            _measure_visible_areas(_render_view(scene, camera, PREVIEW_SIZE_PX).ids, scene.entities)
-            for camera in cameras
-        ]
-    )
-    # By the logarithm, one more object in view outweighs a closer look at the others.
-    merits = np.where(areas >= MIN_PREVIEW_AREA_PX, np.log1p(areas), 0)
-    chosen: list[Camera] = []
-    while not chosen or (merits.any() and len(chosen) < MAX_OVERVIEWS):
-        best = int(merits.sum(axis=1).argmax())
-        chosen.append(cameras[best])
-        merits[:, merits[best] > 0] = 0
-    return chosen
-
-
-def _measure_visible_areas(ids: np.ndarray, entities: EntityTable) -> np.ndarray:
-    """Each object's pixels. They count for a quarter where the edge of the image cuts the object."""
-    areas = np.bincount(ids.ravel(), minlength=len(entities)).astype(float)
-    areas[np.unique(np.concatenate([ids[0], ids[-1], ids[:, 0], ids[:, -1]]))] /= 4
-    return areas[entities.indices("object")]
-
-
-def _render_view(scene: Scene, camera: Camera, longer_side: int) -> View[np.ndarray]:
-    camera = resize_camera(camera, longer_side)
-    return scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height)
-
-
-REPORT_NAME = "report.html"
 
 
 def write_scene_report(scene: Scene) -> Path:
@@ -260,15 +89,162 @@ def write_scene_report(scene: Scene) -> Path:
         grade=grade_scene(scene.folder, scene.manifest),
         comparisons=render_held_out_pairs(scene),
         gallery=render_numbered_pictures(scene),
-        surveys=render_overviews(scene),
-        portraits=render_closeups(scene),
+        overviews=render_overviews(scene),
+        closeups=render_closeups(scene),
         robot_views=render_robot_views(scene),
         support_paths=[_trace_outline(support) for support in scene.manifest.supports],
     )
     return path
 
 
+def render_held_out_pairs(scene: Scene) -> list[tuple[EmbeddedImage, EmbeddedImage]]:
+    """Return each stored held-out photo with the render from its camera, both rotated upright."""
+    pairs = []
+    turns = viewpoints.count_upright_turns(scene.manifest.held_out_cameras)
+    for camera in (camera for camera in scene.manifest.held_out_cameras if camera.photo):
+        try:
+            with Image.open(scene.folder / str(camera.photo)) as image:
+                photo = np.array(image.convert("RGB"))
+        except OSError as error:
+            raise InputError(
+                f"{scene.folder / str(camera.photo)} is damaged. Copy or build the scene again."
+            ) from error
+        render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
+        photo, render = np.rot90(photo, turns), np.rot90(render, turns)
+        pairs.append((EmbeddedImage.from_rgb(photo), EmbeddedImage.from_rgb(render)))
+    return pairs
+
+
+def render_numbered_pictures(scene: Scene) -> list[NumberedPicture]:
+    """Render the pictures that `[[extract]]` refers to by number."""
+    pictures = []
+    for camera in viewpoints.list_numbered_cameras(scene.manifest):
+        view = _render_view(scene, camera, viewpoints.PICTURE_SIZE_PX)
+        millimeters = np.rint(1000 * view.depth[::DEPTH_STEP_PX, ::DEPTH_STEP_PX]).astype(int)
+        geometry: dict[str, object] = {
+            "intrinsics": camera.intrinsics,
+            "pose": camera.mount_from_camera,
+            "step": DEPTH_STEP_PX,
+            "millimeters": millimeters.tolist(),
+        }
+        pictures.append(NumberedPicture(EmbeddedImage.from_rgb(view.rgb), geometry))
+    return pictures
+
+
+def render_overviews(scene: Scene) -> list[Overview]:
+    """Render the view that shows the objects best, and further views for objects that are hidden in it."""
+    names = {entity.index: entity.name for entity in scene.entities.of_kind("object")}
+    overviews = []
+    for camera in _choose_overview_cameras(scene):
+        view = _render_view(scene, camera, viewpoints.PICTURE_SIZE_PX)
+        color, depth = EmbeddedImage.from_rgb(view.rgb), EmbeddedDepth.from_depth(view.depth)
+        overviews.append(Overview(color, outline_objects(view.ids, names), depth))
+    return overviews
+
+
+def render_robot_views(scene: Scene) -> list[tuple[Camera, EmbeddedImage]]:
+    """Render each policy camera's view with the arm in its ready pose. A scene without a robot has none."""
+    manifest = scene.manifest
+    if manifest.robot is None:
+        return []
+    with closing(World(scene.folder, manifest)) as world:
+        ready = clearance.find_ready_joints(world)
+        arm = world.robot
+        arm.teleport(arm.kinematics.rest if ready is None else ready, arm.model.gripper.max_opening)
+        rig = CameraRig(scene.splats, world, marker=None)
+        snapshot = Snapshot.from_world(world, goal=np.zeros(3))
+    views = []
+    for camera in manifest.cameras:
+        view = rig.render(resize_camera(camera, ROBOT_VIEW_SIZE_PX), [snapshot])
+        views.append((camera, EmbeddedImage.from_rgb(view.to_numpy().rgb[0])))
+    return views
+
+
+def render_closeups(scene: Scene) -> list[ObjectCloseup]:
+    cameras = viewpoints.list_viewpoints(scene.manifest)
+    eyes = np.array([camera.mount_from_camera for camera in cameras])[:, :3, 3]
+    closeups = []
+    for index, entry in enumerate(scene.manifest.objects + scene.manifest.fixtures):
+        camera = _make_closeup_camera(entry, eyes)
+        pieces = read_convex_pieces(scene.folder / entry.collision)
+        # The light comes from above, behind and left of the camera. It is expressed in the object's frame.
+        light = np.array(entry.scene_from_object)[:3, :3].T @ np.array(camera.mount_from_camera)[:3, :3]
+        shapes = _read_object_splats(scene, entry), _make_piece_splats(pieces, light @ (-0.36, -0.6, -0.71))
+        splats, collision = (_render_object(scene, entry, shape, camera) for shape in shapes)
+        closeups.append(ObjectCloseup(entry, get_object_color(index), splats, collision, len(pieces)))
+    return closeups
+
+
 def _trace_outline(support: Support) -> str:
-    """Return the top of a support as an SVG path in metres. SVG's y axis points down."""
+    """Return the top of a support as an SVG path in meters. SVG's y axis points down."""
     rings = map(shapely.get_coordinates, shapely.get_rings(make_top_polygon(support)))
     return " ".join("M" + " ".join(f"{x:.4f},{-y:.4f}" for x, y in ring) + "Z" for ring in rings)
+
+
+def _choose_overview_cameras(scene: Scene) -> list[Camera]:
+    cameras = viewpoints.list_viewpoints(scene.manifest)
+    if not scene.manifest.objects:
+        return [cameras[len(cameras) // 2]]
+    previews = (_render_view(scene, camera, PREVIEW_SIZE_PX) for camera in cameras)
+    areas = np.array([_measure_visible_areas(preview.ids, scene.entities) for preview in previews])
+    # With the logarithm, one more object in view outweighs a closer look at the others.
+    scores = np.where(areas >= MIN_PREVIEW_AREA_PX, np.log1p(areas), 0)
+    chosen: list[Camera] = []
+    while not chosen or (scores.any() and len(chosen) < MAX_OVERVIEWS):
+        best = int(scores.sum(axis=1).argmax())
+        chosen.append(cameras[best])
+        scores[:, scores[best] > 0] = 0
+    return chosen
+
+
+def _measure_visible_areas(ids: np.ndarray, entities: EntityTable) -> np.ndarray:
+    """Return each object's area in pixels. An object that touches the image border counts for a quarter."""
+    areas = np.bincount(ids.ravel(), minlength=len(entities)).astype(float)
+    areas[np.unique(np.concatenate([ids[0], ids[-1], ids[:, 0], ids[:, -1]]))] /= 4
+    return areas[entities.indices("object")]
+
+
+def _render_view(scene: Scene, camera: Camera, longer_side: int) -> View[np.ndarray]:
+    camera = resize_camera(camera, longer_side)
+    return scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height)
+
+
+def _read_object_splats(scene: Scene, entry: SceneObject) -> Gaussians:
+    splats = [read_ply(scene.folder / entry.splats)]
+    for part in entry.parts:
+        splats.append(transform_splats(read_ply(scene.folder / part.splats), np.array(part.object_from_part)))
+    return concatenate(splats)
+
+
+def _make_closeup_camera(entry: SceneObject, eyes: np.ndarray) -> Camera:
+    """Return a camera that frames the object from a direction in which the scan saw it."""
+    center = transform_points(np.array(entry.scene_from_object), np.array([0, 0, entry.size[2] / 2]))
+    directions = eyes - center
+    elevations = np.arctan2(directions[:, 2], np.linalg.norm(directions[:, :2], axis=1))
+    direction = directions[np.argmin(np.abs(elevations - CLOSEUP_ELEVATION_RAD))]
+    radius = float(np.linalg.norm(entry.size)) / 2
+    return viewpoints.frame_sphere(center, radius, direction, CLOSEUP_SIZE_PX, CLOSEUP_SIZE_PX)
+
+
+def _make_piece_splats(pieces: list[np.ndarray], light: np.ndarray) -> Gaussians:
+    """Cover the convex pieces with shaded discs, in a different color for each piece."""
+    hulls = [ConvexHull(piece, qhull_options="QJ") for piece in pieces]  # QJ allows for flat pieces.
+    triangles = np.vstack([hull.points[hull.simplices] for hull in hulls])
+    normals = np.vstack([hull.equations[:, :3] for hull in hulls])
+    owners = np.repeat(np.arange(len(hulls)), [len(hull.simplices) for hull in hulls])
+    colors = PIECE_COLORS(owners % PIECE_COLORS.N)[:, :3] * 0.7 + 0.3
+    colors *= 0.65 + 0.35 * (normals @ light)[:, None]
+    sides = triangles[:, 1:] - triangles[:, :1]
+    areas = np.linalg.norm(np.cross(sides[:, 0], sides[:, 1]), axis=1) / 2
+    rng = np.random.default_rng(0)
+    faces = rng.choice(len(areas), PIECE_SPLAT_COUNT, p=areas / areas.sum())
+    points = np.einsum("nc,ncd->nd", rng.dirichlet(np.ones(3), PIECE_SPLAT_COUNT), triangles[faces])
+    spacing = float(np.sqrt(areas.sum() / PIECE_SPLAT_COUNT))
+    return make_disc_splats(points, normals[faces], colors[faces], spacing)
+
+
+def _render_object(scene: Scene, entry: SceneObject, splats: Gaussians, camera: Camera) -> EmbeddedImage:
+    bodies = SplatBodies.from_parts([splats], CLOSEUP_BACKGROUND, scene.device)
+    intrinsics, pose = np.array(camera.intrinsics), np.array(camera.mount_from_camera)
+    view = bodies.render(intrinsics, pose, camera.width, camera.height, np.array([[entry.scene_from_object]]))
+    return EmbeddedImage.from_rgb(view.to_numpy().rgb[0])

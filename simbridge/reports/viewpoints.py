@@ -1,4 +1,4 @@
-"""The cameras through which a report shows a scene."""
+"""Choose the cameras from which a report shows a scene."""
 
 import numpy as np
 
@@ -7,14 +7,14 @@ from reconstruct.core.transforms import look_at, make_pose, rotation_about_z
 from reconstruct.scene.manifest import Camera, Manifest
 from simbridge.rendering.camera_placement import resize_camera
 
-PICTURE_SIZE_PX = 640  # The longer side, in pixels. Files of corrections name pixels, so it must not change.
+PICTURE_SIZE_PX = 640  # The longer side. Corrections files refer to pixels, so it must not change.
 MAX_NUMBERED_PICTURES = 6
 FIELD_OF_VIEW_RAD = np.radians(30)
 OVERVIEW_DIRECTION = (0.6, -0.4, 0.7)
 
 
 def list_viewpoints(manifest: Manifest) -> list[Camera]:
-    """The scan's cameras, turned upright. A scene without any gets one that looks at its workspace."""
+    """Return the scan's cameras, rotated upright, or one view of the workspace if the scene has none."""
     cameras = [camera for camera in manifest.scan_cameras if camera.mount == "scene"]
     if not cameras:
         low, high = np.array(manifest.workspace.low), np.array(manifest.workspace.high)
@@ -31,23 +31,23 @@ def list_picture_cameras(manifest: Manifest) -> list[Camera]:
 
 
 def list_numbered_cameras(manifest: Manifest) -> list[Camera]:
-    """Return the cameras of the pictures in which a user can point. Picture 1 is the first."""
+    """Return the cameras of the report's clickable pictures, which are numbered from 1."""
     cameras = list_picture_cameras(manifest)
     chosen = np.linspace(0, len(cameras) - 1, min(MAX_NUMBERED_PICTURES, len(cameras))).round().astype(int)
     return [cameras[index] for index in chosen]
 
 
 def count_upright_turns(cameras: list[Camera]) -> int:
-    """Anticlockwise quarter turns. A phone stores its frames sideways when it is held upright.
+    """Return the counterclockwise quarter turns that make the images upright, as phones store them sideways.
 
-    All are turned alike, since a camera that looks straight down has no upright of its own.
+    All cameras get the same rotation, since one that looks straight down has no upright of its own.
     """
     right, down = np.reshape([camera.mount_from_camera[2][:2] for camera in cameras], (-1, 2)).sum(axis=0)
     return int(np.argmax([-down, right, down, -right]))
 
 
 def frame_sphere(center: np.ndarray, radius: float, direction: np.ndarray, width: int, height: int) -> Camera:
-    """An upright camera that lies in `direction` from a ball, and whose image the ball fills."""
+    """Return an upright camera that lies in `direction` from a sphere, and whose image the sphere fills."""
     distance = max(radius, 0.01) / np.sin(FIELD_OF_VIEW_RAD / 2)
     eye = center + distance * direction / np.linalg.norm(direction)
     focal = min(width, height) / 2 / np.tan(FIELD_OF_VIEW_RAD / 2)
@@ -62,13 +62,9 @@ def frame_sphere(center: np.ndarray, radius: float, direction: np.ndarray, width
 
 
 def _rotate_quarter_turn(camera: Camera) -> Camera:
-    """The camera whose image is this one's, turned anticlockwise."""
+    """Return the camera whose image is this camera's, rotated 90 degrees counterclockwise."""
     (fx, _, cx), (_, fy, cy), _ = camera.intrinsics
-    return camera.model_copy(
-        update={
-            "mount_from_camera": (camera.mount_from_camera @ make_pose(rotation_about_z(np.pi / 2))).tolist(),
-            "intrinsics": [[fy, 0, cy], [0, fx, camera.width - 1 - cx], [0, 0, 1]],
-            "width": camera.height,
-            "height": camera.width,
-        }
-    )
+    pose = (camera.mount_from_camera @ make_pose(rotation_about_z(np.pi / 2))).tolist()
+    intrinsics = [[fy, 0, cy], [0, fx, camera.width - 1 - cx], [0, 0, 1]]
+    size = {"width": camera.height, "height": camera.width}
+    return camera.model_copy(update={"mount_from_camera": pose, "intrinsics": intrinsics, **size})

@@ -1,1 +1,1 @@
-"""Train policies in a scene: by cloning demonstrations, by reinforcement, or from a teacher."""
+"""Train policies in a scene by behavior cloning, DAgger, PPO or SAC."""

@@ -1,4 +1,4 @@
-"""Behaviour cloning: fit the network's chunks to those of examples, drawn from pools at fixed shares."""
+"""Behavior cloning with action chunking and an L1 loss, on batches mixed from several pools of examples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,25 +13,29 @@ from simbridge.robots.control_modes import ARM, GRIPPER, join_groups, split_grou
 from simbridge.training.data import MOVES_KEY, VALID_KEY, Examples
 
 BATCH_SIZE = 64
-LEARNING_RATE, WEIGHT_DECAY, WARMUP_SHARE = 2e-3, 0.05, 0.03
-MIN_RELATIVE_SCALE = (
-    0.3  # Of the widest move's. A value that hardly varies is not worth the network's effort.
-)
+LEARNING_RATE = 2e-3
+WEIGHT_DECAY = 0.05
+WARMUP_SHARE = 0.03
+MIN_RELATIVE_SCALE = 0.3  # A floor on each action scale, relative to the largest, so noise is not amplified.
 
-# Pictures slide by up to this share of their side. It keeps a network from learning episodes by heart.
+# Random shift augmentation moves images by up to this share of their longer side, to prevent overfitting.
 MAX_SHIFT_SHARE = 0.03
 
 
 class BehaviorCloning:
-    keeps_best = False  # The learning rate ends at zero, and a few episodes would pick by luck.
+    """The behavior cloning learner. `pools` pairs each set of examples with its share of a batch."""
+
+    keeps_best = False  # The learning rate decays to zero, and short evaluations would choose by luck.
 
     def __init__(self, spec: TrainedPolicySpec, steps: int, seed: int, device: torch.device) -> None:
-        self.step, self._steps, self._seed, self._device = 0, steps, seed, device
+        self.step = 0
+        self._steps, self._seed, self._device = steps, seed, device
         self.pools: Sequence[tuple[Examples, float]] = []
         self._network = PolicyNetwork(spec).to(device)
         self._optimizer = torch.optim.AdamW(self._network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
 
     def fit_scales(self, examples: Examples) -> None:
+        """Set the network's input and output normalization from the examples."""
         moves = examples[MOVES_KEY][examples[VALID_KEY]]
         spread = split_groups(moves.std(axis=0))[ARM]
         scale = join_groups({ARM: spread.clip(min=MIN_RELATIVE_SCALE * spread.max() + 1e-6), GRIPPER: [1.0]})
@@ -41,7 +45,8 @@ class BehaviorCloning:
         network.move_scale.copy_(torch.from_numpy(scale))
 
     def advance(self, until: int) -> dict[str, float]:
-        network, losses = self._network.train(), []
+        network = self._network.train()
+        losses = []
         for step in range(self.step, until):
             share = (step + 0.5) / self._steps
             self._optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(share / WARMUP_SHARE, 1 - share)
@@ -77,19 +82,16 @@ class BehaviorCloning:
             for (pool, _), n in zip(self.pools, counts, strict=True)
         ]
         batch = {name: np.concatenate([pool[name][rows] for pool, rows in picks]) for name in picks[0][0]}
-        return {
-            name: torch.from_numpy(
-                _shift_randomly(rows, rng) if name.startswith(("rgb_", "depth_")) else rows
-            ).to(self._device)
-            for name, rows in batch.items()
-        }
+        for name in batch:
+            if name.startswith(("rgb_", "depth_")):
+                batch[name] = _shift_randomly(batch[name], rng)
+        return {name: torch.from_numpy(rows).to(self._device) for name, rows in batch.items()}
 
 
-def _shift_randomly(pictures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    height, width = pictures.shape[1:3]
-    most = round(MAX_SHIFT_SHARE * max(height, width))
-    padded = np.pad(pictures, [(0, 0), (most, most), (most, most), (0, 0)][: pictures.ndim], mode="edge")
-    corners = rng.integers(2 * most + 1, size=(len(pictures), 2))
-    return np.array(
-        [each[y : y + height, x : x + width] for each, (y, x) in zip(padded, corners, strict=True)]
-    )
+def _shift_randomly(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    height, width = images.shape[1:3]
+    max_shift = round(MAX_SHIFT_SHARE * max(height, width))
+    padding = [(0, 0), (max_shift, max_shift), (max_shift, max_shift), (0, 0)]
+    padded = np.pad(images, padding[: images.ndim], mode="edge")
+    corners = rng.integers(2 * max_shift + 1, size=(len(images), 2))
+    return np.array([padded[i, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])

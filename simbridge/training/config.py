@@ -1,6 +1,6 @@
-"""What a training run is asked to do."""
+"""The options of a training run, with their defaults and checks."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ from simbridge.core.arguments import (
 from simbridge.policies.names import get_policy_name
 from simbridge.tasks.task import check_horizon
 
-# Of gradient steps for those that clone, and of environment steps for the others.
+# These are gradient steps for bc and dagger, and environment steps for ppo and sac.
 DEFAULT_STEPS = {"bc": 4000, "dagger": 6000, "ppo": 60_000, "sac": 30_000}
 METHODS = tuple(DEFAULT_STEPS)
 RL_METHODS = ("ppo", "sac")
 DEFAULT_EPISODES = {"bc": 400, "dagger": 300, "ppo": 0, "sac": 0}
 
-# Few decisions an episode make exploring, and each episode's cost, far smaller.
+# A low control rate means few decisions per episode, which makes exploration easier and episodes cheaper.
 EXPLORATION_RATE_HZ = 5.0
 
 MIN_NETWORK_IMAGE_SIDE_PX = 32
@@ -35,7 +35,7 @@ _COUNT_BOUNDS = {
     "evaluation_episodes": (1, MAX_EPISODES),
 }
 
-# The methods for which an option means something, where that is not all.
+# These options apply only to the listed methods.
 _OPTION_METHODS = {
     "data": ("bc", "ppo", "sac"),
     "real": ("bc",),
@@ -47,7 +47,7 @@ _OPTION_METHODS = {
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """None stands for what suits the method, or what the data sets have."""
+    """The options of `simbridge train`. None selects the method's default, or the data sets' value."""
 
     method: str = "bc"
     observations: tuple[str, ...] = ()
@@ -106,14 +106,14 @@ class TrainingConfig:
 
     @property
     def episode_count(self) -> int:
-        """That the run gathers by itself."""
+        """The number of demonstration episodes that the run collects itself."""
         return 0 if self.data else self.episodes or DEFAULT_EPISODES[self.method]
 
     def describe(self) -> dict[str, Any]:
-        """As JSON. A run is resumed only by a plan that is described alike, its steps aside."""
+        """Return the options as JSON values, which are compared before a run is resumed."""
         teacher = None if self.teacher is None else get_policy_name(self.teacher)
-        whole = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)
-        # The run describes the horizon that it has chosen.
-        values = {each.name: getattr(whole, each.name) for each in fields(self) if each.name != "horizon"}
+        resolved = replace(self, steps=self.step_count, episodes=self.episode_count or None, teacher=teacher)
+        # The horizon is left out here, because the run records the one that it chose.
+        values = {name: value for name, value in vars(resolved).items() if name != "horizon"}
         values["image_size"] = image_size_as_json(self.image_size)
         return values | {name: [path.resolve().name for path in values[name]] for name in ("data", "real")}

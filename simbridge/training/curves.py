@@ -1,4 +1,4 @@
-"""A run's curves, as a table and as pictures."""
+"""Write a training run's learning curves as a CSV table and as plots."""
 
 import io
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ RATE_STYLES = {
 PANEL_COLUMNS = 5
 
 
-def write_curves(folder: Path, rows: Sequence[CurveRow], widening: ADR | None) -> None:
+def write_curves(folder: Path, rows: Sequence[CurveRow], adr: ADR | None) -> None:
     first = dict.fromkeys(["step", "seconds"])
     write_csv(folder / "curves.csv", [first | {name: round(row[name], 5) for name in row} for row in rows])
     _save_figure(_plot_learning_curves(rows), folder / "curves.png")
-    if widening is not None:
-        _save_figure(_plot_adr_ranges(rows, widening), folder / "ranges.png")
+    if adr is not None:
+        _save_figure(_plot_adr_ranges(rows, adr), folder / "ranges.png")
 
 
 def _extract_series(rows: Sequence[CurveRow], name: str) -> tuple[list[float], list[float]]:
@@ -38,9 +38,9 @@ def _plot_learning_curves(rows: Sequence[CurveRow]) -> Figure:
     has_loss = any("loss" in row for row in rows)
     figure = Figure(figsize=(5.5 * (1 + has_loss), 3.6), dpi=120, layout="constrained")
     panels = figure.subplots(1, 1 + has_loss, squeeze=False, sharex=True)[0]
-    for name, (label, look) in RATE_STYLES.items():
+    for name, (label, style) in RATE_STYLES.items():
         if (series := _extract_series(rows, name))[0]:
-            panels[0].plot(*series, label=label, **look)
+            panels[0].plot(*series, label=label, **style)
     panels[0].set(ylim=(-0.03, 1.03), xlim=(0, 1.03 * rows[-1]["step"] + 1))
     panels[0].yaxis.set_major_formatter(PercentFormatter(1))
     if panels[0].lines:
@@ -54,30 +54,29 @@ def _plot_learning_curves(rows: Sequence[CurveRow]) -> Figure:
     return figure
 
 
-def _plot_adr_ranges(rows: Sequence[CurveRow], widening: ADR) -> Figure:
-    """A panel for each setting, in its own unit. Where it has several subjects, the first is shown."""
-    down = -(-len(widening.keys) // PANEL_COLUMNS)
-    figure = Figure(figsize=(2.6 * PANEL_COLUMNS, 1.7 * down + 0.5), dpi=110, layout="constrained")
-    panels = figure.subplots(down, PANEL_COLUMNS, squeeze=False).ravel()
+def _plot_adr_ranges(rows: Sequence[CurveRow], adr: ADR) -> Figure:
+    """Plot each parameter's range over training. One that applies to several objects shows the first."""
+    panel_rows = -(-len(adr.keys) // PANEL_COLUMNS)
+    figure = Figure(figsize=(2.6 * PANEL_COLUMNS, 1.7 * panel_rows + 0.5), dpi=110, layout="constrained")
+    panels = figure.subplots(panel_rows, PANEL_COLUMNS, squeeze=False).ravel()
     figure.suptitle("Each range over the steps of training. The dashed lines are its limits.", fontsize=10)
-    for axes, (name, (key, *_)) in zip(panels, widening.keys.items(), strict=False):
+    for axes, (name, (key, *_)) in zip(panels, adr.keys.items(), strict=False):
         low, high = (
-            [widening.compute_bound(key, side, row.get(f"{name}.{side}", 0.0)) for row in rows]
-            for side in SIDES
+            [adr.compute_bound(key, side, row.get(f"{name}.{side}", 0.0)) for row in rows] for side in SIDES
         )
         axes.fill_between([row["step"] for row in rows], low, high, step="post", alpha=0.5)
         for side in SIDES:
-            axes.axhline(widening.compute_bound(key, side, 1.0), color="0.5", linestyle="--", linewidth=0.8)
+            axes.axhline(adr.compute_bound(key, side, 1.0), color="0.5", linestyle="--", linewidth=0.8)
         axes.set_title(key.replace("$", r"\$"), fontsize=8)
         axes.tick_params(labelsize=7)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.spines[["top", "right"]].set_visible(False)
-    for axes in panels[len(widening.keys) :]:
+    for axes in panels[len(adr.keys) :]:
         axes.set_axis_off()
     return figure
 
 
 def _save_figure(figure: Figure, path: Path) -> None:
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    replace_file(path, picture.getvalue())
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    replace_file(path, png.getvalue())

@@ -1,4 +1,4 @@
-"""`train`: the loop around a learner, with its evaluations, curves and checkpoints."""
+"""The training loop, with its evaluations, learning curves and checkpoints."""
 
 import logging
 import time
@@ -30,20 +30,20 @@ from simbridge.training.setup import Learner, TrainingSetup, make_learner, prepa
 
 logger = logging.getLogger(__name__)
 
-CURVE_POINTS = 60  # Each gives a row of the curves.
+CURVE_POINTS = 60  # Training is divided into this many parts, and each adds a row to the curves.
 CHECKPOINT_INTERVAL_S = 60.0
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    step: int  # At which the stored policy was taken.
+    step: int  # The step at which the stored policy was saved.
     success: float | None
     episodes: int
     horizon: float
     seconds: float
 
     def __str__(self) -> str:
-        summary = f"Trained for {self.seconds:.0f} s. The policy is that of step {self.step:,}."
+        summary = f"Trained for {self.seconds:.0f} s. The stored policy is from step {self.step:,}."
         if self.success is None:
             return summary
         episodes = f"{self.episodes} episodes of up to {self.horizon:g} s"
@@ -53,98 +53,95 @@ class TrainingResult:
 def train(
     env: SceneEnv,
     folder: Path,
-    plan: TrainingConfig,
+    config: TrainingConfig,
     workers: int,
     device: torch.device,
     assume_unchanged: bool = False,
 ) -> TrainingResult:
-    """Train into `folder`, or go on from its checkpoint. `env` gives the task, and is closed.
+    """Train a policy on the task of `env` into `folder`, or resume from its checkpoint. `env` is closed.
 
     Raises:
         InputError: The folder holds a run with other options, or another version of the data, the scene, the
             task or the teacher. Unless `assume_unchanged`, that includes a version that cannot be checked.
     """
-    began, workers = time.perf_counter(), check_integer("workers", workers, at_least=1, at_most=MAX_WORKERS)
+    start_time = time.perf_counter()
+    workers = check_integer("workers", workers, at_least=1, at_most=MAX_WORKERS)
     with ExitStack() as stack:
-        job = prepare_training(plan, stack.enter_context(closing(env)))
-        setting = EnvSpec.from_env(env)
-        about = setting.describe() | plan.describe() | describe_versions(setting, job.stamps)
-        about["data_digest"] = hash_value([source.dataset.compute_digest() for source in job.sources])
+        setup = prepare_training(config, stack.enter_context(closing(env)))
+        env_spec = EnvSpec.from_env(env)
+        about = env_spec.describe() | config.describe() | describe_versions(env_spec, setup.fingerprints)
+        about["data_digest"] = hash_value([source.dataset.compute_digest() for source in setup.sources])
         has_earlier_work = stack.enter_context(lock_run_folder(folder, about))
         if has_earlier_work and not assume_unchanged:
-            check_verifiable(folder, setting, job.stamps)
+            check_verifiable(folder, env_spec, setup.fingerprints)
         saved = read_checkpoint(folder / CHECKPOINT_FILE) if (folder / CHECKPOINT_FILE).exists() else {}
         rows: list[CurveRow] = saved.get("rows", [])
-        began -= rows[-1]["seconds"] if rows else 0.0
-        widening = ADR(env.ranges, env.observations, saved.get("widening")) if plan.adr else None
-        learner = make_learner(job, folder, workers, device, widening, not saved, stack)
+        start_time -= rows[-1]["seconds"] if rows else 0.0
+        adr = ADR(env.ranges, env.observations, saved.get("widening")) if config.adr else None
+        learner = make_learner(setup, folder, workers, device, adr, not saved, stack)
         if saved:
             learner.restore(saved["learner"])
-            logger.info("Going on from step %d of %d.", learner.step, plan.step_count)
-        kept: CurveRow | None = saved.get("kept")
-        ends = [
-            end for end in _divide_steps(plan.step_count, CURVE_POINTS) if end > learner.step or not saved
-        ]
-        checks, last_saved = _divide_steps(plan.step_count, plan.evaluations), time.perf_counter()
-        for end in track(ends, f"Training by {plan.method}"):
+            logger.info("Going on from step %d of %d.", learner.step, config.step_count)
+        stored_row: CurveRow | None = saved.get("kept")
+        ends = _divide_steps(config.step_count, CURVE_POINTS)
+        if saved:
+            ends = [end for end in ends if end > learner.step]
+        evaluation_steps = _divide_steps(config.step_count, config.evaluations)
+        last_saved = time.perf_counter()
+        for end in track(ends, f"Training by {config.method}"):
             before = learner.step
-            row: CurveRow = (
-                learner.advance(end) | (widening.get_fractions() if widening else {}) | {"step": learner.step}
-            )
+            row = learner.advance(end) | (adr.get_fractions() if adr else {}) | {"step": learner.step}
             if rows and learner.step == before:
                 continue
-            is_last = learner.step >= plan.step_count
-            if plan.evaluations and (is_last or any(before < check <= learner.step for check in checks)):
-                row |= _evaluate_learner(job, learner, is_last)
-            rows.append(row | {"seconds": round(time.perf_counter() - began, 1)})
+            is_last = learner.step >= config.step_count
+            is_due = is_last or any(before < step <= learner.step for step in evaluation_steps)
+            if config.evaluations and is_due:
+                row |= _evaluate_learner(setup, learner, is_last)
+            rows.append(row | {"seconds": round(time.perf_counter() - start_time, 1)})
             if is_last or "success" in row or time.perf_counter() - last_saved > CHECKPOINT_INTERVAL_S:
-                if not (learner.keeps_best and kept and _has_regressed(row, rows, plan.evaluation_episodes)):
-                    kept = row
-                    facts = about | {"step": learner.step, "success": row.get("success")}
-                    write_policy(folder, job.spec.model_copy(update={"training": facts}), learner.network())
-                write_curves(folder, rows, widening)
-                state: dict[str, Any] = {"learner": learner.state(), "rows": rows, "kept": kept}
-                write_checkpoint(
-                    folder / CHECKPOINT_FILE, state | {"widening": widening and widening.get_state()}
-                )
+                can_keep = learner.keeps_best and stored_row
+                if not (can_keep and _has_regressed(row, rows, config.evaluation_episodes)):
+                    stored_row = row
+                    metadata = about | {"step": learner.step, "success": row.get("success")}
+                    spec = setup.spec.model_copy(update={"training": metadata})
+                    write_policy(folder, spec, learner.network())
+                write_curves(folder, rows, adr)
+                state: dict[str, Any] = {"learner": learner.state(), "rows": rows, "kept": stored_row}
+                write_checkpoint(folder / CHECKPOINT_FILE, state | {"widening": adr and adr.get_state()})
                 last_saved = time.perf_counter()
-    assert kept is not None
-    return TrainingResult(
-        int(kept["step"]), kept.get("success"), plan.evaluation_episodes, env.horizon, rows[-1]["seconds"]
-    )
+    assert stored_row is not None
+    step, success = int(stored_row["step"]), stored_row.get("success")
+    return TrainingResult(step, success, config.evaluation_episodes, env.horizon, rows[-1]["seconds"])
 
 
 def _divide_steps(steps: int, count: int) -> list[int]:
+    """Return the last step of each of `count` equal parts of `steps`."""
     return sorted({-(-steps * part // count) for part in range(1, count + 1)})
 
 
 def _has_regressed(row: CurveRow, rows: Sequence[CurveRow], episodes: int) -> bool:
-    """Whether it does worse than an earlier one by more than chance, which is two deviations of a difference.
+    """Return whether the success rate is over two standard errors below the best one so far.
 
-    The best of a few short evaluations is mostly the luckiest, and a later policy has learned for longer.
+    The best of a few short evaluations is mostly luck, so the later policy wins unless it is clearly worse.
     """
-    best = max(each.get("success", -1.0) for each in rows)
+    best = max(entry.get("success", -1.0) for entry in rows)
     if "success" not in row:
         return best >= 0
     mean = (best + row["success"]) / 2
     return bool(best - row["success"] > 2 * np.sqrt(2 * mean * (1 - mean) / episodes))
 
 
-def _evaluate_learner(job: TrainingSetup, learner: Learner, is_last: bool) -> CurveRow:
-    """Always on the same episodes, which neither training nor `eval` ever meets, under the full ranges."""
-    runner = PolicyRunner("learner", TrainedPolicy(job.spec, learner.network()))
-    seeds = [
-        derive_episode_seed(job.config.seed, n, SeedPurpose.VALIDATION)
-        for n in range(job.config.evaluation_episodes)
-    ]
-    trials = [Trial("", job.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
+def _evaluate_learner(setup: TrainingSetup, learner: Learner, is_last: bool) -> CurveRow:
+    """Evaluate with full domain randomization, on fixed seeds that neither training nor `eval` uses."""
+    runner = PolicyRunner("learner", TrainedPolicy(setup.spec, learner.network()))
+    numbers = range(setup.config.evaluation_episodes)
+    seeds = [derive_episode_seed(setup.config.seed, n, SeedPurpose.VALIDATION) for n in numbers]
+    trials = [Trial("", setup.env.task.name, "The policy", n, seed) for n, seed in enumerate(seeds)]
     with report_if_slow(f"Evaluating step {learner.step}") as activity:
-        episodes = [run_rollout(trial, runner, job.env) for trial in activity.count(trials, len(trials))]
+        episodes = [run_rollout(trial, runner, setup.env) for trial in activity.count(trials, len(trials))]
     successes = sum(episode.success for episode in episodes)
     logger.info("Step %d: %d of %d episodes succeed.", learner.step, successes, len(episodes))
     for notice in explain_scores(episodes) if is_last else ():
         logger.warning("%s", notice)
-    return {
-        "success": successes / len(episodes),
-        "progress": float(np.mean([each.progress for each in episodes])),
-    }
+    progress = float(np.mean([episode.progress for episode in episodes]))
+    return {"success": successes / len(episodes), "progress": progress}

@@ -1,4 +1,4 @@
-"""Choose the time limit of training episodes, which is short because failed episodes run until it."""
+"""Set up a training run: choose the policy's interface and horizon, check the data, and make the learner."""
 
 import logging
 import math
@@ -37,133 +37,110 @@ from simbridge.training.config import EXPLORATION_RATE_HZ, RL_METHODS, TrainingC
 from simbridge.training.dagger import DAgger
 from simbridge.training.data import DataSource, check_compatible, read_demonstrations, read_examples
 
-DEMONSTRATION_MARGIN = 1.5  # A policy gets this multiple of the duration of a typical demonstration.
-
-
-def choose_horizon(plan: TrainingConfig, task: type[Task], sources: Sequence[DataSource]) -> float:
-    """Return the plan's horizon, or else one in which the expert, the teacher and the data all finish."""
-    if plan.horizon is not None:
-        return plan.horizon
-    needs = [task.training_horizon(), _find_teacher_horizon(plan.teacher, task)]
-    for dataset in (source.dataset for source in sources if source.dataset.lengths):
-        needs.append(math.ceil(DEMONSTRATION_MARGIN * np.median(dataset.lengths) / dataset.fps))
-    return float(min(max(needs), MAX_HORIZON_S))
-
-
-def _find_teacher_horizon(teacher: str | None, task: type[Task]) -> float:
-    """A policy from `train` needs the horizon that it was trained with. Any other may need the task's."""
-    if teacher in (None, "expert"):
-        return task.training_horizon()
-    spec_file = Path(str(teacher)).expanduser() / SPEC_FILE
-    if spec_file.is_file():
-        spec = TrainedPolicySpec.model_validate_json(spec_file.read_bytes())
-        return float(spec.training.get("horizon", task.training_horizon()))
-    return task.seconds
-
-
-class Learner(Protocol):
-    step: int
-    keeps_best: bool  # Whether the result is the best that was evaluated. Otherwise it is the last.
-
-    def advance(self, until: int) -> dict[str, float]:
-        """Train up to a step, or a little past it, and give figures for the curves."""
-
-    def network(self) -> PolicyNetwork:
-        """As it stands."""
-
-    def state(self) -> dict[str, Any]:
-        """Dicts and lists of tensors, arrays and plain values."""
-
-    def restore(self, state: dict[str, Any]) -> None: ...
-
-
 logger = logging.getLogger(__name__)
 
 DEMONSTRATIONS_FOLDER = "demonstrations"
-DEMONSTRATION_NOISE = 0.8  # Clean demonstrations never show how to get back on course.
-DEFAULT_CHUNK_S, EXECUTED_CHUNK_SHARE = 0.5, 0.25
+DEMONSTRATION_NOISE = 0.8  # Demonstrations without noise never show how to recover from an error.
+DEMONSTRATION_MARGIN = 1.5  # A policy gets this multiple of the duration of a typical demonstration.
+DEFAULT_CHUNK_S = 0.5
+EXECUTED_CHUNK_SHARE = 0.25
 BC_LAYER_WIDTHS, RL_LAYER_WIDTHS = [256, 256], [128, 128]
-EXPLORATION_SPEED_SHARE = 0.5  # At full speed a learner only knocks things about.
+EXPLORATION_SPEED_SHARE = 0.5  # Exploring at full speed only knocks the objects over.
+
+
+class Learner(Protocol):
+    """The interface between the training loop and a learning method."""
+
+    step: int
+    keeps_best: bool  # Whether the stored policy is kept when a later one evaluates clearly worse.
+
+    def advance(self, until: int) -> dict[str, float]:
+        """Train up to step `until`, or slightly past it, and return metrics for the learning curves."""
+
+    def network(self) -> PolicyNetwork:
+        """Return the network with its current weights."""
+
+    def state(self) -> dict[str, Any]:
+        """Return the checkpoint state, as dicts and lists of tensors, arrays and plain values."""
+
+    def restore(self, state: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
 class TrainingSetup:
     config: TrainingConfig
-    env: SceneEnv  # With the policy's own interface. It serves the evaluations.
+    env: SceneEnv  # It has the policy's interface, and runs the evaluations.
     spec: TrainedPolicySpec
     sources: Sequence[DataSource]
-    stamps: Mapping[str, Fingerprint]  # Of the policies that it learns from, by their role.
+    fingerprints: Mapping[str, Fingerprint]  # The versions of the policies that the run learns from, by role.
 
 
-def prepare_training(plan: TrainingConfig, env: SceneEnv) -> TrainingSetup:
-    """Meets every refusal that it can before anything is written."""
-    sources = [DataSource(read_dataset(path), False, {}) for path in plan.data]
-    sources += [
-        DataSource(read_dataset(path), True, plan.renames, plan.real_action_space) for path in plan.real
-    ]
-    control, reinforcing = _choose_control(plan, sources), plan.method in RL_METHODS
-    if reinforcing and control.space not in ("tool_delta", "joint_velocity"):
+def prepare_training(config: TrainingConfig, env: SceneEnv) -> TrainingSetup:
+    """Configure `env` for the policy and validate the inputs, before anything is written."""
+    sources = [DataSource(read_dataset(path), False, {}) for path in config.data]
+    for path in config.real:
+        sources.append(DataSource(read_dataset(path), True, config.renames, config.real_action_space))
+    control = _choose_control(config, sources)
+    is_rl = config.method in RL_METHODS
+    if is_rl and control.space not in ("tool_delta", "joint_velocity"):
         raise InputError(
-            f"{plan.method} explores in tool_delta or joint_velocity, not {control.space}. Give one."
+            f"{config.method} explores in tool_delta or joint_velocity, not {control.space}. Give one."
         )
     cameras = [f"rgb_{camera.name}" for camera in env.world.manifest.cameras]
-    names = ("state",) if reinforcing else plan.observations or tuple(cameras)
-    # It is to be shown pictures that are drawn as those of its data were, and shrinks them itself.
-    drawn_at = (sources[0].dataset.about or {}).get("image_size") if plan.data else plan.image_size
-    env.set_interface(PolicyInterface(names, control, drawn_at))
+    names = ("state",) if is_rl else config.observations or tuple(cameras)
+    # The policy gets images rendered at the size of its training data, and downscales them itself.
+    render_size = (sources[0].dataset.about or {}).get("image_size") if config.data else config.image_size
+    env.set_interface(PolicyInterface(names, control, render_size))
     with report_if_slow("Checking the data"):
-        check_compatible(sources, env, needs_rewards=reinforcing)
-    stamps = {}
-    if plan.method == "dagger":
-        with closing(PolicyRunner("teacher", plan.teacher or "expert")) as teacher:
+        check_compatible(sources, env, needs_rewards=is_rl)
+    fingerprints = {}
+    if config.method == "dagger":
+        with closing(PolicyRunner("teacher", config.teacher or "expert")) as teacher:
             teacher.check_observations(env)
-            stamps["teacher"] = teacher.fingerprint
-    env.horizon = choose_horizon(plan, env.task, sources)
-    return TrainingSetup(plan, env, _make_spec(plan, env), sources, stamps)
+            fingerprints["teacher"] = teacher.fingerprint
+    env.horizon = choose_horizon(config, env.task, sources)
+    return TrainingSetup(config, env, _make_spec(config, env), sources, fingerprints)
 
 
 def make_learner(
-    job: TrainingSetup,
+    setup: TrainingSetup,
     folder: Path,
     workers: int,
     device: torch.device,
-    widening: ADR | None,
-    fresh: bool,
+    adr: ADR | None,
+    is_new_run: bool,
     stack: ExitStack,
 ) -> Learner:
-    plan, spec, kinematics = job.config, job.spec, job.env.world.robot.kinematics
-    sources = list(job.sources)
-    if plan.method != "dagger" and plan.episode_count:
-        how = CollectionConfig(seed=plan.seed, noise=DEMONSTRATION_NOISE)
+    """Collect any demonstrations that are needed, and return the learner. `stack` closes its workers."""
+    config, spec, env = setup.config, setup.spec, setup.env
+    kinematics = env.world.robot.kinematics
+    sources = list(setup.sources)
+    if config.method != "dagger" and config.episode_count:
+        path = folder / DEMONSTRATIONS_FOLDER
+        count = config.episode_count
+        collection = CollectionConfig(seed=config.seed, noise=DEMONSTRATION_NOISE)
         # The run's folder has been checked against the versions of the scene and the task.
-        harvest = collect(
-            SceneEnv(job.env.config),
-            folder / DEMONSTRATIONS_FOLDER,
-            plan.episode_count,
-            how,
-            workers,
-            assume_unchanged=True,
-        )
-        if harvest.episodes != plan.episode_count:
+        collected = collect(SceneEnv(env.config), path, count, collection, workers, assume_unchanged=True)
+        if collected.episodes != count:
             raise InputError(
-                f"{folder / DEMONSTRATIONS_FOLDER} has grown from {plan.episode_count} to {harvest.episodes} episodes. "
+                f"{path} has grown from {count} to {collected.episodes} episodes. "
                 "To train on them all, give it as --data, with a new output folder."
             )
-        logger.info("The expert's demonstrations are in %s. %s", folder / DEMONSTRATIONS_FOLDER, harvest)
-        sources.append(DataSource(read_dataset(folder / DEMONSTRATIONS_FOLDER), False, {}))
-    torch.manual_seed(plan.seed)
-    if plan.method in RL_METHODS:
-        return _make_rl_learner(job, sources, workers, device, widening, fresh, stack)
-    cloning = BehaviorCloning(spec, plan.step_count, plan.seed, device)
-    if plan.method == "dagger":
-        teachers = {"teacher": plan.teacher or "expert"}
-        renders = bool(select_visual_names(job.env.observations))
-        pool = RolloutPool(teachers, workers, job.env.interface.control, renders=renders, device=device.type)
+        logger.info("The expert's demonstrations are in %s. %s", path, collected)
+        sources.append(DataSource(read_dataset(path), False, {}))
+    torch.manual_seed(config.seed)
+    if config.method in RL_METHODS:
+        return _make_rl_learner(setup, sources, workers, device, adr, is_new_run, stack)
+    cloning = BehaviorCloning(spec, config.step_count, config.seed, device)
+    if config.method == "dagger":
+        teachers = {"teacher": config.teacher or "expert"}
+        renders = bool(select_visual_names(env.observations))
+        pool = RolloutPool(teachers, workers, env.interface.control, renders=renders, device=device.type)
         stack.callback(pool.close)
-        return DAgger(plan, spec, cloning, pool.add_env(EnvSpec.from_env(job.env).config), pool, widening)
-    shares = {False: 1 - plan.real_share, True: plan.real_share} if plan.real else {False: 1.0}
+        return DAgger(config, spec, cloning, pool.add_env(EnvSpec.from_env(env).config), pool, adr)
+    shares = {False: 1 - config.real_share, True: config.real_share} if config.real else {False: 1.0}
     cloning.pools = [
-        (read_examples(spec, [each for each in sources if each.is_real == is_real], kinematics), share)
+        (read_examples(spec, [source for source in sources if source.is_real == is_real], kinematics), share)
         for is_real, share in shares.items()
     ]
     cloning.fit_scales(cloning.pools[0][0])
@@ -171,18 +148,19 @@ def make_learner(
 
 
 def _make_rl_learner(
-    job: TrainingSetup,
+    setup: TrainingSetup,
     sources: Sequence[DataSource],
     workers: int,
     device: torch.device,
-    widening: ADR | None,
-    fresh: bool,
+    adr: ADR | None,
+    is_new_run: bool,
     stack: ExitStack,
 ) -> Learner:
     # Stable-Baselines3 is slow to load, and only these methods need it.
     from simbridge.training.sb3 import ENV_COUNTS, SB3Learner, SB3VecEnv, add_demonstrations
 
-    plan, spec, env, network = job.config, job.spec, job.env, PolicyNetwork(job.spec)
+    config, spec, env = setup.config, setup.spec, setup.env
+    network = PolicyNetwork(spec)
     first = {name: value[None] for name, value in _reset_to_first_episode(env).items()}
     scale, mean = env.actions.high.copy(), np.zeros(len(env.actions.high))
     if not sources:
@@ -196,42 +174,63 @@ def _make_rl_learner(
     network.vector_mean.copy_(torch.from_numpy(encode_observations(spec, first)[VECTOR_KEY][0]))
     network.move_mean.copy_(torch.from_numpy(mean))
     network.move_scale.copy_(torch.from_numpy(scale))
-    count = ENV_COUNTS[plan.method]
+    count = ENV_COUNTS[config.method]
     pool = stack.enter_context(closing(open_env_pool(min(workers, count) if workers > 1 else 0)))
-    adapter = SB3VecEnv(SceneVectorEnv(SceneEnv(env.config), count, pool), spec, network, plan.seed, widening)
-    learner = SB3Learner(plan, spec, network, adapter, env.interface.control.count_steps(env.horizon), device)
+    adapter = SB3VecEnv(SceneVectorEnv(SceneEnv(env.config), count, pool), spec, network, config.seed, adr)
+    horizon_steps = env.interface.control.count_steps(env.horizon)
+    learner = SB3Learner(config, spec, network, adapter, horizon_steps, device)
     if sources:
         episodes = read_demonstrations(spec, sources, env.world.robot.kinematics)
-        add_demonstrations(learner, spec, episodes, plan.step_count, clone=fresh and plan.step_count > 0)
+        clone = is_new_run and config.step_count > 0
+        add_demonstrations(learner, spec, episodes, config.step_count, clone)
     return learner
 
 
-def _choose_control(plan: TrainingConfig, sources: Sequence[DataSource]) -> ControlMode:
-    """What the plan leaves open comes from the first data set, or the teacher."""
-    usual = ControlMode(
-        rate=EXPLORATION_RATE_HZ
-        if plan.method in RL_METHODS and not plan.episodes
-        else DEFAULT_CONTROL_RATE_HZ
-    )
+def choose_horizon(config: TrainingConfig, task: type[Task], sources: Sequence[DataSource]) -> float:
+    """Return the configured horizon, or else a short one in which the expert, teacher and data finish."""
+    if config.horizon is not None:
+        return config.horizon
+    horizons = [task.training_horizon(), _find_teacher_horizon(config.teacher, task)]
+    for dataset in (source.dataset for source in sources if source.dataset.lengths):
+        horizons.append(math.ceil(DEMONSTRATION_MARGIN * np.median(dataset.lengths) / dataset.fps))
+    return float(min(max(horizons), MAX_HORIZON_S))
+
+
+def _find_teacher_horizon(teacher: str | None, task: type[Task]) -> float:
+    """Return the horizon that a teacher from `train` was trained with, or else the task's."""
+    if teacher in (None, "expert"):
+        return task.training_horizon()
+    spec_file = Path(str(teacher)).expanduser() / SPEC_FILE
+    if spec_file.is_file():
+        spec = TrainedPolicySpec.model_validate_json(spec_file.read_bytes())
+        return float(spec.training.get("horizon", task.training_horizon()))
+    return task.seconds
+
+
+def _choose_control(config: TrainingConfig, sources: Sequence[DataSource]) -> ControlMode:
+    """Choose the action space and rate. Unset options follow the first data set, or else the teacher."""
+    explores = config.method in RL_METHODS and not config.episodes
+    default = ControlMode(rate=EXPLORATION_RATE_HZ if explores else DEFAULT_CONTROL_RATE_HZ)
     if sources:
-        usual = ControlMode(sources[0].action_space or usual.space, sources[0].dataset.fps)
-    elif plan.teacher:
-        return resolve_policy_control(plan.teacher, plan.action_space, plan.control_rate)
-    rate = usual.rate if plan.control_rate is None else plan.control_rate
-    return ControlMode(plan.action_space or usual.space, rate)
+        default = ControlMode(sources[0].action_space or default.space, sources[0].dataset.fps)
+    elif config.teacher:
+        return resolve_policy_control(config.teacher, config.action_space, config.control_rate)
+    rate = default.rate if config.control_rate is None else config.control_rate
+    return ControlMode(config.action_space or default.space, rate)
 
 
-def _make_spec(plan: TrainingConfig, env: SceneEnv) -> TrainedPolicySpec:
-    control, inputs = env.interface.control, {}
+def _make_spec(config: TrainingConfig, env: SceneEnv) -> TrainedPolicySpec:
+    control = env.interface.control
+    inputs = {}
     for name in env.observations:
         kind, _, camera = name.partition("_")
         inputs[name] = list(env.observer.spaces[name].shape)
         if kind in ("rgb", "depth"):
             # A width and a height crop the rendered view, whose proportions the network then keeps.
             crop = env.interface.image_size if isinstance(env.interface.image_size, tuple) else None
-            small = resize_camera(resize_camera(env.rig.cameras[camera], crop), plan.image_size)
+            small = resize_camera(resize_camera(env.rig.cameras[camera], crop), config.image_size)
             inputs[name][:2] = small.height, small.width
-    chunk = (plan.chunk or control.count_steps(DEFAULT_CHUNK_S)) if plan.method == "bc" else 1
+    chunk = (config.chunk or control.count_steps(DEFAULT_CHUNK_S)) if config.method == "bc" else 1
     return TrainedPolicySpec(
         inputs=inputs,
         image_size=env.interface.image_size,
@@ -243,26 +242,24 @@ def _make_spec(plan: TrainingConfig, env: SceneEnv) -> TrainedPolicySpec:
         chunk=chunk,
         played=max(1, round(EXECUTED_CHUNK_SHARE * chunk)),
         axes=_choose_axes(env),
-        widths=RL_LAYER_WIDTHS if plan.method in RL_METHODS else BC_LAYER_WIDTHS,
-        bounding="tanh" if plan.method == "sac" else "clip" if plan.method == "ppo" else "none",
+        widths=RL_LAYER_WIDTHS if config.method in RL_METHODS else BC_LAYER_WIDTHS,
+        bounding="tanh" if config.method == "sac" else "clip" if config.method == "ppo" else "none",
     )
 
 
 def _choose_axes(env: SceneEnv) -> Axes:
-    """Those in which like situations need like moves, wherever they arise."""
+    """Choose the reference frame in which similar situations need similar actions anywhere in the scene."""
     on_tool = [name for name, camera in env.rig.cameras.items() if camera.mount == "tool"]
-    if any(
-        name == "points" or name.partition("_")[2] in on_tool
-        for name in select_visual_names(env.observations)
-    ):
+    visual = select_visual_names(env.observations)
+    if any(name == "points" or name.partition("_")[2] in on_tool for name in visual):
         return "tool"
     if "state" not in env.observations:
         return "base"
     if env.task.needs_grasp:
         return "tool"
     _reset_to_first_episode(env)
-    way = env.start.goal - env.start.scene_from_target[:3, 3]
-    return "goal" if np.linalg.norm(way[:2]) > 0.03 else "base"
+    to_goal = env.start.goal - env.start.scene_from_target[:3, 3]
+    return "goal" if np.linalg.norm(to_goal[:2]) > 0.03 else "base"
 
 
 def _reset_to_first_episode(env: SceneEnv) -> dict[str, np.ndarray]:

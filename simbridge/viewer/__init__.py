@@ -1,1 +1,1 @@
-"""A scene in the browser, through viser."""
+"""The browser viewer of `simbridge view`, built on viser."""

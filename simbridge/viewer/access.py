@@ -1,7 +1,7 @@
-"""Require a token of whoever opens the page from another machine.
+"""Require a token from anyone who opens the viewer from another machine.
 
-viser has no access control. So it listens on loopback, and a relay on the public address checks each
-connection, which is a request for the page or its WebSocket, before passing it on.
+viser has no access control, so it listens on loopback. A relay on the public address checks each connection,
+whether for the page or its WebSocket, before forwarding it.
 """
 
 import errno
@@ -20,7 +20,7 @@ from reconstruct.core.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 MAX_PORTS_TRIED = 1000
-REQUEST_TIMEOUT_S = 10.0  # For a client to send its headers.
+REQUEST_TIMEOUT_S = 10.0  # A client must send its headers within this time.
 MAX_LINE_BYTES = 8192
 CHUNK_BYTES = 1 << 16
 
@@ -29,7 +29,7 @@ def needs_token(host: str) -> bool:
     """Return whether other machines can reach a server that listens on `host`.
 
     Raises:
-        InputError: `host` is no address of this machine.
+        InputError: `host` is not an address of this machine.
     """
     try:
         with socket.socket(_find_address_family(host)) as trial:
@@ -47,16 +47,16 @@ def format_url(host: str, port: int) -> str:
 
 
 class TokenRelay(ThreadingTCPServer):
-    """Passes connections that show its token on to `upstream_port` on loopback, until it is closed.
+    """Forwards connections that present its token to `upstream_port` on loopback, until it is closed.
 
-    It listens on the first free port from `port` on. `url` has the token, which a browser exchanges for a
-    cookie.
+    It listens on the first free port from `port` up. A browser exchanges the token in `url` for a cookie.
     """
 
     daemon_threads = allow_reuse_address = True
 
     def __init__(self, host: str, port: int, upstream_port: int) -> None:
-        self.address_family, self.upstream_port = _find_address_family(host), upstream_port
+        self.address_family = _find_address_family(host)
+        self.upstream_port = upstream_port
         self.token = secrets.token_urlsafe(24)
         for candidate in range(port, min(port + MAX_PORTS_TRIED, 1 << 16)):
             try:
@@ -72,9 +72,8 @@ class TokenRelay(ThreadingTCPServer):
         bound_port = self.socket.getsockname()[1]
         self.cookie_name = f"simbridge-{bound_port}"  # Browsers share cookies among a host's ports.
         is_wildcard = ipaddress.ip_address(self.socket.getsockname()[0]).is_unspecified
-        self.url = (
-            f"{format_url(socket.gethostname() if is_wildcard else host, bound_port)}/?token={self.token}"
-        )
+        public_host = socket.gethostname() if is_wildcard else host
+        self.url = f"{format_url(public_host, bound_port)}/?token={self.token}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def close(self) -> None:
@@ -87,7 +86,7 @@ class _RelayHandler(StreamRequestHandler):
 
     def handle(self) -> None:
         relay = cast(TokenRelay, self.server)
-        with suppress(OSError, HTTPException):  # The client went away, or speaks no HTTP.
+        with suppress(OSError, HTTPException):  # The client disconnected, or did not send HTTP.
             request_line = self.rfile.readline(MAX_LINE_BYTES)
             headers = parse_headers(self.rfile)
             query = request_line.decode("latin-1").partition("?")[2].partition(" ")[0]
@@ -95,27 +94,18 @@ class _RelayHandler(StreamRequestHandler):
             cookie = f"{relay.cookie_name}={relay.token}"
             if _contains_secret(parse_qs(query).get("token", []), relay.token):
                 # The redirect takes the token out of the address bar.
-                self._answer(
-                    "303 See Other", "", "Location: /", f"Set-Cookie: {cookie}; HttpOnly; SameSite=Lax"
-                )
+                set_cookie = f"Set-Cookie: {cookie}; HttpOnly; SameSite=Lax"
+                self._answer("303 See Other", "", "Location: /", set_cookie)
             elif _contains_secret(cookies, cookie):
                 lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
                 self._relay(request_line + lines.encode("latin-1") + b"\r\n", relay.upstream_port)
             else:
-                self._answer(
-                    "403 Forbidden", "Open the address that `simbridge view` printed, with its token.\n"
-                )
+                advice = "Open the address that `simbridge view` printed, with its token.\n"
+                self._answer("403 Forbidden", advice)
 
     def _answer(self, status: str, body: str, *headers: str) -> None:
-        lines = [
-            f"HTTP/1.1 {status}",
-            *headers,
-            f"Content-Length: {len(body)}",
-            "Connection: close",
-            "",
-            body,
-        ]
-        self.wfile.write("\r\n".join(lines).encode())
+        lines = [f"HTTP/1.1 {status}", *headers, f"Content-Length: {len(body)}", "Connection: close"]
+        self.wfile.write("\r\n".join([*lines, "", body]).encode())
 
     def _relay(self, head: bytes, port: int) -> None:
         self.connection.settimeout(None)

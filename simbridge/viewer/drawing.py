@@ -1,4 +1,4 @@
-"""Put a world's bodies on a viser page, in layers that can be hidden, and move them."""
+"""Show a world's bodies and cameras in viser, in layers that can be hidden, and update their poses."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,10 +29,8 @@ GRAY, ORANGE, BLUE, GREEN = (150, 155, 165), (255, 140, 0), (30, 110, 230), (25,
 
 def to_viser_pose(matrix: Any) -> dict[str, Any]:
     matrix = np.asarray(matrix)
-    return {
-        "position": matrix[:3, 3],
-        "wxyz": Rotation.from_matrix(matrix[:3, :3]).as_quat(scalar_first=True),
-    }
+    wxyz = Rotation.from_matrix(matrix[:3, :3]).as_quat(scalar_first=True)
+    return {"position": matrix[:3, 3], "wxyz": wxyz}
 
 
 def _read_collision_meshes(folder: Path, entity: Entity) -> list[trimesh.Trimesh]:
@@ -45,9 +43,11 @@ def _read_collision_meshes(folder: Path, entity: Entity) -> list[trimesh.Trimesh
 
 class ViserScene:
     def __init__(self, api: viser.SceneApi, scene: Scene, world: World) -> None:
-        self._api, manifest, bodies = api, world.manifest, scene.splats
+        self._api = api
+        manifest = world.manifest
+        bodies = scene.splats
         self.layers: dict[str, list[Any]] = {name: [] for name in LAYERS}
-        # Splats need no light. A map of the surroundings and shadows would only slow a weak GPU.
+        # Splats need no lighting, so an environment map and shadows would only slow down a weak GPU.
         api.configure_environment_map(None)
         api.configure_default_lights(cast_shadow=False)
         api.add_light_ambient("/light", intensity=1.5)
@@ -63,13 +63,12 @@ class ViserScene:
             self._add_camera("Scan's views", camera, BLUE)
         self.goal = api.add_icosphere("/goal", BALL_RADIUS_M, GREEN, visible=False)
 
-    def show(self, moment: Snapshot) -> None:
-        poses = [*moment.scene_from_body, *(moment.scene_from_camera(camera) for camera, _ in self._cameras)]
-        for handle, pose in zip(
-            [*self._frames, *(handle for _, handle in self._cameras)], poses, strict=True
-        ):
-            handle.position, handle.wxyz = to_viser_pose(pose).values()
-        self.goal.position = moment.goal
+    def show(self, snapshot: Snapshot) -> None:
+        for frame, pose in zip(self._frames, snapshot.scene_from_body, strict=True):
+            frame.position, frame.wxyz = to_viser_pose(pose).values()
+        for camera, frustum in self._cameras:
+            frustum.position, frustum.wxyz = to_viser_pose(snapshot.scene_from_camera(camera)).values()
+        self.goal.position = snapshot.goal
 
     def _add_splats(self, layer: str, body: int, splats: Gaussians) -> None:
         if len(splats):
@@ -101,21 +100,14 @@ class ViserScene:
         layer = self.layers["Collision shapes"]
         for mesh in meshes:
             name = f"/{body}/shape_{len(layer)}"
-            layer.append(
-                self._api.add_mesh_simple(name, mesh.vertices, mesh.faces, color=color, flat_shading=True)
-            )
+            shape = self._api.add_mesh_simple(name, mesh.vertices, mesh.faces, color=color, flat_shading=True)
+            layer.append(shape)
 
     def _add_camera(self, layer: str, camera: Camera, color: Any) -> Any:
         fov, aspect = 2 * np.arctan(camera.height / 2 / camera.intrinsics[1][1]), camera.width / camera.height
         name = f"/cameras/{layer}_{len(self.layers[layer])}"
-        handle = self._api.add_camera_frustum(
-            name,
-            fov,
-            aspect,
-            scale=0.04,
-            thickness=0.002,
-            color=color,
-            **to_viser_pose(camera.mount_from_camera),
-        )
+        pose = to_viser_pose(camera.mount_from_camera)
+        style: dict[str, Any] = {"scale": 0.04, "thickness": 0.002, "color": color}
+        handle = self._api.add_camera_frustum(name, fov, aspect, **style, **pose)
         self.layers[layer].append(handle)
         return handle

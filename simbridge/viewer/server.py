@@ -1,11 +1,11 @@
-"""Serve the page, and keep it moving."""
+"""Serve the viewer, and animate it with live physics or a replayed episode."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 import viser
@@ -28,26 +28,25 @@ from simbridge.viewer.drawing import LAYERS, ViserScene, to_viser_pose
 
 NO_OBJECT = "(nothing)"
 
-
-class SnapshotSource(Protocol):
-    def tick(self) -> Snapshot:
-        """Called once for each control step of real time."""
+# The view starts beside the first camera, whose frustum would otherwise block it.
+INITIAL_VIEW_TRANSFORM = 1.1 * rotation_about_z(0.6)
 
 
 class LivePhysics:
-    """The page's events come on other threads, so they only leave work for the next tick."""
+    """Interactive physics. GUI events arrive on other threads, so they queue their work for `tick`."""
 
     def __init__(self, server: Any, world: World) -> None:
-        self._world, self._steps, gui, arm = world, 0, server.gui, world.robot
+        self._world = world
+        gui, arm = server.gui, world.robot
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         ready = clearance.find_ready_joints(world)
-        self._home = (arm.kinematics.rest if ready is None else ready).clip(
-            arm.kinematics.low, arm.kinematics.high
-        )
-        self._names = [entry.name for entry in world.manifest.objects if not entry.anchored]
+        home = arm.kinematics.rest if ready is None else ready
+        self._home = home.clip(arm.kinematics.low, arm.kinematics.high)
+        movable = [entry.name for entry in world.manifest.objects if not entry.anchored]
         with gui.add_folder("Physics"):
-            self._running, self._status = gui.add_checkbox("Run", False), gui.add_markdown("")
-            self._held = gui.add_dropdown("Hold and drag", [NO_OBJECT, *self._names])
+            self._running = gui.add_checkbox("Run", False)
+            self._status = gui.add_markdown("")
+            self._held = gui.add_dropdown("Hold and drag", [NO_OBJECT, *movable])
             gui.add_button("Reset").on_click(lambda _: self._jobs.put(self._reset))
         with gui.add_folder("Robot's joints", expand_by_default=False):
             self._sliders = [
@@ -59,10 +58,11 @@ class LivePhysics:
             "/handle", scale=0.12, depth_test=False, visible=False
         )
         self._holding: int | None = None
-        self._held.on_update(lambda _: self._jobs.put(self._take_hold))
+        self._held.on_update(lambda _: self._jobs.put(self._select_object))
         self._reset()
 
     def tick(self) -> Snapshot:
+        """Advance by one control step, and return the poses to display."""
         world = self._world
         while not self._jobs.empty():
             self._jobs.get()()
@@ -74,9 +74,8 @@ class LivePhysics:
         else:
             world.robot.teleport(angles, opening)
         if self._holding is not None:
-            world.place_object(
-                self._holding, pose_from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
-            )
+            pose = pose_from_xyzw(self._handle.position, np.roll(self._handle.wxyz, -1))
+            world.place_object(self._holding, pose)
             world.wake_objects()
         self._status.content = f"Time: {self._steps / DEFAULT_CONTROL_RATE_HZ:.1f} s"
         return Snapshot.from_world(world, np.zeros(3))
@@ -86,37 +85,36 @@ class LivePhysics:
         self._world.robot.teleport(self._home, self._world.robot.model.gripper.max_opening)
         for slider, angle in zip(self._sliders, self._home.tolist(), strict=True):
             slider.value = angle
-        self._steps, self._closure.value, self._held.value, self._holding = 0, 0.0, NO_OBJECT, None
+        self._steps = 0
+        self._closure.value = 0.0
+        self._held.value = NO_OBJECT
+        self._holding = None
 
-    def _take_hold(self) -> None:
+    def _select_object(self) -> None:
         names = [entry.name for entry in self._world.manifest.objects]
         self._holding = names.index(self._held.value) if self._held.value in names else None
         self._handle.visible = self._holding is not None
         if self._holding is not None:
-            self._handle.position, self._handle.wxyz = to_viser_pose(
-                self._world.scene_from_object(self._holding)
-            ).values()
+            pose = self._world.scene_from_object(self._holding)
+            self._handle.position, self._handle.wxyz = to_viser_pose(pose).values()
 
 
 class Playback:
-    def __init__(self, gui: Any, replay: Replay, moments: list[Snapshot]) -> None:
-        self._moments = moments
+    """Plays the snapshots of a stored episode in a loop."""
+
+    def __init__(self, gui: Any, replay: Replay, snapshots: list[Snapshot]) -> None:
+        self._snapshots = snapshots
         with gui.add_folder("Episode"):
             outcome = "success" if replay.success else "failure"
             gui.add_text("Policy", replay.policy, disabled=True)
             gui.add_markdown(f"{replay.task}, seed {replay.seed}: {outcome}")
             self._playing = gui.add_checkbox("Play", True)
-            self._step = gui.add_slider("Step", 0, len(moments) - 1, 1, 0)
+            self._step = gui.add_slider("Step", 0, len(snapshots) - 1, 1, 0)
 
     def tick(self) -> Snapshot:
         if self._playing.value:
-            self._step.value = (self._step.value + 1) % len(self._moments)
-        return self._moments[int(self._step.value)]
-
-
-INITIAL_VIEW_TRANSFORM = 1.1 * rotation_about_z(
-    0.6
-)  # Beside the first camera, which would otherwise be in the way.
+            self._step.value = (self._step.value + 1) % len(self._snapshots)
+        return self._snapshots[int(self._step.value)]
 
 
 def serve_viewer(
@@ -125,27 +123,25 @@ def serve_viewer(
     host: str,
     port: int,
     announce: Callable[[str], None],
-    own_task: str | None = None,
+    custom_task: str | None = None,
 ) -> NoReturn:
-    """Runs until it is interrupted. `announce` gets the page's address once it is ready."""
+    """Serve the viewer until interrupted. `announce` is called with its URL once it is ready."""
     is_public = needs_token(host)
-    scene, replay = load_scene(folder, "cpu"), None if episode is None else read_replay(episode)
+    scene = load_scene(folder, "cpu")
+    replay = None if episode is None else read_replay(episode)
     with ExitStack() as stack:
         if replay is None:
             manifest = place_robot_and_cameras(scene.folder, scene.manifest)
-            world, moments = stack.enter_context(closing(World(scene.folder, manifest))), []
+            world = stack.enter_context(closing(World(scene.folder, manifest)))
+            snapshots = []
         else:
-            if own_task is None and replay.task not in TASKS:  # A stored file never says what code to run.
+            if custom_task is None and replay.task not in TASKS:  # Never run code that a stored file names.
                 raise InputError(f"{episode} is of the task {replay.task!r}. Give its file with --task.")
-            env = make_env(
-                scene,
-                own_task or replay.task,
-                replay.target,
-                destination=replay.destination,
-                horizon=replay.horizon,
-            )
+            task = custom_task or replay.task
+            env = make_env(scene, task, replay.target, destination=replay.destination, horizon=replay.horizon)
             stack.callback(env.close)
-            world, moments = env.world, replay_snapshots(replay, env)
+            world = env.world
+            snapshots = replay_snapshots(replay, env)
         server = _start_server(LOOPBACK, 0) if is_public else _start_server(host, port)
         stack.callback(server.stop)
         url = format_url(host, server.get_port())
@@ -155,20 +151,17 @@ def serve_viewer(
         drawing.goal.visible = replay is not None and env.context.marker() is not None
         _add_layer_checkboxes(server.gui, drawing)
         focus = scene.manifest.workspace.center()
-        eye = np.array((world.manifest.cameras or list_viewpoints(scene.manifest))[0].mount_from_camera)[
-            :3, 3
-        ]
+        cameras = world.manifest.cameras or list_viewpoints(scene.manifest)
+        eye = np.array(cameras[0].mount_from_camera)[:3, 3]
         server.initial_camera.position = focus + INITIAL_VIEW_TRANSFORM @ (eye - focus)
         server.initial_camera.look_at = focus
-        show: SnapshotSource = (
-            LivePhysics(server, world) if replay is None else Playback(server.gui, replay, moments)
-        )
+        source = LivePhysics(server, world) if replay is None else Playback(server.gui, replay, snapshots)
         announce(url)
         while True:
             due = time.monotonic() + 1 / (DEFAULT_CONTROL_RATE_HZ if replay is None else replay.control_rate)
-            moment = show.tick()
+            snapshot = source.tick()
             with server.atomic():
-                drawing.show(moment)
+                drawing.show(snapshot)
             time.sleep(max(due - time.monotonic(), 0.005))
 
 
@@ -180,16 +173,16 @@ def _start_server(host: str, port: int) -> viser.ViserServer:
 
 
 def _add_layer_checkboxes(gui: Any, drawing: ViserScene) -> None:
-    switches: dict[str, Any] = {}
+    checkboxes: dict[str, Any] = {}
 
     def apply(_: object = None) -> None:
-        for name, switch in switches.items():
+        for name, checkbox in checkboxes.items():
             for handle in drawing.layers[name]:
-                handle.visible = switch.value
+                handle.visible = checkbox.value
 
     with gui.add_folder("Show"):
         for name, shown in LAYERS.items():
-            switches[name] = gui.add_checkbox(name, shown)
-    for switch in switches.values():
-        switch.on_update(apply)
+            checkboxes[name] = gui.add_checkbox(name, shown)
+    for checkbox in checkboxes.values():
+        checkbox.on_update(apply)
     apply()

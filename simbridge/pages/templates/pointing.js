@@ -1,4 +1,4 @@
-// Show the pixel and the 3D point under the pointer, and on a click the correction that extracts what is there.
+// Show the pixel and the 3D point under the pointer. A click shows the correction that extracts the object there.
 for (const figure of document.querySelectorAll(".pointable")) {
   const image = figure.querySelector("img");
   const { intrinsics, pose, step, millimeters } = JSON.parse(figure.dataset.geometry);
@@ -12,7 +12,7 @@ for (const figure of document.querySelectorAll(".pointable")) {
     ];
   };
 
-  // The page holds the depth of every few pixels, so the point is that of the nearest of those.
+  // The page holds subsampled depth, so this uses the nearest sample.
   const describePoint = ([x, y]) => {
     const row = Math.min(Math.round(y / step), millimeters.length - 1);
     const column = Math.min(Math.round(x / step), millimeters[0].length - 1);

@@ -20,7 +20,7 @@ def test_one_command_collects_trains_and_evaluates_and_eval_takes_its_folder(bar
     command += ["--action-space", "joint_position", "--steps", "900", "--evaluations", "2"]
     command += ["--evaluation-episodes", "3", "--workers", "1", "-o", "policy"]
     result = run(*command, cwd=tmp_path)
-    assert result.returncode == 0 and "that of step 900" in result.stdout, result.stderr
+    assert result.returncode == 0 and "from step 900" in result.stdout, result.stderr
     rows = curves(tmp_path / "policy")
     assert [row["step"] for row in rows if row["success"]] == ["450", "900"]
     assert float(rows[-1]["loss"]) < float(rows[0]["loss"]) / 2
