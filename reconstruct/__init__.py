@@ -1,4 +1,4 @@
-"""Scan in, scene folder out."""
+"""Reconstruct a simulation scene from an RGB-D scan: `read_scan` opens one, and `build` writes its scene."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "build", "read_scan"]
 
-# Loaded on first use, so that importing the package costs neither PyTorch nor Open3D.
-_HOMES = {"build": "reconstruct.building.build", "read_scan": "reconstruct.scans.formats"}
+# These are imported on first use, so that importing the package loads neither PyTorch nor Open3D.
+_LAZY_EXPORTS = {"build": "reconstruct.building.build", "read_scan": "reconstruct.scans.formats"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_EXPORTS[name]), name)

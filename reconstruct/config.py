@@ -12,10 +12,7 @@ HASHED_FIELDS = ("quality", "device", "hold_out", "rasterizer", "splats", "segme
 
 @dataclass(frozen=True)
 class BuildConfig:
-    """What a user asks of a build, as plain values that can be sent to a worker.
-
-    `simbridge.build` documents the fields.
-    """
+    """The options of a build, as plain values that can be sent to a worker. `simbridge.build` lists them."""
 
     scan: Path
     out: Path
@@ -38,5 +35,5 @@ class BuildConfig:
         return BuildInputs.collect(self.scan, self.out, {**settings, "robot": robot, **self.scan_options})
 
     def is_fallback(self, segmenter: str) -> bool:
-        """Tell whether `segmenter` stood in for the requested one, as geometry does without SAM's weights."""
+        """Tell whether `segmenter` replaced the requested one, as "geometry" does without SAM's weights."""
         return segmenter == "geometry" and self.segmenter != "geometry"

@@ -1,1 +1,1 @@
-"""Meshes and URDFs that come from elsewhere: robots, and objects that were not scanned."""
+"""Import meshes and URDFs that were not scanned, such as robots and added objects, and make their splats."""

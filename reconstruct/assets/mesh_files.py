@@ -1,4 +1,4 @@
-"""Read a mesh file, or the shapes of a URDF's link, as meshes with a colour at each vertex."""
+"""Read a mesh file, or the geometry of a URDF link, as meshes with vertex colors."""
 
 import os
 import re
@@ -13,19 +13,18 @@ from reconstruct.core.errors import InputError
 from reconstruct.scene.urdf import Urdf, read_attribute, read_float_attribute, read_origin
 
 DEFAULT_MESH_COLOR = np.array([0.95, 0.95, 0.95])
-TEXTURE_SUBDIVISIONS = (
-    60  # Along its diagonal, a textured mesh is cut into so many before its colours are read.
-)
+TEXTURE_SUBDIVISIONS = 60  # Before a texture is baked, edges are split down to the diagonal divided by this.
 MAX_MESH_BYTES = 500_000_000
 MAX_MESH_TRIANGLES = 10_000_000
+MESH_FORMATS = "OBJ, STL, PLY, GLB or DAE"
 PLY_HEADER_BYTES = 10_000
 WORKSPACE_PATTERNS = ("*", "*/*")  # Where a repository in a ROS workspace may keep a package.
 
 
-def read_meshes(path: Path, plain: np.ndarray = DEFAULT_MESH_COLOR) -> list[trimesh.Trimesh]:
-    """Those that have no colour of their own get the `plain` one."""
+def read_meshes(path: Path, default_color: np.ndarray = DEFAULT_MESH_COLOR) -> list[trimesh.Trimesh]:
+    """Read the parts of an OBJ, STL, PLY, GLB or DAE file. Parts without a color get `default_color`."""
     if not path.is_file():
-        raise InputError(f"{path} does not exist. Give a mesh as OBJ, STL, PLY, GLB or DAE.")
+        raise InputError(f"{path} does not exist. Give a mesh as {MESH_FORMATS}.")
     _check_file_size(path)
     try:
         scene = trimesh.load_scene(path, process=False)
@@ -33,29 +32,21 @@ def read_meshes(path: Path, plain: np.ndarray = DEFAULT_MESH_COLOR) -> list[trim
         _check_triangles(path, sum(len(part.faces) for part in parts if isinstance(part, trimesh.Trimesh)))
         if path.suffix.lower() == ".dae" and scene.units:
             scene = scene.convert_units("meters")
-        meshes = [
-            _bake_vertex_colors(each, plain)
-            for each in scene.dump()
-            if isinstance(each, trimesh.Trimesh) and each.area > 0
-        ]
+        surfaces = (part for part in scene.dump() if isinstance(part, trimesh.Trimesh))
+        meshes = [_bake_vertex_colors(part, default_color) for part in surfaces if part.area > 0]
     except InputError:
         raise
-    except Exception as error:  # Loaders meet damage with errors of every kind.
-        raise InputError(
-            f"{path} cannot be read as a mesh. Save it again as OBJ, STL, PLY, GLB or DAE."
-        ) from error
+    except Exception as error:  # trimesh raises many kinds of error for a damaged file.
+        raise InputError(f"{path} cannot be read as a mesh. Save it again as {MESH_FORMATS}.") from error
     if not meshes or not all(np.isfinite(mesh.vertices).all() for mesh in meshes):
         raise InputError(f"{path} holds no triangles. Give a mesh, not a point cloud.")
     return meshes
 
 
 def _check_file_size(path: Path) -> None:
-    """Refuse a mesh past the limits without loading it, where its size or its header shows that."""
+    """Refuse an oversized mesh before loading it, judging by its file size and its PLY header."""
     if (size := path.stat().st_size) > MAX_MESH_BYTES:
-        raise InputError(
-            f"{path} is {size / 1e6:,.0f} MB, and the limit for a mesh is {MAX_MESH_BYTES / 1e6:.0f} MB. "
-            "Decimate it, for example in MeshLab or Blender."
-        )
+        raise _too_large_error(path, f"is {size / 1e6:,.0f} MB", f"{MAX_MESH_BYTES / 1e6:.0f} MB")
     if path.suffix.lower() == ".ply":
         with path.open("rb") as file:
             declared = re.search(rb"element face (\d+)", file.read(PLY_HEADER_BYTES))
@@ -64,14 +55,16 @@ def _check_file_size(path: Path) -> None:
 
 def _check_triangles(path: Path, count: int) -> None:
     if count > MAX_MESH_TRIANGLES:
-        raise InputError(
-            f"{path} has {count:,} triangles, and the limit for a mesh is {MAX_MESH_TRIANGLES:,}. "
-            "Decimate it, for example in MeshLab or Blender."
-        )
+        raise _too_large_error(path, f"has {count:,} triangles", f"{MAX_MESH_TRIANGLES:,}")
+
+
+def _too_large_error(path: Path, size: str, limit: str) -> InputError:
+    advice = "Decimate it, for example in MeshLab or Blender."
+    return InputError(f"{path} {size}, and the limit for a mesh is {limit}. {advice}")
 
 
 def read_link_meshes(tree: Urdf, link: str, role: str = "visual") -> list[trimesh.Trimesh]:
-    """In the link's frame. `role` is "visual" or "collision". A link with no look shows what collides."""
+    """Read a link's "visual" or "collision" meshes in its frame. Missing visuals fall back to collisions."""
     elements = tree.links[link].findall(role) or tree.links[link].findall("collision")
     return [
         mesh.apply_transform(read_origin(element, tree.path))
@@ -81,8 +74,8 @@ def read_link_meshes(tree: Urdf, link: str, role: str = "visual") -> list[trimes
 
 
 def get_vertex_colors(mesh: trimesh.Trimesh) -> np.ndarray:
-    """(V, 3), from 0 to 1."""
-    return np.asarray(getattr(mesh.visual, "vertex_colors"))[:, :3] / 255  # noqa: B009  # Only this kind has it.
+    """Return a mesh's (V, 3) vertex colors, in [0, 1]."""
+    return np.asarray(getattr(mesh.visual, "vertex_colors"))[:, :3] / 255  # noqa: B009  # Not in the base type.
 
 
 def _read_geometry(tree: Urdf, element: Element) -> list[trimesh.Trimesh]:
@@ -108,7 +101,7 @@ def _read_geometry(tree: Urdf, element: Element) -> list[trimesh.Trimesh]:
 
 def _read_material_color(tree: Urdf, element: Element) -> np.ndarray:
     name = read_attribute(element, "material", "name")
-    named = (each for each in tree.document.iter("material") if each.get("name") == name)
+    named = (node for node in tree.document.iter("material") if node.get("name") == name)
     for material in (*element.findall("material"), *named):
         if material.find("color") is not None:
             return read_float_attribute(material, "color", "rgba", "1 1 1 1", tree.path)[:3].clip(0, 1)
@@ -117,9 +110,9 @@ def _read_material_color(tree: Urdf, element: Element) -> np.ndarray:
 
 def find_mesh_file(name: str, urdf: Path) -> Path:
     """Find the file that a URDF's `<mesh filename>` names."""
-    for place in _list_candidate_paths(Path(name.replace("\\", "/").split("://")[-1]), urdf):
-        if os.access(place, os.F_OK) and place.is_file():  # Alone, the second raises in a locked folder.
-            return place
+    for path in _list_candidate_paths(Path(name.replace("\\", "/").split("://")[-1]), urdf):
+        if os.access(path, os.F_OK) and path.is_file():  # `is_file` raises in an unreadable folder.
+            return path
     raise InputError(
         f"{urdf} names the mesh {name}, which is not found. Put it beside the URDF, under that path, "
         "or add the folder that holds its package to ROS_PACKAGE_PATH."
@@ -128,37 +121,38 @@ def find_mesh_file(name: str, urdf: Path) -> Path:
 
 def _list_candidate_paths(relative: Path, urdf: Path) -> Iterator[Path]:
     """Yield where a mesh may be, best first. The first part of `relative` may name a ROS package."""
-    above = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
+    ancestors = [*Path(os.path.normpath(urdf.absolute())).parents, *urdf.resolve().parents]
     sourced = _read_search_path("ROS_PACKAGE_PATH")
     installed = [prefix / "share" for prefix in _read_search_path("AMENT_PREFIX_PATH")]
-    for home in (*above, *sourced, *installed):
-        yield home / relative
-    for workspace in (*(folder for folder in above if folder.name == "src"), *sourced):
+    for root in (*ancestors, *sourced, *installed):
+        yield root / relative
+    for workspace in (*(folder for folder in ancestors if folder.name == "src"), *sourced):
         for pattern in WORKSPACE_PATTERNS:
-            yield from (home / relative for home in sorted(workspace.glob(f"{pattern}/")))
-    for home in (*above, *sourced):  # The package's folder may have another name, as a download's has.
-        yield home.joinpath(*relative.parts[1:])
+            yield from (root / relative for root in sorted(workspace.glob(f"{pattern}/")))
+    for root in (*ancestors, *sourced):  # The package's folder may have another name, as a download's has.
+        yield root.joinpath(*relative.parts[1:])
 
 
 def _read_search_path(variable: str) -> list[Path]:
     return [Path(entry) for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
 
 
-def _bake_vertex_colors(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Trimesh:
+def _bake_vertex_colors(mesh: trimesh.Trimesh, default_color: np.ndarray) -> trimesh.Trimesh:
+    """Return a copy of a mesh with its texture, face colors or material color converted to vertex colors."""
     vertices, faces, visual = np.array(mesh.vertices), np.array(mesh.faces), mesh.visual
     material, uv = getattr(visual, "material", None), getattr(visual, "uv", None)
     image = getattr(material, "image", None) or getattr(material, "baseColorTexture", None)
     tint = getattr(material, "main_color", None)
     if image is not None and uv is not None and min(image.size) > 2:
-        table = np.hstack([vertices, uv])
-        table, faces = subdivide_long_edges(table, faces, mesh.scale / TEXTURE_SUBDIVISIONS)
+        max_edge = mesh.scale / TEXTURE_SUBDIVISIONS
+        table, faces = subdivide_long_edges(np.hstack([vertices, uv]), faces, max_edge)
         vertices, colors = table[:, :3], trimesh.visual.color.uv_to_color(table[:, 3:], image)[:, :3] / 255
     elif visual is not None and visual.kind in ("vertex", "face"):
         colors = get_vertex_colors(mesh)
     elif tint is not None and not np.array_equal(tint, trimesh.visual.DEFAULT_COLOR):
         colors = np.asarray(tint)[:3] / 255
     else:
-        colors = plain
+        colors = default_color
     levels = np.rint(255 * np.broadcast_to(colors, vertices.shape)).astype(np.uint8)
     return trimesh.Trimesh(vertices, faces, vertex_colors=levels, process=False)
 
@@ -166,18 +160,15 @@ def _bake_vertex_colors(mesh: trimesh.Trimesh, plain: np.ndarray) -> trimesh.Tri
 def subdivide_long_edges(
     table: np.ndarray, faces: np.ndarray, longest: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Halve the longest side of each face until none is over `longest`. Rows begin with x, y and z."""
+    """Bisect each face's longest edge until none exceeds `longest`. `table` holds xyz, then attributes."""
     while True:
         corners = table[faces, :3]
         sides = np.linalg.norm(corners - np.roll(corners, -1, axis=1), axis=2)
         long = sides.max(axis=1) > longest
         if not long.any():
             return table, faces
-        a, b, c = np.take_along_axis(
-            faces[long], (sides[long].argmax(axis=1)[:, None] + np.arange(3)) % 3, 1
-        ).T
+        order = (sides[long].argmax(axis=1)[:, None] + np.arange(3)) % 3
+        a, b, c = np.take_along_axis(faces[long], order, 1).T
         middle = len(table) + np.arange(len(a))
         table = np.concatenate([table, (table[a] + table[b]) / 2])
-        faces = np.concatenate(
-            [faces[~long], np.column_stack([a, middle, c]), np.column_stack([middle, b, c])]
-        )
+        faces = np.vstack([faces[~long], np.column_stack([a, middle, c]), np.column_stack([middle, b, c])])

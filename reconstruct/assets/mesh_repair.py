@@ -1,4 +1,4 @@
-"""Close the holes that a scanner leaves in a mesh, so that it counts as a solid and not as a thin shell."""
+"""Prepare an imported mesh for simulation: close the holes that a scanner left, and decimate it if large."""
 
 import logging
 
@@ -13,21 +13,24 @@ from reconstruct.assets.mesh_files import get_vertex_colors
 from reconstruct.fusion.meshes import decimate_mesh
 from reconstruct.scene.triangles import Triangles
 
-MAX_HOLE_FRACTION = 0.15  # As a fraction of the mesh's diagonal. A wider opening may be real, as a cup's is.
-UNDERSIDE_HEIGHT_FRACTION = (
-    0.1  # As a fraction of the mesh's height. A hole of any size below this was not scanned.
-)
-MIN_VOLUME_FRACTION = 0.01  # Of the bounding box. A closed mesh with less volume is a flat sheet.
+logger = logging.getLogger(__name__)
+
+MAX_HOLE_FRACTION = 0.15  # A fraction of the mesh's diagonal. A wider opening may be real, as in a cup.
+UNDERSIDE_HEIGHT_FRACTION = 0.1  # A hole of any size below this fraction of the mesh's height is capped.
+MIN_VOLUME_FRACTION = 0.01  # A closed mesh that fills less of its bounding box is a flat sheet.
+
+MAX_KEPT_TRIANGLES = 100_000  # A model with more is simplified.
+SIMPLIFIED_TRIANGLES = 30_000
+MIN_PART_TRIANGLES = 100
+# Quadric decimation is slow, so vertex clustering first brings a large open mesh down to about this size.
+CLUSTERED_TRIANGLES = 200_000
+SOLID_TOLERANCES = (0.0005, 0.001, 0.002, 0.004)  # Tried in turn, as fractions of the mesh's diagonal.
 
 
 def close_scan_holes(mesh: trimesh.Trimesh) -> trimesh.Trimesh:
-    """Cap small holes and an open underside with fans of triangles.
+    """Cap the small holes and the open underside of a mesh that has z up and no repeated vertices.
 
-    Args:
-        mesh: A mesh with z up, whose repeated vertices are merged.
-
-    Returns:
-        The closed mesh, or `mesh` itself if it has another opening or cannot be closed.
+    Return `mesh` itself if it has any other opening, or if capping does not give a watertight solid.
     """
     rim = mesh.edges[trimesh.grouping.group_rows(mesh.edges_sorted, require_count=1)]
     if not len(rim):
@@ -41,47 +44,30 @@ def close_scan_holes(mesh: trimesh.Trimesh) -> trimesh.Trimesh:
     if np.intersect1d(holes[is_wide], holes[is_high]).size:
         return mesh
     caps = np.column_stack([rim[:, ::-1], len(mesh.vertices) + holes])
-    closed = trimesh.Trimesh(
-        np.vstack([mesh.vertices, centers]), np.vstack([mesh.faces, caps]), process=False
-    )
+    vertices = np.vstack([mesh.vertices, centers])
+    closed = trimesh.Trimesh(vertices, np.vstack([mesh.faces, caps]), process=False)
     is_solid = closed.is_watertight and abs(closed.volume) > MIN_VOLUME_FRACTION * mesh.extents.prod()
     return closed if is_solid else mesh
 
 
-logger = logging.getLogger(__name__)
-
-MAX_KEPT_TRIANGLES = 100_000  # A model with more is simplified.
-SIMPLIFIED_TRIANGLES = 30_000
-MIN_PART_TRIANGLES = 100
-# Quadric decimation is slow, so vertex clustering first brings a large open mesh down to about this size.
-CLUSTERED_TRIANGLES = 200_000
-SOLID_TOLERANCES = (0.0005, 0.001, 0.002, 0.004)  # Tried in turn, as fractions of the mesh's diagonal.
-
-
 def simplify_large_model(meshes: list[trimesh.Trimesh], name: str) -> list[trimesh.Trimesh]:
-    """Simplify the parts of a model that has too many triangles, keeping their vertex colors.
-
-    Args:
-        meshes: The parts, as `read_meshes` gives them.
-        name: What the model is called in the message to the user.
-    """
+    """Decimate a model that has too many triangles, keeping its vertex colors. `name` is for the log."""
     total = sum(len(mesh.faces) for mesh in meshes)
     if total <= MAX_KEPT_TRIANGLES:
         return meshes
     logger.info("Simplifying %s, which has %s triangles.", name, f"{total:,}")
-    return [
-        _simplify(mesh, max(MIN_PART_TRIANGLES, SIMPLIFIED_TRIANGLES * len(mesh.faces) // total))
-        for mesh in meshes
-    ]
+    budgets = [max(MIN_PART_TRIANGLES, SIMPLIFIED_TRIANGLES * len(mesh.faces) // total) for mesh in meshes]
+    return list(map(_simplify, meshes, budgets))
 
 
 def _simplify(mesh: trimesh.Trimesh, triangles: int) -> trimesh.Trimesh:
     if len(mesh.faces) <= triangles:
         return mesh
     # STL files and texture seams repeat vertices, and decimation would tear the surface open there.
-    kept, renumbered = trimesh.grouping.unique_rows(mesh.vertices / mesh.scale, digits=8)
+    unique_ids, renumbered = trimesh.grouping.unique_rows(mesh.vertices / mesh.scale, digits=8)
     faces = renumbered[mesh.faces]
-    welded = Triangles(np.array(mesh.vertices[kept]), faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)])
+    has_area = (faces != np.roll(faces, 1, axis=1)).all(axis=1)
+    welded = Triangles(np.array(mesh.vertices[unique_ids]), faces[has_area])
     surface = trimesh.Trimesh(*welded, process=False)
     if surface.is_watertight and surface.is_winding_consistent:
         vertices, faces = _simplify_solid(welded, triangles, float(mesh.scale))
@@ -91,12 +77,12 @@ def _simplify(mesh: trimesh.Trimesh, triangles: int) -> trimesh.Trimesh:
         vertices, faces = decimate_mesh(welded, triangles, cell)
     vertices = vertices.clip(*mesh.bounds)
     nearest = KDTree(welded.vertices, balanced_tree=False).query(vertices)[1]
-    colors = np.rint(255 * get_vertex_colors(mesh)[kept[nearest]]).astype(np.uint8)
+    colors = np.rint(255 * get_vertex_colors(mesh)[unique_ids[nearest]]).astype(np.uint8)
     return trimesh.Trimesh(vertices, faces, vertex_colors=colors, process=False)
 
 
 def _simplify_solid(closed: Triangles, triangles: int, diagonal: float) -> Triangles:
-    """Simplify a closed surface so that it stays closed, which its volume and its hollows depend on."""
+    """Decimate a watertight mesh with Manifold, which keeps it watertight so that it still has a volume."""
     solid = Manifold(Mesh(closed.vertices.astype(np.float32), closed.faces.astype(np.uint32)))
     for tolerance in SOLID_TOLERANCES:
         solid = solid.simplify(tolerance * diagonal)

@@ -21,23 +21,35 @@ from reconstruct.scene.urdf import Urdf, add_inertial, parse_urdf, read_float_at
 
 logger = logging.getLogger(__name__)
 
-MIN_LINK_MASS_KG = 1e-6  # For a link that is only a frame. PyBullet would give it 1 kg.
-ROBOT_DENSITY_KG_M3 = 500.0  # For a robot's link that has no mass.
+MIN_LINK_MASS_KG = 1e-6  # A link that is only a frame gets this mass. PyBullet would give it 1 kg.
+ROBOT_DENSITY_KG_M3 = 500.0  # This gives a mass to a robot's link that has none.
 MIN_NOTABLE_MASS_KG = 0.002  # A lighter link is only a frame, and its inertia is replaced without a warning.
 # No mass lies farther from the center of mass than the link's farthest corner. An inertia that needs it to
 # lie this many times as far is a placeholder. The margin allows for collision shapes that omit parts.
 MAX_RADIUS_RATIO = 3.0
-SHAPELESS_RADIUS_M = 0.2
+SHAPELESS_RADIUS_M = 0.2  # A link without collision shapes is assumed to be this large.
+
+# The attributes that hold lengths, with their defaults, by the path of their element.
+LENGTH_ATTRIBUTES = {
+    ".//origin": {"xyz": "0 0 0"},
+    ".//geometry/mesh": {"scale": "1 1 1"},
+    ".//geometry/box": {"size": "0 0 0"},
+    ".//geometry/sphere": {"radius": "0"},
+    ".//geometry/cylinder": {"radius": "0", "length": "0"},
+    ".//geometry/capsule": {"radius": "0", "length": "0"},
+    "joint[@type='prismatic']/limit": {"lower": "0", "upper": "0", "velocity": "0"},
+    "joint[@type='prismatic']/mimic": {"offset": "0"},
+}
 
 
 def import_urdf(
     tree: Urdf, path: Path, hollow_links: Collection[str], household: bool = False
 ) -> list[BuildWarning]:
-    """Write the URDF `path` and a folder `links` beside it, and return any warnings.
+    """Write a URDF to `path`, with its meshes in a folder `links` beside it, and return any warnings.
 
-    Each shape collides as its hull, but those of `hollow_links` are cut into convex pieces. A link keeps its
-    `<contact>`, and its inertia unless that is impossible. A link without a mass gets one from the prior if
-    the model is a `household` object, and from a uniform density if not.
+    Each shape collides as its convex hull, except that `hollow_links` get a convex decomposition. A link
+    keeps its `<contact>`, and its inertia unless that is impossible. A link without a mass gets one from the
+    mass prior if the model is a `household` object, and from a uniform density if not.
     """
     (path.parent / "links").mkdir(parents=True)
     document = Element("robot", name=tree.document.get("name", "model"))
@@ -74,22 +86,18 @@ def _make_colliders(tree: Urdf, link: str, hollow: bool) -> tuple[list[Triangles
     meshes = read_link_meshes(tree, link, "collision")
     if not hollow:
         return [make_collision_hull(mesh.vertices) for mesh in meshes], False
-    found = [
-        decompose_convex(trimesh.Trimesh(mesh.vertices, mesh.faces))
-        for mesh in simplify_large_model(meshes, f"the collision shape of {link}")
-    ]
-    return [hull for each in found for hull in each.hulls], any(each.coarse for each in found)
+    meshes = simplify_large_model(meshes, f"the collision shape of {link}")
+    results = [decompose_convex(trimesh.Trimesh(mesh.vertices, mesh.faces)) for mesh in meshes]
+    return [hull for result in results for hull in result.hulls], any(result.coarse for result in results)
 
 
 def _write_shapes(
-    link: Element, folder: Path, stem: str, looks: list[trimesh.Trimesh], pieces: list[Triangles]
+    link: Element, folder: Path, stem: str, visuals: list[trimesh.Trimesh], pieces: list[Triangles]
 ) -> None:
-    looks = simplify_large_model(looks, link.attrib["name"])
-    shown = [Triangles(mesh.vertices, mesh.faces) for mesh in looks]
-    for role, shapes, colors in (
-        ("visual", shown, [*map(get_vertex_colors, looks)]),
-        ("collision", pieces, None),
-    ):
+    visuals = simplify_large_model(visuals, link.attrib["name"])
+    visual_shapes = [Triangles(mesh.vertices, mesh.faces) for mesh in visuals]
+    visual_colors = [get_vertex_colors(mesh) for mesh in visuals]
+    for role, shapes, colors in (("visual", visual_shapes, visual_colors), ("collision", pieces, None)):
         if shapes:
             file = f"{stem}_{role}.obj"
             write_obj(folder / file, shapes, colors)
@@ -97,25 +105,22 @@ def _write_shapes(
 
 
 def _is_plausible_inertia(inertial: Inertial, pieces: list[Triangles]) -> bool:
-    """Whether a body of about this size can have this inertia. Many URDFs hold placeholders, such as 1."""
-    least, middle, most = np.linalg.eigvalsh(inertial.inertia)
-    if inertial.mass <= 0 or least <= 0 or most > least + middle:  # PyBullet would set it to zero.
+    """Tell whether a body of this size can have this inertia. Many URDFs hold placeholders, such as 1."""
+    smallest, middle, largest = np.linalg.eigvalsh(inertial.inertia)
+    if inertial.mass <= 0 or smallest <= 0 or largest > smallest + middle:  # PyBullet would set it to zero.
         return False
     radii = [np.linalg.norm(piece.vertices - inertial.center_of_mass, axis=1).max() for piece in pieces]
-    rms_radius = np.sqrt((least + middle + most) / (2 * inertial.mass))
+    rms_radius = np.sqrt((smallest + middle + largest) / (2 * inertial.mass))
     return bool(rms_radius <= MAX_RADIUS_RATIO * max(radii, default=SHAPELESS_RADIUS_M))
 
 
 def _compute_mass_properties(
     pieces: list[Triangles], mass: float, household: bool
 ) -> tuple[float, list[float], list[list[float]]]:
-    """From its shape, with its `mass` if that is known."""
+    """Return the mass, center of mass and inertia of a uniform solid. A `mass` of 0 is estimated."""
     if not pieces:
-        return (
-            max(mass, MIN_LINK_MASS_KG),
-            [0.0] * 3,
-            (1e-6 * max(mass, MIN_LINK_MASS_KG) * np.eye(3)).tolist(),
-        )
+        mass = max(mass, MIN_LINK_MASS_KG)
+        return mass, [0.0] * 3, (1e-6 * mass * np.eye(3)).tolist()
     solid = trimesh.Trimesh(*trimesh.util.append_faces(*zip(*pieces, strict=True)), process=False)
     if mass <= 0 and household:
         mass = estimate_mass(unite_meshes([trimesh.Trimesh(*piece) for piece in pieces])).mass
@@ -124,8 +129,9 @@ def _compute_mass_properties(
 
 
 def _complete_joint(source: Element, tree: Urdf) -> Element:
-    """With the axis and the limits that were assumed for it, and for a mimic joint all the range it needs."""
-    element, joint = deepcopy(source), tree.joints[source.get("name", "")]
+    """Return a copy of a joint's element with an explicit axis and explicit limits."""
+    element = deepcopy(source)
+    joint = tree.joints[source.get("name", "")]
     if joint.kind != "fixed":
         for old in (*element.findall("limit"), *element.findall("axis")):
             element.remove(old)
@@ -135,31 +141,13 @@ def _complete_joint(source: Element, tree: Urdf) -> Element:
             # ROS ignores a mimic joint's limits, so they are often wrong. PyBullet would enforce them.
             leader = tree.joints[joint.mimic.leader]
             ends += [joint.mimic.multiplier * end + joint.mimic.offset for end in (leader.low, leader.high)]
-        limits = {
-            "lower": min(ends),
-            "upper": max(ends),
-            "effort": joint.max_effort,
-            "velocity": joint.max_speed,
-        }
-        SubElement(element, "limit", {name: repr(value) for name, value in limits.items()})
+        limit = SubElement(element, "limit", lower=repr(min(ends)), upper=repr(max(ends)))
+        limit.attrib.update(effort=repr(joint.max_effort), velocity=repr(joint.max_speed))
     return element
 
 
-# The attributes that hold lengths, with their defaults, by the path of their element.
-LENGTH_ATTRIBUTES = {
-    ".//origin": {"xyz": "0 0 0"},
-    ".//geometry/mesh": {"scale": "1 1 1"},
-    ".//geometry/box": {"size": "0 0 0"},
-    ".//geometry/sphere": {"radius": "0"},
-    ".//geometry/cylinder": {"radius": "0", "length": "0"},
-    ".//geometry/capsule": {"radius": "0", "length": "0"},
-    "joint[@type='prismatic']/limit": {"lower": "0", "upper": "0", "velocity": "0"},
-    "joint[@type='prismatic']/mimic": {"offset": "0"},
-}
-
-
 def scale_urdf(tree: Urdf, scale: float) -> Urdf:
-    """Multiply every length by `scale`. Masses stay as they are, so inertias follow its square."""
+    """Multiply every length by `scale`. Masses are unchanged, so inertias are multiplied by its square."""
     document = deepcopy(tree.document)
 
     def multiply(element: Element, attribute: str, factor: float, default: str = "0") -> None:

@@ -1,1 +1,1 @@
-"""Run the pipeline into an output folder, which is replaced whole or not at all."""
+"""The build function, which runs the pipeline and then replaces the output folder atomically."""

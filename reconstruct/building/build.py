@@ -29,30 +29,25 @@ logger = logging.getLogger(__name__)
 
 
 class FinishedScene(NamedTuple):
-    """A scene that is ready to replace the earlier one."""
+    """A scene that is ready to replace the previous one in its output folder."""
 
     manifest: Manifest
-    earlier_copy: str | None = (
-        None  # The subfolder that keeps the earlier scene, if work in it would be lost.
-    )
+    earlier_copy: str | None = None  # The subfolder that backs up the previous scene, if it needs one.
     has_corrections: bool = False  # Whether the earlier scene's corrections were carried over.
 
 
 class Finisher:
-    """The steps of a build before and after the pipeline. These give a scene without a robot.
-
-    `simbridge` overrides them to add what needs the simulator.
-    """
+    """Hooks that run before and after the pipeline. `simbridge` overrides them to add its robot."""
 
     robot_identity: object = None  # The robot's name or the digests of its files, hashed with the inputs.
 
     def prepare(self, folder: Path, config: BuildConfig) -> None:
-        """Write what needs no reconstruction, so that a fault in it is found before the slow work."""
+        """Write the files that need no reconstruction, so that bad input is refused early."""
 
     def finish(
         self, folder: Path, manifest: Manifest, earlier: PreviousScene | None, device: str
     ) -> FinishedScene:
-        """Write the manifest and whatever else the scene lacks. `earlier` is the scene that it replaces."""
+        """Write the manifest and any remaining files. `earlier` is the scene that is being replaced."""
         write_manifest(folder, manifest)
         if earlier is None or not (earlier.is_revised or earlier.changed_by_hand):
             return FinishedScene(manifest)
@@ -67,22 +62,21 @@ class Finisher:
 def build_scene(scan: Scan, config: BuildConfig, finisher: Finisher) -> Manifest:
     """Build the scene of `scan` in a draft folder, which then replaces `config.out` in one step."""
     device = check_config(config)
-    with open_atomic_output(config.out, "scene") as claim:
+    with open_atomic_output(config.out, "scene") as output:
         inputs = config.hash_inputs(finisher.robot_identity)
         made_from = inputs.to_record()
-        earlier = read_previous_scene(claim)
-        finisher.prepare(claim.draft, config)
+        earlier = read_previous_scene(output)
+        finisher.prepare(output.draft, config)
         console.print(f"Device: {describe_device(device)}")
         console.print(f"Building {config.scan}: {len(scan)} frames, {config.quality} quality")
+        cache = StageCache(output.cache_folder, inputs.cache_key())
         try:
-            manifest = reconstruct_scene(
-                scan, claim.draft, config, device, StageCache(claim.cache_folder, inputs.cache_key())
-            )
+            manifest = reconstruct_scene(scan, output.draft, config, device, cache)
         except InputError:  # The same input would be refused again, so there is nothing to resume.
-            shutil.rmtree(claim.cache_folder, ignore_errors=True)
+            shutil.rmtree(output.cache_folder, ignore_errors=True)
             raise
-        finished = finisher.finish(claim.draft, manifest, earlier, device.type)
-        claim.commit(made_from | {REVISED_KEY: finished.has_corrections}, finished.earlier_copy)
+        finished = finisher.finish(output.draft, manifest, earlier, device.type)
+        output.commit(made_from | {REVISED_KEY: finished.has_corrections}, finished.earlier_copy)
     return finished.manifest
 
 
@@ -113,29 +107,21 @@ def build(
 ) -> Path:
     """Build a scene without a robot, cameras or report. An interrupted build resumes from its last stage.
 
-    The arguments are those of `simbridge.build`, with the scan at `path`. Unlike that function, this one
-    always builds, and carries no corrections over.
+    Unlike `simbridge.build`, this function always builds, and carries no corrections over.
+
+    Args:
+        path: The scan, in any format that `read_scan` opens.
+        out: The scene folder. The other arguments are the same as in `simbridge.build`.
 
     Returns:
-        The scene folder `out`, which appears whole or not at all.
+        The scene folder `out`, which is written atomically.
 
     Raises:
         InputError: The scan or an option cannot be used, or `out` holds something other than a scene.
     """
     scan = read_scan(path, **options)
-    config = BuildConfig(
-        Path(path),
-        Path(out),
-        quality,
-        device,
-        hold_out,
-        rasterizer,
-        splats,
-        segmenter,
-        masks,
-        sam_weights,
-        options,
-    )
+    settings = quality, device, hold_out, rasterizer, splats, segmenter, masks, sam_weights
+    config = BuildConfig(Path(path), Path(out), *settings, options)
     for warning in build_scene(scan, config, Finisher()).quality.warnings:
         logger.warning(warning)
     return config.out

@@ -1,1 +1,1 @@
-"""Errors, warnings, rigid transforms and camera models, which every other package uses."""
+"""Errors, warnings, units, rigid transforms and pinhole cameras, which every other package uses."""

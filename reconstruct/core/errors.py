@@ -1,4 +1,4 @@
-"""The error that means "this input was refused"."""
+"""The errors that are raised for input that cannot be used."""
 
 import errno
 from collections.abc import Iterable
@@ -9,12 +9,16 @@ class InputError(ValueError):
     """Input that cannot be used. The message names the file, the value and the fix."""
 
 
+class NewerFormatError(InputError):
+    """Stored data has a format version that this release cannot read."""
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The refusal for a name that is not one of `known`, listing those that are."""
+    """Return the error for a name that is not in `known`. It suggests the closest name and lists them all."""
     choices = list(known)
     if not choices:
         return InputError(f"Unknown {kind} {name!r}: there is none to choose from.")
@@ -23,13 +27,10 @@ def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> InputError
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
-class NewerFormatError(InputError):
-    pass
-
-
-def check_version(where: object, found: object, known: int) -> None:
-    if isinstance(found, bool) or found != known:
+def check_version(where: object, stored: object, supported: int) -> None:
+    """Raise `NewerFormatError` unless the format version stored in the file `where` is the supported one."""
+    if isinstance(stored, bool) or stored != supported:
         raise NewerFormatError(
-            f"{where} has format_version {found!r:.20}, and this simbridge reads {known}. "
+            f"{where} has format_version {stored!r:.20}, and this simbridge reads {supported}. "
             "If a newer simbridge wrote it, upgrade."
         )

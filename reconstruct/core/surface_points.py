@@ -1,4 +1,4 @@
-"""An object's closed surface as dense points: what geometry tells splats about its shape."""
+"""An object's closed surface as a dense point cloud, which tells the splat code where the object is."""
 
 from dataclasses import dataclass
 
@@ -10,19 +10,17 @@ from scipy.spatial import KDTree
 class SurfacePoints:
     points: np.ndarray  # (N, 3), in the scene frame
     normals: np.ndarray  # (N, 3), outward
-    spacing: float
-    base_height: float = 0.0  # The height of what it stands on.
-    supporting_body: int = 0  # What that is: 0 for the background, and i + 1 for object i.
+    spacing: float  # The distance between neighboring points, in meters.
+    base_height: float = 0.0  # The height of the surface that the object stands on.
+    supporting_body: int = 0  # The body that it stands on: 0 for the background, i + 1 for object i.
 
     def project_underside(self) -> np.ndarray:
-        return self.points[self.points[:, 2] < self.base_height + self.spacing] * (1, 1, 0) + (
-            0,
-            0,
-            self.base_height,
-        )
+        """Return the points of the object's underside, projected onto the surface that it stands on."""
+        underside = self.points[self.points[:, 2] < self.base_height + self.spacing]
+        return underside * (1, 1, 0) + (0, 0, self.base_height)
 
     def signed_distances(self, points: np.ndarray, reach: float) -> np.ndarray:
-        """Signed distances, negative inside. Those beyond `reach` may be given as infinite."""
+        """Return the distances of (N, 3) points, negative inside. Those beyond `reach` may be infinite."""
         low, high = self.points.min(axis=0) - reach, self.points.max(axis=0) + reach
         near = ((points > low) & (points < high)).all(axis=1)
         gaps, nearest = KDTree(self.points).query(points[near])
@@ -32,6 +30,6 @@ class SurfacePoints:
         return distances
 
     def footprint_distances(self, places: np.ndarray, reach: float) -> np.ndarray:
-        """How far (..., 2) places are from the object's part below `reach`; infinite beyond `reach`."""
+        """Return (..., 2) places' distances from the object's lowest `reach` meters, or inf past `reach`."""
         foot = self.points[self.points[:, 2] < self.base_height + max(reach, self.spacing), :2]
         return KDTree(foot).query(places, distance_upper_bound=reach + self.spacing / 2)[0] - self.spacing / 2

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
-# No frame lies this far away, and beyond it squared distances overflow single precision.
-MAX_TRANSLATION = 1e8
+MAX_TRANSLATION = 1e8  # No real pose is this far away, and squared distances would overflow float32.
 
 
 def make_pose(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 0.0, 0.0)) -> np.ndarray:
-    """The transform x -> rotation @ x + translation."""
+    """Return the 4x4 transform x -> rotation @ x + translation. `rotation` is a 3x3 matrix."""
     matrix = np.eye(4)
     if rotation is not None:
         matrix[:3, :3] = rotation
@@ -20,7 +19,7 @@ def make_pose(rotation: ArrayLike | None = None, translation: ArrayLike = (0.0, 
 
 
 def rotation_about_z(angle: float) -> np.ndarray:
-    """The 3x3 rotation by `angle` about the z axis."""
+    """Return the 3x3 rotation by `angle` radians about the z axis."""
     cos, sin = np.cos(angle), np.sin(angle)
     return np.array([[cos, -sin, 0.0], [sin, cos, 0.0], [0.0, 0.0, 1.0]])
 
@@ -31,12 +30,12 @@ def invert(a_from_b: np.ndarray) -> np.ndarray:
 
 
 def transform_points(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Carry (..., 3) points from frame b to frame a."""
+    """Transform (..., 3) points from frame b to frame a."""
     return points @ a_from_b[:3, :3].T + a_from_b[:3, 3]
 
 
 def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) -> np.ndarray:
-    """`world_from_camera` (OpenCV axes) of an upright camera at `eye` that faces `target`."""
+    """Return `world_from_camera`, with OpenCV axes, for an upright camera at `eye` that faces `target`."""
     forward = np.subtract(target, eye, dtype=float)
     forward /= np.linalg.norm(forward)
     right = np.cross(forward, np.asarray(up, dtype=float))
@@ -47,12 +46,12 @@ def look_at(eye: ArrayLike, target: ArrayLike, up: ArrayLike = (0.0, 0.0, 1.0)) 
 
 
 def is_rigid(matrix: np.ndarray, tolerance: float = 1e-2) -> bool:
-    """Whether `matrix` is a finite 4x4 rotation and translation, with no scale or mirror."""
+    """Tell whether `matrix` is a finite 4x4 rotation and translation, with no scale or reflection."""
     return matrix.shape == (4, 4) and bool(np.isfinite(matrix).all() and are_rigid(matrix, tolerance))
 
 
 def orthonormalize_pose(matrix: np.ndarray) -> np.ndarray | None:
-    """With its rotation exactly orthonormal, as `invert` needs. None if it is no rigid transform."""
+    """Return a 4x4 pose with an exactly orthonormal rotation, or None if it is not close to rigid."""
     if not np.abs(matrix).max() < MAX_TRANSLATION or not is_rigid(matrix):
         return None
     left, _, right = np.linalg.svd(matrix[:3, :3])
@@ -60,7 +59,7 @@ def orthonormalize_pose(matrix: np.ndarray) -> np.ndarray | None:
 
 
 def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
-    """`is_rigid` for each of (..., 4, 4) finite matrices."""
+    """Tell which of (..., 4, 4) finite matrices are rigid transforms."""
     rotations = matrices[..., :3, :3]
     return (
         (np.abs(rotations @ rotations.mT - np.eye(3)).max(axis=(-2, -1)) < tolerance)
@@ -70,7 +69,7 @@ def are_rigid(matrices: np.ndarray, tolerance: float = 1e-2) -> np.ndarray:
 
 
 def pose_from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
-    """One pose, or (N, 4, 4) from N positions and quaternions, which costs hardly more than one."""
+    """Convert (..., 3) positions and (..., 4) xyzw quaternions to (..., 4, 4) poses."""
     rotation = Rotation.from_quat(xyzw).as_matrix()
     pose = np.zeros((*rotation.shape[:-2], 4, 4))
     pose[..., :3, :3], pose[..., :3, 3], pose[..., 3, 3] = rotation, position, 1
@@ -78,9 +77,9 @@ def pose_from_xyzw(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray:
 
 
 def pose_to_xyzw(pose: np.ndarray) -> tuple[list[Any], list[Any]]:
-    """The position and the quaternion, or N of each from (N, 4, 4).
+    """Convert (..., 4, 4) poses to positions and xyzw quaternions, as lists.
 
-    A quaternion's x is never negative, which is continuous for a downward tool.
+    The sign is chosen so that x >= 0, which is continuous for an end effector that points down.
     """
-    xyzw = Rotation.from_matrix(pose[..., :3, :3], assume_valid=True).as_quat()  # Five times as fast.
+    xyzw = Rotation.from_matrix(pose[..., :3, :3], assume_valid=True).as_quat()  # Checks are slow.
     return pose[..., :3, 3].tolist(), np.where(xyzw[..., :1] < 0, -xyzw, xyzw).tolist()

@@ -1,4 +1,4 @@
-"""Units in the headings of logs, such as `x (mm)`, `t [s]` and `yaw_deg`."""
+"""Parse the units in the column headings of logs, such as `x (mm)`, `t [s]` and `yaw_deg`."""
 
 import math
 import re

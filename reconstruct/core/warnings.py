@@ -1,4 +1,4 @@
-"""The record of something that reading a scan or building a scene found doubtful."""
+"""Structured warnings about possible problems in a scan or a built scene."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""A stored scene in PyBullet, which building and simulating share."""
+"""The PyBullet wrapper, and the code that loads and settles a stored scene. The simulator uses both."""

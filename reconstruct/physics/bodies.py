@@ -20,7 +20,7 @@ from reconstruct.scene.urdf import Urdf, read_urdf
 # With PyBullet's own margin of 1 mm, objects hover that far above their support.
 COLLISION_MARGIN_M = 1e-4
 
-WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # Below and above the workspace.
+WORKSPACE_MARGINS_M = np.array([(0.2, 0.2, 0.01), (0.2, 0.2, 0.4)])  # Added to its low and high corners.
 MAX_MESH_FACES = 40_000  # PyBullet takes no more than about 131,000 vertices as arrays.
 
 
@@ -28,9 +28,10 @@ def add_static_geometry(client: Client, folder: Path, manifest: Manifest, visibl
     """Add the supports, the background's mesh and the fixtures, and return their bodies in that order."""
     bodies = [add_support(client, support) for support in manifest.supports]
     if manifest.background.collision is not None:
-        path, workspace = folder / manifest.background.collision, manifest.workspace
+        path = folder / manifest.background.collision
+        low, high = tuple(manifest.workspace.low), tuple(manifest.workspace.high)
         version = path.stat().st_mtime_ns, path.stat().st_size
-        for mesh in _partition_background(path, tuple(workspace.low), tuple(workspace.high), version):
+        for mesh in _partition_background(path, low, high, version):
             shape = client.create_mesh(*mesh)
             bodies.append(client.add_body(0, shape, client.create_mesh(*mesh, True) if visible else NO_SHAPE))
             _set_surface(client, bodies[-1], manifest.supports[0])
@@ -52,7 +53,7 @@ def add_support(client: Client, support: Support) -> int:
 def add_objects(
     client: Client, folder: Path, manifest: Manifest, visible: bool, scales: Sequence[float] = ()
 ) -> list[int]:
-    """Add the objects and return their bodies. `scales` resize rigid objects' shapes, but not their mass."""
+    """Add the objects and return their bodies. `scales` resize rigid objects, but leave their masses."""
     return [
         _add_rigid_object(client, folder, entry, visible, scale)
         if entry.kind == "rigid"
@@ -62,7 +63,7 @@ def add_objects(
 
 
 def read_object_poses(client: Client, bodies: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """Return the present `scene_from_object` of each body, by the names in `bodies`."""
+    """Return the current `scene_from_object` of each body, keyed by the names in `bodies`."""
     return {
         name: client.get_pose(body) @ invert(client.get_inertial_frame(body)) for name, body in bodies.items()
     }
@@ -92,9 +93,9 @@ def _partition_background(
     above = (corners > high + WORKSPACE_MARGINS_M[1]).all(axis=1)
     sides = np.column_stack([below[:, ::-1], above, np.ones(len(faces), bool)]).argmax(axis=1)
     parts = []
-    for own in (faces[sides == side] for side in np.unique(sides)):
-        for first in range(0, len(own), MAX_MESH_FACES):
-            used, indices = np.unique(own[first : first + MAX_MESH_FACES].ravel(), return_inverse=True)
+    for side_faces in (faces[sides == side] for side in np.unique(sides)):
+        for first in range(0, len(side_faces), MAX_MESH_FACES):
+            used, indices = np.unique(side_faces[first : first + MAX_MESH_FACES].ravel(), return_inverse=True)
             parts.append((vertices[used].tolist(), indices.tolist()))
     return parts
 
@@ -150,11 +151,10 @@ def _add_articulated_object(client: Client, folder: Path, entry: SceneObject, vi
 
 def _compute_principal_frame(entry: SceneObject) -> tuple[np.ndarray, np.ndarray]:
     """Return `object_from_principal` and the moments about its axes. PyBullet reports poses of this frame."""
-    inertia = np.array(entry.inertia.value)
-    moments, axes = np.linalg.eigh(inertia)
+    moments, axes = np.linalg.eigh(np.array(entry.inertia.value))
     if entry.mass.value <= 0 or moments[0] <= 0:
-        raise InputError(f"{entry.name} needs a positive mass and inertia. Mend them in scene.json.")
-    # Of the equivalent frames take the nearest to the object's own, so PyBullet's poses look familiar.
+        raise InputError(f"{entry.name} needs a positive mass and inertia. Fix them in scene.json.")
+    # Choose the order and signs of the axes that are closest to the object's own axes.
     order = np.array(max(permutations(range(3)), key=lambda order: np.abs(axes[range(3), order]).sum()))
     axes = axes[:, order] * np.where(axes[range(3), order] < 0, -1, 1)
     axes[:, 2] = np.cross(axes[:, 0], axes[:, 1])

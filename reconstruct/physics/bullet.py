@@ -42,7 +42,7 @@ class Contact(NamedTuple):
     other_position: Vector
     normal: Vector  # It points from the other body to the first.
     distance: float
-    force: float  # Along the normal, in the last step.
+    force: float  # The normal force in the last step, in newtons.
 
 
 class RayHit(NamedTuple):
@@ -50,7 +50,7 @@ class RayHit(NamedTuple):
 
     body: int
     link: int
-    fraction: float  # Of the ray's length.
+    fraction: float  # The distance to the hit, as a fraction of the ray's length.
     position: Vector
     normal: Vector
 
@@ -193,7 +193,7 @@ class Client:
         pybullet.addUserData(body, key, label, physicsClientId=self.id)
 
     def find_labeled_bodies(self, key: str) -> dict[str, int]:
-        """Return the bodies that have a label under `key`, by label. Of two alike, the later one is kept."""
+        """Return the bodies with a label under `key`, by label. If a label repeats, the last body wins."""
         bodies = {}
         for index in range(pybullet.getNumBodies(physicsClientId=self.id)):
             body = pybullet.getBodyUniqueId(index, physicsClientId=self.id)
@@ -290,7 +290,7 @@ class Client:
         return [JointState(state[0], state[1]) for state in states]
 
     def reset_joints(self, body: int, joints: Sequence[int], positions: Sequence[float]) -> None:
-        """Put joints at `positions` at once, at rest."""
+        """Teleport joints to `positions`, with zero velocity."""
         rows = [[position] for position in positions]
         pybullet.resetJointStatesMultiDof(body, joints, rows, [[0.0]] * len(rows), physicsClientId=self.id)
 
@@ -303,7 +303,7 @@ class Client:
         max_forces: Sequence[float],
         gain: float,
     ) -> None:
-        """Have motors track positions and velocities. Each step removes the fraction `gain` of the error."""
+        """Set position and velocity targets. Each step removes the fraction `gain` of the position error."""
         pybullet.setJointMotorControlArray(
             body,
             joints,
@@ -318,7 +318,7 @@ class Client:
     def drive_joint(
         self, body: int, joint: int, position: float, max_velocity: float, max_force: float, gain: float
     ) -> None:
-        """Have a motor move to `position` no faster than `max_velocity`."""
+        """Set a motor's position target, which it approaches no faster than `max_velocity`."""
         pybullet.setJointMotorControl2(
             body,
             joint,
@@ -364,8 +364,8 @@ class Client:
         self, body: int, other: int, max_distance: float, link: int | None = None
     ) -> list[Contact]:
         """Return where `body`, or one `link` of it, is now within `max_distance` of `other`."""
-        only = {} if link is None else {"linkIndexA": link}
-        points = pybullet.getClosestPoints(body, other, max_distance, **only, physicsClientId=self.id)
+        link_filter = {} if link is None else {"linkIndexA": link}
+        points = pybullet.getClosestPoints(body, other, max_distance, **link_filter, physicsClientId=self.id)
         return [Contact._make(point[1:10]) for point in points]
 
     def cast_rays(self, starts: np.ndarray, ends: np.ndarray, static_only: bool = False) -> list[RayHit]:
@@ -392,7 +392,7 @@ class Client:
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
-        """Load files quietly and afresh: PyBullet caches them by name, even if a file has changed."""
+        """Load files silently and without PyBullet's file cache, which would miss that a file has changed."""
         pybullet.setPhysicsEngineParameter(enableFileCaching=0, physicsClientId=self.id)
         try:
             with silence_native_output():

@@ -1,1 +1,1 @@
-"""Atomic output folders, the stage cache, hashing, progress, devices and reading text."""
+"""Atomic output folders, locks, the stage cache, hashing, progress, devices, threads and text files."""

@@ -1,4 +1,7 @@
-"""Output folders that appear whole or not at all, and that only one run writes at a time."""
+"""Write output folders atomically, and under a lock so that only one run writes each at a time.
+
+Each output has a hidden receipt that lists the files we wrote. Any other file is the user's, and is kept.
+"""
 
 import ctypes
 import json
@@ -19,21 +22,25 @@ from reconstruct.runtime.locks import lock_file
 RECEIPT_NAME = ".simbridge.json"
 FORMAT_VERSION = 1
 
+PARTIAL_SUFFIX = ".partial"
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2  # RENAME_SWAP on macOS has the same value.
+LOCK_TIMEOUT_S = 1.0  # The workers of a run that was just killed may still hold its lock.
+
 
 @dataclass(frozen=True)
 class Receipt:
+    """The kind of an output folder, the files that we wrote there, and the inputs they were made from."""
+
     kind: str
     files: frozenset[str]
     digests: dict[str, str] = field(default_factory=dict)
     made_from: dict[str, Any] = field(default_factory=dict)
 
     def list_changed_files(self, folder: Path) -> list[str]:
-        """The files that are no longer as they were written."""
-        return [
-            name
-            for name in sorted(self.files & list_output_files(folder) & set(self.digests))
-            if hash_file(folder / name) != self.digests[name]
-        ]
+        """Return the files whose contents have changed since they were written."""
+        names = sorted(self.files & list_output_files(folder) & set(self.digests))
+        return [name for name in names if hash_file(folder / name) != self.digests[name]]
 
     def is_complete_in(self, folder: Path) -> bool:
         return self.files <= list_output_files(folder)
@@ -44,31 +51,27 @@ class Receipt:
 
 
 def read_receipt(folder: Path, kind: str) -> Receipt | None:
-    """None unless the folder is an output of that kind."""
+    """Return a folder's receipt, or None if the folder is not an output of this kind."""
     receipt, version = None, FORMAT_VERSION
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = json.loads((folder / RECEIPT_NAME).read_bytes())
         version = stored.get("format_version", 1)
         if stored["kind"] == kind:
-            more = (dict(stored.get(key, {})) for key in ("digests", "made_from"))
-            receipt = Receipt(kind, frozenset(stored["files"]), *more)
+            mappings = (dict(stored.get(key, {})) for key in ("digests", "made_from"))
+            receipt = Receipt(kind, frozenset(stored["files"]), *mappings)
     check_version(folder / RECEIPT_NAME, version, FORMAT_VERSION)
     return receipt
 
 
 def list_output_files(folder: Path) -> set[str]:
-    """As a receipt names them. A link counts as a file."""
+    """Return the relative POSIX paths of a folder's files and links, without the receipt."""
     entries = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return {path.relative_to(folder).as_posix() for path in entries} - {RECEIPT_NAME}
 
 
-PARTIAL_SUFFIX = ".partial"
-LOCK_TIMEOUT_S = 1.0  # The workers of a run that was just killed may still hold its lock.
-
-
 @dataclass(frozen=True)
 class AtomicOutput:
-    """The right to replace `out`. The hidden folder `scratch` is beside it."""
+    """A locked output folder `out`, whose replacement is prepared in the hidden sibling folder `scratch`."""
 
     out: Path
     kind: str
@@ -76,19 +79,19 @@ class AtomicOutput:
 
     @property
     def draft(self) -> Path:
-        """Empty at first. The new output is written here."""
+        """The folder in which the new output is written. It starts empty."""
         return self.scratch / "new"
 
     @property
     def cache_folder(self) -> Path:
-        """A folder for finished work. If there is any, it outlasts a run that ends without an output."""
+        """The folder for intermediate results. It survives a failed run, so that the next one can resume."""
         return self.scratch / "kept"
 
     def read_previous_receipt(self) -> Receipt | None:
         return read_receipt(self.out, self.kind)
 
     def commit(self, made_from: Mapping[str, Any] | None = None, old_copy: str | None = None) -> None:
-        """Put the draft in the place of `out`. What we wrote there before goes to `old_copy` within it."""
+        """Replace `out` with the draft. `old_copy` may name a subfolder in which to keep the old output."""
         digests = {name: hash_file(self.draft / name) for name in sorted(list_output_files(self.draft))}
         receipt = Receipt(self.kind, frozenset(digests), digests, dict(made_from or {}))
         (self.draft / RECEIPT_NAME).write_bytes(receipt.to_bytes())
@@ -107,34 +110,35 @@ class AtomicOutput:
 
 @contextmanager
 def open_atomic_output(out: Path, kind: str) -> Iterator[AtomicOutput]:
-    """`out` may be missing, empty, or an earlier output of the same `kind` ("scene", "evaluation", ...).
+    """Lock `out` and yield an `AtomicOutput`, whose `commit` replaces the folder.
 
-    Anything else is refused before the block runs. Files that the user added to an earlier output are kept.
+    `out` must be missing, empty, or an earlier output of the same `kind`, such as "scene". Anything else is
+    refused before the block runs. Files that the user added to an earlier output are kept.
     """
     out = out.expanduser().resolve()
     with lock_output(out, lambda: _check_replaceable(out, kind)) as scratch:
-        claim = AtomicOutput(out, kind, scratch)
-        _clean_scratch(claim)
+        output = AtomicOutput(out, kind, scratch)
+        _clean_scratch(output)
         try:
-            claim.draft.mkdir()
-            yield claim
+            output.draft.mkdir()
+            yield output
         finally:
-            _clean_scratch(claim)
+            _clean_scratch(output)
 
 
 @contextmanager
 def open_draft_folder(out: Path, kind: str) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `out` if the block ends without an error."""
-    with open_atomic_output(out, kind) as claim:
-        yield claim.draft
-        claim.commit()
+    with open_atomic_output(out, kind) as output:
+        yield output.draft
+        output.commit()
 
 
 @contextmanager
 def lock_output(
     out: Path, check: Callable[[], object] | None = None, called: Path | None = None
 ) -> Iterator[Path]:
-    """Keep other runs from `out`, unless `check()` refuses it. Yields the hidden folder with the lock."""
+    """Lock `out` against other runs and yield its scratch folder. `check` may first raise to refuse it."""
     scratch = get_scratch_folder(out)
     name = called or out
     try:
@@ -147,9 +151,8 @@ def lock_output(
     except OSError as error:
         if is_disk_full(error):
             raise
-        raise InputError(
-            f"Cannot write to {name}: {error.strerror}. Choose another output folder."
-        ) from error
+        advice = "Choose another output folder."
+        raise InputError(f"Cannot write to {name}: {error.strerror}. {advice}") from error
     try:
         yield scratch
     finally:
@@ -165,7 +168,7 @@ def get_scratch_folder(out: Path) -> Path:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """For outputs that grow as they are made. A kill leaves the old file whole, or the new one."""
+    """Write a file atomically, so that a killed process leaves either the old contents or the new."""
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         partial.write_bytes(content)
@@ -175,9 +178,9 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool) -> set[str]:
-    """The files in an output that are ours: those in its receipt, and the `known` ones.
+    """Return the files in `out` that we wrote: those in its receipt, and the `known` ones.
 
-    A copy may have lost the receipt, which is a hidden file. It gets a new one if it is `for_replacing`.
+    A copied folder may have lost its receipt, which is a hidden file. `for_replacing` writes it again.
     """
     receipt = read_receipt(out, kind) or Receipt(kind, frozenset())
     ours = list_output_files(out) & receipt.files.union(known)
@@ -190,23 +193,23 @@ def adopt_files(out: Path, kind: str, known: Iterable[str], for_replacing: bool)
 
 
 def disown_files(out: Path, kind: str, names: set[str]) -> None:
-    """Files of an earlier output that the user has written in are theirs from now on, and are kept."""
+    """Remove files that the user has edited from the receipt, so that later runs keep them."""
     if names and (receipt := read_receipt(out, kind)) is not None:
         replace_file(out / RECEIPT_NAME, replace(receipt, files=receipt.files - names).to_bytes())
 
 
-def _clean_scratch(claim: AtomicOutput) -> None:
-    aside = claim.scratch / "old"
-    if aside.exists() and not claim.out.exists():  # A run was stopped between its two renamings.
-        aside.rename(claim.out)
-    for folder in (aside, claim.draft):
+def _clean_scratch(output: AtomicOutput) -> None:
+    old = output.scratch / "old"
+    if old.exists() and not output.out.exists():  # A run was stopped between its two renamings.
+        old.rename(output.out)
+    for folder in (old, output.draft):
         shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
-        claim.cache_folder.rmdir()
+        output.cache_folder.rmdir()
 
 
 def _check_replaceable(out: Path, kind: str) -> frozenset[str]:
-    """The files that an earlier run wrote to `out`. Refuses a place that is not ours to replace."""
+    """Refuse a folder that we may not replace, and return the files that an earlier run wrote there."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give a new or empty folder for the output.")
     if Path.cwd().resolve().is_relative_to(out):
@@ -221,26 +224,27 @@ def _check_replaceable(out: Path, kind: str) -> frozenset[str]:
 
 
 def _link_files(names: Iterable[str], source: Path, target: Path) -> None:
-    """A name that `target` has taken gets the suffix `.kept`."""
+    """Hard-link or copy files from `source` to `target`. A name that is taken gets the suffix `.kept`."""
     for name in sorted(names):
         *folders, file = Path(name).parts
-        home = target
+        parent = target
         for folder in folders:
-            while lexists(home / folder) and not (home / folder).is_dir():
+            while lexists(parent / folder) and not (parent / folder).is_dir():
                 folder += ".kept"
-            home /= folder
-            home.mkdir(exist_ok=True)
-        while lexists(home / file):
+            parent /= folder
+            parent.mkdir(exist_ok=True)
+        while lexists(parent / file):
             file += ".kept"
         try:
-            os.link(source / name, home / file, follow_symlinks=False)
+            os.link(source / name, parent / file, follow_symlinks=False)
         except (OSError, NotImplementedError):
-            shutil.copy2(source / name, home / file, follow_symlinks=False)
+            shutil.copy2(source / name, parent / file, follow_symlinks=False)
 
 
 def _swap_folders(one: Path, other: Path) -> bool:
-    """Swap two folders in one step, where the system can. Python has no call for it."""
-    libc, here, exchange = ctypes.CDLL(None), -100, 2  # AT_FDCWD; RENAME_EXCHANGE and RENAME_SWAP.
+    """Swap two folders atomically, and return False if the system cannot. Python has no call for this."""
+    libc = ctypes.CDLL(None)
     if sys.platform == "darwin":
-        return bool(libc.renamex_np(bytes(one), bytes(other), exchange) == 0)
-    return hasattr(libc, "renameat2") and libc.renameat2(here, bytes(one), here, bytes(other), exchange) == 0
+        return bool(libc.renamex_np(bytes(one), bytes(other), RENAME_EXCHANGE) == 0)
+    arguments = AT_FDCWD, bytes(one), AT_FDCWD, bytes(other), RENAME_EXCHANGE
+    return hasattr(libc, "renameat2") and libc.renameat2(*arguments) == 0

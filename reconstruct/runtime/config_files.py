@@ -1,4 +1,4 @@
-"""Read a file that a user wrote into a checked record."""
+"""Read a user's TOML file and validate it with pydantic, with errors that name the key and the fix."""
 
 import re
 import tomllib
@@ -19,19 +19,19 @@ LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{MAX_NESTING_LEVELS}}}")
 
 
 class ConfigModel(BaseModel):
-    """Unknown keys are refused, and a word is never taken for a number."""
+    """The base of a configuration schema. It refuses unknown keys, and strings in place of numbers."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, strict=True)
 
 
-Config = TypeVar("Filled", bound=ConfigModel)
+Config = TypeVar("Config", bound=ConfigModel)
 
 
 def read_toml_table(path: Path) -> dict[str, Any]:
     """Parse a TOML file into a dict."""
     text = read_text(path, MAX_TOML_BYTES)
     try:
-        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # Parsing one takes the square of its length.
+        if LONG_KEY.search(STRING_OR_COMMENT.sub("_", text)):  # tomllib takes quadratic time on these.
             raise _nesting_error(path)
         table = tomllib.loads(text)
     except RecursionError:
@@ -45,15 +45,14 @@ def read_toml_table(path: Path) -> dict[str, Any]:
 
 
 def check_nesting(value: object, where: object) -> None:
-    """Refuse tables and lists that lie more than `MAX_NESTING_LEVELS` deep in each other."""
+    """Refuse tables and lists that are nested more than `MAX_NESTING_LEVELS` deep."""
     level = [value]
     for _ in range(MAX_NESTING_LEVELS + 1):
-        containers = {id(each): each for each in level if isinstance(each, Mapping | list)}.values()
+        containers = {id(item): item for item in level if isinstance(item, Mapping | list)}.values()
         if not containers:
             return
-        level = [
-            inner for each in containers for inner in (each.values() if isinstance(each, Mapping) else each)
-        ]
+        children = (item.values() if isinstance(item, Mapping) else item for item in containers)
+        level = [child for group in children for child in group]
     raise _nesting_error(where)
 
 
@@ -64,51 +63,48 @@ def _nesting_error(where: object) -> InputError:
     )
 
 
-def read_toml(path: Path, form: type[Config]) -> Config:
-    """Parse a TOML file, and validate it as `form`."""
-    return validate_table(read_toml_table(path), form, path)
+def read_toml(path: Path, model: type[Config]) -> Config:
+    """Parse a TOML file, and validate it as `model`."""
+    return validate_table(read_toml_table(path), model, path)
 
 
-def validate_table(table: Mapping[str, Any], form: type[Config], source: object) -> Config:
-    """Validate a table as `form`. A refusal names `source` and the key at fault."""
+def validate_table(table: Mapping[str, Any], model: type[Config], source: object) -> Config:
+    """Validate a table as `model`. An error names `source` and the key at fault."""
     try:
-        return form.model_validate(table)
+        return model.model_validate(table)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         *outer, last = first["loc"] or ("",)
         if first["type"] == "extra_forbidden":
-            if (home := _find_key_location(form, str(last))) is not None:
-                raise InputError(f"{source}: the key {last!r} belongs {home}. Move it there.") from error
-            raise InputError(
-                f"{source}: {unknown_name_error('key', str(last), _find_nested_model(form, outer).model_fields)}"
-            ) from error
+            if (location := _find_key_location(model, str(last))) is not None:
+                raise InputError(f"{source}: the key {last!r} belongs {location}. Move it there.") from error
+            known = _find_nested_model(model, outer).model_fields
+            raise InputError(f"{source}: {unknown_name_error('key', str(last), known)}") from error
         place = ".".join(str(part + 1 if isinstance(part, int) else part) for part in first["loc"])
         value = "" if isinstance(first["input"], dict) else f" is {first['input']!r:.40}"
-        raise InputError(
-            f"{source}: {place}{value}: {first['msg'].removeprefix('Value error, ')}."
-        ) from error
+        reason = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{source}: {place}{value}: {reason}.") from error
 
 
 def resolve_config_path(file: Path, name: str) -> Path:
-    """A path that was written in `file`."""
+    """Resolve a path that is written in the configuration `file`, relative to that file's folder."""
     return file.parent / expanduser(name.replace("\\", "/"))  # noqa: PTH111  # It never raises.
 
 
-def _find_key_location(form: type[ConfigModel], key: str) -> str | None:
-    """For a key that is right, but in the wrong table."""
-    if key in form.model_fields:
+def _find_key_location(model: type[ConfigModel], key: str) -> str | None:
+    """Say where a misplaced key belongs, or return None if no table has such a key."""
+    if key in model.model_fields:
         return "at the top, above the first table"
-    kinds = ((name, field.annotation) for name, field in form.model_fields.items())
+    kinds = ((name, field.annotation) for name, field in model.model_fields.items())
     tables = (name for name, kind in kinds if key in getattr(kind, "model_fields", ()))
     return " or ".join(f"under [{name}]" for name in tables) or None
 
 
-def _find_nested_model(form: Any, keys: list[Any]) -> Any:
-    """The form of the table under these keys. A list or a dict of forms takes one more key."""
+def _find_nested_model(model: Any, keys: list[Any]) -> Any:
+    """Return the model of the table under `keys`. A list or dict of models consumes one extra key."""
     if not keys:
-        return form
-    kind = form.model_fields[keys[0]].annotation
-    inner = next(
-        each for each in (kind, *get_args(kind)) if isinstance(each, type) and issubclass(each, ConfigModel)
-    )
+        return model
+    kind = model.model_fields[keys[0]].annotation
+    classes = (option for option in (kind, *get_args(kind)) if isinstance(option, type))
+    inner = next(option for option in classes if issubclass(option, ConfigModel))
     return _find_nested_model(inner, keys[2 if getattr(kind, "__origin__", None) in (list, dict) else 1 :])

@@ -1,7 +1,4 @@
-"""Turn the user's `--device` into a PyTorch device on which the kernels run.
-
-Importing this module does not load PyTorch.
-"""
+"""Resolve `--device` to a PyTorch device on which the kernels run. Importing this does not load PyTorch."""
 
 import logging
 import os
@@ -17,8 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 DEVICES = ("auto", "cpu", "cuda")
-# What "auto" stands for. Worker processes inherit it.
-DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"
+DEVICE_VARIABLE = "SIMBRIDGE_DEVICE"  # It overrides "auto", and worker processes inherit it.
 NO_GPU_MESSAGE = "No NVIDIA GPU is visible to PyTorch."
 
 logger = logging.getLogger(__name__)
@@ -49,14 +45,7 @@ def use_device(name: str) -> Iterator[None]:
 
 
 def choose_device(name: str = "auto") -> "torch.device":
-    """Return the CPU, or a GPU on which the kernels have passed their known-answer checks.
-
-    Args:
-        name: One of `DEVICES`. With "auto", a GPU that cannot be used is passed over with a warning.
-
-    Raises:
-        InputError: If the name is unknown, or if it is "cuda" and no GPU can be used.
-    """
+    """Return a GPU on which the kernels pass their checks, or else the CPU. "cuda" refuses to fall back."""
     import torch
 
     gpu = next(_find_usable_gpus(name), None)
@@ -90,7 +79,7 @@ def find_driver_failure(driver: Driver) -> str | None:
 
 
 def _find_usable_gpus(name: str) -> Iterator[Gpu]:
-    """Check GPUs as they are asked for, starting with the one that the program has made current."""
+    """Yield the GPUs that pass their checks, checking lazily and starting with PyTorch's current device."""
     name = resolve_device_name(name)
     if name == "cpu":
         return
@@ -109,9 +98,8 @@ def _find_usable_gpus(name: str) -> Iterator[Gpu]:
     if name == "cuda" and not found_one:
         causes = "\n".join(obstacles) or NO_GPU_MESSAGE
         separator = "\n" if obstacles else " "  # A cause may end with a command to paste.
-        raise InputError(
-            f"Device 'cuda' cannot be used. {causes}{separator}Use --device cpu or --device auto."
-        )
+        advice = "Use --device cpu or --device auto."
+        raise InputError(f"Device 'cuda' cannot be used. {causes}{separator}{advice}")
     for obstacle in obstacles:
         _warn_once(obstacle if found_one else f"The CPU is used. {obstacle}")
 
@@ -124,6 +112,7 @@ def _get_current_index() -> int:
 
 @cache
 def _find_obstacle(driver: Driver, gpu: Gpu) -> str | None:
+    """Verify the kernels on a GPU, and return why it cannot be used, or None if it can."""
     from cuda_kernels.gpus.verification import verify_gpu
 
     announcement = "Checking the kernels on %s. This is done once, and includes compiling them."

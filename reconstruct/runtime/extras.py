@@ -1,4 +1,4 @@
-"""What is not installed, and the line that installs it."""
+"""Explain how to install a missing optional extra or system library."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ EXTRAS = {
     "ray": ("ray",),
 }
 
-# What Open3D links, with the packages of Debian and of Fedora.
+# The libraries that Open3D links to, each with its Debian and its Fedora package.
 SYSTEM_LIBRARIES = {
     "libusb-1.0.so.0": ("libusb-1.0-0", "libusb1"),
     "libEGL.so.1": ("libegl1", "libglvnd-egl"),
@@ -29,7 +29,7 @@ SYSTEM_LIBRARIES = {
 
 @contextmanager
 def require_extra(extra: str, use: str) -> Iterator[None]:
-    """For a block that imports the extra's modules."""
+    """Turn a failed import of an extra's module into an `InputError` that says how to install the extra."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -39,7 +39,10 @@ def require_extra(extra: str, use: str) -> Iterator[None]:
 
 
 def explain_missing_library(error: BaseException) -> str | None:
-    """For a missing system library. The line installs them all, as the loader names only the first."""
+    """Return install commands if `error` is about a missing system library, or else None.
+
+    The commands install every library, because the loader reports only the first that is missing.
+    """
     missing = re.search(r"(\S+\.so[.\d]*): cannot open shared object file", str(error))
     if missing is None or missing[1] not in SYSTEM_LIBRARIES:
         return None

@@ -1,4 +1,4 @@
-"""Tell whether files have changed."""
+"""SHA-256 digests of values and files, used to tell whether inputs have changed."""
 
 import hashlib
 import json
@@ -10,12 +10,12 @@ DIGEST_LENGTH = 32
 
 
 def hash_value(value: object) -> str:
-    """Of anything that JSON holds. Other things count as their text."""
+    """Hash a value through its JSON form. Anything that JSON cannot hold is hashed as its `str`."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:DIGEST_LENGTH]
 
 
 def hash_file(path: Path) -> str:
-    """Empty for a file that cannot be read."""
+    """Hash a file's contents. Return an empty string if it cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:DIGEST_LENGTH]
@@ -23,12 +23,12 @@ def hash_file(path: Path) -> str:
         return ""
 
 
-def walk_files(place: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
-    """A file itself, or those under a folder that are not hidden, in order. Links are followed, once."""
-    if place.is_file():
-        yield place
+def walk_files(root: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]:
+    """Yield a file itself, or a folder's non-hidden files in sorted order. Each link is followed once."""
+    if root.is_file():
+        yield root
     seen = {path.resolve() for path in apart_from}
-    for folder, folders, names in os.walk(place, followlinks=True):
+    for folder, folders, names in os.walk(root, followlinks=True):
         if (real := Path(folder).resolve()) in seen:
             folders.clear()
             continue
@@ -39,5 +39,5 @@ def walk_files(place: Path, apart_from: Collection[Path] = ()) -> Iterator[Path]
 
 
 def hash_file_stats(files: Iterable[Path]) -> str:
-    """Changes whenever the files do, and also when they are only copied or touched. It reads none of them."""
-    return hash_value([(path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in files])
+    """Hash the files' paths, sizes and change times without reading them. Copying a file changes this."""
+    return hash_value([(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in files])

@@ -15,11 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def lock_file(path: Path, timeout_s: float) -> filelock.BaseFileLock:
-    """Create and lock a file. The holder may delete the file and its folder before it releases the lock.
-
-    Raises:
-        TimeoutError: Another process held the lock for all of `timeout_s`.
-    """
+    """Create and lock a file, or raise `TimeoutError`. The holder may delete the file and its folder."""
     lock = filelock.FileLock(path, timeout_s)
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,8 +31,7 @@ def lock_file(path: Path, timeout_s: float) -> filelock.BaseFileLock:
 def lock_folder(folder: Path) -> int | None:
     """Lock a folder without writing into it. Over NFS, other machines do not see this lock.
 
-    Returns:
-        A descriptor whose closing releases the lock, or None if another process holds it.
+    Return a descriptor that releases the lock when closed, or None if another process holds the lock.
     """
     descriptor = os.open(folder, os.O_RDONLY)
     with _warn_if_unsupported(folder):

@@ -1,4 +1,4 @@
-"""For processes of our own: spend less on looking for garbage."""
+"""Process-wide settings: garbage collection, and the output of native libraries."""
 
 import atexit
 import ctypes
@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-# New objects between searches. Python's 700 makes importing PyTorch and SciPy a quarter slower.
+# Allocations between collections. Python's default of 700 makes importing PyTorch a quarter slower.
 GC_THRESHOLD = 10_000
+
+STDOUT, STDERR = 1, 2
 
 
 def reduce_garbage_collection() -> None:
+    """Make the garbage collector run less often. Call this only in our own processes, not in the user's."""
     gc.set_threshold(GC_THRESHOLD)
-    atexit.register(gc.freeze)  # Nor is there any use in a search at the exit.
-
-
-STDOUT, STDERR = 1, 2
+    atexit.register(gc.freeze)  # This skips the final collection at exit.
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def silence_native_output() -> Iterator[None]:
 
 
 def _flush_streams() -> None:
-    """C buffers its output apart from Python, and would print it once the streams are back."""
+    """Flush Python's and C's buffers, whose contents would otherwise reach the wrong stream later."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     ctypes.CDLL("ucrtbase" if os.name == "nt" else None).fflush(None)

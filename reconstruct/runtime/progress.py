@@ -1,4 +1,4 @@
-"""Progress on stderr, with the time left: a bar in a terminal, an occasional line in a log."""
+"""Show progress and the time left on stderr: as a bar in a terminal, and as occasional lines in a log."""
 
 import logging
 import threading
@@ -18,7 +18,7 @@ MAX_SILENT_SECONDS = 3.0
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
-# What is running now, the innermost last.
+# The activities and bars that are running now, with the innermost last.
 _activities: list["Activity"] = []
 _bars: list[Progress] = []
 
@@ -30,7 +30,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def log_to_console() -> None:
-    """Through the console that draws the progress bars, so the two do not garble each other."""
+    """Send our log messages through the console that draws progress bars, so that they do not interleave."""
     for package in ("reconstruct", "simbridge"):
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
@@ -45,9 +45,8 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
     if console.is_terminal:
         label = TextColumn("{task.description:<28}", markup=False)
         left = TimeRemainingColumn(compact=True, elapsed_when_finished=True)
-        with Progress(
-            label, BarColumn(), MofNCompleteColumn(), left, console=console, refresh_per_second=4
-        ) as bar:
+        columns = label, BarColumn(), MofNCompleteColumn(), left
+        with Progress(*columns, console=console, refresh_per_second=4) as bar:
             _bars.append(bar)
             try:
                 yield from bar.track(items, total=total, description=description)
@@ -66,13 +65,13 @@ def track(items: Iterable[Item], description: str, total: int | None = None) -> 
 
 @dataclass(eq=False)
 class Activity:
-    """What a step that may be slow is doing now."""
+    """The description of a running step, which `report_if_slow` prints."""
 
     description: str
     detail: str = ""
 
     def count(self, items: Iterable[Item], total: int) -> Iterator[Item]:
-        """Yield `items`, so that the step's lines say how many of `total` are done."""
+        """Yield `items`, and add the number done out of `total` to the printed description."""
         for done, item in enumerate(items):
             self.detail = f" ({done}/{total})"
             yield item
@@ -81,10 +80,7 @@ class Activity:
 
 @contextmanager
 def report_if_slow(description: str) -> Iterator[Activity]:
-    """Print what the block is doing once it has run for a few seconds, and now and then after that.
-
-    Where such blocks nest, the lines name the innermost one.
-    """
+    """Print the innermost such block's description after a few seconds, and periodically after that."""
     activity, finished = Activity(description), threading.Event()
     if not _activities:
         threading.Thread(target=_report_activities, args=(finished,), daemon=True).start()

@@ -1,7 +1,7 @@
-"""Keep the result of each stage of a build, so that an interrupted one goes on from there.
+"""Cache the result of each stage of a build, so that an interrupted build can resume.
 
-A result is a tree of our dataclasses, records, containers and arrays. It is stored as one NumPy archive with
-no pickle, since a folder of scenes may come from anywhere.
+A result is a tree of our dataclasses, pydantic models, containers and arrays. It is stored as one NumPy
+archive without pickle, because a scene folder may come from an untrusted source.
 """
 
 import json
@@ -28,11 +28,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StageCache:
-    """`key` stands for all that the build depends on. Without a `folder`, nothing is kept."""
+    """Stage results under `folder`, keyed by a digest of the build's inputs. No folder means no caching."""
 
     folder: Path | None = None
     key: str = ""
-    variant: str = ""  # It sets apart the results that depend on more than the key stands for.
+    variant: str = ""  # A file name suffix for results that depend on more than the key covers.
 
     def run(
         self,
@@ -41,19 +41,19 @@ class StageCache:
         *arguments: Any,
         keep_if: Callable[[Result], bool] = lambda _: True,
     ) -> Result:
-        """Return the kept result of a stage. Without one, call `work`, and keep what passes `keep_if`."""
+        """Return a stage's cached result. Otherwise call `work`, and cache its result if `keep_if` agrees."""
         if self.folder is None:
             return work(*arguments)
         path = self.folder / self.key / f"{name}{self.variant}.npz"
         if path.exists():
             try:
                 with np.load(path) as stored:
-                    kept: Result = _deserialize(json.loads(stored["tree"].tobytes()), stored)
-            except Exception as error:  # Damage is met with errors of many kinds.
+                    cached: Result = _deserialize(json.loads(stored["tree"].tobytes()), stored)
+            except Exception as error:  # A damaged archive raises many kinds of error.
                 logger.warning("The %s of an earlier run cannot be read (%s).", name, error)
             else:
-                console.print(f"Going on with the {name} of an earlier run.")
-                return kept
+                console.print(f"Resuming with the {name} of an earlier run.")
+                return cached
         result = work(*arguments)
         if not keep_if(result):
             return result
@@ -82,13 +82,13 @@ def _store(path: Path, result: object) -> None:
 
 
 def _serialize(value: Any, arrays: dict[str, Any]) -> Any:
-    """As JSON: a plain value, or a kind and its content."""
+    """Convert a value to JSON data: a scalar, or a [type, content] pair. Arrays are moved to `arrays`."""
     kind = f"{type(value).__module__}:{type(value).__name__}"
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         name = f"array_{len(arrays)}"
         arrays[name] = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
         return ["tensor" if isinstance(value, torch.Tensor) else "array", name]
-    if hasattr(value, "model_dump_json"):  # A GPU host may have no pydantic to ask.
+    if hasattr(value, "model_dump_json"):  # A GPU host may lack pydantic, so avoid isinstance.
         return [kind, value.model_dump_json()]
     if is_dataclass(value):
         return [kind, [_serialize(getattr(value, field.name), arrays) for field in fields(value)]]
@@ -98,20 +98,21 @@ def _serialize(value: Any, arrays: dict[str, Any]) -> Any:
     return value
 
 
-def _deserialize(frozen: Any, arrays: Any) -> Any:
-    if not isinstance(frozen, list):
-        return frozen
-    kind, content = frozen
+def _deserialize(data: Any, arrays: Any) -> Any:
+    """Invert `_serialize`. Only classes from `TRUSTED_PACKAGES` are instantiated."""
+    if not isinstance(data, list):
+        return data
+    kind, content = data
     if kind in ("tensor", "array"):
         array = arrays[content]
         return torch.from_numpy(array) if kind == "tensor" else array if array.ndim else array[()]
     if kind in CONTAINERS:
         return CONTAINERS[kind](_deserialize(item, arrays) for item in content)
     module, _, name = kind.partition(":")
-    made = getattr(sys.modules[module], name)
-    if made.__module__.partition(".")[0] in TRUSTED_PACKAGES:
-        if hasattr(made, "model_validate_json"):
-            return made.model_validate_json(content)
-        if is_dataclass(made) or issubclass(made, tuple):
-            return made(*(_deserialize(item, arrays) for item in content))
-    raise ValueError(f"{kind} is no part of a build")
+    cls = getattr(sys.modules[module], name)
+    if cls.__module__.partition(".")[0] in TRUSTED_PACKAGES:
+        if hasattr(cls, "model_validate_json"):
+            return cls.model_validate_json(content)
+        if is_dataclass(cls) or issubclass(cls, tuple):
+            return cls(*(_deserialize(item, arrays) for item in content))
+    raise ValueError(f"{kind} is not a type that a build stores")

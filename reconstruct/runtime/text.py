@@ -11,11 +11,7 @@ ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32",
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Read a text file, in Unicode or Windows-1252 and with any line endings.
-
-    Raises:
-        InputError: The file cannot be read or is larger than `max_bytes`.
-    """
+    """Read a text file in Unicode or Windows-1252, and refuse one that is unreadable or over `max_bytes`."""
     return decode_text(read_bytes(path, max_bytes))
 
 
@@ -33,5 +29,5 @@ def decode_text(data: bytes, encodings: tuple[str, ...] = ENCODINGS) -> str:
     """Decode bytes in whichever of `encodings` chardet finds. Line endings become LF."""
     import chardet  # Imported on first use, since the kernels' benchmarks load this module without it.
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=encodings)
-    return TextIOWrapper(BytesIO(data), found["encoding"], errors="replace").read()
+    detected = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=encodings)
+    return TextIOWrapper(BytesIO(data), detected["encoding"], errors="replace").read()

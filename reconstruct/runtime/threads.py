@@ -1,4 +1,4 @@
-"""How many cores this process may keep busy."""
+"""Count the usable CPU cores, and map a function over a sequence in a pool of that many threads."""
 
 import math
 import os
@@ -9,11 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 CPU_QUOTA_PATH = Path("/sys/fs/cgroup/cpu.max")
 
 
 def count_usable_cores() -> int:
-    """The least that its affinity, a container's quota and OMP_NUM_THREADS allow."""
+    """Return the number of cores that the CPU affinity, the cgroup quota and OMP_NUM_THREADS all allow."""
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with suppress(OSError, ValueError):
         quota, period = map(int, CPU_QUOTA_PATH.read_text().split())
@@ -23,15 +26,13 @@ def count_usable_cores() -> int:
     return max(1, min(limits))
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
 PREFETCH_THREADS = min(count_usable_cores(), 8)  # Decoders and OpenCV release the GIL.
 
 
 def prefetch_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map(work, items)`."""
-    pool, pending = ThreadPoolExecutor(PREFETCH_THREADS), deque[Future[Result]]()
+    """Yield `map(work, items)` from threads that run only a few items ahead, so memory stays bounded."""
+    pool = ThreadPoolExecutor(PREFETCH_THREADS)
+    pending: deque[Future[Result]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(work, item))

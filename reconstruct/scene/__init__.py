@@ -1,1 +1,1 @@
-"""The stored scene: its manifest, its writer and its reader."""
+"""The scene folder: its manifest, reader and writer, its PLY, OBJ and URDF files, and the entity table."""

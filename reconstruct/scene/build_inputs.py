@@ -1,4 +1,4 @@
-"""What a scene is built from: files, settings and our version. Equal inputs give an equal scene."""
+"""Hash the files, settings and simbridge version that a scene is built from, to tell if it is up to date."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,41 +21,39 @@ FILE_SETTINGS = ("splats", "intrinsics", "depth_intrinsics", "tool_poses", "hand
 
 @dataclass(frozen=True)
 class BuildInputs:
-    settings: dict[str, str]  # As digests, so that a scene holds no path of the user's.
-    files: dict[str, Path]  # Under names that a move of the scan leaves alone.
+    settings: dict[str, str]  # Only digests are stored, so that a scene holds none of the user's paths.
+    files: dict[str, Path]  # The keys are relative names, which stay the same when the scan is moved.
 
     @classmethod
     def collect(cls, scan: Path, out: Path, settings: Mapping[str, Any]) -> Self:
-        """`out` may lie inside the scan."""
+        """List a build's input files and hash its settings. `out` is skipped if it lies inside the scan."""
         scan = scan.expanduser()
-        paths = {path.relative_to(scan): path for path in walk_files(scan, [out.expanduser()])}
-        files = {
-            f"scan/{name}": path for name, path in paths.items() if not any(map(is_system_file, name.parts))
-        }
+        names = (path.relative_to(scan) for path in walk_files(scan, [out.expanduser()]))
+        files = {f"scan/{name}": scan / name for name in names if not any(map(is_system_file, name.parts))}
         if (above := find_sequence_parent(scan)) is not None:
             files |= {f"above/{path.name}": path for path in sorted(above.iterdir()) if isfile(path)}  # noqa: PTH113
-        plain = {"version": version("simbridge"), "name": hash_value(get_scan_name(scan))}
+        digests = {"version": version("simbridge"), "name": hash_value(get_scan_name(scan))}
         for name, value in settings.items():
-            named = name in FILE_SETTINGS and isinstance(value, str | PathLike)
-            if named and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # It never raises.
+            is_path = name in FILE_SETTINGS and isinstance(value, str | PathLike)
+            if is_path and isfile(path := Path(value).expanduser()):  # noqa: PTH113  # It never raises.
                 files[name] = path
             elif name == "masks" and value is not None:
                 folder = Path(value).expanduser()
                 files |= {f"masks/{path.relative_to(folder)}": path for path in walk_files(folder, [])}
-                plain[name] = hash_value(True)
+                digests[name] = hash_value(True)
             elif value is not None:
-                plain[name] = hash_value(value.tolist() if isinstance(value, np.ndarray) else value)
-        return cls(plain, files)
+                digests[name] = hash_value(value.tolist() if isinstance(value, np.ndarray) else value)
+        return cls(digests, files)
 
     def to_record(self) -> dict[str, Any]:
-        """To be taken before the files are used, and stored with what is made of them."""
+        """Return the digests to store in the scene's receipt. Call this before the build reads the files."""
         return {"settings": self.settings, "glance": self._stats_digest, "contents": self._contents_digest}
 
     def cache_key(self) -> str:
         return hash_value([self.settings, self._contents_digest])
 
     def describe_changes(self, record: Mapping[str, Any]) -> list[str]:
-        """In words. Files are read only if their sizes or times differ."""
+        """List in words what differs from a stored record. Files are read only if their stats differ."""
         if not isinstance(earlier := record.get("settings"), dict):
             return ["it is not known what it was built from"]
         names = [name for name in self.settings | earlier if self.settings.get(name) != earlier.get(name)]

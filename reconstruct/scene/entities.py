@@ -57,11 +57,8 @@ class Entity:
 class EntityTable:
     """The entities of one scene, in order.
 
-    Args:
-        folder: The scene folder.
-        manifest: The scene's manifest. Its `robot` is left out unless it is in `robots`.
-        robots: Each robot's manifest entry and URDF, by the robot's name.
-        distractor_count: How many distractors an episode may add.
+    `robots` maps each robot's name to its manifest entry and URDF. The manifest's own `robot` is left out
+    unless it is among them. `distractor_count` reserves entities for the distractors of an episode.
     """
 
     def __init__(
@@ -108,11 +105,7 @@ class EntityTable:
         return [entity.index for entity in self.of_kind(*kinds)]
 
     def find(self, kind: EntityKind, name: str) -> Entity:
-        """Return the entity of this kind and name.
-
-        Raises:
-            InputError: There is none. The message lists the names that exist.
-        """
+        """Return the entity of this kind and name, or raise an `InputError` that lists the known names."""
         by_name = {entity.name: entity for entity in self.of_kind(kind)}
         if name not in by_name:
             raise unknown_name_error(kind.replace("_", " "), str(name), by_name)
@@ -123,7 +116,7 @@ class EntityTable:
         return [entity for entity in self._entities if entity.root is base]
 
     def joints(self) -> dict[str, Entity]:
-        """Return the link that each movable joint moves, by the name "owner/joint"."""
+        """Return the child link of each movable joint, keyed by "owner/joint"."""
         return {
             f"{entity.root.name}/{entity.joint.name}": entity
             for entity in self._entities
@@ -142,9 +135,8 @@ class EntityTable:
     def poses(self, moved: Mapping[int, np.ndarray] | None = None) -> np.ndarray:
         """Return the pose of every entity in the scene frame, with shape (..., entities, 4, 4).
 
-        Args:
-            moved: Poses of shape (..., 4, 4) by entity index. The other entities are where they were stored,
-                except that parts follow their object, and robots and distractors are out of sight.
+        `moved` gives (..., 4, 4) poses by entity index. The other entities are at their stored poses, except
+        that parts follow their object, and robots and distractors are hidden.
         """
         moved = moved or {}
         batch_shape = np.broadcast_shapes(*{pose.shape[:-2] for pose in moved.values()})

@@ -55,14 +55,15 @@ class Record(BaseModel):
 
 
 class PhysicalValue(Record, Generic[Value]):
-    """A physical value, and how far to trust it."""
+    """A physical value with its source and uncertainty."""
 
     value: Value
     source: Source = "assumed"
-    uncertainty: float | None = Field(default=None, ge=0, exclude_if=lambda half: half is None)  # At 95%.
+    # Half the width of the 95% confidence interval.
+    uncertainty: float | None = Field(default=None, ge=0, exclude_if=lambda half: half is None)
     # Where an assumed value probably lies, if a prior says so.
     range: Pair | None = Field(default=None, exclude_if=lambda ends: ends is None)
-    # For an object's friction that was fitted against its support: the friction that fingers meet instead.
+    # If an object's friction was fitted against its support, this is its friction against the gripper.
     grip: float | None = Field(default=None, ge=0, exclude_if=lambda friction: friction is None)
 
     @model_validator(mode="after")
@@ -73,22 +74,22 @@ class PhysicalValue(Record, Generic[Value]):
 
 
 class UnseenSurface(Record):
-    """The part of an object's surface, its underside aside, that no frame measured."""
+    """The fraction of an object's surface, excluding its underside, that no frame measured."""
 
     share: float
-    side: str | None = None  # Where most of it is.
+    side: str | None = None  # The side of the object that has most of it.
 
 
 class Part(Record):
-    """A link of an object with joints, other than its base."""
+    """A link of an articulated object, other than its base."""
 
     link: str
-    object_from_part: Transform  # With the joints as stored.
+    object_from_part: Transform  # This holds at the stored joint positions.
     splats: RelativePath
 
 
 class SceneObject(Record):
-    """A movable thing. Its frame has z up and its origin in the middle of its underside, as scanned."""
+    """A movable object. Its frame has z up and its origin at the center of its underside, as scanned."""
 
     name: str
     kind: Literal["rigid", "articulated"] = "rigid"
@@ -100,13 +101,13 @@ class SceneObject(Record):
     urdf: RelativePath
     mass: PhysicalValue[float]
     center_of_mass: PhysicalValue[Vector]
-    inertia: PhysicalValue[Matrix]  # About the centre of mass, in the object's axes.
+    inertia: PhysicalValue[Matrix]  # About the center of mass, in the object's axes.
     friction: PhysicalValue[float]
     restitution: PhysicalValue[float]
-    unseen: UnseenSurface | None = None  # None for what was not scanned.
+    unseen: UnseenSurface | None = None  # It is None for an object that was not scanned.
     parts: list[Part] = []
-    joints: dict[str, float] = {}  # Where each starts.
-    anchored: bool = False  # Whether the base of an object with joints is fastened where it stands.
+    joints: dict[str, float] = {}  # The initial joint positions, by name.
+    anchored: bool = False  # Whether the base of an articulated object is fixed in place.
     # Whether its contacts use PyBullet's friction anchor, which keeps a pile of objects from creeping.
     friction_anchor: bool = Field(default=False, exclude_if=lambda anchor: not anchor)
 
@@ -115,11 +116,11 @@ class SceneObject(Record):
 
 
 class Support(Record):
-    """A static slab that things rest on. Its frame is the middle of the top face of its bounding box."""
+    """A static slab, such as a tabletop. Its origin is the center of the top face of its bounding box."""
 
     name: str
     scene_from_support: Transform
-    size: Vector  # Of its bounding box.
+    size: Vector  # The extent of its bounding box.
     friction: PhysicalValue[float]
     restitution: PhysicalValue[float]
     # The (x, y) corners of its top, and of any openings in it. Without an outline it fills the box.
@@ -142,7 +143,7 @@ class Background(Record):
 
 
 class Workspace(Record):
-    """The box in the scene frame that the scan looked at."""
+    """The axis-aligned box, in the scene frame, around the region that the scan looked at."""
 
     low: Vector
     high: Vector
@@ -152,7 +153,7 @@ class Workspace(Record):
 
 
 class Light(Record):
-    """One wide lamp and an even sky. Shares are of the light on the open support, in red, green and blue."""
+    """One area light plus ambient light. Shares are RGB fractions of the light on the open support."""
 
     to_lamp: Vector
     lamp_radius: float = Field(gt=0)  # Radians.
@@ -163,7 +164,7 @@ class Light(Record):
 
 
 class ColorMap(Record):
-    """From a render's colour to a real camera's, both in [0, 1]: (matrix @ rgb + offset) ** power."""
+    """A map from rendered to real camera color, both in [0, 1]: (matrix @ rgb + offset) ** power."""
 
     matrix: Matrix
     offset: Vector
@@ -183,22 +184,22 @@ class Camera(Record):
 
 
 class Motors(Record):
-    """What logs of the real robot have shown. The names are those of the settings under `[motors]`."""
+    """Actuator parameters from system identification. They are named like the settings under `[motors]`."""
 
     delay_s: PhysicalValue[float]
     joints: dict[str, dict[str, PhysicalValue[float]]]
-    log_period_s: float | None = Field(default=None, gt=0)  # Between the commands that were logged.
+    log_period_s: float | None = Field(default=None, gt=0)  # The time between logged commands.
 
 
 class Robot(Record):
     model: str
     scene_from_base: Transform
-    description: RelativePath | None = None  # None for one that is built in.
-    splats: dict[str, RelativePath] = {}  # By link, where the scan showed the robot.
+    description: RelativePath | None = None  # The robot's TOML file, or None for a built-in robot.
+    splats: dict[str, RelativePath] = {}  # PLY files by link name, if the scan showed the robot.
     scanned_posture: dict[str, float] | None = Field(default=None, exclude_if=lambda joints: joints is None)
-    source: Source = "assumed"  # Of its place.
-    residual_m: float | None = None  # Of the calibration that placed it.
-    # Of the stand under its base, where it was given a place with nothing scanned to rest on.
+    source: Source = "assumed"  # How the pose of the base was obtained.
+    residual_m: float | None = None  # The residual of the calibration that found that pose.
+    # The height of the stand that is added under a base with no scanned surface to rest on.
     stand_height_m: float | None = Field(default=None, gt=0, exclude_if=lambda height: height is None)
     motors: Motors | None = Field(default=None, exclude_if=lambda motors: motors is None)
 
@@ -211,13 +212,13 @@ class StoredWarnings(Record):
 
 
 class Quality(Record):
-    """Figures on colour frames that training had not seen. They are None where the scan has too few."""
+    """Rendering metrics on held-out color frames. They are None if the scan has too few frames."""
 
     held_out_frames: int = 0
     psnr_db: float | None = None
     aligned_psnr_db: float | None = None  # With each frame's pose and exposure fitted to the splats.
     median_depth_error_m: float | None = None
-    workspace_psnr_db: float | None = None  # Aligned likewise, over the pixels that show the workspace.
+    workspace_psnr_db: float | None = None  # Aligned in the same way, over the workspace's pixels only.
     workspace_depth_error_m: float | None = None
     splat_count: int = 0
     warning_records: list[BuildWarning] = Field(default=[], exclude_if=lambda records: not records)
@@ -236,9 +237,8 @@ class Quality(Record):
             return fields
         stored = StoredWarnings.model_validate(fields)
         by_text = {record.text: record for record in stored.warning_records}
-        return fields | {
-            "warning_records": [by_text.get(text) or migrate_warning(text) for text in stored.warnings]
-        }
+        records = [by_text.get(text) or migrate_warning(text) for text in stored.warnings]
+        return fields | {"warning_records": records}
 
 
 class ColorRegistration(Record):
@@ -260,19 +260,19 @@ class Provenance(Record):
     hold_out: bool
     voxel_size_m: float
     rasterizer: str = "simbridge"
-    poses: str = "given"  # Or "tracked".
-    splats: str | None = None  # The name of their file, if they were trained elsewhere.
-    segmenter: Literal["sam2", "masks", "geometry"] = "geometry"  # What separated the objects.
+    poses: str = "given"  # It is "given" or "tracked".
+    splats: str | None = None  # The name of the splat file, if the splats were imported.
+    segmenter: Literal["sam2", "masks", "geometry"] = "geometry"  # What segmented the objects.
     color_registration: ColorRegistration | None = None  # None if the stated calibration was kept.
 
 
 class Edits(Record):
-    """What corrections have done, so that a file of them can be applied again, or extended."""
+    """A record of the applied corrections, so that a corrections file can be applied again or extended."""
 
     renamed: dict[str, str] = {}  # From each earlier name to the present one.
     gone: list[str] = []  # The names of objects that were dropped, merged or split.
-    added: list[str] = []  # Those of the objects that were added.
-    placed: list[str] = []  # Those of the objects that were given a position or a heading.
+    added: list[str] = []  # The names of objects that were added.
+    placed: list[str] = []  # The names of objects that were given a position or a heading.
     reshaped: list[str] = []  # Each merge, split and extraction, as JSON.
     # For each extraction in `reshaped`, the lowest and highest corner of what it found, in the scene frame.
     extracted: dict[str, tuple[Vector, Vector]] = Field(default={}, exclude_if=lambda bounds: not bounds)
@@ -289,14 +289,14 @@ class Manifest(Record):
     light: Light | None = None  # Without one, shadows are as scanned and nothing casts new ones.
     workspace: Workspace
     scan_cameras: list[Camera] = []  # Some of the scan's own views. The splats look best near them.
-    held_out_cameras: list[Camera] = []  # A few of the views that the figures are from, with their photos.
-    cameras: list[Camera] = []  # What a policy sees through.
+    held_out_cameras: list[Camera] = []  # Some of the views that `quality` comes from, with their photos.
+    cameras: list[Camera] = []  # The cameras whose images a policy receives.
     robot: Robot | None = None
     quality: Quality = Quality()
     built_from: Provenance
 
     def files(self) -> list[str]:
-        """Every file that it names."""
+        """Return the relative path of every file that the manifest names."""
         names = [self.background.splats, self.background.collision]
         names += [name for entry in self.objects + self.fixtures for name in entry.files()]
         names += [camera.photo for camera in self.held_out_cameras]
@@ -311,7 +311,8 @@ class Manifest(Record):
 
     def find_warnings(self, code: str, subject: str | None = None) -> list[BuildWarning]:
         """Return the warnings that have this code and this subject."""
-        return [each for each in self.quality.warning_records if (each.code, each.subject) == (code, subject)]
+        records = self.quality.warning_records
+        return [record for record in records if (record.code, record.subject) == (code, subject)]
 
     def with_warnings(self, *warnings: BuildWarning) -> Self:
         """Return a copy that also has these warnings, each of them once."""
@@ -320,12 +321,12 @@ class Manifest(Record):
     def without_warnings(self, code: str, subject: str | None = None) -> Self:
         """Return a copy without the warnings that have this code and this subject."""
         outdated = self.find_warnings(code, subject)
-        return self._replace_warnings([each for each in self.quality.warning_records if each not in outdated])
+        records = self.quality.warning_records
+        return self._replace_warnings([record for record in records if record not in outdated])
 
     def _replace_warnings(self, records: list[BuildWarning]) -> Self:
-        return self.model_copy(
-            update={"quality": self.quality.model_copy(update={"warning_records": records})}
-        )
+        quality = self.quality.model_copy(update={"warning_records": records})
+        return self.model_copy(update={"quality": quality})
 
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:

@@ -1,4 +1,4 @@
-"""A body's mass and how it is spread."""
+"""Mass, center of mass and inertia of rigid bodies, and the range in which an assumed mass may lie."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,17 +9,18 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.scene.manifest import PhysicalValue, SceneObject
 from reconstruct.scene.urdf import Urdf, read_float_attribute, read_origin
 
+DEFAULT_MASS_UNCERTAINTY = 0.5  # An assumed mass without a stored range may be off by this fraction.
+
 
 class Inertial(NamedTuple):
     mass: float
     center_of_mass: np.ndarray
-    inertia: np.ndarray  # (3, 3), about that
+    inertia: np.ndarray  # (3, 3), about the center of mass
 
     def transform(self, new_from_old: np.ndarray) -> "Inertial":
-        turn = new_from_old[:3, :3]
-        return Inertial(
-            self.mass, transform_points(new_from_old, self.center_of_mass), turn @ self.inertia @ turn.T
-        )
+        rotation = new_from_old[:3, :3]
+        center = transform_points(new_from_old, self.center_of_mass)
+        return Inertial(self.mass, center, rotation @ self.inertia @ rotation.T)
 
 
 def get_object_inertial(entry: SceneObject) -> Inertial:
@@ -27,34 +28,28 @@ def get_object_inertial(entry: SceneObject) -> Inertial:
 
 
 def read_link_inertial(tree: Urdf, link: str) -> Inertial | None:
-    """In the link's frame. None if the URDF gives it none."""
+    """Return a URDF link's mass properties in the link's frame, or None if it has no `<inertial>`."""
     if (element := tree.links[link].find("inertial")) is None:
         return None
     names = (f"i{min(a, b)}{max(a, b)}" for a in "xyz" for b in "xyz")
-    inertia = np.reshape(
-        [read_float_attribute(element, "inertia", name, "0", tree.path) for name in names], (3, 3)
-    )
+    moments = [read_float_attribute(element, "inertia", name, "0", tree.path) for name in names]
     mass = float(read_float_attribute(element, "mass", "value", "0", tree.path)[0])
-    return Inertial(mass, np.zeros(3), inertia).transform(read_origin(element, tree.path))
+    return Inertial(mass, np.zeros(3), np.reshape(moments, (3, 3))).transform(read_origin(element, tree.path))
 
 
 def combine_inertials(parts: Sequence[Inertial]) -> Inertial:
-    centre = np.average(
-        [part.center_of_mass for part in parts], axis=0, weights=[part.mass for part in parts]
-    )
+    """Return the mass properties of rigidly joined parts, by the parallel axis theorem."""
+    masses = [part.mass for part in parts]
+    center = np.average([part.center_of_mass for part in parts], axis=0, weights=masses)
     inertia = np.zeros((3, 3))
-    for mass, own_centre, own_inertia in parts:
-        arm = own_centre - centre
-        inertia += own_inertia + mass * (arm @ arm * np.eye(3) - np.outer(arm, arm))
-    return Inertial(sum(part.mass for part in parts), centre, inertia)
-
-
-# An assumed mass that was stored without a range may be off by this share.
-DEFAULT_MASS_UNCERTAINTY = 0.5
+    for mass, part_center, part_inertia in parts:
+        offset = part_center - center
+        inertia += part_inertia + mass * (offset @ offset * np.eye(3) - np.outer(offset, offset))
+    return Inertial(sum(masses), center, inertia)
 
 
 def get_mass_range(mass: PhysicalValue[float]) -> tuple[float, float]:
-    """Return the least and the most that an object may weigh. Only an assumed mass leaves any room."""
+    """Return the lowest and highest plausible mass in kg. They are equal unless the mass is assumed."""
     if mass.source != "assumed":
         return mass.value, mass.value
     if mass.range is None:
@@ -76,14 +71,13 @@ def sum_mass_ranges(masses: Sequence[PhysicalValue[float]]) -> tuple[float, floa
 
 def with_mass(entry: SceneObject, mass: PhysicalValue[float]) -> SceneObject:
     """Return an object with another mass, and with its inertia scaled to match."""
-    inertia = np.multiply(entry.inertia.value, mass.value / entry.mass.value).tolist()
-    return entry.model_copy(
-        update={"mass": mass, "inertia": entry.inertia.model_copy(update={"value": inertia})}
-    )
+    moments = np.multiply(entry.inertia.value, mass.value / entry.mass.value).tolist()
+    inertia = entry.inertia.model_copy(update={"value": moments})
+    return entry.model_copy(update={"mass": mass, "inertia": inertia})
 
 
 def describe_mass(mass: PhysicalValue[float]) -> str:
-    """Write a mass for a reader, as in "210 g (assumed, 70 to 500 g)"."""
+    """Format a mass for display, as in "210 g (assumed, 70 to 500 g)"."""
     unit, per_kilogram = ("g", 1000) if mass.value < 1 else ("kg", 1)
 
     def rounded(kilograms: float, digits: int) -> str:

@@ -12,8 +12,8 @@ from reconstruct.scene.manifest import Edits, Manifest
 from reconstruct.scene.reader import read_manifest
 
 BACKUP_FOLDER = "before-rebuild"
-REVISED_KEY = "revised"  # In a receipt: whether `edit` or `calibrate` has changed the scene.
-HAND_EDITS_KEY = "by_hand"  # Likewise: the files that its user had changed before that.
+REVISED_KEY = "revised"  # This key of a receipt says whether `edit` or `calibrate` changed the scene.
+HAND_EDITS_KEY = "by_hand"  # This key lists the files that the user had edited before that.
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class PreviousScene:
 
     @property
     def is_revised(self) -> bool:
+        """Whether the scene holds corrections or calibrations, which a plain rebuild would lose."""
         if self.manifest is None:
             return bool(self.made_from.get(REVISED_KEY))
         stored = self.manifest.model_dump_json(exclude={"light"})
@@ -33,22 +34,24 @@ class PreviousScene:
         return marked or bool(self.made_from.get(REVISED_KEY))
 
     def choose_backup_name(self) -> str:
+        """Return an unused name for the subfolder that will hold a copy of this scene."""
         names = chain([BACKUP_FOLDER], (f"{BACKUP_FOLDER}-{number}" for number in count(2)))
         return next(name for name in names if not lexists(self.folder / name))
 
 
-def read_previous_scene(claim: AtomicOutput) -> PreviousScene | None:
-    """One that a newer release wrote is refused."""
-    if (receipt := claim.read_previous_receipt()) is None:
+def read_previous_scene(output: AtomicOutput) -> PreviousScene | None:
+    """Return the scene in the output folder, or None. A scene in a newer format is refused."""
+    if (receipt := output.read_previous_receipt()) is None:
         return None
     try:
-        manifest = read_manifest(claim.out)
+        manifest = read_manifest(output.out)
     except NewerFormatError:
         raise
     except InputError:
         manifest = None
-    return PreviousScene(claim.out, manifest, receipt.made_from, list_hand_edits(claim.out, receipt))
+    return PreviousScene(output.out, manifest, receipt.made_from, list_hand_edits(output.out, receipt))
 
 
 def list_hand_edits(folder: Path, receipt: Receipt) -> list[str]:
+    """Return the scene's files that the user has edited directly since it was built."""
     return sorted({*receipt.list_changed_files(folder), *receipt.made_from.get(HAND_EDITS_KEY, [])})

@@ -1,4 +1,4 @@
-"""Open a scene folder."""
+"""Read and validate a scene folder's manifest and meshes."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ OBJ_TAIL_BYTES = 65_536
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The checked manifest of a scene, all of whose files are there."""
+    """Read and validate a scene's manifest, and check that every file that it names is present."""
     path = folder / MANIFEST_NAME
     if not path.is_file():
         problem = f"has no {MANIFEST_NAME}" if folder.is_dir() else "is not a folder"
@@ -26,9 +26,9 @@ def read_manifest(folder: Path) -> Manifest:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it or build the scene again.") from error
+        raise InputError(f"{path} is not valid JSON ({error}). Fix it or build the scene again.") from error
     if not isinstance(fields, dict) or "format_version" not in fields:
-        raise InputError(f"{path} has no format_version. Mend it or build the scene again.")
+        raise InputError(f"{path} has no format_version. Fix it or build the scene again.")
     check_version(path, fields["format_version"], FORMAT_VERSION)
     try:
         manifest = Manifest.model_validate(fields)
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"])
         problem = ": ".join(filter(None, [place, first["msg"].removeprefix("Value error, ")]))
-        raise InputError(f"{path}: {problem}. Mend it or build the scene again.") from error
+        raise InputError(f"{path}: {problem}. Fix it or build the scene again.") from error
     for name in manifest.files():
         _check_file(folder, folder / name)
     return manifest
@@ -59,7 +59,7 @@ def _check_file(folder: Path, path: Path) -> None:
 
 
 def _check_obj_ending(path: Path) -> None:
-    """PyBullet would take a mesh that was cut short for a smaller one, and say nothing."""
+    """Detect a truncated OBJ file, which PyBullet would silently load as a smaller mesh."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - OBJ_TAIL_BYTES))
         ending = file.read()
@@ -68,27 +68,26 @@ def _check_obj_ending(path: Path) -> None:
 
 
 def list_scene_files(folder: Path, manifest: Manifest) -> list[str]:
-    """All that it takes to open a scene: the manifest, what it names, and what only a URDF names."""
-    homes = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
+    """Return every file needed to open a scene: the manifest, the files it names, and those of its URDFs."""
+    model_folders = [Path(entry.urdf).parent for entry in manifest.objects if entry.kind == "articulated"]
     if manifest.robot is not None and manifest.robot.description is not None:
-        homes.append(Path(manifest.robot.description).parent)
-    found = (
+        model_folders.append(Path(manifest.robot.description).parent)
+    model_files = (
         path.relative_to(folder).as_posix()
-        for home in homes
+        for model_folder in model_folders
         for pattern in ("*.urdf", "links/*.obj")
-        for path in sorted((folder / home).glob(pattern))
+        for path in sorted((folder / model_folder).glob(pattern))
     )
-    return list(dict.fromkeys([MANIFEST_NAME, *manifest.files(), *found]))
+    return list(dict.fromkeys([MANIFEST_NAME, *manifest.files(), *model_files]))
 
 
 def read_triangles(path: Path) -> Triangles:
-    """One of a scene's OBJ files, as a single mesh."""
+    """Read one of a scene's OBJ files as a single mesh."""
     try:
         rows = [line.split() for line in path.read_text().splitlines()]
         vertices = np.asarray_chkfinite([row[1:4] for row in rows if row[:1] == ["v"]], float)
-        faces = (
-            np.array([[int(f.partition("/")[0]) for f in row[1:]] for row in rows if row[:1] == ["f"]]) - 1
-        )
+        face_rows = (row[1:] for row in rows if row[:1] == ["f"])
+        faces = np.array([[int(corner.partition("/")[0]) for corner in row] for row in face_rows]) - 1
         if vertices[faces].shape[1:] != (3, 3):
             raise ValueError("The faces are not triangles.")
     except (ValueError, IndexError) as error:
@@ -97,7 +96,7 @@ def read_triangles(path: Path) -> Triangles:
 
 
 def read_convex_pieces(path: Path) -> list[np.ndarray]:
-    """The (N, 3) corners of each convex piece in an object's collision file."""
+    """Read the (N, 3) vertices of each convex piece in an object's collision file."""
     pieces: list[list[list[str]]] = []
     try:
         for line in path.read_text().splitlines():

@@ -1,4 +1,4 @@
-"""Flat, round Gaussians that lie on a surface."""
+"""Create, select and transform Gaussian splats, and look up their base colors."""
 
 from dataclasses import replace
 
@@ -13,19 +13,19 @@ from torch import Tensor
 from cuda_kernels.gaussians import SH_DC, Gaussians
 from reconstruct.core.transforms import transform_points
 
-# A disc's thickness as a share of its radius.
-DISC_THICKNESS_RATIO = 0.1
+DISC_THICKNESS_RATIO = 0.1  # A disc's thickness divided by its radius.
+
+COLOR_NEIGHBORS = 12
 
 
 def make_disc_splats(
     points: np.ndarray, normals: np.ndarray, colors: np.ndarray, sigma: ArrayLike, opacity: float = 0.95
 ) -> Gaussians:
-    """Discs at (N, 3) `points`, facing unit `normals`, with `colors` in [0, 1].
+    """Return flat, round Gaussians at (N, 3) `points`, facing unit `normals`, with `colors` in [0, 1].
 
-    `sigma`, one value or N, is the standard deviation in the plane. About 0.7 of the distance between
-    neighbouring points closes a surface.
+    `sigma`, one value or N, is the in-plane standard deviation. 0.7 times the point spacing leaves no holes.
     """
-    upward = np.where(normals[:, 2:] < 0, -normals, normals)  # A disc has no front, and -z is singular below.
+    upward = np.where(normals[:, 2:] < 0, -normals, normals)  # The quaternion is singular at -z.
     wxyz = np.stack([1 + upward[:, 2], -upward[:, 1], upward[:, 0], np.zeros(len(points))], axis=1)
     columns = (
         points,
@@ -38,21 +38,19 @@ def make_disc_splats(
     return Gaussians(*(torch.tensor(np.ascontiguousarray(column, dtype=np.float32)) for column in columns))
 
 
-COLOR_NEIGHBORS = 12
-
-
 def select_splats(splats: Gaussians, mask: np.ndarray) -> Gaussians:
     return splats[torch.from_numpy(mask)]
 
 
 def get_splat_colors(splats: Gaussians) -> np.ndarray:
+    """Return the (N, 3) view-independent colors of splats, in [0, 1]."""
     return (0.5 + SH_DC * splats.sh_dc.numpy()).clip(0, 1)
 
 
 def find_nearest_colors(
     splats: Gaussians, points: np.ndarray, count: int = COLOR_NEIGHBORS
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The (N, K, 3) colours and (N, K) opacities of the splats nearest to each point. Grey without any."""
+    """Return the (N, K, 3) colors and (N, K) opacities of each point's nearest splats, or gray if none."""
     if not len(splats):
         return np.full((len(points), 1, 3), 0.5), np.ones((len(points), 1))
     nearest = KDTree(splats.means.numpy()).query(points, k=range(1, min(count, len(splats)) + 1))[1]
@@ -60,12 +58,13 @@ def find_nearest_colors(
 
 
 def interpolate_colors(splats: Gaussians, points: np.ndarray, count: int = COLOR_NEIGHBORS) -> np.ndarray:
+    """Return the (N, 3) opacity-weighted mean color of the splats nearest to each point."""
     colors, weights = find_nearest_colors(splats, points, count)
     return np.einsum("ijk,ij->ik", colors, weights / weights.sum(axis=1, keepdims=True))
 
 
 def compute_splat_axes(splats: Gaussians) -> Tensor:
-    """(N, 3, 3): the columns are each splat's unit axes."""
+    """Return (N, 3, 3) rotation matrices, whose columns are each splat's unit axes."""
     return splats.means.new_tensor(_get_rotations(splats).as_matrix())
 
 
@@ -74,20 +73,19 @@ def get_similarity_scale(similarity: np.ndarray) -> float:
 
 
 def transform_splats(splats: Gaussians, new_from_old: np.ndarray) -> Gaussians:
-    """The splats in another frame and unit, where they look the same from each side as before."""
-    scale, tensor = get_similarity_scale(new_from_old), splats.means.new_tensor
-    turn, sizes = new_from_old[:3, :3] / scale, splats.log_scales + float(np.log(scale))
+    """Apply a 4x4 similarity transform to splats, and rotate their spherical harmonics with them."""
+    tensor = splats.means.new_tensor
+    scale = get_similarity_scale(new_from_old)
+    rotation = new_from_old[:3, :3] / scale
+    log_scales = splats.log_scales + float(np.log(scale))
     means = transform_points(new_from_old, splats.means.cpu().numpy())
-    wxyz = (Rotation.from_matrix(turn) * _get_rotations(splats)).as_quat(scalar_first=True)
-    # Turned harmonics are a linear mix of the same harmonics, which enough directions determine exactly.
+    wxyz = (Rotation.from_matrix(rotation) * _get_rotations(splats)).as_quat(scalar_first=True)
+    # Rotation maps the coefficients linearly, so least squares over enough directions finds the map exactly.
     directions = Rotation.random(32, rng=0).as_matrix()[:, 0]
-    before, after = (
-        _evaluate_harmonics(each)[:, : splats.sh_rest.shape[1]] for each in (directions, directions @ turn.T)
-    )
-    mix = tensor(np.linalg.pinv(after) @ before)
-    return replace(
-        splats, means=tensor(means), log_scales=sizes, wxyz=tensor(wxyz), sh_rest=mix @ splats.sh_rest
-    )
+    before = _evaluate_harmonics(directions)[:, : splats.sh_rest.shape[1]]
+    after = _evaluate_harmonics(directions @ rotation.T)[:, : splats.sh_rest.shape[1]]
+    sh_rest = tensor(np.linalg.pinv(after) @ before) @ splats.sh_rest
+    return replace(splats, means=tensor(means), log_scales=log_scales, wxyz=tensor(wxyz), sh_rest=sh_rest)
 
 
 def _get_rotations(splats: Gaussians) -> Rotation:
@@ -95,7 +93,7 @@ def _get_rotations(splats: Gaussians) -> Rotation:
 
 
 def _evaluate_harmonics(directions: np.ndarray) -> np.ndarray:
-    """(N, 15): the real harmonics of degrees 1 to 3, in the order and with the signs of 3DGS."""
+    """Return the (N, 15) real spherical harmonics of degrees 1 to 3, with the order and signs of 3DGS."""
     polar, azimuth = np.arccos(directions[:, 2]), np.arctan2(directions[:, 1], directions[:, 0])
     columns = []
     for degree in (1, 2, 3):

@@ -67,18 +67,14 @@ def read_ply(path: Path) -> Gaussians:
 def read_vertices(path: Path, advice: str, max_count: float = math.inf) -> np.ndarray:
     """Read the vertices of an ASCII or binary PLY file as a structured array, with a field per property.
 
-    Args:
-        path: The file.
-        advice: The sentence that tells the user what to do about a damaged file.
-        max_count: A file with more vertices than this is refused.
+    A file with over `max_count` vertices is refused. `advice` ends the error message for a damaged file.
     """
     try:
         with path.open("rb") as file:
             encoding, count, dtype = _read_header(file)
             if count > max_count:
-                raise InputError(
-                    f"{path} has {count:,} splats, and the limit is {max_count:,}. Crop or prune it."
-                )
+                problem = f"{path} has {count:,} splats, and the limit is {max_count:,}."
+                raise InputError(f"{problem} Crop or prune it.")
             if encoding == "ascii" and count:
                 vertices = np.loadtxt(file, dtype, max_rows=count, ndmin=1)
             else:
@@ -113,7 +109,7 @@ def _read_header(file: IO[bytes]) -> tuple[str, int, np.dtype]:
     properties = [line[1:] for line in lines[elements[0] : elements[1]] if line[0] == "property"]
     fields = [(name, kind if kind[-1].isdigit() else NUMPY_TYPES[kind]) for kind, name in properties]
     # CloudCompare saves every field that it does not know with this prefix.
-    plain = [(name.lower().removeprefix("scalar_"), kind) for name, kind in fields]
-    if len(dict(plain)) == len(plain):
-        fields = plain
+    unprefixed = [(name.lower().removeprefix("scalar_"), kind) for name, kind in fields]
+    if len(dict(unprefixed)) == len(unprefixed):
+        fields = unprefixed
     return encoding, int(count), np.dtype(fields).newbyteorder(BYTE_ORDERS[encoding])  # type: ignore[arg-type]

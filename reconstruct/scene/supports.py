@@ -1,4 +1,4 @@
-"""The geometry of a support: its outline, and where points lie in relation to it."""
+"""The geometry of a support: its outline, point queries against it, its mesh and its convex decomposition."""
 
 from functools import lru_cache
 from itertools import combinations, pairwise
@@ -11,8 +11,14 @@ from reconstruct.core.transforms import invert, transform_points
 from reconstruct.scene.manifest import Manifest, Support
 from reconstruct.scene.triangles import Triangles
 
-# Supports whose tops differ by less than this are told apart by their outlines.
-SAME_LEVEL_M = 0.01
+SAME_LEVEL_M = 0.01  # Supports whose tops differ by less than this are told apart by their outlines.
+
+MIN_AREA_M2 = 4e-6  # Smaller pieces and concavities are ignored.
+ROUNDING_M = 1e-6
+
+# A sliding object catches on the edge of a piece, even one that is level with its neighbor. So each piece
+# goes on past its seams as a ramp under its neighbors' tops. These are distances from the seam, and depths.
+RAMP_PROFILE_M = ((0.03, 0.0002), (0.06, 0.0015), (0.08, 0.006))
 
 
 def make_top_polygon(support: Support) -> shapely.Polygon:
@@ -30,17 +36,10 @@ def get_top_corners(support: Support) -> np.ndarray:
 
 
 def distance_outside_support(support: Support, points: np.ndarray) -> np.ndarray:
-    """Measure the signed horizontal distance of points from the edge of a support.
-
-    Args:
-        support: A support, with or without an outline.
-        points: (..., 3) points in the scene frame. Their height does not matter.
-
-    Returns:
-        (...,) distances in metres, which are negative above and below the support.
-    """
+    """Return the horizontal distance of (..., 3) scene-frame points from the outline, negative inside."""
     x, y = _to_top_plane(support, points)
-    polygon, squared = make_top_polygon(support), np.full(np.shape(x), np.inf)
+    polygon = make_top_polygon(support)
+    squared = np.full(np.shape(x), np.inf)
     for ring in shapely.get_rings(polygon):
         corners = shapely.get_coordinates(ring)
         for (start_x, start_y), (edge_x, edge_y) in zip(corners, np.diff(corners, axis=0), strict=False):
@@ -51,7 +50,7 @@ def distance_outside_support(support: Support, points: np.ndarray) -> np.ndarray
 
 
 def is_over_support(support: Support, points: np.ndarray) -> np.ndarray:
-    """Tell which of (..., 3) scene-frame points are within the outline, faster than `distance_outside_support`."""
+    """Tell which of (..., 3) scene-frame points are horizontally inside a support's outline."""
     x, y = _to_top_plane(support, points)
     if support.outline is None:
         return np.asarray((np.abs(x) < support.size[0] / 2) & (np.abs(y) < support.size[1] / 2))
@@ -72,12 +71,8 @@ def find_support_under(manifest: Manifest, point: np.ndarray) -> int:
     """Return the index of the support whose top is at the height of a scene-frame point, or nearest to it."""
     gaps = np.abs([support.scene_from_support[2][3] - point[2] for support in manifest.supports])
     level = np.flatnonzero(gaps <= gaps.min() + SAME_LEVEL_M).tolist()
-    return int(
-        min(
-            level,
-            key=lambda i: (max(0.0, float(distance_outside_support(manifest.supports[i], point))), gaps[i]),
-        )
-    )
+    outside = {i: max(0.0, float(distance_outside_support(manifest.supports[i], point))) for i in level}
+    return int(min(level, key=lambda i: (outside[i], gaps[i])))
 
 
 def make_test_table(support: Support, side: float, thickness: float) -> Support:
@@ -91,21 +86,13 @@ def _to_top_plane(support: Support, points: np.ndarray) -> tuple[np.ndarray, np.
     return local[..., 0], local[..., 1]
 
 
-MIN_AREA_M2 = 4e-6  # Of a piece, and of a dent that makes a polygon concave.
-ROUNDING_M = 1e-6
-
-# A sliding object catches on the edge of a piece, even one that is level with its neighbor. So each piece
-# goes on past its seams as a ramp under its neighbors' tops. These are distances from the seam, and depths.
-RAMP_PROFILE_M = ((0.03, 0.0002), (0.06, 0.0015), (0.08, 0.006))
-
-
 def make_support_mesh(support: Support) -> Triangles:
     """Return the closed surface of a support, in its own frame."""
     return _extrude(make_top_polygon(support), support.size[2])
 
 
 def decompose_support(support: Support) -> tuple[Triangles, ...]:
-    """Return convex meshes, in a support's frame, whose union is its solid. A convex support is one."""
+    """Return convex meshes, in a support's frame, whose union is the support. A convex support gives one."""
     return _decompose(make_top_polygon(support), support.size[2])
 
 
@@ -118,11 +105,8 @@ def _decompose(polygon: shapely.Polygon, thickness: float) -> tuple[Triangles, .
         for distance, depth in RAMP_PROFILE_M:
             level = grown.intersection(piece.buffer(share * distance, join_style="mitre"))
             layers.append((level, min(depth, thickness)))
-        corners = [
-            (x, y, -depth)
-            for level, depth in layers
-            for x, y in shapely.get_coordinates(level.simplify(ROUNDING_M))
-        ]
+        outlines = [(shapely.get_coordinates(level.simplify(ROUNDING_M)), depth) for level, depth in layers]
+        corners = [(x, y, -depth) for outline, depth in outlines for x, y in outline]
         solids.append(_make_hull_mesh(np.round(corners, 6)))
     return tuple(solids)
 
@@ -143,16 +127,15 @@ def _split_polygon(polygon: shapely.Polygon) -> list[shapely.Polygon]:
     # Snapping to a grid removes the slivers that a cut along an edge leaves.
     halves = [cut(polygon, side, grid_size=ROUNDING_M) for cut in (shapely.intersection, shapely.difference)]
     parts = shapely.simplify(shapely.get_parts(halves), 2 * ROUNDING_M)
-    return _join_convex(
-        [piece for part in parts if part.area > MIN_AREA_M2 for piece in _split_polygon(part)]
-    )
+    pieces = [piece for part in parts if part.area > MIN_AREA_M2 for piece in _split_polygon(part)]
+    return _join_convex(pieces)
 
 
 def _join_convex(pieces: list[shapely.Polygon]) -> list[shapely.Polygon]:
-    """Join pieces for as long as some two of them make a convex one."""
+    """Merge pairs of pieces for as long as the union of some pair is convex."""
     for one, other in combinations(pieces, 2):
         if _is_convex(both := shapely.union(one, other)):
-            return _join_convex([both.convex_hull, *(each for each in pieces if each not in (one, other))])
+            return _join_convex([both.convex_hull, *(piece for piece in pieces if piece not in (one, other))])
     return pieces
 
 
@@ -164,7 +147,7 @@ def _list_edges(polygon: shapely.Polygon) -> list[shapely.LineString]:
 
 
 def _grow_within(piece: shapely.Polygon, polygon: shapely.Polygon) -> tuple[shapely.Polygon, float]:
-    """Grow a piece by the length of a ramp, or by the share of that which the polygon has room for."""
+    """Dilate a piece within the polygon by as much of a ramp's length as fits. Also return that share."""
     edges = sorted(_list_edges(polygon), key=piece.distance)
     for share in (1.0, 0.5, 0.25, 0.125):
         grown = piece.buffer(share * RAMP_PROFILE_M[-1][0], join_style="mitre")
@@ -187,7 +170,7 @@ def _make_left_half_plane(edge: shapely.LineString, reach: float) -> shapely.Pol
 def _make_hull_mesh(points: np.ndarray) -> Triangles:
     hull = ConvexHull(points[ConvexHull(points).vertices])
     a, b, c = hull.points[hull.simplices].swapaxes(0, 1)
-    inward = (np.cross(b - a, c - a) * hull.linearize[:, :3]).sum(axis=1) < 0
+    inward = (np.cross(b - a, c - a) * hull.equations[:, :3]).sum(axis=1) < 0
     return Triangles(hull.points, np.where(inward[:, None], hull.simplices[:, ::-1], hull.simplices))
 
 

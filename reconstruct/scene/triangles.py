@@ -1,4 +1,4 @@
-"""A bare triangle mesh."""
+"""A minimal triangle mesh and its OBJ writer, which need no geometry library."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +19,7 @@ class Triangles(NamedTuple):
 
 
 def write_obj(path: Path, pieces: Sequence[Triangles], colors: Sequence[np.ndarray] | None = None) -> None:
-    """PyBullet makes one convex hull of each `o` group. `colors` are (V, 3) for each piece."""
+    """Write each piece as an `o` group, which PyBullet loads as one convex hull. `colors` are (V, 3) each."""
     with path.open("w") as file:
         first_vertex = 1
         for index, piece in enumerate(pieces):
@@ -27,8 +27,7 @@ def write_obj(path: Path, pieces: Sequence[Triangles], colors: Sequence[np.ndarr
             if colors is None:
                 np.savetxt(file, piece.vertices, fmt="v %.7f %.7f %.7f")
             else:
-                np.savetxt(
-                    file, np.hstack([piece.vertices, colors[index]]), fmt="v %.6f %.6f %.6f %.3f %.3f %.3f"
-                )
+                rows = np.hstack([piece.vertices, colors[index]])
+                np.savetxt(file, rows, fmt="v %.6f %.6f %.6f %.3f %.3f %.3f")
             np.savetxt(file, piece.faces + first_vertex, fmt="f %d %d %d")
             first_vertex += len(piece.vertices)

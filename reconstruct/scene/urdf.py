@@ -22,7 +22,9 @@ DEFAULT_MAX_EFFORT = 100.0  # N m or N
 
 
 class Mimic(NamedTuple):
-    leader: str  # A joint that mimics none.
+    """A joint's position as `multiplier` times the position of the joint `leader`, plus `offset`."""
+
+    leader: str  # Chains are resolved, so the leader is never a mimic joint itself.
     multiplier: float
     offset: float
 
@@ -53,11 +55,8 @@ def make_mimic_matrix(joints: Sequence[Joint], free: Sequence[str]) -> tuple[np.
 class ForwardKinematics:
     """Forward kinematics of a tree or a chain, by Rodrigues' formula for all joints at once.
 
-    Fixed joints are folded into constant offsets, so they cost nothing in a call.
-
-    Args:
-        base: The name of the base link.
-        joints: The joints, each after the joint that moves its parent link.
+    Each of `joints` must come after the joint that moves its parent link. Fixed joints are folded into
+    constant offsets, so they cost nothing in a call.
     """
 
     def __init__(self, base: str, joints: Sequence[Joint]) -> None:
@@ -96,10 +95,12 @@ class ForwardKinematics:
 
 @dataclass(frozen=True, eq=False)
 class Urdf:
+    """A parsed and validated URDF file."""
+
     path: Path
     document: Element
     links: dict[str, Element]  # The base is first, and each comes after its parent.
-    joints: dict[str, Joint]  # In that order too.
+    joints: dict[str, Joint]  # They are in the order of their child links.
 
     @property
     def base(self) -> str:
@@ -112,18 +113,17 @@ class Urdf:
 
     @property
     def free_joints(self) -> list[str]:
+        """The names of the movable joints that mimic no other."""
         return [name for name, joint in self.joints.items() if joint.kind != "fixed" and joint.mimic is None]
 
     def complete_positions(self, given: Mapping[str, float]) -> dict[str, float]:
-        """Those of all moving joints. A free one that is not given is as near to 0 as its limits allow."""
-        found = {
+        """Return all movable joints' positions. Free joints default to 0, clipped to their limits."""
+        free = {
             name: given.get(name, min(max(0.0, self.joints[name].low), self.joints[name].high))
             for name in self.free_joints
         }
         mimics = {name: joint.mimic for name, joint in self.joints.items() if joint.mimic}
-        return found | {
-            name: gain * found[leader] + offset for name, (leader, gain, offset) in mimics.items()
-        }
+        return free | {name: gain * free[leader] + offset for name, (leader, gain, offset) in mimics.items()}
 
     def base_from_links(self, given: Mapping[str, float]) -> dict[str, np.ndarray]:
         """Return each link's pose in the base's frame, given the positions of any of the free joints."""
@@ -139,9 +139,11 @@ class Urdf:
         return ForwardKinematics(self.base, list(self.joints.values()))
 
     def chain_to(self, link: str) -> list[Joint]:
+        """Return the joints from the base to `link`, in that order."""
         if link not in self.links:
             raise unknown_name_error(f"link of {self.path.name}", link, self.links)
-        by_child, chain = {joint.child: joint for joint in self.joints.values()}, list[Joint]()
+        by_child = {joint.child: joint for joint in self.joints.values()}
+        chain: list[Joint] = []
         while link in by_child:
             chain.insert(0, by_child[link])
             link = chain[0].parent
@@ -159,14 +161,15 @@ def read_urdf(path: Path) -> Urdf:
 
 
 def parse_urdf(document: Element, path: Path) -> Urdf:
-    """Check a `<robot>` element. Its meshes are looked for around `path`, which messages also name."""
+    """Parse and validate a `<robot>` element. `path` locates its meshes, and names it in errors."""
     if any("xacro" in element.tag for element in document.iter()):
         raise InputError(f"{path} is a xacro file. Expand it to a URDF with `xacro` first.")
     links = {link.get("name", ""): link for link in document.findall("link")}
     elements = {element.get("name", ""): element for element in document.findall("joint")}
     joints = [_parse_joint(name, elements, path) for name in elements]
-    order, ordered = [name for name in links if name not in {joint.child for joint in joints}][:1], {}
-    for link in order:  # It grows.
+    order = [name for name in links if name not in {joint.child for joint in joints}][:1]
+    ordered = {}
+    for link in order:  # This is a breadth-first search, so the list grows.
         for joint in (joint for joint in joints if joint.parent == link and joint.child not in order):
             ordered[joint.name] = joint
             order.append(joint.child)
@@ -178,22 +181,22 @@ def parse_urdf(document: Element, path: Path) -> Urdf:
 def read_float_attribute(
     element: Element, child: str, attribute: str, default: str, path: Path
 ) -> np.ndarray:
-    """As many as `default` holds."""
+    """Parse an attribute of a child element as floats. It must hold as many numbers as `default` does."""
     text = read_attribute(element, child, attribute, default)
     try:
         return np.asarray_chkfinite(text.split(), float).reshape(len(default.split()))
     except ValueError as error:
-        raise InputError(
-            f'{path} has <{child} {attribute}="{text}">. Write numbers, as in "{default}".'
-        ) from error
+        advice = f'Write numbers, as in "{default}".'
+        raise InputError(f'{path} has <{child} {attribute}="{text}">. {advice}') from error
 
 
 def read_attribute(element: Element, child: str, attribute: str, default: str = "") -> str:
-    found = element.find(child)
-    return default if found is None else found.get(attribute, default)
+    node = element.find(child)
+    return default if node is None else node.get(attribute, default)
 
 
 def read_origin(element: Element, path: Path) -> np.ndarray:
+    """Return the 4x4 pose in an element's `<origin>`, or the identity if it has none."""
     xyz, rpy = (read_float_attribute(element, "origin", name, "0 0 0", path) for name in ("xyz", "rpy"))
     return make_pose(Rotation.from_euler("xyz", rpy).as_matrix(), xyz)
 
@@ -204,15 +207,15 @@ def _parse_joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
     def number(child: str, attribute: str, default: float = 0.0) -> float:
         return float(read_float_attribute(element, child, attribute, repr(default), path)[0])
 
-    kind, axis = element.get("type"), read_float_attribute(element, "axis", "xyz", "1 0 0", path)
+    kind = element.get("type")
+    axis = read_float_attribute(element, "axis", "xyz", "1 0 0", path)
     if kind not in JOINT_KINDS or (kind != "fixed" and not axis.any()):
         raise InputError(
             f"The joint {name} in {path} is {kind}. It needs an axis and one of: {', '.join(JOINT_KINDS)}."
         )
     # The soft limits, where a URDF has them, are those that the real controller allows.
-    low, high = (
-        number("safety_controller", f"soft_{end}_limit", number("limit", end)) for end in ("lower", "upper")
-    )
+    low = number("safety_controller", "soft_lower_limit", number("limit", "lower"))
+    high = number("safety_controller", "soft_upper_limit", number("limit", "upper"))
     if kind == "continuous":
         low, high = -2 * np.pi, 2 * np.pi
     if kind != "fixed" and low >= high:
@@ -236,21 +239,18 @@ def _parse_joint(name: str, elements: dict[str, Element], path: Path) -> Joint:
 
 
 def _parse_mimic(name: str, elements: dict[str, Element], path: Path) -> Mimic | None:
-    found = Mimic(name, 1.0, 0.0)
+    """Follow a chain of `<mimic>` elements to its free joint. Return None if the joint mimics none."""
+    mimic = Mimic(name, 1.0, 0.0)
     for _ in elements:
-        element = elements[found.leader]
+        element = elements[mimic.leader]
         if not (leader := read_attribute(element, "mimic", "joint")):
-            return None if found.leader == name else found
+            return None if mimic.leader == name else mimic
         if leader not in elements or elements[leader].get("type") == "fixed":
             break
-        gain, offset = (
-            float(read_float_attribute(element, "mimic", *pair, path)[0])
-            for pair in (("multiplier", "1"), ("offset", "0"))
-        )
-        found = Mimic(leader, found.multiplier * gain, found.multiplier * offset + found.offset)
-    raise InputError(
-        f"The joint {name} in {path} mimics no joint that can move by itself. Check its <mimic>."
-    )
+        gain = float(read_float_attribute(element, "mimic", "multiplier", "1", path)[0])
+        offset = float(read_float_attribute(element, "mimic", "offset", "0", path)[0])
+        mimic = Mimic(leader, mimic.multiplier * gain, mimic.multiplier * offset + mimic.offset)
+    raise InputError(f"The joint {name} in {path} mimics no free joint. Check its <mimic>.")
 
 
 def write_urdf(path: Path, entry: SceneObject) -> None:

@@ -1,4 +1,4 @@
-"""Write the parts of a scene folder."""
+"""Write a scene folder's manifest, background and objects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +23,10 @@ class RigidBody:
     convex_pieces: Sequence[Triangles]
     mass: float
     center_of_mass: np.ndarray
-    inertia: np.ndarray  # (3, 3), about the centre of mass
+    inertia: np.ndarray  # (3, 3), about the center of mass
     friction: float
     restitution: float
-    coarse: bool = False  # Whether its pieces are a stand-in for a decomposition that failed.
+    coarse: bool = False  # Whether convex decomposition failed, so that the pieces are a coarse fallback.
     unseen: UnseenSurface | None = None
     mass_range: tuple[float, float] | None = None  # Where a prior says that the mass probably lies.
 
@@ -52,23 +52,25 @@ def write_background(
 
 def write_object(folder: Path, name: str, body: RigidBody, splats: Gaussians) -> SceneObject:
     """Write one object's files, with `splats` in its frame, and return its entry for the manifest."""
-    home = f"objects/{name}"
-    physical = ("center_of_mass", "inertia", "friction", "restitution")
+    object_folder = f"objects/{name}"
     entry = SceneObject.model_validate(
         {
             "name": name,
             "scene_from_object": body.scene_from_object,
             "size": np.ptp(body.mesh.vertices, axis=0),
-            "splats": f"{home}/splats.ply",
-            "mesh": f"{home}/mesh.obj",
-            "collision": f"{home}/collision.obj",
-            "urdf": f"{home}/object.urdf",
+            "splats": f"{object_folder}/splats.ply",
+            "mesh": f"{object_folder}/mesh.obj",
+            "collision": f"{object_folder}/collision.obj",
+            "urdf": f"{object_folder}/object.urdf",
             "unseen": body.unseen,
             "mass": {"value": body.mass, "source": "assumed", "range": body.mass_range},
+            "center_of_mass": {"value": body.center_of_mass, "source": "assumed"},
+            "inertia": {"value": body.inertia, "source": "assumed"},
+            "friction": {"value": body.friction, "source": "assumed"},
+            "restitution": {"value": body.restitution, "source": "assumed"},
         }
-        | {field: {"value": getattr(body, field), "source": "assumed"} for field in physical}
     )
-    (folder / home).mkdir(parents=True)
+    (folder / object_folder).mkdir(parents=True)
     write_ply(folder / entry.splats, splats)
     write_obj(folder / entry.mesh, [body.mesh])
     write_obj(folder / entry.collision, body.convex_pieces)

@@ -1,1 +1,1 @@
-"""Find and refine the poses of a scan's frames."""
+"""Camera tracking and pose refinement: RGB-D ICP, keyframes, loop closure, the pose graph and exposure."""

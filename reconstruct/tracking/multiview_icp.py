@@ -22,36 +22,38 @@ from reconstruct.scans.pyramid import (
 from reconstruct.scans.scan import Scan
 from reconstruct.tracking.twists import twist_to_pose
 
-SIDE_PX, SAMPLED_POINTS = 240, 3000
+SIDE_PX = 240
+SAMPLED_POINTS = 3000
 # A camera's unknowns are a twist in its own frame, then the scale and the offset that correct its depth.
-UNKNOWN_COUNT, SCALE, OFFSET = 8, 6, 7
-# Standard deviations of their prior. Lengths are shares of the typical depth.
+UNKNOWN_COUNT = 8
+SCALE, OFFSET = 6, 7
+# Standard deviations of the prior on the unknowns. Lengths are fractions of the typical depth.
 PRIOR_SIGMAS = np.array([0.005, 0.005, 0.005, 0.005, 0.005, 0.005, 0.015, 0.005])
 GAUGE_TOLERANCE = 1e-6
-# For each step, the distance from a surface, as a share of depth, at which a point counts half.
+# The scale of the Cauchy loss in each iteration, as a fraction of depth.
 ROBUST_SCALES = (0.03, 0.03, 0.02, 0.01, 0.01, 0.005, 0.005, 0.003, 0.003, 0.003)
-MAX_MATCH_DISTANCE = 4.0  # In robust scales, along the ray.
-MIN_NORMAL_COSINE = 0.8  # Below this, two cameras see different sides of a thing.
+MAX_MATCH_DISTANCE = 4.0  # It is measured along the ray, in multiples of that scale.
+MIN_NORMAL_COSINE = 0.8  # Below this, two cameras see different sides of an object.
 INDEPENDENT_POINTS = 300  # Neighboring points share their errors, so a view counts as this many.
 MAX_DISAGREEMENT_RATIO = 0.9  # The adjustment is made only if it lowers the disagreement to this share.
-MIN_OUTLIER_DISAGREEMENT, MAX_INLIER_DISAGREEMENT = 0.75, 0.5  # As `measure_depth_disagreement` measures it.
+MIN_OUTLIER_DISAGREEMENT = 0.75  # The unit is defined by `measure_depth_disagreement`.
+MAX_INLIER_DISAGREEMENT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
 class _Camera:
-    glance: Thumbnail  # As measured.
+    measured: Thumbnail
     given_pose: np.ndarray
     unknowns: np.ndarray
 
     @property
     def pose(self) -> np.ndarray:
-        pose: np.ndarray = self.given_pose @ twist_to_pose(self.unknowns[:6])
-        return pose
+        return np.asarray(self.given_pose @ twist_to_pose(self.unknowns[:6]))
 
     def make_surface(self) -> PyramidLevel:
-        depth = self.glance.depth
+        depth = self.measured.depth
         corrected = (depth > 0) * (depth * (1 + self.unknowns[SCALE]) + self.unknowns[OFFSET])
-        return PyramidLevel(replace(self.glance, depth=corrected.astype(np.float32)), SAMPLED_POINTS)
+        return PyramidLevel(replace(self.measured, depth=corrected.astype(np.float32)), SAMPLED_POINTS)
 
 
 def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
@@ -67,18 +69,15 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
     for frames in viewpoints:
         index = min(set(frames) - held_out)
         pose = np.linalg.solve(poses[0], poses[index])
-        cameras.append(
-            _Camera(
-                make_frame_thumbnail(scan.load_without_color(index), SIDE_PX), pose, np.zeros(UNKNOWN_COUNT)
-            )
-        )
+        thumbnail = make_frame_thumbnail(scan.load_without_color(index), SIDE_PX)
+        cameras.append(_Camera(thumbnail, pose, np.zeros(UNKNOWN_COUNT)))
     before = _measure_disagreements(cameras)
     if not np.isfinite(before).any():
         return scan
     adjusted = _run_icp(cameras, typical_depth)
     after = _measure_disagreements(adjusted)
-    if strays := [viewpoints[number] for number in _find_outliers(after)]:
-        return _drop_cameras(scan, strays, typical_depth)
+    if outliers := [viewpoints[number] for number in _find_outliers(after)]:
+        return _drop_cameras(scan, outliers, typical_depth)
     overlapping = np.isfinite(before)
     if np.nan_to_num(after[overlapping], nan=1).mean() > MAX_DISAGREEMENT_RATIO * before[overlapping].mean():
         return scan
@@ -92,20 +91,20 @@ def adjust_rig(scan: Scan, typical_depth: float) -> Scan:
                 depth_offset=float(camera.unknowns[OFFSET]),
                 world_from_camera=poses[index] @ twist_to_pose(camera.unknowns[:6]),
             )
-    biases = (-1000 * (each.unknowns[SCALE] * typical_depth + each.unknowns[OFFSET]) for each in adjusted)
+    biases = (-1000 * (cam.unknowns[SCALE] * typical_depth + cam.unknowns[OFFSET]) for cam in adjusted)
     listed = ", ".join(f"{bias:+.1f}" for bias in biases)
     console.print(f"Removed the cameras' relative depth biases: {listed} mm at {typical_depth:.2f} m.")
     return replace(scan, stored=stored)
 
 
-def _drop_cameras(scan: Scan, strays: Sequence[list[int]], typical_depth: float) -> Scan:
-    names = ", ".join(str(frames[0]) for frames in strays)
+def _drop_cameras(scan: Scan, outliers: Sequence[list[int]], typical_depth: float) -> Scan:
+    names = ", ".join(str(frames[0]) for frames in outliers)
     warning = BuildWarning(
         "frames_skipped",
         f"Left out the camera of frame {names}, whose depth contradicts every other's. "
         "Check its pose, its intrinsics and its depth unit.",
     )
-    rest = scan.drop_frames([index for frames in strays for index in frames])
+    rest = scan.drop_frames([index for frames in outliers for index in frames])
     return adjust_rig(rest.with_warnings(warning), typical_depth)
 
 
@@ -115,14 +114,13 @@ def _measure_disagreements(cameras: Sequence[_Camera]) -> np.ndarray:
     table = np.full((len(cameras), len(cameras)), np.nan)
     for first, second in combinations(range(len(cameras)), 2):
         pose = np.linalg.solve(cameras[second].pose, cameras[first].pose)
-        table[first, second] = table[second, first] = measure_depth_disagreement(
-            surfaces[first], surfaces[second], pose
-        )
+        disagreement = measure_depth_disagreement(surfaces[first], surfaces[second], pose)
+        table[first, second] = table[second, first] = disagreement
     return table
 
 
 def _find_outliers(disagreements: np.ndarray) -> list[int]:
-    """Return the cameras that agree with no other that they overlap, if most cameras do agree with one."""
+    """Return the cameras that disagree with every camera they overlap, if most others are consistent."""
     best = np.nan_to_num(disagreements, nan=np.inf).min(axis=1)
     if np.mean(best < MAX_INLIER_DISAGREEMENT) <= 0.5:
         return []
@@ -130,6 +128,7 @@ def _find_outliers(disagreements: np.ndarray) -> list[int]:
 
 
 def _run_icp(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
+    """Fit all cameras' poses and depth biases jointly, by Gauss-Newton on point-to-plane distances."""
     count = len(cameras)
     lengths = np.array([typical_depth] * 3 + [1.0] * 4 + [typical_depth])
     prior = np.diag(np.tile(PRIOR_SIGMAS * lengths, count) ** -2.0)
@@ -144,9 +143,7 @@ def _run_icp(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
             pose = np.linalg.solve(cameras[target].pose, cameras[source].pose)
             residuals, jacobian = _match_surfaces(surfaces[source], surfaces[target], pose, robust_scale)
             weights = INDEPENDENT_POINTS / SAMPLED_POINTS / (robust_scale**2 + residuals**2)
-            columns = np.concatenate(
-                [np.arange(UNKNOWN_COUNT) + UNKNOWN_COUNT * end for end in (source, target)]
-            )
+            columns = np.arange(count * UNKNOWN_COUNT).reshape(count, -1)[[source, target]].ravel()
             hessian[np.ix_(columns, columns)] += (jacobian.T * weights) @ jacobian
             gradient[columns] += (jacobian.T * weights) @ residuals
         rows = (unknowns - np.linalg.solve(hessian, gradient)).reshape(count, UNKNOWN_COUNT)
@@ -157,20 +154,20 @@ def _run_icp(cameras: Sequence[_Camera], typical_depth: float) -> list[_Camera]:
 def _match_surfaces(
     source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray, robust_scale: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return point-to-plane distances as shares of depth, and their (N, 16) derivatives by both cameras."""
+    """Return point-to-plane distances as fractions of depth, and their (N, 16) Jacobian for both cameras."""
     points = transform_level_points(source, target_from_source)
     _, _, pixels, depths = target.project(points)
     own_pixels = source.project(source.points)[2]
     normals = target.planes[pixels, :3]
-    turned = normals @ target_from_source[:3, :3]  # The target's normals, in the source's frame.
+    source_normals = normals @ target_from_source[:3, :3]  # The target's normals, in the source's frame.
     rows = np.flatnonzero(
         (np.abs(points[2] - depths) < MAX_MATCH_DISTANCE * robust_scale * depths)
         & target.smooth.take(pixels)
         & source.smooth.take(own_pixels)
-        & ((turned * source.planes[own_pixels, :3]).sum(axis=1) > MIN_NORMAL_COSINE)
+        & ((source_normals * source.planes[own_pixels, :3]).sum(axis=1) > MIN_NORMAL_COSINE)
     )
     distances = np.einsum("ni,in->n", normals[rows], points[:, rows]) - target.planes[pixels[rows], 3]
-    by_source = _differentiate(source.points.T[rows], turned[rows])
+    by_source = _differentiate(source.points.T[rows], source_normals[rows])
     by_target = -_differentiate(points.T[rows], normals[rows])
     return distances / depths[rows], np.hstack([by_source, by_target]) / depths[rows, None]
 

@@ -3,25 +3,28 @@
 Such a frame aligns equally well under motions that differ by a period, so alignment alone cannot place it.
 """
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 from scipy import ndimage, signal
 
 from reconstruct.scans.pyramid import PyramidLevel
 
-MAX_RELIEF_SHARE = 0.05  # With more of its points off the main plane, a frame's shapes fix its place.
+MAX_RELIEF_SHARE = 0.05  # With more points off the dominant plane, geometry alone determines the pose.
 GRID_SIDE = 128
 MIN_CORRELATION = 0.8
 MIN_OVERLAP = 0.3
 MIN_CONTRAST = 0.03  # The standard deviation of the logarithm of brightness.
 
 
-def measure_period(layer: PyramidLevel) -> float | None:
-    """Return the shortest shift in meters under which a flat view repeats, or None if it does not."""
-    points = layer.points[:, ~layer.is_off_plane].T
-    if len(points) < GRID_SIDE or layer.is_off_plane.mean() > MAX_RELIEF_SHARE:
+@lru_cache(maxsize=1)  # The tracker and relocalization both ask about the same frame.
+def measure_period(level: PyramidLevel) -> float | None:
+    """Return the period in meters of a flat view's texture, by autocorrelation, or None if it has none."""
+    points = level.points[:, ~level.is_off_plane].T
+    if len(points) < GRID_SIDE or level.is_off_plane.mean() > MAX_RELIEF_SHARE:
         return None
-    shade, spacing = _rectify(layer, points)
+    shade, spacing = _rectify(level, points)
     known = np.isfinite(shade).astype(np.float32)
     shade = np.nan_to_num(shade)
     lighting, weight = (cv2.GaussianBlur(image, (0, 0), GRID_SIDE / 8) for image in (shade, known))
@@ -37,13 +40,13 @@ def measure_period(layer: PyramidLevel) -> float | None:
     return float(spacing * np.linalg.norm(shifts, axis=1).min()) if len(shifts) else None
 
 
-def _rectify(layer: PyramidLevel, points: np.ndarray) -> tuple[np.ndarray, float]:
+def _rectify(level: PyramidLevel, points: np.ndarray) -> tuple[np.ndarray, float]:
     """Resample brightness on a square grid in the plane of `points`. Also return its spacing."""
     center = points.mean(axis=0)
     axes = np.linalg.svd(points - center, full_matrices=False)[2][:2]
     reach = np.quantile(np.abs((points - center) @ axes.T), 0.95)
     steps = np.linspace(-reach, reach, GRID_SIDE)
     grid = center + np.stack(np.meshgrid(steps, steps), axis=-1) @ axes
-    u, v, _, depth = layer.project(np.moveaxis(grid, -1, 1).astype(np.float32))
-    shade = cv2.remap(layer.shading, u, v, cv2.INTER_LINEAR)[..., 0]
+    u, v, _, depth = level.project(np.moveaxis(grid, -1, 1).astype(np.float32))
+    shade = cv2.remap(level.shading, u, v, cv2.INTER_LINEAR)[..., 0]
     return np.where(depth > 0, shade, np.nan), float(steps[1] - steps[0])

@@ -1,4 +1,4 @@
-"""Mend given poses that jump, as a phone's or a robot's do when its tracker starts afresh."""
+"""Repair jumps in a scan's given poses, which occur when a phone's or a robot's own tracker resets."""
 
 import numpy as np
 
@@ -9,47 +9,43 @@ from reconstruct.tracking.icp_odometry import align_rgbd, build_pyramid, is_well
 from reconstruct.tracking.keyframe_map import TRACKING_SIDE_PX
 from reconstruct.tracking.twists import view_distances
 
-# Steps are as `view_distances` measures them. The longest are tried, if they are this many times the median.
-MAX_TESTED_STEPS, MIN_STEP_RATIO = 12, 2.0
-MIN_JUMP_DISTANCE = 0.15
-MAX_AGREEMENT_RATIO = (
-    0.7  # The agreement under the given poses, as a share of that under the measured motion.
-)
+MAX_TESTED_STEPS = 12  # Only the longest steps between frames are tested.
+MIN_STEP_RATIO = 2.0  # A tested step is at least this many times the median step.
+MIN_JUMP_DISTANCE = 0.15  # The unit is defined by `view_distances`.
+MAX_AGREEMENT_RATIO = 0.7  # At a jump, the given poses reach less than this fraction of ICP's agreement.
 
 
 def repair_pose_jumps(scan: Scan, poses: np.ndarray, depth: float) -> Scan:
-    """The stretches between jumps are joined as the frames show. The longest stays where it is."""
+    """Rejoin the segments between jumps by ICP. The longest segment keeps its poses."""
     steps = view_distances(poses[:-1], poses[1:], depth)
-    least = max(MIN_JUMP_DISTANCE, MIN_STEP_RATIO * float(np.median(steps))) if len(steps) else 0
-    tried = sorted(int(step) + 1 for step in np.argsort(-steps)[:MAX_TESTED_STEPS] if steps[step] > least)
-    jumps = {index: jump for index in tried if (jump := _measure_jump(scan, poses, index, depth)) is not None}
+    threshold = max(MIN_JUMP_DISTANCE, MIN_STEP_RATIO * float(np.median(steps))) if len(steps) else 0
+    longest = [int(step) + 1 for step in np.argsort(-steps)[:MAX_TESTED_STEPS] if steps[step] > threshold]
+    measured = {index: _measure_jump(scan, poses, index, depth) for index in sorted(longest)}
+    jumps = {index: jump for index, jump in measured.items() if jump is not None}
     if not jumps:
         return scan
-    stretches, shifts = np.split(np.arange(len(scan)), list(jumps)), [np.eye(4)]
+    segments, shifts = np.split(np.arange(len(scan)), list(jumps)), [np.eye(4)]
     for jump in jumps.values():
         shifts.append(shifts[-1] @ jump)
-    anchor, poses = np.linalg.inv(shifts[int(np.argmax([len(each) for each in stretches]))]), poses.copy()
-    for stretch, shift in zip(stretches, shifts, strict=True):
-        moved = anchor @ shift @ poses[stretch]
-        # A stretch that would hardly move is one where a second jump undid the first.
-        if view_distances(moved, poses[stretch], depth).max() > MIN_JUMP_DISTANCE / 2:
-            poses[stretch] = moved
+    anchor = np.linalg.inv(shifts[int(np.argmax([len(segment) for segment in segments]))])
+    poses = poses.copy()
+    for segment, shift in zip(segments, shifts, strict=True):
+        moved = anchor @ shift @ poses[segment]
+        # A segment that would hardly move follows a second jump that undid the first.
+        if view_distances(moved, poses[segment], depth).max() > MIN_JUMP_DISTANCE / 2:
+            poses[segment] = moved
     frames = ", ".join(map(str, jumps))
-    warning = BuildWarning(
-        "poses_corrected",
-        f"The poses jump at frame {frames}, though the view does not. They are joined as the frames show.",
-    )
-    return scan.with_frame_poses(dict(enumerate(poses))).with_warnings(warning)
+    text = f"The poses jump at frame {frames}, though the view does not. They were realigned by ICP."
+    return scan.with_frame_poses(dict(enumerate(poses))).with_warnings(BuildWarning("poses_corrected", text))
 
 
 def _measure_jump(scan: Scan, poses: np.ndarray, index: int, depth: float) -> np.ndarray | None:
-    """What carries the world of a frame into that of the one before it, if they prove to differ."""
-    source, target = (
-        build_pyramid(make_frame_thumbnail(scan[each], TRACKING_SIDE_PX)) for each in (index, index - 1)
-    )
+    """Return the transform from frame `index`'s world to the previous frame's, or None if they match."""
+    thumbnails = (make_frame_thumbnail(scan[frame], TRACKING_SIDE_PX) for frame in (index, index - 1))
+    source, target = map(build_pyramid, thumbnails)
     given = np.linalg.solve(poses[index - 1], poses[index])
-    beside = [np.linalg.solve(poses[k - 1], poses[k]) for k in (index - 1, index + 1) if 0 < k < len(poses)]
-    for guess in (*beside, np.eye(4)):
+    adjacent = [np.linalg.solve(poses[k - 1], poses[k]) for k in (index - 1, index + 1) if 0 < k < len(poses)]
+    for guess in (*adjacent, np.eye(4)):
         fit = align_rgbd(source, target, guess, depth)
         if (
             fit.is_valid

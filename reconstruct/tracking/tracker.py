@@ -1,9 +1,8 @@
-"""Poses for a scan that has none. A frame that cannot be placed with confidence is left out, and reported."""
+"""Track the camera of a scan that has no poses. Frames that cannot be placed are left out and reported."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 
@@ -21,29 +20,24 @@ from reconstruct.tracking.periodicity import measure_period
 from reconstruct.tracking.pose_jumps import repair_pose_jumps
 from reconstruct.tracking.twists import view_distances
 
-# A frame becomes a key frame when the nearest one is this far away, or shares less than this with it.
-KEYFRAME_VIEW_DISTANCE, MIN_KEYFRAME_OVERLAP = 0.14, 0.6
-MAX_KEYFRAMES = 1500  # 230 MB.
+# A frame becomes a keyframe when the nearest one is farther than this, or overlaps it too little.
+KEYFRAME_VIEW_DISTANCE = 0.14
+MIN_KEYFRAME_OVERLAP = 0.6
+MAX_KEYFRAMES = 1500  # They take 230 MB.
 MAX_TESTED_KEYFRAMES = 2
-SUFFICIENT_AGREEMENT = 0.7  # With this agreement no other guess is tried.
-MIN_TRACKED_FRACTION = 0.25  # A share of the frames.
+SUFFICIENT_AGREEMENT = 0.7  # With this agreement, no other initial guess is tried.
+MIN_TRACKED_FRACTION = 0.25
 MAX_LISTED_RANGES = 5
-MAX_PREDICTION_ERROR_PERIODS = 0.15  # How far from its predicted place a view of a repeating pattern may be.
+MAX_PREDICTION_ERROR_PERIODS = 0.15  # This limits views of a repeating pattern, in periods of the pattern.
 
-# A key frame, and a camera's pose in it.
-RelativePose = tuple[int, np.ndarray]
+RelativePose = tuple[int, np.ndarray]  # A keyframe's number, and `keyframe_from_camera`.
 
-# The poses of the frames that could be placed, and any warnings.
-TrackingResult = tuple[dict[int, np.ndarray], list[BuildWarning]]
+TrackingResult = tuple[dict[int, np.ndarray], list[BuildWarning]]  # Poses by frame index, and warnings.
 
 
 def ensure_poses(scan: Scan, depth: float) -> Scan:
-    """Return the scan with tracked poses, or its own: adjusted for a rig, or mended where they jump.
-
-    `depth` is its typical depth.
-    """
-    poses = scan.poses
-    if poses is None:
+    """Track a scan that has no poses. Otherwise adjust a rig's poses, or repair a moving camera's jumps."""
+    if (poses := scan.poses) is None:
         return track_scan(scan, depth)
     return adjust_rig(scan, depth) if scan.has_few_views else repair_pose_jumps(scan, poses, depth)
 
@@ -53,113 +47,106 @@ def track_scan(scan: Scan, depth: float, passive: Collection[int] = ()) -> Scan:
 
 
 def track_camera(scan: Scan, depth: float, passive: Collection[int] = ()) -> TrackingResult:
-    """The frames in `passive` never place others."""
-    model, places, warnings = KeyframeMap(scan, depth), dict[int, RelativePose](), []
+    """Track frames against keyframes, close loops, and retry lost frames. `passive` ones place no others."""
+    keyframes = KeyframeMap(scan, depth)
+    poses: dict[int, RelativePose] = {}
     recent: list[RelativePose] = []
 
     def pyramid_at(index: int) -> Pyramid:
         return build_pyramid(make_frame_thumbnail(scan[index], TRACKING_SIDE_PX))
 
     active = sorted(set(range(len(scan))) - set(passive))
-    for index, pyramid in zip(
-        active, track(prefetch_map(pyramid_at, active), "Tracking the camera", len(active)), strict=True
-    ):
-        anchor = _locate(model, index, pyramid, recent)
-        if len(model.keys) < MAX_KEYFRAMES and (
-            anchor is None or _needs_keyframe(anchor, model, scan, index, depth)
-        ):
-            places[index] = model.add(index, pyramid, anchor), np.eye(4)
+    pyramids = track(prefetch_map(pyramid_at, active), "Tracking the camera", len(active))
+    for index, pyramid in zip(active, pyramids, strict=True):
+        anchor = _locate(keyframes, index, pyramid, recent)
+        is_new = anchor is None or _needs_keyframe(anchor, keyframes, scan, index, depth)
+        if is_new and len(keyframes.keys) < MAX_KEYFRAMES:
+            poses[index] = keyframes.add(index, pyramid, anchor), np.eye(4)
         elif anchor is not None:
-            places[index] = anchor[0], anchor[1].target_from_source
+            poses[index] = anchor[0], anchor[1].target_from_source
         else:
             continue
-        # A frame that fits nothing may be a spoiled one, so the last that did fit stays a guess.
-        recent = [*recent[-1:], places[index]] if anchor else [places[index], *recent[-1:]]
-    model.close_loops()
-    if (factor := model.estimate_focal_factor()) != 1:
-        which = "longer" if factor > 1 else "shorter"
-        warnings.append(
-            BuildWarning(
-                "calibration",
-                f"The frames agree better with a {which} focal length than is given. Check --intrinsics.",
-            )
-        )
+        # A frame that fits nothing may be corrupt, so the last good pose remains an initial guess.
+        recent = [*recent[-1:], poses[index]] if anchor else [poses[index], *recent[-1:]]
+    keyframes.close_loops()
+    warnings = []
+    if (factor := keyframes.estimate_focal_factor()) != 1:
+        direction = "longer" if factor > 1 else "shorter"
+        text = f"The frames agree better with a {direction} focal length than is given. Check --intrinsics."
+        warnings.append(BuildWarning("calibration", text))
 
-    # What was lost on the way may fit the finished model, coming from either side.
-    main = Counter(model.keys[key].submap for key, _ in places.values()).most_common(1)[0][0]
-    places = {index: place for index, place in places.items() if model.keys[place[0]].submap == main}
+    # Lost frames may fit the finished map, so they are retried in a forward and a backward pass.
+    main_submap = Counter(keyframes.keys[key].submap for key, _ in poses.values()).most_common(1)[0][0]
+    poses = {index: place for index, place in poses.items() if keyframes.keys[place[0]].submap == main_submap}
     for step in (1, -1):
         for index in range(len(scan))[::step]:
-            before = [places[other] for other in (index - 2 * step, index - step) if other in places]
-            wanted = index not in places and (index - step in places or (index in passive and step < 0))
-            if wanted and (anchor := _locate(model, index, pyramid_at(index), before, main)):
-                places[index] = anchor[0], anchor[1].target_from_source
-    return {index: model.keys[key].pose @ pose for index, (key, pose) in places.items()}, warnings
+            before = [poses[other] for other in (index - 2 * step, index - step) if other in poses]
+            wanted = index not in poses and (index - step in poses or (index in passive and step < 0))
+            if wanted and (anchor := _locate(keyframes, index, pyramid_at(index), before, main_submap)):
+                poses[index] = anchor[0], anchor[1].target_from_source
+    return {index: keyframes.keys[key].pose @ pose for index, (key, pose) in poses.items()}, warnings
 
 
 def _locate(
-    model: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], piece: int | None = None
+    keyframes: KeyframeMap, index: int, pyramid: Pyramid, recent: list[RelativePose], submap: int = -1
 ) -> tuple[int, IcpResult] | None:
-    """The key frame that a frame fits best. `recent` are the places of the frames before it."""
+    """Return the best-fitting keyframe (in `submap`, if given) and the alignment, from the `recent` poses."""
     if (period := measure_period(pyramid[0])) is not None:
-        return _locate_on_pattern(model, pyramid, recent, period)
-    found = []
-    for key, guess in _predict_poses(model, recent):
-        if fit := model.align_to_keyframe(pyramid, key, guess):
-            found.append((key, fit))
+        return _locate_on_pattern(keyframes, pyramid, recent, period)
+    candidates = []
+    for key, guess in _predict_poses(keyframes, recent):
+        if fit := keyframes.align_to_keyframe(pyramid, key, guess):
+            candidates.append((key, fit))
             if fit.agreement.in_both > SUFFICIENT_AGREEMENT:
                 return key, fit
-    if not found:
-        keys = [number for number, key in enumerate(model.keys) if piece in (None, key.submap)]
-        found = list(model.relocalize(index, pyramid, keys))
-    return max(found, key=lambda pair: float(pair[1].agreement.score), default=None)
+    if not candidates:
+        keys = [number for number, key in enumerate(keyframes.keys) if submap in (-1, key.submap)]
+        candidates = list(keyframes.relocalize(index, pyramid, keys))
+    return max(candidates, key=lambda pair: float(pair[1].agreement.score), default=None)
 
 
 def _locate_on_pattern(
-    model: KeyframeMap, pyramid: Pyramid, recent: list[RelativePose], period: float
+    keyframes: KeyframeMap, pyramid: Pyramid, recent: list[RelativePose], period: float
 ) -> tuple[int, IcpResult] | None:
-    """Place a view of a repeating pattern only where the camera's steady motion predicts it."""
-    if len(recent) < 2 or len({model.keys[key].submap for key, _ in recent}) > 1:
+    """Align a view of a repeating pattern, but accept only a pose near the constant-velocity prediction."""
+    if len(recent) < 2 or len({keyframes.keys[key].submap for key, _ in recent}) > 1:
         return None
-    key, guess = next(_predict_poses(model, recent))
-    fit = model.align_to_keyframe(pyramid, key, guess)
+    key, guess = next(_predict_poses(keyframes, recent))
+    fit = keyframes.align_to_keyframe(pyramid, key, guess)
     if fit is None:
         return None
-    middle = pyramid[0].points.mean(axis=1)
-    surprise = transform_points(fit.target_from_source, middle) - transform_points(guess, middle)
-    return (key, fit) if np.linalg.norm(surprise) < MAX_PREDICTION_ERROR_PERIODS * period else None
+    center = pyramid[0].points.mean(axis=1)
+    error = transform_points(fit.target_from_source, center) - transform_points(guess, center)
+    return (key, fit) if np.linalg.norm(error) < MAX_PREDICTION_ERROR_PERIODS * period else None
 
 
-def _predict_poses(model: KeyframeMap, recent: list[RelativePose]) -> Iterator[RelativePose]:
-    """That the camera moved on as before, then that it stood still."""
-    poses = [(model.keys[key].submap, model.keys[key].pose @ pose) for key, pose in recent]
+def _predict_poses(keyframes: KeyframeMap, recent: list[RelativePose]) -> Iterator[RelativePose]:
+    """Yield initial guesses for ICP: first from a constant-velocity model, then from a stationary camera."""
+    poses = [(keyframes.keys[key].submap, keyframes.keys[key].pose @ pose) for key, pose in recent]
     guesses = poses[-1:]
     if len(poses) == 2 and poses[0][0] == poses[1][0]:
         guesses.insert(0, (poses[1][0], poses[1][1] @ np.linalg.solve(poses[0][1], poses[1][1])))
     elif len(poses) == 2:
         guesses = poses
     for rank in range(MAX_TESTED_KEYFRAMES):
-        for piece, pose in guesses:
-            for key in model.find_nearest(pose, piece)[rank : rank + 1]:
-                yield key, np.linalg.solve(model.keys[key].pose, pose)
+        for submap, pose in guesses:
+            for key in keyframes.find_nearest(pose, submap)[rank : rank + 1]:
+                yield key, np.linalg.solve(keyframes.keys[key].pose, pose)
 
 
 def _needs_keyframe(
-    anchor: tuple[int, IcpResult], model: KeyframeMap, scan: Scan, index: int, depth: float
+    anchor: tuple[int, IcpResult], keyframes: KeyframeMap, scan: Scan, index: int, depth: float
 ) -> bool:
     key, fit = anchor
-    adds_color = scan.stored[index].images.color and not scan.stored[model.keys[key].index].images.color
-    gap = view_distances(np.eye(4), fit.target_from_source, depth)
-    return bool(
-        adds_color
-        or gap > KEYFRAME_VIEW_DISTANCE
-        or (fit.agreement.overlap < MIN_KEYFRAME_OVERLAP and gap > KEYFRAME_VIEW_DISTANCE / 3)
-    )
+    adds_color = scan.stored[index].images.color and not scan.stored[keyframes.keys[key].index].images.color
+    distance = view_distances(np.eye(4), fit.target_from_source, depth)
+    loses_overlap = fit.agreement.overlap < MIN_KEYFRAME_OVERLAP and distance > KEYFRAME_VIEW_DISTANCE / 3
+    return bool(adds_color or distance > KEYFRAME_VIEW_DISTANCE or loses_overlap)
 
 
-def apply_tracking(scan: Scan, found: TrackingResult) -> Scan:
-    """The frames that were placed, in the world of the first."""
-    poses, scan = found[0], scan.with_warnings(*found[1])
+def apply_tracking(scan: Scan, tracking: TrackingResult) -> Scan:
+    """Return the scan with only its tracked frames, posed relative to the first. Refuse it if too few are."""
+    poses, warnings = tracking
     lost = [index for index in range(len(scan)) if index not in poses]
     advice = "Move the camera slowly, with some texture or shape always in view."
     if len(poses) < max(MIN_TRACKED_FRACTION * len(scan), min(len(scan), 2)):
@@ -168,20 +155,12 @@ def apply_tracking(scan: Scan, found: TrackingResult) -> Scan:
             f"{advice} If you did, check --intrinsics."
         )
     first = np.linalg.inv(poses[min(poses)])
-    result = replace(
-        scan.with_frame_poses({index: first @ pose for index, pose in poses.items()}), tracked=True
-    )
+    scan = scan.with_warnings(*warnings)
+    result = replace(scan.with_frame_poses({i: first @ pose for i, pose in poses.items()}), tracked=True)
     if not lost:
         return result
-    runs = [
-        [index for _, index in run] for _, run in groupby(enumerate(lost), lambda pair: pair[1] - pair[0])
-    ]
+    runs = np.split(lost, np.flatnonzero(np.diff(lost) > 1) + 1)
     names = [f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     listed = ", ".join(names[:MAX_LISTED_RANGES]) + (", ..." if len(names) > MAX_LISTED_RANGES else "")
-    return result.with_warnings(
-        BuildWarning(
-            "tracking_lost",
-            f"The track was lost in {len(lost)} of {len(scan)} frames ({listed}), "
-            f"which are left out. {advice}",
-        )
-    )
+    text = f"The track was lost in {len(lost)} of {len(scan)} frames ({listed}), which are left out."
+    return result.with_warnings(BuildWarning("tracking_lost", f"{text} {advice}"))

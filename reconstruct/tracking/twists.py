@@ -1,11 +1,11 @@
-"""Small motions as six numbers: a shift, then a rotation vector."""
+"""Small rigid motions as twists: a translation followed by a rotation vector, six numbers in all."""
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 
 def twist_to_pose(twists: np.ndarray) -> np.ndarray:
-    """(..., 4, 4) from (..., 6)."""
+    """Convert (..., 6) twists to (..., 4, 4) poses. Unlike SE(3)'s exponential, it copies translations."""
     matrices = np.zeros((*twists.shape[:-1], 4, 4))
     matrices[..., :3, :3] = Rotation.from_rotvec(twists[..., 3:]).as_matrix()
     matrices[..., :3, 3], matrices[..., 3, 3] = twists[..., :3], 1
@@ -17,20 +17,25 @@ def pose_to_twist(matrices: np.ndarray) -> np.ndarray:
 
 
 def compute_adjoint(a_from_b: np.ndarray) -> np.ndarray:
-    """(..., 6, 6): carries a small twist from frame b to frame a."""
-    turns, matrices = a_from_b[..., :3, :3], np.zeros((*a_from_b.shape[:-2], 6, 6))
-    matrices[..., :3, :3] = matrices[..., 3:, 3:] = turns
-    matrices[..., :3, 3:] = np.cross(a_from_b[..., :3, 3:], turns, axis=-2)
+    """Return the (..., 6, 6) adjoint matrices that map a small twist from frame b to frame a."""
+    rotations = a_from_b[..., :3, :3]
+    matrices = np.zeros((*a_from_b.shape[:-2], 6, 6))
+    matrices[..., :3, :3] = matrices[..., 3:, 3:] = rotations
+    matrices[..., :3, 3:] = np.cross(a_from_b[..., :3, 3:], rotations, axis=-2)
     return matrices
 
 
 def make_twist_units(depth: float) -> np.ndarray:
-    """Those of a twist in which a shift and a turn weigh alike."""
+    """Return the (6,) scales under which translation and rotation move an image at `depth` about equally."""
     return np.array([depth, depth, depth, 1, 1, 1])
 
 
 def view_distances(pose: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
-    """How unlike a camera's view those of (..., 4, 4) others are: about radians, or shares of `depth`."""
-    apart = others - pose
-    eyes = apart[..., :3, 3] / depth
-    return np.linalg.norm(np.concatenate([eyes, eyes + apart[..., :3, 2]], axis=-1), axis=-1)
+    """Measure how much the view from `pose` differs from the views from (..., 4, 4) other poses.
+
+    The distance combines the shifts of the camera and of the point that it sees at `depth`, both divided by
+    `depth`. For a pure rotation it is about the angle in radians.
+    """
+    difference = others - pose
+    shifts = difference[..., :3, 3] / depth
+    return np.linalg.norm(np.concatenate([shifts, shifts + difference[..., :3, 2]], axis=-1), axis=-1)

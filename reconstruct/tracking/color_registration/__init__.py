@@ -1,1 +1,1 @@
-"""Estimate, from the scan itself, how its color camera is placed and focused relative to its depth camera."""
+"""Register color to depth: estimate the color camera's intrinsics, offset and time lag from the scan."""

@@ -11,9 +11,7 @@ from reconstruct.tracking.twists import pose_to_twist, twist_to_pose, view_dista
 # The parameters, in the order of a Gauss-Newton step.
 TWIST, LOG_FOCAL, PRINCIPAL_SHIFT, LAG = slice(0, 6), 6, slice(7, 9), 9
 PARAMETER_COUNT = 10
-MAX_SPEED_RATIO = (
-    3.0  # A step this many times as fast as the one beside it is a cut in the recording, not a motion.
-)
+MAX_SPEED_RATIO = 3.0  # A step this many times as fast as its neighbor is a cut in the recording.
 
 
 class CameraMotion(NamedTuple):
@@ -28,23 +26,23 @@ class CameraMotion(NamedTuple):
 
 
 def estimate_motions(poses: np.ndarray, timestamps: np.ndarray, typical_depth: float) -> list[CameraMotion]:
-    """Interpolate the path around each of the (N, 4, 4) poses. A frame is the median time between them."""
+    """Interpolate the path around each of the (N, 4, 4) poses. The unit of time is the median interval."""
     intervals = np.diff(timestamps)
     if not len(intervals) or intervals.min() <= 0:
         return [CameraMotion()] * len(poses)
     intervals = intervals / np.median(intervals)
     velocities = pose_to_twist(np.linalg.solve(poses[:-1], poses[1:])) / intervals[:, None]
     speeds = view_distances(poses[:-1], poses[1:], typical_depth) / intervals
-    found = []
+    motions = []
     for index in range(len(poses)):
         steps = [max(index - 1, 0), min(index, len(intervals) - 1)]
         if speeds[steps].max() > MAX_SPEED_RATIO * speeds[steps].min():
-            found.append(CameraMotion(velocities[steps[speeds[steps].argmin()]]))
+            motions.append(CameraMotion(velocities[steps[speeds[steps].argmin()]]))
             continue
         before, after = velocities[steps]
         acceleration = 2 * (after - before) / intervals[steps].sum()
-        found.append(CameraMotion(before + acceleration * intervals[steps[0]] / 2, acceleration))
-    return found
+        motions.append(CameraMotion(before + acceleration * intervals[steps[0]] / 2, acceleration))
+    return motions
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,7 @@ class ColorCamera:
 
     @property
     def zoom(self) -> np.ndarray:
-        """The 3x3 matrix that turns stated intrinsics into the estimated ones, from the right."""
+        """The 3x3 matrix for which `stated_intrinsics @ zoom` gives the estimated intrinsics."""
         return make_intrinsics(self.focal_scale, self.focal_scale, *self.principal_shift)
 
     def extrinsics(self, motion: CameraMotion) -> np.ndarray:
@@ -75,17 +73,12 @@ class ColorCamera:
         return Projection(pixels, local, estimated.diagonal()[:2], self.focal_scale, motion.velocity)
 
     def split_zoom(self) -> tuple[np.ndarray, "ColorCamera"]:
-        """Explain the same images with the stated color intrinsics, by changing the depth camera's instead.
-
-        Returns:
-            The zoom of the depth camera's intrinsics, and the color camera relative to that camera.
-        """
+        """Attribute the zoom to the depth camera instead. Return its zoom, and the remaining color camera."""
         sideways = np.array([self.focal_scale, self.focal_scale, 1] * 2)
         offset = twist_to_pose(pose_to_twist(self.color_from_depth) * sideways)
         return np.linalg.inv(self.zoom), ColorCamera(color_from_depth=offset, lag_frames=self.lag_frames)
 
     def apply_step(self, step: np.ndarray) -> "ColorCamera":
-        """Apply a Gauss-Newton step."""
         return ColorCamera(
             self.focal_scale * float(np.exp(step[LOG_FOCAL])),
             self.principal_shift + step[PRINCIPAL_SHIFT],
@@ -107,7 +100,7 @@ class Projection(NamedTuple):
     velocity: np.ndarray
 
     def jacobian(self, gradients: np.ndarray) -> np.ndarray:
-        """Return the (N, 10) derivatives of residuals whose (N, 2) derivatives by the pixel are given."""
+        """Return the (N, 10) Jacobian for the camera's parameters, given (N, 2) image gradients."""
         by_ray = gradients * self.focal_lengths
         depths = self.points[:, 2:]
         by_focal = (by_ray * self.points[:, :2]).sum(axis=1, keepdims=True) / depths

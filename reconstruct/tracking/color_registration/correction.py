@@ -1,7 +1,7 @@
-"""Decide which of the two cameras a scan's intrinsics, poses and timestamps describe.
+"""Decide which camera a scan's intrinsics, poses and timestamps describe, and correct its frames.
 
-The images show only how the cameras differ from each other. The right choice is the one under which the
-depths of different frames agree.
+The images show only how the color and depth cameras differ from each other. The right convention is the one
+under which the depths of different frames agree.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,12 @@ from reconstruct.tracking.color_registration.samples import FrameSample, make_de
 from reconstruct.tracking.icp_odometry import align_rgbd
 from reconstruct.tracking.twists import pose_to_twist
 
-MIN_IMPROVEMENT_RATIO = 1.1  # Each choice of the color camera must divide the disagreement in depth by this.
+MIN_IMPROVEMENT_RATIO = 1.1  # Each True in a convention must lower the disagreement by this factor.
 MAX_MATCHED_FRAMES = 12
 
 
 class Convention(NamedTuple):
-    """Each field is True where what the scan states is the color camera's, and not the depth camera's."""
+    """Each field is True if the scan states that quantity for the color camera, and False if for depth."""
 
     color_intrinsics: bool = False
     color_poses: bool = False
@@ -47,7 +47,7 @@ def choose_convention(
     pairs: Sequence[tuple[int, int]],
     poses: np.ndarray,
 ) -> Convention:
-    """Try every convention on pairs of frames at their stated poses. Both mappings are by frame."""
+    """Return the convention under which pairs of frames agree best in depth. Mappings are by frame index."""
     conventions = [Convention(*choices) for choices in product((False, True), repeat=3)]
     surfaces, costs = {}, []
     for convention in conventions:
@@ -58,23 +58,19 @@ def choose_convention(
             if (index, convention.color_intrinsics) not in surfaces:
                 pyramid = make_depth_pyramid(samples[index].with_depth_zoom(zoom))
                 surfaces[index, convention.color_intrinsics] = pyramid[0]
-        costs.append(
-            [
-                measure_depth_disagreement(
-                    surfaces[source, convention.color_intrinsics],
-                    surfaces[target, convention.color_intrinsics],
-                    np.linalg.solve(depth_poses[target], depth_poses[source]),
-                )
-                for source, target in pairs
-            ]
-        )
+        row = []
+        for source, target in pairs:
+            first, second = (surfaces[index, convention.color_intrinsics] for index in (source, target))
+            pose = np.linalg.solve(depth_poses[target], depth_poses[source])
+            row.append(measure_depth_disagreement(first, second, pose))
+        costs.append(row)
     return _choose_cheapest(conventions, np.array(costs))
 
 
 def choose_convention_without_poses(
     scan: Scan, samples: Mapping[int, FrameSample], cameras: Mapping[int, ColorCamera], typical_depth: float
 ) -> Convention:
-    """Decide whose the intrinsics are. Under wrong ones, no rigid motion lays two frames on each other."""
+    """Decide which camera the intrinsics describe. With wrong ones, ICP cannot align two frames well."""
     conventions = [Convention(), Convention(color_intrinsics=True)]
     indices = sorted(samples)[:MAX_MATCHED_FRAMES]
     costs = []
@@ -82,18 +78,17 @@ def choose_convention_without_poses(
         views = []
         for index in indices:
             zoom, camera = convention.split(cameras[index])
-            found = Recalibration(camera.zoom, zoom, camera.color_from_depth)
-            frame = replace(scan.stored[index], recalibration=found).load()
+            recalibration = Recalibration(camera.zoom, zoom, camera.color_from_depth)
+            frame = replace(scan.stored[index], recalibration=recalibration).load()
             keypoints = features.detect_features(make_frame_thumbnail(frame, features.FEATURE_SIDE_PX))
             views.append((keypoints, make_depth_pyramid(samples[index].with_depth_zoom(zoom)), camera))
         row = []
-        for (ours, source, first), (theirs, target, second) in pairwise(views):
-            if (match := features.match_features(ours, theirs)) is None:
+        for (source_features, source, first), (target_features, target, second) in pairwise(views):
+            if (match := features.match_features(source_features, target_features)) is None:
                 row.append(np.nan)
                 continue
-            guess = np.linalg.solve(
-                second.color_from_depth, match.target_from_source @ first.color_from_depth
-            )
+            color_from_source = match.target_from_source @ first.color_from_depth
+            guess = np.linalg.solve(second.color_from_depth, color_from_source)
             pose = align_rgbd(source, target, guess, typical_depth).target_from_source
             row.append(measure_depth_disagreement(source[0], target[0], pose))
         costs.append(row)
@@ -101,7 +96,7 @@ def choose_convention_without_poses(
 
 
 def _choose_cheapest(conventions: Sequence[Convention], costs: np.ndarray) -> Convention:
-    """`costs` has a row for each convention and a column for each pair. NaN is a pair that did not meet."""
+    """Pick from a (conventions, pairs) table of costs, in which NaN marks a pair without overlap."""
     judged = np.isfinite(costs).any(axis=0)
     if not judged.any():
         return conventions[0]
@@ -121,12 +116,12 @@ class Registration:
 
 @dataclass(frozen=True, eq=False)
 class Correction:
-    """What was found for the frames of one sensor."""
+    """The estimated color camera of one sensor, with what is needed to apply it to that sensor's frames."""
 
     camera: ColorCamera
     depth_zoom: np.ndarray  # (3, 3): the stated depth intrinsics times this are the true ones.
     convention: Convention
-    stated_intrinsics: np.ndarray  # Of the stored photos.
+    stated_intrinsics: np.ndarray  # The intrinsics that the scan states for its photos.
     displacement_px: float  # How far the stored photos were from their depth.
 
     def apply(self, frame: StoredFrame, motion: CameraMotion) -> StoredFrame:
@@ -134,13 +129,10 @@ class Correction:
         color_from_depth = self.camera.extrinsics(motion)
         pose = frame.world_from_camera
         if pose is not None:
-            pose = (
-                pose
-                @ self.convention.stated_from_depth(self.camera, motion)
-                @ np.linalg.inv(color_from_depth)
-            )
-        found = Recalibration(self.camera.zoom, self.depth_zoom, color_from_depth)
-        return replace(frame, world_from_camera=pose, recalibration=found)
+            depth_pose = pose @ self.convention.stated_from_depth(self.camera, motion)
+            pose = depth_pose @ np.linalg.inv(color_from_depth)
+        recalibration = Recalibration(self.camera.zoom, self.depth_zoom, color_from_depth)
+        return replace(frame, world_from_camera=pose, recalibration=recalibration)
 
     def summarize(self) -> Registration:
         zoom = self.camera.zoom @ np.linalg.inv(self.depth_zoom)
@@ -150,22 +142,22 @@ class Correction:
 
     def describe(self, subject: str) -> str:
         """Return a warning about the photos that `subject` names."""
-        found = self.summarize()
+        summary = self.summarize()
         twist = pose_to_twist(self.camera.color_from_depth)
-        x, y = (round(pixels) for pixels in found.principal_shift_px)
+        x, y = (round(pixels) for pixels in summary.principal_shift_px)
         if self.convention.color_intrinsics:
-            lens = f"the depth camera's focal length is {1 / found.focal_scale:.3f} times the stated one"
+            lens = f"the depth camera's focal length is {1 / summary.focal_scale:.3f} times the stated one"
         else:
-            lens = f"the colour camera's focal length is {found.focal_scale:.3f} times the stated one"
+            lens = f"the colour camera's focal length is {summary.focal_scale:.3f} times the stated one"
         findings = [
             lens,
             f"the principal points differ by ({x}, {y}) pixels",
             f"the cameras are {1000 * np.linalg.norm(twist[:3]):.0f} mm "
             f"and {np.degrees(np.linalg.norm(twist[3:])):.1f} degrees apart",
         ]
-        if found.lag_frames:
-            order = "after" if found.lag_frames > 0 else "before"
-            findings.append(f"photos are taken {abs(found.lag_frames):.2f} frames {order} their depth")
+        if summary.lag_frames:
+            order = "after" if summary.lag_frames > 0 else "before"
+            findings.append(f"photos are taken {abs(summary.lag_frames):.2f} frames {order} their depth")
         return (
             f"{subject} was about {self.displacement_px:.0f} pixels off its depth, and has been registered "
             f"to it: {', '.join(findings[:-1])}, and {findings[-1]}."

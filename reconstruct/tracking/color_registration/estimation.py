@@ -1,4 +1,4 @@
-"""Estimate a color camera on one half of the evidence, and keep it only if the other half clearly agrees."""
+"""Fit a color camera to depth contours and photo-consistency, and cross-validate it on other frames."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,104 +17,26 @@ PHOTOMETRIC_ROUNDS = ((0, 2, 5), (1, 3, 4), (2, 3, 3))
 # Standard deviations of a Gaussian prior. It settles what the frames cannot tell apart, such as a small
 # rotation and a shift of the principal point. The cameras of a sensor lie in one plane, and face one way.
 PRIOR_SIGMAS = np.array([0.04, 0.04, 0.004, 0.01, 0.01, 0.01, 0.5, 0.04, 0.04, 1.0])
-FATTENING_PRIOR_SIGMA = 0.01  # In focal lengths.
+FATTENING_PRIOR_SIGMA = 0.01  # It is in focal lengths.
 MIN_EDGE_STRENGTH = 0.1
 MIN_EDGE_SCATTER_PX = 0.3
 POINTS_PER_INDEPENDENT_ERROR = 25  # Neighbors along a contour share their errors.
 MIN_MATCHES = 10
 MOTION_STEPS = 4
 
-
-def fit_camera(
-    camera: ColorCamera,
-    samples: Sequence[FrameSample],
-    pairs: Sequence[FramePair],
-    rounds: Sequence[tuple[int, int, int]],
-    *,
-    with_lag: bool = True,
-) -> ColorCamera:
-    """Return the refined camera. The pairs' motions are refined in place, and eliminated by Schur complement.
-
-    One more unknown is how far the depth sensor fattens objects, which would otherwise pull the camera
-    towards the side on which most contours lie.
-    """
-    prior = np.append(PRIOR_SIGMAS, FATTENING_PRIOR_SIGMA) ** -2.0
-    free = np.ones(len(prior), bool)
-    if not with_lag:
-        free[LAG] = False
-        camera = replace(camera, lag_frames=0.0)
-    fattening = 0.0
-    own, rest = slice(PARAMETER_COUNT), slice(PARAMETER_COUNT, None)
-    for level, radius, steps in rounds:
-        textured = [pair.select_textured(camera, level) for pair in pairs]
-        for _ in range(steps):
-            hessian, gradient = np.diag(prior), prior * np.append(camera.parameters(), fattening)
-            for sample in samples:
-                terms = _build_edge_equations(sample, camera, fattening, level, radius)
-                hessian += terms[0]
-                gradient += terms[1]
-            eliminated = []
-            for pair, points in zip(pairs, textured, strict=True):
-                full, slope = pair.build_equations(camera, points, level)
-                solved = np.linalg.solve(full[rest, rest], np.column_stack([full[rest, own], slope[rest]]))
-                hessian[own, own] += full[own, own] - full[own, rest] @ solved[:, :-1]
-                gradient[own] += slope[own] - full[own, rest] @ solved[:, -1]
-                eliminated.append(solved)
-            step = np.zeros(len(prior))
-            step[free] = -np.linalg.solve(hessian[np.ix_(free, free)], gradient[free])
-            camera = camera.apply_step(step[own])
-            fattening += step[-1]
-            for pair, solved in zip(pairs, eliminated, strict=True):
-                pair.move(-solved @ np.append(step[own], 1))
-    return camera
-
-
-def measure_photo_mismatch(camera: ColorCamera, pair: FramePair) -> float:
-    """Return the pair's mismatch under this camera, at the motion that suits the camera best."""
-    pair, rest = replace(pair), slice(PARAMETER_COUNT, None)
-    for level in (0, 1):
-        points = pair.select_textured(camera, level)
-        for _ in range(MOTION_STEPS):
-            hessian, gradient = pair.build_equations(camera, points, level)
-            pair.move(-np.linalg.solve(hessian[rest, rest], gradient[rest]))
-    return pair.measure_mismatch(camera, 1)
-
-
-def _build_edge_equations(
-    sample: FrameSample, camera: ColorCamera, fattening: float, level: int, radius: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Match each contour point to the strongest parallel edge along its normal, nearer ones preferred."""
-    projection, normals = sample.project_contours(camera, level), sample.contours.normals
-    focal_length = projection.focal_lengths[0]
-    offsets = np.arange(-radius - 1.0, radius + 2)
-    responses = sample.edge_responses(projection.pixels - fattening * focal_length * normals, level, offsets)
-    before, middle, after = responses[:, :-2], responses[:, 1:-1], responses[:, 2:]
-    is_peak = (middle >= before) & (middle > after) & (middle > MIN_EDGE_STRENGTH)
-    merits = is_peak * middle * np.exp(-((offsets[1:-1] / radius) ** 2))
-    matched = np.flatnonzero(is_peak.any(axis=1))
-    if len(matched) < MIN_MATCHES:
-        return np.zeros((PARAMETER_COUNT + 1,) * 2), np.zeros(PARAMETER_COUNT + 1)
-    columns = merits[matched].argmax(axis=1)
-    left, peak, right = (part[matched, columns] for part in (before, middle, after))
-    residuals = -offsets[1:-1][columns] - (right - left) / (2 * (2 * peak - left - right))
-    jacobian = np.column_stack([projection.jacobian(normals)[matched], np.full(len(matched), -focal_length)])
-    scatter = max(1.48 * float(np.median(np.abs(residuals))), MIN_EDGE_SCATTER_PX)
-    weights = 2 * peak / (1 + (residuals / (2 * scatter)) ** 2) / (POINTS_PER_INDEPENDENT_ERROR * scatter**2)
-    weighted = jacobian.T * weights
-    return weighted @ jacobian, weighted @ residuals
-
-
-# Scores are those of `FrameSample.score_contours`. A camera that is far off has up to 0.1, and a right one 0.12
-# to 0.45, depending on the sensor.
-SHARP_SCORE = 0.3  # With this, the right camera is near, and no global search is needed.
+# Scores come from `score_camera`: up to 0.1 for a camera that is far off, and 0.12 to 0.45 for a correct one.
+# Above this score, no global search is needed.
+SHARP_SCORE = 0.3
 MIN_CONTOUR_POINTS = 60
-MIN_DISPLACEMENT = 1 / 640  # As a share of the photo's longest side. A smaller correction is not made.
-MIN_IMPROVED_FRACTION = 0.75  # Of the frames, or of the pairs, that took no part in the fit.
+MIN_DISPLACEMENT = 1 / 640  # A correction under this fraction of the photo's longest side is not made.
+MIN_IMPROVED_FRACTION = 0.75  # This fraction of the validation frames or pairs must improve.
 MAX_MISMATCH_RATIO = 0.8
 MIN_PAIRS = 3
 TILES_ACROSS = 6
 # Color is unrelated to depth if this many contour points score no better than chance, on photos with edges.
-CHANCE_SCORE, MIN_POINTS_FOR_REFUSAL, MIN_MEAN_EDGE_STRENGTH = 0.05, 2000, 0.05
+CHANCE_SCORE = 0.05
+MIN_POINTS_FOR_REFUSAL = 2000
+MIN_MEAN_EDGE_STRENGTH = 0.05
 
 
 class Margin(NamedTuple):
@@ -128,7 +50,7 @@ class Margin(NamedTuple):
 
 
 ACROSS_FRAMES_MARGIN = Margin(1.3, 0.05)  # Fits to registered real scans gain up to 1.17 times, and 0.02.
-WITHIN_FRAME_MARGIN = Margin(1.6, 0.1)  # Tiles of one image share long edges, so they are weaker witnesses.
+WITHIN_FRAME_MARGIN = Margin(1.6, 0.1)  # Tiles of one image share long edges, so they are weaker evidence.
 
 
 class Fold(NamedTuple):
@@ -150,29 +72,16 @@ def estimate_across_frames(fitted: Fold, unseen: Fold) -> ColorCamera | None:
         return None
     has_contours = score_camera(camera, unseen.samples) > score_camera(stated, unseen.samples)
     distant = None if has_contours else search_by_photos(pairs)
-    found = _fit_to_photos(camera if has_contours else stated, fitted.samples, pairs, unseen)
-    if found is None and distant is not None:
+    refined = _fit_to_photos(camera if has_contours else stated, fitted.samples, pairs, unseen)
+    if refined is None and distant is not None:
         return _fit_to_photos(distant, fitted.samples, fitted.make_pairs(), unseen)
-    return found
-
-
-def _fit_to_photos(
-    start: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair], unseen: Fold
-) -> ColorCamera | None:
-    """Refine a camera by photo-consistency. Return None unless it beats the stated one on `unseen` frames."""
-    stated, camera = ColorCamera(), fit_camera(start, samples, pairs, PHOTOMETRIC_ROUNDS)
-    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
-        return camera
-    if score_camera(camera, unseen.samples) < score_camera(stated, unseen.samples):
-        return None
-    is_better = _differs(camera, stated, unseen.samples) and _improves_photos(camera, unseen.make_pairs())
-    return camera if is_better else None
+    return refined
 
 
 def estimate_within_frame(sample: FrameSample, current: ColorCamera) -> ColorCamera | None:
     """Return one frame's own camera, or None unless it is clearly better than the `current` one.
 
-    The contours are divided like a chessboard. The fit to each color of square is tested on the other.
+    The contours are split into a checkerboard of tiles, for two-fold cross-validation.
     """
     tiles = (sample.contours.pixels * TILES_ACROSS // max(sample.depth.shape)).sum(axis=1)
     halves = [sample.with_contours(tiles % 2 == parity) for parity in (0, 1)]
@@ -186,11 +95,105 @@ def estimate_within_frame(sample: FrameSample, current: ColorCamera) -> ColorCam
 def polish_camera(
     camera: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair]
 ) -> ColorCamera:
-    """Fit an accepted camera to all the evidence. A lag that moves nothing by a pixel is left out."""
+    """Refit an accepted camera to all samples and pairs. A time lag worth less than a pixel is dropped."""
     camera = fit_camera(camera, samples, pairs, FINE_ROUNDS)
     if camera.lag_frames and not _differs(camera, replace(camera, lag_frames=0.0), samples):
         camera = fit_camera(camera, samples, pairs, FINE_ROUNDS[-1:], with_lag=False)
     return camera
+
+
+def fit_camera(
+    camera: ColorCamera,
+    samples: Sequence[FrameSample],
+    pairs: Sequence[FramePair],
+    rounds: Sequence[tuple[int, int, int]],
+    *,
+    with_lag: bool = True,
+) -> ColorCamera:
+    """Refine a camera by Gauss-Newton, eliminating the pairs' motions by Schur complement and updating them.
+
+    One more unknown is how far the depth sensor fattens objects, which would otherwise pull the camera toward
+    the side on which most contours lie.
+    """
+    prior = np.append(PRIOR_SIGMAS, FATTENING_PRIOR_SIGMA) ** -2.0
+    free = np.ones(len(prior), bool)
+    if not with_lag:
+        free[LAG] = False
+        camera = replace(camera, lag_frames=0.0)
+    fattening = 0.0
+    cam, motion = slice(PARAMETER_COUNT), slice(PARAMETER_COUNT, None)
+    for level, radius, steps in rounds:
+        textured = [pair.select_textured(camera, level) for pair in pairs]
+        for _ in range(steps):
+            hessian, gradient = np.diag(prior), prior * np.append(camera.parameters(), fattening)
+            for sample in samples:
+                terms = _build_edge_equations(sample, camera, fattening, level, radius)
+                hessian += terms[0]
+                gradient += terms[1]
+            eliminated = []
+            for pair, points in zip(pairs, textured, strict=True):
+                full, slope = pair.build_equations(camera, points, level)
+                coupling = np.column_stack([full[motion, cam], slope[motion]])
+                solved = np.linalg.solve(full[motion, motion], coupling)
+                hessian[cam, cam] += full[cam, cam] - full[cam, motion] @ solved[:, :-1]
+                gradient[cam] += slope[cam] - full[cam, motion] @ solved[:, -1]
+                eliminated.append(solved)
+            step = np.zeros(len(prior))
+            step[free] = -np.linalg.solve(hessian[np.ix_(free, free)], gradient[free])
+            camera = camera.apply_step(step[cam])
+            fattening += step[-1]
+            for pair, solved in zip(pairs, eliminated, strict=True):
+                pair.move(-solved @ np.append(step[cam], 1))
+    return camera
+
+
+def measure_photo_mismatch(camera: ColorCamera, pair: FramePair) -> float:
+    """Return the pair's mismatch under this camera, at the motion that suits the camera best."""
+    pair = replace(pair)  # The copy's motion is changed below.
+    motion = slice(PARAMETER_COUNT, None)
+    for level in (0, 1):
+        points = pair.select_textured(camera, level)
+        for _ in range(MOTION_STEPS):
+            hessian, gradient = pair.build_equations(camera, points, level)
+            pair.move(-np.linalg.solve(hessian[motion, motion], gradient[motion]))
+    return pair.measure_mismatch(camera, 1)
+
+
+def _build_edge_equations(
+    sample: FrameSample, camera: ColorCamera, fattening: float, level: int, radius: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Match each contour point to the strongest parallel edge along its normal, nearer ones preferred."""
+    projection, normals = sample.project_contours(camera, level), sample.contours.normals
+    focal_length = projection.focal_lengths[0]
+    offsets = np.arange(-radius - 1.0, radius + 2)
+    responses = sample.edge_responses(projection.pixels - fattening * focal_length * normals, level, offsets)
+    before, middle, after = responses[:, :-2], responses[:, 1:-1], responses[:, 2:]
+    is_peak = (middle >= before) & (middle > after) & (middle > MIN_EDGE_STRENGTH)
+    merits = is_peak * middle * np.exp(-((offsets[1:-1] / radius) ** 2))
+    matched = np.flatnonzero(is_peak.any(axis=1))
+    if len(matched) < MIN_MATCHES:
+        return np.zeros((PARAMETER_COUNT + 1,) * 2), np.zeros(PARAMETER_COUNT + 1)
+    columns = merits[matched].argmax(axis=1)
+    left, peak, right = (part[matched, columns] for part in (before, middle, after))
+    residuals = -offsets[1:-1][columns] - (right - left) / (2 * (2 * peak - left - right))
+    jacobian = np.column_stack([projection.jacobian(normals)[matched], np.full(len(matched), -focal_length)])
+    sigma = max(1.48 * float(np.median(np.abs(residuals))), MIN_EDGE_SCATTER_PX)
+    weights = 2 * peak / (1 + (residuals / (2 * sigma)) ** 2) / (POINTS_PER_INDEPENDENT_ERROR * sigma**2)
+    weighted = jacobian.T * weights
+    return weighted @ jacobian, weighted @ residuals
+
+
+def _fit_to_photos(
+    start: ColorCamera, samples: Sequence[FrameSample], pairs: Sequence[FramePair], unseen: Fold
+) -> ColorCamera | None:
+    """Refine a camera by photo-consistency. Return None unless it beats the stated one on `unseen` frames."""
+    stated, camera = ColorCamera(), fit_camera(start, samples, pairs, PHOTOMETRIC_ROUNDS)
+    if improves_contours(camera, stated, unseen.samples, ACROSS_FRAMES_MARGIN):
+        return camera
+    if score_camera(camera, unseen.samples) < score_camera(stated, unseen.samples):
+        return None
+    is_better = _differs(camera, stated, unseen.samples) and _improves_photos(camera, unseen.make_pairs())
+    return camera if is_better else None
 
 
 def score_camera(camera: ColorCamera, samples: Sequence[FrameSample]) -> float:
@@ -221,26 +224,21 @@ def improves_contours(
 def _fit_to_contours(samples: Sequence[FrameSample], current: ColorCamera) -> ColorCamera:
     if sum(len(sample.contours.depths) for sample in samples) < MIN_CONTOUR_POINTS:
         return current
-    starts = (
-        [current] if score_camera(current, samples) > SHARP_SCORE else [current, *search_by_contours(samples)]
-    )
+    is_near = score_camera(current, samples) > SHARP_SCORE
+    starts = [current] if is_near else [current, *search_by_contours(samples)]
     cameras = [fit_camera(start, samples, [], COARSE_ROUNDS) for start in starts]
     return max(cameras, key=lambda camera: score_camera(camera, samples))
 
 
 def _differs(camera: ColorCamera, other: ColorCamera, samples: Sequence[FrameSample]) -> bool:
-    return bool(
-        np.mean([sample.measure_displacement(camera, other) for sample in samples]) > MIN_DISPLACEMENT
-    )
+    displacements = [sample.measure_displacement(camera, other) for sample in samples]
+    return bool(np.mean(displacements) > MIN_DISPLACEMENT)
 
 
 def _improves_photos(camera: ColorCamera, pairs: Sequence[FramePair]) -> bool:
-    ratios = np.array(
-        [
-            measure_photo_mismatch(camera, pair) / (measure_photo_mismatch(ColorCamera(), pair) + 1e-3)
-            for pair in pairs
-        ]
-    )
+    fitted = np.array([measure_photo_mismatch(camera, pair) for pair in pairs])
+    stated = np.array([measure_photo_mismatch(ColorCamera(), pair) for pair in pairs])
+    ratios = fitted / (stated + 1e-3)
     ratios = ratios[np.isfinite(ratios)]
     if len(ratios) < MIN_PAIRS:
         return False

@@ -1,4 +1,7 @@
-"""A coarse, global search for the color camera by photo-consistency, for scenes without depth contours."""
+"""Coarse grid searches for the color camera, which give Gauss-Newton its starting points.
+
+One cross-correlates depth contours with photo edges. The other uses photo-consistency, for flat scenes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +17,23 @@ from reconstruct.tracking.color_registration.camera_model import ColorCamera
 from reconstruct.tracking.color_registration.samples import FramePair, FrameSample
 
 FOCAL_STEP = 1.035
-FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # From a half to double.
-MAX_SHIFT = 0.16  # As a share of the photo's longest side.
+FOCAL_SCALES = FOCAL_STEP ** np.arange(-20, 21)  # They run from a half to double.
+MAX_SHIFT = 0.16  # It is a fraction of the photo's longest side.
 # The two cameras of a sensor lie side by side along one axis of the image.
 BASELINES_M = (-0.075, -0.05, -0.025, 0.025, 0.05, 0.075)
 LAGS_FRAMES = (-2.0, -1.0, -0.5, -0.25, 0.25, 0.5, 1.0, 2.0)
 BLUR_PX = 1.0
 MAX_TESTED_PEAKS = 2
 MAX_SAMPLES = 8
+
+SCALE_STRIDE = 2
+SHIFT_STEPS = 17  # The number of shifts tried along each axis.
+POINTS_PER_PAIR = 300
+MAX_PAIRS = 4
+MIN_SEEN_SHARE = 0.3
+# A camera that only rolls fits every focal length equally, so this penalty favors the stated one.
+SCALE_PENALTY = 0.2
+MAX_MISMATCH_RATIO = 0.6  # It is relative to the stated camera. A smaller gain is left to Gauss-Newton.
 
 
 def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
@@ -35,7 +47,7 @@ def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
     peaks = np.flatnonzero((scores >= padded[:-2]) & (scores >= padded[2:]))
     offsets = [np.eye(4)] + [make_pose(None, size * axis) for size in BASELINES_M for axis in np.eye(3)[:2]]
     is_moving = any(sample.motion.velocity.any() for sample in samples)
-    found = []
+    cameras = []
     for peak in peaks[np.argsort(-scores[peaks])[:MAX_TESTED_PEAKS]]:
         camera = ColorCamera(float(FOCAL_SCALES[peak]))
         if is_moving:
@@ -43,12 +55,28 @@ def search_by_contours(samples: Sequence[FrameSample]) -> list[ColorCamera]:
         camera = correlator.choose_best([replace(camera, color_from_depth=offset) for offset in offsets])
         scales = camera.focal_scale * FOCAL_STEP ** np.arange(-2, 2.1, 0.5)
         camera = correlator.choose_best([replace(camera, focal_scale=float(scale)) for scale in scales])
-        found.append(replace(camera, principal_shift=correlator.find_best_shift(camera)[1]))
-    return found
+        cameras.append(replace(camera, principal_shift=correlator.find_best_shift(camera)[1]))
+    return cameras
+
+
+def search_by_photos(pairs: Sequence[FramePair]) -> ColorCamera | None:
+    """Return the camera with the most photo-consistent focal length and shift, or None if it gains little.
+
+    The pairs' motions are held fixed, and the color and depth cameras are assumed to coincide.
+    """
+    level = pairs[0].source.levels[0]
+    reach = MAX_SHIFT * max(level.shading.shape) / level.intrinsics[0, 0]
+    shifts = np.linspace(-reach, reach, SHIFT_STEPS)
+    zooms = np.array([(1, 0, 0), *product(FOCAL_SCALES[::SCALE_STRIDE], shifts, shifts)], np.float32)
+    mismatches = np.mean([_measure_mismatches(pair, zooms) for pair in pairs[:MAX_PAIRS]], axis=0)
+    if mismatches.min() > MAX_MISMATCH_RATIO * mismatches[0]:
+        return None
+    scale, *shift = zooms[np.argmin(mismatches + SCALE_PENALTY * np.abs(np.log(zooms[:, 0])))].tolist()
+    return ColorCamera(scale, np.array(shift))
 
 
 class _Correlator:
-    """Scores all shifts of the image at once, by FFT. The samples' photos are all of one size."""
+    """A scorer of all image shifts at once, by FFT cross-correlation. The photos must have one size."""
 
     def __init__(self, samples: Sequence[FrameSample]) -> None:
         self._samples = samples
@@ -79,38 +107,12 @@ class _Correlator:
         return float(scores[y, x]), (np.array([x, y]) - self._reach) / focal_lengths
 
 
-SCALE_STRIDE = 2
-SHIFT_STEPS = 17  # Along each axis.
-POINTS_PER_PAIR, MAX_PAIRS = 300, 4
-MIN_SEEN_SHARE = 0.3
-# A camera that only turns about its axis fits every focal length, and keeps the stated one.
-SCALE_PENALTY = 0.2
-MAX_MISMATCH_RATIO = 0.6  # Against the stated camera. A smaller gain is left to Gauss-Newton.
-
-
-def search_by_photos(pairs: Sequence[FramePair]) -> ColorCamera | None:
-    """Return the focal length and shift under which the photos agree best, if that is clearly not as stated.
-
-    The pairs' motions are taken as they are, and the two cameras as being in one place.
-    """
-    level = pairs[0].source.levels[0]
-    reach = MAX_SHIFT * max(level.shading.shape) / level.intrinsics[0, 0]
-    shifts = np.linspace(-reach, reach, SHIFT_STEPS)
-    zooms = np.array([(1, 0, 0), *product(FOCAL_SCALES[::SCALE_STRIDE], shifts, shifts)], np.float32)
-    mismatches = np.mean([_measure_mismatches(pair, zooms) for pair in pairs[:MAX_PAIRS]], axis=0)
-    if mismatches.min() > MAX_MISMATCH_RATIO * mismatches[0]:
-        return None
-    scale, *shift = zooms[np.argmin(mismatches + SCALE_PENALTY * np.abs(np.log(zooms[:, 0])))].tolist()
-    return ColorCamera(scale, np.array(shift))
-
-
 def _measure_mismatches(pair: FramePair, zooms: np.ndarray) -> np.ndarray:
     """Return one minus the normalized cross-correlation of the photos, for each (scale, x shift, y shift)."""
     points = pair.points[:POINTS_PER_PAIR]
-    carried = transform_points(pair.target_from_source, points)
-    shades = np.stack(
-        [_sample_shades(pair.source, points, zooms), _sample_shades(pair.target, carried, zooms)]
-    )
+    target_points = transform_points(pair.target_from_source, points)
+    source = _sample_shades(pair.source, points, zooms)
+    shades = np.stack([source, _sample_shades(pair.target, target_points, zooms)])
     seen = np.isfinite(shades).all(axis=0)
     shades = np.where(seen, shades, 0)
     shades = seen * (shades - shades.sum(axis=2, keepdims=True) / np.maximum(seen.sum(axis=1)[:, None], 1))

@@ -51,29 +51,19 @@ class RegisteredScan(NamedTuple):
 
 
 class _Estimate(NamedTuple):
-    frames: list[int]  # All that it applies to, sampled or not.
+    frames: list[int]  # Every frame that the camera applies to, sampled or not.
     camera: ColorCamera
 
 
 def register_color(scan: Scan, typical_depth: float) -> RegisteredScan:
     """Correct the scan's color calibration where the frames clearly show that it is wrong.
 
-    Held-out frames are corrected, but give no evidence. Without poses, no time lag is estimated.
-
-    Args:
-        scan: The scan as it was read, with or without poses.
-        typical_depth: Its median depth in meters.
-
-    Raises:
-        InputError: If the photos plainly do not show what the depth does, unless the scan trusts its pairs.
+    Held-out frames are corrected, but give no evidence. Without poses, no time lag is estimated. Photos that
+    plainly do not match their depth raise `InputError`, unless the scan trusts its pairs.
     """
     evidence = _Evidence(scan, typical_depth)
-    sensors = _group_by_sensor(scan)
-    estimates = [
-        estimate
-        for frames in track(sensors, "Checking colour against depth")
-        for estimate in evidence.estimate(frames)
-    ]
+    sensors = track(_group_by_sensor(scan), "Checking colour against depth")
+    estimates = [estimate for frames in sensors for estimate in evidence.estimate(frames)]
     if not estimates:
         if not is_unregistered(evidence.samples):
             return RegisteredScan(scan, None)
@@ -98,7 +88,7 @@ def register_color(scan: Scan, typical_depth: float) -> RegisteredScan:
 
 
 def _group_by_sensor(scan: Scan) -> list[list[int]]:
-    """Group the frames by their stated optics. A phone's change with its focus, and then only sizes count."""
+    """Group frames by their stated optics, or by image size if autofocus makes the optics vary."""
     by_optics, by_size = defaultdict(list), defaultdict(list)
     for index, frame in enumerate(scan.stored):
         by_optics[frame.color_optics, frame.depth_optics].append(index)
@@ -134,30 +124,27 @@ class _Evidence:
     def estimate(self, frames: list[int]) -> list[_Estimate]:
         """Return the accepted cameras of the frames that state the same optics."""
         usable = self._usable.intersection(frames)
-        viewpoints = {
-            min(seen): group for group in self._scan.viewpoints if (seen := usable.intersection(group))
-        }
-        witnesses = sorted(viewpoints)
-        folds = [self._sample_fold(witnesses[parity::2]) for parity in (0, 1)]
-        shared = estimate_across_frames(*folds) if len(witnesses) > 1 else None
-        if not self._scan.has_few_views and len(witnesses) > 1:
+        groups = [group for group in self._scan.viewpoints if not usable.isdisjoint(group)]
+        viewpoints = {min(usable.intersection(group)): group for group in groups}
+        evidence_frames = sorted(viewpoints)
+        folds = [self._sample_fold(evidence_frames[parity::2]) for parity in (0, 1)]
+        shared = estimate_across_frames(*folds) if len(evidence_frames) > 1 else None
+        if not self._scan.has_few_views and len(evidence_frames) > 1:
             return [] if shared is None else [_Estimate(frames, shared)]
 
         # The cameras of a rig may state the same optics and still differ from each other.
         estimates, sharing = [], set(frames)
         for index, group in viewpoints.items():
-            sample, stated = self._samples[index], ColorCamera()
-            current = (
-                stated
-                if shared is None or score_camera(shared, [sample]) < score_camera(stated, [sample])
-                else shared
-            )
+            sample = self._samples[index]
+            current = ColorCamera()
+            if shared is not None and not score_camera(shared, [sample]) < score_camera(current, [sample]):
+                current = shared
             own = estimate_within_frame(sample, current)
             if own is not None:
-                estimates.append(_Estimate([each for each in group if each in frames], own))
+                estimates.append(_Estimate([frame for frame in group if frame in frames], own))
             if own is not None or current is not shared:
                 sharing.difference_update(group)
-        if shared is not None and sharing.intersection(witnesses):
+        if shared is not None and sharing.intersection(evidence_frames):
             estimates.append(_Estimate(sorted(sharing), shared))
         return estimates
 
@@ -179,23 +166,16 @@ class _Evidence:
         camera = polish_camera(camera, list(samples.values()), self._make_pairs(samples, convention, camera))
         further_zoom, camera = convention.split(camera)
         optics = self._scan.stored[stated[0].index].color_optics
-        displacement = np.mean(
-            [sample.measure_displacement(estimate.camera, ColorCamera()) for sample in stated]
-        )
-        return Correction(
-            camera,
-            depth_zoom @ further_zoom,
-            convention,
-            optics.intrinsics(),
-            float(displacement * max(optics.size)),
-        )
+        shifts = [sample.measure_displacement(estimate.camera, ColorCamera()) for sample in stated]
+        displacement_px = float(np.mean(shifts) * max(optics.size))
+        return Correction(camera, depth_zoom @ further_zoom, convention, optics.intrinsics(), displacement_px)
 
     def _sample_fold(self, frames: list[int]) -> Fold:
         anchors = [frames[row] for row in sample_indices(len(frames), ANCHORS_PER_FOLD)] if frames else []
         pairs = [] if self._poses is None else choose_pairs(anchors, frames, self._poses, self._typical_depth)
         indices = sorted({*anchors, *(index for pair in pairs for index in pair)})
-        made = prefetch_map(lambda index: make_sample(index, self._scan[index], self.motions[index]), indices)
-        samples = dict(zip(indices, made, strict=True))
+        loaded = prefetch_map(lambda row: make_sample(row, self._scan[row], self.motions[row]), indices)
+        samples = dict(zip(indices, loaded, strict=True))
         self._samples.update(samples)
         self._pairs += pairs
         return Fold(list(samples.values()), partial(self._make_pairs, samples, Convention(), ColorCamera()))

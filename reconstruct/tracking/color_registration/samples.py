@@ -1,4 +1,8 @@
-"""Photo-consistency: a point that two frames' depths share must have one brightness in both photos."""
+"""The sampled frames and pairs of frames from which color registration is estimated.
+
+In one frame, depth contours should lie on the photo's edges. In a pair, a surface point should have the same
+brightness in both photos.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,14 +13,8 @@ import numpy as np
 
 from reconstruct.core.pinhole import make_pixel_rays, scale_camera
 from reconstruct.core.transforms import transform_points
+from reconstruct.scans import edges as edge_maps
 from reconstruct.scans.depth import clean_depth, resample_nearest
-from reconstruct.scans.edges import (
-    Contours,
-    compute_edge_field,
-    encode_double_angles,
-    find_contours,
-    sample_image,
-)
 from reconstruct.scans.pyramid import (
     DEPTH_TOLERANCE,
     PyramidLevel,
@@ -25,23 +23,13 @@ from reconstruct.scans.pyramid import (
     measure_agreement,
 )
 from reconstruct.scans.scan import Frame
+from reconstruct.tracking import icp_odometry as icp
 from reconstruct.tracking.color_registration.camera_model import (
     PARAMETER_COUNT,
     TWIST,
     CameraMotion,
     ColorCamera,
     Projection,
-)
-from reconstruct.tracking.icp_odometry import (
-    INDEPENDENT_POINTS,
-    MIN_DEPTH_INLIERS,
-    MIN_FIT_OVERLAP,
-    ROBUST_SCALE,
-    SHADE_NOISE,
-    Pyramid,
-    align_rgbd,
-    build_normal_equations,
-    build_pyramid,
 )
 from reconstruct.tracking.twists import make_twist_units, pose_to_twist, twist_to_pose, view_distances
 
@@ -50,21 +38,31 @@ PYRAMID_SIDES_PX = (128, 320, 640)  # The longest side of each level. Photos are
 CONTOUR_TOLERANCE_PX = np.array([-1.0, 0.0, 1.0])
 DISPLACEMENT_GRID = 32
 
+DEPTH_SIDE_PX = 240
+CANDIDATE_POINTS = 8000
+TEXTURED_POINTS = 1500
+MIN_POINTS = 100
+PAIR_VIEW_DISTANCE = 0.3  # This gives enough parallax to show an error, and still much overlap.
+POSE_PRIOR_SIGMA = 0.01  # The assumed error of a given motion, in radians and as a fraction of depth.
+SHADE_TOLERANCE = 0.05  # The difference in log brightness that counts as half a mismatch.
+
 
 @dataclass(frozen=True, eq=False)
 class PhotoLevel:
-    intrinsics: np.ndarray  # As stated.
+    intrinsics: np.ndarray  # These are as the scan states them.
     edges: np.ndarray  # (H, W, 2), from `compute_edge_field`
     shading: np.ndarray  # (H, W, 3): log brightness and its gradient
 
 
 @dataclass(frozen=True, eq=False)
 class FrameSample:
-    index: int  # In the scan.
+    """A frame reduced to its depth contours and a pyramid of its photo."""
+
+    index: int  # The frame's index in the scan.
     depth: np.ndarray
     depth_intrinsics: np.ndarray
-    contours: Contours
-    levels: list[PhotoLevel]  # From the smallest.
+    contours: edge_maps.Contours
+    levels: list[PhotoLevel]  # The coarsest level is first.
     motion: CameraMotion
 
     def project_contours(self, camera: ColorCamera, level: int) -> Projection:
@@ -74,8 +72,10 @@ class FrameSample:
     def edge_responses(self, pixels: np.ndarray, level: int, offsets: np.ndarray) -> np.ndarray:
         """Return (N, M) strengths of edges parallel to each contour point, at offsets along its normal."""
         normals = self.contours.normals
-        field = sample_image(self.levels[level].edges, pixels[:, None] + offsets[:, None] * normals[:, None])
-        return np.einsum("nmc,nc->nm", field, encode_double_angles(normals))
+        field = edge_maps.sample_image(
+            self.levels[level].edges, pixels[:, None] + offsets[:, None] * normals[:, None]
+        )
+        return np.einsum("nmc,nc->nm", field, edge_maps.encode_double_angles(normals))
 
     def score_contours(self, camera: ColorCamera) -> np.ndarray:
         """Return, for each contour point, the strength of the photo's edge under it. Chance gives about 0."""
@@ -85,17 +85,15 @@ class FrameSample:
     def measure_displacement(self, camera: ColorCamera, other: ColorCamera) -> float:
         """Return the median distance between a point's pixels under two cameras, as a share of the photo."""
         step = max(max(self.depth.shape) // DISPLACEMENT_GRID, 1)
-        points = (make_pixel_rays(self.depth_intrinsics, self.depth.shape) * self.depth[..., None])[
-            ::step, ::step
-        ]
+        rays = make_pixel_rays(self.depth_intrinsics, self.depth.shape)
+        points = (rays * self.depth[..., None])[::step, ::step]
         points = points[points[..., 2] > 0]
         if not len(points):
             return 0.0
         photo = self.levels[0]
-        ours, theirs = (
-            each.project(points, photo.intrinsics, self.motion).pixels for each in (camera, other)
-        )
-        return float(np.median(np.linalg.norm(ours - theirs, axis=1))) / max(photo.edges.shape)
+        first = camera.project(points, photo.intrinsics, self.motion).pixels
+        second = other.project(points, photo.intrinsics, self.motion).pixels
+        return float(np.median(np.linalg.norm(first - second, axis=1))) / max(photo.edges.shape)
 
     def with_depth_zoom(self, zoom: np.ndarray) -> "FrameSample":
         return replace(self, depth_intrinsics=self.depth_intrinsics @ zoom)
@@ -112,7 +110,7 @@ def make_sample(index: int, frame: Frame, motion: CameraMotion) -> FrameSample:
     depth = clean_depth(resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
     sides = [min(side, max(frame.color.shape)) for side in PYRAMID_SIDES_PX]
     levels = {side: _make_level(frame.color, frame.color_intrinsics, side) for side in set(sides)}
-    contours = find_contours(depth, intrinsics)
+    contours = edge_maps.find_contours(depth, intrinsics)
     return FrameSample(index, depth, intrinsics, contours, [levels[side] for side in sides], motion)
 
 
@@ -120,23 +118,11 @@ def _make_level(color: np.ndarray, intrinsics: np.ndarray, side: int) -> PhotoLe
     shape, intrinsics = scale_camera(color.shape, intrinsics, side / max(color.shape))
     color = cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA)
     shading = compute_shading(cv2.cvtColor(color, cv2.COLOR_RGB2RGBA))
-    return PhotoLevel(intrinsics, compute_edge_field(color), shading)
+    return PhotoLevel(intrinsics, edge_maps.compute_edge_field(color), shading)
 
 
-DEPTH_SIDE_PX = 240
-CANDIDATE_POINTS, TEXTURED_POINTS = 8000, 1500
-MIN_POINTS = 100
-PAIR_VIEW_DISTANCE = (
-    0.3  # As `view_distances` measures it: enough parallax to show an error, and still much overlap.
-)
-POSE_PRIOR_SIGMA = (
-    0.01  # What a pair's given motion is taken to be off by, in radians and as a share of depth.
-)
-SHADE_TOLERANCE = 0.05  # The difference in log brightness that counts as half a mismatch.
-
-
-def make_depth_pyramid(sample: FrameSample) -> Pyramid:
-    return build_pyramid(make_thumbnail(sample.depth, sample.depth_intrinsics, None, None, DEPTH_SIDE_PX))
+def make_depth_pyramid(sample: FrameSample) -> icp.Pyramid:
+    return icp.build_pyramid(make_thumbnail(sample.depth, sample.depth_intrinsics, None, None, DEPTH_SIDE_PX))
 
 
 class Residuals(NamedTuple):
@@ -152,25 +138,25 @@ class FramePair:
     target: FrameSample
     surfaces: tuple[PyramidLevel, PyramidLevel]
     given: np.ndarray  # `target_from_source` of the depth cameras, from the scan's poses
-    trust: np.ndarray  # (6,): the information in `given`
+    prior: np.ndarray  # (6,): the information in `given`
     target_from_source: np.ndarray
-    points: np.ndarray  # (N, 3): of the source, on smooth surfaces that the target sees too
+    points: np.ndarray  # (N, 3) source points on smooth surfaces that the target also sees
 
     def select_textured(self, camera: ColorCamera, level: int) -> np.ndarray:
-        """Return those of the points where the source's photo has the steepest gradient."""
+        """Return the points at which the source's photo has the steepest gradient."""
         photo = self.source.levels[level]
         pixels = camera.project(self.points, photo.intrinsics, self.source.motion).pixels
-        slopes = np.linalg.norm(sample_image(photo.shading, pixels)[:, 1:], axis=1)
+        slopes = np.linalg.norm(edge_maps.sample_image(photo.shading, pixels)[:, 1:], axis=1)
         return self.points[np.argsort(-slopes)[:TEXTURED_POINTS]]
 
     def compare_photos(self, camera: ColorCamera, points: np.ndarray, level: int) -> Residuals:
-        """Return the differences in log brightness at the points, less the change of exposure."""
+        """Return the differences in log brightness at the points, after removing the change in exposure."""
         shades, jacobians = [], []
-        carried = transform_points(self.target_from_source, points)
-        for sample, own in ((self.source, points), (self.target, carried)):
+        target_points = transform_points(self.target_from_source, points)
+        for sample, local in ((self.source, points), (self.target, target_points)):
             photo = sample.levels[level]
-            projection = camera.project(own, photo.intrinsics, sample.motion)
-            shading = sample_image(photo.shading, projection.pixels, np.nan)
+            projection = camera.project(local, photo.intrinsics, sample.motion)
+            shading = edge_maps.sample_image(photo.shading, projection.pixels, np.nan)
             shades.append(shading[:, 0])
             jacobians.append(projection.jacobian(shading[:, 1:]))
         values = shades[1] - shades[0]
@@ -185,15 +171,15 @@ class FramePair:
         hessian, gradient = np.zeros((PARAMETER_COUNT + 6,) * 2), np.zeros(PARAMETER_COUNT + 6)
         values, jacobian = self.compare_photos(camera, points, level)
         if len(values) >= MIN_POINTS:
-            scatter = max(1.48 * float(np.median(np.abs(values))), SHADE_NOISE)
-            weights = 1 / (1 + (values / (ROBUST_SCALE * scatter)) ** 2)
+            sigma = max(1.48 * float(np.median(np.abs(values))), icp.SHADE_NOISE)
+            weights = 1 / (1 + (values / (icp.ROBUST_SCALE * sigma)) ** 2)
             jacobian = jacobian - weights @ jacobian / weights.sum()
-            weighted = jacobian.T * (weights * INDEPENDENT_POINTS / len(points) / scatter**2)
+            weighted = jacobian.T * (weights * icp.INDEPENDENT_POINTS / len(points) / sigma**2)
             hessian, gradient = weighted @ jacobian, weighted @ values
-        by_depth = build_normal_equations(*self.surfaces, self.target_from_source, lenience=1.0)
+        by_depth = icp.build_normal_equations(*self.surfaces, self.target_from_source, noise_multiplier=1.0)
         drift = pose_to_twist(self.target_from_source @ np.linalg.inv(self.given))
-        hessian[PARAMETER_COUNT:, PARAMETER_COUNT:] += by_depth[0][:6, :6] + np.diag(self.trust)
-        gradient[PARAMETER_COUNT:] += by_depth[1][:6] + self.trust * drift
+        hessian[PARAMETER_COUNT:, PARAMETER_COUNT:] += by_depth[0][:6, :6] + np.diag(self.prior)
+        gradient[PARAMETER_COUNT:] += by_depth[1][:6] + self.prior * drift
         return hessian, gradient
 
     def move(self, twist: np.ndarray) -> None:
@@ -210,12 +196,12 @@ class FramePair:
 def choose_pairs(
     anchors: Iterable[int], frames: Sequence[int], poses: np.ndarray, typical_depth: float
 ) -> list[tuple[int, int]]:
-    """Pair each anchor with the one of the other `frames` whose view differs from it by a useful amount."""
+    """Pair each anchor with the one of `frames` whose view distance is closest to `PAIR_VIEW_DISTANCE`."""
     pairs = set()
     for anchor in anchors:
         if others := [index for index in frames if index != anchor]:
-            gaps = view_distances(poses[anchor], poses[others], typical_depth)
-            partner = others[int(np.abs(np.log((gaps + 1e-6) / PAIR_VIEW_DISTANCE)).argmin())]
+            distances = view_distances(poses[anchor], poses[others], typical_depth)
+            partner = others[int(np.abs(np.log((distances + 1e-6) / PAIR_VIEW_DISTANCE)).argmin())]
             pairs.add((min(anchor, partner), max(anchor, partner)))
     return sorted(pairs)
 
@@ -226,14 +212,12 @@ def make_pairs(
     poses: Mapping[int, np.ndarray],
     typical_depth: float,
 ) -> list[FramePair]:
-    """Return those of the pairs that are among the samples and whose depths fit. `poses` are the depth's."""
-    pairs = (
-        _make_pair(
-            samples[first], samples[second], np.linalg.solve(poses[second], poses[first]), typical_depth
-        )
-        for first, second in indices
-        if first in samples and second in samples
-    )
+    """Align the index pairs that are among the samples, and return those that fit. `poses` are for depth."""
+    pairs = []
+    for first, second in indices:
+        if first in samples and second in samples:
+            given = np.linalg.solve(poses[second], poses[first])
+            pairs.append(_make_pair(samples[first], samples[second], given, typical_depth))
     return [pair for pair in pairs if pair is not None]
 
 
@@ -242,18 +226,18 @@ def _make_pair(
 ) -> FramePair | None:
     """Align two frames by ICP on depth alone, from their `given` motion. Return None if they do not fit."""
     moving, fixed = make_depth_pyramid(source), make_depth_pyramid(target)
-    trust = (POSE_PRIOR_SIGMA * make_twist_units(typical_depth)) ** -2
-    pose = align_rgbd(moving, fixed, given, typical_depth, trust).target_from_source
-    found = measure_agreement(moving[1], fixed[1], pose)
-    if found.overlap < MIN_FIT_OVERLAP or found.in_depth < MIN_DEPTH_INLIERS:
+    prior = (POSE_PRIOR_SIGMA * make_twist_units(typical_depth)) ** -2
+    pose = icp.align_rgbd(moving, fixed, given, typical_depth, prior).target_from_source
+    agreement = measure_agreement(moving[1], fixed[1], pose)
+    if agreement.overlap < icp.MIN_FIT_OVERLAP or agreement.in_depth < icp.MIN_DEPTH_INLIERS:
         return None
     points = _sample_smooth_points(source, moving[0])
-    carried = transform_points(pose, points).T.astype(np.float32)
-    _, _, pixels, depths = fixed[0].project(carried)
-    shared = (np.abs(carried[2] - depths) < DEPTH_TOLERANCE * depths) & fixed[0].smooth.take(pixels)
+    target_points = transform_points(pose, points).T.astype(np.float32)
+    _, _, pixels, depths = fixed[0].project(target_points)
+    shared = (np.abs(target_points[2] - depths) < DEPTH_TOLERANCE * depths) & fixed[0].smooth.take(pixels)
     if shared.sum() < MIN_POINTS:
         return None
-    return FramePair(source, target, (moving[0], fixed[0]), given, trust, pose, points[shared])
+    return FramePair(source, target, (moving[0], fixed[0]), given, prior, pose, points[shared])
 
 
 def _sample_smooth_points(sample: FrameSample, surface: PyramidLevel) -> np.ndarray:

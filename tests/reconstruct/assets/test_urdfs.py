@@ -105,7 +105,7 @@ def test_a_texture_becomes_colours_even_on_large_faces(tmp_path, suffix):
         ([link("a"), link("b"), joint("j", "revolute", "a", "b", ("1", "x", "3"))], 'xyz="1 x 3"'),
         (
             [link("a"), link("b"), joint("j", "revolute", "a", "b", CUBE, more='<mimic joint="j"/>')],
-            "mimics no joint",
+            "mimics no free joint",
         ),
         (['<xacro:include xmlns:xacro="http://www.ros.org/wiki/xacro"/>'], "Expand it"),
         (

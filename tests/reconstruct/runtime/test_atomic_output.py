@@ -112,11 +112,11 @@ from pathlib import Path
 from reconstruct.runtime import atomic_output
 
 if sys.argv[3] == "in two steps":
-    atomic_output._exchanged = lambda *_: False
+    atomic_output._swap_folders = lambda *_: False
 left = iter(range(int(sys.argv[2])))
 watched = ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "ctypes.dlsym")
 sys.addaudithook(lambda event, _: event in watched and next(left, None) is None and os._exit(9))
-with atomic_output.staged_folder(Path(sys.argv[1]), "scene") as folder:
+with atomic_output.open_draft_folder(Path(sys.argv[1]), "scene") as folder:
     for name in "ab":
         (folder / name).write_text("new")
 """

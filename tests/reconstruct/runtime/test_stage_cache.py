@@ -38,4 +38,4 @@ def test_a_result_that_is_damaged_or_not_ours_is_worked_out_again(tmp_path, capl
     assert stages.run("stage", lambda: 1) == 1
     np.savez(path, tree=np.frombuffer(json.dumps(["pathlib:Path", ["x"]]).encode(), np.uint8))
     assert stages.run("stage", lambda: 2) == 2
-    assert "no part of a build" in caplog.text
+    assert "not a type that a build stores" in caplog.text

@@ -88,7 +88,7 @@ def test_a_second_run_skips_what_is_done_and_goes_on_from_the_last_stage(night, 
         "greedy": "built",
         "notes": "passed over",
     }
-    assert "[crashing] Going on with the bodies" in result.stderr and "[crashing] Fusing" not in result.stderr
+    assert "[crashing] Resuming with the bodies" in result.stderr and "[crashing] Fusing" not in result.stderr
     assert (scenes / ODD / "scene.json").stat().st_ino == stamp and not list(scenes.glob(".*"))
     for name in list_output_files(scenes / ODD) - {"scene.json", "report.html"}:
         assert (scenes / ODD / name).read_bytes() == (scenes / "crashing" / name).read_bytes()
