@@ -1,5 +1,7 @@
 import os
 import shutil
+from contextlib import ExitStack, closing
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,16 +17,24 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // int(workers)))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The quickest files come last, so that no core waits long for the other at the end."""
-    items.sort(key=lambda item: item.nodeid.startswith(("tests/reconstruct/scans/", "tests/released/")))
+    """Mark the end-to-end tests as slow, and start them first, so that no core waits long at the end."""
+    for item in items:
+        if item.nodeid.startswith("tests/e2e/"):
+            item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/e2e/"))
 
 
 def pytest_runtest_setup(item):
-    import torch
-
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not import_module("torch").cuda.is_available():
         pytest.skip("no GPU")
+
+
+def load_on_cpu(folder):
+    from simbridge import load_scene  # The kernels' tests also run on hosts that cannot import simbridge.
+
+    return load_scene(folder, "cpu")
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +59,40 @@ def tab():
         page.set_default_timeout(120_000)
         yield page
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def scenes():
+    """Imported only for the tests that use it, so that the others run without trimesh and PyBullet."""
+    return import_module("tests.simbridge.scenes")
+
+
+@pytest.fixture(scope="session")
+def table_scene(scenes, tmp_path_factory):
+    """A box, a can, a cup and a slab that is too wide to grasp. It has no robot and no cameras."""
+    return load_on_cpu(scenes.write_scene(tmp_path_factory.mktemp("scenes") / "table", scenes.tabletop()))
+
+
+@pytest.fixture(scope="session")
+def boards_scene(scenes, tmp_path_factory):
+    return load_on_cpu(scenes.write_scene(tmp_path_factory.mktemp("scenes") / "boards", scenes.boards()))
+
+
+@pytest.fixture(scope="session")
+def bare_scene(scenes, tmp_path_factory):
+    return load_on_cpu(scenes.write_scene(tmp_path_factory.mktemp("scenes") / "bare", {}))
+
+
+@pytest.fixture
+def scene_of(scenes, tmp_path):
+    """Takes the arguments of `write_scene` after the folder."""
+    return lambda *things, **options: load_on_cpu(scenes.write_scene(tmp_path / "scene", *things, **options))
+
+
+@pytest.fixture
+def open_env():
+    """`make_env`, for environments that are closed when the test ends."""
+    from simbridge import make_env
+
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(closing(make_env(*arguments, **options)))
