@@ -1,4 +1,4 @@
-"""What `simbridge inspect` says of a scan, from a sample of its frames."""
+"""Summarize a scan's quality and coverage from a sample of its frames, for `simbridge inspect`."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
@@ -30,22 +30,25 @@ from reconstruct.scans.validation import (
 from reconstruct.tracking.color_registration.register import register_color
 from reconstruct.tracking.tracker import ensure_poses, track_scan
 
-MAX_TRACKED_FRAMES = 100  # Of a scan without poses. A longer one is thinned to this.
+MAX_TRACKED_FRAMES = 100  # A longer scan without poses is subsampled to this many frames for tracking.
 PREVIEW_SIDE_PX = 96
-MAX_BLURRED_SHARE, MAX_MEDIAN_BLUR_PX = 0.15, 5.0  # A share of the photos; and their median, in pixels.
+MAX_BLURRED_SHARE = 0.15
+MAX_MEDIAN_BLUR_PX = 5.0
 
 # Counter-clockwise from above. The front is where the first camera stood.
 SIDES = ("front", "front right", "right", "back right", "back", "back left", "left", "front left")
-MAX_SIDE_ELEVATION_RAD, MIN_TOP_ELEVATION_RAD = np.radians(75), np.radians(50)  # Elevations of the camera.
+MAX_SIDE_ELEVATION_RAD, MIN_TOP_ELEVATION_RAD = np.radians(75), np.radians(50)
 MAX_SIDE_AZIMUTH_RAD = np.radians(30)
 MIN_HORIZONTAL_GAZE = np.cos(np.radians(70))
 
 
 @dataclass(frozen=True)
 class ScanSummary:
+    """The statistics and warnings that `simbridge inspect` prints."""
+
     format: str
     frames: int
-    checked_frames: int  # Those whose images were opened. A long scan is sampled.
+    checked_frames: int  # The frames whose images were opened. A long scan is sampled.
     color_frames: int
     color_size: tuple[int, int]
     depth_size: tuple[int, int]
@@ -64,7 +67,7 @@ class ScanSummary:
 
 @dataclass(frozen=True)
 class ScanPreview:
-    """With z up from the support, the origin at what was looked at, and the first camera facing +y."""
+    """A point cloud and camera poses: z is up, the subject is the origin, and the first camera faces +y."""
 
     points: np.ndarray  # (N, 3)
     colors: np.ndarray  # (N, 3), from 0 to 1
@@ -73,13 +76,10 @@ class ScanPreview:
     def unseen_sides(self) -> list[str]:
         x, y, z = self.cameras[:, :3, 3].T
         elevations, azimuths = np.arctan2(z, np.hypot(x, y)), np.arctan2(x, -y)
-        apart = azimuths[elevations < MAX_SIDE_ELEVATION_RAD, None] - 2 * np.pi * np.arange(len(SIDES)) / len(
-            SIDES
-        )
-        seen = [
-            *(np.cos(apart) > np.cos(MAX_SIDE_AZIMUTH_RAD)).any(axis=0),
-            (elevations > MIN_TOP_ELEVATION_RAD).any(),
-        ]
+        side_azimuths = 2 * np.pi * np.arange(len(SIDES)) / len(SIDES)
+        apart = azimuths[elevations < MAX_SIDE_ELEVATION_RAD, None] - side_azimuths
+        sides_seen = (np.cos(apart) > np.cos(MAX_SIDE_AZIMUTH_RAD)).any(axis=0)
+        seen = [*sides_seen, (elevations > MIN_TOP_ELEVATION_RAD).any()]
         return [side for side, was_seen in zip((*SIDES, "top"), seen, strict=True) if not was_seen]
 
 
@@ -90,7 +90,7 @@ class _PosedDepth(NamedTuple):
 
 
 def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[ScanSummary, ScanPreview | None]:
-    """Refuses what a build would."""
+    """Return a scan's summary and, if it has poses, a preview. Refuse a scan that a build would refuse."""
     try:
         return _inspect(skim_scan(path, **options))
     except BrokenFrameError:
@@ -99,21 +99,20 @@ def inspect_scan(path: Location, **options: Unpack[ScanKeywords]) -> tuple[ScanS
 
 def _inspect(scan: Scan) -> tuple[ScanSummary, ScanPreview | None]:
     check_buildable(scan)
-    figures, color = measure_depth_stats(scan), scan.color_frames
-    blurs = np.array(
-        list(prefetch_map(lambda row: measure_frame_blur(scan, color[row]), sample_indices(len(color))))
-    )
+    stats = measure_depth_stats(scan)
+    color = scan.color_frames
+    rows = sample_indices(len(color))
+    blurs = np.array(list(prefetch_map(lambda row: measure_frame_blur(scan, color[row]), rows)))
     blur, blurred = float(np.median(blurs)), float(flag_blurred(blurs).mean())
     if scan.has_few_views:  # One camera of a rig may be softer than the others.
         blurred = 0.0
-    posed = _estimate_poses(register_color(scan, figures.median).scan, figures.median)
-    poses, mismatch, sketch = posed.poses, None, None
+    posed = _estimate_poses(register_color(scan, stats.median).scan, stats.median)
+    poses, mismatch, preview = posed.poses, None, None
     if poses is not None:
-        mismatch = measure_depth_mismatch(lambda index: _load_depth(posed, index), poses, figures.median)
-        sketch = _make_preview(posed, poses)
-    warnings = (
-        posed.warnings + list_quality_warnings(figures, poses, mismatch) + _list_blur_warnings(blur, blurred)
-    )
+        mismatch = measure_depth_mismatch(lambda index: _load_depth(posed, index), poses, stats.median)
+        preview = _make_preview(posed, poses)
+    warnings = [*posed.warnings, *list_quality_warnings(stats, poses, mismatch)]
+    warnings += _list_blur_warnings(blur, blurred)
     first = scan[color[0]]
     assert first.color is not None
     summary = ScanSummary(
@@ -123,29 +122,27 @@ def _inspect(scan: Scan) -> tuple[ScanSummary, ScanPreview | None]:
         color_frames=len(color),
         color_size=(first.color.shape[1], first.color.shape[0]),
         depth_size=(first.depth.shape[1], first.depth.shape[0]),
-        median_depth_m=figures.median,
-        depth_range_m=(figures.near, figures.far),
-        depth_coverage=figures.coverage,
+        median_depth_m=stats.median,
+        depth_range_m=(stats.near, stats.far),
+        depth_coverage=stats.coverage,
         blur_px=blur,
         blurred_share=blurred,
         poses="tracked" if scan.poses is None else "given",
         camera_travel_m=None if poses is None else measure_path_extent(poses),
         depth_mismatch=mismatch,
-        unseen_sides=None if sketch is None else sketch.unseen_sides(),
+        unseen_sides=None if preview is None else preview.unseen_sides(),
         warnings=[warning.text for warning in warnings],
     )
-    return summary, sketch
+    return summary, preview
 
 
 def _list_blur_warnings(blur: float, blurred_share: float) -> list[BuildWarning]:
     advice = "Move more slowly, and add light."
     if blur > MAX_MEDIAN_BLUR_PX:
         return [BuildWarning("blur", f"The photos are blurred by {blur:.0f} pixels. {advice}")]
-    return (
-        [BuildWarning("blur", f"{blurred_share:.0%} of the photos are blurred. {advice}")]
-        if blurred_share > MAX_BLURRED_SHARE
-        else []
-    )
+    if blurred_share > MAX_BLURRED_SHARE:
+        return [BuildWarning("blur", f"{blurred_share:.0%} of the photos are blurred. {advice}")]
+    return []
 
 
 def _load_depth(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
@@ -154,28 +151,23 @@ def _load_depth(scan: Scan, index: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _estimate_poses(scan: Scan, depth: float) -> Scan:
-    """A long scan without poses gets only a trial, which may fail where a build would not."""
+    """Return the scan with poses. A long one is tracked on a subsample, which is less reliable."""
     step = -(-len(scan) // MAX_TRACKED_FRAMES)
     if step == 1 or scan.poses is not None:
         return ensure_poses(scan, depth)
     trial = f"A trial with one frame in {step}"
+    advice = "A build uses every frame, and may do better."
     try:
         result = track_scan(scan[::step], depth)
     except BrokenFrameError:
         raise
     except InputError:
         return scan.with_warnings(
-            BuildWarning(
-                "tracking_lost",
-                f"{trial} could not track the camera. A build uses every frame, and may do better.",
-            )
+            BuildWarning("tracking_lost", f"{trial} could not track the camera. {advice}")
         )
     if (lost := len(scan[::step]) - len(result)) == 0:
         return result
-    warning = BuildWarning(
-        "tracking_lost",
-        f"{trial} lost the track in {lost} of them. A build uses every frame, and may do better.",
-    )
+    warning = BuildWarning("tracking_lost", f"{trial} lost the track in {lost} of them. {advice}")
     return replace(result, warnings=[*scan.warnings, warning])
 
 
@@ -184,29 +176,21 @@ def _make_preview(scan: Scan, poses: np.ndarray) -> ScanPreview | None:
     colored = scan.color_frames or list(range(len(scan)))
     indices = [colored[row] for row in sample_indices(len(colored))]
     views, parts = [], []
-    for index, glance in zip(
-        indices,
-        prefetch_map(lambda index: make_frame_thumbnail(scan[index], PREVIEW_SIDE_PX), indices),
-        strict=True,
-    ):
-        depth, intrinsics, pose, known = glance.depth, glance.intrinsics, poses[index], glance.depth > 0
+    thumbnails = prefetch_map(lambda index: make_frame_thumbnail(scan[index], PREVIEW_SIDE_PX), indices)
+    for pose, thumbnail in zip(poses[indices], thumbnails, strict=True):
+        depth, intrinsics = thumbnail.depth, thumbnail.intrinsics
+        known = depth > 0
         views.append(_PosedDepth(depth, intrinsics, pose))
         points = transform_points(pose, make_pixel_rays(intrinsics, depth.shape)[known] * depth[known, None])
-        parts.append(
-            (
-                points,
-                estimate_depth_normals(depth, intrinsics)[known] @ pose[:3, :3].T,
-                glance.rgba[known, :3] / 255,
-            )
-        )
-    points, facings, colors = (np.concatenate(part) for part in zip(*parts, strict=True))
+        normals = estimate_depth_normals(depth, intrinsics)[known] @ pose[:3, :3].T
+        parts.append((points, normals, thumbnail.rgba[known, :3] / 255))
+    points, normals, colors = (np.concatenate(part) for part in zip(*parts, strict=True))
     if not len(points):
         return None
-    level = find_ground_plane(
-        sample_region_of_interest(points, facings, np.ones(len(points)), views)
-    ).scene_from_scan
-    # A camera that looks straight down has its holder towards the bottom of its picture.
-    _, down, ahead_of, _ = (level @ poses[0])[:2].T
-    x, y = -ahead_of if np.linalg.norm(ahead_of) > MIN_HORIZONTAL_GAZE else down
+    region = sample_region_of_interest(points, normals, np.ones(len(points)), views)
+    level = find_ground_plane(region).scene_from_scan
+    # If the camera looks straight down, the person holding it is toward the bottom of the image.
+    _, down, forward, _ = (level @ poses[0])[:2].T
+    x, y = -forward if np.linalg.norm(forward) > MIN_HORIZONTAL_GAZE else down
     frame = make_pose(rotation_about_z(-np.arctan2(x, -y))) @ level
     return ScanPreview(transform_points(frame, points), colors, frame @ poses)

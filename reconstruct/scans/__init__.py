@@ -1,1 +1,1 @@
-"""Scans: one reader for each capture format, and the checks they share."""
+"""Read RGB-D scans: a reader for each capture format, and the validation that all formats share."""

@@ -20,9 +20,9 @@ from reconstruct.scans.calibration import (
     is_pinhole,
     make_calibration,
     make_lens,
-    measure_principal_point_offset,
+    measure_center_offset,
 )
-from reconstruct.scans.files import get_finite_array, get_finite_numbers, parse_json, read_numbers
+from reconstruct.scans.files import get_array, get_numbers, parse_json, read_numbers
 from reconstruct.scans.images import ImageFile, list_arrays, read_archived_array
 from reconstruct.scans.options import parse_length_unit
 
@@ -77,51 +77,47 @@ DEPTH_STEP_KEY = r"resolution|precision|step|quanti|conver|factor|per(m|meter|me
 
 @dataclass
 class CalibrationFile:
-    """What one file states. Cameras and lenses are by role: COLOR, DEPTH, or else SHARED."""
+    """The calibration in one file. Cameras and lenses are keyed by role: COLOR, DEPTH or SHARED."""
 
     path: Path
     cameras: dict[str, Calibration] = field(default_factory=dict)
     lenses: dict[str, Lens] = field(default_factory=dict)  # Distortion that comes without intrinsics.
     depth_unit: float | None = None
-    unused_keys: list[str] = field(default_factory=list)  # Those that look like calibration.
+    unused_keys: list[str] = field(default_factory=list)  # Unknown keys that look like calibration.
 
 
 class _CameraSection:
-    """The values of one camera by normalized key. Those that are understood are removed."""
+    """One camera's values by normalized key. The `take_` methods remove the values that they parse."""
 
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.spellings: dict[str, str] = {}
 
     def take_numbers(self, *keys: str) -> np.ndarray | None:
-        numbers = get_finite_numbers(self.values, *keys)
+        numbers = get_numbers(self.values, *keys)
         for key in () if numbers is None else keys:
             del self.values[key]
         return numbers
 
     def take_matrix(self) -> np.ndarray | None:
         for key in MATRIX_KEYS:
-            numbers = get_finite_array(self.values, key, -1)
+            numbers = get_array(self.values, key, -1)
             matrix = None if numbers is None else _make_matrix(numbers)
             for candidate in () if matrix is None else (matrix, matrix.T):  # Open3D stores it by columns.
                 if is_pinhole(candidate):
                     del self.values[key]
                     return candidate
-        found = (self.take_numbers(*keys) for keys in PINHOLE_KEYS)
-        return next((make_intrinsics(*numbers) for numbers in found if numbers is not None), None)
+        parameters = (self.take_numbers(*keys) for keys in PINHOLE_KEYS)
+        return next((make_intrinsics(*numbers) for numbers in parameters if numbers is not None), None)
 
     def take_size(self, matrix: np.ndarray) -> tuple[int, int] | None:
         for keys in SIZE_KEYS:
             if (size := self.take_numbers(*keys)) is not None:
                 return round(size[0]), round(size[1])
         for key in SIZE_PAIR_KEYS:
-            if (size := get_finite_array(self.values, key, 2)) is not None and size.min() >= 1:
-                first, second = round(size[0]), round(size[1])  # NumPy's shapes have the height first.
-                return min(
-                    (first, second),
-                    (second, first),
-                    key=lambda each: measure_principal_point_offset(matrix, each),
-                )
+            if (size := get_array(self.values, key, 2)) is not None and size.min() >= 1:
+                pair = round(size[0]), round(size[1])  # NumPy's shapes have the height first.
+                return min(pair, pair[::-1], key=lambda order: measure_center_offset(matrix, order))
         return None
 
     def take_lens(self, path: Path) -> Lens:
@@ -134,7 +130,7 @@ class _CameraSection:
                 )
         model = " ".join(models)
         for key in [key for key in self.values if re.fullmatch(COEFFICIENTS_KEY, key)]:
-            coefficients = get_finite_array(self.values, key, -1)
+            coefficients = get_array(self.values, key, -1)
             if coefficients is not None and len(coefficients) in COEFFICIENT_COUNTS:
                 del self.values[key]
                 return make_lens(model, coefficients)
@@ -149,7 +145,7 @@ class _CameraSection:
         return [
             self.spellings[key]
             for key in self.values
-            if re.search(CALIBRATION_KEY, key) and not _is_neutral(get_finite_array(self.values, key, -1))
+            if re.search(CALIBRATION_KEY, key) and not _is_neutral(get_array(self.values, key, -1))
         ]
 
 
@@ -159,7 +155,8 @@ def read_calibration_file(path: Path) -> CalibrationFile:
     Raises:
         InputError: If the file is damaged, has an unsupported model, or has cameras that have no roles.
     """
-    file, sections = CalibrationFile(path), defaultdict[tuple[str, ...], _CameraSection](_CameraSection)
+    file = CalibrationFile(path)
+    sections = defaultdict[tuple[str, ...], _CameraSection](_CameraSection)
     role_of_file = _find_role(_split_words(path.stem))
     for keys, value in _flatten(_load_record(path), ()):
         words = [_split_words(key) for key in keys]
@@ -176,7 +173,7 @@ def read_calibration_file(path: Path) -> CalibrationFile:
         section = sections[role, *(word for word in parents if not re.fullmatch(SECTION_WORDS, word))]
         section.values[name], section.spellings[name] = value, ".".join(keys)
 
-    # Of two cameras with one role, that which is nested less deeply is taken.
+    # If two cameras have the same role, the less deeply nested one is used.
     nesting: dict[str, int] = {}
     for (role, *parents), section in sorted(sections.items(), key=lambda item: len(item[0])):
         role = role or _find_role(_split_words(str(section.values.get("rostopic", ""))))
@@ -248,13 +245,13 @@ def _load_record(path: Path) -> Any:
 
 
 def _load_yaml(path: Path) -> dict[str, Any]:
-    """The base loader leaves every value a string and ignores tags, such as OpenCV's `!!opencv-matrix`."""
+    """Load YAML with every value as a string, ignoring tags such as OpenCV's `!!opencv-matrix`."""
     from ruamel.yaml import YAML
 
     text = re.sub(r"\A%YAML.*", "", read_text(path))  # OpenCV's version line is not valid YAML.
     try:
         return dict(next(YAML(typ="base").load_all(text)))  # A message that ROS printed ends with `---`.
-    except Exception as error:  # The parser's own errors, and those of what it builds.
+    except Exception as error:  # The parser and the constructors raise many types of error.
         raise InputError(f"{path} is cut short or is not YAML. Copy it again.") from error
 
 
@@ -291,18 +288,17 @@ def _split_words(key: str) -> list[str]:
 
 
 def _find_role(words: list[str]) -> str:
-    """Depth that is aligned to color has the color camera's view, and so that name gives no role."""
+    """Return the camera role that the words name, or SHARED if they name both, as in "depth_to_color"."""
     roles = {ROLES[stem] for word in words if (stem := word.rstrip("0123456789")) in ROLES}
     return roles.pop() if len(roles) == 1 else SHARED
 
 
 def _parse_depth_unit(value: Any) -> float | None:
-    """Open3D gives the steps in a meter, RealSense the meters in a step, and BOP the millimeters."""
-    if (scale := get_finite_array([value], 0)) is None:
+    """Parse a depth unit given as steps per meter (Open3D), meters (RealSense) or millimeters (BOP)."""
+    if (scale := get_array([value], 0)) is None:
         with suppress(InputError):
-            return parse_length_unit(
-                re.sub(r"^(?:(m)illi|(c)enti)?met(?:er|re)s?$", r"\1\2m", str(value).lower())
-            )
+            symbol = re.sub(r"^(?:(m)illi|(c)enti)?met(?:er|re)s?$", r"\1\2m", str(value).lower())
+            return parse_length_unit(symbol)
         return None
     if not 1e-6 < scale < 1e6 or scale == 1:  # 1 is millimeters to BOP, and meters to Open3D.
         return None

@@ -1,4 +1,4 @@
-"""What a scan's stored numbers mean."""
+"""The conventions in which a scan's poses, depth and intrinsics may be stored, and how well each one fits."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,58 +20,72 @@ from reconstruct.scans.pyramid import (
 )
 from reconstruct.scans.scan import Scan
 
+SCORED_PAIRS = 12
+SCORING_SIDE_PX, SCORING_POINTS = 128, 400
+# Consecutive video frames agree under any convention. So two frames form a pair only once the camera has
+# turned by this angle, or a tenth of the pixels have changed their depth by this share.
+MIN_PAIR_ROTATION_RAD, MIN_PAIR_DEPTH_CHANGE = 0.17, 0.15
+MIN_COLOR_FRAME_SHARE = 0.1  # If fewer frames than this have color, depth-only frames are scored too.
+
+# Thresholds on `ConventionScorer.score`. Three real scans score 0.46 to 0.65, at most 0.14 with wrong axes or
+# direction, and 0.11 to 0.24 with their poses disturbed by 2 cm and 2 degrees.
+GOOD_FIT_SCORE, FIT_SCORE, WEAK_FIT_SCORE, MIN_FIT_SCORE = 0.55, 0.3, 0.2, 0.08
+FEATURELESS_SCORE = 0.9  # Frames that agree this well without any motion cannot judge a convention.
+# Thresholds on the odds ratio between two scores.
+CLEAR_ODDS_RATIO, LIKELY_ODDS_RATIO, SLIGHT_ODDS_RATIO = 2.0, 1.45, 1.2
+
 
 @dataclass(frozen=True)
 class ScanConvention:
+    """One interpretation of a scan's stored numbers: pose direction, camera axes, units and calibration."""
+
     poses: str = WORLD_FROM_CAMERA
     axes: str = "opencv"
     pose_unit: float = 1.0
-    depth_scale: float = 1.0  # Times the unit that the format gives to depth.
+    depth_scale: float = 1.0  # A factor on the format's depth unit.
     focal_scale: float = 1.0
-    image_scale: float = 1.0  # How much larger the images are than those that the intrinsics were made for.
-    # Where the stored poses are those of a robot's tool.
+    image_scale: float = 1.0  # The image size divided by the size that the intrinsics describe.
+    # `tool_from_camera`, for scans whose stored poses belong to a robot's tool.
     hand_eye: np.ndarray = field(default_factory=lambda: np.eye(4), compare=False)
     hand_eye_inverted: bool = False
     hand_eye_ignored: bool = False
-    # What the format says about itself.
+    # The remaining fields are facts about the format, and are never varied.
     is_hand_eye_guessed: bool = False  # The stored poses may be the camera's own after all.
     is_depth_unit_stated: bool = False
     has_arbitrary_scale: bool = False  # Its poses often come from structure from motion.
 
     def world_from_cameras(self, stored: np.ndarray) -> np.ndarray:
-        """From (N, 4, 4) poses as stored."""
+        """Convert (N, 4, 4) stored poses to `world_from_camera` in meters and OpenCV axes."""
         poses = np.linalg.inv(stored) if self.poses == CAMERA_FROM_WORLD else stored.copy()
         poses[:, :3, 3] *= self.pose_unit
         tool_from_camera = np.linalg.inv(self.hand_eye) if self.hand_eye_inverted else self.hand_eye
         return poses @ (np.eye(4) if self.hand_eye_ignored else tool_from_camera) @ AXES[self.axes]
 
     def points_from_stored(self, intrinsics: np.ndarray) -> np.ndarray:
-        """The 4x4 map from a camera's points, with depth and intrinsics as stored, to this reading's."""
+        """Return the 4x4 map that corrects camera points made with the stored depth and intrinsics."""
         return make_pose(self.depth_scale * np.linalg.solve(self._correct_intrinsics(intrinsics), intrinsics))
 
     def apply_to(self, scan: Scan) -> Scan:
-        """`scan` has its poses as stored."""
+        """Convert a scan whose poses, depth unit and intrinsics are still as stored."""
         if (stored := scan.poses) is not None:
             scan = scan.with_frame_poses(dict(enumerate(self.world_from_cameras(stored))))
         frames = [replace(frame, depth_unit=frame.depth_unit * self.depth_scale) for frame in scan.stored]
         if (self.focal_scale, self.image_scale) != (1, 1):
+            correct = self._correct_optics
             frames = [
-                replace(
-                    f,
-                    color_optics=self._correct_optics(f.color_optics),
-                    depth_optics=self._correct_optics(f.depth_optics),
-                )
+                replace(f, color_optics=correct(f.color_optics), depth_optics=correct(f.depth_optics))
                 for f in frames
             ]
         return replace(scan, stored=frames)
 
-    def format_flags(self, usual: "ScanConvention", depth_unit: float) -> str:
-        """What a user would give to get this reading where the format has the `usual` one."""
+    def format_flags(self, default: "ScanConvention", depth_unit: float) -> str:
+        """Describe how this convention differs from the default, as command-line flags if possible."""
+        depth_text = format_length_unit(depth_unit * self.depth_scale)
         flags = {
-            f"--poses {self.poses}": self.poses != usual.poses,
-            f"--axes {self.axes}": self.axes != usual.axes,
-            f"--depth-unit {format_length_unit(depth_unit * self.depth_scale)}": self.depth_scale != 1,
-            f"--pose-unit {format_length_unit(self.pose_unit)}": self.pose_unit != usual.pose_unit,
+            f"--poses {self.poses}": self.poses != default.poses,
+            f"--axes {self.axes}": self.axes != default.axes,
+            f"--depth-unit {depth_text}": self.depth_scale != 1,
+            f"--pose-unit {format_length_unit(self.pose_unit)}": self.pose_unit != default.pose_unit,
             "the inverse of the hand-eye matrix": self.hand_eye_inverted,
             "the poses taken as the camera's own": self.hand_eye_ignored,
             f"the intrinsics scaled by {self.image_scale:.3g}": self.image_scale != 1,
@@ -87,75 +101,47 @@ class ScanConvention:
         return replace(stored, focal_and_center=tuple(matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()))
 
 
-SCORED_PAIRS = 12
-SCORING_SIDE_PX, SCORING_POINTS = 128, 400
-# Consecutive video frames agree whatever the poses mean, so a pair is taken once the camera has turned by
-# this many radians, or once a tenth of the pixels have changed their depth by this share.
-MIN_PAIR_ROTATION_RAD, MIN_PAIR_DEPTH_CHANGE = 0.17, 0.15
-MIN_COLOR_FRAME_SHARE = 0.1  # With fewer frames in colour than this, those without take part too.
-
-# Scores, as `ConventionScorer` gives them. Three real scans have 0.46 to 0.65, and at most 0.14 with the wrong axes or
-# direction. With their poses disturbed by 2 cm and 2 degrees they have 0.11 to 0.24.
-GOOD_FIT_SCORE, FIT_SCORE, WEAK_FIT_SCORE, MIN_FIT_SCORE = 0.55, 0.3, 0.2, 0.08
-FEATURELESS_SCORE = 0.9  # Frames that agree this well wherever they were taken cannot judge a reading.
-# Ratios of two scores' odds.
-CLEAR_ODDS_RATIO, LIKELY_ODDS_RATIO, SLIGHT_ODDS_RATIO = 2.0, 1.45, 1.2
-
-
 class ConventionScorer:
-    """The scan has its poses as stored. The pairs do not depend on how those are read."""
+    """Scores conventions by reprojection between a fixed sample of frame pairs, given the stored poses."""
 
     def __init__(self, scan: Scan, stored: np.ndarray) -> None:
         colored = len(scan.color_frames) >= max(MIN_COLOR_FRAME_SHARE * len(scan), 3)
         usable = scan.color_frames if colored else list(range(len(scan)))
-        outline = cache(
-            lambda index: make_frame_thumbnail(scan.load_without_color(index), SCORING_SIDE_PX // 4)
-        )
+        thumbnail = cache(lambda k: make_frame_thumbnail(scan.load_without_color(k), SCORING_SIDE_PX // 4))
         starts = np.unique(np.linspace(0, len(usable) - 2, SCORED_PAIRS).astype(int))
         # Every other pair is twice as far apart, which shows a small error of scale.
         pairs = {
-            (usable[start], _find_pair_partner(usable, start, stored, outline, 1 + turn % 2))
-            for turn, start in enumerate(starts)
+            (usable[start], _find_pair_partner(usable, start, stored, thumbnail, 1 + number % 2))
+            for number, start in enumerate(starts)
         }
         self._load(scan, stored, sorted({(min(pair), max(pair)) for pair in pairs}))
 
     def _load(self, scan: Scan, stored: np.ndarray, pairs: list[tuple[int, int]]) -> None:
         self._pairs = pairs
         self._frames = sorted({index for pair in self._pairs for index in pair})
-        self._layers = {
-            index: PyramidLevel(make_frame_thumbnail(scan[index], SCORING_SIDE_PX), SCORING_POINTS)
-            for index in self._frames
-        }
+        self._levels = {index: make_scoring_level(scan, index) for index in self._frames}
         self._stored, self._intrinsics = stored, scan.stored[0].depth_optics.intrinsics()
 
     def score_identity(self) -> float:
-        """That of the pairs laid straight on each other."""
-        each = [
-            measure_mutual_agreement(self._layers[a], self._layers[b], np.eye(4)).score
-            for a, b in self._pairs
-        ]
-        return float(np.mean(each))
+        """Return the mean score of the pairs under the identity transform, as if the camera had not moved."""
+        pairs = ((self._levels[a], self._levels[b]) for a, b in self._pairs)
+        return float(np.mean([measure_mutual_agreement(*pair, np.eye(4)).score for pair in pairs]))
 
-    def score(self, readings: Sequence[ScanConvention], offset: int = 0) -> np.ndarray:
-        """For each, from 0 to 1: the share of carried points that agree in depth and brightness.
+    def score(self, conventions: Sequence[ScanConvention], offset: int = 0) -> np.ndarray:
+        """Return, for each convention, the share of reprojected points that agree in depth and brightness.
 
         With an `offset`, each frame takes the pose that is stored that many frames later.
         """
         stored = self._stored.take(np.add(self._frames, offset), axis=0, mode="clip")
-        # A reading of depth or intrinsics is a linear map of the points that the usual reading gives.
-        poses = np.stack(
-            [
-                reading.world_from_cameras(stored) @ reading.points_from_stored(self._intrinsics)
-                for reading in readings
-            ]
-        )
-        by_frame = dict(zip(self._frames, poses.swapaxes(0, 1), strict=True))
+        # Another depth unit or other intrinsics amount to a linear map of the points as stored.
+        poses = [c.world_from_cameras(stored) @ c.points_from_stored(self._intrinsics) for c in conventions]
+        by_frame = dict(zip(self._frames, np.stack(poses).swapaxes(0, 1), strict=True))
         with np.errstate(all="ignore"):
-            each = [
-                self._score_pair(self._layers[a], self._layers[b], np.linalg.solve(by_frame[b], by_frame[a]))
+            scores = [
+                self._score_pair(self._levels[a], self._levels[b], np.linalg.solve(by_frame[b], by_frame[a]))
                 for a, b in self._pairs
             ]
-        return self._combine(np.nan_to_num(each))
+        return self._combine(np.nan_to_num(scores))
 
     def _score_pair(
         self, source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
@@ -168,7 +154,7 @@ class ConventionScorer:
 
 
 class RigConventionScorer(ConventionScorer):
-    """For a few cameras that are far apart, in any order: each is judged by the one that it meets best."""
+    """A scorer for a few widely spaced cameras in any order. Each camera is scored by its best pair."""
 
     def __init__(self, scan: Scan, stored: np.ndarray) -> None:
         self._load(scan, stored, list(combinations([frames[0] for frames in scan.viewpoints], 2)))
@@ -183,34 +169,40 @@ class RigConventionScorer(ConventionScorer):
         return np.mean(best, axis=0)
 
 
+def make_scoring_level(scan: Scan, index: int) -> PyramidLevel:
+    return PyramidLevel(make_frame_thumbnail(scan[index], SCORING_SIDE_PX), SCORING_POINTS)
+
+
 def score_conventions(
-    trials: ConventionScorer, readings: list[ScanConvention], usual: ScanConvention
+    scorer: ConventionScorer, conventions: list[ScanConvention], default: ScanConvention
 ) -> np.ndarray:
-    """On a bare table, frames agree best if the camera is said to stand still. So a reading that shortens
-    its path gets 0, unless it beats the one with no path at all."""
-    stills = list(dict.fromkeys(_remove_translation(reading) for reading in readings))
-    scores, floors = trials.score(readings), dict(zip(stills, trials.score(stills), strict=True))
+    """Score conventions, giving 0 to one that shortens the camera's path unless it beats no path at all.
+
+    Without that rule, a bare table would favor whichever convention makes the camera stand still.
+    """
+    stationary = list(dict.fromkeys(_remove_translation(c) for c in conventions))
+    scores = scorer.score(conventions)
+    baselines = dict(zip(stationary, scorer.score(stationary), strict=True))
     shorter = np.array(
-        [r.pose_unit / r.depth_scale < 0.99 * usual.pose_unit / usual.depth_scale for r in readings]
+        [c.pose_unit / c.depth_scale < 0.99 * default.pose_unit / default.depth_scale for c in conventions]
     )
-    leads = compute_odds_ratio(
-        scores, np.array([floors[_remove_translation(reading)] for reading in readings])
-    )
+    leads = compute_odds_ratio(scores, np.array([baselines[_remove_translation(c)] for c in conventions]))
     return np.where(shorter & (leads < SLIGHT_ODDS_RATIO), 0, scores)
 
 
-def _remove_translation(reading: ScanConvention) -> ScanConvention:
-    return replace(reading, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
+def _remove_translation(convention: ScanConvention) -> ScanConvention:
+    return replace(convention, pose_unit=0.0, depth_scale=1.0, focal_scale=1.0)
 
 
 def compute_odds_ratio(score: float | np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The ratio of the odds. The margin keeps two nearly perfect scores, or two hopeless ones, level."""
+    """Return the odds ratio of two scores, smoothed so that two very high or very low scores tie."""
     return (score + 0.01) / (1.05 - score) * (1.05 - others) / (others + 0.01)
 
 
 def _find_pair_partner(
-    usable: list[int], start: int, stored: np.ndarray, outline: Callable[[int], Thumbnail], times: int
+    usable: list[int], start: int, stored: np.ndarray, thumbnail: Callable[[int], Thumbnail], multiple: int
 ) -> int:
+    """Return the frame `multiple` times as far from `usable[start]` as the first with a different view."""
     first, farthest, step = usable[start], max(len(usable) // 4, 1), 1
     direction = 1 if start + farthest < len(usable) else -1
     while True:
@@ -219,17 +211,16 @@ def _find_pair_partner(
         if (
             step == farthest
             or cosine < np.cos(MIN_PAIR_ROTATION_RAD)
-            or measure_depth_change(outline(first), outline(other)) > MIN_PAIR_DEPTH_CHANGE
+            or measure_depth_change(thumbnail(first), thumbnail(other)) > MIN_PAIR_DEPTH_CHANGE
         ):
-            return usable[start + direction * min(times * step, farthest)]
+            return usable[start + direction * min(multiple * step, farthest)]
         step = min(2 * step, farthest)
 
 
 def measure_depth_change(first: Thumbnail, second: Thumbnail) -> float:
     """Return the relative change of depth that a tenth of the pixels exceed."""
-    if first.depth.shape != second.depth.shape:  # They are from different cameras.
+    if first.depth.shape != second.depth.shape:  # The frames are from different cameras.
         return np.inf
     both = (first.depth > 0) & (second.depth > 0)
-    return (
-        float(np.quantile(np.abs(np.log(first.depth[both] / second.depth[both])), 0.9)) if both.any() else 0.0
-    )
+    changes = np.abs(np.log(first.depth[both] / second.depth[both]))
+    return float(np.quantile(changes, 0.9)) if both.any() else 0.0

@@ -1,4 +1,4 @@
-"""What follows from one depth image: points, normals, and which pixels to believe."""
+"""Operations on one depth image: projection, cleaning, normals, fusion weights and reprojection."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,13 +9,17 @@ import numpy as np
 from reconstruct.core.pinhole import make_pixel_rays
 from reconstruct.core.transforms import invert, transform_points
 
-# Neighbouring pixels are on different surfaces where depth steps by this many pixel widths (85 degrees).
+# Neighboring pixels lie on different surfaces if depth steps by this many pixel widths (85 degrees).
 MAX_DEPTH_SLOPE = 12.0
 NORMAL_WINDOW_PX = 5
 MIN_INCIDENCE_COSINE = 0.1
 
+MAX_PARALLAX_ERROR_PX = 0.75
+
 
 class PosedDepth(Protocol):
+    """A depth image with its intrinsics and camera pose."""
+
     @property
     def depth(self) -> np.ndarray: ...
 
@@ -27,35 +31,37 @@ class PosedDepth(Protocol):
 
 
 def project_normalized(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
-    """Where world points fall in a view's depth image, from -0.5 to 0.5 inside it, and their depths."""
+    """Return the (N, 2) image coordinates of world points, from -0.5 to 0.5 in view, and their depths."""
     local = transform_points(invert(view.world_from_camera), points)
     pixels = local / np.maximum(local[:, 2:], 1e-9) @ view.intrinsics[:2].T
     return np.where(local[:, 2:] > 0, (pixels + 0.5) / view.depth.shape[::-1] - 0.5, 1.0), local[:, 2]
 
 
 def measure_depth_gaps(points: np.ndarray, view: PosedDepth) -> tuple[np.ndarray, np.ndarray]:
-    """How far behind each world point the view measured a surface, or NaN; and the points' depths."""
-    places, depths = project_normalized(points, view)
-    inside, measured = (np.abs(places) < 0.5).all(axis=1), np.zeros(len(points))
-    x, y = ((places[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
+    """Return the measured depth minus each world point's depth (NaN if unknown), and the points' depths."""
+    coordinates, depths = project_normalized(points, view)
+    inside = (np.abs(coordinates) < 0.5).all(axis=1)
+    measured = np.zeros(len(points))
+    x, y = ((coordinates[inside] + 0.5) * view.depth.shape[::-1] - 0.5).round().astype(int).T
     measured[inside] = view.depth[y, x]
     return np.where(measured > 0, measured - depths, np.nan), depths
 
 
 def clean_depth(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    """Depth with its pinholes filled, and without the pixels that fly between two surfaces."""
+    """Fill single-pixel holes in a depth image, and remove the flying pixels between two surfaces."""
     known = depth > 0
     nearest = _reduce_neighborhood(np.where(known, depth, np.float32(np.inf)), np.minimum)
     farthest = _reduce_neighborhood(depth, np.maximum)
     step = np.float32(MAX_DEPTH_SLOPE / intrinsics[0, 0]) * farthest
-    neighbours = _reduce_neighborhood(known.astype(np.float32), np.add)
-    pinhole = ~known & (neighbours >= 4) & (farthest - nearest < step)
+    neighbors = _reduce_neighborhood(known.astype(np.float32), np.add)
+    small_hole = ~known & (neighbors >= 4) & (farthest - nearest < step)
     flying = (depth - nearest > step) & (farthest - depth > step)
-    return np.where(pinhole, _reduce_neighborhood(depth, np.add) / np.maximum(neighbours, 1), depth * ~flying)
+    local_mean = _reduce_neighborhood(depth, np.add) / np.maximum(neighbors, 1)
+    return np.where(small_hole, local_mean, depth * ~flying)
 
 
 def estimate_depth_normals(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
-    """(H, W, 3) unit normals in the camera's frame, facing it. They mean nothing where depth is unknown."""
+    """Return (H, W, 3) camera-facing unit normals in the camera frame. They are invalid where depth is 0."""
     known = (depth > 0).astype(np.float32)
     total, count = (
         cv2.blur(image, (NORMAL_WINDOW_PX, NORMAL_WINDOW_PX), borderType=cv2.BORDER_REFLECT)
@@ -70,7 +76,7 @@ def estimate_depth_normals(depth: np.ndarray, intrinsics: np.ndarray) -> np.ndar
 
 
 def compute_fusion_weights(depth: np.ndarray, intrinsics: np.ndarray, typical_depth: float) -> np.ndarray:
-    """Each pixel's weight in fusion: 1 for a surface seen head-on at the typical depth."""
+    """Return each pixel's weight in TSDF fusion: 1 for a surface seen head-on at the typical depth."""
     directions = make_pixel_rays(intrinsics, depth.shape)
     along = -np.einsum("ijk,ijk->ij", estimate_depth_normals(depth, intrinsics), directions)
     facing = along / np.sqrt(np.einsum("ijk,ijk->ij", directions, directions))
@@ -81,7 +87,7 @@ def compute_fusion_weights(depth: np.ndarray, intrinsics: np.ndarray, typical_de
 def resample_nearest(
     image: np.ndarray, intrinsics: np.ndarray, new_intrinsics: np.ndarray, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """The nearest pixels of `image` for another pinhole at the same place, and 0 beyond its edge."""
+    """Resample an image to other intrinsics at the same pose, by nearest neighbor, with 0 outside it."""
     indices, inside = [], []
     for axis, size, new_size in ((1, image.shape[0], shape[0]), (0, image.shape[1], shape[1])):
         slopes = (np.arange(new_size) - new_intrinsics[axis, 2]) / new_intrinsics[axis, axis]
@@ -92,16 +98,15 @@ def resample_nearest(
 
 
 def _reduce_neighborhood(image: np.ndarray, combine: np.ufunc) -> np.ndarray:
-    """`combine` over each pixel's 3x3 neighbourhood."""
+    """Reduce each pixel's 3x3 neighborhood with `combine`."""
     padded = np.pad(image, 1, mode="edge")
     rows = combine(combine(padded[:-2], padded[1:-1]), padded[2:])
     return combine(combine(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:])
 
 
-MAX_PARALLAX_ERROR_PX = 0.75
-
-
 class ReprojectedDepth(NamedTuple):
+    """A depth image resampled into a second camera, with each pixel's position in the first."""
+
     depth: np.ndarray  # (H, W) float32; 0 where the first camera did not see what the second does
     sources: np.ndarray  # (H, W, 2) float32: where each pixel lies in the first image
 
@@ -117,25 +122,23 @@ def reproject_depth(
     new_intrinsics: np.ndarray,
     shape: tuple[int, ...],
 ) -> ReprojectedDepth:
-    """Return the depth that a second camera would measure, in an image of `shape`.
+    """Return the depth that a second camera would measure, as when a driver aligns depth to color.
 
-    A z-buffer says which surfaces lie around each new pixel. The pixel is then looked up in the old image at
-    the nearest and the farthest of them, which leaves no cracks and neither fattens nor blurs an outline.
+    A z-buffer finds the surfaces around each new pixel. The pixel is then looked up in the old image at the
+    nearest and the farthest of them, which leaves no cracks and neither dilates nor blurs an outline.
     """
     inverse = _invert_known(depth)
     z_buffer = _render_z_buffer(depth, intrinsics, new_from_old, new_intrinsics, shape)
-    window = np.ones(
-        (2 * int(np.ceil(new_intrinsics[0, 0] / intrinsics[0, 0] / 2 + 0.01)) + 1,) * 2, np.uint8
-    )
+    radius = int(np.ceil(new_intrinsics[0, 0] / intrinsics[0, 0] / 2 + 0.01))
+    window = np.ones((2 * radius + 1, 2 * radius + 1), np.uint8)
     nearest = cv2.dilate(z_buffer, window)
     farthest = np.minimum(cv2.erode(np.where(z_buffer > 0, z_buffer, np.float32(np.inf)), window), nearest)
 
     surface = cv2.merge([inverse, *_measure_slopes(inverse, intrinsics[0, 0])])
     projection = (intrinsics @ invert(new_from_old)[:3]).astype(np.float32)
     directions = cv2.split(cv2.transform(make_pixel_rays(new_intrinsics, shape), projection[:, :3]))
-    near, far = (
-        _look_up_depth(surface, directions, projection[:, 3], guess) for guess in (nearest, farthest)
-    )
+    near = _look_up_depth(surface, directions, projection[:, 3], nearest)
+    far = _look_up_depth(surface, directions, projection[:, 3], farthest)
     hidden = near.depth == 0
     np.copyto(near.depth, far.depth, where=hidden)
     np.copyto(near.sources, far.sources, where=hidden[..., None])

@@ -1,4 +1,4 @@
-"""Judge the unit of depth from the depth images alone, for a scan whose poses cannot tell it."""
+"""Check the depth unit from the depth images alone, for a scan whose poses cannot confirm it."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,16 @@ from reconstruct.scans.options import format_length_unit
 from reconstruct.scans.scan import Scan
 from reconstruct.scans.validation import sample_indices
 
-# What cameras and data sets use: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
+# Common depth units in meters: m, cm, mm, Intel's L515, TUM, Replica, and Intel's D405.
 DEPTH_UNITS = (1.0, 0.01, 0.001, 0.00025, 0.0002, 1 / 6553.5, 0.0001)
 EVIDENCE_FRAMES = 5
 
-# Sizes. The subject is what lies in the middle of the images.
+# Distances to the subject, which is whatever lies in the middle of the images.
 TYPICAL_DISTANCE_M = (0.25, 1.2)
 LIKELIEST_DISTANCE_M = 0.55
-ALTERNATIVE_DISTANCE_M = (0.15, 1.5)  # Another unit is a rival if it puts the subject here.
+ALTERNATIVE_DISTANCE_M = (0.15, 1.5)  # Another unit is plausible if it puts the subject in this range.
 MIN_ALTERNATIVE_RATIO = 3.0
-MIN_SUSPECT_DISTANCE_M = 1.0  # From here on, the sensor's steps or noise are enough for doubt.
+MIN_SUSPECT_DISTANCE_M = 1.0  # Beyond this, quantization or noise alone can cast doubt on the unit.
 
 # A stereo or structured-light camera's depths step by z^2 / Q, where Q is the focal length times the baseline
 # times the steps in a pixel of disparity. A Kinect has 348 m, and a RealSense D435 600 to 1,050 m, or 1,950 m
@@ -31,7 +31,7 @@ MIN_DISPARITY_LEVELS = 12
 MIN_LEVEL_PIXELS = 5
 MIN_PLATEAU_SHARE = 0.02
 
-# Millimeters that were converted to a finer unit leave all but every so many values unused.
+# Millimeters that were converted to a finer unit take only multiples of one of these factors.
 CONVERSION_FACTORS = (10.0, 8.0, 6.5535, 5.0, 4.0)
 MIN_CONVERTED_LEVELS = 30
 
@@ -41,7 +41,7 @@ NOISE_BINS, MIN_NOISE_PIXELS, MIN_NOISE_DEPTH_RATIO = 6, 3000, 1.3
 
 
 class DepthEvidence(NamedTuple):
-    """Lengths are in meters, as the scan is read."""
+    """Measurements that hint at the true depth unit. Lengths are in meters under the assumed unit."""
 
     distance: float
     disparity_q: float | None
@@ -50,37 +50,34 @@ class DepthEvidence(NamedTuple):
 
 
 def check_depth_unit(scan: Scan) -> None:
-    """Refuse a scan whose depth may well be in another unit than it is read in.
-
-    Raises:
-        InputError: With the evidence, and the values of `--depth-unit` to choose between.
-    """
+    """Refuse a scan whose depth unit is doubtful, giving the evidence and the likely alternatives."""
     frames = [scan.stored[index] for index in sample_indices(len(scan), EVIDENCE_FRAMES)]
     unit = frames[0].depth_unit
     evidence = measure_evidence([read_depth(frame.images)[0] * frame.depth_unit for frame in frames], unit)
     distance = evidence.distance
-    rivals = [
+    alternatives = [
         other
         for other in DEPTH_UNITS
         if max(other / unit, unit / other) >= MIN_ALTERNATIVE_RATIO
         and ALTERNATIVE_DISTANCE_M[0] <= distance * other / unit <= ALTERNATIVE_DISTANCE_M[1]
     ]
-    if (reason := _find_doubt(evidence, has_rival=bool(rivals))) is None:
+    if (reason := _find_doubt(evidence, has_alternative=bool(alternatives))) is None:
         return
     if evidence.conversion_factor is not None:
-        rivals = [unit / evidence.conversion_factor]
-    rivals.sort(key=lambda other: abs(np.log(distance * other / unit / LIKELIEST_DISTANCE_M)))
+        alternatives = [unit / evidence.conversion_factor]
+    alternatives.sort(key=lambda other: abs(np.log(distance * other / unit / LIKELIEST_DISTANCE_M)))
     choices = ", ".join(
-        f"{format_length_unit(other)} ({distance * other / unit:.2f} m)" for other in [*rivals, unit]
+        f"{format_length_unit(other)} ({distance * other / unit:.2f} m)" for other in [*alternatives, unit]
     )
     raise InputError(
-        f"The scale of {scan.path} is doubtful: read as {format_length_unit(unit)}, its subject is {distance:.2f} m "
-        f"away, {reason}. Give the unit that matches the real distance: --depth-unit {choices}."
+        f"The scale of {scan.path} is doubtful: read as {format_length_unit(unit)}, its subject is "
+        f"{distance:.2f} m away, {reason}. Give the unit that matches the real distance: "
+        f"--depth-unit {choices}."
     )
 
 
 def measure_evidence(depths: list[np.ndarray], unit: float) -> DepthEvidence:
-    """Measure depth images in meters, whose stored values step by `unit`."""
+    """Gather evidence on the unit from depth images in meters, whose stored values step by `unit`."""
     known = np.concatenate([depth[depth > 0] for depth in depths])
     middles = [
         depth[len(depth) // 4 : -len(depth) // 4, depth.shape[1] // 4 : -depth.shape[1] // 4]
@@ -97,7 +94,7 @@ def measure_evidence(depths: list[np.ndarray], unit: float) -> DepthEvidence:
     )
 
 
-def _find_doubt(evidence: DepthEvidence, *, has_rival: bool) -> str | None:
+def _find_doubt(evidence: DepthEvidence, *, has_alternative: bool) -> str | None:
     """Return why the unit is doubtful, as the end of a sentence, or None."""
     distance, q, factor, noise = evidence
     if factor is not None and distance / factor >= PLAUSIBLE_MEDIAN_DEPTH_M[0]:
@@ -109,9 +106,10 @@ def _find_doubt(evidence: DepthEvidence, *, has_rival: bool) -> str | None:
             return "and its disparity steps are finer than a depth camera's at that distance"
     is_unusual = not TYPICAL_DISTANCE_M[0] <= distance <= TYPICAL_DISTANCE_M[1]
     is_plausible = PLAUSIBLE_MEDIAN_DEPTH_M[0] <= distance <= PLAUSIBLE_MEDIAN_DEPTH_M[1]
-    if (is_unusual and has_rival) or not is_plausible:
+    if (is_unusual and has_alternative) or not is_plausible:
         return f"which is {'far' if distance > LIKELIEST_DISTANCE_M else 'near'} for a workspace"
-    if has_rival and distance >= MIN_SUSPECT_DISTANCE_M and noise is not None and noise > MAX_NOISE_FLOOR_M:
+    is_suspect = has_alternative and distance >= MIN_SUSPECT_DISTANCE_M
+    if is_suspect and noise is not None and noise > MAX_NOISE_FLOOR_M:
         return f"and {1000 * noise:.1f} mm of its noise does not grow with distance"
     return None
 
@@ -158,7 +156,7 @@ def _find_conversion_factor(levels: np.ndarray) -> float | None:
 
 
 def _estimate_noise_floor(depths: list[np.ndarray]) -> float | None:
-    """Fit a + b z^2 to the noise from pixel to pixel, and return a."""
+    """Fit a + b z^2 to the pixel-to-pixel depth noise, and return the constant term a in meters."""
     centers, residuals = [], []
     for depth in depths:
         rows = depth[:: len(depth) // 120 + 1]

@@ -1,4 +1,4 @@
-"""Occluding contours in a depth image, and oriented edges in a photo."""
+"""Find occluding contours in a depth image, and oriented edges in a photo."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ CONTRAST_WINDOW_PX = 21
 
 
 class Contours(NamedTuple):
-    """Points on the near side of steps in depth."""
+    """Points on the near side of depth discontinuities."""
 
     pixels: np.ndarray  # (N, 2), in the depth image
     depths: np.ndarray  # (N,)
@@ -81,7 +81,7 @@ def compute_edge_field(color: np.ndarray) -> np.ndarray:
 
 
 def encode_double_angles(normals: np.ndarray) -> np.ndarray:
-    """Return (N, 2) unit normals in the form that an edge field has."""
+    """Encode (N, 2) unit normals as the cosine and sine of twice their angle, as in an edge field."""
     x, y = normals.T
     return np.column_stack([x * x - y * y, 2 * x * y])
 

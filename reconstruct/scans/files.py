@@ -1,4 +1,4 @@
-"""List and read a scan's files, whatever an operating system or an editor did to them."""
+"""List, read and unzip a scan's files, tolerating what operating systems and editors do to them."""
 
 import json
 import re
@@ -22,9 +22,16 @@ from reconstruct.scans.limits import MAX_SCAN_FILES, MAX_UNPACKED_BYTES, check_f
 SMALL_FILE_BYTES = 1 << 20
 SYSTEM_FILE_NAMES = ("__macosx", "thumbs.db", "desktop.ini")
 
+# Raw images compress about tenfold. Small archives are exempt from the limit on the ratio.
+MAX_COMPRESSION_RATIO = 200
+SMALL_ARCHIVE_BYTES = 1 << 28
+
+# Every scan format has a file whose path matches this pattern.
+SCAN_FILE_PATTERN = r"depth|intrinsic|transforms\.json|\.(bag|mcap|db3|r3d)$"
+
 
 def normalize_file_name(name: str) -> str:
-    """A name without its letter case, and with accents composed, which macOS stores apart."""
+    """Lowercase a name and compose its accents (NFC), which macOS stores decomposed."""
     return unicodedata.normalize("NFC", name).lower()
 
 
@@ -33,20 +40,17 @@ def is_system_file(name: str) -> bool:
 
 
 def list_folder(folder: Path | None) -> dict[str, Path]:
-    """What is in a folder, by folded name, without hidden files and archivers' leavings."""
+    """Return a folder's entries by normalized name, without hidden and system files."""
     try:
-        found = list(islice(folder.iterdir(), MAX_SCAN_FILES + 1)) if folder and folder.is_dir() else []
+        paths = list(islice(folder.iterdir(), MAX_SCAN_FILES + 1)) if folder and folder.is_dir() else []
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}. Check its permissions.") from error
-    if len(found) > MAX_SCAN_FILES:
+    if len(paths) > MAX_SCAN_FILES:
         raise InputError(
             f"{folder} holds over {MAX_SCAN_FILES:,} files, which is the limit. Give a part of it."
         )
-    return {
-        normalize_file_name(path.name): path
-        for path in sorted(found, key=str)
-        if not is_system_file(path.name)
-    }
+    paths.sort(key=str)
+    return {normalize_file_name(path.name): path for path in paths if not is_system_file(path.name)}
 
 
 def find_first_file(files: dict[str, Path], *names: str) -> Path | None:
@@ -60,15 +64,15 @@ def require_file(folder: Path, name: str, advice: str = "Copy or export the scan
 
 
 def index_by_number(files: dict[str, Path], pattern: str) -> dict[int, Path]:
-    """The files whose names match `pattern`, by the number in its first group."""
-    found = {int(match[1]): path for name, path in files.items() if (match := re.fullmatch(pattern, name))}
-    if found:
-        check_frame_count(len(found), found[min(found)].parent)
-    return found
+    """Return the files whose names match `pattern`, keyed by the number in its first group."""
+    matched = {int(match[1]): path for name, path in files.items() if (match := re.fullmatch(pattern, name))}
+    if matched:
+        check_frame_count(len(matched), matched[min(matched)].parent)
+    return matched
 
 
-def make_path_resolver(folder: Path) -> Callable[[str], Path]:
-    """Gives the file, perhaps missing, that a path in an index means, whatever its slashes and case."""
+def make_resolver(folder: Path) -> Callable[[str], Path]:
+    """Return a function that resolves a relative path in `folder`, ignoring letter case and slash style."""
     listed = cache(list_folder)
 
     def find(name: str) -> Path:
@@ -81,14 +85,13 @@ def make_path_resolver(folder: Path) -> Callable[[str], Path]:
 
 
 def read_field_rows(path: Path) -> list[list[str]]:
-    """The fields of each line that is not empty or a `#` comment."""
-    return [
-        fields for line in read_text(path).splitlines() if (fields := _split_fields(line.partition("#")[0]))
-    ]
+    """Return the fields of each line of a text file, skipping empty lines and `#` comments."""
+    rows = (_split_fields(line.partition("#")[0]) for line in read_text(path).splitlines())
+    return [fields for fields in rows if fields]
 
 
 def _split_fields(line: str) -> list[str]:
-    """An empty cell keeps its column, as "nan"."""
+    """Split a line into fields. An empty cell becomes "nan", so that later cells keep their columns."""
     line = line.replace("\N{MINUS SIGN}", "-").rstrip(",; \t")
     if ";" in line and all(cell.count(",") < 2 for cell in line.split(";")):  # Decimal commas.
         line = line.replace(",", ".")
@@ -96,12 +99,12 @@ def _split_fields(line: str) -> list[str]:
 
 
 def read_numbers(path: Path) -> np.ndarray:
-    """Every number in a text file, in order. Raises `ValueError` if it holds anything else."""
+    """Return every number in a text file, in order. Raise `ValueError` if it holds anything else."""
     return np.array([float(field) for fields in read_field_rows(path) for field in fields])
 
 
 def parse_float(text: str) -> float:
-    """NaN for what is not a number."""
+    """Return the number in `text`, or NaN if it is not a number."""
     try:
         return float(text)
     except ValueError:
@@ -123,8 +126,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def get_finite_array(record: Any, key: str | int, *shape: int) -> np.ndarray | None:
-    """Finite numbers under a key of parsed JSON, or None if anything else is there."""
+def get_array(record: Any, key: str | int, *shape: int) -> np.ndarray | None:
+    """Return `record[key]` as a float array of `shape`, or None if it is missing, malformed or not finite."""
     try:
         values = np.array(record[key], dtype=float).reshape(shape)
     except (LookupError, TypeError, ValueError, OverflowError):
@@ -132,9 +135,9 @@ def get_finite_array(record: Any, key: str | int, *shape: int) -> np.ndarray | N
     return values if np.isfinite(values).all() else None
 
 
-def get_finite_numbers(record: Any, *keys: str) -> np.ndarray | None:
-    """A finite number under each of the keys, or None."""
-    values = [get_finite_array(record, key) for key in keys]
+def get_numbers(record: Any, *keys: str) -> np.ndarray | None:
+    """Return the numbers under `keys` in parsed JSON, or None if any is missing or not finite."""
+    values = [get_array(record, key) for key in keys]
     return None if any(value is None for value in values) else np.array(values)
 
 
@@ -144,7 +147,7 @@ def is_small_file(path: Path) -> bool:
 
 
 def has_magic_bytes(path: Path, *starts: bytes) -> bool:
-    """Whether `path` is a file that begins with one of these."""
+    """Tell whether `path` is a file that begins with one of the byte strings."""
     try:
         if not path.is_file():
             return False
@@ -154,15 +157,8 @@ def has_magic_bytes(path: Path, *starts: bytes) -> bool:
         return False
 
 
-# Images that are stored raw shrink about tenfold. Small archives are spared the test.
-MAX_COMPRESSION_RATIO, SMALL_ARCHIVE_BYTES = 200, 1 << 28
-
-# Every format has a file whose path holds one of these.
-SCAN_FILE_PATTERN = r"depth|intrinsic|transforms\.json|\.(bag|mcap|db3|r3d)$"
-
-
 class TemporaryFolder:
-    """A temporary folder, removed when nothing refers to this any more."""
+    """A temporary folder that is deleted when this object is garbage collected."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="simbridge-scan-"))
@@ -170,34 +166,31 @@ class TemporaryFolder:
 
 
 def may_hold_a_scan(archive: Path) -> bool:
-    """True of a damaged archive too, so that it is reported."""
+    """Tell whether a zip's file names suggest a scan. A damaged zip counts, so that it gets reported."""
     try:
         with zipfile.ZipFile(archive) as opened:
             return any(re.search(SCAN_FILE_PATTERN, name.lower()) for name in opened.namelist())
-    except Exception:  # As in `unpack_archive`.
+    except Exception:  # A damaged zip raises many types of error.
         return True
 
 
 def unpack_archive(archive: Path, target: Path) -> None:
-    """Links become plain files, and no file is written outside `target`."""
+    """Extract a zip. Symbolic links become plain files, and nothing is written outside `target`."""
     try:
         with zipfile.ZipFile(archive) as opened:
-            members = {
-                parts: member
-                for member in opened.infolist()
-                if (parts := _split_member_path(archive, member))
-            }
+            members = {_split_member_path(archive, member): member for member in opened.infolist()}
+            members.pop((), None)
             target.mkdir(parents=True)
             _check_unpacked_size(archive, list(members.values()), target)
             for parts, member in members.items():
                 path = target.joinpath(*parts)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                # A member never gives more bytes than its header says.
+                # `zipfile` never yields more bytes than a member's header declares.
                 with opened.open(member) as packed, path.open("wb") as file:
                     shutil.copyfileobj(packed, file)
     except InputError:
         raise
-    except Exception as error:  # Damage is met with errors of many kinds, some of each decompressor's own.
+    except Exception as error:  # Each decompressor raises its own types of error.
         raise InputError(
             f"{archive} cannot be unpacked ({error}). If it is cut short or damaged, copy it again. "
             "Otherwise unpack it yourself, and give the folder."
@@ -205,7 +198,7 @@ def unpack_archive(archive: Path, target: Path) -> None:
 
 
 def _split_member_path(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...]:
-    """Those of a file's path. There are none for a folder or for clutter."""
+    """Return the components of a zip member's path, or none for a folder or a system file."""
     name = member.filename.replace("\\", "/")
     parts = tuple(part for part in name.split("/") if part not in ("", "."))
     if ".." in parts or re.match(r"/|[A-Za-z]:/", name):
@@ -217,11 +210,11 @@ def _split_member_path(archive: Path, member: zipfile.ZipInfo) -> tuple[str, ...
 
 def _check_unpacked_size(archive: Path, members: list[zipfile.ZipInfo], target: Path) -> None:
     size = sum(member.file_size for member in members)
-    most = min(MAX_UNPACKED_BYTES, max(MAX_COMPRESSION_RATIO * archive.stat().st_size, SMALL_ARCHIVE_BYTES))
-    if size > most or len(members) > MAX_SCAN_FILES:
+    limit = min(MAX_UNPACKED_BYTES, max(MAX_COMPRESSION_RATIO * archive.stat().st_size, SMALL_ARCHIVE_BYTES))
+    if size > limit or len(members) > MAX_SCAN_FILES:
         raise InputError(
             f"{archive} unpacks to {size / 1e9:.1f} GB in {len(members):,} files. The limit for it is "
-            f"{most / 1e9:.1f} GB and {MAX_SCAN_FILES:,} files. If it is a scan, unpack it yourself."
+            f"{limit / 1e9:.1f} GB and {MAX_SCAN_FILES:,} files. If it is a scan, unpack it yourself."
         )
     if size > shutil.disk_usage(target).free:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The table of capture formats, and how a folder or a file is matched to one."""
+"""The table of capture formats, and `read_scan`, which detects a scan's format and reads it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from reconstruct.core.errors import InputError
-from reconstruct.scans import files as archives
 from reconstruct.scans.convention_inference import resolve_convention
-from reconstruct.scans.files import has_magic_bytes, list_folder, normalize_file_name
+from reconstruct.scans.files import (
+    TemporaryFolder,
+    has_magic_bytes,
+    list_folder,
+    may_hold_a_scan,
+    normalize_file_name,
+    unpack_archive,
+)
 from reconstruct.scans.intrinsics import apply_calibrations
 from reconstruct.scans.listing import Listing, assemble_scan
 from reconstruct.scans.options import AS_STATED, TRACK, Location, ScanKeywords, ScanOptions
@@ -38,7 +44,7 @@ class ScanFormat(NamedTuple):
     may_be_a_file: bool = False
 
 
-# The first that matches is taken, so those that are known by little come last.
+# The first match is used, so formats with weak signatures come last.
 FORMATS = (
     ScanFormat("realsense-bag", realsense.matches, realsense.read, may_be_a_file=True),
     ScanFormat("ros-bag", ros.matches, ros.read, may_be_a_file=True),
@@ -65,58 +71,65 @@ SKIMMED_FRAMES = 300
 
 
 def read_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
-    """Every usable frame of the scan at `path`, in order, decoded on demand, in metres and OpenCV axes.
+    """Read an RGB-D scan in any supported format.
 
-    `path` is a folder, a zip or a bag. The options say what the files do not; docs/scans.md lists them.
+    Args:
+        path: A folder, a zip or a bag.
+        **options: Facts that the files omit or state wrongly. docs/scans.md lists them.
+
+    Returns:
+        The usable frames in order, decoded on demand, in meters and OpenCV axes.
+
+    Raises:
+        InputError: If the scan is missing, damaged or ambiguous, or an option is invalid.
     """
     return _read(Path(path).expanduser(), ScanOptions(**options), MAX_NESTED_ARCHIVES)
 
 
 def skim_scan(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
-    """`read_scan` that checks only some images of a long scan. Another may raise `BrokenFrameError` later."""
+    """Read a scan, checking only a sample of its images. The rest may raise `BrokenFrameError` later."""
     return _read(Path(path).expanduser(), ScanOptions(**options), MAX_NESTED_ARCHIVES, SKIMMED_FRAMES)
 
 
 def read_scan_of_known_object(path: Location, **options: Unpack[ScanKeywords]) -> Scan:
-    """`read_scan` that does not doubt the unit of depth, for a caller that fits a model of known size."""
+    """Read a scan without checking its depth unit, for a caller that fits a model of known size."""
     return _read(Path(path).expanduser(), ScanOptions(**options, has_known_object=True), MAX_NESTED_ARCHIVES)
 
 
 def find_scans(path: Location) -> list[Path]:
-    """`[path]` if it is one scan, with or without an enclosing folder; else the scans in it."""
+    """Return `[path]` if it is or encloses a single scan, and otherwise the scans inside it."""
     path = Path(path).expanduser()
-    places = [place for place, _ in _require_scans(path)]
-    if len(places) == 1:
+    scans = [scan for scan, _ in _require_scans(path)]
+    if len(scans) == 1:
         return [path]
-    outer = [path / place.relative_to(path).parts[0] for place in places]
-    return [top if outer.count(top) == 1 else place for top, place in zip(outer, places, strict=True)]
+    outer = [path / scan.relative_to(path).parts[0] for scan in scans]
+    return [top if outer.count(top) == 1 else scan for top, scan in zip(outer, scans, strict=True)]
 
 
 def get_scan_name(path: Path) -> str:
-    """A link keeps its own name, and a file loses its suffix."""
+    """Return a scan's name: a folder's name, or a file's stem. A symbolic link keeps its own name."""
     whole = Path(*path.absolute().parts) if path.name not in ("", "..") else path.resolve()
     return whole.stem if path.is_file() else whole.name
 
 
 def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | None = None) -> Scan:
-    found = _require_scans(path)
-    if len(found) > 1:
-        names = _format_paths([place.relative_to(path) for place, _ in found])
-        advice = (
-            "Unpack it, and give the folder." if archives_left < MAX_NESTED_ARCHIVES else "Give one of them."
-        )
-        raise InputError(f"{path} holds {len(found)} scans ({names}). {advice}")
-    place, format = found[0]
+    scans = _require_scans(path)
+    if len(scans) > 1:
+        names = _format_paths([location.relative_to(path) for location, _ in scans])
+        is_in_archive = archives_left < MAX_NESTED_ARCHIVES
+        advice = "Unpack it, and give the folder." if is_in_archive else "Give one of them."
+        raise InputError(f"{path} holds {len(scans)} scans ({names}). {advice}")
+    location, format = scans[0]
     if format is None:
-        return replace(_read_archive(place, options, archives_left, sample), path=path)
-    listing = format.read(place, options)
+        return replace(_read_archive(location, options, archives_left, sample), path=path)
+    listing = format.read(location, options)
     apply_calibrations(listing, options)
     if options.poses == TRACK:
         listing.entries = [replace(entry, pose=None) for entry in listing.entries]
     else:
-        listing = apply_tool_poses(listing, place, options)
-        apply_pose_log(listing, place)
-    listing.warnings += warn_of_unused_files(listing, place, options)
+        listing = apply_tool_poses(listing, location, options)
+        apply_pose_log(listing, location)
+    warn_of_unused_files(listing, location, options)
     scan = assemble_scan(path, format.name, listing, sample)
     scan = replace(scan, trusts_pairs=True) if options.pairs == AS_STATED else verify_pairs(scan, listing)
     scan = resolve_convention(scan, listing.convention, options)
@@ -126,9 +139,9 @@ def _read(path: Path, options: ScanOptions, archives_left: int, sample: int | No
 def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sample: int | None) -> Scan:
     if not archives_left:
         raise InputError(f"{archive} is a zip inside {MAX_NESTED_ARCHIVES} others. Unpack it.")
-    scratch = archives.TemporaryFolder()
+    scratch = TemporaryFolder()
     folder = scratch.folder / archive.stem  # The name of a TUM scan says which camera took it.
-    archives.unpack_archive(archive, folder)
+    unpack_archive(archive, folder)
     try:
         scan = _read(folder, options, archives_left - 1, sample)
     except InputError as error:
@@ -138,7 +151,7 @@ def _read_archive(archive: Path, options: ScanOptions, archives_left: int, sampl
 
 
 def _require_scans(path: Path) -> list[tuple[Path, ScanFormat | None]]:
-    """The scans at or under `path`. That in a zip has no format yet."""
+    """Return the scans at or under `path` with their formats, or raise if there are none. A zip has None."""
     try:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the folder or the file of a scan.")
@@ -146,8 +159,8 @@ def _require_scans(path: Path) -> list[tuple[Path, ScanFormat | None]]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if has_magic_bytes(path, ZIP_MAGIC):
         return [(path, None)]
-    if found := _search_for_scans(path, MAX_ENCLOSING_FOLDERS):
-        return found
+    if scans := _search_for_scans(path, MAX_ENCLOSING_FOLDERS):
+        return scans
     known = ", ".join(format.name for format in FORMATS)
     if not path.is_dir():
         raise InputError(
@@ -165,19 +178,14 @@ def _search_for_scans(path: Path, levels: int) -> list[tuple[Path, ScanFormat | 
         if (is_folder or format.may_be_a_file) and format.matches(path):
             return [(path, format)]
     inside = list_folder(path).values() if levels >= 0 else []
-    found = [
-        scan for each in inside if levels or not each.is_dir() for scan in _search_for_scans(each, levels - 1)
-    ]
+    searched = (child for child in inside if levels or not child.is_dir())
+    scans = [scan for child in searched for scan in _search_for_scans(child, levels - 1)]
     # An archive beside what was unpacked from it is not a second scan.
-    unpacked = {normalize_file_name(place.relative_to(path).parts[0]) for place, _ in found}
-    packed = (
-        each
-        for each in inside
-        if normalize_file_name(each.stem) not in unpacked and each.suffix.lower() != ".npz"
-    )
-    zips = (each for each in packed if has_magic_bytes(each, ZIP_MAGIC))
-    found += [(each, None) for each in zips if archives.may_hold_a_scan(each)]
-    return sorted(found, key=lambda scan: scan[0])
+    unpacked = {normalize_file_name(location.relative_to(path).parts[0]) for location, _ in scans}
+    packed = (child for child in inside if normalize_file_name(child.stem) not in unpacked)
+    zips = (child for child in packed if child.suffix.lower() != ".npz" and has_magic_bytes(child, ZIP_MAGIC))
+    scans += [(child, None) for child in zips if may_hold_a_scan(child)]
+    return sorted(scans, key=lambda scan: scan[0])
 
 
 def _format_paths(paths: list[Path]) -> str:

@@ -1,7 +1,7 @@
-"""Put files in the order that their names give, and pair two streams by counter or by time."""
+"""Order a scan's files by the dates, timestamps or counters in their names, and pair two streams of files."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +21,8 @@ _MONTH = rf"(?P<month>\d\d|(?:{'|'.join(MONTHS)})[a-z]*)"
 _DAY = r"(?P<day>\d\d)"
 _TIME = r"(?P<hour>\d\d)\D?(?P<minute>\d\d)\D?(?P<second>\d\d)"
 _END = r"(?:(?P<point>\D?)(?P<fraction>\d{1,9}))?(?!\d)(?:\W?_?(?P<half>[ap])m(?![a-z]))?"
-# Of the layouts that all names fit, the one that gives the shortest recording is taken. Where the day and the
-# month could be exchanged, that decides only for a recording that runs past midnight.
+# If several layouts fit all names, the one that gives the shortest recording is used. That tells the day from
+# the month only in a recording that runs past midnight.
 DATE_LAYOUTS = (
     rf"{_YEAR}\D?{_MONTH}\D?{_DAY}\D{{0,4}}{_TIME}",
     rf"{_DAY}\D?{_MONTH}\D?{_SHORT_YEAR}\D{{1,4}}{_TIME}",
@@ -33,10 +33,114 @@ DATE_LAYOUTS = (
 # Without a date, only separators tell a time from a counter.
 TIME_OF_DAY = r"(?<!\d\D)(?P<hour>\d\d)(?P<mark>[-_:.])(?P<minute>\d\d)(?P=mark)(?P<second>\d\d)(?!\d)"
 
+ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
+COPY_SUFFIX = r"\(\d+\)$| copy( \d+)?$"  # File managers add this to a duplicate's name.
+MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
+COUNTER_LIMITS = (999, 9999, 65_535, 99_999, 235_959, 999_999)
+MAX_WRAP_STEPS = 3
+
+SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[._-](\d{1,9})(?!\d)"
+# Patterns of timestamps, with their units. Redwood's names hold an index and microseconds. The others count
+# from 1970.
+CLOCK_UNITS_S = {
+    r"(?<=^\d{7}-)\d{12}": 1e-6,
+    r"1\d{12}(?:\.\d+)?": 1e-3,
+    r"1\d{15}(?:\.\d+)?": 1e-6,
+    r"1\d{18}": 1e-9,
+}
+DECIMAL = r"\d+\.\d+"
+MIN_MILLISECOND_STEP = 8.0  # Decimals that step by this much are milliseconds, unless they count from 1970.
+EPOCH_SECONDS = (1e9, 2e9)
+
+
+class FrameKeys(NamedTuple):
+    """Each stream's files by a key that increases with time."""
+
+    streams: list[dict[float, Path]]
+    are_times: bool  # Whether the keys are seconds. Otherwise they are counters.
+
 
 class _Dates(NamedTuple):
     seconds: list[float]
     has_fractions: bool
+
+
+def key_frames(*streams: Sequence[Path]) -> FrameKeys:
+    """Give the files of several streams, such as color and depth, keys that can be compared.
+
+    Raises:
+        InputError: If two files of one stream have the same number.
+    """
+    # If every name has a copy's suffix, as after a bulk rename, no file is treated as a copy.
+    originals = [
+        [path for path in paths if not re.search(COPY_SUFFIX, path.stem.lower())] or list(paths)
+        for paths in streams
+    ]
+    names = [path.stem for paths in originals for path in paths]
+    times = parse_times(names, [len(paths) for paths in originals])
+    streams_by_key = list(map(_index_by_key, originals, times or _parse_counters(originals)))
+    # Dates in whole seconds are too coarse to interpolate poses at, so they serve as counters.
+    is_coarse = (dates := _parse_dates_in_names(names)) is not None and not dates.has_fractions
+    return FrameKeys(streams_by_key, times is not None and not is_coarse)
+
+
+def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None:
+    """Return the seconds in the names, split into streams of `counts`, or None unless all hold a time."""
+    for parse in (_parse_date_seconds, _parse_ros_stamps, _parse_clock, _parse_decimals) if names else ():
+        if (times := parse(names)) is None:
+            continue
+        streams = [part.tolist() for part in np.split(np.array(times), np.cumsum(counts)[:-1])]
+        stems = np.split(np.array(names), np.cumsum(counts)[:-1])
+        # A time that several frames share is the session's start, and a counter follows it.
+        if all(len(set(stream)) == len(set(stem)) for stream, stem in zip(streams, stems, strict=True)):
+            if parse is _parse_decimals and _are_milliseconds(max(streams, key=len)):
+                return [[time / 1000 for time in stream] for stream in streams]
+            return streams
+    return None
+
+
+def pair_keys(
+    depths: Sequence[float],
+    others: Sequence[float],
+    kind: str,
+    warnings: list[BuildWarning],
+    *,
+    are_times: bool,
+) -> dict[float, float]:
+    """Return, for each depth key that has a partner in another stream, the partner's key.
+
+    Both lists of keys must be sorted. If they do not simply match, a warning that calls the other stream
+    `kind` is appended to `warnings`.
+    """
+    if not depths or not others:
+        return {}
+    shorter = min(len(depths), len(others))
+    if are_times:
+        pairs = associate_timestamps(depths, others, warnings, kind)
+        if 2 * len(pairs) < shorter and len(depths) == len(others):
+            text = f"Depth and {kind} have different clocks, so they are paired in order."
+            warnings.append(BuildWarning("frame_pairing", text))
+            return dict(zip(depths, others, strict=True))
+        return pairs
+    pairs = {number: number for number in set(depths) & set(others)}
+    start = others[0] - depths[0]
+    is_shifted = start != 0 and len(depths) == len(others) > 2 and np.ptp(np.subtract(depths, others)) == 0
+    if not is_shifted and 1 < shorter != len(pairs):  # The numbers may be the readings of a clock.
+        step = min(np.median(np.diff(depths)), np.median(np.diff(others)))
+        pairs = pair_nearest(depths, others, 0.49 * step)
+    if is_shifted or 2 * len(pairs) < shorter:
+        shifted = {number: number + start for number in set(depths) & {other - start for other in others}}
+        if len(shifted) < shorter and len(depths) == len(others):
+            shifted = dict(zip(depths, others, strict=True))
+        if len(shifted) > max(len(pairs), 2):
+            problem = f"Depth is numbered from {depths[0]:.0f} and {kind} from {others[0]:.0f}"
+            warnings.append(BuildWarning("frame_pairing", f"{problem}, so they are paired in order."))
+            return shifted
+    return pairs
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() in ARRAY_SUFFIXES
 
 
 def _parse_dates_in_names(names: list[str]) -> _Dates | None:
@@ -49,24 +153,26 @@ def _parse_dates_in_names(names: list[str]) -> _Dates | None:
 
 
 def _parse_date_layout(names: list[str], layout: str) -> _Dates | None:
-    pattern, fields, wholes = re.compile(rf"(?<!\d){layout}{_END}"), [], []
+    pattern = re.compile(rf"(?<!\d){layout}{_END}")
+    fields = []
+    whole_seconds = []
     for name in names:
         if (match := pattern.search(name.lower())) is None:
             return None
         fields.append(match.groupdict(""))
         try:
-            wholes.append(_count_seconds(fields[-1]))
+            whole_seconds.append(_count_seconds(fields[-1]))
         except ValueError:
             return None
-    if len(set(wholes)) < 2:
+    if len(set(whole_seconds)) < 2:
         return None
     # Milliseconds after an underscore are often not padded, whereas a decimal drops its last zeros.
-    digits = max(len(own["fraction"]) for own in fields)
+    digits = max(len(date["fraction"]) for date in fields)
     fractions = [
-        int(own["fraction"] or 0) / 10 ** (len(own["fraction"]) if own["point"] in (".", ",") else digits)
-        for own in fields
+        int(date["fraction"] or 0) / 10 ** (len(date["fraction"]) if date["point"] in (".", ",") else digits)
+        for date in fields
     ]
-    return _Dates(np.add(wholes, fractions).tolist(), digits > 0)
+    return _Dates(np.add(whole_seconds, fractions).tolist(), digits > 0)
 
 
 def _count_seconds(fields: dict[str, str]) -> float:
@@ -91,124 +197,6 @@ def _continue_past_midnight(seconds: list[float]) -> list[float]:
     if gaps.max() < 20 * 3600:
         return seconds
     return [time + SECONDS_PER_DAY * bool(time <= ordered[gaps.argmax()]) for time in seconds]
-
-
-ARRAY_SUFFIXES = (".npy", ".npz", ".exr")
-COPY_SUFFIX = r"\(\d+\)$| copy( \d+)?$"  # As a file manager names one.
-MAX_COUNTER_DIGITS = 15  # A float holds that many exactly.
-COUNTER_LIMITS = (999, 9999, 65_535, 99_999, 235_959, 999_999)
-MAX_WRAP_STEPS = 3
-
-SECONDS_AND_NANOSECONDS = r"(?<!\d)(1\d{9})[._-](\d{1,9})(?!\d)"
-# Numbers that are times, with their units. Redwood's names are an index and microseconds. The others count
-# from 1970.
-CLOCK_UNITS_S = {
-    r"(?<=^\d{7}-)\d{12}": 1e-6,
-    r"1\d{12}(?:\.\d+)?": 1e-3,
-    r"1\d{15}(?:\.\d+)?": 1e-6,
-    r"1\d{18}": 1e-9,
-}
-DECIMAL = r"\d+\.\d+"
-MIN_MILLISECOND_STEP = 8.0  # Decimals that step by this much are milliseconds, unless they count from 1970.
-EPOCH_SECONDS = (1e9, 2e9)
-
-
-class FrameKeys(NamedTuple):
-    """Each stream's files by a key that increases with time."""
-
-    streams: list[dict[float, Path]]
-    are_times: bool  # Whether the keys are seconds. Otherwise they are counters.
-
-
-def key_frames(*streams: Sequence[Path]) -> FrameKeys:
-    """Give the files of several streams, such as color and depth, keys that can be compared.
-
-    Raises:
-        InputError: If two files of one stream have the same number.
-    """
-    # Where every name looks like a copy's, as after renaming them all at once, none is one.
-    kept = [
-        [path for path in paths if not re.search(COPY_SUFFIX, path.stem.lower())] or list(paths)
-        for paths in streams
-    ]
-    names = [path.stem for paths in kept for path in paths]
-    times = parse_times(names, [len(paths) for paths in kept])
-    streams_by_key = [_index_by_key(*pair) for pair in zip(kept, times or _parse_counters(kept), strict=True)]
-    # Dates in whole seconds are too coarse to interpolate poses at, so they serve as counters.
-    is_coarse = (dates := _parse_dates_in_names(names)) is not None and not dates.has_fractions
-    return FrameKeys(streams_by_key, times is not None and not is_coarse)
-
-
-def parse_times(names: list[str], counts: list[int]) -> list[list[float]] | None:
-    """Return the seconds in the names, split into streams of `counts`, or None unless all hold a time."""
-    parsers: list[Callable[[list[str]], list[float] | None]] = [
-        _parse_date_seconds,
-        _parse_ros_stamps,
-        _parse_clock,
-    ]
-    for parse in [*parsers, _parse_decimals] if names else ():
-        if (times := parse(names)) is None:
-            continue
-        streams = [part.tolist() for part in np.split(np.array(times), np.cumsum(counts)[:-1])]
-        stems = np.split(np.array(names), np.cumsum(counts)[:-1])
-        # A time that several frames share is that of the session, and a counter follows it.
-        if all(len(set(own)) == len(set(stem)) for own, stem in zip(streams, stems, strict=True)):
-            if parse is _parse_decimals and _are_milliseconds(max(streams, key=len)):
-                return [[time / 1000 for time in own] for own in streams]
-            return streams
-    return None
-
-
-def pair_keys(
-    depths: Sequence[float],
-    others: Sequence[float],
-    kind: str,
-    warnings: list[BuildWarning],
-    *,
-    are_times: bool,
-) -> dict[float, float]:
-    """Return, for each depth key that has one, the key of its partner in another stream.
-
-    Args:
-        depths: The keys of the depth images, in increasing order.
-        others: Those of the other stream, in increasing order.
-        kind: What a warning calls the other stream.
-        warnings: A warning is added here if the keys do not simply match.
-        are_times: Whether the keys are seconds.
-    """
-    if not depths or not others:
-        return {}
-    enough = min(len(depths), len(others))
-    if are_times:
-        pairs = associate_timestamps(depths, others, warnings, kind)
-        if 2 * len(pairs) < enough and len(depths) == len(others):
-            warnings.append(
-                BuildWarning(
-                    "frame_pairing", f"Depth and {kind} have different clocks, so they are paired in order."
-                )
-            )
-            return dict(zip(depths, others, strict=True))
-        return pairs
-    pairs = {number: number for number in set(depths) & set(others)}
-    start = others[0] - depths[0]
-    is_shifted = start != 0 and len(depths) == len(others) > 2 and np.ptp(np.subtract(depths, others)) == 0
-    if not is_shifted and 1 < enough != len(pairs):  # The numbers may be the readings of a clock.
-        step = min(np.median(np.diff(depths)), np.median(np.diff(others)))
-        pairs = pair_nearest(depths, others, 0.49 * step)
-    if is_shifted or 2 * len(pairs) < enough:
-        shifted = {number: number + start for number in set(depths) & {other - start for other in others}}
-        if len(shifted) < enough and len(depths) == len(others):
-            shifted = dict(zip(depths, others, strict=True))
-        if len(shifted) > max(len(pairs), 2):
-            warnings.append(
-                BuildWarning(
-                    "frame_pairing",
-                    f"Depth is numbered from {depths[0]:.0f} and {kind} from {others[0]:.0f}, "
-                    "so they are paired in order.",
-                )
-            )
-            return shifted
-    return pairs
 
 
 def _search_all(pattern: str, names: list[str]) -> list[re.Match[str]] | None:
@@ -238,7 +226,7 @@ def _parse_clock(names: list[str]) -> list[float] | None:
 
 
 def _parse_decimals(names: list[str]) -> list[float] | None:
-    """Neither a date with dots nor the seconds of a time of day are such a decimal."""
+    """Parse a decimal number in each name, ignoring dotted dates and the seconds of a time of day."""
     matches = _search_all(rf"(?<!\d)(?<!\d\.)(?!(?<=\d\D\d\d\D)\d\d\.){DECIMAL}(?!\.?\d)", names)
     return None if matches is None else [float(match[0]) for match in matches]
 
@@ -250,24 +238,24 @@ def _are_milliseconds(times: list[float]) -> bool:
 
 
 def _parse_counters(streams: list[list[Path]]) -> list[list[float]]:
-    """Use the one number that varies among a stream's names. Where several do, all of them give the order."""
+    """Return frame numbers from the one number that varies among the names, or ranks if several vary."""
     numbers = [_list_varying_numbers([path.stem for path in paths]) for paths in streams]
-    if all(len(own) == 1 for stream in numbers for own in stream):
+    if all(len(parts) == 1 for stream in numbers for parts in stream):
         return _unwrap_counter(
-            [[float(own[0] % 10**MAX_COUNTER_DIGITS) for own in stream] for stream in numbers]
+            [[float(parts[0] % 10**MAX_COUNTER_DIGITS) for parts in stream] for stream in numbers]
         )
-    for place in (0, -1):
-        columns = [[own[place] for own in stream] for stream in numbers]
+    for position in (0, -1):
+        columns = [[parts[position] for parts in stream] for stream in numbers]
         is_counter = all(map(_is_counter, columns, numbers))
         if is_counter and max(max(column, default=0) for column in columns) < 10**MAX_COUNTER_DIGITS:
             return [[float(number) for number in column] for column in columns]
     # Streams whose names vary in different places are ranked each on its own.
     together = len({len(stream[0]) for stream in numbers if stream}) == 1
-    shared = {own for stream in numbers for own in stream}
+    shared = {parts for stream in numbers for parts in stream}
     keys = []
     for stream in numbers:
-        ranks = {own: float(rank) for rank, own in enumerate(sorted(shared if together else set(stream)))}
-        keys.append([ranks[own] for own in stream])
+        ranks = {parts: float(rank) for rank, parts in enumerate(sorted(shared if together else set(stream)))}
+        keys.append([ranks[parts] for parts in stream])
     return keys
 
 
@@ -277,43 +265,37 @@ def _unwrap_counter(streams: list[list[float]]) -> list[list[float]]:
     if len(numbers) < 4:
         return streams
     steps = np.diff(numbers)
-    last_low, usual_step = numbers[steps.argmax()], np.median(steps)
+    last_low, median_step = numbers[steps.argmax()], np.median(steps)
     for last_value in COUNTER_LIMITS:
         step_over_limit = numbers[0] + last_value + 1 - numbers[-1]
-        if numbers[-1] <= last_value < 2 * steps.max() and step_over_limit <= MAX_WRAP_STEPS * usual_step:
-            return [
-                [number + (last_value + 1 if number <= last_low else 0) for number in own] for own in streams
-            ]
+        if numbers[-1] <= last_value < 2 * steps.max() and step_over_limit <= MAX_WRAP_STEPS * median_step:
+            return [[key + (last_value + 1 if key <= last_low else 0) for key in keys] for keys in streams]
     return streams
 
 
 def _is_counter(column: list[int], numbers: list[tuple[int, ...]]) -> bool:
-    """Tell whether one of the names' numbers increases strictly with all of them."""
+    """Tell whether `column` increases strictly when the names are sorted by all of their numbers."""
     by_name = dict(zip(numbers, column, strict=True))
-    return bool((np.diff([by_name[own] for own in sorted(by_name)]) > 0).all())
+    return bool((np.diff([by_name[parts] for parts in sorted(by_name)]) > 0).all())
 
 
 def _list_varying_numbers(names: list[str]) -> list[tuple[int, ...]]:
     numbers = [tuple(int(digits[:40]) for digits in re.findall(r"\d+", name)) or (0,) for name in names]
-    if len({len(own) for own in numbers}) != 1:
+    if len({len(parts) for parts in numbers}) != 1:
         # Compare from the end, where every name has a number.
         shortest = min(map(len, numbers), default=1)
-        numbers = [own[-shortest:] for own in numbers]
-    varying = [place for place, column in enumerate(zip(*numbers, strict=True)) if len(set(column)) > 1]
-    return [tuple(own[place] for place in varying or [-1]) for own in numbers]
+        numbers = [parts[-shortest:] for parts in numbers]
+    varying = [position for position, column in enumerate(zip(*numbers, strict=True)) if len(set(column)) > 1]
+    return [tuple(parts[position] for position in varying or [-1]) for parts in numbers]
 
 
 def _index_by_key(paths: list[Path], keys: list[float]) -> dict[float, Path]:
-    found: dict[float, Path] = {}
-    # Beside an array, a picture of the same name is a preview.
+    by_key: dict[float, Path] = {}
+    # An array file takes precedence over an image of the same name, which is its preview.
     for path, key in sorted(zip(paths, keys, strict=True), key=lambda pair: is_array_file(pair[0])):
-        if key in found and found[key].stem != path.stem:
+        if key in by_key and by_key[key].stem != path.stem:
             raise InputError(
-                f"{found[key]} and {path.name} have the same frame number. Remove or rename one."
+                f"{by_key[key]} and {path.name} have the same frame number. Remove or rename one."
             )
-        found[key] = path
-    return dict(sorted(found.items()))
-
-
-def is_array_file(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES
+        by_key[key] = path
+    return dict(sorted(by_key.items()))

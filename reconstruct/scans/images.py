@@ -1,4 +1,4 @@
-"""Decode a frame's images, and tell beforehand whether that will work."""
+"""Decode a frame's color, depth and confidence images, and check them cheaply beforehand."""
 
 import math
 import re
@@ -18,15 +18,15 @@ from reconstruct.scans.limits import MAX_IMAGE_PIXELS, POSSIBLE_MEDIAN_DEPTH_M
 
 Size = tuple[int, int]  # width, height
 
-# The ends of file names.
+# Patterns of file suffixes.
 COLOR_TYPES = r"\.(?:png|jpe?g|tiff?|bmp|ppm|webp)"
 DEPTH_TYPES = r"\.(?:png|tiff?|pgm|exr|np[yz])"
-DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # Its name in an `.npz` file.
+DEPTH_ARRAY = r"depths?(_?(image|img|map|frame|raw|m|mm))?"  # Its key in an `.npz` file.
 
 # Kinect recordings mark a pixel without depth by the largest 16-bit value.
 SATURATED_DEPTH = 65535
-MAX_STORED_DEPTH = 1e9  # Some sensors write the largest float for the same.
-MAX_ARKIT_CONFIDENCE = 2.0  # The highest.
+MAX_STORED_DEPTH = 1e9  # Some sensors mark such a pixel with the largest float.
+MAX_ARKIT_CONFIDENCE = 2.0
 
 DAMAGED = "is cut short, damaged or not an image"
 
@@ -43,24 +43,26 @@ class BrokenFrameError(InputError):
 
 
 class ImageSource(Protocol):
-    """Where an image is stored. Its methods raise `BrokenFrameError`, and may be called from any thread."""
+    """A stored image. Its methods are thread-safe, and raise `BrokenFrameError` if it cannot be read."""
 
     @property
     def path(self) -> Path: ...
 
     def pixels(self) -> np.ndarray:
-        """(H, W) or (H, W, channels) values as stored, with red first."""
+        """Return the stored values with shape (H, W) or (H, W, channels), in RGB order."""
 
     def checked_size(self) -> Size:
-        """Of a colour image, checked as far as can be done quickly."""
+        """Return a color image's (width, height), after a quick check that it can be decoded."""
 
 
 @dataclass(frozen=True)
 class FrameImages:
+    """The sources of one frame's images, and the scales of their values."""
+
     depth: ImageSource
     color: ImageSource | None = None
     confidence: ImageSource | None = None
-    depth_unit: float | None = None  # In metres. By default whole numbers are millimetres, and floats metres.
+    depth_unit: float | None = None  # In meters. By default, integers are millimeters and floats are meters.
     highest_confidence: float = 1.0
 
 
@@ -78,7 +80,7 @@ class ImageFile:
             return _read_exr(self.path) if suffix == ".exr" else _read_array(self.path)
 
     def checked_size(self) -> Size:
-        """Reads every byte without a full decode: a PNG has checksums, and a JPEG decodes at an eighth."""
+        """Check every byte without a full decode: verify a PNG's checksums, or decode a JPEG at 1/8 size."""
         with _translate_decode_errors(self.path), Image.open(self.path) as image:
             size = check_size(image.size, self.path)
             if image.format == "PNG":
@@ -124,12 +126,11 @@ def check_size(size: Size, path: Path) -> Size:
 
 
 def decode_image(file: Path | IO[bytes], path: Path) -> np.ndarray:
-    """The pixels as stored: an EXIF rotation is not applied, because the intrinsics do not follow it."""
+    """Decode an image without applying its EXIF rotation, which the intrinsics do not follow."""
     with _translate_decode_errors(path), Image.open(file) as image:
         check_size(image.size, path)
-        return np.asarray(
-            image if image.mode[0] in "IF" or image.mode in ("L", "RGB") else image.convert("RGB")
-        )
+        keeps_mode = image.mode[0] in "IF" or image.mode in ("L", "RGB")
+        return np.asarray(image if keeps_mode else image.convert("RGB"))
 
 
 def read_color(source: ImageSource) -> np.ndarray:
@@ -144,7 +145,7 @@ def read_color(source: ImageSource) -> np.ndarray:
 
 
 def read_depth(images: FrameImages) -> tuple[np.ndarray, float]:
-    """The stored values as float32, with 0 for unknown, and the unit that the format gives them."""
+    """Return the stored depth values as float32, with 0 for unknown, and their unit in meters."""
     stored = images.depth.pixels()
     if stored.ndim != 2 or stored.itemsize < 2 or stored.dtype.kind not in "uif":
         kind = "in colour" if stored.ndim == 3 else stored.dtype
@@ -177,14 +178,13 @@ def _translate_decode_errors(path: Path) -> Iterator[None]:
         raise _make_size_error(path) from error
     except FileNotFoundError as error:
         raise BrokenFrameError(path, "is listed but missing") from error
-    except Exception as error:  # Decoders meet damage with errors of every kind.
+    except Exception as error:  # Decoders raise many types of error on damaged files.
         raise BrokenFrameError(path, DAMAGED) from error
 
 
 def _make_size_error(path: Path) -> BrokenFrameError:
-    return BrokenFrameError(
-        path, f"has over {MAX_IMAGE_PIXELS // 1_000_000} million pixels, which is the limit"
-    )
+    millions = MAX_IMAGE_PIXELS // 1_000_000
+    return BrokenFrameError(path, f"has over {millions} million pixels, which is the limit")
 
 
 def _read_array(path: Path) -> np.ndarray:
@@ -203,13 +203,13 @@ def _choose_depth_array(path: Path) -> str:
     names = list_arrays(path)
     depths = [name for name in names if re.fullmatch(DEPTH_ARRAY, name.lower())] or names
     if len(depths) != 1:
-        found = ", ".join(names[:6]) or "none"
-        raise BrokenFrameError(path, f'has no one array called "depth" (its arrays are: {found})')
+        listed = ", ".join(names[:6]) or "none"
+        raise BrokenFrameError(path, f'has no one array called "depth" (its arrays are: {listed})')
     return depths[0]
 
 
 def _read_exr(path: Path) -> np.ndarray:
-    """Its depth channel, or else red, which is where Record3D puts depth."""
+    """Read an EXR file's Z channel, or else its red channel, where Record3D stores depth."""
     import OpenEXR
 
     with path.open("rb") as file, OpenEXR.File(file, header_only=True) as image:
@@ -218,6 +218,5 @@ def _read_exr(path: Path) -> np.ndarray:
             check_size(((high[0] - low[0] + 1) * len(image.parts), high[1] - low[1] + 1), path)
     with path.open("rb") as file, OpenEXR.File(file, separate_channels=True) as image:
         channels = image.channels()
-        return np.array(
-            channels[next(name for name in ("Z", "R", "Y", *channels) if name in channels)].pixels
-        )
+        name = next(name for name in ("Z", "R", "Y", *channels) if name in channels)
+        return np.array(channels[name].pixels)

@@ -1,4 +1,4 @@
-"""Find the calibration that is in files of its own, and apply the one that the user gives."""
+"""Find the calibration files beside a scan's images, and apply the intrinsics that the user gives."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.calibration_files import (
     COLOR,
@@ -26,9 +25,7 @@ from reconstruct.scans.files import is_small_file, list_folder, parse_float
 from reconstruct.scans.listing import Listing
 from reconstruct.scans.options import Intrinsics, ScanOptions
 
-CalibrationPair = tuple[
-    Calibration, Calibration
-]  # Of color and of depth. They are one object if one serves both.
+CalibrationPair = tuple[Calibration, Calibration]  # Color and depth, which may be one object.
 
 OVERRULED_UNIT = "the depth unit (the scan has its own, which --depth-unit replaces)"
 
@@ -37,12 +34,12 @@ INTRINSICS_FILE = (
     r".*intrinsic.*\.(txt|json|ya?ml)|calibration\.txt|(cam_)?k\.txt|.*camera_(info\.ya?ml|matrix\.csv)"
 )
 CALIBRATION_SUFFIXES = r"\.(txt|csv|json|ya?ml|xml|np[yz]|ini|cfg)"
-# These are used as far as they can be read, and named otherwise.
+# A file with such a name is used if it can be read, and is reported otherwise.
 CALIBRATION_FILE = (
     r"(.*(intrinsic|calib|camchain|distortion|depth.?(scale|unit)|cam(era)?.?(matrix|param|info)).*"
     rf"|(.*[_.-])?(k|mtx|dist(.?coef\w*)?)([_-](colou?r|rgb|depth))?|d){CALIBRATION_SUFFIXES}"
 )
-# These may hold a calibration among other things.
+# A file with such a name may hold a calibration among other settings.
 SETTINGS_FILE = (
     rf"(.*[_.-])?(cam|cameras?|meta|metadata|info|config|settings|params){CALIBRATION_SUFFIXES}"
     r"|[^.]*\.ya?ml|(capture|recording|session|dataset|scan|sensor|device)\.json"
@@ -50,11 +47,11 @@ SETTINGS_FILE = (
 
 
 def parse_calibration(given: Intrinsics) -> Calibration:
-    """Return the color camera in a file, a matrix, or fx, fy, cx and cy, which may be in a string."""
+    """Parse the color camera's intrinsics from a file, a matrix, or fx, fy, cx, cy as numbers or a string."""
     return _parse_option(given, "--intrinsics")[0]
 
 
-def get_user_color_camera(options: ScanOptions) -> Calibration | None:
+def get_user_camera(options: ScanOptions) -> Calibration | None:
     """Return the color camera that the user gives, if any."""
     return None if options.intrinsics is None else parse_calibration(options.intrinsics)
 
@@ -71,7 +68,7 @@ def get_user_depth_camera(options: ScanOptions) -> Calibration | None:
 
 def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
     """Give the entries the user's intrinsics, and any depth unit that comes with their calibration."""
-    given, given_depth = get_user_color_camera(options), get_user_depth_camera(options)
+    given, given_depth = get_user_camera(options), get_user_depth_camera(options)
     override = cache(lambda color, depth: _override_cameras(color, depth, given, given_depth))
     has_own_unit = listing.convention.is_depth_unit_stated
     unused_keys: dict[str, None] = {}
@@ -79,9 +76,8 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
         stored = (entry.color_calibration, entry.depth_calibration)
         color, depth = override(*stored)
         images = entry.images
-        unit = next(
-            (each.depth_unit for each in (given_depth, given, *stored) if each and each.depth_unit), 0
-        )
+        sources = (given_depth, given, *stored)
+        unit = next((source.depth_unit for source in sources if source and source.depth_unit), 0)
         if unit and has_own_unit and images.depth_unit:
             unused_keys.update({} if np.isclose(unit, images.depth_unit) else {OVERRULED_UNIT: None})
         elif unit:
@@ -94,13 +90,10 @@ def apply_calibrations(listing: Listing, options: ScanOptions) -> None:
             listing.used_files.update(camera.files or [camera.source])
         unused_keys.update(dict.fromkeys(color.unused_keys + depth.unused_keys))
     if unused_keys:
-        listing.warnings.append(
-            BuildWarning(
-                "unused_input",
-                f"These keys look like calibration, but are not used: {', '.join(list(unused_keys)[:8])}. "
-                'Distortion is read from "distortion_coefficients", '
-                'and the unit of depth from "depth_scale".',
-            )
+        listing.warn(
+            "unused_input",
+            f"These keys look like calibration, but are not used: {', '.join(list(unused_keys)[:8])}. "
+            'Distortion is read from "distortion_coefficients", and the unit of depth from "depth_scale".',
         )
 
 
@@ -111,7 +104,7 @@ def find_calibrations(
 
     Distortion and the depth unit may be in further files. Those whose names match `ignoring` are passed over.
     """
-    given = get_user_color_camera(options)
+    given = get_user_camera(options)
     try:
         files = _read_folders(folders, ignoring, required=(given or default) is None)
         return _combine_files(files, given or default)
@@ -122,7 +115,7 @@ def find_calibrations(
 
 
 def read_calibrations(paths: Iterable[Path]) -> CalibrationPair:
-    """Read the cameras from one or more files that must each hold one. Names say which is which."""
+    """Read the color and depth cameras from files that each hold a camera. File names give the roles."""
     cameras = _combine_files([_read_with_camera(path) for path in paths], None)
     assert cameras is not None
     return cameras
@@ -148,7 +141,10 @@ def _parse_option(given: Intrinsics, flag: str) -> CalibrationPair:
 def _override_cameras(
     color: Calibration, depth: Calibration, given: Calibration | None, given_depth: Calibration | None
 ) -> CalibrationPair:
-    """`given` is the color camera, and the depth's too if they share a view. Each keeps its stored lens."""
+    """Replace stored cameras with the user's, keeping stored distortion where the user gives none.
+
+    `given` is the color camera. It also replaces the depth camera if the two have the same field of view.
+    """
 
     def with_lens_of(new: Calibration, old: Calibration) -> Calibration:
         return new if new.lens.is_distorted else replace(new, lens=old.lens)
@@ -201,14 +197,14 @@ def _read_folders(folders: Sequence[Path | None], ignoring: str, *, required: bo
 
     def is_consistent(file: CalibrationFile) -> bool:
         if file.cameras:
-            return any(np.allclose(own.matrix, other) for own in file.cameras.values() for other in known)
+            return any(np.allclose(cam.matrix, other) for cam in file.cameras.values() for other in known)
         return bool(file.lenses or file.depth_unit)
 
     return files + [file for file in optional if file not in files and is_consistent(file)]
 
 
 def _combine_files(files: list[CalibrationFile], default: Calibration | None) -> CalibrationPair | None:
-    """Join what several files say into one calibration for color and one for depth."""
+    """Merge several files into one calibration for color and one for depth."""
     by_role = {
         role: _choose_consistent([file.cameras[role] for file in files if role in file.cameras])
         for role in (COLOR, DEPTH, SHARED)
@@ -222,11 +218,10 @@ def _combine_files(files: list[CalibrationFile], default: Calibration | None) ->
     unused_keys = tuple(f"{key} in {file.path.name}" for file in files for key in file.unused_keys)
 
     def complete(camera: Calibration, role: str) -> Calibration:
+        separate_lens = lenses.get(role, lenses.get(SHARED, camera.lens))
         return replace(
             camera,
-            lens=camera.lens
-            if camera.lens.is_distorted
-            else lenses.get(role, lenses.get(SHARED, camera.lens)),
+            lens=camera.lens if camera.lens.is_distorted else separate_lens,
             depth_unit=unit or camera.depth_unit,
             files=(camera.source, *(file.path for file in files)),
             unused_keys=camera.unused_keys + unused_keys,
@@ -237,7 +232,7 @@ def _combine_files(files: list[CalibrationFile], default: Calibration | None) ->
 
 
 def _choose_consistent(cameras: list[Calibration]) -> Calibration | None:
-    """Of cameras that must be the same, return one that has distortion, if any has."""
+    """Check that the cameras have equal intrinsics, and return one, preferring one with distortion."""
     for other in cameras[1:]:
         if not np.allclose(cameras[0].matrix, other.matrix):
             raise InputError(

@@ -1,4 +1,4 @@
-"""The largest input that is taken. Each is checked before the memory or the disk is spent on it."""
+"""Limits on a scan's size and depth range. Sizes are checked before memory or disk space is spent."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ MAX_SCAN_FILES = 5 * MAX_SCAN_FRAMES
 MAX_UNPACKED_BYTES = 200 << 30
 MAX_PATH_EXTENT_M = 500.0  # The diagonal of the box around the cameras.
 POSSIBLE_MEDIAN_DEPTH_M = (0.03, 15.0)
-PLAUSIBLE_MEDIAN_DEPTH_M = (0.1, 4.5)  # Outside this there is a warning.
+PLAUSIBLE_MEDIAN_DEPTH_M = (0.1, 4.5)  # A scan outside this range gets a warning.
 
 
 def check_frame_count(count: int, source: Path) -> None:

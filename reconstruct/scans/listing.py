@@ -1,4 +1,4 @@
-"""What a reader finds, and the sifting that turns it into a scan of usable frames."""
+"""The listing of frames that a reader returns, and the checks that turn it into a scan of usable frames."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -31,18 +31,18 @@ from reconstruct.scans.validation import sample_indices
 
 SAMPLED_RUN_FRAMES = 10
 MIN_FRAMES_FOR_PROGRESS = 400
-# For formats that have no clock. This is the rate of most depth cameras.
+# Most depth cameras run at this rate. It gives timestamps to formats that have none.
 DEFAULT_FRAME_RATE_HZ = 30.0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class FrameEntry:
-    """A frame as its format describes it, with nothing checked yet."""
+    """A frame as its format describes it, before any validation."""
 
     images: FrameImages
     color_calibration: Calibration
-    depth_calibration: Calibration  # The same object as the colour's, where one serves for both.
-    pose: np.ndarray | None  # As stored. The listing's `reading` says what it means.
+    depth_calibration: Calibration  # The same object as `color_calibration` if one camera serves both.
+    pose: np.ndarray | None  # As stored. The listing's `convention` says how to interpret it.
     pose_file: Path  # Where the pose is, or should have been.
     number: int
     time: float | None = None
@@ -51,25 +51,28 @@ class FrameEntry:
 
 @dataclass
 class Listing:
+    """Everything that a reader found: frames, skipped files, warnings and the format's default convention."""
+
     entries: list[FrameEntry] = field(default_factory=list)
     skipped: list[BrokenFrameError] = field(default_factory=list)
     warnings: list[BuildWarning] = field(default_factory=list)
     convention: ScanConvention = field(default_factory=ScanConvention)
-    unpaired_photos: dict[int, ImageSource] = field(
-        default_factory=dict
-    )  # Those without depth, by frame number.
+    unpaired_photos: dict[int, ImageSource] = field(default_factory=dict)  # Keyed by frame number.
     used_files: set[Path] = field(default_factory=set)  # Files of poses or calibration that were read.
+
+    def warn(self, code: str, text: str) -> None:
+        self.warnings.append(BuildWarning(code, text))
 
     def skip(self, path: Path, problem: str) -> None:
         self.skipped.append(BrokenFrameError(path, problem))
 
     def skip_photo(self, path: Path, number: int) -> None:
-        """Skip a photo that has no depth image. It may yet turn out to show that of another frame."""
+        """Skip a photo that has no depth image, but remember it in case it belongs to another frame."""
         self.skip(path, "has no depth image")
         self.unpaired_photos[number] = ImageFile(path)
 
     def read_or_skip(self, path: Path) -> dict[str, Any] | None:
-        """The JSON record of one frame, or None if the frame is skipped because that cannot be read."""
+        """Return a frame's JSON record, or skip the frame and return None if the file cannot be read."""
         try:
             return read_json(path)
         except InputError:
@@ -84,85 +87,80 @@ class _ImageInfo(NamedTuple):
 
 
 def assemble_scan(path: Path, format: str, listing: Listing, sample: int | None = None) -> Scan:
-    """Check every image and pose, so that a frame which is counted can also be read. Poses stay as stored.
+    """Validate every image and pose, and return a scan of the usable frames, with their poses as stored.
 
-    With a `sample`, the images of that many frames speak for the others, if they are all sound and alike.
+    With `sample`, only that many frames' images are checked, provided that all of them are valid and alike.
     """
     check_frame_count(len(listing.entries), path)
     skipped, warnings = list(listing.skipped), list(listing.warnings)
     poses = _select_valid_poses(listing.entries, skipped, warnings)
     entries = list(poses)
-    presumed = _check_image_sample(entries, sample) if sample and len(entries) > sample else {}
-    sound = presumed or _check_all_images(entries, skipped)
-    if not sound:
+    from_sample = _check_image_sample(entries, sample) if sample and len(entries) > sample else {}
+    valid = from_sample or _check_all_images(entries, skipped)
+    if not valid:
         example = f": {skipped[-1]}" if skipped else ""
         raise InputError(
             f"{path} has no usable frame with depth{example}. "
             "Copy or export the scan again, with its 16-bit depth images."
         )
-    frames = _make_frames(path, sound, poses, skipped)
+    frames = _make_frames(path, valid, poses, skipped)
     warnings = ([_make_skip_warning(skipped, len(frames))] if skipped else []) + warnings
-    return Scan(path, format, frames, warnings, sample=sample if presumed else None)
+    return Scan(path, format, frames, warnings, sample=sample if from_sample else None)
 
 
 def _select_valid_poses(
     entries: list[FrameEntry], skipped: list[BrokenFrameError], warnings: list[BuildWarning]
 ) -> dict[FrameEntry, np.ndarray | None]:
-    """The entries that have a valid pose, with it. If none has, all of them, with None."""
+    """Map the entries that have a valid pose to that pose. If none has one, map every entry to None."""
     poses = {entry: None if entry.pose is None else orthonormalize_pose(entry.pose) for entry in entries}
     lost = [entry for entry, pose in poses.items() if pose is None]
     if len(lost) == len(poses):
         if any(entry.pose is not None for entry in entries):
-            warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked.",
-                )
-            )
+            text = f"{entries[0].pose_file.name} gives no valid pose, so the camera is tracked."
+            warnings.append(BuildWarning("pose_source", text))
         return poses
     skipped += [BrokenFrameError(entry.pose_file, "gives no valid pose") for entry in lost]
     if 2 * len(lost) > len(poses):
-        warnings.append(
-            BuildWarning("pose_source", "Most frames have no pose. With --poses track they can be used too.")
-        )
+        text = "Most frames have no pose. With --poses track they can be used too."
+        warnings.append(BuildWarning("pose_source", text))
     return {entry: pose for entry, pose in poses.items() if pose is not None}
 
 
-def _find_common_sizes(sound: dict[FrameEntry, _ImageInfo]) -> dict[FrameEntry, tuple[Size, Size]]:
+def _find_common_sizes(valid: dict[FrameEntry, _ImageInfo]) -> dict[FrameEntry, tuple[Size, Size]]:
     """Return, for each entry, the commonest color and depth sizes of its camera.
 
     The cameras of a rig are told apart by their intrinsics. Where those take many values, as a phone's do,
     there is one camera.
     """
     by_intrinsics = defaultdict(list)
-    for entry in sound:
+    for entry in valid:
         calibrations = (entry.color_calibration, entry.depth_calibration)
-        by_intrinsics[tuple((each.matrix.tobytes(), each.size) for each in calibrations)].append(entry)
-    usual = {}
-    for entries in by_intrinsics.values() if len(by_intrinsics) <= MAX_FEW_VIEWS else [list(sound)]:
-        depth_size = Counter(sound[entry].depth_size for entry in entries).most_common(1)[0][0]
-        color_sizes = Counter(size for entry in entries if (size := sound[entry].color_size))
+        by_intrinsics[tuple((camera.matrix.tobytes(), camera.size) for camera in calibrations)].append(entry)
+    sizes = {}
+    for entries in by_intrinsics.values() if len(by_intrinsics) <= MAX_FEW_VIEWS else [list(valid)]:
+        depth_size = Counter(valid[entry].depth_size for entry in entries).most_common(1)[0][0]
+        color_sizes = Counter(size for entry in entries if (size := valid[entry].color_size))
         color_size = color_sizes.most_common(1)[0][0] if color_sizes else depth_size
-        usual.update(dict.fromkeys(entries, (color_size, depth_size)))
-    return usual
+        sizes.update(dict.fromkeys(entries, (color_size, depth_size)))
+    return sizes
 
 
 def _make_frames(
     path: Path,
-    sound: dict[FrameEntry, _ImageInfo],
+    valid: dict[FrameEntry, _ImageInfo],
     poses: dict[FrameEntry, np.ndarray | None],
     skipped: list[BrokenFrameError],
 ) -> list[StoredFrame]:
-    """Those whose images have their camera's commonest size, and whose intrinsics fit that."""
-    usual_sizes, frames = _find_common_sizes(sound), []
+    """Return the frames that have their camera's most common image size and intrinsics that fit it."""
+    common_sizes = _find_common_sizes(valid)
+    frames = []
     refusal = InputError(f"The images in {path} differ in size. Export the scan again at one size.")
-    for entry, checked in sound.items():
-        color_size, depth_size = usual_sizes[entry]
+    for entry, checked in valid.items():
+        color_size, depth_size = common_sizes[entry]
         if checked.depth_size != depth_size or checked.color_size not in (None, color_size):
-            odd = entry.images.color if checked.depth_size == depth_size else entry.images.depth
-            skipped.append(
-                BrokenFrameError((odd or entry.images.depth).path, "is not the size of the others")
-            )
+            odd = entry.images.color if checked.depth_size == depth_size else None
+            odd_path = (odd or entry.images.depth).path
+            skipped.append(BrokenFrameError(odd_path, "is not the size of the others"))
             continue
         try:
             frames.append(_make_stored_frame(entry, poses[entry], checked.depth_unit, color_size, depth_size))
@@ -175,26 +173,23 @@ def _make_frames(
 
 
 def _check_image_sample(entries: list[FrameEntry], sample: int) -> dict[FrameEntry, _ImageInfo]:
-    """In short runs, since a video is slow to seek in."""
+    """Check short runs of frames (seeking in video is slow). Unless all are valid and alike, return {}."""
     starts = sample_indices(len(entries) - SAMPLED_RUN_FRAMES + 1, sample // SAMPLED_RUN_FRAMES)
-    outcomes = set(
-        prefetch_map(
-            _check_images, (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
-        )
-    )
-    sound = [each for each in outcomes if isinstance(each, _ImageInfo)]
-    usual = next((each for each in sound if each.color_size), None)
-    if usual is None or outcomes - {usual, usual._replace(color_size=None)}:
+    sampled = (entries[start + k] for start in starts for k in range(SAMPLED_RUN_FRAMES))
+    outcomes = set(prefetch_map(_check_images, sampled))
+    valid = [outcome for outcome in outcomes if isinstance(outcome, _ImageInfo)]
+    first = next((outcome for outcome in valid if outcome.color_size), None)
+    if first is None or outcomes - {first, first._replace(color_size=None)}:
         return {}
     return {
-        entry: usual._replace(depth_unit=entry.images.depth_unit or usual.depth_unit) for entry in entries
+        entry: first._replace(depth_unit=entry.images.depth_unit or first.depth_unit) for entry in entries
     }
 
 
 def _check_all_images(
     entries: list[FrameEntry], skipped: list[BrokenFrameError]
 ) -> dict[FrameEntry, _ImageInfo]:
-    sound = {}
+    valid = {}
     outcomes = prefetch_map(_check_images, entries)
     if len(entries) >= MIN_FRAMES_FOR_PROGRESS:
         outcomes = track(outcomes, "Checking images", len(entries))
@@ -202,8 +197,8 @@ def _check_all_images(
         if isinstance(outcome, BrokenFrameError):
             skipped.append(outcome)
         else:
-            sound[entry] = outcome
-    return sound
+            valid[entry] = outcome
+    return valid
 
 
 def _check_images(entry: FrameEntry) -> _ImageInfo | BrokenFrameError:
@@ -214,11 +209,10 @@ def _check_images(entry: FrameEntry) -> _ImageInfo | BrokenFrameError:
             return BrokenFrameError(images.depth.path, "holds no depth (every pixel is unknown)")
         if confidence is not None and confidence.shape != depth.shape:
             return BrokenFrameError(images.depth.path, "is not the size of its confidence image")
-        return _ImageInfo(
-            (depth.shape[1], depth.shape[0]), images.color.checked_size() if images.color else None, unit
-        )
+        color_size = images.color.checked_size() if images.color else None
+        return _ImageInfo((depth.shape[1], depth.shape[0]), color_size, unit)
     except BrokenFrameError as error:
-        # A fresh error, since the raised one's traceback holds on to the decoded images.
+        # Return a new error, since the raised one's traceback keeps the decoded images in memory.
         return BrokenFrameError(error.path, error.problem)
 
 
@@ -241,7 +235,7 @@ def _make_stored_frame(
     )
 
 
-def _make_skip_warning(skipped: list[BrokenFrameError], kept: int) -> BuildWarning:
+def _make_skip_warning(skipped: list[BrokenFrameError], usable: int) -> BuildWarning:
     names = defaultdict(list)
     for error in skipped:
         names[error.problem].append(error.path.name)
@@ -249,6 +243,5 @@ def _make_skip_warning(skipped: list[BrokenFrameError], kept: int) -> BuildWarni
         f"{files[0]} {problem}" + (f" ({len(files)} such frames)" if len(files) > 1 else "")
         for problem, files in names.items()
     )
-    return BuildWarning(
-        "frames_skipped", f"Skipped {len(skipped)} of {len(skipped) + kept} frames: {reasons}."
-    )
+    total = len(skipped) + usable
+    return BuildWarning("frames_skipped", f"Skipped {len(skipped)} of {total} frames: {reasons}.")

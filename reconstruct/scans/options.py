@@ -1,4 +1,4 @@
-"""What a user can say about a scan where its files are silent or wrong."""
+"""Options that supply what a scan's files omit or state wrongly."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name_error
 
-# For each convention, the matrix whose columns are OpenCV's axes in it.
+# For each axis convention, the matrix whose columns are OpenCV's camera axes expressed in it.
 AXES = {
     "opencv": np.eye(4),
     "opengl": np.diag([1.0, -1.0, -1.0, 1.0]),
@@ -44,6 +44,8 @@ class ScanKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, eq=False)
 class ScanOptions:
+    """The validated keywords of `read_scan`."""
+
     intrinsics: Intrinsics | None = None
     depth_unit: str | float | None = None
     pose_unit: str | float | None = None
@@ -69,16 +71,17 @@ class ScanOptions:
             )
         if self.pairs not in (None, BY_CONTENT, AS_STATED):
             raise unknown_name_error("--pairs", str(self.pairs), (BY_CONTENT, AS_STATED))
-        parse_length_unit(self.depth_unit), parse_length_unit(self.pose_unit)
+        parse_length_unit(self.depth_unit)
+        parse_length_unit(self.pose_unit)
 
 
 def parse_length_unit(unit: str | float | None) -> float | None:
-    """The length of a unit such as "mm", 0.0002 or "1/5000"."""
+    """Return the length in meters of a unit such as "mm", 0.0002 or "1/5000"."""
     if unit is None:
         return None
-    above, _, below = str(unit).strip().lower().partition("/")
+    numerator, _, denominator = str(unit).strip().lower().partition("/")
     try:
-        length = (LENGTH_UNITS_M.get(above) or float(above)) / float(below or 1)
+        length = (LENGTH_UNITS_M.get(numerator) or float(numerator)) / float(denominator or 1)
     except (ValueError, ZeroDivisionError):
         length = math.nan
     if not 1e-9 < length < 1e6:
@@ -87,7 +90,6 @@ def parse_length_unit(unit: str | float | None) -> float | None:
 
 
 def format_length_unit(length: float) -> str:
-    """As `parse_length_unit` reads it."""
-    return next(
-        (name for name, known in LENGTH_UNITS_M.items() if math.isclose(known, length)), f"{length:.4g}"
-    )
+    """Format a length in meters as text that `parse_length_unit` accepts."""
+    names = (name for name, known in LENGTH_UNITS_M.items() if math.isclose(known, length))
+    return next(names, f"{length:.4g}")

@@ -32,16 +32,16 @@ MIN_PHOTOS, SAMPLED_PHOTOS = 4, 10
 NEAR_OFFSETS = range(-2, 3)
 WIDE_OFFSETS, WIDELY_SEARCHED_PHOTOS = range(-45, 46), 3
 
-# Scores. A photo of another view has up to about 0.1, and the right one 0.1 to 0.5, depending on the sensor.
+# Contour scores. A photo of another view scores up to about 0.1, and the right one 0.1 to 0.5.
 SHARP_SCORE, MIN_SCORE = 0.3, 0.13
 MIN_GAIN = 1.7  # The ratio by which another frame must beat the stated one.
-# Less will do for an offset that nearly all sampled photos share.
+# Lower thresholds apply to an offset that nearly all sampled photos share.
 MIN_COMMON_PHOTOS, MIN_COMMON_SCORE, MIN_COMMON_GAIN, MIN_SHARE_IMPROVED = 6, 0.1, 1.25, 0.75
-DENSELY_SAMPLED_PHOTOS = 48  # To find where a faint offset starts.
-SWITCH_COST = 0.2  # Of a change of offset from one photo to the next.
+DENSELY_SAMPLED_PHOTOS = 48  # Enough to find where a faint offset starts.
+SWITCH_COST = 0.2  # The Viterbi cost of changing the offset from one photo to the next.
 MAX_SWITCH_SHARE, MIN_REPAIRED_SHARE = 0.25, 0.66
 
-# Agreements of neighbors. Real photos have 0.75 to 0.99 at their own frames, or less on a glossy table.
+# Texture scores. Real photos score 0.75 to 0.99 on their own frames, or less on a glossy table.
 MIN_AGREEMENT, MIN_AGREEMENT_GAIN = 0.75, 0.25
 MAX_MISMATCHED_AGREEMENT = 0.2  # A focal length that is off by a factor of two leaves more than this.
 TEXTURE_OFFSETS = range(-6, 7)
@@ -84,10 +84,10 @@ def verify_pairs(scan: Scan, listing: Listing) -> Scan:
 
 
 def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
-    """Do as `verify_pairs` does for a scan that has too few contours for it, once its reading is settled.
+    """Re-pair photos by texture if the depth has too few contours. The scan's convention must be resolved.
 
     Raises:
-        InputError: If the photos' features clearly contradict the depth, and no offset mends that.
+        InputError: If the photos' features clearly contradict the depth at every offset.
     """
     slots = list_slots(scan, listing)
     photos = [place for place, slot in enumerate(slots) if slot.photo is not None]
@@ -111,9 +111,8 @@ def verify_pairs_by_texture(scan: Scan, listing: Listing) -> Scan:
         if offsets is None:
             continue
         # A wrong calibration lets a few photos agree at other frames by chance. Right offsets suit most.
-        scores = np.array(
-            [scorer.score(place, offsets[place]) for place in anchors if _is_in_range(slots, place, offsets)]
-        )
+        in_range = [place for place in anchors if _is_in_range(slots, place, offsets)]
+        scores = np.array([scorer.score(place, offsets[place]) for place in in_range])
         if len(scores) >= MIN_PHOTOS and np.mean(scores > MIN_AGREEMENT) >= MIN_SHARE_IMPROVED:
             return _reassign_photos(scan, slots, offsets, scorer)
     matched = [score for place in anchors if (score := scorer.score(place, 0)) > 0]
@@ -162,14 +161,14 @@ def _find_displaced(scorer: ContourScorer, anchors: list[int]) -> dict[int, int]
 
     if len(doubtful) < 2:
         return {}
-    found = search(doubtful, NEAR_OFFSETS)
+    displaced = search(doubtful, NEAR_OFFSETS)
     lost = [place for place in doubtful if stated[place] < MIN_SCORE]
-    if len([place for place in lost if place not in found]) >= 2:
+    if len([place for place in lost if place not in displaced]) >= 2:
         far = search(_choose_for_wide_search(lost), WIDE_OFFSETS)
         if len(far) >= 2:
             agree = len(set(far.values())) == 1
-            found = search(doubtful, [*NEAR_OFFSETS, *far.values()] if agree else WIDE_OFFSETS)
-    return found
+            displaced = search(doubtful, [*NEAR_OFFSETS, *far.values()] if agree else WIDE_OFFSETS)
+    return displaced
 
 
 def _find_common_offset(scorer: ContourScorer, anchors: list[int]) -> int:
@@ -229,28 +228,25 @@ def _improves_most_photos(scorer: ContourScorer, offsets: dict[int, int]) -> boo
 
 
 def _choose_for_wide_search(places: list[int]) -> list[int]:
-    """The first and the last photo may show a frame beyond the end of the scan."""
+    """Choose a few photos, avoiding the first and last, whose depth frames may lie outside the scan."""
     inner = places[1:-1] if len(places) > WIDELY_SEARCHED_PHOTOS + 1 else places
     return [inner[row] for row in sample_indices(len(inner), WIDELY_SEARCHED_PHOTOS)]
 
 
 def _align_streams(scorer: PairScorer, photos: list[int], displaced: dict[int, int]) -> dict[int, int] | None:
-    """Return every photo's offset, or None unless a few runs of equal offsets account for the displaced."""
+    """Return every photo's offset, or None unless a few runs of equal offsets explain `displaced`."""
     candidates = sorted({0, *(offset + step for offset in displaced.values() for step in (-1, 0, 1))})
     rows = track(photos, "Pairing photos with depth")
     scores = np.array([[scorer.score(place, offset) for offset in candidates] for place in rows])
     path = _find_viterbi_path(scores)
     offsets = dict(zip(photos, np.array(candidates)[path].tolist(), strict=True))
     moved = path != candidates.index(0)
-    mended = [
+    repaired = [
         scorer.score(place, offsets[place]) > MIN_REPAIRED_SHARE * scorer.score(place, best)
         for place, best in displaced.items()
     ]
-    if (
-        not moved.any()
-        or np.mean(np.diff(path) != 0) > MAX_SWITCH_SHARE
-        or np.mean(mended) < MIN_REPAIRED_SHARE
-    ):
+    switches = np.diff(path) != 0
+    if not moved.any() or np.mean(switches) > MAX_SWITCH_SHARE or np.mean(repaired) < MIN_REPAIRED_SHARE:
         return None
     before, after = scores[moved, candidates.index(0)], scores[moved, path[moved]]
     return offsets if after.mean() > MIN_COMMON_GAIN * max(before.mean(), 0) else None
@@ -271,14 +267,14 @@ def _find_viterbi_path(scores: np.ndarray) -> np.ndarray:
 
 
 def _reassign_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], scorer: PairScorer) -> Scan:
-    """Of two photos that land on one frame, the better is kept. One that cannot be read is dropped."""
-    landings = defaultdict(list)
+    """Move each readable photo by its offset. If two land on one frame, the better one is kept."""
+    by_frame = defaultdict(list)
     for place, offset in offsets.items():
-        is_sound = slots[place].frame is not None or scorer.is_readable(place)
-        if is_sound and _is_in_range(slots, place, offsets):
-            landings[slots[place + offset].frame].append(place)
+        is_valid = slots[place].frame is not None or scorer.is_readable(place)
+        if is_valid and _is_in_range(slots, place, offsets):
+            by_frame[slots[place + offset].frame].append(place)
     photos = {}
-    for frame, places in landings.items():
+    for frame, places in by_frame.items():
         if len(places) > 1:
             places.sort(key=lambda place: -scorer.score(place, offsets[place]))
         photos[frame] = slots[places[0]].photo
@@ -287,12 +283,10 @@ def _reassign_photos(scan: Scan, slots: list[Slot], offsets: dict[int, int], sco
         for index, frame in enumerate(scan.stored)
     ]
     moves = [offset for offset in offsets.values() if offset]
-    usual = max(set(moves), key=moves.count)
-    distance = f"{abs(usual)} frame{'' if abs(usual) == 1 else 's'} {'later' if usual > 0 else 'earlier'}"
-    return replace(scan, stored=stored).with_warnings(
-        BuildWarning(
-            "frame_pairing",
-            f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "
-            f"mostly the one {distance}. They are paired by their content.",
-        )
+    common = max(set(moves), key=moves.count)
+    distance = f"{abs(common)} frame{'' if abs(common) == 1 else 's'} {'later' if common > 0 else 'earlier'}"
+    text = (
+        f"{len(moves)} of {len(offsets)} photos show another depth image than their names or times say, "
+        f"mostly the one {distance}. They are paired by their content."
     )
+    return replace(scan, stored=stored).with_warnings(BuildWarning("frame_pairing", text))

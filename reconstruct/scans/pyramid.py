@@ -1,4 +1,4 @@
-"""Carry one frame's points into another, and tell how well they agree with what that one saw."""
+"""Downsampled RGB-D frames, and measures of how well two of them agree under a relative pose."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +10,32 @@ from reconstruct.core.pinhole import make_pixel_rays, scale_camera
 from reconstruct.scans.depth import MAX_DEPTH_SLOPE, NORMAL_WINDOW_PX, estimate_depth_normals
 from reconstruct.scans.scan import Frame
 
-MIN_KNOWN_PIXEL_SHARE = 0.45  # Of the pixels that are merged into one.
+MIN_KNOWN_PIXEL_SHARE = 0.45  # A downsampled pixel has depth if this share of its source pixels do.
+
+BLACK_LEVEL = 12.0  # Added to brightness (of 255) so that the logarithm does not amplify dark noise.
+SHADE_BLUR_PX = 0.8
+MIN_EDGE_DEPTH_STEP = 0.025  # The relative difference from the local mean depth that marks an edge.
+NORMAL_BINS = 4  # Normals are binned in a square grid with twice this many cells per side.
+
+# A point whose error equals the tolerance counts half.
+DEPTH_TOLERANCE = 0.02  # As a share of depth.
+SHADE_TOLERANCE = 0.15  # In the logarithm of brightness.
+MAX_EXPOSURE_STEP = 0.7
+OCCLUDED_TOLERANCES = 2.0  # A point this many tolerances behind the target's surface is occluded.
+PRIOR_POINTS = 10
+FULL_OVERLAP = 0.3  # Below this overlap, a score is reduced in proportion.
+
+SURFACE_TOLERANCE = 0.005  # The distance from a surface, as a share of depth, that counts half.
+OCCLUDED_DEPTH_SHARE = 0.1  # A point this share of the depth behind a surface is hidden by it.
+MIN_SHARED_POINTS = 100
+RIG_DEPTH_TOLERANCE = 0.04  # As a share of depth. It allows for two cameras' biases.
+MIN_VISIBLE_OVERLAP = 0.1  # With a smaller share of the points in both views, a score is cut in proportion.
 
 
 @dataclass(frozen=True, eq=False)
 class Thumbnail:
+    """A small copy of a frame, with its color resampled onto the depth image's pixels."""
+
     depth: np.ndarray  # (H, W) float32; 0 where unknown
     rgba: np.ndarray  # (H, W, 4) uint8; alpha is 255 where there is colour
     intrinsics: np.ndarray
@@ -23,9 +44,8 @@ class Thumbnail:
         if longest_side >= max(self.depth.shape):
             return self
         depth, intrinsics = _downsample_depth(self.depth, self.intrinsics, longest_side)
-        return Thumbnail(
-            depth, cv2.resize(self.rgba, depth.shape[::-1], interpolation=cv2.INTER_AREA), intrinsics
-        )
+        rgba = cv2.resize(self.rgba, depth.shape[::-1], interpolation=cv2.INTER_AREA)
+        return Thumbnail(depth, rgba, intrinsics)
 
 
 def make_frame_thumbnail(frame: Frame, longest_side: int) -> Thumbnail:
@@ -40,25 +60,23 @@ def make_thumbnail(
     color_intrinsics: np.ndarray | None,
     longest_side: int,
 ) -> Thumbnail:
-    """It is never larger than the depth image."""
+    """Downsample depth to at most `longest_side` pixels, and resample the color image to match it."""
     if color_intrinsics is None:
         color_intrinsics = intrinsics
     depth, intrinsics = _downsample_depth(depth.astype(np.float32, copy=False), intrinsics, longest_side)
     if color is None:
         return Thumbnail(depth, np.zeros((*depth.shape, 4), np.uint8), intrinsics)
-    shape, own = scale_camera(
-        color.shape, color_intrinsics, min(intrinsics[0, 0] / color_intrinsics[0, 0], 1)
-    )
+    scale = min(intrinsics[0, 0] / color_intrinsics[0, 0], 1)
+    shape, small_intrinsics = scale_camera(color.shape, color_intrinsics, scale)
     rgba = cv2.cvtColor(cv2.resize(color, shape[::-1], interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2RGBA)
-    return Thumbnail(
-        depth, cv2.warpAffine(rgba, (intrinsics @ np.linalg.inv(own))[:2], depth.shape[::-1]), intrinsics
-    )
+    depth_from_color = (intrinsics @ np.linalg.inv(small_intrinsics))[:2]
+    return Thumbnail(depth, cv2.warpAffine(rgba, depth_from_color, depth.shape[::-1]), intrinsics)
 
 
 def _downsample_depth(
     depth: np.ndarray, intrinsics: np.ndarray, side: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Inverse depth is averaged, which keeps planes flat. A pixel that would span an edge is unknown."""
+    """Downsample by averaging inverse depth, which keeps planes flat. Pixels that span an edge become 0."""
     if side >= max(depth.shape):
         return depth, intrinsics
     shape, intrinsics = scale_camera(depth.shape, intrinsics, side / max(depth.shape))
@@ -67,55 +85,34 @@ def _downsample_depth(
     share, total, squares = (
         cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA) for image in (known, inverse, inverse**2)
     )
-    most_spread = np.float32(MAX_DEPTH_SLOPE / 4 / intrinsics[0, 0])
-    kept = (share > MIN_KNOWN_PIXEL_SHARE) & (squares * share < total**2 * (1 + most_spread**2))
-    return kept * share / np.maximum(total, np.float32(1e-20)), intrinsics
-
-
-BLACK_LEVEL = 12.0  # Out of 255. It keeps the noise of dark pixels from swelling in the logarithm.
-SHADE_BLUR_PX = 0.8  # Pixels.
-MIN_EDGE_DEPTH_STEP = (
-    0.025  # A pixel is at an edge if its depth differs by this share from the mean around it.
-)
-NORMAL_BINS = 4  # Normals are counted in a grid of twice this many cells a side.
-
-# A point that is off by this much counts half.
-DEPTH_TOLERANCE = 0.02  # As a share of depth.
-SHADE_TOLERANCE = 0.15  # In the logarithm of brightness.
-MAX_EXPOSURE_STEP = 0.7
-OCCLUDED_TOLERANCES = 2.0  # Tolerances behind the target's surface.
-PRIOR_POINTS = 10
-FULL_OVERLAP = 0.3  # With less, a score is cut in proportion.
-
-SURFACE_TOLERANCE = 0.005  # The distance from a surface, as a share of depth, that counts half.
-OCCLUDED_DEPTH_SHARE = 0.1  # A point this share of the depth behind a surface is hidden by it.
-MIN_SHARED_POINTS = 100
-RIG_DEPTH_TOLERANCE = 0.04  # As a share of depth. It allows for two cameras' biases.
-MIN_VISIBLE_OVERLAP = 0.1  # With a smaller share of the points in both views, a score is cut in proportion.
+    max_spread = np.float32(MAX_DEPTH_SLOPE / 4 / intrinsics[0, 0])
+    is_valid = (share > MIN_KNOWN_PIXEL_SHARE) & (squares * share < total**2 * (1 + max_spread**2))
+    return is_valid * share / np.maximum(total, np.float32(1e-20)), intrinsics
 
 
 class PyramidLevel:
-    """A glance's surface and brightness, and a sample of its points that favours those which fix a pose.
+    """One level of a frame's image pyramid, with normals, shading and a sample of points for alignment.
 
-    A bare table meets itself under many wrong poses, so rare normals and sharp shading are drawn more often.
+    A bare table matches itself under many wrong poses, so the sample favors rare normals (normal-space
+    sampling) and strong brightness gradients.
     """
 
-    def __init__(self, glance: Thumbnail, samples: int) -> None:
-        self.thumbnail, depth = glance, glance.depth
-        self.pinhole = glance.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]].astype(np.float32)
-        points = make_pixel_rays(glance.intrinsics, depth.shape) * depth[..., None]
-        facing = estimate_depth_normals(depth, glance.intrinsics)
+    def __init__(self, thumbnail: Thumbnail, samples: int) -> None:
+        self.thumbnail, depth = thumbnail, thumbnail.depth
+        self.pinhole = thumbnail.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]].astype(np.float32)
+        points = make_pixel_rays(thumbnail.intrinsics, depth.shape) * depth[..., None]
+        normals = estimate_depth_normals(depth, thumbnail.intrinsics)
         self.smooth, in_front = _classify_depth_pixels(depth)
-        offsets = np.einsum("ijk,ijk->ij", points, facing)
-        self.planes = np.dstack([facing, offsets]).reshape(-1, 4)  # n and d of the plane n.x = d
-        self.shading = compute_shading(glance.rgba)
-        rows = _sample_pixels(self.smooth | in_front, facing, self.shading, samples)
+        offsets = np.einsum("ijk,ijk->ij", points, normals)
+        self.planes = np.dstack([normals, offsets]).reshape(-1, 4)  # n and d of the plane n.x = d
+        self.shading = compute_shading(thumbnail.rgba)
+        rows = _sample_pixels(self.smooth | in_front, normals, self.shading, samples)
         self.points = np.ascontiguousarray(points.reshape(-1, 3)[rows].T)  # (3, N)
         self.is_off_plane = _flag_off_dominant_plane(self.points, self.planes[rows])
-        self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], glance.rgba.reshape(-1, 4)[rows]
+        self.shades, self.colors = self.shading.reshape(-1, 3)[rows, 0], thumbnail.rgba.reshape(-1, 4)[rows]
 
     def project(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """For (..., 3, N) points: u, v, the nearest pixel's index, and its depth (0 off the image)."""
+        """Project (..., 3, N) points. Return u, v, the nearest pixel's index, and its depth (0 outside)."""
         (fx, fy, cx, cy), (height, width) = self.pinhole, self.thumbnail.depth.shape
         x, y, z = points[..., 0, :], points[..., 1, :], points[..., 2, :]
         nearness = 1 / np.maximum(z, np.float32(1e-9))
@@ -126,56 +123,57 @@ class PyramidLevel:
 
 
 class Agreement(NamedTuple):
-    """Shares from 0 to 1. All but the first are of the points that land on known depth."""
+    """How well two frames match. All fields but `overlap` are shares of the overlapping points."""
 
-    overlap: np.ndarray  # Of all the points.
+    overlap: np.ndarray  # The share of all points that project onto known depth.
     in_depth: np.ndarray
-    in_both: np.ndarray  # In depth, and in brightness where both frames have colour.
-    off_plane: np.ndarray  # In depth, among those that are not on the main plane.
-    in_free_space: np.ndarray  # Where the target saw through.
+    in_both: np.ndarray  # They agree in depth, and also in brightness where both frames have color.
+    off_plane: np.ndarray  # They agree in depth, counting only points off the dominant plane.
+    in_free_space: np.ndarray  # They lie in space that the target saw to be empty.
 
     @property
     def score(self) -> np.ndarray:
         return self.in_both * np.minimum(self.overlap / FULL_OVERLAP, 1)
 
 
-def transform_level_points(layer: PyramidLevel, target_from_source: np.ndarray) -> np.ndarray:
-    """A layer's points as (..., 3, N), under (..., 4, 4) matrices."""
+def transform_level_points(level: PyramidLevel, target_from_source: np.ndarray) -> np.ndarray:
+    """Transform a level's sampled points by (..., 4, 4) matrices, and return them as (..., 3, N)."""
     matrices = target_from_source.astype(np.float32)
-    return matrices[..., :3, :3] @ layer.points + matrices[..., :3, 3:]
+    return matrices[..., :3, :3] @ level.points + matrices[..., :3, 3:]
 
 
 def measure_agreement(
     source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
 ) -> Agreement:
-    """For each of (..., 4, 4) matrices, which need not be rigid."""
+    """Project the source's points into the target under (..., 4, 4) matrices, which need not be rigid."""
     points = transform_level_points(source, target_from_source)
     _, _, pixels, depth = target.project(points)
-    landed = depth > 0
-    behind = (points[..., 2, :] / np.where(landed, depth, np.inf) - 1).clip(-1, 1) / DEPTH_TOLERANCE
-    near = landed / (1 + behind**4)
+    overlaps = depth > 0
+    behind = (points[..., 2, :] / np.where(overlaps, depth, np.inf) - 1).clip(-1, 1) / DEPTH_TOLERANCE
+    near = overlaps / (1 + behind**4)
     brighter = target.shading.reshape(-1, 3)[pixels, 0] - source.shades
     shaded = np.isfinite(brighter)
     brighter, weights = np.where(shaded, brighter, 0), near * shaded
     exposure = (weights * brighter).sum(-1, keepdims=True) / (weights.sum(-1, keepdims=True) + 1e-6)
-    unlike = shaded * (brighter - exposure.clip(-MAX_EXPOSURE_STEP, MAX_EXPOSURE_STEP)) / SHADE_TOLERANCE
-    count = landed.sum(-1)
-    in_depth, in_both, in_the_air = (
-        part.sum(-1) / np.maximum(count, 1) for part in (near, near / (1 + unlike**2), landed & (behind < -2))
+    shade_error = shaded * (brighter - exposure.clip(-MAX_EXPOSURE_STEP, MAX_EXPOSURE_STEP)) / SHADE_TOLERANCE
+    count = overlaps.sum(-1)
+    in_depth, in_both, in_free_space = (
+        part.sum(-1) / np.maximum(count, 1)
+        for part in (near, near / (1 + shade_error**2), overlaps & (behind < -2))
     )
-    # What is hidden in the target says nothing. With few points left, this tends to `in_depth`.
-    judged = source.is_off_plane & landed & (behind < OCCLUDED_TOLERANCES)
-    in_relief = ((near * judged).sum(-1) + PRIOR_POINTS * in_depth) / (judged.sum(-1) + PRIOR_POINTS)
-    return Agreement(count / max(source.points.shape[1], 1), in_depth, in_both, in_relief, in_the_air)
+    # Occluded points are ignored. With few points left, the result tends to `in_depth`.
+    visible = source.is_off_plane & overlaps & (behind < OCCLUDED_TOLERANCES)
+    off_plane = ((near * visible).sum(-1) + PRIOR_POINTS * in_depth) / (visible.sum(-1) + PRIOR_POINTS)
+    return Agreement(count / max(source.points.shape[1], 1), in_depth, in_both, off_plane, in_free_space)
 
 
 def measure_mutual_agreement(
     source: PyramidLevel, target: PyramidLevel, target_from_source: np.ndarray
 ) -> Agreement:
-    """The mean of both directions."""
-    there = measure_agreement(source, target, target_from_source)
-    back = measure_agreement(target, source, np.linalg.inv(target_from_source))
-    return Agreement(*((a + b) / 2 for a, b in zip(there, back, strict=True)))
+    """Average the agreement from source to target and from target to source."""
+    forward = measure_agreement(source, target, target_from_source)
+    backward = measure_agreement(target, source, np.linalg.inv(target_from_source))
+    return Agreement(*((a + b) / 2 for a, b in zip(forward, backward, strict=True)))
 
 
 def measure_visible_agreement(
@@ -185,17 +183,16 @@ def measure_visible_agreement(
 
     It is the share of points that agree in depth, among those that are not hidden from the other camera.
     """
-    near, judged = np.zeros((2, *target_from_source.shape[:-2]))
+    near, visible = np.zeros((2, *target_from_source.shape[:-2]))
     for moving, fixed, matrices in _list_both_directions(source, target, target_from_source):
         points = transform_level_points(moving, matrices)
         depth = fixed.project(points)[3]
-        behind = (points[..., 2, :] / np.where(depth > 0, depth, np.inf) - 1).clip(
-            -1, 1
-        ) / RIG_DEPTH_TOLERANCE
+        error = points[..., 2, :] / np.where(depth > 0, depth, np.inf) - 1
+        behind = error.clip(-1, 1) / RIG_DEPTH_TOLERANCE
         near += ((depth > 0) / (1 + behind**4)).sum(-1)
-        judged += ((depth > 0) & (behind < OCCLUDED_TOLERANCES)).sum(-1)
-    enough = MIN_VISIBLE_OVERLAP * (source.points.shape[1] + target.points.shape[1])
-    return np.minimum(near / np.maximum(judged, enough + 1), 1)
+        visible += ((depth > 0) & (behind < OCCLUDED_TOLERANCES)).sum(-1)
+    min_points = MIN_VISIBLE_OVERLAP * (source.points.shape[1] + target.points.shape[1])
+    return np.minimum(near / np.maximum(visible, min_points + 1), 1)
 
 
 def measure_depth_disagreement(
@@ -224,7 +221,7 @@ def _list_both_directions(
 
 
 def _classify_depth_pixels(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that have a normal, and those on the near side of an edge, whose outline moves with them."""
+    """Return masks of the pixels that have a reliable normal, and of those on the near side of an edge."""
     known, window = (depth > 0).astype(np.float32), (NORMAL_WINDOW_PX, NORMAL_WINDOW_PX)
     share, total = cv2.blur(known, window), cv2.blur(known / np.maximum(depth, np.float32(1e-9)), window)
     behind = total * depth - share
@@ -232,33 +229,30 @@ def _classify_depth_pixels(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _flag_off_dominant_plane(points: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    """Of some of the points' own planes, the main one is that on which most of them lie."""
+    """Flag the points that are off the dominant plane: the sampled tangent plane with the most inliers."""
     tried = planes[:: len(planes) // 24 + 1]
     off = np.abs(tried[:, :3] @ points - tried[:, 3:]) > DEPTH_TOLERANCE * points[2]
     return off[off.sum(axis=1).argmin()] if len(tried) else np.zeros(0, bool)
 
 
 def compute_shading(rgba: np.ndarray) -> np.ndarray:
-    """(H, W, 3): the logarithm of brightness, and its slopes. NaN where there is no colour."""
-    grey = cv2.cvtColor(rgba, cv2.COLOR_RGBA2GRAY).astype(np.float32)
-    grey[rgba[..., 3] < 250] = np.nan
-    shade = np.log(cv2.GaussianBlur(grey, (5, 5), SHADE_BLUR_PX) + np.float32(BLACK_LEVEL))
-    return cv2.merge(
-        [shade, *(cv2.Sobel(shade, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))]
-    )
+    """Return (H, W, 3) log brightness and its x and y gradients, with NaN where there is no color."""
+    gray = cv2.cvtColor(rgba, cv2.COLOR_RGBA2GRAY).astype(np.float32)
+    gray[rgba[..., 3] < 250] = np.nan
+    shade = np.log(cv2.GaussianBlur(gray, (5, 5), SHADE_BLUR_PX) + np.float32(BLACK_LEVEL))
+    gradients = (cv2.Sobel(shade, -1, *order, ksize=1, scale=0.5) for order in ((1, 0), (0, 1)))
+    return cv2.merge([shade, *gradients])
 
 
-def _sample_pixels(usable: np.ndarray, facing: np.ndarray, shading: np.ndarray, count: int) -> np.ndarray:
+def _sample_pixels(usable: np.ndarray, normals: np.ndarray, shading: np.ndarray, count: int) -> np.ndarray:
     rows = np.flatnonzero(usable)
     if len(rows) <= count:
         return rows
-    cells = (facing.reshape(-1, 3)[rows, :2] * (NORMAL_BINS - 0.01) + NORMAL_BINS).astype(np.intp) @ (
-        1,
-        2 * NORMAL_BINS,
-    )
+    bins = (normals.reshape(-1, 3)[rows, :2] * (NORMAL_BINS - 0.01) + NORMAL_BINS).astype(np.intp)
+    cells = bins @ (1, 2 * NORMAL_BINS)
     slopes = np.nan_to_num(np.hypot(*shading.reshape(-1, 3)[rows, 1:].T))
-    favours = (np.bincount(cells)[cells] ** -0.5, slopes)
-    totals = np.cumsum(sum(np.minimum(favour / (favour.mean() + 1e-9), 6) for favour in favours) + 0.2)
-    # One from each equal stretch, at a random place in it, so that the sample has no pattern.
-    places = (np.arange(count) + np.random.default_rng(0).random(count)) * (totals[-1] / count)
-    return rows[np.unique(np.searchsorted(totals, places).clip(max=len(rows) - 1))]
+    weights = (np.bincount(cells)[cells] ** -0.5, slopes)
+    totals = np.cumsum(sum(np.minimum(weight / (weight.mean() + 1e-9), 6) for weight in weights) + 0.2)
+    # Stratified sampling with jitter avoids a regular pattern.
+    draws = (np.arange(count) + np.random.default_rng(0).random(count)) * (totals[-1] / count)
+    return rows[np.unique(np.searchsorted(totals, draws).clip(max=len(rows) - 1))]

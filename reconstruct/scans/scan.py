@@ -15,8 +15,8 @@ from reconstruct.scans.calibration import CameraOptics
 from reconstruct.scans.depth import reproject_depth
 from reconstruct.scans.images import FrameImages, read_color, read_confidence, read_depth
 
-HELD_OUT_SLICE = slice(4, None, 8)  # Counted among the frames with colour.
-MAX_FEW_VIEWS = 8  # A scan with no more viewpoints may be a rig of different cameras, and needs every one.
+HELD_OUT_SLICE = slice(4, None, 8)  # Every eighth color frame is held out for evaluation.
+MAX_FEW_VIEWS = 8  # A scan with at most this many viewpoints may be a camera rig, and needs them all.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +34,11 @@ class Frame:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Recalibration:
-    """What registration found a frame's two cameras to be, where the scan states something else."""
+    """Corrections to a frame's stated intrinsics and extrinsics, found by registering color to depth."""
 
     color_zoom: np.ndarray  # (3, 3): the stated intrinsics times this are the true ones.
     depth_zoom: np.ndarray
-    color_from_depth: np.ndarray  # On top of any offset that the scan states.
+    color_from_depth: np.ndarray  # Applied after any offset that the scan states.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -49,7 +49,7 @@ class StoredFrame:
     depth_unit: float
     color_optics: CameraOptics
     depth_optics: CameraOptics
-    color_from_depth: np.ndarray | None  # Where they are separate cameras.
+    color_from_depth: np.ndarray | None  # None if depth is already aligned to color.
     world_from_camera: np.ndarray | None
     timestamp: float
     held_out: bool = False
@@ -75,17 +75,17 @@ class StoredFrame:
             frame = _reproject(frame, self.color_from_depth, frame.depth_intrinsics, frame.depth.shape)
         return frame if self.recalibration is None else self._recalibrate(frame, self.recalibration)
 
-    def _recalibrate(self, frame: Frame, found: Recalibration) -> Frame:
-        """Give the depth the color camera's view, at the depth image's size. The photo is not resampled."""
+    def _recalibrate(self, frame: Frame, correction: Recalibration) -> Frame:
+        """Reproject depth into the corrected color camera, at the depth's resolution."""
         frame = replace(
             frame,
-            color_intrinsics=frame.color_intrinsics @ found.color_zoom,
-            depth_intrinsics=frame.depth_intrinsics @ found.depth_zoom,
+            color_intrinsics=frame.color_intrinsics @ correction.color_zoom,
+            depth_intrinsics=frame.depth_intrinsics @ correction.depth_zoom,
         )
         photo_shape = tuple(side - 2 * self.color_optics.lens.border for side in self.color_optics.size[::-1])
         scale = max(frame.depth.shape) / max(photo_shape)
         shape, intrinsics = scale_camera(photo_shape, frame.color_intrinsics, scale)
-        return _reproject(frame, found.color_from_depth, intrinsics, shape)
+        return _reproject(frame, correction.color_from_depth, intrinsics, shape)
 
 
 def _reproject(
@@ -104,7 +104,7 @@ class Scan(Sequence[Frame]):
     format: str
     stored: list[StoredFrame]
     warnings: list[BuildWarning]
-    tracked: bool = False  # Whether the poses are our own.
+    tracked: bool = False  # Whether the poses come from our tracker, and not from the scan's files.
     sample: int | None = None  # How many frames' images were checked, if not all.
     trusts_pairs: bool = False  # Whether the user has said that each photo belongs to its depth image.
     scratch: object = None  # Keeps an unpacked archive on disk.
@@ -132,7 +132,7 @@ class Scan(Sequence[Frame]):
 
     @cached_property
     def viewpoints(self) -> list[list[int]]:
-        """The frames, grouped by pose: those of a fixed camera are together. Without poses each is alone."""
+        """Frame indices grouped by identical pose. Without poses, each frame is its own group."""
         groups = defaultdict(list)
         for index, frame in enumerate(self.stored):
             pose = frame.world_from_camera
@@ -145,36 +145,32 @@ class Scan(Sequence[Frame]):
 
     @property
     def held_out(self) -> list[int]:
-        """The frames that a build measures itself on. They stay the same when others are left out."""
+        """The indices of the frames that are reserved for evaluating a build."""
         return [index for index, frame in enumerate(self.stored) if frame.held_out]
 
     @property
     def poses(self) -> np.ndarray | None:
-        """Every frame's `world_from_camera` as (N, 4, 4), with no image decoded."""
+        """Every frame's `world_from_camera` as (N, 4, 4), or None if the scan has no poses."""
         poses = [frame.world_from_camera for frame in self.stored if frame.world_from_camera is not None]
         return np.stack(poses) if poses else None
 
     def load_without_color(self, index: int) -> Frame:
-        """A frame with its colour left undecoded, which is most of the cost of a phone's frame."""
+        """Load a frame without decoding its photo, which is the slowest part of a phone's frame."""
         return self.stored[index].load(color=False)
 
     def drop_frames(self, indices: Collection[int]) -> "Scan":
-        left_out = set(indices)
-        return replace(
-            self, stored=[frame for index, frame in enumerate(self.stored) if index not in left_out]
-        )
+        dropped = set(indices)
+        return replace(self, stored=[frame for k, frame in enumerate(self.stored) if k not in dropped])
 
     def with_frame_poses(self, poses: Mapping[int, np.ndarray | None]) -> "Scan":
-        """The frames that are in `poses`, at those poses."""
-        return replace(
-            self, stored=[replace(self.stored[k], world_from_camera=poses[k]) for k in sorted(poses)]
-        )
+        """Return a scan of only the frames whose indices are in `poses`, at those poses."""
+        frames = [replace(self.stored[k], world_from_camera=poses[k]) for k in sorted(poses)]
+        return replace(self, stored=frames)
 
     def with_held_out_frames(self) -> "Scan":
         chosen = set(self.color_frames[HELD_OUT_SLICE])
-        return replace(
-            self, stored=[replace(frame, held_out=k in chosen) for k, frame in enumerate(self.stored)]
-        )
+        frames = [replace(frame, held_out=k in chosen) for k, frame in enumerate(self.stored)]
+        return replace(self, stored=frames)
 
     def without_held_out_frames(self) -> "Scan":
         return replace(self, stored=[replace(frame, held_out=False) for frame in self.stored])

@@ -1,4 +1,4 @@
-"""Use a log of poses that lies beside a scan's images, and name the poses and calibration that go unused."""
+"""Apply the pose logs and hand-eye matrix beside a scan's images, and warn of such files that go unused."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,6 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import make_pose, orthonormalize_pose
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration_files import read_calibration_file
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import find_first_file, is_small_file, list_folder
@@ -34,7 +33,7 @@ POSE_WORDS = (
 )
 LOG_FOLDERS = ("scene", "pose", "poses")
 LOG_SUFFIXES = r"\.(txt|csv|tsv|log|tum|kitti|json|np[yz])"
-# Another log is used if it can be read, unless its name says that it follows something else than the camera.
+# Any other readable log is used, unless its name says that it tracks something other than the camera.
 NOT_THE_CAMERA = (
     r"tool|hand|(?<![a-z])(eef?|tcp|obj)(?![a-z])|object|effector|flange|gripper|robot|arm|marker"
 )
@@ -45,6 +44,40 @@ CALIBRATION_FOLDER = r"intrinsics?|calib(ration)?|distortion"
 MAX_PROBED_FILES, MAX_SEARCHED_FOLDERS = 20, 20
 MAX_NAMED_FILES = 5
 
+MAX_HAND_EYE_OFFSET_M = 2.0
+
+
+def apply_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Listing:
+    """Pose a wrist camera from a log of tool poses and a hand-eye matrix, if there are any."""
+    files = list_folder(folder)
+    log = _choose_file(options.tool_poses, files, "tool_poses.csv", "tool_poses.txt")
+    hand_eye = _choose_file(options.hand_eye, files, "hand_eye.txt", "hand_eye.csv")
+    if log is None:
+        if options.hand_eye is not None:
+            raise InputError("--hand-eye needs the tool's poses. Give them with --tool-poses.")
+        return listing
+    if hand_eye is None:
+        raise InputError(
+            f"{log} holds a tool's poses, not a camera's. Give the camera's place with --hand-eye."
+        )
+    if not hand_eye.is_file():
+        raise InputError(f"{hand_eye} does not exist. Give the file of the hand-eye matrix.")
+    stored = read_pose(hand_eye)
+    if stored is None or (matrix := orthonormalize_pose(stored)) is None:
+        raise InputError(
+            f"{hand_eye} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in metres."
+        )
+    listing.used_files.add(hand_eye)
+    offset = matrix[:3, 3]
+    if (length := np.linalg.norm(offset)) > MAX_HAND_EYE_OFFSET_M:
+        listing.warn("convention", f"{hand_eye.name} is read as millimetres: it is {length:.0f} long.")
+        offset = offset / 1000
+    convention = ScanConvention(
+        hand_eye=make_pose(matrix[:3, :3], offset),
+        is_depth_unit_stated=listing.convention.is_depth_unit_stated,
+    )
+    return replace(listing, entries=assign_logged_poses(listing.entries, log), convention=convention)
+
 
 def apply_pose_log(listing: Listing, folder: Path) -> None:
     """Give the entries the poses of a log in the folder, if they have none."""
@@ -54,7 +87,7 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
     files = list_folder(folder)
     for name in LOG_FOLDERS:
         inner = list_folder(files.get(name)).items()
-        files = {own: path for own, path in inner if not re.search(r"\d", own)} | files
+        files = {inner_name: path for inner_name, path in inner if not re.search(r"\d", inner_name)} | files
     files = {name: path for name, path in files.items() if path != entries[0].pose_file}
     others = (
         path
@@ -68,8 +101,8 @@ def apply_pose_log(listing: Listing, folder: Path) -> None:
         listing.entries = assign_logged_poses(entries, log, listing.unpaired_photos.keys())
 
 
-def warn_of_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> list[BuildWarning]:
-    """Return warnings about files and folders that look like poses or calibration, and that were not used."""
+def warn_of_unused_files(listing: Listing, folder: Path, options: ScanOptions) -> None:
+    """Warn of files and folders that look like poses or calibration, but were not used."""
     used = listing.used_files | {entry.pose_file for entry in listing.entries if entry.pose is not None}
     used |= {Path(given).expanduser() for given in (options.tool_poses, options.hand_eye) if given}
     has_poses = any(entry.pose is not None for entry in listing.entries)
@@ -87,7 +120,6 @@ def warn_of_unused_files(listing: Listing, folder: Path, options: ScanOptions) -
             elif re.search(f"{CALIBRATION_SUFFIXES}$", name) and _holds_calibration(path):
                 calibrations.append(path)
 
-    warnings = []
     if poses and options.poses != TRACK:
         advice = (
             f"The poses come from {listing.entries[0].pose_file.name}."
@@ -95,30 +127,20 @@ def warn_of_unused_files(listing: Listing, folder: Path, options: ScanOptions) -
             else "The camera is tracked. To use them, write poses.txt with a row 'x y z qx qy qz qw' or a "
             "4x4 matrix for each frame, or give --tool-poses and --hand-eye for a wrist camera."
         )
-        warnings.append(
-            BuildWarning(
-                "unused_input",
-                f"Not used, though it looks like poses: {_format_names(poses, folder)}. {advice}",
-            )
-        )
+        text = f"Not used, though it looks like poses: {_format_names(poses, folder)}. {advice}"
+        listing.warn("unused_input", text)
     if calibrations and options.intrinsics is None:
-        warnings.append(
-            BuildWarning(
-                "unused_input",
-                f"Not used, though it looks like calibration: {_format_names(calibrations, folder)}. "
-                "If it is the camera's, give it with --intrinsics.",
-            )
-        )
-    return warnings
+        problem = f"Not used, though it looks like calibration: {_format_names(calibrations, folder)}."
+        listing.warn("unused_input", f"{problem} If it is the camera's, give it with --intrinsics.")
 
 
 def _group_unused_files(folder: Path, used: set[Path]) -> list[list[Path]]:
-    """List what is unused here and one level down. Names that differ only in numbers form a group."""
-    used_places = {place.absolute() for path in used for place in (path, path.parent)}
+    """List the unused files in a folder and one level down, grouping names that differ only in numbers."""
+    used_paths = {location.absolute() for path in used for location in (path, path.parent)}
     paths = list(list_folder(folder).values())
     for inner in [path for path in paths if path.is_dir()][:MAX_SEARCHED_FOLDERS]:
         is_named_whole = re.search(f"{LOOKS_LIKE_POSES}|^({CALIBRATION_FOLDER})$", inner.name.lower())
-        if inner.absolute() in used_places or not is_named_whole:
+        if inner.absolute() in used_paths or not is_named_whole:
             with suppress(InputError):  # The scan does not need a folder that cannot be read.
                 paths += list_folder(inner).values()
 
@@ -127,7 +149,7 @@ def _group_unused_files(folder: Path, used: set[Path]) -> list[list[Path]]:
 
     groups = defaultdict(list)
     for path in paths:
-        if not re.fullmatch(NOT_DATA, path.name.lower()) and path.absolute() not in used_places:
+        if not re.fullmatch(NOT_DATA, path.name.lower()) and path.absolute() not in used_paths:
             groups[find_group(path)].append(path)
     # Files like those that are used belong to frames that were skipped.
     used_groups = {find_group(path) for path in used}
@@ -142,7 +164,7 @@ def _holds_calibration(path: Path) -> bool:
 
 
 def _count_poses(path: Path) -> int:
-    """Return how many valid poses the file holds, or 0 if most of its rows are none."""
+    """Return the number of poses in a file, or 0 if most of them are invalid."""
     with suppress(InputError):
         matrices = read_pose_log(path)[2]
         sample = matrices[:: len(matrices) // 50 + 1]
@@ -162,47 +184,6 @@ def _format_names(paths: list[Path], folder: Path) -> str:
         for path in paths[:MAX_NAMED_FILES]
     ]
     return ", ".join(names) + (", ..." if len(paths) > MAX_NAMED_FILES else "")
-
-
-MAX_HAND_EYE_OFFSET_M = 2.0
-
-
-def apply_tool_poses(listing: Listing, folder: Path, options: ScanOptions) -> Listing:
-    """The listing as it is, unless the user or the folder has the two files."""
-    files = list_folder(folder)
-    log = _choose_file(options.tool_poses, files, "tool_poses.csv", "tool_poses.txt")
-    mount = _choose_file(options.hand_eye, files, "hand_eye.txt", "hand_eye.csv")
-    if log is None:
-        if options.hand_eye is not None:
-            raise InputError("--hand-eye needs the tool's poses. Give them with --tool-poses.")
-        return listing
-    if mount is None:
-        raise InputError(
-            f"{log} holds a tool's poses, not a camera's. Give the camera's place with --hand-eye."
-        )
-    if not mount.is_file():
-        raise InputError(f"{mount} does not exist. Give the file of the hand-eye matrix.")
-    stored, warnings = read_pose(mount), list(listing.warnings)
-    if stored is None or (matrix := orthonormalize_pose(stored)) is None:
-        raise InputError(
-            f"{mount} is not a rigid transform. Write tool_from_camera as a 4x4 matrix, in metres."
-        )
-    listing.used_files.add(mount)
-    offset = matrix[:3, 3]
-    if np.linalg.norm(offset) > MAX_HAND_EYE_OFFSET_M:
-        warnings.append(
-            BuildWarning(
-                "convention", f"{mount.name} is read as millimetres: it is {np.linalg.norm(offset):.0f} long."
-            )
-        )
-        offset = offset / 1000
-    reading = ScanConvention(
-        hand_eye=make_pose(matrix[:3, :3], offset),
-        is_depth_unit_stated=listing.convention.is_depth_unit_stated,
-    )
-    return replace(
-        listing, entries=assign_logged_poses(listing.entries, log), convention=reading, warnings=warnings
-    )
 
 
 def _choose_file(given: Location | None, files: dict[str, Path], *names: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Join streams that were recorded on clocks of their own."""
+"""Associate streams by timestamp, and interpolate poses between samples."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from reconstruct.core.warnings import BuildWarning
 
 MAX_SYNCED_LAG_S = 0.035  # One frame at 30 Hz.
 MAX_COLOR_LAG_S = 0.11
-MAX_POSE_HOLD_S = 0.02  # A sample this near will do, even at the edge of a gap.
+MAX_POSE_HOLD_S = 0.02  # A sample this close in time is used even at the edge of a gap.
 MAX_POSE_GAP_S = 0.5  # Across a longer loss of tracking, a hand-held camera's path is a guess.
 MAX_STILL_SHIFT_M, MAX_STILL_ROTATION_RAD = 0.005, 0.01
-QUATERNION_NORM_TOLERANCE = 0.05  # How far a quaternion's length may be from 1.
+QUATERNION_NORM_TOLERANCE = 0.05
 
 
 def associate_timestamps(
@@ -23,27 +23,21 @@ def associate_timestamps(
     warnings: list[BuildWarning],
     kind: str = "colour",
 ) -> dict[float, float]:
-    """Each depth time's colour time. Slow cameras that are out of step are paired too, with a warning."""
-    close, loose = (
-        pair_nearest(depth_times, color_times, within) for within in (MAX_SYNCED_LAG_S, MAX_COLOR_LAG_S)
-    )
+    """Map each depth timestamp to a color timestamp. Unsynchronized streams are paired with a warning."""
+    close = pair_nearest(depth_times, color_times, MAX_SYNCED_LAG_S)
+    loose = pair_nearest(depth_times, color_times, MAX_COLOR_LAG_S)
     if 2 * len(close) >= len(loose):
         return close
     lag = 1000 * np.median([abs(depth - color) for depth, color in loose.items()])
-    warnings.append(
-        BuildWarning(
-            "frame_pairing",
-            f"{kind.capitalize()} and depth were taken {lag:.0f} ms apart, "
-            "so they differ where the camera moved fast.",
-        )
-    )
+    problem = f"{kind.capitalize()} and depth were taken {lag:.0f} ms apart"
+    warnings.append(BuildWarning("frame_pairing", f"{problem}, so they differ where the camera moved fast."))
     return loose
 
 
 def pair_nearest(
     depth_times: Sequence[float], color_times: Sequence[float], within: float
 ) -> dict[float, float]:
-    """The nearest pairs are made first, and no image is used twice."""
+    """Pair timestamps greedily, nearest first, up to `within` apart. No timestamp is used twice."""
     color_times = sorted(color_times)
     after = np.searchsorted(color_times, depth_times)
     pairs = [
@@ -61,14 +55,14 @@ def pair_nearest(
 
 
 def make_valid_pose(position: ArrayLike, xyzw: ArrayLike) -> np.ndarray | None:
-    """None where tracking was lost, which leaves a quaternion that is not of unit length."""
+    """Return a 4x4 pose, or None if tracking was lost: a non-finite position or a non-unit quaternion."""
     if not (np.isfinite(position).all() and abs(np.hypot.reduce(xyzw) - 1) < QUATERNION_NORM_TOLERANCE):
         return None
     return pose_from_xyzw(position, xyzw)
 
 
 class Trajectory:
-    """Poses between samples. Rows are `t x y z qx qy qz qw`, and those that are not valid are left out."""
+    """Timestamped poses interpolated by SLERP. Rows are `t x y z qx qy qz qw`; invalid ones are dropped."""
 
     def __init__(self, rows: ArrayLike) -> None:
         table = np.reshape(np.asarray(rows, float), (-1, 8))
@@ -84,11 +78,9 @@ class Trajectory:
         if not 0 < index < len(self.times):
             return False
         before, after = self._rows[index - 1], self._rows[index]
-        turn = Rotation.from_quat(before[4:]).inv() * Rotation.from_quat(after[4:])
-        return bool(
-            np.linalg.norm(after[1:4] - before[1:4]) < MAX_STILL_SHIFT_M
-            and turn.magnitude() < MAX_STILL_ROTATION_RAD
-        )
+        shift = np.linalg.norm(after[1:4] - before[1:4])
+        rotation = Rotation.from_quat(before[4:]).inv() * Rotation.from_quat(after[4:])
+        return bool(shift < MAX_STILL_SHIFT_M and rotation.magnitude() < MAX_STILL_ROTATION_RAD)
 
     def interpolate(
         self, time: float, max_gap: float = MAX_POSE_GAP_S, max_hold: float = MAX_POSE_HOLD_S

@@ -1,4 +1,4 @@
-"""The frames of a video file, as colour images that can be read in any order."""
+"""Read the frames of a video file as color images, in any order."""
 
 import os
 from dataclasses import dataclass
@@ -14,17 +14,18 @@ from reconstruct.scans.limits import MAX_SCAN_FRAMES, check_frame_count
 
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.
 
-MAX_SEQUENTIAL_FRAMES = 60  # Frames. Beyond this, seeking is faster.
+MAX_SEQUENTIAL_FRAMES = 60  # To skip more frames than this, seeking is faster than decoding.
 TIME_TOLERANCE_MS = 0.5
 MAX_HIDDEN_FRAMES = 8
 
 
 class Video:
-    """Frames are found by their times, since seeking by number goes astray where the rate varies."""
+    """A video file. Frames are located by timestamp, since seeking by number fails if the rate varies."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, Lock()
-        packets = self._open(cv2.CAP_PROP_FORMAT, -1)  # These are listed without being decoded.
+        self.path = path
+        self._lock = Lock()
+        packets = self._open(cv2.CAP_PROP_FORMAT, -1)  # Raw mode lists packets without decoding them.
         times: list[float] = []
         while len(times) <= MAX_SCAN_FRAMES and packets.grab():
             times.append(packets.get(cv2.CAP_PROP_POS_MSEC))
@@ -34,7 +35,8 @@ class Video:
         times.sort()
         self.hidden = self._count_hidden(times)  # Frames before the video's start, which cannot be decoded.
         self._times = [time - times[self.hidden] + times[0] for time in times[self.hidden :]]
-        self._capture, self._next = self._open(), 0
+        self._capture = self._open()
+        self._next = 0
         try:
             self.read(0)
         except (BrokenFrameError, IndexError) as error:
@@ -62,7 +64,7 @@ class Video:
         raise BrokenFrameError(self.path, f"is damaged at frame {number}. Copy the scan again.")
 
     def _count_hidden(self, times: list[float]) -> int:
-        """Packets are timed from the first that is stored, and frames from the first that is shown."""
+        """Count the leading frames that an edit list hides, by comparing packet times with decoded times."""
         capture, last = self._open(), -np.inf
         if len(times) > MAX_SEQUENTIAL_FRAMES:
             capture.set(cv2.CAP_PROP_POS_MSEC, times[-MAX_SEQUENTIAL_FRAMES])

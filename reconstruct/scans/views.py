@@ -1,4 +1,4 @@
-"""Frames at a working size, in the form that fusion and training take."""
+"""Convert frames to the depth views that TSDF fusion and splat training use."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from PIL import Image
 
 from cuda_kernels.tsdf import DepthView
 from reconstruct.core.pinhole import scale_camera
-from reconstruct.scans import depth as depths
+from reconstruct.scans.depth import clean_depth, compute_fusion_weights, resample_nearest
 from reconstruct.scans.pyramid import Thumbnail, make_thumbnail
 from reconstruct.scans.scan import Frame
 
@@ -17,18 +17,15 @@ REFERENCE_WIDTH_PX = 640
 
 
 def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longest_side: int) -> DepthView:
-    """With its depth cleaned, and each pixel weighted."""
+    """Make a view of a frame at a working resolution, with cleaned depth and per-pixel fusion weights."""
     scale = min(MAX_DEPTH_SIDE_PX / max(frame.depth.shape), 1.0)
     shape, intrinsics = scale_camera(frame.depth.shape, frame.depth_intrinsics, scale)
-    depth = depths.clean_depth(
-        depths.resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics
-    )
-    weights = depths.compute_fusion_weights(depth, intrinsics, typical_depth)
+    depth = clean_depth(resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, shape), intrinsics)
+    weights = compute_fusion_weights(depth, intrinsics, typical_depth)
     if frame.confidence is not None:
-        # A phone marks dark and distant surfaces as doubtful, yet they may be all that it has of the table.
-        weights *= np.maximum(
-            depths.resample_nearest(frame.confidence, frame.depth_intrinsics, intrinsics, shape), 0.1
-        )
+        # Phones give dark and distant surfaces no confidence, yet those may be all there is of the table.
+        confidence = resample_nearest(frame.confidence, frame.depth_intrinsics, intrinsics, shape)
+        weights *= np.maximum(confidence, 0.1)
     if frame.color is None:
         return DepthView(depth, intrinsics, pose, weights)
     color = resize_color(frame.color, frame.color_intrinsics, min(longest_side / max(frame.color.shape), 1.0))
@@ -36,12 +33,11 @@ def make_depth_view(frame: Frame, pose: np.ndarray, typical_depth: float, longes
 
 
 def make_reference_view(frame: Frame, pose: np.ndarray) -> DepthView:
-    """A held-out frame as it is measured against: its depth untouched, on the colour's pixels."""
+    """Make the ground truth for a held-out frame: its photo, and its uncleaned depth on the same pixels."""
     assert frame.color is not None
-    color, intrinsics = resize_color(
-        frame.color, frame.color_intrinsics, REFERENCE_WIDTH_PX / frame.color.shape[1]
-    )
-    depth = depths.resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
+    scale = REFERENCE_WIDTH_PX / frame.color.shape[1]
+    color, intrinsics = resize_color(frame.color, frame.color_intrinsics, scale)
+    depth = resample_nearest(frame.depth, frame.depth_intrinsics, intrinsics, color.shape)
     return DepthView(depth, intrinsics, pose, depth > 0, color)
 
 
@@ -54,7 +50,7 @@ def transform_views(views: Sequence[DepthView], new_from_old: np.ndarray) -> lis
 
 
 def get_view_color(view: DepthView) -> tuple[np.ndarray, np.ndarray]:
-    """The colour image of a view that has one, and its intrinsics."""
+    """Return a view's color image, which must exist, and the intrinsics of that image."""
     assert view.color is not None
     return view.color, view.intrinsics if view.color_intrinsics is None else view.color_intrinsics
 

@@ -1,1 +1,1 @@
-"""One module for each capture format. `formats.py` lists them, and `listing.py` checks what they find."""
+"""One reader for each capture format. `formats.py` registers them, and `listing.py` checks their frames."""

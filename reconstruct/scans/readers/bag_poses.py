@@ -1,4 +1,4 @@
-"""ROS's tree of frames, from the TF messages in a bag."""
+"""Read camera poses from a ROS bag: from its TF tree, or from an odometry or motion capture topic."""
 
 import re
 from array import array
@@ -12,23 +12,27 @@ from reconstruct.scans.readers.bags import Bag, flatten_transform, get_stamp_sec
 from reconstruct.scans.timeline import MAX_POSE_GAP_S, Trajectory, make_valid_pose
 
 MIN_SLOW_INTERVAL_S = 0.15
-MAX_BRIDGED_INTERVALS = 3.0  # A slow link is followed across this many of its own intervals.
+MAX_BRIDGED_INTERVALS = 3.0  # A slow link is interpolated across this many of its own intervals.
+
+POSE_TYPES = ("PoseStamped", "PoseWithCovarianceStamped", "Odometry", "TransformStamped", "Path")
+NOT_MEASURED = r"goal|target|initial|setpoint|command|cmd|desired|plan"
 
 
 class TfTree:
+    """The tree of coordinate frames in a bag's TF messages, with its static and moving links."""
+
     def __init__(self, bag: Bag) -> None:
         self._parents: dict[str, str] = {}
         static = set()
         rows: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        for place, message in bag.messages(
-            [t for t, kind in bag.topics.items() if kind.lower() == "tfmessage"]
-        ):
+        topics = [topic for topic, kind in bag.topics.items() if kind.lower() == "tfmessage"]
+        for address, message in bag.messages(topics):
             for link in message.transforms if message else ():
                 child = link.child_frame_id.strip("/")
                 self._parents[child] = link.header.frame_id.strip("/")
-                if "static" in place.topic:
+                if "static" in address.topic:
                     static.add(child)
-                rows[child].extend((get_stamp_seconds(link, place), *flatten_transform(link.transform)))
+                rows[child].extend((get_stamp_seconds(link, address), *flatten_transform(link.transform)))
         self._fixed: dict[str, np.ndarray | None] = {}
         self._moving: dict[str, Trajectory] = {}
         for child, numbers in rows.items():
@@ -40,7 +44,7 @@ class TfTree:
                 self._moving[child] = Trajectory(table)
 
     def list_ancestors(self, frame: str) -> list[str]:
-        """From `frame` up to the root of its tree."""
+        """Return `frame` and its ancestors, up to the root of its tree."""
         frames = [frame]
         while frames[-1] in self._parents and self._parents[frames[-1]] not in frames:
             frames.append(self._parents[frames[-1]])
@@ -50,14 +54,14 @@ class TfTree:
         return sorted({*self._parents, *self._parents.values()})
 
     def has_moving_link(self, frame: str, other: str) -> bool:
-        """Whether the two are joined, by a path that changes."""
+        """Tell whether two frames are connected by a path that has a moving link."""
         ours, theirs = self.list_ancestors(frame), self.list_ancestors(other)
         return ours[-1] == theirs[-1] and bool((set(ours) ^ set(theirs)) & self._moving.keys())
 
     def find_rigid_root(self, frame: str) -> str:
         """Return the highest frame above `frame` that is fixed to it."""
-        lineage = self.list_ancestors(frame)
-        return next((each for each in lineage if each in self._moving), lineage[-1])
+        ancestors = self.list_ancestors(frame)
+        return next((name for name in ancestors if name in self._moving), ancestors[-1])
 
     def list_moving_frames(self) -> list[str]:
         return sorted(self._moving)
@@ -68,19 +72,16 @@ class TfTree:
         return min((self._moving[frame].interval for frame in links), default=0.0)
 
     def lookup_transform(self, a: str, b: str, time: float) -> np.ndarray | None:
-        """`a_from_b`, or None where the two are not joined at that time."""
+        """Return `a_from_b` at `time`, or None if the two frames are not connected then."""
         above_a, above_b = self.list_ancestors(a), self.list_ancestors(b)
         if above_a[-1] != above_b[-1]:
             return None
         ends, fastest = [], self.measure_interval(a, b)
-        for own, other in ((above_a, above_b), (above_b, above_a)):
+        for chain, other in ((above_a, above_b), (above_b, above_a)):
             shared_from_end = np.eye(4)
-            for frame in (frame for frame in own if frame not in other):
-                link = (
-                    self._interpolate_link(frame, time, fastest)
-                    if frame in self._moving
-                    else self._fixed[frame]
-                )
+            for frame in (frame for frame in chain if frame not in other):
+                moves = frame in self._moving
+                link = self._interpolate_link(frame, time, fastest) if moves else self._fixed[frame]
                 if link is None:
                     return None
                 shared_from_end = link @ shared_from_end
@@ -98,10 +99,6 @@ class TfTree:
         return link.interpolate(time, max(MAX_POSE_GAP_S, MAX_BRIDGED_INTERVALS * link.interval))
 
 
-POSE_TYPES = ("PoseStamped", "PoseWithCovarianceStamped", "Odometry", "TransformStamped", "Path")
-NOT_MEASURED = r"goal|target|initial|setpoint|command|cmd|desired|plan"
-
-
 class PoseTopic(NamedTuple):
     name: str
     child_frame: str  # The frame whose pose it is. It is empty where the message's type does not say.
@@ -117,11 +114,11 @@ def read_pose_topics(bag: Bag, given: str | None) -> list[PoseTopic]:
     for name in [given] if given else [name for name in names if not re.search(NOT_MEASURED, name.lower())]:
         rows: list[list[float]] = []
         child_frame = ""
-        for place, message in bag.messages([name]):
+        for address, message in bag.messages([name]):
             if hasattr(message, "poses"):  # Each message of a path holds all of it so far.
-                rows = [[get_stamp_seconds(each, place), *_flatten_pose(each)] for each in message.poses]
+                rows = [[get_stamp_seconds(pose, address), *_flatten_pose(pose)] for pose in message.poses]
             elif message is not None:
-                rows.append([get_stamp_seconds(message, place), *_flatten_pose(message)])
+                rows.append([get_stamp_seconds(message, address), *_flatten_pose(message)])
                 child_frame = getattr(message, "child_frame_id", "").strip("/")
         if given or (rows and np.ptp(rows, axis=0)[1:].any()):
             topics.append(PoseTopic(name, child_frame, Trajectory(rows)))

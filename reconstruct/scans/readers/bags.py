@@ -1,4 +1,4 @@
-"""The messages of a ROS 1 bag, a ROS 2 bag or an MCAP file, read without ROS."""
+"""Read messages, images and calibrations from a ROS 1 bag, a ROS 2 bag or an MCAP file, without ROS."""
 
 import io
 import re
@@ -26,16 +26,36 @@ from reconstruct.scans.listing import Listing
 from reconstruct.scans.timeline import associate_timestamps, make_valid_pose
 
 ROS1_MAGIC = b"#ROSBAG V2"
-# The library knows a file by its suffix.
+# `rosbags` identifies a file's type by its suffix.
 SUFFIX_BY_MAGIC = {ROS1_MAGIC: ".bag", b"\x89MCAP": ".mcap", b"SQLite format 3": ".db3"}
 # RealSense's library ends each image with its depth unit, which the definition in the file leaves out.
 UNDECLARED_BYTES = 4
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 MAX_MESSAGE_BYTES = 4 * MAX_IMAGE_PIXELS
 
+# For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
+ENCODINGS: dict[str, tuple[str, int, int | None]] = {
+    **dict.fromkeys(("16uc1", "mono16", "z16", "y16"), ("u2", 1, None)),
+    **dict.fromkeys(("mono8", "8uc1", "y8"), ("u1", 1, None)),
+    **dict.fromkeys(("bgr8", "8uc3"), ("u1", 3, cv2.COLOR_BGR2RGB)),
+    **dict.fromkeys(("bgra8", "8uc4"), ("u1", 4, cv2.COLOR_BGRA2RGB)),
+    **dict.fromkeys(("yuv422", "uyvy"), ("u1", 2, cv2.COLOR_YUV2RGB_UYVY)),
+    **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("u1", 2, cv2.COLOR_YUV2RGB_YUY2)),
+    "32fc1": ("f4", 1, None),
+    "rgb8": ("u1", 3, None),
+    "rgba8": ("u1", 4, None),
+    "rgb16": ("u2", 3, None),
+    "bgr16": ("u2", 3, cv2.COLOR_BGR2RGB),
+    "bayer_rggb8": ("u1", 1, cv2.COLOR_BayerRGGB2RGB),
+    "bayer_bggr8": ("u1", 1, cv2.COLOR_BayerBGGR2RGB),
+    "bayer_gbrg8": ("u1", 1, cv2.COLOR_BayerGBRG2RGB),
+    "bayer_grbg8": ("u1", 1, cv2.COLOR_BayerGRBG2RGB),
+}
+DEPTH_HEADER_BYTES = 12  # In compressed depth, this header precedes the PNG.
+
 
 class MessageAddress(NamedTuple):
-    """Where a message is. `turn` counts earlier ones that have the same topic and time."""
+    """A message's location in a bag. `repeat` counts earlier messages with the same topic and time."""
 
     part: int
     topic: str
@@ -61,13 +81,15 @@ def decompress_zstd(data: bytes) -> bytes:
 
 
 class Bag:
-    """It stays open, so that images are read when they are needed."""
+    """An open recording, from which messages are read on demand."""
 
     def __init__(self, path: Path) -> None:
         from rosbags import rosbag1, rosbag2
         from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
-        self.path, self._lock, self._scratch = path, RLock(), TemporaryFolder()
+        self.path = path
+        self._lock = RLock()
+        self._scratch = TemporaryFolder()
         self._ros1 = has_magic_bytes(path, ROS1_MAGIC)
         self._types = get_typestore(Stores.ROS1_NOETIC if self._ros1 else Stores.LATEST)
         for name in ("tf/msg/tfMessage", "tf2_msgs/msg/TFMessage"):
@@ -87,42 +109,41 @@ class Bag:
         }
 
     def messages(self, topics: Collection[str]) -> Iterator[tuple[MessageAddress, Any]]:
-        """A message that cannot be decoded is None."""
+        """Yield the address and content of each message on the topics. An undecodable message is None."""
         for number, part in enumerate(self._parts):
             last: dict[str, MessageAddress] = {}
             if connections := [connection for connection in part.connections if connection.topic in topics]:
                 with self._translate_errors():
                     for connection, time, data in part.messages(connections):
-                        place = MessageAddress(number, connection.topic, time, 0)
-                        if (before := last.get(place.topic)) and before.nanoseconds == time:
-                            place = place._replace(repeat=before.repeat + 1)
-                        last[place.topic] = place
-                        yield place, self._deserialize(data, connection.msgtype)
+                        address = MessageAddress(number, connection.topic, time, 0)
+                        if (before := last.get(address.topic)) and before.nanoseconds == time:
+                            address = address._replace(repeat=before.repeat + 1)
+                        last[address.topic] = address
+                        yield address, self._deserialize(data, connection.msgtype)
 
     def read_first(self, topic: str) -> Any:
         return next((message for _, message in self.messages([topic]) if message is not None), None)
 
-    def read_message(self, place: MessageAddress) -> Any:
-        part = self._parts[place.part]
-        connections = [connection for connection in part.connections if connection.topic == place.topic]
+    def read_message(self, address: MessageAddress) -> Any:
+        part = self._parts[address.part]
+        connections = [connection for connection in part.connections if connection.topic == address.topic]
         with self._lock, self._translate_errors():
-            found = part.messages(connections, place.nanoseconds, place.nanoseconds + 1)
-            connection, _, data = list(islice(found, place.repeat + 1))[place.repeat]
-            found.close()
+            messages = part.messages(connections, address.nanoseconds, address.nanoseconds + 1)
+            connection, _, data = list(islice(messages, address.repeat + 1))[address.repeat]
+            messages.close()
         return self._deserialize(data, connection.msgtype)
 
     def _list_storage_files(self) -> list[Path]:
-        """Links to the files, named as the library wants. Only the index says how a bag is compressed."""
+        """Return symlinks with the suffixes that `rosbags` expects, or the bag itself if it is compressed."""
         files = list(list_folder(self.path).values()) if self.path.is_dir() else [self.path]
         if any(file.suffix == ".zstd" for file in files) or self._is_compressed():
             return [self.path]
         links: list[Path] = []
         for file in files:
-            for suffix in (
-                suffix for magic, suffix in SUFFIX_BY_MAGIC.items() if has_magic_bytes(file, magic)
-            ):
-                links.append(self._scratch.folder / f"{len(links)}{suffix}")
-                links[-1].symlink_to(file.resolve())
+            for magic, suffix in SUFFIX_BY_MAGIC.items():
+                if has_magic_bytes(file, magic):
+                    links.append(self._scratch.folder / f"{len(links)}{suffix}")
+                    links[-1].symlink_to(file.resolve())
         if not links:
             raise ValueError("no file in it begins as a bag does")
         return links
@@ -141,7 +162,7 @@ class Bag:
         for length in (len(data), len(data) - UNDECLARED_BYTES):
             try:
                 return decode(memoryview(data)[:length], kind)
-            except Exception:  # As in `_reading`.
+            except Exception:  # A damaged message raises many types of error.
                 continue
         return None
 
@@ -151,7 +172,7 @@ class Bag:
             yield
         except InputError:
             raise
-        except Exception as error:  # Damage is met with errors of every kind, assertions among them.
+        except Exception as error:  # A damaged bag raises many types of error, including assertions.
             repair = "rosbag reindex" if self._ros1 else "ros2 bag reindex` or `mcap recover"
             detail = str(error).replace(str(self._scratch.folder), "").rstrip(".") or type(error).__name__
             raise InputError(
@@ -159,49 +180,25 @@ class Bag:
             ) from error
 
 
-# For each encoding: the type of a value, the values in a pixel, and OpenCV's conversion to RGB.
-ENCODINGS: dict[str, tuple[str, int, int | None]] = {
-    **dict.fromkeys(("16uc1", "mono16", "z16", "y16"), ("u2", 1, None)),
-    **dict.fromkeys(("mono8", "8uc1", "y8"), ("u1", 1, None)),
-    **dict.fromkeys(("bgr8", "8uc3"), ("u1", 3, cv2.COLOR_BGR2RGB)),
-    **dict.fromkeys(("bgra8", "8uc4"), ("u1", 4, cv2.COLOR_BGRA2RGB)),
-    **dict.fromkeys(("yuv422", "uyvy"), ("u1", 2, cv2.COLOR_YUV2RGB_UYVY)),
-    **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("u1", 2, cv2.COLOR_YUV2RGB_YUY2)),
-    "32fc1": ("f4", 1, None),
-    "rgb8": ("u1", 3, None),
-    "rgba8": ("u1", 4, None),
-    "rgb16": ("u2", 3, None),
-    "bgr16": ("u2", 3, cv2.COLOR_BGR2RGB),
-    "bayer_rggb8": ("u1", 1, cv2.COLOR_BayerRGGB2RGB),
-    "bayer_bggr8": ("u1", 1, cv2.COLOR_BayerBGGR2RGB),
-    "bayer_gbrg8": ("u1", 1, cv2.COLOR_BayerGBRG2RGB),
-    "bayer_grbg8": ("u1", 1, cv2.COLOR_BayerGRBG2RGB),
-}
-DEPTH_HEADER_BYTES = 12  # Before the PNG of compressed depth.
-
-
 @dataclass(frozen=True, slots=True)
 class BagImage:
     bag: Bag
-    place: MessageAddress
+    address: MessageAddress
 
     @property
     def path(self) -> Path:
         return self.bag.path
 
     def pixels(self) -> np.ndarray:
-        message = self.bag.read_message(self.place)
+        message = self.bag.read_message(self.address)
         try:
-            return (
-                _decode_raw_image(message, self.path)
-                if hasattr(message, "encoding")
-                else _decode_compressed_image(message, self.path)
-            )
+            decode = _decode_raw_image if hasattr(message, "encoding") else _decode_compressed_image
+            return decode(message, self.path)
         except BrokenFrameError:
             raise
         except (AttributeError, ValueError, struct.error, cv2.error) as error:
             raise BrokenFrameError(
-                self.path, f"has a message on {self.place.topic} that {DAMAGED}"
+                self.path, f"has a message on {self.address.topic} that {DAMAGED}"
             ) from error
 
     def checked_size(self) -> Size:
@@ -210,14 +207,14 @@ class BagImage:
 
 
 class StampedImage(NamedTuple):
-    place: MessageAddress
-    stamp: float  # From its header, or else the time of recording.
+    address: MessageAddress
+    stamp: float  # In seconds, from the message's header or else the time of recording.
     frame: str
 
 
-def get_stamp_seconds(message: Any, place: MessageAddress) -> float:
+def get_stamp_seconds(message: Any, address: MessageAddress) -> float:
     stamp = message.header.stamp
-    return float(stamp.sec + stamp.nanosec / 1e9 or place.nanoseconds / 1e9)
+    return float(stamp.sec + stamp.nanosec / 1e9 or address.nanoseconds / 1e9)
 
 
 def get_encoding(message: Any) -> str:
@@ -229,44 +226,47 @@ def parse_transform(message: Any) -> np.ndarray | None:
 
 
 def flatten_transform(transform: Any) -> np.ndarray:
-    shift, turn = transform.translation, transform.rotation
-    return np.array([shift.x, shift.y, shift.z, turn.x, turn.y, turn.z, turn.w])
+    t, q = transform.translation, transform.rotation
+    return np.array([t.x, t.y, t.z, q.x, q.y, q.z, q.w])
 
 
 def parse_camera_info(info: Any, source: Path, *, rectified: bool = False) -> Calibration | None:
-    """From a `CameraInfo`, whose fields have capitals in ROS 1."""
+    """Parse a `CameraInfo` message. Its matrix fields are upper case in ROS 1 and lower case in ROS 2."""
     if info is None:
         return None
-    matrix, projection, bending = (np.array(getattr(info, n, getattr(info, n.upper(), ()))) for n in "kpd")
+    matrix, projection, distortion = (np.array(getattr(info, n, getattr(info, n.upper(), ()))) for n in "kpd")
     size = (info.width, info.height)
-    if rectified and (straight := make_calibration(projection.reshape(3, 4)[:, :3], source, size)):
-        return straight
-    lens = None if rectified else make_lens(info.distortion_model, bending)
+    if rectified and (camera := make_calibration(projection.reshape(3, 4)[:, :3], source, size)):
+        return camera
+    lens = None if rectified else make_lens(info.distortion_model, distortion)
     return make_calibration(matrix.reshape(3, 3), source, size, lens)
 
 
 def pair_image_streams(
     bag: Bag, depth_topic: str, color_topic: str, listing: Listing
 ) -> list[tuple[StampedImage, StampedImage | None]]:
-    """Each depth image in order, with the colour image of its moment."""
+    """Return the depth images in time order, each with the color image taken at the same time, if any."""
     streams: dict[str, list[StampedImage]] = {depth_topic: [], color_topic: []}
-    for place, message in bag.messages(streams):
+    for address, message in bag.messages(streams):
         if message is None:
-            listing.skip(bag.path, f"has a message on {place.topic} that is damaged")
+            listing.skip(bag.path, f"has a message on {address.topic} that is damaged")
         else:
-            streams[place.topic].append(
-                StampedImage(place, get_stamp_seconds(message, place), message.header.frame_id.strip("/"))
-            )
-            check_frame_count(len(streams[place.topic]), bag.path)
-    depths, colors = sorted(streams[depth_topic], key=lambda shot: shot.stamp), streams[color_topic]
+            stamp = get_stamp_seconds(message, address)
+            streams[address.topic].append(StampedImage(address, stamp, message.header.frame_id.strip("/")))
+            check_frame_count(len(streams[address.topic]), bag.path)
+    depths, colors = sorted(streams[depth_topic], key=lambda image: image.stamp), streams[color_topic]
 
-    def by(clock: Callable[[StampedImage], float]) -> tuple[list[StampedImage | None], list[BuildWarning]]:
-        shots, warnings = {clock(shot): shot for shot in colors}, list[BuildWarning]()
-        partners = associate_timestamps([clock(shot) for shot in depths], list(shots), warnings)
-        return [shots.get(partners.get(clock(shot), np.nan)) for shot in depths], warnings
+    def pair_by(
+        clock: Callable[[StampedImage], float],
+    ) -> tuple[list[StampedImage | None], list[BuildWarning]]:
+        by_time = {clock(image): image for image in colors}
+        warnings = list[BuildWarning]()
+        partners = associate_timestamps([clock(image) for image in depths], list(by_time), warnings)
+        return [by_time.get(partners.get(clock(image), np.nan)) for image in depths], warnings
 
     # Two cameras may stamp their images from clocks that have nothing in common.
-    stamped, recorded = by(lambda shot: shot.stamp), by(lambda shot: shot.place.nanoseconds / 1e9)
+    stamped = pair_by(lambda image: image.stamp)
+    recorded = pair_by(lambda image: image.address.nanoseconds / 1e9)
     counts = [len(depths) - partners.count(None) for partners, _ in (stamped, recorded)]
     partners, warnings = stamped if 2 * counts[0] >= counts[1] else recorded
     listing.warnings += warnings
@@ -276,9 +276,8 @@ def pair_image_streams(
 def make_bag_images(
     bag: Bag, depth: StampedImage, color: StampedImage | None, depth_unit: float | None = None
 ) -> FrameImages:
-    return FrameImages(
-        BagImage(bag, depth.place), color and BagImage(bag, color.place), depth_unit=depth_unit
-    )
+    photo = color and BagImage(bag, color.address)
+    return FrameImages(BagImage(bag, depth.address), photo, depth_unit=depth_unit)
 
 
 def _decode_raw_image(message: Any, path: Path) -> np.ndarray:
@@ -296,12 +295,11 @@ def _decode_raw_image(message: Any, path: Path) -> np.ndarray:
 
 def _decode_compressed_image(message: Any, path: Path) -> np.ndarray:
     data, encoding = message.data.tobytes(), get_encoding(message)
-    if match := re.match(r"(\w+); zstd; (\d+)x(\d+)", encoding):  # RealSense's, for what PNG cannot hold.
+    if match := re.match(r"(\w+); zstd; (\d+)x(\d+)", encoding):  # RealSense's lossless fallback from PNG.
         pixels = np.frombuffer(decompress_zstd(data), np.uint8)
         width, height = int(match[2]), int(match[3])
-        return _decode_raw_image(
-            SimpleNamespace(encoding=match[1], width=width, height=height, is_bigendian=0, data=pixels), path
-        )
+        raw = SimpleNamespace(encoding=match[1], width=width, height=height, is_bigendian=0, data=pixels)
+        return _decode_raw_image(raw, path)
     if "compresseddepth" not in encoding:
         return decode_image(io.BytesIO(data), path)
     if "rvl" in encoding:

@@ -1,6 +1,6 @@
-"""A scene of a BOP data set: `rgb/`, `depth/` and `scene_camera.json`.
+"""Read a scene of a BOP data set: `rgb/`, `depth/` and `scene_camera.json`.
 
-With several sensors, each name ends in that of its sensor, as in `depth_photoneo/`.
+With several sensors, each name ends in the sensor's name, as in `depth_photoneo/`.
 """
 
 import re
@@ -12,14 +12,14 @@ from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
     find_first_file,
-    get_finite_array,
+    get_array,
     index_by_number,
     list_folder,
     read_json,
     require_file,
 )
 from reconstruct.scans.images import COLOR_TYPES, DEPTH_TYPES, make_frame_images
-from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.intrinsics import get_user_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import CAMERA_FROM_WORLD, ScanOptions
 
@@ -31,38 +31,33 @@ def matches(folder: Path) -> bool:
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    end = _choose_sensor(folder, options.sensor)
-    source = require_file(folder, f"scene_camera{end}.json")
+    suffix = _choose_sensor(folder, options.sensor)
+    source = require_file(folder, f"scene_camera{suffix}.json")
     records = {int(key): record for key, record in read_json(source).items() if key.isdecimal()}
-    color_folder = find_first_file(list_folder(folder), f"rgb{end}", f"gray{end}")
+    color_folder = find_first_file(list_folder(folder), f"rgb{suffix}", f"gray{suffix}")
     colors = index_by_number(list_folder(color_folder), rf"(\d+){COLOR_TYPES}")
-    depths = index_by_number(list_folder(require_file(folder, f"depth{end}")), rf"(\d+){DEPTH_TYPES}")
-    listing = Listing(
-        convention=ScanConvention(poses=CAMERA_FROM_WORLD, pose_unit=MILLIMETER_M, is_depth_unit_stated=True)
-    )
+    depths = index_by_number(list_folder(require_file(folder, f"depth{suffix}")), rf"(\d+){DEPTH_TYPES}")
+    convention = ScanConvention(poses=CAMERA_FROM_WORLD, pose_unit=MILLIMETER_M, is_depth_unit_stated=True)
+    listing = Listing(convention=convention)
     for number, path in sorted((colors | depths).items()):
         record = records.get(number, {})
-        camera = make_calibration(get_finite_array(record, "cam_K", 3, 3), source) or get_user_color_camera(
-            options
-        )
-        scale = get_finite_array(record, "depth_scale") if camera and "depth_scale" in record else 1.0
+        camera = make_calibration(get_array(record, "cam_K", 3, 3), source) or get_user_camera(options)
+        scale = get_array(record, "depth_scale") if camera and "depth_scale" in record else 1.0
         if number not in depths:
             listing.skip_photo(path, number)
         elif camera is None or scale is None or not 1e-6 < scale < 1e6:
             listing.skip(source, 'has no valid "cam_K" and "depth_scale"')
         else:
-            turn, shift = (
-                get_finite_array(record, "cam_R_w2c", 3, 3),
-                get_finite_array(record, "cam_t_w2c", 3),
-            )
-            pose = None if turn is None or shift is None else make_pose(turn, shift)
+            rotation = get_array(record, "cam_R_w2c", 3, 3)
+            position = get_array(record, "cam_t_w2c", 3)
+            pose = None if rotation is None or position is None else make_pose(rotation, position)
             images = make_frame_images(path, colors.get(number), float(scale) * MILLIMETER_M)
             listing.entries.append(FrameEntry(images, camera, camera, pose, source, number))
     return listing
 
 
 def _choose_sensor(folder: Path, given: str | None) -> str:
-    """Return the end of the names of the sensor's files, which is empty in the layout for one sensor."""
+    """Return the suffix of the sensor's file names, which is empty in the single-sensor layout."""
     files = list_folder(folder)
     sensors = [match[1] for name in files if (match := re.fullmatch(r"scene_camera_(\w+)\.json", name))]
     if given is not None:

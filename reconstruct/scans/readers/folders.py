@@ -1,4 +1,4 @@
-"""Colour and depth images, side by side or in a folder each. ScanNet's and Open3D's layouts are two such."""
+"""Read color and depth images that lie side by side or in a folder each, as in ScanNet and Open3D."""
 
 import re
 from collections import defaultdict
@@ -52,7 +52,8 @@ def matches_open3d(folder: Path) -> bool:
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, listing = list_folder(folder), Listing()
+    files = list_folder(folder)
+    listing = Listing()
     color_files, depth_files = _find_images(folder)
     if not depth_files:
         raise InputError(
@@ -71,9 +72,8 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         images = make_frame_images(path, colors[partners[key]] if key in partners else None)
         source = poses.get(key, pose_folder / f"{path.stem}.txt")
         number, time = (index, key) if timed else (int(key), None)
-        listing.entries.append(
-            FrameEntry(images, *calibrations, read_pose(poses.get(key)), source, number, time)
-        )
+        pose = read_pose(poses.get(key))
+        listing.entries.append(FrameEntry(images, *calibrations, pose, source, number, time))
     # A photo without depth is numbered as the depth images are, so that it keeps its place among them.
     start = min(partners.values()) - min(partners) if partners else 0
     for key in [] if timed else sorted(colors.keys() - partners.values()):
@@ -81,21 +81,15 @@ def read(folder: Path, options: ScanOptions) -> Listing:
     if poses:
         listing.used_files.update(pose_files)
     if depth_files[0].suffix.lower() == ".npz":
-        listing.warnings += _warn_of_unused_arrays(depth_files[0])
+        _warn_of_unused_arrays(listing, depth_files[0])
     return listing
 
 
-def _warn_of_unused_arrays(path: Path) -> list[BuildWarning]:
+def _warn_of_unused_arrays(listing: Listing, path: Path) -> None:
     with suppress(BrokenFrameError):
         if names := [name for name in list_arrays(path) if re.search(CAMERA_ARRAY, name.lower())]:
-            return [
-                BuildWarning(
-                    "unused_input",
-                    f"Only depth is read from {path.name} and the files like it. "
-                    f"Not used: {', '.join(names)}.",
-                )
-            ]
-    return []
+            problem = f"Only depth is read from {path.name} and the files like it."
+            listing.warn("unused_input", f"{problem} Not used: {', '.join(names)}.")
 
 
 def _find_folder(files: dict[str, Path], names: tuple[str, ...], pattern: str) -> Path | None:
@@ -108,7 +102,7 @@ def _select_numbered(files: dict[str, Path], types: str) -> dict[str, Path]:
 
 
 def _find_images(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return those of colour and those of depth, if they have a number in their names."""
+    """Return the color files and the depth files that have a number in their names."""
     files = list_folder(folder)
     pictures = {
         name: path for name, path in _select_numbered(files, COLOR_TYPES).items() if "depth" not in name
@@ -133,9 +127,11 @@ def _split_by_suffix(files: dict[str, Path]) -> tuple[list[Path], list[Path]]:
             by_suffix[path.suffix.lower()].append(path)
     if len(by_suffix) < 2:
         return [], []
-    deep = [paths for paths in by_suffix.values() if any(map(_is_depth_image, paths[:3]))]
-    depths = max(deep, key=len, default=[])
-    photos = [paths for paths in by_suffix.values() if paths not in deep and not is_array_file(paths[0])]
+    depth_groups = [paths for paths in by_suffix.values() if any(map(_is_depth_image, paths[:3]))]
+    depths = max(depth_groups, key=len, default=[])
+    photos = [
+        paths for paths in by_suffix.values() if paths not in depth_groups and not is_array_file(paths[0])
+    ]
     return max(photos, key=len, default=[]), depths
 
 

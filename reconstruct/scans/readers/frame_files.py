@@ -1,4 +1,4 @@
-"""Frame files, as in 7-Scenes and 3DMatch: `frame-N.color.png`, `frame-N.depth.png`, `frame-N.pose.txt`."""
+"""Read the layout of 7-Scenes and 3DMatch: `frame-N.color.png`, `frame-N.depth.png`, `frame-N.pose.txt`."""
 
 import re
 from collections import defaultdict
@@ -25,21 +25,22 @@ def matches(folder: Path) -> bool:
 
 
 def find_sequence_parent(scan: Path) -> Path | None:
-    """Only a sequence looks above itself: beside any other scan, a file may belong to another camera."""
+    """Return the parent of a `seq-NN` folder, else None: files beside other scans may be another camera's."""
     return scan.resolve().parent if re.fullmatch(SEQUENCE, scan.resolve().name.lower()) else None
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    listing, start = Listing(), 0
+    listing = Listing()
+    start = 0
     for sequence in _list_sequences(folder):
         files = list_folder(sequence)
         colors, depths, poses = (index_by_number(files, pattern) for pattern in (COLOR, DEPTH, POSE))
         if not depths:
             raise InputError(f"{sequence} has no depth images. Add a 16-bit frame-N.depth.png per frame.")
-        own = _find_frame_calibrations(files)
+        per_frame = _find_frame_calibrations(files)
         listing.used_files.update(poses.values())
         shared = None
-        if not own.keys() >= depths.keys():
+        if not per_frame.keys() >= depths.keys():
             shared = find_calibrations(options, sequence, find_sequence_parent(sequence), ignoring=INTRINSICS)
         for number, path in sorted((poses | colors | depths).items()):
             if number not in depths:
@@ -47,7 +48,7 @@ def read(folder: Path, options: ScanOptions) -> Listing:
                 if number in colors:
                     listing.unpaired_photos[start + number] = ImageFile(colors[number])
                 continue
-            if (calibrations := own.get(number, shared)) is None:
+            if (calibrations := per_frame.get(number, shared)) is None:
                 raise make_no_intrinsics_error(sequence, "camera-intrinsics.txt")
             pose_file = poses.get(number, path.with_name(f"{path.name.partition('.')[0]}.pose.txt"))
             images, pose = make_frame_images(path, colors.get(number)), read_pose(poses.get(number))
@@ -62,18 +63,15 @@ def _find_frame_calibrations(files: dict[str, Path]) -> dict[int, tuple[Calibrat
     for name, path in files.items():
         if match := re.fullmatch(INTRINSICS, name):
             by_frame[int(match[1])][name] = path
-    return {number: read_calibrations(own.values()) for number, own in by_frame.items()}
+    return {number: read_calibrations(paths.values()) for number, paths in by_frame.items()}
 
 
 def _list_sequences(folder: Path) -> list[Path]:
-    """The folder itself, or its `seq-NN` folders, which are passes over one place in one world frame."""
+    """Return the folder itself, or its `seq-NN` folders, which share one scene and one world frame."""
     if _holds_frames(folder):
         return [folder]
-    return [
-        path
-        for _, path in sorted(index_by_number(list_folder(folder), SEQUENCE).items())
-        if _holds_frames(path)
-    ]
+    sequences = index_by_number(list_folder(folder), SEQUENCE)
+    return [path for _, path in sorted(sequences.items()) if _holds_frames(path)]
 
 
 def _holds_frames(folder: Path) -> bool:

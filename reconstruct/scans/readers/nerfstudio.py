@@ -1,30 +1,23 @@
-"""A nerfstudio or Instant NGP data set with depth: `transforms.json`, and the images that it names."""
+"""Read a nerfstudio or Instant NGP data set with depth: `transforms.json`, and the images that it names."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration import Calibration, make_calibration, make_lens, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
-from reconstruct.scans.files import (
-    get_finite_array,
-    get_finite_numbers,
-    list_folder,
-    make_path_resolver,
-    read_json,
-)
+from reconstruct.scans.files import get_array, get_numbers, list_folder, make_resolver, read_json
 from reconstruct.scans.frame_names import parse_times
 from reconstruct.scans.images import make_frame_images
-from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.intrinsics import get_user_camera
 from reconstruct.scans.limits import check_frame_count
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import parse_pose_matrix
 
 TRANSFORMS_FILE = "transforms.json"
-PIXEL_CENTER_PX = 0.5  # Where nerfstudio has that of the first pixel.
+PIXEL_CENTER_PX = 0.5  # nerfstudio puts the first pixel's center here.
 MODELS = ("OPENCV", "OPENCV_FISHEYE", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 COEFFICIENTS = ("k1", "k2", "k3", "k4", "p1", "p2")  # In the order of "distortion_params".
 DEPTH_KEYS = ("depth_file_path", "depth_path")
@@ -38,9 +31,9 @@ def matches(folder: Path) -> bool:
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    source, find = list_folder(folder)[TRANSFORMS_FILE], make_path_resolver(folder)
-    whole = read_json(source)
-    listed = whole.pop("frames", None)
+    source, find = list_folder(folder)[TRANSFORMS_FILE], make_resolver(folder)
+    record = read_json(source)
+    listed = record.pop("frames", None)
     frames = [frame for frame in listed if isinstance(frame, dict)] if isinstance(listed, list) else []
     if not any(key in frame for frame in frames for key in DEPTH_KEYS):
         raise InputError(
@@ -48,13 +41,15 @@ def read(folder: Path, options: ScanOptions) -> Listing:
             "so give the capture that it was made from."
         )
     check_frame_count(len(frames), source)
-    units = (get_finite_array(whole, key) for key in DEPTH_UNIT_KEYS)
+    units = (get_array(record, key) for key in DEPTH_UNIT_KEYS)
     unit = next((float(unit) for unit in units if unit is not None and 1e-7 < unit <= 1), None)
-    reading = ScanConvention(axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True)
-    listing = Listing(convention=reading)
+    convention = ScanConvention(
+        axes="opengl", is_depth_unit_stated=unit is not None, has_arbitrary_scale=True
+    )
+    listing = Listing(convention=convention)
 
     def find_image(name: str) -> Path:
-        """Instant NGP allows a path without its suffix."""
+        """Resolve an image path, which Instant NGP allows to omit its suffix."""
         return next((path for end in IMPLIED_SUFFIXES if (path := find(name + end)).is_file()), find(name))
 
     for number, frame in enumerate(_sort_frames(frames)):
@@ -62,25 +57,18 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         depth = next((find_image(str(frame[key])) for key in DEPTH_KEYS if key in frame), None)
         if depth is None:
             listing.skip(color, "has no depth image")
-        elif (camera := _parse_camera(whole | frame, source) or get_user_color_camera(options)) is None:
+        elif (camera := _parse_camera(record | frame, source) or get_user_camera(options)) is None:
             listing.skip(source, 'has no valid "fl_x", "fl_y", "cx" and "cy" (give --intrinsics)')
         else:
-            numbers, time = (
-                get_finite_array(frame, "transform_matrix", -1),
-                get_finite_array(frame, "timestamp"),
-            )
+            numbers = get_array(frame, "transform_matrix", -1)
+            time = get_array(frame, "timestamp")
             pose = None if numbers is None else parse_pose_matrix(numbers)
             stamp = None if time is None else float(time)
-            listing.entries.append(
-                FrameEntry(make_frame_images(depth, color, unit), camera, camera, pose, source, number, stamp)
-            )
-    if unused := _list_unused_keys(whole, has_unit=unit is not None):
-        listing.warnings.append(
-            BuildWarning(
-                "unused_input",
-                f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}.",
-            )
-        )
+            images = make_frame_images(depth, color, unit)
+            listing.entries.append(FrameEntry(images, camera, camera, pose, source, number, stamp))
+    if unused := _list_unused_keys(record, has_unit=unit is not None):
+        text = f"These keys in {source.name} look like calibration, but are not used: {', '.join(unused)}."
+        listing.warn("unused_input", text)
     return listing
 
 
@@ -91,12 +79,11 @@ def _list_unused_keys(record: dict[str, Any], *, has_unit: bool) -> list[str]:
 
 
 def _sort_frames(frames: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Its own tools list frames in any order, and number the files in that of the capture."""
+    """Sort frames into capture order by their file names, since nerfstudio's tools list them in any order."""
     names = [str(frame.get("file_path")) for frame in frames]
     times = parse_times([Path(name).stem for name in names], [len(names)])
-    keys: list[Any] = (
-        times[0] if times else [[int(n[:19]) for n in re.findall(r"\d+", name)] for name in names]
-    )
+    numbers = [[int(digits[:19]) for digits in re.findall(r"\d+", name)] for name in names]
+    keys: list[Any] = times[0] if times else numbers
     return [frames[row] for row in sorted(range(len(frames)), key=keys.__getitem__)]
 
 
@@ -105,11 +92,11 @@ def _parse_camera(record: dict[str, Any], source: Path) -> Calibration | None:
     if model not in MODELS:
         raise InputError(f"{source} has the camera model {model!r}. These can be read: {', '.join(MODELS)}.")
     matrix = parse_pinhole(record, "fl_x", "fl_y", "cx", "cy")
-    bending = get_finite_array(record, "distortion_params", len(COEFFICIENTS))
-    if bending is None:
-        bending = get_finite_numbers(dict.fromkeys(COEFFICIENTS, 0) | record, *COEFFICIENTS)
-    if matrix is None or bending is None:
+    distortion = get_array(record, "distortion_params", len(COEFFICIENTS))
+    if distortion is None:
+        distortion = get_numbers(dict.fromkeys(COEFFICIENTS, 0) | record, *COEFFICIENTS)
+    if matrix is None or distortion is None:
         return None
     matrix[:2, 2] -= PIXEL_CENTER_PX
-    lens = make_lens(model, bending[:4] if "FISHEYE" in model else bending[[0, 1, 4, 5, 2]])
-    return make_calibration(matrix, source, get_finite_numbers(record, "w", "h"), lens)
+    lens = make_lens(model, distortion[:4] if "FISHEYE" in model else distortion[[0, 1, 4, 5, 2]])
+    return make_calibration(matrix, source, get_numbers(record, "w", "h"), lens)

@@ -1,4 +1,4 @@
-"""Polycam's raw data: `keyframes/` with `images`, `cameras`, `depth` and `confidence`, named by time."""
+"""Read Polycam's raw data: `keyframes/` with `images`, `cameras`, `depth` and `confidence`, named by time."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration import Calibration, Lens, make_calibration, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
-from reconstruct.scans.files import get_finite_numbers, index_by_number, list_folder, require_file
+from reconstruct.scans.files import get_numbers, index_by_number, list_folder, require_file
 from reconstruct.scans.images import COLOR_TYPES, BrokenFrameError, ImageFile, make_phone_images, read_color
-from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.intrinsics import get_user_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import parse_pose_matrix
@@ -22,61 +21,54 @@ MIN_CORRECTED_SHARE = 0.98
 
 SAMPLED_IMAGES = 6
 MAX_BLACK_LEVEL = 12  # Out of 255, with room for JPEG's ringing.
-MAX_BORDER_SHARE = 0.08  # Of the shorter side.
+MAX_BORDER_SHARE = 0.08  # As a share of the image's shorter side.
 
 
 def matches(folder: Path) -> bool:
     files = list_folder(folder)
-    return "keyframes" in files or (
-        bool({"cameras", "corrected_cameras"} & files.keys()) and "depth" in files
-    )
+    has_cameras = "cameras" in files or "corrected_cameras" in files
+    return "keyframes" in files or (has_cameras and "depth" in files)
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
     keyframes = list_folder(folder).get("keyframes", folder)
 
-    def found(name: str, types: str) -> dict[int, Path]:
+    def index(name: str, types: str) -> dict[int, Path]:
         return index_by_number(list_folder(list_folder(keyframes).get(name)), rf"(\d+){types}")
 
     # The corrected cameras have had their drift removed, and go with the corrected images.
     # They are in a world frame of their own, so a partial set cannot be filled up with raw ones.
-    records, colors = found("cameras", r"\.json"), found("images", COLOR_TYPES)
-    corrected, straight = found("corrected_cameras", r"\.json"), found("corrected_images", COLOR_TYPES)
+    records, colors = index("cameras", r"\.json"), index("images", COLOR_TYPES)
+    corrected, undistorted = index("corrected_cameras", r"\.json"), index("corrected_images", COLOR_TYPES)
     listing = Listing(convention=ScanConvention(axes="opengl", is_depth_unit_stated=True))
-    if len(corrected) < MIN_CORRECTED_SHARE * len(records) or 0 < len(straight) < MIN_CORRECTED_SHARE * len(
-        colors
-    ):
+    lacks_images = 0 < len(undistorted) < MIN_CORRECTED_SHARE * len(colors)
+    if len(corrected) < MIN_CORRECTED_SHARE * len(records) or lacks_images:
         if corrected:
-            count = min(len(corrected), len(straight) or len(corrected))
-            listing.warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"Only {count} frames are corrected, so the raw cameras and images are used.",
-                )
-            )
-        corrected, straight = corrected if not records else {}, {}
-    records, colors = corrected or records, straight or colors
+            count = min(len(corrected), len(undistorted) or len(corrected))
+            text = f"Only {count} frames are corrected, so the raw cameras and images are used."
+            listing.warn("pose_source", text)
+        corrected, undistorted = corrected if not records else {}, {}
+    records, colors = corrected or records, undistorted or colors
     advice = 'Turn on developer mode in Polycam, and export a LiDAR capture as "raw data".'
     require_file(keyframes, "depth", advice)
     if not records:
         raise InputError(f"{keyframes} has no cameras/ with a JSON file for each frame. {advice}")
-    depths, confidences = found("depth", r"\.png"), found("confidence", r"\.png")
-    lens = Lens(border=_measure_black_border(list(straight.values())))
+    depths, confidences = index("depth", r"\.png"), index("confidence", r"\.png")
+    lens = Lens(border=_measure_black_border(list(undistorted.values())))
     for number, (stamp, path) in enumerate(sorted((records | depths).items())):
         if stamp not in depths or stamp not in records:
             listing.skip(path, "has no camera" if stamp in depths else "has no depth image")
             continue
-        if (record := listing.read_or_skip(source := records[stamp])) is None:
+        source = records[stamp]
+        if (record := listing.read_or_skip(source)) is None:
             continue
-        matrix, size = (
-            parse_pinhole(record, "fx", "fy", "cx", "cy"),
-            get_finite_numbers(record, "width", "height"),
-        )
-        if (camera := make_calibration(matrix, source, size) or get_user_color_camera(options)) is None:
+        matrix = parse_pinhole(record, "fx", "fy", "cx", "cy")
+        size = get_numbers(record, "width", "height")
+        if (camera := make_calibration(matrix, source, size) or get_user_camera(options)) is None:
             listing.skip(source, "has no valid intrinsics")
             continue
         images = make_phone_images(path, colors.get(stamp), confidences.get(stamp), MAX_CONFIDENCE)
-        numbers = get_finite_numbers(record, *POSE_KEYS)
+        numbers = get_numbers(record, *POSE_KEYS)
         cropped = Calibration(camera.matrix, source, camera.size, lens)
         pose = None if numbers is None else parse_pose_matrix(numbers)
         listing.entries.append(FrameEntry(images, cropped, camera, pose, source, number, stamp / 1e6))
@@ -84,17 +76,17 @@ def read(folder: Path, options: ScanOptions) -> Listing:
 
 
 def _measure_black_border(paths: list[Path]) -> int:
-    """How many pixels to cut from each edge, so that none is left which is black in all of several images."""
+    """Return the width in pixels of the black border that undistortion left in all the sampled images."""
     lit = []
     for path in paths[:: max(len(paths) // SAMPLED_IMAGES, 1)]:
         with suppress(BrokenFrameError):
             lit.append(read_color(ImageFile(path)).max(axis=2) > MAX_BLACK_LEVEL)
     if not lit:
         return 0
-    ever = np.any([image for image in lit if image.shape == lit[0].shape], axis=0)
-    widest = int(MAX_BORDER_SHARE * min(ever.shape))
+    ever_lit = np.any([image for image in lit if image.shape == lit[0].shape], axis=0)
+    widest = int(MAX_BORDER_SHARE * min(ever_lit.shape))
     for border in range(widest + 1):
-        inner = ever[border : len(ever) - border, border : ever.shape[1] - border]
+        inner = ever_lit[border : len(ever_lit) - border, border : ever_lit.shape[1] - border]
         if min(edge.mean() for edge in (inner[0], inner[-1], inner[:, 0], inner[:, -1])) > 0.98:
             return border and border + 2  # The next pixels are still dimmed.
     return widest

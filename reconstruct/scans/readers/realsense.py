@@ -1,4 +1,4 @@
-"""A recording of RealSense's own library or viewer. It has no poses, and depth and colour are two cameras.
+"""Read a recording from the RealSense SDK or viewer. It has no poses, and depth is not aligned to color.
 
 A `.bag` holds its calibration as ROS messages, and a `.db3` as strings of the form `key=value;key=value`.
 """
@@ -11,11 +11,10 @@ import numpy as np
 
 from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import invert, make_pose, orthonormalize_pose
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration import Calibration, make_calibration, make_lens, parse_pinhole
 from reconstruct.scans.conventions import ScanConvention
-from reconstruct.scans.files import get_finite_array, get_finite_numbers, has_magic_bytes, parse_float
-from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
+from reconstruct.scans.files import get_array, get_numbers, has_magic_bytes, parse_float
+from reconstruct.scans.intrinsics import get_user_camera, get_user_depth_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.readers.bags import (
@@ -48,7 +47,7 @@ def read(path: Path, options: ScanOptions) -> Listing:
     bag = Bag(path)
     depth_topic, depth, sensor = _find_stream(bag, "Depth")
     color_topic, color, _ = _find_stream(bag, "Color", "Infrared")
-    color_camera = _read_camera(bag, color) or get_user_color_camera(options)
+    color_camera = _read_camera(bag, color) or get_user_camera(options)
     depth_camera = _read_camera(bag, depth) or get_user_depth_camera(options)
     if color_camera is None or depth_camera is None:
         stream, flag = (color, "--intrinsics") if color_camera is None else (depth, "--depth-intrinsics")
@@ -58,19 +57,16 @@ def read(path: Path, options: ScanOptions) -> Listing:
     color_from_shared, depth_from_shared = _read_extrinsics(bag, color), _read_extrinsics(bag, depth)
     color_from_depth = None
     if color_from_shared is None or depth_from_shared is None:
-        listing.warnings.append(
-            BuildWarning(
-                "calibration", "The file has no extrinsics, so depth and colour are taken to be aligned."
-            )
-        )
+        text = "The file has no extrinsics, so depth and colour are taken to be aligned."
+        listing.warn("calibration", text)
     elif not np.allclose(color_from_shared, depth_from_shared, atol=1e-6):
         color_from_depth = color_from_shared @ invert(depth_from_shared)
-    for number, (shot, partner) in enumerate(pair_image_streams(bag, depth_topic, color_topic, listing)):
-        images = make_bag_images(bag, shot, partner, unit)
-        entry = FrameEntry(
-            images, color_camera, depth_camera, None, path, number, shot.stamp, color_from_depth
+    for number, (image, partner) in enumerate(pair_image_streams(bag, depth_topic, color_topic, listing)):
+        images = make_bag_images(bag, image, partner, unit)
+        cameras = (color_camera, depth_camera)
+        listing.entries.append(
+            FrameEntry(images, *cameras, None, path, number, image.stamp, color_from_depth)
         )
-        listing.entries.append(entry)
     return listing
 
 
@@ -88,27 +84,23 @@ def _read_camera(bag: Bag, stream: str) -> Calibration | None:
         if bag.topics.get(topic) == "CameraInfo":
             return parse_camera_info(bag.read_first(topic), bag.path)
         if fields := _parse_fields(bag.read_first(topic)):
-            lens = make_lens(str(fields.get("model")), get_finite_array(fields, "coeffs", -1))
+            lens = make_lens(str(fields.get("model")), get_array(fields, "coeffs", -1))
             matrix = parse_pinhole(fields, "fx", "fy", "ppx", "ppy")
-            return make_calibration(matrix, bag.path, get_finite_numbers(fields, "width", "height"), lens)
+            return make_calibration(matrix, bag.path, get_numbers(fields, "width", "height"), lens)
     return None
 
 
 def _read_extrinsics(bag: Bag, stream: str) -> np.ndarray | None:
-    """Return the stream's frame from a frame that all streams share."""
+    """Return `stream_from_shared`, where `shared` is the reference frame of all streams."""
     message = _read_first(bag, rf"{stream}/tf/(ref_)?\d+")
     if not hasattr(message, "data"):
         return parse_transform(message)
     fields = _parse_fields(message)
-    by_columns, translation = (
-        get_finite_array(fields, "rotation", 3, 3),
-        get_finite_array(fields, "translation", 3),
-    )
-    return (
-        None
-        if by_columns is None or translation is None
-        else orthonormalize_pose(make_pose(by_columns.T, translation))
-    )
+    by_columns = get_array(fields, "rotation", 3, 3)
+    translation = get_array(fields, "translation", 3)
+    if by_columns is None or translation is None:
+        return None
+    return orthonormalize_pose(make_pose(by_columns.T, translation))
 
 
 def _read_depth_unit(bag: Bag, sensor: str, stream: str) -> float | None:
@@ -121,7 +113,7 @@ def _read_depth_unit(bag: Bag, sensor: str, stream: str) -> float | None:
 def _parse_fields(message: Any) -> dict[str, Any]:
     """Parse a string message. A value that has commas becomes a list."""
     pairs = (field.partition("=") for field in str(getattr(message, "data", "")).split(";"))
-    return {key: value.split(",") if "," in value else value for key, found, value in pairs if found}
+    return {key: value.split(",") if "," in value else value for key, equals, value in pairs if equals}
 
 
 def _read_first(bag: Bag, pattern: str) -> Any:

@@ -1,4 +1,4 @@
-"""Record3D: an unpacked `.r3d` file (`metadata`, `rgbd/`), or its "EXR + JPG" export (`metadata.json`)."""
+"""Read Record3D: an unzipped `.r3d` (`metadata`, `rgbd/`), or an "EXR + JPG" export (`metadata.json`)."""
 
 import math
 import struct
@@ -15,8 +15,8 @@ from reconstruct.runtime.text import read_bytes
 from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
 from reconstruct.scans.files import (
-    get_finite_array,
-    get_finite_numbers,
+    get_array,
+    get_numbers,
     index_by_number,
     list_folder,
     read_json,
@@ -33,7 +33,7 @@ from reconstruct.scans.images import (
     make_frame_images,
     make_image_file,
 )
-from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.intrinsics import get_user_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 from reconstruct.scans.pose_logs import parse_pose_matrix
@@ -62,8 +62,8 @@ def read_r3d(folder: Path, options: ScanOptions) -> Listing:
     colors, depths, confidences = (
         index_by_number(files, p) for p in (COLOR, r"(\d+)\.depth", r"(\d+)\.conf")
     )
-    # Older files do not give the depth's size. It has the colour's shape.
-    shape = get_finite_numbers(record, "dw", "dh") if "dw" in record else get_finite_numbers(record, "w", "h")
+    # Older files omit the depth's size. Its aspect ratio is the same as the color image's.
+    shape = get_numbers(record, "dw", "dh") if "dw" in record else get_numbers(record, "w", "h")
     if shape is None or not 1 <= shape.min() <= shape.max() < 1e6:
         raise InputError(f'{source} has no valid image size ("w" and "h"). Export the scan again.')
     aspect = float(shape[0] / shape[1])
@@ -80,17 +80,10 @@ def read_r3d(folder: Path, options: ScanOptions) -> Listing:
 def read_export(folder: Path, options: ScanOptions) -> Listing:
     source = require_file(folder, "metadata.json")
     colors = index_by_number(list_folder(list_folder(folder).get("rgb")), COLOR)
-    depths = index_by_number(
-        list_folder(require_file(folder, "depth", 'Export the scan as "EXR + JPG sequence".')), EXR
-    )
-    return _list_frames(
-        read_json(source),
-        source,
-        colors,
-        depths,
-        lambda n: make_frame_images(depths[n], colors.get(n)),
-        options,
-    )
+    depth_folder = require_file(folder, "depth", 'Export the scan as "EXR + JPG sequence".')
+    depths = index_by_number(list_folder(depth_folder), EXR)
+    images = {number: make_frame_images(path, colors.get(number)) for number, path in depths.items()}
+    return _list_frames(read_json(source), source, colors, depths, images.__getitem__, options)
 
 
 def _list_frames(
@@ -101,23 +94,21 @@ def _list_frames(
     images: Callable[[int], FrameImages],
     options: ScanOptions,
 ) -> Listing:
-    size, by_columns = get_finite_numbers(record, "w", "h"), get_finite_array(record, "K", 3, 3)
-    usual = make_calibration(
-        None if by_columns is None else by_columns.T, source, size
-    ) or get_user_color_camera(options)
+    size, by_columns = get_numbers(record, "w", "h"), get_array(record, "K", 3, 3)
+    matrix = None if by_columns is None else by_columns.T
+    default = make_calibration(matrix, source, size) or get_user_camera(options)
     listing = Listing(convention=ScanConvention(axes="opengl", is_depth_unit_stated=True))
     for number, path in sorted((colors | depths).items()):
         if number not in depths:
             listing.skip(path, "has no depth image")
             continue
-        own = get_finite_array(record.get("perFrameIntrinsicCoeffs"), number, 4)
-        camera = make_calibration(None if own is None else make_intrinsics(*own), source, size) or usual
+        parameters = get_array(record.get("perFrameIntrinsicCoeffs"), number, 4)
+        matrix = None if parameters is None else make_intrinsics(*parameters)
+        camera = make_calibration(matrix, source, size) or default
         if camera is None:
             raise InputError(f'{source} has no valid intrinsics ("K"). Export the scan again.')
-        row, time = (
-            get_finite_array(record.get("poses"), number, 7),
-            get_finite_array(record.get("frameTimestamps"), number),
-        )
+        row = get_array(record.get("poses"), number, 7)
+        time = get_array(record.get("frameTimestamps"), number)
         pose = None if row is None else parse_pose_matrix(np.roll(row, 3))
         stamp = None if time is None else float(time)
         listing.entries.append(FrameEntry(images(number), camera, camera, pose, source, number, stamp))
@@ -126,7 +117,7 @@ def _list_frames(
 
 @dataclass(frozen=True, slots=True)
 class LzfseImage:
-    """Bare pixels, compressed with LZFSE."""
+    """A file of raw pixels, compressed with LZFSE."""
 
     path: Path
     dtype: str
@@ -151,7 +142,7 @@ class LzfseImage:
 
 
 def _count_unpacked_bytes(data: bytes) -> int:
-    """From the headers of the blocks. The library would take any amount of memory to find out."""
+    """Sum the sizes in the LZFSE block headers, since the library does not limit its memory use."""
     total = at = 0
     while (kind := data[at : at + 4]) != b"bvx$":
         size, packed = struct.unpack_from("<II", data, at + 4)

@@ -1,4 +1,4 @@
-"""Replica as NICE-SLAM rendered it: `results/frameN.jpg`, `results/depthN.png` and `traj.txt`."""
+"""Read Replica as NICE-SLAM rendered it: `results/frameN.jpg`, `results/depthN.png` and `traj.txt`."""
 
 from pathlib import Path
 
@@ -17,16 +17,16 @@ CAMERA, CAMERA_SIZE = make_intrinsics(600, 600, 599.5, 339.5), (1200, 680)
 
 
 def matches(folder: Path) -> bool:
-    return bool(
-        index_by_number(list_folder(list_folder(folder).get("results")), r"(?:frame|depth)(\d+)\.\w+")
-    )
+    results = list_folder(list_folder(folder).get("results"))
+    return bool(index_by_number(results, r"(?:frame|depth)(\d+)\.\w+"))
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, listing = list_folder(folder), Listing()
+    files = list_folder(folder)
+    listing = Listing()
     colors, depths = (index_by_number(list_folder(files["results"]), pattern) for pattern in (COLOR, DEPTH))
-    usual = Calibration(CAMERA, folder, CAMERA_SIZE)
-    cameras = find_calibrations(options, folder, default=usual) or (usual, usual)
+    default = Calibration(CAMERA, folder, CAMERA_SIZE)
+    cameras = find_calibrations(options, folder, default=default) or (default, default)
     for number, path in sorted((colors | depths).items()):
         if number in depths:
             images = make_frame_images(path, colors.get(number), DEPTH_UNIT_M)

@@ -1,4 +1,4 @@
-"""ROS 1 and ROS 2 bags and MCAP files: `Image` and `CameraInfo` topics, with poses from TF or a topic."""
+"""Read ROS bags and MCAP files: `Image` and `CameraInfo` topics, with poses from TF or a topic."""
 
 import re
 from bisect import bisect_right
@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name_error
-from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.calibration import Calibration
 from reconstruct.scans.conventions import ScanConvention
-from reconstruct.scans.intrinsics import get_user_color_camera, get_user_depth_camera
+from reconstruct.scans.intrinsics import get_user_camera, get_user_depth_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import TRACK, ScanOptions
 from reconstruct.scans.readers.bag_poses import MAX_BRIDGED_INTERVALS, TfTree, read_pose_topics
@@ -32,46 +31,39 @@ from reconstruct.scans.timeline import MAX_POSE_GAP_S
 ALIGNED = "aligned|registered|depth_to_"
 NOT_COLOR = r"infra|/ir\d*/|confidence|disparity|mask"
 
-CalibrationByTime = Callable[[float], Calibration]  # From a time.
+CalibrationByTime = Callable[[float], Calibration]
 
 matches = is_bag
 
 
 def read(path: Path, options: ScanOptions) -> Listing:
-    bag, listing = (
-        Bag(path),
-        Listing(convention=ScanConvention(is_depth_unit_stated=True)),
-    )  # ROS fixes it in REP 118.
+    bag = Bag(path)
+    listing = Listing(convention=ScanConvention(is_depth_unit_stated=True))  # REP 118 defines the unit.
     depth_topic, color_topic = _choose_image_topics(bag, options)
-    shots, tree = pair_image_streams(bag, depth_topic, color_topic, listing), TfTree(bag)
-    depth_frame, start = (shots[0][0].frame, shots[0][0].stamp) if shots else ("", 0.0)
-    frame = next((color.frame for _, color in shots if color), depth_frame)
+    pairs = pair_image_streams(bag, depth_topic, color_topic, listing)
+    tree = TfTree(bag)
+    depth_frame, start = (pairs[0][0].frame, pairs[0][0].stamp) if pairs else ("", 0.0)
+    frame = next((color.frame for _, color in pairs if color), depth_frame)
     offset = tree.lookup_transform(frame, depth_frame, start)
     color_camera, depth_camera = _choose_cameras(bag, color_topic, depth_topic, offset, options, listing)
     pose_at = None if options.poses == TRACK else _choose_poses(bag, tree, frame, options, listing)
-    apart = False
-    for number, (depth, color) in enumerate(shots):
+    is_disconnected = False
+    for number, (depth, color) in enumerate(pairs):
         color_from_depth = tree.lookup_transform(frame, depth.frame, depth.stamp)
-        apart |= color_from_depth is None
+        is_disconnected |= color_from_depth is None
         if color_from_depth is not None and _is_identity(color_from_depth):
             color_from_depth = None
         pose = None if pose_at is None else pose_at(depth.stamp)
         cameras = (color_camera((color or depth).stamp), depth_camera(depth.stamp))
-        entry = FrameEntry(
-            make_bag_images(bag, depth, color), *cameras, pose, path, number, depth.stamp, color_from_depth
+        images = make_bag_images(bag, depth, color)
+        listing.entries.append(
+            FrameEntry(images, *cameras, pose, path, number, depth.stamp, color_from_depth)
         )
-        listing.entries.append(entry)
-    if apart:
-        listing.warnings.append(
-            BuildWarning(
-                "calibration",
-                f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned.",
-            )
-        )
+    if is_disconnected:
+        text = f"TF does not join {depth_frame} to {frame}, so depth and colour are taken to be aligned."
+        listing.warn("calibration", text)
     if pose_at is not None and all(entry.pose is None for entry in listing.entries):
-        listing.warnings.append(
-            BuildWarning("pose_source", f"The bag has no pose of {frame} at any image's time. It is tracked.")
-        )
+        listing.warn("pose_source", f"The bag has no pose of {frame} at any image's time. It is tracked.")
     return listing
 
 
@@ -87,8 +79,8 @@ def _choose_cameras(
     options: ScanOptions,
     listing: Listing,
 ) -> tuple[CalibrationByTime, CalibrationByTime]:
-    """One camera's intrinsics stand in for the other's only where the two may have the same view."""
-    given, given_depth = get_user_color_camera(options), get_user_depth_camera(options)
+    """Return the color and depth calibrations. One replaces a missing other only if their views may match."""
+    given, given_depth = get_user_camera(options), get_user_depth_camera(options)
     color = _read_camera_info(bag, color_topic) or (None if given is None else lambda _: given)
     depth = _read_camera_info(bag, depth_topic) or (None if given_depth is None else lambda _: given_depth)
     if color is not None and depth is not None:
@@ -104,19 +96,15 @@ def _choose_cameras(
                 f"{bag.path} {problem}, and depth and colour come from separate cameras. "
                 f"Give {flag} FX,FY,CX,CY, or record that camera_info topic too."
             )
-        listing.warnings.append(
-            BuildWarning(
-                "calibration",
-                f"The bag {problem}, so the other camera's are used. If they differ, give {flag}.",
-            )
-        )
+        text = f"The bag {problem}, so the other camera's are used. If they differ, give {flag}."
+        listing.warn("calibration", text)
     return shared, shared
 
 
 def _choose_poses(
     bag: Bag, tree: TfTree, frame: str, options: ScanOptions, listing: Listing
 ) -> Callable[[float], np.ndarray | None] | None:
-    """Return the camera's pose by time, from TF or else from a topic. Poses that are not used are named."""
+    """Return a function from time to camera pose, from TF or else a topic, and warn of unused sources."""
     if options.world_frame is not None and options.world_frame.strip("/") not in tree.list_frames():
         raise unknown_name_error("--world-frame", options.world_frame, tree.list_frames())
     world = (options.world_frame or tree.list_ancestors(frame)[-1]).strip("/")
@@ -124,46 +112,26 @@ def _choose_poses(
     names = ", ".join(topic.name for topic in topics)
     if options.pose_topic is None and tree.has_moving_link(frame, world):
         if topics:
-            listing.warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"The poses come from TF. Not used: {names}. To use one, give --pose-topic.",
-                )
-            )
+            text = f"The poses come from TF. Not used: {names}. To use one, give --pose-topic."
+            listing.warn("pose_source", text)
         if (interval := tree.measure_interval(frame, world)) > MAX_POSE_GAP_S:
-            listing.warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"TF has a pose only every {interval:.1f} s. Those between are interpolated.",
-                )
-            )
+            text = f"TF has a pose only every {interval:.1f} s. Those between are interpolated."
+            listing.warn("pose_source", text)
         return partial(tree.lookup_transform, world, frame)
 
     topics = [topic for topic in topics if topic.child_frame in tree.list_ancestors(frame)] or topics
     if len(topics) != 1:
         if topics:
-            listing.warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"Several topics have poses, so the camera is tracked: {names}. Give --pose-topic.",
-                )
-            )
+            text = f"Several topics have poses, so the camera is tracked: {names}. Give --pose-topic."
+            listing.warn("pose_source", text)
         elif moving := tree.list_moving_frames():
-            listing.warnings.append(
-                BuildWarning(
-                    "pose_source",
-                    f"TF moves {', '.join(moving[:5])}, but not the camera's frame {frame!r}. "
-                    "The camera is tracked.",
-                )
-            )
+            problem = f"TF moves {', '.join(moving[:5])}, but not the camera's frame {frame!r}."
+            listing.warn("pose_source", f"{problem} The camera is tracked.")
         return None
     name, child, trajectory = topics[0]
     if options.pose_topic is None and names != name:
-        listing.warnings.append(
-            BuildWarning(
-                "pose_source", f"The poses come from {name}. To use another of {names}, give --pose-topic."
-            )
-        )
+        text = f"The poses come from {name}. To use another of {names}, give --pose-topic."
+        listing.warn("pose_source", text)
 
     def at(time: float) -> np.ndarray | None:
         return trajectory.interpolate(time, max(MAX_POSE_GAP_S, MAX_BRIDGED_INTERVALS * trajectory.interval))
@@ -172,14 +140,12 @@ def _choose_poses(
 
         def through_tree(time: float) -> np.ndarray | None:
             world_from_child, child_from_camera = at(time), tree.lookup_transform(child, frame, time)
-            return (
-                None
-                if world_from_child is None or child_from_camera is None
-                else world_from_child @ child_from_camera
-            )
+            if world_from_child is None or child_from_camera is None:
+                return None
+            return world_from_child @ child_from_camera
 
         return through_tree
-    # The pose is that of the body that carries the camera, or of the camera itself. The frames decide which.
+    # The pose may be the camera's or its carrier's. Convention inference decides which.
     body = tree.find_rigid_root(frame)
     if body != frame and (body_from_camera := tree.lookup_transform(body, frame, 0.0)) is not None:
         listing.convention = replace(listing.convention, hand_eye=body_from_camera, is_hand_eye_guessed=True)
@@ -187,29 +153,24 @@ def _choose_poses(
 
 
 def _choose_image_topics(bag: Bag, options: ScanOptions) -> tuple[str, str]:
-    """Those of depth and of colour. Of one camera's, raw and aligned ones are preferred."""
-    images = {
-        t: get_encoding(bag.read_first(t))
-        for t, kind in bag.topics.items()
-        if kind in ("Image", "CompressedImage")
-    }
+    """Return the depth and color topics, preferring uncompressed and aligned images of one camera."""
+    topics = [topic for topic, kind in bag.topics.items() if kind in ("Image", "CompressedImage")]
+    images = {topic: get_encoding(bag.read_first(topic)) for topic in topics}
     depths = [
         topic
         for topic, encoding in images.items()
         if re.match("16uc1|32fc1|mono16", encoding) and not re.search(NOT_COLOR, topic.lower())
     ]
-    depth = _choose_topic(
-        bag, "depth", options.depth_topic, images, _filter_preferred(bag, depths, "depth", ALIGNED)
-    )
+    preferred = _filter_preferred(bag, depths, "depth", ALIGNED)
+    depth = _choose_topic(bag, "depth", options.depth_topic, images, preferred)
     colors = [topic for topic in images if topic != depth and (topic not in depths or "depth" not in depth)]
     colors = [topic for topic in colors if not re.search(NOT_COLOR, topic.lower())] or colors
     colors = [topic for topic in colors if "depth" not in topic.lower()] or colors
     colors = colors or [topic for topic in depths if "depth" not in topic.lower() and topic != depth]
-    kinship = {topic: len(commonprefix([topic.split("/"), depth.split("/")])) for topic in colors}  # noqa: RUF071
-    colors = [topic for topic in colors if kinship[topic] == max(kinship.values())]
-    return depth, _choose_topic(
-        bag, "color", options.color_topic, images, _filter_preferred(bag, colors, "colou?r|rgb", "rect")
-    )
+    shared_parts = {topic: len(commonprefix([topic.split("/"), depth.split("/")])) for topic in colors}  # noqa: RUF071
+    colors = [topic for topic in colors if shared_parts[topic] == max(shared_parts.values())]
+    preferred = _filter_preferred(bag, colors, "colou?r|rgb", "rect")
+    return depth, _choose_topic(bag, "color", options.color_topic, images, preferred)
 
 
 def _filter_preferred(bag: Bag, topics: list[str], *patterns: str) -> list[str]:
@@ -226,15 +187,15 @@ def _choose_topic(bag: Bag, kind: str, given: str | None, images: dict[str, str]
     if len(likely) > 1:
         raise InputError(f"{bag.path} has several {kind} topics: {', '.join(likely)}. Give --{kind}-topic.")
     if not likely:
-        found = (
+        advice = (
             f"Its images are on {', '.join(images)}: give --{kind}-topic." if images else "It has no images."
         )
-        raise InputError(f"{bag.path} has no {kind} topic. {found}")
+        raise InputError(f"{bag.path} has no {kind} topic. {advice}")
     return likely[0]
 
 
 def _read_camera_info(bag: Bag, topic: str) -> CalibrationByTime | None:
-    """From the `CameraInfo` beside an image topic, or else from one that is in the image's frame."""
+    """Read the `CameraInfo` beside an image topic, or else in the image's frame, as a function of time."""
     infos = [name for name, kind in bag.topics.items() if kind == "CameraInfo"]
     folder = re.sub(r"/compressed\w*$", "", topic).rpartition("/")[0]
     frame = getattr(getattr(bag.read_first(topic), "header", None), "frame_id", None)

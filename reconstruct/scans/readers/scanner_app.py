@@ -1,4 +1,4 @@
-"""The "All Data" export of 3D Scanner App: `frame_N.json`, `frame_N.jpg`, `depth_N.png`, `conf_N.png`.
+"""Read 3D Scanner App's "All Data" export: `frame_N.json`, `frame_N.jpg`, `depth_N.png`, `conf_N.png`.
 
 The JSON can hold GPS positions. Only the pose, the intrinsics and the time are taken from it.
 """
@@ -11,9 +11,9 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.scans.calibration import make_calibration
 from reconstruct.scans.conventions import ScanConvention
-from reconstruct.scans.files import get_finite_array, index_by_number, list_folder
+from reconstruct.scans.files import get_array, index_by_number, list_folder
 from reconstruct.scans.images import COLOR_TYPES, make_phone_images
-from reconstruct.scans.intrinsics import get_user_color_camera
+from reconstruct.scans.intrinsics import get_user_camera
 from reconstruct.scans.listing import FrameEntry, Listing
 from reconstruct.scans.options import ScanOptions
 
@@ -27,10 +27,7 @@ EXPORT_AGAIN = 'Export the scan again from the app as "All Data".'
 
 def matches(folder: Path) -> bool:
     files = list_folder(folder)
-    return bool(
-        index_by_number(files, RECORD)
-        or (index_by_number(files, CONFIDENCE) and index_by_number(files, DEPTH))
-    )
+    return bool(index_by_number(files, RECORD)) or all(index_by_number(files, p) for p in (CONFIDENCE, DEPTH))
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
@@ -45,37 +42,36 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         if number not in depths or number not in records:
             listing.skip(path, "has no frame_N.json" if number in depths else "has no depth image")
             continue
-        if (record := listing.read_or_skip(source := records[number])) is None:
+        source = records[number]
+        if (record := listing.read_or_skip(source)) is None:
             continue
-        matrix = get_finite_array(record, "intrinsics", 3, 3)
-        camera = make_calibration(
-            matrix, source, _infer_calibrated_size(record, matrix)
-        ) or get_user_color_camera(options)
+        matrix = get_array(record, "intrinsics", 3, 3)
+        size = _infer_calibrated_size(record, matrix)
+        camera = make_calibration(matrix, source, size) or get_user_camera(options)
         if camera is None:
             listing.skip(source, 'has no valid "intrinsics"')
             continue
         images = make_phone_images(path, colors.get(number), confidences.get(number))
-        pose, time = get_finite_array(record, "cameraPoseARFrame", 4, 4), get_finite_array(record, "time")
-        listing.entries.append(
-            FrameEntry(images, camera, camera, pose, source, number, None if time is None else float(time))
-        )
+        pose, time = get_array(record, "cameraPoseARFrame", 4, 4), get_array(record, "time")
+        stamp = None if time is None else float(time)
+        listing.entries.append(FrameEntry(images, camera, camera, pose, source, number, stamp))
     if not listing.entries:
         raise InputError(f"{folder} has no frame with intrinsics: {listing.skipped[-1]}. {EXPORT_AGAIN}")
     return listing
 
 
 def _infer_calibrated_size(record: Any, intrinsics: np.ndarray | None) -> np.ndarray | None:
-    """The camera's own image size, which holds even where the JPEGs were shrunk or left out.
+    """Return the image size that the intrinsics describe, even if the JPEGs were resized or left out.
 
     ARKit's projection has 2 fx / width and 2 fy / height on its diagonal. Its other terms put the middle
     of the image at (width - 1) / 2, so ARKit's pixel centres are at whole numbers, like ours. A projection
     that does not agree with the intrinsics in those terms was made for some other viewport.
     """
-    projection = get_finite_array(record, "projectionMatrix", 4, 4)
+    projection = get_array(record, "projectionMatrix", 4, 4)
     if intrinsics is None or projection is None or projection.diagonal()[:2].min() < 1e-3:
         return None
     size = 2 * intrinsics.diagonal()[:2] / projection.diagonal()[:2]
-    centre = size * (1 + projection[:2, 2] * (-1, 1)) / 2 - 0.5
-    if np.abs(size - size.round()).max() > 0.05 or np.abs(centre - intrinsics[:2, 2]).max() > 1:
+    center = size * (1 + projection[:2, 2] * (-1, 1)) / 2 - 0.5
+    if np.abs(size - size.round()).max() > 0.05 or np.abs(center - intrinsics[:2, 2]).max() > 1:
         return None
     return size

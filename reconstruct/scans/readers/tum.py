@@ -1,4 +1,4 @@
-"""TUM RGB-D: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each on its own clock."""
+"""Read the TUM RGB-D format: `rgb.txt`, `depth.txt` and `groundtruth.txt`, each with its own timestamps."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,7 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.pinhole import make_intrinsics
 from reconstruct.scans.calibration import Calibration
-from reconstruct.scans.files import (
-    list_folder,
-    make_path_resolver,
-    parse_float,
-    read_field_rows,
-    require_file,
-)
+from reconstruct.scans.files import list_folder, make_resolver, parse_float, read_field_rows, require_file
 from reconstruct.scans.images import make_frame_images
 from reconstruct.scans.intrinsics import find_calibrations, make_no_intrinsics_error
 from reconstruct.scans.limits import check_frame_count
@@ -37,7 +31,8 @@ def matches(folder: Path) -> bool:
 
 
 def read(folder: Path, options: ScanOptions) -> Listing:
-    files, listing = list_folder(folder), Listing()
+    files = list_folder(folder)
+    listing = Listing()
     index = require_file(folder, "depth.txt", "Add it, with a line 'timestamp path' per depth image.")
     depths = _read_index(index, listing)
     colors = _read_index(files["rgb.txt"], Listing()) if "rgb.txt" in files else {}
@@ -49,12 +44,10 @@ def read(folder: Path, options: ScanOptions) -> Listing:
         raise InputError(f"{make_no_intrinsics_error(folder)} Its name does not say freiburg1, 2 or 3.")
     color_times = associate_timestamps(sorted(depths), list(colors), listing.warnings)
     for number, (time, path) in enumerate(sorted(depths.items())):
-        images = make_frame_images(
-            path, colors[color_times[time]] if time in color_times else None, DEPTH_UNIT_M
-        )
-        listing.entries.append(
-            FrameEntry(images, *calibrations, trajectory.interpolate(time), pose_file, number, time)
-        )
+        color = colors[color_times[time]] if time in color_times else None
+        images = make_frame_images(path, color, DEPTH_UNIT_M)
+        pose = trajectory.interpolate(time)
+        listing.entries.append(FrameEntry(images, *calibrations, pose, pose_file, number, time))
     if lines and depths and options.poses != TRACK and all(entry.pose is None for entry in listing.entries):
         raise InputError(
             f"{pose_file} has no pose at the time of any image. Write rows of 'time x y z qx qy qz qw' "
@@ -71,9 +64,11 @@ def _find_freiburg_camera(folder: Path) -> Calibration | None:
 
 
 def _read_index(index: Path, listing: Listing) -> dict[float, Path]:
-    """The listed images that exist, by time."""
-    images, find = {}, make_path_resolver(index.parent)
-    check_frame_count(len(lines := read_field_rows(index)), index)
+    """Return the images that an index file lists and that exist, keyed by timestamp."""
+    images = {}
+    find = make_resolver(index.parent)
+    lines = read_field_rows(index)
+    check_frame_count(len(lines), index)
     for stamp, *words in lines:
         path = find(" ".join(words))
         if not words or not np.isfinite(parse_float(stamp)):
