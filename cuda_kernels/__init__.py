@@ -1,1 +1,1 @@
-"""Splat, shadow, loss, optimiser and fusion kernels for the CPU and for CUDA. All of it is internal."""
+"""CPU and CUDA kernels for splat rasterization, shadows, losses, Adam and TSDF fusion. All are internal."""

@@ -1,4 +1,4 @@
-"""Adam that updates only the Gaussians that a step saw."""
+"""Sparse Adam, which updates only the Gaussians that were visible in a step."""
 
 import math
 from collections.abc import Sequence
@@ -16,35 +16,35 @@ ADAM_EPSILON = 1e-15  # Gradients of a mean over pixels are tiny; the usual 1e-8
 
 
 class VisibleAdam:
-    """Owns `gaussians`, and changes them in place."""
+    """An optimizer that keeps its own copy of the Gaussians, and updates it in place."""
 
     def __init__(self, gaussians: Gaussians) -> None:
         self.gaussians = gaussians.map(lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
-        self._first = self.gaussians.map(torch.zeros_like)
-        self._second = self.gaussians.map(torch.zeros_like)
+        self._first_moments = self.gaussians.map(torch.zeros_like)
+        self._second_moments = self.gaussians.map(torch.zeros_like)
         self._steps = 0
 
     def step(self, gradients: Gradients, rates: Sequence[float]) -> None:
-        """`rates` has a learning rate for each of the Gaussians' tensors, in their order."""
+        """Take one step. `rates` holds a learning rate for each tensor of `Gaussians`, in their order."""
         if gradients.parameters.sh_rest.shape != self.gaussians.sh_rest.shape:
             raise ValueError("The gradients belong to another set of Gaussians.")
         self._steps += 1
         first_bias, second_bias = (1.0 - beta**self._steps for beta in ADAM_BETAS)
         root = math.sqrt(second_bias)
-        sets = (self.gaussians, self._first, self._second, gradients.parameters)
+        states = (self.gaussians, self._first_moments, self._second_moments, gradients.parameters)
         step_sizes = [rate * root / first_bias for rate in rates]
-        arrays = chain(*zip(*(each.tensors() for each in sets), step_sizes, strict=True))
+        arrays = chain(*zip(*(each.tensors() for each in states), step_sizes, strict=True))
         count, rest_count, _ = self.gaussians.sh_rest.shape
         backend = get_backend(self.gaussians.device)
         backend.each("adam", count, rest_count, gradients.weights, *ADAM_BETAS, ADAM_EPSILON * root, *arrays)
 
-    def rebuild(self, kept: Tensor, added: Gaussians, parents: Tensor) -> None:
-        """Keep the rows `kept` and append `added`, which inherit their step sizes from the rows `parents`."""
-        self.gaussians = concatenate([self.gaussians[kept], added])
-        self._first = concatenate([self._first[kept], added.map(torch.zeros_like)])
-        self._second = self._second[torch.cat([kept, parents])]
+    def rebuild(self, kept_rows: Tensor, added: Gaussians, parents: Tensor) -> None:
+        """Keep some rows and append `added`, which inherit the second moments of the rows `parents`."""
+        self.gaussians = concatenate([self.gaussians[kept_rows], added])
+        self._first_moments = concatenate([self._first_moments[kept_rows], added.map(torch.zeros_like)])
+        self._second_moments = self._second_moments[torch.cat([kept_rows, parents])]
 
     def reorder(self, order: Tensor) -> None:
         self.gaussians = self.gaussians[order]
-        self._first = self._first[order]
-        self._second = self._second[order]
+        self._first_moments = self._first_moments[order]
+        self._second_moments = self._second_moments[order]

@@ -1,4 +1,4 @@
-"""Draw one set of Gaussians many times, as a simulator does: no gradients, and 8-bit colour."""
+"""Render batches of 8-bit views of rigidly moving Gaussians, without gradients, for the simulator."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,68 +13,64 @@ from cuda_kernels.memory import guard_allocation
 from cuda_kernels.morton import compute_morton_order
 from cuda_kernels.views import CameraImages, Views, check_body_indices, make_projection
 
-PIXEL_BYTES = 11  # Of `CameraImages`.
+PIXEL_BYTES = 11  # The bytes of one pixel in `CameraImages`.
 
 
 @dataclass(frozen=True, eq=False)
 class StaticLayerCache:
-    """Body 0 of a stage as a fixed camera sees it."""
+    """The sorted splats and the image of the static body 0, as one fixed camera sees it."""
 
     renderer: "BatchRenderer"
     view: Views
-    prepared: Any  # The back end's own.
+    prepared: Any  # Its form depends on the backend.
 
 
 class BatchRenderer:
-    """Gaussians in rigid bodies. `bodies`, (N,), says which of `body_count` poses moves each."""
+    """A renderer for Gaussians in rigid bodies. `bodies` holds the body index of each Gaussian."""
 
     def __init__(
         self, gaussians: Gaussians, bodies: Tensor, body_count: int, background: Sequence[float]
     ) -> None:
         bodies = check_body_indices(bodies, len(gaussians), body_count, gaussians.device)
-        # Neighbours are culled together, and body 0 comes first.
+        # Morton order lets neighbors be culled together. The stable sort then puts body 0 first.
         order = compute_morton_order(gaussians.means)
         order = order[bodies[order].argsort(stable=True)]
         self.gaussians, self.bodies = gaussians[order].map(Tensor.contiguous), bodies[order]
         self.body_count, self.background = body_count, tuple(map(float, background))
-        still = int((self.bodies == 0).sum())
-        self._still = self.gaussians[:still], self.bodies[:still]
-        self._moving = self.gaussians[still:], self.bodies[still:]
+        static_count = int((self.bodies == 0).sum())
+        self._static = self.gaussians[:static_count], self.bodies[:static_count]
+        self._moving = self.gaussians[static_count:], self.bodies[static_count:]
 
     def cache_static_layer(self, view: Views) -> StaticLayerCache:
-        """For a camera that is fixed to body 0. Of `view`, the poses of the other bodies do not matter."""
+        """Prerender body 0 for a camera that is fixed to it. The other bodies' poses are ignored."""
         if len(view) != 1:
-            raise ValueError(f"A backdrop is for one view, not {len(view)}.")
-        self._check(view)
+            raise ValueError(f"A static layer is for one view, not {len(view)}.")
+        self._check_body_count(view)
         backend = get_backend(self.gaussians.device)
-        return StaticLayerCache(
-            self, view, backend.backdrop(make_projection(*self._still, view), self.background)
-        )
+        projection = make_projection(*self._static, view)
+        return StaticLayerCache(self, view, backend.prepare_static_layer(projection, self.background))
 
-    def render(self, views: Views, backdrop: StaticLayerCache | None = None) -> CameraImages:
-        """With a `backdrop` of these views' camera, the same pictures come from less work."""
-        self._check(views)
-        if backdrop is not None and not (
-            backdrop.renderer is self and views.share_camera_with(backdrop.view)
-        ):
-            raise ValueError("The backdrop was made for another stage or another camera.")
+    def render(self, views: Views, cache: StaticLayerCache | None = None) -> CameraImages:
+        """Render every view. A `cache` for the views' camera saves work, and gives identical images."""
+        self._check_body_count(views)
+        if cache is not None and not (cache.renderer is self and views.share_camera_with(cache.view)):
+            raise ValueError("The static layer was made for another renderer or another camera.")
         device, size = self.gaussians.device, (len(views), views.height, views.width)
         pixels = views.height * views.width
-        with guard_allocation(len(views) * pixels * PIXEL_BYTES, device, f"{len(views)} pictures"):
+        with guard_allocation(len(views) * pixels * PIXEL_BYTES, device, f"{len(views)} images"):
             rgb = torch.empty(*size, 3, dtype=torch.uint8, device=device)
             depth = torch.empty(size, dtype=torch.float32, device=device)
             ids = torch.empty(size, dtype=torch.int32, device=device)
-        gaussians, bodies = (self.gaussians, self.bodies) if backdrop is None else self._moving
-        backend, prepared = get_backend(device), None if backdrop is None else backdrop.prepared
-        at_once = max(min(backend.batch_splats // max(len(self.gaussians), 1), MAX_ITEMS // pixels), 1)
-        for first in range(0, len(views), at_once):
-            part = slice(first, first + at_once)
+        gaussians, bodies = (self.gaussians, self.bodies) if cache is None else self._moving
+        backend = get_backend(device)
+        prepared = None if cache is None else cache.prepared
+        batch_size = max(min(backend.batch_splats // max(len(self.gaussians), 1), MAX_ITEMS // pixels), 1)
+        for first in range(0, len(views), batch_size):
+            part = slice(first, first + batch_size)
             projection = make_projection(gaussians, bodies, views[part])
             backend.draw(projection, self.background, (rgb[part], depth[part], ids[part]), prepared)
         return CameraImages(rgb, depth, ids)
 
-    def _check(self, views: Views) -> None:
+    def _check_body_count(self, views: Views) -> None:
         if views.body_count != self.body_count:
-            raise ValueError(
-                f"The stage has {self.body_count} bodies, and the views pose {views.body_count}."
-            )
+            raise ValueError(f"The renderer has {self.body_count} bodies, but got {views.body_count} poses.")

@@ -13,7 +13,7 @@ from cuda_kernels.known_answers.training import check_adam, check_color_loss, ch
 from cuda_kernels.known_answers.workload import REALISTIC_WORKLOAD, Workload
 
 MAX_CHECK_ERROR = 0.02
-# How PyTorch and the driver say that other programs hold the GPU or its memory.
+# PyTorch and the driver use these words when other programs hold the GPU or its memory.
 BUSY_GPU_PATTERN = re.compile(
     "out.of.memory|busy or unavailable|DEVICE_UNAVAILABLE|ALLOC_FAILED", re.IGNORECASE
 )

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# The constant harmonic: a Gaussian's mean colour is 0.5 + SH_DC * sh_dc.
+# The degree-0 spherical harmonic. A Gaussian's mean color is 0.5 + SH_DC * sh_dc.
 SH_DC = 0.28209479177387814
 
-# How many coefficients lie above the constant one, for degrees 0 to 3.
+# The number of spherical harmonic coefficients above degree 0, for degrees 0 to 3.
 SH_REST_COUNTS = (0, 3, 8, 15)
 
 
 @dataclass(frozen=True)
 class Gaussians:
-    """float32 tensors on one device, before activation: the kernels apply exp, sigmoid and normalisation."""
+    """The raw float32 parameters of N Gaussians. The kernels apply exp, sigmoid and normalization."""
 
     means: Tensor  # (N, 3), metres, in the frame of each Gaussian's body
     log_scales: Tensor  # (N, 3), log of the standard deviations
@@ -58,7 +58,7 @@ class Gaussians:
         return self.map(lambda tensor: tensor.to(device))
 
     def with_degree(self, degree: int) -> "Gaussians":
-        """The same Gaussians with their harmonics cut or padded with zeros to `degree`."""
+        """Return a copy whose spherical harmonics are truncated or zero-padded to `degree`."""
         rest = self.sh_rest.new_zeros(len(self), SH_REST_COUNTS[degree], 3)
         shared = min(rest.shape[1], self.sh_rest.shape[1])
         rest[:, :shared] = self.sh_rest[:, :shared]
@@ -66,7 +66,7 @@ class Gaussians:
 
 
 def concatenate(parts: Sequence[Gaussians]) -> Gaussians:
-    """One set from several, at the highest degree among them."""
+    """Join sets of Gaussians, at the highest spherical harmonic degree among them."""
     degree = max(part.degree for part in parts)
     columns = zip(*(part.with_degree(degree).tensors() for part in parts), strict=True)
     return Gaussians(*(torch.cat(column) for column in columns))

@@ -1,7 +1,7 @@
-"""`render` and `render_backward` through gsplat: a second opinion on our kernels, for one body on a GPU.
+"""`render` and `render_backward` through gsplat, as an alternative to our kernels for one body on a GPU.
 
-gsplat blends any channels that it is given. Besides colour these are a splat's plane of depth, as three
-coefficients, and a channel of zeros, whose gradient is the splat's total weight.
+gsplat blends arbitrary channels. Besides color, it is given the three coefficients of each splat's depth
+plane, and a channel of zeros whose gradient is the splat's total blending weight.
 """
 
 from collections.abc import Sequence
@@ -32,13 +32,13 @@ class _SavedForBackward:
     leaves: Gaussians
     images: tuple[Tensor, ...]  # Colour, opacity, blended depth and the zeros, with their graph.
     rows: Tensor  # The Gaussian of each splat.
-    centres: Tensor
+    centers: Tensor
     radii: Tensor
     zeros: Tensor
 
 
 def check_compiled() -> None:
-    """gsplat compiles itself at first use, which takes minutes, and gives up quietly without a toolkit."""
+    """Raise if gsplat has no kernels. Its compilation at first use fails silently without a CUDA toolkit."""
     from gsplat.cuda._backend import _C
 
     if _C is None:
@@ -46,7 +46,7 @@ def check_compiled() -> None:
 
 
 def to_gsplat_cameras(views: Views, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The (V, 4, 4) poses of body 0 and the (V, 3, 3) intrinsics. gsplat has pixel centres at halves."""
+    """Return (V, 4, 4) poses of body 0 and (V, 3, 3) intrinsics, with pixel centers at half integers."""
     views = views.to(device)
     poses, intrinsics = (torch.eye(side, device=device).repeat(len(views), 1, 1) for side in (4, 3))
     poses[:, :3] = views.camera_from_body[:, 0]
@@ -57,86 +57,66 @@ def to_gsplat_cameras(views: Views, device: torch.device) -> tuple[Tensor, Tenso
 
 @torch.enable_grad()
 def render(gaussians: Gaussians, views: Views, *, background: Sequence[float] = (0.0, 0.0, 0.0)) -> Rendering:
-    """gsplat cannot tell where a ray becomes half opaque, so `depth` is the mean over the ray."""
+    """Render every view. gsplat has no median depth, so `depth` is the mean depth along each ray."""
     leaves, device = gaussians.map(lambda tensor: tensor.detach().requires_grad_()), gaussians.device
     poses, intrinsics = to_gsplat_cameras(views, device)
     opacities, size = leaves.opacity_logits.sigmoid(), (views.width, views.height)
     shape = (leaves.wxyz, leaves.log_scales.exp())
-    _, cameras, rows, radii, centres, depths, conics, _ = gsplat.fully_fused_projection(
+    _, cameras, rows, radii, centers, depths, conics, _ = gsplat.fully_fused_projection(
         leaves.means, None, *shape, poses, intrinsics, *size, packed=True, opacities=opacities
     )
-    turns, eyes = poses[cameras, :3, :3], -(poses[:, :3, :3] * poses[:, :3, 3:]).sum(1)[cameras]
+    rotations, eyes = poses[cameras, :3, :3], -(poses[:, :3, :3] * poses[:, :3, 3:]).sum(1)[cameras]
     harmonics = torch.cat([leaves.sh_dc[:, None], leaves.sh_rest], dim=1)[rows]
     colors = gsplat.spherical_harmonics(leaves.degree, leaves.means[rows] - eyes, harmonics) + 0.5
     covariances = gsplat.quat_scale_to_covar_preci(*shape, compute_preci=False)[0][rows]
-    slopes = _compute_depth_slopes(covariances, turns, intrinsics[cameras], centres, depths, conics, size)
+    slopes = _compute_depth_slopes(covariances, rotations, intrinsics[cameras], centers, depths, conics, size)
     zeros = torch.zeros(len(rows), 2, device=device, requires_grad=True)  # gsplat takes 8 channels, not 7.
-    channels = [colors.clamp(min=0), slopes, (depths - (slopes * centres).sum(1))[:, None], zeros]
+    channels = [colors.clamp(min=0), slopes, (depths - (slopes * centers).sum(1))[:, None], zeros]
 
     grid = (ceil_divide(views.width, TILE_PX), ceil_divide(views.height, TILE_PX))
-    _, keys, order = gsplat.isect_tiles(
-        centres,
-        radii,
-        depths,
-        TILE_PX,
-        *grid,
-        packed=True,
-        n_images=len(views),
-        image_ids=cameras,
-        gaussian_ids=rows,
-    )
+    packing = {"packed": True, "n_images": len(views), "image_ids": cameras, "gaussian_ids": rows}
+    _, keys, order = gsplat.isect_tiles(centers, radii, depths, TILE_PX, *grid, **packing)
     lists = (gsplat.isect_offset_encode(keys, len(views), *grid), order)
-    blended, opacity = gsplat.rasterize_to_pixels(
-        centres,
-        conics,
-        torch.cat(channels, dim=1),
-        opacities[rows],
-        *size,
-        TILE_PX,
-        *lists,
-        packed=True,
-        absgrad=True,
-    )
+    splats = (centers, conics, torch.cat(channels, dim=1), opacities[rows])
+    blended, opacity = gsplat.rasterize_to_pixels(*splats, *size, TILE_PX, *lists, packed=True, absgrad=True)
     color = (blended[..., :3] + (1 - opacity) * opacity.new_tensor(background)).permute(0, 3, 1, 2)
     u, v = (torch.arange(side, device=device) + 0.5 for side in size)
     blended_depth = blended[..., 3] * u + blended[..., 4] * v[:, None] + blended[..., 5]
     images = (color, opacity[..., 0], blended_depth, blended[..., 6])
     color, opacity, blended_depth = (image.detach().contiguous() for image in images[:3])
     depth = torch.where(opacity >= 0.5, blended_depth / opacity, 0)
-    saved = _SavedForBackward(leaves, images, rows, centres, radii, zeros)
+    saved = _SavedForBackward(leaves, images, rows, centers, radii, zeros)
     return Rendering(color, opacity, blended_depth, depth, torch.zeros_like(depth, dtype=torch.int32), saved)
 
 
 def render_backward(
     rendering: Rendering, d_color: Tensor, d_opacity: Tensor, d_blended_depth: Tensor
 ) -> Gradients:
-    """`pulls` has another scale than ours: it is the sum of |dL / d centre| times the splat's radius."""
+    """Backpropagate by autograd. Here a densification score is the sum of |dL / d center| times radius."""
     saved: _SavedForBackward = rendering.saved
-    d_images = [
-        d.to(rendering.color) for d in (d_color, d_opacity, d_blended_depth, torch.ones_like(d_opacity))
-    ]
+    d_outputs = (d_color, d_opacity, d_blended_depth, torch.ones_like(d_opacity))
+    d_images = [gradient.to(rendering.color) for gradient in d_outputs]
     *parameters, d_zeros = torch.autograd.grad(saved.images, (*saved.leaves.tensors(), saved.zeros), d_images)
-    pulls = (saved.centres.absgrad * saved.radii).norm(dim=1)  # type: ignore[attr-defined]
-    sums = (
-        pulls.new_zeros(len(saved.leaves)).index_add_(0, saved.rows, each) for each in (d_zeros[:, 0], pulls)
-    )
+    scores = (saved.centers.absgrad * saved.radii).norm(dim=1)  # type: ignore[attr-defined]
+    zeros = scores.new_zeros(len(saved.leaves))
+    sums = (zeros.index_add(0, saved.rows, values) for values in (d_zeros[:, 0], scores))
     return Gradients(Gaussians(*(tensor.contiguous() for tensor in parameters)), *sums)
 
 
 def _compute_depth_slopes(
     covariances: Tensor,
-    turns: Tensor,
+    rotations: Tensor,
     intrinsics: Tensor,
-    centres: Tensor,
+    centers: Tensor,
     depths: Tensor,
     conics: Tensor,
     size: tuple[int, int],
 ) -> Tensor:
-    """How a splat's expected depth changes from pixel to pixel, as in csrc/common/project.h."""
-    with_depth = (turns * (covariances * turns[:, 2:]).sum(2)[:, None]).sum(2)  # cov(xyz, z) in the camera
-    sides = centres.new_tensor(size)
-    held = centres.clamp(-FRUSTUM_MARGIN * sides, (1 + FRUSTUM_MARGIN) * sides) - intrinsics[:, :2, 2]
+    """Return the (N, 2) change in each splat's expected depth per pixel, as in csrc/common/project.h."""
+    with_depth = (rotations * (covariances * rotations[:, 2:]).sum(2)[:, None]).sum(2)  # cov(xyz, z)
+    sides = centers.new_tensor(size)
+    clamped = centers.clamp(-FRUSTUM_MARGIN * sides, (1 + FRUSTUM_MARGIN) * sides) - intrinsics[:, :2, 2]
     focals = intrinsics.diagonal(dim1=1, dim2=2)[:, :2]
-    zu, zv = ((focals * with_depth[:, :2] - held * with_depth[:, 2:]) / depths[:, None]).T
+    zu, zv = ((focals * with_depth[:, :2] - clamped * with_depth[:, 2:]) / depths[:, None]).T
     uu, uv, vv = conics.T
     return torch.stack([uu * zu + uv * zv, uv * zu + vv * zv], dim=1)

@@ -1,4 +1,4 @@
-"""Where results that can be worked out again are kept."""
+"""Facts about this installation: its cache folder, and the pip command that adds an extra to it."""
 
 import os
 import shlex
@@ -9,28 +9,30 @@ from pathlib import Path
 
 
 def get_cache_home() -> Path:
-    """Raises `RuntimeError` for a user without a home folder."""
+    """Return simbridge's cache folder. Raise `RuntimeError` if the user has no home folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "simbridge"
 
 
 def format_install_command(extra: str, keep_torch: bool = False) -> str:
-    """It names what the extra needs, since what simbridge was installed from may be gone.
+    """Return a pip command for an extra. It lists the requirements, since simbridge's source may be gone.
 
-    With `keep_torch`, the installed PyTorch takes the place of the one that the extra asks for.
+    With `keep_torch`, the command pins the installed PyTorch instead of the version that the extra requires.
     """
-    wanted = []
+    packages = []
     with suppress(PackageNotFoundError):
-        wanted = _list_requirements(extra)
+        packages = _list_requirements(extra)
     if keep_torch:
-        wanted = [f"torch=={version('torch')}" if need.startswith("torch") else need for need in wanted]
-    return shlex.join([sys.executable, "-m", "pip", "install", *(wanted or [f".[{extra}]"])])
+        packages = [f"torch=={version('torch')}" if name.startswith("torch") else name for name in packages]
+    return shlex.join([sys.executable, "-m", "pip", "install", *(packages or [f".[{extra}]"])])
 
 
 def _list_requirements(extra: str) -> list[str]:
-    found = []
+    requirements = []
     for line in distribution("simbridge").requires or []:
-        needed, _, marker = (part.strip() for part in line.partition(";"))
+        requirement, _, marker = (part.strip() for part in line.partition(";"))
         if marker.replace("'", '"') == f'extra == "{extra}"':
-            inner = needed.removeprefix("simbridge[").removesuffix("]")
-            found += _list_requirements(inner) if needed.startswith("simbridge[") else [needed]
-    return found
+            inner = requirement.removeprefix("simbridge[").removesuffix("]")
+            requirements += (
+                _list_requirements(inner) if requirement.startswith("simbridge[") else [requirement]
+            )
+    return requirements

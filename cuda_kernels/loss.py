@@ -1,4 +1,4 @@
-"""The training losses, each with its gradient in the same pass."""
+"""The splat training losses. Each kernel computes a loss and its gradient in one pass."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from cuda_kernels.views import Rendering
 
 
 def compute_color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -> tuple[Tensor, Tensor]:
-    """(1 - s) mean|image - target| + s (1 - mean SSIM) of (..., H, W) images, and its gradient by `image`."""
+    """Return the loss (1 - s) L1 + s (1 - SSIM) of (..., H, W) images, and its gradient for `image`."""
     if image.shape != target.shape or image.ndim < 2 or not image.numel():
         raise ValueError(
             f"Images of shapes {tuple(image.shape)} and {tuple(target.shape)} cannot be compared."
@@ -26,7 +26,7 @@ def compute_color_loss(image: Tensor, target: Tensor, ssim_share: float = 0.2) -
 def compute_depth_gradient(
     rendering: Rendering, target: Tensor, weight: float, knee: float
 ) -> tuple[Tensor, Tensor]:
-    """The gradient, by opacity and blended depth, of weight * mean(huber(blended depth / target - opacity)).
+    """Differentiate weight * mean(huber(blended depth / target - opacity)) by opacity and blended depth.
 
     The Huber loss has slope 1 beyond a relative error of `knee`. Pixels where `target` is 0 add nothing.
     """
@@ -35,8 +35,6 @@ def compute_depth_gradient(
         raise ValueError(f"The target depth needs shape {tuple(opacity.shape)}, not {tuple(target.shape)}.")
     d_opacity, d_depth = torch.empty_like(opacity), torch.empty_like(opacity)
     inputs = (rendering.blended_depth, opacity, target.to(opacity).contiguous())
-    settings = (weight / opacity.numel(), float(knee))
-    get_backend(opacity.device).each(
-        "depth_gradient", opacity.numel(), *inputs, *settings, d_depth, d_opacity
-    )
+    arguments = (*inputs, weight / opacity.numel(), float(knee), d_depth, d_opacity)
+    get_backend(opacity.device).each("depth_gradient", opacity.numel(), *arguments)
     return d_opacity, d_depth

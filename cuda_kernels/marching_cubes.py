@@ -1,4 +1,4 @@
-"""The cases of marching cubes, derived so that neighbouring cubes always agree and the mesh is closed."""
+"""The marching cubes case table. It is derived so that neighboring cubes agree and meshes are watertight."""
 
 from functools import cache
 from itertools import product
@@ -9,7 +9,7 @@ CASE_WIDTH = 16  # As in csrc/common/meshing.h.
 
 
 def _list_faces() -> list[list[int]]:
-    """The corners of each face of the cube, counter-clockwise seen from outside."""
+    """Return the corners of each face of the cube, counterclockwise as seen from outside."""
     faces = []
     for axis, side in product(range(3), range(2)):
         first, second = 1 << (axis + 1) % 3, 1 << (axis + 2) % 3
@@ -19,12 +19,12 @@ def _list_faces() -> list[list[int]]:
 
 
 def _list_edges(face: list[int]) -> list[int]:
-    """Edge k leads from corner k of the face to the next. Its number is 3 * its lower corner + its axis."""
+    """Return a face's edges in the order of its corners. An edge's id is 3 * its lower corner + its axis."""
     return [3 * min(a, b) + (a ^ b).bit_length() - 1 for a, b in zip(face, face[1:] + face[:1], strict=True)]
 
 
 def _trace_loops(case: int) -> list[list[int]]:
-    """The surface's outlines, as cycles of edges. On a face, each run of inside corners is cut off alone."""
+    """Return the surface's boundaries as cycles of edges. Diagonal inside corners of a face stay apart."""
     following = {}
     for face in _list_faces():
         inside, edges = [case >> corner & 1 for corner in face] * 2, _list_edges(face) * 2
@@ -40,7 +40,7 @@ def _trace_loops(case: int) -> list[list[int]]:
 
 
 def _triangulate_loop(loop: list[int]) -> list[int]:
-    """Triangles over a loop, with no diagonal in a face of the cube, which a neighbour might repeat."""
+    """Fan-triangulate a loop without any diagonal in a cube's face, where a neighbor might repeat it."""
     faces = [set(_list_edges(face)) for face in _list_faces()]
     turns = (loop[k:] + loop[:k] for k in range(len(loop)))
     ring = next(r for r in turns if not any({r[0], edge} <= face for edge in r[2:-1] for face in faces))
@@ -49,7 +49,7 @@ def _triangulate_loop(loop: list[int]) -> list[int]:
 
 @cache
 def make_case_table() -> np.ndarray:
-    """For each set of inside corners, as bits: the number of triangles, then their edges."""
+    """Return a row for each bit mask of inside corners: the number of triangles, and then their edges."""
     table = np.zeros((256, CASE_WIDTH), np.int32)
     for case in range(256):
         edges = [edge for loop in _trace_loops(case) for edge in _triangulate_loop(loop)]

@@ -1,19 +1,19 @@
-"""Refuse work that cannot fit in memory. The system would grant it, and kill the process on first touch."""
+"""Refuse allocations that do not fit. Linux would grant them, and kill the process when they are used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-# Asking the system costs more than a small render, which a machine that runs PyTorch has room for.
+# Smaller allocations are not checked, since querying free memory costs more than a small render.
 MAX_UNCHECKED_BYTES = 1 << 28
 
 
 @contextmanager
-def guard_allocation(size: int, device: torch.device, what: str) -> Iterator[None]:
-    """Raise `MemoryError` if the block, which allocates about `size` bytes for `what`, does not fit."""
+def guard_allocation(size: int, device: torch.device, label: str) -> Iterator[None]:
+    """Raise `MemoryError` if the roughly `size` bytes that the `with` block allocates do not fit."""
     message = (
-        f"{what} need {size / 1e9:.1f} GB, which {device} does not have free. "
+        f"{label} need {size / 1e9:.1f} GB, which {device} does not have free. "
         "Draw fewer views at once, smaller images or fewer Gaussians."
     )
     if device.type == "cpu" and size > MAX_UNCHECKED_BYTES:

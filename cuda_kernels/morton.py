@@ -1,9 +1,9 @@
-"""An order in which Gaussians that are close in space are close in memory."""
+"""Morton (Z-order) sorting, which puts Gaussians that are close in space close in memory."""
 
 import torch
 from torch import Tensor
 
-MORTON_BITS_PER_AXIS = 21  # For each axis.
+MORTON_BITS_PER_AXIS = 21
 _BIT_SPREADING_STEPS = (
     (32, 0x1F00000000FFFF),
     (16, 0x1F0000FF0000FF),
@@ -14,7 +14,7 @@ _BIT_SPREADING_STEPS = (
 
 
 def compute_morton_order(points: Tensor) -> Tensor:
-    """The permutation that sorts (N, 3) points along a Z-shaped curve. What is not finite goes anywhere."""
+    """Return the permutation that sorts (N, 3) points in Morton order. NaN and infinity count as 0."""
     if not len(points):
         return points.new_zeros(0, dtype=torch.int64)
     finite = points.nan_to_num(0.0, 0.0, 0.0).double()

@@ -18,32 +18,32 @@ SHADOW_STRIDE_PX = 4
 
 
 class ShadowCaster(NamedTuple):
-    """A convex shape, in its body's frame."""
+    """A convex hull that casts a shadow, in its body's frame."""
 
     center: np.ndarray
-    radius: float  # Of a ball about the centre that holds it.
+    radius: float  # The radius of its bounding sphere.
     inner_radius: float  # Half of its least thickness.
     planes: np.ndarray  # (at most HULL_PLANES, 4): outward unit normals, and offsets along them
 
 
 class Lighting(NamedTuple):
-    """Shares are of the light on an open, level surface, for red, green and blue."""
+    """A lamp and a uniform sky. Each share is an RGB fraction of the light on an open, level surface."""
 
     to_lamp: Sequence[float]  # A unit vector in body 0's frame, where z is up.
     lamp_radius: float  # Radians.
     lamp_share: Sequence[float]
     sky_share: Sequence[float]
-    inverse_lamp_distance: float = (
-        0.0  # 1 over the lamp's distance from body 0's origin. At 0 its rays are parallel.
-    )
+    inverse_lamp_distance: float = 0.0  # From body 0's origin, in 1/m. At 0 the lamp's rays are parallel.
 
-    def compute_gains(self, hidden: np.ndarray) -> np.ndarray:
-        """(N, 3) factors for stored colours, from what `Shadows.hidden` gives."""
-        return np.sqrt((1 - hidden @ np.array([self.lamp_share, self.sky_share])).clip(0))
+    def compute_gains(self, occlusion: np.ndarray) -> np.ndarray:
+        """Return (N, 3) color gains, given the (N, 2) result of `Shadows.compute_occlusion`."""
+        return np.sqrt((1 - occlusion @ np.array([self.lamp_share, self.sky_share])).clip(0))
 
 
 @dataclass(frozen=True)
 class Shadows:
+    """Shadow casters and lighting, packed for the kernels."""
+
     casters: Tensor  # (C, CASTER_FLOATS)
     light: Tensor
     body_count: int
@@ -52,11 +52,10 @@ class Shadows:
     def from_casters(
         cls, bodies: Sequence[Sequence[ShadowCaster]], lighting: Lighting, device: torch.device
     ) -> Self:
-        """From the casters of each body."""
         rows = [
-            [body, *each.center, each.radius, each.inner_radius, *np.resize(each.planes, 4 * HULL_PLANES)]
+            [body, *center, radius, inner_radius, *np.resize(planes, 4 * HULL_PLANES)]
             for body, casters in enumerate(bodies)
-            for each in casters
+            for center, radius, inner_radius, planes in casters
         ]
         table = np.array(rows, np.float32).reshape(-1, CASTER_FLOATS)
         return cls(torch.from_numpy(table).to(device), _pack_lighting(lighting, device), len(bodies))
@@ -67,37 +66,36 @@ class Shadows:
     def compute_occlusion(
         self, points: np.ndarray, bodies: np.ndarray, world_from_body: np.ndarray
     ) -> np.ndarray:
-        """(N, 2): the shares of the lamp and of the sky that are hidden from world points on those bodies."""
+        """Return the (N, 2) occluded fractions of the lamp and the sky, at world points on `bodies`."""
         device = self.light.device
-        places, poses = (
+        positions, poses = (
             torch.from_numpy(np.array(array, np.float32, order="C")).to(device)
             for array in (points, world_from_body[None, :, :3])
         )
-        owners = check_body_indices(torch.from_numpy(bodies), len(points), self.body_count, device)
-        found = places.new_empty(len(points), 2)
-        get_backend(device).each("hidden_light", len(points), *self._arguments(poses), places, owners, found)
-        return found.cpu().numpy()
+        body_indices = check_body_indices(torch.from_numpy(bodies), len(points), self.body_count, device)
+        occlusion = positions.new_empty(len(points), 2)
+        arguments = (*self._make_arguments(poses), positions, body_indices, occlusion)
+        get_backend(device).each("hidden_light", len(points), *arguments)
+        return occlusion.cpu().numpy()
 
-    def cast_on(self, pictures: CameraImages, views: Views) -> None:
-        """Darken the pictures that were drawn from `views`, in place."""
-        if pictures.depth.shape != (len(views), views.height, views.width):
-            raise ValueError("The pictures were not drawn from these views.")
+    def cast_on(self, images: CameraImages, views: Views) -> None:
+        """Darken the shadowed pixels of images that were rendered from `views`, in place."""
+        if images.depth.shape != (len(views), views.height, views.width):
+            raise ValueError("The images were not rendered from these views.")
         if not len(self.casters):
             return
         backend, views = get_backend(self.light.device), views.to(self.light.device)
         nodes = ((views.width - 1) // SHADOW_STRIDE_PX + 2) * ((views.height - 1) // SHADOW_STRIDE_PX + 2)
-        at_once = max(MAX_ITEMS // (3 * nodes), 1)
-        for part in (slice(first, first + at_once) for first in range(0, len(views), at_once)):
+        batch_size = max(MAX_ITEMS // (3 * nodes), 1)
+        for part in (slice(first, first + batch_size) for first in range(0, len(views), batch_size)):
             poses = views.camera_from_body[part].contiguous()
-            images = (pictures.depth[part], pictures.ids[part])
-            shared = (*self._arguments(poses), self.body_count, views.pinholes[part].contiguous(), *images)
+            cameras = (*self._make_arguments(poses), self.body_count, views.pinholes[part].contiguous())
             gains = self.light.new_empty(len(poses) * nodes, 3)
-            backend.each("shade_lattice", len(gains), *shared, views.width, views.height, gains)
-            backend.each(
-                "shade_cells", len(gains), *shared, views.width, views.height, gains, pictures.rgb[part]
-            )
+            arguments = (*cameras, images.depth[part], images.ids[part], views.width, views.height, gains)
+            backend.each("shade_lattice", len(gains), *arguments)
+            backend.each("shade_cells", len(gains), *arguments, images.rgb[part])
 
-    def _arguments(self, poses: Tensor) -> tuple[KernelArgument, ...]:
+    def _make_arguments(self, poses: Tensor) -> tuple[KernelArgument, ...]:
         if poses.shape[1] != self.body_count:
             raise ValueError(f"The shadows are of {self.body_count} bodies, and {poses.shape[1]} are posed.")
         return self.casters, len(self.casters), poses, self.light

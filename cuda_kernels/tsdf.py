@@ -1,4 +1,4 @@
-"""Sparse fusion of depth into a truncated signed distance field, and the mesh of its surface."""
+"""Sparse TSDF fusion in hashed blocks of voxels, and mesh extraction by marching cubes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,90 +25,25 @@ COUNTER_COUNT = 4
 
 KEY_STEPS = np.array([1, 1 << KEY_BITS, 1 << 2 * KEY_BITS])
 MAX_BLOCKS = MAX_ITEMS // BLOCK_VOXELS
-MIN_BUCKETS_PER_BLOCK = 4  # At the least, so that probes are short.
+MIN_BUCKETS_PER_BLOCK = 4  # This keeps probe sequences short.
 BUCKET_BYTES = 16
-MAX_QUEUED_SEARCHES = 16  # The host queues this many frames before it waits to hear whether they had room.
-
-Frame = TypeVar("Frame")
+MAX_QUEUED_SEARCHES = 16  # The host queues this many frames before it checks whether the table overflowed.
 
 
-@contextmanager
-def guard_block_allocation(blocks: float, size: int, device: torch.device) -> Iterator[None]:
-    """Raise `MemoryError` if there are too many `blocks`, or the `size` bytes for them do not fit."""
-    message = f"{blocks:,.0f} blocks of voxels are more than {device} can hold. Use larger voxels."
-    if blocks > MAX_BLOCKS:
-        raise MemoryError(message)
-    try:
-        with guard_allocation(size, device, "Voxels"):
-            yield
-    except MemoryError as error:
-        raise MemoryError(message) from error
+# As in csrc/common/fusion.h.
+DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)
+PLANES = 6
 
+BLOCK_BYTES = 4 * PLANES * BLOCK_VOXELS
+MAX_TRUNCATION_VOXELS = 256  # The block search takes one step for every four voxels.
+MAX_CONCURRENT_BLOCKS = 2048  # A launch covers this many, a few times what the largest GPU runs at once.
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
-class BlockTable:
-    """A block keeps its slot for good. On a GPU, the order in which slots are given out varies."""
-
-    count: int
-    capacity: int
-    keys: Tensor  # (capacity,), of which the first `count` are in use.
-    listed: Tensor
-    counters: Tensor
-
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.stamp = 0
-        self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)
-
-    def arguments(self) -> tuple[KernelArgument, ...]:
-        """SB_TABLE_PARAMETERS, with a new stamp."""
-        self.stamp += 1
-        return *self._arguments, self.stamp
-
-    def add(self, keys: Tensor) -> None:
-        """Make those of some distinct blocks that are missing."""
-        present = self.keys[: self.count]
-        wanted = torch.cat([present, keys[~torch.isin(keys, present)]])
-        self._rebuild(wanted, max(self.capacity, len(wanted)))
-
-    def search_each(self, frames: Sequence[Frame], search: Callable[[Frame], None]) -> None:
-        """`search` queues one kernel with `arguments()`. It is called again for frames that had no room."""
-        done = 0
-        while done < len(frames):
-            first_stamp = self.stamp + 1
-            try:
-                for frame in frames[done : done + MAX_QUEUED_SEARCHES]:
-                    search(frame)
-            finally:  # A frame that is refused must leave the table usable.
-                wanted, stalled_at, *_ = self.counters.tolist()
-                self.count = min(wanted, self.capacity)
-                if stalled_at:
-                    self._grow(wanted)
-            done += stalled_at - first_stamp if stalled_at else MAX_QUEUED_SEARCHES
-
-    def _grow(self, wanted: int) -> None:
-        try:
-            self._rebuild(self.keys[: self.count], max(wanted, self.capacity) * 3 // 2 + 1)
-        except MemoryError:
-            self._rebuild(self.keys[: self.count], self.capacity)
-            raise
-
-    def _rebuild(self, keys: Tensor, capacity: int) -> None:
-        size = 1 << (MIN_BUCKETS_PER_BLOCK * capacity - 1).bit_length()
-        with guard_block_allocation(capacity, size * BUCKET_BYTES, keys.device):
-            held, entries = keys.new_full((size,), -1), keys.new_full((size, 2), -1, dtype=torch.int32)
-            self.keys, self.listed = keys.new_empty(capacity), entries.new_empty(capacity)
-        self.count, self.capacity = len(keys), capacity
-        self.keys[: self.count] = keys
-        self.counters = entries.new_tensor([self.count] + [0] * (COUNTER_COUNT - 1))
-        self._arguments = (held, entries, self.keys, self.listed, self.counters, size, capacity)
-        get_backend(keys.device).each("index_blocks", self.count, *self.arguments())
-        if self.count and self.counters[STALLED_COUNTER]:
-            self._rebuild(keys, 2 * capacity)
-
-
+_CORNERS = np.array(list(product(range(2), repeat=3)))[:, ::-1]
+_DTYPES = {torch.float32: np.float32, torch.uint8: np.uint8}
 Image = np.ndarray | Tensor
 
-MAX_FLOAT32 = float(np.finfo(np.float32).max)
-_DTYPES = {torch.float32: np.float32, torch.uint8: np.uint8}
+Frame = TypeVar("Frame")
 
 
 def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
@@ -119,7 +54,7 @@ def check_images(depth: Image, confidence: Image, color: Image | None) -> None:
 
 
 class DeviceView:
-    """Takes the fields of a `DepthView`. Images that are contiguous tensors on `device` are not copied."""
+    """A `DepthView` as the kernels read it. Contiguous tensors that are on `device` are not copied."""
 
     height: int
     width: int
@@ -140,32 +75,26 @@ class DeviceView:
         if not 0 < self.width * self.height <= MAX_ITEMS // 3 or color_width * color_height > MAX_ITEMS // 3:
             raise ValueError(f"A frame's images must have from 1 to {MAX_ITEMS // 3:,} pixels.")
         matrices = _make_camera_matrices(intrinsics, color_intrinsics, world_from_camera)
-        self.depth, self.camera = (
-            _to_device(device, depth, torch.float32),
-            _to_device(device, matrices, torch.float32),
-        )
-        self.confidence, self.color = (
-            _to_device(device, confidence, torch.float32),
-            _to_device(device, color, torch.uint8),
-        )
+        self.depth = _to_device(device, depth, torch.float32)
+        self.camera = _to_device(device, matrices, torch.float32)
+        self.confidence = _to_device(device, confidence, torch.float32)
+        self.color = _to_device(device, color, torch.uint8)
         # The frame's part of SB_INTEGRATION_PARAMETERS (csrc/common/fusion.h).
-        self.arguments = (
-            *(self.depth, self.confidence, self.color, self.camera),
-            *(self.width, self.height, color_width, color_height),
-        )
+        sizes = (self.width, self.height, color_width, color_height)
+        self.arguments = (self.depth, self.confidence, self.color, self.camera, *sizes)
 
 
 def _to_device(device: torch.device, image: Image, dtype: torch.dtype) -> Tensor:
     if isinstance(image, Tensor):
         return image.to(device, dtype).contiguous()
-    # The driver has read ordinary host memory by the time this returns, so there is no need to wait.
+    # The driver copies pageable memory before it returns, so the array may be freed at once.
     return torch.from_numpy(np.require(image, _DTYPES[dtype], ["C", "W"])).to(device, non_blocking=True)
 
 
 def _make_camera_matrices(
     intrinsics: np.ndarray, color_intrinsics: np.ndarray | None, world_from_camera: np.ndarray
 ) -> np.ndarray:
-    """The three matrices that csrc/common/fusion.h describes."""
+    """Return the back-projection, the depth projection and the color projection, with shape (3, 3, 4)."""
     pinholes = np.array([intrinsics, intrinsics if color_intrinsics is None else color_intrinsics], float)
     if pinholes.shape != (2, 3, 3) or np.shape(world_from_camera) != (4, 4):
         raise ValueError("Intrinsics must be 3x3, and a pose 4x4.")
@@ -185,20 +114,9 @@ def _make_camera_matrices(
     return matrices[:, :3]
 
 
-# As in csrc/common/fusion.h.
-DISTANCE, CONFIDENCE, RED, GREEN, BLUE, COLOR_CONFIDENCE = range(6)
-PLANES = 6
-
-BLOCK_BYTES = 4 * PLANES * BLOCK_VOXELS
-MAX_TRUNCATION_VOXELS = 256  # The search takes a step for every four.
-MAX_CONCURRENT_BLOCKS = 2048  # A GPU is given threads for this many, a few times what the largest can run.
-
-_CORNERS = np.array(list(product(range(2), repeat=3)))[:, ::-1]
-
-
 @dataclass(frozen=True)
 class DepthView:
-    """One frame, as fusion takes it. Colour is seen from the same place, at any size."""
+    """One RGB-D frame for fusion. The color image shares the depth image's pose, but may have any size."""
 
     depth: np.ndarray  # (H, W) metres; 0 where unknown
     intrinsics: np.ndarray  # 3x3
@@ -217,6 +135,8 @@ class DepthView:
 
 @dataclass(frozen=True)
 class Surface:
+    """A triangle mesh that was extracted from a TSDF."""
+
     vertices: np.ndarray  # (V, 3) metres
     faces: np.ndarray  # (F, 3), counter-clockwise seen from free space
     colors: np.ndarray  # (V, 3) in [0, 1]
@@ -224,9 +144,9 @@ class Surface:
 
 
 class TsdfVolume:
-    """Depth or confidence that is not a positive, finite number counts as unknown.
+    """A TSDF that starts with room for `capacity` blocks, and grows as needed.
 
-    It starts with room for `capacity` blocks, and grows as needed.
+    Depth or confidence that is not a positive, finite number counts as unknown.
     """
 
     def __init__(
@@ -248,21 +168,21 @@ class TsdfVolume:
 
     @property
     def voxels(self) -> Tensor:
-        """(blocks, PLANES, 512), which the caller may edit. Distances are in units of the truncation."""
-        return self._storage(self._table.count)[: self._table.count]
+        """A writable (blocks, PLANES, 512) tensor. Its distances are in units of the truncation."""
+        return self._allocate_voxels(self._table.count)[: self._table.count]
 
     def keys(self) -> np.ndarray:
-        """Each block's packed coordinates, in the order of `voxels`."""
+        """Return each block's packed coordinates, in the order of `voxels`."""
         return self._table.keys[: self._table.count].cpu().numpy()
 
     def positions(self) -> np.ndarray:
-        """(blocks, 512, 3): where each voxel is, in metres."""
+        """Return the position of each voxel in meters, with shape (blocks, 512, 3)."""
         blocks = self.keys()[:, None] // KEY_STEPS % (1 << KEY_BITS) - KEY_OFFSET
         within = np.indices((BLOCK_SIDE,) * 3).reshape(3, -1).T[:, ::-1]
         return (blocks[:, None] * BLOCK_SIDE + within).astype(np.float32) * np.float32(self.voxel_size)
 
     def cover(self, low: np.ndarray, high: np.ndarray) -> None:
-        """Make every block that overlaps a box."""
+        """Allocate every block that overlaps the box from `low` to `high`."""
         corners = np.floor(np.array([low, high]) / (BLOCK_SIDE * self.voxel_size))
         if not (np.abs(corners) < KEY_OFFSET - 2).all():
             raise ValueError(f"The box from {low} to {high} is beyond the reach of the voxels.")
@@ -270,58 +190,58 @@ class TsdfVolume:
         sides = (last - first + 1).clip(0).tolist()
         with guard_block_allocation(math.prod(sides), math.prod(sides) * BLOCK_BYTES, self.device):
             blocks = np.indices(sides).reshape(3, -1).T + first
-        self._table.add(self._tensor((blocks + KEY_OFFSET) @ KEY_STEPS))
+        self._table.add(self._to_tensor((blocks + KEY_OFFSET) @ KEY_STEPS))
 
     def reserve(self, *views: DepthView | DeviceView, reach: float = math.inf) -> None:
-        """Make the blocks near the frames' surfaces, where their depth is below `reach`, and fuse nothing."""
-        self._table.search_each(views, lambda view: self._search(self._here(view), reach))
+        """Allocate the blocks near the frames' surfaces, up to the depth `reach`, without fusing."""
+        self._table.search_each(views, lambda view: self._search(self._move_to_device(view), reach))
 
     def integrate(self, *views: DepthView | DeviceView) -> None:
-        """Fuse each frame in turn into the blocks near its surface, making those that are missing.
+        """Fuse each frame in turn into the blocks near its surface, allocating any that are missing.
 
         A call waits for the device once for every few frames, so a GPU is faster when given many.
         """
         self._table.search_each(views, self._integrate)
 
     def carve(self, view: DepthView | DeviceView) -> None:
-        """Fuse a frame into all the blocks there are, and make none. This marks all the free space seen."""
+        """Fuse a frame into every existing block, which records all the free space that it sees."""
         count = self._table.count
-        self._run("carve", count * BLOCK_VOXELS, *self._integration(self._here(view), count))
+        self._run("carve", count * BLOCK_VOXELS, *self._make_arguments(self._move_to_device(view), count))
 
     def extract(self, min_confidence: float = 0.0) -> Surface:
-        """The surface, through voxels whose confidence is above `min_confidence`."""
+        """Run marching cubes over the voxels whose confidence is above `min_confidence`."""
         keys = self.keys()
-        order, count = np.argsort(keys), len(keys) * BLOCK_VOXELS
-        neighbours = self._tensor(_find_neighbors(keys, order))
-        table = self._tensor(make_case_table().astype(np.int32))
-        cubes = (count, self.voxels, neighbours, table, float(min_confidence))
+        order = np.argsort(keys)
+        neighbors = self._to_tensor(_find_neighbors(keys, order))
+        table = self._to_tensor(make_case_table().astype(np.int32))
+        cubes = (len(keys) * BLOCK_VOXELS, self.voxels, neighbors, table, float(min_confidence))
         codes, *counts = self._voxels.new_empty(3, len(keys), BLOCK_VOXELS, dtype=torch.int32)
         self._run("count_cubes", *cubes, codes, *counts)
-        vertex_count, face_count = (_to_running_totals(part, self._tensor(order)) for part in counts)
+        vertex_count, face_count = (_to_running_totals(part, self._to_tensor(order)) for part in counts)
         vertices, faces = self._voxels.new_empty(vertex_count, 7), codes.new_empty(face_count, 3)
         self._run("write_cubes", *cubes, self._table.keys, codes, *counts, vertices, faces)
         # A crossed edge at the rim of what was seen has a vertex but no face.
         rows, corners = vertices.cpu().numpy(), faces.cpu().numpy()
         used = np.bincount(corners.ravel(), minlength=len(rows)) > 0
         rows = rows[used]
-        metres = rows[:, :3].astype(np.float64) * self.voxel_size
-        return Surface(metres, (np.cumsum(used) - 1)[corners], rows[:, 3:6], rows[:, 6])
+        positions = rows[:, :3].astype(np.float64) * self.voxel_size
+        return Surface(positions, (np.cumsum(used) - 1)[corners], rows[:, 3:6], rows[:, 6])
 
     def _run(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         get_backend(self.device).each(kernel, count, *arguments)
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
+    def _to_tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
-    def _here(self, view: DepthView | DeviceView) -> DeviceView:
+    def _move_to_device(self, view: DepthView | DeviceView) -> DeviceView:
         if isinstance(view, DepthView):
             return view.to(self.device)
         if view.depth.device != self.device:
             raise ValueError(f"The frame is on {view.depth.device}, and the volume on {self.device}.")
         return view
 
-    def _storage(self, blocks: int) -> Tensor:
-        """Voxels are allocated only once they are needed, so reserving many frames copies none."""
+    def _allocate_voxels(self, blocks: int) -> Tensor:
+        """Return storage for at least `blocks`. It grows lazily, so reserving many frames copies nothing."""
         if blocks > self._voxels.shape[0]:
             with guard_block_allocation(blocks, blocks * BLOCK_BYTES, self.device):
                 grown = self._voxels.new_zeros(blocks, PLANES, BLOCK_VOXELS)
@@ -333,22 +253,102 @@ class TsdfVolume:
         search = (view.depth, view.camera, view.width, self.voxel_size, self.truncation, float(reach))
         self._run("find_blocks", view.width * view.height, *search, *self._table.arguments())
 
-    def _integration(self, view: DeviceView, blocks: int) -> tuple[KernelArgument, ...]:
-        return self._table.keys, self._storage(blocks), *view.arguments, self.voxel_size, self.truncation
+    def _make_arguments(self, view: DeviceView, blocks: int) -> tuple[KernelArgument, ...]:
+        return (
+            self._table.keys,
+            self._allocate_voxels(blocks),
+            *view.arguments,
+            self.voxel_size,
+            self.truncation,
+        )
 
-    def _integrate(self, given: DepthView | DeviceView) -> None:
-        view, table = self._here(given), self._table
-        integration = self._integration(view, table.capacity)
+    def _integrate(self, frame: DepthView | DeviceView) -> None:
+        view, table = self._move_to_device(frame), self._table
+        integration = self._make_arguments(view, table.capacity)
         self._search(view, math.inf)
         threads = min(table.capacity, MAX_CONCURRENT_BLOCKS) * BLOCK_VOXELS
         self._run("integrate", threads, *integration, table.listed, table.counters, table.stamp)
 
 
+@contextmanager
+def guard_block_allocation(blocks: float, size: int, device: torch.device) -> Iterator[None]:
+    """Raise `MemoryError` if there are too many `blocks`, or if their `size` in bytes does not fit."""
+    message = f"{blocks:,.0f} blocks of voxels are more than {device} can hold. Use larger voxels."
+    if blocks > MAX_BLOCKS:
+        raise MemoryError(message)
+    try:
+        with guard_allocation(size, device, "Voxels"):
+            yield
+    except MemoryError as error:
+        raise MemoryError(message) from error
+
+
+class BlockTable:
+    """The hash table of csrc/common/block_table.h. Slots are permanent. On a GPU their order varies."""
+
+    count: int
+    capacity: int
+    keys: Tensor  # (capacity,), of which the first `count` are in use.
+    listed: Tensor
+    counters: Tensor
+
+    def __init__(self, capacity: int, device: torch.device) -> None:
+        self.stamp = 0
+        self._rebuild(torch.zeros(0, dtype=torch.int64, device=device), capacity)
+
+    def arguments(self) -> tuple[KernelArgument, ...]:
+        """Return the kernel arguments SB_TABLE_PARAMETERS, with a new frame stamp."""
+        self.stamp += 1
+        return *self._arguments, self.stamp
+
+    def add(self, keys: Tensor) -> None:
+        """Insert the blocks among the distinct `keys` that are not yet in the table."""
+        existing = self.keys[: self.count]
+        required = torch.cat([existing, keys[~torch.isin(keys, existing)]])
+        self._rebuild(required, max(self.capacity, len(required)))
+
+    def search_each(self, frames: Sequence[Frame], search: Callable[[Frame], None]) -> None:
+        """Call `search`, which launches one kernel, on each frame. Grow the table and retry if it fills."""
+        done = 0
+        while done < len(frames):
+            first_stamp = self.stamp + 1
+            try:
+                for frame in frames[done : done + MAX_QUEUED_SEARCHES]:
+                    search(frame)
+            finally:  # A frame that is refused must leave the table usable.
+                required, stalled_at, *_ = self.counters.tolist()
+                self.count = min(required, self.capacity)
+                if stalled_at:
+                    self._grow(required)
+            done += stalled_at - first_stamp if stalled_at else MAX_QUEUED_SEARCHES
+
+    def _grow(self, required: int) -> None:
+        try:
+            self._rebuild(self.keys[: self.count], max(required, self.capacity) * 3 // 2 + 1)
+        except MemoryError:
+            self._rebuild(self.keys[: self.count], self.capacity)
+            raise
+
+    def _rebuild(self, keys: Tensor, capacity: int) -> None:
+        size = 1 << (MIN_BUCKETS_PER_BLOCK * capacity - 1).bit_length()
+        with guard_block_allocation(capacity, size * BUCKET_BYTES, keys.device):
+            buckets = keys.new_full((size,), -1)
+            entries = keys.new_full((size, 2), -1, dtype=torch.int32)
+            self.keys, self.listed = keys.new_empty(capacity), entries.new_empty(capacity)
+        self.count, self.capacity = len(keys), capacity
+        self.keys[: self.count] = keys
+        self.counters = entries.new_tensor([self.count] + [0] * (COUNTER_COUNT - 1))
+        self._arguments = (buckets, entries, self.keys, self.listed, self.counters, size, capacity)
+        get_backend(keys.device).each("index_blocks", self.count, *self.arguments())
+        if self.count and self.counters[STALLED_COUNTER]:
+            self._rebuild(keys, 2 * capacity)
+
+
 def _find_neighbors(keys: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """(blocks, 8): the slot of the block at each corner's offset, or -1. `order` sorts the keys."""
-    wanted = keys[:, None] + _CORNERS @ KEY_STEPS
-    slots = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
-    return np.where(keys[slots] == wanted, slots, -1)
+    """Return the (blocks, 8) slots of the blocks at each corner's offset, or -1. `order` sorts the keys."""
+    required = keys[:, None] + _CORNERS @ KEY_STEPS
+    slots = order[np.minimum(np.searchsorted(keys[order], required), len(keys) - 1)]
+    return np.where(keys[slots] == required, slots, -1)
 
 
 def _to_running_totals(counts: Tensor, order: Tensor) -> int:

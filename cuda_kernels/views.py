@@ -1,4 +1,4 @@
-"""What the rasteriser is asked to draw from, and what it gives back."""
+"""The rasterizer's inputs and outputs: batches of cameras, and their images."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -42,13 +42,13 @@ class Views:
         return Views(self.pinholes.to(device), self.camera_from_body.to(device), self.width, self.height)
 
     def scale_bodies(self, scales: np.ndarray) -> "Views":
-        """With each body resized about its origin, by one of (B,) `scales`."""
+        """Return views in which each body is scaled about its origin, by (B,) `scales`."""
         poses = self.camera_from_body.numpy(force=True).copy()
         poses[..., :3] *= np.asarray(scales, np.float32)[:, None, None]
         return Views(self.pinholes, torch.from_numpy(poses), self.width, self.height)
 
     def share_camera_with(self, view: "Views") -> bool:
-        """Whether every one of these sees body 0 exactly as the single `view` does."""
+        """Return whether all these views see body 0 exactly as the single `view` does."""
         pairs = ((self.pinholes, view.pinholes), (self.camera_from_body[:, 0], view.camera_from_body[:, 0]))
         return (self.width, self.height) == (view.width, view.height) and all(
             (ours.numpy(force=True) == theirs.numpy(force=True)).all() for ours, theirs in pairs
@@ -63,7 +63,7 @@ class Views:
         height: int,
         world_from_body: np.ndarray | None = None,
     ) -> Self:
-        """Views from 3x3 intrinsics, a 4x4 camera pose and (B, 4, 4) body poses.
+        """Make views from 3x3 intrinsics, a 4x4 camera pose and (B, 4, 4) body poses.
 
         Each may have a leading axis of length V. Without body poses there is one body, fixed to the world.
         """
@@ -91,7 +91,7 @@ class Rendering:
 
 @dataclass(frozen=True)
 class CameraImages:
-    """What V cameras record, on the device of the Gaussians. Depth and ids are as in `Rendering`."""
+    """The 8-bit images of V cameras, on the device of the Gaussians. Depth and ids are as in `Rendering`."""
 
     rgb: Tensor  # (V, H, W, 3) uint8
     depth: Tensor  # (V, H, W) float32
@@ -99,7 +99,7 @@ class CameraImages:
 
 
 def check_body_indices(bodies: Tensor | None, count: int, body_count: int, device: torch.device) -> Tensor:
-    """The body of each of `count` Gaussians, as the kernels take it. By default it is 0."""
+    """Validate the body indices of `count` Gaussians, and return them as int32. None gives zeros."""
     # On the CPU these use NumPy, which leaves PyTorch's threads asleep.
     if bodies is None:
         if device.type == "cpu":
@@ -114,7 +114,7 @@ def check_body_indices(bodies: Tensor | None, count: int, body_count: int, devic
 
 
 def make_projection(gaussians: Gaussians, bodies: Tensor, views: Views) -> Projection:
-    """`bodies` comes from `check_body_indices`."""
+    """Pack the arguments of the projection kernel. `bodies` comes from `check_body_indices`."""
     count, view_count, device = len(gaussians), len(views), gaussians.device
     if max(count, views.width * views.height) * view_count > MAX_ITEMS:
         raise ValueError(f"{view_count} views of this size are too many for one call. Draw them in parts.")

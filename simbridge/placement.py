@@ -1,7 +1,8 @@
-"""Stand a robot and its cameras in a scene."""
+"""Choose a base pose for the robot in a scene, and place its default cameras."""
 
 import logging
 from contextlib import closing
+from functools import partial
 from itertools import compress, product
 from pathlib import Path
 from typing import NamedTuple
@@ -19,23 +20,23 @@ from simbridge.sim.world import ROBOT_NAME, World
 
 logger = logging.getLogger(__name__)
 
-# The bases that are tried: around the work, facing it. Lengths are for a Panda, and follow the arm's size.
+# Candidate bases surround the objects and face them. These lengths scale with the arm's reach.
 BASE_BEARINGS_RAD = np.radians(np.arange(0, 360, 15))
 BASE_DISTANCES_M = (0.45, 0.52, 0.6, 0.7, 0.85, 1.0, 1.25)
 PREFERRED_DISTANCE_M = 0.52
-MAX_PLATFORM_HEIGHT_M = 0.4  # Of a flat surface above the main support that the robot may stand on.
+MAX_PLATFORM_HEIGHT_M = 0.4  # The robot may stand on a flat surface this far above the main support.
 
 # The share of the foot that must rest on the main support, or on a platform, for the robot to stand there.
 MIN_SUPPORTED_FRACTION = 0.5
 MIN_PLATFORM_FRACTION = 0.75
-DEFAULT_STAND_HEIGHT_M = 0.75  # That of a table, for a scan that shows no floor.
-# An arm that faces more nearly away from a camera than this cosine stands between it and the work.
+DEFAULT_STAND_HEIGHT_M = 0.75  # A table's height, for a scan that shows no floor.
+# Below this cosine between the arm's heading and the direction to a camera, the arm blocks the view.
 MIN_FACING_COSINE = -0.7
 
-# How many bases with room for the arm are compared on what the arm really reaches from them.
+# At most this many collision-free bases are compared by IK.
 MAX_CANDIDATE_BASES = 8
 
-# Room around the objects for starts and goals, in the arm's reach and in the camera's view.
+# The arm's reach and the camera's view include this margin around the objects, for initial states and goals.
 WORK_MARGIN_M = 0.1
 MAX_VIEW_RADIUS_M = 0.7
 
@@ -67,7 +68,7 @@ class BaseCandidate(NamedTuple):
 
 
 def place_robot_and_cameras(folder: Path, manifest: Manifest, newcomer: Robot | None = None) -> Manifest:
-    """Return the manifest that `plan_placement` gives, and log its warnings."""
+    """Return the manifest with the robot and cameras that `plan_placement` chooses, and log any warnings."""
     manifest, warnings = plan_placement(folder, manifest, newcomer)
     for warning in warnings:
         logger.warning(warning.text)
@@ -88,23 +89,23 @@ def plan_placement(
         return manifest, warnings
     robot = newcomer or manifest.robot or Robot(model=DEFAULT_ROBOT, scene_from_base=np.eye(4).tolist())
     model = load_robot_model(folder, robot)
-    served = _select_work_objects(manifest, model)
-    # The tool should get to these.
-    spots = np.array([_get_top_center(entry) for entry in served] or [_get_workspace_center(manifest)])
-    focus = (spots.min(axis=0) + spots.max(axis=0)) / 2 * (1, 1, 0.5)
+    work_objects = _select_work_objects(manifest, model)
+    points = np.array([_get_top_center(entry) for entry in work_objects] or [_get_workspace_center(manifest)])
+    focus = (points.min(axis=0) + points.max(axis=0)) / 2 * (1, 1, 0.5)
     with closing(World(folder, manifest, {ROBOT_NAME: move_robot_entry(robot, PARKED_POSE)})) as world:
         cameras = manifest.cameras
         if newcomer is not None or not cameras:
-            usual = {
-                "fixed": place_fixed_camera(world, focus, _compute_view_radius(served, focus)),
+            defaults = {
+                "fixed": place_fixed_camera(world, focus, _compute_view_radius(work_objects, focus)),
                 "wrist": make_wrist_camera(model),
             }
             cameras = [
-                c if c.calibrated or c.color_map else usual.get(c.name, c) for c in cameras or usual.values()
+                camera if camera.calibrated or camera.color_map else defaults.get(camera.name, camera)
+                for camera in cameras or defaults.values()
             ]
         eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras if camera.mount == "scene"]
         if robot is not manifest.robot and robot.source == "assumed":
-            base, warnings = _choose_base(world, spots, focus, eyes)
+            base, warnings = _choose_base(world, points, focus, eyes)
             robot = move_robot_entry(robot, base, stand_height_m=measure_stand(world, base))
     return manifest.model_copy(update={"robot": robot, "cameras": cameras}), warnings
 
@@ -112,22 +113,20 @@ def plan_placement(
 def move_robot_entry(
     robot: Robot, scene_from_base: np.ndarray, source: Source = "assumed", stand_height_m: float | None = None
 ) -> Robot:
+    """Return a robot's manifest entry with a new base pose, and without its calibration residual."""
     place = {"scene_from_base": scene_from_base.tolist(), "stand_height_m": stand_height_m}
     return robot.model_copy(update={**place, "source": source, "residual_m": None})
 
 
 def find_unreachable_objects(world: World) -> list[str]:
-    """The names of the objects that the tool cannot get above."""
+    """Return the names of the objects that the end effector cannot hover above."""
     ready = clearance.find_ready_joints(world)
-    return [
-        entry.name
-        for entry in world.manifest.objects
-        if ready is None or not _can_hover_above(world, _get_top_center(entry), ready)
-    ]
+    tops = {entry.name: _get_top_center(entry) for entry in world.manifest.objects}
+    return [name for name, top in tops.items() if ready is None or not _can_hover_above(world, top, ready)]
 
 
 def _select_work_objects(manifest: Manifest, model: RobotModel) -> list[SceneObject]:
-    """Objects may be spread over a room. These are the largest group that one arm could work on."""
+    """Return the largest group of objects that one arm could reach, preferring those that are not heavy."""
     light = [
         entry
         for entry in manifest.objects
@@ -146,8 +145,10 @@ def _get_workspace_center(manifest: Manifest) -> np.ndarray:
     return manifest.workspace.center() * (1, 1, 0)
 
 
-def _compute_view_radius(served: list[SceneObject], focus: np.ndarray) -> float:
-    ends = [np.linalg.norm(_get_top_center(entry) - focus) + max(entry.size[:2]) / 2 for entry in served]
+def _compute_view_radius(work_objects: list[SceneObject], focus: np.ndarray) -> float:
+    ends = [
+        np.linalg.norm(_get_top_center(entry) - focus) + max(entry.size[:2]) / 2 for entry in work_objects
+    ]
     return float(min(MAX_VIEW_RADIUS_M, max([WORK_MARGIN_M, *ends]) + 1.5 * WORK_MARGIN_M))
 
 
@@ -156,7 +157,7 @@ def _get_top_center(entry: SceneObject) -> np.ndarray:
 
 
 def _choose_base(
-    world: World, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
+    world: World, points: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> tuple[np.ndarray, list[BuildWarning]]:
     """Stand the robot on the main support if it can work from there.
 
@@ -164,86 +165,81 @@ def _choose_base(
     """
     model = world.robot.model
     height = 0.0 - model.foot_height  # Not -0.0, which would be stored and shown.
-    bases = [
-        make_pose(
-            rotation_about_z(bearing), (*(focus - rotation_about_z(bearing)[:, 0] * distance)[:2], height)
-        )
-        for distance, bearing in product(model.reach_scale * np.array(BASE_DISTANCES_M), BASE_BEARINGS_RAD)
-    ]
-    sites = [site for base in bases if (site := _find_footing(world, base)) is not None]
-    sites.sort(key=lambda site: -_score_candidate(model, site, spots, focus, eyes))
-    most_in_range = max((_count_in_range(model, site, spots) for site in sites), default=0)
+    bases = []
+    for distance, bearing in product(model.reach_scale * np.array(BASE_DISTANCES_M), BASE_BEARINGS_RAD):
+        rotation = rotation_about_z(bearing)
+        bases.append(make_pose(rotation, (*(focus - rotation[:, 0] * distance)[:2], height)))
+    score = partial(_score_candidate, model, points=points, focus=focus, eyes=eyes)
+    footings = [_find_footing(world, base) for base in bases]
+    candidates = sorted(filter(None, footings), key=lambda candidate: -score(candidate))
+    most_in_range = max((_count_in_range(model, candidate, points) for candidate in candidates), default=0)
     preferred: list[BaseCandidate] = []
     others: list[BaseCandidate] = []
-    for site in sites:
-        can_work = _count_in_range(model, site, spots) == most_in_range
-        can_be_seen = _compute_facing_cosine(site, focus, eyes) > MIN_FACING_COSINE
-        (preferred if site.on_support and can_work and can_be_seen else others).append(site)
-    reached, base = _try_candidates(world, preferred, spots)
+    for candidate in candidates:
+        can_work = _count_in_range(model, candidate, points) == most_in_range
+        can_be_seen = _compute_facing_cosine(candidate, focus, eyes) > MIN_FACING_COSINE
+        (preferred if candidate.on_support and can_work and can_be_seen else others).append(candidate)
+    reached, base = _try_candidates(world, preferred, points)
     if reached < 1:
-        reached, base = max(
-            (reached, base), _try_candidates(world, others, spots), key=lambda tried: tried[0]
-        )
+        fallback = _try_candidates(world, others, points)
+        reached, base = max((reached, base), fallback, key=lambda result: result[0])
     if base is None:
-        return max(
-            bases, key=lambda base: _score_candidate(model, BaseCandidate(base, False), spots, focus, eyes)
-        ), [NO_ROOM_WARNING]
+        return max(bases, key=lambda base: score(BaseCandidate(base, False))), [NO_ROOM_WARNING]
     if reached < 1:
         return base, [UNREACHABLE_OBJECTS_WARNING if world.manifest.objects else UNREACHABLE_CENTER_WARNING]
     return base, []
 
 
 def _try_candidates(
-    world: World, sites: list[BaseCandidate], spots: np.ndarray
+    world: World, candidates: list[BaseCandidate], points: np.ndarray
 ) -> tuple[float, np.ndarray | None]:
-    """Return the greatest share of `spots` reached from the first sites with room, and the base for it."""
-    finalists: list[tuple[float, np.ndarray | None]] = []
-    for site in sites:
-        world.move_base(site.scene_from_base)
-        ready = clearance.find_ready_joints(world)
-        if ready is None:
+    """Return the largest fraction of `points` that IK reaches from a collision-free base, and that base."""
+    results: list[tuple[float, np.ndarray | None]] = []
+    for candidate in candidates:
+        world.move_base(candidate.scene_from_base)
+        ready_joints = clearance.find_ready_joints(world)
+        if ready_joints is None:
             continue
-        reached = float(np.mean([_can_hover_above(world, spot, ready) for spot in spots]))
-        finalists.append((reached, site.scene_from_base))
-        if reached == 1 or len(finalists) == MAX_CANDIDATE_BASES:
+        reached = float(np.mean([_can_hover_above(world, point, ready_joints) for point in points]))
+        results.append((reached, candidate.scene_from_base))
+        if reached == 1 or len(results) == MAX_CANDIDATE_BASES:
             break
-    return max(finalists, key=lambda finalist: finalist[0], default=(-1.0, None))
+    return max(results, key=lambda result: result[0], default=(-1.0, None))
 
 
 def _score_candidate(
-    model: RobotModel, site: BaseCandidate, spots: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
+    model: RobotModel, base: BaseCandidate, points: np.ndarray, focus: np.ndarray, eyes: list[np.ndarray]
 ) -> float:
-    """How good a site looks before any collision test: reach first, then the view, then looks."""
-    position = site.scene_from_base[:3, 3]
-    reach = np.clip(
-        _compute_reach_margins(model, site, spots) / (WORK_MARGIN_M * model.reach_scale), -1, 1
-    ).mean()
-    view = min(0.7, _compute_facing_cosine(site, focus, eyes))
-    stretch = abs(np.linalg.norm((focus - position)[:2]) / model.reach_scale - PREFERRED_DISTANCE_M)
+    """Score a base without collision checks, mainly by its reach and by how well cameras see past it."""
+    position = base.scene_from_base[:3, 3]
+    margins = _compute_reach_margins(model, base, points)
+    reach = np.clip(margins / (WORK_MARGIN_M * model.reach_scale), -1, 1).mean()
+    view = min(0.7, _compute_facing_cosine(base, focus, eyes))
+    distance_error = abs(np.linalg.norm((focus - position)[:2]) / model.reach_scale - PREFERRED_DISTANCE_M)
     height = (position[2] + model.foot_height) / model.reach_scale
-    return float(2 * reach + 0.5 * view + 0.1 * site.on_support - stretch - 4 * height)
+    return float(2 * reach + 0.5 * view + 0.1 * base.on_support - distance_error - 4 * height)
 
 
-def _compute_reach_margins(model: RobotModel, site: BaseCandidate, spots: np.ndarray) -> np.ndarray:
-    """How far each spot lies inside the ring in which the arm works. It is negative outside the ring."""
+def _compute_reach_margins(model: RobotModel, candidate: BaseCandidate, points: np.ndarray) -> np.ndarray:
+    """Return how far each point lies inside the arm's reachable annulus. It is negative outside."""
     near, far = model.reach
-    distances = np.linalg.norm((spots - site.scene_from_base[:3, 3])[:, :2], axis=1)
+    distances = np.linalg.norm((points - candidate.scene_from_base[:3, 3])[:, :2], axis=1)
     return np.asarray(np.minimum(distances - near, far - distances))
 
 
-def _count_in_range(model: RobotModel, site: BaseCandidate, spots: np.ndarray) -> int:
-    return int((_compute_reach_margins(model, site, spots) > 0).sum())
+def _count_in_range(model: RobotModel, candidate: BaseCandidate, points: np.ndarray) -> int:
+    return int((_compute_reach_margins(model, candidate, points) > 0).sum())
 
 
-def _compute_facing_cosine(site: BaseCandidate, focus: np.ndarray, eyes: list[np.ndarray]) -> float:
-    """1 if the arm faces every camera, and so is behind what it handles. -1 if it hides that from one."""
-    ways = [(eye - focus)[:2] for eye in eyes]
-    ahead = site.scene_from_base[:2, 0]
-    return min((float(ahead @ way / max(np.linalg.norm(way), 0.1)) for way in ways), default=1.0)
+def _compute_facing_cosine(candidate: BaseCandidate, focus: np.ndarray, eyes: list[np.ndarray]) -> float:
+    """Return 1 if the arm faces every camera from behind the objects, and -1 if it blocks one's view."""
+    offsets = [(eye - focus)[:2] for eye in eyes]
+    ahead = candidate.scene_from_base[:2, 0]
+    return min((float(ahead @ xy / max(np.linalg.norm(xy), 0.1)) for xy in offsets), default=1.0)
 
 
 def _find_footing(world: World, base: np.ndarray) -> BaseCandidate | None:
-    """Put a base on what lies under it, or return None if that rises through it and is not flat."""
+    """Rest a base on the surface under it, or return None if that surface is too high or too uneven."""
     model, heights = world.robot.model, _measure_ground(world, base)
     top = heights.max()
     if top < clearance.GROUND_TOLERANCE_M:
@@ -275,17 +271,16 @@ def _measure_ground(world: World, base: np.ndarray) -> np.ndarray:
     """
     angles = np.radians(np.arange(0, 360, 30))
     ring = np.column_stack([np.cos(angles), np.sin(angles)]) * world.robot.model.base_radius
-    return clearance.measure_static_heights(
-        world, base[:2, 3] + np.vstack([(0, 0), ring, ring / 2]), ceiling=1.0
-    )
+    points = base[:2, 3] + np.vstack([(0, 0), ring, ring / 2])
+    return clearance.measure_static_heights(world, points, ceiling=1.0)
 
 
-def _can_hover_above(world: World, spot: np.ndarray, ready: np.ndarray) -> bool:
+def _can_hover_above(world: World, point: np.ndarray, ready: np.ndarray) -> bool:
     arm, bodies = world.robot, clearance.list_obstacles(world)
-    ground = clearance.measure_static_heights(world, spot[None, :2], ceiling=spot[2] + 0.6)[0]
-    for hover, turn in product(HOVER_HEIGHTS_M, HOVER_YAWS_RAD):
-        above = (spot[0], spot[1], max(spot[2], ground) + hover * arm.model.reach_scale)
-        yaw = clearance.choose_grasp_yaw(arm, spot, clearance.compute_resting_yaw(arm, spot) + turn)
+    ground = clearance.measure_static_heights(world, point[None, :2], ceiling=point[2] + 0.6)[0]
+    for height, turn in product(HOVER_HEIGHTS_M, HOVER_YAWS_RAD):
+        above = (point[0], point[1], max(point[2], ground) + height * arm.model.reach_scale)
+        yaw = clearance.choose_grasp_yaw(arm, point, clearance.compute_resting_yaw(arm, point) + turn)
         if clearance.try_tool_pose(world, make_downward_pose(above, yaw), ready, 0.0, bodies) is not None:
             return True
     return False

@@ -177,7 +177,9 @@ class Scene:
             raise InputError("Give camera=NAME, or all of intrinsics, scene_from_camera, width and height.")
         if client is not None and poses is not None:
             raise InputError("Give either poses or client, but not both. Move the objects in the client.")
-        views = self._draw(intrinsics, scene_from_camera, width, height, poses, batched=False, client=client)
+        views = self._render_views(
+            intrinsics, scene_from_camera, width, height, poses, batched=False, client=client
+        )
         return views.to_numpy()[0]
 
     def render_batch(
@@ -190,15 +192,27 @@ class Scene:
         *,
         tensors: bool = False,
     ) -> View[Any]:
-        """`render` for V views at once. Each matrix is either one for all views, or a stack of V.
+        """Render V views at once. Each matrix is either one for all views or a stack of V.
 
-        The images have a leading axis of length V. With `tensors` they stay on the scene's device. One camera
-        for all views is taken to be fixed, and only what the objects touch is drawn again.
+        If all views share one camera, only the pixels that the objects cover are rendered for each view.
+
+        Args:
+            intrinsics: The 3x3 camera matrix.
+            scene_from_camera: The camera's 4x4 pose, with OpenCV axes.
+            width, height: The image size in pixels.
+            poses: The 4x4 `scene_from_object` of any objects to move, by name.
+            tensors: Whether to return tensors on the scene's device instead of NumPy arrays.
+
+        Returns:
+            The color, depth and object id images, each with a leading axis of length V.
+
+        Raises:
+            InputError: An argument is malformed, a name is unknown, or the stacks differ in length.
         """
-        views = self._draw(intrinsics, scene_from_camera, width, height, poses, batched=True)
+        views = self._render_views(intrinsics, scene_from_camera, width, height, poses, batched=True)
         return views.to_tensors() if tensors else views.to_numpy()
 
-    def _draw(
+    def _render_views(
         self,
         intrinsics: ArrayLike,
         scene_from_camera: ArrayLike,
@@ -213,12 +227,12 @@ class Scene:
         intrinsics = check_intrinsics_matrix("intrinsics", intrinsics, batched)
         scene_from_camera = check_rigid_transform("scene_from_camera", scene_from_camera, batched)
         width, height = check_integer("width", width, at_least=1), check_integer("height", height, at_least=1)
-        given = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
+        matrices = {"intrinsics": intrinsics, "scene_from_camera": scene_from_camera}
         moved = {} if client is None else self._read_poses(client)
         for name, pose in (poses or {}).items():
             index, label = self.entities.find("object", name).index, f"poses[{name!r}]"
-            moved[index] = given[label] = check_rigid_transform(label, pose, batched)
-        count = _count_views(given)
+            moved[index] = matrices[label] = check_rigid_transform(label, pose, batched)
+        count = _count_views(matrices)
         scene_from_body = np.broadcast_to(self.entities.poses(moved), (count, len(self.entities), 4, 4))
         fixed = count > 1 and intrinsics.ndim == scene_from_camera.ndim == 2
         views = self.splats.render(intrinsics, scene_from_camera, width, height, scene_from_body, fixed)
@@ -227,9 +241,13 @@ class Scene:
         return replace(views, ids=as_array_like(views.ids, self.entities.instance_ids())[views.ids])
 
     def add_to(self, client: Any) -> dict[str, int]:
-        """Add the static geometry and the objects to a `BulletClient` or a client id.
+        """Add the static geometry and the objects to PyBullet, without changing gravity or the time step.
 
-        Returns the body id of each object by name. Gravity and the time step are left alone.
+        Args:
+            client: A `BulletClient` or a client id.
+
+        Returns:
+            The body id of each object, by name.
         """
         from reconstruct.physics.bodies import add_objects, add_static_geometry
         from reconstruct.physics.bullet import Client
@@ -244,7 +262,7 @@ class Scene:
 
     @property
     def _label_key(self) -> str:
-        """The key of the labels by which this scene's bodies are told from a client's others."""
+        """The label key that distinguishes this scene's bodies from the other bodies in a client."""
         return f"simbridge/{hash_value(self.folder)}"
 
     def _read_poses(self, client: Any) -> dict[int, np.ndarray]:
@@ -306,11 +324,22 @@ SceneLike = Scene | str | PathLike[str]
 
 
 def load_scene(path: str | PathLike[str], device: str = "auto") -> Scene:
-    """Open a scene folder. `device` ("auto", "cpu" or "cuda") is where it is rendered."""
+    """Open a scene folder.
+
+    Args:
+        path: The folder that `simbridge build` wrote.
+        device: Where the scene is rendered: "auto", "cpu" or "cuda".
+
+    Returns:
+        The scene, with its splats loaded on that device.
+
+    Raises:
+        InputError: The folder is not a readable scene, or the device is unavailable.
+    """
     folder = resolve_scene_folder(path)
     manifest = read_manifest(folder)
-    chosen = choose_device(device)
-    return Scene(folder, manifest, chosen, load_scene_splats(folder, manifest, chosen))
+    render_device = choose_device(device)
+    return Scene(folder, manifest, render_device, load_scene_splats(folder, manifest, render_device))
 
 
 def resolve_scene_folder(path: object) -> Path:

@@ -1,1 +1,1 @@
-"""The two ways of running the kernels, and the choice between them."""
+"""The CPU and CUDA backends, which launch the kernels, and their common interface."""

@@ -1,4 +1,4 @@
-"""The C++ kernels, on as many threads as PyTorch is set to use."""
+"""The CPU backend, which runs the C++ kernels on as many threads as PyTorch is set to use."""
 
 import math
 import weakref
@@ -21,19 +21,23 @@ from cuda_kernels.backends.interface import (
 )
 from cuda_kernels.memory import guard_allocation
 
-ALIGNMENT_BYTES = 64  # Bytes: the widest set of lanes, and a cache line.
-MAX_IDLE_BUFFERS = 8  # Buffers of one size.
-MAX_POOLED_BYTES = 1 << 27  # Bytes.
+CPU = torch.device("cpu")
+SPAN_INTS = 4  # The size of `Spans` in csrc/cpu/lists.h.
+ENTRY_BYTES = 16  # An entry of a tile's list, with its mask.
+
+ALIGNMENT_BYTES = 64  # The widest SIMD vector, and a cache line.
+MAX_IDLE_BUFFERS = 8  # For each size.
+MAX_POOLED_BYTES = 1 << 27
 
 
 class ArrayPool:
-    """Buffers have sizes that are powers of two. The part of one that is never touched takes no memory."""
+    """Reusable scratch memory, which avoids page faults. Buffer sizes are powers of two."""
 
     def __init__(self) -> None:
         self._idle: dict[int, list[np.ndarray]] = {}
 
     def empty(self, count: int, dtype: type) -> np.ndarray:
-        """A flat, aligned array. Its memory returns to the pool once it and all views of it are gone."""
+        """Return a flat, aligned array. Its memory returns to the pool when no view of it remains."""
         size = max(count * np.dtype(dtype).itemsize, ALIGNMENT_BYTES)
         if size > MAX_POOLED_BYTES:
             return np.frombuffer(_allocate_aligned(size), dtype, count)
@@ -43,7 +47,7 @@ class ArrayPool:
             buffer = idle.pop()
         except IndexError:
             buffer = _allocate_aligned(size)
-        # Through a memoryview, so that a view of the array holds the array itself.
+        # The memoryview makes views of the array keep the array alive, and not just the buffer.
         array: np.ndarray = np.frombuffer(buffer.data, dtype, count)
         weakref.finalize(array, _return_to_pool, idle, buffer)
         return array
@@ -59,11 +63,6 @@ def _return_to_pool(idle: list[np.ndarray], buffer: np.ndarray) -> None:
         idle.append(buffer)
 
 
-CPU = torch.device("cpu")
-SPAN_INTS = 4  # Of `Spans` in csrc/cpu/lists.h.
-ENTRY_BYTES = 16  # With its mask.
-
-
 def _import_extension(instruction_set: str) -> ModuleType:
     try:
         return import_module(f"cuda_kernels._{instruction_set}")
@@ -73,12 +72,12 @@ def _import_extension(instruction_set: str) -> ModuleType:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, widest first."""
+    """Return the SIMD instruction sets that this processor supports, widest first."""
     return list(_import_extension("baseline").instruction_sets())
 
 
 class _TileLists(NamedTuple):
-    """SB_LIST_PARAMETERS (csrc/cpu/kernels.h), and then what else csrc/cpu/lists.h describes."""
+    """SB_LIST_PARAMETERS (csrc/cpu/kernels.h), followed by the other arrays of csrc/cpu/lists.h."""
 
     views: int
     gaussians: int
@@ -96,43 +95,38 @@ class _TileLists(NamedTuple):
 
 
 class CpuBackend:
-    """Arrays between kernels are NumPy's: PyTorch's threads would spin on the cores that the kernels need."""
+    """A `Backend` that uses NumPy between kernels, since PyTorch's idle threads would spin on its cores."""
 
     batch_splats = 1 << 19
 
     def __init__(self, instruction_set: str) -> None:
         self._module = _import_extension(instruction_set)
         self._arrays = ArrayPool()
-        self._most_entries = psutil.virtual_memory().total // ENTRY_BYTES
+        self._max_entries = psutil.virtual_memory().total // ENTRY_BYTES
 
     def call(self, kernel: str, *arguments: KernelArgument | np.ndarray) -> None:
         self._module.set_threads(torch.get_num_threads())
-        getattr(self._module, kernel)(
-            *[a.numpy(force=True) if isinstance(a, Tensor) else a for a in arguments]
-        )
+        arrays = [value.numpy(force=True) if isinstance(value, Tensor) else value for value in arguments]
+        getattr(self._module, kernel)(*arrays)
 
     def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
         if count:
             self.call(kernel, count, *arguments)
 
-    def _list(self, projection: Projection) -> _TileLists:
+    def _list_splats(self, projection: Projection) -> _TileLists:
         """Project the Gaussians, and list the splats of each tile, not yet sorted."""
-        views, count, module, empty = (
-            projection.view_count,
-            projection.gaussian_count,
-            self._module,
-            self._arrays.empty,
-        )
-        layout = (views, count, projection.width, projection.height)
+        module = self._module
+        empty = self._arrays.empty
+        views, count = projection.view_count, projection.gaussian_count
+        width, height = projection.width, projection.height
+        layout = (views, count, width, height)
         rows = views * ceil_divide(count, module.WIDEST_LANES) * module.WIDEST_LANES
-        tiles = (
-            views * ceil_divide(projection.width, module.TILE) * ceil_divide(projection.height, module.TILE)
-        )
+        tiles = views * ceil_divide(width, module.TILE) * ceil_divide(height, module.TILE)
         cell_count = tiles * ceil_divide(count, module.RUN)
         with guard_allocation(4 * rows * (SPLAT_FLOATS + SPAN_INTS) + 8 * cell_count, CPU, "The splats"):
             splats, spans = empty(rows * SPLAT_FLOATS, np.float32), empty(rows * SPAN_INTS, np.int32)
             cells, tile_starts = empty(cell_count, np.int64), np.empty(tiles + 1, np.int64)
-        self.call("project", *projection, self._most_entries, splats, spans, cells, tile_starts)
+        self.call("project", *projection, self._max_entries, splats, spans, cells, tile_starts)
         total = int(tile_starts[-1])
         with guard_allocation(total * ENTRY_BYTES, CPU, "The lists of the splats in each tile"):
             entries, masks = empty(total, np.uint64), empty(total, np.uint64)
@@ -140,7 +134,7 @@ class CpuBackend:
         return _TileLists(*layout, splats, tile_starts, entries, masks, cells)
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
-        lists = self._list(projection)
+        lists = self._list_splats(projection)
         self.call("blend", *lists.parameters, lists.masks, *background, *images)
         return lists
 
@@ -154,22 +148,22 @@ class CpuBackend:
         self.call("blend_backward", *saved.parameters, saved.masks, *images, *cells, moments)
         self.call("project_backward", *projection, *cells, saved.splats, moments, *outputs)
 
-    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
+    def prepare_static_layer(self, projection: Projection, background: Sequence[float]) -> Any:
         size = (projection.height, projection.width)
-        with guard_allocation(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a backdrop"):
-            picture = (np.empty((*size, 3), np.uint8), np.empty(size, np.float32), np.empty(size, np.int32))
-        lists = self._list(projection)
-        self.call("draw", *lists.parameters, lists.masks, *background, *picture)
-        return lists.gaussians, lists.splats, lists.tile_starts, lists.entries, lists.masks, *picture
+        with guard_allocation(math.prod(size) * (3 + 4 + 4), CPU, "The pixels of a static layer"):
+            images = (np.empty((*size, 3), np.uint8), np.empty(size, np.float32), np.empty(size, np.int32))
+        lists = self._list_splats(projection)
+        self.call("draw", *lists.parameters, lists.masks, *background, *images)
+        return lists.gaussians, lists.splats, lists.tile_starts, lists.entries, lists.masks, *images
 
     def draw(
-        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
     ) -> None:
-        lists = self._list(projection)
-        if backdrop is None:
-            self.call("draw", *lists.parameters, lists.masks, *background, *pictures)
+        lists = self._list_splats(projection)
+        if static_layer is None:
+            self.call("draw", *lists.parameters, lists.masks, *background, *images)
         else:
-            self.call("redraw", *lists.parameters, *background, *pictures, *backdrop)
+            self.call("redraw", *lists.parameters, *background, *images, *static_layer)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor

@@ -1,4 +1,4 @@
-"""The CUDA kernels: their launch shapes, and the memory between them (csrc/cuda/tiles.cuh)."""
+"""The CUDA backend: the kernels' launch sizes, and the buffers between them (csrc/cuda/tiles.cuh)."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -64,7 +64,7 @@ class CudaBackend:
             self._launch(kernel, ceil_divide(count, THREADS_PER_BLOCK), (count, *arguments))
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
-        lists, _ = self._sorted_lists(projection)
+        lists, _ = self._make_sorted_lists(projection)
         self._launch(
             "blend",
             len(lists.ends),
@@ -79,30 +79,27 @@ class CudaBackend:
         self._launch("blend_backward", len(saved.ends), (*saved, *_get_sizes(projection), *images, moments))
         self.each("project_backward", *projection, saved.footprints, moments, *outputs)
 
-    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
+    def prepare_static_layer(self, projection: Projection, background: Sequence[float]) -> Any:
         size, empty = (1, projection.height, projection.width), projection.means.new_empty
-        pictures = empty(*size, 3, dtype=torch.uint8), empty(size), empty(size, dtype=torch.int32)
-        lists, _ = self._sorted_lists(projection)
-        self._draw_lists(projection, lists, background, pictures)
-        return _StaticLayer(lists, *pictures[:2])
+        images = empty(*size, 3, dtype=torch.uint8), empty(size), empty(size, dtype=torch.int32)
+        lists, _ = self._make_sorted_lists(projection)
+        self._draw_lists(projection, lists, background, images)
+        return _StaticLayer(lists, *images[:2])
 
     def draw(
-        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
     ) -> None:
-        if backdrop is None:
-            return self._draw_lists(projection, self._sorted_lists(projection)[0], background, pictures)
-        still = backdrop.lists
-        moving, spare = self._sorted_lists(projection, still)
+        if static_layer is None:
+            return self._draw_lists(projection, self._make_sorted_lists(projection)[0], background, images)
+        static = static_layer.lists
+        moving, spare = self._make_sorted_lists(projection, static)
         lengths, touched = moving.lengths.new_zeros(2, len(moving.lengths))
-        self._launch(
-            "merge_backdrop",
-            len(lengths),
-            (*moving[:3], len(still.ends), *still[:3], lengths, spare, touched),
-        )
-        kept = (1, touched, still.footprints.shape[1], still.footprints, backdrop.rgb, backdrop.depth)
-        return self._draw_lists(
-            projection, moving._replace(lengths=lengths, entries=spare), background, pictures, kept
-        )
+        merging = (*moving[:3], len(static.ends), *static[:3], lengths, spare, touched)
+        self._launch("merge_backdrop", len(lengths), merging)
+        cached_images = (static_layer.rgb, static_layer.depth)
+        reused = (1, touched, static.footprints.shape[1], static.footprints, *cached_images)
+        merged = moving._replace(lengths=lengths, entries=spare)
+        return self._draw_lists(projection, merged, background, images, reused)
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
@@ -110,9 +107,8 @@ class CudaBackend:
         planes, height, width = image.shape
         blocks = planes * ceil_divide(width, LOSS_TILE_PX) * ceil_divide(height, LOSS_TILE_PX)
         losses = image.new_empty(blocks * THREADS_PER_BLOCK // WARP_SIZE)
-        self._launch(
-            "color_loss", blocks, (image, target, width, height, l1_gain, ssim_gain, gradient, losses)
-        )
+        arguments = (image, target, width, height, l1_gain, ssim_gain, gradient, losses)
+        self._launch("color_loss", blocks, arguments)
         return losses
 
     def _launch(self, kernel: str, blocks: int, arguments: Sequence[KernelArgument | None]) -> None:
@@ -126,28 +122,28 @@ class CudaBackend:
         projection: Projection,
         lists: _TileLists,
         background: Sequence[float],
-        pictures: Sequence[Tensor],
-        backdrop: Sequence[KernelArgument | None] = (0, None, 0, None, None, None),
+        images: Sequence[Tensor],
+        static_layer: Sequence[KernelArgument | None] = (0, None, 0, None, None, None),
     ) -> None:
-        arguments = (*lists, projection.bodies, *_get_sizes(projection), *background, *pictures, *backdrop)
+        arguments = (*lists, projection.bodies, *_get_sizes(projection), *background, *images, *static_layer)
         self._launch("draw", len(lists.ends), arguments)
 
-    def _sorted_lists(
-        self, projection: Projection, still: _TileLists | None = None
+    def _make_sorted_lists(
+        self, projection: Projection, static: _TileLists | None = None
     ) -> tuple[_TileLists, Tensor]:
-        """The lists, and a spare array of entries. Each that is not empty also has room for `still`."""
+        """Return each tile's sorted list and a spare buffer. Non-empty lists have room to merge `static`."""
         views, count = projection.view_count, projection.gaussian_count
-        first = 0 if still is None else still.footprints.shape[1]
+        first = 0 if static is None else static.footprints.shape[1]
         if first + count > MAX_GAUSSIANS:
             raise ValueError(
                 f"{first + count:,} Gaussians are too many. A GPU draws up to {MAX_GAUSSIANS:,}."
             )
         tiles = ceil_divide(projection.width, TILE_PX) * ceil_divide(projection.height, TILE_PX)
-        room, lengths = projection.bodies.new_zeros(2, views * tiles)
-        self._project(projection, first, 0, None, room, None, None)
-        if still is not None:
-            room.view(views, tiles).addcmul_(room.view(views, tiles).sign(), still.lengths)
-        ends = room.cumsum(0)
+        capacities, lengths = projection.bodies.new_zeros(2, views * tiles)
+        self._project(projection, first, 0, None, capacities, None, None)
+        if static is not None:
+            capacities.view(views, tiles).addcmul_(capacities.view(views, tiles).sign(), static.lengths)
+        ends = capacities.cumsum(0)
         total = int(ends[-1])  # The one time that a frame waits for the GPU.
         size = 4 * FOOTPRINT_FLOATS * views * count + 16 * total
         with guard_allocation(size, ends.device, f"The splats of {views} views"):

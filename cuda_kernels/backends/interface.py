@@ -1,4 +1,4 @@
-"""What a back end offers. Tensors are contiguous and on its device."""
+"""The interface of a backend, and the choice of one. Its tensors are contiguous and on its device."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# The floats of a splat's moments (csrc/common/splat.h).
+# The number of floats that the backward pass accumulates for each splat (csrc/common/splat.h).
 SPLAT_FLOATS = 16
 
 # Kernels count their work in 32-bit integers.
@@ -45,11 +45,11 @@ class Projection(NamedTuple):
 
 
 class Backend(Protocol):
-    # Gaussians times views that one call of `draw` should be given. A larger batch is drawn in parts.
+    # The most Gaussians times views for one call of `draw`. A larger batch is rendered in parts.
     batch_splats: int
 
     def each(self, kernel: str, count: int, *arguments: KernelArgument) -> None:
-        """Run one of the kernels that treat `count` items independently."""
+        """Run an element-wise kernel on `count` items."""
 
     def render(self, projection: Projection, background: Sequence[float], images: Sequence[Tensor]) -> Any:
         """Fill the images of a `Rendering`, and return what `render_backward` needs."""
@@ -59,26 +59,26 @@ class Backend(Protocol):
     ) -> None:
         """Fill the tensors of `Gradients`, from colour, opacity, blended depth and then their gradients."""
 
-    def backdrop(self, projection: Projection, background: Sequence[float]) -> Any:
-        """All that can be done ahead for one view of Gaussians that stand still."""
+    def prepare_static_layer(self, projection: Projection, background: Sequence[float]) -> Any:
+        """Project, sort and render static Gaussians for one view, and return the result for `draw`."""
 
     def draw(
-        self, projection: Projection, background: Sequence[float], pictures: Sequence[Tensor], backdrop: Any
+        self, projection: Projection, background: Sequence[float], images: Sequence[Tensor], static_layer: Any
     ) -> None:
-        """Fill the tensors of `Pictures`.
+        """Fill the tensors of `CameraImages`.
 
-        With a `backdrop`, the result is bit for bit that of drawing its Gaussians followed by these.
+        With a `static_layer`, the result is bit for bit the same as rendering its Gaussians together with
+        these.
         """
 
     def color_loss(
         self, image: Tensor, target: Tensor, l1_gain: float, ssim_gain: float, gradient: Tensor
     ) -> Tensor:
-        """Fill `gradient` for (planes, H, W) images, and return parts that sum to the loss."""
+        """Fill `gradient` for (planes, H, W) images, and return partial sums of the loss."""
 
 
-def ceil_divide(length: int, piece: int) -> int:
-    """How many pieces cover `length`."""
-    return -(-length // piece)
+def ceil_divide(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 @cache

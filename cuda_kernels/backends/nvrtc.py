@@ -18,7 +18,7 @@ from cuda_kernels.backends.interface import KernelArgument
 from cuda_kernels.gpus.toolchain import preload_nvrtc
 from cuda_kernels.installation import get_cache_home
 
-MAX_CACHE_BYTES = 1 << 27  # Beyond this, the kernels that were used longest ago are dropped.
+MAX_CACHE_BYTES = 1 << 27  # Beyond this, the least recently used kernels are evicted.
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 logger = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ def get_kernel_cache_folder() -> Path:
 
 @cache
 def load_cubin(name: str, architecture: str) -> bytes:
-    """That of `name`.cu, for an architecture such as "sm_90". This needs no GPU.
+    """Compile `name`.cu for an architecture such as "sm_90", or read it from the cache. It needs no GPU.
 
-    Entries of the cache appear whole or not at all, so processes that start together at worst compile twice.
+    Cache entries are written atomically, so processes that start together at worst compile twice.
     """
     preload_nvrtc()
     source = (CUDA_SOURCES / f"{name}.cu").read_text()
@@ -72,7 +72,7 @@ def _digest(data: bytes) -> bytes:
 
 
 class _TorchStream:
-    """Shows a PyTorch stream to cuda-core."""
+    """Exposes a PyTorch stream through the `__cuda_stream__` protocol that cuda-core uses."""
 
     def __init__(self, handle: int) -> None:
         self._handle = handle
@@ -82,7 +82,7 @@ class _TorchStream:
 
 
 class NvrtcLauncher:
-    """A small training step is mostly the cost of its launches, so all that repeats is looked up."""
+    """A `Launcher` that caches kernels and streams, since launches dominate a small training step."""
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
@@ -116,7 +116,7 @@ def _make_launch_config(blocks: int) -> Any:
 
 
 def _pack_argument(argument: KernelArgument | None) -> int | np.float32:
-    """An int goes as 64 bits, of which a kernel that takes 32 reads the low half."""
+    """Convert an argument for a launch. An int is passed as 64 bits, and a kernel may read the low 32."""
     if isinstance(argument, int):
         return argument
     if isinstance(argument, Tensor):

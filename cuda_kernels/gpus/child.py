@@ -47,15 +47,15 @@ def run_in_child(module: str, function: str, *arguments: str, timeout_seconds: f
             command = [sys.executable, "-P", "-c", CHILD_PROGRAM, *map(str, settings)]
             child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         status = _wait_or_kill(child, timeout_seconds)
-        *whole_lines, _ = records_path.read_text().split("\n")
-        last_words = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-    records = [json.loads(line) for line in whole_lines]
+        *complete_lines, _ = records_path.read_text().split("\n")
+        last_line = log_path.read_text(errors="replace").strip().rpartition("\n")[2]
+    records = [json.loads(line) for line in complete_lines]
     if status is None:
         return ChildReport(records, f"hung, and was stopped after {timeout_seconds:.0f} s")
     if status < 0:
         return ChildReport(records, f"was killed ({signal.strsignal(-status)})", -status in OUTSIDE_SIGNALS)
     if status > 0:
-        return ChildReport(records, f"exited with status {status} ({last_words})")
+        return ChildReport(records, f"exited with status {status} ({last_line})")
     return ChildReport(records)
 
 

@@ -47,9 +47,8 @@ class Driver:
     failure: str | None = None  # Why it could not list its GPUs.
 
     def __str__(self) -> str:
-        return (
-            f"NVIDIA driver {self.release or 'of unknown release'} (CUDA {format_version(self.cuda_version)})"
-        )
+        release = self.release or "of unknown release"
+        return f"NVIDIA driver {release} (CUDA {format_version(self.cuda_version)})"
 
 
 def format_version(version: Version) -> str:

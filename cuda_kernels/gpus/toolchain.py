@@ -26,7 +26,7 @@ class Toolchain:
     cuda_core_version: str = ""
     bindings_cuda: Version = (0, 0)
     nvrtc: Version = (0, 0)
-    capabilities: tuple[Version, ...] = ()  # Those that NVRTC compiles for.
+    capabilities: tuple[Version, ...] = ()  # The compute capabilities that NVRTC compiles for.
     failure: str | None = None  # Why cuda-core or NVRTC could not be loaded.
 
     def __str__(self) -> str:
@@ -48,9 +48,8 @@ def read_toolchain() -> Toolchain:
         _, major, minor = nvrtc.nvrtcVersion()
         _, architectures = nvrtc.nvrtcGetSupportedArchs()
     except (ImportError, OSError, RuntimeError) as error:
-        return Toolchain(
-            str(torch.__version__), torch_cuda, failure=str(error).partition("\n")[0].rstrip(".")
-        )
+        failure = str(error).partition("\n")[0].rstrip(".")
+        return Toolchain(str(torch.__version__), torch_cuda, failure=failure)
     return Toolchain(
         str(torch.__version__),
         torch_cuda,

@@ -59,9 +59,8 @@ def verify_gpu(
 
 def compute_key(driver: Driver, gpu: Gpu, toolchain: Toolchain) -> str:
     """Return a digest of all that the results depend on. It omits the index, which differs by worker."""
-    digest = hashlib.sha256(
-        repr((gpu.uuid, gpu.name, driver.release, driver.cuda_version, toolchain)).encode()
-    )
+    identity = (gpu.uuid, gpu.name, driver.release, driver.cuda_version, toolchain)
+    digest = hashlib.sha256(repr(identity).encode())
     for path in sorted(PACKAGE_FOLDER.rglob("*")):
         if path.suffix in SOURCE_SUFFIXES:
             digest.update(path.read_bytes())
@@ -100,7 +99,7 @@ def _lock_record(key: str, stack: ExitStack) -> TextIO | None:
 
 
 def _read_results(record: TextIO) -> tuple[CheckResult, ...] | None:
-    """Return None for a file that is new or damaged."""
+    """Return the stored results, or None if the file is new or damaged."""
     record.seek(0)
     try:
         return tuple(CheckResult(**entry) for entry in json.load(record)) or None

@@ -1,1 +1,1 @@
-"""Cases for every kernel whose answers are computed without it. Each check returns its largest error."""
+"""Known-answer checks, which compare every kernel with a reference and return the largest error."""

@@ -13,7 +13,7 @@ PLANE_SLOPES = np.array([0.08, -0.05])
 PLANE_HEIGHT_M = 1.2  # The cameras are near the origin, and look along z.
 CAMERA_POSITIONS_M = ((0, 0, 0), (0.06, 0.02, 0.03), (-0.04, -0.05, -0.02))
 CONFIDENCES = (1.0, 0.5, 2.0)
-SHARED_HALF_SIZE_M = np.array([0.5, 0.35])  # Of the rectangle that every frame sees.
+SHARED_HALF_SIZE_M = np.array([0.5, 0.35])  # Half the size of the rectangle that every frame sees.
 # It holds free space, the plane, the space behind it, and voxels that are outside the images.
 CARVED_BOX_M = np.array([(-0.8, -0.3, 0.95), (0.3, 0.6, 1.3)])
 MAX_COMPARED_VOXELS = 200_000
@@ -50,9 +50,9 @@ def check_carving(device: torch.device, workload: Workload) -> float:
         volume.carve(frame)
     positions = volume.positions().reshape(-1, 3)
     stride = len(positions) // MAX_COMPARED_VOXELS | 1  # An odd stride meets every position within a block.
-    found = volume.voxels.transpose(1, 2).reshape(-1, PLANES)[::stride]
+    actual = volume.voxels.transpose(1, 2).reshape(-1, PLANES)[::stride]
     expected = _fuse_voxels(positions[::stride], frames, truncation_m)
-    return measure_error_without_outliers(found, torch.from_numpy(expected))
+    return measure_error_without_outliers(actual, torch.from_numpy(expected))
 
 
 def _paint(points: np.ndarray) -> np.ndarray:
@@ -70,9 +70,8 @@ def generate_frames(workload: Workload) -> list[DepthView]:
         world_from_camera[:3, 3] = position
         depth = (PLANE_HEIGHT_M - normal @ position) / (rays @ normal)
         color = np.round(255 * _paint(rays * depth[..., None] + position)).astype(np.uint8)
-        frames.append(
-            DepthView(depth, workload.intrinsics, world_from_camera, np.full_like(depth, confidence), color)
-        )
+        weights = np.full_like(depth, confidence)
+        frames.append(DepthView(depth, workload.intrinsics, world_from_camera, weights, color))
     return frames
 
 

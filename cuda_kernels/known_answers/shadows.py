@@ -8,14 +8,14 @@ from cuda_kernels.shadows import SHADOW_STRIDE_PX, Lighting, ShadowCaster, Shado
 from cuda_kernels.views import CameraImages, Views
 
 BOX_HALF_SIDE_M = 0.25
-BOX_HEIGHT_M = 0.35  # Of its center.
+BOX_HEIGHT_M = 0.35  # The height of its center.
 CAMERA_HEIGHT_M = 1.0
 MAX_PENUMBRA_M = 0.03
 LIGHTING = Lighting((0, 0, 1), 0.02, lamp_share=(0.75, 0.5, 0.25), sky_share=(0, 0, 0))
 
 
 def check_shadows(device: torch.device, workload: Workload) -> float:
-    """Each environment has the box in another place, and a camera that looks down at the bare floor."""
+    """Compare shadows with the box's footprint on a bare floor, at another position in each environment."""
     count, height, width = workload.environments, workload.height, workload.width
     planes = np.column_stack([np.vstack([np.eye(3), -np.eye(3)]), np.full(6, BOX_HALF_SIDE_M)])
     box = ShadowCaster(np.zeros(3), np.sqrt(3) * BOX_HALF_SIDE_M, BOX_HALF_SIDE_M, planes)
@@ -34,17 +34,16 @@ def check_shadows(device: torch.device, workload: Workload) -> float:
     is_clear_of_edge = beyond_edge_m.abs() > MAX_PENUMBRA_M + lattice_step_m
     is_shaded = beyond_edge_m < 0
 
-    hidden = shadows.compute_occlusion(floor, np.zeros(len(floor), np.int32), world_from_body[0])
-    lamp_hidden = torch.from_numpy(hidden[:, 0])
+    occlusion = shadows.compute_occlusion(floor, np.zeros(len(floor), np.int32), world_from_body[0])
+    lamp_hidden = torch.from_numpy(occlusion[:, 0])
 
     rgb = torch.randint(64, 256, (count, height, width, 3), generator=torch.Generator().manual_seed(0))
     depth = torch.full(rgb.shape[:3], CAMERA_HEIGHT_M, device=device)
-    pictures = CameraImages(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
-    shadows.cast_on(
-        pictures, Views.from_poses(workload.intrinsics, world_from_camera, width, height, world_from_body)
-    )
+    images = CameraImages(rgb.to(device, torch.uint8), depth, torch.zeros_like(depth, dtype=torch.int32))
+    views = Views.from_poses(workload.intrinsics, world_from_camera, width, height, world_from_body)
+    shadows.cast_on(images, views)
     gains = torch.where(is_shaded[..., None], (1 - torch.tensor(LIGHTING.lamp_share)).sqrt(), 1)
-    errors = (pictures.rgb.cpu().flatten(1, 2) - gains * rgb.flatten(1, 2)) / 255
+    errors = (images.rgb.cpu().flatten(1, 2) - gains * rgb.flatten(1, 2)) / 255
     return max(
         measure_max_error(lamp_hidden[is_clear_of_edge[0]], is_shaded[0, is_clear_of_edge[0]]),
         measure_max_error(errors * is_clear_of_edge[..., None], 0),

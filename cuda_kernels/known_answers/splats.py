@@ -1,4 +1,8 @@
-"""Check the rasterizer, its gradients and the simulator's batched drawing against the sparse rasterizer."""
+"""Check the rasterizer, its gradients and the batch renderer against a plain PyTorch rasterizer.
+
+For speed the reference renders only a lattice of pixels. Its Gaussians must be in front of the camera, with
+their centers in or near the image.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +22,15 @@ from cuda_kernels.known_answers.workload import (
 )
 from cuda_kernels.rasterize import render, render_backward
 from cuda_kernels.views import Views
+
+BACKGROUND = (0.2, 0.4, 0.6)
+# Where the moving bodies are, as fractions of the image. The first overlaps the cluster.
+BODY_CENTERS = ((0.45, 0.45), (0.8, 0.3), (0.2, 0.85))
+BODY_RADIUS = 0.12
+BODY_COUNT = 1 + len(BODY_CENTERS)
+CLUSTER_SIDE_PX = 12
+TILE_PX = 16
+
 
 # It shares no factor with a tile's side, so the lattice meets every tile and every position within a tile.
 STRIDE_PX = 5
@@ -143,15 +156,6 @@ def _evaluate_harmonics(directions: Tensor) -> Tensor:
     return torch.stack(basis, dim=1)
 
 
-BACKGROUND = (0.2, 0.4, 0.6)
-# Where the moving bodies are, as fractions of the image. The first overlaps the cluster.
-BODY_CENTERS = ((0.45, 0.45), (0.8, 0.3), (0.2, 0.85))
-BODY_RADIUS = 0.12
-BODY_COUNT = 1 + len(BODY_CENTERS)
-CLUSTER_SIDE_PX = 12
-TILE_PX = 16
-
-
 class SplatScene(NamedTuple):
     gaussians: Gaussians
     bodies: Tensor
@@ -160,14 +164,14 @@ class SplatScene(NamedTuple):
 
 def check_rendering(device: torch.device, workload: Workload) -> float:
     gaussians, bodies, views = generate_scene(workload, view_count=2)
-    found = render(gaussians.to(device), views, bodies, BACKGROUND)
+    actual = render(gaussians.to(device), views, bodies, BACKGROUND)
     expected = render_lattice(gaussians, bodies, views[1:], torch.tensor(BACKGROUND))
     return max(
-        measure_max_error(sample_lattice(found.color[1]), expected.color),
-        measure_max_error(sample_lattice(found.opacity[1]), expected.opacity),
-        measure_error_without_outliers(sample_lattice(found.blended_depth[1]), expected.blended_depth),
-        measure_error_without_outliers(sample_lattice(found.depth[1]), expected.depth),
-        measure_error_without_outliers(sample_lattice(found.ids[1]), expected.ids),
+        measure_max_error(sample_lattice(actual.color[1]), expected.color),
+        measure_max_error(sample_lattice(actual.opacity[1]), expected.opacity),
+        measure_error_without_outliers(sample_lattice(actual.blended_depth[1]), expected.blended_depth),
+        measure_error_without_outliers(sample_lattice(actual.depth[1]), expected.depth),
+        measure_error_without_outliers(sample_lattice(actual.ids[1]), expected.ids),
     )
 
 
@@ -178,29 +182,29 @@ def check_gradients(device: torch.device, workload: Workload) -> float:
     generator = torch.Generator().manual_seed(0)
     d_images = [torch.zeros(each.shape) for each in (rendering.color, rendering.opacity, rendering.depth)]
     d_lattices = [sample_lattice(d_image[0]).normal_(generator=generator) for d_image in d_images]
-    found = render_backward(rendering, *d_images).parameters
+    actual = render_backward(rendering, *d_images).parameters
 
     leaves = gaussians.map(lambda tensor: tensor.clone().requires_grad_())
     images = render_lattice(leaves, bodies, view, torch.tensor(BACKGROUND))
     expected = torch.autograd.grad(images[:3], leaves.tensors(), d_lattices)
-    return max(map(measure_relative_error, found.tensors(), expected))
+    return max(map(measure_relative_error, actual.tensors(), expected))
 
 
 def check_drawing(device: torch.device, workload: Workload) -> float:
-    """Draw a batch of environments at half size, whole and over a backdrop. The two must be equal."""
+    """Render a batch of environments at half size. The static layer cache must not change the images."""
     workload = replace(workload, width=workload.width // 2, height=workload.height // 2)
     gaussians, bodies, views = generate_scene(workload, workload.environments)
-    stage = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
-    found = stage.render(views)
-    over_backdrop = stage.render(views, stage.cache_static_layer(views[:1]))
+    renderer = BatchRenderer(gaussians.to(device), bodies, BODY_COUNT, BACKGROUND)
+    actual = renderer.render(views)
+    cached = renderer.render(views, renderer.cache_static_layer(views[:1]))
     expected = render_lattice(gaussians, bodies, views[-1:], torch.tensor(BACKGROUND))
     return max(
-        measure_max_error(sample_lattice(found.rgb[-1].permute(2, 0, 1)) / 255, expected.color.clamp(max=1)),
-        measure_error_without_outliers(sample_lattice(found.depth[-1]), expected.depth),
-        measure_error_without_outliers(sample_lattice(found.ids[-1]), expected.ids),
-        measure_max_error(over_backdrop.rgb, found.rgb),
-        measure_max_error(over_backdrop.depth, found.depth),
-        measure_max_error(over_backdrop.ids, found.ids),
+        measure_max_error(sample_lattice(actual.rgb[-1].permute(2, 0, 1)) / 255, expected.color.clamp(max=1)),
+        measure_error_without_outliers(sample_lattice(actual.depth[-1]), expected.depth),
+        measure_error_without_outliers(sample_lattice(actual.ids[-1]), expected.ids),
+        measure_max_error(cached.rgb, actual.rgb),
+        measure_max_error(cached.depth, actual.depth),
+        measure_max_error(cached.ids, actual.ids),
     )
 
 
@@ -215,9 +219,8 @@ def generate_scene(workload: Workload, view_count: int) -> SplatScene:
     fractions = random.uniform(-0.02, 1.02, (count, 2))
     bodies = np.zeros(count, np.int32)
     for body, center in enumerate(BODY_CENTERS, start=1):
-        bodies[(np.linalg.norm(fractions - center, axis=1) < BODY_RADIUS) & (random.random(count) < 0.5)] = (
-            body
-        )
+        is_near = np.linalg.norm(fractions - center, axis=1) < BODY_RADIUS
+        bodies[is_near & (random.random(count) < 0.5)] = body
     pixels = fractions * image_size
     # Most splats are about as wide as their spacing, and a few cover many tiles.
     sigmas_px = 0.6 * np.sqrt(image_size.prod() / count) * random.lognormal(0, 0.3, count)
@@ -231,14 +234,12 @@ def generate_scene(workload: Workload, view_count: int) -> SplatScene:
     bodies[:clustered] = 0
 
     depths = random.permutation(np.linspace(1, 2, count))
-    in_camera = (
-        np.column_stack([pixels, np.ones(count)]) @ np.linalg.inv(workload.intrinsics).T * depths[:, None]
-    )
+    rays = np.column_stack([pixels, np.ones(count)]) @ np.linalg.inv(workload.intrinsics).T
     rotations = np.linalg.qr(random.normal(size=(BODY_COUNT, 3, 3))).Q
     rotations *= np.linalg.det(rotations)[:, None, None]
     sigmas_m = sigmas_px * depths / workload.intrinsics[0, 0]
     columns = (
-        np.einsum("nij,ni->nj", rotations[bodies], in_camera),
+        np.einsum("nij,ni->nj", rotations[bodies], rays * depths[:, None]),
         np.log(sigmas_m)[:, None] + random.normal(0, 0.3, (count, 3)),
         random.normal(size=(count, 4)),
         opacity_logits,

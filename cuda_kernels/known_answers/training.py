@@ -88,6 +88,5 @@ def _compute_ssim(image: Tensor, target: Tensor) -> Tensor:
     x, y = blur(image), blur(target)
     variances = blur(image * image + target * target) - x * x - y * y
     covariance = blur(image * target) - x * y
-    return (
-        (2 * x * y + 1e-4) * (2 * covariance + 9e-4) / ((x * x + y * y + 1e-4) * (variances + 9e-4))
-    ).mean()
+    numerator = (2 * x * y + 1e-4) * (2 * covariance + 9e-4)
+    return (numerator / ((x * x + y * y + 1e-4) * (variances + 9e-4))).mean()

@@ -1,4 +1,4 @@
-"""The size of the checks' inputs, and the measures of their errors."""
+"""The input sizes of the known-answer checks, and their error metrics."""
 
 import math
 from dataclasses import dataclass
@@ -23,9 +23,8 @@ class Workload:
     @property
     def intrinsics(self) -> np.ndarray:
         focal_px = 0.85 * self.width
-        return np.array(
-            [[focal_px, 0, 0.49 * self.width], [0, 1.02 * focal_px, 0.51 * self.height], [0, 0, 1]]
-        )
+        cx, cy = 0.49 * self.width, 0.51 * self.height
+        return np.array([[focal_px, 0, cx], [0, 1.02 * focal_px, cy], [0, 0, 1]])
 
 
 # The sizes of a build and of a batch of environments. The image is no whole number of tiles, one tile's list
@@ -35,24 +34,24 @@ REALISTIC_WORKLOAD = Workload(
 )
 
 
-def measure_max_error(found: Tensor, expected: Tensor | float) -> float:
+def measure_max_error(actual: Tensor, expected: Tensor | float) -> float:
     """Return the largest absolute difference. NaN counts as infinite."""
-    return float(_subtract(found, expected).max())
+    return float(_subtract(actual, expected).max())
 
 
-def measure_error_without_outliers(found: Tensor, expected: Tensor | float) -> float:
+def measure_error_without_outliers(actual: Tensor, expected: Tensor | float) -> float:
     """Return the largest absolute difference, apart from a few finite outliers."""
-    differences = _subtract(found, expected).flatten()
+    differences = _subtract(actual, expected).flatten()
     if not differences.isfinite().all():
         return math.inf
     return float(differences.kthvalue(math.ceil(len(differences) * (1 - MAX_OUTLIER_FRACTION))).values)
 
 
-def measure_relative_error(found: Tensor, expected: Tensor) -> float:
+def measure_relative_error(actual: Tensor, expected: Tensor) -> float:
     """Return the norm of the difference as a fraction of the norm of `expected`."""
-    return float(_subtract(found, expected).norm() / expected.double().norm())
+    return float(_subtract(actual, expected).norm() / expected.double().norm())
 
 
-def _subtract(found: Tensor, expected: Tensor | float) -> Tensor:
-    differences = found.cpu().double() - torch.as_tensor(expected).cpu().double()
+def _subtract(actual: Tensor, expected: Tensor | float) -> Tensor:
+    differences = actual.cpu().double() - torch.as_tensor(expected).cpu().double()
     return differences.abs_().nan_to_num_(nan=math.inf, posinf=math.inf)

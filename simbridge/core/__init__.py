@@ -1,1 +1,1 @@
-"""Argument checks, credentials, pose arithmetic and imports of the user's code."""
+"""Shared helpers: argument checks, pose arithmetic, redaction, imports of user code and video writing."""

@@ -1,4 +1,4 @@
-"""Checks on the arguments of public functions."""
+"""Validate the arguments of public functions. Each check raises `InputError`, and quotes `name` in it."""
 
 import re
 from numbers import Integral
@@ -10,7 +10,7 @@ from reconstruct.core.errors import InputError
 from reconstruct.core.transforms import are_rigid
 
 BATCH_ADVICE = ", or one for each view."
-MAX_EPISODES = 1_000_000  # In one command, which holds them all in memory.
+MAX_EPISODES = 1_000_000  # A command holds all its episodes in memory.
 MAX_WORKERS = 1024
 MIN_IMAGE_SIDE_PX, MAX_IMAGE_SIDE_PX = 8, 4096
 
@@ -31,7 +31,7 @@ def check_episode_count(name: str, value: Any, at_least: int = 1) -> int:
 
 
 def check_finite_array(name: str, value: Any) -> np.ndarray:
-    """`value` as float64. It may be a list, an array, or a tensor on any device."""
+    """Convert a list, an array or a tensor on any device to a float64 array, and refuse NaN or infinity."""
     if hasattr(value, "detach"):
         value = value.detach().cpu().double()
     try:
@@ -46,26 +46,26 @@ def check_finite_array(name: str, value: Any) -> np.ndarray:
 
 
 def check_rigid_transform(name: str, value: Any, batched: bool = False) -> np.ndarray:
-    """A 4x4 matrix. If `batched`, it may also be a stack of them."""
+    """Validate a 4x4 rigid transform or, if `batched`, also a (V, 4, 4) stack of them."""
     matrices = check_finite_array(name, value)
     advice = "Give a 4x4 rotation and translation, ending in 0, 0, 0, 1" + (BATCH_ADVICE if batched else ".")
     if not _has_shape(matrices, (4, 4), batched):
         raise InputError(f"{name} has shape {matrices.shape}. {advice}")
-    if not (good := are_rigid(matrices)).all():
-        raise InputError(f"{_name_first_invalid(name, good)} has scale, shear or a mirror. {advice}")
+    if not (is_valid := are_rigid(matrices)).all():
+        raise InputError(f"{_name_first_invalid(name, is_valid)} has scale, shear or a mirror. {advice}")
     return matrices
 
 
 def check_intrinsics_matrix(name: str, value: Any, batched: bool = False) -> np.ndarray:
-    """A 3x3 matrix. If `batched`, it may also be a stack of them."""
+    """Validate a 3x3 pinhole camera matrix or, if `batched`, also a (V, 3, 3) stack of them."""
     matrices = check_finite_array(name, value)
     if _has_shape(matrices, (3, 3), batched):
         rows = matrices.reshape(*matrices.shape[:-2], 9)
-        good = (rows[..., [0, 4]] > 0).all(axis=-1)
-        good &= np.isclose(rows[..., [1, 3, 6, 7, 8]], [0, 0, 0, 0, 1], atol=1e-6).all(axis=-1)
-        if good.all():
+        is_valid = (rows[..., [0, 4]] > 0).all(axis=-1)
+        is_valid &= np.isclose(rows[..., [1, 3, 6, 7, 8]], [0, 0, 0, 0, 1], atol=1e-6).all(axis=-1)
+        if is_valid.all():
             return matrices
-        name, matrices = _name_first_invalid(name, good), matrices[~good][0]
+        name, matrices = _name_first_invalid(name, is_valid), matrices[~is_valid][0]
     raise InputError(
         f"{name} is {matrices.tolist()!r:.90}. Give [[fx, 0, cx], [0, fy, cy], [0, 0, 1]] with fx, fy > 0"
         + (BATCH_ADVICE if batched else ".")
@@ -76,8 +76,8 @@ def _has_shape(matrices: np.ndarray, shape: tuple[int, int], batched: bool) -> b
     return matrices.shape == shape or (batched and matrices.shape[1:] == shape and len(matrices) > 0)
 
 
-def _name_first_invalid(name: str, good: np.ndarray | np.bool_) -> str:
-    return f"{name}[{good.argmin()}]" if good.ndim else name
+def _name_first_invalid(name: str, is_valid: np.ndarray | np.bool_) -> str:
+    return f"{name}[{is_valid.argmin()}]" if is_valid.ndim else name
 
 
 def check_image_size(size: object, name: str = "image_size", min_side: int = MIN_IMAGE_SIDE_PX) -> ImageSize:

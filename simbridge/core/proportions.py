@@ -1,4 +1,4 @@
-"""The interval on a success rate."""
+"""The confidence interval of a success rate."""
 
 from scipy.special import betaincinv
 
@@ -9,7 +9,7 @@ Interval = tuple[float, float]
 
 
 def clopper_pearson_interval(successes: float, trials: float) -> Interval:
-    """Clopper and Pearson's, which holds the true rate at least as often as it says, whatever that is."""
+    """Return the exact binomial interval, whose coverage is at least `CONFIDENCE_LEVEL` at any true rate."""
     failures = trials - successes
     low = betaincinv(successes, failures + 1, TAIL_PROBABILITY) if successes > 0 else 0.0
     high = betaincinv(successes + 1, failures, 1 - TAIL_PROBABILITY) if failures > 0 else 1.0

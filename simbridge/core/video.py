@@ -15,14 +15,14 @@ import numpy as np
 
 from reconstruct.runtime.process import silence_native_output
 
-os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Our own message says that a file is damaged.
+os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # Damaged files are reported by our own error.
 
 MAX_QUEUED_FRAMES = 64
 FRAME_RATE_TOLERANCE_HZ = 0.001
 
 
 def round_frame_rate(fps: float) -> Fraction:
-    """Return the rate that a video written at `fps` has. OpenCV keeps the fewest decimals that come close."""
+    """Return the frame rate that OpenCV stores for `fps`, which has the fewest decimals within tolerance."""
     rates = (Fraction(int(fps * scale + 0.5), scale) for scale in (1, 10, 100, 1000))
     return next(rate for rate in rates if abs(float(rate) - fps) <= FRAME_RATE_TOLERANCE_HZ)
 

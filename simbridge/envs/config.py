@@ -1,4 +1,4 @@
-"""The plain data from which any process builds an environment."""
+"""The picklable settings from which any process builds an environment."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from simbridge.tasks.setup import TaskSetup
 
 @dataclass(frozen=True)
 class PolicyInterface:
-    """What a policy observes, and how it acts."""
+    """The observations, action space, control rate and image size that a policy uses."""
 
     observations: tuple[str, ...] = ()
     control: ControlMode = field(default_factory=ControlMode)
@@ -25,7 +25,7 @@ class PolicyInterface:
 
 @dataclass(frozen=True)
 class EnvConfig:
-    """All that defines an environment. It holds no world and no splats, and can be pickled.
+    """The complete definition of an environment. It holds no world and no splats, and can be pickled.
 
     Attributes:
         folder: The scene folder.

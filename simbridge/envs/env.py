@@ -39,7 +39,7 @@ RENDER_SIDE_PX = 480
 
 
 class SceneEnv(Simulation):
-    """`docs/simulation.md` describes the observations, the actions and the tasks."""
+    """The environment that `make_env` returns: a `Simulation` with Gymnasium's render modes."""
 
     metadata = {"render_modes": RENDER_MODES, "render_fps": DEFAULT_CONTROL_RATE_HZ}  # noqa: RUF012
 
@@ -50,7 +50,7 @@ class SceneEnv(Simulation):
         self.metadata = self.metadata | {"render_fps": config.interface.control.rate}
 
     def render(self) -> Any:
-        """What the first camera sees, enlarged: a uint8 image, or None without a render mode."""
+        """Return the first camera's view as an (H, W, 3) uint8 image, or None without a render mode."""
         return None if self.render_mode is None else self.render_snapshots([self.snapshot()])[0]
 
     def close(self) -> None:
@@ -59,10 +59,9 @@ class SceneEnv(Simulation):
             self.on_close()
 
     def render_snapshots(self, snapshots: Sequence[Snapshot]) -> np.ndarray:
-        """What `render` shows, for each of a batch of moments."""
-        return to_numpy(
-            self.rig.render(resize_camera(self.world.manifest.cameras[0], RENDER_SIDE_PX), snapshots).rgb
-        )
+        """Return the first camera's view of each snapshot, as a (V, H, W, 3) uint8 array."""
+        camera = resize_camera(self.world.manifest.cameras[0], RENDER_SIDE_PX)
+        return to_numpy(self.rig.render(camera, snapshots).rgb)
 
 
 def make_env(
@@ -97,18 +96,20 @@ def make_env(
         randomize: True for the scene's own ranges, or a TOML file or a dict that overrides them.
         render_mode: With "rgb_array", `render` returns the first camera's view.
 
+    Returns:
+        The environment. Close it to free its simulation.
+
     Raises:
         InputError: If an argument is invalid, or the task cannot be done in this scene.
     """
     if task is None and (target is not None or destination is not None):
         raise InputError("A target or a destination needs a task. Give one, or leave them out.")
-    kind = NoTask if task is None else resolve_task(task)
-    horizon = float(kind.seconds) if horizon is None else check_horizon("horizon", horizon)
-    interface = PolicyInterface(
-        parse_observation_names(observations), ControlMode(action_space, control_rate), image_size
-    )
+    task_class = NoTask if task is None else resolve_task(task)
+    horizon = float(task_class.seconds) if horizon is None else check_horizon("horizon", horizon)
+    names = parse_observation_names(observations)
+    interface = PolicyInterface(names, ControlMode(action_space, control_rate), image_size)
     scene = as_scene(scene)
-    index = None if target is None else scene.object_index(target)
+    target_index = None if target is None else scene.object_index(target)
     if not isinstance(destination, str | None):
         raise InputError(f"destination is {destination!r:.60}. Give an object's name, or a region as 'X,Y'.")
     if render_mode not in (None, *RENDER_MODES):
@@ -121,11 +122,9 @@ def make_env(
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
             folder = scratch / scene.folder.name
             manifest = _copy_with_robot(scene, robot, folder)
-        resolve_ranges(
-            Ranges.from_manifest(manifest), randomize
-        )  # A bad range is refused before the slow search for grasps.
+        resolve_ranges(Ranges.from_manifest(manifest), randomize)  # Validate before the slow grasp search.
         with closing(World(folder, manifest)) as world:
-            setup = set_up_task(kind, world, index, destination)
+            setup = set_up_task(task_class, world, target_index, destination)
             manifest = world.manifest  # The task may have limited a mass.
         ranges = resolve_ranges(Ranges.from_manifest(manifest), randomize)
         config = EnvConfig(

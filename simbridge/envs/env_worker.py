@@ -1,4 +1,4 @@
-"""A worker's share of a vector environment. Nothing that this module imports loads PyTorch."""
+"""The worker that runs the physics of some of a vector environment's copies, without loading PyTorch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class ResetCommand:
     options: dict[str, Any] | None = None
 
 
-# What one environment is to do: begin an episode, take an action, or stay as it is.
+# A command resets an environment, gives it an action, or with None leaves it unchanged.
 EnvCommand = ResetCommand | np.ndarray | None
 
 
@@ -70,6 +70,5 @@ class EnvWorker:
             observation, info = simulation.reset(seed=command.seed, options=command.options)
         else:
             observation, *outcome, info = simulation.step(command)
-        return StepResult(
-            observation, simulation.snapshot() if self._needs_snapshots else None, info, *outcome
-        )
+        snapshot = simulation.snapshot() if self._needs_snapshots else None
+        return StepResult(observation, snapshot, info, *outcome)

@@ -1,4 +1,4 @@
-"""Observations by name: which exist, their spaces, and the values of those that need no camera."""
+"""The names and spaces of all observations, and the values of those that need no camera."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -25,53 +25,49 @@ MAX_JOINT_SPEED_RAD_S = 100.0
 class Observer:
     def __init__(self, world: World, image_size: ImageSize | None) -> None:
         self._world = world
-        kinematics = self._world.robot.kinematics
-        farthest = max(2 * np.pi, 1.05 * np.abs([kinematics.low, kinematics.high]).max())
+        kinematics = world.robot.kinematics
+        joint_shape = (len(kinematics.joints),)
+        max_angle = max(2 * np.pi, 1.05 * np.abs([kinematics.low, kinematics.high]).max())
         self.spaces: dict[str, Box[Any]] = {
-            "joint_positions": Box(-farthest, farthest, (len(kinematics.joints),), np.float32),
-            "joint_velocities": Box(
-                -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S, (len(kinematics.joints),), np.float32
-            ),
+            "joint_positions": Box(-max_angle, max_angle, joint_shape, np.float32),
+            "joint_velocities": Box(-MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S, joint_shape, np.float32),
             "gripper": Box(0, 1, (1,), np.float32),
             "tool_pose": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (POSE_SIZE,), np.float32),
             "state": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (compute_state_size(self._world),), np.float32),
             "points": Box(-MAX_COORDINATE_M, MAX_COORDINATE_M, (OBSERVED_POINT_COUNT, 3), np.float32),
         }
-        for camera in (resize_camera(each, image_size) for each in self._world.manifest.cameras):
-            self.spaces[f"rgb_{camera.name}"] = Box(0, 255, (camera.height, camera.width, 3), np.uint8)
-            self.spaces[f"depth_{camera.name}"] = Box(
-                0, MAX_DEPTH_M, (camera.height, camera.width), np.float32
-            )
-            self.spaces[f"segmentation_{camera.name}"] = Box(
-                0, len(world.entities) - 1, (camera.height, camera.width), np.int32
-            )
+        for camera in (resize_camera(stored, image_size) for stored in world.manifest.cameras):
+            shape = (camera.height, camera.width)
+            self.spaces[f"rgb_{camera.name}"] = Box(0, 255, (*shape, 3), np.uint8)
+            self.spaces[f"depth_{camera.name}"] = Box(0, MAX_DEPTH_M, shape, np.float32)
+            self.spaces[f"segmentation_{camera.name}"] = Box(0, len(world.entities) - 1, shape, np.int32)
 
     def check_names(self, names: Sequence[str]) -> tuple[str, ...]:
-        """The keys of an observation for which `names` were asked."""
+        """Validate observation names, and return them after the proprioception that is always included."""
         for name in names:
             if name not in self.spaces:
                 raise unknown_name_error("observation", name, self.spaces)
         return tuple(dict.fromkeys([*PROPRIOCEPTION_NAMES, *names]))
 
     def read(self, names: Iterable[str], episode: TaskEpisode) -> dict[str, np.ndarray]:
-        """Return the observations that are always there, and the other non-visual ones among `names`."""
-        found = read_proprioception(self._world.robot)
+        """Return the proprioception, and the other non-visual observations among `names`."""
+        values = read_proprioception(self._world.robot)
         if "joint_velocities" in names:
             speeds = self._world.robot.joint_velocities().astype(np.float32)
-            found["joint_velocities"] = np.clip(speeds, -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S)
+            values["joint_velocities"] = np.clip(speeds, -MAX_JOINT_SPEED_RAD_S, MAX_JOINT_SPEED_RAD_S)
         if "state" in names:
             state = read_privileged_state(self._world, episode.scene_from_target(), episode.start.goal)
-            found["state"] = np.clip(state, -MAX_COORDINATE_M, MAX_COORDINATE_M)
-        return found
+            values["state"] = np.clip(state, -MAX_COORDINATE_M, MAX_COORDINATE_M)
+        return values
 
 
-def parse_observation_names(given: object) -> tuple[str, ...]:
-    """Those of the observations that a user asks for."""
-    if not isinstance(given, Iterable):
-        raise InputError(f"observations is {given!r:.60}. Give a list of names, such as ['rgb_fixed'].")
-    return (given,) if isinstance(given, str) else tuple(map(str, given))
+def parse_observation_names(names: object) -> tuple[str, ...]:
+    """Convert the `observations` argument, which is one name or several, to a tuple of names."""
+    if not isinstance(names, Iterable):
+        raise InputError(f"observations is {names!r:.60}. Give a list of names, such as ['rgb_fixed'].")
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
 
 
 def select_visual_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Those of `names` that take a camera."""
+    """Return the observation names that need a camera."""
     return tuple(name for name in names if name not in NON_VISUAL_NAMES)

@@ -1,4 +1,4 @@
-"""The tasks under Gymnasium's names, such as `simbridge/Lift-v2`. The number is the task's version."""
+"""Register the tasks under Gymnasium ids, such as `simbridge/Lift-v2`. The number is the task's version."""
 
 from typing import Any
 

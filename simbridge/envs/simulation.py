@@ -1,4 +1,4 @@
-"""The episodes of a task: physics, rewards and ends. It loads PyTorch and the splats only to render."""
+"""The environment's reset, step, reward and termination. It loads PyTorch and the splats only to render."""
 
 import logging
 import math
@@ -27,65 +27,6 @@ if TYPE_CHECKING:
     from simbridge.scene import Scene
 
 
-RESET_OPTIONS = ("conditions", "joint_positions", "object_poses")
-
-# An observed position can be given back although the solver has let it pass its limit slightly.
-JOINT_LIMIT_TOLERANCE_RAD = 1e-3
-
-
-def parse_reset_options(options: object, world: World, ranges: Ranges) -> tuple[Ranges, GivenState]:
-    """Return the randomization ranges of one episode, and the parts of its initial state that are given.
-
-    Raises:
-        InputError: If an option is unknown or its value is invalid.
-    """
-    options = copy_reset_options(options)
-    for name in options:
-        if name not in RESET_OPTIONS:
-            raise unknown_name_error("reset option", str(name), RESET_OPTIONS)
-    if "conditions" in options:
-        ranges = ranges.override(parse_range_overrides(options["conditions"], ranges, "conditions"))
-    joints = _parse_joints(options["joint_positions"], world) if "joint_positions" in options else None
-    return ranges, GivenState(joints, _parse_poses(options.get("object_poses", {}), world))
-
-
-def copy_reset_options(options: object) -> dict[str, object]:
-    """Return the options as a new dict, which is empty for None."""
-    if not isinstance(options, Mapping | None):
-        raise InputError(f"options is {options!r:.60}. Give a dict with any of {', '.join(RESET_OPTIONS)}.")
-    return dict(options or {})
-
-
-def _parse_joints(given: object, world: World) -> np.ndarray:
-    joints, kinematics = check_finite_array("joint_positions", given), world.robot.kinematics
-    low, high = kinematics.low, kinematics.high
-    if joints.shape != low.shape:
-        raise InputError(
-            f"joint_positions has shape {joints.shape}. Give the arm's {len(low)} angles in radians, "
-            "without the gripper."
-        )
-    clipped = np.clip(joints, low, high)
-    worst = int(np.argmax(np.abs(joints - clipped)))
-    if abs(joints[worst] - clipped[worst]) > JOINT_LIMIT_TOLERANCE_RAD:
-        raise InputError(
-            f"joint_positions[{worst}] is {joints[worst]:.4g}, which is outside that joint's limits. "
-            f"Give {low[worst]:.4g} to {high[worst]:.4g} radians."
-        )
-    return clipped
-
-
-def _parse_poses(given: object, world: World) -> dict[int, np.ndarray]:
-    if not isinstance(given, Mapping):
-        raise InputError(f"object_poses is {given!r:.60}. Give a dict from object names to 4x4 poses.")
-    names = [entry.name for entry in world.manifest.objects]
-    poses = {}
-    for name, pose in given.items():
-        if name not in names:
-            raise unknown_name_error("object", str(name), names)
-        poses[names.index(name)] = check_rigid_transform(f"The pose of {name}", pose)
-    return dict(sorted(poses.items()))
-
-
 logger = logging.getLogger(__name__)
 
 Observation = dict[str, np.ndarray]
@@ -93,10 +34,15 @@ ActionFunction = Callable[[Mapping[str, np.ndarray]], Any]
 
 HOLD_SECONDS = 0.5  # The success rule must be met for this long.
 MIN_HOLD_STEPS = 2  # At a low control rate, one step would accept a rule that is met for an instant.
-MIN_PROGRESS = -1.0  # That rewards still tell apart.
+MIN_PROGRESS = -1.0  # Progress is clipped to this before rewards are computed.
 
 # An episode is still making progress if its last third beat the best progress before it by this much.
 MIN_RECENT_PROGRESS = 0.02
+
+RESET_OPTIONS = ("conditions", "joint_positions", "object_poses")
+
+# The solver lets joints pass their limits slightly, and `reset` should accept an observed position.
+JOINT_LIMIT_TOLERANCE_RAD = 1e-3
 
 
 class Simulation(gymnasium.Env[Observation, np.ndarray]):
@@ -172,12 +118,12 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         """Whether the horizon ended this episode while it was still getting closer to success."""
         if not self._truncated:
             return False
-        earlier = self._progresses[: 1 + 2 * self._steps // 3]
-        return self._held > 0 or self._progresses[-1] >= max(earlier) + MIN_RECENT_PROGRESS
+        earlier = self._progress_history[: 1 + 2 * self._steps // 3]
+        return self._success_streak > 0 or self._progress_history[-1] >= max(earlier) + MIN_RECENT_PROGRESS
 
     @property
     def conditions(self) -> dict[str, float]:
-        """The settings in which this episode differs from the scene as stored."""
+        """The domain randomization parameters that are not nominal in this episode, by key."""
         return dict(self.world.conditions.values)
 
     def reset(
@@ -195,89 +141,143 @@ class Simulation(gymnasium.Env[Observation, np.ndarray]):
         """
         ranges, given = parse_reset_options(options, self.world, self.ranges)
         super().reset(seed=seed)
-        # A stream of their own, so that a seed's start is the same whatever is randomised.
+        # Randomization has its own stream, so that a seed gives the same initial state with any ranges.
         conditions = ranges.sample(self.np_random.spawn(1)[0])
         self._episode = None
         self._episode = start_episode(self._config.task, self.context, self.np_random, conditions, given)
-        self._steps = self._held = 0
-        self._progresses = [0.0]  # At the start, and after each step.
+        self._steps = self._success_streak = 0
+        self._progress_history = [0.0]  # At the start, and after each step.
         self._truncated = False
-        looks_back = conditions.get_max("latency_s") + conditions.get_max("shutter_s")
-        self._earlier: deque[Snapshot] = deque(
-            maxlen=self.world.control.count_steps(looks_back) * (looks_back > 0)
-        )
-        return self.observe(self.observations), self._info()
+        history_seconds = conditions.get_max("latency_s") + conditions.get_max("shutter_s")
+        history_steps = self.world.control.count_steps(history_seconds) if history_seconds > 0 else 0
+        self._history: deque[Snapshot] = deque(maxlen=history_steps)
+        return self.observe(self.observations), self._make_info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """One action, or a chunk of them, which is played until it or the episode ends."""
-        total, chunk = 0.0, self.check_action("The action", action)
+        """Run one action, or a chunk of shape (horizon, action_dim) until it or the episode ends."""
+        chunk = self.check_action("The action", action)
         if not self._has_warned_of_excess and (excess := self.actions.explain_excess(chunk)):
             self._has_warned_of_excess = True
             logger.warning("An action is far outside its bounds: %s", excess)
+        total_reward = 0.0
         for row in chunk:
             reward, terminated, truncated, info = self.advance(row)
-            total += reward
+            total_reward += reward
             if terminated or truncated:
                 break
-        return self.observe(self.observations), total, terminated, truncated, info
+        return self.observe(self.observations), total_reward, terminated, truncated, info
 
-    def check_action(self, what: str, action: object) -> np.ndarray:
+    def check_action(self, name: str, action: object) -> np.ndarray:
         """Validate an action, and return it with shape (horizon, action_dim)."""
-        actions, names = check_finite_array(what, action), self.actions.names
+        actions, names = check_finite_array(name, action), self.actions.names
         if actions.ndim not in (1, 2) or actions.shape[-1] != len(names) or actions.size == 0:
             raise InputError(
-                f"{what} has shape {actions.shape}. {self.interface.control.space} takes {len(names)} values "
+                f"{name} has shape {actions.shape}. {self.interface.control.space} takes {len(names)} values "
                 f"({', '.join(names)}), or a chunk of shape (horizon, {len(names)})."
             )
         return np.atleast_2d(actions)
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
-        """`step` for one checked action, without the observation."""
+        """Run one validated action without observing. Return reward, terminated, truncated and info."""
         episode = self.episode
-        if self._earlier.maxlen:
-            self._earlier.append(self._moment())
+        if self._history.maxlen:
+            self._history.append(self._make_snapshot())
         self.world.act(action, episode.on_physics_step)
         self._steps += 1
-        self._held = self._held + 1 if episode.success() else 0
-        self._progresses.append(float(np.clip(episode.progress(), MIN_PROGRESS, 1)))
-        info = self._info()
-        reward = self._progresses[-1] - self._progresses[-2] + info["is_success"]
+        self._success_streak = self._success_streak + 1 if episode.success() else 0
+        self._progress_history.append(float(np.clip(episode.progress(), MIN_PROGRESS, 1)))
+        info = self._make_info()
+        reward = self._progress_history[-1] - self._progress_history[-2] + info["is_success"]
         terminated = info["is_success"] or episode.is_target_lost()
         is_late = math.isfinite(self.horizon) and self._steps >= self.world.control.count_steps(self.horizon)
         self._truncated = is_late and not terminated
         return reward, terminated, self._truncated, info
 
     def observe(self, names: Iterable[str]) -> Observation:
-        """Any observations of this moment, whether or not the environment was made with them."""
+        """Return the named observations of the current state, even those outside the observation space."""
         names = tuple(names)
-        found = self.observer.read(names, self.episode)
-        if drawn := select_visual_names(names):
-            found |= self.rig.observe_each(drawn, [self.snapshot()])[0]
-        return {name: found[name] for name in names}
+        values = self.observer.read(names, self.episode)
+        if visual_names := select_visual_names(names):
+            values |= self.rig.observe_each(visual_names, [self.snapshot()])[0]
+        return {name: values[name] for name in names}
 
     def snapshot(self) -> Snapshot:
-        return replace(self._moment(), history=tuple(self._earlier))
+        return replace(self._make_snapshot(), history=tuple(self._history))
 
     def expert(self) -> ActionFunction:
-        """The task's scripted policy for the episode that has just been reset. It reads `state`."""
+        """Return the task's scripted policy for the episode that was just reset. It observes `state`."""
         return self.adapt_delta_policy(self.episode.make_expert())
 
     def adapt_delta_policy(self, policy: ActionFunction) -> ActionFunction:
-        """A policy that gives tool deltas, as one for this environment's action space."""
+        """Wrap a policy that outputs `tool_delta` actions so that it acts in this action space."""
         if self.interface.control.space == "tool_delta":
             return policy
-        return lambda seen: self.actions.from_delta(policy(seen), seen["joint_positions"].astype(float))
+        return lambda obs: self.actions.from_delta(policy(obs), obs["joint_positions"].astype(float))
 
     def close(self) -> None:
         self.world.close()
         vars(self).pop("rig", None)  # Free its splats now.
 
-    def _moment(self) -> Snapshot:
+    def _make_snapshot(self) -> Snapshot:
         return Snapshot.from_world(self.world, self.start.goal, self._steps, self.interface.image_size)
 
-    def _info(self) -> dict[str, Any]:
+    def _make_info(self) -> dict[str, Any]:
+        hold_steps = max(MIN_HOLD_STEPS, self.world.control.count_steps(HOLD_SECONDS))
         return {
-            "is_success": self._held >= max(MIN_HOLD_STEPS, self.world.control.count_steps(HOLD_SECONDS)),
-            "progress": max(0.0, self._progresses[-1]),
+            "is_success": self._success_streak >= hold_steps,
+            "progress": max(0.0, self._progress_history[-1]),
             "instruction": self.instruction,
         }
+
+
+def parse_reset_options(options: object, world: World, ranges: Ranges) -> tuple[Ranges, GivenState]:
+    """Return the randomization ranges of one episode, and the parts of its initial state that are given.
+
+    Raises:
+        InputError: If an option is unknown or its value is invalid.
+    """
+    options = copy_reset_options(options)
+    for name in options:
+        if name not in RESET_OPTIONS:
+            raise unknown_name_error("reset option", str(name), RESET_OPTIONS)
+    if "conditions" in options:
+        ranges = ranges.override(parse_range_overrides(options["conditions"], ranges, "conditions"))
+    joints = _parse_joints(options["joint_positions"], world) if "joint_positions" in options else None
+    return ranges, GivenState(joints, _parse_poses(options.get("object_poses", {}), world))
+
+
+def copy_reset_options(options: object) -> dict[str, object]:
+    """Return the options as a new dict, which is empty for None."""
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"options is {options!r:.60}. Give a dict with any of {', '.join(RESET_OPTIONS)}.")
+    return dict(options or {})
+
+
+def _parse_joints(given: object, world: World) -> np.ndarray:
+    joints, kinematics = check_finite_array("joint_positions", given), world.robot.kinematics
+    low, high = kinematics.low, kinematics.high
+    if joints.shape != low.shape:
+        raise InputError(
+            f"joint_positions has shape {joints.shape}. Give the arm's {len(low)} angles in radians, "
+            "without the gripper."
+        )
+    clipped = np.clip(joints, low, high)
+    worst = int(np.argmax(np.abs(joints - clipped)))
+    if abs(joints[worst] - clipped[worst]) > JOINT_LIMIT_TOLERANCE_RAD:
+        raise InputError(
+            f"joint_positions[{worst}] is {joints[worst]:.4g}, which is outside that joint's limits. "
+            f"Give {low[worst]:.4g} to {high[worst]:.4g} radians."
+        )
+    return clipped
+
+
+def _parse_poses(given: object, world: World) -> dict[int, np.ndarray]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"object_poses is {given!r:.60}. Give a dict from object names to 4x4 poses.")
+    names = [entry.name for entry in world.manifest.objects]
+    poses = {}
+    for name, pose in given.items():
+        if name not in names:
+            raise unknown_name_error("object", str(name), names)
+        poses[names.index(name)] = check_rigid_transform(f"The pose of {name}", pose)
+    return dict(sorted(poses.items()))

@@ -39,56 +39,52 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
         self.observation_space = batch_space(model.observation_space, num_envs)
         self.action_space = batch_space(model.action_space, num_envs)
         self._model, self._pool, self._tensors = model, pool, tensors
-        self._shares = np.array_split(np.arange(num_envs), len(pool))
+        self._assignments = np.array_split(np.arange(num_envs), len(pool))
         self._ended: np.ndarray | None = None
         self.segmentation_names = model.segmentation_names
-        run_on_each(
-            pool, [partial(EnvWorker.open, config=model.config, count=len(share)) for share in self._shares]
-        )
+        calls = [partial(EnvWorker.open, config=model.config, count=len(envs)) for envs in self._assignments]
+        run_on_each(pool, calls)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Batch, dict[str, Any]]:
-        """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` picks which are reset.
+        """Reset all environments, or those in `options["reset_mask"]`, with `seed + i` or `seed[i]`.
 
         The other options are those of a single environment, and apply to all. For one value each, give
         `joint_positions` a row for each environment, and `conditions` or `object_poses` a list of dicts.
         """
         options = copy_reset_options(options)
-        seeds, chosen = self._seeds(seed), self._reset_mask(options.pop("reset_mask", None))
+        seeds = self._parse_seeds(seed)
+        mask = self._parse_reset_mask(options.pop("reset_mask", None))
         commands = [ResetCommand(*pair) for pair in zip(seeds, self._split_options(options), strict=True)]
-        ended = np.zeros(self.num_envs, bool) if chosen.all() else self._running()
-        results = self._run([command if on else None for command, on in zip(commands, chosen, strict=True)])
+        ended = np.zeros(self.num_envs, bool) if mask.all() else self._get_ended()
+        results = self._run([command if mask[i] else None for i, command in enumerate(commands)])
         super().reset(seed=seeds[0])
-        self._ended = ended & ~chosen
-        return self._observations(results), self._infos(results)
+        self._ended = ended & ~mask
+        return self._stack_observations(results), self._stack_infos(results)
 
     def step(self, actions: Any) -> tuple[Batch, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        """An environment whose episode has ended ignores its next action, and begins another."""
-        ended, actions = self._running(), check_finite_array("actions", actions)
+        """Step every environment. One whose episode has ended ignores its action and resets instead."""
+        ended = self._get_ended()
+        actions = check_finite_array("actions", actions)
         count, size = self.num_envs, len(self._model.actions.names)
-        if (
-            actions.ndim not in (2, 3)
-            or (len(actions), actions.shape[-1]) != (count, size)
-            or not actions.size
-        ):
+        is_batch = actions.ndim in (2, 3) and actions.size > 0
+        if not is_batch or (len(actions), actions.shape[-1]) != (count, size):
             raise InputError(
                 f"actions has shape {actions.shape}. Give ({count}, {size}), or ({count}, horizon, {size})."
             )
-        results = self._run(
-            [ResetCommand() if over else row for row, over in zip(actions, ended, strict=True)]
-        )
+        results = self._run([ResetCommand() if ended[i] else action for i, action in enumerate(actions)])
         rewards = np.array([result.reward for result in results])
         terminated = np.array([result.terminated for result in results])
         truncated = np.array([result.truncated for result in results])
         self._ended = terminated | truncated
-        return self._observations(results), rewards, terminated, truncated, self._infos(results)
+        return self._stack_observations(results), rewards, terminated, truncated, self._stack_infos(results)
 
     def render(self) -> tuple[Any, ...] | None:
         if self.render_mode is None:
             return None
-        self._running()
-        with self._working():
+        self._get_ended()
+        with self._close_on_error():
             shares = run_on_each(self._pool, [EnvWorker.snapshots] * len(self._pool))
         return tuple(self._model.render_snapshots([snapshot for share in shares for snapshot in share]))
 
@@ -102,13 +98,13 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _running(self) -> np.ndarray:
-        """Which episodes ended with the last step."""
+    def _get_ended(self) -> np.ndarray:
+        """Return a mask of the episodes that ended with the last step. Raise `ResetNeeded` before a reset."""
         if self._ended is None:
             raise ResetNeeded("There are no episodes yet. Call reset() for all environments first.")
         return self._ended
 
-    def _seeds(self, seed: Any) -> list[int | None]:
+    def _parse_seeds(self, seed: Any) -> list[int | None]:
         if seed is None:
             return [None] * self.num_envs
         if not isinstance(seed, Iterable):
@@ -121,32 +117,32 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
 
     def _split_options(self, options: dict[str, Any]) -> list[dict[str, Any]]:
         """Return each environment's options. They are checked here, since an error in a worker closes all."""
-        each: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        per_env: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         for name, given in options.items():
             if name == "joint_positions":
                 given = check_finite_array(name, given)
-                is_one_each = given.ndim == 2
+                is_per_env = given.ndim == 2
             else:
-                is_one_each = name in RESET_OPTIONS and isinstance(given, list)
-            if is_one_each and len(given) != self.num_envs:
+                is_per_env = name in RESET_OPTIONS and isinstance(given, list)
+            if is_per_env and len(given) != self.num_envs:
                 raise InputError(
                     f"There are {len(given)} sets of {name}. Give one, or a list of {self.num_envs}."
                 )
-            for index, own in enumerate(each):
-                own[name] = given[index] if is_one_each else given
-        for own in each:
-            parse_reset_options(own, self._model.world, self._model.ranges)
-        return each
+            for index, env_options in enumerate(per_env):
+                env_options[name] = given[index] if is_per_env else given
+        for env_options in per_env:
+            parse_reset_options(env_options, self._model.world, self._model.ranges)
+        return per_env
 
-    def _reset_mask(self, given: Any) -> np.ndarray:
+    def _parse_reset_mask(self, given: Any) -> np.ndarray:
         mask = np.ones(self.num_envs) if given is None else check_finite_array("reset_mask", given)
         if mask.shape != (self.num_envs,) or not np.isin(mask, (0, 1)).all():
             raise InputError(f"reset_mask is {given!r:.60}. Give {self.num_envs} booleans.")
         return mask == 1
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        """A failure or an interruption leaves the environments out of step, so it closes them."""
+    def _close_on_error(self) -> Iterator[None]:
+        """Close the environments on any error or interruption, since it leaves them out of step."""
         if self.closed:
             raise ClosedEnvironmentError("The vector environment is closed. Make another.")
         try:
@@ -156,25 +152,20 @@ class SceneVectorEnv(VectorEnv[Batch, np.ndarray, np.ndarray]):
             raise
 
     def _run(self, commands: Sequence[EnvCommand]) -> list[StepResult]:
-        with self._working():
-            shares = run_on_each(
-                self._pool,
-                [partial(EnvWorker.step, commands=[commands[i] for i in own]) for own in self._shares],
-            )
-        return [result for share in shares for result in share]
+        batches = [[commands[i] for i in envs] for envs in self._assignments]
+        with self._close_on_error():
+            replies = run_on_each(self._pool, [partial(EnvWorker.step, commands=batch) for batch in batches])
+        return [result for reply in replies for result in reply]
 
-    def _observations(self, results: Sequence[StepResult]) -> Batch:
+    def _stack_observations(self, results: Sequence[StepResult]) -> Batch:
         model = self._model
-        found = {name: np.array([r.observation[name] for r in results]) for name in results[0].observation}
+        values = {name: np.array([r.observation[name] for r in results]) for name in results[0].observation}
         snapshots = [result.snapshot for result in results if result.snapshot is not None]
-        found |= model.rig.observe(select_visual_names(model.observations), snapshots)
-        if self._tensors:
-            return {
-                name: torch.as_tensor(found[name], device=model.config.device) for name in model.observations
-            }
-        return {name: to_numpy(found[name]) for name in model.observations}
+        values |= model.rig.observe(select_visual_names(model.observations), snapshots)
+        convert = partial(torch.as_tensor, device=model.config.device) if self._tensors else to_numpy
+        return {name: convert(values[name]) for name in model.observations}
 
-    def _infos(self, results: Sequence[StepResult]) -> dict[str, Any]:
+    def _stack_infos(self, results: Sequence[StepResult]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
         for index, result in enumerate(results):
             infos = self._add_info(infos, result.info, index)
@@ -198,10 +189,20 @@ def make_vector_env(
     tensors: bool = False,
     **options: Any,
 ) -> SceneVectorEnv:
-    """`num_envs` environments like `make_env`'s, with its `options`, whose cameras are drawn together.
+    """Make a Gymnasium vector environment, whose cameras are rendered in one batch.
 
-    Their physics is shared among `workers` processes: by default as many as PyTorch has threads, and with 0
-    it runs in this one. With `tensors`, observations are tensors on the scene's device.
+    Args:
+        scene, task, target, **options: As for `make_env`.
+        num_envs: The number of environments.
+        workers: The number of physics processes. The default is PyTorch's thread count, and 0 uses this
+            process.
+        tensors: Whether observations are tensors on the scene's device instead of NumPy arrays.
+
+    Returns:
+        The vector environment. Close it to stop its workers.
+
+    Raises:
+        InputError: If an argument is invalid, or the task cannot be done in this scene.
     """
     num_envs = check_integer("num_envs", num_envs, at_least=1, at_most=MAX_ENVIRONMENTS)
     workers = torch.get_num_threads() if workers is None else workers

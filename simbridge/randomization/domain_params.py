@@ -1,4 +1,4 @@
-"""The values that the gap's settings have in one episode."""
+"""The values that domain randomization samples for one episode, and their effect on the scene's physics."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,37 +12,39 @@ from reconstruct.core.transforms import make_pose, rotation_about_z
 from reconstruct.scene.manifest import Manifest, PhysicalValue, SceneObject, Support
 from simbridge.randomization.parameters import AXES, DOMAIN_PARAMETERS, parse_parameter_key
 
+SurfaceEntry = TypeVar("SurfaceEntry", SceneObject, Support)
+
 
 @dataclass(frozen=True)
 class DomainParams:
-    """`values` holds, by key, only what differs from the scene as stored. With none, this is false."""
+    """One episode's parameter values. It holds only those that are not nominal, and is false if empty."""
 
     values: Mapping[str, float] = field(default_factory=dict)
-    seed: int = 0  # Of all noise.
+    seed: int = 0  # It seeds all noise in the episode.
 
     def __bool__(self) -> bool:
         return bool(self.values)
 
-    def get(self, name: str, subject: str = "", otherwise: float = 0.0) -> float:
-        return self.values.get(DOMAIN_PARAMETERS[name].key(subject), otherwise)
+    def get(self, name: str, subject: str = "", default: float = 0.0) -> float:
+        return self.values.get(DOMAIN_PARAMETERS[name].key(subject), default)
 
     def get_vector(self, pattern: str, parts: Iterable[str], subject: str = "") -> np.ndarray:
-        """The settings whose names are `pattern` filled with each of `parts`."""
+        """Return one value for each of `parts`, which is inserted in the parameter name `pattern`."""
         return np.array([self.get(pattern.format(part), subject) for part in parts])
 
     def changes(self, *names: str) -> bool:
-        """Whether any subject has one of these settings changed."""
-        return any(name in self._largest for name in names)
+        """Return whether any of these parameters differs from its nominal value, for any subject."""
+        return any(name in self._maxima for name in names)
 
     def get_max(self, name: str) -> float:
-        return self._largest.get(name, 0.0)
+        return self._maxima.get(name, 0.0)
 
     def make_rng(self, purpose: str, step: int = 0) -> np.random.Generator:
-        """A stream of its own for each use, so that looking at one thing changes no other."""
+        """Return a separate random stream for `purpose`, so that one observation never changes another."""
         return np.random.default_rng([self.seed, crc32(purpose.encode()), step])
 
     @cached_property
-    def _largest(self) -> dict[str, float]:
+    def _maxima(self) -> dict[str, float]:
         ascending = sorted(self.values.items(), key=lambda item: item[1])
         return {parse_parameter_key(key)[0].name: value for key, value in ascending}
 
@@ -50,45 +52,33 @@ class DomainParams:
 NOMINAL_PARAMS = DomainParams()
 
 
-SurfaceEntry = TypeVar("Surface", SceneObject, Support)
-
-
-def apply_physical_params(manifest: Manifest, conditions: DomainParams) -> Manifest:
-    if not conditions:
+def apply_physical_params(manifest: Manifest, params: DomainParams) -> Manifest:
+    """Return the manifest with the episode's frictions, restitutions and inertial properties."""
+    if not params:
         return manifest
-    return manifest.model_copy(
-        update={
-            "supports": [_apply_contact_params(entry, conditions) for entry in manifest.supports],
-            "fixtures": [_apply_contact_params(entry, conditions) for entry in manifest.fixtures],
-            "objects": [
-                _apply_inertial_params(_apply_contact_params(entry, conditions), conditions)
-                for entry in manifest.objects
-            ],
-        }
-    )
+    supports = [_apply_contact_params(entry, params) for entry in manifest.supports]
+    fixtures = [_apply_contact_params(entry, params) for entry in manifest.fixtures]
+    objects = [_apply_inertia(_apply_contact_params(entry, params), params) for entry in manifest.objects]
+    return manifest.model_copy(update={"supports": supports, "fixtures": fixtures, "objects": objects})
 
 
-def compute_base_offset(conditions: DomainParams) -> np.ndarray:
-    """Where the base really stands, in the frame in which it is thought to."""
-    return make_pose(
-        rotation_about_z(conditions.get("base_yaw_rad")), conditions.get_vector("base_{}_m", AXES)
-    )
+def compute_base_offset(params: DomainParams) -> np.ndarray:
+    """Return the robot base's true 4x4 pose in the frame of its stored pose."""
+    return make_pose(rotation_about_z(params.get("base_yaw_rad")), params.get_vector("base_{}_m", AXES))
 
 
-def _apply_contact_params(entry: SurfaceEntry, conditions: DomainParams) -> SurfaceEntry:
+def _apply_contact_params(entry: SurfaceEntry, params: DomainParams) -> SurfaceEntry:
     values = {
-        name: PhysicalValue(value=conditions.get(name, entry.name, getattr(entry, name).value))
+        name: PhysicalValue(value=params.get(name, entry.name, getattr(entry, name).value))
         for name in ("friction", "restitution")
     }
     return entry.model_copy(update=values)
 
 
-def _apply_inertial_params(entry: SceneObject, conditions: DomainParams) -> SceneObject:
-    scale = conditions.get("scale", entry.name, 1.0)
-    mass = conditions.get("mass_kg", entry.name, entry.mass.value)
-    center = scale * np.array(entry.center_of_mass.value) + conditions.get_vector(
-        "center_{}_m", AXES, entry.name
-    )
+def _apply_inertia(entry: SceneObject, params: DomainParams) -> SceneObject:
+    scale = params.get("scale", entry.name, 1.0)
+    mass = params.get("mass_kg", entry.name, entry.mass.value)
+    center = scale * np.array(entry.center_of_mass.value) + params.get_vector("center_{}_m", AXES, entry.name)
     inertia = np.array(entry.inertia.value) * scale**2 * mass / entry.mass.value
     values = {"mass": mass, "center_of_mass": center.tolist(), "inertia": inertia.tolist()}
     return entry.model_copy(update={name: PhysicalValue(value=value) for name, value in values.items()})

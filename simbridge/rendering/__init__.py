@@ -1,1 +1,1 @@
-"""What a policy observes: cameras, joints and state."""
+"""Camera observations: splat rendering, camera placement, goal markers and visual domain randomization."""

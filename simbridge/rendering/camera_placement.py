@@ -1,4 +1,4 @@
-"""Choose the cameras that a policy sees through."""
+"""Place the default fixed and wrist cameras, and resize cameras."""
 
 import numpy as np
 
@@ -15,18 +15,14 @@ MAX_DEPTH_M = 100.0  # Depth observations are clipped to this.
 OBSERVED_POINT_COUNT = 1024  # The size of the `points` observation.
 
 WRIST_FIELD_OF_VIEW_RAD = np.radians(80)
-WRIST_AIM_POINT_M = (
-    0.0,
-    0.0,
-    0.07,
-)  # In the tool frame. The fingertips then show in the lower half of the image.
+WRIST_AIM_POINT_M = (0.0, 0.0, 0.07)  # In the tool frame. It puts the fingertips in the image's lower half.
 
 # From higher up the hand hides what it works on, and from lower down objects hide each other.
 PREFERRED_ELEVATION_RAD = np.radians(42)
 FIELD_OF_VIEW_RANGE_RAD = np.radians([35, 75])
 
-# A scan is often made from closer and from more nearly overhead than an arm could work under. The camera
-# backs off, and comes down by no more than splats bear being seen from a new side.
+# Scans are often taken from too close and too steeply for an arm to work under the camera. The camera moves
+# back, and is lowered by a limited angle, since splats look wrong from unseen directions.
 MIN_CAMERA_DISTANCE_M = 0.75
 MAX_LOWERING_RAD = np.radians(20)
 
@@ -37,20 +33,17 @@ def make_wrist_camera(model: RobotModel) -> Camera:
 
 
 def place_fixed_camera(world: World, focus: np.ndarray, radius: float) -> Camera:
-    """A camera that shows `radius` around `focus` from where the scan saw it, as splats look best there."""
+    """Place a camera that sees `radius` around `focus`, near a scanned viewpoint, where splats look best."""
     eyes = _list_scan_viewpoints(world.manifest, focus)
     if not eyes:
-        eyes = [
-            focus + _make_direction(0.0, PREFERRED_ELEVATION_RAD) * max(MIN_CAMERA_DISTANCE_M, 2.5 * radius)
-        ]
+        distance = max(MIN_CAMERA_DISTANCE_M, 2.5 * radius)
+        eyes = [focus + _make_direction(0.0, PREFERRED_ELEVATION_RAD) * distance]
     eye = min(eyes, key=lambda eye: _compute_viewpoint_cost(world, eye, focus, radius))
-    aside = _move_clear_of_arm(eye, focus)
-    if not _is_blocked(world, eye, aside) and not _is_occluded(world, aside, focus):
-        eye = aside
-    field_of_view = float(
-        np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE_RAD)
-    )
-    return _make_camera("fixed", "scene", look_at(eye, focus), field_of_view)
+    moved_eye = _move_clear_of_arm(eye, focus)
+    if not _is_blocked(world, eye, moved_eye) and not _is_occluded(world, moved_eye, focus):
+        eye = moved_eye
+    field_of_view = np.clip(2 * np.arctan(radius / np.linalg.norm(eye - focus)), *FIELD_OF_VIEW_RANGE_RAD)
+    return _make_camera("fixed", "scene", look_at(eye, focus), float(field_of_view))
 
 
 def resize_camera(camera: Camera, size: ImageSize | None) -> Camera:
@@ -72,11 +65,11 @@ def resize_camera(camera: Camera, size: ImageSize | None) -> Camera:
 
 
 def _list_scan_viewpoints(manifest: Manifest, focus: np.ndarray) -> list[np.ndarray]:
-    """The positions of the scan's cameras that had `focus` in view, or of all of them if none had."""
+    """Return the positions of the scan's cameras that saw `focus`, or of all of them if none did."""
     cameras = [camera for camera in manifest.scan_cameras if camera.mount == "scene"]
     eyes = [np.array(camera.mount_from_camera)[:3, 3] for camera in cameras]
-    seeing = [eye for eye, camera in zip(eyes, cameras, strict=True) if _is_in_view(camera, focus)]
-    return [eye for eye in seeing or eyes if np.linalg.norm(eye - focus) > 0.05]
+    in_view = [eye for eye, camera in zip(eyes, cameras, strict=True) if _is_in_view(camera, focus)]
+    return [eye for eye in in_view or eyes if np.linalg.norm(eye - focus) > 0.05]
 
 
 def _is_in_view(camera: Camera, point: np.ndarray) -> bool:
@@ -87,17 +80,18 @@ def _is_in_view(camera: Camera, point: np.ndarray) -> bool:
 def _compute_viewpoint_cost(world: World, eye: np.ndarray, focus: np.ndarray, radius: float) -> float:
     distance = np.linalg.norm(eye - focus)
     elevation = np.arcsin((eye - focus)[2] / distance)
-    misfit = abs(np.log(distance / max(MIN_CAMERA_DISTANCE_M, 2 * radius)))
-    return float(abs(elevation - PREFERRED_ELEVATION_RAD) + 0.3 * misfit + _is_occluded(world, eye, focus))
+    distance_error = abs(np.log(distance / max(MIN_CAMERA_DISTANCE_M, 2 * radius)))
+    return float(
+        abs(elevation - PREFERRED_ELEVATION_RAD) + 0.3 * distance_error + _is_occluded(world, eye, focus)
+    )
 
 
 def _move_clear_of_arm(eye: np.ndarray, focus: np.ndarray) -> np.ndarray:
     distance = float(np.linalg.norm(eye - focus))
     elevation = np.arcsin((eye - focus)[2] / distance)
     elevation -= np.clip(elevation - PREFERRED_ELEVATION_RAD, 0, MAX_LOWERING_RAD)
-    return focus + _make_direction(compute_heading(eye - focus), elevation) * max(
-        MIN_CAMERA_DISTANCE_M, distance
-    )
+    direction = _make_direction(compute_heading(eye - focus), elevation)
+    return focus + direction * max(MIN_CAMERA_DISTANCE_M, distance)
 
 
 def _make_direction(bearing: float, elevation: float) -> np.ndarray:

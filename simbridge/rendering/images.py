@@ -1,7 +1,7 @@
-"""Images, which are NumPy arrays where they were drawn on the CPU and tensors where on a GPU.
+"""Rendered images, and color correction, back-projection and supersampling on them.
 
-They never leave a GPU unasked. On the CPU PyTorch does not touch them: once woken, its threads would spin on
-the cores that the kernels need. Code for both kinds calls the functions that the two libraries share.
+Images are NumPy arrays on the CPU, where PyTorch's idle threads would spin on the kernels' cores, and tensors
+on a GPU. The functions here use only the API that the two libraries share.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,16 @@ import numpy as np
 
 from reconstruct.scene.manifest import ColorMap
 
+CURVE_TABLE_STEPS = 4095  # The resolution of a color map's gamma lookup table.
+TARGET_SAMPLES_PER_SIDE = 200  # Along an image's longer side. More samples cost time and change little.
+MAX_SUPERSAMPLING_FACTOR = 4
+
 Array = TypeVar("Array")
 
 
 @dataclass(frozen=True)
 class View(Generic[Array]):
-    """What a camera records. In a batch each image has a leading axis, and `views[i]` is one of them."""
+    """One camera's images. In a batch each image has a leading axis, and `views[i]` selects one view."""
 
     rgb: Array  # (H, W, 3) uint8
     depth: Array  # (H, W) float32 metres, where the ray first becomes half opaque; else 0
@@ -43,35 +47,30 @@ def to_numpy(array: Any) -> np.ndarray:
 
 
 def get_array_module(array: Any) -> ModuleType:
-    """PyTorch is looked up only for a tensor, so that a process that draws nothing need not load it."""
+    """Return `numpy` or `torch`, whichever `array` belongs to. PyTorch is imported only for a tensor."""
     return np if isinstance(array, np.ndarray) else import_module("torch")
 
 
 def as_array_like(images: Any, values: np.ndarray) -> Any:
-    """`values` as an array of the same kind as `images`, on the same device."""
+    """Convert `values` to the array type and device of `images`."""
     return get_array_module(images).asarray(values, device=images.device)
 
 
-CURVE_TABLE_STEPS = 4095  # Of the table that raises to the power.
-
-
 def apply_color_map(rgb: Any, color_map: ColorMap) -> Any:
-    """(..., 3) uint8 images. The sums are of whole numbers, so no batch size or device changes them."""
-    xp, levels = get_array_module(rgb), np.arange(256) / 255
-    shares = np.array(color_map.matrix)[..., None] * levels + np.array(color_map.offset)[:, None, None] / 3
-    tables = as_array_like(rgb, np.rint(CURVE_TABLE_STEPS * shares).astype(np.int32))
-    curve = as_array_like(
-        rgb, np.rint(255 * np.linspace(0, 1, CURVE_TABLE_STEPS + 1) ** color_map.power).astype(np.uint8)
-    )
+    """Apply a color calibration to (..., 3) uint8 images. Integer sums make it exact on every device."""
+    xp = get_array_module(rgb)
+    levels = np.arange(256) / 255
+    terms = np.array(color_map.matrix)[..., None] * levels + np.array(color_map.offset)[:, None, None] / 3
+    tables = as_array_like(rgb, np.rint(CURVE_TABLE_STEPS * terms).astype(np.int32))
+    gamma = np.linspace(0, 1, CURVE_TABLE_STEPS + 1) ** color_map.power
+    curve = as_array_like(rgb, np.rint(255 * gamma).astype(np.uint8))
     red, green, blue = (xp.asarray(rgb[..., channel], dtype=xp.int64) for channel in range(3))
-    return xp.stack(
-        [curve[(row[0][red] + row[1][green] + row[2][blue]).clip(0, CURVE_TABLE_STEPS)] for row in tables],
-        axis=-1,
-    )
+    mixed = (row[0][red] + row[1][green] + row[2][blue] for row in tables)
+    return xp.stack([curve[channel.clip(0, CURVE_TABLE_STEPS)] for channel in mixed], axis=-1)
 
 
 def back_project_batch(depth: Any, intrinsics: np.ndarray, base_from_camera: np.ndarray) -> Any:
-    """(3, V, pixels) points from (V, H, W) depth and (V, 4, 4) poses. Those without depth are NaN."""
+    """Return (3, V, pixels) points from (V, H, W) depth and (V, 4, 4) poses, with NaN where depth is 0."""
     xp, (count, height, width) = get_array_module(depth), depth.shape
     per_column, per_row, first = (base_from_camera[:, :3, :3] @ np.linalg.inv(intrinsics)).T[..., None]
     across = as_array_like(depth, per_column * np.arange(width) + first)
@@ -83,28 +82,28 @@ def back_project_batch(depth: Any, intrinsics: np.ndarray, base_from_camera: np.
 
 
 def subsample_points(clouds: Sequence[Any], radius: float, size: int) -> Any:
-    """(V, size, 3) float32: evenly from the points of `back_project_batch` within `radius`; zeros where none is."""
+    """Return (V, size, 3) evenly spaced points of `clouds` within `radius`, or zeros for an empty view."""
     xp = get_array_module(clouds[0])
     x, y, z = points = xp.concat(list(clouds), axis=2)
     within = x * x + y * y + z * z < radius**2
     counts = to_numpy(within.sum(axis=1))
     selection = xp.zeros((len(counts), size, 3), dtype=xp.float32, device=points.device)
     if counts.any():
-        (seeing,), firsts = counts.nonzero(), counts.cumsum() - counts
-        ranks = np.array([firsts[v] + np.linspace(0, counts[v] - 1, size).astype(int) for v in seeing])
+        (nonempty,), starts = counts.nonzero(), counts.cumsum() - counts
+        ranks = np.array([starts[v] + np.linspace(0, counts[v] - 1, size).astype(int) for v in nonempty])
         chosen = xp.where(within.reshape(-1))[0][as_array_like(points, ranks)]
         picked = xp.moveaxis(points.reshape(3, -1)[:, chosen], 0, 2)
-        selection[as_array_like(points, seeing)] = xp.asarray(picked, dtype=xp.float32)
+        selection[as_array_like(points, nonempty)] = xp.asarray(picked, dtype=xp.float32)
     return selection
-
-
-TARGET_SAMPLES_PER_SIDE = 200  # Along the longer side. More take longer, and change little.
-MAX_SUPERSAMPLING_FACTOR = 4
 
 
 @dataclass(frozen=True)
 class Supersampler:
-    """A grid with a sample at each pixel's centre. If `across` is even, pixels share those on their edges."""
+    """Antialiasing for small images, with `factor` samples across each pixel and one at its center.
+
+    The rasterizer dilates every splat by a fraction of a pixel, which makes an arm a third larger in a
+    64-pixel image. With an even `factor`, neighboring pixels share the samples on their edges.
+    """
 
     factor: int
 
@@ -113,30 +112,30 @@ class Supersampler:
         return cls(min(max(round(TARGET_SAMPLES_PER_SIDE / max(width, height)), 1), MAX_SUPERSAMPLING_FACTOR))
 
     def intrinsics(self, intrinsics: np.ndarray) -> np.ndarray:
-        across, center = self.factor, self.factor // 2
-        return np.array([[across, 0, center], [0, across, center], [0, 0, 1]]) @ intrinsics
+        scale, center = self.factor, self.factor // 2
+        return np.array([[scale, 0, center], [0, scale, center], [0, 0, 1]]) @ intrinsics
 
     def size(self, width: int, height: int) -> tuple[int, int]:
-        return self.factor * width + self._shared, self.factor * height + self._shared
+        return self.factor * width + self._edge_samples, self.factor * height + self._edge_samples
 
     def downsample(self, samples: View[Any]) -> View[Any]:
-        """A batch of views. Colour is a pixel's mean, and depth and ids are those of its centre."""
+        """Reduce a batch of views. A pixel gets the mean color, and the depth and id of its center."""
         if self.factor == 1:
             return samples
         xp, centers = get_array_module(samples.depth), slice(self.factor // 2, None, self.factor)
         sums = xp.asarray(samples.rgb, dtype=xp.int16)
         for _ in range(2):
-            sums = self._summed_rows(sums).swapaxes(1, 2)
-        weight = (self.factor * (1 + self._shared)) ** 2
+            sums = self._sum_rows(sums).swapaxes(1, 2)
+        weight = (self.factor * (1 + self._edge_samples)) ** 2
         rgb = xp.asarray((sums + weight // 2) // weight, dtype=xp.uint8)
         images = rgb, samples.depth[:, centers, centers], samples.ids[:, centers, centers]
         return View(*(image.flatten().reshape(image.shape) for image in images))  # Contiguous.
 
     @property
-    def _shared(self) -> int:
+    def _edge_samples(self) -> int:
         return 1 - self.factor % 2
 
-    def _summed_rows(self, images: Any) -> Any:
-        if self._shared:
+    def _sum_rows(self, images: Any) -> Any:
+        if self._edge_samples:
             images = images[:, :-1] + images[:, 1:]
         return sum(images[:, row :: self.factor] for row in range(self.factor))

@@ -1,7 +1,7 @@
-"""Green marks that show a camera where the goal is. Nothing collides with them.
+"""Green markers that show the goal in camera images. They have no collision shape.
 
-They are traced ray by ray over the finished view. Splats are blended in the order of their centres, so a
-mark made of splats would be striped by those of the surface that it lies on.
+They are ray traced over the rendered view. Splats are blended in the depth order of their centers, so a
+marker made of splats would be striped by the surface that it lies on.
 """
 
 from abc import ABC, abstractmethod
@@ -17,11 +17,11 @@ from simbridge.rendering.images import View, as_array_like, get_array_module
 MARKER_RGB = np.array([25.0, 230.0, 65.0])
 MIN_MARKER_DEPTH_M = 0.01
 
-# The depth of a scanned surface is rough, so the background hides a mark only from this far in front of it.
+# Scanned depth is noisy, so the background hides a marker only if it is this far in front of it.
 BACKGROUND_TOLERANCE_M = 0.03
 
 BALL_RADIUS_M = 0.012
-SOFT_EDGE_PX = 2  # How many pixels beyond its outline a mark may tint.
+SOFT_EDGE_PX = 2  # A marker's antialiased edge extends this far beyond its outline.
 
 
 @dataclass(frozen=True)
@@ -31,39 +31,43 @@ class Marker(ABC):
 
     @abstractmethod
     def trace(self, rays: Any, center: Any, up: Any) -> tuple[Any, Any]:
-        """The depth of the mark along each ray, and how far each passes from its centre.
+        """Return the marker's depth along each ray, and the ray's distance from the marker's center.
 
-        All three are (3, N) in the camera's frame, and rays have z = 1.
+        The arguments have shape (3, N) and are in the camera's frame. The rays have z = 1.
         """
 
     def paint(self, views: View[Any], intrinsics: np.ndarray, camera_from_goal: np.ndarray) -> None:
-        """Add the mark to a batch of V views, in place. `camera_from_goal` is (V, 4, 4)."""
+        """Draw the marker into a batch of V views, in place. `camera_from_goal` is (V, 4, 4)."""
         xp, (_, height, width) = get_array_module(views.depth), views.depth.shape
         (fx, _, cx), (_, fy, cy) = intrinsics[:2].tolist()
         x, y, z = camera_from_goal[:, :3, 3].T
-        across = self._covered(x, z, np.arange(width) - cx, fx)
-        down = self._covered(y, z, np.arange(height) - cy, fy)
+        across = self._find_covered_lines(x, z, np.arange(width) - cx, fx)
+        down = self._find_covered_lines(y, z, np.arange(height) - cy, fy)
         if not (across.any(axis=1) & down.any(axis=1)).any():
             return
         near_mark = as_array_like(views.depth, down)[:, :, None] & as_array_like(views.depth, across)[:, None]
         (pixels,) = xp.where(near_mark.reshape(-1))
-        view, row, column = at = pixels // (height * width), pixels // width % height, pixels % width
+        view, row, column = indices = pixels // (height * width), pixels // width % height, pixels % width
         row, column = (xp.asarray(index, dtype=xp.float64) for index in (row, column))
         rays = xp.stack([(column - cx) / fx, (row - cy) / fy, xp.ones_like(row)])
         up, center = as_array_like(views.depth, camera_from_goal[:, :3, 2:].T.copy())[:, :, view]
-        depth, miss = self.trace(rays, center, up)
+        depth, distance = self.trace(rays, center, up)
 
-        rgb, drawn_depth = views.rgb[at], views.depth[at]
-        behind = xp.where(views.ids[at] == BACKGROUND_INDEX, depth - BACKGROUND_TOLERANCE_M, depth)
-        shows = (depth > MIN_MARKER_DEPTH_M) & ((drawn_depth == 0) | (drawn_depth >= behind))
-        cover = ((self.radius - miss) * fx / depth.clip(min=MIN_MARKER_DEPTH_M) + 0.5).clip(0, 1) * shows
-        shade = 1 - self.rim_shade * (miss / self.radius).clip(max=1) ** 2
-        mixed = rgb + cover[:, None] * (shade[:, None] * as_array_like(rgb, MARKER_RGB) - rgb)
-        views.rgb[at] = xp.asarray(mixed.round(), dtype=xp.uint8)
-        views.depth[at] = xp.where(cover > 0.5, xp.asarray(depth, dtype=xp.float32), drawn_depth)
+        rgb, drawn_depth = views.rgb[indices], views.depth[indices]
+        behind = xp.where(views.ids[indices] == BACKGROUND_INDEX, depth - BACKGROUND_TOLERANCE_M, depth)
+        is_visible = (depth > MIN_MARKER_DEPTH_M) & ((drawn_depth == 0) | (drawn_depth >= behind))
+        alpha = ((self.radius - distance) * fx / depth.clip(min=MIN_MARKER_DEPTH_M) + 0.5).clip(
+            0, 1
+        ) * is_visible
+        shade = 1 - self.rim_shade * (distance / self.radius).clip(max=1) ** 2
+        mixed = rgb + alpha[:, None] * (shade[:, None] * as_array_like(rgb, MARKER_RGB) - rgb)
+        views.rgb[indices] = xp.asarray(mixed.round(), dtype=xp.uint8)
+        views.depth[indices] = xp.where(alpha > 0.5, xp.asarray(depth, dtype=xp.float32), drawn_depth)
 
-    def _covered(self, side: np.ndarray, ahead: np.ndarray, offsets: np.ndarray, focal: float) -> np.ndarray:
-        """(V, lines): which rows, or which columns, pass through the ball around the mark in each view."""
+    def _find_covered_lines(
+        self, side: np.ndarray, ahead: np.ndarray, offsets: np.ndarray, focal: float
+    ) -> np.ndarray:
+        """Return a (V, lines) mask of the rows or columns that cross the marker's bounding sphere."""
         slopes, side, ahead = offsets / focal, side[:, None], ahead[:, None]
         reach = self.radius + SOFT_EDGE_PX * np.maximum(ahead + self.radius, 0) / focal
         return (np.abs(side - slopes * ahead) < reach * np.hypot(slopes, 1)) & (ahead > -reach)
@@ -75,12 +79,12 @@ class BallMarker(Marker):
     def trace(self, rays: Any, center: Any, up: Any) -> tuple[Any, Any]:
         squared_lengths = _dot(rays, rays)
         nearest = _dot(rays, center) / squared_lengths
-        miss = _length(rays * nearest - center)
-        return nearest - ((self.radius**2 - miss**2).clip(min=0) / squared_lengths) ** 0.5, miss
+        distance = _length(rays * nearest - center)
+        return nearest - ((self.radius**2 - distance**2).clip(min=0) / squared_lengths) ** 0.5, distance
 
 
 class DiskMarker(Marker):
-    """A level, filled circle, seen from above."""
+    """A horizontal disk, which is visible from above."""
 
     def trace(self, rays: Any, center: Any, up: Any) -> tuple[Any, Any]:
         depth = _dot(center, up) / _dot(rays, up).clip(max=-1e-9)
@@ -94,7 +98,7 @@ def paint_goals(
     scene_from_camera: np.ndarray,
     goals: ArrayLike,
 ) -> None:
-    """`Marker.paint`, from (V, 4, 4) camera poses and (V, 3) goals."""
+    """Draw the marker into V views in place, given (V, 4, 4) camera poses and (V, 3) goal positions."""
     if marker is not None:
         goal_from_camera = scene_from_camera.copy()
         goal_from_camera[:, :3, 3] -= np.asarray(goals)
@@ -102,7 +106,7 @@ def paint_goals(
 
 
 def _dot(a: Any, b: Any) -> Any:
-    """Written out, because a library's sum may round differently with the size of the batch."""
+    """Take dot products term by term, since a library's sum may round differently at each batch size."""
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 

@@ -1,4 +1,4 @@
-"""Splats of a robot's links: from the scan if it showed the robot, and else painted on its meshes."""
+"""Splats of a robot's links. They come from the scan if it showed the robot, or else from its meshes."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ import trimesh
 
 from cuda_kernels.gaussians import Gaussians, concatenate
 from cuda_kernels.installation import get_cache_home
-from reconstruct.assets import mesh_splats as painting
+from reconstruct.assets import mesh_files, mesh_splats
 from reconstruct.assets.mesh_files import read_link_meshes
 from reconstruct.assets.mesh_splats import MeshSamples, sample_meshes
 from reconstruct.core.transforms import invert
@@ -24,41 +24,15 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.scene.supports import make_support_mesh
 from simbridge.robots.model import PANDA, RobotModel, load_robot_model, make_stand
 
-CACHE_KEY_PACKAGES = ("simbridge", "pybullet", "trimesh", "numpy", "pillow")
-CACHE_KEY_FILES = (
-    *(Path(painting.__file__).with_name(name) for name in ("mesh_splats.py", "mesh_files.py")),
-    Path(__file__).with_name("robot_splats.py"),
-)
-
-
-def cache_panda_samples(paint: Callable[[], dict[str, MeshSamples]]) -> dict[str, MeshSamples]:
-    """A file that is damaged, or from other versions, is replaced. Without a cache, each process paints."""
-    key = hash_value([*map(version, CACHE_KEY_PACKAGES), *map(hash_file, CACHE_KEY_FILES)])
-    # Damage is met with errors of many kinds, and the archive's checksums find all of it.
-    with suppress(Exception), np.load(get_cache_home() / "panda.npz") as stored:
-        if stored["key"] == key:
-            rows = ([stored[f"{link}.{field}"] for field in MeshSamples._fields] for link in stored["links"])
-            dots = (
-                MeshSamples(points, normals, colors, float(spacing))
-                for points, normals, colors, spacing in rows
-            )
-            return dict(zip(stored["links"].tolist(), dots, strict=True))
-    painted, content = paint(), io.BytesIO()
-    arrays = {
-        f"{link}.{name}": value for link, own in painted.items() for name, value in own._asdict().items()
-    }
-    np.savez(content, key=key, links=list(painted), **arrays)
-    with suppress(OSError, RuntimeError):
-        get_cache_home().mkdir(parents=True, exist_ok=True)
-        replace_file(get_cache_home() / "panda.npz", content.getvalue())
-    return painted
-
-
-# The distance between splats grows with the size of the link: the wrist camera sees the small ones close up.
+# Every link gets the same count, so the small links near the wrist camera are sampled most densely.
 SPLATS_PER_LINK = 2400
-MIN_SPLATS_PER_ROBOT = 26_000  # At least, however few its links.
+MIN_SPLATS_PER_ROBOT = 26_000
 SPLATS_PER_STAND = 4000
 STAND_COLOR = (0.45, 0.46, 0.48)
+
+
+CACHE_KEY_PACKAGES = ("simbridge", "pybullet", "trimesh", "numpy", "pillow")
+CACHE_KEY_FILES = (Path(mesh_splats.__file__), Path(mesh_files.__file__), Path(__file__))
 
 
 def make_link_splats(
@@ -79,9 +53,8 @@ def make_link_splats(
             if entity.splats:
                 splats[entity.index] = read_ply(folder / entity.splats)
             else:
-                splats[entity.index] = get_link_samples(model)[entity.link].to_splats(
-                    posture[entity.link], light
-                )
+                samples = get_link_samples(model)[entity.link]
+                splats[entity.index] = samples.to_splats(posture[entity.link], light)
         if (stand := make_stand(base.robot, model)) is not None:
             stand_splats = _paint_stand(stand, posture[base.link], light)
             splats[base.index] = concatenate([splats[base.index], stand_splats])
@@ -90,8 +63,8 @@ def make_link_splats(
 
 def paint_mesh(mesh: trimesh.Trimesh, color: Sequence[float], count: int) -> MeshSamples:
     """Sample about `count` surface points of one color on a mesh."""
-    dots = sample_meshes([mesh], count)
-    return dots._replace(colors=np.broadcast_to(color, dots.colors.shape))
+    samples = sample_meshes([mesh], count)
+    return samples._replace(colors=np.broadcast_to(color, samples.colors.shape))
 
 
 def _paint_stand(stand: Support, scene_from_link: np.ndarray, light: Light | None) -> Gaussians:
@@ -109,4 +82,26 @@ def get_link_samples(model: RobotModel) -> dict[str, MeshSamples]:
 def _sample_links(model: RobotModel) -> dict[str, MeshSamples]:
     meshes = {link: read_link_meshes(model.tree, link) for link in model.tree.links}
     count = max(SPLATS_PER_LINK, MIN_SPLATS_PER_ROBOT // max(sum(map(bool, meshes.values())), 1))
-    return {link: sample_meshes(own, count) for link, own in meshes.items()}
+    return {link: sample_meshes(link_meshes, count) for link, link_meshes in meshes.items()}
+
+
+def cache_panda_samples(sample_links: Callable[[], dict[str, MeshSamples]]) -> dict[str, MeshSamples]:
+    """Return the Panda's mesh samples from a disk cache, since sampling takes each process two seconds.
+
+    A damaged or outdated file is replaced. Without a writable cache, each process calls `sample_links`.
+    """
+    key = hash_value([*map(version, CACHE_KEY_PACKAGES), *map(hash_file, CACHE_KEY_FILES)])
+    # A damaged file raises errors of many types. The archive's checksums detect all damage.
+    with suppress(Exception), np.load(get_cache_home() / "panda.npz") as stored:
+        if stored["key"] == key:
+            rows = ([stored[f"{link}.{field}"] for field in MeshSamples._fields] for link in stored["links"])
+            cached = [MeshSamples._make([*arrays, float(spacing)]) for *arrays, spacing in rows]
+            return dict(zip(stored["links"].tolist(), cached, strict=True))
+    samples = sample_links()
+    arrays = {f"{link}.{name}": value for link in samples for name, value in samples[link]._asdict().items()}
+    content = io.BytesIO()
+    np.savez(content, key=key, links=list(samples), **arrays)
+    with suppress(OSError, RuntimeError):
+        get_cache_home().mkdir(parents=True, exist_ok=True)
+        replace_file(get_cache_home() / "panda.npz", content.getvalue())
+    return samples

@@ -1,7 +1,7 @@
-"""Load the splats of a stored scene: its background, its objects and their parts."""
+"""Load a scene's splats as rigid bodies, and render them at given poses with shadows."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +22,7 @@ from reconstruct.scene.splat_ply import read_ply
 from reconstruct.splats.lighting import StaticShadows
 from simbridge.rendering.images import Supersampler, View
 
-# More than a robot has fixed cameras. The limit is for a caller whose camera is fixed only within each call.
+# This exceeds any robot's fixed cameras. It bounds memory when a camera is fixed only within each call.
 MAX_STATIC_LAYERS = 12
 
 
@@ -36,27 +36,19 @@ class SplatBodies:
     background: Sequence[float]
     lighting: Lighting | None = None  # Without it nothing casts a shadow.
     casters: Sequence[Sequence[ShadowCaster]] = ()  # For each body.
-    _backdrops: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
+    _static_layers: dict[Hashable, StaticLayerCache] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def from_parts(
         cls, parts: Sequence[Gaussians], background: Sequence[float], device: torch.device
     ) -> Self:
-        """One body for each of `parts`, which are in their bodies' frames."""
-        return cls(
-            concatenate(parts).to(device), _make_body_indices(parts).to(device), len(parts), background
-        )
+        """Make one body from each of `parts`, whose splats are in that body's frame."""
+        bodies = _make_body_indices(parts).to(device)
+        return cls(concatenate(parts).to(device), bodies, len(parts), background)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy leaves behind what the back end has prepared, which belongs to this process."""
-        return type(self), (
-            self.gaussians,
-            self.bodies,
-            self.body_count,
-            self.background,
-            self.lighting,
-            self.casters,
-        )
+        """Pickle the splats without the renderer and its caches, which belong to this process."""
+        return type(self), tuple(getattr(self, item.name) for item in fields(self) if item.init)
 
     def add_entities(
         self, splats: Mapping[int, Gaussians], casters: Mapping[int, Sequence[ShadowCaster]] | None = None
@@ -99,40 +91,36 @@ class SplatBodies:
         and in later calls, so the background is rendered only once. `scales` has a factor for each entity,
         which resizes it but not its shadow. `lighting` replaces the scene's for the shadows.
         """
-        grid = Supersampler.for_image(width, height)
+        sampler = Supersampler.for_image(width, height)
         poses = scene_from_body[..., : self.body_count, :, :]
-        views = Views.from_poses(
-            grid.intrinsics(intrinsics), scene_from_camera, *grid.size(width, height), poses
-        )
+        size = sampler.size(width, height)
+        views = Views.from_poses(sampler.intrinsics(intrinsics), scene_from_camera, *size, poses)
         resized = views if scales is None else views.scale_bodies(scales[: self.body_count])
-        drawn = self._stage.render(resized, self._backdrop(views[:1]) if fixed else None)
+        rendered = self._renderer.render(resized, self._get_static_layer(views[:1]) if fixed else None)
         if self._shadows is not None:
-            (self._shadows if lighting is None else self._shadows.with_lighting(lighting)).cast_on(
-                drawn, views
-            )
-        images = View(drawn.rgb, drawn.depth, drawn.ids)
-        return grid.downsample(images.to_numpy() if drawn.rgb.is_cpu else images)
+            shadows = self._shadows if lighting is None else self._shadows.with_lighting(lighting)
+            shadows.cast_on(rendered, views)
+        images = View(rendered.rgb, rendered.depth, rendered.ids)
+        return sampler.downsample(images.to_numpy() if rendered.rgb.is_cpu else images)
 
     @cached_property
-    def _stage(self) -> BatchRenderer:
+    def _renderer(self) -> BatchRenderer:
         return BatchRenderer(self.gaussians, self.bodies, self.body_count, self.background)
 
     @cached_property
     def _shadows(self) -> Shadows | None:
-        return (
-            None
-            if self.lighting is None
-            else Shadows.from_casters(self.casters, self.lighting, self.gaussians.device)
-        )
+        if self.lighting is None:
+            return None
+        return Shadows.from_casters(self.casters, self.lighting, self.gaussians.device)
 
-    def _backdrop(self, view: Views) -> StaticLayerCache:
+    def _get_static_layer(self, view: Views) -> StaticLayerCache:
         pinhole, pose = view.pinholes.numpy(), view.camera_from_body.numpy()[0, 0]
         key = (view.width, view.height, pinhole.tobytes(), pose.tobytes())
-        kept = self._backdrops  # The last used is the last in order.
-        kept[key] = backdrop = kept.pop(key, None) or self._stage.cache_static_layer(view)
-        if len(kept) > MAX_STATIC_LAYERS:
-            del kept[next(iter(kept))]
-        return backdrop
+        layers = self._static_layers  # An LRU cache: the most recently used layer is last.
+        layers[key] = layer = layers.pop(key, None) or self._renderer.cache_static_layer(view)
+        if len(layers) > MAX_STATIC_LAYERS:
+            del layers[next(iter(layers))]
+        return layer
 
 
 def _make_body_indices(parts: Sequence[Gaussians]) -> torch.Tensor:
@@ -164,9 +152,7 @@ def _load_background(entities: EntityTable) -> Gaussians:
         casters = [[], *(_load_casters(folder, fixture) for fixture in fixtures)]
         poses = entities.poses()[entities.indices("background", "fixture")]
         splats = StaticShadows(light, casters, poses).cast_on(splats, np.zeros(len(splats), np.int32))
-    placed = [
-        transform_splats(read_ply(folder / fixture.splats), fixture.stored_pose) for fixture in fixtures
-    ]
+    placed = [transform_splats(read_ply(folder / entity.splats), entity.stored_pose) for entity in fixtures]
     return concatenate([splats, *placed])
 
 

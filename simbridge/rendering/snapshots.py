@@ -1,4 +1,4 @@
-"""All that cameras need of a world at one moment. It is small, so physics can run in another process."""
+"""The state of a world that rendering needs. It is small, so physics can run in another process."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
@@ -17,15 +17,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The poses of all bodies at one control step."""
+
     scene_from_body: np.ndarray  # (entities, 4, 4), in the order of `World.entities`
     scene_from_tool: np.ndarray
-    base_from_tool: np.ndarray  # As the robot believes it to be.
+    base_from_tool: np.ndarray  # According to the encoders.
     goal: np.ndarray  # (3,), in the scene frame
     conditions: DomainParams = NOMINAL_PARAMS
     step: int = 0
     time: float = 0.0
     image_size: ImageSize | None = None  # With None, each camera keeps its own size.
-    history: tuple["Snapshot", ...] = ()  # In order, for as far back as a late or slow camera looks.
+    history: tuple["Snapshot", ...] = ()  # Earlier snapshots, oldest first, for latency and motion blur.
 
     @classmethod
     def from_world(
@@ -35,7 +37,7 @@ class Snapshot:
         return cls(*poses, goal, world.conditions, step, step / world.control.rate, image_size)
 
     def scene_from_camera(self, camera: Camera) -> np.ndarray:
-        """Where it really is, which is not quite where it is thought to be if it has been bumped."""
+        """Return a camera's true 4x4 pose, which includes the episode's random offset."""
         pose = np.array(camera.mount_from_camera)
         if self.conditions:
             shift = self.conditions.get_vector("camera_{}_m", AXES, camera.name)
@@ -44,25 +46,26 @@ class Snapshot:
         return self.scene_from_tool @ pose if camera.mount == "tool" else pose
 
     def rewind(self, seconds: float) -> "Snapshot":
-        """With the poses of a while ago. Before the episode began, nothing moved."""
+        """Return the snapshot with the poses of `seconds` earlier, or of the episode's start if later."""
         if not seconds or not self.history:
             return self
-        moments = [*self.history, self]
-        place = float(np.interp(self.time - seconds, [each.time for each in moments], range(len(moments))))
-        first = min(int(place), len(moments) - 2)
-        old, new, share = moments[first], moments[first + 1], place - first
+        snapshots = [*self.history, self]
+        times = [snapshot.time for snapshot in snapshots]
+        position = float(np.interp(self.time - seconds, times, range(len(snapshots))))
+        first = min(int(position), len(snapshots) - 2)
+        old, new, fraction = snapshots[first], snapshots[first + 1], position - first
         return replace(
             self,
-            scene_from_body=_interpolate_poses(old.scene_from_body, new.scene_from_body, share),
-            scene_from_tool=_interpolate_poses(old.scene_from_tool, new.scene_from_tool, share),
-            base_from_tool=_interpolate_poses(old.base_from_tool, new.base_from_tool, share),
+            scene_from_body=_interpolate_poses(old.scene_from_body, new.scene_from_body, fraction),
+            scene_from_tool=_interpolate_poses(old.scene_from_tool, new.scene_from_tool, fraction),
+            base_from_tool=_interpolate_poses(old.base_from_tool, new.base_from_tool, fraction),
         )
 
 
-def _interpolate_poses(old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
-    """The mean of two rotations is no rotation, so the nearest one is taken. What stood still stays exact."""
-    poses = old + share * (new - old)
+def _interpolate_poses(old: np.ndarray, new: np.ndarray, fraction: float) -> np.ndarray:
+    """Interpolate linearly, and project onto the nearest rotation by SVD. Unchanged poses stay exact."""
+    poses = old + fraction * (new - old)
     left, _, right = np.linalg.svd(poses[..., :3, :3])
-    still = (old == new).all(axis=(-1, -2), keepdims=True)
-    poses[..., :3, :3] = np.where(still, old[..., :3, :3], left @ right)
+    is_unchanged = (old == new).all(axis=(-1, -2), keepdims=True)
+    poses[..., :3, :3] = np.where(is_unchanged, old[..., :3, :3], left @ right)
     return poses

@@ -1,1 +1,1 @@
-"""Arms: what the simulator knows of one, how that is worked out from a URDF, and its kinematics."""
+"""Robot arms: their models, kinematics and control modes, and how an arm is imported from a URDF."""

@@ -45,8 +45,10 @@ def join_groups(parts: Mapping[str, ArrayLike]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ControlMode:
+    """An action space and a control rate."""
+
     space: str = ACTION_SPACES[0]
-    rate: float = DEFAULT_CONTROL_RATE_HZ  # Actions a second.
+    rate: float = DEFAULT_CONTROL_RATE_HZ  # In hertz.
 
     def __post_init__(self) -> None:
         if not isinstance(self.space, str) or self.space not in ACTION_SPACES:
@@ -57,5 +59,5 @@ class ControlMode:
         object.__setattr__(self, "rate", float(self.rate))
 
     def count_steps(self, seconds: float) -> int:
-        """The fewest control steps that last so long."""
+        """Return the number of control steps that cover `seconds`, which is at least 1."""
         return max(1, math.ceil(seconds * self.rate - 1e-9))

@@ -1,4 +1,4 @@
-"""What a user says about a robot: a built-in name, a URDF, or a TOML file that names one."""
+"""Read a user's description of a robot: a built-in name, a URDF, or a TOML file that names a URDF."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class RobotConfig(ConfigModel):
     urdf: str
     name: str | None = None
     tool_link: str | None = None
-    tool_rpy: Triple = Field(default=[0.0, 0.0, 0.0])  # Turns the link so that z points out of the hand.
+    tool_rpy: Triple = Field(default=[0.0, 0.0, 0.0])  # Rotates the link so that z points out of the hand.
     rest: list[float] | None = None
     payload: PositiveFloat | None = None
     gripper: GripperConfig | None = None
@@ -40,34 +40,32 @@ class RobotDescription:
     config: RobotConfig | None  # None for a robot that is built in.
 
 
-def read_robot_description(given: str) -> RobotDescription:
-    if given in BUILT_IN_ROBOTS:
-        return RobotDescription(given, BUILT_IN_ROBOTS[given].tree, None)
-    path = Path(given).expanduser()
+def read_robot_description(source: str) -> RobotDescription:
+    if source in BUILT_IN_ROBOTS:
+        return RobotDescription(source, BUILT_IN_ROBOTS[source].tree, None)
+    path = Path(source).expanduser()
     if not path.suffix and not path.exists():
-        raise InputError(
-            f"{unknown_name_error('robot', given, BUILT_IN_ROBOTS)} Or give a URDF, or a TOML file that describes one."
-        )
-    form = read_toml(path, RobotConfig) if path.suffix.lower() == ".toml" else RobotConfig(urdf=path.name)
-    tree = read_urdf(resolve_config_path(path, form.urdf))
+        unknown = unknown_name_error("robot", source, BUILT_IN_ROBOTS)
+        raise InputError(f"{unknown} Or give a URDF, or a TOML file that describes one.")
+    config = read_toml(path, RobotConfig) if path.suffix.lower() == ".toml" else RobotConfig(urdf=path.name)
+    tree = read_urdf(resolve_config_path(path, config.urdf))
     if not tree.free_joints:
         raise InputError(f"{tree.path} has no joint that moves. Give the URDF of an arm.")
-    if form.gripper is not None and form.gripper.joint not in tree.free_joints:
-        raise InputError(
-            f"{path}: {unknown_name_error('gripper joint', form.gripper.joint, tree.free_joints)}"
-        )
-    return RobotDescription(form.name or path.stem, tree, form)
+    if config.gripper is not None and config.gripper.joint not in tree.free_joints:
+        unknown = unknown_name_error("gripper joint", config.gripper.joint, tree.free_joints)
+        raise InputError(f"{path}: {unknown}")
+    return RobotDescription(config.name or path.stem, tree, config)
 
 
-def list_robot_files(given: str) -> list[Path]:
-    """All that its description names. There are none for one that is built in."""
-    if (robot := read_robot_description(given)).config is None:
+def list_robot_files(source: str) -> list[Path]:
+    """Return the description, URDF and mesh files of a robot. A built-in robot has none."""
+    if (robot := read_robot_description(source)).config is None:
         return []
     from reconstruct.assets.mesh_files import find_mesh_file  # It loads trimesh.
 
     names = sorted({mesh.get("filename", "") for mesh in robot.tree.document.iter("mesh")})
-    paths = [Path(given).expanduser(), robot.tree.path]
+    paths = [Path(source).expanduser(), robot.tree.path]
     for name in names:
-        with suppress(InputError):  # Installing the robot refuses it, if it needs that mesh.
+        with suppress(InputError):  # A missing mesh is reported by `install_robot`, if it is needed.
             paths.append(find_mesh_file(name, robot.tree.path))
     return paths

@@ -1,4 +1,4 @@
-"""From a description to a robot that is stored in a scene. What the user did not say is measured."""
+"""Install or replace a scene's robot. Values that its description leaves out are measured from the URDF."""
 
 import logging
 import shutil
@@ -24,6 +24,9 @@ from simbridge.robots.grippers import HandGeometry
 from simbridge.robots.model import PANDA, RobotModel, load_robot_model, write_robot_model
 from simbridge.robots.rest_posture import add_rest_posture, measure_reach, measure_span
 
+logger = logging.getLogger(__name__)
+
+
 ROBOT_FOLDER, ROBOT_SPLATS_FOLDER = "robot", "robot_splats"
 
 FOOT_THICKNESS_M = 0.03  # The base's radius is measured over this much of its height.
@@ -33,41 +36,37 @@ MIN_FOOT_OFFSET_M = 0.005  # An underside nearer than this to the base's origin 
 # beside the table. The origin is then level with the table.
 MAX_FOOT_DEPTH_FRACTION = 0.15
 
-# What the Panda's rubber pads have, for a finger whose URDF says nothing about its surface.
+# The contact settings of the Panda's rubber pads. A finger without a `<contact>` element gets them.
 PAD_CONTACT_XML = """
 <contact><lateral_friction value="1.0"/><spinning_friction value="0.003"/><friction_anchor/></contact>
 """
 
 
-def measure_robot(tree: Urdf, form: RobotConfig) -> RobotModel:
-    """Refuses an arm that the simulator cannot use."""
-    link = form.tool_link or _find_end_link(tree)
+def measure_robot(tree: Urdf, config: RobotConfig) -> RobotModel:
+    """Derive an arm's gripper, rest posture, reach and payload. Raise `InputError` if it is unusable."""
+    link = config.tool_link or _find_end_link(tree)
     chain = [joint for joint in tree.chain_to(link) if joint.kind != "fixed"]
-    if not chain or (form.gripper and form.gripper.joint in [joint.name for joint in chain]):
+    if not chain or (config.gripper and config.gripper.joint in [joint.name for joint in chain]):
         raise InputError(
             f"{link} in {tree.path} is not on the hand. Give a `tool_link` between arm and fingers."
         )
-    hand = HandGeometry(tree, link, make_pose(Rotation.from_euler("xyz", form.tool_rpy).as_matrix()))
-    gripper = hand.measure_flange() if form.gripper is None else hand.measure_gripper(form.gripper)
-    placement = tuple(hand.link_from_tool.ravel().tolist())
-    model = RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, (0.0, 0.0, 0.0), placement)
+    hand = HandGeometry(tree, link, make_pose(Rotation.from_euler("xyz", config.tool_rpy).as_matrix()))
+    gripper = hand.measure_flange() if config.gripper is None else hand.measure_gripper(config.gripper)
+    link_from_tool = tuple(hand.link_from_tool.ravel().tolist())
+    model = RobotModel(tree.path, link, gripper, (), 0.0, (0.0, 0.0), 0.0, (0.0, 0.0, 0.0), link_from_tool)
     span = measure_span(model)
     foot_height, base_radius = _measure_foot(tree, span)
-    model = add_rest_posture(replace(model, foot_height=foot_height), span, form.rest)
+    model = add_rest_posture(replace(model, foot_height=foot_height), span, config.rest)
     model = replace(model, reach=measure_reach(model, span))
     gripper = model.gripper
-    force = (form.gripper.force or PANDA.gripper.force * model.reach_scale) if form.gripper else 0.0
-    camera = (
-        gripper.palm_size[0] / 2 + 0.048,
-        gripper.middles[-1] / 2,
-        gripper.tip - gripper.finger_length - 0.025,
-    )
+    force = (config.gripper.force or PANDA.gripper.force * model.reach_scale) if config.gripper else 0.0
+    camera_z = gripper.tip - gripper.finger_length - 0.025
     return replace(
         model,
         gripper=replace(gripper, force=force),
         base_radius=base_radius,
-        payload=form.payload or PANDA.payload * model.reach_scale**2,
-        wrist_camera_position=camera,
+        payload=config.payload or PANDA.payload * model.reach_scale**2,
+        wrist_camera_position=(gripper.palm_size[0] / 2 + 0.048, gripper.middles[-1] / 2, camera_z),
         inertia_from_urdf=True,
     )
 
@@ -75,7 +74,7 @@ def measure_robot(tree: Urdf, form: RobotConfig) -> RobotModel:
 def install_robot(
     description: RobotDescription, folder: Path, scene_from_base: np.ndarray, keep_splats: bool = False
 ) -> tuple[Robot, list[BuildWarning]]:
-    """Store the robot in the scene `folder`, in place of any other. Returns its entry, and any warnings."""
+    """Write a robot's files to a scene folder, replacing any. Return its manifest entry and warnings."""
     for name in (ROBOT_FOLDER,) if keep_splats else (ROBOT_FOLDER, ROBOT_SPLATS_FOLDER):
         shutil.rmtree(folder / name, ignore_errors=True)
     robot = Robot(model=description.name, scene_from_base=scene_from_base.tolist())
@@ -104,7 +103,7 @@ def _find_end_link(tree: Urdf) -> str:
 
 
 def _add_pad_contacts(tree: Urdf, fingers: list[str]) -> Urdf:
-    """Return a copy in which each of `fingers` that has no `<contact>` has that of a rubber pad."""
+    """Return a copy of the URDF with rubber-pad contact settings on the `fingers` that have none."""
     tree = parse_urdf(deepcopy(tree.document), tree.path)
     for name in fingers:
         if tree.links[name].find("contact") is None:
@@ -130,29 +129,24 @@ def _measure_foot(tree: Urdf, span: float) -> tuple[float, float]:
     return height, float(radii.max(initial=MIN_BASE_RADIUS_M))
 
 
-logger = logging.getLogger(__name__)
-
-
 class RobotReplacement(NamedTuple):
-    robot: Robot  # It has no place yet, unless it inherits the old robot's.
+    robot: Robot  # It has no base pose yet, unless it inherits the old robot's.
     cameras: list[Camera]
     warnings: list[BuildWarning]
 
 
 def replace_robot(folder: Path, manifest: Manifest, description: RobotDescription) -> RobotReplacement:
-    """Store a robot's files in a scene folder. One with the old robot's links keeps its place and splats."""
+    """Install another robot. If it has the same links as the old one, it keeps the base pose and splats."""
     old = manifest.robot
     old_model = None if old is None else load_robot_model(folder, old)
-    same = old_model is not None and set(old_model.tree.links) == set(description.tree.links)
-    robot, warnings = install_robot(description, folder, np.eye(4), keep_splats=same)
-    if old is not None and not same and old.source != "assumed":
+    has_same_links = old_model is not None and set(old_model.tree.links) == set(description.tree.links)
+    robot, warnings = install_robot(description, folder, np.eye(4), keep_splats=has_same_links)
+    if old is not None and not has_same_links and old.source != "assumed":
         logger.warning(
             "%s has other links than %s, so it does not keep that one's place.", robot.model, old.model
         )
-    if old is None or old_model is None or not same:
-        return RobotReplacement(
-            robot, [_drop_hand_calibration(camera) for camera in manifest.cameras], warnings
-        )
+    if old is None or old_model is None or not has_same_links:
+        return RobotReplacement(robot, list(map(_drop_hand_calibration, manifest.cameras)), warnings)
     new_model = load_robot_model(folder, robot)
     cameras = [remount_wrist_camera(camera, old_model, new_model) for camera in manifest.cameras]
     robot = old.model_copy(update={"model": robot.model, "description": robot.description})
@@ -171,7 +165,7 @@ def remount_wrist_camera(camera: Camera, old: RobotModel, new: RobotModel) -> Ca
 
 
 def _drop_hand_calibration(camera: Camera) -> Camera:
-    """A camera that was calibrated on one robot's hand is not calibrated on another's."""
+    """Mark a wrist camera as uncalibrated, since its calibration was for another robot's hand."""
     if camera.mount != "tool" or not camera.calibrated:
         return camera
     logger.warning("The camera %s was on another robot's hand. Calibrate it again.", camera.name)

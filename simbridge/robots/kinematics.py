@@ -1,7 +1,7 @@
-"""Forward and inverse kinematics of an arm, in the frame of its base.
+"""Forward kinematics and damped least-squares inverse kinematics (IK) of an arm, in its base's frame.
 
-PyBullet's solver starts from the simulated joints and does not say whether it arrived. This one is a pure
-function, so starts can be planned without touching the simulation.
+PyBullet's IK starts from the simulated joints and does not report convergence. This solver is a pure
+function, so initial states can be planned without changing the simulation.
 """
 
 from functools import cached_property, lru_cache
@@ -14,29 +14,28 @@ from simbridge.robots.model import RobotModel
 
 IK_DAMPING = 0.02
 MAX_JOINT_STEP_RAD = 0.4
-CONVERGENCE_TOLERANCE = 2e-5  # Metres and radians alike.
+CONVERGENCE_TOLERANCE = 2e-5  # This and the next are in meters or radians.
 ARRIVAL_TOLERANCE = 1e-3
 MAX_IK_ITERATIONS = 30
 
-# Takes a flattened outer product to the cross product, in a tenth of the time of `np.cross`.
+# This maps a flattened outer product to the cross product, ten times faster than `np.cross`.
 CROSS_FROM_OUTER = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(9, 3)
 
-# The share of the way to the rest posture that the spare freedom of the arm is moved in one solve.
+# One solve moves a redundant arm this fraction of the way to its rest posture, in the null space.
 POSTURE_GAIN = 0.1
 
-
-# The arm never takes quite the planned path, and it stalls where a joint meets its limit.
+# Plans keep this far from joint limits, since the arm strays from its path and stalls at a limit.
 REVOLUTE_CLEARANCE_RAD = 0.15
 PRISMATIC_CLEARANCE_M = 0.01
 MAX_LIMIT_EXCESS_RAD = 0.35  # A real joint may pass its model's limit by a little.
-# An arm of under six joints cannot take every pose. It gets its position, and may be turned by up to this.
+# An arm with fewer than six joints must reach the position, but may miss the orientation by this much.
 MAX_ORIENTATION_ERROR_RAD = 0.7
-# A last joint whose axis is nearer than this cosine to the vertical sets the heading of the tool.
+# The last joint controls the tool's yaw if the vertical component of its axis is at least this.
 MIN_WRIST_YAW_RATE = 0.7
 
 
 class Kinematics:
-    """`joints` are the free ones from the base to the tool. Others on the way may mimic them."""
+    """The kinematic chain from the base to the end effector. `joints` leaves out those that mimic others."""
 
     def __init__(self, model: RobotModel) -> None:
         tree = model.tree
@@ -52,77 +51,76 @@ class Kinematics:
         self.clearance = np.where(self.is_revolute, REVOLUTE_CLEARANCE_RAD, PRISMATIC_CLEARANCE_M)
         if self.orientation_tolerance:
             self.clearance = np.zeros(len(self.joints))
-        self._gains, self._shifts = make_mimic_matrix(chain, self.names)
-        self._last_from_tool = self._chain.mounts[model.tool_link][1] @ np.reshape(
-            model.link_from_tool, (4, 4)
-        )
-        # A control step asks again and again about the present posture and the episode's first.
-        self._remembered = lru_cache(maxsize=8)(self._forward)
+        self._gains, self._offsets = make_mimic_matrix(chain, self.names)
+        link_from_tool = np.reshape(model.link_from_tool, (4, 4))
+        self._last_from_tool = self._chain.mounts[model.tool_link][1] @ link_from_tool
+        # Each control step queries the current and the initial posture several times.
+        self._cached_forward = lru_cache(maxsize=8)(self._forward)
 
     def forward(self, angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`base_from_tool`, and the (6, joints) Jacobian of its position and rotation. Both are read-only."""
-        return self._remembered(np.asarray(angles, float).tobytes())
+        """Return the 4x4 `base_from_tool` and its (6, joints) geometric Jacobian, as read-only arrays."""
+        return self._cached_forward(np.asarray(angles, float).tobytes())
 
     def _forward(self, packed_angles: bytes) -> tuple[np.ndarray, np.ndarray]:
-        frames = self._chain.base_from_joints(self._gains @ np.frombuffer(packed_angles) + self._shifts)
-        slides = self._chain.is_prismatic
+        frames = self._chain.base_from_joints(self._gains @ np.frombuffer(packed_angles) + self._offsets)
+        is_prismatic = self._chain.is_prismatic
         tool = frames[-1] @ self._last_from_tool
         axes = (frames[:, :3, :3] @ self._chain.axes[:, :, None])[:, :, 0]
         levers = tool[:3, 3] - frames[:, :3, 3]
-        moves = np.where(slides, axes, (axes[:, :, None] * levers[:, None]).reshape(-1, 9) @ CROSS_FROM_OUTER)
-        jacobian = np.hstack([moves, axes * ~slides]).T @ self._gains
+        tangents = (axes[:, :, None] * levers[:, None]).reshape(-1, 9) @ CROSS_FROM_OUTER
+        linear = np.where(is_prismatic, axes, tangents)
+        jacobian = np.hstack([linear, axes * ~is_prismatic]).T @ self._gains
         tool.flags.writeable = jacobian.flags.writeable = False
         return tool, jacobian
 
     def inverse(
         self, base_from_tool: np.ndarray, angles: np.ndarray, iterations: int = MAX_IK_ITERATIONS
     ) -> tuple[np.ndarray, bool]:
-        """The joint angles near `angles` that come nearest to a pose, and whether they reach it.
-
-        Damped least squares: each step is J^T (J J^T + DAMPING^2 I)^-1 times the error.
-        """
+        """Solve IK, starting from `angles`. Return the joint angles and whether they reach the pose."""
         if self.orientation_tolerance:
-            return self._position_first(base_from_tool, angles, iterations)
+            return self._solve_position_first(base_from_tool, angles, iterations)
         tool, jacobian = self.forward(angles)
         error = compute_pose_delta(tool, base_from_tool)
-        drift = POSTURE_GAIN * (self.rest - angles)
-        drift -= np.linalg.pinv(jacobian) @ (jacobian @ drift)
+        posture_step = POSTURE_GAIN * (self.rest - angles)
+        posture_step -= np.linalg.pinv(jacobian) @ (jacobian @ posture_step)
         for _ in range(iterations):
             if np.abs(error).max() < CONVERGENCE_TOLERANCE:
                 break
-            step = _solve_damped_least_squares(jacobian, error, IK_DAMPING) + drift
+            step = _solve_damped_least_squares(jacobian, error, IK_DAMPING) + posture_step
             step /= max(1.0, np.abs(step).max() / MAX_JOINT_STEP_RAD)
-            angles, drift = np.clip(angles + step, self.low, self.high), np.zeros_like(drift)
+            angles = np.clip(angles + step, self.low, self.high)
+            posture_step = np.zeros_like(posture_step)
             tool, jacobian = self.forward(angles)
             error = compute_pose_delta(tool, base_from_tool)
         return angles, bool(np.abs(error).max() < ARRIVAL_TOLERANCE)
 
     @cached_property
     def yaw_range(self) -> tuple[float, float]:
-        """How far the last joint can turn the tool about the vertical from the model's `rest_yaw`."""
+        """The least and greatest yaw that the last joint can give the tool, relative to `rest_yaw`."""
         tool, jacobian = self.forward(self.rest)
         rate = jacobian[5, -1]
         if abs(rate) < MIN_WRIST_YAW_RATE:
             return 0.0, 0.0
         ends = np.array([self.low[-1] + self.clearance[-1], self.high[-1] - self.clearance[-1]])
-        turned = (
-            compute_heading(tool[:3, 0]) - compute_heading(tool[:3, 3]) - self._rest_yaw
-        )  # Not 0 for a user's `rest`.
+        # This is nonzero for a rest posture that the user gave.
+        turned = compute_heading(tool[:3, 0]) - compute_heading(tool[:3, 3]) - self._rest_yaw
         low, high = np.sort(rate * (ends - self.rest[-1]) + (turned + np.pi) % (2 * np.pi) - np.pi).tolist()
         return low, high
 
-    def _position_first(
-        self, wanted: np.ndarray, angles: np.ndarray, iterations: int
+    def _solve_position_first(
+        self, target: np.ndarray, angles: np.ndarray, iterations: int
     ) -> tuple[np.ndarray, bool]:
-        """The tool is turned only in ways that leave its position alone. A joint at its limit drops out."""
+        """Solve task-priority IK: orientation in the null space of position, without joints at a limit."""
         for _ in range(iterations):
             tool, jacobian = self.forward(angles)
-            error, free = compute_pose_delta(tool, wanted), np.ones(len(angles), bool)
+            error = compute_pose_delta(tool, target)
+            free = np.ones(len(angles), bool)
             while True:
-                moves, turns = jacobian[:3] * free, jacobian[3:] * free
-                step = _solve_damped_least_squares(moves, error[:3], IK_DAMPING / 4)
-                spare = np.eye(len(angles)) - np.linalg.pinv(moves) @ moves
-                step += _solve_damped_least_squares(turns @ spare, error[3:] - turns @ step, 10 * IK_DAMPING)
+                linear, angular = jacobian[:3] * free, jacobian[3:] * free
+                step = _solve_damped_least_squares(linear, error[:3], IK_DAMPING / 4)
+                null_space = np.eye(len(angles)) - np.linalg.pinv(linear) @ linear
+                remaining = error[3:] - angular @ step
+                step += _solve_damped_least_squares(angular @ null_space, remaining, 10 * IK_DAMPING)
                 stopped = free & np.where(step > 0, angles >= self.high, angles <= self.low)
                 if not stopped.any():
                     break
@@ -131,11 +129,9 @@ class Kinematics:
             angles = np.clip(angles + step, self.low, self.high)
             if np.abs(step).max() < CONVERGENCE_TOLERANCE:
                 break
-        error = compute_pose_delta(self.forward(angles)[0], wanted)
-        return angles, bool(
-            np.abs(error[:3]).max() < ARRIVAL_TOLERANCE
-            and np.linalg.norm(error[3:]) < self.orientation_tolerance
-        )
+        error = compute_pose_delta(self.forward(angles)[0], target)
+        is_oriented = np.linalg.norm(error[3:]) < self.orientation_tolerance
+        return angles, bool(np.abs(error[:3]).max() < ARRIVAL_TOLERANCE and is_oriented)
 
 
 def _solve_damped_least_squares(jacobian: np.ndarray, error: np.ndarray, damping: float) -> np.ndarray:

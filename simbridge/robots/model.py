@@ -1,6 +1,6 @@
-"""What the simulator knows of a robot. The Panda is built in, and any other is stored in its scene.
+"""The model of a robot, in SI units. The Panda is built in, and any other robot is stored in its scene.
 
-A tool frame lies between the fingertips. Its z axis points out of the hand, and the fingers close along y.
+The tool (end-effector) frame lies between the fingertips, with z out of the hand and y along their travel.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from reconstruct.scene.manifest import PhysicalValue, Robot, Support
 from reconstruct.scene.urdf import Urdf, read_urdf
 
 Numbers = tuple[float, ...]
-PANDA_REACH_M = 0.75  # Distances in tasks are given for this, and follow an arm's own.
+PANDA_REACH_M = 0.75  # Lengths in tasks are given for this reach, and scaled by `reach_scale`.
 
 # The stand under a robot that was placed beside the scanned table.
 STAND_NAME = "robot_stand"
@@ -40,8 +40,8 @@ class Gripper:
     positions: Numbers = (0.0,)
     openings: Numbers = (0.0,)
     middles: Numbers = (0.0,)
-    speed: float = 0.0  # Of each finger.
-    force: float = 0.0  # Of each finger.
+    speed: float = 0.0  # Per finger.
+    force: float = 0.0  # Per finger.
 
     @property
     def joint_names(self) -> list[str]:
@@ -55,25 +55,27 @@ class Gripper:
         return float(np.interp(opening, self.openings, self.positions))
 
     def opening_at(self, position: float) -> float:
-        way = 1 if self.positions[-1] > self.positions[0] else -1
-        return float(np.interp(position, self.positions[::way], self.openings[::way]))
+        direction = 1 if self.positions[-1] > self.positions[0] else -1
+        return float(np.interp(position, self.positions[::direction], self.openings[::direction]))
 
     def middle_at(self, opening: float) -> float:
         return float(np.interp(opening, self.openings, self.middles))
 
     def closure(self, opening: float) -> float:
-        """From 0 when open to 1 when closed."""
+        """Convert an opening in meters to a fraction, which is 0 when open and 1 when closed."""
         return 1 - opening / self.max_opening if self.max_opening else 0.0
 
 
 @dataclass(frozen=True)
 class RobotModel:
+    """An arm's URDF, with the properties that tasks and placement need."""
+
     urdf: Path
     tool_link: str
     gripper: Gripper
     rest_joints: Numbers  # Elbow up and the tool pointing down, clear of the joint limits.
     base_radius: float
-    reach: tuple[float, float]  # The distances from the base's axis at which the tool works pointing down.
+    reach: tuple[float, float]  # The least and greatest radius at which the tool can point down.
     payload: float
     wrist_camera_position: tuple[float, float, float]  # In the tool frame.
     link_from_tool: Numbers = tuple(np.eye(4).ravel().tolist())
@@ -126,7 +128,7 @@ _MODEL_ADAPTER = TypeAdapter(RobotModel)
 
 
 def load_robot_model(folder: Path, robot: Robot) -> RobotModel:
-    """That of the robot in the scene `folder`."""
+    """Return the model of a built-in robot, or read it from the scene `folder`."""
     if robot.description is None:
         if robot.model not in BUILT_IN_ROBOTS:
             raise unknown_name_error("robot", robot.model, BUILT_IN_ROBOTS)
@@ -140,12 +142,12 @@ def load_robot_model(folder: Path, robot: Robot) -> RobotModel:
 
 
 def write_robot_model(path: Path, model: RobotModel) -> None:
-    """Its URDF must be beside `path`."""
+    """Write a model as JSON. Its URDF must be in the same folder as `path`."""
     path.write_bytes(_MODEL_ADAPTER.dump_json(replace(model, urdf=Path(model.urdf.name)), indent=1))
 
 
 def make_stand(robot: Robot, model: RobotModel) -> Support | None:
-    """Return a column as wide as the robot's foot, or None if the robot needs none."""
+    """Return the column under a robot that stands beside the table, or None if the robot needs none."""
     if robot.stand_height_m is None:
         return None
     angles = np.linspace(0, 2 * np.pi, STAND_CORNERS, endpoint=False)

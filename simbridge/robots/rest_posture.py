@@ -1,4 +1,4 @@
-"""Choose an arm's rest posture and its tool's heading there, and measure how far it then reaches."""
+"""Choose an imported arm's rest posture and end-effector heading, and measure its reach."""
 
 from dataclasses import replace
 
@@ -20,11 +20,11 @@ REACH_MARGIN_FRACTION = 0.06
 # The tool's headings that are tried, in degrees, and the cost of each. Tasks are easiest with its x axis
 # pointing away from the base, so another heading is taken only for a wrist that would be near a limit.
 HEADING_COSTS = {0: 0.0, 90: 0.1, 45: 0.15, -45: 0.16}
-HALF_TURN_COST = 0.05  # For a bare flange or a single jaw, which is not the same after half a turn.
-MAX_SYMMETRIC_OFFSET_M = 0.005  # Of the middle of the open gripper from the tool frame.
+HALF_TURN_COST = 0.05  # A bare flange or a single jaw is not symmetric under half a turn.
+MAX_SYMMETRIC_OFFSET_M = 0.005  # A symmetric gripper's open gap is centered to within this.
 AMPLE_JOINT_MARGIN_RAD = 0.9
 
-# As fractions of the arm's span, which is the farthest that the tool gets from the base's axis.
+# These are fractions of the arm's span, which is the tool's greatest distance from the base's axis.
 REST_DISTANCE_FRACTION, REST_HEIGHT_FRACTION = 0.48, 0.24
 WORK_HEIGHT_FRACTION = 0.06
 
@@ -55,18 +55,16 @@ def add_rest_posture(model: RobotModel, span: float, given: list[float] | None) 
         _check_rest(model, kinematics, given)
         kinematics = Kinematics(replace(model, rest_joints=tuple(given)))
     starts = _sample_postures(kinematics, IK_STARTS, share=0.7) if given is None else np.array([given])
-    place = (REST_DISTANCE_FRACTION * span, 0.0, REST_HEIGHT_FRACTION * span + model.foot_height)
+    position = (REST_DISTANCE_FRACTION * span, 0.0, REST_HEIGHT_FRACTION * span + model.foot_height)
     is_symmetric = bool(model.gripper.joint) and abs(model.gripper.middles[-1]) < MAX_SYMMETRIC_OFFSET_M
     candidates = []
     for degrees, heading_cost in HEADING_COSTS.items():
         for half_turns in (0, 1):
-            wanted = make_downward_pose(place, np.radians(degrees + 180 * half_turns))
+            target = make_downward_pose(position, np.radians(degrees + 180 * half_turns))
             turn_cost = HALF_TURN_COST if half_turns and not is_symmetric else 0.0
-            for angles in _solve_postures(kinematics, wanted, starts):
-                cost = (
-                    _compute_posture_cost(model, kinematics, angles, wanted, span) + heading_cost + turn_cost
-                )
-                candidates.append((cost, degrees, half_turns, angles))
+            for angles in _solve_postures(kinematics, target, starts):
+                posture_cost = _compute_posture_cost(model, kinematics, angles, target, span)
+                candidates.append((posture_cost + heading_cost + turn_cost, degrees, half_turns, angles))
     if not candidates:
         raise _make_pointing_error(model)
     _, degrees, half_turns, angles = min(candidates, key=lambda candidate: candidate[0])
@@ -80,12 +78,12 @@ def add_rest_posture(model: RobotModel, span: float, given: list[float] | None) 
 
 def measure_reach(model: RobotModel, span: float) -> tuple[float, float]:
     """Find the least and the greatest distance from the base at which the tool works pointing down."""
-    kinematics, reached = Kinematics(model), []
+    kinematics = Kinematics(model)
+    height = WORK_HEIGHT_FRACTION * span + model.foot_height
+    reached = []
     for distance in span * np.arange(0.15, 1, 0.01):
-        wanted = make_downward_pose(
-            (distance, 0.0, WORK_HEIGHT_FRACTION * span + model.foot_height), model.rest_yaw
-        )
-        angles, arrived = kinematics.inverse(wanted, kinematics.rest)
+        target = make_downward_pose((distance, 0.0, height), model.rest_yaw)
+        angles, arrived = kinematics.inverse(target, kinematics.rest)
         if arrived and _measure_tilt(kinematics, angles) < MAX_TILT_RAD:
             reached.append(float(distance))
     if len(reached) < 2:
@@ -114,30 +112,29 @@ def _sample_postures(kinematics: Kinematics, count: int, share: float) -> np.nda
     return np.asarray((kinematics.low + kinematics.high) / 2 + half_range * offsets)
 
 
-def _solve_postures(kinematics: Kinematics, wanted: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
+def _solve_postures(kinematics: Kinematics, target: np.ndarray, starts: np.ndarray) -> list[np.ndarray]:
     """Return the distinct solutions of inverse kinematics that `starts` lead to."""
-    found: list[np.ndarray] = []
+    solutions: list[np.ndarray] = []
     for start in starts:
-        angles, arrived = kinematics.inverse(wanted, start, IK_ITERATIONS)
+        angles, arrived = kinematics.inverse(target, start, IK_ITERATIONS)
         if not arrived:
             continue
-        angles = _center_joints(kinematics, wanted, _unwind(kinematics, angles))
-        if all(np.abs(angles - other).max() > POSTURE_TOLERANCE_RAD for other in found):
-            found.append(angles)
-    return found
+        angles = _center_joints(kinematics, target, _unwind(kinematics, angles))
+        if all(np.abs(angles - other).max() > POSTURE_TOLERANCE_RAD for other in solutions):
+            solutions.append(angles)
+    return solutions
 
 
 def _unwind(kinematics: Kinematics, angles: np.ndarray) -> np.ndarray:
     """Take whole turns off the joints whose range allows it."""
     unwound = kinematics.rest + (angles - kinematics.rest + np.pi) % (2 * np.pi) - np.pi
     allowed = kinematics.is_revolute & (kinematics.low <= unwound) & (unwound <= kinematics.high)
-    same_pose = np.allclose(
-        kinematics.forward(np.where(allowed, unwound, angles))[0], kinematics.forward(angles)[0]
-    )
-    return np.where(allowed & same_pose, unwound, angles)  # A joint that mimics another may not repeat.
+    unwound = np.where(allowed, unwound, angles)
+    # A whole turn can change the pose if another joint mimics this one.
+    return unwound if np.allclose(kinematics.forward(unwound)[0], kinematics.forward(angles)[0]) else angles
 
 
-def _center_joints(kinematics: Kinematics, wanted: np.ndarray, angles: np.ndarray) -> np.ndarray:
+def _center_joints(kinematics: Kinematics, target: np.ndarray, angles: np.ndarray) -> np.ndarray:
     """Move a redundant arm in its null space, towards the middle of every joint's range but the last's.
 
     The last joint is left out, so that the angle at which a gripper is mounted does not bend the arm.
@@ -148,7 +145,7 @@ def _center_joints(kinematics: Kinematics, wanted: np.ndarray, angles: np.ndarra
         jacobian = kinematics.forward(angles)[1]
         step = CENTERING_GAIN * np.append((kinematics.rest - angles)[:-1], 0.0)
         step -= np.linalg.pinv(jacobian) @ (jacobian @ step)
-        moved, arrived = kinematics.inverse(wanted, np.clip(angles + step, kinematics.low, kinematics.high))
+        moved, arrived = kinematics.inverse(target, np.clip(angles + step, kinematics.low, kinematics.high))
         if not arrived or np.abs(moved - angles).max() < 1e-4:
             break
         angles = moved
@@ -156,9 +153,9 @@ def _center_joints(kinematics: Kinematics, wanted: np.ndarray, angles: np.ndarra
 
 
 def _compute_posture_cost(
-    model: RobotModel, kinematics: Kinematics, angles: np.ndarray, wanted: np.ndarray, span: float
+    model: RobotModel, kinematics: Kinematics, angles: np.ndarray, target: np.ndarray, span: float
 ) -> float:
-    """Rate a posture. The best has its elbow up, its wrist unflipped and its joints far from their limits."""
+    """Return a cost that favors a raised elbow, an unflipped wrist and joints far from their limits."""
     poses = model.tree.base_from_links(dict(zip(kinematics.names, angles, strict=True)))
     origins = np.array([poses[joint.child][:3, 3] for joint in kinematics.joints]) / span
     height = origins[:, 2].mean()
@@ -166,12 +163,12 @@ def _compute_posture_cost(
     # A flipped wrist lies beyond the tool and bends back to it, which costs twice that distance in reach.
     overshoot = max(0.0, origins[:, 0].max() - REST_DISTANCE_FRACTION)
     margins = np.minimum(angles - kinematics.low, kinematics.high - angles)[kinematics.is_revolute]
-    cramped = np.clip(AMPLE_JOINT_MARGIN_RAD - margins, 0, None).sum()
+    limit_penalty = np.clip(AMPLE_JOINT_MARGIN_RAD - margins, 0, None).sum()
     *arm, wrist = angles - kinematics.rest
     # The last term decides between two turns of the wrist that are equally far from its middle.
     off_center = 0.02 * np.square(arm).sum() + 0.005 * wrist**2 + 0.002 * wrist
-    missed_turn = np.linalg.norm(compute_pose_delta(kinematics.forward(angles)[0], wanted)[3:])
-    return float(-4 * height + 2 * sideways + 4 * overshoot + 0.5 * cramped + off_center + missed_turn)
+    angle_error = np.linalg.norm(compute_pose_delta(kinematics.forward(angles)[0], target)[3:])
+    return float(-4 * height + 2 * sideways + 4 * overshoot + 0.5 * limit_penalty + off_center + angle_error)
 
 
 def _measure_tilt(kinematics: Kinematics, angles: np.ndarray) -> float:

@@ -1,1 +1,1 @@
-"""The simulation: a world, its robots, their action spaces and their actuators."""
+"""The physics simulation: the world, its robots, their action spaces and actuators, and collision checks."""

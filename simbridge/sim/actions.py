@@ -24,11 +24,11 @@ from simbridge.robots.control_modes import (
 from simbridge.robots.kinematics import Kinematics
 from simbridge.robots.model import Gripper, RobotModel
 
-# What a tool delta of 1 asks for in one step at the default rate, in meters and radians. At another rate it
-# asks for the same speed.
+# The motion of a tool delta of 1 in one step at the default rate, in meters and radians. At another rate it
+# is scaled to the same speed.
 MAX_TOOL_DELTA = np.repeat([0.03, 0.15], 3)
 
-# One step's move is small, and a few IK iterations settle it. More would only chase a pose out of reach.
+# One step's motion converges in a few IK iterations. More would only pursue an unreachable pose.
 IK_ITERATIONS_PER_STEP = 4
 
 POSE_NAMES = ("x", "y", "z", "qx", "qy", "qz", "qw")
@@ -38,7 +38,7 @@ DEFAULT_JOINT_SPEED_LIMIT_RAD_S = 20.0  # For a joint whose URDF states no speed
 # A value is far outside its bounds once it passes one by this share of the range between them.
 MAX_OVERSHOOT_FRACTION = 0.5
 
-JointTargets = Mapping[str, np.ndarray]  # By joint group: where it should be after one control step.
+JointTargets = Mapping[str, np.ndarray]  # Each joint group's target for the end of a control step.
 TermLayout = tuple[tuple[str, ...], np.ndarray, np.ndarray]  # Names, lower bounds and upper bounds.
 
 
@@ -95,7 +95,7 @@ class ArmTerm(ActionTerm):
 
     @abstractmethod
     def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        """Return the values that ask for `target`."""
+        """Return the values that command the joint positions `target`. This is the inverse of `decode`."""
 
     def from_delta(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
         term = ToolDelta(self._model, self._kinematics, self._rate, self.slice.start)
@@ -111,11 +111,10 @@ class ToolDelta(ArmTerm):
         return ARM_DELTA_NAMES, -np.ones(6), np.ones(6)
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        wanted = apply_pose_delta(
-            self._kinematics.forward(joints)[0], values * compute_delta_scale(self._rate)
-        )
+        delta = values * compute_delta_scale(self._rate)
+        target = apply_pose_delta(self._kinematics.forward(joints)[0], delta)
         iterations = IK_ITERATIONS_PER_STEP * int(np.ceil(np.sqrt(DEFAULT_CONTROL_RATE_HZ / self._rate)))
-        return self._kinematics.inverse(wanted, joints, iterations)[0]
+        return self._kinematics.inverse(target, joints, iterations)[0]
 
     def encode(self, target: np.ndarray, joints: np.ndarray) -> np.ndarray:
         forward = self._kinematics.forward
@@ -160,9 +159,8 @@ class JointVelocity(ArmTerm):
     mistaken_unit = "degrees a second", np.pi / 180
 
     def _make_layout(self) -> TermLayout:
-        high = np.minimum(
-            [joint.max_speed for joint in self._kinematics.joints], DEFAULT_JOINT_SPEED_LIMIT_RAD_S
-        )
+        max_speeds = [joint.max_speed for joint in self._kinematics.joints]
+        high = np.minimum(max_speeds, DEFAULT_JOINT_SPEED_LIMIT_RAD_S)
         return tuple(f"{name}.velocity" for name in self._kinematics.names), -high, high
 
     def decode(self, values: np.ndarray, joints: np.ndarray) -> np.ndarray:
@@ -182,7 +180,7 @@ ACTION_TERMS: dict[str, tuple[type[ActionTerm], ...]] = {
 
 
 class ActionSpace:
-    """One robot's action space. `names`, `low` and `high` are those of its `terms`, concatenated."""
+    """One robot's action space. `names`, `low` and `high` concatenate the attributes of its `terms`."""
 
     def __init__(self, terms: Sequence[ActionTerm]) -> None:
         self.terms = terms
@@ -197,7 +195,7 @@ class ActionSpace:
         return {term.group: term.decode(action[term.slice], joints) for term in self.terms}
 
     def from_delta(self, delta: np.ndarray, joints: np.ndarray) -> np.ndarray:
-        """Return the action that asks for the same as the `tool_delta` action `delta`."""
+        """Convert a `tool_delta` action to the equivalent action in this space."""
         if self.names == TOOL_DELTA_NAMES:
             return delta
         deltas = split_groups(delta)
@@ -251,5 +249,5 @@ def encode_opening(gripper: Gripper, opening: float) -> np.ndarray:
 
 
 def compute_delta_scale(rate: float) -> np.ndarray:
-    """Return what a tool delta of 1 asks for in one step at `rate`, in meters and radians."""
+    """Return the (6,) motion of a tool delta of 1 in one step at `rate`, in meters and radians."""
     return MAX_TOOL_DELTA * (DEFAULT_CONTROL_RATE_HZ / rate)

@@ -20,7 +20,7 @@ def _clip_magnitude(values: np.ndarray, limit: np.ndarray) -> np.ndarray:
 
 
 class ServoParams(NamedTuple):
-    """A servo's parameters, named as in `[motors]`. A limit of 0 is none, so all zeros is an ideal servo."""
+    """A servo's parameters, named as in `[motors]`. A limit of 0 means no limit, so all zeros is ideal."""
 
     lag_s: np.ndarray
     settle_s: np.ndarray
@@ -46,23 +46,22 @@ class ServoModel:
     def __init__(self, servo: ServoParams, time_step: float, angles: np.ndarray, speeds: np.ndarray) -> None:
         self._servo, self._time_step, self.angles, self.speeds = servo, time_step, angles, speeds
         self._momentum = servo.lag_s * servo.settle_s / time_step
-        self._give = 1 / (self._momentum + servo.lag_s + time_step)
-        self._fastest = np.where(servo.top_speed_rad_s > 0, servo.top_speed_rad_s, np.inf)
-        self._change = np.where(servo.top_acceleration_rad_s2 > 0, servo.top_acceleration_rad_s2, np.inf)
-        self._change *= time_step
+        self._compliance = 1 / (self._momentum + servo.lag_s + time_step)
+        self._max_speeds = np.where(servo.top_speed_rad_s > 0, servo.top_speed_rad_s, np.inf)
+        self._max_change = np.where(servo.top_acceleration_rad_s2 > 0, servo.top_acceleration_rad_s2, np.inf)
+        self._max_change *= time_step
 
     def set_load(self, load: np.ndarray) -> None:
         """Set the torque that holds each joint against gravity."""
-        self._shift = self._servo.offset_rad - self._servo.droop_rad_per_nm * load
-        self._hold = self._servo.friction_rad + self._servo.friction_rad_per_nm * np.abs(load)
+        self._bias = self._servo.offset_rad - self._servo.droop_rad_per_nm * load
+        self._friction = self._servo.friction_rad + self._servo.friction_rad_per_nm * np.abs(load)
 
     def step(self, path: np.ndarray) -> None:
         """Take an implicit Euler step, which is stable however stiff the loop is."""
-        push = self._momentum * self.speeds + path + self._shift - self.angles
-        speeds = (push - _clip_magnitude(push, self._hold)) * self._give
-        self.speeds = _clip_magnitude(
-            self.speeds + _clip_magnitude(speeds - self.speeds, self._change), self._fastest
-        )
+        drive = self._momentum * self.speeds + path + self._bias - self.angles
+        speeds = (drive - _clip_magnitude(drive, self._friction)) * self._compliance
+        change = _clip_magnitude(speeds - self.speeds, self._max_change)
+        self.speeds = _clip_magnitude(self.speeds + change, self._max_speeds)
         self.angles = self.angles + self.speeds * self._time_step
 
 
@@ -72,7 +71,7 @@ class ActuatorModel:
     def __init__(
         self,
         robot: SimulatedRobot,
-        conditions: DomainParams,
+        params: DomainParams,
         rate: float,
         substeps: int,
         rng: np.random.Generator,
@@ -80,86 +79,89 @@ class ActuatorModel:
     ) -> None:
         self._robot, self._rate, self._substeps, self._rng = robot, rate, substeps, rng
         self._time_step = 1 / (rate * substeps)
-        self._delay = conditions.get("delay_s", otherwise=stored.delay_s.value if stored else 0.0)
-        # A goal is approached over one control step. Identified motors answer as they did in their logs,
-        # whatever the rate is now: sooner if those had shorter steps, and later if longer.
-        logged = 1 / stored.log_period_s if stored and stored.log_period_s else rate
-        self._haste = max(logged, rate)  # 1 over the time that it takes.
-        self._delay += (1 / logged - 1 / self._haste) / 2
-        self._jitter = conditions.get("jitter_s")
-        self._backlash, self._dead_band = conditions.get_vector("{}_rad", ("backlash", "dead_band"))
-        self._sag, self._drift = conditions.get("sag_rad_per_nm"), conditions.get("drift_rad")
-        self._torque = conditions.get("torque_share", otherwise=1.0)
-        fastest = np.array([joint.max_speed for joint in robot.kinematics.joints])
-        self._fastest = fastest * conditions.get("speed_share", otherwise=1.0)
-        self._on_the_way: deque[tuple[int, JointTargets]] = deque()
-        self._tick = self._began = 0
-        self._span = float(substeps)  # The steps of physics that the present move takes.
-        self._speeds = self._drifted = self._play = np.zeros(len(fastest))
-        robot.encoder_errors = self._bent = self._bending()
-        self._start = self._geared = self._path = robot.read_encoders()
-        servo = _make_servo_params(robot.kinematics.names, conditions, stored)
-        self._follower = (
-            ServoModel(servo, self._time_step, self._start, self._speeds) if np.any(servo) else None
-        )
-        self._feels_load = servo.droop_rad_per_nm.any() or servo.friction_rad_per_nm.any()
+        self._delay = params.get("delay_s", default=stored.delay_s.value if stored else 0.0)
+        # Joints ramp to a target over one control step. Identified motors keep the timing of their logs at
+        # any control rate: they arrive sooner if the log had shorter steps, and later if it had longer ones.
+        log_rate = 1 / stored.log_period_s if stored and stored.log_period_s else rate
+        self._ramp_rate = max(log_rate, rate)  # The inverse of a ramp's duration.
+        self._delay += (1 / log_rate - 1 / self._ramp_rate) / 2
+        self._jitter = params.get("jitter_s")
+        self._backlash, self._dead_band = params.get_vector("{}_rad", ("backlash", "dead_band"))
+        self._sag, self._drift = params.get("sag_rad_per_nm"), params.get("drift_rad")
+        self._torque = params.get("torque_share", default=1.0)
+        max_speeds = np.array([joint.max_speed for joint in robot.kinematics.joints])
+        self._max_speeds = max_speeds * params.get("speed_share", default=1.0)
+        self._pending: deque[tuple[int, JointTargets]] = deque()
+        self._tick = self._ramp_start = 0
+        self._ramp_steps = float(substeps)  # The length of the current ramp, in physics steps.
+        self._speeds = self._drift_error = self._backlash_error = np.zeros(len(max_speeds))
+        robot.encoder_errors = self._deflection = self._compute_deflection()
+        self._start = self._gear_output = self._path = robot.read_encoders()
+        servo = _make_servo_params(robot.kinematics.names, params, stored)
+        self._servo_model = None
+        if np.any(servo):
+            self._servo_model = ServoModel(servo, self._time_step, self._start, self._speeds)
+        self._needs_load = servo.droop_rad_per_nm.any() or servo.friction_rad_per_nm.any()
 
     def send(self, targets: JointTargets) -> None:
         """Send one control step's targets. Commands arrive in the order in which they were sent."""
-        late = self._delay + (self._rng.normal(0, self._jitter) if self._jitter else 0.0)
-        self._on_the_way.append((self._tick + round(late / self._time_step), targets))
+        delay = self._delay + (self._rng.normal(0, self._jitter) if self._jitter else 0.0)
+        self._pending.append((self._tick + round(delay / self._time_step), targets))
         if self._drift:
-            self._drifted = self._rng.normal(self._drifted, self._drift / np.sqrt(self._rate))
-        self._bent = self._bending()
-        if self._follower:
-            self._follower.set_load(self._robot.gravity_torques() if self._feels_load else np.zeros(1))
+            self._drift_error = self._rng.normal(self._drift_error, self._drift / np.sqrt(self._rate))
+        self._deflection = self._compute_deflection()
+        if self._servo_model:
+            self._servo_model.set_load(self._robot.gravity_torques() if self._needs_load else np.zeros(1))
 
     def tick(self) -> None:
         """Set the motors for the next physics step."""
-        while self._on_the_way and self._on_the_way[0][0] <= self._tick:
-            _, targets = self._on_the_way.popleft()
-            self._begin(targets)
-        elapsed, self._tick = self._tick - self._began, self._tick + 1
-        angles = self._start + self._speeds * min(elapsed, self._span) * self._time_step
-        speeds = self._speeds * min(max(self._span - elapsed, 0), 1)
-        if self._follower:
-            self._path, angles = angles + speeds * self._time_step, self._follower.angles
-            self._follower.step(self._path)
-            speeds = self._follower.speeds
+        while self._pending and self._pending[0][0] <= self._tick:
+            _, targets = self._pending.popleft()
+            self._start_ramp(targets)
+        elapsed = self._tick - self._ramp_start
+        self._tick += 1
+        angles = self._start + self._speeds * min(elapsed, self._ramp_steps) * self._time_step
+        speeds = self._speeds * min(max(self._ramp_steps - elapsed, 0), 1)
+        if self._servo_model:
+            self._path = angles + speeds * self._time_step
+            angles = self._servo_model.angles
+            self._servo_model.step(self._path)
+            speeds = self._servo_model.speeds
         if self._backlash:
-            self._geared = np.clip(self._geared, angles - self._backlash / 2, angles + self._backlash / 2)
-            self._play = self._geared - angles
-            speeds = speeds * (self._play * np.sign(speeds) < -0.499 * self._backlash)
-        self._robot.encoder_errors = self._bent + self._play
+            play = self._backlash / 2
+            self._gear_output = np.clip(self._gear_output, angles - play, angles + play)
+            self._backlash_error = self._gear_output - angles
+            speeds = speeds * (self._backlash_error * np.sign(speeds) < -0.499 * self._backlash)
+        self._robot.encoder_errors = self._deflection + self._backlash_error
         self._robot.arm.track(angles + self._robot.encoder_errors, speeds, self._torque)
 
-    def _begin(self, targets: JointTargets) -> None:
-        """Move evenly towards the targets for at most one control step, within the speed limits."""
-        self._start, self._began = self._robot.read_encoders(), self._tick
-        if self._follower:  # The path goes on from where it is, which is ahead of the joints.
-            self._start = self._start + self._path - self._follower.angles
+    def _start_ramp(self, targets: JointTargets) -> None:
+        """Start a linear ramp to the targets, which keeps to the speed limits and lasts at most one step."""
+        self._start, self._ramp_start = self._robot.read_encoders(), self._tick
+        if self._servo_model:  # The reference path continues from its own position, ahead of the joints.
+            self._start = self._start + self._path - self._servo_model.angles
         change = targets[ARM] - self._start
-        speeds = np.where(np.abs(change) < self._dead_band, 0.0, change) * self._haste
-        too_fast = max(1.0, np.abs(speeds / self._fastest).max())
-        self._speeds, self._span = (
-            speeds / too_fast,
-            self._substeps * min(too_fast * self._rate / self._haste, 1),
-        )
+        speeds = np.where(np.abs(change) < self._dead_band, 0.0, change) * self._ramp_rate
+        overspeed = max(1.0, np.abs(speeds / self._max_speeds).max())
+        self._speeds = speeds / overspeed
+        self._ramp_steps = self._substeps * min(overspeed * self._rate / self._ramp_rate, 1)
         self._robot.gripper.drive(targets[GRIPPER])
 
-    def _bending(self) -> np.ndarray:
-        return self._drifted - self._sag * self._robot.gravity_torques() if self._sag else self._drifted
+    def _compute_deflection(self) -> np.ndarray:
+        if not self._sag:
+            return self._drift_error
+        return self._drift_error - self._sag * self._robot.gravity_torques()
 
 
 def _make_servo_params(
-    joints: list[str], conditions: DomainParams, stored: manifest.Motors | None
+    joints: list[str], params: DomainParams, stored: manifest.Motors | None
 ) -> ServoParams:
     """Return the joints' servos. Joints that were never identified share the episode's values."""
 
     def value(name: str, joint: str) -> float:
         if stored is None or joint not in stored.joints:
-            return conditions.get(name)
-        held = stored.joints[joint].get(name)
-        return conditions.get(name, joint, held.value if held else 0.0)
+            return params.get(name)
+        identified = stored.joints[joint].get(name)
+        return params.get(name, joint, identified.value if identified else 0.0)
 
     return ServoParams(*(np.array([value(name, joint) for joint in joints]) for name in ServoParams._fields))

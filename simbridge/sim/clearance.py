@@ -1,4 +1,4 @@
-"""Is there room? Questions to a world at a standstill, which move its bodies and never its clock."""
+"""Collision and reachability checks for planning. They teleport the robot, and never step the physics."""
 
 from collections.abc import Iterable, Sequence
 
@@ -12,38 +12,38 @@ from simbridge.sim.actions import MAX_TOOL_DELTA
 from simbridge.sim.robot import SimulatedRobot
 from simbridge.sim.world import World
 
-# Scanned ground is rough. What is lower than this above the foot of the robot is not in its way.
+# Scanned ground is rough, so geometry up to this far above the robot's foot is not an obstacle.
 GROUND_TOLERANCE_M = 0.02
 
 ARM_CLEARANCE_M = 0.002
 
-# Where the tool waits: ahead of the base, at the first of these heights that is free. In the arm's sizes.
+# The ready pose is ahead of the base, at the first free height. These lengths scale with the arm's reach.
 READY_DISTANCE_M = 0.42
 READY_HEIGHTS_M = (0.28, 0.38, 0.48, 0.58)
 READY_CLEARANCE_M = 0.05
 
 
 def measure_static_heights(world: World, points: np.ndarray, ceiling: float) -> np.ndarray:
-    """The height of the highest fixed surface below `ceiling` at (N, 2) `points`; -inf over a void."""
+    """Return the height of the top static surface below `ceiling` at (N, 2) points, or -inf without one."""
     starts, ends = (np.column_stack([points, np.full(len(points), z)]) for z in (ceiling, ceiling - 3.0))
     hits = world.client.cast_rays(starts, ends, static_only=True)
     return np.array([hit.position[2] if hit.body in world.statics else -np.inf for hit in hits])
 
 
 def measure_surface_height(world: World, point: np.ndarray, ceiling: float) -> float:
-    """The height of what lies under the (2,) `point`: fixed geometry, or the bounding box of an object."""
+    """Return the height of the static geometry or the object's bounding box at a (2,) point."""
     boxes = [np.array(world.client.get_bounds(body)) for body in world.objects]
     tops = [high[2] for low, high in boxes if (low[:2] < point).all() and (point < high[:2]).all()]
     return float(max([measure_static_heights(world, point[None], ceiling)[0], *tops]))
 
 
 def list_obstacles(world: World, but: int | None = None) -> list[int]:
-    """Every body of the scene except the object with index `but`."""
+    """Return the bodies of the static geometry and of all objects except the one with index `but`."""
     return world.statics + [body for index, body in enumerate(world.objects) if index != but]
 
 
 def is_arm_clear(world: World, bodies: Iterable[int]) -> bool:
-    """Whether the robot, as it stands, keeps clear of `bodies`, the ground under its base aside."""
+    """Return whether the robot is clear of `bodies`. Its base may touch the ground."""
     ground = world.robot.ground_height + GROUND_TOLERANCE_M
     return not any(
         point.link not in world.robot.base_links or point.other_position[2] > ground or body in world.objects
@@ -57,23 +57,23 @@ def is_object_clear(world: World, index: int, bodies: Iterable[int], margin: flo
 
 
 def body_overhangs(support: Support, scene_from_body: np.ndarray, corners: np.ndarray) -> bool:
-    """Whether any part of the hull of a body's (N, 3) `corners` lies beyond the support's edge."""
+    """Return whether the convex hull of a body's (N, 3) `corners` extends beyond the support's edge."""
     return supports.overhangs_support(support, transform_points(scene_from_body, corners))
 
 
 def is_within_reach(world: World, point: np.ndarray) -> bool:
-    """A quick test by distance alone, to spare the solver the hopeless cases."""
+    """Return whether a point's distance from the base's axis is within the reach. This does not run IK."""
     near, far = world.robot.model.reach
     return bool(near <= np.linalg.norm(transform_points(world.robot.base_from_scene, point)[:2]) <= far)
 
 
 def compute_facing_yaw(world: World, point: np.ndarray) -> float:
-    """The heading from the base to `point`."""
+    """Return the heading from the robot's base to a point in the scene frame."""
     return compute_heading(point - world.robot.scene_from_base[:3, 3])
 
 
 def compute_resting_yaw(arm: SimulatedRobot, point: np.ndarray) -> float:
-    """The heading of the tool above `point` when the wrist is as it is at rest."""
+    """Return the heading that the tool has above `point` with the wrist at its rest angle."""
     return compute_heading(point - arm.scene_from_base[:3, 3]) + arm.model.rest_yaw
 
 
@@ -93,11 +93,11 @@ def choose_grasp_yaw(arm: SimulatedRobot, point: np.ndarray, yaw: float) -> floa
 
 
 def try_tool_pose(
-    world: World, scene_from_tool: np.ndarray, near: np.ndarray, opening: float, bodies: Sequence[int]
+    world: World, scene_from_tool: np.ndarray, start_angles: np.ndarray, opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
-    """Put the tool at a pose and return the joint angles; None if it is out of reach or touches `bodies`."""
+    """Teleport the tool to a pose. Return the joint angles, or None if IK fails or the arm hits `bodies`."""
     kinematics = world.robot.kinematics
-    angles, arrived = kinematics.inverse(world.robot.base_from_scene @ scene_from_tool, near)
+    angles, arrived = kinematics.inverse(world.robot.base_from_scene @ scene_from_tool, start_angles)
     margins = np.minimum(angles - kinematics.low, kinematics.high - angles)
     if not arrived or (margins < kinematics.clearance).any():
         return None
@@ -108,18 +108,14 @@ def try_tool_pose(
 def try_tool_path(
     world: World, angles: np.ndarray, waypoints: Sequence[np.ndarray], opening: float, bodies: Sequence[int]
 ) -> np.ndarray | None:
-    """The joint angles after the tool has gone straight to each of `waypoints` in turn.
-
-    None if the arm cannot follow, or would touch one of `bodies` on the way.
-    """
+    """Move the tool straight through `waypoints`. Return the last angles, or None if any pose fails."""
     pose = world.robot.compute_tool_pose(angles)
     for waypoint in waypoints:
-        change = compute_pose_delta(pose, waypoint)
-        steps = max(1, int(np.ceil(np.abs(change / MAX_TOOL_DELTA).max())))
+        delta = compute_pose_delta(pose, waypoint)
+        steps = max(1, int(np.ceil(np.abs(delta / MAX_TOOL_DELTA).max())))
         for step in range(1, steps + 1):
-            solved = try_tool_pose(
-                world, apply_pose_delta(pose, change * step / steps), angles, opening, bodies
-            )
+            target = apply_pose_delta(pose, delta * step / steps)
+            solved = try_tool_pose(world, target, angles, opening, bodies)
             if solved is None:
                 return None
             angles = solved
@@ -128,13 +124,12 @@ def try_tool_path(
 
 
 def find_ready_joints(world: World) -> np.ndarray | None:
-    """A posture with the tool pointing down over the work, well clear of everything, or None."""
+    """Return joint angles with the tool pointing down over the workspace and clear of obstacles, or None."""
     arm, model = world.robot, world.robot.model
     for height in READY_HEIGHTS_M:
         place = (model.reach_scale * READY_DISTANCE_M, 0.0, model.reach_scale * height + model.foot_height)
-        angles, arrived = arm.kinematics.inverse(
-            make_downward_pose(place, model.rest_yaw), arm.kinematics.rest
-        )
+        target = make_downward_pose(place, model.rest_yaw)
+        angles, arrived = arm.kinematics.inverse(target, arm.kinematics.rest)
         arm.teleport(angles, model.gripper.max_opening)
         if arrived and _has_room_to_move(world) and is_arm_clear(world, list_obstacles(world)):
             return angles
@@ -142,13 +137,12 @@ def find_ready_joints(world: World) -> np.ndarray | None:
 
 
 def _has_room_to_move(world: World) -> bool:
-    """Whether the moving links are well clear of all but the ground, which a low shoulder is always near."""
+    """Return whether the moving links are clear of all but the ground, which a low shoulder is near."""
     arm = world.robot
     ground = arm.ground_height + GROUND_TOLERANCE_M
+    margin = READY_CLEARANCE_M * arm.model.reach_scale
     return all(
         point.link in arm.base_links or (point.other_position[2] < ground and body in world.statics)
         for body in list_obstacles(world)
-        for point in world.client.find_closest_points(
-            arm.body, body, READY_CLEARANCE_M * arm.model.reach_scale
-        )
+        for point in world.client.find_closest_points(arm.body, body, margin)
     )

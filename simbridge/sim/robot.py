@@ -18,12 +18,12 @@ from simbridge.sim.actions import JointTargets, make_action_space
 # The fraction of a joint's error that its motor removes in one physics step.
 MOTOR_GAIN = 0.3
 
-# A soft pad resists twisting as if its friction acted about this far from each contact point.
-# Some URDFs, PyBullet's Panda among them, give 0.1, and then no load ever swings in a grip.
+# A soft pad's spinning friction acts at about this radius. Some URDFs, such as PyBullet's Panda, give 0.1,
+# with which a grasped object could never pivot.
 MAX_SPINNING_FRICTION_M = 0.003
 
-# A geared motor adds far more inertia to a gripper's linkage than its links have, and URDFs leave that out.
-# Without it the solver lets a Robotiq's fingers fold under a load. It is given as a mass at the fingertips.
+# URDFs omit a geared motor's reflected inertia (armature), without which a Robotiq's fingers fold under load.
+# It is given as an equivalent mass at the fingertips.
 LINKAGE_ARMATURE_KG = 0.3
 
 MIN_FRICTION = 1e-3  # A smaller friction cannot be scaled up to an object's grip.
@@ -45,7 +45,7 @@ class JointGroup:
         self.joints += [joint for joint in joints.values() if joint.mimic and joint.mimic.leader in names]
         indices = client.get_joint_indices(body)
         self.indices = [indices[joint.name] for joint in self.joints]
-        self._gains, self._shifts = make_mimic_matrix(self.joints, names)
+        self._gains, self._offsets = make_mimic_matrix(self.joints, names)
 
     def get_positions(self) -> np.ndarray:
         """Return the positions of the actuated joints."""
@@ -58,12 +58,12 @@ class JointGroup:
         return np.array([state.velocity for state in states])
 
     def teleport(self, target: np.ndarray) -> None:
-        """Put the group at `target` at once, at rest."""
+        """Set the group's joints to `target` with zero velocity, without simulating the motion."""
         if self.joints:
             self._client.reset_joints(self._body, self.indices, self._compute_joint_positions(target))
 
     def _compute_joint_positions(self, target: np.ndarray) -> list[float]:
-        positions: list[float] = (self._gains @ target + self._shifts).tolist()
+        positions: list[float] = (self._gains @ target + self._offsets).tolist()
         return positions
 
 
@@ -71,7 +71,7 @@ class ArmGroup(JointGroup):
     """The joints from the base to the end effector. A target holds their positions."""
 
     def track(self, positions: np.ndarray, velocities: np.ndarray, torque_share: float) -> None:
-        """Have the motors follow a path that passes through `positions` now, at `velocities`."""
+        """Set the motors' target positions and velocities. `torque_share` scales their torque limits."""
         self._client.track_joints(
             self._body,
             self.indices,
@@ -104,10 +104,10 @@ class GripperGroup(JointGroup):
         states = self._client.get_joint_states(self._body, self.indices)
         positions = np.array([state.position for state in states])
         gains = self._gains[:, 0]
-        return self._gripper.opening_at(gains @ (positions - self._shifts) / (gains @ gains))
+        return self._gripper.opening_at(gains @ (positions - self._offsets) / (gains @ gains))
 
     def drive(self, target: np.ndarray) -> None:
-        """Have the fingers move to `target`, within the gripper's speed and force."""
+        """Command the fingers to the opening `target`, within the gripper's speed and force limits."""
         if not self.joints:
             return
         gripper = self._gripper
@@ -137,7 +137,7 @@ class SimulatedRobot:
         entry: The robot as the scene stores it.
         groups: The joint groups by name, in the order of an action's terms.
         rest_posture: The scene pose of each link, with the robot at rest where it was first mounted.
-        unsensed: How far the arm's joints are from what their encoders report.
+        encoder_errors: The arm's true joint positions minus its encoders' readings.
     """
 
     def __init__(self, client: Client, name: str, entry: Robot, model: RobotModel) -> None:
@@ -158,13 +158,12 @@ class SimulatedRobot:
         self.links = {name: links[name] for name in model.tree.links}
         self.base_links = {links[name] for name in model.tree.base_links}
         self.fingers = [{links[name] for name in side} for side in model.gripper.fingers]
-        self._moving = sorted(
-            links[each.child] for each in model.tree.joints.values() if each.kind != "fixed"
-        )
+        moving_joints = [joint for joint in model.tree.joints.values() if joint.kind != "fixed"]
+        self._moving = sorted(links[joint.child] for joint in moving_joints)
         for link in set[int]().union(*self.fingers):
             if client.get_dynamics(self.body, link).spinning_friction > MAX_SPINNING_FRICTION_M:
                 client.set_dynamics(self.body, link, spinning_friction=MAX_SPINNING_FRICTION_M)
-        # One motor drives both fingers of a real gripper. Left apart, they let a grasped object slide.
+        # One motor drives both fingers of a real gripper. Uncoupled fingers let a grasped object drift.
         couple_mimic_joints(client, self.body, model.tree)
         self.arm = ArmGroup(client, self.body, model, self.kinematics.names)
         self.gripper = GripperGroup(client, self.body, model, model.gripper.joint_names)
@@ -176,7 +175,7 @@ class SimulatedRobot:
 
     @property
     def ground_height(self) -> float:
-        """The z of what the robot stands on, in the scene frame."""
+        """The height of the surface that the robot stands on, in the scene frame."""
         return float(self.scene_from_base[2, 3] + self.model.foot_height)
 
     def joint_positions(self) -> np.ndarray:
@@ -208,7 +207,7 @@ class SimulatedRobot:
         return self.compute_tool_pose(self.joint_positions())
 
     def compute_tool_pose(self, angles: np.ndarray) -> np.ndarray:
-        """Return what `scene_from_tool` would be at these joint angles."""
+        """Return the end effector's 4x4 pose in the scene frame at these joint angles."""
         return self.scene_from_base @ self.kinematics.forward(angles)[0]
 
     def scene_from_links(self) -> np.ndarray:
@@ -217,12 +216,12 @@ class SimulatedRobot:
         return np.concatenate([self.scene_from_base[None], poses])
 
     def teleport(self, angles: np.ndarray, opening: float) -> None:
-        """Put the arm and the gripper there at once, at rest."""
+        """Set the arm's joint angles and the gripper's opening, without simulating the motion."""
         self.arm.teleport(angles)
         self.gripper.teleport(np.array([opening]))
 
     def make_targets(self, angles: np.ndarray, opening: float) -> dict[str, JointTargets]:
-        """Return this robot's part of the argument of `World.advance`."""
+        """Return these joint angles and this opening in the form that `World.advance` takes."""
         return {self.name: {ARM: angles, GRIPPER: np.array([opening])}}
 
 
@@ -234,7 +233,7 @@ class FingerFriction:
     """
 
     def __init__(self, client: Client, robot: SimulatedRobot, entries: Mapping[int, SceneObject]) -> None:
-        """`entries` are by body and as stored, so that randomizing a friction also changes the grip."""
+        """Take the stored objects by body. Randomizing an object's friction then also changes its grip."""
         self._client, self._robot = client, robot.body
         self._factors = {body: _compute_grip_factor(entry) for body, entry in entries.items()}
         is_needed = any(factor != 1 for factor in self._factors.values())

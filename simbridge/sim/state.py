@@ -9,6 +9,7 @@ from simbridge.sim.world import World
 
 
 def read_proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
+    """Return the observations `joint_positions`, `gripper` and `tool_pose`, as the encoders report them."""
     closed = arm.model.gripper.closure(arm.opening())
     return {
         "joint_positions": arm.read_encoders().astype(np.float32),
@@ -18,6 +19,7 @@ def read_proprioception(arm: SimulatedRobot) -> dict[str, np.ndarray]:
 
 
 def read_privileged_state(world: World, scene_from_target: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    """Return the observation `state`: the goal's position, the target's pose, and every object's pose."""
     base_from_scene = world.robot.base_from_scene
     poses = base_from_scene @ np.concatenate([scene_from_target[None], world.scene_from_objects()])
     rows = np.hstack(pose_to_xyzw(poses))

@@ -1,4 +1,4 @@
-"""One simulation: a scene, the robots in it, and the passing of time."""
+"""A PyBullet simulation of a scene and its robots, which advances one control step at a time."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -28,13 +28,13 @@ from simbridge.sim.robot import FingerFriction, SimulatedRobot
 
 ROBOT_NAME = "robot"  # The name of the robot that a scene stores.
 
-MIN_PHYSICS_RATE_HZ = 240  # Or the next higher one that is a multiple of the control rate.
+MIN_PHYSICS_RATE_HZ = 240  # It is rounded up to a multiple of the control rate.
 
-# Contact points live on for a while after bodies part. Those wider than this do not count as touching.
+# Contact points persist after bodies separate, so those with a larger gap do not count as touching.
 MAX_CONTACT_DISTANCE_M = 1e-3
 
-# Bullet builds up a grip's force anew in every step, and the lighter the object the more iterations that
-# takes. With its default of 50, the fingers sank 9 mm into a pen of 10 g; with 200, 0.5 mm.
+# The solver runs this many iterations divided by a nearby object's mass, since a grip on a light object
+# converges slowly. With Bullet's default of 50, the fingers sank 9 mm into a 10 g pen; with 200, 0.5 mm.
 SOLVER_ITERATIONS_KG = 3.0
 SOLVER_ITERATION_RANGE = (50, 2000)
 
@@ -110,16 +110,17 @@ class World:
         return self.robot.get_actions(self.control)
 
     def rebuild(self, conditions: DomainParams = NOMINAL_PARAMS) -> None:
-        """Start again from the scene as scanned. Restoring a saved state would not repeat bit for bit."""
+        """Reload the scene with an episode's parameters. Restoring a saved state is not bit-exact."""
         client, manifest = self.client, apply_physical_params(self.manifest, conditions)
-        self.conditions, self._substeps = conditions, count_substeps(self.control.rate)
+        self.conditions = conditions
+        self._substeps = count_substeps(self.control.rate)
         client.reset(GRAVITY_M_S2, time_step=1 / (self.control.rate * self._substeps))
         self.scales = [conditions.get("scale", entry.name, 1.0) for entry in manifest.objects]
         self.statics = add_static_geometry(client, self.folder, manifest, visible=False)
         self.fixtures = self.statics[len(self.statics) - len(manifest.fixtures) :]
         self.statics += [add_support(client, stand) for stand in self.stands]
         self.objects = add_objects(client, self.folder, manifest, visible=False, scales=self.scales)
-        self.distractors: dict[int, int] = {}  # From the number of a shape to its body.
+        self.distractors: dict[int, int] = {}  # Each distractor's body, by the index of its shape.
         self._masses = [entry.mass.value for entry in manifest.objects]
         self._object_from_principal = [client.get_inertial_frame(body) for body in self.objects]
         self._principal_from_object = np.array([invert(pose) for pose in self._object_from_principal])
@@ -138,14 +139,11 @@ class World:
         self._mount(self.robot, scene_from_base)
 
     def start_motors(self) -> None:
-        """Give the motors the episode's flaws, from the present postures on. Until now they had none."""
-        rng = self.conditions.make_rng("motors")
-        self._motors = {
-            name: ActuatorModel(
-                robot, self.conditions, self.control.rate, self._substeps, rng, robot.entry.motors
-            )
-            for name, robot in self.robots.items()
-        }
+        """Replace the ideal actuators with the episode's actuator models, from the current postures on."""
+        params, rate = self.conditions, self.control.rate
+        rng = params.make_rng("motors")
+        for name, robot in self.robots.items():
+            self._motors[name] = ActuatorModel(robot, params, rate, self._substeps, rng, robot.entry.motors)
 
     def scene_from_object(self, index: int) -> np.ndarray:
         return self.client.get_pose(self.objects[index]) @ self._principal_from_object[index]
@@ -209,7 +207,7 @@ class World:
         return bool(self.client.find_closest_points(one, other, MAX_CONTACT_DISTANCE_M))
 
     def act(self, action: np.ndarray, watch: Callable[[], None] | None = None) -> None:
-        """Run one control step. `action` joins every robot's action under `control`, in their order."""
+        """Run one control step. `action` is the concatenation of every robot's action under `control`."""
         spaces = {name: robot.get_actions(self.control) for name, robot in self.robots.items()}
         size = sum(len(space.names) for space in spaces.values())
         if len(action) != size:
@@ -252,12 +250,11 @@ class World:
 
     def _choose_solver_iterations(self) -> int:
         """Return enough iterations for the lightest object that is near any robot."""
-        needed, most = SOLVER_ITERATION_RANGE
+        needed, max_iterations = SOLVER_ITERATION_RANGE
         for body, mass in zip(self.objects, self._masses, strict=True):
-            wanted = min(most, int(SOLVER_ITERATIONS_KG / mass))
-            if wanted > needed and any(
-                self.client.find_closest_points(robot.body, body, PROXIMITY_M)
-                for robot in self.robots.values()
-            ):
-                needed = wanted
+            iterations = min(max_iterations, int(SOLVER_ITERATIONS_KG / mass))
+            robots = (robot.body for robot in self.robots.values())
+            contacts = (self.client.find_closest_points(robot, body, PROXIMITY_M) for robot in robots)
+            if iterations > needed and any(contacts):
+                needed = iterations
         return needed

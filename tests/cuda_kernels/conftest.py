@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cuda_kernels.backends import interface as choice
+from cuda_kernels.backends import interface
 from cuda_kernels.backends.cpu import CpuBackend, instruction_sets
 from cuda_kernels.backends.cuda import CudaBackend
 from tests.cuda_kernels.shim.launcher import HostLauncher
@@ -25,7 +25,7 @@ def device(request, monkeypatch):
         backend = CpuBackend(request.param)
     else:
         pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setattr(choice, "_load_backend", lambda _: backend)
+    monkeypatch.setattr(interface, "_load_backend", lambda _: backend)
     return torch.device("cpu")
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cuda_kernels.backends import interface as choice
+from cuda_kernels.backends import interface
 from cuda_kernels.backends.cpu import CpuBackend
 from cuda_kernels.backends.cuda import CUDA_SOURCES, KERNEL_FILES, CudaBackend
 from cuda_kernels.checks import CHECKS, MAX_CHECK_ERROR, run_check
@@ -19,7 +19,7 @@ INDEX_OUTPUTS = {"count_cubes": 3, "write_cubes": 1}
 
 def run_on_shim(monkeypatch, launcher, name, workload=SMALL):
     backend = CudaBackend(launcher)
-    monkeypatch.setattr(choice, "_load_backend", lambda _: backend)
+    monkeypatch.setattr(interface, "_load_backend", lambda _: backend)
     return run_check(name, CPU, workload)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.__main__ import GROUPS
 from benchmarks.gpu_host import PARTS, ROOT, time_kernels, time_operations
-from cuda_kernels.backends import interface as choice
+from cuda_kernels.backends import interface
 from cuda_kernels.backends.cuda import KERNEL_FILES, CudaBackend
 from tests.cuda_kernels.stand_ins import SMALL, build_driver
 
@@ -26,7 +26,7 @@ runpy.run_module("benchmarks.gpu_host", run_name="__main__")
 
 def test_it_times_every_kernel_and_operation(host_launcher, monkeypatch):
     backend = CudaBackend(host_launcher)
-    monkeypatch.setattr(choice, "_load_backend", lambda _: backend)
+    monkeypatch.setattr(interface, "_load_backend", lambda _: backend)
     _, *kernels = time_kernels(torch.device("cpu"), TINY)
     assert {row[0] for row in kernels} == set(KERNEL_FILES)
     _, *operations = time_operations(torch.device("cpu"), [TINY], rounds=1)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(("count", "degree", "size"), [(300, 0, -3.2), (3000, 2, -4.5), (30_000, 3, -5.5)])
 def test_pixels_and_gradients_match_gsplats(count, degree, size):
     pytest.importorskip("gsplat")
-    from cuda_kernels import gsplat_rasterizer as through_gsplat
+    from cuda_kernels import gsplat_rasterizer
 
     gaussians = random_gaussians(count, degree, size=size).to("cuda")
     # gsplat lets alpha reach 0.999, and we stop at 0.99.
@@ -25,7 +25,7 @@ def test_pixels_and_gradients_match_gsplats(count, degree, size):
     cameras = np.stack([look_at((1.4, 0.2, 0.4), (0, 0, 0)), look_at((-0.3, 1.4, -0.1), (0, 0, 0))])
     views = Views.from_poses(INTRINSICS * [[5], [5], [1]], cameras, 227, 181)
     ours, theirs = (
-        side.render(gaussians, views, background=BACKGROUND) for side in (rasterize, through_gsplat)
+        side.render(gaussians, views, background=BACKGROUND) for side in (rasterize, gsplat_rasterizer)
     )
     names = ("color", "opacity", "blended_depth")
     for name in names:  # They also finish a pixel at different points.
@@ -35,7 +35,7 @@ def test_pixels_and_gradients_match_gsplats(count, degree, size):
     d_images = [torch.randn(getattr(ours, name).shape, generator=generator) for name in names]
     found, expected = (
         rasterize.render_backward(ours, *d_images),
-        through_gsplat.render_backward(theirs, *d_images),
+        gsplat_rasterizer.render_backward(theirs, *d_images),
     )
     for a, b in zip(found.parameters.tensors(), expected.parameters.tensors(), strict=True):
         if a.numel():

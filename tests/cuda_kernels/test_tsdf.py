@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.spatial import KDTree
 
-from cuda_kernels import tsdf as block_table
+from cuda_kernels import tsdf
 from cuda_kernels.tsdf import CONFIDENCE, DISTANCE, DepthView, DeviceView, TsdfVolume
 from reconstruct.core.transforms import look_at
 from tests.cuda_kernels import twins
@@ -126,7 +126,7 @@ def test_reserving_leaves_out_depth_beyond_its_reach(device):
 
 
 def test_frames_queued_past_an_overflow_are_each_fused_once(device, monkeypatch):
-    monkeypatch.setattr(block_table, "MAX_QUEUED_SEARCHES", 3)
+    monkeypatch.setattr(tsdf, "MAX_QUEUED_SEARCHES", 3)
     views = [view_of_ball(direction, noise(1)) for direction in [(1, 0, 0), (1, 0.1, 0), *-np.eye(3)]]
     roomy = TsdfVolume(0.008, 0.024, device)
     roomy.integrate(views[0])
@@ -222,6 +222,6 @@ def test_volumes_that_cannot_be_held_are_refused(monkeypatch):
         volume.cover(np.zeros(3), np.full(3, np.nan))
     with pytest.raises(MemoryError, match="larger voxels"):
         volume.cover(np.zeros(3), np.full(3, 100.0))
-    monkeypatch.setattr(block_table, "MAX_BLOCKS", 300)
+    monkeypatch.setattr(tsdf, "MAX_BLOCKS", 300)
     with pytest.raises(MemoryError, match="larger voxels"):
         volume.integrate(view_of_ball((1, 0, 0)))

@@ -1,7 +1,7 @@
-// Which blocks of 8 x 8 x 8 voxels exist, and where each is stored: a hash table that kernels add to.
+// A hash table of the allocated blocks of 8 x 8 x 8 voxels, into which kernels insert.
 //
 // A block's key packs its three coordinates, 21 bits each, x lowest. Its slot is its row in `keys` and in the
-// voxels. The table has `size` places, a power of two, each with a key in `held` and a row of `entries`.
+// voxels. The table has `size` buckets, a power of two, each with a key in `held` and a row of `entries`.
 // Every frame has a number of its own, its stamp, which is above 0.
 #pragma once
 #include "portable.h"
@@ -11,7 +11,7 @@ constexpr int kKeyBits = 21, kKeyOffset = 1 << (kKeyBits - 1);
 constexpr Index kNoKey = -1;
 constexpr int kMaxProbes = 128;
 
-// Both are -1 in a place that is not in use.
+// Both are -1 in an empty bucket.
 enum EntryField { kEntrySlot, kEntryStamp, kEntryFields };
 // kStalledAt is the stamp of the first frame that ran out of room, or 0. That frame and all after it fuse nothing,
 // so the host can run ahead, and repeat them once it has made room. Frames take turns with the two kListed counts.
@@ -33,7 +33,7 @@ SB_INLINE unsigned hash_of(Index key) {
   return unsigned((unsigned long long)(key ^ key >> 29) * 0x9E3779B97F4A7C15ull >> 32);
 }
 
-// Each returns what was there before. On the CPU only one thread writes to the table.
+// These atomic operations return the previous value. On the CPU only one thread writes to the table.
 #ifdef __CUDACC__
 SB_INLINE Index fill_if_empty(Index* place, Index key) {
   const Index held = *(volatile Index*)place;
@@ -65,7 +65,7 @@ struct BlockTable {
   int* counters;
   int size, capacity, stamp;
 
-  // The entry of a key, which is added if need be. Null if the table is too full.
+  // Returns a key's entry, and inserts the key if it is new. Returns null if the table is too full.
   SB_INLINE int* entry_of(Index key) const {
     const unsigned start = hash_of(key);
     for (int probe = 0; probe < kMaxProbes; ++probe) {
@@ -76,7 +76,7 @@ struct BlockTable {
     return nullptr;
   }
 
-  // Enters a block that already has a slot.
+  // Inserts a block that already has a slot.
   SB_INLINE void index(int slot) const {
     int* entry = entry_of(keys[slot]);
     if (entry) entry[kEntrySlot] = slot;

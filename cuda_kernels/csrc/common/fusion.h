@@ -1,4 +1,4 @@
-// Fusing depth into blocks of 8 x 8 x 8 voxels.
+// TSDF fusion of depth images into blocks of 8 x 8 x 8 voxels.
 //
 // Voxels are (slots, kVoxelPlanes, 512) floats, x fastest. Voxel (i, j, k) of the block at (x, y, z) lies
 // at (8 x + i, 8 y + j, 8 z + k) voxel sizes.
@@ -102,7 +102,7 @@ struct Integration {
 
   template <class Rows, class T>
   SB_INLINE void update(float* planes, const Rows& rows, const Sighting<T>& at) const {
-    // What lies far behind the surface is a guess, and would swell a thin wall from its other side.
+    // Voxels far behind the surface get less weight, since they would thicken a thin wall on its other side.
     const T fading = at_most(2.0f * (1.0f + at.distance), filled<T>(1.0f));
     const T trust = pixel_at(confidence, width, at.u, at.v, at.seen());
     const T weight = trust > 0.0f && trust < kLargestReading ? fading * trust : T{};
@@ -117,7 +117,7 @@ struct Integration {
     average(rows, planes + kVoxelRed * kBlockVoxels, paint, painted ? weight : T{});
   }
 
-  // The planes of kCount weighted means are followed by that of their total weight.
+  // The planes of kCount weighted means are followed by the plane of their total weight.
   template <int kCount, class Rows, class T>
   static SB_INLINE void average(const Rows& rows, float* planes, const T (&values)[kCount], T weight) {
     T means[kCount];

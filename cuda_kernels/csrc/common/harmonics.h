@@ -5,7 +5,7 @@
 constexpr float kHarmonicDC = 0.28209479177387814f;
 constexpr int kMaxRest = 15;
 
-// A value with its gradient, so that one formula for the basis gives the derivatives too.
+// A dual number (forward-mode differentiation), so that one formula for the basis gives the derivatives too.
 template <class T>
 struct Dual {
   T value;

@@ -1,7 +1,7 @@
 // Marching cubes over voxel blocks, in two passes: count, then write.
 //
 // A voxel owns the three edges that leave it along +x, +y and +z, and the cube of which it is the lowest
-// corner. Corner c of a cube is offset by the bits of c, x lowest. cube_table.py makes the table of cases.
+// corner. Corner c of a cube is offset by the bits of c, x lowest. marching_cubes.py makes the table of cases.
 #pragma once
 #include "fusion.h"
 
@@ -55,7 +55,7 @@ struct Cubes {
   SB_INLINE void write_vertex(Index voxel, int axis, Index key, float* vertex) const {
     const Index other = at_corner(voxel, 1 << axis);
     const float from = value(voxel, kDistance), to = value(other, kDistance);
-    // Held off the corners, so that no two vertices coincide and no triangle is without area.
+    // The vertex is kept away from the corners, so that no two vertices coincide and no triangle is degenerate.
     const float t = clamped_to(from / (from - to), 0.01f, 0.99f);
     const Vec3<float> first = first_voxel(key);
     vertex[0] = first.x + float(voxel & 7), vertex[1] = first.y + float(voxel >> 3 & 7);

@@ -1,4 +1,4 @@
-// What lets one piece of maths compile for a GPU thread and for a row of SIMD lanes.
+// A portability layer, with which the same math compiles for a GPU thread and for a SIMD vector.
 //
 // The shared headers are templates over T, which is `float` under CUDA and `Lanes` (cpu/lanes.h) on the
 // CPU. Both have arithmetic, comparisons, && and ?:, and the functions below. They reach memory through a
@@ -58,7 +58,7 @@ struct Mat3 {
 SB_INLINE float pixel_at(const float* image, int width, float u, float v, bool inside) {
   return inside ? image[int(v) * width + int(u)] : 0.0f;
 }
-// The same for an image of three bytes a pixel, but anything unless `inside`.
+// The same for an image of three bytes a pixel, but the result is undefined unless `inside`.
 SB_INLINE Vec3<float> color_at(const unsigned char* image, int width, int /*height*/, float u, float v, bool inside) {
   const unsigned char* pixel = image + (inside ? 3 * (int(v) * width + int(u)) : 0);
   return {float(pixel[0]), float(pixel[1]), float(pixel[2])};

@@ -1,4 +1,4 @@
-// From Gaussians to splats: activations, rigid motion, perspective and colour.
+// Projection of 3D Gaussians to 2D splats: activations, rigid motion, perspective and colour.
 #pragma once
 #include "harmonics.h"
 #include "splat.h"
@@ -28,7 +28,7 @@ struct ProjectionInput {
         count, rest_count, view_count, body_count, width, height                                      \
   }
 
-// What does not depend on the view.
+// The properties of a Gaussian that do not depend on the view.
 template <class T>
 struct Shape {
   Vec3<T> mean, axes[3];  // each axis is as long as its standard deviation
@@ -70,7 +70,7 @@ struct Placed {
   Mat3<T> camera_from_body;
   Vec3<T> centre, axes[3];
   T inverse_z, ray_x, ray_y;           // ray = centre / z
-  T held_x, held_y;                    // the ray, held within the margin around the image
+  T held_x, held_y;                    // the ray, clamped to the margin around the image
   Vec3<T> along_u, along_v, along_z;   // how far each of the three axes reaches in u, in v and in depth
 };
 

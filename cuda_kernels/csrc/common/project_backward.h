@@ -1,4 +1,4 @@
-// From the moments of a Gaussian's splats to the gradient of its parameters, summed over the views.
+// The backward pass of projection: from a Gaussian's splat moments to its parameter gradients, summed over views.
 #pragma once
 #include "project.h"
 

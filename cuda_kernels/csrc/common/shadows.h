@@ -2,7 +2,7 @@
 //
 // A caster is a row of kCasterFloats: its body, the centre and radius of a ball around it, the radius of one
 // inside it, and kHullPlanes planes (a unit normal and an offset), all in its body's frame. Body 0 is the world.
-// Images are shaded on a lattice of every kShadeStep-th pixel, and the pixels between follow their own surface.
+// Images are shaded on a lattice of every kShadeStep-th pixel, and interpolated within each surface.
 #pragma once
 #include "portable.h"
 
@@ -20,7 +20,7 @@ SB_INLINE Point point_at(const float* values) { return {values[0], values[1], va
 // How high above a point each sample of the sky lies, in radii of the caster.
 SB_INLINE float sky_height(int sample) { return sample == 0 ? 0.15f : (sample == 1 ? 0.5f : 1.3f); }
 
-// The share of a lamp that lies beyond an edge which is `x` of its radii from its middle.
+// The fraction of a lamp's disk that lies beyond an edge at `x` radii from its center.
 SB_INLINE float share_beyond(float x) {
   const float t = clamped_to(0.5f - 0.5f * x, 0.0f, 1.0f);
   return t * t * (3.0f - 2.0f * t);
@@ -108,7 +108,7 @@ struct Casters {
   const float* casters;
   int caster_count;
   const float* poses;  // (bodies, 3, 4): from each body to the frame that the points are in
-  // From body 0's origin: the way to the lamp, its angular radius, its RGB share, the sky's, and 1 / its distance.
+  // From body 0's origin: the lamp's direction, its angular radius, its RGB share, the sky's, and 1 / its distance.
   const float* light;
 
   SB_INLINE Point way_to_lamp(Point point) const {
@@ -144,7 +144,7 @@ struct Casters {
     return {at_most(sum.lamp, 1.0f), at_most(sum.sky, 1.0f)};
   }
 
-  // The side of a body that is turned from the lamp has no light to lose.
+  // The side of a body that faces away from the lamp is already unlit.
   SB_INLINE float facing(Point point, int body, Point to_lamp) const {
     const Pose pose(poses + 12 * body);
     float least = 1e30f, cosine = 1.0f;
@@ -168,7 +168,7 @@ struct Casters {
     return {lamp + grounded * (ground.lamp - lamp), grounded * ground.sky};
   }
 
-  // What stored colours are multiplied by. They go as the square root of the light.
+  // The gain on stored colors, which are proportional to the square root of the light.
   SB_INLINE Point gain_at(Point point, int own_body) const {
     const Hidden hidden = hidden_at(point, own_body);
     const Point left = Point{1.0f, 1.0f, 1.0f} - point_at(light + 4) * hidden.lamp - point_at(light + 7) * hidden.sky;

@@ -29,8 +29,8 @@ enum Moment {
   kQ, kQU, kQV, kQUU, kQUV, kQVV,    // q, q d, q d d'
   kWRed, kWGreen, kWBlue,            // w dL/dcolour
   kWG, kWGU, kWGV,                   // w g, w g d
-  kWeight,                           // w: how many pixels' worth the splat contributes
-  kPull,                             // |q|: how hard its pixels pull at it, in either direction
+  kWeight,                           // w: the splat's total blending weight
+  kPull,                             // |q|: the densification score
   kMomentCount
 };
 

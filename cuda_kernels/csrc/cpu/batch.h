@@ -1,4 +1,4 @@
-// A few of a tile's splats, made ready for blending. Here a lane is a splat; in blending it is a pixel.
+// A batch of a tile's splats, prepared for blending. Here a lane is a splat; in blending it is a pixel.
 #pragma once
 #include "tile.h"
 

@@ -19,7 +19,7 @@ template <bool kBlendsDepth>
 SB_INLINE void blend_splat(const ReadySplat& splat, Lanes du, Lanes dv, Pixels& pixels) {
   const Lanes before = pixels.transmittance, alpha = splat.alpha_at(du, dv, before);
   const Lanes weight = alpha * before, depth = splat.depth_at(du, dv);
-  // As a product it cannot rise when a splat is added in front, even by rounding. A backdrop relies on that.
+  // As a product it cannot rise when a splat is added in front, even by rounding. The static layer needs that.
   pixels.transmittance = before * (1.0f - alpha);
   pixels.red += weight * splat.red;
   pixels.green += weight * splat.green;

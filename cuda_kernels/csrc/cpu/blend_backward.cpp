@@ -1,4 +1,4 @@
-// The gradient of blending, a tile to a task. It goes front to back too, over the patches in each entry's mask.
+// The backward pass of blending, one task for each tile. It runs front to back, over the patches in each entry's mask.
 //
 // Each entry that was drawn leaves kSplatFloats moments. They go to the cell of its Gaussian's run (lists.h),
 // where the task of that run in project_backward.cpp finds them. `cell_ends` says how far each cell was filled.

@@ -1,7 +1,7 @@
-// Gaussians turned from rows into columns, kLanes at a time, so that the shared maths loads whole sets of lanes.
+// Gaussians transposed to a structure of arrays, kLanes at a time, so that the shared maths loads whole sets of lanes.
 //
 // A last, short group is padded and takes the same path. A Gaussian's results then do not depend on its place
-// in the arrays, which a backdrop relies on.
+// in the arrays, which the static layer cache relies on.
 #pragma once
 #include "kernels.h"
 
@@ -32,7 +32,7 @@ struct Columns {
 
   SB_INLINE float* data() { return reinterpret_cast<float*>(values); }
 
-  // Between two groups there is too much work for the processor to see the next one's loads coming.
+  // Prefetch explicitly, since a group takes too long for the processor to start the next one's loads early.
   static SB_INLINE void prefetch_after(const float* group) {
     constexpr int kRowsAhead = 48, kLineFloats = 16;
     SB_UNROLL for (int k = 0; k < kWidth * kLanes; k += kLineFloats) {
@@ -52,7 +52,7 @@ struct Columns {
     rows_to_columns(values);
   }
 
-  // Leaves `values` in disorder.
+  // Overwrites `values`.
   SB_INLINE void write(float* array, RowRange rows) {
     float padded[kWidth * kLanes];
     float* to = rows.count < kLanes ? padded : array + rows.first * kWidth;

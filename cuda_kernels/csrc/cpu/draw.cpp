@@ -1,6 +1,6 @@
-// The pictures that a simulator needs, a tile to a task: drawn whole, or over a backdrop.
+// The simulator's 8-bit images, with one task for each tile. They are rendered in full, or over a static layer.
 //
-// A backdrop is the sorted lists, masks and picture that `draw` left for the Gaussians that stand still. A patch
+// A static layer (backdrop) is the sorted lists, masks and image that `draw` left for the static Gaussians. A patch
 // that no moving splat touches keeps its pixels. The others are blended anew, from both lists merged.
 #include "blend.h"
 
@@ -58,7 +58,7 @@ uint64_t patches_under(const Tile& tile, const SplatSource& source, const Entry*
 }
 
 // Merges the still entries that show in `patches` with the moving ones, whose Gaussians are numbered after them.
-// Returns how many there are. Neither loop branches on the data, which would be guessed wrong half the time.
+// Returns how many there are. Neither loop branches on the data, which would be mispredicted half the time.
 Index merge(const Entry* still, const uint64_t* still_masks, Index still_length, uint64_t patches, const Entry* moving,
             Index moving_length, int still_count, Entry* merged) {
   Entry *kept = merged + moving_length, *end = kept;

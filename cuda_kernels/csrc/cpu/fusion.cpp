@@ -1,4 +1,4 @@
-// Fusion, a voxel to a lane, and mesh extraction.
+// TSDF fusion, with one voxel in each SIMD lane, and mesh extraction.
 #include <vector>
 
 #include "kernels.h"
@@ -27,7 +27,7 @@ SB_INLINE unsigned differing(Vec3<Lanes> a, Vec3<Lanes> b) {
   return bits_of(a.x != b.x) | bits_of(a.y != b.y) | bits_of(a.z != b.z);
 }
 
-// Goes down kLanes columns. A pixel's block is news only if neither the pixel above nor that to the left met it.
+// Goes down kLanes columns. A pixel's block is recorded only if neither the pixel above nor that to the left met it.
 void search_columns(const BlockSearch& search, const float* depth, int width, int left, int top, int bottom,
                     FoundKeys& found) {
   const Lanes column = to_float(lane_numbers() + left);
@@ -49,7 +49,7 @@ void search_columns(const BlockSearch& search, const float* depth, int width, in
   }
 }
 
-// In two short loops, whose turns overlap. One long loop would wait for three gathers in a row, and then for memory.
+// The iterations of two short loops overlap. One long loop would wait for three gathers in a row, and then for memory.
 SB_INLINE void update_block(const Integration& integration, int slot) {
   float* planes = integration.planes_of(slot);
   const Vec3<float> first = first_voxel(integration.keys[slot]);
@@ -77,7 +77,7 @@ void index_blocks(int count, SB_TABLE_PARAMETERS) {
   for (int slot = 0; slot < count; ++slot) SB_TABLE.index(slot);
 }
 
-// The threads only collect keys. One thread enters them, so slots are given out in a fixed order.
+// The threads only collect keys. One thread inserts them, so slots are assigned in a fixed order.
 void find_blocks(SB_SEARCH_PARAMETERS, SB_TABLE_PARAMETERS) {
   const BlockTable table = SB_TABLE;
   if (table.stalled_earlier()) return;

@@ -222,7 +222,7 @@ struct Rotated {
   static constexpr int source(int lane) { return (lane + kLanes - kBy) % kLanes; }
 };
 
-// Each lane takes the value of the one before it, and the first that of the last.
+// Each lane takes the value of the one before it, and the first takes the value of the last.
 SB_INLINE Lanes shifted_up(Lanes x) { return shuffled<Rotated<1>>(x, x); }
 
 // The least of the lanes, in every lane.
@@ -246,7 +246,7 @@ SB_INLINE Lanes sum_each(const Lanes* rows) {
   }
 }
 
-// A riffle of n values moves the one at i to 2 i mod (n - 1). So log2(kLanes) of them turn kLanes rows of any
+// A perfect shuffle of n values moves the one at i to 2 i mod (n - 1). So log2(kLanes) of them turn kLanes rows of any
 // width into columns, for one shuffle a set of lanes each, and as many of their inverse turn them back.
 template <int kWidth, int... k>
 SB_INLINE void riffle(Lanes (&sets)[kWidth], std::integer_sequence<int, k...>) {

@@ -78,7 +78,7 @@ void sort_by_depth(Entry* entries, Index count) {
     const uint32_t depth = uint32_t(entries[k] >> 32);
     nearest = std::min(nearest, depth), farthest = std::max(farthest, depth);
   }
-  // Depths in a tile are close, so few of their bits differ. A longer list repays wider digits.
+  // Depths in a tile are close, so few of their bits differ. Wider digits pay off for a longer list.
   const int bits = 32 - __builtin_clz((farthest - nearest) | 1), widest_digit = count < 512    ? 8
                                                                                 : count < 2048 ? 10
                                                                                                : 11;

@@ -1,7 +1,7 @@
 // The list of splats in each tile: a counting sort by tile, and then a sort of each list by depth.
 //
 // An entry has a splat's depth in its high 32 bits and its Gaussian in the low. All lists share one array, where
-// that of tile t is from tile_starts[t] to tile_starts[t + 1]. Gaussians are taken in runs of kRun, and `cells`,
+// tile t's list runs from tile_starts[t] to tile_starts[t + 1]. Gaussians are taken in runs of kRun, and `cells`,
 // (views, runs, tiles), says where each run's entries start in each list, so a task writes to places of its own.
 // Splats are (views, padded count, kSplatFloats), and their spans (views, padded count / kLanes).
 #pragma once

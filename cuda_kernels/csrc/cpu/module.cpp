@@ -11,7 +11,7 @@ namespace nb = nanobind;
 
 namespace {
 
-// A pointer comes from a contiguous array of exactly its type: a converted copy would swallow the output.
+// A pointer comes from a contiguous array of exactly its type: a converted copy would lose the output.
 template <class Parameter>
 Parameter from_python(nb::handle argument) {
   if constexpr (std::is_pointer_v<Parameter>) {

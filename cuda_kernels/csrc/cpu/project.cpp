@@ -1,4 +1,4 @@
-// Projection, a Gaussian to a lane. It also counts each tile's entries (lists.h).
+// Projection, with one Gaussian in each SIMD lane. It also counts each tile's entries (lists.h).
 #include <atomic>
 
 #include "columns.h"
@@ -74,7 +74,7 @@ Index entries_under(const Spans* spans, int groups, int across) {
 
 }  // namespace
 
-// The last of `tile_starts` is the number of entries. If that is above `most_entries`, nothing else is of use.
+// The last of `tile_starts` is the number of entries. If that is above `most_entries`, the other outputs are invalid.
 void project(SB_PROJECTION_PARAMETERS, Index most_entries, float* splats, int* spans, Index* cells,
              Index* tile_starts) {
   const ProjectionInput in = SB_PROJECTION_INPUT;

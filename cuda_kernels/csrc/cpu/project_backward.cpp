@@ -1,4 +1,4 @@
-// The gradient of projection, a Gaussian to a lane. It starts from the moments that blend_backward.cpp leaves.
+// The backward pass of projection, with one Gaussian in each lane. Its input is blend_backward.cpp's moments.
 #include "columns.h"
 #include "lists.h"
 

@@ -44,7 +44,7 @@ struct Job {
 };
 
 // Waking a thread takes as long as a small kernel, and the next kernel mostly follows at once. So a thread
-// looks out for a moment before it sleeps, and gives way meanwhile to any other that wants its core.
+// spins briefly before it sleeps, and yields meanwhile to any other thread that wants its core.
 template <class Condition>
 void wait_until(std::condition_variable& signal, std::unique_lock<std::mutex>& lock, const Condition& holds) {
   constexpr std::chrono::microseconds kLookout(200);

@@ -50,7 +50,7 @@ struct Tile {
 
   SB_INLINE Index pixel(int x, int y) const { return Index(top + y) * width + left + x; }
 
-  // A tile's rows are too far apart for the processor to foresee. `image` has `channels` values to a pixel.
+  // A tile's rows are too far apart for the hardware prefetcher. `image` has `channels` values to a pixel.
   template <class Value>
   SB_INLINE void prefetch(const Value* image, int channels = 1) const {
     constexpr int kCacheLine = 64;

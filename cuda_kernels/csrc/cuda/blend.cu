@@ -52,7 +52,7 @@ SB_KERNEL_FOR(4) blend(SB_LIST_PARAMETERS, const Footprint* footprints, const in
 
 SB_INLINE unsigned char byte_of(float value) { return (unsigned char)(rintf(255.0f * clamped_to(value, 0.0f, 1.0f))); }
 
-// If `has_backdrop`, the patches that are not `touched` are copied from its picture, and the first `still_count`
+// With a static layer (`has_backdrop`), patches that are not `touched` are copied from it, and the first `still_count`
 // numbers are those of its footprints.
 SB_KERNEL_FOR(5) draw(SB_LIST_PARAMETERS, const Footprint* footprints, const int* bodies, int count, int width, int height,
                       float red, float green, float blue, unsigned char* rgb, float* depth, int* ids, int has_backdrop,

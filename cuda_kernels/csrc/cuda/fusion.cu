@@ -1,4 +1,4 @@
-// Fusion and mesh extraction, a pixel or a voxel to a thread.
+// TSDF fusion and marching cubes, with one thread for each pixel or voxel.
 #include "../common/meshing.h"
 #include "launch.cuh"
 

@@ -6,7 +6,7 @@ constexpr int kThreads = 256, kWarp = 32, kWarps = kThreads / kWarp;
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 
 #define SB_KERNEL extern "C" __global__ void __launch_bounds__(kThreads)
-// The same, held to as few registers as let `blocks` blocks share a multiprocessor.
+// The same, with registers limited so that `blocks` blocks fit on a multiprocessor.
 #define SB_KERNEL_FOR(blocks) extern "C" __global__ void __launch_bounds__(kThreads, blocks)
 
 SB_INLINE Index thread_number() { return Index(blockIdx.x) * kThreads + threadIdx.x; }

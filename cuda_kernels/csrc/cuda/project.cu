@@ -1,4 +1,4 @@
-// Projection, a Gaussian to a thread, and the lists of the tiles (tiles.cuh).
+// Projection, with one thread for each Gaussian, and the lists of the tiles (tiles.cuh).
 //
 // It runs twice: to count each tile's entries, and to write them. Projecting again is cheaper than storing
 // and fetching every splat, and one kernel does both passes, so that they round alike and agree on every tile.
@@ -8,7 +8,7 @@
 
 struct Listing {
   bool writing;
-  int first_number;  // Gaussians are numbered after those of the backdrop
+  int first_number;  // Gaussians are numbered after those of the static layer
   const Index* ends;
   int* lengths;
   Entry* entries;
@@ -46,7 +46,7 @@ SB_INLINE unsigned patches_touched(const float* own_splat, int owner, int x, int
   return patches;
 }
 
-// Shares the tiles under the warp's splats evenly among its lanes, so that a large splat holds no one up.
+// Shares the tiles under the warp's splats evenly among its lanes, so that a large splat does not stall the warp.
 // Lanes that meet in a tile reserve their places with one atomic.
 SB_INLINE void list_tiles(const float* splat, bool visible, int first_gaussian, int view, const ProjectionInput& in,
                           const Listing& out) {
@@ -74,7 +74,7 @@ SB_INLINE void list_tiles(const float* splat, bool visible, int first_gaussian, 
   }
 }
 
-// The views are dealt into `groups`, and a block takes kThreads Gaussians through the views of one group.
+// The views are divided into `groups`, and a block takes kThreads Gaussians through the views of one group.
 SB_KERNEL_FOR(3) project(SB_PROJECTION_PARAMETERS, int groups, int first_number, int writing, const Index* ends,
                          int* lengths, Entry* entries, Footprint* footprints) {
   __shared__ Staging staging;

@@ -1,4 +1,4 @@
-// From the moments of the splats to the gradients of the Gaussians, a Gaussian to a thread.
+// The backward pass of projection, from splat moments to parameter gradients, with one thread for each Gaussian.
 #include "../common/project_backward.h"
 #include "staging.cuh"
 #include "tiles.cuh"

@@ -1,4 +1,4 @@
-// Puts each tile's list in order of depth, a block to a tile, by merge sort.
+// Merge sorts each tile's list by depth, with one block for each tile.
 //
 // A list of up to kChunk entries is read once, sorted in shared memory and written once, where a radix sort of
 // all the lists together would pass over them six times. A longer one is sorted in chunks, which are then merged.
@@ -88,7 +88,7 @@ SB_KERNEL_FOR(5) sort_lists(const Index* ends, const int* lengths, Entry* entrie
   __shared__ Entry shared[kChunk];
   const List list = List::of(blockIdx.x, ends, lengths, entries);
   const Index offset = list.entries - entries;
-  // Each round of merging changes sides, so the chunks start on the side from which the last ends in `entries`.
+  // Each round of merging swaps buffers. The chunks start in the one that makes the last round end in `entries`.
   bool in_spare = false;
   for (int sorted = kChunk; sorted < list.length; sorted *= 2) in_spare = !in_spare;
   for (int start = 0; start < list.length; start += kChunk) {
@@ -103,7 +103,7 @@ SB_KERNEL_FOR(5) sort_lists(const Index* ends, const int* lengths, Entry* entrie
   }
 }
 
-// Merges each list that is not empty with that of the same tile of a backdrop, which has `still_tiles` tiles.
+// Merges each list that is not empty with the same tile's list in a static layer, which has `still_tiles` tiles.
 // `touched` starts at zero, and gets the patches that the list's own entries touch.
 SB_KERNEL_FOR(5) merge_backdrop(SB_LIST_PARAMETERS, int still_tiles, const Index* still_ends, const int* still_lengths,
                                 const Entry* still_entries, int* merged_lengths, Entry* merged, int* touched) {

@@ -1,8 +1,8 @@
-// What the rasteriser's kernels hand each other.
+// The data that the rasterizer's kernels pass to each other.
 //
 // An image is cut into tiles, one to a block, and a tile into patches, one to a warp. `project` leaves a
 // footprint for each Gaussian that a view sees, (views, Gaussians), and an entry in the list of each tile
-// that it touches. All the lists share one array: that of tile t is the lengths[t] entries before ends[t].
+// that it touches. All the lists share one array: tile t's list is the lengths[t] entries before ends[t].
 #pragma once
 #include "../common/splat.h"
 #include "launch.cuh"

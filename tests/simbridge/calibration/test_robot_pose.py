@@ -148,7 +148,7 @@ def test_a_scanned_robot_leaves_the_scene_and_its_splats_follow_its_links(
     overlaps = []
     for angles in POSTURES[:2]:
         env.world.robot.teleport(angles[:6], 0.03)
-        drawn = blue(env.rig.draw(camera, [env.snapshot()]).rgb[0])
+        drawn = blue(env.rig.render(camera, [env.snapshot()]).rgb[0])
         overlaps.append((drawn & photo).sum() / (drawn | photo).sum())
     assert overlaps[0] > 0.7 > 0.5 > overlaps[1]
 

@@ -28,7 +28,7 @@ def test_cameras_draw_the_robot_and_a_lifted_object_where_physics_has_them(table
     env = open_env(table_scene, "lift", "box")
     expert_episode(env, seed=1000)
     camera = env.world.manifest.cameras[index]
-    view = env.rig.draw(camera, [env.snapshot()])[0]
+    view = env.rig.render(camera, [env.snapshot()])[0]
     pixels, bodies, depths = ray_cast(env, camera)
     robot = view.ids[pixels] > len(env.world.objects)
     for drawn, body in [(robot, env.world.robot.body), (view.ids[pixels] == 1, env.world.objects[0])]:
@@ -47,7 +47,7 @@ def test_the_robot_hides_what_is_behind_it_and_is_hidden_by_what_is_before_it(ta
     def id_seen(near, far):
         pose = look_at(near + 0.25 * (near - far) / np.linalg.norm(near - far), far)
         camera = env.world.manifest.cameras[0].model_copy(update={"mount_from_camera": pose})
-        return env.rig.draw(camera, [env.snapshot()])[0].ids[112, 112]
+        return env.rig.render(camera, [env.snapshot()])[0].ids[112, 112]
 
     assert id_seen(hand, slab) > 4
     assert id_seen(base, slab) > 4
@@ -63,8 +63,8 @@ def test_the_fixed_cameras_backdrop_changes_no_pixel(table_scene, open_env):
     fixed = env.world.manifest.cameras[0]
     # On a tool that rests at the origin, the same camera is drawn in full.
     carried = fixed.model_copy(update={"mount": "tool"})
-    full = env.rig.draw(carried, [replace(snapshot, scene_from_tool=np.eye(4)) for snapshot in snapshots])
-    np.testing.assert_equal(vars(env.rig.draw(fixed, snapshots)), vars(full))
+    full = env.rig.render(carried, [replace(snapshot, scene_from_tool=np.eye(4)) for snapshot in snapshots])
+    np.testing.assert_equal(vars(env.rig.render(fixed, snapshots)), vars(full))
     assert not np.array_equal(*full.rgb)
 
 

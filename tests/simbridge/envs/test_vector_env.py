@@ -75,7 +75,7 @@ def test_images_that_stay_tensors_give_the_same_observations(table_scene, monkey
 
     expected, draw = observed(tensors=False), SplatBodies.render
     # As on a GPU, where the marker and the points are made by PyTorch.
-    monkeypatch.setattr(SplatBodies, "draw", lambda *arguments: draw(*arguments).to_tensors())
+    monkeypatch.setattr(SplatBodies, "render", lambda *arguments: draw(*arguments).to_tensors())
     torch.testing.assert_close(observed(tensors=True), {k: torch.tensor(v) for k, v in expected.items()})
 
 

@@ -50,7 +50,7 @@ class Looking(torch.nn.Module):
 
 def first_action(env, source):
     driver = PolicyRunner("mine", str(source))
-    env.use(driver.interface)
+    env.set_interface(driver.interface)
     observation, _ = env.reset(seed=0)
     return observation, next(driver.iterate_actions(env, 0))
 

@@ -123,7 +123,7 @@ def test_each_range_widens_until_the_policy_stops_coping(manifest):
     assert list(widening.keys) == ["delay_s", "friction"]
     for seed in range(3000):
         ranges, edges = widening.sample_ranges(seed)
-        conditions = limits.overridden(ranges).draw(np.random.default_rng(seed))
+        conditions = limits.override(ranges).sample(np.random.default_rng(seed))
         widening.record_outcome(edges, conditions.get("delay_s") < 0.11)
     shares = ADR(limits, ["state"], widening.get_state()).get_fractions()
     assert 0.05 <= widening.compute_bound("motors.delay_s", "high", shares["delay_s.high"]) <= 0.151

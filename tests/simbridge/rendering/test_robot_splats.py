@@ -1,7 +1,7 @@
 import numpy as np
 
 from reconstruct.assets.mesh_splats import MeshSamples
-from simbridge.rendering import robot_splats as kept_dots
+from simbridge.rendering import robot_splats
 
 
 def test_dots_are_painted_once_unless_their_file_is_damaged_or_stale(tmp_path, monkeypatch):
@@ -9,7 +9,7 @@ def test_dots_are_painted_once_unless_their_file_is_damaged_or_stale(tmp_path, m
     dots, calls = MeshSamples(*np.random.default_rng(0).random((3, 50, 3)), 0.25), []
 
     def paintings():
-        (found,) = kept_dots.cache_panda_samples(lambda: calls.append(1) or {"a.b": dots}).items()
+        (found,) = robot_splats.cache_panda_samples(lambda: calls.append(1) or {"a.b": dots}).items()
         np.testing.assert_equal(found, ("a.b", dots))
         return len(calls)
 
@@ -17,7 +17,7 @@ def test_dots_are_painted_once_unless_their_file_is_damaged_or_stale(tmp_path, m
     path = tmp_path / "simbridge" / "panda.npz"
     path.write_bytes(path.read_bytes().replace(dots.colors.tobytes()[:8], bytes(8)))
     assert [paintings(), paintings()] == [2, 2]
-    monkeypatch.setattr(kept_dots, "CACHE_KEY_PACKAGES", ["numpy"])
+    monkeypatch.setattr(robot_splats, "CACHE_KEY_PACKAGES", ["numpy"])
     assert paintings() == 3
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))
     assert paintings() == 4

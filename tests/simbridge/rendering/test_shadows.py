@@ -36,5 +36,5 @@ def test_the_robot_casts_a_shadow(scenes_without_and_with_light, open_env):
         env.reset(seed=0)
         env.world.place_object(0, make_pose(None, (0, 0, -5)))
         camera = env.world.manifest.scan_cameras[1]
-        images.append(env.rig.draw(camera, [env.snapshot()]).rgb[0].astype(int))
+        images.append(env.rig.render(camera, [env.snapshot()]).rgb[0].astype(int))
     assert np.mean((images[0] - images[1]).min(axis=2) > 10) > 0.02

@@ -54,7 +54,7 @@ class Hand:
 
     def move(self, position, grip, speed=0.25):
         world = self.env.world
-        steps = world.control.steps(np.linalg.norm(position - self.position) / speed)
+        steps = world.control.count_steps(np.linalg.norm(position - self.position) / speed)
         for left in range(steps, 0, -1):
             delta = world.robot.base_from_scene[:3, :3] @ (position - self.position) / left
             self.step([*delta / compute_delta_scale(world.control.rate)[:3], 0, 0, 0, grip])
@@ -63,7 +63,7 @@ class Hand:
         self.move(self.position + offset, grip, speed)
 
     def wait(self, grip, seconds=1.0):
-        for _ in range(self.env.world.control.steps(seconds)):
+        for _ in range(self.env.world.control.count_steps(seconds)):
             self.step([0, 0, 0, 0, 0, 0, grip])
 
     def grasp(self):
