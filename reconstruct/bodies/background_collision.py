@@ -1,4 +1,4 @@
-"""The mesh with which the fixed part of a scene collides."""
+"""Build the collision mesh of the fixed background."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial import ConvexHull
 from trimesh.remesh import subdivide_to_size
 
+from reconstruct.bodies.convex_decomposition import get_scene_pieces
 from reconstruct.core.transforms import transform_points
 from reconstruct.fusion.meshes import decimate_mesh, extract_submesh, label_components
 from reconstruct.fusion.scene_surface import SceneSurface
@@ -24,7 +25,7 @@ FRAGMENT_REACH_VOXELS, CELL_VOXELS = 12, 3
 def build_fixed_mesh(
     surface: SceneSurface, fixed: np.ndarray, supports: Sequence[Support], bodies: Sequence[RigidBody]
 ) -> Triangles | None:
-    """The surface in the mask `fixed`, less what the supports stand for and what a body would touch.
+    """Return a collision mesh of the vertex mask `fixed`, without the supports and whatever a body touches.
 
     A body that starts in this mesh never comes to rest, and makes every step of physics many times slower.
     """
@@ -34,40 +35,35 @@ def build_fixed_mesh(
         heights = vertices[:, 2] - support.scene_from_support[2][3]
         level = (heights <= surface.clearances) & (heights > -np.maximum(surface.clearances, support.size[2]))
         in_support[level] |= distance_outside_support(support, vertices[level]) < 4 * voxel
-    pieces = [
-        transform_points(body.scene_from_object, piece.vertices)
-        for body in bodies
-        for piece in body.convex_pieces
-    ]
+    pieces = [piece for body in bodies for piece in get_scene_pieces(body)]
     fixed = fixed & ~in_support & ~_is_near_hulls(pieces, vertices, 2 * voxel)
-    # A scrap that lies wholly in or beside a body is a part of it that was cut off, and would pin it there.
-    wholes = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
+    # A fragment that lies wholly in or beside a body was cut off from it, and would pin it in place.
+    meshes = [transform_points(body.scene_from_object, body.mesh.vertices) for body in bodies]
     labels = label_components(surface.mesh.faces, fixed)
-    beyond = fixed & ~_is_near_hulls(wholes, vertices, FRAGMENT_REACH_VOXELS * voxel)
+    beyond = fixed & ~_is_near_hulls(meshes, vertices, FRAGMENT_REACH_VOXELS * voxel)
     kept = np.isin(labels, labels[beyond])
     if not kept[surface.mesh.faces].all(axis=1).any():
         return None
     triangles = int(np.clip(surface.areas[kept].sum() / TRIANGLE_AREA_M2, *TRIANGLE_RANGE))
-    mesh = remove_faces_in_hulls(
-        pieces, decimate_mesh(_cluster_vertices(surface, labels, kept), triangles), voxel
-    )
+    mesh = decimate_mesh(_cluster_vertices(surface, labels, kept), triangles)
+    mesh = remove_faces_in_hulls(pieces, mesh, voxel)
     return mesh if len(mesh.faces) else None
 
 
 def _cluster_vertices(surface: SceneSurface, labels: np.ndarray, kept: np.ndarray) -> Triangles:
-    """With the vertices of each piece merged in cells, by the size of the voxels that it was fused in."""
+    """Simplify the vertex mask `kept` by vertex clustering, with larger cells where fusion was coarse."""
     mean_areas = np.bincount(labels + 1, surface.areas) / np.maximum(np.bincount(labels + 1), 1)
     is_far = mean_areas[labels + 1] > COARSE_VOXEL_RATIO * surface.voxel**2
     near, far = (
-        decimate_mesh(extract_submesh(surface.mesh, kept & own), len(surface.mesh.faces), CELL_VOXELS * voxel)
-        for own, voxel in ((~is_far, surface.voxel), (is_far, COARSE_VOXEL_RATIO * surface.voxel))
+        decimate_mesh(extract_submesh(surface.mesh, kept & mask), len(surface.mesh.faces), CELL_VOXELS * size)
+        for mask, size in ((~is_far, surface.voxel), (is_far, COARSE_VOXEL_RATIO * surface.voxel))
     )
     faces = np.vstack([near.faces, far.faces + len(near.vertices)])
     return Triangles(np.vstack([near.vertices, far.vertices]), faces)
 
 
 def remove_faces_in_hulls(pieces: Sequence[np.ndarray], mesh: Triangles, margin: float) -> Triangles:
-    """Without the faces that cut the hull of any set of points. Simplifying may have moved them into one."""
+    """Remove the faces that come within `margin` of the convex hull of any (N, 3) array in `pieces`."""
     corners = mesh.vertices[mesh.faces]
     low, high = corners.min(axis=1) - margin, corners.max(axis=1) + margin
     kept = np.ones(len(corners), bool)
@@ -87,6 +83,6 @@ def _is_near_hulls(pieces: Sequence[np.ndarray], points: np.ndarray, margin: flo
     for piece in pieces:
         boxed = (points > piece.min(axis=0) - margin) & (points < piece.max(axis=0) + margin)
         rows = np.flatnonzero(boxed.all(axis=1))
-        planes = ConvexHull(piece, qhull_options="QJ").linearize
+        planes = ConvexHull(piece, qhull_options="QJ").equations
         near[rows] |= (points[rows] @ planes[:, :3].T + planes[:, 3] < margin).all(axis=1)
     return near

@@ -1,4 +1,4 @@
-"""Join closed meshes, or cut one in two."""
+"""Boolean operations on closed meshes, through Manifold."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,12 @@ def unite_meshes(meshes: Sequence[trimesh.Trimesh]) -> trimesh.Trimesh:
 
 
 def split_mesh(mesh: trimesh.Trimesh, axis: int, at: float) -> list[trimesh.Trimesh]:
-    """What lies below `at` along an axis, and what lies above."""
+    """Cut a mesh at the coordinate `at` along an axis, and return the lower and the upper part."""
     return [*map(_to_trimesh, _to_manifold(mesh).split_by_plane(tuple(np.eye(3)[axis]), at)[::-1])]
 
 
 def _to_manifold(mesh: trimesh.Trimesh) -> manifold3d.Manifold:
-    """Convert a mesh. One that is not closed is replaced by its convex hull."""
+    """Convert a mesh to a Manifold solid. A mesh that is not closed is replaced by its convex hull."""
     vertices, faces = np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32)
     try:
         return manifold3d.Manifold(manifold3d.Mesh(vertices, faces))
@@ -27,6 +27,5 @@ def _to_manifold(mesh: trimesh.Trimesh) -> manifold3d.Manifold:
 
 def _to_trimesh(solid: manifold3d.Manifold) -> trimesh.Trimesh:
     arrays = solid.to_mesh()
-    return trimesh.Trimesh(
-        np.array(arrays.vert_properties[:, :3], float), np.array(arrays.tri_verts, int), process=False
-    )
+    vertices, faces = np.array(arrays.vert_properties[:, :3], float), np.array(arrays.tri_verts, int)
+    return trimesh.Trimesh(vertices, faces, process=False)

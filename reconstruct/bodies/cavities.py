@@ -1,4 +1,4 @@
-"""Hollow a container down to its floor, where the cameras saw only the top of its inside."""
+"""Hollow out containers whose inside was partly seen, and tell a thin floor from an open ring."""
 
 from typing import Literal
 
@@ -21,70 +21,11 @@ MAX_SAME_CHROMATICITY_DISTANCE = 0.05
 MAX_SAME_BRIGHTNESS_RATIO = 2.0
 BLACK_LEVEL = 0.05  # It is added to colors, so that noise does not decide the chromaticity of a dark one.
 
-
-def classify_bottom(
-    surface: SceneSurface, opening: np.ndarray, walls: np.ndarray, inner_walls: np.ndarray, base: float
-) -> Bottom:
-    """Decide whether a hollow object has a floor, or the support shows through it.
-
-    It is open if the surface inside has the height and the color of the support around it, and not the
-    color of the walls. Masks are no evidence, since they often leave out the inside of a cup too.
-
-    Args:
-        surface: The fused surface.
-        opening: (N, 2) points that cover the space between the walls, seen from above.
-        walls: (M, 2) points that cover the walls, seen from above.
-        inner_walls: (K, 3) observed points on the inner side of the walls.
-        base: The height of what the object stands on.
-    """
-    level = np.flatnonzero(surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
-    places, heights = surface.vertices[level, :2], surface.vertices[:, 2] - base
-    inside = level[distance_outside_hull(convex_hull_2d(opening), places) < -surface.tolerance]
-    gaps = distance_outside_hull(convex_hull_2d(walls), places) / surface.tolerance
-    around = level[(gaps > SURROUNDINGS_TOLERANCES[0]) & (gaps < SURROUNDINGS_TOLERANCES[1])]
-    around = around[np.abs(heights[around]) < surface.clearances[around]]
-    if len(inside) < MIN_VERTICES:
-        return "unknown"
-    if len(around) < MIN_VERTICES:
-        return "closed" if np.median(heights[inside]) > surface.margin else "unknown"
-    if np.median(heights[inside]) - np.median(heights[around]) > MIN_FLOOR_TOLERANCES * surface.tolerance:
-        return "closed"
-    lower_walls = inner_walls[inner_walls[:, 2] <= np.median(inner_walls[:, 2])]
-    inside_color, support_color, wall_color = (
-        np.median(surface.mesh.colors[rows], axis=0) + BLACK_LEVEL
-        for rows in (inside, around, KDTree(surface.vertices).query(lower_walls)[1])
-    )
-    is_like_walls = _are_colors_alike(inside_color, wall_color)
-    if _are_colors_alike(inside_color, support_color):
-        return "unknown" if is_like_walls else "open"
-    is_shaded_support = _are_colors_alike(
-        inside_color * support_color.sum() / inside_color.sum(), support_color
-    )
-    is_shaded_support &= bool(inside_color.sum() < support_color.sum())
-    return "unknown" if is_shaded_support and not is_like_walls else "closed"
-
-
-def make_assumed_floor_warning(name: str) -> BuildWarning:
-    text = (
-        f"{name} was given a floor, but the scan does not show whether it has one. If it is an open ring, "
-        "scan it from above on a surface of another colour."
-    )
-    return BuildWarning("assumed_floor", text, name)
-
-
-def _are_colors_alike(first: np.ndarray, second: np.ndarray) -> bool:
-    darker, brighter = sorted([first.sum(), second.sum()])
-    distance = np.linalg.norm(first / first.sum() - second / second.sum())
-    return bool(distance < MAX_SAME_CHROMATICITY_DISTANCE and brighter < MAX_SAME_BRIGHTNESS_RATIO * darker)
-
-
-MIN_ENCLOSING_SIDES = 4  # Of the six axis directions. A ring has four, and a cup five.
+MIN_ENCLOSING_SIDES = 4  # Walls lie in this many of the six axis directions: a ring has 4, a cup 5.
 # Shares of the envelope's volume. A cavity with walls all around it may be small, as where only the top of a
 # cup's inside was seen. One that is open to a side must be large, or it is the bend of a banana.
 MIN_RINGED_SHARE, MIN_CAVITY_SHARE = 0.06, 0.3
-MIN_OPEN_SHARE = (
-    0.55  # A ring whose hole is a smaller share of its footprint, such as a roll of tape, stays open.
-)
+MIN_OPEN_SHARE = 0.55  # A ring whose hole is less of its footprint, like a roll of tape, gets no floor.
 FLOOR_REACH = 0.5  # The floor spans what the walls enclose up to this share of their height.
 GAP_VOXELS = 3
 MIN_CAVITY_RADIUS_M = 0.006  # A shallower hollow is a dent or a recessed lid.
@@ -144,7 +85,7 @@ def hollow_container(
 def _add_floor(
     field: np.ndarray, envelope: np.ndarray, grid: VoxelGrid, thickness: float, base: float
 ) -> np.ndarray:
-    """Close the bottom of a thin-walled container. In depth, a thin floor on the support is like a hole."""
+    """Give a thin-walled container a floor, which depth cannot tell from the support beneath it."""
     heights = grid.positions[0, 0, :, 2] - base
     distances = _find_opening(field, heights, thickness, grid.voxel)
     if distances is None:
@@ -154,7 +95,7 @@ def _add_floor(
 
 
 def _find_opening(field: np.ndarray, heights: np.ndarray, lowest: float, voxel: float) -> np.ndarray | None:
-    """Return each column's distance outside the space that thin walls enclose above the height `lowest`."""
+    """Return the 2D signed distance to the opening that the walls above height `lowest` enclose, or None."""
     top = heights[(field < 0).any(axis=(0, 1))].max(initial=0)
     walls = (field[:, :, (heights > lowest) & (heights < FLOOR_REACH * top)] < 0).any(axis=2)
     closed = ndimage.binary_dilation(walls, iterations=GAP_VOXELS)
@@ -169,15 +110,67 @@ def _find_opening(field: np.ndarray, heights: np.ndarray, lowest: float, voxel: 
 
 
 def _find_cavity(field: np.ndarray, envelope: np.ndarray, voxel: float) -> np.ndarray:
-    """Return the wide, empty regions within the envelope that the object surrounds, if it is a container."""
+    """Return a mask of the wide, empty voxels that the object surrounds. A solid object has none."""
     solid, volume = field < 0, np.count_nonzero(envelope < 0)
     before = np.array([np.logical_or.accumulate(solid, axis) for axis in range(3)])
-    after = np.array(
-        [np.flip(np.logical_or.accumulate(np.flip(solid, axis), axis), axis) for axis in range(3)]
-    )
+    after = np.array([np.flip(np.cumsum(np.flip(solid, axis), axis), axis) > 0 for axis in range(3)])
     cavity = ~solid & (envelope < 0) & (before.sum(axis=0) + after.sum(axis=0) >= MIN_ENCLOSING_SIDES)
     if cavity.any():
         wide = ndimage.distance_transform_edt(cavity, voxel) > MIN_CAVITY_RADIUS_M
         cavity = ndimage.binary_propagation(wide, mask=cavity)
     ringed = cavity & ((before & after).sum(axis=0) >= 2)
     return cavity & (ringed.sum() > MIN_RINGED_SHARE * volume or cavity.sum() > MIN_CAVITY_SHARE * volume)
+
+
+def classify_bottom(
+    surface: SceneSurface, opening: np.ndarray, walls: np.ndarray, inner_walls: np.ndarray, base: float
+) -> Bottom:
+    """Decide whether a hollow object has a floor, or the support shows through it.
+
+    It is open if the surface inside has the height and the color of the support around it, and not the
+    color of the walls. Masks are no evidence, since they often leave out the inside of a cup too.
+
+    Args:
+        surface: The fused surface.
+        opening: (N, 2) points that cover the space between the walls, seen from above.
+        walls: (M, 2) points that cover the walls, seen from above.
+        inner_walls: (K, 3) observed points on the inner side of the walls.
+        base: The height of what the object stands on.
+    """
+    level = np.flatnonzero(surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
+    level_points, heights = surface.vertices[level, :2], surface.vertices[:, 2] - base
+    inside = level[distance_outside_hull(convex_hull_2d(opening), level_points) < -surface.tolerance]
+    gaps = distance_outside_hull(convex_hull_2d(walls), level_points) / surface.tolerance
+    around = level[(gaps > SURROUNDINGS_TOLERANCES[0]) & (gaps < SURROUNDINGS_TOLERANCES[1])]
+    around = around[np.abs(heights[around]) < surface.clearances[around]]
+    if len(inside) < MIN_VERTICES:
+        return "unknown"
+    if len(around) < MIN_VERTICES:
+        return "closed" if np.median(heights[inside]) > surface.margin else "unknown"
+    if np.median(heights[inside]) - np.median(heights[around]) > MIN_FLOOR_TOLERANCES * surface.tolerance:
+        return "closed"
+    lower_walls = inner_walls[inner_walls[:, 2] <= np.median(inner_walls[:, 2])]
+    inside_color, support_color, wall_color = (
+        np.median(surface.mesh.colors[rows], axis=0) + BLACK_LEVEL
+        for rows in (inside, around, KDTree(surface.vertices).query(lower_walls)[1])
+    )
+    is_like_walls = _are_colors_alike(inside_color, wall_color)
+    if _are_colors_alike(inside_color, support_color):
+        return "unknown" if is_like_walls else "open"
+    brightened = inside_color * support_color.sum() / inside_color.sum()
+    is_shadow = inside_color.sum() < support_color.sum() and _are_colors_alike(brightened, support_color)
+    return "unknown" if is_shadow and not is_like_walls else "closed"
+
+
+def make_assumed_floor_warning(name: str) -> BuildWarning:
+    text = (
+        f"{name} was given a floor, but the scan does not show whether it has one. If it is an open ring, "
+        "scan it from above on a surface of another color."
+    )
+    return BuildWarning("assumed_floor", text, name)
+
+
+def _are_colors_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    darker, brighter = sorted([first.sum(), second.sum()])
+    distance = np.linalg.norm(first / first.sum() - second / second.sum())
+    return bool(distance < MAX_SAME_CHROMATICITY_DISTANCE and brighter < MAX_SAME_BRIGHTNESS_RATIO * darker)

@@ -1,4 +1,4 @@
-"""Convex pieces by CoACD, in a process of its own, since it can crash or hang. This file is that process."""
+"""Run CoACD's convex decomposition in a child process, since it can crash or hang. This file is the child."""
 
 import os
 import subprocess
@@ -19,24 +19,25 @@ SEARCH_OPTIONS = {"mcts_nodes": 8, "mcts_iterations": 30, "mcts_max_depth": 2, "
 
 
 def run_coacd_process(mesh: Triangles, threshold: float, closed: bool = True) -> list[np.ndarray] | None:
-    """Return the corners of each piece, or None if CoACD failed. `threshold` is its limit on concavity."""
+    """Return the vertices of each convex piece, or None if CoACD failed. `threshold` limits concavity."""
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "mesh.npz"), Path(folder, "pieces.npz")
         np.savez(source, vertices=mesh.vertices, faces=mesh.faces, closed=closed, threshold=threshold)
-        lifeline, our_end = os.pipe()
+        read_end, write_end = os.pipe()
         try:
-            line = [*COMMAND, str(source), str(result)]
-            subprocess.run(line, stdin=lifeline, check=True, capture_output=True, timeout=TIME_LIMIT_S)
+            command = [*COMMAND, str(source), str(result)]
+            subprocess.run(command, stdin=read_end, check=True, capture_output=True, timeout=TIME_LIMIT_S)
             with np.load(result) as pieces:
                 return list(pieces.values()) or None
         except (subprocess.SubprocessError, OSError):
             return None
         finally:
-            os.close(lifeline)
-            os.close(our_end)
+            os.close(read_end)
+            os.close(write_end)
 
 
 def _exit_with_parent() -> None:
+    """Exit when standard input closes, which happens when the parent process dies."""
     os.read(0, 1)
     os._exit(1)
 
@@ -48,16 +49,9 @@ def _main(source: str, result: str) -> None:
     with np.load(source) as stored:
         mesh = coacd.Mesh(stored["vertices"], stored["faces"])
         threshold = float(stored["threshold"])
-        remeshing = "off" if stored["closed"] else "on"  # It thickens thin walls.
-    np.savez(
-        result,
-        *(
-            corners
-            for corners, _ in coacd.run_coacd(
-                mesh, threshold, preprocess_mode=remeshing, seed=0, **SEARCH_OPTIONS
-            )
-        ),
-    )
+        remeshing = "off" if stored["closed"] else "on"  # Remeshing thickens thin walls.
+    pieces = coacd.run_coacd(mesh, threshold, preprocess_mode=remeshing, seed=0, **SEARCH_OPTIONS)
+    np.savez(result, *(corners for corners, _ in pieces))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ VERTICES_ALONG = 30
 
 
 def paint_depth(views: Sequence[DepthView], bodies: Sequence[RigidBody]) -> list[DepthView]:
-    """Return the views with the depth of `bodies` wherever nothing hides them."""
+    """Return the views with the sensor's depth replaced by rendered depth wherever `bodies` are visible."""
     if not bodies:
         return list(views)
     raycaster = Raycaster([body.mesh.transform(body.scene_from_object) for body in bodies])

@@ -1,4 +1,4 @@
-"""What the frames say about the space around one object. A completion may not contradict it."""
+"""What the frames observed around one object: which space is empty, and which surface was never seen."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,17 @@ from reconstruct.scans.depth import measure_depth_gaps
 from reconstruct.scene.manifest import UnseenSurface
 from reconstruct.segmentation.silhouettes import Silhouette, distance_outside_visual_hull
 
+UNSEEN_SAMPLES = 4000
+MAX_SEEN_TOLERANCES = 1.5
+MIN_SEEN_COSINE = 0.1
+# The scene's x is to the first camera's right, so that camera stood in front.
+SIDES = {"front": (0, -1, 0), "back": (0, 1, 0), "left": (-1, 0, 0), "right": (1, 0, 0), "top": (0, 0, 1)}
+
 
 @dataclass(frozen=True)
 class Evidence:
+    """The observations that the completed shape of an object must not contradict."""
+
     free_space: FreeSpace
     silhouettes: list[Silhouette]
     base: float  # The height of what the object stands on.
@@ -26,36 +34,22 @@ class Evidence:
         return outside | self.free_space.contains(points) | (points[:, 2] < -2 * self.tolerance)
 
 
-UNSEEN_SAMPLES = 4000
-MAX_SEEN_TOLERANCES = 1.5
-MIN_SEEN_COSINE = 0.1
-# The scene's x is to the first camera's right, so that camera stood in front.
-SIDE_DIRECTIONS = {
-    "front": (0, -1, 0),
-    "back": (0, 1, 0),
-    "left": (-1, 0, 0),
-    "right": (1, 0, 0),
-    "top": (0, 0, 1),
-}
-
-
-def measure_unseen_part(skin: SurfacePoints, views: Sequence[DepthView], grain: float) -> UnseenSurface:
-    rows = np.flatnonzero((skin.points[:, 2] > skin.base_height + skin.spacing) | (skin.normals[:, 2] > 0))
+def measure_unseen_part(body: SurfacePoints, views: Sequence[DepthView], tolerance: float) -> UnseenSurface:
+    """Return the share of an object's surface that no depth frame measured, and the side that lacks most."""
+    rows = np.flatnonzero((body.points[:, 2] > body.base_height + body.spacing) | (body.normals[:, 2] > 0))
     rows = np.random.default_rng(0).choice(rows, UNSEEN_SAMPLES)
-    points, normals, seen = skin.points[rows], skin.normals[rows], np.zeros(UNSEEN_SAMPLES, bool)
+    points, normals = body.points[rows], body.normals[rows]
+    seen = np.zeros(UNSEEN_SAMPLES, bool)
     for view in views:
         to_eye = view.world_from_camera[:3, 3] - points
         facing = np.einsum("ij,ij->i", to_eye, normals) / np.linalg.norm(to_eye, axis=1)
-        seen |= (facing > MIN_SEEN_COSINE) & (
-            np.abs(measure_depth_gaps(points, view)[0]) * facing < MAX_SEEN_TOLERANCES * grain
-        )
+        errors = np.abs(measure_depth_gaps(points, view)[0]) * facing
+        seen |= (facing > MIN_SEEN_COSINE) & (errors < MAX_SEEN_TOLERANCES * tolerance)
     if seen.all():
         return UnseenSurface(share=0.0)
     outward = np.einsum("ij,ij->i", normals[:, :2], points[:, :2] - points[:, :2].mean(axis=0))
-    inner = (outward < -skin.spacing) & (normals[:, 2] > -0.5)
-    sides = np.where(
-        inner, len(SIDE_DIRECTIONS), (normals @ np.array(list(SIDE_DIRECTIONS.values())).T).argmax(axis=1)
-    )
-    sides[normals[:, 2] < -0.7] = len(SIDE_DIRECTIONS) + 1
-    worst = [*SIDE_DIRECTIONS, "inside", "lower"][int(np.bincount(sides[~seen]).argmax())]
+    inner = (outward < -body.spacing) & (normals[:, 2] > -0.5)
+    sides = np.where(inner, len(SIDES), (normals @ np.array(list(SIDES.values())).T).argmax(axis=1))
+    sides[normals[:, 2] < -0.7] = len(SIDES) + 1
+    worst = [*SIDES, "inside", "lower"][int(np.bincount(sides[~seen]).argmax())]
     return UnseenSurface(share=float(1 - seen.mean()), side=worst)

@@ -26,16 +26,16 @@ ELONGATION_RAMP = (1.1, 1.5)
 
 
 class ShapeFeatures(NamedTuple):
-    """The regressors, which change little with the thickness of walls."""
+    """The inputs of the mass regression, chosen to change little with the thickness of walls."""
 
     constant: float
-    log_volume: float  # Of the convex hull, in liters.
+    log_volume: float  # The natural log of the convex hull's volume in liters.
     container: float  # 1 for a cup or an open carton, 0 for a full solid.
     cylindrical: float  # 1 for a closed can or bottle, which is usually full.
 
 
 class MassPrior(NamedTuple):
-    weights: ShapeFeatures  # Of the natural log of the mass in kilograms.
+    weights: ShapeFeatures  # The coefficients that predict the natural log of the mass in kilograms.
     range_factors: tuple[float, float]  # The 10th and 90th percentiles of true over estimated mass.
 
 
@@ -51,7 +51,7 @@ HOUSEHOLD_PRIOR = MassPrior(
 
 
 def measure_shape(mesh: trimesh.Trimesh) -> ShapeFeatures:
-    """Measure the regressors of a closed mesh in metres. They do not depend on its pose."""
+    """Measure the regressors of a closed mesh in meters. They do not depend on its pose."""
     hull = mesh.convex_hull
     emptiness = _ramp(abs(mesh.volume) / hull.volume, *SOLIDITY_RAMP)
     enclosure = _ramp(mesh.area / hull.area, *AREA_RATIO_RAMP)
@@ -67,15 +67,10 @@ def measure_shape(mesh: trimesh.Trimesh) -> ShapeFeatures:
 
 
 def estimate_mass(mesh: trimesh.Trimesh, prior: MassPrior = HOUSEHOLD_PRIOR) -> MassEstimate:
-    """Estimate the mass of an object from its shape.
+    """Estimate an object's mass in kilograms from its closed surface in meters.
 
-    Args:
-        mesh: The object's closed surface, in metres.
-        prior: The regression to apply.
-
-    Returns:
-        The likely mass in kilograms, and the range that holds four of five household objects of that shape.
-        Neither exceeds the mass of the same solid in steel.
+    The range holds four of five household objects of that shape. Neither the mass nor the range exceeds the
+    mass of the same solid in steel.
     """
     likely = float(np.exp(np.dot(prior.weights, measure_shape(mesh))))
     in_steel = STEEL_DENSITY_KG_M3 * abs(float(mesh.volume))

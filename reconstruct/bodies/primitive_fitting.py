@@ -1,4 +1,4 @@
-"""Fit an oriented box to the observed faces of an object."""
+"""Fit an oriented box to an object's observed faces, or an upright primitive to its silhouettes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +14,17 @@ from reconstruct.core.transforms import invert, look_at, rotation_about_z, trans
 from reconstruct.fusion.footprints import enclosing_rectangle
 from reconstruct.segmentation.silhouettes import Silhouette
 
-MIN_FACE_COSINE = 0.85  # The cosine between a point's normal and that of the face that it is on.
+MIN_FACE_COSINE = 0.85  # The least cosine between a point's normal and its face's normal.
 MIN_FACE_POINTS, MIN_FACE_SHARE = 12, 0.02
 MIN_TILT_GAIN = 0.03  # A tilted box must explain this much more of the points than an upright one.
 MAX_EMPTY_FACE_SHARE = 0.15  # An unseen face stops growing when this share of it was seen to be empty.
 FACE_SAMPLES = 12
 LOAD_MARGIN_M = 0.015
+
+RING_ANGLES = np.arange(32) * np.pi / 16
+RING_DIRECTIONS = np.column_stack([np.cos(RING_ANGLES), np.sin(RING_ANGLES)])
+MAX_OUTLINE_RESIDUAL = 0.05  # The median outline error, as a share of the object's smaller dimension.
+MIN_CONVEXITY = 0.85  # A mask's share of its convex hull.
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,11 @@ def fit_box(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> Box:
             residuals = np.minimum(np.abs(box.signed_distances(points)) / evidence.tolerance, 1)
             cost = residuals.mean() + evidence.rules_out(box.sample_surface()).mean() + MIN_TILT_GAIN * tilted
             candidates.append((cost, box))
-    return _grow_hidden_faces(min(candidates, key=lambda each: each[0])[1], evidence)
+    return _grow_hidden_faces(min(candidates, key=lambda candidate: candidate[0])[1], evidence)
 
 
 def grow_under_loads(box: Box, loads: Sequence[np.ndarray], evidence: Evidence) -> Box:
-    """Extend the hidden sides of an upright box until it is under the middle of each of its loads."""
+    """Extend the hidden sides of an upright box until it reaches under the center of each object on it."""
     up = int(np.abs(box.axes[2]).argmax())
     for load in loads if abs(box.axes[2, up]) > MIN_FACE_COSINE else ():
         middle = (load @ box.axes).min(axis=0) / 2 + (load @ box.axes).max(axis=0) / 2
@@ -96,7 +101,7 @@ def _refine_axes(
 
 
 def _select_face(coordinates: np.ndarray, alignments: np.ndarray, tolerance: float) -> np.ndarray:
-    """Return a mask of the points on the outermost face in one direction, or of none if it is unseen."""
+    """Return a mask of the points on the outermost face in one direction. It is empty for an unseen face."""
     face = (alignments > MIN_FACE_COSINE) & (coordinates > np.quantile(coordinates, 0.99) - 4 * tolerance)
     return face & (face.sum() >= max(MIN_FACE_POINTS, MIN_FACE_SHARE * len(face)))
 
@@ -115,7 +120,7 @@ def _enclose_points(points: np.ndarray, normals: np.ndarray, axes: np.ndarray, t
 
 
 def _grow_hidden_faces(box: Box, evidence: Evidence) -> Box:
-    """Lower the underside to what the box stands on, and give a box that showed one face a depth."""
+    """Extend a hidden underside down to the base, and give thickness to a box that showed only one face."""
     axis = int(np.abs(box.axes[2]).argmax())
     side = int(box.axes[2, axis] < 0)
     drop = box.sample_surface()[:, 2].min() - evidence.base
@@ -135,24 +140,19 @@ def _grow_face(box: Box, side: int, axis: int, distance: float, evidence: Eviden
         bounds = box.bounds.copy()
         bounds[side, axis] += (2 * side - 1) * distance / steps
         grown = replace(box, bounds=bounds)
-        before, after = (evidence.rules_out(each.sample_face(side, axis)).mean() for each in (box, grown))
+        before, after = (evidence.rules_out(state.sample_face(side, axis)).mean() for state in (box, grown))
         if after > MAX_EMPTY_FACE_SHARE and after > before + 0.02:
             break
         box = grown
     return box
 
 
-RING_ANGLES = np.arange(32) * np.pi / 16
-RING_DIRECTIONS = np.column_stack([np.cos(RING_ANGLES), np.sin(RING_ANGLES)])
-MAX_OUTLINE_RESIDUAL = (
-    0.05  # The median distance between the outlines, as a share of the object's smaller dimension.
-)
-MIN_CONVEXITY = 0.85  # A mask's share of its convex hull.
-
-
 def fit_primitive(silhouettes: Sequence[Silhouette], hull_points: np.ndarray) -> np.ndarray | None:
-    """Return points whose convex hull is the cone, box or ball that matches the silhouettes, if one does."""
-    outlines = [np.argwhere(each.distances < 0)[:, ::-1] for each in silhouettes]
+    """Fit a truncated cone, a box or a sphere to silhouettes. Return its vertices, or None if none fits.
+
+    A visual hull from cameras above an object has a pointed roof, which a fitted primitive avoids.
+    """
+    outlines = [np.argwhere(view.distances < 0)[:, ::-1] for view in silhouettes]
     convexities = [len(pixels) / cv2.contourArea(cv2.convexHull(pixels)) for pixels in outlines]
     if np.median(convexities) < MIN_CONVEXITY:
         return None
@@ -162,7 +162,8 @@ def fit_primitive(silhouettes: Sequence[Silhouette], hull_points: np.ndarray) ->
     scale = min(width, height)
 
     def residuals(values: np.ndarray, shape: Callable[..., np.ndarray]) -> np.ndarray:
-        points, gaps = shape(*values[2:]) + np.array([*values[:2], 0]), []
+        points = shape(*values[2:]) + np.array([*values[:2], 0])
+        gaps = []
         for silhouette, support in zip(silhouettes, measured, strict=True):
             local = transform_points(invert(silhouette.world_from_camera), points)
             pixels = local / local[:, 2:] @ silhouette.intrinsics[:2].T
@@ -179,7 +180,7 @@ def fit_primitive(silhouettes: Sequence[Silhouette], hull_points: np.ndarray) ->
         (least_squares(residuals, (x, y, *start), loss="soft_l1", f_scale=scale / 50, args=(shape,)), shape)
         for shape, start in starts
     ]
-    fit, shape = min(fits, key=lambda each: each[0].cost)
+    fit, shape = min(fits, key=lambda pair: pair[0].cost)
     if np.median(np.abs(fit.fun)) > MAX_OUTLINE_RESIDUAL * scale:
         return None
     return shape(*fit.x[2:]) + np.array([*fit.x[:2], 0])
@@ -199,6 +200,5 @@ def _sample_box(length: float, width: float, height: float, yaw: float) -> np.nd
 
 
 def _sample_sphere(radius: float) -> np.ndarray:
-    return np.vstack(
-        [_sample_ring(radius * np.sin(angle), radius * (1 - np.cos(angle))) for angle in RING_ANGLES[:17]]
-    )
+    rings = [_sample_ring(radius * np.sin(angle), radius * (1 - np.cos(angle))) for angle in RING_ANGLES[:17]]
+    return np.vstack(rings)

@@ -25,18 +25,16 @@ from reconstruct.segmentation.parts import MIN_CONTAINER_SHARE, find_inward_poin
 from reconstruct.segmentation.silhouettes import distance_outside_visual_hull
 
 MAX_POINTS = 4000
-MAX_EXACT_BOX_MISFIT = (
-    0.2  # Twice the share of the points off the box, plus that of the box seen to be empty.
-)
+MAX_EXACT_BOX_MISFIT = 0.2  # Misfit is twice the outlier share, plus the box's share in free space.
 MIN_ROUGH_BOX_INLIERS, MAX_ROUGH_BOX_RULED_OUT = 0.7, 0.35  # An open carton is a rough box.
 MIN_CUP_SHARE = 0.04  # A round object with this share of its surface facing inward may be a cup.
 MIN_WALL_M = 0.003
-MAX_WALL_GAP_TOLERANCES = 8.0  # A wall that ends this near to the base lost its foot with the skirt.
+MAX_WALL_GAP_TOLERANCES = 8.0  # A wall that ends this near to the base is extended down to it.
 SILHOUETTE_SLACK_PIXELS = 0.75
 LOWEST_BAND = 0.25  # The share of the observed height that is continued down to the base.
 UNOBSERVED_DEPTH_M = 0.01
 PORE_RADIUS_M = 0.005
-SKIRT_TOLERANCES = 2.5
+SKIRT_TOLERANCES = 2.5  # Up to this height, depth blurs an object outward into the support.
 MIN_HANDLE_SHARE = 0.025
 MIN_PROTRUSION = 0.7  # A handle stands out from the body by at least this share of the truncation distance.
 
@@ -66,9 +64,9 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
     step = len(instance.points) // MAX_POINTS + 1
     points, normals = instance.points[::step], instance.normals[::step]
     if context.ceiling is not None:
-        crown = points[:, 2] > np.quantile(points[:, 2], 0.8)
-        points = np.vstack([points, points[crown] * (1, 1, 0) + (0, 0, context.ceiling)])
-        normals = np.vstack([normals, normals[crown]])
+        top = points[:, 2] > np.quantile(points[:, 2], 0.8)
+        points = np.vstack([points, points[top] * (1, 1, 0) + (0, 0, context.ceiling)])
+        normals = np.vstack([normals, normals[top]])
     inward = find_inward_points(points, normals)
     is_open = inward.mean() > MIN_CONTAINER_SHARE
 
@@ -80,27 +78,22 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
         return _shape_from_box(grow_under_loads(box, context.loads, evidence), context)
 
     # A wall that was seen from one side only gets a thickness.
-    min_wall = max(
-        MIN_WALL_M,
-        1.5 * context.surface.resolution.voxel,
-        1.2 * np.ptp(box.bounds, axis=0).max() / VOXELS_ALONG,
-    )
+    longest_side = np.ptp(box.bounds, axis=0).max()
+    min_wall = max(MIN_WALL_M, 1.5 * context.surface.voxel, 1.2 * longest_side / VOXELS_ALONG)
     backs = points - min_wall * normals
     feet = _find_wall_feet(points, normals, evidence)
     revolution = fit_revolution(points, normals, box, evidence)
     if revolution is not None:
         is_open = inward.mean() > MIN_CUP_SHARE
-        profile = np.vstack([each[revolution.symmetric] for each in (points, backs, feet)])
+        profile = np.vstack([group[revolution.symmetric] for group in (points, backs, feet)])
         inferred = revolution.axis.sweep(profile[:: len(profile) // 600 + 1]).reshape(-1, 3)
     elif _is_roughly_a_box(box, points, ruled_out, evidence):
         inferred = box_points[~ruled_out]
     else:
         inferred = np.zeros((0, 3))
     known = np.vstack([points, backs, feet, inferred])
-    known = np.vstack(
-        [known, mirror_points(known[:: len(known) // MAX_POINTS + 1], evidence, may_flip=not is_open)]
-    )
-    known = _extend_down(known, evidence)
+    mirrored = mirror_points(known[:: len(known) // MAX_POINTS + 1], evidence, may_flip=not is_open)
+    known = _extend_down(np.vstack([known, mirrored]), evidence)
 
     grid = VoxelGrid(known, context.floor, context.surface.resolution, context.device)
     envelope = grid.hull_distances(known)
@@ -120,14 +113,12 @@ def complete_shape(instance: Instance, evidence: Evidence, context: ShapeContext
         )
         if hollowed is not None:
             field, has_assumed_floor = hollowed
-            return Shape(
-                grid, _close_pores(field, grid), is_container=True, has_assumed_floor=has_assumed_floor
-            )
+            return Shape(grid, _close_pores(field, grid), True, has_assumed_floor)
     return Shape(grid, _close_pores(field, grid))
 
 
 def _trim_skirt(field: np.ndarray, grid: VoxelGrid, evidence: Evidence) -> np.ndarray:
-    """Keep the lowest layers within the outline just above them. Depth cannot tell them from the support."""
+    """Clip the lowest layers to the outline just above them, since depth blurs them into the support."""
     heights, skirt = grid.positions[0, 0, :, 2] - evidence.base, SKIRT_TOLERANCES * evidence.tolerance
     layer = int(np.searchsorted(heights, skirt))
     if not (field[:, :, heights > 3 * skirt] < 0).any() or not (field[:, :, layer] < 0).any():
@@ -166,10 +157,8 @@ def _shape_from_silhouettes(instance: Instance, context: ShapeContext) -> Shape:
 
 def _is_roughly_a_box(box: Box, points: np.ndarray, ruled_out: np.ndarray, evidence: Evidence) -> bool:
     tolerance = max(2 * evidence.tolerance, 0.05 * np.ptp(box.bounds, axis=0).min())
-    return (
-        box.inlier_share(points, tolerance) > MIN_ROUGH_BOX_INLIERS
-        and ruled_out.mean() < MAX_ROUGH_BOX_RULED_OUT
-    )
+    has_enough_inliers = box.inlier_share(points, tolerance) > MIN_ROUGH_BOX_INLIERS
+    return has_enough_inliers and ruled_out.mean() < MAX_ROUGH_BOX_RULED_OUT
 
 
 def _find_wall_feet(points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> np.ndarray:
@@ -191,31 +180,25 @@ def _extend_down(points: np.ndarray, evidence: Evidence) -> np.ndarray:
 def _average_about_axis(
     distances: np.ndarray, weights: np.ndarray, grid: VoxelGrid, revolution: Revolution, points: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Replace each voxel by the mean of its ring, except near asymmetric parts such as a handle."""
+    """Average a TSDF around the axis of revolution, except near asymmetric parts such as a handle."""
     radii, along = revolution.axis.to_profile(grid.positions)
     coordinates = np.stack([radii, along - along.min()]) / grid.voxel
     cells = np.rint(coordinates).astype(int)
     shape = cells.reshape(2, -1).max(axis=1) + 1
     rings = np.ravel_multi_index(tuple(cells), shape).ravel()
+    sums = (np.bincount(rings, values.ravel(), shape.prod()) for values in (distances * weights, weights))
     total, weight = (
-        ndimage.map_coordinates(
-            np.bincount(rings, values.ravel(), shape.prod()).reshape(shape),
-            coordinates,
-            order=1,
-            mode="nearest",
-        )
-        for values in (distances * weights, weights)
+        ndimage.map_coordinates(image.reshape(shape), coordinates, order=1, mode="nearest") for image in sums
     )
     averaged = total / np.maximum(weight, 1e-9)
-    asymmetric = points[
-        ~revolution.symmetric & (grid.sample(averaged, points) > MIN_PROTRUSION * averaged.max())
-    ]
+    protrudes = grid.sample(averaged, points) > MIN_PROTRUSION * averaged.max()
+    asymmetric = points[~revolution.symmetric & protrudes]
     if len(asymmetric) < MIN_HANDLE_SHARE * len(points):  # Fewer are noise, or belong to a neighbor.
         return averaged, weight
-    own = (weights > 0) & (distances < grid.voxel) & (averaged > grid.voxel)
-    gaps = KDTree(asymmetric).query(grid.positions[own], distance_upper_bound=UNOBSERVED_DEPTH_M)[0]
-    own[own] = np.isfinite(gaps)
-    return np.where(own, distances, averaged), weight
+    in_handle = (weights > 0) & (distances < grid.voxel) & (averaged > grid.voxel)
+    gaps = KDTree(asymmetric).query(grid.positions[in_handle], distance_upper_bound=UNOBSERVED_DEPTH_M)[0]
+    in_handle[in_handle] = np.isfinite(gaps)
+    return np.where(in_handle, distances, averaged), weight
 
 
 def _sweep_densely(revolution: Revolution, points: np.ndarray, grid: VoxelGrid) -> np.ndarray:

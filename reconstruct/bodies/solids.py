@@ -27,23 +27,22 @@ from reconstruct.scene.triangles import Triangles
 from reconstruct.segmentation.instances import Instance
 
 TOLERANCE_VOXELS, TOLERANCE_MARGINS = 0.8, 0.7
-MAX_HIDDEN_TOP = 0.5  # How far an object's top may lie below a load that hides it, relative to its width.
+MAX_HIDDEN_TOP = 0.5  # An object's hidden top may extend this share of its width up to an object on it.
 MAX_PROP_M = 0.04  # An object on others may reach this far below its base, to rest on a lower one.
 MIN_TIPPING_ANGLE_RAD = np.radians(5)
 
 
 @dataclass(frozen=True)
 class Solid:
+    """An object's completed, closed shape and its pose."""
+
     scene_from_object: np.ndarray
     mesh: Triangles  # In the object's frame, with a vertex in about every voxel of its surface.
     voxel: float
-    floor: (
-        float | None
-    )  # The height of the fixed surface that it stands on, or None if it is on other objects.
+    floor: float | None  # The height of the fixed surface that it stands on, or None if it is on objects.
     is_container: bool = False
-    balance_point: np.ndarray = dataclasses.field(
-        default_factory=lambda: np.zeros(3)
-    )  # The middle of the contacts that carry it, in the scene frame.
+    # The center of the contacts that carry it, in the scene frame.
+    balance_point: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
     has_assumed_floor: bool = False  # Whether it may be an open ring instead of a container.
 
     def to_scene_mesh(self) -> Triangles:
@@ -62,24 +61,18 @@ def complete_solids(
     device: torch.device,
     existing: Sequence[Triangles] = (),
 ) -> list[Solid | None]:
-    """Return the solid of each instance, or None where its surface encloses nothing.
+    """Return the completed solid of each instance, or None where its surface encloses nothing.
 
-    Args:
-        instances: The objects to complete.
-        surface: The fused surface that they come from.
-        views: The frames, in the scene frame.
-        device: Where depth is fused.
-        existing: Closed meshes in the scene frame that the new solids may rest on and must keep out of.
+    All arguments are in the scene frame. The new solids may rest on the closed meshes in `existing`, and stay
+    outside them. Each object's depth is fused again on `device`.
     """
-    free_space, tolerance = (
-        FreeSpace(views, surface.margin),
-        max(TOLERANCE_VOXELS * surface.voxel, TOLERANCE_MARGINS * surface.margin),
-    )
-    order = np.argsort([np.quantile(each.points[:, 2], 0.02) for each in instances], kind="stable").tolist()
+    free_space = FreeSpace(views, surface.margin)
+    tolerance = max(TOLERANCE_VOXELS * surface.voxel, TOLERANCE_MARGINS * surface.margin)
+    order = np.argsort([np.quantile(item.points[:, 2], 0.02) for item in instances], kind="stable").tolist()
     solids: list[Solid | None] = [None] * len(instances)
     placed = list(existing)
-    for turn, number in enumerate(track(order, "Completing shapes")):
-        instance, later = instances[number], [instances[other] for other in order[turn + 1 :]]
+    for position, number in enumerate(track(order, "Completing shapes")):
+        instance, later = instances[number], [instances[other] for other in order[position + 1 :]]
         nearby = [mesh for mesh in placed if _are_near(mesh.vertices, instance.points, MAX_PROP_M, np.inf)]
         below = Raycaster(nearby) if nearby else None
         carrier_top = _find_carrier_top(instance, below, surface)
@@ -92,21 +85,21 @@ def complete_solids(
         context = ShapeContext(views, surface, device, floor, ceiling, loads)
         shape = complete_shape(instance, evidence, context)
         field = _yield_to_neighbors(shape, instance, later)
-        field, balance_point = _rest_on_contacts(
+        field, balance = _rest_on_contacts(
             shape, field, below, later, evidence, stands_on_floor=not on_objects or floor == 0
         )
         if extracted := shape.grid.extract(field):
             mesh, pose = extracted
-            solid = Solid(
+            fixed_height = None if on_objects else base
+            solids[number] = solid = Solid(
                 pose,
                 mesh,
                 shape.grid.voxel,
-                None if on_objects else base,
+                fixed_height,
                 shape.is_container,
-                balance_point,
+                balance,
                 shape.has_assumed_floor,
             )
-            solids[number] = solid
             placed.append(solid.to_scene_mesh())
     return solids
 
@@ -117,7 +110,7 @@ def _are_near(first: np.ndarray, second: np.ndarray, horizontal: float, vertical
 
 
 def _find_carrier_top(instance: Instance, below: Raycaster | None, surface: SceneSurface) -> float:
-    """Return the height of the completed objects under an instance, or 0 if it reaches the support."""
+    """Return the height of the top of the solids under an instance, or 0 if it reaches the support."""
     points = instance.points[:: len(instance.points) // 1000 + 1]
     lowest = np.quantile(points[:, 2], 0.02)
     if below is None or instance.normals is None:
@@ -130,8 +123,9 @@ def _find_carrier_top(instance: Instance, below: Raycaster | None, surface: Scen
 
 
 def _find_loads(instance: Instance, others: Sequence[Instance], tolerance: float) -> list[np.ndarray]:
-    """Return the surface points of the objects that lie directly on this one's top, and of those on them."""
-    stack, loads = [instance.points], []
+    """Return the surface points of each object that is stacked on this one, directly or indirectly."""
+    stack = [instance.points]
+    loads = []
     for other in others:
         for lower in stack:
             rests = abs(np.quantile(other.points[:, 2], 0.02) - lower[:, 2].max()) < 4 * tolerance
@@ -158,23 +152,23 @@ def _find_ceiling(instance: Instance, others: Sequence[Instance], evidence: Evid
 
 
 def _yield_to_neighbors(shape: Shape, instance: Instance, others: Sequence[Instance]) -> np.ndarray:
-    """Remove the voxels within a neighbor's observed surface that are nearer to it than to this object's."""
-    field, grid, own = shape.field.copy(), shape.grid, KDTree(instance.points)
+    """Return the shape's field without the voxels in a neighbor's hull that are nearer to the neighbor."""
+    field, grid = shape.field.copy(), shape.grid
+    own_tree = KDTree(instance.points)
     for other in others:
         low, high = other.points.min(axis=0) - grid.voxel, other.points.max(axis=0) + grid.voxel
         contested = (field < grid.voxel) & ((grid.positions > low) & (grid.positions < high)).all(axis=-1)
         if not contested.any():
             continue
         planes, positions = compute_hull_planes(other.points), grid.positions[contested]
-        depths = -(positions @ planes[:, :3].T.astype(np.float32) + planes[:, 3].astype(np.float32)).max(
-            axis=1
-        )
+        normals, offsets = planes[:, :3].T.astype(np.float32), planes[:, 3].astype(np.float32)
+        depths = -(positions @ normals + offsets).max(axis=1)
         inside = depths > -grid.voxel
         contested[contested] = inside
         contains_this = (planes @ (*instance.points.mean(axis=0), 1)).max() < 0
         reach = 2 * grid.voxel if contains_this else np.inf
         gaps = KDTree(other.points).query(positions[inside], eps=0.2, distance_upper_bound=reach)[0]
-        lost = gaps < own.query(positions[inside], eps=0.2)[0]
+        lost = gaps < own_tree.query(positions[inside], eps=0.2)[0]
         field[contested] = np.where(lost, np.maximum(field[contested], depths[inside]), field[contested])
     return field
 
@@ -190,10 +184,8 @@ def _rest_on_contacts(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Cut the shape off where earlier solids begin, and close hidden gaps beneath it until it is stable.
 
-    The object was at rest when it was scanned, so its center of mass lay over its contacts.
-
-    Returns:
-        The new field, and the middle of those contacts.
+    The object was at rest when it was scanned, so its center of mass lay over its contacts. Return the new
+    field and the center of those contacts.
     """
     grid, layers = shape.grid, np.arange(field.shape[2])
     clearances = np.full(field.shape, 1.0, np.float32)
@@ -219,9 +211,8 @@ def _rest_on_contacts(
     touching = [rim[grid.sample(clearances, rim) < 1.5 * grid.voxel]]
     for other in (other for other in others if _are_near(other.points, rim, grid.voxel, grid.voxel)):
         contact = KDTree(other.points).query(rim, distance_upper_bound=2 * grid.voxel)[0]
-        touching.append(
-            rim[np.isfinite(contact) & (other.points[:, 2].min() < rim[:, 2]) & (rim[:, 2] < center[2])]
-        )
+        is_low = (other.points[:, 2].min() < rim[:, 2]) & (rim[:, 2] < center[2])
+        touching.append(rim[np.isfinite(contact) & is_low])
     margin = np.tan(MIN_TIPPING_ANGLE_RAD) * (center[2] - rim[:, 2].min())
     for gap in np.unique(gaps[np.isfinite(gaps)]):
         feet = np.vstack([grid.positions[:, :, 0][gaps <= gap], *touching])[:, :2]

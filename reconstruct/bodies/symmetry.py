@@ -1,4 +1,4 @@
-"""Find an object's rotational and mirror symmetries, which carry observed surface to its hidden sides."""
+"""Find an object's rotational and mirror symmetries, to copy observed surface to its hidden sides."""
 
 from dataclasses import dataclass
 
@@ -44,6 +44,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Revolution:
+    """A surface of revolution that was fitted to an object's points."""
+
     axis: Axis
     symmetric: np.ndarray  # A mask of the points that lie on the surface of revolution.
 
@@ -53,29 +55,26 @@ def fit_revolution(
 ) -> Revolution | None:
     """Return the axis about which most of the surface is symmetric, if any. `box` encloses the points."""
     step = len(points) // MAX_FIT_POINTS + 1
-    few_points, few_normals = points[::step], normals[::step]
+    sample, few_normals = points[::step], normals[::step]
 
-    def share(axis: Axis) -> float:
-        symmetric = _find_symmetric(axis, few_points, few_normals, evidence)
-        return float(symmetric.mean()) if _spans_enough_arc(axis, few_points[symmetric]) else 0.0
+    def measure_share(axis: Axis) -> float:
+        symmetric = _find_symmetric(axis, sample, few_normals, evidence)
+        return float(symmetric.mean()) if _spans_enough_arc(axis, sample[symmetric]) else 0.0
 
     middle = Axis(np.array([*enclosing_rectangle(points[:, :2])[0], 0]), UP)
-    starts = [middle, _fit_normal_lines(few_points, few_normals, UP)]
-    axes = [
-        middle,
-        *(_refine_axis(axis, few_points, few_normals, evidence.tolerance, False) for axis in starts),
-    ]
-    scored = [(share(axis) + 0.01 * (axis is not middle), axis) for axis in axes]
+    starts = [middle, _fit_normal_lines(sample, few_normals, UP)]
+    axes = [middle] + [_refine_axis(axis, sample, few_normals, evidence.tolerance, False) for axis in starts]
+    scored = [(measure_share(axis) + 0.01 * (axis is not middle), axis) for axis in axes]
     if max(score for score, _ in scored) < MIN_UPRIGHT_SHARE:
-        starts = [_fit_normal_lines(few_points, few_normals, None)]
+        starts = [_fit_normal_lines(sample, few_normals, None)]
         # A cylinder's axis is normal to its side's normals, or along its end's.
         directions = np.linalg.eigh(few_normals.T @ few_normals)[1].T
-        starts += [_fit_normal_lines(few_points, few_normals, direction) for direction in directions]
+        starts += [_fit_normal_lines(sample, few_normals, direction) for direction in directions]
         starts += [Axis(box.axes @ box.bounds.mean(axis=0), direction) for direction in box.axes.T]
-        axes = [_refine_axis(axis, few_points, few_normals, evidence.tolerance, True) for axis in starts]
-        scored += [(share(axis) - MIN_TILT_GAIN, axis) for axis in axes]
-    axis = max(scored, key=lambda each: each[0])[1]
-    if share(axis) < MIN_SYMMETRIC_SHARE:
+        axes = [_refine_axis(axis, sample, few_normals, evidence.tolerance, True) for axis in starts]
+        scored += [(measure_share(axis) - MIN_TILT_GAIN, axis) for axis in axes]
+    axis = max(scored, key=lambda pair: pair[0])[1]
+    if measure_share(axis) < MIN_SYMMETRIC_SHARE:
         return None
     section = points @ look_at((0, 0, 0), axis.direction)[:3, :2]
     if convex_hull_2d(section).volume > MAX_RECTANGLE_FILL * enclosing_rectangle(section)[1].prod():
@@ -84,12 +83,9 @@ def fit_revolution(
 
 
 def mirror_points(points: np.ndarray, evidence: Evidence, *, may_flip: bool) -> np.ndarray:
-    """Return the images of `points` under each reflection of their bounding box that the evidence allows.
+    """Mirror (N, 3) points about the planes of their bounding box, and return the plausible copies.
 
-    Args:
-        points: (N, 3) points on the surface.
-        evidence: What the frames saw around the object.
-        may_flip: Whether the underside may mirror the top, which it does not in a container.
+    `may_flip` allows the underside to mirror the top, which is wrong for a container.
     """
     center_xy, _, yaw = enclosing_rectangle(points[:, :2])
     center = np.array([*center_xy, (evidence.base + points[:, 2].max()) / 2])
@@ -118,12 +114,11 @@ def _fit_normal_lines(points: np.ndarray, normals: np.ndarray, direction: np.nda
         spread = (weights * normals).T @ normals + 1e-3 * weights.sum() * np.eye(3)
         offset_from_direction = -np.linalg.solve(spread, (weights * normals).T @ moments)
         residuals = moments + normals @ offset_from_direction
-        found = (
-            np.linalg.eigh((weights * residuals).T @ residuals)[1][:, 0] if direction is None else direction
-        )
-        errors = np.abs(residuals @ found)[:, None]
+        scatter = (weights * residuals).T @ residuals
+        fitted = np.linalg.eigh(scatter)[1][:, 0] if direction is None else direction
+        errors = np.abs(residuals @ fitted)[:, None]
         weights = 1 / (1 + (errors / (2 * np.median(errors) + 1e-6)) ** 2)
-    return Axis(center + np.cross(found, offset_from_direction @ found), found)
+    return Axis(center + np.cross(fitted, offset_from_direction @ fitted), fitted)
 
 
 def _split_normals(axis: Axis, points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -155,25 +150,24 @@ def _fit_circles(
     across = look_at((0, 0, 0), axis.direction)[:3, :2]
     origin, length = axis.origin + along.mean() * axis.direction, np.ptp(points, axis=0).max()
 
-    def moved(shifts: np.ndarray) -> Axis:
+    def shift_axis(shifts: np.ndarray) -> Axis:
         direction = axis.direction + across @ shifts[2:] / length if may_tilt else axis.direction
         return Axis(origin + across @ shifts[:2], direction / np.linalg.norm(direction))
 
     def residuals(shifts: np.ndarray) -> np.ndarray:
-        offsets = [
-            each - (np.bincount(slices, each) / sizes)[slices] for each in moved(shifts).to_profile(points)
-        ]
+        profile = shift_axis(shifts).to_profile(points)
+        offsets = [values - (np.bincount(slices, values) / sizes)[slices] for values in profile]
         return offsets[0] * radial + offsets[1] * axial
 
     start = np.zeros(4 if may_tilt else 2)
     fit = least_squares(
         residuals, start, bounds=(-length, length), loss="soft_l1", f_scale=tolerance / 3, max_nfev=15
     )
-    return moved(fit.x)
+    return shift_axis(fit.x)
 
 
 def _find_symmetric(axis: Axis, points: np.ndarray, normals: np.ndarray, evidence: Evidence) -> np.ndarray:
-    """Return a mask of the points whose normals meet the axis, and whose circles are not seen to be empty."""
+    """Return a mask of the points whose normals meet the axis, and whose sweep about it avoids free space."""
     radial, axial = _split_normals(axis, points, normals)
     symmetric = radial**2 + axial**2 > 1 - MAX_TANGENTIAL_NORMAL**2
     circles = axis.sweep(points[symmetric], TEST_ANGLES).reshape(-1, 3)

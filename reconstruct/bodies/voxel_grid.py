@@ -14,7 +14,7 @@ from reconstruct.fusion.tsdf import Resolution
 from reconstruct.scans.views import transform_views
 from reconstruct.scene.triangles import Triangles
 
-VOXELS_ALONG = 72  # The object's longest side.
+VOXELS_ALONG = 72  # The number of voxels along the object's longest side.
 MIN_VOXELS_UP = 6  # A wide, flat object must keep its thickness.
 MAX_VOXELS = 2_000_000
 MARGIN_VOXELS = 2
@@ -77,8 +77,8 @@ class VoxelGrid:
     def extract(self, field: np.ndarray) -> tuple[Triangles, np.ndarray] | None:
         """Return the closed mesh of a field and its pose, or None if the field has no inside.
 
-        The mesh is cut flat at the floor, has no crumbs or sealed cavities, and has its origin in the
-        middle of its underside.
+        The mesh is cut flat at the floor, has no small loose parts or sealed cavities, and has its origin
+        in the middle of its underside.
         """
         field = field.copy()
         field[[0, -1]] = field[:, [0, -1]] = field[:, :, -1] = self.voxel
@@ -97,9 +97,8 @@ class VoxelGrid:
         surface = self._volume.extract()
         low, high = surface.vertices.min(axis=0), surface.vertices.max(axis=0)
         origin = np.array([*(low + high)[:2] / 2, low[2]])
-        return Triangles(surface.vertices - origin, surface.faces), self._scene_from_grid @ make_pose(
-            None, origin
-        )
+        scene_from_object = self._scene_from_grid @ make_pose(None, origin)
+        return Triangles(surface.vertices - origin, surface.faces), scene_from_object
 
 
 def compute_hull_planes(points: np.ndarray) -> np.ndarray:
@@ -108,4 +107,4 @@ def compute_hull_planes(points: np.ndarray) -> np.ndarray:
     directions = directions / np.maximum(np.std(points, axis=0), 1e-4)
     extremes = np.unique((directions.astype(np.float32) @ points.astype(np.float32).T).argmax(axis=1))
     padding = points[0] + 1e-6 * np.eye(3)  # Points in a plane or a line still get a hull.
-    return ConvexHull(np.vstack([points[extremes], padding]), qhull_options="QJ").linearize
+    return ConvexHull(np.vstack([points[extremes], padding]), qhull_options="QJ").equations

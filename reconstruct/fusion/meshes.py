@@ -13,7 +13,7 @@ SMOOTHING_STEPS = 6
 
 
 def label_components(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """A label for each vertex, shared by those that edges join within the mask `among`, and -1 outside it."""
+    """Label each vertex with its connected component within the vertex mask `among`, or -1 outside it."""
     starts, ends = faces.ravel(), np.roll(faces, 1, axis=1).ravel()
     inside = among[starts] & among[ends]
     edges = coo_array((np.ones(inside.sum(), bool), (starts[inside], ends[inside])), shape=(len(among),) * 2)
@@ -23,7 +23,7 @@ def label_components(faces: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 def extract_submesh(surface: Surface, kept: np.ndarray) -> Surface:
-    """The faces whose corners are all in the mask `kept`."""
+    """Return the part of a surface whose faces have all their vertices in the mask `kept`."""
     faces = surface.faces[kept[surface.faces].all(axis=1)]
     used = np.bincount(faces.ravel(), minlength=len(kept)) > 0
     renumbered = (np.cumsum(used) - 1)[faces]
@@ -31,17 +31,17 @@ def extract_submesh(surface: Surface, kept: np.ndarray) -> Surface:
 
 
 def concatenate_surfaces(surfaces: Sequence[Surface]) -> Surface:
-    firsts = np.cumsum([0, *(len(surface.vertices) for surface in surfaces[:-1])])
+    offsets = np.cumsum([0, *(len(surface.vertices) for surface in surfaces[:-1])])
     return Surface(
         np.concatenate([surface.vertices for surface in surfaces]),
-        np.concatenate([surface.faces + first for surface, first in zip(surfaces, firsts, strict=True)]),
+        np.concatenate([surface.faces + offset for surface, offset in zip(surfaces, offsets, strict=True)]),
         np.concatenate([surface.colors for surface in surfaces]),
         np.concatenate([surface.confidence for surface in surfaces]),
     )
 
 
 def compute_normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np.ndarray]:
-    """Each vertex's unit normal, and its share of the area."""
+    """Return the (V, 3) unit normals of the vertices, and the (V,) surface area that each represents."""
     a, b, c = (mesh.vertices[corner] for corner in mesh.faces.T)
     products = np.repeat(np.cross(b - a, c - a) / 6, 3, axis=0)
     sums = np.stack([np.bincount(mesh.faces.ravel(), axis, len(mesh.vertices)) for axis in products.T], 1)
@@ -50,7 +50,7 @@ def compute_normals_and_areas(mesh: Surface | Triangles) -> tuple[np.ndarray, np
 
 
 def measure_concavity(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> np.ndarray:
-    """How far smoothing lifts each vertex along its normal, in units of the distance between vertices."""
+    """Return how far Laplacian smoothing moves each vertex along its normal, in vertex spacings."""
     starts, ends = mesh.faces.ravel(), np.roll(mesh.faces, 1, axis=1).ravel()
     edges = coo_array((np.ones(len(starts)), (starts, ends)), shape=(len(normals),) * 2).tocsr()
     edges = edges + edges.T
@@ -62,8 +62,11 @@ def measure_concavity(mesh: Surface, normals: np.ndarray, areas: np.ndarray) -> 
 
 
 def decimate_mesh(mesh: Surface | Triangles, triangles: int, cell: float | None = None) -> Triangles:
-    """At most `triangles` faces. First merging vertices in cells of size `cell` speeds up a large mesh."""
-    import open3d  # Here, so that a host without it can still fuse.
+    """Reduce a mesh to at most `triangles` faces by quadric decimation.
+
+    If `cell` is given, vertices are first clustered in cells of that size, which speeds up a large mesh.
+    """
+    import open3d  # Imported late, so that TSDF fusion works on a host without Open3D.
 
     result = open3d.geometry.TriangleMesh(
         open3d.utility.Vector3dVector(mesh.vertices), open3d.utility.Vector3iVector(mesh.faces)

@@ -11,7 +11,7 @@ from reconstruct.scene.triangles import Triangles
 
 
 class Raycaster:
-    """Queries on several meshes in one frame. Vertices are numbered through all meshes in order."""
+    """Ray and distance queries on meshes that share a frame. Vertex indices run on from mesh to mesh."""
 
     def __init__(self, meshes: Sequence[Surface | Triangles]) -> None:
         firsts = np.cumsum([0, *(len(mesh.vertices) for mesh in meshes)])[:-1]

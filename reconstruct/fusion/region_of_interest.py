@@ -1,4 +1,4 @@
-"""A sample of what the cameras looked at."""
+"""The region of interest: a sample of the scanned surface, weighted by how much the cameras looked at it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,25 +9,26 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.scans.depth import PosedDepth, project_normalized
 
 REGION_SAMPLES = 30_000
-CENTRALITY_SIGMA = 0.25  # Of the image's size: people keep what matters near the middle.
+CENTRALITY_SIGMA = 0.25  # A share of the image size. People keep their subject near the image center.
 
 
 @dataclass(frozen=True)
 class RegionOfInterest:
-    """Points on the scanned surface, drawn in proportion to how many pixels saw it."""
+    """Points on the scanned surface, sampled in proportion to the number of pixels that observed them."""
 
     points: np.ndarray  # (N, 3)
     normals: np.ndarray  # (N, 3)
-    depths: np.ndarray  # (N,): from how far each was typically seen
-    centrality: np.ndarray  # (N,), highest for what was in the middle of the images
+    depths: np.ndarray  # (N,): each point's mean depth in the views that contain it.
+    centrality: np.ndarray  # (N,): a weight that is highest for points near the image centers.
     cameras: np.ndarray  # (V, 4, 4) world_from_camera
 
     @property
     def distance(self) -> float:
-        """How far away the subject was."""
+        """The typical distance from the camera to the subject of the scan, in meters."""
         return float(self.quantile(self.depths, 0.5))
 
     def quantile(self, values: np.ndarray, share: float) -> np.ndarray:
+        """Return a quantile of per-point values, weighted by centrality."""
         return np.quantile(values, share, axis=0, weights=self.centrality, method="inverted_cdf")
 
     def transform(self, new_from_old: np.ndarray) -> "RegionOfInterest":
@@ -38,15 +39,15 @@ class RegionOfInterest:
 def sample_region_of_interest(
     points: np.ndarray, normals: np.ndarray, pixels: np.ndarray, views: Sequence[PosedDepth]
 ) -> RegionOfInterest:
-    """`pixels` is in proportion to how many saw each point."""
-    drawn = np.random.default_rng(0).choice(len(pixels), REGION_SAMPLES, p=pixels / pixels.sum())
-    points = points[drawn]
+    """Sample (N, 3) surface points. `pixels` is proportional to how many pixels observed each point."""
+    rows = np.random.default_rng(0).choice(len(pixels), REGION_SAMPLES, p=pixels / pixels.sum())
+    points = points[rows]
     sightings, depths, centrality = np.full((3, REGION_SAMPLES), 1e-9)
     for view in views:
-        places, depth = project_normalized(points, view)
-        inside = (np.abs(places) < 0.5).all(axis=1)
+        image_points, depth = project_normalized(points, view)
+        inside = (np.abs(image_points) < 0.5).all(axis=1)
         sightings += inside
         depths += inside * depth
-        centrality += inside * np.exp(-0.5 * np.sum(places**2, axis=1) / CENTRALITY_SIGMA**2)
+        centrality += inside * np.exp(-0.5 * np.sum(image_points**2, axis=1) / CENTRALITY_SIGMA**2)
     cameras = np.stack([view.world_from_camera for view in views])
-    return RegionOfInterest(points, normals[drawn], depths / sightings, centrality / sightings, cameras)
+    return RegionOfInterest(points, normals[rows], depths / sightings, centrality / sightings, cameras)

@@ -12,6 +12,7 @@ from reconstruct.fusion.footprints import convex_hull_2d
 from reconstruct.fusion.meshes import compute_normals_and_areas, label_components, measure_concavity
 from reconstruct.fusion.tsdf import FusedSurface, Resolution
 
+# The clearance is the larger of these multiples of the voxel size and of the support's noise.
 CLEARANCE_VOXELS = 1.5
 CLEARANCE_SIGMAS = 3.0
 # A sensor's error grows with the square of the range: a Kinect bent a floor down by 4 cm at 3 m.
@@ -24,6 +25,8 @@ MAX_SUPPORT_GAP = 0.08  # Level patches that are farther apart, in camera distan
 
 @dataclass(frozen=True)
 class SceneSurface:
+    """The fused mesh with the main support, such as the table top, at z = 0. Lengths are in meters."""
+
     mesh: Surface
     normals: np.ndarray  # (V, 3)
     areas: np.ndarray  # (V,)
@@ -53,7 +56,7 @@ class SceneSurface:
 
     @cached_property
     def support_hull(self) -> ConvexHull:
-        """The convex outline of the main support as seen, which always includes the origin."""
+        """The 2D convex hull of the observed main support and the origin."""
         return convex_hull_2d(np.vstack([self.vertices[self.support, :2], (0, 0)]))
 
     @property
@@ -63,12 +66,9 @@ class SceneSurface:
 
 
 def analyze_surface(fused: FusedSurface, support_noise: float, camera_distance: float) -> SceneSurface:
-    """Find the main support in a surface whose frame has that support at z = 0.
+    """Compute a fused surface's per-vertex values, and find the main support's vertices at z = 0.
 
-    Args:
-        fused: The fused surface, in the scene frame.
-        support_noise: The RMS distance of the support's surface from z = 0, in meters.
-        camera_distance: The typical distance from the camera to what it looked at, in meters.
+    `support_noise` is the RMS distance of the support's surface from z = 0, in meters.
     """
     mesh = fused.whole
     clearance = max(CLEARANCE_VOXELS * fused.resolution.voxel, CLEARANCE_SIGMAS * support_noise)
@@ -91,15 +91,19 @@ def group_by_label(labels: np.ndarray, min_size: int = 1) -> list[np.ndarray]:
     return [group for group in groups if len(group) >= min_size]
 
 
+def label_grid_cells(cells: np.ndarray) -> np.ndarray:
+    """Label (N, D) integer grid cells from 1 by connected component. Diagonal neighbors are connected."""
+    cells = cells - cells.min(axis=0)
+    occupied = np.zeros(cells.max(axis=0) + 1, bool)
+    occupied[*cells.T] = True
+    return ndimage.label(occupied, np.ones((3,) * occupied.ndim))[0][*cells.T]
+
+
 def _find_main_support(mesh: Surface, level: np.ndarray, max_gap: float) -> np.ndarray:
     """Return the best-observed connected region of the vertices in the mask `level`."""
     patches = label_components(mesh.faces, level)
     level[level] = np.bincount(patches[level])[patches[level]] >= MIN_VERTICES
     if level.any():
-        cells = np.floor(mesh.vertices[level, :2] / max_gap).astype(int)
-        cells -= cells.min(axis=0)
-        occupied = np.zeros(cells.max(axis=0) + 1, bool)
-        occupied[*cells.T] = True
-        labels = ndimage.label(occupied, np.ones((3, 3)))[0][*cells.T]
+        labels = label_grid_cells(np.floor(mesh.vertices[level, :2] / max_gap).astype(int))
         level[level] = labels == np.bincount(labels, mesh.confidence[level]).argmax()
     return level

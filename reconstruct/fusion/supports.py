@@ -1,4 +1,9 @@
-"""Find what objects rest on: the main support, and further level surfaces such as a shelf."""
+"""Find the supports that objects rest on, such as tables and shelves, and fit their outlines.
+
+A support starts as the smallest rectangle around its points. Each depth frame then votes on a grid in its
+plane, as in space carving. The result is the simplest shape that fits the grid: a box, a disc or a polygon.
+Tables with a gap between them that the cameras saw through become separate supports.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,35 +28,111 @@ MIN_CELL_M = 0.002
 BORDER_CELLS = 4
 MAX_CARVING_VIEWS = 40
 
-# A ray hit the support if it ended within so many times the depth noise of its plane, or within this share
-# of its range. It passed through if it ended several times lower. Between the two it may be a sensor's bias.
+# A ray hits the support if it ends in a band around the plane: a multiple of the depth noise, or a share of
+# the range. It passes through if it ends several bands lower. Anything in between may be sensor bias.
 MAX_HIT_TOLERANCES = 2.0
 MAX_HIT_RANGE_SHARE = 0.015
 MIN_PASS_HIT_BANDS = 3.0
-# Where the floor is out of range, the void gives no depth. Glare does not either, but it moves with the view.
-MIN_BLANK_SHARE = 0.7  # Of the views that have a cell in their image.
-MAX_SUPPORT_BLANK_SHARE = 0.2  # In depth with more holes than this, a blank means nothing.
+# A blank is a pixel without depth. A floor that is out of range is blank in most views, whereas glare moves.
+MIN_BLANK_SHARE = 0.7  # The share of the views of a cell in which it must be blank.
+MAX_SUPPORT_BLANK_SHARE = 0.2  # If more of the support itself is blank, blanks are ignored.
 MAX_BLANK_RANGE_M = 2.0  # Farther away, the support itself may be out of range.
 MIN_BLANK_VIEWS = 3
-MIN_BLANK_BASELINE = 0.5  # Between the cameras, as a share of their height.
+MIN_BLANK_BASELINE = 0.5  # The distance between the cameras, as a share of their height.
 
 MIN_EDGE_ERROR_M = 0.004  # An outline is not followed more closely than this, or than the depth noise.
-# An outline is a rectangle if it stays within so many of those of one, or within this share of its length.
+# An outline is a rectangle if it stays within this many edge errors of one, or this share of its length.
 BOX_EDGE_ERRORS = 2.0
 BOX_EDGE_SHARE = 0.02
 MAX_BEVEL_EDGE_ERRORS = 4.0  # A shorter bevel of an inner corner comes from blur.
 MIN_HOLE_WIDTH_M = 0.06
-MIN_ISLAND_SHARE = 0.02  # Of the points. An empty part with fewer is no support.
+MIN_ISLAND_SHARE = 0.02  # A separate part with a smaller share of the points must carry an object.
 MIN_DISC_ARC_RAD = np.radians(120)
 DISC_CORNERS = 48
 MAX_INNER_CORNERS = 8  # Each inner corner costs physics one more convex piece.
+
+MAIN_THICKNESS_M = 0.05
+SHELF_THICKNESS_M = 0.012  # A shelf may have objects beneath it.
+MAX_SHELVES = 8
+MIN_SHELF_SIDE_M = 0.1
+MIN_SHELF_FILL = 0.6  # The share of its enclosing rectangle that was seen.
+MIN_LEVEL_NORMAL_Z = np.cos(np.radians(15))
+MIN_SHELF_CLEARANCES = 3.0  # A lower surface is a part of the main support that the sensor bent.
+MAX_SHELF_RANGE = 2.0  # From the origin, in camera distances.
+
+
+def find_supports(
+    surface: SceneSurface,
+    fixed: np.ndarray,
+    feet: Sequence[np.ndarray],
+    workspace: Workspace,
+    views: Sequence[PosedDepth],
+) -> list[Support]:
+    """Return the main support, then other tables at its height, and then the shelves.
+
+    Args:
+        surface: The fused surface.
+        fixed: A (V,) mask of the vertices that belong to no object.
+        feet: The (N, 3) underside of each object that stands on something fixed. Each gets a support.
+        workspace: The extent of the main support if none of it was seen.
+        views: The frames, which show where a support ends.
+    """
+    ground = surface.vertices[surface.support] if surface.support.any() else [workspace.low, workspace.high]
+    low_feet = [foot for foot in feet if not foot[0, 2]]
+    tops = np.concatenate([ground, *_find_other_tables(surface, fixed, low_feet)])
+    main, *others = fit_supports(tops, low_feet, 0.0, MAIN_THICKNESS_M, views, surface.tolerance)
+    for points, loads, height in _find_shelves(surface, fixed, [foot for foot in feet if foot[0, 2]]):
+        others += fit_supports(points, loads, height, SHELF_THICKNESS_M, views, surface.tolerance)
+    renamed = (other.model_copy(update={"name": f"support_{n}"}) for n, other in enumerate(others, start=2))
+    return [main, *renamed]
+
+
+def _find_other_tables(
+    surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Return the points of each separate surface at the main support's height that carries an object."""
+    level = fixed & ~surface.support & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
+    level &= np.abs(surface.vertices[:, 2]) <= surface.clearances
+    tables = []
+    for rows in group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES):
+        hull = convex_hull_2d(surface.vertices[rows, :2])
+        if any(distance_outside_hull(hull, foot[:, :2]).min() < surface.tolerance for foot in feet):
+            tables.append(surface.vertices[rows])
+    return tables
+
+
+def _find_shelves(
+    surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
+) -> list[tuple[np.ndarray, list[np.ndarray], float]]:
+    """Return the points, object undersides and height of each shelf that is large or carries an object."""
+    vertices, tolerance = surface.vertices, surface.tolerance
+    level = fixed & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
+    level &= np.abs(vertices[:, 2]) > MIN_SHELF_CLEARANCES * surface.clearances
+    patches = group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES)
+    shelves = list[tuple[np.ndarray, list[np.ndarray], float]]()
+    unplaced = dict(enumerate(feet))
+    for rows in sorted(patches, key=len, reverse=True):
+        points, height = vertices[rows], float(np.median(vertices[rows, 2]))
+        center, sides, _ = enclosing_rectangle(points[:, :2])
+        loads = [
+            unplaced.pop(number)
+            for number, foot in list(unplaced.items())
+            if abs(foot[0, 2] - height) < tolerance
+            and distance_outside_hull(convex_hull_2d(points[:, :2]), foot[:, :2]).min() < tolerance
+        ]
+        is_flat = np.quantile(np.abs(points[:, 2] - height), 0.9) < tolerance
+        is_large = sides[1] > MIN_SHELF_SIDE_M and surface.areas[rows].sum() > MIN_SHELF_FILL * sides.prod()
+        is_near = np.linalg.norm(center) < MAX_SHELF_RANGE * surface.camera_distance
+        if loads or (is_flat and is_large and is_near and len(shelves) < MAX_SHELVES):
+            shelves.append((points, loads, height))
+    return shelves + [(foot[:0], [foot], float(foot[0, 2])) for foot in unplaced.values()]
 
 
 @dataclass(frozen=True)
 class _Grid:
     """Square cells over the rectangle around a support's points, and a border of cells beyond it."""
 
-    scene_from_grid: np.ndarray  # The middle of the rectangle.
+    scene_from_grid: np.ndarray  # The origin is the center of the rectangle.
     sides: np.ndarray
     cell: float
 
@@ -67,7 +148,7 @@ class _Grid:
         return np.rint(points / self.cell + (np.array(self.shape[::-1]) - 1) / 2).astype(np.int32)
 
     def centers(self) -> np.ndarray:
-        """Return the (rows, columns, 2) middles of the cells."""
+        """Return the (rows, columns, 2) cell centers in the grid's frame."""
         return self.to_plane(np.indices(self.shape)[::-1].transpose(1, 2, 0))
 
 
@@ -79,7 +160,7 @@ def fit_supports(
     views: Sequence[PosedDepth],
     tolerance: float,
 ) -> list[Support]:
-    """Fit a level slab to the outline of each table at one height. What no camera saw stays part of them.
+    """Fit a level slab to each table top at one height. Areas that no camera saw count as table.
 
     Args:
         points: (N, 3) scene-frame points seen on the tops.
@@ -87,7 +168,7 @@ def fit_supports(
         height: The height of the tops.
         thickness: How far the slabs extend below that.
         views: Depth frames, posed in the scene frame.
-        tolerance: The depth noise in metres.
+        tolerance: The depth noise in meters.
 
     Returns:
         Supports with assumed physical values, the nearest to the origin first. All are named "support". A
@@ -97,11 +178,8 @@ def fit_supports(
     points = np.concatenate([points, *feet])
     center, sides, angle = enclosing_rectangle(points[:, :2])
     sides = np.maximum(sides, thickness)
-    grid = _Grid(
-        make_pose(rotation_about_z(angle), (*center, height)),
-        sides,
-        max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG),
-    )
+    cell = max(MIN_CELL_M, sides[0] / MAX_CELLS_ALONG)
+    grid = _Grid(make_pose(rotation_about_z(angle), (*center, height)), sides, cell)
     on_top = transform_points(invert(grid.scene_from_grid), points)[:, :2]
     edge_error = max(MIN_EDGE_ERROR_M, tolerance, 1.5 * grid.cell)
     solid, void = _carve_grid(grid, on_top, views, tolerance)
@@ -113,7 +191,7 @@ def fit_supports(
 def _carve_grid(
     grid: _Grid, on_top: np.ndarray, views: Sequence[PosedDepth], tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return masks of the cells that were seen to be support, and of those that were seen not to be."""
+    """Return masks of the cells where depth rays hit the support (solid), and where they passed it (void)."""
     cells = transform_points(grid.scene_from_grid, np.pad(grid.centers().reshape(-1, 2), ((0, 0), (0, 1))))
     above = [view for view in views if view.world_from_camera[2, 3] > grid.scene_from_grid[2, 3] + tolerance]
     above = above[:: len(above) // MAX_CARVING_VIEWS + 1]
@@ -160,13 +238,15 @@ def _fit_tops(
     void = _drop_specks(grid, void, on_top, edge_error)
     if not (void & (inset > BOX_EDGE_ERRORS * edge_error)).any():
         return [rectangle]
-    # Among the points all that is not void is support. Beyond them, the nearest evidence decides.
-    among = cv2.fillConvexPoly(np.zeros(grid.shape, np.uint8), cv2.convexHull(grid.to_pixels(on_top)), 1) > 0
+    # Within the points' hull, every cell that is not void is support. Outside, the nearest vote decides.
+    corners = cv2.convexHull(grid.to_pixels(on_top))
+    in_hull = cv2.fillConvexPoly(np.zeros(grid.shape, np.uint8), corners, 1) > 0
     nearest = ndimage.distance_transform_edt(~(solid | void), return_distances=False, return_indices=True)
-    kept = ~void & (among | solid[tuple(nearest)]) & (inset > -grid.cell)
+    kept = ~void & (in_hull | solid[tuple(nearest)]) & (inset > -grid.cell)
     rim = solid & ndimage.binary_dilation(void, iterations=2) & ndimage.binary_dilation(~solid)
-    parts, tops = _trace_parts(grid, kept, on_top, is_foot), []
-    rim_owners, point_owners = (_find_nearest(parts, each) for each in (grid.centers()[rim], on_top))
+    parts = _trace_parts(grid, kept, on_top, is_foot)
+    tops = []
+    rim_owners, point_owners = (_find_nearest(parts, points) for points in (grid.centers()[rim], on_top))
     for number, top in enumerate(parts):
         own_rim, own_points = grid.centers()[rim][rim_owners == number], on_top[point_owners == number]
         disc = None if top.interiors else _fit_disc(own_rim, own_points, grid.centers()[void], edge_error)
@@ -178,41 +258,39 @@ def _find_nearest(parts: Sequence[shapely.Polygon], points: np.ndarray) -> np.nd
     """Return the index of the part that is nearest to each of (N, 2) points."""
     if len(parts) < 2:
         return np.zeros(len(points), int)
-    return shapely.STRtree(parts).find_nearest(shapely.points(points))
+    return shapely.STRtree(parts).nearest(shapely.points(points))
 
 
 def _drop_specks(grid: _Grid, void: np.ndarray, on_top: np.ndarray, edge_error: float) -> np.ndarray:
-    """Remove from the void what is too narrow to be trusted, and holes that have an object over them."""
+    """Remove void regions that are too narrow to trust, and holes that have an object over them."""
     void = ndimage.binary_opening(void, iterations=max(1, round(edge_error / grid.cell / 2)))
     labels, count = ndimage.label(void)
     widths = 2 * grid.cell * ndimage.distance_transform_edt(void)
     beyond = (np.abs(grid.centers()) > grid.sides / 2 - edge_error).any(axis=2)
     columns, rows = grid.to_pixels(on_top).T
     for label in range(1, count + 1):
-        own = labels == label
-        if not (own & beyond).any():
-            inner = ndimage.binary_erosion(ndimage.binary_fill_holes(own), iterations=BORDER_CELLS)
-            if widths[own].max() < MIN_HOLE_WIDTH_M or inner[rows, columns].any():
-                void[own] = False
+        region = labels == label
+        if not (region & beyond).any():
+            inner = ndimage.binary_erosion(ndimage.binary_fill_holes(region), iterations=BORDER_CELLS)
+            if widths[region].max() < MIN_HOLE_WIDTH_M or inner[rows, columns].any():
+                void[region] = False
     return np.asarray(void)
 
 
 def _trace_parts(
     grid: _Grid, kept: np.ndarray, on_top: np.ndarray, is_foot: np.ndarray
 ) -> list[shapely.Polygon]:
-    """Trace each separate part of a mask that holds enough of the points, or that carries an object."""
+    """Return a polygon for each region of the mask `kept` that holds enough points or carries an object."""
     labels, count = ndimage.label(ndimage.binary_opening(kept, np.ones((3, 3))))
     columns, rows = grid.to_pixels(on_top).T
     shares = np.bincount(labels[rows, columns], minlength=count + 1)[1:] / len(on_top)
     is_loaded = np.isin(np.arange(1, count + 1), labels[rows, columns][is_foot])
     parts = []
     for label in 1 + np.flatnonzero((shares >= MIN_ISLAND_SHARE) | is_loaded):
-        contours, _ = cv2.findContours(
-            (labels == label).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
-        )
-        shell, *holes = (
-            grid.to_plane(each[:, 0]) for each in sorted(contours, key=cv2.contourArea, reverse=True)
-        )
+        image = (labels == label).astype(np.uint8)
+        contours = cv2.findContours(image, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+        largest_first = sorted(contours, key=cv2.contourArea, reverse=True)
+        shell, *holes = (grid.to_plane(contour[:, 0]) for contour in largest_first)
         part = shapely.Polygon(shell).buffer(grid.cell / 2, join_style="mitre")
         for hole in holes:
             part = part.difference(shapely.make_valid(shapely.Polygon(hole)).buffer(-grid.cell / 2))
@@ -223,7 +301,7 @@ def _trace_parts(
 def _fit_disc(
     rim: np.ndarray, on_top: np.ndarray, void: np.ndarray, edge_error: float
 ) -> shapely.Polygon | None:
-    """Return the disc that the seen edge lies on, if any. It completes the edge that was not seen."""
+    """Fit a circle to the observed (N, 2) edge `rim`. Return its disc if the top is round, or else None."""
     if len(rim) < DISC_CORNERS:
         return None
     a, b, c = np.linalg.lstsq(np.column_stack([2 * rim, np.ones(len(rim))]), (rim**2).sum(axis=1))[0]
@@ -266,13 +344,13 @@ def _fill_smallest_dent(top: shapely.Polygon) -> shapely.Polygon:
     for number, ring in enumerate(rings):
         for index in np.flatnonzero(_measure_turns(ring) < 0):
             fewer = [*rings[:number], np.delete(ring, index, axis=0), *rings[number + 1 :]]
-            shell, *holes = (each for each in fewer if len(each) > 2)
+            shell, *holes = (shape for shape in fewer if len(shape) > 2)
             options.append(shapely.Polygon(shell, holes))
-    return min((each for each in options if each.is_valid), key=shapely.area)
+    return min((shape for shape in options if shape.is_valid), key=shapely.area)
 
 
 def _sharpen_inner_corners(ring: np.ndarray, edge_error: float) -> np.ndarray:
-    """Drop the inner corners that are only kinks, and make one of two that are only a short bevel apart."""
+    """Remove concave corners that are within the noise, and merge pairs that form a short bevel."""
     if len(ring) <= 4:
         return ring
     is_inner = _measure_turns(ring) < 0
@@ -310,7 +388,8 @@ def _make_support(
     if bounds is None:
         outline, *holes = (ring.tolist() for ring in _list_rings(top))
     else:
-        outline, holes = None, []
+        outline = None
+        holes = []
         center, sides = center + turn[:2, :2] @ bounds.mean(axis=0), np.ptp(bounds, axis=0)
     return Support(
         name="support",
@@ -324,7 +403,7 @@ def _make_support(
 
 
 def _fit_box(top: shapely.Polygon, sides: np.ndarray, slack: float) -> np.ndarray | None:
-    """Return the low and high corners of the box that a centered top is, to within `slack`, or None."""
+    """Return the low and high corners of the rectangle that fits a centered top within `slack`, or None."""
     bounds = np.array([-sides / 2, sides / 2])
     if sides.min() <= 2 * slack:
         return bounds
@@ -338,79 +417,3 @@ def _fit_box(top: shapely.Polygon, sides: np.ndarray, slack: float) -> np.ndarra
         band = shapely.box(*strip.ravel())
         fitted[end, axis] -= np.sign(bounds[end, axis]) * slack * band.difference(top).area / band.area
     return fitted
-
-
-MAIN_THICKNESS_M = 0.05
-SHELF_THICKNESS_M = 0.012  # A shelf may have objects beneath it.
-MAX_SHELVES = 8
-MIN_SHELF_SIDE_M = 0.1
-MIN_SHELF_FILL = 0.6  # The share of its enclosing rectangle that was seen.
-MIN_LEVEL_NORMAL_Z = np.cos(np.radians(15))
-MIN_SHELF_CLEARANCES = 3.0  # A lower surface is a part of the main support that the sensor bent.
-MAX_SHELF_RANGE = 2.0  # From the origin, in camera distances.
-
-
-def find_supports(
-    surface: SceneSurface,
-    fixed: np.ndarray,
-    feet: Sequence[np.ndarray],
-    workspace: Workspace,
-    views: Sequence[PosedDepth],
-) -> list[Support]:
-    """Return the main support, then other tables at its height, and then the shelves.
-
-    Args:
-        surface: The fused surface.
-        fixed: A (V,) mask of the vertices that belong to no object.
-        feet: The (N, 3) underside of each object that stands on something fixed. Each gets a support.
-        workspace: The extent of the main support if none of it was seen.
-        views: The frames, which show where a support ends.
-    """
-    ground = surface.vertices[surface.support] if surface.support.any() else [workspace.low, workspace.high]
-    low_feet = [foot for foot in feet if not foot[0, 2]]
-    tops = np.concatenate([ground, *_find_other_tables(surface, fixed, low_feet)])
-    main, *others = fit_supports(tops, low_feet, 0.0, MAIN_THICKNESS_M, views, surface.tolerance)
-    for points, loads, height in _find_shelves(surface, fixed, [foot for foot in feet if foot[0, 2]]):
-        others += fit_supports(points, loads, height, SHELF_THICKNESS_M, views, surface.tolerance)
-    named = (each.model_copy(update={"name": f"support_{number}"}) for number, each in enumerate(others, 2))
-    return [main, *named]
-
-
-def _find_other_tables(
-    surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """Return the points of each surface that is level with the main support, apart from it, and loaded."""
-    level = fixed & ~surface.support & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
-    level &= np.abs(surface.vertices[:, 2]) <= surface.clearances
-    tables = []
-    for rows in group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES):
-        hull = convex_hull_2d(surface.vertices[rows, :2])
-        if any(distance_outside_hull(hull, foot[:, :2]).min() < surface.tolerance for foot in feet):
-            tables.append(surface.vertices[rows])
-    return tables
-
-
-def _find_shelves(
-    surface: SceneSurface, fixed: np.ndarray, feet: Sequence[np.ndarray]
-) -> list[tuple[np.ndarray, list[np.ndarray], float]]:
-    """Return the points, loads and height of each level surface that is large or carries one of `feet`."""
-    vertices, tolerance = surface.vertices, surface.tolerance
-    level = fixed & (surface.normals[:, 2] > MIN_LEVEL_NORMAL_Z)
-    level &= np.abs(vertices[:, 2]) > MIN_SHELF_CLEARANCES * surface.clearances
-    patches = group_by_label(label_components(surface.mesh.faces, level), MIN_VERTICES)
-    shelves, waiting = list[tuple[np.ndarray, list[np.ndarray], float]](), dict(enumerate(feet))
-    for rows in sorted(patches, key=len, reverse=True):
-        points, height = vertices[rows], float(np.median(vertices[rows, 2]))
-        center, sides, _ = enclosing_rectangle(points[:, :2])
-        loads = [
-            waiting.pop(number)
-            for number, foot in list(waiting.items())
-            if abs(foot[0, 2] - height) < tolerance
-            and distance_outside_hull(convex_hull_2d(points[:, :2]), foot[:, :2]).min() < tolerance
-        ]
-        is_flat = np.quantile(np.abs(points[:, 2] - height), 0.9) < tolerance
-        is_large = sides[1] > MIN_SHELF_SIDE_M and surface.areas[rows].sum() > MIN_SHELF_FILL * sides.prod()
-        is_near = np.linalg.norm(center) < MAX_SHELF_RANGE * surface.camera_distance
-        if loads or (is_flat and is_large and is_near and len(shelves) < MAX_SHELVES):
-            shelves.append((points, loads, height))
-    return shelves + [(foot[:0], [foot], float(foot[0, 2])) for foot in waiting.values()]

@@ -1,4 +1,4 @@
-"""Fuse the frames' depth into one surface: fine where the cameras came close, and coarse beyond."""
+"""TSDF fusion of depth frames, with fine voxels near the cameras and coarse voxels farther away."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from reconstruct.fusion.region_of_interest import RegionOfInterest, sample_regio
 from reconstruct.runtime.progress import track
 from reconstruct.scans.depth import measure_depth_gaps
 
-# In units of the typical depth.
+# These lengths are multiples of the scan's typical depth.
 VOXEL_DEPTH_SHARE = 1 / 200
 FINE_RANGE_DEPTHS = 2.0
 COARSE_RANGE_DEPTHS = 8.0
@@ -32,17 +32,19 @@ COARSE_VOXEL_RATIO = 4
 MIN_TRUNCATION_VOXELS = 3.0
 MAX_TRUNCATION_VOXELS = 6.0
 MAX_FINE_BLOCKS = 40_000  # 490 MB. A scan that covers more ground gets larger voxels.
-MIN_FINE_CONFIDENCE = 0.15  # Fine. One frame gives 1 head-on at the typical depth, and 0.25 at twice that.
-CONFIDENCE_PER_VIEW = 0.04  # With very few frames, edges and slanted faces would all fall under that limit.
+MIN_FINE_CONFIDENCE = 0.15  # One head-on frame gives 1 at the typical depth, and 0.25 at twice that.
+CONFIDENCE_PER_VIEW = 0.04  # This lowers that limit for very few frames, to keep edges and slanted faces.
 MIN_DEPTH_TOLERANCE = 0.005
-MIN_COMPONENT_VERTICES = 30  # Vertices. Smaller pieces are noise.
+MIN_COMPONENT_VERTICES = 30  # Smaller connected components are noise.
 
 
 @dataclass(frozen=True)
 class Resolution:
+    """The level of detail of a fused surface, in meters."""
+
     voxel: float
     pixel: float  # The width of a depth pixel at the typical depth.
-    scatter: float  # How far the frames disagree there.
+    scatter: float  # How far the frames' depths disagree at the typical depth.
 
     def truncation(self, voxel: float) -> float:
         return float(np.clip(self.scatter, MIN_TRUNCATION_VOXELS * voxel, MAX_TRUNCATION_VOXELS * voxel))
@@ -51,7 +53,7 @@ class Resolution:
 @dataclass(frozen=True)
 class FusedSurface:
     fine: Surface
-    coarse: Surface  # Only where there is no fine surface.
+    coarse: Surface  # It exists only where there is no fine surface.
     resolution: Resolution
 
     def transform(self, new_from_old: np.ndarray) -> "FusedSurface":
@@ -76,31 +78,29 @@ def fuse_tsdf(
     typical_depth: float,
     mismatch: float,
     device: torch.device,
-    further: Iterable[DepthView] = (),
+    streamed: Iterable[DepthView] = (),
 ) -> FusedSurface:
-    """`mismatch` is how far the frames disagree, as a share of depth. The truncation has to span it.
+    """Fuse posed depth frames into a fine and a coarse TSDF, and extract their meshes.
 
-    `further` frames refine the surfaces that the `views` saw, and are not kept.
+    `mismatch` is the disagreement between frames as a share of depth, which the truncation distance must
+    span. The `streamed` frames only refine the surfaces that `views` saw, and are not held in memory.
     """
     pixel = typical_depth / float(np.median([view.intrinsics[0, 0] for view in views]))
     voxel = max(VOXEL_DEPTH_SHARE * typical_depth, pixel)
-    voxel *= max(
-        np.sqrt(_estimate_block_count(views, FINE_RANGE_DEPTHS * typical_depth, voxel) / MAX_FINE_BLOCKS), 1.0
-    )
+    block_count = _estimate_block_count(views, FINE_RANGE_DEPTHS * typical_depth, voxel)
+    voxel *= max(np.sqrt(block_count / MAX_FINE_BLOCKS), 1.0)
     resolution = Resolution(float(voxel), pixel, mismatch * typical_depth)
     near = TsdfVolume(voxel, resolution.truncation(voxel), device)
     far = TsdfVolume(COARSE_VOXEL_RATIO * voxel, COARSE_VOXEL_RATIO * near.truncation, device)
-    # Every block exists before any frame is fused, so that each frame can clear the others' strays.
+    # All blocks are allocated first, so that each frame can carve away the outliers of the others.
     near.reserve(*views, reach=FINE_RANGE_DEPTHS * typical_depth)
     far.reserve(*views, reach=COARSE_RANGE_DEPTHS * typical_depth)
-    for view in chain(track(views, "Fusing depth"), further):
+    for view in chain(track(views, "Fusing depth"), streamed):
         on_device = view.to(device)
         near.carve(on_device)
         far.carve(on_device)
-    fine, coarse = (
-        _drop_small_components(near.extract(min(MIN_FINE_CONFIDENCE, CONFIDENCE_PER_VIEW * len(views)))),
-        far.extract(),
-    )
+    fine = _drop_small_components(near.extract(min(MIN_FINE_CONFIDENCE, CONFIDENCE_PER_VIEW * len(views))))
+    coarse = far.extract()
     if not len(fine.faces):
         raise InputError(
             "The frames' depth agrees on no surface. Check the depth unit, the intrinsics, and the axes and "
@@ -114,7 +114,7 @@ def fuse_tsdf(
 
 
 def _is_measured(points: np.ndarray, views: Sequence[DepthView], tolerance: float) -> np.ndarray:
-    """Whether some view's depth meets each point, to within a share `tolerance`."""
+    """Return a mask of the points that some view's depth matches, within the relative `tolerance`."""
     measured = np.zeros(len(points), bool)
     for view in views:
         rows = np.flatnonzero(~measured)
@@ -124,7 +124,7 @@ def _is_measured(points: np.ndarray, views: Sequence[DepthView], tolerance: floa
 
 
 def _estimate_block_count(views: Sequence[DepthView], reach: float, voxel: float) -> int:
-    """About how many: a surface's band takes two blocks for each that the surface passes through."""
+    """Estimate the TSDF blocks needed: the truncation band takes two for each that the surface crosses."""
     cells = []
     for view in views:
         step = max(int(4 * voxel * view.intrinsics[0, 0] / reach), 1)

@@ -1,4 +1,4 @@
-"""Decide whether the depth frames saw through a point, which makes it free space."""
+"""Visibility tests against depth frames: projection, free-space voting, and removal of moving things."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,15 @@ from reconstruct.core.transforms import transform_points
 from reconstruct.core.warnings import BuildWarning
 from reconstruct.scans.depth import PosedDepth
 from reconstruct.scans.validation import sample_indices
+
+MAX_VOTING_VIEWS = 16
+MIN_VIEWS_FOR_TWO_VOTES = 6  # With this many views, one alone does not make a point free.
+
+MOTION_CELLS_ACROSS = 80
+MOTION_MARGIN_DEPTHS, MAX_MOTION_RANGE_DEPTHS = 0.05, 1.5  # These are multiples of the typical depth.
+MIN_MOTION_VOTES = 2
+MIN_MOVING_IMAGE_SHARE = 0.01
+MAX_DROPPED_PHOTO_SHARE = 0.5  # If more of the photos show motion, all of them are kept.
 
 
 def project_to_pixels(
@@ -30,16 +39,10 @@ def project_to_pixels(
     return x.clip(0, width - 1).astype(np.intp), y.clip(0, height - 1).astype(np.intp), depths, inside
 
 
-MAX_VOTING_VIEWS = 16
-MIN_VIEWS_FOR_TWO_VOTES = 6  # With this many views, one alone does not make a point free.
-
-
 class FreeSpace:
-    """A point is free if more frames measured a surface behind it than at it.
+    """Free-space voting: a point is free if more frames measured a surface behind it than at it.
 
-    Args:
-        views: Posed depth frames, of which an evenly spread subset is used.
-        margin: How far behind a point a surface must be to count, in meters.
+    An evenly spread subset of `views` votes. A surface counts as behind a point beyond `margin` meters.
     """
 
     def __init__(self, views: Sequence[DepthView], margin: float) -> None:
@@ -71,27 +74,17 @@ class FreeSpace:
 
 
 def _erode_depth(view: DepthView) -> DepthView:
-    """Give each pixel the nearest known depth around it, so that rounding at an edge frees nothing."""
+    """Give each pixel the least depth around it, so that rounding at an edge marks no space as free."""
     nearest = cv2.erode(np.where(view.depth > 0, view.depth, np.inf).astype(np.float32), np.ones((3, 3)))
     return replace(view, depth=np.where(view.depth > 0, nearest, 0))
-
-
-MOTION_CELLS_ACROSS = 80
-MOTION_MARGIN_DEPTHS, MAX_MOTION_RANGE_DEPTHS = 0.05, 1.5  # In typical depths.
-MIN_MOTION_VOTES = 2
-MIN_MOVING_IMAGE_SHARE = 0.01
-MAX_DROPPED_PHOTO_SHARE = (
-    0.5  # If a larger share of the photos show motion, the scene needs them all the same.
-)
 
 
 def remove_transients(
     views: Sequence[DepthView], typical_depth: float
 ) -> tuple[list[DepthView], list[BuildWarning]]:
-    """Erase depth that most other frames see through, and drop the photos in which that happens.
+    """Erase the depth of moving things, such as a hand, and drop the photos that show them.
 
-    Returns:
-        The views, and a warning if anything moved.
+    Depth has moved if most other frames see through it. A warning is returned with the views if any did.
     """
     free_space = FreeSpace(views, MOTION_MARGIN_DEPTHS * typical_depth)
     masks = [_find_moving_pixels(view, free_space, typical_depth) for view in views]
@@ -105,13 +98,11 @@ def remove_transients(
     count = sum(mask is not None for mask in masks)
     if not count:
         return cleaned, []
-    return cleaned, [
-        BuildWarning(
-            "scene_motion",
-            f"Something moved in {count} of {len(views)} keyframes, such as a hand or a person. "
-            "It is left out of the geometry. Keep the workspace still and clear while you scan.",
-        )
-    ]
+    text = (
+        f"Something moved in {count} of {len(views)} keyframes, such as a hand or a person. "
+        "It is left out of the geometry. Keep the workspace still and clear while you scan."
+    )
+    return cleaned, [BuildWarning("scene_motion", text)]
 
 
 def _find_moving_pixels(view: DepthView, free_space: FreeSpace, typical_depth: float) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import logging
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,25 +26,23 @@ CONTAINERS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "di
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StageCache:
     """Stage results under `folder`, keyed by a digest of the build's inputs. No folder means no caching."""
 
     folder: Path | None = None
     key: str = ""
-    variant: str = ""  # A file name suffix for results that depend on more than the key covers.
+    _suffix: str = field(default="", init=False)  # It marks the results that follow a provisional one.
 
-    def run(
-        self,
-        name: str,
-        work: Callable[..., Result],
-        *arguments: Any,
-        keep_if: Callable[[Result], bool] = lambda _: True,
-    ) -> Result:
-        """Return a stage's cached result. Otherwise call `work`, and cache its result if `keep_if` agrees."""
+    def run(self, name: str, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Return a stage's cached result, or else call `work` and cache what it returns.
+
+        A result whose `is_provisional` is true is not cached, since a later run may do better. The stages
+        after it are cached under other names, so that such a run does not resume from them.
+        """
         if self.folder is None:
             return work(*arguments)
-        path = self.folder / self.key / f"{name}{self.variant}.npz"
+        path = self.folder / self.key / f"{name}{self._suffix}.npz"
         if path.exists():
             try:
                 with np.load(path) as stored:
@@ -55,7 +53,8 @@ class StageCache:
                 console.print(f"Resuming with the {name} of an earlier run.")
                 return cached
         result = work(*arguments)
-        if not keep_if(result):
+        if getattr(result, "is_provisional", False):
+            self._suffix = "-fallback"
             return result
         try:
             for stale in set(self.folder.glob("*")) - {path.parent}:
@@ -91,7 +90,7 @@ def _serialize(value: Any, arrays: dict[str, Any]) -> Any:
     if hasattr(value, "model_dump_json"):  # A GPU host may lack pydantic, so avoid isinstance.
         return [kind, value.model_dump_json()]
     if is_dataclass(value):
-        return [kind, [_serialize(getattr(value, field.name), arrays) for field in fields(value)]]
+        return [kind, [_serialize(getattr(value, member.name), arrays) for member in fields(value)]]
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else value
         return [kind.removeprefix("builtins:"), [_serialize(item, arrays) for item in items]]

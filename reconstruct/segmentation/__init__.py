@@ -1,1 +1,1 @@
-"""Instance segmentation of the fused surface, from image masks and geometry."""
+"""Instance segmentation of the fused surface, from geometry and from SAM's or the user's image masks."""

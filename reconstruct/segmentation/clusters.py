@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
 from scipy.sparse import coo_array
 from scipy.spatial import KDTree
 
-from reconstruct.fusion.scene_surface import SceneSurface, group_by_label
+from reconstruct.fusion.scene_surface import SceneSurface, group_by_label, label_grid_cells
 
 MAX_CLUSTER_SAMPLES = 1500
 CONTACT_VOXELS = 2.5
@@ -24,14 +23,12 @@ class Contacts:
 
 
 class Clusters:
-    """`labels` gives each vertex's cluster or -1, and `members` each cluster's vertex indices."""
+    """Clusters of vertices. `labels` has each vertex's cluster or -1, and `members` the inverse mapping."""
 
     def __init__(self, surface: SceneSurface, labels: np.ndarray) -> None:
         self.surface, self.labels = surface, labels
         self.members = {int(labels[rows[0]]): rows for rows in group_by_label(labels)}
-        self._bounds = {
-            label: _compute_bounds(surface.vertices[rows]) for label, rows in self.members.items()
-        }
+        self._bounds = {label: _get_bounds(surface.vertices[rows]) for label, rows in self.members.items()}
         self._rows = np.flatnonzero(labels >= 0)
         self._tree = KDTree(surface.vertices[self._rows])
         faces = surface.mesh.faces
@@ -41,20 +38,18 @@ class Clusters:
     def merge(self, label: int, host: int) -> None:
         self.labels[self.members[label]] = host
         self.members[host] = np.concatenate([self.members[host], self.members.pop(label)])
-        self._bounds[host] = _compute_bounds(np.vstack([self._bounds[host], self._bounds.pop(label)]))
+        self._bounds[host] = _get_bounds(np.vstack([self._bounds[host], self._bounds.pop(label)]))
 
     def sample(self, label: int) -> np.ndarray:
-        """Return a bounded number of a cluster's points."""
+        """Return at most `MAX_CLUSTER_SAMPLES` of a cluster's points, with shape (N, 3)."""
         rows = self.members[label]
         return self.surface.vertices[rows[:: len(rows) // MAX_CLUSTER_SAMPLES + 1]]
 
     def find_neighbors(self, rows: np.ndarray) -> np.ndarray:
-        """Return the (N, NEIGHBORS) labeled vertices nearest to each of `rows`, padded with itself."""
-        reach = CONTACT_VOXELS * self.surface.voxel
-        distances, found = self._tree.query(
-            self.surface.vertices[rows], CONTACT_NEIGHBORS, distance_upper_bound=reach
-        )
-        return np.where(np.isfinite(distances), self._rows.take(found, mode="clip"), rows[:, None])
+        """Return the (N, K) nearest labeled vertices of the vertices `rows`, each padded with itself."""
+        points, reach = self.surface.vertices[rows], CONTACT_VOXELS * self.surface.voxel
+        distances, nearest = self._tree.query(points, CONTACT_NEIGHBORS, distance_upper_bound=reach)
+        return np.where(np.isfinite(distances), self._rows.take(nearest, mode="clip"), rows[:, None])
 
     def find_contacts(self, label: int) -> Contacts:
         rows = self.members[label]
@@ -62,9 +57,8 @@ class Clusters:
         others = self.labels[self.find_neighbors(rows)]
         foreign = others != label
         touching = foreign.any(axis=1)
-        return Contacts(
-            self.surface.vertices[rows[touching]], others[touching, foreign[touching].argmax(axis=1)]
-        )
+        labels = others[touching, foreign[touching].argmax(axis=1)]
+        return Contacts(self.surface.vertices[rows[touching]], labels)
 
     def find_seam(self, label: int, other: int) -> np.ndarray:
         """Return the vertices of one cluster that the mesh connects to another."""
@@ -75,7 +69,8 @@ class Clusters:
     def find_larger_nearby(self, label: int, reach: float) -> list[int]:
         """Return the clusters with more vertices that come within `reach` of this one, the nearest first."""
         low, high = self._bounds[label]
-        gaps, tree = {}, KDTree(self.surface.vertices[self.members[label]])
+        gaps = {}
+        tree = KDTree(self.surface.vertices[self.members[label]])
         for other, (other_low, other_high) in self._bounds.items():
             is_larger = len(self.members[other]) > len(self.members[label])
             if is_larger and max((other_low - high).max(), (low - other_high).max()) < reach:
@@ -88,14 +83,10 @@ class Clusters:
 
 def drop_stray_pieces(surface: SceneSurface, rows: np.ndarray) -> np.ndarray:
     """Return the vertices `rows` without small, distant pieces, which a mask took in from the background."""
-    cells = (surface.vertices[rows] // (STRAY_GAP_VOXELS * surface.voxel)).astype(int)
-    cells -= cells.min(axis=0)
-    occupied = np.zeros(cells.max(axis=0) + 1, bool)
-    occupied[*cells.T] = True
-    pieces = ndimage.label(occupied, np.ones((3, 3, 3)))[0][*cells.T]
+    pieces = label_grid_cells((surface.vertices[rows] // (STRAY_GAP_VOXELS * surface.voxel)).astype(int))
     sizes = np.bincount(pieces)
     return rows[sizes[pieces] >= MIN_PIECE_SHARE * sizes.max()]
 
 
-def _compute_bounds(points: np.ndarray) -> np.ndarray:
+def _get_bounds(points: np.ndarray) -> np.ndarray:
     return np.array([points.min(axis=0), points.max(axis=0)])

@@ -16,14 +16,14 @@ CREASE_DILATION = 2  # Noise leaves gaps in a crease, so it is widened by this m
 MIN_BRIDGE_VERTICES = 150  # A smaller patch cannot join two others.
 MAX_NARROW_CONTACT = 0.45  # The length of a narrow contact, as a share of the narrower patch's width.
 MIN_SEPARATE_SIZE_M = 0.035  # Smaller parts side by side may be a tool's head and handle.
-MAX_SEAM_GAP_TOLERANCES, SEAM_DEPTH_TOLERANCES = 9.0, 8.0  # In tolerances.
-MIN_FACE_SHARE, MIN_FLAT_SHARE = 0.1, 0.72  # Shares of a surface: of one flat face, and of all together.
+MAX_SEAM_GAP_TOLERANCES, SEAM_DEPTH_TOLERANCES = 9.0, 8.0
+MIN_FACE_SHARE, MIN_FLAT_SHARE = 0.1, 0.72  # The least area of one flat face, and of all flat faces.
 LIGHTNESS_WEIGHT = 0.4  # A shadow changes mostly lightness.
 MIN_COLOR_DIFFERENCE = 13.0  # In CIELAB.
 
 
 def find_convex_patches(surface: SceneSurface, basins: list[np.ndarray]) -> np.ndarray:
-    """Label the connected regions between creases within each basin. Other vertices get -1."""
+    """Label the regions between concave creases within each watershed basin. Other vertices get -1."""
     basin_of = np.full(len(surface.vertices), -1)
     for number, rows in enumerate(basins):
         basin_of[rows] = number
@@ -38,15 +38,9 @@ def find_convex_patches(surface: SceneSurface, basins: list[np.ndarray]) -> np.n
 
 
 def split_touching_objects(surface: SceneSurface, rows: np.ndarray, patches: np.ndarray) -> list[np.ndarray]:
-    """Split one basin into objects. Neighboring patches stay together unless color or shape separates them.
+    """Split the vertex indices `rows` of one watershed basin into the vertex indices of its objects.
 
-    Args:
-        surface: The fused surface.
-        rows: The basin's vertex indices.
-        patches: The labels from `find_convex_patches`.
-
-    Returns:
-        The vertex indices of each object.
+    `patches` comes from `find_convex_patches`. Neighbors stay together unless color or shape separates them.
     """
     parts = [rows[group] for group in group_by_label(patches[rows])]
     if len(parts) < 2:
@@ -81,6 +75,7 @@ def colors_differ(first: np.ndarray, second: np.ndarray) -> bool:
 def _are_one_object(
     surface: SceneSurface, first: np.ndarray, second: np.ndarray, first_tree: KDTree, second_tree: KDTree
 ) -> bool:
+    """Return whether two convex patches meet along a wide seam with no change of color across it."""
     tolerance, colors = surface.tolerance, surface.mesh.colors
     first, second = first[::3], second[::3]
     reach = (MAX_SEAM_GAP_TOLERANCES + SEAM_DEPTH_TOLERANCES) * tolerance
@@ -94,9 +89,9 @@ def _are_one_object(
     points = [surface.vertices[first], surface.vertices[second]]
     if abs(points[0][:, 2].min() - points[1][:, 2].min()) > 4 * tolerance:  # One is on top of the other.
         return not differ
-    widths = [enclosing_rectangle(each[:, :2])[1][1] for each in points]
+    widths = [enclosing_rectangle(patch[:, :2])[1][1] for patch in points]
     seam = points[0][first_gaps < gap + 1.5 * tolerance, :2]
     contact = enclosing_rectangle(seam)[1][0] - 2 * CREASE_DILATION * tolerance
-    size = min(*widths, *(np.ptp(each[:, 2]) for each in points))
+    size = min(*widths, *(np.ptp(patch[:, 2]) for patch in points))
     is_narrow = contact < MAX_NARROW_CONTACT * min(widths) and min(widths) > MIN_SEPARATE_SIZE_M
     return not (is_narrow or (differ and size > MIN_SEPARATE_SIZE_M))

@@ -1,4 +1,4 @@
-"""The few color frames on which objects are masked, each with the fused surface rendered into it."""
+"""Choose the color frames in which objects are masked, and render the fused surface into them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ MAX_SAMPLES = 2000
 
 @dataclass(frozen=True)
 class Keyframe:
-    """All images have the same height and width."""
+    """A color frame with the fused surface ray-cast into it. All its images have the same size."""
 
     color: np.ndarray  # (H, W, 3) uint8
     intrinsics: np.ndarray
@@ -33,7 +33,8 @@ class Keyframe:
 
 def render_keyframes(surface: SceneSurface, views: Sequence[DepthView]) -> list[Keyframe]:
     """Ray-cast the surface into each view's color image."""
-    raycaster, keyframes = Raycaster([surface.mesh]), []
+    raycaster = Raycaster([surface.mesh])
+    keyframes = []
     for view in views:
         color, intrinsics = get_view_color(view)
         color, intrinsics = resize_color(color, intrinsics, min(MAX_IMAGE_SIDE / max(color.shape), 1.0))
@@ -49,12 +50,12 @@ def choose_views(views: Sequence[DepthView], points: np.ndarray, count: int) -> 
     if len(views) <= count:
         return views
     points = points[:: len(points) // MAX_SAMPLES + 1]
-    shown = np.array(
-        [(np.abs(project_normalized(points, view)[0]) < 0.48).all(axis=1).mean() for view in views]
-    )
+    offsets = (np.abs(project_normalized(points, view)[0]) for view in views)
+    shown = np.array([(offset < 0.48).all(axis=1).mean() for offset in offsets])
     directions = np.array([view.world_from_camera[:3, 3] for view in views]) - np.median(points, axis=0)
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    distances, chosen = np.full(len(views), 2.0), list[int]()
+    distances = np.full(len(views), 2.0)
+    chosen = list[int]()
     for _ in range(count):
         scores = (distances + 1e-3) * (shown + 1e-3) ** 2
         scores[chosen] = -1

@@ -18,9 +18,21 @@ MIN_VISIBLE_COSINE = 0.1
 MIN_VISIBLE_SHARE = 0.15  # A view shows a cluster if it shows this share of its vertices.
 MIN_CONTAINED_SHARE = 0.8
 
+SUPERPOINT_VOXELS = 3.0
+MAX_SUPERPOINTS = 6000
+SUPERPOINT_NEIGHBORS = 8
+MIN_AGREEMENT = 0.5
+UNMASKED_WEIGHT = 0.12  # The vote of a view that masks one cluster and leaves the other out.
+GEOMETRY_WEIGHT = 0.15  # The vote of the geometric segmentation, relative to that of a confident mask.
+MAX_GEOMETRIC_GAP_VOXELS = 8.0  # Across a wider gap, that vote needs a mask or a color to agree with it.
+FULL_VOTE_VERTICES = 150  # A view that shows this much of a cluster has a whole vote on it.
+
 
 class MaskVotes:
-    """`labels` is (views, V): each vertex's mask label, or `UNMASKED`, or `HIDDEN` if the view misses it."""
+    """The mask that covers each vertex in each view.
+
+    `labels` has shape (views, V). It holds a mask label, `UNMASKED`, or `HIDDEN` if out of sight.
+    """
 
     def __init__(
         self, surface: SceneSurface, candidates: np.ndarray, views: Sequence[MaskedKeyframe]
@@ -55,9 +67,10 @@ class MaskVotes:
         return int(np.sum(both & (masks[0] == masks[1]))), int(np.sum(both & (masks[0] != masks[1])))
 
     def are_two_sides(self, first: np.ndarray, second: np.ndarray) -> bool:
-        """Return whether no view sets two clusters apart, and each lies behind the other's masks.
+        """Return whether two clusters are the front and back of one object.
 
-        Cameras on opposite sides of an object see no surface in common, so its two sides never share a mask.
+        Cameras on opposite sides see no surface in common, so the two never share a mask. Instead each must
+        project into the other's masks, and the views must not mostly mask them apart.
         """
         joint, separate = self.count_joint_views(first, second)
         if separate > joint:
@@ -85,16 +98,6 @@ class MaskVotes:
         return main
 
 
-SUPERPOINT_VOXELS = 3.0
-MAX_SUPERPOINTS = 6000
-SUPERPOINT_NEIGHBORS = 8
-MIN_AGREEMENT = 0.5
-UNMASKED_WEIGHT = 0.12  # The vote of a view that masks one cluster and leaves the other out.
-GEOMETRY_WEIGHT = 0.15  # The vote of the geometric segmentation, relative to that of a confident mask.
-MAX_GEOMETRIC_GAP_VOXELS = 8.0  # Across a wider gap, that vote needs a mask or a color to agree with it.
-FULL_VOTE_VERTICES = 150  # A view that shows this much of a cluster has a whole vote on it.
-
-
 def lift_masks(
     surface: SceneSurface, candidates: Candidates, votes: MaskVotes, free_space: FreeSpace
 ) -> np.ndarray:
@@ -106,11 +109,11 @@ def lift_masks(
     rows = np.flatnonzero(candidates.mask)
     if not votes.views or not len(rows):
         return candidates.segments
-    ballots = [*votes.labels[:, rows], candidates.segments[rows] + 1]
+    view_labels = [*votes.labels[:, rows], candidates.segments[rows] + 1]
     weights = [np.array([UNMASKED_WEIGHT, *view.confidences[1:] ** 2]) for view in votes.views]
-    weights.append(np.full(ballots[-1].max() + 1, GEOMETRY_WEIGHT))
+    weights.append(np.full(view_labels[-1].max() + 1, GEOMETRY_WEIGHT))
     superpoints = _make_superpoints(surface, candidates, rows)
-    clustering = _Clustering(superpoints, ballots, weights)
+    clustering = _Clustering(superpoints, view_labels, weights)
 
     count = superpoints.max() + 1
     sums = np.column_stack([np.bincount(superpoints, axis) for axis in surface.vertices[rows].T])
@@ -121,15 +124,15 @@ def lift_masks(
 
     # Occlusion and holes in the depth break an object into pieces that do not touch.
     def may_bridge(first: int, second: int) -> bool:
-        ours, theirs = (centers[clustering.owners == each] for each in (first, second))
-        gaps, nearest = KDTree(theirs).query(ours)
+        first_centers, second_centers = (centers[clustering.owners == cluster] for cluster in (first, second))
+        gaps, nearest = KDTree(second_centers).query(first_centers)
         if gaps.min() > MAX_GEOMETRIC_GAP_VOXELS * surface.voxel:
-            sides = [rows[clustering.owners[superpoints] == each] for each in (first, second)]
+            sides = [rows[clustering.owners[superpoints] == cluster] for cluster in (first, second)]
             share_a_mask = votes.count_joint_views(*sides)[0] > 0
             if not share_a_mask and colors_differ(*(surface.mesh.colors[side] for side in sides)):
                 return False
         closest = np.argsort(gaps)[:5]
-        bridges = np.linspace(ours[closest], theirs[nearest[closest]], 7)[1:-1]
+        bridges = np.linspace(first_centers[closest], second_centers[nearest[closest]], 7)[1:-1]
         return not free_space.contains(bridges.reshape(-1, 3)).reshape(len(bridges), -1).any(axis=0).all()
 
     remaining = np.flatnonzero(np.bincount(clustering.owners[superpoints]) >= MIN_VERTICES)
@@ -141,7 +144,7 @@ def lift_masks(
 
 
 def _make_superpoints(surface: SceneSurface, candidates: Candidates, rows: np.ndarray) -> np.ndarray:
-    """Group vertices by grid cell, normal direction and convex patch."""
+    """Group the vertices `rows` into superpoints by grid cell, normal direction and convex patch."""
     side = surface.voxel * max(SUPERPOINT_VOXELS, np.sqrt(len(rows) / MAX_SUPERPOINTS))
     normals = surface.normals[rows]
     directions = np.hstack([normals, -normals]).argmax(axis=1)
@@ -150,21 +153,23 @@ def _make_superpoints(surface: SceneSurface, candidates: Candidates, rows: np.nd
 
 
 class _Clustering:
-    """Each cluster has a histogram of its vertices over the masks of all views."""
+    """Agglomerative clustering of superpoints, by the histograms of their vertices over each view's masks."""
 
-    def __init__(self, superpoints: np.ndarray, ballots: list[np.ndarray], weights: list[np.ndarray]) -> None:
+    def __init__(
+        self, superpoints: np.ndarray, view_labels: list[np.ndarray], weights: list[np.ndarray]
+    ) -> None:
         count = superpoints.max() + 1
         self.owners = np.arange(count)
         self._starts = np.cumsum([0, *map(len, weights[:-1])])
         self._weights = np.concatenate(weights).astype(np.float32)
         self._counts = np.zeros((count, len(self._weights)), np.float32)
-        for start, labels in zip(self._starts, ballots, strict=True):
+        for start, labels in zip(self._starts, view_labels, strict=True):
             np.add.at(self._counts, (superpoints[labels >= 0], start + labels[labels >= 0]), 1)
         self._sizes = np.bincount(superpoints).astype(np.float32)
         self._directions = np.zeros_like(self._counts)
         self._view_weights = np.zeros((count, len(weights)), np.float32)
-        self._view_of_mask = np.repeat(np.arange(len(weights)), [len(each) for each in weights])
-        self._describe(self.owners)
+        self._view_of_mask = np.repeat(np.arange(len(weights)), [len(per_mask) for per_mask in weights])
+        self._update_histograms(self.owners)
 
     def merge_pairs(self, pairs: np.ndarray, is_allowed: Callable[[int, int], bool] | None = None) -> None:
         """Merge the linked clusters in order of agreement. A merged cluster keeps the links of both."""
@@ -172,13 +177,13 @@ class _Clustering:
         for first, second in pairs[pairs[:, 0] != pairs[:, 1]].tolist():
             links.setdefault(first, set()).add(second)
             links.setdefault(second, set()).add(first)
-        queue = [(-self._best_partner(cluster, others)[0], cluster) for cluster, others in links.items()]
+        queue = [(-self._find_partner(cluster, others)[0], cluster) for cluster, others in links.items()]
         heapq.heapify(queue)
         while queue:
             _, cluster = heapq.heappop(queue)
             if not links.get(cluster):
                 continue
-            agreement, partner = self._best_partner(cluster, links[cluster])
+            agreement, partner = self._find_partner(cluster, links[cluster])
             if agreement < MIN_AGREEMENT:
                 continue
             is_best = not queue or agreement >= -queue[0][0] - 1e-6
@@ -198,10 +203,10 @@ class _Clustering:
         self._counts[cluster] += self._counts[other]
         self._sizes[cluster] += self._sizes[other]
         self.owners[self.owners == other] = cluster
-        self._describe(np.array([cluster]))
+        self._update_histograms(np.array([cluster]))
 
-    def _describe(self, clusters: np.ndarray) -> None:
-        """Update each view's unit histogram of the clusters, and the weight of its vote on them."""
+    def _update_histograms(self, clusters: np.ndarray) -> None:
+        """Recompute the clusters' normalized histogram in each view, and the weight of each view's vote."""
         counts = self._counts[clusters]
         lengths = np.sqrt(np.add.reduceat(counts**2, self._starts, axis=1))
         self._directions[clusters] = counts / np.maximum(lengths, 1e-6)[:, self._view_of_mask]
@@ -210,16 +215,16 @@ class _Clustering:
         enough = np.minimum(self._sizes[clusters, None], FULL_VOTE_VERTICES)
         self._view_weights[clusters] = confidence * np.minimum(shown / enough, 1)
 
-    def _best_partner(self, cluster: int, others: set[int]) -> tuple[float, int]:
-        """Return the highest weighted mean, over views, of the cosine between histograms, and who has it."""
+    def _find_partner(self, cluster: int, others: set[int]) -> tuple[float, int]:
+        """Return the best agreement with one of `others`, and that cluster.
+
+        Agreement is the cosine similarity of two clusters' histograms, as a weighted mean over the views.
+        """
         partners = np.array(sorted(others))
-        cosines = np.add.reduceat(
-            self._directions[partners] * self._directions[cluster], self._starts, axis=1
-        )
+        ours, theirs = self._directions[cluster], self._directions[partners]
+        cosines = np.add.reduceat(theirs * ours, self._starts, axis=1)
         weights = np.minimum(self._view_weights[partners], self._view_weights[cluster])
         # A view that leaves both clusters out of its masks says nothing about them.
-        weights *= (
-            1 - self._directions[partners[:, None], self._starts] * self._directions[cluster, self._starts]
-        )
+        weights *= 1 - theirs[:, self._starts] * ours[self._starts]
         agreements = (weights * cosines).sum(axis=1) / (weights.sum(axis=1) + 0.02)
         return float(agreements.max()), int(partners[agreements.argmax()])

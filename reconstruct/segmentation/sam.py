@@ -36,11 +36,13 @@ class Proposal:
 
 
 class Sam:
+    """The Segment Anything Model (SAM 2.1), loaded from a folder and run at a reduced input size."""
+
     def __init__(self, folder: Path, device: torch.device) -> None:
         from transformers import Sam2Config, Sam2Model
         from transformers.utils import logging
 
-        logging.set_verbosity_error()  # It remarks that the checkpoint also holds the layers for video.
+        logging.set_verbosity_error()  # This hides a notice about the checkpoint's unused video layers.
         logging.disable_progress_bar()
         config: Any = Sam2Config.from_pretrained(folder)
         config.vision_config.backbone_feature_sizes = [
@@ -80,18 +82,16 @@ class Sam:
     def predict(
         self, image: np.ndarray, prompts: Sequence[np.ndarray], mirror: bool = False
     ) -> list[Proposal]:
-        """Return three masks for each prompt.
+        """Return three mask proposals for each prompt, which is an (N, 2) array of (x, y) on one object.
 
-        Args:
-            image: An (H, W, 3) uint8 RGB image.
-            prompts: Each is an (N, 2) array of pixels, as (x, y), that lie on one object.
-            mirror: Whether the model sees the image mirrored, which gives it a second opinion.
+        `image` is (H, W, 3) uint8 RGB. With `mirror`, the model sees it flipped, as test-time augmentation.
         """
         height, width = image.shape[:2]
         if not prompts:
             return []
         if mirror:
-            mirrored = self.predict(cv2.flip(image, 1), [each * (-1, 1) + (width - 1, 0) for each in prompts])
+            flipped = [prompt * (-1, 1) + (width - 1, 0) for prompt in prompts]
+            mirrored = self.predict(cv2.flip(image, 1), flipped)
             return [replace(proposal, mask=proposal.mask[:, ::-1]) for proposal in mirrored]
         method = cv2.INTER_AREA if min(height, width) > INPUT_SIDE_PIXELS else cv2.INTER_CUBIC
         square = cv2.resize(image, (INPUT_SIDE_PIXELS, INPUT_SIDE_PIXELS), interpolation=method)
@@ -108,8 +108,8 @@ class Sam:
                     input_labels=torch.ones(1, *batch.shape[:2], dtype=torch.long, device=self._device),
                     multimask_output=True,
                 )
-                every_logits = output.pred_masks[0].flatten(0, 1).cpu().numpy()
-                for logits, iou in zip(every_logits, output.iou_scores.flatten().tolist(), strict=True):
+                batch_logits = output.pred_masks[0].flatten(0, 1).cpu().numpy()
+                for logits, iou in zip(batch_logits, output.iou_scores.flatten().tolist(), strict=True):
                     stability = np.sum(logits > STABILITY_MARGIN) / max(np.sum(logits > -STABILITY_MARGIN), 1)
                     proposals.append(Proposal(cv2.resize(logits, (width, height)) > 0, iou, float(stability)))
         return proposals

@@ -1,8 +1,13 @@
-"""An object's silhouettes, which bound its shape where depth bleeds over an edge or is missing."""
+"""Silhouettes and visual hulls, which bound an object's shape where depth bleeds or is missing.
+
+Clear, black and shiny objects give little or wrong depth, so they are found by triangulating their masks. A
+stain or a shadow triangulates to the support's plane, and a reflection to below it. Only a mask that has
+height in several views is an object.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations
+from itertools import combinations, product
 from typing import Self
 
 import cv2
@@ -20,6 +25,19 @@ MIN_COVERAGE = 0.85  # A mask that covers less of the object's visible surface i
 MAX_BLEEDING_VOXELS = 2.0
 OCCLUSION_SLACK_M = 0.02  # Another object that lies this little behind a point may still hide it.
 NO_OCCLUDER_DEPTH_M = 1e3
+
+MAX_MASKS_PER_VIEW = 12
+MIN_PARALLAX_RAD = np.radians(12)
+MAX_CENTER_ERROR = 0.25  # Relative to the mask's size, which is the square root of its area.
+MAX_SIZE_RATIO = 1.35
+MIN_VIEW_SHARE = 0.4
+MIN_CENTER_HEIGHT_M = 0.008
+HULL_GRID_CELLS = 40
+MIN_VOTE_SHARE = 0.75
+MIN_IOU = 0.65  # Between the masks and the projected visual hull.
+MIN_IOU_GAIN = 0.15  # Over a flat mark on the support.
+MAX_ENCLOSED_SHARE = 0.6  # The support that shows through a ring has parallax too.
+MAX_REJECTED_HYPOTHESES = 24
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,7 @@ class Silhouette:
         return cls(intrinsics, keyframe.world_from_camera, distances, cv2.erode(depth, np.ones((5, 5))))
 
     def to_convex(self) -> Self:
-        """Return the silhouette of the mask's convex hull, for a container whose inside masks leave out."""
+        """Return the convex hull of this silhouette. Masks often leave out the inside of a container."""
         inside = np.zeros(self.distances.shape, np.uint8)
         cv2.fillConvexPoly(inside, cv2.convexHull(cv2.findNonZero((self.distances < 0).astype(np.uint8))), 1)
         return replace(self, distances=_compute_signed_distances(inside))
@@ -57,7 +75,7 @@ class Silhouette:
 
 
 def _compute_signed_distances(inside: np.ndarray) -> np.ndarray:
-    outward, inward = (cv2.distanceTransform(each, cv2.DIST_L2, 5) for each in (1 - inside, inside))
+    outward, inward = (cv2.distanceTransform(image, cv2.DIST_L2, 5) for image in (1 - inside, inside))
     return np.where(inside, 0.5 - inward, outward - 0.5).astype(np.float32)
 
 
@@ -72,16 +90,13 @@ def distance_outside_visual_hull(silhouettes: Sequence[Silhouette], points: np.n
 def extract_silhouettes(
     surface: SceneSurface, labels: np.ndarray, rows: np.ndarray, votes: MaskVotes
 ) -> list[Silhouette]:
-    """Return the silhouette of the cluster `rows` in each view whose masks cover it.
+    """Return a cluster's silhouette in each view whose masks cover it.
 
-    Args:
-        surface: The fused surface.
-        labels: The cluster of each vertex, or -1.
-        rows: The cluster's vertex indices.
-        votes: The masked keyframes.
+    `labels` has the cluster of each vertex or -1, and `rows` has the vertex indices of this cluster.
     """
     label = labels[rows[0]]
-    confirmations, found = np.zeros(len(labels)), []
+    confirmations = np.zeros(len(labels))
+    masked_views = []
     for view, vertex_labels in zip(votes.views, votes.labels, strict=True):
         clusters = view.keyframe.lookup(labels, -1)
         own_pixels, all_pixels = (
@@ -92,10 +107,10 @@ def extract_silhouettes(
         is_own[0] = False
         confirmations[rows] += is_own[vertex_labels[rows].clip(0)]
         if is_own.any():
-            found.append((view, clusters, is_own[view.labels]))
+            masked_views.append((view, clusters, is_own[view.labels]))
 
     silhouettes = []
-    for view, clusters, mask in found:
+    for view, clusters, mask in masked_views:
         keyframe = view.keyframe
         bleeding = MAX_BLEEDING_VOXELS * surface.voxel * keyframe.intrinsics[0, 0] / surface.camera_distance
         near_mask = cv2.distanceTransform((~mask).astype(np.uint8), cv2.DIST_L2, 3) <= bleeding
@@ -105,30 +120,17 @@ def extract_silhouettes(
             continue
         # A thin part that other views' masks include, such as a handle, is kept.
         missed = cv2.morphologyEx(missed.astype(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3)))
-        mask = mask | (
-            (cv2.dilate(missed, np.ones((2 * round(bleeding) + 3,) * 2)) > 0) & (clusters == label)
-        )
+        near_missed = cv2.dilate(missed, np.ones((2 * round(bleeding) + 3,) * 2)) > 0
+        mask = mask | (near_missed & (clusters == label))
         others = ((clusters >= 0) & (clusters != label)) | ((view.labels > 0) & (keyframe.depth == 0))
         silhouettes.append(Silhouette.from_mask(keyframe, mask, others & ~mask))
     return silhouettes
 
 
-MAX_MASKS_PER_VIEW = 12
-MIN_PARALLAX_RAD = np.radians(12)
-MAX_CENTER_ERROR = 0.25  # Relative to the mask's size, which is the square root of its area.
-MAX_SIZE_RATIO = 1.35
-MIN_VIEW_SHARE = 0.4
-MIN_CENTER_HEIGHT_M = 0.008
-HULL_GRID_CELLS = 40
-MIN_VOTE_SHARE = 0.75
-MIN_IOU = 0.65  # Between the masks and the projected visual hull.
-MIN_IOU_GAIN = 0.15  # Over a flat mark on the support.
-MAX_ENCLOSED_SHARE = 0.6  # The support that shows through a ring has parallax too.
-MAX_REJECTED_HYPOTHESES = 24
-
-
 @dataclass(frozen=True)
 class DepthlessObject:
+    """An object that the masks show and the depth does not, such as a glass."""
+
     silhouettes: list[Silhouette]
     hull_points: np.ndarray  # (N, 3): the occupied cells of its visual hull.
     cell: float
@@ -136,6 +138,8 @@ class DepthlessObject:
 
 @dataclass(frozen=True)
 class _Sighting:
+    """One mask in one keyframe that may show a depthless object."""
+
     keyframe: Keyframe
     mask: np.ndarray
     direction: np.ndarray  # The unit ray through the mask's centroid.
@@ -160,29 +164,29 @@ def find_depthless_objects(
     min_views = max(2, round(MIN_VIEW_SHARE * len(by_keyframe)))
     hypotheses = {}
     for first_view, second_view in combinations(by_keyframe.values(), 2):
-        for pair in ((first, second) for first in first_view for second in second_view):
+        for pair in product(first_view, second_view):
             center = _triangulate(pair)
             if center is None or np.linalg.norm(center[:2]) > MAX_OBJECT_RANGE * surface.camera_distance:
                 continue
-            size = np.mean([each.angular_size * np.linalg.norm(center - each.eye) for each in pair])
+            size = np.mean([seen.angular_size * np.linalg.norm(center - seen.eye) for seen in pair])
             matches = (_find_best_match(sightings, center, size) for sightings in by_keyframe.values())
             inliers = [match for match in matches if match is not None]
             if len(inliers) >= min_views:
                 hypotheses[tuple(map(id, inliers))] = (size * len(inliers), center, size, inliers)
 
-    found: list[DepthlessObject] = []
+    objects: list[DepthlessObject] = []
     rejected: list[np.ndarray] = []
-    for _, center, size, inliers in sorted(hypotheses.values(), key=lambda each: -each[0]):
-        taken = any(np.linalg.norm(each.hull_points - center, axis=1).min() < size / 4 for each in found)
+    for _, center, size, inliers in sorted(hypotheses.values(), key=lambda entry: -entry[0]):
+        taken = any(np.linalg.norm(hull.hull_points - center, axis=1).min() < size / 4 for hull in objects)
         if taken or sum(np.linalg.norm(center - other) < size / 4 for other in rejected) > 1:
             continue
         if verified := _carve_visual_hull(center, size, inliers, occluders):
-            found.append(verified)
+            objects.append(verified)
         else:
             rejected.append(center)
         if len(rejected) >= MAX_REJECTED_HYPOTHESES:
             break
-    return found
+    return objects
 
 
 def _make_sighting(keyframe: Keyframe, mask: np.ndarray) -> _Sighting:
@@ -193,7 +197,7 @@ def _make_sighting(keyframe: Keyframe, mask: np.ndarray) -> _Sighting:
 
 
 def _triangulate(pair: tuple[_Sighting, _Sighting]) -> np.ndarray | None:
-    """Return the point above the support that both centroids show, if there is one."""
+    """Triangulate two masks' centroids. Return None unless their rays meet above the support."""
     first, second = pair
     cosine, baseline = first.direction @ second.direction, second.eye - first.eye
     if abs(cosine) > np.cos(MIN_PARALLAX_RAD):
@@ -208,14 +212,14 @@ def _triangulate(pair: tuple[_Sighting, _Sighting]) -> np.ndarray | None:
 
 def _find_best_match(sightings: list[_Sighting], center: np.ndarray, size: float) -> _Sighting | None:
     """Return the mask of one view that best fits an object of `size` meters at `center`."""
-    best, least = None, 1.0
+    best, best_error = None, 1.0
     for sighting in sightings:
         offset = center - sighting.eye
         along = offset @ sighting.direction
         miss = np.sqrt(max(offset @ offset - along**2, 0)) / size / MAX_CENTER_ERROR
         mismatch = abs(np.log(max(along, 1e-6) * sighting.angular_size / size)) / np.log(MAX_SIZE_RATIO)
-        if (error := np.hypot(miss, mismatch)) < least:
-            best, least = sighting, error
+        if (error := np.hypot(miss, mismatch)) < best_error:
+            best, best_error = sighting, error
     return best
 
 
@@ -223,7 +227,7 @@ def _carve_visual_hull(
     center: np.ndarray, size: float, sightings: list[_Sighting], occluders: np.ndarray
 ) -> DepthlessObject | None:
     """Carve the visual hull, and accept it if it stands on the support and explains the masks."""
-    if np.median([_measure_enclosure(each, occluders) for each in sightings]) > MAX_ENCLOSED_SHARE:
+    if np.median([_measure_enclosure(seen, occluders) for seen in sightings]) > MAX_ENCLOSED_SHARE:
         return None
     reach = max(2 * size, 1.3 * center[2])
     cell = 2 * reach / HULL_GRID_CELLS
@@ -236,15 +240,13 @@ def _carve_visual_hull(
     if len(points) < HULL_GRID_CELLS or points[:, 2].min() > 2 * cell:
         return None
     footprint = points[points[:, 2] < points[:, 2].min() + cell / 2] * (1, 1, 0)
-    ious = np.array(
-        [[_measure_iou(each, cell, sighting) for each in (points, footprint)] for sighting in sightings]
-    )
-    solid, flat = np.median(ious, axis=0)
+    solid = np.median([_measure_iou(points, cell, sighting) for sighting in sightings])
+    flat = np.median([_measure_iou(footprint, cell, sighting) for sighting in sightings])
     if solid < MIN_IOU or solid - flat < MIN_IOU_GAIN:
         return None
     silhouettes = [
-        Silhouette.from_mask(each.keyframe, each.mask, (each.keyframe.lookup(occluders, 0) > 0) & ~each.mask)
-        for each in sightings
+        Silhouette.from_mask(seen.keyframe, seen.mask, (seen.keyframe.lookup(occluders, 0) > 0) & ~seen.mask)
+        for seen in sightings
     ]
     return DepthlessObject(silhouettes, points, cell)
 
@@ -260,5 +262,5 @@ def _measure_iou(points: np.ndarray, cell: float, sighting: _Sighting) -> float:
     image = np.zeros(sighting.mask.shape, np.uint8)
     image[y, x] = 1
     side = int(np.ceil(cell * sighting.keyframe.intrinsics[0, 0] / depths.mean())) | 1
-    drawn = cv2.dilate(image, np.ones((side, side))) > 0
-    return np.count_nonzero(drawn & sighting.mask) / np.count_nonzero(drawn | sighting.mask)
+    projected = cv2.dilate(image, np.ones((side, side))) > 0
+    return np.count_nonzero(projected & sighting.mask) / np.count_nonzero(projected | sighting.mask)

@@ -1,1 +1,1 @@
-"""Gaussian splats: their files, seeds and training, their share-out among objects, and their light."""
+"""Gaussian splats: initialization, training, import, separation into objects, inpainting and lighting."""

@@ -1,4 +1,8 @@
-"""The first splats: discs that tile the fused surface."""
+"""Initialize splats as discs that tile the fused surface, and cover pixels that have color but no depth.
+
+Such pixels show the room beyond the sensor's range, or dark and shiny things. Plane-sweep stereo estimates
+their depth.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,37 +28,54 @@ SIGMA_PER_SPACING = 0.65
 LEVELS_PER_OCTAVE = 2
 SEED_OPACITY = 0.9
 
+SWEEP_CELLS_ACROSS = 80  # One disc covers one cell of an image.
+SWEEP_DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In typical depths.
+SWEEP_NEIGHBORS = 10
+COST_WINDOW_CELLS = 7  # Matching costs are averaged over a window this wide.
+
+# Matching costs are on the scale of a color difference from 0 to 1.
+MAX_COLOR_COST = 0.2
+UNSEEN_COST = 0.08  # The point is hidden or out of view in the other photo.
+FLOATING_COST = 0.4  # The other photo saw a surface behind the point.
+DEPTH_PRIOR_COST = 0.02  # This is added for each factor of e away from the nearest known depth.
+
 
 def seed_surface(
-    points: np.ndarray, normals: np.ndarray, colors: np.ndarray, cameras: np.ndarray, voxel: float, most: int
+    points: np.ndarray,
+    normals: np.ndarray,
+    colors: np.ndarray,
+    cameras: np.ndarray,
+    voxel: float,
+    max_count: int,
 ) -> Gaussians:
-    """At most `most` discs from a surface's vertices, each about as large as the next in the nearest image.
+    """Return at most `max_count` discs on a surface, all about the same size in their nearest image.
 
-    `cameras` is (V, 3), where the cameras were. `voxel` is the distance between the closest vertices.
+    `cameras` has the (V, 3) camera positions, and `voxel` is the distance between the closest vertices.
     """
     ranges = KDTree(cameras).query(points)[0]
     gaps = KDTree(points).query(points, k=[5])[0][:, 0]  # Far from the cameras the vertices are sparse.
-    least = np.where(gaps > 2 * voxel, np.minimum(gaps, 4 * voxel), voxel)
+    min_spacing = np.where(gaps > 2 * voxel, np.minimum(gaps, 4 * voxel), voxel)
     angle = voxel / np.median(ranges)
     while True:
-        octaves = np.log2(np.maximum(angle * ranges, least) / voxel)
+        octaves = np.log2(np.maximum(angle * ranges, min_spacing) / voxel)
         spacing = voxel * 2 ** (np.ceil(LEVELS_PER_OCTAVE * octaves - 0.25) / LEVELS_PER_OCTAVE)
-        centres, directions, spacings, tints = average_by_cell(points, normals, spacing, colors)
-        if len(centres) <= most:
-            return make_disc_splats(centres, directions, tints, SIGMA_PER_SPACING * spacings, SEED_OPACITY)
-        angle *= max(np.sqrt(len(centres) / most), 1.05)
+        centers, directions, spacings, tints = average_by_cell(points, normals, spacing, colors)
+        if len(centers) <= max_count:
+            return make_disc_splats(centers, directions, tints, SIGMA_PER_SPACING * spacings, SEED_OPACITY)
+        angle *= max(np.sqrt(len(centers) / max_count), 1.05)
 
 
 def average_by_cell(
     points: np.ndarray, normals: np.ndarray, spacing: np.ndarray, *others: np.ndarray
 ) -> list[np.ndarray]:
-    """The mean of each argument over each cell of a grid. `spacing`, a size for each point, has few values.
+    """Average the points, normals, spacings and `others` over the cells of a voxel grid.
 
-    The two faces of a thin wall fall in different cells.
+    `spacing` is each point's cell size, and has few distinct values. Points that face opposite ways fall in
+    different cells, which keeps both sides of a thin wall.
     """
-    places = np.floor(points / spacing[:, None] + 0.5).astype(np.int64)
+    indices = np.floor(points / spacing[:, None] + 0.5).astype(np.int64)
     facing = normals @ (0.36, 0.48, 0.8) > 0
-    keys = places @ (1 << 8, 1 << 26, 1 << 44) + 2 * np.unique(spacing, return_inverse=True)[1] + facing
+    keys = indices @ (1 << 8, 1 << 26, 1 << 44) + 2 * np.unique(spacing, return_inverse=True)[1] + facing
     cells = np.unique(keys, return_inverse=True)[1]
     members = coo_array((1 / np.bincount(cells)[cells], (cells, np.arange(len(cells))))).tocsr()
     means = [members @ values for values in (points, normals, spacing, *others)]
@@ -62,20 +83,8 @@ def average_by_cell(
     return means
 
 
-SWEEP_CELLS_ACROSS = 80  # One disc covers one cell of an image.
-SWEEP_DEPTHS = 1 / np.linspace(1 / 0.6, 1 / 12, 40, dtype=np.float32)  # In units of the typical depth.
-SWEEP_NEIGHBORS = 10
-COST_WINDOW_CELLS = 7  # Cells over which the evidence is pooled.
-
-# Costs, on the scale of a difference in colour from 0 to 1.
-MAX_COLOR_COST = 0.2
-UNSEEN_COST = 0.08  # Another photo cannot tell.
-FLOATING_COST = 0.4  # Another photo saw a surface behind that place.
-DEPTH_PRIOR_COST = 0.02  # For each factor of e away from the nearest known depth.
-
-
 def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_depth: float) -> Gaussians:
-    """`splats`, and discs wherever they leave a view's photo uncovered."""
+    """Return `splats` with discs added wherever they leave a view's photo uncovered."""
     colored = [view for view in views if view.color is not None]
     scale = SWEEP_CELLS_ACROSS / max(get_view_color(colored[0])[0].shape)
     photos = [
@@ -92,34 +101,32 @@ def cover_depth_gaps(splats: Gaussians, views: Sequence[DepthView], typical_dept
 
 
 def _choose_neighbors(photo: Photo, photos: Sequence[Photo], typical_depth: float) -> list[Photo]:
-    """The nearest photos, and some from farther around, which pin a depth down more closely."""
+    """Return the nearest photos, and some farther ones whose wider baseline makes depth more precise."""
     poses = np.stack([other.world_from_camera for other in photos]) - photo.world_from_camera
     apart = np.linalg.norm(poses[:, :3, 3], axis=1) / typical_depth + np.linalg.norm(poses[:, :3, 2], axis=1)
     order = np.argsort(apart)[1:]
-    places = np.unique(
-        np.geomspace(1, max(len(order) / 2, SWEEP_NEIGHBORS), SWEEP_NEIGHBORS).round().astype(int) - 1
-    )
-    return [photos[index] for index in order[places[places < len(order)]].tolist()]
+    spread = np.geomspace(1, max(len(order) / 2, SWEEP_NEIGHBORS), SWEEP_NEIGHBORS)
+    ranks = np.unique(spread.round().astype(int) - 1)
+    return [photos[index] for index in order[ranks[ranks < len(order)]].tolist()]
 
 
 def _sweep_planes(photo: Photo, others: Sequence[Photo], typical_depth: float) -> np.ndarray:
+    """Estimate a photo's (H, W) depth by plane-sweep stereo against the `others`."""
     known = photo.depth[0].numpy()
     depths = (SWEEP_DEPTHS * np.float32(typical_depth))[:, None, None]
     nearest = np.full(known.shape, typical_depth)
     if known.any():
         nearest = known[tuple(ndimage.distance_transform_edt(known == 0, return_indices=True)[1])]
     points = make_pixel_rays(photo.intrinsics, known.shape) * depths[..., None]
-    costs = sum(
-        (_compute_matching_cost(photo, points, other) for other in others),
-        np.zeros(points.shape[:3], np.float32),
-    )
+    zeros = np.zeros(points.shape[:3], np.float32)
+    costs = sum((_compute_matching_cost(photo, points, other) for other in others), zeros)
     costs = ndimage.uniform_filter(costs / max(len(others), 1), (1, COST_WINDOW_CELLS, COST_WINDOW_CELLS))
     costs += DEPTH_PRIOR_COST * np.abs(np.log(depths / nearest))
     return ndimage.median_filter(depths[costs.argmin(axis=0), 0, 0], 5)
 
 
 def _compute_matching_cost(photo: Photo, points: np.ndarray, other: Photo) -> np.ndarray:
-    """How badly `other` disagrees with `photo` showing each of (D, H, W, 3) points in its frame."""
+    """Return the (D, H, W) cost in `other` of the (D, H, W, 3) points in the camera frame of `photo`."""
     other_from_photo = invert(other.world_from_camera) @ photo.world_from_camera
     local = transform_points(other_from_photo.astype(np.float32), points)
     depth = local[..., 2]
@@ -127,24 +134,19 @@ def _compute_matching_cost(photo: Photo, points: np.ndarray, other: Photo) -> np
     grid = (2 * pixels + 1) / np.array(other.depth.shape[:0:-1], np.float32) - 1
     places = torch.from_numpy(grid).flatten(0, 1)[None]
     colors = grid_sample(other.color, places, padding_mode="border", align_corners=False)
-    surface = (
-        grid_sample(other.depth[None], places, "nearest", align_corners=False).numpy().reshape(depth.shape)
-    )
-    difference = np.abs(colors.numpy().reshape(3, *depth.shape) - photo.color[0, :, None].numpy()).mean(
-        axis=0
-    )
+    sampled_depth = grid_sample(other.depth[None], places, "nearest", align_corners=False)
+    surface = sampled_depth.numpy().reshape(depth.shape)
+    difference = np.abs(colors.numpy().reshape(3, *depth.shape) - photo.color[0, :, None].numpy())
     outside = (np.abs(grid) > 1).any(axis=-1) | (depth <= 0)
     hidden = (surface > 0) & (depth > 1.1 * surface)
     floating = depth < 0.9 * surface
-    return np.select(
-        [outside | hidden, floating], [UNSEEN_COST, FLOATING_COST], np.minimum(difference, MAX_COLOR_COST)
-    )
+    color_cost = np.minimum(difference.mean(axis=0), MAX_COLOR_COST)
+    return np.select([outside | hidden, floating], [UNSEEN_COST, FLOATING_COST], color_cost)
 
 
 def _make_gap_discs(photo: Photo, depth: np.ndarray, bare: np.ndarray) -> Gaussians:
     directions = make_pixel_rays(photo.intrinsics, depth.shape)[bare]
     points = transform_points(photo.world_from_camera, directions * depth[bare, None])
     normals = np.broadcast_to(photo.world_from_camera[:3, 2], points.shape)
-    return make_disc_splats(
-        points, normals, photo.color[0].numpy()[:, bare].T, 0.8 * depth[bare] / photo.intrinsics[0, 0], 0.8
-    )
+    sigmas = 0.8 * depth[bare] / photo.intrinsics[0, 0]
+    return make_disc_splats(points, normals, photo.color[0].numpy()[:, bare].T, sigmas, 0.8)

@@ -1,4 +1,4 @@
-"""How closely splats match frames that they were not trained on."""
+"""Measure the PSNR and the depth error of splats on held-out frames."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,51 +22,50 @@ from reconstruct.tracking.exposure import measure_relative_gain, remove_gain
 from reconstruct.tracking.icp_odometry import align_rgbd, build_pyramid
 
 POSE_FIT_SIDE_PIXELS, POSE_FIT_ROUNDS = 320, 2
-WORKSPACE_MARGIN = 0.05  # Of its diagonal.
+WORKSPACE_MARGIN = 0.05  # The workspace is enlarged by this share of its diagonal.
 
 
 class _Errors(NamedTuple):
-    squared: np.ndarray  # (H, W), of colour
-    depth: np.ndarray  # (H, W); NaN where the frame has none
+    squared: np.ndarray  # (H, W): the squared color error.
+    depth: np.ndarray  # (H, W): the absolute depth error, or NaN where the frame has no depth.
     inside: np.ndarray  # (H, W): whether the pixel shows the workspace
 
 
 def measure_quality(
     separated: SeparatedSplats,
-    shading: StaticShadows,
+    shadows: StaticShadows,
     references: Sequence[DepthView],
     background: Sequence[float],
     workspace: Workspace,
 ) -> Quality:
-    """The mean of the whole images' PSNR, and the median error over all pixels that have a scanned depth.
+    """Return the mean PSNR of the held-out `references`, and the median error of their scanned depth.
 
-    Views are drawn from the poses as given. Where the splats leave a hole, the error is the whole depth.
+    Views are rendered from their given poses. The aligned and the workspace PSNR may also use a refined pose
+    and exposure. Where the splats leave a hole, the depth error is the whole depth.
     """
     if not references:
         return Quality()
-    splats, given, best, inside = separated.splats, [], [], []
-    shaded = shading.cast_on(splats, separated.owners)
+    splats = separated.splats
+    given, best, inside = [], [], []
+    shaded = shadows.cast_on(splats, separated.owners)
 
-    def errors_in(view: DepthView) -> _Errors:
+    def measure_errors(view: DepthView) -> _Errors:
         color, intrinsics = get_view_color(view)
         pose, (height, width, _) = view.world_from_camera, color.shape
-        drawing = render(splats, Views.from_poses(intrinsics, pose, width, height), background=background)
-        ours = drawing.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
-        depth = drawing.depth[0].cpu().numpy()
-        ours = ours * shading.render_gains(splats, separated.owners, intrinsics, pose, color.shape)
+        rendering = render(splats, Views.from_poses(intrinsics, pose, width, height), background=background)
+        rendered = rendering.color[0].permute(1, 2, 0).cpu().numpy().clip(0, 1)
+        depth = rendering.depth[0].cpu().numpy()
+        rendered = rendered * shadows.render_gains(splats, separated.owners, intrinsics, pose, color.shape)
         known = view.depth > 0
-        points = transform_points(
-            pose, make_pixel_rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
-        )
-        squared = np.square(ours - color / np.float32(255)).mean(axis=2)
-        return _Errors(
-            squared, np.where(known, np.abs(depth - view.depth), np.nan), _is_in_workspace(workspace, points)
-        )
+        local = make_pixel_rays(intrinsics, color.shape) * np.where(known, view.depth, depth)[..., None]
+        in_workspace = _is_in_workspace(workspace, transform_points(pose, local))
+        squared = np.square(rendered - color / np.float32(255)).mean(axis=2)
+        return _Errors(squared, np.where(known, np.abs(depth - view.depth), np.nan), in_workspace)
 
     for view in references:
-        given.append(errors_in(view))
-        aligned = errors_in(_align_view(shaded, view, background))
-        best.append(min(given[-1], aligned, key=lambda errors: errors.squared.mean()))  # A fit may go astray.
+        given.append(measure_errors(view))
+        aligned = measure_errors(_align_view(shaded, view, background))
+        best.append(min(given[-1], aligned, key=lambda errors: errors.squared.mean()))  # The fit may diverge.
         inside.append(min(given[-1], aligned, key=_mean_in_workspace))
     return Quality(
         held_out_frames=len(references),
@@ -99,18 +98,19 @@ def _compute_median(parts: list[np.ndarray]) -> float | None:
 
 
 def _align_view(splats: Gaussians, view: DepthView, background: Sequence[float]) -> DepthView:
-    """The view at the pose, exposure and white balance that best match its photo to the splats."""
-    pose, seen, gain = view.world_from_camera, make_view_thumbnail(view, POSE_FIT_SIDE_PIXELS), None
+    """Return the view with the pose, exposure and white balance that best match its photo to the splats."""
+    photo = make_view_thumbnail(view, POSE_FIT_SIDE_PIXELS)
+    pose, gain = view.world_from_camera, None
     for _ in range(POSE_FIT_ROUNDS):
-        ours = render_thumbnail(splats, pose, view.intrinsics, view.depth.shape, background).downsample(
-            POSE_FIT_SIDE_PIXELS
-        )
-        if not ours.depth.any():
+        rendered = render_thumbnail(splats, pose, view.intrinsics, view.depth.shape, background)
+        rendered = rendered.downsample(POSE_FIT_SIDE_PIXELS)
+        if not rendered.depth.any():
             return view
-        source, target = build_pyramid(ours), build_pyramid(Thumbnail(ours.depth, seen.rgba, ours.intrinsics))
-        depth = float(np.median(ours.depth[ours.depth > 0]))
-        photo_from_drawing = align_rgbd(source, target, np.eye(4), depth, by_depth=False).target_from_source
-        pose = pose @ np.linalg.inv(photo_from_drawing)
-        gain = measure_relative_gain(source[1], target[1], photo_from_drawing)
+        source = build_pyramid(rendered)
+        target = build_pyramid(Thumbnail(rendered.depth, photo.rgba, rendered.intrinsics))
+        depth = float(np.median(rendered.depth[rendered.depth > 0]))
+        photo_from_render = align_rgbd(source, target, np.eye(4), depth, by_depth=False).target_from_source
+        pose = pose @ np.linalg.inv(photo_from_render)
+        gain = measure_relative_gain(source[1], target[1], photo_from_render)
     color = get_view_color(view)[0]
     return replace(view, world_from_camera=pose, color=color if gain is None else remove_gain(color, gain))

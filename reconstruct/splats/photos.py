@@ -1,4 +1,4 @@
-"""Colour frames in the form that the rasteriser and the losses take, and drawings in that of frames."""
+"""Convert color frames to tensors for the rasterizer and the losses, and render splats as frames."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,30 +23,31 @@ class Photo:
     world_from_camera: np.ndarray
     camera: Views
     color: Tensor  # (1, 3, H, W) in [0, 1]
-    depth: Tensor  # (1, H, W), on the colour's pixels; 0 where unknown
+    depth: Tensor  # (1, H, W), resampled to the color image, and 0 where unknown
 
 
 def make_photos(views: Sequence[DepthView], device: torch.device, scale: float = 1.0) -> list[Photo]:
-    """Those of the views that have colour."""
+    """Convert the views that have color to tensors on `device`, resized by `scale`."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # NumPy and Pillow release the GIL.
         return list(pool.map(lambda view: _make_photo(view, device, scale), _select_color_views(views)))
 
 
 class PhotoCache:
-    """`make_photos` that keeps its last answer, since on a GPU a photo takes longer to make than ten steps."""
+    """The photos of the latest scale. On a GPU, making a photo takes longer than ten training steps."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._scale = device, 0.0
-        # Holding a view keeps its id from being used again.
-        self._made: dict[int, tuple[DepthView, Photo]] = {}
+        # The keys are the ids of views. Holding each view keeps its id from being reused.
+        self._photos: dict[int, tuple[DepthView, Photo]] = {}
 
     def get_photos(self, views: Sequence[DepthView], scale: float) -> list[Photo]:
         if scale != self._scale:
-            self._scale, self._made = scale, {}
-        new = [view for view in _select_color_views(views) if id(view) not in self._made]
+            self._scale = scale
+            self._photos = {}
+        new = [view for view in _select_color_views(views) if id(view) not in self._photos]
         for view, photo in zip(new, make_photos(new, self._device, scale), strict=True):
-            self._made[id(view)] = view, photo
-        return [self._made[id(view)][1] for view in _select_color_views(views)]
+            self._photos[id(view)] = view, photo
+        return [self._photos[id(view)][1] for view in _select_color_views(views)]
 
 
 def render_thumbnail(
@@ -56,7 +57,7 @@ def render_thumbnail(
     shape: tuple[int, ...],
     background: Sequence[float] = (0, 0, 0),
 ) -> Thumbnail:
-    """The splats as a frame that a scan's frames can be compared with."""
+    """Render the splats as a thumbnail that can be compared with the thumbnails of a scan's frames."""
     image = render(splats, Views.from_poses(intrinsics, pose, shape[1], shape[0]), background=background)
     color = (255 * image.color[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous()
     return make_thumbnail(image.depth[0].cpu().numpy(), intrinsics, color.cpu().numpy(), None, max(shape))

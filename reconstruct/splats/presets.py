@@ -1,4 +1,4 @@
-"""What each `--quality` spends on splats. Geometry does not depend on it."""
+"""The training budget of each `--quality` preset. The scene's geometry does not depend on it."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from reconstruct.core.errors import unknown_name_error
 
 @dataclass(frozen=True)
 class QualityPreset:
-    steps: int  # One image each. The budget is in steps, not seconds, so that a build repeats exactly.
+    steps: int  # Each step uses one image. A budget in steps, not seconds, makes builds repeatable.
     max_splats: int
-    longest_side: int  # Of the images, in pixels.
-    sh_degree: int  # Of the harmonics.
-    # Steps for each photo. With 12 photos, 250 gave no better images than 125, and a rougher surface.
+    longest_side: int  # The longest side of the training images, in pixels.
+    sh_degree: int  # The degree of the spherical harmonics.
+    # The most steps per photo. With 12 photos, 250 gave no better images than 125, and a rougher surface.
     max_epochs: int = 110
 
 

@@ -1,1 +1,1 @@
-"""The steps of the pipeline that combine several packages and follow the `BuildConfig`."""
+"""The pipeline's stages that read the `BuildConfig` or combine packages: fusion, splats and writing."""

@@ -1,4 +1,4 @@
-"""The fusion stage: from a scan to its frames and its fused surface, both in the scene frame."""
+"""The fusion stage: prepare a scan's frames, fuse them into a TSDF, and align both with the support."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -27,6 +27,8 @@ from reconstruct.tracking.preparation import FrameSet, PreparedScan, prepare_fra
 
 @dataclass(frozen=True)
 class FusedScan:
+    """A scan's frames and fused surface in the scene frame, where the main support is at z = 0."""
+
     scene_from_scan: np.ndarray
     frames: FrameSet
     typical_depth: float
@@ -47,7 +49,7 @@ def fuse_scan(
     requested: Sequence[FrameImages] = (),
     cache: StageCache = NO_CACHE,
 ) -> FusedScan:
-    """Pose and register the frames, fuse their depth, and move both into the frame of the main support.
+    """Pose and register the frames, fuse their depth, and transform the results into the scene frame.
 
     The `requested` frames are loaded whether or not they become keyframes.
     """
@@ -91,5 +93,5 @@ def _make_provenance(
     )
 
 
-def _make_printable(name: str) -> str:
-    return fsencode(name).decode(errors="replace")
+def _make_printable(file_name: str) -> str:
+    return fsencode(file_name).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""The splats that training starts from."""
+"""Create the splats that training starts from. This module loads without Open3D or pydantic."""
 
 import numpy as np
 import torch
@@ -12,10 +12,15 @@ from reconstruct.splats.presets import QualityPreset
 
 
 def initialize_splats(
-    fused: FusedSurface, views: list[DepthView], depth: float, recipe: QualityPreset, device: torch.device
+    fused: FusedSurface,
+    views: list[DepthView],
+    typical_depth: float,
+    preset: QualityPreset,
+    device: torch.device,
 ) -> Gaussians:
-    """Discs on the fused surface, and in the gaps of the depth."""
-    surface, eyes = fused.whole, np.array([view.world_from_camera[:3, 3] for view in views])
+    """Return disc-shaped splats that tile the fused surface and cover the pixels that have no depth."""
+    surface = fused.whole
+    cameras = np.array([view.world_from_camera[:3, 3] for view in views])
     normals, voxel = compute_normals_and_areas(surface)[0], fused.resolution.voxel
-    seeds = seed_surface(surface.vertices, normals, surface.colors, eyes, voxel, recipe.max_splats // 2)
-    return cover_depth_gaps(seeds.to(device), views, depth)
+    seeds = seed_surface(surface.vertices, normals, surface.colors, cameras, voxel, preset.max_splats // 2)
+    return cover_depth_gaps(seeds.to(device), views, typical_depth)

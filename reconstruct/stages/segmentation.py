@@ -8,8 +8,7 @@ from reconstruct.config import BuildConfig
 from reconstruct.core.errors import unknown_name_error
 from reconstruct.scans.scan import Scan
 from reconstruct.segmentation.sam import check_weights_folder
-from reconstruct.segmentation.segmenters import GeometricSegmenter, SamSegmenter, Segmenter
-from reconstruct.segmentation.user_masks import UserMaskSegmenter
+from reconstruct.segmentation.segmenters import GeometricSegmenter, SamSegmenter, Segmenter, UserMaskSegmenter
 
 SEGMENTERS = ("sam2", "geometry")
 

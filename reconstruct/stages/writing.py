@@ -12,7 +12,7 @@ from reconstruct.bodies.rigid_bodies import RigidBodies
 from reconstruct.core.transforms import invert
 from reconstruct.scans.validation import sample_indices
 from reconstruct.scans.views import get_view_color
-from reconstruct.scene.manifest import Background, Camera, Manifest, SceneObject
+from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.splat_operations import select_splats, transform_splats
 from reconstruct.scene.writer import write_background, write_object
 from reconstruct.segmentation.instances import Segmentation
@@ -24,50 +24,32 @@ MAX_HELD_OUT_PHOTOS = 3
 
 
 def write_scene(
-    folder: Path, fusion: FusedScan, segmentation: Segmentation, layout: RigidBodies, appearance: SplatResult
+    folder: Path, fusion: FusedScan, segmentation: Segmentation, layout: RigidBodies, result: SplatResult
 ) -> Manifest:
     """Write the background, the objects and the held-out photos, and return the manifest that names them."""
-    background, objects = _write_bodies(folder, layout, appearance)
+    splats, owners = result.separated.splats.to("cpu"), result.separated.owners
+    objects = []
+    warnings = [*fusion.warnings, *segmentation.warnings, *layout.warnings]
+    for owner, body in enumerate(layout.bodies, start=1):
+        local = transform_splats(select_splats(splats, owners == owner), invert(body.scene_from_object))
+        objects.append(write_object(folder, f"object_{owner}", body, local))
+        if body.coarse:
+            warnings.append(make_coarse_warning(objects[-1].name))
+    warnings += [make_assumed_floor_warning(objects[number].name) for number in layout.assumed_floors]
+    fixed = select_splats(splats, owners == 0)
     manifest = Manifest(
         scene_from_scan=fusion.scene_from_scan.tolist(),
-        background=background,
+        background=write_background(folder, fixed, result.background_color, layout.collision),
         supports=layout.supports,
         objects=objects,
-        light=appearance.light,
+        light=result.light,
         workspace=layout.workspace,
         scan_cameras=_choose_scan_cameras(fusion.frames.training),
         held_out_cameras=_write_photos(folder, fusion.frames.references),
-        quality=appearance.quality.model_copy(update={"splat_count": len(appearance.separated.splats)}),
+        quality=result.quality.model_copy(update={"splat_count": len(splats)}),
         built_from=fusion.built_from.model_copy(update={"segmenter": segmentation.source}),
     )
-    return manifest.with_warnings(
-        *fusion.warnings,
-        *segmentation.warnings,
-        *layout.warnings,
-        *(
-            make_coarse_warning(entry.name)
-            for entry, body in zip(objects, layout.bodies, strict=True)
-            if body.coarse
-        ),
-        *(make_assumed_floor_warning(objects[number].name) for number in layout.assumed_floors),
-        *appearance.warnings,
-    )
-
-
-def _write_bodies(
-    folder: Path, layout: RigidBodies, appearance: SplatResult
-) -> tuple[Background, list[SceneObject]]:
-    """Write the background and the objects."""
-    separated = appearance.separated
-    splats = separated.splats.to("cpu")
-    parts = [select_splats(splats, separated.owners == owner) for owner in range(len(layout.bodies) + 1)]
-    objects = [
-        write_object(
-            folder, f"object_{owner}", body, transform_splats(parts[owner], invert(body.scene_from_object))
-        )
-        for owner, body in enumerate(layout.bodies, start=1)
-    ]
-    return write_background(folder, parts[0], appearance.background_color, layout.collision), objects
+    return manifest.with_warnings(*warnings, *result.warnings)
 
 
 def _choose_scan_cameras(views: Sequence[DepthView]) -> list[Camera]:

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from reconstruct.core.surface_points import SurfacePoints
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.runtime.stage_cache import StageCache
 from reconstruct.scene.manifest import Workspace
 from reconstruct.scene.triangles import Triangles
+from reconstruct.segmentation.instances import Segmentation
 
 RESULT = {
     3: (torch.arange(3.0), np.float32(0.1), None, ["a warning"]),
@@ -24,11 +26,17 @@ def test_a_result_comes_back_as_it_was_until_the_key_changes(tmp_path):
 
 
 def test_a_provisional_result_and_what_follows_from_it_are_not_taken_for_final_ones(tmp_path):
-    final, provisional = StageCache(tmp_path, "key"), StageCache(tmp_path, "key", "-fallback")
-    assert final.run("first", lambda: 0, keep_if=bool) == 0
-    assert provisional.run("second", lambda: 0) == provisional.run("second", pytest.fail)
-    assert (final.run("first", lambda: 1, keep_if=bool), final.run("second", lambda: 1)) == (1, 1)
-    assert final.run("first", pytest.fail) == 1
+    def build(segment, complete):
+        cache = StageCache(tmp_path, "key")
+        return cache.run("first", segment), cache.run("second", complete)
+
+    fallback = Segmentation(
+        "geometry", [], np.zeros(0, bool), [BuildWarning("segmenter_fallback", "No SAM.")]
+    )
+    build(lambda: fallback, lambda: 0)
+    assert build(lambda: fallback, pytest.fail)[1] == 0
+    assert build(lambda: 1, lambda: 1) == (1, 1)
+    assert build(pytest.fail, pytest.fail) == (1, 1)
 
 
 def test_a_result_that_is_damaged_or_not_ours_is_worked_out_again(tmp_path, caplog):

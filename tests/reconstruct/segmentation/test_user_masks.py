@@ -6,7 +6,7 @@ from PIL import Image
 
 import reconstruct
 from reconstruct.scene.build_inputs import BuildInputs
-from reconstruct.segmentation.user_masks import UserMaskSegmenter
+from reconstruct.segmentation.segmenters import UserMaskSegmenter
 from tests.reconstruct.layouts import find_objects
 from tests.reconstruct.stages import BLUE, GREEN, HEIGHT, RED, WIDTH, block, orbit, table, write_scan
 

@@ -14,7 +14,7 @@ def test_unused_splats_go_and_the_most_strained_is_split_along_its_length():
     splats.log_scales[:, 1] = 0.0
     usage = DensificationStats(splats)
     usage.peak_weights[1:] = 10
-    usage.pulls[:] = torch.tensor([9.0, 1, 1, 1, 5, 1, 1, 1, 1, 1])
+    usage.scores[:] = torch.tensor([9.0, 1, 1, 1, 5, 1, 1, 1, 1, 1])
     kept, added, parents = densify_and_prune(splats, usage, 10)
     assert kept.tolist() == [1, 2, 3, 5, 6, 7, 8, 9]
     assert parents.tolist() == [4, 4]
