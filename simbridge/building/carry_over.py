@@ -1,4 +1,7 @@
-"""The whole of it: what is carried over, in which order, and what is said of the rest."""
+"""Carry an earlier scene's corrections and calibrations over to the scene that is built in its place.
+
+The functions that yield strings yield what could not be kept and why, as phrases for one warning.
+"""
 
 import json
 import shutil
@@ -28,56 +31,84 @@ from simbridge.robots.importing import ROBOT_FOLDER, remount_wrist_camera
 from simbridge.robots.model import load_robot_model
 from simbridge.scene import load_scene
 
-TRANSFORM_TOLERANCE = 1e-4  # Of a transform. Fusion on a GPU sums in no fixed order.
-MAX_MEDIAN_GAP_VOXELS = 3.0  # The median between the two backgrounds.
-MAX_TILT_RAD, MAX_HEIGHT_CHANGE_M = np.radians(2), 0.01
+TRANSFORM_TOLERANCE = 1e-4  # Fusion on a GPU sums in no fixed order, so two builds differ slightly.
+MAX_MEDIAN_GAP_VOXELS = 3.0  # Between the splats of two backgrounds that show the same place.
+MAX_TILT_RAD = np.radians(2)
+MAX_HEIGHT_CHANGE_M = 0.01
 MAX_COMPARED_POINTS = 5000
+
+INERTIAL_FIELDS = ("mass", "center_of_mass", "inertia")
+PHYSICAL_FIELDS = (*INERTIAL_FIELDS, "friction", "restitution")
+SAME_SIZE_TOLERANCE_M = 0.002
+# An old and a new object match if they differ by less than these shares of the old one's longest side.
+MAX_SIZE_DIFFERENCE_SHARE = 0.2
+MAX_OFFSET_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class AlignedScene:
+    """The earlier scene, with the transform from its frame to the new scene's."""
+
     folder: Path
     manifest: Manifest
     new_from_old: np.ndarray | None  # None if the new scan is of another place, or in another frame.
-    same_shapes: bool  # Whether fusion gave the same, as it does at any quality.
+    same_shapes: bool  # Whether fusion gave the same geometry, as it does at any quality setting.
 
     @classmethod
     def align(cls, draft: Draft, folder: Path, manifest: Manifest) -> Self:
         voxel = draft.manifest.built_from.voxel_size_m
-        moved = np.array(draft.manifest.scene_from_scan) @ invert(np.array(manifest.scene_from_scan))
-        if np.allclose(moved, np.eye(4), 0, TRANSFORM_TOLERANCE) and np.isclose(
-            voxel, manifest.built_from.voxel_size_m
-        ):
+        new_from_old = np.array(draft.manifest.scene_from_scan) @ invert(np.array(manifest.scene_from_scan))
+        same_frame = np.allclose(new_from_old, np.eye(4), 0, TRANSFORM_TOLERANCE)
+        if same_frame and np.isclose(voxel, manifest.built_from.voxel_size_m):
             return cls(folder, manifest, np.eye(4), True)
         old = read_ply(folder / manifest.background.splats).means.numpy()
         new = read_ply(draft.folder / draft.manifest.background.splats).means.numpy()
-        # Any two tables coincide, and most floors, so it is first of all the things above them that must.
-        telling = (old[heights > MAX_MEDIAN_GAP_VOXELS * voxel] for heights in (old[:, 2], np.abs(old[:, 2])))
-        sample = next((points for points in telling if len(points) >= MAX_COMPARED_POINTS // 10), old)
-        gaps = KDTree(new).query(transform_points(moved, sample[:: len(sample) // MAX_COMPARED_POINTS + 1]))[
-            0
-        ]
-        level = moved[2, 2] > np.cos(MAX_TILT_RAD) and abs(moved[2, 3]) < MAX_HEIGHT_CHANGE_M
-        return cls(
-            folder,
-            manifest,
-            moved if level and np.median(gaps) < MAX_MEDIAN_GAP_VOXELS * voxel else None,
-            False,
-        )
+        # Any two tables coincide, so compare the points above the table if there are enough of them.
+        subsets = (old[heights > MAX_MEDIAN_GAP_VOXELS * voxel] for heights in (old[:, 2], np.abs(old[:, 2])))
+        sample = next((points for points in subsets if len(points) >= MAX_COMPARED_POINTS // 10), old)
+        sample = sample[:: len(sample) // MAX_COMPARED_POINTS + 1]
+        gaps = KDTree(new).query(transform_points(new_from_old, sample))[0]
+        is_level = new_from_old[2, 2] > np.cos(MAX_TILT_RAD) and abs(new_from_old[2, 3]) < MAX_HEIGHT_CHANGE_M
+        same_place = is_level and np.median(gaps) < MAX_MEDIAN_GAP_VOXELS * voxel
+        return cls(folder, manifest, new_from_old if same_place else None, False)
 
     def to_new_frame(self, pose: list[list[float]]) -> list[list[float]]:
         assert self.new_from_old is not None
         return (self.new_from_old @ pose).tolist()
 
 
-INERTIAL_FIELDS = ("mass", "center_of_mass", "inertia")
-PHYSICAL_FIELDS = (*INERTIAL_FIELDS, "friction", "restitution")
-SAME_SIZE_TOLERANCE_M = 0.002
-MAX_SIZE_DIFFERENCE_SHARE, MAX_OFFSET_SHARE = 0.2, 0.25  # As shares of the longest side.
+def carry_over_edits(
+    folder: Path, manifest: Manifest, robot: Robot, earlier: PreviousScene, keeps_robot: bool
+) -> tuple[Manifest, Robot | None, list[str]]:
+    """Apply the `earlier` scene's corrections and calibrations to the new scene in `folder`.
+
+    Return the manifest, the robot if it has yet to be placed, and descriptions of what could not be kept.
+    """
+    lost = [f"the changes that were made by hand to {name}" for name in earlier.changed_by_hand[:3]]
+    if not earlier.is_revised:
+        return manifest, robot, lost
+    try:
+        old = load_scene(earlier.folder, "cpu").manifest
+    except InputError:
+        return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
+    draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
+    former = AlignedScene.align(draft, earlier.folder, old)
+    lost += carry_objects(draft, former)
+    lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
+    lost += repeat_drops(draft, former)
+    lost += carry_supports(draft, former)
+    same_arm = is_same_arm(draft, former)
+    lost += carry_cameras(draft, former, same_arm)
+    draft.manifest = anchor_piles(folder, draft.manifest)  # Repeated splits make objects that touch.
+    if not former.same_shapes:
+        draft.manifest = settle_objects(folder, draft.manifest, may_fall=frozenset(draft.entries))
+    elif same_arm:
+        return draft.manifest.with_warnings(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
+    return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost
 
 
 def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
-    """Yields what is lost, and why."""
+    """Repeat the reshapings, restore the objects' names, values and poses, and copy the added objects."""
     old, edits = former.manifest, former.manifest.edits
     fixed = {entry.name for entry in old.fixtures}
     scanned = [entry for entry in old.objects + old.fixtures if entry.name not in edits.added]
@@ -86,7 +117,7 @@ def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
     if not reshaped and set(edits.reshaped) - set(edits.extracted):
         yield "the merges and splits, since the objects are not the same"
     for text in (text for text in edits.extracted if text not in repeated):
-        yield f"the extraction of {_read_extraction_name(text)}, since it does not give the same object in this build"
+        yield f"the extraction of {_read_name(text)}, since it does not give the same object in this build"
     matches = _match_objects(draft, former, scanned)
     _rename_all(draft, {new: entry.name for new, entry in matches.items()})
     placed = {edits.renamed.get(name, name) for name in edits.placed} | set(edits.placed)
@@ -95,24 +126,18 @@ def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
             yield f"the place that {entry.name} was given, since it now stands as it was scanned"
         by_user = entry.name in fixed and not old.find_warnings(UNSTABLE_OBJECT, entry.name)
         if entry in matches.values():
-            _copy_values(
-                draft,
-                entry,
-                former.same_shapes,
-                entry.name in fixed if former.same_shapes else by_user,
-                reshaped,
-            )
+            is_fixed = entry.name in fixed if former.same_shapes else by_user
+            _copy_values(draft, entry, former.same_shapes, is_fixed, reshaped)
         elif by_user or _select_known_values(entry) or entry.name in edits.renamed.values():
             yield f"the name and values of {entry.name}, since no object like it is at its place"
-    for entry in (each for each in old.objects + old.fixtures if each.name in edits.added):
+    for entry in (body for body in old.objects + old.fixtures if body.name in edits.added):
         if former.new_from_old is None:
             yield f"the added {entry.name}, since its place is not known in this scan"
             continue
         _rename_all(draft, {}, freeing=entry.name)
         moved = entry.model_copy(update={"scene_from_object": former.to_new_frame(entry.scene_from_object)})
-        draft.put(
-            copy_object_files(moved, former.folder, draft.folder, entry.name), fixed=entry.name in fixed
-        )
+        copy = copy_object_files(moved, former.folder, draft.folder, entry.name)
+        draft.put(copy, fixed=entry.name in fixed)
     present = set(draft.entries) & {entry.name for entry in old.objects + old.fixtures}
     draft.record_edits(
         renamed={
@@ -121,7 +146,7 @@ def carry_objects(draft: Draft, former: AlignedScene) -> Iterator[str]:
             if former.same_shapes or (name in present and earlier not in draft.entries)
         },
         added=[name for name in edits.added if name in present],
-        placed=edits.placed * former.same_shapes,
+        placed=edits.placed if former.same_shapes else [],
         reshaped=repeated,
         extracted={text: bounds for text, bounds in edits.extracted.items() if text in repeated},
     )
@@ -133,11 +158,10 @@ def repeat_drops(draft: Draft, former: AlignedScene) -> Iterator[str]:
         if edits.gone and not edits.reshaped and not (former.manifest.robot and former.manifest.robot.splats):
             yield f"the dropping of {', '.join(edits.gone)}, since the objects are not the same"
         return
-    for name in set(draft.entries) - {entry.name for entry in old}:
-        if edits.renamed.get(name, name) in edits.gone and (
-            draft.manifest.edits.reshaped or not edits.reshaped
-        ):
-            draft.remove(name)
+    if draft.manifest.edits.reshaped or not edits.reshaped:
+        for name in set(draft.entries) - {entry.name for entry in old}:
+            if edits.renamed.get(name, name) in edits.gone:
+                draft.remove(name)
     draft.record_edits(gone=[name for name in edits.gone if name not in draft.entries])
 
 
@@ -152,97 +176,96 @@ def carry_supports(draft: Draft, former: AlignedScene) -> Iterator[str]:
     draft.update_manifest(supports=list(supports.values()))
 
 
-def _select_known_values(thing: Record) -> dict[str, Any]:
-    values = {name: getattr(thing, name, None) for name in PHYSICAL_FIELDS}
+def _select_known_values(body: Record) -> dict[str, Any]:
+    values = {name: getattr(body, name, None) for name in PHYSICAL_FIELDS}
     return {name: value for name, value in values.items() if value and value.source != "assumed"}
 
 
-def _read_extraction_name(extraction: str) -> str:
+def _read_name(extraction: str) -> str:
     try:
         return Extract.model_validate_json(extraction).name
-    except ValueError:  # It was spoiled in the manifest.
+    except ValueError:  # The manifest's record is corrupt.
         return "an object"
 
 
 def _repeat_reshapings(draft: Draft, edits: Edits) -> list[str]:
-    """Repeat all merges and splits, or none, and each extraction that finds its object again.
+    """Repeat all merges and splits or none, and each extraction that finds its object again.
 
-    Every thing goes by the last name that it had. Returns those of `edits.reshaped` that were repeated.
+    Objects get their latest names. Return the entries of `edits.reshaped` that were repeated.
     """
 
-    def last(name: str) -> str:
+    def latest_name(name: str) -> str:
         return edits.renamed.get(name, name)
 
-    if not edits.reshaped or len({*map(last, draft.entries)}) < len(draft.entries):
+    if not edits.reshaped or len({*map(latest_name, draft.entries)}) < len(draft.entries):
         return []
     before, repeated = draft.manifest, []
-    homes = [draft.folder / "objects", (draft.folder / draft.manifest.background.splats).parent]
-    homes[0].mkdir(exist_ok=True)
-    spares = [shutil.copytree(home, home.with_name(f".{home.name}")) for home in homes]
+    folders = [draft.folder / "objects", (draft.folder / draft.manifest.background.splats).parent]
+    folders[0].mkdir(exist_ok=True)
+    backups = [shutil.copytree(folder, folder.with_name(f".{folder.name}")) for folder in folders]
     try:
-        _rename_all(draft, {name: last(name) for name in draft.entries})
+        _rename_all(draft, {name: latest_name(name) for name in draft.entries})
         for text in edits.reshaped:
-            order = json.loads(text)
+            step = json.loads(text)
             if text in edits.extracted:
                 if not _repeat_extraction(draft, text, edits):
                     continue
-            elif "objects" in order:
-                merge_objects(draft, Merge(objects=[*map(last, order["objects"])], name=last(order["name"])))
+            elif "objects" in step:
+                objects = [latest_name(name) for name in step["objects"]]
+                merge_objects(draft, Merge(objects=objects, name=latest_name(step["name"])))
             else:
-                names = {"object": last(order["object"]), "names": [*map(last, order["names"])]}
-                split_object(draft, Split.model_validate(order | names))
+                names = {"object": latest_name(step["object"]), "names": [*map(latest_name, step["names"])]}
+                split_object(draft, Split.model_validate(step | names))
             repeated.append(text)
-    except ValueError:  # A refusal, or an order that was spoiled in the manifest.
+    except ValueError:  # A step was refused, or its record in the manifest is corrupt.
         repeated = []
-    for home, spare in zip(homes, spares, strict=True):
-        shutil.rmtree(spare if repeated else home)
+    for folder, backup in zip(folders, backups, strict=True):
+        shutil.rmtree(backup if repeated else folder)
         if not repeated:
-            spare.rename(home)
+            backup.rename(folder)
     if not repeated:
         draft.manifest = before
     return repeated
 
 
 def _repeat_extraction(draft: Draft, text: str, edits: Edits) -> bool:
-    order = Extract.model_validate_json(text)
-    name = edits.renamed.get(order.name, order.name)
+    request = Extract.model_validate_json(text)
+    name = edits.renamed.get(request.name, request.name)
     if name in draft.entries and name in edits.renamed.values():  # A whole fixture was freed and renamed.
         draft.put(draft.entries[name], fixed=False)
         return True
     try:
-        extract_object(draft, order.model_copy(update={"name": name}), edits.extracted[text])
+        extract_object(draft, request.model_copy(update={"name": name}), edits.extracted[text])
     except InputError:
         return False
     return True
 
 
 def _match_objects(draft: Draft, former: AlignedScene, scanned: list[SceneObject]) -> dict[str, SceneObject]:
-    """The old object that each new one is: by its name, or else by its place and size."""
-    renamed, found = former.manifest.edits.renamed, dict[str, SceneObject]()
+    """Map each new object's name to the old object that it matches: by name, or else by position and size."""
+    renamed = former.manifest.edits.renamed
+    matches = dict[str, SceneObject]()
     if former.new_from_old is None:
-        return found
+        return matches
     candidates = []
     for old in scanned:
         place = np.array(former.to_new_frame(old.scene_from_object))[:3, 3]
         for name, new in draft.entries.items():
-            misfit = np.abs(np.subtract(old.size, new.size)).max()
+            size_error = np.abs(np.subtract(old.size, new.size)).max()
             gap = np.linalg.norm(np.array(new.scene_from_object)[:3, 3] - place) / max(old.size)
-            if (
-                former.same_shapes
-                and old.name in (name, renamed.get(name))
-                and misfit < SAME_SIZE_TOLERANCE_M
-            ):
+            same_name = old.name in (name, renamed.get(name))
+            if former.same_shapes and same_name and size_error < SAME_SIZE_TOLERANCE_M:
                 candidates.append((0, gap, name, old))
-            elif gap < MAX_OFFSET_SHARE and misfit < MAX_SIZE_DIFFERENCE_SHARE * max(old.size):
+            elif gap < MAX_OFFSET_SHARE and size_error < MAX_SIZE_DIFFERENCE_SHARE * max(old.size):
                 candidates.append((1, gap, name, old))
     for *_, name, old in sorted(candidates, key=lambda candidate: candidate[:2]):
-        if name not in found and old not in found.values():
-            found[name] = old
-    return found
+        if name not in matches and old not in matches.values():
+            matches[name] = old
+    return matches
 
 
 def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> None:
-    """Others that have one of the new names, or the name to be freed, get a number that is not in use."""
+    """Rename objects simultaneously. Any other that holds a new name, or `freeing`, gets a numbered name."""
     wanted = {name.casefold() for name in (*names.values(), freeing)}
     spare = (name for n in count(1) if (name := f"object_{n}") not in wanted and name not in draft.entries)
     clashing = [name for name in draft.entries if name not in names and name.casefold() in wanted]
@@ -254,10 +277,11 @@ def _rename_all(draft: Draft, names: Mapping[str, str], freeing: str = "") -> No
 
 
 def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool, reshaped: bool) -> None:
-    new, values = draft.entries[old.name], _select_known_values(old)
+    new = draft.entries[old.name]
+    values = _select_known_values(old)
     if same_shapes and np.allclose(old.size, new.size, 0, SAME_SIZE_TOLERANCE_M):
         values["scene_from_object"] = old.scene_from_object
-        # A guess is made afresh, unless a merge or a split may have derived it from a measured mass.
+        # An assumed mass is estimated again, unless a reshaping may have derived it from a measured one.
         if "mass" in values or reshaped:
             values |= {name: getattr(old, name) for name in INERTIAL_FIELDS}
         values |= {"friction": old.friction, "restitution": old.restitution}
@@ -268,7 +292,7 @@ def _copy_values(draft: Draft, old: SceneObject, same_shapes: bool, fixed: bool,
 
 
 def carry_robot(draft: Draft, former: AlignedScene, keeps_model: bool) -> Iterator[str]:
-    """The draft has the robot that the build was given, not yet placed. Yields what is lost, and why."""
+    """Restore the robot's pose and motors, and with `keeps_model` its model too, in place of the draft's."""
     old, given = former.manifest.robot, draft.manifest.robot
     assert given is not None
     if old is None:
@@ -310,8 +334,8 @@ def carry_cameras(draft: Draft, former: AlignedScene, same_arm: bool) -> Iterato
             cameras.append(camera.model_copy(update={"mount_from_camera": pose}))
             continue
         if camera.calibrated or camera.color_map:
-            why = "the robot is another" if on_hand else "its place is not known in this scan"
-            yield f"the calibration of the camera {camera.name}, since {why}"
+            reason = "the robot is different" if on_hand else "its place is not known in this scan"
+            yield f"the calibration of the camera {camera.name}, since {reason}"
         if camera.name in ("fixed", "wrist"):
             cameras.append(camera.model_copy(update={"calibrated": False, "color_map": None}))
     draft.update_manifest(cameras=cameras)
@@ -321,35 +345,9 @@ def is_same_arm(draft: Draft, former: AlignedScene) -> bool:
     new, old = draft.manifest.robot, former.manifest.robot
     if new is None or old is None:
         return False
-    return set(load_robot_model(draft.folder, new).tree.links) == set(
-        load_robot_model(former.folder, old).tree.links
+    new_links = load_robot_model(draft.folder, new).tree.links
+    return (
+        set(new_links)
+        == set(load_robot_model(former.folder, old).tree.links)
+        == set(load_robot_model(former.folder, old).tree.links)
     )
-
-
-def carry_over_edits(
-    folder: Path, manifest: Manifest, robot: Robot, earlier: PreviousScene, keeps_robot: bool
-) -> tuple[Manifest, Robot | None, list[str]]:
-    """The new scene in `folder` with the work that went into the `earlier` one.
-
-    Also gives the robot, if it is yet to be placed, and what could not be kept.
-    """
-    lost = [f"the changes that were made by hand to {name}" for name in earlier.changed_by_hand[:3]]
-    if not earlier.is_revised:
-        return manifest, robot, lost
-    try:
-        old = load_scene(earlier.folder, "cpu").manifest
-    except InputError:
-        return manifest, robot, ["the corrections and calibrations, since that scene is damaged"]
-    draft = Draft(folder, manifest.model_copy(update={"robot": robot}))
-    former = AlignedScene.align(draft, earlier.folder, old)
-    lost += carry_objects(draft, former)
-    lost += carry_robot(draft, former, keeps_robot)  # Some objects may turn out to be parts of it.
-    lost += repeat_drops(draft, former)
-    lost += carry_supports(draft, former)
-    lost += carry_cameras(draft, former, same_arm := is_same_arm(draft, former))
-    draft.manifest = anchor_piles(folder, draft.manifest)  # Repeated splits make objects that touch.
-    if not former.same_shapes:
-        draft.manifest = settle_objects(folder, draft.manifest, may_fall=frozenset(draft.entries))
-    elif same_arm:
-        return draft.manifest.with_warnings(*old.find_warnings(ROBOT_PLACEMENT)), None, lost
-    return draft.manifest.model_copy(update={"robot": None}), draft.manifest.robot, lost

@@ -35,9 +35,8 @@ class RobotFinisher(Finisher):
         manifest = manifest.with_warnings(*self._warnings)
         if earlier is None:
             return FinishedScene(finalize_scene(folder, manifest, device, self._robot))
-        manifest, unplaced_robot, lost = carry_over_edits(
-            folder, manifest, self._robot, earlier, self._keeps_robot(earlier)
-        )
+        keeps_robot = self._keeps_robot(earlier)
+        manifest, unplaced, lost = carry_over_edits(folder, manifest, self._robot, earlier, keeps_robot)
         copy = None
         if lost:
             copy = earlier.choose_backup_name()
@@ -45,9 +44,7 @@ class RobotFinisher(Finisher):
             manifest = manifest.with_warnings(BuildWarning("corrections_lost", text))
         elif earlier.is_revised:
             logger.info("The earlier scene's corrections and calibrations are kept.")
-        return FinishedScene(
-            finalize_scene(folder, manifest, device, unplaced_robot), copy, earlier.is_revised
-        )
+        return FinishedScene(finalize_scene(folder, manifest, device, unplaced), copy, earlier.is_revised)
 
     def _keeps_robot(self, earlier: PreviousScene) -> bool:
         """Tell whether the same robot is requested as before. A robot that an edit chose then stays."""

@@ -1,1 +1,1 @@
-"""Match a scene to the real robot and the real cameras."""
+"""Calibration of a scene against real images: the robot's base pose, camera extrinsics and color response."""

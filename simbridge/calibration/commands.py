@@ -1,4 +1,4 @@
-"""Each calibration from end to end: read what the user gave, fit it, and store it in the scene."""
+"""The commands `calibrate robot`, `camera` and `color`. Each reads its input, fits, and stores the result."""
 
 import logging
 from collections.abc import Sequence
@@ -16,15 +16,7 @@ from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scans.formats import get_scan_name, read_scan_of_known_object
 from reconstruct.scene.manifest import Camera, Manifest
 from reconstruct.scene.reader import MANIFEST_NAME
-from simbridge.calibration.camera_pose import (
-    MIN_SIMILARITY,
-    WORKING_SIDE_PX,
-    CameraImage,
-    localize_camera,
-    measure_similarity,
-    read_camera_image,
-    read_photo,
-)
+from simbridge.calibration import camera_pose
 from simbridge.calibration.color_map import fit_color_map
 from simbridge.calibration.icp import RobotFit, score_pose
 from simbridge.calibration.joint_angles import Posture, read_postures
@@ -51,19 +43,19 @@ MAX_ASPECT_RATIO_ERROR = 0.02
 def calibrate_robot(
     depth: Path, robot: str, joints: str, scene: Path | None, degrees: bool = False, **options: Any
 ) -> CalibrationResult:
+    """Find the robot's base pose in a scan or a scene. If a scene is given, store the robot in it."""
     description = read_robot_description(robot)
     postures = read_postures(joints, description.tree, degrees)
     is_scene = (depth / MANIFEST_NAME).is_file()
     if is_scene and scene is not None and scene.resolve() != depth.resolve():
         raise InputError(f"{depth} is itself a scene, and is the one that is changed. Leave out --scene.")
     opened = load_scene(depth) if is_scene else None if scene is None else load_scene(scene)
-    baseline = None
+    dependencies = None
     if opened is not None:
-        baseline = FitDependencies.record(
-            opened.folder, place_robot_and_cameras(opened.folder, opened.manifest), _select_layout
-        )
-    if opened is not None and description.config is not None:
-        measure_robot(description.tree, description.config)  # Refuses now what the scene could not take.
+        manifest = place_robot_and_cameras(opened.folder, opened.manifest)
+        dependencies = FitDependencies.record(opened.folder, manifest, _select_layout)
+        if description.config is not None:
+            measure_robot(description.tree, description.config)  # Refuse an unusable robot before the fit.
     if is_scene and opened is not None:
         source = render_robot_views(opened, _require_one_posture(postures, "A scene"))
     else:
@@ -72,16 +64,16 @@ def calibrate_robot(
             logger.warning(warning)
         source = read_robot_views(scan, postures)
     fit = localize_robot(source.group_by_posture(description.tree))
-    figures: CalibrationResult = {
+    result: CalibrationResult = {
         f"{source.world}_from_base": fit.world_from_base.tolist(),
         f"base_from_{source.world}": invert(fit.world_from_base).tolist(),
         "residual_m": fit.residual,
         "shown": fit.shown,
         "contradicted": fit.contradicted,
     }
-    if opened is not None and baseline is not None:
-        figures |= _store_robot(opened, baseline, description, source, fit)
-    return figures
+    if opened is not None and dependencies is not None:
+        result |= _store_robot(opened, dependencies, description, source, fit)
+    return result
 
 
 @report_if_slow("Calibrating the camera")
@@ -94,44 +86,40 @@ def calibrate_camera(
     joints: str | None,
     degrees: bool = False,
 ) -> CalibrationResult:
-    shot, opened = read_camera_image(frame, intrinsics), load_scene(scene)
-    manifest, mount_from_scene = place_robot_and_cameras(opened.folder, opened.manifest), np.eye(4)
+    """Find a camera's pose from one image, and store it. With `joints`, the camera is on the end effector."""
+    image = camera_pose.read_camera_image(frame, intrinsics)
+    opened = load_scene(scene)
+    manifest = place_robot_and_cameras(opened.folder, opened.manifest)
+    mount_from_scene = np.eye(4)
     select = partial(_select_camera, name=name, is_on_hand=joints is not None)
-    baseline = FitDependencies.record(opened.folder, manifest, select)
+    dependencies = FitDependencies.record(opened.folder, manifest, select)
     if joints is not None:
         if manifest.robot is None or manifest.robot.source == "assumed":
-            raise InputError(
-                "A camera on the hand needs the robot's true place. Run `simbridge calibrate robot` first."
-            )
+            raise InputError("A wrist camera needs the robot's pose. Run `simbridge calibrate robot` first.")
         model = load_robot_model(opened.folder, manifest.robot)
-        kinematics, positions = (
-            Kinematics(model),
-            model.tree.complete_positions(
-                _require_one_posture(read_postures(joints, model.tree, degrees), "One frame")
-            ),
-        )
+        kinematics = Kinematics(model)
+        posture = _require_one_posture(read_postures(joints, model.tree, degrees), "One frame")
+        positions = model.tree.complete_positions(posture)
         base_from_tool = kinematics.forward(np.array([positions[joint] for joint in kinematics.names]))[0]
         mount_from_scene = invert(manifest.robot.scene_from_base @ base_from_tool)
-    cameras, mount = (
-        {camera.name: camera for camera in manifest.cameras},
-        "scene" if joints is None else "tool",
-    )
+    cameras = {camera.name: camera for camera in manifest.cameras}
+    mount = "scene" if joints is None else "tool"
     if name in cameras and cameras[name].mount != mount:
         advice = "on the hand. Give --joints" if joints is None else "fixed. Leave out --joints"
         raise InputError(f"The camera {name} is {advice}, or name another with --camera.")
-    fit = localize_camera(opened, shot)
+    fit = camera_pose.localize_camera(opened, image)
     camera = Camera(
         name=name,
         mount="scene" if joints is None else "tool",
         mount_from_camera=(mount_from_scene @ fit.scene_from_camera).tolist(),
-        intrinsics=shot.intrinsics.tolist(),
-        width=shot.color.shape[1],
-        height=shot.color.shape[0],
+        intrinsics=image.intrinsics.tolist(),
+        width=image.color.shape[1],
+        height=image.color.shape[0],
         calibrated=True,
         color_map=cameras[name].color_map if name in cameras else None,
     )
     camera = camera if size is None else resize_camera(camera, size)
-    _store_camera(baseline, camera)
+    _store_camera(dependencies, camera)
     return {f"{camera.mount}_from_camera": camera.mount_from_camera, "likeness": fit.similarity}
 
 
@@ -139,26 +127,24 @@ def calibrate_camera(
 def calibrate_color(
     scene: Path, frames: Sequence[Path], name: str, intrinsics: str | None
 ) -> CalibrationResult:
-    """With `intrinsics` each frame is placed by itself. Without, all are from where the camera stands."""
+    """Fit and store a camera's color map.
+
+    With `intrinsics`, each frame is localized separately. Otherwise, all are from the camera's stored pose.
+    """
     opened = load_scene(scene)
     manifest = place_robot_and_cameras(opened.folder, opened.manifest)
     cameras = {camera.name: camera for camera in manifest.cameras}
     if name not in cameras:
         raise unknown_name_error("camera", name, cameras)
-    baseline = FitDependencies.record(
-        opened.folder, manifest, partial(_select_camera, name=name, is_on_hand=False)
-    )
+    select = partial(_select_camera, name=name, is_on_hand=False)
+    dependencies = FitDependencies.record(opened.folder, manifest, select)
     if intrinsics is None:
-        renders, photos = zip(
-            *(_render_matching_view(opened, cameras[name], frame) for frame in frames), strict=True
-        )
+        pairs = [_render_matching_view(opened, cameras[name], frame) for frame in frames]
     else:
-        shots = [read_camera_image(frame, intrinsics).downscale() for frame in frames]
-        renders, photos = zip(
-            *((localize_camera(opened, shot).render, shot.color) for shot in shots), strict=True
-        )
-    fit = fit_color_map(renders, photos)
-    _store_camera(baseline, cameras[name].model_copy(update={"color_map": fit.color_map}))
+        images = [camera_pose.read_camera_image(frame, intrinsics).downscale() for frame in frames]
+        pairs = [(camera_pose.localize_camera(opened, image).render, image.color) for image in images]
+    fit = fit_color_map(*zip(*pairs, strict=True))
+    _store_camera(dependencies, cameras[name].model_copy(update={"color_map": fit.color_map}))
     return {"error_before": fit.error_before, "error_after": fit.error_after, **fit.color_map.model_dump()}
 
 
@@ -171,21 +157,16 @@ def _select_camera(folder: Path, manifest: Manifest, name: str, is_on_hand: bool
 
 
 def _select_layout(folder: Path, manifest: Manifest) -> dict[str, object]:
-    """The robot's fit replaces the robot and the light, and compares the scene's shapes with the depth."""
-    objects = [
-        (entry.name, entry.scene_from_object, entry.size) for entry in manifest.objects + manifest.fixtures
-    ]
-    parts = {
-        "the robot's place or motors": manifest.robot,
-        "the light": manifest.light,
-        "the objects": objects,
-    }
-    return select_scan(manifest) | select_robot_model(folder, manifest) | parts
+    """Return the parts of a scene that the robot's fit replaces, or compares with the depth images."""
+    entries = manifest.objects + manifest.fixtures
+    parts = {"the robot's place or motors": manifest.robot, "the light": manifest.light}
+    objects = {"the objects": [(entry.name, entry.scene_from_object, entry.size) for entry in entries]}
+    return select_scan(manifest) | select_robot_model(folder, manifest) | parts | objects
 
 
-def _store_camera(baseline: FitDependencies, camera: Camera) -> None:
-    with baseline.revise() as draft:
-        cameras = {each.name: each for each in draft.manifest.cameras} | {camera.name: camera}
+def _store_camera(dependencies: FitDependencies, camera: Camera) -> None:
+    with dependencies.revise() as draft:
+        cameras = {other.name: other for other in draft.manifest.cameras} | {camera.name: camera}
         draft.update_manifest(cameras=list(cameras.values()))
 
 
@@ -196,6 +177,7 @@ def _require_one_posture(postures: dict[int | None, Posture], what: str) -> Post
 
 
 def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
+    """Return `scene_from_world`. For views from another scan, it is found by localizing a color image."""
     origin, scan = scene.manifest.built_from, source.scan
     if scan is None:
         return np.eye(4)
@@ -203,10 +185,12 @@ def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
     if same and source.world == "scan" and not scan.tracked:
         return np.array(scene.manifest.scene_from_scan)
     refusal = InputError(f"{scan.path} has no colour image by which to place it in the scene. Add one.")
-    for view, frame in zip(source.views, map(scan.__getitem__, source.frames), strict=True):
+    for view, frame in zip(source.views, (scan[index] for index in source.frames), strict=True):
         try:
             if frame.color is not None:
-                fit = localize_camera(scene, CameraImage(scan.path, frame.color, frame.color_intrinsics))
+                fit = camera_pose.localize_camera(
+                    scene, camera_pose.CameraImage(scan.path, frame.color, frame.color_intrinsics)
+                )
                 return fit.scene_from_camera @ invert(view.world_from_camera)
         except InputError as error:
             refusal = error
@@ -214,49 +198,54 @@ def _register_views_to_scene(scene: Scene, source: RobotViews) -> np.ndarray:
 
 
 def _store_robot(
-    scene: Scene, baseline: FitDependencies, description: RobotDescription, source: RobotViews, fit: RobotFit
+    scene: Scene,
+    dependencies: FitDependencies,
+    description: RobotDescription,
+    source: RobotViews,
+    fit: RobotFit,
 ) -> CalibrationResult:
-    baseline.check()
-    scene_from_world, posture, light = _register_views_to_scene(scene, source), source.postures[0], None
+    dependencies.check()
+    scene_from_world = _register_views_to_scene(scene, source)
     scene_from_base = scene_from_world @ fit.world_from_base
-    scanned = score_pose(
-        scene_from_base, render_robot_views(scene, posture).group_by_posture(description.tree)
-    ).is_acceptable
-    with baseline.revise() as draft:
+    posture = source.postures[0]
+    rendered = render_robot_views(scene, posture).group_by_posture(description.tree)
+    was_scanned = score_pose(scene_from_base, rendered).is_acceptable
+    light = None
+    with dependencies.revise() as draft:
         robot = move_robot_entry(install_robot_in_draft(draft, description), scene_from_base, "identified")
         robot = robot.model_copy(update={"residual_m": fit.residual})
-        if scanned:
+        if was_scanned:
             robot = extract_scanned_robot(draft, robot, posture)
         draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, newcomer=robot)
-        if not scanned:  # Or its shadow was scanned too, and the photos show nothing new.
-            stood = scene.manifest.model_copy(update={"robot": robot})
-            light = fit_lamp(replace(scene, folder=draft.folder, manifest=stood), source, scene_from_world)
+        if not was_scanned:  # A scanned robot's shadow is already part of the scene's light fit.
+            manifest = scene.manifest.model_copy(update={"robot": robot})
+            light = fit_lamp(replace(scene, folder=draft.folder, manifest=manifest), source, scene_from_world)
             if light is not None:
                 draft.update_manifest(light=light)
     return {
         "scene_from_base": scene_from_base.tolist(),
-        "taken_out_of_scene": scanned,
+        "taken_out_of_scene": was_scanned,
         "lamp_refitted": light is not None,
         "lamp_distance_m": None if light is None else light.lamp_distance,
     }
 
 
 def _render_matching_view(scene: Scene, camera: Camera, frame: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Return the render from a fixed, calibrated camera, and its real frame at the same size."""
     if camera.mount != "scene" or not camera.calibrated:
         raise InputError(
-            f"It is not known where {camera.name} took its frames. Give --intrinsics, or first run "
+            f"The pose of the camera {camera.name} is not known. Give --intrinsics, or first run "
             "`simbridge calibrate camera` for a fixed one."
         )
-    photo, camera = read_photo(frame), resize_camera(camera, WORKING_SIDE_PX)
+    photo = camera_pose.read_photo(frame)
+    camera = resize_camera(camera, camera_pose.WORKING_SIDE_PX)
     if abs(photo.shape[1] / photo.shape[0] * camera.height / camera.width - 1) > MAX_ASPECT_RATIO_ERROR:
-        raise InputError(
-            f"{frame} has another shape than the images of {camera.name}. Give its frames uncropped."
-        )
+        raise InputError(f"{frame} differs in shape from the images of {camera.name}. Do not crop it.")
     photo = cv2.resize(photo, (camera.width, camera.height), interpolation=cv2.INTER_AREA)
     render = scene.render(camera.intrinsics, camera.mount_from_camera, camera.width, camera.height).rgb
-    if measure_similarity(photo, render) < MIN_SIMILARITY:
+    if camera_pose.measure_similarity(photo, render) < camera_pose.MIN_SIMILARITY:
         raise InputError(
             f"{frame} does not show what {camera.name} sees in the scene. Put the objects where they were "
-            "scanned. If the camera has moved, or its lens bends lines, give --intrinsics."
+            "scanned. If the camera has moved, or has lens distortion, give --intrinsics."
         )
     return render, photo

@@ -1,4 +1,8 @@
-"""Fit a robot's model to depth and photos from a pose that is nearly right, and judge a pose."""
+"""Refine and score a robot's base pose: point-to-plane ICP on depth, then alignment with image edges.
+
+A linear system here is an (N, 7) array: each row has the Jacobian for a twist in the base frame, then the
+residual.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,64 +20,76 @@ from reconstruct.tracking.twists import twist_to_pose
 from simbridge.calibration.joint_angles import Posture
 from simbridge.calibration.point_clouds import DepthImage, OrientedPoints, PosedRobot, backproject_views
 
+FINE_VOXEL_SIZE = 1 / 250  # As a fraction of the robot's size.
+FINE_MATCH_RADII = (0.02,) * 4 + (0.012,) * 12  # One for each ICP iteration, in the same unit.
+FINE_POINTS = 12_000  # The total over all postures.
+MIN_NORMAL_COSINE = 0.6  # Between the normals of corresponding points.
+MIN_FACING_COSINE = 0.35  # Between a point's normal and the direction to the camera.
+RELATIVE_DEPTH_TOLERANCE = 0.012
+MIN_DEPTH_TOLERANCE_M = 0.004
+
 MAX_OUTLINE_POINTS = 500
-STRONG_EDGE_LEVELS_PER_PX = 6.0  # Levels of 255 a pixel. Stronger ones count no more, or clutter would win.
+STRONG_EDGE_LEVELS_PER_PX = 6.0  # An edge's weight saturates here, so that clutter cannot dominate.
 IMAGE_MARGIN_PX = 3
+EDGE_SEARCH_SIGMAS_PX = (5.0, 3.0, 2.0, 1.5)
+EDGE_ITERATIONS = 8
+EDGE_ERROR_PX = 1.0
+# Neighboring points have correlated errors, so each kind of residual counts as only this many measurements.
+INDEPENDENT_EDGES = 200
+INDEPENDENT_DEPTHS = 20
+
+# A correct fit to real views of an xArm7 has a shown share of 0.75 and a contradicted share of 0.06.
+MIN_SHOWN_SHARE = 0.4
+MAX_CONTRADICTED_SHARE = 0.12
 
 
 class EdgeImage:
+    """A posed color image and its gradients. Its edges locate a robot's outline better than depth does."""
+
     def __init__(self, color: np.ndarray, intrinsics: np.ndarray, world_from_camera: np.ndarray) -> None:
         self.intrinsics, self.world_from_camera, self.shape = intrinsics, world_from_camera, color.shape[:2]
-        self.color, self._slopes = color, _compute_gradients(color.astype(np.float32), 0.8)
+        self.color = color
+        self._gradients = _compute_gradients(color.astype(np.float32), 0.8)
 
-    def sample_outline(
-        self, figure: PosedRobot, world_from_base: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """(N, 3) points on the outline, in the base's frame, and their (N, 2) normals in the image."""
+    def sample_outline(self, robot: PosedRobot, world_from_base: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return (N, 3) points of the robot's outline in the base frame, and their (N, 2) image normals."""
         base_from_camera = invert(world_from_base) @ self.world_from_camera
-        depth = figure.render_depth(base_from_camera, self.intrinsics, self.shape)
+        depth = robot.render_depth(base_from_camera, self.intrinsics, self.shape)
         inside = (depth > 0).astype(np.uint8)
         rim = inside > cv2.erode(inside, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
         y, x = np.nonzero(rim[IMAGE_MARGIN_PX:-IMAGE_MARGIN_PX, IMAGE_MARGIN_PX:-IMAGE_MARGIN_PX])
-        y, x = (each[:: len(each) // MAX_OUTLINE_POINTS + 1] + IMAGE_MARGIN_PX for each in (y, x))
-        normals = -np.column_stack(
-            [slope[y, x] for slope in _compute_gradients(inside.astype(np.float32), 1.5)]
-        )
+        y, x = (axis[:: len(axis) // MAX_OUTLINE_POINTS + 1] + IMAGE_MARGIN_PX for axis in (y, x))
+        normals = -np.dstack(_compute_gradients(inside.astype(np.float32), 1.5))[y, x]
         normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-9
         pixels = np.column_stack([np.column_stack([x, y]) + normals / 2, np.ones(len(x))])
-        return transform_points(
-            base_from_camera, pixels @ np.linalg.inv(self.intrinsics).T * depth[y, x, None]
-        ), normals
+        points = pixels @ np.linalg.inv(self.intrinsics).T * depth[y, x, None]
+        return transform_points(base_from_camera, points), normals
 
     def linearize(
-        self, points: np.ndarray, normals: np.ndarray, world_from_base: np.ndarray, spread: float
+        self, points: np.ndarray, normals: np.ndarray, world_from_base: np.ndarray, sigma: float
     ) -> np.ndarray:
-        """Rows of the slopes for a twist in the base's frame, and the pixels to an edge near `spread`.
+        """Return the linear system that moves outline points along their normals onto image edges.
 
-        A row is weighted by how clear its edge is.
+        Edges are sought with a Gaussian weight of `sigma` pixels. Each row is weighted by its edge's clarity.
         """
         camera_from_base = invert(self.world_from_camera) @ world_from_base
         local = transform_points(camera_from_base, points)
-        pixels, steps = local / local[:, 2:] @ self.intrinsics[:2].T, np.linspace(-2.5, 2.5, 31) * spread
+        pixels, steps = local / local[:, 2:] @ self.intrinsics[:2].T, np.linspace(-2.5, 2.5, 31) * sigma
         if not len(pixels):
             return np.zeros((0, 7))
-        places = (pixels[:, None] + steps[:, None] * normals[:, None]).astype(np.float32)
-        across, down = (
-            cv2.remap(slope, places[..., 0], places[..., 1], cv2.INTER_LINEAR) for slope in self._slopes
-        )
+        samples = (pixels[:, None] + steps[:, None] * normals[:, None]).astype(np.float32)
+        x, y = samples[..., 0], samples[..., 1]
+        across, down = (cv2.remap(gradient, x, y, cv2.INTER_LINEAR) for gradient in self._gradients)
         strengths = np.abs(across * normals[:, :1, None] + down * normals[:, 1:, None]).max(axis=2)
         peaks = (strengths >= np.roll(strengths, 1, axis=1)) & (strengths >= np.roll(strengths, -1, axis=1))
-        votes = (
-            peaks * np.tanh(strengths / STRONG_EDGE_LEVELS_PER_PX) ** 2 * np.exp(-0.5 * (steps / spread) ** 2)
-        )
-        misses = votes @ steps / (votes.sum(axis=1) + 1e-9)
+        clarity = np.tanh(strengths / STRONG_EDGE_LEVELS_PER_PX) ** 2
+        votes = peaks * clarity * np.exp(-0.5 * (steps / sigma) ** 2)
+        residuals = votes @ steps / (votes.sum(axis=1) + 1e-9)
         focal = normals * self.intrinsics.diagonal()[:2]
-        pulls = (
-            np.column_stack([focal, -np.einsum("ij,ij->i", focal, local[:, :2] / local[:, 2:])])
-            / local[:, 2:]
-        )
-        pulls = pulls @ camera_from_base[:3, :3]
-        return np.column_stack([pulls, np.cross(points, pulls), misses]) * np.sqrt(votes.max(axis=1))[:, None]
+        along_z = -np.einsum("ij,ij->i", focal, local[:, :2] / local[:, 2:])
+        jacobian = (np.column_stack([focal, along_z]) / local[:, 2:]) @ camera_from_base[:3, :3]
+        system = np.column_stack([jacobian, np.cross(points, jacobian), residuals])
+        return system * np.sqrt(votes.max(axis=1))[:, None]
 
 
 def _compute_gradients(image: np.ndarray, sigma: float) -> list[np.ndarray]:
@@ -81,26 +97,12 @@ def _compute_gradients(image: np.ndarray, sigma: float) -> list[np.ndarray]:
     return [cv2.Sobel(smooth, -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1))]
 
 
-# In units of the robot's size.
-FINE_VOXEL_SIZE = 1 / 250
-FINE_MATCH_RADII = (0.02,) * 4 + (0.012,) * 12
-
-FINE_POINTS = 12_000  # Over all postures.
-MIN_NORMAL_COSINE, MIN_FACING_COSINE = 0.6, 0.35
-RELATIVE_DEPTH_TOLERANCE, MIN_DEPTH_TOLERANCE_M = 0.012, 0.004  # The first is a share of depth.
-EDGE_SEARCH_SIGMAS_PX, EDGE_ITERATIONS, EDGE_ERROR_PX = (5.0, 3.0, 2.0, 1.5), 8, 1.0
-INDEPENDENT_EDGES, INDEPENDENT_DEPTHS = 200, 20
-
-# What a right fit has. Real views of an xArm7 show 0.75 of its front, and contradict 0.06.
-MIN_SHOWN_SHARE, MAX_CONTRADICTED_SHARE = 0.4, 0.12
-
-
 @dataclass(frozen=True)
 class RobotFit:
     world_from_base: np.ndarray
-    residual: float  # RMS, from the robot's surface to the depth that shows it.
-    shown: float  # The share of the robot's front that the depth shows.
-    contradicted: float  # The share behind which it shows something else.
+    residual: float  # The RMS distance in meters between the robot's surface and the matching depth.
+    shown: float  # The share of the robot's visible surface that matches the depth.
+    contradicted: float  # The share of it where the measured depth lies behind the robot.
 
     @property
     def score(self) -> float:
@@ -112,13 +114,11 @@ class RobotFit:
 
 
 class PostureViews:
-    """The views that show the robot in one posture."""
+    """The depth and color images that show the robot in one posture, and its model in that posture."""
 
-    def __init__(
-        self, figure: PosedRobot, views: Sequence[DepthImage], photos: Sequence[EdgeImage] = ()
-    ) -> None:
-        self.figure, self.views, self.photos = figure, views, photos
-        self.cloud = backproject_views(views).voxel_downsample(FINE_VOXEL_SIZE * figure.size)
+    def __init__(self, robot: PosedRobot, views: list[DepthImage], photos: list[EdgeImage]) -> None:
+        self.robot, self.views, self.photos = robot, views, photos
+        self.cloud = backproject_views(views).voxel_downsample(FINE_VOXEL_SIZE * robot.size)
         self.tree = KDTree(self.cloud.points)
 
 
@@ -126,118 +126,94 @@ def pose_robot_meshes(tree: Urdf, postures: Sequence[Posture]) -> list[PosedRobo
     meshes = {link: read_link_meshes(tree, link) for link in tree.links}
     if not any(meshes.values()):
         raise InputError(f"{tree.path} has no shapes to look for. Give a URDF with meshes.")
-    return [
-        PosedRobot(
-            [
-                mesh.copy().apply_transform(pose)
-                for link, pose in tree.base_from_links(posture).items()
-                for mesh in meshes[link]
-            ]
-        )
-        for posture in postures
-    ]
+    robots = []
+    for posture in postures:
+        poses = tree.base_from_links(posture).items()
+        posed = [mesh.copy().apply_transform(pose) for link, pose in poses for mesh in meshes[link]]
+        robots.append(PosedRobot(posed))
+    return robots
 
 
 def score_pose(
-    world_from_base: np.ndarray, sightings: Sequence[PostureViews], points: int = FINE_POINTS
+    world_from_base: np.ndarray, groups: Sequence[PostureViews], points: int = FINE_POINTS
 ) -> RobotFit:
-    misses, shown, contradicted, total = [], 0.0, 0, 1e-9
-    for sighting in sightings:
-        model = sighting.figure.cloud.select(slice(points // len(sightings)))
-        placed, front, met = (
-            transform_points(world_from_base, model.points),
-            *np.zeros((2, len(model.points)), bool),
-        )
-        through = np.zeros(len(placed), bool)
-        for view in sighting.views:
-            facing = sighting.figure.measure_facing(
-                (invert(world_from_base) @ view.world_from_camera)[:3, 3], model
-            )
+    """Compare the robot at a base pose with the depth images, using up to `points` surface points."""
+    residuals, shown, contradicted, total = [], 0.0, 0, 1e-9
+    for group in groups:
+        model = group.robot.cloud.select(slice(points // len(groups)))
+        placed = transform_points(world_from_base, model.points)
+        front, matched, behind = np.zeros((3, len(placed)), bool)
+        for view in group.views:
+            eye = (invert(world_from_base) @ view.world_from_camera)[:3, 3]
+            facing = group.robot.measure_facing(eye, model)
             gaps, depths = measure_depth_gaps(placed, view)
-            seen, tolerance = (
-                facing > MIN_FACING_COSINE,
-                np.maximum(RELATIVE_DEPTH_TOLERANCE * depths, MIN_DEPTH_TOLERANCE_M),
-            )
-            meets = seen & (np.abs(gaps * facing) < tolerance)
-            front, met, through = front | seen, met | meets, through | (seen & (gaps * facing > tolerance))
-            misses.append((gaps * facing)[meets])
-        shown, contradicted, total = (
-            shown + met.sum(),
-            contradicted + (through & ~met).sum(),
-            total + front.sum(),
-        )
-    squares = np.concatenate(misses) ** 2
+            seen = facing > MIN_FACING_COSINE
+            tolerance = np.maximum(RELATIVE_DEPTH_TOLERANCE * depths, MIN_DEPTH_TOLERANCE_M)
+            matches = seen & (np.abs(gaps * facing) < tolerance)
+            front |= seen
+            matched |= matches
+            behind |= seen & (gaps * facing > tolerance)
+            residuals.append((gaps * facing)[matches])
+        shown += matched.sum()
+        contradicted += (behind & ~matched).sum()
+        total += front.sum()
+    squares = np.concatenate(residuals) ** 2
     residual = float(np.sqrt(squares.mean())) if len(squares) else np.inf
     return RobotFit(world_from_base, residual, float(shown / total), float(contradicted / total))
 
 
 def refine_with_icp(
-    pose: np.ndarray,
-    sightings: Sequence[PostureViews],
-    reaches: Sequence[float],
-    points: int,
-    hiding: bool = False,
+    pose: np.ndarray, groups: Sequence[PostureViews], radii: Sequence[float], points: int, cull: bool = False
 ) -> np.ndarray:
-    """Point-to-plane ICP."""
-    models = _sample_model_points(pose, sightings, points, hiding)
-    for reach in np.multiply(reaches, sightings[0].figure.size):
-        table = np.concatenate(
-            [_linearize_point_to_plane(pose, *pair, reach) for pair in zip(models, sightings, strict=True)]
-        )
-        weighted = table[:, :6].T / (1 + (3 * table[:, 6] / reach) ** 2)
-        pose = pose @ twist_to_pose(
-            np.linalg.solve(weighted @ table[:, :6] + 1e-3 * np.eye(6), weighted @ table[:, 6])
-        )
+    """Refine `world_from_base` by point-to-plane ICP, with one iteration for each of the match `radii`."""
+    models = _sample_model_points(pose, groups, points, cull)
+    for radius in np.multiply(radii, groups[0].robot.size):
+        system = _linearize_point_to_plane(pose, models, groups, radius)
+        weighted = system[:, :6].T / (1 + (3 * system[:, 6] / radius) ** 2)
+        twist = np.linalg.solve(weighted @ system[:, :6] + 1e-3 * np.eye(6), weighted @ system[:, 6])
+        pose = pose @ twist_to_pose(twist)
     return pose
 
 
-def refine_with_edges(fit: RobotFit, sightings: Sequence[PostureViews]) -> np.ndarray:
-    """Depth and the photos' edges together. Each counts for few points, as neighbours share their errors."""
-    pose, reach = fit.world_from_base, FINE_MATCH_RADII[0] * sightings[0].figure.size
-    models, photos = (
-        _sample_model_points(pose, sightings, FINE_POINTS, True),
-        [(s.figure, p) for s in sightings for p in s.photos],
-    )
-    for spread in EDGE_SEARCH_SIGMAS_PX if photos else ():
-        outlines = [photo.sample_outline(figure, pose) for figure, photo in photos]
+def refine_with_edges(fit: RobotFit, groups: Sequence[PostureViews]) -> np.ndarray:
+    """Refine a fit's `world_from_base` on the depth and the color images' edges jointly."""
+    pose, radius = fit.world_from_base, FINE_MATCH_RADII[0] * groups[0].robot.size
+    models = _sample_model_points(pose, groups, FINE_POINTS, cull=True)
+    photos = [(group.robot, photo) for group in groups for photo in group.photos]
+    for sigma in EDGE_SEARCH_SIGMAS_PX if photos else ():
+        outlines = [(photo, photo.sample_outline(robot, pose)) for robot, photo in photos]
         for _ in range(EDGE_ITERATIONS):
-            edges = np.concatenate(
-                [p.linearize(*own, pose, spread) for (_, p), own in zip(photos, outlines, strict=True)]
-            )
-            depths = np.concatenate(
-                [
-                    _linearize_point_to_plane(pose, *pair, reach)
-                    for pair in zip(models, sightings, strict=True)
-                ]
-            )
+            edges = np.concatenate([photo.linearize(*outline, pose, sigma) for photo, outline in outlines])
+            depths = _linearize_point_to_plane(pose, models, groups, radius)
             edges *= np.sqrt(INDEPENDENT_EDGES / max(len(edges), 1)) / EDGE_ERROR_PX
             depths *= np.sqrt(INDEPENDENT_DEPTHS / max(len(depths), 1)) / fit.residual
-            table = np.concatenate([edges, depths])
-            pose = pose @ twist_to_pose(np.linalg.lstsq(table[:, :6], table[:, 6])[0])
+            system = np.concatenate([edges, depths])
+            pose = pose @ twist_to_pose(np.linalg.lstsq(system[:, :6], system[:, 6])[0])
     return pose
 
 
 def _sample_model_points(
-    pose: np.ndarray, sightings: Sequence[PostureViews], points: int, hiding: bool
+    pose: np.ndarray, groups: Sequence[PostureViews], points: int, cull: bool
 ) -> list[OrientedPoints]:
-    """With `hiding`, only the points that a camera sees squarely."""
-    models = [sighting.figure.cloud.select(slice(points // len(sightings))) for sighting in sightings]
-    for number, sighting in enumerate(sightings if hiding else ()):
-        eyes = ((invert(pose) @ view.world_from_camera)[:3, 3] for view in sighting.views)
-        facing = np.max([sighting.figure.measure_facing(eye, models[number]) for eye in eyes], axis=0)
+    """Sample the robot in each posture. With `cull`, keep only the points that face a camera unoccluded."""
+    models = [group.robot.cloud.select(slice(points // len(groups))) for group in groups]
+    for number, group in enumerate(groups if cull else ()):
+        eyes = ((invert(pose) @ view.world_from_camera)[:3, 3] for view in group.views)
+        facing = np.max([group.robot.measure_facing(eye, models[number]) for eye in eyes], axis=0)
         models[number] = models[number].select(facing > MIN_FACING_COSINE)
     return models
 
 
 def _linearize_point_to_plane(
-    pose: np.ndarray, model: OrientedPoints, sighting: PostureViews, reach: float
+    pose: np.ndarray, models: list[OrientedPoints], groups: Sequence[PostureViews], radius: float
 ) -> np.ndarray:
-    """Rows of the slopes for a twist in the base's frame, and the distance to make up."""
-    gaps, nearest = sighting.tree.query(transform_points(pose, model.points), distance_upper_bound=reach)
-    ours, theirs = (
-        model.select(np.isfinite(gaps)),
-        sighting.cloud.select(nearest[np.isfinite(gaps)]).transform(invert(pose)),
-    )
-    distances = np.einsum("ij,ij->i", theirs.points - ours.points, ours.normals)
-    table = np.column_stack([ours.normals, np.cross(ours.points, ours.normals), distances])
-    return table[np.einsum("ij,ij->i", ours.normals, theirs.normals) > MIN_NORMAL_COSINE]
+    """Return ICP's linear system, for nearest neighbors within `radius` meters that have similar normals."""
+    systems = []
+    for model, group in zip(models, groups, strict=True):
+        gaps, nearest = group.tree.query(transform_points(pose, model.points), distance_upper_bound=radius)
+        source = model.select(np.isfinite(gaps))
+        target = group.cloud.select(nearest[np.isfinite(gaps)]).transform(invert(pose))
+        distances = np.einsum("ij,ij->i", target.points - source.points, source.normals)
+        system = np.column_stack([source.normals, np.cross(source.points, source.normals), distances])
+        systems.append(system[np.einsum("ij,ij->i", source.normals, target.normals) > MIN_NORMAL_COSINE])
+    return np.concatenate(systems)

@@ -1,4 +1,4 @@
-"""Joint angles as a user gives them: a list of numbers, or a table with a row for each frame."""
+"""Read the `--joints` option: a list of joint positions, or a table with one row for each frame."""
 
 import logging
 from collections.abc import Sequence
@@ -14,26 +14,25 @@ from simbridge.robots.kinematics import MAX_LIMIT_EXCESS_RAD
 logger = logging.getLogger(__name__)
 
 FRAME_COLUMNS = ("frame", "frame_id", "frame_index", "index", "view")
-IGNORED_COLUMNS = ("nan", "t", "time", "stamp", "timestamp")  # The first is one with no name.
+IGNORED_COLUMNS = ("nan", "t", "time", "stamp", "timestamp")  # "nan" stands for an unnamed column.
 
 Posture = dict[str, float]
 
 
 def read_postures(given: str, tree: Urdf, degrees: bool = False) -> dict[int | None, Posture]:
-    """By frame number. A table without those has its rows under None, -1, -2 and so on, in that order."""
+    """Return postures by frame number. Rows without a number get the keys None, -1, -2 and so on."""
     fields = given.replace(",", " ").split()
     inline = bool(fields) and np.isfinite([*map(parse_float, fields)]).all()
     source, lines = ("--joints", [fields]) if inline else (given, read_field_rows(Path(given).expanduser()))
-    header = (
-        lines.pop(0) if lines and any(np.isnan(parse_float(f)) and f != "nan" for f in lines[0]) else None
-    )
+    has_header = lines and any(np.isnan(parse_float(field)) and field != "nan" for field in lines[0])
+    header = lines.pop(0) if has_header else None
     names = header or tree.free_joints[: len(lines[0]) if lines else 0]
     for name in names:
         if name not in tree.joints and name.lower() not in FRAME_COLUMNS + IGNORED_COLUMNS:
             raise InputError(f"{source}: {unknown_name_error('joint', name, tree.free_joints)}")
-    wanted = names or tree.free_joints
+    expected = names or tree.free_joints
     if not lines or any(len(line) != len(names) for line in lines):
-        raise InputError(f"{source} needs rows of {len(wanted)} numbers, for: {', '.join(wanted)}.")
+        raise InputError(f"{source} needs rows of {len(expected)} numbers, for: {', '.join(expected)}.")
     if missing := [name for name in tree.free_joints if name not in names]:
         logger.warning("%s does not give %s, which is taken to be 0.", source, ", ".join(missing))
     postures: dict[int | None, Posture] = {}
@@ -43,25 +42,20 @@ def read_postures(given: str, tree: Urdf, degrees: bool = False) -> dict[int | N
         key = int(frame) if np.isfinite(frame) else (-row or None)
         if key in postures:
             raise InputError(f"{source} lists frame {key} twice. Give one row for each frame.")
-        postures[key] = {
-            n: _check_joint_position(tree, n, values[n], degrees, source)
-            for n in tree.free_joints
-            if n in values
-        }
+        joints = [name for name in tree.free_joints if name in values]
+        postures[key] = {name: _check_position(tree, name, values[name], degrees, source) for name in joints}
     return postures
 
 
 def assign_postures_to_frames(
     postures: dict[int | None, Posture], numbers: Sequence[int]
 ) -> list[Posture | None]:
-    """One row serves every frame. A frame that a numbered table leaves out gets None."""
+    """Return each frame's posture, or None if the table omits it. One unnumbered row serves all frames."""
     if None not in postures:
-        found = [postures.get(number) for number in numbers]
-        if not any(posture is not None for posture in found):
-            raise InputError(
-                f"--joints has none of the frames' numbers, which run from {min(numbers)} to {max(numbers)}."
-            )
-        return found
+        assigned = [postures.get(number) for number in numbers]
+        if not any(posture is not None for posture in assigned):
+            raise InputError(f"--joints has none of the frames' numbers, {min(numbers)} to {max(numbers)}.")
+        return assigned
     if len(postures) not in (1, len(numbers)):
         raise InputError(
             f"--joints has {len(postures)} rows for {len(numbers)} frames. Add a `frame` column."
@@ -69,13 +63,13 @@ def assign_postures_to_frames(
     return [*postures.values()] * (len(numbers) // len(postures))
 
 
-def _check_joint_position(tree: Urdf, name: str, value: float, degrees: bool, source: str) -> float:
+def _check_position(tree: Urdf, name: str, value: float, degrees: bool, source: str) -> float:
     joint = tree.joints[name]
-    turns = joint.kind != "prismatic"
-    position = np.radians(value) if degrees and turns else value
-    slack = MAX_LIMIT_EXCESS_RAD * (1 if turns else joint.high - joint.low)
+    rotates = joint.kind != "prismatic"
+    position = np.radians(value) if degrees and rotates else value
+    slack = MAX_LIMIT_EXCESS_RAD * (1 if rotates else joint.high - joint.low)
     if not joint.low - slack <= position <= joint.high + slack:
-        advice = "Give radians, or add --degrees." if turns else "Give metres."
+        advice = "Give radians, or add --degrees." if rotates else "Give metres."
         raise InputError(
             f"{source} has {name} at {value:g}, outside {joint.low:.3g} to {joint.high:.3g}. {advice}"
         )

@@ -1,4 +1,4 @@
-"""Points with normals, from depth images and from a robot's meshes."""
+"""Point clouds with normals, from depth images and from a robot's meshes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,12 +31,11 @@ class OrientedPoints(NamedTuple):
         return OrientedPoints(self.points[rows], self.normals[rows])
 
     def transform(self, new_from_old: np.ndarray) -> "OrientedPoints":
-        return OrientedPoints(
-            transform_points(new_from_old, self.points), self.normals @ new_from_old[:3, :3].T
-        )
+        normals = self.normals @ new_from_old[:3, :3].T
+        return OrientedPoints(transform_points(new_from_old, self.points), normals)
 
     def voxel_downsample(self, spacing: float) -> "OrientedPoints":
-        """The mean of each cell of a grid."""
+        """Average the points in each voxel, and drop the voxels whose normals disagree."""
         keys = np.floor(self.points / spacing).astype(np.int64) @ (1, 1 << 20, 1 << 40)
         cells = np.unique(keys, return_inverse=True)[1]
         sums = np.column_stack([np.bincount(cells, column) for column in np.hstack(self).T])
@@ -45,45 +44,32 @@ class OrientedPoints(NamedTuple):
         return OrientedPoints(points, directions / np.maximum(lengths, 1e-9)).select(lengths[:, 0] > 0.5)
 
 
-def backproject_views(
-    views: Sequence[DepthImage], masks: Sequence[np.ndarray] | None = None
-) -> OrientedPoints:
+def backproject_views(views: list[DepthImage], masks: list[np.ndarray] | None = None) -> OrientedPoints:
     parts = []
     for view, mask in zip(views, masks or [view.depth > 0 for view in views], strict=True):
         points = make_pixel_rays(view.intrinsics, view.depth.shape)[mask] * view.depth[mask, None]
-        parts.append(
-            OrientedPoints(points, estimate_depth_normals(view.depth, view.intrinsics)[mask]).transform(
-                view.world_from_camera
-            )
-        )
+        normals = estimate_depth_normals(view.depth, view.intrinsics)[mask]
+        parts.append(OrientedPoints(points, normals).transform(view.world_from_camera))
     return OrientedPoints(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
 class PosedRobot:
-    """A robot in one posture, in the frame of its base."""
+    """A robot's meshes and surface points in one posture, in its base frame."""
 
     def __init__(self, meshes: Sequence[trimesh.Trimesh]) -> None:
         self._caster = open3d.t.geometry.RaycastingScene()
         for mesh in meshes:
             self._caster.add_triangles(np.array(mesh.vertices, np.float32), np.array(mesh.faces, np.uint32))
-        dots = sample_meshes(meshes, MODEL_POINTS)
-        whole = OrientedPoints(dots.points, dots.normals).select(
-            np.random.default_rng(0).permutation(len(dots.points))
-        )
-        self.size = float(np.linalg.norm(np.ptp(whole.points, axis=0)))
-        # Without the faces that lie inside it.
-        self.cloud = whole.select(
-            np.any(
-                [
-                    self._is_unoccluded(whole, self.size * (2 * whole.normals + way))
-                    for way in PROBE_DIRECTIONS
-                ],
-                axis=0,
-            )
-        )
+        samples = sample_meshes(meshes, MODEL_POINTS)
+        order = np.random.default_rng(0).permutation(len(samples.points))
+        surface = OrientedPoints(samples.points, samples.normals).select(order)
+        self.size = float(np.linalg.norm(np.ptp(surface.points, axis=0)))
+        # A point from which no probing ray escapes lies inside the robot.
+        probes = [self.size * (2 * surface.normals + direction) for direction in PROBE_DIRECTIONS]
+        self.cloud = surface.select(np.any([self._is_unoccluded(surface, rays) for rays in probes], axis=0))
 
     def measure_facing(self, eye: np.ndarray, cloud: OrientedPoints) -> np.ndarray:
-        """For each of some of its points, the cosine at which it faces `eye`; 0 where it is hidden."""
+        """Return the cosine between each point's normal and its direction to `eye`, or 0 if it is hidden."""
         to_eye = eye - cloud.points
         facing = np.einsum("ij,ij->i", to_eye, cloud.normals) / np.linalg.norm(to_eye, axis=1)
         return facing.clip(0) * self._is_unoccluded(cloud, to_eye)
@@ -91,11 +77,12 @@ class PosedRobot:
     def render_depth(
         self, base_from_camera: np.ndarray, intrinsics: np.ndarray, shape: tuple[int, ...]
     ) -> np.ndarray:
-        """Its depth image, which is 0 beside it."""
-        ways = make_pixel_rays(intrinsics, shape) @ base_from_camera[:3, :3].T
-        lines = np.dstack([np.broadcast_to(base_from_camera[:3, 3], ways.shape), ways]).astype(np.float32)
+        """Ray cast a depth image of the robot. Pixels that miss it are 0."""
+        directions = make_pixel_rays(intrinsics, shape) @ base_from_camera[:3, :3].T
+        origins = np.broadcast_to(base_from_camera[:3, 3], directions.shape)
+        lines = np.dstack([origins, directions]).astype(np.float32)
         return np.nan_to_num(self._caster.cast_rays(lines)["t_hit"].numpy(), posinf=0)
 
-    def _is_unoccluded(self, cloud: OrientedPoints, ways: np.ndarray) -> np.ndarray:
-        lines = np.hstack([cloud.points + RAY_OFFSET_M * cloud.normals, ways]).astype(np.float32)
+    def _is_unoccluded(self, cloud: OrientedPoints, directions: np.ndarray) -> np.ndarray:
+        lines = np.hstack([cloud.points + RAY_OFFSET_M * cloud.normals, directions]).astype(np.float32)
         return ~np.array(self._caster.test_occlusions(lines, tfar=1.0).numpy(), bool)

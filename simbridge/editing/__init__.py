@@ -1,1 +1,1 @@
-"""Change a stored scene without training it again."""
+"""Corrections to a stored scene: adding, extracting, merging and splitting objects, and setting values."""

@@ -14,13 +14,13 @@ from reconstruct.scene.reader import list_scene_files, read_manifest
 from simbridge.editing.draft import Draft, revise_scene
 from simbridge.placement import place_robot_and_cameras
 
-# Gives the parts of a scene that a fit reads or replaces, each under the words that a refusal calls it by.
+# Returns the parts of a scene that a fit reads or replaces, keyed by their names in an error message.
 SelectParts = Callable[[Path, Manifest], Mapping[str, object]]
 
 
 @dataclass(frozen=True)
 class FitDependencies:
-    """The parts of a scene on which a fit depends, as they were when it began."""
+    """The parts of a scene on which a fit depends, as they were when the fit began."""
 
     folder: Path
     select: SelectParts
@@ -28,20 +28,16 @@ class FitDependencies:
 
     @classmethod
     def record(cls, folder: Path, manifest: Manifest, select: SelectParts) -> Self:
-        """`manifest` has its robot and cameras, as `place_robot_and_cameras` gives them."""
+        """Record the selected parts of a manifest whose robot and cameras are already placed."""
         return cls(folder, select, select(folder, manifest))
 
     def check(self) -> None:
-        """Refuse to go on if the stored scene no longer has these parts."""
+        """Raise `InputError` if any of the parts has changed in the stored scene."""
         self._compare(self.folder, place_robot_and_cameras(self.folder, read_manifest(self.folder)))
 
     @contextmanager
     def revise(self) -> Iterator[Draft]:
-        """Yield a draft of the scene as it is now, so that every other change to it stays.
-
-        Raises:
-            InputError: A part on which the fit depends has changed.
-        """
+        """Yield a draft of the current scene, with its other changes. Refuse if a recorded part changed."""
         with report_if_slow("Storing and grading the scene"), revise_scene(self.folder) as draft:
             draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
             self._compare(draft.folder, draft.manifest)
@@ -58,7 +54,7 @@ class FitDependencies:
 
 
 def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
-    """Which robot it is, wherever it stands. A new description may keep the old one's file names."""
+    """Identify the robot's model by its name and file digests, since a new one may reuse the file names."""
     robot = manifest.require_robot()
     files = []
     if robot.description is not None:
@@ -68,5 +64,5 @@ def select_robot_model(folder: Path, manifest: Manifest) -> dict[str, object]:
 
 
 def select_scan(manifest: Manifest) -> dict[str, object]:
-    """What fixes the scene's frame, in which every fitted pose is given."""
+    """Return the values that define the scene frame, in which every fitted pose is expressed."""
     return {"the scan": (manifest.scene_from_scan, manifest.built_from)}

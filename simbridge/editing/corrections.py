@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reconstruct.core.errors import InputError, unknown_name_error
-from reconstruct.core.warnings import UNSTABLE_OBJECT
+from reconstruct.core.warnings import ROBOT_PLACEMENT, UNSTABLE_OBJECT
 from reconstruct.physics.settling import find_penetrations, measure_corner_shift, settle_objects
 from reconstruct.runtime.config_files import check_nesting, read_toml, validate_table
 from reconstruct.runtime.progress import report_if_slow
@@ -20,12 +20,7 @@ from simbridge.editing.extraction.extract import extract_object
 from simbridge.editing.reshaping import merge_objects, split_object
 from simbridge.editing.robot import change_robot
 from simbridge.editing.schema import Corrections, Extract, Merge, Split
-from simbridge.editing.values import (
-    apply_values,
-    check_density,
-    rename_and_record,
-    to_measured_values,
-)
+from simbridge.editing.values import apply_values, check_density, rename_and_record, to_measured_values
 from simbridge.scene import Scene, SceneLike, load_scene, resolve_scene_folder
 
 logger = logging.getLogger(__name__)
@@ -54,7 +49,10 @@ def edit(scene: SceneLike, corrections: Mapping[str, Any] | Location, out: Locat
     destination = None if out is None else resolve_scene_folder(out)
     changes, source = _read_corrections(corrections)
     with revise_scene(folder, destination) as draft:
-        earlier_warnings = draft.manifest.quality.warning_records
+        if changes.robot is not None:  # The robot is placed again, so any warning about its place is new.
+            earlier_warnings = draft.manifest.without_warnings(ROBOT_PLACEMENT).quality.warning_records
+        else:
+            earlier_warnings = draft.manifest.quality.warning_records
         try:
             _apply_corrections(draft, changes, source)
         except InputError as error:
@@ -66,7 +64,7 @@ def edit(scene: SceneLike, corrections: Mapping[str, Any] | Location, out: Locat
 
 
 def _read_corrections(given: Mapping[str, Any] | Location) -> tuple[Corrections, Path]:
-    """Return the validated corrections, and the file that refusals name and that their paths start from."""
+    """Return the validated corrections, and the file that errors name and that paths are relative to."""
     if isinstance(given, str | PathLike):
         file = Path(given).expanduser()
         return read_toml(file, Corrections), file
@@ -80,9 +78,9 @@ def _read_corrections(given: Mapping[str, Any] | Location) -> tuple[Corrections,
 def _to_toml_types(value: Any) -> Any:
     """Convert the tuples, NumPy values and paths in a dict to the types that a TOML file gives."""
     if isinstance(value, Mapping):
-        return {key: _to_toml_types(each) for key, each in value.items()}
+        return {key: _to_toml_types(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_to_toml_types(each) for each in value]
+        return [_to_toml_types(item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return fspath(value) if isinstance(value, PathLike) else value
@@ -92,26 +90,25 @@ def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> No
     _apply_reshapings(draft, [*corrections.merge, *corrections.split, *corrections.extract])
     for old, change in corrections.objects.items():
         if change.name != old and change.name in corrections.objects:
-            raise InputError(
-                f"{old} is to be called {change.name}, which has a table of its own. Use two files."
-            )
+            raise InputError(f"{old} is renamed {change.name}, which has its own table. Use two files.")
     for name, change in corrections.objects.items():
         if change.drop and not draft.was_removed(name):
             draft.remove(draft.resolve_name(name))
-    changes = {name: change for name, change in corrections.objects.items() if not change.drop}
-    names = [
-        rename_and_record(draft, draft.resolve_name(name), change.name) for name, change in changes.items()
+    changes = [
+        (rename_and_record(draft, draft.resolve_name(name), change.name), change)
+        for name, change in corrections.objects.items()
+        if not change.drop
     ]
-    if len({order.name for order in corrections.add}) < len(corrections.add):
+    if len({addition.name for addition in corrections.add}) < len(corrections.add):
         raise InputError("Two additions have the same name. Give each its own.")
-    for order in corrections.add:
-        if order.name in draft.manifest.edits.added:
-            draft.remove(order.name)
-        apply_values(draft, import_object(draft, order, file), order)
-        if order.urdf is not None and order.mass is None:  # The file's own masses may be in grams.
-            check_density(draft.folder, draft.require_entry(order.name))
-        draft.record_edits(added=sorted({*draft.manifest.edits.added, order.name}))
-    for name, change in zip(names, changes.values(), strict=True):
+    for addition in corrections.add:
+        if addition.name in draft.manifest.edits.added:
+            draft.remove(addition.name)
+        apply_values(draft, import_object(draft, addition, file), addition)
+        if addition.urdf is not None and addition.mass is None:  # The file's own masses may be in grams.
+            check_density(draft.folder, draft.require_entry(addition.name))
+        draft.record_edits(added=sorted({*draft.manifest.edits.added, addition.name}))
+    for name, change in changes:
         apply_values(draft, draft.require_entry(name), change)
     supports = {support.name: support for support in draft.manifest.supports}
     for name, surface in corrections.supports.items():
@@ -119,63 +116,55 @@ def _apply_corrections(draft: Draft, corrections: Corrections, file: Path) -> No
             raise unknown_name_error("support", name, supports)
         supports[name] = supports[name].model_copy(update=to_measured_values(surface))
     draft.update_manifest(supports=list(supports.values()))
-    moved = [
-        name
-        for name, change in zip(names, changes.values(), strict=True)
-        if change.position or change.yaw_degrees is not None
-    ]
+    moved = [name for name, change in changes if change.position or change.yaw_degrees is not None]
     draft.record_edits(placed=sorted({*draft.manifest.edits.placed, *moved}))
     with report_if_slow("Settling the objects"):
-        _settle_and_check(draft, moved + [order.name for order in corrections.add])
+        _settle_and_check(draft, moved + [addition.name for addition in corrections.add])
     if corrections.robot is not None:
         change_robot(draft, corrections.robot, file)
 
 
-def _apply_reshapings(draft: Draft, orders: list[Merge | Split | Extract]) -> None:
-    """Carry out the orders that are new. One that names an object yet to be extracted waits for it."""
-    pending = {order.model_dump_json(): order for order in orders}
-    pending = {text: order for text, order in pending.items() if text not in draft.manifest.edits.reshaped}
-    awaited = {order.name for order in pending.values() if isinstance(order, Extract)} - set(draft.entries)
+def _apply_reshapings(draft: Draft, steps: list[Merge | Split | Extract]) -> None:
+    """Apply the new merges, splits and extractions. One that needs an extracted object waits for it."""
+    pending = {step.model_dump_json(): step for step in steps}
+    pending = {text: step for text, step in pending.items() if text not in draft.manifest.edits.reshaped}
+    awaited = {step.name for step in pending.values() if isinstance(step, Extract)} - set(draft.entries)
     postponed = []
-    for text, order in pending.items():
-        if isinstance(order, Merge) and awaited & set(order.objects):
+    for text, step in pending.items():
+        if isinstance(step, Merge) and awaited & set(step.objects):
             postponed.append(text)
-            awaited.add(order.name)
-        elif isinstance(order, Split) and order.object in awaited:
+            awaited.add(step.name)
+        elif isinstance(step, Split) and step.object in awaited:
             postponed.append(text)
-            awaited.update(order.names)
-    for text in sorted(pending, key=postponed.__contains__):
-        order = pending[text]
-        if isinstance(order, Merge):
-            with report_if_slow(f"Merging {order.name}"):
-                merge_objects(draft, order)
-        elif isinstance(order, Split):
-            with report_if_slow(f"Splitting {order.object}"):
-                split_object(draft, order)
+            awaited.update(step.names)
+    for text in sorted(pending, key=lambda text: text in postponed):
+        step = pending[text]
+        if isinstance(step, Merge):
+            with report_if_slow(f"Merging {step.name}"):
+                merge_objects(draft, step)
+        elif isinstance(step, Split):
+            with report_if_slow(f"Splitting {step.object}"):
+                split_object(draft, step)
         else:
-            with report_if_slow(f"Extracting {order.name}"):
-                low, high = extract_object(draft, order).tolist()
+            with report_if_slow(f"Extracting {step.name}"):
+                low, high = extract_object(draft, step).tolist()
             draft.record_edits(extracted=draft.manifest.edits.extracted | {text: (low, high)})
         draft.record_edits(reshaped=[*draft.manifest.edits.reshaped, text])
 
 
 def _settle_and_check(draft: Draft, placed_names: list[str]) -> None:
+    """Let the objects come to rest. Refuse a newly placed object that overlaps another or falls."""
     for name, other, depth in find_penetrations(draft.folder, draft.manifest):
         if depth > MAX_PLACED_OVERLAP_M and {name, other} & set(placed_names):
-            raise InputError(
-                f"{name} would be {1000 * depth:.0f} mm inside {other}. Give another `position`."
-            )
+            raise InputError(f"{name} would be {1000 * depth:.0f} mm inside {other}. Change its `position`.")
     before, unsettled = draft.entries, draft.manifest
     draft.manifest = settle_objects(draft.folder, draft.manifest, may_fall=frozenset(before))
     for name in placed_names:
         has_fallen = draft.manifest.find_warnings(UNSTABLE_OBJECT, name)
         if has_fallen and not unsettled.find_warnings(UNSTABLE_OBJECT, name):
-            raise InputError(
-                f"{name} would fall, with nothing beneath it. Give another `position`, or fix it."
-            )
+            raise InputError(f"{name} would fall, with nothing beneath it. Change its `position`, or fix it.")
     for entry in draft.manifest.objects:
-        move = measure_corner_shift(
-            entry, np.array(before[entry.name].scene_from_object), np.array(entry.scene_from_object)
-        )
+        start = np.array(before[entry.name].scene_from_object)
+        move = measure_corner_shift(entry, start, np.array(entry.scene_from_object))
         if move > NOTABLE_MOVE_M:
             logger.warning("%s moved by %.0f mm before it came to rest.", entry.name, 1000 * move)

@@ -1,114 +1,127 @@
-"""A copy of a scene that is being changed. It takes the scene's place whole, or not at all."""
+"""Change a scene atomically: edit a copy, finalize it, and then put it in the original's place."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from reconstruct.core.errors import InputError, unknown_name_error
-from reconstruct.core.warnings import COARSE_COLLISION, UNSTABLE_OBJECT, BuildWarning
+from reconstruct.core.warnings import UNSTABLE_OBJECT, BuildWarning
 from reconstruct.runtime.atomic_output import adopt_files, lock_output, open_atomic_output, read_receipt
 from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Manifest, Robot, SceneObject
 from reconstruct.scene.previous import HAND_EDITS_KEY, REVISED_KEY, list_hand_edits
 from reconstruct.scene.reader import list_scene_files, read_manifest
+from reconstruct.scene.triangles import Triangles, write_obj
 from reconstruct.scene.urdf import write_urdf
 from reconstruct.scene.writer import write_manifest
 from simbridge.placement import plan_placement
 from simbridge.reports.scene_report import REPORT_NAME, write_scene_report
 from simbridge.scene import load_scene
 
-
-def finalize_scene(
-    folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None
-) -> Manifest:
-    """Place the robot and cameras, and write the manifest and report. Warnings are stored, not logged."""
-    with report_if_slow("Placing the robot"):
-        manifest, warnings = plan_placement(folder, manifest, newcomer)
-    manifest = manifest.with_warnings(*warnings)
-    write_manifest(folder, manifest)
-    with report_if_slow("Writing the report"):
-        write_scene_report(load_scene(folder, device))
-    return manifest
-
-
-MAX_PLACED_OVERLAP_M = 0.005  # Of what a user places.
+MAX_PLACED_OVERLAP_M = 0.005  # How deep a body that the user places may penetrate another.
 MAX_COPY_ATTEMPTS = 3
 
 
 class Draft:
+    """A working copy of a scene: its folder, and the manifest that will be written there."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
 
     @property
     def entries(self) -> dict[str, SceneObject]:
-        """The objects and the fixtures."""
+        """The objects and the fixtures, by name."""
         return {entry.name: entry for entry in self.manifest.objects + self.manifest.fixtures}
+
+    @property
+    def warnings(self) -> list[BuildWarning]:
+        return self.manifest.quality.warning_records
 
     def require_entry(self, name: str) -> SceneObject:
         if self.was_removed(name):
-            raise InputError(
-                f"{name} was dropped, merged or split by an earlier edit. Take it out of the file."
-            )
+            raise InputError(f"{name} was dropped, merged or split by an earlier edit. Leave it out.")
         if name not in self.entries:
             raise unknown_name_error("object", name, self.entries)
         return self.entries[name]
 
     def resolve_name(self, name: str) -> str:
+        """Return the current name of an object that an earlier edit may have renamed."""
         return name if name in self.entries else self.manifest.edits.renamed.get(name, name)
 
     def was_removed(self, name: str) -> bool:
-        return (
-            self.resolve_name(name) not in self.entries
-            and self.resolve_name(name) in self.manifest.edits.gone
-        )
+        name = self.resolve_name(name)
+        return name not in self.entries and name in self.manifest.edits.gone
 
     def is_fixed(self, name: str) -> bool:
-        return any(each.name == name for each in self.manifest.fixtures)
+        return any(other.name == name for other in self.manifest.fixtures)
 
     def record_edits(self, **edits: Any) -> None:
         self.update_manifest(edits=self.manifest.edits.model_copy(update=edits))
 
     def require_unused_name(self, name: str) -> None:
-        """Case is ignored, as it is by the file systems of macOS and Windows."""
+        """Refuse a name that is in use. Case is ignored, as on the file systems of macOS and Windows."""
         if name.casefold() in map(str.casefold, self.entries):
-            raise InputError(
-                f"There is already an object called {name}. Choose another name, or drop that one."
-            )
+            raise InputError(f"There is already an object called {name}. Drop it, or choose another name.")
 
     def update_manifest(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
 
     def put(self, entry: SceneObject, replacing: str | None = None, fixed: bool | None = None) -> None:
-        """Enter an object, in the place of the one called `replacing`, or of its namesake."""
+        """Store an entry in place of the one named `replacing`, or of the one with the same name, if any."""
         old = replacing or entry.name
         if fixed is None:
             fixed = self.is_fixed(old)
-        if not fixed or old != entry.name:
+        if not fixed and not entry.anchored:
             self.remove_warnings(UNSTABLE_OBJECT, old)
         for field, belongs in (("objects", not fixed), ("fixtures", fixed)):
-            listed = [entry if each.name == old else each for each in getattr(self.manifest, field)]
-            others = [each for each in listed if each is not entry]
-            self.update_manifest(
-                **{field: (listed if len(others) < len(listed) else [*others, entry]) if belongs else others}
-            )
+            listed = {other.name: other for other in getattr(self.manifest, field)} | {old: entry}
+            self.update_manifest(**{field: [body for name, body in listed.items() if belongs or name != old]})
         if entry.kind == "rigid":
             write_urdf(self.folder / entry.urdf, entry)
 
     def remove(self, name: str) -> None:
+        """Delete an object, its files and the warnings about it."""
         shutil.rmtree(find_object_folder(self.folder, self.require_entry(name)))
         self.update_manifest(
-            objects=[each for each in self.manifest.objects if each.name != name],
-            fixtures=[each for each in self.manifest.fixtures if each.name != name],
+            objects=[other for other in self.manifest.objects if other.name != name],
+            fixtures=[other for other in self.manifest.fixtures if other.name != name],
         )
-        edits = self.manifest.edits
-        self.record_edits(
-            gone=sorted({*edits.gone, name}), added=[each for each in edits.added if each != name]
-        )
-        self.remove_warnings(UNSTABLE_OBJECT, name)
-        self.remove_warnings(COARSE_COLLISION, name)
+        added = [other for other in self.manifest.edits.added if other != name]
+        self.record_edits(gone=sorted({*self.manifest.edits.gone, name}), added=added)
+        self._set_warnings([warning for warning in self.warnings if warning.subject != name])
+
+    def write_background_collision(self, mesh: Triangles) -> None:
+        """Overwrite the background's existing collision mesh, or delete it if `mesh` has no faces."""
+        background = self.manifest.background
+        path = self.folder / str(background.collision)
+        if len(mesh.faces):
+            write_obj(path, [mesh])
+        else:
+            path.unlink()
+            self.update_manifest(background=background.model_copy(update={"collision": None}))
+
+    def place_robot(self, newcomer: Robot | None = None) -> None:
+        """Place the robot and the cameras as `plan_placement` does, and store its warnings."""
+        with report_if_slow("Placing the robot"):
+            self.manifest, warnings = plan_placement(self.folder, self.manifest, newcomer)
+        self.add_warnings(*warnings)
+
+    def rename_in_warnings(self, old: str, new: str) -> None:
+        """Give the warnings about an object its new name, as their subject and in their text."""
+        name = re.compile(rf"(?<!\S){re.escape(old)}(?![\w-])")
+        warnings = self.warnings.copy()
+        for index, warning in enumerate(warnings):
+            if warning.subject == old:
+                warnings[index] = replace(warning, subject=new, text=name.sub(new, warning.text, count=1))
+        self._set_warnings(warnings)
+
+    def _set_warnings(self, warnings: list[BuildWarning]) -> None:
+        self.update_manifest(quality=self.manifest.quality.model_copy(update={"warning_records": warnings}))
 
     def remove_warnings(self, code: str, subject: str | None = None) -> None:
         """Remove the warnings with this code and subject, which a correction has made obsolete."""
@@ -119,26 +132,21 @@ class Draft:
 
 
 def find_object_folder(folder: Path, entry: SceneObject) -> Path:
-    """The folder that holds an object's files, and no other's."""
+    """Return the folder that holds all of an object's files and no other object's."""
     home = Path(entry.urdf).parent
-    if (
-        len(home.parts) != 2
-        or home.parts[0] != "objects"
-        or not all(Path(n).is_relative_to(home) for n in entry.files())
-    ):
-        raise InputError(
-            f"The files of {entry.name} are not in one folder under objects/. Build the scene again."
-        )
+    holds_all = all(Path(name).is_relative_to(home) for name in entry.files())
+    if len(home.parts) != 2 or home.parts[0] != "objects" or not holds_all:
+        raise InputError(f"The files of {entry.name} are not in one folder under objects/. Build it again.")
     return folder / home
 
 
 @contextmanager
 def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
-    """Yield a draft of `scene`, which then gets a new report and replaces it, or becomes `out`."""
+    """Yield a draft of `scene`. On success it is finalized, and replaces `scene` or becomes `out`."""
     scene = scene.expanduser().resolve()
-    read_manifest(scene)  # What is not a scene is refused before anything is locked.
+    read_manifest(scene)  # Refuse a folder that is not a scene before locking it.
     if out is None:
-        with lock_output(scene):  # A copy that has lost its receipt is ours too, and gets a new one.
+        with lock_output(scene):  # A copied scene without a receipt is adopted, and gets a new one.
             _list_scene_files(scene, read_manifest(scene), for_replacing=True)
     with open_atomic_output(out or scene, "scene") as claim:
         manifest, made_from = _copy_one_version(scene, claim.draft)
@@ -148,10 +156,22 @@ def revise_scene(scene: Path, out: Path | None = None) -> Iterator[Draft]:
         claim.commit(made_from | {REVISED_KEY: True})
 
 
-def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
-    """Copy a scene's files, and return its manifest and what its receipt says it was made from.
+def finalize_scene(
+    folder: Path, manifest: Manifest, device: str = "auto", newcomer: Robot | None = None
+) -> Manifest:
+    """Finish a build or an edit: place the robot and the cameras, and write the manifest and the report."""
+    draft = Draft(folder, manifest)
+    draft.place_robot(newcomer)
+    write_manifest(folder, draft.manifest)
+    with report_if_slow("Writing the report"):
+        write_scene_report(load_scene(folder, device))
+    return draft.manifest
 
-    A scene that is only read is not locked, so the copy is made again if another run replaces it meanwhile.
+
+def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
+    """Copy a scene's files, and return its manifest and the inputs that its receipt records.
+
+    A scene that is only read is not locked, so the copy is repeated if another run replaces it meanwhile.
     """
     for _ in range(MAX_COPY_ATTEMPTS):
         before = scene.stat()
@@ -168,7 +188,8 @@ def _copy_one_version(scene: Path, folder: Path) -> tuple[Manifest, dict[str, An
 
 
 def _copy_scene(scene: Path, folder: Path) -> tuple[Manifest, dict[str, Any]]:
-    manifest, receipt = read_manifest(scene), read_receipt(scene, "scene")
+    manifest = read_manifest(scene)
+    receipt = read_receipt(scene, "scene")
     for name in _list_scene_files(scene, manifest, for_replacing=False):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(scene / name, folder / name)

@@ -1,4 +1,4 @@
-"""Give a scene another robot, or stand its robot elsewhere."""
+"""Replace a scene's robot, or move its base."""
 
 from contextlib import closing
 from pathlib import Path
@@ -8,12 +8,11 @@ import numpy as np
 from reconstruct.core.errors import InputError
 from reconstruct.core.warnings import ROBOT_PLACEMENT
 from reconstruct.runtime.config_files import resolve_config_path
-from reconstruct.runtime.progress import report_if_slow
 from reconstruct.scene.manifest import Robot
 from simbridge.editing.draft import MAX_PLACED_OVERLAP_M, Draft
 from simbridge.editing.schema import RobotChange
 from simbridge.editing.values import apply_pose_change
-from simbridge.placement import measure_stand, move_robot_entry, place_robot_and_cameras
+from simbridge.placement import measure_stand, move_robot_entry
 from simbridge.robots.description import RobotDescription, read_robot_description
 from simbridge.robots.importing import replace_robot
 from simbridge.robots.model import BUILT_IN_ROBOTS, load_robot_model
@@ -21,19 +20,14 @@ from simbridge.sim.world import ROBOT_NAME, World
 
 
 def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
-    """Its place counts as measured once both its position and its heading are known."""
+    """Apply a `[robot]` correction. The pose counts as measured once both position and yaw are known."""
     if change.description is not None:
-        given = (
-            change.description
-            if change.description in BUILT_IN_ROBOTS
-            else str(resolve_config_path(file, change.description))
-        )
-        newcomer = install_robot_in_draft(draft, read_robot_description(given))
-        with report_if_slow("Placing the robot"):
-            draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest, newcomer)
+        name = change.description
+        source = name if name in BUILT_IN_ROBOTS else str(resolve_config_path(file, name))
+        draft.place_robot(install_robot_in_draft(draft, read_robot_description(source)))
     if change.position is None and change.yaw_degrees is None:
         return
-    draft.manifest = place_robot_and_cameras(draft.folder, draft.manifest)
+    draft.place_robot()
     robot = draft.manifest.require_robot()
     known = robot.source != "assumed" or (change.position is not None and change.yaw_degrees is not None)
     # With x and y alone the robot stands on the main support. A third number is the z of its base's frame.
@@ -45,15 +39,12 @@ def change_robot(draft: Draft, change: RobotChange, file: Path) -> None:
     with closing(World(draft.folder, draft.manifest, {ROBOT_NAME: robot})) as world:
         for body, entry in zip(world.objects, draft.manifest.objects, strict=True):
             points = world.client.find_closest_points(world.robot.body, body, 0.0)
-            if any(
-                point.link in world.robot.base_links and point.distance < -MAX_PLACED_OVERLAP_M
-                for point in points
-            ):
+            depths = [-point.distance for point in points if point.link in world.robot.base_links]
+            if max(depths, default=0.0) > MAX_PLACED_OVERLAP_M:
                 raise InputError(f"The robot's base would be inside {entry.name}. Give another `position`.")
         if may_need_stand:
-            robot = move_robot_entry(
-                robot, scene_from_base, robot.source, measure_stand(world, scene_from_base)
-            )
+            stand_height = measure_stand(world, scene_from_base)
+            robot = move_robot_entry(robot, scene_from_base, robot.source, stand_height)
     draft.remove_warnings(ROBOT_PLACEMENT)
     draft.update_manifest(robot=robot)
 

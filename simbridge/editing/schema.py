@@ -1,4 +1,4 @@
-"""What a file of corrections may say. docs/editing.md describes each key."""
+"""The schema of a corrections file. docs/editing.md describes each key."""
 
 import re
 from typing import Annotated, Literal, Self

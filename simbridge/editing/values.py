@@ -1,4 +1,4 @@
-"""Give an object another name or place, or the physical values that its user measured."""
+"""Rename or move an object, or set its measured mass, friction, restitution and joint positions."""
 
 import logging
 import shutil
@@ -28,27 +28,28 @@ MAX_DENSITY_KG_M3 = 45_000.0  # Twice that of osmium, since a scan may find too 
 
 
 def apply_values(draft: Draft, entry: SceneObject, given: ObjectValues) -> None:
-    changes, jointed = to_measured_values(given), entry.kind == "articulated"
+    changes = to_measured_values(given)
+    articulated = entry.kind == "articulated"
     if given.mass is not None:
-        if jointed:
+        if articulated:
             _scale_masses(draft.folder / entry.urdf, given.mass / entry.mass.value)
         entry = with_mass(entry, PhysicalValue[float](value=given.mass, source="measured"))
         check_density(draft.folder, entry)
-    if given.joints and not jointed:
+    if given.joints and not articulated:
         raise InputError(f"{entry.name} has no joints. Leave out `joints`.")
     if given.joints:
         tree = read_urdf(draft.folder / entry.urdf)
         changes["joints"] = check_joint_positions(tree, entry.name, entry.joints | given.joints)
         poses = tree.base_from_links(changes["joints"])
         changes["parts"] = [
-            p.model_copy(update={"object_from_part": poses[p.link].tolist()}) for p in entry.parts
+            part.model_copy(update={"object_from_part": poses[part.link].tolist()}) for part in entry.parts
         ]
     pose = np.array(entry.scene_from_object)
     lowest = transform_points(pose, read_triangles(draft.folder / entry.mesh).vertices)[:, 2].min()
     changes["scene_from_object"] = apply_pose_change(pose, given, pose[2, 3] - lowest).tolist()
-    if jointed and given.fixed is not None:
+    if articulated and given.fixed is not None:
         changes["anchored"] = given.fixed
-    draft.put(entry.model_copy(update=changes), fixed=False if jointed else given.fixed)
+    draft.put(entry.model_copy(update=changes), fixed=False if articulated else given.fixed)
 
 
 def check_density(folder: Path, entry: SceneObject) -> None:
@@ -63,33 +64,30 @@ def check_density(folder: Path, entry: SceneObject) -> None:
     if volume * AIR_DENSITY_KG_M3 <= entry.mass.value <= volume * LEAD_DENSITY_KG_M3:
         return
     density = entry.mass.value / max(volume, 1e-12)
-    logger.warning(
-        "At %g kg, %s has a density of %s kg/m3, which is %s. Check the mass, which is in kilograms.",
-        entry.mass.value,
-        entry.name,
-        f"{density:,.0f}" if density > LEAD_DENSITY_KG_M3 else f"{density:.2g}",
-        "more than that of lead" if density > LEAD_DENSITY_KG_M3 else "less than that of air",
-    )
+    if density > LEAD_DENSITY_KG_M3:
+        finding = f"{density:,.0f} kg/m3, which is more than that of lead"
+    else:
+        finding = f"{density:.2g} kg/m3, which is less than that of air"
+    message = "At %g kg, %s has a density of %s. Check the mass, which is in kilograms."
+    logger.warning(message, entry.mass.value, entry.name, finding)
 
 
 def to_measured_values(given: ContactValues) -> dict[str, Any]:
     values = {"friction": given.friction, "restitution": given.restitution}
-    return {
-        name: PhysicalValue[float](value=v, source="measured") for name, v in values.items() if v is not None
-    }
+    return {k: PhysicalValue[float](value=v, source="measured") for k, v in values.items() if v is not None}
 
 
 def apply_pose_change(pose: np.ndarray, given: PoseChange, above_underside: float = 0.0) -> np.ndarray:
-    """A position is that of the underside, which with two numbers is on the main support."""
-    turn = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
-    place = (
-        pose[:3, 3] if given.position is None else np.add([*given.position, 0][:3], (0, 0, above_underside))
-    )
-    return make_pose(rotation_about_z(turn) @ pose[:3, :3], place)
+    """Return a pose with the given yaw and position. The position is the underside's, and z defaults to 0."""
+    yaw = 0.0 if given.yaw_degrees is None else np.radians(given.yaw_degrees) - compute_heading(pose[:3, 0])
+    position = pose[:3, 3]
+    if given.position is not None:
+        position = np.add([*given.position, 0][:3], (0, 0, above_underside))
+    return make_pose(rotation_about_z(yaw) @ pose[:3, :3], position)
 
 
 def check_joint_positions(tree: Urdf, name: str, given: Mapping[str, float]) -> dict[str, float]:
-    """A position for each free joint."""
+    """Validate joint positions against a URDF, and return a position for each of its free joints."""
     for joint, position in given.items():
         if joint not in tree.free_joints:
             raise unknown_name_error(f"joint of {name}", joint, tree.free_joints)
@@ -98,36 +96,34 @@ def check_joint_positions(tree: Urdf, name: str, given: Mapping[str, float]) -> 
             raise InputError(
                 f"{joint} of {name} is {position:g}. Give {low:g} to {high:g}, in radians or metres."
             )
-    return {
-        joint: position
-        for joint, position in tree.complete_positions(given).items()
-        if joint in tree.free_joints
-    }
+    positions = tree.complete_positions(given)
+    return {joint: position for joint, position in positions.items() if joint in tree.free_joints}
 
 
 def copy_object_files(entry: SceneObject, source: Path, target: Path, name: str) -> SceneObject:
-    """Copy an object's files from one scene folder to another, or the same, under `name`."""
+    """Copy an object's files into the scene folder `target` under `name`, and return its new entry."""
     old = find_object_folder(source, entry)
     if name in ("", ".", "..") or set(name) & set("/\\"):
-        raise InputError(f"An object is called {name!r}, which leads out of its folder. Mend scene.json.")
+        raise InputError(f"An object is called {name!r}, which leads out of its folder. Fix scene.json.")
     shutil.copytree(old, target / "objects" / name)
 
-    def moved(file: str) -> str:
+    def relocate(file: str) -> str:
         return f"objects/{name}/{(source / file).relative_to(old).as_posix()}"
 
-    files = {field: moved(getattr(entry, field)) for field in ("splats", "mesh", "collision", "urdf")}
-    parts = [part.model_copy(update={"splats": moved(part.splats)}) for part in entry.parts]
+    files = {field: relocate(getattr(entry, field)) for field in ("splats", "mesh", "collision", "urdf")}
+    parts = [part.model_copy(update={"splats": relocate(part.splats)}) for part in entry.parts]
     return entry.model_copy(update={"name": name, "parts": parts, **files})
 
 
 def rename_object(draft: Draft, old: str, new: str) -> None:
     entry = draft.entries[old]
     draft.put(copy_object_files(entry, draft.folder, draft.folder, new), replacing=old)
+    draft.rename_in_warnings(old, new)
     shutil.rmtree(find_object_folder(draft.folder, entry))
 
 
 def rename_and_record(draft: Draft, old: str, new: str | None) -> str:
-    """Rename an object so that its earlier names still count, and return its name."""
+    """Rename an object, record the change so that its earlier names still resolve, and return its name."""
     if new is None or new == old:
         return old
     rename_object(draft, old, TEMPORARY_NAME)  # The two may differ only in case.

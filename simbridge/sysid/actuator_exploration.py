@@ -1,8 +1,8 @@
-"""The motion that would tell the most about the motors' uncertain values.
+"""Design the excitation trajectory that best identifies the motor parameters (Bayesian A-optimal design).
 
-A motion is a row of short legs. In each, every joint goes to a goal, at once or gradually, and waits there.
-Motions are bred for the least expected error after fitting (a Bayesian A-optimal design): the trace of the
-inverse of their Fisher information plus the prior's, as a mean over a few motors that the prior allows.
+A trajectory is a sequence of short segments. In each, every joint steps or ramps to a goal and waits there.
+An evolutionary search minimizes the trace of the expected posterior covariance, which is the inverse of the
+Fisher information plus the prior's, averaged over a few samples of the prior.
 """
 
 from collections.abc import Callable
@@ -17,36 +17,29 @@ from reconstruct.runtime.progress import track
 from reconstruct.scene.manifest import Manifest, Motors
 from simbridge.sim import clearance
 from simbridge.sim.world import World
+from simbridge.sysid import actuator_model
 from simbridge.sysid.actuator_fit import CORRELATION_TIME_S
-from simbridge.sysid.actuator_model import (
-    DELAY_INDEX,
-    LIMIT_INDICES,
-    PARAMETER_NAMES,
-    MotionWindows,
-    RobotTestbed,
-    compute_parameter_scales,
-    compute_sensitivities,
-    count_lead_steps,
-    limit_command_speed,
-)
+from simbridge.sysid.actuator_model import DELAY_INDEX, LIMIT_INDICES, PARAMETER_NAMES, RobotTestbed
 
 SEGMENT_S = 0.8
-MAX_EXCURSION_RAD, MIN_TRAVEL_RAD = (
-    0.7,
-    0.04,
-)  # Radians from the first posture, or that share of a sliding joint's range.
-LIMIT_MARGIN_RAD = 0.1  # Kept from each joint's limits, likewise.
-SCENE_CLEARANCE_M = 0.05  # Metres that the arm keeps from the scene, for an arm of the Panda's size.
+# For a prismatic joint, these three are fractions of its range.
+MAX_EXCURSION_RAD = 0.7
+MIN_TRAVEL_RAD = 0.04
+LIMIT_MARGIN_RAD = 0.1
+SCENE_CLEARANCE_M = 0.05  # For an arm of the Panda's size.
 CORNER_SAMPLES = 200
-POPULATION_SIZE, GENERATIONS, PRIOR_SAMPLES = 24, 50, 3
-MUTATIONS_PER_CHILD = 2.5  # In a child, on average.
-MODEL_NOISE_RAD = 0.003  # Radians that the model is expected to leave unexplained.
-PLANNING_RATE_HZ, PLANNING_SUBSTEPS = 20.0, 3  # Coarser than a fit, since motions are only compared.
+POPULATION_SIZE = 24
+GENERATIONS = 50
+PRIOR_SAMPLES = 3
+MUTATIONS_PER_CHILD = 2.5  # The mean number of a joint's segments that are redrawn.
+MODEL_NOISE_RAD = 0.003  # The error that the model is expected to leave unexplained.
+PLANNING_RATE_HZ = 20.0  # Planning is coarser than fitting, since trajectories are only compared.
+PLANNING_SUBSTEPS = 3
 
 
 @dataclass(frozen=True)
 class JointBox:
-    """Where and how fast the joints may move."""
+    """A collision-free box of joint positions around a home posture, with each joint's speed limit."""
 
     home: np.ndarray
     low: np.ndarray
@@ -57,8 +50,8 @@ class JointBox:
 @dataclass(frozen=True)
 class ExcitationTrajectory:
     rate: float
-    commands: np.ndarray  # (steps, joints), from and back to the first posture.
-    # (joints, values): the expected uncertainty as a share of the present one, and that after random motions.
+    commands: np.ndarray  # (steps, joints). They start and end at the home posture.
+    # (joints, parameters) ratios of posterior to prior deviation, for this trajectory and for random ones.
     uncertainty_ratios: np.ndarray
     random_uncertainty_ratios: np.ndarray
 
@@ -66,148 +59,140 @@ class ExcitationTrajectory:
 def design_excitation(
     folder: Path, manifest: Manifest, seconds: float, rate: float, speed: float, seed: int
 ) -> ExcitationTrajectory:
-    """`speed` is a share of the joints' rated ones."""
+    """Search for the most informative trajectory. `speed` is a fraction of the joints' rated speeds."""
     rng = np.random.default_rng(seed)
-    with closing(RobotTestbed(folder, manifest)) as rig, closing(World(folder, manifest)) as world:
-        room = find_free_joint_box(world, speed * rig.max_speeds, rng)
-        doubts = _DesignObjective(rig, room, world.robot.entry.motors, rng)
-        brood = sample_segments(rng, POPULATION_SIZE, seconds, len(room.home))
-        by_chance = doubts.predict_uncertainty_ratios(brood)
+    with closing(RobotTestbed(folder, manifest)) as testbed, closing(World(folder, manifest)) as world:
+        box = find_free_joint_box(world, speed * testbed.max_speeds, rng)
+        objective = _DesignObjective(testbed, box, world.robot.entry.motors, rng)
+        population = sample_segments(rng, POPULATION_SIZE, seconds, len(box.home))
+        random_ratios = objective.predict_uncertainty_ratios(population)
         for _ in track(range(GENERATIONS), "Improving the motion"):
-            # Joints are nearly independent, so each takes the legs of the child that served it best.
-            winners = doubts.compute_costs(doubts.predict_uncertainty_ratios(brood)).argmin(0)
-            best = brood[winners, :, np.arange(len(winners))].swapaxes(0, 1)
-            changed = rng.random(brood.shape[:-1]) < MUTATIONS_PER_CHILD / len(best)
-            changed[0] = False
-            brood = np.where(
-                changed[..., None],
-                _push_to_extremes(sample_segments(rng, POPULATION_SIZE, seconds, len(room.home))),
-                best,
-            )
-        left, commands = (
-            doubts.predict_uncertainty_ratios(best[None])[0],
-            segments_to_commands(best[None], room, rate)[:, 0],
-        )
+            # Joints are nearly independent, so each takes its segments from the child with its lowest cost.
+            winners = objective.compute_costs(objective.predict_uncertainty_ratios(population)).argmin(0)
+            best = population[winners, :, np.arange(len(winners))].swapaxes(0, 1)
+            mutated = rng.random(population.shape[:-1]) < MUTATIONS_PER_CHILD / len(best)
+            mutated[0] = False
+            mutations = _push_to_extremes(sample_segments(rng, POPULATION_SIZE, seconds, len(box.home)))
+            population = np.where(mutated[..., None], mutations, best)
+        ratios = objective.predict_uncertainty_ratios(best[None])[0]
+        commands = segments_to_commands(best[None], box, rate)[:, 0]
         if not all(map(_make_clearance_check(world), commands[:: max(1, round(rate / PLANNING_RATE_HZ))])):
             raise InputError(f"The motion would come too near the scene in {folder}. Try another --seed.")
-    return ExcitationTrajectory(rate, commands, left, by_chance.mean(0))
+    return ExcitationTrajectory(rate, commands, ratios, random_ratios.mean(0))
 
 
-def find_free_joint_box(world: World, fastest: np.ndarray, rng: np.random.Generator) -> JointBox:
-    """The widest box of angles about the ready posture whose corners all keep clear of the scene."""
-    kinematics, first, is_clear = (
-        world.robot.kinematics,
-        clearance.find_ready_joints(world),
-        _make_clearance_check(world),
-    )
+def find_free_joint_box(world: World, max_speeds: np.ndarray, rng: np.random.Generator) -> JointBox:
+    """Shrink a box of joint positions around the ready posture until its sampled corners clear the scene."""
+    kinematics = world.robot.kinematics
+    home = clearance.find_ready_joints(world)
+    is_clear = _make_clearance_check(world)
     sliding = np.array([joint.kind == "prismatic" for joint in kinematics.joints])
     unit = np.where(sliding, kinematics.high - kinematics.low, 1.0)
-    if first is not None:
-        limits = np.array([first - kinematics.low, kinematics.high - first]) - LIMIT_MARGIN_RAD * unit
+    if home is not None:
+        limits = np.array([home - kinematics.low, kinematics.high - home]) - LIMIT_MARGIN_RAD * unit
         reach = np.minimum(MAX_EXCURSION_RAD * unit, limits.clip(min=0))  # Downwards and upwards.
-        sides = rng.integers(2, size=(CORNER_SAMPLES, len(first)))
+        sides = rng.integers(2, size=(CORNER_SAMPLES, len(home)))
         while (reach.sum(0) > MIN_TRAVEL_RAD * unit).all():
-            corners = first + np.where(sides, reach[1], -reach[0])
+            corners = home + np.where(sides, reach[1], -reach[0])
             blocked = np.array([not is_clear(corner, 1.2) for corner in corners])
             if not blocked.any():
-                return JointBox(first, first - reach[0], first + reach[1], fastest)
-            # Those ends give way that the blocked corners have most in common.
-            blame = (
-                np.array([(sides[blocked] == side).mean(0) for side in (0, 1)]) * (reach / unit + 0.1) ** 0.2
-            )
+                return JointBox(home, home - reach[0], home + reach[1], max_speeds)
+            # Shrink the side of the box that the most blocked corners share.
+            blocked_shares = np.array([(sides[blocked] == side).mean(0) for side in (0, 1)])
+            blame = blocked_shares * (reach / unit + 0.1) ** 0.2
             reach[np.unravel_index(blame.argmax(), blame.shape)] *= 0.75
             reach *= 0.99
     raise InputError(f"The robot has no room to move in {world.folder}. Move it with `simbridge edit`.")
 
 
 def sample_segments(rng: np.random.Generator, count: int, seconds: float, joints: int) -> np.ndarray:
-    """(motions, legs, joints, 2): each goal as a share of the room, and the share of the leg it takes."""
+    """Return (trajectories, segments, joints, 2) random fractions: a goal in the box, and a ramp time."""
     return rng.random((count, max(2, round(seconds / SEGMENT_S)), joints, 2))
 
 
-def segments_to_commands(legs: np.ndarray, room: JointBox, rate: float) -> np.ndarray:
-    """(steps, motions, joints). The last leg returns to the first posture, and no goal is out of reach."""
-    count, steps = legs.shape[1], round(SEGMENT_S * rate)
-    stride = room.max_speeds * steps / rate
-    here, pieces = np.broadcast_to(room.home, legs[:, 0, :, 0].shape), []
+def segments_to_commands(segments: np.ndarray, box: JointBox, rate: float) -> np.ndarray:
+    """Return (steps, trajectories, joints) commands that obey the speed limits and end at home."""
+    count = segments.shape[1]
+    steps = round(SEGMENT_S * rate)
+    stride = box.max_speeds * steps / rate
+    current = np.broadcast_to(box.home, segments[:, 0, :, 0].shape)
+    pieces = []
     for number in range(count):
-        goal, share = room.low + legs[:, number, :, 0] * (room.high - room.low), legs[:, number, :, 1]
-        homeward = stride * (count - 1 - number)
-        goal = np.clip(
-            np.clip(goal, room.home - homeward, room.home + homeward), here - stride, here + stride
-        )
-        share = np.maximum(share, np.abs(goal - here) / stride).clip(min=1e-6)
-        pieces.append(
-            here + (goal - here) * (np.arange(1, steps + 1)[:, None, None] / steps / share).clip(max=1)
-        )
-        here = goal
-    return np.concatenate([np.broadcast_to(room.home, here.shape)[None], *pieces])
+        goal, ramp = box.low + segments[:, number, :, 0] * (box.high - box.low), segments[:, number, :, 1]
+        max_offset = stride * (count - 1 - number)
+        goal = np.clip(goal, box.home - max_offset, box.home + max_offset)
+        goal = np.clip(goal, current - stride, current + stride)
+        ramp = np.maximum(ramp, np.abs(goal - current) / stride).clip(min=1e-6)
+        progress = (np.arange(1, steps + 1)[:, None, None] / steps / ramp).clip(max=1)
+        pieces.append(current + (goal - current) * progress)
+        current = goal
+    return np.concatenate([np.broadcast_to(box.home, current.shape)[None], *pieces])
 
 
-def _push_to_extremes(legs: np.ndarray) -> np.ndarray:
-    """Good designs favour the extremes."""
-    return np.asarray(np.clip(1.6 * legs - 0.3, 0, 1))
+def _push_to_extremes(segments: np.ndarray) -> np.ndarray:
+    """Move random fractions toward 0 and 1, since informative designs favor the extremes."""
+    return np.asarray(np.clip(1.6 * segments - 0.3, 0, 1))
 
 
 def _make_clearance_check(world: World) -> Callable[..., bool]:
-    arm, bodies = world.robot, clearance.list_obstacles(world)
-    fixed = arm.base_links | {arm.links[arm.kinematics.joints[0].child]}  # These come no nearer.
+    arm = world.robot
+    bodies = clearance.list_obstacles(world)
+    fixed = arm.base_links | {arm.links[arm.kinematics.joints[0].child]}  # Motion brings these no nearer.
 
-    def is_clear(angles: np.ndarray, caution: float = 1.0) -> bool:
+    def is_clear(angles: np.ndarray, safety_factor: float = 1.0) -> bool:
         arm.teleport(angles, arm.model.gripper.max_opening)
-        margin = caution * SCENE_CLEARANCE_M * arm.model.reach_scale
-        points = (
-            point for body in bodies for point in world.client.find_closest_points(arm.body, body, margin)
-        )
-        return all(point.link in fixed for point in points)
+        margin = safety_factor * SCENE_CLEARANCE_M * arm.model.reach_scale
+        by_body = (world.client.find_closest_points(arm.body, body, margin) for body in bodies)
+        return all(point.link in fixed for points in by_body for point in points)
 
     return is_clear
 
 
 class _DesignObjective:
-    """What is not known of the motors, and how much of that a motion would leave."""
+    """The prior over the motor parameters, and the uncertainty that a trajectory would leave of it."""
 
     def __init__(
-        self, rig: RobotTestbed, room: JointBox, known: Motors | None, rng: np.random.Generator
+        self, testbed: RobotTestbed, box: JointBox, known: Motors | None, rng: np.random.Generator
     ) -> None:
-        self._rig, self._room = rig, room
-        postures = rng.uniform(room.low, room.high, (50, len(room.home)))
-        self._sizes = compute_parameter_scales(np.abs(rig.compute_gravity_torques(postures)).max(0))
-        centre, self._deviations = 0.7 * self._sizes, self._sizes.copy()
-        centre[:, LIMIT_INDICES] = self._deviations[:, LIMIT_INDICES] = (
-            0  # Seeking them would strain the robot.
-        )
-        for row, joint in enumerate(rig.kinematics.names if known else ()):
+        self._testbed, self._box = testbed, box
+        postures = rng.uniform(box.low, box.high, (50, len(box.home)))
+        max_load = np.abs(testbed.compute_gravity_torques(postures)).max(0)
+        self._scales = actuator_model.compute_parameter_scales(max_load)
+        mean = 0.7 * self._scales
+        self._deviations = self._scales.copy()
+        # The speed and acceleration limits are not explored, since reaching them would strain the robot.
+        mean[:, LIMIT_INDICES] = self._deviations[:, LIMIT_INDICES] = 0
+        for row, joint in enumerate(testbed.kinematics.names if known else ()):
             assert known is not None
-            for name, held in ({"delay_s": known.delay_s} | known.joints.get(joint, {})).items():
-                if name in PARAMETER_NAMES and held.uncertainty is not None:
+            for name, stored in ({"delay_s": known.delay_s} | known.joints.get(joint, {})).items():
+                if name in PARAMETER_NAMES and stored.uncertainty is not None:
                     column = PARAMETER_NAMES.index(name)
-                    centre[row, column] = held.value
-                    self._deviations[row, column] = held.uncertainty / 2 * (column not in LIMIT_INDICES)
-        self._motors = centre + self._deviations * rng.uniform(-0.5, 0.5, (PRIOR_SAMPLES, *centre.shape))
-        self._motors[..., DELAY_INDEX] = self._motors[:, :1, DELAY_INDEX]
-        self._motors = np.abs(self._motors)
+                    mean[row, column] = stored.value
+                    self._deviations[row, column] = stored.uncertainty / 2 * (column not in LIMIT_INDICES)
+        self._samples = mean + self._deviations * rng.uniform(-0.5, 0.5, (PRIOR_SAMPLES, *mean.shape))
+        self._samples[..., DELAY_INDEX] = self._samples[:, :1, DELAY_INDEX]
+        self._samples = np.abs(self._samples)
 
-    def predict_uncertainty_ratios(self, legs: np.ndarray) -> np.ndarray:
-        """(motions, joints, values): deviations afterwards, as shares of the present ones."""
-        commands = segments_to_commands(legs, self._room, PLANNING_RATE_HZ)
-        path = limit_command_speed(commands, commands[0], self._rig.max_speeds, PLANNING_RATE_HZ)
-        stride = round(SEGMENT_S * PLANNING_RATE_HZ) // 2
-        loads = np.repeat(self._rig.compute_gravity_torques(path[::stride]), stride, axis=0)[: len(path)]
-        padded = np.pad(path, ((count_lead_steps(PLANNING_RATE_HZ), 0), (0, 0), (0, 0)), "edge")
-        stretches = MotionWindows(
-            PLANNING_RATE_HZ, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
+    def predict_uncertainty_ratios(self, segments: np.ndarray) -> np.ndarray:
+        """Return (trajectories, joints, parameters) ratios of posterior to prior standard deviation."""
+        rate = PLANNING_RATE_HZ
+        commands = segments_to_commands(segments, self._box, rate)
+        path = actuator_model.limit_command_speed(commands, commands[0], self._testbed.max_speeds, rate)
+        stride = round(SEGMENT_S * rate) // 2
+        loads = np.repeat(self._testbed.compute_gravity_torques(path[::stride]), stride, axis=0)[: len(path)]
+        padded = np.pad(path, ((actuator_model.count_lead_steps(rate), 0), (0, 0), (0, 0)), "edge")
+        windows = actuator_model.MotionWindows(
+            rate, padded, loads, path[0], np.zeros_like(path[0]), PLANNING_SUBSTEPS
         )
         variances = []
-        for values in self._motors:
-            slopes = compute_sensitivities(stretches, values, self._deviations, 0.02) / MODEL_NOISE_RAD
-            slopes = np.ascontiguousarray(slopes.transpose(2, 3, 1, 0))
-            information = slopes @ slopes.swapaxes(-1, -2) / (CORRELATION_TIME_S * PLANNING_RATE_HZ)
-            variances.append(
-                np.einsum("mjaa->mja", np.linalg.inv(information + np.eye(len(PARAMETER_NAMES))))
-            )
+        for values in self._samples:
+            slopes = actuator_model.compute_sensitivities(windows, values, self._deviations, 0.02)
+            slopes = np.ascontiguousarray((slopes / MODEL_NOISE_RAD).transpose(2, 3, 1, 0))
+            information = slopes @ slopes.swapaxes(-1, -2) / (CORRELATION_TIME_S * rate)
+            covariance = np.linalg.inv(information + np.eye(len(PARAMETER_NAMES)))
+            variances.append(np.einsum("mjaa->mja", covariance))
         return np.asarray(np.sqrt(np.mean(variances, axis=0)))
 
-    def compute_costs(self, left: np.ndarray) -> np.ndarray:
-        """(motions, joints): the variances that are left, in units of the values' typical sizes."""
-        return np.asarray(((left * self._deviations / self._sizes) ** 2).sum(-1))
+    def compute_costs(self, ratios: np.ndarray) -> np.ndarray:
+        """Return (trajectories, joints) sums of the posterior variances, each in its parameter's scale."""
+        return np.asarray(((ratios * self._deviations / self._scales) ** 2).sum(-1))

@@ -1,7 +1,11 @@
-"""Least squares on the angles of short stretches of logs, each run open loop, and its uncertainties."""
+"""Identify the motor parameters from joint logs, keeping the values that earlier logs determined better.
+
+The fit is nonlinear least squares on the joint angles of short windows, each simulated open loop (multiple
+shooting). Arrays of parameter values, widths and masks have the shape (joints, parameters).
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -14,271 +18,49 @@ from scipy.special import stdtrit
 from reconstruct.scene.manifest import Motors, PhysicalValue
 from simbridge.core.proportions import TAIL_PROBABILITY
 from simbridge.randomization.parameters import DOMAIN_PARAMETERS
-from simbridge.sysid.actuator_model import (
-    DELAY_INDEX,
-    LIMIT_INDICES,
-    MAX_DELAY_S,
-    PARAMETER_NAMES,
-    MotionWindows,
-    RobotTestbed,
-    compute_parameter_scales,
-    compute_sensitivities,
-    count_lead_steps,
-    limit_command_speed,
-    simulate_response,
-)
+from simbridge.sysid import actuator_model
+from simbridge.sysid.actuator_model import DELAY_INDEX, LIMIT_INDICES, PARAMETER_NAMES, RobotTestbed
 from simbridge.sysid.logs import JointLog
 from simbridge.sysid.validation import Estimate
 
+LAG_INDEX = PARAMETER_NAMES.index("lag_s")
+TOP_SPEED_INDEX = PARAMETER_NAMES.index("top_speed_rad_s")
 WINDOW_S = 3.0
-MAX_WINDOWS = 240  # Of one rate. More add time and little else.
+MAX_WINDOWS = 240  # For each log rate. More windows cost time and add little.
 MAX_EVALUATIONS = 30
-FINITE_DIFFERENCE_STEP = 0.002
-
-# A real robot's errors are alike for about this long, so more samples in it are no more evidence.
-CORRELATION_TIME_S = 0.3
+FINITE_DIFFERENCE_STEP = 0.002  # As a fraction of a parameter's scale.
+CORRELATION_TIME_S = 0.3  # A real robot's errors last this long, so denser samples add no evidence.
 NOISE_FLOOR_RAD = 1e-4
-MAX_WINDOW_GROUPS = 12  # Of neighbouring stretches, whose disagreement gives the uncertainty.
-OUTLIER_ERROR_RATIO = 2.0  # A stretch with this many times the usual error counts half.
+MAX_WINDOW_GROUPS = 12  # The disagreement between groups of consecutive windows gives the uncertainty.
+OUTLIER_ERROR_RATIO = 2.0  # A window with this multiple of the typical error gets half the weight.
 
-# Joints that are rated alike are taken to have these nearly alike, within this share of the typical size.
-# Logs with little change of load fit as well either way, but only so do the values hold at other loads.
-SHARED_PARAMETERS, SHARED_PARAMETER_SPREAD = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm"), 0.2
+# Joints with equal ratings are assumed to have similar values of these. Logs in which the load varies little
+# fit as well without this prior, but only with it do the values hold at other loads.
+SHARED_PARAMETERS = ("friction_rad", "friction_rad_per_nm", "droop_rad_per_nm")
+SHARED_PARAMETER_SPREAD = 0.2  # As a fraction of the parameter's scale.
 
-MAX_DEVIATION_SHARE = 0.3  # A deviation of this share of a value, or of its typical size if that is more.
-# The same for half a value's 95% interval, which a short log widens by much more than its deviation.
+# A value is determined if its standard deviation and its 95% half-width are below these fractions of the
+# value or its scale, whichever is larger. A short log widens the interval much more than the deviation.
+MAX_DEVIATION_SHARE = 0.3
 MAX_HALF_WIDTH_SHARE = 0.85
 # The noise is estimated from every sample, so it has more degrees of freedom than a short log has groups.
 MIN_NOISE_DEGREES_OF_FREEDOM = 4
-SIGNIFICANT_ERROR_RATIO = (
-    1.05  # A limit is kept only if its joint's squared error is this much larger without it.
-)
+SIGNIFICANT_ERROR_RATIO = 1.05  # A limit is kept only if the squared error is this much larger without it.
 
-
-class MotorProblem:
-    """The unknowns are the values in units of their typical sizes, with one delay for all joints."""
-
-    def __init__(self, rig: RobotTestbed, logs: Sequence[JointLog]) -> None:
-        by_shape = defaultdict(list)
-        for log in logs:
-            by_shape[float(f"{log.rate:.3g}"), min(len(log.angles), round(WINDOW_S * log.rate))].append(log)
-        self._parts = [_cut_windows(rig, alike, steps) for (_, steps), alike in by_shape.items()]
-        self.logged = np.any([log.logged for log in logs], axis=0)
-        self.sizes = compute_parameter_scales(
-            np.max([np.abs(part.loads).max(axis=(0, 1)) for part, _, _ in self._parts], axis=0)
-        )
-        self._index = np.arange(self.sizes.size).reshape(self.sizes.shape)
-        self._index[:, DELAY_INDEX] = 0
-        self._seconds = sum(angles[..., 0].size / part.rate for part, angles, _ in self._parts)
-        count = sum(angles.shape[1] for _, angles, _ in self._parts)
-        self.groups = min(MAX_WINDOW_GROUPS, count)
-        self._group_of = np.arange(count) * self.groups // count
-        self._kinship = _build_similarity_prior(rig, self.sizes, self.logged)
-        self._logs, self._noise = logs, np.ones(len(self.sizes))
-
-    def guess_initial_values(self) -> np.ndarray:
-        """The best of a few delays and lags, with limits just inside what was seen, so that they can move."""
-        guess = np.zeros_like(self.sizes)
-        guess[:, [PARAMETER_NAMES.index("settle_s"), PARAMETER_NAMES.index("friction_rad")]] = 0.01, 0.001
-        tried = np.repeat(guess[None], 20, axis=0)
-        tried[..., :2] = np.array([*product((0.005, 0.03, 0.08, 0.16, 0.3), (0.005, 0.03, 0.08, 0.2))])[
-            :, None
-        ]
-        guess = tried[self.compute_squared_errors(tried).sum(-1).argmin()]
-        for order, column in enumerate(LIMIT_INDICES, start=1):
-            span = [max(1, round(0.04 * log.rate)) for log in self._logs]  # Over which noise does not matter.
-            rates = [
-                np.diff(log.angles[::n], order, axis=0) * (log.rate / n) ** order
-                for log, n in zip(self._logs, span, strict=True)
-            ]
-            guess[:, column] = np.maximum(np.quantile(np.abs(np.concatenate(rates)), 0.995, axis=0), 0.05)
-        return np.asarray(guess)
-
-    def compute_squared_errors(self, values: np.ndarray) -> np.ndarray:
-        """(sets, joints): their means."""
-        totals = sum(
-            (((simulate_response(part, values) - angles[:, None]) * weights) ** 2).sum(axis=(0, 2))
-            for part, angles, weights in self._parts
-        )
-        return np.asarray(totals * CORRELATION_TIME_S / self._seconds)
-
-    def fits_as_well(
-        self, one: np.ndarray, other: np.ndarray, slack: float = SIGNIFICANT_ERROR_RATIO
-    ) -> np.ndarray:
-        """For each joint, whether `one` fits about as well as `other`, or better."""
-        errors = self.compute_squared_errors(np.stack([one, other]))
-        return np.asarray(errors[0] < slack * errors[1] + NOISE_FLOOR_RAD**2)
-
-    def compute_peak_speeds(self, values: np.ndarray) -> np.ndarray:
-        """Of each joint, as the model moves it."""
-        peaks = [
-            np.abs(np.diff(simulate_response(part, values[None]), axis=0)).max(axis=(0, 1, 2)) * part.rate
-            for part, _, _ in self._parts
-        ]
-        return np.asarray(np.max(peaks, axis=0))
-
-    def downweight_outliers(self, values: np.ndarray) -> None:
-        """Stretches that fit far worse than most count for less. The arm may have touched something."""
-        errors = [
-            ((simulate_response(part, values[None])[:, 0] - angles) ** 2).mean(0)
-            for part, angles, _ in self._parts
-        ]
-        usual = np.quantile(np.concatenate(errors), 0.75, axis=0) + NOISE_FLOOR_RAD**2
-        self._parts = [
-            (part, angles, weights / np.sqrt(1 + own / (OUTLIER_ERROR_RATIO**2 * usual)))
-            for (part, angles, weights), own in zip(self._parts, errors, strict=True)
-        ]
-
-    def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
-        """Limits at 0 stay there. A weak pull towards a flawless motor settles what the logs leave open."""
-        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
-        is_limit = np.isin(np.arange(len(PARAMETER_NAMES)), LIMIT_INDICES)
-        free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
-        if not len(free):
-            return values
-        start = (values / self.sizes).ravel()
-        centre = (start.reshape(values.shape) * is_limit).ravel()[free]
-        bounds = np.array([DOMAIN_PARAMETERS[name].bounds for name in PARAMETER_NAMES], float)
-        bounds[DELAY_INDEX, 1], bounds[LIMIT_INDICES, 0] = MAX_DELAY_S * 0.99, 0.01
-        low, high = ((end / self.sizes).ravel()[free] for end in bounds.T)
-
-        def spread(unknowns: np.ndarray) -> np.ndarray:
-            flat = start.copy()
-            flat[free] = unknowns
-            return np.asarray(flat[self._index] * self.sizes)
-
-        priors = sparse.vstack([sparse.eye(len(free)), self._kinship[:, free]])
-        wanted = np.append(centre, -self._kinship @ np.where(np.isin(np.arange(len(start)), free), 0, start))
-        found = least_squares(
-            lambda unknowns: np.append(self._compute_residuals(spread(unknowns)), priors @ unknowns - wanted),
-            np.clip(start[free], low, high),
-            lambda unknowns: sparse.vstack([self._compute_jacobian(spread(unknowns))[:, free], priors]),
-            (low, high),
-            x_scale="jac",
-            ftol=1e-4,
-            max_nfev=MAX_EVALUATIONS,
-        )
-        return spread(found.x)
-
-    def compute_half_widths(self, values: np.ndarray) -> np.ndarray:
-        """Half those of the 95% intervals. They are infinite where the logs do not determine the value."""
-        at_worst, of_noise, disagreement = self._estimate_deviations(values)
-        scales = np.maximum(self.sizes, np.abs(values))
-        freedom = max(self.groups - 1, 1)
-        # One group cannot disagree with another, so nothing would check the noise's narrower interval.
-        noise_freedom = max(freedom, MIN_NOISE_DEGREES_OF_FREEDOM) if self.groups > 1 else freedom
-        noise_factor, factor = stdtrit([noise_freedom, freedom], 1 - TAIL_PROBABILITY)
-        widths = np.maximum(noise_factor * of_noise, factor * disagreement) * self.sizes
-        known = np.maximum(at_worst, disagreement) * self.sizes < MAX_DEVIATION_SHARE * scales
-        return np.where(known & (widths < MAX_HALF_WIDTH_SHARE * scales), widths, np.inf)
-
-    def _estimate_deviations(self, values: np.ndarray) -> np.ndarray:
-        """(3, joints, values), in typical sizes.
-
-        From errors that last `CORRELATION_TIME_S`, from errors that last as these do, and from how the stretches
-        disagree. Encoder noise does not last at all, so the first would be four times too large for it.
-        """
-        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
-        jacobian, residuals = self._compute_jacobian(values), self._compute_residuals(values)
-        covariance = np.linalg.inv((jacobian.T @ jacobian).toarray() + np.eye(self.sizes.size))
-        groups, lasting, first = [], [], 0
-        each = np.split(residuals, np.cumsum([angles.size for _, angles, _ in self._parts])[:-1])
-        for (part, angles, _), errors in zip(self._parts, each, strict=True):
-            shares = _measure_correlated_share(
-                errors.reshape(angles.shape), round(CORRELATION_TIME_S * part.rate)
-            )
-            lasting.append(np.broadcast_to(shares, angles.shape).ravel())
-            own = self._group_of[first : first + angles.shape[1], None]
-            groups.append(np.broadcast_to(own, angles.shape).ravel())
-            first += angles.shape[1]
-        group_of = np.concatenate(groups)
-        pulls = np.array([jacobian.T @ (residuals * (group_of == group)) for group in range(self.groups)])
-        disagreement = ((pulls @ covariance) ** 2).sum(0) * self.groups / max(self.groups - 1, 1)
-        spread = (jacobian.T @ jacobian.multiply(np.concatenate(lasting)[:, None])).toarray()
-        of_noise = covariance @ (spread + np.eye(self.sizes.size)) @ covariance
-        return np.asarray(np.sqrt([np.diag(covariance), np.diag(of_noise), disagreement])[:, self._index])
-
-    def _compute_residuals(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate(
-            [
-                ((simulate_response(part, values[None])[:, 0] - angles) * weights / self._noise).ravel()
-                for part, angles, weights in self._parts
-            ]
-        )
-
-    def _compute_jacobian(self, values: np.ndarray) -> sparse.csr_array:
-        slopes = []
-        for part, _, weights in self._parts:
-            own = np.moveaxis(compute_sensitivities(part, values, self.sizes, FINITE_DIFFERENCE_STEP), 1, -1)
-            own[..., LIMIT_INDICES] *= (
-                values[:, LIMIT_INDICES] > 0
-            )  # Or a step would make no limit a very low one.
-            slopes.append((own * (weights / self._noise)[..., None]).reshape(-1, *self.sizes.shape))
-        data = np.concatenate(slopes)
-        columns = np.broadcast_to(self._index, data.shape).ravel()
-        starts = np.arange(0, data.size + 1, len(PARAMETER_NAMES))
-        return sparse.csr_array((data.ravel(), columns, starts), (len(starts) - 1, self.sizes.size))
-
-
-def _measure_correlated_share(errors: np.ndarray, steps: int) -> np.ndarray:
-    """For each joint, the share of its errors' variance that is left in their means over `steps`."""
-    means = sliding_window_view(errors, min(max(steps, 1), len(errors)), axis=0).mean(-1)
-    return np.asarray(((means**2).mean((0, 1)) + 1e-12) / ((errors**2).mean((0, 1)) + 1e-12))
-
-
-def _build_similarity_prior(rig: RobotTestbed, sizes: np.ndarray, logged: np.ndarray) -> np.ndarray:
-    """Takes the unknowns to each `SHARED_PARAMETERS` value's distance from the mean of the joints rated alike."""
-    ratings = np.array([(joint.max_effort, joint.max_speed) for joint in rig.kinematics.joints])
-    rows = []
-    for joint, column in product(np.flatnonzero(logged), map(PARAMETER_NAMES.index, SHARED_PARAMETERS)):
-        kin = (ratings == ratings[joint]).all(axis=1) & logged
-        row = np.zeros_like(sizes)
-        row[:, column] = (np.arange(len(kin)) == joint) - kin / kin.sum()
-        rows.append((row * sizes).ravel() / (SHARED_PARAMETER_SPREAD * sizes[kin, column].min()))
-    return np.array(rows)
-
-
-def _cut_windows(
-    rig: RobotTestbed, logs: Sequence[JointLog], steps: int
-) -> tuple[MotionWindows, np.ndarray, np.ndarray]:
-    """Stretches of logs that have one rate, their measured angles, and each joint's weight in each."""
-    rate = logs[0].rate
-    lead, pieces = count_lead_steps(rate), []
-    for log in logs:
-        path = limit_command_speed(
-            log.commands.clip(rig.kinematics.low, rig.kinematics.high), log.angles[0], rig.max_speeds, rate
-        )
-        path, speeds = np.pad(path, ((lead, 0), (0, 0)), "edge"), np.gradient(log.angles, axis=0) * rate
-        speeds[0] = 0
-        for first in np.linspace(0, len(log.angles) - steps, round(len(log.angles) / steps)).astype(int):
-            stretch = path[first : first + lead + steps], log.angles[first : first + steps]
-            pieces.append((*stretch, speeds[first], log.logged))
-    kept = np.unique(np.linspace(0, len(pieces) - 1, MAX_WINDOWS).round().astype(int))
-    paths, angles, speeds, logged = (
-        np.array(field) for field in zip(*(pieces[i] for i in kept), strict=True)
-    )
-    paths, angles = (np.ascontiguousarray(array.swapaxes(0, 1)) for array in (paths, angles))
-    stretches = MotionWindows(rate, paths, rig.compute_gravity_torques(angles), angles[0], speeds)
-    return stretches, angles, logged / np.sqrt(CORRELATION_TIME_S * rate)
-
-
-MIN_COMMAND_TRAVEL_RAD = 0.005  # A joint whose goal stays within this was not moved.
-CONTRADICTION_ERROR_RATIO = (
-    2.0  # Earlier values that leave this many times a joint's squared error no longer hold.
-)
-# A top speed is believed only if the joint would go this many times as fast without it. One just above the
-# goals' own speed often fits a little better, by trimming overshoot, and would slow every faster motion.
+MIN_COMMAND_TRAVEL_RAD = 0.005  # A joint whose commands span less than this is idle.
+CONTRADICTION_ERROR_RATIO = 2.0  # Earlier values that raise the squared error this much no longer hold.
+# A top speed is accepted only if the joint would go this many times as fast without it. A limit just above
+# the commanded speed often fits slightly better, by trimming overshoot, but would slow every faster motion.
 MIN_UNLIMITED_SPEED_RATIO = 1.15
-NEGLIGIBLE_ERROR_RAD = 0.001  # What leaving out a joint's undetermined values may add to its error.
-LAG_INDEX, TOP_SPEED_INDEX = PARAMETER_NAMES.index("lag_s"), PARAMETER_NAMES.index("top_speed_rad_s")
+NEGLIGIBLE_ERROR_RAD = 0.001  # The error that omitting a joint's undetermined values may add.
 
 
 @dataclass(frozen=True)
 class MotorFit:
     delay: Estimate
-    joints: dict[str, dict[str, Estimate]]  # A limit that the logs never met is 0, and undetermined.
+    joints: dict[str, dict[str, Estimate]]  # A limit that the logs never reached is 0, and undetermined.
     kept: list[str]  # The keys of earlier values that these logs did not improve on.
-    idle: list[str]  # Joints of which the logs show nothing new. Theirs are the earlier values, or else 0.
+    idle: list[str]  # Joints that the logs say nothing new about. They keep their earlier values, or 0.
     # The keys of values that the logs determine only together, such as friction and its growth with a load
     # that hardly varies. Each has no interval, but the joint fits clearly worse without it.
     combined: list[str]
@@ -286,14 +68,15 @@ class MotorFit:
     def by_key(self) -> dict[str, Estimate]:
         return {DOMAIN_PARAMETERS["delay_s"].key(""): self.delay} | {
             DOMAIN_PARAMETERS[name].key(joint): estimate
-            for joint, own in self.joints.items()
-            for name, estimate in own.items()
+            for joint, estimates in self.joints.items()
+            for name, estimate in estimates.items()
         }
 
 
-def fit_motors(rig: RobotTestbed, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
-    """An `earlier` identified value stays, unless the logs determine it better or contradict it."""
-    problem, names = MotorProblem(rig, logs), rig.kinematics.names
+def fit_motors(testbed: RobotTestbed, logs: Sequence[JointLog], earlier: Motors | None = None) -> MotorFit:
+    """Fit the motor model. An `earlier` value stays unless the logs contradict it or determine it better."""
+    problem = MotorProblem(testbed, logs)
+    names = testbed.kinematics.names
     values = problem.solve(problem.guess_initial_values())
     problem.downweight_outliers(values)
     values = problem.solve(values)
@@ -312,29 +95,24 @@ def fit_motors(rig: RobotTestbed, logs: Sequence[JointLog], earlier: Motors | No
     moved = np.any([np.ptp(log.commands, axis=0) > MIN_COMMAND_TRAVEL_RAD for log in logs], axis=0)
     idle = ~moved | (known[:, LAG_INDEX] & np.isinf(widths[:, LAG_INDEX]))
     kept = known & (old_widths < widths) & (np.abs(values - old) <= np.hypot(old_widths, widths))
-    for column in (
-        LIMIT_INDICES if known[:, LIMIT_INDICES].any() else ()
-    ):  # Or the joint has now gone beyond it.
+    # An earlier limit is dropped if the joint has now exceeded it.
+    for column in LIMIT_INDICES if known[:, LIMIT_INDICES].any() else ():
         limited = values.copy()
         limited[:, column] = old[:, column]
         kept[:, column] &= problem.fits_as_well(limited, values)
     resting = idle[:, None] & (np.arange(len(PARAMETER_NAMES)) != DELAY_INDEX)
-    surprises = np.abs(values - old) / np.hypot(old_widths, widths)
-    values, fixed = _reconcile_with_earlier(
-        problem, np.where(resting, old, values), old, kept & ~resting, resting, surprises
-    )
+    z_scores = np.abs(values - old) / np.hypot(old_widths, widths)
+    values = np.where(resting, old, values)
+    values, fixed = _reconcile_with_earlier(problem, values, old, kept & ~resting, resting, z_scores)
     widths = np.where(fixed, old_widths, widths)
 
     def estimate(joint: int, column: int) -> Estimate:
         width = float(widths[joint, column])
         return Estimate(float(values[joint, column]), width if np.isfinite(width) else None)
 
+    servo_columns = [(column, name) for column, name in enumerate(PARAMETER_NAMES) if column != DELAY_INDEX]
     joints = {
-        name: {
-            setting: estimate(joint, column)
-            for column, setting in enumerate(PARAMETER_NAMES)
-            if column != DELAY_INDEX
-        }
+        name: {parameter: estimate(joint, column) for column, parameter in servo_columns}
         for joint, name in enumerate(names)
         if problem.logged[joint] or known[joint, LAG_INDEX]
     }
@@ -348,22 +126,223 @@ def fit_motors(rig: RobotTestbed, logs: Sequence[JointLog], earlier: Motors | No
         return list(dict.fromkeys(keys))
 
     idle_names = [names[joint] for joint in np.flatnonzero(idle)]
-    return MotorFit(
-        estimate(0, DELAY_INDEX), joints, list_keys(fixed & known), idle_names, list_keys(combined)
+    delay = estimate(0, DELAY_INDEX)
+    return MotorFit(delay, joints, list_keys(fixed & known), idle_names, list_keys(combined))
+
+
+class MotorProblem:
+    """The least-squares problem. Its unknowns are the scaled parameters, with one delay for all joints."""
+
+    def __init__(self, testbed: RobotTestbed, logs: Sequence[JointLog]) -> None:
+        by_shape = defaultdict(list)
+        for log in logs:
+            by_shape[float(f"{log.rate:.3g}"), min(len(log.angles), round(WINDOW_S * log.rate))].append(log)
+        self._batches = [_cut_windows(testbed, alike, steps) for (_, steps), alike in by_shape.items()]
+        self.logged = np.any([log.logged for log in logs], axis=0)
+        max_loads = [np.abs(windows.loads).max(axis=(0, 1)) for windows, _, _ in self._batches]
+        self.scales = actuator_model.compute_parameter_scales(np.max(max_loads, axis=0))
+        self._index = np.arange(self.scales.size).reshape(self.scales.shape)
+        self._index[:, DELAY_INDEX] = 0
+        self._seconds = sum(angles[..., 0].size / windows.rate for windows, angles, _ in self._batches)
+        count = sum(angles.shape[1] for _, angles, _ in self._batches)
+        self.groups = min(MAX_WINDOW_GROUPS, count)
+        self._group_of = np.arange(count) * self.groups // count
+        self._similarity = _build_similarity_prior(testbed, self.scales, self.logged)
+        self._logs = logs
+        self._noise = np.ones(len(self.scales))
+
+    def guess_initial_values(self) -> np.ndarray:
+        """Pick the best delay and lag from a grid. Start the limits where they bind, to give a gradient."""
+        guess = np.zeros_like(self.scales)
+        guess[:, [PARAMETER_NAMES.index("settle_s"), PARAMETER_NAMES.index("friction_rad")]] = 0.01, 0.001
+        grid = np.repeat(guess[None], 20, axis=0)
+        delays_and_lags = product((0.005, 0.03, 0.08, 0.16, 0.3), (0.005, 0.03, 0.08, 0.2))
+        grid[..., :2] = np.array(list(delays_and_lags))[:, None]
+        guess = grid[self.compute_squared_errors(grid).sum(-1).argmin()]
+        for order, column in enumerate(LIMIT_INDICES, start=1):
+            rates = []
+            for log in self._logs:
+                stride = max(1, round(0.04 * log.rate))  # Differences over 40 ms suppress the noise.
+                rates.append(np.diff(log.angles[::stride], order, axis=0) * (log.rate / stride) ** order)
+            guess[:, column] = np.maximum(np.quantile(np.abs(np.concatenate(rates)), 0.995, axis=0), 0.05)
+        return np.asarray(guess)
+
+    def _simulate(self, values: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each batch's (steps, sets, windows, joints) angle errors, and its weights."""
+        for windows, angles, weights in self._batches:
+            yield actuator_model.simulate_response(windows, values) - angles[:, None], weights
+
+    def compute_squared_errors(self, values: np.ndarray) -> np.ndarray:
+        """Return the (sets, joints) mean squared angle errors of (sets, joints, parameters) values."""
+        totals = sum(((error * weights) ** 2).sum(axis=(0, 2)) for error, weights in self._simulate(values))
+        return np.asarray(totals * CORRELATION_TIME_S / self._seconds)
+
+    def fits_as_well(
+        self, one: np.ndarray, other: np.ndarray, slack: float = SIGNIFICANT_ERROR_RATIO
+    ) -> np.ndarray:
+        """Tell for each joint whether the squared error with `one` is below `slack` times `other`'s."""
+        errors = self.compute_squared_errors(np.stack([one, other]))
+        return np.asarray(errors[0] < slack * errors[1] + NOISE_FLOOR_RAD**2)
+
+    def compute_peak_speeds(self, values: np.ndarray) -> np.ndarray:
+        """Return each joint's highest speed when the logs are simulated with these values."""
+        peaks = []
+        for windows, _, _ in self._batches:
+            changes = np.diff(actuator_model.simulate_response(windows, values[None]), axis=0)
+            peaks.append(np.abs(changes).max(axis=(0, 1, 2)) * windows.rate)
+        return np.asarray(np.max(peaks, axis=0))
+
+    def downweight_outliers(self, values: np.ndarray) -> None:
+        """Reduce the weight of windows that fit far worse than most: the arm may have touched something."""
+        errors = [(error[:, 0] ** 2).mean(0) for error, _ in self._simulate(values[None])]
+        typical = np.quantile(np.concatenate(errors), 0.75, axis=0) + NOISE_FLOOR_RAD**2
+        self._batches = [
+            (windows, angles, weights / np.sqrt(1 + error / (OUTLIER_ERROR_RATIO**2 * typical)))
+            for (windows, angles, weights), error in zip(self._batches, errors, strict=True)
+        ]
+
+    def solve(self, values: np.ndarray, fixed: np.ndarray | bool = False) -> np.ndarray:
+        """Optimize all but the `fixed` values and the limits at 0, with a weak prior of an ideal motor."""
+        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
+        is_limit = np.isin(np.arange(len(PARAMETER_NAMES)), LIMIT_INDICES)
+        free = np.unique(self._index[~(is_limit & (values == 0) | fixed)])
+        if not len(free):
+            return values
+        start = (values / self.scales).ravel()
+        prior_mean = (start.reshape(values.shape) * is_limit).ravel()[free]
+        bounds = np.array([DOMAIN_PARAMETERS[name].bounds for name in PARAMETER_NAMES], float)
+        bounds[DELAY_INDEX, 1], bounds[LIMIT_INDICES, 0] = actuator_model.MAX_DELAY_S * 0.99, 0.01
+        low, high = ((end / self.scales).ravel()[free] for end in bounds.T)
+
+        def to_values(unknowns: np.ndarray) -> np.ndarray:
+            flat = start.copy()
+            flat[free] = unknowns
+            return np.asarray(flat[self._index] * self.scales)
+
+        priors = sparse.vstack([sparse.eye(len(free)), self._similarity[:, free]])
+        held = np.where(np.isin(np.arange(len(start)), free), 0, start)
+        targets = np.append(prior_mean, -self._similarity @ held)
+        result = least_squares(
+            lambda x: np.append(self._compute_residuals(to_values(x)), priors @ x - targets),
+            np.clip(start[free], low, high),
+            lambda x: sparse.vstack([self._compute_jacobian(to_values(x))[:, free], priors]),
+            (low, high),
+            x_scale="jac",
+            ftol=1e-4,
+            max_nfev=MAX_EVALUATIONS,
+        )
+        return to_values(result.x)
+
+    def compute_half_widths(self, values: np.ndarray) -> np.ndarray:
+        """Return the half-widths of the 95% intervals, which are infinite for undetermined values."""
+        worst_case, from_noise, clustered = self._estimate_deviations(values)
+        magnitudes = np.maximum(self.scales, np.abs(values))
+        freedom = max(self.groups - 1, 1)
+        # One group cannot disagree with another, so nothing would check the noise's narrower interval.
+        noise_freedom = max(freedom, MIN_NOISE_DEGREES_OF_FREEDOM) if self.groups > 1 else freedom
+        noise_factor, factor = stdtrit([noise_freedom, freedom], 1 - TAIL_PROBABILITY)
+        widths = np.maximum(noise_factor * from_noise, factor * clustered) * self.scales
+        known = np.maximum(worst_case, clustered) * self.scales < MAX_DEVIATION_SHARE * magnitudes
+        return np.where(known & (widths < MAX_HALF_WIDTH_SHARE * magnitudes), widths, np.inf)
+
+    def _estimate_deviations(self, values: np.ndarray) -> np.ndarray:
+        """Return three estimates of the scaled standard deviations, with shape (3, joints, parameters).
+
+        The first assumes that errors last `CORRELATION_TIME_S`, which overstates white encoder noise
+        fourfold. The second uses the residuals' measured correlation. The third is the cluster-robust
+        (sandwich) estimate over groups of windows.
+        """
+        self._noise = np.sqrt(self.compute_squared_errors(values[None])[0]) + NOISE_FLOOR_RAD
+        jacobian = self._compute_jacobian(values)
+        residuals = self._compute_residuals(values)
+        covariance = np.linalg.inv((jacobian.T @ jacobian).toarray() + np.eye(self.scales.size))
+        groups, correlated, first = [], [], 0
+        by_batch = np.split(residuals, np.cumsum([angles.size for _, angles, _ in self._batches])[:-1])
+        for (windows, angles, _), errors in zip(self._batches, by_batch, strict=True):
+            steps = round(CORRELATION_TIME_S * windows.rate)
+            shares = _measure_correlated_share(errors.reshape(angles.shape), steps)
+            correlated.append(np.broadcast_to(shares, angles.shape).ravel())
+            labels = self._group_of[first : first + angles.shape[1], None]
+            groups.append(np.broadcast_to(labels, angles.shape).ravel())
+            first += angles.shape[1]
+        group_of = np.concatenate(groups)
+        scores = np.array([jacobian.T @ (residuals * (group_of == group)) for group in range(self.groups)])
+        clustered = ((scores @ covariance) ** 2).sum(0) * self.groups / max(self.groups - 1, 1)
+        spread = (jacobian.T @ jacobian.multiply(np.concatenate(correlated)[:, None])).toarray()
+        from_noise = covariance @ (spread + np.eye(self.scales.size)) @ covariance
+        return np.asarray(np.sqrt([np.diag(covariance), np.diag(from_noise), clustered])[:, self._index])
+
+    def _compute_residuals(self, values: np.ndarray) -> np.ndarray:
+        batches = self._simulate(values[None])
+        return np.concatenate([(error[:, 0] * weights / self._noise).ravel() for error, weights in batches])
+
+    def _compute_jacobian(self, values: np.ndarray) -> sparse.csr_array:
+        blocks = []
+        for windows, _, weights in self._batches:
+            block = actuator_model.compute_sensitivities(windows, values, self.scales, FINITE_DIFFERENCE_STEP)
+            block = np.moveaxis(block, 1, -1)
+            # A limit of 0 means no limit, so a small step from it would give a very low one.
+            block[..., LIMIT_INDICES] *= values[:, LIMIT_INDICES] > 0
+            blocks.append((block * (weights / self._noise)[..., None]).reshape(-1, *self.scales.shape))
+        data = np.concatenate(blocks)
+        columns = np.broadcast_to(self._index, data.shape).ravel()
+        starts = np.arange(0, data.size + 1, len(PARAMETER_NAMES))
+        return sparse.csr_array((data.ravel(), columns, starts), (len(starts) - 1, self.scales.size))
+
+
+def _measure_correlated_share(errors: np.ndarray, steps: int) -> np.ndarray:
+    """Return for each joint the share of its errors' variance that survives a moving average over `steps`."""
+    means = sliding_window_view(errors, min(max(steps, 1), len(errors)), axis=0).mean(-1)
+    return np.asarray(((means**2).mean((0, 1)) + 1e-12) / ((errors**2).mean((0, 1)) + 1e-12))
+
+
+def _build_similarity_prior(testbed: RobotTestbed, scales: np.ndarray, logged: np.ndarray) -> np.ndarray:
+    """Return the matrix that maps the unknowns to each shared value's offset from its peer joints' mean."""
+    ratings = np.array([(joint.max_effort, joint.max_speed) for joint in testbed.kinematics.joints])
+    rows = []
+    for joint, column in product(np.flatnonzero(logged), map(PARAMETER_NAMES.index, SHARED_PARAMETERS)):
+        peers = (ratings == ratings[joint]).all(axis=1) & logged
+        row = np.zeros_like(scales)
+        row[:, column] = (np.arange(len(peers)) == joint) - peers / peers.sum()
+        rows.append((row * scales).ravel() / (SHARED_PARAMETER_SPREAD * scales[peers, column].min()))
+    return np.array(rows)
+
+
+def _cut_windows(
+    testbed: RobotTestbed, logs: Sequence[JointLog], steps: int
+) -> tuple[actuator_model.MotionWindows, np.ndarray, np.ndarray]:
+    """Cut logs of one rate into windows. Return these, their measured angles, and their joints' weights."""
+    rate = logs[0].rate
+    lead = actuator_model.count_lead_steps(rate)
+    pieces = []
+    for log in logs:
+        commands = log.commands.clip(testbed.kinematics.low, testbed.kinematics.high)
+        path = actuator_model.limit_command_speed(commands, log.angles[0], testbed.max_speeds, rate)
+        path = np.pad(path, ((lead, 0), (0, 0)), "edge")
+        speeds = np.gradient(log.angles, axis=0) * rate
+        speeds[0] = 0
+        for first in np.linspace(0, len(log.angles) - steps, round(len(log.angles) / steps)).astype(int):
+            window = path[first : first + lead + steps], log.angles[first : first + steps]
+            pieces.append((*window, speeds[first], log.logged))
+    chosen = np.unique(np.linspace(0, len(pieces) - 1, MAX_WINDOWS).round().astype(int))
+    paths, angles, speeds, logged = map(np.array, zip(*(pieces[i] for i in chosen), strict=True))
+    paths, angles = (np.ascontiguousarray(array.swapaxes(0, 1)) for array in (paths, angles))
+    windows = actuator_model.MotionWindows(
+        rate, paths, testbed.compute_gravity_torques(angles), angles[0], speeds
     )
+    return windows, angles, logged / np.sqrt(CORRELATION_TIME_S * rate)
 
 
 def _find_combined(
-    problem: MotorProblem, values: np.ndarray, is_open: np.ndarray, defaults: np.ndarray
+    problem: MotorProblem, values: np.ndarray, undetermined: np.ndarray, defaults: np.ndarray
 ) -> np.ndarray:
-    """Which of the values without an interval cannot go back to their defaults at a negligible cost.
+    """Return a mask of the undetermined values that cannot be reset to their defaults at a negligible cost.
 
-    They are tried all at once, since they may cancel each other, and then one by one.
+    They are first reset all at once, since they may cancel each other, and then one by one.
     """
-    allowed = (
-        SIGNIFICANT_ERROR_RATIO * problem.compute_squared_errors(values[None])[0] + NEGLIGIBLE_ERROR_RAD**2
-    )
-    needed = is_open & (values != defaults)
+    errors = problem.compute_squared_errors(values[None])[0]
+    allowed = SIGNIFICANT_ERROR_RATIO * errors + NEGLIGIBLE_ERROR_RAD**2
+    needed = undetermined & (values != defaults)
     is_delay = np.arange(len(PARAMETER_NAMES)) == DELAY_INDEX
     for columns in (np.ones_like(is_delay), ~is_delay, *np.eye(len(PARAMETER_NAMES), dtype=bool)[::-1]):
         tried = needed & columns
@@ -372,7 +351,8 @@ def _find_combined(
             if tried[:, DELAY_INDEX].any():  # All joints share the delay.
                 fits[:] = fits.all()
             dropped = tried & fits[:, None]
-            values, needed = np.where(dropped, defaults, values), needed & ~dropped
+            values = np.where(dropped, defaults, values)
+            needed = needed & ~dropped
     return np.asarray(needed)
 
 
@@ -382,33 +362,33 @@ def _reconcile_with_earlier(
     old: np.ndarray,
     kept: np.ndarray,
     resting: np.ndarray,
-    surprises: np.ndarray,
+    z_scores: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values with the `kept` ones as they were and the rest fitted to suit, and which stay as they were.
+    """Refit with the `kept` values held at their earlier ones. Return the values and a mask of those held.
 
-    Values make up for each other, so a short log can allow each old one and yet rule them out together.
-    Those that it finds most surprising are then given up, until the joints fit again.
+    Parameters compensate for each other, so a short log can allow each earlier value and yet rule them out
+    together. The values with the largest `z_scores` are then released until the joints fit again.
     """
-    moving, kept = ~resting.any(axis=1), kept.copy()
+    moving = ~resting.any(axis=1)
+    kept = kept.copy()
     while kept[moving].any():
         values = problem.solve(np.where(kept, old, fitted), kept | resting)
-        spoilt = moving & kept.any(axis=1) & ~problem.fits_as_well(values, fitted, CONTRADICTION_ERROR_RATIO)
-        if not spoilt.any():
+        fits = problem.fits_as_well(values, fitted, CONTRADICTION_ERROR_RATIO)
+        contradicted = moving & kept.any(axis=1) & ~fits
+        if not contradicted.any():
             return values, kept | resting
-        columns = np.where(kept, surprises, -1)[spoilt].argmax(axis=1)
-        if DELAY_INDEX in columns:  # It is every joint's, so the others may fit again without it.
+        columns = np.where(kept, z_scores, -1)[contradicted].argmax(axis=1)
+        if DELAY_INDEX in columns:  # All joints share the delay, so releasing it may be enough for all.
             kept[:, DELAY_INDEX] = False
         else:
-            kept[np.flatnonzero(spoilt), columns] = False
+            kept[np.flatnonzero(contradicted), columns] = False
     return fitted, resting
 
 
 def _motors_to_arrays(motors: Motors | None, joints: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """(joints, values), and their uncertainties, which are infinite for those that are assumed."""
+    """Return the stored values and their 95% half-widths, which are infinite for assumed values."""
     unknown = PhysicalValue[float](value=0.0)
     rows = [{"delay_s": motors.delay_s} | motors.joints.get(joint, {}) if motors else {} for joint in joints]
-    held = [[row.get(name, unknown) for name in PARAMETER_NAMES] for row in rows]
-    widths = [
-        [np.inf if each.source == "assumed" else each.uncertainty or 0.0 for each in row] for row in held
-    ]
-    return np.array([[each.value for each in row] for row in held]), np.array(widths)
+    stored = [[row.get(name, unknown) for name in PARAMETER_NAMES] for row in rows]
+    widths = [[np.inf if x.source == "assumed" else x.uncertainty or 0.0 for x in row] for row in stored]
+    return np.array([[entry.value for entry in row] for row in stored]), np.array(widths)

@@ -1,7 +1,7 @@
-"""The motor model without the physics engine, for many stretches of motion and many values at once.
+"""Simulate a robot's motors for system identification: in NumPy for fitting, and in PyBullet for validation.
 
-It is the simulator's own `ServoModel`, on the path that `Motors` makes. A fit runs thousands of times faster
-here, and is then checked in the simulator. Values are (..., joints, len(NAMES)), with the delay first.
+The NumPy version runs the simulator's own servo model on many windows and parameter sets at once, thousands
+of times faster than PyBullet. Parameter arrays have the shape (..., joints, len(PARAMETER_NAMES)).
 """
 
 from dataclasses import dataclass
@@ -16,95 +16,96 @@ from simbridge.sim.world import World, count_substeps, strip_geometry
 from simbridge.sysid.logs import JointLog
 
 PARAMETER_NAMES = ("delay_s", *ServoParams._fields)
-DELAY_INDEX, LIMIT_INDICES = (
-    0,
-    [PARAMETER_NAMES.index("top_speed_rad_s"), PARAMETER_NAMES.index("top_acceleration_rad_s2")],
-)
+DELAY_INDEX = 0
+LIMIT_INDICES = [PARAMETER_NAMES.index("top_speed_rad_s"), PARAMETER_NAMES.index("top_acceleration_rad_s2")]
 MAX_DELAY_S = 0.5
 
 
 @dataclass(frozen=True)
 class MotionWindows:
-    """Arrays are (steps, stretches, joints). `paths` begins `lead` steps before the others."""
+    """A batch of short windows of motion. `paths` and `loads` have the shape (steps, windows, joints)."""
 
     rate: float
-    paths: np.ndarray  # Where the joint is meant to be as each step begins.
+    paths: np.ndarray  # The commanded positions. They start `lead` steps before the window.
     loads: np.ndarray
     first_angles: np.ndarray
     first_speeds: np.ndarray
-    substeps: int | None = None  # In each step, if not as many as the simulator takes.
+    substeps: int | None = None  # For each control step. The default is the simulator's number.
 
     @property
     def lead(self) -> int:
         return len(self.paths) - len(self.loads)
 
 
-def compute_parameter_scales(most_load: np.ndarray) -> np.ndarray:
-    """(joints, values): the size of each in a poor motor, for joints that bear up to `most_load`."""
-    per_nm = 0.03 / np.maximum(most_load, 0.02 * most_load.max() + 1e-6)
-    sizes = np.broadcast_arrays(0.05, 0.05, 0.03, 0.01, per_nm, per_nm, 0.002, 2.0, 20.0)
-    return np.stack(sizes, -1)
+def compute_parameter_scales(max_load: np.ndarray) -> np.ndarray:
+    """Return the (joints, parameters) values of a poor motor, for joints that bear up to `max_load` N m."""
+    per_nm = 0.03 / np.maximum(max_load, 0.02 * max_load.max() + 1e-6)
+    scales = np.broadcast_arrays(0.05, 0.05, 0.03, 0.01, per_nm, per_nm, 0.002, 2.0, 20.0)
+    return np.stack(scales, -1)
 
 
 def limit_command_speed(
-    commands: np.ndarray, first: np.ndarray, fastest: np.ndarray, rate: float
+    commands: np.ndarray, first: np.ndarray, speeds: np.ndarray, rate: float
 ) -> np.ndarray:
-    """Each command is arrived at one step later, unless a joint's rated speed holds all of them back."""
+    """Return a path that reaches each command one step later, slowed so that no joint exceeds its speed."""
     path = [first]
     for command in commands[:-1]:
         change = command - path[-1]
-        path.append(path[-1] + change / np.maximum(1, np.abs(change * rate / fastest).max(-1, keepdims=True)))
+        path.append(path[-1] + change / np.maximum(1, np.abs(change * rate / speeds).max(-1, keepdims=True)))
     return np.array(path)
 
 
 def count_lead_steps(rate: float) -> int:
+    """Return the number of steps of history that a window needs to cover the longest delay."""
     return int(MAX_DELAY_S * rate) + 2
 
 
-def simulate_response(stretches: MotionWindows, values: np.ndarray) -> np.ndarray:
-    """(steps, sets, stretches, joints) angles, from (sets, joints, values)."""
-    substeps = stretches.substeps or count_substeps(stretches.rate)
-    shape = (len(values), *stretches.first_angles.shape)
-    # Spread out once. NumPy is slow to broadcast over so short a last axis as the joints'.
-    servo = ServoParams(
-        *(np.broadcast_to(own[:, None], shape).copy() for own in np.moveaxis(values[..., 1:], -1, 0))
-    )
-    first = np.broadcast_to(stretches.first_angles, shape)
-    follower = ServoModel(servo, 1 / (stretches.rate * substeps), first, stretches.first_speeds)
-    delays, which = np.unique(values[:, 0, DELAY_INDEX], return_inverse=True)
-    angles = np.empty((len(stretches.loads), *shape))
-    steps = stretches.lead + np.arange(len(angles))[:, None, None]
-    moments = steps + np.arange(1, substeps + 1)[:, None] / substeps - delays * stretches.rate
-    befores = np.minimum(moments.astype(int), len(stretches.paths) - 2)
-    shares, changes = (moments - befores)[..., None, None], np.diff(stretches.paths, axis=0)
-    for step, (load, before, share) in enumerate(zip(stretches.loads, befores, shares, strict=True)):
-        angles[step] = follower.angles
-        follower.set_load(load)
-        for path in (stretches.paths[before] + share * changes[before]).take(which, axis=1):
-            follower.step(path)
+def simulate_response(windows: MotionWindows, values: np.ndarray) -> np.ndarray:
+    """Return the (steps, sets, windows, joints) angles for (sets, joints, parameters) values."""
+    substeps = windows.substeps or count_substeps(windows.rate)
+    shape = (len(values), *windows.first_angles.shape)
+    # Broadcast once here, since NumPy is slow to broadcast over a last axis as short as the joints'.
+    columns = np.moveaxis(values[..., 1:], -1, 0)
+    params = ServoParams(*(np.broadcast_to(column[:, None], shape).copy() for column in columns))
+    first = np.broadcast_to(windows.first_angles, shape)
+    servo = ServoModel(params, 1 / (windows.rate * substeps), first, windows.first_speeds)
+    delays, delay_indices = np.unique(values[:, 0, DELAY_INDEX], return_inverse=True)
+    angles = np.empty((len(windows.loads), *shape))
+    steps = windows.lead + np.arange(len(angles))[:, None, None]
+    moments = steps + np.arange(1, substeps + 1)[:, None] / substeps - delays * windows.rate
+    indices = np.minimum(moments.astype(int), len(windows.paths) - 2)
+    shares = (moments - indices)[..., None, None]
+    changes = np.diff(windows.paths, axis=0)
+    for step, (load, index, share) in enumerate(zip(windows.loads, indices, shares, strict=True)):
+        angles[step] = servo.angles
+        servo.set_load(load)
+        for path in (windows.paths[index] + share * changes[index]).take(delay_indices, axis=1):
+            servo.step(path)
     return angles
 
 
 def compute_sensitivities(
-    stretches: MotionWindows, values: np.ndarray, sizes: np.ndarray, share: float
+    windows: MotionWindows, values: np.ndarray, scales: np.ndarray, step: float
 ) -> np.ndarray:
-    """(steps, values, stretches, joints): how the angles change with each value, in units of its size.
+    """Return (steps, parameters, windows, joints) finite differences of the angles by the scaled parameters.
 
-    A joint's angle depends on its own values alone, so all joints are varied at once.
+    A joint's angle depends only on its own parameters, so all joints are perturbed at once.
     """
-    steps = share * sizes * np.eye(len(PARAMETER_NAMES))[:, None]
-    angles = simulate_response(stretches, np.concatenate([values[None], values + steps]))
-    return (angles[:, 1:] - angles[:, :1]) / share
+    steps = step * scales * np.eye(len(PARAMETER_NAMES))[:, None]
+    angles = simulate_response(windows, np.concatenate([values[None], values + steps]))
+    return (angles[:, 1:] - angles[:, :1]) / step
 
 
 class RobotTestbed:
+    """A scene's robot alone in empty space, in the simulator that `eval` uses."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._world = World(folder, strip_geometry(manifest))
         self.kinematics = self._world.robot.kinematics
         self.max_speeds = np.array([joint.max_speed for joint in self.kinematics.joints])
 
     def compute_gravity_torques(self, angles: np.ndarray) -> np.ndarray:
-        """The torques that hold each of these postures, (..., joints), against gravity."""
+        """Return the torques that hold postures of shape (..., joints) against gravity."""
         arm, torques = self._world.robot, []
         for posture in angles.reshape(-1, angles.shape[-1]):
             arm.teleport(posture, arm.model.gripper.max_opening)
@@ -112,7 +113,7 @@ class RobotTestbed:
         return np.reshape(torques, angles.shape)
 
     def replay(self, log: JointLog) -> np.ndarray:
-        """The angles that the encoders give, open loop from the log's first posture and its commands."""
+        """Replay a log's commands open loop from its first posture, and return the encoder readings."""
         world = self._world
         world.control = ControlMode("joint_position", log.rate)
         world.rebuild()

@@ -1,4 +1,4 @@
-"""`calibrate contact` and `calibrate explore --object` from end to end, and their findings in words."""
+"""The commands `calibrate contact` and `calibrate explore --object`, and the text that they print."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reconstruct.bodies.rigid_bodies import DEFAULT_OBJECT_FRICTION as DEFAULT_FRICTION
+from reconstruct.bodies.rigid_bodies import DEFAULT_OBJECT_FRICTION
 from reconstruct.core.errors import InputError, unknown_name_error
 from reconstruct.core.transforms import transform_points
 from reconstruct.runtime.hashing import hash_file
@@ -20,18 +20,10 @@ from simbridge.editing.draft import Draft
 from simbridge.randomization.ranges import find_object_support
 from simbridge.sim.world import World
 from simbridge.sysid import contact_exploration as planning
+from simbridge.sysid import validation
 from simbridge.sysid.contact_fit import ContactFit, ContactTestbed, fit_contact
 from simbridge.sysid.logs import ObjectRun, read_object_runs
-from simbridge.sysid.validation import (
-    HELD_OUT_SHARE,
-    CalibrationResult,
-    Estimate,
-    accept_fit,
-    format_uncertainty_left,
-    prepare_exploration,
-    read_complete_manifest,
-    refuse_overlap,
-)
+from simbridge.sysid.validation import HELD_OUT_SHARE, CalibrationResult, Estimate, accept_fit
 from simbridge.tables.writing import write_csv
 
 MIN_RUNS = 4
@@ -50,46 +42,46 @@ REQUIRED_RUNS = {
 def calibrate_contact(
     scene: Path, logs: Sequence[Path], hold_out: Sequence[Path], name: str | None, origin: str
 ) -> CalibrationResult:
-    folder, manifest = read_complete_manifest(scene)
+    """Fit an object's friction and restitution, and store them unless they do worse on held-out runs."""
+    folder, manifest = validation.read_complete_manifest(scene)
     entry = _find_rigid_object(manifest, name)
     if origin not in ("center", "base"):
         raise unknown_name_error("origin", origin, ("center", "base"))
-    refuse_overlap(logs, hold_out)
-    baseline = FitDependencies.record(folder, manifest, partial(_select_pair, name=entry.name))
-    fitted, held = ([run for path in paths for run in read_object_runs(path)] for paths in (logs, hold_out))
+    validation.refuse_overlap(logs, hold_out)
+    dependencies = FitDependencies.record(folder, manifest, partial(_select_pair, name=entry.name))
+    fitted = [run for path in logs for run in read_object_runs(path)]
+    held_out = [run for path in hold_out for run in read_object_runs(path)]
     if len(fitted) < MIN_RUNS:
-        raise InputError(
-            f"The logs hold {len(fitted)} runs. Give at least {MIN_RUNS}, named in a `run` column."
-        )
-    if not held:
+        raise InputError(f"The logs hold {len(fitted)} runs. Give at least {MIN_RUNS}, with a `run` column.")
+    if not held_out:
         count = max(1, round(HELD_OUT_SHARE * len(fitted)))
-        fitted, held = fitted[:-count], fitted[-count:]
+        fitted, held_out = fitted[:-count], fitted[-count:]
     support = find_object_support(manifest, entry)
     tracked = np.array(entry.center_of_mass.value) * (origin == "center")
 
-    def misses(entry: SceneObject, support: Support) -> np.ndarray:
-        with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as table:
-            return _measure_final_errors(table, held)
+    def validate(entry: SceneObject, support: Support) -> np.ndarray:
+        with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as testbed:
+            return _measure_final_errors(testbed, held_out)
 
-    with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as table:
-        fit = fit_contact(table, fitted)
-    baseline.check()
+    with closing(ContactTestbed(folder, manifest, entry, support, tracked, fitted)) as testbed:
+        fit = fit_contact(testbed, fitted)
+    dependencies.check()
     values: dict[str, Estimate] = vars(fit)
     undetermined = [key for key, estimate in values.items() if estimate.uncertainty is None]
     if len(undetermined) == len(values):
         raise InputError(f"The logs determine neither {', nor '.join(REQUIRED_RUNS.values())}.")
     with report_if_slow("Replaying the held-out runs"):
-        before, after = misses(entry, support), misses(*_apply_contact_fit(entry, support, fit))
+        before, after = validate(entry, support), validate(*_apply_contact_fit(entry, support, fit))
     errors = {"before": float(before[0]), "after": float(after[0])}
     if stored := accept_fit(errors, "m"):
-        with baseline.revise() as draft:
-            present = draft.require_entry(entry.name)
-            _store_contact(draft, present, find_object_support(draft.manifest, present), fit)
+        with dependencies.revise() as draft:
+            current = draft.require_entry(entry.name)
+            _store_contact(draft, current, find_object_support(draft.manifest, current), fit)
     return {
         "object": entry.name,
         "support": support.name,
-        "held_out_runs": len(held),
-        "held_out_drops": sum(run.kind == "drop" for run in held),
+        "held_out_runs": len(held_out),
+        "held_out_drops": sum(run.kind == "drop" for run in held_out),
         "held_out_miss_m": errors,
         "held_out_turn_rad": {"before": float(before[1]), "after": float(after[1])},
         "values": {key: asdict(estimate) for key, estimate in values.items()},
@@ -100,7 +92,7 @@ def calibrate_contact(
 
 
 def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, object]:
-    """The mass plays no part in free motion, so the object may be weighed during the fit."""
+    """Return what a contact fit depends on. Mass does not affect free motion, so it may change meanwhile."""
     entry = next((entry for entry in manifest.objects if entry.name == name), None)
     if entry is None:
         return {}
@@ -112,83 +104,70 @@ def _select_pair(folder: Path, manifest: Manifest, name: str) -> dict[str, objec
     }
 
 
-def format_contact_fit(figures: CalibrationResult) -> str:
-    miss = {when: 1000 * metres for when, metres in figures["held_out_miss_m"].items()}
-    known = [
-        f"{name} is {Estimate(**estimate)}"
-        for name, estimate in figures["values"].items()
-        if name not in figures["undetermined"]
+def format_contact_fit(result: CalibrationResult) -> str:
+    before, after = (1000 * result["held_out_miss_m"][when] for when in ("before", "after"))
+    determined = [name for name in result["values"] if name not in result["undetermined"]]
+    values = " and ".join(f"{name} is {Estimate(**result['values'][name])}" for name in determined)
+    note = " (for a drop, of its bounce's height)" if result["held_out_drops"] else ""
+    lines = [
+        f"On {result['held_out_runs']} held-out runs, open loop, the median error of the last position{note} "
+        f"goes from {before:.1f} to {after:.1f} mm.",
+        f"Between {result['object']} and {result['support']}, {values} (at 95%).",
+        *(f"These logs do not determine {REQUIRED_RUNS[name]}." for name in result["undetermined"]),
+        f"No such log can determine: {result['never_determined']}.",
     ]
-    return "\n".join(
-        [
-            f"On {figures['held_out_runs']} held-out runs, open loop, the median miss of the last position "
-            + "(for a drop, of its bounce's height) " * bool(figures["held_out_drops"])
-            + f"goes from {miss['before']:.1f} to {miss['after']:.1f} mm.",
-            f"Between {figures['object']} and {figures['support']}, {' and '.join(known)} (at 95%).",
-            *(f"These logs do not determine {REQUIRED_RUNS[name]}." for name in figures["undetermined"]),
-            f"No such log can determine: {figures['never_determined']}.",
-        ]
-    )
+    return "\n".join(lines)
 
 
 @report_if_slow("Proposing runs")
 def explore_contact(
     scene: Path, out: Path | None, name: str, runs: int, speed: float, seed: int
 ) -> CalibrationResult:
-    folder, manifest = prepare_exploration(scene, out)
-    entry, rng = _find_rigid_object(manifest, name), np.random.default_rng(seed)
+    """Plan the most informative slides and drops of an object, and write them to `out` if it is given."""
+    folder, manifest = validation.prepare_exploration(scene, out)
+    entry = _find_rigid_object(manifest, name)
+    rng = np.random.default_rng(seed)
     with closing(World(folder, manifest)) as world:
-        possible = planning.sample_prior(world, entry)
-        offered, run_up = (
-            planning.list_experiments(world, entry, possible[0, 0], speed),
-            planning.scale_run_up(world),
-        )
+        prior = planning.sample_prior(world, entry)
+        candidates = planning.list_experiments(world, entry, prior[0, 0], speed)
+        run_up = planning.scale_run_up(world)
         start = transform_points(world.robot.base_from_scene, np.array(entry.scene_from_object)[:3, 3])
-    chosen = planning.choose_experiments(offered, possible, runs)
-    rows = [_experiment_to_row(number, each) for number, each in enumerate(chosen, start=1)]
+    chosen = planning.choose_experiments(candidates, prior, runs)
+    rows = [_experiment_to_row(number, experiment) for number, experiment in enumerate(chosen, start=1)]
     if out is not None:
         write_csv(out, rows)
-    by_chance = [
-        planning.predict_uncertainty_ratios(planning.sample_experiments(offered, runs, rng), possible)
-        for _ in range(RANDOM_PLANS)
-    ]
-    left = zip(
-        REQUIRED_RUNS,
-        planning.predict_uncertainty_ratios(chosen, possible),
-        np.mean(by_chance, axis=0),
-        strict=True,
-    )
+    random_plans = [planning.sample_experiments(candidates, runs, rng) for _ in range(RANDOM_PLANS)]
+    random = np.mean([planning.predict_uncertainty_ratios(plan, prior) for plan in random_plans], axis=0)
+    ratios = zip(REQUIRED_RUNS, planning.predict_uncertainty_ratios(chosen, prior), random, strict=True)
     return {
         "object": entry.name,
         "support": find_object_support(manifest, entry).name,
         "start_xyz_m": start.round(3).tolist(),
         "run_up_m": run_up,
         "runs": rows,
-        "uncertainty_left": {
-            key: {"proposed": float(own), "random": float(other)} for key, own, other in left
-        },
+        "uncertainty_left": {key: {"proposed": float(a), "random": float(b)} for key, a, b in ratios},
     }
 
 
-def format_contact_exploration(figures: CalibrationResult) -> str:
-    orders = {
+def format_contact_exploration(result: CalibrationResult) -> str:
+    templates = {
         "slide": "Push it low down, at {heading_rad:z.2f} rad from the base's x, to {speed_m_s:.2f} m/s "
         "within {run_up:.2f} m. Stop the tool at once. It has {room_m:.2f} m to slide.",
         "drop": "Lift it level by {height_m:.3f} m, hold it still, and let go.",
     }
-    counts = Counter(orders[row["kind"]].format(**row, run_up=figures["run_up_m"]) for row in figures["runs"])
-    name, start = figures["object"], ", ".join(f"{x:z.3f}" for x in figures["start_xyz_m"])
-    return "\n".join(
-        [
-            f"Before each run, put {name} on {figures['support']} at {start} m, in the base's frame.",
-            *(f"  {count} x  {words}" for words, count in counts.most_common()),
-            "Take the kinds in turn, since the last fifth of a log is held out. Drop nothing that may break.",
-            "The arm's way there, its grip and its acceleration are not checked. A hand will do as well.",
-            "Log run, t, x, y, z, qw, qx, qy and qz, at 100 Hz if you can, from its release until it rests.",
-            f"Give that to `simbridge calibrate contact SCENE LOG --object {name}`.",
-            *format_uncertainty_left(figures, "random runs"),
-        ]
-    )
+    run_up = result["run_up_m"]
+    counts = Counter(templates[row["kind"]].format(**row, run_up=run_up) for row in result["runs"])
+    name = result["object"]
+    start = ", ".join(f"{x:z.3f}" for x in result["start_xyz_m"])
+    instructions = "".join(f"  {count} x  {text}\n" for text, count in counts.most_common())
+    return (
+        f"Before each run, put {name} on {result['support']} at {start} m, in the base's frame.\n"
+        f"{instructions}"
+        "Alternate the kinds, since the last fifth of a log is held out. Drop nothing that may break.\n"
+        "The arm's path, grasp and acceleration are not checked. You may also do the runs by hand.\n"
+        "Log run, t, x, y, z, qw, qx, qy and qz, at 100 Hz if you can, from its release until it rests.\n"
+        f"Give the log to `simbridge calibrate contact SCENE LOG --object {name}`.\n"
+    ) + validation.format_uncertainty_left(result, "random runs")
 
 
 def _experiment_to_row(number: int, experiment: planning.Experiment) -> CalibrationResult:
@@ -200,63 +179,61 @@ def _experiment_to_row(number: int, experiment: planning.Experiment) -> Calibrat
     )
 
 
-def _measure_final_errors(table: ContactTestbed, runs: Sequence[ObjectRun]) -> np.ndarray:
-    """The medians, of position and of rotation. Where a drop ends is chance, so its bounce stands in."""
-    each = [
-        table.measure_pose_errors(run).mean(0) if run.kind == "drop" else table.measure_pose_errors(run)[-1]
-        for run in runs
-    ]
-    return np.asarray(np.median(each, axis=0))
+def _measure_final_errors(testbed: ContactTestbed, runs: Sequence[ObjectRun]) -> np.ndarray:
+    """Return the median final position and rotation errors. For a drop, use the mean error of its bounce."""
+    errors = []
+    for run in runs:
+        samples = testbed.measure_pose_errors(run)
+        errors.append(samples.mean(0) if run.kind == "drop" else samples[-1])
+    return np.asarray(np.median(errors, axis=0))
 
 
 def _find_rigid_object(manifest: Manifest, name: str | None) -> SceneObject:
     entries = {entry.name: entry for entry in manifest.objects if entry.kind == "rigid"}
     if name is None and len(entries) != 1:
-        raise InputError(
-            f"Say with --object which of these was logged: {', '.join(entries) or 'there is none'}."
-        )
+        raise InputError(f"Say with --object which was logged: {', '.join(entries) or 'there is none'}.")
     if name is not None and name not in entries:
         raise unknown_name_error("rigid object", name, entries)
     return entries[name or next(iter(entries))]
 
 
 def _apply_contact_fit(entry: SceneObject, support: Support, fit: ContactFit) -> tuple[SceneObject, Support]:
-    """The support keeps its value, as the unit, unless that is too small for the product."""
+    """Split the pair's coefficients between object and support. The support's stays unless it is too low."""
     for name, pair in vars(fit).items():
         if pair.uncertainty is not None:
-            held = getattr(support, name)
-            too_small = held.value < (pair.value + pair.uncertainty if name == "restitution" else 0.1)
-            if too_small:
-                held = PhysicalValue[float](value=1.0)
-            own = Estimate(pair.value / held.value, pair.uncertainty / held.value).to_physical()
+            minimum = pair.value + pair.uncertainty if name == "restitution" else 0.1
+            if getattr(support, name).value < minimum:
+                support = support.model_copy(update={name: PhysicalValue[float](value=1.0)})
+            factor = getattr(support, name).value
+            value = Estimate(pair.value / factor, pair.uncertainty / factor).to_physical()
             if name == "friction":
-                own = own.model_copy(update={"grip": _choose_grip(entry)})
-            entry, support = entry.model_copy(update={name: own}), support.model_copy(update={name: held})
+                value = value.model_copy(update={"grip": _choose_grip(entry)})
+            entry = entry.model_copy(update={name: value})
     return entry, support
 
 
 def _choose_grip(entry: SceneObject) -> float:
-    """The friction that fingers meet. Sliding on a table says nothing of it, so a fit leaves it as it was."""
+    """Return the friction between an object and the fingers, which a fit on the support must not change."""
     if entry.friction.grip is not None:
         return entry.friction.grip
-    return DEFAULT_FRICTION if entry.friction.source == "identified" else entry.friction.value
+    return DEFAULT_OBJECT_FRICTION if entry.friction.source == "identified" else entry.friction.value
 
 
 def _store_contact(draft: Draft, entry: SceneObject, old: Support, fit: ContactFit) -> None:
-    """If the support's value changes, the other objects' follow, so that they behave on it as before."""
+    """Store a fit. If the support's value changes, rescale the other objects' to keep their products."""
     entry, support = _apply_contact_fit(entry, old, fit)
-    draft.update_manifest(
-        supports=[support if each.name == old.name else each for each in draft.manifest.supports]
-    )
+    supports = [support if other.name == old.name else other for other in draft.manifest.supports]
+    draft.update_manifest(supports=supports)
     for other in draft.manifest.objects:
         for name in vars(fit):
             before, now = getattr(old, name).value, getattr(support, name).value
             if before != now:
-                held, ratio = getattr(other, name), before / now
+                stored = getattr(other, name)
+                ratio = before / now
                 scaled = {
-                    "value": held.value * ratio,
-                    "uncertainty": held.uncertainty and held.uncertainty * ratio,
+                    "value": stored.value * ratio,
+                    "uncertainty": stored.uncertainty and stored.uncertainty * ratio,
                     "grip": _choose_grip(other) if name == "friction" else None,
                 }
-                other = other.model_copy(update={name: held.model_copy(update=scaled)})
+                other = other.model_copy(update={name: stored.model_copy(update=scaled)})
         draft.put(entry if other.name == entry.name else other)

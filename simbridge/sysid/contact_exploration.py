@@ -1,9 +1,8 @@
-"""The slides and drops that would tell the most about an object's friction and restitution on its support.
+"""Choose the slides and drops that best identify an object's friction and restitution on its support.
 
-A slide at speed v ends after v² / (2 friction g), and a drop from h bounces to restitution² h. That gives the
-Fisher information of each run. Runs are chosen one by one for the least expected variance afterwards, as a
-mean over the values that are still possible. The simulator's own slopes would not do: in a tumble they are
-steep, and tell nothing.
+A slide at speed v travels v² / (2 friction g), and a drop from h bounces to restitution² h. These give each
+run's Fisher information. Runs are chosen greedily to minimize the posterior variance, averaged over the
+prior. The simulator's derivatives are not used, because in a tumble they are steep but uninformative.
 """
 
 from collections.abc import Sequence
@@ -24,180 +23,157 @@ from simbridge.sim import clearance
 from simbridge.sim.world import World
 from simbridge.sysid.logs import MIN_FALL_M
 
-HEADING_COUNT, LANE_STEP_M, MAX_LANE_M = 16, 0.01, 0.6
-RUN_UP_M = 0.05  # Metres in which the tool gets the object up to speed, for an arm of the Panda's size.
-OBJECT_CLEARANCE_M = 0.01  # That the object keeps from other things.
-MIN_DROP_M, MAX_DROP_M = 1.5 * MIN_FALL_M, 0.2
+HEADING_COUNT = 16
+LANE_STEP_M = 0.01
+MAX_LANE_M = 0.6
+RUN_UP_M = 0.05  # The distance in which the object is pushed up to speed, for an arm of the Panda's size.
+OBJECT_CLEARANCE_M = 0.01
+MIN_DROP_M = 1.5 * MIN_FALL_M
+MAX_DROP_M = 0.2
 MIN_PUSH_SPEED_M_S = 0.05
-CANDIDATE_LEVELS, PRIOR_SAMPLES = 8, 15
-
-# What a run is expected to leave unexplained: in metres, in its first speed, and as a share of its travel.
-TRACKING_NOISE_M, SPEED_NOISE_M_S, RELATIVE_TRAVEL_NOISE = 0.002, 0.03, np.array([0.05, 0.2])
-# A scene's usual restitution of 0 has no range, yet nothing is known of it.
-UNKNOWN_RESTITUTION_RANGE = (0.0, 0.7)
-UNINFORMED_DEVIATIONS = np.array(
-    [0.3, 0.2]
-)  # The deviations of a friction and a restitution of which nothing is known.
+CANDIDATE_LEVELS = 8  # The number of drop heights, and of push speeds for each heading.
+PRIOR_SAMPLES = 15
+TRACKING_NOISE_M = 0.002
+SPEED_NOISE_M_S = 0.03
+RELATIVE_TRAVEL_NOISE = np.array([0.05, 0.2])  # For a slide and for a bounce.
+UNKNOWN_RESTITUTION_RANGE = (0.0, 0.7)  # The default restitution of 0 has no range of its own.
+UNINFORMED_DEVIATIONS = np.array([0.3, 0.2])  # For an unknown friction and an unknown restitution.
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """From where the object stands in the scene. It is a slide if it has a speed, and else a drop."""
+    """One run from the object's pose in the scene: a slide if it has a speed, and otherwise a drop."""
 
     speed: float = 0.0
     heading: float = 0.0  # In the frame of the robot's base.
-    room: float = 0.0  # In which to slide, after the run-up.
+    room: float = 0.0  # The free distance after the run-up, in meters.
     height: float = 0.0
 
 
 def sample_prior(world: World, entry: SceneObject) -> np.ndarray:
-    """(values, 2): frictions and restitutions of the pair, spread evenly over what is not ruled out."""
-    support, ranges, ends = (
-        find_object_support(world.manifest, entry),
-        Ranges.from_manifest(world.manifest).by_key,
-        [],
-    )
+    """Return (samples, 2) frictions and restitutions of the pair, spread evenly over their ranges."""
+    support = find_object_support(world.manifest, entry)
+    ranges = Ranges.from_manifest(world.manifest).by_key
+    bounds = []
     for name in ("friction", "restitution"):
-        own, its = (getattr(body, name) for body in (entry, support))
-        if own.source == "identified" and own.uncertainty:
-            ends.append(np.maximum(its.value * (own.value + np.array([-1, 1]) * own.uncertainty), 0))
-        elif name == "restitution" and "assumed" in (own.source, its.source):
-            ends.append(np.array(UNKNOWN_RESTITUTION_RANGE))
+        object_value, support_value = (getattr(body, name) for body in (entry, support))
+        if object_value.source == "identified" and object_value.uncertainty:
+            interval = object_value.value + np.array([-1, 1]) * object_value.uncertainty
+            bounds.append(np.maximum(support_value.value * interval, 0))
+        elif name == "restitution" and "assumed" in (object_value.source, support_value.source):
+            bounds.append(np.array(UNKNOWN_RESTITUTION_RANGE))
         else:
-            ends.append(
-                np.prod([ranges[DOMAIN_PARAMETERS[name].key(body.name)][1:] for body in (entry, support)], 0)
-            )
-    least, most = np.transpose(ends)
-    return np.linspace(least, most, PRIOR_SAMPLES).clip(min=(0.01, 0))
+            keys = [DOMAIN_PARAMETERS[name].key(body.name) for body in (entry, support)]
+            bounds.append(np.prod([ranges[key][1:] for key in keys], 0))
+    low, high = np.transpose(bounds)
+    return np.linspace(low, high, PRIOR_SAMPLES).clip(min=(0.01, 0))
 
 
-def list_experiments(
-    world: World, entry: SceneObject, least_friction: float, speed: float
-) -> list[Experiment]:
-    """All that the robot can do, at `speed` of its joints' rated ones, keeping the object on its support."""
-    support, near = find_object_support(world.manifest, entry), clearance.find_ready_joints(world)
+def list_experiments(world: World, entry: SceneObject, min_friction: float, speed: float) -> list[Experiment]:
+    """List the runs that stay on the support and need at most the fraction `speed` of the rated speeds."""
+    support = find_object_support(world.manifest, entry)
+    near = clearance.find_ready_joints(world)
     center = transform_points(np.array(entry.scene_from_object), np.array(entry.center_of_mass.value))
-    index, arm = world.manifest.objects.index(entry), world.robot
+    index = world.manifest.objects.index(entry)
+    arm = world.robot
 
-    def posture_over(rise: float) -> np.ndarray | None:
+    def solve_posture_above(rise: float) -> np.ndarray | None:
         place = np.add(center, (0, 0, entry.size[2] / 2 + rise))
-        tool, others = (
-            make_downward_pose(place, clearance.compute_resting_yaw(arm, place)),
-            clearance.list_obstacles(world, index),
-        )
-        return clearance.try_tool_pose(
-            world, tool, arm.kinematics.rest if near is None else near, 0.0, others
-        )
+        tool = make_downward_pose(place, clearance.compute_resting_yaw(arm, place))
+        start = arm.kinematics.rest if near is None else near
+        return clearance.try_tool_pose(world, tool, start, 0.0, clearance.list_obstacles(world, index))
 
-    if (posture := posture_over(0.0)) is None:
-        raise InputError(f"The robot cannot get at {entry.name}. Move one of them with `simbridge edit`.")
-    # A bouncing object is taken to stray as far as it fell.
+    if (posture := solve_posture_above(0.0)) is None:
+        raise InputError(f"The robot cannot reach {entry.name}. Move one of them with `simbridge edit`.")
+    # A bouncing object is assumed to travel as far sideways as it fell.
     to_edge = -float(distance_outside_support(support, center))
     heights = np.linspace(MIN_DROP_M, min(MAX_DROP_M, to_edge), CANDIDATE_LEVELS).round(3)
-    found = [
-        Experiment(height=h) for h in heights.tolist() if h >= MIN_DROP_M and posture_over(h) is not None
-    ]
-    fastest = speed * np.array([joint.max_speed for joint in arm.kinematics.joints])
+    reachable = [h for h in heights.tolist() if h >= MIN_DROP_M and solve_posture_above(h) is not None]
+    experiments = [Experiment(height=height) for height in reachable]
+    max_speeds = speed * np.array([joint.max_speed for joint in arm.kinematics.joints])
     jacobian = arm.kinematics.forward(posture)[1][: 3 if arm.kinematics.orientation_tolerance else 6]
     headings = np.linspace(-np.pi, np.pi, HEADING_COUNT, endpoint=False)
-    ways = np.column_stack([np.cos(headings), np.sin(headings), np.zeros(HEADING_COUNT)])
-    lanes = _measure_free_lanes(world, entry, support, ways @ arm.scene_from_base[:3, :3].T)
-    for heading, way, lane, behind in zip(
-        headings, ways, lanes, np.roll(lanes, HEADING_COUNT // 2), strict=True
-    ):
+    directions = np.column_stack([np.cos(headings), np.sin(headings), np.zeros(HEADING_COUNT)])
+    lanes = _measure_free_lanes(world, entry, support, directions @ arm.scene_from_base[:3, :3].T)
+    opposite_lanes = np.roll(lanes, HEADING_COUNT // 2)
+    for heading, direction, lane, behind in zip(headings, directions, lanes, opposite_lanes, strict=True):
         room = lane - scale_run_up(world)
-        top = min(
-            1 / np.abs(np.linalg.pinv(jacobian)[:, :3] @ way / fastest).max(),
-            np.sqrt(2 * least_friction * GRAVITY_M_S2 * max(room, 0)),
-        )
-        if top >= MIN_PUSH_SPEED_M_S and behind >= scale_run_up(world):  # The tool needs room too.
-            speeds = np.floor(100 * np.linspace(MIN_PUSH_SPEED_M_S, top, CANDIDATE_LEVELS) + 1e-9) / 100
-            found += [Experiment(each, float(heading), float(room)) for each in speeds.tolist()]
-    if not found:
+        arm_limit = 1 / np.abs(np.linalg.pinv(jacobian)[:, :3] @ direction / max_speeds).max()
+        max_speed = min(arm_limit, np.sqrt(2 * min_friction * GRAVITY_M_S2 * max(room, 0)))
+        if max_speed >= MIN_PUSH_SPEED_M_S and behind >= scale_run_up(world):  # The tool needs room too.
+            speeds = np.floor(100 * np.linspace(MIN_PUSH_SPEED_M_S, max_speed, CANDIDATE_LEVELS) + 1e-9) / 100
+            experiments += [Experiment(push, float(heading), float(room)) for push in speeds.tolist()]
+    if not experiments:
         raise InputError(f"{entry.name} has no room to slide or to fall. Move it with `simbridge edit`.")
-    return found
+    return experiments
 
 
 def scale_run_up(world: World) -> float:
     return RUN_UP_M * world.robot.model.reach_scale
 
 
-def choose_experiments(offered: Sequence[Experiment], possible: np.ndarray, count: int) -> list[Experiment]:
-    """The most telling come first."""
-    gains, chosen = np.array([_compute_information(each, possible) for each in offered]), []
-    total = np.zeros_like(possible)
+def choose_experiments(candidates: Sequence[Experiment], prior: np.ndarray, count: int) -> list[Experiment]:
+    """Choose `count` experiments greedily, the most informative first."""
+    gains = np.array([_compute_information(candidate, prior) for candidate in candidates])
+    chosen = []
+    total = np.zeros_like(prior)
     for _ in range(count):
-        best = int(
-            (_compute_posterior_variances(total + gains, possible) / UNINFORMED_DEVIATIONS**2)
-            .sum(-1)
-            .argmin()
-        )
+        variances = _compute_variances(total + gains, prior)
+        best = int((variances / UNINFORMED_DEVIATIONS**2).sum(-1).argmin())
         total += gains[best]
-        chosen.append(offered[best])
+        chosen.append(candidates[best])
     return chosen
 
 
-def sample_experiments(
-    offered: Sequence[Experiment], count: int, rng: np.random.Generator
-) -> list[Experiment]:
-    """Slides and drops are equally likely, however many of each there are."""
-    slides = np.array([each.speed > 0 for each in offered])
+def sample_experiments(options: list[Experiment], count: int, rng: np.random.Generator) -> list[Experiment]:
+    """Draw a random plan for comparison, in which slides and drops are equally likely."""
+    slides = np.array([option.speed > 0 for option in options])
     chances = 1 / np.where(slides, slides.sum(), (~slides).sum())
-    return [offered[index] for index in rng.choice(len(offered), count, p=chances / chances.sum())]
+    return [options[index] for index in rng.choice(len(options), count, p=chances / chances.sum())]
 
 
-def predict_uncertainty_ratios(experiments: Sequence[Experiment], possible: np.ndarray) -> np.ndarray:
-    """The expected deviations of the friction and the restitution, as shares of the present ones."""
-    total = np.sum([_compute_information(each, possible) for each in experiments], axis=0)
-    return np.asarray(
-        np.sqrt(
-            _compute_posterior_variances(total, possible) / _compute_posterior_variances(0 * total, possible)
-        )
-    )
+def predict_uncertainty_ratios(experiments: Sequence[Experiment], prior: np.ndarray) -> np.ndarray:
+    """Return the ratios of posterior to prior standard deviation, for the friction and the restitution."""
+    total = np.sum([_compute_information(experiment, prior) for experiment in experiments], axis=0)
+    return np.asarray(np.sqrt(_compute_variances(total, prior) / _compute_variances(0 * total, prior)))
 
 
-def _compute_information(experiment: Experiment, possible: np.ndarray) -> np.ndarray:
-    """(values, 2): the squared slopes of a slide's length and a bounce's height, over their variances."""
-    friction, restitution = possible.T
+def _compute_information(experiment: Experiment, prior: np.ndarray) -> np.ndarray:
+    """Return a run's (samples, 2) Fisher information about the friction and the restitution."""
+    friction, restitution = prior.T
     stopping = experiment.speed / (friction * GRAVITY_M_S2)
     travel = np.column_stack([experiment.speed * stopping / 2, restitution**2 * experiment.height])
     slopes = np.column_stack([travel[:, 0] / friction, 2 * restitution * experiment.height])
-    variances = (
-        TRACKING_NOISE_M**2
-        + (RELATIVE_TRAVEL_NOISE * travel) ** 2
-        + np.outer((SPEED_NOISE_M_S * stopping) ** 2, (1, 0))
-    )
+    speed_variances = np.outer((SPEED_NOISE_M_S * stopping) ** 2, (1, 0))
+    variances = TRACKING_NOISE_M**2 + (RELATIVE_TRAVEL_NOISE * travel) ** 2 + speed_variances
     return np.asarray(slopes**2 / variances)
 
 
-def _compute_posterior_variances(information: np.ndarray, possible: np.ndarray) -> np.ndarray:
-    return np.asarray((1 / (information + 1 / (possible.var(0) + 1e-12))).mean(-2))
+def _compute_variances(information: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    return np.asarray((1 / (information + 1 / (prior.var(0) + 1e-12))).mean(-2))
 
 
-def _measure_free_lanes(world: World, entry: SceneObject, support: Support, ways: np.ndarray) -> np.ndarray:
-    """How far it can go along each, before it meets the edge, another thing or the robot's base."""
-    index, stored = world.manifest.objects.index(entry), np.array(entry.scene_from_object)
-    corners, others = (
-        np.vstack(read_convex_pieces(world.folder / entry.collision)),
-        clearance.list_obstacles(world, index),
-    )
-    base, apart = (
-        world.robot.scene_from_base[:2, 3],
-        world.robot.model.base_radius + np.hypot(entry.size[0], entry.size[1]) / 2,
-    )
+def _measure_free_lanes(
+    world: World, entry: SceneObject, support: Support, directions: np.ndarray
+) -> np.ndarray:
+    """Return how far the object can slide each way before it meets an edge, an obstacle or the robot."""
+    index = world.manifest.objects.index(entry)
+    stored = np.array(entry.scene_from_object)
+    corners = np.vstack(read_convex_pieces(world.folder / entry.collision))
+    others = clearance.list_obstacles(world, index)
+    base = world.robot.scene_from_base[:2, 3]
+    min_base_distance = world.robot.model.base_radius + np.hypot(entry.size[0], entry.size[1]) / 2
 
     def is_free(shift: np.ndarray) -> bool:
-        pose = (
-            make_pose(np.eye(3), np.add(shift, (0, 0, clearance.GROUND_TOLERANCE_M))) @ stored
-        )  # The ground is rough.
+        pose = make_pose(np.eye(3), np.add(shift, (0, 0, clearance.GROUND_TOLERANCE_M))) @ stored
         world.place_object(index, pose)
         return (
-            bool(np.linalg.norm(pose[:2, 3] - base) > apart)
+            bool(np.linalg.norm(pose[:2, 3] - base) > min_base_distance)
             and not clearance.body_overhangs(support, pose, corners)
             and clearance.is_object_clear(world, index, others, OBJECT_CLEARANCE_M)
         )
 
     steps = np.arange(0, MAX_LANE_M, LANE_STEP_M)
-    lanes = [next((s for s in steps if not is_free((s + LANE_STEP_M) * way)), MAX_LANE_M) for way in ways]
+    lanes = [next((s for s in steps if not is_free((s + LANE_STEP_M) * d)), MAX_LANE_M) for d in directions]
     world.place_object(index, stored)
     return np.array(lanes)

@@ -1,4 +1,7 @@
-"""Logs of what a robot's joints were told and what they did."""
+"""Read the logs for system identification: a robot's joint commands and angles, and an object's poses.
+
+Values are converted to SI units. Malformed rows are skipped and counted in a warning.
+"""
 
 import logging
 from bisect import bisect_left
@@ -24,19 +27,32 @@ from simbridge.tables.rows import Row, TableLayout, join_first, read_rows, to_co
 logger = logging.getLogger(__name__)
 
 TIME_COLUMNS = ("t", "time", "timestamp", "stamp")
-MAX_BAD_SHARE = 1 / 3  # With more bad rows than this, the fault is the log's and not a row's.
-MAX_OUTLIER_SHARE = 0.02  # Of the rows with a value that cannot be true. More suggest a wrong unit.
+MAX_BAD_SHARE = 1 / 3  # A log with more bad rows than this is refused.
+MAX_OUTLIER_SHARE = 0.02  # More rows than this with an impossible value suggest a wrong unit.
+
+MAX_LOG_RATE_HZ = 240.0  # A faster joint log is downsampled to this rate.
+MAX_PAUSE_S = 0.5  # A longer pause splits a joint log in two.
+MIN_JOINT_LOG_S = 1.0
+
+RUN_COLUMNS = ("run", "toss", "trial", "episode")
+QUATERNION_COLUMNS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"))  # The scalar part is last.
+SPEED_UNITS = {f"{unit}/s": size for unit, size in METERS_PER_UNIT.items()}
+SPIN_UNITS = {f"{unit}/s": size for unit, size in RADIANS_PER_UNIT.items()}
+MIN_RUN_ROWS = 5
+INITIAL_VELOCITY_WINDOW_S = 0.03  # A velocity that is not logged is fitted over this time.
+MAX_OBJECT_SPEED_M_S = 20.0
+MIN_FALL_M = 0.02  # A run that falls less is a slide.
+MIN_TOSS_SPEED_M_S = 0.15  # A falling run with less horizontal speed is a drop.
 
 
 def find_column(
     columns: Collection[str], name: str, units: Mapping[str, float]
 ) -> tuple[str, float | None] | None:
-    """The column with this name, alone or followed by one of the units, and that unit's size in SI units."""
+    """Find the column `name` or `name_<unit>`. Return it with the unit's size in SI units, if it has one."""
     if name in columns:
         return name, None
-    return next(
-        ((f"{name}_{unit}", size) for unit, size in units.items() if f"{name}_{unit}" in columns), None
-    )
+    sizes = {f"{name}_{unit}": size for unit, size in units.items()}
+    return next(((column, size) for column, size in sizes.items() if column in columns), None)
 
 
 def find_time_column(columns: Collection[str]) -> tuple[str, float | None] | None:
@@ -44,7 +60,7 @@ def find_time_column(columns: Collection[str]) -> tuple[str, float | None] | Non
 
 
 class LogSamples:
-    """The rows of one log. Rows that are found to be bad are marked, and `report` then counts them."""
+    """The rows of one log. Reading a column marks its bad rows, and `report` then logs their counts."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
@@ -54,15 +70,15 @@ class LogSamples:
             raise InputError(rows[int(self.is_good.argmin())].damage)
 
     def read_numbers(self, column: str) -> np.ndarray:
-        """A value for each row. Where there is none it is NaN, and the row is skipped."""
+        """Return a column's values. A row without a number gives NaN and is marked as bad."""
         values = np.array([row.read_number_or_nan(column) for row in self.rows])
         self.skip(np.isnan(values), "without a number", column, "Write a number.")
         return values
 
     def read_times(self, runs: Sequence[np.ndarray]) -> np.ndarray:
-        """In seconds. Within each run, given by its rows' indices, the times of the good rows then rise.
+        """Return the times in seconds, and mark rows so that time increases within each run of row indices.
 
-        Call this last, so that of two rows with one time a good one is kept.
+        Call this last, so that of two rows with the same time a good one is kept.
         """
         column, seconds = find_time_column(self.rows[0].cells) or (TIME_COLUMNS[0], None)
         times = self.read_numbers(column) * (seconds or 1.0)
@@ -79,11 +95,7 @@ class LogSamples:
     def skip(
         self, is_bad: np.ndarray, reason: str, column: str, fix: str, max_share: float = MAX_BAD_SHARE
     ) -> None:
-        """Mark rows as bad.
-
-        Raises:
-            InputError: They are several, and over `max_share` of the rows.
-        """
+        """Mark rows as bad. Raise `InputError` if they are several and exceed `max_share` of the log."""
         new = np.flatnonzero(is_bad & self.is_good)
         self.is_good[new] = False
         share = is_bad.mean()
@@ -98,14 +110,14 @@ class LogSamples:
                 places = [self.rows[index].place.rpartition(", ")[2] for index in sorted(indices)]
                 counts.append(f"{len(indices)} {reason} ({join_first(places, 3)})")
         if counts:
-            bad = int((~self.is_good).sum())
+            reasons = ", ".join(counts)
             logger.warning(
-                "Skipped %d of the %d rows of %s: %s.", bad, len(self.rows), log, ", ".join(counts)
+                "Skipped %d of the %d rows of %s: %s.", sum(~self.is_good), len(self.rows), log, reasons
             )
 
 
 def _find_longest_increasing_subsequence(times: np.ndarray) -> np.ndarray:
-    """The indices of the longest subsequence that rises, so that one wild time costs only its own row."""
+    """Return the indices of the longest increasing subsequence, so that a wrong time costs only its row."""
     if (np.diff(times) > 0).all():
         return np.arange(len(times))
     values = (-times[::-1]).tolist()  # From the end, so that of two choices the earlier rows are kept.
@@ -130,27 +142,24 @@ JOINT_LOG_LAYOUT = TableLayout(
     keeps_overfull_rows=True,
 )
 
-MAX_LOG_RATE_HZ = 240.0  # A faster log is thinned to this.
-MAX_PAUSE_S = 0.5  # After a longer pause, a log is taken to begin again.
-MIN_JOINT_LOG_S = 1.0
-
 
 @dataclass(frozen=True)
 class JointLog:
-    """At an even rate, as (steps, joints). A row's command was sent when its angles were read."""
+    """Evenly sampled commands and angles, each (steps, joints). A row's two halves are simultaneous."""
 
     rate: float
     commands: np.ndarray
     angles: np.ndarray
-    logged: np.ndarray  # Which joints the file has. The others are taken to be at rest.
+    logged: np.ndarray  # A mask of the joints that the file has. The others are assumed to be at rest.
 
     def crop(self, steps: slice) -> Self:
         return type(self)(self.rate, self.commands[steps], self.angles[steps], self.logged)
 
 
 def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -> list[JointLog]:
-    """One for each stretch without a pause. Bad rows are skipped, and counted in a warning."""
-    rows, names = read_rows(path, JOINT_LOG_LAYOUT), list(map(to_column_name, kinematics.names))
+    """Read a joint log, and return one `JointLog` for each part of it between pauses."""
+    rows = read_rows(path, JOINT_LOG_LAYOUT)
+    names = list(map(to_column_name, kinematics.names))
     columns = {
         f"{prefix}_{name}": match
         for name, joint in zip(names, kinematics.joints, strict=True)
@@ -159,45 +168,39 @@ def read_joint_logs(path: Path, kinematics: Kinematics, degrees: bool = False) -
     }
     logged = np.array([f"cmd_{name}" in columns and f"q_{name}" in columns for name in names])
     if not logged.any():
-        found = list_headings([list(rows[0].headings.values())])
+        headings = list_headings([list(rows[0].headings.values())])
         raise InputError(
             f"{path} has cmd_ and q_ columns for none of the robot's joints, which are "
-            f"{', '.join(kinematics.names)}. Its columns are {found}. "
+            f"{', '.join(kinematics.names)}. Its columns are {headings}. "
             "Rename them, or give the scene its robot with `simbridge edit`."
         )
     _warn_of_missing_joints(path, columns, names)
-    samples, both = LogSamples(rows), np.tile(kinematics.rest, (2, len(rows), 1))
+    samples = LogSamples(rows)
+    commands_and_angles = np.tile(kinematics.rest, (2, len(rows), 1))
     with report_if_slow(f"Checking {path}"):
         for (side, prefix), index in product(enumerate(("cmd", "q")), np.flatnonzero(logged)):
             joint, (column, unit) = kinematics.joints[index], columns[f"{prefix}_{names[index]}"]
             default_unit = np.pi / 180 if degrees and joint.kind != "prismatic" else 1.0
             values = samples.read_numbers(column) * (unit or default_unit)
-            outside = (values < joint.low - MAX_LIMIT_EXCESS_RAD) | (
-                values > joint.high + MAX_LIMIT_EXCESS_RAD
-            )
+            low, high = joint.low - MAX_LIMIT_EXCESS_RAD, joint.high + MAX_LIMIT_EXCESS_RAD
+            outside = (values < low) | (values > high) | (values > joint.high + MAX_LIMIT_EXCESS_RAD)
             fix = f"The joint's range is {joint.low:.3g} to {joint.high:.3g}. Give radians, or add --degrees."
             samples.skip(outside, "beyond a joint's range", column, fix, MAX_OUTLIER_SHARE)
-            both[side, :, index] = values
+            commands_and_angles[side, :, index] = values
         times = samples.read_times([np.arange(len(rows))])
     samples.report(path)
     good = np.flatnonzero(samples.is_good)
     logs, short = [], []
-    for stretch in (
-        np.split(good, np.flatnonzero(np.diff(times[good]) > MAX_PAUSE_S) + 1) if len(good) else []
-    ):
-        if np.ptp(times[stretch]) >= MIN_JOINT_LOG_S:
-            since_start = times[stretch] - times[stretch[0]]
-            logs.append(JointLog(*_resample_evenly(since_start, *both[:, stretch]), logged))
+    for part in np.split(good, np.flatnonzero(np.diff(times[good]) > MAX_PAUSE_S) + 1) if len(good) else []:
+        if np.ptp(times[part]) >= MIN_JOINT_LOG_S:
+            since_start = times[part] - times[part[0]]
+            logs.append(JointLog(*_resample_evenly(since_start, *commands_and_angles[:, part]), logged))
         else:
-            short.append(f"{np.ptp(times[stretch]):.2f} s from {rows[stretch[0]].place}")
+            short.append(f"{np.ptp(times[part]):.2f} s from {rows[part[0]].place}")
     if not logs:
-        raise InputError(
-            f"{path} has no stretch of {MIN_JOINT_LOG_S:g} s without a pause. Give t in seconds."
-        )
+        raise InputError(f"{path} has no {MIN_JOINT_LOG_S:g} s without a pause. Give t in seconds.")
     if short:
-        logger.warning(
-            "Left out for lasting under %g s between pauses: %s.", MIN_JOINT_LOG_S, join_first(short)
-        )
+        logger.warning("Skipped parts under %g s between pauses: %s.", MIN_JOINT_LOG_S, join_first(short))
     return logs
 
 
@@ -206,27 +209,21 @@ def _get_joint_units(joint_kind: str) -> dict[str, float]:
 
 
 def _warn_of_missing_joints(path: Path, columns: Collection[str], joints: Sequence[str]) -> None:
-    """A joint that is left out is taken to be at rest, which also changes the loads on the others."""
+    """Warn of joints without columns. They are assumed to be at rest, which affects the others' loads."""
     pairs = [(f"cmd_{joint}", f"q_{joint}") for joint in joints]
-    halves = [
-        f"{one} but no {other}"
+    lone = [
+        f"{a} but no {b}"
         for pair in pairs
-        for one, other in (pair, pair[::-1])
-        if one in columns and other not in columns
+        for a, b in (pair, pair[::-1])
+        if a in columns and b not in columns
     ]
-    if halves:
-        logger.warning(
-            "%s has %s. Such a joint is not fitted, and is taken to be at rest. Check the columns' names.",
-            path,
-            join_first(halves),
-        )
+    if lone:
+        consequence = "Such a joint is not fitted, and is taken to be at rest"
+        logger.warning("%s has %s. %s. Check the columns' names.", path, join_first(lone), consequence)
     absent = [joint for joint, pair in zip(joints, pairs, strict=True) if not {*pair} & {*columns}]
     if absent:
-        logger.warning(
-            "%s has no columns for these joints, so they are taken to be at rest: %s.",
-            path,
-            join_first(absent),
-        )
+        problem = "has no columns for these joints, so they are taken to be at rest"
+        logger.warning("%s %s: %s.", path, problem, join_first(absent))
 
 
 def _resample_evenly(
@@ -234,16 +231,10 @@ def _resample_evenly(
 ) -> tuple[float, np.ndarray, np.ndarray]:
     steps = np.diff(times)
     rate = min(MAX_LOG_RATE_HZ, 1 / float(steps[steps < 1.5 * np.median(steps)].mean()))
-    even = times[0] + np.arange(int(np.ptp(times) * rate + 1e-6) + 1) / rate
-    # A command holds until the next. The allowance keeps a clock's jitter from making it a step late.
-    held = np.searchsorted(times, even + 0.5 * min(1 / rate, np.median(steps)), side="right") - 1
-    return rate, commands[held], np.column_stack([np.interp(even, times, column) for column in angles.T])
-
-
-RUN_COLUMNS = ("run", "toss", "trial", "episode")
-QUATERNION_COLUMNS = (("qx", "qy", "qz", "qw"), ("q1", "q2", "q3", "q0"))  # Each with its scalar part last.
-SPEED_UNITS = {f"{unit}/s": size for unit, size in METERS_PER_UNIT.items()}
-SPIN_UNITS = {f"{unit}/s": size for unit, size in RADIANS_PER_UNIT.items()}
+    grid = times[0] + np.arange(int(np.ptp(times) * rate + 1e-6) + 1) / rate
+    # Commands use a zero-order hold. The half step keeps clock jitter from delaying one by a whole step.
+    latest = np.searchsorted(times, grid + 0.5 * min(1 / rate, np.median(steps)), side="right") - 1
+    return rate, commands[latest], np.column_stack([np.interp(grid, times, column) for column in angles.T])
 
 
 def _find_quaternion(columns: Collection[str]) -> tuple[str, ...] | None:
@@ -262,15 +253,10 @@ MOTION_LOG_LAYOUT = TableLayout(
     keeps_overfull_rows=True,
 )
 
-MIN_RUN_ROWS = 5
-INITIAL_VELOCITY_WINDOW_S = 0.03  # Over which the first velocity is found, where it is not logged.
-MAX_OBJECT_SPEED_M_S = 20.0  # Metres a second.
-MIN_FALL_M, MIN_TOSS_SPEED_M_S = 0.02, 0.15  # Metres, and metres a second sideways.
-
 
 @dataclass(frozen=True)
 class ObjectRun:
-    """Velocities are the first ones, in the axes of the log's world, whose z is up."""
+    """One slide, drop or toss of an object. Its rates are initial values, in the log's z-up world frame."""
 
     times: np.ndarray
     positions: np.ndarray
@@ -291,12 +277,13 @@ class ObjectRun:
 
 
 def read_object_runs(path: Path) -> list[ObjectRun]:
-    """Bad rows, and runs that are left with too few, are skipped and counted in a warning."""
+    """Read a log of an object's poses, and return its runs. Runs with too few good rows are skipped."""
     rows = read_rows(path, MOTION_LOG_LAYOUT)
     by_name = defaultdict(list)
     for index, row in enumerate(rows):
         by_name[next((row[column] for column in RUN_COLUMNS if row[column]), path.name)].append(index)
-    samples, quaternion = LogSamples(rows), _find_quaternion(rows[0].cells) or QUATERNION_COLUMNS[0]
+    samples = LogSamples(rows)
+    quaternion = _find_quaternion(rows[0].cells) or QUATERNION_COLUMNS[0]
     axes = [find_column(rows[0].cells, axis, METERS_PER_UNIT) or (axis, None) for axis in "xyz"]
     positions = np.column_stack([samples.read_numbers(column) * (unit or 1.0) for column, unit in axes])
     xyzws = np.column_stack([samples.read_numbers(column) for column in quaternion])
@@ -323,36 +310,36 @@ def read_object_runs(path: Path) -> list[ObjectRun]:
 
 def _parse_run(first_row: Row, times: np.ndarray, positions: np.ndarray, xyzws: np.ndarray) -> ObjectRun:
     def read_vector(pattern: str, units: dict[str, float]) -> np.ndarray | None:
-        found = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
-        vector = np.array([first_row.read_number_or_nan(column) * (unit or 1.0) for column, unit in found])
-        return None if np.isnan(vector).any() or not all(column for column, _ in found) else vector
+        matches = [find_column(first_row.cells, pattern.format(axis), units) or ("", None) for axis in "xyz"]
+        vector = np.array([first_row.read_number_or_nan(column) * (unit or 1.0) for column, unit in matches])
+        return None if np.isnan(vector).any() or not all(column for column, _ in matches) else vector
 
     speed = np.median(np.linalg.norm(np.diff(positions[:6], axis=0), axis=1) / np.diff(times[:6]))
     if speed > MAX_OBJECT_SPEED_M_S:
         raise InputError(f"{first_row.place}: the object starts at {speed:.0f} m/s. Give metres and seconds.")
     if np.median(np.diff(times)) > 0.2:
         raise InputError(
-            f"{first_row.place}: the rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
+            f"{first_row.place}: rows are over 0.2 s apart. Give t in seconds, at 30 Hz or more."
         )
-    turns, own_spin = Rotation.from_quat(xyzws), read_vector("w{}_body", SPIN_UNITS)
-    spin = read_vector("w{}", SPIN_UNITS) if own_spin is None else turns[0].apply(own_spin)
-    return make_object_run(times, positions, turns, read_vector("v{}", SPEED_UNITS), spin)
+    rotations = Rotation.from_quat(xyzws)
+    body_spin = read_vector("w{}_body", SPIN_UNITS)
+    spin = read_vector("w{}", SPIN_UNITS) if body_spin is None else rotations[0].apply(body_spin)
+    return make_object_run(times, positions, rotations, read_vector("v{}", SPEED_UNITS), spin)
 
 
 def make_object_run(
     times: np.ndarray,
     positions: np.ndarray,
-    turns: Rotation,
+    rotations: Rotation,
     velocity: np.ndarray | None = None,
     spin: np.ndarray | None = None,
 ) -> ObjectRun:
-    """Velocities that are not given come from the first poses. An early impact is no acceleration."""
+    """Make a run, fitting missing velocities to its first poses. Its acceleration is clipped to 1 g."""
     early = slice(max(3, np.searchsorted(times, INITIAL_VELOCITY_WINDOW_S) + 1))
-    bend, slope, _ = np.polyfit(times[early], positions[early], 2)
+    quadratic, slope, _ = np.polyfit(times[early], positions[early], 2)
     if velocity is None:
         velocity = slope
     if spin is None:
-        spin = np.polyfit(times[early], (turns[early] * turns[0].inv()).as_rotvec(), 1)[0]
-    return ObjectRun(
-        times, positions, turns.as_matrix(), velocity, spin, (2 * bend).clip(-GRAVITY_M_S2, GRAVITY_M_S2)
-    )
+        spin = np.polyfit(times[early], (rotations[early] * rotations[0].inv()).as_rotvec(), 1)[0]
+    acceleration = (2 * quadratic).clip(-GRAVITY_M_S2, GRAVITY_M_S2)
+    return ObjectRun(times, positions, rotations.as_matrix(), velocity, spin, acceleration)

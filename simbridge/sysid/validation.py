@@ -1,4 +1,4 @@
-"""What the calibrations from logs share: data that is held out, and whether a fit is worth storing."""
+"""What the actuator and contact fits share: estimates with intervals, and validation on held-out data."""
 
 import logging
 from collections.abc import Sequence
@@ -13,52 +13,9 @@ from simbridge.placement import place_robot_and_cameras
 from simbridge.scene import resolve_scene_folder
 
 logger = logging.getLogger(__name__)
-CalibrationResult = dict[str, Any]
+
+CalibrationResult = dict[str, Any]  # What a command prints with `--json`.
 HELD_OUT_SHARE = 0.2
-
-
-def read_complete_manifest(scene: Path) -> tuple[Path, Manifest]:
-    folder = resolve_scene_folder(scene)
-    return folder, place_robot_and_cameras(folder, read_manifest(folder))
-
-
-def prepare_exploration(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
-    """The scene in which a motion is proposed, which is then written to `out`."""
-    folder, manifest = read_complete_manifest(scene)
-    if out is not None and (out.exists() or not out.parent.is_dir()):
-        raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
-    if manifest.require_robot().source == "assumed":
-        logger.warning("The robot's place in the scene is assumed, so check for yourself that it has room.")
-    return folder, manifest
-
-
-def format_uncertainty_left(figures: CalibrationResult, otherwise: str) -> list[str]:
-    return [
-        f"Expected share of the uncertainty that is left (after {otherwise}):",
-        *(
-            f"  {name:<22}{left['proposed']:>4.0%} ({left['random']:.0%})"
-            for name, left in figures["uncertainty_left"].items()
-        ),
-    ]
-
-
-def refuse_overlap(logs: Sequence[Path], hold_out: Sequence[Path]) -> None:
-    for path in hold_out:
-        if path.resolve() in [log.resolve() for log in logs]:
-            raise InputError(f"{path} is both fitted and held out. Give it once.")
-
-
-def accept_fit(errors: dict[str, float], unit: str) -> bool:
-    """Or no worse than chance would make it."""
-    if errors["after"] <= 1.1 * errors["before"] + 1e-4:
-        return True
-    logger.warning(
-        "The scene is left as it was: on the held-out data its own values are off by %.3g %s, these by %.3g.",
-        errors["before"],
-        unit,
-        errors["after"],
-    )
-    return False
 
 
 @dataclass(frozen=True)
@@ -71,8 +28,42 @@ class Estimate:
         return PhysicalValue[float].model_validate(vars(self) | {"source": source})
 
     def __str__(self) -> str:
-        return (
-            f"{self.value:z.4f} ?"
-            if self.uncertainty is None
-            else f"{self.value:z.4f} ±{self.uncertainty:.4f}"
-        )
+        interval = "?" if self.uncertainty is None else f"±{self.uncertainty:.4f}"
+        return f"{self.value:z.4f} {interval}"
+
+
+def read_complete_manifest(scene: Path) -> tuple[Path, Manifest]:
+    """Return a scene's folder and its manifest, with a robot and cameras placed if it has none."""
+    folder = resolve_scene_folder(scene)
+    return folder, place_robot_and_cameras(folder, read_manifest(folder))
+
+
+def prepare_exploration(scene: Path, out: Path | None) -> tuple[Path, Manifest]:
+    """Open the scene in which a motion is planned, and check that the file `out` can be created."""
+    folder, manifest = read_complete_manifest(scene)
+    if out is not None and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"{out} exists already, or its folder does not. Give a new file for the motion.")
+    if manifest.require_robot().source == "assumed":
+        logger.warning("The robot's pose in the scene is assumed, so check for yourself that it has room.")
+    return folder, manifest
+
+
+def format_uncertainty_left(result: CalibrationResult, baseline: str) -> str:
+    ratios = result["uncertainty_left"].items()
+    rows = [f"  {name:<22}{ratio['proposed']:>4.0%} ({ratio['random']:.0%})" for name, ratio in ratios]
+    return "\n".join([f"Expected share of the uncertainty that is left (after {baseline}):", *rows])
+
+
+def refuse_overlap(logs: Sequence[Path], hold_out: Sequence[Path]) -> None:
+    for path in hold_out:
+        if path.resolve() in [log.resolve() for log in logs]:
+            raise InputError(f"{path} is both fitted and held out. Give it once.")
+
+
+def accept_fit(errors: dict[str, float], unit: str) -> bool:
+    """Tell whether a fit's held-out error is no worse than before, within noise. If it is worse, warn."""
+    if errors["after"] <= 1.1 * errors["before"] + 1e-4:
+        return True
+    message = "The scene is left as it was: its held-out error is %.3g %s, and the fit's is %.3g."
+    logger.warning(message, errors["before"], unit, errors["after"])
+    return False

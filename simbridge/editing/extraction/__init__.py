@@ -1,1 +1,1 @@
-"""Make an object of what a user points at, from the stored scene alone."""
+"""Turn what a user points at into a movable object, using only the stored scene."""

@@ -1,4 +1,4 @@
-"""Take a new object out of the background's splats, collision mesh and supports."""
+"""Remove an extracted object from the background's splats, collision mesh and supports."""
 
 from collections.abc import Sequence
 
@@ -17,37 +17,34 @@ from reconstruct.scene.shadow_casters import fit_shadow_casters
 from reconstruct.scene.splat_operations import select_splats
 from reconstruct.scene.splat_ply import read_ply, write_ply
 from reconstruct.scene.supports import distance_outside_support, get_top_corners
-from reconstruct.scene.triangles import Triangles, write_obj
+from reconstruct.scene.triangles import Triangles
 from reconstruct.scene.writer import RigidBody
 from reconstruct.splats.lighting import StaticShadows
 from reconstruct.splats.separation import reassign_stray_splats, separate_splats
 from simbridge.editing.draft import Draft
 
 CLEARANCE_VOXELS = 2.0
-FRAGMENT_RADIUS_VOXELS = (
-    6.0  # What lies wholly this near to the object is a part of it, and would pin it there.
-)
-SUPPORT_SNAP_VOXELS = 3.0  # A support this near to a measured height is the surface that was measured.
+FRAGMENT_RADIUS_VOXELS = 6.0  # A fragment entirely this near the object is part of it, and would block it.
+SUPPORT_SNAP_VOXELS = 3.0  # A measured height this near a support is that support's height.
 SHADOWLESS_LIGHT = Light(to_lamp=[0, 0, 1], lamp_radius=1, lamp_share=[0, 0, 0], sky_share=[1, 1, 1])
 
 
 def take_splats(draft: Draft, body: RigidBody, skin: SurfacePoints, on_objects: bool) -> Gaussians:
-    """Return an object's splats and lining in the scene frame. The background is inpainted and unshadowed."""
+    """Cut an object's splats and shadow out of the background, inpaint it, and return them in scene frame."""
     manifest, voxel = draft.manifest, draft.manifest.built_from.voxel_size_m
     path = draft.folder / manifest.background.splats
     casters = fit_shadow_casters(body.mesh.vertices) if manifest.light else []
-    shading = StaticShadows(
-        manifest.light or SHADOWLESS_LIGHT, [[], casters], np.array([np.eye(4), body.scene_from_object])
-    )
+    poses = np.array([np.eye(4), body.scene_from_object])
+    shading = StaticShadows(manifest.light or SHADOWLESS_LIGHT, [[], casters], poses)
     separated = reassign_stray_splats(separate_splats(read_ply(path), [skin], voxel, shading), [skin], voxel)
-    # An object that carries this one has a lining of its own, and a patch there would hang in the air.
+    # Do not inpaint under an object that stands on another: the patch would float when that one moves.
     kept = (separated.owners == 0) & ~(separated.inpainted & on_objects)
     write_ply(path, select_splats(separated.splats, kept))
     return select_splats(separated.splats, separated.owners == 1)
 
 
 def clear_collision(draft: Draft, body: RigidBody, skin: SurfacePoints) -> None:
-    """Remove the faces of the background's collision mesh that stood for an object, or would touch it."""
+    """Remove the faces of the background's collision mesh that belong to an object or would touch it."""
     background, voxel = draft.manifest.background, draft.manifest.built_from.voxel_size_m
     if background.collision is None:
         return
@@ -56,29 +53,23 @@ def clear_collision(draft: Draft, body: RigidBody, skin: SurfacePoints) -> None:
     vertices, faces = remove_faces_in_hulls(pieces, read_triangles(path), CLEARANCE_VOXELS * voxel)
     if len(faces):
         labels = label_components(faces, np.ones(len(vertices), bool))
-        distant = (
-            skin.signed_distances(vertices, FRAGMENT_RADIUS_VOXELS * voxel) > FRAGMENT_RADIUS_VOXELS * voxel
-        )
+        radius = FRAGMENT_RADIUS_VOXELS * voxel
+        distant = skin.signed_distances(vertices, radius) > radius
         faces = faces[np.isin(labels, labels[distant])[faces[:, 0]]]
-    if len(faces):
-        used, renumbered = np.unique(faces, return_inverse=True)
-        write_obj(path, [Triangles(vertices[used], renumbered.reshape(-1, 3))])
-    else:
-        path.unlink()
-        draft.update_manifest(background=background.model_copy(update={"collision": None}))
+    used, renumbered = np.unique(faces, return_inverse=True)
+    draft.write_background_collision(Triangles(vertices[used], renumbered.reshape(-1, 3)))
 
 
 def drop_shelves_on(draft: Draft, skin: SurfacePoints) -> None:
-    """Remove the further supports that stood for an object's level faces."""
+    """Remove the secondary supports that were really horizontal faces of the object."""
     reach = FRAGMENT_RADIUS_VOXELS * draft.manifest.built_from.voxel_size_m
     footprint = shapely.multipoints(skin.points[:, :2]).convex_hull.buffer(reach)
 
     def lies_on_object(shelf: Support) -> bool:
         corners = get_top_corners(shelf)
         within = shapely.contains_xy(footprint, corners[:, 0], corners[:, 1]).all()
-        return bool(
-            within and skin.base_height + reach / 2 < corners[0, 2] < skin.points[:, 2].max() + reach / 2
-        )
+        top = skin.points[:, 2].max()
+        return bool(within and skin.base_height + reach / 2 < corners[0, 2] < top + reach / 2)
 
     main, *shelves = draft.manifest.supports
     draft.update_manifest(supports=[main, *(shelf for shelf in shelves if not lies_on_object(shelf))])
@@ -91,8 +82,9 @@ def snap_to_support(draft: Draft, height: float, place: np.ndarray) -> float:
 
 
 def ensure_support(draft: Draft, skin: SurfacePoints) -> None:
-    """Add a support under an object that stands where the scan, which could not see there, left a hole."""
-    foot, supports = skin.project_underside(), draft.manifest.supports
+    """Add a support under an object that hid the surface beneath it from the scan."""
+    foot = skin.project_underside()
+    supports = draft.manifest.supports
     if not len(foot) or find_support(draft, foot.mean(axis=0)) is not None:
         return
     margin = 2 * CLEARANCE_VOXELS * draft.manifest.built_from.voxel_size_m
@@ -119,9 +111,7 @@ def widen_workspace(draft: Draft, skins: Sequence[SurfacePoints]) -> None:
 def find_support(draft: Draft, point: np.ndarray) -> Support | None:
     tolerance = SUPPORT_SNAP_VOXELS * draft.manifest.built_from.voxel_size_m
     for support in draft.manifest.supports:
-        if (
-            abs(support.scene_from_support[2][3] - point[2]) < tolerance
-            and distance_outside_support(support, point) < 0
-        ):
+        is_level = abs(support.scene_from_support[2][3] - point[2]) < tolerance
+        if is_level and distance_outside_support(support, point) < 0:
             return support
     return None

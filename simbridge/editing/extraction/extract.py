@@ -1,4 +1,4 @@
-"""Carry out an `[[extract]]`: select, complete the shapes, share out the splats, and store the objects."""
+"""Apply an `[[extract]]` correction: select surface, complete the shapes, divide the splats, and store."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +18,7 @@ from reconstruct.bodies.solids import Solid, complete_solids
 from reconstruct.core.errors import InputError
 from reconstruct.core.surface_points import SurfacePoints
 from reconstruct.core.transforms import invert, make_pose, rotation_about_z, transform_points
+from reconstruct.core.warnings import COARSE_COLLISION, UNSTABLE_OBJECT
 from reconstruct.fusion.raycasting import Raycaster
 from reconstruct.runtime.devices import choose_device
 from reconstruct.scene.manifest import Camera, PhysicalValue, SceneObject
@@ -31,13 +32,7 @@ from reconstruct.segmentation.instances import Instance, make_instance
 from reconstruct.splats.inpainting import make_lining
 from reconstruct.splats.separation import COLUMN_REACH_VOXELS
 from simbridge.editing.draft import Draft
-from simbridge.editing.extraction import background
-from simbridge.editing.extraction.remainders import (
-    SURFACE_SLACK_VOXELS,
-    are_stacked,
-    cut_away,
-    find_remainder,
-)
+from simbridge.editing.extraction import background, remainders, selection
 from simbridge.editing.extraction.rescan import (
     BACKGROUND_OWNER,
     MAX_DEPTH_BELOW_SUPPORT_M,
@@ -46,20 +41,13 @@ from simbridge.editing.extraction.rescan import (
     render_views,
     rescan_around,
 )
-from simbridge.editing.extraction.selection import (
-    covers_whole,
-    fill_box,
-    select_at_pixel,
-    select_at_point,
-    select_in_box,
-)
-from simbridge.editing.reshaping import write_new_object
+from simbridge.editing.reshaping import copy_contact_values, write_new_object
 from simbridge.editing.schema import Extract
 from simbridge.editing.values import rename_and_record
 from simbridge.reports.viewpoints import list_numbered_cameras, list_picture_cameras
 
 NEIGHBOR_GAP_M = 0.02
-MAX_REPEAT_ERROR = 0.3  # Of the bounds of a repeated extraction, as a share of the object's longest side.
+MAX_REPEAT_ERROR = 0.3  # How far a repeated extraction's bounds may differ, as a share of its longest side.
 MAX_DEPTH_GAP_PIXELS = 8
 MIN_FILLED_HEIGHT_M = 0.003
 
@@ -68,11 +56,11 @@ MIN_FILLED_HEIGHT_M = 0.003
 class _Target:
     rescan: Rescan
     selected: np.ndarray  # A (V,) mask of the vertices that the new object takes.
-    shape: Instance | Solid  # It is a solid already if the user stated it.
+    shape: Instance | Solid  # A `Solid` if the user gave a box or a cylinder.
 
 
 def extract_object(
-    draft: Draft, order: Extract, expected_bounds: Sequence[Sequence[float]] | None = None
+    draft: Draft, request: Extract, expected_bounds: Sequence[Sequence[float]] | None = None
 ) -> np.ndarray:
     """Make an object of what `order` points at. A refusal leaves the draft as it was.
 
@@ -89,45 +77,44 @@ def extract_object(
     """
     device = choose_device("auto")
     try:
-        draft.require_unused_name(order.name)
-        choice = _select_target(draft, order, device)
-        sources = _find_sources(draft, choice)
-        if fixture := _find_whole_fixture(draft, order, choice, sources):
+        draft.require_unused_name(request.name)
+        target = _select_target(draft, request, device)
+        sources = _find_sources(draft, target)
+        if fixture := _find_whole_fixture(draft, request, target, sources):
             bounds = _check_bounds(read_scene_mesh(draft, fixture).vertices, expected_bounds)
             draft.put(fixture, fixed=False)
-            rename_and_record(draft, fixture.name, order.name)
+            rename_and_record(draft, fixture.name, request.name)
             return bounds
-        solids = _complete_shapes(draft, order.name, choice, sources, device)
-        bounds = _check_bounds(solids[order.name].to_scene_mesh().vertices, expected_bounds)
+        solids = _complete_shapes(draft, request.name, target, sources, device)
+        bounds = _check_bounds(solids[request.name].to_scene_mesh().vertices, expected_bounds)
     except InputError as error:
-        raise InputError(f"Cannot extract {order.name}: {error}") from error
-    _store_solids(draft, solids, list(sources.values()), choice)
+        raise InputError(f"Cannot extract {request.name}: {error}") from error
+    _store_solids(draft, solids, list(sources.values()), target)
     return bounds
 
 
-def _select_target(draft: Draft, order: Extract, device: torch.device) -> _Target:
+def _select_target(draft: Draft, request: Extract, device: torch.device) -> _Target:
     cameras = list_picture_cameras(draft.manifest)
-    if order.picture is not None and order.pixel is not None:
-        number = cameras.index(_find_camera(draft, order.picture, order.pixel))
+    if request.picture is not None and request.pixel is not None:
+        number = cameras.index(_find_camera(draft, request.picture, request.pixel))
         views = render_views(draft, cameras, device)
-        point = _locate_pixel(views[number], order.pixel)
+        point = _locate_pixel(views[number], request.pixel)
         rescan = rescan_around(draft, views, point, 0.0, device)
-        selection = select_at_pixel(rescan, views[number], np.array(order.pixel), point, device)
-    elif order.box is not None:
-        box = np.sort(order.box, axis=0)
+        chosen = selection.select_at_pixel(rescan, views[number], np.array(request.pixel), point, device)
+    elif request.box is not None:
+        box = np.sort(request.box, axis=0)
         radius = float(np.linalg.norm(box[1] - box[0])) / 2
         rescan = rescan_around(draft, render_views(draft, cameras, device), box.mean(axis=0), radius, device)
-        if order.shape is not None:
-            selected, corners = fill_box(rescan, box, order.shape)
-            return _Target(
-                rescan, selected, _mark_floor(draft, _make_primitive(draft, corners, rescan.surface.voxel))
-            )
-        selection = select_in_box(rescan, box, device)
+        if request.shape is not None:
+            selected, corners = selection.fill_box(rescan, box, request.shape)
+            solid = _make_primitive(draft, corners, rescan.surface.voxel)
+            return _Target(rescan, selected, _mark_floor(draft, solid))
+        chosen = selection.select_in_box(rescan, box, device)
     else:
-        point = np.array(order.point)
+        point = np.array(request.point)
         rescan = rescan_around(draft, render_views(draft, cameras, device), point, 0.0, device)
-        selection = select_at_point(rescan, point, device)
-    return _Target(rescan, selection.selected, selection.instance)
+        chosen = selection.select_at_point(rescan, point, device)
+    return _Target(rescan, chosen.selected, chosen.instance)
 
 
 def _find_camera(draft: Draft, picture: int, pixel: list[int]) -> Camera:
@@ -160,7 +147,8 @@ def _locate_pixel(view: DepthView, pixel: list[int]) -> np.ndarray:
 
 def _make_primitive(draft: Draft, corners: np.ndarray, voxel: float) -> Solid:
     """Return the convex solid with these corners, standing on the support if its underside is near one."""
-    middle, sides = corners.mean(axis=0), np.ptp(corners, axis=0)
+    middle = corners.mean(axis=0)
+    sides = np.ptp(corners, axis=0)
     lowest = max(corners[:, 2].min(), 0.0)
     floor = background.snap_to_support(draft, lowest, middle)
     if corners[:, 2].max() < floor + MIN_FILLED_HEIGHT_M:
@@ -173,10 +161,10 @@ def _make_primitive(draft: Draft, corners: np.ndarray, voxel: float) -> Solid:
     return Solid(pose, Triangles(np.array(dense.vertices), np.array(dense.faces)), spacing, None)
 
 
-def _find_sources(draft: Draft, choice: _Target) -> dict[int, SceneObject]:
-    """Return the existing objects that the selection takes from, by their number as owners."""
-    owners = np.unique(choice.rescan.owners[choice.selected]).tolist()
-    sources = {owner: choice.rescan.entries[owner] for owner in owners if owner != BACKGROUND_OWNER}
+def _find_sources(draft: Draft, target: _Target) -> dict[int, SceneObject]:
+    """Return the existing objects that the selection takes surface from, keyed by owner index."""
+    owners = np.unique(target.rescan.owners[target.selected]).tolist()
+    sources = {owner: target.rescan.entries[owner] for owner in owners if owner != BACKGROUND_OWNER}
     for entry in sources.values():
         if entry.kind != "rigid" or entry.name in draft.manifest.edits.added:
             raise InputError(
@@ -186,17 +174,17 @@ def _find_sources(draft: Draft, choice: _Target) -> dict[int, SceneObject]:
 
 
 def _find_whole_fixture(
-    draft: Draft, order: Extract, choice: _Target, sources: dict[int, SceneObject]
+    draft: Draft, request: Extract, target: _Target, sources: dict[int, SceneObject]
 ) -> SceneObject | None:
-    """Return the fixture that the selection is the whole of, if any. A whole movable object is refused."""
+    """Return the fixture that the selection covers entirely, if any. Refuse a whole movable object."""
     if (
-        order.shape is not None
+        request.shape is not None
         or len(sources) != 1
-        or BACKGROUND_OWNER in choice.rescan.owners[choice.selected]
+        or BACKGROUND_OWNER in target.rescan.owners[target.selected]
     ):
         return None
     ((owner, entry),) = sources.items()
-    if not covers_whole(choice.rescan, choice.selected, owner):
+    if not selection.covers_whole(target.rescan, target.selected, owner):
         return None
     if draft.is_fixed(entry.name):
         return entry
@@ -207,40 +195,38 @@ def _find_whole_fixture(
 
 
 def _complete_shapes(
-    draft: Draft, name: str, choice: _Target, sources: dict[int, SceneObject], device: torch.device
+    draft: Draft, name: str, target: _Target, sources: dict[int, SceneObject], device: torch.device
 ) -> dict[str, Solid]:
-    """Return the new object's solid, and then that of what is left of each source."""
-    rescan, shape, surface = choice.rescan, choice.shape, choice.rescan.surface
+    """Return solids by name: first the new object, and then what remains of each source object."""
+    rescan, shape, surface = target.rescan, target.shape, target.rescan.surface
     instances = {name: shape} if isinstance(shape, Instance) else {}
     beside = {}
     for owner, entry in sources.items():
-        if covers_whole(rescan, choice.selected, owner):
+        if selection.covers_whole(rescan, target.selected, owner):
             continue
         mesh = read_scene_mesh(draft, entry)
-        core, rows = find_remainder(surface, rescan.owners == owner, choice.selected, mesh)
+        core, rows = remainders.find_remainder(surface, rescan.owners == owner, target.selected, mesh)
         remainder = make_instance(surface, core, []) if len(core) else None
         if remainder is None:
             raise InputError(f"too little would be left of {entry.name}. Give a smaller `box`.")
-        if isinstance(shape, Instance) and are_stacked(remainder, shape, surface.voxel):
+        if isinstance(shape, Instance) and remainders.are_stacked(remainder, shape, surface.voxel):
             instances[entry.name] = remainder
         else:
             beside[entry.name] = mesh, rows
 
     solids = {name: shape} if isinstance(shape, Solid) else {}
-    standing = [
-        replace(each, ledge=background.snap_to_support(draft, each.ledge, each.points.mean(axis=0)))
-        for each in instances.values()
-    ]
+    standing = []
+    for instance in instances.values():
+        ledge = background.snap_to_support(draft, instance.ledge, instance.points.mean(axis=0))
+        standing.append(replace(instance, ledge=ledge))
     existing = [read_scene_mesh(draft, entry) for entry in rescan.entries if entry not in sources.values()]
-    completed = (
-        complete_solids(standing, surface, rescan.views, device, existing=existing) if standing else []
-    )
-    for own_name, solid in zip(instances, completed, strict=True):
-        solids[own_name] = _check_volume(own_name, solid)
-    for own_name, (mesh, rows) in beside.items():
+    if standing:
+        completed = complete_solids(standing, surface, rescan.views, device, existing=existing)
+        solids |= {key: _check_volume(key, solid) for key, solid in zip(instances, completed, strict=True)}
+    for solid_name, (mesh, rows) in beside.items():
         floor = background.snap_to_support(draft, mesh.vertices[:, 2].min(), mesh.vertices.mean(axis=0))
-        solid = cut_away(mesh, solids[name].to_scene_mesh(), rows, rescan, floor, device)
-        solids[own_name] = _mark_floor(draft, _check_volume(own_name, solid))
+        solid = remainders.cut_away(mesh, solids[name].to_scene_mesh(), rows, rescan, floor, device)
+        solids[solid_name] = _mark_floor(draft, _check_volume(solid_name, solid))
     return solids
 
 
@@ -258,19 +244,17 @@ def _check_volume(name: str, solid: Solid | None) -> Solid:
 
 def _check_bounds(points: np.ndarray, expected: Sequence[Sequence[float]] | None) -> np.ndarray:
     bounds = np.array([points.min(axis=0), points.max(axis=0)])
-    if (
-        expected is not None
-        and np.abs(bounds - expected).max() > MAX_REPEAT_ERROR * np.ptp(expected, axis=0).max()
-    ):
+    if expected and np.abs(bounds - expected).max() > MAX_REPEAT_ERROR * np.ptp(expected, axis=0).max():
         raise InputError("another object is there now.")
     return bounds
 
 
 def _store_solids(
-    draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], choice: _Target
+    draft: Draft, solids: dict[str, Solid], sources: list[SceneObject], target: _Target
 ) -> None:
-    """Replace the sources by the solids, of which the first is the new object."""
-    surface, first = choice.rescan.surface, next(iter(solids.values()))
+    """Replace the source objects with the solids, of which the first is the new object."""
+    surface = target.rescan.surface
+    voxel = draft.manifest.built_from.voxel_size_m
     skins = [solid.to_surface_points() for solid in solids.values()]
     neighbors = [
         entry
@@ -279,51 +263,45 @@ def _store_solids(
     ]
     bodies = _trim_overlaps(draft, [build_body_from_solid(solid) for solid in solids.values()], neighbors)
     splats = _distribute_splats(draft, sources, skins)
-    if not sources or BACKGROUND_OWNER in choice.rescan.owners[choice.selected]:
-        on_objects = first.floor is None and skins[0].base_height > surface.margin
+    if not sources or BACKGROUND_OWNER in target.rescan.owners[target.selected]:
+        on_objects = next(iter(solids.values())).floor is None and skins[0].base_height > surface.margin
         splats[0].append(background.take_splats(draft, bodies[0], skins[0], on_objects))
     else:
-        splats[0].append(
-            make_lining(skins[0], concatenate(splats[0]), draft.manifest.built_from.voxel_size_m)
-        )
-    for own, skin in zip(splats[1:], skins[1:], strict=True):
-        own.append(make_lining(skin, concatenate(own), draft.manifest.built_from.voxel_size_m))
+        splats[0].append(make_lining(skins[0], concatenate(splats[0]), voxel))
+    for parts, skin in zip(splats[1:], skins[1:], strict=True):
+        parts.append(make_lining(skin, concatenate(parts), voxel))
     background.drop_shelves_on(draft, skins[0])
     background.widen_workspace(draft, skins)
 
     earlier = {entry.name: entry for entry in sources}
     fixed = {name for name in earlier if draft.is_fixed(name)}
     volumes = [abs(trimesh.Trimesh(*body.mesh, process=False).volume) for body in bodies]
+    # A source that remains is still the same object, but its shape is settled and decomposed again.
+    outdated = (UNSTABLE_OBJECT, COARSE_COLLISION)
+    warnings = [w for w in draft.warnings if w.subject in solids and w.code not in outdated]
     for name in earlier:
         draft.remove(name)
+    draft.add_warnings(*warnings)
     draft.record_edits(gone=[name for name in draft.manifest.edits.gone if name not in solids])
-    for (name, solid), body, skin, own, volume in zip(
-        solids.items(), bodies, skins, splats, volumes, strict=True
-    ):
+    for name, body, skin, parts, volume in zip(solids, bodies, skins, splats, volumes, strict=True):
         background.clear_collision(draft, body, skin)
-        if solid.floor is not None:
+        if solids[name].floor is not None:
             background.ensure_support(draft, skin)
         # The renders show the guessed sides of a source as if they had been measured.
-        seen = [
-            measure_unseen_part(skin, choice.rescan.views, surface.tolerance),
-            *(each.unseen for each in sources),
-        ]
-        unseen = max(filter(None, seen), key=lambda each: each.share)
-        local = transform_splats(concatenate(own), invert(body.scene_from_object))
+        measured = measure_unseen_part(skin, target.rescan.views, surface.tolerance)
+        unseen = max(filter(None, [measured, *(source.unseen for source in sources)]), key=lambda x: x.share)
+        local = transform_splats(concatenate(parts), invert(body.scene_from_object))
         entry = write_new_object(draft, name, replace(body, unseen=unseen), local)
         if name in earlier:
-            entry = entry.model_copy(
-                update={"friction": earlier[name].friction, "restitution": earlier[name].restitution}
-            )
+            entry = copy_contact_values(entry, earlier[name])
         if len(sources) == 1 and sources[0].mass.source != "assumed":
-            entry = with_mass(
-                entry, PhysicalValue[float](value=sources[0].mass.value * volume / sum(volumes))
-            )
+            mass = sources[0].mass.value * volume / sum(volumes)
+            entry = with_mass(entry, PhysicalValue[float](value=mass))
         draft.put(entry, fixed=name in fixed)
 
 
 def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneObject]) -> list[RigidBody]:
-    """Cut the convex pieces of the new bodies and of their neighbors apart, and rewrite the neighbors'."""
+    """Trim overlapping convex pieces of new bodies and their neighbors. Return the trimmed new bodies."""
     standing = [
         make_rigid_body(
             trimesh.Trimesh(*read_triangles(draft.folder / entry.mesh), process=False),
@@ -343,7 +321,7 @@ def _trim_overlaps(draft: Draft, bodies: list[RigidBody], neighbors: list[SceneO
 def _distribute_splats(
     draft: Draft, sources: list[SceneObject], skins: list[SurfacePoints]
 ) -> list[list[Gaussians]]:
-    """Give each splat of the sources to the nearest skin, unless it lined a space that is now empty."""
+    """Assign each splat of the sources to the nearest new surface. Drop those that now lie in empty space."""
     voxel = draft.manifest.built_from.voxel_size_m
     shares: list[list[Gaussians]] = [[] for _ in skins]
     for entry in sources:
@@ -351,7 +329,7 @@ def _distribute_splats(
         means = splats.means.numpy()
         before = Raycaster([read_scene_mesh(draft, entry)]).signed_distances(means)
         distances = np.array([skin.signed_distances(means, COLUMN_REACH_VOXELS * voxel) for skin in skins])
-        kept = distances.min(axis=0) < before.clip(0) + SURFACE_SLACK_VOXELS * voxel
+        kept = distances.min(axis=0) < before.clip(0) + remainders.SURFACE_SLACK_VOXELS * voxel
         for number, share in enumerate(shares):
             share.append(select_splats(splats, kept & (distances.argmin(axis=0) == number)))
     return shares

@@ -1,4 +1,4 @@
-"""Follow what a user points at through several views with SAM 2.1."""
+"""Segment what a user points at with SAM 2.1, and track each candidate mask through several views."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +16,10 @@ from reconstruct.segmentation.sam_masks import MaskedKeyframe
 from reconstruct.segmentation.silhouettes import DepthlessObject, Silhouette, find_depthless_objects
 
 MIN_CROP_PIXELS = 192
-CROP_SIZE_RATIO = (
-    3.0  # The side of the crop that SAM sees, in units of the object's longer side in the image.
-)
+CROP_SIZE_RATIO = 3.0  # The side of SAM's crop, over the object's longer side in the image.
 PROMPT_POINTS = 3
 VISIBILITY_TOLERANCE_VOXELS = 2.0
-MIN_VIEW_IOU = 0.5  # A mask that agrees less with the pointed view's shows something else.
+MIN_VIEW_IOU = 0.5  # A mask that agrees less with the votes so far shows something else.
 MIN_SILHOUETTE_COVERAGE = 0.9
 MAX_DEPTHLESS_IMAGE_SHARE = 0.25
 MAX_TRANSPARENT_PATCH_IOU = 0.45
@@ -31,14 +29,14 @@ MAX_TRANSPARENT_HEIGHT_SHARE = 0.35  # As a share of the camera's height.
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """One reading of a click: SAM offers a detail, a part and a whole."""
+    """One interpretation of a click. SAM proposes three: a detail, a part and a whole."""
 
     selected: np.ndarray  # A (V,) mask of the surface's vertices.
     confidence: float  # From 0 to 1: SAM's own score, times the agreement of the other views.
     masks: list[tuple[Keyframe, np.ndarray]]
 
     def to_silhouettes(self, surface: SceneSurface, selected: np.ndarray) -> list[Silhouette]:
-        """Return the masks that cover the final selection. Other raised surface may hide a part of it."""
+        """Return silhouettes of the masks that cover the selection. Other raised surface may occlude it."""
         silhouettes = []
         for keyframe, mask in self.masks:
             own = keyframe.lookup(selected, 0) > 0
@@ -60,18 +58,18 @@ def propose_objects(
         surface: The fused surface.
         eligible: A (V,) mask of the vertices that may be selected.
     """
-    sights = [_VisibleVertices(keyframe, surface, eligible) for keyframe in keyframes]
+    views = [_VisibleVertices(keyframe, surface, eligible) for keyframe in keyframes]
     tracks = []
     for proposal in _predict_in_crop(sam, keyframes[0], [pixel[None]], keyframes[0].lookup(eligible, 0) > 0):
-        inside = sights[0].lift(proposal.mask)
+        inside = views[0].lift(proposal.mask)
         if proposal.mask[pixel[1], pixel[0]] and inside.sum() >= MIN_VERTICES:
-            tracks.append(_MaskTrack(sights[0], proposal))
-    for sight in sights[1:] if tracks else []:
-        shown = [sight.keyframe.lookup(track.inside > track.outside, 0) > 0 for track in tracks]
+            tracks.append(_MaskTrack(views[0], proposal))
+    for view in views[1:] if tracks else []:
+        shown = [view.keyframe.lookup(track.inside > track.outside, 0) > 0 for track in tracks]
         prompts = [prompt for image in shown if image.any() for prompt in _choose_prompts(image)]
-        proposals = _predict_in_crop(sam, sight.keyframe, prompts, np.any(shown, axis=0)) if prompts else []
+        proposals = _predict_in_crop(sam, view.keyframe, prompts, np.any(shown, axis=0)) if prompts else []
         for track in tracks:
-            track.extend(sight, proposals)
+            track.extend(view, proposals)
     return [track.to_hypothesis(surface.vertices, eligible) for track in tracks]
 
 
@@ -92,31 +90,30 @@ def find_transparent_object(
         prompts = list(np.unique(np.column_stack([x, y])[inside], axis=0)[:, None])
         proposals = _predict_in_crop(sam, keyframe, prompts, np.ones(keyframe.depth.shape, bool))
         masks: list[np.ndarray] = []
-        for proposal in sorted(proposals, key=lambda each: -each.predicted_iou):
+        for proposal in sorted(proposals, key=lambda other: -other.predicted_iou):
             is_new = all(_compute_iou(proposal.mask, mask) < 0.9 for mask in masks)
             if is_new and 0 < proposal.mask.mean() < MAX_DEPTHLESS_IMAGE_SHARE:
                 masks.append(proposal.mask)
         views.append(MaskedKeyframe(keyframe, np.zeros(keyframe.depth.shape, int), np.zeros(1), masks))
-    for found in find_depthless_objects(surface, views, surface.raised):
-        x, y, depths, _ = project_to_pixels(found.hull_points, first)
+    for candidate in find_depthless_objects(surface, views, surface.raised):
+        x, y, depths, _ = project_to_pixels(candidate.hull_points, first)
         gaps = np.hypot(x - pixel[0], y - pixel[1]) * depths / first.intrinsics[0, 0]
-        if gaps.min() < found.cell and not _show_same_surface(found.silhouettes, surface):
-            return found
+        if gaps.min() < candidate.cell and not _show_same_surface(candidate.silhouettes, surface):
+            return candidate
     return None
 
 
 def _show_same_surface(silhouettes: Sequence[Silhouette], surface: SceneSurface) -> bool:
-    """Tell whether masks outline one patch of the fused surface, such as the support within a ring.
+    """Tell whether all masks outline the same patch of fused surface, such as the table inside a ring.
 
-    A clear object covers another patch from each side.
+    A transparent object covers a different patch in each view.
     """
     patches = []
     for silhouette in silhouettes:
         x, y, _, inside = project_to_pixels(surface.vertices, silhouette)
         patches.append(inside & (silhouette.distances[y, x] < 0))
-    return bool(
-        np.median([_compute_iou(*pair) for pair in combinations(patches, 2)]) > MAX_TRANSPARENT_PATCH_IOU
-    )
+    ious = [_compute_iou(*pair) for pair in combinations(patches, 2)]
+    return bool(np.median(ious) > MAX_TRANSPARENT_PATCH_IOU)
 
 
 class _VisibleVertices:
@@ -135,39 +132,39 @@ class _VisibleVertices:
 class _MaskTrack:
     """The votes for one of SAM's masks, gathered view by view."""
 
-    def __init__(self, sight: _VisibleVertices, proposal: Proposal) -> None:
-        self.inside, self.outside = np.zeros((2, len(sight.visible)))
+    def __init__(self, view: _VisibleVertices, proposal: Proposal) -> None:
+        self.inside, self.outside = np.zeros((2, len(view.visible)))
         self._score = proposal.predicted_iou
         self._agreements: list[float] = []
         self._masks: list[tuple[Keyframe, np.ndarray]] = []
-        self._vote(sight, proposal.mask, 1.5)  # The user's own view breaks ties.
+        self._vote(view, proposal.mask, 1.5)  # The user's own view breaks ties.
 
-    def extend(self, sight: _VisibleVertices, proposals: Sequence[Proposal]) -> None:
+    def extend(self, view: _VisibleVertices, proposals: Sequence[Proposal]) -> None:
         """Add the proposal that agrees best with the votes so far, on the vertices that both have seen."""
-        expected = sight.visible & (self.inside > self.outside)
+        expected = view.visible & (self.inside > self.outside)
         if not proposals or expected.sum() < MIN_VERTICES:
             return
         known = self.inside + self.outside > 0
-        ious = [_compute_iou(sight.lift(proposal.mask) & known, expected) for proposal in proposals]
-        best = int(
-            np.argmax([iou + 0.2 * each.predicted_iou for iou, each in zip(ious, proposals, strict=True)])
-        )
+        ious = [_compute_iou(view.lift(proposal.mask) & known, expected) for proposal in proposals]
+        scores = [iou + 0.2 * proposal.predicted_iou for iou, proposal in zip(ious, proposals, strict=True)]
+        best = int(np.argmax(scores))
         self._agreements.append(ious[best])
         if ious[best] > MIN_VIEW_IOU:
-            self._vote(sight, proposals[best].mask, ious[best])
+            self._vote(view, proposals[best].mask, ious[best])
 
     def to_hypothesis(self, vertices: np.ndarray, eligible: np.ndarray) -> Hypothesis:
         """Decide each vertex by its votes, or by those of the nearest vertex that has any."""
-        voted, selected = self.inside + self.outside > 0, np.zeros(len(vertices), bool)
+        voted = self.inside + self.outside > 0
+        selected = np.zeros(len(vertices), bool)
         nearest = KDTree(vertices[voted]).query(vertices[eligible])[1]
         selected[eligible] = (self.inside > self.outside)[voted][nearest]
         return Hypothesis(selected, self._score * float(np.mean(self._agreements or [1.0])), self._masks)
 
-    def _vote(self, sight: _VisibleVertices, mask: np.ndarray, weight: float) -> None:
-        lifted = sight.lift(mask)
+    def _vote(self, view: _VisibleVertices, mask: np.ndarray, weight: float) -> None:
+        lifted = view.lift(mask)
         self.inside[lifted] += weight
-        self.outside[sight.visible & ~lifted] += weight
-        self._masks.append((sight.keyframe, mask))
+        self.outside[view.visible & ~lifted] += weight
+        self._masks.append((view.keyframe, mask))
 
 
 def _choose_prompts(shown: np.ndarray) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""What is left of an object when a part of it is extracted."""
+"""Compute the shape that remains of an object when a part of it is extracted."""
 
 import numpy as np
 import shapely
@@ -19,7 +19,7 @@ from simbridge.editing.extraction.selection import RIM_VOXELS
 SURFACE_SLACK_VOXELS = 1.5
 MIN_PIECE_SHARE = 0.03
 MIN_TIPPING_ANGLE_RAD = np.radians(15)
-LEDGE_WIDTH_M = 0.025  # How far around an object's foot its carrier is looked for.
+LEDGE_WIDTH_M = 0.025  # The object beneath another is sought this far around the upper one's footprint.
 
 
 def find_remainder(
@@ -42,47 +42,38 @@ def find_remainder(
     clear = rest.copy()
     clear[rest] = KDTree(vertices[selected]).query(vertices[rest])[0] > rim
     min_size = max(MIN_VERTICES, round(MIN_PIECE_SHARE * clear.sum()))
-    core = np.concatenate(
-        [np.zeros(0, int), *group_by_label(label_components(surface.mesh.faces, clear), min_size)]
-    )
+    pieces = group_by_label(label_components(surface.mesh.faces, clear), min_size)
+    core = np.concatenate([np.zeros(0, int), *pieces])
     rest[rest] = KDTree(vertices[core]).query(vertices[rest])[0] < rim
     return core, np.flatnonzero(rest)
 
 
 def are_stacked(first: Instance, second: Instance, voxel: float) -> bool:
-    """Tell whether either object's surface lies around the other's foot, or around the space beneath it."""
+    """Tell whether one object stands on the other, whose surface then surrounds most of its footprint."""
     for lower, upper in ((first, second), (second, first)):
-        footprint = shapely.multipoints(upper.points[:, :2]).convex_hull
+        outline = shapely.multipoints(upper.points[:, :2]).convex_hull
         below = lower.points[lower.points[:, 2] < np.quantile(upper.points[:, 2], 0.02) + voxel, :2]
-        near = below[shapely.contains_xy(footprint.buffer(LEDGE_WIDTH_M), *below.T)]
-        if (
-            len(near)
-            and shapely.multipoints(near).convex_hull.intersection(footprint).area > footprint.area / 2
-        ):
+        near = below[shapely.contains_xy(outline.buffer(LEDGE_WIDTH_M), *below.T)]
+        if len(near) and shapely.multipoints(near).convex_hull.intersection(outline).area > outline.area / 2:
             return True
     return False
 
 
 def cut_away(
-    mesh: Triangles,
-    taken: Triangles,
-    rows: np.ndarray,
-    rescan: Rescan,
-    floor: float,
-    device: torch.device,
+    mesh: Triangles, taken: Triangles, rows: np.ndarray, rescan: Rescan, floor: float, device: torch.device
 ) -> Solid | None:
-    """Cut an object's shape back from a part that stood beside the rest. Return None if nothing is left.
+    """Remove from an object's shape a part that stood beside the rest. Return None if nothing remains.
 
     The rest may be several things, so completing it as one would fill the hidden space between them. It keeps
-    its shape instead, except near the part, where only what lies under its own surface stays.
+    its shape instead, except near the part, where only the volume under its own surface stays.
 
     Args:
         mesh: The object's closed mesh, in the scene frame like the other arguments.
         taken: The closed mesh of the part.
-        rows: The vertices of the fused surface that are left.
-        rescan: The views and that surface.
+        rows: The indices of the fused surface's vertices that remain.
+        rescan: The rendered views and the fused surface.
         floor: The height of the object's underside.
-        device: Where the grid lives.
+        device: The device for the voxel grid.
     """
     surface = rescan.surface
     grid = VoxelGrid(mesh.vertices, floor, surface.resolution, device)
@@ -103,7 +94,7 @@ def cut_away(
 
 
 def _would_tip(solid: np.ndarray, grid: VoxelGrid) -> bool:
-    """Tell whether the center of the voxels in the mask `solid` is not well over those on the floor."""
+    """Tell whether the centroid of the voxel mask `solid` is near or past its support polygon's edge."""
     if not solid.any():
         return False
     center = grid.positions[solid].mean(axis=0)

@@ -1,4 +1,4 @@
-"""Stand in for the scan, which may be gone: render RGB-D views of the splats, and fuse them near a place."""
+"""Render RGB-D views of the splats and fuse them into a local TSDF surface, in place of the original scan."""
 
 from dataclasses import dataclass, replace
 
@@ -23,12 +23,12 @@ from simbridge.rendering.scene_splats import load_scene_splats
 from simbridge.scene import Scene
 
 BACKGROUND_OWNER = -1
-FUSED_RADIUS_SHARE = 0.6  # In camera distances.
+FUSED_RADIUS_SHARE = 0.6  # Of the median distance to the cameras.
 MAX_DEPTH_BELOW_SUPPORT_M = 0.03
 RELATIVE_DEPTH_NOISE = 0.005  # How far renders from different cameras disagree, as a share of depth.
 MESH_SLACK_VOXELS = 2.5
 SUPPORT_BAND_VOXELS = 3.0
-SIGMAS_PER_MEDIAN = 1.48  # Of a normal distribution's absolute values.
+SIGMAS_PER_MEDIAN = 1.48  # Converts a median absolute deviation to a standard deviation.
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,14 @@ class Rescan:
 def render_views(draft: Draft, cameras: list[Camera], device: torch.device) -> list[DepthView]:
     """Render the scene as RGB-D frames.
 
-    Splats stand a little proud of an object, which would swell with each extraction. Where they agree with
-    its mesh, the mesh therefore gives the depth, and their fringe around its outline has none.
+    Splats protrude slightly from an object, which would grow with each extraction. The object's mesh
+    therefore gives the depth where the two agree, and the splats' fringe outside its outline gets no depth.
     """
     folder, manifest = draft.folder, draft.manifest
     scene = Scene(folder, manifest, device, load_scene_splats(folder, manifest, device))
     meshes = [read_scene_mesh(draft, entry) for entry in draft.entries.values()]
-    raycaster, views = Raycaster(meshes) if meshes else None, []
+    raycaster = Raycaster(meshes) if meshes else None
+    views = []
     slack = MESH_SLACK_VOXELS * manifest.built_from.voxel_size_m
     for camera in cameras:
         intrinsics, pose = np.array(camera.intrinsics), np.array(camera.mount_from_camera)
@@ -59,11 +60,8 @@ def render_views(draft: Draft, cameras: list[Camera], device: torch.device) -> l
         depth = image.depth
         if raycaster is not None:
             exact = raycaster.render(intrinsics, pose, depth.shape)[0]
-            gaps = (
-                cv2.distanceTransform((exact == 0).astype(np.uint8), cv2.DIST_L2, 3)
-                * depth
-                / intrinsics[0, 0]
-            )
+            gaps_px = cv2.distanceTransform((exact == 0).astype(np.uint8), cv2.DIST_L2, 3)
+            gaps = gaps_px * depth / intrinsics[0, 0]
             fringe = (image.ids > 0) & (exact == 0) & (gaps < slack)
             depth = np.where((exact > 0) & (np.abs(exact - depth) < slack), exact, depth * ~fringe)
         views.append(DepthView(depth, intrinsics, pose, np.ones_like(depth), image.rgb))
@@ -95,17 +93,16 @@ def rescan_around(
     reach = max(reaches)
     # The splats hold no detail that the build's voxels did not.
     typical_depth = max(distance, draft.manifest.built_from.voxel_size_m / VOXEL_DEPTH_SHARE)
+    cropped = [_crop_depth(view, center, reach) for view in views]
     try:
-        fused = fuse_tsdf(
-            [_crop_depth(view, center, reach) for view in views], typical_depth, RELATIVE_DEPTH_NOISE, device
-        )
+        fused = fuse_tsdf(cropped, typical_depth, RELATIVE_DEPTH_NOISE, device)
     except InputError as error:
         raise InputError("the scene has no surface there. Point at the object itself.") from error
-    voxel, heights = fused.resolution.voxel, np.abs(fused.whole.vertices[:, 2])
+    voxel = fused.resolution.voxel
+    heights = np.abs(fused.whole.vertices[:, 2])
     level = heights[heights < SUPPORT_BAND_VOXELS * voxel]
-    surface = analyze_surface(
-        fused, SIGMAS_PER_MEDIAN * float(np.median(level)) if len(level) else 0, distance
-    )
+    noise = SIGMAS_PER_MEDIAN * float(np.median(level)) if len(level) else 0
+    surface = analyze_surface(fused, noise, distance)
     cut_off = np.linalg.norm((surface.vertices - center)[:, :2], axis=1) > reach - 3 * voxel
     return Rescan(views, surface, entries, _find_owners(draft, entries, surface.vertices), cut_off)
 
@@ -127,4 +124,5 @@ def _find_owners(draft: Draft, entries: list[SceneObject], points: np.ndarray) -
         for file, scene_from_part in files:
             means.append(transform_points(scene_from_part, read_ply(draft.folder / file).means.numpy()))
             owners.append(number)
-    return np.repeat(owners, [len(each) for each in means])[KDTree(np.concatenate(means)).query(points)[1]]
+    nearest = KDTree(np.concatenate(means)).query(points)[1]
+    return np.repeat(owners, [len(centers) for centers in means])[nearest]

@@ -1,4 +1,4 @@
-"""Decide which part of the surface a pixel, a point or a box stands for."""
+"""Select the surface of the object that a user indicates with a pixel, a 3D point or a box."""
 
 import logging
 from collections.abc import Iterator
@@ -24,14 +24,15 @@ from simbridge.editing.extraction.rescan import BACKGROUND_OWNER, Rescan
 logger = logging.getLogger(__name__)
 
 MASKED_VIEWS = 6
-MAX_POINT_GAP_M = 0.03  # From a 3D point to the surface that it stands for.
+MAX_POINT_GAP_M = 0.03  # From the user's 3D point to the surface that it selects.
 MAX_PIXEL_GAP_VOXELS = 3.0
 MIN_WHOLE_SHARE = 0.9  # A selection with this share of an object's surface is that whole object.
 MAX_SLIVER_SHARE = 0.1
-MIN_HEIGHT_CLEARANCES = 1.5  # Anything lower is a ripple of the support.
+MIN_HEIGHT_CLEARANCES = 1.5  # Anything lower is noise on the support.
 RIM_VOXELS = 3.5
 MIN_CONFIDENCE = 0.3
-MIN_CONCAVITY, CREASE_RADIUS_VOXELS = 0.2, 2.0
+MIN_CONCAVITY = 0.2
+CREASE_RADIUS_VOXELS = 2.0
 MIN_CREASE_SHARE = 0.6
 MIN_THICKNESS_VOXELS = 1.0  # The standard deviation of a selection across its best plane.
 MIN_LEVEL_NORMAL_Z = 0.8
@@ -46,15 +47,15 @@ class Selection:
 
 
 def select_in_box(rescan: Rescan, box: np.ndarray, device: torch.device) -> Selection:
-    """Select what stands within a (2, 3) box, or else the clear object whose silhouettes meet there."""
+    """Select the raised surface in a (2, 3) box, or else a transparent object that is triangulated there."""
     selected = _find_contents(rescan, box)
-    if _rises_above_support(rescan.surface, selected) and (
-        selection := _to_selection(rescan.surface, selected)
-    ):
+    rises = _rises_above_support(rescan.surface, selected)
+    if rises and (selection := _to_selection(rescan.surface, selected)):
         return selection
-    aim = _find_best_view(rescan, box.mean(axis=0))
-    if aim is not None and (sam := _load_sam(device)):
-        selection = _select_transparent_object(rescan, sam, _render_keyframes(rescan, aim[0], box), aim[1])
+    best_view = _find_best_view(rescan, box.mean(axis=0))
+    if best_view is not None and (sam := _load_sam(device)):
+        keyframes = _render_keyframes(rescan, best_view[0], box)
+        selection = _select_transparent_object(rescan, sam, keyframes, best_view[1])
         if selection and _is_inside(selection.instance.points, box).mean() > 0.5:
             return selection
     raise InputError(f"nothing stands above the support in that box. {BOX_ADVICE}")
@@ -73,29 +74,29 @@ def fill_box(rescan: Rescan, box: np.ndarray, shape: str) -> tuple[np.ndarray, n
 
 
 def select_at_point(rescan: Rescan, point: np.ndarray, device: torch.device) -> Selection:
-    """Select the object whose surface is nearest to a point, or the clear one that the point is in."""
+    """Select the object whose surface is nearest to a point, or the transparent object that contains it."""
     surface = rescan.surface
     gaps = np.linalg.norm(surface.vertices - point, axis=1)
     if point[2] > surface.margin:  # It may be in the middle of an object, and nearer to the support.
         gaps[~surface.raised] = np.inf
     seed = int(gaps.argmin()) if gaps.min() < MAX_POINT_GAP_M or _is_behind_surface(surface, point) else None
-    aim = _find_best_view(rescan, point if seed is None else surface.vertices[seed])
-    if aim is None:
+    best_view = _find_best_view(rescan, point if seed is None else surface.vertices[seed])
+    if best_view is None:
         raise InputError("no camera of the scan looked at that point. Point at the object itself.")
-    return _select_from_seed(rescan, seed, *aim, point, device)
+    return _select_from_seed(rescan, seed, *best_view, point, device)
 
 
 def select_at_pixel(
     rescan: Rescan, view: DepthView, pixel: np.ndarray, point: np.ndarray, device: torch.device
 ) -> Selection:
-    """Select the object that a pixel of `view` shows. `point` is where the pixel's depth puts it."""
+    """Select the object that a pixel of `view` shows. `point` is that pixel, back-projected."""
     gaps = np.linalg.norm(rescan.surface.vertices - point, axis=1)
     seed = int(gaps.argmin()) if gaps.min() < MAX_PIXEL_GAP_VOXELS * rescan.surface.voxel else None
     return _select_from_seed(rescan, seed, view, pixel, point, device)
 
 
 def covers_whole(rescan: Rescan, selected: np.ndarray, owner: int) -> bool:
-    """Tell whether a selection leaves too little of an existing object to be one."""
+    """Tell whether a selection covers so much of an existing object that the rest is negligible."""
     own = (rescan.owners == owner) & rescan.surface.raised
     return bool(np.count_nonzero(own & ~selected) < max((1 - MIN_WHOLE_SHARE) * own.sum(), MIN_VERTICES))
 
@@ -108,7 +109,8 @@ def _select_from_seed(
     point: np.ndarray,
     device: torch.device,
 ) -> Selection:
-    surface, sam = rescan.surface, _load_sam(device)
+    surface = rescan.surface
+    sam = _load_sam(device)
     keyframes = _render_keyframes(rescan, view, point[None]) if sam else []
     is_raised = seed is not None and surface.raised[seed]
     if seed is not None and is_raised:
@@ -125,9 +127,7 @@ def _select_from_seed(
     if sam and (selection := _select_transparent_object(rescan, sam, keyframes, pixel)):
         return selection
     if is_raised:
-        raise InputError(
-            "what is there has no outline of its own, like a wall. Give a `box` around the object."
-        )
+        raise InputError("that has no outline of its own, like a wall. Give a `box` around the object.")
     cause = "nothing is there" if seed is None else "that is the bare support"
     raise InputError(f"{cause}. Point at the object itself. {BOX_ADVICE}")
 
@@ -135,25 +135,24 @@ def _select_from_seed(
 def _rank_hypotheses(
     rescan: Rescan, hypotheses: list[Hypothesis], eligible: np.ndarray, seed: int
 ) -> Iterator[Hypothesis]:
-    """Yield the readings that could be objects: SAM's, the best first, and then those of geometry alone."""
+    """Yield plausible selections: SAM's that creases bound, then geometric ones, then all of SAM's."""
     surface, scored = rescan.surface, []
     for hypothesis in hypotheses:
         selected = _clean_selection(surface, hypothesis.selected, eligible, seed)
         if hypothesis.confidence > MIN_CONFIDENCE and _could_be_object(rescan, selected):
             score = hypothesis.confidence * (0.5 + _measure_crease_share(surface, selected))
             scored.append(Hypothesis(selected, score, hypothesis.masks))
-    scored.sort(key=lambda each: -each.confidence)
-    # Without a crease around it, a mask is a label or one face, unless the object has no better reading.
-    yield from (each for each in scored if _measure_crease_share(surface, each.selected) > MIN_CREASE_SHARE)
+    scored.sort(key=lambda item: -item.confidence)
+    # Without a crease around it, a mask is a label or one face, unless the object has no better hypothesis.
+    yield from (item for item in scored if _measure_crease_share(surface, item.selected) > MIN_CREASE_SHARE)
     candidates = find_candidates(surface)
     for labels in (candidates.segments, candidates.patches):
         labeled = eligible & (labels >= 0)
         if labeled.any() and candidates.mask[seed]:
             nearest = KDTree(surface.vertices[labeled]).query(surface.vertices)[1]
             filled = labels[labeled][nearest]
-            selected = _clean_selection(
-                surface, eligible & candidates.mask & (filled == filled[seed]), eligible, seed
-            )
+            segment = eligible & candidates.mask & (filled == filled[seed])
+            selected = _clean_selection(surface, segment, eligible, seed)
             if _could_be_object(rescan, selected):
                 yield Hypothesis(selected, 0.0, [])
     yield from scored
@@ -162,7 +161,7 @@ def _rank_hypotheses(
 def _clean_selection(
     surface: SceneSurface, selected: np.ndarray, eligible: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Drop the selection's distant specks, and take in the thin rim and the small islands that it leaves."""
+    """Drop a selection's small detached pieces, and add the thin rim and small islands that it leaves."""
     faces = surface.mesh.faces
     if not selected.any():
         return selected
@@ -226,17 +225,14 @@ def _to_selection(
 def _select_transparent_object(
     rescan: Rescan, sam: Sam, keyframes: list[Keyframe], pixel: np.ndarray
 ) -> Selection | None:
-    found = find_transparent_object(sam, keyframes, pixel, rescan.surface)
-    if found is None:
+    candidate = find_transparent_object(sam, keyframes, pixel, rescan.surface)
+    if candidate is None:
         return None
-    selected = _find_contents(
-        rescan, np.array([found.hull_points.min(axis=0), found.hull_points.max(axis=0)])
-    )
-    if (
-        rescan.owners[selected] != BACKGROUND_OWNER
-    ).any():  # The masks found a neighbor, which is an object already.
+    points = candidate.hull_points
+    selected = _find_contents(rescan, np.array([points.min(axis=0), points.max(axis=0)]))
+    if (rescan.owners[selected] != BACKGROUND_OWNER).any():  # The masks found an existing neighbor.
         return None
-    return Selection(selected, Instance(np.flatnonzero(selected), found.hull_points, None, found.silhouettes))
+    return Selection(selected, Instance(np.flatnonzero(selected), points, None, candidate.silhouettes))
 
 
 def _find_contents(rescan: Rescan, box: np.ndarray) -> np.ndarray:
@@ -267,22 +263,22 @@ def _is_behind_surface(surface: SceneSurface, point: np.ndarray) -> bool:
 
 def _find_best_view(rescan: Rescan, point: np.ndarray) -> tuple[DepthView, np.ndarray] | None:
     """Return the view in which a point is least hidden and most central, and its pixel there."""
-    best, least = None, np.inf
+    best, min_cost = None, np.inf
     for view in rescan.views:
         (x,), (y,), (depth,), (inside,) = project_to_pixels(point[None], view)
         is_hidden = 0 < view.depth[y, x] < depth - MAX_PIXEL_GAP_VOXELS * rescan.surface.voxel
         cost = float(is_hidden + np.linalg.norm(np.divide((y, x), view.depth.shape) - 0.5))
-        if inside and cost < least:
-            best, least = (view, np.array([x, y])), cost
+        if inside and cost < min_cost:
+            best = (view, np.array([x, y]))
+            min_cost = cost
     return best
 
 
 def _render_keyframes(rescan: Rescan, first: DepthView, subject: np.ndarray) -> list[Keyframe]:
     """Return `first`, and then other views of `subject` in order of their distance from it."""
     others = [view for view in choose_views(rescan.views, subject, MASKED_VIEWS) if view is not first]
-    others.sort(
-        key=lambda view: float(np.linalg.norm((view.world_from_camera - first.world_from_camera)[:, 3]))
-    )
+    pose = first.world_from_camera
+    others.sort(key=lambda view: float(np.linalg.norm((view.world_from_camera - pose)[:, 3])))
     return render_keyframes(rescan.surface, [first, *others])
 
 

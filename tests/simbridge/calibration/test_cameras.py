@@ -106,7 +106,7 @@ def test_a_frame_from_elsewhere_is_refused_and_changes_nothing(scene, tmp_path):
         calibrate_camera(scene, frame, FLAG, "fixed", None, None)
     with pytest.raises(simbridge.InputError, match="wrist is on the hand"):
         calibrate_camera(scene, frame, FLAG, "wrist", None, None)
-    with pytest.raises(simbridge.InputError, match="not known where"):
+    with pytest.raises(simbridge.InputError, match="camera fixed is not known"):
         calibrate_color(scene, [frame], "fixed", None)
     assert read_manifest(scene) == before
 

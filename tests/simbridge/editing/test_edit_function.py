@@ -6,7 +6,9 @@ import pytest
 import trimesh
 
 import simbridge
+from reconstruct.core.warnings import BuildWarning
 from reconstruct.scene.reader import read_manifest
+from reconstruct.scene.writer import write_manifest
 from simbridge.evaluation.grading import grade_scene
 from tests.simbridge.scenes import Thing, block, write_scene
 
@@ -82,3 +84,42 @@ def test_an_edit_removes_the_warnings_that_it_makes_obsolete(folder, stored):
     assert [check.fix for check in checks if check.topic == "build"] == stored["warnings"]
     simbridge.edit(folder, {"objects": {"cube": {"drop": True}}, "robot": {"position": [-0.6, 0]}})
     assert json.loads((folder / "scene.json").read_text())["quality"]["warnings"] == stored["warnings"][2:]
+
+
+def store_warnings(folder, *warnings):
+    write_manifest(folder, read_manifest(folder).with_warnings(*warnings))
+
+
+def floor_warning(name):
+    return BuildWarning("assumed_floor", f"{name} was given a floor.", name)
+
+
+def test_every_warning_about_a_dropped_object_goes_with_it(folder):
+    store_warnings(folder, floor_warning("box"), floor_warning("cube"), BuildWarning("new", "Odd.", "box"))
+    edited = simbridge.edit(folder, {"objects": {"box": {"drop": True}}})
+    assert edited.manifest.quality.warning_records == [floor_warning("cube")]
+
+
+def test_warnings_follow_a_renamed_object(folder):
+    def list_warnings(name):
+        return [
+            floor_warning(name),
+            BuildWarning("unstable_object", f"{name} does not stay where it stands.", name),
+            BuildWarning("coarse_collision", f"The decomposition of {name} failed, so it is a box.", name),
+            floor_warning("cube"),
+            BuildWarning("blur", "The photos of the box are blurred."),
+        ]
+
+    manifest = read_manifest(folder)
+    box, cube = manifest.objects
+    write_manifest(folder, manifest.model_copy(update={"objects": [cube], "fixtures": [box]}))
+    store_warnings(folder, *list_warnings("box"))
+    edited = simbridge.edit(folder, {"objects": {"box": {"name": "tea mug"}}})
+    assert edited.manifest.quality.warning_records == list_warnings("tea mug")
+
+
+def test_an_edit_that_changes_the_robot_stores_its_placement_warning(tmp_path, caplog):
+    tower = {"tower": Thing(block(0.3, 0.3, 1.8), (0, 0))}
+    edited = simbridge.edit(write_scene(tmp_path / "scene", tower), {"robot": {"description": "panda"}})
+    (warning,) = edited.manifest.find_warnings("robot_placement")
+    assert caplog.text.count(warning.text) == 1

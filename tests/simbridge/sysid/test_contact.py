@@ -129,7 +129,7 @@ def test_logs_that_show_nothing_are_refused(scene, tmp_path):
     for log, name, message in (
         (slides(scene, tmp_path / "idle.csv", speed=0), "box", "determine neither friction"),
         (slides(scene, tmp_path / "few.csv", count=2), "box", "hold 2 runs"),
-        (tmp_path / "idle.csv", None, "--object which of these was logged: box, can"),
+        (tmp_path / "idle.csv", None, "--object which was logged: box, can"),
     ):
         with pytest.raises(InputError, match=message):
             calibrate_contact(scene, [log], [], name, "center")
